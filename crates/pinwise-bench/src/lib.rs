@@ -1,0 +1,1 @@
+//! RDMA benchmarks that speak perftest's protocol.

@@ -1,0 +1,3 @@
+//! The `pinwise` program.
+
+fn main() {}

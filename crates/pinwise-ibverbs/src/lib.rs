@@ -1,0 +1,1 @@
+//! The pinwise provider for devices that rdma-core drives (internal).

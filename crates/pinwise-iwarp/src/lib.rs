@@ -1,0 +1,1 @@
+//! The pinwise provider for software iWARP over TCP (internal).

@@ -1,0 +1,364 @@
+//! Devices, their ports and what they can do.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv6Addr},
+    sync::Arc,
+};
+
+use crate::{Domain, Engine, Result};
+
+/// An open RDMA device.
+///
+/// # Safety
+///
+/// The domains and engines that it returns keep the promises of their own traits, and each keeps
+/// alive whatever it needs of the device.
+pub unsafe trait Device: fmt::Debug + Send + Sync {
+    /// Its name and identity.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Its features and limits.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// The present state of a port. Ports count from 1.
+    fn port(&self, number: u8) -> Result<Port>;
+
+    /// The valid entries of a port's GID table.
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
+
+    /// Makes a protection domain.
+    fn create_domain(&self) -> Result<Arc<dyn Domain>>;
+
+    /// Makes an engine with no queues yet.
+    fn create_engine(&self) -> Result<Box<dyn Engine>>;
+}
+
+/// A device's name and identity.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Such as `mlx5_0`, `rxe0` or `soft`.
+    pub name: String,
+    /// The protocol family that it speaks.
+    pub transport: Transport,
+    /// Its node GUID, or 0.
+    pub guid: u64,
+    /// Its vendor's id, or 0.
+    pub vendor_id: u32,
+    /// The vendor's id for the model, or 0.
+    pub part_id: u32,
+    /// The firmware's version, possibly empty.
+    pub firmware: String,
+    /// How many ports it has.
+    pub ports: u8,
+}
+
+/// A family of RDMA protocols.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// InfiniBand's transport, on its own links or as RoCE.
+    InfiniBand,
+    /// iWARP, over TCP.
+    Iwarp,
+    /// A vendor's own.
+    #[default]
+    Other,
+}
+
+bitflags::bitflags! {
+    /// The optional things that a device can do.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Features: u64 {
+        /// Sends and writes can carry immediate data.
+        const IMMEDIATE = 1 << 0;
+        /// Fetch-and-add and compare-and-swap.
+        const ATOMICS = 1 << 1;
+        /// Shared receive queues.
+        const SHARED_RECEIVES = 1 << 2;
+        /// Type-1 memory windows: valid across a domain, revoked by binding again.
+        const WINDOWS_TYPE_1 = 1 << 3;
+        /// Type-2 memory windows: valid on one connection, revoked by either end's invalidation.
+        const WINDOWS_TYPE_2 = 1 << 4;
+        /// A Send can invalidate one of the peer's keys.
+        const SEND_INVALIDATE = 1 << 5;
+        /// Regions whose pages are faulted in on use, and not pinned.
+        const ON_DEMAND_PAGING = 1 << 6;
+        /// Regions that peers address from a base of the owner's choosing.
+        const CHOSEN_ADDRESS = 1 << 7;
+        /// Regions backed by a dma-buf.
+        const DMA_BUF = 1 << 8;
+        /// Unreliable connected queue pairs.
+        const UNRELIABLE_CONNECTED = 1 << 9;
+        /// Unreliable datagram queue pairs.
+        const UNRELIABLE_DATAGRAM = 1 << 10;
+        /// Connections from an address that the user carries, with no connection manager.
+        const DIRECT_CONNECT = 1 << 11;
+        /// A Send that finds no receive can wait for one. Without this it ends the connection.
+        const RNR_RETRY = 1 << 12;
+        /// A checksum on the wire can be asked for, per connection.
+        const OPTIONAL_CRC = 1 << 13;
+        /// An idle connection finds out by itself that its peer has vanished.
+        const KEEPALIVE = 1 << 14;
+        /// Registering pins pages, which count against the locked-memory limit.
+        const PINS_MEMORY = 1 << 15;
+        /// The processor moves the bytes, and only while the connection's owner polls. Each
+        /// connection takes a file descriptor.
+        const HOST_PROGRESS = 1 << 16;
+    }
+}
+
+/// A device's features and limits.
+///
+/// The limits are what the device states. It may still refuse less, so creation reports what was
+/// granted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The optional things that it can do.
+    pub features: Features,
+    /// Queue pairs.
+    pub max_queue_pairs: u32,
+    /// Requests in one send or receive queue.
+    pub max_queue_depth: u32,
+    /// Segments in one send, write or receive.
+    pub max_segments: u32,
+    /// Segments in one read.
+    pub max_read_segments: u32,
+    /// Completion queues.
+    pub max_completion_queues: u32,
+    /// Entries in one completion queue.
+    pub max_completion_entries: u32,
+    /// Interrupt vectors to spread completion queues over; at least 1.
+    pub completion_vectors: u32,
+    /// Requests in one shared receive queue.
+    pub max_shared_receives: u32,
+    /// Segments in one request on a shared receive queue.
+    pub max_shared_segments: u32,
+    /// Registered regions.
+    pub max_regions: u32,
+    /// Bytes in one region.
+    pub max_region_bytes: u64,
+    /// Memory windows.
+    pub max_windows: u32,
+    /// Protection domains.
+    pub max_domains: u32,
+    /// Bytes in one message.
+    pub max_message_bytes: u32,
+    /// Reads and atomics that one connection may have on the wire.
+    pub max_initiator_depth: u8,
+    /// Reads and atomics from its peer that one connection may be serving.
+    pub max_responder_depth: u8,
+    /// Bytes of private data in a connection request.
+    pub max_request_data: u16,
+    /// Bytes of private data in an acceptance.
+    pub max_accept_data: u16,
+    /// Bytes of private data in a rejection.
+    pub max_reject_data: u16,
+}
+
+/// The state of one port.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its number, from 1.
+    pub number: u8,
+    /// Whether it carries traffic.
+    pub state: PortState,
+    /// What it is plugged into.
+    pub link: Link,
+    /// The MTU in force.
+    pub mtu: Mtu,
+    /// Its local identifier on InfiniBand, else 0.
+    pub lid: u16,
+    /// Its signalling rate in Mb/s, where it has one.
+    pub megabits_per_second: Option<u32>,
+    /// Whether every packet needs a global route header, and so a GID.
+    pub needs_gid: bool,
+}
+
+/// Whether a port carries traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PortState {
+    /// No link.
+    #[default]
+    Down,
+    /// The link is up, and waits for a subnet manager.
+    Initializing,
+    /// Configured, but not yet active.
+    Armed,
+    /// Carrying traffic.
+    Active,
+}
+
+/// A port's link layer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Link {
+    /// InfiniBand.
+    InfiniBand,
+    /// Ethernet, or whatever else carries IP.
+    #[default]
+    Ethernet,
+}
+
+/// The most payload that one packet carries: a power of two from 256 to 4096 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Mtu(u8);
+
+impl Mtu {
+    /// 4096 bytes.
+    pub const MAX: Self = Self(5);
+
+    /// The MTU of that many bytes, if there is one.
+    pub fn from_bytes(bytes: u32) -> Option<Self> {
+        (1..=5).map(Self).find(|mtu| mtu.bytes() == bytes)
+    }
+
+    /// The MTU that InfiniBand numbers `code`, from 1 (256 bytes) to 5 (4096).
+    pub fn from_code(code: u8) -> Option<Self> {
+        (1..=5).contains(&code).then_some(Self(code))
+    }
+
+    /// Its size.
+    pub fn bytes(self) -> u32 {
+        128 << self.0
+    }
+
+    /// InfiniBand's number for it.
+    pub fn code(self) -> u8 {
+        self.0
+    }
+}
+
+/// 1024 bytes, which fits a standard Ethernet frame.
+impl Default for Mtu {
+    fn default() -> Self {
+        Self(3)
+    }
+}
+
+/// A port's global identifier. On RoCE and on `soft` it is an IP address, with IPv4 in its mapped
+/// form.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    /// The GID read as an IP address.
+    pub fn ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+}
+
+impl From<IpAddr> for Gid {
+    fn from(ip: IpAddr) -> Self {
+        Self(match ip {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        })
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ip().fmt(f)
+    }
+}
+
+impl fmt::Debug for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Gid({self})")
+    }
+}
+
+/// How packets from a GID are carried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum GidKind {
+    /// On InfiniBand.
+    InfiniBand,
+    /// In bare Ethernet frames.
+    RoceV1,
+    /// In UDP.
+    RoceV2,
+    /// In TCP.
+    Iwarp,
+}
+
+/// One entry of a port's GID table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GidEntry {
+    /// Its place in the table.
+    pub index: u16,
+    /// The identifier.
+    pub gid: Gid,
+    /// How its packets are carried.
+    pub kind: GidKind,
+    /// The network interface that it belongs to.
+    pub interface: Option<String>,
+}
+
+impl GidEntry {
+    /// An entry with these fields.
+    pub fn new(index: u16, gid: Gid, kind: GidKind, interface: Option<String>) -> Self {
+        Self { index, gid, kind, interface }
+    }
+}
+
+/// Something that happened to a device, and not to one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceEvent {
+    /// This port began to carry traffic.
+    PortActive(u8),
+    /// This port lost its link.
+    PortDown(u8),
+    /// This port's GIDs, LID or partition keys changed.
+    AddressChanged(u8),
+    /// The device failed or was removed. Every connection on it closes.
+    Fatal,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Iwarp => "iWARP",
+            Self::Other => "other",
+        })
+    }
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Down => "down",
+            Self::Initializing => "initializing",
+            Self::Armed => "armed",
+            Self::Active => "active",
+        })
+    }
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Ethernet => "Ethernet",
+        })
+    }
+}
+
+impl fmt::Display for GidKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::RoceV1 => "RoCE v1",
+            Self::RoceV2 => "RoCE v2",
+            Self::Iwarp => "iWARP",
+        })
+    }
+}

@@ -1,0 +1,199 @@
+//! One thread's queues and connections on one device.
+
+use std::{fmt, net::SocketAddr, os::fd::BorrowedFd, sync::Arc, time::Instant};
+
+use crate::{
+    Address, Binding, Completion, ConnectOptions, Cq, CqId, Domain, Endpoints, Event, GidEntry,
+    ListenerId, Path, Qp, QpId, QpSpec, RecvRequest, RequestId, Result, Segment, SendFlags,
+    SendRequest, Srq, SrqId, Window,
+};
+
+/// Which completions end a sleep.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wake {
+    /// Any.
+    #[default]
+    Any,
+    /// Failures, and receives of solicited messages. Others may end it too.
+    Solicited,
+}
+
+/// One thread's completion queues, queue pairs and listeners on one device.
+///
+/// No call blocks. In the steady state, posting, [`flush`](Self::flush),
+/// [`progress`](Self::progress), [`poll`](Self::poll) and [`arm`](Self::arm) do not allocate, and
+/// their cost does not grow with the number of idle queue pairs. An id that names nothing is the
+/// caller's bug: a provider may panic, but stays memory-safe. Dropping an engine destroys
+/// everything in it.
+///
+/// A queue pair takes receives from its creation, and sends once it is
+/// [established](Event::Established). Posts after it has failed are accepted and never carried
+/// out. Requests of one queue complete in order. A send queue's slot is free again once that
+/// request's completion, or a later one's, has been polled.
+///
+/// # Safety
+///
+/// The provider touches a request's segments only between its post and the earliest of: its
+/// completion; the completion of a later request on the same send queue; and the successful
+/// destruction of its queue. It writes only to the segments of receives, reads and atomics. Every
+/// completion carries the id of an outstanding request, at most once, and a successful receive's
+/// length does not exceed its segments unless it reports a write.
+pub unsafe trait Engine: fmt::Debug + Send {
+    /// Makes a completion queue of at least `entries`, whose wake-ups use interrupt `vector`.
+    fn create_cq(&mut self, entries: u32, vector: u32) -> Result<Cq>;
+
+    /// Destroys a completion queue that no queue pair uses.
+    fn destroy_cq(&mut self, cq: CqId) -> Result<()>;
+
+    /// Makes a shared receive queue.
+    fn create_srq(&mut self, domain: &Arc<dyn Domain>, depth: u32, segments: u32) -> Result<Srq>;
+
+    /// Destroys a shared receive queue that no queue pair uses, releasing its receives.
+    fn destroy_srq(&mut self, srq: SrqId) -> Result<()>;
+
+    /// Makes a queue pair. A size that does not fit is an error naming the limit.
+    fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp>;
+
+    /// Destroys a queue pair in any state, ending its connection and releasing its requests. No
+    /// event names it afterwards; completions already in a queue may stay there. Sends that have
+    /// completed still reach a peer that keeps polling.
+    fn destroy_qp(&mut self, qp: QpId) -> Result<()>;
+
+    /// Queues requests, each taking its share of `segments` in order. A card starts on them at
+    /// once; software may wait for [`flush`](Self::flush).
+    ///
+    /// After an error some of them may be queued, and the caller gives the queue pair up.
+    ///
+    /// # Safety
+    ///
+    /// The queue pair is established, the operations suit its kind and the device's features, and
+    /// the batch fits the granted sizes, the free slots and the completion queue. Each segment lies
+    /// in a region of the queue pair's domain (or is readable, if inline) that stays registered
+    /// until the request is released. Until then no Rust reference exists to bytes that the
+    /// provider writes, and no mutable one to bytes that it reads.
+    unsafe fn post_send(
+        &mut self,
+        qp: QpId,
+        requests: &[SendRequest],
+        segments: &[Segment],
+    ) -> Result<()>;
+
+    /// Queues receives on a queue pair's own queue. Errors as in [`post_send`](Self::post_send).
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send), except that it need not be established.
+    unsafe fn post_recv(
+        &mut self,
+        qp: QpId,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()>;
+
+    /// Queues receives on a shared queue. After an error some of them may be queued.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_recv`](Self::post_recv), with the shared queue's domain.
+    unsafe fn post_shared_recv(
+        &mut self,
+        srq: SrqId,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()>;
+
+    /// Queues the binding of a window, which takes one slot of the send queue, and returns the new
+    /// key. The key works for every later request of this queue, so it may be sent at once.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send). The window and the region belong to the queue pair's
+    /// domain and outlive the request. No Rust reference to the range exists while it is bound.
+    unsafe fn bind(
+        &mut self,
+        qp: QpId,
+        id: u64,
+        flags: SendFlags,
+        window: &mut dyn Window,
+        binding: &Binding<'_>,
+    ) -> Result<u32>;
+
+    /// Starts every queued request, as far as the network takes them.
+    fn flush(&mut self);
+
+    /// Flushes, then does what is due: moves received bytes, serves peers, advances handshakes and
+    /// runs timers. A call does a bounded amount of work, and takes no connection's failure for its
+    /// own. When it is called in a tight loop, rare work may be put off by a few milliseconds,
+    /// but the first call after [`arm`](Self::arm) puts off nothing.
+    fn progress(&mut self) -> Result<()>;
+
+    /// Moves completions into `out` and returns how many. It makes no progress by itself.
+    fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize>;
+
+    /// Takes the next event that earlier calls have found.
+    fn next_event(&mut self) -> Option<Event>;
+
+    /// Flushes and prepares for a sleep on [`descriptor`](Self::descriptor), and returns the time
+    /// by which [`progress`](Self::progress) must run even if that stays quiet.
+    ///
+    /// Completions and events that are already queued do not end the sleep: poll every queue and
+    /// take the events between this call and sleeping, with no `progress` between. If the
+    /// descriptor may already be readable, the returned time is the present, so that an
+    /// edge-triggered sleeper misses nothing.
+    fn arm(&mut self, wake: Wake) -> Result<Option<Instant>>;
+
+    /// Becomes readable, after [`arm`](Self::arm), when any completion queue or anything else of
+    /// the engine needs [`progress`](Self::progress). It is the same for the engine's whole life.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Listens through the connection manager, and returns the address with its port filled in.
+    /// At most `backlog` requests await an answer; more wait or are refused.
+    fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)>;
+
+    /// Stops listening, so that the port can be listened on again at once. Requests that were
+    /// already taken with [`next_event`](Self::next_event) can still be answered; others are refused.
+    fn close_listener(&mut self, listener: ListenerId);
+
+    /// Starts to connect a new queue pair through the connection manager. Bad arguments are an
+    /// error here; whatever the network or the peer does ends in [`Event::Established`] or
+    /// [`Event::Closed`] within the options' `connect_timeout`.
+    fn connect(
+        &mut self,
+        qp: QpId,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        data: &[u8],
+        options: &ConnectOptions,
+    ) -> Result<()>;
+
+    /// Accepts a request with a new queue pair. It ends as [`connect`](Self::connect) does, also
+    /// when the peer has gone since it asked. After an error the request has been rejected.
+    fn accept(
+        &mut self,
+        request: RequestId,
+        qp: QpId,
+        data: &[u8],
+        options: &ConnectOptions,
+    ) -> Result<()>;
+
+    /// Turns a request down. If `data` is too long, that is an error and the request is rejected
+    /// without it.
+    fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()>;
+
+    /// Chooses a new queue pair's end of a direct connection, and returns what the peer must be
+    /// told, with the GID that was chosen. Needs [`DIRECT_CONNECT`](crate::Features::DIRECT_CONNECT).
+    fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)>;
+
+    /// Connects a queue pair, after [`local_address`](Self::local_address), to the address that
+    /// the peer gave. Both ends call this, in either order. It ends as
+    /// [`connect`](Self::connect) does, but a card reports success without hearing from the peer.
+    fn connect_direct(&mut self, qp: QpId, peer: &Address, options: &ConnectOptions) -> Result<()>;
+
+    /// The two ends of a queue pair's connection. They stay known after it has closed.
+    fn endpoints(&self, qp: QpId) -> Endpoints;
+
+    /// Stops a queue pair in any state and tells the peer where the connection has a way to.
+    /// [`Event::Closed`] follows within a second, unless it has already been queued.
+    fn disconnect(&mut self, qp: QpId);
+}

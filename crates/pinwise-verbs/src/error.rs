@@ -1,0 +1,163 @@
+//! The one error type of the providers and the library.
+
+use std::{fmt, io, sync::Arc};
+
+/// The result of a pinwise call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong, for a program to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The named device, port or address does not exist here.
+    NotFound,
+    /// A device exists, but the software that drives it is missing or does not load.
+    DriverMissing,
+    /// An argument makes no sense, or the object is in the wrong state for the call.
+    InvalidInput,
+    /// The device or the peer lacks the feature.
+    Unsupported,
+    /// A limit of the device was hit.
+    DeviceLimit,
+    /// A limit of this process or machine was hit: locked memory, descriptors, huge pages.
+    SystemLimit,
+    /// A queue has no free slot. The same call can succeed once earlier work has completed.
+    QueueFull,
+    /// Another program listens on the address.
+    AddressInUse,
+    /// No route leads to the peer, or nothing listens there.
+    Unreachable,
+    /// The peer's program turned the connection down.
+    Rejected,
+    /// One end closed the connection, or the peer died.
+    Disconnected,
+    /// A wait reached its deadline, or the peer fell silent.
+    TimedOut,
+    /// The peer broke the protocol.
+    Protocol,
+    /// A posted request completed with an error status.
+    Request,
+    /// Any other failure of the system or the device.
+    System,
+}
+
+/// A failure: what was tried, what refused it, and where known what to change.
+///
+/// Clones are cheap and share one description. `{}` prints the message; `{:#}` adds the
+/// [help](Self::help) on a second line.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    help: Option<String>,
+    errno: Option<i32>,
+}
+
+impl Error {
+    /// An error whose `message` starts in lower case and has no final full stop.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Arc::new(Details { kind, message, help: None, errno: None }))
+    }
+
+    /// A failed system call, worded `"{attempt}: {cause}"`, with the kind that `cause` implies.
+    #[cold]
+    pub fn os(attempt: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        use io::ErrorKind as Io;
+        let cause = cause.into();
+        let kind = match cause.kind() {
+            Io::NotFound | Io::AddrNotAvailable => ErrorKind::NotFound,
+            Io::InvalidInput => ErrorKind::InvalidInput,
+            Io::Unsupported => ErrorKind::Unsupported,
+            Io::OutOfMemory => ErrorKind::SystemLimit,
+            Io::AddrInUse => ErrorKind::AddressInUse,
+            Io::ConnectionRefused | Io::HostUnreachable | Io::NetworkUnreachable => {
+                ErrorKind::Unreachable
+            }
+            Io::ConnectionReset | Io::ConnectionAborted | Io::BrokenPipe | Io::UnexpectedEof => {
+                ErrorKind::Disconnected
+            }
+            Io::TimedOut => ErrorKind::TimedOut,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, format!("{attempt}: {cause}")).edit(|e| e.errno = cause.raw_os_error())
+    }
+
+    /// Adds what the user can change.
+    #[must_use]
+    pub fn with_help(self, help: impl Into<String>) -> Self {
+        self.edit(|e| e.help = Some(help.into()))
+    }
+
+    /// Changes the kind.
+    #[must_use]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        self.edit(|e| e.kind = kind)
+    }
+
+    /// Puts `"{attempt}: "` before the message.
+    #[must_use]
+    pub fn context(self, attempt: impl fmt::Display) -> Self {
+        self.edit(|e| e.message = format!("{attempt}: {}", e.message))
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What the user can change, where that is known.
+    pub fn help(&self) -> Option<&str> {
+        self.0.help.as_deref()
+    }
+
+    /// The `errno` behind the failure, if a system call caused it.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        match self.help() {
+            Some(help) if f.alternate() => write!(f, "\nhelp: {help}"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Readable, because this is what `main` prints when it returns the error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self:#}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn context_and_help_leave_other_clones_alone() {
+        let cause = Error::os("cannot bind", io::Error::from_raw_os_error(98));
+        let error = cause.clone().context("cannot listen").with_help("choose another port");
+        assert_eq!(error.kind(), ErrorKind::AddressInUse);
+        assert_eq!(error.raw_os_error(), Some(98));
+        assert!(error.to_string().starts_with("cannot listen: cannot bind: Address"));
+        assert!(format!("{error:#}").ends_with("\nhelp: choose another port"));
+        assert!(cause.to_string().starts_with("cannot bind"));
+        assert_eq!(cause.help(), None);
+    }
+}

@@ -1,0 +1,119 @@
+//! Completion queues, shared receive queues and queue pairs: what is asked and what is granted.
+
+use std::sync::Arc;
+
+use crate::Domain;
+
+/// The bytes at the start of every datagram's receive that are set aside for a route header.
+pub const UD_HEADER_BYTES: usize = 40;
+
+/// A completion queue of one engine. Ids are small, and are used again after a destroy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub u32);
+
+/// A shared receive queue of one engine. Ids are small, and are used again after a destroy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub u32);
+
+/// A queue pair of one engine. Ids are small, and are used again after a destroy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QpId(pub u32);
+
+/// A completion queue as granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cq {
+    /// Its handle.
+    pub id: CqId,
+    /// How many completions it holds.
+    pub entries: u32,
+}
+
+/// A shared receive queue as granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Srq {
+    /// Its handle.
+    pub id: SrqId,
+    /// How many receives it holds.
+    pub depth: u32,
+    /// Segments in one receive.
+    pub segments: u32,
+}
+
+/// The service that a queue pair gives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpKind {
+    /// Reliable and connected (RC): every operation, in order, exactly once.
+    #[default]
+    Reliable,
+    /// Unreliable and connected (UC): sends and writes, which may be lost.
+    Unreliable,
+    /// Unreliable datagrams (UD): sends of up to one MTU to the connected address, and receives
+    /// from anyone, each behind 40 bytes set aside for a route header.
+    Datagram,
+}
+
+/// How many bytes a send or write may carry in the request itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Inline {
+    /// As much of this as the device grants.
+    UpTo(u32),
+    /// At least this, or an error that names the device's limit.
+    Require(u32),
+}
+
+/// What a queue pair is asked to be.
+#[derive(Clone, Debug)]
+pub struct QpSpec {
+    /// Its domain, from the engine's device.
+    pub domain: Arc<dyn Domain>,
+    /// Its service.
+    pub kind: QpKind,
+    /// The port that it uses, unless the connection manager routes it through another.
+    pub port: u8,
+    /// Where its sends complete.
+    pub send_cq: CqId,
+    /// Where its receives complete; may equal `send_cq`.
+    pub recv_cq: CqId,
+    /// Where it takes receives from, in place of a queue of its own.
+    pub srq: Option<SrqId>,
+    /// Requests in its send queue; at least 1.
+    pub send_depth: u32,
+    /// Requests in its own receive queue; may be 0, and is 0 with `srq`.
+    pub recv_depth: u32,
+    /// Segments in one send, write or read; at least 1.
+    pub send_segments: u32,
+    /// Segments in one receive; at least 1.
+    pub recv_segments: u32,
+    /// Inline data.
+    pub inline: Inline,
+}
+
+/// A queue pair's sizes as granted, which may exceed what was asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpSizes {
+    /// Requests in its send queue.
+    pub send_depth: u32,
+    /// Requests in its own receive queue.
+    pub recv_depth: u32,
+    /// Segments in one send, write or read.
+    pub send_segments: u32,
+    /// Segments in one receive.
+    pub recv_segments: u32,
+    /// Bytes of inline data.
+    pub inline: u32,
+}
+
+/// A queue pair as granted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Qp {
+    /// Its handle.
+    pub id: QpId,
+    /// The 24-bit number that completions and peers know it by; unique among the engine's live
+    /// queue pairs.
+    pub number: u32,
+    /// Its sizes.
+    pub sizes: QpSizes,
+}
