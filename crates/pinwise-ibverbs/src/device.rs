@@ -1,0 +1,274 @@
+//! An open device and its ports.
+
+use std::{
+    collections::HashMap,
+    fmt, fs, io,
+    path::PathBuf,
+    ptr,
+    sync::{Arc, Mutex},
+};
+
+use pinwise_verbs::{
+    Capabilities, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid, GidEntry,
+    GidKind, Link, Mtu, Port, PortState, QpKind, Result, Transport,
+};
+
+use crate::{
+    capabilities,
+    discover::Opened,
+    mailbox::Mailboxes,
+    memory::CardDomain,
+    sys::{
+        self, Owned, check,
+        verbs::{self, *},
+    },
+};
+
+/// The vendor id of the kernel's software iWARP driver.
+const SIW_VENDOR_ID: u32 = 0x62_6d74;
+/// The largest message that InfiniBand defines.
+const MAX_MESSAGE_BYTES: u32 = 1 << 31;
+
+/// What a device's domains and engines share.
+pub(crate) struct Context {
+    pub(crate) verbs: &'static Verbs,
+    pub(crate) ops: Ops,
+    pub(crate) info: DeviceInfo,
+    pub(crate) caps: Capabilities,
+    pub(crate) mailboxes: Mailboxes,
+    /// The most inline data granted so far to a kind, send depth and segment count that was refused
+    /// more.
+    pub(crate) inline_limits: Mutex<HashMap<(QpKind, u32, u32), u32>>,
+    sysfs: PathBuf,
+    raw: Owned<verbs::Context>,
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Context {
+    pub(crate) fn raw(&self) -> *mut verbs::Context {
+        self.raw.raw()
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.info.name
+    }
+
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.info.transport == Transport::Iwarp
+    }
+
+    pub(crate) fn is_siw(&self) -> bool {
+        self.is_iwarp() && self.info.vendor_id == SIW_VENDOR_ID
+    }
+
+    /// Fails unless the device has `feature`, which people call `what`.
+    pub(crate) fn require(&self, feature: Features, what: &str) -> Result<()> {
+        if self.caps.features.contains(feature) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Unsupported, format!("{} does not support {what}", self.name())))
+    }
+
+    pub(crate) fn allocate_pd(&self) -> io::Result<Owned<Pd>> {
+        // SAFETY: the context is open.
+        unsafe { Owned::new((self.verbs.ibv_alloc_pd)(self.raw()), self.verbs.ibv_dealloc_pd) }
+    }
+
+    pub(crate) fn require_port(&self, number: u8) -> Result<()> {
+        let (name, ports) = (self.name(), self.info.ports);
+        if (1..=ports).contains(&number) {
+            return Ok(());
+        }
+        let message = format!("{name} has no port {number}: it has {ports}, counted from 1");
+        Err(Error::new(ErrorKind::NotFound, message))
+    }
+
+    pub(crate) fn port_attr(&self, number: u8) -> Result<PortAttr> {
+        self.require_port(number)?;
+        let mut attr = PortAttr::default();
+        // SAFETY: the context is open, and `attr` has every field that this symbol fills.
+        check(unsafe { (self.verbs.ibv_query_port)(self.raw(), number, &mut attr) })
+            .map_err(|e| Error::os(format!("cannot query port {number} of {}", self.name()), e))?;
+        Ok(attr)
+    }
+
+    pub(crate) fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        let len = u16::try_from(self.port_attr(port)?.gid_tbl_len).unwrap_or(u16::MAX);
+        Ok((0..len).filter_map(|index| self.gid(port, index)).collect())
+    }
+
+    /// One entry of a port's table, unless it is empty.
+    pub(crate) fn gid(&self, port: u8, index: u16) -> Option<GidEntry> {
+        let mut raw = RawGid::default();
+        // SAFETY: the context is open, and `raw` is writable.
+        check(unsafe { (self.verbs.ibv_query_gid)(self.raw(), port, index.into(), &mut raw) })
+            .ok()?;
+        // An unused InfiniBand entry has the subnet's prefix and nothing else.
+        if raw.bytes[8..] == [0; 8] && (raw.bytes[..8] == [0; 8] || !self.is_iwarp()) {
+            return None;
+        }
+        let attribute = |name: &str| {
+            let path = self.sysfs.join(format!("ports/{port}/gid_attrs/{name}/{index}"));
+            Some(fs::read_to_string(path).ok()?.trim().to_owned())
+        };
+        let kind = if self.is_iwarp() {
+            GidKind::Iwarp
+        } else if attribute("types").as_deref() == Some("RoCE v2") {
+            GidKind::RoceV2
+        } else if self.port_attr(port).ok()?.link_layer == IBV_LINK_LAYER_ETHERNET {
+            GidKind::RoceV1
+        } else {
+            GidKind::InfiniBand
+        };
+        Some(GidEntry::new(index, Gid(raw.bytes), kind, attribute("ndevs")))
+    }
+}
+
+/// The contract's view of a port's attributes.
+pub(crate) fn describe_port(number: u8, attr: &PortAttr, transport: Transport) -> Port {
+    let lanes = match attr.active_width {
+        1 => Some(1),
+        2 => Some(4),
+        4 => Some(8),
+        8 => Some(12),
+        16 => Some(2),
+        _ => None,
+    };
+    let megabits_per_lane = match attr.active_speed {
+        1 => Some(2500),
+        2 => Some(5000),
+        4 | 8 => Some(10_000),
+        16 => Some(14_000),
+        32 => Some(25_000),
+        64 => Some(50_000),
+        128 => Some(100_000),
+        _ => None,
+    };
+    let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
+    let mut port = Port::default();
+    port.number = number;
+    port.state = match attr.state {
+        IBV_PORT_INIT => PortState::Initializing,
+        IBV_PORT_ARMED => PortState::Armed,
+        IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
+        _ => PortState::Down,
+    };
+    port.link = if ethernet { Link::Ethernet } else { Link::InfiniBand };
+    port.mtu = Mtu::from_code(attr.active_mtu as u8).unwrap_or_default();
+    port.lid = if ethernet { 0 } else { attr.lid };
+    port.megabits_per_second = lanes.zip(megabits_per_lane).map(|(lanes, rate)| lanes * rate);
+    port.needs_gid =
+        transport != Transport::Iwarp && (ethernet || attr.flags & IBV_QPF_GRH_REQUIRED != 0);
+    port
+}
+
+/// A device that rdma-core drives.
+#[derive(Debug)]
+pub(crate) struct Card(Arc<Context>);
+
+impl Card {
+    pub(crate) fn new(Opened { verbs, context: raw, identity }: Opened) -> Result<Self> {
+        let name = sys::text(&identity.name);
+        let failed = |cause| Error::os(format!("cannot query {name}"), cause);
+        let mut attr = DeviceAttrEx::default();
+        // SAFETY: the context is open, and the driver fills no more of `attr` than it is told of.
+        let (ops, vectors) = unsafe {
+            let extended = query_device_ex(raw.raw())
+                .map(|query| query(raw.raw(), ptr::null(), &mut attr, size_of::<DeviceAttrEx>()));
+            if extended != Some(0) {
+                attr = DeviceAttrEx::default();
+                check((verbs.ibv_query_device)(raw.raw(), &mut attr.orig_attr)).map_err(failed)?;
+            }
+            sys::nonblocking((*raw.raw()).async_fd).map_err(failed)?;
+            ((*raw.raw()).ops, (*raw.raw()).num_comp_vectors)
+        };
+
+        let mut info = DeviceInfo::default();
+        info.name = name;
+        info.transport = match identity.transport_type {
+            IBV_TRANSPORT_IB => Transport::InfiniBand,
+            IBV_TRANSPORT_IWARP => Transport::Iwarp,
+            _ => Transport::Other,
+        };
+        info.guid = u64::from_be(attr.orig_attr.node_guid);
+        info.vendor_id = attr.orig_attr.vendor_id;
+        info.part_id = attr.orig_attr.vendor_part_id;
+        info.firmware = sys::text(&attr.orig_attr.fw_ver);
+        info.ports = attr.orig_attr.phys_port_cnt;
+
+        let mut context = Context {
+            verbs,
+            ops,
+            caps: capabilities::stated(&attr, info.transport, vectors),
+            info,
+            mailboxes: Mailboxes::default(),
+            inline_limits: Mutex::default(),
+            sysfs: sys::text(&identity.ibdev_path).into(),
+            raw,
+        };
+        context.caps.features = capabilities::tried(&context);
+        context.caps.max_message_bytes = (1..=context.info.ports)
+            .filter_map(|port| Some(context.port_attr(port).ok()?.max_msg_sz))
+            .filter(|&bytes| bytes != 0)
+            .fold(MAX_MESSAGE_BYTES, u32::min);
+        Ok(Self(Arc::new(context)))
+    }
+}
+
+// SAFETY: domains and engines each hold the context, and keep their own traits' promises.
+unsafe impl Device for Card {
+    fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.0.caps
+    }
+
+    fn port(&self, number: u8) -> Result<Port> {
+        Ok(describe_port(number, &self.0.port_attr(number)?, self.0.info.transport))
+    }
+
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.0.gids(port)
+    }
+
+    fn create_domain(&self) -> Result<Arc<dyn Domain>> {
+        Ok(Arc::new(CardDomain::new(&self.0)?))
+    }
+
+    fn create_engine(&self) -> Result<Box<dyn Engine>> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider has no engine yet"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_needs_a_gid_on_roce_and_where_it_demands_a_route_header() {
+        let needs = |link_layer, flags, transport| {
+            describe_port(1, &PortAttr { link_layer, flags, ..Default::default() }, transport)
+                .needs_gid
+        };
+        assert!(needs(IBV_LINK_LAYER_ETHERNET, 0, Transport::InfiniBand));
+        assert!(needs(1, IBV_QPF_GRH_REQUIRED, Transport::InfiniBand));
+        assert!(!needs(1, 0, Transport::InfiniBand));
+        assert!(!needs(IBV_LINK_LAYER_ETHERNET, 0, Transport::Iwarp));
+    }
+
+    #[test]
+    fn the_rate_is_lanes_times_speed() {
+        let rate = |active_width, active_speed| {
+            let attr = PortAttr { active_width, active_speed, ..Default::default() };
+            describe_port(1, &attr, Transport::InfiniBand).megabits_per_second
+        };
+        assert_eq!([rate(2, 32), rate(16, 128), rate(0, 0)], [Some(100_000), Some(200_000), None]);
+    }
+}

@@ -1,0 +1,289 @@
+//! Protection domains, regions and windows.
+
+use std::{any::Any, fmt, io, os::fd::AsRawFd, sync::Arc};
+
+use pinwise_verbs::{
+    Access, Binding, ByteSize, Domain, Error, ErrorKind, Features, Region, RegionKeys,
+    RegionOptions, Result, Source, Window, WindowKind,
+};
+
+use crate::{
+    device::Context,
+    limits::{self, Refusal},
+    sys::{Owned, verbs::*},
+};
+
+/// A protection domain, shared by everything that is made in it.
+pub(crate) struct Protection {
+    pub(crate) pd: Owned<Pd>,
+    context: Arc<Context>,
+}
+
+impl fmt::Debug for Protection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "domain of {}", self.context.name())
+    }
+}
+
+impl Protection {
+    /// The inside of a domain that `context` made.
+    pub(crate) fn of(domain: &Arc<dyn Domain>, context: &Arc<Context>) -> Result<Arc<Self>> {
+        match (&**domain as &dyn Any).downcast_ref() {
+            Some(CardDomain(inner)) if Arc::ptr_eq(&inner.context, context) => Ok(inner.clone()),
+            _ => Err(invalid(format!("the domain was not made by this opening of {context:?}"))),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct CardDomain(Arc<Protection>);
+
+impl CardDomain {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let pd = context.allocate_pd().map_err(|cause| {
+            let attempt = format!("cannot make a protection domain on {}", context.name());
+            Refusal { attempt, pins: 0, objects: "domains", stated: context.caps.max_domains }
+                .explain(cause)
+        })?;
+        Ok(Self(Arc::new(Protection { pd, context: context.clone() })))
+    }
+
+    /// Checks a registration that starts at `start` in its mapping or dma-buf, and returns its
+    /// access flags.
+    fn access_flags(&self, start: u64, len: usize, options: &RegionOptions) -> Result<u32> {
+        let context = &self.0.context;
+        let limit = context.caps.max_region_bytes;
+        if len == 0 {
+            return Err(invalid("a region needs at least one byte"));
+        }
+        if len as u64 > limit {
+            let message = format!("the device's largest region is {}", ByteSize(limit));
+            return Err(Error::new(ErrorKind::DeviceLimit, message));
+        }
+        if options.read_only && options.access.intersects(Access::WRITE | Access::ATOMIC) {
+            return Err(invalid("a read-only region cannot take a peer's writes or atomics"));
+        }
+        if options.on_demand {
+            context.require(Features::ON_DEMAND_PAGING, "on-demand paging")?;
+        }
+        if let Some(address) = options.address {
+            context.require(Features::CHOSEN_ADDRESS, "regions at a chosen address")?;
+            let page = rustix::param::page_size() as u64;
+            if address % page != start % page {
+                return Err(invalid(format!(
+                    "the chosen address {address:#x} must be at the memory's offset in a page, {:#x}",
+                    start % page
+                )));
+            }
+            if address.checked_add(len as u64).is_none() {
+                return Err(invalid(format!("from {address:#x} it would pass the last address")));
+            }
+        }
+        let windows = Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2;
+        let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
+        Ok(remote_flags(options.access)
+            | flag(!options.read_only, IBV_ACCESS_LOCAL_WRITE)
+            | flag(options.bindable && context.caps.features.intersects(windows), IBV_ACCESS_MW_BIND)
+            | flag(options.on_demand, IBV_ACCESS_ON_DEMAND)
+            // `ibv_reg_mr_iova2` drops this where the kernel lacks it; older libraries would not.
+            | flag(
+                options.relaxed_ordering && context.verbs.ibv_reg_mr_iova2.is_some(),
+                IBV_ACCESS_RELAXED_ORDERING,
+            ))
+    }
+}
+
+// SAFETY: the device enforces keys, bounds, rights and domains, and is given no right that was not
+// asked for. Regions and windows hold the `Protection`.
+unsafe impl Domain for CardDomain {
+    unsafe fn register(
+        &self,
+        source: Source<'_>,
+        len: usize,
+        options: &RegionOptions,
+    ) -> Result<Box<dyn Region>> {
+        let Protection { pd, context } = &*self.0;
+        let verbs = context.verbs;
+        let attempt = || format!("cannot register {} with {}", ByteSize::from(len), context.name());
+        let (start, pins) = match source {
+            Source::Address { start, host_accessible } => {
+                (start.as_ptr().expose_provenance() as u64, host_accessible && !options.on_demand)
+            }
+            Source::DmaBuf { offset, .. } => {
+                context.require(Features::DMA_BUF, "dma-bufs").map_err(|e| e.context(attempt()))?;
+                (offset, false)
+            }
+        };
+        let access = self.access_flags(start, len, options).map_err(|e| e.context(attempt()))?;
+        let address = options.address.unwrap_or(start);
+        // SAFETY: the domain is live, and the caller keeps the memory until it is deregistered.
+        let registered = unsafe {
+            let mr = match (source, verbs.ibv_reg_mr_iova2, verbs.ibv_reg_dmabuf_mr) {
+                (Source::Address { start, .. }, Some(register), _) => {
+                    register(pd.raw(), start.as_ptr().cast(), len, address, access)
+                }
+                (Source::Address { start, .. }, None, _) => {
+                    (verbs.ibv_reg_mr)(pd.raw(), start.as_ptr().cast(), len, access)
+                }
+                (Source::DmaBuf { fd, offset }, _, register) => {
+                    let register = register.expect("the feature implies the symbol");
+                    register(pd.raw(), offset, len, address, fd.as_raw_fd(), access)
+                }
+            };
+            Owned::new(mr, verbs.ibv_dereg_mr).map(|owned| (owned, (*mr).lkey, (*mr).rkey))
+        };
+        let (mr, local_key, remote_key) = registered.map_err(|cause| {
+            if cause.raw_os_error() == Some(libc::EFAULT) {
+                return Error::os(attempt(), cause).with_kind(ErrorKind::InvalidInput).with_help(
+                    "the memory must be mapped, and writable unless the region is read-only; the \
+                     kernel does not pin a writable shared mapping of a file on disk",
+                );
+            }
+            let pins = if pins { limits::pinned_bytes(start, len as u64) } else { 0 };
+            Refusal {
+                attempt: attempt(),
+                pins,
+                objects: "regions",
+                stated: context.caps.max_regions,
+            }
+            .explain(cause)
+        })?;
+        let keys =
+            RegionKeys { local_key, local_address: address, remote_key, remote_address: address };
+        Ok(Box::new(CardRegion { mr, keys, len: len as u64, domain: self.0.clone() }))
+    }
+
+    fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
+        let Protection { pd, context } = &*self.0;
+        match kind {
+            WindowKind::Type1 => context.require(Features::WINDOWS_TYPE_1, "type-1 memory windows"),
+            WindowKind::Type2 => context.require(Features::WINDOWS_TYPE_2, "type-2 memory windows"),
+        }?;
+        let mw = allocate_window(context, pd, kind).map_err(|cause| {
+            let attempt = format!("cannot make a memory window on {}", context.name());
+            Refusal { attempt, pins: 0, objects: "windows", stated: context.caps.max_windows }
+                .explain(cause)
+        })?;
+        Ok(Box::new(CardWindow { mw, kind, domain: self.0.clone() }))
+    }
+}
+
+/// Makes a window, which must be dropped before `pd`.
+pub(crate) fn allocate_window(
+    context: &Context,
+    pd: &Owned<Pd>,
+    kind: WindowKind,
+) -> io::Result<Owned<Mw>> {
+    let (Some(allocate), Some(free)) = (context.ops.alloc_mw, context.ops.dealloc_mw) else {
+        return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
+    };
+    let kind = match kind {
+        WindowKind::Type1 => IBV_MW_TYPE_1,
+        WindowKind::Type2 => IBV_MW_TYPE_2,
+    };
+    // SAFETY: the domain is live, and these are its driver's functions.
+    unsafe { Owned::new(allocate(pd.raw(), kind), free) }
+}
+
+pub(crate) fn remote_flags(access: Access) -> u32 {
+    [
+        (Access::READ, IBV_ACCESS_REMOTE_READ),
+        (Access::WRITE, IBV_ACCESS_REMOTE_WRITE),
+        (Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC),
+    ]
+    .into_iter()
+    .filter_map(|(right, flag)| access.contains(right).then_some(flag))
+    .sum()
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+struct CardRegion {
+    mr: Owned<Mr>,
+    keys: RegionKeys,
+    len: u64,
+    domain: Arc<Protection>,
+}
+
+impl fmt::Debug for CardRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "region of {} in a {:?}", ByteSize(self.len), self.domain)
+    }
+}
+
+// SAFETY: the kernel returns from a deregistration only once the device has dropped the key.
+unsafe impl Region for CardRegion {
+    fn keys(&self) -> RegionKeys {
+        self.keys
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        self.mr.destroy().map_err(|cause| {
+            Error::os(format!("cannot deregister a {self:?}"), cause)
+                .with_help("unbind or free the windows that are bound to it first")
+        })
+    }
+}
+
+pub(crate) struct CardWindow {
+    pub(crate) mw: Owned<Mw>,
+    kind: WindowKind,
+    domain: Arc<Protection>,
+}
+
+impl CardWindow {
+    /// Checks that `window` can take `binding` in `domain`, and returns both in rdma-core's terms.
+    pub(crate) fn prepare<'a>(
+        window: &'a mut dyn Window,
+        binding: &Binding<'_>,
+        domain: &Arc<Protection>,
+    ) -> Result<(&'a mut Self, MwBindInfo)> {
+        let &Binding { region, offset, len, access } = binding;
+        let window = (window as &mut dyn Any)
+            .downcast_mut::<Self>()
+            .filter(|window| Arc::ptr_eq(&window.domain, domain) && !window.mw.raw().is_null());
+        let region = (region as &dyn Any)
+            .downcast_ref::<CardRegion>()
+            .filter(|region| Arc::ptr_eq(&region.domain, domain) && !region.mr.raw().is_null());
+        let (Some(window), Some(region)) = (window, region) else {
+            return Err(invalid(
+                "a binding needs a live window and region of the queue pair's domain",
+            ));
+        };
+        if offset.checked_add(len).is_none_or(|end| end > region.len) {
+            return Err(invalid(format!(
+                "cannot bind a window to {len} bytes at offset {offset} of a region of {} bytes",
+                region.len
+            )));
+        }
+        if len == 0 && window.kind == WindowKind::Type2 {
+            return Err(invalid("a type-2 window cannot be bound to no bytes: invalidate it"));
+        }
+        let info = MwBindInfo {
+            mr: region.mr.raw(),
+            addr: region.keys.remote_address + offset,
+            length: len,
+            mw_access_flags: if len == 0 { 0 } else { remote_flags(access) },
+        };
+        Ok((window, info))
+    }
+}
+
+impl fmt::Debug for CardWindow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} window in a {:?}", self.kind, self.domain)
+    }
+}
+
+// SAFETY: the device drops a window's key when it is freed, invalidated or bound again.
+unsafe impl Window for CardWindow {
+    fn kind(&self) -> WindowKind {
+        self.kind
+    }
+
+    fn deallocate(&mut self) -> Result<()> {
+        self.mw.destroy().map_err(|cause| Error::os(format!("cannot free a {self:?}"), cause))
+    }
+}

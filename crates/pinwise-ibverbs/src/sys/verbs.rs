@@ -1,0 +1,494 @@
+//! What pinwise uses of `<infiniband/verbs.h>`.
+
+use std::{
+    ffi::{c_char, c_int, c_void},
+    mem::offset_of,
+};
+
+use pinwise_verbs::Segment;
+
+pub(crate) type PostSend = unsafe extern "C" fn(*mut Qp, *mut SendWr, *mut *mut SendWr) -> c_int;
+pub(crate) type PostRecv<Q> = unsafe extern "C" fn(*mut Q, *mut RecvWr, *mut *mut RecvWr) -> c_int;
+pub(crate) type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut Wc) -> c_int;
+pub(crate) type NotifyCq = unsafe extern "C" fn(*mut Cq, c_int) -> c_int;
+type QueryDeviceEx =
+    unsafe extern "C" fn(*mut Context, *const c_void, *mut DeviceAttrEx, usize) -> c_int;
+
+structs! {
+    Device [==] "ibv_device" {
+        _ops: [usize; 2],
+        node_type: c_int,
+        transport_type: c_int,
+        name: [c_char; 64],
+        dev_name: [c_char; 64],
+        dev_path: [c_char; 256],
+        ibdev_path: [c_char; 256],
+    }
+    Ops [==] "ibv_context_ops" {
+        _compat_query_device: [usize; 7],
+        alloc_mw: Option<unsafe extern "C" fn(*mut Pd, u32) -> *mut Mw>,
+        bind_mw: Option<unsafe extern "C" fn(*mut Qp, *mut Mw, *mut MwBind) -> c_int>,
+        dealloc_mw: Option<unsafe extern "C" fn(*mut Mw) -> c_int>,
+        _compat_create_cq: usize,
+        poll_cq: Option<PollCq>,
+        req_notify_cq: Option<NotifyCq>,
+        _compat_cq_event: [usize; 7],
+        post_srq_recv: Option<PostRecv<Srq>>,
+        _compat_create_qp: [usize; 4],
+        post_send: Option<PostSend>,
+        post_recv: Option<PostRecv<Qp>>,
+        _compat_create_ah: [usize; 5],
+    }
+    Context [==] "ibv_context" {
+        device: *mut Device,
+        ops: Ops,
+        cmd_fd: c_int,
+        async_fd: c_int,
+        num_comp_vectors: c_int,
+        mutex: libc::pthread_mutex_t,
+        abi_compat: usize,
+    }
+    DeviceAttr [==] "ibv_device_attr" {
+        fw_ver: [c_char; 64],
+        node_guid: u64,
+        sys_image_guid: u64,
+        max_mr_size: u64,
+        page_size_cap: u64,
+        vendor_id: u32,
+        vendor_part_id: u32,
+        hw_ver: u32,
+        max_qp: c_int,
+        max_qp_wr: c_int,
+        device_cap_flags: u32,
+        max_sge: c_int,
+        max_sge_rd: c_int,
+        max_cq: c_int,
+        max_cqe: c_int,
+        max_mr: c_int,
+        max_pd: c_int,
+        max_qp_rd_atom: c_int,
+        _ee "max_ee_rd_atom": [c_int; 2],
+        max_qp_init_rd_atom: c_int,
+        max_ee_init_rd_atom: c_int,
+        atomic_cap: u32,
+        _rdd "max_ee": [c_int; 2],
+        max_mw: c_int,
+        _raw "max_raw_ipv6_qp": [c_int; 8],
+        max_srq: c_int,
+        max_srq_wr: c_int,
+        max_srq_sge: c_int,
+        max_pkeys: u16,
+        local_ca_ack_delay: u8,
+        phys_port_cnt: u8,
+    }
+    DeviceAttrEx [>=] "ibv_device_attr_ex" {
+        orig_attr: DeviceAttr,
+        comp_mask: u32,
+        odp_general "odp_caps.general_caps": u64,
+        odp_rc "odp_caps.per_transport_caps.rc_odp_caps": u32,
+        _odp_others "odp_caps.per_transport_caps.uc_odp_caps": [u32; 2],
+    }
+    // The exported `ibv_query_port` fills these fields and no later ones, in every release.
+    PortAttr [>=] "ibv_port_attr" {
+        state: u32,
+        max_mtu: u32,
+        active_mtu: u32,
+        gid_tbl_len: c_int,
+        port_cap_flags: u32,
+        max_msg_sz: u32,
+        _counters "bad_pkey_cntr": [u32; 2],
+        pkey_tbl_len: u16,
+        lid: u16,
+        _subnet "sm_lid": [u8; 7],
+        active_width: u8,
+        active_speed: u8,
+        phys_state: u8,
+        link_layer: u8,
+        flags: u8,
+    }
+    AsyncEvent [==] "ibv_async_event" {
+        element: Element,
+        event_type: u32,
+    }
+    Pd [>=] "ibv_pd" {
+        context: *mut Context,
+    }
+    Mr [==] "ibv_mr" {
+        context: *mut Context,
+        pd: *mut Pd,
+        addr: *mut c_void,
+        length: usize,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+    }
+    Mw [>=] "ibv_mw" {
+        context: *mut Context,
+        pd: *mut Pd,
+        rkey: u32,
+    }
+    MwBindInfo [==] "ibv_mw_bind_info" {
+        mr: *mut Mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: u32,
+    }
+    MwBind [==] "ibv_mw_bind" {
+        wr_id: u64,
+        send_flags: u32,
+        bind_info: MwBindInfo,
+    }
+    CompChannel [==] "ibv_comp_channel" {
+        context: *mut Context,
+        fd: c_int,
+        refcnt: c_int,
+    }
+    Cq [>=] "ibv_cq" {
+        context: *mut Context,
+        channel: *mut CompChannel,
+        cq_context: *mut c_void,
+        handle: u32,
+        cqe: c_int,
+    }
+    Srq [>=] "ibv_srq" {
+        context: *mut Context,
+        srq_context: *mut c_void,
+    }
+    SrqInitAttr [==] "ibv_srq_init_attr" {
+        srq_context: *mut c_void,
+        max_wr "attr.max_wr": u32,
+        max_sge "attr.max_sge": u32,
+        srq_limit "attr.srq_limit": u32,
+    }
+    Qp [>=] "ibv_qp" {
+        context: *mut Context,
+        qp_context: *mut c_void,
+        _parents "pd": [usize; 4],
+        handle: u32,
+        qp_num: u32,
+    }
+    QpCap [==] "ibv_qp_cap" {
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+    }
+    QpInitAttr [==] "ibv_qp_init_attr" {
+        qp_context: *mut c_void,
+        send_cq: *mut Cq,
+        recv_cq: *mut Cq,
+        srq: *mut Srq,
+        cap: QpCap,
+        qp_type: u32,
+        sq_sig_all: c_int,
+    }
+    Ah [>=] "ibv_ah" {
+        context: *mut Context,
+    }
+    GlobalRoute [==] "ibv_global_route" {
+        dgid: RawGid,
+        flow_label: u32,
+        sgid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+    }
+    AhAttr [==] "ibv_ah_attr" {
+        grh: GlobalRoute,
+        dlid: u16,
+        sl: u8,
+        src_path_bits: u8,
+        static_rate: u8,
+        is_global: u8,
+        port_num: u8,
+    }
+    QpAttr [==] "ibv_qp_attr" {
+        qp_state: u32,
+        cur_qp_state: u32,
+        path_mtu: u32,
+        path_mig_state: u32,
+        qkey: u32,
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: u32,
+        cap: QpCap,
+        ah_attr: AhAttr,
+        alt_ah_attr: AhAttr,
+        pkey_index: u16,
+        alt_pkey_index: u16,
+        en_sqd_async_notify: u8,
+        sq_draining: u8,
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
+        port_num: u8,
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        alt_port_num: u8,
+        alt_timeout: u8,
+        rate_limit: u32,
+    }
+    SendWr [==] "ibv_send_wr" {
+        wr_id: u64,
+        next: *mut SendWr,
+        sg_list: *const Segment,
+        num_sge: c_int,
+        opcode: u32,
+        send_flags: u32,
+        // Also `invalidate_rkey`.
+        imm_data: u32,
+        wr: Remote,
+        qp_type: u32,
+        bind_window "bind_mw.mw": *mut Mw,
+        bind_key "bind_mw.rkey": u32,
+        bind_info "bind_mw.bind_info": MwBindInfo,
+    }
+    RecvWr [==] "ibv_recv_wr" {
+        wr_id: u64,
+        next: *mut RecvWr,
+        sg_list: *const Segment,
+        num_sge: c_int,
+    }
+    Wc [==] "ibv_wc" {
+        wr_id: u64,
+        status: u32,
+        opcode: u32,
+        vendor_err: u32,
+        byte_len: u32,
+        // Also `invalidated_rkey`.
+        imm_data: u32,
+        qp_num: u32,
+        src_qp: u32,
+        wc_flags: u32,
+        _path "pkey_index": [u8; 6],
+    }
+}
+
+/// `union ibv_gid`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct RawGid {
+    _aligned: [u64; 0],
+    pub(crate) bytes: [u8; 16],
+}
+
+/// What an asynchronous event is about.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) union Element {
+    pub(crate) cq: *mut Cq,
+    pub(crate) qp: *mut Qp,
+    pub(crate) srq: *mut Srq,
+    pub(crate) port_num: c_int,
+}
+
+/// The peer's side of a send request.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) union Remote {
+    pub(crate) rdma: Rdma,
+    pub(crate) atomic: Atomic,
+    pub(crate) ud: Ud,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Rdma {
+    pub(crate) remote_addr: u64,
+    pub(crate) rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Atomic {
+    pub(crate) remote_addr: u64,
+    pub(crate) compare_add: u64,
+    pub(crate) swap: u64,
+    pub(crate) rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Ud {
+    pub(crate) ah: *mut Ah,
+    pub(crate) remote_qpn: u32,
+    pub(crate) remote_qkey: u32,
+}
+
+/// The end of `struct verbs_context`, which grows at its start.
+#[repr(C)]
+pub(super) struct ExtendedContext {
+    pub(super) query_device_ex: Option<QueryDeviceEx>,
+    _older: [usize; 10],
+    _placeholder: u64,
+    pub(super) sz: usize,
+    pub(super) context: Context,
+}
+
+/// The driver's `query_device_ex`, found as the header's inline function finds it.
+///
+/// # Safety
+///
+/// `context` is open.
+pub(crate) unsafe fn query_device_ex(context: *mut Context) -> Option<QueryDeviceEx> {
+    // SAFETY: the mark says that the context ends a `verbs_context`, whose `sz` says how far back
+    // that reaches. Each read is guarded by the one before.
+    unsafe {
+        if (*context).abi_compat != usize::MAX {
+            return None;
+        }
+        let extended = context.wrapping_byte_sub(offset_of!(ExtendedContext, context));
+        let extended = extended.cast::<ExtendedContext>();
+        if (*extended).sz < size_of::<ExtendedContext>() {
+            return None;
+        }
+        (*extended).query_device_ex
+    }
+}
+
+constants! {
+    c_int {
+        IBV_TRANSPORT_IB = 0,
+        IBV_TRANSPORT_IWARP = 1,
+
+        IBV_QP_STATE = 1 << 0,
+        IBV_QP_ACCESS_FLAGS = 1 << 3,
+        IBV_QP_PKEY_INDEX = 1 << 4,
+        IBV_QP_PORT = 1 << 5,
+        IBV_QP_QKEY = 1 << 6,
+        IBV_QP_AV = 1 << 7,
+        IBV_QP_PATH_MTU = 1 << 8,
+        IBV_QP_TIMEOUT = 1 << 9,
+        IBV_QP_RETRY_CNT = 1 << 10,
+        IBV_QP_RNR_RETRY = 1 << 11,
+        IBV_QP_RQ_PSN = 1 << 12,
+        IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13,
+        IBV_QP_MIN_RNR_TIMER = 1 << 15,
+        IBV_QP_SQ_PSN = 1 << 16,
+        IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
+        IBV_QP_DEST_QPN = 1 << 20,
+    }
+    u8 {
+        IBV_LINK_LAYER_ETHERNET = 2,
+        IBV_QPF_GRH_REQUIRED = 1,
+    }
+    u64 {
+        IBV_ODP_SUPPORT = 1,
+    }
+    u32 {
+        IBV_DEVICE_MEM_WINDOW = 1 << 17,
+        IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
+        IBV_ATOMIC_NONE = 0,
+        IBV_ODP_SUPPORT_SEND = 1 << 0,
+        IBV_ODP_SUPPORT_RECV = 1 << 1,
+        IBV_ODP_SUPPORT_WRITE = 1 << 2,
+        IBV_ODP_SUPPORT_READ = 1 << 3,
+
+        IBV_PORT_INIT = 2,
+        IBV_PORT_ARMED = 3,
+        IBV_PORT_ACTIVE = 4,
+        IBV_PORT_ACTIVE_DEFER = 5,
+
+        IBV_EVENT_CQ_ERR = 0,
+        IBV_EVENT_QP_FATAL = 1,
+        IBV_EVENT_QP_REQ_ERR = 2,
+        IBV_EVENT_QP_ACCESS_ERR = 3,
+        IBV_EVENT_DEVICE_FATAL = 8,
+        IBV_EVENT_PORT_ACTIVE = 9,
+        IBV_EVENT_PORT_ERR = 10,
+        IBV_EVENT_LID_CHANGE = 11,
+        IBV_EVENT_PKEY_CHANGE = 12,
+        IBV_EVENT_SRQ_ERR = 14,
+        IBV_EVENT_QP_LAST_WQE_REACHED = 16,
+        IBV_EVENT_GID_CHANGE = 18,
+
+        IBV_ACCESS_LOCAL_WRITE = 1 << 0,
+        IBV_ACCESS_REMOTE_WRITE = 1 << 1,
+        IBV_ACCESS_REMOTE_READ = 1 << 2,
+        IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+        IBV_ACCESS_MW_BIND = 1 << 4,
+        IBV_ACCESS_ON_DEMAND = 1 << 6,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+        IBV_MW_TYPE_1 = 1,
+        IBV_MW_TYPE_2 = 2,
+
+        IBV_QPT_RC = 2,
+        IBV_QPT_UC = 3,
+        IBV_QPT_UD = 4,
+        IBV_QPS_INIT = 1,
+        IBV_QPS_RTR = 2,
+        IBV_QPS_RTS = 3,
+        IBV_QPS_ERR = 6,
+
+        IBV_WR_RDMA_WRITE = 0,
+        IBV_WR_RDMA_WRITE_WITH_IMM = 1,
+        IBV_WR_SEND = 2,
+        IBV_WR_SEND_WITH_IMM = 3,
+        IBV_WR_RDMA_READ = 4,
+        IBV_WR_ATOMIC_CMP_AND_SWP = 5,
+        IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+        IBV_WR_LOCAL_INV = 7,
+        IBV_WR_BIND_MW = 8,
+        IBV_WR_SEND_WITH_INV = 9,
+
+        IBV_WC_SUCCESS = 0,
+        IBV_WC_LOC_LEN_ERR = 1,
+        IBV_WC_LOC_QP_OP_ERR = 2,
+        IBV_WC_LOC_PROT_ERR = 4,
+        IBV_WC_WR_FLUSH_ERR = 5,
+        IBV_WC_MW_BIND_ERR = 6,
+        IBV_WC_BAD_RESP_ERR = 7,
+        IBV_WC_LOC_ACCESS_ERR = 8,
+        IBV_WC_REM_INV_REQ_ERR = 9,
+        IBV_WC_REM_ACCESS_ERR = 10,
+        IBV_WC_REM_OP_ERR = 11,
+        IBV_WC_RETRY_EXC_ERR = 12,
+        IBV_WC_RNR_RETRY_EXC_ERR = 13,
+        IBV_WC_FATAL_ERR = 19,
+        IBV_WC_RESP_TIMEOUT_ERR = 20,
+        IBV_WC_RECV = 1 << 7,
+        IBV_WC_RECV_RDMA_WITH_IMM = (1 << 7) + 1,
+        IBV_WC_WITH_IMM = 1 << 1,
+        IBV_WC_WITH_INV = 1 << 3,
+    }
+}
+
+library! {
+    Verbs "libibverbs.so.1" {
+        fn ibv_get_device_list(*mut c_int) -> *mut *mut Device;
+        fn ibv_free_device_list(*mut *mut Device);
+        fn ibv_open_device(*mut Device) -> *mut Context;
+        fn ibv_close_device(*mut Context) -> c_int;
+        fn ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
+        fn ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
+        fn ibv_query_gid(*mut Context, u8, c_int, *mut RawGid) -> c_int;
+        fn ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
+        fn ibv_ack_async_event(*mut AsyncEvent);
+        fn ibv_alloc_pd(*mut Context) -> *mut Pd;
+        fn ibv_dealloc_pd(*mut Pd) -> c_int;
+        fn ibv_reg_mr(*mut Pd, *mut c_void, usize, u32) -> *mut Mr;
+        fn ibv_dereg_mr(*mut Mr) -> c_int;
+        fn ibv_create_comp_channel(*mut Context) -> *mut CompChannel;
+        fn ibv_destroy_comp_channel(*mut CompChannel) -> c_int;
+        fn ibv_create_cq(*mut Context, c_int, *mut c_void, *mut CompChannel, c_int) -> *mut Cq;
+        fn ibv_destroy_cq(*mut Cq) -> c_int;
+        fn ibv_get_cq_event(*mut CompChannel, *mut *mut Cq, *mut *mut c_void) -> c_int;
+        fn ibv_ack_cq_events(*mut Cq, u32);
+        fn ibv_create_srq(*mut Pd, *mut SrqInitAttr) -> *mut Srq;
+        fn ibv_destroy_srq(*mut Srq) -> c_int;
+        fn ibv_create_qp(*mut Pd, *mut QpInitAttr) -> *mut Qp;
+        fn ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
+        fn ibv_query_qp(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
+        fn ibv_destroy_qp(*mut Qp) -> c_int;
+        fn ibv_create_ah(*mut Pd, *mut AhAttr) -> *mut Ah;
+        fn ibv_destroy_ah(*mut Ah) -> c_int;
+    }
+    optional {
+        fn ibv_reg_mr_iova2(*mut Pd, *mut c_void, usize, u64, u32) -> *mut Mr;
+        fn ibv_reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, u32) -> *mut Mr;
+    }
+}
