@@ -16,6 +16,7 @@ use pinwise_verbs::{
 use crate::{
     capabilities,
     discover::Opened,
+    engine::CardEngine,
     mailbox::Mailboxes,
     memory::CardDomain,
     sys::{
@@ -35,6 +36,8 @@ pub(crate) struct Context {
     pub(crate) ops: Ops,
     pub(crate) info: DeviceInfo,
     pub(crate) caps: Capabilities,
+    /// The shared receive queues that the device says it holds.
+    pub(crate) max_srqs: u32,
     pub(crate) mailboxes: Mailboxes,
     /// The most inline data granted so far to a kind, send depth and segment count that was refused
     /// more.
@@ -206,6 +209,7 @@ impl Card {
             ops,
             caps: capabilities::stated(&attr, info.transport, vectors),
             info,
+            max_srqs: attr.orig_attr.max_srq.cast_unsigned(),
             mailboxes: Mailboxes::default(),
             inline_limits: Mutex::default(),
             sysfs: sys::text(&identity.ibdev_path).into(),
@@ -243,7 +247,7 @@ unsafe impl Device for Card {
     }
 
     fn create_engine(&self) -> Result<Box<dyn Engine>> {
-        Err(Error::new(ErrorKind::Unsupported, "this provider has no engine yet"))
+        Ok(Box::new(CardEngine::new(&self.0)?))
     }
 }
 

@@ -3,15 +3,16 @@
 //! `libibverbs.so.1` is loaded when sysfs shows a device, and `librdmacm.so.1` when a connection
 //! first needs it, so a program that links this crate builds and runs without either.
 
-#![allow(dead_code)]
-
 mod capabilities;
+mod cm;
 mod device;
 mod discover;
+mod engine;
 mod gid;
 mod limits;
 mod mailbox;
 mod memory;
+mod options;
 mod sys;
 
 use std::sync::Arc;

@@ -1,0 +1,276 @@
+//! A safe wrapper of librdmacm's event channel and ids. No id is given a queue pair to manage.
+
+use std::{
+    ffi::c_int, io, net::SocketAddr, os::fd::BorrowedFd, path::Path, ptr, slice, sync::Arc,
+    time::Duration,
+};
+
+use pinwise_verbs::{Error, ErrorKind, Result};
+use socket2::{SockAddr, SockAddrStorage};
+
+use crate::{
+    limits,
+    sys::{
+        self, Owned, check,
+        cm::{self as raw, Cm, ConnParam},
+        verbs::QpAttr,
+    },
+};
+
+/// Where the events of a set of ids arrive.
+pub(crate) struct Channel {
+    cm: &'static Cm,
+    raw: *mut raw::Channel,
+}
+
+// SAFETY: a channel is a descriptor, which any thread may use.
+unsafe impl Send for Channel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Channel {}
+
+/// An event, copied out and already acknowledged, so that destroying its id never waits.
+pub(crate) struct CmEvent {
+    /// The [`Id::key`] of the id that it happened to; for a request, the listener's.
+    pub(crate) key: usize,
+    pub(crate) kind: u32,
+    pub(crate) status: c_int,
+    pub(crate) data: Vec<u8>,
+    /// The read depths that suit the peer's, as this end's initiator and responder depths.
+    pub(crate) depths: (u8, u8),
+    /// The new id of a request.
+    pub(crate) request: Option<Id>,
+}
+
+impl Channel {
+    pub(crate) fn open() -> Result<Arc<Self>> {
+        const ATTEMPT: &str = "cannot use the RDMA connection manager";
+        let cm = Cm::load().map_err(|complaint| {
+            Error::new(ErrorKind::DriverMissing, format!("{ATTEMPT}: {complaint}"))
+                .with_help("install librdmacm1 (Debian, Ubuntu) or librdmacm (Fedora, RHEL)")
+        })?;
+        // SAFETY: the call takes nothing.
+        let raw = unsafe { (cm.rdma_create_event_channel)() };
+        if raw.is_null() {
+            let cause = io::Error::last_os_error();
+            let help = if !Path::new("/sys/class/misc/rdma_cm").exists() {
+                "load its kernel interface with `modprobe rdma_ucm`"
+            } else if matches!(
+                cause.raw_os_error(),
+                Some(libc::EACCES | libc::EPERM | libc::ENOENT)
+            ) {
+                "let this user or container read and write /dev/infiniband/rdma_cm"
+            } else {
+                return Err(limits::descriptor_error(ATTEMPT, cause));
+            };
+            return Err(Error::os(ATTEMPT, cause)
+                .with_kind(ErrorKind::DriverMissing)
+                .with_help(help));
+        }
+        let channel = Self { cm, raw };
+        rustix::io::ioctl_fionbio(channel.descriptor(), true).map_err(|e| Error::os(ATTEMPT, e))?;
+        Ok(Arc::new(channel))
+    }
+
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw).fd) }
+    }
+
+    pub(crate) fn create_id(self: &Arc<Self>) -> io::Result<Id> {
+        let mut id = ptr::null_mut();
+        // SAFETY: the channel is live, and the new id is ours alone.
+        unsafe {
+            check((self.cm.rdma_create_id)(self.raw, &mut id, ptr::null_mut(), raw::RDMA_PS_TCP))?;
+            self.adopt(id)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `id` is a new id of this channel that nothing else owns.
+    unsafe fn adopt(self: &Arc<Self>, id: *mut raw::Id) -> io::Result<Id> {
+        // SAFETY: the caller's promise.
+        let id = unsafe { Owned::new(id, self.cm.rdma_destroy_id) }?;
+        Ok(Id { id, channel: self.clone() })
+    }
+
+    /// The next event, if one is waiting.
+    pub(crate) fn next(self: &Arc<Self>) -> io::Result<Option<CmEvent>> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the channel is live, and `event` is writable.
+        match check(unsafe { (self.cm.rdma_get_cm_event)(self.raw, &mut event) }) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            outcome => outcome?,
+        }
+        // SAFETY: the event and its private data are valid until it is acknowledged, which is done
+        // once. A request's id is new, and its reader's to destroy.
+        unsafe {
+            let raw::Event { id, listen_id, event: kind, status, conn } = *event;
+            let data = if conn.private_data.is_null() {
+                Vec::new()
+            } else {
+                slice::from_raw_parts(conn.private_data, conn.private_data_len.into()).to_vec()
+            };
+            (self.cm.rdma_ack_cm_event)(event);
+            let (key, request) = match kind {
+                raw::RDMA_CM_EVENT_CONNECT_REQUEST => (listen_id.addr(), Some(self.adopt(id)?)),
+                _ => (id.addr(), None),
+            };
+            let depths = (conn.initiator_depth, conn.responder_resources);
+            Ok(Some(CmEvent { key, kind, status, data, depths, request }))
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: every id holds the channel, so none is left.
+        unsafe { (self.cm.rdma_destroy_event_channel)(self.raw) }
+    }
+}
+
+/// What one end tells the other as it connects or accepts.
+pub(crate) struct Offer<'a> {
+    pub(crate) data: &'a [u8],
+    pub(crate) qp_number: u32,
+    pub(crate) shared_receives: bool,
+    pub(crate) initiator_depth: u8,
+    pub(crate) responder_depth: u8,
+    pub(crate) retries: u8,
+    pub(crate) rnr_retries: u8,
+}
+
+impl Offer<'_> {
+    fn raw(&self) -> io::Result<ConnParam> {
+        Ok(ConnParam {
+            private_data: self.data.as_ptr(),
+            private_data_len: data_len(self.data)?,
+            responder_resources: self.responder_depth,
+            initiator_depth: self.initiator_depth,
+            flow_control: 1,
+            retry_count: self.retries,
+            rnr_retry_count: self.rnr_retries,
+            srq: self.shared_receives.into(),
+            qp_num: self.qp_number,
+        })
+    }
+}
+
+fn data_len(data: &[u8]) -> io::Result<u8> {
+    data.len().try_into().map_err(|_| io::ErrorKind::InvalidInput.into())
+}
+
+/// A listener or one end of a connection. Dropping it refuses or ends whatever it stands for.
+pub(crate) struct Id {
+    id: Owned<raw::Id>,
+    channel: Arc<Channel>,
+}
+
+/// Calls a function of librdmacm on an id.
+macro_rules! call {
+    ($id:ident.$function:ident($($arg:expr),*)) => {
+        // SAFETY: the id is live, and every pointer is to a value that outlives the call.
+        check(unsafe { ($id.channel.cm.$function)($id.id.raw(), $($arg),*) })
+    };
+}
+
+impl Id {
+    /// What its events name it by.
+    pub(crate) fn key(&self) -> usize {
+        self.id.raw().addr()
+    }
+
+    fn fields(&self) -> &raw::Id {
+        // SAFETY: the id is live. librdmacm changes it only in calls made by the one engine that
+        // holds its channel, and no borrow of these fields spans such a call.
+        unsafe { &*self.id.raw() }
+    }
+
+    /// The name of the device that it has been bound or routed to.
+    pub(crate) fn device(&self) -> Option<String> {
+        // SAFETY: librdmacm keeps a device's context open while an id is bound to it.
+        unsafe { self.fields().verbs.as_ref().map(|context| sys::text(&(*context.device).name)) }
+    }
+
+    pub(crate) fn local(&self) -> Option<SocketAddr> {
+        socket_address(self.fields().src_addr)
+    }
+
+    pub(crate) fn peer(&self) -> Option<SocketAddr> {
+        socket_address(self.fields().dst_addr)
+    }
+
+    pub(crate) fn set_tos(&self, mut tos: u8) -> io::Result<()> {
+        let value = (&raw mut tos).cast();
+        call!(self.rdma_set_option(raw::RDMA_OPTION_ID, raw::RDMA_OPTION_ID_TOS, value, 1))
+    }
+
+    pub(crate) fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        let address = SockAddr::from(address);
+        call!(self.rdma_bind_addr(address.as_ptr().cast()))
+    }
+
+    pub(crate) fn listen(&self, backlog: c_int) -> io::Result<()> {
+        call!(self.rdma_listen(backlog))
+    }
+
+    pub(crate) fn resolve_address(
+        &self,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        limit: Duration,
+    ) -> io::Result<()> {
+        let (source, peer) = (source.map(SockAddr::from), SockAddr::from(peer));
+        let source = source.as_ref().map_or(ptr::null(), |source| source.as_ptr().cast());
+        call!(self.rdma_resolve_addr(source, peer.as_ptr().cast(), millis(limit)))
+    }
+
+    pub(crate) fn resolve_route(&self, limit: Duration) -> io::Result<()> {
+        call!(self.rdma_resolve_route(millis(limit)))
+    }
+
+    /// The attributes, and their mask, that take the connection's queue pair to `state`.
+    pub(crate) fn qp_attr(&self, state: u32) -> io::Result<(QpAttr, c_int)> {
+        let (mut attr, mut mask) = (QpAttr { qp_state: state, ..QpAttr::default() }, 0);
+        call!(self.rdma_init_qp_attr(&mut attr, &mut mask))?;
+        Ok((QpAttr { qp_state: state, ..attr }, mask))
+    }
+
+    pub(crate) fn connect(&self, offer: &Offer<'_>) -> io::Result<()> {
+        let mut offer = offer.raw()?;
+        call!(self.rdma_connect(&mut offer))
+    }
+
+    pub(crate) fn establish(&self) -> io::Result<()> {
+        call!(self.rdma_establish())
+    }
+
+    pub(crate) fn accept(&self, offer: &Offer<'_>) -> io::Result<()> {
+        let mut offer = offer.raw()?;
+        call!(self.rdma_accept(&mut offer))
+    }
+
+    pub(crate) fn reject(&self, data: &[u8]) -> io::Result<()> {
+        let len = data_len(data)?;
+        call!(self.rdma_reject(data.as_ptr(), len))
+    }
+
+    pub(crate) fn disconnect(&self) -> io::Result<()> {
+        call!(self.rdma_disconnect())
+    }
+}
+
+/// A time limit as the kernel takes it: never 0.
+fn millis(limit: Duration) -> c_int {
+    limit.as_millis().try_into().unwrap_or(c_int::MAX).max(1)
+}
+
+fn socket_address(raw: libc::sockaddr_storage) -> Option<SocketAddr> {
+    let mut storage = SockAddrStorage::zeroed();
+    let len = storage.size_of();
+    // SAFETY: the storage is a `sockaddr_storage`, and its family says how to read it.
+    unsafe {
+        *storage.view_as() = raw;
+        SockAddr::new(storage, len).as_socket()
+    }
+}

@@ -1,0 +1,181 @@
+//! Stopping queue pairs, whatever the cause, and reporting that once.
+
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
+
+use pinwise_verbs::{CqId, DeviceEvent, Error, ErrorKind, Event, QpId, SrqId, Status};
+
+use super::{CardEngine, State, data::Posting};
+use crate::{
+    mailbox::Notice,
+    sys::{check, verbs::*},
+};
+
+/// How long to wait for a device to say that it has completed a queue pair's last shared receive.
+const DRAIN_LIMIT: Duration = Duration::from_millis(500);
+
+pub(super) fn disconnected(reason: &str) -> Error {
+    Error::new(ErrorKind::Disconnected, reason)
+}
+
+impl CardEngine {
+    pub(super) fn close(&mut self, id: QpId, cause: Error) {
+        self.close_with(id, cause, Vec::new());
+    }
+
+    /// Stops a queue pair and tells its peer, unless it has been stopped. `Closed` follows from
+    /// [`on_deadline`](Self::on_deadline).
+    pub(super) fn close_with(&mut self, id: QpId, cause: Error, data: Vec<u8>) {
+        let qp = &mut self.qps[id.0 as usize];
+        if mem::replace(&mut qp.posting, Posting::Stopped) == Posting::Stopped {
+            return;
+        }
+        let cause = qp.link.failure.take().unwrap_or(cause);
+        let was = mem::replace(&mut qp.link.state, State::Closing { cause, data });
+        let stop = QpAttr { qp_state: IBV_QPS_ERR, ..QpAttr::default() };
+        // This fails only where the device itself has failed, which stops the queue pair too.
+        let stopped = self.context.modify(qp, stop, IBV_QP_STATE).is_ok();
+        // siw finishes within that call, and has no event for the last shared receive.
+        let drains = stopped
+            && qp.link.srq.is_some()
+            && !self.context.is_siw()
+            && matches!(was, State::Accepting | State::Established);
+
+        // An id that is kept repeats its disconnection request until the peer answers.
+        let told = matches!(was, State::Established)
+            && qp.link.id.as_ref().is_some_and(|cm| cm.disconnect().is_ok());
+        if !told && !qp.link.held {
+            self.release_id(id);
+        }
+        let wait = if drains { DRAIN_LIMIT } else { Duration::ZERO };
+        self.set_deadline(id, Some(Instant::now() + wait));
+        // The caller may have armed already, and know nothing of this deadline.
+        self.waiter.mailbox.ring();
+        self.waiter.expect_more();
+    }
+
+    /// Destroys a queue pair's connection-manager id, which refuses or ends its connection.
+    pub(super) fn release_id(&mut self, id: QpId) {
+        if let Some(cm) = self.qp_mut(id).link.id.take() {
+            self.owners.remove(&cm.key());
+        }
+    }
+
+    pub(super) fn on_deadline(&mut self, id: QpId) {
+        let state = &mut self.qp_mut(id).link.state;
+        let late = match state {
+            State::Closing { cause, data } => {
+                let event = Event::Closed { qp: id, cause: cause.clone(), data: mem::take(data) };
+                *state = State::Closed;
+                return self.events.push_back(event);
+            }
+            State::Resolving(_) => "the peer's address and route were not found",
+            State::Requesting(_) => "the peer did not answer the request",
+            _ => "the peer did not confirm the connection",
+        };
+        self.close(
+            id,
+            Error::new(ErrorKind::TimedOut, format!("{late} within the connect timeout")),
+        );
+    }
+
+    /// Whether the device says that it has stopped a queue pair.
+    pub(super) fn is_stopped(&self, id: QpId) -> bool {
+        let (mut attr, mut init) = (QpAttr::default(), QpInitAttr::default());
+        let query = self.context.verbs.ibv_query_qp;
+        // SAFETY: the queue pair is live, and both structs are writable.
+        check(unsafe { query(self.qp(id).raw, &mut attr, IBV_QP_STATE, &mut init) }).is_err()
+            || attr.qp_state > IBV_QPS_RTS
+    }
+
+    /// A request of this queue pair has failed.
+    pub(super) fn on_failure(&mut self, id: QpId, status: Status) {
+        let kind = match status {
+            // On iWARP the connection manager reports the end, and knows more of its cause.
+            Status::Flushed if self.context.is_iwarp() => return,
+            Status::Flushed if self.qp(id).posting == Posting::Stopped => return,
+            Status::Flushed => ErrorKind::Disconnected,
+            Status::RetriesExceeded => ErrorKind::TimedOut,
+            _ => ErrorKind::Request,
+        };
+        let reason = match status {
+            Status::Flushed => {
+                "the device ended the connection, as it does after an invalid request".into()
+            }
+            _ => format!("a request failed: {status}"),
+        };
+        self.blame(id, Error::new(kind, reason));
+    }
+
+    /// Stops a queue pair for a failure that the device has reported.
+    fn blame(&mut self, id: QpId, failure: Error) {
+        let iwarp = self.context.is_iwarp();
+        let link = &mut self.qp_mut(id).link;
+        match &mut link.state {
+            // A failure explains more than the flush or disconnection that overtook it.
+            State::Closing { cause, .. } if cause.kind() == ErrorKind::Disconnected => {
+                *cause = failure
+            }
+            // siw gives a destroyed queue pair's number to the next one, so a completion may be a
+            // former one's. If it is not, the connection manager reports the end.
+            State::Accepting | State::Established if iwarp => {
+                _ = link.failure.get_or_insert(failure)
+            }
+            _ if iwarp => {}
+            _ => self.close(id, failure),
+        }
+    }
+
+    pub(super) fn on_notice(&mut self, notice: Notice) {
+        let (victims, what) = match notice {
+            Notice::Qp(number, event) => return self.on_qp_event(number, event),
+            Notice::Device(DeviceEvent::Fatal) if self.waiter.dead => return,
+            Notice::Device(DeviceEvent::Fatal) => {
+                self.waiter.bury(&self.context);
+                self.events.push_back(Event::Device(DeviceEvent::Fatal));
+                (self.qps_where(|_| true), "failed or was removed")
+            }
+            Notice::Device(event) => {
+                (self.last_choice, self.last_gid) = (None, None);
+                return self.events.push_back(Event::Device(event));
+            }
+            Notice::Cq(address) => {
+                let failed = |id: &CqId| self.cqs[id.0 as usize].cq.raw().addr() == address;
+                let users = self.qps_where(|link| link.cqs.iter().any(failed));
+                (users, "overran the connection's completion queue")
+            }
+            Notice::Srq(address) => {
+                let failed = |id: SrqId| self.srqs[id.0 as usize].srq.raw().addr() == address;
+                let users = self.qps_where(|link| link.srq.is_some_and(failed));
+                (users, "lost the connection's shared receive queue")
+            }
+        };
+        let cause = Error::new(ErrorKind::System, format!("{} {what}", self.context.name()));
+        victims.into_iter().for_each(|id| self.close(id, cause.clone()));
+    }
+
+    fn on_qp_event(&mut self, number: u32, event: u32) {
+        let Some(&id) = self.by_number.get(&number) else { return };
+        let (kind, reason) = match event {
+            IBV_EVENT_QP_LAST_WQE_REACHED => {
+                self.close(id, disconnected("the device ended the connection"));
+                if matches!(self.qp(id).link.state, State::Closing { .. }) {
+                    self.set_deadline(id, Some(Instant::now()));
+                }
+                return;
+            }
+            // siw also reports a write to a socket that the peer has closed this way.
+            IBV_EVENT_QP_FATAL if self.context.is_siw() => return,
+            IBV_EVENT_QP_REQ_ERR => (ErrorKind::Protocol, "the peer sent an invalid request"),
+            IBV_EVENT_QP_ACCESS_ERR => {
+                (ErrorKind::Protocol, "the peer asked for memory beyond its key's range or rights")
+            }
+            _ => (ErrorKind::System, "the device reported a fatal error of the queue pair"),
+        };
+        let failure = Error::new(kind, reason);
+        self.blame(id, failure.clone());
+        self.close(id, failure);
+    }
+}

@@ -1,0 +1,321 @@
+//! Connecting through the connection manager, and following a connection's events.
+//!
+//! Queue pairs exist before their connections, so the connection manager is told only their
+//! numbers. On InfiniBand and RoCE their states are changed here; on iWARP the kernel does that.
+
+use std::{
+    io, mem,
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use pinwise_verbs::{ConnectOptions, DeviceEvent, Error, ErrorKind, Mtu, QpId, QpKind, Result};
+
+use super::{CardEngine, Owner, State, close::disconnected};
+use crate::{
+    cm::{CmEvent, Offer},
+    mailbox::Notice,
+    memory::invalid,
+    options::{self, Settings, Way},
+    sys::{cm::*, verbs::*},
+};
+
+/// InfiniBand's reasons for a rejection.
+const NO_SUCH_SERVICE: i32 = 8;
+const STALE_CONNECTION: i32 = 10;
+const BY_THE_PROGRAM: i32 = 28;
+
+/// How often to let the kernel pick another port. It picks them without regard to TCP's, which
+/// iWARP drivers then bind.
+pub(super) const PORT_ATTEMPTS: u8 = 8;
+
+/// A request that waits for its route.
+pub(super) struct Dial {
+    source: Option<SocketAddr>,
+    peer: SocketAddr,
+    data: Vec<u8>,
+    tos: Option<u8>,
+    settings: Settings,
+    limit: Duration,
+    attempts: u8,
+}
+
+/// An address as the connection manager takes it: IPv4 in its own form, and a link-local IPv6
+/// address with its interface.
+pub(super) fn plain(address: SocketAddr) -> Result<SocketAddr> {
+    match (address, address.ip().to_canonical()) {
+        (_, v4 @ IpAddr::V4(_)) => Ok(SocketAddr::new(v4, address.port())),
+        (SocketAddr::V6(v6), _) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => {
+            Err(invalid(format!("the link-local address {} names no interface", v6.ip()))
+                .with_help("add the interface's index, as in [fe80::1%2]"))
+        }
+        _ => Ok(address),
+    }
+}
+
+impl CardEngine {
+    /// Checks that a queue pair can be connected through the connection manager with `options`.
+    pub(super) fn check_managed(
+        &self,
+        id: QpId,
+        options: &ConnectOptions,
+        connector: bool,
+    ) -> Result<Settings> {
+        self.require_new(id)?;
+        if self.qp(id).link.kind != QpKind::Reliable {
+            let message = "the connection manager connects only reliable queue pairs";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let context = &self.context;
+        let takes_tos = connector && !context.is_siw();
+        let way = if context.is_iwarp() { Way::Iwarp { takes_tos } } else { Way::Managed };
+        options::check(options, way, context.name())?;
+        Ok(Settings::new(options, &context.caps))
+    }
+
+    pub(super) fn dial(
+        &mut self,
+        id: QpId,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        data: &[u8],
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        let settings = self.check_managed(id, options, true)?;
+        let limit = self.context.caps.max_request_data;
+        options::check_data(data, limit, "a connection request", self.context.name())?;
+        let (source, peer) = (source.map(plain).transpose()?, plain(peer)?);
+        if let Some(source) = source.filter(|source| source.is_ipv4() != peer.is_ipv4()) {
+            return Err(invalid(format!("{source} and {peer} are of different IP versions")));
+        }
+        self.manager()?;
+        let (tos, limit) = (options.tos, options.connect_timeout);
+        let dial = Dial { source, peer, data: data.to_vec(), tos, settings, limit, attempts: 0 };
+        self.resolve(id, Box::new(dial))?;
+        if matches!(self.qp(id).link.state, State::Resolving(_)) {
+            self.set_deadline(id, Instant::now().checked_add(limit));
+        }
+        Ok(())
+    }
+
+    /// Starts to find the peer's address. Only a fault of this end is an error.
+    fn resolve(&mut self, id: QpId, dial: Box<Dial>) -> Result<()> {
+        let failed = |cause| Error::os("cannot start a connection", cause);
+        let cm = self.manager()?.create_id().map_err(failed)?;
+        if let Some(tos) = dial.tos {
+            cm.set_tos(tos).map_err(failed)?;
+        }
+        if let Some(source) = dial.source {
+            self.bind_id(&cm, source, &format!("cannot connect from {source}"))?;
+        }
+        let source = dial.source.and(cm.local());
+        let started = cm.resolve_address(source, dial.peer, dial.limit);
+        self.owners.insert(cm.key(), Owner::Qp(id));
+        let link = &mut self.qp_mut(id).link;
+        (link.endpoints.local, link.endpoints.peer) = (source, Some(dial.peer));
+        (link.id, link.state) = (Some(cm), State::Resolving(dial));
+        self.waiter.expect_more();
+        if let Err(cause) = started {
+            self.close(id, self.unroutable(cause));
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_connection_event(&mut self, id: QpId, event: CmEvent) {
+        match event.kind {
+            // A route that has yet to be checked may be another device's.
+            RDMA_CM_EVENT_DEVICE_REMOVAL
+                if matches!(self.qp(id).link.state, State::Resolving(_)) => {}
+            RDMA_CM_EVENT_DEVICE_REMOVAL => self.on_notice(Notice::Device(DeviceEvent::Fatal)),
+            ..RDMA_CM_EVENT_DEVICE_REMOVAL => {}
+            // The rest tell of changes that leave a connection as it is.
+            _ => return,
+        }
+        let link = &mut self.qp_mut(id).link;
+        link.held = false;
+        let CmEvent { kind, status, data, depths, .. } = event;
+        let cause = || io::Error::from_raw_os_error(status.wrapping_abs());
+        let outcome = match (&link.state, kind) {
+            // If this fails, the queue pair goes with the engine.
+            (State::Abandoned, _) => return drop(self.free_qp(id)),
+            (State::Closing { .. } | State::Closed, _) => return self.release_id(id),
+            (State::Resolving(_), RDMA_CM_EVENT_ADDR_RESOLVED) => self.find_route(id),
+            (State::Resolving(_), RDMA_CM_EVENT_ROUTE_RESOLVED) => self.request(id),
+            (State::Resolving(_), _) => Err(self.unroutable(cause())),
+            (&State::Requesting(settings), RDMA_CM_EVENT_CONNECT_RESPONSE) => {
+                self.confirm(id, settings, depths).map(|()| self.establish(id, data))
+            }
+            (State::Requesting(_), RDMA_CM_EVENT_ESTABLISHED) => return self.establish(id, data),
+            (State::Accepting, RDMA_CM_EVENT_ESTABLISHED) => return self.establish(id, Vec::new()),
+            (State::Requesting(_), RDMA_CM_EVENT_REJECTED) => {
+                let cause = self.rejection(status);
+                let data = if cause.kind() == ErrorKind::Rejected { data } else { Vec::new() };
+                return self.close_with(id, cause, data);
+            }
+            (_, RDMA_CM_EVENT_REJECTED) => Err(disconnected("the peer withdrew its request")),
+            (_, RDMA_CM_EVENT_DISCONNECTED) => {
+                self.close(id, disconnected("the peer closed the connection"));
+                return self.release_id(id);
+            }
+            (_, RDMA_CM_EVENT_UNREACHABLE) => Err(Error::os("the peer did not answer", cause())),
+            _ => Err(Error::os("the handshake failed", cause())),
+        };
+        if let Err(cause) = outcome {
+            self.close(id, cause);
+        }
+    }
+
+    fn find_route(&mut self, id: QpId) -> Result<()> {
+        let link = &mut self.qps[id.0 as usize].link;
+        let (Some(cm), State::Resolving(dial)) = (&link.id, &link.state) else { return Ok(()) };
+        link.endpoints.local = cm.local();
+        if let Some(other) = cm.device().filter(|name| name != self.context.name()) {
+            let ours = self.context.name();
+            let message = format!("the route to the peer goes through {other}, not {ours}");
+            return Err(Error::new(ErrorKind::Unreachable, message)
+                .with_help(format!("use {other}, or give a source address of {ours}")));
+        }
+        cm.resolve_route(dial.limit).map_err(|cause| self.unroutable(cause))
+    }
+
+    fn request(&mut self, id: QpId) -> Result<()> {
+        let iwarp = self.context.is_iwarp();
+        let link = &mut self.qp_mut(id).link;
+        let (Some(cm), State::Resolving(dial)) = (&link.id, &link.state) else { return Ok(()) };
+        let settings = dial.settings;
+        let sent = cm.connect(&offer(&settings, &dial.data, link.number, link.srq.is_some()));
+        let State::Resolving(mut dial) = mem::replace(&mut link.state, State::Requesting(settings))
+        else {
+            return Ok(());
+        };
+        link.held = iwarp && sent.is_ok();
+        let Err(cause) = sent else { return Ok(()) };
+        match cause.raw_os_error() {
+            Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL)
+                if dial.attempts < PORT_ATTEMPTS && dial.source.is_none_or(|s| s.port() == 0) =>
+            {
+                dial.attempts += 1;
+                self.release_id(id);
+                self.resolve(id, dial)
+            }
+            Some(libc::ECONNREFUSED) => Err(nothing_listens()),
+            _ => Err(Error::os("cannot send the connection request", cause)),
+        }
+    }
+
+    /// Takes the peer's acceptance on InfiniBand or RoCE.
+    fn confirm(&mut self, id: QpId, mut settings: Settings, depths: (u8, u8)) -> Result<()> {
+        settings.meet(depths);
+        self.make_ready(id, &settings)
+            .and_then(|()| self.qp(id).link.id.as_ref().map_or(Ok(()), |cm| cm.establish()))
+            .map_err(|cause| handshake_error("cannot confirm the connection", cause))
+    }
+
+    /// Takes a queue pair along the path that the connection manager found, until it can send.
+    pub(super) fn make_ready(&mut self, id: QpId, settings: &Settings) -> io::Result<()> {
+        let qp = self.qp(id);
+        let Some(cm) = &qp.link.id else { return Ok(()) };
+        let mut path = QpAttr::default();
+        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
+            let (mut attr, mask) = cm.qp_attr(state)?;
+            attr.qp_access_flags = self.context.qp_access(QpKind::Reliable);
+            settings.apply(&mut attr);
+            self.context.modify(qp, attr, mask)?;
+            if state == IBV_QPS_RTR {
+                path = attr;
+            }
+        }
+        let (port, index) = (path.ah_attr.port_num, path.ah_attr.grh.sgid_index.into());
+        if path.ah_attr.is_global == 0 {
+            self.last_gid = None;
+        } else if self.last_gid.as_ref().map(|(p, e)| (*p, e.index)) != Some((port, index)) {
+            self.last_gid = self.context.gid(port, index).map(|entry| (port, entry));
+        }
+        let gid = self.last_gid.clone().map(|(_, entry)| entry);
+        let endpoints = &mut self.qp_mut(id).link.endpoints;
+        (endpoints.gid, endpoints.mtu) = (gid, Mtu::from_code(path.path_mtu as u8));
+        Ok(())
+    }
+
+    fn unroutable(&self, cause: io::Error) -> Error {
+        let name = self.context.name();
+        let error = Error::os(format!("no RDMA route leads from {name} to the peer"), cause);
+        let error = error.with_kind(ErrorKind::Unreachable);
+        if !matches!(error.raw_os_error(), Some(libc::ENODEV | libc::EADDRNOTAVAIL)) {
+            return error;
+        }
+        error.with_help(format!(
+            "use an address that the network interface of {name} reaches; for this host that is \
+             the interface's own address, not the loopback address"
+        ))
+    }
+
+    fn rejection(&self, status: i32) -> Error {
+        // siw's sockets turn a rejection into a reset; cards do the opposite.
+        let (refused, absent) = match (self.context.is_siw(), self.context.is_iwarp()) {
+            (true, _) => (-libc::ECONNRESET, -libc::ECONNREFUSED),
+            (_, true) => (-libc::ECONNREFUSED, -libc::ECONNRESET),
+            _ => (BY_THE_PROGRAM, NO_SUCH_SERVICE),
+        };
+        match status {
+            _ if status == refused => {
+                Error::new(ErrorKind::Rejected, "the peer rejected the connection")
+            }
+            _ if status == absent => nothing_listens(),
+            STALE_CONNECTION => Error::new(
+                ErrorKind::Unreachable,
+                "the peer still has an earlier connection to this queue pair's number",
+            )
+            .with_help("try again"),
+            _ => Error::new(
+                ErrorKind::Unreachable,
+                format!("the peer's connection manager refused the request with reason {status}"),
+            ),
+        }
+    }
+}
+
+pub(super) fn offer<'a>(
+    settings: &Settings,
+    data: &'a [u8],
+    qp_number: u32,
+    shared_receives: bool,
+) -> Offer<'a> {
+    let &Settings { initiator_depth, responder_depth, retries, rnr_retries, .. } = settings;
+    Offer {
+        data,
+        qp_number,
+        shared_receives,
+        initiator_depth,
+        responder_depth,
+        retries,
+        rnr_retries,
+    }
+}
+
+/// The kernel calls a step of a handshake invalid once the peer has withdrawn.
+pub(super) fn handshake_error(attempt: &str, cause: io::Error) -> Error {
+    if cause.raw_os_error() != Some(libc::EINVAL) {
+        return Error::os(attempt, cause);
+    }
+    Error::os(format!("{attempt}, probably as the peer has gone"), cause)
+        .with_kind(ErrorKind::Disconnected)
+}
+
+fn nothing_listens() -> Error {
+    Error::new(ErrorKind::Unreachable, "nothing listens for RDMA connections on that port")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_take_the_form_that_the_kernel_needs() {
+        let plain = |text: &str| plain(text.parse().unwrap()).map(|address| address.to_string());
+        assert_eq!(plain("[::ffff:192.0.2.1]:7").unwrap(), "192.0.2.1:7");
+        assert_eq!(plain("[2001:db8::1]:7").unwrap(), "[2001:db8::1]:7");
+        assert_eq!(plain("[fe80::1%2]:7").unwrap(), "[fe80::1%2]:7");
+        assert_eq!(plain("[fe80::1]:7").unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+}

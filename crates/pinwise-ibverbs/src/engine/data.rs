@@ -1,0 +1,536 @@
+//! Posting requests and polling their completions.
+
+use std::{ffi::c_int, io, ptr};
+
+use pinwise_verbs::{
+    Binding, Completion, CqId, Error, ErrorKind, Extra, Op, QpId, QpKind, RecvRequest, Result,
+    Segment, SendFlags, SendRequest, SrqId, Status, Target, Window, WindowKind,
+};
+
+use super::CardEngine;
+use crate::{
+    device::Context,
+    memory::{CardWindow, invalid},
+    sys::{check, verbs::*},
+};
+
+/// The most requests or completions in one call of the driver.
+const BATCH: usize = 64;
+
+/// What siw is given in place of an empty list. Its library refuses a receive with no segment, and
+/// a read with none goes to whichever segment the queue's slot held last.
+static EMPTY: Segment = Segment { address: 0, len: 0, key: 0 };
+
+/// What a queue pair's requests need beyond translation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Posting {
+    Plain,
+    /// Each send names its destination.
+    Datagram,
+    Siw,
+    /// They are dropped: the queue pair has stopped.
+    Stopped,
+}
+
+impl Posting {
+    pub(super) fn of(context: &Context, kind: QpKind) -> Self {
+        match kind {
+            QpKind::Datagram => Self::Datagram,
+            _ if context.is_siw() => Self::Siw,
+            _ => Self::Plain,
+        }
+    }
+}
+
+/// The driver's entry points, and room to translate a batch.
+pub(super) struct DataPath {
+    post_send: PostSend,
+    post_recv: PostRecv<Qp>,
+    poll_cq: PollCq,
+    pub(super) notify_cq: NotifyCq,
+    sends: Box<[SendWr; BATCH]>,
+    receives: Box<[RecvWr; BATCH]>,
+    completions: Box<[Wc; BATCH]>,
+}
+
+impl DataPath {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        let ops = &context.ops;
+        let (Some(post_send), Some(post_recv), Some(poll_cq), Some(notify_cq)) =
+            (ops.post_send, ops.post_recv, ops.poll_cq, ops.req_notify_cq)
+        else {
+            let message =
+                format!("the driver of {context:?} cannot post requests or poll for them");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        Ok(Self {
+            post_send,
+            post_recv,
+            poll_cq,
+            notify_cq,
+            sends: Box::new([SendWr::default(); BATCH]),
+            receives: Box::new([RecvWr::default(); BATCH]),
+            completions: Box::new([Wc::default(); BATCH]),
+        })
+    }
+
+    /// Translates and posts sends, letting `adjust` change each. Returns the driver's code.
+    ///
+    /// # Safety
+    ///
+    /// `qp` is live, and the rest is as for [`pinwise_verbs::Engine::post_send`].
+    #[inline(always)]
+    unsafe fn send(
+        &mut self,
+        qp: *mut Qp,
+        requests: &[SendRequest],
+        segments: &[Segment],
+        adjust: impl Fn(&mut SendWr),
+    ) -> c_int {
+        let (post, mut list) = (self.post_send, segments.as_ptr());
+        let fill = |wr: &mut SendWr, request: &SendRequest, next| {
+            wr.wr_id = request.id;
+            wr.next = next;
+            wr.sg_list = list;
+            wr.num_sge = request.segments.into();
+            wr.send_flags = request.flags.bits().into();
+            translate(&request.op, wr);
+            adjust(wr);
+            list = list.wrapping_add(request.segments.into());
+        };
+        // SAFETY: the caller's promise; the driver reads the list only during the call.
+        post_lists(&mut self.sends, requests, fill, |first, bad| unsafe { post(qp, first, bad) })
+    }
+
+    /// Translates and posts receives. Returns the driver's code.
+    ///
+    /// # Safety
+    ///
+    /// `queue` is live, `post` is its driver's, and the rest is as for
+    /// [`pinwise_verbs::Engine::post_recv`].
+    #[inline(always)]
+    unsafe fn receive<Q>(
+        &mut self,
+        (queue, post): (*mut Q, PostRecv<Q>),
+        requests: &[RecvRequest],
+        segments: &[Segment],
+        siw: bool,
+    ) -> c_int {
+        let mut list = segments.as_ptr();
+        let fill = |wr: &mut RecvWr, request: &RecvRequest, next| {
+            *wr =
+                RecvWr { wr_id: request.id, next, sg_list: list, num_sge: request.segments.into() };
+            if request.segments == 0 && siw {
+                (wr.sg_list, wr.num_sge) = (&EMPTY, 1);
+            }
+            list = list.wrapping_add(request.segments.into());
+        };
+        // SAFETY: the caller's promise; the driver reads the list only during the call.
+        post_lists(&mut self.receives, requests, fill, |first, bad| unsafe {
+            post(queue, first, bad)
+        })
+    }
+}
+
+/// Has `fill` turn requests into linked lists in `room`, and `post` each list. Returns the first
+/// code that is not 0.
+#[inline(always)]
+fn post_lists<W, R>(
+    room: &mut [W; BATCH],
+    requests: &[R],
+    mut fill: impl FnMut(&mut W, &R, *mut W),
+    post: impl Fn(*mut W, *mut *mut W) -> c_int,
+) -> c_int {
+    let (first, mut bad) = (room.as_mut_ptr(), ptr::null_mut());
+    if let [request] = requests {
+        // SAFETY: `room` is not empty.
+        fill(unsafe { &mut *first }, request, ptr::null_mut());
+        return post(first, &mut bad);
+    }
+    for batch in requests.chunks(BATCH) {
+        let Some((last, others)) = batch.split_last() else { break };
+        let mut wr = first;
+        // SAFETY: a batch is no longer than `room`, so `wr` stays inside it.
+        unsafe {
+            for request in others {
+                fill(&mut *wr, request, wr.add(1));
+                wr = wr.add(1);
+            }
+            fill(&mut *wr, last, ptr::null_mut());
+        }
+        let code = post(first, &mut bad);
+        if code != 0 {
+            return code;
+        }
+    }
+    0
+}
+
+/// Writes the fields that `op` gives a meaning to, and leaves the others as they were.
+#[inline(always)]
+fn translate(op: &Op, wr: &mut SendWr) {
+    let rdma = |target: Target| Rdma { remote_addr: target.address, rkey: target.key };
+    let atomic = |target: Target, compare_add, swap| Atomic {
+        remote_addr: target.address,
+        compare_add,
+        swap,
+        rkey: target.key,
+    };
+    wr.opcode = match *op {
+        Op::Send => IBV_WR_SEND,
+        Op::SendImmediate(value) => {
+            wr.imm_data = value.to_be();
+            IBV_WR_SEND_WITH_IMM
+        }
+        Op::SendInvalidate(key) => {
+            wr.imm_data = key;
+            // siw's library looks for the key here.
+            wr.wr.rdma = rdma(Target { address: 0, key });
+            IBV_WR_SEND_WITH_INV
+        }
+        Op::Write(target) => {
+            wr.wr.rdma = rdma(target);
+            IBV_WR_RDMA_WRITE
+        }
+        Op::WriteImmediate(target, value) => {
+            wr.imm_data = value.to_be();
+            wr.wr.rdma = rdma(target);
+            IBV_WR_RDMA_WRITE_WITH_IMM
+        }
+        Op::Read(target) => {
+            wr.wr.rdma = rdma(target);
+            IBV_WR_RDMA_READ
+        }
+        Op::FetchAdd(target, add) => {
+            wr.wr.atomic = atomic(target, add, 0);
+            IBV_WR_ATOMIC_FETCH_AND_ADD
+        }
+        Op::CompareSwap(target, expected, new) => {
+            wr.wr.atomic = atomic(target, expected, new);
+            IBV_WR_ATOMIC_CMP_AND_SWP
+        }
+        Op::LocalInvalidate(key) => {
+            wr.imm_data = key;
+            IBV_WR_LOCAL_INV
+        }
+    };
+}
+
+impl CardEngine {
+    /// # Safety
+    ///
+    /// As for [`pinwise_verbs::Engine::post_send`].
+    #[inline]
+    pub(super) unsafe fn send(
+        &mut self,
+        id: QpId,
+        requests: &[SendRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        let qp = &self.qps[id.0 as usize];
+        // SAFETY: the queue pair is live, and the rest is the caller's promise.
+        let code = unsafe {
+            if qp.posting != Posting::Plain {
+                return self.send_adjusted(id, requests, segments);
+            }
+            self.data.send(qp.raw, requests, segments, |_| ())
+        };
+        self.posted(id, code)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`pinwise_verbs::Engine::post_send`].
+    #[inline(never)]
+    unsafe fn send_adjusted(
+        &mut self,
+        id: QpId,
+        requests: &[SendRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        let qp = &self.qps[id.0 as usize];
+        let code = match (qp.posting, &qp.link.destination) {
+            (Posting::Stopped, _) => return Ok(()),
+            (_, Some(destination)) => {
+                check_datagrams(requests, segments, destination.mtu.bytes())?;
+                let ud = destination.ud();
+                // SAFETY: the queue pair and its address handle are live; the rest is promised.
+                unsafe { self.data.send(qp.raw, requests, segments, |wr| wr.wr.ud = ud) }
+            }
+            (Posting::Datagram, None) => return Err(invalid("the datagrams have no destination")),
+            (_, None) => {
+                requests.iter().try_for_each(check_for_siw)?;
+                let never_empty = |wr: &mut SendWr| {
+                    if wr.num_sge == 0 {
+                        (wr.sg_list, wr.num_sge) = (&EMPTY, 1);
+                    }
+                };
+                // SAFETY: the queue pair is live, and the rest is the caller's promise.
+                unsafe { self.data.send(qp.raw, requests, segments, never_empty) }
+            }
+        };
+        self.posted(id, code)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`pinwise_verbs::Engine::post_recv`].
+    #[inline]
+    pub(super) unsafe fn receive(
+        &mut self,
+        id: QpId,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        let qp = &self.qps[id.0 as usize];
+        if qp.posting == Posting::Stopped {
+            return Ok(());
+        }
+        let queue = (qp.raw, self.data.post_recv);
+        // SAFETY: the queue pair is live, and the rest is the caller's promise.
+        let code =
+            unsafe { self.data.receive(queue, requests, segments, qp.posting == Posting::Siw) };
+        self.posted(id, code)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`pinwise_verbs::Engine::post_shared_recv`].
+    #[inline]
+    pub(super) unsafe fn receive_shared(
+        &mut self,
+        id: SrqId,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        let post =
+            self.context.ops.post_srq_recv.expect("a driver that makes a queue can post to it");
+        let queue = (self.srqs[id.0 as usize].srq.raw(), post);
+        // SAFETY: the queue is live, and the rest is the caller's promise.
+        let code = unsafe { self.data.receive(queue, requests, segments, self.context.is_siw()) };
+        check(code).map_err(|cause| self.refused(cause))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`pinwise_verbs::Engine::bind`].
+    pub(super) unsafe fn bind_window(
+        &mut self,
+        id: QpId,
+        wr_id: u64,
+        flags: SendFlags,
+        window: &mut dyn Window,
+        binding: &Binding<'_>,
+    ) -> Result<u32> {
+        let qp = self.qp(id);
+        let (window, bind_info) = CardWindow::prepare(window, binding, &qp.link.domain)?;
+        let send_flags = (flags & (SendFlags::FENCE | SendFlags::SIGNALLED)).bits().into();
+        let mw = window.mw.raw();
+        // SAFETY: `prepare` found the window and the region live and in the queue pair's domain.
+        // The window is borrowed exclusively, so nothing else uses its key.
+        let (code, key) = unsafe {
+            // The low byte of a key is its owner's to choose.
+            let key = (*mw).rkey & !0xff | (*mw).rkey.wrapping_add(1) & 0xff;
+            if qp.posting == Posting::Stopped {
+                return Ok(key);
+            }
+            let code = if window.kind() == WindowKind::Type1 {
+                let bind = self.context.ops.bind_mw.expect("a driver that makes a window binds it");
+                bind(qp.raw, mw, &mut MwBind { wr_id, send_flags, bind_info })
+            } else {
+                let opcode = IBV_WR_BIND_MW;
+                let mut wr = SendWr { wr_id, opcode, send_flags, bind_info, ..SendWr::default() };
+                (wr.bind_window, wr.bind_key) = (mw, key);
+                let code = (self.data.post_send)(qp.raw, &mut wr, &mut ptr::null_mut());
+                (*mw).rkey = key;
+                code
+            };
+            (code, (*mw).rkey)
+        };
+        self.posted(id, code).map(|()| key)
+    }
+
+    #[inline]
+    fn posted(&mut self, id: QpId, code: c_int) -> Result<()> {
+        if code == 0 { Ok(()) } else { self.post_failed(id, code) }
+    }
+
+    /// Some drivers refuse a post because the connection has just ended, which is no error here.
+    #[cold]
+    fn post_failed(&mut self, id: QpId, code: c_int) -> Result<()> {
+        let Err(cause) = check(code) else { return Ok(()) };
+        let malformed = matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::ENOMEM));
+        if self.is_stopped(id) || self.context.is_iwarp() && !malformed {
+            self.on_failure(id, Status::Flushed);
+            return Ok(());
+        }
+        Err(self.refused(cause))
+    }
+
+    #[cold]
+    fn refused(&self, cause: io::Error) -> Error {
+        let full = cause.raw_os_error() == Some(libc::ENOMEM);
+        let reason = if full { "has no free slot for" } else { "refused" };
+        let error = Error::os(format!("{} {reason} a request", self.context.name()), cause);
+        if full { error.with_kind(ErrorKind::QueueFull) } else { error }
+    }
+
+    #[inline]
+    pub(super) fn completions(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
+        let cq = self.cqs[id.0 as usize].cq.raw();
+        let mut taken = 0;
+        loop {
+            let room = (out.len() - taken).min(BATCH);
+            // SAFETY: the queue is live, and the driver writes at most `room` entries.
+            let count = unsafe {
+                (self.data.poll_cq)(cq, room as c_int, self.data.completions.as_mut_ptr())
+            };
+            if count <= 0 {
+                return if count == 0 || taken > 0 {
+                    Ok(taken)
+                } else {
+                    Err(self.unpollable(count))
+                };
+            }
+            let fresh = &mut out[taken..][..count as usize];
+            let mut failures = 0;
+            for (completion, wc) in fresh.iter_mut().zip(self.data.completions.iter()) {
+                failures |= wc.status;
+                *completion = succeeded(wc);
+            }
+            if failures != IBV_WC_SUCCESS {
+                self.mark_failures(fresh);
+            }
+            taken += count as usize;
+            if count < BATCH as c_int || taken == out.len() {
+                return Ok(taken);
+            }
+        }
+    }
+
+    /// Corrects the failed ones among the completions just polled, and stops their queue pairs.
+    #[cold]
+    fn mark_failures(&mut self, fresh: &mut [Completion]) {
+        for (index, completion) in fresh.iter_mut().enumerate() {
+            let Wc { status, vendor_err, .. } = self.data.completions[index];
+            if status != IBV_WC_SUCCESS {
+                let (status, vendor_code) = (failure(status), vendor_err);
+                *completion =
+                    Completion { status, vendor_code, len: 0, extra: Extra::None, ..*completion };
+                if let Some(&id) = self.by_number.get(&completion.qp_number) {
+                    self.on_failure(id, status);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn unpollable(&self, code: c_int) -> Error {
+        let message = format!(
+            "cannot poll a completion queue of {:?}: its driver gave code {code}",
+            self.context
+        );
+        Error::new(ErrorKind::System, message)
+    }
+}
+
+/// A completion, supposing that it succeeded.
+#[inline(always)]
+fn succeeded(wc: &Wc) -> Completion {
+    let extra =
+        if wc.wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV) == 0 || wc.opcode & IBV_WC_RECV == 0 {
+            Extra::None
+        } else if wc.wc_flags & IBV_WC_WITH_IMM == 0 {
+            Extra::Invalidated(wc.imm_data)
+        } else if wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+            Extra::WriteImmediate(u32::from_be(wc.imm_data))
+        } else {
+            Extra::Immediate(u32::from_be(wc.imm_data))
+        };
+    let (id, qp_number, len) = (wc.wr_id, wc.qp_num, wc.byte_len);
+    Completion { id, status: Status::Success, vendor_code: 0, qp_number, len, extra }
+}
+
+fn failure(status: u32) -> Status {
+    match status {
+        IBV_WC_LOC_LEN_ERR => Status::LocalLength,
+        IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
+        IBV_WC_LOC_PROT_ERR => Status::LocalProtection,
+        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        IBV_WC_MW_BIND_ERR => Status::Bind,
+        IBV_WC_BAD_RESP_ERR => Status::BadResponse,
+        IBV_WC_LOC_ACCESS_ERR => Status::LocalAccess,
+        IBV_WC_REM_INV_REQ_ERR => Status::RemoteInvalid,
+        IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
+        IBV_WC_REM_OP_ERR => Status::RemoteOperation,
+        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Status::RetriesExceeded,
+        IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
+        IBV_WC_FATAL_ERR => Status::Fatal,
+        _ => Status::Other,
+    }
+}
+
+/// Refuses what is not a send of at most `mtu` bytes. rxe would report a longer one as sent.
+fn check_datagrams(requests: &[SendRequest], segments: &[Segment], mtu: u32) -> Result<()> {
+    let mut segments = segments.iter();
+    for request in requests {
+        if !matches!(request.op, Op::Send | Op::SendImmediate(_)) {
+            return Err(Error::new(ErrorKind::Unsupported, "a UD queue pair carries only sends"));
+        }
+        let own = segments.by_ref().take(request.segments.into());
+        let len: u64 = own.map(|segment| u64::from(segment.len)).sum();
+        if len > mtu.into() {
+            return Err(invalid(format!(
+                "a datagram of {len} bytes exceeds the path's MTU of {mtu}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses what siw would take and then end the connection for.
+fn check_for_siw(request: &SendRequest) -> Result<()> {
+    let lack = match request.op {
+        Op::Read(_) if request.flags.contains(SendFlags::FENCE) => "siw cannot fence a read",
+        Op::SendInvalidate(_) if request.flags.contains(SendFlags::INLINE) => {
+            "siw cannot invalidate with an inline send"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(ErrorKind::Unsupported, lack))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn a_long_batch_is_posted_as_whole_lists_in_order() {
+        for len in [0, 1, 2, BATCH, BATCH + 1, 3 * BATCH + 7] {
+            let requests: Vec<u64> = (0..len as u64).collect();
+            let (mut room, seen) = ([RecvWr::default(); BATCH], RefCell::new(Vec::new()));
+            let fill = |wr: &mut RecvWr, &id: &u64, next| (wr.wr_id, wr.next) = (id, next);
+            let code = post_lists(&mut room, &requests, fill, |mut wr, _| {
+                // SAFETY: the list lies in `room`.
+                while let Some(entry) = unsafe { wr.as_ref() } {
+                    seen.borrow_mut().push(entry.wr_id);
+                    wr = entry.next;
+                }
+                0
+            });
+            assert_eq!((code, seen.into_inner()), (0, requests));
+        }
+    }
+
+    #[test]
+    fn each_datagram_must_fit_the_mtu() {
+        let send =
+            |segments| SendRequest { id: 0, op: Op::Send, flags: SendFlags::empty(), segments };
+        let segments = [1024, 1000, 25].map(|len| Segment { len, ..Segment::default() });
+        assert!(check_datagrams(&[send(1), send(0), send(1), send(1)], &segments, 1024).is_ok());
+        let error = check_datagrams(&[send(1), send(2)], &segments, 1024).unwrap_err();
+        assert_eq!(error.to_string(), "a datagram of 1025 bytes exceeds the path's MTU of 1024");
+    }
+}

@@ -1,0 +1,250 @@
+//! Looking after everything but completions, at a cost that a polling loop does not feel, and
+//! preparing to sleep.
+
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ptr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use pinwise_verbs::{Error, QpId, Result, Wake};
+use rustix::{
+    event::epoll,
+    io::Errno,
+    time::{ClockId, Timespec, clock_gettime},
+};
+
+use super::{CardEngine, Owner};
+use crate::{
+    cm,
+    device::Context,
+    limits::descriptor_error,
+    mailbox::Mailbox,
+    sys::{self, Owned, check, verbs::CompChannel},
+};
+
+/// The connection-manager events that one call handles.
+const EVENTS_PER_CALL: usize = 256;
+/// How long after a step of a handshake every call looks for the next.
+const EAGER: Duration = Duration::from_millis(10);
+/// A time that the coarse clock never shows.
+const NEVER: Timespec = Timespec { tv_sec: -1, tv_nsec: -1 };
+
+bitflags::bitflags! {
+    /// The descriptors behind an engine's own.
+    #[derive(Clone, Copy, Default)]
+    struct Ready: u64 {
+        const COMPLETIONS = 1 << 0;
+        const DEVICE = 1 << 1;
+        const MAILBOX = 1 << 2;
+        const MANAGER = 1 << 3;
+    }
+}
+
+/// An engine's descriptors, and its sense of when to look at them.
+pub(super) struct Waiter {
+    /// The tick of the coarse clock during which nothing needs a second look.
+    quiet_tick: Timespec,
+    eager_until: Instant,
+    epoll: OwnedFd,
+    pub(super) channel: Owned<CompChannel>,
+    pub(super) mailbox: Arc<Mailbox>,
+    /// Whether the device has failed for good.
+    pub(super) dead: bool,
+}
+
+impl AsFd for Waiter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+impl Waiter {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        let make = || {
+            let verbs = context.verbs;
+            let waiter = Self {
+                quiet_tick: NEVER,
+                eager_until: Instant::now(),
+                epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+                // SAFETY: the context outlives the channel.
+                channel: unsafe {
+                    Owned::new(
+                        (verbs.ibv_create_comp_channel)(context.raw()),
+                        verbs.ibv_destroy_comp_channel,
+                    )?
+                },
+                mailbox: context.create_mailbox()?,
+                dead: false,
+            };
+            // SAFETY: the channel is live, and keeps its descriptor open.
+            let channel = unsafe { sys::nonblocking((*waiter.channel.raw()).fd) }?;
+            waiter.watch(channel, Ready::COMPLETIONS)?;
+            waiter.watch(context.event_descriptor(), Ready::DEVICE)?;
+            waiter.watch(waiter.mailbox.descriptor(), Ready::MAILBOX)?;
+            io::Result::Ok(waiter)
+        };
+        make().map_err(|cause| {
+            descriptor_error(&format!("cannot set up to wait on {context:?}"), cause)
+        })
+    }
+
+    fn watch(&self, fd: BorrowedFd<'_>, name: Ready) -> io::Result<()> {
+        Ok(epoll::add(
+            &self.epoll,
+            fd,
+            epoll::EventData::new_u64(name.bits()),
+            epoll::EventFlags::IN,
+        )?)
+    }
+
+    /// Whether to look at the descriptors: once a tick of the kernel's clock, which is read without
+    /// a system call, and whenever something is expected.
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        clock_gettime(ClockId::MonotonicCoarse) != self.quiet_tick
+    }
+
+    /// Makes the next calls look, because a handshake has taken a step.
+    pub(super) fn expect_more(&mut self) {
+        self.quiet_tick = NEVER;
+        self.eager_until = Instant::now() + EAGER;
+    }
+
+    fn ready(&self) -> Result<Ready> {
+        let mut room = [MaybeUninit::uninit(); 4];
+        loop {
+            match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
+                Ok((events, _)) => {
+                    return Ok(events
+                        .iter()
+                        .map(|e| Ready::from_bits_retain(e.data.u64()))
+                        .collect());
+                }
+                Err(Errno::INTR) => {}
+                Err(cause) => return Err(Error::os("cannot look for RDMA events", cause)),
+            }
+        }
+    }
+
+    /// Stops watching a device that is gone, whose descriptors would be readable for ever.
+    pub(super) fn bury(&mut self, context: &Context) {
+        self.dead = true;
+        // SAFETY: the channel is live, and keeps its descriptor open.
+        let channel = unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) };
+        for fd in [channel, context.event_descriptor()] {
+            // This fails only for a descriptor that is not being watched.
+            let _ = epoll::delete(&self.epoll, fd);
+        }
+    }
+}
+
+impl CardEngine {
+    /// The engine's connection-manager channel.
+    pub(super) fn manager(&mut self) -> Result<Arc<cm::Channel>> {
+        if let Some(channel) = &self.cm {
+            return Ok(channel.clone());
+        }
+        let channel = cm::Channel::open()?;
+        self.waiter
+            .watch(channel.descriptor(), Ready::MANAGER)
+            .map_err(|cause| Error::os("cannot wait on the RDMA connection manager", cause))?;
+        Ok(self.cm.insert(channel).clone())
+    }
+
+    /// Handles the events and timers that are due. Announcements of completions are left for
+    /// [`prepare_sleep`](Self::prepare_sleep), so that they do not delay the poll after a sleep.
+    #[inline(never)]
+    pub(super) fn attend(&mut self) -> Result<()> {
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        let ready = self.waiter.ready()?;
+        if ready.contains(Ready::DEVICE) {
+            self.context.route_events();
+        }
+        if ready.intersects(Ready::DEVICE | Ready::MAILBOX) {
+            self.waiter.mailbox.take().into_iter().for_each(|notice| self.on_notice(notice));
+        }
+        if ready.contains(Ready::MANAGER) {
+            self.read_manager()?;
+        }
+        let now = Instant::now();
+        while let Some(&(_, id)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
+            self.set_deadline(QpId(id), None);
+            self.on_deadline(QpId(id));
+        }
+        self.waiter.quiet_tick = if now < self.waiter.eager_until { NEVER } else { tick };
+        Ok(())
+    }
+
+    fn read_manager(&mut self) -> Result<()> {
+        let channel = self.manager()?;
+        for _ in 0..EVENTS_PER_CALL {
+            let next =
+                channel.next().map_err(|e| Error::os("cannot read a connection event", e))?;
+            let Some(event) = next else { break };
+            match self.owners.get(&event.key) {
+                Some(&Owner::Listener(listener)) => self.on_listener_event(listener, event),
+                Some(&Owner::Qp(id)) => self.on_connection_event(id, event),
+                // An unanswered request's. Answering it will fail, and report that.
+                None => {}
+            }
+        }
+        self.waiter.expect_more();
+        Ok(())
+    }
+
+    pub(super) fn set_deadline(&mut self, id: QpId, deadline: Option<Instant>) {
+        if let Some(old) = std::mem::replace(&mut self.qp_mut(id).link.deadline, deadline) {
+            self.timers.remove(&(old, id.0));
+        }
+        if let Some(new) = deadline {
+            self.timers.insert((new, id.0));
+        }
+    }
+
+    pub(super) fn prepare_sleep(&mut self, wake: Wake) -> Result<Option<Instant>> {
+        self.waiter.quiet_tick = NEVER;
+        let ready = self.waiter.ready()?;
+        if ready.contains(Ready::COMPLETIONS) {
+            self.take_announcements();
+        }
+        if !self.waiter.dead {
+            self.ask_for_announcements(wake)?;
+        }
+        if (ready - Ready::COMPLETIONS).is_empty() {
+            Ok(self.timers.first().map(|&(deadline, _)| deadline))
+        } else {
+            Ok(Some(Instant::now()))
+        }
+    }
+
+    /// Empties the completion channel. A queue that has announced must be asked again.
+    fn take_announcements(&mut self) {
+        let (verbs, channel) = (self.context.verbs, self.waiter.channel.raw());
+        let (mut cq, mut mailbox) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and so is the queue of each event, which is acknowledged once.
+        while unsafe { (verbs.ibv_get_cq_event)(channel, &mut cq, &mut mailbox) } == 0 {
+            // SAFETY: as above.
+            unsafe { (verbs.ibv_ack_cq_events)(cq, 1) };
+            if let Some((_, queue)) = self.cqs.iter_mut().find(|(_, queue)| queue.cq.raw() == cq) {
+                queue.armed = None;
+            }
+        }
+    }
+
+    fn ask_for_announcements(&mut self, wake: Wake) -> Result<()> {
+        let solicited_only = wake == Wake::Solicited;
+        for (_, queue) in &mut self.cqs {
+            if queue.armed != Some(Wake::Any) && queue.armed != Some(wake) {
+                // SAFETY: the queue is live.
+                check(unsafe { (self.data.notify_cq)(queue.cq.raw(), solicited_only.into()) })
+                    .map_err(|cause| Error::os("cannot arm a completion queue", cause))?;
+                queue.armed = Some(wake);
+            }
+        }
+        Ok(())
+    }
+}
