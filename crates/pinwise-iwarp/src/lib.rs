@@ -1,1 +1,35 @@
-//! The pinwise provider for software iWARP over TCP (internal).
+//! The `soft` device: iWARP over ordinary TCP sockets, with no root, modules or libraries.
+//!
+//! It speaks MPA (RFC 5044 and 6581), DDP (RFC 5041) and RDMAP (RFC 5040 and 7306).
+//! `docs/soft.md` describes it for users.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `wire` | bytes to checked values and back |
+//! | `keys`, `memory` | what peers may reach |
+//! | `queues`, `list` | posted requests and completions, in storage that an engine's connections share |
+//! | `stream` | one connection's sending and receiving |
+//! | `engine` | the event loop, handshakes, listeners and closing |
+
+mod device;
+mod engine;
+mod keys;
+mod list;
+mod memory;
+mod queues;
+mod settings;
+mod socket;
+mod stream;
+mod wire;
+
+use std::sync::Arc;
+
+use pinwise_verbs::{Device, Result};
+
+/// The device's name.
+pub const NAME: &str = "soft";
+
+/// Opens the device. Each call gives an independent one, with keys of its own.
+pub fn open() -> Result<Arc<dyn Device>> {
+    Ok(Arc::new(device::Soft::new()))
+}

@@ -1,0 +1,232 @@
+//! The device: its limits, its one port, and the host's addresses as its GID table.
+
+use std::{
+    ffi::CStr,
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket},
+    ptr,
+    sync::Arc,
+};
+
+use pinwise_verbs::{
+    Capabilities, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid, GidEntry,
+    GidKind, Link, Mtu, Path, Port, PortState, Result, Transport,
+};
+
+use crate::{
+    NAME,
+    engine::{Orphans, SoftEngine},
+    keys::Table,
+    memory::SoftDomain,
+    socket,
+    wire::mpa::MAX_PRIVATE_DATA,
+};
+
+/// For each engine. The six bits that a queue pair's number has to spare tell reuses of a slot apart.
+pub(crate) const MAX_QUEUE_PAIRS: u32 = (1 << 18) - 1;
+pub(crate) const MAX_QUEUE_DEPTH: u32 = 1 << 16;
+pub(crate) const MAX_SHARED_RECEIVES: u32 = 1 << 20;
+pub(crate) const MAX_COMPLETION_ENTRIES: u32 = 1 << 22;
+pub(crate) const MAX_SEGMENTS: usize = 16;
+pub(crate) const MAX_INLINE: usize = 512;
+pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
+/// Reads and atomics on the wire, each way. Linux's siw refuses a peer that states more.
+pub(crate) const MAX_READ_DEPTH: u8 = 128;
+
+#[derive(Debug)]
+pub(crate) struct Soft {
+    info: DeviceInfo,
+    capabilities: Capabilities,
+    table: Arc<Table>,
+    orphans: Arc<Orphans>,
+}
+
+impl Soft {
+    pub(crate) fn new() -> Self {
+        let mut info = DeviceInfo::default();
+        info.name = NAME.into();
+        info.transport = Transport::Iwarp;
+        info.firmware = env!("CARGO_PKG_VERSION").into();
+        info.ports = 1;
+
+        let mut caps = Capabilities::default();
+        caps.features = Features::IMMEDIATE
+            | Features::ATOMICS
+            | Features::SHARED_RECEIVES
+            | Features::WINDOWS_TYPE_1
+            | Features::WINDOWS_TYPE_2
+            | Features::SEND_INVALIDATE
+            | Features::ON_DEMAND_PAGING
+            | Features::CHOSEN_ADDRESS
+            | Features::DMA_BUF
+            | Features::DIRECT_CONNECT
+            | Features::RNR_RETRY
+            | Features::OPTIONAL_CRC
+            | Features::KEEPALIVE
+            | Features::HOST_PROGRESS;
+        caps.max_queue_pairs = MAX_QUEUE_PAIRS;
+        caps.max_queue_depth = MAX_QUEUE_DEPTH;
+        caps.max_segments = MAX_SEGMENTS as u32;
+        caps.max_read_segments = MAX_SEGMENTS as u32;
+        caps.max_shared_segments = MAX_SEGMENTS as u32;
+        caps.max_completion_queues = 1 << 20;
+        caps.max_completion_entries = MAX_COMPLETION_ENTRIES;
+        caps.completion_vectors = 1;
+        caps.max_shared_receives = MAX_SHARED_RECEIVES;
+        caps.max_regions = 1 << 24;
+        caps.max_region_bytes = isize::MAX as u64;
+        caps.max_windows = 1 << 24;
+        caps.max_domains = 1 << 24;
+        caps.max_message_bytes = MAX_MESSAGE;
+        caps.max_initiator_depth = MAX_READ_DEPTH;
+        caps.max_responder_depth = MAX_READ_DEPTH;
+        caps.max_request_data = MAX_PRIVATE_DATA as u16;
+        caps.max_accept_data = MAX_PRIVATE_DATA as u16;
+        caps.max_reject_data = MAX_PRIVATE_DATA as u16;
+        Self { info, capabilities: caps, table: Arc::default(), orphans: Arc::default() }
+    }
+}
+
+// SAFETY: domains and engines each hold the key table, which is all that they need of the device.
+unsafe impl Device for Soft {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn port(&self, number: u8) -> Result<Port> {
+        check_port(number)?;
+        let mut port = Port::default();
+        port.number = number;
+        port.state = PortState::Active;
+        port.link = Link::Ethernet;
+        port.mtu = Mtu::MAX;
+        port.needs_gid = true;
+        Ok(port)
+    }
+
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        check_port(port)?;
+        Ok(host_addresses()?.into_iter().map(|address| address.entry).collect())
+    }
+
+    fn create_domain(&self) -> Result<Arc<dyn Domain>> {
+        Ok(Arc::new(SoftDomain::new(Arc::clone(&self.table))))
+    }
+
+    fn create_engine(&self) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(SoftEngine::new(Arc::clone(&self.table), Arc::clone(&self.orphans))?))
+    }
+}
+
+pub(crate) fn check_port(number: u8) -> Result<()> {
+    if number == 1 {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::NotFound, format!("{NAME} has no port {number}: its only port is 1")))
+}
+
+/// An entry of the GID table.
+#[derive(Clone, Debug)]
+pub(crate) struct HostAddress {
+    pub(crate) entry: GidEntry,
+    /// The interface's index, for a link-local IPv6 address.
+    scope: u32,
+}
+
+impl HostAddress {
+    /// The socket address of `ip` and `port` as reached from this address.
+    pub(crate) fn reach(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        let mut address = SocketAddr::new(ip, port);
+        if let SocketAddr::V6(v6) = &mut address {
+            v6.set_scope_id(self.scope);
+        }
+        address
+    }
+
+    /// This end of a direct connection.
+    pub(crate) fn choose(path: &Path) -> Result<Self> {
+        let table = host_addresses()?;
+        if let Some(index) = path.gid_index {
+            return table.get(usize::from(index)).cloned().ok_or_else(|| {
+                let message = format!("{NAME} has no GID {index}: it has {}", table.len());
+                Error::new(ErrorKind::NotFound, message)
+                    .with_help("`pinwise devices` lists the GIDs")
+            });
+        }
+        let routed = path.peer.and_then(|peer| route_source(peer.to_canonical()).ok());
+        let rank = |address: &HostAddress| {
+            let ip = address.entry.gid.ip();
+            let link_local = match ip {
+                IpAddr::V4(v4) => v4.is_link_local(),
+                IpAddr::V6(v6) => v6.is_unicast_link_local(),
+            };
+            let wrong_family = ip.is_ipv6() != path.prefer_ipv6;
+            let wrong_reach = ip.is_loopback() != routed.is_some_and(|ip| ip.is_loopback());
+            (
+                wrong_family && path.prefer_ipv6,
+                Some(ip) != routed,
+                wrong_reach,
+                wrong_family,
+                link_local,
+            )
+        };
+        table.into_iter().min_by_key(rank).ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "no network interface is up and has an IP address")
+                .with_help("bring one up, such as with `ip link set lo up`")
+        })
+    }
+}
+
+/// The source address of the route to `peer`. Connecting a UDP socket sends nothing.
+fn route_source(peer: IpAddr) -> io::Result<IpAddr> {
+    let any = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { IpAddr::from([0; 16]) };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect((peer, 9))?;
+    Ok(socket.local_addr()?.ip())
+}
+
+/// The addresses of the interfaces that are up, in the kernel's order.
+fn host_addresses() -> Result<Vec<HostAddress>> {
+    let mut first = ptr::null_mut();
+    // SAFETY: `first` is a place for the list's head.
+    if unsafe { libc::getifaddrs(&raw mut first) } != 0 {
+        return Err(socket::failure(
+            "cannot list the host's addresses",
+            io::Error::last_os_error(),
+        ));
+    }
+    let mut table = Vec::new();
+    let mut next = first;
+    // SAFETY: the list, its names and its addresses stay valid until it is freed at the end, and
+    // each address has the type that its family says.
+    unsafe {
+        while let Some(interface) = next.as_ref() {
+            next = interface.ifa_next;
+            let address = interface.ifa_addr;
+            if address.is_null() || interface.ifa_flags & libc::IFF_UP as u32 == 0 {
+                continue;
+            }
+            let (ip, scope) = match i32::from((*address).sa_family) {
+                libc::AF_INET => {
+                    let v4 = address.cast::<libc::sockaddr_in>().read_unaligned();
+                    (IpAddr::from(v4.sin_addr.s_addr.to_ne_bytes()), 0)
+                }
+                libc::AF_INET6 => {
+                    let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                    (IpAddr::from(v6.sin6_addr.s6_addr), v6.sin6_scope_id)
+                }
+                _ => continue,
+            };
+            let name = CStr::from_ptr(interface.ifa_name).to_string_lossy().into_owned();
+            let entry =
+                GidEntry::new(table.len() as u16, Gid::from(ip), GidKind::Iwarp, Some(name));
+            table.push(HostAddress { entry, scope });
+        }
+        libc::freeifaddrs(first);
+    }
+    Ok(table)
+}

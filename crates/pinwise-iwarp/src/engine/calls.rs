@@ -1,0 +1,370 @@
+//! The provider contract's calls: their arguments are checked here.
+
+use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc, time::Instant};
+
+use pinwise_verbs::{
+    Address, Binding, Completion, ConnectOptions, Cq, CqId, Domain, Endpoints, Engine, Error,
+    ErrorKind, Event, GidEntry, Inline, ListenerId, Op, Path, Qp, QpId, QpKind, QpSizes, QpSpec,
+    RecvRequest, RequestId, Result, Segment, SendFlags, SendRequest, Srq, SrqId, Status, Wake,
+    Window,
+};
+
+use super::{QueuePair, SoftEngine, State};
+use crate::{
+    NAME,
+    device::{
+        MAX_COMPLETION_ENTRIES, MAX_INLINE, MAX_QUEUE_DEPTH, MAX_QUEUE_PAIRS, MAX_SEGMENTS,
+        MAX_SHARED_RECEIVES, check_port,
+    },
+    keys::Holder,
+    list::List,
+    memory::{SoftDomain, invalid, prepare_bind},
+    queues::{CompletionQueue, Home, Payload, Queues, Receives, SharedQueue, Work, total},
+    settings::{Settings, check_private_data},
+};
+
+#[inline]
+fn within(what: &str, asked: u64, limit: u64) -> Result<()> {
+    #[cold]
+    fn refuse(what: &str, asked: u64, limit: u64) -> Error {
+        let message = format!("cannot have {asked} {what}: {NAME} allows at most {limit}");
+        Error::new(ErrorKind::DeviceLimit, message)
+    }
+    if asked <= limit { Ok(()) } else { Err(refuse(what, asked, limit)) }
+}
+
+#[inline]
+fn check_segments(count: impl Into<u64>) -> Result<()> {
+    within("segments in a request", count.into(), MAX_SEGMENTS as u64)
+}
+
+impl SoftEngine {
+    /// Prepares for posts on a send queue. If the queue pair has stopped, it completes them as
+    /// flushed and returns false.
+    #[inline]
+    fn begin_posts(&mut self, slot: usize, ids: impl Iterator<Item = u64>) -> Result<bool> {
+        let qp = &mut self.qps[slot];
+        match &qp.state {
+            State::Open(stream) if stream.is_established() => {
+                if !std::mem::replace(&mut qp.unflushed, true) {
+                    self.unflushed.push(slot as u32);
+                }
+                Ok(true)
+            }
+            State::Closed => {
+                ids.for_each(|id| self.queues.end(qp.home.send_cq, &qp.home, id, Status::Flushed));
+                Ok(false)
+            }
+            _ => Err(invalid("cannot send on a queue pair that is not established")),
+        }
+    }
+}
+
+// SAFETY: a request's segments are reached only through its node in `Queues` or its stream's
+// current receive, and that is removed before its completion is queued or its queue destroyed.
+// Only receives, reads and atomics are written to, within the lengths checked in `stream::inbound`.
+unsafe impl Engine for SoftEngine {
+    fn create_cq(&mut self, entries: u32, vector: u32) -> Result<Cq> {
+        within("entries in a completion queue", entries.into(), MAX_COMPLETION_ENTRIES.into())?;
+        if vector != 0 {
+            return Err(invalid(format!("{NAME} has no completion vector {vector}: it has 1")));
+        }
+        let entries = entries.max(1);
+        let cq = CompletionQueue { entries: VecDeque::with_capacity(entries as usize), users: 0 };
+        Ok(Cq { id: CqId(self.queues.completions.insert(cq) as u32), entries })
+    }
+
+    fn destroy_cq(&mut self, cq: CqId) -> Result<()> {
+        if self.queues.completions[cq.0 as usize].users > 0 {
+            return Err(invalid("cannot destroy a completion queue that a queue pair uses"));
+        }
+        self.queues.completions.remove(cq.0 as usize);
+        Ok(())
+    }
+
+    fn create_srq(&mut self, domain: &Arc<dyn Domain>, depth: u32, segments: u32) -> Result<Srq> {
+        within("receives in a shared queue", depth.into(), MAX_SHARED_RECEIVES.into())?;
+        check_segments(segments)?;
+        SoftDomain::id_of(&**domain, self.keys.table())?;
+        let (receives, waiting) = (List::default(), VecDeque::new());
+        let id = self.queues.shared.insert(SharedQueue { receives, depth, users: 0, waiting });
+        self.queues.depths.1 += depth as usize;
+        self.queues.reserve(false, segments > 1);
+        Ok(Srq { id: SrqId(id as u32), depth, segments: segments.max(1) })
+    }
+
+    fn destroy_srq(&mut self, srq: SrqId) -> Result<()> {
+        let queues = &mut self.queues;
+        if queues.shared[srq.0 as usize].users > 0 {
+            return Err(invalid("cannot destroy a shared receive queue that a queue pair uses"));
+        }
+        let mut shared = queues.shared.remove(srq.0 as usize);
+        queues.depths.1 -= shared.depth as usize;
+        while let Some(receive) = queues.receives.pop(&mut shared.receives) {
+            queues.store.release(&receive.payload);
+        }
+        Ok(())
+    }
+
+    fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
+        if spec.kind != QpKind::Reliable {
+            let message = format!("{NAME} has only reliable connected (RC) queue pairs");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        check_port(spec.port)?;
+        within("queue pairs in a worker", self.qps.len() as u64 + 1, MAX_QUEUE_PAIRS.into())?;
+        within("requests in a send queue", spec.send_depth.into(), MAX_QUEUE_DEPTH.into())?;
+        within("requests in a receive queue", spec.recv_depth.into(), MAX_QUEUE_DEPTH.into())?;
+        check_segments(spec.send_segments.max(spec.recv_segments))?;
+        let mut sizes = QpSizes::default();
+        sizes.send_depth = spec.send_depth.max(1);
+        sizes.recv_depth = if spec.srq.is_some() { 0 } else { spec.recv_depth };
+        sizes.send_segments = spec.send_segments.max(1);
+        sizes.recv_segments = spec.recv_segments.max(1);
+        sizes.inline = match spec.inline {
+            Inline::UpTo(bytes) => bytes.min(MAX_INLINE as u32),
+            Inline::Require(bytes) => {
+                within("bytes of inline data", bytes.into(), MAX_INLINE as u64).map(|()| bytes)?
+            }
+            _ => 0,
+        };
+        let table = self.keys.table();
+        let holder =
+            Holder { domain: SoftDomain::id_of(&*spec.domain, table)?, qp: table.serial() };
+        let queues = &mut self.queues;
+        let (send_cq, recv_cq) = (spec.send_cq.0 as usize, spec.recv_cq.0 as usize);
+        if !queues.completions.contains(send_cq) || !queues.completions.contains(recv_cq) {
+            return Err(invalid("the completion queue does not exist"));
+        }
+        let receives = match spec.srq {
+            Some(SrqId(index)) => {
+                let shared = &mut queues.shared[index as usize];
+                shared.users += 1;
+                shared.waiting.reserve(shared.users);
+                Receives::Shared(index as usize)
+            }
+            None => Receives::Own(List::default()),
+        };
+        queues.completions[send_cq].users += 1;
+        queues.completions[recv_cq].users += 1;
+        queues.depths.0 += sizes.send_depth as usize;
+        queues.depths.1 += sizes.recv_depth as usize;
+        queues.reserve(sizes.inline > 0, sizes.send_segments.max(sizes.recv_segments) > 1);
+
+        let slot = self.qps.vacant_key() as u32;
+        let number = (holder.qp % 64) as u32 * (MAX_QUEUE_PAIRS + 1) + slot + 1;
+        self.qps.insert(QueuePair {
+            state: State::New,
+            home: Home { number, holder, send_cq, recv_cq, receives },
+            unflushed: false,
+            ready: false,
+            timed: false,
+            queued_for_receive: false,
+            unannounced: None,
+            sizes,
+            endpoints: Endpoints::default(),
+        });
+        self.unflushed.reserve(self.qps.len());
+        self.ready.reserve(self.qps.len());
+        self.timed.reserve(2 * self.qps.len());
+        Ok(Qp { id: QpId(slot), number, sizes })
+    }
+
+    fn destroy_qp(&mut self, id: QpId) -> Result<()> {
+        self.stop(id.0 as usize, None);
+        let QueuePair { home, sizes, .. } = self.qps.remove(id.0 as usize);
+        let queues = &mut self.queues;
+        queues.completions[home.send_cq].users -= 1;
+        queues.completions[home.recv_cq].users -= 1;
+        queues.depths.0 -= sizes.send_depth as usize;
+        queues.depths.1 -= sizes.recv_depth as usize;
+        if let Receives::Shared(index) = home.receives {
+            queues.shared[index].users -= 1;
+        }
+        self.events.retain(|event| {
+            !matches!(event, Event::Established { qp, .. } | Event::Closed { qp, .. } if *qp == id)
+        });
+        Ok(())
+    }
+
+    unsafe fn post_send(
+        &mut self,
+        qp: QpId,
+        requests: &[SendRequest],
+        mut segments: &[Segment],
+    ) -> Result<()> {
+        if self.begin_posts(qp.0 as usize, requests.iter().map(|request| request.id))?
+            && let State::Open(stream) = &mut self.qps[qp.0 as usize].state
+        {
+            for &SendRequest { id, op, flags, segments: count } in requests {
+                check_segments(count)?;
+                let (own, rest) = segments.split_at(count.into());
+                segments = rest;
+                let payload = if flags.contains(SendFlags::INLINE) {
+                    within("bytes of inline data", total(own), MAX_INLINE as u64)?;
+                    if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
+                        return Err(invalid("a read or an atomic cannot be inline"));
+                    }
+                    // SAFETY: the caller promises that inline segments are readable.
+                    unsafe { self.queues.store.copy(own) }
+                } else {
+                    self.queues.store.describe(own)
+                };
+                stream.post(&mut self.queues, (id, flags), Work::Op(op), payload);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn post_recv(
+        &mut self,
+        qp: QpId,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        requests.iter().try_for_each(|request| check_segments(request.segments))?;
+        let slot = qp.0 as usize;
+        let (qp, queues) = (&mut self.qps[slot], &mut self.queues);
+        let Receives::Own(list) = &mut qp.home.receives else {
+            return Err(invalid("the queue pair takes its receives from a shared queue"));
+        };
+        Queues::post_receives((&mut queues.receives, &mut queues.store), list, requests, segments);
+        match &qp.state {
+            State::Open(stream) if stream.is_stalled() => self.make_ready(slot),
+            State::Closed => queues.flush_receives(&mut qp.home, true),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    unsafe fn post_shared_recv(
+        &mut self,
+        srq: SrqId,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        requests.iter().try_for_each(|request| check_segments(request.segments))?;
+        let Queues { shared, receives, store, .. } = &mut self.queues;
+        let shared = &mut shared[srq.0 as usize];
+        Queues::post_receives((receives, store), &mut shared.receives, requests, segments);
+        self.replenished |= !shared.waiting.is_empty();
+        Ok(())
+    }
+
+    unsafe fn bind(
+        &mut self,
+        qp: QpId,
+        id: u64,
+        flags: SendFlags,
+        window: &mut dyn Window,
+        binding: &Binding<'_>,
+    ) -> Result<u32> {
+        let slot = qp.0 as usize;
+        let bind =
+            prepare_bind(self.keys.table(), self.qps[slot].home.holder.domain, window, binding)?;
+        if self.begin_posts(slot, [id].into_iter())?
+            && let State::Open(stream) = &mut self.qps[slot].state
+        {
+            stream.post(&mut self.queues, (id, flags), Work::Bind(bind), (Payload::Range(0), 0));
+        }
+        Ok(bind.key)
+    }
+
+    fn flush(&mut self) {
+        if !self.unflushed.is_empty() {
+            self.clock.update();
+            self.flush_posts();
+        }
+    }
+
+    fn progress(&mut self) -> Result<()> {
+        self.turn()
+    }
+
+    fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        let entries = &mut self.queues.completions[cq.0 as usize].entries;
+        let count = entries.len().min(out.len());
+        if count > 0 {
+            out.iter_mut().zip(entries.drain(..count)).for_each(|(out, entry)| *out = entry);
+            if entries.is_empty() {
+                // Start from the front again, so that a ring is only as resident as its peak.
+                entries.clear();
+            }
+        }
+        Ok(count)
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn arm(&mut self, _: Wake) -> Result<Option<Instant>> {
+        // Every arrival must end the sleep, as only `progress` can tell what it is.
+        self.prepare_to_sleep()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.descriptor()
+    }
+
+    fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)> {
+        let slot = self.add_listener(address, backlog, false)?;
+        Ok((ListenerId(slot as u32), self.listeners[slot].address))
+    }
+
+    fn close_listener(&mut self, listener: ListenerId) {
+        self.remove_listener(listener.0 as usize);
+    }
+
+    fn connect(
+        &mut self,
+        qp: QpId,
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
+        data: &[u8],
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        self.expect_new(qp.0 as usize)?;
+        check_private_data(data)?;
+        self.clock.update();
+        self.dial(qp.0 as usize, (source, peer), data, Settings::new(options)?)
+    }
+
+    fn accept(
+        &mut self,
+        request: RequestId,
+        qp: QpId,
+        data: &[u8],
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        let incoming = self.take_request(request)?;
+        let checked = self.expect_new(qp.0 as usize).and_then(|()| check_private_data(data));
+        self.clock.update();
+        self.respond(qp.0 as usize, incoming, data, checked.and_then(|()| Settings::new(options)))
+    }
+
+    fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()> {
+        let incoming = self.take_request(request)?;
+        let checked = check_private_data(data);
+        self.turn_down(incoming, if checked.is_ok() { data } else { &[] });
+        checked
+    }
+
+    fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)> {
+        self.address_qp(qp.0 as usize, path).map(|(address, entry)| (address, Some(entry)))
+    }
+
+    fn connect_direct(&mut self, qp: QpId, peer: &Address, options: &ConnectOptions) -> Result<()> {
+        self.clock.update();
+        self.join(qp.0 as usize, peer, options)
+    }
+
+    fn endpoints(&self, qp: QpId) -> Endpoints {
+        self.qps[qp.0 as usize].endpoints.clone()
+    }
+
+    fn disconnect(&mut self, qp: QpId) {
+        let cause = Error::new(ErrorKind::Disconnected, "this end closed the connection");
+        self.fail(qp.0 as usize, cause);
+    }
+}

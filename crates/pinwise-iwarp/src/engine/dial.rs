@@ -1,0 +1,157 @@
+//! The initiator's half of the MPA handshake.
+
+use std::{net::SocketAddr, os::fd::AsFd};
+
+use pinwise_verbs::{Error, ErrorKind, Result};
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::{SoftEngine, State, poller::Token};
+use crate::{
+    device::MAX_READ_DEPTH,
+    memory::invalid,
+    settings::Settings,
+    socket,
+    stream::{Failure, Stream},
+    wire::mpa::{Kind, Parsed, Startup},
+};
+
+#[derive(Debug)]
+pub(super) struct Dial {
+    pub(super) socket: Socket,
+    pub(super) settings: Settings,
+    /// What is left of the request.
+    unsent: Vec<u8>,
+    reply: Vec<u8>,
+    direct: bool,
+}
+
+impl Dial {
+    /// Goes as far as the socket allows, and returns the reply once it is whole.
+    fn advance(&mut self) -> Result<Option<Startup>> {
+        while !self.unsent.is_empty() {
+            match socket::send(self.socket.as_fd(), &self.unsent) {
+                Ok(sent) => drop(self.unsent.drain(..sent)),
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::INTR) => {}
+                Err(cause) => return Err(Error::os("cannot connect", cause)),
+            }
+        }
+        read_startup(&self.socket, Kind::Reply, &mut self.reply)
+    }
+
+    pub(super) fn too_late(&self) -> Error {
+        self.settings.too_late(match self.unsent.is_empty() {
+            true => "the peer to accept the connection",
+            false => "the peer's host to answer",
+        })
+    }
+}
+
+/// Reads more of a start-up frame into `bytes`, and not a byte past its end.
+pub(super) fn read_startup(
+    socket: &Socket,
+    kind: Kind,
+    bytes: &mut Vec<u8>,
+) -> Result<Option<Startup>> {
+    loop {
+        let needed = match Startup::parse(kind, bytes) {
+            Ok(Parsed::Done(frame)) => return Ok(Some(frame)),
+            Ok(Parsed::Needs(needed)) => needed,
+            Err(malformed) => return Err(Error::new(ErrorKind::Protocol, malformed.to_string())),
+        };
+        let had = bytes.len();
+        bytes.resize(had + needed, 0);
+        let outcome = socket::receive(socket.as_fd(), &mut bytes[had..]);
+        bytes.truncate(had + outcome.unwrap_or(0));
+        match outcome {
+            Ok(0) => {
+                let message = "the peer closed the connection during the MPA handshake";
+                return Err(Error::new(ErrorKind::Disconnected, message));
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(cause) => return Err(Error::os("the MPA handshake failed", cause)),
+        }
+    }
+}
+
+impl SoftEngine {
+    /// Starts to connect. An error is the caller's doing, and leaves the queue pair as it was.
+    pub(super) fn dial(
+        &mut self,
+        slot: usize,
+        (source, peer): (Option<SocketAddr>, SocketAddr),
+        data: &[u8],
+        settings: Settings,
+    ) -> Result<()> {
+        let (source, peer) = (source.map(socket::canonical), socket::canonical(peer));
+        let socket = socket::open(peer)?;
+        settings.apply(&socket, peer.is_ipv6())?;
+        if let Some(source) = source {
+            if source.is_ipv6() != peer.is_ipv6() {
+                return Err(invalid(format!(
+                    "cannot reach {peer} from {source}: the IP versions differ"
+                )));
+            }
+            socket::defer_port(&socket);
+            (socket.set_reuse_address(true).and_then(|()| socket.bind(&source.into())))
+                .map_err(|cause| Error::os(format_args!("cannot connect from {source}"), cause))?;
+        }
+        let refusal = socket
+            .connect(&peer.into())
+            .err()
+            .filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS));
+        let qp = &mut self.qps[slot];
+        self.poller.watch(socket.as_fd(), Token::Qp(qp.home.number))?;
+        qp.endpoints.local = socket::ip_address(socket.local_addr());
+        qp.endpoints.peer = Some(peer);
+        let unsent = settings.request(data).emit(Kind::Request);
+        let direct = matches!(qp.state, State::Direct(_));
+        let dial = Dial { socket, settings, unsent, reply: Vec::new(), direct };
+        if let State::Direct(direct) = std::mem::replace(&mut qp.state, State::Dialing(dial.into()))
+        {
+            self.abandon_direct(&direct);
+        }
+        match refusal {
+            Some(cause) => self.fail(slot, Error::os("cannot connect", cause)),
+            None => self.advance_dial(slot),
+        }
+        self.schedule(slot);
+        Ok(())
+    }
+
+    pub(super) fn advance_dial(&mut self, slot: usize) {
+        let qp = &mut self.qps[slot];
+        let State::Dialing(dial) = &mut qp.state else { return };
+        let reply = match dial.advance() {
+            Ok(Some(reply)) => reply,
+            Ok(None) => return,
+            Err(cause) => return self.fail(slot, cause),
+        };
+        if reply.reject {
+            let message = match dial.direct {
+                true => {
+                    "the peer rejected the connection: its queue pair has failed or gone, or \
+                         was given another address"
+                }
+                false => "the peer rejected the connection",
+            };
+            let failure = Failure::new(Error::new(ErrorKind::Rejected, message));
+            return self.close(slot, failure, reply.data);
+        }
+        if reply.markers {
+            let message = "the peer requires MPA markers, which soft does not send";
+            return self.fail(slot, Error::new(ErrorKind::Unsupported, message));
+        }
+        if let State::Dialing(dial) = std::mem::replace(&mut qp.state, State::New) {
+            let Dial { socket, mut settings, .. } = *dial;
+            settings.agree(&reply);
+            // RFC 6581 section 9.1: serve as many reads as the responder says that it will send.
+            let theirs = reply.enhanced.map_or(0, |e| e.ord.min(MAX_READ_DEPTH.into()) as u8);
+            settings.ird = settings.ird.max(theirs);
+            let stream = Stream::initiate(socket, settings, &mut self.queues);
+            self.open(slot, stream, reply.data);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Closing sockets without losing what was sent on them.
+//!
+//! A send completes when the kernel has its bytes. If the socket is then closed and the peer has
+//! sent, or sends, anything more, the kernel resets the connection and drops what it has not yet
+//! delivered. So a socket with bytes under way stays open, and what arrives on it is thrown away.
+
+use std::{
+    net::Shutdown,
+    os::fd::AsFd,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::{SoftEngine, poller::Token};
+use crate::{keys::lock, socket};
+
+/// The most sockets that an engine keeps so. Past that, they are closed at once.
+const MOST_LINGERING: usize = 4096;
+/// How often one is checked: an acknowledgement raises no event.
+const CHECK_EVERY: Duration = Duration::from_millis(100);
+/// How long dropping an engine waits for them at most, and how long if none is moving.
+const DROP_WAIT: Duration = Duration::from_secs(1);
+const DROP_IDLE: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub(super) struct Lingering {
+    socket: Socket,
+    /// What is still to be given to the kernel.
+    farewell: Vec<u8>,
+    shut: bool,
+    /// The peer is on this host, so what has been sent has arrived.
+    local: bool,
+    deadline: Instant,
+}
+
+impl Lingering {
+    /// Moves things on, and returns how many bytes may not have arrived, or 0 if that is settled.
+    fn tend(&mut self, now: Instant) -> usize {
+        let socket = self.socket.as_fd();
+        if !self.farewell.is_empty() {
+            match socket::send(socket, &self.farewell) {
+                Ok(sent) => drop(self.farewell.drain(..sent)),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(_) => return 0,
+            }
+        }
+        if self.farewell.is_empty() && !std::mem::replace(&mut self.shut, true) {
+            // If this fails the connection has gone, as the read below finds.
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+        match socket::discard(socket) {
+            // The peer sends no more, so closing causes no reset.
+            Ok(0) if self.shut => 0,
+            Ok(_) | Err(Errno::AGAIN | Errno::INTR) if now < self.deadline => {
+                self.farewell.len() + socket::backlog(socket, self.local).saturating_sub(1)
+            }
+            _ => 0,
+        }
+    }
+}
+
+/// The lingering sockets of a device's dropped engines, until another engine takes them on.
+#[derive(Debug, Default)]
+pub(crate) struct Orphans {
+    any: AtomicBool,
+    sockets: Mutex<Vec<Lingering>>,
+}
+
+impl SoftEngine {
+    /// Closes a socket once `farewell` and all before it have arrived, or after `patience`.
+    pub(super) fn linger(&mut self, socket: Socket, farewell: Vec<u8>, patience: Duration) {
+        let ip = |address| socket::ip_address(address).map(|address| address.ip());
+        let local = ip(socket.local_addr()) == ip(socket.peer_addr());
+        let deadline = Instant::now() + patience;
+        self.keep(Lingering { socket, farewell, shut: false, local, deadline });
+    }
+
+    fn keep(&mut self, mut lingering: Lingering) {
+        let (now, token) = (Instant::now(), Token::Lingering(self.lingering.vacant_key()));
+        if lingering.tend(now) > 0
+            && self.lingering.len() < MOST_LINGERING
+            && self.poller.watch(lingering.socket.as_fd(), token).is_ok()
+        {
+            self.lingering.insert(lingering);
+            self.wake_by(now + CHECK_EVERY);
+        } else {
+            self.poller.forget(lingering.socket.as_fd());
+        }
+    }
+
+    pub(super) fn tend_lingering(&mut self, slot: usize) {
+        let now = self.clock.now();
+        if self.lingering.get_mut(slot).is_some_and(|lingering| lingering.tend(now) == 0) {
+            self.poller.forget(self.lingering.remove(slot).socket.as_fd());
+        }
+    }
+
+    pub(super) fn sweep_lingering(&mut self) {
+        for slot in 0..self.lingering.capacity() {
+            self.tend_lingering(slot);
+        }
+        if !self.lingering.is_empty() {
+            self.wake_by(self.clock.now() + CHECK_EVERY);
+        }
+    }
+
+    #[inline]
+    pub(super) fn adopt_orphans(&mut self) {
+        if self.orphans.any.load(Ordering::Relaxed) {
+            self.orphans.any.store(false, Ordering::Relaxed);
+            let sockets = std::mem::take(&mut *lock(&self.orphans.sockets));
+            sockets.into_iter().for_each(|lingering| self.keep(lingering));
+        }
+    }
+
+    /// Waits a little for the lingering sockets, since the process may be about to exit, and
+    /// leaves the rest to the device.
+    pub(super) fn finish_lingering(&mut self) {
+        let mut sockets: Vec<Lingering> = self.lingering.drain().collect();
+        let start = Instant::now();
+        let (mut least, mut moved) = (usize::MAX, start);
+        loop {
+            let (now, mut left) = (Instant::now(), 0);
+            sockets.retain_mut(|lingering| {
+                let bytes = lingering.tend(now);
+                left += bytes;
+                bytes > 0
+            });
+            if left < least {
+                (least, moved) = (left, now);
+            }
+            if left == 0 || now > start + DROP_WAIT || now > moved + DROP_IDLE {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let mut orphans = lock(&self.orphans.sockets);
+        orphans.retain_mut(|lingering| lingering.tend(start) > 0);
+        orphans.append(&mut sockets);
+        self.orphans.any.store(!orphans.is_empty(), Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,236 @@
+//! One thread's queues and connections.
+
+mod calls;
+mod dial;
+mod direct;
+mod linger;
+mod listen;
+mod poller;
+mod progress;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Instant,
+};
+
+use pinwise_verbs::{Endpoints, Error, Event, Path, QpId, QpSizes, Result};
+use slab::Slab;
+
+pub(crate) use self::linger::Orphans;
+use self::{
+    dial::Dial,
+    direct::Direct,
+    linger::Lingering,
+    listen::{Incoming, Listener},
+    poller::{Clock, Poller},
+    progress::Heat,
+};
+use crate::{
+    device::{HostAddress, MAX_QUEUE_PAIRS},
+    keys::{Table, View},
+    memory::invalid,
+    queues::{Home, Queues, Receives},
+    stream::{Buffers, Context, Failure, Stream, earliest},
+};
+
+/// Where a queue pair is in its life.
+#[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly every queue pair is open, and hot when it is"
+)]
+enum State {
+    New,
+    /// It has an address for a direct connection.
+    Direct(Box<Direct>),
+    /// It has dialled, and awaits the MPA reply.
+    Dialing(Box<Dial>),
+    Open(Stream),
+    Closed,
+}
+
+#[derive(Debug)]
+struct QueuePair {
+    state: State,
+    home: Home,
+    /// Which of the engine's lists it is on: `unflushed`, `ready`, `timed`, and its shared queue's.
+    unflushed: bool,
+    ready: bool,
+    timed: bool,
+    queued_for_receive: bool,
+    /// The private data of an `Established` event that has yet to be queued.
+    unannounced: Option<Vec<u8>>,
+    sizes: QpSizes,
+    endpoints: Endpoints,
+}
+
+impl QueuePair {
+    #[inline]
+    fn deadline(&self) -> Option<Instant> {
+        match &self.state {
+            State::Open(stream) => stream.deadline(),
+            State::Dialing(dial) => Some(dial.settings.deadline),
+            State::Direct(direct) => direct.deadline(),
+            State::New | State::Closed => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct SoftEngine {
+    qps: Slab<QueuePair>,
+    queues: Queues,
+    buffers: Buffers,
+    keys: View,
+    events: VecDeque<Event>,
+
+    poller: Poller,
+    clock: Clock,
+    heat: Heat,
+    /// Queue pairs with posts that no flush has seen.
+    unflushed: Vec<u32>,
+    /// Queue pairs with work to do that their sockets will not announce again.
+    ready: VecDeque<u32>,
+    /// Whether a shared queue that Sends wait on has been given receives.
+    replenished: bool,
+    /// Queue pairs that may have a deadline. An idle one has none.
+    timed: Vec<u32>,
+    /// No deadline of anything is earlier than this.
+    next_sweep: Option<Instant>,
+
+    listeners: Slab<Listener>,
+    /// Accepted sockets with no queue pair yet, oldest first.
+    incoming: BTreeMap<u64, Incoming>,
+    arrivals: u64,
+    /// A descriptor to give up when there is no other, so that the shortage can be reported.
+    reserve: Option<OwnedFd>,
+    /// The last choice of a local address: thousands of queue pairs ask the same question.
+    last_path: Option<(Path, HostAddress, Instant)>,
+    lingering: Slab<Lingering>,
+    orphans: Arc<Orphans>,
+}
+
+/// The slot of the queue pair that has, or had, this number.
+fn slot_of(number: u32) -> usize {
+    ((number & MAX_QUEUE_PAIRS) as usize).wrapping_sub(1)
+}
+
+impl SoftEngine {
+    pub(crate) fn new(table: Arc<Table>, orphans: Arc<Orphans>) -> Result<Self> {
+        Ok(Self {
+            qps: Slab::new(),
+            queues: Queues::default(),
+            buffers: Buffers::new(),
+            keys: View::new(table),
+            events: VecDeque::new(),
+            poller: Poller::new()?,
+            clock: Clock::new(),
+            heat: Heat::default(),
+            unflushed: Vec::new(),
+            ready: VecDeque::new(),
+            replenished: false,
+            timed: Vec::new(),
+            next_sweep: None,
+            listeners: Slab::new(),
+            incoming: BTreeMap::new(),
+            arrivals: 0,
+            reserve: None,
+            last_path: None,
+            lingering: Slab::new(),
+            orphans,
+        })
+    }
+
+    fn by_number(&mut self, number: u32) -> Option<(usize, &mut QueuePair)> {
+        let slot = slot_of(number);
+        self.qps.get_mut(slot).filter(|qp| qp.home.number == number).map(|qp| (slot, qp))
+    }
+
+    fn expect_new(&self, slot: usize) -> Result<()> {
+        match self.qps[slot].state {
+            State::New => Ok(()),
+            _ => Err(invalid("the queue pair has already been used for a connection")),
+        }
+    }
+
+    #[inline]
+    fn make_ready(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.qps[slot].ready, true) {
+            self.ready.push_back(slot as u32);
+        }
+    }
+
+    fn wake_by(&mut self, deadline: Instant) {
+        self.next_sweep = earliest(self.next_sweep, Some(deadline));
+    }
+
+    /// Makes sure that a queue pair's deadline, if it has one, is met.
+    #[inline]
+    fn schedule(&mut self, slot: usize) {
+        let qp = &mut self.qps[slot];
+        if let Some(deadline) = qp.deadline() {
+            if !std::mem::replace(&mut qp.timed, true) {
+                self.timed.push(slot as u32);
+            }
+            self.wake_by(deadline);
+        }
+    }
+
+    /// Gives a queue pair its stream. `data` is for its `Established` event.
+    fn open(&mut self, slot: usize, stream: Stream, data: Vec<u8>) {
+        let qp = &mut self.qps[slot];
+        qp.endpoints.mtu = stream.settings.mtu;
+        qp.state = State::Open(stream);
+        qp.unannounced = Some(data);
+        self.serve(slot, true);
+    }
+
+    fn fail(&mut self, slot: usize, cause: Error) {
+        self.close(slot, Failure::new(cause), Vec::new());
+    }
+
+    /// Stops a queue pair and reports that, unless it has stopped already.
+    #[cold]
+    fn close(&mut self, slot: usize, failure: Box<Failure>, data: Vec<u8>) {
+        if !matches!(self.qps[slot].state, State::Closed) {
+            self.stop(slot, Some(&failure));
+            let qp = QpId(slot as u32);
+            self.events.push_back(Event::Closed { qp, cause: failure.cause, data });
+        }
+    }
+
+    /// Ends a queue pair's connection and requests, with completions if there is a `failure`.
+    fn stop(&mut self, slot: usize, failure: Option<&Failure>) {
+        self.heat.forget(slot);
+        let qp = &mut self.qps[slot];
+        if let Receives::Shared(index) = qp.home.receives
+            && std::mem::take(&mut qp.queued_for_receive)
+        {
+            self.queues.shared[index].waiting.retain(|&waiter| waiter as usize != slot);
+        }
+        match std::mem::replace(&mut qp.state, State::Closed) {
+            State::Open(stream) => {
+                let patience = stream.settings.peer_timeout;
+                let (keys, now) = (self.keys.pass(qp.home.holder), self.clock.now());
+                let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
+                let (socket, farewell) = stream.close(&mut cx, &mut self.buffers, failure);
+                drop(cx);
+                self.linger(socket, farewell, patience);
+            }
+            State::Direct(direct) => self.abandon_direct(&direct),
+            State::Dialing(dial) => self.poller.forget(dial.socket.as_fd()),
+            State::New | State::Closed => {}
+        }
+        self.queues.flush_receives(&mut self.qps[slot].home, failure.is_some());
+    }
+}
+
+impl Drop for SoftEngine {
+    fn drop(&mut self) {
+        let slots: Vec<usize> = self.qps.iter().map(|(slot, _)| slot).collect();
+        slots.into_iter().for_each(|slot| self.stop(slot, None));
+        self.finish_lingering();
+    }
+}

@@ -1,0 +1,286 @@
+//! Posted requests and their completions, in storage that all of an engine's connections share.
+
+use std::{collections::VecDeque, ptr};
+
+use pinwise_verbs::{Completion, Op, RecvRequest, Segment, SendFlags, Status};
+use slab::Slab;
+
+use crate::{
+    device::{MAX_INLINE, MAX_SEGMENTS},
+    keys::{Bind, Holder},
+    list::{List, Pool},
+    wire::rdmap::{AtomicResponse, ReadRequest},
+};
+
+/// Inline data of up to this many bytes lives in the request itself.
+const SHORT: usize = 16;
+/// Address space is set aside for at most this many requests of a kind. Past that, storage grows
+/// when a new peak is reached.
+const MOST_RESERVED: usize = 1 << 16;
+
+/// The local memory of a request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Payload {
+    /// One range, at this address.
+    Range(usize),
+    /// An entry of [`Store::lists`].
+    Ranges(u32),
+    Short([u8; SHORT]),
+    /// An entry of [`Store::inline`].
+    Inline(u32),
+}
+
+/// The parts of payloads that do not fit in a request.
+#[derive(Debug, Default)]
+pub(crate) struct Store {
+    lists: Slab<[Segment; MAX_SEGMENTS]>,
+    inline: Slab<[u8; MAX_INLINE]>,
+}
+
+impl Store {
+    /// Remembers up to [`MAX_SEGMENTS`] segments, and returns their total length too.
+    #[inline(always)]
+    pub(crate) fn describe(&mut self, segments: &[Segment]) -> (Payload, u64) {
+        match segments {
+            [] => (Payload::Range(0), 0),
+            [only] => (Payload::Range(only.address as usize), only.len.into()),
+            _ => {
+                let mut list = [Segment::default(); MAX_SEGMENTS];
+                list[..segments.len()].copy_from_slice(segments);
+                (Payload::Ranges(self.lists.insert(list) as u32), total(segments))
+            }
+        }
+    }
+
+    /// Copies up to [`MAX_INLINE`] bytes.
+    ///
+    /// # Safety
+    ///
+    /// The segments are readable.
+    #[inline(always)]
+    pub(crate) unsafe fn copy(&mut self, segments: &[Segment]) -> (Payload, u64) {
+        let gather = |mut into: &mut [u8]| {
+            for segment in segments {
+                let (part, rest) = into.split_at_mut(segment.len as usize);
+                let from = ptr::with_exposed_provenance(segment.address as usize);
+                // SAFETY: the caller vouches for the segment, and `part` is as long.
+                unsafe { ptr::copy_nonoverlapping(from, part.as_mut_ptr(), part.len()) };
+                into = rest;
+            }
+        };
+        let len = total(segments);
+        if len <= SHORT as u64 {
+            let mut bytes = [0; SHORT];
+            gather(&mut bytes);
+            return (Payload::Short(bytes), len);
+        }
+        let index = self.inline.insert([0; MAX_INLINE]);
+        gather(&mut self.inline[index]);
+        (Payload::Inline(index as u32), len)
+    }
+
+    #[inline(always)]
+    pub(crate) fn release(&mut self, payload: &Payload) {
+        match *payload {
+            Payload::Range(_) | Payload::Short(_) => {}
+            Payload::Ranges(index) => drop(self.lists.remove(index as usize)),
+            Payload::Inline(index) => drop(self.inline.remove(index as usize)),
+        }
+    }
+
+    /// Visits the pieces of `len` bytes at `offset`, which lie within the payload. Those of inline
+    /// data are only for reading, and only while `self` and `payload` are borrowed.
+    #[inline(always)]
+    pub(crate) fn pieces(
+        &self,
+        payload: &Payload,
+        offset: u32,
+        len: u32,
+        mut visit: impl FnMut(*mut u8, usize),
+    ) {
+        let (mut offset, mut len) = (offset as usize, len as usize);
+        let at = ptr::with_exposed_provenance_mut::<u8>;
+        match payload {
+            _ if len == 0 => {}
+            Payload::Range(start) => visit(at(start + offset), len),
+            Payload::Short(bytes) => visit(bytes[offset..][..len].as_ptr().cast_mut(), len),
+            Payload::Inline(index) => {
+                visit(self.inline[*index as usize][offset..][..len].as_ptr().cast_mut(), len);
+            }
+            Payload::Ranges(index) => {
+                for segment in &self.lists[*index as usize] {
+                    let take = (segment.len as usize).saturating_sub(offset).min(len);
+                    if take > 0 {
+                        visit(at(segment.address as usize + offset), take);
+                    }
+                    offset = offset.saturating_sub(segment.len as usize);
+                    len -= take;
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn total(segments: &[Segment]) -> u64 {
+    segments.iter().map(|segment| u64::from(segment.len)).sum()
+}
+
+/// What a request on a send queue has to do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Work {
+    Op(Op),
+    Bind(Bind),
+    /// A local operation that has been carried out.
+    Done,
+    /// It fails, for this reason, once every earlier request has completed.
+    Doomed(Status, &'static str),
+}
+
+/// A request on a send queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Request {
+    pub(crate) id: u64,
+    pub(crate) work: Work,
+    pub(crate) payload: Payload,
+    pub(crate) len: u32,
+    pub(crate) flags: SendFlags,
+    /// It ends with a read or atomic request, and completes with the response.
+    pub(crate) awaits: bool,
+    /// The provider posted it, so it has no completion even if it fails.
+    pub(crate) internal: bool,
+}
+
+impl Request {
+    /// How many messages it puts on the peer's Send queue.
+    pub(crate) fn send_messages(&self) -> u32 {
+        match self.work {
+            Work::Op(Op::SendImmediate(_)) => 2,
+            Work::Op(Op::Send | Op::SendInvalidate(_) | Op::WriteImmediate(..)) => 1,
+            _ => 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Receive {
+    pub(crate) id: u64,
+    pub(crate) payload: Payload,
+    pub(crate) len: u32,
+}
+
+/// What a peer is owed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Response {
+    Read { request: ReadRequest, msn: u32 },
+    Atomic(AtomicResponse),
+}
+
+#[derive(Debug)]
+pub(crate) struct CompletionQueue {
+    pub(crate) entries: VecDeque<Completion>,
+    /// Send and receive queues that complete here.
+    pub(crate) users: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct SharedQueue {
+    pub(crate) receives: List,
+    pub(crate) depth: u32,
+    pub(crate) users: usize,
+    /// The queue pairs whose Sends wait for a receive, longest first.
+    pub(crate) waiting: VecDeque<u32>,
+}
+
+/// Where a queue pair takes its receives from.
+#[derive(Debug)]
+pub(crate) enum Receives {
+    Own(List),
+    Shared(usize),
+}
+
+/// What a queue pair is attached to.
+#[derive(Debug)]
+pub(crate) struct Home {
+    pub(crate) number: u32,
+    pub(crate) holder: Holder,
+    pub(crate) send_cq: usize,
+    pub(crate) recv_cq: usize,
+    pub(crate) receives: Receives,
+}
+
+/// All the queues of an engine.
+#[derive(Debug, Default)]
+pub(crate) struct Queues {
+    pub(crate) completions: Slab<CompletionQueue>,
+    pub(crate) shared: Slab<SharedQueue>,
+    pub(crate) requests: Pool<Request>,
+    pub(crate) receives: Pool<Receive>,
+    pub(crate) responses: Pool<Response>,
+    pub(crate) store: Store,
+    /// The sum of the depths of the send queues, and of the receive queues.
+    pub(crate) depths: (usize, usize),
+}
+
+impl Queues {
+    /// Makes room for [`depths`](Self::depths), so that posting need not allocate.
+    pub(crate) fn reserve(&mut self, inline: bool, lists: bool) {
+        let [sends, receives] = [self.depths.0, self.depths.1].map(|n| n.min(MOST_RESERVED));
+        self.requests.reserve(sends + 16);
+        self.receives.reserve(receives);
+        self.responses.reserve(1024);
+        if inline {
+            self.store.inline.reserve(sends.min(MOST_RESERVED / 16));
+        }
+        if lists {
+            self.store.lists.reserve((sends + receives).min(MOST_RESERVED / 16));
+        }
+    }
+
+    /// Appends a batch of receives, whose segments have been counted.
+    pub(crate) fn post_receives(
+        (pool, store): (&mut Pool<Receive>, &mut Store),
+        list: &mut List,
+        requests: &[RecvRequest],
+        mut segments: &[Segment],
+    ) {
+        for request in requests {
+            let (own, rest) = segments.split_at(request.segments.into());
+            segments = rest;
+            let (payload, len) = store.describe(own);
+            let len = len.try_into().unwrap_or(u32::MAX);
+            pool.push(list, Receive { id: request.id, payload, len });
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take_receive(&mut self, home: &mut Home) -> Option<Receive> {
+        self.receives.pop(match &mut home.receives {
+            Receives::Own(list) => list,
+            Receives::Shared(index) => &mut self.shared[*index].receives,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, cq: usize, completion: Completion) {
+        self.completions[cq].entries.push_back(completion);
+    }
+
+    /// Ends a request that has no length or extra to report.
+    #[inline(always)]
+    pub(crate) fn end(&mut self, cq: usize, home: &Home, id: u64, status: Status) {
+        self.complete(cq, Completion { id, status, qp_number: home.number, ..Default::default() });
+    }
+
+    /// Empties a queue pair's own receive queue, with completions if `report`.
+    pub(crate) fn flush_receives(&mut self, home: &mut Home, report: bool) {
+        while let Receives::Own(list) = &mut home.receives
+            && let Some(receive) = self.receives.pop(list)
+        {
+            self.store.release(&receive.payload);
+            if report {
+                self.end(home.recv_cq, home, receive.id, Status::Flushed);
+            }
+        }
+    }
+}

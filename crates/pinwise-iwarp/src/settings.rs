@@ -1,0 +1,161 @@
+//! What a connection's options mean over TCP.
+
+use std::time::{Duration, Instant};
+
+use pinwise_verbs::{
+    ConnectOptions, Error, ErrorKind, Mtu, RNR_RETRY_FOREVER, Result, ack_timeout, rnr_delay,
+};
+use socket2::{Socket, TcpKeepalive};
+
+use crate::{
+    NAME,
+    device::MAX_READ_DEPTH,
+    memory::invalid,
+    wire::mpa::{Enhanced, MAX_PRIVATE_DATA, Startup},
+};
+
+/// Longer time-outs are cut to this, which the kernel's and the clock's arithmetic can take.
+const LONGEST: Duration = Duration::from_secs(24 * 24 * 3600);
+
+/// One end's options, checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    /// Reads and atomics that this end may have on the wire.
+    pub(crate) ord: u8,
+    /// Those of the peer that it serves at once.
+    pub(crate) ird: u8,
+    pub(crate) crc: bool,
+    pub(crate) mtu: Option<Mtu>,
+    /// How long a Send waits for a receive.
+    pub(crate) rnr_patience: Option<Duration>,
+    /// How long posted work may make no progress.
+    pub(crate) patience: Option<Duration>,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) connect_timeout: Duration,
+    /// When the connection must be established.
+    pub(crate) deadline: Instant,
+    tos: Option<u8>,
+    priority: Option<u8>,
+}
+
+impl Settings {
+    pub(crate) fn new(options: &ConnectOptions) -> Result<Self> {
+        for (name, value, most) in [
+            ("service level", options.service_level, 15),
+            ("acknowledgement timeout", options.ack_timeout, 31),
+            ("retry count", options.retries, 7),
+            ("RNR retry count", options.rnr_retries, 7),
+            ("RNR timer", options.rnr_timer, 31),
+        ] {
+            if let Some(value) = value.filter(|&value| value > most) {
+                return Err(invalid(format!("the {name} is {value}, and must be 0 to {most}")));
+            }
+        }
+        for (name, given) in [
+            ("partition key", options.pkey_index.is_some()),
+            ("flow label", options.flow_label.is_some()),
+        ] {
+            if given {
+                let message = format!("{NAME} has no {name}: it is for InfiniBand and RoCE");
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+        }
+        let peer_timeout = options.peer_timeout.min(LONGEST);
+        let connect_timeout = options.connect_timeout.min(LONGEST);
+        let tries = u32::from(options.retries.unwrap_or(7)) + 1;
+        let one_try = options.ack_timeout.map_or(Some(peer_timeout / 8), ack_timeout);
+        let rnr_retries = options.rnr_retries.filter(|&count| count != RNR_RETRY_FOREVER);
+        let rnr_delay = rnr_delay(options.rnr_timer.unwrap_or(12));
+        Ok(Self {
+            ord: options.initiator_depth.clamp(1, MAX_READ_DEPTH),
+            ird: options.responder_depth.clamp(1, MAX_READ_DEPTH),
+            crc: options.crc,
+            mtu: options.mtu,
+            rnr_patience: rnr_retries.map(|count| rnr_delay * count.into()),
+            patience: one_try.map(|time| time * tries),
+            peer_timeout,
+            connect_timeout,
+            deadline: Instant::now() + connect_timeout,
+            tos: options.tos,
+            priority: options.service_level,
+        })
+    }
+
+    /// Sets a connection's socket up. `ipv6` says which IP header its packets have.
+    pub(crate) fn apply(&self, socket: &Socket, ipv6: bool) -> Result<()> {
+        let set = |what: &str, result: std::io::Result<()>| {
+            result.map_err(|cause| Error::os(format_args!("cannot set {what}"), cause))
+        };
+        set("TCP_NODELAY", socket.set_tcp_nodelay(true))?;
+        // The kernel gives up at the first probe after the user time-out, so one must fall on it.
+        let seconds = self.peer_timeout.as_secs();
+        let interval = (seconds / 10).clamp(1, 3600);
+        let idle = seconds.saturating_sub(interval * (seconds / 2).min(5)).clamp(1, 32_767);
+        let probes = TcpKeepalive::new()
+            .with_time(Duration::from_secs(idle))
+            .with_interval(Duration::from_secs(interval));
+        set("TCP keep-alive", socket.set_tcp_keepalive(&probes))?;
+        let silence = self.peer_timeout.max(self.patience.unwrap_or_default());
+        set("TCP_USER_TIMEOUT", socket.set_tcp_user_timeout(Some(silence)))?;
+        if let Some(tos) = self.tos.map(u32::from) {
+            let result = if ipv6 { socket.set_tclass_v6(tos) } else { socket.set_tos_v4(tos) };
+            set("the type of service", result)?;
+        }
+        // After the type of service, which sets a priority of its own.
+        if let Some(level) = self.priority {
+            set(&format!("socket priority {level}"), socket.set_priority(level.into()))
+                .map_err(|e| e.with_help("on soft, a service level above 6 needs CAP_NET_ADMIN"))?;
+        }
+        Ok(())
+    }
+
+    /// Our MPA request.
+    pub(crate) fn request(&self, data: &[u8]) -> Startup {
+        let enhanced = Some(Enhanced {
+            ird: self.ird.into(),
+            ord: self.ord.into(),
+            peer_to_peer: true,
+            ready_by_write: true,
+            ready_by_read: false,
+        });
+        Startup { revision: 2, crc: self.crc, enhanced, data: data.to_vec(), ..Startup::default() }
+    }
+
+    /// Takes in what the peer's request or reply asks for (RFC 6581 section 9.1).
+    pub(crate) fn agree(&mut self, peer: &Startup) {
+        self.crc |= peer.crc;
+        if let Some(enhanced) = peer.enhanced {
+            self.ord = enhanced.ird.min(self.ord.into()) as u8;
+        }
+    }
+
+    /// Our acceptance of `request`, once we [agree](Self::agree) with it.
+    pub(crate) fn reply(&self, request: &Startup, data: &[u8]) -> Startup {
+        let enhanced = request.enhanced.map(|asked| {
+            let by_read = asked.peer_to_peer && asked.ready_by_read && !asked.ready_by_write;
+            Enhanced {
+                ird: self.ird.into(),
+                ord: self.ord.into(),
+                peer_to_peer: asked.peer_to_peer,
+                ready_by_write: asked.peer_to_peer && !by_read,
+                ready_by_read: by_read,
+            }
+        });
+        let (revision, data) = (request.revision, data.to_vec());
+        Startup { revision, crc: self.crc, enhanced, data, ..Startup::default() }
+    }
+
+    /// The cause of a connection that missed its deadline, while waiting for `what`.
+    pub(crate) fn too_late(&self, what: &str) -> Error {
+        let limit = self.connect_timeout;
+        Error::new(ErrorKind::TimedOut, format!("timed out after {limit:?} waiting for {what}"))
+    }
+}
+
+pub(crate) fn check_private_data(data: &[u8]) -> Result<()> {
+    if data.len() <= MAX_PRIVATE_DATA {
+        return Ok(());
+    }
+    let len = data.len();
+    Err(invalid(format!("{len} bytes of private data exceed {NAME}'s limit of {MAX_PRIVATE_DATA}")))
+}

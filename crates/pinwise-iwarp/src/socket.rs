@@ -1,0 +1,125 @@
+//! The socket calls that need raw pointers, and socket errors in words.
+
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use pinwise_verbs::{Error, ErrorKind, Result};
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags},
+    process::{Resource, getrlimit},
+};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+/// A failed call. Running out of descriptors names the limit.
+pub(crate) fn failure(attempt: impl fmt::Display, cause: impl Into<io::Error>) -> Error {
+    let error = Error::os(&attempt, cause);
+    if error.raw_os_error() != Some(libc::EMFILE) {
+        return error;
+    }
+    let limit = getrlimit(Resource::Nofile);
+    let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
+    let message = format!(
+        "{attempt}: this process has reached its limit of {soft} open file descriptors (hard limit \
+         {hard}), and each soft connection takes one"
+    );
+    Error::new(ErrorKind::SystemLimit, message)
+        .with_help("raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit")
+}
+
+/// A non-blocking TCP socket of `address`'s family.
+pub(crate) fn open(address: SocketAddr) -> Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+        .map_err(|cause| failure("cannot open a socket", cause))
+}
+
+/// An address with IPv4 in its plain form.
+pub(crate) fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
+}
+
+pub(crate) fn ip_address(address: io::Result<SockAddr>) -> Option<SocketAddr> {
+    address.ok()?.as_socket().map(canonical)
+}
+
+/// Makes a later `bind` to port 0 leave the choice of port to `connect`, which can then share
+/// ports between peers and need not search for one that is wholly free.
+pub(crate) fn defer_port(socket: &Socket) {
+    let on: libc::c_int = 1;
+    // SAFETY: the option's value is an `int` that outlives the call. Failure costs only speed.
+    unsafe {
+        let (level, name) = (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), 4);
+    }
+}
+
+#[inline]
+pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno> {
+    rustix::net::send(socket, bytes, SendFlags::NOSIGNAL)
+}
+
+#[inline]
+pub(crate) fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Result<usize, Errno> {
+    rustix::net::recv(socket, bytes, RecvFlags::empty()).map(|(len, _)| len)
+}
+
+fn message(pieces: &[libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeros is a message with no address, data or control part.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = pieces.as_ptr().cast_mut();
+    message.msg_iovlen = pieces.len() as _;
+    message
+}
+
+fn outcome(count: isize) -> Result<usize, Errno> {
+    usize::try_from(count)
+        .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// Gathers from memory that others may be changing, and so cannot be a slice.
+///
+/// # Safety
+///
+/// Every piece is readable.
+pub(crate) unsafe fn send_pieces(
+    socket: BorrowedFd<'_>,
+    pieces: &[libc::iovec],
+) -> Result<usize, Errno> {
+    // SAFETY: the caller vouches for the pieces.
+    outcome(unsafe { libc::sendmsg(socket.as_raw_fd(), &message(pieces), libc::MSG_NOSIGNAL) })
+}
+
+/// Scatters into memory that others may be using.
+///
+/// # Safety
+///
+/// Every piece is writable, and no Rust reference to it is in use.
+pub(crate) unsafe fn receive_pieces(
+    socket: BorrowedFd<'_>,
+    pieces: &[libc::iovec],
+) -> Result<usize, Errno> {
+    // SAFETY: the caller vouches for the pieces, and the kernel does not change the list.
+    outcome(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(pieces), 0) })
+}
+
+/// Throws away what has arrived, without copying it.
+pub(crate) fn discard(socket: BorrowedFd<'_>) -> Result<usize, Errno> {
+    // SAFETY: with `MSG_TRUNC`, TCP writes nothing to the buffer.
+    outcome(unsafe {
+        libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), 1 << 26, libc::MSG_TRUNC)
+    })
+}
+
+/// The bytes that the peer has not acknowledged, or with `unsent`, that have not even left. A FIN
+/// counts as one.
+pub(crate) fn backlog(socket: BorrowedFd<'_>, unsent: bool) -> usize {
+    let request = if unsent { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: both requests store one `int`. After a failure it is still 0.
+    unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
+    bytes as usize
+}

@@ -1,0 +1,211 @@
+//! The engine's staging buffers, and the frames of one system call.
+
+use std::{os::fd::BorrowedFd, ptr};
+
+use rustix::{io::Errno, net::SendFlags};
+
+use super::transmit::Cursor;
+use crate::{
+    device::{MAX_INLINE, MAX_SEGMENTS},
+    socket,
+    wire::frame::{self, Header, MAX_FRAME, MAX_HEADER},
+};
+
+/// A payload of up to this many bytes is copied beside its header, which costs less than another
+/// piece in the kernel's gather list.
+const COPY_LIMIT: u32 = 2048;
+/// A batch takes no more frames once it has this many staged bytes, bytes in all, frames or pieces.
+const STAGED_LIMIT: usize = 128 << 10;
+const TOTAL_LIMIT: usize = 1 << 20;
+const FRAME_LIMIT: usize = 1024;
+const PIECE_LIMIT: usize = libc::UIO_MAXIOV as usize - MAX_SEGMENTS - 2;
+/// The most that one read takes into staging.
+pub(super) const READ_LIMIT: usize = 64 << 10;
+/// Room for that behind all but one byte of a frame.
+const INPUT_BYTES: usize = MAX_FRAME + READ_LIMIT;
+
+const _: () = assert!(MAX_INLINE <= COPY_LIMIT as usize, "inline data is never sent in place");
+
+/// The staging buffers of one engine.
+#[derive(Debug)]
+pub(crate) struct Buffers {
+    pub(super) batch: Batch,
+    pub(super) input: Box<[u8]>,
+    pub(super) spares: Spares,
+}
+
+impl Buffers {
+    pub(crate) fn new() -> Self {
+        let batch = Batch {
+            bytes: vec![0; STAGED_LIMIT + MAX_FRAME + 8].into(),
+            staged: 0,
+            listed: 0,
+            total: 0,
+            pieces: Vec::with_capacity(libc::UIO_MAXIOV as usize),
+            marks: Vec::with_capacity(FRAME_LIMIT),
+        };
+        let mut spares = Vec::with_capacity(Spares::KEPT);
+        spares.resize_with(2, || Vec::with_capacity(INPUT_BYTES));
+        Self { batch, input: vec![0; INPUT_BYTES].into(), spares: Spares(spares) }
+    }
+}
+
+/// Buffers for the few connections that must keep bytes between calls: behind a Send that waits
+/// for a receive, or of part of a frame whose CRC is not yet settled.
+#[derive(Debug)]
+pub(super) struct Spares(Vec<Vec<u8>>);
+
+impl Spares {
+    const KEPT: usize = 64;
+
+    pub(super) fn fill(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut buffer = self.0.pop().unwrap_or_default();
+        buffer.reserve(bytes.len().next_power_of_two());
+        buffer.extend_from_slice(bytes);
+        buffer
+    }
+
+    pub(super) fn give_back(&mut self, mut buffer: Vec<u8>) {
+        if self.0.len() < Self::KEPT && buffer.capacity() > 0 {
+            buffer.clear();
+            self.0.push(buffer);
+        }
+    }
+}
+
+/// Frames on their way to one socket. Headers, trailers and small payloads are staged; large
+/// payloads stay where they are.
+#[derive(Debug)]
+pub(super) struct Batch {
+    bytes: Box<[u8]>,
+    staged: usize,
+    /// How many of the staged bytes `pieces` covers.
+    listed: usize,
+    total: usize,
+    /// A null base stands for the next staged bytes.
+    pieces: Vec<libc::iovec>,
+    /// Where each frame starts, and the position from which it would be made again.
+    marks: Vec<(usize, Cursor)>,
+}
+
+// SAFETY: the pointers in `pieces` are used only within the call that put them there.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        (self.staged, self.listed, self.total) = (0, 0, 0);
+        self.pieces.clear();
+        self.marks.clear();
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.total
+    }
+
+    #[inline(always)]
+    pub(super) fn is_full(&self) -> bool {
+        self.staged >= STAGED_LIMIT
+            || self.total >= TOTAL_LIMIT
+            || self.marks.len() >= FRAME_LIMIT
+            || self.pieces.len() >= PIECE_LIMIT
+    }
+
+    /// Starts the frame that `cursor` stands at. Its payload and [`end`](Self::end) follow.
+    #[inline(always)]
+    pub(super) fn begin(&mut self, cursor: &Cursor, header: &Header) {
+        self.marks.push((self.total, *cursor));
+        let room = self.bytes[self.staged..].first_chunk_mut::<MAX_HEADER>();
+        self.staged += header.emit(room.expect("a batch that is not full has room for a frame"));
+    }
+
+    /// Adds a piece of the payload of the frame with this header.
+    ///
+    /// With `crc` it is always copied: others may be changing it, and the CRC must be that of the
+    /// bytes that are sent.
+    ///
+    /// # Safety
+    ///
+    /// The piece is readable, and if the payload exceeds [`COPY_LIMIT`] stays so until the batch
+    /// has been sent.
+    #[inline(always)]
+    pub(super) unsafe fn payload(&mut self, header: &Header, crc: bool, at: *const u8, len: usize) {
+        if header.len <= COPY_LIMIT || crc {
+            let room = &mut self.bytes[self.staged..][..len];
+            // SAFETY: the caller vouches for the source, and `room` is as long.
+            unsafe { ptr::copy_nonoverlapping(at, room.as_mut_ptr(), len) };
+            self.staged += len;
+        } else {
+            self.list_staged();
+            self.pieces.push(libc::iovec { iov_base: at.cast_mut().cast(), iov_len: len });
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn end(&mut self, header: &Header, crc: bool) {
+        self.bytes[self.staged..][..8].fill(0);
+        self.staged += header.trailer();
+        self.total += header.frame_size();
+        if crc {
+            frame::seal(&mut self.bytes[self.staged - header.frame_size()..self.staged]);
+        }
+    }
+
+    /// Adds a whole frame whose payload is a small message of the protocol's own.
+    pub(super) fn control(&mut self, cursor: &Cursor, header: &Header, body: &[u8], crc: bool) {
+        self.begin(cursor, header);
+        self.bytes[self.staged..][..body.len()].copy_from_slice(body);
+        self.staged += body.len();
+        self.end(header, crc);
+    }
+
+    fn list_staged(&mut self) {
+        if self.staged > self.listed {
+            let iov_len = self.staged - self.listed;
+            self.pieces.push(libc::iovec { iov_base: ptr::null_mut(), iov_len });
+            self.listed = self.staged;
+        }
+    }
+
+    /// The staged bytes, which are the whole batch if every payload was copied.
+    pub(super) fn staged(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.staged]
+    }
+
+    /// The frame that holds byte `at`: where it starts and ends, and its position.
+    pub(super) fn frame_at(&self, at: usize) -> (usize, usize, Cursor) {
+        let next = self.marks.partition_point(|&(start, _)| start <= at);
+        let (start, cursor) = self.marks[next - 1];
+        (start, self.marks.get(next).map_or(self.total, |&(end, _)| end), cursor)
+    }
+
+    /// Sends all but the first `skip` bytes. With `alone`, TCP adds nothing later to their segment.
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        mut skip: usize,
+        alone: bool,
+    ) -> Result<usize, Errno> {
+        if self.pieces.is_empty() {
+            let flags = if alone { SendFlags::EOR } else { SendFlags::empty() };
+            let bytes = &self.bytes[skip..self.staged];
+            return rustix::net::send(socket, bytes, flags | SendFlags::NOSIGNAL);
+        }
+        self.list_staged();
+        let mut staged = self.bytes.as_mut_ptr();
+        for piece in &mut self.pieces {
+            if piece.iov_base.is_null() {
+                piece.iov_base = staged.cast();
+                staged = staged.wrapping_add(piece.iov_len);
+            }
+            let cut = skip.min(piece.iov_len);
+            piece.iov_base = piece.iov_base.wrapping_byte_add(cut);
+            piece.iov_len -= cut;
+            skip -= cut;
+        }
+        // SAFETY: each piece is staged, or was vouched for by the caller of `payload`.
+        unsafe { socket::send_pieces(socket, &self.pieces) }
+    }
+}

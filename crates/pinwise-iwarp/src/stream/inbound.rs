@@ -1,0 +1,405 @@
+//! What arriving frames mean: DDP's checks (RFC 5041 section 7.1), placement, and RDMAP's
+//! operations (RFC 5040 section 5, RFC 7306).
+
+use std::{
+    ptr,
+    sync::atomic::{AtomicU64, Ordering, fence},
+    time::Instant,
+};
+
+use pinwise_verbs::{Access, Completion, Extra, Op, Status};
+use zerocopy::FromBytes;
+
+use super::{Context, Failure, Peer, Stream, receive::SMALL_FRAME};
+use crate::{
+    keys::SINK_KEY,
+    queues::{Receive, Request, Response, Work},
+    wire::{
+        frame::{Header, Place},
+        rdmap::{AtomicRequest, AtomicResponse, GREETING, Immediate, ReadRequest, opcode, queue},
+        terminate::{Fault, Terminate},
+    },
+};
+
+/// What becomes of a frame once its header has been checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Admission {
+    /// Its payload is to be placed, and then it is to be finished.
+    Data,
+    /// It was a whole message of the protocol's own.
+    Handled,
+    /// It needs a receive, and must be offered again.
+    Stalled,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Inbound {
+    /// Messages that have ended on each untagged queue.
+    sends: u32,
+    asks: u32,
+    atomic_responses: u32,
+    /// The receive that the Send under way fills, and how much its earlier frames brought.
+    pub(super) receive: Option<Receive>,
+    received: u32,
+    /// The immediate data that came ahead of that Send.
+    immediate: Option<u32>,
+    /// What the earlier frames of the read response under way brought.
+    read: u32,
+    /// The length so far of the Write under way, and that of the last whole one.
+    writing: u32,
+    written: u32,
+    /// The peer has answered a request of RFC 7306.
+    pub(super) knows_extensions: bool,
+    /// Since when this frame has waited for a receive.
+    pub(super) stalled: Option<(Instant, Header)>,
+}
+
+impl Stream {
+    /// Checks a frame. `payload` is given if the frame is whole, as small ones always are.
+    #[inline(always)]
+    pub(super) fn admit(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        payload: Option<&[u8]>,
+    ) -> Result<Admission, Box<Failure>> {
+        if self.peer == Peer::Unheard {
+            let greeting = matches!(header.place, Place::Tagged { address: GREETING, .. });
+            self.hear(greeting && header.len == 0 && header.opcode == opcode::WRITE, cx.queues);
+        }
+        let refuse = |fault| Failure::refuse(fault, Some(*header));
+        match (header.opcode, header.place) {
+            (opcode::WRITE, Place::Tagged { .. }) => {
+                // A whole frame is checked as it is placed.
+                if payload.is_none() {
+                    self.target(cx, header, 0, header.len, |_, _| {})?;
+                }
+                Ok(Admission::Data)
+            }
+            (opcode::READ_RESPONSE, Place::Tagged { key, address }) => {
+                self.admit_read_response(cx, header, key, address).map(|()| Admission::Data)
+            }
+            (
+                opcode::SEND..=opcode::SEND_SOLICITED_INVALIDATE,
+                Place::Untagged { queue, msn, offset, .. },
+            ) => {
+                let inbound = &self.inbound;
+                check_place((queue, msn, offset), (queue::SEND, inbound.sends, inbound.received))
+                    .map_err(refuse)?;
+                let Some(room) = self.claim_receive(cx, header)? else {
+                    return Ok(Admission::Stalled);
+                };
+                if header.len > room - offset {
+                    return Err(Failure::too_long(*header, offset, room));
+                }
+                Ok(Admission::Data)
+            }
+            (_, Place::Untagged { queue, msn, offset, .. }) => {
+                self.control(cx, header, (queue, msn, offset), payload)
+            }
+            (_, Place::Tagged { .. }) => Err(refuse(Fault::OPCODE)),
+        }
+    }
+
+    /// Makes sure that the message under way has a receive, and returns its length.
+    #[inline(always)]
+    fn claim_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+    ) -> Result<Option<u32>, Box<Failure>> {
+        let inbound = &mut self.inbound;
+        if inbound.receive.is_none() {
+            inbound.receive = cx.queues.take_receive(cx.home);
+        }
+        match &inbound.receive {
+            Some(_) => inbound.stalled = None,
+            None if self.settings.rnr_patience.is_some_and(|time| time.is_zero()) => {
+                return Err(Failure::refuse(Fault::NO_BUFFER, Some(*header)));
+            }
+            None => drop(inbound.stalled.get_or_insert_with(|| (Instant::now(), *header))),
+        }
+        Ok(inbound.receive.as_ref().map(|receive| receive.len))
+    }
+
+    /// The oldest request on the wire that awaits a response.
+    fn asker<'a>(&self, cx: &'a Context<'_>) -> Option<&'a Request> {
+        cx.queues
+            .requests
+            .get(self.outbound.requests.head())
+            .filter(|_| self.outbound.awaited() > 0)
+    }
+
+    fn admit_read_response(
+        &self,
+        cx: &Context<'_>,
+        header: &Header,
+        key: u32,
+        address: u64,
+    ) -> Result<(), Box<Failure>> {
+        let wanted = match self.asker(cx) {
+            Some(Request { work: Work::Op(Op::Read(_)), len, .. }) => *len,
+            Some(Request { work: Work::Op(Op::WriteImmediate(..)), .. }) => 0,
+            _ => return Err(self.bad_response(Fault::OPCODE, header)),
+        };
+        let left = wanted - self.inbound.read;
+        if header.len > 0 && key != SINK_KEY {
+            Err(self.bad_response(Fault::TAGGED_KEY, header))
+        } else if header.len > 0 && address != u64::from(self.inbound.read)
+            || header.len > left
+            || header.last && header.len < left
+        {
+            Err(self.bad_response(Fault::TAGGED_BOUNDS, header))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Visits the memory for `len` bytes at `offset` in the payload of an admitted frame. It may
+    /// be written until the pass ends.
+    #[inline(always)]
+    pub(super) fn target(
+        &self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        offset: u32,
+        len: u32,
+        mut visit: impl FnMut(*mut u8, usize),
+    ) -> Result<(), Box<Failure>> {
+        let (store, inbound) = (&cx.queues.store, &self.inbound);
+        match (header.place, &inbound.receive) {
+            _ if len == 0 => {}
+            (Place::Tagged { key, address }, _) if header.opcode == opcode::WRITE => {
+                let start = cx.keys.resolve(key, address, header.len, Access::WRITE);
+                let start =
+                    start.map_err(|fault| Failure::refuse(fault.tagged(), Some(*header)))?;
+                visit(start.wrapping_add(offset as usize), len as usize);
+            }
+            (Place::Tagged { .. }, _) => {
+                let read = &cx.queues.requests[self.outbound.requests.head()];
+                store.pieces(&read.payload, inbound.read + offset, len, visit);
+            }
+            (Place::Untagged { .. }, receive) => {
+                let receive = receive.as_ref().expect("an admitted Send has a receive");
+                store.pieces(&receive.payload, inbound.received + offset, len, visit);
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset` in the payload of an admitted frame.
+    #[inline(always)]
+    pub(super) fn place(
+        &self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        offset: u32,
+        mut bytes: &[u8],
+    ) -> Result<(), Box<Failure>> {
+        self.target(cx, header, offset, bytes.len() as u32, |at, len| {
+            let (part, rest) = bytes.split_at(len);
+            bytes = rest;
+            // SAFETY: `target` gives `len` writable bytes, which are not staging's.
+            unsafe { copy_end_last(part, at) };
+        })
+    }
+
+    /// Ends an admitted frame whose payload has been placed.
+    #[inline(always)]
+    pub(super) fn finish(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+    ) -> Result<(), Box<Failure>> {
+        let inbound = &mut self.inbound;
+        match header.place {
+            Place::Tagged { .. } if header.opcode == opcode::WRITE => {
+                inbound.writing = inbound.writing.saturating_add(header.len);
+                if header.last {
+                    inbound.written = std::mem::take(&mut inbound.writing);
+                }
+            }
+            Place::Tagged { .. } if header.last => {
+                inbound.read = 0;
+                let asker = &cx.queues.requests[self.outbound.requests.head()];
+                inbound.knows_extensions |= matches!(asker.work, Work::Op(Op::WriteImmediate(..)));
+                self.outbound.answer(cx);
+            }
+            Place::Tagged { .. } => inbound.read += header.len,
+            Place::Untagged { invalidate, .. } if header.last => {
+                let mut extra = inbound.immediate.take().map_or(Extra::None, Extra::Immediate);
+                if let opcode::SEND_INVALIDATE | opcode::SEND_SOLICITED_INVALIDATE = header.opcode {
+                    let outcome = cx.keys.invalidate(invalidate);
+                    outcome.map_err(|fault| Failure::refuse(fault, Some(*header)))?;
+                    extra = Extra::Invalidated(invalidate);
+                }
+                let len = std::mem::take(&mut inbound.received) + header.len;
+                inbound.deliver(cx, len, extra);
+            }
+            Place::Untagged { .. } => inbound.received += header.len,
+        }
+        Ok(())
+    }
+
+    /// Handles an untagged frame that is no Send.
+    fn control(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        place: (u32, u32, u32),
+        payload: Option<&[u8]>,
+    ) -> Result<Admission, Box<Failure>> {
+        let refuse = |fault| Failure::refuse(fault, Some(*header));
+        let inbound = &mut self.inbound;
+        let (queue, ended) = match header.opcode {
+            opcode::READ_REQUEST | opcode::ATOMIC_REQUEST => (queue::REQUEST, inbound.asks),
+            opcode::IMMEDIATE | opcode::IMMEDIATE_SOLICITED => (queue::SEND, inbound.sends),
+            opcode::ATOMIC_RESPONSE => (queue::ATOMIC_RESPONSE, inbound.atomic_responses),
+            opcode::TERMINATE => (queue::TERMINATE, 0),
+            _ => return Err(refuse(Fault::OPCODE)),
+        };
+        check_place(place, (queue, ended, 0)).map_err(refuse)?;
+        let malformed = || refuse(Fault::UNSPECIFIED);
+        let small = header.last && header.frame_size() <= SMALL_FRAME;
+        let payload = payload.filter(|_| small).ok_or_else(malformed)?;
+        let msn = place.1;
+        if queue == queue::REQUEST {
+            if self.outbound.owed >= self.settings.ird {
+                return Err(Failure::too_many_reads(*header, self.settings.ird));
+            }
+            inbound.asks = msn;
+        }
+        match header.opcode {
+            opcode::READ_REQUEST => {
+                let request = ReadRequest::read_from_bytes(payload).map_err(|_| malformed())?;
+                let (key, address) = (request.source_key.get(), request.source_address.get());
+                if request.len != 0 {
+                    let outcome = cx.keys.resolve(key, address, request.len.get(), Access::READ);
+                    outcome.map_err(|fault| Failure::refuse_read(fault, *header, request))?;
+                }
+                self.outbound.owe(cx.queues, Response::Read { request, msn });
+            }
+            opcode::ATOMIC_REQUEST => {
+                let request = AtomicRequest::read_from_bytes(payload).map_err(|_| malformed())?;
+                let original = run_atomic(cx, &request).map_err(refuse)?.into();
+                let response = AtomicResponse { id: request.id, original };
+                self.outbound.owe(cx.queues, Response::Atomic(response));
+            }
+            opcode::ATOMIC_RESPONSE => {
+                let response = AtomicResponse::read_from_bytes(payload).map_err(|_| malformed())?;
+                (inbound.atomic_responses, inbound.knows_extensions) = (msn, true);
+                self.atomic_response(cx, header, response)?;
+            }
+            opcode::TERMINATE => {
+                return Err(self.terminated(cx, Terminate::parse(payload).ok_or_else(malformed)?));
+            }
+            _ => {
+                let data = Immediate::read_from_bytes(payload).map_err(|_| malformed())?;
+                if inbound.receive.is_some() || inbound.immediate.is_some() {
+                    return Err(refuse(Fault::OPCODE));
+                }
+                if self.peer == Peer::Pinwise && data.purpose == Immediate::FOR_NEXT_SEND {
+                    (inbound.sends, inbound.immediate) = (msn, Some(data.value.get()));
+                } else if self.claim_receive(cx, header)?.is_some() {
+                    let len = std::mem::take(&mut self.inbound.written);
+                    self.inbound.deliver(cx, len, Extra::WriteImmediate(data.value.get()));
+                } else {
+                    return Ok(Admission::Stalled);
+                }
+            }
+        }
+        Ok(Admission::Handled)
+    }
+
+    fn atomic_response(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        response: AtomicResponse,
+    ) -> Result<(), Box<Failure>> {
+        let request = self
+            .asker(cx)
+            .filter(|asker| matches!(asker.work, Work::Op(Op::FetchAdd(..) | Op::CompareSwap(..))))
+            .filter(|_| response.id == self.outbound.answered.wrapping_add(1))
+            .ok_or_else(|| self.bad_response(Fault::STREAM, header))?;
+        let value = response.original.get().to_ne_bytes();
+        let mut bytes = &value[..];
+        cx.queues.store.pieces(&request.payload, 0, 8, |at, len| {
+            let (part, rest) = bytes.split_at(len);
+            bytes = rest;
+            // SAFETY: an atomic's segments total 8 bytes, and are ours to write until it completes.
+            unsafe { copy_end_last(part, at) };
+        });
+        self.outbound.answer(cx);
+        Ok(())
+    }
+}
+
+impl Inbound {
+    /// Ends a message on the Send queue by completing its receive.
+    #[inline(always)]
+    fn deliver(&mut self, cx: &mut Context<'_>, len: u32, extra: Extra) {
+        self.sends = self.sends.wrapping_add(1);
+        if let Some(Receive { id, payload, .. }) = self.receive.take() {
+            cx.queues.store.release(&payload);
+            let (status, qp_number) = (Status::Success, cx.home.number);
+            let completion = Completion { id, status, vendor_code: 0, qp_number, len, extra };
+            cx.queues.complete(cx.home.recv_cq, completion);
+        }
+    }
+}
+
+/// Checks a segment's queue, message number and offset against the queue that its opcode uses, the
+/// messages that have ended there, and the bytes that its message has had.
+#[inline(always)]
+fn check_place(got: (u32, u32, u32), (queue, ended, offset): (u32, u32, u32)) -> Result<(), Fault> {
+    if got.0 != queue {
+        Err(Fault::QUEUE)
+    } else if got.1 != ended.wrapping_add(1) {
+        Err(Fault::SEQUENCE)
+    } else if got.2 != offset {
+        Err(Fault::OFFSET)
+    } else {
+        Ok(())
+    }
+}
+
+/// Carries an atomic out, and returns the word's former value.
+fn run_atomic(cx: &mut Context<'_>, request: &AtomicRequest) -> Result<u64, Fault> {
+    if !request.is_known() {
+        return Err(Fault::OPCODE);
+    }
+    let address = request.address.get();
+    let word = cx.keys.resolve(request.key.get(), address, 8, Access::ATOMIC)?;
+    if !address.is_multiple_of(8) || !word.addr().is_multiple_of(8) {
+        return Err(Fault::STREAM);
+    }
+    // SAFETY: the word is aligned, and granted for the length of this pass.
+    let word = unsafe { AtomicU64::from_ptr(word.cast()) };
+    let (Ok(former) | Err(former)) =
+        word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |word| request.apply(word));
+    Ok(former)
+}
+
+/// Copies so that whoever watches the last byte or the last word finds the rest there before it.
+///
+/// # Safety
+///
+/// `to` is writable for the length of `bytes`, and does not overlap it.
+#[inline(always)]
+unsafe fn copy_end_last(bytes: &[u8], to: *mut u8) {
+    // SAFETY: every write is within the length of `bytes`.
+    unsafe {
+        if let Some((body, end)) = bytes.split_last_chunk::<8>() {
+            if !body.is_empty() {
+                ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
+            }
+            fence(Ordering::Release);
+            to.add(body.len()).cast::<u64>().write_unaligned(u64::from_ne_bytes(*end));
+        } else if let Some((end, body)) = bytes.split_last() {
+            ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
+            fence(Ordering::Release);
+            to.add(body.len()).write(*end);
+        }
+    }
+}

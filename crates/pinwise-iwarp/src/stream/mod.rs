@@ -1,0 +1,319 @@
+//! One connection after its MPA handshake: an RDMAP stream over a TCP socket.
+//!
+//! A stream keeps only positions. The bytes in transit are in the kernel, in the caller's memory,
+//! or for the length of one call in the engine's [`Buffers`].
+
+mod batch;
+mod failure;
+mod inbound;
+mod receive;
+mod transmit;
+
+use std::time::{Duration, Instant};
+
+use pinwise_verbs::{Op, SendFlags, Status, Target};
+use rustix::io::Errno;
+use socket2::Socket;
+
+pub(crate) use self::{batch::Buffers, failure::Failure};
+use self::{inbound::Inbound, receive::Reader, transmit::Outbound};
+use crate::{
+    device::MAX_MESSAGE,
+    keys::Pass,
+    queues::{Home, Payload, Queues, Request, Work},
+    settings::Settings,
+    wire::{
+        frame::{CRC_BYTES, MAX_HEADER, MAX_PAYLOAD},
+        mpa::Startup,
+        rdmap::GREETING,
+        terminate::Fault,
+    },
+};
+
+/// The first pause before an initiator repeats an empty Write. Each is twice the one before.
+const FIRST_NUDGE: Duration = Duration::from_millis(4);
+/// How many of those it sends at most.
+const NUDGES: u32 = 12;
+/// How long a responder holds its frames for an initiator that promised no first frame.
+const HOLD: Duration = Duration::from_millis(500);
+
+/// What a stream works on besides itself.
+pub(crate) struct Context<'a> {
+    pub(crate) home: &'a mut Home,
+    pub(crate) queues: &'a mut Queues,
+    pub(crate) keys: Pass<'a>,
+    /// The time, to within a few milliseconds.
+    pub(crate) now: Instant,
+}
+
+/// What is known of the other end. Its first frame tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Peer {
+    Unheard,
+    /// It began with the [`GREETING`], so it has every extension.
+    Pinwise,
+    Other,
+}
+
+/// What this end does until it hears the peer's first frame.
+#[derive(Clone, Copy, Debug)]
+enum Opening {
+    /// An initiator repeats empty Writes: Linux's siw overlooks a frame that arrives right behind
+    /// its reply until more bytes come.
+    Nudging {
+        at: Instant,
+        sent: u32,
+    },
+    /// A responder may not speak first (RFC 5044 section 7.1.2). If the initiator promised no
+    /// first frame it may be waiting for ours, so the hold ends, when it is surely ready.
+    Holding {
+        until: Option<Instant>,
+    },
+    Over,
+}
+
+#[derive(Debug)]
+pub(crate) struct Stream {
+    pub(crate) socket: Socket,
+    pub(crate) settings: Settings,
+    /// The socket may have bytes, or its end, to read.
+    pub(crate) readable: bool,
+    /// The socket has refused bytes, and has not said since that it has room.
+    pub(crate) blocked: bool,
+    /// When the peer was found to have stopped sending.
+    hung_up: Option<Instant>,
+    /// Why the socket takes no more bytes. What it has received is still read.
+    broken: Option<Errno>,
+    /// Since when work has waited on the peer with no sign of life.
+    waiting_since: Option<Instant>,
+    /// Whether the peer's first frame is what establishes the connection.
+    expects_first_frame: bool,
+    responder: bool,
+    peer: Peer,
+    opening: Opening,
+    /// The most payload in one of our frames.
+    frame_payload: u32,
+    /// Each frame gets a TCP segment to itself.
+    aligned: bool,
+    outbound: Outbound,
+    inbound: Inbound,
+    reader: Reader,
+}
+
+impl Stream {
+    fn new(
+        socket: Socket,
+        settings: Settings,
+        opening: Opening,
+        expects_first_frame: bool,
+    ) -> Self {
+        Self {
+            socket,
+            settings,
+            readable: true,
+            blocked: false,
+            hung_up: None,
+            broken: None,
+            waiting_since: None,
+            expects_first_frame,
+            responder: matches!(opening, Opening::Holding { .. }),
+            peer: Peer::Unheard,
+            opening,
+            frame_payload: settings.mtu.map_or(MAX_PAYLOAD, |mtu| mtu.bytes()),
+            aligned: false,
+            outbound: Outbound::default(),
+            inbound: Inbound::default(),
+            reader: Reader::default(),
+        }
+    }
+
+    /// The stream of an initiator that has its reply. The greeting is its "ready" message (RFC 6581
+    /// section 9.2), and an empty Read behind it makes any peer answer.
+    pub(crate) fn initiate(socket: Socket, settings: Settings, queues: &mut Queues) -> Self {
+        let opening = Opening::Nudging { at: Instant::now() + FIRST_NUDGE, sent: 0 };
+        let mut stream = Self::new(socket, settings, opening, settings.ord > 0);
+        stream.post_empty(queues, Op::Write, GREETING);
+        if stream.expects_first_frame {
+            stream.post_empty(queues, Op::Read, 0);
+        } else {
+            stream.meet_stranger();
+        }
+        stream
+    }
+
+    /// The stream of a responder that has sent `reply`.
+    pub(crate) fn respond(socket: Socket, settings: Settings, reply: &Startup) -> Self {
+        let promised = reply.enhanced.is_some_and(|enhanced| enhanced.peer_to_peer);
+        let until = (!promised).then(|| Instant::now() + HOLD);
+        let mut stream = Self::new(socket, settings, Opening::Holding { until }, promised);
+        if !promised {
+            stream.meet_stranger();
+        }
+        stream
+    }
+
+    /// Takes note of the peer's first frame.
+    #[cold]
+    fn hear(&mut self, greeting: bool, queues: &mut Queues) {
+        self.opening = Opening::Over;
+        if !self.expects_first_frame {
+            self.peer = Peer::Other;
+        } else if greeting {
+            self.peer = Peer::Pinwise;
+            if self.responder {
+                self.post_empty(queues, Op::Write, GREETING);
+            }
+        } else {
+            self.peer = Peer::Other;
+            self.meet_stranger();
+        }
+    }
+
+    /// Linux's siw miscomputes the CRC of a frame whose trailer spans two socket buffers, so with
+    /// CRCs a peer that is not pinwise gets frames aligned with segments (RFC 5044 section 5.1).
+    fn meet_stranger(&mut self) {
+        if self.settings.crc {
+            let room = self.socket.tcp_mss().unwrap_or(0).max(256) & !3;
+            self.frame_payload = self.frame_payload.min(room - (MAX_HEADER + CRC_BYTES) as u32);
+            self.aligned = true;
+        }
+    }
+
+    pub(crate) fn is_established(&self) -> bool {
+        self.peer != Peer::Unheard || !self.expects_first_frame
+    }
+
+    /// Whether a Send is waiting for a receive. Nothing behind it is read meanwhile.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.inbound.stalled.is_some()
+    }
+
+    /// Takes note that the peer will send no more. What it has sent is still read.
+    pub(crate) fn hang_up(&mut self, now: Instant) {
+        self.hung_up.get_or_insert(now);
+        self.readable = true;
+    }
+
+    fn post_empty(&mut self, queues: &mut Queues, op: fn(Target) -> Op, address: u64) {
+        let op = op(Target { address, key: 1 });
+        let request = Request {
+            id: 0,
+            work: Work::Op(op),
+            payload: Payload::Range(0),
+            len: 0,
+            flags: SendFlags::empty(),
+            awaits: matches!(op, Op::Read(_)),
+            internal: true,
+        };
+        self.outbound.push(queues, request);
+    }
+
+    /// Queues one of the caller's requests.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        queues: &mut Queues,
+        (id, flags): (u64, SendFlags),
+        mut work: Work,
+        (payload, len): (Payload, u64),
+    ) {
+        let stranger = self.peer != Peer::Pinwise;
+        let mut awaits = false;
+        if let Work::Op(op) = work {
+            match op {
+                Op::Read(_) => awaits = true,
+                Op::FetchAdd(..) | Op::CompareSwap(..) if len == 8 => awaits = true,
+                Op::FetchAdd(..) | Op::CompareSwap(..) => {
+                    work =
+                        Work::Doomed(Status::LocalLength, "an atomic needs 8 bytes for its result");
+                }
+                // RFC 7306 has no negotiation, so an empty Read follows, to see the peer survive.
+                Op::WriteImmediate(..) => awaits = stranger,
+                Op::SendImmediate(_) if stranger => {
+                    let why = "a send with immediate data is an extension of iWARP that only \
+                               pinwise has, and the peer is not pinwise";
+                    work = Work::Doomed(Status::RemoteUnsupported, why);
+                }
+                _ => {}
+            }
+        }
+        if awaits && self.settings.ord == 0 {
+            let why = "the peer accepted the connection with a responder depth of 0, so it serves \
+                       no reads or atomics, and cannot confirm immediate data";
+            work = Work::Doomed(Status::RemoteUnsupported, why);
+        }
+        if len > MAX_MESSAGE.into() {
+            work = Work::Doomed(Status::LocalLength, "a message may have at most 2 GiB");
+        }
+        let len = len as u32;
+        self.outbound
+            .push(queues, Request { id, work, payload, len, flags, awaits, internal: false });
+    }
+
+    /// Starts or stops the clock of work that waits on the peer.
+    #[inline]
+    fn watch_peer(&mut self, now: Instant) {
+        if self.blocked || self.outbound.awaited() > 0 {
+            self.waiting_since.get_or_insert(now);
+        } else {
+            self.waiting_since = None;
+        }
+    }
+
+    fn silence_deadline(&self) -> Option<Instant> {
+        Some(self.waiting_since? + self.settings.patience?).filter(|_| self.is_established())
+    }
+
+    /// A peer that has gone cannot be left waiting for ever, whatever the RNR setting.
+    fn stall_deadline(&self) -> Option<Instant> {
+        let (since, _) = self.inbound.stalled?;
+        let retries = self.settings.rnr_patience.map(|patience| since + patience);
+        let gone = self.hung_up.map(|at| at.max(since) + self.settings.peer_timeout / 2);
+        earliest(retries, gone)
+    }
+
+    /// When [`expire`](Self::expire) next has something to do.
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let opening = match self.opening {
+            Opening::Nudging { at, .. } => Some(at),
+            Opening::Holding { until } => until,
+            Opening::Over => None,
+        };
+        let setup = (!self.is_established()).then_some(self.settings.deadline);
+        earliest(earliest(opening, setup), earliest(self.silence_deadline(), self.stall_deadline()))
+    }
+
+    /// Runs the timers that are due.
+    pub(crate) fn expire(&mut self, cx: &mut Context<'_>) -> Result<(), Box<Failure>> {
+        let due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= cx.now);
+        if !self.is_established() && self.settings.deadline <= cx.now {
+            return Err(Failure::new(self.settings.too_late("the peer's first frame")));
+        }
+        if let Some((_, header)) = self.inbound.stalled.filter(|_| due(self.stall_deadline())) {
+            return Err(Failure::refuse(Fault::NO_BUFFER, Some(header)));
+        }
+        if due(self.silence_deadline()) {
+            return Err(self.silence());
+        }
+        match self.opening {
+            Opening::Nudging { at, sent } if at <= cx.now => {
+                self.post_empty(cx.queues, Op::Write, 0);
+                let (at, sent) = (cx.now + FIRST_NUDGE * (2 << sent), sent + 1);
+                self.opening =
+                    if sent < NUDGES { Opening::Nudging { at, sent } } else { Opening::Over };
+            }
+            Opening::Holding { until } if due(until) => self.opening = Opening::Over,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+pub(crate) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        _ => a.or(b),
+    }
+}
