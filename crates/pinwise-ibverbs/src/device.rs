@@ -27,6 +27,8 @@ use crate::{
 
 /// The vendor id of the kernel's software iWARP driver.
 const SIW_VENDOR_ID: u32 = 0x62_6d74;
+/// The vendor id of its software RoCE driver.
+const RXE_VENDOR_ID: u32 = 0xff_ffff;
 /// The largest message that InfiniBand defines.
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 
@@ -67,6 +69,10 @@ impl Context {
 
     pub(crate) fn is_siw(&self) -> bool {
         self.is_iwarp() && self.info.vendor_id == SIW_VENDOR_ID
+    }
+
+    pub(crate) fn is_rxe(&self) -> bool {
+        self.info.vendor_id == RXE_VENDOR_ID
     }
 
     /// Fails unless the device has `feature`, which people call `what`.

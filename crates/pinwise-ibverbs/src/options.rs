@@ -1,14 +1,17 @@
 //! Checking a connection's options, and turning them into a queue pair's attributes.
 
-use pinwise_verbs::{
-    Capabilities, ConnectOptions, Error, ErrorKind, QpKind, RNR_RETRY_FOREVER, Result,
-};
+use pinwise_verbs::{ConnectOptions, Error, ErrorKind, QpKind, RNR_RETRY_FOREVER, Result};
 
-use crate::{memory::invalid, sys::verbs::QpAttr};
+use crate::{device::Context, memory::invalid, sys::verbs::QpAttr};
 
 /// About 67 ms.
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
 const DEFAULT_RETRIES: u8 = 7;
+/// rxe takes 7 retries to mean no limit, so that a request to a dead peer would never end.
+const RXE_MAX_RETRIES: u8 = 6;
+/// About 0.5 s, as the connection manager has it on RoCE. rxe acknowledges only when its host has a
+/// processor to spare, and a busy host must not pass for a dead one.
+const RXE_ACK_TIMEOUT: u8 = 17;
 /// 0.64 ms. The connection manager would leave it at 655 ms.
 const DEFAULT_RNR_TIMER: u8 = 12;
 
@@ -92,14 +95,20 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn new(options: &ConnectOptions, caps: &Capabilities) -> Self {
+    pub(crate) fn new(options: &ConnectOptions, context: &Context) -> Self {
+        let caps = &context.caps;
+        let (ack_timeout, most_retries) = if context.is_rxe() {
+            (RXE_ACK_TIMEOUT, RXE_MAX_RETRIES)
+        } else {
+            (DEFAULT_ACK_TIMEOUT, DEFAULT_RETRIES)
+        };
         Self {
             initiator_depth: options.initiator_depth.min(caps.max_initiator_depth),
             responder_depth: options.responder_depth.min(caps.max_responder_depth),
-            retries: options.retries.unwrap_or(DEFAULT_RETRIES),
+            retries: options.retries.unwrap_or(DEFAULT_RETRIES).min(most_retries),
             rnr_retries: options.rnr_retries.unwrap_or(RNR_RETRY_FOREVER),
             service_level: options.service_level,
-            ack_timeout: options.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT),
+            ack_timeout: options.ack_timeout.unwrap_or(ack_timeout),
             rnr_timer: options.rnr_timer.unwrap_or(DEFAULT_RNR_TIMER),
         }
     }

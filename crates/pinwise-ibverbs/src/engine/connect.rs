@@ -70,7 +70,7 @@ impl CardEngine {
         let takes_tos = connector && !context.is_siw();
         let way = if context.is_iwarp() { Way::Iwarp { takes_tos } } else { Way::Managed };
         options::check(options, way, context.name())?;
-        Ok(Settings::new(options, &context.caps))
+        Ok(Settings::new(options, context))
     }
 
     pub(super) fn dial(

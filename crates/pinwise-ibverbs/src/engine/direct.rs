@@ -132,7 +132,7 @@ impl CardEngine {
             self.context.name(),
         )?;
         let (mut attr, mtu) = path_attributes(local, peer, options)?;
-        let settings = Settings::new(options, &self.context.caps);
+        let settings = Settings::new(options, &self.context);
         settings.apply(&mut attr);
         attr.rnr_retry = settings.rnr_retries;
 
