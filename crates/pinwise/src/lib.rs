@@ -1,1 +1,51 @@
-//! Safe RDMA that pins only what it uses, on real cards or in software.
+//! RDMA that pins only what it uses: a safe library over real cards and a software iWARP device.
+//!
+//! | Start with | To |
+//! |---|---|
+//! | [`Device`] | open a card through rdma-core, or `soft`, which needs no card, root or library |
+//! | [`Arena`] | cut many buffers from one mapping, of base or huge pages |
+//! | [`Worker`] | make connections, post [`Request`]s and take [`Event`]s, on one thread |
+//!
+//! # Memory
+//!
+//! Ownership is the safety rule: safe code can neither free nor borrow bytes that a device or a
+//! peer may change, even with [`std::mem::forget`] or a panic.
+//!
+//! | Kind | Who may touch it |
+//! |---|---|
+//! | [`Buffer`] | Its one owner, as `&mut [u8]`. Posting gives it away and the [`Completion`] gives it back |
+//! | [`Frozen`] | Anyone, read-only. Counted, sliceable, and posted many times at once |
+//! | [`Exposed`] | Peers, at any time. Never a slice: only copies, atomic loads, file I/O and posted ranges |
+//!
+//! # Progress
+//!
+//! The library starts no threads. Posting queues a request; [`Worker::flush`], [`Worker::poll`] or
+//! any wait sends it. `soft` serves a peer's reads and writes only while its worker is polled.
+//!
+//! ```
+#![doc = include_str!("../examples/send.rs")]
+//! ```
+
+#![deny(unsafe_code)]
+
+mod device;
+#[allow(unsafe_code)]
+mod memory;
+mod refused;
+mod worker;
+
+pub use device::{Device, Domain};
+pub use memory::{
+    Arena, ArenaBuilder, Buffer, Exposed, Frozen, Pages, Part, RegionOptions, Remote, Sink, Source,
+    page_size,
+};
+pub use pinwise_verbs::{
+    Access, Address, ByteSize, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features,
+    Gid, GidEntry, GidKind, Inline, Link, Mtu, Port, PortState, QpKind as Service,
+    QpSizes as QueueSizes, Result, Status, Transport, Wake,
+};
+pub use refused::Refused;
+pub use worker::{
+    Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Incoming,
+    Listener, Operation, Request, SharedReceives, Worker,
+};

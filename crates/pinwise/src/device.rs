@@ -1,0 +1,189 @@
+//! Opening devices, and their protection domains.
+
+use std::{
+    fmt,
+    num::NonZeroU64,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use pinwise_verbs as verbs;
+
+use crate::{
+    Capabilities, DeviceInfo, Error, ErrorKind, Features, GidEntry, Port, PortState, Result,
+};
+
+/// An open RDMA device: a card that rdma-core drives, or `soft`.
+///
+/// Clones share the device and its [default domain](Self::domain), and may cross threads. The
+/// device stays open while anything made from it lives.
+#[derive(Clone)]
+pub struct Device {
+    domain: Domain,
+}
+
+impl Device {
+    /// The name of the built-in software iWARP device.
+    pub const SOFT: &str = pinwise_iwarp::NAME;
+
+    /// The names of this machine's devices, with `soft` last.
+    ///
+    /// A machine without rdma-core or kernel support has `soft` alone. But if the kernel shows a
+    /// device that rdma-core cannot drive, that is an error naming what to install.
+    pub fn list() -> Result<Vec<String>> {
+        let mut names = pinwise_ibverbs::list()?;
+        names.push(Self::SOFT.to_owned());
+        Ok(names)
+    }
+
+    /// Opens the device of that name.
+    pub fn open(name: &str) -> Result<Self> {
+        if name == Self::SOFT {
+            return Self::new(pinwise_iwarp::open()?);
+        }
+        let names = Self::list()?;
+        if !names.iter().any(|known| known == name) {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("there is no device named {name:?}"),
+            )
+            .with_help(format!("this machine has: {}", names.join(", "))));
+        }
+        Self::new(pinwise_ibverbs::open(name)?)
+    }
+
+    /// Opens the first card with an active port, or else the first card.
+    ///
+    /// It opens `soft` only on a machine with no RDMA device at all, so that a broken card is
+    /// noticed and not papered over in software.
+    pub fn open_default() -> Result<Self> {
+        let mut first = None;
+        for name in pinwise_ibverbs::list()? {
+            match pinwise_ibverbs::open(&name).and_then(Self::new) {
+                Ok(device) if device.is_active() => return Ok(device),
+                other => first = first.or(Some(other)),
+            }
+        }
+        first.unwrap_or_else(|| Self::open(Self::SOFT))
+    }
+
+    pub(crate) fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
+        Domain::new(device).map(|domain| Self { domain })
+    }
+
+    fn is_active(&self) -> bool {
+        (1..=self.info().ports).any(|n| self.port(n).is_ok_and(|p| p.state == PortState::Active))
+    }
+
+    /// Its name, such as `mlx5_0` or `soft`.
+    pub fn name(&self) -> &str {
+        &self.info().name
+    }
+
+    /// Its identity.
+    pub fn info(&self) -> &DeviceInfo {
+        self.raw().info()
+    }
+
+    /// Its features and limits.
+    pub fn capabilities(&self) -> &Capabilities {
+        self.raw().capabilities()
+    }
+
+    /// Whether it has all of `features`.
+    pub fn supports(&self, features: Features) -> bool {
+        self.capabilities().features.contains(features)
+    }
+
+    /// The present state of a port. Ports count from 1.
+    pub fn port(&self, number: u8) -> Result<Port> {
+        self.raw().port(number)
+    }
+
+    /// The valid entries of a port's GID table.
+    pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.raw().gids(port)
+    }
+
+    /// The protection domain that connections use unless they are given another.
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// Makes a protection domain, to keep one peer's memory out of the others' reach.
+    pub fn create_domain(&self) -> Result<Domain> {
+        Domain::new(self.raw().clone())
+    }
+
+    pub(crate) fn raw(&self) -> &Arc<dyn verbs::Device> {
+        &self.domain.device
+    }
+
+    /// Checks that `domain` is one of this device's.
+    pub(crate) fn check_owns(&self, domain: &Domain) -> Result<()> {
+        if Arc::ptr_eq(self.raw(), &domain.device) {
+            return Ok(());
+        }
+        let (ours, theirs) = (self.name(), domain.device_name());
+        Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "the domain belongs to another open device ({theirs}) than the worker ({ours})"
+            ),
+        )
+        .with_help("open a device once and clone it: each `Device::open` has keys of its own"))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}
+
+/// Tells domains apart for the life of the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct DomainId(NonZeroU64);
+
+/// A protection domain: the scope within which keys work.
+///
+/// Memory must be registered with a connection's domain to be posted on it. A peer that learns the
+/// key of [`Exposed`](crate::Exposed) memory can use it on any connection of that domain, and on no
+/// other.
+#[derive(Clone)]
+pub struct Domain {
+    id: DomainId,
+    raw: Arc<dyn verbs::Domain>,
+    device: Arc<dyn verbs::Device>,
+}
+
+impl Domain {
+    fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let id = DomainId(NonZeroU64::MIN.saturating_add(MADE.fetch_add(1, Ordering::Relaxed)));
+        Ok(Self { id, raw: device.create_domain()?, device })
+    }
+
+    pub(crate) fn id(&self) -> DomainId {
+        self.id
+    }
+
+    pub(crate) fn raw(&self) -> &Arc<dyn verbs::Domain> {
+        &self.raw
+    }
+
+    pub(crate) fn device_name(&self) -> &str {
+        &self.device.info().name
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Domain")
+            .field("id", &self.id.0)
+            .field("device", &self.device_name())
+            .finish()
+    }
+}

@@ -1,0 +1,198 @@
+//! Many buffers in one mapping.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use super::{
+    Buffer, Pages, RegionOptions,
+    extents::{Extents, slot_for},
+    mapping::Mapping,
+    page_size,
+    registration::{Registration, end_all},
+    slot::{Home, Reach, Slot, SlotRef},
+};
+use crate::{Access, ByteSize, Domain, Error, ErrorKind, Result};
+
+/// One mapping that holds many buffers and regions, with no descriptor or SysV id for any of them.
+///
+/// Register the arena as a whole and its buffers can be posted at no further cost, or leave it
+/// unregistered and [register](Buffer::register) or [expose](Buffer::expose) each buffer. A dropped
+/// buffer's room is used again. Clones share the arena, and it is unmapped when they and its
+/// buffers are all gone.
+///
+/// ```
+/// use pinwise::{Arena, Device, Pages};
+///
+/// # fn main() -> pinwise::Result<()> {
+/// let device = Device::open("soft")?;
+/// let arena = Arena::builder(1000 * Arena::slot_size(8192))
+///     .pages(Pages::Transparent)
+///     .register(device.domain())
+///     .build()?;
+/// let buffers = (0..1000).map(|_| arena.take(8192)).collect::<Result<Vec<_>, _>>()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Arena(Arc<Shared>);
+
+struct Shared {
+    registrations: Vec<Registration>,
+    capacity: usize,
+    /// Guards which ranges are handed out. Taking and dropping a buffer lock it; posting does not.
+    room: Mutex<Room>,
+    mapping: Mapping,
+}
+
+struct Room {
+    free: Extents,
+    /// Bytes from here on were never handed out, and so are still zero.
+    untouched: usize,
+}
+
+/// The settings of an [`Arena`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ArenaBuilder {
+    len: usize,
+    pages: Pages,
+    domains: Vec<(Domain, RegionOptions)>,
+}
+
+impl ArenaBuilder {
+    /// The pages behind it; base pages by default. The mapping is rounded up to whole pages once,
+    /// for all of its buffers.
+    pub fn pages(mut self, pages: Pages) -> Self {
+        self.pages = pages;
+        self
+    }
+
+    /// Registers all of it with `domain`, which on a card pins it, and grants peers nothing. Call
+    /// it again for further domains or devices.
+    pub fn register(self, domain: &Domain) -> Self {
+        self.register_with(domain, RegionOptions::new())
+    }
+
+    /// As [`register`](Self::register), with the registration's attributes.
+    pub fn register_with(mut self, domain: &Domain, options: RegionOptions) -> Self {
+        self.domains.push((domain.clone(), options));
+        self
+    }
+
+    /// Maps and registers it. If huge pages are short, the error gives their size, how many are
+    /// needed and free, and the command that adds them.
+    pub fn build(self) -> Result<Arena> {
+        let mapping = Mapping::new(self.len, self.pages)?;
+        let capacity = self.len.next_multiple_of(page_size());
+        let room = Mutex::new(Room { free: Extents::new(capacity), untouched: 0 });
+        let mut shared = Shared { registrations: Vec::new(), capacity, room, mapping };
+        for (domain, options) in self.domains {
+            let options = options.resolve(Access::empty(), false);
+            // SAFETY: `Shared` ends its registrations before it unmaps, and peers are granted nothing.
+            let registration = unsafe {
+                Registration::of_host(&domain, shared.mapping.start(), capacity, &options)?
+            };
+            shared.registrations.push(registration);
+        }
+        Ok(Arena(Arc::new(shared)))
+    }
+}
+
+impl Arena {
+    /// An arena of at least `len` bytes of base pages, registered with `domain`.
+    pub fn new(domain: &Domain, len: usize) -> Result<Self> {
+        Self::builder(len).register(domain).build()
+    }
+
+    /// Starts on an arena of at least `len` bytes.
+    pub fn builder(len: usize) -> ArenaBuilder {
+        ArenaBuilder { len, pages: Pages::Base, domains: Vec::new() }
+    }
+
+    /// The room that a buffer of `len` bytes takes: whole cache lines, or from a page up, whole base
+    /// pages. An arena of `n` times this holds `n` such buffers.
+    pub fn slot_size(len: usize) -> usize {
+        slot_for(len, page_size()).map_or(usize::MAX, |(size, _)| size)
+    }
+
+    /// A buffer of `len` zeros, whose capacity is its whole [slot](Self::slot_size). One of a page
+    /// or more starts on a page.
+    pub fn take(&self, len: usize) -> Result<Buffer> {
+        let mut room = self.0.room();
+        let placed = slot_for(len, page_size())
+            .and_then(|(size, align)| Some((room.free.take(size, align)?, size)));
+        let Some((offset, size)) = placed else {
+            let [len, capacity, free, largest] =
+                [len, self.0.capacity, room.free.free(), room.free.largest()].map(ByteSize::from);
+            let message = format!(
+                "cannot take {len} from an arena of {capacity}: {free} is free, at most {largest} \
+                 in one piece"
+            );
+            return Err(
+                Error::new(ErrorKind::SystemLimit, message).with_help("make the arena larger")
+            );
+        };
+        let used_before = room.untouched.saturating_sub(offset).min(size);
+        room.untouched = room.untouched.max(offset + size);
+        drop(room);
+        // SAFETY: the range lies in the mapping, which the slot keeps alive, and was free: it is
+        // nobody else's until the slot is reclaimed, and no key for peers covers it.
+        let mut buffer = unsafe {
+            let start = self.0.mapping.start().add(offset);
+            start.write_bytes(0, used_before);
+            Buffer::from_slot_unchecked(SlotRef::new(start, size, Reach::Private, self.0.clone()))
+        };
+        buffer.set_len(len)?;
+        Ok(buffer)
+    }
+
+    /// The bytes that it can hand out: what was asked, rounded up to base pages.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    /// The size of its mapping: whole pages of [`page_size`](Self::page_size).
+    pub fn mapped(&self) -> usize {
+        self.0.mapping.len()
+    }
+
+    /// The size of its pages.
+    pub fn page_size(&self) -> usize {
+        self.0.mapping.page()
+    }
+}
+
+impl Shared {
+    fn room(&self) -> MutexGuard<'_, Room> {
+        self.room.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Home for Shared {
+    fn registrations(&self) -> &[Registration] {
+        &self.registrations
+    }
+
+    fn reclaim(&self, slot: Box<Slot>) {
+        let offset = slot.start.addr().get() - self.mapping.start().addr().get();
+        self.room().free.give(offset, slot.capacity);
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if !end_all(&mut self.registrations) {
+            self.mapping.leak();
+        }
+    }
+}
+
+impl fmt::Debug for Arena {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Arena")
+            .field("capacity", &self.capacity())
+            .field("page_size", &self.page_size())
+            .finish()
+    }
+}

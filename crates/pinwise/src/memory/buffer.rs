@@ -1,0 +1,181 @@
+//! Exclusive memory.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    slice,
+};
+
+use super::{
+    Exposed, Frozen, RegionOptions,
+    registration::Registration,
+    slot::{Reach, Slot, SlotRef},
+};
+use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
+
+/// Memory with one owner, who sees it as `&mut [u8]`.
+///
+/// Posting a buffer gives it away, and its [`Completion`](crate::Completion) gives it back. A send,
+/// write or read moves its [length](Self::set_len); a receive may fill its whole
+/// [capacity](Self::capacity), and sets the length to what arrived.
+///
+/// Buffers come from an [`Arena`](crate::Arena), or from memory that is handed over:
+///
+/// ```
+/// # fn main() -> pinwise::Result<()> {
+/// let device = pinwise::Device::open("soft")?;
+/// let mut buffer = pinwise::Buffer::from(vec![0; 4096]);
+/// buffer.register(device.domain())?;
+/// buffer.copy_from(b"hello")?;
+/// assert_eq!((&buffer[..], buffer.capacity()), (&b"hello"[..], 4096));
+/// # Ok(()) }
+/// ```
+// Invariant: the only reference to a `Reach::Private` slot that no peer can reach.
+pub struct Buffer(SlotRef);
+
+impl Buffer {
+    /// Makes `slot` a buffer if nothing else refers to it and its bytes are private.
+    ///
+    /// # Safety
+    ///
+    /// No peer can reach the slot.
+    pub(super) unsafe fn from_slot(mut slot: SlotRef) -> Result<Self, SlotRef> {
+        match slot.get_mut() {
+            Some(Slot { reach: Reach::Private, .. }) => Ok(Self(slot)),
+            _ => Err(slot),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The type's invariant holds for `slot`.
+    pub(super) unsafe fn from_slot_unchecked(slot: SlotRef) -> Self {
+        Self(slot)
+    }
+
+    #[inline]
+    pub(super) fn slot(&self) -> &Slot {
+        &self.0
+    }
+
+    #[inline]
+    pub(super) fn slot_mut(&mut self) -> &mut Slot {
+        // SAFETY: a buffer is its slot's only reference.
+        unsafe { self.0.get_unchecked_mut() }
+    }
+
+    /// The most that it can hold: its whole slot, rounding included.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    /// Sets how many bytes are in use. Growing uncovers whatever the buffer held there before.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity() {
+            return Err(self.too_long(len));
+        }
+        self.slot_mut().len = len;
+        Ok(())
+    }
+
+    #[cold]
+    fn too_long(&self, len: usize) -> Error {
+        let message = format!("{len} bytes do not fit a buffer of {}", self.capacity());
+        Error::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// Replaces its contents and length with `bytes`.
+    #[inline]
+    pub fn copy_from(&mut self, bytes: &[u8]) -> Result<()> {
+        self.set_len(bytes.len())?;
+        self.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Lets it be posted on `domain`'s connections, and grants peers nothing. It costs nothing if
+    /// the buffer or its arena is registered there already. One buffer can be registered with
+    /// several domains and devices; the registrations end when it is dropped.
+    pub fn register(&mut self, domain: &Domain) -> Result<()> {
+        self.register_with(domain, RegionOptions::new())
+    }
+
+    /// As [`register`](Self::register), with the attributes for a new registration.
+    pub fn register_with(&mut self, domain: &Domain, options: RegionOptions) -> Result<()> {
+        if self.capacity() == 0 || self.0.key(domain.id()).is_some() {
+            return Ok(());
+        }
+        let options = options.resolve(Access::empty(), false);
+        // SAFETY: the slot ends its registrations before it lets go of the memory, and peers are
+        // granted nothing.
+        let registration =
+            unsafe { Registration::of_host(domain, self.0.start, self.capacity(), &options)? };
+        self.slot_mut().push(registration);
+        Ok(())
+    }
+
+    /// Makes it read-only, so that it can be shared and posted many times at once.
+    #[inline]
+    pub fn freeze(self) -> Frozen {
+        Frozen::new(self.0)
+    }
+
+    /// Opens its bytes in use to the peers of `domain`, under a key of their own. They may also be
+    /// posted on that domain's connections.
+    pub fn expose(self, domain: &Domain, access: Access) -> Result<Exposed, Refused<Self>> {
+        self.expose_with(domain, access, RegionOptions::new())
+    }
+
+    /// As [`expose`](Self::expose), with the registration's attributes.
+    pub fn expose_with(
+        self,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Exposed, Refused<Self>> {
+        let source = pinwise_verbs::Source::Address { start: self.0.start, host_accessible: true };
+        // SAFETY: the buffer is given up, so its slot is unshared and no slice of it is left.
+        unsafe { Exposed::new(self.0, source, domain, access, options) }
+            .map_err(|refused| Refused::new(refused.error, Self(refused.value)))
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised and ours alone, and `len` is within the capacity.
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), self.0.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("len", &self.0.len)
+            .field("capacity", &self.capacity())
+            .finish()
+    }
+}

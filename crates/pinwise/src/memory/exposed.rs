@@ -1,0 +1,294 @@
+//! Memory that peers can reach.
+
+use std::{
+    fmt, io,
+    ops::RangeBounds,
+    os::fd::{AsFd, AsRawFd},
+    sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence},
+};
+
+use pinwise_verbs as verbs;
+
+use super::{
+    Buffer, Part, RegionOptions, Remote,
+    parts::Span,
+    registration::Registration,
+    slot::{Reach, SlotRef},
+    within,
+};
+use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
+
+/// Memory that peers may read or write at any time, under a key of its own.
+///
+/// It is never a slice, because its bytes can change under a borrow. Reach it by copies, atomic
+/// loads and file I/O, or post ranges of it, as source or target, any number at once. A copy that
+/// races with a peer's write may see old and new bytes mixed.
+///
+/// Clones and slices share the memory and the key. Access ends with [`revoke`](Self::revoke), or
+/// when the last of them is dropped and no request refers to it.
+// Invariant: the slot's last registration covers `..slot.len`, and the view lies within that.
+#[derive(Clone)]
+pub struct Exposed {
+    slot: SlotRef,
+    offset: usize,
+    len: usize,
+    /// Of the slot's first byte.
+    target: verbs::Target,
+}
+
+impl Exposed {
+    /// Registers the slot's bytes in use for `access`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else refers to the slot or borrows its bytes, and `source` names those bytes.
+    pub(super) unsafe fn new(
+        mut slot: SlotRef,
+        source: verbs::Source<'_>,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Self, Refused<SlotRef>> {
+        let (len, read_only) = (slot.len, slot.reach == Reach::ReadOnly);
+        let registration = if len == 0 {
+            Err(Error::new(ErrorKind::InvalidInput, "cannot expose memory of length 0"))
+        } else {
+            let options = options.resolve(access, read_only);
+            // SAFETY: the slot ends its registrations before it lets go of the memory, and this
+            // type hands out no reference to the bytes.
+            unsafe { Registration::new(domain, source, slot.start, len, &options) }
+        };
+        match registration {
+            Ok(registration) => {
+                let keys = registration.keys();
+                let target = verbs::Target { address: keys.remote_address, key: keys.remote_key };
+                // SAFETY: the caller's promise.
+                unsafe { slot.get_unchecked_mut() }.push(registration);
+                Ok(Self { slot, offset: 0, len, target })
+            }
+            Err(error) => Err(Refused::new(error, slot)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> Span<'_> {
+        Span { slot: &self.slot, offset: self.offset, len: self.len }
+    }
+
+    /// Its length.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it is an empty slice.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// What a peer needs to reach it. The key of a slice opens all of what was exposed.
+    pub fn remote(&self) -> Remote {
+        let address = self.target.address.wrapping_add(self.offset as u64);
+        Remote::new(address, self.target.key, self.len)
+    }
+
+    /// A range of it, sharing its memory and its key.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len)?;
+        Ok(Self { offset: self.offset + range.start, len: range.len(), ..self.clone() })
+    }
+
+    /// A range of it to post, borrowed, which is cheaper than a [`slice`](Self::slice).
+    #[inline]
+    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<'_, Self>> {
+        Part::new(self.span(), range)
+    }
+
+    /// Ends the peers' access and returns the whole buffer that was exposed. The key fails from
+    /// now on.
+    ///
+    /// It is refused while a clone, slice or posted request refers to the memory, and for memory
+    /// that never was a [`Buffer`]: drop that instead.
+    pub fn revoke(mut self) -> Result<Buffer, Refused<Self>> {
+        let refuse =
+            |why| Err(Error::new(ErrorKind::InvalidInput, format!("cannot revoke: {why}")));
+        let ended = match self.slot.get_mut() {
+            None => refuse("a clone, slice or posted request still refers to the memory"),
+            Some(slot) if slot.reach != Reach::Private => refuse("the memory never was a buffer"),
+            Some(slot) => slot.pop(),
+        };
+        match ended {
+            // SAFETY: the slot is unshared and private, and its one key for peers has ended.
+            Ok(()) => Ok(unsafe { Buffer::from_slot_unchecked(self.slot) }),
+            Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    /// The address of `len` bytes at `offset`, once the processor is known to reach them.
+    #[inline]
+    fn pointer(&self, offset: usize, len: usize, write: bool) -> Result<*mut u8> {
+        within(offset..offset.saturating_add(len), self.len)?;
+        match self.slot.reach {
+            Reach::Device => Err(unreachable_by_processor("only a device can reach this memory")),
+            Reach::ReadOnly if write => Err(unreachable_by_processor("this memory is read-only")),
+            _ => Ok(self.slot.start.as_ptr().wrapping_add(self.offset + offset)),
+        }
+    }
+
+    #[inline]
+    fn word<T>(&self, offset: usize, write: bool) -> Result<*mut T> {
+        let word = self.pointer(offset, size_of::<T>(), write)?.cast::<T>();
+        if word.addr() % size_of::<T>() == 0 {
+            Ok(word)
+        } else {
+            Err(misaligned(offset, size_of::<T>()))
+        }
+    }
+
+    /// Copies the bytes at `offset` into `out`.
+    pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let mut from = self.pointer(offset, out.len(), false)?;
+        let (head, rest) = out.split_at_mut(unaligned_head(from, out.len()));
+        let (words, tail) = rest.as_chunks_mut::<8>();
+        // SAFETY: `pointer` checked the range, `from` is aligned at each word, and relaxed loads
+        // work on read-only memory too.
+        unsafe {
+            for byte in head {
+                *byte = AtomicU8::from_ptr(from).load(Ordering::Relaxed);
+                from = from.add(1);
+            }
+            for word in words {
+                *word = AtomicU64::from_ptr(from.cast()).load(Ordering::Relaxed).to_ne_bytes();
+                from = from.add(8);
+            }
+            for (i, byte) in tail.iter_mut().enumerate() {
+                *byte = AtomicU8::from_ptr(from.add(i)).load(Ordering::Relaxed);
+            }
+        }
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let mut to = self.pointer(offset, bytes.len(), true)?;
+        let (head, rest) = bytes.split_at(unaligned_head(to, bytes.len()));
+        let (words, tail) = rest.as_chunks::<8>();
+        fence(Ordering::Release);
+        // SAFETY: `pointer` checked the range and that it is writable, and `to` is aligned at each
+        // word.
+        unsafe {
+            for &byte in head {
+                AtomicU8::from_ptr(to).store(byte, Ordering::Relaxed);
+                to = to.add(1);
+            }
+            for &word in words {
+                AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Ordering::Relaxed);
+                to = to.add(8);
+            }
+            for (i, &byte) in tail.iter().enumerate() {
+                AtomicU8::from_ptr(to.add(i)).store(byte, Ordering::Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills all of it from `file` at `position`, with no copy between. It fails if the file ends
+    /// first.
+    pub fn read_from_file(&self, file: impl AsFd, position: u64) -> Result<()> {
+        let (to, fd) = (self.pointer(0, self.len, true)?, file.as_fd().as_raw_fd());
+        // SAFETY: `pointer` checked the range, and the kernel's writes need no Rust reference.
+        self.transfer("read", position, |done, at| unsafe {
+            libc::pread64(fd, to.add(done).cast(), self.len - done, at)
+        })
+    }
+
+    /// Writes all of it to `file` at `position`, with no copy between.
+    pub fn write_to_file(&self, file: impl AsFd, position: u64) -> Result<()> {
+        let (from, fd) = (self.pointer(0, self.len, false)?, file.as_fd().as_raw_fd());
+        // SAFETY: `pointer` checked the range, and the kernel's reads need no Rust reference.
+        self.transfer("write", position, |done, at| unsafe {
+            libc::pwrite64(fd, from.add(done).cast(), self.len - done, at)
+        })
+    }
+
+    fn transfer(
+        &self,
+        verb: &str,
+        position: u64,
+        call: impl Fn(usize, i64) -> isize,
+    ) -> Result<()> {
+        let mut done = 0;
+        while done < self.len {
+            // A position past `i64::MAX` turns negative, which the kernel refuses.
+            let cause = match call(done, position.saturating_add(done as u64) as i64) {
+                moved @ 1.. => {
+                    done += moved as usize;
+                    continue;
+                }
+                0 => io::Error::other(format!("the file ends after {done}")),
+                _ => io::Error::last_os_error(),
+            };
+            if cause.kind() != io::ErrorKind::Interrupted {
+                let len = self.len;
+                return Err(Error::os(
+                    format_args!("cannot {verb} {len} bytes at {position}"),
+                    cause,
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+macro_rules! atomic_words {
+    ($($int:ty, $atomic:ty, $load:ident, $store:ident;)*) => {
+        impl Exposed {$(
+            #[doc = concat!("Loads the aligned, host-order `", stringify!($int), "` at `offset`, with acquire ordering.")]
+            #[inline]
+            pub fn $load(&self, offset: usize) -> Result<$int> {
+                // SAFETY: `word` checks range and alignment, and a relaxed load works on read-only
+                // memory too.
+                let value = unsafe { <$atomic>::from_ptr(self.word(offset, false)?) }.load(Ordering::Relaxed);
+                fence(Ordering::Acquire);
+                Ok(value)
+            }
+
+            #[doc = concat!("Stores an aligned, host-order `", stringify!($int), "` at `offset`, with release ordering.")]
+            #[inline]
+            pub fn $store(&self, offset: usize, value: $int) -> Result<()> {
+                // SAFETY: `word` checks range, alignment and that the memory is writable.
+                unsafe { <$atomic>::from_ptr(self.word(offset, true)?) }.store(value, Ordering::Release);
+                Ok(())
+            }
+        )*}
+    };
+}
+
+atomic_words! {
+    u8, AtomicU8, load_u8, store_u8;
+    u32, AtomicU32, load_u32, store_u32;
+    u64, AtomicU64, load_u64, store_u64;
+}
+
+/// How many of `len` bytes at `start` lie before the first multiple of 8.
+fn unaligned_head(start: *mut u8, len: usize) -> usize {
+    (start.addr().wrapping_neg() % 8).min(len)
+}
+
+#[cold]
+fn unreachable_by_processor(why: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, why)
+}
+
+#[cold]
+fn misaligned(offset: usize, size: usize) -> Error {
+    let message = format!("the word at offset {offset} is not aligned to its {size} bytes");
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+impl fmt::Debug for Exposed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exposed").field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,232 @@
+//! Memory that a device may be using, kept out of everyone's reach until it is done.
+//!
+//! Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste memory, but cannot
+//! free it under the device.
+
+use std::{collections::VecDeque, mem};
+
+use super::{
+    Buffer,
+    parts::{Pieces, Span},
+    segments::Extent,
+    slot::SlotRef,
+};
+
+/// The buffers of one request, in order, linked through their slots so that a list allocates nothing.
+#[derive(Default)]
+pub(crate) struct Chain(Option<Buffer>);
+
+impl Chain {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    #[inline]
+    fn push(&mut self, buffer: Buffer) {
+        let mut end = &mut self.0;
+        while let Some(earlier) = end {
+            end = &mut earlier.slot_mut().next;
+        }
+        *end = Some(buffer);
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Buffer> {
+        let mut first = self.0.take()?;
+        self.0 = first.slot_mut().next.take();
+        Some(first)
+    }
+}
+
+/// A request's buffers once the device is done with them.
+pub(crate) struct Landed {
+    chain: Chain,
+    extent: Extent,
+}
+
+impl Landed {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.chain.is_empty()
+    }
+
+    /// The buffers. Those of a receive get their share of the `received` bytes as their length.
+    #[inline]
+    pub(crate) fn settle(mut self, received: usize) -> Chain {
+        let mut next = self.chain.0.as_mut().filter(|_| self.extent == Extent::Capacity);
+        while let Some(buffer) = next {
+            let slot = buffer.slot_mut();
+            let offset_in_message = slot.len;
+            slot.len = received.saturating_sub(offset_in_message).min(slot.capacity);
+            next = slot.next.as_mut();
+        }
+        self.chain
+    }
+}
+
+/// Keeps shared memory alive up to and including request number `until`.
+struct Hold {
+    until: u32,
+    slot: SlotRef,
+}
+
+/// Takes the pieces of one request.
+#[allow(missing_debug_implementations)]
+pub struct Keeper<'a> {
+    number: u32,
+    extent: Extent,
+    /// Bytes in the pieces so far.
+    offset: usize,
+    chain: Chain,
+    holds: &'a mut VecDeque<Hold>,
+}
+
+impl Keeper<'_> {
+    #[inline(always)]
+    pub(super) fn own(&mut self, mut buffer: Buffer) {
+        let slot = buffer.slot_mut();
+        if self.extent == Extent::Capacity {
+            slot.len = self.offset;
+            self.offset += slot.capacity;
+        }
+        self.chain.push(buffer);
+    }
+
+    /// A run of requests on the same memory shares one hold, and so touches its count only twice.
+    #[inline(always)]
+    pub(super) fn share(&mut self, span: Span<'_>) {
+        self.offset += span.len;
+        match self.holds.back_mut() {
+            Some(last) if last.slot.same(span.slot) => last.until = self.number,
+            _ => self.holds.push_back(Hold { until: self.number, slot: span.slot.clone() }),
+        }
+    }
+}
+
+/// A request that is to be reported, or that has buffers to give back. Others need no record.
+struct Record<T> {
+    number: u32,
+    note: T,
+    buffers: Landed,
+}
+
+/// The outstanding requests of a queue that completes in order, each with a note of type `T`.
+///
+/// Requests are numbered from 1, wrapping. Storage grows with use, not with the queue's depth.
+pub(crate) struct Flight<T> {
+    posted: u32,
+    retired: u32,
+    records: VecDeque<Record<T>>,
+    holds: VecDeque<Hold>,
+}
+
+impl<T> Default for Flight<T> {
+    fn default() -> Self {
+        Self { posted: 0, retired: 0, records: VecDeque::new(), holds: VecDeque::new() }
+    }
+}
+
+impl<T> Flight<T> {
+    #[inline]
+    pub(crate) fn outstanding(&self) -> u32 {
+        self.posted.wrapping_sub(self.retired)
+    }
+
+    /// The number of the latest request.
+    #[inline]
+    pub(crate) fn posted(&self) -> u32 {
+        self.posted
+    }
+
+    /// The number of the latest request that has been retired.
+    pub(crate) fn retired(&self) -> u32 {
+        self.retired
+    }
+
+    #[inline]
+    pub(crate) fn is_outstanding(&self, number: u32) -> bool {
+        self.posted.wrapping_sub(number) < self.outstanding()
+    }
+
+    /// The note of the oldest request that has one.
+    pub(crate) fn oldest(&self) -> Option<&T> {
+        self.records.front().map(|record| &record.note)
+    }
+
+    /// Takes the next request's memory, and says whether that includes a buffer. The note is kept
+    /// if it does, or if `report`.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, list: impl Pieces, extent: Extent, note: T, report: bool) -> bool {
+        let number = self.posted.wrapping_add(1);
+        self.posted = number;
+        let chain = Chain::default();
+        let mut keeper = Keeper { number, extent, offset: 0, chain, holds: &mut self.holds };
+        list.hand_over(&mut keeper);
+        let buffers = Landed { chain: keeper.chain, extent };
+        let has_buffers = !buffers.is_empty();
+        if report || has_buffers {
+            self.records.push_back(Record { number, note, buffers });
+        }
+        has_buffers
+    }
+
+    /// Lets go of every request up to and including `last`, and passes on the number, note and
+    /// buffers of each that has a record.
+    ///
+    /// # Safety
+    ///
+    /// `last` is outstanding or the latest retired, and the device is done with all of them.
+    #[inline]
+    pub(crate) unsafe fn retire(&mut self, last: u32, mut each: impl FnMut(u32, T, Landed)) {
+        let (before, count) = (self.retired, last.wrapping_sub(self.retired));
+        let covered = |number: u32| number.wrapping_sub(before) <= count;
+        while let Some(record) = self.records.pop_front_if(|record| covered(record.number)) {
+            each(record.number, record.note, record.buffers);
+        }
+        while self.holds.pop_front_if(|hold| covered(hold.until)).is_some() {}
+        self.retired = last;
+    }
+}
+
+impl<T> Drop for Flight<T> {
+    fn drop(&mut self) {
+        self.records.drain(..).for_each(mem::forget);
+        self.holds.drain(..).for_each(mem::forget);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn retire(flight: &mut Flight<u8>, last: u32) -> Vec<u8> {
+        let mut notes = Vec::new();
+        // SAFETY: no device has seen these requests.
+        unsafe { flight.retire(last, |_, note, _| notes.push(note)) };
+        notes
+    }
+
+    #[test]
+    fn shared_memory_is_held_until_its_last_request_even_as_numbers_wrap() {
+        let mut flight = Flight::default();
+        (flight.posted, flight.retired) = (u32::MAX - 1, u32::MAX - 1);
+        let frozen = Buffer::from(vec![1; 8]).freeze();
+        for note in 0..4 {
+            flight.add(&frozen, Extent::InUse, note, note % 2 == 1);
+        }
+        assert!(flight.is_outstanding(u32::MAX) && flight.is_outstanding(2));
+        assert!(!flight.is_outstanding(u32::MAX - 1) && !flight.is_outstanding(3));
+        assert_eq!(retire(&mut flight, 1), [1]);
+        let frozen = frozen.thaw().unwrap_err();
+        assert_eq!(retire(&mut flight, 2), [3]);
+        assert!(frozen.thaw().is_ok());
+    }
+
+    #[test]
+    fn dropping_outstanding_requests_leaks_their_memory() {
+        let frozen = Buffer::from(vec![1; 8]).freeze();
+        Flight::default().add(&frozen, Extent::InUse, 0, true);
+        assert!(frozen.thaw().is_err());
+    }
+}

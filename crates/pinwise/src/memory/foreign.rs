@@ -1,0 +1,200 @@
+//! Memory that the library did not allocate.
+
+use std::{cell::UnsafeCell, fs::File, os::fd::AsFd, ptr::NonNull, sync::Arc};
+
+use pinwise_verbs::Source;
+
+use super::{
+    Buffer, Exposed, Frozen, RegionOptions,
+    mapping::Mapping,
+    registration::Registration,
+    slot::{Home, Reach, SlotRef},
+};
+use crate::{Access, Domain, Error, ErrorKind, Result};
+
+/// Keeps a value in one place, untouched, until it is dropped.
+struct Owner<T>(UnsafeCell<T>);
+
+// SAFETY: once shared, the value is never reached again except to be dropped.
+unsafe impl<T: Send> Sync for Owner<T> {}
+
+impl<T: Send> Home for Owner<T> {}
+
+fn keep<T: Send>(owner: T) -> Arc<Owner<T>> {
+    Arc::new(Owner(UnsafeCell::new(owner)))
+}
+
+impl Buffer {
+    /// Takes over any owner of bytes, such as a `Vec` or a `memmap2::MmapMut`, with no copy. The
+    /// owner is dropped with the buffer. [Register](Self::register) the buffer before posting it.
+    pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
+        let home = keep(owner);
+        // SAFETY: nothing else has the owner. It never moves and is not touched again, so this one
+        // borrow of its bytes lasts until the slot drops it.
+        unsafe {
+            let bytes = NonNull::from((*home.0.get()).as_mut());
+            Self::from_slot_unchecked(SlotRef::new(bytes.cast(), bytes.len(), Reach::Private, home))
+        }
+    }
+}
+
+/// The vector's length becomes the buffer's length and capacity.
+impl From<Vec<u8>> for Buffer {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl Frozen {
+    /// Takes over any owner of read-only bytes, such as a `bytes::Bytes` or a `memmap2::Mmap`, with
+    /// no copy, and registers them with `domain`. The owner is dropped with the last reference, or
+    /// on failure.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static, domain: &Domain) -> Result<Self> {
+        let home = keep(owner);
+        // SAFETY: as in `Buffer::from_owner`, for a shared borrow.
+        let mut slot = unsafe {
+            let bytes = NonNull::from((*home.0.get()).as_ref());
+            SlotRef::new(bytes.cast(), bytes.len(), Reach::ReadOnly, home)
+        };
+        if slot.len > 0 {
+            let options = RegionOptions::new().resolve(Access::empty(), true);
+            // SAFETY: the slot is new, and ends the registration before it drops the owner. The
+            // device only reads, and peers are granted nothing.
+            unsafe {
+                let registration = Registration::of_host(domain, slot.start, slot.len, &options)?;
+                slot.get_unchecked_mut().push(registration);
+            }
+        }
+        Ok(Self::new(slot))
+    }
+}
+
+/// With an empty `access`, each of these registers memory for this process's own requests alone.
+impl Exposed {
+    /// Maps the whole of `file` and exposes it. Changes reach the file, and others' changes to the
+    /// file show here. It is writable if `file` was opened for writing.
+    ///
+    /// As with any mapping, touching a part that someone has truncated away ends the process with
+    /// `SIGBUS`. Cards may refuse to pin writable pages of a disk's file system, unless
+    /// [on demand](RegionOptions::on_demand).
+    pub fn map_file(
+        file: &File,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Self> {
+        let failed = |cause| Error::os("cannot map the file", cause);
+        let len = rustix::fs::fstat(file).map_err(failed)?.st_size as usize;
+        let writable =
+            rustix::fs::fcntl_getfl(file).map_err(failed)?.contains(rustix::fs::OFlags::RDWR);
+        let refuse =
+            |why| Error::new(ErrorKind::InvalidInput, format!("cannot map the file: {why}"));
+        if len == 0 {
+            return Err(refuse("its length is 0"));
+        }
+        if !writable && access.intersects(Access::WRITE | Access::ATOMIC) {
+            return Err(refuse("peers are to write it, but it was opened read-only"));
+        }
+        let mapping = Mapping::file(file.as_fd(), len, writable).map_err(failed)?;
+        let start = mapping.start();
+        let reach = if writable { Reach::Shared } else { Reach::ReadOnly };
+        let source = Source::Address { start, host_accessible: true };
+        // SAFETY: the new slot owns the mapping, and neither reach lets it be borrowed.
+        Ok(unsafe {
+            Self::new(
+                SlotRef::new(start, len, reach, keep(mapping)),
+                source,
+                domain,
+                access,
+                options,
+            )?
+        })
+    }
+
+    /// Exposes `len` bytes of a dma-buf from `offset`, such as a GPU's memory. Copies, loads and
+    /// file I/O fail on it, as the processor may be unable to reach it. Peers name its first byte
+    /// by the [chosen address](RegionOptions::address), or else by [`remote`](Self::remote).
+    /// Needs [`Features::DMA_BUF`](crate::Features::DMA_BUF).
+    ///
+    /// # Safety
+    ///
+    /// Until the last clone is dropped and no request refers to it, no Rust reference exists to
+    /// that range through any mapping of the dma-buf.
+    pub unsafe fn from_dma_buf(
+        fd: impl AsFd,
+        offset: u64,
+        len: usize,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Self> {
+        let source = Source::DmaBuf { fd: fd.as_fd(), offset };
+        // SAFETY: the pointer of a `Reach::Device` slot is never followed, the region keeps the
+        // dma-buf alive, and the caller rules out references.
+        Ok(unsafe {
+            let slot = SlotRef::new(NonNull::dangling(), len, Reach::Device, keep(()));
+            Self::new(slot, source, domain, access, options)?
+        })
+    }
+
+    /// Exposes memory by its address. `owner` is dropped once no device can reach the memory: let
+    /// it free the memory, or tell you that you may.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, `memory` stays mapped, initialised and writable, and no Rust
+    /// reference to it exists.
+    pub unsafe fn from_raw(
+        memory: NonNull<[u8]>,
+        owner: impl Send + 'static,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::adopt(memory, Reach::Shared, keep(owner), domain, access, options) }
+    }
+
+    /// As [`from_raw`](Self::from_raw), for an address that a card can reach and the processor
+    /// cannot, such as a GPU's with a peer-memory driver. Copies, loads and file I/O fail on it, it
+    /// is never sent inline, and `soft` refuses it.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, `memory` stays allocated, and no Rust reference to it exists.
+    pub unsafe fn from_device_pointer(
+        memory: NonNull<[u8]>,
+        owner: impl Send + 'static,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::adopt(memory, Reach::Device, keep(owner), domain, access, options) }
+    }
+
+    /// # Safety
+    ///
+    /// `home` keeps `memory` usable as `reach` says, and no Rust reference to it exists meanwhile.
+    unsafe fn adopt(
+        memory: NonNull<[u8]>,
+        reach: Reach,
+        home: Arc<dyn Home>,
+        domain: &Domain,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Self> {
+        let start = memory.cast();
+        let source = Source::Address { start, host_accessible: reach != Reach::Device };
+        // SAFETY: the caller's promise, and the slot is new.
+        Ok(unsafe {
+            Self::new(
+                SlotRef::new(start, memory.len(), reach, home),
+                source,
+                domain,
+                access,
+                options,
+            )?
+        })
+    }
+}

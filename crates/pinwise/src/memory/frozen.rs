@@ -1,0 +1,82 @@
+//! Read-only, shared memory.
+
+use std::{
+    fmt,
+    ops::{Deref, RangeBounds},
+    slice,
+};
+
+use super::{Buffer, Part, parts::Span, slot::SlotRef, within};
+use crate::Result;
+
+/// Memory that anyone may read and nobody may change. Clones and slices share it.
+///
+/// It is posted by reference, any number of times at once and on any number of workers. Each
+/// request keeps it alive until the device is done.
+// Invariant: nothing writes the slot while any reference to it exists.
+#[derive(Clone)]
+pub struct Frozen {
+    slot: SlotRef,
+    offset: usize,
+    len: usize,
+}
+
+impl Frozen {
+    #[inline]
+    pub(super) fn new(slot: SlotRef) -> Self {
+        Self { offset: 0, len: slot.len, slot }
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> Span<'_> {
+        Span { slot: &self.slot, offset: self.offset, len: self.len }
+    }
+
+    /// A range of it, sharing its memory.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len)?;
+        Ok(Self { slot: self.slot.clone(), offset: self.offset + range.start, len: range.len() })
+    }
+
+    /// A range of it to post, borrowed, which is cheaper than a [`slice`](Self::slice).
+    #[inline]
+    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<'_, Self>> {
+        Part::new(self.span(), range)
+    }
+
+    /// The whole buffer that was frozen, if no clone, slice or request still refers to it. Memory
+    /// that was handed over read-only never thaws.
+    #[inline]
+    pub fn thaw(self) -> Result<Buffer, Self> {
+        // SAFETY: a frozen slot is never exposed.
+        unsafe { Buffer::from_slot(self.slot) }.map_err(|slot| Self { slot, ..self })
+    }
+}
+
+impl From<Buffer> for Frozen {
+    fn from(buffer: Buffer) -> Self {
+        buffer.freeze()
+    }
+}
+
+impl Deref for Frozen {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range lies in the slot, which is initialised and which nothing writes.
+        unsafe { slice::from_raw_parts(self.slot.start.as_ptr().add(self.offset), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Frozen {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Frozen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frozen").field("len", &self.len).finish()
+    }
+}

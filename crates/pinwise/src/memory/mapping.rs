@@ -1,0 +1,133 @@
+//! One `mmap`, with no descriptor kept open.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    ptr::{self, NonNull},
+};
+
+use rustix::{
+    fs::{self, MemfdFlags},
+    io::Errno,
+    mm::{self, Advice, MapFlags, ProtFlags},
+};
+
+use super::pages::{Backing, Layout, Pages, System, page_size};
+use crate::{ByteSize, Error, Result};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A range of the address space, unmapped on drop.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    page: usize,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread, and this type never reads it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// At least `len` bytes of zeros.
+    pub(super) fn new(len: usize, pages: Pages) -> Result<Self> {
+        let layout = System::read(pages).layout(len, pages)?;
+        let mapping = match layout.backing {
+            Backing::Base | Backing::Transparent => Self::anonymous(layout),
+            Backing::Hugetlb => Self::hugetlb(layout),
+        };
+        mapping.map_err(|errno| {
+            let (len, page) = (ByteSize::from(layout.len), ByteSize::from(layout.page));
+            Error::os(format_args!("cannot map {len} in pages of {page}"), errno).with_help(
+                match layout.backing {
+                    Backing::Hugetlb => {
+                        "check the cgroup's hugetlb limit, and the pool's free pages"
+                    }
+                    _ => "check `ulimit -v`, vm.max_map_count and vm.overcommit_memory",
+                },
+            )
+        })
+    }
+
+    /// The first `len` bytes of a file, shared with everyone else who maps or writes it.
+    pub(super) fn file(fd: BorrowedFd<'_>, len: usize, writable: bool) -> rustix::io::Result<Self> {
+        let protection = if writable { READ_WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel chooses the address, so nothing is mapped over.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, fd, 0)? };
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::FAULT)?, len, page: page_size() })
+    }
+
+    fn anonymous(Layout { backing, page, len }: Layout) -> rustix::io::Result<Self> {
+        let slack = page - page_size();
+        // SAFETY: the kernel chooses the address, so nothing is mapped over.
+        let raw = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len + slack, READ_WRITE, MapFlags::PRIVATE)?
+        };
+        let head = raw.addr().next_multiple_of(page) - raw.addr();
+        let start = raw.wrapping_byte_add(head);
+        for (at, len) in [(raw, head), (start.wrapping_byte_add(len), slack - head)] {
+            if len > 0 {
+                // SAFETY: the range is the unaligned end of what was just mapped. If trimming fails,
+                // it stays mapped and untouched.
+                let _ = unsafe { mm::munmap(at, len) };
+            }
+        }
+        let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::FAULT)?, len, page };
+        // Base pages say so, or with transparent huge pages always on, touching a byte takes 2 MiB.
+        mapping.advise(match backing {
+            Backing::Transparent => Advice::LinuxHugepage,
+            _ => Advice::LinuxNoHugepage,
+        })?;
+        Ok(mapping)
+    }
+
+    fn hugetlb(Layout { page, len, .. }: Layout) -> rustix::io::Result<Self> {
+        let size = MemfdFlags::from_bits_retain(page.ilog2() << libc::MFD_HUGE_SHIFT);
+        let fd = fs::memfd_create("pinwise", MemfdFlags::CLOEXEC | MemfdFlags::HUGETLB | size)?;
+        fs::ftruncate(&fd, len as u64)?;
+        let mut mapping = Self::file(fd.as_fd(), len, true)?;
+        mapping.page = page;
+        // A forked child would share these pages, and could change bytes that we hold exclusively.
+        mapping.advise(Advice::LinuxDontFork)?;
+        // A cgroup's limit shows at the first touch: here as an error, later as SIGBUS.
+        mapping.advise(Advice::LinuxPopulateWrite)?;
+        Ok(mapping)
+    }
+
+    /// Gives advice that changes no byte. A kernel that does not know it needs none.
+    fn advise(&self, advice: Advice) -> rustix::io::Result<()> {
+        // SAFETY: the range is ours, and no caller's advice discards contents.
+        match unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, advice) } {
+            Err(Errno::INVAL) => Ok(()),
+            result => result,
+        }
+    }
+
+    pub(super) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn page(&self) -> usize {
+        self.page
+    }
+
+    /// Keeps the range mapped for the life of the process, as a device may still reach it.
+    pub(super) fn leak(&mut self) {
+        self.len = 0;
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            // SAFETY: the range is ours, and every slot in it has let go of its home. A failure
+            // leaves it mapped, which is harmless.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}

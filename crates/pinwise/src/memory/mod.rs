@@ -1,0 +1,58 @@
+//! The memory core.
+//!
+//! All three kinds of buffer are counted references to a [`slot`], and differ in what they let
+//! their holder do. A posted request keeps a reference until the device is done ([`flight`]).
+//! The worker's `post` and `retire` modules, which hand memory to the device and take it back, are
+//! the only other `unsafe` code in this crate.
+
+mod arena;
+mod buffer;
+mod exposed;
+mod extents;
+pub(crate) mod flight;
+mod foreign;
+mod frozen;
+mod mapping;
+mod pages;
+pub(crate) mod parts;
+mod registration;
+mod remote;
+pub(crate) mod segments;
+mod slot;
+
+use std::ops::{Bound, Range, RangeBounds};
+
+pub use arena::{Arena, ArenaBuilder};
+pub use buffer::Buffer;
+pub use exposed::Exposed;
+pub use frozen::Frozen;
+pub use pages::{Pages, page_size};
+pub use parts::{Part, Sink, Source};
+pub use registration::RegionOptions;
+pub use remote::Remote;
+
+use crate::{Error, ErrorKind, Result};
+
+/// `range` within `0..len`. Offsets often come from a peer, so a bad one is an error, not a panic.
+#[inline]
+fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start <= end && end <= len { Ok(start..end) } else { Err(outside(start, end, len)) }
+}
+
+#[cold]
+fn outside(start: usize, end: usize, len: usize) -> Error {
+    Error::new(
+        ErrorKind::InvalidInput,
+        format!("the range {start}..{end} does not lie within the {len} bytes there are"),
+    )
+}

@@ -1,0 +1,219 @@
+//! The counted range of memory behind every kind of buffer.
+//!
+//! The count is our own and not an `Arc`'s so that a slot can go back to where it came from whole,
+//! and so that freezing and thawing allocate nothing.
+
+use std::{
+    mem,
+    ops::Deref,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering, fence},
+    },
+};
+
+use super::{
+    Buffer,
+    registration::{LocalKey, Registration, end_all},
+};
+use crate::device::DomainId;
+
+/// Whatever keeps slots' memory mapped. It is dropped after the last of them.
+pub(super) trait Home: Send + Sync {
+    /// Registrations that cover every slot of this home, and grant peers nothing.
+    fn registrations(&self) -> &[Registration] {
+        &[]
+    }
+
+    /// Takes back a slot that nothing refers to and that no device or peer can reach.
+    fn reclaim(&self, slot: Box<Slot>) {
+        drop(slot);
+    }
+}
+
+/// What the processor may do with a slot's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// Ours alone: they may be a `&mut [u8]`.
+    Private,
+    /// Read and write them, but others may too, so never through a reference.
+    Shared,
+    /// Read them. The device may not write them either.
+    ReadOnly,
+    /// Nothing: only a device reaches them.
+    Device,
+}
+
+pub(super) struct Slot {
+    references: AtomicUsize,
+    pub(super) start: NonNull<u8>,
+    /// The bytes in use, at most `capacity`. While the slot is in a posted receive it is instead the
+    /// slot's offset in the message; see `flight`.
+    pub(super) len: usize,
+    pub(super) capacity: usize,
+    pub(super) reach: Reach,
+    /// The key of its first registration, so that the usual post searches nothing.
+    key: Option<LocalKey>,
+    /// The next buffer of the same request.
+    pub(super) next: Option<Buffer>,
+    /// Registrations of this slot alone. While it is exposed, the last is the one that peers use.
+    own: Vec<Registration>,
+    home: Arc<dyn Home>,
+}
+
+// SAFETY: `start` is plain memory that `home`, which is `Send`, keeps alive.
+unsafe impl Send for Slot {}
+// SAFETY: a shared slot changes only its atomic count. The handles rule who touches the bytes.
+unsafe impl Sync for Slot {}
+
+impl Slot {
+    /// The key by which requests in `domain` name the first byte.
+    #[inline]
+    pub(super) fn key(&self, domain: DomainId) -> Option<LocalKey> {
+        match self.key {
+            Some(key) if key.domain == domain => Some(key),
+            _ => self.search(domain),
+        }
+    }
+
+    fn search(&self, domain: DomainId) -> Option<LocalKey> {
+        self.registrations().find(|r| r.domain() == domain).map(|r| r.key_at(self.start))
+    }
+
+    fn registrations(&self) -> impl Iterator<Item = &Registration> {
+        self.home.registrations().iter().chain(&self.own)
+    }
+
+    fn refresh_key(&mut self) {
+        let key = self.registrations().next().map(|first| first.key_at(self.start));
+        self.key = key;
+    }
+
+    /// Adds a registration that covers every byte that can be posted while it lasts.
+    pub(super) fn push(&mut self, registration: Registration) {
+        self.own.reserve_exact(1);
+        self.own.push(registration);
+        self.refresh_key();
+    }
+
+    /// Ends the registration that was added last, or leaves it in place.
+    pub(super) fn pop(&mut self) -> crate::Result<()> {
+        self.own.last_mut().map_or(Ok(()), Registration::end)?;
+        self.own.pop();
+        self.refresh_key();
+        Ok(())
+    }
+}
+
+/// One counted reference to a slot.
+pub(super) struct SlotRef(NonNull<Slot>);
+
+// SAFETY: as for `Arc<Slot>`: the slot is `Send` and `Sync`, and its count is atomic.
+unsafe impl Send for SlotRef {}
+// SAFETY: as above.
+unsafe impl Sync for SlotRef {}
+
+impl SlotRef {
+    /// The only reference to a new slot, whose length is its capacity.
+    ///
+    /// # Safety
+    ///
+    /// While `home` lives, and until it reclaims the slot, `capacity` bytes at `start` are
+    /// initialised and may be used as `reach` says, and `home`'s registrations cover them.
+    pub(super) unsafe fn new(
+        start: NonNull<u8>,
+        capacity: usize,
+        reach: Reach,
+        home: Arc<dyn Home>,
+    ) -> Self {
+        let mut slot = Box::new(Slot {
+            references: AtomicUsize::new(1),
+            start,
+            len: capacity,
+            capacity,
+            reach,
+            key: None,
+            next: None,
+            own: Vec::new(),
+            home,
+        });
+        slot.refresh_key();
+        Self(NonNull::from(Box::leak(slot)))
+    }
+
+    #[inline]
+    pub(super) fn same(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
+    /// The slot, if nothing else refers to it.
+    #[inline]
+    pub(super) fn get_mut(&mut self) -> Option<&mut Slot> {
+        // Acquire pairs with the Release of the drops that brought the count to one.
+        let only = self.references.load(Ordering::Acquire) == 1;
+        // SAFETY: no other reference exists, and none can be made while ours is borrowed.
+        only.then(|| unsafe { self.get_unchecked_mut() })
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else refers to the slot.
+    #[inline]
+    pub(super) unsafe fn get_unchecked_mut(&mut self) -> &mut Slot {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else refers to the slot, and `self` is not used again.
+    unsafe fn release(&mut self) {
+        // SAFETY: it came from `Box::leak`, and the caller promises that it is ours alone.
+        let mut slot = unsafe { Box::from_raw(self.0.as_ptr()) };
+        slot.next = None;
+        if !slot.own.is_empty() {
+            if !end_all(&mut slot.own) {
+                // A device may still reach the bytes, so they and their home stay for good.
+                return mem::forget(slot);
+            }
+            slot.refresh_key();
+        }
+        slot.home.clone().reclaim(slot);
+    }
+}
+
+impl Deref for SlotRef {
+    type Target = Slot;
+
+    #[inline]
+    fn deref(&self) -> &Slot {
+        // SAFETY: our share of the count keeps the slot alive.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Clone for SlotRef {
+    #[inline]
+    fn clone(&self) -> Self {
+        // Only forgotten clones can get this far, and a count that wrapped would free live memory.
+        if self.references.fetch_add(1, Ordering::Relaxed) > isize::MAX as usize {
+            std::process::abort();
+        }
+        Self(self.0)
+    }
+}
+
+impl Drop for SlotRef {
+    #[inline]
+    fn drop(&mut self) {
+        if self.get_mut().is_none() {
+            if self.references.fetch_sub(1, Ordering::Release) != 1 {
+                return;
+            }
+            fence(Ordering::Acquire);
+        }
+        // SAFETY: ours was the last reference, and every other holder's use happened before.
+        unsafe { self.release() }
+    }
+}

@@ -1,0 +1,181 @@
+//! The settings of a connection.
+
+use std::{net::SocketAddr, time::Duration};
+
+use pinwise_verbs::ConnectOptions;
+
+use super::{SharedReceives, handles::SharedId};
+use crate::{Domain, Inline, Mtu, Service};
+
+/// With the slot that the keepalive takes, this fills a ring of 64: devices round queues up to a
+/// power of two, some to one less.
+const DEFAULT_DEPTH: u32 = 62;
+
+/// One cache line, which cards carry in a request of the usual size.
+const DEFAULT_INLINE: u32 = 64;
+
+/// The settings of one end of a connection.
+///
+/// Defaults step down to what the device grants. A value that is set and does not fit, or that the
+/// device cannot honour, is an error that says so.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConnectionConfig {
+    pub(super) domain: Option<Domain>,
+    pub(super) service: Service,
+    pub(super) port: u8,
+    pub(super) send_depth: u32,
+    pub(super) receive_depth: u32,
+    pub(super) send_segments: u32,
+    pub(super) receive_segments: u32,
+    pub(super) inline: Inline,
+    pub(super) shared: Option<SharedId>,
+    pub(super) keepalive: bool,
+    pub(super) route: Route,
+}
+
+/// The settings that are needed only once the connection is made.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Route {
+    pub(super) options: ConnectOptions,
+    pub(super) source: Option<SocketAddr>,
+    pub(super) gid_index: Option<u16>,
+    pub(super) prefer_ipv6: bool,
+}
+
+impl Default for ConnectionConfig {
+    fn default() -> Self {
+        Self {
+            domain: None,
+            service: Service::Reliable,
+            port: 1,
+            send_depth: DEFAULT_DEPTH,
+            receive_depth: DEFAULT_DEPTH,
+            send_segments: 1,
+            receive_segments: 1,
+            inline: Inline::UpTo(DEFAULT_INLINE),
+            shared: None,
+            keepalive: true,
+            route: Route::default(),
+        }
+    }
+}
+
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) $($field:ident).+ = $new:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $value: $type) -> Self {
+            self.$($field).+ = $new;
+            self
+        }
+    )*};
+}
+
+impl ConnectionConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    settings! {
+        /// The protection domain, in place of the device's default one.
+        domain(domain: &Domain) domain = Some(domain.clone());
+
+        /// The service; reliable by default. The others need a direct connection.
+        service(service: Service) service = service;
+
+        /// The device's port; 1 by default. The connection manager goes by the route instead.
+        port(number: u8) port = number;
+
+        /// Sends, writes, reads and atomics that may be outstanding; 62 by default. On a card each
+        /// takes pinned memory from the start: 64 bytes or more for itself, more with segments or
+        /// inline data, and about 64 for its completion.
+        send_depth(requests: u32) send_depth = requests;
+
+        /// Receives that may be outstanding; 62 by default, and possibly 0. On a card each takes
+        /// about 16 bytes a segment and 64 for its completion.
+        receive_depth(requests: u32) receive_depth = requests;
+
+        /// Pieces in one gather list, or in a read's scatter list; 1 by default.
+        send_segments(pieces: u32) send_segments = pieces;
+
+        /// Pieces in one receive's scatter list; 1 by default.
+        receive_segments(pieces: u32) receive_segments = pieces;
+
+        /// Sends and writes up to this size travel in the request itself, which saves a card one
+        /// trip over the bus and needs no registration. By default up to 64 bytes. On a card every
+        /// slot of the send queue grows to hold it.
+        inline(bytes: Inline) inline = bytes;
+
+        /// Takes receives from a shared queue of the same worker and domain, and has none of its own.
+        shared_receives(queue: &SharedReceives) shared = Some(queue.id());
+
+        /// Reads and atomics that may be on the wire at once; more wait their turn. 16 by default.
+        /// It steps down to what the device and the peer allow.
+        initiator_depth(requests: u8) route.options.initiator_depth = requests;
+
+        /// Reads and atomics of the peer that this end serves at once; 16 by default. It steps down
+        /// to what the device allows.
+        responder_depth(requests: u8) route.options.responder_depth = requests;
+
+        /// The IP type of service, or the route header's traffic class.
+        tos(tos: u8) route.options.tos = Some(tos);
+
+        /// The service level, 0 to 15. On `soft` it is the socket's priority.
+        service_level(level: u8) route.options.service_level = Some(level);
+
+        /// The wait for an acknowledgement before a retry, as InfiniBand's code: 4.096 µs ×
+        /// 2<sup>code</sup>, with 0 for no limit. Cards default to 14 (67 ms). On `soft` it is not set
+        /// by default; if it is, it and the retries replace the [peer timeout](Self::peer_timeout)
+        /// for posted work.
+        ack_timeout(code: u8) route.options.ack_timeout = Some(code);
+
+        /// Retries after a missed acknowledgement, 0 to 7; 7 by default.
+        retries(count: u8) route.options.retries = Some(count);
+
+        /// Retries of a Send that finds no receive here, 0 to 6, or 7 for no limit, which is the
+        /// default. Give both ends of a direct connection the same. Without
+        /// [`Features::RNR_RETRY`](crate::Features::RNR_RETRY) such a Send ends the connection.
+        rnr_retries(count: u8) route.options.rnr_retries = Some(count);
+
+        /// The pause before each such retry, as InfiniBand's code: from 0.01 ms at 1, doubling every
+        /// two steps, to 491 ms at 31, with 0 for 655 ms. The default is 12 (0.64 ms).
+        rnr_timer(code: u8) route.options.rnr_timer = Some(code);
+
+        /// The index of the partition key, for a direct connection on InfiniBand or RoCE.
+        pkey_index(index: u16) route.options.pkey_index = Some(index);
+
+        /// The route header's 20-bit flow label, for a direct connection on InfiniBand or RoCE.
+        flow_label(label: u32) route.options.flow_label = Some(label);
+
+        /// The path MTU of a direct connection; by default the smaller of the two ports'. On `soft`
+        /// it caps a frame's payload, which is otherwise almost 64 KiB.
+        mtu(mtu: Mtu) route.options.mtu = Some(mtu);
+
+        /// Asks for CRC32C on every frame; it is also used if the peer asks. Needs
+        /// [`Features::OPTIONAL_CRC`](crate::Features::OPTIONAL_CRC).
+        crc(on: bool) route.options.crc = on;
+
+        /// The local address for [`connect`](crate::Worker::connect), in place of the route's.
+        source(address: SocketAddr) route.source = Some(address);
+
+        /// The entry of the port's GID table for a direct connection. By default it is chosen by the
+        /// route to the peer; see [`local_address`](crate::Worker::local_address).
+        gid_index(index: u16) route.gid_index = Some(index);
+
+        /// Puts IPv6 before IPv4 when a GID is chosen.
+        prefer_ipv6(on: bool) route.prefer_ipv6 = on;
+
+        /// The longest that making the connection may take; 10 s by default.
+        connect_timeout(limit: Duration) route.options.connect_timeout = limit;
+
+        /// About how long a dead or unreachable peer can go unnoticed; 10 s by default.
+        peer_timeout(limit: Duration) route.options.peer_timeout = limit;
+
+        /// Whether an idle reliable connection on a card sends an empty write after half the
+        /// [peer timeout](Self::peer_timeout), to learn whether the peer is still there. It is on by
+        /// default and takes one more slot of the send queue. Turn it off for a peer whose queue pair
+        /// refuses writes. `soft` uses TCP's keepalive instead.
+        keepalive(on: bool) keepalive = on;
+    }
+}

@@ -1,0 +1,326 @@
+//! Making and ending connections.
+
+use std::net::{IpAddr, SocketAddr};
+
+use pinwise_verbs::{self as verbs, Endpoints, Path, QpSpec};
+
+use super::{
+    Connection, ConnectionConfig, ConnectionId, Event, Incoming, Listener, Worker,
+    handles::{Call, Dropped, Guard, Serial},
+    keepalive::Watch,
+    link::{Cold, Link, State},
+    link_mut,
+    request::Verb,
+    shared,
+};
+use crate::{Address, Error, ErrorKind, Features, Inline, Result, Service, memory::flight::Flight};
+
+/// Requests to connect that may await an answer on one listener.
+const BACKLOG: u32 = 1024;
+
+fn invalid(message: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+/// A connection that has not begun to connect.
+fn unused(links: &mut slab::Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
+    let link = link_mut(links, id)?;
+    match link.state {
+        State::New => Ok(link),
+        _ => Err(invalid("a connection connects only once").with_help("create another")),
+    }
+}
+
+impl Worker {
+    /// Makes a connection that is not connected yet. Post its first receives before connecting it:
+    /// on iWARP cards, a send that finds none ends the connection.
+    pub fn create(&mut self, config: &ConnectionConfig) -> Result<Connection> {
+        self.read_mail();
+        let domain = config.domain.as_ref().unwrap_or(self.device.domain()).clone();
+        self.device.check_owns(&domain)?;
+        if config.send_depth == 0 || config.send_segments == 0 || config.receive_segments == 0 {
+            return Err(invalid("a connection's send depth and segment counts must be at least 1"));
+        }
+        let (srq, receive_depth, receive_entries) = match config.shared {
+            None => (None, config.receive_depth, config.receive_depth),
+            Some(id) => match shared::find(&mut self.shared, id)? {
+                queue if queue.domain.id() == domain.id() => (Some(queue.srq.id), 0, queue.depth),
+                _ => return Err(invalid("the shared receive queue belongs to another domain")),
+            },
+        };
+        let capabilities = self.device.capabilities();
+        let limit = capabilities.max_queue_depth;
+        if let Some(depth) = [config.send_depth, receive_depth].into_iter().find(|&d| d > limit) {
+            let name = self.device.name();
+            let message = format!("cannot make a queue of {depth} requests: {name} allows {limit}");
+            return Err(Error::new(ErrorKind::DeviceLimit, message).with_help("lower the depth"));
+        }
+        let watched = config.keepalive
+            && config.service == Service::Reliable
+            && !capabilities.features.contains(Features::KEEPALIVE);
+        // At the device's limit, the keepalive's slot comes out of the user's.
+        let send_entries = config.send_depth.saturating_add(watched.into()).min(limit);
+        let send_depth = send_entries - u32::from(watched);
+
+        let engine = &mut *self.engine;
+        let send_seat = self.queues.reserve(engine, send_entries, receive_entries, None)?;
+        let receive_seat = self
+            .queues
+            .reserve(engine, receive_entries, 0, config.shared)
+            .inspect_err(|_| self.queues.release(engine, send_seat))?;
+        let seats = [send_seat, receive_seat];
+        let spec = QpSpec {
+            domain: domain.raw().clone(),
+            kind: config.service,
+            port: config.port,
+            send_cq: send_seat.cq,
+            recv_cq: receive_seat.cq,
+            srq,
+            send_depth: send_entries,
+            recv_depth: receive_depth,
+            send_segments: config.send_segments,
+            recv_segments: config.receive_segments,
+            inline: config.inline,
+        };
+        let qp = engine.create_qp(&spec).inspect_err(|_| {
+            seats.into_iter().for_each(|seat| self.queues.release(engine, seat))
+        })?;
+
+        let id = ConnectionId(Serial::new(self.links.vacant_key()));
+        self.by_qp.insert(qp.id, id.index());
+        if let Some(shared) = config.shared {
+            self.shared[shared.index()].users += 1;
+            self.by_number.insert(qp.number, id);
+        }
+        let inline = match config.inline {
+            Inline::UpTo(bytes) | Inline::Require(bytes) => bytes.min(qp.sizes.inline),
+            _ => qp.sizes.inline,
+        };
+        self.links.insert(Link {
+            id,
+            qp,
+            domain: domain.id(),
+            verbs: 0,
+            starved: false,
+            orphaned: false,
+            leaked: false,
+            send_depth,
+            longest_run: send_depth,
+            receive_depth,
+            read_segments: qp.sizes.send_segments.min(capabilities.max_read_segments),
+            inline,
+            max_message: capabilities.max_message_bytes,
+            last_signalled: 0,
+            sends: Flight::default(),
+            receives: Flight::default(),
+            state: State::New,
+            cold: Box::new(Cold {
+                domain,
+                service: config.service,
+                route: config.route.clone(),
+                seats,
+                shared: config.shared,
+                watch: watched.then(Watch::default),
+                failure: None,
+                early: Vec::new(),
+                peer_data: Vec::new(),
+                endpoints: Endpoints::default(),
+                addresses: [None; 2],
+            }),
+        });
+        Ok(Connection { id, _guard: Guard::new(&self.mailbox, Dropped::Connection(id)) })
+    }
+
+    /// Listens through the connection manager; port 0 picks a free one. Requests arrive as
+    /// [`Event::Incoming`], and at most 1024 await an answer.
+    pub fn listen(&mut self, address: SocketAddr) -> Result<Listener> {
+        self.read_mail();
+        let (id, address) = self.engine.listen(address, BACKLOG)?;
+        Ok(Listener { id, address, guard: Guard::new(&self.mailbox, Dropped::Listener(id)) })
+    }
+
+    /// Starts to connect to a listener, which is shown `data`: up to 56 bytes on every device, and
+    /// [more](crate::Capabilities::max_request_data) on some. [`Event::Connected`] or
+    /// [`Event::Closed`] follows within the [connect timeout](ConnectionConfig::connect_timeout).
+    pub fn connect(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        peer: SocketAddr,
+        data: &[u8],
+    ) -> Result<()> {
+        let link = unused(&mut self.links, connection.into())?;
+        let route = &link.cold.route;
+        self.engine.connect(link.qp.id, route.source, peer, data, &route.options)?;
+        (link.state, link.cold.endpoints.peer) = (State::Connecting, Some(peer));
+        Ok(())
+    }
+
+    /// Accepts a peer's request with a new connection, and shows the peer `data`. It ends as
+    /// [`connect`](Self::connect) does. After an error the request is rejected.
+    pub fn accept(
+        &mut self,
+        incoming: Incoming,
+        connection: impl Into<ConnectionId>,
+        data: &[u8],
+    ) -> Result<()> {
+        let call = *incoming.0;
+        call.guard.check_worker(&self.mailbox, "request")?;
+        let link = unused(&mut self.links, connection.into())?;
+        call.guard.disarm();
+        self.engine.accept(call.request, link.qp.id, data, &link.cold.route.options)?;
+        link.state = State::Connecting;
+        link.cold.peer_data = call.data;
+        (link.cold.endpoints.local, link.cold.endpoints.peer) = (Some(call.local), Some(call.peer));
+        Ok(())
+    }
+
+    /// Turns a peer's request down, and shows the peer `data`.
+    pub fn reject(&mut self, incoming: Incoming, data: &[u8]) -> Result<()> {
+        let call = *incoming.0;
+        call.guard.check_worker(&self.mailbox, "request")?;
+        call.guard.disarm();
+        self.engine.reject(call.request, data)
+    }
+
+    /// The address for the peer's [`connect_direct`](Self::connect_direct), to carry over a channel
+    /// of your own. Needs [`Features::DIRECT_CONNECT`].
+    ///
+    /// Unless a [GID index](ConnectionConfig::gid_index) is set, the GID is the source address of the
+    /// route to `peer`, an IP address of the peer's host. Where that misses the device, or there is
+    /// none, IPv4 comes first, then what is not link-local, then RoCE v2. [`info`](Self::info) says
+    /// which was chosen.
+    pub fn local_address(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        peer: Option<IpAddr>,
+    ) -> Result<Address> {
+        let link = unused(&mut self.links, connection.into())?;
+        if let Some(address) = link.cold.addresses[0] {
+            return Ok(address);
+        }
+        let route = &link.cold.route;
+        let path = Path { gid_index: route.gid_index, peer, prefer_ipv6: route.prefer_ipv6 };
+        let (address, gid) = self.engine.local_address(link.qp.id, &path)?;
+        (link.cold.addresses[0], link.cold.endpoints.gid) = (Some(address), gid);
+        Ok(address)
+    }
+
+    /// Connects to the peer's [`local_address`](Self::local_address), with no connection manager.
+    ///
+    /// Both ends call this, in either order, and it ends as [`connect`](Self::connect) does. But a card
+    /// reports success without hearing from the peer, so tell the peer over your channel when this end
+    /// is ready to be sent to; and `soft` connects only while both ends poll.
+    pub fn connect_direct(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        peer: &Address,
+    ) -> Result<()> {
+        let link = unused(&mut self.links, connection.into())?;
+        if link.cold.addresses[0].is_none() {
+            return Err(invalid(
+                "cannot connect directly before `local_address` has chosen this end",
+            ));
+        }
+        self.engine.connect_direct(link.qp.id, peer, &link.cold.route.options)?;
+        (link.state, link.cold.addresses[1]) = (State::Connecting, Some(*peer));
+        Ok(())
+    }
+
+    /// Ends a connection, in any state. Its outstanding requests complete as
+    /// [flushed](crate::Status::Flushed), with their buffers, and [`Event::Closed`] follows within a
+    /// second. Sends that have completed still arrive.
+    pub fn disconnect(&mut self, connection: impl Into<ConnectionId>) -> Result<()> {
+        self.flush();
+        let link = link_mut(&mut self.links, connection.into())?;
+        if !link.is_closed() {
+            self.engine.disconnect(link.qp.id);
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_event(&mut self, event: verbs::Event) {
+        match event {
+            verbs::Event::Request { listener, request, local, peer, data } => {
+                let guard = Guard::new(&self.mailbox, Dropped::Incoming(request));
+                let call = Call { listener, request, local, peer, data, guard };
+                self.events.push_back(Event::Incoming(Incoming(Box::new(call))));
+            }
+            verbs::Event::Established { qp, data } => {
+                let Some(link) = self.link_of(qp, data) else { return };
+                let link = &mut self.links[link];
+                let (features, service) = (self.device.capabilities().features, link.cold.service);
+                let verbs =
+                    Verb::ALL.into_iter().filter(|verb| verb.lacks(features, service).is_none());
+                link.state = State::Open;
+                if !link.orphaned {
+                    link.verbs = verbs.fold(0, |bits, verb| bits | verb.bit());
+                    self.keepalive.watch(link);
+                    self.events.push_back(Event::Connected(link.id));
+                }
+                self.events
+                    .extend(std::mem::take(&mut link.cold.early).into_iter().map(Event::Completed));
+            }
+            verbs::Event::Closed { qp, cause, data } => {
+                if let Some(link) = self.link_of(qp, data) {
+                    self.close(link, cause);
+                }
+            }
+            verbs::Event::Device(event) => self.events.push_back(Event::Device(event)),
+        }
+    }
+
+    /// Finds the connection that an event is about, and notes the peer's private data.
+    fn link_of(&mut self, qp: verbs::QpId, data: Vec<u8>) -> Option<usize> {
+        let index = *self.by_qp.get(&qp)?;
+        if !data.is_empty() {
+            self.links[index].cold.peer_data = data;
+        }
+        Some(index)
+    }
+
+    /// Acts on the handles that were dropped.
+    #[inline]
+    pub(super) fn read_mail(&mut self) {
+        while self.mailbox.has_mail() {
+            self.handle_mail();
+        }
+    }
+
+    #[cold]
+    fn handle_mail(&mut self) {
+        self.flush();
+        let (mut listeners, mut closed) = (Vec::new(), Vec::new());
+        for dropped in self.mailbox.take() {
+            match dropped {
+                Dropped::Connection(id) => {
+                    let link = &mut self.links[id.index()];
+                    (link.orphaned, link.verbs) = (true, 0);
+                    match link.state {
+                        State::Closed(_) => closed.push(id),
+                        _ => self.engine.disconnect(link.qp.id),
+                    }
+                }
+                Dropped::Listener(id) => {
+                    self.engine.close_listener(id);
+                    listeners.push(id);
+                }
+                // With no data to be too long, this fails only if the peer has gone already.
+                Dropped::Incoming(request) => drop(self.engine.reject(request, &[])),
+                Dropped::Shared(id) => self.leave_shared(id),
+            }
+        }
+        let links = &self.links;
+        let orphan = |id: ConnectionId| links.get(id.index()).filter(|l| l.id == id && l.orphaned);
+        self.events.retain(|event| match event {
+            Event::Completed(done) => {
+                orphan(done.connection).is_none_or(|l| l.cold.shared.is_some())
+            }
+            Event::Connected(id) | Event::Writable(id) | Event::Closed(id, _) => {
+                orphan(*id).is_none()
+            }
+            Event::Incoming(incoming) => !listeners.contains(&incoming.0.listener),
+            Event::Device(_) => true,
+        });
+        closed.into_iter().for_each(|id| self.remove(id));
+    }
+}

@@ -1,0 +1,166 @@
+//! What a worker reports.
+
+use std::fmt;
+
+use pinwise_verbs::Extra;
+
+use super::{ConnectionId, Incoming};
+use crate::{Buffer, DeviceEvent, Error, ErrorKind, Result, Status, memory::flight::Chain};
+
+/// Something that happened on a [`Worker`](crate::Worker).
+///
+/// A connection's events come in this order: `Connected` unless it failed first, its completions,
+/// and `Closed`. Its sends complete in the order of posting, and so do its receives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A request has ended, well or badly.
+    Completed(Completion),
+    /// A peer asks to connect.
+    Incoming(Incoming),
+    /// The connection is up, and takes requests.
+    Connected(ConnectionId),
+    /// The send queue has room again, after a post was refused as [`ErrorKind::QueueFull`].
+    Writable(ConnectionId),
+    /// The connection has ended, for this reason, and every posted buffer has come back. An orderly
+    /// end, by either side, is [`ErrorKind::Disconnected`].
+    Closed(ConnectionId, Error),
+    /// Something happened to the device.
+    Device(DeviceEvent),
+}
+
+/// What a request did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// Filled one of the peer's receives.
+    Send,
+    /// Wrote the peer's memory.
+    Write,
+    /// Read the peer's memory.
+    Read,
+    /// An atomic fetch-and-add.
+    FetchAdd,
+    /// An atomic compare-and-swap.
+    CompareSwap,
+    /// Took a message from the peer.
+    Receive,
+    /// A receive that the peer's write with immediate data used up. The length is the write's, and
+    /// the receive's own memory is untouched.
+    ReceiveWrite,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Send => "send",
+            Self::Write => "RDMA write",
+            Self::Read => "RDMA read",
+            Self::FetchAdd => "fetch-and-add",
+            Self::CompareSwap => "compare-and-swap",
+            Self::Receive | Self::ReceiveWrite => "receive",
+        })
+    }
+}
+
+/// The end of a request, with the buffers that it was given.
+///
+/// The success of a send or write means that its memory is free again. On InfiniBand and RoCE it
+/// also means that the peer's card has the bytes; on iWARP, `soft` included, only that TCP has them.
+/// A read that is posted afterwards, even an empty one, completes once they are placed.
+pub struct Completion {
+    pub(super) connection: ConnectionId,
+    pub(super) tag: u64,
+    pub(super) len: u32,
+    pub(super) operation: Operation,
+    pub(super) status: Status,
+    pub(super) extra: Extra,
+    pub(super) error: Option<Error>,
+    pub(super) buffers: Chain,
+}
+
+impl Completion {
+    /// The connection that it ran on.
+    #[inline]
+    pub fn connection(&self) -> ConnectionId {
+        self.connection
+    }
+
+    /// The tag that it was posted with.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// What it did.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The bytes that it moved; 0 if it failed.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len as usize
+    }
+
+    /// The immediate data that arrived with a receive.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        match self.extra {
+            Extra::Immediate(value) | Extra::WriteImmediate(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// The key that the peer's send invalidated, where the device tells.
+    pub fn invalidated(&self) -> Option<u32> {
+        match self.extra {
+            Extra::Invalidated(key) => Some(key),
+            _ => None,
+        }
+    }
+
+    /// How it ended, as the device put it.
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// Whether it succeeded. The error names the operation, the status and both addresses.
+    #[inline]
+    pub fn result(&self) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)
+    }
+
+    /// The next of the request's buffers, in the order of its list, whether or not it succeeded.
+    /// Those that are not taken are dropped with the completion.
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.buffers.pop()
+    }
+
+    /// The buffer of a request that succeeded and was given one.
+    #[inline]
+    pub fn into_buffer(mut self) -> Result<Buffer> {
+        self.result()?;
+        self.take_buffer().ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("the {} has no buffer to give", self.operation),
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("connection", &self.connection)
+            .field("operation", &self.operation)
+            .field("tag", &self.tag)
+            .field("bytes", &self.len)
+            .field("result", &self.result())
+            .finish()
+    }
+}

@@ -1,0 +1,232 @@
+//! Handles to what a worker owns. They may cross threads, so dropping one leaves word for the
+//! worker, which acts on it when it is next polled.
+
+use std::{
+    fmt, mem,
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
+};
+
+use pinwise_verbs::{ListenerId, RequestId};
+
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Dropped {
+    Connection(ConnectionId),
+    Listener(ListenerId),
+    Incoming(RequestId),
+    Shared(SharedId),
+}
+
+#[derive(Default)]
+pub(super) struct Mailbox {
+    /// Spares the worker the lock while there is no mail.
+    has_mail: AtomicBool,
+    mail: Mutex<Vec<Dropped>>,
+}
+
+impl Mailbox {
+    #[inline]
+    pub(super) fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn take(&self) -> Vec<Dropped> {
+        let mut mail = self.mail.lock().unwrap_or_else(PoisonError::into_inner);
+        self.has_mail.store(false, Ordering::Relaxed);
+        mem::take(&mut mail)
+    }
+
+    fn put(&self, dropped: Dropped) {
+        let mut mail = self.mail.lock().unwrap_or_else(PoisonError::into_inner);
+        mail.push(dropped);
+        self.has_mail.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Tells its worker when it is dropped.
+pub(super) struct Guard {
+    mailbox: Arc<Mailbox>,
+    word: Option<Dropped>,
+}
+
+impl Guard {
+    pub(super) fn new(mailbox: &Arc<Mailbox>, word: Dropped) -> Self {
+        Self { mailbox: mailbox.clone(), word: Some(word) }
+    }
+
+    pub(super) fn check_worker(&self, mailbox: &Arc<Mailbox>, what: &str) -> Result<()> {
+        if Arc::ptr_eq(&self.mailbox, mailbox) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::InvalidInput, format!("the {what} belongs to another worker")))
+    }
+
+    pub(super) fn disarm(mut self) {
+        self.word = None;
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        if let Some(word) = self.word {
+            self.mailbox.put(word);
+        }
+    }
+}
+
+/// A place in one of a worker's tables, with a serial number that is unique in the process, so that
+/// a stale id or another worker's matches nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Serial(u64);
+
+impl Serial {
+    pub(super) fn new(index: usize) -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(1);
+        Self(u64::from(MADE.fetch_add(1, Ordering::Relaxed)) << 32 | index as u64)
+    }
+
+    #[inline]
+    pub(super) fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+pub(super) type SharedId = Serial;
+
+/// Names a [`Connection`] in events, and may stand for it in a worker's calls.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub(super) Serial);
+
+impl ConnectionId {
+    /// A small number, counted from 0 and unique among its worker's connections, to index a table
+    /// of your own. It is used again after the connection is dropped.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.index()
+    }
+}
+
+impl fmt::Debug for ConnectionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({})", self.index())
+    }
+}
+
+/// Owns one queue pair of a [`Worker`](crate::Worker).
+///
+/// Dropping it ends the connection at the worker's next poll. Its events are discarded, other than
+/// completions of shared receives, and its posted memory is freed once the device has let go. To get
+/// posted buffers back, [`disconnect`](crate::Worker::disconnect) and take the events first.
+#[must_use = "dropping a connection ends it"]
+pub struct Connection {
+    pub(super) id: ConnectionId,
+    pub(super) _guard: Guard,
+}
+
+impl Connection {
+    /// What events call it.
+    #[inline]
+    pub fn id(&self) -> ConnectionId {
+        self.id
+    }
+}
+
+impl From<&Connection> for ConnectionId {
+    #[inline]
+    fn from(connection: &Connection) -> Self {
+        connection.id
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.id.fmt(f)
+    }
+}
+
+/// A port on which peers' connection requests arrive. Dropping it stops that at the worker's next
+/// poll or listen; accepted connections live on.
+#[must_use = "dropping a listener closes it"]
+pub struct Listener {
+    pub(super) id: ListenerId,
+    pub(super) address: SocketAddr,
+    pub(super) guard: Guard,
+}
+
+impl Listener {
+    /// The address that it listens on, with the port filled in.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+/// A peer's request to connect, to [accept](crate::Worker::accept) or
+/// [reject](crate::Worker::reject) on the worker that reported it. Dropping it rejects it.
+pub struct Incoming(pub(super) Box<Call>);
+
+pub(super) struct Call {
+    pub(super) listener: ListenerId,
+    pub(super) request: RequestId,
+    pub(super) local: SocketAddr,
+    pub(super) peer: SocketAddr,
+    pub(super) data: Vec<u8>,
+    pub(super) guard: Guard,
+}
+
+impl Incoming {
+    /// The address that the peer dialled.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.peer
+    }
+
+    /// The peer's private data. InfiniBand and RoCE pad it with zeros.
+    pub fn data(&self) -> &[u8] {
+        &self.0.data
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming")
+            .field("peer", &self.0.peer)
+            .field("local", &self.0.local)
+            .finish()
+    }
+}
+
+/// Owns a queue of receives that many of a worker's connections draw on.
+///
+/// After it is dropped, the queue and its posted memory go with the last connection that uses it.
+#[must_use = "dropping the queue discards its receives"]
+pub struct SharedReceives {
+    pub(super) id: SharedId,
+    pub(super) _guard: Guard,
+}
+
+impl SharedReceives {
+    pub(super) fn id(&self) -> SharedId {
+        self.id
+    }
+}
+
+impl fmt::Debug for SharedReceives {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedReceives").field(&self.id.index()).finish()
+    }
+}

@@ -1,0 +1,98 @@
+//! Finds dead peers of idle connections, on devices that would not notice by themselves.
+//!
+//! A card learns that its peer is gone only by sending. So a connection on which nothing has
+//! completed for half its peer timeout sends an empty write, which the peer's program never sees and
+//! which fails, after the card's retries, if the peer's queue pair is not there.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{Request, Worker, link::Link, request::Verb};
+use crate::Remote;
+
+/// Connections are looked at this many times in the shortest peer timeout.
+const SWEEPS_PER_TIMEOUT: u32 = 8;
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+
+/// One connection's last sign of life.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// Requests retired by then; none until the connection is up.
+    retired: Option<u32>,
+    since: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Keepalive {
+    watched: usize,
+    interval: Duration,
+    next_sweep: Duration,
+}
+
+/// A clock that costs a few instructions, since a spinning worker reads it at every poll.
+fn now() -> Duration {
+    let time = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+fn retired(link: &Link) -> u32 {
+    link.sends.retired().wrapping_add(link.receives.retired())
+}
+
+impl Keepalive {
+    /// Starts on a connection that has come up, if it wants watching.
+    pub(super) fn watch(&mut self, link: &mut Link) {
+        let (retired, timeout) = (Some(retired(link)), link.cold.route.options.peer_timeout);
+        let Some(watch) = &mut link.cold.watch else { return };
+        *watch = Watch { retired, since: now() };
+        let interval = (timeout / SWEEPS_PER_TIMEOUT).max(SHORTEST_INTERVAL);
+        if self.watched == 0 || interval < self.interval {
+            (self.interval, self.next_sweep) = (interval, watch.since + interval);
+        }
+        self.watched += 1;
+    }
+
+    pub(super) fn forget(&mut self, link: &mut Link) {
+        if link.cold.watch.take().is_some_and(|watch| watch.retired.is_some()) {
+            self.watched -= 1;
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_due(&self) -> bool {
+        self.watched > 0 && now() >= self.next_sweep
+    }
+
+    /// How long the worker may sleep. Never quite nothing, as the coarse clock lags by up to a tick.
+    pub(super) fn time_left(&self) -> Option<Duration> {
+        (self.watched > 0).then(|| self.next_sweep.saturating_sub(now()) + Duration::from_millis(1))
+    }
+}
+
+impl Worker {
+    #[cold]
+    pub(super) fn send_keepalives(&mut self) {
+        let now = now();
+        self.keepalive.next_sweep = now + self.keepalive.interval;
+        for index in 0..self.links.capacity() {
+            let Some(link) = self.links.get_mut(index) else { continue };
+            let (retired, timeout) = (retired(link), link.cold.route.options.peer_timeout);
+            let Some(Watch { retired: Some(seen), since }) = &mut link.cold.watch else { continue };
+            if *seen != retired {
+                (*seen, *since) = (retired, now);
+            }
+            // A signalled request that is outstanding will fail by itself if the peer is gone.
+            if now - *since < timeout / 2 || link.sends.is_outstanding(link.last_signalled) {
+                continue;
+            }
+            // It has a slot of its own, so that it never takes the user's.
+            link.send_depth += 1;
+            let id = link.id;
+            if self.stage(id, Verb::Keepalive, Request::write((), Remote::default())).is_err() {
+                self.links[index].send_depth -= 1;
+            }
+        }
+        self.submit();
+    }
+}

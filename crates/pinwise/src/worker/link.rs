@@ -1,0 +1,184 @@
+//! What a worker keeps for one connection, and how its failures are put into words.
+
+use std::{fmt::Write, net::SocketAddr};
+
+use pinwise_verbs::{Endpoints, Engine, Qp};
+
+use super::{
+    Completion, ConnectionId, completion_queues::Seat, config::Route, handles::SharedId,
+    keepalive::Watch, request::Verb,
+};
+use crate::{
+    Address, Domain, Error, ErrorKind, GidEntry, Mtu, QueueSizes, Service, Status,
+    device::DomainId, memory::flight::Flight,
+};
+
+/// What is known of a connection.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConnectionInfo {
+    /// Its queue pair's number.
+    pub qp_number: u32,
+    /// What the device granted, which may exceed what was asked. The worker keeps to the depths that
+    /// were asked, as its completion queues are sized by those.
+    pub granted: QueueSizes,
+    /// The largest message that is sent inline.
+    pub inline: u32,
+    /// This end's IP address and port, where the connection has them.
+    pub local_addr: Option<SocketAddr>,
+    /// The peer's.
+    pub peer_addr: Option<SocketAddr>,
+    /// The GID that was chosen, where the connection has one.
+    pub gid: Option<GidEntry>,
+    /// The path MTU, where the connection has one.
+    pub mtu: Option<Mtu>,
+    /// The private data of the peer's request, acceptance or rejection. InfiniBand and RoCE pad it
+    /// with zeros.
+    pub peer_data: Vec<u8>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum State {
+    New,
+    Connecting,
+    Open,
+    /// Its queue pair is gone.
+    Closed(Error),
+}
+
+/// What is reported of a request when it ends.
+#[derive(Clone, Copy)]
+pub(super) struct Note {
+    pub(super) tag: u64,
+    pub(super) len: u32,
+    pub(super) verb: Verb,
+}
+
+/// The first thing that went wrong, kept until the connection has closed and its cause is known.
+pub(super) enum Failure {
+    Request { verb: Verb, number: u32, status: Status, vendor_code: u32 },
+    Post(Error),
+}
+
+pub(super) struct Link {
+    pub(super) id: ConnectionId,
+    pub(super) qp: Qp,
+    pub(super) domain: DomainId,
+    /// The [`Verb::bit`]s that may be posted: none unless it is open.
+    pub(super) verbs: u16,
+    /// A post was refused for want of room, and `Writable` is owed.
+    pub(super) starved: bool,
+    /// Its handle was dropped, so nobody wants its events.
+    pub(super) orphaned: bool,
+    /// Its queue pair could not be destroyed, so its entry and memory stay for good.
+    pub(super) leaked: bool,
+    /// One more than was asked while a keepalive is outstanding.
+    pub(super) send_depth: u32,
+    /// The most requests from one signalled one to the next: the depth that was asked.
+    pub(super) longest_run: u32,
+    pub(super) receive_depth: u32,
+    pub(super) read_segments: u32,
+    pub(super) inline: u32,
+    pub(super) max_message: u32,
+    /// The number of the latest request that the device will report.
+    pub(super) last_signalled: u32,
+    pub(super) sends: Flight<Note>,
+    pub(super) receives: Flight<Note>,
+    pub(super) state: State,
+    pub(super) cold: Box<Cold>,
+}
+
+pub(super) struct Cold {
+    pub(super) domain: Domain,
+    pub(super) service: Service,
+    pub(super) route: Route,
+    pub(super) seats: [Seat; 2],
+    pub(super) shared: Option<SharedId>,
+    pub(super) watch: Option<Watch>,
+    pub(super) failure: Option<Failure>,
+    /// Receives that completed before the connection was reported as up.
+    pub(super) early: Vec<Completion>,
+    pub(super) peer_data: Vec<u8>,
+    pub(super) endpoints: Endpoints,
+    /// This end's and the peer's, in a direct connection.
+    pub(super) addresses: [Option<Address>; 2],
+}
+
+impl Link {
+    pub(super) fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed(_))
+    }
+
+    /// What the provider knows, or else what was noted before.
+    pub(super) fn endpoints(&self, engine: &dyn Engine) -> Endpoints {
+        let noted = self.cold.endpoints.clone();
+        if self.is_closed() {
+            return noted;
+        }
+        let live = engine.endpoints(self.qp.id);
+        Endpoints {
+            local: live.local.or(noted.local),
+            peer: live.peer.or(noted.peer),
+            gid: live.gid.or(noted.gid),
+            mtu: live.mtu,
+        }
+    }
+
+    pub(super) fn info(&self, engine: &dyn Engine) -> ConnectionInfo {
+        let Endpoints { local, peer, gid, mtu } = self.endpoints(engine);
+        ConnectionInfo {
+            qp_number: self.qp.number,
+            granted: self.qp.sizes,
+            inline: self.inline,
+            local_addr: local,
+            peer_addr: peer,
+            gid,
+            mtu,
+            peer_data: self.cold.peer_data.clone(),
+        }
+    }
+
+    /// `from A to B on DEVICE`, as far as that is known.
+    pub(super) fn ends(&self, engine: &dyn Engine) -> String {
+        let Endpoints { local, peer, .. } = self.endpoints(engine);
+        let mut text = String::new();
+        for ((word, socket), direct) in
+            [("from", local), ("to", peer)].iter().zip(&self.cold.addresses)
+        {
+            let _ = match (socket, direct) {
+                (Some(socket), _) => write!(text, "{word} {socket} "),
+                (None, Some(direct)) => write!(text, "{word} {direct} "),
+                (None, None) => Ok(()),
+            };
+        }
+        text + "on " + self.cold.domain.device_name()
+    }
+
+    /// Why it closed, from the provider's `cause` and whatever failed first.
+    pub(super) fn explain(&self, engine: &dyn Engine, cause: Error) -> Error {
+        let ends = self.ends(engine);
+        match (&self.cold.failure, &self.state) {
+            (Some(Failure::Post(error)), _) => {
+                error.clone().context(format_args!("cannot post {ends}"))
+            }
+            (&Some(Failure::Request { verb, status, vendor_code, .. }), _) => {
+                let mut message = format!("{verb} {ends} failed: {status}");
+                if vendor_code != 0 {
+                    let _ = write!(message, " (vendor code {vendor_code:#x})");
+                }
+                let kind = match status {
+                    Status::RemoteUnsupported => ErrorKind::Unsupported,
+                    Status::RetriesExceeded => ErrorKind::TimedOut,
+                    _ => ErrorKind::Request,
+                };
+                // A plain disconnect is our own answer to the failure, and explains nothing.
+                match cause.kind() {
+                    ErrorKind::Disconnected => Error::new(kind, message),
+                    _ => cause.context(message).with_kind(kind),
+                }
+            }
+            (None, State::Connecting) => cause.context(format_args!("cannot connect {ends}")),
+            (None, _) => cause.context(format_args!("the connection {ends} ended")),
+        }
+    }
+}

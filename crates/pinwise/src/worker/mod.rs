@@ -1,0 +1,148 @@
+//! One thread's connections on one device.
+
+mod completion_queues;
+mod config;
+mod connect;
+mod event;
+mod handles;
+mod keepalive;
+mod link;
+#[allow(unsafe_code)]
+mod post;
+mod request;
+#[allow(unsafe_code)]
+mod retire;
+mod shared;
+mod wait;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fmt,
+    sync::Arc,
+};
+
+use pinwise_verbs::{self as verbs, Engine, QpId};
+use slab::Slab;
+
+use self::{
+    completion_queues::CompletionQueues, handles::Mailbox, keepalive::Keepalive, link::Link,
+    post::Batch, shared::SharedQueue,
+};
+pub use self::{
+    config::ConnectionConfig,
+    event::{Completion, Event, Operation},
+    handles::{Connection, ConnectionId, Incoming, Listener, SharedReceives},
+    link::ConnectionInfo,
+    request::Request,
+};
+use crate::{Device, Error, ErrorKind, Result};
+
+/// Completions taken from one queue in one call.
+const POLL_BATCH: usize = 64;
+
+/// One thread's connections on one device, with the completion queues that they need.
+///
+/// A worker is `Send` but not `Sync`: use one a core, and nothing on the data path takes a lock. It
+/// makes completion queues as connections need them, so the device's limit on one queue's size is
+/// no limit on connections, and a queue cannot overflow.
+///
+/// | To | Call |
+/// |---|---|
+/// | make a connection | [`create`](Self::create), post its first receives, then [`connect`](Self::connect), [`accept`](Self::accept) or [`connect_direct`](Self::connect_direct) |
+/// | move bytes | [`post`](Self::post), [`receive`](Self::receive) |
+/// | spin | [`poll`](Self::poll) |
+/// | block | [`wait`](Self::wait), or [`wait_incoming`](Self::wait_incoming), [`wait_connected`](Self::wait_connected) and [`wait_completion`](Self::wait_completion) |
+/// | sleep in your own event loop | [`arm`](Self::arm), and the worker's file descriptor |
+///
+/// Dropping a worker ends its connections. Posted memory is freed only once the device has let go
+/// of it.
+pub struct Worker {
+    // Hot.
+    batch: Batch,
+    links: Slab<Link>,
+    events: VecDeque<Event>,
+    engine: Box<dyn Engine>,
+    queues: CompletionQueues,
+    polled: Box<[verbs::Completion; POLL_BATCH]>,
+    mailbox: Arc<Mailbox>,
+    keepalive: Keepalive,
+    // Cold.
+    shared: Slab<SharedQueue>,
+    by_qp: HashMap<QpId, usize>,
+    /// Connections on a shared receive queue, by the number that its completions give.
+    by_number: HashMap<u32, ConnectionId>,
+    device: Device,
+}
+
+impl Worker {
+    /// A worker with no connections yet.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_vector(device, 0)
+    }
+
+    /// A worker whose wake-ups use one of the device's
+    /// [completion vectors](crate::Capabilities::completion_vectors), counted from 0.
+    pub fn with_vector(device: &Device, vector: u32) -> Result<Self> {
+        let (name, capabilities) = (device.name(), device.capabilities());
+        if vector >= capabilities.completion_vectors {
+            let count = capabilities.completion_vectors;
+            let message =
+                format!("cannot use completion vector {vector}: {name} has {count}, from 0");
+            return Err(Error::new(ErrorKind::DeviceLimit, message));
+        }
+        Ok(Self {
+            batch: Batch::default(),
+            links: Slab::new(),
+            events: VecDeque::new(),
+            engine: device.raw().create_engine()?,
+            queues: CompletionQueues::new(vector, capabilities.max_completion_entries),
+            polled: Box::new([verbs::Completion::default(); POLL_BATCH]),
+            mailbox: Arc::default(),
+            keepalive: Keepalive::default(),
+            shared: Slab::new(),
+            by_qp: HashMap::new(),
+            by_number: HashMap::new(),
+            device: device.clone(),
+        })
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// How many completion queues it has at present.
+    pub fn completion_queues(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// What is known of a connection, also after it has closed.
+    pub fn info(&self, connection: impl Into<ConnectionId>) -> Result<ConnectionInfo> {
+        Ok(self.link(connection.into())?.info(&*self.engine))
+    }
+
+    #[inline]
+    fn link(&self, id: ConnectionId) -> Result<&Link> {
+        self.links.get(id.index()).filter(|link| link.id == id).ok_or_else(unknown_connection)
+    }
+}
+
+/// As [`Worker::link`], borrowing no more than the table.
+#[inline]
+fn link_mut(links: &mut Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
+    links.get_mut(id.index()).filter(|link| link.id == id).ok_or_else(unknown_connection)
+}
+
+#[cold]
+fn unknown_connection() -> Error {
+    Error::new(ErrorKind::InvalidInput, "the connection was dropped, or belongs to another worker")
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("device", &self.device.name())
+            .field("connections", &self.links.len())
+            .finish()
+    }
+}

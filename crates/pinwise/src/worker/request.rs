@@ -1,0 +1,282 @@
+//! Requests for a connection's send queue.
+
+use std::fmt;
+
+use pinwise_verbs::{Op, SendFlags};
+
+use super::Operation;
+use crate::{Features, Remote, Service, Sink, Source};
+
+/// A send, write, read or atomic on memory of type `M`, to [post](crate::Worker::post).
+///
+/// A write or read moves as many bytes as its local memory has, at the start of the remote range,
+/// which must be at least as long.
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<M> {
+    // Invariant: `memory` is a `Sink` if `op` has the device write it.
+    pub(super) memory: M,
+    pub(super) op: Op,
+    pub(super) flags: SendFlags,
+    pub(super) tag: u64,
+    pub(super) remote_len: usize,
+}
+
+impl<M: Source> Request<M> {
+    /// Fills the peer's next receive.
+    #[inline]
+    pub fn send(source: M) -> Self {
+        Self::new(source, Op::Send, usize::MAX)
+    }
+
+    /// A send that also carries a number. Needs [`Features::IMMEDIATE`] at both ends.
+    #[inline]
+    pub fn send_with_immediate(source: M, immediate: u32) -> Self {
+        Self::new(source, Op::SendImmediate(immediate), usize::MAX)
+    }
+
+    /// A send that also ends a key that the peer lent for this connection. Needs
+    /// [`Features::SEND_INVALIDATE`].
+    #[inline]
+    pub fn send_with_invalidate(source: M, key: u32) -> Self {
+        Self::new(source, Op::SendInvalidate(key), usize::MAX)
+    }
+
+    /// Writes the peer's memory. The peer's program is not told.
+    #[inline]
+    pub fn write(source: M, to: Remote) -> Self {
+        Self::new(source, Op::Write(to.target()), to.len())
+    }
+
+    /// A write that then completes one of the peer's receives with a number. Needs
+    /// [`Features::IMMEDIATE`] at both ends.
+    #[inline]
+    pub fn write_with_immediate(source: M, to: Remote, immediate: u32) -> Self {
+        Self::new(source, Op::WriteImmediate(to.target(), immediate), to.len())
+    }
+}
+
+impl<M: Sink> Request<M> {
+    /// Reads the peer's memory. `Request::read((), Remote::default())` reads nothing and needs no
+    /// key, and completes once the peer has placed all earlier writes.
+    #[inline]
+    pub fn read(sink: M, from: Remote) -> Self {
+        Self::new(sink, Op::Read(from.target()), from.len())
+    }
+
+    /// Adds to the peer's aligned `u64`, wrapping, and puts its former value in the 8 bytes of
+    /// `sink`, in host order. Needs [`Features::ATOMICS`] at both ends.
+    #[inline]
+    pub fn fetch_add(sink: M, at: Remote, add: u64) -> Self {
+        Self::new(sink, Op::FetchAdd(at.target(), add), at.len())
+    }
+
+    /// Stores `new` in the peer's aligned `u64` if that equals `expected`, and puts its former value
+    /// in the 8 bytes of `sink`, in host order. Needs [`Features::ATOMICS`] at both ends.
+    #[inline]
+    pub fn compare_swap(sink: M, at: Remote, expected: u64, new: u64) -> Self {
+        Self::new(sink, Op::CompareSwap(at.target(), expected, new), at.len())
+    }
+}
+
+impl<M> Request<M> {
+    #[inline]
+    fn new(memory: M, op: Op, remote_len: usize) -> Self {
+        Self { memory, op, flags: SendFlags::SIGNALLED, tag: 0, remote_len }
+    }
+
+    /// A number of your own, which comes back in the completion; 0 by default.
+    #[inline]
+    pub fn tag(mut self, tag: u64) -> Self {
+        self.tag = tag;
+        self
+    }
+
+    /// Whether it makes a completion of its own, as it does by default. Signalling one request in
+    /// many is faster.
+    ///
+    /// An unsignalled request's memory and slot are released by the next signalled completion, and
+    /// the worker asks the device for one whenever the queue would otherwise jam or a [`Buffer`]
+    /// would be stranded. Only then, and only if it was given a `Buffer`, is it reported. If it
+    /// fails, the connection closes with an error that names it.
+    ///
+    /// [`Buffer`]: crate::Buffer
+    #[inline]
+    pub fn signalled(mut self, on: bool) -> Self {
+        self.flags.set(SendFlags::SIGNALLED, on);
+        self
+    }
+
+    /// Its arrival wakes a peer that sleeps for [solicited](crate::Wake::Solicited) events only. It
+    /// has no effect on a request that completes no receive.
+    #[inline]
+    pub fn solicited(mut self, on: bool) -> Self {
+        self.flags.set(SendFlags::SOLICITED, on);
+        self
+    }
+
+    /// It starts only once earlier reads and atomics have completed.
+    #[inline]
+    pub fn fenced(mut self, on: bool) -> Self {
+        self.flags.set(SendFlags::FENCE, on);
+        self
+    }
+
+    /// Gives up the request, for its memory.
+    #[inline]
+    pub fn into_memory(self) -> M {
+        self.memory
+    }
+}
+
+impl<M> fmt::Debug for Request<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("op", &self.op)
+            .field("tag", &self.tag)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The kinds of work that differ in what they need of a device, and in how they complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verb {
+    Send,
+    SendImmediate,
+    SendInvalidate,
+    Write,
+    WriteImmediate,
+    Read,
+    FetchAdd,
+    CompareSwap,
+    Invalidate,
+    Keepalive,
+    Receive,
+    SharedReceive,
+}
+
+impl Verb {
+    /// In the order of their numbers.
+    pub(super) const ALL: [Self; 12] = [
+        Self::Send,
+        Self::SendImmediate,
+        Self::SendInvalidate,
+        Self::Write,
+        Self::WriteImmediate,
+        Self::Read,
+        Self::FetchAdd,
+        Self::CompareSwap,
+        Self::Invalidate,
+        Self::Keepalive,
+        Self::Receive,
+        Self::SharedReceive,
+    ];
+
+    #[inline(always)]
+    pub(super) fn of(op: &Op) -> Self {
+        match op {
+            Op::Send => Self::Send,
+            Op::SendImmediate(_) => Self::SendImmediate,
+            Op::SendInvalidate(_) => Self::SendInvalidate,
+            Op::Write(_) => Self::Write,
+            Op::WriteImmediate(..) => Self::WriteImmediate,
+            Op::Read(_) => Self::Read,
+            Op::FetchAdd(..) => Self::FetchAdd,
+            Op::CompareSwap(..) => Self::CompareSwap,
+            Op::LocalInvalidate(_) => Self::Invalidate,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn bit(self) -> u16 {
+        1 << self as u16
+    }
+
+    /// Whether the peer's answer is written to the request's memory.
+    #[inline(always)]
+    pub(super) fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::FetchAdd | Self::CompareSwap)
+    }
+
+    #[inline(always)]
+    pub(super) fn operation(self) -> Operation {
+        match self {
+            Self::Send | Self::SendImmediate | Self::SendInvalidate => Operation::Send,
+            Self::Write | Self::WriteImmediate | Self::Invalidate | Self::Keepalive => {
+                Operation::Write
+            }
+            Self::Read => Operation::Read,
+            Self::FetchAdd => Operation::FetchAdd,
+            Self::CompareSwap => Operation::CompareSwap,
+            Self::Receive | Self::SharedReceive => Operation::Receive,
+        }
+    }
+
+    /// What a device with `features`, or a connection of `service`, lacks for it.
+    pub(super) fn lacks(self, features: Features, service: Service) -> Option<&'static str> {
+        let (needs, name) = match self {
+            Self::SendImmediate | Self::WriteImmediate => (Features::IMMEDIATE, "immediate data"),
+            Self::SendInvalidate => (Features::SEND_INVALIDATE, "remote invalidation"),
+            Self::FetchAdd | Self::CompareSwap => (Features::ATOMICS, "atomics"),
+            _ => (Features::empty(), ""),
+        };
+        let served = match self {
+            Self::Send | Self::SendImmediate => true,
+            Self::Write | Self::WriteImmediate => service != Service::Datagram,
+            _ => service == Service::Reliable,
+        };
+        if served {
+            (!features.contains(needs)).then_some(name)
+        } else {
+            Some("it on this service")
+        }
+    }
+}
+
+impl fmt::Display for Verb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SendImmediate | Self::WriteImmediate => {
+                write!(f, "{} with immediate data", self.operation())
+            }
+            Self::SendInvalidate => f.write_str("send with invalidate"),
+            Self::Invalidate => f.write_str("invalidation"),
+            Self::Keepalive => f.write_str("keepalive"),
+            _ => self.operation().fmt(f),
+        }
+    }
+}
+
+/// What the device knows a request by: whose it is, its verb, and its number in its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct WorkId {
+    /// The index of a connection, or of a shared receive queue.
+    pub(super) owner: usize,
+    pub(super) verb: Verb,
+    pub(super) number: u32,
+}
+
+impl WorkId {
+    #[inline(always)]
+    pub(super) fn pack(self) -> u64 {
+        (self.owner as u64) << 36 | (self.verb as u64) << 32 | u64::from(self.number)
+    }
+
+    #[inline(always)]
+    pub(super) fn unpack(id: u64) -> Option<Self> {
+        let verb = *Verb::ALL.get((id >> 32) as usize & 15)?;
+        Some(Self { owner: (id >> 36) as usize, verb, number: id as u32 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_work_id_survives_packing() {
+        for verb in Verb::ALL {
+            let id = WorkId { owner: (1 << 24) - 1, verb, number: u32::MAX };
+            assert_eq!(WorkId::unpack(id.pack()), Some(id));
+        }
+    }
+}

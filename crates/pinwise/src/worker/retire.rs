@@ -1,0 +1,297 @@
+//! Taking memory back from the device. Part of the memory core.
+//!
+//! A request is retired on one of two proofs: its own or a later completion, or the destruction of
+//! its queue. A failed connection's requests all wait for the second, so that each is reported once,
+//! in order, and with the cause.
+
+use std::{collections::VecDeque, mem};
+
+use pinwise_verbs::{self as verbs, CqId, Extra};
+
+use super::{
+    Completion, ConnectionId, Event, Operation, POLL_BATCH, Worker,
+    handles::SharedId,
+    link::{Failure, Link, Note, State},
+    request::{Verb, WorkId},
+};
+use crate::{Error, ErrorKind, Result, Status, memory::flight::Landed};
+
+impl Worker {
+    /// Turns one batch of a queue's completions into events, and returns how many there were.
+    #[inline]
+    pub(super) fn collect(&mut self, cq: CqId) -> Result<usize> {
+        let count = self.engine.poll(cq, &mut self.polled[..])?;
+        for index in 0..count {
+            let done = self.polled[index];
+            let Some(id) = WorkId::unpack(done.id) else { continue };
+            if id.verb == Verb::SharedReceive {
+                self.retire_shared(id, &done);
+            } else if let Some(link) = self.links.get_mut(id.owner) {
+                if done.status == Status::Success {
+                    retire_through(link, id, &done, &mut self.events);
+                } else {
+                    self.note_failure(id, &done);
+                }
+            }
+        }
+        Ok(count)
+    }
+
+    #[cold]
+    fn note_failure(&mut self, id: WorkId, done: &verbs::Completion) {
+        let link = &mut self.links[id.owner];
+        // A flush follows from something else, which the provider reports as the cause.
+        if done.status == Status::Flushed || link.cold.failure.is_some() {
+            return;
+        }
+        let WorkId { verb, number, .. } = id;
+        if verb != Verb::Receive && link.sends.is_outstanding(number) {
+            // Those before it went well.
+            let before = WorkId { number: number.wrapping_sub(1), verb: Verb::Send, ..id };
+            retire_through(link, before, &verbs::Completion::default(), &mut self.events);
+        }
+        let verbs::Completion { status, vendor_code, .. } = *done;
+        link.give_up(&mut *self.engine, Failure::Request { verb, number, status, vendor_code });
+    }
+
+    fn retire_shared(&mut self, id: WorkId, done: &verbs::Completion) {
+        let Some(queue) = self.shared.get_mut(id.owner) else { return };
+        let Some(place) = queue.places.get_mut(id.number as usize) else { return };
+        let Some(&connection) = self.by_number.get(&done.qp_number) else { return };
+        let mut ended = None;
+        // SAFETY: the place holds one receive, and this is its completion.
+        unsafe { place.retire(place.posted(), |_, note, buffers| ended = Some((note, buffers))) };
+        let Some((note, buffers)) = ended else { return };
+        queue.vacant.push(id.number);
+
+        let link = &mut self.links[connection.index()];
+        if done.status == Status::Success {
+            return report_receive(
+                link,
+                received(connection, note, buffers, done),
+                &mut self.events,
+            );
+        }
+        let verbs::Completion { status, vendor_code, .. } = *done;
+        let message = format!("receive {} failed: {status}", link.ends(&*self.engine));
+        let error = Error::new(ErrorKind::Request, message);
+        report_receive(link, failed(connection, note, buffers, status, error), &mut self.events);
+        if status != Status::Flushed {
+            let failure =
+                Failure::Request { verb: id.verb, number: id.number, status, vendor_code };
+            link.give_up(&mut *self.engine, failure);
+        }
+    }
+
+    /// Collects everything that a queue holds now. A queue that cannot be polled has nothing to give.
+    fn drain(&mut self, cq: CqId) {
+        for _ in 0..=self.queues.taken(cq) as usize / POLL_BATCH {
+            if !matches!(self.collect(cq), Ok(POLL_BATCH)) {
+                break;
+            }
+        }
+    }
+
+    /// Destroys a stopped connection's queue pair, gives its requests back, and reports the end.
+    pub(super) fn close(&mut self, index: usize, cause: Error) {
+        let seats = self.links[index].cold.seats;
+        seats.iter().for_each(|seat| self.drain(seat.cq));
+
+        let link = &mut self.links[index];
+        let error = link.explain(&*self.engine, cause);
+        link.cold.endpoints = link.endpoints(&*self.engine);
+        link.state = State::Closed(error.clone());
+        link.verbs = 0;
+        self.events.extend(link.cold.early.drain(..).map(Event::Completed));
+        self.keepalive.forget(link);
+        let (id, qp, shared, orphaned) = (link.id, link.qp, link.cold.shared, link.orphaned);
+        self.by_qp.remove(&qp.id);
+
+        if self.engine.destroy_qp(qp.id).is_ok() {
+            // What completed meanwhile must not be left to be taken for a later connection's.
+            seats.iter().for_each(|seat| self.drain(seat.cq));
+            // SAFETY: its queue pair is gone.
+            unsafe { flush(&mut self.links[index], &error, &mut self.events) };
+            self.by_number.remove(&qp.number);
+            seats.into_iter().for_each(|seat| self.queues.release(&mut *self.engine, seat));
+            shared.into_iter().for_each(|shared| self.leave_shared(shared));
+        } else {
+            // The device may still use all that it was given, so that stays, and so does the index.
+            self.links[index].leaked = true;
+        }
+        if orphaned {
+            self.remove(id);
+        } else {
+            self.events.push_back(Event::Closed(id, error));
+        }
+    }
+
+    /// Forgets a closed connection whose handle is gone.
+    pub(super) fn remove(&mut self, id: ConnectionId) {
+        if !self.links[id.index()].leaked {
+            self.links.remove(id.index());
+        }
+    }
+
+    /// Counts off one user of a shared receive queue, and destroys it after the last.
+    pub(super) fn leave_shared(&mut self, id: SharedId) {
+        self.shared[id.index()].users -= 1;
+        if self.shared[id.index()].users == 0 {
+            self.destroy_shared(id.index());
+        }
+    }
+
+    fn destroy_shared(&mut self, index: usize) {
+        let mut queue = self.shared.remove(index);
+        if self.engine.destroy_srq(queue.srq.id).is_ok() {
+            for place in &mut queue.places {
+                // SAFETY: its queue is gone.
+                unsafe { place.retire(place.posted(), |_, _, _| {}) };
+            }
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.flush();
+        for (_, link) in self.links.iter_mut().filter(|(_, link)| !link.is_closed()) {
+            if self.engine.destroy_qp(link.qp.id).is_err() {
+                continue;
+            }
+            for flight in [&mut link.sends, &mut link.receives] {
+                // SAFETY: its queue pair is gone.
+                unsafe { flight.retire(flight.posted(), |_, _, _| {}) };
+            }
+        }
+        let shared: Vec<_> = self.shared.iter().map(|(index, _)| index).collect();
+        shared.into_iter().for_each(|index| self.destroy_shared(index));
+    }
+}
+
+/// Retires a connection's request that succeeded, and all before it in its queue.
+#[inline(always)]
+fn retire_through(
+    link: &mut Link,
+    id: WorkId,
+    done: &verbs::Completion,
+    events: &mut VecDeque<Event>,
+) {
+    let connection = link.id;
+    if id.verb == Verb::Receive {
+        let mut ended = None;
+        // Every receive is reported, and in order, so this can only be the oldest.
+        if id.number == link.receives.retired().wrapping_add(1) && link.receives.outstanding() > 0 {
+            // SAFETY: this is its completion.
+            unsafe {
+                link.receives.retire(id.number, |_, note, buffers| ended = Some((note, buffers)))
+            };
+        }
+        if let Some((note, buffers)) = ended {
+            report_receive(link, received(connection, note, buffers, done), events);
+        }
+        return;
+    }
+    if !link.sends.is_outstanding(id.number) {
+        return;
+    }
+    let wanted = !link.orphaned;
+    // SAFETY: a send queue completes in order, so the device is done with all up to this one.
+    unsafe {
+        link.sends.retire(id.number, |_, note, buffers| {
+            if wanted && note.verb != Verb::Keepalive {
+                events.push_back(Event::Completed(succeeded(connection, note, buffers)));
+            }
+        });
+    }
+    if id.verb == Verb::Keepalive {
+        link.send_depth -= 1;
+    }
+    if link.starved && wanted && link.sends.outstanding() < link.send_depth {
+        link.starved = false;
+        events.push_back(Event::Writable(connection));
+    }
+}
+
+#[inline(always)]
+fn report_receive(link: &mut Link, completion: Completion, events: &mut VecDeque<Event>) {
+    if link.orphaned && link.cold.shared.is_none() {
+        return;
+    }
+    match link.state {
+        State::New | State::Connecting => link.cold.early.push(completion),
+        _ => events.push_back(Event::Completed(completion)),
+    }
+}
+
+/// Reports every outstanding request of a closed connection as failed.
+///
+/// # Safety
+///
+/// Its queue pair is destroyed.
+unsafe fn flush(link: &mut Link, error: &Error, events: &mut VecDeque<Event>) {
+    let culprit = match mem::take(&mut link.cold.failure) {
+        Some(Failure::Request { verb, number, status, .. }) => Some((verb, number, status)),
+        _ => None,
+    };
+    for flight in [&mut link.sends, &mut link.receives] {
+        let report = |number, note: Note, buffers| {
+            if link.orphaned || note.verb == Verb::Keepalive {
+                return;
+            }
+            let (status, error) = match culprit {
+                Some((verb, at, status)) if (verb, at) == (note.verb, number) => {
+                    (status, error.clone())
+                }
+                _ => {
+                    (Status::Flushed, error.clone().context(format_args!("{} flushed", note.verb)))
+                }
+            };
+            events.push_back(Event::Completed(failed(link.id, note, buffers, status, error)));
+        };
+        // SAFETY: the caller's promise.
+        unsafe { flight.retire(flight.posted(), report) };
+    }
+}
+
+#[inline(always)]
+fn succeeded(connection: ConnectionId, note: Note, buffers: Landed) -> Completion {
+    Completion {
+        connection,
+        tag: note.tag,
+        len: note.len,
+        operation: note.verb.operation(),
+        status: Status::Success,
+        extra: Extra::None,
+        error: None,
+        buffers: buffers.settle(note.len as usize),
+    }
+}
+
+#[inline(always)]
+fn received(
+    connection: ConnectionId,
+    note: Note,
+    buffers: Landed,
+    done: &verbs::Completion,
+) -> Completion {
+    let (operation, filled) = match done.extra {
+        Extra::WriteImmediate(_) => (Operation::ReceiveWrite, 0),
+        _ => (Operation::Receive, done.len),
+    };
+    let mut completion = succeeded(connection, Note { len: filled, ..note }, buffers);
+    (completion.operation, completion.len, completion.extra) = (operation, done.len, done.extra);
+    completion
+}
+
+fn failed(
+    connection: ConnectionId,
+    note: Note,
+    buffers: Landed,
+    status: Status,
+    error: Error,
+) -> Completion {
+    let mut completion = succeeded(connection, Note { len: 0, ..note }, buffers);
+    (completion.status, completion.error) = (status, Some(error));
+    completion
+}

@@ -1,0 +1,197 @@
+//! Polling, sleeping and blocking.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec},
+    io::Errno,
+};
+
+use super::{Completion, ConnectionId, Event, Incoming, Listener, Worker, link::State};
+use crate::{Error, ErrorKind, Result, Wake};
+
+impl Worker {
+    /// The next event, without waiting.
+    ///
+    /// Events are collected in batches. When none is left, this sends what was posted, lets the device
+    /// make progress and collects more, so replies that are posted while a batch is handled go out
+    /// together. An error here is the device's, never one connection's.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Event>> {
+        self.read_mail();
+        if self.events.is_empty() {
+            self.advance()?;
+        }
+        Ok(self.events.pop_front())
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        self.submit();
+        if self.keepalive.is_due() {
+            self.send_keepalives();
+        }
+        self.engine.progress()?;
+        self.gather().map(drop)
+    }
+
+    /// Takes in what the device has to report, and says whether there was anything.
+    #[inline]
+    fn gather(&mut self) -> Result<bool> {
+        let mut found = false;
+        for index in 0..self.queues.len() {
+            found |= self.collect(self.queues.id(index))? > 0;
+        }
+        while let Some(event) = self.engine.next_event() {
+            self.handle_event(event);
+            found = true;
+        }
+        Ok(found)
+    }
+
+    /// Sends what was posted and prepares for a sleep in your own event loop.
+    ///
+    /// Sleep until the worker's file descriptor is readable or the returned time has come, then
+    /// [`poll`](Self::poll) until that gives nothing, and arm again. If there is work already, the time
+    /// is the present. Edge-triggered loops such as tokio's miss nothing; see `examples/tokio.rs`.
+    pub fn arm(&mut self, wake: Wake) -> Result<Option<Instant>> {
+        let due = self.prepare_to_sleep(wake)?;
+        Ok(if self.events.is_empty() { due } else { Some(Instant::now()) })
+    }
+
+    fn prepare_to_sleep(&mut self, wake: Wake) -> Result<Option<Instant>> {
+        self.read_mail();
+        self.submit();
+        let due = self.engine.arm(wake)?;
+        if self.gather()? {
+            return Ok(Some(Instant::now()));
+        }
+        let keepalive =
+            self.keepalive.time_left().and_then(|left| Instant::now().checked_add(left));
+        Ok(due.into_iter().chain(keepalive).min())
+    }
+
+    /// Polls and sleeps until `pick` finds something, or `timeout` has passed.
+    fn wait_for<T>(
+        &mut self,
+        timeout: Duration,
+        mut pick: impl FnMut(&mut Self) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let deadline = Instant::now().checked_add(timeout);
+        loop {
+            self.read_mail();
+            self.advance()?;
+            if let Some(found) = pick(self)? {
+                return Ok(Some(found));
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(None);
+            }
+            let until = self.prepare_to_sleep(Wake::Any)?.into_iter().chain(deadline).min();
+            let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+            if left != Some(Duration::ZERO) {
+                let left = left.and_then(|left| Timespec::try_from(left).ok());
+                match rustix::event::poll(&mut [PollFd::new(self, PollFlags::IN)], left.as_ref()) {
+                    Ok(_) | Err(Errno::INTR) => {}
+                    Err(errno) => return Err(Error::os("cannot wait for the device", errno)),
+                }
+            }
+        }
+    }
+
+    /// Takes the first queued event that `wanted` accepts.
+    fn take_event(&mut self, wanted: impl FnMut(&Event) -> bool) -> Option<Event> {
+        self.events.iter().position(wanted).and_then(|index| self.events.remove(index))
+    }
+
+    /// As [`poll`](Self::poll), but sleeps for up to `timeout` until there is an event.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Event>> {
+        self.read_mail();
+        match self.events.pop_front() {
+            None => self.wait_for(timeout, |worker| Ok(worker.events.pop_front())),
+            event => Ok(event),
+        }
+    }
+
+    /// Waits for a peer's request on `listener`. Other events stay queued.
+    pub fn wait_incoming(&mut self, listener: &Listener, timeout: Duration) -> Result<Incoming> {
+        listener.guard.check_worker(&self.mailbox, "listener")?;
+        let wanted =
+            |event: &Event| matches!(event, Event::Incoming(i) if i.0.listener == listener.id);
+        match self.wait_for(timeout, |worker| Ok(worker.take_event(wanted)))? {
+            Some(Event::Incoming(incoming)) => Ok(incoming),
+            _ => {
+                let (address, device) = (listener.address, self.device.name());
+                let message =
+                    format!("no peer connected to {address} on {device} within {timeout:?}");
+                Err(Error::new(ErrorKind::TimedOut, message))
+            }
+        }
+    }
+
+    /// Waits until a connection is up or has failed, which its
+    /// [connect timeout](crate::ConnectionConfig::connect_timeout) bounds. It takes the
+    /// [`Event::Connected`]; other events stay queued.
+    pub fn wait_connected(&mut self, connection: impl Into<ConnectionId>) -> Result<()> {
+        let id = connection.into();
+        let connected = |worker: &mut Self| {
+            let event = worker.take_event(|event| matches!(event, Event::Connected(c) if *c == id));
+            match &worker.link(id)?.state {
+                _ if event.is_some() => Ok(Some(())),
+                State::Open => Ok(Some(())),
+                State::Connecting => Ok(None),
+                State::Closed(cause) => Err(cause.clone()),
+                State::New => Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    "cannot wait for a connection that has not begun to connect",
+                )),
+            }
+        };
+        self.wait_for(Duration::MAX, connected).map(drop)
+    }
+
+    /// Waits for the connection's next completion. Other events stay queued.
+    ///
+    /// A request that failed, the end of the connection and the end of `timeout` are all errors, which
+    /// name the operation and both addresses. A failed request's buffers are dropped: use
+    /// [`wait`](Self::wait) to keep them. After a timeout the requests are still outstanding.
+    pub fn wait_completion(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        timeout: Duration,
+    ) -> Result<Completion> {
+        let id = connection.into();
+        let completed = |worker: &mut Self| {
+            let event =
+                worker.take_event(|e| matches!(e, Event::Completed(c) if c.connection == id));
+            match (event, &worker.link(id)?.state) {
+                (Some(Event::Completed(completion)), _) => {
+                    completion.result().map(|()| Some(completion))
+                }
+                (_, State::Closed(cause)) => Err(cause.clone()),
+                _ => Ok(None),
+            }
+        };
+        if let Some(completion) = self.wait_for(timeout, completed)? {
+            return Ok(completion);
+        }
+        let link = self.link(id)?;
+        let ends = link.ends(&*self.engine);
+        let message = match link.sends.oldest().or(link.receives.oldest()) {
+            Some(note) => {
+                format!("{} {ends} timed out: no completion within {timeout:?}", note.verb)
+            }
+            None => format!("waiting {ends} timed out: no completion within {timeout:?}"),
+        };
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+}
+
+/// The descriptor to sleep on after [`Worker::arm`]. It is the same for the worker's whole life.
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.engine.descriptor()
+    }
+}
