@@ -7,7 +7,7 @@ use std::{collections::VecDeque, mem};
 
 use super::{
     Buffer,
-    parts::{Pieces, Span},
+    parts::{Memory, Span},
     segments::Extent,
     slot::SlotRef,
 };
@@ -157,7 +157,7 @@ impl<T> Flight<T> {
     /// Takes the next request's memory, and says whether that includes a buffer. The note is kept
     /// if it does, or if `report`.
     #[inline(always)]
-    pub(crate) fn add(&mut self, list: impl Pieces, extent: Extent, note: T, report: bool) -> bool {
+    pub(crate) fn add(&mut self, list: impl Memory, extent: Extent, note: T, report: bool) -> bool {
         let number = self.posted.wrapping_add(1);
         self.posted = number;
         let chain = Chain::default();

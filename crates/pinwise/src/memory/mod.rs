@@ -27,7 +27,7 @@ pub use buffer::Buffer;
 pub use exposed::Exposed;
 pub use frozen::Frozen;
 pub use pages::{Pages, page_size};
-pub use parts::{Part, Sink, Source};
+pub use parts::{Memory, Part, Sink, Source};
 pub use registration::RegionOptions;
 pub use remote::Remote;
 

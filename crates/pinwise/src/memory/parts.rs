@@ -22,17 +22,18 @@ use crate::Result;
 #[diagnostic::on_unimplemented(
     note = "post a `Buffer` by value, or a `Frozen` or `Exposed` by reference"
 )]
-pub trait Source: Pieces {}
+pub trait Source: Memory {}
 
 /// Memory that a receive, read or atomic puts bytes into: a [`Buffer`], an `&`[`Exposed`] or a
 /// [`Part`] of one, `()`, or a scatter list of these in any form that [`Source`] takes.
 #[diagnostic::on_unimplemented(
     note = "a device may write only a `Buffer` that it is given, or `Exposed` memory"
 )]
-pub trait Sink: Pieces {}
+pub trait Sink: Memory {}
 
-/// Seals [`Source`] and [`Sink`]. Both methods meet the same pieces in the same order.
-pub trait Pieces {
+/// Any [`Source`] or [`Sink`]. Only pinwise implements these traits.
+// Both methods meet the same pieces in the same order. Other crates cannot name their arguments.
+pub trait Memory {
     #[doc(hidden)]
     fn visit(&self, visitor: &mut impl FnMut(Piece<'_>));
     #[doc(hidden)]
@@ -92,7 +93,7 @@ impl<T> fmt::Debug for Part<'_, T> {
     }
 }
 
-impl Pieces for Buffer {
+impl Memory for Buffer {
     #[inline(always)]
     fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
         visitor(Piece(Kind::Owned(self.slot())));
@@ -109,7 +110,7 @@ impl Sink for Buffer {}
 
 macro_rules! shared {
     ($($form:ty, $item:ty: $($role:ident)+;)*) => {$(
-        impl Pieces for $form {
+        impl Memory for $form {
             #[inline(always)]
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 visitor(Piece(Kind::Shared(self.span())));
@@ -121,7 +122,7 @@ macro_rules! shared {
             }
         }
 
-        impl Pieces for &[$item] {
+        impl Memory for &[$item] {
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 self.iter().for_each(|item| visitor(Piece(Kind::Shared(item.span()))));
             }
@@ -144,7 +145,7 @@ shared! {
 
 macro_rules! borrowed {
     ($([$($generics:tt)*] $form:ty;)*) => {$(
-        impl<$($generics)*> Pieces for $form {
+        impl<$($generics)*> Memory for $form {
             #[inline(always)]
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 visitor(Piece(Kind::Borrowed(&self[..])));
@@ -165,7 +166,7 @@ borrowed! {
 
 macro_rules! lists {
     ($([$($generics:tt)*] $form:ty;)*) => {$(
-        impl<T: Pieces, $($generics)*> Pieces for $form {
+        impl<T: Memory, $($generics)*> Memory for $form {
             #[inline]
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 self.iter().for_each(|item| item.visit(visitor));
@@ -190,7 +191,7 @@ lists! {
 
 macro_rules! tuples {
     ($($($item:ident $index:tt)*;)*) => {$(
-        impl<$($item: Pieces),*> Pieces for ($($item,)*) {
+        impl<$($item: Memory),*> Memory for ($($item,)*) {
             #[inline(always)]
             fn visit(&self, _visitor: &mut impl FnMut(Piece<'_>)) {
                 $(self.$index.visit(_visitor);)*

@@ -3,7 +3,7 @@
 use pinwise_verbs::Segment;
 
 use super::{
-    parts::{Kind, Piece, Pieces},
+    parts::{Kind, Memory, Piece},
     slot::{Reach, Slot},
 };
 use crate::device::DomainId;
@@ -30,7 +30,7 @@ impl Extent {
 pub(crate) struct Shape {
     /// Saturating.
     pub(crate) len: usize,
-    /// Pieces that are not empty.
+    /// Memory that are not empty.
     pub(crate) segments: usize,
     /// Bytes that must be copied before the post returns.
     pub(crate) borrowed: usize,
@@ -40,7 +40,7 @@ pub(crate) struct Shape {
 
 impl Shape {
     #[inline(always)]
-    pub(crate) fn of(list: &impl Pieces, extent: Extent) -> Self {
+    pub(crate) fn of(list: &impl Memory, extent: Extent) -> Self {
         let mut shape = Self::default();
         list.visit(&mut |Piece(kind)| {
             let len = match kind {
@@ -67,7 +67,7 @@ impl Shape {
 #[inline(always)]
 #[must_use]
 pub(crate) fn by_key(
-    list: &impl Pieces,
+    list: &impl Memory,
     extent: Extent,
     domain: DomainId,
     out: &mut Vec<Segment>,
@@ -98,7 +98,7 @@ pub(crate) fn by_key(
 /// Appends the segments of an inline request, which are plain pointers. Borrowed bytes are copied
 /// to `copies`, which must have the room: segments point into it, so it may not move.
 #[inline(always)]
-pub(crate) fn by_pointer(list: &impl Pieces, copies: &mut Vec<u8>, out: &mut Vec<Segment>) {
+pub(crate) fn by_pointer(list: &impl Memory, copies: &mut Vec<u8>, out: &mut Vec<Segment>) {
     list.visit(&mut |Piece(kind)| {
         let (start, len) = match kind {
             Kind::Owned(slot) => (slot.start.as_ptr().cast_const(), slot.len),

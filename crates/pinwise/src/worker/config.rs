@@ -96,10 +96,10 @@ impl ConnectionConfig {
         /// about 16 bytes a segment and 64 for its completion.
         receive_depth(requests: u32) receive_depth = requests;
 
-        /// Pieces in one gather list, or in a read's scatter list; 1 by default.
+        /// Memory in one gather list, or in a read's scatter list; 1 by default.
         send_segments(pieces: u32) send_segments = pieces;
 
-        /// Pieces in one receive's scatter list; 1 by default.
+        /// Memory in one receive's scatter list; 1 by default.
         receive_segments(pieces: u32) receive_segments = pieces;
 
         /// Sends and writes up to this size travel in the request itself, which saves a card one

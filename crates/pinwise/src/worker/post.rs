@@ -13,7 +13,7 @@ use super::{
 use crate::{
     ByteSize, Error, ErrorKind, Refused, Result, Sink,
     memory::{
-        parts::Pieces,
+        parts::Memory,
         segments::{self, Extent, Shape},
     },
 };
@@ -45,7 +45,7 @@ impl Worker {
     /// A refused request comes back whole, and the connection is unharmed. After
     /// [`ErrorKind::QueueFull`], [`Event::Writable`](crate::Event::Writable) says when to try again.
     #[inline(always)]
-    pub fn post<M: Pieces>(
+    pub fn post<M: Memory>(
         &mut self,
         connection: impl Into<ConnectionId>,
         request: Request<M>,
@@ -54,7 +54,7 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub(super) fn stage<M: Pieces>(
+    pub(super) fn stage<M: Memory>(
         &mut self,
         id: ConnectionId,
         verb: Verb,
@@ -284,7 +284,7 @@ fn check(link: &Link, verb: Verb, op: &Op, remote_len: usize, shape: Shape) -> R
 
 #[inline(always)]
 fn describe_receive(
-    sink: &impl Pieces,
+    sink: &impl Memory,
     domain: crate::device::DomainId,
     limit: u32,
     out: &mut Vec<Segment>,

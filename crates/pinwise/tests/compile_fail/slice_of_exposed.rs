@@ -1,0 +1,5 @@
+fn borrow(exposed: &pinwise::Exposed) -> &[u8] {
+    exposed
+}
+
+fn main() {}

@@ -1,0 +1,5 @@
+fn change(mut frozen: pinwise::Frozen) {
+    frozen[0] = 1;
+}
+
+fn main() {}

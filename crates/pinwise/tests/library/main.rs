@@ -1,0 +1,9 @@
+//! The safe library, as a program sees it, on the device that `PINWISE_TEST_DEVICE` names.
+
+mod connections;
+mod failures;
+mod memory;
+mod ownership;
+mod pair;
+mod steady_state;
+mod transfers;
