@@ -175,7 +175,8 @@ fn an_unanswered_request_times_out() {
     let (connect_timeout, start) = (Duration::from_millis(300), Instant::now());
     rig.dial(address, &[], &ConnectOptions { connect_timeout, ..options() }).unwrap();
     assert_kind(&rig.closed(A).0, ErrorKind::TimedOut);
-    assert!(start.elapsed() >= connect_timeout);
+    // The kernel's own limit for an iWARP handshake is 10 s, and must not be what ended it.
+    assert!((connect_timeout..Duration::from_secs(9)).contains(&start.elapsed()));
 }
 
 fn accepting_a_peer_that_has_gone_closes() {

@@ -7,6 +7,7 @@ use crate::harness::*;
 cases! {
     each_works_or_is_unsupported,
     each_works_or_is_unsupported_directly: DIRECT_CONNECT,
+    tos_and_service_level_reach_the_socket: HOST_PROGRESS,
     one_out_of_range_is_an_error,
     depths_step_down,
     a_small_mtu_carries_large_messages: DIRECT_CONNECT,
@@ -57,6 +58,18 @@ fn each_works_or_is_unsupported() {
 
 fn each_works_or_is_unsupported_directly() {
     try_each(true);
+}
+
+fn tos_and_service_level_reach_the_socket() {
+    let marked =
+        |tos, level| ConnectOptions { tos: Some(tos), service_level: Some(level), ..options() };
+    for ip in [ipv4(), ipv6()] {
+        let mut rig = Rig::new();
+        let (_, address) = rig[B].engine.listen((ip, 0).into(), 1).unwrap();
+        rig.connect_to(address, &marked(0x68, 3), &marked(0x28, 5)).unwrap();
+        assert_eq!(socket_marks(&rig[A].endpoints()), Some((0x68, 3)));
+        assert_eq!(socket_marks(&rig[B].endpoints()), Some((0x28, 5)));
+    }
 }
 
 fn one_out_of_range_is_an_error() {

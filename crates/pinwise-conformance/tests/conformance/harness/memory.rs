@@ -1,4 +1,4 @@
-//! Registered memory and the calls that lend it to a provider: all of the suite's `unsafe`.
+//! Registered memory and the calls that lend it to a provider, with all of the suite's `unsafe`.
 //!
 //! The memory is never unmapped and never borrowed, only copied, so a provider that touches it too
 //! late fails a comparison and corrupts nothing. The cases keep to the sizes that were granted.
@@ -179,6 +179,22 @@ pub(crate) fn export_as_dma_buf(memfd: BorrowedFd<'_>, size: u64) -> Option<Owne
         assert!(fd >= 0, "udmabuf: {}", std::io::Error::last_os_error());
         Some(OwnedFd::from_raw_fd(fd))
     }
+}
+
+/// The type of service and the priority of the TCP socket behind a connection of this process.
+pub(crate) fn socket_marks(ends: &Endpoints) -> Option<(u32, u32)> {
+    std::fs::read_dir("/proc/self/fd").unwrap().find_map(|entry| {
+        let number = entry.ok()?.file_name().to_str()?.parse().ok()?;
+        // SAFETY: the descriptor is only asked questions, which fail if another case has closed it.
+        let fd = unsafe { BorrowedFd::borrow_raw(number) };
+        let socket = socket2::SockRef::from(&fd);
+        let found = (socket.local_addr().ok()?.as_socket(), socket.peer_addr().ok()?.as_socket());
+        (found == (ends.local, ends.peer)).then(|| {
+            let tos =
+                if ends.local.unwrap().is_ipv4() { socket.tos_v4() } else { socket.tclass_v6() };
+            (tos.unwrap(), socket.priority().unwrap())
+        })
+    })
 }
 
 impl End {

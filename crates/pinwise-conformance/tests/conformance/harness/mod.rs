@@ -14,7 +14,7 @@ use std::{
 };
 
 pub(crate) use end::{End, Work};
-pub(crate) use memory::{Memory, Span, export_as_dma_buf};
+pub(crate) use memory::{Memory, Span, export_as_dma_buf, socket_marks};
 pub(crate) use pinwise_verbs::*;
 pub(crate) use rig::{A, B, Rig, Side};
 
