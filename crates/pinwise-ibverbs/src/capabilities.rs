@@ -6,8 +6,8 @@ use pinwise_verbs::{Capabilities, Features, Transport, WindowKind};
 
 use crate::{
     device::Context,
-    memory::allocate_window,
     sys::{Owned, verbs::*},
+    window::allocate_window,
 };
 
 /// Private data on InfiniBand and RoCE. A request's 92 bytes start with a 36-byte IP header.

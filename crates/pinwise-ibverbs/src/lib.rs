@@ -14,6 +14,7 @@ mod mailbox;
 mod memory;
 mod options;
 mod sys;
+mod window;
 
 use std::sync::Arc;
 

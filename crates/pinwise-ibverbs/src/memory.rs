@@ -1,22 +1,24 @@
-//! Protection domains, regions and windows.
+//! Protection domains and regions.
 
-use std::{any::Any, fmt, io, os::fd::AsRawFd, sync::Arc};
+use std::{any::Any, fmt, os::fd::AsRawFd, sync::Arc};
 
 use pinwise_verbs::{
-    Access, Binding, ByteSize, Domain, Error, ErrorKind, Features, Region, RegionKeys,
-    RegionOptions, Result, Source, Window, WindowKind,
+    Access, ByteSize, Domain, Error, ErrorKind, Features, Region, RegionKeys, RegionOptions,
+    Result, Source, Window, WindowKind,
 };
 
 use crate::{
     device::Context,
     limits::{self, Refusal},
     sys::{Owned, verbs::*},
+    window::{CardWindow, Windows},
 };
 
 /// A protection domain, shared by everything that is made in it.
 pub(crate) struct Protection {
+    pub(crate) windows: Windows,
     pub(crate) pd: Owned<Pd>,
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
 }
 
 impl fmt::Debug for Protection {
@@ -45,7 +47,7 @@ impl CardDomain {
             Refusal { attempt, pins: 0, objects: "domains", stated: context.caps.max_domains }
                 .explain(cause)
         })?;
-        Ok(Self(Arc::new(Protection { pd, context: context.clone() })))
+        Ok(Self(Arc::new(Protection { windows: Windows::default(), pd, context: context.clone() })))
     }
 
     /// Checks a registration that starts at `start` in its mapping or dma-buf, and returns its
@@ -102,7 +104,7 @@ unsafe impl Domain for CardDomain {
         len: usize,
         options: &RegionOptions,
     ) -> Result<Box<dyn Region>> {
-        let Protection { pd, context } = &*self.0;
+        let Protection { pd, context, .. } = &*self.0;
         let verbs = context.verbs;
         let attempt = || format!("cannot register {} with {}", ByteSize::from(len), context.name());
         let (start, pins) = match source {
@@ -154,35 +156,8 @@ unsafe impl Domain for CardDomain {
     }
 
     fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
-        let Protection { pd, context } = &*self.0;
-        match kind {
-            WindowKind::Type1 => context.require(Features::WINDOWS_TYPE_1, "type-1 memory windows"),
-            WindowKind::Type2 => context.require(Features::WINDOWS_TYPE_2, "type-2 memory windows"),
-        }?;
-        let mw = allocate_window(context, pd, kind).map_err(|cause| {
-            let attempt = format!("cannot make a memory window on {}", context.name());
-            Refusal { attempt, pins: 0, objects: "windows", stated: context.caps.max_windows }
-                .explain(cause)
-        })?;
-        Ok(Box::new(CardWindow { mw, kind, domain: self.0.clone() }))
+        Ok(Box::new(CardWindow::new(&self.0, kind)?))
     }
-}
-
-/// Makes a window, which must be dropped before `pd`.
-pub(crate) fn allocate_window(
-    context: &Context,
-    pd: &Owned<Pd>,
-    kind: WindowKind,
-) -> io::Result<Owned<Mw>> {
-    let (Some(allocate), Some(free)) = (context.ops.alloc_mw, context.ops.dealloc_mw) else {
-        return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
-    };
-    let kind = match kind {
-        WindowKind::Type1 => IBV_MW_TYPE_1,
-        WindowKind::Type2 => IBV_MW_TYPE_2,
-    };
-    // SAFETY: the domain is live, and these are its driver's functions.
-    unsafe { Owned::new(allocate(pd.raw(), kind), free) }
 }
 
 pub(crate) fn remote_flags(access: Access) -> u32 {
@@ -200,11 +175,11 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
-struct CardRegion {
-    mr: Owned<Mr>,
+pub(crate) struct CardRegion {
+    pub(crate) mr: Owned<Mr>,
     keys: RegionKeys,
-    len: u64,
-    domain: Arc<Protection>,
+    pub(crate) len: u64,
+    pub(crate) domain: Arc<Protection>,
 }
 
 impl fmt::Debug for CardRegion {
@@ -224,66 +199,5 @@ unsafe impl Region for CardRegion {
             Error::os(format!("cannot deregister a {self:?}"), cause)
                 .with_help("unbind or free the windows that are bound to it first")
         })
-    }
-}
-
-pub(crate) struct CardWindow {
-    pub(crate) mw: Owned<Mw>,
-    kind: WindowKind,
-    domain: Arc<Protection>,
-}
-
-impl CardWindow {
-    /// Checks that `window` can take `binding` in `domain`, and returns both in rdma-core's terms.
-    pub(crate) fn prepare<'a>(
-        window: &'a mut dyn Window,
-        binding: &Binding<'_>,
-        domain: &Arc<Protection>,
-    ) -> Result<(&'a mut Self, MwBindInfo)> {
-        let &Binding { region, offset, len, access } = binding;
-        let window = (window as &mut dyn Any)
-            .downcast_mut::<Self>()
-            .filter(|window| Arc::ptr_eq(&window.domain, domain) && !window.mw.raw().is_null());
-        let region = (region as &dyn Any)
-            .downcast_ref::<CardRegion>()
-            .filter(|region| Arc::ptr_eq(&region.domain, domain) && !region.mr.raw().is_null());
-        let (Some(window), Some(region)) = (window, region) else {
-            return Err(invalid(
-                "a binding needs a live window and region of the queue pair's domain",
-            ));
-        };
-        if offset.checked_add(len).is_none_or(|end| end > region.len) {
-            return Err(invalid(format!(
-                "cannot bind a window to {len} bytes at offset {offset} of a region of {} bytes",
-                region.len
-            )));
-        }
-        if len == 0 && window.kind == WindowKind::Type2 {
-            return Err(invalid("a type-2 window cannot be bound to no bytes: invalidate it"));
-        }
-        let info = MwBindInfo {
-            mr: region.mr.raw(),
-            addr: region.keys.remote_address + offset,
-            length: len,
-            mw_access_flags: if len == 0 { 0 } else { remote_flags(access) },
-        };
-        Ok((window, info))
-    }
-}
-
-impl fmt::Debug for CardWindow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} window in a {:?}", self.kind, self.domain)
-    }
-}
-
-// SAFETY: the device drops a window's key when it is freed, invalidated or bound again.
-unsafe impl Window for CardWindow {
-    fn kind(&self) -> WindowKind {
-        self.kind
-    }
-
-    fn deallocate(&mut self) -> Result<()> {
-        self.mw.destroy().map_err(|cause| Error::os(format!("cannot free a {self:?}"), cause))
     }
 }

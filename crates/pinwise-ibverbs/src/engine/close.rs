@@ -7,7 +7,7 @@ use std::{
 
 use pinwise_verbs::{CqId, DeviceEvent, Error, ErrorKind, Event, QpId, SrqId, Status};
 
-use super::{CardEngine, State, data::Posting};
+use super::{CardEngine, State, post::Posting};
 use crate::{
     mailbox::Notice,
     sys::{check, verbs::*},

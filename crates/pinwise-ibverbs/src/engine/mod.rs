@@ -2,9 +2,12 @@
 
 mod close;
 mod connect;
-mod data;
+
 mod direct;
 mod listen;
+mod order;
+mod poll;
+mod post;
 mod progress;
 mod queues;
 
@@ -26,9 +29,9 @@ use slab::Slab;
 
 use self::{
     connect::Dial,
-    data::DataPath,
     direct::{Choice, Local},
     listen::{Listener, Request},
+    post::DataPath,
     progress::Waiter,
     queues::{CompletionQueue, QueuePair, SharedQueue},
 };
@@ -93,6 +96,17 @@ unsafe impl Send for CardEngine {}
 impl fmt::Debug for CardEngine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "engine of {} with {} queue pairs", self.context.name(), self.by_number.len())
+    }
+}
+
+impl Drop for CardEngine {
+    fn drop(&mut self) {
+        for id in self.qps_where(|_| true) {
+            if self.free_qp(id).is_err() {
+                // It has been stopped, but it and its queues still name the mailbox in their events.
+                std::mem::forget(self.waiter.mailbox.clone());
+            }
+        }
     }
 }
 

@@ -236,6 +236,8 @@ impl CardEngine {
     }
 
     fn ask_for_announcements(&mut self, wake: Wake) -> Result<()> {
+        // siw takes no receive for a solicited one.
+        let wake = if self.data.siw { Wake::Any } else { wake };
         let solicited_only = wake == Wake::Solicited;
         for (_, queue) in &mut self.cqs {
             if queue.armed != Some(Wake::Any) && queue.armed != Some(wake) {

@@ -7,7 +7,9 @@ use pinwise_verbs::{
     QpKind, QpSizes, QpSpec, Result, SrqId, Wake,
 };
 
-use super::{CardEngine, State, close::disconnected, data::Posting, direct::Destination};
+use super::{
+    CardEngine, State, close::disconnected, direct::Destination, order::Order, post::Posting,
+};
 use crate::{
     cm,
     device::Context,
@@ -28,6 +30,8 @@ pub(super) struct CompletionQueue {
     pub(super) cq: Owned<Cq>,
     /// What it has been asked to announce, until that announcement is read.
     pub(super) armed: Option<Wake>,
+    /// On siw, the queue pair that may have more completions to release.
+    pub(super) releasing: Option<QpId>,
 }
 
 pub(super) struct SharedQueue {
@@ -49,6 +53,8 @@ pub(super) struct Link {
     pub(super) destination: Option<Destination>,
     pub(super) domain: Arc<Protection>,
     pub(super) state: State,
+    /// Empty, except on siw.
+    pub(super) order: Order,
     /// An iWARP handshake is under way. Until it ends, destroying the id or the queue pair blocks.
     pub(super) held: bool,
     /// The first failure seen on iWARP, which is the cause when the connection then ends.
@@ -126,7 +132,7 @@ impl CardEngine {
                 cause,
             )
         })?;
-        let id = CqId(self.cqs.insert(CompletionQueue { cq, armed: None }) as u32);
+        let id = CqId(self.cqs.insert(CompletionQueue { cq, armed: None, releasing: None }) as u32);
         Ok(contract::Cq { id, entries: granted })
     }
 
@@ -242,6 +248,7 @@ impl CardEngine {
                 destination: None,
                 domain,
                 state: State::New,
+                order: Order::with_capacity(if context.is_siw() { granted.max_send_wr } else { 0 }),
                 held: false,
                 failure: None,
                 deadline: None,
@@ -283,9 +290,17 @@ impl CardEngine {
     /// Destroys a queue pair now.
     pub(super) fn free_qp(&mut self, id: QpId) -> Result<()> {
         self.release_id(id);
-        let link = &mut self.qp_mut(id).link;
-        let number = link.number;
-        link.qp.destroy().map_err(|cause| Error::os("cannot destroy a queue pair", cause))?;
+        let number = self.qp(id).link.number;
+        if self.qp_mut(id).link.qp.destroy().is_err() {
+            // rxe, like any device with type-2A windows, keeps a queue pair while one is bound to it.
+            self.close(id, disconnected("the queue pair could not be destroyed"));
+            let qp = self.qp_mut(id);
+            qp.link.domain.revoke_windows_of(qp.raw);
+            qp.link
+                .qp
+                .destroy()
+                .map_err(|cause| Error::os("cannot destroy a queue pair", cause))?;
+        }
         self.set_deadline(id, None);
         self.qps.remove(id.0 as usize);
         self.by_number.remove(&number);

@@ -1,21 +1,25 @@
-//! Posting requests and polling their completions.
+//! Posting requests.
 
 use std::{ffi::c_int, io, ptr};
 
 use pinwise_verbs::{
-    Binding, Completion, CqId, Error, ErrorKind, Extra, Op, QpId, QpKind, RecvRequest, Result,
-    Segment, SendFlags, SendRequest, SrqId, Status, Target, Window, WindowKind,
+    Binding, Error, ErrorKind, Op, QpId, QpKind, RecvRequest, Result, Segment, SendFlags,
+    SendRequest, SrqId, Status, Target, Window, WindowKind,
 };
 
-use super::CardEngine;
+use super::{CardEngine, order::Ticket};
 use crate::{
     device::Context,
-    memory::{CardWindow, invalid},
+    memory::invalid,
     sys::{check, verbs::*},
+    window::CardWindow,
 };
 
 /// The most requests or completions in one call of the driver.
-const BATCH: usize = 64;
+pub(super) const BATCH: usize = 64;
+
+/// The kernel's own flag for an invalidation, which rxe passes on in place of rdma-core's.
+const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
 
 /// What siw is given in place of an empty list. Its library refuses a receive with no segment, and
 /// a read with none goes to whichever segment the queue's slot held last.
@@ -46,11 +50,16 @@ impl Posting {
 pub(super) struct DataPath {
     post_send: PostSend,
     post_recv: PostRecv<Qp>,
-    poll_cq: PollCq,
+    pub(super) poll_cq: PollCq,
     pub(super) notify_cq: NotifyCq,
     sends: Box<[SendWr; BATCH]>,
     receives: Box<[RecvWr; BATCH]>,
-    completions: Box<[Wc; BATCH]>,
+    pub(super) completions: Box<[Wc; BATCH]>,
+    /// The flags of a completion that names an invalidated key.
+    pub(super) invalidated: u32,
+    pub(super) siw: bool,
+    /// The serial number of the next [`Ticket`].
+    serial: u64,
 }
 
 impl DataPath {
@@ -71,6 +80,10 @@ impl DataPath {
             sends: Box::new([SendWr::default(); BATCH]),
             receives: Box::new([RecvWr::default(); BATCH]),
             completions: Box::new([Wc::default(); BATCH]),
+            invalidated: IBV_WC_WITH_INV
+                | if context.is_rxe() { KERNEL_WITH_INVALIDATE } else { 0 },
+            siw: context.is_siw(),
+            serial: 0,
         })
     }
 
@@ -85,7 +98,7 @@ impl DataPath {
         qp: *mut Qp,
         requests: &[SendRequest],
         segments: &[Segment],
-        adjust: impl Fn(&mut SendWr),
+        mut adjust: impl FnMut(&mut SendWr, &SendRequest),
     ) -> c_int {
         let (post, mut list) = (self.post_send, segments.as_ptr());
         let fill = |wr: &mut SendWr, request: &SendRequest, next| {
@@ -95,7 +108,7 @@ impl DataPath {
             wr.num_sge = request.segments.into();
             wr.send_flags = request.flags.bits().into();
             translate(&request.op, wr);
-            adjust(wr);
+            adjust(wr, request);
             list = list.wrapping_add(request.segments.into());
         };
         // SAFETY: the caller's promise; the driver reads the list only during the call.
@@ -233,7 +246,7 @@ impl CardEngine {
             if qp.posting != Posting::Plain {
                 return self.send_adjusted(id, requests, segments);
             }
-            self.data.send(qp.raw, requests, segments, |_| ())
+            self.data.send(qp.raw, requests, segments, |_, _| ())
         };
         self.posted(id, code)
     }
@@ -248,25 +261,33 @@ impl CardEngine {
         requests: &[SendRequest],
         segments: &[Segment],
     ) -> Result<()> {
-        let qp = &self.qps[id.0 as usize];
+        let qp = &mut self.qps[id.0 as usize];
         let code = match (qp.posting, &qp.link.destination) {
             (Posting::Stopped, _) => return Ok(()),
             (_, Some(destination)) => {
                 check_datagrams(requests, segments, destination.mtu.bytes())?;
                 let ud = destination.ud();
                 // SAFETY: the queue pair and its address handle are live; the rest is promised.
-                unsafe { self.data.send(qp.raw, requests, segments, |wr| wr.wr.ud = ud) }
+                unsafe { self.data.send(qp.raw, requests, segments, |wr, _| wr.wr.ud = ud) }
             }
             (Posting::Datagram, None) => return Err(invalid("the datagrams have no destination")),
             (_, None) => {
                 requests.iter().try_for_each(check_for_siw)?;
-                let never_empty = |wr: &mut SendWr| {
+                let (order, mut serial) = (&mut qp.link.order, self.data.serial);
+                self.data.serial += requests.len() as u64;
+                let adjust = |wr: &mut SendWr, request: &SendRequest| {
+                    let ticket = Ticket::new(id, serial);
+                    serial += 1;
+                    order.post(ticket, request);
+                    wr.wr_id = ticket.0;
+                    wr.send_flags |= u32::from(SendFlags::SIGNALLED.bits());
+
                     if wr.num_sge == 0 {
                         (wr.sg_list, wr.num_sge) = (&EMPTY, 1);
                     }
                 };
                 // SAFETY: the queue pair is live, and the rest is the caller's promise.
-                unsafe { self.data.send(qp.raw, requests, segments, never_empty) }
+                unsafe { self.data.send(qp.raw, requests, segments, adjust) }
             }
         };
         self.posted(id, code)
@@ -307,7 +328,7 @@ impl CardEngine {
             self.context.ops.post_srq_recv.expect("a driver that makes a queue can post to it");
         let queue = (self.srqs[id.0 as usize].srq.raw(), post);
         // SAFETY: the queue is live, and the rest is the caller's promise.
-        let code = unsafe { self.data.receive(queue, requests, segments, self.context.is_siw()) };
+        let code = unsafe { self.data.receive(queue, requests, segments, self.data.siw) };
         check(code).map_err(|cause| self.refused(cause))
     }
 
@@ -323,9 +344,9 @@ impl CardEngine {
         binding: &Binding<'_>,
     ) -> Result<u32> {
         let qp = self.qp(id);
-        let (window, bind_info) = CardWindow::prepare(window, binding, &qp.link.domain)?;
+        let (mw, bind_info) = CardWindow::prepare(window, binding, qp.raw, &qp.link.domain)?;
         let send_flags = (flags & (SendFlags::FENCE | SendFlags::SIGNALLED)).bits().into();
-        let mw = window.mw.raw();
+
         // SAFETY: `prepare` found the window and the region live and in the queue pair's domain.
         // The window is borrowed exclusively, so nothing else uses its key.
         let (code, key) = unsafe {
@@ -373,100 +394,6 @@ impl CardEngine {
         let reason = if full { "has no free slot for" } else { "refused" };
         let error = Error::os(format!("{} {reason} a request", self.context.name()), cause);
         if full { error.with_kind(ErrorKind::QueueFull) } else { error }
-    }
-
-    #[inline]
-    pub(super) fn completions(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
-        let cq = self.cqs[id.0 as usize].cq.raw();
-        let mut taken = 0;
-        loop {
-            let room = (out.len() - taken).min(BATCH);
-            // SAFETY: the queue is live, and the driver writes at most `room` entries.
-            let count = unsafe {
-                (self.data.poll_cq)(cq, room as c_int, self.data.completions.as_mut_ptr())
-            };
-            if count <= 0 {
-                return if count == 0 || taken > 0 {
-                    Ok(taken)
-                } else {
-                    Err(self.unpollable(count))
-                };
-            }
-            let fresh = &mut out[taken..][..count as usize];
-            let mut failures = 0;
-            for (completion, wc) in fresh.iter_mut().zip(self.data.completions.iter()) {
-                failures |= wc.status;
-                *completion = succeeded(wc);
-            }
-            if failures != IBV_WC_SUCCESS {
-                self.mark_failures(fresh);
-            }
-            taken += count as usize;
-            if count < BATCH as c_int || taken == out.len() {
-                return Ok(taken);
-            }
-        }
-    }
-
-    /// Corrects the failed ones among the completions just polled, and stops their queue pairs.
-    #[cold]
-    fn mark_failures(&mut self, fresh: &mut [Completion]) {
-        for (index, completion) in fresh.iter_mut().enumerate() {
-            let Wc { status, vendor_err, .. } = self.data.completions[index];
-            if status != IBV_WC_SUCCESS {
-                let (status, vendor_code) = (failure(status), vendor_err);
-                *completion =
-                    Completion { status, vendor_code, len: 0, extra: Extra::None, ..*completion };
-                if let Some(&id) = self.by_number.get(&completion.qp_number) {
-                    self.on_failure(id, status);
-                }
-            }
-        }
-    }
-
-    #[cold]
-    fn unpollable(&self, code: c_int) -> Error {
-        let message = format!(
-            "cannot poll a completion queue of {:?}: its driver gave code {code}",
-            self.context
-        );
-        Error::new(ErrorKind::System, message)
-    }
-}
-
-/// A completion, supposing that it succeeded.
-#[inline(always)]
-fn succeeded(wc: &Wc) -> Completion {
-    let extra =
-        if wc.wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV) == 0 || wc.opcode & IBV_WC_RECV == 0 {
-            Extra::None
-        } else if wc.wc_flags & IBV_WC_WITH_IMM == 0 {
-            Extra::Invalidated(wc.imm_data)
-        } else if wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
-            Extra::WriteImmediate(u32::from_be(wc.imm_data))
-        } else {
-            Extra::Immediate(u32::from_be(wc.imm_data))
-        };
-    let (id, qp_number, len) = (wc.wr_id, wc.qp_num, wc.byte_len);
-    Completion { id, status: Status::Success, vendor_code: 0, qp_number, len, extra }
-}
-
-fn failure(status: u32) -> Status {
-    match status {
-        IBV_WC_LOC_LEN_ERR => Status::LocalLength,
-        IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
-        IBV_WC_LOC_PROT_ERR => Status::LocalProtection,
-        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
-        IBV_WC_MW_BIND_ERR => Status::Bind,
-        IBV_WC_BAD_RESP_ERR => Status::BadResponse,
-        IBV_WC_LOC_ACCESS_ERR => Status::LocalAccess,
-        IBV_WC_REM_INV_REQ_ERR => Status::RemoteInvalid,
-        IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
-        IBV_WC_REM_OP_ERR => Status::RemoteOperation,
-        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Status::RetriesExceeded,
-        IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
-        IBV_WC_FATAL_ERR => Status::Fatal,
-        _ => Status::Other,
     }
 }
 

@@ -1,0 +1,154 @@
+//! Polling completions.
+
+use std::ffi::c_int;
+
+use pinwise_verbs::{Completion, CqId, Error, ErrorKind, Extra, Result, Status};
+
+use super::{CardEngine, order::Ticket, post::BATCH};
+use crate::sys::verbs::*;
+
+impl CardEngine {
+    #[inline]
+    pub(super) fn completions(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
+        if self.data.siw {
+            return self.completions_in_order(id, out);
+        }
+        let (cq, invalidated) = (self.cqs[id.0 as usize].cq.raw(), self.data.invalidated);
+        let mut taken = 0;
+        loop {
+            let room = (out.len() - taken).min(BATCH);
+            // SAFETY: the queue is live, and the driver writes at most `room` entries.
+            let count = unsafe {
+                (self.data.poll_cq)(cq, room as c_int, self.data.completions.as_mut_ptr())
+            };
+            if count <= 0 {
+                return if count == 0 || taken > 0 {
+                    Ok(taken)
+                } else {
+                    Err(self.unpollable(count))
+                };
+            }
+            let fresh = &mut out[taken..][..count as usize];
+            let mut failures = 0;
+            for (completion, wc) in fresh.iter_mut().zip(self.data.completions.iter()) {
+                failures |= wc.status;
+                *completion = succeeded(wc, invalidated);
+            }
+            if failures != IBV_WC_SUCCESS {
+                self.mark_failures(fresh);
+            }
+            taken += count as usize;
+            if count < BATCH as c_int || taken == out.len() {
+                return Ok(taken);
+            }
+        }
+    }
+
+    /// Polls one entry at a time, as each may release any number of those that were held back.
+    #[inline(never)]
+    fn completions_in_order(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
+        let mut taken = 0;
+        while let Some(slot) = out.get_mut(taken) {
+            let queue = &mut self.cqs[id.0 as usize];
+            let link = queue
+                .releasing
+                .and_then(|qp| self.qps.get_mut(qp.0 as usize))
+                .map(|qp| &mut qp.link);
+            if let Some(link) = link
+                && link.cqs[0] == id
+                && let Some((id, status)) = link.order.release()
+            {
+                *slot = Completion { id, status, qp_number: link.number, ..Completion::default() };
+                taken += 1;
+                continue;
+            }
+            queue.releasing = None;
+            let wc = &mut self.data.completions[0];
+            // SAFETY: the queue is live, and there is room for one entry.
+            match unsafe { (self.data.poll_cq)(queue.cq.raw(), 1, wc) } {
+                0 => break,
+                ..0 if taken > 0 => break,
+                code @ ..0 => return Err(self.unpollable(code)),
+                // siw gives the opcode of a failed request too.
+                _ if wc.opcode & IBV_WC_RECV != 0 => {
+                    *slot = succeeded(wc, self.data.invalidated);
+                    self.mark_failures(std::slice::from_mut(slot));
+                    taken += 1;
+                }
+                _ => {
+                    let (ticket, status) = (Ticket(wc.wr_id), status(wc.status));
+                    let qp = self.qps.get_mut(ticket.qp().0 as usize);
+                    if qp.is_some_and(|qp| qp.link.order.complete(ticket, status)) {
+                        queue.releasing = Some(ticket.qp());
+                        if status != Status::Success {
+                            self.on_failure(ticket.qp(), status);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(taken)
+    }
+
+    /// Corrects the failed ones among the completions just polled, and stops their queue pairs.
+    #[inline(never)]
+    fn mark_failures(&mut self, fresh: &mut [Completion]) {
+        for (index, completion) in fresh.iter_mut().enumerate() {
+            let Wc { status: code, vendor_err, .. } = self.data.completions[index];
+            if code != IBV_WC_SUCCESS {
+                let (status, vendor_code) = (status(code), vendor_err);
+                *completion =
+                    Completion { status, vendor_code, len: 0, extra: Extra::None, ..*completion };
+                if let Some(&id) = self.by_number.get(&completion.qp_number) {
+                    self.on_failure(id, status);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn unpollable(&self, code: c_int) -> Error {
+        let message = format!(
+            "cannot poll a completion queue of {:?}: its driver gave code {code}",
+            self.context
+        );
+        Error::new(ErrorKind::System, message)
+    }
+}
+
+/// A completion, supposing that it succeeded.
+#[inline(always)]
+fn succeeded(wc: &Wc, invalidated: u32) -> Completion {
+    let extra =
+        if wc.wc_flags & (IBV_WC_WITH_IMM | invalidated) == 0 || wc.opcode & IBV_WC_RECV == 0 {
+            Extra::None
+        } else if wc.wc_flags & IBV_WC_WITH_IMM == 0 {
+            Extra::Invalidated(wc.imm_data)
+        } else if wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
+            Extra::WriteImmediate(u32::from_be(wc.imm_data))
+        } else {
+            Extra::Immediate(u32::from_be(wc.imm_data))
+        };
+    let (id, qp_number, len) = (wc.wr_id, wc.qp_num, wc.byte_len);
+    Completion { id, status: Status::Success, vendor_code: 0, qp_number, len, extra }
+}
+
+fn status(code: u32) -> Status {
+    match code {
+        IBV_WC_SUCCESS => Status::Success,
+        IBV_WC_LOC_LEN_ERR => Status::LocalLength,
+        IBV_WC_LOC_QP_OP_ERR => Status::LocalOperation,
+        IBV_WC_LOC_PROT_ERR => Status::LocalProtection,
+        IBV_WC_WR_FLUSH_ERR => Status::Flushed,
+        IBV_WC_MW_BIND_ERR => Status::Bind,
+        IBV_WC_BAD_RESP_ERR => Status::BadResponse,
+        IBV_WC_LOC_ACCESS_ERR => Status::LocalAccess,
+        IBV_WC_REM_INV_REQ_ERR => Status::RemoteInvalid,
+        IBV_WC_REM_ACCESS_ERR => Status::RemoteAccess,
+        IBV_WC_REM_OP_ERR => Status::RemoteOperation,
+        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => Status::RetriesExceeded,
+        IBV_WC_RNR_RETRY_EXC_ERR => Status::ReceiverNotReady,
+        IBV_WC_FATAL_ERR => Status::Fatal,
+        _ => Status::Other,
+    }
+}
