@@ -1,1 +1,26 @@
-//! RDMA benchmarks that speak perftest's protocol.
+//! RDMA benchmarks that speak perftest's protocol, so that either end may be stock perftest.
+//!
+//! [`Settings`] checks a test's [`Options`]. A [`Bench`] then [serves](Bench::serve) one client or
+//! [connects](Bench::connect) to a server, and tells an [`Observer`] what it measures.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod control;
+mod lanes;
+mod layout;
+mod opening;
+mod pattern;
+mod report;
+mod run;
+mod session;
+mod settings;
+mod stats;
+mod test;
+mod wire;
+
+pub use bench::{Bench, DEFAULT_PORT};
+pub use report::{Bandwidth, Latency, Observer, Row, Setup};
+pub use settings::{Length, Options, Settings};
+pub use test::{Kind, Role, Test, Verb};
+pub use wire::Key;

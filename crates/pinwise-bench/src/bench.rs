@@ -1,0 +1,211 @@
+//! A test on a device: what is checked before a peer is sought, and the two ways to find one.
+
+use std::{
+    fs,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+};
+
+use pinwise::{
+    ByteSize, Device, Error, ErrorKind, Features, GidEntry, GidKind, Mtu, Port, PortState, Result,
+    Transport,
+};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{
+    Kind, Length, Observer, Settings, Test, Verb,
+    control::{self, Door},
+    opening, session,
+};
+
+/// perftest's port, for TCP and for the connection manager.
+pub const DEFAULT_PORT: u16 = 18515;
+
+/// Descriptors besides the queue pairs' own: the standard streams, listeners and pollers.
+const SPARE_DESCRIPTORS: u64 = 32;
+
+/// A test that a device is able to run.
+#[derive(Debug)]
+pub struct Bench {
+    pub(crate) device: Device,
+    pub(crate) settings: Settings,
+    pub(crate) port: Port,
+    /// The entry that `-x` names.
+    pub(crate) gid: Option<GidEntry>,
+}
+
+/// Raises this process's limit on descriptors as far as is allowed, which must be enough.
+fn allow_descriptors(queue_pairs: u32) -> Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let needed = u64::from(queue_pairs) + SPARE_DESCRIPTORS;
+    match if raised.is_ok() { maximum } else { current } {
+        Some(limit) if limit < needed => {
+            let message = format!(
+                "{queue_pairs} queue pairs need {needed} file descriptors, and this process may \
+                 open {limit}"
+            );
+            Err(Error::new(ErrorKind::SystemLimit, message).with_help(format!(
+                "raise the hard limit with `ulimit -n {needed}` as root, or LimitNOFILE= in a \
+                 systemd unit"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_routable(ip: IpAddr) -> bool {
+    !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local())
+}
+
+impl Bench {
+    /// Checks `settings` against the device. Where each queue pair takes a file descriptor, it
+    /// raises the process's limit on those.
+    pub fn new(device: Device, settings: Settings) -> Result<Self> {
+        let (name, number) = (device.name(), settings.device_port);
+        let port = device.port(number)?;
+        let gid = settings.gid_index.map(|index| {
+            device.gids(number)?.into_iter().find(|entry| entry.index == index).ok_or_else(|| {
+                Error::new(ErrorKind::NotFound, format!("{name} port {number} has no GID {index}"))
+                    .with_help("`pinwise devices` lists them")
+            })
+        });
+        let bench = Self { gid: gid.transpose()?, port, device, settings };
+        let (test, name) = (bench.settings.test, bench.device.name());
+        bench
+            .check()
+            .map_err(|error| error.context(format_args!("cannot run {test} on {name}")))?;
+        Ok(bench)
+    }
+
+    fn check(&self) -> Result<()> {
+        let (settings, limits) = (&self.settings, self.device.capabilities());
+        let refuse = |kind, why: String, help: &str| Err(Error::new(kind, why).with_help(help));
+        if self.port.state != PortState::Active {
+            let why = format!("port {} is {}", self.port.number, self.port.state);
+            return refuse(ErrorKind::Unreachable, why, "check the link, or choose with -d and -i");
+        }
+        for (wanted, feature, what, help) in [
+            (
+                settings.test.verb == Verb::Atomic,
+                Features::ATOMICS,
+                "atomics",
+                "choose another test",
+            ),
+            (settings.crc, Features::OPTIONAL_CRC, "choice of CRC", "leave out --crc"),
+            (
+                !settings.connection_manager,
+                Features::DIRECT_CONNECT,
+                "connections without the connection manager",
+                "give both ends -R",
+            ),
+        ] {
+            if wanted && !self.device.supports(feature) {
+                return refuse(ErrorKind::Unsupported, format!("it offers no {what}"), help);
+            }
+        }
+        if settings.queue_pairs > limits.max_queue_pairs {
+            let (asked, most) = (settings.queue_pairs, limits.max_queue_pairs);
+            let why = format!("{asked} queue pairs are more than its {most}");
+            return refuse(ErrorKind::DeviceLimit, why, "lower -q");
+        }
+        if settings.largest() > limits.max_message_bytes {
+            let (asked, most) = (settings.largest(), ByteSize(limits.max_message_bytes.into()));
+            let why = format!("a message of {asked} bytes is more than its {most}");
+            return refuse(ErrorKind::DeviceLimit, why, "lower -s");
+        }
+        if self.mtu() > self.port.mtu {
+            let (asked, most) = (self.mtu().bytes(), self.port.mtu.bytes());
+            let why = format!("an MTU of {asked} is more than the port's {most}");
+            return refuse(ErrorKind::DeviceLimit, why, "lower -m, or raise the interface's MTU");
+        }
+        let (list, receives) = (settings.post_list, settings.rx_depth);
+        let all_posted = matches!(settings.length, Length::Count { iterations } if iterations <= receives.into());
+        if self.credit_step().is_some_and(|step| list + step > receives + 1) && !all_posted {
+            let why =
+                format!("a list of {list} sends would never get credit from {receives} receives");
+            return refuse(ErrorKind::InvalidInput, why, "keep -l under two thirds of -r");
+        }
+        match self.device.supports(Features::HOST_PROGRESS) {
+            true => allow_descriptors(settings.queue_pairs),
+            false => Ok(()),
+        }
+    }
+
+    /// The MTU that this end offers.
+    pub(crate) fn mtu(&self) -> Mtu {
+        self.settings.mtu.unwrap_or(self.port.mtu)
+    }
+
+    /// Whether a send or write completes when TCP has it, which may be long before the peer does.
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.device.info().transport == Transport::Iwarp
+    }
+
+    /// On iWARP, where a send must find a receive, the receiver of `send-bw` writes its count of
+    /// messages to the sender at steps of about this many.
+    pub(crate) fn credit_step(&self) -> Option<u32> {
+        let send_bw = self.settings.test == Test { verb: Verb::Send, kind: Kind::Bandwidth };
+        (send_bw && self.is_iwarp()).then_some((self.settings.rx_depth / 3).max(1))
+    }
+
+    /// The IP address that `-x` stands for.
+    pub(crate) fn gid_address(&self) -> Option<IpAddr> {
+        let entry = self.gid.as_ref().filter(|entry| entry.kind != GidKind::InfiniBand);
+        entry.map(|entry| entry.gid.ip()).filter(|&ip| is_routable(ip))
+    }
+
+    /// An address by which this machine reaches itself through the device.
+    pub fn own_address(&self) -> Result<IpAddr> {
+        let (name, loopback) = (self.device.name(), Ipv4Addr::LOCALHOST.into());
+        if self.device.supports(Features::HOST_PROGRESS) {
+            return Ok(self.gid_address().unwrap_or(loopback));
+        }
+        // GIDs on InfiniBand name no interface, but IPoIB's hang under the same card.
+        let cards = fs::read_dir(format!("/sys/class/infiniband/{name}/device/net"));
+        let cards = cards.into_iter().flatten().flatten().flat_map(|e| e.file_name().into_string());
+        let named = self.device.gids(self.port.number)?.into_iter().filter_map(|gid| gid.interface);
+        let names: Vec<String> = named.chain(cards).collect();
+        let interfaces = if_addrs::get_if_addrs()
+            .map_err(|cause| Error::os("cannot list the network interfaces", cause))?;
+        let best = (interfaces.iter().filter(|interface| is_routable(interface.ip())))
+            .filter_map(|interface| {
+                let (ip, rank) = (interface.ip(), names.iter().position(|n| *n == interface.name)?);
+                Some((Some(ip) != self.gid_address(), ip.is_ipv6(), rank, ip))
+            })
+            .min();
+        match best {
+            Some((.., ip)) => Ok(ip),
+            None if !self.settings.connection_manager => Ok(loopback),
+            None => Err(Error::new(ErrorKind::NotFound, format!("{name} has no IP address"))
+                .with_help("give its interface one, or leave out -R")),
+        }
+    }
+
+    /// Listens on `address`, or else on all of this machine's, and runs the test with one client.
+    ///
+    /// It waits for that client without limit. A connection that does not open as perftest's
+    /// protocol does is dropped, and the wait goes on.
+    pub fn serve(&self, address: Option<IpAddr>, port: u16, out: &mut dyn Observer) -> Result<()> {
+        let mut door = Door::open(self, address, port)?;
+        out.listening(door.address()?);
+        loop {
+            let mut control = door.next(self, out)?;
+            match opening::exchange(self, &mut control) {
+                Ok(opening) => {
+                    drop(door);
+                    return session::run(self, control, opening, out);
+                }
+                Err(error) => out.turned_away(&control::dropped(control.peer, error)),
+            }
+        }
+    }
+
+    /// Runs the test with the server at the first of `addresses` that answers. The server may start
+    /// up to 3 s later.
+    pub fn connect(&self, addresses: &[SocketAddr], out: &mut dyn Observer) -> Result<()> {
+        let mut control = control::dial(self, addresses)?;
+        let opening = opening::exchange(self, &mut control)
+            .map_err(|error| control.blame(self.settings.test, error))?;
+        session::run(self, control, opening, out)
+    }
+}

@@ -1,0 +1,204 @@
+//! Making the control connection: listening for clients, and dialling a server.
+
+use std::{
+    collections::VecDeque,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
+    thread,
+    time::{Duration, Instant},
+};
+
+use pinwise::{Error, ErrorKind, Features, Listener, Result, Worker};
+use rustix::event::{PollFd, PollFlags};
+use socket2::{Domain, Socket, Type};
+
+use super::{Channel, Control, Managed, STEP, sleep_on};
+use crate::{Bench, Observer, Role};
+
+/// TCP connections that may be open without having said anything. A further one ends the oldest.
+const MAX_SILENT: usize = 16;
+/// How long a client keeps trying an address where nothing listens yet.
+const HEAD_START: Duration = Duration::from_secs(3);
+
+/// Where a server's clients arrive.
+pub(crate) enum Door {
+    Tcp {
+        listener: TcpListener,
+        silent: VecDeque<(Instant, SocketAddr, TcpStream)>,
+    },
+    /// A request belongs to the worker that heard it, and its connection takes that worker along.
+    /// So each candidate is followed by a new listener on the same address.
+    Managed {
+        address: SocketAddr,
+        waiting: Option<Box<(Worker, Listener)>>,
+    },
+}
+
+pub(crate) fn dropped(peer: SocketAddr, why: Error) -> Error {
+    Error::new(why.kind(), format!("dropped the connection from {peer}: {why}"))
+}
+
+fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(128)?;
+    Ok(socket.into())
+}
+
+fn listen_managed(bench: &Bench, address: SocketAddr) -> Result<Box<(Worker, Listener)>> {
+    let mut worker = Worker::new(&bench.device)?;
+    let listener = worker.listen(address)?;
+    Ok(Box::new((worker, listener)))
+}
+
+impl Door {
+    /// With no address it listens on IPv6 and IPv4 together, or on IPv4 where the machine has no
+    /// IPv6. The kernel's connection manager listens on IPv4 unless `-x` names an IPv6 address.
+    pub(crate) fn open(bench: &Bench, address: Option<IpAddr>, port: u16) -> Result<Self> {
+        let managed = bench.settings.connection_manager;
+        let open = |ip: IpAddr| {
+            let address = SocketAddr::new(ip, port);
+            if managed {
+                let waiting = listen_managed(bench, address)?;
+                return Ok(Self::Managed {
+                    address: waiting.1.local_addr(),
+                    waiting: Some(waiting),
+                });
+            }
+            let listener = listen_tcp(address).map_err(|cause| {
+                Error::os(format_args!("cannot listen on {address}"), cause)
+                    .with_help("choose another port with -p")
+            })?;
+            Ok(Self::Tcp { listener, silent: VecDeque::new() })
+        };
+        match address.or(bench.gid_address().filter(|_| managed)) {
+            Some(ip) => open(ip),
+            None if managed && !bench.device.supports(Features::HOST_PROGRESS) => {
+                open(Ipv4Addr::UNSPECIFIED.into())
+            }
+            None => open(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: Error| match error.kind() {
+                ErrorKind::AddressInUse => Err(error),
+                _ => open(Ipv4Addr::UNSPECIFIED.into()),
+            }),
+        }
+    }
+
+    pub(crate) fn address(&self) -> Result<SocketAddr> {
+        match self {
+            Self::Managed { address, .. } => Ok(*address),
+            Self::Tcp { listener, .. } => {
+                listener.local_addr().map_err(|cause| Error::os("cannot name the listener", cause))
+            }
+        }
+    }
+
+    /// Waits for a connection that may be a client's.
+    pub(crate) fn next(&mut self, bench: &Bench, out: &mut dyn Observer) -> Result<Control> {
+        loop {
+            let (peer, candidate) = match self {
+                Self::Tcp { listener, silent } => next_tcp(listener, silent)?,
+                Self::Managed { address, waiting } => {
+                    let listening =
+                        waiting.take().map_or_else(|| listen_managed(bench, *address), Ok);
+                    next_managed(bench, *listening?)?
+                }
+            };
+            match candidate {
+                Ok(control) => return Ok(control),
+                Err(why) => out.turned_away(&dropped(peer, why)),
+            }
+        }
+    }
+}
+
+/// A connection's origin, and the connection or what was wrong with it.
+type Candidate = (SocketAddr, Result<Control>);
+
+/// The first connection to speak, so that a silent one holds up no other.
+fn next_tcp(
+    listener: &TcpListener,
+    silent: &mut VecDeque<(Instant, SocketAddr, TcpStream)>,
+) -> Result<Candidate> {
+    loop {
+        let streams = silent.iter().map(|(.., stream)| PollFd::new(stream, PollFlags::IN));
+        let mut waits: Vec<_> = streams.chain([PollFd::new(listener, PollFlags::IN)]).collect();
+        sleep_on(&mut waits, STEP / 10)?;
+        let first = waits.iter().position(|wait| !wait.revents().is_empty());
+        if let Some((_, peer, stream)) = first.and_then(|index| silent.remove(index)) {
+            return Ok((peer, Control::over_tcp(stream, Role::Server).map_err(super::lost)));
+        }
+        match listener.accept() {
+            Ok((stream, peer)) => silent.push_back((Instant::now(), peer, stream)),
+            Err(cause) => match cause.kind() {
+                io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted => {}
+                _ => return Err(Error::os("cannot accept a client", cause)),
+            },
+        }
+        let crowded = silent.len() > MAX_SILENT;
+        if let Some((_, peer, _)) = silent.pop_front_if(|(at, ..)| crowded || at.elapsed() > STEP) {
+            return Ok((peer, Err(Error::new(ErrorKind::TimedOut, "it sent nothing"))));
+        }
+    }
+}
+
+fn next_managed(bench: &Bench, (mut worker, listener): (Worker, Listener)) -> Result<Candidate> {
+    let incoming = worker.wait_incoming(&listener, Duration::MAX)?;
+    drop(listener);
+    let (local, peer) = (incoming.local_addr(), incoming.peer_addr());
+    let mut managed = Box::new(Managed::new(bench, worker)?);
+    let accepted = (managed.worker.accept(incoming, &managed.connection, &[]))
+        .and_then(|()| managed.worker.wait_connected(&managed.connection));
+    Ok((
+        peer,
+        accepted.map(|()| Control::new(Channel::Managed(managed), Role::Server, local, peer)),
+    ))
+}
+
+/// Repeats `attempt` for a while if the server is not listening yet.
+pub(crate) fn retry<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Rejected)
+                    && start.elapsed() < HEAD_START =>
+            {
+                thread::sleep(Duration::from_millis(50));
+            }
+            other => return other,
+        }
+    }
+}
+
+fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<Control> {
+    if !bench.settings.connection_manager {
+        return TcpStream::connect_timeout(&peer, STEP)
+            .and_then(|stream| Control::over_tcp(stream, Role::Client))
+            .map_err(|cause| Error::os(format_args!("cannot connect to {peer}"), cause));
+    }
+    let mut managed = Box::new(Managed::new(bench, Worker::new(&bench.device)?)?);
+    managed.worker.connect(&managed.connection, peer, &[])?;
+    managed.worker.wait_connected(&managed.connection)?;
+    let local = managed.worker.info(&managed.connection)?.local_addr;
+    let local = local.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+    Ok(Control::new(Channel::Managed(managed), Role::Client, local, peer))
+}
+
+/// Connects to the first of `addresses` that answers. Failing that, the error is the first's.
+pub(crate) fn dial(bench: &Bench, addresses: &[SocketAddr]) -> Result<Control> {
+    let connected = retry(|| {
+        let mut attempts = addresses.iter().map(|&peer| dial_one(bench, peer));
+        let none = || Err(Error::new(ErrorKind::NotFound, "the server has no address"));
+        let first = attempts.next().unwrap_or_else(none);
+        first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
+    });
+    connected.map_err(|error| match error.help() {
+        Some(_) => error,
+        None => error.with_help("start the server first: the same command, without the address"),
+    })
+}

@@ -1,0 +1,94 @@
+//! The first exchanges, by which the ends learn what the other is and agree on sizes.
+
+use pinwise::{Error, ErrorKind, Mtu, Result, page_size};
+
+use crate::{
+    Bench, Length,
+    control::Control,
+    wire::{self, Facts, OUR_VERSION, Version},
+};
+
+const CACHE_LINE: u32 = 64;
+/// The largest base page of any Linux port. It bounds what a peer can make this end allocate.
+const MAX_PAGE: u32 = 256 << 10;
+const MAX_LINE: u32 = 1024;
+
+/// What the opening settled.
+#[derive(Debug)]
+pub(crate) struct Opening {
+    pub peer: Version,
+    pub page: usize,
+    pub line: usize,
+    /// The smaller of the two ends'.
+    pub mtu: Mtu,
+    /// Empty for stock perftest.
+    pub facts: Facts,
+}
+
+/// The settings in which two ends cannot differ.
+fn shared_settings(bench: &Bench) -> Facts {
+    let settings = &bench.settings;
+    let length = match settings.length {
+        Length::Count { iterations } => format!("-n {iterations}"),
+        Length::Timed { seconds, .. } => format!("-D {seconds}"),
+        Length::Endless { .. } => "--run_infinitely".to_owned(),
+    };
+    let sizes = match settings.sizes[..] {
+        [size] => size.to_string(),
+        _ => "all (-a)".to_owned(),
+    };
+    let mut facts = vec![
+        ("the test", settings.test.to_string()),
+        ("the transport", bench.device.info().transport.to_string()),
+        ("the length", length),
+        ("-s", sizes),
+        ("-q", settings.queue_pairs.to_string()),
+        ("--data_validation", if settings.validate { "on" } else { "off" }.to_owned()),
+    ];
+    facts.extend(settings.validate.then(|| ("-t", settings.tx_depth.to_string())));
+    facts.extend(bench.credit_step().map(|_| ("-r", settings.rx_depth.to_string())));
+    Facts(facts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+}
+
+/// Runs the exchanges. It fails only for a peer that does not speak the protocol.
+pub(crate) fn exchange(bench: &Bench, control: &mut Control) -> Result<Opening> {
+    let size = |control: &mut Control, what, ours: u32, most| {
+        let parse = |bytes: &[u8]| wire::parse_size(what, bytes, most);
+        Ok::<_, Error>(control.exchange(what, &ours.to_be_bytes(), parse)?.max(ours) as usize)
+    };
+    let peer = control.exchange("version", &OUR_VERSION, Version::parse)?;
+    let page = size(control, "page size", page_size() as u32, MAX_PAGE)?;
+    let line = size(control, "cache line size", CACHE_LINE, MAX_LINE)?;
+    let mtu = control.exchange("MTU", &wire::emit_mtu(bench.mtu()), wire::parse_mtu)?;
+    let mut facts = Facts::default();
+    if peer.pinwise {
+        let mut ours = shared_settings(bench);
+        ours.0.push(("device".to_owned(), bench.device.name().to_owned()));
+        facts = control.exchange("settings", &ours.emit(), |bytes| Ok(Facts::parse(bytes)))?;
+    }
+    Ok(Opening { peer, page, line, mtu: mtu.min(bench.mtu()), facts })
+}
+
+impl Opening {
+    /// Checks that the test can run with this peer.
+    pub(crate) fn check(&self, bench: &Bench) -> Result<()> {
+        let peer = self.peer;
+        let differences = shared_settings(bench).0.into_iter().filter_map(|(name, ours)| {
+            let theirs = self.facts.get(&name).filter(|theirs| *theirs != ours)?;
+            Some(format!("{name} is {ours} here and {theirs} there"))
+        });
+        let differences: Vec<String> = differences.collect();
+        let (message, help) = if !differences.is_empty() {
+            (format!("the ends differ: {}", differences.join("; ")), "give both the same options")
+        } else if peer.hundredths < 570 || peer.hundredths == 628 {
+            let message = format!("the peer is {peer}, whose handshake pinwise does not speak");
+            (message, "use a perftest whose -V prints 5.70 to 6.27, or 6.29 or more")
+        } else if bench.settings.validate && !peer.pinwise {
+            let message = format!("the peer is {peer}, whose bytes cannot be validated");
+            (message, "run pinwise at both ends, or leave out --data_validation")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Unsupported, message).with_help(help))
+    }
+}

@@ -1,0 +1,93 @@
+//! Bytes that can be checked knowing only a seed.
+
+use pinwise::{Error, ErrorKind, Exposed, Result};
+
+const CHUNK: usize = 1024;
+
+/// An endless run of pseudo-random bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pattern(u64);
+
+/// SplitMix64's output function.
+fn mix(n: u64) -> u64 {
+    let n = n.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let n = (n ^ (n >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let n = (n ^ (n >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    n ^ (n >> 31)
+}
+
+impl Pattern {
+    /// What a queue pair's buffers hold before any message.
+    pub(crate) fn initial(lane: usize) -> Self {
+        Self(mix(lane as u64))
+    }
+
+    /// The bytes of one message. They differ from every other message's, so a stale one is caught.
+    pub(crate) fn message(lane: usize, size: usize, number: u64) -> Self {
+        Self(mix(mix(Self::initial(lane).0 ^ size as u64) ^ number))
+    }
+
+    /// The same run, from `offset` on, which is a multiple of 8.
+    pub(crate) fn skip(self, offset: usize) -> Self {
+        Self(self.0.wrapping_add(offset as u64 / 8))
+    }
+
+    fn chunks(self, len: usize, mut take: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        let mut words = [[0; 8]; CHUNK / 8];
+        (0..len).step_by(CHUNK).try_for_each(|offset| {
+            let len = CHUNK.min(len - offset);
+            for (word, n) in words[..len.div_ceil(8)].iter_mut().zip(0..) {
+                *word = mix(self.skip(offset).0.wrapping_add(n)).to_le_bytes();
+            }
+            take(offset, &words.as_flattened()[..len])
+        })
+    }
+
+    pub(crate) fn fill(self, memory: &Exposed, at: usize, len: usize) -> Result<()> {
+        self.chunks(len, |offset, bytes| memory.write_at(at + offset, bytes))
+    }
+
+    pub(crate) fn check(self, memory: &Exposed, at: usize, len: usize) -> Result<()> {
+        let mut arrived = [0; CHUNK];
+        self.chunks(len, |offset, expected| {
+            let arrived = &mut arrived[..expected.len()];
+            memory.read_at(at + offset, arrived)?;
+            if arrived == expected {
+                return Ok(());
+            }
+            let first = arrived.iter().zip(expected).take_while(|(a, b)| a == b).count();
+            let (place, is, not) = (offset + first, arrived[first], expected[first]);
+            Err(Error::new(
+                ErrorKind::Protocol,
+                format!("byte {place} is {is:#04x}, not {not:#04x}"),
+            ))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pinwise::{Access, Buffer, Device};
+
+    use super::*;
+
+    #[test]
+    fn any_wrong_byte_or_message_is_caught() -> Result<()> {
+        let device = Device::open("soft")?;
+        let memory = Buffer::from(vec![0; 4096]).expose(device.domain(), Access::empty())?;
+        let pattern = Pattern::message(1, 2500, 7);
+        pattern.fill(&memory, 64, 2500)?;
+        pattern.skip(1032).check(&memory, 64 + 1032, 100)?;
+        for other in [(0, 2500, 7), (1, 2501, 7), (1, 2500, 8)] {
+            assert!(Pattern::message(other.0, other.1, other.2).check(&memory, 64, 2500).is_err());
+        }
+        for place in [0, 1023, 1024, 2499] {
+            let byte = memory.load_u8(64 + place)?;
+            memory.store_u8(64 + place, byte ^ 1)?;
+            let error = pattern.check(&memory, 64, 2500).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("byte {place} is")), "{error}");
+            memory.store_u8(64 + place, byte)?;
+        }
+        pattern.check(&memory, 64, 2500)
+    }
+}

@@ -1,0 +1,174 @@
+//! What a run tells its caller.
+
+use std::{net::SocketAddr, time::Duration};
+
+use pinwise::{Error, GidEntry, Link, Mtu, Transport};
+use serde::Serialize;
+
+use crate::{Key, Role};
+
+/// Hears of a run's steps. It is never called while a sample is being taken.
+pub trait Observer {
+    /// The server is ready for a client at this address.
+    fn listening(&mut self, address: SocketAddr);
+
+    /// The server dropped a connection that did not speak the protocol, and still listens.
+    fn turned_away(&mut self, why: &Error);
+
+    /// Both ends are connected, and about to run.
+    fn connected(&mut self, setup: &Setup);
+
+    /// One size, or one period of an endless run, is done.
+    fn measured(&mut self, row: &Row);
+}
+
+/// What the two ends agreed and the device granted.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    /// Which end this is.
+    pub role: Role,
+    /// The device's name.
+    pub device: String,
+    /// Its protocol family.
+    pub transport: Transport,
+    /// The port's link layer.
+    pub link: Link,
+    /// The path MTU.
+    pub mtu: Mtu,
+    /// The GID in use, where there is one.
+    pub gid: Option<GidEntry>,
+    /// The largest message that is sent inline.
+    pub inline: u32,
+    /// Reads and atomics that a queue pair may have on the wire.
+    pub reads: u16,
+    /// The peer's end of the control connection.
+    pub peer: SocketAddr,
+    /// `pinwise`, or perftest and its version.
+    pub peer_program: String,
+    /// The peer's device, if it says.
+    pub peer_device: Option<String>,
+    /// This end of each queue pair.
+    pub local_keys: Vec<Key>,
+    /// The peer's end of each.
+    pub remote_keys: Vec<Key>,
+}
+
+/// One result.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Row {
+    /// Of a bandwidth test.
+    Bandwidth(Bandwidth),
+    /// Of a latency test.
+    Latency(Latency),
+}
+
+/// The result of a bandwidth test.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Bandwidth {
+    /// Bytes in a message.
+    pub size: u32,
+    /// Messages within the measured window, on all queue pairs together.
+    pub iterations: u64,
+    /// The window's length.
+    pub seconds: f64,
+    /// The average bandwidth.
+    pub bytes_per_second: f64,
+    /// The bandwidth of the fastest part of the run. Only the sender of a counted run has one.
+    pub peak_bytes_per_second: Option<f64>,
+    /// The average message rate.
+    pub messages_per_second: f64,
+}
+
+impl Bandwidth {
+    pub(crate) fn new(size: u32, iterations: u64, window: Duration) -> Self {
+        let seconds = window.as_secs_f64();
+        let rate = if seconds > 0.0 { iterations as f64 / seconds } else { 0.0 };
+        Self {
+            size,
+            iterations,
+            seconds,
+            bytes_per_second: rate * f64::from(size),
+            peak_bytes_per_second: None,
+            messages_per_second: rate,
+        }
+    }
+
+    /// The five words of perftest's report record.
+    pub(crate) fn to_words(&self) -> [u64; 5] {
+        const MIB: f64 = (1 << 20) as f64;
+        [
+            self.size.into(),
+            self.iterations,
+            (self.peak_bytes_per_second.unwrap_or(0.0) / MIB).to_bits(),
+            (self.bytes_per_second / MIB).to_bits(),
+            (self.messages_per_second / 1e6).to_bits(),
+        ]
+    }
+
+    /// The inverse, for sane figures. The peer's bandwidths are in whichever unit it displays, so
+    /// only their ratio is used.
+    pub(crate) fn from_words([size, iterations, peak, average, rate]: [u64; 5]) -> Option<Self> {
+        let sane = |bits| Some(f64::from_bits(bits)).filter(|n| (0.0..1e15).contains(n));
+        let (peak, average, rate) = (sane(peak)?, sane(average)?, sane(rate)? * 1e6);
+        let size = u32::try_from(size).ok()?;
+        let bytes_per_second = rate * f64::from(size);
+        Some(Self {
+            size,
+            iterations,
+            seconds: if rate > 0.0 { iterations as f64 / rate } else { 0.0 },
+            bytes_per_second,
+            peak_bytes_per_second: Some(bytes_per_second * peak / average)
+                .filter(|n| n.is_normal()),
+            messages_per_second: rate,
+        })
+    }
+}
+
+/// The result of a latency test, in microseconds. Sends and writes are half a round trip; reads
+/// and atomics are a whole one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Latency {
+    /// Bytes in a message.
+    pub size: u32,
+    /// Round trips within the measured window.
+    pub iterations: u64,
+    /// Those that were timed.
+    pub samples: u64,
+    /// Their total time.
+    pub seconds: f64,
+    /// The best sample.
+    pub min_us: f64,
+    /// The worst sample.
+    pub max_us: f64,
+    /// The median.
+    pub median_us: f64,
+    /// The mean.
+    pub mean_us: f64,
+    /// The standard deviation.
+    pub stdev_us: f64,
+    /// The 99th percentile.
+    pub p99_us: f64,
+    /// The 99.9th percentile.
+    pub p99_9_us: f64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_in_gigabits_means_the_same() {
+        let words = |peak: f64, average: f64| {
+            [1 << 20, 4000, peak.to_bits(), average.to_bits(), 0.001f64.to_bits()]
+        };
+        let mut row = Bandwidth::new(1 << 20, 4000, Duration::from_secs(4));
+        row.peak_bytes_per_second = Some(2.0 * row.bytes_per_second);
+        assert_eq!(row.to_words(), words(2000.0, 1000.0));
+        assert_eq!(Bandwidth::from_words(words(16.0, 8.0)), Some(row));
+        assert_eq!(Bandwidth::from_words(words(f64::NAN, 8.0)), None);
+    }
+}

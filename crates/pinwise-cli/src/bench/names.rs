@@ -1,0 +1,179 @@
+//! perftest's option names, so that its abbreviations mean the same here and the options that
+//! pinwise lacks are refused by name.
+
+use std::ffi::OsString;
+
+use clap::{Args as _, Command};
+use pinwise::{Error, ErrorKind, Result};
+
+use super::Args;
+
+/// Every option of perftest 6.06 to 6.29, as `long` or `long/short`, under the reason to give if
+/// [`Args`] does not have it.
+const PERFTEST: [(&str, &str); 4] = [
+    (
+        "pinwise does not have it",
+        "port/p ib-dev/d ib-port/i mtu/m size/s iters/n tx-depth/t qp-timeout/u sl/S gid-index/x \
+         all/a CPU-freq/F connection/c qp/q events/e vector/X inline_size/I outs/o mcg/g \
+         comm_rdma_cm/z rdma_cm/R tos/T help/h MGID/M rx-depth/r bidirectional/b cq-mod/Q noPeak/N \
+         version/V report-cycles/C report-histogrm/H report-unsorted/U atomic_type/A dualport/O \
+         post_list/l duration/D margin/f limit_bw/w limit_msgrate/y report-counters/W force-link \
+         run_infinitely report_gbits use-srq report-both reversed pkey_index burst_size rate_limit \
+         rate_limit_type rate_units output cpu_util out_json out_json_file latency_gap flow_label \
+         retry_count dont_xchg_versions payload_file_path mmap mmap-offset ipv6 ipv6-addr \
+         report-per-port odp use_hugepages use_old_post_send mr_per_qp dlid tclass wait_destroy \
+         perform_warm_up recv_post_list disable_pcie_relaxed bind_source_ip write_with_imm \
+         send_with_imm connectionless cqe_poll disable_dynamic_polling data_validation \
+         data_validation_debug pin_cores numa_node disable_numa",
+    ),
+    (
+        "it is for raw Ethernet, which pinwise does not test",
+        "hop_limit/L source_mac/B dest_mac/E dest_ip/J source_ip/j dest_port/K source_port/k \
+         ethertype/Y server/Z client/P mac_fwd/v use_rss remote_mac local_mac remote_ip local_ip \
+         remote_port local_port tcp typical_pkt_size raw_ipv6 promiscuous sniffer raw_mcast flows \
+         flows_burst reply_every vlan_en vlan_pcp",
+    ),
+    (
+        "it is for an accelerator's memory, and these tests use the host's",
+        "use_cuda use_cuda_bus_id use_cuda_dmabuf use_cuda_pcie_mapping use_data_direct \
+         cuda_mem_type use_musa use_musa_bus_id use_musa_dmabuf use_musa_pcie_mapping use_rocm \
+         use_rocm_dmabuf use_neuron use_neuron_dmabuf use_hl use_mlu use_mlu_dmabuf use_opencl \
+         opencl_platform_id use_ib_dm_dmabuf gpu_touch",
+    ),
+    (
+        "it needs an extension of one vendor's cards",
+        "no_lock use-null-mr aes_xts encrypt_on_tx sig_before aes_block_size kek_path \
+         credentials_path data_enc_keys_number data_enc_key_app_path log_dci_streams \
+         log_active_dci_streams use_ooo congest_type no_enhanced_reorder unsolicited_write tph_mem \
+         cpu_id ph sig_offload inline_recv",
+    ),
+];
+
+#[derive(Clone, Copy)]
+struct Name {
+    long: &'static str,
+    short: Option<char>,
+    reason: &'static str,
+}
+
+impl Name {
+    fn all() -> impl Iterator<Item = Self> {
+        PERFTEST.into_iter().flat_map(|(reason, names)| {
+            names.split_whitespace().map(move |name| {
+                let (long, short) = name.split_once('/').unwrap_or((name, ""));
+                Self { long, short: short.chars().next(), reason }
+            })
+        })
+    }
+
+    fn refusal(self) -> Error {
+        let Self { long, short, reason } = self;
+        let short = short.map(|short| format!("-{short}, ")).unwrap_or_default();
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("perftest's {short}--{long} is refused: {reason}"),
+        )
+        .with_help("`pinwise bench --help` lists the options")
+    }
+}
+
+/// The option that `typed` stands for: an exact name, else a prefix of one of perftest's, else a
+/// prefix of one of ours.
+fn resolve<'a>(typed: &'a str, ours: &[&'a str]) -> Result<&'a str> {
+    if ours.contains(&typed) {
+        return Ok(typed);
+    }
+    let mut matches: Vec<&str> =
+        Name::all().map(|name| name.long).filter(|long| long.starts_with(typed)).collect();
+    if matches.contains(&typed) {
+        matches = vec![typed];
+    } else if matches.is_empty() {
+        matches.extend(ours.iter().filter(|long| long.starts_with(typed)));
+    }
+    match matches[..] {
+        [] => Ok(typed),
+        [long] => match Name::all().find(|name| name.long == long) {
+            Some(name) if !ours.contains(&long) => Err(name.refusal()),
+            _ => Ok(long),
+        },
+        _ => Err(Error::new(ErrorKind::InvalidInput, format!("--{typed} is ambiguous"))
+            .with_help(format!("it could be --{}", matches.join(", --")))),
+    }
+}
+
+/// Checks a cluster of short options, as far as the first that takes a value.
+fn check_shorts(cluster: &str, command: &Command) -> Result<()> {
+    for short in cluster.chars() {
+        match command.get_arguments().find(|arg| arg.get_short() == Some(short)) {
+            Some(arg) if arg.get_action().takes_values() => break,
+            Some(_) => {}
+            None => {
+                let name = Name::all().find(|name| name.short == Some(short));
+                return name.map_or(Ok(()), |name| Err(name.refusal()));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Replaces each abbreviated option with its full name. What is no option of either program is left
+/// for the parser to complain of.
+pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
+    let mut command = Args::augment_args(Command::new("bench"));
+    command.build();
+    let ours: Vec<&str> = command
+        .get_arguments()
+        .filter_map(|arg| arg.get_long_and_visible_aliases())
+        .flatten()
+        .collect();
+    for word in words.iter_mut().take_while(|word| *word != "--") {
+        let Some(text) = word.to_str() else { continue };
+        if let Some(option) = text.strip_prefix("--") {
+            let (typed, value) = option.split_at(option.find('=').unwrap_or(option.len()));
+            *word = format!("--{}{value}", resolve(typed, &ours)?).into();
+        } else if let Some(cluster) = text.strip_prefix('-') {
+            check_shorts(cluster, &command)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spelt(line: &str) -> Result<String, String> {
+        let mut words: Vec<OsString> = line.split(' ').map(Into::into).collect();
+        spell_out(&mut words).map_err(|error| format!("{error:#}"))?;
+        Ok(words.join(" ".as_ref()).into_string().unwrap())
+    }
+
+    #[test]
+    fn prefixes_mean_what_they_do_in_perftest() {
+        assert_eq!(
+            spelt("--run --ru --use_huge --mr --siz=8k --qp 2 --ib-d x -Fdbnxt_re0").unwrap(),
+            "--run_infinitely --run_infinitely --use_hugepages --mr_per_qp --size=8k --qp 2 \
+             --ib-dev x -Fdbnxt_re0"
+        );
+        assert_eq!(spelt("--local --dev x --js -h").unwrap(), "--local --device x --json -h");
+        for ambiguous in ["--r", "--report", "--out", "--use_h", "--loc"] {
+            assert!(spelt(ambiguous).unwrap_err().contains("is ambiguous"), "{ambiguous}");
+        }
+    }
+
+    #[test]
+    fn missing_options_are_refused_by_name() {
+        assert!(spelt("--use_cuda=0").unwrap_err().contains("--use_cuda is refused: it is for an"));
+        assert!(spelt("--promisc").unwrap_err().contains("--promiscuous is refused"));
+        assert!(spelt("-FZ").unwrap_err().contains("-Z, --server is refused"));
+    }
+
+    #[test]
+    fn our_short_options_are_perftests() {
+        let command = Args::augment_args(Command::new("bench"));
+        for arg in command.get_arguments().filter(|arg| arg.get_short().is_some()) {
+            let theirs = Name::all().find(|name| name.short == arg.get_short()).unwrap();
+            assert!(arg.get_long_and_visible_aliases().unwrap().contains(&theirs.long), "{arg:?}");
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Numbers and sizes as people type them.
+
+/// A whole number: decimal, hexadecimal after `0x`, or, as in C, octal after `0`.
+pub(crate) fn integer(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, radix) = match text.as_bytes() {
+        [b'0', b'x', ..] => (&text[2..], 16),
+        [b'0', _, ..] => (&text[1..], 8),
+        _ => (&text[..], 10),
+    };
+    u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))
+}
+
+/// A TCP or connection manager port.
+pub(crate) fn port(text: &str) -> Result<u16, String> {
+    integer(text)?.try_into().map_err(|_| "a port is at most 65535".to_owned())
+}
+
+/// A number of bytes. `8k`, `8K`, `8KB` and `8KiB` are all 8192.
+pub(crate) fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    if let Ok(bytes) = integer(&text) {
+        return Ok(bytes);
+    }
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let shift = match &text[digits.len()..] {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return Err("not a size such as 4096, 8k or 1MiB".to_owned()),
+    };
+    integer(digits)?.checked_mul(1 << shift).ok_or_else(|| "too large".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ordinary_spellings_agree() {
+        for text in ["8192", "8k", "8K", "8KB", "8KiB", "8 KiB", "0x2000", "020000", "8192B\r"] {
+            assert_eq!(size(text), Ok(8192), "{text}");
+        }
+        assert_eq!((size("0x1b"), size("1G"), size("0")), (Ok(27), Ok(1 << 30), Ok(0)));
+    }
+
+    #[test]
+    fn nothing_is_dropped_silently() {
+        for text in ["", "k", "8x", "1.5k", "-1", "09", "99999999999T", "8é"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+        assert!(integer("1K").is_err());
+        assert!(port("65536").is_err());
+    }
+}

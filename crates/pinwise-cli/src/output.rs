@@ -1,0 +1,31 @@
+//! Standard output and standard error.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process,
+};
+
+use pinwise::Error;
+
+/// The status that a shell shows for a program whose reader has gone.
+const CLOSED_PIPE: i32 = 141;
+
+/// Prints results. If they cannot be written there is no point in going on, so the program ends.
+pub(crate) fn print(text: &str) {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Ok(()) => {}
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => process::exit(CLOSED_PIPE),
+        Err(cause) => {
+            remark("error", Error::os("cannot write to standard output", cause));
+            process::exit(1);
+        }
+    }
+}
+
+/// Prints to standard error, after `label`. An [`Error`] comes with its help.
+pub(crate) fn remark(label: &str, text: impl Display) {
+    // There is nowhere left to report a failure of this.
+    let _ = writeln!(io::stderr(), "{label}: {text:#}");
+}

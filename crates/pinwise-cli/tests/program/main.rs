@@ -1,0 +1,7 @@
+//! Drives the real program, on `soft`.
+
+mod devices;
+mod failures;
+mod harness;
+mod runs;
+mod validation;

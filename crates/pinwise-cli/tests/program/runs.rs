@@ -1,0 +1,126 @@
+//! Runs that end well.
+
+use std::{fs, process::Command};
+
+use pinwise_bench::{Kind, Test};
+
+use crate::harness::{PROGRAM, Process, client, local, pinwise, rows, server, wait_for};
+
+#[test]
+fn every_test_prints_its_table_on_both_ends() {
+    for test in Test::all() {
+        for manager in ["", "-R"] {
+            let line = format!("{test} -n 40 -s 8 -F {manager}");
+            let (server, port) = server(&line);
+            let tables = [client(&line, port).succeeds(), server.succeeds()];
+            for (table, is_server) in tables.iter().zip([false, true]) {
+                assert!(table.contains("Device         : soft"), "{table}");
+                let rows = rows(table);
+                if is_server && test.kind == Kind::Latency && test.verb.fetches() {
+                    assert!(rows.is_empty(), "{table}");
+                    continue;
+                }
+                assert_eq!((rows.len(), &rows[0][..2]), (1, &[8.0, 40.0][..]), "{table}");
+                match rows[0][2..] {
+                    [peak, average, rate] => {
+                        assert!((rate * 8e6 / 1_048_576.0 - average).abs() < 0.01, "{table}");
+                        assert!(rate > 0.0 && (is_server || peak >= average), "{table}");
+                    }
+                    [min, max, median, mean, _, p99, p99_9] => {
+                        assert!([0.01, min, median, p99, p99_9, max].is_sorted(), "{table}");
+                        assert!([min, mean, max].is_sorted(), "{table}");
+                    }
+                    _ => panic!("{table}"),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn json_holds_every_size_and_names_both_devices() {
+    for test in ["write-bw", "send-bw", "read-bw", "write-lat", "send-lat", "read-lat"] {
+        let document = local(&format!("{test} -a -n 6 --json")).json();
+        assert_eq!([&document["device"], &document["peer"]["device"]], ["soft", "soft"]);
+        assert_eq!(document["gid"]["gid"], "127.0.0.1");
+        assert_eq!(document["relaxed_ordering"], test != "write-lat");
+        let sizes = document["results"].as_array().unwrap().iter().map(|row| row["size"].as_u64());
+        assert!(sizes.eq((1..=23).map(|power| Some(1 << power))), "{document}");
+    }
+}
+
+#[test]
+fn queue_options_reach_the_run() {
+    for test in ["write-bw", "read-bw", "send-bw", "atomic-bw"] {
+        for options in ["-q 3 -t 7 -Q 5", "-q 3 -t 30 -l 20 -Q 4 --mr -R", "-q 3 -t 1"] {
+            let document = local(&format!("{test} -s 8 -n 1020 {options} --json")).json();
+            assert_eq!(document["results"][0]["iterations"], 3060, "{document}");
+        }
+    }
+    for receives in [1, 2, 4] {
+        let document = local(&format!("send-bw -s 8k -r {receives} -m 1k --crc --json")).json();
+        assert_eq!(document["settings"]["rx_depth"], receives);
+        assert_eq!([&document["mtu"], &document["results"][0]["size"]], [1024, 8192]);
+    }
+    assert_eq!(local("send-lat -n 50 -t 8 -Q 3 -r 2 -I 16 --json").json()["inline"], 16);
+}
+
+#[test]
+fn mr_per_qp_gives_each_queue_pair_a_key_of_its_own() {
+    for (option, expected) in [("", 1), ("--mr_per_qp", 5)] {
+        let table = local(&format!("write-bw -n 5 -q 5 {option}")).succeeds();
+        let lines = table.lines().filter(|line| line.starts_with(" remote address"));
+        let keys = lines.map(|line| line.split(' ').skip_while(|word| *word != "RKey").nth(1));
+        assert_eq!(keys.collect::<std::collections::HashSet<_>>().len(), expected, "{table}");
+    }
+}
+
+#[test]
+fn a_timed_run_reports_the_window_that_it_measured() {
+    for test in ["write-bw", "send-bw", "write-lat", "send-lat", "read-lat"] {
+        let row = &local(&format!("{test} -D 1 --json")).json()["results"][0];
+        assert!(row["iterations"].as_u64().unwrap() > 0, "{row}");
+        assert!(row["seconds"].as_f64().unwrap() > 0.0, "{row}");
+    }
+    let document = local("read-bw -D 4 --json").json();
+    assert_eq!(document["settings"]["margin_seconds"], 1);
+    assert!(document["results"][0]["peak_bytes_per_second"].is_null());
+}
+
+#[test]
+fn an_endless_run_prints_rows_and_leaves_no_server_when_killed() {
+    for test in ["write-bw", "send-bw"] {
+        let client = local(&format!("{test} -s 2 -Q 1 -q 16 --run -D 1 --mr_per_qp"));
+        wait_for("two rows", || (rows(&client.stdout()).len() >= 2).then_some(()));
+        let pid = client.pid();
+        let server = crate::failures::child_of(pid);
+        drop(client);
+        wait_for("the server to end", || {
+            let status = fs::read_to_string(format!("/proc/{server}/status"));
+            status.map_or(true, |status| status.contains("zombie")).then_some(())
+        });
+    }
+}
+
+#[test]
+fn a_client_may_use_ipv6() {
+    if std::net::TcpListener::bind("[::1]:0").is_err() {
+        return eprintln!("skipped: this machine has no IPv6 loopback");
+    }
+    for manager in ["", "-R"] {
+        let (server, port) = server(&format!("read-bw -n 5 {manager}"));
+        let client = pinwise(&format!("bench read-bw -n 5 {manager} -d soft --json [::1]:{port}"));
+        assert_eq!(client.json()["peer"]["address"], format!("[::1]:{port}"));
+        server.succeeds();
+    }
+}
+
+#[test]
+fn the_descriptor_limit_is_raised_or_named() {
+    let limited = |limits: &str| {
+        let line = format!("{limits}; exec \"$0\" bench write-bw -d soft --local -s 2 -n 5 -q 200");
+        Process::spawn(Command::new("sh").args(["-c", &line, PROGRAM]))
+    };
+    assert_eq!(rows(&limited("ulimit -Sn 64").succeeds())[0][1], 1000.0);
+    limited("ulimit -n 64").fails(&["200 queue pairs", "may open 64", "ulimit -n"]);
+}
