@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{Domain, Engine, Result};
+use crate::{Domain, Engine, QueueShape, Result};
 
 /// An open RDMA device.
 ///
@@ -26,6 +26,12 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
 
     /// The valid entries of a port's GID table.
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
+
+    /// About the most memory that a queue takes, in this process and in the kernel, so that it can be
+    /// charged before it is made.
+    fn queue_bytes(&self, queue: QueueShape) -> usize {
+        queue.ring_bytes()
+    }
 
     /// Makes a protection domain.
     fn create_domain(&self) -> Result<Arc<dyn Domain>>;

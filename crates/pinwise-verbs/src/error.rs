@@ -19,8 +19,12 @@ pub enum ErrorKind {
     Unsupported,
     /// A limit of the device was hit.
     DeviceLimit,
-    /// A limit of this process or machine was hit: locked memory, descriptors, huge pages.
+    /// A limit of this process or machine was hit: locked memory, descriptors, huge pages, or a
+    /// budget that is smaller than the one request.
     SystemLimit,
+    /// The memory budget, an owner's cap or the locked-memory limit has no room at present. The same
+    /// call can succeed once other memory is freed.
+    OverBudget,
     /// A queue has no free slot. The same call can succeed once earlier work has completed.
     QueueFull,
     /// Another program listens on the address.

@@ -37,7 +37,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Access, Binding, Domain, Region, RegionKeys, RegionOptions, Source, Window, WindowKind,
 };
-pub use queue::{Cq, CqId, Inline, Qp, QpId, QpKind, QpSizes, QpSpec, Srq, SrqId, UD_HEADER_BYTES};
+pub use queue::{
+    Cq, CqId, Inline, Qp, QpId, QpKind, QpSizes, QpSpec, QueueShape, Srq, SrqId, UD_HEADER_BYTES,
+};
 pub use text::ByteSize;
 pub use work::{
     Completion, Extra, Op, RecvRequest, Segment, SendFlags, SendRequest, Status, Target,

@@ -117,3 +117,63 @@ pub struct Qp {
     /// Its sizes.
     pub sizes: QpSizes,
 }
+
+/// A queue, as far as its memory goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueShape {
+    /// A send queue, with the rest of its queue pair.
+    Send {
+        /// Requests.
+        depth: u32,
+        /// Segments in one.
+        segments: u32,
+        /// Inline bytes in one, as asked.
+        inline: u32,
+    },
+    /// A receive queue, shared or not.
+    Receive {
+        /// Requests.
+        depth: u32,
+        /// Segments in one.
+        segments: u32,
+    },
+    /// A completion queue.
+    Completion {
+        /// Its entries.
+        entries: u32,
+    },
+}
+
+impl QueueShape {
+    /// Its bytes as a ring with one slot to spare, where the count and the size of slots are powers
+    /// of two, behind a header and in whole pages. The constants are rxe's, whose slots are larger
+    /// than a card's.
+    pub fn ring_bytes(self) -> usize {
+        const PAGE: u64 = 4096;
+        const HEADER: u64 = 384;
+        const MOST_INLINE: u32 = 1024;
+        let list = |segments: u32| u64::from(segments) * size_of::<crate::Segment>() as u64;
+        let (slots, slot, object) = match self {
+            Self::Send { depth, segments, inline } => {
+                (depth, 176 + list(segments.min(64)).max(inline.min(MOST_INLINE).into()), PAGE)
+            }
+            Self::Receive { depth, segments } => (depth, 48 + list(segments.min(64)), 0),
+            Self::Completion { entries } => (entries, 64, 0),
+        };
+        let ring = (u64::from(slots) + 1).next_power_of_two() * slot.next_power_of_two();
+        usize::try_from((HEADER + ring).next_multiple_of(PAGE) + object).unwrap_or(usize::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An rxe queue pair on a shared receive queue, weighed as the fall in a guest's free memory,
+    /// takes 17, 74 and 138 KiB at these depths.
+    #[test]
+    fn rings_match_what_rxe_takes() {
+        let kib = |depth| QueueShape::Send { depth, segments: 1, inline: 0 }.ring_bytes() >> 10;
+        assert_eq!([31, 128, 256].map(kib), [16, 72, 136]);
+    }
+}

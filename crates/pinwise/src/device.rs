@@ -12,7 +12,7 @@ use std::{
 use pinwise_verbs as verbs;
 
 use crate::{
-    Capabilities, DeviceInfo, Error, ErrorKind, Features, GidEntry, Port, PortState, Result,
+    Capabilities, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, PortState, Result,
 };
 
 /// An open RDMA device: a card that rdma-core drives, or `soft`.
@@ -69,8 +69,24 @@ impl Device {
         first.unwrap_or_else(|| Self::open(Self::SOFT))
     }
 
-    pub(crate) fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
-        Domain::new(device).map(|domain| Self { domain })
+    fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
+        let domain = Domain::new(device, Owner::fallback().clone(), true)?;
+        Ok(Self { domain })
+    }
+
+    /// A device over any provider, for this project's own tests. It is outside the promise of
+    /// stability, as the provider traits are.
+    #[doc(hidden)]
+    pub fn from_provider(device: Arc<dyn verbs::Device>) -> Result<Self> {
+        Self::new(device)
+    }
+
+    /// The same device and default domain, with whatever is made from the result charged to `owner`:
+    /// workers, connections, domains, arenas and registrations. A device starts out charging the
+    /// owner named `program` in the [process's budget](crate::Budget::process).
+    #[must_use]
+    pub fn charged_to(&self, owner: &Owner) -> Self {
+        Self { domain: self.domain.charged_to(owner) }
     }
 
     fn is_active(&self) -> bool {
@@ -114,7 +130,7 @@ impl Device {
 
     /// Makes a protection domain, to keep one peer's memory out of the others' reach.
     pub fn create_domain(&self) -> Result<Domain> {
-        Domain::new(self.raw().clone())
+        Domain::new(self.raw().clone(), self.domain.owner.clone(), false)
     }
 
     pub(crate) fn raw(&self) -> &Arc<dyn verbs::Device> {
@@ -157,13 +173,36 @@ pub struct Domain {
     id: DomainId,
     raw: Arc<dyn verbs::Domain>,
     device: Arc<dyn verbs::Device>,
+    owner: Owner,
+    is_default: bool,
 }
 
 impl Domain {
-    fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
+    fn new(device: Arc<dyn verbs::Device>, owner: Owner, is_default: bool) -> Result<Self> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let id = DomainId(NonZeroU64::MIN.saturating_add(MADE.fetch_add(1, Ordering::Relaxed)));
-        Ok(Self { id, raw: device.create_domain()?, device })
+        Ok(Self { id, raw: device.create_domain()?, device, owner, is_default })
+    }
+
+    /// The same domain, with the same keys, and with the connections, arenas and registrations that
+    /// are made from the result charged to `owner`.
+    #[must_use]
+    pub fn charged_to(&self, owner: &Owner) -> Self {
+        Self { owner: owner.clone(), ..self.clone() }
+    }
+
+    /// Who is charged for what is made from it.
+    pub fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    /// Whether it is its device's default domain, which is taken to serve many peers.
+    pub(crate) fn is_default(&self) -> bool {
+        self.is_default
+    }
+
+    pub(crate) fn supports(&self, features: Features) -> bool {
+        self.device.capabilities().features.contains(features)
     }
 
     pub(crate) fn id(&self) -> DomainId {

@@ -3,6 +3,7 @@
 //! | Start with | To |
 //! |---|---|
 //! | [`Device`] | open a card through rdma-core, or `soft`, which needs no card, root or library |
+//! | [`Budget`] | set the one hard limit on memory, and see who holds what |
 //! | [`Arena`] | cut many buffers from one mapping, of base or huge pages |
 //! | [`Worker`] | make connections, post [`Request`]s and take [`Event`]s, on one thread |
 //!
@@ -28,12 +29,18 @@
 
 #![deny(unsafe_code)]
 
+mod budget;
 mod device;
 #[allow(unsafe_code)]
 mod memory;
 mod refused;
+mod sizing;
 mod worker;
 
+pub use budget::{
+    Budget, Charge, Counters, Ledger, Owner, OwnerBuilder, OwnerReport, Usage, locked_memory_limit,
+    machine_memory,
+};
 pub use device::{Device, Domain};
 pub use memory::{
     Arena, ArenaBuilder, Buffer, Exposed, Frozen, Memory, Pages, Part, RegionOptions, Remote, Sink,
@@ -45,6 +52,7 @@ pub use pinwise_verbs::{
     QpSizes as QueueSizes, Result, Status, Transport, Wake,
 };
 pub use refused::Refused;
+pub use sizing::Demand;
 pub use worker::{
     Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Incoming,
     Listener, Operation, Request, SharedReceives, Worker,

@@ -10,10 +10,10 @@ use super::{
     extents::{Extents, slot_for},
     mapping::Mapping,
     page_size,
-    registration::{Registration, end_all},
+    registration::{Range, Registration, end_all},
     slot::{Home, Reach, Slot, SlotRef},
 };
-use crate::{Access, ByteSize, Domain, Error, ErrorKind, Result};
+use crate::{Access, ByteSize, Domain, Error, ErrorKind, Owner, Result, budget::Counter};
 
 /// One mapping that holds many buffers and regions, with no descriptor or SysV id for any of them.
 ///
@@ -43,6 +43,7 @@ struct Shared {
     /// Guards which ranges are handed out. Taking and dropping a buffer lock it; posting does not.
     room: Mutex<Room>,
     mapping: Mapping,
+    owner: Owner,
 }
 
 struct Room {
@@ -58,6 +59,7 @@ pub struct ArenaBuilder {
     len: usize,
     pages: Pages,
     domains: Vec<(Domain, RegionOptions)>,
+    owner: Option<Owner>,
 }
 
 impl ArenaBuilder {
@@ -80,19 +82,28 @@ impl ArenaBuilder {
         self
     }
 
-    /// Maps and registers it. If huge pages are short, the error gives their size, how many are
+    /// Who is charged for it. By default that is the owner of the first domain that it is registered
+    /// with, or else the one named `program` in the [process's budget](crate::Budget::process).
+    pub fn owner(mut self, owner: &Owner) -> Self {
+        self.owner = Some(owner.clone());
+        self
+    }
+
+    /// Charges, maps and registers it. If huge pages are short, the error gives their size, how many are
     /// needed and free, and the command that adds them.
     pub fn build(self) -> Result<Arena> {
-        let mapping = Mapping::new(self.len, self.pages)?;
+        let first = self.domains.first().map(|(domain, _)| domain.owner());
+        let owner = self.owner.as_ref().or(first).unwrap_or_else(|| Owner::fallback()).clone();
+        let mapping = Mapping::new(self.len, self.pages, &owner)?;
         let capacity = self.len.next_multiple_of(page_size());
         let room = Mutex::new(Room { free: Extents::new(capacity), untouched: 0 });
-        let mut shared = Shared { registrations: Vec::new(), capacity, room, mapping };
+        let mut shared = Shared { registrations: Vec::new(), capacity, room, mapping, owner };
+        let range = Range::host(shared.mapping.start(), capacity, false);
         for (domain, options) in self.domains {
             let options = options.resolve(Access::empty(), false);
             // SAFETY: `Shared` ends its registrations before it unmaps, and peers are granted nothing.
-            let registration = unsafe {
-                Registration::of_host(&domain, shared.mapping.start(), capacity, &options)?
-            };
+            let registration =
+                unsafe { Registration::new(&domain.charged_to(&shared.owner), range, options)? };
             shared.registrations.push(registration);
         }
         Ok(Arena(Arc::new(shared)))
@@ -107,7 +118,7 @@ impl Arena {
 
     /// Starts on an arena of at least `len` bytes.
     pub fn builder(len: usize) -> ArenaBuilder {
-        ArenaBuilder { len, pages: Pages::Base, domains: Vec::new() }
+        ArenaBuilder { len, pages: Pages::Base, domains: Vec::new(), owner: None }
     }
 
     /// The room that a buffer of `len` bytes takes: whole cache lines, or from a page up, whole base
@@ -136,6 +147,7 @@ impl Arena {
         let used_before = room.untouched.saturating_sub(offset).min(size);
         room.untouched = room.untouched.max(offset + size);
         drop(room);
+        self.0.owner.count(Counter::InUse, size);
         // SAFETY: the range lies in the mapping, which the slot keeps alive, and was free: it is
         // nobody else's until the slot is reclaimed, and no key for peers covers it.
         let mut buffer = unsafe {
@@ -177,6 +189,7 @@ impl Home for Shared {
     fn reclaim(&self, slot: Box<Slot>) {
         let offset = slot.start.addr().get() - self.mapping.start().addr().get();
         self.room().free.give(offset, slot.capacity);
+        self.owner.uncount(Counter::InUse, slot.capacity);
     }
 }
 
@@ -184,6 +197,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if !end_all(&mut self.registrations) {
             self.mapping.leak();
+            self.registrations.drain(..).for_each(std::mem::forget);
         }
     }
 }

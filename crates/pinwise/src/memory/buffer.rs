@@ -70,13 +70,32 @@ impl Buffer {
         self.0.capacity
     }
 
-    /// Sets how many bytes are in use. Growing uncovers whatever the buffer held there before.
+    /// Sets how many bytes are in use. Growing uncovers what this holder put or received there, and
+    /// beyond that zeros: never what an earlier holder of the memory left.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
             return Err(self.too_long(len));
         }
-        self.slot_mut().len = len;
+        let slot = self.slot_mut();
+        let clean = slot.clean;
+        (slot.len, slot.clean) = (len, clean.max(len));
+        if clean < len {
+            self[clean..].fill(0);
+        }
+        Ok(())
+    }
+
+    /// Appends `bytes`.
+    #[inline]
+    pub fn extend_from(&mut self, bytes: &[u8]) -> Result<()> {
+        let (start, end) = (self.len(), self.len() + bytes.len());
+        if end > self.capacity() {
+            return Err(self.too_long(end));
+        }
+        let slot = self.slot_mut();
+        (slot.len, slot.clean) = (end, slot.clean.max(end));
+        self[start..].copy_from_slice(bytes);
         Ok(())
     }
 
@@ -89,9 +108,11 @@ impl Buffer {
     /// Replaces its contents and length with `bytes`.
     #[inline]
     pub fn copy_from(&mut self, bytes: &[u8]) -> Result<()> {
-        self.set_len(bytes.len())?;
-        self.copy_from_slice(bytes);
-        Ok(())
+        if bytes.len() > self.capacity() {
+            return Err(self.too_long(bytes.len()));
+        }
+        self.slot_mut().len = 0;
+        self.extend_from(bytes)
     }
 
     /// Lets it be posted on `domain`'s connections, and grants peers nothing. It costs nothing if
@@ -110,7 +131,7 @@ impl Buffer {
         // SAFETY: the slot ends its registrations before it lets go of the memory, and peers are
         // granted nothing.
         let registration =
-            unsafe { Registration::of_host(domain, self.0.start, self.capacity(), &options)? };
+            unsafe { Registration::new(domain, self.0.range(self.capacity()), options)? };
         self.slot_mut().push(registration);
         Ok(())
     }

@@ -12,7 +12,7 @@ use pinwise_verbs as verbs;
 use super::{
     Buffer, Part, RegionOptions, Remote,
     parts::Span,
-    registration::Registration,
+    registration::{Range, Registration},
     slot::{Reach, SlotRef},
     within,
 };
@@ -56,7 +56,7 @@ impl Exposed {
             let options = options.resolve(access, read_only);
             // SAFETY: the slot ends its registrations before it lets go of the memory, and this
             // type hands out no reference to the bytes.
-            unsafe { Registration::new(domain, source, slot.start, len, &options) }
+            unsafe { Registration::new(domain, Range { source, ..slot.range(len) }, options) }
         };
         match registration {
             Ok(registration) => {

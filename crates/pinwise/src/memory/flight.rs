@@ -59,6 +59,7 @@ impl Landed {
             let slot = buffer.slot_mut();
             let offset_in_message = slot.len;
             slot.len = received.saturating_sub(offset_in_message).min(slot.capacity);
+            slot.clean = slot.clean.max(slot.len);
             next = slot.next.as_mut();
         }
         self.chain
@@ -109,6 +110,12 @@ struct Record<T> {
     number: u32,
     note: T,
     buffers: Landed,
+}
+
+/// The most that a [`Flight`] with notes of two words grows to.
+pub(crate) fn most_bytes(depth: u32, segments: u32) -> usize {
+    let each = size_of::<Record<[u64; 2]>>() + size_of::<Hold>() * segments.min(64) as usize;
+    if depth == 0 { 0 } else { (depth as usize).next_power_of_two() * each }
 }
 
 /// The outstanding requests of a queue that completes in order, each with a note of type `T`.

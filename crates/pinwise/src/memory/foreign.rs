@@ -13,15 +13,19 @@ use super::{
 use crate::{Access, Domain, Error, ErrorKind, Result};
 
 /// Keeps a value in one place, untouched, until it is dropped.
-struct Owner<T>(UnsafeCell<T>);
+struct Kept<T>(UnsafeCell<T>);
 
 // SAFETY: once shared, the value is never reached again except to be dropped.
-unsafe impl<T: Send> Sync for Owner<T> {}
+unsafe impl<T: Send> Sync for Kept<T> {}
 
-impl<T: Send> Home for Owner<T> {}
+impl<T: Send> Home for Kept<T> {
+    fn is_foreign(&self) -> bool {
+        true
+    }
+}
 
-fn keep<T: Send>(owner: T) -> Arc<Owner<T>> {
-    Arc::new(Owner(UnsafeCell::new(owner)))
+fn keep<T: Send>(owner: T) -> Arc<Kept<T>> {
+    Arc::new(Kept(UnsafeCell::new(owner)))
 }
 
 impl Buffer {
@@ -61,7 +65,7 @@ impl Frozen {
             // SAFETY: the slot is new, and ends the registration before it drops the owner. The
             // device only reads, and peers are granted nothing.
             unsafe {
-                let registration = Registration::of_host(domain, slot.start, slot.len, &options)?;
+                let registration = Registration::new(domain, slot.range(slot.len), options)?;
                 slot.get_unchecked_mut().push(registration);
             }
         }

@@ -12,7 +12,10 @@ use rustix::{
 };
 
 use super::pages::{Backing, Layout, Pages, System, page_size};
-use crate::{ByteSize, Error, Result};
+use crate::{
+    ByteSize, Charge, Error, Owner, Result,
+    budget::{Cost, Counter},
+};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -22,6 +25,8 @@ pub(super) struct Mapping {
     start: NonNull<u8>,
     len: usize,
     page: usize,
+    /// Given back once the range is unmapped. A file's pages are not ours to be charged for.
+    charge: Option<Charge>,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and this type never reads it.
@@ -30,14 +35,17 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// At least `len` bytes of zeros.
-    pub(super) fn new(len: usize, pages: Pages) -> Result<Self> {
+    /// At least `len` bytes of zeros, charged to `owner`.
+    pub(super) fn new(len: usize, pages: Pages, owner: &Owner) -> Result<Self> {
         let layout = System::read(pages).layout(len, pages)?;
+        let huge_pages = if layout.backing == Backing::Hugetlb { layout.len } else { 0 };
+        let cost = Cost { mapped: layout.len, huge_pages, ..Cost::default() };
+        let charge = owner.pay(cost, &|| format!("map {}", ByteSize::from(layout.len)))?;
         let mapping = match layout.backing {
             Backing::Base | Backing::Transparent => Self::anonymous(layout),
             Backing::Hugetlb => Self::hugetlb(layout),
         };
-        mapping.map_err(|errno| {
+        let mut mapping = mapping.map_err(|errno| {
             let (len, page) = (ByteSize::from(layout.len), ByteSize::from(layout.page));
             Error::os(format_args!("cannot map {len} in pages of {page}"), errno).with_help(
                 match layout.backing {
@@ -47,7 +55,10 @@ impl Mapping {
                     _ => "check `ulimit -v`, vm.max_map_count and vm.overcommit_memory",
                 },
             )
-        })
+        })?;
+        mapping.charge = Some(charge);
+        owner.count(Counter::Mappings, 1);
+        Ok(mapping)
     }
 
     /// The first `len` bytes of a file, shared with everyone else who maps or writes it.
@@ -55,7 +66,12 @@ impl Mapping {
         let protection = if writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel chooses the address, so nothing is mapped over.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, fd, 0)? };
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::FAULT)?, len, page: page_size() })
+        Ok(Self {
+            start: NonNull::new(start.cast()).ok_or(Errno::FAULT)?,
+            len,
+            page: page_size(),
+            charge: None,
+        })
     }
 
     fn anonymous(Layout { backing, page, len }: Layout) -> rustix::io::Result<Self> {
@@ -73,7 +89,12 @@ impl Mapping {
                 let _ = unsafe { mm::munmap(at, len) };
             }
         }
-        let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::FAULT)?, len, page };
+        let mapping = Self {
+            start: NonNull::new(start.cast()).ok_or(Errno::FAULT)?,
+            len,
+            page,
+            charge: None,
+        };
         // Base pages say so, or with transparent huge pages always on, touching a byte takes 2 MiB.
         mapping.advise(match backing {
             Backing::Transparent => Advice::LinuxHugepage,
@@ -119,6 +140,7 @@ impl Mapping {
     /// Keeps the range mapped for the life of the process, as a device may still reach it.
     pub(super) fn leak(&mut self) {
         self.len = 0;
+        std::mem::forget(self.charge.take());
     }
 }
 

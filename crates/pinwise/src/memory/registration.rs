@@ -4,7 +4,12 @@ use std::ptr::NonNull;
 
 use pinwise_verbs::{self as verbs, Region, RegionKeys};
 
-use crate::{Access, Domain, Result, device::DomainId};
+use super::page_size;
+use crate::{
+    Access, ByteSize, Charge, Domain, Features, Result,
+    budget::{Cost, Counter},
+    device::DomainId,
+};
 
 /// The attributes of a registration, other than its rights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -74,40 +79,78 @@ pub(super) struct Registration {
     start: usize,
     keys: RegionKeys,
     region: Box<dyn Region>,
+    bindable: bool,
+    _charge: Charge,
+}
+
+/// Memory to register.
+#[derive(Clone, Copy)]
+pub(super) struct Range<'a> {
+    pub(super) source: verbs::Source<'a>,
+    /// Where slots know it to begin.
+    pub(super) start: NonNull<u8>,
+    pub(super) len: usize,
+    /// The library did not map it, so the budget has not been charged for it.
+    pub(super) foreign: bool,
+}
+
+impl Range<'_> {
+    pub(super) fn host(start: NonNull<u8>, len: usize, foreign: bool) -> Self {
+        Self {
+            source: verbs::Source::Address { start, host_accessible: true },
+            start,
+            len,
+            foreign,
+        }
+    }
+
+    /// As the kernel counts it: every page that it touches, once for each registration.
+    fn cost(&self, domain: &Domain, on_demand: bool) -> Cost {
+        let in_page = match self.source {
+            verbs::Source::Address { start, .. } => start.addr().get() % page_size(),
+            verbs::Source::DmaBuf { offset, .. } => offset as usize % page_size(),
+        };
+        let registered =
+            self.len.saturating_add(in_page).div_ceil(page_size()).saturating_mul(page_size());
+        let resident = matches!(self.source, verbs::Source::Address { host_accessible: true, .. })
+            && !on_demand;
+        let pinned =
+            if resident && domain.supports(Features::PINS_MEMORY) { registered } else { 0 };
+        let other = if resident && self.foreign { registered } else { 0 };
+        Cost { registered, pinned, other, ..Cost::default() }
+    }
 }
 
 impl Registration {
-    /// Registers `len` bytes of `source`, which slots know to begin at `start`.
+    /// Charges the domain's owner, and registers.
     ///
     /// # Safety
     ///
     /// As for [`verbs::Domain::register`], with [`end`](Self::end) as the deregistration.
     pub(super) unsafe fn new(
         domain: &Domain,
-        source: verbs::Source<'_>,
-        start: NonNull<u8>,
-        len: usize,
-        options: &verbs::RegionOptions,
+        range: Range<'_>,
+        mut options: verbs::RegionOptions,
     ) -> Result<Self> {
+        // Binding is a local right, which lets a window lend part of memory that peers cannot reach.
+        options.bindable = options.access.is_empty()
+            && !options.read_only
+            && domain.supports(Features::WINDOWS_TYPE_2);
+        let owner = domain.owner();
+        let charge = owner.pay(range.cost(domain, options.on_demand), &|| {
+            format!("register {} with {}", ByteSize::from(range.len), domain.device_name())
+        })?;
         // SAFETY: the caller's promise.
-        let region = unsafe { domain.raw().register(source, len, options)? };
-        Ok(Self { domain: domain.id(), start: start.addr().get(), keys: region.keys(), region })
+        let register = || unsafe { domain.raw().register(range.source, range.len, &options) };
+        let region = owner.budget().retry_lighter(register)?;
+        owner.count(Counter::Registrations, 1);
+        let (start, keys, bindable) = (range.start.addr().get(), region.keys(), options.bindable);
+        Ok(Self { domain: domain.id(), start, keys, region, bindable, _charge: charge })
     }
 
-    /// Registers ordinary memory.
-    ///
-    /// # Safety
-    ///
-    /// As for [`new`](Self::new).
-    pub(super) unsafe fn of_host(
-        domain: &Domain,
-        start: NonNull<u8>,
-        len: usize,
-        options: &verbs::RegionOptions,
-    ) -> Result<Self> {
-        let source = verbs::Source::Address { start, host_accessible: true };
-        // SAFETY: the caller's promise.
-        unsafe { Self::new(domain, source, start, len, options) }
+    /// The region for a window over bytes at `start`, and their offset in it, if windows may be bound.
+    pub(super) fn for_window(&self, start: NonNull<u8>) -> Option<(&dyn Region, u64)> {
+        self.bindable.then(|| (&*self.region, (start.addr().get() - self.start) as u64))
     }
 
     pub(super) fn domain(&self) -> DomainId {

@@ -15,7 +15,7 @@ use std::{
 
 use super::{
     Buffer,
-    registration::{LocalKey, Registration, end_all},
+    registration::{LocalKey, Range, Registration, end_all},
 };
 use crate::device::DomainId;
 
@@ -26,7 +26,18 @@ pub(super) trait Home: Send + Sync {
         &[]
     }
 
-    /// Takes back a slot that nothing refers to and that no device or peer can reach.
+    /// Whether the memory came from outside the library.
+    fn is_foreign(&self) -> bool {
+        false
+    }
+
+    /// Whether it takes slots back with their own registrations, which it then answers for.
+    fn keeps_registrations(&self) -> bool {
+        false
+    }
+
+    /// Takes back a slot that nothing refers to and that, unless it
+    /// [keeps registrations](Self::keeps_registrations), no device or peer can reach.
     fn reclaim(&self, slot: Box<Slot>) {
         drop(slot);
     }
@@ -52,6 +63,9 @@ pub(super) struct Slot {
     /// slot's offset in the message; see `flight`.
     pub(super) len: usize,
     pub(super) capacity: usize,
+    /// The bytes before this hold nothing that an earlier holder of the slot left. It is at least
+    /// `len`, so that growing a buffer knows what to clear.
+    pub(super) clean: usize,
     pub(super) reach: Reach,
     /// The key of its first registration, so that the usual post searches nothing.
     key: Option<LocalKey>,
@@ -81,7 +95,12 @@ impl Slot {
         self.registrations().find(|r| r.domain() == domain).map(|r| r.key_at(self.start))
     }
 
-    fn registrations(&self) -> impl Iterator<Item = &Registration> {
+    /// Its first `len` bytes, to register.
+    pub(super) fn range(&self, len: usize) -> Range<'static> {
+        Range::host(self.start, len, self.home.is_foreign())
+    }
+
+    pub(super) fn registrations(&self) -> impl Iterator<Item = &Registration> {
         self.home.registrations().iter().chain(&self.own)
     }
 
@@ -132,6 +151,7 @@ impl SlotRef {
             start,
             len: capacity,
             capacity,
+            clean: capacity,
             reach,
             key: None,
             next: None,
@@ -139,6 +159,13 @@ impl SlotRef {
             home,
         });
         slot.refresh_key();
+        Self::revive(slot)
+    }
+
+    /// The only reference to a slot that its home has reclaimed.
+    #[inline]
+    pub(super) fn revive(mut slot: Box<Slot>) -> Self {
+        *slot.references.get_mut() = 1;
         Self(NonNull::from(Box::leak(slot)))
     }
 
@@ -172,7 +199,7 @@ impl SlotRef {
         // SAFETY: it came from `Box::leak`, and the caller promises that it is ours alone.
         let mut slot = unsafe { Box::from_raw(self.0.as_ptr()) };
         slot.next = None;
-        if !slot.own.is_empty() {
+        if !slot.own.is_empty() && !slot.home.keeps_registrations() {
             if !end_all(&mut slot.own) {
                 // A device may still reach the bytes, so they and their home stay for good.
                 return mem::forget(slot);

@@ -2,10 +2,10 @@
 //!
 //! Every request that can be outstanding has an entry set aside for it, so no queue can overflow.
 
-use pinwise_verbs::{Cq, CqId, Engine};
+use pinwise_verbs::{Cq, CqId, Engine, QueueShape};
 
 use super::handles::SharedId;
-use crate::{Error, ErrorKind, Result};
+use crate::{ByteSize, Charge, Device, Error, ErrorKind, Result, budget::Cost};
 
 /// Each new queue is as large as all before it together, from this size up to the next, so that
 /// there are few to poll and at most half of their entries go unused. Both are one less than a power
@@ -28,6 +28,8 @@ struct Queue {
     /// The shared receive queues that complete here, each counted once in `taken`, and how many
     /// seats are theirs.
     shared: Vec<(SharedId, u32)>,
+    /// None in an estimate.
+    _charge: Option<Charge>,
 }
 
 impl Queue {
@@ -39,12 +41,12 @@ impl Queue {
 pub(super) struct CompletionQueues {
     queues: Vec<Queue>,
     vector: u32,
-    limit: u32,
+    device: Device,
 }
 
 impl CompletionQueues {
-    pub(super) fn new(vector: u32, limit: u32) -> Self {
-        Self { queues: Vec::new(), vector, limit }
+    pub(super) fn new(device: &Device, vector: u32) -> Self {
+        Self { queues: Vec::new(), vector, device: device.clone() }
     }
 
     #[inline]
@@ -62,7 +64,8 @@ impl CompletionQueues {
         self.queues.iter().find(|queue| queue.cq.id == cq).map_or(0, |queue| queue.taken)
     }
 
-    /// Sets `entries` aside. If that takes a new queue, it also has room for `soon` more.
+    /// Sets `entries` aside. If that takes a new queue, which is charged to the device's owner, it
+    /// also has room for `soon` more.
     pub(super) fn reserve(
         &mut self,
         engine: &mut dyn Engine,
@@ -70,11 +73,29 @@ impl CompletionQueues {
         soon: u32,
         shared: Option<SharedId>,
     ) -> Result<Seat> {
-        let fits = |queue: &&Queue| queue.cost(entries, shared) <= queue.cq.entries - queue.taken;
-        let found = self.queues.iter().enumerate().filter(|(_, queue)| fits(queue));
-        let index = match found.min_by_key(|(_, queue)| queue.cost(entries, shared)) {
+        let vector = self.vector;
+        self.seat(entries, soon, shared, |device, size| {
+            let (owner, queues) = (device.domain().owner(), bytes(device, size));
+            let charge = owner.pay(Cost { queues, ..Cost::default() }, &|| {
+                format!("take {} for a completion queue of {size} entries", ByteSize::from(queues))
+            })?;
+            Ok((owner.budget().retry_lighter(|| engine.create_cq(size, vector))?, Some(charge)))
+        })
+    }
+
+    fn seat(
+        &mut self,
+        entries: u32,
+        soon: u32,
+        shared: Option<SharedId>,
+        make: impl FnMut(&Device, u32) -> Result<(Cq, Option<Charge>)>,
+    ) -> Result<Seat> {
+        let costs = self.queues.iter().map(|queue| (queue.cost(entries, shared), queue));
+        let fitting =
+            costs.enumerate().filter(|(_, (cost, queue))| *cost <= queue.cq.entries - queue.taken);
+        let index = match fitting.min_by_key(|(_, (cost, _))| *cost) {
             Some((index, _)) => index,
-            None => self.grow(engine, entries, soon)?,
+            None => self.grow(entries, soon, make)?,
         };
         let queue = &mut self.queues[index];
         queue.taken += queue.cost(entries, shared);
@@ -88,27 +109,38 @@ impl CompletionQueues {
         Ok(Seat { cq: queue.cq.id, entries, shared })
     }
 
-    fn grow(&mut self, engine: &mut dyn Engine, entries: u32, soon: u32) -> Result<usize> {
-        if entries > self.limit {
+    fn grow(
+        &mut self,
+        entries: u32,
+        soon: u32,
+        mut make: impl FnMut(&Device, u32) -> Result<(Cq, Option<Charge>)>,
+    ) -> Result<usize> {
+        let limit = self.device.capabilities().max_completion_entries;
+        if entries > limit {
             let message = format!(
-                "a queue of {entries} requests needs as many completion entries, and the device \
-                 allows {} in one completion queue",
-                self.limit
+                "a queue of {entries} requests needs as many completion entries, and {} allows {limit} \
+                 in one completion queue",
+                self.device.name()
             );
             return Err(Error::new(ErrorKind::DeviceLimit, message).with_help("lower the depth"));
         }
+        let ring = |entries: u32| (u32::MAX >> entries.max(1).leading_zeros()).min(limit);
         let so_far =
             self.queues.iter().fold(0, |sum: u32, queue| sum.saturating_add(queue.cq.entries));
-        let wanted = so_far.clamp(SMALLEST, LARGEST_UNASKED).max(entries.saturating_add(soon));
-        let size = (u32::MAX >> wanted.leading_zeros()).min(self.limit);
-        let cq = engine.create_cq(size, self.vector)?;
-        self.queues.push(Queue { cq, taken: 0, seats: 0, shared: Vec::new() });
+        let roomy = ring(so_far.clamp(SMALLEST, LARGEST_UNASKED).max(entries.saturating_add(soon)));
+        // Room to grow is a convenience, which a tight budget or a full device does without.
+        let (cq, charge) = match make(&self.device, roomy) {
+            Err(_) if ring(entries) < roomy => make(&self.device, ring(entries))?,
+            made => made?,
+        };
+        self.queues.push(Queue { cq, taken: 0, seats: 0, shared: Vec::new(), _charge: charge });
         Ok(self.queues.len() - 1)
     }
 
     /// Gives a seat up, once its queue pair is gone. A queue that nothing uses goes too, unless it is
-    /// the only one.
+    /// the only one and small.
     pub(super) fn release(&mut self, engine: &mut dyn Engine, seat: Seat) {
+        let only = self.queues.len() == 1;
         let Some(index) = self.queues.iter().position(|queue| queue.cq.id == seat.cq) else {
             return;
         };
@@ -119,8 +151,35 @@ impl CompletionQueues {
             *seats > 0
         });
         queue.taken -= queue.cost(seat.entries, seat.shared);
-        if queue.seats == 0 && self.queues.len() > 1 && engine.destroy_cq(seat.cq).is_ok() {
+        let kept = only && queue.cq.entries <= 2 * SMALLEST;
+        if queue.seats == 0 && !kept && engine.destroy_cq(seat.cq).is_ok() {
             self.queues.remove(index);
         }
     }
+}
+
+fn bytes(device: &Device, entries: u32) -> usize {
+    device.raw().queue_bytes(QueueShape::Completion { entries })
+}
+
+/// The bytes of the queues that `connections` of these depths would bring about.
+pub(super) fn estimate(
+    device: &Device,
+    connections: usize,
+    send: u32,
+    receive: u32,
+    shared: Option<SharedId>,
+) -> Result<usize> {
+    /// By then new queues have stopped growing, and the rest is in proportion.
+    const REHEARSED: usize = 1 << 14;
+    let (mut queues, mut total) = (CompletionQueues::new(device, 0), 0);
+    let mut make = |device: &Device, entries| {
+        total += bytes(device, entries);
+        Ok((Cq { id: CqId(0), entries }, None))
+    };
+    for _ in 0..connections.min(REHEARSED) {
+        queues.seat(send, receive, None, &mut make)?;
+        queues.seat(receive, 0, shared, &mut make)?;
+    }
+    Ok((total as f64 * (connections as f64 / REHEARSED as f64).max(1.0)) as usize)
 }

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use pinwise_verbs::ConnectOptions;
 
 use super::{SharedReceives, handles::SharedId};
-use crate::{Domain, Inline, Mtu, Service};
+use crate::{Demand, Domain, Inline, Mtu, Service};
 
 /// With the slot that the keepalive takes, this fills a ring of 64: devices round queues up to a
 /// power of two, some to one less.
@@ -24,14 +24,29 @@ pub struct ConnectionConfig {
     pub(super) domain: Option<Domain>,
     pub(super) service: Service,
     pub(super) port: u8,
-    pub(super) send_depth: u32,
-    pub(super) receive_depth: u32,
+    pub(super) send_depth: Depth,
+    pub(super) receive_depth: Depth,
     pub(super) send_segments: u32,
     pub(super) receive_segments: u32,
     pub(super) inline: Inline,
     pub(super) shared: Option<SharedId>,
     pub(super) keepalive: bool,
     pub(super) route: Route,
+}
+
+/// A queue's depth, and how far it may step down.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Depth {
+    pub(super) wanted: u32,
+    pub(super) least: u32,
+}
+
+impl Depth {
+    const DEFAULT: Self = Self { wanted: DEFAULT_DEPTH, least: 1 };
+
+    fn exactly(requests: u32) -> Self {
+        Self { wanted: requests, least: requests }
+    }
 }
 
 /// The settings that are needed only once the connection is made.
@@ -49,8 +64,8 @@ impl Default for ConnectionConfig {
             domain: None,
             service: Service::Reliable,
             port: 1,
-            send_depth: DEFAULT_DEPTH,
-            receive_depth: DEFAULT_DEPTH,
+            send_depth: Depth::DEFAULT,
+            receive_depth: Depth::DEFAULT,
             send_segments: 1,
             receive_segments: 1,
             inline: Inline::UpTo(DEFAULT_INLINE),
@@ -77,8 +92,17 @@ impl ConnectionConfig {
         Self::default()
     }
 
+    /// Sets both depths from what a protocol needs. Where the device refuses the send depth, it steps
+    /// down, at most to what one operation needs, and posts then wait their turn. The receive depth
+    /// never does, as the peer counts on it.
+    pub fn demand(mut self, demand: &Demand) -> Self {
+        self.send_depth = Depth { wanted: demand.send_depth(), least: demand.least_send_depth() };
+        self.receive_depth(demand.receive_depth())
+    }
+
     settings! {
-        /// The protection domain, in place of the device's default one.
+        /// The protection domain, in place of the device's default one. Its owner is charged for the
+        /// connection's queues.
         domain(domain: &Domain) domain = Some(domain.clone());
 
         /// The service; reliable by default. The others need a direct connection.
@@ -90,11 +114,11 @@ impl ConnectionConfig {
         /// Sends, writes, reads and atomics that may be outstanding; 62 by default. On a card each
         /// takes pinned memory from the start: 64 bytes or more for itself, more with segments or
         /// inline data, and about 64 for its completion.
-        send_depth(requests: u32) send_depth = requests;
+        send_depth(requests: u32) send_depth = Depth::exactly(requests);
 
         /// Receives that may be outstanding; 62 by default, and possibly 0. On a card each takes
         /// about 16 bytes a segment and 64 for its completion.
-        receive_depth(requests: u32) receive_depth = requests;
+        receive_depth(requests: u32) receive_depth = Depth::exactly(requests);
 
         /// Memory in one gather list, or in a read's scatter list; 1 by default.
         send_segments(pieces: u32) send_segments = pieces;

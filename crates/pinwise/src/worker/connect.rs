@@ -2,18 +2,16 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use pinwise_verbs::{self as verbs, Endpoints, Path, QpSpec};
+use pinwise_verbs::{self as verbs, Path};
 
 use super::{
-    Connection, ConnectionConfig, ConnectionId, Event, Incoming, Listener, Worker,
-    handles::{Call, Dropped, Guard, Serial},
-    keepalive::Watch,
-    link::{Cold, Link, State},
+    ConnectionId, Event, Incoming, Listener, Worker,
+    handles::{Call, Dropped, Guard},
+    link::{Link, State},
     link_mut,
     request::Verb,
-    shared,
 };
-use crate::{Address, Error, ErrorKind, Features, Inline, Result, Service, memory::flight::Flight};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// Requests to connect that may await an answer on one listener.
 const BACKLOG: u32 = 1024;
@@ -32,105 +30,6 @@ fn unused(links: &mut slab::Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
 }
 
 impl Worker {
-    /// Makes a connection that is not connected yet. Post its first receives before connecting it:
-    /// on iWARP cards, a send that finds none ends the connection.
-    pub fn create(&mut self, config: &ConnectionConfig) -> Result<Connection> {
-        self.read_mail();
-        let domain = config.domain.as_ref().unwrap_or(self.device.domain()).clone();
-        self.device.check_owns(&domain)?;
-        if config.send_depth == 0 || config.send_segments == 0 || config.receive_segments == 0 {
-            return Err(invalid("a connection's send depth and segment counts must be at least 1"));
-        }
-        let (srq, receive_depth, receive_entries) = match config.shared {
-            None => (None, config.receive_depth, config.receive_depth),
-            Some(id) => match shared::find(&mut self.shared, id)? {
-                queue if queue.domain.id() == domain.id() => (Some(queue.srq.id), 0, queue.depth),
-                _ => return Err(invalid("the shared receive queue belongs to another domain")),
-            },
-        };
-        let capabilities = self.device.capabilities();
-        let limit = capabilities.max_queue_depth;
-        if let Some(depth) = [config.send_depth, receive_depth].into_iter().find(|&d| d > limit) {
-            let name = self.device.name();
-            let message = format!("cannot make a queue of {depth} requests: {name} allows {limit}");
-            return Err(Error::new(ErrorKind::DeviceLimit, message).with_help("lower the depth"));
-        }
-        let watched = config.keepalive
-            && config.service == Service::Reliable
-            && !capabilities.features.contains(Features::KEEPALIVE);
-        // At the device's limit, the keepalive's slot comes out of the user's.
-        let send_entries = config.send_depth.saturating_add(watched.into()).min(limit);
-        let send_depth = send_entries - u32::from(watched);
-
-        let engine = &mut *self.engine;
-        let send_seat = self.queues.reserve(engine, send_entries, receive_entries, None)?;
-        let receive_seat = self
-            .queues
-            .reserve(engine, receive_entries, 0, config.shared)
-            .inspect_err(|_| self.queues.release(engine, send_seat))?;
-        let seats = [send_seat, receive_seat];
-        let spec = QpSpec {
-            domain: domain.raw().clone(),
-            kind: config.service,
-            port: config.port,
-            send_cq: send_seat.cq,
-            recv_cq: receive_seat.cq,
-            srq,
-            send_depth: send_entries,
-            recv_depth: receive_depth,
-            send_segments: config.send_segments,
-            recv_segments: config.receive_segments,
-            inline: config.inline,
-        };
-        let qp = engine.create_qp(&spec).inspect_err(|_| {
-            seats.into_iter().for_each(|seat| self.queues.release(engine, seat))
-        })?;
-
-        let id = ConnectionId(Serial::new(self.links.vacant_key()));
-        self.by_qp.insert(qp.id, id.index());
-        if let Some(shared) = config.shared {
-            self.shared[shared.index()].users += 1;
-            self.by_number.insert(qp.number, id);
-        }
-        let inline = match config.inline {
-            Inline::UpTo(bytes) | Inline::Require(bytes) => bytes.min(qp.sizes.inline),
-            _ => qp.sizes.inline,
-        };
-        self.links.insert(Link {
-            id,
-            qp,
-            domain: domain.id(),
-            verbs: 0,
-            starved: false,
-            orphaned: false,
-            leaked: false,
-            send_depth,
-            longest_run: send_depth,
-            receive_depth,
-            read_segments: qp.sizes.send_segments.min(capabilities.max_read_segments),
-            inline,
-            max_message: capabilities.max_message_bytes,
-            last_signalled: 0,
-            sends: Flight::default(),
-            receives: Flight::default(),
-            state: State::New,
-            cold: Box::new(Cold {
-                domain,
-                service: config.service,
-                route: config.route.clone(),
-                seats,
-                shared: config.shared,
-                watch: watched.then(Watch::default),
-                failure: None,
-                early: Vec::new(),
-                peer_data: Vec::new(),
-                endpoints: Endpoints::default(),
-                addresses: [None; 2],
-            }),
-        });
-        Ok(Connection { id, _guard: Guard::new(&self.mailbox, Dropped::Connection(id)) })
-    }
-
     /// Listens through the connection manager; port 0 picks a free one. Requests arrive as
     /// [`Event::Incoming`], and at most 1024 await an answer.
     pub fn listen(&mut self, address: SocketAddr) -> Result<Listener> {
@@ -141,7 +40,7 @@ impl Worker {
 
     /// Starts to connect to a listener, which is shown `data`: up to 56 bytes on every device, and
     /// [more](crate::Capabilities::max_request_data) on some. [`Event::Connected`] or
-    /// [`Event::Closed`] follows within the [connect timeout](ConnectionConfig::connect_timeout).
+    /// [`Event::Closed`] follows within the [connect timeout](crate::ConnectionConfig::connect_timeout).
     pub fn connect(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -183,9 +82,9 @@ impl Worker {
     }
 
     /// The address for the peer's [`connect_direct`](Self::connect_direct), to carry over a channel
-    /// of your own. Needs [`Features::DIRECT_CONNECT`].
+    /// of your own. Needs [`DIRECT_CONNECT`](crate::Features::DIRECT_CONNECT).
     ///
-    /// Unless a [GID index](ConnectionConfig::gid_index) is set, the GID is the source address of the
+    /// Unless a [GID index](crate::ConnectionConfig::gid_index) is set, the GID is the source address of the
     /// route to `peer`, an IP address of the peer's host. Where that misses the device, or there is
     /// none, IPv4 comes first, then what is not link-local, then RoCE v2. [`info`](Self::info) says
     /// which was chosen.

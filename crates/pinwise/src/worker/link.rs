@@ -9,7 +9,7 @@ use super::{
     keepalive::Watch, request::Verb,
 };
 use crate::{
-    Address, Domain, Error, ErrorKind, GidEntry, Mtu, QueueSizes, Service, Status,
+    Address, Charge, Domain, Error, ErrorKind, GidEntry, Mtu, QueueSizes, Service, Status,
     device::DomainId, memory::flight::Flight,
 };
 
@@ -19,8 +19,12 @@ use crate::{
 pub struct ConnectionInfo {
     /// Its queue pair's number.
     pub qp_number: u32,
-    /// What the device granted, which may exceed what was asked. The worker keeps to the depths that
-    /// were asked, as its completion queues are sized by those.
+    /// The requests that its send queue takes: what was asked, unless that had to step down.
+    pub send_depth: u32,
+    /// The receives that its own queue takes.
+    pub receive_depth: u32,
+    /// What the device granted, which may exceed those. The worker keeps to them, as its completion
+    /// queues are sized by them.
     pub granted: QueueSizes,
     /// The largest message that is sent inline.
     pub inline: u32,
@@ -93,6 +97,8 @@ pub(super) struct Cold {
     pub(super) service: Service,
     pub(super) route: Route,
     pub(super) seats: [Seat; 2],
+    /// For its queue pair, while there is one.
+    pub(super) charge: Option<Charge>,
     pub(super) shared: Option<SharedId>,
     pub(super) watch: Option<Watch>,
     pub(super) failure: Option<Failure>,
@@ -128,6 +134,8 @@ impl Link {
         let Endpoints { local, peer, gid, mtu } = self.endpoints(engine);
         ConnectionInfo {
             qp_number: self.qp.number,
+            send_depth: self.longest_run,
+            receive_depth: self.receive_depth,
             granted: self.qp.sizes,
             inline: self.inline,
             local_addr: local,

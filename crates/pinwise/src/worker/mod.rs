@@ -3,6 +3,7 @@
 mod completion_queues;
 mod config;
 mod connect;
+mod create;
 mod event;
 mod handles;
 mod keepalive;
@@ -95,7 +96,7 @@ impl Worker {
             links: Slab::new(),
             events: VecDeque::new(),
             engine: device.raw().create_engine()?,
-            queues: CompletionQueues::new(vector, capabilities.max_completion_entries),
+            queues: CompletionQueues::new(device, vector),
             polled: Box::new([verbs::Completion::default(); POLL_BATCH]),
             mailbox: Arc::default(),
             keepalive: Keepalive::default(),

@@ -113,6 +113,7 @@ impl Worker {
             // SAFETY: its queue pair is gone.
             unsafe { flush(&mut self.links[index], &error, &mut self.events) };
             self.by_number.remove(&qp.number);
+            self.links[index].cold.charge = None;
             seats.into_iter().for_each(|seat| self.queues.release(&mut *self.engine, seat));
             shared.into_iter().for_each(|shared| self.leave_shared(shared));
         } else {

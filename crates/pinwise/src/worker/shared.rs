@@ -3,12 +3,16 @@
 use pinwise_verbs::Srq;
 use slab::Slab;
 
+use super::create::receive_bytes;
 use super::{
     SharedReceives, Worker,
     handles::{Dropped, Guard, Serial, SharedId},
     link::Note,
 };
-use crate::{Domain, Error, ErrorKind, Features, Result, memory::flight::Flight};
+use crate::{
+    ByteSize, Charge, Domain, Error, ErrorKind, Features, Result, budget::Cost,
+    memory::flight::Flight,
+};
 
 pub(super) struct SharedQueue {
     pub(super) id: SharedId,
@@ -23,6 +27,7 @@ pub(super) struct SharedQueue {
     pub(super) users: usize,
     /// The device refused a receive, and may or may not hold it.
     pub(super) broken: Option<Error>,
+    _charge: Charge,
 }
 
 impl SharedQueue {
@@ -60,7 +65,15 @@ impl Worker {
             let message = "a shared receive queue needs a depth and a segment count of at least 1";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let srq = self.engine.create_srq(domain.raw(), depth, segments)?;
+        // A depth past the device's limit is the device's to refuse, not the budget's.
+        let charged = depth.min(self.device.capabilities().max_shared_receives);
+        let (owner, queues) = (domain.owner(), receive_bytes(&self.device, charged, segments));
+        let charge = owner.pay(Cost { queues, ..Cost::default() }, &|| {
+            format!("take {} for a shared queue of {depth} receives", ByteSize::from(queues))
+        })?;
+        let srq = owner
+            .budget()
+            .retry_lighter(|| self.engine.create_srq(domain.raw(), depth, segments))?;
         let id = Serial::new(self.shared.vacant_key());
         self.shared.insert(SharedQueue {
             id,
@@ -71,6 +84,7 @@ impl Worker {
             vacant: Vec::new(),
             users: 1,
             broken: None,
+            _charge: charge,
         });
         Ok(SharedReceives { id, _guard: Guard::new(&self.mailbox, Dropped::Shared(id)) })
     }

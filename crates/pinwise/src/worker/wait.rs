@@ -152,6 +152,30 @@ impl Worker {
         self.wait_for(Duration::MAX, connected).map(drop)
     }
 
+    /// Waits until the connection's send queue takes `requests` more, which is at most its depth. Events
+    /// stay queued. Room is made by signalled requests, so a full queue always empties, but one that
+    /// is only partly full of unsignalled requests may not.
+    pub fn wait_room(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        requests: usize,
+        timeout: Duration,
+    ) -> Result<()> {
+        let id = connection.into();
+        let room = |worker: &mut Self| match &worker.link(id)?.state {
+            State::Closed(cause) => Err(cause.clone()),
+            _ => Ok((worker.send_room(id) >= requests).then_some(())),
+        };
+        if room(self)?.is_some() || self.wait_for(timeout, room)?.is_some() {
+            return Ok(());
+        }
+        let (ends, room) = (self.link(id)?.ends(&*self.engine), self.send_room(id));
+        let message = format!(
+            "the send queue {ends} has room for {room} requests, not {requests}, after {timeout:?}"
+        );
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+
     /// Waits for the connection's next completion. Other events stay queued.
     ///
     /// A request that failed, the end of the connection and the end of `timeout` are all errors, which

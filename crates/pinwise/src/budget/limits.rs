@@ -1,0 +1,128 @@
+//! What the machine, the cgroup and the locked-memory limit allow this process.
+
+use std::{
+    fs,
+    path::Path,
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use rustix::{
+    process::{Resource, getrlimit},
+    thread::{CapabilitySet, capabilities},
+};
+
+use crate::{ByteSize, Error, ErrorKind};
+
+/// The locked-memory limit is the process's, so this spans all budgets.
+static PINNED: AtomicUsize = AtomicUsize::new(0);
+
+/// The machine's memory in bytes, or the limit of this process's cgroup if that is less.
+pub fn machine_memory() -> usize {
+    let info = rustix::system::sysinfo();
+    let ram = (info.totalram as usize).saturating_mul(info.mem_unit as usize);
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    cgroup_limit(&groups, Path::new("/sys/fs/cgroup")).map_or(ram, |limit| limit.min(ram))
+}
+
+/// The least limit of the process's memory cgroup and those above it, in either version of cgroups.
+fn cgroup_limit(groups: &str, root: &Path) -> Option<usize> {
+    let limits = groups.lines().filter_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        let (mount, file) = match controllers {
+            "" => (root.to_owned(), "memory.max"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                (root.join("memory"), "memory.limit_in_bytes")
+            }
+            _ => return None,
+        };
+        // In a container the path may be the host's, and then only the mount's top is there.
+        let read = |group: &Path| {
+            fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse().ok()
+        };
+        Path::new(path.trim_start_matches('/')).ancestors().filter_map(read).min()
+    });
+    limits.min()
+}
+
+/// The bytes that this process may pin, or `None` if it has no limit or is exempt from it.
+pub fn locked_memory_limit() -> Option<usize> {
+    let limit = getrlimit(Resource::Memlock).current?;
+    let capable =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    (!(capable && in_first_user_namespace())).then(|| usize::try_from(limit).unwrap_or(usize::MAX))
+}
+
+/// Only there does the capability lift the limit. That namespace maps every id, and a kernel
+/// without user namespaces has no map.
+fn in_first_user_namespace() -> bool {
+    static FIRST: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        fs::read_to_string("/proc/self/uid_map").ok().is_none_or(|map| map.contains("4294967295"))
+    });
+    *FIRST
+}
+
+/// Pages that the locked-memory limit has no room for.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct NotPinned {
+    wanted: usize,
+    pinned: usize,
+    limit: usize,
+}
+
+impl NotPinned {
+    pub(super) fn excess(self) -> usize {
+        self.pinned.saturating_add(self.wanted) - self.limit
+    }
+
+    pub(super) fn is_hopeless(self) -> bool {
+        self.wanted > self.limit
+    }
+
+    pub(super) fn explain(self, attempt: &str) -> Error {
+        let [wanted, pinned, limit] = [self.wanted, self.pinned, self.limit].map(ByteSize::from);
+        let kind = if self.is_hopeless() { ErrorKind::SystemLimit } else { ErrorKind::OverBudget };
+        let message = format!(
+            "cannot {attempt}: that pins {wanted}, this process may lock {limit}, and {pinned} is in use"
+        );
+        Error::new(kind, message).with_help(
+            "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit",
+        )
+    }
+}
+
+pub(super) fn pin(wanted: usize, limit: Option<usize>) -> Result<(), NotPinned> {
+    let limit = limit.unwrap_or(usize::MAX - 1);
+    let add = |pinned: usize| Some(pinned.saturating_add(wanted)).filter(|&sum| sum <= limit);
+    let result = PINNED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
+    result.map(drop).map_err(|pinned| NotPinned { wanted, pinned, limit })
+}
+
+pub(super) fn unpin(bytes: usize) {
+    PINNED.fetch_sub(bytes, Ordering::Relaxed);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_cgroup_on_the_way_up_holds() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: &str, text: &str| {
+            let file = root.path().join(path);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        };
+        write("a/b/c/memory.max", "max\n");
+        write("a/b/memory.max", "5000\n");
+        write("a/memory.max", "3000\n");
+        write("memory/memory.limit_in_bytes", "7000\n");
+        assert_eq!(cgroup_limit("0::/a/b/c\n", root.path()), Some(3000));
+        assert_eq!(cgroup_limit("0::/\n", root.path()), None);
+        assert_eq!(
+            cgroup_limit("5:cpu:/a\n4:hugetlb,memory:/host/only\n", root.path()),
+            Some(7000)
+        );
+        assert_eq!(cgroup_limit("", root.path()), None);
+    }
+}

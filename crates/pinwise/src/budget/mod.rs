@@ -1,0 +1,171 @@
+//! One hard limit on memory, and a ledger of who holds what.
+
+mod books;
+mod ledger;
+mod limits;
+mod owner;
+mod waiting;
+
+use std::{
+    fmt,
+    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use self::{books::Books, waiting::Waiters};
+pub(crate) use self::{ledger::Counter, owner::Cost};
+pub use self::{
+    ledger::{Counters, Ledger, OwnerReport, Usage},
+    limits::{locked_memory_limit, machine_memory},
+    owner::{Charge, Owner, OwnerBuilder},
+};
+use crate::{ByteSize, Error, ErrorKind, Result};
+
+/// A holder of memory that nobody is using, such as a pool.
+///
+/// The budget calls it with no lock of its own held, on whichever thread is short of memory. So a
+/// holder never charges, registers or maps while it holds a lock that these calls take.
+pub(crate) trait Idle: Send + Sync {
+    /// Frees idle memory until about `wanted` bytes are freed or none is left.
+    fn release(&self, wanted: usize);
+
+    /// Does what is due off the hot path: refilling, and ageing out.
+    fn maintain(&self);
+
+    /// The bytes that it has handed out and that [`Counter::InUse`] leaves out, as counting them
+    /// there would slow its hot path.
+    fn in_use(&self) -> usize {
+        0
+    }
+}
+
+/// A hard limit on the memory that the library maps, pins and gives to queues.
+///
+/// Everything is charged to a named [`Owner`] before it is made. At the limit, idle memory in pools
+/// and caches goes first. Then the call fails with [`ErrorKind::OverBudget`], and a caller who would
+/// rather wait wraps it in [`wait_for`](Self::wait_for) or [`wait_async`](Self::wait_async). What
+/// could never fit fails with [`ErrorKind::SystemLimit`], at once. The limit is never passed.
+///
+/// Pinned pages are also counted against the process's locked-memory limit, in the same way.
+///
+/// ```
+/// use pinwise::{Arena, Budget, Device, ErrorKind};
+///
+/// # fn main() -> pinwise::Result<()> {
+/// let budget = Budget::new(64 << 20);
+/// let device = Device::open("soft")?.charged_to(&budget.owner("block cache"));
+/// let arena = Arena::new(device.domain(), 48 << 20)?;
+/// let second = Arena::new(device.domain(), 48 << 20);
+/// assert_eq!(second.unwrap_err().kind(), ErrorKind::OverBudget);
+/// assert_eq!(budget.ledger().total.charged, 48 << 20);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Budget(Arc<Shared>);
+
+struct Shared {
+    /// Guards every owner's charges. Making or freeing a mapping, a registration or a queue takes
+    /// it; the data path does not.
+    books: Mutex<Books>,
+    /// Guards the list alone, and is not held while a holder is called.
+    holders: Mutex<Vec<(usize, Weak<dyn Idle>)>>,
+    waiters: Waiters,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Budget {
+    /// A budget of `limit` bytes, apart from the process's.
+    pub fn new(limit: usize) -> Self {
+        let books = Mutex::new(Books::new(limit));
+        Self(Arc::new(Shared { books, holders: Mutex::default(), waiters: Waiters::default() }))
+    }
+
+    /// The budget of whatever is not [charged to](crate::Device::charged_to) another. Its limit starts
+    /// as half of the [machine's or the cgroup's memory](machine_memory).
+    pub fn process() -> &'static Self {
+        static PROCESS: LazyLock<Budget> = LazyLock::new(|| Budget::new(machine_memory() / 2));
+        &PROCESS
+    }
+
+    /// Its limit in bytes.
+    pub fn limit(&self) -> usize {
+        self.books().limit
+    }
+
+    /// Changes the limit. It fails if more than that is held or reserved, once idle memory is freed.
+    pub fn set_limit(&self, limit: usize) -> Result<()> {
+        let excess = self.books().committed().saturating_sub(limit);
+        if excess > 0 {
+            self.release_idle();
+        }
+        let mut books = self.books();
+        if books.committed() > limit {
+            let [limit, held] = [limit, books.committed()].map(ByteSize::from);
+            let message = format!("cannot lower the budget to {limit}: {held} is held or reserved");
+            return Err(Error::new(ErrorKind::OverBudget, message));
+        }
+        books.limit = limit;
+        drop(books);
+        self.wake();
+        Ok(())
+    }
+
+    /// A new owner with no reserve and no cap.
+    pub fn owner(&self, name: impl Into<String>) -> Owner {
+        Owner::open(self, name.into(), usize::MAX)
+    }
+
+    /// Starts on a new owner with a reserve or a cap.
+    pub fn owner_builder(&self, name: impl Into<String>) -> OwnerBuilder {
+        OwnerBuilder::new(self, name.into())
+    }
+
+    /// Who holds what, now.
+    pub fn ledger(&self) -> Ledger {
+        ledger::draw_up(self)
+    }
+
+    /// Frees all idle memory of its pools and caches.
+    pub fn release_idle(&self) {
+        self.holders().iter().for_each(|(_, holder)| holder.release(usize::MAX));
+    }
+
+    /// Calls `make`, and if the device or the system is out of room, frees idle memory and calls it
+    /// once more. Nothing is freed for a size that is merely too large.
+    pub(crate) fn retry_lighter<T>(&self, mut make: impl FnMut() -> Result<T>) -> Result<T> {
+        match make() {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::DeviceLimit | ErrorKind::SystemLimit)
+                    && error.raw_os_error().is_some_and(|errno| errno != libc::EINVAL) =>
+            {
+                self.release_idle();
+                make()
+            }
+            made => made,
+        }
+    }
+
+    /// Lets its pools and caches refill and age. The library starts no threads, so a program that has
+    /// them calls this about once a second, from any thread; `pinwise-runtime` does.
+    pub fn maintain(&self) {
+        self.holders().iter().for_each(|(_, holder)| holder.maintain());
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        lock(&self.0.books)
+    }
+
+    /// The live holders of idle memory, each with its owner's place in the books.
+    fn holders(&self) -> Vec<(usize, Arc<dyn Idle>)> {
+        let holders = lock(&self.0.holders);
+        holders.iter().filter_map(|(owner, holder)| Some((*owner, holder.upgrade()?))).collect()
+    }
+}
+
+impl fmt::Debug for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Budget").field(&format_args!("{}", ByteSize::from(self.limit()))).finish()
+    }
+}

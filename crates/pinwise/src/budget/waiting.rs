@@ -1,0 +1,139 @@
+//! Waiting for memory, by trying again whenever some is freed or falls idle.
+
+use std::{
+    cell::Cell,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use event_listener::{Event, EventListener, Listener};
+
+use super::{Budget, lock};
+use crate::{ErrorKind, Result};
+
+#[derive(Default)]
+pub(super) struct Waiters {
+    /// Spares those who free memory any more work than one load while nobody waits.
+    count: AtomicUsize,
+    freed: Event,
+    /// Held through an attempt. One that fails gives back what it took on the way, and if that woke
+    /// the other waiters they would wake each other for ever. So it wakes nobody, and this lock makes
+    /// sure that no other waiter was refused because of it.
+    turn: Mutex<()>,
+}
+
+thread_local! {
+    /// The waiters whose turn this thread holds.
+    static ATTEMPTING: Cell<*const Waiters> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Runs a closure when dropped, so also on a panic or when a future is cancelled.
+struct Finally<F: Fn()>(F);
+
+impl<F: Fn()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+impl Waiters {
+    fn join(&self) -> Finally<impl Fn()> {
+        self.count.fetch_add(1, Ordering::SeqCst);
+        Finally(|| _ = self.count.fetch_sub(1, Ordering::SeqCst))
+    }
+
+    fn is_attempting(&self) -> bool {
+        std::ptr::eq(ATTEMPTING.get(), self)
+    }
+}
+
+impl Budget {
+    /// Tells waiters that memory was freed or has fallen idle. The caller has just released the lock,
+    /// or done the sequentially consistent write, through which an attempt would see that.
+    #[inline]
+    pub(crate) fn wake(&self) {
+        let waiters = &self.0.waiters;
+        if waiters.count.load(Ordering::SeqCst) > 0 && !waiters.is_attempting() {
+            waiters.freed.notify(usize::MAX);
+        }
+    }
+
+    /// One attempt. If it is worth another, also what to wait on first.
+    fn try_once<T>(
+        &self,
+        attempt: impl FnOnce() -> Result<T>,
+    ) -> (Result<T>, Option<EventListener>) {
+        let waiters = &self.0.waiters;
+        // A wait within an attempt is part of that attempt, and leaves the waiting to it.
+        if waiters.is_attempting() {
+            return (attempt(), None);
+        }
+        let listener = waiters.freed.listen();
+        let turn = lock(&waiters.turn);
+        let before = self.books().committed();
+        let result = {
+            let outer = ATTEMPTING.replace(waiters);
+            let _restore = Finally(|| ATTEMPTING.set(outer));
+            attempt()
+        };
+        let again = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OverBudget);
+        let freed = self.books().committed() < before;
+        drop(turn);
+        if freed || !again {
+            self.wake();
+        }
+        (result, again.then_some(listener))
+    }
+
+    /// Calls `attempt` until it does not fail with [`ErrorKind::OverBudget`], sleeping in between
+    /// until memory is freed or falls idle. After `timeout` it returns the last refusal.
+    ///
+    /// The attempts of all waiters take turns, so keep them short. Nothing is freed by a thread that
+    /// sleeps here: do not wait for memory that only this thread's worker can give back.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # fn main() -> pinwise::Result<()> {
+    /// let owner = pinwise::Budget::new(1000).owner("cache");
+    /// let all = owner.charge(1000)?;
+    /// std::thread::spawn(move || drop(all));
+    /// let some = owner.budget().wait_for(Duration::from_secs(10), || owner.charge(600))?;
+    /// # Ok(()) }
+    /// ```
+    pub fn wait_for<T>(
+        &self,
+        timeout: Duration,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let deadline = Instant::now().checked_add(timeout);
+        let _waiting = self.0.waiters.join();
+        loop {
+            let (result, listener) = self.try_once(&mut attempt);
+            let Some(listener) = listener else { return result };
+            match deadline {
+                None => listener.wait(),
+                Some(deadline)
+                    if Instant::now() < deadline && listener.wait_deadline(deadline).is_some() => {}
+                Some(_) => {
+                    return result.map_err(|e| e.context(format_args!("waited {timeout:?}")));
+                }
+            }
+        }
+    }
+
+    /// As [`wait_for`](Self::wait_for), under any runtime. Drop the future to give up, as the
+    /// runtime's own timeout does.
+    pub async fn wait_async<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        let _waiting = self.0.waiters.join();
+        loop {
+            let listener = match self.try_once(&mut attempt) {
+                (_, Some(listener)) => listener,
+                (result, None) => return result,
+            };
+            listener.await;
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Sizing a connection's queues, charging for them and making them.
+
+use pinwise_verbs::{Endpoints, Qp, QpSpec, QueueShape, SrqId};
+
+use super::{
+    Connection, ConnectionConfig, ConnectionId, Worker,
+    completion_queues::{self, Seat},
+    config::Depth,
+    handles::{Dropped, Guard, Serial},
+    keepalive::Watch,
+    link::{Cold, Link, State},
+    shared,
+};
+use crate::{
+    ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Inline, Result, Service,
+    budget::Cost,
+    memory::flight::{self, Flight},
+};
+
+/// The depths to ask a device for.
+#[derive(Clone, Copy)]
+struct Sizes {
+    /// With the keepalive's slot.
+    send: u32,
+    least_send: u32,
+    receive: u32,
+    /// Whether there is such a slot.
+    watched: bool,
+}
+
+impl Sizes {
+    fn of(device: &Device, config: &ConnectionConfig) -> Result<Self> {
+        if config.send_depth.least == 0 || config.send_segments == 0 || config.receive_segments == 0
+        {
+            let message = "a connection's send depth and segment counts must be at least 1";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let capabilities = device.capabilities();
+        let limit = capabilities.max_queue_depth.min(capabilities.max_completion_entries);
+        let fit = |Depth { wanted, least }| {
+            if least <= limit {
+                return Ok(wanted.min(limit));
+            }
+            let message = format!(
+                "cannot make a queue of {least} requests: {} allows {limit}",
+                device.name()
+            );
+            Err(Error::new(ErrorKind::DeviceLimit, message).with_help("lower the depth"))
+        };
+        let watched = config.keepalive
+            && config.service == Service::Reliable
+            && !device.supports(Features::KEEPALIVE);
+        // At the device's limit, the keepalive's slot comes out of the user's.
+        let with_keepalive = |depth: u32| depth.saturating_add(watched.into()).min(limit);
+        Ok(Self {
+            send: with_keepalive(fit(config.send_depth)?),
+            least_send: with_keepalive(config.send_depth.least),
+            receive: if config.shared.is_some() { 0 } else { fit(config.receive_depth)? },
+            watched,
+        })
+    }
+
+    /// The bytes of a full queue pair: the device's, and the worker's own records.
+    fn bytes(self, device: &Device, config: &ConnectionConfig) -> usize {
+        let send = QueueShape::Send {
+            depth: self.send,
+            segments: config.send_segments,
+            inline: asked_inline(config),
+        };
+        let receive = match config.shared {
+            Some(_) => 0,
+            None => receive_bytes(device, self.receive, config.receive_segments),
+        };
+        let records = flight::most_bytes(self.send, config.send_segments)
+            + size_of::<Link>()
+            + size_of::<Cold>();
+        device.raw().queue_bytes(send) + receive + records
+    }
+}
+
+pub(super) fn receive_bytes(device: &Device, depth: u32, segments: u32) -> usize {
+    let segments = segments.min(device.capabilities().max_segments);
+    device.raw().queue_bytes(QueueShape::Receive { depth, segments })
+        + flight::most_bytes(depth, segments)
+}
+
+fn asked_inline(config: &ConnectionConfig) -> u32 {
+    match config.inline {
+        Inline::UpTo(bytes) | Inline::Require(bytes) => bytes,
+        _ => 0,
+    }
+}
+
+impl ConnectionConfig {
+    /// What `connections` of these on one worker of `device` are charged, their completion queues
+    /// included, by the arithmetic that [`Worker::create`] uses. It makes nothing.
+    ///
+    /// With `shared_receives`, they draw on one shared queue of that depth, which is included.
+    pub fn estimate(
+        &self,
+        device: &Device,
+        connections: usize,
+        shared_receives: Option<u32>,
+    ) -> Result<usize> {
+        let shared = shared_receives.map(|_| Serial::new(0));
+        let config = Self { shared, ..self.clone() };
+        let sizes = Sizes::of(device, &config)?;
+        let (each, once) = (sizes.bytes(device, &config), shared_receives);
+        let shared = once.map_or(0, |depth| receive_bytes(device, depth, self.receive_segments));
+        let receive = once.unwrap_or(sizes.receive);
+        let completions =
+            completion_queues::estimate(device, connections, sizes.send, receive, config.shared)?;
+        Ok(each.saturating_mul(connections).saturating_add(shared + completions))
+    }
+}
+
+impl Worker {
+    /// Makes a connection that is not connected yet, and charges its queues to its domain's owner.
+    /// Post its first receives before connecting it: on iWARP cards, a send that finds none ends the
+    /// connection.
+    ///
+    /// A send depth that is the default or comes from a [`Demand`](crate::Demand) steps down if the
+    /// device refuses it; [`info`](Self::info) gives the result.
+    pub fn create(&mut self, config: &ConnectionConfig) -> Result<Connection> {
+        self.read_mail();
+        let domain = config.domain.as_ref().unwrap_or(self.device.domain()).clone();
+        self.device.check_owns(&domain)?;
+        let srq = match config.shared.map(|id| shared::find(&mut self.shared, id)).transpose()? {
+            Some(queue) if queue.domain.id() != domain.id() => {
+                let message = "the shared receive queue belongs to another domain";
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
+            queue => queue.map(|queue| (queue.srq.id, queue.depth)),
+        };
+        let mut sizes = Sizes::of(&self.device, config)?;
+        let (qp, seats, charge) = loop {
+            match self.create_queues(config, &domain, sizes, srq) {
+                // Devices refuse sizes below the limit that they state: mlx5 grants about a third.
+                Err(error)
+                    if error.kind() == ErrorKind::DeviceLimit && sizes.send > sizes.least_send =>
+                {
+                    sizes.send = (sizes.send / 2).max(sizes.least_send);
+                }
+                result => break result?,
+            }
+        };
+
+        let id = ConnectionId(Serial::new(self.links.vacant_key()));
+        self.by_qp.insert(qp.id, id.index());
+        if let Some(shared) = config.shared {
+            self.shared[shared.index()].users += 1;
+            self.by_number.insert(qp.number, id);
+        }
+        let capabilities = self.device.capabilities();
+        let send_depth = sizes.send - u32::from(sizes.watched);
+        self.links.insert(Link {
+            id,
+            qp,
+            domain: domain.id(),
+            verbs: 0,
+            starved: false,
+            orphaned: false,
+            leaked: false,
+            send_depth,
+            longest_run: send_depth,
+            receive_depth: sizes.receive,
+            read_segments: qp.sizes.send_segments.min(capabilities.max_read_segments),
+            inline: asked_inline(config).min(qp.sizes.inline),
+            max_message: capabilities.max_message_bytes,
+            last_signalled: 0,
+            sends: Flight::default(),
+            receives: Flight::default(),
+            state: State::New,
+            cold: Box::new(Cold {
+                domain,
+                service: config.service,
+                route: config.route.clone(),
+                seats,
+                charge: Some(charge),
+                shared: config.shared,
+                watch: sizes.watched.then(Watch::default),
+                failure: None,
+                early: Vec::new(),
+                peer_data: Vec::new(),
+                endpoints: Endpoints::default(),
+                addresses: [None; 2],
+            }),
+        });
+        Ok(Connection { id, _guard: Guard::new(&self.mailbox, Dropped::Connection(id)) })
+    }
+
+    fn create_queues(
+        &mut self,
+        config: &ConnectionConfig,
+        domain: &Domain,
+        sizes: Sizes,
+        srq: Option<(SrqId, u32)>,
+    ) -> Result<(Qp, [Seat; 2], Charge)> {
+        let queues = sizes.bytes(&self.device, config);
+        let charge = domain.owner().pay(Cost { queues, ..Cost::default() }, &|| {
+            let (send, receive, size) = (sizes.send, sizes.receive, ByteSize::from(queues));
+            format!("take {size} for a queue pair of {send} sends and {receive} receives")
+        })?;
+        let (engine, queues) = (&mut *self.engine, &mut self.queues);
+        let receive_entries = srq.map_or(sizes.receive, |(_, depth)| depth);
+        let send_seat = queues.reserve(engine, sizes.send, receive_entries, None)?;
+        let receive_seat = queues
+            .reserve(engine, receive_entries, 0, config.shared)
+            .inspect_err(|_| queues.release(engine, send_seat))?;
+        let seats = [send_seat, receive_seat];
+        let spec = QpSpec {
+            domain: domain.raw().clone(),
+            kind: config.service,
+            port: config.port,
+            send_cq: send_seat.cq,
+            recv_cq: receive_seat.cq,
+            srq: srq.map(|(id, _)| id),
+            send_depth: sizes.send,
+            recv_depth: sizes.receive,
+            send_segments: config.send_segments,
+            recv_segments: config.receive_segments,
+            inline: config.inline,
+        };
+        let qp = (domain.owner().budget())
+            .retry_lighter(|| engine.create_qp(&spec))
+            .inspect_err(|_| seats.into_iter().for_each(|seat| queues.release(engine, seat)))?;
+        Ok((qp, seats, charge))
+    }
+}
