@@ -45,6 +45,8 @@ pub(crate) struct Context {
     /// more.
     pub(crate) inline_limits: Mutex<HashMap<(QpKind, u32, u32), u32>>,
     sysfs: PathBuf,
+    /// On siw, see [`plug_offsets`].
+    plug: Option<Owned<Cq>>,
     raw: Owned<verbs::Context>,
 }
 
@@ -138,6 +140,25 @@ impl Context {
     }
 }
 
+/// Makes a queue whose mapping covers the first MiB of the device's offsets. siw's library takes
+/// the offset 0x90000 for an error, and the kernel offers the lowest free one every time: once
+/// queues reach exactly that far, no more could be made.
+fn plug_offsets(context: &Context) -> io::Result<Owned<Cq>> {
+    const ENTRIES_IN_A_MIB: i32 = 1 << 15;
+    let Context { verbs, .. } = context;
+    // SAFETY: the context is open, and drops the queue before it closes.
+    unsafe {
+        let cq = (verbs.ibv_create_cq)(
+            context.raw(),
+            ENTRIES_IN_A_MIB,
+            ptr::null_mut(),
+            ptr::null_mut(),
+            0,
+        );
+        Owned::new(cq, verbs.ibv_destroy_cq)
+    }
+}
+
 /// The contract's view of a port's attributes.
 pub(crate) fn describe_port(number: u8, attr: &PortAttr, transport: Transport) -> Port {
     let lanes = match attr.active_width {
@@ -219,8 +240,12 @@ impl Card {
             mailboxes: Mailboxes::default(),
             inline_limits: Mutex::default(),
             sysfs: sys::text(&identity.ibdev_path).into(),
+            plug: None,
             raw,
         };
+        if context.is_siw() {
+            context.plug = plug_offsets(&context).ok();
+        }
         context.caps.features = capabilities::tried(&context);
         context.caps.max_message_bytes = (1..=context.info.ports)
             .filter_map(|port| Some(context.port_attr(port).ok()?.max_msg_sz))

@@ -7,6 +7,8 @@ use pinwise_verbs::{
     Result, Source, Window, WindowKind,
 };
 
+use rustix::thread::{MembarrierCommand, membarrier};
+
 use crate::{
     device::Context,
     limits::{self, Refusal},
@@ -17,6 +19,8 @@ use crate::{
 /// A protection domain, shared by everything that is made in it.
 pub(crate) struct Protection {
     pub(crate) windows: Windows,
+    /// Cloned by each of its queue pairs, to count them.
+    pub(crate) queue_pairs: Arc<()>,
     pub(crate) pd: Owned<Pd>,
     pub(crate) context: Arc<Context>,
 }
@@ -47,7 +51,12 @@ impl CardDomain {
             Refusal { attempt, pins: 0, objects: "domains", stated: context.caps.max_domains }
                 .explain(cause)
         })?;
-        Ok(Self(Arc::new(Protection { windows: Windows::default(), pd, context: context.clone() })))
+        Ok(Self(Arc::new(Protection {
+            windows: Windows::default(),
+            queue_pairs: Arc::default(),
+            pd,
+            context: context.clone(),
+        })))
     }
 
     /// Checks a registration that starts at `start` in its mapping or dma-buf, and returns its
@@ -152,7 +161,8 @@ unsafe impl Domain for CardDomain {
         })?;
         let keys =
             RegionKeys { local_key, local_address: address, remote_key, remote_address: address };
-        Ok(Box::new(CardRegion { mr, keys, len: len as u64, domain: self.0.clone() }))
+        let writable = options.access.contains(Access::WRITE);
+        Ok(Box::new(CardRegion { mr, keys, writable, len: len as u64, domain: self.0.clone() }))
     }
 
     fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
@@ -178,6 +188,8 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 pub(crate) struct CardRegion {
     pub(crate) mr: Owned<Mr>,
     keys: RegionKeys,
+    /// Whether peers may write it.
+    writable: bool,
     pub(crate) len: u64,
     pub(crate) domain: Arc<Protection>,
 }
@@ -189,15 +201,33 @@ impl fmt::Debug for CardRegion {
 }
 
 // SAFETY: the kernel returns from a deregistration only once the device has dropped the key.
+// siw may still be answering a read that it had begun, which changes no memory.
 unsafe impl Region for CardRegion {
     fn keys(&self) -> RegionKeys {
         self.keys
     }
 
     fn deregister(&mut self) -> Result<()> {
+        if self.mr.raw().is_null() {
+            return Ok(());
+        }
         self.mr.destroy().map_err(|cause| {
             Error::os(format!("cannot deregister a {self:?}"), cause)
                 .with_help("unbind or free the windows that are bound to it first")
-        })
+        })?;
+        let Protection { context, queue_pairs, .. } = &*self.domain;
+        if self.writable && context.is_siw() && Arc::strong_count(queue_pairs) > 1 {
+            // siw checks the key for each piece of a write, but does not wait for the piece that it is
+            // copying. It copies with preemption off, which this waits out on every processor. Kernels
+            // with tickless processors refuse the call, and offer no other way.
+            let _ = membarrier(MembarrierCommand::Global);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for CardRegion {
+    fn drop(&mut self) {
+        let _ = self.deregister();
     }
 }

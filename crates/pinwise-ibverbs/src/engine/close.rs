@@ -71,6 +71,7 @@ impl CardEngine {
                 *state = State::Closed;
                 return self.events.push_back(event);
             }
+            State::Established => return self.nudge(id),
             State::Resolving(_) => "the peer's address and route were not found",
             State::Requesting(_) => "the peer did not answer the request",
             _ => "the peer did not confirm the connection",

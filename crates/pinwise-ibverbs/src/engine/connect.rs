@@ -145,7 +145,10 @@ impl CardEngine {
             (&State::Requesting(settings), RDMA_CM_EVENT_CONNECT_RESPONSE) => {
                 self.confirm(id, settings, depths).map(|()| self.establish(id, data))
             }
-            (State::Requesting(_), RDMA_CM_EVENT_ESTABLISHED) => return self.establish(id, data),
+            (State::Requesting(_), RDMA_CM_EVENT_ESTABLISHED) => {
+                self.establish(id, data);
+                return self.plan_nudge(id);
+            }
             (State::Accepting, RDMA_CM_EVENT_ESTABLISHED) => return self.establish(id, Vec::new()),
             (State::Requesting(_), RDMA_CM_EVENT_REJECTED) => {
                 let cause = self.rejection(status);

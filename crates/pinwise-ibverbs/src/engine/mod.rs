@@ -5,6 +5,7 @@ mod connect;
 
 mod direct;
 mod listen;
+mod nudge;
 mod order;
 mod poll;
 mod post;

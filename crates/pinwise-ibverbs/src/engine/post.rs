@@ -23,7 +23,7 @@ const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
 
 /// What siw is given in place of an empty list. Its library refuses a receive with no segment, and
 /// a read with none goes to whichever segment the queue's slot held last.
-static EMPTY: Segment = Segment { address: 0, len: 0, key: 0 };
+pub(super) static EMPTY: Segment = Segment { address: 0, len: 0, key: 0 };
 
 /// What a queue pair's requests need beyond translation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl Posting {
 
 /// The driver's entry points, and room to translate a batch.
 pub(super) struct DataPath {
-    post_send: PostSend,
+    pub(super) post_send: PostSend,
     post_recv: PostRecv<Qp>,
     pub(super) poll_cq: PollCq,
     pub(super) notify_cq: NotifyCq,
@@ -59,7 +59,7 @@ pub(super) struct DataPath {
     pub(super) invalidated: u32,
     pub(super) siw: bool,
     /// The serial number of the next [`Ticket`].
-    serial: u64,
+    pub(super) serial: u64,
 }
 
 impl DataPath {

@@ -8,7 +8,8 @@ use pinwise_verbs::{
 };
 
 use super::{
-    CardEngine, State, close::disconnected, direct::Destination, order::Order, post::Posting,
+    CardEngine, State, close::disconnected, direct::Destination, nudge::NUDGES, order::Order,
+    post::Posting,
 };
 use crate::{
     cm,
@@ -51,10 +52,13 @@ pub(super) struct Link {
     pub(super) id: Option<cm::Id>,
     qp: Owned<Qp>,
     pub(super) destination: Option<Destination>,
+    _counted: Arc<()>,
     pub(super) domain: Arc<Protection>,
     pub(super) state: State,
     /// Empty, except on siw.
     pub(super) order: Order,
+    /// The nudges that its send queue still has spare slots for.
+    pub(super) nudges: u32,
     /// An iWARP handshake is under way. Until it ends, destroying the id or the queue pair blocks.
     pub(super) held: bool,
     /// The first failure seen on iWARP, which is the cause when the connection then ends.
@@ -210,13 +214,15 @@ impl CardEngine {
         let context = &self.context;
         let domain = Protection::of(&spec.domain, context)?;
         let shared = spec.srq.is_some();
+        let roomy = spec.send_depth.saturating_add(NUDGES) <= context.caps.max_queue_depth;
+        let nudges = if context.is_siw() && roomy { NUDGES } else { 0 };
         let attr = QpInitAttr {
             qp_context: self.waiter.mailbox.as_context(),
             send_cq: self.cqs[spec.send_cq.0 as usize].cq.raw(),
             recv_cq: self.cqs[spec.recv_cq.0 as usize].cq.raw(),
             srq: spec.srq.map_or(ptr::null_mut(), |id| self.srqs[id.0 as usize].srq.raw()),
             cap: QpCap {
-                max_send_wr: spec.send_depth,
+                max_send_wr: spec.send_depth + nudges,
                 // Several drivers, siw's among them, cannot make an empty receive queue.
                 max_recv_wr: if shared { 0 } else { spec.recv_depth.max(1) },
                 max_send_sge: spec.send_segments,
@@ -246,9 +252,11 @@ impl CardEngine {
                 id: None,
                 qp,
                 destination: None,
+                _counted: domain.queue_pairs.clone(),
                 domain,
                 state: State::New,
                 order: Order::with_capacity(if context.is_siw() { granted.max_send_wr } else { 0 }),
+                nudges,
                 held: false,
                 failure: None,
                 deadline: None,
@@ -265,7 +273,7 @@ impl CardEngine {
         self.by_number.insert(number, id);
 
         let mut sizes = QpSizes::default();
-        sizes.send_depth = granted.max_send_wr;
+        sizes.send_depth = granted.max_send_wr - nudges;
         sizes.recv_depth = if shared { 0 } else { granted.max_recv_wr };
         sizes.send_segments = granted.max_send_sge;
         sizes.recv_segments = if shared { spec.recv_segments } else { granted.max_recv_sge };
