@@ -57,7 +57,7 @@ pub unsafe trait Engine: fmt::Debug + Send {
 
     /// Destroys a queue pair in any state, ending its connection and releasing its requests. No
     /// event names it afterwards; completions already in a queue may stay there. Sends that have
-    /// completed still reach a peer that keeps polling.
+    /// completed still reach a peer that keeps polling. It may fail while a window is bound to it.
     fn destroy_qp(&mut self, qp: QpId) -> Result<()>;
 
     /// Queues requests, each taking its share of `segments` in order. A card starts on them at
@@ -109,7 +109,7 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// # Safety
     ///
     /// As for [`post_send`](Self::post_send). The window and the region belong to the queue pair's
-    /// domain and outlive the request. No Rust reference to the range exists while it is bound.
+    /// domain, and outlive the request unless the queue pair is disconnected first. No Rust reference to the range exists while it is bound.
     unsafe fn bind(
         &mut self,
         qp: QpId,

@@ -55,5 +55,5 @@ pub use refused::Refused;
 pub use sizing::Demand;
 pub use worker::{
     Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Incoming,
-    Listener, Operation, Request, SharedReceives, Worker,
+    Listener, Loan, Operation, Request, SharedReceives, Unreturned, Worker,
 };

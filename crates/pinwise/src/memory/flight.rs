@@ -23,7 +23,7 @@ impl Chain {
     }
 
     #[inline]
-    fn push(&mut self, buffer: Buffer) {
+    pub(super) fn push(&mut self, buffer: Buffer) {
         let mut end = &mut self.0;
         while let Some(earlier) = end {
             end = &mut earlier.slot_mut().next;

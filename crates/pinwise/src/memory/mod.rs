@@ -2,7 +2,7 @@
 //!
 //! All three kinds of buffer are counted references to a [`slot`], and differ in what they let
 //! their holder do. A posted request keeps a reference until the device is done ([`flight`]).
-//! The worker's `post` and `retire` modules, which hand memory to the device and take it back, are
+//! The worker's `post`, `retire` and `lend` modules, which hand memory to the device and take it back, are
 //! the only other `unsafe` code in this crate.
 
 mod arena;
@@ -12,6 +12,7 @@ mod extents;
 pub(crate) mod flight;
 mod foreign;
 mod frozen;
+pub(crate) mod grant;
 mod mapping;
 mod pages;
 pub(crate) mod parts;

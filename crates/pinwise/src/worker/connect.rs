@@ -189,8 +189,11 @@ impl Worker {
     fn handle_mail(&mut self) {
         self.flush();
         let (mut listeners, mut closed) = (Vec::new(), Vec::new());
-        for dropped in self.mailbox.take() {
+        let mut mail = self.mailbox.take(std::mem::take(&mut self.spare_mail));
+        let only_loans = mail.iter().all(|dropped| matches!(dropped, Dropped::Loan(..)));
+        for dropped in mail.drain(..) {
             match dropped {
+                Dropped::Loan(id, index, offered) => self.start_revoking(id, index, offered, None),
                 Dropped::Connection(id) => {
                     let link = &mut self.links[id.index()];
                     (link.orphaned, link.verbs) = (true, 0);
@@ -207,6 +210,10 @@ impl Worker {
                 Dropped::Incoming(request) => drop(self.engine.reject(request, &[])),
                 Dropped::Shared(id) => self.leave_shared(id),
             }
+        }
+        self.spare_mail = mail;
+        if only_loans {
+            return;
         }
         let links = &self.links;
         let orphan = |id: ConnectionId| links.get(id.index()).filter(|l| l.id == id && l.orphaned);

@@ -171,6 +171,7 @@ impl Worker {
             sends: Flight::default(),
             receives: Flight::default(),
             state: State::New,
+            loans: None,
             cold: Box::new(Cold {
                 domain,
                 service: config.service,

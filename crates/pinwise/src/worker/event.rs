@@ -48,6 +48,9 @@ pub enum Operation {
     /// A receive that the peer's write with immediate data used up. The length is the write's, and
     /// the receive's own memory is untouched.
     ReceiveWrite,
+    /// Ended a [loan](crate::Worker::lend). The length is the loan's. These come in no order with other
+    /// completions, and even after [`Event::Closed`].
+    Revoke,
 }
 
 impl fmt::Display for Operation {
@@ -59,6 +62,7 @@ impl fmt::Display for Operation {
             Self::FetchAdd => "fetch-and-add",
             Self::CompareSwap => "compare-and-swap",
             Self::Receive | Self::ReceiveWrite => "receive",
+            Self::Revoke => "revocation",
         })
     }
 }

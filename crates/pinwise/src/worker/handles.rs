@@ -20,6 +20,8 @@ pub(super) enum Dropped {
     Listener(ListenerId),
     Incoming(RequestId),
     Shared(SharedId),
+    /// With its index, and whether the peer was asked to invalidate it.
+    Loan(ConnectionId, usize, bool),
 }
 
 #[derive(Default)]
@@ -35,10 +37,11 @@ impl Mailbox {
         self.has_mail.load(Ordering::Relaxed)
     }
 
-    pub(super) fn take(&self) -> Vec<Dropped> {
+    /// Swaps the mail for an empty list, whose room is used again.
+    pub(super) fn take(&self, empty: Vec<Dropped>) -> Vec<Dropped> {
         let mut mail = self.mail.lock().unwrap_or_else(PoisonError::into_inner);
         self.has_mail.store(false, Ordering::Relaxed);
-        mem::take(&mut mail)
+        mem::replace(&mut mail, empty)
     }
 
     fn put(&self, dropped: Dropped) {
@@ -64,6 +67,10 @@ impl Guard {
             return Ok(());
         }
         Err(Error::new(ErrorKind::InvalidInput, format!("the {what} belongs to another worker")))
+    }
+
+    pub(super) fn set(&mut self, word: Dropped) {
+        self.word = Some(word);
     }
 
     pub(super) fn disarm(mut self) {

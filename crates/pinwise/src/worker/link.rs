@@ -6,7 +6,7 @@ use pinwise_verbs::{Endpoints, Engine, Qp};
 
 use super::{
     Completion, ConnectionId, completion_queues::Seat, config::Route, handles::SharedId,
-    keepalive::Watch, request::Verb,
+    keepalive::Watch, lend::Loans, request::Verb,
 };
 use crate::{
     Address, Charge, Domain, Error, ErrorKind, GidEntry, Mtu, QueueSizes, Service, Status,
@@ -89,6 +89,7 @@ pub(super) struct Link {
     pub(super) sends: Flight<Note>,
     pub(super) receives: Flight<Note>,
     pub(super) state: State,
+    pub(super) loans: Option<Box<Loans>>,
     pub(super) cold: Box<Cold>,
 }
 

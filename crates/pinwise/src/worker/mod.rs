@@ -7,6 +7,8 @@ mod create;
 mod event;
 mod handles;
 mod keepalive;
+#[allow(unsafe_code)]
+mod lend;
 mod link;
 #[allow(unsafe_code)]
 mod post;
@@ -15,6 +17,7 @@ mod request;
 mod retire;
 mod shared;
 mod wait;
+mod windows;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -26,13 +29,19 @@ use pinwise_verbs::{self as verbs, Engine, QpId};
 use slab::Slab;
 
 use self::{
-    completion_queues::CompletionQueues, handles::Mailbox, keepalive::Keepalive, link::Link,
-    post::Batch, shared::SharedQueue,
+    completion_queues::CompletionQueues,
+    handles::{Dropped, Mailbox},
+    keepalive::Keepalive,
+    link::Link,
+    post::Batch,
+    shared::SharedQueue,
+    windows::Windows,
 };
 pub use self::{
     config::ConnectionConfig,
     event::{Completion, Event, Operation},
     handles::{Connection, ConnectionId, Incoming, Listener, SharedReceives},
+    lend::{Loan, Unreturned},
     link::ConnectionInfo,
     request::Request,
 };
@@ -51,6 +60,7 @@ const POLL_BATCH: usize = 64;
 /// |---|---|
 /// | make a connection | [`create`](Self::create), post its first receives, then [`connect`](Self::connect), [`accept`](Self::accept) or [`connect_direct`](Self::connect_direct) |
 /// | move bytes | [`post`](Self::post), [`receive`](Self::receive) |
+/// | let a peer reach a buffer for a while | [`lend`](Self::lend), [`revoke`](Self::revoke) |
 /// | spin | [`poll`](Self::poll) |
 /// | block | [`wait`](Self::wait), or [`wait_incoming`](Self::wait_incoming), [`wait_connected`](Self::wait_connected) and [`wait_completion`](Self::wait_completion) |
 /// | sleep in your own event loop | [`arm`](Self::arm), and the worker's file descriptor |
@@ -69,6 +79,10 @@ pub struct Worker {
     keepalive: Keepalive,
     // Cold.
     shared: Slab<SharedQueue>,
+    windows: Windows,
+    spare_mail: Vec<Dropped>,
+    /// Connections with revocations that wait for room, and now have some.
+    revocable: Vec<ConnectionId>,
     by_qp: HashMap<QpId, usize>,
     /// Connections on a shared receive queue, by the number that its completions give.
     by_number: HashMap<u32, ConnectionId>,
@@ -101,6 +115,9 @@ impl Worker {
             mailbox: Arc::default(),
             keepalive: Keepalive::default(),
             shared: Slab::new(),
+            windows: Windows::default(),
+            spare_mail: Vec::new(),
+            revocable: Vec::new(),
             by_qp: HashMap::new(),
             by_number: HashMap::new(),
             device: device.clone(),

@@ -105,10 +105,8 @@ impl Worker {
         let report = flags.contains(SendFlags::SIGNALLED);
         batch.needs_signal |= link.sends.add(request.memory, Extent::InUse, note, report);
         let number = link.sends.posted();
-        // A queue's worth of unsignalled requests would never free a slot.
-        if report || number.wrapping_sub(link.last_signalled) >= link.longest_run {
+        if link.signal(report) {
             flags |= SendFlags::SIGNALLED;
-            link.last_signalled = number;
             batch.needs_signal = false;
         }
         let id = WorkId { owner: id.index(), verb, number }.pack();
@@ -243,6 +241,18 @@ impl Worker {
 }
 
 impl Link {
+    /// Whether the latest request is signalled: if `asked`, or if it ends a queue's worth of unsignalled
+    /// ones, which would never free a slot.
+    #[inline(always)]
+    pub(super) fn signal(&mut self, asked: bool) -> bool {
+        let number = self.sends.posted();
+        let signalled = asked || number.wrapping_sub(self.last_signalled) >= self.longest_run;
+        if signalled {
+            self.last_signalled = number;
+        }
+        signalled
+    }
+
     /// Stops the connection. Its requests come back, and the failure is reported, once it has closed.
     #[cold]
     pub(super) fn give_up(&mut self, engine: &mut dyn Engine, failure: Failure) {
@@ -305,7 +315,7 @@ fn describe_receive(
 }
 
 /// A full queue is part of the steady state, so reporting it allocates nothing.
-fn queue_full() -> Error {
+pub(super) fn queue_full() -> Error {
     static FULL: LazyLock<Error> = LazyLock::new(|| {
         Error::new(ErrorKind::QueueFull, "cannot post: the queue is at its depth")
             .with_help("wait for completions, or make the queue deeper")
@@ -319,7 +329,7 @@ fn invalid(verb: Verb, why: &str) -> Error {
 }
 
 #[cold]
-fn not_allowed(link: &Link, verb: Verb, device: &crate::Device) -> Error {
+pub(super) fn not_allowed(link: &Link, verb: Verb, device: &crate::Device) -> Error {
     match (&link.state, verb.lacks(device.capabilities().features, link.cold.service)) {
         (State::Closed(cause), _) => cause.clone().context(format_args!("cannot post the {verb}")),
         (_, Some(feature)) => {

@@ -148,6 +148,7 @@ pub(super) enum Verb {
     Read,
     FetchAdd,
     CompareSwap,
+    Bind,
     Invalidate,
     Keepalive,
     Receive,
@@ -156,7 +157,7 @@ pub(super) enum Verb {
 
 impl Verb {
     /// In the order of their numbers.
-    pub(super) const ALL: [Self; 12] = [
+    pub(super) const ALL: [Self; 13] = [
         Self::Send,
         Self::SendImmediate,
         Self::SendInvalidate,
@@ -165,6 +166,7 @@ impl Verb {
         Self::Read,
         Self::FetchAdd,
         Self::CompareSwap,
+        Self::Bind,
         Self::Invalidate,
         Self::Keepalive,
         Self::Receive,
@@ -191,6 +193,12 @@ impl Verb {
         1 << self as u16
     }
 
+    /// Whether the worker posts it for ends of its own, and so does not report it.
+    #[inline(always)]
+    pub(super) fn is_internal(self) -> bool {
+        matches!(self, Self::Bind | Self::Invalidate | Self::Keepalive)
+    }
+
     /// Whether the peer's answer is written to the request's memory.
     #[inline(always)]
     pub(super) fn fetches(self) -> bool {
@@ -201,9 +209,8 @@ impl Verb {
     pub(super) fn operation(self) -> Operation {
         match self {
             Self::Send | Self::SendImmediate | Self::SendInvalidate => Operation::Send,
-            Self::Write | Self::WriteImmediate | Self::Invalidate | Self::Keepalive => {
-                Operation::Write
-            }
+            Self::Write | Self::WriteImmediate | Self::Keepalive => Operation::Write,
+            Self::Bind | Self::Invalidate => Operation::Revoke,
             Self::Read => Operation::Read,
             Self::FetchAdd => Operation::FetchAdd,
             Self::CompareSwap => Operation::CompareSwap,
@@ -239,7 +246,7 @@ impl fmt::Display for Verb {
                 write!(f, "{} with immediate data", self.operation())
             }
             Self::SendInvalidate => f.write_str("send with invalidate"),
-            Self::Invalidate => f.write_str("invalidation"),
+            Self::Bind => f.write_str("loan"),
             Self::Keepalive => f.write_str("keepalive"),
             _ => self.operation().fmt(f),
         }

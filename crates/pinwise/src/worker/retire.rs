@@ -11,6 +11,7 @@ use pinwise_verbs::{self as verbs, CqId, Extra};
 use super::{
     Completion, ConnectionId, Event, Operation, POLL_BATCH, Worker,
     handles::SharedId,
+    lend,
     link::{Failure, Link, Note, State},
     request::{Verb, WorkId},
 };
@@ -29,12 +30,34 @@ impl Worker {
             } else if let Some(link) = self.links.get_mut(id.owner) {
                 if done.status == Status::Success {
                     retire_through(link, id, &done, &mut self.events);
+                    if link.loans.is_some() {
+                        self.note_loans(id.owner, id.verb, done.extra);
+                    }
                 } else {
                     self.note_failure(id, &done);
                 }
             }
         }
         Ok(count)
+    }
+
+    /// What a successful completion means for its connection's loans.
+    fn note_loans(&mut self, index: usize, verb: Verb, extra: Extra) {
+        let link = &mut self.links[index];
+        match (verb, extra) {
+            (Verb::Invalidate, _) => {
+                lend::revocation_completed(link, &mut self.windows, &mut self.events)
+            }
+            (Verb::Receive | Verb::SharedReceive, Extra::Invalidated(key)) => {
+                lend::peer_invalidated(link, key, &mut self.windows);
+            }
+            _ => {}
+        }
+        if link.loans.as_ref().is_some_and(|loans| loans.await_room())
+            && self.revocable.last() != Some(&link.id)
+        {
+            self.revocable.push(link.id);
+        }
     }
 
     #[cold]
@@ -66,11 +89,8 @@ impl Worker {
 
         let link = &mut self.links[connection.index()];
         if done.status == Status::Success {
-            return report_receive(
-                link,
-                received(connection, note, buffers, done),
-                &mut self.events,
-            );
+            report_receive(link, received(connection, note, buffers, done), &mut self.events);
+            return self.note_loans(connection.index(), id.verb, done.extra);
         }
         let verbs::Completion { status, vendor_code, .. } = *done;
         let message = format!("receive {} failed: {status}", link.ends(&*self.engine));
@@ -104,6 +124,8 @@ impl Worker {
         link.verbs = 0;
         self.events.extend(link.cold.early.drain(..).map(Event::Completed));
         self.keepalive.forget(link);
+        link.loans.iter_mut().for_each(|loans| loans.end_all());
+        lend::finish_revocations(link, &mut self.events);
         let (id, qp, shared, orphaned) = (link.id, link.qp, link.cold.shared, link.orphaned);
         self.by_qp.remove(&qp.id);
 
@@ -157,6 +179,10 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.flush();
         for (_, link) in self.links.iter_mut().filter(|(_, link)| !link.is_closed()) {
+            if let Some(loans) = &mut link.loans {
+                self.engine.disconnect(link.qp.id);
+                loans.end_all();
+            }
             if self.engine.destroy_qp(link.qp.id).is_err() {
                 continue;
             }
@@ -200,7 +226,7 @@ fn retire_through(
     // SAFETY: a send queue completes in order, so the device is done with all up to this one.
     unsafe {
         link.sends.retire(id.number, |_, note, buffers| {
-            if wanted && note.verb != Verb::Keepalive {
+            if wanted && !note.verb.is_internal() {
                 events.push_back(Event::Completed(succeeded(connection, note, buffers)));
             }
         });
@@ -237,7 +263,7 @@ unsafe fn flush(link: &mut Link, error: &Error, events: &mut VecDeque<Event>) {
     };
     for flight in [&mut link.sends, &mut link.receives] {
         let report = |number, note: Note, buffers| {
-            if link.orphaned || note.verb == Verb::Keepalive {
+            if link.orphaned || note.verb.is_internal() {
                 return;
             }
             let (status, error) = match culprit {

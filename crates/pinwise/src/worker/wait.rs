@@ -48,6 +48,11 @@ impl Worker {
             self.handle_event(event);
             found = true;
         }
+        // Only now, as no connection may close while a request is staged.
+        while let Some(id) = self.revocable.pop() {
+            self.post_revocations(id);
+            self.submit();
+        }
         Ok(found)
     }
 
@@ -70,7 +75,7 @@ impl Worker {
         }
         let keepalive =
             self.keepalive.time_left().and_then(|left| Instant::now().checked_add(left));
-        Ok(due.into_iter().chain(keepalive).min())
+        Ok(due.into_iter().chain(keepalive).chain(self.windows.tend()).min())
     }
 
     /// Polls and sleeps until `pick` finds something, or `timeout` has passed.

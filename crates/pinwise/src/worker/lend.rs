@@ -1,0 +1,380 @@
+//! Lending memory to one connection's peer, and getting it back. Part of the memory core.
+//!
+//! | The key is | A loan ends by |
+//! |---|---|
+//! | a window's | the peer's invalidation, or a posted one of ours; the window goes back in stock |
+//! | a window's, offered to the peer to invalidate | the peer's invalidation, or else destroying the window: invalidating twice is an error, and crashes rxe |
+//! | a registration's | deregistering |
+//! | either, when the connection closes | destroying it |
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fmt,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use pinwise_verbs::{Extra, Op, SendFlags};
+use slab::Slab;
+
+use super::{
+    Completion, ConnectionId, Event, Operation, Request, Worker,
+    handles::{Dropped, Guard},
+    link::{Failure, Link, Note},
+    link_mut,
+    post::{not_allowed, queue_full},
+    request::{Verb, WorkId},
+    windows::Windows,
+};
+use crate::{
+    Access, Buffer, Error, ErrorKind, Frozen, Refused, Remote, Result, Status,
+    budget::Counter,
+    memory::{
+        flight::Chain,
+        grant::{Goods, Grant},
+        segments::Extent,
+    },
+};
+
+/// Memory that is [lent](Worker::lend) to a peer. It comes back only through
+/// [`revoke`](Worker::revoke). Dropping the loan revokes it too, and then frees the memory.
+#[must_use = "dropping a loan revokes it"]
+pub struct Loan {
+    connection: ConnectionId,
+    index: usize,
+    remote: Remote,
+    by_window: bool,
+    offered: bool,
+    guard: Guard,
+}
+
+impl Loan {
+    /// What the peer needs to reach the memory. It may be sent at once, on the loan's connection.
+    pub fn remote(&self) -> Remote {
+        self.remote
+    }
+
+    /// The connection whose peer has the loan.
+    pub fn connection(&self) -> ConnectionId {
+        self.connection
+    }
+
+    /// Says that the peer will be asked to end the key with
+    /// [`send_with_invalidate`](Request::send_with_invalidate), and returns whether it can: only a
+    /// window's key may be ended so. If the peer does, revoking costs nothing. If it does not, revoking
+    /// costs a system call.
+    pub fn offer_invalidation(&mut self) -> bool {
+        self.offered = self.by_window;
+        self.guard.set(Dropped::Loan(self.connection, self.index, self.offered));
+        self.offered
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan")
+            .field("connection", &self.connection)
+            .field("len", &self.remote.len())
+            .finish()
+    }
+}
+
+/// A loan that was still open at the deadline of [`Worker::shutdown`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Unreturned {
+    /// Its connection.
+    pub connection: ConnectionId,
+    /// The peer's address, where the connection has one.
+    pub peer_addr: Option<SocketAddr>,
+    /// What was lent.
+    pub remote: Remote,
+    /// For what.
+    pub access: Access,
+}
+
+struct Lent {
+    grant: Grant,
+    remote: Remote,
+    access: Access,
+    offered: bool,
+    /// Once it is being revoked, the tag to report; none if the loan was dropped.
+    tag: Option<u64>,
+}
+
+/// One connection's loans.
+#[derive(Default)]
+pub(super) struct Loans {
+    lent: Slab<Lent>,
+    /// Those with a window, for the peer's invalidations.
+    by_key: HashMap<u32, usize>,
+    /// Those being revoked, in order. The first `posted` have their request in the send queue, and the
+    /// rest wait for room.
+    revoking: VecDeque<usize>,
+    posted: usize,
+}
+
+impl Loans {
+    /// Ends every key of a connection that has stopped. One that cannot be ended is tried again, and
+    /// reported, when its loan is revoked.
+    pub(super) fn end_all(&mut self) {
+        self.lent.iter_mut().for_each(|(_, lent)| drop(lent.grant.end()));
+    }
+
+    #[inline]
+    pub(super) fn await_room(&self) -> bool {
+        self.posted < self.revoking.len()
+    }
+}
+
+impl Worker {
+    /// Opens a buffer's bytes in use to this connection's peer, until the loan is
+    /// [revoked](Self::revoke).
+    ///
+    /// Where the device has [type-2 windows](crate::Features::WINDOWS_TYPE_2) and the buffer is
+    /// registered, that takes one slot of the send queue and no system call, and the key works on this
+    /// connection alone. Otherwise the buffer is registered for the loan, and the key works across the
+    /// connection's domain. The [ledger](crate::Counters) counts the two apart.
+    pub fn lend(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        buffer: Buffer,
+        access: Access,
+    ) -> Result<Loan, Refused<Buffer>> {
+        self.grant(connection.into(), Goods::Buffer(buffer), access).map_err(|(error, goods)| {
+            match goods {
+                Goods::Buffer(buffer) => Refused::new(error, buffer),
+                Goods::Frozen(_) => unreachable!("goods come back as they went"),
+            }
+        })
+    }
+
+    /// As [`lend`](Self::lend), for reading. The same memory can be lent to many peers at once.
+    pub fn lend_frozen(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        memory: &Frozen,
+    ) -> Result<Loan> {
+        self.grant(connection.into(), Goods::Frozen(memory.clone()), Access::READ)
+            .map_err(|(error, _)| error)
+    }
+
+    fn grant(
+        &mut self,
+        id: ConnectionId,
+        goods: Goods,
+        access: Access,
+    ) -> Result<Loan, (Error, Goods)> {
+        // A binding goes straight to the device, so it must not overtake what is staged.
+        self.submit();
+        let link = match link_mut(&mut self.links, id) {
+            Ok(link) if link.verbs & Verb::Bind.bit() == 0 => {
+                Err(not_allowed(link, Verb::Bind, &self.device))
+            }
+            Ok(_) if goods.len() == 0 || access.is_empty() => Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a loan needs at least one byte and one right",
+            )),
+            found => found,
+        };
+        let link = match link {
+            Ok(link) => link,
+            Err(error) => return Err((error, goods)),
+        };
+        let binding = goods.binding(link.domain, access);
+        if binding.is_some() && link.sends.outstanding() >= link.send_depth {
+            link.starved = true;
+            return Err((queue_full(), goods));
+        }
+        let (grant, remote) = match binding
+            .and_then(|b| Some((b, self.windows.take(&link.cold.domain)?)))
+        {
+            None => Grant::by_registration(goods, &link.cold.domain, access)?,
+            Some(((binding, address), mut window)) => {
+                let verb = Verb::Bind;
+                link.sends.add((), Extent::InUse, Note { tag: 0, len: 0, verb }, false);
+                let flags =
+                    if link.signal(false) { SendFlags::SIGNALLED } else { SendFlags::empty() };
+                let work = WorkId { owner: id.index(), verb, number: link.sends.posted() }.pack();
+                // SAFETY: the connection is up and has a free slot, and the window and the region are
+                // its domain's. The grant keeps both, and the goods, until the key has ended, which is
+                // only after a later completion or once the connection has stopped. It lends out no
+                // reference to a buffer, and lets peers only read frozen memory.
+                let bound =
+                    unsafe { self.engine.bind(link.qp.id, work, flags, &mut *window, &binding) };
+                let key = bound.unwrap_or_else(|error| {
+                    link.give_up(&mut *self.engine, Failure::Post(error));
+                    0
+                });
+                let remote = Remote::new(address, key, goods.len());
+                (Grant::by_window(goods, window), remote)
+            }
+        };
+
+        let by_window = grant.has_window();
+        let counter = if by_window { Counter::WindowLoans } else { Counter::RegistrationLoans };
+        link.cold.domain.owner().count(counter, 1);
+        let loans = link.loans.get_or_insert_default();
+        let index = loans.lent.insert(Lent { grant, remote, access, offered: false, tag: None });
+        if by_window {
+            loans.by_key.insert(remote.key(), index);
+        }
+        let guard = Guard::new(&self.mailbox, Dropped::Loan(id, index, false));
+        Ok(Loan { connection: id, index, remote, by_window, offered: false, guard })
+    }
+
+    /// Ends a loan. A [`Completion`] of [`Operation::Revoke`] with `tag` follows once the peer's key
+    /// fails, and carries the buffer. That holds even after the connection has closed, and a full send
+    /// queue only delays it.
+    ///
+    /// It fails only if the connection was dropped, and its loans with it, or is another worker's.
+    pub fn revoke(&mut self, loan: Loan, tag: u64) -> Result<()> {
+        self.link(loan.connection)?;
+        loan.guard.disarm();
+        self.start_revoking(loan.connection, loan.index, loan.offered, Some(tag));
+        Ok(())
+    }
+
+    pub(super) fn start_revoking(
+        &mut self,
+        id: ConnectionId,
+        index: usize,
+        offered: bool,
+        tag: Option<u64>,
+    ) {
+        let Ok(link) = link_mut(&mut self.links, id) else { return };
+        let closed = link.is_closed();
+        let Some(loans) = &mut link.loans else { return };
+        let lent = &mut loans.lent[index];
+        (lent.offered, lent.tag) = (offered, tag);
+        if lent.grant.has_window() && !closed {
+            loans.revoking.push_back(index);
+            self.post_revocations(id);
+        } else {
+            give_back(link, index, &mut self.events);
+        }
+    }
+
+    /// Posts the revocations that wait, as far as the send queue has room.
+    pub(super) fn post_revocations(&mut self, id: ConnectionId) {
+        while self.send_room(id) > 0 {
+            let Some(loans) = &self.links[id.index()].loans else { return };
+            let Some(&index) = loans.revoking.get(loans.posted) else { return };
+            let lent = &loans.lent[index];
+            // Where the peer may end the key, or has, this only waits for the binding to be past.
+            let mut request = Request::write((), Remote::default());
+            if lent.grant.has_window() && !lent.offered {
+                request.op = Op::LocalInvalidate(lent.remote.key());
+            }
+            if self.stage(id, Verb::Invalidate, request).is_err() {
+                return;
+            }
+            self.links[id.index()].loans.iter_mut().for_each(|loans| loans.posted += 1);
+        }
+    }
+
+    /// Waits until every loan has been revoked or its connection has closed, then ends the worker.
+    /// Meanwhile each event goes to `handle`, which revokes loans as their peers finish with them.
+    ///
+    /// It returns the loans that were still open after `timeout`, whose keys it then ends by force.
+    pub fn shutdown(
+        mut self,
+        timeout: Duration,
+        mut handle: impl FnMut(&mut Self, Event),
+    ) -> Result<Vec<Unreturned>> {
+        /// A loan that another thread drops does not wake the worker.
+        const GLANCE: Duration = Duration::from_millis(20);
+        let deadline = Instant::now().checked_add(timeout);
+        loop {
+            let left = deadline
+                .map_or(GLANCE, |deadline| deadline.saturating_duration_since(Instant::now()));
+            if self.events.is_empty() && self.open_loans().next().is_none() || left.is_zero() {
+                break;
+            }
+            if let Some(event) = self.wait(left.min(GLANCE))? {
+                handle(&mut self, event);
+            }
+        }
+        let describe = |(link, lent): (&Link, &Lent)| Unreturned {
+            connection: link.id,
+            peer_addr: link.endpoints(&*self.engine).peer,
+            remote: lent.remote,
+            access: lent.access,
+        };
+        Ok(self.open_loans().map(describe).collect())
+    }
+
+    fn open_loans(&self) -> impl Iterator<Item = (&Link, &Lent)> {
+        let all = self.links.iter().filter_map(|(_, link)| Some((link, link.loans.as_ref()?)));
+        all.flat_map(|(link, loans)| loans.lent.iter().map(move |(_, lent)| (link, lent)))
+            .filter(|(_, lent)| lent.grant.is_open())
+    }
+}
+
+/// Notes a receive that says that the peer has invalidated `key`.
+pub(super) fn peer_invalidated(link: &mut Link, key: u32, windows: &mut Windows) {
+    let Some(loans) = &mut link.loans else { return };
+    let Some(index) = loans.by_key.remove(&key) else { return };
+    // A revocation of ours that is under way may still name the window, and will see to it.
+    if !loans.revoking.contains(&index) {
+        // SAFETY: this is the completion that shows it.
+        windows.give(link.domain, unsafe { loans.lent[index].grant.invalidated() });
+    }
+}
+
+/// Notes that the oldest posted revocation has completed.
+pub(super) fn revocation_completed(
+    link: &mut Link,
+    windows: &mut Windows,
+    events: &mut VecDeque<Event>,
+) {
+    let Some(loans) = link.loans.as_mut().filter(|loans| loans.posted > 0) else { return };
+    let Some(index) = loans.revoking.pop_front() else { return };
+    loans.posted -= 1;
+    let lent = &mut loans.lent[index];
+    if !lent.offered {
+        // SAFETY: revocations complete in order, and this one's request was the invalidation.
+        windows.give(link.domain, unsafe { lent.grant.invalidated() });
+    }
+    give_back(link, index, events);
+}
+
+/// Reports the loans that were being revoked when their connection stopped.
+pub(super) fn finish_revocations(link: &mut Link, events: &mut VecDeque<Event>) {
+    while let Some(index) = link.loans.as_mut().and_then(|loans| loans.revoking.pop_front()) {
+        give_back(link, index, events);
+    }
+    link.loans.iter_mut().for_each(|loans| loans.posted = 0);
+}
+
+/// Closes a loan whose window, if it still has one, is past its binding.
+fn give_back(link: &mut Link, index: usize, events: &mut VecDeque<Event>) {
+    let Some(loans) = &mut link.loans else { return };
+    let Lent { grant, remote, tag, .. } = loans.lent.remove(index);
+    if loans.by_key.get(&remote.key()) == Some(&index) {
+        loans.by_key.remove(&remote.key());
+    }
+    let (buffers, len, status, error) = match grant.into_buffer() {
+        Ok(buffers) => {
+            (buffers, u32::try_from(remote.len()).unwrap_or(u32::MAX), Status::Success, None)
+        }
+        Err(error) => {
+            let error =
+                error.context("cannot revoke a loan, whose memory is therefore kept for good");
+            (Chain::default(), 0, Status::Bind, Some(error))
+        }
+    };
+    if let Some(tag) = tag.filter(|_| !link.orphaned) {
+        let (connection, operation, extra) = (link.id, Operation::Revoke, Extra::None);
+        events.push_back(Event::Completed(Completion {
+            connection,
+            tag,
+            len,
+            operation,
+            status,
+            extra,
+            error,
+            buffers,
+        }));
+    }
+}

@@ -1,0 +1,120 @@
+//! A worker's stock of unbound windows, so that a loan asks nothing of the kernel.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use pinwise_verbs::{Window, WindowKind};
+
+use crate::{Domain, budget::Counter, device::DomainId};
+
+/// Before the worker sleeps, a domain's stock that is below the first is filled to the second.
+const LOW: usize = 4;
+const HIGH: usize = 8;
+/// Windows in all of a worker's stocks. One that comes back beyond this is destroyed.
+const MOST: usize = 4096;
+/// Windows that no loan has needed for this long are destroyed.
+const AGE: Duration = Duration::from_secs(30);
+
+struct Stock {
+    domain: Domain,
+    idle: Vec<Box<dyn Window>>,
+    /// The fewest that were idle at once in this period.
+    unneeded: usize,
+    used: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Windows {
+    stocks: HashMap<DomainId, Stock>,
+    idle: usize,
+    /// Stocks that have fallen below the low mark.
+    low: Vec<DomainId>,
+    period_ends: Option<Instant>,
+}
+
+impl Windows {
+    /// None if the stock is empty and the device makes no more.
+    pub(super) fn take(&mut self, domain: &Domain) -> Option<Box<dyn Window>> {
+        let fresh = || Stock { domain: domain.clone(), idle: Vec::new(), unneeded: 0, used: true };
+        let stock = self.stocks.entry(domain.id()).or_insert_with(fresh);
+        let window = stock.idle.pop();
+        (stock.unneeded, stock.used) = (stock.unneeded.min(stock.idle.len()), true);
+        if stock.idle.len() < LOW && self.low.last() != Some(&domain.id()) && self.low.len() < MOST
+        {
+            self.low.push(domain.id());
+        }
+        self.idle -= usize::from(window.is_some());
+        window.or_else(|| {
+            domain.owner().count(Counter::WindowMisses, 1);
+            domain.raw().create_window(WindowKind::Type2).ok()
+        })
+    }
+
+    pub(super) fn give(&mut self, domain: DomainId, window: Option<Box<dyn Window>>) {
+        if let (Some(stock), Some(window), ..MOST) =
+            (self.stocks.get_mut(&domain), window, self.idle)
+        {
+            stock.idle.push(window);
+            self.idle += 1;
+        }
+    }
+
+    /// Refills and ages the stocks, off the hot path. Returns when to call it again.
+    pub(super) fn tend(&mut self) -> Option<Instant> {
+        if self.stocks.is_empty() {
+            return None;
+        }
+        for id in self.low.drain(..) {
+            let Some(stock) = self.stocks.get_mut(&id).filter(|stock| stock.idle.len() < LOW)
+            else {
+                continue;
+            };
+            while stock.idle.len() < HIGH && self.idle < MOST {
+                let Ok(window) = stock.domain.raw().create_window(WindowKind::Type2) else { break };
+                stock.idle.push(window);
+                self.idle += 1;
+            }
+        }
+        let now = Instant::now();
+        if *self.period_ends.get_or_insert(now + AGE) <= now {
+            self.age();
+            self.period_ends = (!self.stocks.is_empty()).then(|| now + AGE);
+        }
+        self.period_ends
+    }
+
+    fn age(&mut self) {
+        self.stocks.retain(|_, stock| {
+            stock.idle.truncate(stock.idle.len() - stock.unneeded.saturating_sub(HIGH));
+            stock.unneeded = stock.idle.len();
+            std::mem::take(&mut stock.used)
+        });
+        self.idle = self.stocks.values().map(|stock| stock.idle.len()).sum();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_stock_refills_then_shrinks_to_what_is_needed() {
+        let device = Device::open("soft").unwrap();
+        let (domain, mut windows) = (device.domain(), Windows::default());
+        let burst: Vec<_> = (0..100).map(|_| windows.take(domain)).collect();
+        assert!(windows.tend().is_some());
+        assert_eq!(windows.idle, HIGH);
+        burst.into_iter().for_each(|window| windows.give(domain.id(), window));
+        windows.age();
+        assert_eq!(windows.idle, 100 + HIGH, "they were all needed in that period");
+        let one = windows.take(domain);
+        windows.give(domain.id(), one);
+        windows.age();
+        assert_eq!(windows.idle, 1 + HIGH);
+        windows.age();
+        assert_eq!((windows.idle, windows.tend()), (0, None));
+    }
+}
