@@ -43,8 +43,8 @@ pub use budget::{
 };
 pub use device::{Device, Domain};
 pub use memory::{
-    Arena, ArenaBuilder, Buffer, Exposed, Frozen, Memory, Pages, Part, RegionOptions, Remote, Sink,
-    Source, page_size,
+    Arena, ArenaBuilder, Buffer, Exposed, Frozen, Memory, Pages, Part, RegionCache,
+    RegionCacheBuilder, RegionOptions, Remote, Sink, Source, page_size,
 };
 pub use pinwise_verbs::{
     Access, Address, ByteSize, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features,

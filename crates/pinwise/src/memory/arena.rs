@@ -169,6 +169,11 @@ impl Arena {
         self.0.mapping.len()
     }
 
+    /// Whether no buffer or clone refers to it.
+    pub(super) fn is_unused(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     /// The size of its pages.
     pub fn page_size(&self) -> usize {
         self.0.mapping.page()

@@ -60,14 +60,23 @@ impl Exposed {
         };
         match registration {
             Ok(registration) => {
-                let keys = registration.keys();
-                let target = verbs::Target { address: keys.remote_address, key: keys.remote_key };
-                // SAFETY: the caller's promise.
-                unsafe { slot.get_unchecked_mut() }.push(registration);
-                Ok(Self { slot, offset: 0, len, target })
+                // SAFETY: the caller's promise, and the registration covers the bytes in use.
+                unsafe {
+                    slot.get_unchecked_mut().push(registration);
+                    Ok(Self::registered(slot))
+                }
             }
             Err(error) => Err(Refused::new(error, slot)),
         }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing borrows the slot's bytes, and its last registration covers those in use.
+    pub(super) unsafe fn registered(slot: SlotRef) -> Self {
+        let keys = slot.last().expect("the caller has registered it").keys();
+        let target = verbs::Target { address: keys.remote_address, key: keys.remote_key };
+        Self { offset: 0, len: slot.len, target, slot }
     }
 
     #[inline]

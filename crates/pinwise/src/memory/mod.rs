@@ -7,6 +7,7 @@
 
 mod arena;
 mod buffer;
+mod cache;
 mod exposed;
 mod extents;
 pub(crate) mod flight;
@@ -25,6 +26,7 @@ use std::ops::{Bound, Range, RangeBounds};
 
 pub use arena::{Arena, ArenaBuilder};
 pub use buffer::Buffer;
+pub use cache::{RegionCache, RegionCacheBuilder};
 pub use exposed::Exposed;
 pub use frozen::Frozen;
 pub use pages::{Pages, page_size};

@@ -80,6 +80,8 @@ pub(super) struct Registration {
     keys: RegionKeys,
     region: Box<dyn Region>,
     bindable: bool,
+    /// A region cache made it, and wants it back.
+    pub(super) cached: bool,
     _charge: Charge,
 }
 
@@ -145,7 +147,15 @@ impl Registration {
         let region = owner.budget().retry_lighter(register)?;
         owner.count(Counter::Registrations, 1);
         let (start, keys, bindable) = (range.start.addr().get(), region.keys(), options.bindable);
-        Ok(Self { domain: domain.id(), start, keys, region, bindable, _charge: charge })
+        Ok(Self {
+            domain: domain.id(),
+            start,
+            keys,
+            region,
+            bindable,
+            cached: false,
+            _charge: charge,
+        })
     }
 
     /// The region for a window over bytes at `start`, and their offset in it, if windows may be bound.

@@ -82,6 +82,34 @@ unsafe impl Send for Slot {}
 unsafe impl Sync for Slot {}
 
 impl Slot {
+    /// A slot whose length is its capacity.
+    ///
+    /// # Safety
+    ///
+    /// While `home` lives, and until it reclaims the slot, `capacity` bytes at `start` are
+    /// initialised and may be used as `reach` says, and `home`'s registrations cover them.
+    pub(super) unsafe fn new(
+        start: NonNull<u8>,
+        capacity: usize,
+        reach: Reach,
+        home: Arc<dyn Home>,
+    ) -> Box<Self> {
+        let mut slot = Box::new(Self {
+            references: AtomicUsize::new(1),
+            start,
+            len: capacity,
+            capacity,
+            clean: capacity,
+            reach,
+            key: None,
+            next: None,
+            own: Vec::new(),
+            home,
+        });
+        slot.refresh_key();
+        slot
+    }
+
     /// The key by which requests in `domain` name the first byte.
     #[inline]
     pub(super) fn key(&self, domain: DomainId) -> Option<LocalKey> {
@@ -116,6 +144,10 @@ impl Slot {
         self.refresh_key();
     }
 
+    pub(super) fn last(&self) -> Option<&Registration> {
+        self.own.last()
+    }
+
     /// Ends the registration that was added last, or leaves it in place.
     pub(super) fn pop(&mut self) -> crate::Result<()> {
         self.own.last_mut().map_or(Ok(()), Registration::end)?;
@@ -134,32 +166,19 @@ unsafe impl Send for SlotRef {}
 unsafe impl Sync for SlotRef {}
 
 impl SlotRef {
-    /// The only reference to a new slot, whose length is its capacity.
+    /// The only reference to a new slot.
     ///
     /// # Safety
     ///
-    /// While `home` lives, and until it reclaims the slot, `capacity` bytes at `start` are
-    /// initialised and may be used as `reach` says, and `home`'s registrations cover them.
+    /// As for [`Slot::new`].
     pub(super) unsafe fn new(
         start: NonNull<u8>,
         capacity: usize,
         reach: Reach,
         home: Arc<dyn Home>,
     ) -> Self {
-        let mut slot = Box::new(Slot {
-            references: AtomicUsize::new(1),
-            start,
-            len: capacity,
-            capacity,
-            clean: capacity,
-            reach,
-            key: None,
-            next: None,
-            own: Vec::new(),
-            home,
-        });
-        slot.refresh_key();
-        Self::revive(slot)
+        // SAFETY: the caller's promise.
+        Self::revive(unsafe { Slot::new(start, capacity, reach, home) })
     }
 
     /// The only reference to a slot that its home has reclaimed.

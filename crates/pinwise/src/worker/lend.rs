@@ -98,6 +98,7 @@ struct Lent {
     remote: Remote,
     access: Access,
     offered: bool,
+    revoking: bool,
     /// Once it is being revoked, the tag to report; none if the loan was dropped.
     tag: Option<u64>,
 }
@@ -215,7 +216,14 @@ impl Worker {
         let counter = if by_window { Counter::WindowLoans } else { Counter::RegistrationLoans };
         link.cold.domain.owner().count(counter, 1);
         let loans = link.loans.get_or_insert_default();
-        let index = loans.lent.insert(Lent { grant, remote, access, offered: false, tag: None });
+        let index = loans.lent.insert(Lent {
+            grant,
+            remote,
+            access,
+            offered: false,
+            revoking: false,
+            tag: None,
+        });
         if by_window {
             loans.by_key.insert(remote.key(), index);
         }
@@ -246,7 +254,7 @@ impl Worker {
         let closed = link.is_closed();
         let Some(loans) = &mut link.loans else { return };
         let lent = &mut loans.lent[index];
-        (lent.offered, lent.tag) = (offered, tag);
+        (lent.offered, lent.revoking, lent.tag) = (offered, true, tag);
         if lent.grant.has_window() && !closed {
             loans.revoking.push_back(index);
             self.post_revocations(id);
@@ -316,7 +324,7 @@ pub(super) fn peer_invalidated(link: &mut Link, key: u32, windows: &mut Windows)
     let Some(loans) = &mut link.loans else { return };
     let Some(index) = loans.by_key.remove(&key) else { return };
     // A revocation of ours that is under way may still name the window, and will see to it.
-    if !loans.revoking.contains(&index) {
+    if !loans.lent[index].revoking {
         // SAFETY: this is the completion that shows it.
         windows.give(link.domain, unsafe { loans.lent[index].grant.invalidated() });
     }

@@ -1,7 +1,10 @@
 //! The safe library, as a program sees it, on the device that `PINWISE_TEST_DEVICE` names.
 
+mod budget;
+mod cache;
 mod connections;
 mod failures;
+mod lending;
 mod memory;
 mod ownership;
 mod pair;

@@ -10,8 +10,8 @@ use std::{
 };
 
 use pinwise::{
-    Access, Arena, Buffer, Completion, Connection, ConnectionConfig, Device, Error, Event, Exposed,
-    Features, Worker,
+    Access, Arena, Budget, Buffer, Completion, Connection, ConnectionConfig, Counters, Device,
+    Error, Event, Exposed, Features, Worker,
 };
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
@@ -146,7 +146,7 @@ impl Pair {
     }
 
     pub(crate) fn unconnected(config: &ConnectionConfig) -> Self {
-        let device = device();
+        let device = device().charged_to(&Budget::new(1 << 30).owner("pair"));
         let arena = Arena::new(device.domain(), 4 << 20).unwrap();
         let (mut a, mut b) = (End::new(&device), End::new(&device));
         let (to_b, to_a) = (a.worker.create(config).unwrap(), b.worker.create(config).unwrap());
@@ -161,6 +161,10 @@ impl Pair {
 
     pub(crate) fn exposed(&self, bytes: &[u8], access: Access) -> Exposed {
         self.buffer(bytes).expose(self.device.domain(), access).unwrap()
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        self.device.domain().owner().budget().ledger().counters
     }
 
     /// Posts at `a`.

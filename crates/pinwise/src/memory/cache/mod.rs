@@ -1,0 +1,423 @@
+//! Regions with keys of their own, kept registered for the next request that fits.
+
+mod shelves;
+
+use std::{
+    collections::HashMap,
+    fmt, mem,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    time::{Duration, Instant},
+};
+
+use self::shelves::{Marks, Shelves};
+use super::{
+    Arena, Buffer, Exposed, RegionOptions, page_size,
+    registration::Registration,
+    slot::{Home, Reach, Slot, SlotRef},
+};
+use crate::{
+    Access, ByteSize, Domain, Error, ErrorKind, Owner, Result,
+    budget::{Counter, Idle},
+    device::DomainId,
+};
+
+/// Small regions share mappings of this size. One of over a quarter of it has a mapping to itself.
+const CHUNK: usize = 1 << 20;
+
+/// Memory that needs a key of its own, kept registered after use for the next request that fits.
+///
+/// Regions are told apart by domain, attributes and size. None serves a request of less than half its
+/// size, other than those of one page. The cache owns its memory, so it needs no hook on `munmap`.
+///
+/// **A key for peers is never reused for another peer.** An exposed region is kept only if its domain
+/// is not a device's default one, so give each peer a [domain](crate::Device::create_domain) of its own.
+/// On a default domain the key ends on release, and only a [standing](Self::keep_ready) class, whose
+/// regions no peer has seen, gives hits.
+///
+/// Hits, misses, evictions and waste are in the owner's [`Counters`](crate::Counters).
+///
+/// ```
+/// use pinwise::{Access, Budget, Device, RegionCache, RegionOptions};
+///
+/// # fn main() -> pinwise::Result<()> {
+/// let budget = Budget::new(64 << 20);
+/// let cache = RegionCache::builder(&budget.owner("chunks")).max_bytes(16 << 20).build();
+/// let peer = Device::open("soft")?.create_domain()?;
+/// for _ in 0..10 {
+///     let region = cache.expose(&peer, 100_000, Access::WRITE, RegionOptions::new())?;
+/// }
+/// assert_eq!(budget.ledger().counters.cache_hits, 9);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct RegionCache(Arc<Shared>);
+
+/// The settings of a [`RegionCache`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RegionCacheBuilder {
+    owner: Owner,
+    max_bytes: usize,
+    max_regions: usize,
+    age: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Kind {
+    domain: DomainId,
+    access: Access,
+    options: RegionOptions,
+}
+
+struct Shared {
+    this: Weak<Self>,
+    settings: RegionCacheBuilder,
+    /// Guards the idle regions and the totals. Nothing is made or freed while it is held.
+    state: Mutex<State>,
+}
+
+struct State {
+    shelves: Shelves<Kind, Shelved>,
+    /// Those with standing classes.
+    domains: HashMap<DomainId, Domain>,
+    chunks: Vec<Arena>,
+    /// Of all regions: idle, handed out, or being made.
+    bytes: usize,
+    regions: usize,
+}
+
+/// The home of one region's slot, and its share of the cache's bounds.
+struct Entry {
+    cache: Weak<Shared>,
+    kind: Kind,
+    size: usize,
+    reusable: bool,
+    /// Never touched: the slot stands in for it.
+    memory: Option<Buffer>,
+}
+
+/// An idle region. Dropping it deregisters it before its memory goes.
+struct Shelved {
+    slot: Option<Box<Slot>>,
+    owner: Owner,
+}
+
+impl RegionCacheBuilder {
+    /// The most bytes in its regions, idle or not. By default only the budget bounds them.
+    pub fn max_bytes(mut self, bytes: usize) -> Self {
+        self.max_bytes = bytes;
+        self
+    }
+
+    /// The most regions, idle or not; 4096 by default.
+    pub fn max_regions(mut self, count: usize) -> Self {
+        self.max_regions = count;
+        self
+    }
+
+    /// How long an idle region is kept, beyond a standing class's high mark; 30 s by default. See
+    /// [`Budget::maintain`](crate::Budget::maintain).
+    pub fn age(mut self, age: Duration) -> Self {
+        self.age = age;
+        self
+    }
+
+    /// An empty cache.
+    pub fn build(self) -> RegionCache {
+        let (shelves, domains) = (Shelves::new(page_size()), HashMap::new());
+        let state =
+            Mutex::new(State { shelves, domains, chunks: Vec::new(), bytes: 0, regions: 0 });
+        let shared = Arc::new_cyclic(|this| Shared { this: this.clone(), settings: self, state });
+        shared.settings.owner.hold_idle(shared.this.clone());
+        RegionCache(shared)
+    }
+}
+
+impl RegionCache {
+    /// Starts on a cache whose memory and registrations are charged to `owner`.
+    pub fn builder(owner: &Owner) -> RegionCacheBuilder {
+        let age = Duration::from_secs(30);
+        RegionCacheBuilder { owner: owner.clone(), max_bytes: usize::MAX, max_regions: 4096, age }
+    }
+
+    /// An empty buffer of at least this capacity, registered by itself with `domain` and these
+    /// attributes. It returns to the cache when dropped.
+    ///
+    /// At the cache's bounds, idle regions are evicted first, and then it fails with
+    /// [`ErrorKind::OverBudget`], which can be [waited out](crate::Budget::wait_for).
+    pub fn take(&self, domain: &Domain, capacity: usize, options: RegionOptions) -> Result<Buffer> {
+        let mut slot = self.0.find(domain, capacity, Access::empty(), options)?;
+        (slot.len, slot.clean) = (0, 0);
+        // SAFETY: the slot is private and unshared, and its one registration grants peers nothing.
+        Ok(unsafe { Buffer::from_slot_unchecked(SlotRef::revive(slot)) })
+    }
+
+    /// As [`take`](Self::take), for `len` bytes that the peers of `domain` can reach. They are zeros,
+    /// or what was last in this region for this domain. The key opens the whole region, which may be
+    /// up to twice as long. [Revoking](Exposed::revoke) it takes it out of the cache.
+    pub fn expose(
+        &self,
+        domain: &Domain,
+        len: usize,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Exposed> {
+        if access.is_empty() {
+            let error =
+                Error::new(ErrorKind::InvalidInput, "cannot expose a region with no rights");
+            return Err(error.with_help("`RegionCache::take` gives memory that peers cannot reach"));
+        }
+        let mut slot = self.0.find(domain, len, access, options)?;
+        slot.len = len;
+        // SAFETY: the slot is unshared, and its one registration covers its capacity.
+        Ok(unsafe { Exposed::registered(SlotRef::revive(slot)) })
+    }
+
+    /// Makes a standing class of regions of `size` bytes, with an empty `access` for
+    /// [`take`](Self::take), and fills it. Whenever [`Budget::maintain`](crate::Budget::maintain) finds
+    /// fewer than `low` idle, it refills them to `high`, as far as that evicts nothing.
+    pub fn keep_ready(
+        &self,
+        domain: &Domain,
+        size: usize,
+        access: Access,
+        options: RegionOptions,
+        (low, high): (usize, usize),
+    ) -> Result<()> {
+        if size == 0 || low > high {
+            let message = format!("cannot keep between {low} and {high} regions of {size} bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let kind = Kind { domain: domain.id(), access, options };
+        let size = size.div_ceil(page_size()).saturating_mul(page_size());
+        self.0.fill(domain, kind, size, high)?;
+        let mut state = self.0.state();
+        state.shelves.stand(kind, size, Marks { low, high });
+        state.domains.entry(domain.id()).or_insert_with(|| domain.clone());
+        Ok(())
+    }
+
+    /// Frees the idle regions of a domain whose peer has gone, and ends its standing classes.
+    pub fn forget(&self, domain: &Domain) {
+        let mut state = self.0.state();
+        let gone = state.shelves.remove(|kind| kind.domain == domain.id());
+        let _domain = state.domains.remove(&domain.id());
+        drop(state);
+        self.0.discard(gone);
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn find(
+        &self,
+        domain: &Domain,
+        len: usize,
+        access: Access,
+        options: RegionOptions,
+    ) -> Result<Box<Slot>> {
+        if len == 0 {
+            return Err(Error::new(ErrorKind::InvalidInput, "cannot take a region of length 0"));
+        }
+        let (kind, owner) = (Kind { domain: domain.id(), access, options }, &self.settings.owner);
+        let found = self.state().shelves.take(kind, len);
+        let slot = match found.map(Shelved::into_slot) {
+            Ok(slot) => {
+                owner.count(Counter::CacheHits, 1);
+                slot
+            }
+            Err(size) => {
+                owner.count(Counter::CacheMisses, 1);
+                self.make(domain, kind, size, true)?
+            }
+        };
+        owner.count(Counter::CacheWasteBytes, slot.capacity - len);
+        Ok(slot)
+    }
+
+    /// Counts a new region against the bounds, evicting for it if allowed.
+    fn admit(&self, size: usize, may_evict: bool) -> Result<()> {
+        let RegionCacheBuilder { max_bytes, max_regions, .. } = self.settings;
+        let hopeless = size > max_bytes || max_regions == 0;
+        loop {
+            let mut state = self.state();
+            if size <= max_bytes - state.bytes && state.regions < max_regions {
+                state.bytes += size;
+                state.regions += 1;
+                return Ok(());
+            }
+            let victim = if may_evict && !hopeless { state.shelves.evict() } else { None };
+            let (regions, bytes) = (state.regions, ByteSize::from(state.bytes));
+            drop(state);
+            if victim.is_none() {
+                let size = ByteSize::from(size);
+                let bound = match regions < max_regions {
+                    true => ByteSize::from(max_bytes).to_string(),
+                    false => format!("{max_regions} regions"),
+                };
+                let message = format!(
+                    "cannot take a region of {size}: the cache is bounded at {bound}, and has {bytes} \
+                     in {regions} regions"
+                );
+                let kind = if hopeless { ErrorKind::SystemLimit } else { ErrorKind::OverBudget };
+                return Err(
+                    Error::new(kind, message).with_help("raise `max_bytes` or `max_regions`")
+                );
+            }
+            self.discard(victim);
+        }
+    }
+
+    fn make(&self, domain: &Domain, kind: Kind, size: usize, may_evict: bool) -> Result<Box<Slot>> {
+        self.admit(size, may_evict)?;
+        let reusable = kind.access.is_empty() || !domain.is_default();
+        let mut entry = Entry { cache: self.this.clone(), kind, size, reusable, memory: None };
+        let start = entry.memory.insert(self.memory(size)?).slot().start;
+        // SAFETY: the entry keeps the buffer, whose bytes are zeros, and never touches it.
+        let mut slot = unsafe { Slot::new(start, size, Reach::Private, Arc::new(entry)) };
+        let (domain, options) =
+            (domain.charged_to(&self.settings.owner), kind.options.resolve(kind.access, false));
+        // SAFETY: whatever holds the slot ends its registrations before dropping it, and a slot with
+        // rights for peers is handed out only as `Exposed`.
+        let mut registration = unsafe { Registration::new(&domain, slot.range(size), options)? };
+        registration.cached = true;
+        slot.push(registration);
+        Ok(slot)
+    }
+
+    fn memory(&self, size: usize) -> Result<Buffer> {
+        let map = |len| Arena::builder(len).owner(&self.settings.owner).build();
+        if size > CHUNK / 4 {
+            return map(size)?.take(size);
+        }
+        let spare = self.state().chunks.iter().rev().find_map(|chunk| chunk.take(size).ok());
+        if let Some(buffer) = spare {
+            return Ok(buffer);
+        }
+        // A whole chunk is a convenience, which a tight budget does without.
+        let chunk = map(CHUNK.min(self.settings.owner.available() / 2).max(size))?;
+        let buffer = chunk.take(size)?;
+        self.state().chunks.push(chunk);
+        Ok(buffer)
+    }
+
+    fn fill(&self, domain: &Domain, kind: Kind, size: usize, count: usize) -> Result<()> {
+        for _ in 0..count {
+            let slot = self.make(domain, kind, size, false)?;
+            self.shelve(kind, slot);
+        }
+        Ok(())
+    }
+
+    fn shelve(&self, kind: Kind, slot: Box<Slot>) {
+        let (owner, size, now) = (self.settings.owner.clone(), slot.capacity, Instant::now());
+        owner.uncount(Counter::InUse, size);
+        self.state().shelves.put(kind, size, Shelved { slot: Some(slot), owner }, now);
+        self.settings.owner.budget().wake();
+    }
+
+    /// Frees evicted regions, and the mappings that are then empty. Returns the regions' bytes.
+    fn discard(&self, evicted: impl IntoIterator<Item = Shelved>) -> usize {
+        let mut bytes = 0;
+        for region in evicted {
+            self.settings.owner.count(Counter::CacheEvictions, 1);
+            bytes += region.slot.as_ref().map_or(0, |slot| slot.capacity);
+        }
+        let _empty: Vec<_> =
+            self.state().chunks.extract_if(.., |chunk| chunk.is_unused()).collect();
+        bytes
+    }
+}
+
+impl Idle for Shared {
+    fn release(&self, wanted: usize) {
+        // A region's pins go at once, but its mapping only with the last region in it.
+        let (owner, mut unpinned) = (&self.settings.owner, self.discard(None));
+        let enough = owner.available().saturating_add(wanted);
+        while unpinned < wanted || owner.available() < enough {
+            let victim = self.state().shelves.evict();
+            let Some(victim) = victim else { return };
+            unpinned += self.discard([victim]);
+        }
+    }
+
+    fn maintain(&self) {
+        let aged = self.state().shelves.age(Instant::now(), self.settings.age);
+        self.discard(aged);
+        let short = self.state().shelves.short();
+        for (kind, size, count) in short {
+            let domain = self.state().domains.get(&kind.domain).cloned();
+            // Refilling stays within what is free, so as not to push out another's idle memory. What
+            // fails now is tried again next time, and reported to whoever misses meanwhile.
+            let count = count.min(self.settings.owner.available() / 2 / size);
+            let _ = domain.map(|domain| self.fill(&domain, kind, size, count));
+        }
+    }
+}
+
+impl Home for Entry {
+    fn keeps_registrations(&self) -> bool {
+        true
+    }
+
+    fn reclaim(&self, mut slot: Box<Slot>) {
+        // The holder may have added registrations, or revoked ours.
+        while slot.last().is_some_and(|last| !last.cached || !self.reusable) {
+            if slot.pop().is_err() {
+                return mem::forget(slot);
+            }
+        }
+        match self.cache.upgrade().filter(|_| slot.last().is_some()) {
+            Some(cache) => cache.shelve(self.kind, slot),
+            None => end(slot),
+        }
+    }
+}
+
+/// Deregisters and frees a region, or leaks it if the device will not let go.
+fn end(mut slot: Box<Slot>) {
+    if slot.pop().is_err() {
+        mem::forget(slot);
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.memory = None;
+        let Some(cache) = self.cache.upgrade() else { return };
+        let mut state = cache.state();
+        state.bytes -= self.size;
+        state.regions -= 1;
+        drop(state);
+        cache.settings.owner.budget().wake();
+    }
+}
+
+impl Shelved {
+    fn into_slot(mut self) -> Box<Slot> {
+        self.unshelve().expect("only dropping takes the slot")
+    }
+
+    fn unshelve(&mut self) -> Option<Box<Slot>> {
+        self.slot.take().inspect(|slot| self.owner.count(Counter::InUse, slot.capacity))
+    }
+}
+
+impl Drop for Shelved {
+    fn drop(&mut self) {
+        self.unshelve().into_iter().for_each(end);
+    }
+}
+
+impl fmt::Debug for RegionCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.0.state();
+        f.debug_struct("RegionCache")
+            .field("regions", &state.regions)
+            .field("bytes", &state.bytes)
+            .finish()
+    }
+}
