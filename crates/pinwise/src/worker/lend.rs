@@ -312,6 +312,11 @@ impl Worker {
         Ok(self.open_loans().map(describe).collect())
     }
 
+    /// How many loans are open to their peers. It looks at every connection.
+    pub fn loans(&self) -> usize {
+        self.open_loans().count()
+    }
+
     fn open_loans(&self) -> impl Iterator<Item = (&Link, &Lent)> {
         let all = self.links.iter().filter_map(|(_, link)| Some((link, link.loans.as_ref()?)));
         all.flat_map(|(link, loans)| loans.lent.iter().map(move |(_, lent)| (link, lent)))

@@ -28,6 +28,13 @@ impl Worker {
         Ok(self.events.pop_front())
     }
 
+    /// How many events are collected and not yet taken. While there are any, [`poll`](Self::poll)
+    /// gives one without asking the device.
+    #[inline]
+    pub fn queued_events(&self) -> usize {
+        self.events.len()
+    }
+
     fn advance(&mut self) -> Result<()> {
         self.submit();
         if self.keepalive.is_due() {
