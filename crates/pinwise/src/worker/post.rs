@@ -68,13 +68,13 @@ impl Worker {
         {
             self.restart_batch(id, shape.borrowed);
         }
-        let (batch, features) = (&mut self.batch, &self.device);
+        let batch = &mut self.batch;
         let link = match link_mut(&mut self.links, id) {
             Ok(link) => link,
             Err(error) => return Err(Refused::new(error, request)),
         };
         if link.verbs & verb.bit() == 0 {
-            return Err(Refused::new(not_allowed(link, verb, features), request));
+            return Err(Refused::new(not_allowed(link, verb, &self.device), request));
         }
         if link.sends.outstanding() >= link.send_depth {
             link.starved = true;
@@ -85,20 +85,18 @@ impl Worker {
         }
 
         let mut flags = request.flags;
-        if shape.len <= link.inline as usize
-            && !verb.fetches()
-            && !shape.device_only
-            && shape.len > 0
+        let small = (1..=link.inline as usize).contains(&shape.len);
+        let fits_inline = small && !verb.fetches() && !shape.device_only;
+        // Some devices cannot invalidate from an inline send, so there a key comes first.
+        let try_key = !fits_inline || verb == Verb::SendInvalidate;
+        if !(try_key
+            && segments::by_key(&request.memory, Extent::InUse, link.domain, &mut batch.segments))
         {
+            if !fits_inline {
+                return Err(Refused::new(unregistered(verb, shape.len, link.inline), request));
+            }
             flags |= SendFlags::INLINE;
             segments::by_pointer(&request.memory, &mut batch.copies, &mut batch.segments);
-        } else if !segments::by_key(
-            &request.memory,
-            Extent::InUse,
-            link.domain,
-            &mut batch.segments,
-        ) {
-            return Err(Refused::new(unregistered(verb, shape.len, link.inline), request));
         }
 
         let note = Note { tag: request.tag, len: shape.len as u32, verb };
