@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`Device`] | open a card through rdma-core, or `soft`, which needs no card, root or library |
 //! | [`Budget`] | set the one hard limit on memory, and see who holds what |
+//! | [`Pool`] | take and return registered buffers of any size, with no system call |
 //! | [`Arena`] | cut many buffers from one mapping, of base or huge pages |
 //! | [`Worker`] | make connections, post [`Request`]s and take [`Event`]s, on one thread |
 //!
@@ -43,8 +44,9 @@ pub use budget::{
 };
 pub use device::{Device, Domain};
 pub use memory::{
-    Arena, ArenaBuilder, Buffer, Exposed, Frozen, Memory, Pages, Part, RegionCache,
-    RegionCacheBuilder, RegionOptions, Remote, Sink, Source, page_size,
+    Arena, ArenaBuilder, Buffer, ClassStats, Exposed, Frozen, Memory, Pages, Part, Pool,
+    PoolBuilder, PoolStats, RegionCache, RegionCacheBuilder, RegionOptions, Remote, Sink, Source,
+    page_size,
 };
 pub use pinwise_verbs::{
     Access, Address, ByteSize, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features,

@@ -46,7 +46,7 @@ pub struct Usage {
     pub mapped: usize,
     /// Send, receive and completion queues when full, by the provider's estimate.
     pub queues: usize,
-    /// Memory that was handed over and registered, and the program's own [charges](crate::Owner::charge).
+    /// Memory that was handed over and registered, pools' own records, and the program's own [charges](crate::Owner::charge).
     pub other: usize,
     /// The part of `mapped` that is handed out as buffers, by their capacity.
     pub in_use: usize,

@@ -97,6 +97,11 @@ pub(super) fn pin(wanted: usize, limit: Option<usize>) -> Result<(), NotPinned> 
     result.map(drop).map_err(|pinned| NotPinned { wanted, pinned, limit })
 }
 
+/// The bytes that could be pinned now, with nothing freed.
+pub(crate) fn lockable() -> usize {
+    locked_memory_limit().unwrap_or(usize::MAX).saturating_sub(PINNED.load(Ordering::Relaxed))
+}
+
 pub(super) fn unpin(bytes: usize) {
     PINNED.fetch_sub(bytes, Ordering::Relaxed);
 }

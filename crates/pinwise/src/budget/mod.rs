@@ -12,7 +12,7 @@ use std::{
 };
 
 use self::{books::Books, waiting::Waiters};
-pub(crate) use self::{ledger::Counter, owner::Cost};
+pub(crate) use self::{ledger::Counter, limits::lockable, owner::Cost};
 pub use self::{
     ledger::{Counters, Ledger, OwnerReport, Usage},
     limits::{locked_memory_limit, machine_memory},

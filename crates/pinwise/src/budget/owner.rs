@@ -32,7 +32,7 @@ impl Cost {
         self.mapped.saturating_add(self.queues).saturating_add(self.other)
     }
 
-    pub(super) fn combine(self, with: Self, op: fn(usize, usize) -> usize) -> Self {
+    pub(crate) fn combine(self, with: Self, op: fn(usize, usize) -> usize) -> Self {
         Self {
             mapped: op(self.mapped, with.mapped),
             queues: op(self.queues, with.queues),
@@ -124,6 +124,11 @@ impl Owner {
     /// How many more bytes it could be charged now, without any idle memory being freed.
     pub fn available(&self) -> usize {
         self.budget().books().room(self.0.index)
+    }
+
+    /// Whether it could hold `bytes` in all, if everything that can be freed were.
+    pub(crate) fn could_ever_hold(&self, bytes: usize) -> bool {
+        self.budget().books().could_ever_fit(self.0.index, bytes)
     }
 
     /// Charges `bytes` of the program's own memory, so that one budget covers that too.

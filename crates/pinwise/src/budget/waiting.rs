@@ -61,6 +61,13 @@ impl Budget {
         }
     }
 
+    /// Whether a [`wake`](Self::wake) is needed, for a caller who still holds the lock through which
+    /// an attempt would see what it frees.
+    #[inline]
+    pub(crate) fn has_waiters(&self) -> bool {
+        self.0.waiters.count.load(Ordering::Relaxed) > 0
+    }
+
     /// One attempt. If it is worth another, also what to wait on first.
     fn try_once<T>(
         &self,

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ptr::NonNull,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -96,21 +97,84 @@ impl ArenaBuilder {
         let owner = self.owner.as_ref().or(first).unwrap_or_else(|| Owner::fallback()).clone();
         let mapping = Mapping::new(self.len, self.pages, &owner)?;
         let capacity = self.len.next_multiple_of(page_size());
+        Arena::assemble(mapping, capacity, self.domains, owner)
+    }
+}
+
+/// A range of an arena that is its holder's alone, until this is dropped.
+pub(super) struct Piece {
+    arena: Arena,
+    offset: usize,
+    len: usize,
+    is_fresh: bool,
+}
+
+impl Piece {
+    pub(super) fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    pub(super) fn start(&self) -> NonNull<u8> {
+        // SAFETY: the offset lies in the mapping.
+        unsafe { self.arena.0.mapping.start().add(self.offset) }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether nobody had it before, so that it came as zeros.
+    pub(super) fn is_fresh(&self) -> bool {
+        self.is_fresh
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        self.arena.0.room().free.give(self.offset, self.len);
+    }
+}
+
+impl Arena {
+    /// Registers the first `capacity` bytes of a new mapping, which are whole base pages.
+    pub(super) fn assemble(
+        mapping: Mapping,
+        capacity: usize,
+        domains: impl IntoIterator<Item = (Domain, RegionOptions)>,
+        owner: Owner,
+    ) -> Result<Self> {
+        assert!(capacity <= mapping.len());
         let room = Mutex::new(Room { free: Extents::new(capacity), untouched: 0 });
         let mut shared = Shared { registrations: Vec::new(), capacity, room, mapping, owner };
         let range = Range::host(shared.mapping.start(), capacity, false);
-        for (domain, options) in self.domains {
+        for (domain, options) in domains {
             let options = options.resolve(Access::empty(), false);
             // SAFETY: `Shared` ends its registrations before it unmaps, and peers are granted nothing.
             let registration =
                 unsafe { Registration::new(&domain.charged_to(&shared.owner), range, options)? };
             shared.registrations.push(registration);
         }
-        Ok(Arena(Arc::new(shared)))
+        Ok(Self(Arc::new(shared)))
     }
-}
 
-impl Arena {
+    /// The lowest free range that fits, as it was left.
+    pub(super) fn cut(&self, len: usize, align: usize) -> Option<Piece> {
+        let mut room = self.0.room();
+        let offset = room.free.take(len, align)?;
+        let is_fresh = offset >= room.untouched;
+        room.untouched = room.untouched.max(offset + len);
+        Some(Piece { arena: self.clone(), offset, len, is_fresh })
+    }
+
+    /// The bytes in pieces and buffers.
+    pub(super) fn handed_out(&self) -> usize {
+        self.0.capacity - self.0.room().free.free()
+    }
+
+    pub(super) fn registrations(&self) -> &[Registration] {
+        &self.0.registrations
+    }
+
     /// An arena of at least `len` bytes of base pages, registered with `domain`.
     pub fn new(domain: &Domain, len: usize) -> Result<Self> {
         Self::builder(len).register(domain).build()

@@ -19,7 +19,7 @@ use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
 /// write or read moves its [length](Self::set_len); a receive may fill its whole
 /// [capacity](Self::capacity), and sets the length to what arrived.
 ///
-/// Buffers come from an [`Arena`](crate::Arena), or from memory that is handed over:
+/// Buffers come from a [`Pool`](crate::Pool) or an [`Arena`](crate::Arena), or from memory that is handed over:
 ///
 /// ```
 /// # fn main() -> pinwise::Result<()> {
@@ -51,6 +51,13 @@ impl Buffer {
     /// The type's invariant holds for `slot`.
     pub(super) unsafe fn from_slot_unchecked(slot: SlotRef) -> Self {
         Self(slot)
+    }
+
+    /// Frees the slot of a pool's idle buffer, which dropping would only shelve again.
+    pub(super) fn destroy(self) {
+        assert!(!self.0.has_own_registrations());
+        // SAFETY: a buffer is its slot's only reference, and the rest was just checked.
+        unsafe { self.0.destroy() }
     }
 
     #[inline]
@@ -189,6 +196,13 @@ impl AsRef<[u8]> for Buffer {
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
         self
+    }
+}
+
+/// With no copy. The memory goes back to its pool or arena when the last `Bytes` is dropped.
+impl From<Buffer> for bytes::Bytes {
+    fn from(buffer: Buffer) -> Self {
+        Self::from_owner(buffer)
     }
 }
 

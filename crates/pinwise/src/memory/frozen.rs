@@ -59,6 +59,13 @@ impl From<Buffer> for Frozen {
     }
 }
 
+/// With no copy. The `Bytes` and its clones count as one reference to the memory.
+impl From<Frozen> for bytes::Bytes {
+    fn from(frozen: Frozen) -> Self {
+        Self::from_owner(frozen)
+    }
+}
+
 impl Deref for Frozen {
     type Target = [u8];
 

@@ -1,6 +1,8 @@
 //! One `mmap`, with no descriptor kept open.
 
 use std::{
+    ffi::c_ulong,
+    io,
     os::fd::{AsFd, BorrowedFd},
     ptr::{self, NonNull},
 };
@@ -37,7 +39,11 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// At least `len` bytes of zeros, charged to `owner`.
     pub(super) fn new(len: usize, pages: Pages, owner: &Owner) -> Result<Self> {
-        let layout = System::read(pages).layout(len, pages)?;
+        Self::laid_out(System::read(pages).layout(len, pages)?, None, owner)
+    }
+
+    /// Zeros as `layout` says, on the NUMA `node` while that has room.
+    pub(super) fn laid_out(layout: Layout, node: Option<u32>, owner: &Owner) -> Result<Self> {
         let huge_pages = if layout.backing == Backing::Hugetlb { layout.len } else { 0 };
         let cost = Cost { mapped: layout.len, huge_pages, ..Cost::default() };
         let charge = owner.pay(cost, &|| format!("map {}", ByteSize::from(layout.len)))?;
@@ -45,7 +51,7 @@ impl Mapping {
             Backing::Base | Backing::Transparent => Self::anonymous(layout),
             Backing::Hugetlb => Self::hugetlb(layout),
         };
-        let mut mapping = mapping.map_err(|errno| {
+        let refused = |errno| {
             let (len, page) = (ByteSize::from(layout.len), ByteSize::from(layout.page));
             Error::os(format_args!("cannot map {len} in pages of {page}"), errno).with_help(
                 match layout.backing {
@@ -55,8 +61,16 @@ impl Mapping {
                     _ => "check `ulimit -v`, vm.max_map_count and vm.overcommit_memory",
                 },
             )
-        })?;
+        };
+        let mut mapping = mapping.map_err(refused)?;
         mapping.charge = Some(charge);
+        if let Some(node) = node {
+            mapping.prefer(node)?;
+        }
+        if layout.backing == Backing::Hugetlb {
+            // A cgroup's limit shows at the first touch: here as an error, later as SIGBUS.
+            mapping.advise(Advice::LinuxPopulateWrite).map_err(refused)?;
+        }
         owner.count(Counter::Mappings, 1);
         Ok(mapping)
     }
@@ -111,9 +125,30 @@ impl Mapping {
         mapping.page = page;
         // A forked child would share these pages, and could change bytes that we hold exclusively.
         mapping.advise(Advice::LinuxDontFork)?;
-        // A cgroup's limit shows at the first touch: here as an error, later as SIGBUS.
-        mapping.advise(Advice::LinuxPopulateWrite)?;
         Ok(mapping)
+    }
+
+    /// Has its pages, which nothing has touched yet, come from `node` first.
+    fn prefer(&self, node: u32) -> Result<()> {
+        const BITS: usize = c_ulong::BITS as usize;
+        const MOST_NODES: usize = 1024;
+        let bit = |word| c_ulong::from(word == node as usize / BITS) << (node as usize % BITS);
+        let mask: [c_ulong; MOST_NODES / BITS] = std::array::from_fn(bit);
+        let (start, mode) = (self.start.as_ptr(), libc::MPOL_PREFERRED as c_ulong);
+        // SAFETY: the range is ours, and a policy changes no byte. The kernel reads one bit fewer of
+        // the mask than it is told.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, start, self.len, mode, mask.as_ptr(), MOST_NODES + 1, 0)
+        };
+        let cause = io::Error::last_os_error();
+        // A kernel without NUMA has the one node.
+        if status == 0 || (node == 0 && cause.raw_os_error() == Some(libc::ENOSYS)) {
+            return Ok(());
+        }
+        Err(Error::os(format_args!("cannot place memory on NUMA node {node}"), cause).with_help(
+            "choose a node that has memory and is in this process's cpuset; a container needs \
+             CAP_SYS_NICE",
+        ))
     }
 
     /// Gives advice that changes no byte. A kernel that does not know it needs none.

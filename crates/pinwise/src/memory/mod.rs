@@ -17,6 +17,7 @@ pub(crate) mod grant;
 mod mapping;
 mod pages;
 pub(crate) mod parts;
+mod pool;
 mod registration;
 mod remote;
 pub(crate) mod segments;
@@ -31,6 +32,7 @@ pub use exposed::Exposed;
 pub use frozen::Frozen;
 pub use pages::{Pages, page_size};
 pub use parts::{Memory, Part, Sink, Source};
+pub use pool::{ClassStats, Pool, PoolBuilder, PoolStats};
 pub use registration::RegionOptions;
 pub use remote::Remote;
 

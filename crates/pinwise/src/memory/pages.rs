@@ -12,7 +12,7 @@ pub fn page_size() -> usize {
     rustix::param::page_size()
 }
 
-/// The pages behind an [`Arena`](crate::Arena).
+/// The pages behind an [`Arena`](crate::Arena) or a [`Pool`](crate::Pool).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pages {
@@ -167,14 +167,18 @@ fn default_huge_size() -> Option<usize> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
     const KIB: usize = 1 << 10;
     const MIB: usize = 1 << 20;
     const GIB: usize = 1 << 30;
 
-    fn system(base: usize, default: usize, pools: &[(usize, usize)]) -> System {
+    pub(in crate::memory) fn system(
+        base: usize,
+        default: usize,
+        pools: &[(usize, usize)],
+    ) -> System {
         let pools =
             pools.iter().map(|&(page, free)| HugePool { page, total: free, free }).collect();
         System { base, transparent: Some(default), pools, default_huge: Some(default) }

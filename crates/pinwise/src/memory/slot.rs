@@ -15,6 +15,7 @@ use std::{
 
 use super::{
     Buffer,
+    pool::Slab,
     registration::{LocalKey, Range, Registration, end_all},
 };
 use crate::device::DomainId;
@@ -40,6 +41,23 @@ pub(super) trait Home: Send + Sync {
     /// [keeps registrations](Self::keeps_registrations), no device or peer can reach.
     fn reclaim(&self, slot: Box<Slot>) {
         drop(slot);
+    }
+}
+
+/// A slot's home. A pool's is told apart, as its slots go back by a shorter path.
+enum Origin {
+    Pool(Arc<Slab>),
+    Other(Arc<dyn Home>),
+}
+
+impl Deref for Origin {
+    type Target = dyn Home;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Pool(slab) => &**slab,
+            Self::Other(home) => &**home,
+        }
     }
 }
 
@@ -69,11 +87,11 @@ pub(super) struct Slot {
     pub(super) reach: Reach,
     /// The key of its first registration, so that the usual post searches nothing.
     key: Option<LocalKey>,
-    /// The next buffer of the same request.
+    /// The next buffer of the same request, or of the same shelf in a pool.
     pub(super) next: Option<Buffer>,
     /// Registrations of this slot alone. While it is exposed, the last is the one that peers use.
     own: Vec<Registration>,
-    home: Arc<dyn Home>,
+    home: Origin,
 }
 
 // SAFETY: `start` is plain memory that `home`, which is `Send`, keeps alive.
@@ -94,6 +112,10 @@ impl Slot {
         reach: Reach,
         home: Arc<dyn Home>,
     ) -> Box<Self> {
+        Self::from_origin(start, capacity, reach, Origin::Other(home))
+    }
+
+    fn from_origin(start: NonNull<u8>, capacity: usize, reach: Reach, home: Origin) -> Box<Self> {
         let mut slot = Box::new(Self {
             references: AtomicUsize::new(1),
             start,
@@ -123,6 +145,15 @@ impl Slot {
         self.registrations().find(|r| r.domain() == domain).map(|r| r.key_at(self.start))
     }
 
+    /// Its slab, if it is a pool's.
+    #[inline]
+    pub(super) fn slab(&self) -> Option<&Slab> {
+        match &self.home {
+            Origin::Pool(slab) => Some(slab),
+            Origin::Other(_) => None,
+        }
+    }
+
     /// Its first `len` bytes, to register.
     pub(super) fn range(&self, len: usize) -> Range<'static> {
         Range::host(self.start, len, self.home.is_foreign())
@@ -130,6 +161,10 @@ impl Slot {
 
     pub(super) fn registrations(&self) -> impl Iterator<Item = &Registration> {
         self.home.registrations().iter().chain(&self.own)
+    }
+
+    pub(super) fn has_own_registrations(&self) -> bool {
+        !self.own.is_empty()
     }
 
     fn refresh_key(&mut self) {
@@ -146,6 +181,20 @@ impl Slot {
 
     pub(super) fn last(&self) -> Option<&Registration> {
         self.own.last()
+    }
+
+    /// Lets go of what its last holder left on it, and says whether its home may have it back.
+    #[cold]
+    fn strip(&mut self) -> bool {
+        self.next = None;
+        if self.own.is_empty() || self.home.keeps_registrations() {
+            return true;
+        }
+        let ended = end_all(&mut self.own);
+        // A slot may lie idle for long, and the list's room is not charged.
+        self.own.shrink_to_fit();
+        self.refresh_key();
+        ended
     }
 
     /// Ends the registration that was added last, or leaves it in place.
@@ -181,6 +230,15 @@ impl SlotRef {
         Self::revive(unsafe { Slot::new(start, capacity, reach, home) })
     }
 
+    /// As [`new`](Self::new), for private bytes that go back to a pool.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`, until the slot is [destroyed](Self::destroy).
+    pub(super) unsafe fn pooled(start: NonNull<u8>, capacity: usize, slab: Arc<Slab>) -> Self {
+        Self::revive(Slot::from_origin(start, capacity, Reach::Private, Origin::Pool(slab)))
+    }
+
     /// The only reference to a slot that its home has reclaimed.
     #[inline]
     pub(super) fn revive(mut slot: Box<Slot>) -> Self {
@@ -211,21 +269,38 @@ impl SlotRef {
         unsafe { self.0.as_mut() }
     }
 
+    /// Frees the slot without offering it to its home.
+    ///
     /// # Safety
     ///
-    /// Nothing else refers to the slot, and `self` is not used again.
-    unsafe fn release(&mut self) {
+    /// Nothing else refers to the slot, and it has no registrations of its own.
+    pub(super) unsafe fn destroy(self) {
         // SAFETY: it came from `Box::leak`, and the caller promises that it is ours alone.
-        let mut slot = unsafe { Box::from_raw(self.0.as_ptr()) };
-        slot.next = None;
-        if !slot.own.is_empty() && !slot.home.keeps_registrations() {
-            if !end_all(&mut slot.own) {
-                // A device may still reach the bytes, so they and their home stay for good.
-                return mem::forget(slot);
-            }
-            slot.refresh_key();
+        drop(unsafe { Box::from_raw(mem::ManuallyDrop::new(self).0.as_ptr()) });
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else refers to the slot, and it is not used again.
+    #[inline(never)]
+    unsafe fn release(mut raw: NonNull<Slot>) {
+        // SAFETY: the caller's promise.
+        let slot = unsafe { raw.as_mut() };
+        if (slot.next.is_some() || !slot.own.is_empty()) && !slot.strip() {
+            // A device may still reach the bytes, so they and their home stay for good.
+            return;
         }
-        slot.home.clone().reclaim(slot);
+        match &slot.home {
+            Origin::Pool(_) => {
+                *slot.references.get_mut() = 1;
+                // SAFETY: a pool's slot is private, and with its own registrations ended no peer
+                // can reach it.
+                Slab::take_back(unsafe { Buffer::from_slot_unchecked(Self(raw)) });
+            }
+            // SAFETY: it came from `Box::leak`, and is ours alone. The clone keeps the home alive
+            // through a call that may drop the slot.
+            Origin::Other(home) => home.clone().reclaim(unsafe { Box::from_raw(raw.as_ptr()) }),
+        }
     }
 }
 
@@ -260,6 +335,6 @@ impl Drop for SlotRef {
             fence(Ordering::Acquire);
         }
         // SAFETY: ours was the last reference, and every other holder's use happened before.
-        unsafe { self.release() }
+        unsafe { Self::release(self.0) }
     }
 }

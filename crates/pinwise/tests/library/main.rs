@@ -8,5 +8,7 @@ mod lending;
 mod memory;
 mod ownership;
 mod pair;
+mod pool;
+mod pool_pressure;
 mod steady_state;
 mod transfers;

@@ -1,0 +1,181 @@
+//! What a take does when its own shelf is empty.
+
+use std::sync::Arc;
+
+use super::{
+    Core, Held, Holdings, home_row,
+    slab::{Shape, Slab},
+    stock::Tier,
+    supply,
+};
+use crate::{
+    Arena, Buffer, ByteSize, Charge, Error, ErrorKind, Result,
+    budget::{Counter, Idle},
+    memory::{arena::Piece, page_size},
+};
+
+impl Holdings {
+    /// `len` bytes from the oldest arena that has them, with that arena's generation.
+    fn cut(&mut self, class: usize, len: usize) -> Option<(u64, Piece)> {
+        let full = &mut self.classes[class].full_arenas;
+        while let Some((generation, arena)) = self.arenas.get(*full) {
+            if let Some(piece) = arena.cut(len, page_size()) {
+                return Some((*generation, piece));
+            }
+            *full += 1;
+        }
+        None
+    }
+
+    fn add(&mut self, arena: Arena) {
+        self.generations += 1;
+        self.arenas.push((self.generations, arena));
+    }
+
+    pub(super) fn mapped(&self) -> usize {
+        self.arenas.iter().map(|(_, arena)| arena.mapped()).sum()
+    }
+}
+
+impl Core {
+    #[cold]
+    pub(super) fn take_slowly(self: &Arc<Self>, class: usize) -> Result<Buffer> {
+        let far = |tier| self.stock.take_far(home_row(), class, tier);
+        if let Some(buffer) = far(Tier::Active) {
+            return Ok(buffer);
+        }
+        let buffer = match far(Tier::Spare).or_else(|| self.take_surely(class)) {
+            Some(buffer) => buffer,
+            None if self.is_fixed => return Err(self.exhausted(class)),
+            // Failing takes time, in which a buffer may have come back.
+            None => self
+                .grow(class)
+                .or_else(|error| self.take_surely(class).ok_or(error))
+                .map_err(|error| {
+                    let size = ByteSize::from(self.classes.sizes()[class]);
+                    error.context(format_args!("no buffer of {size} is idle in the pool"))
+                })?,
+        };
+        Slab::of(&buffer).set_tier(Tier::Active);
+        Ok(buffer)
+    }
+
+    fn take_surely(&self, class: usize) -> Option<Buffer> {
+        // Ageing holds this lock while it has buffers off the shelves.
+        let _holdings = self.holdings();
+        self.stock.take_surely(class)
+    }
+
+    fn exhausted(&self, class: usize) -> Error {
+        let size = ByteSize::from(self.classes.sizes()[class]);
+        let slots = self.holdings().classes[class].slots;
+        let message = format!("cannot take a buffer of {size}: the pool's {slots} are all in use");
+        Error::new(ErrorKind::OverBudget, message)
+            .with_help("wait for one with `Pool::take_timeout`, or fix the pool at more")
+    }
+
+    /// Adds a slab to the class, and returns one of its buffers.
+    fn grow(self: &Arc<Self>, class: usize) -> Result<Buffer> {
+        let shape = Shape::step(self.classes.sizes()[class], page_size());
+        let headers = self.supply.pay_for_headers(shape)?;
+        let cut = || self.holdings().cut(class, shape.len);
+        let mut place = cut();
+        if place.is_none() && self.supply.room() < shape.len {
+            // What other classes leave idle here is cheaper than anyone else's idle memory.
+            self.free_idle_slabs(usize::MAX);
+            place = cut();
+            if place.is_none() {
+                self.release(usize::MAX);
+            }
+        }
+        let place = match place {
+            Some(place) => place,
+            None => self.extend(class, shape).or_else(|error| cut().ok_or(error))?,
+        };
+        let mut buffers = self.enrol(class, shape, place, headers).into_iter();
+        let first = buffers.next().expect("a slab has a slot");
+        self.restock(class, buffers);
+        // Someone may have been refused the memory that now lies idle here.
+        self.supply.owner.budget().wake();
+        Ok(first)
+    }
+
+    /// Adds an arena, and cuts room for a slab.
+    fn extend(&self, class: usize, shape: Shape) -> Result<(u64, Piece)> {
+        let mapped = self.holdings().mapped();
+        let len = supply::step(mapped, shape.len, self.supply.room());
+        let arena = match self.supply.arena(mapped, len) {
+            // The kernel and the device have limits that the budget cannot see.
+            Err(_) if len > shape.len => self.supply.arena(mapped, shape.len),
+            made => made,
+        };
+        let arena = arena.map_err(|error| self.judge(error, shape))?;
+        let mut holdings = self.holdings();
+        holdings.add(arena);
+        Ok(holdings.cut(class, shape.len).expect("the new arena holds a slab"))
+    }
+
+    /// Makes a refusal final if the slab can never fit beside its headers and the pool's own records.
+    fn judge(&self, error: Error, shape: Shape) -> Error {
+        let least = shape.len.saturating_add(shape.headers() + self.records.bytes());
+        if error.kind() == ErrorKind::OverBudget && !self.supply.owner.could_ever_hold(least) {
+            return error.with_kind(ErrorKind::SystemLimit);
+        }
+        error
+    }
+
+    fn enrol(
+        self: &Arc<Self>,
+        class: usize,
+        shape: Shape,
+        place: (u64, Piece),
+        headers: Charge,
+    ) -> Vec<Buffer> {
+        let (slab, buffers) = Slab::new(self, Some(class), shape, place, headers);
+        let mut holdings = self.holdings();
+        let held = Held { needed: holdings.last_round, slab };
+        let class = &mut holdings.classes[class];
+        let at = class.slabs.partition_point(|other| other.slab.rank() < held.slab.rank());
+        class.slabs.insert(at, held);
+        class.slots += shape.slots;
+        buffers
+    }
+
+    /// Shelves buffers of one class, so that the first is taken first.
+    pub(super) fn restock(&self, class: usize, buffers: impl DoubleEndedIterator<Item = Buffer>) {
+        let mut shelf = self.stock.claim_near(home_row(), class);
+        buffers.rev().for_each(|buffer| shelf.push(Slab::of(&buffer).tier(), buffer));
+    }
+
+    /// Makes all the buffers of a fixed pool, in one arena of `len` bytes.
+    pub(super) fn fill(self: &Arc<Self>, shapes: &[Shape], len: usize) -> Result<()> {
+        let arena = self.supply.arena(0, len)?;
+        self.holdings().add(arena);
+        for (class, &shape) in shapes.iter().enumerate() {
+            let headers = self.supply.pay_for_headers(shape)?;
+            let place = self.holdings().cut(class, shape.len).expect("the arena holds every slab");
+            self.restock(class, self.enrol(class, shape, place, headers).into_iter());
+        }
+        Ok(())
+    }
+
+    /// A buffer with a mapping and registrations of its own, which end when it is dropped.
+    #[cold]
+    pub(super) fn take_the_hard_way(self: &Arc<Self>, len: usize) -> Result<Buffer> {
+        let shape = Self::hard_way_shape(len)?;
+        let headers = self.supply.pay_for_headers(shape)?;
+        let arena = self.supply.arena(0, shape.len).map_err(|error| self.judge(error, shape))?;
+        let size = arena.capacity();
+        let piece = arena.cut(size, page_size()).expect("the arena is new");
+        self.supply.owner.count(Counter::HardWayCalls, 1);
+        self.supply.owner.count(Counter::HardWayBytes, len);
+        let shape = Shape { size, slots: 1, len: size };
+        Ok(Slab::new(self, None, shape, (0, piece), headers).1.remove(0))
+    }
+
+    pub(super) fn hard_way_shape(len: usize) -> Result<Shape> {
+        Shape::exactly(len, 1, page_size()).ok_or_else(|| {
+            Error::new(ErrorKind::InvalidInput, format!("cannot take a buffer of {len} bytes"))
+        })
+    }
+}

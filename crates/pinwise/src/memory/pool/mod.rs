@@ -1,0 +1,231 @@
+//! Registered buffers of any size, taken and returned with no system call.
+//!
+//! A pool maps and registers arenas ([`supply`]), cuts them into [`slab`]s of one of its
+//! [`classes`] each, and keeps their idle buffers in a [`stock`]. Only the stock is on the hot path.
+
+mod builder;
+mod classes;
+mod grow;
+mod shrink;
+mod slab;
+mod stats;
+mod stock;
+mod supply;
+mod sync;
+
+use std::{
+    cell::Cell,
+    fmt,
+    sync::{
+        Arc, LazyLock, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+pub(super) use self::slab::Slab;
+pub use self::{
+    builder::PoolBuilder,
+    stats::{ClassStats, PoolStats},
+};
+use self::{classes::Classes, stock::Stock, supply::Supply};
+use super::{Arena, Buffer, page_size};
+use crate::{ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result};
+
+/// Registered buffers in size classes, which share a few arenas and grow on demand.
+///
+/// Once the pool is warm, taking a buffer and dropping it make no system call, allocate nothing and
+/// wait for no other thread, whichever threads do it. Idle memory goes back when the
+/// [`Budget`](crate::Budget) needs it, and when it has [aged](PoolBuilder::ageing). Peers can reach
+/// none of it.
+///
+/// Clones share the pool. When the last is dropped, idle arenas are freed at once and the rest as
+/// their buffers are dropped.
+///
+/// ```
+/// # fn main() -> pinwise::Result<()> {
+/// let device = pinwise::Device::open("soft")?;
+/// let pool = pinwise::Pool::new(device.domain())?;
+/// let mut buffer = pool.take(1100)?;
+/// assert_eq!((buffer.len(), buffer.capacity()), (0, 1280));
+/// buffer.extend_from(b"ready to post")?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Pool {
+    core: Arc<Core>,
+    _closer: Arc<Closer>,
+}
+
+/// The core's idle buffers keep it alive, so the last handle has to clear them out.
+struct Closer(Arc<Core>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// What the handles and the slabs share.
+struct Core {
+    stock: Stock<Buffer>,
+    classes: Classes,
+    closed: AtomicBool,
+    supply: Supply,
+    is_fixed: bool,
+    ageing: Duration,
+    /// Guards growing and shrinking, and is held while idle buffers are off the shelves. The budget
+    /// takes it to free idle memory, so nothing is charged or made under it.
+    holdings: Mutex<Holdings>,
+    hard_way_out: AtomicUsize,
+    hard_way_out_bytes: AtomicUsize,
+    /// The bytes of buffers that have outlived the handles.
+    out_after_closing: AtomicUsize,
+    records: Charge,
+}
+
+struct Holdings {
+    classes: Vec<Class>,
+    /// Oldest first, each with its generation.
+    arenas: Vec<(u64, Arena)>,
+    generations: u64,
+    /// When the last round of ageing was.
+    last_round: Instant,
+}
+
+#[derive(Default)]
+struct Class {
+    /// By rank.
+    slabs: Vec<Held>,
+    slots: usize,
+    /// This many of the oldest arenas are known to have no room for one of its slabs.
+    full_arenas: usize,
+}
+
+struct Held {
+    slab: Arc<Slab>,
+    /// The start of the last round in which demand reached it.
+    needed: Instant,
+}
+
+impl Core {
+    fn holdings(&self) -> MutexGuard<'_, Holdings> {
+        self.holdings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// How many rows a stock has: one a core, and some more if there are few or this thread is pinned.
+fn rows() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    CORES.next_power_of_two().clamp(8, stock::MOST_ROWS)
+}
+
+/// This thread's row in every stock. Threads are numbered as they first use a pool.
+#[inline]
+fn home_row() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(1);
+    thread_local!(static ROW: Cell<usize> = const { Cell::new(0) });
+    if ROW.get() == 0 {
+        ROW.set(THREADS.fetch_add(1, Ordering::Relaxed));
+    }
+    ROW.get()
+}
+
+impl Pool {
+    /// An empty pool of base pages that registers with `domain`, and charges that domain's owner.
+    pub fn new(domain: &Domain) -> Result<Self> {
+        Self::builder(domain).build()
+    }
+
+    /// Starts on a pool that registers with `domain`.
+    pub fn builder(domain: &Domain) -> PoolBuilder {
+        PoolBuilder::new(domain)
+    }
+
+    /// The capacity of the buffer that a pool with the default settings gives for `len` bytes. From
+    /// 32 bytes up it is never more than twice `len`.
+    pub fn slot_size(len: usize) -> usize {
+        if len <= classes::DEFAULT_LARGEST {
+            classes::size_for(len, page_size())
+        } else {
+            Arena::slot_size(len)
+        }
+    }
+
+    /// An empty buffer with at least this capacity: its whole [slot](Self::slot_size). One of a page
+    /// or more starts on a page, as `O_DIRECT` needs. Dropping it returns it.
+    ///
+    /// It fails with [`ErrorKind::OverBudget`] if there is no room for it at present. A capacity above
+    /// the largest class is mapped and registered for this one buffer, "the hard way", and
+    /// [counted](crate::Counters::hard_way_calls).
+    #[inline]
+    pub fn take(&self, capacity: usize) -> Result<Buffer> {
+        let core = &self.core;
+        let Some(class) = core.classes.find(capacity) else {
+            return core.take_the_hard_way(capacity);
+        };
+        match core.stock.take_near(home_row(), class) {
+            Some(buffer) => Ok(buffer),
+            None => core.take_slowly(class),
+        }
+    }
+
+    /// As [`take`](Self::take), but [waits](crate::Budget::wait_for) up to `timeout` for room.
+    pub fn take_timeout(&self, capacity: usize, timeout: Duration) -> Result<Buffer> {
+        match self.take(capacity) {
+            Err(error) if error.kind() == ErrorKind::OverBudget => {
+                self.owner().budget().wait_for(timeout, || self.take(capacity))
+            }
+            taken => taken,
+        }
+    }
+
+    /// As [`take`](Self::take), but [waits](crate::Budget::wait_async) for room, under any runtime.
+    /// Drop the future to give up.
+    pub async fn take_async(&self, capacity: usize) -> Result<Buffer> {
+        match self.take(capacity) {
+            Err(error) if error.kind() == ErrorKind::OverBudget => {
+                self.owner().budget().wait_async(|| self.take(capacity)).await
+            }
+            taken => taken,
+        }
+    }
+
+    /// Who is charged for it.
+    pub fn owner(&self) -> &Owner {
+        &self.core.supply.owner
+    }
+
+    /// What it holds, by class.
+    pub fn stats(&self) -> PoolStats {
+        self.core.stats(&self.core.holdings())
+    }
+
+    /// Fails if any buffer is still out, naming how many of each size. Call it at shutdown to find
+    /// what was never returned.
+    pub fn check_returned(&self) -> Result<()> {
+        let stats = self.stats();
+        let out = stats.classes.iter().filter(|class| class.in_use > 0);
+        let mut out: Vec<_> = out
+            .map(|class| format!("{} of {}", class.in_use, ByteSize::from(class.size)))
+            .collect();
+        if stats.hard_way_buffers > 0 {
+            out.push(format!("{} made the hard way", stats.hard_way_buffers));
+        }
+        if out.is_empty() {
+            return Ok(());
+        }
+        let (bytes, out) = (ByteSize::from(stats.bytes_in_use()), out.join(", "));
+        let message = format!("{bytes} of the pool's buffers did not come back: {out}");
+        Err(Error::new(ErrorKind::InvalidInput, message)
+            .with_help("drop the buffers, and the workers that they are posted on, first"))
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("owner", self.owner()).finish_non_exhaustive()
+    }
+}

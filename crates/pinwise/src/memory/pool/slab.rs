@@ -1,0 +1,190 @@
+//! A run of an arena's pages that is cut into slots of one class, and how those slots come back.
+
+use std::{
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use super::{
+    Core, home_row,
+    stock::{Link, Tier},
+};
+use crate::{
+    Arena, Buffer, Charge,
+    memory::{
+        arena::Piece,
+        registration::Registration,
+        slot::{Home, Slot, SlotRef},
+    },
+};
+
+/// Small slots are cut this many bytes at a time.
+const LEAST: usize = 16 << 10;
+
+/// What the allocator adds to each allocation, and an `Arc` to its value.
+const OVERHEAD: usize = 16;
+
+/// How a slab is cut.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub(super) size: usize,
+    pub(super) slots: usize,
+    /// Whole base pages.
+    pub(super) len: usize,
+}
+
+impl Shape {
+    /// The slab by which a class grows.
+    pub(super) fn step(size: usize, page: usize) -> Self {
+        let len = (size * (LEAST / size).max(1)).next_multiple_of(page);
+        Self { size, slots: len / size, len }
+    }
+
+    pub(super) fn exactly(size: usize, slots: usize, page: usize) -> Option<Self> {
+        Some(Self { size, slots, len: size.checked_mul(slots)?.checked_next_multiple_of(page)? })
+    }
+
+    /// What the records of the slab and its slots take from the heap.
+    pub(super) fn headers(self) -> usize {
+        let slab = size_of::<Slab>() + size_of::<super::Held>() + 2 * OVERHEAD;
+        self.slots.saturating_mul(size_of::<Slot>() + OVERHEAD).saturating_add(slab)
+    }
+}
+
+/// Its pages go back to the arena when the last of its slots is destroyed.
+pub(in crate::memory) struct Slab {
+    /// Recent demand did without it, so its slots are taken last and it can age out.
+    spare: AtomicBool,
+    /// `None` for the one slot of a buffer that was made the hard way.
+    class: Option<u8>,
+    pub(super) shape: Shape,
+    /// The number of its arena, counting up as the pool grows.
+    pub(super) generation: u64,
+    piece: Piece,
+    _headers: Charge,
+    core: Arc<Core>,
+}
+
+impl Slab {
+    pub(super) fn new(
+        core: &Arc<Core>,
+        class: Option<usize>,
+        shape: Shape,
+        (generation, piece): (u64, Piece),
+        headers: Charge,
+    ) -> (Arc<Self>, Vec<Buffer>) {
+        assert!(shape.size * shape.slots <= piece.len());
+        if class.is_none() {
+            core.hard_way_out.fetch_add(1, Relaxed);
+            core.hard_way_out_bytes.fetch_add(shape.len, Relaxed);
+        }
+        let slab = Arc::new(Self {
+            spare: AtomicBool::new(false),
+            class: class.map(|class| class as u8),
+            shape,
+            generation,
+            piece,
+            _headers: headers,
+            core: core.clone(),
+        });
+        let slot = |index: usize| {
+            // SAFETY: the slots lie apart within the piece, which the slab keeps for them alone. The
+            // arena's registrations cover it and grant peers nothing.
+            let mut buffer = unsafe {
+                let start = slab.piece.start().add(index * shape.size);
+                Buffer::from_slot_unchecked(SlotRef::pooled(start, shape.size, slab.clone()))
+            };
+            let slot = buffer.slot_mut();
+            (slot.len, slot.clean) = (0, if slab.piece.is_fresh() { shape.size } else { 0 });
+            buffer
+        };
+        let buffers = (0..shape.slots).map(slot).collect();
+        (slab, buffers)
+    }
+
+    /// The slab of a pool's buffer.
+    #[inline]
+    pub(super) fn of(buffer: &Buffer) -> &Self {
+        buffer.slot().slab().expect("a pool holds only its own buffers")
+    }
+
+    /// Orders slabs by how much they are worth keeping: those of the oldest arena come first.
+    pub(super) fn rank(&self) -> (u64, usize) {
+        (self.generation, self.piece.start().addr().get())
+    }
+
+    pub(super) fn arena(&self) -> &Arena {
+        self.piece.arena()
+    }
+
+    #[inline]
+    pub(super) fn tier(&self) -> Tier {
+        if self.spare.load(Relaxed) { Tier::Spare } else { Tier::Active }
+    }
+
+    pub(super) fn set_tier(&self, tier: Tier) {
+        self.spare.store(tier == Tier::Spare, Relaxed);
+    }
+
+    /// Takes back one of a slab's buffers, with no count of any `Arc` touched.
+    #[inline]
+    pub(in crate::memory) fn take_back(mut buffer: Buffer) {
+        let slot = buffer.slot_mut();
+        (slot.len, slot.clean) = (0, 0);
+        // SAFETY: the buffer keeps its slab, and so the pool's core, alive. Once it is on a shelf
+        // another thread could destroy it, but only after claiming that shelf, and nothing of either
+        // is used here after the claim is dropped.
+        let slab = unsafe { NonNull::from(Self::of(&buffer)).as_ref() };
+        let Some(class) = slab.class else { return buffer.destroy() };
+        let core = &*slab.core;
+        let mut shelf = core.stock.claim_near(home_row(), class.into());
+        // Whoever closes the pool, makes a slab spare or is about to wait says so first, and then
+        // claims every shelf. So either we see that here, or they find this buffer.
+        if core.closed.load(Relaxed) {
+            drop(shelf);
+            return Self::retire(buffer);
+        }
+        let budget = core.supply.owner.budget();
+        let waiting = budget.has_waiters().then(|| budget.clone());
+        shelf.push(slab.tier(), buffer);
+        drop(shelf);
+        if let Some(budget) = waiting {
+            budget.wake();
+        }
+    }
+
+    /// Destroys a buffer that has outlived its pool.
+    #[cold]
+    fn retire(buffer: Buffer) {
+        let core = &Self::of(&buffer).core;
+        // Closing holds this lock until it has counted the buffer as out.
+        drop(core.holdings());
+        core.out_after_closing.fetch_sub(buffer.capacity(), Relaxed);
+        buffer.destroy();
+    }
+}
+
+impl Home for Slab {
+    fn registrations(&self) -> &[Registration] {
+        self.arena().registrations()
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        if self.class.is_none() {
+            self.core.hard_way_out.fetch_sub(1, Relaxed);
+            self.core.hard_way_out_bytes.fetch_sub(self.shape.len, Relaxed);
+        }
+    }
+}
+
+impl Link for Buffer {
+    #[inline]
+    fn link(&mut self) -> &mut Option<Self> {
+        &mut self.slot_mut().next
+    }
+}

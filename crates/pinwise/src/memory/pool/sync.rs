@@ -1,0 +1,28 @@
+//! What [`stock`](super::stock) is built from. `tests/loom.rs` puts loom's types in their place.
+
+pub(super) use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::{hint, thread, time::Duration};
+
+pub(super) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    #[inline]
+    pub(super) fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+        access(self.0.get())
+    }
+}
+
+/// Gives another thread time to finish, after `failures` tries. In the end it sleeps, since that
+/// thread may have a lower priority and share this one's core.
+#[cold]
+pub(super) fn pause(failures: usize) {
+    match failures {
+        0..200 => hint::spin_loop(),
+        200..300 => thread::yield_now(),
+        _ => thread::sleep(Duration::from_micros(50)),
+    }
+}

@@ -1,0 +1,167 @@
+//! Pools at their limits, and giving memory back.
+
+use std::{
+    collections::VecDeque,
+    sync::{Barrier, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use pinwise::{ErrorKind, Pool};
+
+use crate::{
+    pair::PATIENCE,
+    pool::{KIB, MIB, take_many, within},
+};
+
+#[test]
+fn a_pool_fills_nearly_all_of_its_budget_and_then_explains_itself() {
+    let (budget, domain) = within(2 * MIB);
+    let pool = Pool::new(&domain).unwrap();
+    let mut buffers: Vec<_> = std::iter::from_fn(|| pool.take(64 * KIB).ok()).collect();
+    assert!(buffers.len() >= 29, "{}", buffers.len());
+    let error = pool.take(64 * KIB).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OverBudget);
+    assert!(error.to_string().contains("the memory budget is 2 MiB"), "{error}");
+    assert_eq!(pool.take(2 * MIB).unwrap_err().kind(), ErrorKind::SystemLimit);
+
+    // Every other buffer keeps each arena alive, so the room must change class where it is.
+    let mut keep = false;
+    buffers.retain(|_| {
+        keep = !keep;
+        keep
+    });
+    take_many(&pool, 32 * KIB, 26);
+    assert!(budget.ledger().peak <= 2 * MIB);
+}
+
+#[test]
+fn the_budget_reaches_buffers_that_a_sleeping_thread_dropped() {
+    let (budget, domain) = within(4 * MIB);
+    let pool = Pool::new(&domain).unwrap();
+    let (dropped, (_stay, sleep)) = (Barrier::new(2), mpsc::channel::<()>());
+    thread::scope(|scope| {
+        let (pool, dropped, _stay) = (&pool, &dropped, _stay);
+        scope.spawn(move || {
+            take_many(pool, 64 * KIB, 48);
+            dropped.wait();
+            sleep.recv().unwrap_err();
+        });
+        dropped.wait();
+        let _charge = budget.owner("other").charge(2 * MIB).unwrap();
+        let kept = pool.stats().mapped;
+        assert!((MIB..2 * MIB).contains(&kept), "only what was needed went, leaving {kept}");
+    });
+}
+
+#[test]
+fn a_fixed_pool_never_grows_or_shrinks() {
+    let (budget, domain) = within(64 * MIB);
+    let pool =
+        Pool::builder(&domain).fixed(8 * KIB, 2).fixed(300, 5).fixed(8000, 1).build().unwrap();
+    let filled = budget.ledger();
+    budget.release_idle();
+    budget.maintain();
+    let taken = (take_many(&pool, 321, 3), take_many(&pool, 1, 5));
+    let error = pool.take(8 * KIB).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OverBudget);
+    assert_eq!(error.to_string(), "cannot take a buffer of 8 KiB: the pool's 3 are all in use");
+    let error = pool.take_timeout(1, Duration::from_millis(1)).unwrap_err();
+    assert!(error.to_string().starts_with("waited 1ms"), "{error}");
+    drop(taken);
+    assert_eq!((budget.ledger().total, budget.ledger().counters.mappings), (filled.total, 1));
+}
+
+#[test]
+fn threads_that_outnumber_the_buffers_all_get_their_turns() {
+    for fixed in [false, true] {
+        let (_, domain) = within(800 * KIB);
+        let builder = Pool::builder(&domain);
+        let pool = if fixed { builder.fixed(256 * KIB, 2) } else { builder }.build().unwrap();
+        thread::scope(|scope| {
+            for id in 0..5 {
+                let pool = &pool;
+                scope.spawn(move || {
+                    // Different classes make the threads free each other's memory.
+                    let capacity = (256 - 32 * usize::from(id % 3)) * KIB;
+                    for _ in 0..40 {
+                        let mut buffer = pool.take_timeout(capacity, PATIENCE).unwrap();
+                        buffer.extend_from(&[id; 64]).unwrap();
+                        thread::yield_now();
+                        assert_eq!(buffer[..], [id; 64]);
+                    }
+                });
+            }
+        });
+        pool.check_returned().unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_task_is_woken_by_a_buffer_that_another_thread_drops() {
+    let (_, domain) = within(MIB);
+    let pool = Pool::builder(&domain).fixed(100, 1).build().unwrap();
+    let only = pool.take(100).unwrap();
+    let start = only.as_ptr();
+    let waiting = tokio::spawn({
+        let pool = pool.clone();
+        async move { pool.take_async(100).await }
+    });
+    tokio::task::yield_now().await;
+    assert!(!waiting.is_finished());
+    thread::spawn(|| drop(only));
+    let taken = tokio::time::timeout(PATIENCE, waiting).await.unwrap().unwrap().unwrap();
+    assert_eq!(taken.as_ptr(), start);
+}
+
+#[test]
+fn a_burst_ages_out_under_a_load_that_never_stops() {
+    const PERIOD: Duration = Duration::from_millis(200);
+    let (budget, domain) = within(256 * MIB);
+    let pool = Pool::builder(&domain).ageing(PERIOD).build().unwrap();
+    let sizes = || [512, 4 * KIB, 16 * KIB].into_iter().cycle();
+    let take = |count| sizes().take(count).map(|len| pool.take(len).unwrap());
+    let _long_lived: Vec<_> = take(9).collect();
+    // As posted receives are: always in use, and replaced oldest first.
+    let mut ring: VecDeque<_> = take(30).collect();
+    let mut turn = || {
+        for buffer in take(30) {
+            ring.pop_front();
+            ring.push_back(buffer);
+        }
+    };
+    turn();
+    let before = budget.ledger().total.registered;
+
+    let mut burst: Vec<_> = take(3900).collect();
+    assert!(budget.ledger().total.registered > 20 * MIB);
+    let _survivors = [3000, 2000, 1000].map(|index| burst.swap_remove(index));
+    burst.sort_by_key(|buffer| buffer.as_ptr().addr().wrapping_mul(2_654_435_761) % 1_000_003);
+    drop(burst);
+    let (ended, mappings) = (Instant::now(), budget.ledger().counters.mappings);
+    for round in 1.. {
+        turn();
+        let is_last = round > 3 && ended.elapsed() >= PERIOD;
+        budget.maintain();
+        if is_last {
+            break;
+        }
+        thread::sleep(PERIOD / 10);
+    }
+    let after = budget.ledger().total.registered;
+    assert!(after <= before + 3 * 512 * KIB, "{before} before, {after} after");
+    assert!(budget.ledger().counters.mappings <= mappings + 1);
+}
+
+#[test]
+fn memory_stays_for_its_whole_period() {
+    let (budget, domain) = within(64 * MIB);
+    let pool = Pool::builder(&domain).ageing(Duration::MAX).build().unwrap();
+    take_many(&pool, 4 * KIB, 500);
+    let warm = budget.ledger();
+    for _ in 0..3 {
+        (0..3).for_each(|_| budget.maintain());
+        take_many(&pool, 4 * KIB, 500);
+    }
+    assert_eq!((budget.ledger().total, budget.ledger().counters), (warm.total, warm.counters));
+}
