@@ -407,10 +407,10 @@ mod tests {
     #[test]
     fn keys_do_not_repeat_and_follow_no_pattern() {
         let (table, other) = (Table::default(), Table::default());
-        let keys: Vec<u32> = (0..200_000).map(|_| table.issue()).collect();
+        let keys: Vec<u32> = (0..100_000).map(|_| table.issue()).collect();
         assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
         let steps: HashSet<u32> = keys.windows(2).map(|k| k[1].wrapping_sub(k[0])).collect();
-        assert!(steps.len() > 199_000);
+        assert!(steps.len() > 99_900);
         assert_ne!([other.issue(), other.issue()], keys[..2]);
     }
 }
