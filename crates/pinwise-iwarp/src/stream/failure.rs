@@ -1,6 +1,6 @@
 //! How a stream ends: the cause in words, the request to blame, and what the peer is told.
 
-use pinwise_verbs::{Error, ErrorKind, Op, Status};
+use pinwise_verbs::{Error, ErrorKind, Op, Status, Target};
 use rustix::io::Errno;
 use socket2::Socket;
 
@@ -225,8 +225,21 @@ impl Stream {
         let what = read.as_ref().map(describe_read).or(header.as_ref().map(describe));
         let what = what.map_or(String::new(), |what| format!(" in our {what}"));
         let message = format!("{status}: it ended the connection over {fault}{what}");
-        let culprit = header.and_then(|header| self.culprit(cx, &header));
+        let culprit = match read {
+            Some(read) => self.refused_read(cx, &read),
+            None => header.and_then(|header| self.culprit(cx, &header)),
+        };
         Failure::of_request(Error::new(ErrorKind::Request, message), culprit, status)
+    }
+
+    /// Finds a read by what it asked for: siw does not quote its sequence number faithfully.
+    fn refused_read(&self, cx: &Context<'_>, read: &ReadRequest) -> Option<Node> {
+        let source = Target { address: read.source_address.get(), key: read.source_key.get() };
+        let found = self.on_the_wire(cx).find(|(_, request)| {
+            matches!(request.work, Work::Op(Op::Read(from)) if from == source)
+                && read.len == request.len
+        });
+        found.map(|(node, _)| node)
     }
 
     /// The request that a frame belonged to, unless it has completed.
