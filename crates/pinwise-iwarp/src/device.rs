@@ -9,15 +9,17 @@ use std::{
 };
 
 use pinwise_verbs::{
-    Capabilities, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid, GidEntry,
-    GidKind, Link, Mtu, Path, Port, PortState, Result, Transport,
+    Capabilities, Completion, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid,
+    GidEntry, GidKind, Link, Mtu, Path, Port, PortState, QueueShape, Result, Transport,
 };
 
 use crate::{
     NAME,
     engine::{Orphans, SoftEngine},
     keys::Table,
+    list::Pool,
     memory::SoftDomain,
+    queues::{Receive, Request, Store},
     socket,
     wire::mpa::MAX_PRIVATE_DATA,
 };
@@ -111,6 +113,22 @@ unsafe impl Device for Soft {
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         check_port(port)?;
         Ok(host_addresses()?.into_iter().map(|address| address.entry).collect())
+    }
+
+    /// What a queue takes when it is full. Its storage is shared, and resident only once used.
+    fn queue_bytes(&self, queue: QueueShape) -> usize {
+        let list = |segments| if segments > 1 { Store::LIST_BYTES } else { 0 };
+        match queue {
+            QueueShape::Send { depth, segments, inline } => {
+                let each =
+                    Pool::<Request>::NODE_BYTES + list(segments).max(Store::inline_bytes(inline));
+                SoftEngine::QUEUE_PAIR_BYTES + depth as usize * each
+            }
+            QueueShape::Receive { depth, segments } => {
+                depth as usize * (Pool::<Receive>::NODE_BYTES + list(segments))
+            }
+            QueueShape::Completion { entries } => entries as usize * size_of::<Completion>(),
+        }
     }
 
     fn create_domain(&self) -> Result<Arc<dyn Domain>> {

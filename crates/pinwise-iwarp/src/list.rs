@@ -52,6 +52,8 @@ impl<T> Default for Pool<T> {
 }
 
 impl<T: Copy> Pool<T> {
+    pub(crate) const NODE_BYTES: usize = size_of::<(T, Node)>();
+
     /// Sets address space aside for `total` nodes. It becomes resident only as it is used.
     pub(crate) fn reserve(&mut self, total: usize) {
         self.nodes.reserve(total.saturating_sub(self.nodes.len()));

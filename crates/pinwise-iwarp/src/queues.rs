@@ -38,6 +38,14 @@ pub(crate) struct Store {
 }
 
 impl Store {
+    /// What a request of several segments takes here.
+    pub(crate) const LIST_BYTES: usize = size_of::<(usize, [Segment; MAX_SEGMENTS])>();
+
+    /// What a request with this much inline data takes here.
+    pub(crate) fn inline_bytes(len: u32) -> usize {
+        if len as usize > SHORT { size_of::<(usize, [u8; MAX_INLINE])>() } else { 0 }
+    }
+
     /// Remembers up to [`MAX_SEGMENTS`] segments, and returns their total length too.
     #[inline(always)]
     pub(crate) fn describe(&mut self, segments: &[Segment]) -> (Payload, u64) {

@@ -30,8 +30,9 @@ use self::{
 use crate::{
     device::{HostAddress, MAX_QUEUE_PAIRS},
     keys::{Table, View},
+    list::Pool,
     memory::invalid,
-    queues::{Home, Queues, Receives},
+    queues::{Home, Queues, Receives, Response},
     stream::{Buffers, Context, Failure, Stream, earliest},
 };
 
@@ -118,6 +119,10 @@ fn slot_of(number: u32) -> usize {
 }
 
 impl SoftEngine {
+    /// A queue pair's own state, with the responses that it owes at the default responder depth.
+    pub(crate) const QUEUE_PAIR_BYTES: usize =
+        size_of::<QueuePair>() + 16 * Pool::<Response>::NODE_BYTES;
+
     pub(crate) fn new(table: Arc<Table>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {
             qps: Slab::new(),
