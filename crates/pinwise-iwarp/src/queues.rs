@@ -96,6 +96,17 @@ impl Store {
         }
     }
 
+    /// Where a payload starts, if it is in one piece. It is for reading, on the terms of `pieces`.
+    #[inline(always)]
+    pub(crate) fn only_piece(&self, payload: &Payload) -> Option<*const u8> {
+        match payload {
+            Payload::Range(0) | Payload::Ranges(_) => None,
+            Payload::Range(start) => Some(ptr::with_exposed_provenance(*start)),
+            Payload::Short(bytes) => Some(bytes.as_ptr()),
+            Payload::Inline(index) => Some(self.inline[*index as usize].as_ptr()),
+        }
+    }
+
     /// Visits the pieces of `len` bytes at `offset`, which lie within the payload. Those of inline
     /// data are only for reading, and only while `self` and `payload` are borrowed.
     #[inline(always)]

@@ -209,7 +209,11 @@ fn nothing_lands_once_another_thread_has_deregistered() {
         let done = AtomicBool::new(false);
         std::thread::scope(|threads| {
             threads.spawn(|| {
-                while !done.load(Ordering::Relaxed) && raw.0.write_all(&frame).is_ok() {}
+                while raw.0.write_all(&frame).is_ok() {
+                    if done.load(Ordering::Relaxed) {
+                        break;
+                    }
+                }
             });
             let engine = threads.spawn(move || end.closed());
             until(|| (memory.bytes()[0] == 1).then_some(()));

@@ -93,6 +93,38 @@ proptest! {
 }
 
 #[test]
+fn small_messages_survive_a_socket_that_fills_at_any_byte() {
+    let (mut a, mut b) = pair(&options(false, None));
+    let data = pattern(1 << 20, 5);
+    let (source, sink) = (a.memory(&data, Access::empty()), b.memory(&data, Access::WRITE));
+    let lengths = (0..1000).map(|i| if i % 2 == 0 { 1 + i % 23 } else { 2048 - i % 7 });
+    let ranges: Vec<_> =
+        lengths.scan(0, |at, len| Some((std::mem::replace(at, *at + len), len))).collect();
+    sink.fill(0);
+    let post_round = |a: &mut End| {
+        for (i, &(at, len)) in ranges.iter().enumerate() {
+            let op = if i % 3 == 0 { Op::Send } else { Op::Write(sink.target(at)) };
+            a.post(0, op, &[source.segment(at, len)]);
+        }
+    };
+    // Whole rounds, until the socket takes only part of one.
+    let mut rounds = 0;
+    loop {
+        post_round(&mut a);
+        rounds += 1;
+        if (0..1100).filter_map(|_| a.try_completion()).count() < 1000 {
+            break;
+        }
+    }
+    for &(at, len) in std::iter::repeat_n(&ranges, rounds).flat_map(|all| all.iter().step_by(3)) {
+        b.post_recv(1, &[sink.segment(at, len)]);
+        assert_eq!(b.completion_with(&mut a).len as usize, len);
+    }
+    let total = ranges.iter().map(|range| range.1).sum();
+    assert!(sink.bytes()[..total] == data[..total]);
+}
+
+#[test]
 fn a_source_that_changes_while_a_frame_is_cut_causes_no_crc_error() {
     let (mut a, mut b) = pair(&options(true, None));
     let source = b.memory(&vec![0; 32 << 20], Access::READ);

@@ -4,7 +4,7 @@ use std::{os::fd::BorrowedFd, ptr};
 
 use rustix::{io::Errno, net::SendFlags};
 
-use super::transmit::Cursor;
+use super::framer::Cursor;
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
     socket,
@@ -13,7 +13,7 @@ use crate::{
 
 /// A payload of up to this many bytes is copied beside its header, which costs less than another
 /// piece in the kernel's gather list.
-const COPY_LIMIT: u32 = 2048;
+pub(super) const COPY_LIMIT: u32 = 2048;
 /// A batch takes no more frames once it has this many staged bytes, bytes in all, frames or pieces.
 const STAGED_LIMIT: usize = 128 << 10;
 const TOTAL_LIMIT: usize = 1 << 20;
@@ -44,31 +44,50 @@ impl Buffers {
             pieces: Vec::with_capacity(libc::UIO_MAXIOV as usize),
             marks: Vec::with_capacity(FRAME_LIMIT),
         };
-        let mut spares = Vec::with_capacity(Spares::KEPT);
-        spares.resize_with(2, || Vec::with_capacity(INPUT_BYTES));
-        Self { batch, input: vec![0; INPUT_BYTES].into(), spares: Spares(spares) }
+        let mut spares = Spares {
+            copies: Vec::with_capacity(Spares::KEPT),
+            inputs: Vec::with_capacity(Spares::KEPT),
+        };
+        spares.copies.resize_with(2, || Vec::with_capacity(INPUT_BYTES));
+        let (input, second) = (spares.input(), spares.input());
+        spares.give_back_input(second);
+        Self { batch, input, spares }
     }
 }
 
 /// Buffers for the few connections that must keep bytes between calls: behind a Send that waits
 /// for a receive, or of part of a frame whose CRC is not yet settled.
 #[derive(Debug)]
-pub(super) struct Spares(Vec<Vec<u8>>);
+pub(super) struct Spares {
+    copies: Vec<Vec<u8>>,
+    /// Replacements for [`Buffers::input`], when a connection keeps that in place of a copy.
+    inputs: Vec<Box<[u8]>>,
+}
 
 impl Spares {
     const KEPT: usize = 64;
 
+    pub(super) fn input(&mut self) -> Box<[u8]> {
+        self.inputs.pop().unwrap_or_else(|| vec![0; INPUT_BYTES].into())
+    }
+
+    pub(super) fn give_back_input(&mut self, input: Box<[u8]>) {
+        if self.inputs.len() < Self::KEPT {
+            self.inputs.push(input);
+        }
+    }
+
     pub(super) fn fill(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut buffer = self.0.pop().unwrap_or_default();
+        let mut buffer = self.copies.pop().unwrap_or_default();
         buffer.reserve(bytes.len().next_power_of_two());
         buffer.extend_from_slice(bytes);
         buffer
     }
 
     pub(super) fn give_back(&mut self, mut buffer: Vec<u8>) {
-        if self.0.len() < Self::KEPT && buffer.capacity() > 0 {
+        if self.copies.len() < Self::KEPT && buffer.capacity() > 0 {
             buffer.clear();
-            self.0.push(buffer);
+            self.copies.push(buffer);
         }
     }
 }
@@ -150,6 +169,32 @@ impl Batch {
         if crc {
             frame::seal(&mut self.bytes[self.staged - header.frame_size()..self.staged]);
         }
+    }
+
+    /// Adds a whole frame with no CRC, whose payload of at most [`COPY_LIMIT`] is in one piece.
+    ///
+    /// # Safety
+    ///
+    /// The payload is readable.
+    #[inline(always)]
+    pub(super) unsafe fn small(&mut self, cursor: Cursor, header: &Header, payload: *const u8) {
+        let len = header.len as usize;
+        let room = &mut self.bytes[self.staged..][..MAX_HEADER + COPY_LIMIT as usize + 8];
+        let size = header.emit(room.first_chunk_mut().expect("the room exceeds a header"));
+        let to = room[size..][..len + 8].as_mut_ptr();
+        // SAFETY: the caller vouches for the source, and `to` has room for 8 bytes more.
+        unsafe {
+            if (8..=16).contains(&len) {
+                ptr::copy_nonoverlapping(payload, to, 8);
+                ptr::copy_nonoverlapping(payload.add(len - 8), to.add(len - 8), 8);
+            } else {
+                ptr::copy_nonoverlapping(payload, to, len);
+            }
+            to.add(len).write_bytes(0, 8);
+        }
+        self.marks.push((self.total, cursor));
+        self.staged += header.frame_size();
+        self.total += header.frame_size();
     }
 
     /// Adds a whole frame whose payload is a small message of the protocol's own.

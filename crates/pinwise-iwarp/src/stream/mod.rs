@@ -5,6 +5,7 @@
 
 mod batch;
 mod failure;
+mod framer;
 mod inbound;
 mod receive;
 mod transmit;
@@ -219,7 +220,9 @@ impl Stream {
     ) {
         let stranger = self.peer != Peer::Pinwise;
         let mut awaits = false;
-        if let Work::Op(op) = work {
+        if let Work::Op(op) = work
+            && !matches!(op, Op::Write(_) | Op::Send)
+        {
             match op {
                 Op::Read(_) => awaits = true,
                 Op::FetchAdd(..) | Op::CompareSwap(..) if len == 8 => awaits = true,

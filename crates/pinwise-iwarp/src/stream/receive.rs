@@ -45,6 +45,8 @@ pub(super) struct Reader {
     /// If they are many, from `spill_at` on.
     spill: Vec<u8>,
     spill_at: usize,
+    /// If they start a large frame, the input buffer that they are in, with `carried` their count.
+    input: Option<Box<[u8]>>,
     /// With CRCs, what the frame that those bytes start still lacks.
     lacking: usize,
     /// While positive, large frames are expected. Reads that meet none count it down.
@@ -54,14 +56,17 @@ pub(super) struct Reader {
 impl Default for Reader {
     fn default() -> Self {
         let (carry, spill) = ([0; SMALL_FRAME], Vec::new());
-        Self { open: None, carry, carried: 0, spill, spill_at: 0, lacking: 0, bulk: 0 }
+        Self { open: None, carry, carried: 0, spill, spill_at: 0, input: None, lacking: 0, bulk: 0 }
     }
 }
 
 impl Reader {
     #[inline]
-    fn keep(&mut self, bytes: &[u8], spares: &mut Spares) {
-        if bytes.len() > SMALL_FRAME {
+    fn keep(&mut self, input: &mut Box<[u8]>, filled: usize, spares: &mut Spares) {
+        let bytes = &input[..filled];
+        if filled > SMALL_FRAME && self.lacking > 0 && self.bulk > 0 {
+            (self.input, self.carried) = (Some(std::mem::replace(input, spares.input())), filled);
+        } else if filled > SMALL_FRAME {
             (self.spill, self.spill_at) = (spares.fill(bytes), 0);
         } else if !bytes.is_empty() {
             self.carry[..bytes.len()].copy_from_slice(bytes);
@@ -81,7 +86,9 @@ impl Stream {
     ) -> Result<bool, Box<Failure>> {
         let mut filled = std::mem::take(&mut self.reader.carried);
         let mut any = false;
-        if filled > 0 {
+        if let Some(own) = self.reader.input.take() {
+            spares.give_back_input(std::mem::replace(input, own));
+        } else if filled > 0 {
             input[..SMALL_FRAME].copy_from_slice(&self.reader.carry);
             if self.is_stalled() {
                 filled = self.consume(cx, input, filled)?;
@@ -106,7 +113,7 @@ impl Stream {
             self.waiting_since = None;
             filled = self.consume(cx, input, filled + staged)?;
         }
-        self.reader.keep(&input[..filled], spares);
+        self.reader.keep(input, filled, spares);
         Ok(any)
     }
 

@@ -5,63 +5,21 @@
 
 use std::os::fd::AsFd;
 
-use pinwise_verbs::{Access, Op, SendFlags, Status, Target};
+use pinwise_verbs::{Op, SendFlags, Status};
 use rustix::io::Errno;
-use zerocopy::IntoBytes;
 
-use super::{Buffers, Context, Failure, Opening, Stream, batch::Batch};
+use super::{
+    Buffers, Context, Failure, Opening, Stream,
+    batch::Batch,
+    framer::{Cursor, Framer, Source},
+};
 use crate::{
-    keys::SINK_KEY,
     list::{List, Node},
     queues::{Queues, Request, Response, Work},
-    wire::{
-        frame::{Header, Place},
-        rdmap::{AtomicRequest, Immediate, ReadRequest, opcode, queue},
-        terminate::Fault,
-    },
 };
 
 /// The most system calls in one turn of one connection.
 const ROUNDS: usize = 4;
-
-/// The two queues that take turns, a whole message at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Source {
-    Requests,
-    Responses,
-}
-
-/// A position in the outgoing stream of frames.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Cursor {
-    /// The first request and the first response that have not been sent in full.
-    pub(super) request: Node,
-    response: Node,
-    /// How far into its payload the message under way is.
-    offset: u32,
-    /// Messages sent on each untagged queue.
-    sends: u32,
-    asks: u32,
-    atomic_responses: u32,
-    /// Which of its request's messages is under way, if the request has several.
-    step: u8,
-    /// Whose turn it is, and whether it has begun.
-    source: Source,
-    begun: bool,
-}
-
-impl Cursor {
-    #[inline(always)]
-    fn next_step(&mut self) {
-        self.step += 1;
-        self.offset = 0;
-    }
-
-    #[inline(always)]
-    fn end_turn(&mut self, next: Source) {
-        (self.offset, self.step, self.source, self.begun) = (0, 0, next, false);
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct Outbound {
@@ -81,17 +39,7 @@ pub(super) struct Outbound {
 
 impl Default for Outbound {
     fn default() -> Self {
-        let cursor = Cursor {
-            request: Node::END,
-            response: Node::END,
-            offset: 0,
-            sends: 0,
-            asks: 0,
-            atomic_responses: 0,
-            step: 0,
-            source: Source::Requests,
-            begun: false,
-        };
+        let cursor = Cursor::START;
         let (requests, responses) = Default::default();
         Self { requests, responses, owed: 0, answered: 0, cursor, skip: 0, held: Vec::new() }
     }
@@ -270,6 +218,9 @@ impl Stream {
         batch.clear();
         let mut framer = Framer { batch, cursor, limit: self.frame_payload, crc };
         loop {
+            if !crc && !single && !framer.cursor.begun && framer.cursor.response == Node::END {
+                framer.small_requests(cx.queues);
+            }
             if framer.batch.is_full() || single && framer.batch.len() > 0 {
                 return Stop::Full;
             }
@@ -332,183 +283,4 @@ fn local_work(cursor: &mut Cursor, cx: &mut Context<'_>) -> Option<Stop> {
     cx.queues.requests[node].work =
         outcome.map_or_else(|why| Work::Doomed(Status::Bind, why), |()| Work::Done);
     None
-}
-
-/// Adds the frame at a cursor to a batch, and moves the cursor on.
-struct Framer<'a> {
-    batch: &'a mut Batch,
-    cursor: &'a mut Cursor,
-    limit: u32,
-    crc: bool,
-}
-
-impl Framer<'_> {
-    /// Says whether that was the request's last frame.
-    #[inline(always)]
-    fn request(&mut self, queues: &Queues, request: &Request, op: &Op) -> bool {
-        let solicited = request.flags.contains(SendFlags::SOLICITED);
-        let id = self.cursor.asks.wrapping_add(1);
-        match (*op, self.cursor.step) {
-            (Op::Write(target), _) => return self.write(queues, request, target),
-            (Op::Send, _) | (Op::SendImmediate(_), 1..) => {
-                let opcode = if solicited { opcode::SEND_SOLICITED } else { opcode::SEND };
-                return self.send(queues, request, opcode, 0);
-            }
-            (Op::SendInvalidate(key), _) => {
-                let opcode = match solicited {
-                    true => opcode::SEND_SOLICITED_INVALIDATE,
-                    false => opcode::SEND_INVALIDATE,
-                };
-                return self.send(queues, request, opcode, key);
-            }
-            (Op::SendImmediate(value), 0) => {
-                self.immediate(value, Immediate::FOR_NEXT_SEND, false);
-                return false;
-            }
-            (Op::WriteImmediate(target, _), 0) => {
-                if self.write(queues, request, target) {
-                    self.cursor.next_step();
-                }
-                return false;
-            }
-            (Op::WriteImmediate(_, value), 1) => {
-                self.immediate(value, [0; 4], solicited);
-                return !request.awaits;
-            }
-            (Op::WriteImmediate(target, _), 2..) => self.read(target, 0),
-            (Op::Read(target), _) => self.read(target, request.len),
-            (Op::FetchAdd(Target { key, address }, add), _) => {
-                let body = AtomicRequest::fetch_add(id, key, address, add);
-                self.ask(opcode::ATOMIC_REQUEST, body.as_bytes());
-            }
-            (Op::CompareSwap(Target { key, address }, compare, swap), _) => {
-                let body = AtomicRequest::compare_swap(id, key, address, compare, swap);
-                self.ask(opcode::ATOMIC_REQUEST, body.as_bytes());
-            }
-            (Op::LocalInvalidate(_), _) => {}
-        }
-        true
-    }
-
-    #[inline(always)]
-    fn write(&mut self, queues: &Queues, request: &Request, target: Target) -> bool {
-        let address = target.address.wrapping_add(self.cursor.offset.into());
-        self.data(queues, request, opcode::WRITE, Place::Tagged { key: target.key, address })
-    }
-
-    #[inline(always)]
-    fn send(&mut self, queues: &Queues, request: &Request, opcode: u8, invalidate: u32) -> bool {
-        let (msn, offset) = (self.cursor.sends.wrapping_add(1), self.cursor.offset);
-        let place = Place::Untagged { queue: queue::SEND, msn, offset, invalidate };
-        let last = self.data(queues, request, opcode, place);
-        if last {
-            self.cursor.sends = msn;
-        }
-        last
-    }
-
-    #[inline(always)]
-    fn data(&mut self, queues: &Queues, request: &Request, opcode: u8, place: Place) -> bool {
-        let header = self.next_segment(opcode, request.len, place);
-        self.batch.begin(self.cursor, &header);
-        queues.store.pieces(&request.payload, self.cursor.offset, header.len, |at, len| {
-            // SAFETY: the poster keeps the segments readable until the request completes, which is
-            // after its batch has been sent; inline data is short enough to be copied now.
-            unsafe { self.batch.payload(&header, self.crc, at, len) }
-        });
-        self.batch.end(&header, self.crc);
-        self.cursor.offset += header.len;
-        header.last
-    }
-
-    #[inline(always)]
-    fn next_segment(&self, opcode: u8, total: u32, place: Place) -> Header {
-        let left = total - self.cursor.offset;
-        Header { opcode, last: left <= self.limit, len: left.min(self.limit), place }
-    }
-
-    fn control(&mut self, opcode: u8, queue: u32, msn: u32, body: &[u8]) {
-        self.batch.control(self.cursor, &whole(opcode, queue, msn, body), body, self.crc);
-    }
-
-    fn immediate(&mut self, value: u32, purpose: [u8; 4], solicited: bool) {
-        let opcode = if solicited { opcode::IMMEDIATE_SOLICITED } else { opcode::IMMEDIATE };
-        let msn = self.cursor.sends.wrapping_add(1);
-        self.control(
-            opcode,
-            queue::SEND,
-            msn,
-            Immediate { value: value.into(), purpose }.as_bytes(),
-        );
-        self.cursor.sends = msn;
-        self.cursor.next_step();
-    }
-
-    fn read(&mut self, source: Target, len: u32) {
-        let body = ReadRequest {
-            sink_key: SINK_KEY.into(),
-            sink_address: 0.into(),
-            len: len.into(),
-            source_key: source.key.into(),
-            source_address: source.address.into(),
-        };
-        self.ask(opcode::READ_REQUEST, body.as_bytes());
-    }
-
-    fn ask(&mut self, opcode: u8, body: &[u8]) {
-        let msn = self.cursor.asks.wrapping_add(1);
-        self.control(opcode, queue::REQUEST, msn, body);
-        self.cursor.asks = msn;
-    }
-
-    fn response(&mut self, cx: &mut Context<'_>) -> Result<(), Box<Failure>> {
-        let node = self.cursor.response;
-        match cx.queues.responses[node] {
-            Response::Atomic(body) => {
-                let msn = self.cursor.atomic_responses.wrapping_add(1);
-                self.control(opcode::ATOMIC_RESPONSE, queue::ATOMIC_RESPONSE, msn, body.as_bytes());
-                self.cursor.atomic_responses = msn;
-            }
-            Response::Read { request, msn } => {
-                let done = self.read_response(cx, &request).map_err(|fault| {
-                    let header =
-                        whole(opcode::READ_REQUEST, queue::REQUEST, msn, request.as_bytes());
-                    Failure::refuse_read(fault, header, request)
-                })?;
-                if !done {
-                    return Ok(());
-                }
-            }
-        }
-        self.cursor.response = cx.queues.responses.next(node);
-        self.cursor.end_turn(Source::Requests);
-        Ok(())
-    }
-
-    /// The key was checked when the request arrived, but may have been revoked since.
-    fn read_response(&mut self, cx: &mut Context<'_>, read: &ReadRequest) -> Result<bool, Fault> {
-        let offset = u64::from(self.cursor.offset);
-        let address = read.sink_address.get().wrapping_add(offset);
-        let place = Place::Tagged { key: read.sink_key.get(), address };
-        let header = self.next_segment(opcode::READ_RESPONSE, read.len.get(), place);
-        let (key, address) =
-            (read.source_key.get(), read.source_address.get().wrapping_add(offset));
-        let source = (header.len > 0)
-            .then(|| cx.keys.resolve(key, address, header.len, Access::READ))
-            .transpose()?;
-        self.batch.begin(self.cursor, &header);
-        if let Some(source) = source {
-            // SAFETY: the range is granted, and the pass stays held until the batch has been sent.
-            unsafe { self.batch.payload(&header, self.crc, source, header.len as usize) };
-        }
-        self.batch.end(&header, self.crc);
-        self.cursor.offset += header.len;
-        Ok(header.last)
-    }
-}
-
-/// The header of an untagged message of one segment.
-fn whole(opcode: u8, queue: u32, msn: u32, body: &[u8]) -> Header {
-    let place = Place::Untagged { queue, msn, offset: 0, invalidate: 0 };
-    Header { opcode, last: true, len: body.len() as u32, place }
 }
