@@ -154,10 +154,12 @@ fn no_library(name: &str, complaint: &str) -> Error {
 
 fn unopened(name: &str, node: &str, cause: io::Error) -> Error {
     let attempt = format!("cannot open RDMA device {name} through /dev/infiniband/{node}");
-    if cause.kind() != io::ErrorKind::PermissionDenied {
+    // Denied the node, libibverbs tries another name for it, and reports that this does not exist.
+    if !matches!(cause.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound) {
         return limits::descriptor_error(&attempt, cause);
     }
-    Error::os(attempt, cause).with_kind(ErrorKind::DriverMissing).with_help(format!(
+    let denied = fs::File::options().read(true).write(true).open(format!("/dev/infiniband/{node}"));
+    Error::os(attempt, denied.err().unwrap_or(cause)).with_kind(ErrorKind::DriverMissing).with_help(format!(
         "let this user read and write /dev/infiniband/{node}, as the udev rules of the rdma-core \
          package do"
     ))
