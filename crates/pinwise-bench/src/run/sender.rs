@@ -56,6 +56,11 @@ struct Sender<'a> {
     arrivals: Timeline,
 }
 
+/// The last part takes in the remainder, so that none is short.
+fn end_of_part(start: u64, part: u64, quota: u64) -> u64 {
+    if quota - start < 2 * part { quota } else { start + part }
+}
+
 impl<'a> Sender<'a> {
     fn new(run: Run<'a>) -> Self {
         let (settings, count) = (run.settings, run.lanes.len());
@@ -66,7 +71,7 @@ impl<'a> Sender<'a> {
         // Longer than the queue, so that it never holds two fences.
         let part = (quota / PARTS).max(2 * u64::from(settings.tx_depth));
         let part = part.next_multiple_of(settings.post_list.into());
-        let limit = if fences { part.min(quota) } else { quota };
+        let limit = if fences { end_of_part(0, part, quota) } else { quota };
         Self {
             progress: vec![Progress { limit, ready: true, ..Progress::default() }; count],
             ready: (0..count).collect(),
@@ -124,7 +129,7 @@ impl<'a> Sender<'a> {
             self.ready.push_back(index);
         }
         if progress.sent == progress.limit && self.fences {
-            progress.limit = (progress.limit + self.part).min(self.quota);
+            progress.limit = end_of_part(progress.limit, self.part, self.quota);
             self.fence(index)?;
         }
         Ok(room)

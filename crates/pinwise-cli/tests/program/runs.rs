@@ -66,6 +66,14 @@ fn queue_options_reach_the_run() {
 }
 
 #[test]
+fn every_count_fits_the_queue_with_its_fences() {
+    for count in 8..=18 {
+        let document = local(&format!("write-bw -s 1M -t 4 -n {count} --json")).json();
+        assert_eq!(document["results"][0]["iterations"], count);
+    }
+}
+
+#[test]
 fn mr_per_qp_gives_each_queue_pair_a_key_of_its_own() {
     for (option, expected) in [("", 1), ("--mr_per_qp", 5)] {
         let table = local(&format!("write-bw -n 5 -q 5 {option}")).succeeds();
