@@ -4,13 +4,15 @@
 
 mod bench;
 mod devices;
+mod doctor;
 mod number;
 mod output;
+mod stat;
 
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use pinwise::Result;
+use pinwise::{Budget, Result};
 
 /// RDMA that pins only what it uses.
 #[derive(Debug, Parser)]
@@ -18,6 +20,9 @@ use pinwise::Result;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// The most memory to map, pin and give to queues [default: half of the machine's or the cgroup's]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = number::size)]
+    memory: Option<u64>,
 }
 
 #[derive(Debug, Subcommand)]
@@ -26,22 +31,46 @@ enum Command {
     Bench(Box<bench::Args>),
     /// List the RDMA devices, with their ports, GIDs, features and limits
     Devices(devices::Args),
+    /// Check the devices and this process's limits, and say how to mend what is wrong
+    Doctor(doctor::Args),
+    /// Show the memory that a running process holds, by owner
+    Stat(stat::Args),
 }
 
-fn run() -> Result<()> {
+/// Where the command's name stands: first, or after `--memory`.
+fn command_position(words: &[OsString]) -> usize {
+    match words.get(1).and_then(|word| word.to_str()) {
+        Some("--memory") => 3,
+        Some(word) if word.starts_with("--memory=") => 2,
+        _ => 1,
+    }
+}
+
+fn run() -> Result<ExitCode> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
-    if words.get(1).is_some_and(|command| command == "bench") {
-        bench::spell_out(&mut words[2..])?;
+    let at = command_position(&words);
+    if words.get(at).is_some_and(|command| command == "bench") {
+        bench::spell_out(&mut words[at + 1..])?;
     }
-    match Cli::parse_from(words).command {
-        Command::Bench(args) => bench::run(&args),
-        Command::Devices(args) => devices::run(&args),
+    let cli = Cli::parse_from(words);
+    if let Some(bytes) = cli.memory {
+        Budget::process().set_limit(bytes.try_into().unwrap_or(usize::MAX))?;
     }
+    match cli.command {
+        Command::Bench(args) => {
+            stat::answer();
+            bench::run(&args)?;
+        }
+        Command::Devices(args) => devices::run(&args)?,
+        Command::Doctor(args) => return Ok(doctor::run(&args)),
+        Command::Stat(args) => stat::run(&args)?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
     match run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             output::remark("error", error);
             ExitCode::FAILURE

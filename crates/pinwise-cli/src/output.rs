@@ -24,6 +24,11 @@ pub(crate) fn print(text: &str) {
     }
 }
 
+/// Prints a report as its table, or as JSON.
+pub(crate) fn show(report: &(impl Display + serde::Serialize), json: bool) {
+    print(&if json { format!("{}\n", serde_json::json!(report)) } else { report.to_string() });
+}
+
 /// Prints to standard error, after `label`. An [`Error`] comes with its help.
 pub(crate) fn remark(label: &str, text: impl Display) {
     // There is nowhere left to report a failure of this.

@@ -3,5 +3,6 @@
 mod devices;
 mod failures;
 mod harness;
+mod operating;
 mod runs;
 mod validation;

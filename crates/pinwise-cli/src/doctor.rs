@@ -1,0 +1,28 @@
+//! `pinwise doctor`.
+
+use std::{process::ExitCode, time::Duration};
+
+use crate::{number::integer, output::show};
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "The exit status is 0 if a device other than `soft` is usable, and 1 if not."
+)]
+pub(crate) struct Args {
+    /// Check this device alone
+    #[arg(short, long, value_name = "NAME")]
+    device: Option<String>,
+    /// How long to watch the error counters for a rise
+    #[arg(long, value_name = "SECONDS", value_parser = integer, default_value = "1")]
+    watch: u64,
+    /// Print JSON in place of the table
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: &Args) -> ExitCode {
+    let device = args.device.as_deref().map(str::trim);
+    let report = pinwise_ops::doctor::examine(device, Duration::from_secs(args.watch));
+    show(&report, args.json);
+    ExitCode::from(u8::from(!report.usable))
+}

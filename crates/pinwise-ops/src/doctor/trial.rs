@@ -1,0 +1,15 @@
+//! Really using a device. Nothing is sent.
+
+use pinwise::{Arena, ConnectionConfig, Device, PortState, Result, Worker};
+
+/// Small enough for the least locked-memory limit in use, 64 KiB, to leave room for a card's queues.
+pub(super) const BYTES: usize = 4096;
+
+pub(super) fn run(name: &str) -> Result<()> {
+    let device = Device::open(name)?;
+    let _registered = Arena::new(device.domain(), BYTES)?;
+    let active = |&port: &u8| device.port(port).is_ok_and(|port| port.state == PortState::Active);
+    let port = (1..=device.info().ports).find(active).unwrap_or(1);
+    let config = ConnectionConfig::new().port(port).send_depth(1).receive_depth(1);
+    Worker::new(&device)?.create(&config).map(drop)
+}

@@ -1,0 +1,17 @@
+//! Tools for those who run pinwise. The `pinwise` program's commands of the same names print these.
+//!
+//! | Module | Answers |
+//! |---|---|
+//! | [`doctor`] | Is this machine fit for RDMA, and if not, what mends it? |
+//! | [`stat`] | What does that running process hold, and for whom? |
+//! | [`channel`] | Any other question that a process offers to answer |
+
+#![forbid(unsafe_code)]
+
+pub mod channel;
+pub mod doctor;
+mod process;
+pub mod stat;
+mod text;
+
+pub use process::KernelMemory;

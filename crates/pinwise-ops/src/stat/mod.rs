@@ -1,0 +1,199 @@
+//! A live process's ledger, beside what the kernel says of it.
+//!
+//! ```
+//! # fn main() -> pinwise::Result<()> {
+//! pinwise_ops::stat::serve(pinwise::Budget::process())?; // `pinwise stat PID` now works
+//!
+//! let _index = pinwise::Budget::process().owner("index").charge(1 << 20)?;
+//! let stat = pinwise_ops::stat::read(std::process::id())?;
+//! assert_eq!(stat.ledger.total.charged_bytes, 1 << 20);
+//! # Ok(()) }
+//! ```
+
+mod metrics;
+mod table;
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+pub use metrics::prometheus;
+use pinwise::{Budget, Counters, OwnerReport, Result, Usage};
+use serde::{Deserialize, Serialize};
+pub use table::overview;
+
+use crate::{KernelMemory, channel, process::Status};
+
+/// The most owners in a report. The smallest of any more are summed as `(others)`.
+pub const MAX_OWNERS: usize = 4096;
+/// The characters of an owner's name that are kept.
+pub const MAX_NAME: usize = 200;
+
+const KIND: &str = "stat";
+const OTHERS: &str = "(others)";
+
+/// Lets this process's user and root read `budget`'s ledger, until the process ends or this is called
+/// with another budget. It costs one sleeping thread and one socket.
+pub fn serve(budget: &Budget) -> Result<()> {
+    let budget = budget.clone();
+    channel::offer(KIND, move |(): ()| Ok(Ledger::of(&budget)))
+}
+
+/// Asks process `pid` for its ledger, and the kernel for its own figures.
+pub fn read(pid: u32) -> Result<Stat> {
+    let mut ledger: Ledger = channel::ask(pid, KIND, (), channel::PATIENCE)?;
+    // Root may be reading any user's process, so what it says is not taken to be well formed.
+    ledger.owners = condense(ledger.owners);
+    let status = Status::of(pid)?;
+    Ok(Stat { pid, command: status.command().into(), ledger, kernel: status.memory() })
+}
+
+/// One process's memory. It prints as a table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Stat {
+    /// Its id.
+    pub pid: u32,
+    /// Its name, as `ps` shows it.
+    pub command: String,
+    /// What the process says.
+    #[serde(flatten)]
+    pub ledger: Ledger,
+    /// What the kernel says.
+    #[serde(flatten)]
+    pub kernel: KernelMemory,
+}
+
+/// A [`pinwise::Ledger`] as it travels, with owners of the same name summed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Ledger {
+    /// The budget's limit.
+    pub budget_bytes: u64,
+    /// The most that was ever charged at once.
+    pub peak_bytes: u64,
+    /// All owners together, with the counts of past ones.
+    #[serde(flatten)]
+    pub total: Holding,
+    /// The largest first.
+    pub owners: Vec<Owners>,
+}
+
+/// The owners of one name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Owners {
+    /// Their name.
+    pub name: String,
+    /// How many they are.
+    pub count: u64,
+    /// What is set aside for them.
+    pub reserve_bytes: u64,
+    /// The most that they may hold, if each has a cap.
+    pub cap_bytes: Option<u64>,
+    /// What they hold.
+    #[serde(flatten)]
+    pub holding: Holding,
+}
+
+/// One kind of bytes in a [`Holding`].
+struct Gauge {
+    name: &'static str,
+    meaning: &'static str,
+    get: fn(&Holding) -> u64,
+}
+
+macro_rules! holding {
+    ($($field:ident = $usage:ident, $meaning:literal;)*) => {
+        /// A [`Usage`] and its [`Counters`].
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        #[serde(default)]
+        #[non_exhaustive]
+        pub struct Holding {
+            $(#[doc = $meaning] pub $field: u64,)*
+            /// How often things happened, by the names in [`Counters`].
+            pub counters: BTreeMap<String, u64>,
+        }
+
+        impl Holding {
+            const GAUGES: &[Gauge] =
+                &[$(Gauge { name: stringify!($usage), meaning: $meaning, get: |held| held.$field },)*];
+
+            fn new(usage: Usage, counters: Counters) -> Self {
+                let counters = counters.iter().map(|(name, count)| (name.into(), count)).collect();
+                Self { $($field: usage.$usage as u64,)* counters }
+            }
+
+            fn absorb(&mut self, other: Self) {
+                $(self.$field = self.$field.saturating_add(other.$field);)*
+                for (name, count) in other.counters {
+                    let sum = self.counters.entry(name).or_default();
+                    *sum = sum.saturating_add(count);
+                }
+            }
+        }
+    };
+}
+
+holding! {
+    charged_bytes = charged, "Bytes that count against the budget.";
+    mapped_bytes = mapped, "Bytes that the library has mapped.";
+    queues_bytes = queues, "Bytes of queues when full, by the provider's estimate.";
+    other_bytes = other, "Bytes handed over and registered, and the program's own charges.";
+    in_use_bytes = in_use, "Mapped bytes that are handed out as buffers.";
+    huge_pages_bytes = huge_pages, "Mapped bytes in huge pages.";
+    registered_bytes = registered, "Bytes known to a device, in whole pages for each registration.";
+    pinned_bytes = pinned, "Registered bytes that are pinned.";
+}
+
+impl Ledger {
+    fn of(budget: &Budget) -> Self {
+        let ledger = budget.ledger();
+        let owners = ledger.owners.into_iter().map(|owner: OwnerReport| Owners {
+            name: owner.name,
+            count: 1,
+            reserve_bytes: owner.reserve as u64,
+            cap_bytes: owner.cap.map(|cap| cap as u64),
+            holding: Holding::new(owner.usage, owner.counters),
+        });
+        Self {
+            budget_bytes: ledger.limit as u64,
+            peak_bytes: ledger.peak as u64,
+            total: Holding::new(ledger.total, ledger.counters),
+            owners: condense(owners),
+        }
+    }
+}
+
+impl Owners {
+    fn absorb(&mut self, other: Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.reserve_bytes = self.reserve_bytes.saturating_add(other.reserve_bytes);
+        self.cap_bytes = self.cap_bytes.zip(other.cap_bytes).map(|(a, b)| a.saturating_add(b));
+        self.holding.absorb(other.holding);
+    }
+}
+
+/// At most [`MAX_OWNERS`] different names, the largest first.
+fn condense(owners: impl IntoIterator<Item = Owners>) -> Vec<Owners> {
+    let mut owners = sum_by_name(owners);
+    if owners.len() > MAX_OWNERS {
+        owners[MAX_OWNERS - 1..].iter_mut().for_each(|owner| owner.name = OTHERS.into());
+        owners = sum_by_name(owners);
+    }
+    owners
+}
+
+fn sum_by_name(owners: impl IntoIterator<Item = Owners>) -> Vec<Owners> {
+    let mut named = BTreeMap::<String, Owners>::new();
+    for mut owner in owners {
+        owner.name = owner.name.chars().take(MAX_NAME).collect();
+        match named.get_mut(&owner.name) {
+            Some(namesake) => namesake.absorb(owner),
+            None => drop(named.insert(owner.name.clone(), owner)),
+        }
+    }
+    let mut owners = Vec::from_iter(named.into_values());
+    owners.sort_by_key(|owner| Reverse(owner.holding.charged_bytes));
+    owners
+}

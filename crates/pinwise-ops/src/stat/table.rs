@@ -1,0 +1,75 @@
+//! Ledgers for a terminal.
+
+use std::fmt;
+
+use pinwise::ByteSize;
+
+use super::{Holding, Stat};
+use crate::text::{columns, printable};
+
+fn size(bytes: u64) -> String {
+    ByteSize(bytes).to_string()
+}
+
+fn row(name: String, holding: &Holding) -> Vec<String> {
+    [name]
+        .into_iter()
+        .chain(Holding::GAUGES.iter().map(|gauge| size((gauge.get)(holding))))
+        .collect()
+}
+
+impl fmt::Display for Stat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pid, command, ledger, kernel } = self;
+        let [charged, budget, peak] =
+            [ledger.total.charged_bytes, ledger.budget_bytes, ledger.peak_bytes].map(size);
+        let command = printable(command);
+        writeln!(
+            f,
+            "process {pid} ({command}): {charged} of a budget of {budget}, at most {peak} so far\n"
+        )?;
+
+        let titles = Holding::GAUGES.iter().map(|gauge| gauge.name.replace('_', " "));
+        let mut rows = vec![Vec::from_iter(["owner".into()].into_iter().chain(titles))];
+        for owners in &ledger.owners {
+            let mut name = printable(&owners.name);
+            name.extend((owners.count > 1).then(|| format!(" (x{})", owners.count)));
+            let mut row = row(name, &owners.holding);
+            let reserve = (owners.reserve_bytes > 0).then_some(owners.reserve_bytes);
+            row.extend(reserve.map(|bytes| format!("reserve {}", size(bytes))));
+            row.extend(owners.cap_bytes.map(|bytes| format!("cap {}", size(bytes))));
+            rows.push(row);
+        }
+        rows.push(row("total".into(), &ledger.total));
+        writeln!(f, "{}", columns(&rows, 1..Holding::GAUGES.len() + 1))?;
+
+        let (pinned, resident) = (size(kernel.vm_pin_bytes), size(kernel.resident_bytes));
+        writeln!(f, "kernel: VmPin {pinned}, resident {resident}")?;
+        let counts = ledger.total.counters.iter().filter(|(_, count)| **count > 0);
+        let counts: Vec<_> =
+            counts.map(|(name, n)| format!("{} {n}", printable(name).replace('_', " "))).collect();
+        match counts.is_empty() {
+            true => Ok(()),
+            false => writeln!(f, "counts: {}", counts.join(", ")),
+        }
+    }
+}
+
+/// A table with one line for each process.
+pub fn overview(stats: &[Stat]) -> String {
+    let titles =
+        ["pid", "budget", "charged", "in use", "registered", "VmPin", "resident", "command"];
+    let line = |Stat { pid, command, ledger, kernel }: &Stat| {
+        let sizes = [
+            ledger.budget_bytes,
+            ledger.total.charged_bytes,
+            ledger.total.in_use_bytes,
+            ledger.total.registered_bytes,
+            kernel.vm_pin_bytes,
+            kernel.resident_bytes,
+        ];
+        [pid.to_string()].into_iter().chain(sizes.map(size)).chain([printable(command)]).collect()
+    };
+    let rows = [titles.map(String::from).to_vec()].into_iter().chain(stats.iter().map(line));
+    columns(&rows.collect::<Vec<_>>(), 0..titles.len() - 1)
+}

@@ -1,0 +1,29 @@
+//! Text from elsewhere, and tables.
+
+/// `text` with whatever a terminal would act on written as an escape. Different texts stay different.
+pub(crate) fn printable(text: &str) -> String {
+    text.escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
+}
+
+/// Rows as lines of columns. Those in `right` are aligned to the right.
+pub(crate) fn columns(rows: &[Vec<String>], right: std::ops::Range<usize>) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+    };
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match right
+            .contains(&column)
+        {
+            true => format!("{cell:>width$}  "),
+            false => format!("{cell:<width$}  "),
+        });
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub(crate) const RAISE_LOCKED_MEMORY: &str =
+    "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit";
+pub(crate) const RAISE_DESCRIPTORS: &str =
+    "raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit";
