@@ -6,11 +6,9 @@ run_suites() {
     export PINWISE_TEST_DEVICE=$1 PINWISE_REQUIRE_TESTS=1
     export PINWISE_TEST_ADDRESS=$LAB_ADDRESS PINWISE_TEST_ADDRESS6=$LAB_ADDRESS6
     export RUST_BACKTRACE=0 # each takes 20 s under emulation
-    local suite failed=()
-    for suite in "$LAB_BIN"/library-tests/*; do
-        # One at a time, since the device's own work needs the other processor.
-        "$suite" --test-threads=1 2>&1 | tee -a library.txt || failed+=("${suite##*/}")
-    done
+    local failed=()
+    # One at a time, since the device's own work needs the other processor.
+    library --test-threads=1 2>&1 | tee library.txt || failed+=(library)
     sed -n 's/^skipped //p' library.txt | LC_ALL=C sort |
         diff "$LAB_DIR/library-skips/$1.txt" - || failed+=("the library's pinned skips")
 

@@ -57,7 +57,8 @@ impl<M: Source> Request<M> {
 
 impl<M: Sink> Request<M> {
     /// Reads the peer's memory. `Request::read((), Remote::default())` reads nothing and needs no
-    /// key, and completes once the peer has placed all earlier writes.
+    /// key, and completes once the peer has placed all earlier writes; but Linux's siw may answer it wrongly
+    /// while it is sending, so read one byte from a peer that may be siw.
     #[inline]
     pub fn read(sink: M, from: Remote) -> Self {
         Self::new(sink, Op::Read(from.target()), from.len())

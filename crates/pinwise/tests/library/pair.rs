@@ -185,9 +185,11 @@ impl Pair {
         self.b.done(&mut self.a)
     }
 
-    /// Waits until `b` has placed all that `a` wrote.
+    /// Waits until `b` has placed all that `a` wrote. It reads one byte, as siw answers an empty read
+    /// wrongly while it is sending.
     pub(crate) fn fence(&mut self) {
-        self.post(pinwise::Request::read((), pinwise::Remote::default()).tag(u64::MAX));
+        let byte = self.exposed(&[0], Access::READ);
+        self.post(pinwise::Request::read(&byte, byte.remote()).tag(u64::MAX));
         assert_eq!(self.done_at_a().tag(), u64::MAX);
     }
 }

@@ -186,10 +186,12 @@ impl Rig {
         self.sent(side, id);
     }
 
-    /// Returns once the peer has placed what this side wrote: an empty read follows the writes.
+    /// Returns once the peer has placed what this side wrote: a read follows the writes. It is of one
+    /// byte, as siw answers an empty one wrongly while it is sending.
     #[track_caller]
     pub(crate) fn settle(&mut self, side: Side) {
-        self.run(side, Work::new(Op::Read(Target::default()), vec![]));
+        let (source, sink) = (self[1 - side].exposed(&[1], Access::READ), self[side].local(&[0]));
+        self.run(side, Work::new(Op::Read(source.target(0)), vec![sink.all()]));
     }
 
     /// Sends `len` bytes from one side to the other, and compares them.
