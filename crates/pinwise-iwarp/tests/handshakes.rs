@@ -163,6 +163,30 @@ fn a_direct_dial_must_present_the_nonce() {
 }
 
 #[test]
+fn only_the_mtu_option_caps_frames_and_not_the_peers_port() {
+    for (mtu, payload) in [(None, 64_704), (Mtu::from_bytes(1024), 1024)] {
+        let mut end = End::new();
+        let path = Path { peer: Some([127, 0, 0, 1].into()), ..Path::default() };
+        let (own, _) = end.engine.local_address(end.qp, &path).unwrap();
+        let mut peer = Address::new(1, own.gid, 5, 6);
+        peer.mtu = Some(Mtu::MAX);
+        end.engine
+            .connect_direct(end.qp, &peer, &ConnectOptions { mtu, ..Default::default() })
+            .unwrap();
+        let mut raw = Raw::dial((own.gid.unwrap().ip(), own.lid).into());
+        let words = [own.qp_number, own.psn, 5, 6].map(u32::to_be_bytes);
+        raw.put(
+            &mut end,
+            &[b"MPA ID Req Frame\0\x01\0\x18pinwiseD", words.as_flattened()].concat(),
+        );
+        raw.take(&mut end, 20).unwrap();
+        raw.put(&mut end, &write(Target::default(), b""));
+        end.post(1, Op::Send, &[end.memory(&vec![0; 70_000], Access::empty()).all()]);
+        assert_eq!(raw.expect(&mut end, 3).len(), 18 + payload);
+    }
+}
+
+#[test]
 fn a_waiting_send_lets_the_engine_sleep_and_ends_if_its_sender_has_gone() {
     let mut end = End::new();
     let options = ConnectOptions { peer_timeout: Duration::from_secs(1), ..Default::default() };

@@ -90,8 +90,7 @@ impl SoftEngine {
             State::Closed => return Ok(()),
             _ => return Err(invalid("the queue pair has already been used for a connection")),
         };
-        let mut settings = Settings::new(options)?;
-        settings.mtu = settings.mtu.or(peer.mtu);
+        let settings = Settings::new(options)?;
         let Some(gid) =
             peer.gid.filter(|_| peer.lid != 0 && (peer.qp_number | peer.psn) >> 24 == 0)
         else {
