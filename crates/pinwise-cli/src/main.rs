@@ -5,8 +5,10 @@
 mod bench;
 mod devices;
 mod doctor;
+mod memory;
 mod number;
 mod output;
+mod plan;
 mod stat;
 
 use std::{ffi::OsString, process::ExitCode};
@@ -29,10 +31,15 @@ struct Cli {
 enum Command {
     /// Measure bandwidth or latency, against pinwise or stock perftest
     Bench(Box<bench::Args>),
+    /// Measure the memory manager against its targets
+    #[command(name = "bench memory")]
+    BenchMemory(memory::Args),
     /// List the RDMA devices, with their ports, GIDs, features and limits
     Devices(devices::Args),
     /// Check the devices and this process's limits, and say how to mend what is wrong
     Doctor(doctor::Args),
+    /// Predict the memory of a workload, and say whether it fits this machine
+    Plan(plan::Args),
     /// Show the memory that a running process holds, by owner
     Stat(stat::Args),
 }
@@ -49,7 +56,10 @@ fn command_position(words: &[OsString]) -> usize {
 fn run() -> Result<ExitCode> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
     let at = command_position(&words);
-    if words.get(at).is_some_and(|command| command == "bench") {
+    if words.get(at..at + 2).is_some_and(|command| command == ["bench", "memory"]) {
+        // It has none of perftest's options, so it is a command apart, with two words for a name.
+        words.splice(at..at + 2, ["bench memory".into()]);
+    } else if words.get(at).is_some_and(|command| command == "bench") {
         bench::spell_out(&mut words[at + 1..])?;
     }
     let cli = Cli::parse_from(words);
@@ -61,8 +71,10 @@ fn run() -> Result<ExitCode> {
             stat::answer();
             bench::run(&args)?;
         }
+        Command::BenchMemory(args) => return memory::run(&args),
         Command::Devices(args) => devices::run(&args)?,
         Command::Doctor(args) => return Ok(doctor::run(&args)),
+        Command::Plan(args) => return plan::run(&args),
         Command::Stat(args) => stat::run(&args)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -3,6 +3,7 @@
 //! | Module | Answers |
 //! |---|---|
 //! | [`doctor`] | Is this machine fit for RDMA, and if not, what mends it? |
+//! | [`plan`] | How much memory will this workload take, and does it fit? |
 //! | [`stat`] | What does that running process hold, and for whom? |
 //! | [`channel`] | Any other question that a process offers to answer |
 
@@ -10,6 +11,7 @@
 
 pub mod channel;
 pub mod doctor;
+pub mod plan;
 mod process;
 pub mod stat;
 mod text;

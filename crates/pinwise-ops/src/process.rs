@@ -1,9 +1,18 @@
-//! What the kernel says of a process.
+//! What the kernel says of a process, and how its limits are raised.
 
 use std::{fs, io};
 
 use pinwise::{Error, ErrorKind, Result};
 use serde::Serialize;
+
+pub(crate) const RAISE_LOCKED_MEMORY: &str =
+    "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit";
+pub(crate) const RAISE_DESCRIPTORS: &str =
+    "raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit";
+pub(crate) const RAISE_MAPPINGS: &str = "raise the limit with `sysctl vm.max_map_count=1048576`";
+
+/// A queue pair maps up to two rings and a doorbell.
+pub(crate) const MAPPINGS_PER_QUEUE_PAIR: u64 = 3;
 
 /// A process's `/proc/PID/status`.
 pub(crate) struct Status(String);

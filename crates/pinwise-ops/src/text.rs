@@ -22,8 +22,3 @@ pub(crate) fn columns(rows: &[Vec<String>], right: std::ops::Range<usize>) -> St
     };
     rows.iter().map(line).collect()
 }
-
-pub(crate) const RAISE_LOCKED_MEMORY: &str =
-    "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit";
-pub(crate) const RAISE_DESCRIPTORS: &str =
-    "raise the limit with `ulimit -n`, or LimitNOFILE= in a systemd unit";

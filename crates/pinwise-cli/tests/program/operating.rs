@@ -15,7 +15,7 @@ fn the_budget_bounds_a_run_wherever_the_option_stands() {
     local("write-bw -n 5 -s 1M --memory 8MiB").succeeds();
     local("write-bw -s 16M --memory 8m").fails(&["budget is 8 MiB", "--memory"]);
     for option in ["--memory 8192k", "--memory=8M"] {
-        let line = format!("{option} bench write-bw --local -d soft --si 16M");
+        let line = format!("{option} bench write-bw --local -d soft --siz 16M");
         pinwise(&line).fails(&["budget is 8 MiB"]);
     }
     pinwise("devices --memory lots").fails(&["not a size"]);
@@ -45,4 +45,60 @@ fn soft_passes_its_trial_but_not_the_health_check() {
     );
     let (status, report) = verdict("doctor -d mlx9_9");
     assert_eq!((status, &report["findings"][0]["level"]), (Some(1), &"failure".into()));
+}
+
+#[test]
+fn a_plan_agrees_with_the_ledger_of_what_it_describes() {
+    for workload in [
+        "-c 50 --depth 8 -s 1100",
+        "-c 300 -s 64k --shared-receives 64 --busy 2",
+        "--depth 1 -s 5M",
+    ] {
+        let plan = pinwise(&format!("plan -d soft {workload} --try --json")).json();
+        for figure in ["charged_bytes", "queues_bytes", "registered_bytes"] {
+            let ratio = plan[figure].as_f64().unwrap() / plan["trial"][figure].as_f64().unwrap();
+            assert!((0.95..=1.05).contains(&ratio), "{workload}: {plan}");
+        }
+        let parts = plan["parts"].as_array().unwrap().iter();
+        assert_eq!(
+            plan["charged_bytes"],
+            parts.map(|part| part["bytes"].as_u64().unwrap()).sum::<u64>()
+        );
+    }
+}
+
+#[test]
+fn a_plan_that_does_not_fit_says_what_would() {
+    let plan = |options: &str| verdict(&format!("plan -d soft -s 64k {options}"));
+    let (status, refused) = plan("-c 100 --memory 64M");
+    assert_eq!((status, &refused["fits"]), (Some(1), &false.into()));
+    let most = refused["most_connections"].as_u64().unwrap();
+    assert_eq!(plan(&format!("-c {most} --memory 64M --try")).0, Some(0));
+    assert_eq!(plan(&format!("-c {} --memory 64M", most + 1)).0, Some(1));
+    let advice = refused["limits"][0]["remedy"].as_str().unwrap().split('`').nth(1).unwrap();
+    assert_eq!(plan(&format!("-c 100 {advice} --try")).0, Some(0));
+
+    let (status, deep) = verdict("plan -d soft -s 1 --depth 4000000000");
+    let mut limits = deep["limits"].as_array().unwrap().iter();
+    let depth = limits.find(|limit| limit["name"] == "queue_depth").unwrap();
+    assert_eq!((status, &depth["of"], &depth["fits"]), (Some(1), &"device".into(), &false.into()));
+    assert_eq!(deep["most_connections"], 0);
+    pinwise("plan -c 0").fails(&["from 1"]);
+    assert!(pinwise("plan -d soft --depth 7").succeeds().contains("7 operations x (1 message)"));
+}
+
+#[test]
+fn the_memory_benchmark_runs_chosen_rows_and_explains_a_skip() {
+    let (status, report) = verdict("bench memory slots,burst -d soft --memory 32M");
+    let figures = report["figures"].as_array().unwrap();
+    let verdicts: Vec<_> = figures.iter().map(|figure| &figure["verdict"]).collect();
+    assert_eq!(
+        (status, verdicts),
+        (Some(0), vec![&"met".into(), &"met".into(), &"skipped".into()])
+    );
+    assert!((1.0..1.15).contains(&figures[0]["value"].as_f64().unwrap()));
+    assert!(figures[2]["detail"].as_str().unwrap().contains("budget is 32 MiB"));
+    // These are refused in a second process, which was given the same budget.
+    let table = pinwise("bench memory idle -d soft --memory 1M").succeeds();
+    assert!(table.contains("skipped") && table.contains("budget is 1 MiB"), "{table}");
 }

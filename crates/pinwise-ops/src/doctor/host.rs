@@ -4,12 +4,12 @@ use pinwise::{ByteSize, locked_memory_limit, machine_memory};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Check, Level, Node};
-use crate::text::{RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY};
+use crate::process::{
+    MAPPINGS_PER_QUEUE_PAIR, RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY, RAISE_MAPPINGS,
+};
 
 /// Fewer descriptors than this hold back a server on `soft`, which takes one for each connection.
 const FEW_DESCRIPTORS: u64 = 4096;
-/// A queue pair maps up to two rings and a doorbell.
-const MAPPINGS_PER_QUEUE_PAIR: u64 = 3;
 /// The kernel's default.
 const USUAL_MAPPINGS: u64 = 65_530;
 
@@ -57,11 +57,7 @@ pub(super) fn mappings(root: &Node, mut check: Check<'_>) {
     let message =
         format!("may have {limit}, enough for {} queue pairs", limit / MAPPINGS_PER_QUEUE_PAIR);
     match limit < USUAL_MAPPINGS {
-        true => check.found(
-            Level::Warning,
-            message,
-            "raise the limit with `sysctl vm.max_map_count=1048576`",
-        ),
+        true => check.found(Level::Warning, message, RAISE_MAPPINGS),
         false => check.ok(message),
     }
 }

@@ -1,0 +1,112 @@
+//! `pinwise bench memory`: the memory manager against its targets.
+
+mod buffers;
+mod child;
+mod connections;
+mod echo;
+mod figure;
+mod steady;
+
+use std::process::ExitCode;
+
+use clap::ValueEnum;
+use pinwise::{Device, ErrorKind, Result};
+use serde::Serialize;
+use serde_json::json;
+
+use self::{
+    child::Role,
+    figure::{Figure, Verdict},
+};
+use crate::{number::size, output::print};
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "The exit status is 1 if a target is missed or a row fails. A skipped row is neither."
+)]
+pub(crate) struct Args {
+    /// The rows to measure [default: all]
+    #[arg(value_delimiter = ',', ignore_case = true)]
+    rows: Vec<Row>,
+    /// The device; `idle` and `crowd` always use `soft` [default: the first; `soft` only if there is no other]
+    #[arg(short, long, value_name = "NAME")]
+    device: Option<String>,
+    /// The large message of `idle`
+    #[arg(short, long, value_parser = size, default_value = "256k")]
+    size: u64,
+    /// Print JSON in place of the table
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    role: Option<Role>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+enum Row {
+    /// Taking and returning a buffer, against malloc and against registering
+    Take,
+    /// Slot bytes over requested bytes
+    Slots,
+    /// Mappings and registrations after warm-up, counted by strace
+    Steady,
+    /// Registered bytes after a burst has aged
+    Burst,
+    /// Resident memory of an idle connection
+    Idle,
+    /// One busy connection beside 10,000 idle ones
+    Crowd,
+}
+
+impl Row {
+    fn measure(self, device: &Device, size: usize) -> Vec<Figure> {
+        let (name, soft) = (device.name(), Device::SOFT);
+        let parts = match self {
+            Self::Take => vec![(name, buffers::take(device))],
+            Self::Slots => vec![(name, buffers::slots(device))],
+            Self::Steady => vec![(name, steady::measure(device))],
+            Self::Burst => vec![(name, buffers::burst(device))],
+            Self::Idle => [1000, 10_000].map(|n| (soft, connections::idle(n, size))).into(),
+            Self::Crowd => vec![(soft, connections::crowd(10_000))],
+        };
+        let figures = parts.into_iter().flat_map(|(device, figures)| {
+            let figures = figures.unwrap_or_else(|error| {
+                use ErrorKind::{OverBudget, SystemLimit, Unsupported};
+                let verdict = match error.kind() {
+                    OverBudget | SystemLimit | Unsupported => Verdict::Skipped,
+                    _ => Verdict::Failed,
+                };
+                vec![Figure::absent("not measured", verdict, format!("{error:#}"))]
+            });
+            figures.into_iter().map(move |figure| figure.of(self, device))
+        });
+        figures.collect()
+    }
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let device = crate::devices::open(args.device.as_deref())?;
+    let size = usize::try_from(args.size).unwrap_or(usize::MAX);
+    if let Some(role) = args.role {
+        return Ok(child::play(role, &device, size));
+    }
+    crate::stat::answer();
+    let mut figures = Vec::new();
+    for row in if args.rows.is_empty() { Row::value_variants() } else { &args.rows } {
+        for figure in row.measure(&device, size) {
+            if !args.json {
+                print(&format!(
+                    "{}{figure}",
+                    if figures.is_empty() { Figure::titles() } else { String::new() }
+                ));
+            }
+            figures.push(figure);
+        }
+    }
+    if args.json {
+        print(&format!("{}\n", json!({ "figures": figures })));
+    }
+    let bad =
+        figures.iter().any(|figure| matches!(figure.verdict, Verdict::Missed | Verdict::Failed));
+    Ok(ExitCode::from(u8::from(bad)))
+}

@@ -1,0 +1,77 @@
+//! `pinwise plan`.
+
+use std::process::ExitCode;
+
+use pinwise::Result;
+use pinwise_ops::plan::{self, Messages, Profile};
+
+use crate::{
+    number::{integer, size},
+    output::show,
+};
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "The exit status is 0 if the workload fits, and 1 if not.")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    messages: MessageArgs,
+}
+
+/// The options of every profile.
+#[derive(Debug, clap::Args)]
+struct Common {
+    /// The connections of one process
+    #[arg(short, long, global = true, value_name = "N", value_parser = count, default_value = "1")]
+    connections: u32,
+    /// The device [default: the first; `soft` only if there is no other]
+    #[arg(short, long, global = true, value_name = "NAME")]
+    device: Option<String>,
+    /// Also make the queues and buffers for real, and show what they took
+    #[arg(long = "try", global = true)]
+    try_out: bool,
+    /// Print JSON in place of the table
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+/// The options of plain sends and receives.
+#[derive(Debug, clap::Args)]
+struct MessageArgs {
+    /// Messages in flight on a connection, in each direction
+    #[arg(long, value_name = "N", value_parser = count, default_value = "16")]
+    depth: u32,
+    /// The largest message
+    #[arg(short, long, visible_alias = "message-size", value_parser = size, default_value = "4k")]
+    size: u64,
+    /// Let all connections draw on this many receives [default: each has its own]
+    #[arg(long, value_name = "N", value_parser = count)]
+    shared_receives: Option<u32>,
+    /// The connections that send at once [default: all]
+    #[arg(long, value_name = "N", value_parser = integer)]
+    busy: Option<u64>,
+}
+
+fn count(text: &str) -> Result<u32, String> {
+    let count = u32::try_from(integer(text)?).ok().filter(|&count| count > 0);
+    count.ok_or_else(|| format!("not from 1 to {}", u32::MAX))
+}
+
+fn report(profile: &dyn Profile, common: &Common) -> Result<ExitCode> {
+    let (device, connections) =
+        (crate::devices::open(common.device.as_deref())?, common.connections);
+    let mut plan = plan::predict(&device, profile, connections as usize)?;
+    let trial =
+        common.try_out.then(|| profile.workload(plan.connections).try_out(&device)).transpose();
+    plan.trial = trial.clone().unwrap_or_default();
+    show(&plan, common.json);
+    trial.map(|_| ExitCode::from(u8::from(!plan.fits)))
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let MessageArgs { depth, size, shared_receives, busy } = args.messages;
+    let wide = |number: u64| usize::try_from(number).unwrap_or(usize::MAX);
+    let messages = Messages::new(depth, wide(size)).shared_receives(shared_receives);
+    report(&messages.busy(busy.map(wide)), &args.common)
+}

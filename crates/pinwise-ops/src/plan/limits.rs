@@ -1,0 +1,114 @@
+//! What this machine, process and device have room for.
+
+use std::{fs, path::Path};
+
+use pinwise::{Device, Features, locked_memory_limit, machine_memory};
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+
+use super::{Totals, Workload};
+use crate::process::{
+    MAPPINGS_PER_QUEUE_PAIR, RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY, RAISE_MAPPINGS,
+};
+
+/// Descriptors and mappings that a program has apart from its connections.
+const SPARE_DESCRIPTORS: u64 = 16;
+const SPARE_MAPPINGS: u64 = 256;
+
+/// What a workload needs of one limit.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Limit {
+    /// Such as `budget_bytes` or `queue_pairs`. It ends in `_bytes` if the numbers are sizes.
+    pub name: &'static str,
+    /// Whose limit it is: `process`, `machine` or `device`.
+    pub of: &'static str,
+    /// What the workload needs.
+    pub needed: u64,
+    /// The limit, if there is one.
+    pub allowed: Option<u64>,
+    /// Whether that is enough.
+    pub fits: bool,
+    /// What to change if not.
+    pub remedy: Option<String>,
+}
+
+pub(super) struct Room<'a> {
+    device: &'a Device,
+    memory: u64,
+    locked: Option<u64>,
+    mappings: Option<u64>,
+    /// A card on a bus reaches its queues by DMA. A software device keeps them in the kernel.
+    pins_queues: bool,
+}
+
+impl<'a> Room<'a> {
+    pub(super) fn now(device: &'a Device) -> Self {
+        let mappings = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+        let sysfs = Path::new("/sys/class/infiniband").join(device.name());
+        Self {
+            device,
+            memory: machine_memory() as u64,
+            locked: locked_memory_limit().map(|bytes| bytes as u64),
+            mappings: mappings.trim().parse().ok(),
+            pins_queues: sysfs.join("device/driver").exists(),
+        }
+    }
+
+    pub(super) fn limits(&self, workload: &Workload, totals: Totals) -> Vec<Limit> {
+        let mut limits = Vec::new();
+        let mut add = |name, of, needed: u64, allowed: Option<u64>, remedy: &str| {
+            let fits = allowed.is_none_or(|allowed| needed <= allowed);
+            limits.push(Limit {
+                name,
+                of,
+                needed,
+                allowed,
+                fits,
+                remedy: (!fits).then(|| remedy.into()),
+            });
+        };
+        let (device, kinds) = (self.device, &workload.connections);
+        let pairs = kinds.iter().fold(0, |sum: u64, kind| sum.saturating_add(kind.count as u64));
+
+        let (charged, budget) = (totals.charged_bytes, device.domain().owner().budget().limit());
+        let raise = format!("raise it with `--memory {}M`", charged.div_ceil(1 << 20));
+        add("budget_bytes", "process", charged, Some(budget as u64), &raise);
+        let shrink = "lower the depth or the message size, or share the receives";
+        add("memory_bytes", "machine", charged, Some(self.memory), shrink);
+        if device.supports(Features::PINS_MEMORY) {
+            let queues = if self.pins_queues { totals.queues_bytes } else { 0 };
+            let pinned = totals.pinned_bytes.saturating_add(queues);
+            add("locked_memory_bytes", "process", pinned, self.locked, RAISE_LOCKED_MEMORY);
+        }
+        let (descriptors, mappings) = match device.supports(Features::HOST_PROGRESS) {
+            true => (pairs, 0),
+            false => (0, pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR)),
+        };
+        let may_open = getrlimit(Resource::Nofile).current;
+        let descriptors = descriptors.saturating_add(SPARE_DESCRIPTORS);
+        add("descriptors", "process", descriptors, may_open, RAISE_DESCRIPTORS);
+        let mappings = mappings.saturating_add(SPARE_MAPPINGS);
+        add("mappings", "process", mappings, self.mappings, RAISE_MAPPINGS);
+
+        let stated = device.capabilities();
+        let mut of_device = |name, needed: Option<u64>, allowed: u32, remedy| {
+            if let Some(needed) = needed {
+                add(name, "device", needed, Some(allowed.into()), remedy);
+            }
+        };
+        let spread = "spread the connections over more devices";
+        of_device("queue_pairs", Some(pairs), stated.max_queue_pairs, spread);
+        let depth = kinds.iter().map(|kind| kind.least_depth().into()).max();
+        of_device("queue_depth", depth, stated.max_queue_depth, "lower the depth");
+        let shared = kinds.iter().filter_map(|kind| kind.shared_receives.map(u64::from)).max();
+        let (most, remedy) = match device.supports(Features::SHARED_RECEIVES) {
+            true => (stated.max_shared_receives, "share fewer receives"),
+            false => (0, "give each connection its own receives"),
+        };
+        of_device("shared_receives", shared, most, remedy);
+        let message = workload.buffers.iter().map(|kind| kind.size as u64).max();
+        of_device("message_bytes", message, stated.max_message_bytes, "lower the message size");
+        limits
+    }
+}

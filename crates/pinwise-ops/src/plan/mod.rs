@@ -1,0 +1,131 @@
+//! The memory that a workload will take, by the library's own sizing, and whether it fits here.
+//!
+//! ```
+//! use pinwise_ops::plan::{self, Messages};
+//!
+//! # fn main() -> pinwise::Result<()> {
+//! let budget = pinwise::Budget::new(64 << 20);
+//! let device = pinwise::Device::open("soft")?.charged_to(&budget.owner("service"));
+//! let plan = plan::predict(&device, &Messages::new(16, 65536), 500)?;
+//! assert!(!plan.fits && plan.most_connections < 32);
+//! # Ok(()) }
+//! ```
+
+mod limits;
+mod messages;
+mod table;
+mod workload;
+
+pub use limits::Limit;
+pub use messages::Messages;
+use pinwise::{Device, Result};
+use serde::Serialize;
+pub use workload::Workload;
+
+use self::limits::Room;
+use crate::KernelMemory;
+
+/// What one protocol makes for its connections. A transport implements it with the
+/// [`Demand`](pinwise::Demand) and the settings that it really connects with.
+pub trait Profile {
+    /// The queues and buffers of this many connections, or sessions.
+    fn workload(&self, connections: usize) -> Workload;
+}
+
+/// One line of a [`Plan`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Part {
+    /// What it is.
+    pub name: String,
+    /// What it is charged.
+    pub bytes: u64,
+    /// How its size comes about, in lines.
+    pub reasons: Vec<String>,
+}
+
+/// The sums of a ledger.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Totals {
+    /// What counts against the budget.
+    pub charged_bytes: u64,
+    /// The part of that which is queues.
+    pub queues_bytes: u64,
+    /// What is known to the device.
+    pub registered_bytes: u64,
+    /// What registrations pin.
+    pub pinned_bytes: u64,
+}
+
+/// What a workload took when it was really made.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Trial {
+    /// The rise in the ledger.
+    #[serde(flatten)]
+    pub ledger: Totals,
+    /// The rise in the kernel's figures for this process.
+    #[serde(flatten)]
+    pub kernel: KernelMemory,
+}
+
+/// A prediction. It prints as a table.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The device that it is for.
+    pub device: String,
+    /// The connections that it is for.
+    pub connections: usize,
+    /// Whether it is within every limit.
+    pub fits: bool,
+    /// The most connections that are within every limit.
+    pub most_connections: usize,
+    /// The sums of the parts.
+    #[serde(flatten)]
+    pub totals: Totals,
+    /// Where the memory goes.
+    pub parts: Vec<Part>,
+    /// What it needs of each limit.
+    pub limits: Vec<Limit>,
+    /// For the result of [`Workload::try_out`], to print beside the prediction.
+    pub trial: Option<Trial>,
+}
+
+/// Plans `connections` on one worker of `device`, within its owner's budget and this process's limits.
+/// It makes nothing. Not to fit is a result, and no error.
+pub fn predict(device: &Device, profile: &dyn Profile, connections: usize) -> Result<Plan> {
+    let room = Room::now(device);
+    let weigh = |connections| -> Result<_> {
+        let workload = profile.workload(connections);
+        let (parts, totals) = workload.estimate(device)?;
+        Ok((room.limits(&workload, totals), parts, totals))
+    };
+    let (limits, parts, totals) = weigh(connections)?;
+    let all_fit = |limits: &[Limit]| limits.iter().all(|limit| limit.fits);
+    let fits = all_fit(&limits);
+
+    // The first count fits, or is none. The second does not.
+    let beyond_device = (device.capabilities().max_queue_pairs as usize).saturating_add(1);
+    let (mut most, mut too_many) =
+        if fits { (connections, beyond_device) } else { (0, connections) };
+    while most + 1 < too_many {
+        let middle = most.midpoint(too_many).min(most.saturating_mul(2) + 1);
+        match weigh(middle).is_ok_and(|(limits, ..)| all_fit(&limits)) {
+            true => most = middle,
+            false => too_many = middle,
+        }
+    }
+    let device = device.name().into();
+    Ok(Plan {
+        device,
+        connections,
+        fits,
+        most_connections: most,
+        totals,
+        parts,
+        limits,
+        trial: None,
+    })
+}

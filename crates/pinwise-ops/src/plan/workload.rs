@@ -1,0 +1,161 @@
+//! Queues and buffers: what they would cost, and what they do cost.
+
+use std::process;
+
+use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Pool, Result, Worker};
+
+use super::{Part, Totals, Trial};
+use crate::KernelMemory;
+
+/// Connections of one kind.
+#[derive(Clone, Debug)]
+pub(super) struct Connections {
+    name: &'static str,
+    pub(super) count: usize,
+    demand: Demand,
+    config: ConnectionConfig,
+    pub(super) shared_receives: Option<u32>,
+}
+
+impl Connections {
+    /// The deepest queue that it cannot do without: a send queue steps down by itself.
+    pub(super) fn least_depth(&self) -> u32 {
+        self.demand.least_send_depth().max(self.demand.receive_depth())
+    }
+
+    /// Depths beyond the device are costed at its limit, so that the plan can go on to name that limit.
+    fn part(&self, device: &Device) -> Result<Part> {
+        let most = device.capabilities().max_queue_depth;
+        let mut config = self.config.clone().demand(&self.demand);
+        if self.least_depth() > most {
+            config = config.send_depth(self.demand.send_depth().min(most)).receive_depth(most);
+        }
+        let shared = self.shared_receives.map(|n| n.min(device.capabilities().max_shared_receives));
+        let bytes = config.estimate(device, self.count, shared)? as u64;
+        let each = ByteSize(bytes / self.count.max(1) as u64);
+        let mut reasons = vec![format!("{} x {each}, when full, each with:", self.count)];
+        reasons.extend(self.demand.to_string().lines().map(|line| format!("  {line}")));
+        reasons
+            .extend(self.shared_receives.map(|n| format!("and one shared queue of {n} receives")));
+        Ok(Part { name: self.name.into(), bytes, reasons })
+    }
+}
+
+/// Buffers of one size.
+#[derive(Clone, Debug)]
+pub(super) struct Buffers {
+    name: &'static str,
+    count: usize,
+    pub(super) size: usize,
+    reason: String,
+}
+
+/// What a [`Profile`](super::Profile) makes on one worker, with one pool.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Workload {
+    pub(super) connections: Vec<Connections>,
+    pub(super) buffers: Vec<Buffers>,
+}
+
+impl Workload {
+    /// Nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds `count` connections with `config`, whose queues are sized for `demand`. With
+    /// `shared_receives`, they draw on one shared queue of that depth.
+    pub fn connections(
+        mut self,
+        name: &'static str,
+        count: usize,
+        demand: Demand,
+        config: ConnectionConfig,
+        shared_receives: Option<u32>,
+    ) -> Self {
+        self.connections.push(Connections { name, count, demand, config, shared_receives });
+        self
+    }
+
+    /// Adds `count` buffers of `size` from the pool. `reason` says why there are that many.
+    pub fn buffers(
+        mut self,
+        name: &'static str,
+        count: usize,
+        size: usize,
+        reason: impl Into<String>,
+    ) -> Self {
+        self.buffers.push(Buffers { name, count, size, reason: reason.into() });
+        self
+    }
+
+    pub(super) fn estimate(&self, device: &Device) -> Result<(Vec<Part>, Totals)> {
+        let mut parts: Vec<_> =
+            self.connections.iter().map(|kind| kind.part(device)).collect::<Result<_>>()?;
+        let queues_bytes = parts.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
+
+        let wanted: Vec<_> = self.buffers.iter().map(|kind| (kind.size, kind.count)).collect();
+        let pool = Pool::builder(device.domain()).estimate(&wanted)?;
+        for Buffers { name, count, size, reason } in &self.buffers {
+            let slot = Pool::slot_size(*size);
+            let mut each = ByteSize::from(slot).to_string();
+            each.extend((slot != *size).then(|| format!(" (the slot for {size} bytes)")));
+            let (bytes, reasons) =
+                (slot.saturating_mul(*count), vec![format!("{count} x {each}: {reason}")]);
+            parts.push(Part { name: (*name).into(), bytes: bytes as u64, reasons });
+        }
+        parts.push(Part {
+            name: "rest of the pool".into(),
+            bytes: pool.charged.saturating_sub(pool.in_use) as u64,
+            reasons: vec!["its records, and what is left of the last step that it grew by".into()],
+        });
+        let totals = Totals {
+            charged_bytes: queues_bytes.saturating_add(pool.charged as u64),
+            queues_bytes,
+            registered_bytes: pool.registered as u64,
+            pinned_bytes: pool.pinned as u64,
+        };
+        Ok((parts, totals))
+    }
+
+    /// Really makes all of it, with the connections left unconnected, weighs it and frees it again.
+    pub fn try_out(&self, device: &Device) -> Result<Trial> {
+        let budget = device.domain().owner().budget();
+        let (ledger, kernel) = (budget.ledger().total, KernelMemory::of(process::id())?);
+
+        let (mut worker, mut queues, mut connections) =
+            (Worker::new(device)?, Vec::new(), Vec::new());
+        for kind in &self.connections {
+            let mut config = kind.config.clone().demand(&kind.demand);
+            if let Some(depth) = kind.shared_receives {
+                let queue = worker.create_shared_receives(device.domain(), depth, 1)?;
+                config = config.shared_receives(&queue);
+                queues.push(queue);
+            }
+            for made in 0..kind.count {
+                let which = || format!("connection {} of {}", made + 1, kind.count);
+                connections.push(worker.create(&config).map_err(|error| error.context(which()))?);
+            }
+        }
+        let pool = Pool::new(device.domain())?;
+        let takes =
+            self.buffers.iter().flat_map(|kind| (0..kind.count).map(|_| pool.take(kind.size)));
+        let _buffers = takes.collect::<Result<Vec<_>>>()?;
+
+        let (now, kernel_now) = (budget.ledger().total, KernelMemory::of(process::id())?);
+        let rise = |now: usize, before: usize| now.saturating_sub(before) as u64;
+        Ok(Trial {
+            ledger: Totals {
+                charged_bytes: rise(now.charged, ledger.charged),
+                queues_bytes: rise(now.queues, ledger.queues),
+                registered_bytes: rise(now.registered, ledger.registered),
+                pinned_bytes: rise(now.pinned, ledger.pinned),
+            },
+            kernel: KernelMemory {
+                vm_pin_bytes: kernel_now.vm_pin_bytes.saturating_sub(kernel.vm_pin_bytes),
+                resident_bytes: kernel_now.resident_bytes.saturating_sub(kernel.resident_bytes),
+            },
+        })
+    }
+}
