@@ -191,7 +191,7 @@ impl Rig {
     #[track_caller]
     pub(crate) fn settle(&mut self, side: Side) {
         let (source, sink) = (self[1 - side].exposed(&[1], Access::READ), self[side].local(&[0]));
-        self.run(side, Work::new(Op::Read(source.target(0)), vec![sink.all()]));
+        self.run(side, Work::new(Op::Read(source.target(0)), sink.all()));
     }
 
     /// Sends `len` bytes from one side to the other, and compares them.
