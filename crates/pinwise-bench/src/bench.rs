@@ -12,7 +12,7 @@ use pinwise::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    Kind, Length, Observer, Settings, Test, Verb,
+    Kind, Length, Monitor, Observer, Settings, Test, Verb,
     control::{self, Door},
     opening, session,
 };
@@ -29,6 +29,7 @@ pub struct Bench {
     pub(crate) device: Device,
     pub(crate) settings: Settings,
     pub(crate) port: Port,
+    pub(crate) monitor: Monitor,
     /// The entry that `-x` names.
     pub(crate) gid: Option<GidEntry>,
 }
@@ -69,12 +70,18 @@ impl Bench {
                     .with_help("`pinwise devices` lists them")
             })
         });
-        let bench = Self { gid: gid.transpose()?, port, device, settings };
+        let bench =
+            Self { gid: gid.transpose()?, port, device, settings, monitor: Monitor::default() };
         let (test, name) = (bench.settings.test, bench.device.name());
         bench
             .check()
             .map_err(|error| error.context(format_args!("cannot run {test} on {name}")))?;
         Ok(bench)
+    }
+
+    /// The handle by which other threads watch and stop this test.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
     }
 
     fn check(&self) -> Result<()> {

@@ -4,11 +4,13 @@
 //! [connects](Bench::connect) to a server, and tells an [`Observer`] what it measures.
 
 #![forbid(unsafe_code)]
+#![allow(dead_code)]
 
 mod bench;
 mod control;
 mod lanes;
 mod layout;
+mod monitor;
 mod opening;
 mod pattern;
 mod report;
@@ -17,10 +19,13 @@ mod session;
 mod settings;
 mod stats;
 mod test;
+mod usage;
 mod wire;
 
 pub use bench::{Bench, DEFAULT_PORT};
-pub use report::{Bandwidth, Latency, Observer, Row, Setup};
-pub use settings::{Length, Options, Settings};
+pub use monitor::{Monitor, Progress};
+pub use report::{Bandwidth, Bucket, Directions, Interval, Latency, Observer, Row, Setup};
+pub use settings::{Length, Options, Pace, RateUnit, Settings};
 pub use test::{Kind, Role, Test, Verb};
+pub use usage::{Counter, Cpu, Memory, Usage};
 pub use wire::Key;

@@ -5,9 +5,10 @@ use std::{net::SocketAddr, time::Duration};
 use pinwise::{Error, GidEntry, Link, Mtu, Transport};
 use serde::Serialize;
 
-use crate::{Key, Role};
+use crate::{Key, Role, Settings, Usage};
 
-/// Hears of a run's steps. It is never called while a sample is being taken.
+/// Hears of a run's steps. It is called on the thread that runs the [`Bench`](crate::Bench), which
+/// does no measuring.
 pub trait Observer {
     /// The server is ready for a client at this address.
     fn listening(&mut self, address: SocketAddr);
@@ -20,6 +21,9 @@ pub trait Observer {
 
     /// One size, or one period of an endless run, is done.
     fn measured(&mut self, row: &Row);
+
+    /// Something that the user asked to be told, or should know to read the figures.
+    fn note(&mut self, _text: &str) {}
 }
 
 /// What the two ends agreed and the device granted.
@@ -28,6 +32,20 @@ pub trait Observer {
 pub struct Setup {
     /// Which end this is.
     pub role: Role,
+    /// Whether it plays the client's part in the test, which `--reversed` gives to the server.
+    pub leads: bool,
+    /// The settings, with a datagram's sizes cut to the agreed MTU.
+    pub settings: Settings,
+    /// This machine's name.
+    pub host: String,
+    /// The peer's, if it says.
+    pub peer_host: Option<String>,
+    /// The NUMA node that this end moved to.
+    pub numa_node: Option<u32>,
+    /// The cores that it may run on.
+    pub cores: Vec<usize>,
+    /// The rate of the processor's cycle counter, with `-C`.
+    pub cycles_per_second: Option<f64>,
     /// The device's name.
     pub device: String,
     /// Its protocol family.
@@ -64,6 +82,46 @@ pub enum Row {
     Latency(Latency),
 }
 
+impl Row {
+    /// What it cost this end.
+    pub fn usage(&self) -> &Usage {
+        match self {
+            Self::Bandwidth(row) => &row.usage,
+            Self::Latency(row) => &row.usage,
+        }
+    }
+}
+
+/// The bandwidth in one stretch of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Interval {
+    /// When the stretch ended, from the start of the run.
+    pub seconds: f64,
+    /// Its average.
+    pub bytes_per_second: f64,
+}
+
+/// The two halves of a bidirectional result.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Directions {
+    /// Of this end's requests.
+    pub local: Bandwidth,
+    /// Of the peer's.
+    pub remote: Bandwidth,
+}
+
+/// One bar of a latency histogram.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Bucket {
+    /// Its upper edge. Its lower one is about 4% less.
+    pub up_to_us: f64,
+    /// The samples in it.
+    pub count: u64,
+}
+
 /// The result of a bandwidth test.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -80,6 +138,22 @@ pub struct Bandwidth {
     pub peak_bytes_per_second: Option<f64>,
     /// The average message rate.
     pub messages_per_second: f64,
+    /// When the window began, from the start of the run.
+    pub start_seconds: f64,
+    /// Whether the run was stopped before its end.
+    pub cut_short: bool,
+    /// Messages that never came, on the receiver of a counted UC or UD run.
+    pub lost: Option<u64>,
+    /// The most completions that were taken between two rounds of posting.
+    pub largest_poll: u32,
+    /// With `-b`, the halves of which the rates are the sum.
+    pub directions: Option<Box<Directions>>,
+    /// Up to 100 equal stretches of the run, margins included, or of one period of an endless run.
+    /// They count this end's requests, or else its receives; a passive server has none.
+    pub over_time: Vec<Interval>,
+    /// What it cost this end.
+    #[serde(flatten)]
+    pub usage: Usage,
 }
 
 impl Bandwidth {
@@ -93,6 +167,7 @@ impl Bandwidth {
             bytes_per_second: rate * f64::from(size),
             peak_bytes_per_second: None,
             messages_per_second: rate,
+            ..Self::default()
         }
     }
 
@@ -123,6 +198,7 @@ impl Bandwidth {
             peak_bytes_per_second: Some(bytes_per_second * peak / average)
                 .filter(|n| n.is_normal()),
             messages_per_second: rate,
+            ..Self::default()
         })
     }
 }
@@ -154,6 +230,18 @@ pub struct Latency {
     pub p99_us: f64,
     /// The 99.9th percentile.
     pub p99_9_us: f64,
+    /// When the window began, from the start of the run.
+    pub start_seconds: f64,
+    /// Whether the run was stopped before its end.
+    pub cut_short: bool,
+    /// The buckets that hold any sample, rising.
+    pub distribution: Vec<Bucket>,
+    /// With `-H` or `-U` in a counted run, every sample in the order taken.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub samples_us: Vec<f64>,
+    /// What it cost this end.
+    #[serde(flatten)]
+    pub usage: Usage,
 }
 
 #[cfg(test)]

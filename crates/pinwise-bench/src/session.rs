@@ -105,6 +105,13 @@ impl Session<'_> {
         let info = self.lanes.worker.info(&self.lanes.all[0].connection)?;
         Ok(Setup {
             role: self.control.role,
+            leads: self.control.role == Role::Client,
+            settings: settings.clone(),
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            peer_host: self.opening.facts.get("host").map(str::to_owned),
+            numa_node: None,
+            cores: Vec::new(),
+            cycles_per_second: None,
             device: bench.device.name().to_owned(),
             transport: bench.device.info().transport,
             link: bench.port.link,

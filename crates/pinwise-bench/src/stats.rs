@@ -52,6 +52,7 @@ impl Samples {
             stdev_us: micros(variance.max(0.0).sqrt()),
             p99_us: quantile(0.99),
             p99_9_us: quantile(0.999),
+            ..Latency::default()
         })
     }
 }

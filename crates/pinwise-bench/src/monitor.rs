@@ -1,0 +1,93 @@
+//! Watching and stopping a test from another thread.
+
+use std::{
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use crate::{Length, Settings};
+
+/// A [`Bench`](crate::Bench)'s progress and stop flag. Clones share them.
+#[derive(Clone, Debug, Default)]
+pub struct Monitor {
+    stop: Arc<AtomicBool>,
+    messages: Arc<AtomicU64>,
+    stage: Arc<Mutex<Option<Stage>>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Stage {
+    size: u32,
+    /// Its place among the sizes, and their number.
+    place: (usize, usize),
+    length: Length,
+    queue_pairs: u32,
+    started: Instant,
+}
+
+/// How far a test has come.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The size that is running.
+    pub size: u32,
+    /// Its messages so far, on all queue pairs together. This lags by up to 50 ms.
+    pub messages: u64,
+    /// The part of the whole test that is done, from 0 to 1. An endless run has none.
+    pub fraction: Option<f64>,
+}
+
+impl Monitor {
+    /// Ends the test early. What was measured is still reported, a pinwise peer stops too, and
+    /// [`serve`](crate::Bench::serve) or [`connect`](crate::Bench::connect) returns `Ok`.
+    pub fn stop(&self) {
+        self.stop.store(true, Relaxed);
+    }
+
+    /// The flag that [`stop`](Self::stop) sets, for a signal handler.
+    pub fn stop_flag(&self) -> Arc<AtomicBool> {
+        self.stop.clone()
+    }
+
+    /// Whether this end was told to stop.
+    pub fn is_stopped(&self) -> bool {
+        self.stop.load(Relaxed)
+    }
+
+    /// The progress, while this end measures. It takes no lock that a measuring thread does.
+    pub fn progress(&self) -> Option<Progress> {
+        let stage = (*self.stage.lock().unwrap_or_else(PoisonError::into_inner))?;
+        let (messages, (index, sizes)) = (self.messages.load(Relaxed), stage.place);
+        let part = match stage.length {
+            Length::Count { iterations } => {
+                Some(messages as f64 / iterations as f64 / f64::from(stage.queue_pairs))
+            }
+            Length::Timed { seconds, .. } => {
+                Some(stage.started.elapsed().as_secs_f64() / f64::from(seconds))
+            }
+            Length::Endless { .. } => None,
+        };
+        let fraction = part.map(|part| (index as f64 + part.min(1.0)) / sizes as f64);
+        Some(Progress { size: stage.size, messages, fraction })
+    }
+
+    /// Starts on the size with this index, or with `None` ends the measuring.
+    pub(crate) fn begin(&self, settings: &Settings, index: Option<usize>) {
+        let mut stage = self.stage.lock().unwrap_or_else(PoisonError::into_inner);
+        self.messages.store(0, Relaxed);
+        *stage = index.map(|index| Stage {
+            size: settings.sizes[index],
+            place: (index, settings.sizes.len()),
+            length: settings.length,
+            queue_pairs: settings.queue_pairs,
+            started: Instant::now(),
+        });
+    }
+
+    pub(crate) fn add(&self, messages: u64) {
+        self.messages.fetch_add(messages, Relaxed);
+    }
+}
