@@ -161,6 +161,7 @@ impl Worker {
             starved: false,
             orphaned: false,
             leaked: false,
+            send_failed: false,
             send_depth,
             longest_run: send_depth,
             receive_depth: sizes.receive,

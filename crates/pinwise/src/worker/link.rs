@@ -76,6 +76,8 @@ pub(super) struct Link {
     pub(super) orphaned: bool,
     /// Its queue pair could not be destroyed, so its entry and memory stay for good.
     pub(super) leaked: bool,
+    /// A request of its send queue has failed or was flushed, so no later one vouches for it.
+    pub(super) send_failed: bool,
     /// One more than was asked while a keepalive is outstanding.
     pub(super) send_depth: u32,
     /// The most requests from one signalled one to the next: the depth that was asked.

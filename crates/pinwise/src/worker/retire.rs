@@ -28,6 +28,10 @@ impl Worker {
             if id.verb == Verb::SharedReceive {
                 self.retire_shared(id, &done);
             } else if let Some(link) = self.links.get_mut(id.owner) {
+                if link.send_failed && id.verb != Verb::Receive && done.status == Status::Success {
+                    // siw may finish a write behind a read that then fails. Both count as flushed.
+                    continue;
+                }
                 if done.status == Status::Success {
                     retire_through(link, id, &done, &mut self.events);
                     if link.loans.is_some() {
@@ -63,12 +67,13 @@ impl Worker {
     #[cold]
     fn note_failure(&mut self, id: WorkId, done: &verbs::Completion) {
         let link = &mut self.links[id.owner];
+        let first_send = id.verb != Verb::Receive && !mem::replace(&mut link.send_failed, true);
         // A flush follows from something else, which the provider reports as the cause.
         if done.status == Status::Flushed || link.cold.failure.is_some() {
             return;
         }
         let WorkId { verb, number, .. } = id;
-        if verb != Verb::Receive && link.sends.is_outstanding(number) {
+        if first_send && link.sends.is_outstanding(number) {
             // Those before it went well.
             let before = WorkId { number: number.wrapping_sub(1), verb: Verb::Send, ..id };
             retire_through(link, before, &verbs::Completion::default(), &mut self.events);

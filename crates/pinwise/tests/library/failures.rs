@@ -10,8 +10,8 @@ use std::{
 };
 
 use pinwise::{
-    Access, Address, Arena, Connection, ConnectionConfig, Error, ErrorKind, Features, Request,
-    Status, Worker,
+    Access, Address, Arena, Buffer, Connection, ConnectionConfig, Error, ErrorKind, Features,
+    Request, Status, Worker,
 };
 
 use crate::pair::{PATIENCE, Pair, connect_directly, device, lacks, local_ip};
@@ -40,6 +40,21 @@ fn a_refused_read_names_the_operation_the_status_and_both_ends() {
     assert_eq!(failed.take_buffer().unwrap()[..], [0; 100]);
     assert_eq!(pair.a.ended(&mut pair.b).status(), Status::Flushed);
     assert_names_both_ends(&pair.a.closed(&mut pair.b), &pair.a.worker, &pair.to_b);
+}
+
+#[test]
+fn a_read_that_a_later_request_cuts_short_does_not_succeed() {
+    // More than a peer sends at once, so that its refusal of the write overtakes the answer.
+    const LEN: usize = 8 << 20;
+    let mut pair = Pair::new();
+    let region = Buffer::from(vec![7; LEN]).expose(pair.device.domain(), Access::READ).unwrap();
+    let mut sink = Buffer::from(vec![0; LEN]);
+    sink.register(pair.device.domain()).unwrap();
+    pair.post(Request::read(sink, region.remote()));
+    pair.post(Request::write(b"refused", region.remote()));
+    let mut read = pair.a.ended(&mut pair.b);
+    let whole = read.take_buffer().unwrap()[..] == vec![7; LEN];
+    assert!(whole || read.status() != Status::Success, "bytes are missing from {read:?}");
 }
 
 #[test]
