@@ -328,8 +328,10 @@ impl Worker {
 pub(super) fn peer_invalidated(link: &mut Link, key: u32, windows: &mut Windows) {
     let Some(loans) = &mut link.loans else { return };
     let Some(index) = loans.by_key.remove(&key) else { return };
-    // A revocation of ours that is under way may still name the window, and will see to it.
-    if !loans.lent[index].revoking {
+    if loans.lent[index].revoking {
+        // That revocation sees to the window, and if it still waits for room it must spare the key.
+        loans.lent[index].offered = true;
+    } else {
         // SAFETY: this is the completion that shows it.
         windows.give(link.domain, unsafe { loans.lent[index].grant.invalidated() });
     }

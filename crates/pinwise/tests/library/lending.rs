@@ -62,6 +62,29 @@ fn a_loan_is_written_and_read_then_its_key_fails() {
 }
 
 #[test]
+fn a_revocation_that_waits_for_room_spares_a_key_that_the_peer_has_ended() {
+    // Only a peer that serves when polled can hold the queue full.
+    if lacks(Features::HOST_PROGRESS) {
+        return;
+    }
+    let mut pair = Pair::with(&ConnectionConfig::new().send_depth(1));
+    let buffer = pair.buffer(b"lent");
+    let loan = pair.b.worker.lend(&pair.to_a, buffer, Access::READ).unwrap();
+    let key = loan.remote().key();
+    pair.b.worker.wait_room(&pair.to_a, 1, PATIENCE).unwrap();
+    pair.receive(64);
+    pair.b.worker.post(&pair.to_a, Request::read((), Remote::default())).unwrap();
+    pair.b.worker.revoke(loan, 0).unwrap();
+    pair.post(Request::send_with_invalidate((), key));
+    pair.a.worker.flush();
+    let received = pair.b.worker.wait_completion(&pair.to_a, PATIENCE).unwrap();
+    assert_eq!(received.invalidated(), Some(key));
+    assert_eq!(pair.done_at_b().operation(), Operation::Read);
+    assert_eq!(&pair.done_at_b().into_buffer().unwrap()[..], b"lent");
+    assert_eq!(pair.b.worker.send_room(&pair.to_a), 1, "the connection has closed");
+}
+
+#[test]
 fn frozen_memory_is_lent_for_reading_only() {
     let mut pair = Pair::new();
     let frozen = pair.buffer(&pattern(2, 9000)).freeze();
