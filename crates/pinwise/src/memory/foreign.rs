@@ -124,6 +124,9 @@ impl Exposed {
     ///
     /// Until the last clone is dropped and no request refers to it, no Rust reference exists to
     /// that range through any mapping of the dma-buf.
+    ///
+    /// If it is posted as a receive on mlx5, `MLX5_SCATTER_TO_CQE=0` is set in the environment: the
+    /// driver otherwise has the processor store short messages.
     pub unsafe fn from_dma_buf(
         fd: impl AsFd,
         offset: u64,
@@ -166,6 +169,9 @@ impl Exposed {
     /// # Safety
     ///
     /// Until `owner` is dropped, `memory` stays allocated, and no Rust reference to it exists.
+    ///
+    /// If it is posted as a receive on mlx5, `MLX5_SCATTER_TO_CQE=0` is set in the environment: the
+    /// driver otherwise has the processor store short messages.
     pub unsafe fn from_device_pointer(
         memory: NonNull<[u8]>,
         owner: impl Send + 'static,

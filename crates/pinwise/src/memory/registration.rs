@@ -46,6 +46,9 @@ impl RegionOptions {
     /// The address by which peers name the first byte, in place of its virtual address. It must lie
     /// at the same offset in a page as that byte. Needs
     /// [`Features::CHOSEN_ADDRESS`](crate::Features::CHOSEN_ADDRESS).
+    ///
+    /// Such memory cannot be posted as a receive: mlx5's driver copies a short message itself, to
+    /// the chosen address as if that were a pointer.
     #[must_use]
     pub fn address(mut self, address: u64) -> Self {
         self.address = Some(address);
@@ -70,6 +73,8 @@ pub(super) struct LocalKey {
     pub(super) domain: DomainId,
     pub(super) address: u64,
     pub(super) key: u32,
+    /// The address is a chosen one.
+    pub(super) renamed: bool,
 }
 
 #[derive(Debug)]
@@ -80,6 +85,7 @@ pub(super) struct Registration {
     keys: RegionKeys,
     region: Box<dyn Region>,
     bindable: bool,
+    renamed: bool,
     /// A region cache made it, and wants it back.
     pub(super) cached: bool,
     _charge: Charge,
@@ -153,6 +159,7 @@ impl Registration {
             keys,
             region,
             bindable,
+            renamed: options.address.is_some(),
             cached: false,
             _charge: charge,
         })
@@ -175,7 +182,7 @@ impl Registration {
     pub(super) fn key_at(&self, start: NonNull<u8>) -> LocalKey {
         let offset = (start.addr().get() - self.start) as u64;
         let address = self.keys.local_address.wrapping_add(offset);
-        LocalKey { domain: self.domain, address, key: self.keys.local_key }
+        LocalKey { domain: self.domain, address, key: self.keys.local_key, renamed: self.renamed }
     }
 
     /// Deregisters. After an error the memory must never be freed or reused.

@@ -63,7 +63,8 @@ impl Shape {
 }
 
 /// Appends a list's segments by their keys in `domain`. If a piece has no key there, it appends
-/// nothing and returns false. The list's length fits a `u32`.
+/// nothing and returns false; for a receive, a key at a chosen address is none. The list's length
+/// fits a `u32`.
 #[inline(always)]
 #[must_use]
 pub(crate) fn by_key(
@@ -80,7 +81,7 @@ pub(crate) fn by_key(
             Kind::Borrowed(bytes) => return keyed &= bytes.is_empty(),
         };
         if len != 0 {
-            match slot.key(domain) {
+            match slot.key(domain).filter(|key| extent == Extent::InUse || !key.renamed) {
                 Some(key) => {
                     let address = key.address.wrapping_add(offset as u64);
                     out.push(Segment { address, len: len as u32, key: key.key });

@@ -370,7 +370,9 @@ fn too_many_segments(verb: Verb, segments: usize, limit: u32) -> Error {
 #[cold]
 fn unregistered(verb: Verb, len: usize, inline: u32) -> Error {
     let mut why = String::from("its memory is not registered with the connection's domain");
-    if !verb.fetches() && verb != Verb::Receive {
+    if verb == Verb::Receive {
+        why += ", or has a chosen address there, which takes no receives";
+    } else if !verb.fetches() {
         why += &format!(", and its {len} bytes exceed the {inline} that can go inline");
     }
     invalid(verb, &why).with_help("take it from a registered arena, or call `Buffer::register`")

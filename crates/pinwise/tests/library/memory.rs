@@ -166,6 +166,18 @@ fn read_only_memory_is_sent_and_never_written() {
 }
 
 #[test]
+fn memory_at_a_chosen_address_takes_no_receive() {
+    if lacks(Features::CHOSEN_ADDRESS) {
+        return;
+    }
+    let mut pair = Pair::new();
+    let options = RegionOptions::new().address(0);
+    let arena = Arena::builder(64).register_with(pair.device.domain(), options).build().unwrap();
+    let refused = pair.b.worker.receive(&pair.to_a, arena.take(64).unwrap(), 0).unwrap_err();
+    assert!(refused.to_string().contains("chosen address"), "{refused}");
+}
+
+#[test]
 fn peers_use_a_chosen_address() {
     if lacks(Features::CHOSEN_ADDRESS) {
         return;
