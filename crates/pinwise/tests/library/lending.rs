@@ -113,7 +113,7 @@ fn windows_are_reused_with_no_registration_and_no_allocation() {
         pair.b.worker.receive(&pair.to_a, (), 0).unwrap();
         pair.post(Request::write(&[number], loan.remote()).signalled(false));
         let key = loan.remote().key();
-        let remotely = number % 2 == 0 && loan.offer_invalidation();
+        let remotely = number.is_multiple_of(2) && loan.offer_invalidation();
         pair.post(if remotely {
             Request::send_with_invalidate((), key)
         } else {
