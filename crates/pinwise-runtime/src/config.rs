@@ -1,0 +1,113 @@
+//! The settings of a runtime's workers.
+
+use std::{net::IpAddr, time::Duration};
+
+use ipnet::IpNet;
+
+/// The settings of every worker of a [`Runtime`](crate::Runtime).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RuntimeConfig {
+    pub(crate) spin: Duration,
+    pub(crate) queue_depth: usize,
+    pub(crate) cores: Vec<usize>,
+    allowed: Option<Vec<IpNet>>,
+    pub(crate) max_handshakes: usize,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) long_handshakes: bool,
+}
+
+impl Default for RuntimeConfig {
+    fn default() -> Self {
+        Self {
+            spin: Duration::from_micros(50),
+            queue_depth: 1024,
+            cores: Vec::new(),
+            allowed: None,
+            max_handshakes: 1024,
+            handshake_timeout: Duration::from_secs(10),
+            long_handshakes: false,
+        }
+    }
+}
+
+impl RuntimeConfig {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How long a worker goes on polling after its last work before it sleeps; 50 µs by default.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// Commands that may wait for one worker, at least 1; 1024 by default. Each takes its own size
+    /// from the start.
+    pub fn queue_depth(self, queue_depth: usize) -> Self {
+        Self { queue_depth, ..self }
+    }
+
+    /// Pins the workers to these processors in turn. By default they are not pinned.
+    pub fn cores(self, cores: impl IntoIterator<Item = usize>) -> Self {
+        Self { cores: cores.into_iter().collect(), ..self }
+    }
+
+    /// Rejects peers outside these networks before the handler hears of them. By default all are
+    /// admitted; an empty list admits none. An IPv4 peer of an IPv6 listener matches either form.
+    pub fn allow(self, networks: impl IntoIterator<Item = IpNet>) -> Self {
+        Self { allowed: Some(networks.into_iter().collect()), ..self }
+    }
+
+    /// Accepted connections of one worker whose handshake may be unfinished; 1024 by default. Further
+    /// requests are rejected.
+    pub fn max_handshakes(self, max_handshakes: usize) -> Self {
+        Self { max_handshakes, ..self }
+    }
+
+    /// How long after its acceptance a connection is closed if its handshake is unfinished; 10 s by
+    /// default.
+    pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
+        Self { handshake_timeout, ..self }
+    }
+
+    /// Makes a handshake last until the handler calls
+    /// [`finish_handshake`](crate::Context::finish_handshake), for a protocol that goes on with
+    /// messages of its own. By default it ends when the connection is up.
+    pub fn long_handshakes(self, long_handshakes: bool) -> Self {
+        Self { long_handshakes, ..self }
+    }
+
+    pub(crate) fn admits(&self, peer: IpAddr) -> bool {
+        let mapped = match peer {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().into(),
+            v6 => v6,
+        };
+        // `::/0` is not meant to take in IPv4, so only a network within the mapped range does.
+        let matches = |net: &IpNet| {
+            net.contains(&peer.to_canonical())
+                || net.network().to_canonical().is_ipv4() && net.contains(&mapped)
+        };
+        self.allowed.as_ref().is_none_or(|networks| networks.iter().any(matches))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_allow_list_sees_through_mapped_addresses() {
+        let admits = |network: &str, peer: &str| {
+            RuntimeConfig::new().allow([network.parse().unwrap()]).admits(peer.parse().unwrap())
+        };
+        assert!(admits("127.0.0.0/8", "127.1.2.3"));
+        assert!(admits("127.0.0.0/8", "::ffff:127.0.0.1"));
+        assert!(admits("::ffff:127.0.0.0/104", "127.0.0.1"));
+        assert!(admits("::1/128", "::1"));
+        assert!(!admits("127.0.0.0/8", "::1"));
+        assert!(!admits("127.0.0.2/32", "127.0.0.1"));
+        assert!(!admits("::/0", "::ffff:127.0.0.1"));
+        assert!(!RuntimeConfig::new().allow([]).admits([127, 0, 0, 1].into()));
+    }
+}

@@ -1,0 +1,327 @@
+//! One worker's loop: take every kind of input in turn, spin a little, sleep.
+
+use std::{
+    any::Any,
+    mem,
+    os::fd::AsFd,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::{Duration, Instant},
+};
+
+use async_channel::Receiver;
+use pinwise::{Budget, DeviceEvent, Error, ErrorKind, Event, Result, Unreturned, Wake, Worker};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec},
+    io::Errno,
+};
+
+use crate::{Context, Handler, Message, Ready, after, context::State, timers::Alarm};
+
+/// How often pools age, and the longest sleep.
+const UPKEEP: Duration = Duration::from_secs(1);
+/// Commands that are taken in one turn, so that submitters cannot starve the network.
+const COMMANDS: usize = 256;
+/// A worker that reports this many events at once may have more.
+const FULL_BATCH: usize = 64;
+/// While other work keeps the loop busy, watched descriptors are polled this often.
+const LOOK: Duration = Duration::from_micros(20);
+/// The longest sleep in a shutdown: a loan that another thread drops does not wake the worker.
+const GLANCE: Duration = Duration::from_millis(20);
+
+enum Input {
+    Message(Message),
+    Event(Event),
+}
+
+pub(crate) struct EventLoop<H: Handler> {
+    handler: H,
+    state: State,
+    commands: Receiver<H::Command>,
+    /// There may be commands, although the bell has been answered.
+    commands_left: bool,
+    /// Scratch for one turn.
+    inputs: Vec<Input>,
+    woken: Vec<u64>,
+    ready: Vec<(u64, Ready)>,
+    next_look: Instant,
+    next_upkeep: Instant,
+    /// Of the shutdown, once that has begun.
+    deadline: Option<Instant>,
+    budget: Option<Budget>,
+}
+
+impl<H: Handler> EventLoop<H> {
+    pub(crate) fn new(
+        state: State,
+        handler: H,
+        commands: Receiver<H::Command>,
+        budget: Option<Budget>,
+    ) -> Self {
+        Self {
+            handler,
+            commands,
+            commands_left: false,
+            inputs: Vec::new(),
+            woken: Vec::new(),
+            ready: Vec::new(),
+            next_look: state.now,
+            next_upkeep: state.now + UPKEEP,
+            deadline: None,
+            budget,
+            state,
+        }
+    }
+
+    /// Runs to the end, and however that comes, tells all who wait.
+    pub(crate) fn run(mut self, mut worker: Worker) -> Vec<Unreturned> {
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            self.serve(&mut worker)?;
+            // The loop has done the waiting, with every kind of input.
+            worker.shutdown(Duration::ZERO, |_, _| {})
+        }));
+        let stopper = &self.state.stopper;
+        let unreturned =
+            result.unwrap_or_else(|panic| Err(panicked(&*panic))).unwrap_or_else(|error| {
+                stopper.fail(error);
+                Vec::new()
+            });
+        let shut_down = || Error::new(ErrorKind::Disconnected, "the worker has shut down");
+        self.state.inbox.close(stopper.failure().unwrap_or_else(shut_down));
+        // Handles keep the queue alive, and would keep the commands' buffers with it.
+        self.commands.close();
+        while self.commands.try_recv().is_ok() {}
+        unreturned
+    }
+
+    fn serve(&mut self, worker: &mut Worker) -> Result<()> {
+        let mut spin_until = self.state.now;
+        loop {
+            let worked = self.turn(worker)?;
+            if self.is_over(worker) {
+                return Ok(());
+            } else if worked {
+                spin_until = after(Instant::now(), self.state.config.spin);
+            } else if self.state.now >= spin_until {
+                self.sleep(worker)?;
+            }
+        }
+    }
+
+    /// Whether a shutdown has nothing left to wait for, or no more time.
+    fn is_over(&self, worker: &Worker) -> bool {
+        let drained = || self.commands.is_empty() && self.handler.is_drained();
+        self.deadline
+            .is_some_and(|deadline| self.state.now >= deadline || drained() && worker.loans() == 0)
+    }
+
+    /// Takes each kind of input once, and says whether the handler was given any.
+    fn turn(&mut self, worker: &mut Worker) -> Result<bool> {
+        // All that has arrived is taken before any is handled, so that receive pools see the size of a
+        // burst, and no credit is granted for a message that was sent before.
+        while let Some(event) = worker.poll()? {
+            self.admit(worker, event);
+            if worker.queued_events() == 0 && self.inputs.len() < FULL_BATCH {
+                break;
+            }
+        }
+        self.state.connections.ended.clear();
+        let now = Instant::now();
+        self.state.now = now;
+
+        let mut worked = !self.inputs.is_empty();
+        self.dispatch(worker)?;
+        if self.state.inbox.answer() {
+            worked |= self.read_inbox(worker)?;
+        }
+        worked |= self.take_commands(worker)?;
+
+        let cx = &mut Context { worker, state: &mut self.state };
+        let mark = cx.state.timers.mark();
+        while let Some(alarm) = cx.state.timers.pop(now, mark) {
+            worked = true;
+            match alarm {
+                Alarm::Handler(token) => self.handler.handle_timer(cx, now, token)?,
+                Alarm::Handshake(id) => cx.expire_handshake(id),
+            }
+        }
+        if !worked || now >= self.next_look {
+            self.next_look = now + LOOK;
+            cx.state.descriptors.look(&mut self.ready)?;
+            for (token, ready) in self.ready.drain(..) {
+                worked = true;
+                self.handler.handle_ready(cx, now, token, ready)?;
+            }
+        }
+        if now >= self.next_upkeep {
+            self.next_upkeep = now + UPKEEP;
+            for (id, cause) in cx.state.pools.upkeep(cx.worker, now) {
+                cx.close(id, cause);
+            }
+            self.budget.iter().for_each(Budget::maintain);
+        }
+        if worked || self.state.pools.may_have_credit() {
+            self.end_turn(worker)?;
+        }
+        Ok(worked)
+    }
+
+    /// Lines an event up for the handler, and accounts for it if it used a pool's receive.
+    fn admit(&mut self, worker: &mut Worker, event: Event) {
+        let cx = &mut Context { worker, state: &mut self.state };
+        let input = match event {
+            Event::Completed(done)
+                if Message::is_receive(&done)
+                    && let Some(seat) = cx.state.connections.seat(done.connection()) =>
+            {
+                let message = Message::new(done, seat);
+                if let Err(overrun) = cx.state.pools.arrive(&message) {
+                    cx.close(message.connection(), overrun);
+                }
+                Input::Message(message)
+            }
+            event => Input::Event(event),
+        };
+        self.inputs.push(input);
+    }
+
+    fn dispatch(&mut self, worker: &mut Worker) -> Result<()> {
+        let (handler, now) = (&mut self.handler, self.state.now);
+        self.state.pools.grow(worker, now);
+        let cx = &mut Context { worker, state: &mut self.state };
+        for input in self.inputs.drain(..) {
+            let (id, result) = match input {
+                Input::Message(mut message) => {
+                    let id = message.connection();
+                    cx.state.pools.at(message.seat()).show(&message);
+                    let wanted = message.succeeded() && !cx.state.connections.is_closing(id);
+                    let result =
+                        if wanted { handler.handle_message(cx, now, &mut message) } else { Ok(()) };
+                    cx.state.pools.at(message.seat()).recycle(cx.worker, message);
+                    (id, result)
+                }
+                Input::Event(Event::Completed(done)) => {
+                    let (id, succeeded) = (done.connection(), done.result().is_ok());
+                    // A failed request's connection has closed already, for a better reason.
+                    (
+                        id,
+                        handler
+                            .handle_completion(cx, now, done)
+                            .or_else(|e| if succeeded { Err(e) } else { Ok(()) }),
+                    )
+                }
+                Input::Event(Event::Connected(id)) => {
+                    if !cx.state.config.long_handshakes {
+                        cx.finish_handshake(id);
+                    }
+                    (id, handler.handle_connected(cx, now, id))
+                }
+                Input::Event(Event::Writable(id)) => (id, handler.handle_writable(cx, now, id)),
+                Input::Event(event) => {
+                    report(handler, cx, event)?;
+                    continue;
+                }
+            };
+            if let Err(error) = result {
+                cx.close(id, error);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_inbox(&mut self, worker: &mut Worker) -> Result<bool> {
+        let (now, deadline) = (self.state.now, self.state.stopper.deadline());
+        self.commands_left = true;
+        self.state.pools.collect(worker);
+        self.state.inbox.take_woken(&mut self.woken);
+        let (cx, woken) = (&mut Context { worker, state: &mut self.state }, !self.woken.is_empty());
+        for token in self.woken.drain(..) {
+            self.handler.handle_wake(cx, now, token)?;
+        }
+        match (mem::replace(&mut self.deadline, deadline), deadline) {
+            (None, Some(deadline)) => {
+                cx.state.connections.listeners.clear();
+                self.commands.close();
+                self.handler.handle_shutdown(cx, now, deadline).map(|()| true)
+            }
+            _ => Ok(woken),
+        }
+    }
+
+    fn take_commands(&mut self, worker: &mut Worker) -> Result<bool> {
+        let (now, mut taken) = (self.state.now, 0);
+        let cx = &mut Context { worker, state: &mut self.state };
+        while self.commands_left && taken < COMMANDS && self.handler.wants_commands() {
+            match self.commands.try_recv() {
+                Ok(command) => {
+                    taken += 1;
+                    self.handler.handle_command(cx, now, command)?;
+                }
+                Err(_) => self.commands_left = false,
+            }
+        }
+        Ok(taken > 0)
+    }
+
+    fn end_turn(&mut self, worker: &mut Worker) -> Result<()> {
+        let (now, credited) = (self.state.now, self.state.pools.take_credited());
+        let cx = &mut Context { worker, state: &mut self.state };
+        for id in credited {
+            if let Err(error) = self.handler.handle_credit(cx, now, id) {
+                cx.close(id, error);
+            }
+        }
+        self.handler.handle_turn_end(cx, now)?;
+        worker.flush();
+        Ok(())
+    }
+
+    fn sleep(&mut self, worker: &mut Worker) -> Result<()> {
+        if self.commands_left && self.handler.wants_commands() {
+            return Ok(());
+        }
+        let glance = self.deadline.map(|deadline| deadline.min(self.state.now + GLANCE));
+        let until = [worker.arm(Wake::Any)?, self.state.timers.next(), glance];
+        let until = until.into_iter().flatten().fold(self.next_upkeep, Instant::min);
+        let left = until.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Ok(());
+        }
+        self.state.inbox.sleep(|bell| {
+            let watched = self.state.descriptors.set();
+            let mut fds = [bell, worker.as_fd(), watched.unwrap_or(bell)]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let count = 2 + usize::from(watched.is_some());
+            match rustix::event::poll(&mut fds[..count], Timespec::try_from(left).ok().as_ref()) {
+                Ok(_) | Err(Errno::INTR) => Ok(!fds[0].revents().is_empty()),
+                Err(errno) => Err(Error::os("cannot wait for the device", errno)),
+            }
+        })
+    }
+}
+
+/// Hands over an event that is not about an open connection.
+fn report<H: Handler>(handler: &mut H, cx: &mut Context<'_>, event: Event) -> Result<()> {
+    let now = cx.state.now;
+    match event {
+        Event::Incoming(incoming) => {
+            cx.screen(incoming, |cx, incoming| handler.handle_incoming(cx, now, incoming));
+        }
+        Event::Closed(id, cause) => {
+            let cause = cx.forget(id, cause);
+            handler.handle_closed(cx, now, id, cause);
+        }
+        Event::Device(DeviceEvent::Fatal) => {
+            let message = format!("{} has failed or was removed", cx.worker.device().name());
+            return Err(Error::new(ErrorKind::System, message).with_help("see the kernel's log"));
+        }
+        Event::Device(event) => handler.handle_device(cx, now, event)?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn panicked(payload: &(dyn Any + Send)) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    Error::new(ErrorKind::System, format!("a worker's handler panicked: {text}"))
+}

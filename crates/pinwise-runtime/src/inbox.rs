@@ -1,0 +1,121 @@
+//! How other threads reach a worker's loop.
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicU8, Ordering},
+    },
+    task::{Wake, Waker},
+};
+
+use event_listener::Event;
+use pinwise::{Error, Result};
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::lock;
+
+const AWAKE: u8 = 0;
+const RUNG: u8 = 1;
+const ASLEEP: u8 = 2;
+
+/// A bell to ring after leaving something for the loop. It works as `Thread::unpark` does: one word,
+/// changed only by swaps, and a system call only if the loop sleeps.
+pub(crate) struct Inbox {
+    state: AtomicU8,
+    descriptor: OwnedFd,
+    /// The wakers that have been woken, each at most once.
+    woken: Mutex<Vec<(u64, Arc<AtomicBool>)>>,
+    /// Why the loop has ended.
+    end: OnceLock<Error>,
+    ended: Event,
+}
+
+impl Inbox {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|errno| Error::os("cannot make a worker's wake-up descriptor", errno))?;
+        let (woken, end, ended) = Default::default();
+        Ok(Arc::new(Self { state: AtomicU8::new(RUNG), descriptor, woken, end, ended }))
+    }
+
+    pub(crate) fn ring(&self) {
+        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+            // It fails only if the count is full, and then the descriptor is readable.
+            let _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Whether it was rung since the last call. If so, what was left before is visible.
+    #[inline]
+    pub(crate) fn answer(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == RUNG
+            && self.state.swap(AWAKE, Ordering::AcqRel) == RUNG
+    }
+
+    /// Unless it has been rung, calls `sleep`, which says whether the descriptor became readable.
+    pub(crate) fn sleep(&self, sleep: impl FnOnce(BorrowedFd<'_>) -> Result<bool>) -> Result<()> {
+        let change = |from, to| {
+            self.state.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire).is_ok()
+        };
+        if change(AWAKE, ASLEEP) {
+            let readable = sleep(self.descriptor.as_fd());
+            change(ASLEEP, AWAKE);
+            if readable? {
+                let _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn waker(self: &Arc<Self>, token: u64) -> Waker {
+        Arc::new(TokenWaker { inbox: self.clone(), token, queued: Arc::default() }).into()
+    }
+
+    /// Moves the tokens of the woken to `tokens`, and lets them be woken again.
+    pub(crate) fn take_woken(&self, tokens: &mut Vec<u64>) {
+        tokens.extend(lock(&self.woken).drain(..).map(|(token, queued)| {
+            queued.swap(false, Ordering::AcqRel);
+            token
+        }));
+    }
+
+    /// Records why the loop ends. The first cause stands.
+    pub(crate) fn close(&self, cause: Error) {
+        let _ = self.end.set(cause);
+        self.ended.notify(usize::MAX);
+    }
+
+    pub(crate) fn cause(&self) -> Option<Error> {
+        self.end.get().cloned()
+    }
+
+    pub(crate) async fn closed(&self) -> Error {
+        loop {
+            event_listener::listener!(self.ended => ended);
+            match self.cause() {
+                Some(cause) => return cause,
+                None => ended.await,
+            }
+        }
+    }
+}
+
+struct TokenWaker {
+    inbox: Arc<Inbox>,
+    token: u64,
+    queued: Arc<AtomicBool>,
+}
+
+impl Wake for TokenWaker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.queued.swap(true, Ordering::AcqRel) {
+            lock(&self.inbox.woken).push((self.token, self.queued.clone()));
+            self.inbox.ring();
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! What services on [`pinwise`] share: an event loop, shared receives, accepting, timers, and
+//! handles for other threads.
+//!
+//! | Start with | To |
+//! |---|---|
+//! | [`Runtime`] | run each [`Handler`] on a thread and a [`Worker`](pinwise::Worker) of its own |
+//! | [`Context`] | listen, connect, post, set timers and watch descriptors, from a handler |
+//! | [`ReceiveConfig`] | let many connections draw on one capped pool of receives |
+//! | [`Handle`] | submit work from other threads, and get results by blocking or `async` calls |
+//! | [`Backoff`] | space out attempts to reconnect |
+//!
+//! ```
+#![doc = include_str!("../examples/echo.rs")]
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod backoff;
+mod config;
+mod connections;
+mod context;
+mod descriptors;
+mod event_loop;
+mod handle;
+mod handler;
+mod inbox;
+mod receives;
+mod runtime;
+mod timers;
+
+pub use backoff::Backoff;
+pub use config::RuntimeConfig;
+pub use connections::Rejections;
+pub use context::Context;
+pub use descriptors::Ready;
+pub use handle::{Answer, Handle, Reply, block_on};
+pub use handler::Handler;
+pub use ipnet::IpNet;
+pub use receives::{Kept, Message, ReceiveConfig, ReceiveStats, Receives};
+pub use runtime::{Runtime, Stopper};
+pub use timers::Timer;
+
+/// No lock here is held while a handler runs, so a panic leaves what it guards whole.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// `wait` after `now`, where a wait too long for the clock is one that never ends in practice.
+fn after(now: std::time::Instant, wait: std::time::Duration) -> std::time::Instant {
+    now + wait.min(std::time::Duration::from_secs(u32::MAX.into()))
+}

@@ -1,0 +1,100 @@
+//! The settings of a pool of receives.
+
+use pinwise::{Device, Domain, Error, ErrorKind, Features, Pool, Result};
+
+/// The settings of a pool of [`Receives`](crate::Receives).
+///
+/// By default the pool is *oversubscribed*: it posts what recent bursts have needed, and a peer that
+/// finds no receive waits and tries again. With [`credits`](Self::credits), no peer ever has to.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ReceiveConfig {
+    pub(super) domain: Domain,
+    pub(super) pool: Pool,
+    pub(super) size: usize,
+    pub(super) cap: u32,
+    pub(super) reserve: u32,
+    pub(super) share: u32,
+    pub(super) credits: Option<u32>,
+    pub(super) shared_queue: bool,
+}
+
+impl ReceiveConfig {
+    /// Receives of `size` bytes or more, for connections of `domain`, from a `pool` that is registered
+    /// there.
+    pub fn new(domain: &Domain, pool: &Pool, size: usize) -> Self {
+        let (domain, pool) = (domain.clone(), pool.clone());
+        Self {
+            domain,
+            pool,
+            size,
+            cap: 1024,
+            reserve: 8,
+            share: 64,
+            credits: None,
+            shared_queue: true,
+        }
+    }
+
+    /// The most buffers that it holds, posted or [kept](crate::Context::keep); 1024 by default. At
+    /// worst it takes that many of the receives' size. A shared queue is this deep from the start, at
+    /// up to 200 bytes an entry.
+    pub fn cap(self, cap: u32) -> Self {
+        Self { cap, ..self }
+    }
+
+    /// Receives that stay posted on a shared queue, beyond any credits, however short memory is; 8 by
+    /// default. From 1 to a quarter of the cap.
+    pub fn reserve(self, reserve: u32) -> Self {
+        Self { reserve, ..self }
+    }
+
+    /// The most buffers that one connection has, as credits or kept messages; 64 by default. It gets
+    /// fewer as the pool fills. A connection's own queue is this deep.
+    pub fn share(self, share: u32) -> Self {
+        Self { share, ..self }
+    }
+
+    /// Lets a peer send only as many messages as it was [granted](crate::Context::grant), each with a
+    /// receive posted for it. A device without [`Features::RNR_RETRY`] needs this, and so does a peer
+    /// that never retries. A peer that sends more loses its connection.
+    ///
+    /// Each connection holds `guaranteed` buffers, at least 1, for its whole life: that many credits,
+    /// less the messages that it has kept, can be granted however short memory is.
+    pub fn credits(self, guaranteed: u32) -> Self {
+        Self { credits: Some(guaranteed), ..self }
+    }
+
+    /// Whether to use a shared receive queue where the device has them, as by default. Without one,
+    /// each connection has a queue of its own under the same cap. That costs a buffer more for each,
+    /// and puts its receives out of other peers' reach.
+    pub fn shared_queue(self, shared_queue: bool) -> Self {
+        Self { shared_queue, ..self }
+    }
+
+    pub(super) fn check(&self, device: &Device) -> Result<()> {
+        let Self { cap, reserve, share, credits, .. } = *self;
+        let why = match credits {
+            _ if reserve == 0 || reserve > cap / 4 => {
+                format!(
+                    "the reserve is {reserve}, and must be from 1 to a quarter of the cap of {cap}"
+                )
+            }
+            _ if share == 0 => "a connection's share must be at least 1".into(),
+            Some(credits) if credits == 0 || credits > share.min(cap - reserve) => format!(
+                "{credits} credits are guaranteed, and a share of {share} and a cap of {cap} allow from 1 to {}",
+                share.min(cap - reserve)
+            ),
+            None if !device.supports(Features::RNR_RETRY) => {
+                let name = device.name();
+                let message = format!(
+                    "cannot oversubscribe receives: on {name}, a send that finds none ends its connection"
+                );
+                return Err(Error::new(ErrorKind::Unsupported, message)
+                    .with_help("use `ReceiveConfig::credits`"));
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::InvalidInput, format!("cannot make a pool of receives: {why}")))
+    }
+}

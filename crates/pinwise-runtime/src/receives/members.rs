@@ -1,0 +1,302 @@
+//! What each connection may have of a pool: its credits and its kept messages.
+
+use std::{mem, sync::LazyLock, time::Instant};
+
+use pinwise::{
+    Buffer, Connection, ConnectionConfig, ConnectionId, Error, ErrorKind, Result, Worker,
+};
+
+use super::{
+    Kept, Message,
+    stock::{Place, Stock},
+};
+
+/// No limit on retries, 0.32 ms apart: long enough for a worker to wake and post.
+const RNR_RETRIES: u8 = 7;
+const RNR_TIMER: u8 = 10;
+
+/// It outlives its connection while it has kept messages.
+pub(super) struct Member {
+    pub(super) connection: ConnectionId,
+    /// None once the connection has closed.
+    pub(super) queue: Option<usize>,
+    guaranteed: u32,
+    credits: u32,
+    /// Messages that have spent a credit, which the handler has yet to see and so counts as unspent.
+    unseen: u32,
+    kept: u32,
+    starved: bool,
+}
+
+impl Member {
+    /// The receives that its queue must have for it.
+    fn owed(&self) -> u32 {
+        self.guaranteed.saturating_sub(self.kept).max(self.credits)
+    }
+
+    /// The buffers that no other can have.
+    fn claim(&self) -> u32 {
+        self.owed() + self.kept
+    }
+}
+
+impl Stock {
+    /// Applies a change to one member, and keeps the sums true.
+    fn update(&mut self, index: usize, change: impl FnOnce(&mut Member)) {
+        let member = &mut self.members[index];
+        let (claim, owed, credits, kept) =
+            (member.claim(), member.owed(), member.credits, member.kept);
+        change(member);
+        self.claimed = self.claimed - claim + member.claim();
+        self.kept = self.kept - kept + member.kept;
+        if let Some(queue) = member.queue.map(|queue| &mut self.queues[queue]) {
+            queue.owed = queue.owed - owed + member.owed();
+            queue.credits = queue.credits - credits + member.credits;
+        }
+    }
+
+    /// The most that a member may claim: half of what the others leave, so that it never has more than
+    /// stays free. The last quarter of the cap is for newcomers.
+    fn allowance(&self, index: usize) -> u32 {
+        let (member, cap) = (&self.members[index], self.config.cap);
+        let others = self.claimed - member.claim() + self.floor * self.queues.len() as u32;
+        let free = (cap - cap / 4).saturating_sub(others);
+        (free / 2).min(self.config.share).max(member.guaranteed)
+    }
+
+    pub(super) fn join(
+        &mut self,
+        worker: &mut Worker,
+        config: &ConnectionConfig,
+    ) -> Result<(Connection, usize)> {
+        let mut config = config.clone().domain(&self.config.domain);
+        if self.config.credits.is_none() {
+            config = config.rnr_retries(RNR_RETRIES).rnr_timer(RNR_TIMER);
+        }
+        let shared = self.shared.then(|| self.choose_shared(worker)).transpose()?;
+        let connection = worker.create(&match shared.map(|index| &self.queues[index].place) {
+            Some(Place::Shared(queue)) => config.shared_receives(queue),
+            _ => config.receive_depth(self.depth),
+        })?;
+        let index = shared.unwrap_or_else(|| self.open(Place::Own(connection.id())));
+
+        let guaranteed = self.config.credits.unwrap_or(0);
+        let queue = &self.queues[index];
+        // Receives that are in doubt will do for the floor, though not for a credit.
+        let goal = queue.owed + guaranteed + self.floor.saturating_sub(queue.tally.doubtful());
+        let needs_more = guaranteed > 0 || !self.shared;
+        if needs_more && let Err(error) = self.fill(worker, index, goal) {
+            self.full |= self.held >= self.config.cap;
+            if !self.shared {
+                self.discard(index);
+            }
+            return Err(error.context("cannot take another connection"));
+        }
+        self.queues[index].connections += 1;
+        let member = self.members.insert(Member {
+            connection: connection.id(),
+            queue: Some(index),
+            guaranteed: 0,
+            credits: 0,
+            unseen: 0,
+            kept: 0,
+            starved: false,
+        });
+        self.update(member, |member| member.guaranteed = guaranteed);
+        Ok((connection, member))
+    }
+
+    pub(super) fn leave(&mut self, index: usize) {
+        // A peer with no credit had no right to be in the middle of a message.
+        let may_have_sent = self.config.credits.is_none() || self.members[index].credits > 0;
+        self.update(index, |member| (member.guaranteed, member.credits) = (0, 0));
+        let member = &mut self.members[index];
+        if member.starved {
+            self.starved.retain(|&other| other != index);
+        }
+        let Some(queue_index) = member.queue.take() else { return };
+        if member.kept == 0 {
+            self.members.remove(index);
+        }
+        let queue = &mut self.queues[queue_index];
+        queue.connections -= 1;
+        if may_have_sent {
+            queue.tally.close();
+        }
+        // With nobody on it, a queue that may have lost much is cheaper to replace than to make up for.
+        let waste = queue.tally.lost() + queue.tally.doubtful();
+        if queue.connections == 0 && (waste >= self.floor || self.queues.len() > 1 || !self.shared)
+        {
+            self.discard(queue_index);
+        }
+        self.changed = true;
+    }
+
+    pub(super) fn spend(&mut self, message: &Message) -> Result<()> {
+        let index = message.seat().member;
+        if self.config.credits.is_none() || !message.succeeded() {
+            return Ok(());
+        }
+        if self.members[index].credits == 0 {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "the peer sent more messages than it had credits for",
+            ));
+        }
+        self.update(index, |member| member.credits -= 1);
+        self.members[index].unseen += 1;
+        Ok(())
+    }
+
+    /// Notes that the handler's turn has come for a message.
+    pub(crate) fn show(&mut self, message: &Message) {
+        let member = &mut self.members[message.seat().member];
+        member.unseen = member.unseen.saturating_sub(1);
+    }
+
+    /// The most credits that a member could have from the receives that are posted now.
+    fn backed(&self, index: usize) -> u32 {
+        let member = &self.members[index];
+        let Some(queue) = member.queue.map(|queue| &self.queues[queue]) else { return 0 };
+        let available = queue.tally.available();
+        // Its guaranteed ones may borrow from the floor, as its own buffer may still be in hand.
+        let own = member.owed().min(available.saturating_sub(queue.credits - member.credits));
+        let spare = available.saturating_sub(queue.owed - member.owed() + self.floor);
+        own.max(spare.min(self.allowance(index).saturating_sub(member.kept))).max(member.credits)
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        worker: &mut Worker,
+        now: Instant,
+        index: usize,
+        wanted: u32,
+    ) -> Result<u32> {
+        if self.config.credits.is_none() {
+            let message = "cannot grant credits: the pool of receives is oversubscribed";
+            return Err(Error::new(ErrorKind::InvalidInput, message)
+                .with_help("use `ReceiveConfig::credits`"));
+        }
+        self.collect(worker);
+        let member = &self.members[index];
+        let (wanted, unseen) = (wanted.saturating_sub(member.unseen), member.unseen);
+        let allowed = wanted.min(self.allowance(index).saturating_sub(member.kept + unseen));
+        if let Some(queue) = member.queue.filter(|_| allowed > member.credits) {
+            let goal = self.queues[queue].owed - member.owed() + allowed + self.floor;
+            self.try_fill(worker, now, queue, goal);
+        }
+        let credits = allowed.min(self.backed(index)).max(self.members[index].credits);
+        self.update(index, |member| member.credits = credits);
+        if wanted > 0
+            && credits + unseen == 0
+            && !mem::replace(&mut self.members[index].starved, true)
+        {
+            self.starved.push(index);
+        }
+        Ok(credits + unseen)
+    }
+
+    pub(super) fn may_have_credit(&self) -> bool {
+        self.changed && !self.starved.is_empty()
+    }
+
+    pub(super) fn take_credited(&mut self, credited: &mut Vec<ConnectionId>) {
+        if !mem::take(&mut self.changed) {
+            return;
+        }
+        let mut starved = mem::take(&mut self.starved);
+        starved.retain(|&index| {
+            let still = self.backed(index) == 0;
+            let member = &mut self.members[index];
+            member.starved = still;
+            credited.extend((!still && member.credits == 0).then_some(member.connection));
+            still
+        });
+        self.starved = starved;
+    }
+
+    pub(crate) fn keep(
+        &mut self,
+        worker: &mut Worker,
+        now: Instant,
+        message: &mut Message,
+    ) -> Result<Kept> {
+        message.check_whole()?;
+        self.collect(worker);
+        let index = message.seat().member;
+        let member = &self.members[index];
+        let paid = self.config.credits.is_some();
+        let share = if paid { self.config.share } else { self.allowance(index) };
+        let within_share = member.credits + member.unseen + member.kept < share;
+        let queue_index = member.queue.filter(|_| within_share).ok_or_else(over_share)?;
+
+        let owed = member.owed();
+        self.update(index, |member| member.kept += 1);
+        // A guaranteed buffer is the member's own, whether it is posted or kept.
+        let own = self.members[index].owed() < owed;
+        let queue = &mut self.queues[queue_index];
+        queue.in_hand -= 1;
+        // Credits may live on the floor for a while, but a queue with none needs it to go on.
+        let margin = if paid { 0 } else { self.floor };
+        let needed = (queue.owed + margin).saturating_sub(queue.in_hand);
+        let goal = (queue.owed + queue.target).saturating_sub(queue.in_hand);
+        self.try_fill(worker, now, queue_index, goal);
+        if !own && self.queues[queue_index].tally.available() < needed {
+            self.queues[queue_index].in_hand += 1;
+            self.update(index, |member| member.kept -= 1);
+            return Err(too_few());
+        }
+        message.taken = true;
+        Ok(Kept { buffer: message.buffer.take(), member: index, home: self.returns.clone() })
+    }
+
+    pub(crate) fn detach(&mut self, message: &mut Message) -> Result<Buffer> {
+        message.check_whole()?;
+        let mut buffer = self.take()?;
+        message.buffer.iter_mut().for_each(|own| mem::swap(own, &mut buffer));
+        message.taken = true;
+        Ok(buffer)
+    }
+
+    /// Takes back the kept messages that have been dropped.
+    pub(super) fn collect(&mut self, worker: &mut Worker) {
+        if self.kept == 0 {
+            return;
+        }
+        let mut returned = mem::take(&mut self.returned);
+        self.returns.swap(&mut returned);
+        for (index, buffer) in returned.drain(..) {
+            self.update(index, |member| member.kept -= 1);
+            let Member { queue, kept, .. } = self.members[index];
+            if queue.is_none() && kept == 0 {
+                self.members.remove(index);
+            }
+            self.offer(worker, queue, buffer);
+        }
+        self.returned = returned;
+    }
+}
+
+// Under pressure these are part of the steady state, so reporting them allocates nothing.
+
+fn over_share() -> Error {
+    static ERROR: LazyLock<Error> = LazyLock::new(|| {
+        Error::new(
+            ErrorKind::OverBudget,
+            "cannot keep the message: its connection has had its share of the receives",
+        )
+        .with_help("copy it, drop earlier ones, or raise `ReceiveConfig::share` and `cap`")
+    });
+    ERROR.clone()
+}
+
+fn too_few() -> Error {
+    static ERROR: LazyLock<Error> = LazyLock::new(|| {
+        Error::new(
+            ErrorKind::OverBudget,
+            "cannot keep the message: there is no room for a receive in its place",
+        )
+        .with_help("drop earlier ones, or raise `ReceiveConfig::cap` or the budget")
+    });
+    ERROR.clone()
+}

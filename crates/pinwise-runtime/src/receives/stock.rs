@@ -1,0 +1,319 @@
+//! One pool's buffers and the queues that they are posted on.
+//!
+//! A queue aims to have `owed + target` receives available. `owed` is what its connections' credits
+//! need, and `target` is the rest: at least the pool's floor, and in an oversubscribed pool twice the
+//! recent bursts. Buffers for `owed + floor` never go back to the budget, so a pool needs no new memory
+//! to make progress.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Features, Result, SharedReceives, Worker};
+use slab::Slab;
+
+use super::{
+    Message, ReceiveConfig, ReceiveStats, members::Member, message::Returns, tally::Tally,
+};
+
+/// After memory is refused, the pool does not ask for any that it can do without for this long.
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub(super) enum Place {
+    Shared(SharedReceives),
+    Own(ConnectionId),
+}
+
+pub(super) struct Queue {
+    pub(super) place: Place,
+    pub(super) tally: Tally,
+    /// Buffers of messages that the handler has yet to finish with.
+    pub(super) in_hand: u32,
+    /// Its connections' unspent credits; and those with the guaranteed ones that are not granted.
+    pub(super) credits: u32,
+    pub(super) owed: u32,
+    pub(super) connections: u32,
+    pub(super) target: u32,
+    /// Messages in the present turn, and the most in one turn since the last upkeep.
+    burst: u32,
+    largest_burst: u32,
+    /// The next buffer is posted whatever the count says: the message that settled a doubt may have
+    /// begun before the close, and only a newer receive proves that the queue is not dry.
+    probe: bool,
+}
+
+pub(crate) struct Stock {
+    pub(super) config: ReceiveConfig,
+    pub(super) shared: bool,
+    /// Of each queue.
+    pub(super) depth: u32,
+    pub(super) floor: u32,
+    pub(super) queues: Slab<Queue>,
+    pub(super) members: Slab<Member>,
+    /// Buffers that are posted, in hand or kept. Invariant: at most the cap.
+    pub(super) held: u32,
+    pub(super) kept: u32,
+    /// The sum of the members' claims.
+    pub(super) claimed: u32,
+    /// Members that were left with no credit, longest first, and whether anything has changed for them.
+    pub(super) starved: Vec<usize>,
+    pub(super) changed: bool,
+    /// A connection was refused at the cap.
+    pub(super) full: bool,
+    paused_until: Option<Instant>,
+    pub(super) returns: Arc<Returns>,
+    pub(super) returned: Vec<(usize, Buffer)>,
+    peak: u32,
+    refusals: u64,
+}
+
+impl Stock {
+    pub(super) fn new(
+        worker: &mut Worker,
+        config: ReceiveConfig,
+        returns: Arc<Returns>,
+    ) -> Result<Self> {
+        let shared = config.shared_queue && worker.device().supports(Features::SHARED_RECEIVES);
+        let limits = worker.device().capabilities();
+        let (depth, floor) = match shared {
+            true => {
+                let limit = limits.max_shared_receives.min(limits.max_completion_entries);
+                (config.cap.min(limit), config.reserve)
+            }
+            false => (config.share.saturating_add(1).min(config.cap), 1),
+        };
+        let mut stock = Self {
+            config,
+            shared,
+            depth,
+            floor,
+            queues: Slab::new(),
+            members: Slab::new(),
+            held: 0,
+            kept: 0,
+            claimed: 0,
+            starved: Vec::new(),
+            changed: false,
+            full: false,
+            paused_until: None,
+            returns,
+            returned: Vec::new(),
+            peak: 0,
+            refusals: 0,
+        };
+        if shared {
+            stock.open_shared(worker)?;
+        }
+        Ok(stock)
+    }
+
+    pub(super) fn open(&mut self, place: Place) -> usize {
+        self.queues.insert(Queue {
+            place,
+            tally: Tally::default(),
+            in_hand: 0,
+            credits: 0,
+            owed: 0,
+            connections: 0,
+            target: self.floor,
+            burst: 0,
+            largest_burst: 0,
+            probe: false,
+        })
+    }
+
+    fn open_shared(&mut self, worker: &mut Worker) -> Result<usize> {
+        let queue = worker.create_shared_receives(&self.config.domain, self.depth, 1)?;
+        let index = self.open(Place::Shared(queue));
+        self.fill(worker, index, self.floor).inspect_err(|_| self.discard(index))?;
+        Ok(index)
+    }
+
+    /// Lets go of a queue that has no connections. The worker frees what is posted there.
+    pub(super) fn discard(&mut self, index: usize) {
+        self.held -= self.queues.remove(index).tally.outstanding();
+        self.changed = true;
+    }
+
+    /// Whether so many of its receives are lost that it takes no new connections, and so goes with its
+    /// last.
+    pub(super) fn is_worn(&self, index: usize) -> bool {
+        self.queues[index].tally.lost() >= self.depth.div_ceil(4)
+    }
+
+    /// The shared queue for a new connection.
+    pub(super) fn choose_shared(&mut self, worker: &mut Worker) -> Result<usize> {
+        let least_worn = self.queues.iter().min_by_key(|(_, queue)| queue.tally.lost());
+        match least_worn.map(|(index, _)| index) {
+            Some(index) if self.is_worn(index) => self.open_shared(worker).or(Ok(index)),
+            Some(index) => Ok(index),
+            None => self.open_shared(worker),
+        }
+    }
+
+    fn post(&mut self, worker: &mut Worker, index: usize, buffer: Buffer) -> Result<()> {
+        let Queue { place, tally, .. } = &mut self.queues[index];
+        match place {
+            Place::Shared(queue) => worker.receive_shared(queue, buffer, tally.next_number()),
+            Place::Own(connection) => worker.receive(*connection, buffer, tally.next_number()),
+        }?;
+        tally.post();
+        self.changed = true;
+        Ok(())
+    }
+
+    pub(super) fn take(&mut self) -> Result<Buffer> {
+        self.config.pool.take(self.config.size).inspect_err(|_| self.refusals += 1)
+    }
+
+    fn has_room(&self, index: usize) -> bool {
+        let queue = &self.queues[index];
+        self.held < self.config.cap && queue.tally.outstanding() + queue.in_hand < self.depth
+    }
+
+    /// Posts new buffers until `goal` receives are available.
+    pub(super) fn fill(&mut self, worker: &mut Worker, index: usize, goal: u32) -> Result<()> {
+        while self.queues[index].tally.available() < goal {
+            if !self.has_room(index) {
+                let (cap, held, count) = (self.config.cap, self.held, self.members.len());
+                let message = format!(
+                    "the pool of receives is capped at {cap}, and holds {held} for {count} connections"
+                );
+                return Err(Error::new(ErrorKind::OverBudget, message)
+                    .with_help("raise `ReceiveConfig::cap`"));
+            }
+            let buffer = self.take()?;
+            self.post(worker, index, buffer)?;
+            self.held += 1;
+            self.peak = self.peak.max(self.held);
+        }
+        Ok(())
+    }
+
+    /// As [`fill`](Self::fill), for receives that the pool can do without.
+    pub(super) fn try_fill(&mut self, worker: &mut Worker, now: Instant, index: usize, goal: u32) {
+        while let available = self.queues[index].tally.available()
+            && available < goal
+            && self.has_room(index)
+            && self.paused_until.is_none_or(|until| now >= until)
+        {
+            let refusals = self.refusals;
+            if self.fill(worker, index, available + 1).is_err() {
+                if self.refusals > refusals {
+                    self.paused_until = Some(now + PAUSE);
+                    // Whoever else is short of memory gets some of what is posted now.
+                    let queue = &mut self.queues[index];
+                    queue.target =
+                        ((available + queue.in_hand).min(queue.target) / 2).max(self.floor);
+                }
+                return;
+            }
+        }
+    }
+
+    /// Counts a receive as used. Returns its queue if it is the first there in this turn.
+    pub(super) fn arrive(&mut self, message: &Message) -> Option<usize> {
+        let index = self.members[message.seat().member].queue?;
+        let queue = &mut self.queues[index];
+        queue.probe |= queue.tally.complete(message.completion().tag());
+        queue.in_hand += 1;
+        queue.burst += u32::from(message.succeeded());
+        (message.succeeded() && queue.burst == 1).then_some(index)
+    }
+
+    pub(super) fn grow(&mut self, worker: &mut Worker, now: Instant, index: usize) {
+        let (cap, queue) = (self.config.cap, &mut self.queues[index]);
+        let burst = std::mem::take(&mut queue.burst);
+        queue.largest_burst = queue.largest_burst.max(burst);
+        if self.config.credits.is_none() && self.paused_until.is_none_or(|until| now >= until) {
+            // The rest of the cap is for kept messages, and for queues to come: what is posted on one
+            // queue can never be moved to another.
+            let most = match self.shared {
+                true => self.depth - self.depth / 4,
+                false => {
+                    self.config.share.min(queue.target + (cap / 2).saturating_sub(self.held) / 2)
+                }
+            };
+            queue.target = queue.target.max(most.min(2 * burst));
+        }
+        let goal = (queue.owed + queue.target).saturating_sub(queue.in_hand);
+        self.try_fill(worker, now, index, goal);
+    }
+
+    /// Posts a buffer that the pool holds again if its queue wants it, and else frees it.
+    pub(super) fn offer(&mut self, worker: &mut Worker, index: Option<usize>, buffer: Buffer) {
+        let wanting = index.filter(|&index| {
+            let queue = &mut self.queues[index];
+            std::mem::take(&mut queue.probe) || queue.tally.available() < queue.owed + queue.target
+        });
+        if wanting.is_none_or(|index| self.post(worker, index, buffer).is_err()) {
+            self.held -= 1;
+            self.changed = true;
+        }
+    }
+
+    /// Takes a message back from the handler.
+    pub(crate) fn recycle(&mut self, worker: &mut Worker, message: Message) {
+        let index = self.members[message.seat().member].queue;
+        if let (Some(index), Some(buffer)) = (index, message.buffer) {
+            self.queues[index].in_hand -= 1;
+            self.offer(worker, Some(index), buffer);
+        }
+    }
+
+    pub(super) fn upkeep(
+        &mut self,
+        worker: &mut Worker,
+        now: Instant,
+    ) -> Vec<(ConnectionId, Error)> {
+        let full = std::mem::take(&mut self.full);
+        let mut evicted = Vec::new();
+        for index in 0..self.queues.capacity() {
+            let Some(queue) = self.queues.get_mut(index) else { continue };
+            let recent = 2 * std::mem::take(&mut queue.largest_burst);
+            queue.target = queue.target.min(recent.max(queue.target / 2)).max(self.floor);
+            if queue.connections == 0 {
+                // Destroying a queue is the one way to get idle receives back.
+                if queue.tally.outstanding() > self.floor || queue.tally.doubtful() > 0 {
+                    self.discard(index);
+                }
+                continue;
+            }
+            // Peers that can wait need only one sure receive, whose completion settles every doubt.
+            let in_doubt = self.config.credits.is_none() && queue.tally.doubtful() > 0;
+            let goal = if in_doubt { 1 } else { queue.owed + self.floor };
+            self.try_fill(worker, now, index, goal);
+
+            let tally = &self.queues[index].tally;
+            let (waste, dry) = (tally.lost() + tally.doubtful(), tally.available() == 0);
+            let stuck = dry && !self.has_room(index) && waste >= self.depth / 4;
+            if self.shared && (stuck || full && (self.is_worn(index) || waste >= self.depth / 2)) {
+                let message = format!(
+                    "the shared receive queue must be replaced: connections that closed may have taken {waste} of its {} receives with them",
+                    self.depth
+                );
+                let error = Error::new(ErrorKind::Disconnected, message);
+                let on_it = self.members.iter().filter(|(_, member)| member.queue == Some(index));
+                evicted.extend(on_it.map(|(_, member)| (member.connection, error.clone())));
+            }
+        }
+        evicted
+    }
+
+    pub(super) fn stats(&self) -> ReceiveStats {
+        let sum = |count: fn(&Queue) -> u32| {
+            self.queues.iter().map(|(_, queue)| count(queue)).sum::<u32>()
+        };
+        ReceiveStats {
+            connections: sum(|queue| queue.connections) as usize,
+            shared_queues: if self.shared { self.queues.len() } else { 0 },
+            posted: sum(|queue| queue.tally.outstanding()),
+            credits: sum(|queue| queue.credits),
+            lost: sum(|queue| queue.tally.lost()),
+            kept: self.kept,
+            peak: self.peak,
+            refusals: self.refusals,
+        }
+    }
+}

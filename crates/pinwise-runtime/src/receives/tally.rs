@@ -1,0 +1,104 @@
+//! How many of a queue's receives a peer can still count on.
+//!
+//! A message takes its receive when it begins, and the completion comes when it ends. On rxe none
+//! comes if the connection stops in between, so that receive is lost until its queue is destroyed, and
+//! nothing says so. But receives are taken in the order of posting. So they are numbered: any that is
+//! older than one that has completed is spoken for, whether its message is slow or dead. And until the
+//! next completion, each connection that has closed may have taken one more.
+
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    /// The next receive's number.
+    next: u64,
+    /// One past the highest number that has completed.
+    reached: u64,
+    /// Posted and not completed.
+    outstanding: u32,
+    /// Connections that have closed since the last completion, and ever.
+    doubtful: u32,
+    closes: u32,
+}
+
+impl Tally {
+    pub(super) fn next_number(&self) -> u64 {
+        self.next
+    }
+
+    pub(super) fn post(&mut self) {
+        self.next += 1;
+        self.outstanding += 1;
+    }
+
+    /// Returns whether that has settled a doubt.
+    pub(super) fn complete(&mut self, number: u64) -> bool {
+        self.reached = self.reached.max(number + 1);
+        self.outstanding -= 1;
+        std::mem::take(&mut self.doubtful) > 0
+    }
+
+    pub(super) fn close(&mut self) {
+        self.closes = self.closes.saturating_add(1);
+        self.doubtful = (self.doubtful + 1).min(self.ahead());
+    }
+
+    fn ahead(&self) -> u32 {
+        (self.next - self.reached) as u32
+    }
+
+    pub(super) fn outstanding(&self) -> u32 {
+        self.outstanding
+    }
+
+    /// Those that no closed connection, and no message before the latest, can have taken.
+    pub(super) fn available(&self) -> u32 {
+        self.ahead() - self.doubtful
+    }
+
+    pub(super) fn doubtful(&self) -> u32 {
+        self.doubtful
+    }
+
+    /// At most this many were passed over and will never complete.
+    pub(super) fn lost(&self) -> u32 {
+        (self.outstanding - self.ahead()).min(self.closes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn posted(count: u32) -> Tally {
+        let mut tally = Tally::default();
+        (0..count).for_each(|_| tally.post());
+        tally
+    }
+
+    #[test]
+    fn a_later_completion_shows_what_a_close_took() {
+        for (first_after, lost) in [(0, 0), (2, 2)] {
+            let mut tally = posted(8);
+            (0..3).for_each(|_| tally.close());
+            assert_eq!((tally.available(), tally.lost()), (5, 0));
+            assert!(tally.complete(first_after));
+            assert_eq!((tally.available(), tally.lost()), (7 - lost, lost));
+        }
+    }
+
+    #[test]
+    fn a_slow_message_is_neither_available_nor_lost() {
+        let mut tally = posted(4);
+        tally.complete(1);
+        assert_eq!((tally.available(), tally.lost(), tally.outstanding()), (2, 0, 3));
+        tally.complete(0);
+        assert_eq!((tally.available(), tally.outstanding()), (2, 2));
+    }
+
+    #[test]
+    fn closes_cannot_take_what_is_posted_after_them() {
+        let mut tally = posted(4);
+        (0..1000).for_each(|_| tally.close());
+        tally.post();
+        assert_eq!(tally.available(), 1);
+    }
+}

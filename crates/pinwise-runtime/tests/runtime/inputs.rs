@@ -1,0 +1,188 @@
+//! Timers, descriptors, wakers and commands.
+
+use std::{
+    fs,
+    io::Write,
+    mem,
+    os::unix::net::UnixStream,
+    pin::pin,
+    sync::Arc,
+    task::{self, Waker},
+    thread,
+    time::{Duration, Instant},
+};
+
+use pinwise::ErrorKind;
+use pinwise_runtime::{Ready, Reply, Runtime, RuntimeConfig, block_on};
+use rustix::thread::{CpuSet, gettid, sched_getaffinity};
+
+use crate::{clients::Clients, server::*};
+
+fn await_seen(server: &Server, expected: &[Seen]) {
+    until("the inputs have come", || server.ask(|service, _| service.seen.len()) >= expected.len());
+    assert_eq!(server.ask(|service, _| mem::take(&mut service.seen)), expected);
+}
+
+#[test]
+fn timers_fire_in_order_unless_cancelled() {
+    let server = Server::plain(RuntimeConfig::new());
+    let start = Instant::now();
+    let first = server.ask(move |_, cx| {
+        let mut set = |ms, token| cx.set_timer(start + Duration::from_millis(ms), token);
+        let timers = [set(60, 4), set(20, 9), set(30, 2), set(30, 3), set(0, 1)];
+        assert!(cx.cancel_timer(timers[1]) && !cx.cancel_timer(timers[1]));
+        timers[4]
+    });
+    await_seen(&server, &[1, 2, 3, 4].map(Seen::Timer));
+    assert!(start.elapsed() >= Duration::from_millis(60));
+    assert!(!server.ask(move |_, cx| cx.cancel_timer(first)));
+}
+
+#[test]
+fn descriptors_are_reported_while_they_are_ready() {
+    let server = Server::plain(RuntimeConfig::new());
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    let ours = Arc::new(ours);
+    let watch = |token, wanted| {
+        let ours = ours.clone();
+        server.ask(move |service, cx| {
+            service.seen.clear();
+            cx.watch(ours, token, wanted).unwrap();
+        });
+    };
+    watch(1, Ready::BOTH);
+    await_seen(&server, &[Seen::Ready(1, Ready::WRITE)]);
+    watch(2, Ready::READ);
+    theirs.write_all(b"x").unwrap();
+    await_seen(&server, &[Seen::Ready(2, Ready::READ)]);
+    server.ask(move |service, cx| {
+        service.seen.clear();
+        cx.unwatch(&ours).unwrap();
+        assert_eq!(cx.unwatch(&ours).unwrap_err().kind(), ErrorKind::NotFound);
+        cx.set_timer(Instant::now() + Duration::from_millis(10), 3);
+    });
+    await_seen(&server, &[Seen::Timer(3)]);
+}
+
+#[test]
+fn wakes_are_merged_and_never_lost() {
+    let server = Server::plain(RuntimeConfig::new().spin(Duration::ZERO));
+    let waker = server.ask(|_, cx| {
+        let waker = cx.waker(7);
+        (0..100).for_each(|_| waker.wake_by_ref());
+        waker
+    });
+    await_seen(&server, &[Seen::Wake(7)]);
+    // A lost wake-up would leave the worker deaf to commands for good.
+    for _ in 0..500 {
+        server.ask(|service, _| service.paused = true);
+        waker.wake_by_ref();
+    }
+    await_seen(&server, &[const { Seen::Wake(7) }; 500]);
+}
+
+fn answer(value: u32) -> impl FnOnce(Reply<u32>) -> Job {
+    move |reply| {
+        Box::new(move |service, _| {
+            service
+                .seen
+                .push(Seen::Timer(u64::from(value) + 100 * u64::from(reply.is_cancelled())));
+            reply.send(Ok(value));
+        })
+    }
+}
+
+#[test]
+fn a_full_queue_holds_callers_back_and_cancelling_is_safe() {
+    let server = Server::plain(RuntimeConfig::new().queue_depth(2));
+    let (handle, brief) = (&server.handle, Duration::from_millis(10));
+    let resume = server.ask(|service, cx| {
+        service.paused = true;
+        cx.waker(0)
+    });
+    assert_eq!(handle.call_blocking(brief, answer(1)).unwrap_err().kind(), ErrorKind::TimedOut);
+    let mut second = block_on(PATIENCE, handle.submit(answer(2))).unwrap();
+    assert_eq!(handle.try_send(Box::new(|_, _| {})).unwrap_err().0.kind(), ErrorKind::QueueFull);
+    assert!(
+        pin!(handle.call(answer(3)))
+            .poll(&mut task::Context::from_waker(Waker::noop()))
+            .is_pending()
+    );
+    assert_eq!(block_on(brief, second.get()).unwrap_err().kind(), ErrorKind::TimedOut);
+
+    resume.wake();
+    assert_eq!(handle.call_blocking(PATIENCE, answer(4)).unwrap(), 4);
+    assert_eq!(block_on(PATIENCE, second.get()).unwrap(), 2);
+    await_seen(&server, &[Seen::Wake(0), Seen::Timer(101), Seen::Timer(2), Seen::Timer(4)]);
+
+    let dropped = handle.call_blocking(PATIENCE, |reply: Reply<()>| Box::new(|_, _| drop(reply)));
+    assert!(dropped.unwrap_err().to_string().contains("unanswered"));
+}
+
+#[tokio::test]
+async fn many_tasks_and_threads_share_a_small_queue() {
+    let server = Server::plain(RuntimeConfig::new().queue_depth(3).spin(Duration::ZERO));
+    let calls = |first: u32| {
+        let handle = server.handle.clone();
+        async move {
+            for value in first..first + 50 {
+                assert_eq!(handle.call(answer(value)).await?, value);
+            }
+            Ok(())
+        }
+    };
+    let tasks: Vec<_> = (0..16).map(|task| tokio::spawn(calls(task * 50))).collect();
+    let threads: Vec<_> = (16..18)
+        .map(|n| calls(n * 50))
+        .map(|calls| thread::spawn(|| block_on(PATIENCE, calls)))
+        .collect();
+    for task in tasks {
+        task.await.unwrap().unwrap();
+    }
+    threads.into_iter().for_each(|thread| thread.join().unwrap().unwrap());
+    assert_eq!(server.ask(|service, _| service.seen.len()), 18 * 50);
+}
+
+#[test]
+fn an_idle_worker_sleeps() {
+    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let id = clients.connect(server.address);
+    clients.check(id, 10);
+    let status = format!("/proc/self/task/{}/status", server.ask(|_, _| gettid()).as_raw_nonzero());
+    let field = |name: &str| {
+        let text = fs::read_to_string(&status).unwrap();
+        text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned()
+    };
+    let sleeps = || field("voluntary_ctxt_switches:").parse::<u64>().unwrap();
+    until("it sleeps", || field("State:").starts_with('S'));
+    let nanoseconds = || {
+        let text = fs::read_to_string(status.replace("status", "schedstat")).ok()?;
+        text.split(' ').next()?.parse::<f64>().ok()
+    };
+    let (before, ran, start) = (sleeps(), nanoseconds(), Instant::now());
+    thread::sleep(Duration::from_secs(2));
+    let woken = sleeps() - before;
+    if let Some((ran, then)) = ran.zip(nanoseconds()) {
+        println!("idle: {:.4}% of a core", (then - ran) / 1e7 / start.elapsed().as_secs_f64());
+    }
+    assert!(woken <= 4 + start.elapsed().as_secs(), "it woke {woken} times");
+}
+
+#[test]
+fn workers_are_pinned_in_turn() {
+    let cores =
+        |set: CpuSet| (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect::<Vec<_>>();
+    let mut ours = cores(sched_getaffinity(None).unwrap());
+    ours.truncate(2);
+    let mut runtime = Runtime::new(&device(), RuntimeConfig::new().cores(ours.clone()));
+    for &core in ours.iter().cycle().take(3) {
+        let handle = runtime.spawn(|_| Ok(Service::default())).unwrap();
+        assert_eq!(
+            cores(try_ask(&handle, |_, _| sched_getaffinity(None).unwrap()).unwrap()),
+            [core]
+        );
+    }
+    let mut runtime = Runtime::new(&device(), RuntimeConfig::new().cores([99_999]));
+    let error = runtime.spawn(|_| Ok(Service::default())).unwrap_err();
+    assert!(error.to_string().starts_with("cannot pin a worker to processor 99999"), "{error}");
+}

@@ -1,0 +1,9 @@
+//! The runtime on the device that `PINWISE_TEST_DEVICE` names, `soft` by default, at the address in
+//! `PINWISE_TEST_ADDRESS`.
+
+mod accepting;
+mod clients;
+mod endings;
+mod inputs;
+mod receives;
+mod server;

@@ -1,0 +1,290 @@
+//! Pools of receives: oversubscribed and with credits, on a shared queue and without.
+
+use std::{thread, time::Duration};
+
+use pinwise::{ErrorKind, Features, Pool};
+use pinwise_runtime::{ReceiveConfig, Runtime, RuntimeConfig};
+
+use crate::{clients::Clients, server::*};
+
+macro_rules! in_every_mode {
+    ($($test:ident),*) => {$(
+        mod $test {
+            use super::*;
+
+            fn run(credits: bool, shared: bool) {
+                if credits || !cannot_oversubscribe() {
+                    $test(Mode { credits, shared });
+                }
+            }
+            #[test]
+            fn oversubscribed_shared() { run(false, true) }
+            #[test]
+            fn oversubscribed_own() { run(false, false) }
+            #[test]
+            fn credits_shared() { run(true, true) }
+            #[test]
+            fn credits_own() { run(true, false) }
+        }
+    )*};
+}
+
+in_every_mode!(
+    hundreds_of_clients_fit_a_small_budget,
+    pressure_slows_and_recovers,
+    a_hoarder_gets_only_its_share,
+    killed_senders_never_dry_it_up
+);
+
+fn hundreds_of_clients_fit_a_small_budget(mode: Mode) {
+    const CLIENTS: usize = 200;
+    const SIZE: usize = 4096;
+    const ROUNDS: usize = 12;
+    // The least that the mode needs, and room for far less than everyone's window.
+    let least = CLIENTS * (usize::from(mode.credits) + usize::from(!mode.shared));
+    let server = Server::with(mode, SIZE, |receives| receives.cap(1024).share(WINDOW));
+    let mut clients = Clients::new();
+    let ids: Vec<_> = (0..CLIENTS).map(|_| clients.dial(server.address, &[])).collect();
+    clients.finish(&ids);
+    let idle = server.stats();
+    assert_eq!((idle.connections, idle.shared_queues), (CLIENTS, usize::from(mode.shared)));
+    if mode.credits {
+        assert!(idle.credits >= CLIENTS as u32 && idle.posted > idle.credits, "{idle:?}");
+    } else {
+        assert_eq!(idle.posted as usize, least.max(8));
+    }
+
+    let limit = server.budget.ledger().total.charged + (128 << 10);
+    server.budget.set_limit(limit).unwrap();
+    let mut random = fastrand::Rng::with_seed(3);
+    for &id in &ids {
+        clients.queue(id, CHECK, (0..ROUNDS).map(|_| random.usize(5..=SIZE)));
+    }
+    clients.finish(&ids);
+    assert!(clients.all.values().all(|client| client.good == ROUNDS as u32));
+    let (stats, ledger) = (server.stats(), server.budget.ledger());
+    assert!(stats.peak <= 1024 && stats.lost == 0, "{stats:?}");
+    assert!(ledger.total.charged <= limit && limit < 16 << 20, "{limit}");
+
+    drop(clients);
+    until("the receives are given back", || server.stats().posted <= 8);
+    let Server { runtime, budget, pool, handle, .. } = server;
+    runtime.shutdown(PATIENCE).unwrap();
+    drop((pool, handle));
+    assert_eq!(budget.ledger().total.charged, 0);
+}
+
+fn pressure_slows_and_recovers(mode: Mode) {
+    let server = Server::with(mode, 1024, |receives| receives.reserve(1));
+    let mut clients = Clients::new();
+    let id = clients.connect(server.address);
+    let mut hog = Some(server.exhaust(1024));
+    clients.check(id, 100);
+    let refused = clients.try_connect(server.address, &[]).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Rejected);
+    let failure = server.ask(|_, cx| cx.rejections().last_failure.clone()).unwrap();
+    assert_eq!(failure.kind(), ErrorKind::OverBudget);
+
+    // It does not go round in circles while it waits for memory.
+    let before = server.stats();
+    thread::sleep(Duration::from_millis(100));
+    assert!(server.stats().refusals <= before.refusals + 1);
+    assert!(mode.credits || before.refusals > 0 && before.peak == 1, "{before:?}");
+
+    hog.take();
+    let second = clients.connect(server.address);
+    until("the pool has grown", || {
+        clients.check(second, 2 * WINDOW);
+        server.stats().peak > before.peak + 1
+    });
+    clients.queue(id, DETACH, [1000; 20]);
+    clients.finish(&[id]);
+    assert_eq!(clients.all[&id].good, 120);
+}
+
+fn a_hoarder_gets_only_its_share(mode: Mode) {
+    let server = Server::with(mode, 1024, |receives| receives.cap(64).reserve(2).share(64));
+    let mut clients = Clients::new();
+    let hoarder = clients.connect(server.address);
+    clients.queue(hoarder, KEEP, [1000; 100]);
+    // With credits it is made to wait, and without it is refused.
+    clients.run(|all| {
+        let client = &all[&hoarder];
+        client.good + client.bad == client.limit.min(100)
+    });
+    let (stats, kept) = (server.stats(), clients.all[&hoarder].good);
+    assert!(stats.kept == kept && (16..=24).contains(&kept), "{stats:?}");
+    assert_eq!(clients.all[&hoarder].bad, if mode.credits { 0 } else { 100 - kept });
+
+    for _ in 0..4 {
+        let other = clients.connect(server.address);
+        clients.check(other, 30);
+        clients.queue(other, KEEP, [1000]);
+        clients.finish(&[other]);
+        assert_eq!(clients.all[&other].good, 31);
+    }
+    // Dropped here, on another thread, they let the hoarder go on.
+    clients.run(|all| {
+        assert!(
+            server
+                .ask(|service, _| std::mem::take(&mut service.kept))
+                .iter()
+                .all(|kept| is_whole(kept))
+        );
+        all[&hoarder].good + all[&hoarder].bad == 100
+    });
+    assert!(server.stats().peak <= 64);
+}
+
+fn killed_senders_never_dry_it_up(mode: Mode) {
+    const SIZE: usize = 256 << 10;
+    let server = Server::with(mode, SIZE, |receives| receives.cap(16).reserve(1).share(2));
+    let mut clients = Clients::new();
+    let (mut resident, mut lost, mut kills) = (clients.connect(server.address), 0, 0);
+    // Several times the cap. The resident keeps a queue from being replaced for want of users.
+    until("all senders have been killed", || {
+        if let Ok(id) = clients.try_connect(server.address, &[]) {
+            clients.post(id, SILENT, SIZE);
+            clients.worker.flush();
+            clients.all.remove(&id);
+            clients.step(Duration::ZERO);
+            kills += 1;
+        }
+        lost = lost.max(server.stats().lost);
+        kills == 48
+    });
+    until("a client is served", || {
+        if clients.all[&resident].closed.is_some() {
+            resident = clients.try_connect(server.address, &[]).unwrap_or(resident);
+            return false;
+        }
+        let good = clients.all[&resident].good;
+        clients.queue(resident, CHECK, [SIZE; 4]);
+        clients.run(|all| all[&resident].good == good + 4 || all[&resident].closed.is_some());
+        clients.all[&resident].closed.is_none()
+    });
+    let stats = server.stats();
+    assert!(stats.peak <= 16);
+    println!("{mode:?}: up to {} were lost at once; {stats:?}", lost.max(stats.lost));
+}
+
+#[test]
+fn it_grows_with_a_burst_and_shrinks_by_not_posting_again() {
+    if cannot_oversubscribe() {
+        return;
+    }
+    let server =
+        Server::with(Mode { credits: false, shared: true }, 1024, |receives| receives.reserve(2));
+    let mut clients = Clients::new();
+    let ids: Vec<_> = (0..16).map(|_| clients.connect(server.address)).collect();
+    assert_eq!(server.stats().posted, 2);
+    until("it has grown", || {
+        ids.iter().for_each(|&id| clients.queue(id, CHECK, [100; 16]));
+        clients.finish(&ids);
+        server.stats().posted >= 8
+    });
+    until("it has shrunk", || {
+        clients.check(ids[0], 1);
+        server.stats().posted == 2
+    });
+}
+
+#[test]
+fn a_peer_that_exceeds_its_credits_loses_only_its_connection() {
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
+    let (honest, greedy) = (clients.connect(server.address), clients.connect(server.address));
+    (0..=clients.all[&greedy].limit).for_each(|_| clients.post(greedy, SILENT, 100));
+    clients.await_close(greedy);
+    until("the server has closed it", || server.ask(|service, _| service.closed.len()) == 1);
+    assert_eq!(server.ask(|service, _| service.closed[0].kind()), ErrorKind::Protocol);
+    clients.check(honest, 50);
+}
+
+#[test]
+fn the_cap_turns_newcomers_away_and_every_credit_is_honoured() {
+    for shared in [true, false] {
+        let server = Server::with(Mode { credits: true, shared }, 1024, |receives| {
+            receives.cap(24).reserve(2)
+        });
+        let mut clients = Clients::new();
+        let ids: Vec<_> =
+            (0..30).map_while(|_| clients.try_connect(server.address, &[]).ok()).collect();
+        let failure = server.ask(|_, cx| cx.rejections().last_failure.clone()).unwrap();
+        assert!(failure.to_string().contains("capped at 24"), "{failure}");
+        let limits: Vec<_> = ids.iter().map(|id| clients.all[id].limit).collect();
+        assert!(limits[0] > 1 && limits.last() == Some(&1) && limits.len() > 4, "{limits:?}");
+        assert_eq!(limits.iter().sum::<u32>(), server.stats().credits);
+
+        ids.iter().for_each(|&id| clients.queue(id, CHECK, [500; 20]));
+        clients.finish(&ids);
+        assert!(ids.iter().all(|id| clients.all[id].good == 20));
+    }
+}
+
+#[test]
+fn a_peer_that_stalls_in_mid_message_holds_up_nobody() {
+    const SIZE: usize = 8 << 20;
+    let credits = !device().supports(Features::RNR_RETRY);
+    let server = Server::with(Mode { credits, shared: true }, SIZE, |receives| {
+        receives.cap(8).reserve(2).share(2)
+    });
+    let (mut stalled, mut clients) = (Clients::new(), Clients::new());
+    let (slow, id) = (stalled.connect(server.address), clients.connect(server.address));
+    // On `soft` this is more than the sockets take, and the rest waits for a poll.
+    stalled.queue(slow, CHECK, [SIZE]);
+    stalled.worker.flush();
+    clients.check(id, 50);
+    stalled.finish(&[slow]);
+    assert_eq!(stalled.all[&slow].good, 1);
+}
+
+/// Each may have half filled a receive, and with no message nothing shows that it has not.
+#[test]
+fn silent_visitors_cannot_fill_the_cap_for_good() {
+    let server = Server::with(Mode { credits: true, shared: true }, 1024, |receives| {
+        receives.cap(8).reserve(1).share(1)
+    });
+    let mut clients = Clients::new();
+    let resident = clients.connect(server.address);
+    while let Ok(id) = clients.try_connect(server.address, &[]) {
+        clients.all.remove(&id);
+        clients.run(|_| server.stats().connections == 1);
+    }
+    clients.await_close(resident);
+    until("the queue is gone", || server.stats().connections == 0);
+    let cause = server.ask(|service, _| service.closed.pop().unwrap());
+    assert!(cause.to_string().starts_with("the shared receive queue must be replaced"), "{cause}");
+    let id = clients.connect(server.address);
+    clients.check(id, 20);
+}
+
+#[test]
+fn a_dropped_pool_is_freed() {
+    let server = Server::plain(RuntimeConfig::new());
+    server.ask(|service, _| service.receives = None);
+    drop(server.pool);
+    until("its memory is back", || server.budget.ledger().total.charged == 0);
+}
+
+#[test]
+fn settings_that_cannot_work_are_explained() {
+    let device = device();
+    let good =
+        ReceiveConfig::new(device.domain(), &Pool::new(device.domain()).unwrap(), 64).credits(1);
+    let mut runtime = Runtime::new(&device, RuntimeConfig::new());
+    let elsewhere = Pool::new(&device.create_domain().unwrap()).unwrap();
+    for (config, words) in [
+        (good.clone().reserve(0), "reserve is 0"),
+        (good.clone().cap(16), "quarter of the cap of 16"),
+        (good.clone().share(0), "share"),
+        (good.clone().credits(65), "65 credits"),
+        (ReceiveConfig::new(device.domain(), &elsewhere, 64).credits(1), "not registered"),
+    ] {
+        let error = runtime
+            .spawn(|cx| cx.create_receives(&config).map(|_| Service::default()))
+            .unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}
