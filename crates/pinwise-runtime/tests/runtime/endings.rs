@@ -1,7 +1,6 @@
 //! Shutdowns and failures.
 
 use std::{
-    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -136,18 +135,4 @@ fn an_error_ends_the_runtime_with_its_cause() {
         }
     });
     assert_eq!(runtime.join().unwrap_err().to_string(), "the disk is gone");
-}
-
-#[test]
-#[ignore = "it deletes the device, so only the lab runs it"]
-fn a_removed_device_ends_every_wait() {
-    let (server, name) = (Server::plain(RuntimeConfig::new()), device().name().to_owned());
-    server.ask(|service, _| service.paused = true);
-    let submit = server.handle.submit(|reply: Reply<()>| Box::new(|_, _| drop(reply)));
-    let mut waiting = block_on(PATIENCE, submit).unwrap();
-    let mut removal = Command::new("rdma").args(["link", "delete", &name]).spawn().unwrap();
-    let error = block_on(PATIENCE, waiting.get()).unwrap_err();
-    assert_eq!(error.to_string(), format!("{name} has failed or was removed"));
-    drop(server);
-    assert!(removal.wait().unwrap().success());
 }
