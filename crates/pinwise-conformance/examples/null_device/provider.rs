@@ -1,0 +1,250 @@
+//! A card that moves nothing: a signalled request completes as it is posted.
+
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+    time::Instant,
+};
+
+use pinwise_verbs::*;
+use rustix::event::{EventfdFlags, eventfd};
+
+fn unsupported<T>() -> Result<T> {
+    Err(Error::new(ErrorKind::Unsupported, "the null device only connects directly, and posts"))
+}
+
+#[derive(Debug)]
+pub(crate) struct NullDevice {
+    info: DeviceInfo,
+    limits: Capabilities,
+}
+
+impl NullDevice {
+    pub(crate) fn new() -> Self {
+        let (mut info, mut limits) = (DeviceInfo::default(), Capabilities::default());
+        (info.name, info.transport, info.ports) = ("null".into(), Transport::InfiniBand, 1);
+        limits.features = Features::DIRECT_CONNECT | Features::ATOMICS | Features::RNR_RETRY;
+        for limit in [
+            &mut limits.max_queue_pairs,
+            &mut limits.max_queue_depth,
+            &mut limits.max_completion_queues,
+            &mut limits.max_completion_entries,
+            &mut limits.max_regions,
+            &mut limits.max_domains,
+            &mut limits.max_message_bytes,
+        ] {
+            *limit = 1 << 20;
+        }
+        (limits.max_segments, limits.max_read_segments, limits.completion_vectors) = (1, 1, 1);
+        (limits.max_initiator_depth, limits.max_responder_depth) = (16, 16);
+        limits.max_region_bytes = u64::MAX;
+        Self { info, limits }
+    }
+}
+
+// SAFETY: nothing that it makes ever touches the caller's memory.
+unsafe impl Device for NullDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.limits
+    }
+
+    fn port(&self, number: u8) -> Result<Port> {
+        let mut port = Port::default();
+        (port.number, port.state, port.link) = (number, PortState::Active, Link::InfiniBand);
+        Ok(port)
+    }
+
+    fn gids(&self, _: u8) -> Result<Vec<GidEntry>> {
+        Ok(Vec::new())
+    }
+
+    fn create_domain(&self) -> Result<Arc<dyn Domain>> {
+        Ok(Arc::new(Nothing))
+    }
+
+    fn create_engine(&self) -> Result<Box<dyn Engine>> {
+        let descriptor = eventfd(0, EventfdFlags::CLOEXEC)
+            .map_err(|cause| Error::os("cannot make an eventfd", cause))?;
+        let (queues, pairs, events) = Default::default();
+        Ok(Box::new(NullEngine { queues, pairs, events, descriptor }))
+    }
+}
+
+#[derive(Debug)]
+struct Nothing;
+
+// SAFETY: it keeps no address, so it can touch no memory.
+unsafe impl Domain for Nothing {
+    unsafe fn register(
+        &self,
+        _: Source<'_>,
+        _: usize,
+        _: &RegionOptions,
+    ) -> Result<Box<dyn Region>> {
+        Ok(Box::new(Self))
+    }
+
+    fn create_window(&self, _: WindowKind) -> Result<Box<dyn Window>> {
+        unsupported()
+    }
+}
+
+// SAFETY: as for the domain.
+unsafe impl Region for Nothing {
+    fn keys(&self) -> RegionKeys {
+        RegionKeys { local_key: 1, local_address: 0, remote_key: 1, remote_address: 0 }
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+struct NullEngine {
+    /// The ids of the requests that have completed, in each completion queue.
+    queues: Vec<Vec<u64>>,
+    /// Each queue pair's completion queue.
+    pairs: Vec<CqId>,
+    events: VecDeque<Event>,
+    descriptor: OwnedFd,
+}
+
+// SAFETY: it touches no segment, and completes each signalled request once and in order.
+unsafe impl Engine for NullEngine {
+    fn create_cq(&mut self, entries: u32, _: u32) -> Result<Cq> {
+        self.queues.push(Vec::new());
+        Ok(Cq { id: CqId(self.queues.len() as u32 - 1), entries })
+    }
+
+    fn destroy_cq(&mut self, _: CqId) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_srq(&mut self, _: &Arc<dyn Domain>, _: u32, _: u32) -> Result<Srq> {
+        unsupported()
+    }
+
+    fn destroy_srq(&mut self, _: SrqId) -> Result<()> {
+        unsupported()
+    }
+
+    fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
+        let (number, mut sizes) = (self.pairs.len() as u32, QpSizes::default());
+        (sizes.send_depth, sizes.send_segments) = (spec.send_depth, spec.send_segments);
+        self.pairs.push(spec.send_cq);
+        Ok(Qp { id: QpId(number), number, sizes })
+    }
+
+    fn destroy_qp(&mut self, _: QpId) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn post_send(&mut self, qp: QpId, list: &[SendRequest], _: &[Segment]) -> Result<()> {
+        let queue = &mut self.queues[self.pairs[qp.0 as usize].0 as usize];
+        for request in list.iter().filter(|request| request.flags.contains(SendFlags::SIGNALLED)) {
+            queue.push(request.id);
+        }
+        Ok(())
+    }
+
+    unsafe fn post_recv(&mut self, _: QpId, _: &[RecvRequest], _: &[Segment]) -> Result<()> {
+        unsupported()
+    }
+
+    unsafe fn post_shared_recv(
+        &mut self,
+        _: SrqId,
+        _: &[RecvRequest],
+        _: &[Segment],
+    ) -> Result<()> {
+        unsupported()
+    }
+
+    unsafe fn bind(
+        &mut self,
+        _: QpId,
+        _: u64,
+        _: SendFlags,
+        _: &mut dyn Window,
+        _: &Binding<'_>,
+    ) -> Result<u32> {
+        unsupported()
+    }
+
+    fn flush(&mut self) {}
+
+    fn progress(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        let queue = &mut self.queues[cq.0 as usize];
+        let count = queue.len().min(out.len());
+        for (completion, id) in out.iter_mut().zip(queue.drain(..count)) {
+            (completion.id, completion.status) = (id, Status::Success);
+        }
+        Ok(count)
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    fn arm(&mut self, _: Wake) -> Result<Option<Instant>> {
+        Ok(None)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+
+    fn listen(&mut self, _: SocketAddr, _: u32) -> Result<(ListenerId, SocketAddr)> {
+        unsupported()
+    }
+
+    fn close_listener(&mut self, _: ListenerId) {}
+
+    fn connect(
+        &mut self,
+        _: QpId,
+        _: Option<SocketAddr>,
+        _: SocketAddr,
+        _: &[u8],
+        _: &ConnectOptions,
+    ) -> Result<()> {
+        unsupported()
+    }
+
+    fn accept(&mut self, _: RequestId, _: QpId, _: &[u8], _: &ConnectOptions) -> Result<()> {
+        unsupported()
+    }
+
+    fn reject(&mut self, _: RequestId, _: &[u8]) -> Result<()> {
+        unsupported()
+    }
+
+    fn local_address(&mut self, qp: QpId, _: &Path) -> Result<(Address, Option<GidEntry>)> {
+        Ok((Address::new(1, None, qp.0, 0), None))
+    }
+
+    fn connect_direct(&mut self, qp: QpId, _: &Address, _: &ConnectOptions) -> Result<()> {
+        self.events.push_back(Event::Established { qp, data: Vec::new() });
+        Ok(())
+    }
+
+    fn endpoints(&self, _: QpId) -> Endpoints {
+        Endpoints::default()
+    }
+
+    fn disconnect(&mut self, qp: QpId) {
+        let cause = Error::new(ErrorKind::Disconnected, "this end disconnected");
+        self.events.push_back(Event::Closed { qp, cause, data: Vec::new() });
+    }
+}
