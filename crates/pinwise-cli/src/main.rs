@@ -31,6 +31,9 @@ struct Cli {
 enum Command {
     /// Measure bandwidth or latency, against pinwise or stock perftest
     Bench(Box<bench::Args>),
+    /// Make links by which this program stands in for perftest's
+    #[command(name = "bench links")]
+    BenchLinks(bench::links::Args),
     /// Measure the memory manager against its targets
     #[command(name = "bench memory")]
     BenchMemory(memory::Args),
@@ -55,22 +58,34 @@ fn command_position(words: &[OsString]) -> usize {
 
 fn run() -> Result<ExitCode> {
     let mut words: Vec<OsString> = std::env::args_os().collect();
+    if let Some(status) = bench::perftest::stand_in(&words) {
+        return Ok(status);
+    }
     let at = command_position(&words);
-    if words.get(at..at + 2).is_some_and(|command| command == ["bench", "memory"]) {
-        // It has none of perftest's options, so it is a command apart, with two words for a name.
-        words.splice(at..at + 2, ["bench memory".into()]);
-    } else if words.get(at).is_some_and(|command| command == "bench") {
+    let mut is_test = words.get(at).is_some_and(|command| command == "bench");
+    if is_test && words.get(at + 1).is_some_and(|next| next == "memory" || next == "links") {
+        // These have none of perftest's options, so they are commands apart, named by two words.
+        let name = words[at..at + 2].join(" ".as_ref());
+        words.splice(at..at + 2, [name]);
+        is_test = false;
+    } else if is_test {
         bench::spell_out(&mut words[at + 1..])?;
     }
-    let cli = Cli::parse_from(words);
+    let cli = Cli::try_parse_from(&words).unwrap_or_else(|error| {
+        if is_test && error.use_stderr() {
+            bench::note_usage_error(&words, &error);
+        }
+        error.exit()
+    });
     if let Some(bytes) = cli.memory {
         Budget::process().set_limit(bytes.try_into().unwrap_or(usize::MAX))?;
     }
     match cli.command {
         Command::Bench(args) => {
             stat::answer();
-            bench::run(&args)?;
+            return bench::run(&args);
         }
+        Command::BenchLinks(args) => bench::links::run(&args)?,
         Command::BenchMemory(args) => return memory::run(&args),
         Command::Devices(args) => devices::run(&args)?,
         Command::Doctor(args) => return Ok(doctor::run(&args)),

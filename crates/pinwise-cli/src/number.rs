@@ -11,6 +11,33 @@ pub(crate) fn integer(text: &str) -> Result<u64, String> {
     u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))
 }
 
+/// A number that may have a fraction, and is not negative.
+pub(crate) fn decimal(text: &str) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|n| (0.0..f64::INFINITY).contains(n));
+    number.ok_or_else(|| "not a number such as 10 or 2.5".to_owned())
+}
+
+/// Whole numbers and ranges, such as `0,4-7`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct List(pub Vec<u64>);
+
+pub(crate) fn list(text: &str) -> Result<List, String> {
+    const LONGEST: usize = 16384;
+    let mut numbers = Vec::new();
+    for item in text.split(',') {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let range = integer(first)?..=integer(last)?;
+        if range.is_empty() {
+            return Err(format!("the range {item} runs backwards"));
+        }
+        numbers.extend(range.take(LONGEST + 1));
+        if numbers.len() > LONGEST {
+            return Err(format!("more than {LONGEST} numbers"));
+        }
+    }
+    Ok(List(numbers))
+}
+
 /// A TCP or connection manager port.
 pub(crate) fn port(text: &str) -> Result<u16, String> {
     integer(text)?.try_into().map_err(|_| "a port is at most 65535".to_owned())
@@ -44,6 +71,7 @@ mod tests {
             assert_eq!(size(text), Ok(8192), "{text}");
         }
         assert_eq!((size("0x1b"), size("1G"), size("0")), (Ok(27), Ok(1 << 30), Ok(0)));
+        assert_eq!(list("0, 4-6,0x10\r"), Ok(List(vec![0, 4, 5, 6, 16])));
     }
 
     #[test]
@@ -53,5 +81,7 @@ mod tests {
         }
         assert!(integer("1K").is_err());
         assert!(port("65536").is_err());
+        assert!(["nan", "inf", "-1", "5G"].iter().all(|text| decimal(text).is_err()));
+        assert!(["", "1,", "3-1", "0-99999999999"].iter().all(|text| list(text).is_err()));
     }
 }

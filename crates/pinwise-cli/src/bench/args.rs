@@ -1,9 +1,13 @@
-//! The options of `pinwise bench`.
+//! The command line of a test.
+
+use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pinwise_bench::{Options, Test};
+use pinwise::{Error, ErrorKind, Result};
+use pinwise_bench::{Kind, Options, Test};
 
-use crate::number::{integer, port, size};
+use super::flags::{Connection, Pacing, Payload, Placement, Queues, Verbs, Work, words};
+use crate::number::decimal;
 
 fn test_name() -> impl TypedValueParser<Value = Test> {
     PossibleValuesParser::new(Test::all().map(Test::name)).try_map(|name| name.parse::<Test>())
@@ -11,118 +15,156 @@ fn test_name() -> impl TypedValueParser<Value = Test> {
 
 #[derive(Debug, clap::Args)]
 #[command(
-    args_override_self = true,
-    after_help = "Give both ends the same options. A long option may be cut to any prefix that \
-                  is unambiguous in perftest."
+    version,
+    display_name = "pinwise",
+    after_long_help = "Give both ends the same options. A long option may be cut to any prefix that \
+                       is unambiguous in perftest.\n\n`pinwise bench links DIR` makes links with \
+                       perftest's program names."
 )]
 pub(crate) struct Args {
     /// What to measure
     #[arg(value_parser = test_name(), ignore_case = true)]
     pub test: Test,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(args_override_self = true)]
+pub(crate) struct Flags {
     /// The server, as HOST or HOST:PORT. Without it, this end is the server
-    pub host: Option<String>,
+    pub(super) host: Option<String>,
     /// Run both ends on this machine, as two processes
     #[arg(long, conflicts_with = "host")]
-    pub local: bool,
+    pub(super) local: bool,
+    #[command(flatten, next_help_heading = "Connection")]
+    pub(super) connection: Connection,
+    #[command(flatten, next_help_heading = "Work")]
+    work: Work,
+    #[command(flatten, next_help_heading = "Queues")]
+    queues: Queues,
+    #[command(flatten, next_help_heading = "Verbs")]
+    verbs: Verbs,
+    #[command(flatten, next_help_heading = "Pacing")]
+    pacing: Pacing,
+    #[command(flatten, next_help_heading = "Placement")]
+    placement: Placement,
+    #[command(flatten, next_help_heading = "Memory and payload")]
+    payload: Payload,
+    #[command(flatten, next_help_heading = "Reporting")]
+    pub(super) reporting: Reporting,
+}
+
+/// The one figure that `--output` prints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Figure {
+    Bandwidth,
+    MessageRate,
+    Latency,
+}
+
+#[derive(Debug, Default, clap::Args)]
+pub(super) struct Reporting {
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,
-
-    /// The device [default: the first; `soft` only if there is no other]
-    #[arg(short, long, visible_alias = "ib-dev", value_name = "NAME", help_heading = "Connection")]
-    pub device: Option<String>,
-    /// The device's port [default: 1]
-    #[arg(short, long, value_name = "N", value_parser = integer, help_heading = "Connection")]
-    ib_port: Option<u64>,
-    /// The server's port; 0 takes a free one and says which [default: 18515, or a free one with --local]
-    #[arg(short, long, value_parser = port, help_heading = "Connection")]
-    pub port: Option<u16>,
-    /// The entry of the GID table [default: by the route to the peer]
-    #[arg(short = 'x', long, value_name = "N", value_parser = integer, help_heading = "Connection")]
-    gid_index: Option<u64>,
-    /// The path MTU, 256 to 4096; the smaller end's wins [default: the port's]
-    #[arg(short, long, value_name = "BYTES", value_parser = size, help_heading = "Connection")]
-    mtu: Option<u64>,
-    /// Connect and talk through the RDMA connection manager, not over TCP
-    #[arg(short = 'R', long = "rdma_cm", help_heading = "Connection")]
-    rdma_cm: bool,
-    /// Ask for CRC32C on the wire, on a device where it is optional
-    #[arg(long, help_heading = "Connection")]
-    crc: bool,
-
-    /// Bytes in a message, such as 8, 8k or 1MiB [default: 65536; latency 2; atomics 8]
-    #[arg(short, long, value_name = "BYTES", value_parser = size, help_heading = "Work")]
-    size: Option<u64>,
-    /// Run every power of two from 2 B to 8 MiB
-    #[arg(short, long, help_heading = "Work")]
-    all: bool,
-    /// Messages on each queue pair, at least 5 [default: 1000; write-bw 5000]
-    #[arg(short = 'n', long, value_name = "N", value_parser = integer, help_heading = "Work")]
-    iters: Option<u64>,
-    /// Run for this long, leaving a quarter at each end unmeasured
-    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = integer, help_heading = "Work")]
-    duration: Option<u64>,
-    /// Run until stopped, with a row every -D seconds [default: 5]
-    #[arg(long = "run_infinitely", help_heading = "Work")]
-    run_infinitely: bool,
-    /// Compare the bytes of every message. Both ends must be pinwise; the figures include the cost
-    #[arg(long = "data_validation", help_heading = "Work")]
-    data_validation: bool,
+    /// Draw the results by size with -a, or else the latency distribution or bandwidth over time
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+    /// Show bandwidth in 10^9 bits a second, not 2^20 bytes
+    #[arg(long = "report_gbits")]
+    report_gbits: bool,
+    /// Print only this figure of each result
+    #[arg(long, value_name = "FIGURE", ignore_case = true, conflicts_with = "json")]
+    #[arg(value_parser = words([
+        ("bandwidth", Figure::Bandwidth),
+        ("message_rate", Figure::MessageRate),
+        ("latency", Figure::Latency),
+    ]))]
+    pub output: Option<Figure>,
+    /// Also write the last result to a file, with perftest's keys
+    #[arg(long = "out_json")]
+    out_json: bool,
+    /// That file; implies --out_json [default: perftest_out.json]
+    #[arg(long = "out_json_file", value_name = "FILE")]
+    out_json_file: Option<PathBuf>,
+    /// Do not look for the peak bandwidth
+    #[arg(short = 'N', long = "noPeak")]
+    no_peak: bool,
+    /// Show latency in cycles of the processor's counter
+    #[arg(short = 'C', long)]
+    report_cycles: bool,
+    /// Print every latency sample, sorted
+    #[arg(short = 'H', long = "report-histogram", visible_alias = "report-histogrm")]
+    pub sorted: bool,
+    /// Print every latency sample, in the order taken
+    #[arg(short = 'U', long = "report-unsorted")]
+    pub unsorted: bool,
+    /// With -b, also show each direction
+    #[arg(long = "report-both")]
+    pub both: bool,
+    /// Add a column: how busy the whole machine was, system time included
+    #[arg(long = "cpu_util")]
+    pub cpu_util: bool,
+    /// Show the rise of these counters of the port, such as counters/port_xmit_data
+    #[arg(short = 'W', long, value_name = "NAME,...")]
+    report_counters: Option<String>,
+    /// Fail if the average bandwidth, in the unit shown, stays below this
+    #[arg(short = 'w', long = "limit_bw", value_name = "LEAST", value_parser = decimal)]
+    pub limit_bw: Option<f64>,
+    /// Fail if the message rate stays below this
+    #[arg(short = 'y', long = "limit_msgrate", value_name = "MPPS", value_parser = decimal)]
+    pub limit_msgrate: Option<f64>,
     /// Does nothing: it silences a warning of perftest's that does not exist here
-    #[arg(short = 'F', long = "CPU-freq", help_heading = "Work")]
+    #[arg(short = 'F', long = "CPU-freq")]
     _cpu_freq: bool,
-
-    /// Queue pairs, up to 16384 [default: 1]
-    #[arg(short, long, value_name = "N", value_parser = integer, help_heading = "Queues")]
-    qp: Option<u64>,
-    /// Requests outstanding on each queue pair [default: 128; latency 1]
-    #[arg(short, long, value_name = "N", value_parser = integer, help_heading = "Queues")]
-    tx_depth: Option<u64>,
-    /// Receives posted on each queue pair [default: 512]
-    #[arg(short, long, value_name = "N", value_parser = integer, help_heading = "Queues")]
-    rx_depth: Option<u64>,
-    /// Signal one request in this many [default: 100; 1 above 8 KiB; -l if that is given]
-    #[arg(short = 'Q', long, value_name = "N", value_parser = integer, help_heading = "Queues")]
-    cq_mod: Option<u64>,
-    /// Hand the device this many requests at once [default: 1]
-    #[arg(short = 'l', long = "post_list", value_name = "N", value_parser = integer)]
-    #[arg(help_heading = "Queues")]
-    post_list: Option<u64>,
-    /// Send messages up to this size inline [default: 0; latency up to 236, as the device allows]
-    #[arg(short = 'I', long = "inline_size", value_name = "BYTES", value_parser = size)]
-    #[arg(help_heading = "Queues")]
-    inline_size: Option<u64>,
-
-    /// Put the buffers on huge pages, as few as hold them all
-    #[arg(long = "use_hugepages", help_heading = "Memory")]
-    use_hugepages: bool,
-    /// Register a region for each queue pair, not one for all
-    #[arg(long = "mr_per_qp", help_heading = "Memory")]
-    mr_per_qp: bool,
 }
 
-impl Args {
-    pub(super) fn options(&self) -> Options {
+impl Reporting {
+    pub(super) fn perftest_json_file(&self) -> Option<PathBuf> {
+        self.out_json_file.clone().or_else(|| self.out_json.then(|| "perftest_out.json".into()))
+    }
+
+    /// Refuses output that `test` cannot give, and limits that it would never check.
+    fn check(&self, test: Test, timed: bool) -> Result<()> {
+        let (latency, samples) = (test.kind == Kind::Latency, self.sorted || self.unsorted);
+        let limited = self.limit_bw.or(self.limit_msgrate).is_some();
+        let other_figure = self.output.is_some_and(|figure| (figure == Figure::Latency) != latency);
+        let measure = if latency { "it measures latency" } else { "it measures bandwidth" };
+        let wrong = [
+            (other_figure, "that --output", measure),
+            (latency && limited, "-w or -y", measure),
+            (!latency && (samples || self.report_cycles), "-C, -H or -U", measure),
+            (samples && timed, "-H or -U with -D", "a run by the clock keeps no single samples"),
+        ];
+        wrong.into_iter().find(|(given, ..)| *given).map_or(Ok(()), |(_, flag, reason)| {
+            let message = format!("{test} does not take {flag}: {reason}");
+            Err(Error::new(ErrorKind::InvalidInput, message))
+        })
+    }
+
+    fn apply(&self, options: &mut Options) {
+        options.gigabits = self.report_gbits;
+        options.no_peak = self.no_peak;
+        options.cycles = self.report_cycles;
+        options.keep_samples = self.sorted || self.unsorted;
+        let names = self.report_counters.iter().flat_map(|list| list.split(','));
+        options.counters = names.map(|name| name.trim().to_owned()).collect();
+    }
+}
+
+impl Flags {
+    pub(super) fn options(&self, test: Test) -> Result<Options> {
         let mut options = Options::default();
-        options.device_port = self.ib_port;
-        options.size = self.size;
-        options.all_sizes = self.all;
-        options.iterations = self.iters;
-        options.seconds = self.duration;
-        options.endless = self.run_infinitely;
-        options.queue_pairs = self.qp;
-        options.tx_depth = self.tx_depth;
-        options.rx_depth = self.rx_depth;
-        options.signal_every = self.cq_mod;
-        options.post_list = self.post_list;
-        options.inline = self.inline_size;
-        options.mtu = self.mtu;
-        options.gid_index = self.gid_index;
-        options.connection_manager = self.rdma_cm;
-        options.huge_pages = self.use_hugepages;
-        options.region_per_queue_pair = self.mr_per_qp;
-        options.crc = self.crc;
-        options.validate = self.data_validation;
-        options
+        self.connection.apply(&mut options);
+        self.work.apply(&mut options);
+        self.queues.apply(&mut options);
+        self.verbs.apply(&mut options);
+        self.pacing.apply(&mut options);
+        self.placement.apply(&mut options);
+        self.payload.apply(&mut options);
+        self.reporting.apply(&mut options);
+        self.reporting.check(test, options.seconds.is_some())?;
+        Ok(options)
     }
 }

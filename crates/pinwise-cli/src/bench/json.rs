@@ -1,57 +1,86 @@
-//! `--json`: one document on one line, or one for each row of an endless run.
+//! `--json`: one document, however the run ends. An endless run's is printed a result at a time.
 
-use pinwise_bench::{Length, Row, Settings, Setup};
+use std::{ffi::OsString, mem};
+
+use pinwise::Error;
+use pinwise_bench::{Length, Row, Setup, Test};
 use serde_json::{Value, json};
 
-use super::Report;
+use super::console::{Ending, Report};
 use crate::output::print;
 
-pub(super) struct Json<'a> {
-    settings: &'a Settings,
-    document: Value,
-    rows: Vec<Row>,
+pub(super) struct Json {
+    /// The text that is not printed yet, inside the list of results.
+    pending: String,
+    has_results: bool,
 }
 
-impl<'a> Json<'a> {
-    pub(super) fn new(settings: &'a Settings) -> Self {
-        Self { settings, document: json!({}), rows: Vec::new() }
+/// An object's members, without its braces.
+fn members(object: &Value) -> String {
+    let text = object.to_string();
+    text[1..text.len() - 1].to_owned()
+}
+
+impl Json {
+    pub(super) fn new(test: Test) -> Self {
+        Self::after(&json!({ "test": test }))
+    }
+
+    fn after(head: &Value) -> Self {
+        Self { pending: format!("{{{},\"results\":[", members(head)), has_results: false }
     }
 }
 
-impl Report for Json<'_> {
-    fn waiting(&mut self) {}
+/// Prints the document of a command line that was refused, if that asked for JSON.
+pub(super) fn refusal(words: &[OsString], error: &Error) {
+    if words.iter().any(|word| word == "--json") {
+        let ending = Ending { error: Some(error), cut_short: false, notes: &[] };
+        Json::after(&json!({ "test": null })).finish(None, &ending);
+    }
+}
 
+impl Report for Json {
     fn connected(&mut self, setup: &Setup) {
-        self.document = json!({
-            "test": self.settings.test,
+        *self = Self::after(&json!({
+            "test": setup.settings.test,
             "role": setup.role,
+            "version": env!("CARGO_PKG_VERSION"),
+            "host": setup.host,
             "device": setup.device,
-            "port": self.settings.device_port,
+            "port": setup.settings.device_port,
             "transport": setup.transport.to_string(),
             "link": setup.link.to_string(),
             "gid": setup.gid.as_ref().map(crate::devices::gid_json),
             "mtu": setup.mtu.bytes(),
             "inline": setup.inline,
             "outstanding_reads": setup.reads,
-            "relaxed_ordering": self.settings.relaxed_ordering(),
+            "relaxed_ordering": setup.settings.relaxed_ordering(),
+            "cores": setup.cores,
+            "numa_node": setup.numa_node,
+            "cycles_per_second": setup.cycles_per_second,
             "peer": {
                 "address": setup.peer,
                 "program": setup.peer_program,
+                "host": setup.peer_host,
                 "device": setup.peer_device,
             },
-            "settings": self.settings,
-        });
+            "settings": setup.settings,
+        }));
     }
 
-    fn measured(&mut self, row: &Row) {
-        self.rows.push(row.clone());
-        if let Length::Endless { .. } = self.settings.length {
-            self.finish();
+    fn measured(&mut self, setup: &Setup, row: &Row) {
+        if mem::replace(&mut self.has_results, true) {
+            self.pending.push(',');
+        }
+        self.pending += &serde_json::to_string(row).expect("a row's keys are strings");
+        if let Length::Endless { .. } = setup.settings.length {
+            print(&(mem::take(&mut self.pending) + "\n"));
         }
     }
 
-    fn finish(&mut self) {
-        self.document["results"] = json!(std::mem::take(&mut self.rows));
-        print(&format!("{}\n", self.document));
+    fn finish(&mut self, _: Option<&Setup>, ending: &Ending<'_>) {
+        let error = ending.error.map(|e| json!({ "message": e.to_string(), "help": e.help() }));
+        let tail = json!({ "error": error, "cut_short": ending.cut_short, "notes": ending.notes });
+        print(&format!("{}],{}}}\n", self.pending, members(&tail)));
     }
 }

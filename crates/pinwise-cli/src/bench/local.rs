@@ -10,7 +10,7 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_bench::{Observer, Row, Setup};
+use pinwise_bench::{Monitor, Observer, Row, Setup};
 use rustix::{
     process::{Pid, Signal, set_parent_process_death_signal},
     thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
@@ -21,7 +21,7 @@ use crate::output::print;
 /// Set in the child, to the id of its parent.
 const PARENT: &str = "PINWISE_LOCAL_CLIENT";
 /// How long the server may take to end after a run that failed, and after one that did not.
-const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+pub(super) const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
 
 /// Whether this process is the child. If so it now ends with its parent, however that ends.
 pub(super) fn is_server() -> Result<bool> {
@@ -66,7 +66,7 @@ fn pin_apart(server: Pid) -> rustix::io::Result<()> {
 }
 
 /// Waits for the server to end, or ends it. Returns its failure, if it had one of its own.
-fn reap(mut server: Child, grace: Duration) -> Option<Error> {
+pub(super) fn reap(mut server: Child, grace: Duration) -> Option<Error> {
     let deadline = Instant::now() + grace;
     let status = loop {
         match server.try_wait() {
@@ -91,12 +91,14 @@ fn reap(mut server: Child, grace: Duration) -> Option<Error> {
     }
 }
 
-/// Starts the server, and runs `client` with its address.
-pub(super) fn with_server(client: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
+/// Starts the server, on a core of its own if `apart`, and runs `client` with its address.
+pub(super) fn with_server(
+    apart: bool,
+    monitor: &Monitor,
+    client: impl FnOnce(SocketAddr) -> Result<()>,
+) -> Result<()> {
     let mut words = env::args_os();
-    let program =
-        env::current_exe().map_err(|cause| Error::os("cannot find this program", cause))?;
-    let mut command = Command::new(program);
+    let mut command = Command::new(super::links::this_program()?);
     std::os::unix::process::CommandExt::arg0(&mut command, words.next().unwrap_or_default());
     let mut server = (command.args(words).env(PARENT, process::id().to_string()))
         .stdin(Stdio::null())
@@ -104,18 +106,21 @@ pub(super) fn with_server(client: impl FnOnce(SocketAddr) -> Result<()>) -> Resu
         .stderr(Stdio::piped())
         .spawn()
         .map_err(|cause| Error::os("cannot start the local server", cause))?;
-    // Where pinning is forbidden the scheduler still keeps two busy processes apart.
-    let _ = pin_apart(Pid::from_child(&server));
+    if apart {
+        // Where pinning is forbidden the scheduler still keeps two busy processes apart.
+        let _ = pin_apart(Pid::from_child(&server));
+    }
 
     let announced = server.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
     let outcome = match announced.and_then(|line| line.parse().ok()) {
         Some(address) => client(address),
+        None if monitor.is_stopped() => Ok(()),
         None => {
             let silent = Error::new(ErrorKind::System, "the local server did not listen");
             return Err(reap(server, GRACE[0]).unwrap_or(silent));
         }
     };
-    let failure = reap(server, GRACE[usize::from(outcome.is_ok())]);
+    let failure = reap(server, GRACE[usize::from(outcome.is_ok() && !monitor.is_stopped())]);
     match (outcome, failure) {
         (Ok(()), failure) => failure.map_or(Ok(()), Err),
         // One end's failure makes the other's, as a lost connection. The cause is the one to show.

@@ -1,54 +1,49 @@
-//! `pinwise bench`.
+//! `pinwise bench`, and the same tests under perftest's names.
 
 mod args;
+mod console;
+mod flags;
 mod json;
+pub(crate) mod links;
 mod local;
 mod names;
+pub(crate) mod perftest;
+mod perftest_json;
+mod plot;
+mod progress;
+mod rows;
+mod signals;
+mod summary;
 mod table;
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::{
+    ffi::OsString,
+    net::{SocketAddr, ToSocketAddrs},
+    process::ExitCode,
+};
 
 pub(crate) use args::Args;
-pub(crate) use names::spell_out;
-use pinwise::{Error, ErrorKind, Result};
-use pinwise_bench::{Bench, DEFAULT_PORT, Observer, Row, Settings, Setup};
+use args::Flags;
+use clap::{Args as _, Command};
+use console::{Console, Persona};
+use pinwise::{Device, Error, ErrorKind, Result};
+use pinwise_bench::{Bench, DEFAULT_PORT, Settings, Test};
+use signals::Signals;
 
-use crate::output::remark;
-
-/// A form of standard output.
-trait Report {
-    fn waiting(&mut self);
-    fn connected(&mut self, setup: &Setup);
-    fn measured(&mut self, row: &Row);
-    /// The run has ended well.
-    fn finish(&mut self);
+fn command() -> Command {
+    Args::augment_args(Command::new("bench"))
 }
 
-/// Shows a run to the user.
-struct Console<'a> {
-    report: &'a mut dyn Report,
-    name_the_port: bool,
+/// Spells out the abbreviated options among the words after `bench`.
+pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
+    names::spell_out(words, command()).inspect_err(|error| json::refusal(words, error))
 }
 
-impl Observer for Console<'_> {
-    fn listening(&mut self, address: SocketAddr) {
-        if self.name_the_port {
-            remark("note", format_args!("listening on port {}", address.port()));
-        }
-        self.report.waiting();
-    }
-
-    fn turned_away(&mut self, why: &Error) {
-        remark("warning", why);
-    }
-
-    fn connected(&mut self, setup: &Setup) {
-        self.report.connected(setup);
-    }
-
-    fn measured(&mut self, row: &Row) {
-        self.report.measured(row);
-    }
+/// Keeps the promise of `--json` for a command line that does not parse.
+pub(crate) fn note_usage_error(words: &[OsString], error: &clap::Error) {
+    let text = error.to_string();
+    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    json::refusal(words, &Error::new(ErrorKind::InvalidInput, cause));
 }
 
 /// The addresses of `HOST`, `HOST:PORT`, `[IPV6]` or `[IPV6]:PORT`, IPv4 first.
@@ -72,25 +67,53 @@ fn resolve(host: &str, port: Option<u16>) -> Result<Vec<SocketAddr>> {
     }
 }
 
-pub(crate) fn run(args: &Args) -> Result<()> {
-    let settings = Settings::new(args.test, &args.options())?;
-    let bench = Bench::new(crate::devices::open(args.device.as_deref())?, settings.clone())?;
-    if args.local && local::is_server()? {
-        let own = Some(bench.own_address()?);
-        return bench.serve(own, args.port.unwrap_or(0), &mut local::Announcer);
+/// Runs this end of a test, and returns the signal that cut it short.
+fn measure(
+    test: Test,
+    flags: &Flags,
+    open: impl FnOnce(Option<&str>) -> Result<Device>,
+    console: &mut Console<'_>,
+) -> Result<Option<u8>> {
+    let (options, port) = (flags.options(test)?, flags.connection.port);
+    let settings = Settings::new(test, &options)?;
+    let endless = options.endless;
+    let unplaced = settings.cores.is_empty() && settings.numa_node.is_none();
+    let apart = unplaced && settings.threads == 1;
+    let bench = Bench::new(open(flags.connection.device.as_deref())?, settings)?;
+    let monitor = bench.monitor();
+    let signals = Signals::stop(monitor.clone())?;
+    if console.is_child() {
+        bench.serve(Some(bench.own_address()?), port.unwrap_or(0), &mut local::Announcer)?;
+        return Ok(None);
     }
-    let report: &mut dyn Report = match args.json {
-        true => &mut json::Json::new(&settings),
-        false => &mut table::Table(&settings),
-    };
-    let console = &mut Console { report, name_the_port: args.port == Some(0) };
-    match &args.host {
-        Some(host) => bench.connect(&resolve(host, args.port)?, console)?,
-        None if args.local => local::with_server(|server| bench.connect(&[server], console))?,
-        None => bench.serve(None, args.port.unwrap_or(DEFAULT_PORT), console)?,
-    }
-    console.report.finish();
-    Ok(())
+    console.prepare(monitor.clone())?;
+    match &flags.host {
+        Some(host) => bench.connect(&resolve(host, port)?, console),
+        None if flags.local => {
+            local::with_server(apart, &monitor, |at| bench.connect(&[at], console))
+        }
+        None => bench.serve(None, port.unwrap_or(DEFAULT_PORT), console),
+    }?;
+    // A signal is the one way for an endless run to end well.
+    Ok(signals.caught().filter(|_| !(endless && console.began())))
+}
+
+/// Runs this end of a test and shows all that it measured, however it ends.
+fn run_and_show(
+    test: Test,
+    flags: &Flags,
+    open: impl FnOnce(Option<&str>) -> Result<Device>,
+    console: &mut Console<'_>,
+) -> Result<ExitCode> {
+    let outcome = measure(test, flags, open, console);
+    let signal = outcome.as_ref().ok().copied().flatten();
+    console.finish(outcome.map(drop), signal.is_some())?;
+    Ok(signal.map_or(ExitCode::SUCCESS, |signal| ExitCode::from(128 + signal)))
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let console = &mut Console::new(args.test, &args.flags, Persona::Pinwise)?;
+    run_and_show(args.test, &args.flags, crate::devices::open, console)
 }
 
 #[cfg(test)]

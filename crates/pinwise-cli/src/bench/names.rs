@@ -3,45 +3,46 @@
 
 use std::ffi::OsString;
 
-use clap::{Args as _, Command};
+use clap::Command;
 use pinwise::{Error, ErrorKind, Result};
 
-use super::Args;
-
-/// Every option of perftest 6.06 to 6.29, as `long` or `long/short`, under the reason to give if
-/// [`Args`] does not have it.
-const PERFTEST: [(&str, &str); 4] = [
+/// Every option of perftest 6.06 to 6.29, as `long` or `long/short`, under the reason that it is
+/// refused.
+const PERFTEST: [(Option<&str>, &str); 7] = [
     (
-        "pinwise does not have it",
+        None,
         "port/p ib-dev/d ib-port/i mtu/m size/s iters/n tx-depth/t qp-timeout/u sl/S gid-index/x \
-         all/a CPU-freq/F connection/c qp/q events/e vector/X inline_size/I outs/o mcg/g \
-         comm_rdma_cm/z rdma_cm/R tos/T help/h MGID/M rx-depth/r bidirectional/b cq-mod/Q noPeak/N \
-         version/V report-cycles/C report-histogrm/H report-unsorted/U atomic_type/A dualport/O \
-         post_list/l duration/D margin/f limit_bw/w limit_msgrate/y report-counters/W force-link \
-         run_infinitely report_gbits use-srq report-both reversed pkey_index burst_size rate_limit \
+         all/a CPU-freq/F connection/c qp/q events/e vector/X inline_size/I outs/o comm_rdma_cm/z \
+         rdma_cm/R tos/T help/h rx-depth/r bidirectional/b cq-mod/Q noPeak/N version/V \
+         report-cycles/C report-histogrm/H report-unsorted/U atomic_type/A post_list/l duration/D \
+         margin/f limit_bw/w limit_msgrate/y report-counters/W force-link run_infinitely \
+         report_gbits use-srq report-both reversed pkey_index burst_size rate_limit \
          rate_limit_type rate_units output cpu_util out_json out_json_file latency_gap flow_label \
-         retry_count dont_xchg_versions payload_file_path mmap mmap-offset ipv6 ipv6-addr \
-         report-per-port odp use_hugepages use_old_post_send mr_per_qp dlid tclass wait_destroy \
-         perform_warm_up recv_post_list disable_pcie_relaxed bind_source_ip write_with_imm \
-         send_with_imm connectionless cqe_poll disable_dynamic_polling data_validation \
-         data_validation_debug pin_cores numa_node disable_numa",
+         retry_count payload_file_path mmap mmap-offset ipv6 ipv6-addr odp use_hugepages \
+         use_old_post_send mr_per_qp dlid tclass wait_destroy perform_warm_up recv_post_list \
+         disable_pcie_relaxed bind_source_ip write_with_imm send_with_imm cqe_poll \
+         disable_dynamic_polling data_validation data_validation_debug pin_cores numa_node \
+         disable_numa",
     ),
+    (Some("it is for multicast, which pinwise does not test"), "mcg/g MGID/M connectionless"),
+    (Some("a test uses one port; run one for each, with -i"), "dualport/O report-per-port"),
+    (Some("the handshake cannot do without the versions"), "dont_xchg_versions"),
     (
-        "it is for raw Ethernet, which pinwise does not test",
+        Some("it is for raw Ethernet, which pinwise does not test"),
         "hop_limit/L source_mac/B dest_mac/E dest_ip/J source_ip/j dest_port/K source_port/k \
          ethertype/Y server/Z client/P mac_fwd/v use_rss remote_mac local_mac remote_ip local_ip \
          remote_port local_port tcp typical_pkt_size raw_ipv6 promiscuous sniffer raw_mcast flows \
          flows_burst reply_every vlan_en vlan_pcp",
     ),
     (
-        "it is for an accelerator's memory, and these tests use the host's",
+        Some("it is for an accelerator's memory, and these tests use the host's"),
         "use_cuda use_cuda_bus_id use_cuda_dmabuf use_cuda_pcie_mapping use_data_direct \
          cuda_mem_type use_musa use_musa_bus_id use_musa_dmabuf use_musa_pcie_mapping use_rocm \
          use_rocm_dmabuf use_neuron use_neuron_dmabuf use_hl use_mlu use_mlu_dmabuf use_opencl \
          opencl_platform_id use_ib_dm_dmabuf gpu_touch",
     ),
     (
-        "it needs an extension of one vendor's cards",
+        Some("it needs an extension of one vendor's cards"),
         "no_lock use-null-mr aes_xts encrypt_on_tx sig_before aes_block_size kek_path \
          credentials_path data_enc_keys_number data_enc_key_app_path log_dci_streams \
          log_active_dci_streams use_ooo congest_type no_enhanced_reorder unsolicited_write tph_mem \
@@ -53,7 +54,7 @@ const PERFTEST: [(&str, &str); 4] = [
 struct Name {
     long: &'static str,
     short: Option<char>,
-    reason: &'static str,
+    reason: Option<&'static str>,
 }
 
 impl Name {
@@ -66,14 +67,14 @@ impl Name {
         })
     }
 
-    fn refusal(self) -> Error {
-        let Self { long, short, reason } = self;
+    fn check(self) -> Result<()> {
+        let Self { long, short, reason: Some(reason) } = self else { return Ok(()) };
         let short = short.map(|short| format!("-{short}, ")).unwrap_or_default();
-        Error::new(
-            ErrorKind::Unsupported,
-            format!("perftest's {short}--{long} is refused: {reason}"),
-        )
-        .with_help("`pinwise bench --help` lists the options")
+        let message = format!("perftest's {short}--{long} is refused: {reason}");
+        Err(Error::new(ErrorKind::Unsupported, message).with_help(match long {
+            "source_ip" => "to choose this end's address, give --bind_source_ip",
+            _ => "--help lists the options",
+        }))
     }
 }
 
@@ -92,10 +93,10 @@ fn resolve<'a>(typed: &'a str, ours: &[&'a str]) -> Result<&'a str> {
     }
     match matches[..] {
         [] => Ok(typed),
-        [long] => match Name::all().find(|name| name.long == long) {
-            Some(name) if !ours.contains(&long) => Err(name.refusal()),
-            _ => Ok(long),
-        },
+        [long] => {
+            Name::all().filter(|name| name.long == long).try_for_each(Name::check)?;
+            Ok(long)
+        }
         _ => Err(Error::new(ErrorKind::InvalidInput, format!("--{typed} is ambiguous"))
             .with_help(format!("it could be --{}", matches.join(", --")))),
     }
@@ -109,7 +110,7 @@ fn check_shorts(cluster: &str, command: &Command) -> Result<()> {
             Some(_) => {}
             None => {
                 let name = Name::all().find(|name| name.short == Some(short));
-                return name.map_or(Ok(()), |name| Err(name.refusal()));
+                return name.map_or(Ok(()), Name::check);
             }
         }
     }
@@ -118,8 +119,7 @@ fn check_shorts(cluster: &str, command: &Command) -> Result<()> {
 
 /// Replaces each abbreviated option with its full name. What is no option of either program is left
 /// for the parser to complain of.
-pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
-    let mut command = Args::augment_args(Command::new("bench"));
+pub(super) fn spell_out(words: &mut [OsString], mut command: Command) -> Result<()> {
     command.build();
     let ours: Vec<&str> = command
         .get_arguments()
@@ -141,10 +141,11 @@ pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::command;
 
     fn spelt(line: &str) -> Result<String, String> {
         let mut words: Vec<OsString> = line.split(' ').map(Into::into).collect();
-        spell_out(&mut words).map_err(|error| format!("{error:#}"))?;
+        spell_out(&mut words, command()).map_err(|error| format!("{error:#}"))?;
         Ok(words.join(" ".as_ref()).into_string().unwrap())
     }
 
@@ -169,11 +170,18 @@ mod tests {
     }
 
     #[test]
-    fn our_short_options_are_perftests() {
-        let command = Args::augment_args(Command::new("bench"));
-        for arg in command.get_arguments().filter(|arg| arg.get_short().is_some()) {
-            let theirs = Name::all().find(|name| name.short == arg.get_short()).unwrap();
-            assert!(arg.get_long_and_visible_aliases().unwrap().contains(&theirs.long), "{arg:?}");
+    fn our_options_are_exactly_those_not_refused() {
+        let mut command = command();
+        command.build();
+        for name in Name::all() {
+            let ours = command.get_arguments().find(|arg| {
+                arg.get_long_and_visible_aliases().is_some_and(|all| all.contains(&name.long))
+            });
+            let expected = name.reason.is_none().then_some(name.short);
+            assert_eq!(ours.map(|arg| arg.get_short()), expected, "{}", name.long);
+        }
+        for short in command.get_arguments().filter_map(|arg| arg.get_short()) {
+            assert!(Name::all().any(|name| name.short == Some(short) && name.reason.is_none()));
         }
     }
 }

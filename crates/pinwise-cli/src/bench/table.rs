@@ -1,21 +1,24 @@
-//! perftest's table. Scripts depend on its labels and spacing.
+//! perftest's standard output. Scripts depend on its labels and spacing.
 
-use pinwise::{Link, Transport};
-use pinwise_bench::{Key, Kind, Length, Role, Row, Settings, Setup, Verb};
+use pinwise::ByteSize;
+use pinwise_bench::{Bandwidth, Key, Kind, Length, Row, Setup, Usage, Verb};
 
-use super::Report;
+use super::{
+    args::Reporting,
+    console::{Ending, Persona, Report},
+    rows::{Columns, Unit},
+    summary::{self, Entry},
+};
 use crate::output::print;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
 
-/// What perftest calls MB.
-const MIB: f64 = (1 << 20) as f64;
-
-pub(super) struct Table<'a>(pub &'a Settings);
-
-fn on_off(on: bool) -> &'static str {
-    if on { "ON" } else { "OFF" }
+pub(super) struct Table<'a> {
+    reporting: &'a Reporting,
+    persona: Persona,
+    /// What `pinwise bench` says below the table, of the latest row.
+    footer: String,
 }
 
 /// C's `%#0Nx`, which gives zero no prefix.
@@ -26,125 +29,101 @@ fn hex(value: impl Into<u64>, width: usize) -> String {
     }
 }
 
-impl Table<'_> {
-    fn title(&self) -> String {
-        let verb = match self.0.test.verb {
-            Verb::Write => "RDMA_Write",
-            Verb::Read => "RDMA_Read",
-            Verb::Send => "Send",
-            Verb::Atomic => "Atomic FETCH_AND_ADD",
-        };
-        let kind = match self.0.test.kind {
-            Kind::Bandwidth if self.0.post_list > 1 => "Post List BW",
-            Kind::Bandwidth => "BW",
-            Kind::Latency => "Latency",
-        };
-        format!("{:20}{verb} {kind} Test\n", "")
-    }
+/// Rounded to six digits, as by C's `%g`.
+fn six_digits(value: f64) -> f64 {
+    format!("{value:.5e}").parse().unwrap_or(value)
+}
 
-    fn settings(&self, setup: &Setup) -> String {
-        let settings = self.0;
-        let transport = match setup.transport {
-            Transport::InfiniBand => "IB",
-            Transport::Iwarp => "IW",
-            _ => "Unknown",
-        };
-        let mut text = String::new();
-        let mut line = |shown: bool, label: &str, value: &dyn std::fmt::Display| {
-            if shown {
-                text += &format!(" {label:<16}: {value}\n");
+fn settings(setup: &Setup) -> String {
+    let mut text = format!("{:20}{}\n", "", summary::title(&setup.settings).join(" "));
+    if setup.settings.events {
+        let (device, vector) = (&setup.device, setup.settings.vector);
+        text += &format!(" Test with events. Using {device}_comp{vector}\n");
+    }
+    for (index, Entry { label, value, .. }) in summary::entries(setup).into_iter().enumerate() {
+        let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        match (index, label) {
+            (1 | 3 | 5, _) | (_, "TOS") => {
+                text.pop();
+                let start = if label == "TOS" { " \tTOS    " } else { &format!("\t\t{label:<15}") };
+                text += &format!("{start}: {value}\n");
             }
-        };
-        let (client, fetches) = (setup.role == Role::Client, settings.test.verb.fetches());
-        let (pairs, managed) = (settings.queue_pairs, settings.connection_manager);
-        line(true, "Dual-port", &format_args!("OFF\t\tDevice         : {}", setup.device));
-        line(true, "Number of qps", &format_args!("{pairs}\t\tTransport type : {transport}"));
-        line(true, "Connection type", &"RC\t\tUsing SRQ      : OFF");
-        line(true, "PCIe relax order", &on_off(settings.relaxed_ordering()));
-        line(true, "ibv_wr* API", &"OFF");
-        line(client, "TX depth", &settings.tx_depth);
-        line(settings.post_list > 1, "Post List", &settings.post_list);
-        line(!client && settings.rx_depth > 0, "RX depth", &settings.rx_depth);
-        line(settings.test.kind == Kind::Bandwidth, "CQ Moderation", &settings.signal_every);
-        line(true, "Mtu", &format_args!("{}[B]", setup.mtu.bytes()));
-        line(true, "Link type", &if setup.link == Link::InfiniBand { "IB" } else { "Ethernet" });
-        if let Some(gid) = &setup.gid {
-            line(true, "GID index", &gid.index);
-        }
-        line(!fetches, "Max inline data", &format_args!("{}[B]", setup.inline));
-        line(fetches, "Outstand reads", &setup.reads);
-        line(true, "rdma_cm QPs", &on_off(managed));
-        line(settings.crc, "CRC32C", &"ON");
-        line(settings.validate, "Data validation", &"ON");
-        line(true, "Data ex. method", &if managed { "rdma_cm" } else { "Ethernet" });
-        text
-    }
-
-    fn address(&self, side: &str, key: &Key) -> String {
-        let (lid, qp, psn) = (hex(key.lid, 4), hex(key.qp_number, 6), hex(key.psn, 6));
-        let mut text = format!(" {side} address: LID {lid} QPN {qp} PSN {psn}");
-        let verb = self.0.test.verb;
-        if verb == Verb::Read {
-            text += &format!(" OUT {}", hex(key.reads, 4));
-        }
-        if let Verb::Read | Verb::Write = verb {
-            text += &format!(" RKey {} VAddr {}", hex(key.remote_key, 8), hex(key.address, 16));
-        }
-        if let Some(gid) = key.gid {
-            text += &format!("\n GID: {}", gid.0.map(|byte| format!("{byte:02}")).join(":"));
-        }
-        text + "\n"
-    }
-
-    fn timed(&self) -> bool {
-        matches!(self.0.length, Length::Timed { .. })
-    }
-
-    fn header(&self) -> &'static str {
-        match self.0.test.kind {
-            Kind::Bandwidth => {
-                " #bytes     #iterations    BW peak[MB/sec]    BW average[MB/sec]   MsgRate[Mpps]\n"
-            }
-            Kind::Latency if self.timed() => {
-                " #bytes        #iterations       t_avg[usec]    tps average\n"
-            }
-            Kind::Latency => {
-                " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    \
-                 t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec] \n"
-            }
+            (_, "rdma_cm QPs") => text += &format!(" {label}\t : {value}\n"),
+            (_, "Mtu" | "Max inline data") => text += &format!(" {label:<16}: {value}[B]\n"),
+            _ => text += &format!(" {label:<16}: {value}\n"),
         }
     }
+    text
+}
 
-    fn row(&self, row: &Row) -> String {
-        match row {
-            Row::Bandwidth(b) => format!(
-                " {:<7}    {:<10}       {:<7.2}            {:<7.2}\t\t   {:<7.6}\n",
-                b.size,
-                b.iterations,
-                b.peak_bytes_per_second.unwrap_or(0.0) / MIB,
-                b.bytes_per_second / MIB,
-                b.messages_per_second / 1e6,
+fn address(verb: Verb, side: &str, key: &Key) -> String {
+    let (lid, qp, psn) = (hex(key.lid, 4), hex(key.qp_number, 6), hex(key.psn, 6));
+    let mut text = format!(" {side} address: LID {lid} QPN {qp} PSN {psn}");
+    if verb == Verb::Read {
+        text += &format!(" OUT {}", hex(key.reads, 4));
+    }
+    if let Verb::Read | Verb::Write = verb {
+        text += &format!(" RKey {} VAddr {}", hex(key.remote_key, 8), hex(key.address, 16));
+    }
+    if let Some(gid) = key.gid {
+        text += &format!("\n GID: {}", gid.0.map(|byte| format!("{byte:02}")).join(":"));
+    }
+    text + "\n"
+}
+
+fn print_samples(samples: &[f64], unit: Unit) {
+    const LINES_AT_ONCE: usize = 4096;
+    print(&format!("#, {}\n", unit.label));
+    let mut numbers = 1..;
+    for some in samples.chunks(LINES_AT_ONCE) {
+        let line = |(sample, n): (_, u64)| format!("{n}, {}\n", six_digits(sample * unit.factor));
+        print(&some.iter().zip(&mut numbers).map(line).collect::<String>());
+    }
+}
+
+fn footer(setup: &Setup, row: &Row) -> String {
+    let Usage { memory, cpu, .. } = row.usage();
+    let sizes = [
+        (memory.in_use_bytes, "in use"),
+        (memory.registered_bytes, "registered"),
+        (memory.pinned_bytes, "pinned"),
+        (memory.huge_page_bytes, "in huge pages"),
+        (memory.queue_bytes, "in queues"),
+    ];
+    let sizes = sizes.map(|(bytes, what)| format!("{} {what}", ByteSize::from(bytes)));
+    let (start, seconds, lost) = match row {
+        Row::Bandwidth(row) => (row.start_seconds, row.seconds, row.lost.filter(|&n| n > 0)),
+        Row::Latency(row) => (row.start_seconds, row.seconds, None),
+    };
+    let of = match setup.settings.length {
+        Length::Endless { .. } => " (last row)",
+        _ if setup.settings.sizes.len() > 1 => " (last row)",
+        _ => "",
+    };
+    let lines = [
+        Some(("Memory", sizes.join(", "))),
+        Some(("Window", format!("{seconds:.6} s, from {start:.3} s into the run{of}"))),
+        Some((
+            "CPU",
+            format!(
+                "{:.0}% of a core: {:.3} s user, {:.3} s system{of}",
+                cpu.process_percent, cpu.user_seconds, cpu.system_seconds
             ),
-            Row::Latency(l) if self.timed() => format!(
-                " {:<7}       {}            {:<7.2}        {:<7.2}\n",
-                l.size,
-                l.iterations,
-                l.mean_us,
-                l.iterations as f64 / l.seconds,
-            ),
-            Row::Latency(l) => format!(
-                " {:<7} {}          {:<7.2}        {:<7.2}      {:<7.2}  \t       {:<7.2}     \
-                 \t{:<7.2}\t\t{:<7.2} \t\t{:<7.2}\n",
-                l.size,
-                l.iterations,
-                l.min_us,
-                l.max_us,
-                l.median_us,
-                l.mean_us,
-                l.stdev_us,
-                l.p99_us,
-                l.p99_9_us,
-            ),
+        )),
+        lost.map(|count| ("Lost", format!("{count} messages{of}"))),
+    ];
+    lines.into_iter().flatten().map(|(label, text)| format!(" {label:<16}: {text}\n")).collect()
+}
+
+impl<'a> Table<'a> {
+    pub(super) fn new(reporting: &'a Reporting, persona: Persona) -> Self {
+        Self { reporting, persona, footer: String::new() }
+    }
+
+    /// Prints what surrounds the figures, which `--output` leaves out.
+    fn frame(&self, pieces: &[&str]) {
+        if self.reporting.output.is_none() {
+            print(&pieces.concat());
         }
     }
 }
@@ -152,53 +131,75 @@ impl Table<'_> {
 impl Report for Table<'_> {
     fn waiting(&mut self) {
         let stars = "*".repeat(36);
-        print(&format!("\n{stars}\n* Waiting for client to connect... *\n{stars}\n"));
+        self.frame(&["\n", &stars, "\n* Waiting for client to connect... *\n", &stars, "\n"]);
     }
 
     fn connected(&mut self, setup: &Setup) {
-        let mut text = [RULE, &self.title(), &self.settings(setup), RULE].concat();
-        text.extend(setup.local_keys.iter().map(|key| self.address("local", key)));
-        text.extend(setup.remote_keys.iter().map(|key| self.address("remote", key)));
-        let test = self.0.test;
-        if setup.role == Role::Client || test.kind == Kind::Bandwidth || test.is_ping_pong() {
-            text.extend([RULE, self.header()]);
+        let (test, mut text) = (setup.settings.test, String::new());
+        text.extend(setup.local_keys.iter().map(|key| address(test.verb, "local", key)));
+        text.extend(setup.remote_keys.iter().map(|key| address(test.verb, "remote", key)));
+        if setup.leads || test.kind == Kind::Bandwidth || test.is_ping_pong() {
+            text.extend([RULE, &Columns::new(setup, self.reporting).header()]);
         }
-        print(&text);
+        self.frame(&[RULE, &settings(setup), RULE, &text]);
     }
 
-    fn measured(&mut self, row: &Row) {
-        print(&self.row(row));
+    fn measured(&mut self, setup: &Setup, row: &Row) {
+        let (reporting, columns) = (self.reporting, Columns::new(setup, self.reporting));
+        if let Row::Latency(row) = row
+            && (reporting.unsorted || reporting.sorted)
+        {
+            if reporting.unsorted {
+                print_samples(&row.samples_us, Unit::of(setup));
+            }
+            if reporting.sorted {
+                let mut samples = row.samples_us.clone();
+                samples.sort_unstable_by(f64::total_cmp);
+                print_samples(&samples, Unit::of(setup));
+            }
+            self.frame(&[RULE, &columns.header()]);
+        }
+        print(&columns.line(row));
+        let counters = &row.usage().counters;
+        if !counters.is_empty() {
+            let lines = counters.iter().map(|c| format!("\t{}={}\n", c.name, c.increase));
+            print(&(lines.collect::<String>() + "\n"));
+        }
+        if let Row::Bandwidth(Bandwidth { directions: Some(both), usage, .. }) = row
+            && reporting.both
+        {
+            for (side, half) in [("Local", &both.local), ("Remote", &both.remote)] {
+                self.frame(&[RULE, "\n ", side, " results: \n", RULE, &columns.header()]);
+                let mut half = half.clone();
+                half.usage = usage.clone();
+                print(&columns.line(&Row::Bandwidth(half)));
+            }
+        }
+        self.footer = footer(setup, row);
     }
 
-    fn finish(&mut self) {
-        print(RULE);
+    fn finish(&mut self, setup: Option<&Setup>, ending: &Ending<'_>) {
+        let Some(setup) = setup else { return };
+        if ending.error.is_none() || !self.footer.is_empty() {
+            self.frame(&[RULE]);
+        }
+        if self.persona == Persona::Pinwise {
+            let stopped = " Stopped early   : the last row covers what ran until then\n";
+            let cut_short = ending.cut_short && !self.footer.is_empty();
+            self.frame(&[&self.footer, if cut_short { stopped } else { "" }]);
+        } else if setup.settings.validation_details {
+            ending.notes.iter().for_each(|note| self.frame(&[" ", note, "\n"]));
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use pinwise_bench::{Bandwidth, Latency, Options};
-
     use super::*;
 
     #[test]
-    fn rows_are_spaced_as_perftests() {
-        let settings = Settings::new("send-lat".parse().unwrap(), &Options::default()).unwrap();
-        let mut b = Bandwidth::default();
-        (b.size, b.iterations) = (65536, 5000);
-        (b.bytes_per_second, b.messages_per_second) = (100.5 * MIB, 1608.0);
-        assert_eq!(
-            Table(&settings).row(&Row::Bandwidth(b)),
-            " 65536      5000             0.00               100.50 \t\t   0.001608\n"
-        );
-        let mut l = Latency::default();
-        (l.size, l.iterations, l.min_us, l.max_us, l.median_us) = (2, 1000, 1.0, 2.0, 3.0);
-        (l.mean_us, l.stdev_us, l.p99_us, l.p99_9_us) = (4.0, 5.0, 6.0, 7.0);
-        assert_eq!(
-            Table(&settings).row(&Row::Latency(l)),
-            " 2       1000          1.00           2.00         3.00     \t       4.00        \
-             \t5.00   \t\t6.00    \t\t7.00   \n"
-        );
+    fn numbers_are_spelt_as_in_c() {
         assert_eq!((hex(0u8, 4), hex(0x11u8, 6)), ("0000".into(), "0x0011".into()));
+        assert_eq!([1.5, 12.345_678].map(|n| six_digits(n).to_string()), ["1.5", "12.3457"]);
     }
 }

@@ -1,0 +1,83 @@
+//! This program under perftest's names, with perftest's exit codes.
+
+use std::{ffi::OsString, path::Path, process::ExitCode};
+
+use clap::{Args as _, Command, FromArgMatches, error::ErrorKind as Usage};
+use pinwise::{Budget, Device, Error, ErrorKind, Result};
+use pinwise_bench::{Kind, Test, Verb};
+
+use super::{Console, Flags, Persona, links, names, run_and_show};
+use crate::output::{print, remark};
+
+/// The version whose handshake and output these are.
+const VERSION: &str = "6.06";
+
+pub(super) fn program_name(test: Test) -> String {
+    format!("ib_{}", test.name().replace('-', "_"))
+}
+
+/// Opens the device that `-d` names, or else a card: a host whose card has vanished must fail.
+fn open_card(name: Option<&str>) -> Result<Device> {
+    match crate::devices::open(name)? {
+        device if name.is_none() && device.name() == Device::SOFT => {
+            Err(Error::new(ErrorKind::NotFound, "this machine has no RDMA device")
+                .with_help("check the card and its driver, or give -d soft to run in software"))
+        }
+        device => Ok(device),
+    }
+}
+
+/// The flags, or else all that there is to say has been printed.
+fn parse(test: Test, mut words: Vec<OsString>) -> Option<Flags> {
+    let about =
+        format!("pinwise {}, as perftest's {}", env!("CARGO_PKG_VERSION"), program_name(test));
+    let command = Flags::augment_args(Command::new("Version:")).version(VERSION).about(about);
+    if let Err(error) = names::spell_out(&mut words[1..], command.clone()) {
+        super::json::refusal(&words, &error);
+        remark("error", error);
+        return None;
+    }
+    let parsed = command.try_get_matches_from(&words).and_then(|all| Flags::from_arg_matches(&all));
+    let explain = |error: &clap::Error| match error.kind() {
+        Usage::DisplayHelp | Usage::DisplayVersion => print(&error.to_string()),
+        _ => {
+            super::note_usage_error(&words, error);
+            remark("error", error.to_string().trim_start_matches("error: ").trim_end());
+        }
+    };
+    parsed.inspect_err(explain).ok()
+}
+
+fn run(test: Test, words: &[OsString]) -> ExitCode {
+    let Some(flags) = parse(test, words.to_vec()) else { return ExitCode::FAILURE };
+    // A warning that `pinwise stat` cannot read this process would pass for a failure.
+    let _ = pinwise_ops::stat::serve(Budget::process());
+    let (mut no_device, mut began) = (false, false);
+    let outcome = Console::new(test, &flags, Persona::Perftest).and_then(|mut console| {
+        let open = |name: Option<&str>| open_card(name).inspect_err(|_| no_device = true);
+        let outcome = run_and_show(test, &flags, open, &mut console);
+        began = console.began();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        remark("error", error);
+        ExitCode::from(failure_status(test, no_device, began))
+    })
+}
+
+fn failure_status(test: Test, no_device: bool, began: bool) -> u8 {
+    match (test.verb, test.kind) {
+        (Verb::Read | Verb::Atomic, Kind::Bandwidth) if no_device => 7,
+        (Verb::Atomic, Kind::Latency) if began => 17,
+        _ => 1,
+    }
+}
+
+/// Runs as the perftest program that this one is called by, whatever suffix its name has.
+pub(crate) fn stand_in(words: &[OsString]) -> Option<ExitCode> {
+    let name = Path::new(words.first()?).file_name()?.to_string_lossy();
+    if name.starts_with(links::LOOPBACK) {
+        return Some(links::loopback(&words[1..]));
+    }
+    Test::all().find(|&test| name.starts_with(&program_name(test))).map(|test| run(test, words))
+}

@@ -1,0 +1,45 @@
+//! Ctrl-C and SIGTERM end a test in good order.
+
+use std::{
+    sync::{Arc, OnceLock},
+    thread,
+    time::{Duration, Instant},
+};
+
+use pinwise::{Error, Result};
+use pinwise_bench::Monitor;
+use signal_hook::{
+    consts::{SIGINT, SIGTERM},
+    iterator,
+    low_level::emulate_default_handler,
+};
+
+/// `timeout` signals a process and then its group, which is one request and not two.
+const ECHO: Duration = Duration::from_secs(1);
+
+pub(super) struct Signals(Arc<OnceLock<(i32, Instant)>>);
+
+impl Signals {
+    /// From now on the first signal stops the test, and a later one kills the process.
+    pub(super) fn stop(monitor: Monitor) -> Result<Self> {
+        let failed = |cause| Error::os("cannot watch for Ctrl-C", cause);
+        let mut signals = iterator::Signals::new([SIGINT, SIGTERM]).map_err(failed)?;
+        let caught = Self(Arc::default());
+        let first = caught.0.clone();
+        let watch = move || {
+            for signal in &mut signals {
+                if first.get_or_init(|| (signal, Instant::now())).1.elapsed() > ECHO {
+                    // It fails only for a signal that it does not know.
+                    let _ = emulate_default_handler(signal);
+                }
+                monitor.stop();
+            }
+        };
+        thread::Builder::new().name("signals".into()).spawn(watch).map_err(failed)?;
+        Ok(caught)
+    }
+
+    pub(super) fn caught(&self) -> Option<u8> {
+        self.0.get().map(|&(signal, _)| signal as u8)
+    }
+}
