@@ -188,3 +188,30 @@ impl Drop for Mapping {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use crate::{Device, Pool};
+
+    #[test]
+    fn the_kernel_shows_a_pools_numa_node() {
+        // Past the harness's capture.
+        let skip = |why| writeln!(std::io::stderr(), "\nskipped the NUMA test: {why}").unwrap();
+        let pool = Pool::builder(Device::open("soft").unwrap().domain()).numa_node(0);
+        let buffer = match pool.build().unwrap().take(100) {
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+                return skip("this container forbids mbind");
+            }
+            taken => taken.unwrap(),
+        };
+        let Ok(maps) = std::fs::read_to_string("/proc/self/numa_maps") else {
+            return skip("this kernel has no NUMA");
+        };
+        let start =
+            |line: &str| usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap();
+        let line = maps.lines().rfind(|line| start(line) <= buffer.as_ptr().addr()).unwrap();
+        assert!(line.contains(" prefer:0"), "{line}");
+    }
+}

@@ -10,5 +10,6 @@ mod ownership;
 mod pair;
 mod pool;
 mod pool_pressure;
+mod remapping;
 mod steady_state;
 mod transfers;

@@ -1,6 +1,6 @@
 //! Pools: what they hand out, and what that costs.
 
-use std::{collections::BTreeMap, fs, sync::mpsc, thread, time::Duration};
+use std::{collections::BTreeMap, sync::mpsc, thread, time::Duration};
 
 use bytes::Bytes;
 use pinwise::{Access, Budget, Buffer, Domain, ErrorKind, Pool, Request, page_size};
@@ -192,25 +192,6 @@ fn senseless_settings_are_refused() {
         assert!(error.contains(text), "{error}");
     }
     assert!(builder.estimate(&[(MIB, usize::MAX)]).is_err());
-}
-
-#[test]
-fn the_kernel_shows_a_pools_numa_node() {
-    let pool = Pool::builder(device().domain()).numa_node(0).build().unwrap();
-    let start = match pool.take(100) {
-        Ok(buffer) => buffer.as_ptr().addr(),
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-            return eprintln!("skipped: this container forbids mbind");
-        }
-        Err(error) => panic!("{error}"),
-    };
-    let Ok(maps) = fs::read_to_string("/proc/self/numa_maps") else {
-        return eprintln!("skipped: this kernel has no NUMA");
-    };
-    let starts_below =
-        |line: &&str| usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap() <= start;
-    let line = maps.lines().rfind(starts_below).unwrap();
-    assert!(line.contains(" prefer:0"), "{line}");
 }
 
 #[test]

@@ -138,7 +138,7 @@ fn a_burst_ages_out_under_a_load_that_never_stops() {
     let _survivors = [3000, 2000, 1000].map(|index| burst.swap_remove(index));
     burst.sort_by_key(|buffer| buffer.as_ptr().addr().wrapping_mul(2_654_435_761) % 1_000_003);
     drop(burst);
-    let (ended, mappings) = (Instant::now(), budget.ledger().counters.mappings);
+    let ended = Instant::now();
     for round in 1.. {
         turn();
         let is_last = round > 3 && ended.elapsed() >= PERIOD;
@@ -150,7 +150,6 @@ fn a_burst_ages_out_under_a_load_that_never_stops() {
     }
     let after = budget.ledger().total.registered;
     assert!(after <= before + 3 * 512 * KIB, "{before} before, {after} after");
-    assert!(budget.ledger().counters.mappings <= mappings + 1);
 }
 
 #[test]

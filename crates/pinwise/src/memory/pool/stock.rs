@@ -1,7 +1,7 @@
 //! Idle items by class, spread over rows so that threads seldom meet.
 //!
 //! Each thread has a home row, and each row a shelf for each class. A shelf is claimed with one
-//! atomic swap for a few instructions. Taking and giving do not wait for a claimed shelf: they go on
+//! atomic step for a few instructions. Taking and giving do not wait for a claimed shelf: they go on
 //! to the next row. The rows belong to the stock and not to threads, so whatever is idle can always
 //! be found, even if the thread that gave it sleeps or is gone.
 
@@ -44,7 +44,7 @@ unsafe impl<T: Send> Sync for Shelf<T> {}
 impl<T> Shelf<T> {
     #[inline]
     fn try_claim(&self) -> Option<Claim<'_, T>> {
-        if self.claimed.swap(true, Acquire) { None } else { Some(Claim(self)) }
+        self.claimed.compare_exchange(false, true, Acquire, Relaxed).is_ok().then(|| Claim(self))
     }
 
     fn claim(&self) -> Claim<'_, T> {
