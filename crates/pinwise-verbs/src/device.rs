@@ -112,6 +112,8 @@ bitflags::bitflags! {
         /// The processor moves the bytes, and only while the connection's owner polls. Each
         /// connection takes a file descriptor.
         const HOST_PROGRESS = 1 << 16;
+        /// A shared receive that is half filled when its connection ends never completes.
+        const LOSES_SHARED_RECEIVES = 1 << 17;
     }
 }
 

@@ -120,7 +120,7 @@ impl Stock {
         }
         let queue = &mut self.queues[queue_index];
         queue.connections -= 1;
-        if may_have_sent {
+        if self.lossy && may_have_sent {
             queue.tally.close();
         }
         // With nobody on it, a queue that may have lost much is cheaper to replace than to make up for.

@@ -48,7 +48,8 @@ pub struct ReceiveStats {
     pub posted: u32,
     /// Of those, promised to peers as credits.
     pub credits: u32,
-    /// Of those posted, at most this many were half filled by connections that have closed.
+    /// Of those posted, at most this many were half filled by connections that have closed. None
+    /// unless the device [loses them](pinwise::Features::LOSES_SHARED_RECEIVES).
     pub lost: u32,
     /// With the handler, as [`Kept`].
     pub kept: u32,

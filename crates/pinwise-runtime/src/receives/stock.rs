@@ -46,6 +46,8 @@ pub(super) struct Queue {
 pub(crate) struct Stock {
     pub(super) config: ReceiveConfig,
     pub(super) shared: bool,
+    /// A connection that closes may take a receive with it.
+    pub(super) lossy: bool,
     /// Of each queue.
     pub(super) depth: u32,
     pub(super) floor: u32,
@@ -86,6 +88,7 @@ impl Stock {
         let mut stock = Self {
             config,
             shared,
+            lossy: shared && worker.device().supports(Features::LOSES_SHARED_RECEIVES),
             depth,
             floor,
             queues: Slab::new(),

@@ -4,7 +4,8 @@
 //! comes if the connection stops in between, so that receive is lost until its queue is destroyed, and
 //! nothing says so. But receives are taken in the order of posting. So they are numbered: any that is
 //! older than one that has completed is spoken for, whether its message is slow or dead. And until the
-//! next completion, each connection that has closed may have taken one more.
+//! next completion, each connection that has closed may have taken one more. Other devices complete
+//! every receive, so there no close is counted.
 
 #[derive(Debug, Default)]
 pub(super) struct Tally {

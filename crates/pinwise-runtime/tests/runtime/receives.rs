@@ -30,26 +30,27 @@ macro_rules! in_every_mode {
 }
 
 in_every_mode!(
-    hundreds_of_clients_fit_a_small_budget,
+    many_clients_fit_a_small_budget,
     pressure_slows_and_recovers,
     a_hoarder_gets_only_its_share,
     killed_senders_never_dry_it_up
 );
 
-fn hundreds_of_clients_fit_a_small_budget(mode: Mode) {
-    const CLIENTS: usize = 200;
+fn many_clients_fit_a_small_budget(mode: Mode) {
     const SIZE: usize = 4096;
     const ROUNDS: usize = 12;
+    // The kernel's devices run under emulation, where a connection is slow to make.
+    let count = if device().supports(Features::HOST_PROGRESS) { 200 } else { 40 };
     // The least that the mode needs, and room for far less than everyone's window.
-    let least = CLIENTS * (usize::from(mode.credits) + usize::from(!mode.shared));
+    let least = count * (usize::from(mode.credits) + usize::from(!mode.shared));
     let server = Server::with(mode, SIZE, |receives| receives.cap(1024).share(WINDOW));
     let mut clients = Clients::new();
-    let ids: Vec<_> = (0..CLIENTS).map(|_| clients.dial(server.address, &[])).collect();
+    let ids: Vec<_> = (0..count).map(|_| clients.dial(server.address, &[])).collect();
     clients.finish(&ids);
     let idle = server.stats();
-    assert_eq!((idle.connections, idle.shared_queues), (CLIENTS, usize::from(mode.shared)));
+    assert_eq!((idle.connections, idle.shared_queues), (count, usize::from(mode.shared)));
     if mode.credits {
-        assert!(idle.credits >= CLIENTS as u32 && idle.posted > idle.credits, "{idle:?}");
+        assert!(idle.credits >= count as u32 && idle.posted > idle.credits, "{idle:?}");
     } else {
         assert_eq!(idle.posted as usize, least.max(8));
     }
@@ -141,6 +142,7 @@ fn killed_senders_never_dry_it_up(mode: Mode) {
     let server = Server::with(mode, SIZE, |receives| receives.cap(16).reserve(1).share(2));
     let mut clients = Clients::new();
     let (mut resident, mut lost, mut kills) = (clients.connect(server.address), 0, 0);
+    let first = resident;
     // Several times the cap. The resident keeps a queue from being replaced for want of users.
     until("all senders have been killed", || {
         if let Ok(id) = clients.try_connect(server.address, &[]) {
@@ -165,6 +167,9 @@ fn killed_senders_never_dry_it_up(mode: Mode) {
     });
     let stats = server.stats();
     assert!(stats.peak <= 16);
+    if !(mode.shared && device().supports(Features::LOSES_SHARED_RECEIVES)) {
+        assert_eq!((resident, lost, stats.lost), (first, 0, 0));
+    }
     println!("{mode:?}: up to {} were lost at once; {stats:?}", lost.max(stats.lost));
 }
 
@@ -239,7 +244,8 @@ fn a_peer_that_stalls_in_mid_message_holds_up_nobody() {
     assert_eq!(stalled.all[&slow].good, 1);
 }
 
-/// Each may have half filled a receive, and with no message nothing shows that it has not.
+/// Where receives can be lost, each visitor may have half filled one, and with no message nothing
+/// shows that it has not. Elsewhere they cost the resident nothing.
 #[test]
 fn silent_visitors_cannot_fill_the_cap_for_good() {
     let server = Server::with(Mode { credits: true, shared: true }, 1024, |receives| {
@@ -247,9 +253,17 @@ fn silent_visitors_cannot_fill_the_cap_for_good() {
     });
     let mut clients = Clients::new();
     let resident = clients.connect(server.address);
-    while let Ok(id) = clients.try_connect(server.address, &[]) {
+    let mut visits = 0;
+    while visits < 16
+        && let Ok(id) = clients.try_connect(server.address, &[])
+    {
         clients.all.remove(&id);
-        clients.run(|_| server.stats().connections == 1);
+        clients.run(|_| server.stats().connections <= 1);
+        visits += 1;
+    }
+    if !device().supports(Features::LOSES_SHARED_RECEIVES) {
+        assert_eq!(visits, 16);
+        return clients.check(resident, 20);
     }
     clients.await_close(resident);
     until("the queue is gone", || server.stats().connections == 0);
