@@ -12,6 +12,9 @@ use super::{
 };
 use crate::{Access, Domain, Result, device::DomainId};
 
+/// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
+const LONGEST_WINDOW: usize = 1 << 31;
+
 /// What is lent.
 pub(crate) enum Goods {
     Buffer(Buffer),
@@ -43,9 +46,12 @@ impl Goods {
     }
 
     /// What a window over it in `domain` is bound to, and the peer's address for it, if it has a
-    /// registration that takes windows.
+    /// registration that takes windows and is not too long for one.
     pub(crate) fn binding(&self, domain: DomainId, access: Access) -> Option<(Binding<'_>, u64)> {
         let (slot, offset, len) = self.range();
+        if len > LONGEST_WINDOW {
+            return None;
+        }
         let mut ours = slot.registrations().filter(|registration| registration.domain() == domain);
         let (region, base) = ours.find_map(|registration| registration.for_window(slot.start))?;
         let offset = base + offset as u64;
@@ -150,5 +156,24 @@ impl Drop for Grant {
         if self.end().is_err() {
             mem::forget((self.goods.take(), mem::replace(&mut self.key, Key::Ended)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Arena, Budget, Device};
+
+    #[test]
+    fn a_loan_of_over_2_gib_takes_no_window() {
+        let device = Device::open("soft").unwrap().charged_to(&Budget::new(usize::MAX).owner("a"));
+        // It is mapped, and never touched.
+        let arena = Arena::new(device.domain(), LONGEST_WINDOW + 1).unwrap();
+        let mut goods = Goods::Buffer(arena.take(LONGEST_WINDOW + 1).unwrap());
+        assert!(goods.binding(device.domain().id(), Access::READ).is_none());
+        if let Goods::Buffer(buffer) = &mut goods {
+            buffer.set_len(LONGEST_WINDOW).unwrap();
+        }
+        assert!(goods.binding(device.domain().id(), Access::READ).is_some());
     }
 }

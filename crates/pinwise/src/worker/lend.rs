@@ -133,9 +133,9 @@ impl Worker {
     /// [revoked](Self::revoke).
     ///
     /// Where the device has [type-2 windows](crate::Features::WINDOWS_TYPE_2) and the buffer is
-    /// registered, that takes one slot of the send queue and no system call, and the key works on this
-    /// connection alone. Otherwise the buffer is registered for the loan, and the key works across the
-    /// connection's domain. The [ledger](crate::Counters) counts the two apart.
+    /// registered and at most 2 GiB long, that takes one slot of the send queue and no system call, and
+    /// the key works on this connection alone. Otherwise the buffer is registered for the loan, and the
+    /// key works across the connection's domain. The [ledger](crate::Counters) counts the two apart.
     pub fn lend(
         &mut self,
         connection: impl Into<ConnectionId>,
