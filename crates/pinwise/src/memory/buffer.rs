@@ -77,8 +77,8 @@ impl Buffer {
         self.0.capacity
     }
 
-    /// Sets how many bytes are in use. Growing uncovers what this holder put or received there, and
-    /// beyond that zeros: never what an earlier holder of the memory left.
+    /// Sets how many bytes are in use. Growing uncovers the last message received and what this holder
+    /// has put there since, and beyond that zeros: never what an earlier holder or peer left.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {

@@ -51,6 +51,18 @@ impl Landed {
         self.chain.is_empty()
     }
 
+    /// Clears the first `len` bytes of a receive's message, as far as they lie in buffers.
+    pub(crate) fn blank(&mut self, len: usize) {
+        let mut next = self.chain.0.as_mut();
+        while let Some(buffer) = next {
+            let slot = buffer.slot_mut();
+            let count = len.saturating_sub(slot.len).min(slot.capacity);
+            // SAFETY: the device is done with the buffer, so its whole capacity is ours alone.
+            unsafe { slot.start.write_bytes(0, count) };
+            next = slot.next.as_mut();
+        }
+    }
+
     /// The buffers. Those of a receive get their share of the `received` bytes as their length.
     #[inline]
     pub(crate) fn settle(mut self, received: usize) -> Chain {
@@ -59,7 +71,8 @@ impl Landed {
             let slot = buffer.slot_mut();
             let offset_in_message = slot.len;
             slot.len = received.saturating_sub(offset_in_message).min(slot.capacity);
-            slot.clean = slot.clean.max(slot.len);
+            // What lies beyond may be another peer's earlier message.
+            slot.clean = slot.len;
             next = slot.next.as_mut();
         }
         self.chain
@@ -228,6 +241,30 @@ mod tests {
         let frozen = frozen.thaw().unwrap_err();
         assert_eq!(retire(&mut flight, 2), [3]);
         assert!(frozen.thaw().is_ok());
+    }
+
+    /// What buffers that were full of ones hold after a receive, once they are grown again.
+    fn received(lens: &[usize], blank: usize, len: usize) -> Vec<u8> {
+        let list: Vec<_> = lens.iter().map(|&len| Buffer::from(vec![1; len])).collect();
+        let (mut flight, mut bytes) = (Flight::default(), Vec::new());
+        flight.add(list, Extent::Capacity, (), true);
+        let gather = |_, (), mut landed: Landed| {
+            landed.blank(blank);
+            let mut chain = landed.settle(len);
+            while let Some(mut buffer) = chain.pop() {
+                buffer.set_len(buffer.capacity()).unwrap();
+                bytes.extend_from_slice(&buffer);
+            }
+        };
+        // SAFETY: no device has seen this request.
+        unsafe { flight.retire(1, gather) };
+        bytes
+    }
+
+    #[test]
+    fn a_receive_shows_nothing_of_an_earlier_message() {
+        assert_eq!(received(&[2, 4], 0, 3), [1, 1, 1, 0, 0, 0]);
+        assert_eq!(received(&[2, 4, 2], 3, 8), [0, 0, 0, 1, 1, 1, 1, 1]);
     }
 
     #[test]

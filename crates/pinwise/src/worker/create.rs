@@ -158,6 +158,7 @@ impl Worker {
             qp,
             domain: domain.id(),
             verbs: 0,
+            datagrams: config.service == Service::Datagram,
             starved: false,
             orphaned: false,
             leaked: false,

@@ -70,6 +70,8 @@ pub(super) struct Link {
     pub(super) domain: DomainId,
     /// The [`Verb::bit`]s that may be posted: none unless it is open.
     pub(super) verbs: u16,
+    /// Its service is [`Service::Datagram`], which every receive has to know.
+    pub(super) datagrams: bool,
     /// A post was refused for want of room, and `Writable` is owed.
     pub(super) starved: bool,
     /// Its handle was dropped, so nobody wants its events.

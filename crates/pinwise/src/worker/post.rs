@@ -171,7 +171,8 @@ impl Worker {
     /// [created](Self::create). A [`Buffer`](crate::Buffer) offers its whole capacity. `tag` comes
     /// back in the completion.
     ///
-    /// On a datagram connection the message starts 40 bytes in, behind room for a route header.
+    /// On a datagram connection the message starts 40 bytes in, behind room for a route header. In a
+    /// `Buffer` that room reads as zeros.
     #[inline]
     pub fn receive<M: Sink>(
         &mut self,

@@ -94,7 +94,7 @@ impl Worker {
 
         let link = &mut self.links[connection.index()];
         if done.status == Status::Success {
-            report_receive(link, received(connection, note, buffers, done), &mut self.events);
+            report_receive(link, received(link, note, buffers, done), &mut self.events);
             return self.note_loans(connection.index(), id.verb, done.extra);
         }
         let verbs::Completion { status, vendor_code, .. } = *done;
@@ -220,7 +220,7 @@ fn retire_through(
             };
         }
         if let Some((note, buffers)) = ended {
-            report_receive(link, received(connection, note, buffers, done), events);
+            report_receive(link, received(link, note, buffers, done), events);
         }
         return;
     }
@@ -301,17 +301,16 @@ fn succeeded(connection: ConnectionId, note: Note, buffers: Landed) -> Completio
 }
 
 #[inline(always)]
-fn received(
-    connection: ConnectionId,
-    note: Note,
-    buffers: Landed,
-    done: &verbs::Completion,
-) -> Completion {
+fn received(link: &Link, note: Note, mut buffers: Landed, done: &verbs::Completion) -> Completion {
+    if link.datagrams {
+        // A device writes all, some or none of the header, and the rest is whatever was there.
+        buffers.blank(verbs::UD_HEADER_BYTES);
+    }
     let (operation, filled) = match done.extra {
         Extra::WriteImmediate(_) => (Operation::ReceiveWrite, 0),
         _ => (Operation::Receive, done.len),
     };
-    let mut completion = succeeded(connection, Note { len: filled, ..note }, buffers);
+    let mut completion = succeeded(link.id, Note { len: filled, ..note }, buffers);
     (completion.operation, completion.len, completion.extra) = (operation, done.len, done.extra);
     completion
 }
