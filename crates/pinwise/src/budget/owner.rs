@@ -9,7 +9,7 @@ use super::{
     Budget, Counter, Idle,
     books::{Account, Shortfall},
     ledger::Tallies,
-    limits, lock,
+    limits, lock, waiting,
 };
 use crate::{ByteSize, Error, Result};
 
@@ -152,7 +152,11 @@ impl Owner {
         commit: impl FnOnce(&mut super::Books),
     ) -> Result<()> {
         let (budget, index) = (self.budget(), self.0.index);
-        let lockable = if pinned > 0 { limits::locked_memory_limit() } else { None };
+        let mut lockable = None;
+        if pinned > 0 {
+            budget.before_pinning();
+            lockable = limits::locked_memory_limit();
+        }
         let mut holders = None;
         loop {
             let mut books = budget.books();
@@ -248,7 +252,10 @@ impl Drop for Charge {
     fn drop(&mut self) {
         let budget = self.owner.budget();
         budget.books().refund(self.owner.0.index, self.cost);
-        limits::unpin(self.cost.pinned);
+        if self.cost.pinned > 0 {
+            limits::unpin(self.cost.pinned);
+            waiting::wake_pinners();
+        }
         budget.wake();
     }
 }

@@ -2,8 +2,9 @@
 
 use std::{
     cell::Cell,
+    mem,
     sync::{
-        Mutex,
+        Arc, Mutex, Weak,
         atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
@@ -11,7 +12,7 @@ use std::{
 
 use event_listener::{Event, EventListener, Listener};
 
-use super::{Budget, lock};
+use super::{Budget, Shared, lock};
 use crate::{ErrorKind, Result};
 
 #[derive(Default)]
@@ -28,6 +29,18 @@ pub(super) struct Waiters {
 thread_local! {
     /// The waiters whose turn this thread holds.
     static ATTEMPTING: Cell<*const Waiters> = const { Cell::new(std::ptr::null()) };
+}
+
+/// The budgets whose waiters have asked to pin since pages were last unpinned. The locked-memory limit
+/// is the process's, so what they wait for may be freed under any budget.
+static PINNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// Tells those waiters that pages were unpinned. As in a budget, an attempt wakes nobody.
+pub(super) fn wake_pinners() {
+    if ATTEMPTING.get().is_null() {
+        let budgets = mem::take(&mut *lock(&PINNING));
+        budgets.iter().filter_map(Weak::upgrade).for_each(|shared| Budget(shared).wake());
+    }
 }
 
 /// Runs a closure when dropped, so also on a panic or when a future is cancelled.
@@ -66,6 +79,15 @@ impl Budget {
     #[inline]
     pub(crate) fn has_waiters(&self) -> bool {
         self.0.waiters.count.load(Ordering::Relaxed) > 0
+    }
+
+    /// Comes before pinning, so that a waiter who is refused hears of the next unpinning.
+    pub(super) fn before_pinning(&self) {
+        if self.0.waiters.is_attempting() {
+            let (mut budgets, this) = (lock(&PINNING), Arc::downgrade(&self.0));
+            budgets.retain(|budget| budget.strong_count() > 0 && !budget.ptr_eq(&this));
+            budgets.push(this);
+        }
     }
 
     /// One attempt. If it is worth another, also what to wait on first.
@@ -142,5 +164,35 @@ impl Budget {
             };
             listener.await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        pin::pin,
+        task::{Context, Waker},
+    };
+
+    use super::*;
+    use crate::{Error, budget::Cost};
+
+    #[test]
+    fn unpinning_under_one_budget_wakes_a_waiter_of_another() {
+        let [ours, theirs] = [(); 2].map(|()| Budget::new(0).owner("pins"));
+        let cost = Cost { pinned: 1, ..Cost::default() };
+        let (held, attempts) = (theirs.pay(cost, &String::new).unwrap(), Cell::new(0));
+        let mut waiting = pin!(ours.budget().wait_async(|| {
+            drop(ours.pay(cost, &String::new)?);
+            match attempts.replace(attempts.get() + 1) {
+                0 => Err(Error::new(ErrorKind::OverBudget, "as at the locked-memory limit")),
+                _ => Ok(()),
+            }
+        }));
+        let mut is_ready =
+            || waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        assert!(!is_ready() && !is_ready());
+        drop(held);
+        assert!(is_ready());
     }
 }
