@@ -34,7 +34,8 @@ const TROUBLES: [(&[&str], &str); 4] = [
 ];
 
 fn remedy(counter: &str) -> Option<&'static str> {
-    let counter = counter.to_lowercase();
+    // These have "err" in them by chance, and rxe's `ack_deferred` rises with healthy traffic.
+    let counter = counter.to_lowercase().replace("deferred", "").replace("interrupt", "");
     let known = TROUBLES.iter().find(|(parts, _)| parts.iter().any(|part| counter.contains(part)));
     known.map(|(_, remedy)| *remedy)
 }

@@ -163,6 +163,14 @@ fn rising_errors_are_told_from_old_ones() {
 }
 
 #[test]
+fn deferred_acknowledgements_are_no_errors() {
+    let tree = Tree::healthy();
+    let report = tree.card(&[("ports/1/hw_counters/ack_deferred", "9")]).report();
+    let errors = report.findings.iter().filter(|finding| finding.check == "errors");
+    assert_eq!(Vec::from_iter(errors.map(|finding| finding.level)), [Level::Ok]);
+}
+
+#[test]
 fn a_card_that_fails_its_trial_is_not_usable() {
     let trial = &|name: &str| match name {
         "soft" => Ok(()),
