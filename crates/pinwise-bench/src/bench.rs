@@ -2,19 +2,22 @@
 
 use std::{
     fs,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use pinwise::{
-    ByteSize, Device, Error, ErrorKind, Features, GidEntry, GidKind, Mtu, Port, PortState, Result,
-    Transport,
+    ByteSize, Device, Error, ErrorKind, Features, GidEntry, GidKind, Link, Mtu, Port, PortState,
+    Result, Service, Transport,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     Kind, Length, Monitor, Observer, Settings, Test, Verb,
     control::{self, Door},
-    opening, session,
+    opening, payload,
+    placement::{self, Placement},
+    session,
+    usage::{self, Meter},
 };
 
 /// perftest's port, for TCP and for the connection manager.
@@ -24,7 +27,7 @@ pub const DEFAULT_PORT: u16 = 18515;
 const SPARE_DESCRIPTORS: u64 = 32;
 
 /// A test that a device is able to run.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Bench {
     pub(crate) device: Device,
     pub(crate) settings: Settings,
@@ -32,6 +35,8 @@ pub struct Bench {
     pub(crate) monitor: Monitor,
     /// The entry that `-x` names.
     pub(crate) gid: Option<GidEntry>,
+    pub(crate) payload: Option<Vec<u8>>,
+    pub(crate) cycles_per_second: Option<f64>,
 }
 
 /// Raises this process's limit on descriptors as far as is allowed, which must be enough.
@@ -64,14 +69,25 @@ impl Bench {
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
         let (name, number) = (device.name(), settings.device_port);
         let port = device.port(number)?;
-        let gid = settings.gid_index.map(|index| {
+        // On Ethernet every packet has a route header, and so a GID.
+        let routed = settings.link == Some(Link::Ethernet) && port.link != Link::Ethernet;
+        let gid = settings.gid_index.or(routed.then_some(0)).map(|index| {
             device.gids(number)?.into_iter().find(|entry| entry.index == index).ok_or_else(|| {
                 Error::new(ErrorKind::NotFound, format!("{name} port {number} has no GID {index}"))
                     .with_help("`pinwise devices` lists them")
             })
         });
-        let bench =
-            Self { gid: gid.transpose()?, port, device, settings, monitor: Monitor::default() };
+        let payload = settings.payload_file.as_deref().map(payload::read).transpose()?;
+        let cycles_per_second = settings.cycles.then(usage::cycles_per_second).transpose()?;
+        let bench = Self {
+            payload,
+            cycles_per_second,
+            gid: gid.transpose()?,
+            port,
+            device,
+            settings,
+            monitor: Monitor::default(),
+        };
         let (test, name) = (bench.settings.test, bench.device.name());
         bench
             .check()
@@ -98,6 +114,26 @@ impl Bench {
                 "atomics",
                 "choose another test",
             ),
+            (
+                settings.immediate,
+                Features::IMMEDIATE,
+                "immediate data",
+                "leave out --write_with_imm or --send_with_imm",
+            ),
+            (
+                settings.service == Service::Datagram,
+                Features::UNRELIABLE_DATAGRAM,
+                "UD",
+                "leave out -c",
+            ),
+            (settings.service_name() == "UC", Features::UNRELIABLE_CONNECTED, "UC", "leave out -c"),
+            (
+                settings.shared_receives,
+                Features::SHARED_RECEIVES,
+                "shared receive queues",
+                "leave out --use-srq",
+            ),
+            (settings.on_demand, Features::ON_DEMAND_PAGING, "on-demand paging", "leave out --odp"),
             (settings.crc, Features::OPTIONAL_CRC, "choice of CRC", "leave out --crc"),
             (
                 !settings.connection_manager,
@@ -110,6 +146,25 @@ impl Bench {
                 return refuse(ErrorKind::Unsupported, format!("it offers no {what}"), help);
             }
         }
+        if settings.old_post_send && self.device.supports(Features::HOST_PROGRESS) {
+            let why = "it is not driven by `ibv_post_send`".to_owned();
+            return refuse(ErrorKind::Unsupported, why, "leave out --use_old_post_send");
+        }
+        if settings.link == Some(Link::InfiniBand)
+            && self.port.link == Link::Ethernet
+            && self.gid.is_none()
+        {
+            let why =
+                "--force-link IB leaves out the GID, which its Ethernet port needs".to_owned();
+            return refuse(ErrorKind::InvalidInput, why, "name one with -x");
+        }
+        if settings.vector >= limits.completion_vectors {
+            let (asked, count) = (settings.vector, limits.completion_vectors);
+            let why = format!("it has no completion vector {asked}, but {count} from 0");
+            return refuse(ErrorKind::DeviceLimit, why, "lower -X");
+        }
+        settings.clone().fit_datagrams(self.mtu())?;
+        Meter::start(self)?;
         if settings.queue_pairs > limits.max_queue_pairs {
             let (asked, most) = (settings.queue_pairs, limits.max_queue_pairs);
             let why = format!("{asked} queue pairs are more than its {most}");
@@ -148,6 +203,46 @@ impl Bench {
         self.device.info().transport == Transport::Iwarp
     }
 
+    /// Whether this test's requests complete when TCP has their bytes.
+    pub(crate) fn completes_early(&self) -> bool {
+        self.is_iwarp() && !self.settings.test.verb.fetches() && !self.settings.reads_back()
+    }
+
+    /// Whether an end posts messages. It `leads` if it plays the client's part.
+    pub(crate) fn sends(&self, leads: bool) -> bool {
+        leads || self.settings.bidirectional || self.settings.test.is_ping_pong()
+    }
+
+    /// Whether an end posts receives.
+    pub(crate) fn receives(&self, leads: bool) -> bool {
+        self.settings.is_two_sided() && self.sends(!leads)
+    }
+
+    pub(crate) fn is_passive(&self, leads: bool) -> bool {
+        !self.sends(leads) && !self.receives(leads)
+    }
+
+    /// The receives that are kept posted for each queue pair. They divide a shared queue among
+    /// themselves, unless each one's credits promise all of `-r`.
+    pub(crate) fn receives_each(&self) -> u32 {
+        match self.settings.shared_receives && self.credit_step().is_none() {
+            true => self.settings.rx_depth / self.settings.queue_pairs,
+            false => self.settings.rx_depth,
+        }
+    }
+
+    /// Reads and atomics that each end offers to serve at once.
+    pub(crate) fn read_depth(&self) -> u8 {
+        let limits = self.device.capabilities();
+        let most = limits.max_responder_depth.min(limits.max_initiator_depth);
+        self.settings.reads.map_or(most, |asked| asked.min(most.into()) as u8)
+    }
+
+    /// The local address for the connection manager, if one was asked for.
+    pub(crate) fn source(&self) -> Option<IpAddr> {
+        self.settings.source.or(self.gid_address().filter(|_| self.settings.connection_manager))
+    }
+
     /// On iWARP, where a send must find a receive, the receiver of `send-bw` writes its count of
     /// messages to the sender at steps of about this many.
     pub(crate) fn credit_step(&self) -> Option<u32> {
@@ -163,9 +258,13 @@ impl Bench {
 
     /// An address by which this machine reaches itself through the device.
     pub fn own_address(&self) -> Result<IpAddr> {
-        let (name, loopback) = (self.device.name(), Ipv4Addr::LOCALHOST.into());
+        if let Some(ip) = self.settings.source {
+            return Ok(ip);
+        }
+        let (name, ipv6) = (self.device.name(), self.settings.ipv6_control);
+        let loopback = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
         if self.device.supports(Features::HOST_PROGRESS) {
-            return Ok(self.gid_address().unwrap_or(loopback));
+            return Ok(self.gid_address().filter(|ip| ip.is_ipv6() || !ipv6).unwrap_or(loopback));
         }
         // GIDs on InfiniBand name no interface, but IPoIB's hang under the same card.
         let cards = fs::read_dir(format!("/sys/class/infiniband/{name}/device/net"));
@@ -177,15 +276,34 @@ impl Bench {
         let best = (interfaces.iter().filter(|interface| is_routable(interface.ip())))
             .filter_map(|interface| {
                 let (ip, rank) = (interface.ip(), names.iter().position(|n| *n == interface.name)?);
-                Some((Some(ip) != self.gid_address(), ip.is_ipv6(), rank, ip))
+                (ip.is_ipv6() || !ipv6).then_some((
+                    Some(ip) != self.gid_address(),
+                    ip.is_ipv6(),
+                    rank,
+                    ip,
+                ))
             })
             .min();
         match best {
             Some((.., ip)) => Ok(ip),
-            None if !self.settings.connection_manager => Ok(loopback),
+            None if !self.settings.managed_control => Ok(loopback),
             None => Err(Error::new(ErrorKind::NotFound, format!("{name} has no IP address"))
                 .with_help("give its interface one, or leave out -R")),
         }
+    }
+
+    /// Runs `test` on the chosen cores. Once the user has stopped it, only wrong bytes are a failure.
+    fn placed(&self, test: impl FnOnce(Placement) -> Result<()>) -> Result<()> {
+        let placement = Placement::choose(&self.settings, self.device.name())?;
+        let _placed = placement::confine(&placement.cores)?;
+        let outcome = test(placement);
+        self.monitor.begin(&self.settings, None);
+        outcome.or_else(|error| {
+            match self.monitor.is_stopped() && error.kind() != ErrorKind::Protocol {
+                true => Ok(()),
+                false => Err(error),
+            }
+        })
     }
 
     /// Listens on `address`, or else on all of this machine's, and runs the test with one client.
@@ -193,26 +311,33 @@ impl Bench {
     /// It waits for that client without limit. A connection that does not open as perftest's
     /// protocol does is dropped, and the wait goes on.
     pub fn serve(&self, address: Option<IpAddr>, port: u16, out: &mut dyn Observer) -> Result<()> {
-        let mut door = Door::open(self, address, port)?;
-        out.listening(door.address()?);
-        loop {
-            let mut control = door.next(self, out)?;
-            match opening::exchange(self, &mut control) {
-                Ok(opening) => {
-                    drop(door);
-                    return session::run(self, control, opening, out);
+        self.placed(|placement| {
+            let mut door = Door::open(self, address, port)?;
+            out.listening(door.address()?);
+            loop {
+                let mut control = door.next(self, out)?;
+                match opening::exchange(self, &mut control) {
+                    Ok(opening) => {
+                        drop(door);
+                        return session::run(self, control, opening, placement, out);
+                    }
+                    Err(error) if self.monitor.is_stopped() => {
+                        return Err(error.with_kind(ErrorKind::Disconnected));
+                    }
+                    Err(error) => out.turned_away(&control::dropped(control.peer, error)),
                 }
-                Err(error) => out.turned_away(&control::dropped(control.peer, error)),
             }
-        }
+        })
     }
 
     /// Runs the test with the server at the first of `addresses` that answers. The server may start
     /// up to 3 s later.
     pub fn connect(&self, addresses: &[SocketAddr], out: &mut dyn Observer) -> Result<()> {
-        let mut control = control::dial(self, addresses)?;
-        let opening = opening::exchange(self, &mut control)
-            .map_err(|error| control.blame(self.settings.test, error))?;
-        session::run(self, control, opening, out)
+        self.placed(|placement| {
+            let mut control = control::dial(self, addresses)?;
+            let opening = opening::exchange(self, &mut control)
+                .map_err(|error| control.blame(self.settings.test, error))?;
+            session::run(self, control, opening, placement, out)
+        })
     }
 }

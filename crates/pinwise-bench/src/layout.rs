@@ -1,5 +1,7 @@
 //! Where each queue pair's messages lie.
 
+use pinwise::Service;
+
 use crate::{Kind, Settings};
 
 /// One queue pair's memory: areas of whole pages, the same on both ends.
@@ -8,7 +10,7 @@ use crate::{Kind, Settings};
 /// |---|---|
 /// | Operands, at 0 | What this end's requests send, or fetch into |
 /// | [Target](Self::target) | What the peer's requests reach, and receives |
-/// | [Extra](Self::extra) | Writes that were read back, or a page for credits; otherwise absent |
+/// | [Extra](Self::extra) | Writes that were read back, or a page for credits and fences; otherwise absent |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub area: usize,
@@ -43,16 +45,21 @@ impl Slots {
 }
 
 impl Layout {
+    /// What a receive needs for the largest message. A datagram follows room for a route header.
+    pub(crate) fn room(settings: &Settings) -> usize {
+        settings.largest() as usize + if settings.service == Service::Datagram { 40 } else { 0 }
+    }
+
     /// For the page and cache line sizes that the two ends agreed.
-    pub(crate) fn new(settings: &Settings, credits: bool, page: usize, line: usize) -> Self {
+    pub(crate) fn new(settings: &Settings, scratch: bool, page: usize, line: usize) -> Self {
         let slots = match settings.test.kind {
             Kind::Latency => Some(1),
             _ if settings.validate => Some(settings.tx_depth.max(settings.rx_depth) as usize),
             Kind::Bandwidth => None,
         };
-        let stride = (settings.largest() as usize).next_multiple_of(line);
+        let stride = Self::room(settings).next_multiple_of(line);
         let area = (stride * slots.unwrap_or(1)).next_multiple_of(page);
-        let extra = if settings.reads_back() { area } else { usize::from(credits) * page };
+        let extra = if settings.reads_back() { area } else { usize::from(scratch) * page };
         Self { area, extra, page, line, slots }
     }
 

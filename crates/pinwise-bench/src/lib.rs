@@ -4,7 +4,6 @@
 //! [connects](Bench::connect) to a server, and tells an [`Observer`] what it measures.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod bench;
 mod control;
@@ -12,7 +11,10 @@ mod lanes;
 mod layout;
 mod monitor;
 mod opening;
+mod parameters;
 mod pattern;
+mod payload;
+mod placement;
 mod report;
 mod run;
 mod session;

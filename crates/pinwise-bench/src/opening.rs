@@ -3,8 +3,9 @@
 use pinwise::{Error, ErrorKind, Mtu, Result, page_size};
 
 use crate::{
-    Bench, Length,
+    Bench, Length, Role, Settings,
     control::Control,
+    parameters,
     wire::{self, Facts, OUR_VERSION, Version},
 };
 
@@ -37,17 +38,29 @@ fn shared_settings(bench: &Bench) -> Facts {
         [size] => size.to_string(),
         _ => "all (-a)".to_owned(),
     };
+    let on = |on| if on { "on" } else { "off" }.to_owned();
     let mut facts = vec![
         ("the test", settings.test.to_string()),
         ("the transport", bench.device.info().transport.to_string()),
         ("the length", length),
         ("-s", sizes),
         ("-q", settings.queue_pairs.to_string()),
-        ("--data_validation", if settings.validate { "on" } else { "off" }.to_owned()),
+        ("--data_validation", on(settings.validate)),
+        ("-c", settings.service_name().to_owned()),
+        ("-b", on(settings.bidirectional)),
+        ("-R", on(settings.connection_manager)),
+        ("--reversed", on(settings.reversed)),
+        ("immediate data", on(settings.immediate)),
+        ("-A CMP_AND_SWAP", on(settings.compare_swap)),
+        ("--latency_gap", settings.latency_gap_us.to_string()),
     ];
     facts.extend(settings.validate.then(|| ("-t", settings.tx_depth.to_string())));
     facts.extend(bench.credit_step().map(|_| ("-r", settings.rx_depth.to_string())));
     Facts(facts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+}
+
+pub(crate) fn host_name() -> String {
+    wire::printable(rustix::system::uname().nodename().to_bytes())
 }
 
 /// Runs the exchanges. It fails only for a peer that does not speak the protocol.
@@ -64,30 +77,67 @@ pub(crate) fn exchange(bench: &Bench, control: &mut Control) -> Result<Opening> 
     if peer.pinwise {
         let mut ours = shared_settings(bench);
         ours.0.push(("device".to_owned(), bench.device.name().to_owned()));
+        ours.0.push(("host".to_owned(), host_name()));
         facts = control.exchange("settings", &ours.emit(), |bytes| Ok(Facts::parse(bytes)))?;
     }
     Ok(Opening { peer, page, line, mtu: mtu.min(bench.mtu()), facts })
 }
 
 impl Opening {
-    /// Checks that the test can run with this peer.
-    pub(crate) fn check(&self, bench: &Bench) -> Result<()> {
+    /// Exchanges perftest 6.28's parameter record, and names the settings that differ.
+    fn negotiate(
+        &self,
+        bench: &Bench,
+        settings: &Settings,
+        control: &mut Control,
+    ) -> Result<Vec<String>> {
+        let client = control.role == Role::Client;
+        let short = client && settings.short_parameter_record;
+        let len = if short { parameters::SHORT } else { parameters::LONG };
+        let ours = parameters::emit(settings, bench.device.capabilities().max_responder_depth, len);
+        let advice = match short {
+            true => "leave out --short-parameter-record",
+            false => "for a perftest 6.28 built without mlx5dv, give --short-parameter-record",
+        };
+        let theirs = control
+            .exchange_sized(parameters::SHORT, &ours)
+            .map_err(|error| error.context("waiting for the parameter record").with_help(advice))?;
+        if client && theirs.len() != len {
+            let message =
+                format!("the peer's parameter record has {} bytes, not {len}", theirs.len());
+            return Err(Error::new(ErrorKind::Protocol, message).with_help(advice));
+        }
+        Ok(parameters::differences(settings, &theirs))
+    }
+
+    /// Checks that the test can run with this peer, and returns the settings for the agreed MTU.
+    pub(crate) fn settle(&self, bench: &Bench, control: &mut Control) -> Result<Settings> {
+        let mut settings = bench.settings.clone();
+        settings.fit_datagrams(self.mtu)?;
         let peer = self.peer;
         let differences = shared_settings(bench).0.into_iter().filter_map(|(name, ours)| {
             let theirs = self.facts.get(&name).filter(|theirs| *theirs != ours)?;
             Some(format!("{name} is {ours} here and {theirs} there"))
         });
-        let differences: Vec<String> = differences.collect();
+        let mut differences: Vec<String> = differences.collect();
+        if peer.hundredths == 628 {
+            differences = self.negotiate(bench, &settings, control)?;
+        }
+        let spread = settings.threads > 1 && settings.connection_manager;
         let (message, help) = if !differences.is_empty() {
             (format!("the ends differ: {}", differences.join("; ")), "give both the same options")
-        } else if peer.hundredths < 570 || peer.hundredths == 628 {
+        } else if peer.hundredths < 570 {
             let message = format!("the peer is {peer}, whose handshake pinwise does not speak");
-            (message, "use a perftest whose -V prints 5.70 to 6.27, or 6.29 or more")
+            (message, "use a perftest whose -V prints 5.70 or more")
         } else if bench.settings.validate && !peer.pinwise {
             let message = format!("the peer is {peer}, whose bytes cannot be validated");
             (message, "run pinwise at both ends, or leave out --data_validation")
+        } else if spread && control.role == Role::Server && !peer.pinwise {
+            let message =
+                format!("the peer is {peer}, which with -R cannot wait for each thread to listen");
+            (message, "leave out --threads on the server, or -R")
         } else {
-            return Ok(());
+            return Ok(settings);
         };
         Err(Error::new(ErrorKind::Unsupported, message).with_help(help))
     }

@@ -47,7 +47,14 @@ impl Pattern {
         self.chunks(len, |offset, bytes| memory.write_at(at + offset, bytes))
     }
 
-    pub(crate) fn check(self, memory: &Exposed, at: usize, len: usize) -> Result<()> {
+    /// With `details`, an error shows the 16 bytes from the first wrong one.
+    pub(crate) fn check(
+        self,
+        memory: &Exposed,
+        at: usize,
+        len: usize,
+        details: bool,
+    ) -> Result<()> {
         let mut arrived = [0; CHUNK];
         self.chunks(len, |offset, expected| {
             let arrived = &mut arrived[..expected.len()];
@@ -57,10 +64,13 @@ impl Pattern {
             }
             let first = arrived.iter().zip(expected).take_while(|(a, b)| a == b).count();
             let (place, is, not) = (offset + first, arrived[first], expected[first]);
-            Err(Error::new(
-                ErrorKind::Protocol,
-                format!("byte {place} is {is:#04x}, not {not:#04x}"),
-            ))
+            let mut message = format!("byte {place} is {is:#04x}, not {not:#04x}");
+            if details {
+                let shown = first..arrived.len().min(first + 16);
+                let (found, expected) = (&arrived[shown.clone()], &expected[shown]);
+                message += &format!("; from there it has {found:02x?}, not {expected:02x?}");
+            }
+            Err(Error::new(ErrorKind::Protocol, message))
         })
     }
 }
@@ -77,17 +87,22 @@ mod tests {
         let memory = Buffer::from(vec![0; 4096]).expose(device.domain(), Access::empty())?;
         let pattern = Pattern::message(1, 2500, 7);
         pattern.fill(&memory, 64, 2500)?;
-        pattern.skip(1032).check(&memory, 64 + 1032, 100)?;
+        pattern.skip(1032).check(&memory, 64 + 1032, 100, false)?;
         for other in [(0, 2500, 7), (1, 2501, 7), (1, 2500, 8)] {
-            assert!(Pattern::message(other.0, other.1, other.2).check(&memory, 64, 2500).is_err());
+            assert!(
+                Pattern::message(other.0, other.1, other.2)
+                    .check(&memory, 64, 2500, false)
+                    .is_err()
+            );
         }
         for place in [0, 1023, 1024, 2499] {
             let byte = memory.load_u8(64 + place)?;
             memory.store_u8(64 + place, byte ^ 1)?;
-            let error = pattern.check(&memory, 64, 2500).unwrap_err().to_string();
+            let error = pattern.check(&memory, 64, 2500, true).unwrap_err().to_string();
             assert!(error.starts_with(&format!("byte {place} is")), "{error}");
+            assert!(error.contains(&format!("it has [{:02x}", byte ^ 1)), "{error}");
             memory.store_u8(64 + place, byte)?;
         }
-        pattern.check(&memory, 64, 2500)
+        pattern.check(&memory, 64, 2500, false)
     }
 }

@@ -171,14 +171,27 @@ impl Bandwidth {
         }
     }
 
+    /// The sum of this end's direction and the peer's.
+    pub(crate) fn with_remote(self, remote: Self) -> Self {
+        let peaks = self.peak_bytes_per_second.zip(remote.peak_bytes_per_second);
+        let local = Self { over_time: Vec::new(), ..self.clone() };
+        Self {
+            bytes_per_second: self.bytes_per_second + remote.bytes_per_second,
+            peak_bytes_per_second: peaks.map(|(ours, theirs)| ours + theirs),
+            messages_per_second: self.messages_per_second + remote.messages_per_second,
+            directions: Some(Box::new(Directions { local, remote })),
+            ..self
+        }
+    }
+
     /// The five words of perftest's report record.
-    pub(crate) fn to_words(&self) -> [u64; 5] {
-        const MIB: f64 = (1 << 20) as f64;
+    pub(crate) fn to_words(&self, gigabits: bool) -> [u64; 5] {
+        let unit = if gigabits { 1e9 / 8.0 } else { f64::from(1 << 20) };
         [
             self.size.into(),
             self.iterations,
-            (self.peak_bytes_per_second.unwrap_or(0.0) / MIB).to_bits(),
-            (self.bytes_per_second / MIB).to_bits(),
+            (self.peak_bytes_per_second.unwrap_or(0.0) / unit).to_bits(),
+            (self.bytes_per_second / unit).to_bits(),
             (self.messages_per_second / 1e6).to_bits(),
         ]
     }
@@ -255,7 +268,8 @@ mod tests {
         };
         let mut row = Bandwidth::new(1 << 20, 4000, Duration::from_secs(4));
         row.peak_bytes_per_second = Some(2.0 * row.bytes_per_second);
-        assert_eq!(row.to_words(), words(2000.0, 1000.0));
+        assert_eq!(row.to_words(false), words(2000.0, 1000.0));
+        assert_eq!(row.to_words(true), words(16.777216, 8.388608));
         assert_eq!(Bandwidth::from_words(words(16.0, 8.0)), Some(row));
         assert_eq!(Bandwidth::from_words(words(f64::NAN, 8.0)), None);
     }

@@ -1,6 +1,18 @@
 //! What a run costs: processor time, memory, and the port's counters.
 
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
+use pinwise::{Error, ErrorKind, Result};
 use serde::Serialize;
+
+use crate::Bench;
 
 /// What one size, or one period of an endless run, cost this end.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -56,4 +68,139 @@ pub struct Counter {
     pub name: String,
     /// How far it rose.
     pub increase: u64,
+}
+
+/// The running totals at one moment.
+struct Reading {
+    at: Instant,
+    user: f64,
+    system: f64,
+    /// The machine's busy ticks, and all of them.
+    ticks: Option<(u64, u64)>,
+    counters: Vec<u64>,
+}
+
+/// From the first line of `/proc/stat`. Guests' time, in the last fields, is part of the first two.
+fn machine_ticks(stat: &str) -> Option<(u64, u64)> {
+    let fields = stat.lines().next()?.split_whitespace().skip(1).take(8);
+    let ticks: Vec<u64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
+    let (all, idle) = (ticks.iter().sum(), ticks.get(3)? + ticks.get(4)?);
+    Some((all - idle, all))
+}
+
+fn counter(bench: &Bench, name: &str) -> Result<u64> {
+    let path =
+        format!("/sys/class/infiniband/{}/ports/{}/{name}", bench.device.name(), bench.port.number);
+    let text = fs::read_to_string(&path)
+        .map_err(|cause| Error::os(format_args!("cannot read {path:?} for -W"), cause))?;
+    let wrong =
+        |_| Error::new(ErrorKind::InvalidInput, format!("{path:?}, named by -W, is no counter"));
+    text.trim().parse().map_err(wrong)
+}
+
+impl Reading {
+    fn take(bench: &Bench) -> Result<Self> {
+        let counters = bench.settings.counters.iter().map(|name| counter(bench, name));
+        let times = getrusage(UsageWho::RUSAGE_SELF).map_err(|errno| {
+            Error::os("cannot read the processor time", std::io::Error::from(errno))
+        })?;
+        Ok(Self {
+            at: Instant::now(),
+            user: times.user_time().num_microseconds() as f64 / 1e6,
+            system: times.system_time().num_microseconds() as f64 / 1e6,
+            ticks: fs::read_to_string("/proc/stat").ok().and_then(|stat| machine_ticks(&stat)),
+            counters: counters.collect::<Result<_>>()?,
+        })
+    }
+
+    fn cpu_since(&self, before: &Self) -> Cpu {
+        let elapsed_seconds = (self.at - before.at).as_secs_f64();
+        let (user_seconds, system_seconds) = (self.user - before.user, self.system - before.system);
+        let ticks = self.ticks.zip(before.ticks).filter(|(now, then)| now.1 > then.1);
+        Cpu {
+            elapsed_seconds,
+            user_seconds,
+            system_seconds,
+            process_percent: 100.0 * (user_seconds + system_seconds) / elapsed_seconds.max(1e-9),
+            machine_percent: ticks.map(|(now, then)| {
+                100.0 * now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64
+            }),
+        }
+    }
+}
+
+fn pinned_bytes() -> Option<usize> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmPin:"))?.split_whitespace().next()?;
+    Some(kib.parse::<usize>().ok()? << 10)
+}
+
+/// Measures what successive stretches of a run cost.
+pub(crate) struct Meter<'a> {
+    bench: &'a Bench,
+    last: Reading,
+}
+
+impl<'a> Meter<'a> {
+    pub(crate) fn start(bench: &'a Bench) -> Result<Self> {
+        Ok(Self { bench, last: Reading::take(bench)? })
+    }
+
+    pub(crate) fn lap(&mut self) -> Result<Usage> {
+        let before = std::mem::replace(&mut self.last, Reading::take(self.bench)?);
+        let held = self.bench.device.domain().owner().budget().ledger().total;
+        let rises = self
+            .last
+            .counters
+            .iter()
+            .zip(&before.counters)
+            .map(|(now, then)| now.saturating_sub(*then));
+        let names = self.bench.settings.counters.iter().cloned();
+        Ok(Usage {
+            cpu: self.last.cpu_since(&before),
+            memory: Memory {
+                in_use_bytes: held.in_use + held.other,
+                registered_bytes: held.registered,
+                pinned_bytes: pinned_bytes().unwrap_or(held.pinned),
+                huge_page_bytes: held.huge_pages,
+                queue_bytes: held.queues,
+            },
+            counters: names.zip(rises).map(|(name, increase)| Counter { name, increase }).collect(),
+        })
+    }
+}
+
+/// The rate of the processor's cycle counter, against the system's clock.
+pub(crate) fn cycles_per_second() -> Result<f64> {
+    let (clock, many) = (quanta::Clock::new(), 1u64 << 32);
+    // Without a steady counter, the clock counts nanoseconds in its place.
+    match clock.delta(0, many) {
+        time if time == Duration::from_nanos(many) && !cfg!(target_arch = "aarch64") => {
+            let message = "this processor has no cycle counter of a steady rate";
+            Err(Error::new(ErrorKind::Unsupported, message).with_help("leave out -C"))
+        }
+        time => Ok(many as f64 / time.as_secs_f64()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn processor_time_includes_the_kernels() {
+        let start = Instant::now();
+        let reading = |seconds, user, system, stat| Reading {
+            at: start + Duration::from_secs(seconds),
+            user,
+            system,
+            ticks: machine_ticks(stat),
+            counters: Vec::new(),
+        };
+        let before = reading(0, 1.0, 1.0, "cpu  5 0 5 90 0 0 0 0 0 0\ncpu0 1");
+        let cpu = reading(4, 2.0, 3.0, "cpu  15 0 35 130 10 4 6 0 7 0\n").cpu_since(&before);
+        assert_eq!((cpu.system_seconds, cpu.process_percent), (2.0, 75.0));
+        assert_eq!(cpu.machine_percent, Some(50.0));
+    }
 }

@@ -7,9 +7,11 @@ use pinwise::{Error, ErrorKind, Gid, Mtu, Result};
 /// The longest record.
 pub(crate) const MAX_RECORD: usize = 512;
 
-/// A lone byte that one pinwise end sends another during a run. No key record is mistaken for it:
-/// the text form is hexadecimal, and the binary form is a longer message.
+/// Lone bytes that one pinwise end sends another between records: it still runs, it is stopping, it
+/// has sent its last message. No record that follows the setup starts with one.
 pub(crate) const HEARTBEAT: u8 = 0xff;
+pub(crate) const STOP: u8 = 0xfe;
+pub(crate) const DONE: u8 = 0xfd;
 
 /// Below 6.28 no parameter record follows, whose length depends on how the peer was built. Stock
 /// perftest stops reading at the zero byte, and the rest tells pinwise of its own kind.

@@ -12,13 +12,16 @@ use pinwise::{Error, ErrorKind, Features, Listener, Result, Worker};
 use rustix::event::{PollFd, PollFlags};
 use socket2::{Domain, Socket, Type};
 
-use super::{Channel, Control, Managed, STEP, sleep_on};
+use super::{Channel, Control, Managed, STEP, sleep_on, stopped};
 use crate::{Bench, Observer, Role};
 
 /// TCP connections that may be open without having said anything. A further one ends the oldest.
 const MAX_SILENT: usize = 16;
 /// How long a client keeps trying an address where nothing listens yet.
 const HEAD_START: Duration = Duration::from_secs(3);
+
+/// How often a server that waits for its client looks at the stop flag.
+const GLANCE: Duration = Duration::from_millis(100);
 
 /// Where a server's clients arrive.
 pub(crate) enum Door {
@@ -58,9 +61,9 @@ fn listen_managed(bench: &Bench, address: SocketAddr) -> Result<Box<(Worker, Lis
 
 impl Door {
     /// With no address it listens on IPv6 and IPv4 together, or on IPv4 where the machine has no
-    /// IPv6. The kernel's connection manager listens on IPv4 unless `-x` names an IPv6 address.
+    /// IPv6. The kernel's connection manager listens on IPv4 unless `--ipv6-addr` or `-x` asks for IPv6.
     pub(crate) fn open(bench: &Bench, address: Option<IpAddr>, port: u16) -> Result<Self> {
-        let managed = bench.settings.connection_manager;
+        let (settings, managed) = (&bench.settings, bench.settings.managed_control);
         let open = |ip: IpAddr| {
             let address = SocketAddr::new(ip, port);
             if managed {
@@ -76,8 +79,9 @@ impl Door {
             })?;
             Ok(Self::Tcp { listener, silent: VecDeque::new() })
         };
-        match address.or(bench.gid_address().filter(|_| managed)) {
+        match address.or(if managed { bench.source() } else { settings.source }) {
             Some(ip) => open(ip),
+            None if settings.ipv6_control => open(Ipv6Addr::UNSPECIFIED.into()),
             None if managed && !bench.device.supports(Features::HOST_PROGRESS) => {
                 open(Ipv4Addr::UNSPECIFIED.into())
             }
@@ -101,7 +105,7 @@ impl Door {
     pub(crate) fn next(&mut self, bench: &Bench, out: &mut dyn Observer) -> Result<Control> {
         loop {
             let (peer, candidate) = match self {
-                Self::Tcp { listener, silent } => next_tcp(listener, silent)?,
+                Self::Tcp { listener, silent } => next_tcp(bench, listener, silent)?,
                 Self::Managed { address, waiting } => {
                     let listening =
                         waiting.take().map_or_else(|| listen_managed(bench, *address), Ok);
@@ -121,16 +125,20 @@ type Candidate = (SocketAddr, Result<Control>);
 
 /// The first connection to speak, so that a silent one holds up no other.
 fn next_tcp(
+    bench: &Bench,
     listener: &TcpListener,
     silent: &mut VecDeque<(Instant, SocketAddr, TcpStream)>,
 ) -> Result<Candidate> {
     loop {
+        if bench.monitor.is_stopped() {
+            return Err(stopped());
+        }
         let streams = silent.iter().map(|(.., stream)| PollFd::new(stream, PollFlags::IN));
         let mut waits: Vec<_> = streams.chain([PollFd::new(listener, PollFlags::IN)]).collect();
-        sleep_on(&mut waits, STEP / 10)?;
+        sleep_on(&mut waits, GLANCE)?;
         let first = waits.iter().position(|wait| !wait.revents().is_empty());
         if let Some((_, peer, stream)) = first.and_then(|index| silent.remove(index)) {
-            return Ok((peer, Control::over_tcp(stream, Role::Server).map_err(super::lost)));
+            return Ok((peer, Control::over_tcp(bench, stream, Role::Server).map_err(super::lost)));
         }
         match listener.accept() {
             Ok((stream, peer)) => silent.push_back((Instant::now(), peer, stream)),
@@ -147,7 +155,13 @@ fn next_tcp(
 }
 
 fn next_managed(bench: &Bench, (mut worker, listener): (Worker, Listener)) -> Result<Candidate> {
-    let incoming = worker.wait_incoming(&listener, Duration::MAX)?;
+    let incoming = loop {
+        match worker.wait_incoming(&listener, GLANCE) {
+            _ if bench.monitor.is_stopped() => return Err(stopped()),
+            Err(error) if error.kind() == ErrorKind::TimedOut => {}
+            other => break other?,
+        }
+    };
     drop(listener);
     let (local, peer) = (incoming.local_addr(), incoming.peer_addr());
     let mut managed = Box::new(Managed::new(bench, worker)?);
@@ -155,7 +169,8 @@ fn next_managed(bench: &Bench, (mut worker, listener): (Worker, Listener)) -> Re
         .and_then(|()| managed.worker.wait_connected(&managed.connection));
     Ok((
         peer,
-        accepted.map(|()| Control::new(Channel::Managed(managed), Role::Server, local, peer)),
+        accepted
+            .map(|()| Control::new(bench, Channel::Managed(managed), Role::Server, local, peer)),
     ))
 }
 
@@ -175,25 +190,41 @@ pub(crate) fn retry<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     }
 }
 
+fn connect_tcp(source: Option<IpAddr>, peer: SocketAddr) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
+    source.map(|ip| socket.bind(&SocketAddr::new(ip, 0).into())).transpose()?;
+    socket.connect_timeout(&peer.into(), STEP)?;
+    Ok(socket.into())
+}
+
 fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<Control> {
-    if !bench.settings.connection_manager {
-        return TcpStream::connect_timeout(&peer, STEP)
-            .and_then(|stream| Control::over_tcp(stream, Role::Client))
-            .map_err(|cause| Error::os(format_args!("cannot connect to {peer}"), cause));
+    if bench.monitor.is_stopped() {
+        return Err(stopped());
+    }
+    if !bench.settings.managed_control {
+        let from = bench.settings.source.map_or(String::new(), |ip| format!(" from {ip}"));
+        return connect_tcp(bench.settings.source, peer)
+            .and_then(|stream| Control::over_tcp(bench, stream, Role::Client))
+            .map_err(|cause| Error::os(format_args!("cannot connect to {peer}{from}"), cause));
     }
     let mut managed = Box::new(Managed::new(bench, Worker::new(&bench.device)?)?);
     managed.worker.connect(&managed.connection, peer, &[])?;
     managed.worker.wait_connected(&managed.connection)?;
     let local = managed.worker.info(&managed.connection)?.local_addr;
     let local = local.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-    Ok(Control::new(Channel::Managed(managed), Role::Client, local, peer))
+    Ok(Control::new(bench, Channel::Managed(managed), Role::Client, local, peer))
 }
 
 /// Connects to the first of `addresses` that answers. Failing that, the error is the first's.
 pub(crate) fn dial(bench: &Bench, addresses: &[SocketAddr]) -> Result<Control> {
+    let ipv6 = bench.settings.ipv6_control;
     let connected = retry(|| {
-        let mut attempts = addresses.iter().map(|&peer| dial_one(bench, peer));
-        let none = || Err(Error::new(ErrorKind::NotFound, "the server has no address"));
+        let mut attempts = addresses
+            .iter()
+            .filter(|peer| peer.is_ipv6() || !ipv6)
+            .map(|&peer| dial_one(bench, peer));
+        let lacking = if ipv6 { "IPv6 address, which --ipv6-addr asks for" } else { "address" };
+        let none = || Err(Error::new(ErrorKind::NotFound, format!("the server has no {lacking}")));
         let first = attempts.next().unwrap_or_else(none);
         first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
     });

@@ -27,7 +27,7 @@ impl Managed {
             .send_depth(DEPTH)
             .receive_depth(DEPTH)
             .inline(Inline::UpTo(0));
-        if let Some(ip) = bench.gid_address() {
+        if let Some(ip) = bench.source() {
             config = config.source((ip, 0).into());
         }
         let connection = worker.create(&config)?;

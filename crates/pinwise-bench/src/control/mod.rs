@@ -16,8 +16,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{SockRef, TcpKeepalive};
 
 use crate::{
-    Role, Test,
-    wire::{HEARTBEAT, MAX_RECORD},
+    Bench, Monitor, Role, Test,
+    wire::{DONE, HEARTBEAT, MAX_RECORD, STOP},
 };
 
 /// The longest that one step of the opening may take, and a vanished host may go unnoticed.
@@ -50,6 +50,12 @@ pub(crate) struct Control {
     pub patience: Option<Duration>,
     /// Whether heartbeats may precede the next record.
     pub beats: bool,
+    /// Whether the peer will soon answer once this end is stopped. If not, a stop ends any wait.
+    pub stops_gently: bool,
+    monitor: Monitor,
+    told_stop: bool,
+    peer_stopped: bool,
+    peer_done: bool,
     /// Read and not yet taken: less than two records.
     inbox: Vec<u8>,
     ended: Option<Error>,
@@ -62,12 +68,17 @@ fn canonical(address: SocketAddr) -> SocketAddr {
     }
 }
 
+/// What ends a wait that the user stopped.
+pub(crate) fn stopped() -> Error {
+    Error::new(ErrorKind::Disconnected, "the test was stopped")
+}
+
 fn lost(cause: io::Error) -> Error {
     Error::os("the control connection failed", cause)
 }
 
 /// Sleeps until one of `descriptors` is ready, a signal comes or `timeout` has passed.
-fn sleep_on(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
+pub(crate) fn sleep_on(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
     match rustix::event::poll(descriptors, Timespec::try_from(timeout).ok().as_ref()) {
         Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
         Err(errno) => Err(Error::os("cannot wait for the peer", errno)),
@@ -75,19 +86,39 @@ fn sleep_on(descriptors: &mut [PollFd<'_>], timeout: Duration) -> Result<()> {
 }
 
 impl Control {
-    fn new(channel: Channel, role: Role, local: SocketAddr, peer: SocketAddr) -> Self {
+    fn new(
+        bench: &Bench,
+        channel: Channel,
+        role: Role,
+        local: SocketAddr,
+        peer: SocketAddr,
+    ) -> Self {
         let (local, peer) = (canonical(local), canonical(peer));
         let (patience, inbox) = (Some(STEP), Vec::with_capacity(2 * MAX_RECORD));
-        Self { channel, role, local, peer, patience, beats: false, inbox, ended: None }
+        Self {
+            channel,
+            role,
+            local,
+            peer,
+            patience,
+            beats: false,
+            stops_gently: false,
+            monitor: bench.monitor(),
+            told_stop: false,
+            peer_stopped: false,
+            peer_done: false,
+            inbox,
+            ended: None,
+        }
     }
 
-    fn over_tcp(stream: TcpStream, role: Role) -> io::Result<Self> {
+    fn over_tcp(bench: &Bench, stream: TcpStream, role: Role) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
         let probes = TcpKeepalive::new().with_time(STEP / 2).with_interval(STEP / 10);
         SockRef::from(&stream).set_tcp_keepalive(&probes.with_retries(5))?;
         let (local, peer) = (stream.local_addr()?, stream.peer_addr()?);
-        Ok(Self::new(Channel::Tcp(stream), role, local, peer))
+        Ok(Self::new(bench, Channel::Tcp(stream), role, local, peer))
     }
 
     /// Says which test, between which addresses, met with `error`.
@@ -97,6 +128,7 @@ impl Control {
 
     /// Takes in what has arrived, sleeping up to `nap` for it, and says whether anything had.
     pub(crate) fn listen(&mut self, nap: Duration) -> bool {
+        self.take_signs();
         if self.ended.is_some() || self.inbox.len() >= MAX_RECORD {
             return false;
         }
@@ -110,16 +142,46 @@ impl Control {
             0
         });
         self.inbox.extend_from_slice(&bytes[..len]);
-        if self.beats {
-            let beats = self.inbox.iter().take_while(|&&byte| byte == HEARTBEAT).count();
-            self.inbox.drain(..beats);
-        }
+        self.take_signs();
         len > 0
     }
 
-    /// Whether the peer has begun the next exchange.
-    pub(crate) fn has_record(&self) -> bool {
-        !self.inbox.is_empty()
+    fn take_signs(&mut self) {
+        let signs = self.inbox.iter().take_while(|&&byte| self.beats && byte >= DONE).count();
+        for sign in self.inbox.drain(..signs) {
+            self.peer_stopped |= sign == STOP;
+            self.peer_done |= sign == DONE;
+        }
+    }
+
+    /// Takes in what has arrived, within reason.
+    pub(crate) fn catch_up(&mut self) {
+        let _ = (0..32).all(|_| self.listen(Duration::ZERO));
+        self.pass_on_stop();
+    }
+
+    fn pass_on_stop(&mut self) {
+        if self.beats && self.monitor.is_stopped() && !self.told_stop {
+            self.told_stop = true;
+            let _ = self.send(&[STOP]);
+        }
+    }
+
+    /// Whether either end is known to have been stopped.
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.peer_stopped || self.monitor.is_stopped()
+    }
+
+    /// Whether the peer has sent its last message, or has begun the next exchange.
+    pub(crate) fn peer_is_done(&self) -> bool {
+        self.peer_done || !self.inbox.is_empty()
+    }
+
+    /// Tells a pinwise peer that this end has sent its last message.
+    pub(crate) fn say_done(&mut self) {
+        if self.beats {
+            let _ = self.send(&[DONE]);
+        }
     }
 
     /// Why the connection has ended, if it has.
@@ -137,15 +199,21 @@ impl Control {
 
     /// Tells a pinwise peer that this end still runs. A failure shows in the next read.
     pub(crate) fn beat(&mut self) {
-        if !matches!(&self.channel, Channel::Managed(managed) if managed.is_sending()) {
+        if self.beats && !matches!(&self.channel, Channel::Managed(managed) if managed.is_sending())
+        {
             let _ = self.send(&[HEARTBEAT]);
         }
     }
 
     fn receive(&mut self, len: usize, meanwhile: &mut dyn Meanwhile) -> Result<Vec<u8>> {
         let mut heard = Instant::now();
+        self.take_signs();
         while self.inbox.len() < len {
             self.ended.clone().map_or(Ok(()), Err)?;
+            if self.monitor.is_stopped() && !self.stops_gently {
+                return Err(stopped());
+            }
+            self.pass_on_stop();
             if self.listen(meanwhile.tend()?) {
                 heard = Instant::now();
             } else if let Some(patience) = self.patience.filter(|&most| heard.elapsed() > most) {
@@ -154,6 +222,7 @@ impl Control {
                     .with_help("check that it runs, and with the same test and options"));
             }
         }
+        self.peer_done = false;
         Ok(self.inbox.drain(..len).collect())
     }
 
@@ -172,6 +241,20 @@ impl Control {
         let theirs = parse(&self.receive(ours.len(), meanwhile).map_err(context)?)?;
         if self.role == Role::Server {
             self.send(ours).map_err(context)?;
+        }
+        Ok(theirs)
+    }
+
+    /// Exchanges a record that comes whole, in at least `least` bytes. A server answers with as
+    /// much of `ours` as came.
+    pub(crate) fn exchange_sized(&mut self, least: usize, ours: &[u8]) -> Result<Vec<u8>> {
+        if self.role == Role::Client {
+            self.send(ours)?;
+        }
+        let mut theirs = self.receive(least, &mut ())?;
+        theirs.extend(self.inbox.drain(..self.inbox.len().min(ours.len() - least)));
+        if self.role == Role::Server {
+            self.send(&ours[..theirs.len()])?;
         }
         Ok(theirs)
     }

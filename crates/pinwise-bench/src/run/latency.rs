@@ -2,17 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use pinwise::{Error, ErrorKind, Operation, Request, Result};
+use pinwise::{Error, ErrorKind, Operation, Result};
 
-use super::{Run, post_receive, quota, seconds};
-use crate::{Length, Role, Row, Verb, lanes::completion, stats::Samples};
+use super::{Part, Run, seconds};
+use crate::{Length, Verb, lanes::completion, stats::Samples};
 
 /// How much sooner than this end a stock peer may finish a timed `write-lat`, which it ends without
 /// a word.
 const CLOCK_SKEW: Duration = Duration::from_secs(1);
 
-struct Rally<'a> {
-    run: Run<'a>,
+/// A warm-up leaves out a tenth of a counted run, up to this many round trips.
+const WARM_UP: u64 = 100;
+
+struct Rally<'r, 'a> {
+    run: &'r mut Run<'a>,
     verb: Verb,
     quota: u64,
     deadline: Option<Instant>,
@@ -23,31 +26,43 @@ struct Rally<'a> {
     answered: u64,
     receives_posted: u64,
     unsignalled: u32,
+    gap: Duration,
+    /// The pauses within the current round trip.
+    paused: Duration,
 }
 
-impl Rally<'_> {
-    /// Polls until `ready`. Returns false if a timed run ends first.
+impl Rally<'_, '_> {
+    /// Polls until `ready`. Returns false if the run ends first.
     #[inline(always)]
     fn wait(&mut self, ready: impl Fn(&Self) -> Result<bool>) -> Result<bool> {
         while !ready(self)? {
             match self.poll() {
                 // What arrived before the peer left still counts.
                 Err(error) => return if ready(self)? { Ok(true) } else { Err(error) },
-                Ok(()) if self.deadline.is_some() && self.run.watch.peer_is_done() => {
+                Ok(_) if self.deadline.is_some() && self.run.watch.peer_is_done() => {
                     return Ok(false);
                 }
-                Ok(()) if self.run.watch.turn(0, self.sent, self.deadline)? => return Ok(false),
-                Ok(()) => {}
+                Ok(false) if self.run.settings.events => {
+                    self.run.watch.sleep(self.run.worker, self.deadline)?;
+                }
+                Ok(_) => {}
+            }
+            if self.run.watch.is_due(0) && self.run.watch.look(self.sent, 0, self.deadline)? {
+                return Ok(false);
             }
         }
         Ok(true)
     }
 
+    /// Takes an event, and says whether there was one.
     #[inline(always)]
-    fn poll(&mut self) -> Result<()> {
-        let Some(event) = self.run.worker.poll()? else { return Ok(()) };
+    fn poll(&mut self) -> Result<bool> {
+        let Some(event) = self.run.worker.poll()? else { return Ok(false) };
         match completion(event)? {
-            Some(done) if done.operation() == Operation::Receive => {
+            Some(done)
+                if matches!(done.operation(), Operation::Receive | Operation::ReceiveWrite) =>
+            {
+                self.run.check_immediate(&done)?;
                 if self.run.settings.validate {
                     self.run.verify_arrived(0, self.arrived, done.bytes(), done.bytes())?;
                 }
@@ -56,7 +71,7 @@ impl Rally<'_> {
             Some(done) => self.done = done.tag(),
             None => {}
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Waits for the peer's next message, or for the answer to this end's fetch.
@@ -64,10 +79,10 @@ impl Rally<'_> {
     fn await_peer(&mut self) -> Result<bool> {
         let (number, size) = (self.answered, self.run.size);
         let came = match self.verb {
-            Verb::Send => self.wait(|this| Ok(this.arrived > number))?,
             Verb::Read | Verb::Atomic => self.wait(|this| Ok(this.done > number))?,
+            _ if self.run.settings.is_two_sided() => self.wait(|this| Ok(this.arrived > number))?,
             // A write is seen by its last byte, which counts from 1.
-            Verb::Write => {
+            _ => {
                 let (memory, last) =
                     (&self.run.lanes[0].memory, self.run.layout.target() + size - 1);
                 self.wait(|_| Ok(memory.load_u8(last)? == (number + 1) as u8))?
@@ -75,7 +90,9 @@ impl Rally<'_> {
         };
         if came && self.run.settings.validate {
             match self.verb {
-                Verb::Write => self.run.verify_arrived(0, number, size, size - 1)?,
+                _ if self.run.settings.watches_memory() => {
+                    self.run.verify_arrived(0, number, size, size - 1)?
+                }
                 _ => self.run.verify_completed(0, number)?,
             }
         }
@@ -88,11 +105,21 @@ impl Rally<'_> {
     fn replenish(&mut self) -> Result<()> {
         let run = &mut self.run;
         let wanted = (self.arrived + u64::from(run.settings.rx_depth)).min(self.quota);
-        while self.verb == Verb::Send && self.receives_posted < wanted {
-            post_receive(run.worker, &run.lanes[0], run.layout.target(), run.size, 0)?;
-            self.receives_posted += 1;
+        if run.settings.is_two_sided() && self.receives_posted < wanted {
+            run.inbox.post(run.worker, &run.lanes[0], 0, &mut 0, wanted - self.receives_posted)?;
+            self.receives_posted = wanted;
         }
         Ok(())
+    }
+
+    /// Waits out `--latency_gap`. In a ping-pong the peer does the same within each round trip.
+    #[cold]
+    fn pause(&mut self) {
+        let start = Instant::now();
+        while start.elapsed() < self.gap {
+            std::hint::spin_loop();
+        }
+        self.paused = start.elapsed() + self.gap * u32::from(!self.verb.fetches());
     }
 
     /// Sends the next message, once the queue has room.
@@ -106,9 +133,10 @@ impl Rally<'_> {
         if self.receives_posted == self.arrived {
             self.replenish()?;
         }
-        if settings.validate {
-            self.run.prepare(0, self.sent)?;
+        if !self.gap.is_zero() {
+            self.pause();
         }
+        let held = settings.validate.then(|| self.run.prepare(0, self.sent)).transpose()?;
         self.sent += 1;
         self.unsignalled += 1;
         let signal = self.unsignalled == settings.signal_every || self.sent == self.quota;
@@ -116,16 +144,11 @@ impl Rally<'_> {
             self.unsignalled = 0;
         }
         let (lane, size) = (&self.run.lanes[0], self.run.size);
+        if settings.watches_memory() {
+            lane.memory.store_u8(size - 1, self.sent as u8)?;
+        }
         let local = lane.memory.part(..size)?;
-        let request = match self.verb {
-            Verb::Write => {
-                lane.memory.store_u8(size - 1, self.sent as u8)?;
-                Request::write(local, lane.remote)
-            }
-            Verb::Read => Request::read(local, lane.remote),
-            Verb::Send => Request::send(local),
-            Verb::Atomic => Request::fetch_add(local, lane.remote, 1),
-        };
+        let request = self.run.operation.request(local, lane.remote, self.sent as u32, held);
         self.run.worker.post(&lane.connection, request.tag(self.sent).signalled(signal))?;
         self.run.worker.flush();
         Ok(true)
@@ -135,19 +158,21 @@ impl Rally<'_> {
     /// the message is in flight.
     fn play(&mut self, samples: &mut Samples, window: Option<(Instant, Instant)>) -> Result<()> {
         // The server writes first; in the other tests the client leads.
-        let leads = (self.run.role == Role::Server) == (self.verb == Verb::Write);
+        let leads = self.run.leads != (self.verb == Verb::Write);
+        let untimed = if self.run.settings.warm_up { WARM_UP.min(self.quota / 10) } else { 0 };
         let mut previous = None;
         while self.sent < self.quota && (leads || self.await_peer()?) && self.post()? {
             let now = Instant::now();
             if let Some(previous) = previous
                 && window.is_none_or(|(from, to)| from <= previous && now <= to)
             {
-                samples.record(now - previous);
+                samples.record(previous, (now - previous).saturating_sub(self.paused));
             }
             self.replenish()?;
-            self.run.watch.at(now, self.sent)?;
-            previous = Some(now);
-            if self.deadline.is_some_and(|end| now >= end) || (leads && !self.await_peer()?) {
+            self.run.watch.at(now, self.sent, 0)?;
+            previous = (self.sent > untimed).then_some(now);
+            let over = self.run.watch.halted || self.deadline.is_some_and(|end| now >= end);
+            if over || (leads && !self.await_peer()?) {
                 return Ok(());
             }
         }
@@ -155,8 +180,9 @@ impl Rally<'_> {
     }
 }
 
-pub(crate) fn latency(run: Run<'_>, emit: &mut dyn FnMut(Row)) -> Result<()> {
-    let (settings, size, mut samples) = (run.settings, run.size as u32, Samples::new());
+pub(super) fn latency(run: &mut Run<'_>) -> Result<Part> {
+    let (settings, size) = (run.settings, run.size as u32);
+    let mut samples = Samples::new(settings.quota().filter(|_| settings.keep_samples));
     let (start, verb) = (Instant::now(), settings.test.verb);
     let (window, deadline) = match settings.length {
         Length::Timed { seconds: whole, margin_seconds: margin } => {
@@ -167,7 +193,7 @@ pub(crate) fn latency(run: Run<'_>, emit: &mut dyn FnMut(Row)) -> Result<()> {
     };
     let mut rally = Rally {
         verb,
-        quota: quota(settings).unwrap_or(u64::MAX),
+        quota: settings.quota().unwrap_or(u64::MAX),
         deadline,
         sent: 0,
         done: 0,
@@ -175,6 +201,8 @@ pub(crate) fn latency(run: Run<'_>, emit: &mut dyn FnMut(Row)) -> Result<()> {
         answered: 0,
         receives_posted: settings.rx_depth.into(),
         unsignalled: 0,
+        gap: Duration::from_micros(settings.latency_gap_us.into()),
+        paused: Duration::ZERO,
         run,
     };
     let played = rally.play(&mut samples, window);
@@ -183,11 +211,16 @@ pub(crate) fn latency(run: Run<'_>, emit: &mut dyn FnMut(Row)) -> Result<()> {
         played?;
     }
     let legs = if verb.fetches() { 1 } else { 2 };
-    let mut row = samples.summary(size, legs).ok_or_else(|| {
-        Error::new(ErrorKind::TimedOut, "no round trip could be timed")
-            .with_help("raise -D, or lower -s")
-    })?;
-    row.iterations = quota(settings).unwrap_or(row.samples);
-    emit(Row::Latency(row));
-    Ok(())
+    let cut_short = rally.run.watch.halted && rally.sent < rally.quota;
+    let Some(mut row) = samples.summary(size, legs, start) else {
+        let none = Error::new(ErrorKind::TimedOut, "no round trip could be timed");
+        return if cut_short {
+            Ok(Part::Latency(None))
+        } else {
+            Err(none.with_help("raise -D, or lower -s"))
+        };
+    };
+    row.iterations = if deadline.is_some() { row.samples } else { rally.sent };
+    row.cut_short = cut_short;
+    Ok(Part::Latency(Some(Box::new(row))))
 }

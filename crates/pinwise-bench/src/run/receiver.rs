@@ -1,17 +1,18 @@
-//! The end of `send-bw` that takes the messages.
+//! The half of a bandwidth test that takes messages into receives.
 
-use std::time::Instant;
+use std::collections::HashMap;
 
-use pinwise::{Operation, Request, Result};
+use pinwise::{Completion, ConnectionId, Request, Result};
 
-use super::{
-    CREDIT_OUT, EVENTS_PER_TURN, Mark, Run, Stream, by_the_clock, post_receive, quota, window,
-};
-use crate::{Row, lanes::completion};
+use super::{CREDIT_OUT, Run};
+
+/// Marks the tag of a credit's write. The rest is the queue pair.
+pub(super) const CREDIT: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Default)]
 struct Progress {
     received: u64,
+    posted: u64,
     /// Of the next receive to post.
     offset: usize,
     /// `received` modulo the queue's depth, and what that will be at the next credit.
@@ -21,122 +22,95 @@ struct Progress {
     owes_credit: bool,
 }
 
-struct Receiver<'a> {
-    run: Run<'a>,
+pub(super) struct Receiver {
     progress: Vec<Progress>,
+    /// A shared receive's tag does not say whose message took it.
+    by_connection: Option<HashMap<ConnectionId, usize>>,
     quota: u64,
+    depth: u64,
     credit_step: Option<u32>,
-    credits_in_flight: u32,
-    received: u64,
+    pub credits_in_flight: u32,
+    pub received: u64,
 }
 
-impl Receiver<'_> {
+impl Receiver {
+    /// For queues that [`prepare`](super::prepare) has filled.
+    pub(super) fn new(run: &Run<'_>) -> Self {
+        let (depth, credit_step) = (run.bench.receives_each().into(), run.bench.credit_step());
+        let first = Progress {
+            posted: depth,
+            offset: run.inbox.slots.of(depth),
+            credit_at: credit_step.unwrap_or(0),
+            ..Progress::default()
+        };
+        let ids = run.lanes.iter().map(|lane| lane.connection.id());
+        Self {
+            progress: vec![first; run.lanes.len()],
+            by_connection: run.settings.shared_receives.then(|| ids.zip(0..).collect()),
+            quota: run.settings.quota().unwrap_or(u64::MAX),
+            depth,
+            credit_step,
+            credits_in_flight: 0,
+            received: 0,
+        }
+    }
+
     #[inline(always)]
-    fn take(&mut self, index: usize, len: usize) -> Result<()> {
-        let (run, progress) = (&mut self.run, &mut self.progress[index]);
-        let depth = run.settings.rx_depth;
+    pub(super) fn take(&mut self, run: &mut Run<'_>, done: &Completion) -> Result<()> {
+        let index = match &self.by_connection {
+            Some(lanes) => lanes[&done.connection()],
+            None => done.tag() as usize,
+        };
+        let progress = &mut self.progress[index];
+        run.check_immediate(done)?;
         if run.settings.validate {
-            run.verify_arrived(index, progress.received, len, len)?;
+            run.verify_arrived(index, progress.received, done.bytes(), done.bytes())?;
         }
         progress.received += 1;
         self.received += 1;
-        if progress.received + u64::from(depth) <= self.quota {
-            let at = run.layout.target() + progress.offset;
-            post_receive(run.worker, &run.lanes[index], at, run.size, index as u64)?;
-            progress.offset = run.slots.after(progress.offset);
+        if let Some(step) = self.credit_step {
+            progress.round += 1;
+            if progress.round == progress.credit_at {
+                progress.round %= self.depth as u32;
+                progress.credit_at = (progress.round + step).min(self.depth as u32);
+                progress.owes_credit = true;
+            }
         }
-        let Some(step) = self.credit_step else { return Ok(()) };
-        progress.round += 1;
-        if progress.round != progress.credit_at {
-            return Ok(());
+        // A credit promises that every used receive has been replaced.
+        let wanted = (progress.received + self.depth).min(self.quota);
+        let (due, now) = (wanted - progress.posted, progress.owes_credit || wanted == self.quota);
+        if due >= run.settings.receive_list.into() || (now && due > 0) {
+            run.inbox.post(run.worker, &run.lanes[index], index, &mut progress.offset, due)?;
+            progress.posted = wanted;
         }
-        progress.round %= depth;
-        progress.credit_at = (progress.round + step).min(depth);
-        progress.owes_credit = true;
-        self.write_credit(index)
+        if progress.owes_credit { self.write_credit(run, index) } else { Ok(()) }
+    }
+
+    pub(super) fn credit_written(&mut self, run: &mut Run<'_>, tag: u64) -> Result<()> {
+        let index = (tag & !CREDIT) as usize;
+        self.credits_in_flight -= 1;
+        self.progress[index].writing_credit = false;
+        self.write_credit(run, index)
     }
 
     /// Writes the count of messages to the sender, unless the last such write is still under way.
-    fn write_credit(&mut self, index: usize) -> Result<()> {
-        let (progress, lane) = (&mut self.progress[index], &self.run.lanes[index]);
+    fn write_credit(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
+        let (progress, lane) = (&mut self.progress[index], &run.lanes[index]);
         if progress.owes_credit && !progress.writing_credit {
             (progress.owes_credit, progress.writing_credit) = (false, true);
-            let at = self.run.layout.extra() + CREDIT_OUT;
+            let at = run.layout.extra() + CREDIT_OUT;
             lane.memory.store_u32(at, progress.received as u32)?;
             let request = Request::write(lane.memory.part(at..at + 4)?, lane.remote);
-            self.run.worker.post(&lane.connection, request.tag(index as u64))?;
+            run.worker.post(&lane.connection, request.tag(CREDIT | index as u64))?;
             self.credits_in_flight += 1;
         }
         Ok(())
     }
 
-    /// Takes messages until `more` says no or `deadline` passes.
-    #[inline(always)]
-    fn pump(&mut self, deadline: Option<Instant>, more: impl Fn(&Self) -> bool) -> Result<()> {
-        while more(self) {
-            let before = self.received;
-            for _ in 0..EVENTS_PER_TURN {
-                let Some(event) = self.run.worker.poll()? else { break };
-                let Some(done) = completion(event)? else { continue };
-                let index = done.tag() as usize;
-                if done.operation() == Operation::Receive {
-                    self.take(index, done.bytes())?;
-                } else {
-                    self.credits_in_flight -= 1;
-                    self.progress[index].writing_credit = false;
-                    self.write_credit(index)?;
-                }
-            }
-            let taken = (self.received - before) as u32;
-            if self.run.watch.turn(taken, self.received, deadline)? {
-                break;
-            }
+    /// Tells the next size what this one leaves posted.
+    pub(super) fn finish(&self, run: &Run<'_>) {
+        for (lane, progress) in run.lanes.iter().zip(&self.progress) {
+            lane.unused_receives.set(progress.posted.saturating_sub(progress.received));
         }
-        Ok(())
     }
-}
-
-impl Stream for Receiver<'_> {
-    fn advance(&mut self, deadline: Instant) -> Result<bool> {
-        if Instant::now() < deadline {
-            self.pump(Some(deadline), |this| !this.run.watch.peer_is_done())?;
-        }
-        Ok(!self.run.watch.peer_is_done())
-    }
-
-    /// Once the sender has finished, the time since its last message is no part of any window.
-    fn mark(&mut self) -> Result<Mark> {
-        let watch = &self.run.watch;
-        Ok((self.received, if watch.peer_is_done() { watch.progressed() } else { Instant::now() }))
-    }
-}
-
-pub(crate) fn receive(run: Run<'_>, emit: &mut dyn FnMut(Row)) -> Result<()> {
-    let (settings, size, credit_step) = (run.settings, run.size, run.bench.credit_step());
-    let offset = run.slots.of(settings.rx_depth.into());
-    let first = Progress { offset, credit_at: credit_step.unwrap_or(0), ..Progress::default() };
-    let mut receiver = Receiver {
-        progress: vec![first; run.lanes.len()],
-        quota: quota(settings).unwrap_or(u64::MAX),
-        credit_step,
-        credits_in_flight: 0,
-        received: 0,
-        run,
-    };
-    // pinwise starts at the barrier. Stock perftest may first spend a while on its clock.
-    if !receiver.run.peer_is_pinwise {
-        receiver.pump(None, |this| this.received == 0)?;
-    }
-    let Some(each) = quota(settings) else {
-        by_the_clock(&mut receiver, settings.length, size, emit)?;
-        return receiver.pump(None, |this| !this.run.watch.peer_is_done());
-    };
-    let (start, total) = (Instant::now(), each * u64::from(settings.queue_pairs));
-    let early = receiver.received;
-    receiver.pump(None, |this| this.received < total)?;
-    let mut row = window(size, (early, start), (total, Instant::now()));
-    row.iterations = total;
-    receiver.pump(None, |this| this.credits_in_flight > 0)?;
-    emit(Row::Bandwidth(row));
-    Ok(())
 }

@@ -1,15 +1,14 @@
-//! The end of a bandwidth test that posts the requests.
+//! The half of a bandwidth test that posts the requests.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use pinwise::{Remote, Request, Result};
 
-use super::{CREDIT_IN, EVENTS_PER_TURN, Mark, Run, Stream, by_the_clock, quota, window};
-use crate::{
-    Row, Verb,
-    lanes::completion,
-    stats::{Timeline, peak_rate},
-};
+use super::{CREDIT_IN, EVENTS_PER_TURN, FENCE_SINK, Operation, Run};
+use crate::{lanes::Fence, stats::Timeline};
 
 /// A tag holds the low half of its queue pair's count of messages, then this, then the queue pair.
 const FENCE: u64 = 1 << 32;
@@ -37,23 +36,32 @@ struct Progress {
     ready: bool,
 }
 
-struct Sender<'a> {
-    run: Run<'a>,
+/// Lets one burst go in each period. Time that was not used is not made up for.
+struct Pacer {
+    burst: u64,
+    period: Duration,
+    next: Instant,
+}
+
+pub(super) struct Sender {
     progress: Vec<Progress>,
     ready: VecDeque<usize>,
     quota: u64,
-    /// Whether a completion is no proof of arrival, so that only an empty read counts as one.
-    fences: bool,
+    /// Whether a completion is no proof of arrival, so that only a fence counts as one.
+    pub fences: bool,
     /// Messages between fences.
     part: u64,
     credits: bool,
+    pacer: Option<Pacer>,
+    /// Messages that may be posted before the pacer is asked again.
+    allowed: u64,
     /// Signalled requests that have not completed.
-    awaited: u64,
-    sent: u64,
-    done: u64,
-    placed: u64,
-    posts: Timeline,
-    arrivals: Timeline,
+    pub awaited: u64,
+    pub sent: u64,
+    pub done: u64,
+    pub placed: u64,
+    pub posts: Timeline,
+    pub arrivals: Timeline,
 }
 
 /// The last part takes in the remainder, so that none is short.
@@ -61,98 +69,153 @@ fn end_of_part(start: u64, part: u64, quota: u64) -> u64 {
     if quota - start < 2 * part { quota } else { start + part }
 }
 
-impl<'a> Sender<'a> {
-    fn new(run: Run<'a>) -> Self {
+impl Sender {
+    /// One with nothing to send yet.
+    pub(super) fn new(run: &Run<'_>) -> Self {
         let (settings, count) = (run.settings, run.lanes.len());
-        let total = quota(settings).map(|each| each * count as u64);
-        // Stock perftest's queue pairs serve no reads in these tests.
-        let fences = completes_early(&run) && run.peer_is_pinwise;
-        let quota = quota(settings).unwrap_or(u64::MAX);
-        // Longer than the queue, so that it never holds two fences.
-        let part = (quota / PARTS).max(2 * u64::from(settings.tx_depth));
-        let part = part.next_multiple_of(settings.post_list.into());
-        let limit = if fences { end_of_part(0, part, quota) } else { quota };
+        let share = count as f64 / f64::from(settings.queue_pairs);
+        let pacer = settings.pace.map(|pace| Pacer {
+            burst: pace.burst.into(),
+            period: Duration::from_secs_f64(pace.seconds(run.size as u32) / share),
+            next: Instant::now(),
+        });
         Self {
-            progress: vec![Progress { limit, ready: true, ..Progress::default() }; count],
-            ready: (0..count).collect(),
-            quota,
-            fences,
-            part,
+            progress: vec![Progress::default(); count],
+            ready: VecDeque::with_capacity(count),
+            quota: 0,
+            fences: run.fence != Fence::None,
+            part: 1,
             credits: run.bench.credit_step().is_some(),
+            allowed: if pacer.is_some() { 0 } else { u64::MAX },
+            pacer,
             awaited: 0,
             sent: 0,
             done: 0,
             placed: 0,
-            posts: Timeline::new(total),
-            arrivals: Timeline::new(total),
-            run,
+            posts: Timeline::new(None),
+            arrivals: Timeline::new(None),
+        }
+    }
+
+    /// Lets each queue pair send this many more messages, or any number.
+    pub(super) fn allow(&mut self, run: &Run<'_>, each: Option<u64>) {
+        let (settings, before) = (run.settings, self.quota);
+        self.quota = each.map_or(u64::MAX, |each| before + each);
+        // Longer than the queue, so that it never holds two such fences.
+        let part = ((self.quota - before) / PARTS).max(2 * u64::from(settings.tx_depth));
+        self.part = part.next_multiple_of(settings.post_list.into());
+        let limit =
+            if self.fences { end_of_part(before, self.part, self.quota) } else { self.quota };
+        self.progress.iter_mut().for_each(|lane| (lane.limit, lane.ready) = (limit, true));
+        self.ready.clear();
+        self.ready.extend(0..self.progress.len());
+        let total = each.filter(|_| settings.peak).map(|each| each * self.progress.len() as u64);
+        (self.posts, self.arrivals) = (Timeline::new(total), Timeline::new(total));
+    }
+
+    /// When to come back even if nothing completes.
+    pub(super) fn wakes_at(&self) -> Option<Instant> {
+        let paced = self.pacer.as_ref().filter(|_| self.allowed == 0).map(|pacer| pacer.next);
+        // No completion announces a credit.
+        let starved = || Instant::now() + Duration::from_millis(1);
+        paced.or_else(|| (!self.ready.is_empty()).then(starved))
+    }
+
+    /// Posts on the queue pairs that have room, and returns how many messages.
+    #[inline(always)]
+    pub(super) fn post_round(&mut self, run: &mut Run<'_>) -> Result<u32> {
+        if self.allowed == 0 {
+            self.pace();
+        }
+        let mut posted = 0;
+        for _ in 0..self.ready.len() {
+            if posted >= EVENTS_PER_TURN || self.allowed == 0 {
+                break;
+            }
+            let Some(index) = self.ready.pop_front() else { break };
+            posted += self.fill(run, index)? as u32;
+        }
+        Ok(posted)
+    }
+
+    #[inline(never)]
+    fn pace(&mut self) {
+        let now = Instant::now();
+        if let Some(pacer) = self.pacer.as_mut().filter(|pacer| now >= pacer.next) {
+            (self.allowed, pacer.next) = (pacer.burst, now.max(pacer.next + pacer.period));
         }
     }
 
     /// The sends that the receiver has posted receives for.
-    fn credit(&self, index: usize) -> Result<u64> {
-        let (sent, at) = (self.progress[index].sent, self.run.layout.extra() + CREDIT_IN);
-        let behind = (sent as u32).wrapping_sub(self.run.lanes[index].memory.load_u32(at)?);
+    fn credit(&self, run: &Run<'_>, index: usize) -> Result<u64> {
+        let (sent, at) = (self.progress[index].sent, run.layout.extra() + CREDIT_IN);
+        let behind = (sent as u32).wrapping_sub(run.lanes[index].memory.load_u32(at)?);
         // A count from the future is the last one of the previous size.
-        Ok(u64::from(self.run.settings.rx_depth).saturating_sub(u64::from(behind).min(sent)))
+        Ok(u64::from(run.settings.rx_depth).saturating_sub(u64::from(behind).min(sent)))
     }
 
     /// Posts as many whole lists as a queue pair has room for, and returns how many messages.
     #[inline(always)]
-    fn fill(&mut self, index: usize) -> Result<u64> {
-        let (settings, progress) = (self.run.settings, &self.progress[index]);
+    fn fill(&mut self, run: &mut Run<'_>, index: usize) -> Result<u64> {
+        let (settings, progress) = (run.settings, &self.progress[index]);
         let free = u64::from(settings.tx_depth) - (progress.sent - progress.done);
-        let mut room = free.min(progress.limit - progress.sent);
-        let mut starved = false;
+        let room = free.min(progress.limit - progress.sent);
+        let mut permitted = self.allowed;
         if self.credits {
-            let credit = self.credit(index)?;
-            (starved, room) = (credit < room, room.min(credit));
+            permitted = permitted.min(self.credit(run, index)?);
         }
+        let (starved, mut room) = (permitted < room, room.min(permitted));
         if settings.post_list > 1 {
             room -= room % u64::from(settings.post_list);
         }
         if room > 0 {
             self.posts.pass(self.sent, Instant::now);
-            match settings.test.verb {
-                _ if settings.validate => self.post_validated(index, room),
-                Verb::Write => self.post(index, room, Verb::Write, false),
-                Verb::Read => self.post(index, room, Verb::Read, false),
-                Verb::Send => self.post(index, room, Verb::Send, false),
-                Verb::Atomic => self.post(index, room, Verb::Atomic, false),
+            match run.operation {
+                _ if settings.validate => self.post_any(run, index, room),
+                Operation::Write => self.post(run, index, room, Operation::Write, false),
+                Operation::Read => self.post(run, index, room, Operation::Read, false),
+                Operation::Send => self.post(run, index, room, Operation::Send, false),
+                Operation::Add => self.post(run, index, room, Operation::Add, false),
+                _ => self.post_any(run, index, room),
             }?;
             self.sent += room;
+            self.allowed -= room;
         }
         let progress = &mut self.progress[index];
-        // No completion announces a credit, so a queue pair that lacks one is asked again.
+        // No completion announces a credit or a burst, so a queue pair that lacks one is asked again.
         progress.ready = starved;
         if starved {
             self.ready.push_back(index);
         }
         if progress.sent == progress.limit && self.fences {
             progress.limit = end_of_part(progress.limit, self.part, self.quota);
-            self.fence(index)?;
+            self.fence(run, index)?;
         }
         Ok(room)
     }
 
     #[inline(never)]
-    fn post_validated(&mut self, index: usize, count: u64) -> Result<()> {
-        self.post(index, count, self.run.settings.test.verb, true)
+    fn post_any(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
+        self.post(run, index, count, run.operation, run.settings.validate)
     }
 
-    /// Inlined with a constant `verb`, this is the whole cost of a request here.
+    /// Inlined with a constant `operation`, this is the whole cost of a request here.
     #[inline(always)]
-    fn post(&mut self, index: usize, count: u64, verb: Verb, validate: bool) -> Result<()> {
-        let run = &mut self.run;
+    fn post(
+        &mut self,
+        run: &mut Run<'_>,
+        index: usize,
+        count: u64,
+        operation: Operation,
+        validate: bool,
+    ) -> Result<()> {
         let (lane, size, slots) = (&run.lanes[index], run.size, run.slots);
         let (every, list, id) =
             (run.settings.signal_every, run.settings.post_list, lane.connection.id());
         let Progress { mut sent, mut offset, mut unsignalled, .. } = self.progress[index];
         let (end, mut listed) = (sent + count, 0);
         while sent < end {
-            if validate {
-                run.prepare(index, sent)?;
-            }
+            let round = if validate { run.prepare(index, sent)? } else { 0 };
             sent += 1;
             unsignalled += 1;
             let signal = unsignalled == every || sent == self.quota;
@@ -162,17 +225,13 @@ impl<'a> Sender<'a> {
             }
             let tag = (index as u64) << LANE_SHIFT | u64::from(sent as u32);
             let (local, remote) = (lane.memory.part(offset..offset + size)?, lane.at(offset, size));
-            let request = match verb {
-                Verb::Write if validate => {
-                    run.worker.post(id, Request::write(local, remote).signalled(false))?;
-                    let echo = run.layout.extra() + offset;
-                    Request::read(lane.memory.part(echo..echo + size)?, remote)
-                }
-                Verb::Write => Request::write(local, remote),
-                Verb::Read => Request::read(local, remote),
-                Verb::Send => Request::send(local),
-                Verb::Atomic => Request::fetch_add(local, remote, 1),
-            };
+            let mut request =
+                operation.request(local, remote, sent as u32, validate.then_some(round));
+            if validate && run.settings.reads_back() {
+                run.worker.post(id, request.signalled(false))?;
+                let echo = run.layout.extra() + offset;
+                request = Request::read(lane.memory.part(echo..echo + size)?, remote);
+            }
             run.worker.post(id, request.tag(tag).signalled(signal))?;
             offset = slots.after(offset);
             listed += 1;
@@ -186,110 +245,46 @@ impl<'a> Sender<'a> {
         Ok(())
     }
 
-    /// Posts an empty read, which completes once the peer has placed all that came before it.
-    fn fence(&mut self, index: usize) -> Result<()> {
-        let progress = &mut self.progress[index];
+    /// Posts a read, which completes once the peer has placed all that came before it.
+    pub(super) fn fence(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
+        let (progress, lane) = (&mut self.progress[index], &run.lanes[index]);
         if progress.fenced < progress.sent {
             (progress.fenced, progress.unsignalled) = (progress.sent, 0);
             let tag = (index as u64) << LANE_SHIFT | FENCE | u64::from(progress.sent as u32);
-            let request = Request::read((), Remote::default()).tag(tag);
-            self.run.worker.post(&self.run.lanes[index].connection, request)?;
+            if run.fence == Fence::Empty {
+                run.worker.post(&lane.connection, Request::read((), Remote::default()).tag(tag))?;
+            } else {
+                let at = run.layout.extra() + FENCE_SINK;
+                let request = Request::read(lane.memory.part(at..=at)?, lane.remote);
+                run.worker.post(&lane.connection, request.tag(tag))?;
+            }
             self.awaited += 1;
         }
         Ok(())
     }
 
-    /// Takes the completions that are there. The first poll sends what was posted.
+    /// Takes the completion of one of its requests.
     #[inline(always)]
-    fn reap(&mut self) -> Result<()> {
-        for _ in 0..EVENTS_PER_TURN {
-            let Some(event) = self.run.worker.poll()? else { break };
-            let Some(tag) = completion(event)?.map(|done| done.tag()) else { continue };
-            let index = (tag >> LANE_SHIFT) as usize;
-            let before = self.progress[index].done;
-            let done = before + u64::from((tag as u32).wrapping_sub(before as u32));
-            if self.run.settings.validate {
-                (before..done).try_for_each(|number| self.run.verify_completed(index, number))?;
-            }
-            let progress = &mut self.progress[index];
-            progress.done = done;
-            self.done += done - before;
-            if !self.fences || tag & FENCE != 0 {
-                self.placed += done - progress.placed;
-                progress.placed = done;
-                self.arrivals.pass(self.placed, Instant::now);
-            }
-            if !progress.ready {
-                progress.ready = true;
-                self.ready.push_back(index);
-            }
-            self.awaited -= 1;
-            if self.awaited == 0 {
-                break;
-            }
+    pub(super) fn completed(&mut self, run: &Run<'_>, tag: u64) -> Result<()> {
+        let index = (tag >> LANE_SHIFT) as usize;
+        let progress = &mut self.progress[index];
+        let before = progress.done;
+        let done = before + u64::from((tag as u32).wrapping_sub(before as u32));
+        if run.settings.validate {
+            (before..done).try_for_each(|number| run.verify_completed(index, number))?;
         }
+        progress.done = done;
+        self.done += done - before;
+        if !self.fences || tag & FENCE != 0 {
+            self.placed += done - progress.placed;
+            progress.placed = done;
+            self.arrivals.pass(self.placed, Instant::now);
+        }
+        if !progress.ready {
+            progress.ready = true;
+            self.ready.push_back(index);
+        }
+        self.awaited -= 1;
         Ok(())
     }
-
-    /// Keeps the queues full until `deadline`, or until `goal` messages have arrived.
-    fn pump(&mut self, goal: u64, deadline: Option<Instant>) -> Result<()> {
-        while self.placed < goal {
-            let mut posted = 0;
-            for _ in 0..self.ready.len() {
-                let Some(index) = self.ready.pop_front() else { break };
-                posted += self.fill(index)? as u32;
-                if posted >= EVENTS_PER_TURN {
-                    break;
-                }
-            }
-            self.reap()?;
-            if self.run.watch.turn(posted, self.done, deadline)? {
-                break;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Whether requests complete when TCP has their bytes.
-fn completes_early(run: &Run<'_>) -> bool {
-    run.bench.is_iwarp() && !run.settings.test.verb.fetches() && !run.settings.reads_back()
-}
-
-impl Stream for Sender<'_> {
-    fn advance(&mut self, deadline: Instant) -> Result<bool> {
-        if Instant::now() < deadline {
-            self.pump(u64::MAX, Some(deadline))?;
-        }
-        Ok(true)
-    }
-
-    fn mark(&mut self) -> Result<Mark> {
-        if self.fences {
-            (0..self.progress.len()).try_for_each(|index| self.fence(index))?;
-            while self.placed < self.sent {
-                self.reap()?;
-                self.run.watch.turn(0, self.done, None)?;
-            }
-        }
-        Ok((self.placed, Instant::now()))
-    }
-}
-
-pub(crate) fn send(run: Run<'_>, emit: &mut dyn FnMut(Row)) -> Result<()> {
-    let (settings, size) = (run.settings, run.size);
-    let mut sender = Sender::new(run);
-    let Some(each) = quota(settings) else {
-        return by_the_clock(&mut sender, settings.length, size, emit);
-    };
-    let start = sender.mark()?;
-    sender.pump(each * u64::from(settings.queue_pairs), None)?;
-    let mut row = window(size, start, (sender.placed, Instant::now()));
-    // A peak from early completions would be the speed of filling a socket's buffer.
-    if sender.fences || !completes_early(&sender.run) {
-        let rate = peak_rate(&sender.posts, &sender.arrivals).max(row.messages_per_second);
-        row.peak_bytes_per_second = Some(rate * size as f64);
-    }
-    emit(Row::Bandwidth(row));
-    Ok(())
 }

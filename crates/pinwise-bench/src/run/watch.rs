@@ -1,101 +1,139 @@
-//! What a measuring loop must do now and then: mind the time, and the peer.
+//! What a measuring loop must do now and then: mind the time, the peer and the stop flag.
 
 use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, ErrorKind, Result, Wake, Worker};
+use rustix::event::{PollFd, PollFlags};
 
-use crate::{Settings, Test, control::Control};
+use crate::{Bench, control::sleep_on, stats::Series};
 
 /// Polls and requests between two readings of the clock.
 const WORK_PER_READING: u32 = 256;
-/// How often the control connection is looked at.
-const CHORES: Duration = Duration::from_millis(250);
+/// How often progress is published and the signals are read.
+const CHORES: Duration = Duration::from_millis(50);
+/// How long a run goes on once the control connection has ended. By then the peer's last message has
+/// arrived if it merely finished, or a failed request has said more than that end could.
+const GRACE_ROUNDS: u32 = 5;
 /// A loop that sees no progress offers its core this often, in case the peer shares it.
 const YIELD: Duration = Duration::from_millis(1);
 
+/// What the measuring threads and the one that minds the control connection tell each other.
+#[derive(Default)]
+pub(super) struct Signals {
+    /// Measuring is to end early.
+    pub halt: AtomicBool,
+    /// The peer has sent its last message.
+    pub peer_done: AtomicBool,
+    /// Why the control connection ended.
+    pub peer_gone: OnceLock<Error>,
+    /// Threads that have sent their last message.
+    pub done_sending: AtomicU32,
+    /// The peer needs nothing more of this end's queue pairs.
+    pub release: AtomicBool,
+}
+
 pub(super) struct Watch<'a> {
-    control: &'a mut Control,
-    test: Test,
+    bench: &'a Bench,
+    pub signals: &'a Signals,
     patience: Duration,
     work: u32,
     /// The latest reading of the clock.
-    now: Instant,
+    pub now: Instant,
     chores_due: Instant,
     yield_due: Instant,
+    /// The count that is reported, as last seen and as last published.
+    count: u64,
+    published: u64,
     progress: u64,
-    progressed: Instant,
+    /// When the test was last seen to move.
+    pub progressed: Instant,
+    pub series: Series,
+    rounds_alone: u32,
+    pub halted: bool,
 }
 
 impl<'a> Watch<'a> {
-    pub(super) fn new(control: &'a mut Control, settings: &Settings) -> Self {
+    pub(super) fn new(bench: &'a Bench, signals: &'a Signals) -> Self {
         let now = Instant::now();
         Self {
-            control,
-            test: settings.test,
-            patience: settings.patience(),
+            bench,
+            signals,
+            patience: bench.settings.patience(),
             work: 0,
             now,
-            chores_due: now + CHORES,
+            chores_due: now,
             yield_due: now + YIELD,
+            count: 0,
+            published: 0,
             progress: 0,
             progressed: now,
+            series: Series::new(),
+            rounds_alone: 0,
+            halted: false,
         }
     }
 
-    /// Notes one turn of a loop that did `work`, and says whether `deadline` has passed. `progress`
-    /// is any count that rises while the test moves.
+    /// Notes one turn of a loop that did `work`, and says whether it is time to [look](Self::look).
     #[inline(always)]
-    pub(super) fn turn(
+    pub(super) fn is_due(&mut self, work: u32) -> bool {
+        self.work += work + 8;
+        self.work >= WORK_PER_READING
+    }
+
+    /// Says whether the run is halted or `deadline` has passed. `count` is the messages to report,
+    /// and `other` any further count that rises while the test moves.
+    #[inline(never)]
+    pub(super) fn look(
         &mut self,
-        work: u32,
-        progress: u64,
+        count: u64,
+        other: u64,
         deadline: Option<Instant>,
     ) -> Result<bool> {
-        self.work += work + 8;
-        if self.work < WORK_PER_READING {
-            return Ok(false);
-        }
-        self.look(progress, deadline)
+        self.work = 0;
+        self.at(Instant::now(), count, other)?;
+        self.series.pass(self.now, count);
+        self.offer_core();
+        Ok(self.halted || deadline.is_some_and(|deadline| self.now >= deadline))
     }
 
-    #[inline(never)]
-    fn look(&mut self, progress: u64, deadline: Option<Instant>) -> Result<bool> {
-        self.work = 0;
-        self.at(Instant::now(), progress)?;
+    fn offer_core(&mut self) {
         if self.now >= self.yield_due {
             thread::yield_now();
             self.yield_due = self.now + YIELD;
         }
-        Ok(deadline.is_some_and(|deadline| self.now >= deadline))
     }
 
     /// For a loop that has read the clock itself.
     #[inline]
-    pub(super) fn at(&mut self, now: Instant, progress: u64) -> Result<()> {
-        self.now = now;
-        if progress != self.progress {
-            (self.progress, self.progressed, self.yield_due) = (progress, now, now + YIELD);
+    pub(super) fn at(&mut self, now: Instant, count: u64, other: u64) -> Result<()> {
+        (self.now, self.count) = (now, count);
+        if count + other != self.progress {
+            (self.progress, self.progressed, self.yield_due) = (count + other, now, now + YIELD);
         }
         if now < self.chores_due { Ok(()) } else { self.chores() }
     }
 
     #[cold]
     fn chores(&mut self) -> Result<()> {
-        // An end is seen in one round and reported in the next. By then the peer's last message has
-        // arrived if it merely finished, or a failed request has said more than this could.
-        if let Some(error) = self.control.ended() {
-            return Err(error.clone());
-        }
         self.chores_due = self.now + CHORES;
-        self.control.listen(Duration::ZERO);
-        if self.control.beats {
-            self.control.beat();
+        self.bench.monitor.add(self.count.saturating_sub(self.published));
+        self.published = self.count;
+        self.halted |= self.signals.halt.load(Relaxed) || self.bench.monitor.is_stopped();
+        if let Some(error) = self.signals.peer_gone.get() {
+            self.rounds_alone += 1;
+            if self.rounds_alone > GRACE_ROUNDS {
+                return Err(error.clone());
+            }
         }
         if self.now - self.progressed > self.patience {
-            let (verb, seconds) = (self.test.verb, self.patience.as_secs());
+            let (verb, seconds) = (self.bench.settings.test.verb, self.patience.as_secs());
             let message = format!("no {verb} completed or arrived for {seconds} s");
             return Err(Error::new(ErrorKind::TimedOut, message)
                 .with_help("check that the peer runs, and with the same test and options"));
@@ -103,14 +141,32 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    /// When the test was last seen to move.
-    pub(super) fn progressed(&self) -> Instant {
-        self.progressed
+    /// Sleeps until the device has something, or at the latest until `until`.
+    #[inline(never)]
+    pub(super) fn sleep(&mut self, worker: &mut Worker, until: Option<Instant>) -> Result<()> {
+        let (due, now) = (worker.arm(Wake::Any)?, Instant::now());
+        let left = due.into_iter().chain(until).map(|at| at.saturating_duration_since(now));
+        let left = left.fold(CHORES, Duration::min);
+        self.work = WORK_PER_READING;
+        if left.is_zero() {
+            Ok(())
+        } else {
+            sleep_on(&mut [PollFd::new(worker, PollFlags::IN)], left)
+        }
     }
 
-    /// Whether the client has finished its run, and waits for this end.
+    /// For the loop that follows the measuring, in which idleness is no failure.
+    #[inline]
+    pub(super) fn is_released(&mut self) -> bool {
+        if self.is_due(0) {
+            (self.work, self.now) = (0, Instant::now());
+            self.offer_core();
+        }
+        self.signals.release.load(Relaxed)
+    }
+
     #[inline]
     pub(super) fn peer_is_done(&self) -> bool {
-        self.control.has_record()
+        self.signals.peer_done.load(Relaxed)
     }
 }

@@ -251,6 +251,12 @@ impl Options {
                 "--payload_file_path",
                 both,
             ),
+            (
+                self.shared_receives && several(self.receive_list),
+                "--use-srq",
+                "--recv_post_list",
+                "pinwise posts shared receives one at a time",
+            ),
             (mapped && self.huge_pages, "--mmap", "--use_hugepages", "map a file on hugetlbfs"),
             (mapped && self.region_per_queue_pair, "--mmap", "--mr_per_qp", "a file is one region"),
             (pinned && self.numa_node.is_some(), "--pin_cores", "--numa_node", both),

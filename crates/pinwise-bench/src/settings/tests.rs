@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn settings(test: &str, change: fn(&mut Options)) -> Result<Settings> {

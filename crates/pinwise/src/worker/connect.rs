@@ -104,6 +104,18 @@ impl Worker {
         Ok(address)
     }
 
+    /// Lowers the [initiator depth](crate::ConnectionConfig::initiator_depth) of a connection that has
+    /// not begun to connect. A direct connection does not learn by itself how many reads the peer serves.
+    pub fn limit_initiator_depth(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        most: u8,
+    ) -> Result<()> {
+        let options = &mut unused(&mut self.links, connection.into())?.cold.route.options;
+        options.initiator_depth = options.initiator_depth.min(most);
+        Ok(())
+    }
+
     /// Connects to the peer's [`local_address`](Self::local_address), with no connection manager.
     ///
     /// Both ends call this, in either order, and it ends as [`connect`](Self::connect) does. But a card

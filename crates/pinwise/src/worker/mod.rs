@@ -12,6 +12,8 @@ mod lend;
 mod link;
 #[allow(unsafe_code)]
 mod post;
+#[allow(unsafe_code)]
+mod receive_list;
 mod request;
 #[allow(unsafe_code)]
 mod retire;
@@ -34,6 +36,7 @@ use self::{
     keepalive::Keepalive,
     link::Link,
     post::Batch,
+    receive_list::ReceiveList,
     shared::SharedQueue,
     windows::Windows,
 };
@@ -78,6 +81,7 @@ pub struct Worker {
     mailbox: Arc<Mailbox>,
     keepalive: Keepalive,
     // Cold.
+    receive_list: ReceiveList,
     shared: Slab<SharedQueue>,
     windows: Windows,
     spare_mail: Vec<Dropped>,
@@ -114,6 +118,7 @@ impl Worker {
             polled: Box::new([verbs::Completion::default(); POLL_BATCH]),
             mailbox: Arc::default(),
             keepalive: Keepalive::default(),
+            receive_list: ReceiveList::default(),
             shared: Slab::new(),
             windows: Windows::default(),
             spare_mail: Vec::new(),

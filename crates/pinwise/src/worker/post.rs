@@ -292,7 +292,7 @@ fn check(link: &Link, verb: Verb, op: &Op, remote_len: usize, shape: Shape) -> R
 }
 
 #[inline(always)]
-fn describe_receive(
+pub(super) fn describe_receive(
     sink: &impl Memory,
     domain: crate::device::DomainId,
     limit: u32,
@@ -341,7 +341,7 @@ pub(super) fn not_allowed(link: &Link, verb: Verb, device: &crate::Device) -> Er
 }
 
 #[cold]
-fn cannot_receive(link: &Link) -> Error {
+pub(super) fn cannot_receive(link: &Link) -> Error {
     match &link.state {
         State::Closed(cause) => cause.clone().context("cannot post the receive"),
         _ if link.receive_depth == 0 => {

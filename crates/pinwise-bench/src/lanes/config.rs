@@ -1,0 +1,71 @@
+//! From a test's settings to a queue pair's.
+
+use pinwise::{ConnectionConfig, Features, Inline, Service};
+
+use crate::{Bench, Kind, opening::Opening};
+
+/// The settings of the queue pair with this index.
+pub(super) fn config(
+    bench: &Bench,
+    leads: bool,
+    opening: &Opening,
+    index: usize,
+) -> ConnectionConfig {
+    let (settings, managed) = (&bench.settings, bench.settings.connection_manager);
+    let send_depth = match settings.test.kind {
+        _ if !bench.sends(leads) => 1,
+        // A validated write is followed by a read. iWARP adds two fences and a credit.
+        Kind::Bandwidth => {
+            let per_message = 1 + u32::from(settings.reads_back());
+            settings.tx_depth * per_message + 3 * u32::from(bench.is_iwarp())
+        }
+        Kind::Latency => settings.tx_depth,
+    };
+    let inline = settings.inline.map_or(Inline::UpTo(settings.default_inline()), Inline::Require);
+    let mut config = ConnectionConfig::new()
+        .port(bench.port.number)
+        .service(settings.service)
+        .send_depth(send_depth)
+        .receive_depth(if bench.receives(leads) { settings.rx_depth } else { 0 })
+        .inline(inline)
+        .initiator_depth(bench.read_depth())
+        .responder_depth(bench.read_depth())
+        .crc(settings.crc)
+        .prefer_ipv6(settings.prefer_ipv6)
+        .connect_timeout(settings.patience())
+        .peer_timeout(settings.patience())
+        // The control connection watches the peer, and a stock queue pair may refuse the probe.
+        .keepalive(false);
+
+    let soft = bench.device.supports(Features::HOST_PROGRESS);
+    let routed = managed && !soft;
+    if !routed && (settings.mtu.is_some() || (!managed && opening.mtu < bench.port.mtu)) {
+        config = config.mtu(opening.mtu);
+    }
+    // Zero is what these are anyway, also where they cannot be set.
+    if let Some(level) = settings.service_level.filter(|&level| level > 0) {
+        config = config.service_level(level);
+    }
+    if let Some(tos) = settings.tos.filter(|&tos| tos > 0) {
+        config = config.tos(tos);
+    }
+    if let Some(index) = settings.pkey_index.filter(|&index| index > 0) {
+        config = config.pkey_index(index);
+    }
+    if let Some(&label) = settings.flow_labels.iter().cycle().nth(index) {
+        config = config.flow_label(label);
+    }
+    if settings.service == Service::Reliable {
+        if let Some(code) = settings.ack_timeout {
+            config = config.ack_timeout(code);
+        }
+        if let Some(count) = settings.retries {
+            config = config.retries(count);
+        }
+    }
+    match (managed, bench.source(), &bench.gid) {
+        (true, Some(ip), _) => config.source((ip, 0).into()),
+        (false, _, Some(entry)) => config.gid_index(entry.index),
+        _ => config,
+    }
+}

@@ -1,0 +1,83 @@
+//! The queue pairs' memory, and what it holds before a run.
+
+use std::{fs::File, path::Path};
+
+use pinwise::{Access, Arena, Error, ErrorKind, Exposed, Pages, RegionOptions, Result, page_size};
+
+use super::Fence;
+use crate::{Bench, Verb, layout::Layout, pattern::Pattern};
+
+/// Each queue pair's memory, from one mapping: a region each, or slices of one.
+pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<Exposed>> {
+    let (settings, count) = (&bench.settings, bench.settings.queue_pairs as usize);
+    let access = match settings.test.verb {
+        _ if fence == Fence::Byte || settings.reads_back() => Access::WRITE | Access::READ,
+        Verb::Write => Access::WRITE,
+        Verb::Read => Access::READ,
+        Verb::Atomic => Access::ATOMIC,
+        Verb::Send if bench.credit_step().is_some() => Access::WRITE,
+        Verb::Send => Access::empty(),
+    };
+    let options = RegionOptions::new()
+        .relaxed_ordering(settings.relaxed_ordering())
+        .on_demand(settings.on_demand);
+    let (each, whole) = (layout.len(), count * layout.len());
+    let slices = |region: Exposed, at: usize| {
+        (0..count).map(|n| region.slice(at + n * each..at + (n + 1) * each)).collect()
+    };
+    let all: Result<Vec<Exposed>> = if let Some(path) = &settings.map_file {
+        let file = open(path, settings.map_offset, whole)?;
+        let region = Exposed::map_file(&file, bench.device.domain(), access, options)?;
+        slices(region, settings.map_offset)
+    } else {
+        let pages = if settings.huge_pages { Pages::Huge } else { Pages::Base };
+        let arena = Arena::builder(whole).pages(pages).build()?;
+        let expose =
+            |len| Ok(arena.take(len)?.expose_with(bench.device.domain(), access, options)?);
+        match settings.region_per_queue_pair {
+            true => (0..count).map(|_| expose(each)).collect(),
+            false => slices(expose(whole)?, 0),
+        }
+    };
+    let all = all?;
+    all.iter().enumerate().try_for_each(|(index, memory)| prime(bench, layout, index, memory))?;
+    Ok(all)
+}
+
+fn open(path: &Path, offset: usize, needed: usize) -> Result<File> {
+    let failed = |cause| Error::os(format_args!("cannot open {path:?} for --mmap"), cause);
+    let file = File::options().read(true).write(true).open(path).map_err(failed)?;
+    let (len, page) = (file.metadata().map_err(failed)?.len(), page_size());
+    let message = if !offset.is_multiple_of(page) {
+        format!("--mmap-offset is {offset}, which is not a multiple of the page size, {page}")
+    } else if len < (offset + needed) as u64 {
+        format!("{path:?} has {len} bytes, and the buffers need {needed} from offset {offset}")
+    } else {
+        return Ok(file);
+    };
+    Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+fn repeat(bytes: &[u8], memory: &Exposed, at: usize, len: usize) -> Result<()> {
+    (0..len)
+        .step_by(bytes.len())
+        .try_for_each(|done| memory.write_at(at + done, &bytes[..bytes.len().min(len - done)]))
+}
+
+/// Untouched pages are all one page of zeros, which is faster to read than real memory, so every
+/// page is written. A mapped file keeps its bytes, unless the test depends on them.
+fn prime(bench: &Bench, layout: Layout, index: usize, memory: &Exposed) -> Result<()> {
+    let (settings, area) = (&bench.settings, layout.area);
+    let own = settings.map_file.is_none() || settings.validate;
+    let fill = |at| match &bench.payload {
+        Some(payload) => repeat(payload, memory, at, area),
+        None if own => Pattern::initial(index).fill(memory, at, area),
+        None => Ok(()),
+    };
+    fill(0)?;
+    match settings.test.verb {
+        Verb::Read => fill(layout.target()),
+        _ if own || settings.watches_memory() => repeat(&[0; 4096], memory, layout.target(), area),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,72 @@
+//! The record in which perftest 6.28 states its settings, whatever its peer's version.
+
+use pinwise::Service;
+
+use crate::{Kind, Length, Settings, Verb, settings::Sizing};
+
+/// Its length. Builds with mlx5dv, as distributions' are, add a mask of capabilities.
+pub(crate) const SHORT: usize = 312;
+pub(crate) const LONG: usize = 320;
+/// Where the device's attributes, which are in host order, give the most reads that it serves.
+const READS_AT: usize = 224;
+
+/// A setting: its name, offset, width and value.
+type Field = (&'static str, usize, usize, u64);
+
+fn fields(settings: &Settings) -> [Field; 16] {
+    let method = match settings.length {
+        Length::Endless { .. } => 2,
+        _ => u64::from(settings.sizing == Sizing::All),
+    };
+    let service = match settings.service {
+        Service::Reliable => 0,
+        Service::Datagram => 2,
+        _ => 1,
+    };
+    let verb = match settings.test.verb {
+        Verb::Send => u64::from(settings.immediate),
+        Verb::Write => 2 + u64::from(settings.immediate),
+        Verb::Read => 4,
+        Verb::Atomic => 5,
+    };
+    let seconds = match settings.length {
+        Length::Timed { seconds, .. } | Length::Endless { period_seconds: seconds } => seconds,
+        Length::Count { .. } => 5,
+    };
+    [
+        ("-a or --run_infinitely", 0, 4, method),
+        ("-c", 4, 4, service),
+        ("the operation", 8, 4, verb),
+        ("bandwidth, not latency,", 12, 4, (settings.test.kind == Kind::Bandwidth).into()),
+        ("-A FETCH_AND_ADD", 16, 4, (!settings.compare_swap).into()),
+        ("running by the clock", 20, 4, settings.quota().is_none().into()),
+        ("leaving out --report_gbits", 24, 4, (!settings.gigabits).into()),
+        ("-s", 32, 8, settings.largest().into()),
+        ("-n", 40, 8, settings.stated_iterations),
+        ("--aes_xts", 48, 4, 0),
+        ("-q", 52, 4, settings.queue_pairs.into()),
+        ("-D", 56, 4, seconds.into()),
+        ("-R or -z", 60, 4, settings.managed_control.into()),
+        ("--write_with_imm", 64, 4, (verb == 3).into()),
+        ("--no_enhanced_reorder", 68, 4, 0),
+        ("--sig_offload", 72, 4, 0),
+    ]
+}
+
+pub(crate) fn emit(settings: &Settings, reads: u8, len: usize) -> Vec<u8> {
+    let mut record = vec![0; len];
+    for (_, at, width, value) in fields(settings) {
+        record[at..at + width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
+    }
+    record[READS_AT..READS_AT + 4].copy_from_slice(&u32::from(reads).to_ne_bytes());
+    record
+}
+
+/// Where the peer's record, of at least [`SHORT`] bytes, disagrees.
+pub(crate) fn differences(settings: &Settings, record: &[u8]) -> Vec<String> {
+    let differ = |(name, at, width, ours): Field| {
+        let theirs = record[at..at + width].iter().fold(0, |n, &byte| n << 8 | u64::from(byte));
+        (theirs != ours).then(|| format!("{name} is {ours} here and {theirs} there"))
+    };
+    fields(settings).into_iter().filter_map(differ).collect()
+}

@@ -1,0 +1,257 @@
+//! One thread's part in a bandwidth test: sending, receiving or both.
+
+use std::{
+    mem,
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use pinwise::{Operation, Result, Service};
+
+use super::{
+    EVENTS_PER_TURN, Part, Run,
+    receiver::{CREDIT, Receiver},
+    seconds,
+    sender::Sender,
+    tally::{Mark, Tally},
+};
+use crate::{
+    Length,
+    lanes::completion,
+    stats::{Series, Timeline},
+};
+
+/// On UC and UD, what has not come this long after the peer's last send is lost.
+const LOST_AFTER: Duration = Duration::from_millis(500);
+
+/// What was sent and what was received, each with its time.
+type Marks = [Mark; 2];
+
+pub(super) struct Flow<'r, 'a> {
+    run: &'r mut Run<'a>,
+    tx: Sender,
+    rx: Receiver,
+    sends: bool,
+    receives: bool,
+    events_per_turn: u32,
+    largest_poll: u32,
+    /// Messages of the warm-up, which are not reported.
+    warm: u64,
+}
+
+impl<'r, 'a> Flow<'r, 'a> {
+    pub(super) fn new(run: &'r mut Run<'a>) -> Self {
+        Self {
+            tx: Sender::new(run),
+            rx: Receiver::new(run),
+            sends: run.bench.sends(run.leads),
+            receives: run.bench.receives(run.leads),
+            events_per_turn: run.settings.poll_batch.unwrap_or(EVENTS_PER_TURN),
+            largest_poll: 0,
+            warm: 0,
+            run,
+        }
+    }
+
+    /// Takes the completions that are there, and returns how many. The first poll sends what was
+    /// posted.
+    #[inline(always)]
+    fn reap(&mut self) -> Result<u32> {
+        let mut taken = 0;
+        while taken < self.events_per_turn {
+            let Some(event) = self.run.worker.poll()? else { break };
+            let Some(done) = completion(event)? else { continue };
+            taken += 1;
+            if self.receives {
+                if let Operation::Receive | Operation::ReceiveWrite = done.operation() {
+                    self.rx.take(self.run, &done)?;
+                    continue;
+                } else if done.tag() & CREDIT != 0 {
+                    self.rx.credit_written(self.run, done.tag())?;
+                    continue;
+                }
+            }
+            self.tx.completed(self.run, done.tag())?;
+            if self.tx.awaited == 0 {
+                break;
+            }
+        }
+        self.largest_poll = self.largest_poll.max(taken);
+        Ok(taken)
+    }
+
+    fn count(&self) -> u64 {
+        if self.sends { self.tx.done.saturating_sub(self.warm) } else { self.rx.received }
+    }
+
+    /// Ends a turn that did `work`, and says whether the run is halted or `deadline` has passed.
+    #[inline(always)]
+    fn rest(&mut self, work: u32, deadline: Option<Instant>) -> Result<bool> {
+        if work == 0 && self.run.settings.events {
+            let until = self.tx.wakes_at().into_iter().chain(deadline).min();
+            self.run.watch.sleep(self.run.worker, until)?;
+        }
+        if !self.run.watch.is_due(work) {
+            return Ok(false);
+        }
+        self.run.watch.look(self.count(), self.tx.sent + self.rx.received, deadline)
+    }
+
+    /// Moves messages until `more` says no, `deadline` passes or the run is halted.
+    #[inline(never)]
+    fn pump(&mut self, deadline: Option<Instant>, more: impl Fn(&Self) -> bool) -> Result<()> {
+        while more(self) && !self.run.watch.halted {
+            let work = self.tx.post_round(self.run)? + self.reap()?;
+            if self.rest(work, deadline)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes completions, and posts no message, while `more` says so.
+    fn drain(&mut self, more: fn(&Self) -> bool) -> Result<()> {
+        while more(self) {
+            let work = self.reap()?;
+            self.rest(work, None)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the only sender has finished, so that the time since is no part of any window.
+    fn is_over(&self) -> bool {
+        !self.sends && self.run.watch.peer_is_done()
+    }
+
+    /// The messages that are known to have arrived.
+    fn mark(&mut self) -> Result<Marks> {
+        if self.tx.fences {
+            (0..self.run.lanes.len()).try_for_each(|index| self.tx.fence(self.run, index))?;
+            self.drain(|this| this.tx.placed < this.tx.sent)?;
+        }
+        let (now, count) = (Instant::now(), self.count());
+        self.run.watch.series.pin(now, count);
+        let idle = self.is_over() || (!self.sends && self.run.watch.halted);
+        let heard = if idle { self.run.watch.progressed } else { now };
+        Ok([(self.tx.placed, now), (self.rx.received, heard)])
+    }
+
+    fn mark_at(&mut self, deadline: Instant) -> Result<Marks> {
+        if Instant::now() < deadline {
+            self.pump(Some(deadline), |this| !this.is_over())?;
+        }
+        self.mark()
+    }
+
+    fn tally(&mut self, from: Marks, to: Marks) -> Tally {
+        let [posts, arrivals] = [&mut self.tx.posts, &mut self.tx.arrivals]
+            .map(|timeline| mem::replace(timeline, Timeline::new(None)));
+        Tally {
+            sent: self.sends.then_some((from[0], to[0])),
+            received: self.receives.then_some((from[1], to[1])),
+            posts,
+            arrivals,
+            series: mem::replace(&mut self.run.watch.series, Series::new()),
+            largest_poll: mem::take(&mut self.largest_poll),
+            cut_short: self.run.watch.halted,
+            uncounted: 0,
+        }
+    }
+
+    /// One round of the send queues, where the peer counts no messages.
+    fn warm_up(&mut self) -> Result<()> {
+        let settings = self.run.settings;
+        let each = u64::from(settings.tx_depth - settings.tx_depth % settings.post_list);
+        let goal = each * self.run.lanes.len() as u64;
+        self.warm = goal;
+        self.tx.allow(self.run, Some(each));
+        self.pump(None, |this| this.tx.placed < goal)?;
+        self.run.watch.series = Series::new();
+        Ok(())
+    }
+
+    fn counted(&mut self, each: u64, mut from: Marks) -> Result<Tally> {
+        let total = each * self.run.lanes.len() as u64;
+        let goal = if self.sends { self.warm + total } else { 0 };
+        self.pump(None, |this| this.tx.placed < goal)?;
+        let mut to = self.mark()?;
+        self.run.watch.signals.done_sending.fetch_add(1, Relaxed);
+        if self.receives {
+            let lossy = self.run.settings.service != Service::Reliable;
+            self.pump(None, |this| {
+                let watch = &this.run.watch;
+                let lost =
+                    lossy && watch.peer_is_done() && watch.now - watch.progressed > LOST_AFTER;
+                this.rx.received < total && !lost
+            })?;
+            let (whole, now, count) = (self.rx.received >= total, Instant::now(), self.count());
+            to[1] = (self.rx.received, if whole { now } else { self.run.watch.progressed });
+            if !self.sends {
+                self.run.watch.series.pin(to[1].1, count);
+            }
+            self.drain(|this| this.rx.credits_in_flight > 0 && !this.run.watch.halted)?;
+        }
+        let uncounted = from[1].0;
+        from[1].1 = from[1].1.min(to[1].1);
+        Ok(Tally { uncounted, ..self.tally(from, to) })
+    }
+
+    /// Runs one size, and gives `emit` each part but the last.
+    pub(super) fn measure(&mut self, emit: &dyn Fn(Part)) -> Result<Part> {
+        let (settings, mut start) = (self.run.settings, self.run.start);
+        if settings.warm_up && !settings.is_two_sided() {
+            self.warm_up()?;
+            start = Instant::now();
+        }
+        // pinwise starts at the barrier. Stock perftest may first spend a while on its clock. As its
+        // server does, this one lets the client begin a bidirectional test.
+        let follows = self.receives && !self.run.leads && !self.run.peer_is_pinwise;
+        if follows {
+            self.pump(None, |this| this.rx.received == 0 && !this.is_over())?;
+            (start, self.run.watch.series) = (Instant::now(), Series::new());
+        }
+        if self.sends {
+            self.tx.allow(self.run, settings.quota());
+        }
+        let mut from = self.mark()?;
+        from[1].1 = start;
+        let tally = match settings.length {
+            Length::Count { iterations } => self.counted(iterations, from)?,
+            Length::Timed { seconds: whole, margin_seconds: margin } => {
+                let opened = self.mark_at(start + seconds(margin))?;
+                let from = if self.run.watch.halted || margin == 0 { from } else { opened };
+                let to = self.mark_at(start + seconds(whole - margin))?;
+                let cut_short = self.run.watch.halted;
+                self.mark_at(start + seconds(whole))?;
+                Tally { cut_short, ..self.tally(from, to) }
+            }
+            Length::Endless { period_seconds } => loop {
+                start += seconds(period_seconds);
+                let to = self.mark_at(start)?;
+                let tally = self.tally(from, to);
+                if tally.cut_short || self.is_over() {
+                    break Tally { cut_short: true, ..tally };
+                }
+                emit(Part::Bandwidth(Box::new(tally)));
+                (from, _) = (to, self.mark()?);
+            },
+        };
+        Ok(Part::Bandwidth(Box::new(tally)))
+    }
+
+    /// Goes on taking messages, so that a peer that has not finished is not left waiting.
+    pub(super) fn linger(&mut self) -> Result<()> {
+        while !self.run.watch.is_released() {
+            if self.reap()? == 0 && self.run.settings.events {
+                self.run.watch.sleep(self.run.worker, None)?;
+            }
+        }
+        self.rx.finish(self.run);
+        Ok(())
+    }
+
+    /// Whether the peer may need this end to poll.
+    pub(super) fn is_needed(&self) -> bool {
+        self.receives || self.run.is_in_software()
+    }
+}

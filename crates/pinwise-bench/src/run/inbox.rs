@@ -1,0 +1,86 @@
+//! Posting receives.
+
+use pinwise::{Result, Service, SharedReceives, Worker};
+
+use super::CREDIT_IN;
+use crate::{
+    Bench, Verb,
+    lanes::{Lane, Lanes},
+    layout::{Layout, Slots},
+};
+
+/// Where one size's receives go.
+#[derive(Clone, Copy)]
+pub(super) struct Inbox<'a> {
+    shared: Option<&'a SharedReceives>,
+    pub slots: Slots,
+    start: usize,
+    len: usize,
+}
+
+impl<'a> Inbox<'a> {
+    pub(super) fn new(
+        bench: &Bench,
+        layout: Layout,
+        shared: Option<&'a SharedReceives>,
+        size: usize,
+    ) -> Self {
+        let settings = &bench.settings;
+        // Where messages can be lost, a receive may be left for a larger size.
+        let room = match settings.service {
+            Service::Reliable => size,
+            _ => Layout::room(settings),
+        };
+        let len = if settings.test.verb == Verb::Send { room } else { 0 };
+        Self { shared, slots: layout.slots(room), start: layout.target(), len }
+    }
+
+    /// Posts `count` receives from `offset` on, as one list.
+    #[inline(always)]
+    pub(super) fn post(
+        &self,
+        worker: &mut Worker,
+        lane: &Lane,
+        index: usize,
+        offset: &mut usize,
+        count: u64,
+    ) -> Result<()> {
+        let mut next = || {
+            let at = self.start + *offset;
+            *offset = self.slots.after(*offset);
+            lane.memory.part(at..at + self.len)
+        };
+        match self.shared {
+            None if count == 1 => Ok(worker.receive(&lane.connection, next()?, index as u64)?),
+            None => {
+                let sinks = (0..count).map_while(|_| next().ok()).map(|sink| (sink, index as u64));
+                Ok(worker.receive_list(&lane.connection, sinks)?)
+            }
+            Some(queue) => {
+                (0..count).try_for_each(|_| Ok(worker.receive_shared(queue, next()?, 0)?))
+            }
+        }
+    }
+}
+
+/// Readies a two-sided test for its starting barrier: fills the receive queues and clears the credits.
+///
+/// A counted run posts as many receives in all as messages will come, so none is left for the next
+/// size unless a message is lost.
+pub(crate) fn prepare(bench: &Bench, lanes: &mut Lanes, leads: bool, size: u32) -> Result<()> {
+    let layout = lanes.layout;
+    for crew in &mut lanes.crews {
+        let inbox = Inbox::new(bench, layout, crew.shared.as_ref(), size as usize);
+        for (index, lane) in crew.lanes.iter().enumerate() {
+            if bench.receives(leads) {
+                let count =
+                    u64::from(bench.receives_each()).saturating_sub(lane.unused_receives.get());
+                inbox.post(&mut crew.worker, lane, index, &mut 0, count)?;
+            }
+            if bench.credit_step().is_some() {
+                lane.memory.store_u32(layout.extra() + CREDIT_IN, 0)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! From what each thread counted to one row.
+
+use std::time::Instant;
+
+use pinwise::Service;
+
+use crate::{
+    Bandwidth, Bench, Interval,
+    stats::{Series, Timeline, peak_rate, rates_over_time},
+};
+
+/// A count of messages, and when it held.
+pub(super) type Mark = (u64, Instant);
+
+/// One thread's share of a row.
+pub(super) struct Tally {
+    pub sent: Option<(Mark, Mark)>,
+    pub received: Option<(Mark, Mark)>,
+    pub posts: Timeline,
+    pub arrivals: Timeline,
+    pub series: Series,
+    pub largest_poll: u32,
+    pub cut_short: bool,
+    /// Messages of a counted run that came before its clock could start.
+    pub uncounted: u64,
+}
+
+/// The window from the earliest start to the latest end.
+fn window(
+    size: u32,
+    start: Instant,
+    spans: impl Iterator<Item = (Mark, Mark)>,
+) -> Option<Bandwidth> {
+    let spans = spans.map(|(from, to)| (to.0 - from.0, from.1, to.1));
+    let (count, from, to) = spans.reduce(|a, b| (a.0 + b.0, a.1.min(b.1), a.2.max(b.2)))?;
+    let mut row = Bandwidth::new(size, count, to.saturating_duration_since(from));
+    row.start_seconds = from.saturating_duration_since(start).as_secs_f64();
+    Some(row)
+}
+
+/// The row of a run that began at `start`. With `proven`, a completion shows that a message arrived.
+pub(super) fn row(
+    bench: &Bench,
+    size: u32,
+    start: Instant,
+    proven: bool,
+    all: &[Tally],
+) -> Bandwidth {
+    let (settings, bytes) = (&bench.settings, f64::from(size));
+    let cut_short = all.iter().any(|tally| tally.cut_short);
+    let mut sent = window(size, start, all.iter().filter_map(|tally| tally.sent));
+    let mut received = window(size, start, all.iter().filter_map(|tally| tally.received));
+    let mut lost = None;
+    if let Some(each) = settings.quota() {
+        // A peak from early completions would be the speed of filling a socket's buffer.
+        if let Some(row) = sent.as_mut().filter(|_| settings.peak && proven) {
+            let timelines: Vec<_> =
+                all.iter().map(|tally| (&tally.posts, &tally.arrivals)).collect();
+            let rate = peak_rate(&timelines).max(row.messages_per_second);
+            row.peak_bytes_per_second = Some(rate * bytes);
+        }
+        if let Some(row) = &mut received {
+            row.iterations += all.iter().map(|tally| tally.uncounted).sum::<u64>();
+            lost = (settings.service != Service::Reliable && !cut_short)
+                .then(|| (each * u64::from(settings.queue_pairs)).saturating_sub(row.iterations));
+        }
+    }
+    let row = match (sent, received) {
+        // No report is exchanged after a run by the clock, where both directions are seen here.
+        (Some(local), Some(remote)) if settings.quota().is_none() => {
+            let iterations = local.iterations + remote.iterations;
+            Bandwidth { iterations, ..local.with_remote(remote) }
+        }
+        (sent, received) => sent.or(received).unwrap_or_default(),
+    };
+    let series: Vec<_> = all.iter().map(|tally| &tally.series).collect();
+    let over_time = rates_over_time(&series).into_iter().map(|(end, rate)| Interval {
+        seconds: end.saturating_duration_since(start).as_secs_f64(),
+        bytes_per_second: rate * bytes,
+    });
+    let largest_poll = all.iter().map(|tally| tally.largest_poll).max().unwrap_or(0);
+    Bandwidth { cut_short, lost, largest_poll, over_time: over_time.collect(), ..row }
+}

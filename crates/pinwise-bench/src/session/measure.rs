@@ -1,0 +1,201 @@
+//! The steps around each size, and those that end a test.
+
+use std::{
+    mem, thread,
+    time::{Duration, Instant},
+};
+
+use pinwise::{Error, ErrorKind, Result};
+
+use super::Session;
+use crate::{
+    Bandwidth, Bench, Key, Kind, Length, Observer, Row, Verb,
+    control::{Control, Meanwhile},
+    run::{self, Plan, Team, with_team},
+    settings::Sizing,
+    usage::Meter,
+    wire::KeyForm,
+};
+
+/// In place of the read depth in a barrier between two pinwise ends: this size is the last.
+const STOPPING: u16 = u16::MAX;
+
+/// This end's side of the conversation, while other threads have the queue pairs.
+struct Talk<'a> {
+    bench: &'a Bench,
+    control: &'a mut Control,
+    out: &'a mut dyn Observer,
+    form: KeyForm,
+    token: Key,
+    leads: bool,
+    pinwise: bool,
+    /// Whether one end does all the work, and runs every size without a word.
+    solo: bool,
+    /// The latest row, for the peer.
+    latest: Bandwidth,
+}
+
+impl Talk<'_> {
+    /// Returns whether the test is to end early, on which both ends then agree.
+    fn barrier(&mut self, meanwhile: &mut dyn Meanwhile, what: &str) -> Result<bool> {
+        let (form, stopping) = (self.form, self.pinwise && self.control.is_stopping());
+        let ours = Key { reads: if stopping { STOPPING } else { self.token.reads }, ..self.token };
+        let parse = |bytes: &[u8]| Key::parse(bytes, form);
+        let theirs = self.control.exchange_while(meanwhile, what, &ours.emit(form), parse)?;
+        Ok(stopping || (self.pinwise && theirs.reads == STOPPING))
+    }
+
+    /// Waits for as long as the peer runs. A pinwise peer shows that by heartbeats, and a stock one
+    /// only by keeping the connection.
+    fn waiting_out<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let may_run = !self.leads || self.bench.settings.bidirectional;
+        let patience = self.control.patience.filter(|_| self.pinwise || !may_run);
+        let usual = mem::replace(&mut self.control.patience, patience);
+        let outcome = step(self);
+        self.control.patience = usual;
+        outcome
+    }
+
+    fn await_end(&mut self) -> Result<bool> {
+        self.waiting_out(|this| this.barrier(&mut (), "end of the peer's run"))
+    }
+
+    /// Gives the latest row for the peer's.
+    fn exchange_report(&mut self) -> Result<Option<Bandwidth>> {
+        let mut words = self.latest.to_words(self.bench.settings.gigabits);
+        for word in &mut words {
+            let parse = |bytes: &[u8]| Ok(bytes.iter().fold(0, |n, &b| n << 8 | u64::from(b)));
+            *word = self.control.exchange("report", &word.to_be_bytes(), parse)?;
+        }
+        Ok(Bandwidth::from_words(words))
+    }
+
+    fn show(&mut self, row: &Row) {
+        self.out.measured(row);
+        let (size, count) = match row {
+            Row::Bandwidth(row) => (row.size, row.iterations),
+            Row::Latency(row) => (row.size, row.iterations),
+        };
+        if self.bench.settings.validation_details {
+            self.out.note(&format!("data validation: {count} messages of {size} bytes were right"));
+        }
+    }
+
+    /// Stock `write-lat` ends without a word, so its last write is given time to be acknowledged.
+    fn linger(&mut self) {
+        let start = Instant::now();
+        while self.control.ended().is_none() && start.elapsed() < Duration::from_secs(2) {
+            self.control.listen(Duration::from_millis(20));
+        }
+    }
+
+    /// Ends a test in which one end did the work: the other prints its last row.
+    fn finish_solo(&mut self, team: &mut Team<'_>) -> Result<()> {
+        let cut_short = self.await_end()?;
+        if self.bench.settings.test.kind == Kind::Latency {
+            return Ok(());
+        }
+        let usage = team.meter().lap()?;
+        let theirs = self.exchange_report()?;
+        if !self.leads {
+            let row = Bandwidth { usage, cut_short, ..theirs.ok_or_else(absurd)? };
+            // A client that was stopped at once has nothing to report.
+            if row.size > 0 {
+                self.show(&Row::Bandwidth(row));
+            }
+        }
+        self.barrier(&mut (), "peer to finish").map(drop)
+    }
+
+    /// Takes one size's rows and the steps that follow them, and says whether the test has ended.
+    fn lead(&mut self, team: &mut Team<'_>, mut last: bool) -> Result<bool> {
+        let settings = &self.bench.settings;
+        let (test, counted) = (settings.test, settings.quota().is_some());
+        let endless = matches!(settings.length, Length::Endless { .. });
+        let sums = settings.bidirectional && !endless && (counted || !settings.is_two_sided());
+        let mut held = None;
+        while team.has_more() {
+            let Some(row) = team.next_row(self.control)? else { continue };
+            if let Row::Bandwidth(row) = &row {
+                self.latest = row.clone();
+            }
+            match row {
+                Row::Bandwidth(row) if sums => held = Some(row),
+                _ => self.show(&row),
+            }
+        }
+        if self.solo {
+            last |= self.control.is_stopping();
+            return if last { self.finish_solo(team).map(|()| true) } else { Ok(false) };
+        }
+        // Stock perftest cannot be told to stop, and would wait for the rest of the messages.
+        if !self.pinwise && self.control.is_stopping() {
+            held.into_iter().for_each(|row| self.show(&Row::Bandwidth(row)));
+            return Ok(true);
+        }
+        if self.pinwise || (settings.sizing == Sizing::All && test.kind == Kind::Bandwidth) {
+            last |= self.await_end()?;
+        }
+        if sums {
+            let theirs = self.waiting_out(Self::exchange_report)?.ok_or_else(absurd)?;
+            if let Some(ours) = held {
+                let same = theirs.size == ours.size;
+                self.show(&Row::Bandwidth(if same { ours.with_remote(theirs) } else { ours }));
+            }
+        }
+        if last && test.verb == Verb::Write && test.kind == Kind::Latency && !self.pinwise {
+            self.linger();
+        } else if last {
+            self.await_end()?;
+        }
+        Ok(last)
+    }
+}
+
+fn absurd() -> Error {
+    Error::new(ErrorKind::Protocol, "the peer's report is not numbers")
+}
+
+pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Result<()> {
+    let Session { bench, control, opening, lanes, .. } = session;
+    let (bench, leads, pinwise) = (*bench, session.leads, opening.peer.pinwise);
+    let (settings, solo) = (&bench.settings, bench.is_passive(false));
+    let endless = matches!(settings.length, Length::Endless { .. });
+    (control.beats, control.stops_gently) = (pinwise, pinwise || (solo && leads));
+    if endless && settings.bidirectional && !settings.is_two_sided() {
+        out.note("the rows count this end's requests alone: add the peer's for both directions");
+    }
+    let (form, token, latest) = (session.form, session.token, Bandwidth::default());
+    let mut talk = Talk { bench, control, out, form, token, leads, pinwise, solo, latest };
+
+    let passive = bench.is_passive(leads);
+    for (index, &size) in settings.sizes.iter().enumerate() {
+        const READY: &str = "peer to be ready to run";
+        let last = passive || index + 1 == settings.sizes.len();
+        let meter;
+        if settings.is_two_sided() {
+            run::prepare(bench, lanes, leads, size)?;
+            meter = Meter::start(bench)?;
+            // The peer's first message may overtake its answer, so the queue pairs are left alone.
+            talk.barrier(&mut (), READY)?;
+        } else {
+            if settings.bidirectional && !endless {
+                // Stock perftest warms up first.
+                lanes.serving = true;
+                talk.barrier(lanes, READY)?;
+            }
+            meter = Meter::start(bench)?;
+        }
+        bench.monitor.begin(settings, Some(index).filter(|_| !passive));
+        let plan = Plan::now(bench, lanes, leads, pinwise, size);
+        if with_team(plan, lanes, meter, |team| talk.lead(team, last))? {
+            break;
+        }
+    }
+
+    let (start, wait) = (Instant::now(), Duration::from_secs(settings.wait_destroy_seconds.into()));
+    while start.elapsed() < wait && !bench.monitor.is_stopped() {
+        thread::sleep(Duration::from_millis(50));
+    }
+    Ok(())
+}
