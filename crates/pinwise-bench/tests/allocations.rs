@@ -1,50 +1,22 @@
 //! The measuring loops allocate nothing: a longer run makes no more allocations than a short one.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr},
-    sync::mpsc,
-    thread,
-};
+mod common;
 
-use pinwise::{Device, Error};
-use pinwise_bench::{Bench, Kind, Observer, Options, Row, Settings, Setup, Test};
+use std::alloc::System;
 
-struct Announce(mpsc::Sender<SocketAddr>);
+use pinwise_bench::{Kind, Test};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
-impl Observer for Announce {
-    fn listening(&mut self, address: SocketAddr) {
-        self.0.send(address).unwrap();
-    }
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-    fn turned_away(&mut self, why: &Error) {
-        panic!("{why}");
-    }
-
-    fn connected(&mut self, _: &Setup) {}
-
-    fn measured(&mut self, _: &Row) {}
-}
-
-/// Of both ends together.
-fn allocations(test: Test, iterations: u64) -> u64 {
-    let mut options = Options::default();
-    (options.size, options.iterations) = (Some(8), Some(iterations));
-    options.signal_every = Some(1);
-    let bench = || {
-        Bench::new(Device::open("soft").unwrap(), Settings::new(test, &options).unwrap()).unwrap()
-    };
-    let (sender, address) = mpsc::channel();
-    let (mut server_out, mut client_out) = (Announce(sender.clone()), Announce(sender));
-    thread::scope(|scope| {
-        let server = scope.spawn(|| {
-            let loopback = Some(Ipv4Addr::LOCALHOST.into());
-            allocation_counter::measure(|| bench().serve(loopback, 0, &mut server_out).unwrap())
-        });
-        let address = [address.recv().unwrap()];
-        let client =
-            allocation_counter::measure(|| bench().connect(&address, &mut client_out).unwrap());
-        client.count_total + server.join().unwrap().count_total
-    })
+/// Of both ends together, on all of their threads.
+fn allocations(test: Test, iterations: u64) -> usize {
+    let region = Region::new(ALLOCATOR);
+    common::pair(test.name(), |o| {
+        (o.size, o.iterations, o.signal_every) = (Some(8), Some(iterations), Some(1));
+    });
+    region.change().allocations
 }
 
 #[test]
@@ -53,6 +25,6 @@ fn a_longer_run_allocates_no_more() {
         let (short, long) = if test.kind == Kind::Bandwidth { (1000, 30_000) } else { (20, 220) };
         let (few, many) = (allocations(test, short), allocations(test, long));
         // Timing decides how far a few queues grow before they settle.
-        assert!(many <= few + 40, "{test}: {few} allocations, and {many} in the longer run");
+        assert!(many <= few + 60, "{test}: {few} allocations, and {many} in the longer run");
     }
 }

@@ -83,7 +83,9 @@ pub unsafe trait Engine: fmt::Debug + Send {
     ///
     /// # Safety
     ///
-    /// As for [`post_send`](Self::post_send), except that it need not be established.
+    /// As for [`post_send`](Self::post_send), except that it need not be established. mlx5's
+    /// driver copies a small message to a segment's address with the processor, so that address must
+    /// be valid in this process, unless `MLX5_SCATTER_TO_CQE=0` is set.
     unsafe fn post_recv(
         &mut self,
         qp: QpId,
@@ -129,6 +131,9 @@ pub unsafe trait Engine: fmt::Debug + Send {
     fn progress(&mut self) -> Result<()>;
 
     /// Moves completions into `out` and returns how many. It makes no progress by itself.
+    ///
+    /// Once a send queue has given a completion that is no success, its later ones prove nothing
+    /// about earlier requests.
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize>;
 
     /// Takes the next event that earlier calls have found.

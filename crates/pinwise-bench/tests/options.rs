@@ -1,0 +1,180 @@
+//! What the options do to a run on `soft`.
+
+mod common;
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    thread,
+    time::Duration,
+};
+
+use common::{Seen, bench, pair, run, serving};
+use pinwise_bench::{Options, RateUnit, Row};
+
+#[test]
+fn both_directions_are_validated_and_summed_on_every_thread() {
+    for (test, managed) in
+        [("write-bw", true), ("read-bw", false), ("send-bw", true), ("atomic-bw", false)]
+    {
+        for end in pair(test, |o| {
+            (o.bidirectional, o.validate, o.warm_up, o.connection_manager) =
+                (true, true, true, managed);
+            (o.queue_pairs, o.threads, o.compare_swap) = (Some(3), Some(2), test == "atomic-bw");
+            o.rx_depth = Some(30);
+        }) {
+            let (row, halves) = (end.bandwidth(), end.bandwidth().directions.as_ref().unwrap());
+            assert_eq!([row.iterations, halves.remote.iterations], [900; 2], "{test}");
+            assert_eq!(
+                row.bytes_per_second,
+                halves.local.bytes_per_second + halves.remote.bytes_per_second
+            );
+        }
+    }
+}
+
+#[test]
+fn every_way_of_receiving_takes_every_message() {
+    let ways: [fn(&mut Options); 5] = [
+        |o| o.shared_receives = true,
+        |o| (o.receive_list, o.validate) = (Some(7), true),
+        |o| (o.events, o.bidirectional) = (true, true),
+        |o| (o.reversed, o.managed_control) = (true, true),
+        |o| o.poll_batch = Some(2),
+    ];
+    for (way, test) in ways.into_iter().flat_map(|way| [(way, "send-bw"), (way, "write-bw")]) {
+        for end in pair(test, |o| {
+            (o.queue_pairs, o.rx_depth) = (Some(2), Some(40));
+            (o.send_immediate, o.write_immediate) = (test == "send-bw", test == "write-bw");
+            way(o);
+        }) {
+            let (row, setup) = (end.bandwidth(), end.setup.as_ref().unwrap());
+            assert_eq!(row.iterations, 600);
+            assert!(row.largest_poll <= setup.settings.poll_batch.unwrap_or(256));
+            let sends = setup.leads || setup.settings.bidirectional;
+            assert_eq!(row.peak_bytes_per_second.is_some(), sends);
+        }
+    }
+}
+
+#[test]
+fn a_stop_at_either_end_yields_what_was_measured() {
+    for (test, both) in
+        [("write-bw", false), ("send-bw", true), ("write-lat", false), ("send-lat", false)]
+    {
+        for stopped in 0..2 {
+            let ends = [(); 2].map(|()| {
+                bench(test, |o| {
+                    (o.all_sizes, o.iterations, o.bidirectional) = (true, Some(1 << 32), both)
+                })
+            });
+            let (watched, stopped) = (ends[1].monitor(), ends[stopped].monitor());
+            let watcher = thread::spawn(move || {
+                while watched.progress().is_none_or(|progress| progress.messages < 5) {
+                    thread::sleep(Duration::from_millis(5));
+                }
+                stopped.stop();
+            });
+            for end in run(&ends[0], &ends[1]) {
+                match &end.rows[..] {
+                    [Row::Bandwidth(row)] => assert!(row.cut_short && row.iterations > 0),
+                    [Row::Latency(row)] => assert!(row.cut_short && row.samples > 0),
+                    rows => panic!("{test}: {rows:?}"),
+                }
+            }
+            watcher.join().unwrap();
+        }
+    }
+}
+
+#[test]
+fn pacing_holds_the_rate_down_and_the_gap_is_no_part_of_a_sample() {
+    let [_, client] = pair("write-bw", |o| {
+        (o.rate_limit, o.rate_unit, o.burst) = (Some(1000.0), RateUnit::Messages, Some(10));
+    });
+    assert!(client.bandwidth().seconds >= 0.2, "{:?}", client.bandwidth());
+
+    let [_, client] = pair("read-lat", |o| {
+        (o.iterations, o.latency_gap, o.warm_up, o.keep_samples) =
+            (Some(20), Some(10_000), true, true);
+    });
+    let row = client.latency();
+    assert_eq!((row.iterations, row.samples, row.samples_us.len()), (20, 17, 17));
+    assert!(row.usage.cpu.elapsed_seconds - row.seconds >= 0.2);
+}
+
+#[test]
+fn a_payload_arrives_in_the_servers_mapped_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (payload, mapped, page) =
+        (folder.path().join("p"), folder.path().join("m"), pinwise::page_size());
+    fs::write(&payload, "0x04030201,0x08070605\n").unwrap();
+    fs::write(&mapped, vec![0xee; 3 * page]).unwrap();
+    let server = bench("write-bw", |o| {
+        (o.map_file, o.map_offset) = (Some(mapped.clone()), Some(page as u64))
+    });
+    run(&server, &bench("write-bw", |o| o.payload_file = Some(payload.clone())));
+    let bytes = fs::read(&mapped).unwrap();
+    assert_eq!(bytes[2 * page - 1..][..10], [0xee, 1, 2, 3, 4, 5, 6, 7, 8, 0xee]);
+}
+
+/// The opening of perftest 6.28's `ib_write_bw -s 8 -n 300 -q QUEUE_PAIRS`.
+fn opening_of_6_28(len: usize, queue_pairs: u32) -> [Vec<u8>; 5] {
+    let words = [0, 0, 2, 1, 1, 0, 1, 0, 0, 8, 0, 300, 0, queue_pairs, 5];
+    let mut record = words.map(u32::to_be_bytes).concat();
+    record.resize(len, 0);
+    let version = [b"6.28".as_slice(), &[0; 12]].concat();
+    [version, vec![0, 0, 16, 0], vec![0, 0, 0, 64], b"3\0".to_vec(), record]
+}
+
+fn take(stream: &mut TcpStream, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    stream.read_exact(&mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn a_server_answers_6_28_at_its_length_and_names_what_differs() {
+    for len in [312, 320] {
+        let (served, answer) = serving(&bench("write-bw", |_| ()), |address| {
+            let mut stream = TcpStream::connect(address).unwrap();
+            let [.., answer] = opening_of_6_28(len, 2).map(|record| {
+                stream.write_all(&record).unwrap();
+                take(&mut stream, record.len())
+            });
+            assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+            answer
+        });
+        assert_eq!(answer[..80], opening_of_6_28(len, 1)[4][..80]);
+        let error = served.err().unwrap().to_string();
+        assert!(error.ends_with("the ends differ: -q is 1 here and 2 there"), "{error}");
+    }
+}
+
+#[test]
+fn a_client_of_6_28_sends_its_key_after_a_record_of_the_right_length() {
+    for (len, short, words) in
+        [(320, false, "closed"), (312, true, "closed"), (312, false, "312 bytes, not 320")]
+    {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let server = thread::spawn(move || {
+            let mut stream = listener.accept().unwrap().0;
+            for record in opening_of_6_28(len, 1) {
+                take(&mut stream, record.len());
+                stream.write_all(&record).unwrap();
+            }
+            if words == "closed" {
+                assert!(take(&mut stream, 108).ends_with(b":00000000:\0"));
+            } else {
+                take(&mut stream, 8);
+            }
+        });
+        let client = bench("write-bw", |o| o.short_parameter_record = short);
+        let error = client.connect(&[address], &mut Seen::default()).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+        server.join().unwrap();
+    }
+}
