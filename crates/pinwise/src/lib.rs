@@ -57,5 +57,5 @@ pub use refused::Refused;
 pub use sizing::Demand;
 pub use worker::{
     Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Incoming,
-    Listener, Loan, Operation, Request, SharedReceives, Unreturned, Worker,
+    Listener, Loan, Operation, Request, Series, SharedReceives, Unreturned, Worker,
 };

@@ -47,6 +47,11 @@ pub(crate) struct Landed {
 
 impl Landed {
     #[inline]
+    pub(crate) fn none() -> Self {
+        Self { chain: Chain::default(), extent: Extent::InUse }
+    }
+
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.chain.is_empty()
     }
@@ -121,6 +126,8 @@ impl Keeper<'_> {
 /// A request that is to be reported, or that has buffers to give back. Others need no record.
 struct Record<T> {
     number: u32,
+    /// The requests before it that it also stands for, as the last of a series.
+    earlier: u32,
     note: T,
     buffers: Landed,
 }
@@ -186,9 +193,26 @@ impl<T> Flight<T> {
         let buffers = Landed { chain: keeper.chain, extent };
         let has_buffers = !buffers.is_empty();
         if report || has_buffers {
-            self.records.push_back(Record { number, note, buffers });
+            self.records.push_back(Record { number, earlier: 0, note, buffers });
         }
         has_buffers
+    }
+
+    /// Takes the memory that the next `count` requests share, under one note.
+    #[inline]
+    pub(crate) fn add_series(&mut self, list: impl Memory + Copy, count: u32, note: T) {
+        self.posted = self.posted.wrapping_add(count - 1);
+        self.add(list, Extent::InUse, note, true);
+        if let Some(record) = self.records.back_mut() {
+            record.earlier = count - 1;
+        }
+    }
+
+    /// The number and note of the oldest record, if it stands for request `number`.
+    #[inline]
+    pub(crate) fn oldest_with(&self, number: u32) -> Option<(u32, &T)> {
+        let covers = |record: &&Record<T>| record.number.wrapping_sub(number) <= record.earlier;
+        self.records.front().filter(covers).map(|record| (record.number, &record.note))
     }
 
     /// Lets go of every request up to and including `last`, and passes on the number, note and

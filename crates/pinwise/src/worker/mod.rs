@@ -17,6 +17,8 @@ mod receive_list;
 mod request;
 #[allow(unsafe_code)]
 mod retire;
+#[allow(unsafe_code)]
+mod series;
 mod shared;
 mod wait;
 mod windows;
@@ -47,6 +49,7 @@ pub use self::{
     lend::{Loan, Unreturned},
     link::ConnectionInfo,
     request::Request,
+    series::Series,
 };
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -62,7 +65,7 @@ const POLL_BATCH: usize = 64;
 /// | To | Call |
 /// |---|---|
 /// | make a connection | [`create`](Self::create), post its first receives, then [`connect`](Self::connect), [`accept`](Self::accept) or [`connect_direct`](Self::connect_direct) |
-/// | move bytes | [`post`](Self::post), [`receive`](Self::receive) |
+/// | move bytes | [`post`](Self::post), [`post_series`](Self::post_series), [`receive`](Self::receive) |
 /// | let a peer reach a buffer for a while | [`lend`](Self::lend), [`revoke`](Self::revoke) |
 /// | spin | [`poll`](Self::poll) |
 /// | block | [`wait`](Self::wait), or [`wait_incoming`](Self::wait_incoming), [`wait_connected`](Self::wait_connected) and [`wait_completion`](Self::wait_completion) |

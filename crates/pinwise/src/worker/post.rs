@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Requests that are staged before the device gets them unasked.
-const BATCH_REQUESTS: usize = 256;
+pub(super) const BATCH_REQUESTS: usize = 256;
 /// Room for staged requests' borrowed bytes, made on first use.
 const BATCH_BYTES: usize = 16 << 10;
 /// The largest message of any RDMA transport.
@@ -29,9 +29,9 @@ const MAX_RECEIVE: usize = 1 << 31;
 #[derive(Default)]
 pub(super) struct Batch {
     owner: usize,
-    requests: Vec<SendRequest>,
-    segments: Vec<Segment>,
-    copies: Vec<u8>,
+    pub(super) requests: Vec<SendRequest>,
+    pub(super) segments: Vec<Segment>,
+    pub(super) copies: Vec<u8>,
     /// A buffer is staged behind the last signalled request, and would never come back.
     needs_signal: bool,
     /// Scratch for one receive.
@@ -263,7 +263,13 @@ impl Link {
 }
 
 #[inline(always)]
-fn check(link: &Link, verb: Verb, op: &Op, remote_len: usize, shape: Shape) -> Result<()> {
+pub(super) fn check(
+    link: &Link,
+    verb: Verb,
+    op: &Op,
+    remote_len: usize,
+    shape: Shape,
+) -> Result<()> {
     let Shape { len, segments, .. } = shape;
     if len > link.max_message as usize {
         return Err(too_long(verb, len, link.max_message as usize));
@@ -323,7 +329,7 @@ pub(super) fn queue_full() -> Error {
 }
 
 #[cold]
-fn invalid(verb: Verb, why: &str) -> Error {
+pub(super) fn invalid(verb: Verb, why: &str) -> Error {
     Error::new(ErrorKind::InvalidInput, format!("cannot post the {verb}: {why}"))
 }
 
@@ -369,7 +375,7 @@ fn too_many_segments(verb: Verb, segments: usize, limit: u32) -> Error {
 }
 
 #[cold]
-fn unregistered(verb: Verb, len: usize, inline: u32) -> Error {
+pub(super) fn unregistered(verb: Verb, len: usize, inline: u32) -> Error {
     let mut why = String::from("its memory is not registered with the connection's domain");
     if verb == Verb::Receive {
         why += ", or has a chosen address there, which takes no receives";

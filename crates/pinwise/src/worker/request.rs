@@ -270,6 +270,11 @@ impl WorkId {
     }
 
     #[inline(always)]
+    pub(super) fn same_but_for_number(a: u64, b: u64) -> bool {
+        (a ^ b) >> 32 == 0
+    }
+
+    #[inline(always)]
     pub(super) fn unpack(id: u64) -> Option<Self> {
         let verb = *Verb::ALL.get((id >> 32) as usize & 15)?;
         Some(Self { owner: (id >> 36) as usize, verb, number: id as u32 })

@@ -22,8 +22,12 @@ impl Worker {
     #[inline]
     pub(super) fn collect(&mut self, cq: CqId) -> Result<usize> {
         let count = self.engine.poll(cq, &mut self.polled[..])?;
-        for index in 0..count {
-            let done = self.polled[index];
+        let mut next = 0;
+        while next < count {
+            let rest = &self.polled[next..count];
+            let taken = 1 + implied(rest);
+            let done = rest[taken - 1];
+            next += taken;
             let Some(id) = WorkId::unpack(done.id) else { continue };
             if id.verb == Verb::SharedReceive {
                 self.retire_shared(id, &done);
@@ -201,6 +205,23 @@ impl Drop for Worker {
     }
 }
 
+/// How many completions at the front say nothing that the one after them does not: successes of one
+/// send queue and one ordinary verb.
+#[inline(always)]
+fn implied(completions: &[verbs::Completion]) -> usize {
+    let [first, later @ ..] = completions else { return 0 };
+    let ordinary = |id: WorkId| {
+        !id.verb.is_internal() && !matches!(id.verb, Verb::Receive | Verb::SharedReceive)
+    };
+    let alike = |done: &&verbs::Completion| {
+        done.status == Status::Success && WorkId::same_but_for_number(done.id, first.id)
+    };
+    match first.status == Status::Success && WorkId::unpack(first.id).is_some_and(ordinary) {
+        true => later.iter().take_while(alike).count(),
+        false => 0,
+    }
+}
+
 /// Retires a connection's request that succeeded, and all before it in its queue.
 #[inline(always)]
 fn retire_through(
@@ -236,6 +257,12 @@ fn retire_through(
             }
         });
     }
+    if let Some((last, &note)) = link.sends.oldest_with(id.number).filter(|_| wanted) {
+        // A series has come this far.
+        let tag = note.tag.wrapping_sub(last.wrapping_sub(id.number).into());
+        let completion = succeeded(connection, Note { tag, ..note }, Landed::none());
+        events.push_back(Event::Completed(completion));
+    }
     if id.verb == Verb::Keepalive {
         link.send_depth -= 1;
     }
@@ -263,7 +290,11 @@ fn report_receive(link: &mut Link, completion: Completion, events: &mut VecDeque
 /// Its queue pair is destroyed.
 unsafe fn flush(link: &mut Link, error: &Error, events: &mut VecDeque<Event>) {
     let culprit = match mem::take(&mut link.cold.failure) {
-        Some(Failure::Request { verb, number, status, .. }) => Some((verb, number, status)),
+        Some(Failure::Request { verb, number, status, .. }) => {
+            // A series fails as its last request.
+            let series = link.sends.oldest_with(number).filter(|(_, note)| note.verb == verb);
+            Some((verb, series.map_or(number, |(last, _)| last), status))
+        }
         _ => None,
     };
     for flight in [&mut link.sends, &mut link.receives] {

@@ -11,5 +11,6 @@ mod pair;
 mod pool;
 mod pool_pressure;
 mod remapping;
+mod series;
 mod steady_state;
 mod transfers;

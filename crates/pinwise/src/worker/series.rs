@@ -1,0 +1,261 @@
+//! Many like requests for the price of one set of checks. Part of the memory core.
+
+use pinwise_verbs::{Engine, Op, QpId, Segment, SendFlags, SendRequest};
+
+use super::{
+    ConnectionId, Request, Worker,
+    link::{Failure, Note},
+    link_mut,
+    post::{BATCH_REQUESTS, check, invalid, not_allowed, queue_full, unregistered},
+    request::{Verb, WorkId},
+};
+use crate::{
+    Result,
+    memory::{
+        parts::Memory,
+        segments::{self, Extent, Shape},
+    },
+};
+
+/// How [`Worker::post_series`] cuts one request's memory into many messages.
+///
+/// Each message lies at the same offset in the local and the remote range. Where the next one would
+/// not fit both, it starts again at 0.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Series {
+    count: u32,
+    len: usize,
+    start: usize,
+    stride: usize,
+    list: usize,
+    first_signal: u32,
+    signal_every: u32,
+}
+
+impl Series {
+    /// `count` messages of `len` bytes, one behind the other.
+    #[inline]
+    pub fn new(count: u32, len: usize) -> Self {
+        let (list, never) = (BATCH_REQUESTS, u32::MAX);
+        Self { count, len, start: 0, stride: len, list, first_signal: never, signal_every: never }
+    }
+
+    /// The first message lies at `start`, and each other one `stride` after the one before.
+    #[inline]
+    pub fn offsets(self, start: usize, stride: usize) -> Self {
+        Self { start, stride, ..self }
+    }
+
+    /// Hands the device this many at once, from 1 to the default of 256.
+    #[inline]
+    pub fn lists_of(self, requests: usize) -> Self {
+        Self { list: requests.clamp(1, BATCH_REQUESTS), ..self }
+    }
+
+    /// Signals message number `first`, counted from 1, and from there one in `every`. The last is
+    /// also signalled if the request is.
+    #[inline]
+    pub fn signal(self, first: u32, every: u32) -> Self {
+        Self { first_signal: first.max(1), signal_every: every.max(1), ..self }
+    }
+}
+
+/// A series that has been checked, at its next message.
+struct Cursor {
+    /// The message at offset 0.
+    segment: Segment,
+    remote: u64,
+    offset: u64,
+    stride: u64,
+    last_offset: u64,
+    /// The packed id without its number.
+    id: u64,
+    number: u32,
+    next_signal: u32,
+    /// The signal that was asked for, which the queue's own need may come before.
+    next_asked: u32,
+    signal_every: u32,
+    longest_run: u32,
+    last_signalled: u32,
+    flags: SendFlags,
+}
+
+#[inline(always)]
+fn remote_address(op: &mut Op) -> Option<&mut u64> {
+    match op {
+        Op::Write(target)
+        | Op::WriteImmediate(target, _)
+        | Op::Read(target)
+        | Op::FetchAdd(target, _)
+        | Op::CompareSwap(target, ..) => Some(&mut target.address),
+        _ => None,
+    }
+}
+
+impl Cursor {
+    /// Plans the next signal, for at most a queue's worth after the last.
+    #[inline(always)]
+    fn plan_signal(&mut self) {
+        let asked = self.next_asked.wrapping_sub(self.last_signalled);
+        self.next_signal = self.last_signalled.wrapping_add(asked.min(self.longest_run));
+    }
+
+    /// Turns a copy of an earlier message into the next one.
+    #[inline(always)]
+    fn advance(&mut self, request: &mut SendRequest, segment: &mut Segment) {
+        self.number = self.number.wrapping_add(1);
+        (request.id, request.flags) = (self.id | u64::from(self.number), self.flags);
+        if self.number == self.next_signal {
+            request.flags |= SendFlags::SIGNALLED;
+            self.last_signalled = self.number;
+            if self.number == self.next_asked {
+                self.next_asked = self.number.wrapping_add(self.signal_every);
+            }
+            self.plan_signal();
+        }
+        segment.address = self.segment.address.wrapping_add(self.offset);
+        if let Some(address) = remote_address(&mut request.op) {
+            *address = self.remote.wrapping_add(self.offset);
+        }
+        self.offset += self.stride;
+        if self.offset > self.last_offset {
+            self.offset = 0;
+        }
+    }
+
+    /// Posts `count` messages, each by itself, made from `request`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Engine::post_send`], for each of them.
+    #[inline(never)]
+    unsafe fn post_singly(
+        &mut self,
+        engine: &mut dyn Engine,
+        qp: QpId,
+        request: SendRequest,
+        count: u32,
+    ) -> Result<()> {
+        let (mut request, mut segment) = ([request], [self.segment]);
+        for _ in 0..count {
+            self.advance(&mut request[0], &mut segment[0]);
+            // SAFETY: the caller's promise.
+            unsafe { engine.post_send(qp, &request, &segment) }?;
+        }
+        Ok(())
+    }
+}
+
+impl Worker {
+    /// Posts a request many times, each for a part of its memory, and [submits](Self::submit) them.
+    /// That memory is one range of a [`Frozen`](crate::Frozen) or an [`Exposed`](crate::Exposed).
+    ///
+    /// The messages take the tags that count up from the request's. One completion stands for its
+    /// own message and for all earlier ones, so several that end together are reported once, and the
+    /// last is always reported when it or a later request has been signalled. If the series is
+    /// refused, none of it is posted.
+    pub fn post_series<M: Memory + Copy>(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        request: Request<M>,
+        series: Series,
+    ) -> Result<()> {
+        self.submit();
+        let (id, batch) = (connection.into(), &mut self.batch);
+        let link = link_mut(&mut self.links, id)?;
+        let Request { memory, mut op, mut flags, tag, remote_len } = request;
+        let (verb, whole) = (Verb::of(&op), Shape::of(&memory, Extent::InUse));
+        let Series { count, len, start, stride, list, .. } = series;
+        if link.verbs & verb.bit() == 0 {
+            return Err(not_allowed(link, verb, &self.device));
+        }
+        if count > link.send_depth.saturating_sub(link.sends.outstanding()) {
+            link.starved = true;
+            return Err(queue_full());
+        }
+        if whole.segments != 1 || whole.borrowed > 0 || verb == Verb::SendInvalidate {
+            return Err(invalid(
+                verb,
+                "a series needs one piece of shared memory, and ends no key",
+            ));
+        }
+        let last_offset = whole.len.min(remote_len).checked_sub(len);
+        let Some(last_offset) = last_offset.filter(|&last| len > 0 && start <= last) else {
+            return Err(invalid(verb, "the first message of the series is empty, or does not fit"));
+        };
+        check(link, verb, &op, remote_len, Shape { len, ..whole })?;
+        if matches!(verb, Verb::FetchAdd | Verb::CompareSwap) && (start | stride) % 8 != 0 {
+            return Err(invalid(verb, "it needs offsets that 8 divides"));
+        }
+        if count == 0 {
+            return Ok(());
+        }
+
+        if len <= link.inline as usize && !verb.fetches() && !whole.device_only {
+            flags |= SendFlags::INLINE;
+            segments::by_pointer(&memory, &mut batch.copies, &mut batch.segments);
+        } else if !segments::by_key(&memory, Extent::InUse, link.domain, &mut batch.segments) {
+            return Err(unregistered(verb, len, link.inline));
+        }
+        let segment = Segment { len: len as u32, ..batch.segments[0] };
+        batch.segments.clear();
+
+        // No queue is this deep, and so the distances between numbers cannot wrap.
+        let (far, before) = (1 << 30, link.sends.posted());
+        let mut cursor = Cursor {
+            segment,
+            remote: remote_address(&mut op).map_or(0, |address| *address),
+            offset: start as u64,
+            stride: stride.min(last_offset + 1) as u64,
+            last_offset: last_offset as u64,
+            id: WorkId { owner: id.index(), verb, number: 0 }.pack(),
+            number: before,
+            next_signal: 0,
+            next_asked: before.wrapping_add(series.first_signal.min(far)),
+            signal_every: series.signal_every.min(far),
+            // The first message is signalled if that is overdue.
+            longest_run: link.longest_run.max(before.wrapping_sub(link.last_signalled) + 1),
+            last_signalled: link.last_signalled,
+            flags: flags - SendFlags::SIGNALLED,
+        };
+        cursor.plan_signal();
+        cursor.longest_run = link.longest_run;
+        let note = Note { tag: tag.wrapping_add((count - 1).into()), len: len as u32, verb };
+        link.sends.add_series(memory, count, note);
+
+        let (engine, qp) = (&mut *self.engine, link.qp.id);
+        let template = SendRequest { id: 0, op, flags, segments: 1 };
+        let (mut left, mut posted) = (count as usize, Ok(()));
+        if list == 1 {
+            // SAFETY: as below.
+            posted = unsafe { cursor.post_singly(engine, qp, template, count - 1) };
+            left = 1;
+        }
+        while left > 0 && posted.is_ok() {
+            batch.requests.resize(list.min(left), template);
+            batch.segments.resize(list.min(left), segment);
+            for (request, segment) in batch.requests.iter_mut().zip(&mut batch.segments) {
+                cursor.advance(request, segment);
+            }
+            left -= batch.requests.len();
+            if left == 0 && flags.contains(SendFlags::SIGNALLED) {
+                let last = batch.requests.len() - 1;
+                batch.requests[last].flags = flags;
+                cursor.last_signalled = cursor.number;
+            }
+            // SAFETY: the connection's state, verbs, sizes and free slots were checked for the whole
+            // series. No offset passes `last_offset`, so each segment lies in the memory, which is
+            // keyed in the domain, or inline and readable. `link.sends` holds it until the last
+            // message is retired, and only a `Sink`, which nobody can borrow meanwhile, is written.
+            posted = unsafe { engine.post_send(qp, &batch.requests, &batch.segments) };
+        }
+        batch.requests.clear();
+        batch.segments.clear();
+        link.last_signalled = cursor.last_signalled;
+        if let Err(error) = posted {
+            link.give_up(engine, Failure::Post(error));
+        }
+        Ok(())
+    }
+}
