@@ -59,8 +59,8 @@ pub(crate) fn run(Args { dir, force }: &Args) -> Result<()> {
         if !is_ours(link) {
             symlink(&program, link).map_err(failed)?;
         }
-        print(&format!("{} -> {}\n", link.display(), program.display()));
     }
+    links.iter().for_each(|link| print(&format!("{} -> {}\n", link.display(), program.display())));
     Ok(())
 }
 

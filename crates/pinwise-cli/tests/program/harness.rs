@@ -1,5 +1,6 @@
 use std::{
     fs,
+    os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
@@ -64,7 +65,7 @@ impl Process {
         });
     }
 
-    fn status(&mut self) -> Option<i32> {
+    pub(crate) fn status(&mut self) -> Option<i32> {
         wait_for(&self.line, || self.child.try_wait().unwrap()).code()
     }
 
@@ -115,6 +116,31 @@ pub(crate) fn server(line: &str) -> (Process, u16) {
 
 pub(crate) fn client(line: &str, port: u16) -> Process {
     pinwise(&format!("bench {line} -d soft -p {port} 127.0.0.1"))
+}
+
+/// This program under another name, such as the first word of `ib_write_bw -d soft`.
+pub(crate) fn called(line: &str) -> Process {
+    let mut words = line.split_whitespace();
+    Process::spawn(Command::new(PROGRAM).arg0(words.next().unwrap()).args(words))
+}
+
+/// The server's and the client's standard output under one of perftest's names. Both have
+/// succeeded, with nothing on standard error.
+pub(crate) fn both_called(line: &str) -> [String; 2] {
+    let (server, port) = server_called(line);
+    let client = called(&format!("{line} -d soft -p {port} 127.0.0.1"));
+    let [client, server] = [client, server].map(|mut end| {
+        assert_eq!((end.status(), end.stderr().as_str()), (Some(0), ""), "{line}");
+        end.stdout()
+    });
+    [server.split_once('\n').unwrap().1.to_owned(), client]
+}
+
+pub(crate) fn server_called(line: &str) -> (Process, u16) {
+    let mut server = called(&format!("{line} -d soft -p 0"));
+    server.wait_for("listening on port");
+    let port = server.stdout().split_whitespace().nth(3).unwrap().parse().unwrap();
+    (server, port)
 }
 
 /// The numbers in each row of a table.

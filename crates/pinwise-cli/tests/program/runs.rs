@@ -3,6 +3,7 @@
 use std::{fs, process::Command};
 
 use pinwise_bench::{Kind, Test};
+use rustix::process::{Resource, getrlimit};
 
 use crate::harness::{PROGRAM, Process, client, local, pinwise, rows, server, wait_for};
 
@@ -130,5 +131,13 @@ fn the_descriptor_limit_is_raised_or_named() {
         Process::spawn(Command::new("sh").args(["-c", &line, PROGRAM]))
     };
     assert_eq!(rows(&limited("ulimit -Sn 64").succeeds())[0][1], 1000.0);
+    let line = "ulimit -Sn 1024; exec \"$0\" bench write-bw -d soft --local -s 2 -n 5 -q 4096";
+    match getrlimit(Resource::Nofile).maximum {
+        Some(limit @ ..4200) => eprintln!("skipped: the hard limit on descriptors is {limit}"),
+        _ => {
+            let many = Process::spawn(Command::new("sh").args(["-c", line, PROGRAM]));
+            assert_eq!(rows(&many.succeeds())[0][1], 5.0 * 4096.0);
+        }
+    }
     limited("ulimit -n 64").fails(&["200 queue pairs", "may open 64", "ulimit -n"]);
 }
