@@ -72,7 +72,9 @@ impl<'r, 'a> Flow<'r, 'a> {
                 }
             }
             self.tx.completed(self.run, done.tag())?;
-            if self.tx.awaited == 0 {
+            // Posting comes first once too few are outstanding for one to be signalled.
+            let few = self.tx.sent - self.tx.done < self.run.settings.signal_every.into();
+            if few && self.run.worker.queued_events() == 0 {
                 break;
             }
         }

@@ -5,9 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Remote, Request, Result};
+use pinwise::{Remote, Request, Result, Series};
 
-use super::{CREDIT_IN, EVENTS_PER_TURN, FENCE_SINK, Operation, Run};
+use super::{CREDIT_IN, EVENTS_PER_TURN, FENCE_SINK, Run};
 use crate::{lanes::Fence, stats::Timeline};
 
 /// A tag holds the low half of its queue pair's count of messages, then this, then the queue pair.
@@ -55,8 +55,8 @@ pub(super) struct Sender {
     pacer: Option<Pacer>,
     /// Messages that may be posted before the pacer is asked again.
     allowed: u64,
-    /// Signalled requests that have not completed.
-    pub awaited: u64,
+    /// Whether messages differ in more than their place, or each completion is to be taken singly.
+    one_by_one: bool,
     pub sent: u64,
     pub done: u64,
     pub placed: u64,
@@ -88,7 +88,7 @@ impl Sender {
             credits: run.bench.credit_step().is_some(),
             allowed: if pacer.is_some() { 0 } else { u64::MAX },
             pacer,
-            awaited: 0,
+            one_by_one: settings.validate || settings.immediate || settings.poll_batch.is_some(),
             sent: 0,
             done: 0,
             placed: 0,
@@ -170,13 +170,11 @@ impl Sender {
         }
         if room > 0 {
             self.posts.pass(self.sent, Instant::now);
-            match run.operation {
-                _ if settings.validate => self.post_any(run, index, room),
-                Operation::Write => self.post(run, index, room, Operation::Write, false),
-                Operation::Read => self.post(run, index, room, Operation::Read, false),
-                Operation::Send => self.post(run, index, room, Operation::Send, false),
-                Operation::Add => self.post(run, index, room, Operation::Add, false),
-                _ => self.post_any(run, index, room),
+            // A series counts its tags up, which must not carry into the rest of the tag.
+            let carries = u64::from(progress.sent as u32) + room >= FENCE;
+            match self.one_by_one || carries {
+                true => self.post_each(run, index, room),
+                false => self.post_series(run, index, room),
             }?;
             self.sent += room;
             self.allowed -= room;
@@ -194,21 +192,27 @@ impl Sender {
         Ok(room)
     }
 
-    #[inline(never)]
-    fn post_any(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
-        self.post(run, index, count, run.operation, run.settings.validate)
+    #[inline(always)]
+    fn post_series(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
+        let (progress, lane, settings) =
+            (&mut self.progress[index], &run.lanes[index], run.settings);
+        let (every, (stride, end)) = (settings.signal_every, run.slots.stride_and_end(run.size));
+        let series = Series::new(count as u32, run.size)
+            .offsets(progress.offset, stride)
+            .lists_of(settings.post_list as usize)
+            .signal(every - progress.unsignalled, every);
+        let tag = (index as u64) << LANE_SHIFT | u64::from(progress.sent as u32 + 1);
+        progress.sent += count;
+        progress.offset = run.slots.of(progress.sent);
+        progress.unsignalled = (progress.unsignalled + count as u32) % every;
+        let request = run.operation.request(lane.memory.part(..end)?, lane.at(0, end), 0, None);
+        let request = request.tag(tag).signalled(progress.sent == self.quota);
+        run.worker.post_series(&lane.connection, request, series)
     }
 
-    /// Inlined with a constant `operation`, this is the whole cost of a request here.
-    #[inline(always)]
-    fn post(
-        &mut self,
-        run: &mut Run<'_>,
-        index: usize,
-        count: u64,
-        operation: Operation,
-        validate: bool,
-    ) -> Result<()> {
+    #[inline(never)]
+    fn post_each(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
+        let (operation, validate) = (run.operation, run.settings.validate);
         let (lane, size, slots) = (&run.lanes[index], run.size, run.slots);
         let (every, list, id) =
             (run.settings.signal_every, run.settings.post_list, lane.connection.id());
@@ -221,7 +225,6 @@ impl Sender {
             let signal = unsignalled == every || sent == self.quota;
             if signal {
                 unsignalled = 0;
-                self.awaited += 1;
             }
             let tag = (index as u64) << LANE_SHIFT | u64::from(sent as u32);
             let (local, remote) = (lane.memory.part(offset..offset + size)?, lane.at(offset, size));
@@ -258,7 +261,6 @@ impl Sender {
                 let request = Request::read(lane.memory.part(at..=at)?, lane.remote);
                 run.worker.post(&lane.connection, request.tag(tag))?;
             }
-            self.awaited += 1;
         }
         Ok(())
     }
@@ -284,7 +286,6 @@ impl Sender {
             progress.ready = true;
             self.ready.push_back(index);
         }
-        self.awaited -= 1;
         Ok(())
     }
 }
