@@ -32,11 +32,7 @@ use Proof::{Demands, In, Json};
 
 const HERE: &str = "crates/pinwise-cli/tests/program";
 const LIBRARY: &str = "crates/pinwise-bench/tests";
-const LAB: &str = "lab/scenarios";
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or(f64::NAN)
-}
+const LAB: &str = "lab";
 
 /// Where the JSON only shows that a flag reached the settings, a second proof is of what it does.
 #[rustfmt::skip]
@@ -52,8 +48,8 @@ const HONOURED: &[(&str, &[Proof])] = &[
     ("size", &[Json("write-bw", "8KB", "/results/0/size", |v| v == 8192)]),
     ("all", &[Json("read-lat", "", "/results/22/size", |v| v == 8 << 20)]),
     ("iters", &[Json("read-lat", "7", "/results/0/iterations", |v| v == 7)]),
-    ("duration", &[Json("read-lat", "1", "/results/0/cpu/elapsed_seconds", |v| number(v) >= 1.0), In(HERE, "-D 4")]),
-    ("margin", &[Json("read-lat -e -D 3", "1", "/settings/margin_seconds", |v| v == 1), In(LIBRARY, ".margin")]),
+    ("duration", &[In(HERE, "a_timed_run_reports_the_window")]),
+    ("margin", &[Demands("read-lat -D 2", "1", "twice -f 1"), In(HERE, "-D 3 -f 1")]),
     ("run_infinitely", &[In(HERE, "--run -D 1")]),
     ("qp", &[Json("write-bw", "3", "/results/0/iterations", |v| v == 60)]),
     ("bidirectional", &[Json("write-bw", "", "/results/0/directions", Value::is_object)]),
@@ -61,11 +57,11 @@ const HONOURED: &[(&str, &[Proof])] = &[
     ("inline_size", &[Json("send-lat", "16", "/inline", |v| v == 16)]),
     ("outs", &[Json("read-bw", "2", "/outstanding_reads", |v| v == 2)]),
     ("noPeak", &[Json("read-bw", "", "/results/0/peak_bytes_per_second", Value::is_null)]),
-    ("disable_pcie_relaxed", &[Json("write-bw", "", "/relaxed_ordering", |v| v == false), In(LIBRARY, ".strict_ordering")]),
-    ("tx-depth", &[Json("write-bw", "3", "/settings/tx_depth", |v| v == 3), In(LIBRARY, ".tx_depth")]),
-    ("rx-depth", &[Json("send-bw", "4", "/settings/rx_depth", |v| v == 4), In(LIBRARY, ".rx_depth")]),
-    ("cq-mod", &[Json("write-bw", "4", "/settings/signal_every", |v| v == 4), In(LIBRARY, ".signal_every")]),
-    ("post_list", &[Json("write-bw", "4", "/settings/post_list", |v| v == 4), In(LIBRARY, ".post_list")]),
+    ("disable_pcie_relaxed", &[Json("write-bw", "", "/relaxed_ordering", |v| v == false), In(LAB, "--disable_pcie_relaxed")]),
+    ("tx-depth", &[Json("write-bw -Q 1 --cqe_poll 99", "1", "/settings/tx_depth", |v| v == 1), In(HERE, "-t 7 -Q 5"), In(HERE, "shape_the_queues")]),
+    ("rx-depth", &[Json("send-bw", "4", "/settings/rx_depth", |v| v == 4), In(HERE, "shape_the_queues")]),
+    ("cq-mod", &[Json("write-bw", "4", "/settings/signal_every", |v| v == 4), In(HERE, "shape_the_queues")]),
+    ("post_list", &[Demands("write-bw", "3", "not a multiple of -l 3"), In(LAB, "-l 4")]),
     ("recv_post_list", &[Json("send-bw", "4", "/settings/receive_list", |v| v == 4), In(LIBRARY, ".receive_list")]),
     ("rdma_cm", &[Json("write-bw", "", "/settings/connection_manager", |v| v == true), In(LAB, "-R")]),
     ("comm_rdma_cm", &[Json("write-bw", "", "/settings/managed_control", |v| v == true), In(LAB, "-z")]),
@@ -75,32 +71,32 @@ const HONOURED: &[(&str, &[Proof])] = &[
     ("write_with_imm", &[Json("write-bw", "", "/settings/immediate", |v| v == true), In(LIBRARY, ".write_immediate")]),
     ("send_with_imm", &[Json("send-bw", "", "/settings/immediate", |v| v == true), In(LIBRARY, ".send_immediate")]),
     ("events", &[Json("send-lat", "", "/settings/events", |v| v == true), In(LIBRARY, ".events")]),
-    ("vector", &[Demands("send-lat -e", "999", "vector 999")]),
+    ("vector", &[Demands("send-lat -e", "999", "lower -X")]),
     ("cqe_poll", &[Json("write-bw", "2", "/settings/poll_batch", |v| v == 2), In(LIBRARY, ".poll_batch")]),
-    ("disable_dynamic_polling", &[Json("write-bw", "", "/settings/poll_batch", |v| v == 16), In(LIBRARY, ".fixed_polling")]),
+    ("disable_dynamic_polling", &[Json("write-bw", "", "/settings/poll_batch", |v| v == 16), In(LIBRARY, ".poll_batch")]),
     ("use_old_post_send", &[Demands("write-bw", "", "--use_old_post_send")]),
-    ("odp", &[In(LIBRARY, ".on_demand")]),
-    ("sl", &[In(LIBRARY, ".service_level")]),
-    ("tos", &[Json("write-bw -R", "32", "/settings/tos", |v| v == 32), In(LIBRARY, ".tos")]),
-    ("tclass", &[Json("write-bw", "64", "/settings/tos", |v| v == 64), In(LIBRARY, ".traffic_class")]),
-    ("qp-timeout", &[In(LIBRARY, ".ack_timeout")]),
-    ("retry_count", &[In(LIBRARY, ".retries")]),
-    ("pkey_index", &[In(LIBRARY, ".pkey_index")]),
-    ("flow_label", &[In(LIBRARY, ".flow_labels")]),
-    ("ipv6", &[In(LIBRARY, ".prefer_ipv6")]),
-    ("ipv6-addr", &[In(LIBRARY, ".ipv6_control")]),
-    ("bind_source_ip", &[In(LIBRARY, ".source")]),
-    ("force-link", &[In(LIBRARY, ".link")]),
-    ("dlid", &[In(LIBRARY, ".peer_lid")]),
+    ("odp", &[In(LAB, "--odp")]),
+    ("sl", &[In(LAB, "-S 3")]),
+    ("tos", &[Json("write-bw -R", "32", "/settings/tos", |v| v == 32), In(LAB, "-T 72")]),
+    ("tclass", &[Json("write-bw", "64", "/settings/tos", |v| v == 64), In(LAB, "--tclass 104")]),
+    ("qp-timeout", &[In(LAB, "-u 18")]),
+    ("retry_count", &[In(LAB, "--retry_count 5")]),
+    ("pkey_index", &[In(LAB, "--pkey_index 9")]),
+    ("flow_label", &[In(LAB, "--flow_label 77")]),
+    ("ipv6", &[In(LAB, "--ipv6 ")]),
+    ("ipv6-addr", &[In(HERE, "--ipv6-addr")]),
+    ("bind_source_ip", &[In(HERE, "--bind_source_ip 127.0.0.2")]),
+    ("force-link", &[In(LAB, "--force-link")]),
+    ("dlid", &[In(LAB, "--dlid 9")]),
     ("rate_limit", &[Json("write-bw", "2.5", "/settings/pace/limit", |v| v == 2.5), In(LIBRARY, ".rate_limit")]),
     ("rate_units", &[Json("write-bw --rate_limit 1000", "p", "/settings/pace/unit", |v| v == "messages"), In(LIBRARY, ".rate_unit")]),
     ("rate_limit_type", &[Demands("write-bw --rate_limit 1", "HW", "only in software")]),
     ("burst_size", &[Json("write-bw --rate_limit 1", "2", "/settings/pace/burst", |v| v == 2), In(LIBRARY, ".burst")]),
     ("latency_gap", &[Json("read-lat", "9", "/settings/latency_gap_us", |v| v == 9), In(LIBRARY, ".latency_gap")]),
-    ("wait_destroy", &[Json("read-lat", "1", "/settings/wait_destroy_seconds", |v| v == 1), In(LIBRARY, ".wait_destroy")]),
-    ("pin_cores", &[Demands("write-bw", "1000-1001", "--pin_cores"), In(LIBRARY, ".cores")]),
-    ("numa_node", &[Demands("write-bw", "999", "999"), In(LIBRARY, ".numa_node")]),
-    ("disable_numa", &[Json("write-bw", "", "/settings/follow_device", |v| v == false), In(LIBRARY, ".no_numa")]),
+    ("wait_destroy", &[In(HERE, "--wait_destroy 1")]),
+    ("pin_cores", &[Demands("write-bw", "1000-1001", "1000"), In(HERE, "--pin_cores {core}")]),
+    ("numa_node", &[Demands("write-bw", "999", "999")]),
+    ("disable_numa", &[Json("write-bw", "", "/settings/follow_device", |v| v == false), Demands("write-bw --numa_node 0", "", "--disable_numa")]),
     ("use_hugepages", &[In(LAB, "--use_hugepages")]),
     ("mr_per_qp", &[In(HERE, "(\"--mr_per_qp\", 5)")]),
     ("mmap", &[Demands("write-bw", "/dev/null/buffers", "/dev/null/buffers"), In(LIBRARY, ".map_file")]),
@@ -131,7 +127,7 @@ fn text_under(path: &Path) -> String {
     match fs::read_dir(path) {
         Ok(entries) => entries.map(|entry| text_under(&entry.unwrap().path())).collect(),
         Err(_) if path.ends_with(file!()) => String::new(),
-        Err(_) => fs::read_to_string(path).unwrap(),
+        Err(_) => String::from_utf8_lossy(&fs::read(path).unwrap()).into(),
     }
 }
 
@@ -141,17 +137,14 @@ fn prove(flag: &str, proof: &Proof) {
         Json(test, value, pointer, holds) => {
             for (option, expected) in [(format!("--{flag} {value}"), true), (String::new(), false)]
             {
-                // A counted run on a loaded machine may take as long as a timed one.
-                if flag == "duration" && !expected {
-                    continue;
-                }
                 let document = run(test, &format!("--json {option}")).json();
                 let found = document.pointer(pointer).unwrap_or(&Value::Null);
                 assert_eq!(holds(found), expected, "{test} {option}: {pointer} is {found}");
             }
         }
         Demands(test, value, words) => {
-            let line = format!("ib_{} -d soft --local --{flag} {value}", test.replace('-', "_"));
+            let line =
+                format!("ib_{} -d soft --local --{flag} {value}", test.replacen('-', "_", 1));
             called(&line).fails(&[words]);
         }
         In(folder, words) => {

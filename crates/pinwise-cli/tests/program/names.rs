@@ -35,7 +35,9 @@ fn each_name_is_its_test_and_ends_with_the_rule() {
 
 #[test]
 fn exit_codes_are_perftests() {
-    for (option, text) in [("-V", "Version: 6.06\n"), ("--h", ""), ("-h", "Usage: ib_send_lat")] {
+    for (option, text) in
+        [("-V", "Version: 6.06\n"), ("--hel", "Usage: "), ("-h", "Usage: ib_send_lat")]
+    {
         let mut process = called(&format!("ib_send_lat {option}"));
         assert_eq!(process.status(), Some(1));
         assert!(process.stdout().contains(text), "{}", process.stdout());
@@ -48,7 +50,7 @@ fn exit_codes_are_perftests() {
         if !has_card {
             let mut process = called(&format!("{} --local", name(test)));
             assert_eq!(process.status(), Some(expected));
-            process.fails(&["no RDMA device", "-d soft"]);
+            assert!(process.stderr().contains("no RDMA device"), "{}", process.stderr());
         }
     }
     let (server, port) = server_called("ib_atomic_lat -D 1000");

@@ -1,6 +1,6 @@
 //! Runs that end well.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, time::Instant};
 
 use pinwise_bench::{Kind, Test};
 use rustix::process::{Resource, getrlimit};
@@ -140,4 +140,32 @@ fn the_descriptor_limit_is_raised_or_named() {
         }
     }
     limited("ulimit -n 64").fails(&["200 queue pairs", "may open 64", "ulimit -n"]);
+}
+
+#[test]
+fn depths_and_moderation_shape_the_queues() {
+    let row = |line| local(&format!("{line} -s 8 -n 600 --json")).json()["results"][0].take();
+    let queues = |line| row(line)["memory"]["queue_bytes"].as_u64().unwrap();
+    assert!(queues("write-bw -t 2") < queues("write-bw -t 500"));
+    assert!(queues("send-lat -r 2") < queues("send-lat -r 500"));
+    let completions = |line| row(line)["largest_poll"].as_u64().unwrap();
+    assert_eq!(completions("read-bw -t 100 -Q 100 --cqe_poll 99"), 1);
+}
+
+#[test]
+fn a_margin_moves_the_window_and_queue_pairs_may_linger() {
+    let start = Instant::now();
+    let document = local("read-lat -e -D 3 -f 1 --wait_destroy 1 --json").json();
+    assert!(document["results"][0]["start_seconds"].as_f64().unwrap() >= 0.999, "{document}");
+    assert!(start.elapsed().as_secs() >= 4);
+}
+
+#[test]
+fn an_end_runs_where_it_is_told() {
+    let core = rustix::thread::sched_getcpu();
+    let (server, port) = server("read-bw -n 5 --json");
+    let line = format!("read-bw -n 5 --json --pin_cores {core} --bind_source_ip 127.0.0.2");
+    assert_eq!(client(&line, port).json()["cores"], serde_json::json!([core]));
+    assert!(server.json()["peer"]["address"].as_str().unwrap().starts_with("127.0.0.2:"));
+    client("read-bw --ipv6-addr", port).fails(&["IPv6"]);
 }

@@ -46,7 +46,7 @@ fn only_what_is_signalled_is_reported_and_the_rest_stays_held() {
     let request = Request::read(&sink, source.remote()).tag(1).signalled(false);
     pair.a.worker.post_series(&pair.to_b, request, Series::new(8, 8).signal(2, 4)).unwrap();
     assert!(tags_through(&mut pair, 6).iter().all(|tag| [2, 6].contains(tag)));
-    let sink = sink.revoke().unwrap_err().into_inner();
+    let sink = sink.revoke().unwrap_err().value;
     pair.post(Request::read(&source, source.remote()).tag(9));
     assert_eq!(tags_through(&mut pair, 9), [8, 9]);
     assert_eq!(sink.revoke().unwrap()[..], pattern(1, 64));
