@@ -54,8 +54,8 @@ fn json_holds_every_size_and_names_both_devices() {
 fn queue_options_reach_the_run() {
     for test in ["write-bw", "read-bw", "send-bw", "atomic-bw"] {
         for options in ["-q 3 -t 7 -Q 5", "-q 3 -t 30 -l 20 -Q 4 --mr -R", "-q 3 -t 1"] {
-            let document = local(&format!("{test} -s 8 -n 1020 {options} --json")).json();
-            assert_eq!(document["results"][0]["iterations"], 3060, "{document}");
+            let document = local(&format!("{test} -s 8 -n 240 {options} --json")).json();
+            assert_eq!(document["results"][0]["iterations"], 720, "{document}");
         }
     }
     for receives in [1, 2, 4] {

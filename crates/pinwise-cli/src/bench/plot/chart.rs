@@ -8,6 +8,7 @@ use super::axis::Axis;
 
 // These stay distinct under the common kinds of colour blindness.
 pub(super) const BLUE: RGBColor = RGBColor(0, 114, 178);
+pub(super) const SKY: RGBColor = RGBColor(150, 200, 235);
 pub(super) const ORANGE: RGBColor = RGBColor(230, 159, 0);
 pub(super) const GREEN: RGBColor = RGBColor(0, 158, 115);
 pub(super) const RED: RGBColor = RGBColor(190, 50, 30);

@@ -4,7 +4,7 @@ mod axis;
 mod chart;
 
 use axis::Axis;
-use chart::{BLUE, Chart, GREEN, GREY, Mark, ORANGE, RED, Series};
+use chart::{BLUE, Chart, GREEN, GREY, Mark, ORANGE, RED, SKY, Series};
 use pinwise::{ByteSize, Error, ErrorKind, Result};
 use pinwise_bench::{Bandwidth, Latency, Length, Row, Setup};
 
@@ -12,8 +12,8 @@ use super::rows::Unit;
 
 /// An endless run's points are merged in pairs whenever there are more than this.
 const MOST_POINTS: usize = 1000;
-/// A histogram bucket's lower edge, as a part of its upper one.
-const BUCKET: f64 = 0.96;
+/// A histogram bucket's lower edge as a part of its upper one, rounded down so that bars touch.
+const BUCKET: f64 = 0.955;
 
 /// What is kept of a run, to draw it at the end.
 #[derive(Default)]
@@ -120,7 +120,7 @@ impl Plot {
     fn distribution(setup: &Setup, row: &Latency, factor: f64) -> Chart {
         let buckets = row.distribution.iter().map(|b| (b.up_to_us * factor, b.count as f64));
         let name = format!("{} samples", row.samples);
-        let mut series = vec![Series::new(&name, BLUE, Mark::Bars(BUCKET), buckets)];
+        let mut series = vec![Series::new(&name, SKY, Mark::Bars(BUCKET), buckets)];
         let y = Axis::logarithmic("Samples", Series::ys(&series).chain([1.0, 10.0])).counting();
         for (name, colour, value) in [
             ("median", GREEN, row.median_us),
