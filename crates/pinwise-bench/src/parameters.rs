@@ -38,7 +38,7 @@ fn fields(settings: &Settings) -> [Field; 16] {
         ("-c", 4, 4, service),
         ("the operation", 8, 4, verb),
         ("bandwidth, not latency,", 12, 4, (settings.test.kind == Kind::Bandwidth).into()),
-        ("-A FETCH_AND_ADD", 16, 4, (!settings.compare_swap).into()),
+        ("-A FETCH_AND_ADD", 16, 4, (verb == 5 && !settings.compare_swap).into()),
         ("running by the clock", 20, 4, settings.quota().is_none().into()),
         ("leaving out --report_gbits", 24, 4, (!settings.gigabits).into()),
         ("-s", 32, 8, settings.largest().into()),

@@ -121,7 +121,7 @@ fn a_payload_arrives_in_the_servers_mapped_file() {
 
 /// The opening of perftest 6.28's `ib_write_bw -s 8 -n 300 -q QUEUE_PAIRS`.
 fn opening_of_6_28(len: usize, queue_pairs: u32) -> [Vec<u8>; 5] {
-    let words = [0, 0, 2, 1, 1, 0, 1, 0, 0, 8, 0, 300, 0, queue_pairs, 5];
+    let words = [0, 0, 2, 1, 0, 0, 1, 0, 0, 8, 0, 300, 0, queue_pairs, 5];
     let mut record = words.map(u32::to_be_bytes).concat();
     record.resize(len, 0);
     let version = [b"6.28".as_slice(), &[0; 12]].concat();
