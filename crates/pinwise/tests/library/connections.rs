@@ -80,7 +80,8 @@ fn connections_spread_over_completion_queues_and_give_them_back() {
 fn a_size_that_does_not_fit_names_the_limit() {
     let device = device();
     let mut worker = Worker::new(&device).unwrap();
-    let limit = device.capabilities().max_queue_depth;
+    let limit =
+        device.capabilities().max_queue_depth.min(device.capabilities().max_completion_entries);
     let error = worker.create(&ConnectionConfig::new().send_depth(limit + 1)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::DeviceLimit);
     assert!(error.to_string().ends_with(&format!("allows {limit}")), "{error}");

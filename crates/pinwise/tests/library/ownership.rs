@@ -82,13 +82,13 @@ fn nothing_writes_memory_that_came_back_from_an_interrupted_read() {
             }
             a.iter_mut().for_each(|a| a.pump());
         };
-        buffer.fill(0x11);
+        buffer.copy_from_slice(&vec![0x11; LEN]);
         let quiet = Instant::now() + Duration::from_millis(200);
         while Instant::now() < quiet {
             b.pump();
             a.iter_mut().for_each(|a| a.pump());
         }
-        assert!(buffer.iter().all(|&byte| byte == 0x11));
+        assert!(buffer[..] == vec![0x11; LEN]);
     }
 }
 

@@ -39,7 +39,13 @@ pub(crate) fn lacks(features: Features) -> bool {
 
 /// Bytes that differ with `seed` and do not repeat at any power of two.
 pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {
-    (0..len).map(|i| (i % 251 + i / 251 * 7 + seed * 13) as u8).collect()
+    // A prime period, repeated by copying, which is quick even in an emulated debug build.
+    const PERIOD: usize = 12_007;
+    let period: Vec<u8> =
+        (0..len.min(PERIOD)).map(|i| (i % 251 + i / 251 * 7 + seed * 13) as u8).collect();
+    let mut bytes = period.repeat(len.div_ceil(PERIOD));
+    bytes.truncate(len);
+    bytes
 }
 
 pub(crate) fn contents(exposed: &Exposed) -> Vec<u8> {

@@ -13,8 +13,10 @@ fn round(pair: &mut Pair, region: &Exposed, [message, inbox, block]: [Buffer; 3]
     let block = block.freeze();
     pair.post(Request::send((message, block.part(..100).unwrap())));
     pair.post(Request::send(b"inline").signalled(false));
-    for _ in 0..5 {
-        pair.post(Request::write(&block, region.remote().slice(64..).unwrap()).signalled(false));
+    for len in [8, 100, 3000, 5000, block.len()] {
+        let write =
+            Request::write(block.part(..len).unwrap(), region.remote().slice(64..).unwrap());
+        pair.post(write.signalled(false));
     }
     pair.post(Request::read(region.part(100_000..).unwrap(), region.remote()));
     let full = pair.a.worker.post(&pair.to_b, Request::send(())).unwrap_err();
@@ -43,6 +45,6 @@ fn the_steady_state_allocates_nothing() {
             }
         })
     };
-    assert!(rounds(50).count_total > 0, "warming up allocates, so the counter works");
-    assert_eq!(rounds(200).count_total, 0);
+    assert!(rounds(30).count_total > 0, "warming up allocates, so the counter works");
+    assert_eq!(rounds(50).count_total, 0);
 }

@@ -76,16 +76,20 @@ pub(crate) fn options() -> ConnectOptions {
     }
 }
 
-/// Bytes that differ by `seed` and do not repeat, so that a misplaced piece shows.
+/// Bytes that differ by `seed`, so that a misplaced piece shows. They repeat at a prime period, as
+/// copying is quick even in an emulated debug build.
 pub(crate) fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(len + 8);
+    const PERIOD: usize = 70_001;
+    let mut bytes = Vec::new();
     let mut state = (seed + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    while bytes.len() < len {
+    while bytes.len() < len.min(PERIOD) {
         state ^= state << 13;
         state ^= state >> 7;
         state ^= state << 17;
         bytes.extend_from_slice(&(state | 1).to_le_bytes());
     }
+    bytes.truncate(PERIOD);
+    let mut bytes = bytes.repeat(len.div_ceil(PERIOD));
     bytes.truncate(len);
     bytes
 }
