@@ -17,6 +17,7 @@ fn each_end_sleeps_on_its_own_thread() {
     let len = |round: u64| 1 + (round * round * 7) as usize % 20_000;
     let mut rig = Rig::new();
     let (_, address) = rig.listen();
+    let byte = rig[B].exposed(&[0], Access::READ);
     let mut echo = rig.split(B);
     let echo = thread::spawn(move || {
         echo.sleep_in_waits();
@@ -47,7 +48,7 @@ fn each_end_sleeps_on_its_own_thread() {
         assert_bytes(&sink.read(0..len), &bytes);
     }
     // The echo's last send completes only once it is acknowledged.
-    rig.settle(A);
+    rig.run(A, Work::new(Op::Read(byte.target(0)), sink.span(0..1)));
     rig[A].disconnect();
     rig.closed(A);
     echo.join().unwrap();
