@@ -62,6 +62,7 @@ impl Series {
 }
 
 /// A series that has been checked, at its next message.
+#[derive(Clone, Copy)]
 struct Cursor {
     /// The message at offset 0.
     segment: Segment,
@@ -138,11 +139,14 @@ impl Cursor {
         count: u32,
     ) -> Result<()> {
         let (mut request, mut segment) = ([request], [self.segment]);
+        // A copy that the provider cannot reach need not be stored before each call.
+        let mut cursor = *self;
         for _ in 0..count {
-            self.advance(&mut request[0], &mut segment[0]);
+            cursor.advance(&mut request[0], &mut segment[0]);
             // SAFETY: the caller's promise.
             unsafe { engine.post_send(qp, &request, &segment) }?;
         }
+        *self = cursor;
         Ok(())
     }
 }
