@@ -106,10 +106,16 @@ unsafe impl Region for Nothing {
     }
 }
 
+/// A completion queue: the first `len` ids are of requests that have completed.
+#[derive(Debug)]
+struct Queue {
+    ids: Box<[u64]>,
+    len: usize,
+}
+
 #[derive(Debug)]
 struct NullEngine {
-    /// The ids of the requests that have completed, in each completion queue.
-    queues: Vec<Vec<u64>>,
+    queues: Vec<Queue>,
     /// Each queue pair's completion queue.
     pairs: Vec<CqId>,
     events: VecDeque<Event>,
@@ -119,7 +125,7 @@ struct NullEngine {
 // SAFETY: it touches no segment, and completes each signalled request once and in order.
 unsafe impl Engine for NullEngine {
     fn create_cq(&mut self, entries: u32, _: u32) -> Result<Cq> {
-        self.queues.push(Vec::new());
+        self.queues.push(Queue { ids: vec![0; entries as usize].into(), len: 0 });
         Ok(Cq { id: CqId(self.queues.len() as u32 - 1), entries })
     }
 
@@ -149,7 +155,8 @@ unsafe impl Engine for NullEngine {
     unsafe fn post_send(&mut self, qp: QpId, list: &[SendRequest], _: &[Segment]) -> Result<()> {
         let queue = &mut self.queues[self.pairs[qp.0 as usize].0 as usize];
         for request in list.iter().filter(|request| request.flags.contains(SendFlags::SIGNALLED)) {
-            queue.push(request.id);
+            queue.ids[queue.len] = request.id;
+            queue.len += 1;
         }
         Ok(())
     }
@@ -186,10 +193,12 @@ unsafe impl Engine for NullEngine {
 
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let queue = &mut self.queues[cq.0 as usize];
-        let count = queue.len().min(out.len());
-        for (completion, id) in out.iter_mut().zip(queue.drain(..count)) {
+        let count = queue.len.min(out.len());
+        for (completion, &id) in out.iter_mut().zip(&queue.ids[..count]) {
             (completion.id, completion.status) = (id, Status::Success);
         }
+        queue.ids.copy_within(count..queue.len, 0);
+        queue.len -= count;
         Ok(count)
     }
 
