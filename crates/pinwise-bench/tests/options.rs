@@ -93,7 +93,7 @@ fn pacing_holds_the_rate_down_and_the_gap_is_no_part_of_a_sample() {
     let [_, client] = pair("write-bw", |o| {
         (o.rate_limit, o.rate_unit, o.burst) = (Some(1000.0), RateUnit::Messages, Some(10));
     });
-    assert!(client.bandwidth().seconds >= 0.2, "{:?}", client.bandwidth());
+    assert!(client.bandwidth().seconds >= 0.27, "{:?}", client.bandwidth());
 
     let [_, client] = pair("read-lat", |o| {
         (o.iterations, o.latency_gap, o.warm_up, o.keep_samples) =

@@ -162,7 +162,7 @@ pub(super) struct Work {
     /// The server does what the client otherwise does
     #[arg(long)]
     reversed: bool,
-    /// Send some messages before measuring
+    /// Send some messages before measuring, except in bandwidth tests that use receives
     #[arg(long = "perform_warm_up")]
     perform_warm_up: bool,
 }
@@ -195,7 +195,7 @@ pub(super) struct Queues {
     /// Signal one request in this many, up to 1024 and -t [default: 100; 1 above 8 KiB; -l if that is given]
     #[arg(short = 'Q', long, value_name = "N", value_parser = integer)]
     cq_mod: Option<u64>,
-    /// Hand the device this many requests at once; it must divide -n [default: 1]
+    /// Hand the device this many requests at once, in lists of at most 256; it must divide -n [default: 1]
     #[arg(short = 'l', long = "post_list", value_name = "N", value_parser = integer)]
     post_list: Option<u64>,
     /// Hand the device this many receives at once [default: 1]

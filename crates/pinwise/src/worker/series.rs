@@ -175,6 +175,12 @@ impl Worker {
             return Err(not_allowed(link, verb, &self.device));
         }
         if count > link.send_depth.saturating_sub(link.sends.outstanding()) {
+            // Unsignalled requests at the end of the queue free their slots only behind a later one.
+            let unsignalled = link.sends.posted().wrapping_sub(link.last_signalled);
+            if count > link.longest_run.saturating_sub(unsignalled) {
+                return Err(invalid(verb, "the series would never fit")
+                    .with_help("post at most `send_room`"));
+            }
             link.starved = true;
             return Err(queue_full());
         }
