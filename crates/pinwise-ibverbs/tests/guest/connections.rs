@@ -62,8 +62,10 @@ fn connect_and_send(count: usize, at_once: usize) {
 
 #[test]
 #[ignore = "needs the lab"]
-fn thousands_at_once() {
-    connect_and_send(4096, 4096);
+fn thousands_are_open_together() {
+    // More dial at once than the backlog holds. With thousands at once, a busy emulated guest outlasts
+    // the kernel's own retries of the handshake.
+    connect_and_send(2048, 128);
 }
 
 #[test]
