@@ -13,6 +13,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod copy;
 mod crew;
 mod disk;
 mod exports;

@@ -1,0 +1,1 @@
+//! Copies between a disk and a local file.
