@@ -15,7 +15,7 @@ source "$root/lab/lib.sh"
 # shellcheck source=../lab/block.sh
 source "$root/lab/block.sh"
 
-export SERVER=198.18.0.2
+export SERVER=198.18.0.2 CLIENT=198.18.0.3
 
 # on_client FUNCTION ARGUMENT...: from the server's guest, has the client's guest run a function.
 on_client() {

@@ -8,7 +8,7 @@ use pinwise_runtime::{Network, RuntimeConfig};
 use serde_json::{Value, json};
 
 use crate::{
-    output::{print, print_json},
+    output::{print, print_json, remark},
     signals::Signals,
 };
 
@@ -41,10 +41,18 @@ pub(crate) struct Allow {
     /// Admit only these networks or addresses; may be repeated [default: all]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub allow: Vec<Network>,
+    /// There is no list, and the server then admits only this host.
+    #[arg(skip)]
+    is_this_host: bool,
 }
 
 impl Allow {
-    /// None admits everyone.
+    /// The same list, of a server that admits only this host without one.
+    pub(crate) fn or_this_host(&self) -> Self {
+        Self { allow: self.allow.clone(), is_this_host: self.allow.is_empty() }
+    }
+
+    /// None leaves it to the server's default.
     fn list(&self) -> Option<&[Network]> {
         Some(&self.allow[..]).filter(|list| !list.is_empty())
     }
@@ -62,6 +70,18 @@ pub(crate) struct Serving<'a> {
 }
 
 impl Serving<'_> {
+    /// The networks that it admits, or None for all. This host shows as loopback and the addresses listened on.
+    fn admitted(&self) -> Option<Vec<String>> {
+        if !self.allow.is_this_host {
+            return self.allow.list().map(|list| list.iter().map(Network::to_string).collect());
+        }
+        let listening = self.addresses.iter().map(SocketAddr::ip);
+        let own = listening.filter(|ip| !ip.is_loopback() && !ip.is_unspecified());
+        let mut list = vec!["127.0.0.0/8".to_owned(), "::1/128".to_owned()];
+        list.extend(own.map(|ip| Network::from(ip).to_string()));
+        Some(list)
+    }
+
     /// Lets `pinwise stat` read this process, and has Ctrl-C or SIGTERM call `stop` with the time to drain
     /// in. Only then does it say where it listens, after the `text` or among the `fields` of its own.
     pub(crate) fn announce(
@@ -72,12 +92,19 @@ impl Serving<'_> {
     ) -> Result<()> {
         crate::stat::answer();
         Signals::watch(move || stop(DRAIN))?;
-        let allow =
-            self.allow.list().map(|list| Vec::from_iter(list.iter().map(Network::to_string)));
-        let (device, whom) = (
-            self.device.name(),
-            allow.as_ref().map_or("any client".into(), |list| list.join(", ")),
-        );
+        let device = self.device.name();
+        let allow = self.admitted();
+        let whom = match &allow {
+            _ if self.allow.is_this_host => "this host".into(),
+            Some(list) => list.join(", "),
+            None => "any client".into(),
+        };
+        if self.allow.is_this_host {
+            remark(
+                "note",
+                "only this host is admitted, as there is no --allow: admit others by their network, as in `--allow 192.0.2.0/24`",
+            );
+        }
         for address in self.addresses {
             text += &format!("listening on {address} ({}), for {whom}\n", printable(device));
         }

@@ -2,7 +2,15 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use crate::Network;
+use crate::{Network, network::is_this_host};
+
+/// Who may connect.
+#[derive(Clone, Debug)]
+enum Allowed {
+    Everyone,
+    ThisHost,
+    Networks(Vec<Network>),
+}
 
 /// The settings of every worker of a [`Runtime`](crate::Runtime).
 #[derive(Clone, Debug)]
@@ -11,7 +19,7 @@ pub struct RuntimeConfig {
     pub(crate) spin: Duration,
     pub(crate) max_commands: usize,
     pub(crate) cores: Vec<usize>,
-    allowed: Option<Vec<Network>>,
+    allowed: Allowed,
     pub(crate) max_handshakes: usize,
     handshake_timeout: Option<Duration>,
 }
@@ -22,7 +30,7 @@ impl Default for RuntimeConfig {
             spin: Duration::from_micros(50),
             max_commands: 1024,
             cores: Vec::new(),
-            allowed: None,
+            allowed: Allowed::Everyone,
             max_handshakes: 1024,
             handshake_timeout: None,
         }
@@ -52,10 +60,12 @@ impl RuntimeConfig {
         Self { cores: cores.into_iter().collect(), ..self }
     }
 
-    /// Rejects peers outside these networks before the handler hears of them. By default all are
-    /// admitted; an empty list admits none. An IPv4 peer of an IPv6 listener matches either form.
+    /// Rejects peers outside these networks before the handler hears of them. An empty list admits none, and
+    /// `0.0.0.0/0` with `::/0` admits all. An IPv4 peer of an IPv6 listener matches either form.
+    ///
+    /// By default an RTRS server and the NFS gateway admit only this host, and other servers everyone.
     pub fn allow(self, networks: impl IntoIterator<Item = Network>) -> Self {
-        Self { allowed: Some(networks.into_iter().collect()), ..self }
+        Self { allowed: Allowed::Networks(networks.into_iter().collect()), ..self }
     }
 
     /// Accepted connections of one worker whose handshake may be unfinished; 1024 by default. For a
@@ -80,14 +90,22 @@ impl RuntimeConfig {
         self.handshake_timeout.unwrap_or(Duration::from_secs(10))
     }
 
-    /// As [`allow`](Self::allow), unless that has been called. It is for the NFS gateway.
+    /// Admits only this host, unless [`allow`](Self::allow) has been called.
     #[doc(hidden)]
-    pub fn allow_by_default(self, networks: Vec<Network>) -> Self {
-        Self { allowed: self.allowed.or(Some(networks)), ..self }
+    pub fn this_host_by_default(self) -> Self {
+        match self.allowed {
+            Allowed::Everyone => Self { allowed: Allowed::ThisHost, ..self },
+            _ => self,
+        }
     }
 
-    pub(crate) fn admits(&self, peer: IpAddr) -> bool {
-        self.allowed.as_ref().is_none_or(|networks| networks.iter().any(|it| it.contains(peer)))
+    /// Whether `peer`, which has dialled the address `local`, may connect.
+    pub(crate) fn admits(&self, peer: IpAddr, local: IpAddr) -> bool {
+        match &self.allowed {
+            Allowed::Everyone => true,
+            Allowed::ThisHost => is_this_host(peer, local),
+            Allowed::Networks(networks) => networks.iter().any(|it| it.contains(peer)),
+        }
     }
 }
 
@@ -95,10 +113,26 @@ impl RuntimeConfig {
 mod tests {
     use super::*;
 
+    const LOCAL: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(203, 0, 113, 1));
+
+    #[test]
+    fn this_host_is_loopback_and_its_own_addresses_unless_a_list_is_given() {
+        let config = RuntimeConfig::new().this_host_by_default();
+        for peer in ["127.0.0.9", "::1", "::ffff:127.0.0.1", "203.0.113.1", "::ffff:203.0.113.1"] {
+            assert!(config.admits(peer.parse().unwrap(), LOCAL), "{peer}");
+        }
+        for peer in ["203.0.113.2", "2001:db8::2", "fe80::1", "0.0.0.0"] {
+            assert!(!config.admits(peer.parse().unwrap(), LOCAL), "{peer}");
+        }
+        let stranger = IpAddr::from([203, 0, 113, 2]);
+        let listed = RuntimeConfig::new().allow([stranger.into()]).this_host_by_default();
+        assert!(listed.admits(stranger, LOCAL) && !listed.admits(LOCAL, LOCAL));
+    }
+
     #[test]
     fn the_allow_list_sees_through_mapped_addresses() {
         let admits = |network: &str, peer: &str| {
-            RuntimeConfig::new().allow([network.parse().unwrap()]).admits(peer.parse().unwrap())
+            RuntimeConfig::new().allow([network.parse().unwrap()]).admits(peer.parse().unwrap(), LOCAL)
         };
         assert!(admits("127.0.0.0/8", "127.1.2.3"));
         assert!(admits("127.0.0.0/8", "::ffff:127.0.0.1"));
@@ -108,6 +142,6 @@ mod tests {
         assert!(!admits("127.0.0.0/8", "::1"));
         assert!(!admits("127.0.0.2/32", "127.0.0.1"));
         assert!(!admits("::/0", "::ffff:127.0.0.1"));
-        assert!(!RuntimeConfig::new().allow([]).admits([127, 0, 0, 1].into()));
+        assert!(!RuntimeConfig::new().allow([]).admits([127, 0, 0, 1].into(), LOCAL));
     }
 }

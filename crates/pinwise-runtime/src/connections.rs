@@ -269,7 +269,7 @@ impl Context<'_> {
         handle: impl FnOnce(&mut Self, Incoming) -> Result<()>,
     ) {
         let (table, config) = (&mut self.state.connections, &self.state.config);
-        if !config.admits(incoming.peer_addr().ip()) {
+        if !config.admits(incoming.peer_addr().ip(), incoming.local_addr().ip()) {
             return table.rejections.not_allowed += 1;
         }
         if table.handshakes >= config.max_handshakes {

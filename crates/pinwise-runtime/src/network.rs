@@ -1,4 +1,4 @@
-//! The entries of an allow list.
+//! The entries of an allow list, and which addresses are this host's.
 
 use std::{fmt, net::IpAddr, str::FromStr};
 
@@ -29,6 +29,20 @@ impl Network {
         self.0.contains(&address.to_canonical())
             || self.0.network().to_canonical().is_ipv4() && self.0.contains(&mapped)
     }
+}
+
+/// Whether `peer`, which has dialled the address `local`, is on this host.
+///
+/// A card has no loopback address, so a local client comes from the address that it dials, or from
+/// another of the host's. Those are looked up each time, as an address can move to another host.
+pub(crate) fn is_this_host(peer: IpAddr, local: IpAddr) -> bool {
+    let peer = peer.to_canonical();
+    if peer.is_loopback() || peer == local.to_canonical() {
+        return true;
+    }
+    // A link-local address of ours may also be a stranger's on another link.
+    let is_peer = |ours: &if_addrs::Interface| ours.ip() == peer && !ours.is_link_local();
+    if_addrs::get_if_addrs().is_ok_and(|interfaces| interfaces.iter().any(is_peer))
 }
 
 impl From<IpAddr> for Network {

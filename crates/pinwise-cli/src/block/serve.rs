@@ -57,7 +57,10 @@ impl Sizing {
     }
 }
 
+const ALLOW: &str = "Admit only these networks or addresses; may be repeated. RNBD has no authentication, so they may use every export [default: this host]";
+
 #[derive(Debug, clap::Args)]
+#[command(mut_arg("allow", |allow| allow.help(ALLOW)))]
 pub(super) struct Args {
     /// The files or block devices, each with the name that clients ask for
     #[arg(required = true, value_name = "NAME=FILE", value_parser = export)]
@@ -105,12 +108,6 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let server = Server::start(&device, &addresses[..], config, exports)?;
 
     let sizes = server.sizes();
-    if args.allow.allow.is_empty() {
-        remark(
-            "warning",
-            "whoever reaches this address may use every export: RNBD has no authentication, and there is no --allow",
-        );
-    }
     if sizes.sessions < args.sizing.max_sessions {
         let (held, asked) = (sizes.sessions, args.sizing.max_sessions);
         remark(
@@ -139,7 +136,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         "chunks_per_session_bytes": sizes.chunk_bytes(),
         "always_invalidate": args.sizing.always_invalidate,
     });
-    let serving = Serving { device: &device, addresses: server.local_addrs(), allow: &args.allow };
+    let allow = args.allow.or_this_host();
+    let serving = Serving { device: &device, addresses: server.local_addrs(), allow: &allow };
     let stopper = server.stopper().clone();
     serving.announce(common, (text, fields), move |time| stopper.stop(time))?;
     server.events().for_each(|event| remark("note", event));

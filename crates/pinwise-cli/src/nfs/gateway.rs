@@ -14,10 +14,10 @@ use crate::{
 
 const NFS_OVER_TCP: u16 = 2049;
 
-const ALLOW: &str = "Admit only these networks or addresses; may be repeated. They get all that the server grants the gateway";
+const ALLOW: &str = "Admit only these networks or addresses; may be repeated. They get all that the server grants the gateway [default: this host]";
 
 #[derive(Debug, clap::Args)]
-#[command(mut_arg("allow", |allow| allow.default_value("127.0.0.0/8,::1/128").help(ALLOW)))]
+#[command(mut_arg("allow", |allow| allow.help(ALLOW)))]
 pub(super) struct Args {
     /// Where to take RDMA mounts, by default on port 20049; may be repeated
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]
@@ -44,5 +44,5 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let config = GatewayConfig::new().rpc(args.sizes.config().runtime(runtime));
     let config = config.privileged_port(args.privileged_port).timeout(args.timeout).report(report);
     let device = common.open()?;
-    serve(config.start(&device, &addresses[..], server)?, &device, &args.allow, common)
+    serve(config.start(&device, &addresses[..], server)?, &device, &args.allow.or_this_host(), common)
 }

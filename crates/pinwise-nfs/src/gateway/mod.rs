@@ -64,7 +64,7 @@ impl GatewayConfig {
         Self { timeout, ..self }
     }
 
-    /// The settings of its RDMA side. Only loopback is admitted, unless their runtime
+    /// The settings of its RDMA side. Only this host is admitted, unless their runtime
     /// [allows](pinwise_rpc::RuntimeConfig::allow) other networks. The server sees the gateway's address
     /// in place of the clients', so that list is all that is left of its own.
     pub fn rpc(self, rpc: ServerConfig) -> Self {
@@ -86,8 +86,7 @@ impl GatewayConfig {
         if self.privileged_port {
             upstream::check_privilege(server)?;
         }
-        let loopback = ["127.0.0.0/8", "::1"].map(|it| it.parse().expect("these are networks"));
-        let rpc = self.rpc.clone().allow_by_default(loopback.into());
+        let rpc = self.rpc.clone().this_host_by_default();
         Server::start(device, addresses, rpc, Relay::new(server, self))
     }
 }

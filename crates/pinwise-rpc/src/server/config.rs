@@ -94,10 +94,10 @@ impl ServerConfig {
         Self { runtime, ..self }
     }
 
-    /// Gives the runtime a list if it has none, for the gateway.
+    /// Admits only this host unless the runtime has a list, for the gateway.
     #[doc(hidden)]
-    pub fn allow_by_default(self, networks: Vec<crate::Network>) -> Self {
-        Self { runtime: self.runtime.allow_by_default(networks), ..self }
+    pub fn this_host_by_default(self) -> Self {
+        Self { runtime: self.runtime.this_host_by_default(), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -109,8 +109,8 @@ impl ServerConfig {
         Self { always_invalidate, ..self }
     }
 
-    /// The settings of its thread, among them [who may connect](RuntimeConfig::allow). Unless they have a
-    /// [handshake timeout](RuntimeConfig::handshake_timeout) it is 30 s, in which Linux's client makes a
+    /// The settings of its thread, among them [who may connect](RuntimeConfig::allow): by default,
+    /// only this host. Unless they have a [handshake timeout](RuntimeConfig::handshake_timeout) it is 30 s, in which Linux's client makes a
     /// connection for each of its processors.
     pub fn runtime(self, runtime: RuntimeConfig) -> Self {
         Self { runtime, ..self }

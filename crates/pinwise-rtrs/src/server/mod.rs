@@ -97,6 +97,9 @@ impl Server {
     /// Listens on `addresses`, with sessions [sized](ServerConfig::sizes) from the whole of the device's
     /// budget. Set that to a constant, so that a restart gives the same sizes. It fails at once if this
     /// machine or process could not hold all the sessions.
+    ///
+    /// RTRS has no authentication, so only this host is admitted unless the [runtime's
+    /// settings](ServerConfig::runtime) name others.
     pub fn start(
         device: &Device,
         addresses: impl ToSocketAddrs,
@@ -115,6 +118,7 @@ impl Server {
         check_room(device, sizes)?;
 
         let settings = config.runtime.clone().usual_handshake_timeout(Rhythm::LINUX.timeout);
+        let settings = settings.this_host_by_default();
         let (mut runtime, mut bound) = (Runtime::new(device, settings), Vec::new());
         let (report, events) = mpsc::sync_channel(EVENTS);
         runtime.spawn(|cx| {
