@@ -10,6 +10,7 @@ use pinwise_runtime::{
 
 use crate::{
     MAX_MESSAGE,
+    protocol::{HISTORY_BYTES, PATH_BYTES},
     wire::{self, FRAGMENT, HEADER},
 };
 
@@ -100,7 +101,8 @@ impl NodeConfig {
     }
 
     /// The most connections, up or down; 4096 by default. At the limit one that is down with nothing
-    /// to send is forgotten. If there is none, sends to new peers fail and new peers are rejected.
+    /// to send makes way, and only the numbers of the messages that it delivered are kept. If there is
+    /// none, sends to new peers fail and new peers are rejected.
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self { max_connections, ..self }
     }
@@ -148,6 +150,8 @@ impl NodeConfig {
                 window: WINDOW,
                 overrun: (room / 2).min(256 << 20),
                 connections: self.max_connections,
+                resting_paths: room / 32 / PATH_BYTES,
+                histories: room / 32 / HISTORY_BYTES,
                 peer_timeout: self.peer_timeout.min(FOR_EVER),
                 linger: self.linger.min(FOR_EVER),
             },
@@ -174,6 +178,10 @@ pub(crate) struct Limits {
     /// What all sockets together may hold beyond their receive buffers.
     pub(crate) overrun: usize,
     pub(crate) connections: usize,
+    /// From this many paths up, one that is down and idle makes way for each new one.
+    pub(crate) resting_paths: usize,
+    /// The histories that are kept of paths which have made way.
+    pub(crate) histories: usize,
     pub(crate) peer_timeout: Duration,
     pub(crate) linger: Duration,
 }

@@ -401,7 +401,15 @@ impl Socket {
                 *blocked = why.unwrap_or(Blocked::Memory);
                 Ok(why.is_none().then_some(()))
             };
-            until(&self.bells.writable, ask).await?;
+            match until(&self.bells.writable, ask).await {
+                // There was no room for the record of a new path, which no bell announces.
+                Err(error) if error.kind() == ErrorKind::OverBudget => {
+                    let budget = self.node.pool().owner().budget();
+                    budget.wait_async(|| self.submit(letter)).await?;
+                    continue;
+                }
+                asked => asked?,
+            }
             let buffer = match bytes.len() {
                 0 => None,
                 len => Some(self.node.pool().take_async(len).await?),

@@ -318,6 +318,8 @@ pub fn hostile_peers(script: &[u8]) {
         window: [BUFFER, 1][usize::from(settings >> 3 & 1)],
         overrun: ALLOWANCE,
         connections: PEERS - 1,
+        resting_paths: PEERS,
+        histories: PEERS,
         peer_timeout: Duration::from_secs(10),
         linger: Duration::from_secs(10),
     };

@@ -10,7 +10,7 @@ use pinwise::{Error, ErrorKind, Result};
 use pinwise_runtime::Backoff;
 
 use super::{
-    Action, Credits, Key, LinkId, Outbox, Path, Protocol, Session, State,
+    Action, Credits, Key, LinkId, Outbox, PATH_BYTES, Path, Protocol, Session, State,
     outbox::{Outgoing, Sender},
 };
 use crate::wire::{Hello, PING_PORT, violation};
@@ -32,31 +32,46 @@ impl Protocol {
             return Ok(index);
         }
         if self.paths.len() >= self.limits.connections {
-            self.forget_a_path()?;
+            self.forget_a_path(&key)?;
+        } else if self.paths.len() >= self.limits.resting_paths {
+            // This only spares the budget, so the new path does not depend on it.
+            _ = self.forget_a_path(&key);
         }
+        let charge = self.pool.owner().charge(PATH_BYTES)?;
         let index = self.paths.insert(Path {
             key,
             host,
             serial: 0,
             state: State::Down(None),
             outbox: Outbox::new(self.first_sequence),
-            expected: 0,
+            history: self.archive.take(&key),
             backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE).seed(self.random.u64(..)),
             is_ready: false,
             connects: 0,
             last_error: None,
+            _charge: charge,
         });
         self.by_key.insert(key, index);
         Ok(index)
     }
 
-    fn forget_a_path(&mut self) -> Result<()> {
+    /// Frees the path that has been down and idle for longest, all but its history.
+    fn forget_a_path(&mut self, newcomer: &Key) -> Result<()> {
+        // A newcomer that is in the archive is about to leave it.
+        let has_room =
+            self.archive.len() < self.limits.histories || self.archive.contains(newcomer);
+        let needs_too_much = |path: &Path| !has_room && !path.history.is_empty();
         let idle = self.paths.iter().filter(|(_, path)| path.is_idle_and_down());
-        let Some((index, _)) = idle.min_by_key(|(_, path)| path.serial) else {
+        let oldest = idle.min_by_key(|(_, path)| (needs_too_much(path), path.serial));
+        let Some((index, path)) = oldest else {
             let message = format!("all {} RDS connections are in use", self.limits.connections);
             return Err(Error::new(ErrorKind::SystemLimit, message)
                 .with_help("raise `NodeConfig::max_connections`"));
         };
+        if needs_too_much(path) {
+            return Err(self.archive.full());
+        }
+        self.archive.insert(path.key, path.history, self.pool.owner())?;
         let path = self.paths.remove(index);
         self.by_key.remove(&path.key);
         self.first_sequence = self.first_sequence.max(path.outbox.next_sequence);
@@ -153,7 +168,7 @@ impl Protocol {
         let path = &mut self.paths[link.path];
         path.state = State::Up(Box::new(Session {
             credits: Credits::new(&self.limits, granted),
-            ack: 0,
+            ack: None,
             ack_due: None,
             assembly: None,
             peer_map: None,

@@ -8,10 +8,12 @@ mod answers;
 mod credits;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod history;
 mod links;
 mod outbox;
 mod ports;
 mod receive;
+mod records;
 mod report;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(unused, reason = "the rest serves its tests"))]
@@ -28,13 +30,17 @@ use pinwise::{Charge, Error, Frozen, Pool};
 use pinwise_runtime::Backoff;
 use slab::Slab;
 
-pub(crate) use self::ports::{Bells, Blocked, Bound, Letter, PortId, Ring};
 use self::{
     answers::Answers,
     credits::Credits,
+    history::{Archive, History},
     outbox::Outbox,
     ports::{Host, Ports},
     receive::Assembly,
+};
+pub(crate) use self::{
+    ports::{Bells, Blocked, Bound, Letter, PortId, Ring},
+    records::{HISTORY_BYTES, PATH_BYTES},
 };
 use crate::{
     config::Limits,
@@ -107,7 +113,7 @@ struct Session {
     credits: Credits,
     /// The last message that arrived on this connection. One from an earlier connection may have been
     /// an earlier process's, and would acknowledge what this one has yet to send.
-    ack: u64,
+    ack: Option<u64>,
     /// When that must be told, even with nothing else to send.
     ack_due: Option<Instant>,
     assembly: Option<Assembly>,
@@ -143,14 +149,14 @@ struct Path {
     serial: u64,
     state: State,
     outbox: Outbox,
-    /// The sequence number below which a retransmission is a duplicate.
-    expected: u64,
+    history: History,
     backoff: Backoff,
     /// It is in `Protocol::ready`.
     is_ready: bool,
     connects: u64,
     /// Why its last link ended.
     last_error: Option<Error>,
+    _charge: Charge,
 }
 
 pub(crate) struct Protocol {
@@ -161,6 +167,7 @@ pub(crate) struct Protocol {
     ports: Ports,
     paths: Slab<Path>,
     by_key: BTreeMap<Key, usize>,
+    archive: Archive,
     /// The regions that are lent, by key, each with its socket.
     leases: BTreeMap<u32, (PortId, Lease)>,
     /// The paths that may have something to do.
@@ -196,6 +203,7 @@ impl Protocol {
             ports: Ports::default(),
             paths: Slab::new(),
             by_key: BTreeMap::new(),
+            archive: Archive::default(),
             leases: BTreeMap::new(),
             ready: VecDeque::new(),
             closes: VecDeque::new(),

@@ -2,9 +2,12 @@
 
 use std::{collections::VecDeque, mem, time::Instant};
 
-use pinwise::{Error, Frozen};
+use pinwise::{Error, Frozen, Owner, Result};
 
-use super::{Frame, PortId, cost};
+use super::{
+    Frame, PortId, cost,
+    records::{Growth, OUTGOING_BYTES, RESTING_OUTGOING},
+};
 use crate::{
     Cookie,
     rdma::{Operation, Work},
@@ -13,8 +16,6 @@ use crate::{
 
 /// A stream of messages asks for an acknowledgement whenever they have cost this much.
 const ACK_EVERY: usize = 128 << 10;
-/// The records that an empty queue keeps room for once it rests.
-const RESTING: usize = 8;
 
 /// Who waits for a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +81,7 @@ struct Cursor {
     fence: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Outbox {
     /// By sequence number. The first `sent` are wholly on the present connection.
     pub(super) queue: VecDeque<Outgoing>,
@@ -97,12 +99,12 @@ pub(super) struct Outbox {
     asked: Option<u64>,
     /// The messages from port 0.
     pub(super) replies: usize,
+    growth: Growth,
 }
 
 impl Outbox {
     pub(super) fn new(next_sequence: u64) -> Self {
-        let (queue, sent, in_flight, held, cursor, unasked, asked, replies) = Default::default();
-        Self { queue, sent, in_flight, held, cursor, next_sequence, unasked, asked, replies }
+        Self { next_sequence, ..Self::default() }
     }
 
     pub(super) fn messages(&self) -> impl Iterator<Item = &Outgoing> {
@@ -116,6 +118,12 @@ impl Outbox {
     /// How many messages there are, beside those from port 0.
     pub(super) fn owed(&self) -> usize {
         self.queue.len() + self.held.len() - self.replies
+    }
+
+    /// Makes room for one more message, and for the return of those that are held back.
+    pub(super) fn reserve(&mut self, owner: &Owner) -> Result<()> {
+        let len = self.queue.len() + self.held.len() + 1;
+        self.growth.reserve(&mut self.queue, len, RESTING_OUTGOING, OUTGOING_BYTES, owner)
     }
 
     pub(super) fn push(&mut self, mut message: Outgoing) {
@@ -290,12 +298,13 @@ impl Outbox {
 
     /// Whether it is empty but still has the room of a burst.
     pub(super) fn is_slack(&self) -> bool {
-        self.queue.is_empty() && self.queue.capacity() > RESTING
+        self.queue.is_empty() && self.held.is_empty() && self.queue.capacity() > RESTING_OUTGOING
     }
 
     pub(super) fn shrink(&mut self) {
         if self.is_slack() {
-            self.queue.shrink_to(RESTING);
+            self.held = Vec::new();
+            self.growth.shrink(&mut self.queue, RESTING_OUTGOING);
         }
     }
 }

@@ -9,13 +9,14 @@ use std::{
 };
 
 use event_listener::Event;
-use pinwise::{Buffer, ByteSize, Error, ErrorKind, Frozen, Result};
+use pinwise::{Buffer, ByteSize, Charge, Error, ErrorKind, Frozen, Owner, Result};
 use pinwise_runtime::internal::invalid;
 use slab::Slab;
 
 use super::{
     Key, Path, Protocol, State, cost,
     outbox::{Outgoing, Sender},
+    records::{Growth, PORT_BYTES, RESTING_DATAGRAMS},
 };
 use crate::{
     Cookie, Datagram,
@@ -25,8 +26,6 @@ use crate::{
 
 /// Where ports are picked, which leaves the low ones to services.
 const PICKED: std::ops::RangeInclusive<u16> = 32768..=65535;
-/// The records that an empty queue keeps room for once it rests.
-const RESTING: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PortId(usize);
@@ -128,6 +127,8 @@ pub(crate) struct Port {
     wants_message: bool,
     wants_room: bool,
     is_blocked: bool,
+    growth: Growth,
+    _charge: Charge,
 }
 
 #[derive(Default)]
@@ -140,7 +141,7 @@ pub(super) struct Ports {
     pub(super) unacknowledged: usize,
     pub(super) held: usize,
     overrun: usize,
-    /// A port has found the first of those at its limit.
+    /// A port has found the first of those at its limit, or a queue that the budget will not let grow.
     is_full: bool,
 }
 
@@ -161,6 +162,13 @@ impl Ports {
         }
     }
 
+    /// Wakes those that found the node full, once a message has left a queue.
+    fn note_room(&mut self) {
+        if mem::take(&mut self.is_full) {
+            self.wake_the_blocked();
+        }
+    }
+
     pub(super) fn wake_all(&mut self) {
         (0..self.table.capacity()).for_each(|index| self.wake(PortId(index), true, true));
     }
@@ -175,9 +183,7 @@ impl Ports {
             change(&mut self.table[id.0].held);
             self.wake(id, false, true);
         }
-        if mem::take(&mut self.is_full) {
-            self.wake_the_blocked();
-        }
+        self.note_room();
     }
 
     /// Ends a message: by its acknowledgement, or for a `cause`.
@@ -193,9 +199,7 @@ impl Ports {
             self.wake(id, false, true);
         }
         self.unacknowledged -= mem::take(&mut message.charged);
-        if mem::take(&mut self.is_full) {
-            self.wake_the_blocked();
-        }
+        self.note_room();
     }
 
     /// Checks that a port may take a message. Peers learn of congestion late, so it may go beyond its
@@ -213,13 +217,21 @@ impl Ports {
         Err(Error::new(ErrorKind::OverBudget, message))
     }
 
+    /// Makes room in a port's queue for one more message.
+    pub(super) fn reserve(&mut self, id: PortId, owner: &Owner) -> Result<()> {
+        let Port { queue, growth, .. } = &mut self.table[id.0];
+        growth.reserve(queue, queue.len() + 1, RESTING_DATAGRAMS, size_of::<Datagram>(), owner)
+    }
+
     pub(super) fn is_deep(&self, id: PortId) -> bool {
-        self.table[id.0].queue.capacity() > RESTING
+        self.table[id.0].queue.capacity() > RESTING_DATAGRAMS
     }
 
     pub(super) fn shrink(&mut self) {
         let empty = self.table.iter_mut().filter(|(_, port)| port.queue.is_empty());
-        empty.for_each(|(_, port)| port.queue.shrink_to(RESTING));
+        for (_, port) in empty {
+            port.growth.shrink(&mut port.queue, RESTING_DATAGRAMS);
+        }
     }
 }
 
@@ -272,6 +284,7 @@ impl Protocol {
             }
             _ => port,
         };
+        let charge = self.pool.owner().charge(PORT_BYTES)?;
         let bells = Arc::<Bells>::default();
         let id = PortId(self.ports.table.insert(Port {
             host,
@@ -289,6 +302,8 @@ impl Protocol {
             wants_message: false,
             wants_room: false,
             is_blocked: false,
+            growth: Growth::default(),
+            _charge: charge,
         }));
         ports.insert(number, id);
         self.counters.binds += 1;
@@ -343,6 +358,7 @@ impl Protocol {
         let port = self.port(id);
         (port.queue, port.queued) = (VecDeque::new(), 0);
         self.reconsider(id);
+        self.ports.note_room();
         let port = self.ports.table.remove(id.0);
         self.hosts[port.host].ports.remove(&port.number);
         if port.is_blocked {
@@ -407,6 +423,7 @@ impl Protocol {
                 port.queued -= datagram.cost();
                 self.counters.recv_delivered += 1;
                 self.reconsider(id);
+                self.ports.note_room();
                 Ok(Some(datagram))
             }
             None if let Some(oldest) = port.queue.front() => {
@@ -446,13 +463,15 @@ impl Protocol {
             return Ok(Some(Blocked::Full(size)));
         }
         if self.ports.unacknowledged - self.ports.held > self.limits.unacknowledged {
-            self.ports.is_full = true;
             return Ok(Some(self.block(id, Blocked::Memory)));
         }
         let index = self.path(host, key)?;
         let path = &mut self.paths[index];
         if path.state.congested()(letter.to.port()) {
             return Ok(Some(self.block(id, Blocked::Congested)));
+        }
+        if path.outbox.reserve(self.pool.owner()).is_err() {
+            return Ok(Some(self.block(id, Blocked::Memory)));
         }
         if letter.is_draft {
             return Ok(None);
@@ -489,6 +508,7 @@ impl Protocol {
         if !mem::replace(&mut port.is_blocked, true) {
             self.ports.blocked.push(id);
         }
+        self.ports.is_full |= why == Blocked::Memory;
         self.counters.cong_send_blocked += u64::from(why == Blocked::Congested);
         why
     }
@@ -512,6 +532,9 @@ impl Protocol {
         };
         if target.is_some_and(|target| self.ports.table[target.0].congested) {
             return Some(self.block(id, Blocked::Congested));
+        }
+        if target.is_some_and(|target| self.ports.reserve(target, self.pool.owner()).is_err()) {
+            return Some(self.block(id, Blocked::Memory));
         }
         if letter.is_draft {
             return None;

@@ -157,7 +157,7 @@ impl Protocol {
         }
         let pause = self.limits.peer_timeout;
         if assembly.filled == header.len as usize {
-            self.finish(now, index, assembly);
+            self.finish(now, index, assembly)?;
         } else if let Some(session) = self.session(index) {
             let deadline =
                 session.assembly.insert(Assembly { heard: now, ..assembly }).deadline(pause);
@@ -199,10 +199,10 @@ impl Protocol {
 
     /// Decides what a message is to become. Only one that a socket will get takes memory.
     fn begin(&self, index: usize, header: &Header) -> Result<Body> {
-        let Path { host, expected, .. } = self.paths[index];
+        let Path { host, history, .. } = self.paths[index];
         Ok(if header.flags == CONGESTION_MAP {
             Body::Map(None)
-        } else if header.flags & RETRANSMITTED != 0 && header.sequence < expected {
+        } else if header.flags & RETRANSMITTED != 0 && history.has(header.sequence) {
             Body::Duplicate
         } else if header.destination == PING_PORT && header.source != PING_PORT {
             Body::Ping
@@ -220,34 +220,44 @@ impl Protocol {
         })
     }
 
-    fn finish(&mut self, now: Instant, index: usize, Assembly { header, body, .. }: Assembly) {
+    fn finish(&mut self, now: Instant, index: usize, assembly: Assembly) -> Result<()> {
+        let Assembly { header, body, .. } = assembly;
         let path = &mut self.paths[index];
-        let State::Up(session) = &mut path.state else { return };
+        let State::Up(session) = &mut path.state else { return Ok(()) };
         if let Body::Map(map) = body {
             self.counters.cong_update_received += 1;
             if std::mem::replace(&mut session.peer_map, map).is_some() {
                 self.ports.wake_the_blocked();
             }
-            return self.heed_map(index);
+            self.heed_map(index);
+            return Ok(());
+        }
+        let host = &self.hosts[path.host];
+        let port = host.ports.get(&header.destination).copied();
+        // The last step that can fail, so it comes before the message counts as delivered.
+        if let (Body::Datagram(_), Some(port)) = (&body, port) {
+            self.ports.reserve(port, self.pool.owner())?;
         }
         let due = if header.flags & ACK_REQUIRED != 0 { now } else { now + ACK_DELAY };
         session.ack_due = Some(session.ack_due.map_or(due, |earlier| earlier.min(due)));
-        session.ack = header.sequence;
-        if matches!(body, Body::Duplicate) {
-            return self.counters.recv_drop_old_seq += 1;
+        if session.ack.replace(header.sequence).is_none() {
+            path.history.resume_at(header.sequence);
         }
-        // Backwards too: the peer may have restarted.
-        path.expected = header.sequence.saturating_add(1);
+        if matches!(body, Body::Duplicate) {
+            self.counters.recv_drop_old_seq += 1;
+            return Ok(());
+        }
+        path.history.deliver(header.sequence);
         if let (PING_PORT, Some(answers)) = (header.source, &mut self.answers) {
             answers.note(now, path.key, header.destination);
         }
-        let host = &self.hosts[path.host];
-        match (body, host.ports.get(&header.destination)) {
+        match (body, port) {
             (Body::Ping, _) => {
                 self.counters.recv_ping += 1;
                 let has_room =
                     self.ports.unacknowledged - self.ports.held < self.limits.unacknowledged / 2;
-                if path.outbox.replies < if has_room { MOST_REPLIES } else { SURE_REPLIES } {
+                let most = if has_room { MOST_REPLIES } else { SURE_REPLIES };
+                if path.outbox.replies < most && path.outbox.reserve(self.pool.owner()).is_ok() {
                     let sender = Sender::Until(now + self.limits.linger);
                     let mut reply = Outgoing::new(sender, PING_PORT, header.source);
                     reply.charged = super::cost(0);
@@ -256,7 +266,7 @@ impl Protocol {
                     self.counters.send_pong += 1;
                 }
             }
-            (Body::Datagram(payload), Some(&port)) => {
+            (Body::Datagram(payload), Some(port)) => {
                 let mut source = SocketAddr::new(path.key.remote, header.source);
                 host.scope(&mut source);
                 let datagram = Datagram {
@@ -273,5 +283,6 @@ impl Protocol {
             }
             _ => self.counters.recv_drop_no_sock += 1,
         }
+        Ok(())
     }
 }

@@ -49,7 +49,7 @@ impl Protocol {
                 state,
                 sending: state == ConnectionState::Up && path.outbox.has_unsent(),
                 next_tx: path.outbox.next_sequence,
-                next_rx: path.expected,
+                next_rx: path.history.expected(),
                 connects: path.connects,
                 credits,
                 last_error: path.last_error.as_ref().map(ToString::to_string),

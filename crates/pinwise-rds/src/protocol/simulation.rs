@@ -25,6 +25,8 @@ const LIMITS: Limits = Limits {
     window: 1 << 20,
     overrun: 20_000,
     connections: 8,
+    resting_paths: 8,
+    histories: 8,
     peer_timeout: Duration::from_secs(10),
     linger: Duration::from_secs(10),
 };
@@ -436,4 +438,94 @@ fn only_a_path_that_is_down_and_idle_makes_way_for_another() {
     end.protocol.handle_closed(now, link, Error::new(ErrorKind::Disconnected, "cut"));
     assert!(end.protocol.poll_action(now).is_none());
     assert!(end.protocol.handle_request(now, hello).unwrap().is_some());
+}
+
+/// Connects as the peer on `side`, sends empty messages with these numbers and flags, and hangs up
+/// before any acknowledgement. It returns the numbers that reached the socket.
+fn visit(end: &mut End, side: usize, messages: &[(u64, u8)]) -> pinwise::Result<Vec<u64>> {
+    let now = Instant::now();
+    let sender = address(side, 0).ip();
+    let hello = Hello { sender, receiver: address(0, 0).ip(), version: [4, 1], tos: 0, credit: 0 };
+    let (link, _) = end.protocol.handle_request(now, hello)?.unwrap();
+    end.protocol.handle_connected(link, 0)?;
+    for &(sequence, flags) in messages {
+        let header =
+            Header { sequence, flags, source: 9, destination: PORTS[0], ..Header::default() };
+        end.protocol.handle_fragment(now, link, &header.emit())?;
+    }
+    end.protocol.handle_closed(now, link, Error::new(ErrorKind::Disconnected, "cut"));
+    assert!(end.protocol.poll_action(now).is_none());
+    let read = || end.protocol.receive(end.ports[0], 0).unwrap();
+    Ok(std::iter::from_fn(read).map(|datagram| datagram.sequence).collect())
+}
+
+#[test]
+fn a_path_that_has_made_way_delivers_nothing_twice() {
+    for limits in [Limits { connections: 1, ..LIMITS }, Limits { resting_paths: 1, ..LIMITS }] {
+        let mut end = End::new(&pool(), limits, 0, 100, 0);
+        for side in 1..=5 {
+            assert_eq!(visit(&mut end, side, &[(1, 0), (2, 0)]).unwrap(), [1, 2]);
+        }
+        for side in 1..=5 {
+            let again = [1, 2, 3].map(|sequence| (sequence, RETRANSMITTED));
+            assert_eq!(visit(&mut end, side, &again).unwrap(), [3]);
+        }
+        assert_eq!(end.protocol.paths.len(), 1);
+    }
+}
+
+#[test]
+fn a_node_that_can_remember_no_more_peers_refuses_only_new_ones() {
+    let mut end = End::new(&pool(), Limits { connections: 1, histories: 2, ..LIMITS }, 0, 100, 0);
+    // One that sent nothing leaves no history.
+    assert_eq!(visit(&mut end, 9, &[]).unwrap(), [0_u64; 0]);
+    for side in 1..=3 {
+        assert_eq!(visit(&mut end, side, &[(1, 0)]).unwrap(), [1]);
+    }
+    let refusal = visit(&mut end, 4, &[(1, 0)]).unwrap_err();
+    assert!(refusal.to_string().contains("2 earlier peers"), "{refusal}");
+    for side in 1..=3 {
+        assert_eq!(visit(&mut end, side, &[(1, RETRANSMITTED), (2, 0)]).unwrap(), [2]);
+    }
+}
+
+#[test]
+fn a_peer_that_restarts_with_lower_numbers_is_not_taken_to_repeat_itself() {
+    let mut end = End::new(&pool(), LIMITS, 0, 100, 0);
+    assert_eq!(visit(&mut end, 1, &[(500, 0), (501, 0)]).unwrap(), [500, 501]);
+    // Its first connection broke before any message came, so all are marked as sent again.
+    let restarted = [(1, RETRANSMITTED), (2, RETRANSMITTED)];
+    assert_eq!(visit(&mut end, 1, &restarted).unwrap(), [1, 2]);
+    assert_eq!(visit(&mut end, 1, &restarted).unwrap(), [0_u64; 0]);
+}
+
+#[test]
+fn the_records_of_empty_messages_stay_within_the_budget() {
+    const BUDGET: usize = 256 << 10;
+    let owner = pinwise::Budget::new(BUDGET).owner("node");
+    let pool = Pool::new(&Device::open("soft").unwrap().domain().charged_to(&owner)).unwrap();
+    let roomy = 1 << 30;
+    let limits =
+        Limits { send_buffer: roomy, receive_buffer: roomy, unacknowledged: roomy, ..LIMITS };
+    let flood = Vec::from_iter((1..100_000).map(|sequence| (sequence, 0)));
+
+    let heap = allocation_counter::measure(|| {
+        let mut end = End::new(&pool, limits, 0, 100, 0);
+        let refusal = visit(&mut end, 1, &flood).unwrap_err();
+        assert!(refusal.to_string().contains("budget"), "{refusal}");
+    });
+    assert!(heap.bytes_max <= BUDGET as u64, "unread messages took {}", heap.bytes_max);
+
+    // To a peer, and to a socket of the same node.
+    for to in [address(1, PORTS[1]), address(0, PORTS[1])] {
+        let heap = allocation_counter::measure(|| {
+            let mut end = End::new(&pool, limits, 0, 100, 0);
+            let mut letter =
+                Letter { to, tos: None, payload: None, is_draft: false, cookie: None, rdma: None };
+            let blocked =
+                flood.iter().find_map(|_| end.protocol.send(end.ports[0], &mut letter).unwrap());
+            assert_eq!(blocked, Some(super::Blocked::Memory));
+        });
+        assert!(heap.bytes_max <= BUDGET as u64, "messages to {to} took {}", heap.bytes_max);
+    }
 }

@@ -55,7 +55,8 @@ impl Protocol {
             Frame::Send { header, payload: None, solicited: true, fenced: false, ends_burst: true }
         };
         if let Frame::Send { header, solicited, .. } = &mut frame {
-            (header.ack, session.ack_due) = (session.ack, None);
+            header.ack = session.ack.unwrap_or(0);
+            session.ack_due = None;
             header.credit = session.credits.spend();
             self.counters.ib_tx_credit_updates += u64::from(header.credit > 0);
             // A peer that sleeps through these could not grant more.

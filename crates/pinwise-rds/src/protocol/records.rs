@@ -1,0 +1,51 @@
+//! The heap behind ports and paths, which is charged to the budget as their buffers are.
+
+use std::collections::VecDeque;
+
+use pinwise::{Charge, Owner, Result};
+
+use super::{Key, Path, history::History, outbox::Outgoing, ports::Port};
+use crate::Datagram;
+
+/// The messages that a port's queue, and a path's, have room for while they rest.
+pub(super) const RESTING_DATAGRAMS: usize = 64;
+pub(super) const RESTING_OUTGOING: usize = 8;
+
+// Tables grow by doubling and B-tree nodes may be half empty, so each entry counts twice.
+pub(super) const PORT_BYTES: usize =
+    2 * size_of::<Port>() + RESTING_DATAGRAMS * size_of::<Datagram>();
+pub(crate) const PATH_BYTES: usize =
+    2 * size_of::<(Path, Key, usize)>() + RESTING_OUTGOING * OUTGOING_BYTES;
+pub(crate) const HISTORY_BYTES: usize = 2 * size_of::<(Key, History, Charge)>();
+/// A message may move from its path's queue to the list of those held back, which then needs room too.
+pub(super) const OUTGOING_BYTES: usize = 2 * size_of::<Outgoing>();
+
+/// The charge for a queue that has outgrown its resting size.
+#[derive(Default)]
+pub(super) struct Growth(Option<Charge>);
+
+impl Growth {
+    /// Gives `queue` room for `len` entries of `entry_bytes`. The first `resting` are paid for.
+    #[inline]
+    pub(super) fn reserve<T>(
+        &mut self,
+        queue: &mut VecDeque<T>,
+        len: usize,
+        resting: usize,
+        entry_bytes: usize,
+        owner: &Owner,
+    ) -> Result<()> {
+        if len > queue.capacity().max(resting) {
+            let capacity = len.next_power_of_two();
+            self.0 = Some(owner.charge(capacity * entry_bytes)?);
+            queue.reserve_exact(capacity - queue.len());
+        }
+        Ok(())
+    }
+
+    /// Takes an empty queue back to its resting size.
+    pub(super) fn shrink<T>(&mut self, queue: &mut VecDeque<T>, resting: usize) {
+        queue.shrink_to(resting);
+        self.0 = None;
+    }
+}
