@@ -128,6 +128,8 @@ unsafe impl Device for Soft {
                 depth as usize * (Pool::<Receive>::NODE_BYTES + list(segments))
             }
             QueueShape::Completion { entries } => entries as usize * size_of::<Completion>(),
+            QueueShape::Engine => SoftEngine::BYTES,
+            QueueShape::Listener => SoftEngine::LISTENER_BYTES,
         }
     }
 

@@ -8,6 +8,9 @@ use crate::{
     SendFlags, SendRequest, Srq, SrqId, Window,
 };
 
+/// The epoll token of descriptors that the caller adds to [`Engine::descriptor`].
+pub const CALLER_TOKEN: u64 = u64::MAX;
+
 /// Which completions end a sleep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -51,6 +54,15 @@ pub unsafe trait Engine: fmt::Debug + Send {
 
     /// Destroys a shared receive queue that no queue pair uses, releasing its receives.
     fn destroy_srq(&mut self, srq: SrqId) -> Result<()>;
+
+    /// Whether messages have taken every receive of a shared queue, at some time since the last call.
+    /// Completions cannot tell that, as a message takes its receive when it begins.
+    ///
+    /// The first call starts the watch, and a queue that runs dry ends a sleep. Only the first call, and
+    /// one that returns true, may make a system call.
+    fn take_ran_dry(&mut self, _srq: SrqId) -> bool {
+        false
+    }
 
     /// Makes a queue pair. A size that does not fit is an error naming the limit.
     fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp>;
@@ -150,6 +162,9 @@ pub unsafe trait Engine: fmt::Debug + Send {
 
     /// Becomes readable, after [`arm`](Self::arm), when any completion queue or anything else of
     /// the engine needs [`progress`](Self::progress). It is the same for the engine's whole life.
+    ///
+    /// It is an epoll instance. The caller may add descriptors of its own with the token
+    /// [`CALLER_TOKEN`], which the engine ignores.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
     /// Listens through the connection manager, and returns the address with its port filled in.

@@ -22,6 +22,7 @@ mod error;
 mod flags;
 mod memory;
 mod queue;
+pub mod racy;
 pub mod sync;
 pub mod system;
 mod text;
@@ -35,7 +36,7 @@ pub use device::{
     Capabilities, Device, DeviceEvent, DeviceInfo, Features, Gid, GidEntry, GidKind, Link, Mtu,
     Port, PortState, Transport,
 };
-pub use engine::{Engine, Wake};
+pub use engine::{CALLER_TOKEN, Engine, Wake};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Access, Binding, Domain, Region, RegionKeys, RegionOptions, Source, Window, WindowKind,

@@ -142,6 +142,10 @@ pub enum QueueShape {
         /// Its entries.
         entries: u32,
     },
+    /// An engine with no queues, and whatever its peers can make it hold apart from those.
+    Engine,
+    /// A listener, with the unfinished handshakes that peers can make it hold.
+    Listener,
 }
 
 impl QueueShape {
@@ -159,6 +163,7 @@ impl QueueShape {
             }
             Self::Receive { depth, segments } => (depth, 48 + list(segments.min(64)), 0),
             Self::Completion { entries } => (entries, 64, 0),
+            Self::Engine | Self::Listener => return PAGE as usize,
         };
         let ring = (u64::from(slots) + 1).next_power_of_two() * slot.next_power_of_two();
         usize::try_from((HEADER + ring).next_multiple_of(PAGE) + object).unwrap_or(usize::MAX)

@@ -16,12 +16,15 @@ use crate::{
     settings::Settings,
     socket,
     stream::Stream,
-    wire::mpa::{Enhanced, Kind, Startup},
+    wire::mpa::{Enhanced, Kind, MAX_PRIVATE_DATA, Startup},
 };
 
 /// The most sockets of one listener that have not sent their request, or wait for a place in its
 /// backlog. Others stay in the kernel's queue.
 const MOST_HANDSHAKES: usize = 256;
+/// What they take at most: each a record, in a tree whose nodes may be half empty, and a request.
+pub(super) const MOST_BYTES: usize =
+    MOST_HANDSHAKES * (2 * size_of::<Incoming>() + MAX_PRIVATE_DATA + 64);
 /// How long such a socket is kept.
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// When a listener has its fill of them, one that has been silent for this long makes way. Its time
@@ -240,6 +243,7 @@ impl SoftEngine {
             Ok(None) => return,
             Err(_) => return self.refuse(id),
         };
+        incoming.bytes = Vec::new();
         incoming.stage = Stage::Queued;
         if incoming.request.markers {
             self.refuse(id);

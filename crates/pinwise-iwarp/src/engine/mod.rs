@@ -119,6 +119,9 @@ fn slot_of(number: u32) -> usize {
 }
 
 impl SoftEngine {
+    /// An engine with no queues.
+    pub(crate) const BYTES: usize = 600 << 10;
+    pub(crate) const LISTENER_BYTES: usize = listen::MOST_BYTES;
     /// A queue pair's own state, with the responses that it owes at the default responder depth.
     pub(crate) const QUEUE_PAIR_BYTES: usize =
         size_of::<QueuePair>() + 16 * Pool::<Response>::NODE_BYTES;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use pinwise_verbs::{
-    Error, Result,
+    CALLER_TOKEN, Error, Result,
     system::{NEVER, coarse_time},
 };
 use rustix::{
@@ -102,7 +102,10 @@ impl Poller {
         self.found.clear();
         let now = Timespec { tv_sec: 0, tv_nsec: 0 };
         match epoll::wait(&self.epoll, spare_capacity(&mut self.found), Some(&now)) {
-            Ok(count) => Ok((count, count == self.found.capacity())),
+            Ok(count) => {
+                self.found.retain(|event| { event.data }.u64() != CALLER_TOKEN);
+                Ok((self.found.len(), count == self.found.capacity()))
+            }
             Err(Errno::INTR) => Ok((0, true)),
             Err(cause) => Err(Error::os("cannot poll the engine's sockets", cause)),
         }
