@@ -77,6 +77,7 @@ pub(crate) fn tried(context: &Context) -> Features {
     // siw takes an address and then goes by the mapping's.
     features.set(Features::CHOSEN_ADDRESS, verbs.ibv_reg_mr_iova2.is_some() && !context.is_siw());
     features.set(Features::LOSES_SHARED_RECEIVES, context.is_rxe());
+    features.set(Features::UNBOUNDED_WINDOWS, context.is_rxe());
     let Ok(pd) = context.allocate_pd() else { return features };
 
     if let Some(register) = verbs.ibv_reg_dmabuf_mr {

@@ -33,6 +33,7 @@ pub(crate) fn open(name: &str) -> Result<Opened> {
     let driven = Driven::new().map_err(|complaint| no_library(name, &complaint))?;
     let index = driven.names().position(|n| n == name).ok_or_else(|| machine.undriven(name))?;
     let (verbs, device) = (driven.verbs, driven.devices()[index]);
+    crate::fork::protect(verbs)?;
     // SAFETY: the list keeps the device alive until the context does.
     let (identity, context) =
         unsafe { (*device, Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device)) };

@@ -10,6 +10,7 @@ mod cm;
 mod device;
 mod discover;
 mod engine;
+mod fork;
 mod gid;
 mod limits;
 mod mailbox;

@@ -31,6 +31,8 @@ pub(crate) enum Notice {
     Cq(usize),
     /// The shared receive queue at this address failed.
     Srq(usize),
+    /// Messages have taken its last receive.
+    SrqDry(usize),
     Device(DeviceEvent),
 }
 
@@ -151,6 +153,9 @@ unsafe fn route(event: &AsyncEvent, tell_all: impl Fn(DeviceEvent)) {
             }
             IBV_EVENT_SRQ_ERR => {
                 ((*event.element.srq).srq_context, Notice::Srq(event.element.srq.addr()))
+            }
+            IBV_EVENT_SRQ_LIMIT_REACHED => {
+                ((*event.element.srq).srq_context, Notice::SrqDry(event.element.srq.addr()))
             }
             IBV_EVENT_DEVICE_FATAL => return tell_all(DeviceEvent::Fatal),
             IBV_EVENT_PORT_ACTIVE => return tell_all(DeviceEvent::PortActive(port())),

@@ -7,7 +7,7 @@ use pinwise_verbs::{
     Result, Source, Window, WindowKind,
 };
 
-use rustix::thread::{MembarrierCommand, membarrier};
+use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
 use crate::{
     device::Context,
@@ -73,6 +73,9 @@ impl CardDomain {
         }
         if options.read_only && options.access.intersects(Access::WRITE | Access::ATOMIC) {
             return Err(invalid("a read-only region cannot take a peer's writes or atomics"));
+        }
+        if context.is_siw() && options.access.contains(Access::WRITE) {
+            require_barrier()?;
         }
         if options.on_demand {
             context.require(Features::ON_DEMAND_PAGING, "on-demand paging")?;
@@ -161,13 +164,31 @@ unsafe impl Domain for CardDomain {
         })?;
         let keys =
             RegionKeys { local_key, local_address: address, remote_key, remote_address: address };
-        let writable = options.access.contains(Access::WRITE);
-        Ok(Box::new(CardRegion { mr, keys, writable, len: len as u64, domain: self.0.clone() }))
+        let needs_barrier = context.is_siw() && options.access.contains(Access::WRITE);
+        Ok(Box::new(CardRegion {
+            mr,
+            keys,
+            needs_barrier,
+            len: len as u64,
+            domain: self.0.clone(),
+        }))
     }
 
     fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
         Ok(Box::new(CardWindow::new(&self.0, kind)?))
     }
+}
+
+/// Fails unless [`CardRegion::deregister`] will be able to wait out siw's last write.
+fn require_barrier() -> Result<()> {
+    if membarrier_query().contains_command(MembarrierCommand::Global) {
+        return Ok(());
+    }
+    let message =
+        "a peer's writes could not be ended for certain, as the kernel refuses `membarrier`";
+    Err(Error::new(ErrorKind::Unsupported, message).with_help(
+        "boot without `nohz_full`, allow that call in the seccomp filter, or use `soft`",
+    ))
 }
 
 pub(crate) fn remote_flags(access: Access) -> u32 {
@@ -188,8 +209,8 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 pub(crate) struct CardRegion {
     pub(crate) mr: Owned<Mr>,
     keys: RegionKeys,
-    /// Whether peers may write it.
-    writable: bool,
+    /// A peer's write may go on landing after its key has ended, until a barrier has passed.
+    needs_barrier: bool,
     pub(crate) len: u64,
     pub(crate) domain: Arc<Protection>,
 }
@@ -208,20 +229,18 @@ unsafe impl Region for CardRegion {
     }
 
     fn deregister(&mut self) -> Result<()> {
-        if self.mr.raw().is_null() {
-            return Ok(());
-        }
         self.mr.destroy().map_err(|cause| {
             Error::os(format!("cannot deregister a {self:?}"), cause)
                 .with_help("unbind or free the windows that are bound to it first")
         })?;
-        let Protection { context, queue_pairs, .. } = &*self.domain;
-        if self.writable && context.is_siw() && Arc::strong_count(queue_pairs) > 1 {
+        if self.needs_barrier && Arc::strong_count(&self.domain.queue_pairs) > 1 {
             // siw checks the key for each piece of a write, but does not wait for the piece that it is
-            // copying. It copies with preemption off, which this waits out on every processor. Kernels
-            // with tickless processors refuse the call, and offer no other way.
-            let _ = membarrier(MembarrierCommand::Global);
+            // copying. It copies with preemption off, which this waits out on every processor.
+            membarrier(MembarrierCommand::Global).map_err(|cause| {
+                Error::os(format!("cannot wait for a peer's last write to a {self:?}"), cause)
+            })?;
         }
+        self.needs_barrier = false;
         Ok(())
     }
 }

@@ -113,6 +113,19 @@ flags! {
         const HOST_PROGRESS = 1 << 16;
         /// A shared receive that is half filled when its connection ends never completes.
         const LOSES_SHARED_RECEIVES = 1 << 17;
+        /// An access through a memory window is checked against the bounds of the window's region, and
+        /// not against the window's own.
+        const UNBOUNDED_WINDOWS = 1 << 18;
+    }
+}
+
+impl Features {
+    /// Whether a loan of registered memory takes an MR of its own, which pins it a second time. What is
+    /// lent then counts twice against the locked-memory limit.
+    pub fn loans_pin(self) -> bool {
+        let has_bounded_windows =
+            self.contains(Self::WINDOWS_TYPE_2) && !self.contains(Self::UNBOUNDED_WINDOWS);
+        self.contains(Self::PINS_MEMORY) && !has_bounded_windows
     }
 }
 

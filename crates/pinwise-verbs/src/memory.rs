@@ -79,7 +79,8 @@ pub struct RegionKeys {
 /// # Safety
 ///
 /// A peer reaches a region's bytes only through a live key of this domain, within that key's
-/// bounds and rights, and on a queue pair of this domain. Regions and windows keep alive whatever
+/// bounds and rights, and on a queue pair of this domain. With
+/// [`UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window's key has its region's bounds. Regions and windows keep alive whatever
 /// they need of the domain.
 pub unsafe trait Domain: Any + fmt::Debug + Send + Sync {
     /// Registers `len` bytes, at least 1.

@@ -35,10 +35,10 @@ impl CardEngine {
         let cause = qp.link.failure.take().unwrap_or(cause);
         let was = mem::replace(&mut qp.link.state, State::Closing { cause, data });
         let stop = QpAttr { qp_state: IBV_QPS_ERR, ..QpAttr::default() };
-        // This fails only where the device itself has failed, which stops the queue pair too.
-        let stopped = self.context.modify(qp, stop, IBV_QP_STATE).is_ok();
+        // If this fails, only destroying the queue pair shows that the device is done with its memory.
+        qp.link.halted = self.context.modify(qp, stop, IBV_QP_STATE).is_ok();
         // siw finishes within that call, and has no event for the last shared receive.
-        let drains = stopped
+        let drains = qp.link.halted
             && qp.link.srq.is_some()
             && !self.context.is_siw()
             && matches!(was, State::Accepting | State::Established);
@@ -146,6 +146,13 @@ impl CardEngine {
                 let failed = |id: &CqId| self.cqs[id.0 as usize].cq.raw().addr() == address;
                 let users = self.qps_where(|link| link.cqs.iter().any(failed));
                 (users, "overran the connection's completion queue")
+            }
+            Notice::SrqDry(address) => {
+                let mut queues = self.srqs.iter_mut().map(|(_, queue)| queue);
+                if let Some(queue) = queues.find(|queue| queue.srq.raw().addr() == address) {
+                    queue.ran_dry = true;
+                }
+                return;
             }
             Notice::Srq(address) => {
                 let failed = |id: SrqId| self.srqs[id.0 as usize].srq.raw().addr() == address;

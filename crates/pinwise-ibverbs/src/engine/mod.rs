@@ -177,6 +177,10 @@ unsafe impl Engine for CardEngine {
         self.remove_srq(srq)
     }
 
+    fn take_ran_dry(&mut self, srq: SrqId) -> bool {
+        self.watch_srq(srq)
+    }
+
     fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
         self.make_qp(spec)
     }

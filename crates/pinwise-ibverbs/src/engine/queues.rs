@@ -37,6 +37,9 @@ pub(super) struct CompletionQueue {
 
 pub(super) struct SharedQueue {
     pub(super) srq: Owned<Srq>,
+    /// Its limit event has been asked for, and whether that has come since.
+    watched: bool,
+    pub(super) ran_dry: bool,
     _domain: Arc<Protection>,
 }
 
@@ -61,6 +64,8 @@ pub(super) struct Link {
     pub(super) nudges: u32,
     /// An iWARP handshake is under way. Until it ends, destroying the id or the queue pair blocks.
     pub(super) held: bool,
+    /// The device has confirmed that the queue pair is in the error state, and so touches no memory.
+    pub(super) halted: bool,
     /// The first failure seen on iWARP, which is the cause when the connection then ends.
     pub(super) failure: Option<Error>,
     pub(super) deadline: Option<Instant>,
@@ -184,17 +189,33 @@ impl CardEngine {
             let what = format!("a shared receive queue of {depth} requests");
             context.refusal(&what, depth.into(), ("shared receive queues", context.max_srqs), cause)
         })?;
-        let id = SrqId(self.srqs.insert(SharedQueue { srq, _domain: domain }) as u32);
+        let queue = SharedQueue { srq, watched: false, ran_dry: false, _domain: domain };
+        let id = SrqId(self.srqs.insert(queue) as u32);
         Ok(contract::Srq { id, depth: attr.max_wr, segments: attr.max_sge })
+    }
+
+    /// Takes the news of a queue's limit event, and asks for the next: each request gives one.
+    pub(super) fn watch_srq(&mut self, id: SrqId) -> bool {
+        let queue = &mut self.srqs[id.0 as usize];
+        let ran_dry = std::mem::take(&mut queue.ran_dry);
+        if ran_dry || !queue.watched {
+            queue.watched = true;
+            let mut attr = SrqAttr { max_wr: 0, max_sge: 0, srq_limit: 1 };
+            // SAFETY: the queue is alive. A driver that has no such event refuses, and then none comes.
+            unsafe {
+                (self.context.verbs.ibv_modify_srq)(queue.srq.raw(), &mut attr, IBV_SRQ_LIMIT as _)
+            };
+        }
+        ran_dry
     }
 
     pub(super) fn remove_srq(&mut self, id: SrqId) -> Result<()> {
         self.require_unused("shared receive queue", |link| link.srq == Some(id))?;
         let srq = &mut self.srqs[id.0 as usize].srq;
-        let stale = Notice::Srq(srq.raw().addr());
+        let stale = [Notice::Srq, Notice::SrqDry].map(|notice| notice(srq.raw().addr()));
         srq.destroy().map_err(|cause| Error::os("cannot destroy a shared receive queue", cause))?;
         self.srqs.remove(id.0 as usize);
-        self.waiter.mailbox.forget(|notice| notice == stale);
+        self.waiter.mailbox.forget(|notice| stale.contains(&notice));
         Ok(())
     }
 
@@ -260,6 +281,7 @@ impl CardEngine {
                 order: Order::with_capacity(if context.is_siw() { granted.max_send_wr } else { 0 }),
                 nudges,
                 held: false,
+                halted: false,
                 failure: None,
                 deadline: None,
                 endpoints: Endpoints::default(),
@@ -287,6 +309,11 @@ impl CardEngine {
     pub(super) fn remove_qp(&mut self, id: QpId) -> Result<()> {
         if self.qp(id).link.held {
             self.close(id, disconnected("the queue pair was destroyed"));
+        }
+        // The caller frees the posted memory next. Waiting out the handshake to destroy the queue pair
+        // can be put off only if the device has stopped it.
+        let Link { held, halted, .. } = *self.qp(id).link;
+        if held && halted {
             self.set_deadline(id, None);
             self.qp_mut(id).link.state = State::Abandoned;
         } else {

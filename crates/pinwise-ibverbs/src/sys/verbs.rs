@@ -161,6 +161,11 @@ structs! {
         // With the padding, which libibverbs copies into a mask of options and then reads.
         _limit "attr.srq_limit": [u32; 2],
     }
+    SrqAttr [==] "ibv_srq_attr" {
+        max_wr: u32,
+        max_sge: u32,
+        srq_limit: u32,
+    }
     Qp [>=] "ibv_qp" {
         context: *mut Context,
         qp_context: *mut c_void,
@@ -351,6 +356,8 @@ pub(crate) unsafe fn query_device_ex(context: *mut Context) -> Option<QueryDevic
 
 constants! {
     c_int {
+        IBV_FORK_DISABLED = 0,
+
         IBV_TRANSPORT_IB = 0,
         IBV_TRANSPORT_IWARP = 1,
 
@@ -404,8 +411,11 @@ constants! {
         IBV_EVENT_LID_CHANGE = 11,
         IBV_EVENT_PKEY_CHANGE = 12,
         IBV_EVENT_SRQ_ERR = 14,
+        IBV_EVENT_SRQ_LIMIT_REACHED = 15,
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
         IBV_EVENT_GID_CHANGE = 18,
+
+        IBV_SRQ_LIMIT = 1 << 1,
 
         IBV_ACCESS_LOCAL_WRITE = 1 << 0,
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
@@ -460,6 +470,7 @@ constants! {
 
 library! {
     Verbs "libibverbs.so.1" {
+        fn ibv_fork_init() -> c_int;
         fn ibv_get_device_list(*mut c_int) -> *mut *mut Device;
         fn ibv_free_device_list(*mut *mut Device);
         fn ibv_open_device(*mut Device) -> *mut Context;
@@ -480,6 +491,7 @@ library! {
         fn ibv_get_cq_event(*mut CompChannel, *mut *mut Cq, *mut *mut c_void) -> c_int;
         fn ibv_ack_cq_events(*mut Cq, u32);
         fn ibv_create_srq(*mut Pd, *mut SrqInitAttr) -> *mut Srq;
+        fn ibv_modify_srq(*mut Srq, *mut SrqAttr, c_int) -> c_int;
         fn ibv_destroy_srq(*mut Srq) -> c_int;
         fn ibv_create_qp(*mut Pd, *mut QpInitAttr) -> *mut Qp;
         fn ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
@@ -489,6 +501,7 @@ library! {
         fn ibv_destroy_ah(*mut Ah) -> c_int;
     }
     optional {
+        fn ibv_is_fork_initialized() -> c_int;
         fn ibv_reg_mr_iova2(*mut Pd, *mut c_void, usize, u64, u32) -> *mut Mr;
         fn ibv_reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, u32) -> *mut Mr;
     }
