@@ -132,7 +132,9 @@ mod tests {
     #[test]
     fn the_allow_list_sees_through_mapped_addresses() {
         let admits = |network: &str, peer: &str| {
-            RuntimeConfig::new().allow([network.parse().unwrap()]).admits(peer.parse().unwrap(), LOCAL)
+            RuntimeConfig::new()
+                .allow([network.parse().unwrap()])
+                .admits(peer.parse().unwrap(), LOCAL)
         };
         assert!(admits("127.0.0.0/8", "127.1.2.3"));
         assert!(admits("127.0.0.0/8", "::ffff:127.0.0.1"));

@@ -28,6 +28,12 @@ pub struct State {
     pub max_send_depth: Option<u32>,
     /// Deregistering fails.
     pub keeps_regions: bool,
+    /// A device that is made from now on has these features beside `soft`'s. With
+    /// [`Features::UNBOUNDED_WINDOWS`] a window opens its whole region, as on rxe.
+    pub extra_features: Features,
+    /// Every window is given this key, as when a card's keys come round again. It stands for the real
+    /// key of the latest binding.
+    pub repeated_key: Option<u32>,
     /// The whole device has failed.
     pub breakdown: Option<Breakdown>,
 
@@ -39,6 +45,10 @@ pub struct State {
     pub peak: usize,
     /// The windows that exist.
     pub windows: usize,
+    /// The addresses that the latest binding of a window opened.
+    pub latest_window: Range<usize>,
+    /// The real key of that binding.
+    latest_key: u32,
     /// The queues that exist.
     pub queues: usize,
     /// The most requests that were ever in one send queue.
@@ -95,6 +105,7 @@ impl Faults {
         let inner = pinwise_iwarp::open().unwrap();
         let mut capabilities = inner.capabilities().clone();
         capabilities.max_queue_depth = max_queue_depth;
+        capabilities.features |= self.state().extra_features;
         Arc::new(FaultyDevice { inner, capabilities, faults: self.clone() })
     }
 }
@@ -298,6 +309,7 @@ impl Drop for FaultyEngine {
 unsafe impl Engine for FaultyEngine {
     forward! {
         fn flush(&mut self);
+        fn take_ran_dry(&mut self, srq: SrqId) -> bool;
         fn arm(&mut self, wake: Wake) -> Result<Option<Instant>>;
         fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)>;
         fn close_listener(&mut self, listener: ListenerId);
@@ -369,6 +381,23 @@ unsafe impl Engine for FaultyEngine {
         segments: &[Segment],
     ) -> Result<()> {
         self.occupy(qp, requests.iter().map(|request| request.id));
+        let state = self.faults.state();
+        let mut renamed = Vec::new();
+        if let Some(repeated) = state.repeated_key {
+            renamed.extend_from_slice(requests);
+            for request in &mut renamed {
+                if let Op::SendInvalidate(key)
+                | Op::LocalInvalidate(key)
+                | Op::Read(Target { key, .. })
+                | Op::Write(Target { key, .. }) = &mut request.op
+                    && *key == repeated
+                {
+                    *key = state.latest_key;
+                }
+            }
+        }
+        let requests = if state.repeated_key.is_some() { &renamed } else { requests };
+        drop(state);
         // SAFETY: the caller's promise.
         unsafe { self.inner.post_send(qp, requests, segments) }
     }
@@ -403,14 +432,29 @@ unsafe impl Engine for FaultyEngine {
     ) -> Result<u32> {
         self.occupy(qp, [id]);
         let window = &mut *(window as &mut dyn Any).downcast_mut::<FaultyWindow>().unwrap().inner;
-        let region = &*(binding.region as &dyn Any).downcast_ref::<FaultyRegion>().unwrap().inner;
-        // SAFETY: the caller's promise.
-        unsafe { self.inner.bind(qp, id, flags, window, &Binding { region, ..*binding }) }
+        let region = (binding.region as &dyn Any).downcast_ref::<FaultyRegion>().unwrap();
+        let mut binding = Binding { region: &*region.inner, ..*binding };
+        let mut state = self.faults.state();
+        let (_, bytes, _) = state.regions[region.index.unwrap()].clone();
+        if state.extra_features.contains(Features::UNBOUNDED_WINDOWS) && binding.len > 0 {
+            binding.offset = 0;
+            binding.len = bytes.len() as u64;
+        }
+        let start = bytes.start + binding.offset as usize;
+        state.latest_window = start..start + binding.len as usize;
+        // SAFETY: the caller's promise, which with that feature covers the whole region.
+        state.latest_key = unsafe { self.inner.bind(qp, id, flags, window, &binding)? };
+        Ok(state.repeated_key.unwrap_or(state.latest_key))
     }
 
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let count = self.inner.poll(cq, out)?;
-        for completion in &out[..count] {
+        let repeated_key = self.faults.state().repeated_key;
+        for completion in &mut out[..count] {
+            if let (Extra::Invalidated(key), Some(repeated)) = (&mut completion.extra, repeated_key)
+            {
+                *key = repeated;
+            }
             let queue = self.sends.values_mut().find(|queue| queue.number == completion.qp_number);
             if let Some(SendQueue { ids, .. }) = queue
                 && let Some(last) = ids.iter().position(|&id| id == completion.id)

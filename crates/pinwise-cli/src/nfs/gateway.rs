@@ -44,5 +44,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let config = GatewayConfig::new().rpc(args.sizes.config().runtime(runtime));
     let config = config.privileged_port(args.privileged_port).timeout(args.timeout).report(report);
     let device = common.open()?;
-    serve(config.start(&device, &addresses[..], server)?, &device, &args.allow.or_this_host(), common)
+    serve(
+        config.start(&device, &addresses[..], server)?,
+        &device,
+        &args.allow.or_this_host(),
+        common,
+    )
 }

@@ -20,7 +20,7 @@ impl Assembly {
     /// A range of it for a request to fill.
     #[inline]
     pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<'_, Self>> {
-        Part::new(Span { slot: &self.0, offset: 0, len: self.0.len }, range)
+        Part::new(Span { slot: &self.0, offset: 0, len: self.0.len() }, range)
     }
 
     /// The buffer, if no request still refers to it.
@@ -35,6 +35,6 @@ impl Assembly {
 
 impl fmt::Debug for Assembly {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Assembly").field("len", &self.0.len).finish()
+        f.debug_struct("Assembly").field("len", &self.0.len()).finish()
     }
 }

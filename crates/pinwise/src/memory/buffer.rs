@@ -88,24 +88,21 @@ impl Buffer {
             return Err(self.too_long(len));
         }
         let slot = self.slot_mut();
-        let clean = slot.clean;
-        (slot.len, slot.clean) = (len, clean.max(len));
-        if clean < len {
-            self[clean..].fill(0);
-        }
+        // SAFETY: the length was just checked, and a buffer's bytes are its holder's alone.
+        unsafe { slot.contents.resize(slot.start, len) };
         Ok(())
     }
 
     /// Appends `bytes`.
     #[inline]
     pub fn extend_from(&mut self, bytes: &[u8]) -> Result<()> {
-        let (start, end) = (self.len(), self.len() + bytes.len());
+        let end = self.len() + bytes.len();
         if end > self.capacity() {
             return Err(self.too_long(end));
         }
         let slot = self.slot_mut();
-        (slot.len, slot.clean) = (end, slot.clean.max(end));
-        self[start..].copy_from_slice(bytes);
+        // SAFETY: the length was just checked, and a buffer's bytes are its holder's alone.
+        unsafe { slot.contents.append(slot.start, bytes) };
         Ok(())
     }
 
@@ -121,7 +118,7 @@ impl Buffer {
         if bytes.len() > self.capacity() {
             return Err(self.too_long(bytes.len()));
         }
-        self.slot_mut().len = 0;
+        self.set_len(0)?;
         self.extend_from(bytes)
     }
 
@@ -197,7 +194,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised and ours alone, and `len` is within the capacity.
-        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), self.0.len) }
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), self.0.len()) }
     }
 }
 
@@ -205,7 +202,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len()) }
     }
 }
 
@@ -231,7 +228,7 @@ impl From<Buffer> for bytes::Bytes {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer")
-            .field("len", &self.0.len)
+            .field("len", &self.0.len())
             .field("capacity", &self.capacity())
             .finish()
     }

@@ -4,10 +4,10 @@ use std::{
     fmt, io,
     ops::RangeBounds,
     os::fd::{AsFd, AsRawFd},
-    sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence},
+    sync::atomic::{Ordering, fence},
 };
 
-use pinwise_verbs as verbs;
+use pinwise_verbs::{self as verbs, racy};
 use rustix::mm::{self, Advice};
 
 use super::{
@@ -27,7 +27,7 @@ use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
 ///
 /// Clones and slices share the memory and the key. Access ends with [`revoke`](Self::revoke), or
 /// when the last of them is dropped and no request refers to it.
-// Invariant: the slot's last registration covers `..slot.len`, and the view lies within that.
+// Invariant: the slot's last registration covers `..slot.len()`, and the view lies within that.
 #[derive(Clone)]
 pub struct Exposed {
     slot: SlotRef,
@@ -50,7 +50,7 @@ impl Exposed {
         access: Access,
         options: RegionOptions,
     ) -> Result<Self, Refused<SlotRef>> {
-        let (len, read_only) = (slot.len, slot.reach == Reach::ReadOnly);
+        let (len, read_only) = (slot.len(), slot.reach == Reach::ReadOnly);
         let registration = if len == 0 {
             Err(Error::new(ErrorKind::InvalidInput, "cannot expose memory of length 0"))
         } else {
@@ -77,7 +77,7 @@ impl Exposed {
     pub(super) unsafe fn registered(slot: SlotRef) -> Self {
         let keys = slot.last().expect("the caller has registered it").keys();
         let target = verbs::Target { address: keys.remote_address, key: keys.remote_key };
-        Self { offset: 0, len: slot.len, target, slot }
+        Self { offset: 0, len: slot.len(), target, slot }
     }
 
     #[inline]
@@ -157,49 +157,19 @@ impl Exposed {
 
     /// Copies the bytes at `offset` into `out`.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let mut from = self.pointer(offset, out.len(), false)?;
-        let (head, rest) = out.split_at_mut(unaligned_head(from, out.len()));
-        let (words, tail) = rest.as_chunks_mut::<8>();
-        // SAFETY: `pointer` checked the range, `from` is aligned at each word, and relaxed loads
-        // work on read-only memory too.
-        unsafe {
-            for byte in head {
-                *byte = AtomicU8::from_ptr(from).load(Ordering::Relaxed);
-                from = from.add(1);
-            }
-            for word in words {
-                *word = AtomicU64::from_ptr(from.cast()).load(Ordering::Relaxed).to_ne_bytes();
-                from = from.add(8);
-            }
-            for (i, byte) in tail.iter_mut().enumerate() {
-                *byte = AtomicU8::from_ptr(from.add(i)).load(Ordering::Relaxed);
-            }
-        }
+        let from = self.pointer(offset, out.len(), false)?;
+        // SAFETY: `pointer` checked the range, and no reference to exposed bytes exists.
+        unsafe { racy::copy(from, out.as_mut_ptr(), out.len()) }?;
         fence(Ordering::Acquire);
         Ok(())
     }
 
     /// Copies `bytes` to `offset`.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let mut to = self.pointer(offset, bytes.len(), true)?;
-        let (head, rest) = bytes.split_at(unaligned_head(to, bytes.len()));
-        let (words, tail) = rest.as_chunks::<8>();
+        let to = self.pointer(offset, bytes.len(), true)?;
         fence(Ordering::Release);
-        // SAFETY: `pointer` checked the range and that it is writable, and `to` is aligned at each
-        // word.
-        unsafe {
-            for &byte in head {
-                AtomicU8::from_ptr(to).store(byte, Ordering::Relaxed);
-                to = to.add(1);
-            }
-            for &word in words {
-                AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Ordering::Relaxed);
-                to = to.add(8);
-            }
-            for (i, &byte) in tail.iter().enumerate() {
-                AtomicU8::from_ptr(to.add(i)).store(byte, Ordering::Relaxed);
-            }
-        }
+        // SAFETY: `pointer` checked the range and that it is writable, and no reference to it exists.
+        unsafe { racy::copy(bytes.as_ptr(), to, bytes.len()) }?;
         Ok(())
     }
 
@@ -285,14 +255,15 @@ impl Exposed {
 }
 
 macro_rules! atomic_words {
-    ($($int:ty, $atomic:ty, $load:ident, $store:ident;)*) => {
+    ($($int:ty, $load:ident, $store:ident;)*) => {
         impl Exposed {$(
             #[doc = concat!("Loads the aligned, host-order `", stringify!($int), "` at `offset`, with acquire ordering.")]
             #[inline]
             pub fn $load(&self, offset: usize) -> Result<$int> {
-                // SAFETY: `word` checks range and alignment, and a relaxed load works on read-only
-                // memory too.
-                let value = unsafe { <$atomic>::from_ptr(self.word(offset, false)?) }.load(Ordering::Relaxed);
+                let word = self.word::<$int>(offset, false)?;
+                let mut value: $int = 0;
+                // SAFETY: `word` checked the range, and no reference to exposed bytes exists.
+                unsafe { racy::copy(word.cast(), (&raw mut value).cast(), size_of::<$int>()) }?;
                 fence(Ordering::Acquire);
                 Ok(value)
             }
@@ -300,8 +271,10 @@ macro_rules! atomic_words {
             #[doc = concat!("Stores an aligned, host-order `", stringify!($int), "` at `offset`, with release ordering.")]
             #[inline]
             pub fn $store(&self, offset: usize, value: $int) -> Result<()> {
-                // SAFETY: `word` checks range, alignment and that the memory is writable.
-                unsafe { <$atomic>::from_ptr(self.word(offset, true)?) }.store(value, Ordering::Release);
+                let word = self.word::<$int>(offset, true)?;
+                fence(Ordering::Release);
+                // SAFETY: `word` checked the range and that it is writable, and no reference to it exists.
+                unsafe { racy::copy((&raw const value).cast(), word.cast(), size_of::<$int>()) }?;
                 Ok(())
             }
         )*}
@@ -309,14 +282,9 @@ macro_rules! atomic_words {
 }
 
 atomic_words! {
-    u8, AtomicU8, load_u8, store_u8;
-    u32, AtomicU32, load_u32, store_u32;
-    u64, AtomicU64, load_u64, store_u64;
-}
-
-/// How many of `len` bytes at `start` lie before the first multiple of 8.
-fn unaligned_head(start: *mut u8, len: usize) -> usize {
-    (start.addr().wrapping_neg() % 8).min(len)
+    u8, load_u8, store_u8;
+    u32, load_u32, store_u32;
+    u64, load_u64, store_u64;
 }
 
 #[cold]

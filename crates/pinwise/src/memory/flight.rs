@@ -61,7 +61,7 @@ impl Landed {
         let mut next = self.chain.0.as_mut();
         while let Some(buffer) = next {
             let slot = buffer.slot_mut();
-            let count = len.saturating_sub(slot.len).min(slot.capacity);
+            let count = slot.contents.share_of(len, slot.capacity);
             // SAFETY: the device is done with the buffer, so its whole capacity is ours alone.
             unsafe { slot.start.write_bytes(0, count) };
             next = slot.next.as_mut();
@@ -74,10 +74,7 @@ impl Landed {
         let mut next = self.chain.0.as_mut().filter(|_| self.extent == Extent::Capacity);
         while let Some(buffer) = next {
             let slot = buffer.slot_mut();
-            let offset_in_message = slot.len;
-            slot.len = received.saturating_sub(offset_in_message).min(slot.capacity);
-            // What lies beyond may be another peer's earlier message.
-            slot.clean = slot.len;
+            slot.contents.end_receive(received, slot.capacity);
             next = slot.next.as_mut();
         }
         self.chain
@@ -106,7 +103,7 @@ impl Keeper<'_> {
     pub(super) fn own(&mut self, mut buffer: Buffer) {
         let slot = buffer.slot_mut();
         if self.extent == Extent::Capacity {
-            slot.len = self.offset;
+            slot.contents.post_receive(self.offset);
             self.offset += slot.capacity;
         }
         self.chain.push(buffer);

@@ -1,8 +1,16 @@
 //! Memory that the library did not allocate.
 
-use std::{cell::UnsafeCell, fs::File, os::fd::AsFd, ptr::NonNull, sync::Arc};
+use std::{
+    cell::UnsafeCell,
+    fs::File,
+    mem::ManuallyDrop,
+    os::fd::AsFd,
+    panic::{self, AssertUnwindSafe},
+    ptr::NonNull,
+    sync::Arc,
+};
 
-use pinwise_verbs::Source;
+use pinwise_verbs::{Source, racy};
 
 use super::{
     Buffer, Exposed, Frozen, RegionOptions,
@@ -13,7 +21,17 @@ use super::{
 use crate::{Access, Domain, Error, ErrorKind, Result, page_size};
 
 /// Keeps a value in one place, untouched, until it is dropped.
-struct Kept<T>(UnsafeCell<T>);
+struct Kept<T>(ManuallyDrop<UnsafeCell<T>>);
+
+impl<T> Drop for Kept<T> {
+    /// The last reference often goes while a worker is halfway through a batch of completions, where a
+    /// panic in the owner's `Drop` would lose the rest. So that panic ends here, once the hook has shown it.
+    fn drop(&mut self) {
+        // SAFETY: the value is not used again.
+        let drop_owner = AssertUnwindSafe(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+        drop(panic::catch_unwind(drop_owner));
+    }
+}
 
 // SAFETY: once shared, the value is never reached again except to be dropped.
 unsafe impl<T: Send> Sync for Kept<T> {}
@@ -25,7 +43,17 @@ impl<T: Send> Home for Kept<T> {
 }
 
 fn keep<T: Send>(owner: T) -> Arc<Kept<T>> {
-    Arc::new(Kept(UnsafeCell::new(owner)))
+    Arc::new(Kept(ManuallyDrop::new(UnsafeCell::new(owner))))
+}
+
+/// The only reference to a new slot over `owner`'s bytes.
+fn read_only_slot(owner: impl AsRef<[u8]> + Send + 'static) -> SlotRef {
+    let home = keep(owner);
+    // SAFETY: as in `Buffer::from_owner`, for a shared borrow.
+    unsafe {
+        let bytes = NonNull::from((*home.0.get()).as_ref());
+        SlotRef::new(bytes.cast(), bytes.len(), Reach::ReadOnly, home)
+    }
 }
 
 impl Buffer {
@@ -54,22 +82,24 @@ impl Frozen {
     /// no copy, and registers them with `domain`. The owner is dropped with the last reference, or
     /// on failure.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static, domain: &Domain) -> Result<Self> {
-        let home = keep(owner);
-        // SAFETY: as in `Buffer::from_owner`, for a shared borrow.
-        let mut slot = unsafe {
-            let bytes = NonNull::from((*home.0.get()).as_ref());
-            SlotRef::new(bytes.cast(), bytes.len(), Reach::ReadOnly, home)
-        };
-        if slot.len > 0 {
+        let mut slot = read_only_slot(owner);
+        if slot.len() > 0 {
             let options = RegionOptions::new().resolve(Access::empty(), true);
             // SAFETY: the slot is new, and ends the registration before it drops the owner. The
             // device only reads, and peers are granted nothing.
             unsafe {
-                let registration = Registration::new(domain, slot.range(slot.len), options)?;
+                let registration = Registration::new(domain, slot.range(slot.len()), options)?;
                 slot.get_unchecked_mut().push(registration);
             }
         }
         Ok(Self::new(slot))
+    }
+}
+
+/// With no copy, and with no MR. [`Frozen::from_owner`] makes one.
+impl From<bytes::Bytes> for Frozen {
+    fn from(bytes: bytes::Bytes) -> Self {
+        Self::new(read_only_slot(bytes))
     }
 }
 
@@ -78,8 +108,11 @@ impl Exposed {
     /// Maps `len` bytes of `file` from `offset` and exposes them. Changes reach the file, and others'
     /// changes to the file show here. It is writable if `file` was opened for writing.
     ///
-    /// As with any mapping, touching a part that someone has truncated away ends the process with
-    /// `SIGBUS`. Cards may refuse to pin writable pages of a disk's file system, unless
+    /// If someone truncates the file, a copy, load or store of the lost part is an error, and a request
+    /// or a peer that reaches it fails its connection. For that, the first call installs a handler of
+    /// `SIGBUS`, which passes every other fault on to the former one.
+    ///
+    /// Cards may refuse to pin writable pages of a disk's file system, unless
     /// [on demand](RegionOptions::on_demand).
     pub fn map_file(
         file: &File,
@@ -109,21 +142,19 @@ impl Exposed {
         let unit = (status.st_blksize as usize).max(1).next_multiple_of(page_size());
         let lead = (offset % unit as u64) as usize;
         let (from, mapped) = (offset - lead as u64, (lead + len).next_multiple_of(unit));
+        racy::catch_bus_errors()?;
         let mapping = Mapping::file(file.as_fd(), from, mapped, writable).map_err(failed)?;
         // SAFETY: the mapping is longer than `lead`.
         let start = unsafe { mapping.start().add(lead) };
         let reach = if writable { Reach::Shared } else { Reach::ReadOnly };
         let source = Source::Address { start, host_accessible: true };
         // SAFETY: the new slot owns the mapping, and neither reach lets it be borrowed.
-        Ok(unsafe {
-            Self::new(
-                SlotRef::new(start, len, reach, keep(mapping)),
-                source,
-                domain,
-                access,
-                options,
-            )?
-        })
+        unsafe {
+            let mut slot = SlotRef::new(start, len, reach, keep(mapping));
+            // A driver's own copy of a page that was truncated away would end the process.
+            slot.get_unchecked_mut().never_inline = true;
+            Ok(Self::new(slot, source, domain, access, options)?)
+        }
     }
 
     /// Exposes `len` bytes of a dma-buf from `offset`, such as a GPU's memory. Copies, loads and

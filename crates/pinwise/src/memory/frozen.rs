@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Buffer, Part, parts::Span, slot::SlotRef, within};
-use crate::{Error, ErrorKind, Refused, Result};
+use crate::{Domain, Error, ErrorKind, Refused, Result};
 
 /// Memory that anyone may read and nobody may change. Clones and slices share it.
 ///
@@ -25,7 +25,7 @@ pub struct Frozen {
 impl Frozen {
     #[inline]
     pub(super) fn new(slot: SlotRef) -> Self {
-        Self { offset: 0, len: slot.len, slot }
+        Self { offset: 0, len: slot.len(), slot }
     }
 
     #[inline]
@@ -43,6 +43,12 @@ impl Frozen {
     #[inline]
     pub fn part(&self, range: impl RangeBounds<usize>) -> Result<Part<'_, Self>> {
         Part::new(self.span(), range)
+    }
+
+    /// Whether it can be posted on `domain`'s connections: an MR of that PD covers it, or it is empty.
+    #[inline]
+    pub fn is_registered(&self, domain: &Domain) -> bool {
+        self.len == 0 || self.slot.key(domain.id()).is_some()
     }
 
     /// The whole buffer that was frozen, if no clone, slice or request still refers to it. Memory
@@ -64,6 +70,13 @@ impl Frozen {
 impl From<Buffer> for Frozen {
     fn from(buffer: Buffer) -> Self {
         buffer.freeze()
+    }
+}
+
+/// With no copy, and with no MR.
+impl From<Vec<u8>> for Frozen {
+    fn from(bytes: Vec<u8>) -> Self {
+        Buffer::from(bytes).freeze()
     }
 }
 

@@ -6,14 +6,18 @@ use pinwise_verbs::{Binding, Window};
 
 use super::{
     Buffer, Frozen, RegionOptions, Remote,
+    cache::Lease,
     flight::Chain,
     registration::{Range, Registration},
     slot::Slot,
 };
-use crate::{Access, Domain, Result, device::DomainId};
+use crate::{Access, Domain, Features, Result, device::DomainId};
 
 /// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
 const LONGEST_WINDOW: usize = 1 << 31;
+
+/// Clearing this much slack beside a short loan takes about as long as a registration.
+const LONGEST_SLACK: usize = 1 << 20;
 
 /// What is lent.
 pub(crate) enum Goods {
@@ -45,23 +49,67 @@ impl Goods {
         }
     }
 
-    /// What a window over it in `domain` is bound to, and the peer's address for it, if it has a
-    /// registration that takes windows and is not too long for one.
-    pub(crate) fn binding(&self, domain: DomainId, access: Access) -> Option<(Binding<'_>, u64)> {
-        let (slot, offset, len) = self.range();
-        if len > LONGEST_WINDOW {
-            return None;
+    /// Its registration in `domain` that takes windows, unless it has none or is too long for one.
+    fn bindable(&self, domain: DomainId) -> Option<&Registration> {
+        let (slot, _, len) = self.range();
+        let fits = |it: &&Registration| it.domain() == domain && it.is_bindable();
+        slot.registrations().find(fits).filter(|_| len <= LONGEST_WINDOW)
+    }
+
+    /// Whether it can be lent through a window in `domain`.
+    pub(crate) fn takes_window(&self, domain: DomainId) -> bool {
+        self.bindable(domain).is_some()
+    }
+
+    /// Sees to it that a window over it in `domain` shows nothing else. It must
+    /// [take a window](Self::takes_window) there.
+    pub(crate) fn confine(&mut self, domain: &Domain) -> Result<Confinement> {
+        if !domain.supports(Features::UNBOUNDED_WINDOWS) {
+            return Ok(Confinement(None));
         }
-        let mut ours = slot.registrations().filter(|registration| registration.domain() == domain);
-        let (region, base) = ours.find_map(|registration| registration.for_window(slot.start))?;
-        let offset = base + offset as u64;
-        let address = region.keys().remote_address.wrapping_add(offset);
-        Some((Binding { region, offset, len: len as u64, access: self.rights(access) }, address))
+        let (slot, offset, len) = self.range();
+        // An MR of the whole slot serves the next loan too, whatever its length. That will do where all
+        // the rest of the slot is zeros, or can be made so.
+        let is_whole = offset == 0
+            && slot.capacity - len <= len.max(LONGEST_SLACK)
+            // SAFETY: the bytes are frozen, or those of our buffer.
+            && unsafe { slot.contents.is_blank_from(slot.start, len) };
+        let reach = if is_whole { slot.capacity } else { len };
+        let around = self.bindable(domain.id()).expect("the goods take a window");
+        // SAFETY: a bindable registration of a buffer, frozen or not, covers its capacity.
+        let lease = unsafe { around.confine(domain, slot.start.add(offset), reach)? };
+        if is_whole {
+            // SAFETY: only writable memory is bindable.
+            unsafe { slot.contents.scrub(slot.start, slot.capacity) };
+            if let Self::Buffer(buffer) = self {
+                buffer.slot_mut().contents.disown_slack();
+            }
+        }
+        Ok(Confinement(lease))
+    }
+
+    /// What a window over it in `domain` is bound to, and the peer's address for it.
+    pub(crate) fn binding<'a>(
+        &'a self,
+        domain: DomainId,
+        confinement: &'a Confinement,
+        access: Access,
+    ) -> (Binding<'a>, u64) {
+        let (slot, offset, len) = self.range();
+        let registration = match &confinement.0 {
+            Some(lease) => lease.registration(),
+            None => self.bindable(domain).expect("the goods take a window"),
+        };
+        // SAFETY: the offset lies in the slot.
+        registration.binding(unsafe { slot.start.add(offset) }, len, self.rights(access))
     }
 }
 
+/// The MR that keeps a window's key from reaching beyond the goods, on a device that needs one.
+pub(crate) struct Confinement(Option<Lease>);
+
 enum Key {
-    Window(Box<dyn Window>),
+    Window { window: Box<dyn Window>, _confinement: Confinement },
     Region(Registration),
     Ended,
 }
@@ -74,8 +122,12 @@ pub(crate) struct Grant {
 
 impl Grant {
     /// Goods that `window` is bound to, or may come to be.
-    pub(crate) fn by_window(goods: Goods, window: Box<dyn Window>) -> Self {
-        Self { goods: Some(goods), key: Key::Window(window) }
+    pub(crate) fn by_window(
+        goods: Goods,
+        window: Box<dyn Window>,
+        confinement: Confinement,
+    ) -> Self {
+        Self { goods: Some(goods), key: Key::Window { window, _confinement: confinement } }
     }
 
     /// Opens `goods` through a registration of their own, or gives them back.
@@ -110,14 +162,14 @@ impl Grant {
     }
 
     pub(crate) fn has_window(&self) -> bool {
-        matches!(self.key, Key::Window(_))
+        matches!(self.key, Key::Window { .. })
     }
 
     /// Ends the key by destroying its window or registration. A window's binding must have been
     /// carried out by now, or never will be.
     pub(crate) fn end(&mut self) -> Result<()> {
         match &mut self.key {
-            Key::Window(window) => window.deallocate()?,
+            Key::Window { window, .. } => window.deallocate()?,
             Key::Region(registration) => registration.end()?,
             Key::Ended => {}
         }
@@ -135,7 +187,7 @@ impl Grant {
             return None;
         }
         match mem::replace(&mut self.key, Key::Ended) {
-            Key::Window(window) => Some(window),
+            Key::Window { window, .. } => Some(window),
             _ => None,
         }
     }
@@ -170,10 +222,10 @@ mod tests {
         // It is mapped, and never touched.
         let arena = Arena::new(device.domain(), LONGEST_WINDOW + 1).unwrap();
         let mut goods = Goods::Buffer(arena.take_zeroed(LONGEST_WINDOW + 1).unwrap());
-        assert!(goods.binding(device.domain().id(), Access::READ).is_none());
+        assert!(!goods.takes_window(device.domain().id()));
         if let Goods::Buffer(buffer) = &mut goods {
             buffer.set_len(LONGEST_WINDOW).unwrap();
         }
-        assert!(goods.binding(device.domain().id(), Access::READ).is_some());
+        assert!(goods.takes_window(device.domain().id()));
     }
 }

@@ -8,6 +8,7 @@ mod arena;
 mod assembly;
 mod buffer;
 mod cache;
+mod contents;
 mod count;
 mod exposed;
 mod extents;

@@ -1,10 +1,16 @@
 //! A range of memory made known to one domain.
 
-use std::ptr::NonNull;
+use std::{
+    ptr::NonNull,
+    sync::{Arc, OnceLock},
+};
 
-use pinwise_verbs::{self as verbs, Region, RegionKeys};
+use pinwise_verbs::{self as verbs, Binding, Region, RegionKeys};
 
-use super::page_size;
+use super::{
+    cache::{Lease, LentRegions},
+    page_size,
+};
 use crate::{
     Access, ByteSize, Charge, Domain, Features, Result,
     budget::{Cost, Counter},
@@ -82,10 +88,12 @@ pub(super) struct Registration {
     domain: DomainId,
     /// The address of its first byte.
     start: usize,
+    len: usize,
     keys: RegionKeys,
+    /// The MRs of what has been lent from it, on a device that needs them.
+    lent: OnceLock<Arc<LentRegions>>,
     region: Box<dyn Region>,
-    bindable: bool,
-    renamed: bool,
+    options: verbs::RegionOptions,
     /// A device holds on to the pages, whatever becomes of their mapping.
     pub(super) pins: bool,
     /// A region cache made it, and wants it back.
@@ -155,23 +163,57 @@ impl Registration {
         let register = || unsafe { domain.raw().register(range.source, range.len, &options) };
         let region = owner.budget().retry_lighter(register)?;
         owner.count(Counter::Registrations, 1);
-        let (start, keys, bindable) = (range.start.addr().get(), region.keys(), options.bindable);
         Ok(Self {
             domain: domain.id(),
-            start,
-            keys,
+            start: range.start.addr().get(),
+            len: range.len,
+            keys: region.keys(),
+            lent: OnceLock::new(),
             region,
-            bindable,
-            renamed: options.address.is_some(),
+            options,
             pins: cost.pinned > 0,
             cached: false,
             _charge: charge,
         })
     }
 
-    /// The region for a window over bytes at `start`, and their offset in it, if windows may be bound.
-    pub(super) fn for_window(&self, start: NonNull<u8>) -> Option<(&dyn Region, u64)> {
-        self.bindable.then(|| (&*self.region, (start.addr().get() - self.start) as u64))
+    /// Whether windows may be bound to it.
+    pub(super) fn is_bindable(&self) -> bool {
+        self.options.bindable
+    }
+
+    /// The MR that a window must be bound to in place of this one, so that its key reaches no more than
+    /// `len` bytes at `start`. There is none if this one will do.
+    ///
+    /// # Safety
+    ///
+    /// The range lies in this registration, which is `domain`'s and bindable.
+    pub(super) unsafe fn confine(
+        &self,
+        domain: &Domain,
+        start: NonNull<u8>,
+        len: usize,
+    ) -> Result<Option<Lease>> {
+        if len == self.len || !domain.supports(Features::UNBOUNDED_WINDOWS) {
+            return Ok(None);
+        }
+        let options = verbs::RegionOptions { address: None, ..self.options };
+        let lent = self.lent.get_or_init(|| LentRegions::new(domain.owner(), self.len, options));
+        // SAFETY: the caller's promise, and a bindable registration grants peers nothing.
+        unsafe { lent.lease(domain, start, len) }.map(Some)
+    }
+
+    /// The binding of a window to `len` bytes at `start`, which lie in this registration, and the
+    /// peer's address for them.
+    pub(super) fn binding(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> (Binding<'_>, u64) {
+        let offset = (start.addr().get() - self.start) as u64;
+        let binding = Binding { region: &*self.region, offset, len: len as u64, access };
+        (binding, self.keys.remote_address.wrapping_add(offset))
     }
 
     pub(super) fn domain(&self) -> DomainId {
@@ -186,11 +228,15 @@ impl Registration {
     pub(super) fn key_at(&self, start: NonNull<u8>) -> LocalKey {
         let offset = (start.addr().get() - self.start) as u64;
         let address = self.keys.local_address.wrapping_add(offset);
-        LocalKey { domain: self.domain, address, key: self.keys.local_key, renamed: self.renamed }
+        let renamed = self.options.address.is_some();
+        LocalKey { domain: self.domain, address, key: self.keys.local_key, renamed }
     }
 
     /// Deregisters. After an error the memory must never be freed or reused.
     pub(super) fn end(&mut self) -> Result<()> {
+        if let Some(lent) = self.lent.get() {
+            lent.end()?;
+        }
         self.region.deregister()
     }
 }

@@ -19,7 +19,7 @@ impl Extent {
     #[inline(always)]
     pub(super) fn of(self, slot: &Slot) -> usize {
         match self {
-            Self::InUse => slot.len,
+            Self::InUse => slot.len(),
             Self::Capacity => slot.capacity,
         }
     }
@@ -35,7 +35,7 @@ pub(crate) struct Shape {
     /// Bytes that must be copied before the post returns.
     pub(crate) borrowed: usize,
     pub(crate) read_only: bool,
-    pub(crate) device_only: bool,
+    pub(crate) never_inline: bool,
 }
 
 impl Shape {
@@ -47,7 +47,7 @@ impl Shape {
                 Kind::Owned(slot) => extent.of(slot),
                 Kind::Shared(span) => {
                     shape.read_only |= span.slot.reach == Reach::ReadOnly;
-                    shape.device_only |= span.slot.reach == Reach::Device;
+                    shape.never_inline |= span.slot.never_inline;
                     span.len
                 }
                 Kind::Borrowed(bytes) => {
@@ -102,7 +102,7 @@ pub(crate) fn by_key(
 pub(crate) fn by_pointer(list: &impl Memory, copies: &mut Vec<u8>, out: &mut Vec<Segment>) {
     list.visit(&mut |Piece(kind)| {
         let (start, len) = match kind {
-            Kind::Owned(slot) => (slot.start.as_ptr().cast_const(), slot.len),
+            Kind::Owned(slot) => (slot.start.as_ptr().cast_const(), slot.len()),
             Kind::Shared(span) => {
                 (span.slot.start.as_ptr().cast_const().wrapping_add(span.offset), span.len)
             }

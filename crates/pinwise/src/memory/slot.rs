@@ -7,6 +7,7 @@ use std::{mem, ops::Deref, ptr::NonNull, sync::Arc};
 
 use super::{
     Buffer,
+    contents::Contents,
     count::Count,
     pool::{Front, Slab, Word},
     registration::{LocalKey, Range, Registration, end_all},
@@ -76,14 +77,11 @@ pub(super) enum Reach {
 pub(super) struct Slot {
     references: Count,
     pub(super) start: NonNull<u8>,
-    /// The bytes in use, at most `capacity`. While the slot is in a posted receive it is instead the
-    /// slot's offset in the message; see `flight`.
-    pub(super) len: usize,
     pub(super) capacity: usize,
-    /// The bytes before this hold nothing that an earlier holder of the slot left. It is at least
-    /// `len`, so that growing a buffer knows what to clear.
-    pub(super) clean: usize,
+    pub(super) contents: Contents,
     pub(super) reach: Reach,
+    /// A driver must not copy it with the processor, as it does for an inline send.
+    pub(super) never_inline: bool,
     /// The key of its first registration, so that the usual post searches nothing.
     key: Option<LocalKey>,
     /// The next buffer of the same request, or of the same shelf in a pool.
@@ -107,24 +105,31 @@ impl Slot {
     /// # Safety
     ///
     /// While `home` lives, and until it reclaims the slot, `capacity` bytes at `start` are
-    /// initialised and may be used as `reach` says, and `home`'s registrations cover them.
+    /// initialised and may be used as `reach` says, and `home`'s registrations cover them. They
+    /// are zeros, or come from the slot's first holder.
     pub(super) unsafe fn new(
         start: NonNull<u8>,
         capacity: usize,
         reach: Reach,
         home: Arc<dyn Home>,
     ) -> Box<Self> {
-        Self::from_origin(start, capacity, reach, Origin::Other(home))
+        Self::from_origin(start, capacity, Contents::full(capacity), reach, Origin::Other(home))
     }
 
-    fn from_origin(start: NonNull<u8>, capacity: usize, reach: Reach, home: Origin) -> Box<Self> {
+    fn from_origin(
+        start: NonNull<u8>,
+        capacity: usize,
+        contents: Contents,
+        reach: Reach,
+        home: Origin,
+    ) -> Box<Self> {
         let mut slot = Box::new(Self {
             references: Count::one(),
             start,
-            len: capacity,
             capacity,
-            clean: capacity,
+            contents,
             reach,
+            never_inline: reach == Reach::Device,
             key: None,
             next: None,
             own: Vec::new(),
@@ -133,6 +138,12 @@ impl Slot {
         });
         slot.refresh_key();
         slot
+    }
+
+    /// The bytes in use.
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.contents.len()
     }
 
     /// The key by which requests in `domain` name the first byte.
@@ -246,13 +257,26 @@ impl SlotRef {
         Self::revive(unsafe { Slot::new(start, capacity, reach, home) })
     }
 
-    /// As [`new`](Self::new), for private bytes that go back to a pool.
+    /// As [`new`](Self::new), for private bytes that go back to a pool. The slot is empty, so unless it
+    /// `is_fresh` they may be anything.
     ///
     /// # Safety
     ///
     /// As for `new`, until the slot is [destroyed](Self::destroy).
-    pub(super) unsafe fn pooled(start: NonNull<u8>, capacity: usize, slab: Arc<Slab>) -> Self {
-        Self::revive(Slot::from_origin(start, capacity, Reach::Private, Origin::Pool(slab)))
+    pub(super) unsafe fn pooled(
+        start: NonNull<u8>,
+        capacity: usize,
+        is_fresh: bool,
+        slab: Arc<Slab>,
+    ) -> Self {
+        let contents = Contents::empty(if is_fresh { capacity } else { 0 });
+        Self::revive(Slot::from_origin(
+            start,
+            capacity,
+            contents,
+            Reach::Private,
+            Origin::Pool(slab),
+        ))
     }
 
     /// The only reference to a slot that its home has reclaimed.
@@ -306,7 +330,7 @@ impl SlotRef {
         if slot.next.is_some() || slot.slab().is_none_or(Slab::is_spare) {
             return false;
         }
-        (slot.len, slot.clean) = (0, 0);
+        slot.contents = Contents::empty(0);
         // SAFETY: as in `release`. The slot keeps its front alive until it has been handed over.
         let (front, buffer) = unsafe { (front.as_ref(), Buffer::from_slot_unchecked(Self(raw))) };
         front.put(buffer).map_err(mem::forget).is_ok()
@@ -323,9 +347,9 @@ impl SlotRef {
             // A device may still reach the bytes, so they and their home stay for good.
             return;
         }
+        slot.contents = Contents::empty(0);
         match &slot.home {
             Origin::Pool(_) => {
-                (slot.len, slot.clean) = (0, 0);
                 // SAFETY: a pool's slot is private, and with its own registrations ended no peer
                 // can reach it.
                 Slab::take_back(unsafe { Buffer::from_slot_unchecked(Self(raw)) });

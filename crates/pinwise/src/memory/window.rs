@@ -10,6 +10,7 @@ use pinwise_verbs::{self as verbs, Binding, WindowKind, sync::lock};
 
 use super::{
     Exposed, Frozen,
+    cache::Lease,
     slot::{Home, Reach, SlotRef},
 };
 use crate::{Access, Domain, Error, ErrorKind, Remote, Result, device::DomainId};
@@ -33,8 +34,16 @@ pub struct Window {
 
 struct Frame {
     /// None once the frame is dropped.
-    held: Mutex<Option<(Box<dyn verbs::Window>, Exposed)>>,
+    held: Mutex<Option<Held>>,
     domain: DomainId,
+}
+
+/// Each field is dropped before what it refers to.
+struct Held {
+    window: Box<dyn verbs::Window>,
+    /// An MR of the window's range alone, on a device that needs one.
+    lease: Option<Lease>,
+    memory: Exposed,
 }
 
 impl Home for Frame {}
@@ -42,7 +51,7 @@ impl Home for Frame {}
 impl Drop for Frame {
     fn drop(&mut self) {
         let held = self.held.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if held.as_mut().is_some_and(|(window, _)| window.deallocate().is_err()) {
+        if held.as_mut().is_some_and(|held| held.window.deallocate().is_err()) {
             mem::forget(held.take());
         }
     }
@@ -52,14 +61,21 @@ impl Window {
     /// A shut window over all of `memory`, which was [exposed](crate::Buffer::expose) in `domain` with
     /// no rights, so that peers reach it through windows alone. Needs
     /// [`Features::WINDOWS_TYPE_1`](crate::Features::WINDOWS_TYPE_1).
+    ///
+    /// With [`Features::UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window over a slice
+    /// takes an MR of that slice, which pins its pages a second time.
     pub fn new(memory: &Exposed, domain: &Domain) -> Result<Self> {
         let window = domain.raw().create_window(WindowKind::Type1)?;
-        if binding(memory, domain.id(), Access::READ).is_none() {
+        let span = memory.span();
+        let own = span.slot.last().filter(|own| own.domain() == domain.id() && own.is_bindable());
+        let Some(own) = own.filter(|_| (1..=LONGEST).contains(&span.len)) else {
             let message = "cannot make a window: it needs from 1 byte to 2 GiB of writable memory \
                            that was exposed in its domain with no rights";
             return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let held = Mutex::new(Some((window, memory.clone())));
+        };
+        // SAFETY: the last registration of exposed memory covers its slices, and was just checked.
+        let lease = unsafe { own.confine(domain, start(memory), span.len)? };
+        let held = Mutex::new(Some(Held { window, lease, memory: memory.clone() }));
         let frame = Arc::new(Frame { held, domain: domain.id() });
         // SAFETY: the slot has no bytes, and its home no registrations.
         let slot = unsafe { SlotRef::new(NonNull::dangling(), 0, Reach::ReadOnly, frame.clone()) };
@@ -81,21 +97,23 @@ impl Window {
         bind: impl FnOnce(&mut dyn verbs::Window, &Binding<'_>) -> Result<u32>,
     ) -> Result<Remote> {
         let mut held = lock(&self.frame.held);
-        let (window, memory) = held.as_mut().expect("the frame lives");
-        let binding = binding(memory, self.frame.domain, access).expect("`new` has checked it");
-        let address = binding.region.keys().remote_address.wrapping_add(binding.offset);
-        Ok(Remote::new(address, bind(&mut **window, &binding)?, binding.len as usize))
+        let Held { window, lease, memory } = held.as_mut().expect("the frame lives");
+        let registration = match lease {
+            Some(lease) => lease.registration(),
+            None => memory.span().slot.last().expect("`new` has checked it"),
+        };
+        // A binding to no bytes shuts it.
+        let len = if access.is_empty() { 0 } else { memory.len() };
+        let (binding, address) = registration.binding(start(memory), len, access);
+        Ok(Remote::new(address, bind(&mut **window, &binding)?, len))
     }
 }
 
-/// All of `memory` for `access`, or none of it for no rights.
-fn binding(memory: &Exposed, domain: DomainId, access: Access) -> Option<Binding<'_>> {
+/// The address of the first byte of `memory`.
+fn start(memory: &Exposed) -> NonNull<u8> {
     let span = memory.span();
-    let own =
-        span.slot.last().filter(|own| own.domain() == domain && (1..=LONGEST).contains(&span.len));
-    let (region, base) = own?.for_window(span.slot.start)?;
-    let len = if access.is_empty() { 0 } else { span.len as u64 };
-    Some(Binding { region, offset: base + span.offset as u64, len, access })
+    // SAFETY: the offset lies in the slot. A device's memory is no allocation of ours, so this wraps.
+    unsafe { NonNull::new_unchecked(span.slot.start.as_ptr().wrapping_add(span.offset)) }
 }
 
 impl fmt::Debug for Window {

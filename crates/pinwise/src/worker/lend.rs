@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{Extra, Op, SendFlags};
+use pinwise_verbs::{Extra, Op, SendFlags, Window};
 use slab::Slab;
 
 use super::{
@@ -118,6 +118,8 @@ pub(super) struct Loans {
     /// rest wait for room.
     revoking: VecDeque<usize>,
     posted: usize,
+    /// The worker's [key epoch](Windows::key_epoch) when the connection's receives were last drained.
+    key_epoch: u64,
 }
 
 impl Loans {
@@ -141,6 +143,11 @@ impl Worker {
     /// registered and at most 2 GiB long, that takes one slot of the send queue and no system call, and
     /// the key works on this connection alone. Otherwise the buffer is registered for the loan, and the
     /// key works across the connection's domain. The [ledger](crate::Counters) counts the two apart.
+    ///
+    /// With [unbounded windows](crate::Features::UNBOUNDED_WINDOWS), the window is bound to an MR of the
+    /// buffer's own, which its first loan registers and later ones find cached. Wherever a loan
+    /// [pins](crate::Features::loans_pin), the locked-memory limit may refuse it with
+    /// [`ErrorKind::OverBudget`].
     pub fn lend(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -187,36 +194,18 @@ impl Worker {
             Ok(link) => link,
             Err(error) => return Err((error, goods)),
         };
-        let binding = goods.binding(link.domain, access);
-        if binding.is_some() && link.sends.outstanding() >= link.send_depth {
+        let takes_window = goods.takes_window(link.domain);
+        if takes_window && link.sends.outstanding() >= link.send_depth {
             link.starved = true;
             return Err((queue_full(), goods));
         }
-        let (grant, remote) = match binding
-            .and_then(|b| Some((b, self.windows.take(&link.cold.domain)?)))
-        {
+        let window = if takes_window { self.windows.take(&link.cold.domain) } else { None };
+        let (grant, remote) = match window {
+            Some(window) => self.bind_loan(id, goods, window, access)?,
             None => Grant::by_registration(goods, &link.cold.domain, access)?,
-            Some(((binding, address), mut window)) => {
-                let verb = Verb::Bind;
-                link.sends.add((), Extent::InUse, Note { tag: 0, len: 0, verb }, false);
-                let flags =
-                    if link.signal(false) { SendFlags::SIGNALLED } else { SendFlags::empty() };
-                let work = WorkId { owner: id.index(), verb, number: link.sends.posted() }.pack();
-                // SAFETY: the connection is up and has a free slot, and the window and the region are
-                // its domain's. The grant keeps both, and the goods, until the key has ended, which is
-                // only after a later completion or once the connection has stopped. It lends out no
-                // reference to a buffer, and lets peers only read frozen memory.
-                let bound =
-                    unsafe { self.engine.bind(link.qp.id, work, flags, &mut *window, &binding) };
-                let key = bound.unwrap_or_else(|error| {
-                    link.give_up(&mut *self.engine, Failure::Post(error));
-                    0
-                });
-                let remote = Remote::new(address, key, goods.len());
-                (Grant::by_window(goods, window), remote)
-            }
         };
 
+        let link = &mut self.links[id.index()];
         let by_window = grant.has_window();
         let counter = if by_window { Counter::WindowLoans } else { Counter::RegistrationLoans };
         link.cold.domain.owner().count(counter, 1);
@@ -234,6 +223,56 @@ impl Worker {
         }
         let guard = Guard::new(&self.mailbox, Dropped::Loan(id, index, false));
         Ok(Loan { connection: id, index, remote, by_window, offered: false, guard })
+    }
+
+    /// Posts the binding of `window` to `goods`, on a connection that is up and has a free slot.
+    fn bind_loan(
+        &mut self,
+        id: ConnectionId,
+        mut goods: Goods,
+        mut window: Box<dyn Window>,
+        access: Access,
+    ) -> Result<(Grant, Remote), (Error, Goods)> {
+        self.collect_old_invalidations(id);
+        let link = &mut self.links[id.index()];
+        let confinement = match goods.confine(&link.cold.domain) {
+            Ok(confinement) => confinement,
+            Err(error) => {
+                self.windows.give(link.domain, Some(window));
+                return Err((error, goods));
+            }
+        };
+        let (binding, address) = goods.binding(link.domain, &confinement, access);
+        let verb = Verb::Bind;
+        link.sends.add((), Extent::InUse, Note { tag: 0, len: 0, verb }, false);
+        let flags = if link.signal(false) { SendFlags::SIGNALLED } else { SendFlags::empty() };
+        let work = WorkId { owner: id.index(), verb, number: link.sends.posted() }.pack();
+        // SAFETY: the connection is up and has a free slot, and the window and the region are its
+        // domain's. The grant keeps both, and the goods, until the key has ended, which is only after
+        // a later completion or once the connection has stopped. It lends out no reference to a
+        // buffer, and lets peers only read frozen memory.
+        let bound = unsafe { self.engine.bind(link.qp.id, work, flags, &mut *window, &binding) };
+        let key = bound.unwrap_or_else(|error| {
+            link.give_up(&mut *self.engine, Failure::Post(error));
+            0
+        });
+        let remote = Remote::new(address, key, goods.len());
+        Ok((Grant::by_window(goods, window, confinement), remote))
+    }
+
+    /// Polls a connection's receives before it is given a key that it may have had before.
+    ///
+    /// A completion names an invalidated key and not its loan. One that an earlier loan left in the CQ
+    /// would be taken for the new loan's, whose buffer would then come back while its key still works.
+    fn collect_old_invalidations(&mut self, id: ConnectionId) {
+        let link = &mut self.links[id.index()];
+        let Some(loans) = &mut link.loans else { return };
+        if loans.key_epoch != self.windows.key_epoch() {
+            loans.key_epoch = self.windows.key_epoch();
+            for seat in link.cold.seats {
+                self.drain(seat.cq);
+            }
+        }
     }
 
     /// Ends a loan. A [`Completion`] of [`Operation::Revoke`] with `tag` follows once the peer's key

@@ -86,7 +86,7 @@ impl Worker {
 
         let mut flags = request.flags;
         let small = (1..=link.inline as usize).contains(&shape.len);
-        let fits_inline = small && !verb.fetches() && !shape.device_only;
+        let fits_inline = small && !verb.fetches() && !shape.never_inline;
         // Some devices cannot invalidate from an inline send, so there a key comes first.
         let try_key = !fits_inline || verb == Verb::SendInvalidate;
         if !(try_key

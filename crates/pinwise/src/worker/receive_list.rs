@@ -1,5 +1,7 @@
 //! Handing the device many receives at once. Part of the memory core.
 
+use std::panic::{self, AssertUnwindSafe};
+
 use pinwise_verbs::{RecvRequest, Segment};
 
 use super::{
@@ -20,11 +22,21 @@ pub(super) struct ReceiveList {
     one: Vec<Segment>,
 }
 
+/// Passes the caller's `sinks` to `take` until it refuses one, and holds back a panic of theirs. What
+/// was taken is on the queue's record, so the device must get it too before that panic goes on.
+#[inline]
+fn take_each<T, E>(
+    sinks: impl IntoIterator<Item = T>,
+    take: impl FnMut(T) -> Result<(), E>,
+) -> std::thread::Result<Result<(), E>> {
+    panic::catch_unwind(AssertUnwindSafe(|| sinks.into_iter().try_for_each(take)))
+}
+
 impl Worker {
     /// As [`receive`](Self::receive) for each sink and tag, but handed to the device as one list.
     ///
     /// The first that is refused comes back. Those before it are posted, and the rest are left in the
-    /// iterator.
+    /// iterator. If the iterator panics, those that it gave before are posted too.
     pub fn receive_list<M: Sink>(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -33,7 +45,7 @@ impl Worker {
         let (id, list, verb) = (connection.into(), &mut self.receive_list, Verb::Receive);
         list.requests.clear();
         list.segments.clear();
-        let outcome = sinks.into_iter().try_for_each(|(sink, tag)| {
+        let outcome = take_each(sinks, |(sink, tag)| {
             let checked = link_mut(&mut self.links, id).and_then(|link| {
                 if link.receives.outstanding() >= link.receive_depth || link.is_closed() {
                     return Err(cannot_receive(link));
@@ -61,7 +73,7 @@ impl Worker {
                 link.give_up(&mut *self.engine, Failure::Post(error));
             }
         }
-        outcome
+        outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 
     /// Posts many receives, each for a part of one range of an [`Exposed`](crate::Exposed), for a
@@ -151,7 +163,7 @@ impl Worker {
         let (id, list, verb) = (queue.id(), &mut self.receive_list, Verb::SharedReceive);
         list.requests.clear();
         list.segments.clear();
-        let outcome = sinks.into_iter().try_for_each(|(sink, tag)| {
+        let outcome = take_each(sinks, |(sink, tag)| {
             let checked = shared::find(&mut self.shared, id).and_then(|shared| {
                 shared.broken.clone().map_or(Ok(()), Err)?;
                 describe_receive(&sink, shared.domain.id(), shared.srq.segments, &mut list.one)?;
@@ -177,6 +189,6 @@ impl Worker {
                 self.break_shared(id, error);
             }
         }
-        outcome
+        outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 }

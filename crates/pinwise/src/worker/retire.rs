@@ -117,7 +117,7 @@ impl Worker {
     }
 
     /// Collects everything that a queue holds now. A queue that cannot be polled has nothing to give.
-    fn drain(&mut self, cq: CqId) {
+    pub(super) fn drain(&mut self, cq: CqId) {
         for _ in 0..=self.queues.taken(cq) as usize / POLL_BATCH {
             if !matches!(self.collect(cq), Ok(POLL_BATCH)) {
                 break;

@@ -203,7 +203,7 @@ impl Worker {
             return Ok(());
         }
 
-        if len <= link.inline as usize && !verb.fetches() && !whole.device_only {
+        if len <= link.inline as usize && !verb.fetches() && !whole.never_inline {
             flags |= SendFlags::INLINE;
             segments::by_pointer(&memory, &mut batch.copies, &mut batch.segments);
         } else if !segments::by_key(&memory, Extent::InUse, link.domain, &mut batch.segments) {

@@ -16,6 +16,8 @@ const HIGH: usize = 8;
 const MOST: usize = 4096;
 /// Windows that no loan has needed for this long are destroyed.
 const AGE: Duration = Duration::from_secs(30);
+/// A window's key changes in 8 bits, so it repeats at the 256th binding. This is well short of that.
+const LOANS_IN_AN_EPOCH: u64 = 128;
 
 struct Stock {
     domain: Domain,
@@ -32,9 +34,18 @@ pub(super) struct Windows {
     /// Stocks that have fallen below the low mark.
     low: Vec<DomainId>,
     period_ends: Option<Instant>,
+    /// How many windows have been taken, and how many made.
+    taken: u64,
+    made: u64,
 }
 
 impl Windows {
+    /// A number that changes between any two loans that have the same key. A key comes back when its
+    /// window has been bound often enough, or when a new window gets that of a destroyed one.
+    pub(super) fn key_epoch(&self) -> u64 {
+        self.taken / LOANS_IN_AN_EPOCH + self.made
+    }
+
     /// None if the stock is empty and the device makes no more.
     pub(super) fn take(&mut self, domain: &Domain) -> Option<Box<dyn Window>> {
         let fresh = || Stock { domain: domain.clone(), idle: Vec::new(), unneeded: 0, used: true };
@@ -46,7 +57,9 @@ impl Windows {
             self.low.push(domain.id());
         }
         self.idle -= usize::from(window.is_some());
+        self.taken += 1;
         window.or_else(|| {
+            self.made += 1;
             domain.owner().count(Counter::WindowMisses, 1);
             domain.raw().create_window(WindowKind::Type2).ok()
         })
@@ -75,6 +88,7 @@ impl Windows {
                 let Ok(window) = stock.domain.raw().create_window(WindowKind::Type2) else { break };
                 stock.idle.push(window);
                 self.idle += 1;
+                self.made += 1;
             }
         }
         let now = Instant::now();

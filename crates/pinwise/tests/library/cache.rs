@@ -47,6 +47,7 @@ fn a_hit_keeps_its_key_and_carries_data() {
     for (seed, len) in [20_000, 15_000, 20_001].into_iter().enumerate() {
         let region = cache.expose(&peer, len, Access::WRITE, plain()).unwrap();
         assert_eq!(budget.ledger().total.in_use, 20_000usize.next_multiple_of(page_size()));
+        assert!(contents(&region) == vec![0; len], "its last holder's bytes are still there");
         let mut source = arena.take_zeroed(len).unwrap();
         source.copy_from_slice(&pattern(seed, len));
         a.worker.post(&to_b, Request::write(source, region.remote())).unwrap();

@@ -9,20 +9,20 @@ use pinwise::{
 use crate::pair::{PATIENCE, Pair, connect, lacks, pattern};
 
 /// Lends `b`'s memory, and sends a message behind the loan as a protocol would.
-fn lend(pair: &mut Pair, buffer: Buffer, access: Access) -> Loan {
+pub(crate) fn lend(pair: &mut Pair, buffer: Buffer, access: Access) -> Loan {
     let loan = pair.b.worker.lend(&pair.to_a, buffer, access).unwrap();
     announce(pair);
     loan
 }
 
-fn announce(pair: &mut Pair) {
+pub(crate) fn announce(pair: &mut Pair) {
     pair.a.worker.receive(&pair.to_b, (), 0).unwrap();
     pair.b.worker.post(&pair.to_a, Request::send(())).unwrap();
     pair.done_at_b();
     pair.done_at_a();
 }
 
-fn revoke(pair: &mut Pair, loan: Loan) -> Buffer {
+pub(crate) fn revoke(pair: &mut Pair, loan: Loan) -> Buffer {
     pair.b.worker.revoke(loan, 9).unwrap();
     let done = pair.done_at_b();
     assert_eq!((done.operation(), done.tag()), (Operation::Revoke, 9));
@@ -126,9 +126,10 @@ fn windows_are_reused_with_no_registration_and_no_allocation() {
     (0..50).for_each(|number| round(&mut pair, number));
     let allocations = allocation_counter::measure(|| (50..=255).for_each(|n| round(&mut pair, n)));
     let counters = pair.counters();
+    let own_regions = u64::from(pair.device.supports(Features::UNBOUNDED_WINDOWS));
     assert_eq!(
         (counters.window_loans, counters.window_misses, counters.registrations),
-        (256, 1, 1)
+        (256, 1, 1 + own_regions)
     );
     assert_eq!(allocations.count_total, 0);
 }

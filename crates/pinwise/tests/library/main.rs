@@ -2,12 +2,14 @@
 
 mod budget;
 mod cache;
+mod confinement;
 mod connections;
 mod failures;
 mod lending;
 mod memory;
 mod ownership;
 mod pair;
+mod panics;
 mod pool;
 mod pool_limits;
 mod pool_pressure;

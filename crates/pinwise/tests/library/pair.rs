@@ -136,13 +136,21 @@ impl Pair {
     }
 
     pub(crate) fn with(config: &ConnectionConfig) -> Self {
-        let mut pair = Self::unconnected(config);
+        Self::on(&device(), config)
+    }
+
+    pub(crate) fn on(device: &Device, config: &ConnectionConfig) -> Self {
+        let mut pair = Self::unconnected_on(device, config);
         connect(&mut pair.a, &pair.to_b, &mut pair.b, &pair.to_a);
         pair
     }
 
     pub(crate) fn unconnected(config: &ConnectionConfig) -> Self {
-        let device = device().charged_to(&Budget::new(1 << 30).owner("pair"));
+        Self::unconnected_on(&device(), config)
+    }
+
+    fn unconnected_on(device: &Device, config: &ConnectionConfig) -> Self {
+        let device = device.charged_to(&Budget::new(1 << 30).owner("pair"));
         let arena = Arena::new(device.domain(), 4 << 20).unwrap();
         let (mut a, mut b) = (End::new(&device), End::new(&device));
         let (to_b, to_a) = (a.worker.create(config).unwrap(), b.worker.create(config).unwrap());

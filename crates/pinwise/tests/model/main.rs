@@ -5,11 +5,13 @@
 #[path = "../library/pair.rs"]
 mod pair;
 mod refusals;
+mod stale;
 mod steps;
 mod world;
 
 use std::{cell::RefCell, collections::BTreeMap, env};
 
+use pinwise::Features;
 use proptest::{
     prelude::*,
     test_runner::{RngSeed, TestRunner},
@@ -32,23 +34,25 @@ fn the_budget_holds_buffers_stay_apart_and_everything_comes_back() {
         (768usize << 10)..(6 << 20),
         prop::sample::select(vec![0u8, 40, 128]),
         any::<u64>(),
+        prop::sample::select(vec![Features::empty(), Features::UNBOUNDED_WINDOWS]),
         prop::collection::vec(steps::any_step(), 1..300),
     );
     let outcomes = RefCell::new(BTreeMap::<String, usize>::new());
-    let result = TestRunner::new(config).run(&histories, |(limit, failure_rate, seed, steps)| {
-        let mut world = World::new(limit, failure_rate, seed);
-        for step in steps {
-            let outcome = match world.apply(step) {
-                Ok(true) => format!("{:?}", step.action),
-                Ok(false) => continue,
-                Err(error) => format!("{:?}", world.excuse(&error)),
-            };
-            *outcomes.borrow_mut().entry(outcome).or_default() += 1;
-            world.check();
-        }
-        world.finish();
-        Ok(())
-    });
+    let result =
+        TestRunner::new(config).run(&histories, |(limit, failure_rate, seed, features, steps)| {
+            let mut world = World::new(limit, failure_rate, seed, features);
+            for step in steps {
+                let outcome = match world.apply(step) {
+                    Ok(true) => format!("{:?}", step.action),
+                    Ok(false) => continue,
+                    Err(error) => format!("{:?}", world.excuse(&error)),
+                };
+                *outcomes.borrow_mut().entry(outcome).or_default() += 1;
+                world.check();
+            }
+            world.finish();
+            Ok(())
+        });
     result.unwrap_or_else(|failure| panic!("{failure}"));
 
     // A model in which everything is refused, or nothing is, would prove little.

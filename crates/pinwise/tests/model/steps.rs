@@ -9,7 +9,7 @@ use pinwise::{
 use proptest::{prelude::*, strategy::Union};
 
 use crate::{
-    pair::connect,
+    pair::{connect, contents},
     world::{Link, Mark, Memory, World},
 };
 
@@ -39,6 +39,7 @@ pub(crate) enum Action {
     Send,
     Lend,
     EndLoan,
+    Uncover,
 }
 
 /// With their weights.
@@ -67,6 +68,7 @@ pub(crate) const ACTIONS: &[(u32, Action)] = &[
     (5, Action::Send),
     (7, Action::Lend),
     (5, Action::EndLoan),
+    (16, Action::Uncover),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -144,6 +146,7 @@ impl World {
             Action::ExposeFromCache => {
                 let exposed =
                     choose!(self.caches, i).expose(&domain, len, Access::WRITE, options)?;
+                assert!(contents(&exposed) == vec![0; len], "a new region holds old bytes");
                 let mark = self.mark(exposed.remote().address() as usize, len);
                 exposed.write_at(0, &mark.bytes())?;
                 self.held.push((Memory::Exposed(exposed), mark));
@@ -227,6 +230,7 @@ impl World {
                 self.shared_receives = Some(queue);
             }
             Action::Send => return self.send(i, j),
+            Action::Uncover => return self.uncover([i, j], len),
             Action::Lend => return self.lend(i, j),
             Action::EndLoan => {
                 let (loan, mark) = choose!(take choose!(self.links, j).loans, i);
@@ -287,7 +291,7 @@ impl World {
     }
 
     /// A message from `a`, whose completion shows that all before it is done.
-    fn announce(&mut self, link: usize) {
+    pub(crate) fn announce(&mut self, link: usize) {
         let Link { to_b, to_a, .. } = &self.links[link];
         self.a.pump();
         self.b.worker.receive(to_a, (), 0).unwrap();

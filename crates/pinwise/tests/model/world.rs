@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use pinwise::{
-    Arena, Budget, Buffer, Charge, Connection, Device, Domain, Exposed, Frozen, Loan, Owner, Pool,
-    Refused, RegionCache, Result, SharedReceives, Usage,
+    Arena, Budget, Buffer, Charge, Connection, Device, Domain, Exposed, Features, Frozen, Loan,
+    Owner, Pool, Refused, RegionCache, Result, SharedReceives, Usage,
 };
 use pinwise_testing::faulty::Faults;
 
@@ -78,8 +78,9 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 impl World {
-    pub(crate) fn new(limit: usize, failure_rate: u8, seed: u64) -> Self {
+    pub(crate) fn new(limit: usize, failure_rate: u8, seed: u64, features: Features) -> Self {
         let (faults, budget) = (Faults::default(), Budget::new(limit));
+        faults.state().extra_features = features;
         let owners = vec![
             budget.owner("plain"),
             budget.owner_builder("reserved").reserve(256 << 10).build().unwrap(),

@@ -1,5 +1,8 @@
 //! Regions with keys of their own, kept registered for the next request that fits.
+//!
+//! A [`RegionCache`] maps the memory of its regions. Those of [`lent`] lie in memory that is the lender's.
 
+mod lent;
 mod shelves;
 
 use std::{
@@ -12,9 +15,12 @@ use std::{
 
 use pinwise_verbs::sync::lock;
 
+pub(super) use self::lent::{Lease, LentRegions};
 use self::shelves::{Marks, Shelves};
 use super::{
-    Arena, Buffer, Exposed, RegionOptions, page_size,
+    Arena, Buffer, Exposed, RegionOptions,
+    contents::Contents,
+    page_size,
     registration::Registration,
     slot::{Home, Reach, Slot, SlotRef},
 };
@@ -149,15 +155,14 @@ impl RegionCache {
     /// At the cache's bounds, idle regions are evicted first, and then it fails with
     /// [`ErrorKind::OverBudget`], which can be [waited out](crate::Budget::wait_timeout).
     pub fn take(&self, domain: &Domain, capacity: usize, options: RegionOptions) -> Result<Buffer> {
-        let mut slot = self.0.find(domain, capacity, Access::empty(), options)?;
-        (slot.len, slot.clean) = (0, 0);
+        let slot = self.0.find(domain, capacity, Access::empty(), options)?;
         // SAFETY: the slot is private and unshared, and its one registration grants peers nothing.
         Ok(unsafe { Buffer::from_slot_unchecked(SlotRef::revive(slot)) })
     }
 
-    /// As [`take`](Self::take), for `len` bytes that the peers of `domain` can reach. They are zeros,
-    /// or what was last in this region for this domain. The key opens the whole region, which may be
-    /// up to twice as long. [Revoking](Exposed::revoke) it takes it out of the cache.
+    /// As [`take`](Self::take), for `len` zeros that the peers of `domain` can reach. The key opens
+    /// the whole region, which may be up to twice as long, and is zeros too.
+    /// [Revoking](Exposed::revoke) it takes it out of the cache.
     pub fn expose(
         &self,
         domain: &Domain,
@@ -171,9 +176,11 @@ impl RegionCache {
             return Err(error.with_help("`RegionCache::take` gives memory that peers cannot reach"));
         }
         let mut slot = self.0.find(domain, len, access, options)?;
-        slot.len = len;
-        // SAFETY: the slot is unshared, and its one registration covers its capacity.
-        Ok(unsafe { Exposed::registered(SlotRef::revive(slot)) })
+        // SAFETY: the slot is unshared and holds `len`, and its one registration covers its capacity.
+        unsafe {
+            slot.contents.open(slot.start, len, slot.capacity);
+            Ok(Exposed::registered(SlotRef::revive(slot)))
+        }
     }
 
     /// Makes a standing class of regions of `size` bytes, with an empty `access` for
@@ -283,6 +290,7 @@ impl Shared {
         let start = entry.memory.insert(self.memory(size)?).slot().start;
         // SAFETY: the entry keeps the buffer, whose bytes are zeros, and never touches it.
         let mut slot = unsafe { Slot::new(start, size, Reach::Private, Arc::new(entry)) };
+        slot.contents = Contents::empty(size);
         let (domain, options) =
             (domain.charged_to(&self.settings.owner), kind.options.resolve(kind.access, false));
         // SAFETY: whatever holds the slot ends its registrations before dropping it, and a slot with
@@ -298,8 +306,11 @@ impl Shared {
         if size > CHUNK / 4 {
             return map(size)?.take_zeroed(size);
         }
-        let spare = self.state().chunks.iter().rev().find_map(|chunk| chunk.take_zeroed(size).ok());
-        if let Some(buffer) = spare {
+        // Taking from a chunk is charged, and so may come back here to free idle regions.
+        let chunks = self.state().chunks.clone();
+        if let Some(buffer) =
+            chunks.into_iter().rev().find_map(|chunk| chunk.take_zeroed(size).ok())
+        {
             return Ok(buffer);
         }
         // A whole chunk is a convenience, which a tight budget does without.

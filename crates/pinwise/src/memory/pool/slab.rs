@@ -96,13 +96,11 @@ impl Slab {
         let slot = |index: usize| {
             // SAFETY: the slots lie apart within the piece, which the slab keeps for them alone. The
             // arena's registrations cover it and grant peers nothing.
-            let mut buffer = unsafe {
+            unsafe {
                 let start = slab.piece.start().add(index * shape.size);
-                Buffer::from_slot_unchecked(SlotRef::pooled(start, shape.size, slab.clone()))
-            };
-            let slot = buffer.slot_mut();
-            (slot.len, slot.clean) = (0, if slab.piece.is_fresh() { shape.size } else { 0 });
-            buffer
+                let slot = SlotRef::pooled(start, shape.size, slab.piece.is_fresh(), slab.clone());
+                Buffer::from_slot_unchecked(slot)
+            }
         };
         let buffers = (0..shape.slots).map(slot).collect();
         (slab, buffers)
