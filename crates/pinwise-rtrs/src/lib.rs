@@ -24,7 +24,9 @@ mod wire;
 pub use client::{Client, ClientConfig, PathAddress, PathId, PathStatus, Policy};
 use pinwise::{Device, Error, ErrorKind, Features, Result};
 pub use pinwise_runtime::{Network, RuntimeConfig, Stopper};
-pub use server::{Direction, Event, Footprint, Request, Server, ServerConfig, Service, Sizes};
+pub use server::{
+    ClientInfo, Direction, Event, Footprint, Request, Server, ServerConfig, Service, Sizes,
+};
 
 /// The port of Linux's RNBD.
 pub const PORT: u16 = 1234;

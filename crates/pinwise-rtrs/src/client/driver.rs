@@ -16,6 +16,7 @@ use super::{
     ClientConfig, PathAddress, PathId, PathStatus, Policy,
     job::{Data, Job, SENDS, SLOT},
     path::{self, Arrival, Life, Path},
+    probe::Probe,
     session::Session,
 };
 use crate::wire::{Geometry, Signal, Uuid, Welcome, breach};
@@ -26,6 +27,8 @@ const LONGEST_QUEUE: usize = 4096;
 const MOST_PATHS: usize = 128;
 /// The token of the timer that is not a path's.
 const TICK: u64 = u64::MAX;
+/// Marks the token of a lost path's probe. Without it, the timer is for dialling the path.
+const PROBE: u64 = 1 << 32;
 
 pub(super) enum Command {
     Request(Job),
@@ -43,6 +46,8 @@ pub(super) struct Driver {
     domain: Domain,
     session: Session,
     paths: BTreeMap<PathId, Path>,
+    /// One for each path that [lingers](Session::lingers), even after its removal.
+    probes: BTreeMap<PathId, Probe>,
     paths_made: u32,
     lives: u32,
     /// What the first path was told, with a slot for each chunk's message.
@@ -76,6 +81,7 @@ impl Driver {
             domain,
             session: Session::new(config.policy),
             paths: BTreeMap::new(),
+            probes: BTreeMap::new(),
             paths_made: 0,
             lives: 0,
             chunks: None,
@@ -126,6 +132,31 @@ impl Driver {
         }
     }
 
+    /// Asks after a lost path, by way of one that is up.
+    fn probe(&mut self, cx: &mut Context<'_>, lost: PathId) {
+        let Some(probe) = self.probes.get_mut(&lost).filter(|probe| probe.connection.is_none())
+        else {
+            return;
+        };
+        let up = self.paths.iter().filter(|&(&id, _)| self.session.is_up(id));
+        let via = up.cycle().nth(probe.sent % MOST_PATHS);
+        if via.is_none_or(|(_, path)| probe.send(cx, &self.domain, path.address).is_err()) {
+            cx.set_timer_by(cx.now() + probe.backoff.next_delay(), PROBE | u64::from(lost.0));
+        }
+    }
+
+    fn probe_of(&mut self, connection: ConnectionId) -> Option<(PathId, &mut Probe)> {
+        let mut probes = self.probes.iter_mut().map(|(&lost, probe)| (lost, probe));
+        probes.find(|(_, probe)| probe.connection == Some(connection))
+    }
+
+    /// Ends the probes of the paths that no longer linger.
+    fn end_probes(&mut self, cx: &mut Context<'_>) {
+        for (_, probe) in self.probes.extract_if(.., |&lost, _| !self.session.lingers(lost)) {
+            probe.cancel(cx);
+        }
+    }
+
     /// The server has accepted a path's service connection with this `data`.
     fn welcome(&mut self, cx: &mut Context<'_>, id: PathId, data: &[u8]) -> Result<()> {
         let welcome @ Welcome { geometry, .. } = Welcome::parse(data)?;
@@ -164,6 +195,7 @@ impl Driver {
                 self.session.handle_up(id, life.welcome.and_then(|welcome| welcome.label), now);
                 self.session.handle_tick(id, now, self.config.rhythm)?;
                 adding.take().into_iter().for_each(|reply| reply.send(Ok(id)));
+                self.end_probes(cx);
             }
             Arrival::Signal(signal) => {
                 backoff.reset();
@@ -365,6 +397,10 @@ impl Handler for Driver {
     }
 
     fn handle_connected(&mut self, cx: &mut Context<'_>, connection: ConnectionId) -> Result<()> {
+        if let Some((lost, _)) = self.probe_of(connection) {
+            self.session.handle_gone(lost);
+            self.end_probes(cx);
+        }
         let Some((id, life)) = self.life_of(connection) else { return Ok(()) };
         if life.service == Some(connection) {
             let data = cx.worker().info(connection)?.peer_data;
@@ -395,7 +431,16 @@ impl Handler for Driver {
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, connection: ConnectionId, cause: Error) {
+        if let Some((lost, probe)) = self.probe_of(connection) {
+            if probe.handle_closed(cx, &cause) {
+                self.session.handle_gone(lost);
+                self.end_probes(cx);
+            } else {
+                cx.set_timer_by(cx.now() + probe.backoff.next_delay(), PROBE | u64::from(lost.0));
+            }
+        }
         let Some((id, life)) = self.life_of(connection) else { return };
+        let join = life.join;
         life.service.take_if(|&mut service| service == connection);
         let was_io = life.io.take_if(|&mut io| io == connection).is_some();
         let cause = path::explain(cx.worker(), connection, cause);
@@ -403,10 +448,15 @@ impl Handler for Driver {
         let ended = life.cause.clone().filter(|_| life.service.or(life.io).is_none());
         self.session.handle_ending(id);
         if was_io {
-            self.session
-                .handle_lost(id)
-                .into_iter()
-                .for_each(|chunk| self.job(chunk).recall(cx.worker(), chunk));
+            let is_write =
+                |chunk| self.jobs[usize::from(chunk)].as_ref().is_some_and(Job::is_write);
+            for chunk in self.session.handle_lost(id, is_write) {
+                self.job(chunk).recall(cx.worker(), chunk);
+            }
+            if self.session.lingers(id) && !self.probes.contains_key(&id) {
+                self.probes.insert(id, Probe::new(join));
+                self.probe(cx, id);
+            }
         }
         if let Some(cause) = ended {
             self.end_life(cx, id, cause);
@@ -416,6 +466,7 @@ impl Handler for Driver {
     fn handle_timer(&mut self, cx: &mut Context<'_>, token: u64) -> Result<()> {
         match token {
             TICK => self.tick(cx),
+            _ if token & PROBE != 0 => self.probe(cx, PathId(token as u32)),
             path => self.dial(cx, PathId(path as u32)),
         }
         Ok(())

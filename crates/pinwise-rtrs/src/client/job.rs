@@ -51,6 +51,10 @@ impl Job {
         self.reply.as_ref().is_some_and(|reply| !reply.is_cancelled())
     }
 
+    pub(super) fn is_write(&self) -> bool {
+        matches!(self.data, Data::Write(_))
+    }
+
     pub(super) fn is_returning(&self) -> bool {
         matches!(self.data, Data::Returning)
     }

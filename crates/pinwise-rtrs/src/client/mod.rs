@@ -4,11 +4,12 @@ mod config;
 mod driver;
 mod job;
 mod path;
+mod probe;
 mod session;
 
 use std::{fmt, time::Duration};
 
-use pinwise::{Buffer, Device, Frozen, Pool, Result};
+use pinwise::{Buffer, Device, Error, ErrorKind, Frozen, Pool, Result};
 use pinwise_runtime::{
     Handle, Runtime, blocking,
     internal::{block, invalid, take_within},
@@ -41,6 +42,8 @@ pub struct Client {
 impl Client {
     /// Opens a session over its first path, to a server whose port is usually [`PORT`](crate::PORT). From
     /// then on that path, and each that is [added](Self::add_path), is dialled again whenever it is lost.
+    ///
+    /// It fails if the budget has no room for the largest request beside the session's queues.
     pub fn connect(
         device: &Device,
         server: impl Into<PathAddress>,
@@ -63,7 +66,31 @@ impl Client {
         let handle = runtime.spawn(|cx| Driver::new(cx, config, domain))?;
         handle.call_async(|reply| Command::AddPath(path, reply)).await?;
         let geometry = handle.call_async(Command::Geometry).await?;
-        Ok(Self { handle, pool, geometry, timeout, _runtime: runtime })
+        let client = Self { handle, pool, geometry, timeout, _runtime: runtime };
+        client.check_room()?;
+        Ok(client)
+    }
+
+    /// A session's queues stay as long as it does. So if they leave no room for one request, that would wait
+    /// for memory in vain.
+    fn check_room(&self) -> Result<()> {
+        match self.pool.take(self.max_io_size()) {
+            // Requests in flight will give theirs back.
+            Err(error)
+                if error.kind() == ErrorKind::OverBudget
+                    && self.pool.stats().bytes_in_use() > 0 =>
+            {
+                Ok(())
+            }
+            Err(error) => {
+                let message =
+                    format!("the session's queues leave no room for one request: {error}");
+                Err(Error::new(ErrorKind::SystemLimit, message).with_help(
+                    "raise the budget with `--memory`, or on a card the locked-memory limit with `ulimit -l`",
+                ))
+            }
+            Ok(_) => Ok(()),
+        }
     }
 
     /// The requests that the server lets be in flight. More wait their turn.
@@ -84,6 +111,12 @@ impl Client {
     /// Where the data of writes must come from. Reads take their buffers from it too.
     pub fn pool(&self) -> &Pool {
         &self.pool
+    }
+
+    /// The longest that a request may take.
+    #[doc(hidden)]
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// A buffer from the pool, waiting for memory up to the timeout.
@@ -115,14 +148,26 @@ impl Client {
     /// Sends a message, and returns the `len` bytes that the server puts in this process's memory.
     pub async fn read_async(&self, message: &[u8], len: usize) -> Result<Buffer> {
         self.check(message, len)?;
-        let data = match len {
-            0 => Data::Nothing,
-            _ => {
-                let mut buffer = self.take_async(len).await?;
-                buffer.set_len(len)?;
-                Data::Home(buffer)
-            }
-        };
+        self.read_into_async(message, self.room_async(len).await?).await
+    }
+
+    /// The first half of [`read_async`](Self::read_async): waits for `len` bytes of memory.
+    #[doc(hidden)]
+    pub async fn room_async(&self, len: usize) -> Result<Option<Buffer>> {
+        self.check(&[], len)?;
+        if len == 0 {
+            return Ok(None);
+        }
+        let mut buffer = self.take_async(len).await?;
+        buffer.set_len(len)?;
+        Ok(Some(buffer))
+    }
+
+    /// Its second half, which waits for no memory.
+    #[doc(hidden)]
+    pub async fn read_into_async(&self, message: &[u8], room: Option<Buffer>) -> Result<Buffer> {
+        self.check(message, room.as_ref().map_or(0, |room| room.len()))?;
+        let data = room.map_or(Data::Nothing, Data::Home);
         Ok(self.request(message, data).await?.unwrap_or_else(|| Vec::new().into()))
     }
 
@@ -130,7 +175,12 @@ impl Client {
     /// new pair of IP addresses.
     pub async fn add_path_async(&self, address: impl Into<PathAddress>) -> Result<PathId> {
         let address = address.into();
-        self.handle.call_async(|reply| Command::AddPath(address, reply)).await
+        let id = self.handle.call_async(|reply| Command::AddPath(address, reply)).await?;
+        if let Err(error) = self.check_room() {
+            self.remove_path_async(id).await?;
+            return Err(error);
+        }
+        Ok(id)
     }
 
     /// Gives a path no more requests, and closes it once those that it has are answered.

@@ -46,7 +46,7 @@ pub(super) enum Arrival {
 /// A path from when it is dialled until both connections have closed.
 pub(super) struct Life {
     pub(super) since: Instant,
-    join: Join,
+    pub(super) join: Join,
     pub(super) service: Option<ConnectionId>,
     pub(super) io: Option<ConnectionId>,
     pub(super) welcome: Option<Welcome>,

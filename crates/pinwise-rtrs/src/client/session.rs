@@ -2,6 +2,10 @@
 //!
 //! What a lost path had in flight is repeated in the same chunks. But its bytes may still be on their way,
 //! so if the server knows fences, nothing at all is sent until it confirms that the path is gone.
+//!
+//! Linux's server knows none, and may go on running a lost path's requests straight from their chunks. Until
+//! a [probe](super::probe) shows that the path is gone, those chunks take no other request. Reads are repeated
+//! at once. Writes wait, since the first try could else land after the caller's next write.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -28,6 +32,14 @@ pub(super) struct Live {
     pub(super) heart: Heartbeat,
 }
 
+/// What a lost path may still be using at a server that knows no fences.
+#[derive(Debug)]
+struct Lingering {
+    chunks: Vec<u16>,
+    /// Those of them whose writes wait to be repeated.
+    writes: Vec<u16>,
+}
+
 #[derive(Debug)]
 pub(super) struct Session {
     pub(super) policy: Policy,
@@ -40,13 +52,26 @@ pub(super) struct Session {
     /// Chunks that have a request to send, repeats first.
     unsent: VecDeque<u16>,
     fences: Vec<u32>,
+    lingering: BTreeMap<PathId, Lingering>,
+    /// Chunks that would be free, but for a path that lingers.
+    held: Vec<u16>,
     signals: VecDeque<(PathId, Signal)>,
 }
 
 impl Session {
     pub(super) fn new(policy: Policy) -> Self {
-        let (paths, sent_on, free, unsent, fences, signals) = Default::default();
-        Self { policy, paths, latest: PathId(0), sent_on, free, unsent, fences, signals }
+        Self {
+            policy,
+            paths: BTreeMap::new(),
+            latest: PathId(0),
+            sent_on: Vec::new(),
+            free: Vec::new(),
+            unsent: VecDeque::new(),
+            fences: Vec::new(),
+            lingering: BTreeMap::new(),
+            held: Vec::new(),
+            signals: VecDeque::new(),
+        }
     }
 
     /// The server has said how many chunks there are.
@@ -66,6 +91,11 @@ impl Session {
         self.paths.values().any(|path| !path.ending)
     }
 
+    /// Whether the server may still be running the requests of this lost path.
+    pub(super) fn lingers(&self, id: PathId) -> bool {
+        self.lingering.contains_key(&id)
+    }
+
     pub(super) fn sent_on(&self, chunk: u16) -> Option<PathId> {
         self.sent_on[usize::from(chunk)]
     }
@@ -82,14 +112,21 @@ impl Session {
 
     /// Frees a chunk whose response has come, or that [`withdraw`](Self::withdraw) gave.
     pub(super) fn free_chunk(&mut self, chunk: u16) {
-        self.free.push(chunk);
+        if self.lingering.values().any(|lost| lost.chunks.contains(&chunk)) {
+            self.held.push(chunk);
+        } else {
+            self.free.push(chunk);
+        }
     }
 
     /// Takes out the unsent chunks that nobody wants any more.
     pub(super) fn withdraw(&mut self, is_unwanted: impl Fn(u16) -> bool) -> Vec<u16> {
-        let (unwanted, wanted): (Vec<_>, Vec<_>) =
+        let (mut unwanted, wanted): (Vec<_>, Vec<_>) =
             self.unsent.iter().partition(|&&chunk| is_unwanted(chunk));
         self.unsent = wanted.into();
+        for lost in self.lingering.values_mut() {
+            unwanted.extend(lost.writes.extract_if(.., |chunk| is_unwanted(*chunk)));
+        }
         unwanted
     }
 
@@ -125,6 +162,13 @@ impl Session {
         if label.is_none() {
             // Linux's server has taken the place of the one that knew those paths.
             self.fences.clear();
+            // It lets a path up again only once the last life is gone.
+            self.handle_gone(id);
+        } else {
+            // And here pinwise's server has taken the place of Linux's.
+            while let Some(&lost) = self.lingering.keys().next() {
+                self.handle_gone(lost);
+            }
         }
         self.signals.extend(self.fences.iter().map(|&label| (id, Signal::Fence(label))));
     }
@@ -135,17 +179,39 @@ impl Session {
     }
 
     /// No more responses can come on the path. Returns the chunks that will be repeated.
-    pub(super) fn handle_lost(&mut self, id: PathId) -> Vec<u16> {
+    pub(super) fn handle_lost(&mut self, id: PathId, is_write: impl Fn(u16) -> bool) -> Vec<u16> {
         let Some(path) = self.paths.remove(&id) else { return Vec::new() };
         let on_it = (0..).zip(&mut self.sent_on).filter(|(_, on)| **on == Some(id));
         let repeats: Vec<u16> =
             on_it.filter_map(|(chunk, on)| on.take().and(Some(chunk))).collect();
-        repeats.iter().rev().for_each(|&chunk| self.unsent.push_front(chunk));
-        if let Some(label) = path.label.filter(|_| !repeats.is_empty()) {
+        if repeats.is_empty() {
+            return repeats;
+        }
+        let must_wait = |chunk: &u16| path.label.is_none() && is_write(*chunk);
+        let (writes, ready): (Vec<u16>, Vec<u16>) = repeats.iter().copied().partition(must_wait);
+        self.repeat(&ready);
+        if let Some(label) = path.label {
             self.fences.push(label);
             self.signals.extend(self.paths.keys().map(|&other| (other, Signal::Fence(label))));
+        } else {
+            self.lingering.insert(id, Lingering { chunks: repeats.clone(), writes });
         }
         repeats
+    }
+
+    fn repeat(&mut self, chunks: &[u16]) {
+        for &chunk in chunks.iter().rev() {
+            self.unsent.push_front(chunk);
+        }
+    }
+
+    /// The server has nothing left of a path that [lingered](Self::lingers).
+    pub(super) fn handle_gone(&mut self, id: PathId) {
+        let Some(lost) = self.lingering.remove(&id) else { return };
+        self.repeat(&lost.writes);
+        for chunk in std::mem::take(&mut self.held) {
+            self.free_chunk(chunk);
+        }
     }
 
     /// Returns the chunk and the errno if it is a response.
@@ -234,11 +300,48 @@ mod tests {
     fn nothing_is_sent_until_a_lost_path_is_fenced() {
         let mut session = session(Policy::RoundRobin, true);
         send(&mut session, 4);
-        assert_eq!(session.handle_lost(PATHS[0]), [0, 3]);
+        assert_eq!(session.handle_lost(PATHS[0], |_| true), [0, 3]);
         assert_eq!(send(&mut session, 1), []);
         assert_eq!(session.signals, [2, 3].map(|id| (PathId(id), Signal::Fence(1))));
         session.handle_signal(PATHS[2], Signal::FenceAck(1), Instant::now()).unwrap();
         assert_eq!(send(&mut session, 0), [(0, 2), (3, 3), (4, 2)]);
+    }
+
+    #[test]
+    fn without_fences_a_lost_paths_chunks_and_writes_wait_until_it_is_gone() {
+        for comes_up_again in [false, true] {
+            let mut session = session(Policy::RoundRobin, false);
+            send(&mut session, 4);
+            assert_eq!(session.handle_lost(PATHS[0], |chunk| chunk == 3), [0, 3]);
+            assert_eq!(send(&mut session, 1), [(0, 2), (4, 3)], "the read, and a new request");
+            respond(&mut session, 2, 0).unwrap();
+            session.free_chunk(0);
+            assert_eq!(send(&mut session, 1), [(5, 2)]);
+            if comes_up_again {
+                session.handle_up(PATHS[0], None, Instant::now());
+            } else {
+                session.handle_gone(PATHS[0]);
+            }
+            let chunks = Vec::from_iter(send(&mut session, 1).into_iter().map(|(chunk, _)| chunk));
+            assert_eq!(chunks, [3, 0]);
+        }
+    }
+
+    #[test]
+    fn a_chunk_waits_for_every_lost_path_that_had_it_even_if_its_caller_has_gone() {
+        let mut session = session(Policy::RoundRobin, false);
+        send(&mut session, 2);
+        session.handle_lost(PATHS[0], |chunk| chunk == 1);
+        session.handle_ending(PATHS[2]);
+        assert_eq!(send(&mut session, 0), [(0, 2)]);
+        session.handle_lost(PATHS[1], |chunk| chunk == 1);
+        assert_eq!(session.withdraw(|_| true), [0, 1]);
+        session.free_chunk(0);
+        session.free_chunk(1);
+        session.handle_gone(PATHS[0]);
+        assert_eq!(session.take_chunk(), Some(2));
+        session.handle_gone(PATHS[1]);
+        assert_eq!([session.take_chunk(), session.take_chunk()], [Some(1), Some(0)]);
     }
 
     #[test]

@@ -89,7 +89,9 @@ impl<S: Service> Driver<S> {
 
     fn tenant_for(&mut self, join: &Join, peer: SocketAddr) -> Result<usize, Refusal> {
         let most = self.sizes.sessions as usize;
-        if let Some((key, _)) = self.tenants.iter().find(|(_, tenant)| tenant.id == join.session) {
+        if let Some((key, _)) =
+            self.tenants.iter().find(|(_, tenant)| tenant.first.session == join.session)
+        {
             return Ok(key);
         } else if !join.may_start {
             return Err(Refusal::new(libc::ENXIO, "this server does not hold the session"));
@@ -107,7 +109,7 @@ impl<S: Service> Driver<S> {
         let owner = owner.reserve(self.sizes.chunk_bytes() + self.sizes.queue_bytes() / 2);
         let tenant = (owner.build())
             .and_then(|owner| self.device.charged_to(&owner).create_domain())
-            .and_then(|domain| Tenant::new(join.session, key, domain, &self.shared));
+            .and_then(|domain| Tenant::new(*join, key, domain, &self.shared));
         tenant
             .map(|tenant| self.tenants.insert(tenant))
             .map_err(|error| Refusal::new(libc::ENOMEM, error))

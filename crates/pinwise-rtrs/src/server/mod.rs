@@ -31,7 +31,7 @@ use self::driver::Driver;
 pub use self::{
     config::{ServerConfig, Sizes},
     queues::Footprint,
-    service::{Direction, Request, Service},
+    service::{ClientInfo, Direction, Request, Service},
 };
 use crate::heartbeat::Rhythm;
 

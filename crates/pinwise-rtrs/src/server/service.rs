@@ -17,6 +17,12 @@ pub trait Service: Send + 'static {
     /// A client's first path is up. `name` is what it calls itself, with control characters escaped.
     fn open(&mut self, name: &str) -> Self::Session;
 
+    /// As [`open`](Self::open), with all that is known of the client. The server calls only this, so a
+    /// service that wraps another should pass it on.
+    fn open_with(&mut self, client: &ClientInfo<'_>) -> Self::Session {
+        self.open(client.name)
+    }
+
     /// A request has come with this `message`. If the client repeats it on another path meanwhile, one
     /// response serves both. But a request whose response was lost comes again.
     fn handle(&mut self, session: &mut Self::Session, message: &[u8], request: Request);
@@ -24,6 +30,19 @@ pub trait Service: Send + 'static {
     /// A batch of requests is over: the time to wake one thread for many. A service that wraps another must
     /// pass this on.
     fn turn_end(&mut self) {}
+}
+
+/// What a server knows of a session's client.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ClientInfo<'a> {
+    /// What it calls itself, with control characters escaped.
+    pub name: &'a str,
+    /// The session's first path had been dialled before, so the client may hold what an earlier server told
+    /// it. One that has replaced all its paths with new ones does not show here.
+    pub has_redialled: bool,
+    /// It is pinwise's client, and not Linux's.
+    pub is_pinwise: bool,
 }
 
 /// Which way a request's data goes.

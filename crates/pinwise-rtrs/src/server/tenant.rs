@@ -6,7 +6,7 @@ use pinwise::{Buffer, Completion, ConnectionId, Domain, Error, Operation, Result
 use pinwise_runtime::Context;
 
 use super::{
-    Direction, Event, Request, Service,
+    ClientInfo, Direction, Event, Request, Service,
     chunks::Chunks,
     driver::Shared,
     link::{self, Link},
@@ -14,7 +14,7 @@ use super::{
     service::Ticket,
     session::{Action, Layout, Post, Route, Session},
 };
-use crate::wire::{self, Join, Signal, Uuid};
+use crate::wire::{self, Join, Signal};
 
 /// The tag of the receive for a path's first message.
 const INFO_REQUEST: u64 = 1;
@@ -28,7 +28,8 @@ struct Path {
 }
 
 pub(super) struct Tenant<S: Service> {
-    pub(super) id: Uuid,
+    /// The request to connect that started it.
+    pub(super) first: Join,
     /// Its place in the driver's table.
     key: usize,
     name: String,
@@ -44,11 +45,19 @@ fn path(paths: &mut [Option<Path>], key: usize) -> &mut Path {
 }
 
 impl<S: Service> Tenant<S> {
-    pub(super) fn new(id: Uuid, key: usize, domain: Domain, shared: &Shared<S>) -> Result<Self> {
+    pub(super) fn new(first: Join, key: usize, domain: Domain, shared: &Shared<S>) -> Result<Self> {
         let (geometry, windows) = (shared.geometry, shared.always_invalidate);
         let (session, chunks) =
             (Session::new(geometry.depth, windows), Chunks::new(domain, geometry, windows)?);
-        Ok(Self { id, key, name: String::new(), session, chunks, paths: Vec::new(), state: None })
+        Ok(Self {
+            first,
+            key,
+            name: String::new(),
+            session,
+            chunks,
+            paths: Vec::new(),
+            state: None,
+        })
     }
 
     /// Makes the queues for a connection that the session has admitted, and posts their receives.
@@ -188,7 +197,12 @@ impl<S: Service> Tenant<S> {
     fn open(&mut self, cx: &mut Context<'_>, shared: &mut Shared<S>, key: usize) {
         let path = path(&mut self.paths, key);
         path.links.iter().flatten().for_each(|link| cx.finish_handshake(link.id));
-        self.state.get_or_insert_with(|| shared.service.open(&self.name));
+        let client = ClientInfo {
+            name: &self.name,
+            has_redialled: self.first.life != 1,
+            is_pinwise: self.first.label.is_some(),
+        };
+        self.state.get_or_insert_with(|| shared.service.open_with(&client));
         shared.report(Event::PathUp { session: self.name.clone(), peer: path.peer });
     }
 

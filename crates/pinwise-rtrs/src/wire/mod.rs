@@ -85,7 +85,7 @@ struct RawJoin {
 pub(crate) struct Join {
     pub(crate) session: Uuid,
     pub(crate) path: Uuid,
-    /// How often the path has been dialled, wrapping.
+    /// How often the path has been dialled, this time included. It wraps.
     pub(crate) life: u16,
     pub(crate) connection: u16,
     pub(crate) connections: u16,
