@@ -36,6 +36,9 @@ pub trait Backend: Send + Sync + 'static {
     fn write(&self, offset: u64, from: &Exposed) -> Result<()>;
 
     /// Makes every change durable that had returned before this call. If one may be lost, it must fail.
+    ///
+    /// By default no change is acknowledged before this has followed it. One call serves all that wait, and
+    /// other changes run meanwhile.
     fn sync(&self) -> Result<()>;
 
     /// Has the range read as zeros.

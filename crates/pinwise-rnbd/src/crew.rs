@@ -1,11 +1,14 @@
 //! The threads that do one export's I/O, and the one that syncs it.
+//!
+//! A change that must be durable goes on from its I/O thread to the syncing one, where a single sync
+//! serves all that have gathered during the last (group commit).
 
 use std::{
     collections::VecDeque,
-    iter,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering::SeqCst},
         mpsc::{self, Receiver, Sender},
     },
     thread,
@@ -16,7 +19,7 @@ use pinwise_rtrs::Request;
 use pinwise_runtime::internal::lock;
 
 use crate::{
-    Backend,
+    Backend, refusal,
     wire::{Io, Op},
 };
 
@@ -31,8 +34,24 @@ pub(crate) struct Job {
     pub(crate) seat: Option<Seat>,
 }
 
+/// A job that is answered after the next sync.
+struct Unsynced {
+    job: Job,
+    /// How many syncs had failed before it began.
+    failures: u64,
+}
+
+/// The way to the syncing thread.
+#[derive(Clone)]
+struct Syncer {
+    waiting: Sender<Unsynced>,
+    /// How many of its syncs have failed.
+    failures: Arc<AtomicU64>,
+}
+
 impl Job {
-    fn run(self, backend: &dyn Backend, syncs: &Sender<Self>) {
+    fn run(self, backend: &dyn Backend, syncer: &Syncer) {
+        let failures = syncer.failures.load(SeqCst);
         let Self { io, offset, ref request, .. } = self;
         let done = match io.op {
             Op::Read => backend.read(offset, request.data()),
@@ -42,7 +61,9 @@ impl Job {
             _ => Ok(()),
         };
         match done {
-            Ok(()) if io.fua && io.op != Op::Read => drop(syncs.send(self)),
+            Ok(()) if io.fua && io.op.is_change() => {
+                let _ = syncer.waiting.send(Unsynced { job: self, failures });
+            }
             done => self.finish(done),
         }
     }
@@ -96,19 +117,24 @@ impl Queue {
 /// Its threads end after it, once their jobs are done.
 pub(crate) struct Crew {
     queue: Arc<Queue>,
-    syncs: Sender<Job>,
+    syncer: Syncer,
 }
 
 impl Crew {
     pub(crate) fn start(backend: &Arc<dyn Backend>, threads: usize) -> Result<Self> {
-        let ((syncs, waiting), synced) = (mpsc::channel(), backend.clone());
-        let crew = Self { queue: Arc::default(), syncs };
-        spawn("pinwise-sync", move || sync_in_batches(&*synced, &waiting))?;
+        let (sender, waiting) = mpsc::channel();
+        let syncer = Syncer { waiting: sender, failures: Arc::default() };
+        let synced = backend.clone();
+        let failures = syncer.failures.clone();
+        let crew = Self { queue: Arc::default(), syncer };
+        spawn("pinwise-sync", move || sync_in_batches(&*synced, &waiting, &failures))?;
         for _ in 0..threads {
-            let (queue, syncs, backend) = (crew.queue.clone(), crew.syncs.clone(), backend.clone());
+            let queue = crew.queue.clone();
+            let syncer = crew.syncer.clone();
+            let backend = backend.clone();
             spawn("pinwise-disk", move || {
                 while let Some(job) = queue.next() {
-                    survive(|| job.run(&*backend, &syncs));
+                    survive(|| job.run(&*backend, &syncer));
                 }
             })?;
         }
@@ -118,7 +144,10 @@ impl Crew {
     /// Queues a job, for the next [`wake`](Self::wake).
     pub(crate) fn push(&self, job: Job) {
         match job.io.op {
-            Op::Flush => drop(self.syncs.send(job)),
+            Op::Flush => {
+                let failures = self.syncer.failures.load(SeqCst);
+                let _ = self.syncer.waiting.send(Unsynced { job, failures });
+            }
             _ => lock(&self.queue.state).jobs.push_back(job),
         }
     }
@@ -136,13 +165,25 @@ impl Drop for Crew {
 }
 
 /// Each sync serves all who asked before it began.
-fn sync_in_batches(backend: &dyn Backend, waiting: &Receiver<Job>) {
+///
+/// A sync that fails may have lost a change that ran beside it, and Linux reports such a loss only once. So
+/// that change fails too, even if its own sync succeeds.
+fn sync_in_batches(backend: &dyn Backend, waiting: &Receiver<Unsynced>, failures: &AtomicU64) {
+    let mut batch = Vec::new();
+    let mut last_failure = Ok(());
     for first in waiting {
-        let batch = Vec::from_iter(iter::once(first).chain(waiting.try_iter()));
-        survive(|| {
-            let synced = backend.sync();
-            batch.into_iter().for_each(|job| job.finish(synced.clone()));
-        });
+        batch.push(first);
+        batch.extend(waiting.try_iter());
+        let synced = catch_unwind(AssertUnwindSafe(|| backend.sync()))
+            .unwrap_or_else(|_| Err(refusal("a sync has panicked", libc::EIO)));
+        if synced.is_err() {
+            last_failure = synced;
+            failures.fetch_add(1, SeqCst);
+        }
+        let failed = failures.load(SeqCst);
+        for Unsynced { job, failures } in batch.drain(..) {
+            job.finish(if failures == failed { Ok(()) } else { last_failure.clone() });
+        }
     }
 }
 

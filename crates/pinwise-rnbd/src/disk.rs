@@ -1,13 +1,17 @@
 //! The client.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+};
 
+use async_lock::RwLock;
 use futures_util::{StreamExt, stream};
 use pinwise::{Buffer, Error, ErrorKind, Frozen, Result};
 use pinwise_rtrs::Client;
 use pinwise_runtime::{
     blocking,
-    internal::{block, invalid},
+    internal::{block, invalid, lock, within},
 };
 
 use crate::{
@@ -28,23 +32,50 @@ const REOPENINGS: usize = 3;
 /// together run in any order, as on a local disk. The server's refusal is an error with its
 /// [errno](Error::raw_os_error).
 ///
-/// Requests outlive lost paths and a restart of the server, and open the disk again if need be.
+/// Requests outlive lost paths and a restart of the server, and open the disk again if need be. If it
+/// comes back with another size, it is another disk: no request reaches it, and all fail from then on.
 #[derive(Debug)]
 pub struct Disk {
     client: Client,
     name: String,
     mode: Mode,
-    info: DiskInfo,
-    /// The server's number for it.
-    id: AtomicU32,
+    block_size: u32,
+    /// From the latest open. It changes only while `state` is locked for writing.
+    info: Mutex<DiskInfo>,
+    /// Each request holds this for reading until it is answered. So none is on its way while the disk is
+    /// opened again, when it could reach a disk that has yet to be checked.
+    state: RwLock<State>,
     closed: AtomicBool,
-    /// How often a request has found that the server has forgotten it.
-    era: AtomicU64,
     /// The changes that the server has cached, and how many of them a flush has covered.
     cached: AtomicU64,
     flushed: AtomicU64,
     /// The session was lost while those differed.
     in_doubt: AtomicBool,
+}
+
+#[derive(Clone, Debug)]
+enum State {
+    /// Under the server's number `id`. The `era` counts the opens.
+    Open { id: u32, era: u64 },
+    /// The server has forgotten it since that era.
+    Forgotten { era: u64 },
+    /// Another disk has come back under its name.
+    Replaced(Error),
+}
+
+/// What a request has brought about.
+#[derive(Default)]
+struct Done {
+    read: Option<Buffer>,
+    /// It is a change that only a flush makes durable.
+    is_cached: bool,
+}
+
+/// How one try at a request has ended, unless it has failed.
+enum Attempt {
+    Done(Done),
+    /// The server has forgotten the open of this era.
+    Forgotten(u64),
 }
 
 async fn open(client: &Client, name: &str, mode: Mode) -> Result<(DiskInfo, u32)> {
@@ -84,24 +115,24 @@ impl Disk {
                 format!("the server takes {most} bytes at a time, and a block has {block}");
             return Err(Error::new(ErrorKind::Protocol, message));
         }
-        let (closed, era, cached, flushed, in_doubt) = Default::default();
         Ok(Self {
             client,
             name: name.into(),
             mode,
-            info,
-            id: id.into(),
-            closed,
-            era,
-            cached,
-            flushed,
-            in_doubt,
+            block_size: info.block_size,
+            info: info.into(),
+            state: RwLock::new(State::Open { id, era: 0 }),
+            closed: false.into(),
+            cached: 0.into(),
+            flushed: 0.into(),
+            in_doubt: false.into(),
         })
     }
 
-    /// What the server said of it.
-    pub fn info(&self) -> &DiskInfo {
-        &self.info
+    /// What the server last said of it. The size and block size never change, but the cache and the limits
+    /// may when the server restarts.
+    pub fn info(&self) -> DiskInfo {
+        *lock(&self.info)
     }
 
     /// Its session, with its paths and the [pool](Client::pool) that writes take their data from.
@@ -111,12 +142,12 @@ impl Disk {
 
     /// The most that [`read`](Self::read) and [`write`](Self::write) move.
     pub fn max_io_size(&self) -> usize {
-        let (most, block) = (self.client.max_io_size(), self.info.block_size as usize);
+        let (most, block) = (self.client.max_io_size(), self.block_size as usize);
         most / block * block
     }
 
     fn check(&self, verb: &str, offset: u64, len: u64) -> Result<()> {
-        let block = self.info.block_size;
+        let block = self.block_size;
         if (offset | len).is_multiple_of(block.into()) && offset.checked_add(len).is_some() {
             return Ok(());
         }
@@ -131,7 +162,7 @@ impl Disk {
         (offset, len): (u64, usize),
         data: Option<&Frozen>,
         fua: bool,
-    ) -> Result<Option<Buffer>> {
+    ) -> Result<Done> {
         let verb = match op {
             Op::Read => "read",
             Op::Write => "write",
@@ -145,70 +176,110 @@ impl Disk {
             _ => error
                 .context(format_args!("cannot {verb} {len} bytes at {offset} of {:?}", self.name)),
         };
-        let changes = !matches!(op, Op::Read | Op::Flush);
         // Linux's server would let it through.
-        if changes && self.mode == Mode::ReadOnly {
+        if op.is_change() && self.mode == Mode::ReadOnly {
             return Err(failed(refusal("it is open for reading", libc::EROFS)));
         }
-        let mut reopenings = 0..REOPENINGS;
+        let mut reopenings = 0;
         loop {
-            let era = self.era.load(SeqCst);
-            if self.closed.load(SeqCst) {
-                return Err(failed(invalid("it is closed")));
-            }
-            let io = Io {
-                disk: self.id.load(SeqCst),
-                op,
-                sector: offset / u64::from(SECTOR),
-                len: len as u32,
-                fua,
-            };
-            let result = match changes {
-                true => self.client.write_async(&Message::Io(io).emit(), data).await.map(|()| None),
-                false => self.client.read_async(&Message::Io(io).emit(), len).await.map(Some),
-            };
-            match result {
-                Err(error)
-                    if error.raw_os_error() == Some(libc::ENOTCONN)
-                        && reopenings.next().is_some() =>
-                {
-                    self.reopen().await.map_err(failed)?;
+            match self.attempt(op, (offset, len), data, fua).await.map_err(failed)? {
+                Attempt::Done(done) => return Ok(done),
+                Attempt::Forgotten(_) if reopenings == REOPENINGS => {
+                    return Err(failed(refusal("the server keeps forgetting it", libc::ENOTCONN)));
                 }
-                Ok(_) if changes && !fua && self.info.write_back => {
-                    self.cached.fetch_add(1, SeqCst);
-                    // The answer may have come from a session that has been lost since.
-                    self.in_doubt.fetch_or(self.era.load(SeqCst) != era, SeqCst);
-                    return result;
-                }
-                result => return result.map_err(failed),
+                Attempt::Forgotten(era) => self.reopen(era).await.map_err(failed)?,
             }
+            reopenings += 1;
         }
     }
 
-    /// The server has forgotten the disk. Several requests may do this at once.
-    async fn reopen(&self) -> Result<()> {
-        if self.closed.load(SeqCst) {
-            return Ok(());
+    async fn attempt(
+        &self,
+        op: Op,
+        (offset, len): (u64, usize),
+        data: Option<&Frozen>,
+        fua: bool,
+    ) -> Result<Attempt> {
+        // Before the lock, since requests that wait for the lock may hold the memory.
+        let room = if op == Op::Read { self.client.room_async(len).await? } else { None };
+        let state = self.in_time(self.state.read()).await?;
+        let (id, era) = match &*state {
+            State::Replaced(error) => return Err(error.clone()),
+            _ if self.closed.load(SeqCst) => return Err(invalid("it is closed")),
+            State::Forgotten { era } => return Ok(Attempt::Forgotten(*era)),
+            State::Open { id, era } => (*id, *era),
+        };
+        let info = self.info();
+        if op == Op::Flush && !info.write_back {
+            return Ok(Attempt::Done(Done::default()));
         }
-        self.era.fetch_add(1, SeqCst);
-        self.in_doubt.fetch_or(self.flushed.load(SeqCst) < self.cached.load(SeqCst), SeqCst);
+        let fua = fua && (info.fua || op == Op::Flush);
+        let io = Io { disk: id, op, sector: offset / u64::from(SECTOR), len: len as u32, fua };
+        let message = Message::Io(io).emit();
+        let result = if op.is_change() {
+            self.client.write_async(&message, data).await.map(|()| None)
+        } else {
+            self.client.read_into_async(&message, room).await.map(Some)
+        };
+        let read = match result {
+            Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => {
+                return Ok(Attempt::Forgotten(era));
+            }
+            result => result?,
+        };
+        let is_cached = op.is_change() && info.write_back && !fua;
+        if is_cached {
+            self.cached.fetch_add(1, SeqCst);
+        }
+        Ok(Attempt::Done(Done { read, is_cached }))
+    }
+
+    /// Bounds a wait for `state`, which a future that its owner has stopped polling could hold for ever.
+    async fn in_time<T>(&self, locking: impl Future<Output = T>) -> Result<T> {
+        let limit = self.client.timeout();
+        within(limit, locking).await.ok_or_else(|| {
+            Error::new(ErrorKind::TimedOut, format!("it was not opened again within {limit:?}"))
+        })
+    }
+
+    /// Opens the disk again, unless another request has done so since the era in which it was `forgotten`.
+    async fn reopen(&self, forgotten: u64) -> Result<()> {
+        let mut state = self.in_time(self.state.write()).await?;
+        match *state {
+            State::Open { era, .. } | State::Forgotten { era }
+                if era == forgotten && !self.closed.load(SeqCst) => {}
+            _ => return Ok(()),
+        }
+        // This stands if the open fails or is dropped, when the server may have opened what we have not checked.
+        *state = State::Forgotten { era: forgotten };
+        let cached = self.cached.load(SeqCst);
+        if self.flushed.fetch_max(cached, SeqCst) < cached {
+            self.in_doubt.store(true, SeqCst);
+        }
         let (info, id) = open(&self.client, &self.name, self.mode).await?;
-        if info.size < self.info.size || info.block_size != self.info.block_size {
-            let [was, is] = [self.info, info]
-                .map(|it| format!("{} bytes in blocks of {}", it.size, it.block_size));
-            self.close_async().await?;
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                format!("it had {was}, and has come back with {is}"),
-            ));
+        let known = self.info();
+        if info.size != known.size || info.block_size != known.block_size {
+            let [was, is] =
+                [known, info].map(|it| format!("{} bytes in blocks of {}", it.size, it.block_size));
+            let message = format!("it had {was}, and has come back with {is}");
+            let error = Error::new(ErrorKind::Protocol, message);
+            *state = State::Replaced(error.clone());
+            // This only lets another writer in sooner than the session's end would.
+            let _ = self.send_close(id).await;
+            return Err(error);
         }
-        self.id.store(id, SeqCst);
+        *lock(&self.info) = info;
+        *state = State::Open { id, era: forgotten + 1 };
         Ok(())
     }
 
     /// Reads up to [`max_io_size`](Self::max_io_size) in one request, with no copy.
     pub async fn read_async(&self, offset: u64, len: usize) -> Result<Buffer> {
-        Ok(self.run(Op::Read, (offset, len), None, false).await?.expect("a read gives a buffer"))
+        Ok(self
+            .run(Op::Read, (offset, len), None, false)
+            .await?
+            .read
+            .expect("a read gives a buffer"))
     }
 
     /// Writes up to [`max_io_size`](Self::max_io_size) in one request, with no copy. `data` comes from the
@@ -219,8 +290,8 @@ impl Disk {
 
     /// As [`write`](Self::write), and the data is durable on return: by FUA, or else by a flush.
     pub async fn write_durably_async(&self, offset: u64, data: &Frozen) -> Result<()> {
-        self.run(Op::Write, (offset, data.len()), Some(data), self.info.fua).await?;
-        if self.info.fua { Ok(()) } else { self.flush_async().await }
+        let done = self.run(Op::Write, (offset, data.len()), Some(data), true).await?;
+        if done.is_cached { self.flush_async().await } else { Ok(()) }
     }
 
     /// Fills `bytes`, of any length, with several requests in flight.
@@ -255,12 +326,9 @@ impl Disk {
     /// Makes every change durable that has returned.
     ///
     /// A server forgets a session when it restarts or loses every path, and a client cannot tell that from a
-    /// loss of power. So if that happens with changes unflushed, every flush fails with `EIO` until
-    /// [`take_doubt`](Self::take_doubt).
+    /// loss of power. So if that happens to a [write-back](DiskInfo::write_back) disk with changes unflushed,
+    /// every flush fails with `EIO` until [`take_doubt`](Self::take_doubt).
     pub async fn flush_async(&self) -> Result<()> {
-        if !self.info.write_back {
-            return Ok(());
-        }
         let cached = self.cached.load(SeqCst);
         self.run(Op::Flush, (0, 0), None, true).await?;
         self.flushed.fetch_max(cached, SeqCst);
@@ -282,12 +350,12 @@ impl Disk {
 
     /// Tells the server that a range is no longer needed. It may read as anything afterwards.
     pub async fn discard_async(&self, offset: u64, len: u64) -> Result<()> {
-        self.clear(Op::Discard, (offset, len), self.info.max_discard, "discard").await
+        self.clear(Op::Discard, (offset, len), self.info().max_discard, "discard").await
     }
 
     /// Has a range read as zeros, without sending them.
     pub async fn write_zeroes_async(&self, offset: u64, len: u64) -> Result<()> {
-        self.clear(Op::WriteZeroes, (offset, len), self.info.max_write_zeroes, "zero").await
+        self.clear(Op::WriteZeroes, (offset, len), self.info().max_write_zeroes, "zero").await
     }
 
     async fn clear(&self, op: Op, (offset, len): (u64, u64), most: u64, verb: &str) -> Result<()> {
@@ -308,7 +376,16 @@ impl Disk {
     /// a moment later.
     pub async fn close_async(&self) -> Result<()> {
         self.closed.store(true, SeqCst);
-        self.client.write_async(&Message::Close { disk: self.id.load(SeqCst) }.emit(), None).await
+        // A reopening that has begun ends first, so that what it opens is closed too.
+        let state = self.in_time(self.state.read()).await?;
+        match *state {
+            State::Open { id, .. } => self.send_close(id).await,
+            State::Forgotten { .. } | State::Replaced(_) => Ok(()),
+        }
+    }
+
+    async fn send_close(&self, id: u32) -> Result<()> {
+        self.client.write_async(&Message::Close { disk: id }.emit(), None).await
     }
 
     blocking! {

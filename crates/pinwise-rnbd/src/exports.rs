@@ -9,12 +9,13 @@ use std::{
 
 use libc::{EINVAL, EIO, ENOENT, ENOTCONN, EOPNOTSUPP, EPERM, EROFS};
 use pinwise::Result;
-use pinwise_rtrs::{Direction, Request, Service};
+use pinwise_rtrs::{ClientInfo, Direction, Request, Service};
 use pinwise_runtime::internal::invalid;
 
 use crate::{
     Backend, DiskInfo, Mode, PAGE, SECTOR,
     crew::{Crew, Job, Seat},
+    first_open::FirstOpen,
     wire::{self, Io, LONGEST_NAME, Message, Op},
 };
 
@@ -26,20 +27,36 @@ const MOST_THREADS: usize = 256;
 struct Export {
     name: String,
     backend: Arc<dyn Backend>,
+    /// As a session sees it that is written through.
     info: DiskInfo,
     read_only: bool,
+    write_back: bool,
     seats: [Seat; 2],
     crew: Crew,
 }
 
 /// Disks by name, as the [`Service`] of a [`pinwise_rtrs::Server`]. A client's text is compared with these
 /// names, and is never used as a path.
+///
+/// A write, discard or write-zeroes is acknowledged only once it is durable, unless the disk was added with
+/// [`add_write_back`](Self::add_write_back).
 #[derive(Default)]
 pub struct Exports(Vec<Export>);
 
 /// The disks that one session has open.
 #[derive(Debug, Default)]
-pub struct Opened(HashMap<u32, Option<Seat>>);
+pub struct Opened {
+    disks: HashMap<u32, OpenDisk>,
+    first_open: FirstOpen,
+}
+
+#[derive(Debug)]
+struct OpenDisk {
+    /// None for a reader.
+    seat: Option<Seat>,
+    /// The client has been told of a volatile cache, and will flush it.
+    write_back: bool,
+}
 
 impl Exports {
     /// None yet.
@@ -49,7 +66,33 @@ impl Exports {
 
     /// Adds a disk, under a name of 1 to 254 bytes. It gets from 1 to 256 `threads` of its own, and one
     /// more for its syncs, so a slow one holds up neither the network nor the others. They end after the server.
+    ///
+    /// It is written through: each change waits for a [sync](Backend::sync), and one sync serves all that wait.
     pub fn add(&mut self, name: &str, backend: Arc<dyn Backend>, threads: usize) -> Result<()> {
+        self.insert(name, backend, threads, false)
+    }
+
+    /// As [`add`](Self::add), but a change is durable only after the client's next flush.
+    ///
+    /// **If the server loses power before that, Linux's client loses the change, and its next flush succeeds.**
+    /// pinwise's client [fails that flush](crate::Disk::flush_async). A session that reconnects after the server
+    /// has forgotten it is written through all the same, as its client may never flush.
+    pub fn add_write_back(
+        &mut self,
+        name: &str,
+        backend: Arc<dyn Backend>,
+        threads: usize,
+    ) -> Result<()> {
+        self.insert(name, backend, threads, true)
+    }
+
+    fn insert(
+        &mut self,
+        name: &str,
+        backend: Arc<dyn Backend>,
+        threads: usize,
+        write_back: bool,
+    ) -> Result<()> {
         let unfit = |why: String| Err(invalid(format!("cannot export {name:?}: {why}")));
         let (size, block_size, read_only) =
             (backend.size(), backend.block_size(), backend.is_read_only());
@@ -75,14 +118,15 @@ impl Exports {
             max_discard: if read_only { 0 } else { MAX_DISCARD },
             discard_granularity: PAGE,
             max_write_zeroes: if read_only { 0 } else { MAX_WRITE_ZEROES },
-            write_back: !read_only,
-            fua: !read_only,
+            write_back: false,
+            fua: false,
         };
         self.0.push(Export {
             name: name.into(),
             backend,
             info,
             read_only,
+            write_back: write_back && !read_only,
             seats: Default::default(),
             crew,
         });
@@ -93,21 +137,27 @@ impl Exports {
     fn open_disk(&self, opened: &mut Opened, name: &[u8], mode: Mode) -> Result<Vec<u8>, i32> {
         let (disk, export) =
             (0..).zip(&self.0).find(|(_, export)| export.name.as_bytes() == name).ok_or(ENOENT)?;
-        if mode != Mode::ReadOnly && !matches!(opened.0.get(&disk), Some(Some(_))) {
+        let mut seat = opened.disks.get(&disk).and_then(|open| open.seat.clone());
+        if mode != Mode::ReadOnly && seat.is_none() {
             let mut free = export.seats.iter().filter(|seat| Arc::strong_count(seat) == 1);
-            let seat = match mode {
+            let found = match mode {
                 _ if export.read_only => return Err(EROFS),
                 Mode::Migration => free.next(),
                 _ => free.nth(1),
             };
-            opened.0.insert(disk, Some(seat.ok_or(EPERM)?.clone()));
+            seat = Some(found.ok_or(EPERM)?.clone());
         }
-        opened.0.entry(disk).or_default();
-        Ok(export.info.emit(disk))
+        let write_back = opened.first_open.handle_open() && export.write_back;
+        opened.disks.insert(disk, OpenDisk { seat, write_back });
+        Ok(DiskInfo { write_back, fua: write_back, ..export.info }.emit(disk))
     }
 
-    fn start(&self, opened: &Opened, io: Io, request: Request) {
-        let Some(seat) = opened.0.get(&io.disk) else { return request.refuse(ENOTCONN) };
+    fn start(&self, opened: &Opened, mut io: Io, request: Request) {
+        let Some(OpenDisk { seat, write_back }) = opened.disks.get(&io.disk) else {
+            return request.refuse(ENOTCONN);
+        };
+        // Writing through is FUA on every change.
+        io.fua |= !write_back;
         let export = &self.0[io.disk as usize];
         let try_read = |offset| {
             catch_unwind(AssertUnwindSafe(|| export.backend.try_read(offset, request.data())))
@@ -157,6 +207,13 @@ impl Service for Exports {
         Opened::default()
     }
 
+    fn open_with(&mut self, client: &ClientInfo<'_>) -> Opened {
+        if !self.0.iter().any(|export| export.write_back) {
+            return Opened::default();
+        }
+        Opened { disks: HashMap::new(), first_open: FirstOpen::new(client) }
+    }
+
     fn turn_end(&mut self) {
         self.0.iter().for_each(|export| export.crew.wake());
     }
@@ -166,13 +223,14 @@ impl Service for Exports {
         let reply = match Message::parse(message) {
             Some(Message::Io(io)) => return self.start(opened, io, request),
             Some(Message::Hello { version }) if room >= wire::HELLO_BYTES => {
-                Ok(wire::emit_hello_reply(version))
+                let written = request.data().write_at(0, &wire::emit_hello_reply(version));
+                return opened.first_open.handle_hello(move || request.respond(written));
             }
             Some(Message::Open { name, mode }) if room >= wire::OPEN_REPLY_BYTES => {
                 self.open_disk(opened, name, mode)
             }
             Some(Message::Close { disk }) => {
-                opened.0.remove(&disk);
+                opened.disks.remove(&disk);
                 Ok(Vec::new())
             }
             _ => Err(EINVAL),

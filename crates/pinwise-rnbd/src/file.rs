@@ -1,7 +1,7 @@
 //! A file or a block device as a disk.
 
 use std::{
-    fs::{File, TryLockError},
+    fs::File,
     io::{self, Seek, SeekFrom},
     os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt},
     path::Path,
@@ -18,12 +18,15 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{Backend, PAGE, SECTOR};
+use crate::{Backend, PAGE, SECTOR, locks, sys};
 
 /// A file or a block device.
 ///
-/// It holds the file's lock, so that no second server or export writes it behind the first one's back. A
-/// block device that is mounted cannot be opened for writing.
+/// It locks the file as QEMU does and as `flock` does, so a writer excludes every other program that locks
+/// it, and a reader excludes writers. A block device that is mounted cannot be opened for writing.
+///
+/// A block device is always read and written directly (`O_DIRECT`), because its page cache misses what a
+/// mounted file system or another host writes.
 ///
 /// **Once a sync has failed, every later one fails too.** Linux reports lost pages once and then counts them
 /// as written, so a sync that succeeded afterwards would be a lie.
@@ -33,12 +36,13 @@ pub struct FileBackend {
     size: u64,
     block_size: u32,
     read_only: bool,
+    is_device: bool,
     /// Whether a read can be told not to wait.
     quick_reads: bool,
     syncs: Syncs,
 }
 
-/// How a [`FileBackend`] is opened. By default that is for writing, and through the page cache.
+/// How a [`FileBackend`] is opened. By default that is for writing, and a file goes through the page cache.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct FileOptions {
@@ -57,7 +61,7 @@ impl FileOptions {
         Self { read_only, ..self }
     }
 
-    /// Bypasses the page cache, with `O_DIRECT`. That spares a copy and the cache's memory, but every read
+    /// Bypasses the page cache for a file too, with `O_DIRECT`. That spares a copy and the cache's memory, but every read
     /// waits for the storage, and a file's blocks are as large as its file system needs.
     pub fn direct(self, direct: bool) -> Self {
         Self { direct, ..self }
@@ -95,7 +99,9 @@ impl FileBackend {
         if !kind.is_file() && !kind.is_block_device() {
             return Err(unfit("it is neither a file nor a block device"));
         }
-        let exclusive = if kind.is_block_device() && !read_only { libc::O_EXCL } else { 0 };
+        let is_device = kind.is_block_device();
+        let direct = direct || is_device;
+        let exclusive = if is_device && !read_only { libc::O_EXCL } else { 0 };
         let flags = exclusive | if direct { libc::O_DIRECT } else { 0 };
         let mut file = File::options()
             .read(true)
@@ -103,15 +109,11 @@ impl FileBackend {
             .custom_flags(flags)
             .open(path)
             .map_err(failed)?;
-        match if read_only { file.try_lock_shared() } else { file.try_lock() } {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => {
-                return Err(unfit("another export or program has locked it"));
-            }
-            Err(TryLockError::Error(cause)) => return Err(failed(cause)),
+        if !locks::try_lock(&file, read_only).map_err(failed)? {
+            return Err(unfit("another export or program, such as QEMU, has locked it"));
         }
         let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
-        let block_size = match kind.is_block_device() {
+        let block_size = match is_device {
             true => ioctl_blksszget(&file).map_err(|errno| failed(errno.into()))?,
             // A file system that does not say is given whole pages.
             false if direct => match statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
@@ -128,9 +130,16 @@ impl FileBackend {
         }
         // A direct read always waits for the storage, and noting a read's time may wait for a journal. Only a
         // file's owner can turn that off.
-        let quick_reads =
-            !direct && (kind.is_block_device() || fcntl_setfl(&file, OFlags::NOATIME).is_ok());
-        Ok(Self { file, size, block_size, read_only, quick_reads, syncs: Syncs::default() })
+        let quick_reads = !direct && fcntl_setfl(&file, OFlags::NOATIME).is_ok();
+        Ok(Self {
+            file,
+            size,
+            block_size,
+            read_only,
+            is_device,
+            quick_reads,
+            syncs: Syncs::default(),
+        })
     }
 
     /// Whether the file system or the device could do it.
@@ -189,7 +198,16 @@ impl Backend for FileBackend {
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {
-        self.allocate(FallocateFlags::PUNCH_HOLE, offset, len).map(drop)
+        if !self.is_device {
+            return self.allocate(FallocateFlags::PUNCH_HOLE, offset, len).map(drop);
+        }
+        // On a device, punching a hole means writing zeros, which many that can discard cannot do.
+        match sys::discard(&self.file, offset, len) {
+            Err(cause) if cause.raw_os_error() != Some(libc::EOPNOTSUPP) => {
+                Err(Error::os(format_args!("cannot discard {len} bytes at {offset}"), cause))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -10,7 +10,7 @@
 #![doc = include_str!("../examples/disk.rs")]
 //! ```
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod backend;
 mod copy;
@@ -18,6 +18,10 @@ mod crew;
 mod disk;
 mod exports;
 mod file;
+mod first_open;
+mod locks;
+#[allow(unsafe_code)]
+mod sys;
 mod wire;
 
 pub use backend::Backend;

@@ -52,6 +52,12 @@ pub(crate) enum Op {
     WriteZeroes = 5,
 }
 
+impl Op {
+    pub(crate) fn is_change(self) -> bool {
+        !matches!(self, Self::Read | Self::Flush)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Io {
     pub(crate) disk: u32,

@@ -81,7 +81,7 @@ impl Run<'_> {
     }
 
     async fn contents(&self, block: u64, version: u32) -> Result<Frozen> {
-        let mut buffer = self.disk.session().pool().take_async(self.args.size as usize).await?;
+        let mut buffer = self.disk.session().take_async(self.args.size as usize).await?;
         buffer.set_len(self.args.size as usize)?;
         self.fill(block, version, &mut buffer);
         Ok(buffer.freeze())

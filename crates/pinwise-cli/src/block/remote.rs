@@ -102,7 +102,7 @@ pub(super) fn info(args: &Args, common: &Common) -> Result<()> {
     let (info, depth, io) = (disk.info(), disk.session().queue_depth(), disk.max_io_size());
     let limit = |bytes| if bytes == 0 { "no".into() } else { format!("up to {}", ByteSize(bytes)) };
     let cache = match (info.write_back, info.fua) {
-        (false, _) => "none",
+        (false, _) => "write-through",
         (true, false) => "write-back",
         (true, true) => "write-back, with FUA",
     };

@@ -73,7 +73,10 @@ pub(super) struct Args {
     /// Refuse every writer
     #[arg(long)]
     read_only: bool,
-    /// Bypass the page cache, as Linux's server does
+    /// Acknowledge writes before they are durable. If this host loses power, Linux's client then loses those that it has not flushed, and is not told
+    #[arg(long, conflicts_with = "read_only")]
+    write_back: bool,
+    /// Bypass the page cache for files too, as is always done for block devices
     #[arg(long)]
     direct: bool,
     /// The threads that do each export's I/O, at most 256
@@ -101,7 +104,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let options = FileOptions::new().read_only(args.read_only).direct(args.direct);
     for (name, path) in &args.exports {
         let file = Arc::new(FileBackend::open_with(path, options)?);
-        exports.add(name, file.clone(), args.threads as usize)?;
+        let add = if args.write_back { Exports::add_write_back } else { Exports::add };
+        add(&mut exports, name, file.clone(), args.threads as usize)?;
         files.push((name, file));
     }
     let device = common.open()?;
@@ -115,7 +119,12 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
             format!("the budget holds {held} sessions of this size, and not {asked}"),
         );
     }
-    let (mode, mut text) = (if args.read_only { "read-only" } else { "read-write" }, String::new());
+    let mode = match (args.read_only, args.write_back) {
+        (true, _) => "read-only",
+        (false, true) => "read-write, write-back",
+        (false, false) => "read-write, write-through",
+    };
+    let mut text = String::new();
     for (name, file) in &files {
         text += &format!("export {}: {}, {mode}\n", printable(name), ByteSize(file.size()));
     }
@@ -130,6 +139,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let fields = json!({
         "exports": Vec::from_iter(exports),
         "read_only": args.read_only,
+        "write_back": args.write_back,
         "max_sessions": sessions,
         "queue_depth": depth,
         "max_io_size_bytes": sizes.max_io_size,

@@ -77,6 +77,7 @@ fn a_file_goes_there_and_back() {
     let mut served = Served::new("");
     let [image, sent, fetched] = ["image", "sent", "fetched"].map(|name| served.file(name));
     assert!(served.server.stderr().contains("there is no --allow"));
+    assert_eq!(served.started["allow"], serde_json::json!(["127.0.0.0/8", "::1/128"]));
     assert_eq!(served.started["budget_bytes"], 512 << 20);
     let info = served.run("info URL --json").json();
     assert_eq!((&info["size_bytes"], &info["queue_depth"]), (&SIZE.into(), &112.into()));
@@ -103,6 +104,35 @@ fn a_file_goes_there_and_back() {
     assert!(fs::read(&image).unwrap() == expected && fs::read(&fetched).unwrap() == expected);
     served.server.signal(Signal::TERM);
     assert_eq!(served.server.status(), Some(0));
+}
+
+#[test]
+fn write_back_is_asked_for_by_name() {
+    for (options, expected) in [("", false), ("--write-back", true)] {
+        let served = Served::new(options);
+        assert_eq!(served.started["write_back"], expected);
+        assert_eq!(served.run("info URL --json").json()["write_back"], expected);
+    }
+}
+
+#[test]
+fn a_small_budget_works_or_fails_at_once() {
+    let served = Served::new("");
+    fs::write(served.file("sent"), vec![1; 1 << 20]).unwrap();
+    let mut outcomes = Vec::new();
+    for kib in (200..=1000).step_by(50) {
+        for command in ["get URL fetched", "put sent URL --migration --path 127.0.0.1"] {
+            let line = command.replace("fetched", &served.file("fetched"));
+            let line = line.replace(" sent", &format!(" {}", served.file("sent")));
+            // A wait for memory would outlast the test's patience.
+            let mut copy = served.run(&format!("{line} --memory {kib}k --timeout 3600"));
+            let status = copy.status();
+            let said = copy.stderr();
+            assert!(status == Some(0) || said.contains("budget"), "{kib}k: {status:?}: {said}");
+            outcomes.push(status);
+        }
+    }
+    assert!(outcomes.contains(&Some(0)) && outcomes.contains(&Some(1)), "{outcomes:?}");
 }
 
 #[test]
@@ -154,7 +184,7 @@ fn every_acknowledged_write_outlives_a_killed_server() {
 
 #[test]
 fn put_copies_again_what_a_lost_session_left_unflushed() {
-    let served = Served::new("");
+    let served = Served::new("--write-back");
     let (sent, mut bytes) = (served.file("sent"), vec![0; SIZE as usize]);
     fastrand::Rng::with_seed(3).fill(&mut bytes);
     fs::write(&sent, &bytes).unwrap();

@@ -7,7 +7,9 @@ use pinwise_rnbd::{FileBackend, FileOptions, Mode};
 use pinwise_rtrs::{ClientConfig, ServerConfig};
 use tempfile::NamedTempFile;
 
-use crate::rig::{SIZE, block, errno, in_memory, open, open_with, serve, until};
+use crate::rig::{
+    SIZE, block, errno, in_memory, in_memory_with_write_back, open, open_with, serve, until,
+};
 
 fn image() -> NamedTempFile {
     let image = NamedTempFile::new().unwrap();
@@ -86,7 +88,8 @@ fn the_server_itself_refuses_a_readers_writes() {
 #[test]
 fn flush_and_fua_wait_for_the_sync_while_reads_and_heartbeats_go_on() {
     let (interval, timeout) = (Duration::from_millis(20), Duration::from_millis(500));
-    let (server, memory) = in_memory(ServerConfig::new().heartbeat(interval, timeout));
+    let (server, memory) =
+        in_memory_with_write_back(ServerConfig::new().heartbeat(interval, timeout));
     let config = ClientConfig::new().heartbeat(interval, timeout);
     let disk = open_with(server.local_addrs(), config, Mode::ReadWrite).unwrap();
     let (data, stalled) = (block(&disk, 1, 512), memory.syncs.write().unwrap());
@@ -121,7 +124,7 @@ fn slow_writes_of_one_batch_get_a_thread_each() {
 
 #[test]
 fn a_backends_failure_reaches_the_caller() {
-    let (server, memory) = in_memory(ServerConfig::new());
+    let (server, memory) = in_memory_with_write_back(ServerConfig::new());
     let disk = open(&server, Mode::ReadWrite).unwrap();
     let data = block(&disk, 1, 512);
     *memory.failing.lock().unwrap() = Some(("sync", libc::EDQUOT));

@@ -9,12 +9,15 @@ use std::{
 
 use futures_util::{FutureExt, future::try_join_all};
 use pinwise::{ErrorKind, Result};
-use pinwise_rnbd::{Disk, Mode};
+use pinwise_rnbd::{Disk, Exports, Mode};
 use pinwise_rtrs::{ClientConfig, Event, Policy, ServerConfig};
 
 use crate::{
     relay::Relay,
-    rig::{Memory, PATIENCE, block, errno, in_memory, open, open_with, serve_on, until},
+    rig::{
+        Memory, PATIENCE, block, errno, in_memory, in_memory_with_write_back, open, open_with,
+        serve_on, until,
+    },
 };
 
 const BLOCK: usize = 8192;
@@ -116,11 +119,11 @@ fn heartbeats_find_a_path_that_has_fallen_silent() {
 
 #[test]
 fn a_restart_loses_nothing_but_unflushed_writes_are_in_doubt() {
-    let (mut server, memory) = in_memory(ServerConfig::new());
+    let (mut server, memory) = in_memory_with_write_back(ServerConfig::new());
     let (disk, address) = (open(&server, Mode::ReadWrite).unwrap(), server.local_addr());
     let restart = |server, config| {
         drop(server);
-        serve_on(address, memory.clone(), config)
+        serve_on(address, Exports::add_write_back, memory.clone(), config)
     };
     let mut slot = Some(server);
     under_load(&disk, &memory, || {
@@ -128,7 +131,8 @@ fn a_restart_loses_nothing_but_unflushed_writes_are_in_doubt() {
         // A process that dies takes its disk threads along, and a server that is dropped does not.
         slot.as_ref().unwrap().stopper().stop(PATIENCE);
         slot.take().unwrap().join().unwrap();
-        slot = Some(serve_on(address, memory.clone(), ServerConfig::new()));
+        slot =
+            Some(serve_on(address, Exports::add_write_back, memory.clone(), ServerConfig::new()));
     });
     assert_eq!([(); 2].map(|()| errno(disk.flush())), [libc::EIO; 2]);
     assert!(disk.take_doubt());

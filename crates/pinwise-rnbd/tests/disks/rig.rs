@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     io,
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::{Arc, Mutex, RwLock},
 };
 
@@ -65,7 +65,9 @@ impl Backend for Memory {
     }
 
     fn sync(&self) -> Result<()> {
-        self.call("sync", 0, 0).map(|()| drop(self.syncs.read()))
+        let result = self.call("sync", 0, 0);
+        drop(self.syncs.read());
+        result
     }
 
     fn write_zeroes(&self, offset: u64, len: u64) -> Result<()> {
@@ -73,29 +75,35 @@ impl Backend for Memory {
     }
 }
 
+/// [`Exports::add`] or [`Exports::add_write_back`].
+pub(crate) type Add = fn(&mut Exports, &str, Arc<dyn Backend>, usize) -> Result<()>;
+
+pub(crate) const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+
 pub(crate) fn serve_on(
     address: SocketAddr,
+    add: Add,
     backend: Arc<dyn Backend>,
     config: ServerConfig,
 ) -> Server {
-    let (device, mut exports) = (soft(), Exports::new());
-    exports.add("disk", backend, 4).unwrap();
-    Server::start(
-        &device.charged_to(&Budget::new(128 << 20).owner("server")),
-        address,
-        config,
-        exports,
-    )
-    .unwrap()
+    let mut exports = Exports::new();
+    add(&mut exports, "disk", backend, 4).unwrap();
+    let device = soft().charged_to(&Budget::new(128 << 20).owner("server"));
+    Server::start(&device, address, config, exports).unwrap()
 }
 
 pub(crate) fn serve(backend: Arc<dyn Backend>, config: ServerConfig) -> Server {
-    serve_on(([127, 0, 0, 1], 0).into(), backend, config)
+    serve_on(ANY_PORT, Exports::add, backend, config)
 }
 
 pub(crate) fn in_memory(config: ServerConfig) -> (Server, Arc<Memory>) {
     let memory = Arc::<Memory>::default();
     (serve(memory.clone(), config), memory)
+}
+
+pub(crate) fn in_memory_with_write_back(config: ServerConfig) -> (Server, Arc<Memory>) {
+    let memory = Arc::<Memory>::default();
+    (serve_on(ANY_PORT, Exports::add_write_back, memory.clone(), config), memory)
 }
 
 pub(crate) fn open_with(paths: &[SocketAddr], config: ClientConfig, mode: Mode) -> Result<Disk> {
