@@ -13,6 +13,7 @@ use pinwise_verbs as verbs;
 
 use crate::{
     Capabilities, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, PortState, Result,
+    budget, locked_memory_limit,
 };
 
 /// An open RDMA device: a card that rdma-core drives, or `soft`.
@@ -71,6 +72,7 @@ impl Device {
     }
 
     fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
+        budget::note_device(&device);
         let domain = Domain::new(device, Owner::fallback().clone(), true)?;
         Ok(Self { domain })
     }
@@ -118,6 +120,14 @@ impl Device {
     pub fn numa_node(&self) -> Option<u32> {
         let path = format!("/sys/class/infiniband/{}/device/numa_node", self.name());
         std::fs::read_to_string(path).ok()?.trim().parse().ok()
+    }
+
+    /// Whether its queues count against the locked-memory limit. A card on a bus reaches them by DMA,
+    /// whereas a software device keeps them in the kernel. For this project's own crates.
+    #[doc(hidden)]
+    pub fn pins_queues(&self) -> bool {
+        let driver = format!("/sys/class/infiniband/{}/device/driver", self.name());
+        self.supports(Features::PINS_MEMORY) && std::path::Path::new(&driver).exists()
     }
 
     /// The present state of a port. Ports count from 1.
@@ -201,6 +211,27 @@ impl Domain {
     /// Who is charged for what is made from it.
     pub fn owner(&self) -> &Owner {
         &self.owner
+    }
+
+    /// How many more bytes could be mapped and registered with it now, without any idle memory being
+    /// freed. That is what its owner has [available](Owner::available), and on a device that pins no more
+    /// than the locked-memory limit leaves. Pace a service by this.
+    pub fn available(&self) -> usize {
+        self.owner.available().min(self.lockable())
+    }
+
+    /// How many more bytes the locked-memory limit lets its owner register with it. For this project's own
+    /// crates.
+    #[doc(hidden)]
+    pub fn lockable(&self) -> usize {
+        if self.supports(Features::PINS_MEMORY) { self.owner.lockable() } else { usize::MAX }
+    }
+
+    /// The limit of its owner's budget, or on a device that pins the locked-memory limit if that is
+    /// less.
+    pub fn limit(&self) -> usize {
+        let locked = locked_memory_limit().filter(|_| self.supports(Features::PINS_MEMORY));
+        self.owner.budget().limit().min(locked.unwrap_or(usize::MAX))
     }
 
     /// Whether it is its device's default domain, which is taken to serve many peers.

@@ -2,10 +2,18 @@
 
 use std::sync::Arc;
 
+use pinwise_verbs::{sync::lock, system::RAISE_LOCKED_MEMORY};
 use slab::Slab;
 
-use super::{Cost, ledger::Tallies};
+use super::{
+    Cost,
+    ledger::Tallies,
+    locked::{LOCKED, NotPinned, Stake},
+};
 use crate::{ByteSize, Error, ErrorKind};
+
+pub(super) const RAISE_BUDGET: &str = "raise the budget with `--memory` or `Budget::set_limit`";
+pub(super) const RAISE_CAP: &str = "raise the owner's cap, or free what it holds";
 
 pub(super) struct Account {
     pub(super) name: String,
@@ -20,6 +28,10 @@ impl Account {
     fn committed(&self) -> usize {
         self.held.charged().max(self.reserve)
     }
+
+    fn stake(&self) -> Stake {
+        Stake { pinned: self.held.pinned, reserve: self.reserve }
+    }
 }
 
 /// Which limit a charge would pass, and by how much.
@@ -27,6 +39,34 @@ impl Account {
 pub(super) enum Shortfall {
     Cap(usize),
     Budget(usize),
+    Locked(NotPinned),
+}
+
+impl Shortfall {
+    /// Whether a charge has come nearer to fitting since it was `before`. The limits are checked in
+    /// the order of the variants.
+    pub(super) fn is_less_than(self, before: Self) -> bool {
+        let distance = |short| match short {
+            Self::Cap(bytes) => (2, bytes),
+            Self::Budget(bytes) => (1, bytes),
+            Self::Locked(refused) => (0, refused.excess),
+        };
+        distance(self) < distance(before)
+    }
+}
+
+/// The most that an owner could be charged and could pin, if everything that can be freed were.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ceiling {
+    pub(super) bytes: usize,
+    pub(super) pinned: usize,
+}
+
+impl Ceiling {
+    /// What that much would leave of it, if it fits.
+    pub(super) fn less(self, bytes: usize, pinned: usize) -> Option<Self> {
+        Some(Self { bytes: self.bytes.checked_sub(bytes)?, pinned: self.pinned.checked_sub(pinned)? })
+    }
 }
 
 pub(super) struct Books {
@@ -64,9 +104,15 @@ impl Books {
         self.peak = self.peak.max(self.charged);
     }
 
-    pub(super) fn close(&mut self, index: usize) {
+    /// Returns the reserve that it had.
+    pub(super) fn close(&mut self, index: usize) -> usize {
+        let stake = self.accounts[index].stake();
+        if stake != Stake::default() {
+            lock(&LOCKED).replace(stake, Stake::default());
+        }
         self.update(index, |account| account.reserve = 0);
         self.past.absorb(&self.accounts.remove(index).tallies);
+        stake.reserve
     }
 
     /// The most that the account could hold, as the others stand.
@@ -79,8 +125,12 @@ impl Books {
         self.share(account).min(account.cap) - account.held.charged()
     }
 
+    pub(super) fn lockable(&self, index: usize, lock_limit: usize) -> usize {
+        lock(&LOCKED).room(self.accounts[index].stake(), lock_limit)
+    }
+
     /// Whether the account could hold `bytes` more.
-    pub(super) fn check(&self, index: usize, bytes: usize) -> Result<(), Shortfall> {
+    fn check(&self, index: usize, bytes: usize) -> Result<(), Shortfall> {
         let account = &self.accounts[index];
         let held = account.held.charged().saturating_add(bytes);
         let room = self.share(account);
@@ -93,37 +143,55 @@ impl Books {
         }
     }
 
-    pub(super) fn charge(&mut self, index: usize, cost: Cost) {
+    /// Charges `cost`, or sets `reserve` aside for an account that holds nothing, if that fits.
+    pub(super) fn add(
+        &mut self,
+        index: usize,
+        cost: Cost,
+        reserve: usize,
+        lock_limit: Option<usize>,
+    ) -> Result<(), Shortfall> {
+        self.check(index, cost.charged().saturating_add(reserve))?;
+        let wanted = cost.pinned.saturating_add(reserve);
+        if wanted > 0 {
+            let before = self.accounts[index].stake();
+            let mut locked = lock(&LOCKED);
+            let limit = lock_limit.unwrap_or(usize::MAX);
+            // With no limit, reserves of other budgets are in nobody's way, however large.
+            if lock_limit.is_some() || before.pinned.checked_add(cost.pinned).is_none() {
+                locked.check(before, wanted, limit).map_err(Shortfall::Locked)?;
+            }
+            let pinned = before.pinned + cost.pinned;
+            locked.replace(before, Stake { pinned, reserve: before.reserve + reserve });
+        }
         self.update(index, |account| {
-            account.held = account.held.combine(cost, usize::wrapping_add)
+            account.held = account.held.combine(cost, usize::wrapping_add);
+            account.reserve += reserve;
         });
+        Ok(())
     }
 
     pub(super) fn refund(&mut self, index: usize, cost: Cost) {
+        let before = self.accounts[index].stake();
         self.update(index, |account| {
             account.held = account.held.combine(cost, usize::wrapping_sub)
         });
+        if cost.pinned > 0 {
+            lock(&LOCKED).replace(before, self.accounts[index].stake());
+        }
     }
 
-    /// Sets aside `bytes`, which [`check`](Self::check) has allowed, for an account that holds nothing.
-    pub(super) fn reserve(&mut self, index: usize, bytes: usize) {
-        self.update(index, |account| account.reserve = bytes);
-    }
-
-    /// Whether `bytes` would fit if everything that can be freed were.
-    pub(super) fn could_ever_fit(&self, index: usize, bytes: usize) -> bool {
+    pub(super) fn ceiling(&self, index: usize, lock_limit: Option<usize>) -> Ceiling {
         let account = &self.accounts[index];
-        bytes <= account.cap.min(self.limit - (self.reserved - account.reserve))
+        let pinned = |limit| lock(&LOCKED).ceiling(account.stake(), limit);
+        Ceiling {
+            bytes: account.cap.min(self.limit - (self.reserved - account.reserve)),
+            pinned: lock_limit.map_or(usize::MAX, pinned),
+        }
     }
 
     /// `cannot {attempt}` with the limit that refused it, and the numbers on both sides.
-    pub(super) fn refusal(
-        &self,
-        index: usize,
-        bytes: usize,
-        short: Shortfall,
-        attempt: &str,
-    ) -> Error {
+    pub(super) fn refusal(&self, index: usize, short: Shortfall, attempt: &str) -> Error {
         let account = &self.accounts[index];
         let size = |bytes: usize| ByteSize::from(bytes);
         let (why, help) = match short {
@@ -134,7 +202,7 @@ impl Books {
                     size(account.cap),
                     size(account.held.charged())
                 ),
-                "raise the owner's cap, or free what it holds",
+RAISE_CAP,
             ),
             Shortfall::Budget(_) => {
                 let mut why = format!(
@@ -146,13 +214,10 @@ impl Books {
                 if let Some(largest) = largest.filter(|account| account.committed() > 0) {
                     why += &format!(", {} of it by {:?}", size(largest.committed()), largest.name);
                 }
-                (why, "raise the budget with `--memory` or `Budget::set_limit`")
+                (why, RAISE_BUDGET)
             }
+            Shortfall::Locked(refused) => (refused.why(), RAISE_LOCKED_MEMORY),
         };
-        let kind = match self.could_ever_fit(index, bytes) {
-            true => ErrorKind::OverBudget,
-            false => ErrorKind::SystemLimit,
-        };
-        Error::new(kind, format!("cannot {attempt}: {why}")).with_help(help)
+        Error::new(ErrorKind::OverBudget, format!("cannot {attempt}: {why}")).with_help(help)
     }
 }

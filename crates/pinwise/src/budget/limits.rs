@@ -1,18 +1,6 @@
-//! What the machine, the cgroup and the locked-memory limit allow this process.
+//! What the machine and the cgroup allow this process.
 
-use std::{
-    fs,
-    path::Path,
-    sync::atomic::{AtomicUsize, Ordering},
-};
-
-use pinwise_verbs::system::RAISE_LOCKED_MEMORY;
-pub use pinwise_verbs::system::locked_memory_limit;
-
-use crate::{ByteSize, Error, ErrorKind};
-
-/// The locked-memory limit is the process's, so this spans all budgets.
-static PINNED: AtomicUsize = AtomicUsize::new(0);
+use std::{fs, path::Path};
 
 /// The machine's memory in bytes, or the limit of this process's cgroup if that is less.
 pub fn machine_memory() -> usize {
@@ -40,49 +28,6 @@ fn cgroup_limit(groups: &str, root: &Path) -> Option<usize> {
         Path::new(path.trim_start_matches('/')).ancestors().filter_map(read).min()
     });
     limits.min()
-}
-
-/// Pages that the locked-memory limit has no room for.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct NotPinned {
-    wanted: usize,
-    pinned: usize,
-    limit: usize,
-}
-
-impl NotPinned {
-    pub(super) fn excess(self) -> usize {
-        self.pinned.saturating_add(self.wanted) - self.limit
-    }
-
-    pub(super) fn is_hopeless(self) -> bool {
-        self.wanted > self.limit
-    }
-
-    pub(super) fn explain(self, attempt: &str) -> Error {
-        let [wanted, pinned, limit] = [self.wanted, self.pinned, self.limit].map(ByteSize::from);
-        let kind = if self.is_hopeless() { ErrorKind::SystemLimit } else { ErrorKind::OverBudget };
-        let message = format!(
-            "cannot {attempt}: that pins {wanted}, this process may lock {limit}, and {pinned} is in use"
-        );
-        Error::new(kind, message).with_help(RAISE_LOCKED_MEMORY)
-    }
-}
-
-pub(super) fn pin(wanted: usize, limit: Option<usize>) -> Result<(), NotPinned> {
-    let limit = limit.unwrap_or(usize::MAX - 1);
-    let add = |pinned: usize| Some(pinned.saturating_add(wanted)).filter(|&sum| sum <= limit);
-    let result = PINNED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
-    result.map(drop).map_err(|pinned| NotPinned { wanted, pinned, limit })
-}
-
-/// The bytes that could be pinned now, with nothing freed.
-pub(crate) fn lockable() -> usize {
-    locked_memory_limit().unwrap_or(usize::MAX).saturating_sub(PINNED.load(Ordering::Relaxed))
-}
-
-pub(super) fn unpin(bytes: usize) {
-    PINNED.fetch_sub(bytes, Ordering::Relaxed);
 }
 
 #[cfg(test)]

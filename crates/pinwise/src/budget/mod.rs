@@ -1,9 +1,13 @@
 //! One hard limit on memory, and a ledger of who holds what.
 
+pub(crate) mod attempt;
 mod books;
+mod charge;
 mod ledger;
 mod limits;
+mod locked;
 mod owner;
+mod search;
 mod waiting;
 
 use std::{
@@ -15,11 +19,17 @@ use std::{
 use pinwise_verbs::sync::lock;
 
 use self::{books::Books, waiting::Waiters};
-pub(crate) use self::{ledger::Counter, limits::lockable, owner::Cost};
 pub use self::{
+    charge::Charge,
     ledger::{Counters, Ledger, OwnerReport, Usage},
-    limits::{locked_memory_limit, machine_memory},
-    owner::{Charge, Owner, OwnerBuilder},
+    limits::machine_memory,
+    locked::locked_memory_limit,
+    owner::{Owner, OwnerBuilder},
+};
+pub(crate) use self::{
+    charge::{Cost, allocation},
+    ledger::Counter,
+    locked::note_device,
 };
 use crate::{ByteSize, Error, ErrorKind, Result};
 
@@ -30,6 +40,11 @@ use crate::{ByteSize, Error, ErrorKind, Result};
 pub(crate) trait Idle: Send + Sync {
     /// Frees idle memory until about `wanted` bytes are freed or none is left.
     fn release(&self, wanted: usize);
+
+    /// As [`release`](Self::release), where the locked-memory limit or the device is what is short.
+    fn unpin(&self, wanted: usize) {
+        self.release(wanted);
+    }
 
     /// Does what is due off the hot path: refilling, and ageing out.
     fn maintain(&self);
@@ -65,6 +80,9 @@ pub(crate) trait Idle: Send + Sync {
 #[derive(Clone)]
 pub struct Budget(Arc<Shared>);
 
+/// Every budget, as they share the locked-memory limit.
+static BUDGETS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
 struct Shared {
     /// Guards every owner's charges. Making or freeing a mapping, a registration or a queue takes
     /// it; the data path does not.
@@ -79,12 +97,27 @@ struct Shared {
 impl Budget {
     /// A budget of `limit` bytes, apart from the process's.
     pub fn new(limit: usize) -> Self {
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             books: Mutex::new(Books::new(limit)),
             holders: Mutex::default(),
             waiters: Waiters::default(),
             maintained: Mutex::default(),
-        }))
+        });
+        let mut budgets = lock(&BUDGETS);
+        // Sweeping only when the list is full keeps the cost of each call constant.
+        if budgets.len() == budgets.capacity() {
+            budgets.retain(|budget| budget.strong_count() > 0);
+        }
+        budgets.push(Arc::downgrade(&shared));
+        Self(shared)
+    }
+
+    fn all() -> Vec<Self> {
+        lock(&BUDGETS).iter().filter_map(Weak::upgrade).map(Self).collect()
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// The budget of whatever is not [charged to](crate::Device::charged_to) another. Its limit starts
@@ -111,9 +144,12 @@ impl Budget {
             let message = format!("cannot lower the budget to {limit}: {held} is held or reserved");
             return Err(Error::new(ErrorKind::OverBudget, message));
         }
+        let has_changed = books.limit != limit;
         books.limit = limit;
         drop(books);
-        self.wake();
+        if has_changed {
+            self.wake_now();
+        }
         Ok(())
     }
 
@@ -134,7 +170,7 @@ impl Budget {
 
     /// Frees all idle memory of its pools and caches.
     pub fn release_idle(&self) {
-        self.holders().iter().for_each(|(_, holder)| holder.release(usize::MAX));
+        attempt::releasing(|| self.holders().iter().for_each(|(_, it)| it.unpin(usize::MAX)));
     }
 
     /// Calls `make`, and if the device or the system is out of room, frees idle memory and calls it

@@ -1,48 +1,22 @@
-//! Owners, and what is charged to them.
+//! Owners, and how a charge is admitted or refused.
 
 use std::{
     fmt,
     sync::{Arc, LazyLock, Weak},
 };
 
+use pinwise_verbs::system::RAISE_LOCKED_MEMORY;
+
 use super::{
-    Budget, Counter, Idle,
-    books::{Account, Shortfall},
+    Budget, Charge, Cost, Counter, Idle,
+    attempt::{self, Item},
+    books::{Account, RAISE_BUDGET, RAISE_CAP, Shortfall},
     ledger::Tallies,
-    limits, lock, waiting,
+    lock,
+    locked::{self, locked_memory_limit},
+    search::Search,
 };
-use crate::{ByteSize, Error, Result};
-
-/// What one mapping, registration or queue takes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cost {
-    pub(crate) mapped: usize,
-    pub(crate) queues: usize,
-    /// Memory that the library did not map: what is handed over, and the user's own charges.
-    pub(crate) other: usize,
-    // The rest describe memory that is counted above, or not counted against the budget.
-    pub(crate) huge_pages: usize,
-    pub(crate) registered: usize,
-    pub(crate) pinned: usize,
-}
-
-impl Cost {
-    /// What counts against the budget.
-    pub(crate) fn charged(&self) -> usize {
-        self.mapped.saturating_add(self.queues).saturating_add(self.other)
-    }
-
-    pub(crate) fn combine(self, with: Self, op: fn(usize, usize) -> usize) -> Self {
-        Self {
-            mapped: op(self.mapped, with.mapped),
-            queues: op(self.queues, with.queues),
-            other: op(self.other, with.other),
-            huge_pages: op(self.huge_pages, with.huge_pages),
-            registered: op(self.registered, with.registered),
-            pinned: op(self.pinned, with.pinned),
-        }
-    }
-}
+use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// A name in a [`Budget`]'s ledger, to which memory is charged: a subsystem, a pool or a peer.
 ///
@@ -75,6 +49,9 @@ impl OwnerBuilder {
 
     /// Bytes of the budget that no other owner can take. Reserve what one operation needs to finish,
     /// and pressure from others can never deadlock this owner.
+    ///
+    /// As much of the process's locked-memory limit is set aside too. While a device that pins is open,
+    /// the reserve must fit that limit.
     pub fn reserve(mut self, bytes: usize) -> Self {
         self.reserve = bytes;
         self
@@ -91,7 +68,8 @@ impl OwnerBuilder {
         let Self { budget, name, reserve, cap } = self;
         let owner = Owner::open(&budget, name, cap);
         let attempt = || format!("reserve {} for {:?}", ByteSize::from(reserve), owner.name());
-        owner.admit(reserve, 0, &attempt, |books| books.reserve(owner.0.index, reserve))?;
+        owner.admit(Cost::default(), reserve, &attempt)?;
+        owner.note_taken(reserve);
         Ok(owner)
     }
 }
@@ -121,14 +99,25 @@ impl Owner {
         &self.0.budget
     }
 
-    /// How many more bytes it could be charged now, without any idle memory being freed.
+    /// How many more bytes it could be charged now, without any idle memory being freed. For memory
+    /// that is to be registered, ask [`Domain::available`](crate::Domain::available).
     pub fn available(&self) -> usize {
         self.budget().books().room(self.0.index)
     }
 
-    /// Whether it could hold `bytes` in all, if everything that can be freed were.
-    pub(crate) fn could_ever_hold(&self, bytes: usize) -> bool {
-        self.budget().books().could_ever_fit(self.0.index, bytes)
+    /// How many more bytes it could pin now, without any idle memory being freed.
+    pub(crate) fn lockable(&self) -> usize {
+        let Some(limit) = locked_memory_limit() else { return usize::MAX };
+        self.budget().books().lockable(self.0.index, limit)
+    }
+
+    /// Its place in the books.
+    pub(super) fn index(&self) -> usize {
+        self.0.index
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// Charges `bytes` of the program's own memory, so that one budget covers that too.
@@ -137,62 +126,108 @@ impl Owner {
         self.pay(cost, &|| format!("take {}", ByteSize::from(bytes)))
     }
 
+    /// Charges what the library's records of `what` take from the heap.
+    pub(crate) fn charge_records(&self, bytes: usize, what: &str) -> Result<Charge> {
+        let cost = Cost { queues: bytes, ..Cost::default() };
+        self.pay(cost, &|| format!("take {} for {what}", ByteSize::from(bytes)))
+    }
+
     /// Charges `cost`, freeing idle memory as needed. `attempt` follows "cannot" in a refusal.
     pub(crate) fn pay(&self, cost: Cost, attempt: &dyn Fn() -> String) -> Result<Charge> {
-        self.admit(cost.charged(), cost.pinned, attempt, |books| books.charge(self.0.index, cost))?;
+        self.admit(cost, 0, attempt)?;
+        attempt::taken(self, cost.item());
         Ok(Charge { owner: self.clone(), cost })
     }
 
-    /// Runs `commit` once `bytes` fit the budget and `pinned` the locked-memory limit.
-    fn admit(
+    /// Adds `cost` and `reserve` to the account, once they fit the budget and the locked-memory limit.
+    pub(super) fn admit(
         &self,
-        bytes: usize,
-        pinned: usize,
-        attempt: &dyn Fn() -> String,
-        commit: impl FnOnce(&mut super::Books),
+        cost: Cost,
+        reserve: usize,
+        what: &dyn Fn() -> String,
     ) -> Result<()> {
-        let (budget, index) = (self.budget(), self.0.index);
-        let mut lockable = None;
-        if pinned > 0 {
-            budget.before_pinning();
-            lockable = limits::locked_memory_limit();
-        }
-        let mut holders = None;
+        let budget = self.budget();
+        let index = self.0.index;
+        let lock_limit = if cost.pinned > 0 {
+            locked_memory_limit()
+        } else if reserve > 0 {
+            locked::limit_for_reserves()
+        } else {
+            None
+        };
+        let bytes = cost.charged().saturating_add(reserve);
+        let pinned = cost.pinned.saturating_add(reserve);
+        let mut search = None;
         loop {
             let mut books = budget.books();
-            let (short, hopeless) = match books.check(index, bytes) {
-                Err(short) => (Ok(short), !books.could_ever_fit(index, bytes)),
-                Ok(()) => match limits::pin(pinned, lockable) {
-                    Ok(()) => {
-                        commit(&mut books);
-                        return Ok(());
-                    }
-                    Err(refused) => (Err(refused), refused.is_hopeless()),
-                },
-            };
+            let Err(short) = books.add(index, cost, reserve, lock_limit) else { return Ok(()) };
+            let slack = books.ceiling(index, lock_limit).less(bytes, pinned);
             drop(books);
-            let (wanted, own_only) = match short {
-                Ok(Shortfall::Cap(bytes)) => (bytes, true),
-                Ok(Shortfall::Budget(bytes)) => (bytes, false),
-                Err(refused) => (refused.excess(), false),
-            };
-            let holders = holders.get_or_insert_with(|| budget.holders());
-            let next = holders.iter().rposition(|&(owner, _)| owner == index || !own_only);
-            match (next.filter(|_| !hopeless), short) {
-                (Some(next), _) => holders.swap_remove(next).1.release(wanted),
-                (None, Err(refused)) => return Err(self.refused(refused.explain(&attempt()))),
-                (None, Ok(short)) => {
-                    let attempt = attempt();
-                    let error = budget.books().refusal(index, bytes, short, &attempt);
-                    return Err(self.refused(error));
-                }
+            if slack.is_some() && search.get_or_insert_with(|| Search::new(self)).relieve(short) {
+                continue;
             }
+            self.count(Counter::Refusals, 1);
+            let what = what();
+            let error = budget.books().refusal(index, short, &what);
+            let Some(slack) = slack else { return Err(error.with_kind(ErrorKind::SystemLimit)) };
+            attempt::refused(self, slack);
+            return Err(error);
         }
     }
 
-    fn refused(&self, error: Error) -> Error {
-        self.count(Counter::Refusals, 1);
-        error
+    pub(super) fn refund(&self, cost: Cost) {
+        self.budget().books().refund(self.0.index, cost);
+        self.budget().wake();
+    }
+
+    /// Makes the refusal of one step final, if the whole that it is part of can never fit.
+    ///
+    /// The whole takes at least `least` of this owner. It cannot be had without what is `beside` it, such
+    /// as the records of its pool or its worker.
+    pub(crate) fn judge(&self, error: Error, least: Cost, beside: &[(&Self, usize)]) -> Error {
+        if error.kind() != ErrorKind::OverBudget {
+            return error;
+        }
+        let mut own = least.charged();
+        let mut all = own;
+        for &(owner, bytes) in beside.iter().filter(|(owner, _)| owner.budget().is(self.budget())) {
+            all = all.saturating_add(bytes);
+            if owner.is(self) {
+                own = own.saturating_add(bytes);
+            }
+        }
+        let lock_limit = locked_memory_limit();
+        let books = self.budget().books();
+        let ceiling = books.ceiling(self.0.index, lock_limit);
+        let cap = books.accounts[self.0.index].cap;
+        let (needed, most, help) = if own > ceiling.bytes {
+            (own, ceiling.bytes, if ceiling.bytes == cap { RAISE_CAP } else { RAISE_BUDGET })
+        } else if all > books.limit {
+            (all, books.limit, RAISE_BUDGET)
+        } else if least.pinned > ceiling.pinned {
+            (least.pinned, ceiling.pinned, RAISE_LOCKED_MEMORY)
+        } else {
+            return error;
+        };
+        let [needed, most] = [needed, most].map(ByteSize::from);
+        let message = format!("{error}; in all that needs {needed}, and at most {most} can be had");
+        Error::new(ErrorKind::SystemLimit, message).with_help(help)
+    }
+
+    /// Notes for a waiter's attempt that `bytes` of idle memory are in use again.
+    #[inline]
+    pub(crate) fn note_taken(&self, bytes: usize) {
+        if attempt::is_running() {
+            attempt::taken(self, Item::Other { bytes });
+        }
+    }
+
+    /// Notes for a waiter's attempt that `bytes` have fallen idle.
+    #[inline]
+    pub(crate) fn note_returned(&self, bytes: usize) {
+        if attempt::is_running() {
+            attempt::given_back(self, Item::Other { bytes });
+        }
     }
 
     /// Lists a holder of this owner's idle memory with the budget, for as long as it lives.
@@ -208,17 +243,22 @@ impl Owner {
     #[inline]
     pub(crate) fn count(&self, counter: Counter, amount: usize) {
         self.0.tallies.add(counter, amount as u64);
+        if matches!(counter, Counter::InUse) {
+            self.note_taken(amount);
+        }
     }
 
     /// Takes back part of a [`Counter::InUse`].
     pub(crate) fn uncount(&self, counter: Counter, amount: usize) {
         self.0.tallies.add(counter, (amount as u64).wrapping_neg());
+        self.note_returned(amount);
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        self.budget.books().close(self.index);
+        let reserve = self.budget.books().close(self.index);
+        attempt::reserve_ended(&self.budget, self.index, reserve);
         self.budget.wake();
     }
 }
@@ -229,34 +269,3 @@ impl fmt::Debug for Owner {
     }
 }
 
-/// Bytes that are charged to an [`Owner`], until this is dropped.
-#[must_use = "dropping a charge gives it back"]
-pub struct Charge {
-    owner: Owner,
-    cost: Cost,
-}
-
-impl Charge {
-    /// How many.
-    pub fn bytes(&self) -> usize {
-        self.cost.charged()
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        let budget = self.owner.budget();
-        budget.books().refund(self.owner.0.index, self.cost);
-        if self.cost.pinned > 0 {
-            limits::unpin(self.cost.pinned);
-            waiting::wake_pinners();
-        }
-        budget.wake();
-    }
-}
-
-impl fmt::Debug for Charge {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Charge").field("owner", &self.owner).field("bytes", &self.bytes()).finish()
-    }
-}

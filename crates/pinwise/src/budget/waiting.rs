@@ -1,10 +1,9 @@
 //! Waiting for memory, by trying again whenever some is freed or falls idle.
 
 use std::{
-    cell::Cell,
     mem,
     sync::{
-        Arc, Mutex, Weak,
+        Arc, Condvar, Mutex, PoisonError, Weak,
         atomic::{AtomicUsize, Ordering},
     },
     time::{Duration, Instant},
@@ -13,54 +12,99 @@ use std::{
 use event_listener::{Event, EventListener, Listener};
 use pinwise_verbs::sync::lock;
 
-use super::{Budget, Shared};
-use crate::{ErrorKind, Result};
+use super::{
+    Budget, Shared,
+    attempt::{self, Finally, Record, Watched},
+};
+use crate::{Error, ErrorKind, Result};
+
+/// After this long an attempt loses its turn, as it may itself be waiting for the next in line.
+const LONGEST_TURN: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// Spares those who free memory any more work than one load while nobody waits.
+    /// With the followers. Spares those who free memory any more work than one load while nobody waits.
     count: AtomicUsize,
     freed: Event,
-    /// Held through an attempt. One that fails gives back what it took on the way, and if that woke
-    /// the other waiters they would wake each other for ever. So it wakes nobody, and this lock makes
-    /// sure that no other waiter was refused because of it.
-    turn: Mutex<()>,
+    /// Other budgets, whose waiters want locked memory and are to hear of the next wake-up here.
+    followers: Mutex<Vec<Weak<Shared>>>,
+    /// Not held during an attempt.
+    turns: Mutex<Turns>,
+    turn_ended: Condvar,
 }
 
-thread_local! {
-    /// The waiters whose turn this thread holds.
-    static ATTEMPTING: Cell<*const Waiters> = const { Cell::new(std::ptr::null()) };
+/// Attempts take turns, so that none is refused for what another holds only in passing. Where two
+/// overlap all the same, the counts show it and they are made again.
+#[derive(Default)]
+struct Turns {
+    /// The number of the latest turn.
+    number: u64,
+    /// When that began, unless it is over.
+    since: Option<Instant>,
+    counts: Counts,
 }
 
-/// The budgets whose waiters have asked to pin since pages were last unpinned. The locked-memory limit
-/// is the process's, so what they wait for may be freed under any budget.
-static PINNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
-
-/// Tells those waiters that pages were unpinned. As in a budget, an attempt wakes nobody.
-pub(super) fn wake_pinners() {
-    if ATTEMPTING.get().is_null() {
-        let budgets = mem::take(&mut *lock(&PINNING));
-        budgets.iter().filter_map(Weak::upgrade).for_each(|shared| Budget(shared).wake());
-    }
-}
-
-/// Runs a closure when dropped, so also on a panic or when a future is cancelled.
-struct Finally<F: Fn()>(F);
-
-impl<F: Fn()> Drop for Finally<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
+/// Of the attempts that have ended.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    refused: u64,
+    gave_back: u64,
 }
 
 impl Waiters {
-    fn join(&self) -> Finally<impl Fn()> {
+    fn join(&self) -> Finally<impl FnMut()> {
         self.count.fetch_add(1, Ordering::SeqCst);
         Finally(|| _ = self.count.fetch_sub(1, Ordering::SeqCst))
     }
 
-    fn is_attempting(&self) -> bool {
-        std::ptr::eq(ATTEMPTING.get(), self)
+    /// Waits for the turn, though not past `deadline`, and returns its number.
+    fn take_turn(&self, deadline: Option<Instant>) -> (u64, Counts) {
+        let mut turns = lock(&self.turns);
+        while let Some(since) = turns.since {
+            let due = since + LONGEST_TURN;
+            let left = deadline.unwrap_or(due).min(due).saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                break;
+            }
+            let waited = self.turn_ended.wait_timeout(turns, left);
+            turns = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        turns.number += 1;
+        turns.since = Some(Instant::now());
+        (turns.number, turns.counts)
+    }
+
+    fn end_turn(&self, number: u64) {
+        let mut turns = lock(&self.turns);
+        if turns.number == number {
+            turns.since = None;
+            self.turn_ended.notify_one();
+        }
+    }
+
+    #[cold]
+    fn notify(&self) {
+        self.freed.notify(usize::MAX);
+        let followers = mem::take(&mut *lock(&self.followers));
+        self.count.fetch_sub(followers.len(), Ordering::SeqCst);
+        for follower in followers.iter().filter_map(Weak::upgrade) {
+            follower.waiters.freed.notify(usize::MAX);
+        }
+    }
+}
+
+/// Passes on the wake-ups that an attempt has held back, as far as they are news to anyone.
+fn settle(record: &Record, was_refused: bool) {
+    for Watched { budget, counts: before, gave_back } in &record.watched {
+        let mut turns = lock(&budget.0.waiters.turns);
+        let hindered_another = *gave_back && turns.counts.refused != before.refused;
+        let was_hindered = was_refused && turns.counts.gave_back != before.gave_back;
+        turns.counts.refused += u64::from(was_refused);
+        turns.counts.gave_back += u64::from(*gave_back);
+        drop(turns);
+        if hindered_another || was_hindered || *gave_back && (!was_refused || record.has_freed()) {
+            budget.0.waiters.notify();
+        }
     }
 }
 
@@ -69,10 +113,14 @@ impl Budget {
     /// or done the sequentially consistent write, through which an attempt would see that.
     #[inline]
     pub(crate) fn wake(&self) {
-        let waiters = &self.0.waiters;
-        if waiters.count.load(Ordering::SeqCst) > 0 && !waiters.is_attempting() {
-            waiters.freed.notify(usize::MAX);
+        if self.0.waiters.count.load(Ordering::SeqCst) > 0 && !attempt::holds_back_wake(self) {
+            self.0.waiters.notify();
         }
+    }
+
+    /// As [`wake`](Self::wake), even from within an attempt.
+    pub(super) fn wake_now(&self) {
+        self.0.waiters.notify();
     }
 
     /// Whether a [`wake`](Self::wake) is needed, for a caller who still holds the lock through which
@@ -82,44 +130,59 @@ impl Budget {
         self.0.waiters.count.load(Ordering::Relaxed) > 0
     }
 
-    /// Comes before pinning, so that a waiter who is refused hears of the next unpinning.
-    pub(super) fn before_pinning(&self) {
-        if self.0.waiters.is_attempting() {
-            let (mut budgets, this) = (lock(&PINNING), Arc::downgrade(&self.0));
-            budgets.retain(|budget| budget.strong_count() > 0 && !budget.ptr_eq(&this));
-            budgets.push(this);
+    /// If this thread is in an attempt on this budget, has the next wake-up of `other` reach it too.
+    pub(super) fn follow(&self, other: &Self) {
+        if !attempt::is_running_for(self) {
+            return;
+        }
+        let waiters = &other.0.waiters;
+        let counts = lock(&waiters.turns).counts;
+        attempt::watch(self, other, counts);
+        let this = Arc::downgrade(&self.0);
+        let mut followers = lock(&waiters.followers);
+        if !followers.iter().any(|follower| follower.ptr_eq(&this)) {
+            followers.push(this);
+            waiters.count.fetch_add(1, Ordering::SeqCst);
         }
     }
 
     /// One attempt. If it is worth another, also what to wait on first.
     fn try_once<T>(
         &self,
-        attempt: impl FnOnce() -> Result<T>,
+        deadline: Option<Instant>,
+        make: impl FnOnce() -> Result<T>,
     ) -> (Result<T>, Option<EventListener>) {
-        let waiters = &self.0.waiters;
         // A wait within an attempt is part of that attempt, and leaves the waiting to it.
-        if waiters.is_attempting() {
-            return (attempt(), None);
+        if attempt::is_running_for(self) {
+            return (make(), None);
         }
+        let waiters = &self.0.waiters;
         let listener = waiters.freed.listen();
-        let turn = lock(&waiters.turn);
-        let before = self.books().committed();
-        let result = {
-            let outer = ATTEMPTING.replace(waiters);
-            let _restore = Finally(|| ATTEMPTING.set(outer));
-            attempt()
-        };
-        let again = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OverBudget);
-        let freed = self.books().committed() < before;
-        drop(turn);
-        if freed || !again {
-            self.wake();
+        let (turn, counts) = waiters.take_turn(deadline);
+        let _turn = Finally(|| waiters.end_turn(turn));
+        if !attempt::begin(self, counts) {
+            return (make(), None);
         }
-        (result, again.then_some(listener))
+        let on_panic = Finally(|| settle(&attempt::end(), false));
+        let result = make();
+        mem::forget(on_panic);
+        let record = attempt::end();
+        let was_refused = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OverBudget);
+        settle(&record, was_refused);
+        if was_refused && record.is_hopeless {
+            let never = |error: Error| {
+                let context = "the steps of one attempt can never fit together";
+                error.context(context).with_kind(ErrorKind::SystemLimit)
+            };
+            return (result.map_err(never), None);
+        }
+        (result, was_refused.then_some(listener))
     }
 
     /// Calls `attempt` until it does not fail with [`ErrorKind::OverBudget`], sleeping in between
-    /// until memory is freed or falls idle. After `timeout` it returns the last refusal.
+    /// until memory is freed or falls idle. After `timeout` it returns the last refusal. An attempt
+    /// whose steps together need more than their owner can ever have fails with
+    /// [`ErrorKind::SystemLimit`].
     ///
     /// The attempts of all waiters take turns, so keep them short. Nothing is freed by a thread that
     /// sleeps here: do not wait for memory that only this thread's worker can give back.
@@ -141,7 +204,7 @@ impl Budget {
         let deadline = Instant::now().checked_add(timeout);
         let _waiting = self.0.waiters.join();
         loop {
-            let (result, listener) = self.try_once(&mut attempt);
+            let (result, listener) = self.try_once(deadline, &mut attempt);
             let Some(listener) = listener else { return result };
             match deadline {
                 None => listener.wait(),
@@ -159,7 +222,7 @@ impl Budget {
     pub async fn wait_async<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let _waiting = self.0.waiters.join();
         loop {
-            let listener = match self.try_once(&mut attempt) {
+            let listener = match self.try_once(None, &mut attempt) {
                 (_, Some(listener)) => listener,
                 (result, None) => return result,
             };
@@ -176,17 +239,17 @@ mod tests {
     };
 
     use super::*;
-    use crate::{Error, budget::Cost};
 
     #[test]
-    fn unpinning_under_one_budget_wakes_a_waiter_of_another() {
-        let [ours, theirs] = [(); 2].map(|()| Budget::new(0).owner("pins"));
-        let cost = Cost { pinned: 1, ..Cost::default() };
-        let (held, attempts) = (theirs.pay(cost, &String::new).unwrap(), Cell::new(0));
-        let mut waiting = pin!(ours.budget().wait_async(|| {
-            drop(ours.pay(cost, &String::new)?);
-            match attempts.replace(attempts.get() + 1) {
-                0 => Err(Error::new(ErrorKind::OverBudget, "as at the locked-memory limit")),
+    fn a_waiter_that_follows_another_budget_hears_of_what_is_freed_there() {
+        let [ours, theirs] = [(); 2].map(|()| Budget::new(1));
+        let held = theirs.owner("pins").charge(1).unwrap();
+        let mut attempts = 0;
+        let mut waiting = pin!(ours.wait_async(|| {
+            ours.follow(&theirs);
+            attempts += 1;
+            match attempts {
+                1 => Err(Error::new(ErrorKind::OverBudget, "as at the locked-memory limit")),
                 _ => Ok(()),
             }
         }));

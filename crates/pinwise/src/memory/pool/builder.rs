@@ -175,7 +175,9 @@ impl PoolBuilder {
         });
         let pool = Pool { _closer: Arc::new(Closer(core.clone())), core };
         if let Some((shapes, len)) = fixed {
-            pool.core.fill(&shapes, len).map_err(|error| error.context("cannot fill a pool"))?;
+            let headers = shapes.iter().map(|shape| shape.headers()).fold(0, usize::saturating_add);
+            let judge = |error| pool.core.judge(error, len, headers).context("cannot fill a pool");
+            pool.core.fill(&shapes, len).map_err(judge)?;
         }
         let holder = Arc::downgrade(&pool.core);
         pool.owner().hold_idle(holder);

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     Arena, Buffer, ByteSize, Charge, Error, ErrorKind, Pages, Result,
-    budget::{Counter, Idle},
-    memory::{arena::Piece, page_size},
+    budget::{Cost, Counter, Idle, attempt},
+    memory::{arena::Piece, page_size, pages::System},
 };
 
 impl Holdings {
@@ -78,6 +78,10 @@ impl Core {
     /// Adds a slab to the class, and returns one of its buffers.
     fn grow(self: &Arc<Self>, class: usize) -> Result<Buffer> {
         let shape = Shape::step(self.classes.sizes()[class], page_size());
+        self.add_slab(class, shape).map_err(|error| self.judge(error, shape.len, shape.headers()))
+    }
+
+    fn add_slab(self: &Arc<Self>, class: usize, shape: Shape) -> Result<Buffer> {
         let headers = self.supply.pay_for_headers(shape)?;
         let cut = || self.holdings().cut(class, shape.len);
         // What other classes leave idle here is cheaper than anyone else's idle memory.
@@ -89,7 +93,7 @@ impl Core {
             })
         };
         let extend = || self.extend(class, shape).or_else(|error| cut().ok_or(error));
-        let squeeze = || make_room().map_or_else(extend, Ok);
+        let squeeze = || attempt::releasing(make_room).map_or_else(extend, Ok);
         let place = match cut() {
             Some(place) => place,
             None if self.supply.room() < shape.len => squeeze()?,
@@ -135,19 +139,32 @@ impl Core {
             Err(_) if len > shape.len => self.supply.arena(mapped, shape.len),
             made => made,
         };
-        let arena = arena.map_err(|error| self.judge(error, shape))?;
+        let arena = arena?;
         let mut holdings = self.holdings();
         holdings.add(arena);
         Ok(holdings.cut(class, shape.len).expect("the new arena holds a slab"))
     }
 
-    /// Makes a refusal final if the slab can never fit beside its headers and the pool's own records.
-    fn judge(&self, error: Error, shape: Shape) -> Error {
-        let least = shape.len.saturating_add(shape.headers() + self.records.bytes());
-        if error.kind() == ErrorKind::OverBudget && !self.supply.owner.could_ever_hold(least) {
-            return error.with_kind(ErrorKind::SystemLimit);
+    /// Makes a refusal final if an arena for `len` bytes can never fit beside its buffers' `headers` and
+    /// the pool's own records.
+    pub(super) fn judge(&self, error: Error, len: usize, headers: usize) -> Error {
+        if error.kind() != ErrorKind::OverBudget {
+            return error;
         }
-        error
+        let pages = self.supply.pages;
+        let Ok(mut layout) = supply::layout(&System::read(pages), pages, 0, len) else {
+            return error;
+        };
+        // The system may have run out of the smaller huge pages that an arena here already has.
+        if layout.len > len {
+            for (_, arena) in &self.holdings().arenas {
+                if arena.capacity() >= len {
+                    layout.len = layout.len.min(arena.mapped());
+                }
+            }
+        }
+        let least = Cost { other: headers, ..self.supply.cost(layout) };
+        self.supply.owner.judge(error, least, &[(self.records.owner(), self.records.bytes())])
     }
 
     fn enrol(
@@ -189,8 +206,9 @@ impl Core {
     #[cold]
     pub(super) fn take_the_hard_way(self: &Arc<Self>, len: usize) -> Result<Buffer> {
         let shape = Self::hard_way_shape(len)?;
-        let headers = self.supply.pay_for_headers(shape)?;
-        let arena = self.supply.arena(0, shape.len).map_err(|error| self.judge(error, shape))?;
+        let judge = |error| self.judge(error, shape.len, shape.headers());
+        let headers = self.supply.pay_for_headers(shape).map_err(judge)?;
+        let arena = self.supply.arena(0, shape.len).map_err(judge)?;
         let size = arena.capacity();
         let piece = arena.cut(size, page_size()).expect("the arena is new");
         self.supply.owner.count(Counter::HardWayCalls, 1);

@@ -40,7 +40,7 @@ pub(super) use self::{
     slab::Slab,
 };
 use super::{Arena, Buffer, page_size, sync};
-use crate::{ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result};
+use crate::{ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result, budget::attempt::{self, Item}};
 
 /// Registered buffers in size classes, which share a few arenas and grow on demand.
 ///
@@ -154,6 +154,11 @@ impl Core {
     fn holdings(&self) -> MutexGuard<'_, Holdings> {
         lock(&self.holdings)
     }
+
+    /// One of its buffers, as a waiter's attempt records it.
+    fn item(&self, bytes: usize) -> Item {
+        Item::Pooled { pool: std::ptr::from_ref(self).addr(), bytes }
+    }
 }
 
 /// How many rows a stock has: one a core, and some more if there are few or this thread is pinned.
@@ -224,6 +229,9 @@ impl Pool {
             Some(buffer) => buffer,
             None => core.take_slowly(class)?,
         };
+        if attempt::is_running() {
+            attempt::taken(&core.supply.owner, core.item(buffer.capacity()));
+        }
         // Or short-lived buffers could keep an arena that is all but empty.
         self.relocate(&mut buffer);
         // SAFETY: it is this pool's, of that class, and was idle.
@@ -281,6 +289,7 @@ impl Pool {
             slab.leaving.store(false, Ordering::Relaxed);
             return false;
         };
+        attempt::taken(self.owner(), self.core.item(older.capacity()));
         slab.set_tier(Tier::Spare);
         older.extend_from(buffer).expect("both are of one class");
         *buffer = older;
@@ -290,6 +299,12 @@ impl Pool {
     /// Who is charged for it.
     pub fn owner(&self) -> &Owner {
         &self.core.supply.owner
+    }
+
+    /// How many more bytes it could map and register now, within its owner's budget and the
+    /// locked-memory limit. Idle buffers, its own among them, come on top of that.
+    pub fn available(&self) -> usize {
+        self.core.supply.room()
     }
 
     /// What it holds, by class.

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Arena, Buffer, Charge,
+    budget::attempt,
     memory::{
         arena::Piece,
         registration::Registration,
@@ -157,15 +158,16 @@ impl Slab {
             drop(shelf);
             return Self::retire(buffer);
         }
-        let budget = core.supply.owner.budget();
-        let waiting = budget.has_waiters().then(|| budget.clone());
+        let owner = &core.supply.owner;
+        let waiting = owner.budget().has_waiters().then(|| (owner.clone(), core.item(slab.shape.size)));
         if waiting.is_none() {
             shelf.open_front();
         }
         shelf.push(slab.tier(), buffer);
         drop(shelf);
-        if let Some(budget) = waiting {
-            budget.wake();
+        if let Some((owner, item)) = waiting {
+            attempt::given_back(&owner, item);
+            owner.budget().wake();
         }
     }
 

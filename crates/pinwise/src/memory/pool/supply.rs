@@ -3,7 +3,7 @@
 use super::slab::Shape;
 use crate::{
     Arena, ByteSize, Charge, Domain, Features, Owner, Pages, RegionOptions, Result,
-    budget::{Cost, lockable},
+    budget::Cost,
     memory::{
         mapping::Mapping,
         pages::{Backing, Layout, System},
@@ -58,7 +58,7 @@ impl Supply {
     pub(super) fn room(&self) -> usize {
         match self.pinning() {
             0 => self.owner.available(),
-            times => self.owner.available().min(lockable() / times),
+            times => self.owner.available().min(self.owner.lockable() / times),
         }
     }
 

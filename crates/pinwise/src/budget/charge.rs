@@ -1,0 +1,102 @@
+//! What things cost, and the receipt that an owner holds for them.
+
+use std::fmt;
+
+use super::{
+    Owner,
+    attempt::{self, Item},
+};
+use crate::{ByteSize, Result};
+
+/// What the allocator takes for a request of `bytes`: glibc adds a word, and rounds up to two.
+pub(crate) const fn allocation(bytes: usize) -> usize {
+    if bytes == 0 { 0 } else { bytes.saturating_add(8 + 15) & !15 }
+}
+
+/// What one mapping, registration or queue takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cost {
+    pub(crate) mapped: usize,
+    /// Queues, and the records of workers and of what else a device is given.
+    pub(crate) queues: usize,
+    /// Memory that the library did not map: what is handed over, and the user's own charges.
+    pub(crate) other: usize,
+    // The rest describe memory that is counted above, or not counted against the budget.
+    pub(crate) huge_pages: usize,
+    pub(crate) registered: usize,
+    pub(crate) pinned: usize,
+}
+
+impl Cost {
+    /// What counts against the budget.
+    pub(crate) fn charged(&self) -> usize {
+        self.mapped.saturating_add(self.queues).saturating_add(self.other)
+    }
+
+    pub(super) fn item(&self) -> Item {
+        Item::Charge { bytes: self.charged(), pinned: self.pinned }
+    }
+
+    pub(crate) fn combine(self, with: Self, op: fn(usize, usize) -> usize) -> Self {
+        Self {
+            mapped: op(self.mapped, with.mapped),
+            queues: op(self.queues, with.queues),
+            other: op(self.other, with.other),
+            huge_pages: op(self.huge_pages, with.huge_pages),
+            registered: op(self.registered, with.registered),
+            pinned: op(self.pinned, with.pinned),
+        }
+    }
+}
+
+/// Bytes that are charged to an [`Owner`], until this is dropped.
+#[must_use = "dropping a charge gives it back"]
+pub struct Charge {
+    pub(super) owner: Owner,
+    pub(super) cost: Cost,
+}
+
+impl Charge {
+    /// How many.
+    pub fn bytes(&self) -> usize {
+        self.cost.charged()
+    }
+
+    pub(crate) fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    /// Adds `bytes` to a charge for [records](Owner::charge_records).
+    pub(crate) fn grow(&mut self, bytes: usize) -> Result<()> {
+        let more = Cost { queues: bytes, ..Cost::default() };
+        self.owner.admit(more, 0, &|| format!("take {} for records", ByteSize::from(bytes)))?;
+        self.replace(self.cost.combine(more, usize::saturating_add));
+        Ok(())
+    }
+
+    /// Gives back up to `bytes` of a charge for queues or records.
+    pub(crate) fn shrink(&mut self, bytes: usize) {
+        let less = Cost { queues: bytes.min(self.cost.queues), ..Cost::default() };
+        self.replace(self.cost.combine(less, usize::saturating_sub));
+        self.owner.refund(less);
+    }
+
+    fn replace(&mut self, cost: Cost) {
+        attempt::given_back(&self.owner, self.cost.item());
+        attempt::taken(&self.owner, cost.item());
+        self.cost = cost;
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        attempt::given_back(&self.owner, self.cost.item());
+        self.owner.refund(self.cost);
+    }
+}
+
+impl fmt::Debug for Charge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Charge").field("owner", &self.owner).field("bytes", &self.bytes()).finish()
+    }
+}
