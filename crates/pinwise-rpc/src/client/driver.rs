@@ -360,6 +360,10 @@ impl Handler for Driver {
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, _: ConnectionId, cause: Error) {
+        for job in self.calls.all().filter(|job| job.at_most_once && job.sendings > 0) {
+            let lost = cause.clone().context("the server may or may not have run the call");
+            job.fail(lost.with_kind(ErrorKind::Disconnected));
+        }
         self.calls.disconnected();
         self.calls.all().for_each(|job| job.chunks = None);
         self.receives = 0;

@@ -18,6 +18,7 @@ pub(super) struct Job {
     /// None once the caller has been told.
     pub(super) caller: Option<Reply<Response>>,
     pub(super) sendings: u32,
+    pub(super) at_most_once: bool,
     /// What it has lent on the present connection.
     pub(super) chunks: Option<Box<Chunks>>,
 }

@@ -114,13 +114,14 @@ impl Client {
         let Shared { buffers, config, next_xid, .. } = &*self.0;
         let (xid, mut args) = (next_xid.fetch_add(1, Ordering::Relaxed), Encoder::new(buffers));
         CallHeader::new(xid, program, version, procedure).emit(&config.auth, &mut args);
-        Request { xid, args, expected: Expected::default(), timeout: config.timeout }
+        let expected = Expected::default();
+        Request { xid, args, expected, timeout: config.timeout, at_most_once: false }
     }
 
     /// Queues a call and returns without its reply, so that one task can have many in flight. If 4096
     /// calls are waiting for credits already, it fails with [`ErrorKind::QueueFull`](pinwise::ErrorKind::QueueFull).
     pub async fn submit_async(&self, request: Request) -> Result<Pending> {
-        let Request { xid, args, expected, timeout } = request;
+        let Request { xid, args, expected, timeout, at_most_once } = request;
         let body = args.finish().map_err(|error| error.context("cannot build the call"))?;
         let limit = self.0.config.max_message;
         for (what, len) in [("call", body.len(0)), ("expected reply", expected.whole())] {
@@ -139,6 +140,7 @@ impl Client {
                 deadline,
                 caller,
                 sendings: 0,
+                at_most_once,
                 chunks: None,
             })
         };

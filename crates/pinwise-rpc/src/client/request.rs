@@ -16,6 +16,7 @@ pub struct Request {
     pub(super) args: Encoder,
     pub(super) expected: Expected,
     pub(super) timeout: Duration,
+    pub(super) at_most_once: bool,
 }
 
 impl Request {
@@ -43,6 +44,13 @@ impl Request {
     /// Replaces the client's [timeout](crate::ClientConfig::timeout) for this call.
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// The call is never sent a second time. If the connection is lost before its reply, it fails with
+    /// [`ErrorKind::Disconnected`](pinwise::ErrorKind::Disconnected), and the server may or may not have run it.
+    pub fn at_most_once(&mut self) -> &mut Self {
+        self.at_most_once = true;
         self
     }
 }

@@ -28,6 +28,27 @@ fn calls_are_sent_again_to_a_restarted_server() {
 }
 
 #[test]
+fn a_call_that_is_sent_at_most_once_fails_with_its_connection() {
+    let rig = Rig::new();
+    let address = rig.server.local_addr();
+    let client = rig.client();
+    // The second waits for the one credit, so it has not been sent.
+    let [sent, waiting] = [(); 2].map(|()| {
+        let mut request = client.request(PROGRAM, 1, HOLD);
+        request.at_most_once();
+        submit(&client, request)
+    });
+    let _held = rig.next_held();
+    drop(rig);
+    assert_eq!(wait(sent).unwrap_err().kind(), ErrorKind::Disconnected);
+
+    let rig = Rig::at(address, ServerConfig::new(), 256 << 20);
+    answer(rig.next_held());
+    wait(waiting).unwrap();
+    assert_eq!(client.stats().unwrap().resent, 0);
+}
+
+#[test]
 fn chunks_in_flight_survive_many_lost_connections() {
     let mut rig = Rig::new();
     let (address, client) = (rig.server.local_addr(), rig.client());
