@@ -103,7 +103,10 @@ impl<T: Copy> Pool<T> {
         self.nodes[node.0 as usize].1
     }
 
-    pub(crate) fn iter(&self, list: &List) -> impl Iterator<Item = (Node, &T)> {
+    pub(crate) fn iter<'a>(
+        &'a self,
+        list: &List,
+    ) -> impl Iterator<Item = (Node, &'a T)> + use<'a, T> {
         let mut at = list.head;
         std::iter::from_fn(move || {
             let (value, next) = self.nodes.get(at.0 as usize)?;

@@ -4,7 +4,7 @@ use std::{any::Any, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use pinwise_verbs::{
     Access, Binding, ByteSize, Domain, Error, ErrorKind, Region, RegionKeys, RegionOptions, Result,
-    Source, Window, WindowKind,
+    Source, Window, WindowKind, racy,
 };
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -100,6 +100,7 @@ impl Mapping {
                 "cannot register {len} bytes at offset {offset} of a dma-buf of {size} bytes"
             )));
         }
+        racy::catch_bus_errors()?;
         let slack = offset % rustix::param::page_size() as u64;
         let len = len + slack as usize;
         let rights = if read_only { ProtFlags::READ } else { ProtFlags::READ | ProtFlags::WRITE };

@@ -2,13 +2,16 @@
 
 use std::{collections::VecDeque, ptr};
 
-use pinwise_verbs::{Completion, Op, RecvRequest, Segment, SendFlags, Status};
+use pinwise_verbs::{
+    Completion, Op, RecvRequest, Segment, SendFlags, Status,
+    racy::{self, BusError},
+};
 use slab::Slab;
 
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
     keys::{Bind, Holder},
-    list::{List, Pool},
+    list::{List, Node, Pool},
     wire::rdmap::{AtomicResponse, ReadRequest},
 };
 
@@ -66,25 +69,29 @@ impl Store {
     ///
     /// The segments are readable.
     #[inline(always)]
-    pub(crate) unsafe fn copy(&mut self, segments: &[Segment]) -> (Payload, u64) {
+    pub(crate) unsafe fn copy(&mut self, segments: &[Segment]) -> Result<(Payload, u64), BusError> {
         let gather = |mut into: &mut [u8]| {
             for segment in segments {
                 let (part, rest) = into.split_at_mut(segment.len as usize);
                 let from = ptr::with_exposed_provenance(segment.address as usize);
                 // SAFETY: the caller vouches for the segment, and `part` is as long.
-                unsafe { ptr::copy_nonoverlapping(from, part.as_mut_ptr(), part.len()) };
+                unsafe { racy::copy(from, part.as_mut_ptr(), part.len()) }?;
                 into = rest;
             }
+            Ok(())
         };
         let len = total(segments);
         if len <= SHORT as u64 {
             let mut bytes = [0; SHORT];
-            gather(&mut bytes);
-            return (Payload::Short(bytes), len);
+            gather(&mut bytes)?;
+            return Ok((Payload::Short(bytes), len));
         }
         let index = self.inline.insert([0; MAX_INLINE]);
-        gather(&mut self.inline[index]);
-        (Payload::Inline(index as u32), len)
+        if let Err(fault) = gather(&mut self.inline[index]) {
+            self.inline.remove(index);
+            return Err(fault);
+        }
+        Ok((Payload::Inline(index as u32), len))
     }
 
     #[inline(always)]
@@ -270,6 +277,15 @@ impl Queues {
             let len = len.try_into().unwrap_or(u32::MAX);
             pool.push(list, Receive { id: request.id, payload, len });
         }
+    }
+
+    /// The receives that a queue pair's next messages would take.
+    #[inline]
+    pub(crate) fn next_receives(&self, home: &Home) -> impl Iterator<Item = (Node, &Receive)> {
+        self.receives.iter(match &home.receives {
+            Receives::Own(list) => list,
+            Receives::Shared(index) => &self.shared[*index].receives,
+        })
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use crate::{
     NAME,
     device::MAX_READ_DEPTH,
     memory::invalid,
+    stream::LOW_LIMIT,
     wire::mpa::{Enhanced, MAX_PRIVATE_DATA, Startup},
 };
 
@@ -87,6 +88,7 @@ impl Settings {
             result.map_err(|cause| Error::os(format_args!("cannot set {what}"), cause))
         };
         set("TCP_NODELAY", socket.set_tcp_nodelay(true))?;
+        set("TCP_NOTSENT_LOWAT", socket.set_tcp_notsent_lowat(LOW_LIMIT))?;
         // The kernel gives up at the first probe after the user time-out, so one must fall on it.
         let seconds = self.peer_timeout.as_secs();
         let interval = (seconds / 10).clamp(1, 3600);

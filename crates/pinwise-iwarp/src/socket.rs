@@ -49,12 +49,34 @@ pub(crate) fn ip_address(address: io::Result<SockAddr>) -> Option<SocketAddr> {
 /// Makes a later `bind` to port 0 leave the choice of port to `connect`, which can then share
 /// ports between peers and need not search for one that is wholly free.
 pub(crate) fn defer_port(socket: &Socket) {
-    let on: libc::c_int = 1;
-    // SAFETY: the option's value is an `int` that outlives the call. Failure costs only speed.
-    unsafe {
-        let (level, name) = (libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
-        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), 4);
-    }
+    // Failure costs only speed.
+    try_set(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+}
+
+/// Sets an option that `socket2` lacks, and that the caller can do without.
+fn try_set(socket: &Socket, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+    // SAFETY: the option's value is an `int` that outlives the call.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4) };
+}
+
+/// The kernel's memory that received bytes take, and the most that they may.
+pub(crate) fn receive_room(socket: &Socket) -> Option<(u32, u32)> {
+    // `SK_MEMINFO_RMEM_ALLOC` and `SK_MEMINFO_RCVBUF` come first.
+    let mut words = [0u32; 2];
+    let mut len = size_of_val(&words) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes.
+    let status = unsafe {
+        let at = words.as_mut_ptr().cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, at, &mut len)
+    };
+    (status == 0).then_some(words.into())
+}
+
+/// Has TCP make room for `bytes`. It does that for a low-water mark, and keeps the room once the mark
+/// is gone. `SO_RCVBUF` would end its own tuning for good.
+pub(crate) fn grow_receive_room(socket: &Socket, bytes: u32) {
+    try_set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int);
+    try_set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
 }
 
 /// The time since the kernel made a connection on which this end has sent nothing; zero if it does not say.
@@ -77,6 +99,17 @@ pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize, Errno>
 #[inline]
 pub(crate) fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Result<usize, Errno> {
     rustix::net::recv(socket, bytes, RecvFlags::empty()).map(|(len, _)| len)
+}
+
+/// As [`receive`], but the bytes stay in the socket.
+pub(crate) fn peek(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Result<usize, Errno> {
+    rustix::net::recv(socket, bytes, RecvFlags::PEEK).map(|(len, _)| len)
+}
+
+/// Takes `count` bytes that a [`peek`] has shown out of the socket.
+pub(crate) fn skip(socket: BorrowedFd<'_>, count: usize) -> Result<(), Errno> {
+    // Only urgent data, which MPA does not have, can stop it early.
+    if discard(socket, count)? == count { Ok(()) } else { Err(Errno::PROTO) }
 }
 
 fn message(pieces: &[libc::iovec]) -> libc::msghdr {
@@ -120,12 +153,10 @@ pub(crate) unsafe fn receive_pieces(
     outcome(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(pieces), 0) })
 }
 
-/// Throws away what has arrived, without copying it.
-pub(crate) fn discard(socket: BorrowedFd<'_>) -> Result<usize, Errno> {
+/// Throws away up to `most` of the bytes that have arrived, without copying them.
+pub(crate) fn discard(socket: BorrowedFd<'_>, most: usize) -> Result<usize, Errno> {
     // SAFETY: with `MSG_TRUNC`, TCP writes nothing to the buffer.
-    outcome(unsafe {
-        libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), 1 << 26, libc::MSG_TRUNC)
-    })
+    outcome(unsafe { libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), most, libc::MSG_TRUNC) })
 }
 
 /// The bytes that the peer has not acknowledged, or with `unsent`, that have not even left. A FIN

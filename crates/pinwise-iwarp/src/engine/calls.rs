@@ -106,6 +106,12 @@ unsafe impl Engine for SoftEngine {
         Ok(())
     }
 
+    /// It tells only of a queue that is dry now, with a Send waiting. That Send has ended any sleep.
+    fn take_ran_dry(&mut self, srq: SrqId) -> bool {
+        let shared = &self.queues.shared[srq.0 as usize];
+        shared.receives.is_empty() && !shared.waiting.is_empty()
+    }
+
     fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
         if spec.kind != QpKind::Reliable {
             let message = format!("{NAME} has only reliable connected (RC) queue pairs");
@@ -200,17 +206,22 @@ unsafe impl Engine for SoftEngine {
                 check_segments(count)?;
                 let (own, rest) = segments.split_at(count.into());
                 segments = rest;
+                let mut work = Work::Op(op);
                 let payload = if flags.contains(SendFlags::INLINE) {
                     within("bytes of inline data", total(own), MAX_INLINE as u64)?;
                     if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
                         return Err(invalid("a read or an atomic cannot be inline"));
                     }
                     // SAFETY: the caller promises that inline segments are readable.
-                    unsafe { self.queues.store.copy(own) }
+                    unsafe { self.queues.store.copy(own) }.unwrap_or_else(|_| {
+                        work =
+                            Work::Doomed(Status::LocalProtection, "its mapped file was truncated");
+                        (Payload::Range(0), 0)
+                    })
                 } else {
                     self.queues.store.describe(own)
                 };
-                stream.post(&mut self.queues, (id, flags), Work::Op(op), payload);
+                stream.post(&mut self.queues, (id, flags), work, payload);
             }
         }
         Ok(())

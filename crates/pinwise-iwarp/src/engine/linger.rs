@@ -19,10 +19,18 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use super::{SoftEngine, poller::Token};
-use crate::socket;
+use crate::{
+    socket,
+    stream::{Lease, Remains},
+};
 
-/// The most sockets that an engine keeps so. Past that, they are closed at once.
-const MOST_LINGERING: usize = 4096;
+/// An engine keeps so one socket for each queue pair that it has room for, and this many more. Past
+/// that, they are closed at once.
+const SPARE_PLACES: usize = 1024;
+/// The most that their farewells take together: the rest of one large frame, and some Terminates.
+/// Past that, a peer sees its connection end without being told why.
+const FAREWELL_BYTES: usize = 72 << 10;
+pub(super) const MOST_BYTES: usize = SPARE_PLACES * size_of::<Lingering>() + FAREWELL_BYTES;
 /// How often one is checked: an acknowledgement raises no event.
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// How long dropping an engine waits for them at most, and how long if none is moving.
@@ -34,6 +42,7 @@ pub(super) struct Lingering {
     socket: Socket,
     /// What is still to be given to the kernel.
     farewell: Vec<u8>,
+    _lease: Option<Lease>,
     shut: bool,
     /// The peer is on this host, so what has been sent has arrived.
     local: bool,
@@ -55,7 +64,7 @@ impl Lingering {
             // If this fails the connection has gone, as the read below finds.
             let _ = self.socket.shutdown(Shutdown::Write);
         }
-        match socket::discard(socket) {
+        match socket::discard(socket, 1 << 26) {
             // The peer sends no more, so closing causes no reset.
             Ok(0) if self.shut => 0,
             Ok(_) | Err(Errno::AGAIN | Errno::INTR) if now < self.deadline => {
@@ -74,18 +83,27 @@ pub(crate) struct Orphans {
 }
 
 impl SoftEngine {
-    /// Closes a socket once `farewell` and all before it have arrived, or after `patience`.
-    pub(super) fn linger(&mut self, socket: Socket, farewell: Vec<u8>, patience: Duration) {
+    /// Closes a socket once its farewell and all before it have arrived, or after `patience`.
+    pub(super) fn linger(&mut self, remains: Remains, patience: Duration) {
+        let Remains { socket, farewell, lease } = remains;
         let ip = |address| socket::ip_address(address).map(|address| address.ip());
         let local = ip(socket.local_addr()) == ip(socket.peer_addr());
         let deadline = Instant::now() + patience;
-        self.keep(Lingering { socket, farewell, shut: false, local, deadline });
+        self.keep(Lingering { socket, farewell, _lease: lease, shut: false, local, deadline });
     }
 
     fn keep(&mut self, mut lingering: Lingering) {
         let (now, token) = (Instant::now(), Token::Lingering(self.lingering.vacant_key()));
-        if lingering.tend(now) > 0
-            && self.lingering.len() < MOST_LINGERING
+        let unsettled = lingering.tend(now) > 0;
+        lingering.farewell.shrink_to_fit();
+        if !lingering.farewell.is_empty() {
+            let kept: usize = self.lingering.iter().map(|(_, it)| it.farewell.capacity()).sum();
+            if kept + lingering.farewell.len() > FAREWELL_BYTES {
+                lingering.farewell = Vec::new();
+            }
+        }
+        if unsettled
+            && self.lingering.len() < self.qps.capacity() + SPARE_PLACES
             && self.poller.watch(lingering.socket.as_fd(), token).is_ok()
         {
             self.lingering.insert(lingering);

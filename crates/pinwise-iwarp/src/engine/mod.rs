@@ -119,12 +119,15 @@ fn slot_of(number: u32) -> usize {
 }
 
 impl SoftEngine {
-    /// An engine with no queues.
-    pub(crate) const BYTES: usize = 600 << 10;
+    /// An engine with no queues, whatever its peers do.
+    pub(crate) const BYTES: usize =
+        size_of::<Self>() + Buffers::BYTES + Poller::BYTES + linger::MOST_BYTES;
     pub(crate) const LISTENER_BYTES: usize = listen::MOST_BYTES;
-    /// A queue pair's own state, with the responses that it owes at the default responder depth.
+
+    /// A queue pair's own state, with the responses that it owes at the default responder depth, and
+    /// the record of its socket once it has closed.
     pub(crate) const QUEUE_PAIR_BYTES: usize =
-        size_of::<QueuePair>() + 16 * Pool::<Response>::NODE_BYTES;
+        size_of::<QueuePair>() + size_of::<Lingering>() + 16 * Pool::<Response>::NODE_BYTES;
 
     pub(crate) fn new(table: Arc<Table>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {
@@ -223,9 +226,9 @@ impl SoftEngine {
                 let patience = stream.settings.peer_timeout;
                 let (keys, now) = (self.keys.pass(qp.home.holder), self.clock.now());
                 let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
-                let (socket, farewell) = stream.close(&mut cx, &mut self.buffers, failure);
+                let remains = stream.close(&mut cx, &mut self.buffers, failure);
                 drop(cx);
-                self.linger(socket, farewell, patience);
+                self.linger(remains, patience);
             }
             State::Direct(direct) => self.abandon_direct(&direct),
             State::Dialing(dial) => self.poller.forget(dial.socket.as_fd()),

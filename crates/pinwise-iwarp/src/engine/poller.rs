@@ -71,6 +71,8 @@ impl std::fmt::Debug for Poller {
 }
 
 impl Poller {
+    pub(super) const BYTES: usize = BATCH * (size_of::<epoll::Event>() + size_of::<Token>());
+
     pub(super) fn new() -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)
             .map_err(|cause| socket::failure("cannot create an epoll instance", cause))?;

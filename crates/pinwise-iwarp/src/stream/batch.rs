@@ -2,9 +2,10 @@
 
 use std::{os::fd::BorrowedFd, ptr};
 
+use pinwise_verbs::racy;
 use rustix::{io::Errno, net::SendFlags};
 
-use super::framer::Cursor;
+use super::{framer::Cursor, receive::INPUT_BYTES, unsent::Leases};
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
     socket,
@@ -19,10 +20,9 @@ const STAGED_LIMIT: usize = 128 << 10;
 const TOTAL_LIMIT: usize = 1 << 20;
 const FRAME_LIMIT: usize = 1024;
 const PIECE_LIMIT: usize = libc::UIO_MAXIOV as usize - MAX_SEGMENTS - 2;
-/// The most that one read takes into staging.
-pub(super) const READ_LIMIT: usize = 64 << 10;
-/// Room for that behind all but one byte of a frame.
-const INPUT_BYTES: usize = MAX_FRAME + READ_LIMIT;
+const STAGING_BYTES: usize = STAGED_LIMIT + MAX_FRAME + 8;
+/// How many connections can keep an input buffer before reads have to peek.
+const INPUTS: usize = 3;
 
 const _: () = assert!(MAX_INLINE <= COPY_LIMIT as usize, "inline data is never sent in place");
 
@@ -30,65 +30,30 @@ const _: () = assert!(MAX_INLINE <= COPY_LIMIT as usize, "inline data is never s
 #[derive(Debug)]
 pub(crate) struct Buffers {
     pub(super) batch: Batch,
-    pub(super) input: Box<[u8]>,
-    pub(super) spares: Spares,
+    /// The input buffers that no connection keeps.
+    pub(super) inputs: Vec<Box<[u8]>>,
+    pub(super) leases: Leases,
 }
 
 impl Buffers {
+    /// All that they take. They never grow.
+    pub(crate) const BYTES: usize = STAGING_BYTES
+        + libc::UIO_MAXIOV as usize * size_of::<libc::iovec>()
+        + FRAME_LIMIT * size_of::<(usize, Cursor)>()
+        + INPUTS * INPUT_BYTES;
+
     pub(crate) fn new() -> Self {
         let batch = Batch {
-            bytes: vec![0; STAGED_LIMIT + MAX_FRAME + 8].into(),
+            bytes: vec![0; STAGING_BYTES].into(),
             staged: 0,
             listed: 0,
             total: 0,
+            faulted: false,
             pieces: Vec::with_capacity(libc::UIO_MAXIOV as usize),
             marks: Vec::with_capacity(FRAME_LIMIT),
         };
-        let mut spares = Spares {
-            copies: Vec::with_capacity(Spares::KEPT),
-            inputs: Vec::with_capacity(Spares::KEPT),
-        };
-        spares.copies.resize_with(2, || Vec::with_capacity(INPUT_BYTES));
-        let (input, second) = (spares.input(), spares.input());
-        spares.give_back_input(second);
-        Self { batch, input, spares }
-    }
-}
-
-/// Buffers for the few connections that must keep bytes between calls: behind a Send that waits
-/// for a receive, or of part of a frame whose CRC is not yet settled.
-#[derive(Debug)]
-pub(super) struct Spares {
-    copies: Vec<Vec<u8>>,
-    /// Replacements for [`Buffers::input`], when a connection keeps that in place of a copy.
-    inputs: Vec<Box<[u8]>>,
-}
-
-impl Spares {
-    const KEPT: usize = 64;
-
-    pub(super) fn input(&mut self) -> Box<[u8]> {
-        self.inputs.pop().unwrap_or_else(|| vec![0; INPUT_BYTES].into())
-    }
-
-    pub(super) fn give_back_input(&mut self, input: Box<[u8]>) {
-        if self.inputs.len() < Self::KEPT {
-            self.inputs.push(input);
-        }
-    }
-
-    pub(super) fn fill(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut buffer = self.copies.pop().unwrap_or_default();
-        buffer.reserve(bytes.len().next_power_of_two());
-        buffer.extend_from_slice(bytes);
-        buffer
-    }
-
-    pub(super) fn give_back(&mut self, mut buffer: Vec<u8>) {
-        if self.copies.len() < Self::KEPT && buffer.capacity() > 0 {
-            buffer.clear();
-            self.copies.push(buffer);
-        }
+        let inputs = (0..INPUTS).map(|_| vec![0; INPUT_BYTES].into()).collect();
+        Self { batch, inputs, leases: Leases::default() }
     }
 }
 
@@ -101,6 +66,8 @@ pub(super) struct Batch {
     /// How many of the staged bytes `pieces` covers.
     listed: usize,
     total: usize,
+    /// A payload could not be read, so the batch must not be sent.
+    pub(super) faulted: bool,
     /// A null base stands for the next staged bytes.
     pieces: Vec<libc::iovec>,
     /// Where each frame starts, and the position from which it would be made again.
@@ -114,8 +81,14 @@ impl Batch {
     #[inline]
     pub(super) fn clear(&mut self) {
         (self.staged, self.listed, self.total) = (0, 0, 0);
+        self.faulted = false;
         self.pieces.clear();
         self.marks.clear();
+    }
+
+    /// Its staging, as an input buffer for a turn that sends nothing.
+    pub(super) fn scratch(&mut self) -> &mut [u8] {
+        &mut self.bytes[..INPUT_BYTES]
     }
 
     #[inline]
@@ -159,7 +132,9 @@ impl Batch {
         if header.len <= COPY_LIMIT || crc {
             let room = &mut self.bytes[self.staged..][..len];
             // SAFETY: the caller vouches for the source, and `room` is as long.
-            unsafe { ptr::copy_nonoverlapping(at, room.as_mut_ptr(), len) };
+            if unsafe { racy::copy(at, room.as_mut_ptr(), len) }.is_err() {
+                self.faulted = true;
+            }
             self.staged += len;
         } else {
             self.list_staged();
@@ -190,11 +165,8 @@ impl Batch {
         let to = room[size..][..len + 8].as_mut_ptr();
         // SAFETY: the caller vouches for the source, and `to` has room for 8 bytes more.
         unsafe {
-            if (8..=16).contains(&len) {
-                ptr::copy_nonoverlapping(payload, to, 8);
-                ptr::copy_nonoverlapping(payload.add(len - 8), to.add(len - 8), 8);
-            } else {
-                ptr::copy_nonoverlapping(payload, to, len);
+            if racy::copy(payload, to, len).is_err() {
+                self.faulted = true;
             }
             to.add(len).write_bytes(0, 8);
         }

@@ -1,10 +1,10 @@
 //! How a stream ends: the cause in words, the request to blame, and what the peer is told.
 
-use pinwise_verbs::{Error, ErrorKind, Op, Status, Target};
+use pinwise_verbs::{Error, ErrorKind, Op, Status, Target, racy::BusError};
 use rustix::io::Errno;
 use socket2::Socket;
 
-use super::{Buffers, Context, Peer, Stream};
+use super::{Buffers, Context, Lease, Peer, Stream};
 use crate::{
     list::Node,
     queues::{Receives, Request, Work},
@@ -23,6 +23,21 @@ pub(crate) struct Failure {
     request: Option<(Node, Status)>,
     /// The status of the receive that was being filled.
     receive: Status,
+}
+
+impl From<BusError> for Box<Failure> {
+    #[cold]
+    fn from(fault: BusError) -> Self {
+        Failure::new(fault.into())
+    }
+}
+
+/// What is left of a stream that has ended.
+pub(crate) struct Remains {
+    pub(crate) socket: Socket,
+    /// The bytes that are still to be sent on it.
+    pub(crate) farewell: Vec<u8>,
+    pub(crate) lease: Option<Lease>,
 }
 
 /// What a frame was meant to do, for a message.
@@ -274,14 +289,14 @@ impl Stream {
     }
 
     /// Ends the stream and its requests: with completions if there is a `failure`, silently if the
-    /// queue pair is being destroyed. Returns the socket and the bytes still to be sent on it.
+    /// queue pair is being destroyed.
     #[cold]
     pub(crate) fn close(
         mut self,
         cx: &mut Context<'_>,
         buffers: &mut Buffers,
         failure: Option<&Failure>,
-    ) -> (Socket, Vec<u8>) {
+    ) -> Remains {
         let mut farewell = Vec::new();
         if let Some(Failure { terminate: Some(terminate), request, .. }) = failure {
             // Answer the peer's earlier requests if that needs no wait. Its outcome changes nothing.
@@ -313,6 +328,9 @@ impl Stream {
                 cx.queues.end(cx.home.recv_cq, cx.home, receive.id, status);
             }
         }
-        (self.socket, farewell)
+        if let Some(input) = self.reader.input {
+            buffers.inputs.push(input);
+        }
+        Remains { socket: self.socket, farewell, lease: self.lease }
     }
 }

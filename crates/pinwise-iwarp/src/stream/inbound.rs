@@ -2,18 +2,20 @@
 //! operations (RFC 5040 section 5, RFC 7306).
 
 use std::{
-    ptr,
-    sync::atomic::{AtomicU64, Ordering, fence},
+    sync::atomic::{Ordering, fence},
     time::Instant,
 };
 
-use pinwise_verbs::{Access, Completion, Extra, Op, Status};
+use pinwise_verbs::{
+    Access, Completion, Extra, Op, Status,
+    racy::{self, BusError},
+};
 use zerocopy::FromBytes;
 
-use super::{Context, Failure, Peer, Stream, receive::SMALL_FRAME};
+use super::{Context, Failure, Peer, Stream, pace::Pace, receive::SMALL_FRAME};
 use crate::{
     keys::SINK_KEY,
-    queues::{Receive, Request, Response, Work},
+    queues::{Receive, Receives, Request, Response, Work},
     wire::{
         frame::{Header, Place},
         rdmap::{AtomicRequest, AtomicResponse, GREETING, Immediate, ReadRequest, opcode, queue},
@@ -54,6 +56,8 @@ pub(super) struct Inbound {
     pub(super) knows_extensions: bool,
     /// Since when this frame has waited for a receive.
     pub(super) stalled: Option<(Instant, Header)>,
+    /// The clock of the message under way.
+    pub(super) pace: Option<Pace>,
 }
 
 impl Stream {
@@ -108,6 +112,14 @@ impl Stream {
         }
     }
 
+    /// Whether this frame begins a Send, and its shared queue has no more than one receive.
+    pub(super) fn wants_last_shared_receive(&self, cx: &Context<'_>, header: &Header) -> bool {
+        matches!(cx.home.receives, Receives::Shared(_))
+            && matches!(header.opcode, opcode::SEND..=opcode::SEND_SOLICITED_INVALIDATE)
+            && self.inbound.receive.is_none()
+            && cx.queues.next_receives(cx.home).nth(1).is_none()
+    }
+
     /// Makes sure that the message under way has a receive, and returns its length.
     #[inline(always)]
     fn claim_receive(
@@ -120,11 +132,11 @@ impl Stream {
             inbound.receive = cx.queues.take_receive(cx.home);
         }
         match &inbound.receive {
-            Some(_) => inbound.stalled = None,
+            Some(_) => {}
             None if self.settings.rnr_patience.is_some_and(|time| time.is_zero()) => {
                 return Err(Failure::refuse(Fault::NO_BUFFER, Some(*header)));
             }
-            None => drop(inbound.stalled.get_or_insert_with(|| (Instant::now(), *header))),
+            None => inbound.stalled = Some((Instant::now(), *header)),
         }
         Ok(inbound.receive.as_ref().map(|receive| receive.len))
     }
@@ -203,12 +215,14 @@ impl Stream {
         offset: u32,
         mut bytes: &[u8],
     ) -> Result<(), Box<Failure>> {
+        let mut faulted = false;
         self.target(cx, header, offset, bytes.len() as u32, |at, len| {
             let (part, rest) = bytes.split_at(len);
             bytes = rest;
             // SAFETY: `target` gives `len` writable bytes, which are not staging's.
-            unsafe { copy_end_last(part, at) };
-        })
+            faulted = faulted || unsafe { copy_end_last(part, at) }.is_err();
+        })?;
+        if faulted { Err(BusError.into()) } else { Ok(()) }
     }
 
     /// Ends an admitted frame whose payload has been placed.
@@ -244,6 +258,9 @@ impl Stream {
                 inbound.deliver(cx, len, extra);
             }
             Place::Untagged { .. } => inbound.received += header.len,
+        }
+        if header.last {
+            inbound.stop_clock();
         }
         Ok(())
     }
@@ -288,7 +305,7 @@ impl Stream {
             }
             opcode::ATOMIC_REQUEST => {
                 let request = AtomicRequest::read_from_bytes(payload).map_err(|_| malformed())?;
-                let original = run_atomic(cx, &request).map_err(refuse)?.into();
+                let original = run_atomic(cx, header, &request)?.into();
                 let response = AtomicResponse { id: request.id, original };
                 self.outbound.owe(cx.queues, Response::Atomic(response));
             }
@@ -315,6 +332,7 @@ impl Stream {
                 }
             }
         }
+        self.inbound.stop_clock();
         Ok(Admission::Handled)
     }
 
@@ -331,18 +349,37 @@ impl Stream {
             .ok_or_else(|| self.bad_response(Fault::STREAM, header))?;
         let value = response.original.get().to_ne_bytes();
         let mut bytes = &value[..];
+        let mut outcome = Ok(());
         cx.queues.store.pieces(&request.payload, 0, 8, |at, len| {
             let (part, rest) = bytes.split_at(len);
             bytes = rest;
             // SAFETY: an atomic's segments total 8 bytes, and are ours to write until it completes.
-            unsafe { copy_end_last(part, at) };
+            outcome = outcome.and(unsafe { copy_end_last(part, at) });
         });
+        outcome?;
         self.outbound.answer(cx);
         Ok(())
     }
 }
 
 impl Inbound {
+    /// If a message is under way, what its whole frames have brought.
+    #[inline]
+    pub(super) fn under_way(&self) -> Option<u32> {
+        if self.receive.is_some() || self.immediate.is_some() {
+            return Some(self.received);
+        }
+        Some(self.writing.saturating_add(self.read)).filter(|&bytes| bytes > 0)
+    }
+
+    /// Takes note that a message has ended. Others between the frames of a Send win it no time.
+    #[inline(always)]
+    fn stop_clock(&mut self) {
+        if self.receive.is_none() {
+            self.pace = None;
+        }
+    }
+
     /// Ends a message on the Send queue by completing its receive.
     #[inline(always)]
     fn deliver(&mut self, cx: &mut Context<'_>, len: u32, extra: Extra) {
@@ -372,19 +409,33 @@ fn check_place(got: (u32, u32, u32), (queue, ended, offset): (u32, u32, u32)) ->
 }
 
 /// Carries an atomic out, and returns the word's former value.
-fn run_atomic(cx: &mut Context<'_>, request: &AtomicRequest) -> Result<u64, Fault> {
+fn run_atomic(
+    cx: &mut Context<'_>,
+    header: &Header,
+    request: &AtomicRequest,
+) -> Result<u64, Box<Failure>> {
+    let refuse = |fault| Failure::refuse(fault, Some(*header));
     if !request.is_known() {
-        return Err(Fault::OPCODE);
+        return Err(refuse(Fault::OPCODE));
     }
     let address = request.address.get();
-    let word = cx.keys.resolve(request.key.get(), address, 8, Access::ATOMIC)?;
+    let word = cx.keys.resolve(request.key.get(), address, 8, Access::ATOMIC).map_err(refuse)?;
     if !address.is_multiple_of(8) || !word.addr().is_multiple_of(8) {
-        return Err(Fault::STREAM);
+        return Err(refuse(Fault::STREAM));
     }
+    let mut former = 0u64;
     // SAFETY: the word is aligned, and granted for the length of this pass.
-    let word = unsafe { AtomicU64::from_ptr(word.cast()) };
-    let (Ok(former) | Err(former)) =
-        word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |word| request.apply(word));
+    unsafe {
+        racy::copy(word, (&raw mut former).cast(), 8)?;
+        while let Some(new) = request.apply(former) {
+            let held = racy::compare_swap(word.cast(), former, new)?;
+            if held == former {
+                break;
+            }
+            former = held;
+        }
+    }
+    fence(Ordering::Acquire);
     Ok(former)
 }
 
@@ -394,19 +445,15 @@ fn run_atomic(cx: &mut Context<'_>, request: &AtomicRequest) -> Result<u64, Faul
 ///
 /// `to` is writable for the length of `bytes`, and does not overlap it.
 #[inline(always)]
-unsafe fn copy_end_last(bytes: &[u8], to: *mut u8) {
+unsafe fn copy_end_last(bytes: &[u8], to: *mut u8) -> Result<(), BusError> {
+    let end = if bytes.len() >= 8 { 8 } else { bytes.len().min(1) };
+    let body = bytes.len() - end;
     // SAFETY: every write is within the length of `bytes`.
     unsafe {
-        if let Some((body, end)) = bytes.split_last_chunk::<8>() {
-            if !body.is_empty() {
-                ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
-            }
-            fence(Ordering::Release);
-            to.add(body.len()).cast::<u64>().write_unaligned(u64::from_ne_bytes(*end));
-        } else if let Some((end, body)) = bytes.split_last() {
-            ptr::copy_nonoverlapping(body.as_ptr(), to, body.len());
-            fence(Ordering::Release);
-            to.add(body.len()).write(*end);
+        if body > 0 {
+            racy::copy(bytes.as_ptr(), to, body)?;
         }
+        fence(Ordering::Release);
+        racy::copy(bytes.as_ptr().add(body), to.add(body), end)
     }
 }

@@ -1,15 +1,17 @@
 //! One connection after its MPA handshake: an RDMAP stream over a TCP socket.
 //!
 //! A stream keeps only positions. The bytes in transit are in the kernel, in the caller's memory,
-//! or for the length of one call in the engine's [`Buffers`].
+//! or in the engine's [`Buffers`], which never grow.
 
 mod batch;
 mod failure;
 mod framer;
 mod gather;
 mod inbound;
+mod pace;
 mod receive;
 mod transmit;
+mod unsent;
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +19,11 @@ use pinwise_verbs::{Op, SendFlags, Status, Target};
 use rustix::io::Errno;
 use socket2::Socket;
 
-pub(crate) use self::{batch::Buffers, failure::Failure};
+pub(crate) use self::{
+    batch::Buffers,
+    failure::{Failure, Remains},
+    unsent::{LOW_LIMIT, Lease},
+};
 use self::{gather::Gather, inbound::Inbound, receive::Reader, transmit::Outbound};
 use crate::{
     device::MAX_MESSAGE,
@@ -98,6 +104,8 @@ pub(crate) struct Stream {
     frame_payload: u32,
     /// Each frame gets a TCP segment to itself.
     aligned: bool,
+    /// Lets more of our bytes wait in the kernel.
+    lease: Option<Lease>,
     outbound: Outbound,
     inbound: Inbound,
     reader: Reader,
@@ -125,6 +133,7 @@ impl Stream {
             opening,
             frame_payload: settings.mtu.map_or(MAX_PAYLOAD, |mtu| mtu.bytes()),
             aligned: false,
+            lease: None,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
             reader: Reader::default(),
@@ -287,7 +296,9 @@ impl Stream {
             Opening::Over => None,
         };
         let setup = (!self.is_established()).then_some(self.settings.deadline);
-        earliest(earliest(opening, setup), earliest(self.silence_deadline(), self.stall_deadline()))
+        let peer = earliest(self.silence_deadline(), self.message_deadline());
+        let own = earliest(self.stall_deadline(), self.lease.as_ref().map(|lease| lease.until));
+        earliest(earliest(opening, setup), earliest(peer, own))
     }
 
     /// Runs the timers that are due.
@@ -301,6 +312,12 @@ impl Stream {
         }
         if due(self.silence_deadline()) {
             return Err(self.silence());
+        }
+        if due(self.message_deadline()) {
+            return Err(self.stopped_in_mid_message());
+        }
+        if let Some(lease) = self.lease.take_if(|lease| lease.until <= cx.now) {
+            self.lease = lease.renew(&self.socket, cx.now);
         }
         match self.opening {
             Opening::Nudging { at, sent } if at <= cx.now => {

@@ -3,21 +3,23 @@
 //! Small frames are read many at a time into the engine's staging buffer and copied out. Once the
 //! header of a large one has been checked, its payload is read straight into its target, and the
 //! same call fetches the next header.
+//!
+//! A read may bring bytes that cannot be used yet: a Send that has no receive, or part of a frame
+//! that must be whole first. The connection then keeps the staging buffer. The engine has only a
+//! few, and while all are kept, reads only peek. What they could use is then taken from the socket,
+//! and the rest stays in the kernel.
 
-use std::{os::fd::AsFd, ptr};
+use std::{ops::Range, os::fd::AsFd, ptr};
 
+use pinwise_verbs::racy;
 use rustix::io::Errno;
 
-use super::{
-    Buffers, Context, Failure, Stream,
-    batch::{READ_LIMIT, Spares},
-    inbound::Admission,
-};
+use super::{Buffers, Context, Failure, Stream, inbound::Admission};
 use crate::{
     device::MAX_SEGMENTS,
     socket,
     wire::{
-        frame::{self, Header},
+        frame::{self, Header, MAX_FRAME},
         terminate::Fault,
     },
 };
@@ -34,45 +36,68 @@ const LARGE_PAYLOAD: u32 = 16 << 10;
 const LOOKAHEAD: usize = 1024;
 /// The end of a Write goes through staging, so that it lands last and in one piece.
 pub(super) const LAST_WORD: u32 = 8;
+/// The most that one read takes into staging, and one peek. What a peek cannot use is copied again.
+const READ_LIMIT: usize = 64 << 10;
+const PEEK_LIMIT: usize = 16 << 10;
+/// The size of an input buffer.
+pub(super) const INPUT_BYTES: usize = MAX_FRAME + LOOKAHEAD;
+/// The most that a socket's buffer is enlarged to, so that a frame can arrive whole.
+const MOST_KERNEL_ROOM: u32 = 2 << 20;
 
 #[derive(Debug)]
 pub(super) struct Reader {
     /// The frame whose header has been accepted, and how much of its payload has been placed.
     open: Option<(Header, u32)>,
-    /// Bytes that were read but not used, if they are few.
+    /// Where the bytes are that were read but not used: in `input` if there is one, else in `carry`.
+    unused: Range<usize>,
     carry: [u8; SMALL_FRAME],
-    carried: usize,
-    /// If they are many, from `spill_at` on.
-    spill: Vec<u8>,
-    spill_at: usize,
-    /// If they start a large frame, the input buffer that they are in, with `carried` their count.
-    input: Option<Box<[u8]>>,
-    /// With CRCs, what the frame that those bytes start still lacks.
+    pub(super) input: Option<Box<[u8]>>,
+    /// What the last peek saw behind them, and left in the kernel.
+    peeked: usize,
+    /// If they start a frame that must be whole before it is handled, what that still lacks.
     lacking: usize,
+    /// The room that the kernel was last asked to make.
+    kernel_room: u32,
     /// While positive, large frames are expected. Reads that meet none count it down.
     bulk: u8,
 }
 
 impl Default for Reader {
     fn default() -> Self {
-        let (carry, spill) = ([0; SMALL_FRAME], Vec::new());
-        Self { open: None, carry, carried: 0, spill, spill_at: 0, input: None, lacking: 0, bulk: 0 }
+        Self {
+            open: None,
+            unused: 0..0,
+            carry: [0; SMALL_FRAME],
+            input: None,
+            peeked: 0,
+            lacking: 0,
+            kernel_room: 0,
+            bulk: 0,
+        }
     }
 }
 
 impl Reader {
+    /// How much of the open frame's payload has been placed, if one is open.
     #[inline]
-    fn keep(&mut self, input: &mut Box<[u8]>, filled: usize, spares: &mut Spares) {
-        let bytes = &input[..filled];
-        if filled > SMALL_FRAME && self.lacking > 0 && self.bulk > 0 {
-            (self.input, self.carried) = (Some(std::mem::replace(input, spares.input())), filled);
-        } else if filled > SMALL_FRAME {
-            (self.spill, self.spill_at) = (spares.fill(bytes), 0);
-        } else if !bytes.is_empty() {
-            self.carry[..bytes.len()].copy_from_slice(bytes);
-            self.carried = bytes.len();
-        }
+    pub(super) fn placed(&self) -> Option<u32> {
+        self.open.map(|(_, placed)| placed)
     }
+}
+
+/// Where a turn stages its bytes.
+struct Staging<'a> {
+    bytes: &'a mut [u8],
+    /// Whether the connection may keep it after the turn. If not, it keeps [`SMALL_FRAME`] at most.
+    can_keep: bool,
+}
+
+/// What one system call added to staging.
+enum Arrival {
+    Nothing,
+    Taken(usize),
+    /// They are still in the socket.
+    Peeked(usize),
 }
 
 impl Stream {
@@ -82,57 +107,104 @@ impl Stream {
     pub(crate) fn receive(
         &mut self,
         cx: &mut Context<'_>,
-        Buffers { input, spares, .. }: &mut Buffers,
+        buffers: &mut Buffers,
     ) -> Result<bool, Box<Failure>> {
-        let mut filled = std::mem::take(&mut self.reader.carried);
-        let mut any = false;
-        if let Some(own) = self.reader.input.take() {
-            spares.give_back_input(std::mem::replace(input, own));
-        } else if filled > 0 {
-            input[..SMALL_FRAME].copy_from_slice(&self.reader.carry);
+        if self.is_stalled() && cx.queues.next_receives(cx.home).next().is_none() {
+            return Ok(false);
+        }
+        let kept = self.reader.input.is_some();
+        let mut input = self.reader.input.take().or_else(|| buffers.inputs.pop());
+        let mut staging = match &mut input {
+            Some(bytes) => Staging { bytes, can_keep: true },
+            None => Staging { bytes: buffers.batch.scratch(), can_keep: false },
+        };
+        if !kept && !self.reader.unused.is_empty() {
+            staging.bytes[..SMALL_FRAME].copy_from_slice(&self.reader.carry);
+        }
+        let outcome = self.receive_into(cx, &mut staging);
+
+        let reader = &mut self.reader;
+        let unused = reader.unused.len();
+        if (1..=SMALL_FRAME).contains(&unused) {
+            reader.carry[..unused].copy_from_slice(&staging.bytes[reader.unused.clone()]);
+            reader.unused = 0..unused;
+        }
+        if unused > SMALL_FRAME {
+            reader.input = input;
+        } else if let Some(input) = input {
+            buffers.inputs.push(input);
+        }
+        self.watch_message(unused + self.reader.peeked, cx.now);
+        outcome
+    }
+
+    #[inline]
+    fn receive_into(
+        &mut self,
+        cx: &mut Context<'_>,
+        staging: &mut Staging<'_>,
+    ) -> Result<bool, Box<Failure>> {
+        let mut filled = self.reader.unused.len();
+        if self.inbound.stalled.take().is_some() {
+            let unused = self.reader.unused.clone();
+            self.reader.unused.start += self.parse(cx, &staging.bytes[unused])?;
             if self.is_stalled() {
-                filled = self.consume(cx, input, filled)?;
-            }
-        } else if !self.reader.spill.is_empty() {
-            let spill = std::mem::take(&mut self.reader.spill);
-            self.reader.spill_at += self.parse(cx, &spill[self.reader.spill_at..])?;
-            if self.is_stalled() {
-                self.reader.spill = spill;
                 return Ok(false);
             }
-            filled = spill.len() - self.reader.spill_at;
-            input[..filled].copy_from_slice(&spill[self.reader.spill_at..]);
-            spares.give_back(spill);
+            filled = self.reader.unused.len();
+            staging.bytes.copy_within(self.reader.unused.clone(), 0);
         }
+        let mut any = false;
         for _ in 0..ROUNDS {
             if !self.readable || self.is_stalled() {
                 break;
             }
-            let Some(staged) = self.read(cx, input, filled)? else { break };
+            match self.read(cx, staging, filled)? {
+                Arrival::Nothing => break,
+                Arrival::Taken(count) => {
+                    self.reader.peeked = 0;
+                    filled = self.consume(cx, staging.bytes, filled + count)?;
+                }
+                Arrival::Peeked(count) => {
+                    filled = self.consume_peeked(cx, staging.bytes, filled, count)?;
+                    if self.reader.peeked == count {
+                        continue;
+                    }
+                }
+            }
             any = true;
             self.waiting_since = None;
             self.gather.interrupt();
-            filled = self.consume(cx, input, filled + staged)?;
         }
-        self.reader.keep(input, filled, spares);
+        self.reader.unused = 0..filled;
         Ok(any)
     }
 
-    /// Makes one system call, and returns how many bytes it added to `input[..filled]`.
+    /// Makes one system call, which adds to the `filled` bytes in staging.
     #[inline]
     fn read(
         &mut self,
         cx: &mut Context<'_>,
-        input: &mut [u8],
+        staging: &mut Staging<'_>,
         filled: usize,
-    ) -> Result<Option<usize>, Box<Failure>> {
+    ) -> Result<Arrival, Box<Failure>> {
         let reader = &mut self.reader;
-        let ahead = if reader.bulk > 0 { reader.lacking + LOOKAHEAD } else { READ_LIMIT };
-        let staging = &mut input[filled..][..ahead];
+        let wanted = match reader.bulk {
+            0 if staging.can_keep => READ_LIMIT,
+            0 => reader.lacking + PEEK_LIMIT,
+            _ => reader.lacking + LOOKAHEAD,
+        };
+        let mut ahead = wanted.min(INPUT_BYTES - filled);
         let mut direct = 0;
+        let mut peeks = false;
+        let room = &mut staging.bytes[filled..];
         let outcome = match reader.open {
             Some((header, placed)) if header.len - placed > LOOKAHEAD as u32 => {
                 direct = header.len - placed - LAST_WORD;
+                if !staging.can_keep {
+                    // So little can always be kept, which spares a peek.
+                    ahead = SMALL_FRAME - filled;
+                }
                 let mut pieces =
                     [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; MAX_SEGMENTS + 1];
                 let mut count = 0;
@@ -141,34 +213,43 @@ impl Stream {
                     count += 1;
                 };
                 self.target(cx, &header, placed, direct, &mut add)?;
-                add(staging.as_mut_ptr(), ahead);
+                add(room[..ahead].as_mut_ptr(), ahead);
                 // SAFETY: `target` gives memory that the peer may write during this pass, and the
                 // last piece is our own.
                 unsafe { socket::receive_pieces(self.socket.as_fd(), &pieces[..count]) }
             }
-            _ => socket::receive(self.socket.as_fd(), staging),
+            _ if staging.can_keep => socket::receive(self.socket.as_fd(), &mut room[..ahead]),
+            _ => {
+                peeks = true;
+                socket::peek(self.socket.as_fd(), &mut room[..ahead])
+            }
         };
         let got = match outcome {
             Ok(0) => {
                 return Err(self.ended(cx, self.broken, filled > 0 || self.reader.open.is_some()));
             }
             Ok(got) => got,
-            Err(Errno::INTR) => return Ok(None),
+            Err(Errno::INTR) => return Ok(Arrival::Nothing),
             Err(Errno::AGAIN) if self.broken.is_none() => {
                 self.readable = false;
-                return Ok(None);
+                return Ok(Arrival::Nothing);
             }
             Err(errno) => return Err(self.ended(cx, self.broken.or(Some(errno)), false)),
         };
-        // A short read has emptied the socket, but says nothing of an end that came with it.
-        self.readable = got == direct as usize + ahead || self.hung_up.is_some();
+        self.readable = got == direct as usize + ahead;
         let reader = &mut self.reader;
         match &mut reader.open {
             Some((_, placed)) => *placed += direct.min(got as u32),
             None if reader.lacking == 0 => reader.bulk = reader.bulk.saturating_sub(1),
             None => {}
         }
-        Ok(Some(got.saturating_sub(direct as usize)))
+        if peeks {
+            return Ok(Arrival::Peeked(got));
+        }
+        // A short read has emptied the socket, but says nothing of an end that came with it, and may
+        // have stopped at a lost page.
+        self.readable |= self.hung_up.is_some() || got < direct as usize && racy::may_fault();
+        Ok(Arrival::Taken(got.saturating_sub(direct as usize)))
     }
 
     /// Handles `input[..filled]`, moves what is left to the front, and returns its length.
@@ -184,6 +265,53 @@ impl Stream {
             input.copy_within(used..filled, 0);
         }
         Ok(filled - used)
+    }
+
+    /// As [`consume`](Self::consume), for `filled` bytes of our own and `peeked` that are still in the
+    /// socket. It takes those that were used, and the rest too if a connection can keep so few.
+    #[inline(never)]
+    fn consume_peeked(
+        &mut self,
+        cx: &mut Context<'_>,
+        input: &mut [u8],
+        filled: usize,
+        peeked: usize,
+    ) -> Result<usize, Box<Failure>> {
+        let seen = filled + peeked;
+        let used = self.parse(cx, &input[..seen])?;
+        let owned = if seen - used <= SMALL_FRAME { seen } else { used.max(filled) };
+        if owned > filled {
+            socket::skip(self.socket.as_fd(), owned - filled).map_err(Failure::lost)?;
+        }
+        input.copy_within(used..owned, 0);
+        self.reader.peeked = seen - owned;
+        if self.is_stalled() || self.reader.peeked == 0 {
+            self.readable |= self.reader.peeked > 0 || self.hung_up.is_some();
+            return Ok(owned - used);
+        }
+        // Part of a frame stays in the kernel.
+        self.reader.lacking += self.reader.peeked;
+        if !self.readable {
+            // While bytes are left, no peek shows the end of the stream.
+            if self.hung_up.is_some() {
+                return Err(self.ended(cx, self.broken, true));
+            }
+            self.make_room_for_frame();
+        }
+        Ok(owned - used)
+    }
+
+    /// Makes sure that TCP lets the rest of a frame in. It counts a buffer in full until its last byte
+    /// has been read, and may close its window once half of its room is taken.
+    fn make_room_for_frame(&mut self) {
+        let Some((taken, room)) = socket::receive_room(&self.socket) else { return };
+        let wanted = taken.saturating_add(2 * MAX_FRAME as u32).min(MOST_KERNEL_ROOM);
+        if taken >= room / 2 && wanted > room.max(self.reader.kernel_room) {
+            self.reader.kernel_room = wanted;
+            socket::grow_receive_room(&self.socket, wanted);
+            // The next peek has TCP announce the room.
+            self.readable = true;
+        }
     }
 
     /// Handles as much of `input` as it can, and returns how much that was.
@@ -216,9 +344,13 @@ impl Stream {
                     }
                 }
                 rest = &rest[size..];
-            } else if self.settings.crc || size <= SMALL_FRAME {
-                // Nothing is placed before its CRC has been checked (RFC 5044 section 6).
-                self.reader.lacking = (size - rest.len()).min(READ_LIMIT - LOOKAHEAD);
+            } else if self.settings.crc
+                || size <= SMALL_FRAME
+                || self.wants_last_shared_receive(cx, &header)
+            {
+                // Nothing is placed before its CRC has been checked (RFC 5044 section 6). And a peer
+                // that stops in this frame must not leave the others without a receive.
+                self.reader.lacking = size - rest.len();
                 break;
             } else if self.admit(cx, &header, None)? == Admission::Data {
                 rest = self.continue_frame(cx, &header, 0, body)?;

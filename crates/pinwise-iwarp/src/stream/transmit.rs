@@ -5,7 +5,7 @@
 
 use std::os::fd::AsFd;
 
-use pinwise_verbs::{Op, SendFlags, Status};
+use pinwise_verbs::{Op, SendFlags, Status, racy};
 use rustix::{io::Errno, net};
 
 use super::{
@@ -17,6 +17,7 @@ use super::{
 use crate::{
     list::{List, Node},
     queues::{Queues, Request, Response, Work},
+    wire::frame::CutCrc,
 };
 
 /// The most system calls in one turn of one connection.
@@ -34,15 +35,23 @@ pub(super) struct Outbound {
     pub(super) cursor: Cursor,
     /// How much of the cursor's frame has been sent.
     skip: usize,
-    /// With CRCs, that frame as it was first made.
-    held: Vec<u8>,
+    /// With CRCs, that of the part that has been sent.
+    sent_crc: CutCrc,
 }
 
 impl Default for Outbound {
     fn default() -> Self {
         let cursor = Cursor::START;
         let (requests, responses) = Default::default();
-        Self { requests, responses, owed: 0, answered: 0, cursor, skip: 0, held: Vec::new() }
+        Self {
+            requests,
+            responses,
+            owed: 0,
+            answered: 0,
+            cursor,
+            skip: 0,
+            sent_crc: CutCrc::default(),
+        }
     }
 }
 
@@ -158,17 +167,21 @@ impl Stream {
     fn send_batches(
         &mut self,
         cx: &mut Context<'_>,
-        Buffers { batch, spares, .. }: &mut Buffers,
+        Buffers { batch, leases, .. }: &mut Buffers,
     ) -> Result<bool, Box<Failure>> {
         let mut promised_more = false;
         for rounds_left in (0..if self.aligned { 16 * ROUNDS } else { ROUNDS }).rev() {
             cx.keys.release();
             let mut cursor = self.outbound.cursor;
-            let stop = self.fill(&mut cursor, cx, batch, self.aligned, self.settings.crc);
+            let mut stop = self.fill(&mut cursor, cx, batch, self.aligned, self.settings.crc);
+            if batch.faulted {
+                return Err(racy::BusError.into());
+            }
             let out = &mut self.outbound;
             if batch.len() > 0 {
-                if !out.held.is_empty() {
-                    batch.staged()[..out.held.len()].copy_from_slice(&out.held);
+                if self.settings.crc && out.skip > 0 {
+                    let (_, end, _) = batch.frame_at(0);
+                    out.sent_crc.reseal(&mut batch.staged()[..end], out.skip);
                 }
                 let mid_stream = batch.small_frames() >= gather::FRAMES
                     && cursor.asks == out.answered
@@ -197,17 +210,29 @@ impl Stream {
                     }
                 };
                 if out.skip > 0 || out.cursor.begun {
-                    spares.give_back(std::mem::take(&mut out.held));
                     // The socket was full, so room in it means that the peer is taking bytes.
                     self.waiting_since = self.waiting_since.filter(|_| sent == 0);
                 }
-                let end = std::mem::take(&mut out.skip) + sent;
+                let skipped = std::mem::take(&mut out.skip);
+                let end = skipped + sent;
                 if end < batch.len() {
                     let (start, frame_end, cut) = batch.frame_at(end);
-                    (cursor, out.skip, self.blocked) = (cut, end - start, true);
-                    if self.settings.crc && end > start {
-                        out.held = spares.fill(&batch.staged()[start..frame_end]);
+                    cursor = cut;
+                    out.skip = end - start;
+                    if self.settings.crc {
+                        let frame = &batch.staged()[start..frame_end];
+                        out.sent_crc.add(frame, skipped.saturating_sub(start)..out.skip);
                     }
+                    // A peer that has been taking nothing gets no lease: filling that would pass for a
+                    // sign of life.
+                    let mut has_room = false;
+                    if self.lease.is_none() && (sent > 0 || self.waiting_since.is_none()) {
+                        self.lease = leases.take(&self.socket, cx.now);
+                        has_room = self.lease.is_some();
+                    }
+                    // The socket will announce room only if want of room is what cut the batch.
+                    self.blocked = !(has_room || sent > 0 && racy::may_fault());
+                    stop = Stop::Full;
                 }
             } else if std::mem::take(&mut promised_more) {
                 gather::release(&self.socket);
@@ -227,12 +252,16 @@ impl Stream {
     /// The rest of a frame that was cut, or `None` if its source has been revoked.
     pub(super) fn rest_of_frame(&self, cx: &mut Context<'_>, batch: &mut Batch) -> Option<Vec<u8>> {
         let out = &self.outbound;
-        if out.skip == 0 || !out.held.is_empty() {
-            return Some(out.held[out.skip..].to_vec());
+        if out.skip == 0 {
+            return Some(Vec::new());
         }
-        // Making it with a CRC has it staged whole, and nobody checks the field.
+        // Making it with a CRC has it staged whole. Without CRCs, nobody checks the field.
         self.fill(&mut out.cursor.clone(), cx, batch, true, true);
-        batch.staged().get(out.skip..).map(<[u8]>::to_vec)
+        if batch.faulted || batch.len() <= out.skip {
+            return None;
+        }
+        out.sent_crc.reseal(batch.staged(), out.skip);
+        Some(batch.staged()[out.skip..].to_vec())
     }
 
     /// Makes the frames from `cursor` on, or just one if `single`.

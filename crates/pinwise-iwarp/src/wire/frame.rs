@@ -5,6 +5,9 @@
 //! length (2) | DDP control | RDMAP control | place (12 or 16) | payload | pad (0-3) | CRC (4)
 //! ```
 
+use std::ops::Range;
+
+use crc_fast::{CrcAlgorithm, Digest};
 use zerocopy::{
     FromBytes, Immutable, IntoBytes,
     network_endian::{U16, U32, U64},
@@ -168,6 +171,34 @@ fn crc32c(bytes: &[u8]) -> u32 {
 pub(crate) fn seal(frame: &mut [u8]) {
     if let Some((covered, field)) = frame.split_last_chunk_mut() {
         *field = crc32c(covered).to_le_bytes();
+    }
+}
+
+/// The CRC of the part of a frame that has been sent.
+///
+/// A frame that the socket cut is made again later, from memory that may have changed meanwhile. Its
+/// CRC must cover the old bytes up to the cut, and the new ones after it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CutCrc(u32);
+
+impl CutCrc {
+    /// Takes in the bytes of a whole frame that have just been sent. Those before them it has had.
+    pub(crate) fn add(&mut self, frame: &[u8], sent: Range<usize>) {
+        if sent.start == 0 {
+            *self = Self::default();
+        }
+        let covered = frame.len() - CRC_BYTES;
+        let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!self.0).into());
+        digest.update(&frame[sent.start.min(covered)..sent.end.min(covered)]);
+        self.0 = digest.finalize() as u32;
+    }
+
+    /// Corrects the CRC field of a whole frame that was made again after `sent` of its bytes had left.
+    pub(crate) fn reseal(mut self, frame: &mut [u8], sent: usize) {
+        self.add(frame, sent..frame.len());
+        if let Some((_, field)) = frame.split_last_chunk_mut() {
+            *field = self.0.to_le_bytes();
+        }
     }
 }
 

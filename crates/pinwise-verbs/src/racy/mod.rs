@@ -15,7 +15,11 @@
 )]
 mod native;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use crate::{Error, ErrorKind, Result};
+
+static FILES_ARE_MAPPED: AtomicBool = AtomicBool::new(false);
 
 /// A page has no memory behind it: its file was truncated, or cannot be read or given space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +37,15 @@ impl From<BusError> for Error {
 /// Turns a `SIGBUS` in this module's routines into a [`BusError`], from now on. Call it before
 /// mapping a file. Any other `SIGBUS` goes to the handler that the process had before.
 pub fn catch_bus_errors() -> Result<()> {
+    FILES_ARE_MAPPED.store(true, Ordering::Relaxed);
     native::catch_bus_errors()
+}
+
+/// Whether any registered memory may be a file's. If so, a system call that moves fewer bytes than it
+/// was asked to may have met a lost page, which only the next call reports.
+#[inline]
+pub fn may_fault() -> bool {
+    FILES_ARE_MAPPED.load(Ordering::Relaxed)
 }
 
 /// Copies `len` bytes, in any order. An aligned 1, 4 or 8 bytes are read once and written once, each

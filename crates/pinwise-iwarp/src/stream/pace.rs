@@ -1,0 +1,62 @@
+//! The clock of a message that has begun to arrive.
+//!
+//! Such a message may hold a receive or an input buffer that other connections need. So it must keep
+//! coming: a peer that stops, or that trickles bytes, loses its connection.
+
+use std::time::{Duration, Instant};
+
+use pinwise_verbs::{ByteSize, Error, ErrorKind};
+
+use super::{Failure, Stream};
+
+/// A message must end, or grow by this many bytes, within each time-out.
+const STRIDE: u32 = 16 << 10;
+
+/// When the message under way last made a stride, and how much of it had arrived then.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pace {
+    since: Instant,
+    arrived: u32,
+}
+
+impl Stream {
+    /// Starts, restarts or stops the clock after a turn of reading. `unhandled` bytes of a frame have
+    /// arrived and wait for its rest.
+    #[inline]
+    pub(super) fn watch_message(&mut self, unhandled: usize, now: Instant) {
+        let arrived = match (self.inbound.under_way(), self.reader.placed()) {
+            (None, None) if unhandled == 0 => None,
+            // The wait for a receive is not the peer's doing.
+            _ if self.is_stalled() => None,
+            (frames, placed) => {
+                let part = placed.unwrap_or(0) + unhandled as u32;
+                Some(frames.unwrap_or(0).saturating_add(part))
+            }
+        };
+        match (arrived, self.inbound.pace) {
+            (None, _) => self.inbound.pace = None,
+            (Some(arrived), Some(pace)) if arrived.saturating_sub(pace.arrived) < STRIDE => {}
+            (Some(arrived), _) => self.inbound.pace = Some(Pace { since: now, arrived }),
+        }
+    }
+
+    fn message_timeout(&self) -> Duration {
+        self.settings.peer_timeout.max(self.settings.patience.unwrap_or_default())
+    }
+
+    #[inline]
+    pub(super) fn message_deadline(&self) -> Option<Instant> {
+        Some(self.inbound.pace?.since + self.message_timeout())
+    }
+
+    #[cold]
+    pub(super) fn stopped_in_mid_message(&self) -> Box<Failure> {
+        let message = format!(
+            "the peer stopped in the middle of a message: less than {} of it came in {:?}",
+            ByteSize::from(STRIDE as usize),
+            self.message_timeout()
+        );
+        let help = "a soft peer sends only while it polls; on a slow path, raise the peer timeout";
+        Failure::new(Error::new(ErrorKind::TimedOut, message).with_help(help))
+    }
+}
