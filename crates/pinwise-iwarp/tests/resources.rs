@@ -149,6 +149,16 @@ fn running_out_of_descriptors_names_the_limit(limit: Rlimit) {
     assert!(failure.help().unwrap().contains("ulimit -n"));
 }
 
+/// Small budgets, such as 1 MiB, must have room for a few workers.
+#[test]
+fn an_engine_and_a_listener_are_small() {
+    let device = pinwise_iwarp::open().unwrap();
+    assert!(device.queue_bytes(QueueShape::Engine) <= 240 << 10);
+    assert!(device.queue_bytes(QueueShape::Listener) <= 128 << 10);
+    let bytes = device.queue_bytes(QueueShape::Send { depth: 2, segments: 1, inline: 0 });
+    assert!(bytes <= 1800, "{bytes}");
+}
+
 #[test]
 fn resources_stay_within_bounds() {
     let mut limit = getrlimit(Resource::Nofile);

@@ -22,22 +22,37 @@ fn split(memory: &Memory, offset: usize, len: usize, pieces: usize) -> Vec<Segme
     parts.map(|cut| memory.segment(offset + cut[0], cut[1] - cut[0])).collect()
 }
 
+/// Gives `end` more Sends without a receive than it has staging for, so that its reads only peek.
+fn crowd(end: &mut End) -> [raw::Raw; 3] {
+    let own = end.qp;
+    let peers = [(); 3].map(|()| {
+        end.qp = end.add_qp(None);
+        let mut peer = raw::Raw::initiator(end, &options(false, None));
+        peer.put(end, &raw::send(1, &[7; 1000]));
+        peer
+    });
+    end.qp = own;
+    peers
+}
+
 fn length() -> impl Strategy<Value = usize> {
     prop_oneof![0..300usize, 0..5000usize, 64_690..65_600usize, 0..1_500_000usize]
 }
 
 proptest! {
     #![proptest_config(Config {
-        cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default()
+        cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default()
     })]
 
     #[test]
     fn every_mix_of_messages_arrives_intact_both_ways(
         messages in prop::collection::vec((0..5u8, length(), 1..4usize), 1..30),
         crc: bool,
+        crowded: bool,
         mtu in prop::option::weighted(0.2, Just(1024)),
     ) {
-        let (a, b) = pair(&options(crc, mtu));
+        let (mut a, mut b) = pair(&options(crc, mtu));
+        let _crowds = crowded.then(|| [crowd(&mut a), crowd(&mut b)]);
         let total = messages.iter().map(|message| message.1).sum::<usize>() + 1;
         let data = pattern(1, total);
         let mut ends = [a, b];
@@ -141,8 +156,10 @@ fn a_source_that_changes_while_a_frame_is_cut_causes_no_crc_error() {
 
 #[test]
 fn sends_wait_in_order_for_receives_that_come_one_by_one() {
-    for (crc, len) in [(false, 8), (false, 3000), (true, 3000), (false, 70_000), (true, 70_000)] {
+    let cases = [(false, 8), (false, 3000), (true, 3000), (false, 70_000), (true, 70_000)];
+    for ((crc, len), crowded) in cases.into_iter().flat_map(|case| [(case, false), (case, true)]) {
         let (mut a, mut b) = pair(&options(crc, None));
+        let _crowd = crowded.then(|| crowd(&mut b));
         let data = pattern(2, len * 100);
         let source = a.memory(&data, Access::empty());
         let sink = b.memory(&vec![0; data.len()], Access::empty());

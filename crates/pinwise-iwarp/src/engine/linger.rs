@@ -26,11 +26,8 @@ use crate::{
 
 /// An engine keeps so one socket for each queue pair that it has room for, and this many more. Past
 /// that, they are closed at once.
-const SPARE_PLACES: usize = 1024;
-/// The most that their farewells take together: the rest of one large frame, and some Terminates.
-/// Past that, a peer sees its connection end without being told why.
-const FAREWELL_BYTES: usize = 72 << 10;
-pub(super) const MOST_BYTES: usize = SPARE_PLACES * size_of::<Lingering>() + FAREWELL_BYTES;
+const SPARE_PLACES: usize = 192;
+pub(super) const MOST_BYTES: usize = SPARE_PLACES * size_of::<Lingering>();
 /// How often one is checked: an acknowledgement raises no event.
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// How long dropping an engine waits for them at most, and how long if none is moving.
@@ -40,10 +37,7 @@ const DROP_IDLE: Duration = Duration::from_millis(200);
 #[derive(Debug)]
 pub(super) struct Lingering {
     socket: Socket,
-    /// What is still to be given to the kernel.
-    farewell: Vec<u8>,
     _lease: Option<Lease>,
-    shut: bool,
     /// The peer is on this host, so what has been sent has arrived.
     local: bool,
     deadline: Instant,
@@ -51,24 +45,13 @@ pub(super) struct Lingering {
 
 impl Lingering {
     /// Moves things on, and returns how many bytes may not have arrived, or 0 if that is settled.
-    fn tend(&mut self, now: Instant) -> usize {
+    fn tend(&self, now: Instant) -> usize {
         let socket = self.socket.as_fd();
-        if !self.farewell.is_empty() {
-            match socket::send(socket, &self.farewell) {
-                Ok(sent) => drop(self.farewell.drain(..sent)),
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => return 0,
-            }
-        }
-        if self.farewell.is_empty() && !std::mem::replace(&mut self.shut, true) {
-            // If this fails the connection has gone, as the read below finds.
-            let _ = self.socket.shutdown(Shutdown::Write);
-        }
         match socket::discard(socket, 1 << 26) {
             // The peer sends no more, so closing causes no reset.
-            Ok(0) if self.shut => 0,
+            Ok(0) => 0,
             Ok(_) | Err(Errno::AGAIN | Errno::INTR) if now < self.deadline => {
-                self.farewell.len() + socket::backlog(socket, self.local).saturating_sub(1)
+                socket::backlog(socket, self.local).saturating_sub(1)
             }
             _ => 0,
         }
@@ -83,26 +66,20 @@ pub(crate) struct Orphans {
 }
 
 impl SoftEngine {
-    /// Closes a socket once its farewell and all before it have arrived, or after `patience`.
+    /// Closes a socket once what was sent on it has arrived, or after `patience`.
     pub(super) fn linger(&mut self, remains: Remains, patience: Duration) {
-        let Remains { socket, farewell, lease } = remains;
+        let Remains { socket, lease } = remains;
+        // If this fails the connection has gone, as the first read finds.
+        let _ = socket.shutdown(Shutdown::Write);
         let ip = |address| socket::ip_address(address).map(|address| address.ip());
         let local = ip(socket.local_addr()) == ip(socket.peer_addr());
         let deadline = Instant::now() + patience;
-        self.keep(Lingering { socket, farewell, _lease: lease, shut: false, local, deadline });
+        self.keep(Lingering { socket, _lease: lease, local, deadline });
     }
 
-    fn keep(&mut self, mut lingering: Lingering) {
+    fn keep(&mut self, lingering: Lingering) {
         let (now, token) = (Instant::now(), Token::Lingering(self.lingering.vacant_key()));
-        let unsettled = lingering.tend(now) > 0;
-        lingering.farewell.shrink_to_fit();
-        if !lingering.farewell.is_empty() {
-            let kept: usize = self.lingering.iter().map(|(_, it)| it.farewell.capacity()).sum();
-            if kept + lingering.farewell.len() > FAREWELL_BYTES {
-                lingering.farewell = Vec::new();
-            }
-        }
-        if unsettled
+        if lingering.tend(now) > 0
             && self.lingering.len() < self.qps.capacity() + SPARE_PLACES
             && self.poller.watch(lingering.socket.as_fd(), token).is_ok()
         {

@@ -21,7 +21,7 @@ use crate::{
 
 /// The most sockets of one listener that have not sent their request, or wait for a place in its
 /// backlog. Others stay in the kernel's queue.
-const MOST_HANDSHAKES: usize = 256;
+const MOST_HANDSHAKES: usize = 128;
 /// What they take at most: each a record, in a tree whose nodes may be half empty, and a request.
 pub(super) const MOST_BYTES: usize =
     MOST_HANDSHAKES * (2 * size_of::<Incoming>() + MAX_PRIVATE_DATA + 64);

@@ -5,7 +5,7 @@ use std::{os::fd::BorrowedFd, ptr};
 use pinwise_verbs::racy;
 use rustix::{io::Errno, net::SendFlags};
 
-use super::{framer::Cursor, receive::INPUT_BYTES, unsent::Leases};
+use super::{framer::Cursor, receive::BLOCK_BYTES, unsent::Leases};
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
     socket,
@@ -18,42 +18,59 @@ pub(super) const COPY_LIMIT: u32 = 2048;
 /// A batch takes no more frames once it has this many staged bytes, bytes in all, frames or pieces.
 const STAGED_LIMIT: usize = 128 << 10;
 const TOTAL_LIMIT: usize = 1 << 20;
-const FRAME_LIMIT: usize = 1024;
-const PIECE_LIMIT: usize = libc::UIO_MAXIOV as usize - MAX_SEGMENTS - 2;
-const STAGING_BYTES: usize = STAGED_LIMIT + MAX_FRAME + 8;
-/// How many connections can keep an input buffer before reads have to peek.
-const INPUTS: usize = 3;
+const FRAME_LIMIT: usize = 512;
+const PIECE_LIMIT: usize = PIECES - MAX_SEGMENTS - 2;
+const PIECES: usize = 512;
+/// The blocks of staging, each of which holds any frame.
+const BLOCKS: usize = 3;
 
 const _: () = assert!(MAX_INLINE <= COPY_LIMIT as usize, "inline data is never sent in place");
 
-/// The staging buffers of one engine.
+/// The staging of one engine, which never grows.
+///
+/// A read goes to one block of it, which its connection may then keep. A batch has the blocks before
+/// the first that is kept. So block 0 is never kept.
 #[derive(Debug)]
 pub(crate) struct Buffers {
     pub(super) batch: Batch,
-    /// The input buffers that no connection keeps.
-    pub(super) inputs: Vec<Box<[u8]>>,
+    kept: [bool; BLOCKS],
     pub(super) leases: Leases,
 }
 
 impl Buffers {
-    /// All that they take. They never grow.
-    pub(crate) const BYTES: usize = STAGING_BYTES
-        + libc::UIO_MAXIOV as usize * size_of::<libc::iovec>()
-        + FRAME_LIMIT * size_of::<(usize, Cursor)>()
-        + INPUTS * INPUT_BYTES;
+    pub(crate) const BYTES: usize = BLOCKS * BLOCK_BYTES
+        + PIECES * size_of::<libc::iovec>()
+        + FRAME_LIMIT * size_of::<(u32, Cursor)>();
 
     pub(crate) fn new() -> Self {
         let batch = Batch {
-            bytes: vec![0; STAGING_BYTES].into(),
+            bytes: vec![0; BLOCKS * BLOCK_BYTES].into(),
+            room: BLOCKS * BLOCK_BYTES,
+            limit: 0,
             staged: 0,
             listed: 0,
             total: 0,
             faulted: false,
-            pieces: Vec::with_capacity(libc::UIO_MAXIOV as usize),
+            pieces: Vec::with_capacity(PIECES),
             marks: Vec::with_capacity(FRAME_LIMIT),
         };
-        let inputs = (0..INPUTS).map(|_| vec![0; INPUT_BYTES].into()).collect();
-        Self { batch, inputs, leases: Leases::default() }
+        Self { batch, kept: [false; BLOCKS], leases: Leases::default() }
+    }
+
+    /// The block for a read. It is 0 only if all the others are kept.
+    #[inline]
+    pub(super) fn free_block(&self) -> usize {
+        self.kept.iter().rposition(|&kept| !kept).unwrap_or(0)
+    }
+
+    #[inline]
+    pub(super) fn block(&mut self, index: usize) -> &mut [u8] {
+        &mut self.batch.bytes[index * BLOCK_BYTES..][..BLOCK_BYTES]
+    }
+
+    pub(super) fn set_kept(&mut self, index: usize, kept: bool) {
+        self.kept[index] = kept;
+        self.batch.room = self.kept.iter().position(|&kept| kept).unwrap_or(BLOCKS) * BLOCK_BYTES;
     }
 }
 
@@ -62,6 +79,9 @@ impl Buffers {
 #[derive(Debug)]
 pub(super) struct Batch {
     bytes: Box<[u8]>,
+    /// How much of `bytes` it may use, and from how many staged bytes on it is full.
+    room: usize,
+    limit: usize,
     staged: usize,
     /// How many of the staged bytes `pieces` covers.
     listed: usize,
@@ -71,24 +91,22 @@ pub(super) struct Batch {
     /// A null base stands for the next staged bytes.
     pieces: Vec<libc::iovec>,
     /// Where each frame starts, and the position from which it would be made again.
-    marks: Vec<(usize, Cursor)>,
+    marks: Vec<(u32, Cursor)>,
 }
 
 // SAFETY: the pointers in `pieces` are used only within the call that put them there.
 unsafe impl Send for Batch {}
 
 impl Batch {
+    /// Starts a new batch. With `crc`, its frames are staged whole.
     #[inline]
-    pub(super) fn clear(&mut self) {
+    pub(super) fn clear(&mut self, crc: bool) {
+        let frame = if crc { MAX_FRAME } else { MAX_HEADER + COPY_LIMIT as usize };
+        self.limit = STAGED_LIMIT.min(self.room - frame - 8);
         (self.staged, self.listed, self.total) = (0, 0, 0);
         self.faulted = false;
         self.pieces.clear();
         self.marks.clear();
-    }
-
-    /// Its staging, as an input buffer for a turn that sends nothing.
-    pub(super) fn scratch(&mut self) -> &mut [u8] {
-        &mut self.bytes[..INPUT_BYTES]
     }
 
     #[inline]
@@ -104,7 +122,7 @@ impl Batch {
 
     #[inline(always)]
     pub(super) fn is_full(&self) -> bool {
-        self.staged >= STAGED_LIMIT
+        self.staged >= self.limit
             || self.total >= TOTAL_LIMIT
             || self.marks.len() >= FRAME_LIMIT
             || self.pieces.len() >= PIECE_LIMIT
@@ -113,7 +131,7 @@ impl Batch {
     /// Starts the frame that `cursor` stands at. Its payload and [`end`](Self::end) follow.
     #[inline(always)]
     pub(super) fn begin(&mut self, cursor: &Cursor, header: &Header) {
-        self.marks.push((self.total, *cursor));
+        self.marks.push((self.total as u32, *cursor));
         let room = self.bytes[self.staged..].first_chunk_mut::<MAX_HEADER>();
         self.staged += header.emit(room.expect("a batch that is not full has room for a frame"));
     }
@@ -170,7 +188,7 @@ impl Batch {
             }
             to.add(len).write_bytes(0, 8);
         }
-        self.marks.push((self.total, cursor));
+        self.marks.push((self.total as u32, cursor));
         self.staged += header.frame_size();
         self.total += header.frame_size();
     }
@@ -198,9 +216,9 @@ impl Batch {
 
     /// The frame that holds byte `at`: where it starts and ends, and its position.
     pub(super) fn frame_at(&self, at: usize) -> (usize, usize, Cursor) {
-        let next = self.marks.partition_point(|&(start, _)| start <= at);
+        let next = self.marks.partition_point(|&(start, _)| start as usize <= at);
         let (start, cursor) = self.marks[next - 1];
-        (start, self.marks.get(next).map_or(self.total, |&(end, _)| end), cursor)
+        (start as usize, self.marks.get(next).map_or(self.total, |&(end, _)| end as usize), cursor)
     }
 
     /// Sends all but the first `skip` bytes.

@@ -1,5 +1,7 @@
 //! How a stream ends: the cause in words, the request to blame, and what the peer is told.
 
+use std::os::fd::AsFd;
+
 use pinwise_verbs::{Error, ErrorKind, Op, Status, Target, racy::BusError};
 use rustix::io::Errno;
 use socket2::Socket;
@@ -8,6 +10,7 @@ use super::{Buffers, Context, Lease, Peer, Stream};
 use crate::{
     list::Node,
     queues::{Receives, Request, Work},
+    socket,
     wire::{
         frame::{Header, Place},
         rdmap::{ReadRequest, opcode, queue},
@@ -35,8 +38,6 @@ impl From<BusError> for Box<Failure> {
 /// What is left of a stream that has ended.
 pub(crate) struct Remains {
     pub(crate) socket: Socket,
-    /// The bytes that are still to be sent on it.
-    pub(crate) farewell: Vec<u8>,
     pub(crate) lease: Option<Lease>,
 }
 
@@ -297,15 +298,17 @@ impl Stream {
         buffers: &mut Buffers,
         failure: Option<&Failure>,
     ) -> Remains {
-        let mut farewell = Vec::new();
         if let Some(Failure { terminate: Some(terminate), request, .. }) = failure {
             // Answer the peer's earlier requests if that needs no wait. Its outcome changes nothing.
             if request.is_none() && self.outbound.owed > 0 {
                 let _ = self.transmit(cx, buffers);
             }
-            if let Some(rest) = self.rest_of_frame(cx, &mut buffers.batch) {
-                farewell = rest;
+            if let Some(mut farewell) = self.rest_of_frame(cx, &mut buffers.batch) {
                 terminate.append(&mut farewell, self.settings.crc);
+                // The kernel gets it now or never, so that a closed connection holds none of our
+                // memory. If that fails, the peer sees the end without its cause.
+                let _ = self.socket.set_tcp_notsent_lowat(i32::MAX as u32);
+                let _ = socket::send(self.socket.as_fd(), &farewell);
             }
         }
         let out = &mut self.outbound;
@@ -328,9 +331,9 @@ impl Stream {
                 cx.queues.end(cx.home.recv_cq, cx.home, receive.id, status);
             }
         }
-        if let Some(input) = self.reader.input {
-            buffers.inputs.push(input);
+        if let Some(block) = self.reader.block {
+            buffers.set_kept(block, false);
         }
-        Remains { socket: self.socket, farewell, lease: self.lease }
+        Remains { socket: self.socket, lease: self.lease }
     }
 }

@@ -1,6 +1,6 @@
 //! The clock of a message that has begun to arrive.
 //!
-//! Such a message may hold a receive or an input buffer that other connections need. So it must keep
+//! Such a message may hold a receive or a block of staging that other connections need. So it must keep
 //! coming: a peer that stops, or that trickles bytes, loses its connection.
 
 use std::time::{Duration, Instant};

@@ -5,8 +5,8 @@
 //! same call fetches the next header.
 //!
 //! A read may bring bytes that cannot be used yet: a Send that has no receive, or part of a frame
-//! that must be whole first. The connection then keeps the staging buffer. The engine has only a
-//! few, and while all are kept, reads only peek. What they could use is then taken from the socket,
+//! that must be whole first. The connection then keeps that block of staging. Only two can be
+//! kept, and while both are, reads only peek. What they could use is then taken from the socket,
 //! and the rest stays in the kernel.
 
 use std::{ops::Range, os::fd::AsFd, ptr};
@@ -39,8 +39,8 @@ pub(super) const LAST_WORD: u32 = 8;
 /// The most that one read takes into staging, and one peek. What a peek cannot use is copied again.
 const READ_LIMIT: usize = 64 << 10;
 const PEEK_LIMIT: usize = 16 << 10;
-/// The size of an input buffer.
-pub(super) const INPUT_BYTES: usize = MAX_FRAME + LOOKAHEAD;
+/// The size of a block of staging.
+pub(super) const BLOCK_BYTES: usize = MAX_FRAME + LOOKAHEAD;
 /// The most that a socket's buffer is enlarged to, so that a frame can arrive whole.
 const MOST_KERNEL_ROOM: u32 = 2 << 20;
 
@@ -48,10 +48,10 @@ const MOST_KERNEL_ROOM: u32 = 2 << 20;
 pub(super) struct Reader {
     /// The frame whose header has been accepted, and how much of its payload has been placed.
     open: Option<(Header, u32)>,
-    /// Where the bytes are that were read but not used: in `input` if there is one, else in `carry`.
+    /// Where the bytes are that were read but not used: in the block that it keeps, or else in `carry`.
     unused: Range<usize>,
     carry: [u8; SMALL_FRAME],
-    pub(super) input: Option<Box<[u8]>>,
+    pub(super) block: Option<usize>,
     /// What the last peek saw behind them, and left in the kernel.
     peeked: usize,
     /// If they start a frame that must be whole before it is handled, what that still lacks.
@@ -68,7 +68,7 @@ impl Default for Reader {
             open: None,
             unused: 0..0,
             carry: [0; SMALL_FRAME],
-            input: None,
+            block: None,
             peeked: 0,
             lacking: 0,
             kernel_room: 0,
@@ -112,12 +112,9 @@ impl Stream {
         if self.is_stalled() && cx.queues.next_receives(cx.home).next().is_none() {
             return Ok(false);
         }
-        let kept = self.reader.input.is_some();
-        let mut input = self.reader.input.take().or_else(|| buffers.inputs.pop());
-        let mut staging = match &mut input {
-            Some(bytes) => Staging { bytes, can_keep: true },
-            None => Staging { bytes: buffers.batch.scratch(), can_keep: false },
-        };
+        let kept = self.reader.block.is_some();
+        let block = self.reader.block.unwrap_or_else(|| buffers.free_block());
+        let mut staging = Staging { bytes: buffers.block(block), can_keep: block > 0 };
         if !kept && !self.reader.unused.is_empty() {
             staging.bytes[..SMALL_FRAME].copy_from_slice(&self.reader.carry);
         }
@@ -129,10 +126,10 @@ impl Stream {
             reader.carry[..unused].copy_from_slice(&staging.bytes[reader.unused.clone()]);
             reader.unused = 0..unused;
         }
-        if unused > SMALL_FRAME {
-            reader.input = input;
-        } else if let Some(input) = input {
-            buffers.inputs.push(input);
+        let keeps = unused > SMALL_FRAME;
+        if keeps != kept {
+            reader.block = keeps.then_some(block);
+            buffers.set_kept(block, keeps);
         }
         self.watch_message(unused + self.reader.peeked, cx.now);
         outcome
@@ -194,7 +191,7 @@ impl Stream {
             0 => reader.lacking + PEEK_LIMIT,
             _ => reader.lacking + LOOKAHEAD,
         };
-        let mut ahead = wanted.min(INPUT_BYTES - filled);
+        let mut ahead = wanted.min(BLOCK_BYTES - filled);
         let mut direct = 0;
         let mut peeks = false;
         let room = &mut staging.bytes[filled..];

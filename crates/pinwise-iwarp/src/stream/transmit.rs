@@ -273,7 +273,7 @@ impl Stream {
         single: bool,
         crc: bool,
     ) -> Stop {
-        batch.clear();
+        batch.clear(crc);
         let mut framer = Framer { batch, cursor, limit: self.frame_payload, crc };
         loop {
             if !crc && !single && !framer.cursor.begun && framer.cursor.response == Node::END {

@@ -1,0 +1,227 @@
+//! Peers that stop reading, stop sending or find no receive: what they hold, and for how long.
+
+mod support;
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use pinwise_verbs::*;
+use support::{raw::*, *};
+
+/// What the kernel holds for each established connection whose local end is `address`: the bytes
+/// that its peer has not acknowledged, and those that it has not read.
+fn kernel_queues(address: SocketAddr) -> Vec<(usize, usize)> {
+    let local = format!("0100007F:{:04X}", address.port());
+    let hex = |text| usize::from_str_radix(text, 16).unwrap();
+    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    // A socket can be listed twice if the table changes while it is read.
+    let mut queues = std::collections::HashMap::new();
+    for line in table.lines() {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        if fields[1] == local && fields[3] == "01" {
+            let (unsent, unread) = fields[4].split_once(':').unwrap();
+            queues.insert(fields[2], (hex(unsent), hex(unread)));
+        }
+    }
+    queues.into_values().collect()
+}
+
+/// Connects a bare socket to a new queue pair of `end`, which becomes its current one.
+fn admit(end: &mut End, address: SocketAddr, srq: Option<SrqId>, options: &ConnectOptions) -> Raw {
+    end.qp = end.add_qp(srq);
+    let mut raw = Raw::dial(address);
+    raw.put(end, &request(options.crc));
+    let request = end.request();
+    end.engine.accept(request, end.qp, b"", options).unwrap();
+    raw.take(end, 24).unwrap();
+    assert!(matches!(until(|| end.try_event()), Event::Established { .. }));
+    raw
+}
+
+fn patient(crc: bool) -> ConnectOptions {
+    ConnectOptions { crc, peer_timeout: 4 * PATIENCE, ..Default::default() }
+}
+
+#[test]
+fn stopped_readers_hold_little_in_the_kernel() {
+    const READERS: usize = 100;
+    let mut end = End::new();
+    let address = end.listen();
+    let source = end.memory(&vec![0; 8 << 20], Access::READ);
+    let mut readers = Vec::new();
+    for _ in 0..READERS {
+        let mut raw = admit(&mut end, address, None, &patient(false));
+        raw.put(&mut end, &read(1, source.target(0), 8 << 20));
+        readers.push(raw);
+    }
+    let mut before = 0;
+    let held = until(|| {
+        (0..100).for_each(|_| end.progress());
+        let queues = kernel_queues(address);
+        let all_are_full = queues.iter().filter(|queue| queue.0 > 0).count() == READERS;
+        let held: usize = queues.iter().map(|queue| queue.0).sum();
+        (std::mem::replace(&mut before, held) == held && all_are_full).then_some(held)
+    });
+    println!("{READERS} stopped readers hold {}", ByteSize::from(held));
+    assert!(held < 14 << 20);
+}
+
+#[test]
+fn a_lease_on_a_deep_queue_passes_on_once_it_is_idle() {
+    let mut server = End::new();
+    let address = server.listen();
+    let source = server.memory(&vec![0; 1 << 20], Access::empty());
+    let mut clients = Vec::new();
+    // More than there are leases. Each send completes while its peer is not reading.
+    for _ in 0..6 {
+        let mut client = End::new();
+        server.qp = server.add_qp(None);
+        connect(&mut client, &mut server, address, &patient(false));
+        until(|| {
+            server.progress();
+            server.engine.arm(Wake::Any).unwrap().is_none().then_some(())
+        });
+        server.post(0, Op::Send, &[source.all()]);
+        assert_eq!(server.completion().status, Status::Success);
+        let sink = client.memory(&source.bytes(), Access::empty());
+        client.post_recv(0, &[sink.all()]);
+        assert_eq!(client.completion().len, 1 << 20);
+        clients.push(client);
+    }
+}
+
+#[test]
+fn a_sender_that_finds_no_receive_holds_one_window() {
+    let mut server = End::new();
+    let mut client = End::new();
+    let address = server.listen();
+    connect(&mut client, &mut server, address, &patient(false));
+    let source = client.memory(&vec![0; 8 << 20], Access::empty());
+    client.post(0, Op::Send, &[source.all()]);
+    for _ in 0..1000 {
+        client.progress();
+        server.progress();
+    }
+    let unread = until(|| kernel_queues(address).pop()).1;
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
+    let first_window: usize = setting.split_whitespace().nth(1).unwrap().parse().unwrap();
+    assert!((1..=4 * first_window).contains(&unread), "{unread}");
+}
+
+#[test]
+fn a_message_that_stops_or_trickles_times_out_and_its_receive_comes_back() {
+    let payload = [7; 60_000];
+    let first_frame = untagged(3, false, [0, 0, 1, 0], &[7; 100]);
+    let empty_writes = write(Target::default(), b"").repeat(10_000);
+    // What comes at once, and what trickles after it.
+    let whole = send(1, &payload);
+    let cases: [(&[u8], &[u8]); 5] = [
+        (&whole[..7], &[]),
+        (&whole[..500], &[]),
+        (&whole[..500], &whole[500..]),
+        (&first_frame, &[]),
+        (&first_frame, &empty_writes),
+    ];
+    for crc in [false, true] {
+        for (start, trickle) in cases {
+            let peer_timeout = Duration::from_millis(100);
+            let mut end = End::new();
+            let options = ConnectOptions { crc, peer_timeout, ..Default::default() };
+            let mut raw = Raw::initiator(&mut end, &options);
+            let sink = end.memory(&payload, Access::empty());
+            end.post_recv(9, &[sink.all()]);
+            let began = Instant::now();
+            raw.put(&mut end, start);
+            let mut trickle = trickle.chunks(20);
+            let done = until(|| {
+                std::thread::sleep(Duration::from_millis(2));
+                raw.put(&mut end, trickle.next().unwrap_or_default());
+                end.try_completion()
+            });
+            assert_eq!((done.id, done.status), (9, Status::Flushed));
+            assert!(began.elapsed() >= peer_timeout / 2);
+            let cause = end.closed();
+            assert_eq!(cause.kind(), ErrorKind::TimedOut, "{cause}");
+            assert!(cause.to_string().contains("in the middle of a message"), "{cause}");
+        }
+    }
+}
+
+#[test]
+fn a_slow_message_and_an_idle_peer_do_not_time_out() {
+    let peer_timeout = Duration::from_millis(200);
+    let mut end = End::new();
+    let mut raw = Raw::initiator(&mut end, &ConnectOptions { peer_timeout, ..Default::default() });
+    let data = pattern(1, 8 * 20_000);
+    let sink = end.memory(&vec![0; data.len()], Access::empty());
+    end.post_recv(0, &[sink.all()]);
+    for (index, part) in (0..).zip(data.chunks(20_000)) {
+        std::thread::sleep(peer_timeout / 4);
+        raw.put(&mut end, &untagged(3, index == 7, [0, 0, 1, index * 20_000], part));
+    }
+    assert_eq!(end.completion().status, Status::Success);
+    assert!(sink.bytes() == data);
+    std::thread::sleep(2 * peer_timeout);
+    assert!(end.try_event().is_none());
+}
+
+#[test]
+fn part_of_a_frame_does_not_take_the_last_shared_receive() {
+    let mut end = End::new();
+    let address = end.listen();
+    let srq = end.engine.create_srq(&end.domain, 8, 1).unwrap().id;
+    let sink = end.memory(&[0; 4000], Access::empty());
+    let post = |end: &mut End| {
+        let request = RecvRequest { id: 0, segments: 1 };
+        // SAFETY: the memory is never freed.
+        unsafe { end.engine.post_shared_recv(srq, &[request], &[sink.all()]) }.unwrap();
+    };
+    (0..8).for_each(|_| post(&mut end));
+    let frame = send(1, &[7; 4000]);
+    let mut stopped = Vec::new();
+    for _ in 0..100 {
+        let mut raw = admit(&mut end, address, Some(srq), &patient(false));
+        raw.put(&mut end, &frame[..500]);
+        stopped.push(raw);
+    }
+    let mut healthy = admit(&mut end, address, Some(srq), &patient(false));
+    healthy.put(&mut end, &send(1, b"hello"));
+    assert_eq!(end.completion().len, 5);
+
+    // One that closes is noticed, though its bytes were left in the kernel. The others can go on.
+    stopped.pop();
+    assert!(end.closed().to_string().contains("in the middle of a frame"));
+    for raw in &mut stopped {
+        post(&mut end);
+        raw.put(&mut end, &frame[500..]);
+        let done = end.completion();
+        assert_eq!((done.status, done.len), (Status::Success, 4000));
+    }
+}
+
+/// A peer that sends in small segments fills a socket's buffer with part of a frame.
+#[test]
+fn frames_with_crcs_get_through_while_others_keep_all_the_staging() {
+    let mut end = End::new();
+    let address = end.listen();
+    let mut keepers = Vec::new();
+    for _ in 0..3 {
+        let mut raw = admit(&mut end, address, None, &patient(true));
+        raw.put(&mut end, &send(1, &[7; 4000]));
+        keepers.push(raw);
+    }
+    let data = pattern(4, 65_000);
+    let sink = end.memory(&data, Access::empty());
+    let stream: Vec<u8> = (1..=20).flat_map(|msn| send(msn, &data)).collect();
+    for piece in [97, 1400, 40_000, stream.len()] {
+        let mut raw = admit(&mut end, address, None, &patient(true));
+        sink.fill(0);
+        (0..20).for_each(|_| end.post_recv(0, &[sink.all()]));
+        stream.chunks(piece).for_each(|piece| raw.put(&mut end, piece));
+        (0..20).for_each(|_| assert_eq!(end.completion().len, 65_000));
+        assert!(sink.bytes() == data);
+        keepers.push(raw);
+    }
+}
