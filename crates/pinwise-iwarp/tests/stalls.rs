@@ -79,16 +79,15 @@ fn a_lease_on_a_deep_queue_passes_on_once_it_is_idle() {
         let mut client = End::new();
         server.qp = server.add_qp(None);
         connect(&mut client, &mut server, address, &patient(false));
-        until(|| {
-            server.progress();
-            server.engine.arm(Wake::Any).unwrap().is_none().then_some(())
-        });
         server.post(0, Op::Send, &[source.all()]);
         assert_eq!(server.completion().status, Status::Success);
         let sink = client.memory(&source.bytes(), Access::empty());
         client.post_recv(0, &[sink.all()]);
         assert_eq!(client.completion().len, 1 << 20);
         clients.push(client);
+        // Longer than a lease's term.
+        std::thread::sleep(Duration::from_millis(250));
+        server.progress();
     }
 }
 
