@@ -14,8 +14,8 @@ use futures_timer::Delay;
 use pinwise::{Buffer, Error, ErrorKind, Pool, Result};
 pub use pinwise_verbs::sync::lock;
 
-pub use crate::map::ConnectionMap;
 use crate::{Context, block_on};
+pub use crate::{heap::HeapAccount, map::ConnectionMap};
 
 /// A wait that never ends in practice, and that the clock can hold.
 pub const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);

@@ -24,6 +24,7 @@ mod descriptors;
 mod event_loop;
 mod handle;
 mod handler;
+mod heap;
 mod inbox;
 #[doc(hidden)]
 #[allow(missing_docs)]

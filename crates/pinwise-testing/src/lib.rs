@@ -1,6 +1,7 @@
 //! What the tests of pinwise's crates share. It is not published.
 
 pub mod faulty;
+pub mod heap;
 
 use std::{
     env,

@@ -1,6 +1,6 @@
 //! `pinwise nfs gateway`.
 
-use std::{process::ExitCode, time::Duration};
+use std::{ops::RangeInclusive, process::ExitCode, time::Duration};
 
 use pinwise::Result;
 use pinwise_nfs::GatewayConfig;
@@ -30,11 +30,20 @@ pub(super) struct Args {
     /// Connect from a port below 1024, as an export without `insecure` demands
     #[arg(long)]
     privileged_port: bool,
+    /// The ports among which a version 3 client's address picks its own [default: 61000-65535, or 665-920 with --privileged-port]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = ports)]
+    source_ports: Option<RangeInclusive<u16>>,
     /// How long the server may take over a call before its client is made to send it again
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "180s")]
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "90s")]
     timeout: Duration,
     #[command(flatten)]
     sizes: Sizes,
+}
+
+fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
+    let (first, last) = text.split_once('-').ok_or("not two ports, as in 61000-65535")?;
+    let port = |text: &str| text.parse().map_err(|_| format!("{text:?} is not a port"));
+    Ok(port(first)?..=port(last)?)
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
@@ -42,7 +51,11 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         (resolve_each(&args.listen, pinwise_rpc::PORT)?, resolve(&args.server, NFS_OVER_TCP)?);
     let runtime = args.allow.restrict(pinwise_rpc::RuntimeConfig::new());
     let config = GatewayConfig::new().rpc(args.sizes.config().runtime(runtime));
-    let config = config.privileged_port(args.privileged_port).timeout(args.timeout).report(report);
+    let mut config =
+        config.privileged_port(args.privileged_port).timeout(args.timeout).report(report);
+    if let Some(ports) = &args.source_ports {
+        config = config.source_ports(ports.clone());
+    }
     let device = common.open()?;
     serve(
         config.start(&device, &addresses[..], server)?,

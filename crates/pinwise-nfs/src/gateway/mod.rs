@@ -1,8 +1,11 @@
 //! RDMA in front of an NFS server that has only TCP.
 
 mod bulk;
+mod dial;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod origin;
+mod outstanding;
 mod records;
 mod relay;
 mod upstream;
@@ -10,27 +13,39 @@ mod upstream;
 use std::{
     fmt,
     net::{SocketAddr, ToSocketAddrs},
+    ops::RangeInclusive,
     sync::Arc,
     time::Duration,
 };
 
 use pinwise::{Device, Error, Result};
 use pinwise_rpc::{Server, ServerConfig};
+use pinwise_runtime::internal::{HeapAccount, invalid};
 
 use self::relay::Relay;
+use crate::tcp::PRIVILEGED;
+
+/// Above the ports that Linux hands out by itself.
+const SOURCE_PORTS: RangeInclusive<u16> = 61000..=65535;
+/// One for each host of a /24. Other connections take the privileged ports from the top down.
+const PRIVILEGED_SOURCE_PORTS: RangeInclusive<u16> = PRIVILEGED.start..=PRIVILEGED.start + 255;
+/// What its queues can grow by while buffers fill the budget. Past that a connection is closed.
+const HEAP_HEADROOM: usize = 128 << 10;
 
 type Report = Arc<dyn Fn(SocketAddr, &Error) + Send + Sync>;
 
 /// A gateway that is yet to [start](Self::start). It takes NFS clients over RDMA, of any version, and
-/// gives each a TCP connection of its own to one server.
+/// relays their calls over TCP to one server.
 ///
-/// It keeps nothing that matters: if either connection ends it ends the other, and the client connects
-/// and sends its calls again.
+/// It keeps nothing that matters: after a failure or a restart the client connects and sends its calls
+/// again. Calls that must not run twice always reach the server from the same
+/// [source port](Self::source_ports), so that its duplicate request cache knows them.
 #[derive(Clone)]
 #[must_use]
 pub struct GatewayConfig {
     rpc: ServerConfig,
     privileged_port: bool,
+    source_ports: Option<RangeInclusive<u16>>,
     timeout: Duration,
     report: Report,
 }
@@ -40,7 +55,8 @@ impl Default for GatewayConfig {
         Self {
             rpc: ServerConfig::new(),
             privileged_port: false,
-            timeout: Duration::from_secs(180),
+            source_ports: None,
+            timeout: Duration::from_secs(90),
             report: Arc::new(|_, _| {}),
         }
     }
@@ -58,8 +74,18 @@ impl GatewayConfig {
         Self { privileged_port: on, ..self }
     }
 
+    /// The ports among which each client's address picks its own, for the calls that must not run twice:
+    /// by default 61000 to 65535, or 665 to 920 with [`privileged_port`](Self::privileged_port). While
+    /// another program holds a client's port, those calls wait.
+    ///
+    /// The server does not recognise a call that is repeated across a change of this range.
+    pub fn source_ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { source_ports: Some(ports), ..self }
+    }
+
     /// How long the server may leave a call unanswered before its client is made to connect and send it
-    /// again; 180 s by default.
+    /// again; 90 s by default. Linux's server remembers a version 3 reply for 120 s, and may run a call
+    /// twice if it is repeated later than that.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -83,11 +109,30 @@ impl GatewayConfig {
         addresses: impl ToSocketAddrs,
         server: SocketAddr,
     ) -> Result<Server> {
-        if self.privileged_port {
-            upstream::check_privilege(server)?;
+        let ports = self.checked_source_ports()?;
+        if *ports.start() < PRIVILEGED.end {
+            dial::check_privilege(server)?;
         }
         let rpc = self.rpc.clone().this_host_by_default();
-        Server::start(device, addresses, rpc, Relay::new(server, self))
+        let heap = HeapAccount::new(device.domain().owner()).with_headroom(HEAP_HEADROOM)?;
+        Server::start(device, addresses, rpc, Relay::new(server, ports, heap, self))
+    }
+
+    fn checked_source_ports(&self) -> Result<RangeInclusive<u16>> {
+        let (default, highest) = if self.privileged_port {
+            (PRIVILEGED_SOURCE_PORTS, PRIVILEGED.end - 1)
+        } else {
+            (SOURCE_PORTS, u16::MAX)
+        };
+        let ports = self.source_ports.clone().unwrap_or(default);
+        if ports.is_empty() || *ports.start() == 0 || *ports.end() > highest {
+            return Err(invalid(format!(
+                "the source ports are {}-{}, and must be a range within 1-{highest}",
+                ports.start(),
+                ports.end()
+            )));
+        }
+        Ok(ports)
     }
 }
 

@@ -1,121 +1,259 @@
-//! The gateway as an RPC service: it pairs each client with a TCP connection.
+//! The gateway as an RPC service: it gives each call to one of its TCP connections, and tends those.
+//!
+//! A call that [needs the server's cache](origin::needs_cache) takes the connection from its host's
+//! fixed port. Any other takes one that its RDMA connection has to itself. Each is opened by its first
+//! call.
 
-use std::{mem, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, mem, net::SocketAddr, ops::RangeInclusive, time::Duration};
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_rpc::{Call, Context, DEFAULT_MAX_MESSAGE, Peer, Ready, Service};
-use pinwise_runtime::internal::MEMORY_RETRY;
+use pinwise_rpc::{Call, Context, Peer, Ready, Service};
+use pinwise_runtime::internal::{ConnectionMap, HeapAccount, MEMORY_RETRY};
 
-use super::{GatewayConfig, upstream::Upstream};
+use super::{
+    GatewayConfig,
+    dial::{Source, dial},
+    origin::{self, Origin},
+    upstream::Upstream,
+};
 
-/// The timers' tokens. A socket's is its connection's index.
+/// The timers' tokens.
 const SWEEP: u32 = 0;
 const MEMORY: u32 = 1;
 
+/// How often a busy gateway looks for calls that are overdue, and for ports that have become free.
+const SWEEP_PERIOD: Duration = Duration::from_millis(250);
+
+/// Names an upstream, and is its socket's token: a fixed port, or a connection's index above those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key(u32);
+
+impl Key {
+    fn shared(port: u16) -> Self {
+        Self(port.into())
+    }
+
+    fn own(peer: &Peer) -> Self {
+        Self((1 << 16) + peer.connection().index() as u32)
+    }
+}
+
 pub(super) struct Relay {
     server: SocketAddr,
+    ports: RangeInclusive<u16>,
+    heap: HeapAccount,
     config: GatewayConfig,
-    /// By the index of the client's connection.
-    upstreams: Vec<Option<Upstream>>,
+    /// Of the connections that have called.
+    origins: ConnectionMap<Origin>,
+    /// How many of those have each port.
+    users: BTreeMap<u16, usize>,
+    upstreams: BTreeMap<Key, Box<Upstream>>,
     /// Those that may have something to write, or other things to watch for. Some may be there twice.
-    changed: Vec<usize>,
-    starved: Vec<usize>,
+    changed: Vec<Key>,
+    starved: Vec<Key>,
 }
 
 impl Relay {
-    pub(super) fn new(server: SocketAddr, config: GatewayConfig) -> Self {
-        Self { server, config, upstreams: Vec::new(), changed: Vec::new(), starved: Vec::new() }
-    }
-
-    fn change(&mut self, index: usize) -> Option<&mut Upstream> {
-        if self.changed.last() != Some(&index) {
-            self.changed.push(index);
+    pub(super) fn new(
+        server: SocketAddr,
+        ports: RangeInclusive<u16>,
+        heap: HeapAccount,
+        config: GatewayConfig,
+    ) -> Self {
+        Self {
+            server,
+            ports,
+            heap,
+            config,
+            origins: ConnectionMap::default(),
+            users: BTreeMap::new(),
+            upstreams: BTreeMap::new(),
+            changed: Vec::new(),
+            starved: Vec::new(),
         }
-        self.upstreams.get_mut(index)?.as_mut()
     }
 
-    /// Ends the client's connection too, which makes it connect and send its calls again. The calls that
-    /// are dropped here are answered too late for it to hear.
-    fn fail(&mut self, cx: &mut Context<'_>, index: usize, cause: Error) {
-        if let Some(upstream) = self.upstreams[index].take() {
-            let cause = cause.context(format_args!("cannot relay to {}", self.server));
-            cx.close(&upstream.peer, cause.with_kind(ErrorKind::Unreachable));
+    /// None if the connection has ended.
+    fn origin(&mut self, cx: &mut Context<'_>, peer: &Peer) -> Option<Origin> {
+        if let Some(origin) = self.origins.get_mut(peer.connection()) {
+            return Some(*origin);
+        }
+        let origin = Origin::new(peer.address().ip(), cx.local_addr(peer)?, &self.ports);
+        self.origins.insert(peer.connection(), origin);
+        *self.users.entry(origin.port).or_default() += 1;
+        Some(origin)
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Box<Upstream>> {
+        let upstream = self.upstreams.remove(&key)?;
+        self.heap.release(upstream.charged);
+        Some(upstream)
+    }
+
+    /// Ends the connections of the clients that wait on it too, which makes them connect and send their
+    /// calls again. The calls that are dropped here are answered too late for them to hear.
+    fn fail(&mut self, cx: &mut Context<'_>, key: Key, cause: Error) {
+        let Some(upstream) = self.remove(key) else { return };
+        let cause = cause.context(format_args!("cannot relay to {}", self.server));
+        let cause = cause.with_kind(ErrorKind::Unreachable);
+        for peer in upstream.dependents() {
+            cx.close(peer, cause.clone());
         }
     }
 
-    fn read(&mut self, cx: &mut Context<'_>, index: usize) {
-        self.changed.push(index);
-        let Some(Some(upstream)) = self.upstreams.get_mut(index) else { return };
-        let (client, was_starved) = (upstream.peer.address(), upstream.starved.is_some());
-        match upstream.read(DEFAULT_MAX_MESSAGE, &mut |error| (self.config.report)(client, error)) {
-            Err(error) => self.fail(cx, index, error),
-            Ok(()) if upstream.starved.is_some() && !was_starved => self.starved.push(index),
+    fn read(&mut self, cx: &mut Context<'_>, key: Key) {
+        let Some(upstream) = self.upstreams.get_mut(&key) else { return };
+        self.changed.push(key);
+        let was_starved = upstream.starved.is_some();
+        match upstream.read(cx.now(), &*self.config.report) {
+            Err(error) => self.fail(cx, key, error),
+            Ok(()) if upstream.starved.is_some() && !was_starved => self.starved.push(key),
             Ok(()) => {}
         }
     }
 
+    /// Connects if it has not, writes, and watches for what comes next.
+    fn tend(&mut self, cx: &mut Context<'_>, key: Key) -> Result<()> {
+        let Some(upstream) = self.upstreams.get_mut(&key) else { return Ok(()) };
+        let bytes = upstream.heap_bytes();
+        self.heap.resize(&mut upstream.charged, bytes)?;
+        if upstream.socket().is_none() {
+            match (dial(self.server, upstream.source, self.config.timeout)?, upstream.source) {
+                (Some(socket), _) => upstream.set_socket(socket),
+                (None, Source::Fixed(port)) => {
+                    self.claim(cx, port);
+                    return Ok(());
+                }
+                (None, _) => return Ok(()),
+            }
+        }
+        upstream.write()?;
+        let wants = upstream.wants();
+        let is_new = mem::replace(&mut upstream.watched, wants) != wants;
+        match (upstream.socket().filter(|_| is_new), wants) {
+            (Some(socket), Some(wants)) => cx.watch(socket, key.0, wants),
+            (Some(socket), None) => cx.unwatch(socket),
+            (None, _) => Ok(()),
+        }
+    }
+
+    /// Takes a fixed port from a connection of the gateway's own that can do with any. If another
+    /// program has it, the calls wait: from another port the server might run them twice.
+    fn claim(&mut self, cx: &mut Context<'_>, port: u16) {
+        let key = Key::shared(port);
+        let Some(upstream) = self.upstreams.get_mut(&key) else { return };
+        if mem::replace(&mut upstream.is_reported, true) {
+            return;
+        }
+        let client = upstream.dependents().next().map(Peer::address);
+        let has_port = |upstream: &Upstream| {
+            let address = upstream.socket().and_then(|socket| socket.local_addr().ok());
+            address.is_some_and(|address| address.port() == port)
+        };
+        if let Some((&holder, _)) = self.upstreams.iter().find(|(_, upstream)| has_port(upstream)) {
+            let cause = format!("its source port, {port}, is another client's");
+            self.fail(cx, holder, Error::new(ErrorKind::AddressInUse, cause));
+            self.changed.push(key);
+        } else if let Some(client) = client {
+            let what = format!("its calls wait for source port {port}, which is in use");
+            let help = "end the program that has it, or give the gateway other source ports";
+            (self.config.report)(
+                client,
+                &Error::new(ErrorKind::AddressInUse, what).with_help(help),
+            );
+        }
+    }
+
+    /// Closes a shared connection that has no client left. One on which calls are running stays, so
+    /// that their replies reach the clients that come back.
+    fn close_if_unused(&mut self, port: u16) {
+        let key = Key::shared(port);
+        let is_unused =
+            |upstream: &Upstream| upstream.socket().is_none() || !upstream.has_unanswered();
+        if !self.users.contains_key(&port)
+            && self.upstreams.get(&key).is_some_and(|it| is_unused(it))
+        {
+            self.remove(key);
+        }
+    }
+
     fn sweep_later(&mut self, cx: &mut Context<'_>) {
-        let period = (self.config.timeout / 4).min(Duration::from_secs(60));
-        cx.set_timer_by(cx.now() + period, SWEEP);
+        cx.set_timer_by(cx.now() + SWEEP_PERIOD, SWEEP);
     }
 
     fn sweep(&mut self, cx: &mut Context<'_>) {
-        let limit = self.config.timeout;
-        for index in 0..self.upstreams.len() {
-            match self.upstreams[index].as_ref().and_then(Upstream::oldest) {
-                Some(since) if since.elapsed() >= limit => {
-                    let cause = format!("a call has had no answer for {limit:?}");
-                    let starved =
-                        self.upstreams[index].as_mut().and_then(|upstream| upstream.starved.take());
-                    self.fail(
-                        cx,
-                        index,
-                        starved.unwrap_or_else(|| Error::new(ErrorKind::TimedOut, cause)),
-                    );
+        let mut next = Key(0);
+        while let Some((&key, upstream)) = self.upstreams.range_mut(next..).next() {
+            next = Key(key.0 + 1);
+            let source = upstream.source;
+            match upstream.sweep(cx.now(), self.config.timeout) {
+                Ok(true) => {
+                    self.changed.push(key);
+                    self.sweep_later(cx);
                 }
-                Some(_) => self.sweep_later(cx),
-                None => {}
+                // It may have shrunk.
+                Ok(false) if upstream.heap_bytes() < upstream.charged => self.changed.push(key),
+                Ok(false) => {}
+                Err(cause) => self.fail(cx, key, cause),
+            }
+            if let Source::Fixed(port) = source {
+                self.close_if_unused(port);
             }
         }
     }
 }
 
 impl Service for Relay {
-    fn connected(&mut self, _: &mut Context<'_>, peer: &Peer) -> Result<()> {
-        let upstream = Upstream::new(peer, self.server, self.config.privileged_port)
-            .inspect_err(|error| (self.config.report)(peer.address(), error))?;
-        let index = peer.connection().index();
-        if self.upstreams.len() <= index {
-            self.upstreams.resize_with(index + 1, || None);
-        }
-        self.upstreams[index] = Some(upstream);
-        Ok(())
-    }
-
     fn call(&mut self, cx: &mut Context<'_>, call: Call) {
-        if let Some(upstream) = self.change(call.peer().connection().index()) {
-            upstream.push_call(call);
+        let peer = call.peer();
+        let Some(origin) = self.origin(cx, peer) else { return };
+        let (key, source) = if origin::needs_cache(call.header(), call.args()) {
+            (Key::shared(origin.port), Source::Fixed(origin.port))
+        } else if self.config.privileged_port {
+            (Key::own(peer), Source::AnyPrivileged)
+        } else {
+            (Key::own(peer), Source::Any)
+        };
+        let upstream =
+            self.upstreams.entry(key).or_insert_with(|| Box::new(Upstream::new(peer, source)));
+        upstream.push_call(call, &origin, cx.now());
+        if self.changed.last() != Some(&key) {
+            self.changed.push(key);
         }
         self.sweep_later(cx);
     }
 
-    fn called_back(&mut self, _: &mut Context<'_>, peer: &Peer, reply: &[u8]) {
-        if let Some(upstream) = self.change(peer.connection().index()) {
-            upstream.push_callback_reply(reply);
+    fn called_back(&mut self, cx: &mut Context<'_>, peer: &Peer, reply: &[u8]) {
+        let key = Key::own(peer);
+        let Some(upstream) = self.upstreams.get_mut(&key) else { return };
+        match upstream.push_callback_reply(reply) {
+            Ok(()) => self.changed.push(key),
+            Err(error) => self.fail(cx, key, error),
         }
     }
 
     fn closed(&mut self, _: &mut Context<'_>, peer: &Peer, cause: &Error) {
-        self.upstreams[peer.connection().index()] = None;
+        self.remove(Key::own(peer));
+        if let Some(Origin { port, .. }) = self.origins.remove(peer.connection()) {
+            if let Some(upstream) = self.upstreams.get_mut(&Key::shared(port)) {
+                upstream.forget(peer.connection());
+            }
+            match self.users.get_mut(&port) {
+                Some(users @ 2..) => *users -= 1,
+                _ => _ = self.users.remove(&port),
+            }
+            self.close_if_unused(port);
+        }
         if cause.kind() != ErrorKind::Disconnected {
             (self.config.report)(peer.address(), cause);
         }
     }
 
     fn ready(&mut self, cx: &mut Context<'_>, token: u32, ready: Ready) {
-        match ready.read {
-            true => self.read(cx, token as usize),
-            false => self.changed.push(token as usize),
+        if ready.read {
+            self.read(cx, Key(token));
+        } else {
+            self.changed.push(Key(token));
         }
     }
 
@@ -124,21 +262,19 @@ impl Service for Relay {
             return self.sweep(cx);
         }
 
-        for index in mem::take(&mut self.starved) {
-            self.upstreams[index].iter_mut().for_each(|upstream| upstream.starved = None);
-            self.read(cx, index);
+        for key in mem::take(&mut self.starved) {
+            if let Some(upstream) = self.upstreams.get_mut(&key) {
+                upstream.starved = None;
+            }
+            self.read(cx, key);
         }
     }
 
     fn turn_end(&mut self, cx: &mut Context<'_>) {
-        while let Some(index) = self.changed.pop() {
-            let Some(Some(upstream)) = self.upstreams.get_mut(index) else { continue };
-            let outcome = upstream.write().and_then(|()| match upstream.wants() {
-                wants if mem::replace(&mut upstream.watched, wants) == wants => Ok(()),
-                Some(wants) => cx.watch(upstream.socket(), index as u32, wants),
-                None => cx.unwatch(upstream.socket()),
-            });
-            outcome.unwrap_or_else(|error| self.fail(cx, index, error));
+        while let Some(key) = self.changed.pop() {
+            if let Err(error) = self.tend(cx, key) {
+                self.fail(cx, key, error);
+            }
         }
         if !self.starved.is_empty() {
             cx.set_timer_by(cx.now() + MEMORY_RETRY, MEMORY);

@@ -1,114 +1,122 @@
-//! The TCP connection that stands for one client.
+//! One TCP connection to the server, with the calls that travel on it.
 
 use std::{
     collections::VecDeque,
+    hash::{BuildHasher, RandomState},
     io::{self, BufReader, IoSlice},
+    mem,
     net::{SocketAddr, TcpStream},
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Result};
-use pinwise_rpc::{Call, Decoder, Peer, Ready};
-use socket2::{Domain, Socket, Type};
+use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Frozen, Pool, Result};
+use pinwise_rpc::{Call, DEFAULT_MAX_MESSAGE, Decoder, Peer, Ready};
 
 use super::{
     bulk,
+    dial::Source,
+    origin::Origin,
+    outstanding::{Outstanding, Verdict},
     records::{Record, Records},
 };
-use crate::tcp::{self, PRIVILEGED, mark};
+use crate::tcp::{self, mark};
 
 /// Messages in one system call, and reads in one turn.
 const BATCH: usize = 64;
 /// Short replies are read several at a time through this much.
 const STAGING: usize = 2048;
+/// How much of a call is in its fingerprint: its header, and more of its arguments than servers compare.
+const FINGERPRINTED: usize = 512;
 
-enum Message {
-    Call(Call),
-    CallbackReply(Vec<u8>),
+/// A call, with the XID that the server sees.
+struct Relayed {
+    call: Call,
+    xid: u32,
+    fingerprint: u64,
 }
 
-struct Unsent {
-    mark: [u8; 4],
-    message: Message,
-    since: Instant,
+enum Unsent {
+    Call(Relayed),
+    CallbackReply(Buffer),
 }
 
-impl Message {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Call(call) => call.message(),
+impl Unsent {
+    /// The record's mark and XID, and the rest of it.
+    fn parts(&self) -> ([[u8; 4]; 2], &[u8]) {
+        let message = match self {
+            Self::Call(relayed) => relayed.call.message(),
             Self::CallbackReply(reply) => reply,
-        }
+        };
+        let (&own_xid, rest) = message.split_first_chunk().expect("the transport has read its XID");
+        let xid = match self {
+            Self::Call(relayed) => relayed.xid.to_be_bytes(),
+            Self::CallbackReply(_) => own_xid,
+        };
+        ([mark(message.len()), xid], rest)
+    }
+
+    fn record_len(&self) -> usize {
+        8 + self.parts().1.len()
     }
 }
 
-/// Its queues are bounded by the client's credits.
+/// Its queues are bounded by its clients' credits, and charged to the budget as they grow.
 pub(super) struct Upstream {
-    pub(super) peer: Peer,
-    stream: BufReader<TcpStream>,
+    pub(super) source: Source,
+    /// The client whose own connection this is, and who gets the server's callbacks.
+    client: Option<Peer>,
+    /// None until its source port is free.
+    stream: Option<BufReader<TcpStream>>,
+    pool: Pool,
     unsent: VecDeque<Unsent>,
     /// How much of the first of those, with its mark, is written.
     written: usize,
-    awaiting: VecDeque<(Call, Instant)>,
+    awaiting: VecDeque<Relayed>,
+    /// Those whose XIDs stand for other calls.
+    held: Vec<Relayed>,
+    outstanding: Outstanding,
+    fingerprints: RandomState,
     records: Records,
+    /// What the budget is charged for its heap.
+    pub(super) charged: usize,
+    /// Whether it has had a call since the last sweep.
+    is_used: bool,
     /// Why there was no room for the next reply.
     pub(super) starved: Option<Error>,
     pub(super) watched: Option<Ready>,
-}
-
-/// Starts to connect. A failure shows when the socket is first used.
-fn dial(server: SocketAddr, privileged: bool) -> Result<TcpStream> {
-    let failed =
-        |cause| Error::os(format_args!("cannot connect to the NFS server at {server}"), cause);
-    let socket = Socket::new(Domain::for_address(server), Type::STREAM.nonblocking(), None)
-        .map_err(failed)?;
-    // What is unsent at a close must not arrive after the client has sent it again, and newer data.
-    socket
-        .set_linger(Some(Duration::ZERO))
-        .and_then(|()| socket.set_tcp_nodelay(true))
-        .map_err(failed)?;
-    if privileged {
-        bind_privileged(&socket, server)?;
-    }
-    match socket.connect(&server.into()) {
-        Err(cause)
-            if cause.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
-        {
-            Err(failed(cause))
-        }
-        _ => Ok(socket.into()),
-    }
-}
-
-fn bind_privileged(socket: &Socket, server: SocketAddr) -> Result<()> {
-    tcp::bind_privileged(socket, server).map_err(|cause| {
-        Error::os(format_args!("cannot take a source port in {PRIVILEGED:?}"), cause)
-            .with_help("that needs CAP_NET_BIND_SERVICE and a free port for each client; or export with `insecure`")
-    })
-}
-
-/// Fails if this process may not take a privileged port.
-pub(super) fn check_privilege(server: SocketAddr) -> Result<()> {
-    let socket = Socket::new(Domain::for_address(server), Type::STREAM, None);
-    bind_privileged(&socket.map_err(|cause| Error::os("cannot make a socket", cause))?, server)
+    /// Whether the user has been told that it waits for its port.
+    pub(super) is_reported: bool,
 }
 
 impl Upstream {
-    pub(super) fn new(peer: &Peer, server: SocketAddr, privileged: bool) -> Result<Self> {
-        Ok(Self {
-            peer: peer.clone(),
-            stream: BufReader::with_capacity(STAGING, dial(server, privileged)?),
+    /// A fixed source port makes it every client's who has that port, and any other makes it `peer`'s.
+    pub(super) fn new(peer: &Peer, source: Source) -> Self {
+        Self {
+            source,
+            client: (!matches!(source, Source::Fixed(_))).then(|| peer.clone()),
+            stream: None,
+            pool: peer.pool().clone(),
             unsent: VecDeque::new(),
             written: 0,
             awaiting: VecDeque::new(),
+            held: Vec::new(),
+            outstanding: Outstanding::default(),
+            fingerprints: RandomState::new(),
             records: Records::default(),
+            charged: 0,
+            is_used: false,
             starved: None,
             watched: None,
-        })
+            is_reported: false,
+        }
     }
 
-    pub(super) fn socket(&self) -> &TcpStream {
-        self.stream.get_ref()
+    pub(super) fn socket(&self) -> Option<&TcpStream> {
+        self.stream.as_ref().map(BufReader::get_ref)
+    }
+
+    pub(super) fn set_socket(&mut self, socket: TcpStream) {
+        self.stream = Some(BufReader::with_capacity(STAGING, socket));
     }
 
     /// Nothing while it is starved: the timer that tries again also writes, and a hang-up would be
@@ -121,78 +129,143 @@ impl Upstream {
         })
     }
 
-    pub(super) fn push_call(&mut self, call: Call) {
-        self.push(Message::Call(call));
+    /// The clients that its end would leave waiting. Some come more than once.
+    pub(super) fn dependents(&self) -> impl Iterator<Item = &Peer> {
+        let unsent = self.unsent.iter().filter_map(|unsent| match unsent {
+            Unsent::Call(relayed) => Some(relayed),
+            Unsent::CallbackReply(_) => None,
+        });
+        let calls = unsent.chain(&self.awaiting).chain(&self.held);
+        self.client.iter().chain(calls.map(|relayed| relayed.call.peer()))
     }
 
-    pub(super) fn push_callback_reply(&mut self, reply: &[u8]) {
-        // A client answers one callback at a time, so only a server that never reads gets this far.
-        if self
-            .unsent
-            .iter()
-            .filter(|unsent| matches!(unsent.message, Message::CallbackReply(_)))
-            .count()
-            < BATCH
-        {
-            self.push(Message::CallbackReply(reply.to_vec()));
+    pub(super) fn has_unanswered(&self) -> bool {
+        self.outstanding.has_unanswered()
+    }
+
+    pub(super) fn push_call(&mut self, call: Call, origin: &Origin, now: Instant) {
+        let message = call.message();
+        let own_xid = call.header().xid;
+        let (xid, fingerprint) = if self.client.is_some() {
+            // One client's XIDs are its own affair.
+            (own_xid, 0)
+        } else {
+            let head = &message[..message.len().min(FINGERPRINTED)];
+            let fingerprint = self.fingerprints.hash_one((origin.id, message.len(), head));
+            (origin.xid(own_xid, message), fingerprint)
+        };
+        self.is_used = true;
+        self.queue(Relayed { call, xid, fingerprint }, now);
+    }
+
+    fn queue(&mut self, relayed: Relayed, now: Instant) {
+        match self.outstanding.handle_call(relayed.xid, relayed.fingerprint, now) {
+            Verdict::Send => self.unsent.push_back(Unsent::Call(relayed)),
+            Verdict::Share => self.await_reply(relayed),
+            Verdict::Hold => self.held.push(relayed),
         }
     }
 
-    fn push(&mut self, message: Message) {
-        self.unsent.push_back(Unsent {
-            mark: mark(message.bytes().len()),
-            message,
-            since: Instant::now(),
-        });
+    fn await_reply(&mut self, mut relayed: Relayed) {
+        relayed.call.release_message();
+        self.awaiting.push_back(relayed);
     }
 
-    /// When the oldest unanswered call came.
-    pub(super) fn oldest(&self) -> Option<Instant> {
-        self.awaiting
-            .front()
-            .map(|(_, since)| *since)
-            .or(self.unsent.front().map(|unsent| unsent.since))
+    fn retry_held(&mut self, now: Instant) {
+        for relayed in mem::take(&mut self.held) {
+            self.queue(relayed, now);
+        }
+    }
+
+    pub(super) fn push_callback_reply(&mut self, reply: &[u8]) -> Result<()> {
+        let replies = self.unsent.iter().filter(|it| matches!(it, Unsent::CallbackReply(_)));
+        // A client answers one callback at a time, so only a server that never reads gets this far.
+        if replies.count() < BATCH {
+            let mut copy = self.pool.take(reply.len())?;
+            copy.extend_from(reply)?;
+            self.unsent.push_back(Unsent::CallbackReply(copy));
+        }
+        Ok(())
+    }
+
+    /// Lets go of the calls of a connection that has ended, but not of their XIDs. Those that are queued
+    /// are still written: a repeat may be counting on them, and they stay ahead of what comes later.
+    pub(super) fn forget(&mut self, connection: ConnectionId) {
+        let is_another = |relayed: &Relayed| relayed.call.peer().connection() != connection;
+        self.awaiting.retain(is_another);
+        self.held.retain(is_another);
+    }
+
+    /// Its queues, and itself with the gateway's tables of it and of its client.
+    pub(super) fn heap_bytes(&self) -> usize {
+        2 * size_of::<Self>()
+            + STAGING
+            + self.unsent.capacity() * size_of::<Unsent>()
+            + (self.awaiting.capacity() + self.held.capacity()) * size_of::<Relayed>()
+            + self.outstanding.heap_bytes()
+    }
+
+    /// Fails if a call has had no answer for `limit`, and else says whether another sweep is needed. Once
+    /// it has been idle from one sweep to the next, it frees its queues.
+    pub(super) fn sweep(&mut self, now: Instant, limit: Duration) -> Result<bool> {
+        if self.outstanding.expire(now, limit) {
+            let silent = || {
+                Error::new(ErrorKind::TimedOut, format!("a call has had no answer for {limit:?}"))
+            };
+            return Err(self.starved.take().unwrap_or_else(silent));
+        }
+        self.retry_held(now);
+        let was_used = mem::take(&mut self.is_used);
+        if was_used || !self.outstanding.is_empty() || !self.unsent.is_empty() {
+            return Ok(true);
+        }
+        self.unsent.shrink_to_fit();
+        self.awaiting.shrink_to_fit();
+        self.outstanding = Outstanding::default();
+        Ok(false)
     }
 
     /// Writes what the socket takes at once.
     pub(super) fn write(&mut self) -> Result<()> {
-        if self.unsent.is_empty() {
-            return Ok(());
-        }
+        let Some(socket) = self.socket().filter(|_| !self.unsent.is_empty()) else { return Ok(()) };
+        let mut heads = [[[0; 4]; 2]; BATCH];
         let mut slices = [IoSlice::new(&[]); 2 * BATCH];
-        for (pair, unsent) in slices.chunks_mut(2).zip(&self.unsent) {
-            (pair[0], pair[1]) = (IoSlice::new(&unsent.mark), IoSlice::new(unsent.message.bytes()));
+        for ((pair, head), unsent) in slices.chunks_mut(2).zip(&mut heads).zip(&self.unsent) {
+            let rest;
+            (*head, rest) = unsent.parts();
+            pair[0] = IoSlice::new(head.as_flattened());
+            pair[1] = IoSlice::new(rest);
         }
         let mut slices = &mut slices[..2 * BATCH.min(self.unsent.len())];
         IoSlice::advance_slices(&mut slices, self.written);
-        match tcp::send(self.stream.get_ref(), slices) {
+        match tcp::send(socket, slices) {
             Ok(len) => self.written += len,
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Err(cause) => return Err(Error::os("cannot write to the NFS server", cause)),
         }
-        let len = |unsent: &Unsent| 4 + unsent.message.bytes().len();
-        while let Some(sent) = self.unsent.pop_front_if(|unsent| len(unsent) <= self.written) {
-            self.written -= len(&sent);
-            if let Message::Call(mut call) = sent.message {
-                call.release_message();
-                self.awaiting.push_back((call, sent.since));
+        while let Some(sent) = self.unsent.pop_front_if(|it| it.record_len() <= self.written) {
+            self.written -= sent.record_len();
+            if let Unsent::Call(relayed) = sent {
+                self.outstanding.handle_written(relayed.xid);
+                self.await_reply(relayed);
             }
         }
         Ok(())
     }
 
-    /// Relays what the server has sent. `failed` hears of each message that cannot be.
-    pub(super) fn read(&mut self, longest: usize, failed: &mut impl FnMut(&Error)) -> Result<()> {
+    /// Relays what the server has sent. `failed` hears of each message that cannot be, and of its client.
+    pub(super) fn read(&mut self, now: Instant, failed: &dyn Fn(SocketAddr, &Error)) -> Result<()> {
         self.starved = None;
         let mut relayed = false;
-        // What is staged would not make the socket ready again.
         for reads in 0.. {
-            if reads >= BATCH && self.stream.buffer().is_empty() {
+            let Some(stream) = &mut self.stream else { break };
+            // What is staged would not make the socket ready again.
+            if reads >= BATCH && stream.buffer().is_empty() {
                 break;
             }
-            match self.records.advance(&mut self.stream, self.peer.pool(), longest) {
+            match self.records.advance(stream, &self.pool, DEFAULT_MAX_MESSAGE) {
                 Ok((_, Some(record))) => {
-                    self.relay(record).unwrap_or_else(|error| failed(&error));
+                    self.relay(record, failed)?;
                     relayed = true;
                 }
                 Ok((true, None)) => {}
@@ -202,33 +275,67 @@ impl Upstream {
                     break;
                 }
                 // The server's last replies go out first. Its end is still there in the next turn.
-                Err(_) if relayed && self.stream.buffer().is_empty() => break,
+                Err(_) if relayed && stream.buffer().is_empty() => break,
                 Err(error) => return Err(error),
             }
         }
+        self.retry_held(now);
         Ok(())
     }
 
-    fn relay(&mut self, Record { bytes, len }: Record) -> Result<()> {
+    fn relay(&mut self, record: Record, failed: &dyn Fn(SocketAddr, &Error)) -> Result<()> {
+        let Record { mut bytes, len } = record;
         let mut head = Decoder::new(&bytes);
-        let (xid, is_reply) = (head.u32()?, head.bool()?);
-        let too_long = || {
-            let what =
-                format!("the NFS server's message takes {len} bytes, more than the gateway relays");
-            Error::new(ErrorKind::Protocol, what)
-        };
-        if !is_reply {
-            return if len > bytes.len() { Err(too_long()) } else { self.peer.call_back(&bytes) };
-        }
-        let index = self.awaiting.iter().position(|(call, _)| call.header().xid == xid);
-        let Some((call, _)) = index.and_then(|index| self.awaiting.remove(index)) else {
+        let xid = head.u32()?;
+        if !head.bool()? {
+            if let Some(client) = &self.client
+                && let Err(error) = check_whole(&bytes, len).and_then(|()| client.call_back(&bytes))
+            {
+                failed(client.address(), &error);
+            }
             return Ok(());
-        };
-        if len > bytes.len() {
-            call.overflow();
-            return Err(too_long());
         }
-        let bulk = bulk::find(call.header(), &bytes, call.write_chunks());
-        call.relay(bytes.freeze(), &bulk)
+
+        let is_repeated = self.outstanding.handle_reply(xid);
+        let Some(first) = self.take_caller(xid) else { return Ok(()) };
+        bytes[..4].copy_from_slice(&first.header().xid.to_be_bytes());
+        let reply = bytes.freeze();
+        // Whoever else waits under this XID has sent the very same call.
+        while is_repeated && let Some(repeat) = self.take_caller(xid) {
+            answer(repeat, reply.clone(), len, failed);
+        }
+        answer(first, reply, len, failed);
+        Ok(())
+    }
+
+    fn take_caller(&mut self, xid: u32) -> Option<Call> {
+        let index = self.awaiting.iter().position(|relayed| relayed.xid == xid)?;
+        self.awaiting.remove(index).map(|relayed| relayed.call)
+    }
+}
+
+/// Fails if only the head of a message of `len` bytes was `kept`.
+fn check_whole(kept: &[u8], len: usize) -> Result<()> {
+    if len == kept.len() {
+        return Ok(());
+    }
+    let what = format!("the NFS server's message takes {len} bytes, more than the gateway relays");
+    Err(Error::new(ErrorKind::Protocol, what))
+}
+
+fn answer(call: Call, reply: Frozen, len: usize, failed: &dyn Fn(SocketAddr, &Error)) {
+    let client = call.peer().address();
+    let outcome = match check_whole(&reply, len) {
+        Ok(()) => {
+            let bulk = bulk::find(call.header(), &reply, call.write_chunks());
+            call.relay(reply, &bulk)
+        }
+        Err(error) => {
+            call.overflow();
+            Err(error)
+        }
+    };
+    if let Err(error) = outcome {
+        failed(client, &error);
     }
 }

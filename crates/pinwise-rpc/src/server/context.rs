@@ -1,6 +1,6 @@
 //! What a service can do on the server's thread.
 
-use std::{os::fd::AsFd, time::Instant};
+use std::{net::SocketAddr, os::fd::AsFd, time::Instant};
 
 use pinwise::{Error, Result};
 use pinwise_runtime::{Ready, internal::reborrow};
@@ -24,6 +24,13 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn now(&self) -> Instant {
         self.0.now()
+    }
+
+    /// The address at which a client has reached this server. It is known from the client's first call
+    /// until its connection ends.
+    #[doc(hidden)]
+    pub fn local_addr(&mut self, peer: &Peer) -> Option<SocketAddr> {
+        self.0.worker().info(peer.connection()).ok()?.local_addr
     }
 
     /// Ends a client's connection, with the `cause` for [`closed`](crate::Service::closed). The client

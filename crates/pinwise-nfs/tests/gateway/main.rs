@@ -1,5 +1,9 @@
 //! The gateway on `soft`, between our RPC client and a TCP server that the test plays.
 
+mod heap;
+mod raw;
+mod repeats;
+
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
@@ -14,6 +18,7 @@ use pinwise_rpc::{
 };
 use pinwise_runtime::block_on;
 use pinwise_testing::pattern;
+use socket2::SockRef;
 
 const WAIT: Duration = Duration::from_secs(60);
 const NFS: u32 = 100_003;
@@ -42,9 +47,7 @@ impl Rig {
     }
 
     fn accept(&self) -> Upstream {
-        let stream = self.listener.accept().unwrap().0;
-        stream.set_read_timeout(Some(WAIT)).unwrap();
-        Upstream(stream)
+        Upstream::accept(&self.listener)
     }
 
     fn submit(&self, procedure: u32, build: impl FnOnce(&mut Request)) -> Pending {
@@ -61,6 +64,13 @@ impl Rig {
 struct Upstream(TcpStream);
 
 impl Upstream {
+    fn accept(listener: &TcpListener) -> Self {
+        SockRef::from(listener).set_read_timeout(Some(WAIT)).unwrap();
+        let stream = listener.accept().unwrap().0;
+        stream.set_read_timeout(Some(WAIT)).unwrap();
+        Self(stream)
+    }
+
     /// The next call's XID and arguments.
     fn call(&mut self) -> (u32, Vec<u8>) {
         let mut mark = [0; 4];
@@ -103,19 +113,22 @@ fn read_results(data: &[u8]) -> Vec<u8> {
 #[test]
 fn chunks_become_plain_records_and_back() {
     let rig = Rig::new(GatewayConfig::new()).unwrap();
-    let mut server = rig.accept();
+    // Changes come on one connection, and reads on another.
+    let mut writes = None;
+    let mut reads = None;
     for len in [0, 1, 3999, 4097, 1 << 20] {
         let (data, mut buffer) = (pattern(len, len), rig.client.pool().take(len).unwrap());
         buffer.copy_from(&data).unwrap();
         let write =
             rig.submit(WRITE, |request| _ = request.args().u32(1).bulk(buffer.freeze()).u32(2));
+        let server = writes.get_or_insert_with(|| rig.accept());
         let (xid, args) = server.call();
         assert!(args == *Vec::new().u32(1).opaque(&data).u32(2));
         server.reply(xid, &[]);
         wait(write).unwrap();
 
         let read = rig.submit(READ, |request| _ = request.expect(16).expect_bulk(1 << 20));
-        server.answer(&read_results(&data));
+        reads.get_or_insert_with(|| rig.accept()).answer(&read_results(&data));
         let response = wait(read).unwrap();
         let mut results = response.results();
         assert_eq!(results.rest().len(), 20, "the data is in the Write chunk");
@@ -127,13 +140,14 @@ fn chunks_become_plain_records_and_back() {
 #[test]
 fn a_reply_that_outgrows_its_chunk_fails_that_call_only() {
     let rig = Rig::new(GatewayConfig::new()).unwrap();
-    let mut server = rig.accept();
+    let mut server = None;
     for (expected, bulk, len, sizes) in [
         (0, 8192, 8193, "8193 bytes, and the client's Write chunk holds 8192"),
         (8192, 0, 9000, "9044 bytes, and the client's Reply chunk holds 8232"),
         (0, 0, 3 << 20, "3145772 bytes, more than the gateway relays"),
     ] {
         let read = rig.submit(READ, |request| _ = request.expect(expected).expect_bulk(bulk));
+        let server = server.get_or_insert_with(|| rig.accept());
         server.answer(&read_results(&vec![1; len]));
         assert!(wait(read).unwrap_err().to_string().contains("ERR_CHUNK"));
         assert!(rig.report().ends_with(sizes));

@@ -1,0 +1,94 @@
+//! Charging the budget for what a handler keeps on the heap.
+
+use pinwise::{Charge, Owner, Result};
+
+/// The budget is asked for this much at a time.
+const STEP: usize = 16 << 10;
+
+/// One charge for many small things whose sizes change, such as each connection's queues.
+///
+/// It pays in steps, so most changes do not touch the ledger.
+#[derive(Debug)]
+pub struct HeapAccount {
+    owner: Owner,
+    steps: Vec<Charge>,
+    used: usize,
+    headroom: usize,
+}
+
+impl HeapAccount {
+    /// With nothing charged.
+    pub fn new(owner: &Owner) -> Self {
+        Self { owner: owner.clone(), steps: Vec::new(), used: 0, headroom: 0 }
+    }
+
+    /// Keeps `bytes` paid ahead whenever it can, so that holders can still grow in the moments when
+    /// buffers fill the budget.
+    pub fn with_headroom(mut self, bytes: usize) -> Result<Self> {
+        self.headroom = bytes;
+        self.pay_for(bytes)?;
+        Ok(self)
+    }
+
+    /// Changes what one holder is `charged` to `bytes`. Only growth can fail, and then changes nothing.
+    /// A holder ends by shrinking to 0.
+    #[inline]
+    pub fn resize(&mut self, charged: &mut usize, bytes: usize) -> Result<()> {
+        if bytes == *charged {
+            return Ok(());
+        }
+        let used = self.used - *charged + bytes;
+        if bytes < *charged {
+            // A step to spare keeps a size that wavers from charging and refunding each time.
+            self.steps.truncate((used + self.headroom).div_ceil(STEP) + usize::from(used > 0));
+        } else if let Err(refusal) = self.pay_for(used + self.headroom)
+            && self.steps.len() * STEP < used
+        {
+            return Err(refusal);
+        }
+        self.used = used;
+        *charged = bytes;
+        Ok(())
+    }
+
+    /// Refunds all that a holder is `charged`.
+    pub fn release(&mut self, mut charged: usize) {
+        self.resize(&mut charged, 0).expect("only growth can fail");
+    }
+
+    fn pay_for(&mut self, bytes: usize) -> Result<()> {
+        while self.steps.len() * STEP < bytes {
+            self.steps.push(self.owner.charge(STEP)?);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pinwise::{Budget, ErrorKind};
+
+    use super::*;
+
+    #[test]
+    fn the_headroom_serves_while_the_budget_is_full_and_all_else_is_refunded() {
+        const HEADROOM: usize = 4 * STEP;
+        let budget = Budget::new(1 << 20);
+        let owner = budget.owner("handler");
+        let mut account = HeapAccount::new(&owner).with_headroom(HEADROOM).unwrap();
+        let idle = owner.available();
+        let mut charged = 0;
+
+        let buffers = owner.charge(idle).unwrap();
+        account.resize(&mut charged, HEADROOM).unwrap();
+        let refusal = account.resize(&mut charged, HEADROOM + 1).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::OverBudget);
+        assert_eq!(charged, HEADROOM);
+
+        drop(buffers);
+        account.resize(&mut charged, 500_000).unwrap();
+        assert!(owner.available() <= idle - 500_000);
+        account.release(charged);
+        assert_eq!(owner.available(), idle);
+    }
+}
