@@ -9,9 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{ErrorKind, Result};
+use pinwise::{Budget, ErrorKind, Result};
 use pinwise_rds::{ConnectionState, Datagram, NodeConfig, SendOptions, Socket};
-use pinwise_runtime::RuntimeConfig;
+use pinwise_runtime::{RuntimeConfig, internal::HeapAccount};
 use serde_json::json;
 
 use crate::{
@@ -30,6 +30,8 @@ const CROWDED: Duration = Duration::from_secs(5);
 const PURGE: Duration = Duration::from_secs(5);
 /// What a held echo counts for beside its bytes.
 const RECORD: usize = 192;
+/// The heap of one suspect, in a B-tree whose nodes may be half empty.
+const SUSPECT: usize = 2 * size_of::<((SocketAddr, u8, u64), Instant)>();
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -61,6 +63,12 @@ struct Echo<'a> {
     /// With `most_held` bytes held, reading stops, and so the port congests.
     held_bytes: usize,
     most_held: usize,
+    /// The echoes that the queues in `held` have room for.
+    places: usize,
+    /// Reading stops too while the budget refuses the heap of those queues.
+    heap: HeapAccount,
+    charged_for_held: usize,
+    charged_for_suspects: usize,
     /// None while no echo is outstanding.
     next_purge: Option<Instant>,
     /// The echoes that were unacknowledged at the last purge, by client, type of service and number,
@@ -93,7 +101,10 @@ impl Echo<'_> {
         }
         self.held_bytes += message.len() + RECORD;
         let new = || Held { messages: VecDeque::new(), since: Instant::now() };
-        self.held.entry(client).or_insert_with(new).messages.push_back(message);
+        let queue = &mut self.held.entry(client).or_insert_with(new).messages;
+        self.places -= queue.capacity();
+        queue.push_back(message);
+        self.places += queue.capacity();
         Ok(())
     }
 
@@ -113,7 +124,18 @@ impl Echo<'_> {
             }
         }
         self.held.retain(|_, held| !held.messages.is_empty());
+        self.held.shrink_to(2 * self.held.len());
+        self.places = self.held.values().map(|held| held.messages.capacity()).sum();
         Ok(())
+    }
+
+    /// Whether it may take another message, which it may have to hold.
+    fn has_room(&mut self) -> bool {
+        // The next message may double a queue or the table.
+        let bytes = 2 * self.places * size_of::<Datagram>()
+            + 3 * self.held.capacity() * size_of::<(SocketAddr, Held)>();
+        self.heap.resize(&mut self.charged_for_held, bytes).is_ok()
+            && self.held_bytes <= self.most_held
     }
 
     /// Cancels the echoes to clients that have outlasted its patience. When it is crowded, those are also
@@ -129,6 +151,8 @@ impl Echo<'_> {
         self.suspects = BTreeMap::from_iter(
             unacknowledged.map(|echo| (echo, *self.suspects.get(&echo).unwrap_or(&now))),
         );
+        // They are needed most when memory is short, and the node lists a bounded number.
+        let _ = self.heap.resize(&mut self.charged_for_suspects, self.suspects.len() * SUSPECT);
         let stuck = self.suspects.iter().filter(|&(&(client, tos, _), &since)| {
             now - since >= PATIENCE
                 || is_crowded && (since < now || down.contains(&(client.ip(), tos)))
@@ -153,7 +177,7 @@ impl Echo<'_> {
             if self.next_purge.is_some_and(|due| due <= now) {
                 self.purge(now)?;
             }
-            if self.held_bytes > self.most_held {
+            if !self.has_room() {
                 thread::sleep(RETRY);
                 continue;
             }
@@ -200,11 +224,18 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         // The answer to its own ping wakes the reader. If the port is congested, that is awake.
         let _ = sleeper.try_send(&[], SocketAddr::new(address.ip(), 0), SendOptions::new());
     })?;
+    // Most of the budget stays with the node, which needs it to send what is held.
+    let budget = Budget::process();
+    let owner = budget.owner_builder("held echoes").cap(budget.limit() / 4).build()?;
     let mut echo = Echo {
         socket: &socket,
         held: HashMap::new(),
         held_bytes: 0,
         most_held,
+        places: 0,
+        heap: HeapAccount::new(&owner),
+        charged_for_held: 0,
+        charged_for_suspects: 0,
         next_purge: None,
         suspects: BTreeMap::new(),
         echoed: 0,

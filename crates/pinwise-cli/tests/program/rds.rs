@@ -168,6 +168,26 @@ fn echo_serves_others_while_a_client_does_not_read_and_drains_at_the_end() {
 }
 
 #[test]
+fn echo_holds_empty_messages_within_its_budget() {
+    const BUDGET: usize = 4 << 20;
+    let (echo, address) = echo(&format!("--memory {BUDGET} --receive-buffer 1G"));
+    let to = SocketAddr::new(address, 4000);
+    let resident = || pinwise_testing::heap::resident_bytes(echo.pid());
+    let slow = client();
+    slow.send_to(&[], to).unwrap();
+    slow.recv().unwrap();
+    let before = resident();
+
+    // Its port congests at once, so the echoes are held, each in a record and no buffer.
+    slow.set_receive_buffer(1);
+    slow.set_write_timeout(Some(Duration::from_secs(2)));
+    let sent = (0..150_000).take_while(|_| slow.send_to(&[], to).is_ok()).count();
+    assert!(sent > 5000, "only {sent} were sent");
+    let grown = resident().saturating_sub(before);
+    assert!(grown <= BUDGET + BUDGET / 10, "{sent} messages took {grown} bytes");
+}
+
+#[test]
 fn echo_gives_up_on_a_client_that_has_gone() {
     let (mut echo, address) = echo("--json");
     let (to, gone, pid) = (SocketAddr::new(address, 4000), client(), echo.pid());
