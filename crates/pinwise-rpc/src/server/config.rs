@@ -7,7 +7,7 @@ use pinwise::{
 };
 use pinwise_runtime::{ReceiveConfig, RuntimeConfig, internal::invalid};
 
-use super::{admission::Admission, credits::LEAST};
+use super::{admission::Admission, credits::LEAST, heap};
 use crate::{
     DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
     send::IN_REQUEST,
@@ -164,6 +164,6 @@ impl ServerConfig {
         let queues =
             self.connection().demand(&self.demand()).estimate(device, SAMPLE, Some(1))? / SAMPLE;
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
-        Ok(Admission::new(budget, queues + receives, 2 * self.inline))
+        Ok(Admission::new(budget, queues + receives + heap::IDLE, 2 * self.inline))
     }
 }

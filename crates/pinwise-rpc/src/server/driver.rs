@@ -9,7 +9,7 @@ use std::{
 use pinwise::{Completion, ConnectionId, Error, ErrorKind, Features, Incoming, Pool, Result};
 use pinwise_runtime::{
     Context, Handler, Message, Ready, Receives, Reply,
-    internal::{ConnectionMap, MEMORY_RETRY, after},
+    internal::{ConnectionMap, HeapAccount, MEMORY_RETRY, after},
 };
 
 use super::{
@@ -36,6 +36,8 @@ pub(super) struct Driver {
     mailbox: Arc<Mailbox>,
     expecting: bool,
     letters: Vec<(ConnectionId, Letter)>,
+    /// Connections that have ended while the service has their calls, each with its heap's charge.
+    departed: Vec<(Peer, usize)>,
 }
 
 /// Finds a connection, and notes that it has something to do.
@@ -67,6 +69,7 @@ impl Driver {
             service,
             buffers: Arc::new(buffers),
             admission,
+            heap: HeapAccount::new(device.domain().owner()),
             max_message: config.max_message,
             stats: ServerStats::default(),
             draining: false,
@@ -82,6 +85,7 @@ impl Driver {
             mailbox: Mailbox::new(cx),
             expecting: false,
             letters: Vec::new(),
+            departed: Vec::new(),
         })
     }
 
@@ -102,7 +106,11 @@ impl Driver {
         let credits = Credits::new(self.config.credits, cx.now());
         let mut link = Link::new(peer, self.can_invalidate && client.invalidate, credits);
         link.in_request = cx.worker().info(connection)?.inline as usize;
-        self.core.service.connected(&mut super::Context::of(cx), &link.peer)?;
+        link.charge(&mut self.core)?;
+        if let Err(refusal) = self.core.service.connected(&mut super::Context::of(cx), &link.peer) {
+            self.core.heap.release(link.heap.charged);
+            return Err(refusal);
+        }
 
         self.links.insert(connection, link);
         self.core.admission.connections += 1;
@@ -113,7 +121,7 @@ impl Driver {
 
     /// Looks for stalled clients twenty times in their timeout, while there are any clients.
     fn sweep_later(&mut self, cx: &mut Context<'_>) {
-        if self.core.admission.connections > 0 {
+        if self.core.admission.connections > 0 || !self.departed.is_empty() {
             cx.set_timer_by(
                 after(cx.now(), MEMORY_RETRY.max(self.config.stall_timeout / 20)),
                 SWEEP,
@@ -133,7 +141,13 @@ impl Driver {
             } else if link.expire_callback(now, timeout) && !mem::replace(&mut link.listed, true) {
                 self.busy.push(link.id());
             }
+            link.shrink_if_idle(&mut self.core);
         }
+        for (_, charged) in self.departed.extract_if(.., |(peer, _)| !peer.is_shared()) {
+            self.core.heap.release(charged);
+        }
+        // The mailbox and this list change places each turn, so both shrink in time.
+        self.letters.shrink_to(self.config.credits as usize);
 
         self.sweep_later(cx);
     }
@@ -200,6 +214,11 @@ impl Handler for Driver {
         self.core.admission.connections -= 1;
         self.core.stats.broken += u64::from(cause.kind() != ErrorKind::Disconnected);
         self.core.service.closed(&mut super::Context::of(cx), &link.peer, &cause);
+        if link.peer.is_shared() {
+            self.departed.push((link.peer, link.heap.charged));
+        } else {
+            self.core.heap.release(link.heap.charged);
+        }
     }
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, token: u64) -> Result<()> {
@@ -249,6 +268,8 @@ impl Handler for Driver {
         for id in self.busy.drain(..) {
             let Some(link) = self.links.get_mut(id) else { continue };
             link.listed = false;
+            // A refusal shrinks its credits.
+            let _ = link.charge(&mut self.core);
             match link.post(cx, &mut self.core) {
                 Err(error) if error.kind() == ErrorKind::OverBudget => starved.push(id),
                 // A connection that has ended refuses posts, and reports a better cause by itself.

@@ -7,9 +7,10 @@ use std::{
 };
 
 use pinwise::{
-    Assembly, Completion, ConnectionId, Error, ErrorKind, Operation, Remote, Request, Result,
+    Assembly, Buffer, Completion, ConnectionId, Error, ErrorKind, Operation, Remote, Request,
+    Result,
 };
-use pinwise_runtime::{Context, Message};
+use pinwise_runtime::{Context, Message, internal::HeapAccount};
 
 use super::{
     Call, Peer, ServerStats, Service,
@@ -17,6 +18,7 @@ use super::{
     call::Held,
     credits::Credits,
     gather::Gather,
+    heap::Heap,
     outgoing::{Outgoing, Ticket},
 };
 use crate::{
@@ -34,6 +36,7 @@ pub(super) struct Core {
     pub(super) service: Box<dyn Service>,
     pub(super) buffers: Arc<Buffers>,
     pub(super) admission: Admission,
+    pub(super) heap: HeapAccount,
     pub(super) max_message: usize,
     pub(super) stats: ServerStats,
     /// New calls are dropped, for their clients to send to the next server.
@@ -62,10 +65,11 @@ pub(super) struct Link {
     pub(super) in_request: usize,
     may_invalidate: bool,
     credits: Credits,
+    pub(super) heap: Heap,
     waiting: VecDeque<Waiting>,
     fetching: VecDeque<Fetch>,
     outbox: VecDeque<Outgoing>,
-    callbacks: VecDeque<Vec<u8>>,
+    callbacks: VecDeque<Buffer>,
     /// The callback that is not answered yet, and when it went out.
     called_back: Option<(u32, Instant)>,
     /// The cost of its admitted calls, and the part of that which is with the service.
@@ -86,6 +90,7 @@ impl Link {
             in_request: 0,
             may_invalidate,
             credits,
+            heap: Heap::default(),
             waiting: VecDeque::new(),
             fetching: VecDeque::new(),
             outbox: VecDeque::new(),
@@ -111,6 +116,27 @@ impl Link {
     /// What its end frees at once. The rest comes with the service's answers.
     pub(super) fn held_here(&self) -> usize {
         self.held - self.serving
+    }
+
+    /// Has the budget cover what its calls keep on the heap.
+    #[inline]
+    pub(super) fn charge(&mut self, core: &mut Core) -> Result<()> {
+        let queues = self.waiting.capacity() * size_of::<Waiting>()
+            + self.fetching.capacity() * size_of::<Fetch>()
+            + self.outbox.capacity() * size_of::<Outgoing>()
+            + self.callbacks.capacity() * size_of::<Buffer>();
+        self.heap.charge(&mut core.heap, self.credits.in_progress(), queues)
+    }
+
+    /// Frees its queues if it has no call in progress.
+    pub(super) fn shrink_if_idle(&mut self, core: &mut Core) {
+        if self.is_idle() {
+            self.waiting.shrink_to_fit();
+            self.fetching.shrink_to_fit();
+            self.outbox.shrink_to_fit();
+            self.heap.reset();
+            let _ = self.charge(core);
+        }
     }
 
     #[inline]
@@ -145,6 +171,10 @@ impl Link {
         let mut ticket = Ticket { xid: header.xid, ..Ticket::default() };
         let mut gather = None;
         if inline.is_none() || lists != Lists::default() {
+            if self.heap.note_segments(lists.segments()) {
+                self.charge(core)
+                    .map_err(|error| error.context("cannot keep a call's chunk lists"))?;
+            }
             ticket.invalidate = lists.only_key().filter(|_| self.may_invalidate);
             let reads = std::mem::take(&mut lists.reads);
             if inline.is_none() || !reads.is_empty() {
@@ -278,7 +308,7 @@ impl Link {
         self.outbox.push_back(reply);
     }
 
-    pub(super) fn queue_callback(&mut self, message: Vec<u8>) {
+    pub(super) fn queue_callback(&mut self, message: Buffer) {
         self.callbacks.push_back(message);
     }
 
@@ -294,8 +324,8 @@ impl Link {
             reply.write(cx.worker(), connection)?;
             if covered == 0 {
                 covered = self.outbox.len().min(cx.worker().send_room(connection)).max(1) as u32;
-                unspent =
-                    cx.grant(connection, self.credits.wanted(covered, !self.waiting.is_empty()))?;
+                let pressed = !self.waiting.is_empty() || self.heap.is_short;
+                unspent = cx.grant(connection, self.credits.wanted(covered, pressed))?;
             }
             let (reply, is_last) = (&self.outbox[0], self.outbox.len() == 1);
             // The replies behind it are as good as gone, and their credits are in `unspent`.

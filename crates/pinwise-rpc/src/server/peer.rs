@@ -8,11 +8,14 @@ use std::{
     },
 };
 
-use pinwise::{ConnectionId, Error, ErrorKind, Pool, Result};
+use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Pool, Result};
 use pinwise_runtime::internal::{self, invalid};
 
 use super::outgoing::Outgoing;
-use crate::{buffers::Buffers, wire::header::SMALLEST};
+use crate::{
+    buffers::{Buffers, coarse},
+    wire::header::SMALLEST,
+};
 
 /// Callbacks that may wait for one client.
 const CALLBACKS: usize = 16;
@@ -21,7 +24,7 @@ const CALLBACKS: usize = 16;
 #[derive(Debug)]
 pub(super) enum Letter {
     Reply(Outgoing),
-    Callback(Vec<u8>),
+    Callback(Buffer),
 }
 
 /// It is bounded by the credits, and by [`CALLBACKS`].
@@ -53,6 +56,11 @@ impl Peer {
         self.0.connection
     }
 
+    /// Whether the service has a call of this connection, or a clone of this.
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// The server's [pool](crate::Server::pool), to take buffers for replies from.
     pub fn pool(&self) -> &Pool {
         &self.0.buffers.pool
@@ -63,7 +71,7 @@ impl Peer {
     /// [`Service::called_back`](crate::Service::called_back).
     ///
     /// Callbacks are inline and go one at a time. One that is too long, or the seventeenth to wait, is
-    /// refused.
+    /// refused, as is one for which the budget has no room.
     pub fn call_back(&self, message: &[u8]) -> Result<()> {
         let (len, room) = (message.len(), self.0.inline - SMALLEST);
         if !(8..=room).contains(&len) {
@@ -71,12 +79,14 @@ impl Peer {
                 "a callback takes {len} bytes, and the client takes from 8 to {room}"
             )));
         }
+        let mut copy = self.pool().take(coarse(len))?;
+        copy.extend_from(message)?;
         let one_more = |waiting| (waiting < CALLBACKS).then_some(waiting + 1);
         if self.0.callbacks.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
             let what = format!("{CALLBACKS} callbacks are waiting for {}", self.address());
             return Err(Error::new(ErrorKind::QueueFull, what));
         }
-        self.0.mailbox.post((self.0.connection, Letter::Callback(message.to_vec())));
+        self.0.mailbox.post((self.0.connection, Letter::Callback(copy)));
         Ok(())
     }
 }

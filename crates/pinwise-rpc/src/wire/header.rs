@@ -177,6 +177,12 @@ impl Lists {
         SMALLEST + READ_SEGMENT * self.reads.len() + writes + reply
     }
 
+    /// In all three lists, with one for each Write chunk's own record.
+    pub(crate) fn segments(&self) -> usize {
+        let offered: usize = self.writes.iter().chain(&self.reply).map(Vec::len).sum();
+        self.reads.len() + self.writes.len() + offered
+    }
+
     /// The key, if every segment has the same one.
     pub(crate) fn only_key(&self) -> Option<u32> {
         let offered = self.writes.iter().chain(&self.reply).flatten();

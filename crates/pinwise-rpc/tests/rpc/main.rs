@@ -6,6 +6,7 @@ mod bad_servers;
 mod calls;
 mod chunks;
 mod harness;
+mod heap;
 mod memory;
 mod raw;
 mod recovery;

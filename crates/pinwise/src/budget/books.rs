@@ -65,7 +65,10 @@ pub(super) struct Ceiling {
 impl Ceiling {
     /// What that much would leave of it, if it fits.
     pub(super) fn less(self, bytes: usize, pinned: usize) -> Option<Self> {
-        Some(Self { bytes: self.bytes.checked_sub(bytes)?, pinned: self.pinned.checked_sub(pinned)? })
+        Some(Self {
+            bytes: self.bytes.checked_sub(bytes)?,
+            pinned: self.pinned.checked_sub(pinned)?,
+        })
     }
 }
 
@@ -202,7 +205,7 @@ impl Books {
                     size(account.cap),
                     size(account.held.charged())
                 ),
-RAISE_CAP,
+                RAISE_CAP,
             ),
             Shortfall::Budget(_) => {
                 let mut why = format!(

@@ -268,4 +268,3 @@ impl fmt::Debug for Owner {
         f.debug_tuple("Owner").field(&self.name()).finish()
     }
 }
-

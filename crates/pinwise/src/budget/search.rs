@@ -58,8 +58,10 @@ impl<'a> Search<'a> {
             ours.follow(other);
             let holders = other.holders();
             let books = other.books();
-            let pins: Vec<_> =
-                holders.iter().map(|(index, _)| books.accounts.get(*index).is_some_and(|it| it.held.pinned > 0)).collect();
+            let pins: Vec<_> = holders
+                .iter()
+                .map(|(index, _)| books.accounts.get(*index).is_some_and(|it| it.held.pinned > 0))
+                .collect();
             // Letting go of a holder may refund its charges.
             drop(books);
             let pinning = holders.into_iter().zip(pins).filter(|(_, pins)| *pins);

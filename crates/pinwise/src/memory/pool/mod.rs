@@ -40,7 +40,10 @@ pub(super) use self::{
     slab::Slab,
 };
 use super::{Arena, Buffer, page_size, sync};
-use crate::{ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result, budget::attempt::{self, Item}};
+use crate::{
+    ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result,
+    budget::attempt::{self, Item},
+};
 
 /// Registered buffers in size classes, which share a few arenas and grow on demand.
 ///

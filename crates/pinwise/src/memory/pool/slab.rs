@@ -159,7 +159,8 @@ impl Slab {
             return Self::retire(buffer);
         }
         let owner = &core.supply.owner;
-        let waiting = owner.budget().has_waiters().then(|| (owner.clone(), core.item(slab.shape.size)));
+        let waiting =
+            owner.budget().has_waiters().then(|| (owner.clone(), core.item(slab.shape.size)));
         if waiting.is_none() {
             shelf.open_front();
         }

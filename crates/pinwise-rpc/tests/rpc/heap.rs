@@ -1,0 +1,96 @@
+//! What calls keep on the heap is charged, by the allocator's own count.
+
+use std::sync::mpsc;
+
+use pinwise::Budget;
+use pinwise_rpc::{Call, Context, Encode, Server, ServerConfig, Service};
+use pinwise_testing::heap::{Counting, thread_bytes};
+
+use crate::{harness::*, raw::*};
+
+#[global_allocator]
+static COUNTING: Counting = Counting;
+
+/// What the budget is charged for memory that the library did not map.
+fn charged_heap(budget: &Budget) -> isize {
+    budget.ledger().total.other.cast_signed()
+}
+
+/// Hands over the calls to hold, and answers others with the heap of the server's thread.
+struct Gauge(mpsc::SyncSender<Call>);
+
+impl Service for Gauge {
+    fn call(&mut self, _: &mut Context<'_>, call: Call) {
+        if call.header().procedure == HOLD {
+            return self.0.send(call).unwrap();
+        }
+        let mut results = call.results();
+        results.u64(thread_bytes() as u64);
+        call.reply(results).unwrap();
+    }
+}
+
+/// A call to hold, with a Reply chunk of one-byte segments.
+fn call_with_segments(xid: u32, segments: u32) -> Vec<u8> {
+    let mut message = bytes(&[xid, 1, 128, 0, 0, 0, 1, segments]);
+    for _ in 0..segments {
+        message.u32(7).u32(1).u64(0);
+    }
+    message.raw(&rpc_call(xid, HOLD));
+    message
+}
+
+#[test]
+fn chunk_lists_are_charged_for_as_long_as_the_service_has_their_calls() {
+    const CLIENTS: usize = 16;
+    let (device, budget) = device(256 << 20);
+    let (sender, held) = mpsc::sync_channel(CLIENTS);
+    let server = Server::start(&device, any_port(), ServerConfig::new(), Gauge(sender)).unwrap();
+    let mut gauge = Raw::connect(server.local_addr(), &PLAIN);
+    let mut heap = || {
+        let reply = gauge.exchange(&inline_call(1, NULL));
+        (u64::from(reply[13]) << 32 | u64::from(reply[14])) as isize
+    };
+    let mut clients = [(); CLIENTS].map(|()| Raw::connect(server.local_addr(), &PLAIN));
+    for client in &mut clients {
+        client.exchange(&inline_call(1, NULL));
+    }
+    let heap_before = heap();
+    let charged_before = charged_heap(&budget);
+
+    let mut calls = Vec::new();
+    for client in &mut clients {
+        for xid in 2..5 {
+            client.send(&call_with_segments(xid, 240));
+            client.worker.flush();
+            calls.push(held.recv_timeout(PATIENCE).unwrap());
+        }
+    }
+    let grown = heap() - heap_before;
+    assert!(grown > 150_000, "the lists took only {grown} bytes");
+    assert!(grown <= charged_heap(&budget) - charged_before);
+
+    drop(clients);
+    until("the clients to go", || server.stats().unwrap().connections == 1);
+    assert!(grown <= charged_heap(&budget) - charged_before);
+    drop(calls);
+    until("the refund", || charged_heap(&budget) <= charged_before);
+}
+
+#[test]
+fn long_chunk_lists_that_the_budget_refuses_end_only_their_connection() {
+    let rig = Rig::with(ServerConfig::new(), 16 << 20);
+    let healthy = rig.client();
+    let mut greedy = Raw::connect(rig.server.local_addr(), &PLAIN);
+    greedy.exchange(&inline_call(1, NULL));
+    let others = rig.budget.owner("others");
+    rig.budget.release_idle();
+    let _all = others.charge(others.available()).unwrap();
+
+    // More than a step of the charge, and than the pool can have idle.
+    for xid in 2..6 {
+        greedy.send(&call_with_segments(xid, 240));
+    }
+    greedy.closed();
+    ping(&healthy);
+}
