@@ -72,9 +72,21 @@ impl<C: Tracked> Calls<C> {
     /// Lines the calls in flight up again, ahead of the rest. A new connection starts with one credit
     /// (RFC 8166, section 3.3.3).
     pub(super) fn disconnected(&mut self) {
-        self.flying.append(&mut self.waiting);
-        self.waiting.extend(self.flying.drain(..).filter(|call| !call.is_abandoned()));
+        while let Some(call) = self.flying.pop_back() {
+            self.waiting.push_front(call);
+        }
+        self.waiting.retain(|call| !call.is_abandoned());
         self.credits = 1;
+    }
+
+    /// Frees its queues if it has no call, and says so.
+    pub(super) fn shrink_if_empty(&mut self) -> bool {
+        let is_empty = self.waiting.is_empty() && self.flying.is_empty();
+        if is_empty {
+            self.waiting.shrink_to_fit();
+            self.flying.shrink_to_fit();
+        }
+        is_empty
     }
 
     pub(super) fn all(&mut self) -> impl Iterator<Item = &mut C> {

@@ -1,6 +1,7 @@
 //! The client's thread: it connects, sends what has a credit, and hands replies back.
 
 use std::{
+    mem,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,10 +11,13 @@ use pinwise::{
     Buffer, ByteSize, Completion, ConnectionId, Error, ErrorKind, Features, Operation, Result,
     Worker,
 };
-use pinwise_runtime::{Backoff, Context, Handler, Reply, internal::MEMORY_RETRY};
+use pinwise_runtime::{
+    Backoff, Context, Handler, Reply,
+    internal::{HeapAccount, MEMORY_RETRY},
+};
 
 use super::{
-    ClientConfig, ClientStats,
+    ClientConfig, ClientStats, Response,
     calls::Calls,
     chunks::Chunks,
     config::WAITING,
@@ -40,6 +44,9 @@ const MEMORY: u64 = 2;
 /// How long a call that the budget refuses tries again while no other call is in flight. The memory
 /// may be held by its own caller.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The heap of a call: its place in a queue that grows by doubling, and the channel to its caller.
+const CALL_BYTES: usize = 2 * size_of::<Job>() + size_of::<Result<Response>>() + 128;
 
 pub(super) enum Command {
     /// Makes the first connection. Its failure is final.
@@ -75,6 +82,9 @@ pub(super) struct Driver {
     /// Why the last connection ended, until a reply has come on another.
     failure: Option<Error>,
     calls: Calls<Job>,
+    heap: HeapAccount,
+    /// For the most calls that it has had since it was last found idle.
+    charged: usize,
     /// Answered calls whose chunks are being revoked, each with its Send.
     landing: Vec<(Job, Option<(Buffer, usize)>)>,
     /// One for each call in flight, and perhaps one for the next. An idle client has none.
@@ -103,6 +113,8 @@ impl Driver {
             first: None,
             failure: None,
             calls: Calls::new(config.depth),
+            heap: HeapAccount::new(cx.worker().device().domain().owner()),
+            charged: 0,
             landing: Vec::new(),
             receives: 0,
 
@@ -135,6 +147,20 @@ impl Driver {
         cx.set_timer(cx.now() + self.backoff.next_delay(), DIAL);
     }
 
+    /// Has the budget cover one more call's records. Those within the depth are taken although it is
+    /// full: they are few, and their replies may be what frees memory.
+    #[inline]
+    fn charge_call(&mut self) -> Result<()> {
+        let calls = self.calls.waiting() + self.calls.flying() + 1;
+        if calls * CALL_BYTES <= self.charged {
+            return Ok(());
+        }
+        match self.heap.resize(&mut self.charged, calls * CALL_BYTES) {
+            Err(refusal) if calls > self.config.depth as usize => Err(refusal),
+            _ => Ok(()),
+        }
+    }
+
     fn expire(&mut self, cx: &mut Context<'_>) {
         let next = self.calls.expire(cx.now(), |job| {
             let what = format!("{} did not answer the call within {:?}", self.server, job.timeout);
@@ -144,6 +170,9 @@ impl Driver {
             });
         });
         next.into_iter().for_each(|deadline| cx.set_timer_by(deadline, DEADLINE));
+        if self.calls.shrink_if_empty() {
+            self.heap.release(mem::take(&mut self.charged));
+        }
         self.leave_if_stuck(cx);
     }
 
@@ -322,10 +351,13 @@ impl Handler for Driver {
                     format!("cannot send the call: {WAITING} are waiting for {}", self.server);
                 job.fail(Error::new(ErrorKind::QueueFull, what));
             }
-            Command::Call(job) => {
-                cx.set_timer_by(job.deadline, DEADLINE);
-                self.calls.push(job);
-            }
+            Command::Call(mut job) => match self.charge_call() {
+                Ok(()) => {
+                    cx.set_timer_by(job.deadline, DEADLINE);
+                    self.calls.push(job);
+                }
+                Err(refusal) => job.fail(refusal.context("cannot queue the call")),
+            },
             Command::Spawn(task) => self.tasks.start(cx, task),
             Command::Stats(reply) => reply.send(Ok(self.stats.clone())),
         }

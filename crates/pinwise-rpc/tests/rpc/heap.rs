@@ -2,8 +2,8 @@
 
 use std::sync::mpsc;
 
-use pinwise::Budget;
-use pinwise_rpc::{Call, Context, Encode, Server, ServerConfig, Service};
+use pinwise::{Budget, ErrorKind};
+use pinwise_rpc::{Call, Client, ClientConfig, Context, Encode, Server, ServerConfig, Service};
 use pinwise_testing::heap::{Counting, thread_bytes};
 
 use crate::{harness::*, raw::*};
@@ -93,4 +93,36 @@ fn long_chunk_lists_that_the_budget_refuses_end_only_their_connection() {
     }
     greedy.closed();
     ping(&healthy);
+}
+
+#[test]
+fn calls_that_wait_for_credits_are_charged() {
+    const BUDGET: usize = 2 << 20;
+    let rig = Rig::new();
+    let (device, budget) = device(BUDGET);
+    let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
+    // A task runs after the calls that were queued before it.
+    let heap = || thread_bytes() + client_bytes(&client);
+    ping(&client);
+    let mut pending = Vec::with_capacity(1000);
+    let heap_before = heap();
+    let charged_before = charged_heap(&budget);
+
+    pending.extend((0..1000).map(|_| submit(&client, client.request(PROGRAM, 1, HOLD))));
+    let grown = heap() - heap_before;
+    assert!(grown > 150_000, "the calls took only {grown} bytes");
+    assert!(grown <= charged_heap(&budget) - charged_before);
+
+    // Buffers are at hand for more calls, but not the room for their records.
+    let requests: Vec<_> = (0..100).map(|_| client.request(PROGRAM, 1, HOLD)).collect();
+    let others = budget.owner("others");
+    budget.release_idle();
+    let _all = others.charge(others.available()).unwrap();
+    let mut more: Vec<_> = requests.into_iter().map(|request| submit(&client, request)).collect();
+    assert_eq!(wait(more.pop().unwrap()).unwrap_err().kind(), ErrorKind::OverBudget);
+}
+
+/// The heap of the client's thread.
+fn client_bytes(client: &Client) -> isize {
+    client.spawn(async { Ok(thread_bytes()) }).unwrap().wait().unwrap()
 }
