@@ -123,7 +123,7 @@ impl<S: Read + Seek> Upload<'_, S> {
             }
         }
         if len > 0 {
-            buffer.set_len(len)?;
+            buffer.truncate(len);
             let (file, offset, stable) = (self.file, self.position, self.origin.is_none());
             let write = Write { file, offset, data: buffer.freeze(), stable };
             let flight = self.link.send(ticket, &write).await?;

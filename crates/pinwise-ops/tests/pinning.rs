@@ -1,7 +1,7 @@
 //! The ledger against the kernel, on the device that `PINWISE_TEST_DEVICE` names or else on `soft`, where
 //! both must say that nothing is pinned. It is alone in its process, as `VmPin` is the process's.
 
-use pinwise::{Access, Arena, Budget, Device, Features, Frozen, Pool};
+use pinwise::{Access, Arena, Budget, Device, Features, Frozen, Pool, Window};
 use pinwise_ops::stat;
 
 #[test]
@@ -36,6 +36,17 @@ fn the_ledger_agrees_with_vm_pin() {
         (1..50).map(|n| Frozen::from_owner(vec![7u8; n * 411], domain).unwrap()).collect();
     compare("unaligned memory from the heap", true);
 
+    // On rxe each window over a slice has an MR of its own, as a loan has.
+    let memory = arena.take_zeroed(10_000).unwrap().expose(domain, Access::empty()).unwrap();
+    compare("memory for windows", true);
+    let slices = (0..10).map(|n| memory.slice(n * 1000..(n + 1) * 1000).unwrap());
+    let mut windows = Vec::new();
+    if device.supports(Features::WINDOWS_TYPE_1) {
+        windows.extend(slices.map(|slice| Window::new(&slice, domain).unwrap()));
+    }
+    compare("the cached MRs of windows", device.supports(Features::UNBOUNDED_WINDOWS));
+
+    drop((windows, memory));
     drop((pooled, pool, overlapping, arena, handed_over));
     compare("after all is freed", false);
     assert_eq!(last, 0);

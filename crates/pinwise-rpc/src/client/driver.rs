@@ -19,7 +19,7 @@ use pinwise_runtime::{
 use super::{
     ClientConfig, ClientStats, Response,
     calls::Calls,
-    chunks::Chunks,
+    chunks::{Chunks, Sinks},
     config::WAITING,
     job::Job,
     shape::{Form, Shape, Thresholds},
@@ -76,6 +76,7 @@ pub(super) struct Driver {
     server: SocketAddr,
     config: ClientConfig,
     buffers: Arc<Buffers>,
+    sinks: Sinks,
     state: State,
     backoff: Backoff,
     first: Option<Reply<()>>,
@@ -107,6 +108,7 @@ impl Driver {
         config.invalidation &= cx.worker().device().supports(Features::WINDOWS_TYPE_2);
         Self {
             server,
+            sinks: Sinks::new(cx.worker().device(), &buffers.pool),
             buffers,
             state: State::Down,
             backoff: Backoff::new(Duration::from_millis(10), Duration::from_secs(2)),
@@ -236,7 +238,7 @@ impl Driver {
             Kind::Inline(Lists::default())
         } else {
             let chunks = job.chunks.get_or_insert_default();
-            let kind = chunks.lend(worker, link.id, &self.buffers.pool, &job.body, shape)?;
+            let kind = chunks.lend(worker, link.id, &self.sinks, &job.body, shape)?;
             if self.config.invalidation && !chunks.are_windows() {
                 // Invalidating a registration's key fails on some devices, and ruins it on others.
                 self.config.invalidation = false;

@@ -93,6 +93,15 @@ impl Buffer {
         Ok(())
     }
 
+    /// Shortens it to at most `len` bytes, and forgets the rest: growing it again uncovers zeros.
+    ///
+    /// With [unbounded windows](crate::Features::UNBOUNDED_WINDOWS), that lets a loan use the cached MR of
+    /// the whole slot. Bytes that are kept beyond the length call for an MR of exactly that length.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.slot_mut().contents.truncate(len);
+    }
+
     /// Appends `bytes`.
     #[inline]
     pub fn extend_from(&mut self, bytes: &[u8]) -> Result<()> {

@@ -52,6 +52,13 @@ impl Contents {
         self.len = len;
     }
 
+    /// Shortens it to at most `len`, and gives up the bytes beyond.
+    #[inline]
+    pub(super) fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        self.disown_slack();
+    }
+
     /// Appends `bytes`.
     ///
     /// # Safety
@@ -136,7 +143,8 @@ impl Contents {
         self.disown_slack();
     }
 
-    /// Notes that a peer may write the bytes beyond the length, which growing must then not uncover.
+    /// Gives up the bytes beyond the length, as when a peer may write them. Growing then uncovers zeros.
+    #[inline]
     pub(super) fn disown_slack(&mut self) {
         self.clean = self.len;
     }

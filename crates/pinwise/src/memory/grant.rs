@@ -11,7 +11,7 @@ use super::{
     registration::{Range, Registration},
     slot::Slot,
 };
-use crate::{Access, Domain, Features, Result, device::DomainId};
+use crate::{Access, Charge, Domain, Features, Result, device::DomainId};
 
 /// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
 const LONGEST_WINDOW: usize = 1 << 31;
@@ -108,8 +108,14 @@ impl Goods {
 /// The MR that keeps a window's key from reaching beyond the goods, on a device that needs one.
 pub(crate) struct Confinement(Option<Lease>);
 
+/// A type-2 window, with the charge for itself and for the records of one loan at a time.
+pub(crate) struct LoanWindow {
+    pub(crate) raw: Box<dyn Window>,
+    pub(crate) _records: Charge,
+}
+
 enum Key {
-    Window { window: Box<dyn Window>, _confinement: Confinement },
+    Window { window: LoanWindow, _confinement: Confinement },
     Region(Registration),
     Ended,
 }
@@ -122,19 +128,17 @@ pub(crate) struct Grant {
 
 impl Grant {
     /// Goods that `window` is bound to, or may come to be.
-    pub(crate) fn by_window(
-        goods: Goods,
-        window: Box<dyn Window>,
-        confinement: Confinement,
-    ) -> Self {
+    pub(crate) fn by_window(goods: Goods, window: LoanWindow, confinement: Confinement) -> Self {
         Self { goods: Some(goods), key: Key::Window { window, _confinement: confinement } }
     }
 
-    /// Opens `goods` through a registration of their own, or gives them back.
+    /// Opens `goods` through a registration of their own, or gives them back. The loan's `records` are
+    /// charged with it.
     pub(crate) fn by_registration(
         goods: Goods,
         domain: &Domain,
         access: Access,
+        records: usize,
     ) -> Result<(Self, Remote), (crate::Error, Goods)> {
         let (slot, offset, len) = goods.range();
         // The goods are looked at only after a completion, so the order of their bytes is no matter.
@@ -144,7 +148,7 @@ impl Grant {
         // ended, lends out no reference to a buffer, and lets peers only read frozen memory.
         let registered = unsafe {
             let range = Range::host(slot.start.add(offset), len, slot.range(len).foreign);
-            Registration::new(domain, range, options)
+            Registration::new(domain, Range { records, ..range }, options)
         };
         match registered {
             Ok(registration) => {
@@ -169,7 +173,7 @@ impl Grant {
     /// carried out by now, or never will be.
     pub(crate) fn end(&mut self) -> Result<()> {
         match &mut self.key {
-            Key::Window { window, .. } => window.deallocate()?,
+            Key::Window { window, .. } => window.raw.deallocate()?,
             Key::Region(registration) => registration.end()?,
             Key::Ended => {}
         }
@@ -182,7 +186,7 @@ impl Grant {
     /// # Safety
     ///
     /// A completion has shown that its key is invalidated.
-    pub(crate) unsafe fn invalidated(&mut self) -> Option<Box<dyn Window>> {
+    pub(crate) unsafe fn invalidated(&mut self) -> Option<LoanWindow> {
         if !self.has_window() {
             return None;
         }

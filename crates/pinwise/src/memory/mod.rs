@@ -38,6 +38,7 @@ pub use frozen::Frozen;
 pub use pages::{Pages, page_size};
 pub use parts::{Memory, Part, Sink, Source};
 pub use pool::{ClassStats, Pool, PoolBuilder, PoolStats};
+pub(crate) use registration::KEY_RECORDS;
 pub use registration::RegionOptions;
 pub use remote::Remote;
 pub use window::Window;

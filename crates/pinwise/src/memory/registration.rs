@@ -17,6 +17,9 @@ use crate::{
     device::DomainId,
 };
 
+/// About the most that the records of one MR or memory window take from the heap: ours and the provider's.
+pub(crate) const KEY_RECORDS: usize = 512;
+
 /// The attributes of a registration, other than its rights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RegionOptions {
@@ -98,7 +101,7 @@ pub(super) struct Registration {
     pub(super) pins: bool,
     /// A region cache made it, and wants it back.
     pub(super) cached: bool,
-    _charge: Charge,
+    charge: Charge,
 }
 
 /// Memory to register.
@@ -110,6 +113,8 @@ pub(super) struct Range<'a> {
     pub(super) len: usize,
     /// The library did not map it, so the budget has not been charged for it.
     pub(super) foreign: bool,
+    /// What to charge for records. Those of an arena's one MR are nothing beside its mapping.
+    pub(super) records: usize,
 }
 
 impl Range<'_> {
@@ -119,6 +124,7 @@ impl Range<'_> {
             start,
             len,
             foreign,
+            records: 0,
         }
     }
 
@@ -135,7 +141,7 @@ impl Range<'_> {
         let pinned =
             if resident && domain.supports(Features::PINS_MEMORY) { registered } else { 0 };
         let other = if resident && self.foreign { registered } else { 0 };
-        Cost { registered, pinned, other, ..Cost::default() }
+        Cost { registered, pinned, other, queues: self.records, ..Cost::default() }
     }
 }
 
@@ -173,7 +179,7 @@ impl Registration {
             options,
             pins: cost.pinned > 0,
             cached: false,
-            _charge: charge,
+            charge,
         })
     }
 
@@ -198,7 +204,8 @@ impl Registration {
             return Ok(None);
         }
         let options = verbs::RegionOptions { address: None, ..self.options };
-        let lent = self.lent.get_or_init(|| LentRegions::new(domain.owner(), self.len, options));
+        let lent =
+            self.lent.get_or_init(|| LentRegions::new(self.charge.owner(), self.len, options));
         // SAFETY: the caller's promise, and a bindable registration grants peers nothing.
         unsafe { lent.lease(domain, start, len) }.map(Some)
     }

@@ -10,7 +10,7 @@ use super::{
     contents::Contents,
     count::Count,
     pool::{Front, Slab, Word},
-    registration::{LocalKey, Range, Registration, end_all},
+    registration::{KEY_RECORDS, LocalKey, Range, Registration, end_all},
 };
 use crate::device::DomainId;
 
@@ -178,7 +178,7 @@ impl Slot {
 
     /// Its first `len` bytes, to register.
     pub(super) fn range(&self, len: usize) -> Range<'static> {
-        Range::host(self.start, len, self.home.is_foreign())
+        Range { records: KEY_RECORDS, ..Range::host(self.start, len, self.home.is_foreign()) }
     }
 
     pub(super) fn is_anonymous(&self) -> bool {

@@ -9,11 +9,11 @@ use std::{
 use pinwise_verbs::{self as verbs, Binding, WindowKind, sync::lock};
 
 use super::{
-    Exposed, Frozen,
+    Exposed, Frozen, KEY_RECORDS,
     cache::Lease,
     slot::{Home, Reach, SlotRef},
 };
-use crate::{Access, Domain, Error, ErrorKind, Remote, Result, device::DomainId};
+use crate::{Access, Charge, Domain, Error, ErrorKind, Remote, Result, device::DomainId};
 
 /// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
 const LONGEST: usize = 1 << 31;
@@ -44,6 +44,7 @@ struct Held {
     /// An MR of the window's range alone, on a device that needs one.
     lease: Option<Lease>,
     memory: Exposed,
+    _records: Charge,
 }
 
 impl Home for Frame {}
@@ -65,6 +66,7 @@ impl Window {
     /// With [`Features::UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window over a slice
     /// takes an MR of that slice, which pins its pages a second time.
     pub fn new(memory: &Exposed, domain: &Domain) -> Result<Self> {
+        let records = domain.owner().charge_records(KEY_RECORDS, "a window")?;
         let window = domain.raw().create_window(WindowKind::Type1)?;
         let span = memory.span();
         let own = span.slot.last().filter(|own| own.domain() == domain.id() && own.is_bindable());
@@ -75,7 +77,8 @@ impl Window {
         };
         // SAFETY: the last registration of exposed memory covers its slices, and was just checked.
         let lease = unsafe { own.confine(domain, start(memory), span.len)? };
-        let held = Mutex::new(Some(Held { window, lease, memory: memory.clone() }));
+        let held =
+            Mutex::new(Some(Held { window, lease, memory: memory.clone(), _records: records }));
         let frame = Arc::new(Frame { held, domain: domain.id() });
         // SAFETY: the slot has no bytes, and its home no registrations.
         let slot = unsafe { SlotRef::new(NonNull::dangling(), 0, Reach::ReadOnly, frame.clone()) };
@@ -97,7 +100,7 @@ impl Window {
         bind: impl FnOnce(&mut dyn verbs::Window, &Binding<'_>) -> Result<u32>,
     ) -> Result<Remote> {
         let mut held = lock(&self.frame.held);
-        let Held { window, lease, memory } = held.as_mut().expect("the frame lives");
+        let Held { window, lease, memory, .. } = held.as_mut().expect("the frame lives");
         let registration = match lease {
             Some(lease) => lease.registration(),
             None => memory.span().slot.last().expect("`new` has checked it"),

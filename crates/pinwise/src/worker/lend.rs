@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{Extra, Op, SendFlags, Window};
+use pinwise_verbs::{Extra, Op, SendFlags};
 use slab::Slab;
 
 use super::{
@@ -30,8 +30,9 @@ use crate::{
     Access, Buffer, Error, ErrorKind, Frozen, Refused, Remote, Result, Status,
     budget::Counter,
     memory::{
+        KEY_RECORDS,
         flight::Chain,
-        grant::{Goods, Grant},
+        grant::{Goods, Grant, LoanWindow},
         segments::Extent,
     },
 };
@@ -107,6 +108,13 @@ struct Lent {
     /// Once it is being revoked, the tag to report; none if the loan was dropped.
     tag: Option<u64>,
 }
+
+/// What a loan takes from the heap. The tables that it is in may be half empty.
+pub(super) const LOAN_RECORDS: usize = KEY_RECORDS
+    + 2 * (size_of::<Lent>()
+        + size_of::<(u32, usize)>()
+        + size_of::<usize>()
+        + size_of::<Dropped>());
 
 /// One connection's loans.
 #[derive(Default)]
@@ -199,10 +207,11 @@ impl Worker {
             link.starved = true;
             return Err((queue_full(), goods));
         }
-        let window = if takes_window { self.windows.take(&link.cold.domain) } else { None };
+        let window = if takes_window { self.windows.take(&link.cold.domain) } else { Ok(None) };
         let (grant, remote) = match window {
-            Some(window) => self.bind_loan(id, goods, window, access)?,
-            None => Grant::by_registration(goods, &link.cold.domain, access)?,
+            Ok(Some(window)) => self.bind_loan(id, goods, window, access)?,
+            Ok(None) => Grant::by_registration(goods, &link.cold.domain, access, LOAN_RECORDS)?,
+            Err(error) => return Err((error, goods)),
         };
 
         let link = &mut self.links[id.index()];
@@ -230,7 +239,7 @@ impl Worker {
         &mut self,
         id: ConnectionId,
         mut goods: Goods,
-        mut window: Box<dyn Window>,
+        mut window: LoanWindow,
         access: Access,
     ) -> Result<(Grant, Remote), (Error, Goods)> {
         self.collect_old_invalidations(id);
@@ -251,7 +260,8 @@ impl Worker {
         // domain's. The grant keeps both, and the goods, until the key has ended, which is only after
         // a later completion or once the connection has stopped. It lends out no reference to a
         // buffer, and lets peers only read frozen memory.
-        let bound = unsafe { self.engine.bind(link.qp.id, work, flags, &mut *window, &binding) };
+        let bound =
+            unsafe { self.engine.bind(link.qp.id, work, flags, &mut *window.raw, &binding) };
         let key = bound.unwrap_or_else(|error| {
             link.give_up(&mut *self.engine, Failure::Post(error));
             0

@@ -5,9 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{Window, WindowKind};
+use pinwise_verbs::WindowKind;
 
-use crate::{Domain, budget::Counter, device::DomainId};
+use super::lend::LOAN_RECORDS;
+use crate::{Domain, Result, budget::Counter, device::DomainId, memory::grant::LoanWindow};
 
 /// Before the worker sleeps, a domain's stock that is below the first is filled to the second.
 const LOW: usize = 4;
@@ -21,7 +22,7 @@ const LOANS_IN_AN_EPOCH: u64 = 128;
 
 struct Stock {
     domain: Domain,
-    idle: Vec<Box<dyn Window>>,
+    idle: Vec<LoanWindow>,
     /// The fewest that were idle at once in this period.
     unneeded: usize,
     used: bool,
@@ -47,7 +48,7 @@ impl Windows {
     }
 
     /// None if the stock is empty and the device makes no more.
-    pub(super) fn take(&mut self, domain: &Domain) -> Option<Box<dyn Window>> {
+    pub(super) fn take(&mut self, domain: &Domain) -> Result<Option<LoanWindow>> {
         let fresh = || Stock { domain: domain.clone(), idle: Vec::new(), unneeded: 0, used: true };
         let stock = self.stocks.entry(domain.id()).or_insert_with(fresh);
         let window = stock.idle.pop();
@@ -58,17 +59,20 @@ impl Windows {
         }
         self.idle -= usize::from(window.is_some());
         self.taken += 1;
-        window.or_else(|| {
-            self.made += 1;
-            domain.owner().count(Counter::WindowMisses, 1);
-            domain.raw().create_window(WindowKind::Type2).ok()
-        })
+        if window.is_some() {
+            return Ok(window);
+        }
+        self.made += 1;
+        domain.owner().count(Counter::WindowMisses, 1);
+        make(domain)
     }
 
-    pub(super) fn give(&mut self, domain: DomainId, window: Option<Box<dyn Window>>) {
-        if let (Some(stock), Some(window), ..MOST) =
-            (self.stocks.get_mut(&domain), window, self.idle)
-        {
+    pub(super) fn give(&mut self, domain: DomainId, window: Option<LoanWindow>) {
+        let Some(window) = window else { return };
+        let Some(stock) = self.stocks.get_mut(&domain) else { return };
+        // The budget cannot take from a stock, so one keeps no more than it needs while others wait.
+        let is_spare = stock.idle.len() >= HIGH && stock.domain.owner().budget().has_waiters();
+        if self.idle < MOST && !is_spare {
             stock.idle.push(window);
             self.idle += 1;
         }
@@ -85,7 +89,11 @@ impl Windows {
                 continue;
             };
             while stock.idle.len() < HIGH && self.idle < MOST {
-                let Ok(window) = stock.domain.raw().create_window(WindowKind::Type2) else { break };
+                // A refill pushes out nobody's idle memory.
+                if stock.domain.owner().available() < LOAN_RECORDS {
+                    break;
+                }
+                let Ok(Some(window)) = make(&stock.domain) else { break };
                 stock.idle.push(window);
                 self.idle += 1;
                 self.made += 1;
@@ -109,6 +117,13 @@ impl Windows {
     }
 }
 
+/// None if the device makes no more.
+fn make(domain: &Domain) -> Result<Option<LoanWindow>> {
+    let records = domain.owner().charge_records(LOAN_RECORDS, "a loan")?;
+    let raw = domain.raw().create_window(WindowKind::Type2).ok();
+    Ok(raw.map(|raw| LoanWindow { raw, _records: records }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -118,13 +133,13 @@ mod tests {
     fn a_stock_refills_then_shrinks_to_what_is_needed() {
         let device = Device::open("soft").unwrap();
         let (domain, mut windows) = (device.domain(), Windows::default());
-        let burst: Vec<_> = (0..100).map(|_| windows.take(domain)).collect();
+        let burst: Vec<_> = (0..100).map(|_| windows.take(domain).unwrap()).collect();
         assert!(windows.tend().is_some());
         assert_eq!(windows.idle, HIGH);
         burst.into_iter().for_each(|window| windows.give(domain.id(), window));
         windows.age();
         assert_eq!(windows.idle, 100 + HIGH, "they were all needed in that period");
-        let one = windows.take(domain);
+        let one = windows.take(domain).unwrap();
         windows.give(domain.id(), one);
         windows.age();
         assert_eq!(windows.idle, 1 + HIGH);

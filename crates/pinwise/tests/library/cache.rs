@@ -117,7 +117,8 @@ fn idle_regions_go_before_anyone_is_refused() {
     let held = cache.take(device.domain(), MIB, plain()).unwrap();
     assert!(budget.ledger().total.charged >= 3 * MIB);
     let other = budget.owner("other");
-    let arena = Arena::builder(3 * MIB).owner(&other).build().unwrap();
+    // One page is left for the records of the region that is held.
+    let arena = Arena::builder(3 * MIB - page_size()).owner(&other).build().unwrap();
     assert_eq!(counts(&budget).2, 20);
     let waiter = std::thread::spawn(move || {
         other.budget().wait_timeout(crate::pair::PATIENCE, || other.charge(MIB))

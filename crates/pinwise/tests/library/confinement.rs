@@ -2,8 +2,8 @@
 //! of the MR. Each test runs on the device under test, and on `soft` made to behave so.
 
 use pinwise::{
-    Access, Arena, Buffer, ConnectionConfig, Device, Event, Features, Operation, Pool, Remote,
-    Request, Window,
+    Access, Arena, Buffer, ConnectionConfig, Device, ErrorKind, Event, Features, Operation, Pool,
+    Remote, Request, Window,
 };
 use pinwise_testing::faulty::Faults;
 
@@ -180,6 +180,28 @@ fn cached_regions_are_bounded_and_make_way_when_the_device_has_no_more() {
     pair.device.domain().owner().budget().release_idle();
     assert_eq!(faults.state().regions.len(), others + 1, "the region of an open loan went");
     revoke(&mut pair, loan);
+}
+
+#[test]
+#[ignore = "it needs a device whose loans pin, and a locked-memory limit of 8 MiB"]
+fn cached_regions_make_way_at_the_locked_memory_limit() {
+    const LEN: usize = 512 << 10;
+    assert_eq!(pinwise::locked_memory_limit(), Some(8 << 20));
+    // The pair's arena pins 4 MiB and this one 3, which leaves room for two loans.
+    let mut pair = Pair::new();
+    let arena = Arena::new(pair.device.domain(), 6 * LEN).unwrap();
+    let mut buffers: Vec<_> = (0..6).map(|_| arena.take_zeroed(LEN).unwrap()).collect();
+    let mut lend_next =
+        |pair: &mut Pair| pair.b.worker.lend(&pair.to_a, buffers.pop().unwrap(), Access::WRITE);
+    let first = lend_next(&mut pair).unwrap();
+    let mut last = lend_next(&mut pair).unwrap();
+    assert_eq!(lend_next(&mut pair).unwrap_err().error.kind(), ErrorKind::OverBudget);
+    for evictions in 1..=3 {
+        revoke(&mut pair, last);
+        last = lend_next(&mut pair).unwrap();
+        assert_eq!(pair.counters().cache_evictions, evictions);
+    }
+    drop((first, last));
 }
 
 /// The peer invalidates a key just as its loan is revoked, and that completion is still in the CQ when

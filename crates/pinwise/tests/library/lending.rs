@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use pinwise::{
-    Access, Buffer, ConnectionConfig, ErrorKind, Event, Features, Loan, Operation, Remote, Request,
+    Access, Arena, Buffer, ConnectionConfig, ErrorKind, Event, Features, Loan, Operation, Remote,
+    Request,
 };
 
 use crate::pair::{PATIENCE, Pair, connect, lacks, pattern};
@@ -204,6 +205,33 @@ fn dropped_loans_and_connections_free_their_memory() {
     pair.b.pump();
     assert_eq!(budget.ledger().total.in_use, 0);
     assert!(pair.b.worker.revoke(kept, 0).is_err());
+}
+
+#[test]
+fn the_records_of_loans_stay_within_the_budget() {
+    const ROOM: usize = 256 << 10;
+    // By a window where the device has them, and by a registration.
+    for is_registered in [true, false] {
+        let mut pair = Pair::with(&ConnectionConfig::new().send_depth(1024));
+        let bare = Arena::builder(64).owner(pair.device.domain().owner()).build().unwrap();
+        let arena = if is_registered { &pair.arena } else { &bare };
+        let frozen = arena.take_zeroed(64).unwrap().freeze();
+        let budget = pair.device.domain().owner().budget().clone();
+        budget.set_limit(budget.ledger().total.charged + ROOM).unwrap();
+        let mut loans = Vec::with_capacity(1024);
+        let heap = allocation_counter::measure(|| {
+            let refusal = loop {
+                match pair.b.worker.lend_frozen(&pair.to_a, &frozen) {
+                    Ok(loan) => loans.push(loan),
+                    Err(error) => break error,
+                }
+                assert!(loans.len() < 1024, "no loan was refused");
+            };
+            assert_eq!(refusal.kind(), ErrorKind::OverBudget, "{refusal}");
+        });
+        assert!(loans.len() > 100, "{}", loans.len());
+        assert!(heap.bytes_max as usize <= ROOM, "{heap:?} for {} loans", loans.len());
+    }
 }
 
 #[test]

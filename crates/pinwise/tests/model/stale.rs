@@ -19,7 +19,7 @@ impl World {
         let used = len.div_ceil(2);
         buffer.set_len(used)?;
         buffer.fill(OWN);
-        let (mut buffer, used) = match j % 6 {
+        let (mut buffer, used) = match j % 7 {
             0 => (buffer.freeze().thaw()?, used),
             1 => (buffer.assemble().finish()?, used),
             2 => {
@@ -29,6 +29,10 @@ impl World {
             }
             3 if !self.links.is_empty() => (self.receive_one_byte(buffer)?, 1),
             4 | 5 if !self.links.is_empty() => (self.lend_and_look(buffer)?, used),
+            6 => {
+                buffer.truncate(used / 2);
+                (buffer, used / 2)
+            }
             _ => (buffer, used),
         };
         buffer.set_len(buffer.capacity())?;

@@ -19,7 +19,7 @@ use pinwise_verbs::{RegionOptions, sync::lock};
 use crate::{
     Domain, Error, ErrorKind, Owner, Result,
     budget::{Counter, Idle},
-    memory::registration::{Range, Registration},
+    memory::registration::{KEY_RECORDS, Range, Registration},
 };
 
 /// The most MRs that are kept within one registration, beyond those in use.
@@ -67,6 +67,7 @@ struct WakeOnDrop(Owner);
 
 impl Drop for WakeOnDrop {
     fn drop(&mut self) {
+        self.0.note_returned(KEY_RECORDS);
         self.0.budget().wake();
     }
 }
@@ -106,6 +107,7 @@ impl LentRegions {
         let cached = lock(&self.state).find(key);
         if let Some(registration) = cached {
             self.owner.count(Counter::CacheHits, 1);
+            self.owner.note_taken(KEY_RECORDS);
             return Ok(lease(registration));
         }
         self.owner.count(Counter::CacheMisses, 1);
@@ -113,7 +115,7 @@ impl LentRegions {
             state.regions.len() >= MOST_REGIONS || state.bytes.saturating_add(len) > self.most_bytes
         });
         // Memory that was handed over is charged for with the registration around it.
-        let range = Range::host(start, len, false);
+        let range = Range { records: KEY_RECORDS, ..Range::host(start, len, false) };
         // SAFETY: the registration keeps the range mapped until it has ended, which takes `end` to
         // succeed. Peers are granted nothing.
         let made =
@@ -181,7 +183,15 @@ impl State {
 }
 
 impl Idle for LentRegions {
+    /// Only their records are charged to the budget: their memory is with its mapping.
     fn release(&self, wanted: usize) {
+        let before = lock(&self.state).regions.len();
+        self.evict(|state| {
+            before.saturating_sub(state.regions.len()) < wanted.div_ceil(KEY_RECORDS)
+        });
+    }
+
+    fn unpin(&self, wanted: usize) {
         let before = lock(&self.state).bytes;
         self.evict(|state| before.saturating_sub(state.bytes) < wanted);
     }

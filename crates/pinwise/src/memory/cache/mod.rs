@@ -366,10 +366,11 @@ impl Idle for Shared {
         let short = self.state().shelves.short();
         for (kind, size, count) in short {
             let domain = self.state().domains.get(&kind.domain).cloned();
+            let Some(domain) = domain else { continue };
             // Refilling stays within what is free, so as not to push out another's idle memory. What
             // fails now is tried again next time, and reported to whoever misses meanwhile.
-            let count = count.min(self.settings.owner.available() / 2 / size);
-            let _ = domain.map(|domain| self.fill(&domain, kind, size, count));
+            let count = count.min(domain.charged_to(&self.settings.owner).available() / 2 / size);
+            let _ = self.fill(&domain, kind, size, count);
         }
     }
 }

@@ -310,6 +310,11 @@ impl Pool {
         self.core.supply.room()
     }
 
+    /// How long it [keeps idle memory](PoolBuilder::ageing).
+    pub fn ageing(&self) -> Duration {
+        self.core.ageing
+    }
+
     /// What it holds, by class.
     pub fn stats(&self) -> PoolStats {
         self.core.stats(&self.core.holdings())
