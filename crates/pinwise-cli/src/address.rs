@@ -37,7 +37,8 @@ pub(crate) fn url<'a>(
     scheme: &str,
     default_port: u16,
 ) -> Result<(SocketAddr, &'a str)> {
-    let line = text.trim_start().trim_end_matches(['\r', '\n']);
+    // Nothing is trimmed from the end, where any byte may belong to a name.
+    let line = text.trim_start();
     let rest = line.split_once("://").filter(|(given, _)| given.eq_ignore_ascii_case(scheme));
     match rest.map(|(_, rest)| rest.split_once('/').unwrap_or((rest, ""))) {
         Some((host, path)) if !host.is_empty() => Ok((resolve(host, default_port)?, path)),
@@ -54,9 +55,14 @@ mod tests {
         for host in ["::1", "[::1]", "[::1]:20049", " [::1]:20049\r\n"] {
             assert_eq!(resolve(host, 20049).unwrap().to_string(), "[::1]:20049", "{host}");
         }
-        for text in ["nfs://127.0.0.1/a/é b", "NFS://127.0.0.1:9/a/é b\r\n"] {
+        for text in ["nfs://127.0.0.1/a/é b", " NFS://127.0.0.1:9/a/é b"] {
             assert_eq!(url(text, "nfs", 9).unwrap(), (([127, 0, 0, 1], 9).into(), "a/é b"));
         }
+    }
+
+    #[test]
+    fn a_name_keeps_its_last_bytes() {
+        assert_eq!(url("rnbd://127.0.0.1/disk \r\n", "rnbd", 9).unwrap().1, "disk \r\n");
     }
 
     #[test]

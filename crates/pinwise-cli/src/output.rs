@@ -9,7 +9,7 @@ use std::{
 use pinwise::Error;
 
 /// The status that a shell shows for a program whose reader has gone.
-const CLOSED_PIPE: i32 = 141;
+pub(crate) const CLOSED_PIPE: u8 = 141;
 
 /// Prints results. If they cannot be written there is no point in going on, so the program ends.
 pub(crate) fn print(text: &str) {
@@ -21,7 +21,9 @@ pub(crate) fn print_bytes(bytes: &[u8]) {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Ok(()) => {}
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => process::exit(CLOSED_PIPE),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
+            process::exit(CLOSED_PIPE.into())
+        }
         Err(cause) => {
             remark("error", Error::os("cannot write to standard output", cause));
             process::exit(1);

@@ -1,14 +1,23 @@
-//! Ctrl-C and SIGTERM end a command in good order.
+//! Ctrl-C and SIGTERM end a command in good order, and so does SIGHUP a copy.
 
 use std::{
-    sync::{Arc, OnceLock},
+    future::poll_fn,
+    io,
+    pin::pin,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::Poll,
     thread,
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, Result};
+use pinwise::{Error, ErrorKind, Result};
+use pinwise_files::rules::process_status;
+use pinwise_runtime::internal::block;
 use signal_hook::{
-    consts::{SIGINT, SIGTERM},
+    consts::{SIGHUP, SIGINT, SIGTERM},
     iterator,
     low_level::emulate_default_handler,
 };
@@ -21,18 +30,20 @@ pub(crate) fn status(signal: u8) -> u8 {
     128 + signal
 }
 
+fn failed(cause: io::Error) -> Error {
+    Error::os("cannot watch for Ctrl-C", cause)
+}
+
 pub(crate) struct Signals(Arc<OnceLock<(i32, Instant)>>);
 
 impl Signals {
     /// From now on the first signal calls `stop`, and a later one kills the process.
     pub(crate) fn watch(stop: impl Fn() + Send + 'static) -> Result<Self> {
-        Self::watch_which(move |_| stop())
+        Self::watch_for(&[SIGINT, SIGTERM], stop)
     }
 
-    /// As [`watch`](Self::watch), telling `stop` the signal.
-    pub(crate) fn watch_which(stop: impl Fn(u8) + Send + 'static) -> Result<Self> {
-        let failed = |cause| Error::os("cannot watch for Ctrl-C", cause);
-        let mut signals = iterator::Signals::new([SIGINT, SIGTERM]).map_err(failed)?;
+    fn watch_for(signals: &[i32], stop: impl Fn() + Send + 'static) -> Result<Self> {
+        let mut signals = iterator::Signals::new(signals).map_err(failed)?;
         let caught = Self(Arc::default());
         let first = caught.0.clone();
         let watch = move || {
@@ -41,7 +52,7 @@ impl Signals {
                     // It fails only for a signal that it does not know.
                     let _ = emulate_default_handler(signal);
                 }
-                stop(signal as u8);
+                stop();
             }
         };
         thread::Builder::new().name("signals".into()).spawn(watch).map_err(failed)?;
@@ -50,5 +61,42 @@ impl Signals {
 
     pub(crate) fn caught(&self) -> Option<u8> {
         self.0.get().map(|&(signal, _)| signal as u8)
+    }
+}
+
+/// The signal that has come to end a copy, or 0. The handler itself sets it, as another thread could be
+/// later than the end of a pipe whose writer got the same signal.
+#[derive(Clone, Default)]
+pub(crate) struct Interruption(Arc<AtomicUsize>);
+
+impl Interruption {
+    /// From now on a signal ends what this thread [runs](Self::run), and a later one kills the process.
+    pub(crate) fn watch(&self) -> Result<()> {
+        let mut signals = vec![SIGINT, SIGTERM];
+        // Under `nohup` a hang-up is ignored, and must stay so.
+        if process_status("SigIgn", 16).is_some_and(|ignored| ignored & 1 << (SIGHUP - 1) == 0) {
+            signals.push(SIGHUP);
+        }
+        for &signal in &signals {
+            signal_hook::flag::register_usize(signal, self.0.clone(), signal as usize)
+                .map_err(failed)?;
+        }
+        let thread = thread::current();
+        Signals::watch_for(&signals, move || thread.unpark()).map(drop)
+    }
+
+    pub(crate) fn caught(&self) -> Option<u8> {
+        Some(self.0.load(Ordering::SeqCst) as u8).filter(|&signal| signal != 0)
+    }
+
+    /// Drops `copy` once a signal has come, which removes its draft.
+    pub(crate) fn run<T>(&self, copy: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut copy = pin!(copy);
+        block(poll_fn(|cx| match copy.as_mut().poll(cx) {
+            Poll::Pending if self.caught().is_some() => {
+                Poll::Ready(Err(Error::new(ErrorKind::System, "interrupted")))
+            }
+            outcome => outcome,
+        }))
     }
 }

@@ -1,32 +1,32 @@
-//! The local end of `get` and `put`: a progress bar, a report, and a file that is replaced whole or not
-//! at all.
+//! What `get` and `put` share in the program: `-`, a progress bar and a report.
 
 use std::{
-    fs::{self, File, Metadata, Permissions},
-    io,
-    os::{
-        fd::AsFd,
-        unix::{
-            ffi::OsStrExt,
-            fs::{MetadataExt, PermissionsExt, fchown},
-        },
-    },
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
-    process,
-    sync::{Arc, Mutex},
+    process::ExitCode,
     time::Instant,
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pinwise::{Budget, ByteSize, Error, Result};
-use pinwise_runtime::internal::{invalid, lock};
+use pinwise::{Budget, ByteSize, ErrorKind, Result};
+use pinwise_files::{Source, Target};
+use pinwise_runtime::internal::invalid;
+use rustix::io::Errno;
 use serde_json::{Value, json};
-use tempfile::TempPath;
 
 use crate::{
+    output::{CLOSED_PIPE, remark},
     service::Common,
-    signals::{self, Signals},
+    signals::{self, Interruption},
 };
+
+/// The flag of each copy that reads its source twice.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub(crate) struct Once {
+    /// Do not read the source a second time to see that it has not changed. Only for a source that nothing writes
+    #[arg(long)]
+    pub read_once: bool,
+}
 
 /// JSON has only Unicode, so a name that is not UTF-8 also gets `KEY_hex` with its bytes.
 pub(crate) fn put_name(object: &mut Value, key: &str, name: &Path) {
@@ -47,18 +47,43 @@ pub(crate) fn summary(file: &Path, bytes: u64, began: Instant) -> (String, Value
     (format!("{size} in {seconds:.2} s, {rate}/s"), fields)
 }
 
-pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error + Copy {
-    move |cause| Error::os(format_args!("cannot read {path:?}"), cause)
-}
-
-pub(crate) fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error + Copy {
-    move |cause| Error::os(format_args!("cannot write {path:?}"), cause)
-}
-
 /// The file to put, or standard input for `-`.
-pub(crate) fn open_source(path: &Path) -> Result<File> {
-    let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
-    if path == "-" { stdin() } else { File::open(path) }.map_err(unreadable(path))
+pub(crate) fn open_source(path: &Path, once: Once) -> Result<Source> {
+    let source = if path == "-" { Source::stdin() } else { Source::open(path) }?;
+    Ok(if once.read_once { source.read_once() } else { source })
+}
+
+/// The file to get into, or standard output for `-`. If it has a draft, signals are now watched for.
+pub(crate) fn open_target(
+    path: &Path,
+    mode: u32,
+    common: &Common,
+    interruption: &Interruption,
+) -> Result<Target> {
+    let target = if path == "-" { Target::stdout() } else { Target::create(path, mode) }?;
+    if target.is_stdout() {
+        check_no_json(common)?;
+    }
+    // Otherwise there is nothing to clean up, and a signal must end a write that a pipe holds up.
+    if target.has_draft() {
+        interruption.watch()?;
+    }
+    Ok(target)
+}
+
+/// The exit status of a copy. One that a signal or its reader has ended has that of the signal.
+pub(crate) fn exit_status(outcome: Result<()>, interruption: &Interruption) -> Result<ExitCode> {
+    let Err(error) = outcome else { return Ok(ExitCode::SUCCESS) };
+    if let Some(signal) = interruption.caught() {
+        remark("error", error);
+        return Ok(signals::status(signal).into());
+    }
+    // A lost connection can have the same errno, but is told only once its calls have timed out.
+    let is_closed_pipe = error.raw_os_error() == Some(Errno::PIPE.raw_os_error());
+    if is_closed_pipe && error.kind() == ErrorKind::Disconnected {
+        return Ok(CLOSED_PIPE.into());
+    }
+    Err(error)
 }
 
 /// Standard output can hold a file or a report, and not both.
@@ -79,89 +104,4 @@ pub(crate) fn progress(total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     (ProgressBar::new(total).with_style(style.progress_chars("=> ")))
         .with_finish(ProgressFinish::AndClear)
-}
-
-/// Where a download goes. Until it is [finished](Self::finish) that is a temporary file beside the
-/// target, which an error, Ctrl-C or SIGTERM removes. A device, a pipe, and standard output for `-`,
-/// are written directly.
-pub(crate) struct Download {
-    file: File,
-    target: PathBuf,
-    temporary: Arc<Mutex<Option<TempPath>>>,
-}
-
-fn take(temporary: &Mutex<Option<TempPath>>) -> Option<TempPath> {
-    lock(temporary).take()
-}
-
-/// Set-id bits are dropped, and so are rights that would pass to another group than had them.
-fn inherit(file: &File, old: &Metadata) -> io::Result<()> {
-    let has_group = fchown(file, None, Some(old.gid())).is_ok();
-    // Only root may give a file away.
-    let _ = fchown(file, Some(old.uid()), None);
-    let kept = if has_group { 0o777 } else { 0o707 | (old.mode() & 0o7) << 3 };
-    file.set_permissions(Permissions::from_mode(old.mode() & kept))
-}
-
-impl Download {
-    /// A new file gets `mode` less the umask. One that is replaced keeps its permissions, and its owner
-    /// and group where this process may give them.
-    pub(crate) fn to(path: &Path, mode: u32) -> Result<Self> {
-        let failed = unwritable(path);
-        let (old, temporary) = (fs::metadata(path).ok(), Arc::default());
-        if path == "-" || old.as_ref().is_some_and(|old| !old.is_file()) {
-            let stdout = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
-            let file = if path == "-" { stdout() } else { File::options().write(true).open(path) };
-            let file = file.map_err(failed)?;
-            return Ok(Self { file, target: path.into(), temporary });
-        }
-        // A link stays a link. One that leads nowhere, or a missing directory, fails here.
-        let is_new =
-            fs::symlink_metadata(path).is_err() && !path.as_os_str().as_bytes().ends_with(b"/");
-        let target = if is_new { path.into() } else { fs::canonicalize(path).map_err(failed)? };
-        let removed = temporary.clone();
-        Signals::watch_which(move |signal| {
-            drop(take(&removed));
-            process::exit(signals::status(signal).into());
-        })?;
-        let (file, name) = (tempfile::Builder::new().prefix(".pinwise-"))
-            .permissions(Permissions::from_mode(if old.is_some() { 0o600 } else { mode }))
-            .tempfile_in(target.parent().unwrap_or(".".as_ref()))
-            .map_err(failed)?
-            .into_parts();
-        old.map_or(Ok(()), |old| inherit(&file, &old)).map_err(failed)?;
-        *lock(&temporary) = Some(name);
-        Ok(Self { file, target, temporary })
-    }
-
-    pub(crate) fn file(&self) -> &File {
-        &self.file
-    }
-
-    /// Whether the file is new and empty, so that it can have holes.
-    pub(crate) fn is_temporary(&self) -> bool {
-        lock(&self.temporary).is_some()
-    }
-
-    /// Whether a report would end up in the copy.
-    pub(crate) fn is_standard_output(&self) -> bool {
-        let identity = |fd| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
-        identity(self.file.as_fd()) == identity(io::stdout().as_fd())
-    }
-
-    /// Syncs the file, and puts it in the target's place.
-    pub(crate) fn finish(self) -> Result<()> {
-        let failed = unwritable(&self.target);
-        if self.file.metadata().map_err(failed)?.is_file() {
-            self.file.sync_all().map_err(failed)?;
-        }
-        let persist = |name: TempPath| name.persist(&self.target).map_err(|e| failed(e.error));
-        take(&self.temporary).map_or(Ok(()), persist)
-    }
-}
-
-impl Drop for Download {
-    fn drop(&mut self) {
-        drop(take(&self.temporary));
-    }
 }

@@ -51,6 +51,8 @@ const _: fn() = || {
     sent(client.list_async(""));
     sent(client.open_async(""));
     sent(client.put_async("", Cursor::new(""), any()));
+    sent(client.put_from_async("", any()));
+    sent(client.get_async("", ""));
     sent(client.create_dir_all_async("", any()));
     sent(client.remove_all_async(""));
     sent(any::<nfs::Client>().close_async());
@@ -68,6 +70,8 @@ const _: fn() = || {
     sent(disk.write_at_async(any(), any()));
     sent(disk.write_durably_async(any(), any()));
     sent(disk.discard_async(any(), any()));
+    sent(disk.get_async(""));
+    sent(disk.put_async(""));
     sent(disk.close_async());
 
     let socket = any::<&rds::Socket>();

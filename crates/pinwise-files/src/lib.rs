@@ -1,3 +1,41 @@
 //! The local half of a copy, which NFS and RNBD share.
+//!
+//! A copy keeps one rule: success means that the right bytes are durable at the target, and nobody has
+//! more access than `cp` would have given. What cannot be done so is refused.
+//!
+//! | Start with | To |
+//! |---|---|
+//! | [`Source`] | read a file, a device or a pipe, and fail if it changes meanwhile |
+//! | [`Target`] | replace a file whole or not at all, or write a device or a pipe |
+//!
+//! ```no_run
+//! use std::io::Read;
+//!
+//! use pinwise_files::{Source, Target};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let mut source = Source::open("original")?;
+//! let mut target = Target::create("copy", source.mode())?;
+//! let mut bytes = Vec::new();
+//! source.read_to_end(&mut bytes)?;
+//! target.write(&bytes)?;
+//! target.finish()?;
+//! # Ok(())
+//! # }
+//! ```
 
 #![forbid(unsafe_code)]
+
+mod draft;
+mod place;
+mod reread;
+mod rights;
+#[doc(hidden)]
+pub mod rules;
+mod source;
+mod target;
+
+#[doc(hidden)]
+pub use reread::{Checksum, Reread};
+pub use source::Source;
+pub use target::Target;

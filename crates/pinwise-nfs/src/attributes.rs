@@ -73,6 +73,17 @@ pub struct Attributes {
     pub modified: SystemTime,
     /// When its attributes last changed.
     pub changed: SystemTime,
+    /// NFSv4's change attribute, which also counts changes within one tick of the server's clock.
+    pub(crate) change: u64,
+}
+
+impl Attributes {
+    /// Whether the file may have been written between `earlier` and these. A writer can set the time of
+    /// modification back, so a change of attributes alone counts too.
+    pub(crate) fn differ_from(&self, earlier: &Self) -> bool {
+        let stamp = |file: &Self| (file.size, file.modified, file.changed, file.change);
+        stamp(self) != stamp(earlier)
+    }
 }
 
 /// One name in a directory.

@@ -8,7 +8,7 @@ use std::{
 
 use pinwise::{Device, Result};
 
-use crate::{Attributes, Client, ClientConfig, Entry, Reader, waiting::block};
+use crate::{Attributes, Client, ClientConfig, Entry, Reader, Source, Target, waiting::block};
 
 impl Client {
     /// Connects to `server`, whose port is usually [`PORT`](crate::PORT). Version 3 also asks the same
@@ -27,12 +27,17 @@ impl Client {
         /// The target of a symbolic link.
         read_link = read_link_async(path: impl AsRef<Path>) -> PathBuf;
 
-        /// A directory's entries in the server's order, without `.` and `..`. It fails if they would
-        /// take more than 1 GiB of memory, as about 4 million do.
+        /// A directory's entries in the server's order, without `.` and `..`. They are charged to the
+        /// budget until the call returns. It fails if that has no room for them, or they pass 1 GiB, as
+        /// about 4 million do.
         list = list_async(path: impl AsRef<Path>) -> Vec<Entry>;
 
         /// Starts to read a regular file.
         open = open_async(path: impl AsRef<Path>) -> Reader;
+
+        /// Copies a regular file to a local file, device or pipe by the rules of [`Target`], and returns its
+        /// size. A new file gets the permissions of the server's. It fails if that changes meanwhile.
+        get = get_async(path: impl AsRef<Path>, file: impl AsRef<Path>) -> u64;
 
         /// Makes or replaces a regular file with the rest of `source`, and returns its size.
         ///
@@ -40,12 +45,19 @@ impl Client {
         /// them all. So the path holds the old contents or the new, whatever fails. If the server restarts
         /// meanwhile, what it had not committed is read from `source` and written again. A source that
         /// cannot seek, such as a pipe, is written through to the server's disk piece by piece.
+        /// Any other is read a second time at its end, and the call fails if it has changed.
         ///
-        /// A new file gets `mode`, with no umask. A replaced one keeps its permissions, and its owner and
-        /// group if the server allows.
+        /// A new file gets `mode`, with no umask, as far as the directory's default ACL allows. A replaced
+        /// one keeps its owner, group, permissions and ACL. The call fails if the server does not allow
+        /// that, or the file is write-protected or has other hard links.
         put = put_async(path: impl AsRef<Path>, source: impl Read + Seek, mode: u32) -> u64;
 
-        /// Makes a directory with `mode`, and no umask. It fails if the name is taken.
+        /// As [`put`](Self::put), from a local file, device or pipe. A new file gets the source's
+        /// [mode](Source::mode).
+        put_from = put_from_async(path: impl AsRef<Path>, source: Source) -> u64;
+
+        /// Makes a directory with `mode`, and no umask. It fails if the name is taken, also when a lost
+        /// reply hides whether this call took it.
         create_dir = create_dir_async(path: impl AsRef<Path>, mode: u32) -> ();
 
         /// Makes whichever of a directory and its parents are missing.
@@ -68,8 +80,14 @@ impl Client {
 
 impl Reader {
     /// The next bytes, in the buffer that the server wrote them to, or `None` at the end. It fails if the
-    /// file has become shorter. After an error it can be called again, and goes on at the same byte.
+    /// file has changed. After an error it can be called again, and goes on at the same byte.
     pub fn read(&mut self) -> Result<Option<&[u8]>> {
         block(self.read_async())
+    }
+
+    /// Writes the rest of the file to `target`, finishes that, and returns the number of bytes. After each
+    /// piece, `progress` is told how far it has come in the file.
+    pub fn save(self, target: Target, progress: impl FnMut(u64)) -> Result<u64> {
+        block(self.save_async(target, progress))
     }
 }

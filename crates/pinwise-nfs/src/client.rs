@@ -28,15 +28,23 @@ use crate::{
 /// A connection to an NFS server. Clones share it, and any number of threads and tasks may use it.
 ///
 /// A path starts at the server's root, with or without a leading `/`: it is what would follow `HOST:` in
-/// a mount of that version. Symbolic links are followed on that server, and absolute ones start at its
-/// root too. Nothing is cached but the list of exports.
+/// a mount of that version. Relative symbolic links are followed on that server. A link that is absolute
+/// or leads above the root is refused with `EXDEV`, as it means another file on each host, and another
+/// user's link in a sticky directory with `EACCES`. Nothing is cached but the list of exports.
 ///
 /// Each call has a blocking form, and an `async` one that works under any runtime and may be dropped.
 /// A call outlasts a lost connection or a restart of the server, up to the
 /// [timeout](ClientConfig::timeout); the first connection, and each to rpcbind or MOUNT, is tried once.
 /// Where a file system would give an `errno`, the error has the same [`raw_os_error`](pinwise::Error::raw_os_error).
 #[derive(Clone)]
-pub struct Client(Arc<(Link, Roots)>);
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    link: Link,
+    roots: Roots,
+    /// The caller's uid, as [`Attributes::owner`] spells it.
+    user: String,
+}
 
 /// Puts what was tried before any error of `work`.
 pub(crate) async fn attempt<T>(
@@ -60,7 +68,9 @@ impl Client {
             let error = invalid(message);
             return Err(error.with_help("choose version 3, or give no such port"));
         }
-        let auth = Auth::Sys(credentials.map_or_else(own_credentials, Ok)?);
+        let credentials = credentials.map_or_else(own_credentials, Ok)?;
+        let user = credentials.uid.to_string();
+        let auth = Auth::Sys(credentials);
         let link = Link::connect(device, server, version, auth.clone(), timeout, pool).await?;
         let roots = match &link.sessions {
             Some(sessions) => Roots::Tree(
@@ -70,15 +80,19 @@ impl Client {
                 on_thread(move || Exports::list(server, mount_port, auth, timeout)).await?,
             ),
         };
-        Ok(Self(Arc::new((link, roots))))
+        Ok(Self(Arc::new(Shared { link, roots, user })))
     }
 
     pub(crate) fn link(&self) -> &Link {
-        &self.0.0
+        &self.0.link
     }
 
     pub(crate) fn roots(&self) -> &Roots {
-        &self.0.1
+        &self.0.roots
+    }
+
+    pub(crate) fn user(&self) -> &str {
+        &self.0.user
     }
 
     /// The counters of its connection, such as how often it has reconnected.
@@ -113,7 +127,7 @@ impl Client {
     /// As [`close`](Self::close), under any runtime.
     pub async fn close_async(self) -> Result<()> {
         drop(self.link().cleaning.write().await);
-        match Arc::into_inner(self.0).and_then(|(link, _)| link.sessions) {
+        match Arc::into_inner(self.0).and_then(|shared| shared.link.sessions) {
             Some(sessions) => sessions.end().await.map_err(|e| e.context("cannot end the session")),
             None => Ok(()),
         }

@@ -12,6 +12,7 @@
 //! let server = ([127, 0, 0, 1], PORT).into();
 //! let client = Client::connect(&Device::open_default()?, server, ClientConfig::new())?;
 //! client.put("/export/greeting", Cursor::new("hello"), 0o644)?;
+//! client.get("/export/greeting", "copy")?;
 //! let mut reader = client.open("/export/greeting")?;
 //! while let Some(bytes) = reader.read()? {
 //!     println!("{} bytes", bytes.len());
@@ -22,6 +23,7 @@
 
 #![forbid(unsafe_code)]
 
+mod acl;
 mod attributes;
 mod blocking;
 mod client;
@@ -29,10 +31,12 @@ mod config;
 mod directories;
 mod gateway;
 mod link;
+mod listing;
 mod operation;
 mod paths;
 mod put;
 mod reader;
+mod rights;
 mod status;
 mod tcp;
 mod upload;
@@ -44,6 +48,7 @@ pub use attributes::{Attributes, Entry, Kind};
 pub use client::Client;
 pub use config::{ClientConfig, Version};
 pub use gateway::GatewayConfig;
+pub use pinwise_files::{Source, Target};
 pub use pinwise_rpc::{ClientStats, Credentials, PORT};
 pub use reader::Reader;
 

@@ -3,8 +3,8 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_lock::{RwLock, Semaphore, SemaphoreGuardArc};
-use pinwise::{Device, Error, Pool, Result};
-use pinwise_rpc::{Auth, Pending, Response};
+use pinwise::{Device, Error, ErrorKind, Pool, Result};
+use pinwise_rpc::{Auth, Pending, Request, Response};
 
 use crate::{
     Version,
@@ -47,12 +47,9 @@ impl Window {
         Self { piece, ahead: (room / 2 / piece).clamp(1, MAX_CALLS as usize) - 1 }
     }
 
-    /// The pool must have been used, as that shows whether its device pins.
-    fn of(pool: &Pool) -> Self {
-        let pinned = pool.owner().budget().ledger().total.pinned;
-        let lockable = pinwise::locked_memory_limit().filter(|_| pinned > 0);
-        let lockable = lockable.map_or(usize::MAX, |limit| limit.saturating_sub(pinned));
-        Self::within(pool.owner().available().min(lockable))
+    fn of(device: &Device, pool: &Pool) -> Self {
+        let times_pinned = if device.capabilities().features.loans_pin() { 2 } else { 1 };
+        Self::within(pool.available().min(device.domain().lockable() / times_pinned))
     }
 }
 
@@ -127,7 +124,7 @@ impl Link {
                 MAX_PIECE
             }
         };
-        let Window { piece, ahead } = Window::of(rpc.pool());
+        let Window { piece, ahead } = Window::of(device, rpc.pool());
         let ahead = Arc::new(Semaphore::new(ahead));
         Ok(Self {
             rpc,
@@ -171,11 +168,15 @@ impl Link {
         Ok(slot.map(|slot| Ticket { slot: Some(slot), _ahead: Some(ahead) }))
     }
 
-    pub(crate) async fn send(&self, mut ticket: Ticket, call: &impl Call) -> Result<Flight> {
-        let request = match &mut ticket.slot {
+    fn request(&self, ticket: &mut Ticket, call: &impl Call) -> Request {
+        match &mut ticket.slot {
             Some(slot) => slot.request(&self.rpc, call),
             None => v3::request(&self.rpc, call),
-        };
+        }
+    }
+
+    pub(crate) async fn send(&self, mut ticket: Ticket, call: &impl Call) -> Result<Flight> {
+        let request = self.request(&mut ticket, call);
         Ok(Flight { pending: self.rpc.submit_async(request).await?, ticket })
     }
 
@@ -204,6 +205,42 @@ impl Link {
 
     pub(crate) async fn run<C: Call>(&self, call: &C) -> Result<<C as Operation>::Output> {
         self.call(call).await?.decode(call)
+    }
+
+    /// As [`run`](Self::run), for a call on a name that another file may take once the call has been
+    /// done. It is sent again only where the server cannot do it twice: in a session that has lived on.
+    /// `None` says that its reply was lost, so the caller must look at what has become of the name.
+    pub(crate) async fn run_once<C: Call>(&self, call: &C) -> Result<Option<C::Output>> {
+        let mut patience = Patience::new(self.timeout);
+        let mut ticket = self.ticket().await?;
+        let mut repeated = false;
+        loop {
+            let mut request = self.request(&mut ticket, call);
+            if ticket.slot.is_none() {
+                request.at_most_once();
+            }
+            let response = match self.rpc.call_async(request).await {
+                Err(error) if error.kind() == ErrorKind::Disconnected => return Ok(None),
+                response => response?,
+            };
+            repeated |= response.was_resent();
+            let Some(cause) = put_off(&mut ticket, &response)? else {
+                return Answer { response, version: self.version(), repeated }
+                    .decode(call)
+                    .map(Some);
+            };
+            if repeated && !ticket.slot.as_ref().is_some_and(Slot::is_being_served) {
+                return Ok(None);
+            }
+            drop(response);
+            patience.pause(cause).await?;
+            if ticket.slot.take_if(|slot| slot.is_lost()).is_some() {
+                if repeated {
+                    return Ok(None);
+                }
+                ticket = self.ticket().await?;
+            }
+        }
     }
 }
 

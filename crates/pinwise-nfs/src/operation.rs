@@ -2,7 +2,7 @@
 
 use pinwise::Frozen;
 
-use crate::{Attributes, Entry};
+use crate::{Attributes, Entry, acl::Acl};
 
 /// The server's name for a file.
 pub(crate) type Handle = Vec<u8>;
@@ -177,6 +177,31 @@ pub(crate) enum Setting<'a> {
 pub(crate) struct SetAttribute<'a>(pub &'a [u8], pub Setting<'a>);
 
 impl Operation for SetAttribute<'_> {
+    type Output = ();
+}
+
+/// Whether the server would let the caller write a file.
+pub(crate) struct MayWrite<'a>(pub &'a [u8]);
+
+impl MayWrite<'_> {
+    /// The bit of ACCESS, in both versions.
+    pub(crate) const MODIFY: u32 = 4;
+}
+
+impl Operation for MayWrite<'_> {
+    type Output = bool;
+}
+
+pub(crate) struct GetAcl<'a>(pub &'a [u8]);
+
+impl Operation for GetAcl<'_> {
+    /// `None` if the server keeps none for the file.
+    type Output = Option<Acl>;
+}
+
+pub(crate) struct SetAcl<'a>(pub &'a [u8], pub &'a Acl);
+
+impl Operation for SetAcl<'_> {
     type Output = ();
 }
 

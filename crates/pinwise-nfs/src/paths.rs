@@ -1,8 +1,9 @@
 //! From a path to the server's handles, by way of exports and symbolic links.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, fmt::Display, os::unix::ffi::OsStrExt, path::Path};
 
-use pinwise::Result;
+use pinwise::{Error, Result};
+use pinwise_files::rules::{self, MAX_LINKS};
 use rustix::io::Errno;
 
 use crate::{
@@ -11,9 +12,6 @@ use crate::{
     status::{local, unless_missing},
     v3::mount::Exports,
 };
-
-/// As in Linux.
-const MAX_LINKS: u32 = 40;
 
 pub(crate) enum Roots {
     /// Version 3: a handle for each export.
@@ -35,6 +33,8 @@ pub(crate) struct Place {
     entry: Option<(Handle, Vec<u8>)>,
     /// What is there now.
     pub node: Option<Node>,
+    /// Its last name is one that a link gave.
+    pub is_link_target: bool,
 }
 
 impl Place {
@@ -66,8 +66,14 @@ fn last_name(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
 }
 
-pub(crate) fn not_a_directory(name: &[u8]) -> pinwise::Error {
+pub(crate) fn not_a_directory(name: &[u8]) -> Error {
     local(format_args!("{:?} is in the way", shown(name)), Errno::NOTDIR)
+}
+
+/// A mount would follow it out of the export, to a file of the host that has mounted it.
+fn leads_outside(why: impl Display) -> Error {
+    local(why, Errno::XDEV)
+        .with_help("such a link means another file on each host: give the path that is meant")
 }
 
 fn check(names: &[Vec<u8>]) -> Result<()> {
@@ -95,6 +101,27 @@ impl Client {
         Ok(Node { handle, attributes })
     }
 
+    /// The handle of what has the name now, if anything.
+    pub(crate) async fn holder(&self, at: Name<'_>) -> Result<Option<Handle>> {
+        Ok(unless_missing(self.link().run(&Lookup(at)).await)?.map(|(handle, _)| handle))
+    }
+
+    /// The target of the link `at`, if that is safe to follow.
+    async fn follow(&self, at: Name<'_>, link: &Node) -> Result<Vec<u8>> {
+        let name = shown(at.name);
+        let owner = &link.attributes.owner;
+        if owner != self.user() {
+            let directory = self.link().run(&GetAttributes(at.directory)).await?;
+            rules::check_link(name, directory.mode, *owner == directory.owner)?;
+        }
+        let target = self.link().run(&ReadLink(&link.handle)).await?;
+        if target.starts_with(b"/") {
+            let target = shown(&target);
+            return Err(leads_outside(format_args!("{name:?} is an absolute link, to {target:?}")));
+        }
+        Ok(target)
+    }
+
     /// Only the last name may be missing.
     pub(crate) async fn locate(&self, path: &Path, last: Last) -> Result<Place> {
         let names = components(path.as_os_str().as_bytes()).map(<[u8]>::to_vec).collect();
@@ -110,6 +137,7 @@ impl Client {
     /// A link or `..` rewrites the path, which may then be in another export, so the walk starts anew.
     async fn walk(&self, mut names: Vec<Vec<u8>>, last: Last) -> Result<Place> {
         let mut links = 0;
+        let mut is_link_target = false;
         'anew: loop {
             check(&names)?;
             let (depth, mut directory) = match self.roots() {
@@ -119,26 +147,31 @@ impl Client {
             for at in depth..names.len() {
                 let (name, is_last) = (&names[at], at + 1 == names.len());
                 if name == b".." {
+                    if at == 0 && links > 0 {
+                        return Err(leads_outside("a link leads above the server's root"));
+                    }
                     names.drain(at.saturating_sub(1)..=at);
                     continue 'anew;
                 }
-                let node = unless_missing(self.lookup(Name { directory: &directory, name }).await)?;
-                match node.as_ref().map(|node| (node.attributes.kind, &node.handle)) {
+                let entry = Name { directory: &directory, name };
+                let node = unless_missing(self.lookup(entry).await)?;
+                match node.as_ref().map(|node| (node.attributes.kind, node)) {
                     Some((Kind::Symlink, link)) if !is_last || last == Last::Follow => {
                         links += 1;
                         if links > MAX_LINKS {
                             let why = format_args!("the path has more than {MAX_LINKS} links");
                             return Err(local(why, Errno::LOOP));
                         }
-                        let target = self.link().run(&ReadLink(link)).await?;
-                        let start = if target.starts_with(b"/") { 0 } else { at };
-                        names.splice(start..=at, components(&target).map(<[u8]>::to_vec));
+                        let target = self.follow(entry, link).await?;
+                        is_link_target |= is_last;
+                        names.splice(at..=at, components(&target).map(<[u8]>::to_vec));
                         continue 'anew;
                     }
                     _ if is_last => {
-                        return Ok(Place { entry: Some((directory, name.clone())), node });
+                        let entry = Some((directory, name.clone()));
+                        return Ok(Place { entry, node, is_link_target });
                     }
-                    Some((Kind::Directory, handle)) => directory.clone_from(handle),
+                    Some((Kind::Directory, node)) => directory.clone_from(&node.handle),
                     Some(_) => return Err(not_a_directory(name)),
                     None => {
                         let why = format_args!("the server has no directory {:?}", shown(name));
@@ -147,7 +180,8 @@ impl Client {
                 }
             }
             let attributes = self.link().run(&GetAttributes(&directory)).await?;
-            return Ok(Place { entry: None, node: Some(Node { handle: directory, attributes }) });
+            let node = Some(Node { handle: directory, attributes });
+            return Ok(Place { entry: None, node, is_link_target });
         }
     }
 }

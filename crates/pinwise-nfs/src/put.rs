@@ -1,35 +1,28 @@
 //! Replacing a file whole or not at all, by way of a draft beside it.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     io::{Read, Seek},
     path::Path,
     time::Duration,
 };
 
 use pinwise::Result;
+use pinwise_files::{Reread, Source, rules};
 use rustix::io::Errno;
 
 use crate::{
-    Attributes, Client,
+    Client,
     client::attempt,
-    directories::is_refusal,
-    operation::{Create, GetAttributes, Handle, Name, Remove, Rename, SetAttribute, Setting},
+    operation::{Create, Handle, Name, Remove, Rename},
     paths::{Last, ends_as_directory},
-    reader::check_regular,
-    status::{self, local, unless_missing},
+    rights::{self, Rights},
+    status::{self, is_refusal, local, unless_missing},
     upload::upload,
-    waiting::{block, on_thread, within},
+    waiting::{Patience, block, lost_reply, on_thread, within},
 };
 
 /// How long a `put` that has failed goes on trying to remove its draft.
 const CLEAN_UP: Duration = Duration::from_secs(5);
-/// What the draft's owner needs while it is written.
-const OWNER_WRITES: u32 = 0o600;
-
-pub(crate) fn unguessable() -> u64 {
-    RandomState::new().hash_one(())
-}
 
 /// A name for the new contents. Dropped, it is removed.
 #[derive(Clone)]
@@ -48,8 +41,9 @@ impl Draft {
     /// Whether it is gone.
     async fn remove(&mut self) -> bool {
         let Some(client) = &self.client else { return true };
-        let removal = client.unlink(Remove { at: self.at(), is_directory: false });
-        let removed = within(CLEAN_UP, removal).await;
+        // No other file ever has this name, so the call may be sent twice.
+        let call = Remove { at: self.at(), is_directory: false };
+        let removed = within(CLEAN_UP, client.link().run(&call)).await;
         // Only now, as this future too may be dropped.
         self.client = None;
         removed.is_some_and(|removed| unless_missing(removed).is_ok())
@@ -79,43 +73,71 @@ impl Client {
         mode: u32,
     ) -> Result<u64> {
         let path = path.as_ref();
-        attempt("write", path, async {
-            let place = self.locate(path, Last::Follow).await?;
-            let old = place.node.as_ref().map(|node| &node.attributes);
-            old.map_or(Ok(()), check_regular)?;
-            if ends_as_directory(path) {
-                return Err(local("the path ends as a directory's does", Errno::ISDIR));
+        attempt("write", path, self.replace(path, Reread::new(source), mode)).await
+    }
+
+    /// As [`put_from`](Self::put_from), under any runtime. `source` is read on the task's own thread. If
+    /// the future is dropped, the draft is removed in the background.
+    pub async fn put_from_async(&self, path: impl AsRef<Path>, source: Source) -> Result<u64> {
+        let path = path.as_ref();
+        let mode = source.mode();
+        attempt("write", path, self.replace(path, source, mode)).await
+    }
+
+    async fn replace(&self, path: &Path, source: impl Read + Seek, mode: u32) -> Result<u64> {
+        let place = self.locate(path, Last::Follow).await?;
+        let old = match &place.node {
+            Some(node) => Some(Rights::of_replaceable(self.link(), node.clone()).await?),
+            None if place.is_link_target => return Err(rules::dangling()),
+            None => None,
+        };
+        if ends_as_directory(path) {
+            return Err(local("the path ends as a directory's does", Errno::ISDIR));
+        }
+        let target = place.name()?;
+        let directory = target.directory.to_vec();
+        let mut draft = Draft { client: Some(self.clone()), directory, name: rules::draft_name() };
+        let outcome = self.publish(draft.at(), target, old, source, mode).await;
+        match outcome {
+            Ok(_) => draft.client = None,
+            Err(error) if !draft.remove().await && !is_refusal(&error) => {
+                return Err(error.context(format_args!("{:?} may be left", draft.name)));
             }
-            let target = place.name()?;
-            let name = format!(".pinwise-{:016x}", unguessable());
-            let mut draft =
-                Draft { client: Some(self.clone()), directory: target.directory.to_vec(), name };
-            let create = Create { at: draft.at(), mode: OWNER_WRITES | old.map_or(mode, |_| 0) };
-            let replace = async {
-                let file = self.create(&create).await?;
-                let size = upload(self.link(), &file, source).await?;
-                let mode = match old {
-                    Some(old) => self.give_owners(&file, old).await?,
-                    None => mode,
-                };
-                // A write clears the set-id bits.
-                if mode != create.mode & 0o777 {
-                    self.link().run(&SetAttribute(&file, Setting::Mode(mode))).await?;
-                }
-                self.rename(Rename { from: create.at, to: target }, &file).await?;
-                Ok(size)
-            };
-            let outcome: Result<u64> = replace.await;
-            match outcome {
-                Ok(_) => draft.client = None,
-                Err(error) if !draft.remove().await && !is_refusal(&error) => {
-                    return Err(error.context(format_args!("{:?} may be left", draft.name)));
-                }
-                Err(_) => {}
-            }
-            outcome
-        })
-        .await
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    /// Makes and fills `draft`, and renames it to `target`.
+    async fn publish(
+        &self,
+        draft: Name<'_>,
+        target: Name<'_>,
+        old: Option<Rights>,
+        source: impl Read + Seek,
+        mode: u32,
+    ) -> Result<u64> {
+        let link = self.link();
+        // A new file's mode is given here, where the server holds it to the directory's default ACL.
+        let first_mode = rules::PRIVATE | if old.is_some() { 0 } else { mode & 0o777 };
+        let file = self.create(&Create { at: draft, mode: first_mode }).await?;
+        if let Some(old) = &old {
+            old.give_owners(link, &file).await?;
+        }
+        let size = upload(link, &file, source).await?;
+        // The target may have been protected, linked or made during the upload.
+        let latest = match unless_missing(self.lookup(target).await)? {
+            Some(node) => Some(Rights::of_replaceable(link, node).await?),
+            None => None,
+        };
+        match latest.as_ref().or(old.as_ref()) {
+            Some(rights) => rights.give_access(link, &file).await?,
+            None if mode != first_mode => rights::finish_new(link, &file, mode).await?,
+            None => {}
+        }
+        let replaced = latest.as_ref().map(Rights::handle);
+        self.rename(Rename { from: draft, to: target }, &file, replaced).await?;
+        Ok(size)
     }
 
     async fn create(&self, call: &Create<'_>) -> Result<Handle> {
@@ -127,33 +149,21 @@ impl Client {
         }
     }
 
-    /// As far as the server allows: it may let only root give a file away. It returns the old
-    /// permissions, less any that would pass to another group than had them.
-    async fn give_owners(&self, file: &[u8], old: &Attributes) -> Result<u32> {
-        let new = self.link().run(&GetAttributes(file)).await?;
-        let has_group =
-            new.group == old.group || self.may_set(file, Setting::Group(&old.group)).await?;
-        if new.owner != old.owner {
-            self.may_set(file, Setting::Owner(&old.owner)).await?;
-        }
-        Ok(old.mode & if has_group { 0o777 } else { 0o707 | (old.mode & 0o7) << 3 })
-    }
-
-    async fn may_set(&self, file: &[u8], setting: Setting<'_>) -> Result<bool> {
-        match self.link().run(&SetAttribute(file, setting)).await {
-            Err(error) if is_refusal(&error) => Ok(false),
-            set => set.map(|()| true),
-        }
-    }
-
-    async fn rename(&self, call: Rename<'_>, file: &[u8]) -> Result<()> {
-        let answer = self.link().call(&call).await?;
-        match answer.decode(&call) {
-            Err(error) if answer.repeated && status::is(&error, Errno::NOENT) => {
-                let found = unless_missing(self.lookup(call.to).await)?;
-                if found.is_some_and(|node| node.handle == file) { Ok(()) } else { Err(error) }
+    /// Puts `file` in the place of `replaced`. After a lost reply, any other file there is left alone.
+    async fn rename(&self, call: Rename<'_>, file: &[u8], replaced: Option<&[u8]>) -> Result<()> {
+        let mut patience = Patience::new(self.link().timeout);
+        while self.link().run_once(&call).await?.is_none() {
+            patience.pause(lost_reply()).await?;
+            let holder = self.holder(call.to).await?;
+            if holder.as_deref() == Some(file) {
+                break;
             }
-            renamed => renamed,
+            if holder.as_deref() != replaced {
+                let why =
+                    "the rename's reply was lost, and someone else has since changed the name";
+                return Err(local(why, Errno::BUSY));
+            }
         }
+        Ok(())
     }
 }

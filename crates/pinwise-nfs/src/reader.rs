@@ -7,18 +7,20 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
+use pinwise_files::Target;
 use rustix::io::Errno;
 
 use crate::{
     Attributes, Client, Kind,
     client::attempt,
     link::{Answer, DEPTH, Flight},
-    operation::{Node, Read},
+    operation::{GetAttributes, Node, Read},
     paths::Last,
     status::local,
 };
 
-/// Gives the bytes of one file in order, up to the size that it had when it was [opened](Client::open).
+/// Gives the bytes of one file in order. If the file has changed since it was [opened](Client::open), an
+/// error comes in place of its last bytes, so trust none of them before the end.
 ///
 /// It reads ahead by up to 8 pieces of up to 1 MiB, and by less if the server or the memory budget allows
 /// less. Dropping it cancels those reads.
@@ -68,12 +70,34 @@ impl Client {
         })
         .await
     }
+
+    /// As [`get`](Self::get), under any runtime. The local file is written and synced on the task's own
+    /// thread. If the future is dropped, a regular file stays as it was.
+    pub async fn get_async(&self, path: impl AsRef<Path>, file: impl AsRef<Path>) -> Result<u64> {
+        let reader = self.open_async(path).await?;
+        let target = Target::create(file, reader.attributes().mode)?;
+        reader.save_async(target, |_| {}).await
+    }
 }
 
 impl Reader {
     /// The file's attributes when it was opened.
     pub fn attributes(&self) -> &Attributes {
         &self.node.attributes
+    }
+
+    /// As [`save`](Self::save), under any runtime. `target` is written and synced on the task's own thread.
+    pub async fn save_async(
+        mut self,
+        mut target: Target,
+        mut progress: impl FnMut(u64),
+    ) -> Result<u64> {
+        target.check_room(self.node.attributes.size - self.position)?;
+        while let Some(bytes) = self.read_async().await? {
+            target.write(bytes)?;
+            progress(self.position);
+        }
+        target.finish()
     }
 
     /// As [`read`](Self::read), under any runtime. If the future is dropped, nothing is skipped.
@@ -125,7 +149,16 @@ impl Reader {
                 Err(Error::new(ErrorKind::System, message))
             }
             count => {
-                *position += count as u64;
+                let end = *position + count as u64;
+                if end == size
+                    && link.run(&GetAttributes(&node.handle)).await?.differ_from(&node.attributes)
+                {
+                    return Err(Error::new(
+                        ErrorKind::System,
+                        "the file changed while it was read",
+                    ));
+                }
+                *position = end;
                 Ok(answer)
             }
         }

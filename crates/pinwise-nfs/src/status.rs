@@ -99,6 +99,11 @@ pub(crate) fn is(error: &Error, errno: Errno) -> bool {
     error.raw_os_error() == Some(errno.raw_os_error())
 }
 
+/// The server has answered, and the answer is no.
+pub(crate) fn is_refusal(error: &Error) -> bool {
+    error.raw_os_error().is_some() && error.kind() != ErrorKind::TimedOut
+}
+
 /// `None` for a name that does not exist.
 pub(crate) fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
     match result {

@@ -54,10 +54,10 @@ pub(crate) async fn upload(link: &Link, file: &[u8], mut source: impl Read + See
         lost: false,
         spare: None,
     };
-    let (mut committed, mut furthest, mut losses) = (0, 0, 0);
+    let mut committed = 0;
+    let mut losses = 0;
     while !upload.at_end {
         upload.write_span().await?;
-        furthest = upload.position.max(furthest);
         if upload.commit().await? {
             (committed, losses) = (upload.position, 0);
             continue;
@@ -69,10 +69,6 @@ pub(crate) async fn upload(link: &Link, file: &[u8], mut source: impl Read + See
             return Err(error.with_help("it keeps restarting, or its disk is failing"));
         }
         upload.rewind(committed)?;
-    }
-    if committed < furthest {
-        let message = format!("the source had {furthest} bytes, and {committed} when read again");
-        return Err(Error::new(ErrorKind::InvalidInput, message));
     }
     Ok(committed)
 }

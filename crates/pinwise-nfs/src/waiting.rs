@@ -34,6 +34,11 @@ impl Patience {
     }
 }
 
+/// Why a call is made again after its name was seen unchanged.
+pub(crate) fn lost_reply() -> Error {
+    Error::new(ErrorKind::Disconnected, "the connection was lost before the server answered")
+}
+
 /// Starts blocking work on a thread of its own. It runs to its end even if the result is dropped.
 pub(crate) fn on_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,

@@ -5,6 +5,7 @@
 //! | [`Exports`] | serve disks by name, through a [`pinwise_rtrs::Server`] |
 //! | [`FileBackend`], [`Backend`] | keep their bytes in a file or a block device, or anywhere else |
 //! | [`Disk`] | read and write one, with blocking or `async` calls |
+//! | [`Disk::get`], [`Disk::put`] | copy one to or from a local file |
 //!
 //! ```
 #![doc = include_str!("../examples/disk.rs")]
@@ -25,9 +26,11 @@ mod sys;
 mod wire;
 
 pub use backend::Backend;
+pub use copy::{Progress, Readings};
 pub use disk::Disk;
 pub use exports::Exports;
 pub use file::{FileBackend, FileOptions};
+pub use pinwise_files::{Source, Target};
 pub use wire::{DiskInfo, Mode};
 
 /// Offsets and lengths are multiples of this, at the least.

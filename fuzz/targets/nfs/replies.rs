@@ -10,6 +10,7 @@ use pinwise_rpc::{CallHeader, Decoder, Encode};
 use crate::server::Script;
 
 pub const NFS: u32 = 100_003;
+const NFSACL: u32 = 100_227;
 const RPCBIND: u32 = 100_000;
 /// What rpcbind says. Nothing dials it.
 pub const PORT: u16 = 0x0102;
@@ -24,6 +25,7 @@ pub fn results(script: &mut Script, header: CallHeader, args: &mut Decoder<'_>) 
     match (header.program, header.version, header.procedure) {
         (RPCBIND, 2, _) => out.u32(PORT.into()),
         (RPCBIND, ..) => out.opaque(b"::1.1.2"),
+        (NFSACL, ..) => return Ok(acl_3(script)),
         (NFS, _, 0) => &mut out,
         (NFS, 3, procedure) => return version_3(script, procedure, args),
         (NFS, ..) => return version_4(script, args),
@@ -73,10 +75,17 @@ fn write(script: &mut Script, offset: u64, data: &[u8]) -> Vec<u8> {
     Vec::new().u32(len as u32).u32(script.input.pick(&[0, 2])).u64(script.input.or(1)).clone()
 }
 
+/// Every file's ACL names one user. The reply to SETACL is the start of this.
+fn acl_3(script: &mut Script) -> Vec<u8> {
+    let entries = [[1, 0, 6], [2, 7, 4], [4, 0, 4], [0x10, 0, 4], [0x20, 0, 4]];
+    let words = [&[status(script), 0, 3, 5, 5], entries.as_flattened(), &[0, 0]].concat();
+    words.into_iter().flat_map(u32::to_be_bytes).collect()
+}
+
 fn version_3(script: &mut Script, procedure: u32, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
     let (file, size, is_terse) = (letter(args)?, script.size as u64, script.input.flag());
     let attributes = |file| {
-        let mut out = [kind(file), 0o644, 1, file.into(), 0].map(u32::to_be_bytes).concat();
+        let mut out = [kind(file), 0o644, 1, 0, file.into()].map(u32::to_be_bytes).concat();
         out.u64(size).raw(&[0; 56]).clone()
     };
     let perhaps =
@@ -89,6 +98,7 @@ fn version_3(script: &mut Script, procedure: u32, args: &mut Decoder<'_>) -> Res
             b'x' => return Ok(vec![0, 0, 0, NOENT as u8]),
             found => out.opaque(&[found]).raw(&perhaps(found)),
         },
+        4 => out.raw(&perhaps(file)).u32(args.u32()?),
         5 => out.raw(&perhaps(file)).opaque(b"d/f"),
         6 => {
             let data = read(script, args)?;
@@ -124,9 +134,11 @@ fn attributes_4(size: usize, file: u8, args: &mut Decoder<'_>) -> Result<Vec<u8>
     for bit in (0..64).filter(|bit| asked.rotate_left(32) >> bit & 1 == 1) {
         match bit {
             1 => values.u32(kind(file)),
-            4 | 20 | 45 => values.u64(size as u64),
+            3 | 4 | 20 | 45 => values.u64(size as u64),
+            12 => values.u32(2).u64(0).u32(1).opaque(b"GROUP@").u64(0).u32(1).opaque(b"7"),
             30 | 31 => values.u64(PIECE.into()),
-            36 | 37 => values.opaque(&[file]),
+            36 => values.opaque(b"0"),
+            37 => values.opaque(&[file]),
             47 | 52 | 53 => values.u64(1).u32(0),
             _ => values.u32(0),
         };
@@ -141,6 +153,7 @@ fn version_4(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
         let (operation, mut out) = (args.u32()?, Vec::new());
         (last, done) = (status(script), done + 1);
         match operation {
+            3 => _ = out.u32(4).u32(4),
             5 => _ = out.u64(script.input.or(1)),
             9 => out = attributes_4(script.size, file, args)?,
             10 => _ = out.opaque(&[file]),

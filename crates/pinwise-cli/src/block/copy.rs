@@ -1,30 +1,23 @@
 //! `pinwise block get` and `put`.
 
 use std::{
-    io::{Seek, SeekFrom, Write},
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    process::ExitCode,
     time::Instant,
 };
 
-use futures_util::{StreamExt, TryStreamExt, future, stream};
-use pinwise::{Buffer, Pool, Result};
+use indicatif::ProgressBar;
+use pinwise::Result;
 use pinwise_ops::text::printable;
-use pinwise_rnbd::{Disk, Mode};
-use pinwise_runtime::internal::{block, invalid};
+use pinwise_rnbd::{Disk, Mode, Progress, Readings};
 
 use super::remote::{self, Target};
 use crate::{
     output::remark,
     service::Common,
-    transfer::{
-        Download, check_no_json, destination, open_source, progress, summary, unreadable,
-        unwritable,
-    },
+    signals::Interruption,
+    transfer::{Once, destination, exit_status, open_source, open_target, progress, summary},
 };
-
-const MOST_IN_FLIGHT: usize = 32;
-const MOST_COPIES: usize = 3;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Get {
@@ -32,6 +25,8 @@ pub(super) struct Get {
     remote: remote::Args,
     /// The local file, a directory for it, or `-` for standard output. A file is replaced only once the copy is whole, and runs of zeros become holes
     file: PathBuf,
+    #[command(flatten)]
+    once: Once,
 }
 
 #[derive(Debug, clap::Args)]
@@ -43,6 +38,8 @@ pub(super) struct Put {
     /// Write even if one other client has the disk open for writing
     #[arg(long)]
     migration: bool,
+    #[command(flatten)]
+    once: Once,
 }
 
 /// The line and the fields that a copy ends with.
@@ -58,94 +55,48 @@ fn copied(
     (format!("{verb} {name}: {words}, on {device}\n"), fields)
 }
 
-/// The offset and length of each request for the first `len` bytes.
-fn pieces(disk: &Disk, len: u64) -> impl Iterator<Item = (u64, usize)> {
-    let most = disk.max_io_size();
-    (0..len).step_by(most).map(move |at| (at, (len - at).min(most as u64) as usize))
+fn show(bar: &ProgressBar, progress: Progress) {
+    match progress {
+        Progress::Copied(done) | Progress::Compared(done) => {
+            if done < bar.position() {
+                bar.reset();
+            }
+            bar.set_position(done);
+        }
+        Progress::Restarted => bar.suspend(|| {
+            remark("warning", "the server lost the session before the flush: copying again");
+        }),
+        _ => {}
+    }
 }
 
-/// Requests in flight: few enough that the oldest never waits for memory that later ones hold.
-fn window(disk: &Disk) -> usize {
-    let affordable =
-        disk.session().pool().owner().available() / 2 / Pool::slot_size(disk.max_io_size());
-    affordable.clamp(1, MOST_IN_FLIGHT)
-}
-
-pub(super) fn get(args: &Get, common: &Common) -> Result<()> {
+pub(super) fn get(args: &Get, common: &Common) -> Result<ExitCode> {
     let target @ Target { disk, name, .. } = &args.remote.open(common, Mode::ReadOnly)?;
     let path = &destination(&args.file, name.as_ref());
-    let (download, failed) = (Download::to(path, 0o666)?, unwritable(path));
-    let is_stdout = download.is_standard_output();
-    if is_stdout {
-        check_no_json(common)?;
-    }
-    let (size, mut file, start) = (disk.info().size, download.file(), Instant::now());
-    let (sparse, bar) = (download.is_temporary(), progress(size));
-    if sparse {
-        file.set_len(size).map_err(failed)?;
-    }
-    let store = |piece: Buffer| {
-        bar.inc(piece.len() as u64);
-        let stored = match sparse && piece.iter().all(|&byte| byte == 0) {
-            true => file.seek_relative(piece.len() as i64),
-            false => file.write_all(&piece),
-        };
-        future::ready(stored.map_err(failed))
-    };
-    let reads = stream::iter(pieces(disk, size)).map(|(at, len)| disk.read_async(at, len));
-    block(reads.buffered(window(disk)).try_for_each(store))?;
-    download.finish()?;
-    drop(bar);
-    match copied(target, "got", path, size, start) {
-        (line, _) if is_stdout => remark("note", line.trim_end()),
-        (line, fields) => target.report(common, &line, fields),
-    }
-    Ok(())
+    let interruption = Interruption::default();
+    let local = open_target(path, Disk::IMAGE_MODE, common, &interruption)?;
+    let is_stdout = local.is_stdout();
+    let readings = if args.once.read_once { Readings::One } else { Readings::Two };
+    let began = Instant::now();
+    let bar = progress(disk.info().size);
+    let copy = disk.get_into_async(local, readings, move |progress| show(&bar, progress));
+    let outcome =
+        interruption.run(copy).map(|size| match copied(target, "got", path, size, began) {
+            (line, _) if is_stdout => remark("note", line.trim_end()),
+            (line, fields) => target.report(common, &line, fields),
+        });
+    exit_status(outcome, &interruption)
 }
 
 pub(super) fn put(args: &Put, common: &Common) -> Result<()> {
-    let (mut file, failed) = (open_source(&args.file)?, unreadable(&args.file));
-    // This refuses a folder or a pipe, with the system's word for it.
-    let len =
-        file.read_at(&mut [0], 0).and_then(|_| file.seek(SeekFrom::End(0))).map_err(failed)?;
+    let source = open_source(&args.file, args.once)?;
     let mode = if args.migration { Mode::Migration } else { Mode::ReadWrite };
     let target @ Target { disk, .. } = &args.remote.open(common, mode)?;
-    let (size, unit) = (disk.info().size, disk.info().block_size as usize);
-    if len > size {
-        let message = format!(
-            "{:?} has {len} bytes, and the disk only {size}: nothing was written",
-            args.file
-        );
-        return Err(invalid(message));
-    }
-    let (bar, start) = (progress(len), Instant::now());
-    let write = async |(at, len): (u64, usize)| {
-        // What follows the file in its last block stays as it was.
-        let mut piece = match len.is_multiple_of(unit) {
-            true => disk.session().pool().take_async(len).await?,
-            false => disk.read_async(at, len.next_multiple_of(unit)).await?,
-        };
-        piece.set_len(len.next_multiple_of(unit))?;
-        file.read_exact_at(&mut piece[..len], at).map_err(failed)?;
-        disk.write_async(at, &piece.freeze()).await.map(|()| bar.inc(len as u64))
-    };
-    for copy in 1.. {
-        let writes = stream::iter(pieces(disk, len)).map(&write);
-        block(writes.buffer_unordered(window(disk)).try_collect::<()>())?;
-        match disk.flush() {
-            Err(_) if copy < MOST_COPIES && disk.take_doubt() => bar.reset(),
-            flushed => {
-                flushed?;
-                break;
-            }
-        }
-        bar.suspend(|| {
-            remark("warning", "the server lost the session before the flush: copying again")
-        });
-    }
+    let began = Instant::now();
+    let bar = progress(source.size().unwrap_or(0));
+    let size = disk.put_from(source, move |progress| show(&bar, progress))?;
     disk.close()?;
-    bar.finish_and_clear();
-    let (line, fields) = copied(target, "put", &args.file, len, start);
+    let (line, fields) = copied(target, "put", &args.file, size, began);
     target.report(common, &line, fields);
     Ok(())
 }

@@ -39,7 +39,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     match &args.command {
         Command::Serve(args) => serve::run(args, common),
         Command::Info(args) => remote::info(args, common),
-        Command::Get(args) => copy::get(args, common),
+        Command::Get(args) => return copy::get(args, common),
         Command::Put(args) => copy::put(args, common),
         Command::Bench(args) => bench::run(args, common),
     }

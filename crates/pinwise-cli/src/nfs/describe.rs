@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use pinwise::{ByteSize, Result};
+use pinwise::{Budget, ByteSize, Result};
 use pinwise_nfs::{Attributes, Kind};
 use pinwise_ops::text::{columns, printable};
 use rustix::io::Errno;
@@ -17,6 +17,9 @@ use crate::transfer::put_name;
 
 /// The start of the year 10000, from which RFC 3339 cannot write a time.
 const END_OF_DATES: Duration = Duration::from_secs(253_402_300_800);
+
+/// How listing a file fails, or a link that leads to no directory of the server's.
+const NO_DIRECTORY: [Errno; 4] = [Errno::NOTDIR, Errno::NOENT, Errno::LOOP, Errno::XDEV];
 
 /// Different names stay different, and none acts on a terminal.
 pub(super) fn text(name: &Path) -> String {
@@ -84,6 +87,20 @@ impl Item {
         self.attributes.as_ref().is_some_and(|attributes| attributes.kind == Kind::Symlink)
     }
 
+    /// The most memory that it takes until it is printed.
+    fn cost(&self, long: bool, json: bool) -> usize {
+        /// A text is held up to four times, and an escape makes one byte up to six.
+        const PER_BYTE: usize = 24;
+        let fixed = match (json, long) {
+            (true, _) => 6 << 10,
+            (false, true) => 2 << 10,
+            (false, false) => 1 << 10,
+        };
+        let link = self.link.as_ref().map_or(0, |link| link.as_os_str().len());
+        let owners = self.attributes.as_ref().map_or(0, |it| it.owner.len() + it.group.len());
+        fixed + PER_BYTE * (self.name.as_os_str().len() + link + owners)
+    }
+
     fn json(&self) -> Value {
         let mut object = self.attributes.as_ref().map_or(json!({}), |attributes| {
             json!({
@@ -138,6 +155,8 @@ pub(super) fn list(target: &mut Target, long: bool) -> Result<()> {
     let is =
         |error: &pinwise::Error, errno: Errno| error.raw_os_error() == Some(errno.raw_os_error());
     let mut items = Vec::new();
+    let owner = Budget::process().owner("listing");
+    let mut charges = Vec::new();
     match target.client.list(&target.path) {
         Ok(entries) => {
             for entry in entries {
@@ -149,11 +168,13 @@ pub(super) fn list(target: &mut Target, long: bool) -> Result<()> {
                         link => Some(link?),
                     };
                 }
+                let charge = owner.charge(item.cost(long, target.wants_json()));
+                charges.push(charge.map_err(|error| error.context("cannot hold the listing"))?);
                 items.push(item);
             }
         }
         // A file, or a link that leads to no directory, is listed itself.
-        Err(error) if [Errno::NOTDIR, Errno::NOENT, Errno::LOOP].iter().any(|&e| is(&error, e)) => {
+        Err(error) if NO_DIRECTORY.iter().any(|&errno| is(&error, errno)) => {
             items.push(item(target).map_err(|_| error)?);
         }
         Err(error) => return Err(error),

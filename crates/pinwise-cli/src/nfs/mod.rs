@@ -8,10 +8,11 @@ mod target;
 use std::{path::PathBuf, process::ExitCode};
 
 use pinwise::Result;
+use pinwise_files::rules::umask;
 use serde_json::json;
 
-use self::target::{Url, umask};
-use crate::service::Common;
+use self::target::Url;
+use crate::{service::Common, transfer::Once};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -52,6 +53,8 @@ enum Command {
         file: PathBuf,
         #[command(flatten)]
         url: Url,
+        #[command(flatten)]
+        once: Once,
     },
     /// Make a directory
     Mkdir {
@@ -78,9 +81,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     match &args.command {
         Command::Ls { url, long } => url.with(common, |target| describe::list(target, *long)),
         Command::Stat(url) => url.with(common, describe::stat),
-        Command::Cat(url) => copy::cat(url, common),
-        Command::Get { url, file } => copy::get(url, common, file),
-        Command::Put { file, url } => return copy::put(url, common, file),
+        Command::Cat(url) => return copy::get(url, common, "-".as_ref()),
+        Command::Get { url, file } => return copy::get(url, common, file),
+        Command::Put { file, url, once } => return copy::put(url, common, file, *once),
         Command::Mkdir { url, parents } => url.with(common, |target| {
             let (client, mode) = (&target.client, 0o777 & !umask());
             match parents {

@@ -10,7 +10,6 @@ use std::{
 
 use pinwise::{ErrorKind, Result};
 use pinwise_nfs::{Client, ClientConfig, PORT, Version};
-use rustix::fs::Mode;
 use serde_json::{Value, json};
 
 use crate::{
@@ -48,10 +47,7 @@ impl Url {
     /// A path is bytes, so it is taken from the URL as it was given.
     fn parse(&self) -> Result<(SocketAddr, PathBuf)> {
         let (server, _) = address::url(&self.url.to_string_lossy(), "nfs", PORT)?;
-        let mut path = self.url.as_bytes().splitn(4, |&byte| byte == b'/').nth(3).unwrap_or(b"");
-        while let [rest @ .., b'\r' | b'\n'] = path {
-            path = rest;
-        }
+        let path = self.url.as_bytes().splitn(4, |&byte| byte == b'/').nth(3).unwrap_or(b"");
         Ok((server, OsStr::from_bytes(&[b"/", path].concat()).into()))
     }
 
@@ -98,11 +94,4 @@ impl Target {
         put_name(&mut fields, "path", &self.path);
         print_json(&fields);
     }
-}
-
-/// Reading it means setting it for a moment, in which no other thread of this command makes a file.
-pub(super) fn umask() -> u32 {
-    let mask = rustix::process::umask(Mode::from_raw_mode(0o077));
-    rustix::process::umask(mask);
-    mask.as_raw_mode()
 }

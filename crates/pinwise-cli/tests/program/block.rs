@@ -6,6 +6,7 @@ use std::{
     iter,
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     os::unix::fs::MetadataExt,
+    process::Command,
     thread,
 };
 
@@ -19,7 +20,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::harness::{Process, pinwise, wait_for};
+use crate::harness::{PROGRAM, Process, pinwise, wait_for};
 
 const SIZE: u64 = 8 << 20;
 
@@ -133,6 +134,24 @@ fn a_small_budget_works_or_fails_at_once() {
         }
     }
     assert!(outcomes.contains(&Some(0)) && outcomes.contains(&Some(1)), "{outcomes:?}");
+}
+
+#[test]
+fn put_starts_at_the_offset_of_standard_input() {
+    let served = Served::new("");
+    fs::write(served.file("sent"), "HEADERpayload").unwrap();
+    let mut input = fs::File::open(served.file("sent")).unwrap();
+    input.read_exact(&mut [0; 6]).unwrap();
+    let mut put = Command::new(PROGRAM);
+    put.args(["block", "put", "-d", "soft", "-", &format!("rnbd://{}/é", served.address())]);
+    assert!(put.stdin(input).output().unwrap().status.success());
+    assert_eq!(&fs::read(served.file("image")).unwrap()[..8], b"payload\0");
+}
+
+#[test]
+fn get_does_not_replace_an_image_that_is_in_use() {
+    let served = Served::new("");
+    served.run(&format!("get URL {}", served.file("image"))).fails(&["has locked it"]);
 }
 
 #[test]

@@ -42,6 +42,14 @@ impl Rig {
         command
     }
 
+    /// The command as the last arguments of another.
+    fn under(&self, wrapper: &[&str], line: &str) -> Command {
+        let mut command = Command::new(wrapper[0]);
+        command.current_dir(&self.folder).args(&wrapper[1..]).arg(PROGRAM);
+        command.args(self.command(line).get_args());
+        command
+    }
+
     fn run(&self, line: &str) -> Process {
         Process::spawn(&mut self.command(line))
     }
@@ -75,7 +83,7 @@ fn a_file_goes_there_and_back() {
         assert_eq!(rig.mock.state().tree.at("/a/b/script").mode, 0o700);
 
         fs::remove_file(&path).unwrap();
-        let report = rig.run("get :/a/b/script\r\n . --json --memory 400k").json();
+        let report = rig.run("get :/a/b/script . --json --memory 400k").json();
         assert!(rig.read("script") == bytes);
         let mode = || fs::metadata(&path).unwrap().permissions().mode() & 0o7777;
         assert_eq!(mode(), 0o700);
@@ -192,4 +200,85 @@ fn bad_arguments_name_their_fault() {
     rig.run("put - :/").fails(&["the input has no name"]);
     rig.run("ls :/ --memory 1k").fails(&["1 KiB"]);
     assert!(rig.mock.names("/").is_empty());
+}
+
+#[test]
+fn a_name_keeps_its_last_bytes() {
+    let rig = Rig::new("4.1");
+    for name in ["Icon", "Icon\r", "Icon\n"] {
+        rig.mock.add("/", name, FILE, name.as_bytes());
+    }
+    assert_eq!(rig.run("cat :/Icon\n").succeeds(), "Icon\n");
+    rig.run("rm :/Icon\r").succeeds();
+    assert_eq!(rig.mock.names("/"), ["Icon", "Icon\n"]);
+}
+
+#[test]
+fn a_hang_up_ends_a_copy_in_good_order_unless_it_is_ignored() {
+    let rig = Rig::new("4.1");
+    rig.write("local", b"new");
+    rig.mock.add("/", "file", FILE, b"old");
+    for (line, operation, nohup) in [
+        ("put local :/file", "COMMIT", false),
+        ("get :/file local", "READ", false),
+        ("put local :/file", "COMMIT", true),
+    ] {
+        let before = rig.mock.state().count(operation);
+        rig.mock.state().on(operation, 0..1, Fault::Silence);
+        // The tests themselves may run under `nohup`.
+        let disposition = if nohup { "--ignore-signal=HUP" } else { "--default-signal=HUP" };
+        let mut copy = Process::spawn(&mut rig.under(&["env", disposition], line));
+        wait_for(operation, || (rig.mock.state().count(operation) > before).then_some(()));
+        copy.signal(Signal::HUP);
+        if nohup {
+            let status = fs::read_to_string(format!("/proc/{}/status", copy.pid())).unwrap();
+            let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:\t")).unwrap();
+            assert_eq!(u64::from_str_radix(ignored, 16).unwrap() & 1, 1);
+            copy.signal(Signal::TERM);
+        }
+        assert_eq!(copy.status(), Some(if nohup { 143 } else { 129 }), "{}", copy.stderr());
+        assert_eq!((rig.read("local"), rig.local_files()), (b"new".into(), 1));
+        assert_eq!(rig.mock.names("/"), ["file"]);
+    }
+}
+
+#[test]
+fn a_copy_is_synced_and_then_its_directory() {
+    if !Command::new("strace").arg("true").output().is_ok_and(|output| output.status.success()) {
+        return eprintln!("skipped: strace does not run here");
+    }
+    let rig = Rig::new("4.1");
+    rig.mock.add("/", "file", FILE, b"bytes");
+    let calls = |line| {
+        let strace = ["strace", "-y", "-o", "calls", "-e", "trace=/^(fsync|rename.*)$"];
+        Process::spawn(&mut rig.under(&strace, line)).succeeds();
+        String::from_utf8(rig.read("calls")).unwrap()
+    };
+    let get = calls("get :/file copy");
+    let (before, after) = get.split_once("rename").unwrap();
+    let directory = format!("<{}>)", rig.folder.path().canonicalize().unwrap().display());
+    assert!(before.contains("fsync("), "{get}");
+    assert!(after.lines().any(|it| it.starts_with("fsync(") && it.contains(&directory)), "{get}");
+    // Standard output is a file here.
+    assert!(calls("cat :/file").contains("fsync("));
+}
+
+#[test]
+fn cat_ends_quietly_once_its_reader_has_gone() {
+    let rig = Rig::new("4.1");
+    rig.mock.add("/", "file", FILE, b"bytes");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = rig.command("cat :/file").stdout(writer).output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(141), &b""[..]));
+}
+
+#[test]
+fn a_listing_that_the_budget_cannot_print_is_refused() {
+    let rig = Rig::new("4.1");
+    for number in 0..300 {
+        rig.mock.add("/", number.to_string(), FILE, b"");
+    }
+    assert_eq!(rig.run("ls :/ --memory 2M").succeeds().lines().count(), 300);
+    rig.run("ls :/ --json --memory 1M").fails(&["cannot hold the listing"]);
 }

@@ -1,5 +1,6 @@
 //! NFSv3 on the wire (RFC 1813, section 3), with the chunks of RFC 8267, section 4.
 
+mod acl;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 pub(crate) mod mount;
@@ -19,6 +20,8 @@ const MAX_RESULT: usize = 320;
 const GUARDED: u32 = 1;
 
 pub(crate) trait Procedure: Operation {
+    const PROGRAM: u32 = crate::PROGRAM;
+
     fn number(&self) -> u32;
 
     fn arguments(&self, request: &mut Request);
@@ -27,8 +30,8 @@ pub(crate) trait Procedure: Operation {
     fn results(&self, results: &mut Decoder<'_>) -> Result<Self::Output>;
 }
 
-pub(crate) fn request(rpc: &pinwise_rpc::Client, procedure: &impl Procedure) -> Request {
-    let mut request = rpc.request(crate::PROGRAM, VERSION, procedure.number());
+pub(crate) fn request<P: Procedure>(rpc: &pinwise_rpc::Client, procedure: &P) -> Request {
+    let mut request = rpc.request(P::PROGRAM, VERSION, procedure.number());
     request.expect(MAX_RESULT);
     procedure.arguments(&mut request);
     request
@@ -76,6 +79,7 @@ fn attributes(results: &mut Decoder<'_>) -> Result<Attributes> {
         accessed: time(results)?,
         modified: time(results)?,
         changed: time(results)?,
+        change: 0,
     })
 }
 
@@ -162,6 +166,22 @@ impl Procedure for Lookup<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Self::Output> {
         Ok((handle(results)?, optional(results, attributes)?))
+    }
+}
+
+/// ACCESS.
+impl Procedure for MayWrite<'_> {
+    fn number(&self) -> u32 {
+        4
+    }
+
+    fn arguments(&self, request: &mut Request) {
+        request.args().opaque(self.0).u32(Self::MODIFY);
+    }
+
+    fn results(&self, results: &mut Decoder<'_>) -> Result<bool> {
+        skip_attributes(results)?;
+        Ok(results.u32()? & Self::MODIFY != 0)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::{
 };
 
 const TYPE: u64 = 1 << 1;
+const CHANGE: u64 = 1 << 3;
 const SIZE: u64 = 1 << 4;
 const RDATTR_ERROR: u64 = 1 << 11;
 const FILEID: u64 = 1 << 20;
@@ -29,7 +30,7 @@ const TIME_MODIFY: u64 = 1 << 53;
 
 const TIMES: u64 = TIME_ACCESS | TIME_METADATA | TIME_MODIFY;
 pub(super) const OF_FILE: u64 =
-    TYPE | SIZE | FILEID | MODE | NUMLINKS | OWNER | OWNER_GROUP | SPACE_USED | TIMES;
+    TYPE | CHANGE | SIZE | FILEID | MODE | NUMLINKS | OWNER | OWNER_GROUP | SPACE_USED | TIMES;
 pub(super) const OF_ENTRY: u64 = OF_FILE | RDATTR_ERROR;
 pub(super) const OF_LIMITS: u64 = MAXREAD | MAXWRITE;
 
@@ -98,12 +99,15 @@ impl<'a> Values<'a> {
 /// `None` if the server could not get at them.
 pub(super) fn of_entry(results: &mut Decoder<'_>) -> Result<Option<Attributes>> {
     let mut values = Values::new(results, OF_ENTRY)?;
-    let (kind, size) = (values.take(TYPE, Decoder::u32)?, values.take(SIZE, Decoder::u64)?);
+    let kind = values.take(TYPE, Decoder::u32)?;
+    let change = values.take(CHANGE, Decoder::u64)?.unwrap_or(0);
+    let size = values.take(SIZE, Decoder::u64)?;
     let status = values.take(RDATTR_ERROR, Decoder::u32)?.unwrap_or(OK);
     let (Some(kind), Some(size), OK) = (kind, size, status) else { return Ok(None) };
     Ok(Some(Attributes {
         kind: Kind::from_wire(kind),
         size,
+        change,
         file_id: values.take(FILEID, Decoder::u64)?.unwrap_or(0),
         mode: values.take(MODE, Decoder::u32)?.unwrap_or(0) & 0o7777,
         links: values.take(NUMLINKS, Decoder::u32)?.unwrap_or(0),

@@ -3,6 +3,7 @@
 //! The client holds no file open. It reads and writes under the anonymous stateid, and closes a new
 //! file in the compound that creates it. So it has no lease to renew, and nothing to reclaim.
 
+mod acl;
 mod attributes;
 pub(crate) mod session;
 
@@ -22,6 +23,7 @@ const VERSION: u32 = 4;
 const MINOR_VERSION: u32 = 1;
 const COMPOUND: u32 = 1;
 
+const ACCESS: u32 = 3;
 const CLOSE: u32 = 4;
 const COMMIT: u32 = 5;
 const CREATE: u32 = 6;
@@ -187,6 +189,20 @@ impl Compound for SetAttribute<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<()> {
         past(results, &[PUTFH, SETATTR])
+    }
+}
+
+impl Compound for MayWrite<'_> {
+    const COUNT: u32 = 2;
+
+    fn arguments(&self, request: &mut Request) {
+        on(request, self.0, ACCESS).u32(Self::MODIFY);
+    }
+
+    fn results(&self, results: &mut Decoder<'_>) -> Result<bool> {
+        past(results, &[PUTFH, ACCESS])?;
+        let _supported = results.u32()?;
+        Ok(results.u32()? & Self::MODIFY != 0)
     }
 }
 

@@ -3,6 +3,7 @@
 //! The client asks for no state protection, so its first SEQUENCE binds a new connection.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -112,6 +113,11 @@ impl Slot {
         }
     }
 
+    /// Whether its call is still with the server, which will give a repeat of it the first reply.
+    pub(crate) fn is_being_served(&self) -> bool {
+        self.state.unsure && !self.is_lost()
+    }
+
     pub(crate) fn is_lost(&self) -> bool {
         self.session.lost.load(Ordering::Relaxed)
     }
@@ -127,7 +133,7 @@ pub(crate) struct Sessions {
 
 impl Sessions {
     pub(crate) fn new(rpc: Client, timeout: Duration) -> Self {
-        let owner = format!("pinwise {} {:016x}", host_name(), crate::put::unguessable());
+        let owner = format!("pinwise {} {:016x}", host_name(), RandomState::new().hash_one(()));
         Self { rpc, owner, timeout, current: Mutex::new(None) }
     }
 

@@ -42,19 +42,31 @@ fn a_pipe_is_written_so_that_nothing_can_be_lost() {
     });
 }
 
-/// It fails at its second read, or is shorter once it has been rewound.
-struct Unsteady(Cursor<Vec<u8>>, bool);
+#[derive(PartialEq)]
+enum Flaw {
+    None,
+    FailsAtItsSecondRead,
+    ShrinksWhenRewound,
+    ChangesWhenRewound,
+}
+
+struct Unsteady(Cursor<Vec<u8>>, Flaw);
 
 impl Read for Unsteady {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.1 && self.0.position() > 0 { Err(Errno::IO.into()) } else { self.0.read(buffer) }
+        if self.1 == Flaw::FailsAtItsSecondRead && self.0.position() > 0 {
+            return Err(Errno::IO.into());
+        }
+        self.0.read(buffer)
     }
 }
 
 impl Seek for Unsteady {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        if to == SeekFrom::Start(0) {
-            self.0.get_mut().pop();
+        match (to, &self.1) {
+            (SeekFrom::Start(0), Flaw::ShrinksWhenRewound) => self.0.get_mut().truncate(PIECE),
+            (SeekFrom::Start(0), Flaw::ChangesWhenRewound) => self.0.get_mut()[7] ^= 1,
+            _ => {}
         }
         self.0.seek(to)
     }
@@ -64,8 +76,8 @@ impl Seek for Unsteady {
 fn a_failed_put_leaves_the_old_file_and_no_draft() {
     each_client(|mock, client| {
         mock.add("/", "file", FILE, b"old");
-        let put = |fails, words| {
-            let source = Unsteady(Cursor::new(pattern(0, 3 * PIECE)), fails);
+        let put = |flaw, words| {
+            let source = Unsteady(Cursor::new(pattern(0, 3 * PIECE)), flaw);
             fails_saying(client.put("/file", source, 0o644), words);
             assert_eq!(
                 (mock.names("/"), mock.durable("/file")),
@@ -74,17 +86,17 @@ fn a_failed_put_leaves_the_old_file_and_no_draft() {
         };
         for operation in ["CREATE", "WRITE", "COMMIT", "SETATTR", "RENAME"] {
             mock.state().on(operation, 0..1, Fault::Status(28));
-            put(false, "No space left");
+            put(Flaw::None, "No space left");
         }
-        put(true, "cannot read the source");
-        mock.state().on("COMMIT", 0..1, Fault::LoseData);
-        put(false, "the source had 196608 bytes, and 196607 when read again");
+        put(Flaw::FailsAtItsSecondRead, "cannot read the source");
+        put(Flaw::ShrinksWhenRewound, "changed during the copy");
+        put(Flaw::ChangesWhenRewound, "changed during the copy");
         mock.state().on("COMMIT", 0..9, Fault::LoseData);
-        put(false, "lost what was written 9 times");
+        put(Flaw::None, "lost what was written 9 times");
         mock.state().short = 0;
-        put(false, "a count of 0 for a write of 65536 bytes");
+        put(Flaw::None, "a count of 0 for a write of 65536 bytes");
         mock.state().largest = 0;
-        put(false, "a limit of 0 bytes");
+        put(Flaw::None, "a limit of 0 bytes");
     });
 }
 
@@ -96,16 +108,59 @@ fn a_call_whose_reply_is_lost_takes_effect_once() {
             for operation in ["MKDIR", "CREATE", "RENAME", "REMOVE", "LOOKUP", "READ"] {
                 mock.state().on(operation, 0..1, fault);
             }
-            client.create_dir("/a", 0o755).unwrap();
+            // A session that lives on answers from its record. Otherwise the directory may be another's.
+            let made = client.create_dir("/a", 0o755);
+            if version == Version::V4_1 && fault == Fault::DropReply {
+                made.unwrap();
+            } else {
+                fails_saying(made, "the name is taken, perhaps by this call");
+            }
             let bytes = pattern(2, 10 * PIECE);
             client.put("/file", Cursor::new(&bytes), 0o644).unwrap();
             assert!(get(&client, "/file").unwrap() == bytes);
             client.remove("/a").unwrap();
             assert_eq!(mock.names("/"), ["file"]);
             assert_eq!(client.stats().unwrap().reconnects, 6);
-            // A session that lives on answers from its record.
-            let runs = if (version, fault) == (Version::V4_1, Fault::DropReply) { 1 } else { 2 };
-            assert_eq!(mock.state().count("RENAME"), runs);
+            for operation in ["MKDIR", "RENAME", "REMOVE"] {
+                assert_eq!(mock.state().count(operation), 1, "{operation}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_call_that_the_server_never_ran_is_made_again() {
+    each_client(|mock, client| {
+        for operation in ["MKDIR", "RENAME", "REMOVE"] {
+            mock.state().on(operation, 0..1, Fault::CrashBefore);
+        }
+        client.create_dir("/a", 0o755).unwrap();
+        client.put("/file", Cursor::new("new"), 0o644).unwrap();
+        assert_eq!(mock.names("/"), ["a", "file"]);
+        client.remove("/a").unwrap();
+        assert_eq!(mock.names("/"), ["file"]);
+    });
+}
+
+#[test]
+fn a_call_whose_reply_is_lost_spares_a_newer_file() {
+    for fault in [Fault::DropReply, Fault::Crash, Fault::CrashBefore] {
+        each_version(|mock, version| {
+            let client = connect(mock, version);
+            mock.add("/", "file", FILE, b"old");
+            mock.state().interfere("REMOVE", fault, |tree| tree.replace("file", b"newer"));
+            client.remove("/file").unwrap();
+            assert_eq!(mock.durable("/file"), b"newer");
+
+            mock.state().interfere("RENAME", fault, |tree| tree.replace("file", b"newest"));
+            let put = client.put("/file", Cursor::new("ours"), 0o644);
+            if version == Version::V4_1 && fault == Fault::DropReply {
+                put.unwrap();
+            } else {
+                fails_saying(put, "someone else has since changed the name");
+            }
+            assert_eq!(mock.durable("/file"), b"newest");
+            assert_eq!(mock.names("/"), ["file"]);
         });
     }
 }

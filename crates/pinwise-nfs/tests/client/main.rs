@@ -1,5 +1,6 @@
 //! The client on `soft`, against a server that can be made to misbehave.
 
+mod copies;
 mod faults;
 mod mock;
 mod names;

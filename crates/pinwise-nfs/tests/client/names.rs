@@ -31,7 +31,8 @@ fn paths_follow_links_and_dots() {
     each_client(|mock, client| {
         client.create_dir_all("/a/b", 0o755).unwrap();
         mock.add("/a", "file", FILE, b"here");
-        for (name, target) in [("up", "../file"), ("far", "/a/b/up"), ("loop", "loop"), ("no", "x")]
+        for (name, target) in
+            [("up", "../file"), ("far", "../../a/b/up"), ("loop", "loop"), ("no", "x")]
         {
             mock.add("/a/b", name, LINK, target.as_bytes());
         }
@@ -41,7 +42,7 @@ fn paths_follow_links_and_dots() {
         }
         assert_eq!(client.stat("/short").unwrap().kind, Kind::Symlink);
         assert_eq!(client.stat("/short/").unwrap().kind, Kind::Directory);
-        assert_eq!(client.read_link("/short/far").unwrap(), Path::new("/a/b/up"));
+        assert_eq!(client.read_link("/short/far").unwrap(), Path::new("../../a/b/up"));
         fails_with(get(client, "/a/b/loop"), Errno::LOOP);
         fails_with(get(client, "/a/b/no"), Errno::NOENT);
         fails_with(get(client, "/a/b"), Errno::ISDIR);
@@ -141,7 +142,7 @@ fn directories_are_made_and_removed() {
         client.create_dir("/kept", 0o755).unwrap();
         mock.add("/kept", "file", FILE, b"");
         fails_with(client.create_dir_all("/kept/file", 0o755), Errno::NOTDIR);
-        mock.add("/a/b", "link", LINK, b"/kept");
+        mock.add("/a/b", "link", LINK, b"../../kept");
         mock.add("/a/b/c", "file", FILE, b"");
 
         fails_with(client.remove("/a"), Errno::NOTEMPTY);

@@ -131,12 +131,6 @@ fn a_replaced_file_keeps_its_mode_and_owner() {
         let found = client.stat("/file").unwrap();
         assert_eq!((found.mode, &*found.owner), (0o440, "77"));
 
-        mock.state().tree.at("/file").group = 88;
-        mock.state().on("SETATTR", 0..2, Fault::Status(1));
-        client.put("/file", Cursor::new("not root's"), 0o666).unwrap();
-        let found = client.stat("/file").unwrap();
-        assert_eq!((found.mode, &*found.owner), (0o400, "0"));
-
         fails_with(client.put("/", Cursor::new(""), 0o644), Errno::ISDIR);
         fails_with(client.put("/new/", Cursor::new(""), 0o644), Errno::ISDIR);
     });

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "the library's tests and the program's each use a part")]
 
+mod acl;
 mod mount;
 mod tree;
 mod v3;
@@ -14,11 +15,11 @@ use std::{
 };
 
 use pinwise::{Budget, Device, Error, ErrorKind};
-use pinwise_rpc::{Call, Context, Encode, Server, ServerConfig, Service};
+use pinwise_rpc::{Call, Context, Encode, Refusal, Server, ServerConfig, Service};
 
+use self::tree::Outcome;
 #[allow(unused_imports)]
-pub(crate) use self::tree::{DIRECTORY, FILE, LINK};
-use self::tree::{Outcome, Tree};
+pub(crate) use self::tree::{DIRECTORY, FILE, LINK, Tree};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
@@ -30,11 +31,17 @@ pub(crate) enum Fault {
     DropReply,
     /// As `DropReply`, and restarts.
     Crash,
+    /// Closes the connection and restarts, without having done it.
+    CrashBefore,
+    /// Does it and replies. It serves to run [`State::meanwhile`].
+    Nothing,
     /// Does it, and never replies.
     Silence,
     /// Does it, and replies with only this many bytes.
     Truncate(usize),
 }
+
+type Interference = Box<dyn FnOnce(&mut Tree) + Send>;
 
 pub(crate) struct State {
     pub tree: Tree,
@@ -52,6 +59,9 @@ pub(crate) struct State {
     /// How often each operation has been run, by its name in version 3.
     pub counts: HashMap<&'static str, usize>,
     pub sessions: v4::Sessions,
+    pub has_acls: bool,
+    /// What another client does just after the next fault.
+    meanwhile: Option<Interference>,
     verifier: u64,
     faults: Vec<(&'static str, std::ops::Range<usize>, Fault)>,
     struck: Option<Fault>,
@@ -70,6 +80,17 @@ impl State {
         self.faults.push((operation, done + when.start..done + when.end, fault));
     }
 
+    /// Has `fault` strike the next run of `operation`, and another client then do `action`.
+    pub(crate) fn interfere(
+        &mut self,
+        operation: &'static str,
+        fault: Fault,
+        action: impl FnOnce(&mut Tree) + Send + 'static,
+    ) {
+        self.on(operation, 0..1, fault);
+        self.meanwhile = Some(Box::new(action));
+    }
+
     pub(crate) fn count(&self, operation: &str) -> usize {
         self.counts.get(operation).copied().unwrap_or(0)
     }
@@ -81,6 +102,10 @@ impl State {
         match fault.map(|fault| fault.2) {
             Some(Fault::Status(status)) => return Err(status),
             Some(Fault::LoseData) => self.lose_data(),
+            Some(Fault::CrashBefore) => {
+                self.struck = Some(Fault::Crash);
+                return Err(5);
+            }
             fault => self.struck = self.struck.or(fault),
         }
         Ok(())
@@ -118,9 +143,20 @@ impl Service for Nfs {
     fn call(&mut self, cx: &mut Context<'_>, call: Call) {
         let mut state = self.0.lock().unwrap();
         let mut results = match call.header().version {
+            3 if call.header().program == acl::NFSACL && !state.has_acls => {
+                return call.refuse(Refusal::Program);
+            }
+            3 if call.header().program == acl::NFSACL => {
+                acl::serve(&mut state, call.header().procedure, &mut call.args())
+            }
             3 => v3::serve(&mut state, call.header().procedure, &mut call.args()),
             _ => v4::serve(&mut state, &mut call.args()),
         };
+        if state.struck.is_some()
+            && let Some(action) = state.meanwhile.take()
+        {
+            action(&mut state.tree);
+        }
         match state.struck.take() {
             Some(fault @ (Fault::DropReply | Fault::Crash)) => {
                 if fault == Fault::Crash {
@@ -168,6 +204,8 @@ impl Mock {
             circular: false,
             counts: HashMap::new(),
             sessions: v4::Sessions::default(),
+            has_acls: true,
+            meanwhile: None,
             verifier: 1,
             faults: Vec::new(),
             struck: None,

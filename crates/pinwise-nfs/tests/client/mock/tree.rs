@@ -18,6 +18,13 @@ pub(crate) struct File {
     pub mode: u32,
     pub owner: String,
     pub group: u32,
+    pub extra_links: u32,
+    /// ACCESS says that it may not be written.
+    pub protected: bool,
+    /// The users whom its ACL names. A directory's is its default ACL, which also keeps others out.
+    pub named: Vec<u32>,
+    /// Version 4's change attribute, and the nanoseconds of version 3's `ctime`.
+    pub changes: u32,
     pub data: Vec<u8>,
     /// What a restart leaves of `data`.
     pub durable: Vec<u8>,
@@ -50,6 +57,12 @@ impl Tree {
         (self.0[index].data, self.0[index].durable) = (data.to_vec(), data.to_vec());
     }
 
+    /// Gives a name in the root to a new file, whatever had it.
+    pub(crate) fn replace(&mut self, name: &str, data: &[u8]) {
+        self.0[0].names.remove(name.as_bytes());
+        self.add("/", name, FILE, data);
+    }
+
     pub(super) fn lookup(&self, directory: usize, name: &[u8]) -> Outcome<usize> {
         assert_eq!(self.0[directory].kind, DIRECTORY);
         self.0[directory].names.get(name).copied().ok_or(2)
@@ -66,7 +79,9 @@ impl Tree {
             return Err(17);
         }
         let index = self.0.len();
-        self.0.push(File { kind, mode, owner: "0".into(), ..File::default() });
+        let named = self.0[at].named.clone();
+        let mode = if named.is_empty() { mode } else { mode & !0o007 };
+        self.0.push(File { kind, mode, named, owner: "0".into(), ..File::default() });
         self.0[at].names.insert(name.to_vec(), index);
         Ok(index)
     }

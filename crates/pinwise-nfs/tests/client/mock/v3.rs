@@ -14,10 +14,10 @@ pub(super) fn serve(state: &mut State, procedure: u32, args: &mut Decoder<'_>) -
 }
 
 fn attributes<'a>(out: &'a mut Vec<u8>, state: &State, index: usize) -> &'a mut Vec<u8> {
-    let File { kind, mode, owner, group, data, .. } = &state.tree.0[index];
-    out.u32(*kind).u32(*mode).u32(1).u32(owner.parse().unwrap_or(0)).u32(*group);
+    let File { kind, mode, owner, group, data, extra_links, changes, .. } = &state.tree.0[index];
+    out.u32(*kind).u32(*mode).u32(1 + extra_links).u32(owner.parse().unwrap_or(0)).u32(*group);
     out.u64(data.len() as u64).u64(4096).u64(0).u64(0).u64(index as u64);
-    out.u32(1).u32(0).u32(86400).u32(5).u32(3).u32(0)
+    out.u32(1).u32(0).u32(86400).u32(5).u32(3).u32(*changes)
 }
 
 fn perhaps_attributes<'a>(out: &'a mut Vec<u8>, state: &State, index: usize) -> &'a mut Vec<u8> {
@@ -44,8 +44,9 @@ fn run(
         }
         2 => {
             state.begin("SETATTR")?;
-            let ([mode, owner, _], file) = (settings(args), &mut state.tree.0[file]);
+            let ([mode, owner, group], file) = (settings(args), &mut state.tree.0[file]);
             file.mode = mode.unwrap_or(file.mode);
+            file.group = group.unwrap_or(file.group);
             owner.inspect(|owner| file.owner = owner.to_string());
             out.fixed(&no_change);
         }
@@ -54,6 +55,7 @@ fn run(
             let found = state.tree.lookup(file, args.opaque(1024).unwrap())?;
             perhaps_attributes(out.opaque(&handle(found)), state, found).bool(false);
         }
+        4 => drop(out.bool(false).u32(if state.tree.0[file].protected { 0 } else { 4 })),
         5 => drop(out.bool(false).opaque(&state.tree.0[file].data)),
         6 => {
             state.begin("READ")?;

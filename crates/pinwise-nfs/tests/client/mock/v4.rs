@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use pinwise_rpc::{Decoder, Encode};
 
-use super::{DIRECTORY, FILE, Outcome, Results, State, handle, index, tree::File};
+use super::{DIRECTORY, FILE, Outcome, Results, State, acl, handle, index, tree::File};
 
 const SEQUENCE: u32 = 53;
 const CHANGE_INFO: [u8; 20] = [0; 20];
@@ -71,18 +71,23 @@ fn bitmap(args: &mut Decoder<'_>) -> u64 {
     args.u64().unwrap().rotate_left(32)
 }
 
-fn attributes(out: &mut Vec<u8>, state: &State, index: usize, asked: u64) {
-    let (File { kind, mode, owner, group, data, .. }, mut values) =
+fn attributes(out: &mut Vec<u8>, state: &State, index: usize, mut asked: u64) {
+    if !state.has_acls {
+        asked &= !(1 << 12);
+    }
+    let (File { kind, mode, owner, group, data, extra_links, changes, .. }, mut values) =
         (&state.tree.0[index], Vec::new());
     for bit in (0..64).filter(|bit| asked >> bit & 1 == 1) {
         match bit {
             1 => values.u32(*kind),
+            3 => values.u64((*changes).into()),
             4 => values.u64(data.len() as u64),
             11 => values.u32(if state.terse { 13 } else { 0 }),
+            12 => values.raw(&acl::emit_4(&state.tree.0[index])),
             20 => values.u64(index as u64),
             30 | 31 => values.u64(state.largest.into()),
             33 => values.u32(*mode),
-            35 => values.u32(1),
+            35 => values.u32(1 + extra_links),
             36 => values.opaque(owner.as_bytes()),
             37 => values.opaque(group.to_string().as_bytes()),
             45 => values.u64(4096),
@@ -97,7 +102,7 @@ fn attributes(out: &mut Vec<u8>, state: &State, index: usize, asked: u64) {
 
 /// The one attribute of a `fattr4`, and its value.
 fn setting<'a>(args: &mut Decoder<'a>) -> (u32, Decoder<'a>) {
-    (bitmap(args).ilog2(), Decoder::new(args.opaque(2048).unwrap()))
+    (bitmap(args).ilog2(), Decoder::new(args.opaque(32 << 10).unwrap()))
 }
 
 fn run(
@@ -109,6 +114,7 @@ fn run(
 ) -> Outcome<()> {
     let out = &mut results.head;
     match operation {
+        3 => drop(out.u32(4).u32(if state.tree.0[*file].protected { 0 } else { 4 })),
         4 => {
             state.sessions.open_files -= 1;
             out.fixed(&args.fixed(20).unwrap()[4..]);
@@ -179,9 +185,13 @@ fn run(
         }
         32 => *saved = *file,
         34 => {
-            state.begin("SETATTR")?;
-            let (_stateid, file) = (args.fixed(16).unwrap(), &mut state.tree.0[*file]);
-            match setting(args) {
+            let _stateid = args.fixed(16).unwrap();
+            let setting = setting(args);
+            state.begin(if setting.0 == 12 { "SETACL" } else { "SETATTR" })?;
+            let file = &mut state.tree.0[*file];
+            match setting {
+                (12, mut value) => acl::set_4(file, &mut value),
+                (37, mut group) => file.group = acl::number(group.opaque(1024).unwrap()),
                 (33, mut mode) => file.mode = mode.u32().unwrap(),
                 (_, mut owner) => {
                     file.owner = String::from_utf8_lossy(owner.opaque(1024).unwrap()).into()

@@ -1,0 +1,136 @@
+//! A new file that takes a name's place once it is whole and durable.
+
+use std::{fs::File, os::fd::AsRawFd, path::Path};
+
+use pinwise::{Error, Result};
+use rustix::{
+    fs::{AtFlags, CWD, Mode, OFlags, fsync, getxattr, linkat, openat, renameat, syncfs, unlinkat},
+    io::Errno,
+};
+
+use crate::{place::Place, rights::Rights, rules};
+
+/// What is needed to put a draft in place. Dropped, it leaves nothing.
+#[derive(Debug)]
+pub(crate) struct Draft {
+    place: Place,
+    /// Where the file system allows, it has none until the end, so not even SIGKILL leaves it behind.
+    name: Option<String>,
+    /// Those of the file that it replaces.
+    rights: Option<Rights>,
+}
+
+fn in_proc(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// A file with no name, if one can be made and linked later.
+fn unnamed(directory: &File, mode: Mode) -> Option<File> {
+    // Before Linux 6.0, O_TMPFILE ignores the umask on a file system that has no ACLs.
+    let default_acl = getxattr(in_proc(directory), "system.posix_acl_default", &mut [0u8; 0][..]);
+    if default_acl == Err(Errno::OPNOTSUPP) {
+        return None;
+    }
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let file = File::from(openat(directory, ".", flags, mode).ok()?);
+    Path::new(&in_proc(&file)).exists().then_some(file)
+}
+
+pub(crate) fn unsynced(cause: impl Into<std::io::Error>) -> Error {
+    Error::os("the sync failed", cause)
+}
+
+impl Draft {
+    /// With no file to replace it has `mode`, less the umask or as the directory's default ACL says.
+    pub(crate) fn create(place: Place, mode: u32) -> Result<(Self, File)> {
+        let rights = Rights::of_replaceable(&place)?;
+        let mode = Mode::from_raw_mode(if rights.is_some() { rules::PRIVATE } else { mode });
+        let mut draft = Self { place, name: None, rights };
+        let file = match unnamed(&draft.place.directory, mode) {
+            Some(file) => file,
+            None => draft.named(mode)?,
+        };
+        if let Some(rights) = &draft.rights {
+            rights.give_owners(&file)?;
+        }
+        Ok((draft, file))
+    }
+
+    fn named(&mut self, mode: Mode) -> Result<File> {
+        let name = rules::draft_name();
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = openat(&self.place.directory, &name, flags, mode)
+            .map_err(|errno| Error::os("no draft can be made in its directory", errno))?;
+        self.name = Some(name);
+        Ok(file.into())
+    }
+
+    /// Puts `file`, whose bytes are synced, in the target's place.
+    pub(crate) fn publish(mut self, file: &File) -> Result<()> {
+        // The target may have been protected, linked or made during the copy.
+        if let Some(rights) = Rights::of_replaceable(&self.place)?.or(self.rights.take()) {
+            rights.give_access(file)?;
+        }
+        let directory = &self.place.directory;
+        let name = match &self.name {
+            Some(name) => name,
+            None => {
+                let name = rules::draft_name();
+                linkat(CWD, in_proc(file), directory, &name, AtFlags::SYMLINK_FOLLOW)
+                    .map_err(|errno| Error::os("the draft cannot be given a name", errno))?;
+                self.name.insert(name)
+            }
+        };
+        // Its rights and its link count must be durable before the rename is.
+        file.sync_all().map_err(unsynced)?;
+        renameat(directory, name, directory, &self.place.name)
+            .map_err(|errno| Error::os("the draft cannot take its place", errno))?;
+        self.name = None;
+        sync_directory(directory, file).map_err(|errno| {
+            Error::os("it has the new bytes, but the sync of its directory failed", errno)
+        })
+    }
+}
+
+/// A directory that cannot be read or synced by itself is synced with its whole file system.
+fn sync_directory(directory: &File, file: &File) -> Result<(), Errno> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    match openat(directory, ".", flags, Mode::empty()).and_then(fsync) {
+        Err(Errno::ACCESS | Errno::INVAL) => syncfs(file),
+        synced => synced,
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            // The copy has failed already, and that is the error to tell.
+            let _ = unlinkat(&self.place.directory, name, AtFlags::empty());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, io::Write};
+
+    use super::*;
+
+    #[test]
+    fn a_draft_with_a_name_is_published_or_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        for publish in [false, true] {
+            let mut draft = Draft { place: Place::find(&path).unwrap(), name: None, rights: None };
+            let mut file = draft.named(Mode::RWXU).unwrap();
+            file.write_all(b"new").unwrap();
+            if publish {
+                draft.publish(&file).unwrap();
+            } else {
+                drop(draft);
+            }
+            assert_eq!(fs::read_dir(&folder).unwrap().count(), usize::from(publish));
+        }
+        assert_eq!(fs::read(path).unwrap(), b"new");
+    }
+}

@@ -1,0 +1,124 @@
+//! From a path to a directory and a name, past every link that is safe to follow.
+//!
+//! The kernel's walk will not do. A rename needs the name at the far end of the links, and
+//! `fs.protected_symlinks` may be off and guards only a path's last name.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::{File, Metadata},
+    io,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::Path,
+};
+
+use pinwise::{Error, Result};
+use rustix::{
+    fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, fstatfs, openat, readlinkat},
+    io::Errno,
+    process::geteuid,
+};
+
+use crate::rules::{self, MAX_LINKS};
+
+/// Where a path leads.
+#[derive(Debug)]
+pub(crate) struct Place {
+    /// Open with `O_PATH`, so renaming what is above it changes nothing.
+    pub directory: File,
+    pub name: OsString,
+    /// The name is a link in `/proc`, such as `/dev/stdout` leads to. It stands for an open file,
+    /// which may have no name.
+    pub is_descriptor: bool,
+}
+
+/// The names in a path, last first. A final slash becomes `.`, which only a directory has.
+fn names(path: &[u8]) -> Vec<OsString> {
+    let dot = path.ends_with(b"/").then_some(&b"."[..]);
+    let names = path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty());
+    dot.into_iter().chain(names).map(|name| OsStr::from_bytes(name).into()).collect()
+}
+
+fn start(path: &str) -> io::Result<File> {
+    Ok(openat(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+fn lost(cause: impl Into<io::Error>) -> Error {
+    Error::os("the path cannot be followed", cause)
+}
+
+impl Place {
+    /// Only the last name may be missing, and not if a link gave it.
+    pub(crate) fn find(path: &Path) -> Result<Self> {
+        let directory = start(if path.is_absolute() { "/" } else { "." }).map_err(lost)?;
+        let mut place = Self { directory, name: OsString::new(), is_descriptor: false };
+        let mut left = names(path.as_os_str().as_bytes());
+        let mut links = 0;
+        let mut ends_in_link = false;
+        while let Some(name) = left.pop() {
+            place.name = name;
+            place.is_descriptor = false;
+            let mut found = match place.open(OFlags::PATH) {
+                Err(Errno::NOENT) if left.is_empty() && ends_in_link => {
+                    return Err(rules::dangling());
+                }
+                Err(Errno::NOENT) if left.is_empty() => return Ok(place),
+                found => found.map_err(lost)?,
+            };
+            let metadata = found.metadata().map_err(lost)?;
+            if metadata.is_symlink() {
+                links += 1;
+                if links > MAX_LINKS {
+                    return Err(lost(Errno::LOOP));
+                }
+                if fstatfs(&found).map_err(lost)?.f_type != PROC_SUPER_MAGIC {
+                    ends_in_link |= left.is_empty();
+                    left.extend(place.follow(&found, &metadata)?);
+                    continue;
+                }
+                place.is_descriptor = true;
+                found = place.open(OFlags::PATH).map_err(lost)?;
+            }
+            if left.is_empty() {
+                return Ok(place);
+            }
+            place.directory = found;
+        }
+        Err(lost(Errno::NOENT))
+    }
+
+    /// Moves to where the link's target starts, and gives the target's names.
+    fn follow(&mut self, link: &File, metadata: &Metadata) -> Result<Vec<OsString>> {
+        let directory = self.directory.metadata().map_err(lost)?;
+        let trusted = [geteuid().as_raw(), directory.uid()].contains(&metadata.uid());
+        rules::check_link(self.name.as_ref(), directory.mode(), trusted)?;
+        // By its descriptor, so that it is the link that was checked.
+        let target = readlinkat(link, "", Vec::new()).map_err(lost)?;
+        if target.as_bytes().starts_with(b"/") {
+            self.directory = start("/").map_err(lost)?;
+        }
+        Ok(names(target.as_bytes()))
+    }
+
+    /// It does not follow a link that has taken the name since.
+    pub(crate) fn open(&self, mut flags: OFlags) -> Result<File, Errno> {
+        flags |= OFlags::CLOEXEC | OFlags::NOCTTY;
+        flags.set(OFlags::NOFOLLOW, !self.is_descriptor);
+        openat(&self.directory, &self.name, flags, Mode::empty()).map(File::from)
+    }
+
+    /// What is there now, if anything.
+    pub(crate) fn metadata(&self) -> Result<Option<Metadata>> {
+        match self.open(OFlags::PATH) {
+            Err(Errno::NOENT) => Ok(None),
+            found => found.map_err(lost)?.metadata().map(Some).map_err(lost),
+        }
+    }
+
+    /// Opens a block device so that nobody has it mounted, now or until it is closed.
+    pub(crate) fn claim(&self, flags: OFlags) -> Result<File> {
+        self.open(flags | OFlags::EXCL).map_err(|errno| match errno {
+            Errno::BUSY => Error::os("it is mounted, or another program has claimed it", errno),
+            _ => Error::os("it cannot be opened", errno),
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! Where an upload comes from.
+
+use std::{
+    fmt,
+    fs::{File, Metadata},
+    io::{self, Read, Seek, SeekFrom},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileExt, FileTypeExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use pinwise::{Error, Result};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    fs::OFlags,
+    io::Errno,
+};
+
+use crate::{
+    place::Place,
+    reread::{Reread, changed},
+    rules,
+};
+
+/// How long a silent pipe keeps the watcher waiting.
+const GLANCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+/// The local end of a `put`: a file, a device or a pipe, from where it stands to its end.
+///
+/// Reading it fails if it changes meanwhile, so the bytes are right once a read has returned 0. To show
+/// that, a file's size and times are watched, and a file or a block device is read a second time at its
+/// end. Anything else is a stream, which is read once and cannot seek.
+pub struct Source {
+    path: PathBuf,
+    input: Reread<Input>,
+}
+
+type Watcher = Box<dyn FnMut(u64) -> io::Result<()> + Send>;
+
+struct Input {
+    file: File,
+    /// As it was opened.
+    metadata: Metadata,
+    /// `None` for a stream.
+    len: Option<u64>,
+    origin: u64,
+    position: u64,
+    watcher: Watcher,
+}
+
+/// What changes when a file is written. Nobody can set the last of them back.
+fn stamp(file: &Metadata) -> impl PartialEq {
+    (file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())
+}
+
+impl Input {
+    fn new(mut file: File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        if metadata.is_dir() {
+            return Err(Errno::ISDIR.into());
+        }
+        let mut origin = 0;
+        let mut end = None;
+        if metadata.file_type().is_block_device() {
+            origin = file.stream_position()?;
+            end = Some(file.seek(SeekFrom::End(0))?);
+            file.seek(SeekFrom::Start(origin))?;
+        } else if metadata.is_file() && !is_generated(&file, &metadata)? {
+            origin = file.stream_position()?;
+            end = Some(metadata.len());
+        }
+        let len = end.map(|end| end.saturating_sub(origin));
+        Ok(Self { file, metadata, len, origin, position: origin, watcher: Box::new(|_| Ok(())) })
+    }
+
+    fn report(&mut self) -> io::Result<()> {
+        (self.watcher)(self.position.saturating_sub(self.origin))
+    }
+}
+
+/// Whether its size says nothing of its bytes, as in `/proc` and `/sys`.
+fn is_generated(file: &File, metadata: &Metadata) -> io::Result<bool> {
+    let last = metadata.len().saturating_sub(1);
+    let found = match file.read_at(&mut [0; 2], last) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotSeekable => return Ok(true),
+        found => found? as u64,
+    };
+    // A file that has just been written is no such file: its first read will fail.
+    Ok(last + found != metadata.len() && stamp(&file.metadata()?) == stamp(metadata))
+}
+
+impl Read for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.len.is_none()
+            && poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&GLANCE))? == 0
+        {
+            self.report()?;
+        }
+        let count = self.file.read(buffer)?;
+        self.position += count as u64;
+        let has_times = self.len.is_some() && self.metadata.is_file();
+        if has_times && stamp(&self.file.metadata()?) != stamp(&self.metadata) {
+            return Err(changed());
+        }
+        // Also at the end: Ctrl-C ends whatever feeds a pipe, and that must not pass for the end of the data.
+        self.report()?;
+        Ok(count)
+    }
+}
+
+impl Seek for Input {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        // A character device may accept a seek and ignore it.
+        if self.len.is_none() {
+            return Err(Errno::SPIPE.into());
+        }
+        self.position = self.file.seek(to)?;
+        Ok(self.position)
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    let place = Place::find(path)?;
+    if place.metadata()?.is_some_and(|found| found.file_type().is_block_device()) {
+        return place.claim(OFlags::RDONLY);
+    }
+    place.open(OFlags::RDONLY).map_err(|errno| Error::os("it cannot be opened", errno))
+}
+
+impl Source {
+    /// It refuses a directory, a mounted device, and another user's link in a sticky directory.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let file =
+            open(path).map_err(|error| error.context(format_args!("cannot read {path:?}")))?;
+        Self::new(Ok(file), path)
+    }
+
+    /// Standard input, from where it stands. Its [path](Self::path) is `-`.
+    pub fn stdin() -> Result<Self> {
+        Self::new(io::stdin().as_fd().try_clone_to_owned().map(File::from), "-".as_ref())
+    }
+
+    fn new(file: io::Result<File>, path: &Path) -> Result<Self> {
+        let input = (file.and_then(Input::new))
+            .map_err(|cause| Error::os(format_args!("cannot read {path:?}"), cause))?;
+        Ok(Self { path: path.into(), input: Reread::new(input) })
+    }
+
+    /// Leaves out the second reading. A change to a device then goes unnoticed, as does one that leaves
+    /// a file's size and times as they were.
+    #[must_use]
+    pub fn read_once(mut self) -> Self {
+        self.input.origin = None;
+        self
+    }
+
+    /// Calls `watcher` with the offset from the start after each read, and ten times a second while a
+    /// stream is silent. Its error fails the read.
+    #[must_use]
+    pub fn watch(mut self, watcher: impl FnMut(u64) -> io::Result<()> + Send + 'static) -> Self {
+        self.input.source.watcher = Box::new(watcher);
+        self
+    }
+
+    /// The path that it was opened by.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its bytes from where it stood at first, or `None` for a stream.
+    pub fn size(&self) -> Option<u64> {
+        self.input.source.len
+    }
+
+    /// The permissions for a new copy: its own less the umask. A block device's image is private, as
+    /// the copy will not belong to the device's group.
+    pub fn mode(&self) -> u32 {
+        let metadata = &self.input.source.metadata;
+        let allowed = match metadata.file_type() {
+            kind if kind.is_file() => 0o777,
+            kind if kind.is_block_device() => rules::PRIVATE,
+            _ => 0o666,
+        };
+        metadata.mode() & allowed & !rules::umask()
+    }
+}
+
+impl Read for Source {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.input.read(buffer)
+    }
+}
+
+/// It can go back to what it has read, unless it is a stream.
+impl Seek for Source {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.input.seek(to)
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Source").field("path", &self.path).field("size", &self.size()).finish()
+    }
+}

@@ -1,0 +1,163 @@
+//! Where a download goes.
+
+use std::{
+    fs::{File, Metadata},
+    io::{self, Seek, SeekFrom, Write},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileTypeExt, MetadataExt},
+    },
+    path::Path,
+};
+
+use pinwise::{Error, Result};
+use rustix::{
+    fs::{OFlags, fsync},
+    io::Errno,
+};
+
+use crate::{
+    draft::{Draft, unsynced},
+    place::Place,
+};
+
+/// The local end of a `get`.
+///
+/// For a regular file the bytes go to a draft in the same directory, and the file stays as it was until
+/// [`finish`](Self::finish). Dropping the target removes the draft. A device, a pipe and an open
+/// descriptor such as `/dev/stdout` are written in place.
+#[derive(Debug)]
+pub struct Target {
+    file: File,
+    /// What errors call it.
+    label: String,
+    draft: Option<Draft>,
+    written: u64,
+}
+
+fn standard_output() -> io::Result<File> {
+    io::stdout().as_fd().try_clone_to_owned().map(File::from)
+}
+
+fn is_standard_output(found: &Metadata) -> bool {
+    let output = standard_output().and_then(|output| output.metadata());
+    output.is_ok_and(|output| output.dev() == found.dev() && output.ino() == found.ino())
+}
+
+fn open(path: &Path, mode: u32) -> Result<(Option<Draft>, File)> {
+    let place = Place::find(path)?;
+    let file = match place.metadata()? {
+        // Opening it anew would lose its offset, and what the shell has appended to.
+        Some(found) if place.is_descriptor && is_standard_output(&found) => standard_output(),
+        Some(found) if found.file_type().is_block_device() => Ok(place.claim(OFlags::WRONLY)?),
+        Some(_) if place.is_descriptor => {
+            place.open(OFlags::WRONLY | OFlags::TRUNC).map_err(Into::into)
+        }
+        Some(found) if !found.is_file() => place.open(OFlags::WRONLY).map_err(Into::into),
+        _ => return Draft::create(place, mode & 0o777).map(|(draft, file)| (Some(draft), file)),
+    };
+    Ok((None, file.map_err(|cause| Error::os("it cannot be opened", cause))?))
+}
+
+impl Target {
+    /// A new file gets `mode` as `open(2)` gives it: less the umask, or under the directory's default
+    /// ACL. A replaced one keeps its owner, group, permissions, ACL and extended attributes.
+    ///
+    /// It refuses a file that is write-protected, locked or has other hard links, or whose owner or
+    /// attributes this process cannot give to a new one. It also refuses a mounted device, a link that
+    /// leads nowhere, and another user's link in a sticky directory.
+    pub fn create(path: impl AsRef<Path>, mode: u32) -> Result<Self> {
+        let label = format!("{:?}", path.as_ref());
+        let (draft, file) = open(path.as_ref(), mode)
+            .map_err(|error| error.context(format_args!("cannot write {label}")))?;
+        Ok(Self { file, label, draft, written: 0 })
+    }
+
+    /// Standard output, from where it stands.
+    pub fn stdout() -> Result<Self> {
+        let file =
+            standard_output().map_err(|e| Error::os("cannot write to standard output", e))?;
+        Ok(Self { file, label: "to standard output".into(), draft: None, written: 0 })
+    }
+
+    /// Whether the bytes go to a draft, so that a failure leaves the target as it was.
+    pub fn has_draft(&self) -> bool {
+        self.draft.is_some()
+    }
+
+    /// Whether what the process prints would end up in the copy.
+    pub fn is_stdout(&self) -> bool {
+        self.file.metadata().is_ok_and(|found| is_standard_output(&found))
+    }
+
+    fn failed(&self, cause: impl Into<io::Error>) -> Error {
+        Error::os(format_args!("cannot write {}", self.label), cause)
+    }
+
+    /// Fails if it is a block device with no room for `len` more bytes, before any is overwritten.
+    pub fn check_room(&mut self, len: u64) -> Result<()> {
+        match self.room().map_err(|cause| self.failed(cause))? {
+            Some(room) if room < len => {
+                let label = &self.label;
+                let why =
+                    format_args!("cannot write {label}: it has room for {room} bytes of {len}");
+                Err(Error::os(why, Errno::NOSPC))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn room(&mut self) -> io::Result<Option<u64>> {
+        if !self.file.metadata()?.file_type().is_block_device() {
+            return Ok(None);
+        }
+        let position = self.file.stream_position()?;
+        let size = self.file.seek(SeekFrom::End(0))?;
+        self.file.seek(SeekFrom::Start(position))?;
+        Ok(Some(size.saturating_sub(position)))
+    }
+
+    /// Appends all of `bytes`.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|cause| self.failed(cause))?;
+        self.written += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// As [`write`](Self::write), but in a draft a piece that is all zeros becomes a hole.
+    pub fn write_sparse(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.draft.is_none() || bytes.iter().any(|&byte| byte != 0) {
+            return self.write(bytes);
+        }
+        self.file.seek_relative(bytes.len() as i64).map_err(|cause| self.failed(cause))?;
+        self.written += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Makes the bytes durable and gives their number. A draft takes the file's place, and the
+    /// directory is synced.
+    pub fn finish(self) -> Result<u64> {
+        let Self { file, label, draft, written } = self;
+        let finished = match draft {
+            Some(draft) => complete(&file, written).and_then(|()| draft.publish(&file)),
+            None => sync_in_place(&file),
+        };
+        finished.map_err(|error| error.context(format_args!("cannot write {label}")))?;
+        Ok(written)
+    }
+}
+
+fn complete(draft: &File, len: u64) -> Result<()> {
+    // It may end in a hole.
+    draft.set_len(len).map_err(|cause| Error::os("its size cannot be set", cause))?;
+    draft.sync_all().map_err(unsynced)
+}
+
+/// Only the sync tells of a device's failed writes, as they go through the page cache.
+fn sync_in_place(file: &File) -> Result<()> {
+    match fsync(file) {
+        // A pipe, a socket or a terminal keeps nothing.
+        Err(Errno::INVAL) => Ok(()),
+        synced => synced.map_err(unsynced),
+    }
+}

@@ -1,0 +1,127 @@
+//! Listing a directory, within the budget.
+
+use std::{collections::HashSet, os::unix::ffi::OsStrExt, path::Path};
+
+use pinwise::{ByteSize, Charge, Error, ErrorKind, Owner, Result};
+use rustix::io::Errno;
+
+use crate::{
+    Client, Entry, Kind,
+    client::attempt,
+    operation::{Name, ReadDirectory},
+    paths::Last,
+    status::{self, breach, is_refusal, local},
+};
+
+/// The most that one call lists.
+const PAGE: usize = 64 << 10;
+/// The most memory for a listing, or for all those of a tree that is being removed.
+pub(crate) const MAX_LISTED: usize = 1 << 30;
+/// What the allocator adds to an entry's texts, and what a page's cookie takes.
+const OVERHEAD: usize = 64;
+
+/// A directory's entries. Their memory is charged until this is dropped.
+pub(crate) struct Listing {
+    pub entries: Vec<Entry>,
+    /// What it and the listings above it have left of [`MAX_LISTED`].
+    pub room: usize,
+    owner: Owner,
+    charges: Vec<Charge>,
+}
+
+impl Listing {
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        let bytes = bytes + OVERHEAD + size_of::<Charge>();
+        self.room = self.room.checked_sub(bytes).ok_or_else(|| {
+            let limit = ByteSize::from(MAX_LISTED);
+            Error::new(ErrorKind::SystemLimit, format!("its entries pass the limit of {limit}"))
+        })?;
+        let charge = self.owner.charge(bytes).map_err(|e| e.context("cannot hold its entries"))?;
+        self.charges.push(charge);
+        Ok(())
+    }
+}
+
+fn cost(entry: &Entry) -> usize {
+    let owners = entry.attributes.as_ref().map_or(0, |found| found.owner.len() + found.group.len());
+    OVERHEAD + size_of::<Entry>() + entry.name.len() + owners
+}
+
+impl Client {
+    /// As [`list`](Self::list), under any runtime.
+    pub async fn list_async(&self, path: impl AsRef<Path>) -> Result<Vec<Entry>> {
+        let path = path.as_ref();
+        attempt("list", path, async {
+            let place = self.locate(path, Last::Follow).await?;
+            let node = place.existing()?;
+            if node.attributes.kind != Kind::Directory {
+                return Err(local("it has no entries", Errno::NOTDIR));
+            }
+            let mut listing = self.listing(&node.handle, MAX_LISTED).await?;
+            self.fill_in(&node.handle, &mut listing).await?;
+            Ok(listing.entries)
+        })
+        .await
+    }
+
+    /// Asks for the attributes that the listing lacks, and drops the names that have gone meanwhile.
+    async fn fill_in(&self, directory: &[u8], listing: &mut Listing) -> Result<()> {
+        let mut kept = 0;
+        for index in 0..listing.entries.len() {
+            let entry = &mut listing.entries[index];
+            if entry.attributes.is_none() {
+                match self.lookup(Name { directory, name: entry.name.as_bytes() }).await {
+                    Ok(node) => {
+                        let owners = node.attributes.owner.len() + node.attributes.group.len();
+                        entry.attributes = Some(node.attributes);
+                        listing.spend(owners)?;
+                    }
+                    Err(error) if status::is(&error, Errno::NOENT) => continue,
+                    Err(error) if is_refusal(&error) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            listing.entries.swap(kept, index);
+            kept += 1;
+        }
+        listing.entries.truncate(kept);
+        Ok(())
+    }
+
+    /// The entries as the server lists them, which may be without attributes.
+    pub(crate) async fn listing(&self, directory: &[u8], room: usize) -> Result<Listing> {
+        // With its headers, a page still fits a buffer of its size.
+        let bytes = (self.link().piece.min(PAGE) - 1024) as u32;
+        let mut call =
+            ReadDirectory { directory, cookie: 0, verifier: [0; 8], bytes, with_attributes: true };
+        let owner = self.link().rpc.pool().owner().clone();
+        let mut listing = Listing { entries: Vec::new(), room, owner, charges: Vec::new() };
+        let mut cookies = HashSet::from([0]);
+        loop {
+            let page = match self.link().run(&call).await {
+                Err(error) if call.with_attributes && status::is(&error, Errno::OPNOTSUPP) => {
+                    call.with_attributes = false;
+                    continue;
+                }
+                page => page?,
+            };
+            listing.spend(page.entries.iter().map(cost).sum())?;
+            for entry in page.entries {
+                match entry.name.as_bytes() {
+                    b"." | b".." => {}
+                    name if name.is_empty() || name.contains(&b'/') || name.contains(&0) => {
+                        return Err(breach(format_args!("the name {:?}", entry.name)));
+                    }
+                    _ => listing.entries.push(entry),
+                }
+            }
+            if page.is_last {
+                return Ok(listing);
+            }
+            if !cookies.insert(page.cookie) {
+                return Err(breach("a listing that goes round in a circle"));
+            }
+            (call.cookie, call.verifier) = (page.cookie, page.verifier);
+        }
+    }
+}
