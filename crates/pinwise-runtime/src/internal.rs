@@ -1,5 +1,7 @@
 //! What pinwise's transports share beside the public API. It may change in any version.
 
+mod sinks;
+
 use std::{
     future::poll_fn,
     mem,
@@ -13,6 +15,8 @@ use std::{
 use futures_timer::Delay;
 use pinwise::{Buffer, Error, ErrorKind, Pool, Result};
 pub use pinwise_verbs::sync::lock;
+
+pub use self::sinks::Sinks;
 
 use crate::{Context, block_on};
 pub use crate::{heap::HeapAccount, map::ConnectionMap};

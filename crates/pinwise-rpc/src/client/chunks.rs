@@ -1,9 +1,7 @@
 //! The memory that one sending of a call lends to the server, and what comes back in it.
 
-use pinwise::{
-    Access, Buffer, ConnectionId, Device, Features, Loan, Pool, RegionCache, RegionOptions, Remote,
-    Result, Worker,
-};
+use pinwise::{Access, Buffer, ConnectionId, Loan, Remote, Result, Worker};
+use pinwise_runtime::internal::Sinks;
 
 use super::shape::{Form, Shape};
 use crate::{
@@ -20,33 +18,6 @@ use crate::{
 const SOURCE: u64 = 0;
 const WRITE: u64 = 1;
 const REPLY: u64 = 2;
-
-/// Where the buffers of Write and Reply chunks come from.
-pub(super) enum Sinks {
-    Pool(Pool),
-    /// A window there needs an MR of the buffer's own. The cache's buffers have one, and so are pinned
-    /// once, where a pool's would be pinned again for the loan.
-    Cache(RegionCache),
-}
-
-impl Sinks {
-    pub(super) fn new(device: &Device, pool: &Pool) -> Self {
-        if device.supports(Features::UNBOUNDED_WINDOWS) {
-            Self::Cache(RegionCache::builder(pool.owner()).ageing(pool.ageing()).build())
-        } else {
-            Self::Pool(pool.clone())
-        }
-    }
-
-    fn take_zeroed(&self, device: &Device, len: usize) -> Result<Buffer> {
-        let mut buffer = match self {
-            Self::Pool(pool) => pool.take(coarse(len))?,
-            Self::Cache(cache) => cache.take(device.domain(), coarse(len), RegionOptions::new())?,
-        };
-        buffer.set_len(len)?;
-        Ok(buffer)
-    }
-}
 
 /// A chunk that the server writes.
 #[derive(Debug, Default)]
@@ -104,7 +75,8 @@ impl Chunks {
     ) -> Result<Kind> {
         for (offer, len) in [(&mut self.write, shape.write), (&mut self.reply, shape.reply)] {
             if len > 0 && offer.loan.is_none() {
-                let buffer = sinks.take_zeroed(worker.device(), len)?;
+                let mut buffer = sinks.take(coarse(len))?;
+                buffer.set_len(len)?;
                 offer.loan = Some(worker.lend(connection, buffer, Access::WRITE)?);
             }
         }

@@ -13,13 +13,13 @@ use pinwise::{
 };
 use pinwise_runtime::{
     Backoff, Context, Handler, Reply,
-    internal::{HeapAccount, MEMORY_RETRY},
+    internal::{HeapAccount, MEMORY_RETRY, Sinks},
 };
 
 use super::{
     ClientConfig, ClientStats, Response,
     calls::Calls,
-    chunks::{Chunks, Sinks},
+    chunks::Chunks,
     config::WAITING,
     job::Job,
     shape::{Form, Shape, Thresholds},
@@ -105,10 +105,11 @@ impl Driver {
         mut config: ClientConfig,
         buffers: Arc<Buffers>,
     ) -> Self {
-        config.invalidation &= cx.worker().device().supports(Features::WINDOWS_TYPE_2);
+        let device = cx.worker().device().clone();
+        config.invalidation &= device.supports(Features::WINDOWS_TYPE_2);
         Self {
             server,
-            sinks: Sinks::new(cx.worker().device(), &buffers.pool),
+            sinks: Sinks::new(&device, device.domain(), &buffers.pool),
             buffers,
             state: State::Down,
             backoff: Backoff::new(Duration::from_millis(10), Duration::from_secs(2)),

@@ -12,7 +12,7 @@ use std::{fmt, time::Duration};
 use pinwise::{Buffer, Device, Error, ErrorKind, Frozen, Pool, Result};
 use pinwise_runtime::{
     Handle, Runtime, blocking,
-    internal::{block, invalid, take_within},
+    internal::{Sinks, block, invalid, take_within},
 };
 
 pub use self::config::{ClientConfig, PathAddress, PathId, PathStatus, Policy};
@@ -34,6 +34,7 @@ use crate::wire::{Geometry, LONGEST_HEADER};
 pub struct Client {
     handle: Handle<Command>,
     pool: Pool,
+    sinks: Sinks,
     geometry: Geometry,
     timeout: Duration,
     _runtime: Runtime,
@@ -63,10 +64,11 @@ impl Client {
         let (domain, path, timeout) = (device.create_domain()?, server.into(), config.timeout);
         let (pool, mut runtime) =
             (Pool::new(&domain)?, Runtime::new(device, config.runtime.clone()));
+        let sinks = Sinks::new(device, &domain, &pool);
         let handle = runtime.spawn(|cx| Driver::new(cx, config, domain))?;
         handle.call_async(|reply| Command::AddPath(path, reply)).await?;
         let geometry = handle.call_async(Command::Geometry).await?;
-        let client = Self { handle, pool, geometry, timeout, _runtime: runtime };
+        let client = Self { handle, pool, sinks, geometry, timeout, _runtime: runtime };
         client.check_room()?;
         Ok(client)
     }
@@ -108,7 +110,7 @@ impl Client {
         SLOT.min(self.geometry.max_header as usize) - LONGEST_HEADER
     }
 
-    /// Where the data of writes must come from. Reads take their buffers from it too.
+    /// Where the data of writes must come from. On most devices reads take their buffers from it too.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
@@ -158,7 +160,7 @@ impl Client {
         if len == 0 {
             return Ok(None);
         }
-        let mut buffer = self.take_async(len).await?;
+        let mut buffer = self.sinks.take_within(len, self.timeout).await?;
         buffer.set_len(len)?;
         Ok(Some(buffer))
     }
