@@ -269,8 +269,15 @@ impl Driver {
                     *requests += 1;
                     self.session.handle_sent(id);
                 }
-                // The connection is up and has room, so that is the request's own fault.
                 Err(error) => {
+                    // The end of another loan makes room for this one, and starts another turn.
+                    if error.kind() == ErrorKind::OverBudget
+                        && self.jobs.iter().flatten().any(Job::has_loan)
+                    {
+                        return;
+                    }
+                    // The connection is up and has room, so that is the request's own fault.
+                    let job = self.job(chunk);
                     job.fail(&error);
                     job.recall(worker, chunk);
                 }

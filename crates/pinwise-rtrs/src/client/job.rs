@@ -55,6 +55,11 @@ impl Job {
         matches!(self.data, Data::Write(_))
     }
 
+    /// Whether it has a loan, which on some devices pins its buffer a second time.
+    pub(super) fn has_loan(&self) -> bool {
+        matches!(self.data, Data::Lent(_) | Data::Returning)
+    }
+
     pub(super) fn is_returning(&self) -> bool {
         matches!(self.data, Data::Returning)
     }

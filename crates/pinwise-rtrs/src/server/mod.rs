@@ -115,7 +115,7 @@ impl Server {
             )?;
         }
         let sizes = config.sizes(device.domain().owner().budget().limit())?;
-        check_room(device, sizes)?;
+        check_room(device, sizes, config.always_invalidate)?;
 
         let settings = config.runtime.clone().usual_handshake_timeout(Rhythm::LINUX.timeout);
         let settings = settings.this_host_by_default();
@@ -164,21 +164,33 @@ impl Server {
     }
 }
 
-/// Better to fail now than to turn the tenth client away.
-fn check_room(device: &Device, sizes: Sizes) -> Result<()> {
-    let needed =
-        (sizes.chunk_bytes() + sizes.queue_bytes()).saturating_mul(sizes.sessions as usize);
+/// Better to fail now than to turn the tenth client away. The sizes cannot follow these limits, since they
+/// must be the same after a restart.
+fn check_room(device: &Device, sizes: Sizes, has_windows: bool) -> Result<()> {
+    let of_all = |bytes: usize| bytes.saturating_mul(sizes.sessions as usize);
+    let mapped = of_all(sizes.chunk_bytes() + sizes.queue_bytes());
+    let mut pinned = mapped;
+    if has_windows && device.supports(Features::UNBOUNDED_WINDOWS) {
+        // Each window then has an MR of its chunk alone.
+        pinned = pinned.saturating_add(of_all(sizes.chunk_bytes()));
+    }
     let lockable =
         pinwise::locked_memory_limit().filter(|_| device.supports(Features::PINS_MEMORY));
     let limits = [
         (
+            pinned,
             lockable,
             "this process may lock",
             "raise the limit with `ulimit -l unlimited` or LimitMEMLOCK=, or lower `--memory`",
         ),
-        (Some(pinwise::machine_memory()), "the machine or the cgroup has", "lower `--memory`"),
+        (
+            mapped,
+            Some(pinwise::machine_memory()),
+            "the machine or the cgroup has",
+            "lower `--memory`",
+        ),
     ];
-    for (limit, whose, help) in limits {
+    for (needed, limit, whose, help) in limits {
         if let Some(limit) = limit.filter(|&limit| limit < needed) {
             let (sessions, needed, limit) =
                 (sizes.sessions, ByteSize::from(needed), ByteSize::from(limit));
