@@ -202,6 +202,29 @@ fn a_call_waits_for_another_gateway_to_leave_its_port() {
 }
 
 #[test]
+fn a_connection_that_can_do_with_any_port_makes_way() {
+    // The gateway gives its own connections the highest privileged port that is free.
+    let Some(port) = (665..1024).rev().find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+    else {
+        return eprintln!("skipped: it needs CAP_NET_BIND_SERVICE");
+    };
+    let site = Site::new(GatewayConfig::new().privileged_port(true).source_ports(port..=port));
+    let mut reader = site.connect([127, 0, 0, 3]);
+    reader.call(7, 3, 0, &[]);
+    let mut its_server = Upstream::accept(&site.listener);
+    if key(&mut its_server).0.port() != port {
+        return eprintln!("skipped: another program took port {port} meanwhile");
+    }
+
+    let mut client = site.connect(HOST);
+    client.call(7, 3, REMOVE, b"file");
+    let mut server = Upstream::accept(&site.listener);
+    assert_eq!(server.0.peer_addr().unwrap().port(), port);
+    server.answer(b"gone");
+    assert_eq!(client.results(7), b"gone");
+}
+
+#[test]
 fn each_connection_of_a_session_has_its_own_with_its_backchannel() {
     let site = Site::new(GatewayConfig::new());
     let mut pairs = [(); 2].map(|()| {
