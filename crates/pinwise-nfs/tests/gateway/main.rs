@@ -11,13 +11,13 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Device, ErrorKind, Result};
+use pinwise::{Budget, Device, ErrorKind, Result};
 use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::{
     CallHeader, Client, ClientConfig, Decoder, Encode, Pending, Request, Response, Server,
 };
 use pinwise_runtime::block_on;
-use pinwise_testing::pattern;
+use pinwise_testing::{pattern, until};
 use socket2::SockRef;
 
 const WAIT: Duration = Duration::from_secs(60);
@@ -29,7 +29,8 @@ struct Rig {
     client: Client,
     listener: TcpListener,
     reports: mpsc::Receiver<String>,
-    _gateway: Server,
+    gateway: Server,
+    budget: Budget,
 }
 
 fn loopback() -> SocketAddr {
@@ -41,9 +42,11 @@ impl Rig {
         let (device, listener) = (Device::open("soft")?, TcpListener::bind(loopback()).unwrap());
         let (report, reports) = mpsc::channel();
         let config = config.report(move |_, error| _ = report.send(error.to_string()));
-        let gateway = config.start(&device, loopback(), listener.local_addr().unwrap())?;
+        let budget = Budget::new(256 << 20);
+        let charged = device.charged_to(&budget.owner("gateway"));
+        let gateway = config.start(&charged, loopback(), listener.local_addr().unwrap())?;
         let client = Client::connect(&device, gateway.local_addr(), ClientConfig::new())?;
-        Ok(Self { client, listener, reports, _gateway: gateway })
+        Ok(Self { client, listener, reports, gateway, budget })
     }
 
     fn accept(&self) -> Upstream {
@@ -135,6 +138,34 @@ fn chunks_become_plain_records_and_back() {
         results.fixed(16).unwrap();
         assert!(results.bulk(len).unwrap() == data);
     }
+}
+
+#[test]
+fn a_warm_gateway_maps_and_registers_nothing() {
+    let rig = Rig::new(GatewayConfig::new()).unwrap();
+    let mut writes = None;
+    let mut reads = None;
+    let settle = || {
+        until("the reply's buffers", || rig.gateway.stats().unwrap().bytes_in_progress == 0);
+    };
+    let mut mix = || {
+        for len in [0, 3999, 65_536, 1 << 20] {
+            let data = pattern(len, len);
+            let write = rig.submit(WRITE, |request| _ = request.args().opaque(&data));
+            writes.get_or_insert_with(|| rig.accept()).answer(&[]);
+            wait(write).unwrap();
+            settle();
+            let read = rig.submit(READ, |request| _ = request.expect(16).expect_bulk(1 << 20));
+            reads.get_or_insert_with(|| rig.accept()).answer(&read_results(&data));
+            wait(read).unwrap();
+            settle();
+        }
+        let counters = rig.budget.ledger().counters;
+        (counters.mappings, counters.registrations, counters.hard_way_calls)
+    };
+    mix();
+    let warm = mix();
+    assert_eq!([mix(), mix(), mix()], [warm; 3]);
 }
 
 #[test]
