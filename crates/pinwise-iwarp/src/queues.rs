@@ -21,6 +21,10 @@ const SHORT: usize = 16;
 /// when a new peak is reached.
 const MOST_RESERVED: usize = 1 << 16;
 
+/// The length of inline data that could not be read. It is too long for any message, so a post needs
+/// no check of its own for that.
+pub(crate) const UNREADABLE: u64 = u64::MAX;
+
 /// The local memory of a request.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Payload {
@@ -63,14 +67,14 @@ impl Store {
         }
     }
 
-    /// Copies up to [`MAX_INLINE`] bytes.
+    /// Copies up to [`MAX_INLINE`] bytes, and returns their length or [`UNREADABLE`] too.
     ///
     /// # Safety
     ///
     /// The segments are readable.
     #[inline(always)]
-    pub(crate) unsafe fn copy(&mut self, segments: &[Segment]) -> Result<(Payload, u64), BusError> {
-        let gather = |mut into: &mut [u8]| {
+    pub(crate) unsafe fn copy(&mut self, segments: &[Segment]) -> (Payload, u64) {
+        let gather = |mut into: &mut [u8]| -> Result<(), BusError> {
             for segment in segments {
                 let (part, rest) = into.split_at_mut(segment.len as usize);
                 let from = ptr::with_exposed_provenance(segment.address as usize);
@@ -83,15 +87,12 @@ impl Store {
         let len = total(segments);
         if len <= SHORT as u64 {
             let mut bytes = [0; SHORT];
-            gather(&mut bytes)?;
-            return Ok((Payload::Short(bytes), len));
+            let len = gather(&mut bytes).map_or(UNREADABLE, |()| len);
+            return (Payload::Short(bytes), len);
         }
         let index = self.inline.insert([0; MAX_INLINE]);
-        if let Err(fault) = gather(&mut self.inline[index]) {
-            self.inline.remove(index);
-            return Err(fault);
-        }
-        Ok((Payload::Inline(index as u32), len))
+        let len = gather(&mut self.inline[index]).map_or(UNREADABLE, |()| len);
+        (Payload::Inline(index as u32), len)
     }
 
     #[inline(always)]

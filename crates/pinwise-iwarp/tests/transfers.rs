@@ -196,6 +196,23 @@ fn completed_sends_outlive_their_engine_though_the_peer_keeps_talking() {
 }
 
 #[test]
+fn inline_data_of_a_truncated_dma_buf_fails_its_request() {
+    for len in [8, 200] {
+        let (mut a, _b) = pair(&options(false, None));
+        let file = rustix::fs::memfd_create("truncated", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, 4096).unwrap();
+        let source = Source::DmaBuf { fd: std::os::fd::AsFd::as_fd(&file), offset: 0 };
+        // SAFETY: nothing else maps the file.
+        let region = unsafe { a.domain.register(source, 4096, &RegionOptions::default()) }.unwrap();
+        rustix::fs::ftruncate(&file, 0).unwrap();
+        let keys = region.keys();
+        let segment = Segment { address: keys.local_address, len, key: keys.local_key };
+        a.post_with(1, Op::Send, SendFlags::INLINE, &[segment]);
+        assert_eq!(a.completion().status, Status::LocalProtection);
+    }
+}
+
+#[test]
 fn a_peer_that_stops_polling_ends_waiting_work() {
     for write in [false, true] {
         let peer_timeout = Duration::from_millis(300);

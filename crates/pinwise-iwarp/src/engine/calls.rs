@@ -206,22 +206,17 @@ unsafe impl Engine for SoftEngine {
                 check_segments(count)?;
                 let (own, rest) = segments.split_at(count.into());
                 segments = rest;
-                let mut work = Work::Op(op);
                 let payload = if flags.contains(SendFlags::INLINE) {
                     within("bytes of inline data", total(own), MAX_INLINE as u64)?;
                     if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
                         return Err(invalid("a read or an atomic cannot be inline"));
                     }
                     // SAFETY: the caller promises that inline segments are readable.
-                    unsafe { self.queues.store.copy(own) }.unwrap_or_else(|_| {
-                        work =
-                            Work::Doomed(Status::LocalProtection, "its mapped file was truncated");
-                        (Payload::Range(0), 0)
-                    })
+                    unsafe { self.queues.store.copy(own) }
                 } else {
                     self.queues.store.describe(own)
                 };
-                stream.post(&mut self.queues, (id, flags), work, payload);
+                stream.post(&mut self.queues, (id, flags), Work::Op(op), payload);
             }
         }
         Ok(())

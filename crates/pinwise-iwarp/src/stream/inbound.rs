@@ -216,12 +216,19 @@ impl Stream {
         mut bytes: &[u8],
     ) -> Result<(), Box<Failure>> {
         let mut faulted = false;
-        self.target(cx, header, offset, bytes.len() as u32, |at, len| {
-            let (part, rest) = bytes.split_at(len);
-            bytes = rest;
-            // SAFETY: `target` gives `len` writable bytes, which are not staging's.
-            faulted = faulted || unsafe { copy_end_last(part, at) }.is_err();
-        })?;
+        self.target(
+            cx,
+            header,
+            offset,
+            bytes.len() as u32,
+            #[inline(always)]
+            |at, len| {
+                let (part, rest) = bytes.split_at(len);
+                bytes = rest;
+                // SAFETY: `target` gives `len` writable bytes, which are not staging's.
+                faulted = faulted || unsafe { copy_end_last(part, at) }.is_err();
+            },
+        )?;
         if faulted { Err(BusError.into()) } else { Ok(()) }
     }
 
@@ -375,7 +382,7 @@ impl Inbound {
     /// Takes note that a message has ended. Others between the frames of a Send win it no time.
     #[inline(always)]
     fn stop_clock(&mut self) {
-        if self.receive.is_none() {
+        if self.pace.is_some() && self.receive.is_none() {
             self.pace = None;
         }
     }
@@ -446,14 +453,19 @@ fn run_atomic(
 /// `to` is writable for the length of `bytes`, and does not overlap it.
 #[inline(always)]
 unsafe fn copy_end_last(bytes: &[u8], to: *mut u8) -> Result<(), BusError> {
-    let end = if bytes.len() >= 8 { 8 } else { bytes.len().min(1) };
-    let body = bytes.len() - end;
     // SAFETY: every write is within the length of `bytes`.
     unsafe {
-        if body > 0 {
-            racy::copy(bytes.as_ptr(), to, body)?;
+        if let Some((body, end)) = bytes.split_last_chunk::<8>() {
+            if !body.is_empty() {
+                racy::copy(body.as_ptr(), to, body.len())?;
+            }
+            fence(Ordering::Release);
+            racy::copy(end.as_ptr(), to.add(body.len()), 8)?;
+        } else if let Some((end, body)) = bytes.split_last() {
+            racy::copy(body.as_ptr(), to, body.len())?;
+            fence(Ordering::Release);
+            racy::copy(end, to.add(body.len()), 1)?;
         }
-        fence(Ordering::Release);
-        racy::copy(bytes.as_ptr().add(body), to.add(body), end)
     }
+    Ok(())
 }

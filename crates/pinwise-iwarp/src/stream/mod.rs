@@ -28,7 +28,7 @@ use self::{gather::Gather, inbound::Inbound, receive::Reader, transmit::Outbound
 use crate::{
     device::MAX_MESSAGE,
     keys::Pass,
-    queues::{Home, Payload, Queues, Request, Work},
+    queues::{Home, Payload, Queues, Request, UNREADABLE, Work},
     settings::Settings,
     wire::{
         frame::{CRC_BYTES, MAX_HEADER, MAX_PAYLOAD},
@@ -258,7 +258,12 @@ impl Stream {
             work = Work::Doomed(Status::RemoteUnsupported, why);
         }
         if len > MAX_MESSAGE.into() {
-            work = Work::Doomed(Status::LocalLength, "a message may have at most 2 GiB");
+            work = match len {
+                UNREADABLE => {
+                    Work::Doomed(Status::LocalProtection, "its mapped file was truncated")
+                }
+                _ => Work::Doomed(Status::LocalLength, "a message may have at most 2 GiB"),
+            };
         }
         let len = len as u32;
         self.outbound
@@ -290,6 +295,17 @@ impl Stream {
     /// When [`expire`](Self::expire) next has something to do.
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Instant> {
+        // This follows every turn, and most leave nothing to time.
+        let is_quiet = matches!(self.opening, Opening::Over)
+            && self.is_established()
+            && self.waiting_since.is_none()
+            && self.lease.is_none()
+            && self.inbound.pace.is_none()
+            && !self.is_stalled();
+        if is_quiet { None } else { self.earliest_timer() }
+    }
+
+    fn earliest_timer(&self) -> Option<Instant> {
         let opening = match self.opening {
             Opening::Nudging { at, .. } => Some(at),
             Opening::Holding { until } => until,

@@ -57,6 +57,12 @@ pub fn may_fault() -> bool {
 /// to `to`, or mutable one to `from`, is in use.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusError> {
+    // The rate of the smallest messages depends on sparing them a call.
+    if len == 8 && !may_fault() {
+        // SAFETY: the caller's promise.
+        unsafe { native::copy_word(to, from) };
+        return Ok(());
+    }
     // SAFETY: the caller's promise.
     if unsafe { native::copy(to, from, len) } { Ok(()) } else { Err(BusError) }
 }

@@ -4,7 +4,7 @@
 //! them and returns false in their place.
 
 use std::{
-    arch::global_asm,
+    arch::{asm, global_asm},
     ffi::{c_int, c_void},
     io, mem, ptr,
     sync::{Mutex, OnceLock},
@@ -46,6 +46,18 @@ unsafe extern "C" {
     fn fault() -> bool;
 }
 
+/// Copies 8 bytes in line, where no fault is caught.
+#[inline(always)]
+pub(super) unsafe fn copy_word(to: *mut u8, from: *const u8) {
+    // SAFETY: the caller vouches for both words.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {0}, [{1}]", "mov [{2}], {0}", out(reg) _, in(reg) from, in(reg) to, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {0}, [{1}]", "str {0}, [{2}]", out(reg) _, in(reg) from, in(reg) to, options(nostack));
+    }
+}
+
 // A length that is no multiple of a step is covered by a last step that overlaps the one before.
 #[cfg(target_arch = "x86_64")]
 global_asm!(
@@ -53,20 +65,35 @@ global_asm!(
     ".p2align 6",
     function!("copy"), // rdi: to, rsi: from, rdx: len
     "   mov eax, 1
-        cmp rdx, 8
-        jne 2f
-        mov rcx, [rsi]
-        mov [rdi], rcx
-        ret
-    2:  jb 5f
-        cmp rdx, 16
+        cmp rdx, 32
         ja 3f
-        mov rcx, [rsi]                  // 9 to 16 bytes
-        mov r8, [rsi + rdx - 8]
-        mov [rdi], rcx
-        mov [rdi + rdx - 8], r8
+        cmp rdx, 16
+        jbe 2f
+        movups xmm0, [rsi]              // 17 to 32 bytes
+        movups xmm1, [rsi + rdx - 16]
+        movups [rdi], xmm0
+        movups [rdi + rdx - 16], xmm1
         ret
-    3:  movups xmm0, [rsi]              // More than 16: the first 16, then aligned stores
+    2:  cmp rdx, 8
+        jb 5f
+        mov rcx, [rsi]                  // 8 to 16
+        mov [rdi], rcx
+        je 7f
+        mov rcx, [rsi + rdx - 8]
+        mov [rdi + rdx - 8], rcx
+        ret
+    3:  cmp rdx, 64
+        ja 21f
+        movups xmm0, [rsi]              // 33 to 64
+        movups xmm1, [rsi + 16]
+        movups xmm2, [rsi + rdx - 32]
+        movups xmm3, [rsi + rdx - 16]
+        movups [rdi], xmm0
+        movups [rdi + 16], xmm1
+        movups [rdi + rdx - 32], xmm2
+        movups [rdi + rdx - 16], xmm3
+        ret
+    21: movups xmm0, [rsi]              // More: the first 16, then aligned stores
         movups [rdi], xmm0
         lea r8, [rsi + rdx - 16]
         lea r9, [rdi + rdx - 16]
