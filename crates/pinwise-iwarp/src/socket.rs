@@ -77,6 +77,10 @@ pub(crate) fn receive_room(socket: &Socket) -> Option<(u32, u32)> {
 pub(crate) fn grow_receive_room(socket: &Socket, bytes: u32) {
     try_set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int);
     try_set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
+    // That stops at the limit of `net.ipv4.tcp_rmem`. Where that is small, no tuning is left to lose.
+    if receive_room(socket).is_some_and(|(_, room)| room < bytes.min(256 << 10)) {
+        try_set(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes as libc::c_int);
+    }
 }
 
 /// The time since the kernel made a connection on which this end has sent nothing; zero if it does not say.
