@@ -17,6 +17,8 @@ use crate::{
 
 /// Inline data of up to this many bytes lives in the request itself.
 const SHORT: usize = 16;
+/// Up to this many, which is what connections ask for by default, it has small entries of its own.
+const LINE: usize = 64;
 /// Address space is set aside for at most this many requests of a kind. Past that, storage grows
 /// when a new peak is reached.
 const MOST_RESERVED: usize = 1 << 16;
@@ -33,6 +35,8 @@ pub(crate) enum Payload {
     /// An entry of [`Store::lists`].
     Ranges(u32),
     Short([u8; SHORT]),
+    /// An entry of [`Store::lines`].
+    Line(u32),
     /// An entry of [`Store::inline`].
     Inline(u32),
 }
@@ -41,6 +45,7 @@ pub(crate) enum Payload {
 #[derive(Debug, Default)]
 pub(crate) struct Store {
     lists: Slab<[Segment; MAX_SEGMENTS]>,
+    lines: Slab<[u8; LINE]>,
     inline: Slab<[u8; MAX_INLINE]>,
 }
 
@@ -50,7 +55,13 @@ impl Store {
 
     /// What a request with this much inline data takes here.
     pub(crate) fn inline_bytes(len: u32) -> usize {
-        if len as usize > SHORT { size_of::<(usize, [u8; MAX_INLINE])>() } else { 0 }
+        let line = size_of::<(usize, [u8; LINE])>();
+        match len as usize {
+            len if len <= SHORT => 0,
+            len if len <= LINE => line,
+            // Each kind of entry stays at its own peak.
+            _ => line + size_of::<(usize, [u8; MAX_INLINE])>(),
+        }
     }
 
     /// Remembers up to [`MAX_SEGMENTS`] segments, and returns their total length too.
@@ -90,6 +101,11 @@ impl Store {
             let len = gather(&mut bytes).map_or(UNREADABLE, |()| len);
             return (Payload::Short(bytes), len);
         }
+        if len <= LINE as u64 {
+            let index = self.lines.insert([0; LINE]);
+            let len = gather(&mut self.lines[index]).map_or(UNREADABLE, |()| len);
+            return (Payload::Line(index as u32), len);
+        }
         let index = self.inline.insert([0; MAX_INLINE]);
         let len = gather(&mut self.inline[index]).map_or(UNREADABLE, |()| len);
         (Payload::Inline(index as u32), len)
@@ -100,6 +116,7 @@ impl Store {
         match *payload {
             Payload::Range(_) | Payload::Short(_) => {}
             Payload::Ranges(index) => drop(self.lists.remove(index as usize)),
+            Payload::Line(index) => drop(self.lines.remove(index as usize)),
             Payload::Inline(index) => drop(self.inline.remove(index as usize)),
         }
     }
@@ -111,6 +128,7 @@ impl Store {
             Payload::Range(0) | Payload::Ranges(_) => None,
             Payload::Range(start) => Some(ptr::with_exposed_provenance(*start)),
             Payload::Short(bytes) => Some(bytes.as_ptr()),
+            Payload::Line(index) => Some(self.lines[*index as usize].as_ptr()),
             Payload::Inline(index) => Some(self.inline[*index as usize].as_ptr()),
         }
     }
@@ -131,6 +149,9 @@ impl Store {
             _ if len == 0 => {}
             Payload::Range(start) => visit(at(start + offset), len),
             Payload::Short(bytes) => visit(bytes[offset..][..len].as_ptr().cast_mut(), len),
+            Payload::Line(index) => {
+                visit(self.lines[*index as usize][offset..][..len].as_ptr().cast_mut(), len);
+            }
             Payload::Inline(index) => {
                 visit(self.inline[*index as usize][offset..][..len].as_ptr().cast_mut(), len);
             }
@@ -251,12 +272,15 @@ pub(crate) struct Queues {
 
 impl Queues {
     /// Makes room for [`depths`](Self::depths), so that posting need not allocate.
-    pub(crate) fn reserve(&mut self, inline: bool, lists: bool) {
+    pub(crate) fn reserve(&mut self, inline: u32, lists: bool) {
         let [sends, receives] = [self.depths.0, self.depths.1].map(|n| n.min(MOST_RESERVED));
         self.requests.reserve(sends + 16);
         self.receives.reserve(receives);
         self.responses.reserve(1024);
-        if inline {
+        if inline as usize > SHORT {
+            self.store.lines.reserve(sends.min(MOST_RESERVED / 16));
+        }
+        if inline as usize > LINE {
             self.store.inline.reserve(sends.min(MOST_RESERVED / 16));
         }
         if lists {

@@ -155,8 +155,8 @@ fn an_engine_and_a_listener_are_small() {
     let device = pinwise_iwarp::open().unwrap();
     assert!(device.queue_bytes(QueueShape::Engine) <= 240 << 10);
     assert!(device.queue_bytes(QueueShape::Listener) <= 128 << 10);
-    let bytes = device.queue_bytes(QueueShape::Send { depth: 2, segments: 1, inline: 0 });
-    assert!(bytes <= 1800, "{bytes}");
+    let bytes = device.queue_bytes(QueueShape::Send { depth: 2, segments: 1, inline: 64 });
+    assert!(bytes <= 2048, "{bytes}");
 }
 
 #[test]

@@ -197,7 +197,7 @@ fn completed_sends_outlive_their_engine_though_the_peer_keeps_talking() {
 
 #[test]
 fn inline_data_of_a_truncated_dma_buf_fails_its_request() {
-    for len in [8, 200] {
+    for len in [8, 50, 200] {
         let (mut a, _b) = pair(&options(false, None));
         let file = rustix::fs::memfd_create("truncated", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         rustix::fs::ftruncate(&file, 4096).unwrap();

@@ -89,7 +89,7 @@ unsafe impl Engine for SoftEngine {
         let (receives, waiting) = (List::default(), VecDeque::new());
         let id = self.queues.shared.insert(SharedQueue { receives, depth, users: 0, waiting });
         self.queues.depths.1 += depth as usize;
-        self.queues.reserve(false, segments > 1);
+        self.queues.reserve(0, segments > 1);
         Ok(Srq { id: SrqId(id as u32), depth, segments: segments.max(1) })
     }
 
@@ -155,7 +155,7 @@ unsafe impl Engine for SoftEngine {
         queues.completions[recv_cq].users += 1;
         queues.depths.0 += sizes.send_depth as usize;
         queues.depths.1 += sizes.recv_depth as usize;
-        queues.reserve(sizes.inline > 0, sizes.send_segments.max(sizes.recv_segments) > 1);
+        queues.reserve(sizes.inline, sizes.send_segments.max(sizes.recv_segments) > 1);
 
         let slot = self.qps.vacant_key() as u32;
         let number = (holder.qp % 64) as u32 * (MAX_QUEUE_PAIRS + 1) + slot + 1;
