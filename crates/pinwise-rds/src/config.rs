@@ -124,9 +124,8 @@ impl NodeConfig {
             let message = "an RDS node's send depth, port and peer timeout must be above 0";
             return Err(invalid(message));
         }
-        let room = device.domain().owner().available();
+        let room = device.domain().available();
         let pins = device.supports(Features::PINS_MEMORY);
-        let room = room.min(pinwise::locked_memory_limit().filter(|_| pins).unwrap_or(room));
         let can_wait = device.supports(Features::RNR_RETRY);
         let depth = self.send_depth.unwrap_or(if pins { PINNED_DEPTH } else { FREE_DEPTH });
         let receives = (room / 4 / Pool::slot_size(RECEIVE)).clamp(LEAST_RECEIVES, MOST_RECEIVES);

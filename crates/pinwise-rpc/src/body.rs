@@ -5,7 +5,7 @@ use std::ops::Range;
 use pinwise::{Frozen, Result};
 use pinwise_runtime::internal::invalid;
 
-use crate::wire::xdr::padding;
+use crate::{buffers::Buffers, wire::xdr::padding};
 
 /// Opaque data that is eligible for direct placement (RFC 8166, section 3.4.2).
 #[derive(Debug)]
@@ -62,6 +62,13 @@ impl Body {
             free = resume;
         }
         Ok(Self { own, items })
+    }
+
+    /// Copies to the pool whatever the device cannot reach. After a refusal it can be called again.
+    #[inline]
+    pub(crate) fn register(&mut self, buffers: &Buffers) -> Result<()> {
+        buffers.register(&mut self.own)?;
+        self.items.iter_mut().try_for_each(|item| buffers.register(&mut item.data))
     }
 
     /// The message's bytes in order, without its first `reduced` items. No piece is empty.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use pinwise::{Buffer, Domain, Pool, Result};
+use pinwise::{Buffer, Domain, Frozen, Pool, Result};
 
 /// What a message starts out in. It holds most calls and replies of NFS.
 pub(crate) const FIRST: usize = 512;
@@ -20,6 +20,8 @@ pub(crate) fn coarse(len: usize) -> usize {
 #[derive(Debug)]
 pub(crate) struct Buffers {
     pub(crate) pool: Pool,
+    /// The PD of the endpoint's connections.
+    domain: Domain,
     /// With the inline size.
     reserve: Option<(Pool, usize)>,
     /// The pool has refused a first buffer, and has given none since.
@@ -27,12 +29,13 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn new(pool: Pool) -> Self {
-        Self { pool, reserve: None, short: AtomicBool::new(false) }
+    pub(crate) fn new(pool: Pool, domain: &Domain) -> Self {
+        Self { pool, domain: domain.clone(), reserve: None, short: AtomicBool::new(false) }
     }
 
-    pub(crate) fn with_reserve(self, domain: &Domain, inline: usize) -> Result<Self> {
-        let reserve = Pool::builder(domain).fixed(FIRST, RESERVE).fixed(inline, RESERVE).build()?;
+    pub(crate) fn with_reserve(self, inline: usize) -> Result<Self> {
+        let reserve =
+            Pool::builder(&self.domain).fixed(FIRST, RESERVE).fixed(inline, RESERVE).build()?;
         Ok(Self { reserve: Some((reserve, inline)), ..self })
     }
 
@@ -52,6 +55,18 @@ impl Buffers {
     #[inline]
     pub(crate) fn can_answer(&self) -> bool {
         !self.short.load(Ordering::Relaxed) || self.first().is_ok()
+    }
+
+    /// Replaces `data` with a copy in the pool, unless an MR covers it. A copy costs less than
+    /// registering for one message, and its loan can be a window.
+    #[inline]
+    pub(crate) fn register(&self, data: &mut Frozen) -> Result<()> {
+        if !data.is_registered(&self.domain) {
+            let mut copy = self.pool.take(coarse(data.len()))?;
+            copy.copy_from(data)?;
+            *data = copy.freeze();
+        }
+        Ok(())
     }
 
     /// A buffer for a Send. Its reserve is apart, so that finished replies can always leave.

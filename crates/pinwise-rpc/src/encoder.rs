@@ -36,9 +36,10 @@ impl Encoder {
     /// or the client's Write chunk in a reply. Small data travels in the message after all.
     ///
     /// Use it only for fields that the program's specification names for that, such as the data of an
-    /// NFS READ or WRITE, and at most four times in a message. A server's `data` must be
-    /// [registered](Buffer::register) with its domain, as its pool's buffers are. A client registers
-    /// other memory for the one call, which is slow.
+    /// NFS READ or WRITE, and at most four times in a message.
+    ///
+    /// A pool's buffer, or other [registered](Buffer::register) memory, is sent from where it lies. Any
+    /// other, such as `Frozen::from` a `Vec` or `Bytes`, is copied to the pool first.
     pub fn bulk(&mut self, data: Frozen) -> &mut Self {
         if self.items.len() == MOST_ITEMS {
             let message = format!("a message may have at most {MOST_ITEMS} bulk fields");

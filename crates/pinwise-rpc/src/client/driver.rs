@@ -65,6 +65,14 @@ enum State {
     Up(Link),
 }
 
+/// What became of a call that met no error.
+enum Outcome {
+    Sent,
+    /// One of its chunks is an MR, and this connection lets the server invalidate keys. That fails on
+    /// some devices, and ruins the MR on others.
+    NeedsNewConnection,
+}
+
 #[derive(Clone, Copy)]
 struct Link {
     id: ConnectionId,
@@ -198,22 +206,36 @@ impl Driver {
         let now = cx.now();
         let mut batch = 0;
         while let Some(mut job) = self.calls.next() {
-            let Err(error) = self.send(cx.worker(), link, &mut job) else {
-                self.stats.resent += u64::from(job.sendings > 0);
-                (job.sendings, self.starved_since) = (job.sendings + 1, None);
-                self.calls.sent(job);
-                batch += 1;
-                if batch % self.calls.batch() == 0 {
-                    cx.worker().flush();
+            let error = match self.send(cx.worker(), link, &mut job) {
+                Ok(Outcome::Sent) => {
+                    self.stats.resent += u64::from(job.sendings > 0);
+                    job.sendings += 1;
+                    self.starved_since = None;
+                    self.calls.sent(job);
+                    batch += 1;
+                    if batch % self.calls.batch() == 0 {
+                        cx.worker().flush();
+                    }
+                    continue;
                 }
-                continue;
+                Ok(Outcome::NeedsNewConnection) => {
+                    // Calls in flight end first, or the server would run them twice.
+                    if self.calls.flying() == 0 {
+                        self.config.invalidation = false;
+                        let cause = "a chunk has no window, so remote invalidation has to end";
+                        self.leave(cx, link, Error::new(ErrorKind::Unsupported, cause));
+                    }
+                    return self.calls.put_back(job);
+                }
+                Err(error) => error,
             };
             match error.kind() {
                 ErrorKind::QueueFull => {}
                 ErrorKind::OverBudget if self.may_wait_for_memory(now) => {
                     cx.set_timer_by(now + MEMORY_RETRY, MEMORY);
                 }
-                ErrorKind::OverBudget | ErrorKind::SystemLimit | ErrorKind::DeviceLimit => {
+                // The connection is sound, so the fault is this call's alone.
+                kind if kind == ErrorKind::OverBudget || cx.worker().send_room(link.id) > 0 => {
                     job.fail(error.context("cannot send the call"));
                     continue;
                 }
@@ -229,7 +251,7 @@ impl Driver {
     }
 
     #[inline]
-    fn send(&mut self, worker: &mut Worker, link: Link, job: &mut Job) -> Result<()> {
+    fn send(&mut self, worker: &mut Worker, link: Link, job: &mut Job) -> Result<Outcome> {
         if self.receives <= self.calls.flying() {
             worker.receive(link.id, self.buffers.pool.take(self.config.inline)?, 0)?;
             self.receives += 1;
@@ -238,14 +260,13 @@ impl Driver {
         let kind = if shape == (Shape { form: Form::Whole, write: 0, reply: 0 }) {
             Kind::Inline(Lists::default())
         } else {
+            if shape.form != Form::Whole {
+                job.body.register(&self.buffers)?;
+            }
             let chunks = job.chunks.get_or_insert_default();
             let kind = chunks.lend(worker, link.id, &self.sinks, &job.body, shape)?;
             if self.config.invalidation && !chunks.are_windows() {
-                // Invalidating a registration's key fails on some devices, and ruins it on others.
-                self.config.invalidation = false;
-                let cause =
-                    "a chunk could not be given a window, so remote invalidation has to end";
-                return Err(Error::new(ErrorKind::Unsupported, cause));
+                return Ok(Outcome::NeedsNewConnection);
             }
             kind
         };
@@ -258,7 +279,8 @@ impl Driver {
         };
         let (connection, in_request) = (link.id, link.in_request);
         let sending = Sending { connection, in_request, body, invalidate: None, tag: None };
-        sending.post(worker, &self.buffers, &mut self.head)
+        sending.post(worker, &self.buffers, &mut self.head)?;
+        Ok(Outcome::Sent)
     }
 
     #[inline]

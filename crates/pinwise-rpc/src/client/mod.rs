@@ -88,7 +88,7 @@ impl Client {
     ) -> Result<Self> {
         config.check()?;
         let pool = config.pool.clone().map_or_else(|| Pool::new(device.domain()), Ok)?;
-        let buffers = Arc::new(Buffers::new(pool));
+        let buffers = Arc::new(Buffers::new(pool, device.domain()));
         let mut runtime = Runtime::new(device, config.runtime.clone());
         let handle =
             runtime.spawn(|cx| Ok(Driver::new(cx, server, config.clone(), buffers.clone())))?;

@@ -8,7 +8,7 @@ use pinwise_runtime::Kept;
 use super::{
     Peer,
     outgoing::{Outgoing, Ticket},
-    peer::Letter,
+    peer::{Letter, Shared},
 };
 use crate::{
     Auth, CallHeader, Decoder, Encoder, Refusal,
@@ -135,7 +135,7 @@ impl Call {
 
     /// Answers that it was not run.
     pub fn refuse(mut self, refusal: Refusal) {
-        self.answer(|ticket, inline| ticket.refusal(refusal, inline));
+        self.answer(|ticket, peer| ticket.refusal(refusal, peer.inline));
     }
 
     /// Answers `ERR_CHUNK`, for a reply that is too long even to be held.
@@ -147,26 +147,26 @@ impl Call {
     #[inline]
     fn send(mut self, body: Body) -> Result<()> {
         let mut outcome = Ok(());
-        self.answer(|ticket, inline| {
-            let outgoing;
-            (outgoing, outcome) = ticket.results(body, inline);
+        self.answer(|ticket, peer| {
+            let (outgoing, made) = ticket.results(body, peer.inline, &peer.buffers);
+            outcome = made;
             outgoing
         });
         outcome
     }
 
     #[inline]
-    fn answer(&mut self, make: impl FnOnce(Ticket, usize) -> Outgoing) {
+    fn answer(&mut self, make: impl FnOnce(Ticket, &Shared) -> Outgoing) {
         let (Some(ticket), peer) = (self.ticket.take(), &self.peer.0) else { return };
         // A kept receive has to be back before the reply grants its credit again.
         self.message = Held::Nothing;
-        peer.mailbox.post((peer.connection, Letter::Reply(make(ticket, peer.inline))));
+        peer.mailbox.post((peer.connection, Letter::Reply(make(ticket, peer))));
     }
 }
 
 impl Drop for Call {
     #[inline]
     fn drop(&mut self) {
-        self.answer(|ticket, inline| ticket.refusal(Refusal::System, inline));
+        self.answer(|ticket, peer| ticket.refusal(Refusal::System, peer.inline));
     }
 }

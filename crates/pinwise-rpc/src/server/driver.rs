@@ -64,7 +64,7 @@ impl Driver {
         let device = cx.worker().device().clone();
         let admission = config.admission(&device)?;
         let receives = cx.create_receives(&config.receives(&device, &pool))?;
-        let buffers = Buffers::new(pool).with_reserve(device.domain(), config.inline)?;
+        let buffers = Buffers::new(pool, device.domain()).with_reserve(config.inline)?;
         let core = Core {
             service,
             buffers: Arc::new(buffers),

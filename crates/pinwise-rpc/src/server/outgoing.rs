@@ -41,9 +41,21 @@ pub(super) struct Outgoing {
 }
 
 impl Ticket {
-    /// The reply, or `ERR_CHUNK` and the reason if it does not fit.
+    /// The reply, which nothing but its connection can keep from being sent. If there can be none, what
+    /// to answer instead and why: `ERR_CHUNK` if it does not fit, `SYSTEM_ERR` if the budget refuses it.
     #[inline]
-    pub(super) fn results(mut self, body: Body, inline: usize) -> (Outgoing, Result<()>) {
+    pub(super) fn results(
+        mut self,
+        mut body: Body,
+        inline: usize,
+        buffers: &Buffers,
+    ) -> (Outgoing, Result<()>) {
+        // With no chunk to write, the whole reply is copied into its Send.
+        let has_chunks = !self.offered.writes.is_empty() || self.offered.reply.is_some();
+        if has_chunks && let Err(error) = body.register(buffers) {
+            let error = error.context("cannot copy the reply to registered memory");
+            return (self.refusal(Refusal::System, inline), Err(error));
+        }
         match Scatter::plan(&body, std::mem::take(&mut self.offered), inline) {
             Ok(plan) => (self.with(Content::Results(body, plan)), Ok(())),
             Err(error) => (self.fault(Fault::Chunk), Err(error)),

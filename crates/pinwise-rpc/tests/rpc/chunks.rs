@@ -1,7 +1,7 @@
 //! Chunk lists and callbacks that our client never makes, but others may.
 
-use pinwise::{Access, Features, Loan};
-use pinwise_rpc::{ClientConfig, Encode};
+use pinwise::{Access, Features, Frozen, Loan};
+use pinwise_rpc::{Client, ClientConfig, Encode};
 use pinwise_testing::pattern;
 
 use crate::{harness::*, raw::*};
@@ -80,10 +80,11 @@ fn a_key_is_invalidated_only_where_that_is_safe() {
         assert_eq!(client.stats().unwrap().invalidations, u64::from(allowed && windows));
     }
 
-    // Memory that is not the pool's is lent by a registration, whose key must not be invalidated.
-    let client = rig.client();
+    // Read-only memory is lent by a registration, whose key must not be invalidated.
+    let (device, _budget) = device(256 << 20);
+    let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
     let mut request = client.request(PROGRAM, 1, NULL);
-    request.args().bulk(pinwise::Buffer::from(vec![1; 9000]).freeze());
+    request.args().bulk(Frozen::from_owner(vec![1; 9000], device.domain()).unwrap());
     assert!(!client.call(request).unwrap().was_resent());
     assert_eq!(client.stats().unwrap().invalidations, 0);
 }

@@ -10,3 +10,4 @@ mod heap;
 mod memory;
 mod raw;
 mod recovery;
+mod unregistered;
