@@ -115,6 +115,8 @@ impl Disk {
                 format!("the server takes {most} bytes at a time, and a block has {block}");
             return Err(Error::new(ErrorKind::Protocol, message));
         }
+        // Again, since the first reads have left the records of their loans.
+        client.check_room()?;
         Ok(Self {
             client,
             name: name.into(),

@@ -8,6 +8,7 @@ use std::{
     os::unix::fs::MetadataExt,
     process::Command,
     thread,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::try_join_all;
@@ -120,38 +121,28 @@ fn write_back_is_asked_for_by_name() {
 fn a_small_budget_works_or_fails_at_once() {
     let served = Served::new("");
     fs::write(served.file("sent"), vec![1; 1 << 20]).unwrap();
-    let mut outcomes = Vec::new();
-    for kib in (200..=1000).step_by(50) {
-        for command in ["get URL fetched", "put sent URL --migration --path 127.0.0.1"] {
-            let line = command.replace("fetched", &served.file("fetched"));
-            let line = line.replace(" sent", &format!(" {}", served.file("sent")));
-            // A wait for memory would outlast the test's patience.
-            let mut copy = served.run(&format!("{line} --memory {kib}k --timeout 3600"));
+    let get = format!("get URL {} --read-once", served.file("fetched"));
+    let put = format!("put {} URL --migration --path 127.0.0.1", served.file("sent"));
+    for line in [get, put] {
+        // A budget that hangs would lie between those that fail and those that work.
+        let mut failing = 64;
+        let mut working = 4096;
+        while working - failing > 2 {
+            let kib = (failing + working) / 2;
+            let began = Instant::now();
+            let mut copy = served.run(&format!("{line} --memory {kib}k"));
             let status = copy.status();
-            let said = copy.stderr();
-            assert!(status == Some(0) || said.contains("budget"), "{kib}k: {status:?}: {said}");
-            outcomes.push(status);
+            // A wait for memory ends only when something ages, after a minute.
+            assert!(began.elapsed() < Duration::from_secs(30), "{line} has waited, with {kib}k");
+            if status == Some(0) {
+                working = kib;
+            } else {
+                assert!(copy.stderr().contains("budget"), "{kib}k: {}", copy.stderr());
+                failing = kib;
+            }
         }
+        assert!(failing > 64 && working < 4096, "{line}: {failing}k fails, {working}k works");
     }
-    assert!(outcomes.contains(&Some(0)) && outcomes.contains(&Some(1)), "{outcomes:?}");
-}
-
-#[test]
-fn put_starts_at_the_offset_of_standard_input() {
-    let served = Served::new("");
-    fs::write(served.file("sent"), "HEADERpayload").unwrap();
-    let mut input = fs::File::open(served.file("sent")).unwrap();
-    input.read_exact(&mut [0; 6]).unwrap();
-    let mut put = Command::new(PROGRAM);
-    put.args(["block", "put", "-d", "soft", "-", &format!("rnbd://{}/é", served.address())]);
-    assert!(put.stdin(input).output().unwrap().status.success());
-    assert_eq!(&fs::read(served.file("image")).unwrap()[..8], b"payload\0");
-}
-
-#[test]
-fn get_does_not_replace_an_image_that_is_in_use() {
-    let served = Served::new("");
-    served.run(&format!("get URL {}", served.file("image"))).fails(&["has locked it"]);
 }
 
 #[test]

@@ -75,7 +75,8 @@ impl Client {
 
     /// A session's queues stay as long as it does. So if they leave no room for one request, that would wait
     /// for memory in vain.
-    fn check_room(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check_room(&self) -> Result<()> {
         match self.pool.take(self.max_io_size()) {
             // Requests in flight will give theirs back.
             Err(error)
