@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Key, Protocol};
+use pinwise::Owner;
+
+use super::{Key, Protocol, records::Growth};
 use crate::{Answer, Round};
 
 /// A round's own answers, and as many from earlier ones.
@@ -16,14 +18,18 @@ pub(super) struct Answers {
     epoch: Instant,
     /// No two have the same time.
     latest: VecDeque<Answer>,
+    growth: Growth,
 }
 
 impl Answers {
-    pub(super) fn note(&mut self, now: Instant, key: Key, port: u16) {
+    pub(super) fn note(&mut self, now: Instant, key: Key, port: u16, owner: &Owner) {
         let earliest =
             self.latest.back().map_or(Duration::ZERO, |it| it.at) + Duration::from_nanos(1);
-        if self.latest.len() == KEPT {
-            self.latest.pop_front();
+        let len = self.latest.len() + 1;
+        let has_room = len <= KEPT
+            && self.growth.reserve(&mut self.latest, len, 0, size_of::<Answer>(), owner).is_ok();
+        if !has_room && self.latest.pop_front().is_none() {
+            return;
         }
         let (to, at) = (SocketAddr::new(key.local, port), earliest.max(now - self.epoch));
         self.latest.push_back(Answer { to, host: key.remote, tos: key.tos, at });
@@ -33,7 +39,8 @@ impl Answers {
 impl Protocol {
     /// Keeps answers from now on, and returns the instant that their times count from.
     pub(crate) fn keep_answers(&mut self, now: Instant) -> Instant {
-        self.answers.get_or_insert_with(|| Answers { epoch: now, latest: VecDeque::new() }).epoch
+        let none = || Answers { epoch: now, latest: VecDeque::new(), growth: Growth::default() };
+        self.answers.get_or_insert_with(none).epoch
     }
 
     pub(crate) fn answers(&self, after: Duration) -> Vec<Answer> {

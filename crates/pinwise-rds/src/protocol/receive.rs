@@ -249,7 +249,7 @@ impl Protocol {
         }
         path.history.deliver(header.sequence);
         if let (PING_PORT, Some(answers)) = (header.source, &mut self.answers) {
-            answers.note(now, path.key, header.destination);
+            answers.note(now, path.key, header.destination, self.pool.owner());
         }
         match (body, port) {
             (Body::Ping, _) => {
