@@ -146,6 +146,24 @@ fn a_small_budget_works_or_fails_at_once() {
 }
 
 #[test]
+fn put_starts_at_the_offset_of_standard_input() {
+    let served = Served::new("");
+    fs::write(served.file("sent"), "HEADERpayload").unwrap();
+    let mut input = fs::File::open(served.file("sent")).unwrap();
+    input.read_exact(&mut [0; 6]).unwrap();
+    let mut put = Command::new(PROGRAM);
+    put.args(["block", "put", "-d", "soft", "-", &format!("rnbd://{}/é", served.address())]);
+    assert!(put.stdin(input).output().unwrap().status.success());
+    assert_eq!(&fs::read(served.file("image")).unwrap()[..8], b"payload\0");
+}
+
+#[test]
+fn get_does_not_replace_an_image_that_is_in_use() {
+    let served = Served::new("");
+    served.run(&format!("get URL {}", served.file("image"))).fails(&["has locked it"]);
+}
+
+#[test]
 fn the_server_refuses_what_it_cannot_serve() {
     let served = Served::new("--read-only --allow 127.0.0.1 --memory 128M");
     let [image, odd] = ["image", "odd"].map(|name| served.file(name));
