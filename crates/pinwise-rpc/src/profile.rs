@@ -1,6 +1,6 @@
 //! What `pinwise plan` predicts for RPC.
 
-use pinwise::{Device, Result};
+use pinwise::{Device, Result, Worker};
 use pinwise_ops::plan::{Profile, Workload};
 
 use crate::{
@@ -21,7 +21,13 @@ pub struct Footprint {
 
 #[derive(Clone, Debug)]
 enum End {
-    Server { config: ServerConfig, receive_cap: u32, shared: bool, admission: Admission },
+    Server {
+        config: ServerConfig,
+        receive_cap: u32,
+        shared: bool,
+        admission: Admission,
+        listener: usize,
+    },
     Client(ClientConfig),
 }
 
@@ -36,6 +42,7 @@ impl Footprint {
                 receive_cap,
                 shared: ServerConfig::shares_queue(device),
                 admission,
+                listener: Worker::estimate_listener(device),
             },
             busy: 0,
             size: 0,
@@ -58,7 +65,7 @@ impl Profile for Footprint {
     fn workload(&self, connections: usize) -> Workload {
         let (busy, size) = (self.busy.min(connections), self.size.max(1));
         match &self.end {
-            &End::Server { ref config, receive_cap, shared, ref admission } => {
+            &End::Server { ref config, receive_cap, shared, ref admission, listener } => {
                 let in_progress = admission.limit(connections);
                 let (most, reserve) = (config.credits as usize, SPARE_RECEIVES as usize);
                 let quiet = most.min(LEAST as usize);
@@ -111,6 +118,7 @@ impl Profile for Footprint {
                         size,
                         format!("up to {each} for each of {busy} busy clients"),
                     )
+                    .records("listener", listener, "handshakes that await an answer")
             }
             End::Client(config) => {
                 let (depth, inline) = config.sizes();

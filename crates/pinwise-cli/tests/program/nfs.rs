@@ -83,7 +83,7 @@ fn a_file_goes_there_and_back() {
         assert_eq!(rig.mock.state().tree.at("/a/b/script").mode, 0o700);
 
         fs::remove_file(&path).unwrap();
-        let report = rig.run("get :/a/b/script . --json --memory 400k").json();
+        let report = rig.run("get :/a/b/script . --json --memory 600k").json();
         assert!(rig.read("script") == bytes);
         let mode = || fs::metadata(&path).unwrap().permissions().mode() & 0o7777;
         assert_eq!(mode(), 0o700);
@@ -91,7 +91,7 @@ fn a_file_goes_there_and_back() {
         rig.run("get :/a/b/script script").succeeds();
         assert_eq!(mode(), 0o755);
         assert_eq!((&report["bytes"], &report["device"]), (&json!(1_000_001), &json!("soft")));
-        assert!(report["peak_memory_bytes"].as_u64().unwrap() <= 400 << 10);
+        assert!(report["peak_memory_bytes"].as_u64().unwrap() <= 600 << 10);
         for line in ["cat :/a/b/script", "get :/a/b/script -", "get :/a/b/script /dev/stdout"] {
             assert!(rig.command(line).output().unwrap().stdout == bytes, "{line}");
         }

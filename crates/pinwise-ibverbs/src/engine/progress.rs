@@ -11,7 +11,7 @@ use std::{
 };
 
 use pinwise_verbs::{
-    Error, QpId, Result, Wake,
+    CALLER_TOKEN, Error, QpId, Result, Wake,
     system::{NEVER, coarse_time},
 };
 use rustix::{event::epoll, io::Errno, time::Timespec};
@@ -112,13 +112,15 @@ impl Waiter {
     }
 
     fn ready(&self) -> Result<Ready> {
-        let mut room = [MaybeUninit::uninit(); 4];
+        let mut room = [MaybeUninit::uninit(); 5];
         loop {
             match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
                 Ok((events, _)) => {
                     return Ok(events
                         .iter()
-                        .map(|e| Ready::from_bits_retain(e.data.u64()))
+                        .map(|event| event.data.u64())
+                        .filter(|&token| token != CALLER_TOKEN)
+                        .map(Ready::from_bits_retain)
                         .collect());
                 }
                 Err(Errno::INTR) => {}

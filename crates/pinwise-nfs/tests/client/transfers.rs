@@ -79,9 +79,10 @@ fn transfers_are_pipelined() {
 fn a_small_budget_only_narrows_the_pipeline() {
     each_version(|mock, version| {
         mock.state().largest = 1 << 20;
-        for limit in [200 << 10, 1 << 20] {
-            let budget = Budget::new(limit);
-            let device = Device::open("soft").unwrap().charged_to(&budget.owner("client"));
+        for limit in [240 << 10, 1 << 20] {
+            let device = Device::open("soft").unwrap();
+            let budget = Budget::new(limit + pinwise::Worker::estimate(&device));
+            let device = device.charged_to(&budget.owner("client"));
             let client = Client::connect(&device, mock.address, config(mock, version)).unwrap();
             round_trip(mock, &client, "/file", 2_000_000);
             assert_eq!(client.list("/").unwrap().len(), 1);

@@ -1,6 +1,6 @@
 //! What this machine, process and device have room for.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use pinwise::{Device, Features, locked_memory_limit, machine_memory};
 use pinwise_verbs::system::{
@@ -50,20 +50,18 @@ pub(super) struct Room<'a> {
     memory: u64,
     locked: Option<u64>,
     mappings: Option<u64>,
-    /// A card on a bus reaches its queues by DMA. A software device keeps them in the kernel.
     pins_queues: bool,
 }
 
 impl<'a> Room<'a> {
     pub(super) fn now(device: &'a Device) -> Self {
         let mappings = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
-        let sysfs = Path::new("/sys/class/infiniband").join(device.name());
         Self {
             device,
             memory: machine_memory() as u64,
             locked: locked_memory_limit().map(|bytes| bytes as u64),
             mappings: mappings.trim().parse().ok(),
-            pins_queues: sysfs.join("device/driver").exists(),
+            pins_queues: device.pins_queues(),
         }
     }
 

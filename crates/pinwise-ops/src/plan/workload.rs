@@ -33,7 +33,8 @@ impl Connections {
             config = config.send_depth(self.demand.send_depth().min(most)).receive_depth(most);
         }
         let shared = self.shared_receives.map(|n| n.min(device.capabilities().max_shared_receives));
-        let bytes = config.estimate(device, self.count, shared)? as u64;
+        let bytes =
+            (config.estimate(device, self.count, shared)? - Worker::estimate(device)) as u64;
         let each = ByteSize(bytes / self.count.max(1) as u64);
         let mut reasons = vec![format!("{} x {each}, when full, each with:", self.count)];
         reasons.extend(self.demand.to_string().lines().map(|line| format!("  {line}")));
@@ -59,6 +60,7 @@ pub struct Workload {
     pub(super) connections: Vec<Connections>,
     pub(super) buffers: Vec<Buffers>,
     arenas: Vec<Buffers>,
+    records: Vec<Part>,
     pub(super) limits: Vec<Limit>,
 }
 
@@ -107,6 +109,17 @@ impl Workload {
         self
     }
 
+    /// Adds `bytes` that are [charged](pinwise::Owner::charge) and not registered, such as a protocol's
+    /// tables or a [listener](Worker::estimate_listener). `reason` says what they hold.
+    pub fn records(mut self, name: &'static str, bytes: usize, reason: impl Into<String>) -> Self {
+        self.records.push(Part {
+            name: name.into(),
+            bytes: bytes as u64,
+            reasons: vec![reason.into()],
+        });
+        self
+    }
+
     /// Adds a limit of the protocol's own: it needs `needed` of what is called `name`, and its settings allow
     /// `allowed`. `remedy` says what to change.
     pub fn limit(
@@ -123,6 +136,11 @@ impl Workload {
     pub(super) fn estimate(&self, device: &Device) -> Result<(Vec<Part>, Totals)> {
         let mut parts: Vec<_> =
             self.connections.iter().map(|kind| kind.part(device)).collect::<Result<_>>()?;
+        parts.push(Part {
+            name: "worker".into(),
+            bytes: Worker::estimate(device) as u64,
+            reasons: vec!["its tables, and the device's staging".into()],
+        });
         let queues_bytes = parts.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
 
         let wanted: Vec<_> = self.buffers.iter().map(|kind| (kind.size, kind.count)).collect();
@@ -147,9 +165,12 @@ impl Workload {
             bytes: pool.charged.saturating_sub(pool.in_use) as u64,
             reasons: vec!["its records, and what is left of the last step that it grew by".into()],
         }));
+        let records = self.records.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
+        parts.extend(self.records.iter().cloned());
+        let charged = [queues_bytes, pool.charged as u64, arenas, records];
         let pinned = if device.supports(Features::PINS_MEMORY) { arenas } else { 0 };
         let totals = Totals {
-            charged_bytes: queues_bytes.saturating_add(pool.charged as u64).saturating_add(arenas),
+            charged_bytes: charged.into_iter().fold(0, u64::saturating_add),
             queues_bytes,
             registered_bytes: arenas.saturating_add(pool.registered as u64),
             pinned_bytes: pinned.saturating_add(pool.pinned as u64),
@@ -184,6 +205,10 @@ impl Workload {
         let sizes = self.arenas.iter().flat_map(|kind| (0..kind.count).map(|_| kind.size));
         let _arenas =
             sizes.map(|size| Arena::new(device.domain(), size)).collect::<Result<Vec<_>>>()?;
+
+        let charges =
+            self.records.iter().map(|part| device.domain().owner().charge(part.bytes as usize));
+        let _records = charges.collect::<Result<Vec<_>>>()?;
 
         let (now, kernel_now) = (budget.ledger().total, KernelMemory::of(process::id())?);
         let rise = |now: usize, before: usize| now.saturating_sub(before) as u64;

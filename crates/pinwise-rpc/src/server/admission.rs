@@ -2,18 +2,48 @@
 
 use pinwise::{ByteSize, Error, ErrorKind, Result};
 
-/// What connections must leave of the budget for calls, unless that is more than half of it.
+/// What connections must leave of a limit for calls, unless that is more than half of it.
 const KEPT_FOR_CALLS: usize = 8 << 20;
 /// More than this in progress makes nothing faster.
 const MOST_IN_PROGRESS: usize = 256 << 20;
 
-/// Keeps the calls in progress within a part of the budget, so that each has room to finish. A call's
-/// *cost* is the size of its chunks.
+/// What one limit left the server when it started.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Room {
+    /// The limit, as an error names it, and how to raise it.
+    pub(super) name: &'static str,
+    pub(super) help: &'static str,
+    pub(super) bytes: usize,
+    /// What an idle connection takes of it.
+    pub(super) each: usize,
+}
+
+impl Room {
+    fn check_newcomer(&self, connections: usize) -> Result<()> {
+        let kept = KEPT_FOR_CALLS.min(self.bytes / 2);
+        if (connections + 1) * self.each <= self.bytes - kept {
+            return Ok(());
+        }
+        let [bytes, kept, each] = [self.bytes, kept, self.each].map(ByteSize::from);
+        let message = format!(
+            "cannot take another client: {connections} connections take {each} each, and {kept} of the \
+             {} of {bytes} is kept for their calls",
+            self.name
+        );
+        Err(Error::new(ErrorKind::OverBudget, message).with_help(self.help))
+    }
+
+    fn left_by(&self, connections: usize) -> usize {
+        self.bytes.saturating_sub(connections.saturating_mul(self.each))
+    }
+}
+
+/// Keeps the calls in progress within a part of the budget and of the locked-memory limit, so that each
+/// has room to finish. A call's *cost* is the size of its chunks.
 #[derive(Clone, Debug)]
 pub(crate) struct Admission {
-    budget: usize,
-    /// What an idle connection takes of it.
-    each: usize,
+    budget: Room,
+    locked: Room,
     /// Calls up to this cost always start: credits bound those.
     free: usize,
     pub(super) connections: usize,
@@ -21,29 +51,20 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(super) fn new(budget: usize, each: usize, free: usize) -> Self {
-        Self { budget, each, free, connections: 0, held: 0 }
+    pub(super) fn new(budget: Room, locked: Room, free: usize) -> Self {
+        Self { budget, locked, free, connections: 0, held: 0 }
     }
 
     pub(super) fn check_newcomer(&self) -> Result<()> {
-        let kept = KEPT_FOR_CALLS.min(self.budget / 2);
-        if (self.connections + 1) * self.each <= self.budget - kept {
-            return Ok(());
-        }
-        let [budget, kept, each] = [self.budget, kept, self.each].map(ByteSize::from);
-        let message = format!(
-            "cannot take another client: {} connections take {each} each, and {kept} of the budget of \
-             {budget} is kept for their calls",
-            self.connections
-        );
-        Err(Error::new(ErrorKind::OverBudget, message).with_help("raise the budget"))
+        self.budget.check_newcomer(self.connections)?;
+        self.locked.check_newcomer(self.connections)
     }
 
     /// The cost that may be in progress: a third of what `connections` leave. Rounding to slots and
     /// arenas, busy clients' receives and a service's own copies take the rest.
     pub(crate) fn limit(&self, connections: usize) -> usize {
-        (self.budget.saturating_sub(connections.saturating_mul(self.each)) / 3)
-            .min(MOST_IN_PROGRESS)
+        let left = self.budget.left_by(connections).min(self.locked.left_by(connections));
+        (left / 3).min(MOST_IN_PROGRESS)
     }
 
     pub(super) fn held(&self) -> usize {
@@ -76,9 +97,23 @@ impl Admission {
 mod tests {
     use super::*;
 
+    fn room(bytes: usize, each: usize) -> Room {
+        Room { name: "limit", help: "raise it", bytes, each }
+    }
+
+    #[test]
+    fn the_locked_memory_limit_paces_calls_and_counts_only_what_connections_pin() {
+        let mut admission = Admission::new(room(1 << 30, 100), room(3000, 20), 10);
+        assert_eq!(admission.limit(0), 1000);
+        while admission.check_newcomer().is_ok() {
+            admission.connections += 1;
+        }
+        assert_eq!((admission.connections, admission.limit(75)), (75, 500));
+    }
+
     #[test]
     fn one_connection_cannot_take_it_all() {
-        let mut admission = Admission::new(3000, 100, 10);
+        let mut admission = Admission::new(room(3000, 100), room(usize::MAX, 0), 10);
         assert!(admission.has_room(0, 5000));
         admission.hold(200);
         assert!(admission.has_room(200, 50) && !admission.has_room(200, 51));
@@ -93,7 +128,7 @@ mod tests {
 
     #[test]
     fn connections_leave_room_for_calls() {
-        let mut admission = Admission::new(3000, 100, 10);
+        let mut admission = Admission::new(room(3000, 100), room(usize::MAX, 0), 10);
         while admission.check_newcomer().is_ok() {
             admission.connections += 1;
         }

@@ -4,10 +4,15 @@ use std::time::Duration;
 
 use pinwise::{
     ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Features, Inline, Pool, Result,
+    Worker,
 };
 use pinwise_runtime::{ReceiveConfig, RuntimeConfig, internal::invalid};
 
-use super::{admission::Admission, credits::LEAST, heap};
+use super::{
+    admission::{Admission, Room},
+    credits::LEAST,
+    heap,
+};
 use crate::{
     DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
     send::IN_REQUEST,
@@ -66,7 +71,8 @@ impl ServerConfig {
     }
 
     /// The longest call that it takes, chunks included; by default [`DEFAULT_MAX_MESSAGE`]. A longer one is
-    /// answered with `ERR_CHUNK`, unread. The budget must have six times this free.
+    /// answered with `ERR_CHUNK`, unread. The budget must have six times this free, and on a device that
+    /// pins so must the locked-memory limit.
     pub fn max_message(self, bytes: usize) -> Self {
         Self { max_message: bytes, ..self }
     }
@@ -127,9 +133,9 @@ impl ServerConfig {
         device.supports(Features::RNR_RETRY) && device.capabilities().max_shared_receives > 0
     }
 
-    /// The most receives: a quarter of the budget.
+    /// The most receives: a quarter of what the budget and the locked-memory limit leave.
     pub(crate) fn receive_cap(&self, device: &Device) -> u32 {
-        let affordable = device.domain().owner().available() / 4 / Pool::slot_size(self.inline);
+        let affordable = device.domain().available() / 4 / Pool::slot_size(self.inline);
         let shared =
             Some(device.capabilities().max_shared_receives as usize).filter(|&most| most > 0);
         affordable
@@ -148,22 +154,36 @@ impl ServerConfig {
             .shared_queue(Self::shares_queue(device))
     }
 
-    /// How the budget of `device`, as it stands, is shared between connections and calls.
+    /// How the budget of `device` and the locked-memory limit, as they stand, are shared between
+    /// connections and calls.
     pub(crate) fn admission(&self, device: &Device) -> Result<Admission> {
-        let (budget, least) =
-            (device.domain().owner().available(), LEAST_BUDGET * self.max_message);
-        if budget < least {
-            let [budget, least, longest] = [budget, least, self.max_message].map(ByteSize::from);
-            let message = format!(
-                "cannot serve RPC: calls of up to {longest} need a budget of {least}, and {budget} is free"
-            );
-            return Err(Error::new(ErrorKind::SystemLimit, message).with_help("raise the budget"));
-        }
         /// Completion queues are shared, so one connection alone would seem dearer than it is.
         const SAMPLE: usize = 64;
-        let queues =
-            self.connection().demand(&self.demand()).estimate(device, SAMPLE, Some(1))? / SAMPLE;
+        let sample = self.connection().demand(&self.demand()).estimate(device, SAMPLE, Some(1))?;
+        let queues = (sample - Worker::estimate(device)) / SAMPLE;
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
-        Ok(Admission::new(budget, queues + receives + heap::IDLE, 2 * self.inline))
+        let budget = Room {
+            name: "budget",
+            help: "raise the budget",
+            bytes: device.domain().owner().available(),
+            each: queues + receives + heap::IDLE,
+        };
+        let locked = Room {
+            name: "locked-memory limit",
+            help: "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit",
+            bytes: device.domain().lockable(),
+            each: if device.pins_queues() { queues + receives } else { receives },
+        };
+        let least = LEAST_BUDGET * self.max_message;
+        if let Some(Room { name, help, bytes, .. }) =
+            [budget, locked].iter().find(|it| it.bytes < least)
+        {
+            let [free, least, longest] = [*bytes, least, self.max_message].map(ByteSize::from);
+            let message = format!(
+                "cannot serve RPC: calls of up to {longest} need a {name} of {least}, and {free} is free"
+            );
+            return Err(Error::new(ErrorKind::SystemLimit, message).with_help(*help));
+        }
+        Ok(Admission::new(budget, locked, 2 * self.inline))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use pinwise::{Buffer, ErrorKind};
+use pinwise::{Buffer, ErrorKind, Worker};
 use pinwise_rtrs::{Client, ClientConfig, Event, Policy, RuntimeConfig, ServerConfig};
 
 use crate::rig::{PATIENCE, Rig, assert_round_trip, soft, until};
@@ -64,7 +64,8 @@ fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
     drop(other);
     [&first, &rig.client()].into_iter().for_each(|client| assert_round_trip(client, 5000));
     drop(first);
-    until("all memory", || rig.budget.ledger().total.charged < 64 << 10);
+    let idle = Worker::estimate(&soft()) + Worker::estimate_listener(&soft());
+    until("all memory", || rig.budget.ledger().total.charged < idle + (64 << 10));
 }
 
 #[test]

@@ -305,7 +305,8 @@ fn a_dropped_pool_is_freed() {
     let server = Server::plain(RuntimeConfig::new());
     server.ask(|service, _| service.receives = None);
     drop(server.pool);
-    until("its memory is back", || server.budget.ledger().total.charged == 0);
+    let idle = pinwise::Worker::estimate(&device()) + pinwise::Worker::estimate_listener(&device());
+    until("its memory is back", || server.budget.ledger().total.charged == idle);
 }
 
 #[test]

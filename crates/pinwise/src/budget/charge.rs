@@ -74,24 +74,43 @@ impl Charge {
         Ok(())
     }
 
+    /// Takes over another charge of the same owner.
+    pub(crate) fn absorb(&mut self, mut other: Self) {
+        debug_assert!(self.owner.is(&other.owner));
+        self.replace(self.cost.combine(other.cost, usize::saturating_add));
+        other.replace(Cost::default());
+    }
+
+    /// Parts with up to `bytes` of a charge for queues or records.
+    pub(crate) fn split(&mut self, bytes: usize) -> Self {
+        let cost = Cost { queues: bytes.min(self.cost.queues), ..Cost::default() };
+        self.replace(self.cost.combine(cost, usize::saturating_sub));
+        attempt::taken(&self.owner, cost.item());
+        Self { owner: self.owner.clone(), cost }
+    }
+
     /// Gives back up to `bytes` of a charge for queues or records.
     pub(crate) fn shrink(&mut self, bytes: usize) {
-        let less = Cost { queues: bytes.min(self.cost.queues), ..Cost::default() };
-        self.replace(self.cost.combine(less, usize::saturating_sub));
-        self.owner.refund(less);
+        drop(self.split(bytes));
     }
 
     fn replace(&mut self, cost: Cost) {
-        attempt::given_back(&self.owner, self.cost.item());
-        attempt::taken(&self.owner, cost.item());
+        if self.cost != Cost::default() {
+            attempt::given_back(&self.owner, self.cost.item());
+        }
+        if cost != Cost::default() {
+            attempt::taken(&self.owner, cost.item());
+        }
         self.cost = cost;
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        attempt::given_back(&self.owner, self.cost.item());
-        self.owner.refund(self.cost);
+        if self.cost != Cost::default() {
+            attempt::given_back(&self.owner, self.cost.item());
+            self.owner.refund(self.cost);
+        }
     }
 }
 

@@ -44,7 +44,8 @@ pub struct Usage {
     pub charged: usize,
     /// The library's mappings, whole, whether or not their pages have been touched.
     pub mapped: usize,
-    /// Send, receive and completion queues when full, by the provider's estimate.
+    /// Send, receive and completion queues when full, by the provider's estimate. Also workers and
+    /// listeners, and the records of windows, loans and arenas' buffers.
     pub queues: usize,
     /// Memory that was handed over and registered, pools' own records, and the program's own [charges](crate::Owner::charge).
     pub other: usize,

@@ -10,7 +10,7 @@ use pinwise_verbs::system::RAISE_LOCKED_MEMORY;
 use super::{
     Budget, Charge, Cost, Counter, Idle,
     attempt::{self, Item},
-    books::{Account, RAISE_BUDGET, RAISE_CAP, Shortfall},
+    books::{Account, RAISE_BUDGET, RAISE_CAP},
     ledger::Tallies,
     lock,
     locked::{self, locked_memory_limit},

@@ -11,12 +11,16 @@ use pinwise_verbs::sync::lock;
 use super::{
     Buffer, Pages, RegionOptions,
     extents::{Extents, slot_for},
+    headers::Headers,
     mapping::Mapping,
     page_size,
     registration::{Range, Registration, end_all},
     slot::{Home, Reach, Slot, SlotRef},
 };
-use crate::{Access, ByteSize, Domain, Error, ErrorKind, Owner, Result, budget::Counter};
+use crate::{
+    Access, ByteSize, Domain, Error, ErrorKind, Features, Owner, Result,
+    budget::{Cost, Counter},
+};
 
 /// One mapping that holds many buffers and regions, with no descriptor or SysV id for any of them.
 ///
@@ -24,6 +28,10 @@ use crate::{Access, ByteSize, Domain, Error, ErrorKind, Owner, Result, budget::C
 /// unregistered and [register](Buffer::register) or [expose](Buffer::expose) each buffer. A dropped
 /// buffer's room is used again. Clones share the arena, and it is unmapped when they and its
 /// buffers are all gone.
+///
+/// Each buffer has a header of about 200 bytes on the heap, which is charged to the arena's owner too.
+/// Where the budget has no room for that, an arena of base pages that no device pins pays with pages
+/// of its own that it has never touched, and so holds fewer buffers.
 ///
 /// ```
 /// use pinwise::{Arena, Device, Pages};
@@ -53,6 +61,7 @@ struct Room {
     free: Extents,
     /// Bytes from here on were never handed out, and so are still zero.
     untouched: usize,
+    headers: Headers,
 }
 
 /// The settings of an [`Arena`].
@@ -97,9 +106,15 @@ impl ArenaBuilder {
     pub fn build(self) -> Result<Arena> {
         let first = self.domains.first().map(|(domain, _)| domain.owner());
         let owner = self.owner.as_ref().or(first).unwrap_or_else(|| Owner::fallback()).clone();
-        let mapping = Mapping::new(self.len, self.pages, &owner)?;
-        let capacity = self.len.next_multiple_of(page_size());
-        Arena::assemble(mapping, capacity, self.domains, owner)
+        let capacity = self.len.checked_next_multiple_of(page_size()).unwrap_or(usize::MAX);
+        let pins = |(domain, options): &&(Domain, RegionOptions)| {
+            domain.supports(Features::PINS_MEMORY)
+                && !options.resolve(Access::empty(), false).on_demand
+        };
+        let pinned = capacity.saturating_mul(self.domains.iter().filter(pins).count());
+        let judge = |error| owner.judge(error, Cost { pinned, ..Cost::default() }, &[]);
+        let mapping = Mapping::new(self.len, self.pages, &owner).map_err(judge)?;
+        Arena::assemble(mapping, capacity, self.domains, owner.clone()).map_err(judge)
     }
 }
 
@@ -146,7 +161,11 @@ impl Arena {
         owner: Owner,
     ) -> Result<Self> {
         assert!(capacity <= mapping.len());
-        let room = Mutex::new(Room { free: Extents::new(capacity), untouched: 0 });
+        let room = Mutex::new(Room {
+            free: Extents::new(capacity),
+            untouched: 0,
+            headers: Headers::new(capacity),
+        });
         let mut shared = Shared { registrations: Vec::new(), capacity, room, mapping, owner };
         let range = Range::host(shared.mapping.start(), capacity, false);
         for (domain, options) in domains {
@@ -199,9 +218,16 @@ impl Arena {
 
     /// A buffer of `len` zeros, whose capacity is its whole [slot](Self::slot_size). One of a page
     /// or more starts on a page. An arena never grows and cannot be waited for, so when it is full this
-    /// fails with [`ErrorKind::SystemLimit`].
+    /// fails with [`ErrorKind::SystemLimit`]. With no room for the buffer's header it fails as any
+    /// charge does.
     pub fn take_zeroed(&self, len: usize) -> Result<Buffer> {
         let mut room = self.0.room();
+        // A full arena pays for no header, and says that it is full.
+        while !room.headers.has_room() && room.free.has_slot(len, page_size()) {
+            drop(room);
+            self.0.pay_for_headers()?;
+            room = self.0.room();
+        }
         let placed = slot_for(len, page_size())
             .and_then(|(size, align)| Some((room.free.take(size, align)?, size)));
         let Some((offset, size)) = placed else {
@@ -217,6 +243,7 @@ impl Arena {
         };
         let used_before = room.untouched.saturating_sub(offset).min(size);
         room.untouched = room.untouched.max(offset + size);
+        room.headers.add();
         drop(room);
         self.0.owner.count(Counter::InUse, size);
         // SAFETY: the range lies in the mapping, which the slot keeps alive, and was free: it is
@@ -255,6 +282,40 @@ impl Shared {
     fn room(&self) -> MutexGuard<'_, Room> {
         lock(&self.room)
     }
+
+    /// Pays for one more page of headers. The budget may free idle memory for it, so no lock is held.
+    #[cold]
+    fn pay_for_headers(&self) -> Result<()> {
+        let page = page_size();
+        let paid = self.owner.charge_records(page, "the headers of an arena's buffers");
+        let mut room = self.room();
+        match (paid, &mut room.headers.charge) {
+            (Ok(more), Some(charge)) => charge.absorb(more),
+            (Ok(first), none) => *none = Some(first),
+            (Err(error), _) => {
+                if !self.forfeit_page(&mut room) {
+                    drop(room);
+                    let least =
+                        Cost { mapped: self.mapping.len(), queues: page, ..Cost::default() };
+                    return Err(self.owner.judge(error, least, &[]));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives up the last page for as long as headers need its charge, if it takes no memory.
+    fn forfeit_page(&self, room: &mut Room) -> bool {
+        let page = page_size();
+        let end = self.capacity - room.headers.forfeited * page;
+        let is_resident =
+            self.mapping.page() > page || self.registrations.iter().any(|region| region.pins);
+        if is_resident || end < room.untouched + page || !room.free.take_before(end, page) {
+            return false;
+        }
+        room.headers.forfeited += 1;
+        true
+    }
 }
 
 impl Home for Shared {
@@ -268,8 +329,24 @@ impl Home for Shared {
 
     fn reclaim(&self, slot: Box<Slot>) {
         let offset = slot.start.addr().get() - self.mapping.start().addr().get();
-        self.room().free.give(offset, slot.capacity);
+        let page = page_size();
+        let mut room = self.room();
+        room.free.give(offset, slot.capacity);
+        let mut spare = room.headers.remove();
+        while spare > 0 && room.headers.forfeited > 0 {
+            let start = self.capacity - room.headers.forfeited * page;
+            room.free.give(start, page);
+            room.headers.forfeited -= 1;
+            spare -= 1;
+        }
+        // Refunding wakes waiters, whose wakers may do anything, so that comes after the lock.
+        let refund =
+            room.headers.charge.as_mut().filter(|_| spare > 0).map(|it| it.split(spare * page));
+        drop(room);
+        drop(refund);
         self.owner.uncount(Counter::InUse, slot.capacity);
+        // A waiter may have been refused a header.
+        self.owner.budget().wake();
     }
 }
 

@@ -24,12 +24,22 @@ impl Extents {
         Self(BTreeMap::from([(0, len)]))
     }
 
-    /// Takes the lowest range that fits, and returns its offset.
-    pub(super) fn take(&mut self, size: usize, align: usize) -> Option<usize> {
-        let (start, end, at) = self.0.iter().find_map(|(&start, &len)| {
+    /// The start and end of the lowest free range that fits, and the offset to use.
+    fn find(&self, size: usize, align: usize) -> Option<(usize, usize, usize)> {
+        self.0.iter().find_map(|(&start, &len)| {
             let at = start.next_multiple_of(align);
             (at.checked_add(size)? <= start + len).then_some((start, start + len, at))
-        })?;
+        })
+    }
+
+    /// Whether the [slot](slot_for) for `len` bytes could be taken.
+    pub(super) fn has_slot(&self, len: usize, page: usize) -> bool {
+        slot_for(len, page).is_some_and(|(size, align)| self.find(size, align).is_some())
+    }
+
+    /// Takes the lowest range that fits, and returns its offset.
+    pub(super) fn take(&mut self, size: usize, align: usize) -> Option<usize> {
+        let (start, end, at) = self.find(size, align)?;
         self.0.remove(&start);
         for (from, to) in [(start, at), (at + size, end)] {
             if from < to {
@@ -37,6 +47,19 @@ impl Extents {
             }
         }
         Some(at)
+    }
+
+    /// Takes the `size` bytes before `end`, if a free range ends there and has that many.
+    pub(super) fn take_before(&mut self, end: usize, size: usize) -> bool {
+        let Some((&start, len)) = self.0.range_mut(..end).next_back() else { return false };
+        if start + *len != end || *len < size {
+            return false;
+        }
+        *len -= size;
+        if *len == 0 {
+            self.0.remove(&start);
+        }
+        true
     }
 
     pub(super) fn give(&mut self, offset: usize, size: usize) {

@@ -3,8 +3,11 @@
 //! Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste memory, but cannot
 //! free it under the device.
 
+mod places;
+
 use std::{collections::VecDeque, mem};
 
+pub(crate) use self::places::Places;
 use super::{
     Buffer,
     parts::{Memory, Span},
@@ -112,6 +115,11 @@ impl Keeper<'_> {
     /// A run of requests on the same memory shares one hold, and so touches its count only twice.
     #[inline(always)]
     pub(super) fn share(&mut self, span: Span<'_>) {
+        // The device gets no segment for an empty piece, so a queue's records have no room for one. But a
+        // window's binding holds its window by a slot of no bytes.
+        if span.len == 0 && (self.extent == Extent::Capacity || span.slot.capacity > 0) {
+            return;
+        }
         self.offset += span.len;
         match self.holds.back_mut() {
             Some(last) if last.slot.same(span.slot) => last.until = self.number,
@@ -152,6 +160,17 @@ impl<T> Default for Flight<T> {
 }
 
 impl<T> Flight<T> {
+    /// For a queue of these sizes. A `VecDeque` that grows starts with room for 4, which is more than
+    /// [`most_bytes`] allows the shallowest queues, so theirs are made to measure.
+    pub(crate) fn new(depth: u32, segments: u32) -> Self {
+        let mut flight = Self::default();
+        if depth < 4 {
+            flight.records.reserve_exact(depth as usize);
+            flight.holds.reserve_exact(depth as usize * segments as usize);
+        }
+        flight
+    }
+
     #[inline]
     pub(crate) fn outstanding(&self) -> u32 {
         self.posted.wrapping_sub(self.retired)

@@ -16,6 +16,7 @@ pub(crate) mod flight;
 mod foreign;
 mod frozen;
 pub(crate) mod grant;
+mod headers;
 mod mapping;
 mod pages;
 pub(crate) mod parts;

@@ -1,11 +1,13 @@
 //! Spreads connections over as many completion queues as they need.
 //!
 //! Every request that can be outstanding has an entry set aside for it, so no queue can overflow.
+//! Queues are charged to the worker's owner. Where that has no room, a connection's own owner pays for a
+//! queue that only its connections use, so that its reserve is enough to connect.
 
 use pinwise_verbs::{Cq, CqId, Engine, QueueShape};
 
 use super::handles::SharedId;
-use crate::{ByteSize, Charge, Device, Error, ErrorKind, Result, budget::Cost};
+use crate::{ByteSize, Charge, Device, Error, ErrorKind, Owner, Result, budget::Cost};
 
 /// Each new queue is as large as all before it together, from this size up to the next, so that
 /// there are few to poll and at most half of their entries go unused. Both are one less than a power
@@ -28,11 +30,20 @@ struct Queue {
     /// The shared receive queues that complete here, each counted once in `taken`, and how many
     /// seats are theirs.
     shared: Vec<(SharedId, u32)>,
+    /// The one owner whose connections it serves, unless it is the worker's.
+    guest: Option<Owner>,
     /// None in an estimate.
     _charge: Option<Charge>,
 }
 
 impl Queue {
+    fn is_paid_by(&self, guest: Option<&Owner>) -> bool {
+        match (&self.guest, guest) {
+            (Some(payer), Some(guest)) => payer.is(guest),
+            (payer, guest) => payer.is_none() && guest.is_none(),
+        }
+    }
+
     fn cost(&self, entries: u32, shared: Option<SharedId>) -> u32 {
         if self.shared.iter().any(|&(id, _)| Some(id) == shared) { 0 } else { entries }
     }
@@ -64,18 +75,26 @@ impl CompletionQueues {
         self.queues.iter().find(|queue| queue.cq.id == cq).map_or(0, |queue| queue.taken)
     }
 
-    /// Sets `entries` aside. If that takes a new queue, which is charged to the device's owner, it
-    /// also has room for `soon` more.
+    /// The most completions that all queues can be holding.
+    pub(super) fn taken_in_all(&self) -> usize {
+        self.queues.iter().map(|queue| queue.taken as usize).sum()
+    }
+
+    /// Sets `entries` aside for a connection of `owner`. If that takes a new queue, it also has room for
+    /// `soon` more.
     pub(super) fn reserve(
         &mut self,
         engine: &mut dyn Engine,
+        owner: &Owner,
         entries: u32,
         soon: u32,
         shared: Option<SharedId>,
     ) -> Result<Seat> {
         let vector = self.vector;
-        self.seat(entries, soon, shared, |device, size| {
-            let (owner, queues) = (device.domain().owner(), bytes(device, size));
+        let guest = Some(owner).filter(|owner| !owner.is(self.device.domain().owner()));
+        self.seat(guest, entries, soon, shared, |device, payer, size| {
+            let owner = payer.unwrap_or(device.domain().owner());
+            let queues = bytes(device, size);
             let charge = owner.pay(Cost { queues, ..Cost::default() }, &|| {
                 format!("take {} for a completion queue of {size} entries", ByteSize::from(queues))
             })?;
@@ -85,17 +104,30 @@ impl CompletionQueues {
 
     fn seat(
         &mut self,
+        guest: Option<&Owner>,
         entries: u32,
         soon: u32,
         shared: Option<SharedId>,
-        make: impl FnMut(&Device, u32) -> Result<(Cq, Option<Charge>)>,
+        mut make: impl Make,
     ) -> Result<Seat> {
         let costs = self.queues.iter().map(|queue| (queue.cost(entries, shared), queue));
-        let fitting =
-            costs.enumerate().filter(|(_, (cost, queue))| *cost <= queue.cq.entries - queue.taken);
+        let fitting = costs.enumerate().filter(|(_, (cost, queue))| {
+            *cost <= queue.cq.entries - queue.taken
+                && (queue.is_paid_by(None) || queue.is_paid_by(guest))
+        });
         let index = match fitting.min_by_key(|(_, (cost, _))| *cost) {
             Some((index, _)) => index,
-            None => self.grow(entries, soon, make)?,
+            None => match self.grow(None, entries, soon, &mut make) {
+                Err(error) if guest.is_some() && is_for_memory(&error) => {
+                    // The refusal that a wait can mend is the one to report.
+                    let prefer = |second: Error| match second.kind() {
+                        ErrorKind::OverBudget => second,
+                        _ => error,
+                    };
+                    self.grow(guest, entries, soon, &mut make).map_err(prefer)?
+                }
+                grown => grown?,
+            },
         };
         let queue = &mut self.queues[index];
         queue.taken += queue.cost(entries, shared);
@@ -111,9 +143,10 @@ impl CompletionQueues {
 
     fn grow(
         &mut self,
+        payer: Option<&Owner>,
         entries: u32,
         soon: u32,
-        mut make: impl FnMut(&Device, u32) -> Result<(Cq, Option<Charge>)>,
+        make: &mut impl Make,
     ) -> Result<usize> {
         let limit = self.device.capabilities().max_completion_entries;
         if entries > limit {
@@ -124,21 +157,33 @@ impl CompletionQueues {
             );
             return Err(Error::new(ErrorKind::DeviceLimit, message).with_help("lower the depth"));
         }
-        let ring = |entries: u32| (u32::MAX >> entries.max(1).leading_zeros()).min(limit);
-        let so_far =
-            self.queues.iter().fold(0, |sum: u32, queue| sum.saturating_add(queue.cq.entries));
-        let roomy = ring(so_far.clamp(SMALLEST, LARGEST_UNASKED).max(entries.saturating_add(soon)));
+        let theirs = self.queues.iter().filter(|queue| queue.is_paid_by(payer));
+        let so_far = theirs.fold(0, |sum: u32, queue| sum.saturating_add(queue.cq.entries));
+        let both = entries.saturating_add(soon);
+        let mut size = ring(&self.device, so_far.clamp(SMALLEST, LARGEST_UNASKED).max(both));
+        let mut made = make(&self.device, payer, size);
         // Room to grow is a convenience, which a tight budget or a full device does without.
-        let (cq, charge) = match make(&self.device, roomy) {
-            Err(_) if ring(entries) < roomy => make(&self.device, ring(entries))?,
-            made => made?,
-        };
-        self.queues.push(Queue { cq, taken: 0, seats: 0, shared: Vec::new(), _charge: charge });
+        for smaller in [both, entries].map(|entries| ring(&self.device, entries)) {
+            if made.is_err() && smaller < size {
+                size = smaller;
+                made = make(&self.device, payer, size);
+            }
+        }
+        let (cq, charge) = made?;
+        let guest = payer.cloned();
+        self.queues.push(Queue {
+            cq,
+            taken: 0,
+            seats: 0,
+            shared: Vec::new(),
+            guest,
+            _charge: charge,
+        });
         Ok(self.queues.len() - 1)
     }
 
     /// Gives a seat up, once its queue pair is gone. A queue that nothing uses goes too, unless it is
-    /// the only one and small.
+    /// the only one, small and the worker's own.
     pub(super) fn release(&mut self, engine: &mut dyn Engine, seat: Seat) {
         let only = self.queues.len() == 1;
         let Some(index) = self.queues.iter().position(|queue| queue.cq.id == seat.cq) else {
@@ -151,11 +196,38 @@ impl CompletionQueues {
             *seats > 0
         });
         queue.taken -= queue.cost(seat.entries, seat.shared);
-        let kept = only && queue.cq.entries <= 2 * SMALLEST;
+        let kept = only && queue.guest.is_none() && queue.cq.entries <= 2 * SMALLEST;
         if queue.seats == 0 && !kept && engine.destroy_cq(seat.cq).is_ok() {
             self.queues.remove(index);
         }
     }
+
+    /// Destroys the queue that was kept unused, and says whether there was one.
+    pub(super) fn destroy_unused(&mut self, engine: &mut dyn Engine) -> bool {
+        let before = self.queues.len();
+        self.queues.retain(|queue| queue.seats > 0 || engine.destroy_cq(queue.cq.id).is_err());
+        self.queues.len() < before
+    }
+}
+
+/// Makes a queue of so many entries, which a guest or else the worker's owner pays for.
+trait Make: FnMut(&Device, Option<&Owner>, u32) -> Result<(Cq, Option<Charge>)> {}
+
+impl<F: FnMut(&Device, Option<&Owner>, u32) -> Result<(Cq, Option<Charge>)>> Make for F {}
+
+fn is_for_memory(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::OverBudget | ErrorKind::SystemLimit)
+}
+
+/// The size to ask for, so that a queue holds `entries`.
+fn ring(device: &Device, entries: u32) -> u32 {
+    (u32::MAX >> entries.max(1).leading_zeros()).min(device.capabilities().max_completion_entries)
+}
+
+/// The bytes of the smallest queues that serve one connection of these depths.
+pub(super) fn least_bytes(device: &Device, send: u32, receive: u32) -> usize {
+    let of = |entries| bytes(device, ring(device, entries));
+    of(send.saturating_add(receive)).min(of(send) + of(receive))
 }
 
 fn bytes(device: &Device, entries: u32) -> usize {
@@ -173,13 +245,13 @@ pub(super) fn estimate(
     /// By then new queues have stopped growing, and the rest is in proportion.
     const REHEARSED: usize = 1 << 14;
     let (mut queues, mut total) = (CompletionQueues::new(device, 0), 0);
-    let mut make = |device: &Device, entries| {
+    let mut make = |device: &Device, _: Option<&Owner>, entries| {
         total += bytes(device, entries);
         Ok((Cq { id: CqId(0), entries }, None))
     };
     for _ in 0..connections.min(REHEARSED) {
-        queues.seat(send, receive, None, &mut make)?;
-        queues.seat(receive, 0, shared, &mut make)?;
+        queues.seat(None, send, receive, None, &mut make)?;
+        queues.seat(None, receive, 0, shared, &mut make)?;
     }
     Ok((total as f64 * (connections as f64 / REHEARSED as f64).max(1.0)) as usize)
 }

@@ -19,7 +19,7 @@ const DEFAULT_INLINE: u32 = 64;
 /// Defaults step down to what the device grants. A value that is set and does not fit, or that the
 /// device cannot honour, is an error that says so.
 ///
-/// Queues are charged to the budget as if full: about 50 KiB a connection with the default depths,
+/// Queues are charged to the budget as if full: about 40 KiB a connection with the default depths,
 /// on `soft` too. For a thousand connections, set the depths that your protocol needs, and check
 /// the sum with [`estimate`](Self::estimate).
 #[derive(Clone, Debug)]

@@ -1,6 +1,9 @@
 //! Making and ending connections.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use pinwise_verbs::{self as verbs, Path};
 
@@ -11,7 +14,7 @@ use super::{
     link_mut,
     request::Verb,
 };
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Features, Result};
 
 /// Requests to connect that may await an answer on one listener.
 const BACKLOG: u32 = 1024;
@@ -31,10 +34,13 @@ fn unused(links: &mut slab::Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
 
 impl Worker {
     /// Listens through the connection manager; port 0 picks a free one. Requests arrive as
-    /// [`Event::Incoming`], and at most 1024 await an answer.
+    /// [`Event::Incoming`], and at most 1024 await an answer. The listener's [charge](Self::estimate_listener)
+    /// covers 16 of those. Any more are charged as they come, and rejected if the budget has no room.
     pub fn listen(&mut self, address: SocketAddr) -> Result<Listener> {
         self.read_mail();
+        let charge = self.pay_for_listener()?;
         let (id, address) = self.engine.listen(address, BACKLOG)?;
+        self.listeners.insert(id, Arc::new(charge));
         Ok(Listener { id, address, guard: Guard::new(&self.mailbox, Dropped::Listener(id)) })
     }
 
@@ -45,7 +51,9 @@ impl Worker {
     #[doc(hidden)]
     pub fn listen_datagrams(&mut self, address: SocketAddr) -> Result<Listener> {
         self.read_mail();
+        let charge = self.pay_for_listener()?;
         let (id, address) = self.engine.listen_datagrams(address, BACKLOG)?;
+        self.listeners.insert(id, Arc::new(charge));
         Ok(Listener { id, address, guard: Guard::new(&self.mailbox, Dropped::Listener(id)) })
     }
 
@@ -123,6 +131,10 @@ impl Worker {
         connection: impl Into<ConnectionId>,
         peer: Option<IpAddr>,
     ) -> Result<Address> {
+        // A device that moves bytes in software listens for its direct peers.
+        if self.direct_listener.is_none() && self.device.supports(Features::HOST_PROGRESS) {
+            self.direct_listener = Some(self.pay_for_listener()?);
+        }
         let link = unused(&mut self.links, connection.into())?;
         if let Some(address) = link.cold.addresses[0] {
             return Ok(address);
@@ -182,8 +194,11 @@ impl Worker {
     pub(super) fn handle_event(&mut self, event: verbs::Event) {
         match event {
             verbs::Event::Request { listener, request, local, peer, data } => {
+                // Dropping the guard rejects the request.
                 let guard = Guard::new(&self.mailbox, Dropped::Incoming(request));
-                let call = Call { listener, request, local, peer, data, guard };
+                let Some(prepaid) = self.listeners.get(&listener) else { return };
+                let Ok(charge) = self.pay_for_request(prepaid, data.capacity()) else { return };
+                let call = Call { listener, request, local, peer, data, guard, _charge: charge };
                 self.events.push_back(Event::Incoming(Incoming(Box::new(call))));
             }
             verbs::Event::Established { qp, data } => {
@@ -246,6 +261,7 @@ impl Worker {
                 }
                 Dropped::Listener(id) => {
                     self.engine.close_listener(id);
+                    self.listeners.remove(&id);
                     listeners.push(id);
                 }
                 // With no data to be too long, this fails only if the peer has gone already.
@@ -270,5 +286,6 @@ impl Worker {
             Event::Device(_) => true,
         });
         closed.into_iter().for_each(|id| self.remove(id));
+        self.trim_tables();
     }
 }

@@ -1,5 +1,7 @@
 //! Sizing a connection's queues, charging for them and making them.
 
+use std::mem;
+
 use pinwise_verbs::{Endpoints, Qp, QpSpec, QueueShape, SrqId};
 
 use super::{
@@ -9,12 +11,11 @@ use super::{
     handles::{Dropped, Guard, Serial},
     keepalive::Watch,
     link::{Cold, Link, State},
-    shared,
+    records, shared,
 };
 use crate::{
     ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Inline, Result, ServiceType,
-    budget::Cost,
-    memory::flight::{self, Flight},
+    budget::Cost, memory::flight::Flight,
 };
 
 /// The depths to ask a device for.
@@ -67,21 +68,18 @@ impl Sizes {
             segments: config.send_segments,
             inline: asked_inline(config),
         };
-        let receive = match config.shared {
-            Some(_) => 0,
-            None => receive_bytes(device, self.receive, config.receive_segments),
-        };
-        let records = flight::most_bytes(self.send, config.send_segments)
-            + size_of::<Link>()
-            + size_of::<Cold>();
-        device.raw().queue_bytes(send) + receive + records
+        let most_segments = device.capabilities().max_segments;
+        let mut bytes = device.raw().queue_bytes(send)
+            + records::send_bytes(self.send, config.send_segments.min(most_segments))
+            + records::CONNECTION_BYTES;
+        if config.shared.is_none() {
+            let depth = self.receive;
+            let segments = config.receive_segments.min(most_segments);
+            bytes += device.raw().queue_bytes(QueueShape::Receive { depth, segments });
+            bytes += records::receive_bytes(depth, segments);
+        }
+        bytes
     }
-}
-
-pub(super) fn receive_bytes(device: &Device, depth: u32, segments: u32) -> usize {
-    let segments = segments.min(device.capabilities().max_segments);
-    device.raw().queue_bytes(QueueShape::Receive { depth, segments })
-        + flight::most_bytes(depth, segments)
 }
 
 fn asked_inline(config: &ConnectionConfig) -> u32 {
@@ -92,8 +90,8 @@ fn asked_inline(config: &ConnectionConfig) -> u32 {
 }
 
 impl ConnectionConfig {
-    /// What `connections` of these on one worker of `device` are charged, their completion queues
-    /// included, by the arithmetic that [`Worker::create`] uses. It makes nothing.
+    /// What `connections` of these on one worker of `device` are charged, with their completion queues
+    /// and [the worker itself](Worker::estimate), by the arithmetic that [`Worker::create`] uses. It makes nothing.
     ///
     /// With `shared_receives`, they draw on one shared queue of that depth, which is included.
     pub fn estimate(
@@ -106,11 +104,13 @@ impl ConnectionConfig {
         let config = Self { shared, ..self.clone() };
         let sizes = Sizes::of(device, &config)?;
         let (each, once) = (sizes.bytes(device, &config), shared_receives);
-        let shared = once.map_or(0, |depth| receive_bytes(device, depth, self.receive_segments));
+        let shared =
+            once.map_or([0; 2], |depth| shared::bytes(device, depth, self.receive_segments));
         let receive = once.unwrap_or(sizes.receive);
         let completions =
             completion_queues::estimate(device, connections, sizes.send, receive, config.shared)?;
-        Ok(each.saturating_mul(connections).saturating_add(shared + completions))
+        let common = Worker::estimate(device) + shared.iter().sum::<usize>() + completions;
+        Ok(each.saturating_mul(connections).saturating_add(common))
     }
 }
 
@@ -133,6 +133,7 @@ impl Worker {
             queue => queue.map(|queue| (queue.srq.id, queue.depth)),
         };
         let mut sizes = Sizes::of(&self.device, config)?;
+        let mut has_tidied = false;
         let (qp, seats, charge) = loop {
             match self.create_queues(config, &domain, sizes, srq) {
                 // Devices refuse sizes below the limit that they state: mlx5 grants about a third.
@@ -141,7 +142,13 @@ impl Worker {
                 {
                     sizes.send = (sizes.send / 2).max(sizes.least_send);
                 }
-                result => break result?,
+                // An unused CQ that was kept for the next connection may be what is in the way.
+                Err(error)
+                    if error.kind() == ErrorKind::OverBudget
+                        && self.queues.destroy_unused(&mut *self.engine)
+                        && !mem::replace(&mut has_tidied, true) => {}
+                Err(error) => return Err(self.judge(error, config, &domain, sizes)),
+                Ok(made) => break made,
             }
         };
 
@@ -170,8 +177,8 @@ impl Worker {
             inline: asked_inline(config).min(qp.sizes.inline),
             max_message: capabilities.max_message_bytes,
             last_signalled: 0,
-            sends: Flight::default(),
-            receives: Flight::default(),
+            sends: Flight::new(sizes.send, config.send_segments),
+            receives: Flight::new(sizes.receive, config.receive_segments),
             state: State::New,
             loans: None,
             cold: Box::new(Cold {
@@ -179,7 +186,7 @@ impl Worker {
                 service: config.service,
                 route: config.route.clone(),
                 seats,
-                charge: Some(charge),
+                charge,
                 shared: config.shared,
                 watch: sizes.watched.then(Watch::default),
                 failure: None,
@@ -189,7 +196,35 @@ impl Worker {
                 addresses: [None; 2],
             }),
         });
+        self.most_links = self.most_links.max(self.links.len());
         Ok(Connection { id, _guard: Guard::new(&self.mailbox, Dropped::Connection(id)) })
+    }
+
+    /// Makes a refusal final if the connection can never fit beside what it depends on.
+    fn judge(
+        &self,
+        error: Error,
+        config: &ConnectionConfig,
+        domain: &Domain,
+        sizes: Sizes,
+    ) -> Error {
+        let worker = self.charge.owner();
+        let mut least = Cost { queues: sizes.bytes(&self.device, config), ..Cost::default() };
+        let mut beside = vec![(worker, self.charge.bytes())];
+        let mut receive = sizes.receive;
+        if let Some(id) = config.shared {
+            let queue = &self.shared[id.index()];
+            beside.push((queue.charge.owner(), queue.charge.bytes() + queue.unpaid));
+            receive = queue.depth;
+        }
+        // The CQs may be charged to either owner, so they count only against what both share.
+        let completions = completion_queues::least_bytes(&self.device, sizes.send, receive);
+        if worker.is(domain.owner()) {
+            least.queues += completions;
+        } else {
+            beside.push((worker, completions));
+        }
+        domain.owner().judge(error, least, &beside)
     }
 
     fn create_queues(
@@ -204,11 +239,17 @@ impl Worker {
             let (send, receive, size) = (sizes.send, sizes.receive, ByteSize::from(queues));
             format!("take {size} for a queue pair of {send} sends and {receive} receives")
         })?;
+        if let Some(id) = config.shared {
+            let queue = &mut self.shared[id.index()];
+            queue.charge.grow(queue.unpaid)?;
+            queue.unpaid = 0;
+        }
         let (engine, queues) = (&mut *self.engine, &mut self.queues);
         let receive_entries = srq.map_or(sizes.receive, |(_, depth)| depth);
-        let send_seat = queues.reserve(engine, sizes.send, receive_entries, None)?;
+        let send_seat =
+            queues.reserve(engine, domain.owner(), sizes.send, receive_entries, None)?;
         let receive_seat = queues
-            .reserve(engine, receive_entries, 0, config.shared)
+            .reserve(engine, domain.owner(), receive_entries, 0, config.shared)
             .inspect_err(|_| queues.release(engine, send_seat))?;
         let seats = [send_seat, receive_seat];
         let spec = QpSpec {

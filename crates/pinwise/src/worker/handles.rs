@@ -1,18 +1,19 @@
 //! Handles to what a worker owns. They may cross threads, so dropping one leaves word for the
-//! worker, which acts on it when it is next polled.
+//! worker, which wakes if it sleeps and acts on it when it is next polled.
 
 use std::{
-    fmt, mem,
+    fmt,
     net::SocketAddr,
     sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicU32, Ordering},
+        Arc,
+        atomic::{AtomicU32, Ordering},
     },
 };
 
-use pinwise_verbs::{ListenerId, RequestId, sync::lock};
+use pinwise_verbs::{ListenerId, RequestId};
 
-use crate::{Error, ErrorKind, Result};
+use super::mailbox::Mailbox;
+use crate::{Charge, Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Dropped {
@@ -22,33 +23,6 @@ pub(super) enum Dropped {
     Shared(SharedId),
     /// With its index, and whether the peer was asked to invalidate it.
     Loan(ConnectionId, usize, bool),
-}
-
-#[derive(Default)]
-pub(super) struct Mailbox {
-    /// Spares the worker the lock while there is no mail.
-    has_mail: AtomicBool,
-    mail: Mutex<Vec<Dropped>>,
-}
-
-impl Mailbox {
-    #[inline]
-    pub(super) fn has_mail(&self) -> bool {
-        self.has_mail.load(Ordering::Relaxed)
-    }
-
-    /// Swaps the mail for an empty list, whose room is used again.
-    pub(super) fn take(&self, empty: Vec<Dropped>) -> Vec<Dropped> {
-        let mut mail = lock(&self.mail);
-        self.has_mail.store(false, Ordering::Relaxed);
-        mem::replace(&mut mail, empty)
-    }
-
-    fn put(&self, dropped: Dropped) {
-        let mut mail = lock(&self.mail);
-        mail.push(dropped);
-        self.has_mail.store(true, Ordering::Relaxed);
-    }
 }
 
 /// Tells its worker when it is dropped.
@@ -126,7 +100,7 @@ impl fmt::Debug for ConnectionId {
 
 /// Owns one queue pair of a [`Worker`](crate::Worker).
 ///
-/// Dropping it ends the connection at the worker's next poll. Its events are discarded, other than
+/// Dropping it ends the connection at the worker's next poll, and wakes a worker that sleeps. Its events are discarded, other than
 /// completions of shared receives, and its posted memory is freed once the device has let go. To get
 /// posted buffers back, [`disconnect`](crate::Worker::disconnect) and take the events first.
 #[must_use = "dropping a connection ends it"]
@@ -188,6 +162,7 @@ pub(super) struct Call {
     pub(super) local: SocketAddr,
     pub(super) peer: SocketAddr,
     pub(super) data: Vec<u8>,
+    pub(super) _charge: Arc<Charge>,
     pub(super) guard: Guard,
 }
 

@@ -344,16 +344,24 @@ impl Worker {
         timeout: Duration,
         mut handle: impl FnMut(&mut Self, Event),
     ) -> Result<Vec<Unreturned>> {
-        /// A loan that another thread drops does not wake the worker.
-        const GLANCE: Duration = Duration::from_millis(20);
         let deadline = Instant::now().checked_add(timeout);
+        // Dropping the last loan gives no event, and must end the wait all the same.
+        let next = |worker: &mut Self| match worker.events.pop_front() {
+            None if worker.open_loans().next().is_some() => Ok(None),
+            event => Ok(Some(event)),
+        };
         loop {
             let left = deadline
-                .map_or(GLANCE, |deadline| deadline.saturating_duration_since(Instant::now()));
+                .map_or(timeout, |deadline| deadline.saturating_duration_since(Instant::now()));
             if self.events.is_empty() && self.open_loans().next().is_none() || left.is_zero() {
                 break;
             }
-            if let Some(event) = self.wait(left.min(GLANCE))? {
+            let event = if self.events.is_empty() {
+                self.wait_for(left, next)?.flatten()
+            } else {
+                self.poll()?
+            };
+            if let Some(event) = event {
                 handle(&mut self, event);
             }
         }

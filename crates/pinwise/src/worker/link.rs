@@ -6,7 +6,7 @@ use pinwise_verbs::{Endpoints, Engine, Qp};
 
 use super::{
     Completion, ConnectionId, completion_queues::Seat, config::Route, handles::SharedId,
-    keepalive::Watch, lend::Loans, request::Verb,
+    keepalive::Watch, lend::Loans, records::CONNECTION_BYTES, request::Verb,
 };
 use crate::{
     Address, Charge, Domain, Error, ErrorKind, GidEntry, Mtu, ServiceType, Status,
@@ -104,8 +104,8 @@ pub(super) struct Cold {
     pub(super) service: ServiceType,
     pub(super) route: Route,
     pub(super) seats: [Seat; 2],
-    /// For its queue pair, while there is one.
-    pub(super) charge: Option<Charge>,
+    /// For its records, and for its queue pair while there is one.
+    pub(super) charge: Charge,
     pub(super) shared: Option<SharedId>,
     pub(super) watch: Option<Watch>,
     pub(super) failure: Option<Failure>,
@@ -120,6 +120,14 @@ pub(super) struct Cold {
 impl Link {
     pub(super) fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed(_))
+    }
+
+    /// Frees what a queue pair needed, once that is destroyed and its requests have come back.
+    pub(super) fn forget_queues(&mut self) {
+        self.sends = Flight::default();
+        self.receives = Flight::default();
+        self.cold.early = Vec::new();
+        self.cold.charge.shrink(self.cold.charge.bytes() - CONNECTION_BYTES);
     }
 
     /// What the provider knows, or else what was noted before.

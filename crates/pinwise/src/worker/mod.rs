@@ -12,10 +12,12 @@ mod keepalive;
 #[allow(unsafe_code)]
 mod lend;
 mod link;
+mod mailbox;
 #[allow(unsafe_code)]
 mod post;
 #[allow(unsafe_code)]
 mod receive_list;
+mod records;
 mod request;
 #[allow(unsafe_code)]
 mod retire;
@@ -30,20 +32,16 @@ mod windows;
 use std::{
     collections::{HashMap, VecDeque},
     fmt,
+    os::fd::OwnedFd,
     sync::Arc,
 };
 
-use pinwise_verbs::{self as verbs, Engine, QpId};
+use pinwise_verbs::{self as verbs, Engine, ListenerId, QpId};
 use slab::Slab;
 
 use self::{
-    completion_queues::CompletionQueues,
-    handles::{Dropped, Mailbox},
-    keepalive::Keepalive,
-    link::Link,
-    post::Batch,
-    receive_list::ReceiveList,
-    shared::SharedQueue,
+    completion_queues::CompletionQueues, handles::Dropped, keepalive::Keepalive, link::Link,
+    mailbox::Mailbox, post::Batch, receive_list::ReceiveList, shared::SharedQueue,
     windows::Windows,
 };
 pub use self::{
@@ -55,7 +53,7 @@ pub use self::{
     request::Request,
     series::Series,
 };
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Charge, Device, Error, ErrorKind, Result};
 
 /// Completions taken from one queue in one call.
 const POLL_BATCH: usize = 64;
@@ -98,6 +96,16 @@ pub struct Worker {
     by_qp: HashMap<QpId, usize>,
     /// Connections on a shared receive queue, by the number that its completions give.
     by_number: HashMap<u32, ConnectionId>,
+    /// The most connections since the tables were last trimmed.
+    most_links: usize,
+    listeners: HashMap<ListenerId, Arc<Charge>>,
+    /// For the listener that `soft` opens for direct connections.
+    direct_listener: Option<Charge>,
+    /// For events that have piled up.
+    backlog: Option<Charge>,
+    /// For its engine and its own tables.
+    charge: Charge,
+    _eventfd: Arc<OwnedFd>,
     device: Device,
     /// A copy of the descriptor, which tokio watches.
     #[cfg(feature = "tokio")]
@@ -105,7 +113,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// A worker with no connections yet.
+    /// A worker with no connections yet, which is [charged](Self::estimate) to the device's owner.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_vector(device, 0)
     }
@@ -120,14 +128,17 @@ impl Worker {
                 format!("cannot use completion vector {vector}: {name} has {count}, from 0");
             return Err(Error::new(ErrorKind::DeviceLimit, message));
         }
+        let charge = device.domain().owner().charge_records(Self::estimate(device), "a worker")?;
+        let engine = device.raw().create_engine()?;
+        let (mailbox, eventfd) = Mailbox::new(engine.descriptor())?;
         Ok(Self {
             batch: Batch::default(),
             links: Slab::new(),
             events: VecDeque::new(),
-            engine: device.raw().create_engine()?,
+            engine,
             queues: CompletionQueues::new(device, vector),
             polled: Box::new([verbs::Completion::default(); POLL_BATCH]),
-            mailbox: Arc::default(),
+            mailbox,
             keepalive: Keepalive::default(),
             receive_list: ReceiveList::default(),
             shared: Slab::new(),
@@ -136,6 +147,12 @@ impl Worker {
             revocable: Vec::new(),
             by_qp: HashMap::new(),
             by_number: HashMap::new(),
+            most_links: 0,
+            listeners: HashMap::new(),
+            direct_listener: None,
+            backlog: None,
+            charge,
+            _eventfd: eventfd,
             device: device.clone(),
             #[cfg(feature = "tokio")]
             bell: None,

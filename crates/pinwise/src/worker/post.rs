@@ -21,7 +21,7 @@ use crate::{
 /// Requests that are staged before the device gets them unasked.
 pub(super) const BATCH_REQUESTS: usize = 256;
 /// Room for staged requests' borrowed bytes, made on first use.
-const BATCH_BYTES: usize = 16 << 10;
+pub(super) const BATCH_BYTES: usize = 16 << 10;
 /// The largest message of any RDMA transport.
 const MAX_RECEIVE: usize = 1 << 31;
 
@@ -215,14 +215,14 @@ impl Worker {
         let checked = super::shared::find(&mut self.shared, queue.id()).and_then(|shared| {
             shared.broken.clone().map_or(Ok(()), Err)?;
             describe_receive(&sink, shared.domain.id(), shared.srq.segments, list)?;
-            Ok((shared.vacant_place().ok_or_else(queue_full)?, shared))
+            Ok((shared.places.vacant().ok_or_else(queue_full)?, shared))
         });
         let (place, shared) = match checked {
             Ok(found) => found,
             Err(error) => return Err(Refused::new(error, sink)),
         };
         let verb = Verb::SharedReceive;
-        shared.places[place as usize].add(sink, Extent::Capacity, Note { tag, len: 0, verb }, true);
+        shared.places.add(place, sink, Note { tag, len: 0, verb });
         let id = WorkId { owner: queue.id().index(), verb, number: place }.pack();
         let request = RecvRequest { id, segments: list.len() as u16 };
         // SAFETY: as in `receive`, with the place holding the memory.

@@ -167,14 +167,14 @@ impl Worker {
             let checked = shared::find(&mut self.shared, id).and_then(|shared| {
                 shared.broken.clone().map_or(Ok(()), Err)?;
                 describe_receive(&sink, shared.domain.id(), shared.srq.segments, &mut list.one)?;
-                Ok((shared.vacant_place().ok_or_else(queue_full)?, shared))
+                Ok((shared.places.vacant().ok_or_else(queue_full)?, shared))
             });
             let (place, shared) = match checked {
                 Ok(found) => found,
                 Err(error) => return Err(Refused::new(error, sink)),
             };
             let note = Note { tag, len: 0, verb };
-            shared.places[place as usize].add(sink, Extent::Capacity, note, true);
+            shared.places.add(place, sink, note);
             let id = WorkId { owner: id.index(), verb, number: place }.pack();
             list.requests.push(RecvRequest { id, segments: list.one.len() as u16 });
             list.segments.extend_from_slice(&list.one);

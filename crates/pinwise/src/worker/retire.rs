@@ -92,13 +92,9 @@ impl Worker {
 
     fn retire_shared(&mut self, id: WorkId, done: &verbs::Completion) {
         let Some(queue) = self.shared.get_mut(id.owner) else { return };
-        let Some(place) = queue.places.get_mut(id.number as usize) else { return };
         let Some(&connection) = self.by_number.get(&done.qp_number) else { return };
-        let mut ended = None;
         // SAFETY: the place holds one receive, and this is its completion.
-        unsafe { place.retire(place.posted(), |_, note, buffers| ended = Some((note, buffers))) };
-        let Some((note, buffers)) = ended else { return };
-        queue.vacant.push(id.number);
+        let Some((note, buffers)) = (unsafe { queue.places.retire(id.number) }) else { return };
 
         let link = &mut self.links[connection.index()];
         if done.status == Status::Success {
@@ -148,7 +144,7 @@ impl Worker {
             // SAFETY: its queue pair is gone.
             unsafe { flush(&mut self.links[index], &error, &mut self.events) };
             self.by_number.remove(&qp.number);
-            self.links[index].cold.charge = None;
+            self.links[index].forget_queues();
             seats.into_iter().for_each(|seat| self.queues.release(&mut *self.engine, seat));
             shared.into_iter().for_each(|shared| self.leave_shared(shared));
         } else {
@@ -180,10 +176,8 @@ impl Worker {
     fn destroy_shared(&mut self, index: usize) {
         let mut queue = self.shared.remove(index);
         if self.engine.destroy_srq(queue.srq.id).is_ok() {
-            for place in &mut queue.places {
-                // SAFETY: its queue is gone.
-                unsafe { place.retire(place.posted(), |_, _, _| {}) };
-            }
+            // SAFETY: the queue is gone.
+            unsafe { queue.places.retire_all() };
         }
     }
 }
@@ -335,6 +329,8 @@ unsafe fn flush(link: &mut Link, error: &Error, events: &mut VecDeque<Event>) {
         }
         _ => None,
     };
+    // One error for each verb, as the budget has paid for the events but not for a message in each.
+    let mut flushed: Vec<(Verb, Error)> = Vec::new();
     for flight in [&mut link.sends, &mut link.receives] {
         let report = |number, note: Note, buffers| {
             if link.orphaned || note.verb.is_internal() {
@@ -345,7 +341,13 @@ unsafe fn flush(link: &mut Link, error: &Error, events: &mut VecDeque<Event>) {
                     (status, error.clone())
                 }
                 _ => {
-                    (Status::Flushed, error.clone().context(format_args!("{} flushed", note.verb)))
+                    let known = flushed.iter().position(|(verb, _)| *verb == note.verb);
+                    let index = known.unwrap_or_else(|| {
+                        let error = error.clone().context(format_args!("{} flushed", note.verb));
+                        flushed.push((note.verb, error));
+                        flushed.len() - 1
+                    });
+                    (Status::Flushed, flushed[index].1.clone())
                 }
             };
             events.push_back(Event::Completed(failed(link.id, note, buffers, status, error)));

@@ -1,17 +1,17 @@
 //! Receive queues that many connections draw on.
 
-use pinwise_verbs::Srq;
+use pinwise_verbs::{QueueShape, Srq};
 use slab::Slab;
 
-use super::create::receive_bytes;
 use super::{
     SharedReceives, Worker,
     handles::{Dropped, Guard, Serial, SharedId},
     link::{Failure, Note},
+    records,
 };
 use crate::{
-    ByteSize, Charge, Domain, Error, ErrorKind, Features, Result, budget::Cost,
-    memory::flight::Flight,
+    ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Result, budget::Cost,
+    memory::flight::Places,
 };
 
 pub(super) struct SharedQueue {
@@ -20,23 +20,24 @@ pub(super) struct SharedQueue {
     pub(super) domain: Domain,
     /// As asked, which is what completion queues set aside.
     pub(super) depth: u32,
-    /// Receives complete in any order, so each has a place of its own.
-    pub(super) places: Vec<Flight<Note>>,
-    pub(super) vacant: Vec<u32>,
+    pub(super) places: Places<Note>,
     /// Its handle and its connections.
     pub(super) users: usize,
     /// The device refused a receive, and may or may not hold it.
     pub(super) broken: Option<Error>,
-    _charge: Charge,
+    /// What its receives take once they can complete, until its first connection has had that charged.
+    pub(super) unpaid: usize,
+    pub(super) charge: Charge,
 }
 
-impl SharedQueue {
-    pub(super) fn vacant_place(&mut self) -> Option<u32> {
-        self.vacant.pop().or_else(|| {
-            let place = self.places.len() as u32;
-            (place < self.depth).then(|| self.places.push(Flight::default())).map(|()| place)
-        })
-    }
+/// What a full queue takes: from the start, and on top of that once it has a connection.
+pub(super) fn bytes(device: &Device, depth: u32, segments: u32) -> [usize; 2] {
+    // A size past the device's limit is the device's to refuse, not the budget's.
+    let depth = depth.min(device.capabilities().max_shared_receives);
+    let segments = segments.min(device.capabilities().max_segments);
+    let ring = device.raw().queue_bytes(QueueShape::Receive { depth, segments });
+    let own = 2 * size_of::<SharedQueue>() + records::shared_receive_bytes(depth, segments);
+    [ring + own, records::receives_in_passing(depth, segments)]
 }
 
 pub(super) fn find(queues: &mut Slab<SharedQueue>, id: SharedId) -> Result<&mut SharedQueue> {
@@ -54,6 +55,16 @@ impl Worker {
             link.give_up(&mut *self.engine, Failure::Post(error.clone()));
         }
         self.shared[id.index()].broken = Some(error);
+    }
+
+    /// Whether messages have taken every receive of `queue`, at some time since the last call. A message
+    /// takes its receive when it begins, so completions alone do not show that. The first call starts the
+    /// watch, and from then on a queue that runs dry ends a sleep.
+    #[doc(alias = "IBV_EVENT_SRQ_LIMIT_REACHED")]
+    pub fn shared_receives_ran_dry(&mut self, queue: &SharedReceives) -> Result<bool> {
+        let srq = find(&mut self.shared, queue.id)?.srq.id;
+        self.submit();
+        Ok(self.engine.take_ran_dry(srq))
     }
 
     /// Makes a queue of up to `depth` receives, each of up to `segments` pieces, for connections of
@@ -74,26 +85,35 @@ impl Worker {
             let message = "a shared receive queue needs a depth and a segment count of at least 1";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        // A depth past the device's limit is the device's to refuse, not the budget's.
-        let charged = depth.min(self.device.capabilities().max_shared_receives);
-        let (owner, queues) = (domain.owner(), receive_bytes(&self.device, charged, segments));
-        let charge = owner.pay(Cost { queues, ..Cost::default() }, &|| {
-            format!("take {} for a shared queue of {depth} receives", ByteSize::from(queues))
+        let owner = domain.owner();
+        let [queues, unpaid] = bytes(&self.device, depth, segments);
+        let cost = Cost { queues, ..Cost::default() };
+        let attempt =
+            || format!("take {} for a shared queue of {depth} receives", ByteSize::from(queues));
+        let mut charge = owner.pay(cost, &attempt).map_err(|error| {
+            owner.judge(error, cost, &[(self.charge.owner(), self.charge.bytes())])
         })?;
         let srq = owner
             .budget()
             .retry_lighter(|| self.engine.create_srq(domain.raw(), depth, segments))?;
+        // A device may grant more segments than were asked for, and a receive may use them all.
+        let granted = records::shared_receive_bytes(depth, srq.segments);
+        let more = granted.saturating_sub(records::shared_receive_bytes(depth, segments));
+        if let Err(error) = charge.grow(more) {
+            self.engine.destroy_srq(srq.id)?;
+            return Err(error);
+        }
         let id = Serial::new(self.shared.vacant_key());
         self.shared.insert(SharedQueue {
             id,
             srq,
             domain: domain.clone(),
             depth,
-            places: Vec::new(),
-            vacant: Vec::new(),
+            places: Places::new(depth, srq.segments),
             users: 1,
             broken: None,
-            _charge: charge,
+            unpaid,
+            charge,
         });
         Ok(SharedReceives { id, _guard: Guard::new(&self.mailbox, Dropped::Shared(id)) })
     }

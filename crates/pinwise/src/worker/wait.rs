@@ -36,6 +36,7 @@ impl Worker {
     }
 
     fn advance(&mut self) -> Result<()> {
+        self.mailbox.disarm();
         self.submit();
         if self.keepalive.is_due() {
             self.send_keepalives();
@@ -69,6 +70,7 @@ impl Worker {
     /// [`poll`](Self::poll) until that gives nothing, and arm again. If there is work already, the time
     /// is the present. Edge-triggered loops miss nothing.
     pub fn arm(&mut self, wake: Wake) -> Result<Option<Instant>> {
+        self.pay_for_backlog()?;
         let due = self.prepare_to_sleep(wake)?;
         Ok(if self.events.is_empty() { due } else { Some(Instant::now()) })
     }
@@ -77,16 +79,17 @@ impl Worker {
         self.read_mail();
         self.submit();
         let due = self.engine.arm(wake)?;
-        if self.gather()? {
+        if self.gather()? || !self.mailbox.arm() {
             return Ok(Some(Instant::now()));
         }
+        self.trim_tables();
         let keepalive =
             self.keepalive.time_left().and_then(|left| Instant::now().checked_add(left));
         Ok(due.into_iter().chain(keepalive).chain(self.windows.tend()).min())
     }
 
     /// Polls and sleeps until `pick` finds something, or `timeout` has passed.
-    fn wait_for<T>(
+    pub(super) fn wait_for<T>(
         &mut self,
         timeout: Duration,
         mut pick: impl FnMut(&mut Self) -> Result<Option<T>>,
@@ -94,6 +97,7 @@ impl Worker {
         let deadline = Instant::now().checked_add(timeout);
         loop {
             self.read_mail();
+            self.pay_for_backlog()?;
             self.advance()?;
             if let Some(found) = pick(self)? {
                 return Ok(Some(found));
@@ -119,6 +123,9 @@ impl Worker {
     }
 
     /// As [`poll`](Self::poll), but sleeps for up to `timeout` until there is an event.
+    ///
+    /// Events that the other waits leave queued are charged to the budget. With no room for more, those
+    /// waits fail with [`ErrorKind::OverBudget`] until the events are taken.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Event>> {
         self.read_mail();
         match self.events.pop_front() {

@@ -11,7 +11,7 @@ use std::{
 
 use pinwise::{
     Access, Arena, Budget, Buffer, Completion, Connection, ConnectionConfig, Counters, Device,
-    Error, Event, Exposed, Features, Worker,
+    Error, Event, Exposed, Features, Listener, Worker,
 };
 pub(crate) use pinwise_testing::pattern;
 
@@ -104,6 +104,17 @@ impl End {
 /// Connects two new connections through the connection manager.
 pub(crate) fn connect(a: &mut End, to_b: &Connection, b: &mut End, to_a: &Connection) {
     let listener = b.worker.listen(SocketAddr::new(local_ip(), 0)).unwrap();
+    connect_through(a, to_b, b, to_a, &listener);
+}
+
+/// As [`connect`], through a listener of `b`'s.
+pub(crate) fn connect_through(
+    a: &mut End,
+    to_b: &Connection,
+    b: &mut End,
+    to_a: &Connection,
+    listener: &Listener,
+) {
     a.worker.connect(to_b, listener.local_addr(), &[]).unwrap();
     let Event::Incoming(incoming) = b.next(a) else { panic!("expected a request") };
     b.worker.accept(incoming, to_a, &[]).unwrap();

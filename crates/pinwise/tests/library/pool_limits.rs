@@ -3,11 +3,11 @@
 
 use std::{fs, iter, thread, time::Duration};
 
-use pinwise::{Access, Device, ErrorKind, Pages, Pool, Request, locked_memory_limit};
+use pinwise::{Access, Arena, Device, ErrorKind, Pages, Pool, Request, locked_memory_limit};
 use pinwise_verbs::system::ProcessStatus;
 
 use crate::{
-    pair::{PATIENCE, Pair, pattern},
+    pair::{PATIENCE, Pair, device, pattern},
     pool::{KIB, MIB, take_many, within},
 };
 
@@ -97,4 +97,34 @@ fn a_pool_fills_the_locked_memory_limit_and_then_frees_waits_or_explains() {
     assert_eq!(pinned(), 8 * MIB);
     drop((all, waited, rest, first, second));
     assert_eq!(pinned(), 0);
+}
+
+#[test]
+#[ignore = "it needs a device that pins, and a locked-memory limit of 8 MiB"]
+fn reserves_and_waits_span_the_locked_memory_of_all_budgets() {
+    assert_eq!(locked_memory_limit(), Some(8 * MIB));
+    let (budget, domain) = within(64 * MIB);
+    assert_eq!((domain.limit(), domain.available()), (8 * MIB, 8 * MIB));
+    let too_much = budget.owner_builder("all").reserve(9 * MIB).build().unwrap_err();
+    assert_eq!(too_much.kind(), ErrorKind::SystemLimit);
+    let control = budget.owner_builder("control").reserve(2 * MIB).build().unwrap();
+    let control = domain.charged_to(&control);
+
+    let (_, elsewhere) = within(64 * MIB);
+    let bulk = Pool::new(&elsewhere).unwrap();
+    let mut all: Vec<_> = iter::from_fn(|| bulk.take(64 * KIB).ok()).collect();
+    assert_eq!((pinned(), domain.available(), control.available()), (6 * MIB, 0, 2 * MIB));
+    let _reserved = Arena::new(&control, 2 * MIB).unwrap();
+
+    // Each registration alone would fit, and all of them never.
+    let pool = Pool::builder(&domain).register(&device().create_domain().unwrap()).build().unwrap();
+    assert_eq!(pool.take(4 * MIB).unwrap_err().kind(), ErrorKind::SystemLimit);
+    // These buffers only fall idle, and under another budget.
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.take_timeout(MIB, PATIENCE));
+        thread::sleep(Duration::from_millis(100));
+        assert!(!waiter.is_finished());
+        all.truncate(32);
+        waiter.join().unwrap().unwrap();
+    });
 }

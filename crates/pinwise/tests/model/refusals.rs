@@ -2,7 +2,7 @@
 
 use pinwise::{
     Access, Budget, Buffer, ConnectionConfig, Demand, Device, ErrorKind, Event, Pool, RegionCache,
-    RegionOptions, Request,
+    RegionOptions, Request, Worker,
 };
 use pinwise_testing::faulty::Faults;
 
@@ -30,7 +30,8 @@ fn a_send_queue_steps_down_to_what_is_granted_and_is_never_overrun() {
     let greedy = a.worker.create(&ConnectionConfig::new().demand(&greedy)).unwrap_err();
     assert_eq!(greedy.kind(), ErrorKind::DeviceLimit, "not even one operation fits");
     // A worker may keep one small completion queue.
-    assert!(faults.state().queues <= 1 && budget.ledger().total.charged <= 32 << 10);
+    let queues = budget.ledger().total.charged - 2 * Worker::estimate(&device);
+    assert!(faults.state().queues <= 1 && queues <= 32 << 10);
 
     let config = ConnectionConfig::new().demand(&Demand::new(250).sends("writes", 2));
     let (to_b, to_a) = (a.worker.create(&config).unwrap(), b.worker.create(&config).unwrap());

@@ -9,7 +9,7 @@ use pinwise::{
 use proptest::{prelude::*, strategy::Union};
 
 use crate::{
-    pair::{connect, contents},
+    pair::{connect_through, contents},
     world::{Link, Mark, Memory, World},
 };
 
@@ -210,7 +210,7 @@ impl World {
                 let (to_b, to_a) = (self.a.worker.create(&config)?, self.b.worker.create(&config)?);
                 self.a.events.clear();
                 self.b.events.clear();
-                connect(&mut self.a, &to_b, &mut self.b, &to_a);
+                connect_through(&mut self.a, &to_b, &mut self.b, &to_a, &self.listener);
                 self.links.push(Link { to_b, to_a, loans: Vec::new() });
             }
             Action::Disconnect => {

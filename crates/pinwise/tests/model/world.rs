@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use pinwise::{
-    Arena, Budget, Buffer, Charge, Connection, Device, Domain, Exposed, Features, Frozen, Loan,
-    Owner, Pool, Refused, RegionCache, Result, SharedReceives, Usage,
+    Arena, Budget, Buffer, Charge, Connection, Device, Domain, Exposed, Features, Frozen, Listener,
+    Loan, Owner, Pool, Refused, RegionCache, Result, SharedReceives, Usage, Worker,
 };
 use pinwise_testing::faulty::Faults;
 
-use crate::pair::{End, contents};
+use crate::pair::{End, contents, local_ip};
 
 /// Where some live memory is, and what it holds.
 #[derive(Clone, Debug)]
@@ -68,6 +68,7 @@ pub(crate) struct World {
     pub(crate) held: Vec<(Memory, Mark)>,
     pub(crate) links: Vec<Link>,
     pub(crate) shared_receives: Option<SharedReceives>,
+    pub(crate) listener: Listener,
     pub(crate) a: End,
     pub(crate) b: End,
     marks: usize,
@@ -79,19 +80,24 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 
 impl World {
     pub(crate) fn new(limit: usize, failure_rate: u8, seed: u64, features: Features) -> Self {
-        let (faults, budget) = (Faults::default(), Budget::new(limit));
+        let faults = Faults::default();
         faults.state().extra_features = features;
+        let device = Device::from_provider(faults.device(4096)).unwrap();
+        let limit = limit + 2 * Worker::estimate(&device) + Worker::estimate_listener(&device);
+        let budget = Budget::new(limit);
         let owners = vec![
             budget.owner("plain"),
             budget.owner_builder("reserved").reserve(256 << 10).build().unwrap(),
             budget.owner_builder("capped").cap(700 << 10).build().unwrap(),
             budget.owner_builder("both").reserve(64 << 10).cap(2 << 20).build().unwrap(),
         ];
-        let device = Device::from_provider(faults.device(4096)).unwrap().charged_to(&owners[0]);
+        let device = device.charged_to(&owners[0]);
+        let mut b = End::new(&device);
         let world = Self {
             domains: [device.domain().clone(), device.create_domain().unwrap()],
             a: End::new(&device),
-            b: End::new(&device),
+            listener: b.worker.listen((local_ip(), 0).into()).unwrap(),
+            b,
             faults,
             budget,
             most: limit,

@@ -228,9 +228,9 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
         let now = Holding::of(&server);
         assert!(began.elapsed() < PATIENCE, "it held {at_first:?}, and now {now:?}");
         let is_back = now.descriptors <= at_first.descriptors
-            && now.queues <= at_first.queues.max(LAST_QUEUE)
+            && now.queues <= at_first.queues + LAST_QUEUE
             && now.in_use <= at_first.in_use + kept;
-        let has_aged = now.charged <= at_first.charged.max(LAST_QUEUE)
+        let has_aged = now.charged <= at_first.charged + LAST_QUEUE
             && now.resident <= at_first.resident + HEAP;
         (is_back && (has_aged || seconds < AGEING)).then_some(now)
     });

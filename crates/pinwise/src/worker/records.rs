@@ -1,0 +1,157 @@
+//! What a worker's own tables take from the heap, and keeping them within what is charged for them.
+//!
+//! Tables grow with use, but are charged as if full when a worker, a listener or a queue is made. So
+//! the data path charges nothing, and cannot be refused.
+
+use std::sync::Arc;
+
+use pinwise_verbs::{self as verbs, QpId, QueueShape, RecvRequest, Segment, SendRequest};
+
+use super::{
+    ConnectionId, Event, POLL_BATCH, Worker,
+    handles::{Call, Dropped},
+    link::{Cold, Link, Note},
+    post::{BATCH_BYTES, BATCH_REQUESTS},
+};
+use crate::{
+    Charge, Device, Result,
+    budget::{Cost, allocation},
+    memory::flight::{self, Places},
+};
+
+/// A ring or a hash table may have room for twice what it holds.
+const SLACK: usize = 2;
+/// The events of a connection that are no completions: `Connected`, `Writable` and `Closed`.
+const CONNECTION_EVENTS: usize = 3;
+/// Events that the worker's own charge covers.
+const SPARE_EVENTS: usize = 64;
+/// Requests to connect that a listener's charge covers, so that a peer is heard however full the budget.
+const PREPAID_REQUESTS: usize = 16;
+
+/// What a connection takes until its handle is dropped, also after its queue pair has gone.
+///
+/// A list's spare room is not touched, so not resident. A hash table's is.
+pub(super) const CONNECTION_BYTES: usize = allocation(size_of::<Cold>())
+    + size_of::<Link>()
+    + size_of::<Dropped>()
+    + SLACK * (size_of::<(QpId, usize)>() + size_of::<(u32, ConnectionId)>())
+    + CONNECTION_EVENTS * size_of::<Event>();
+
+/// A full send queue's records. When a connection fails, each request becomes an event at once.
+pub(super) fn send_bytes(depth: u32, segments: u32) -> usize {
+    let staged = (depth as usize).min(BATCH_REQUESTS) * (segments as usize - 1);
+    flight_bytes(depth, segments)
+        + depth as usize * size_of::<Event>()
+        + staged * size_of::<Segment>()
+}
+
+pub(super) fn receive_bytes(depth: u32, segments: u32) -> usize {
+    flight_bytes(depth, segments) + receives_in_passing(depth, segments)
+}
+
+pub(super) fn shared_receive_bytes(depth: u32, segments: u32) -> usize {
+    Places::<Note>::most_bytes(depth, segments)
+}
+
+/// What receives take on their way to the device as one list, and on their way back as events.
+pub(super) fn receives_in_passing(depth: u32, segments: u32) -> usize {
+    let listed = size_of::<RecvRequest>() + segments as usize * size_of::<Segment>();
+    depth as usize * (listed + size_of::<Event>())
+}
+
+fn flight_bytes(depth: u32, segments: u32) -> usize {
+    flight::most_bytes(depth, segments.min(64).next_power_of_two())
+}
+
+fn request_bytes(data: usize) -> usize {
+    allocation(size_of::<Call>()) + allocation(data) + SLACK * size_of::<Event>()
+}
+
+impl Worker {
+    /// What a worker of `device` with no connections is charged: the provider's engine, and its own
+    /// tables. It makes nothing.
+    pub fn estimate(device: &Device) -> usize {
+        let batch =
+            BATCH_REQUESTS * (size_of::<SendRequest>() + size_of::<Segment>()) + BATCH_BYTES;
+        device.raw().queue_bytes(QueueShape::Engine)
+            + size_of::<Self>()
+            + batch
+            + POLL_BATCH * size_of::<verbs::Completion>()
+            + SPARE_EVENTS * size_of::<Event>()
+    }
+
+    /// What each of its [listeners](Self::listen) is charged.
+    pub fn estimate_listener(device: &Device) -> usize {
+        let data = device.capabilities().max_request_data as usize;
+        device.raw().queue_bytes(QueueShape::Listener) + PREPAID_REQUESTS * request_bytes(data)
+    }
+
+    pub(super) fn pay_for_listener(&self) -> Result<Charge> {
+        let bytes = Self::estimate_listener(&self.device);
+        let owner = self.charge.owner();
+        owner.charge_records(bytes, "a listener").map_err(|error| {
+            let least = Cost { queues: bytes, ..Cost::default() };
+            owner.judge(error, least, &[(owner, self.charge.bytes())])
+        })
+    }
+
+    /// Pays for a request to connect with `data`. Those that are prepaid share their listener's charge.
+    pub(super) fn pay_for_request(
+        &self,
+        listener: &Arc<Charge>,
+        data: usize,
+    ) -> Result<Arc<Charge>> {
+        if Arc::strong_count(listener) <= PREPAID_REQUESTS {
+            return Ok(listener.clone());
+        }
+        let bytes = request_bytes(data) + allocation(size_of::<(usize, usize, Charge)>());
+        self.charge.owner().charge_records(bytes, "a request to connect").map(Arc::new)
+    }
+
+    /// The events that the worker and its queues have paid for.
+    fn prepaid_events(&self) -> usize {
+        SPARE_EVENTS + self.links.len() * CONNECTION_EVENTS + self.queues.taken_in_all()
+    }
+
+    /// Charges the events that have piled up beyond those. A caller who waits for one kind of event and
+    /// never takes the rest would else grow the queue for ever.
+    pub(super) fn pay_for_backlog(&mut self) -> Result<()> {
+        if self.events.len() <= SPARE_EVENTS || self.events.len() <= self.prepaid_events() {
+            return Ok(());
+        }
+        // The queue doubles when it is full, so that is paid for ahead.
+        let bytes = SLACK * self.events.len().next_power_of_two() * size_of::<Event>();
+        let paid = match &mut self.backlog {
+            Some(charge) if charge.bytes() >= bytes => Ok(()),
+            Some(charge) => charge.grow(bytes - charge.bytes()),
+            None => {
+                let charge = self.charge.owner().charge_records(bytes, "records");
+                charge.map(|charge| self.backlog = Some(charge))
+            }
+        };
+        paid.map_err(|error| {
+            let count = self.events.len();
+            error
+                .context(format_args!("cannot wait with {count} events not taken"))
+                .with_help("take them with `Worker::poll`")
+        })
+    }
+
+    /// Gives back the room of tables whose connections or events have gone, as their charges have.
+    pub(super) fn trim_tables(&mut self) {
+        if self.most_links > 16 && self.links.len() < self.most_links / SLACK {
+            self.most_links = self.links.len();
+            self.links.shrink_to_fit();
+            self.by_qp.shrink_to_fit();
+            self.by_number.shrink_to_fit();
+            self.spare_mail.shrink_to_fit();
+        }
+        if self.events.capacity() > SPARE_EVENTS && self.events.is_empty() {
+            let prepaid = self.prepaid_events();
+            if self.events.capacity() > SLACK * prepaid {
+                self.events.shrink_to(prepaid);
+            }
+            self.backlog = None;
+        }
+    }
+}
