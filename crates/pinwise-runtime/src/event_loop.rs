@@ -305,7 +305,10 @@ impl<H: Handler> EventLoop<H> {
             return Ok(());
         }
         let glance = self.deadline.map(|deadline| deadline.min(self.state.now + GLANCE));
-        let until = [worker.arm(Wake::Any)?, self.state.timers.next(), glance];
+        let armed = worker.arm(Wake::Any)?;
+        // After arming, which may be what brings the news of a dry queue.
+        let relief = self.state.pools.relieve(worker, self.state.now);
+        let until = [armed, relief, self.state.timers.next(), glance];
         let until = until.into_iter().flatten().fold(self.next_upkeep, Instant::min);
         let left = until.saturating_duration_since(Instant::now());
         if left.is_zero() {

@@ -24,7 +24,7 @@ use crate::{
     stream::{Lease, Remains},
 };
 
-/// An engine keeps so one socket for each queue pair that it has room for, and this many more. Past
+/// One socket may linger for each queue pair that the engine has room for, and this many more. Past
 /// that, they are closed at once.
 const SPARE_PLACES: usize = 192;
 pub(super) const MOST_BYTES: usize = SPARE_PLACES * size_of::<Lingering>();

@@ -3,6 +3,7 @@
 mod config;
 mod members;
 mod message;
+mod relief;
 mod stock;
 mod tally;
 
@@ -139,6 +140,11 @@ impl Pools {
         for (pool, queue) in self.touched.drain(..) {
             self.stocks[pool].grow(worker, now, queue);
         }
+    }
+
+    /// Replaces the receives that unfinished messages hold. Returns when the next turn is due.
+    pub(crate) fn relieve(&mut self, worker: &mut Worker, now: Instant) -> Option<Instant> {
+        self.stocks.iter_mut().filter_map(|(_, stock)| stock.relieve(worker, now)).min()
     }
 
     /// Takes back the kept messages that have been dropped.

@@ -14,7 +14,8 @@ use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Features, Result, SharedRe
 use slab::Slab;
 
 use super::{
-    Message, ReceiveConfig, ReceiveStats, members::Member, message::Returns, tally::Tally,
+    Message, ReceiveConfig, ReceiveStats, members::Member, message::Returns, relief::Relief,
+    tally::Tally,
 };
 
 /// After memory is refused, the pool does not ask for any that it can do without for this long.
@@ -41,6 +42,7 @@ pub(super) struct Queue {
     /// The next buffer is posted whatever the count says: the message that settled a doubt may have
     /// begun before the close, and only a newer receive proves that the queue is not dry.
     probe: bool,
+    pub(super) relief: Relief,
 }
 
 pub(crate) struct Stock {
@@ -123,11 +125,16 @@ impl Stock {
             burst: 0,
             largest_burst: 0,
             probe: false,
+            relief: Relief::default(),
         })
     }
 
     fn open_shared(&mut self, worker: &mut Worker) -> Result<usize> {
         let queue = worker.create_shared_receives(&self.config.domain, self.depth, 1)?;
+        if self.config.credits.is_none() {
+            // A card tells only of what happens after the first question.
+            worker.shared_receives_ran_dry(&queue)?;
+        }
         let index = self.open(Place::Shared(queue));
         self.fill(worker, index, self.floor).inspect_err(|_| self.discard(index))?;
         Ok(index)
@@ -229,6 +236,7 @@ impl Stock {
         let (cap, queue) = (self.config.cap, &mut self.queues[index]);
         let burst = std::mem::take(&mut queue.burst);
         queue.largest_burst = queue.largest_burst.max(burst);
+        queue.relief = Relief::after_message(now);
         if self.config.credits.is_none() && self.paused_until.is_none_or(|until| now >= until) {
             // The rest of the cap is for kept messages, and for queues to come: what is posted on one
             // queue can never be moved to another.
@@ -305,6 +313,8 @@ impl Stock {
                 evicted.extend(on_it.map(|(_, member)| (member.connection, error.clone())));
             }
         }
+        // A loop that never sleeps has no other occasion for this.
+        self.relieve(worker, now);
         evicted
     }
 

@@ -4,6 +4,7 @@
 mod accepting;
 mod clients;
 mod endings;
+mod halfway;
 mod inputs;
 mod receives;
 mod server;
