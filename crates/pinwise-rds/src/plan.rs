@@ -7,7 +7,7 @@ use pinwise_runtime::internal::invalid;
 use crate::{
     MAX_MESSAGE, NodeConfig,
     config::{RECEIVE, SPARE_HEADERS, SPARE_MAPS, Sizes},
-    protocol::cost,
+    protocol::{PATH_BYTES, cost, port_bytes},
     wire::{HEADER, MAP},
 };
 
@@ -50,7 +50,13 @@ impl Profile for Footprint {
                 "shared by all connections, at their cap",
             )
             .buffers("headers", SPARE_HEADERS, HEADER, "set aside")
-            .buffers("congestion maps", SPARE_MAPS, MAP, "set aside");
+            .buffers("congestion maps", SPARE_MAPS, MAP, "set aside")
+            .records("paths", connections.saturating_mul(PATH_BYTES), "one for each connection")
+            .records(
+                "sockets",
+                sockets.saturating_mul(port_bytes(&sizes.limits, *size)),
+                "their queues, when full",
+            );
         let buffers = [
             ("unacknowledged messages", sizes.limits.send_buffer),
             ("unread messages", sizes.limits.receive_buffer),

@@ -40,7 +40,7 @@ use self::{
 };
 pub(crate) use self::{
     ports::{Bells, Blocked, Bound, Letter, PortId, Ring},
-    records::{HISTORY_BYTES, PATH_BYTES},
+    records::{HISTORY_BYTES, PATH_BYTES, port_bytes},
 };
 use crate::{
     config::Limits,

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use pinwise::{Charge, Owner, Result};
 
-use super::{Key, Path, history::History, outbox::Outgoing, ports::Port};
-use crate::Datagram;
+use super::{Key, Path, cost, history::History, outbox::Outgoing, ports::Port};
+use crate::{Datagram, config::Limits};
 
 /// The messages that a port's queue, and a path's, have room for while they rest.
 pub(super) const RESTING_DATAGRAMS: usize = 64;
@@ -19,6 +19,14 @@ pub(crate) const PATH_BYTES: usize =
 pub(crate) const HISTORY_BYTES: usize = 2 * size_of::<(Key, History, Charge)>();
 /// A message may move from its path's queue to the list of those held back, which then needs room too.
 pub(super) const OUTGOING_BYTES: usize = 2 * size_of::<Outgoing>();
+
+/// What a port's records take once both of its default buffers are full of messages of `len` bytes.
+pub(crate) fn port_bytes(limits: &Limits, len: usize) -> usize {
+    let entries = |buffer: usize| (buffer.div_ceil(cost(len)) + 1).next_power_of_two();
+    PORT_BYTES
+        + entries(limits.send_buffer) * OUTGOING_BYTES
+        + entries(limits.receive_buffer) * size_of::<Datagram>()
+}
 
 /// The charge for a queue that has outgrown its resting size.
 #[derive(Default)]
