@@ -8,6 +8,7 @@ use std::{
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_files::Target;
+use pinwise_runtime::internal::yield_now;
 use rustix::io::Errno;
 
 use crate::{
@@ -96,6 +97,8 @@ impl Reader {
         while let Some(bytes) = self.read_async().await? {
             target.write(bytes)?;
             progress(self.position);
+            // Behind a slow target every piece is there already, and the copy could not be cancelled.
+            yield_now().await;
         }
         target.finish()
     }

@@ -11,7 +11,10 @@ use futures_util::{
 };
 use pinwise::{Buffer, Error, ErrorKind, Frozen, Pool, Result};
 use pinwise_files::{Checksum, Source, Target};
-use pinwise_runtime::{blocking, internal::invalid};
+use pinwise_runtime::{
+    blocking,
+    internal::{invalid, yield_now},
+};
 
 use crate::Disk;
 
@@ -106,6 +109,8 @@ impl Disk {
             take(&piece, end)?;
             drop(piece);
             reads.extend(pieces.next().map(read));
+            // Behind a slow target every piece is there already, and the copy could not be cancelled.
+            yield_now().await;
         }
         Ok(())
     }

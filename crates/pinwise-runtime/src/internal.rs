@@ -67,6 +67,19 @@ pub async fn sleep(time: Duration) {
     Delay::new(time.min(FOR_EVER)).await;
 }
 
+/// Gives the task's owner a turn, in which it may drop a loop that never has to wait.
+pub async fn yield_now() {
+    let mut has_yielded = false;
+    poll_fn(|cx| {
+        if mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 /// `None` if `future` takes longer than `limit`. One that is ready at once costs no timer.
 pub async fn within<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
     let (mut future, mut timer) = (pin!(future), None);

@@ -85,7 +85,7 @@ fn acl_3(script: &mut Script) -> Vec<u8> {
 fn version_3(script: &mut Script, procedure: u32, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
     let (file, size, is_terse) = (letter(args)?, script.size as u64, script.input.flag());
     let attributes = |file| {
-        let mut out = [kind(file), 0o644, 1, 0, file.into()].map(u32::to_be_bytes).concat();
+        let mut out = [kind(file), 0o644, 1, 0, 0].map(u32::to_be_bytes).concat();
         out.u64(size).raw(&[0; 56]).clone()
     };
     let perhaps =
@@ -137,8 +137,7 @@ fn attributes_4(size: usize, file: u8, args: &mut Decoder<'_>) -> Result<Vec<u8>
             3 | 4 | 20 | 45 => values.u64(size as u64),
             12 => values.u32(2).u64(0).u32(1).opaque(b"GROUP@").u64(0).u32(1).opaque(b"7"),
             30 | 31 => values.u64(PIECE.into()),
-            36 => values.opaque(b"0"),
-            37 => values.opaque(&[file]),
+            36 | 37 => values.opaque(b"0"),
             47 | 52 | 53 => values.u64(1).u32(0),
             _ => values.u32(0),
         };

@@ -1,9 +1,9 @@
 //! The rule for copies, at the server's end.
 
-use std::{fs, io::Cursor, os::unix::fs::MetadataExt};
+use std::{cell::Cell, fs, future::poll_fn, io::Cursor, os::unix::fs::MetadataExt, pin::pin};
 
 use pinwise::{Budget, ErrorKind};
-use pinwise_nfs::{Credentials, Source};
+use pinwise_nfs::{Credentials, Source, Target};
 use pinwise_testing::pattern;
 
 use crate::{mock::*, transfers::PIECE, *};
@@ -53,6 +53,27 @@ fn a_file_that_changes_while_it_is_read_fails_the_get() {
             fails_saying(client.get("/file", &local), "changed while it was read");
             assert_eq!(fs::read(&local).unwrap(), b"old");
         }
+    });
+}
+
+#[test]
+fn a_get_can_be_dropped_after_any_piece() {
+    each_client(|mock, client| {
+        mock.add("/", "file", FILE, &pattern(1, 20 * PIECE));
+        let target = Target::create("/dev/null", 0).unwrap();
+        let pieces = Cell::new(0);
+        let slow_target = |_| {
+            pieces.set(pieces.get() + 1);
+            // The reads that are ahead are answered meanwhile.
+            client.stat("/").unwrap();
+        };
+        let mut get = pin!(client.open("/file").unwrap().save_async(target, slow_target));
+        let watched = poll_fn(|cx| {
+            let outcome = get.as_mut().poll(cx);
+            assert!(pieces.take() <= 1);
+            outcome
+        });
+        pinwise_runtime::block_on(pinwise_testing::PATIENCE, watched).unwrap();
     });
 }
 
