@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 use crate::{Length, Settings};
 

@@ -105,7 +105,7 @@ impl Opening {
         if client && theirs.len() != len {
             let message =
                 format!("the peer's parameter record has {} bytes, not {len}", theirs.len());
-            return Err(Error::new(ErrorKind::Protocol, message).with_help(advice));
+            return Err(Error::protocol(message).with_help(advice));
         }
         Ok(parameters::differences(settings, &theirs))
     }

@@ -1,6 +1,6 @@
 //! Bytes that can be checked knowing only a seed.
 
-use pinwise::{Error, ErrorKind, Exposed, Result};
+use pinwise::{Error, Exposed, Result};
 
 const CHUNK: usize = 1024;
 
@@ -70,7 +70,7 @@ impl Pattern {
                 let (found, expected) = (&arrived[shown.clone()], &expected[shown]);
                 message += &format!("; from there it has {found:02x?}, not {expected:02x?}");
             }
-            Err(Error::new(ErrorKind::Protocol, message))
+            Err(Error::protocol(message))
         })
     }
 }

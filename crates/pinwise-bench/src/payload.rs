@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, Result};
 
 use crate::wire::printable;
 
@@ -35,9 +35,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     } else {
         parse(&text)
     };
-    parsed.map_err(|why| {
-        Error::new(ErrorKind::InvalidInput, format!("cannot use the payload in {path:?}: {why}"))
-    })
+    parsed.map_err(|why| Error::invalid_input(format!("cannot use the payload in {path:?}: {why}")))
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 
 use std::{fs, path::Path};
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, Result};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Settings;
@@ -41,7 +41,7 @@ pub(crate) fn confine(cores: &[usize]) -> Result<Placed> {
         Some(core) => {
             let message = format!("cannot run on core {core}: it is absent, or outside the cpuset");
             let help = format!("this process runs on {:?}", listed(&placed.0));
-            Err(Error::new(ErrorKind::InvalidInput, message).with_help(help))
+            Err(Error::invalid_input(message).with_help(help))
         }
         None => Ok(placed),
     }
@@ -69,10 +69,9 @@ impl Placement {
         match settings.numa_node {
             _ if !cores.is_empty() => Ok(Self { cores, node }),
             None => Ok(Self { cores: allowed, node: None }),
-            Some(node) => Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("NUMA node {node} has none of this process's cores, {allowed:?}"),
-            )),
+            Some(node) => Err(Error::invalid_input(format!(
+                "NUMA node {node} has none of this process's cores, {allowed:?}"
+            ))),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use pinwise::{Error, ErrorKind};
+use pinwise::Error;
 use serde::{Serialize, Serializer};
 
 /// The operation that a test measures.
@@ -91,7 +91,7 @@ impl FromStr for Test {
     fn from_str(text: &str) -> Result<Self, Error> {
         let name = text.to_ascii_lowercase().replace('_', "-");
         Self::all().find(|test| test.name() == name).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, format!("there is no test named {text:?}"))
+            Error::invalid_input(format!("there is no test named {text:?}"))
                 .with_help("the tests are {write,read,send,atomic}-{bw,lat}")
         })
     }

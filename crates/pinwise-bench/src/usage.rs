@@ -10,7 +10,7 @@ use nix::sys::{
     time::TimeValLike,
 };
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::system::ProcessStatus;
 use serde::Serialize;
 
 use crate::Bench;
@@ -94,8 +94,7 @@ fn counter(bench: &Bench, name: &str) -> Result<u64> {
         format!("/sys/class/infiniband/{}/ports/{}/{name}", bench.device.name(), bench.port.number);
     let text = fs::read_to_string(&path)
         .map_err(|cause| Error::os(format_args!("cannot read {path:?} for -W"), cause))?;
-    let wrong =
-        |_| Error::new(ErrorKind::InvalidInput, format!("{path:?}, named by -W, is no counter"));
+    let wrong = |_| Error::invalid_input(format!("{path:?}, named by -W, is no counter"));
     text.trim().parse().map_err(wrong)
 }
 

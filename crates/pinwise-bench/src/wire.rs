@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use pinwise::{Error, ErrorKind, Gid, Mtu, Result};
+use pinwise::{Error, Gid, Mtu, Result};
 
 /// The longest record.
 pub(crate) const MAX_RECORD: usize = 512;
@@ -25,7 +25,7 @@ pub(crate) fn printable(bytes: &[u8]) -> String {
 
 fn malformed(what: &str, bytes: &[u8]) -> Error {
     let message = format!("expected perftest's {what}, but got \"{}\"", printable(bytes));
-    Error::new(ErrorKind::Protocol, message)
+    Error::protocol(message)
 }
 
 /// What the peer says it is.
@@ -206,6 +206,7 @@ impl Facts {
 mod tests {
     use std::net::IpAddr;
 
+    use pinwise::ErrorKind;
     use proptest::prelude::*;
 
     use super::*;

@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_runtime::internal::invalid;
 
 /// The addresses of `HOST`, `HOST:PORT`, `IPV6`, `[IPV6]` or `[IPV6]:PORT`, IPv4 first.
 pub(crate) fn resolve_all(host: &str, default_port: u16) -> Result<Vec<SocketAddr>> {
@@ -42,7 +41,9 @@ pub(crate) fn url<'a>(
     let rest = line.split_once("://").filter(|(given, _)| given.eq_ignore_ascii_case(scheme));
     match rest.map(|(_, rest)| rest.split_once('/').unwrap_or((rest, ""))) {
         Some((host, path)) if !host.is_empty() => Ok((resolve(host, default_port)?, path)),
-        _ => Err(invalid(format!("{text:?} is not a URL such as {scheme}://HOST[:PORT]/NAME"))),
+        _ => Err(Error::invalid_input(format!(
+            "{text:?} is not a URL such as {scheme}://HOST[:PORT]/NAME"
+        ))),
     }
 }
 

@@ -24,7 +24,7 @@ mod transfer;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use pinwise::{Budget, Error, ErrorKind, Result};
+use pinwise::{Budget, Error, Result};
 
 use crate::cli::{Cli, Command};
 
@@ -37,7 +37,7 @@ fn run() -> Result<ExitCode> {
     if let Some(bytes) = cli.memory {
         use Command::{Completions, Devices, Doctor, Manual, Stat};
         if matches!(cli.command, Completions(_) | Devices(_) | Doctor(_) | Manual(_) | Stat(_)) {
-            let error = Error::new(ErrorKind::InvalidInput, "this command has no budget to limit");
+            let error = Error::invalid_input("this command has no budget to limit");
             return Err(error.with_help("leave out --memory"));
         }
         Budget::process().set_limit(bytes.try_into().unwrap_or(usize::MAX))?;

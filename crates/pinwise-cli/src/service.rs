@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use pinwise::{Budget, Device, Result};
-use pinwise_ops::text::printable;
+use pinwise_base::text::printable;
 use pinwise_runtime::{Network, RuntimeConfig};
 use serde_json::{Value, json};
 

@@ -15,7 +15,7 @@ use std::{
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_files::rules::process_status;
-use pinwise_runtime::internal::block;
+use pinwise_runtime::block;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
     iterator,

@@ -8,9 +8,8 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pinwise::{Budget, ByteSize, ErrorKind, Result};
+use pinwise::{Budget, ByteSize, Error, ErrorKind, Result};
 use pinwise_files::{Source, Target};
-use pinwise_runtime::internal::invalid;
 use rustix::io::Errno;
 use serde_json::{Value, json};
 
@@ -88,7 +87,8 @@ pub(crate) fn exit_status(outcome: Result<()>, interruption: &Interruption) -> R
 
 /// Standard output can hold a file or a report, and not both.
 pub(crate) fn check_no_json(common: &Common) -> Result<()> {
-    let refusal = || invalid("standard output is for the file, so there can be no JSON");
+    let refusal =
+        || Error::invalid_input("standard output is for the file, so there can be no JSON");
     if common.json { Err(refusal().with_help("use `get URL FILE --json`")) } else { Ok(()) }
 }
 

@@ -6,7 +6,8 @@
 
 use std::{ffi::c_int, sync::Mutex};
 
-use pinwise_verbs::{Error, Result, sync::lock};
+use pinwise_base::sync::lock;
+use pinwise_verbs::{Error, Result};
 
 use crate::sys::{
     check,

@@ -2,13 +2,14 @@
 
 use std::{fs, io};
 
-use pinwise_verbs::{
-    ByteSize, Error, ErrorKind, Result,
+use pinwise_base::{
+    ByteSize,
     system::{
         MAPPINGS_PER_QUEUE_PAIR, ProcessStatus, RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY,
         RAISE_MAPPINGS, locked_memory_limit,
     },
 };
+use pinwise_verbs::{Error, ErrorKind, Result};
 use rustix::process::{Resource, getrlimit};
 
 /// An object that a device refused to make.

@@ -11,7 +11,8 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use pinwise_verbs::{DeviceEvent, sync::lock};
+use pinwise_base::sync::lock;
+use pinwise_verbs::DeviceEvent;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{

@@ -2,11 +2,11 @@
 
 use std::{any::Any, fmt, os::fd::AsRawFd, sync::Arc};
 
+use pinwise_base::ByteSize;
 use pinwise_verbs::{
-    Access, ByteSize, Domain, Error, ErrorKind, Features, Region, RegionKeys, RegionOptions,
-    Result, Source, Window, WindowKind,
+    Access, Domain, Error, ErrorKind, Features, Region, RegionKeys, RegionOptions, Result, Source,
+    Window, WindowKind,
 };
-
 use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
 use crate::{
@@ -36,7 +36,9 @@ impl Protection {
     pub(crate) fn of(domain: &Arc<dyn Domain>, context: &Arc<Context>) -> Result<Arc<Self>> {
         match (&**domain as &dyn Any).downcast_ref() {
             Some(CardDomain(inner)) if Arc::ptr_eq(&inner.context, context) => Ok(inner.clone()),
-            _ => Err(invalid(format!("the domain was not made by this opening of {context:?}"))),
+            _ => Err(Error::invalid_input(format!(
+                "the domain was not made by this opening of {context:?}"
+            ))),
         }
     }
 }
@@ -65,14 +67,16 @@ impl CardDomain {
         let context = &self.0.context;
         let limit = context.caps.max_region_bytes;
         if len == 0 {
-            return Err(invalid("a region needs at least one byte"));
+            return Err(Error::invalid_input("a region needs at least one byte"));
         }
         if len as u64 > limit {
             let message = format!("the device's largest region is {}", ByteSize(limit));
             return Err(Error::new(ErrorKind::DeviceLimit, message));
         }
         if options.read_only && options.access.intersects(Access::WRITE | Access::ATOMIC) {
-            return Err(invalid("a read-only region cannot take a peer's writes or atomics"));
+            return Err(Error::invalid_input(
+                "a read-only region cannot take a peer's writes or atomics",
+            ));
         }
         if context.is_siw() && options.access.contains(Access::WRITE) {
             require_barrier()?;
@@ -84,13 +88,15 @@ impl CardDomain {
             context.require(Features::CHOSEN_ADDRESS, "regions at a chosen address")?;
             let page = rustix::param::page_size() as u64;
             if address % page != start % page {
-                return Err(invalid(format!(
+                return Err(Error::invalid_input(format!(
                     "the chosen address {address:#x} must be at the memory's offset in a page, {:#x}",
                     start % page
                 )));
             }
             if address.checked_add(len as u64).is_none() {
-                return Err(invalid(format!("from {address:#x} it would pass the last address")));
+                return Err(Error::invalid_input(format!(
+                    "from {address:#x} it would pass the last address"
+                )));
             }
         }
         let windows = Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2;
@@ -200,10 +206,6 @@ pub(crate) fn remote_flags(access: Access) -> u32 {
     .into_iter()
     .filter_map(|(right, flag)| access.contains(right).then_some(flag))
     .sum()
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
 }
 
 pub(crate) struct CardRegion {

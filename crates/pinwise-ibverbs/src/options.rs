@@ -2,7 +2,7 @@
 
 use pinwise_verbs::{ConnectOptions, Error, ErrorKind, QpKind, RNR_RETRY_FOREVER, Result};
 
-use crate::{device::Context, memory::invalid, sys::verbs::QpAttr};
+use crate::{device::Context, sys::verbs::QpAttr};
 
 /// About 67 ms.
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
@@ -40,7 +40,9 @@ pub(crate) fn check(options: &ConnectOptions, way: Way, device: &str) -> Result<
         ("flow label", o.flow_label, (1 << 20) - 1),
     ] {
         if let Some(value) = value.filter(|&value| value > max) {
-            return Err(invalid(format!("the {name} is {value}, and must be from 0 to {max}")));
+            return Err(Error::invalid_input(format!(
+                "the {name} is {value}, and must be from 0 to {max}"
+            )));
         }
     }
 
@@ -79,7 +81,7 @@ pub(crate) fn check_data(data: &[u8], limit: u16, message: &str, device: &str) -
         return Ok(());
     }
     let len = data.len();
-    Err(invalid(format!(
+    Err(Error::invalid_input(format!(
         "{message} on {device} carries at most {limit} bytes of private data, not {len}"
     )))
 }

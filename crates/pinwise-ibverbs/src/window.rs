@@ -6,12 +6,13 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use pinwise_verbs::{Binding, Error, Features, Region, Result, Window, WindowKind, sync::lock};
+use pinwise_base::sync::lock;
+use pinwise_verbs::{Binding, Error, Features, Region, Result, Window, WindowKind};
 
 use crate::{
     device::Context,
     limits::Refusal,
-    memory::{CardRegion, Protection, invalid, remote_flags},
+    memory::{CardRegion, Protection, remote_flags},
     sys::{Owned, verbs::*},
 };
 
@@ -108,18 +109,20 @@ impl CardWindow {
             .downcast_ref::<CardRegion>()
             .filter(|region| Arc::ptr_eq(&region.domain, domain) && !region.mr.raw().is_null());
         let (Some(Self { slot: Some(slot), kind, .. }), Some(region)) = (window, region) else {
-            return Err(invalid(
+            return Err(Error::invalid_input(
                 "a binding needs a live window and region of the queue pair's domain",
             ));
         };
         if offset.checked_add(len).is_none_or(|end| end > region.len) {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "cannot bind a window to {len} bytes at offset {offset} of a region of {} bytes",
                 region.len
             )));
         }
         if len == 0 && *kind == WindowKind::Type2 {
-            return Err(invalid("a type-2 window cannot be bound to no bytes: invalidate it"));
+            return Err(Error::invalid_input(
+                "a type-2 window cannot be bound to no bytes: invalidate it",
+            ));
         }
         let mut slot = lock(slot);
         if slot.mw.raw().is_null() {

@@ -14,7 +14,8 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use pinwise_verbs::{Access, WindowKind, sync::lock};
+use pinwise_base::sync::lock;
+use pinwise_verbs::{Access, WindowKind};
 use slab::Slab;
 
 use crate::wire::terminate::Fault;

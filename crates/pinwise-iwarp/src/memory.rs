@@ -2,9 +2,10 @@
 
 use std::{any::Any, os::fd::BorrowedFd, ptr, sync::Arc};
 
+use pinwise_base::{ByteSize, racy};
 use pinwise_verbs::{
-    Access, Binding, ByteSize, Domain, Error, ErrorKind, Region, RegionKeys, RegionOptions, Result,
-    Source, Window, WindowKind, racy,
+    Access, Binding, Domain, Error, ErrorKind, Region, RegionKeys, RegionOptions, Result, Source,
+    Window, WindowKind,
 };
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -25,7 +26,7 @@ impl SoftDomain {
     pub(crate) fn id_of(domain: &dyn Domain, table: &Arc<Table>) -> Result<u64> {
         match (domain as &dyn Any).downcast_ref::<Self>() {
             Some(domain) if Arc::ptr_eq(&domain.table, table) => Ok(domain.id),
-            _ => Err(invalid("the protection domain belongs to another device")),
+            _ => Err(Error::invalid_input("the protection domain belongs to another device")),
         }
     }
 }
@@ -41,10 +42,12 @@ unsafe impl Domain for SoftDomain {
     ) -> Result<Box<dyn Region>> {
         let most = if options.read_only { Access::READ } else { Access::all() };
         if len == 0 {
-            return Err(invalid("cannot register an empty range"));
+            return Err(Error::invalid_input("cannot register an empty range"));
         }
         if !most.contains(options.access) {
-            return Err(invalid("a read-only region cannot grant remote writes or atomics"));
+            return Err(Error::invalid_input(
+                "a read-only region cannot grant remote writes or atomics",
+            ));
         }
         let (start, mapping) = match source {
             Source::Address { start, host_accessible: true } => {
@@ -64,7 +67,9 @@ unsafe impl Domain for SoftDomain {
         let address = options.address.unwrap_or(start as u64);
         if address.checked_add(len as u64 - 1).is_none() {
             let size = ByteSize::from(len);
-            return Err(invalid(format!("a region of {size} at {address:#x} would wrap around")));
+            return Err(Error::invalid_input(format!(
+                "a region of {size} at {address:#x} would wrap around"
+            )));
         }
         let (access, domain) = (options.access, self.id);
         let grant = Grant { start, address, len: len as u64, access, domain, qp: None };
@@ -96,7 +101,7 @@ impl Mapping {
         let size = rustix::fs::fstat(fd).map_err(|e| Error::os("cannot size the dma-buf", e))?;
         let size = size.st_size as u64;
         if offset.checked_add(len as u64).is_none_or(|end| end > size) {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "cannot register {len} bytes at offset {offset} of a dma-buf of {size} bytes"
             )));
         }
@@ -141,7 +146,9 @@ unsafe impl Region for SoftRegion {
     fn deregister(&mut self) -> Result<()> {
         if self.live {
             self.table.remove_region(self.keys.local_key, false).map_err(|windows| {
-                invalid(format!("cannot deregister a region with {windows} window(s) bound to it"))
+                Error::invalid_input(format!(
+                    "cannot deregister a region with {windows} window(s) bound to it"
+                ))
             })?;
             self.live = false;
             self.mapping = None;
@@ -196,11 +203,11 @@ pub(crate) fn prepare_bind(
     let window = (window as &dyn Any)
         .downcast_ref::<SoftWindow>()
         .filter(|window| Arc::ptr_eq(&window.table, table) && window.domain == domain)
-        .ok_or_else(|| invalid("the window belongs to another domain"))?;
+        .ok_or_else(|| Error::invalid_input("the window belongs to another domain"))?;
     let region = (binding.region as &dyn Any)
         .downcast_ref::<SoftRegion>()
         .filter(|region| Arc::ptr_eq(&region.table, table))
-        .ok_or_else(|| invalid("the region belongs to another device"))?;
+        .ok_or_else(|| Error::invalid_input("the region belongs to another device"))?;
     Ok(Bind {
         window: window.id,
         kind: window.kind,
@@ -210,8 +217,4 @@ pub(crate) fn prepare_bind(
         len: binding.len,
         access: binding.access,
     })
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
 }

@@ -2,10 +2,8 @@
 
 use std::{collections::VecDeque, ptr};
 
-use pinwise_verbs::{
-    Completion, Op, RecvRequest, Segment, SendFlags, Status,
-    racy::{self, BusError},
-};
+use pinwise_base::{racy, racy::BusError};
+use pinwise_verbs::{Completion, Op, RecvRequest, Segment, SendFlags, Status};
 use slab::Slab;
 
 use crate::{

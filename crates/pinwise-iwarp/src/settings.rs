@@ -10,7 +10,6 @@ use socket2::{Socket, TcpKeepalive};
 use crate::{
     NAME,
     device::MAX_READ_DEPTH,
-    memory::invalid,
     stream::LOW_LIMIT,
     wire::mpa::{Enhanced, MAX_PRIVATE_DATA, Startup},
 };
@@ -49,7 +48,9 @@ impl Settings {
             ("RNR timer", options.rnr_timer, 31),
         ] {
             if let Some(value) = value.filter(|&value| value > most) {
-                return Err(invalid(format!("the {name} is {value}, and must be 0 to {most}")));
+                return Err(Error::invalid_input(format!(
+                    "the {name} is {value}, and must be 0 to {most}"
+                )));
             }
         }
         for (name, given) in [
@@ -159,5 +160,7 @@ pub(crate) fn check_private_data(data: &[u8]) -> Result<()> {
         return Ok(());
     }
     let len = data.len();
-    Err(invalid(format!("{len} bytes of private data exceed {NAME}'s limit of {MAX_PRIVATE_DATA}")))
+    Err(Error::invalid_input(format!(
+        "{len} bytes of private data exceed {NAME}'s limit of {MAX_PRIVATE_DATA}"
+    )))
 }

@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use pinwise_verbs::{Error, ErrorKind, Result, system::RAISE_DESCRIPTORS};
+use pinwise_base::system::RAISE_DESCRIPTORS;
+use pinwise_verbs::{Error, ErrorKind, Result};
 use rustix::{
     io::Errno,
     net::{RecvFlags, SendFlags},

@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use pinwise_base::ByteSize;
 use pinwise_verbs::*;
 use support::{raw::*, *};
 

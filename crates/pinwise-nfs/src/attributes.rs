@@ -7,7 +7,7 @@ use std::{
 
 use pinwise::Result;
 
-use crate::status::breach;
+use crate::status::protocol_error;
 
 /// The type of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,5 +103,5 @@ pub(crate) fn time(seconds: i64, nanoseconds: u32) -> Result<SystemTime> {
         false => SystemTime::UNIX_EPOCH.checked_add(whole),
     };
     (time.and_then(|time| time.checked_add(Duration::from_nanos(nanoseconds.into()))))
-        .ok_or_else(|| breach(format_args!("a time of {seconds} s and {nanoseconds} ns")))
+        .ok_or_else(|| protocol_error(format_args!("a time of {seconds} s and {nanoseconds} ns")))
 }

@@ -9,9 +9,8 @@ use std::{
     sync::Arc,
 };
 
-use pinwise::{Device, Result};
+use pinwise::{Device, Error, Result};
 use pinwise_rpc::{Auth, ClientStats};
-use pinwise_runtime::internal::invalid;
 use rustix::io::Errno;
 
 use crate::{
@@ -65,7 +64,7 @@ impl Client {
         let ClientConfig { version, credentials, timeout, mount_port, pool } = config;
         if version != Version::V3 && mount_port.is_some() {
             let message = format!("a MOUNT port was given, and NFSv{version} has no MOUNT");
-            let error = invalid(message);
+            let error = Error::invalid_input(message);
             return Err(error.with_help("choose version 3, or give no such port"));
         }
         let credentials = credentials.map_or_else(own_credentials, Ok)?;

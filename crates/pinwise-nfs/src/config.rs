@@ -4,7 +4,6 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use pinwise::{Error, Pool, Result};
 use pinwise_rpc::Credentials;
-use pinwise_runtime::internal::invalid;
 use rustix::{process, system};
 
 /// `AUTH_SYS` has room for no more.
@@ -28,7 +27,7 @@ impl FromStr for Version {
         match text.trim().to_ascii_lowercase().trim_start_matches("nfs").trim_start_matches('v') {
             "3" | "3.0" => Ok(Self::V3),
             "4" | "4.1" => Ok(Self::V4_1),
-            _ => Err(invalid("the NFS version is 3 or 4.1")),
+            _ => Err(Error::invalid_input("the NFS version is 3 or 4.1")),
         }
     }
 }

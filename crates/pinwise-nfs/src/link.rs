@@ -9,7 +9,7 @@ use pinwise_rpc::{Auth, Pending, Request, Response};
 use crate::{
     Version,
     operation::{GetLimits, Limits, Operation},
-    status::{self, DELAY, breach},
+    status::{self, DELAY, protocol_error},
     v3::{self, Procedure},
     v4::{
         self, Compound,
@@ -143,7 +143,7 @@ impl Link {
     /// The size of a transfer's pieces, where `limit` picks the server's for its direction.
     pub(crate) async fn piece_for(&self, file: &[u8], limit: fn(Limits) -> u64) -> Result<usize> {
         match limit(self.run(&GetLimits(file)).await?) {
-            0 => Err(breach("a limit of 0 bytes for each call")),
+            0 => Err(protocol_error("a limit of 0 bytes for each call")),
             limit => Ok(limit.min(self.piece as u64) as usize),
         }
     }

@@ -10,7 +10,7 @@ use crate::{
     client::attempt,
     operation::{Name, ReadDirectory},
     paths::Last,
-    status::{self, breach, is_refusal, local},
+    status::{self, is_refusal, local, protocol_error},
 };
 
 /// The most that one call lists.
@@ -110,7 +110,7 @@ impl Client {
                 match entry.name.as_bytes() {
                     b"." | b".." => {}
                     name if name.is_empty() || name.contains(&b'/') || name.contains(&0) => {
-                        return Err(breach(format_args!("the name {:?}", entry.name)));
+                        return Err(protocol_error(format_args!("the name {:?}", entry.name)));
                     }
                     _ => listing.entries.push(entry),
                 }
@@ -119,7 +119,7 @@ impl Client {
                 return Ok(listing);
             }
             if !cookies.insert(page.cookie) {
-                return Err(breach("a listing that goes round in a circle"));
+                return Err(protocol_error("a listing that goes round in a circle"));
             }
             (call.cookie, call.verifier) = (page.cookie, page.verifier);
         }

@@ -8,7 +8,7 @@ use std::{
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_files::Target;
-use pinwise_runtime::internal::yield_now;
+use pinwise_runtime::time::yield_now;
 use rustix::io::Errno;
 
 use crate::{

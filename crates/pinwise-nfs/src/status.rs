@@ -91,8 +91,8 @@ pub(crate) fn check(status: u32) -> Result<()> {
 }
 
 /// The server has sent `what`, which the protocol or this client's limits do not allow.
-pub(crate) fn breach(what: impl Display) -> Error {
-    Error::new(ErrorKind::Protocol, format!("the server sent {what}"))
+pub(crate) fn protocol_error(what: impl Display) -> Error {
+    Error::protocol(format!("the server sent {what}"))
 }
 
 pub(crate) fn is(error: &Error, errno: Errno) -> bool {

@@ -10,7 +10,7 @@ use pinwise::{Buffer, Error, ErrorKind, Result};
 use crate::{
     link::{DEPTH, Flight, Link, Ticket},
     operation::{Commit, Verifier, Write},
-    status::breach,
+    status::protocol_error,
     waiting::within,
 };
 
@@ -135,10 +135,12 @@ impl<S: Read + Seek> Upload<'_, S> {
         loop {
             let (count, len) = (written.count as usize, write.data.len());
             if count == 0 || count > len {
-                return Err(breach(format_args!("a count of {count} for a write of {len} bytes")));
+                return Err(protocol_error(format_args!(
+                    "a count of {count} for a write of {len} bytes"
+                )));
             }
             if write.stable && !written.stable {
-                return Err(breach("an unstable answer to a stable write"));
+                return Err(protocol_error("an unstable answer to a stable write"));
             }
             if !written.stable {
                 self.lost |= *self.verifier.get_or_insert(written.verifier) != written.verifier;

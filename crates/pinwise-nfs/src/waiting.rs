@@ -6,8 +6,8 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
-pub(crate) use pinwise_runtime::internal::{block, within};
-use pinwise_runtime::{Backoff, internal::sleep};
+use pinwise_runtime::{Backoff, time::sleep};
+pub(crate) use pinwise_runtime::{block, time::within};
 
 /// Spaces out the repeats of a call that the server has put off, for a limited time.
 pub(crate) struct Patience {

@@ -16,5 +16,3 @@ pub mod doctor;
 pub mod plan;
 mod process;
 pub mod stat;
-#[doc(hidden)]
-pub mod text;

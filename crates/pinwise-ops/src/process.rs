@@ -1,7 +1,7 @@
 //! What the kernel says of a process.
 
 use pinwise::Result;
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::system::ProcessStatus;
 use serde::Serialize;
 
 /// A process's memory as the kernel counts it.

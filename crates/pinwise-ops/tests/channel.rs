@@ -14,11 +14,11 @@ use std::{
 };
 
 use pinwise::{Budget, Error, ErrorKind, Result};
+use pinwise_base::sync::lock;
 use pinwise_ops::{
     channel::{self, MAX_ANSWER, MAX_CALLERS, MAX_REQUEST},
     stat,
 };
-use pinwise_verbs::sync::lock;
 
 const LONG: Duration = Duration::from_secs(120);
 

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, Demand, Device, Features, Inline, Pool, Result, Transport};
-use pinwise_runtime::{
-    RuntimeConfig,
-    internal::{FOR_EVER, invalid},
-};
+use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Transport};
+use pinwise_runtime::{RuntimeConfig, time::FOREVER};
 
 use crate::{
     MAX_MESSAGE,
@@ -122,7 +119,7 @@ impl NodeConfig {
     pub(crate) fn sizes(&self, device: &Device) -> Result<Sizes> {
         if self.send_depth == Some(0) || self.port == Some(0) || self.peer_timeout.is_zero() {
             let message = "an RDS node's send depth, port and peer timeout must be above 0";
-            return Err(invalid(message));
+            return Err(Error::invalid_input(message));
         }
         let room = device.domain().available();
         let pins = device.supports(Features::PINS_MEMORY);
@@ -151,8 +148,8 @@ impl NodeConfig {
                 connections: self.max_connections,
                 resting_paths: room / 32 / PATH_BYTES,
                 histories: room / 32 / HISTORY_BYTES,
-                peer_timeout: self.peer_timeout.min(FOR_EVER),
-                linger: self.linger.min(FOR_EVER),
+                peer_timeout: self.peer_timeout.min(FOREVER),
+                linger: self.linger.min(FOREVER),
             },
         })
     }

@@ -36,7 +36,7 @@ pub use info::{ConnectionInfo, ConnectionState, Counters, MessageInfo, NodeInfo,
 pub use node::{Node, Unfinished};
 #[doc(hidden)]
 pub use ping::{Answer, Ping, Round};
-use pinwise_runtime::internal::lock;
+use pinwise_base::sync::lock;
 pub use pinwise_runtime::{Network, RuntimeConfig, Stopper};
 pub use plan::Footprint;
 pub use rdma::{Cookie, LendOptions, Notification, Rdma, Region, Transfer};

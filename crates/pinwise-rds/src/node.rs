@@ -9,7 +9,7 @@ use std::{
 };
 
 use pinwise::{Device, Error, ErrorKind, Pool, Result};
-use pinwise_runtime::{Handle, Runtime, Stopper, block_on, internal::invalid};
+use pinwise_runtime::{Handle, Runtime, Stopper, block_on};
 
 use crate::{
     Cookie, NodeConfig, NodeInfo, Socket,
@@ -227,7 +227,7 @@ pub(crate) fn resolve(address: impl ToSocketAddrs, like: Option<SocketAddr>) -> 
 pub(crate) fn check_unicast(address: IpAddr) -> Result<()> {
     let is_broadcast = matches!(address, IpAddr::V4(v4) if v4.is_broadcast());
     if address.is_unspecified() || address.is_multicast() || is_broadcast {
-        return Err(invalid("RDS needs the address of one host"));
+        return Err(Error::invalid_input("RDS needs the address of one host"));
     }
     Ok(())
 }

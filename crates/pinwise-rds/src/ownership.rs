@@ -7,7 +7,7 @@ use std::{fs, io, net::IpAddr, os::fd::OwnedFd};
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_ops::text::printable;
+use pinwise_base::text::printable;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const PREFIX: &str = "pinwise-rds/";

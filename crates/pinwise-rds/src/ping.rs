@@ -7,7 +7,7 @@ use std::{
 };
 
 use pinwise::{Error, Result};
-use pinwise_runtime::{block_on, internal::invalid};
+use pinwise_runtime::block_on;
 use serde::{Deserialize, Serialize};
 
 use crate::{Node, SendOptions, wire::PING_PORT};
@@ -58,7 +58,7 @@ impl Round {
         } else {
             return Ok(());
         };
-        Err(invalid(format!("cannot start the round of pings: {why}")))
+        Err(Error::invalid_input(format!("cannot start the round of pings: {why}")))
     }
 }
 

@@ -1,8 +1,7 @@
 //! A node's memory, for `pinwise plan`.
 
-use pinwise::{Device, Result};
+use pinwise::{Device, Error, Result};
 use pinwise_ops::plan::{Profile, Workload};
-use pinwise_runtime::internal::invalid;
 
 use crate::{
     MAX_MESSAGE, NodeConfig,
@@ -29,7 +28,7 @@ impl Footprint {
     /// The default buffers of this many `sockets` fill up with messages of `size` bytes. By default none do.
     pub fn busy(self, sockets: usize, size: usize) -> Result<Self> {
         if size > MAX_MESSAGE {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "cannot plan for messages of {size} bytes: RDS allows {MAX_MESSAGE}"
             )));
         }

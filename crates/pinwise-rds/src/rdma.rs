@@ -11,7 +11,7 @@ use std::{
 };
 
 use pinwise::{Access, Buffer, Error, ErrorKind, Exposed, Remote, Result};
-use pinwise_runtime::{block_on, internal::invalid};
+use pinwise_runtime::block_on;
 
 use crate::{lock, node::Shared};
 
@@ -100,7 +100,7 @@ impl Lease {
         self.end();
         match mem::replace(&mut *lock(&self.holding), Holding::Taken) {
             Holding::Ended(buffer) => buffer,
-            _ => Err(invalid("the region was revoked already")),
+            _ => Err(Error::invalid_input("the region was revoked already")),
         }
     }
 }
@@ -152,7 +152,8 @@ impl Region {
 }
 
 fn ended() -> Error {
-    invalid("the region's key has ended").with_help("`Region::revoke` returns its buffer")
+    Error::invalid_input("the region's key has ended")
+        .with_help("`Region::revoke` returns its buffer")
 }
 
 impl Drop for Region {

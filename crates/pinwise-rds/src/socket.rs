@@ -15,7 +15,7 @@ use event_listener::{Event, listener};
 use pinwise::{
     Buffer, ByteSize, Error, ErrorKind, Features, Refused, RegionOptions, Result, page_size,
 };
-use pinwise_runtime::{block_on, internal::invalid};
+use pinwise_runtime::block_on;
 
 use crate::{
     Cookie, LendOptions, MAX_MESSAGE, Node, Rdma, Region, Transfer,
@@ -345,7 +345,7 @@ impl Socket {
 
     fn letter(&self, bytes: &[u8], mut to: SocketAddr, options: SendOptions) -> Result<Letter> {
         to.set_ip(to.ip().to_canonical());
-        let invalid = |why: String| Err(invalid(why));
+        let invalid = |why: String| Err(Error::invalid_input(why));
         let checked = if bytes.len() > MAX_MESSAGE {
             invalid(format!("the message has {} bytes, and RDS allows {MAX_MESSAGE}", bytes.len()))
         } else if to.is_ipv4() != self.address.is_ipv4() {

@@ -27,8 +27,8 @@ const EXTENSIONS: usize = 32;
 const USED_KEY: u8 = 2;
 const COOKIE: u8 = 3;
 
-pub(crate) fn violation(what: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Protocol, format!("the peer sent {what}"))
+pub(crate) fn protocol_error(what: impl std::fmt::Display) -> Error {
+    Error::protocol(format!("the peer sent {what}"))
 }
 
 /// The connection manager's port for an address's family.
@@ -78,11 +78,14 @@ impl Header {
     /// Splits one Send into its header and its payload.
     pub(crate) fn parse(send: &[u8]) -> Result<(Self, &[u8])> {
         let Some((bytes, payload)) = send.split_first_chunk::<HEADER>() else {
-            return Err(violation(format_args!("{} bytes, and a header has {HEADER}", send.len())));
+            return Err(protocol_error(format_args!(
+                "{} bytes, and a header has {HEADER}",
+                send.len()
+            )));
         };
         // A checksum of 0 stands for none.
         if field(bytes, 30) != [0; 2] && checksum(bytes) != [0; 2] {
-            return Err(violation("a header with a bad checksum"));
+            return Err(protocol_error("a header with a bad checksum"));
         }
         let mut header = Self {
             sequence: u64::from_be_bytes(field(bytes, 0)),
@@ -97,12 +100,12 @@ impl Header {
         };
         let len = header.len as usize;
         if len > MAX_MESSAGE {
-            return Err(violation(format_args!(
+            return Err(protocol_error(format_args!(
                 "a length of {len}, and the limit is {MAX_MESSAGE}"
             )));
         }
         if header.flags == CONGESTION_MAP && len != MAP {
-            return Err(violation(format_args!("a congestion map of {len} bytes, not {MAP}")));
+            return Err(protocol_error(format_args!("a congestion map of {len} bytes, not {MAP}")));
         }
         header.read_extensions(&bytes[EXTENSIONS..]);
         Ok((header, payload))
@@ -179,7 +182,9 @@ impl Hello {
         let width = if ipv6 { 16 } else { 4 };
         let Some(tail) = data.get(2 * width..2 * width + Self::TAIL) else {
             let (len, needed) = (data.len(), 2 * width + Self::TAIL);
-            return Err(violation(format_args!("{len} bytes of connection data, not {needed}")));
+            return Err(protocol_error(format_args!(
+                "{len} bytes of connection data, not {needed}"
+            )));
         };
         let address = |at| match ipv6 {
             true => IpAddr::from(field::<16>(data, at)),

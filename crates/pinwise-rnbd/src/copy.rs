@@ -11,10 +11,7 @@ use futures_util::{
 };
 use pinwise::{Buffer, Error, ErrorKind, Frozen, Pool, Result};
 use pinwise_files::{Checksum, Source, Target};
-use pinwise_runtime::{
-    blocking,
-    internal::{invalid, yield_now},
-};
+use pinwise_runtime::{blocking, time::yield_now};
 
 use crate::Disk;
 
@@ -153,10 +150,10 @@ impl Disk {
         let size = self.info().size;
         match source.size() {
             Some(len) if len <= size => Ok(len),
-            Some(len) => Err(invalid(format!(
+            Some(len) => Err(Error::invalid_input(format!(
                 "{path:?} has {len} bytes, and the disk only {size}: nothing was written"
             ))),
-            None => Err(invalid(format!(
+            None => Err(Error::invalid_input(format!(
                 "{path:?} is a stream, so it may not fit and cannot be read again: nothing was written"
             ))
             .with_help("give a regular file or a block device")),

@@ -15,8 +15,8 @@ use std::{
 };
 
 use pinwise::{Error, Result};
+use pinwise_base::sync::lock;
 use pinwise_rtrs::Request;
-use pinwise_runtime::internal::lock;
 
 use crate::{
     Backend, refusal,

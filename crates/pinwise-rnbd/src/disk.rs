@@ -8,11 +8,9 @@ use std::sync::{
 use async_lock::RwLock;
 use futures_util::{StreamExt, stream};
 use pinwise::{Buffer, Error, ErrorKind, Frozen, Result};
+use pinwise_base::sync::lock;
 use pinwise_rtrs::Client;
-use pinwise_runtime::{
-    blocking,
-    internal::{block, invalid, lock, within},
-};
+use pinwise_runtime::{block, blocking, time::within};
 
 use crate::{
     DiskInfo, Mode, SECTOR, refusal,
@@ -103,7 +101,7 @@ impl Disk {
     /// As [`open`](Self::open), under any runtime.
     pub async fn open_async(session: Client, name: &str, mode: Mode) -> Result<Self> {
         if !(1..=LONGEST_NAME).contains(&name.len()) || name.contains('\0') {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "{name:?} is no disk's name: that has 1 to {LONGEST_NAME} bytes"
             )));
         }
@@ -113,7 +111,7 @@ impl Disk {
             let (most, block) = (client.max_io_size(), info.block_size);
             let message =
                 format!("the server takes {most} bytes at a time, and a block has {block}");
-            return Err(Error::new(ErrorKind::Protocol, message));
+            return Err(Error::protocol(message));
         }
         // Again, since the first reads have left the records of their loans.
         client.check_room()?;
@@ -153,7 +151,7 @@ impl Disk {
         if (offset | len).is_multiple_of(block.into()) && offset.checked_add(len).is_some() {
             return Ok(());
         }
-        Err(invalid(format!(
+        Err(Error::invalid_input(format!(
             "cannot {verb} {len} bytes at {offset}: those are not whole blocks of {block}"
         )))
     }
@@ -207,7 +205,7 @@ impl Disk {
         let state = self.in_time(self.state.read()).await?;
         let (id, era) = match &*state {
             State::Replaced(error) => return Err(error.clone()),
-            _ if self.closed.load(SeqCst) => return Err(invalid("it is closed")),
+            _ if self.closed.load(SeqCst) => return Err(Error::invalid_input("it is closed")),
             State::Forgotten { era } => return Ok(Attempt::Forgotten(*era)),
             State::Open { id, era } => (*id, *era),
         };
@@ -264,7 +262,7 @@ impl Disk {
             let [was, is] =
                 [known, info].map(|it| format!("{} bytes in blocks of {}", it.size, it.block_size));
             let message = format!("it had {was}, and has come back with {is}");
-            let error = Error::new(ErrorKind::Protocol, message);
+            let error = Error::protocol(message);
             *state = State::Replaced(error.clone());
             // This only lets another writer in sooner than the session's end would.
             let _ = self.send_close(id).await;

@@ -8,9 +8,8 @@ use std::{
 };
 
 use libc::{EINVAL, EIO, ENOENT, ENOTCONN, EOPNOTSUPP, EPERM, EROFS};
-use pinwise::Result;
+use pinwise::{Error, Result};
 use pinwise_rtrs::{ClientInfo, Direction, Request, Service};
-use pinwise_runtime::internal::invalid;
 
 use crate::{
     Backend, DiskInfo, Mode, PAGE, SECTOR,
@@ -93,7 +92,8 @@ impl Exports {
         threads: usize,
         write_back: bool,
     ) -> Result<()> {
-        let unfit = |why: String| Err(invalid(format!("cannot export {name:?}: {why}")));
+        let unfit =
+            |why: String| Err(Error::invalid_input(format!("cannot export {name:?}: {why}")));
         let (size, block_size, read_only) =
             (backend.size(), backend.block_size(), backend.is_read_only());
         if !(1..=LONGEST_NAME).contains(&name.len()) || name.contains('\0') {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use pinwise::{Error, Exposed, Result};
-use pinwise_runtime::internal::{invalid, lock};
+use pinwise_base::sync::lock;
 use rustix::{
     fs::{
         AtFlags, FallocateFlags, OFlags, Statx, StatxFlags, fallocate, fcntl_setfl,
@@ -94,7 +94,7 @@ impl FileBackend {
     pub fn open_with(path: impl AsRef<Path>, options: FileOptions) -> Result<Self> {
         let (path, FileOptions { read_only, direct }) = (path.as_ref(), options);
         let failed = |cause: io::Error| Error::os(format_args!("cannot serve {path:?}"), cause);
-        let unfit = |why: &str| invalid(format!("cannot serve {path:?}: {why}"));
+        let unfit = |why: &str| Error::invalid_input(format!("cannot serve {path:?}: {why}"));
         let kind = path.metadata().map_err(failed)?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(unfit("it is neither a file nor a block device"));

@@ -1,8 +1,7 @@
 //! RNBD 2 on the wire: bytes to checked values, and back. Everything is little-endian, and Linux leaves
 //! anything in the padding.
 
-use pinwise::Result;
-use pinwise_runtime::internal::breach;
+use pinwise::{Error, Result};
 use zerocopy::{
     FromBytes, FromZeros, Immutable, IntoBytes,
     little_endian::{U16, U32, U64},
@@ -183,9 +182,9 @@ pub(crate) fn check_hello_reply(bytes: &[u8]) -> Result<()> {
     match prefix::<RawHello>(bytes).filter(|raw| raw.kind == HELLO_REPLY).map(|raw| raw.version) {
         Some(VERSION) => Ok(()),
         Some(version) => {
-            Err(breach(format!("the server speaks RNBD version {version}, and not 2")))
+            Err(Error::protocol(format!("the server speaks RNBD version {version}, and not 2")))
         }
-        None => Err(breach("the server speaks RTRS, but not RNBD")),
+        None => Err(Error::protocol("the server speaks RTRS, but not RNBD")),
     }
 }
 
@@ -257,12 +256,13 @@ impl DiskInfo {
     /// With the server's number for the disk.
     pub(crate) fn parse(bytes: &[u8]) -> Result<(Self, u32)> {
         let raw = prefix::<RawOpenReply>(bytes).filter(|raw| raw.kind == OPEN_REPLY);
-        let raw = raw.ok_or_else(|| breach("the server's reply to an open is something else"))?;
+        let raw =
+            raw.ok_or_else(|| Error::protocol("the server's reply to an open is something else"))?;
         let (sectors, block_size) = (raw.sectors.get(), u32::from(raw.logical_block.get()));
         let size = sectors.checked_mul(SECTOR.into());
         let Some(size) = size.filter(|_| block_size >= SECTOR && block_size.is_power_of_two())
         else {
-            return Err(breach(format!(
+            return Err(Error::protocol(format!(
                 "no disk has {sectors} sectors in blocks of {block_size} bytes"
             )));
         };

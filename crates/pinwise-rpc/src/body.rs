@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use pinwise::{Frozen, Result};
-use pinwise_runtime::internal::invalid;
+use pinwise::{Error, Frozen, Result};
 
 use crate::{buffers::Buffers, wire::xdr::padding};
 
@@ -54,7 +53,7 @@ impl Body {
             let data = own.slice(range.clone())?;
             let resume = range.end + padding(data.len()).len();
             if range.start < free || resume > own.len() {
-                return Err(invalid(format!(
+                return Err(Error::invalid_input(format!(
                     "the data at {range:?} is out of order, or lacks its padding"
                 )));
             }

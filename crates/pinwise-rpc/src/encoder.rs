@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use pinwise::{Buffer, Frozen, Result};
-use pinwise_runtime::internal::invalid;
+use pinwise::{Buffer, Error, Frozen, Result};
 
 use crate::{
     Encode,
@@ -43,7 +42,7 @@ impl Encoder {
     pub fn bulk(&mut self, data: Frozen) -> &mut Self {
         if self.items.len() == MOST_ITEMS {
             let message = format!("a message may have at most {MOST_ITEMS} bulk fields");
-            self.buffer = Err(invalid(message));
+            self.buffer = Err(Error::invalid_input(message));
         }
         let pad = padding(data.len());
         if let Ok(own) = &self.u32(data.len() as u32).raw(pad).buffer {

@@ -24,8 +24,7 @@ mod wire;
 
 pub use client::{Client, ClientConfig, ClientStats, Pending, Request, Response};
 pub use encoder::Encoder;
-use pinwise::{ByteSize, Result};
-use pinwise_runtime::internal::invalid;
+use pinwise::{ByteSize, Error, Result};
 pub use pinwise_runtime::{Network, Ready, RuntimeConfig, Stopper};
 pub use profile::Footprint;
 pub use server::{Call, Context, Peer, Server, ServerConfig, ServerStats, Service};
@@ -50,5 +49,5 @@ fn check_max_message(bytes: usize) -> Result<()> {
     }
     let size = ByteSize::from(bytes);
     let message = format!("the longest message is set to {size}, and must be from 1 KiB to 1 GiB");
-    Err(invalid(message))
+    Err(Error::invalid_input(message))
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_runtime::internal::invalid;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rhythm {
@@ -24,7 +23,7 @@ impl Rhythm {
             "heartbeats every {interval:?} with a timeout of {timeout:?}: the interval must be at \
              least 1 ms, and the timeout at least twice that"
         );
-        Err(invalid(message))
+        Err(Error::invalid_input(message))
     }
 
     /// How often a driver looks at the clock.

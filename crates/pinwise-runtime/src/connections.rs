@@ -2,7 +2,7 @@
 
 use std::{
     mem,
-    net::SocketAddr,
+    net::{SocketAddr, ToSocketAddrs},
     time::{Duration, Instant},
 };
 
@@ -11,10 +11,7 @@ use pinwise::{
 };
 
 use crate::{
-    Context, Receives, Timer,
-    context::State,
-    internal::{ConnectionMap, after},
-    receives::Seat,
+    ConnectionMap, Context, Receives, Timer, context::State, receives::Seat, time::after,
     timers::Alarm,
 };
 
@@ -118,6 +115,17 @@ impl Context<'_> {
         let address = listener.local_addr();
         self.state.connections.listeners.push(listener);
         Ok(address)
+    }
+
+    /// [Listens](Self::listen) on each of `addresses`, of which there must be at least one.
+    pub fn listen_on_all(&mut self, addresses: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+        let found = addresses.to_socket_addrs();
+        let found = found.map_err(|cause| Error::os("cannot resolve the address", cause))?;
+        let bound = found.map(|address| self.listen(address)).collect::<Result<Vec<_>>>()?;
+        if bound.is_empty() {
+            return Err(Error::invalid_input("a server needs an address to listen on"));
+        }
+        Ok(bound)
     }
 
     /// Closes every listener of this worker, as a shutdown does. Its connections stay.

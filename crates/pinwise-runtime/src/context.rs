@@ -2,14 +2,13 @@
 
 use std::{fmt, os::fd::AsFd, sync::Arc, task::Waker, time::Instant};
 
-use pinwise::{Buffer, ConnectionId, Result, Worker};
+use pinwise::{Buffer, ConnectionId, Error, Result, Worker};
 
 use crate::{
     Kept, Message, Ready, ReceiveConfig, ReceiveStats, Receives, RuntimeConfig, Stopper, Timer,
     connections::Connections,
     descriptors::Descriptors,
     inbox::Inbox,
-    internal::invalid,
     receives::Pools,
     timers::{Alarm, Timers},
 };
@@ -52,6 +51,12 @@ pub struct Context<'a> {
 
 /// The loop.
 impl Context<'_> {
+    /// The same context for a shorter time, so that a wrapper around it needs one lifetime and not two.
+    #[inline]
+    pub fn reborrow(&mut self) -> Context<'_> {
+        Context { worker: self.worker, state: self.state }
+    }
+
     /// The worker, to post and lend on. The loop sends what is posted at the end of the turn. Leave
     /// polling and waiting to the loop, or it misses those events.
     #[inline]
@@ -129,7 +134,7 @@ impl Context<'_> {
     pub fn grant(&mut self, connection: ConnectionId, wanted: u32) -> Result<u32> {
         let seat = self.state.connections.seat(connection).ok_or_else(|| {
             let message = "cannot grant credits: the connection is closed, or draws on no pool";
-            invalid(message)
+            Error::invalid_input(message)
         })?;
         self.state.pools.at(seat).grant(self.worker, self.state.now, seat.member, wanted)
     }

@@ -16,7 +16,7 @@ use rustix::{
 };
 
 use crate::{
-    Context, Handler, Message, Ready, context::State, internal::after, queue::Queue, timers::Alarm,
+    Context, Handler, Message, Ready, context::State, queue::Queue, time::after, timers::Alarm,
 };
 
 /// How often pools age, and the longest sleep.

@@ -14,8 +14,8 @@ use pinwise::{Error, ErrorKind, Refused, Result};
 
 use crate::{
     inbox::Inbox,
-    internal::after,
     queue::{Queue, Refusal},
+    time::after,
 };
 
 /// Submits commands to one worker's [`Handler`](crate::Handler), from any thread, through a bounded

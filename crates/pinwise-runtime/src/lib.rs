@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod backoff;
+mod blocking;
 mod config;
 mod connections;
 mod context;
@@ -26,24 +27,29 @@ mod handle;
 mod handler;
 mod heap;
 mod inbox;
-#[doc(hidden)]
-#[allow(missing_docs)]
-pub mod internal;
+mod mailbox;
 mod map;
 mod network;
 mod queue;
 mod receives;
 mod runtime;
+mod sinks;
+pub mod time;
 mod timers;
 
 pub use backoff::Backoff;
+pub use blocking::block;
 pub use config::RuntimeConfig;
 pub use connections::Rejections;
 pub use context::Context;
 pub use descriptors::Ready;
 pub use handle::{Answer, Handle, Reply, block_on};
 pub use handler::Handler;
+pub use heap::HeapAccount;
+pub use mailbox::Mailbox;
+pub use map::ConnectionMap;
 pub use network::Network;
 pub use receives::{Kept, Message, ReceiveConfig, ReceiveStats, Receives};
 pub use runtime::{Runtime, Stopper};
+pub use sinks::Sinks;
 pub use timers::Timer;

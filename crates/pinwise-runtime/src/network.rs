@@ -5,8 +5,6 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use ipnet::IpNet;
 use pinwise::{Error, Result};
 
-use crate::internal::invalid;
-
 /// A range of addresses to [allow](crate::RuntimeConfig::allow). It parses from `192.0.2.0/24`,
 /// `fd00::/64`, or an address alone, which is a network of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,7 +14,7 @@ impl Network {
     /// The addresses that share their first `prefix` bits with `address`.
     pub fn new(address: IpAddr, prefix: u8) -> Result<Self> {
         (IpNet::new(address, prefix).map(Self))
-            .map_err(|_| invalid(format!("{address} has fewer than {prefix} bits")))
+            .map_err(|_| Error::invalid_input(format!("{address} has fewer than {prefix} bits")))
     }
 
     /// Whether `address` is in it. An IPv4 address matches in its own form and mapped into IPv6.
@@ -56,8 +54,9 @@ impl FromStr for Network {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim().replace(['[', ']'], "");
-        (text.parse().map(Self).or_else(|_| text.parse::<IpAddr>().map(Self::from)))
-            .map_err(|_| invalid("not a network such as 192.0.2.0/24, 192.0.2.7 or fd00::/64"))
+        (text.parse().map(Self).or_else(|_| text.parse::<IpAddr>().map(Self::from))).map_err(|_| {
+            Error::invalid_input("not a network such as 192.0.2.0/24, 192.0.2.7 or fd00::/64")
+        })
     }
 }
 

@@ -4,7 +4,7 @@
 use std::{collections::VecDeque, sync::Mutex};
 
 use event_listener::Event;
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 pub(crate) struct Queue<C> {
     state: Mutex<State<C>>,

@@ -8,16 +8,12 @@ use std::{
 };
 
 use pinwise::{Device, Error, Result, Unreturned, Worker};
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::{
-    Context, Handle, Handler, RuntimeConfig,
-    context::State,
-    event_loop::EventLoop,
-    inbox::Inbox,
-    internal::{after, invalid},
-    queue::Queue,
+    Context, Handle, Handler, RuntimeConfig, context::State, event_loop::EventLoop, inbox::Inbox,
+    queue::Queue, time::after,
 };
 
 /// Workers on one device, each with a thread and a [`Handler`] of its own.
@@ -48,7 +44,7 @@ impl Runtime {
     ) -> Result<Handle<H::Command>> {
         let (index, config) = (self.threads.len(), &self.config);
         if config.max_commands == 0 {
-            return Err(invalid("a worker needs room for at least 1 command"));
+            return Err(Error::invalid_input("a worker needs room for at least 1 command"));
         }
         let vector = index as u32 % self.device.capabilities().completion_vectors;
         let core = config.cores.iter().copied().cycle().nth(index);

@@ -11,7 +11,8 @@ use std::{
     time::Instant,
 };
 
-use pinwise_verbs::{sync::lock, *};
+use pinwise_base::sync::lock;
+use pinwise_verbs::*;
 use rustix::param::page_size;
 use slab::Slab;
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{DeviceEvent, Error, ErrorKind, Gid, GidEntry, Mtu, QpId, Result};
+use crate::{DeviceEvent, Error, Gid, GidEntry, Mtu, QpId, Result};
 
 /// The RNR retry count that means no limit.
 pub const RNR_RETRY_FOREVER: u8 = 7;
@@ -161,7 +161,7 @@ impl Address {
             bytes.first_chunk::<{ Self::BYTES }>()
         else {
             let message = format!("an address takes {} bytes, not {}", Self::BYTES, bytes.len());
-            return Err(Error::new(ErrorKind::Protocol, message));
+            return Err(Error::protocol(message));
         };
         Ok(Self {
             lid: u16::from_be_bytes([l0, l1]),
@@ -243,6 +243,7 @@ pub enum Event {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     #[test]
     fn timer_codes_match_the_infiniband_tables() {

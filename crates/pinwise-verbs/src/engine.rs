@@ -186,7 +186,7 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// [`connect_direct`](Self::connect_direct) must still start. After an error the request is over.
     fn answer(&mut self, request: RequestId, _qp: QpId) -> Result<()> {
         self.reject(request, &[])?;
-        Err(Error::new(ErrorKind::InvalidInput, "only a request for datagrams is answered"))
+        Err(Error::invalid_input("only a request for datagrams is answered"))
     }
 
     /// Stops listening, so that the port can be listened on again at once. Requests that were

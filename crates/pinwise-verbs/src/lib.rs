@@ -18,14 +18,9 @@
 mod connect;
 mod device;
 mod engine;
-mod error;
 mod flags;
 mod memory;
 mod queue;
-pub mod racy;
-pub mod sync;
-pub mod system;
-mod text;
 mod work;
 
 pub use connect::{
@@ -37,14 +32,13 @@ pub use device::{
     Port, PortState, Transport,
 };
 pub use engine::{CALLER_TOKEN, Engine, Wake};
-pub use error::{Error, ErrorKind, Result};
 pub use memory::{
     Access, Binding, Domain, Region, RegionKeys, RegionOptions, Source, Window, WindowKind,
 };
+pub use pinwise_base::{Error, ErrorKind, Result};
 pub use queue::{
     Cq, CqId, Inline, Qp, QpId, QpKind, QpSizes, QpSpec, QueueShape, Srq, SrqId, UD_HEADER_BYTES,
 };
-pub use text::ByteSize;
 pub use work::{
     Completion, Extra, Op, RecvRequest, Segment, SendFlags, SendRequest, Status, Target,
 };

@@ -49,8 +49,7 @@ struct Cache {
 impl Cache {
     fn get(&mut self, block: u64) -> Result<&Frozen> {
         if !self.blocks.contains_key(&block) {
-            let bytes =
-                disk(block).ok_or_else(|| Error::new(ErrorKind::Protocol, "no such block"))?;
+            let bytes = disk(block).ok_or_else(|| Error::protocol("no such block"))?;
             let mut buffer = loop {
                 match self.pool.take(BLOCK) {
                     // Evicting is safe at any time: a block that is being sent lives until it has gone.
@@ -78,8 +77,7 @@ fn accept(worker: &mut Worker, requests: &Pool, incoming: Incoming) -> Result<Co
 
 fn answer(worker: &mut Worker, cache: &mut Cache, received: Completion) -> Result<()> {
     let (client, request) = (received.connection(), received.into_buffer()?);
-    let number =
-        request[..].try_into().map_err(|_| Error::new(ErrorKind::Protocol, "no number"))?;
+    let number = request[..].try_into().map_err(|_| Error::protocol("no number"))?;
     worker.receive(client, request, 0)?;
     Ok(worker.post(client, Request::send(cache.get(u64::from_be_bytes(number))?))?)
 }

@@ -160,12 +160,9 @@ impl Device {
             return Ok(());
         }
         let (ours, theirs) = (self.name(), domain.device_name());
-        Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!(
-                "the domain belongs to another open device ({theirs}) than the worker ({ours})"
-            ),
-        )
+        Err(Error::invalid_input(format!(
+            "the domain belongs to another open device ({theirs}) than the worker ({ours})"
+        ))
         .with_help("open a device once and clone it: each `Device::open` has keys of its own"))
     }
 }

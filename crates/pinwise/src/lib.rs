@@ -72,10 +72,11 @@ pub use memory::{
     PoolBuilder, PoolStats, RegionCache, RegionCacheBuilder, RegionOptions, Remote, Sink, Source,
     Window, page_size,
 };
+pub use pinwise_base::ByteSize;
 pub use pinwise_verbs::{
-    Access, Address, ByteSize, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features,
-    Gid, GidEntry, GidKind, Inline, Link, Mtu, Port, PortState, QpKind as ServiceType, Result,
-    Status, Transport, Wake,
+    Access, Address, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features, Gid,
+    GidEntry, GidKind, Inline, Link, Mtu, Port, PortState, QpKind as ServiceType, Result, Status,
+    Transport, Wake,
 };
 pub use refused::Refused;
 pub use sizing::Demand;

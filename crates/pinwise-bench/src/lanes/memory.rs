@@ -2,7 +2,7 @@
 
 use std::{fs::File, path::Path};
 
-use pinwise::{Access, Arena, Error, ErrorKind, Exposed, Pages, RegionOptions, Result, page_size};
+use pinwise::{Access, Arena, Error, Exposed, Pages, RegionOptions, Result, page_size};
 
 use super::Fence;
 use crate::{Bench, Verb, layout::Layout, pattern::Pattern};
@@ -56,7 +56,7 @@ fn open(path: &Path, offset: usize, needed: usize) -> Result<File> {
     } else {
         return Ok(file);
     };
-    Err(Error::new(ErrorKind::InvalidInput, message))
+    Err(Error::invalid_input(message))
 }
 
 fn repeat(bytes: &[u8], memory: &Exposed, at: usize, len: usize) -> Result<()> {

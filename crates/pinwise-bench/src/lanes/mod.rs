@@ -12,8 +12,8 @@ use std::{
 };
 
 use pinwise::{
-    Address, Completion, Connection, ConnectionConfig, Error, ErrorKind, Event, Exposed, Features,
-    Listener, Remote, Request, Result, ServiceType, SharedReceives, Worker,
+    Address, Completion, Connection, ConnectionConfig, Error, Event, Exposed, Features, Listener,
+    Remote, Request, Result, ServiceType, SharedReceives, Worker,
 };
 
 use crate::{
@@ -88,8 +88,7 @@ fn confirm(flag: &str, asked: Option<u32>, used: Option<u32>) -> Result<()> {
     match asked.zip(used) {
         Some((asked, used)) if asked != used => {
             let message = format!("{flag} is {asked}, but the connection manager chose {used}");
-            Err(Error::new(ErrorKind::InvalidInput, message)
-                .with_help(format!("leave out {flag} or -R")))
+            Err(Error::invalid_input(message).with_help(format!("leave out {flag} or -R")))
         }
         _ => Ok(()),
     }

@@ -17,9 +17,7 @@ use std::{
 
 use inbox::Inbox;
 pub(crate) use inbox::prepare;
-use pinwise::{
-    Completion, Error, ErrorKind, Features, Remote, Request, Result, Sink, Source, Worker,
-};
+use pinwise::{Completion, Error, Features, Remote, Request, Result, Sink, Source, Worker};
 pub(crate) use team::{Team, with_team};
 use watch::{Signals, Watch};
 
@@ -251,7 +249,7 @@ impl<'a> Run<'a> {
 }
 
 fn mismatch(what: String) -> Error {
-    Error::new(ErrorKind::Protocol, what)
+    Error::protocol(what)
 }
 
 fn seconds(count: u32) -> Duration {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, Result};
 
 use super::Session;
 use crate::{
@@ -146,7 +146,7 @@ impl Talk<'_> {
 }
 
 fn absurd() -> Error {
-    Error::new(ErrorKind::Protocol, "the peer's report is not numbers")
+    Error::protocol("the peer's report is not numbers")
 }
 
 pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Result<()> {

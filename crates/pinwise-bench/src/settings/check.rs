@@ -2,9 +2,9 @@
 
 use std::path::{Component, Path};
 
-use pinwise::{Mtu, Result, ServiceType};
+use pinwise::{Error, Mtu, Result, ServiceType};
 
-use super::{Length, Options, Pace, Settings, Sizing, invalid, refuse_if, within};
+use super::{Length, Options, Pace, Settings, Sizing, refuse_if, within};
 use crate::{Kind, Test, Verb};
 
 /// The largest message of `-a` is 2 to this power.
@@ -134,7 +134,9 @@ impl Options {
     fn mtu(&self) -> Result<Option<Mtu>> {
         let checked = self.mtu.map(|bytes| {
             u32::try_from(bytes).ok().and_then(Mtu::new).ok_or_else(|| {
-                invalid(format!("-m (--mtu) is {bytes}, but must be 256, 512, 1024, 2048 or 4096"))
+                Error::invalid_input(format!(
+                    "-m (--mtu) is {bytes}, but must be 256, 512, 1024, 2048 or 4096"
+                ))
             })
         });
         checked.transpose()

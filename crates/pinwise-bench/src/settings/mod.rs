@@ -8,7 +8,7 @@ mod tests;
 use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 pub use options::{Options, RateUnit};
-use pinwise::{Error, ErrorKind, Link, Mtu, Result, ServiceType};
+use pinwise::{Error, Link, Mtu, Result, ServiceType};
 use serde::{Serialize, Serializer};
 
 use crate::{Kind, Test, Verb};
@@ -234,12 +234,8 @@ fn path_text<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::
     path.as_ref().map(|path| path.to_string_lossy()).serialize(serializer)
 }
 
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
-}
-
 fn refuse_if(wrong: bool, message: impl Display) -> Result<()> {
-    if wrong { Err(invalid(message.to_string())) } else { Ok(()) }
+    if wrong { Err(Error::invalid_input(message.to_string())) } else { Ok(()) }
 }
 
 fn within<T>(flag: &str, value: Option<u64>, range: RangeInclusive<T>) -> Result<Option<T>>
@@ -249,7 +245,7 @@ where
     let check = |value| {
         T::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(|| {
             let (least, most) = (range.start(), range.end());
-            invalid(format!("{flag} is {value}, but must be from {least} to {most}"))
+            Error::invalid_input(format!("{flag} is {value}, but must be from {least} to {most}"))
         })
     };
     value.map(check).transpose()
@@ -337,7 +333,7 @@ impl Settings {
             Sizing::All => self.sizes.retain(|&size| size <= most),
             Sizing::Given => {
                 let message = format!("-s is {size}, but a datagram holds only the MTU, {most}");
-                return Err(invalid(message).with_help("lower -s, or leave out -c UD"));
+                return Err(Error::invalid_input(message).with_help("lower -s, or leave out -c UD"));
             }
         }
         Ok(())

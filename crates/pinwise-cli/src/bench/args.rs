@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, Result};
 use pinwise_bench::{Kind, Options, Test};
 
 use super::flags::{Connection, Pacing, Payload, Placement, Queues, Verbs, Work, words};
@@ -152,7 +152,7 @@ impl Reporting {
         ];
         wrong.into_iter().find(|(given, ..)| *given).map_or(Ok(()), |(_, flag, reason)| {
             let message = format!("{test} does not take {flag}: {reason}");
-            Err(Error::new(ErrorKind::InvalidInput, message))
+            Err(Error::invalid_input(message))
         })
     }
 

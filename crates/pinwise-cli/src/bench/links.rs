@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, Result};
 use pinwise_bench::Test;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -46,7 +46,7 @@ pub(crate) fn run(Args { dir, force }: &Args) -> Result<()> {
     let in_the_way = |link: &PathBuf| link.symlink_metadata().is_ok() && !is_ours(link);
     if let Some(link) = links.iter().find(|link| !force && in_the_way(link)) {
         let message = format!("{link:?} exists, and is not a link to {program:?}");
-        return Err(Error::new(ErrorKind::InvalidInput, message)
+        return Err(Error::invalid_input(message)
             .with_help("choose a folder that comes earlier in PATH, or give --force"));
     }
     fs::create_dir_all(dir)
@@ -67,7 +67,7 @@ pub(crate) fn run(Args { dir, force }: &Args) -> Result<()> {
 /// Moves this process to `cores`, where its next child then runs too.
 fn move_to(cores: &OsStr) -> Result<()> {
     let attempt = format!("cannot run on the cores {cores:?}");
-    let invalid = |why| Error::new(ErrorKind::InvalidInput, format!("{attempt}: {why}"));
+    let invalid = |why| Error::invalid_input(format!("{attempt}: {why}"));
     let mut set = CpuSet::new();
     for core in number::list(&cores.to_string_lossy()).map_err(invalid)?.0 {
         match core < CpuSet::MAX_CPU as u64 {

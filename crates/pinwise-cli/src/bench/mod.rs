@@ -21,7 +21,7 @@ use args::Flags;
 pub(crate) use args::{Args, Tool};
 use clap::{Args as _, Command};
 use console::{Console, Persona};
-use pinwise::{Device, Error, ErrorKind, Result};
+use pinwise::{Device, Error, Result};
 use pinwise_bench::{Bench, DEFAULT_PORT, Settings, Test};
 
 use crate::{address, signals::Signals};
@@ -49,7 +49,7 @@ pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
 pub(crate) fn note_usage_error(words: &[OsString], error: &clap::Error) {
     let text = error.to_string();
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    json::refusal(words, &Error::new(ErrorKind::InvalidInput, cause));
+    json::refusal(words, &Error::invalid_input(cause));
 }
 
 /// The addresses of `host`, whose own port must agree with `-p`.
@@ -58,7 +58,7 @@ fn resolve(host: &str, port: Option<u16>) -> Result<Vec<SocketAddr>> {
     match port {
         Some(port) if addresses.iter().any(|address| address.port() != port) => {
             let message = format!("{host:?} and -p {port} name different ports");
-            Err(Error::new(ErrorKind::InvalidInput, message))
+            Err(Error::invalid_input(message))
         }
         _ => Ok(addresses),
     }

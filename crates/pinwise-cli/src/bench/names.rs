@@ -97,7 +97,7 @@ fn resolve<'a>(typed: &'a str, ours: &[&'a str]) -> Result<&'a str> {
             Name::all().filter(|name| name.long == long).try_for_each(Name::check)?;
             Ok(long)
         }
-        _ => Err(Error::new(ErrorKind::InvalidInput, format!("--{typed} is ambiguous"))
+        _ => Err(Error::invalid_input(format!("--{typed} is ambiguous"))
             .with_help(format!("it could be --{}", matches.join(", --")))),
     }
 }

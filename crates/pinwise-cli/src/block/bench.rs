@@ -6,12 +6,11 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-
-use pinwise::{ByteSize, Frozen, Result};
-use pinwise_ops::text::printable;
+use pinwise::{ByteSize, Error, Frozen, Result};
+use pinwise_base::text::printable;
 use pinwise_rnbd::{Disk, Mode};
 use pinwise_rtrs::PathStatus;
-use pinwise_runtime::internal::{block, breach, invalid};
+use pinwise_runtime::block;
 use serde::Serialize;
 use serde_json::json;
 
@@ -102,7 +101,7 @@ impl Run<'_> {
         let what = older.map_or("other bytes".into(), |older| format!("version {older}"));
         let message =
             format!("the block at {at} holds {what}, and version {version} was acknowledged");
-        Err(breach(message))
+        Err(Error::protocol(message))
     }
 
     async fn lane(&self, lane: u64, source: Option<&Frozen>) -> Result<()> {
@@ -163,7 +162,7 @@ fn check(args: &Args, disk: &Disk) -> Result<u64> {
     } else {
         return Ok(span / size);
     };
-    Err(invalid(why))
+    Err(Error::invalid_input(why))
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<()> {

@@ -8,7 +8,7 @@ use std::{
 
 use indicatif::ProgressBar;
 use pinwise::Result;
-use pinwise_ops::text::printable;
+use pinwise_base::text::printable;
 use pinwise_rnbd::{Disk, Mode, Progress, Readings};
 
 use super::remote::{self, Target};

@@ -5,11 +5,10 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{ByteSize, Device, Result};
-use pinwise_ops::text::{columns, printable};
+use pinwise::{ByteSize, Device, Error, Result};
+use pinwise_base::text::{columns, printable};
 use pinwise_rnbd::{Disk, Mode};
 use pinwise_rtrs::{Client, ClientConfig, PORT, PathAddress};
-use pinwise_runtime::internal::invalid;
 use serde_json::{Value, json};
 
 use crate::{address, number::duration, service::Common};
@@ -50,7 +49,7 @@ fn path(text: &str, port: u16) -> Result<PathAddress> {
     let Some((source, host)) = text.split_once('@') else {
         return Ok(address::resolve(text, port)?.into());
     };
-    let unfit = |_| invalid(format!("the source {source:?} is no IP address"));
+    let unfit = |_| Error::invalid_input(format!("the source {source:?} is no IP address"));
     let source: IpAddr = source.trim().trim_matches(['[', ']']).parse().map_err(unfit)?;
     Ok(PathAddress::from(address::resolve(host, port)?).source(source))
 }

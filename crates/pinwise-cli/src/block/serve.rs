@@ -8,7 +8,7 @@ use std::{
 };
 
 use pinwise::{Budget, ByteSize, Error, ErrorKind, Result};
-use pinwise_ops::text::printable;
+use pinwise_base::text::printable;
 use pinwise_rnbd::{Backend, Exports, FileBackend, FileOptions};
 use pinwise_rtrs::{PORT, RuntimeConfig, Server, ServerConfig};
 use serde_json::json;

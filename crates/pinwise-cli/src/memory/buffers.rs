@@ -8,7 +8,7 @@ use std::{
 };
 
 use pinwise::{Access, Arena, Budget, ByteSize, Device, Features, Pool, Result};
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::system::ProcessStatus;
 
 use super::{
     child::{Child, Role},

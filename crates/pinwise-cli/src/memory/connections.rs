@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use pinwise::{ByteSize, Device, Error, ErrorKind, Result};
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::system::ProcessStatus;
 use rustix::{
     process::{Pid, Resource, Rlimit, getrlimit, setrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},

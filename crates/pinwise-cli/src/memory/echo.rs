@@ -142,7 +142,7 @@ impl Client {
         let (is_echo, buffer) = (done.operation() == Operation::Receive, done.into_buffer()?);
         if buffer.len() != self.end.size {
             let message = format!("{} bytes came back of {}", buffer.len(), self.end.size);
-            return Err(Error::new(ErrorKind::Protocol, message));
+            return Err(Error::protocol(message));
         }
         match is_echo {
             true => self.end.restock(buffer)?,

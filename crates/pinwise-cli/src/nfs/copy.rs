@@ -3,9 +3,8 @@
 use std::{io, path::Path, process::ExitCode, time::Instant};
 
 use indicatif::ProgressBar;
-use pinwise::{ErrorKind, Result};
+use pinwise::{Error, ErrorKind, Result};
 use pinwise_nfs::Kind;
-use pinwise_runtime::internal::invalid;
 use serde_json::json;
 
 use super::{
@@ -54,7 +53,7 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
         };
         if is_directory {
             let name = path.file_name().filter(|_| path != "-").ok_or_else(|| {
-                invalid("the URL is a directory, and the input has no name")
+                Error::invalid_input("the URL is a directory, and the input has no name")
                     .with_help("add one to the URL")
             })?;
             target.path.push(name);

@@ -7,8 +7,8 @@ use std::{
 };
 
 use pinwise::{Budget, ByteSize, Result};
+use pinwise_base::text::{columns, printable};
 use pinwise_nfs::{Attributes, Kind};
-use pinwise_ops::text::{columns, printable};
 use rustix::io::Errno;
 use serde_json::{Value, json};
 

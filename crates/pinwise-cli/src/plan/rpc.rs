@@ -2,9 +2,8 @@
 
 use std::process::ExitCode;
 
-use pinwise::Result;
+use pinwise::{Error, Result};
 use pinwise_rpc::{ClientConfig, DEFAULT_MAX_MESSAGE, Footprint};
-use pinwise_runtime::internal::invalid;
 
 use super::{Common, report};
 use crate::{
@@ -30,7 +29,7 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let Args { sizes, size, .. } = args;
     if *size > DEFAULT_MAX_MESSAGE {
-        return Err(invalid(format!(
+        return Err(Error::invalid_input(format!(
             "--size is {size} bytes, and a call may have {DEFAULT_MAX_MESSAGE}"
         )));
     }

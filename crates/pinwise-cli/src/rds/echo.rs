@@ -11,7 +11,7 @@ use std::{
 
 use pinwise::{Budget, ErrorKind, Result};
 use pinwise_rds::{ConnectionState, Datagram, NodeConfig, SendOptions, Socket};
-use pinwise_runtime::{RuntimeConfig, internal::HeapAccount};
+use pinwise_runtime::{HeapAccount, RuntimeConfig};
 use serde_json::json;
 
 use crate::{

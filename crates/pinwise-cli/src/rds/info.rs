@@ -7,9 +7,8 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Gid, Result};
-use pinwise_ops::text::printable;
+use pinwise_base::text::printable;
 use pinwise_rds::{ConnectionState, MessageInfo, NodeInfo, monitor};
-use pinwise_runtime::internal::invalid;
 use serde_json::json;
 
 use crate::{
@@ -271,7 +270,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         ![counters, sockets, connections, receive_queue, send_queue, retransmit_queue, ib, tcp]
             .contains(&true);
     if args.verbose && !(all || ib) {
-        return Err(invalid("-v adds columns to -I, and to no other table"));
+        return Err(Error::invalid_input("-v adds columns to -I, and to no other table"));
     }
     if args.common.json {
         let unwanted = [

@@ -13,9 +13,8 @@ use std::{
 };
 
 use clap::Parser;
-use pinwise::{Budget, Device, Result};
+use pinwise::{Budget, Device, Error, Result};
 use pinwise_rds::{Node, NodeConfig};
-use pinwise_runtime::internal::invalid;
 
 use crate::{
     address,
@@ -101,7 +100,7 @@ fn node(device: &Device, config: NodeConfig) -> Result<Node> {
 fn host(text: &str) -> Result<SocketAddr> {
     let mut address = address::resolve(text, 0)?;
     if address.port() != 0 {
-        return Err(invalid(format!("{text:?} has a port, and must be a host alone")));
+        return Err(Error::invalid_input(format!("{text:?} has a port, and must be a host alone")));
     }
     address.set_ip(IpAddr::to_canonical(&address.ip()));
     Ok(address)

@@ -9,9 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{ByteSize, Frozen, Result};
+use pinwise::{ByteSize, Error, Frozen, Result};
 use pinwise_rpc::{Client, ClientConfig, Encode, Request, Response};
-use pinwise_runtime::internal::{breach, invalid};
 use serde::Serialize;
 
 use super::{
@@ -115,7 +114,7 @@ impl Load {
                 response.results().bulk(LARGEST)? == &self.data[..]
             }
         };
-        right.then_some(()).ok_or_else(|| breach("a reply has the wrong data"))
+        right.then_some(()).ok_or_else(|| Error::protocol("a reply has the wrong data"))
     }
 
     /// Keeps one connection's calls in flight until `end`.
@@ -149,7 +148,7 @@ impl Load {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let invalid = |message: String| Err(invalid(message));
+    let invalid = |message: String| Err(Error::invalid_input(message));
     let (procedure, size) = match (args.procedure, args.size) {
         (None | Some(Procedure::Null), None) => (Procedure::Null, 0),
         (Some(Procedure::Null), Some(_)) => return invalid("a null call has no --size".into()),

@@ -126,6 +126,6 @@ fn the_processor_refuses_what_it_cannot_reach() {
 /// Other cases may pin memory meanwhile, but never unpin this.
 fn pinning_is_as_stated() {
     let _region = End::new(|_, _| {}).local(&vec![1; 2 * MIB]);
-    let pinned = pinwise_verbs::system::ProcessStatus::own().unwrap().pinned() as usize;
+    let pinned = pinwise_base::system::ProcessStatus::own().unwrap().pinned() as usize;
     assert!(if has(Features::PINS_MEMORY) { pinned >= 2 * MIB } else { pinned == 0 }, "{pinned}");
 }

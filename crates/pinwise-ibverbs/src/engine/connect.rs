@@ -15,8 +15,8 @@ use super::{CardEngine, Owner, State, close::disconnected};
 use crate::{
     cm::{CmEvent, Offer},
     mailbox::Notice,
-    memory::invalid,
-    options::{self, Settings, Way},
+    options,
+    options::{Settings, Way},
     sys::{cm::*, verbs::*},
 };
 
@@ -45,10 +45,10 @@ pub(super) struct Dial {
 pub(super) fn plain(address: SocketAddr) -> Result<SocketAddr> {
     match (address, address.ip().to_canonical()) {
         (_, v4 @ IpAddr::V4(_)) => Ok(SocketAddr::new(v4, address.port())),
-        (SocketAddr::V6(v6), _) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => {
-            Err(invalid(format!("the link-local address {} names no interface", v6.ip()))
-                .with_help("add the interface's index, as in [fe80::1%2]"))
-        }
+        (SocketAddr::V6(v6), _) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => Err(
+            Error::invalid_input(format!("the link-local address {} names no interface", v6.ip()))
+                .with_help("add the interface's index, as in [fe80::1%2]"),
+        ),
         _ => Ok(address),
     }
 }
@@ -91,7 +91,9 @@ impl CardEngine {
         options::check_data(data, limit, "a connection request", self.context.name())?;
         let (source, peer) = (source.map(plain).transpose()?, plain(peer)?);
         if let Some(source) = source.filter(|source| source.is_ipv4() != peer.is_ipv4()) {
-            return Err(invalid(format!("{source} and {peer} are of different IP versions")));
+            return Err(Error::invalid_input(format!(
+                "{source} and {peer} are of different IP versions"
+            )));
         }
         self.manager()?;
         let (tos, limit) = (options.tos, options.connect_timeout);

@@ -7,7 +7,6 @@ use super::CardEngine;
 use crate::{
     cm::Offer,
     device::describe_port,
-    memory::invalid,
     options::Settings,
     sys::{cm::RDMA_UDP_QKEY, verbs::*},
 };
@@ -32,7 +31,7 @@ impl CardEngine {
         let port = self.qp(id).link.port;
         if ah_attr.port_num != port {
             let other = ah_attr.port_num;
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "the route to the peer goes through port {other}, not {port}"
             )));
         }
@@ -50,7 +49,7 @@ impl CardEngine {
         let request = self.take_request(request)?;
         self.require_new(id)?;
         if [request.kind, self.qp(id).link.kind] != [QpKind::Datagram; 2] {
-            return Err(invalid(
+            return Err(Error::invalid_input(
                 "only a request for datagrams is answered, and with a UD queue pair",
             ));
         }

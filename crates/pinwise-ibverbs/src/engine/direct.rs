@@ -14,9 +14,8 @@ use pinwise_verbs::{
 use super::{CardEngine, State};
 use crate::{
     device::describe_port,
-    gid,
-    memory::invalid,
-    options::{self, Settings, Way},
+    gid, options,
+    options::{Settings, Way},
     sys::{Owned, verbs::*},
 };
 
@@ -124,7 +123,9 @@ impl CardEngine {
         self.require_new(id)?;
         let link = &self.qp(id).link;
         let State::Addressed(local) = &link.state else {
-            return Err(invalid("a direct connection starts by choosing this end's address"));
+            return Err(Error::invalid_input(
+                "a direct connection starts by choosing this end's address",
+            ));
         };
         let route_header = local.choice.gid.is_some() && peer.gid.is_some();
         options::check(
@@ -189,7 +190,8 @@ fn path_attributes(
     options: &ConnectOptions,
 ) -> Result<(QpAttr, Mtu)> {
     let Choice { port, gid, partition_keys, .. } = &local.choice;
-    let bad_peer = |flaw: &str| Err(invalid(format!("cannot connect to {peer}: {flaw}")));
+    let bad_peer =
+        |flaw: &str| Err(Error::invalid_input(format!("cannot connect to {peer}: {flaw}")));
     if !(2..=MAX_NUMBER).contains(&peer.qp_number) || peer.psn > MAX_NUMBER {
         return bad_peer("its queue pair number or sequence number is out of range");
     }
@@ -209,7 +211,7 @@ fn path_attributes(
         let message = format!(
             "the port has no partition key {pkey_index}: it has {partition_keys}, counted from 0"
         );
-        return Err(invalid(message));
+        return Err(Error::invalid_input(message));
     }
 
     let mut ah_attr = AhAttr { dlid: peer.lid, port_num: port.number, ..AhAttr::default() };
@@ -221,7 +223,7 @@ fn path_attributes(
                     .map_err(|e| e.with_help("choose GIDs of one version at both ends"));
             }
             let Ok(sgid_index) = ours.index.try_into() else {
-                return Err(invalid(format!(
+                return Err(Error::invalid_input(format!(
                     "GID index {} is above 255, the last that can send",
                     ours.index
                 )));

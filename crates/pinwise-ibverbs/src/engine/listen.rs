@@ -17,13 +17,7 @@ use super::{
     CardEngine, Owner, State,
     connect::{PORT_ATTEMPTS, handshake_error, offer, plain},
 };
-use crate::{
-    cm::{self, CmEvent},
-    mailbox::Notice,
-    memory::invalid,
-    options,
-    sys::cm::RDMA_CM_EVENT_DEVICE_REMOVAL,
-};
+use crate::{cm, cm::CmEvent, mailbox::Notice, options, sys::cm::RDMA_CM_EVENT_DEVICE_REMOVAL};
 
 /// The requests beyond its backlog that a listener keeps waiting. Later ones are rejected.
 const MAX_WAITING: usize = 4096;
@@ -157,7 +151,8 @@ impl CardEngine {
     /// Takes a request to answer it, which makes room for the next.
     pub(super) fn take_request(&mut self, id: RequestId) -> Result<Request> {
         let request = self.requests.remove(&id);
-        let request = request.ok_or_else(|| invalid("the request has already been answered"))?;
+        let request =
+            request.ok_or_else(|| Error::invalid_input("the request has already been answered"))?;
         if let Some(listener) = request.listener {
             let listener = &mut self.listeners[listener.0 as usize];
             match listener.waiting.pop_front() {
@@ -177,7 +172,7 @@ impl CardEngine {
     ) -> Result<()> {
         let Request { id: cm, kind, depths, .. } = self.take_request(request)?;
         if kind == QpKind::Datagram {
-            return Err(invalid("a request for datagrams is answered, not accepted"));
+            return Err(Error::invalid_input("a request for datagrams is answered, not accepted"));
         }
         let mut settings = self.check_managed(id, options, false)?;
         let limit = self.context.caps.max_accept_data;

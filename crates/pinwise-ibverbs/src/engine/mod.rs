@@ -36,7 +36,7 @@ use self::{
     progress::Waiter,
     queues::{CompletionQueue, QueuePair, SharedQueue},
 };
-use crate::{cm, device::Context, memory::invalid, options::Settings};
+use crate::{cm, device::Context, options::Settings};
 
 /// Where a queue pair is in its life. It only moves down this list.
 enum State {
@@ -146,7 +146,7 @@ impl CardEngine {
     fn require_new(&self, id: QpId) -> Result<()> {
         match self.qp(id).link.state {
             State::New | State::Addressed(_) => Ok(()),
-            _ => Err(invalid("the queue pair has already been connected or closed")),
+            _ => Err(Error::invalid_input("the queue pair has already been connected or closed")),
         }
     }
 

@@ -10,7 +10,6 @@ use pinwise_verbs::{
 use super::{CardEngine, order::Ticket};
 use crate::{
     device::Context,
-    memory::invalid,
     sys::{check, verbs::*},
     window::CardWindow,
 };
@@ -270,7 +269,9 @@ impl CardEngine {
                 // SAFETY: the queue pair and its address handle are live; the rest is promised.
                 unsafe { self.data.send(qp.raw, requests, segments, |wr, _| wr.wr.ud = ud) }
             }
-            (Posting::Datagram, None) => return Err(invalid("the datagrams have no destination")),
+            (Posting::Datagram, None) => {
+                return Err(Error::invalid_input("the datagrams have no destination"));
+            }
             (_, None) => {
                 requests.iter().try_for_each(check_for_siw)?;
                 let (order, mut serial) = (&mut qp.link.order, self.data.serial);
@@ -407,7 +408,7 @@ fn check_datagrams(requests: &[SendRequest], segments: &[Segment], mtu: u32) -> 
         let own = segments.by_ref().take(request.segments.into());
         let len: u64 = own.map(|segment| u64::from(segment.len)).sum();
         if len > mtu.into() {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "a datagram of {len} bytes exceeds the path's MTU of {mtu}"
             )));
         }

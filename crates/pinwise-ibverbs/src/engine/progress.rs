@@ -10,10 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{
-    CALLER_TOKEN, Error, QpId, Result, Wake,
-    system::{NEVER, coarse_time},
-};
+use pinwise_base::system::{NEVER, coarse_time};
+use pinwise_verbs::{CALLER_TOKEN, Error, QpId, Result, Wake};
 use rustix::{event::epoll, io::Errno, time::Timespec};
 
 use super::{CardEngine, Owner};

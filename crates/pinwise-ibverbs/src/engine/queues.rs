@@ -2,9 +2,11 @@
 
 use std::{ffi::c_int, io, ptr, sync::Arc, time::Instant};
 
+use pinwise_base::sync::lock;
+use pinwise_verbs as contract;
 use pinwise_verbs::{
-    self as contract, CqId, Domain, Endpoints, Error, ErrorKind, Event, Features, Inline, QpId,
-    QpKind, QpSizes, QpSpec, Result, SrqId, Wake, sync::lock,
+    CqId, Domain, Endpoints, Error, ErrorKind, Event, Features, Inline, QpId, QpKind, QpSizes,
+    QpSpec, Result, SrqId, Wake,
 };
 
 use super::{
@@ -14,9 +16,10 @@ use super::{
 use crate::{
     cm,
     device::Context,
-    limits::{self, Refusal, within},
+    limits,
+    limits::{Refusal, within},
     mailbox::Notice,
-    memory::{Protection, invalid},
+    memory::Protection,
     sys::{Owned, check, verbs::*},
 };
 
@@ -166,7 +169,7 @@ impl CardEngine {
         let domain = Protection::of(domain, context)?;
         context.require(Features::SHARED_RECEIVES, "shared receive queues")?;
         if depth == 0 || segments == 0 {
-            return Err(invalid(
+            return Err(Error::invalid_input(
                 "a shared receive queue needs at least one request and one segment",
             ));
         }
@@ -228,7 +231,9 @@ impl CardEngine {
     fn require_unused(&mut self, queue: &str, uses: impl Fn(&Link) -> bool) -> Result<()> {
         let users = self.qps_where(uses);
         if users.iter().any(|&id| !matches!(self.qp(id).link.state, State::Abandoned)) {
-            return Err(invalid(format!("cannot destroy a {queue} that a queue pair uses")));
+            return Err(Error::invalid_input(format!(
+                "cannot destroy a {queue} that a queue pair uses"
+            )));
         }
         users.into_iter().try_for_each(|id| self.free_qp(id))
     }
@@ -352,10 +357,12 @@ fn check_spec(context: &Context, spec: &QpSpec) -> Result<u32> {
     let (name, caps) = (context.name(), &context.caps);
     context.require_port(spec.port)?;
     if spec.send_depth == 0 || spec.send_segments == 0 || spec.recv_segments == 0 {
-        return Err(invalid("a queue pair needs a send depth and segment counts of at least 1"));
+        return Err(Error::invalid_input(
+            "a queue pair needs a send depth and segment counts of at least 1",
+        ));
     }
     if spec.srq.is_some() && spec.recv_depth != 0 {
-        return Err(invalid(
+        return Err(Error::invalid_input(
             "a queue pair on a shared receive queue has no receive depth of its own",
         ));
     }

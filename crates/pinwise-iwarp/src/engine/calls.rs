@@ -18,7 +18,7 @@ use crate::{
     },
     keys::Holder,
     list::List,
-    memory::{SoftDomain, invalid, prepare_bind},
+    memory::{SoftDomain, prepare_bind},
     queues::{CompletionQueue, Home, Payload, Queues, Receives, SharedQueue, Work, total},
     settings::{Settings, check_private_data},
 };
@@ -55,7 +55,7 @@ impl SoftEngine {
                 ids.for_each(|id| self.queues.end(qp.home.send_cq, &qp.home, id, Status::Flushed));
                 Ok(false)
             }
-            _ => Err(invalid("cannot send on a queue pair that is not established")),
+            _ => Err(Error::invalid_input("cannot send on a queue pair that is not established")),
         }
     }
 }
@@ -67,7 +67,9 @@ unsafe impl Engine for SoftEngine {
     fn create_cq(&mut self, entries: u32, vector: u32) -> Result<Cq> {
         within("entries in a completion queue", entries.into(), MAX_COMPLETION_ENTRIES.into())?;
         if vector != 0 {
-            return Err(invalid(format!("{NAME} has no completion vector {vector}: it has 1")));
+            return Err(Error::invalid_input(format!(
+                "{NAME} has no completion vector {vector}: it has 1"
+            )));
         }
         let entries = entries.max(1);
         let cq = CompletionQueue { entries: VecDeque::with_capacity(entries as usize), users: 0 };
@@ -76,7 +78,9 @@ unsafe impl Engine for SoftEngine {
 
     fn destroy_cq(&mut self, cq: CqId) -> Result<()> {
         if self.queues.completions[cq.0 as usize].users > 0 {
-            return Err(invalid("cannot destroy a completion queue that a queue pair uses"));
+            return Err(Error::invalid_input(
+                "cannot destroy a completion queue that a queue pair uses",
+            ));
         }
         self.queues.completions.remove(cq.0 as usize);
         Ok(())
@@ -96,7 +100,9 @@ unsafe impl Engine for SoftEngine {
     fn destroy_srq(&mut self, srq: SrqId) -> Result<()> {
         let queues = &mut self.queues;
         if queues.shared[srq.0 as usize].users > 0 {
-            return Err(invalid("cannot destroy a shared receive queue that a queue pair uses"));
+            return Err(Error::invalid_input(
+                "cannot destroy a shared receive queue that a queue pair uses",
+            ));
         }
         let mut shared = queues.shared.remove(srq.0 as usize);
         queues.depths.1 -= shared.depth as usize;
@@ -140,7 +146,7 @@ unsafe impl Engine for SoftEngine {
         let queues = &mut self.queues;
         let (send_cq, recv_cq) = (spec.send_cq.0 as usize, spec.recv_cq.0 as usize);
         if !queues.completions.contains(send_cq) || !queues.completions.contains(recv_cq) {
-            return Err(invalid("the completion queue does not exist"));
+            return Err(Error::invalid_input("the completion queue does not exist"));
         }
         let receives = match spec.srq {
             Some(SrqId(index)) => {
@@ -209,7 +215,7 @@ unsafe impl Engine for SoftEngine {
                 let payload = if flags.contains(SendFlags::INLINE) {
                     within("bytes of inline data", total(own), MAX_INLINE as u64)?;
                     if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
-                        return Err(invalid("a read or an atomic cannot be inline"));
+                        return Err(Error::invalid_input("a read or an atomic cannot be inline"));
                     }
                     // SAFETY: the caller promises that inline segments are readable.
                     unsafe { self.queues.store.copy(own) }
@@ -232,7 +238,9 @@ unsafe impl Engine for SoftEngine {
         let slot = qp.0 as usize;
         let (qp, queues) = (&mut self.qps[slot], &mut self.queues);
         let Receives::Own(list) = &mut qp.home.receives else {
-            return Err(invalid("the queue pair takes its receives from a shared queue"));
+            return Err(Error::invalid_input(
+                "the queue pair takes its receives from a shared queue",
+            ));
         };
         Queues::post_receives((&mut queues.receives, &mut queues.store), list, requests, segments);
         match &qp.state {

@@ -9,7 +9,6 @@ use socket2::Socket;
 use super::{SoftEngine, State, poller::Token};
 use crate::{
     device::MAX_READ_DEPTH,
-    memory::invalid,
     settings::Settings,
     socket,
     stream::{Failure, Stream},
@@ -58,7 +57,7 @@ pub(super) fn read_startup(
         let needed = match Startup::parse(kind, bytes) {
             Ok(Parsed::Done(frame)) => return Ok(Some(frame)),
             Ok(Parsed::Needs(needed)) => needed,
-            Err(malformed) => return Err(Error::new(ErrorKind::Protocol, malformed.to_string())),
+            Err(malformed) => return Err(Error::protocol(malformed.to_string())),
         };
         let had = bytes.len();
         bytes.resize(had + needed, 0);
@@ -90,7 +89,7 @@ impl SoftEngine {
         settings.apply(&socket, peer.is_ipv6())?;
         if let Some(source) = source {
             if source.is_ipv6() != peer.is_ipv6() {
-                return Err(invalid(format!(
+                return Err(Error::invalid_input(format!(
                     "cannot reach {peer} from {source}: the IP versions differ"
                 )));
             }

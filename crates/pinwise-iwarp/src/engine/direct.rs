@@ -12,7 +12,6 @@ use zerocopy::IntoBytes;
 use super::{SoftEngine, State, listen::Stage};
 use crate::{
     device::HostAddress,
-    memory::invalid,
     settings::Settings,
     wire::mpa::{DirectDial, DirectEnd},
 };
@@ -85,23 +84,33 @@ impl SoftEngine {
         let qp = &mut self.qps[slot];
         let direct = match &mut qp.state {
             State::Direct(direct) if direct.expected.is_none() => direct,
-            State::New => return Err(invalid("the queue pair has not been given a local address")),
+            State::New => {
+                return Err(Error::invalid_input(
+                    "the queue pair has not been given a local address",
+                ));
+            }
             // Its end has been reported, or is about to be.
             State::Closed => return Ok(()),
-            _ => return Err(invalid("the queue pair has already been used for a connection")),
+            _ => {
+                return Err(Error::invalid_input(
+                    "the queue pair has already been used for a connection",
+                ));
+            }
         };
         let settings = Settings::new(options)?;
         let Some(gid) =
             peer.gid.filter(|_| peer.lid != 0 && (peer.qp_number | peer.psn) >> 24 == 0)
         else {
             let message = format!("{peer} is no address of a soft queue pair");
-            return Err(invalid(message).with_help("both ends must use the soft device"));
+            return Err(
+                Error::invalid_input(message).with_help("both ends must use the soft device")
+            );
         };
         let own = direct.address;
         let rank = |address: &Address| (address.gid, address.lid, address.qp_number);
         let remote = direct.host.reach(gid.ip(), peer.lid);
         if rank(&own) == rank(peer) {
-            return Err(invalid("a soft queue pair cannot be connected to itself"));
+            return Err(Error::invalid_input("a soft queue pair cannot be connected to itself"));
         }
         if rank(&own) < rank(peer) {
             let source = direct.host.reach(direct.host.entry.gid.ip(), 0);

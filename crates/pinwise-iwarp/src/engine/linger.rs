@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 use rustix::io::Errno;
 use socket2::Socket;
 

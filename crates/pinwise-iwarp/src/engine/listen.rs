@@ -12,7 +12,6 @@ use socket2::Socket;
 
 use super::{SoftEngine, dial::read_startup, poller::Token};
 use crate::{
-    memory::invalid,
     settings::Settings,
     socket,
     stream::Stream,
@@ -312,7 +311,7 @@ impl SoftEngine {
         announced
             .then(|| self.take_incoming(id))
             .flatten()
-            .ok_or_else(|| invalid("the connection request has already been answered"))
+            .ok_or_else(|| Error::invalid_input("the connection request has already been answered"))
     }
 
     pub(super) fn refuse(&mut self, id: u64) {

@@ -31,7 +31,6 @@ use crate::{
     device::{HostAddress, MAX_QUEUE_PAIRS},
     keys::{Table, View},
     list::Pool,
-    memory::invalid,
     queues::{Home, Queues, Receives, Response},
     stream::{Buffers, Context, Failure, Stream, earliest},
 };
@@ -162,7 +161,7 @@ impl SoftEngine {
     fn expect_new(&self, slot: usize) -> Result<()> {
         match self.qps[slot].state {
             State::New => Ok(()),
-            _ => Err(invalid("the queue pair has already been used for a connection")),
+            _ => Err(Error::invalid_input("the queue pair has already been used for a connection")),
         }
     }
 

@@ -5,10 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{
-    CALLER_TOKEN, Error, Result,
-    system::{NEVER, coarse_time},
-};
+use pinwise_base::system::{NEVER, coarse_time};
+use pinwise_verbs::{CALLER_TOKEN, Error, Result};
 use rustix::{
     buffer::spare_capacity,
     event::{

@@ -2,7 +2,7 @@
 
 use std::{os::fd::BorrowedFd, ptr};
 
-use pinwise_verbs::racy;
+use pinwise_base::racy;
 use rustix::{io::Errno, net::SendFlags};
 
 use super::{framer::Cursor, receive::BLOCK_BYTES, unsent::Leases};

@@ -2,7 +2,8 @@
 
 use std::os::fd::AsFd;
 
-use pinwise_verbs::{Error, ErrorKind, Op, Status, Target, racy::BusError};
+use pinwise_base::racy::BusError;
+use pinwise_verbs::{Error, ErrorKind, Op, Status, Target};
 use rustix::io::Errno;
 use socket2::Socket;
 
@@ -78,7 +79,7 @@ impl Failure {
 
     #[cold]
     fn terminating(message: String, fault: Fault, header: Option<Header>) -> Box<Self> {
-        let mut failure = Self::new(Error::new(ErrorKind::Protocol, message));
+        let mut failure = Self::new(Error::protocol(message));
         failure.terminate = Some(Terminate { fault, header, read: None });
         failure
     }
@@ -100,7 +101,7 @@ impl Failure {
     #[cold]
     pub(super) fn refuse_read(fault: Fault, header: Header, read: ReadRequest) -> Box<Self> {
         let message = format!("refused the peer's {}: {fault}", describe_read(&read));
-        let mut failure = Self::new(Error::new(ErrorKind::Protocol, message));
+        let mut failure = Self::new(Error::protocol(message));
         failure.terminate = Some(Terminate { fault, header: Some(header), read: Some(read) });
         failure
     }

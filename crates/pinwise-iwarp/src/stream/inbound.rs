@@ -6,10 +6,8 @@ use std::{
     time::Instant,
 };
 
-use pinwise_verbs::{
-    Access, Completion, Extra, Op, Status,
-    racy::{self, BusError},
-};
+use pinwise_base::{racy, racy::BusError};
+use pinwise_verbs::{Access, Completion, Extra, Op, Status};
 use zerocopy::FromBytes;
 
 use super::{Context, Failure, Peer, Stream, pace::Pace, receive::SMALL_FRAME};

@@ -5,7 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use pinwise_verbs::{ByteSize, Error, ErrorKind};
+use pinwise_base::ByteSize;
+use pinwise_verbs::{Error, ErrorKind};
 
 use super::{Failure, Stream};
 

@@ -11,7 +11,7 @@
 
 use std::{ops::Range, os::fd::AsFd, ptr};
 
-use pinwise_verbs::racy;
+use pinwise_base::racy;
 use rustix::io::Errno;
 
 use super::{Buffers, Context, Failure, Stream, inbound::Admission};

@@ -5,7 +5,8 @@
 
 use std::os::fd::AsFd;
 
-use pinwise_verbs::{Op, SendFlags, Status, racy};
+use pinwise_base::racy;
+use pinwise_verbs::{Op, SendFlags, Status};
 use rustix::{io::Errno, net};
 
 use super::{

@@ -20,7 +20,7 @@ use std::{
 
 use pinwise::{Device, Error, Result};
 use pinwise_rpc::{Server, ServerConfig};
-use pinwise_runtime::internal::{HeapAccount, invalid};
+use pinwise_runtime::HeapAccount;
 
 use self::relay::Relay;
 use crate::tcp::PRIVILEGED;
@@ -126,7 +126,7 @@ impl GatewayConfig {
         };
         let ports = self.source_ports.clone().unwrap_or(default);
         if ports.is_empty() || *ports.start() == 0 || *ports.end() > highest {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "the source ports are {}-{}, and must be a range within 1-{highest}",
                 ports.start(),
                 ports.end()

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, mem, net::SocketAddr, ops::RangeInclusive, time
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_rpc::{Call, Context, Peer, Ready, Service};
-use pinwise_runtime::internal::{ConnectionMap, HeapAccount, MEMORY_RETRY};
+use pinwise_runtime::{ConnectionMap, HeapAccount, time::MEMORY_RETRY};
 
 use super::{
     GatewayConfig,

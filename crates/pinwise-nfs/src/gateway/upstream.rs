@@ -320,7 +320,7 @@ fn check_whole(kept: &[u8], len: usize) -> Result<()> {
         return Ok(());
     }
     let what = format!("the NFS server's message takes {len} bytes, more than the gateway relays");
-    Err(Error::new(ErrorKind::Protocol, what))
+    Err(Error::protocol(what))
 }
 
 fn answer(call: Call, reply: Frozen, len: usize, failed: &dyn Fn(SocketAddr, &Error)) {

@@ -53,7 +53,7 @@ fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<&'a [u8]> {
     let (count, _eof) = (results.u32()?, results.bool()?);
     match results.bulk(max)? {
         data if data.len() == count as usize => Ok(data),
-        data => Err(status::breach(format_args!("{} bytes as {count}", data.len()))),
+        data => Err(status::protocol_error(format_args!("{} bytes as {count}", data.len()))),
     }
 }
 

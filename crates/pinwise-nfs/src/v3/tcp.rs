@@ -11,7 +11,7 @@ use pinwise_rpc::{Auth, CallHeader, Decoder, Encode, accept_reply};
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    status::breach,
+    status::protocol_error,
     tcp::{LAST_FRAGMENT, bind_privileged, mark},
 };
 
@@ -86,7 +86,9 @@ impl Stream {
             let end = start + (mark & !LAST_FRAGMENT) as usize;
             if end > MAX_RECORD {
                 let (size, limit) = (ByteSize::from(end), ByteSize::from(MAX_RECORD));
-                return Err(breach(format_args!("a reply of {size}, and the limit is {limit}")));
+                return Err(protocol_error(format_args!(
+                    "a reply of {size}, and the limit is {limit}"
+                )));
             }
             record.resize(end, 0);
             self.fill(&mut record[start..], began)?;
@@ -131,7 +133,7 @@ pub(super) fn find_port(
     let port = if rpcbind.is_ipv4() {
         arguments.u32(IPPROTO_TCP).u32(0);
         let port = connect(2)?.call(FIND, &arguments, |results| results.u32())?;
-        port.try_into().map_err(|_| breach(format_args!("the port {port}")))?
+        port.try_into().map_err(|_| protocol_error(format_args!("the port {port}")))?
     } else {
         arguments.opaque(b"tcp6").opaque(b"").opaque(b"");
         connect(3)?.call(FIND, &arguments, |results| port_of(results.opaque(128)?))?
@@ -146,7 +148,7 @@ fn port_of(address: &[u8]) -> Result<u16> {
     match (bytes.next(), bytes.next()) {
         _ if address.is_empty() => Ok(0),
         (Some(Ok(low)), Some(Ok(high))) => Ok(u16::from_be_bytes([high, low])),
-        _ => Err(breach(format_args!("the address {text:?}"))),
+        _ => Err(protocol_error(format_args!("the address {text:?}"))),
     }
 }
 

@@ -16,7 +16,7 @@ use self::attributes::{OF_ENTRY, OF_FILE, OF_LIMITS, put_bitmap, put_setting};
 use crate::{
     Attributes, Entry,
     operation::*,
-    status::{self, breach},
+    status::{self, protocol_error},
 };
 
 const VERSION: u32 = 4;
@@ -79,7 +79,9 @@ fn header(results: &mut Decoder<'_>) -> Result<(u32, u32)> {
 fn status_of(results: &mut Decoder<'_>, operation: u32) -> Result<u32> {
     match results.u32()? {
         found if found == operation => results.u32(),
-        found => Err(breach(format_args!("the result of operation {found} for {operation}"))),
+        found => {
+            Err(protocol_error(format_args!("the result of operation {found} for {operation}")))
+        }
     }
 }
 
@@ -301,7 +303,7 @@ impl Compound for Create<'_> {
             // Of the reasons, contention and lack of resources come with a flag.
             DELEGATE_NONE_EXT if matches!(results.u32()?, 1 | 2) => drop(results.bool()?),
             DELEGATE_NONE_EXT => {}
-            _ => return Err(breach("a delegation that was not wanted")),
+            _ => return Err(protocol_error("a delegation that was not wanted")),
         }
         handle(results).map(Some)
     }

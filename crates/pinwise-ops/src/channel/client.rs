@@ -3,12 +3,11 @@
 use std::{collections::BTreeSet, fs, io, os::unix::net::UnixStream, time::Duration};
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::{system::ProcessStatus, text::printable};
 use serde::{Serialize, de::DeserializeOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{MAX_ANSWER, MAX_REQUEST, PREFIX, Reply, Request, Timed, encode, peer};
-use crate::text::printable;
 
 /// Sends process `pid` a request that it [offers](super::offer) to answer, and waits up to `timeout`.
 ///

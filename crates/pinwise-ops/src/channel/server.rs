@@ -15,7 +15,7 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 use rustix::net::{SendFlags, send};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;

@@ -1,7 +1,7 @@
 //! The limits of this process and machine.
 
 use pinwise::{ByteSize, locked_memory_limit, machine_memory};
-use pinwise_verbs::system::{
+use pinwise_base::system::{
     MAPPINGS_PER_QUEUE_PAIR, RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY, RAISE_MAPPINGS,
 };
 use rustix::process::{Resource, getrlimit};

@@ -11,10 +11,10 @@ mod trial;
 use std::{fmt, thread, time::Duration};
 
 use pinwise::{ByteSize, Device, Error, Result};
+use pinwise_base::text::{columns, printable};
 use serde::Serialize;
 
 use self::{counters::Sample, host::Limits, sysfs::Node};
-use crate::text::{columns, printable};
 
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

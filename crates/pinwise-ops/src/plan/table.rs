@@ -3,9 +3,9 @@
 use std::fmt;
 
 use pinwise::ByteSize;
+use pinwise_base::text::{columns, printable};
 
 use super::{Limit, Plan, Totals};
-use crate::text::{columns, printable};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()

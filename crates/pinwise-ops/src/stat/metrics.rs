@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use pinwise_base::text::printable;
+
 use super::{Holding, Stat};
-use crate::text::printable;
 
 /// The format wants each metric's series together, under one header.
 #[derive(Default)]

@@ -17,7 +17,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 pub use metrics::prometheus;
 use pinwise::{Budget, Counters, OwnerReport, Result, Usage};
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::system::ProcessStatus;
 use serde::{Deserialize, Serialize};
 pub use table::overview;
 

@@ -15,8 +15,8 @@ use pinwise::{
     Completion, ConnectionConfig, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result,
 };
 use pinwise_runtime::{
-    Context, Handler, Message, Ready, ReceiveConfig, Receives, Reply, internal::ConnectionMap,
-    internal::MEMORY_RETRY,
+    ConnectionMap, Context, Handler, Message, Ready, ReceiveConfig, Receives, Reply,
+    time::MEMORY_RETRY,
 };
 
 use self::{
@@ -29,7 +29,7 @@ use crate::{
     lock,
     node::Shared,
     protocol::{Action, Bound, LinkId, Protocol, Ring},
-    wire::{Hello, violation},
+    wire::{Hello, protocol_error},
 };
 
 /// The timers' tokens.
@@ -184,7 +184,7 @@ impl Handler for Driver {
         let hello = Hello::parse(incoming.data(), local.is_ipv6())?;
         // Or any host could take over another's connection.
         if (hello.sender, hello.receiver) != (peer, local) {
-            return Err(violation(format_args!(
+            return Err(protocol_error(format_args!(
                 "a request from {peer} in the name of {}",
                 hello.sender
             )));

@@ -13,7 +13,7 @@ use super::{
     Action, Credits, Key, LinkId, Outbox, PATH_BYTES, Path, Protocol, Session, State,
     outbox::{Outgoing, Sender},
 };
-use crate::wire::{Hello, PING_PORT, violation};
+use crate::wire::{Hello, PING_PORT, protocol_error};
 
 /// The window for the pause before a redial, at first and at most.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -123,7 +123,8 @@ impl Protocol {
     ) -> Result<Option<(LinkId, Hello)>> {
         let key = Key { local: hello.receiver, remote: hello.sender, tos: hello.tos };
         let host = self.host(key.local).filter(|_| self.host(key.remote).is_none());
-        let host = host.ok_or_else(|| violation("a request that is not from it to this node"))?;
+        let host =
+            host.ok_or_else(|| protocol_error("a request that is not from it to this node"))?;
         self.check_credits(hello.credit)?;
         let index = self.path(host, key)?;
         let path = &mut self.paths[index];

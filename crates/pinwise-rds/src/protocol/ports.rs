@@ -10,7 +10,6 @@ use std::{
 
 use event_listener::Event;
 use pinwise::{Buffer, ByteSize, Charge, Error, ErrorKind, Frozen, Owner, Result};
-use pinwise_runtime::internal::invalid;
 use slab::Slab;
 
 use super::{
@@ -277,7 +276,7 @@ impl Protocol {
                 *last_picked
             }
             RESERVED_PORT => {
-                return Err(invalid("RDS reserves port 1"));
+                return Err(Error::invalid_input("RDS reserves port 1"));
             }
             _ if ports.contains_key(&port) => {
                 return Err(taken("another socket of this process has that port"));
@@ -426,10 +425,11 @@ impl Protocol {
                 self.ports.note_room();
                 Ok(Some(datagram))
             }
-            None if let Some(oldest) = port.queue.front() => {
-                Err(invalid(format!("a message of {} bytes does not fit in {room}", oldest.len()))
-                    .with_help("it is still queued: give a larger buffer, or call `recv`"))
-            }
+            None if let Some(oldest) = port.queue.front() => Err(Error::invalid_input(format!(
+                "a message of {} bytes does not fit in {room}",
+                oldest.len()
+            ))
+            .with_help("it is still queued: give a larger buffer, or call `recv`")),
             None => {
                 port.wants_message = true;
                 self.refusal.clone().filter(|_| self.stopped).map_or(Ok(None), Err)

@@ -14,7 +14,8 @@ use super::{
 use crate::{
     Datagram,
     wire::{
-        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, PING_PORT, RETRANSMITTED, violation,
+        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, PING_PORT, RETRANSMITTED,
+        protocol_error,
     },
 };
 
@@ -64,12 +65,12 @@ impl Assembly {
     fn add(&mut self, header: &Header, payload: &[u8], pool: &Pool) -> Result<()> {
         let name = |it: &Header| (it.sequence, it.len, it.source, it.destination);
         if name(header) != name(&self.header) {
-            return Err(violation("a fragment of another message before it had finished one"));
+            return Err(protocol_error("a fragment of another message before it had finished one"));
         }
         let due = FRAGMENT.min(header.len as usize - self.filled);
         if payload.len() != due {
             let (len, whole) = (payload.len(), header.len);
-            return Err(violation(format_args!(
+            return Err(protocol_error(format_args!(
                 "a fragment of {len} bytes where {due} were due, in a message of {whole}"
             )));
         }

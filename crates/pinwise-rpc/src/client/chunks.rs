@@ -1,17 +1,14 @@
 //! The memory that one sending of a call lends to the server, and what comes back in it.
 
-use pinwise::{Access, Buffer, ConnectionId, Loan, Remote, Result, Worker};
-use pinwise_runtime::internal::Sinks;
+use pinwise::{Access, Buffer, ConnectionId, Error, Loan, Remote, Result, Worker};
+use pinwise_runtime::Sinks;
 
 use super::shape::{Form, Shape};
 use crate::{
     body::Body,
     buffers::coarse,
     encoder::MOST_ITEMS,
-    wire::{
-        breach,
-        header::{Chunk, Kind, Lists, ReadSegment},
-    },
+    wire::header::{Chunk, Kind, Lists, ReadSegment},
 };
 
 /// A revocation's tag is the call's XID, and above it one of these.
@@ -40,7 +37,11 @@ impl Offer {
         self.written = match (echoed.map_or(&[][..], Vec::as_slice), offered) {
             ([], _) => 0,
             ([segment], Some(offered)) if segment.len() <= offered.len() => segment.len(),
-            _ => return Err(breach(format!("the reply's {name} chunk exceeds the one offered"))),
+            _ => {
+                return Err(Error::protocol(format!(
+                    "the reply's {name} chunk exceeds the one offered"
+                )));
+            }
         };
         Ok(())
     }
@@ -118,13 +119,13 @@ impl Chunks {
     /// Takes in a reply's lists. A `long` one is in the Reply chunk.
     pub(super) fn note(&mut self, lists: &Lists, long: bool) -> Result<()> {
         if !lists.reads.is_empty() || lists.writes.len() > 1 {
-            return Err(breach("the reply has chunks that the call did not offer"));
+            return Err(Error::protocol("the reply has chunks that the call did not offer"));
         }
         self.write.note(lists.writes.first(), "Write")?;
         self.reply.note(lists.reply.as_ref(), "Reply")?;
         match long == (self.reply.written > 0) {
             true => Ok(()),
-            false => Err(breach("the reply's type disagrees with its Reply chunk")),
+            false => Err(Error::protocol("the reply's type disagrees with its Reply chunk")),
         }
     }
 

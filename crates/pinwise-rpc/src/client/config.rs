@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, Demand, Inline, Pool, Result};
-use pinwise_runtime::{RuntimeConfig, internal::invalid};
+use pinwise::{ConnectionConfig, Demand, Error, Inline, Pool, Result};
+use pinwise_runtime::RuntimeConfig;
 
 use crate::{
     Auth, DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
@@ -103,7 +103,7 @@ impl ClientConfig {
 
     pub(crate) fn check(&self) -> Result<()> {
         if !(1..=MOST_CREDITS).contains(&self.depth) {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "the depth is {}, and must be from 1 to {MOST_CREDITS}",
                 self.depth
             )));

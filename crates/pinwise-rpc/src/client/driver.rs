@@ -11,10 +11,7 @@ use pinwise::{
     Buffer, ByteSize, Completion, ConnectionId, Error, ErrorKind, Features, Operation, Result,
     Worker,
 };
-use pinwise_runtime::{
-    Backoff, Context, Handler, Reply,
-    internal::{HeapAccount, MEMORY_RETRY, Sinks},
-};
+use pinwise_runtime::{Backoff, Context, Handler, HeapAccount, Reply, Sinks, time::MEMORY_RETRY};
 
 use super::{
     ClientConfig, ClientStats, Response,
@@ -29,7 +26,6 @@ use crate::{
     buffers::Buffers,
     send::Sending,
     wire::{
-        breach,
         header::{Fault, Header, Kind, Lists},
         private_data::PrivateData,
         rpc::is_reply,
@@ -354,7 +350,7 @@ impl Driver {
 #[cold]
 fn chunk_error(job: &Job) -> Error {
     let (call, reply) = (ByteSize::from(job.body.len(0)), ByteSize::from(job.expected.whole()));
-    breach(format!(
+    Error::protocol(format!(
         "the server answered ERR_CHUNK: it takes no call of {call}, or its reply is longer than the \
          {reply} expected"
     ))
@@ -409,7 +405,9 @@ impl Handler for Driver {
     fn handle_completion(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
         match done.operation() {
             Operation::Receive => return self.receive(cx, done),
-            Operation::ReceiveWrite => return Err(breach("the server sent immediate data")),
+            Operation::ReceiveWrite => {
+                return Err(Error::protocol("the server sent immediate data"));
+            }
             Operation::Revoke => self.land(done),
             _ => {}
         }

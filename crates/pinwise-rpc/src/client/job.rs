@@ -6,7 +6,7 @@ use pinwise::{Buffer, Error, Result};
 use pinwise_runtime::Reply;
 
 use super::{Response, calls::Tracked, chunks::Chunks, shape::Expected};
-use crate::{Decoder, accept_reply, body::Body, wire::breach};
+use crate::{Decoder, accept_reply, body::Body};
 
 #[derive(Debug)]
 pub(super) struct Job {
@@ -43,7 +43,7 @@ impl Job {
     fn into_response(self, inline: Option<(Buffer, usize)>) -> Result<Response> {
         let (placed, long) = self.chunks.map_or(Ok((None, None)), |chunks| chunks.into_filled())?;
         let found = inline.or(long.map(|message| (message, 0)));
-        let (message, at) = found.ok_or_else(|| breach("the reply has no RPC message"))?;
+        let (message, at) = found.ok_or_else(|| Error::protocol("the reply has no RPC message"))?;
         let mut decoder = Decoder::new(&message[at..]);
         accept_reply(self.xid, &mut decoder)?;
         let results_at = at + decoder.position();

@@ -20,10 +20,7 @@ use std::{
 };
 
 use pinwise::{ByteSize, Device, Error, Pool, Result};
-use pinwise_runtime::{
-    Handle, Runtime, block_on, blocking,
-    internal::{after, block, invalid},
-};
+use pinwise_runtime::{Handle, Runtime, block, block_on, blocking, time::after};
 
 pub use self::{
     config::ClientConfig,
@@ -199,5 +196,6 @@ fn too_long(what: &str, len: usize, limit: usize) -> Error {
         "cannot send the call: the {what} is {} ({len} bytes), and the server handles {} ({limit})",
         sizes.0, sizes.1
     );
-    invalid(message).with_help("split the call, or raise the longest message at both ends")
+    Error::invalid_input(message)
+        .with_help("split the call, or raise the longest message at both ends")
 }

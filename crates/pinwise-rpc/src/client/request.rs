@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pinwise::{Buffer, Result};
-use pinwise_runtime::{Answer, internal::block};
+use pinwise_runtime::{Answer, block};
 
 use super::shape::Expected;
 use crate::{Decoder, Encoder};

@@ -6,7 +6,7 @@ use pinwise::{
     ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Features, Inline, Pool, Result,
     Worker,
 };
-use pinwise_runtime::{ReceiveConfig, RuntimeConfig, internal::invalid};
+use pinwise_runtime::{ReceiveConfig, RuntimeConfig};
 
 use super::{
     admission::{Admission, Room},
@@ -110,7 +110,7 @@ impl ServerConfig {
         if !(1..=MOST_CREDITS).contains(&self.credits) {
             let message =
                 format!("{} credits are set, and from 1 to {MOST_CREDITS} can be", self.credits);
-            return Err(invalid(message));
+            return Err(Error::invalid_input(message));
         }
         check_inline(self.inline)?;
         check_max_message(self.max_message)

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, os::fd::AsFd, time::Instant};
 
 use pinwise::{Error, Result};
-use pinwise_runtime::{Ready, internal::reborrow};
+use pinwise_runtime::Ready;
 
 use super::Peer;
 
@@ -17,7 +17,7 @@ pub struct Context<'a>(pinwise_runtime::Context<'a>);
 impl<'a> Context<'a> {
     #[inline]
     pub(super) fn of(cx: &'a mut pinwise_runtime::Context<'_>) -> Self {
-        Self(reborrow(cx))
+        Self(cx.reborrow())
     }
 
     /// When the present batch of inputs began. It costs no reading of the clock.

@@ -8,8 +8,8 @@ use std::{
 
 use pinwise::{Completion, ConnectionId, Error, ErrorKind, Features, Incoming, Pool, Result};
 use pinwise_runtime::{
-    Context, Handler, Message, Ready, Receives, Reply,
-    internal::{ConnectionMap, HeapAccount, MEMORY_RETRY, after},
+    ConnectionMap, Context, Handler, HeapAccount, Message, Ready, Receives, Reply,
+    time::{MEMORY_RETRY, after},
 };
 
 use super::{

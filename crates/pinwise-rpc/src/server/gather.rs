@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use pinwise::{Remote, Result};
+use pinwise::{Error, Remote, Result};
 
-use crate::wire::{breach, header::ReadSegment, xdr::padded};
+use crate::wire::{header::ReadSegment, xdr::padded};
 
 /// The plan for putting one RPC message together. What it does not cover is padding.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -36,21 +36,27 @@ impl Gather {
             |segments: &[ReadSegment]| segments.iter().map(|s| s.memory.len() as u64).sum::<u64>();
         let len = total(segments) + inline.unwrap_or(0) as u64;
         if len > most as u64 {
-            return Err(breach(format!(
+            return Err(Error::protocol(format!(
                 "a call is {len} bytes long, and this server takes {most}"
             )));
         }
         let (mut base, mut left) = match (inline, zero) {
             (Some(len), []) => (Base::Inline(0..len), len),
             (None, [_, ..]) => (Base::Long(zero, 0), total(zero) as usize),
-            _ => return Err(breach("a call's type disagrees with its chunk at position zero")),
+            _ => {
+                return Err(Error::protocol(
+                    "a call's type disagrees with its chunk at position zero",
+                ));
+            }
         };
         let mut plan = Self::default();
         for chunk in items.chunk_by(|a, b| a.position == b.position) {
             let position = chunk[0].position;
             let before = position.checked_sub(plan.len).filter(|&before| before <= left);
             let Some(before) = before.filter(|_| position.is_multiple_of(4)) else {
-                return Err(breach(format!("a Read chunk cannot go at position {position}")));
+                return Err(Error::protocol(format!(
+                    "a Read chunk cannot go at position {position}"
+                )));
             };
             plan.take(&mut base, before)?;
             left -= before;

@@ -4,7 +4,7 @@
 //! does not touch the ledger.
 
 use pinwise::{Remote, Result};
-use pinwise_runtime::internal::HeapAccount;
+use pinwise_runtime::HeapAccount;
 
 use super::{link::Link, peer::Letter, scatter::Write};
 

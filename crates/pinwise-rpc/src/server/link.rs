@@ -10,7 +10,7 @@ use pinwise::{
     Assembly, Buffer, Completion, ConnectionId, Error, ErrorKind, Operation, Remote, Request,
     Result,
 };
-use pinwise_runtime::{Context, Message, internal::HeapAccount};
+use pinwise_runtime::{Context, HeapAccount, Message};
 
 use super::{
     Call, Peer, ServerStats, Service,
@@ -25,7 +25,6 @@ use crate::{
     buffers::Buffers,
     send::Sending,
     wire::{
-        breach,
         header::{Fault, Header, Kind, Lists, capacity},
         rpc::is_reply,
     },
@@ -288,7 +287,7 @@ impl Link {
                 let whole =
                     fetch.and_then(|fetch| Some((fetch.ticket, fetch.message.finish().ok()?)));
                 let (ticket, message) =
-                    whole.ok_or_else(|| breach("reads ended out of their order"))?;
+                    whole.ok_or_else(|| Error::protocol("reads ended out of their order"))?;
                 self.serve(cx, core, ticket, Held::Own(message));
             }
             // The tag is one more than the cost.

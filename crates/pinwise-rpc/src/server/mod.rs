@@ -20,7 +20,7 @@ use std::{
 };
 
 use pinwise::{Device, Error, Pool, Result};
-use pinwise_runtime::{Handle, Reply, Runtime, Stopper, internal::listen};
+use pinwise_runtime::{Handle, Reply, Runtime, Stopper};
 
 use self::driver::Driver;
 pub use self::{call::Call, config::ServerConfig, context::Context, peer::Peer, service::Service};
@@ -75,7 +75,7 @@ impl Server {
         let (mut runtime, mut bound) = (Runtime::new(device, config.runtime.clone()), Vec::new());
         let handle = runtime.spawn(|cx| {
             let driver = Driver::new(cx, config, pool.clone(), Box::new(service))?;
-            bound = listen(cx, addresses)?;
+            bound = cx.listen_on_all(addresses)?;
             Ok(driver)
         })?;
         Ok(Self { runtime, handle, addresses: bound, pool })

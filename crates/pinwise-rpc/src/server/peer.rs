@@ -9,7 +9,6 @@ use std::{
 };
 
 use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Pool, Result};
-use pinwise_runtime::internal::{self, invalid};
 
 use super::outgoing::Outgoing;
 use crate::{
@@ -28,7 +27,7 @@ pub(super) enum Letter {
 }
 
 /// It is bounded by the credits, and by [`CALLBACKS`].
-pub(super) type Mailbox = internal::Mailbox<(ConnectionId, Letter)>;
+pub(super) type Mailbox = pinwise_runtime::Mailbox<(ConnectionId, Letter)>;
 
 /// One connection of a client. Clones name the same one, on any thread.
 #[derive(Clone, Debug)]
@@ -75,7 +74,7 @@ impl Peer {
     pub fn call_back(&self, message: &[u8]) -> Result<()> {
         let (len, room) = (message.len(), self.0.inline - SMALLEST);
         if !(8..=room).contains(&len) {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "a callback takes {len} bytes, and the client takes from 8 to {room}"
             )));
         }

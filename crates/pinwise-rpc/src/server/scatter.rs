@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use pinwise::{Error, Frozen, Remote, Result};
-use pinwise_runtime::internal::invalid;
 
 use crate::{
     body::{Body, Piece},
@@ -119,7 +118,7 @@ fn fill<'a>(
 #[cold]
 fn too_long(what: &str, len: usize, limit: &str, room: usize) -> Error {
     let message = format!("the reply's {what} takes {len} bytes, and the client's {limit} {room}");
-    invalid(message)
+    Error::invalid_input(message)
 }
 
 #[cfg(test)]

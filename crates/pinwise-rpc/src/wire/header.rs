@@ -1,8 +1,8 @@
 //! The transport header (RFC 8166, section 4).
 
-use pinwise::{Remote, Result};
+use pinwise::{Error, Remote, Result};
 
-use super::{Decoder, Encode, breach};
+use super::{Decoder, Encode};
 
 const VERSION: u32 = 1;
 const MSG: u32 = 0;
@@ -94,8 +94,9 @@ impl Header {
         let [xid, version, credits, kind] =
             fixed().map_err(|error| Malformed { answer: None, error })?;
         if version != VERSION && kind != ERROR {
-            let error =
-                breach(format!("the peer speaks version {version} of RPC-over-RDMA, not 1"));
+            let error = Error::protocol(format!(
+                "the peer speaks version {version} of RPC-over-RDMA, not 1"
+            ));
             return Err(Malformed { answer: Some((xid, Fault::OUR_VERSIONS)), error });
         }
         let kind = match kind {
@@ -107,7 +108,9 @@ impl Header {
                 (Ok(ERR_VERS), Ok(low), Ok(high)) => Fault::Version { low, high },
                 _ => Fault::Chunk,
             })),
-            other => Err(breach(format!("RPC-over-RDMA has no message of type {other} in use"))),
+            other => {
+                Err(Error::protocol(format!("RPC-over-RDMA has no message of type {other} in use")))
+            }
         };
         let kind = kind.map_err(|error| Malformed { answer: Some((xid, Fault::Chunk)), error })?;
         Ok((Self { xid, credits, kind }, decoder.rest()))
@@ -138,7 +141,9 @@ impl Lists {
         }
         while decoder.bool()? {
             if lists.writes.len() == MOST_WRITE_CHUNKS {
-                return Err(breach(format!("a header has over {MOST_WRITE_CHUNKS} Write chunks")));
+                return Err(Error::protocol(format!(
+                    "a header has over {MOST_WRITE_CHUNKS} Write chunks"
+                )));
             }
             lists.writes.push(chunk(decoder, &mut room)?);
         }
@@ -192,12 +197,14 @@ impl Lists {
 }
 
 fn segment(decoder: &mut Decoder<'_>, room: &mut usize) -> Result<Remote> {
-    let too_many = || breach(format!("a header has over {MOST_SEGMENTS} segments"));
+    let too_many = || Error::protocol(format!("a header has over {MOST_SEGMENTS} segments"));
     *room = room.checked_sub(1).ok_or_else(too_many)?;
     let (key, len, address) = (decoder.u32()?, decoder.u32()?, decoder.u64()?);
     match address.checked_add(len.into()) {
         Some(_) => Ok(Remote::new(address, key, len as usize)),
-        None => Err(breach(format!("a segment of {len} bytes at {address:#x} wraps around"))),
+        None => {
+            Err(Error::protocol(format!("a segment of {len} bytes at {address:#x} wraps around")))
+        }
     }
 }
 

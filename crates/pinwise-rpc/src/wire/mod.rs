@@ -7,6 +7,5 @@ pub(crate) mod rpc;
 pub(crate) mod xdr;
 
 pub use auth::{Auth, Credentials};
-pub(crate) use pinwise_runtime::internal::breach;
 pub use rpc::{CallHeader, Refusal, accept_reply};
 pub use xdr::{Decoder, Encode};

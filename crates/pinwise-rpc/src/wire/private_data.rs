@@ -1,7 +1,6 @@
 //! What each end says of itself while connecting (RFC 8797).
 
-use pinwise::{ByteSize, Result};
-use pinwise_runtime::internal::invalid;
+use pinwise::{ByteSize, Error, Result};
 
 const MAGIC: [u8; 4] = 0xf6ab_0e18_u32.to_be_bytes();
 const VERSION: u8 = 1;
@@ -41,7 +40,7 @@ pub(crate) fn check_inline(bytes: usize) -> Result<()> {
     let size = ByteSize::from(bytes);
     let message =
         format!("the inline size is {size}, and must be a whole number of KiB from 1 to 256");
-    Err(invalid(message))
+    Err(Error::invalid_input(message))
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use pinwise::{Error, ErrorKind, Result};
 
-use super::{Auth, Decoder, Encode, auth::LONGEST_BODY, breach};
+use super::{Auth, Decoder, Encode, auth::LONGEST_BODY};
 
 const CALL: u32 = 0;
 const REPLY: u32 = 1;
@@ -153,7 +153,7 @@ pub(crate) fn emit_accepted<E: Encode>(xid: u32, status: u32, out: &mut E) -> &m
 #[inline]
 pub fn accept_reply(xid: u32, decoder: &mut Decoder<'_>) -> Result<()> {
     if (decoder.u32()?, decoder.u32()?) != (xid, REPLY) {
-        return Err(breach("the server's message is not the reply to this call"));
+        return Err(Error::protocol("the server's message is not the reply to this call"));
     }
     let verdict = decoder.u32()?;
     if verdict == ACCEPTED {
@@ -169,7 +169,9 @@ pub fn accept_reply(xid: u32, decoder: &mut Decoder<'_>) -> Result<()> {
         (DENIED, 0) => Refusal::RpcVersion,
         (DENIED, 1) => Refusal::Auth(decoder.u32()?),
         (verdict, status) => {
-            return Err(breach(format!("the reply has the unknown status {verdict}, {status}")));
+            return Err(Error::protocol(format!(
+                "the reply has the unknown status {verdict}, {status}"
+            )));
         }
     };
     Err(refusal.into())

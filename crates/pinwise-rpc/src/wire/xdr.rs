@@ -1,8 +1,6 @@
 //! XDR (RFC 4506), as a bounded cursor that never allocates from a peer's length.
 
-use pinwise::Result;
-
-use super::breach;
+use pinwise::{Error, Result};
 
 /// The zeros that bring `len` bytes to a multiple of four.
 pub(crate) fn padding(len: usize) -> &'static [u8] {
@@ -101,7 +99,9 @@ impl<'a> Decoder<'a> {
     #[cold]
     fn short_of(&self, wanted: usize) -> pinwise::Error {
         let (at, len) = (self.position(), self.len);
-        breach(format!("the message ends after {len} bytes, within a field of {wanted} at {at}"))
+        Error::protocol(format!(
+            "the message ends after {len} bytes, within a field of {wanted} at {at}"
+        ))
     }
 
     /// An unsigned integer.
@@ -122,7 +122,9 @@ impl<'a> Decoder<'a> {
         match self.u32()? {
             0 => Ok(false),
             1 => Ok(true),
-            other => Err(breach(format!("a boolean at {} is {other}", self.position() - 4))),
+            other => {
+                Err(Error::protocol(format!("a boolean at {} is {other}", self.position() - 4)))
+            }
         }
     }
 
@@ -141,7 +143,7 @@ impl<'a> Decoder<'a> {
             len if len <= max => Ok(len),
             len => {
                 let at = self.position() - 4;
-                Err(breach(format!("a field at {at} has {len} bytes, and may have {max}")))
+                Err(Error::protocol(format!("a field at {at} has {len} bytes, and may have {max}")))
             }
         }
     }
@@ -161,7 +163,7 @@ impl<'a> Decoder<'a> {
             None => self.fixed(len),
             // Servers that predate RFC 8166 count the padding too.
             Some(placed) if (len..=padded(len)).contains(&placed.len()) => Ok(&placed[..len]),
-            Some(placed) => Err(breach(format!(
+            Some(placed) => Err(Error::protocol(format!(
                 "the reply speaks of {len} bytes of data, and the server placed {}",
                 placed.len()
             ))),

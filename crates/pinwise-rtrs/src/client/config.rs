@@ -7,7 +7,7 @@ use std::{
 };
 
 use pinwise::{Error, Result};
-use pinwise_runtime::{RuntimeConfig, internal::invalid};
+use pinwise_runtime::RuntimeConfig;
 
 use crate::{heartbeat::Rhythm, wire::LONGEST_NAME};
 
@@ -155,7 +155,7 @@ impl ClientConfig {
                 let message = format!(
                     "{name:?} is no session's name: that has 1 to {LONGEST_NAME} bytes, and no `/` or `.`"
                 );
-                Err(invalid(message))
+                Err(Error::invalid_input(message))
             }
             _ => self.rhythm.check(),
         }

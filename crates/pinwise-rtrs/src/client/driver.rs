@@ -9,7 +9,7 @@ use std::{
 use pinwise::{
     Access, Arena, Completion, ConnectionId, Domain, Error, ErrorKind, Exposed, Operation, Result,
 };
-use pinwise_runtime::{Context, Handler, Reply, internal::invalid};
+use pinwise_runtime::{Context, Handler, Reply};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::{
@@ -19,7 +19,7 @@ use super::{
     probe::Probe,
     session::Session,
 };
-use crate::wire::{Geometry, Signal, Uuid, Welcome, breach};
+use crate::wire::{Geometry, Signal, Uuid, Welcome};
 
 /// Requests that wait here for a chunk. Further callers wait for room.
 const LONGEST_QUEUE: usize = 4096;
@@ -164,7 +164,7 @@ impl Driver {
             Some((known, _)) if *known != geometry => {
                 let [was, is] = [known, &geometry]
                     .map(|it| format!("{} chunks of {} bytes", it.depth, it.chunk()));
-                return Err(breach(format!(
+                return Err(Error::protocol(format!(
                     "the server offers {is}, and the session began with {was}"
                 )));
             }
@@ -368,7 +368,9 @@ impl Handler for Driver {
         match command {
             Command::Request(job) => self.queue.push_back(job),
             Command::AddPath(_, reply) if self.paths.len() >= MOST_PATHS => {
-                reply.send(Err(invalid(format!("a session may have {MOST_PATHS} paths"))));
+                reply.send(Err(Error::invalid_input(format!(
+                    "a session may have {MOST_PATHS} paths"
+                ))));
             }
             Command::AddPath(address, reply) => {
                 self.paths_made += 1;
@@ -396,7 +398,7 @@ impl Handler for Driver {
                     .collect()));
             }
             Command::Geometry(reply) => {
-                let none = || invalid("a session needs at least one path");
+                let none = || Error::invalid_input("a session needs at least one path");
                 reply.send(self.chunks.as_ref().map(|(geometry, _)| *geometry).ok_or_else(none));
             }
         }

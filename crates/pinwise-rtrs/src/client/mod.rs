@@ -10,10 +10,7 @@ mod session;
 use std::{fmt, time::Duration};
 
 use pinwise::{Buffer, Device, Error, ErrorKind, Frozen, Pool, Result};
-use pinwise_runtime::{
-    Handle, Runtime, blocking,
-    internal::{Sinks, block, invalid, take_within},
-};
+use pinwise_runtime::{Handle, Runtime, Sinks, block, blocking, time::take_within};
 
 pub use self::config::{ClientConfig, PathAddress, PathId, PathStatus, Policy};
 use self::{
@@ -132,7 +129,7 @@ impl Client {
         let sizes =
             [("message", message.len(), self.max_message()), ("data", data, self.max_io_size())];
         sizes.into_iter().find(|(_, len, most)| len > most).map_or(Ok(()), |(what, len, most)| {
-            Err(invalid(format!(
+            Err(Error::invalid_input(format!(
                 "the request has {len} bytes of {what}, and the session allows {most}"
             )))
         })

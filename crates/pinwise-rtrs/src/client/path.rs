@@ -13,7 +13,10 @@ use pinwise::{
 use pinwise_runtime::{Backoff, Context, Reply};
 
 use super::{PathAddress, PathId};
-use crate::wire::{self, Join, NEW_KEY_BYTES, Refusal, Signal, Uuid, Welcome, breach};
+use crate::{
+    wire,
+    wire::{Join, NEW_KEY_BYTES, Refusal, Signal, Uuid, Welcome},
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -217,7 +220,7 @@ impl Life {
         if let Signal::Response { chunk, .. } = signal {
             let remote = self.keys.get(chunk as usize).filter(|_| self.io == Some(connection));
             let remote = *remote.ok_or_else(|| {
-                breach(format!("the server responds for chunk {chunk} out of place"))
+                Error::protocol(format!("the server responds for chunk {chunk} out of place"))
             })?;
             if let Some(inbox) = self.inbox_of(connection) {
                 let len = if done.operation() == Operation::Receive { done.bytes() } else { 0 };
@@ -244,7 +247,9 @@ impl Life {
             )?;
         }
         match self.signals.len() > MOST_SIGNALS {
-            true => Err(breach("the server goes on sending heartbeats, and takes no answers")),
+            true => {
+                Err(Error::protocol("the server goes on sending heartbeats, and takes no answers"))
+            }
             false => Ok(()),
         }
     }

@@ -13,12 +13,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::Result;
+use pinwise::{Error, Result};
 
 use super::{PathId, Policy};
 use crate::{
     heartbeat::{Heartbeat, Rhythm},
-    wire::{Signal, breach},
+    wire::Signal,
 };
 
 /// A path, from when it is up until its I/O connection has closed.
@@ -228,7 +228,9 @@ impl Session {
                 let sent =
                     self.sent_on.get_mut(chunk as usize).and_then(|on| on.take_if(|on| *on == id));
                 sent.ok_or_else(|| {
-                    breach(format!("the server responds for chunk {chunk}, which has no request"))
+                    Error::protocol(format!(
+                        "the server responds for chunk {chunk}, which has no request"
+                    ))
                 })?;
                 path.in_flight -= 1;
                 return Ok(Some((chunk as u16, errno)));
@@ -236,7 +238,7 @@ impl Session {
             Signal::Heartbeat => self.signals.push_back((id, Signal::HeartbeatAck)),
             Signal::HeartbeatAck => path.heart.handle_ack(now),
             Signal::FenceAck(label) => self.fences.retain(|&fence| fence != label),
-            _ => return Err(breach(format!("the server sends an unexpected {signal:?}"))),
+            _ => return Err(Error::protocol(format!("the server sends an unexpected {signal:?}"))),
         }
         Ok(None)
     }

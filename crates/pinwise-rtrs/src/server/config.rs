@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pinwise::{ByteSize, Error, ErrorKind, Result};
-use pinwise_runtime::{RuntimeConfig, internal::invalid};
+use pinwise_runtime::RuntimeConfig;
 
 use crate::{heartbeat::Rhythm, wire::Geometry};
 
@@ -150,7 +150,7 @@ impl ServerConfig {
         let chunk_size = max_io_size + HEADER;
         let chunks = format!("{queue_depth} chunks of {}", ByteSize::from(chunk_size));
         if !geometry(queue_depth, max_io_size).is_addressable() {
-            return Err(invalid(format!(
+            return Err(Error::invalid_input(format!(
                 "RTRS cannot address {chunks}: with both rounded up to a power of two, the most is 256 MiB"
             )));
         }
@@ -181,7 +181,7 @@ impl ServerConfig {
         } else {
             return self.rhythm.check();
         };
-        Err(invalid(why))
+        Err(Error::invalid_input(why))
     }
 }
 

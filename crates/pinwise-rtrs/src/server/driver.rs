@@ -8,7 +8,7 @@ use std::{
 };
 
 use pinwise::{Completion, ConnectionId, Device, Error, ErrorKind, Features, Incoming, Result};
-use pinwise_runtime::{Context, Handler, internal::ConnectionMap};
+use pinwise_runtime::{ConnectionMap, Context, Handler};
 use slab::Slab;
 
 use super::{

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
-use pinwise::{Access, Buffer, ConnectionId, Features, Remote, Request, Result, Window, Worker};
+use pinwise::{
+    Access, Buffer, ConnectionId, Error, Features, Remote, Request, Result, Window, Worker,
+};
 
 use super::{chunks::Chunks, queues::longest_answer, session::Post};
-use crate::wire::{self, Signal, breach};
+use crate::{wire, wire::Signal};
 
 /// Marks the tag of a binding that shuts a chunk. Below it are the request's serial and the chunk.
 const SHUT: u64 = 1 << 63;
@@ -54,7 +56,7 @@ impl Link {
 
     pub(super) fn push(&mut self, post: Post) -> Result<()> {
         if self.backlog.len() >= self.longest_backlog {
-            return Err(breach("the client goes on sending, and takes no responses"));
+            return Err(Error::protocol("the client goes on sending, and takes no responses"));
         }
         self.backlog.push_back(post);
         Ok(())

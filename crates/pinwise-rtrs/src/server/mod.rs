@@ -22,10 +22,8 @@ use std::{
 };
 
 use pinwise::{ByteSize, Device, Error, ErrorKind, Features, Result};
-use pinwise_runtime::{
-    Runtime, Stopper,
-    internal::{listen, lock},
-};
+use pinwise_base::sync::lock;
+use pinwise_runtime::{Runtime, Stopper};
 
 use self::driver::Driver;
 pub use self::{
@@ -122,7 +120,7 @@ impl Server {
         let (mut runtime, mut bound) = (Runtime::new(device, settings), Vec::new());
         let (report, events) = mpsc::sync_channel(EVENTS);
         runtime.spawn(|cx| {
-            bound = listen(cx, addresses)?;
+            bound = cx.listen_on_all(addresses)?;
             Ok(Driver::new(cx, &config, sizes, service, report))
         })?;
         Ok(Self { runtime, addresses: bound, sizes, events: events.into() })

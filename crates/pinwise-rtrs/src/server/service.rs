@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use pinwise::{Exposed, Result};
-use pinwise_runtime::internal::Mailbox;
+use pinwise_runtime::Mailbox;
 
 use crate::wire::Signal;
 

@@ -19,7 +19,7 @@ use slab::Slab;
 
 use crate::{
     heartbeat::{Heartbeat, Rhythm},
-    wire::{Header, Join, Refusal, Signal, breach},
+    wire::{Header, Join, Refusal, Signal},
 };
 
 /// As in Linux.
@@ -214,7 +214,9 @@ impl Session {
     pub(super) fn handle_info_request(&mut self, key: usize, now: Instant) -> Result<()> {
         let path = &mut self.paths[key];
         if path.joined.contains(&false) {
-            return Err(breach("the client asks for keys before all its connections are made"));
+            return Err(Error::protocol(
+                "the client asks for keys before all its connections are made",
+            ));
         } else if let Phase::Joining = path.phase {
             path.phase = Phase::Waiting { requests: self.busy, until: self.serial };
             self.open_ready_paths(now);
@@ -236,7 +238,7 @@ impl Session {
         match &mut self.paths[key].phase {
             Phase::Up(heart) => heart.handle_traffic(now),
             Phase::Closing => return Ok(false),
-            _ => return Err(breach("the client sends before it has its keys")),
+            _ => return Err(Error::protocol("the client sends before it has its keys")),
         }
         Ok(true)
     }
@@ -257,7 +259,7 @@ impl Session {
                 }
                 self.acknowledge_fences();
             }
-            _ => return Err(breach(format!("the client sends an unexpected {signal:?}"))),
+            _ => return Err(Error::protocol(format!("the client sends an unexpected {signal:?}"))),
         }
         Ok(())
     }
@@ -294,7 +296,9 @@ impl Session {
         } else if chunk.layout != layout
             || chunk.senders.iter().any(|(by, _)| by.path == route.path)
         {
-            return Err(breach(format!("the client uses chunk {id} again before its response")));
+            return Err(Error::protocol(format!(
+                "the client uses chunk {id} again before its response"
+            )));
         }
         chunk.senders.reserve_exact(1);
         chunk.senders.push((route, target));
@@ -421,7 +425,7 @@ mod tests {
     }
 
     fn lose(session: &mut Session, route: Route) {
-        session.handle_closed(route.path, breach("lost"), Instant::now());
+        session.handle_closed(route.path, Error::protocol("lost"), Instant::now());
     }
 
     fn actions(session: &mut Session) -> Vec<String> {

@@ -1,8 +1,7 @@
 //! RTRS 2.0 on the wire: bytes to checked values, and back. Everything is little-endian.
 
-use pinwise::{Remote, Result};
-use pinwise_ops::text::printable;
-pub(crate) use pinwise_runtime::internal::breach;
+use pinwise::{Error, Remote, Result};
+use pinwise_base::text::printable;
 use zerocopy::{
     FromBytes, FromZeros, Immutable, IntoBytes,
     little_endian::{I16, U16, U32, U64},
@@ -34,15 +33,21 @@ pub(crate) type Uuid = [u8; 16];
 
 fn prefix<T: FromBytes>(bytes: &[u8], what: &str) -> Result<T> {
     T::read_from_prefix(bytes).map(|(value, _)| value).map_err(|_| {
-        breach(format!("the {what} has {} bytes, and needs {}", bytes.len(), size_of::<T>()))
+        Error::protocol(format!(
+            "the {what} has {} bytes, and needs {}",
+            bytes.len(),
+            size_of::<T>()
+        ))
     })
 }
 
 fn check_version(magic: U16, version: U16) -> Result<()> {
     match (magic.get(), version.get() >> 8) {
         (MAGIC, 2) => Ok(()),
-        (MAGIC, major) => Err(breach(format!("the peer speaks RTRS version {major}, and not 2"))),
-        _ => Err(breach("the peer does not speak RTRS")),
+        (MAGIC, major) => {
+            Err(Error::protocol(format!("the peer speaks RTRS version {major}, and not 2")))
+        }
+        _ => Err(Error::protocol("the peer does not speak RTRS")),
     }
 }
 
@@ -100,7 +105,9 @@ impl Join {
         check_version(raw.magic, raw.version)?;
         let (connection, connections) = (raw.connection.get(), raw.connections.get());
         if connection >= connections {
-            return Err(breach(format!("a path of {connections} has no connection {connection}")));
+            return Err(Error::protocol(format!(
+                "a path of {connections} has no connection {connection}"
+            )));
         }
         Ok(Self {
             session: raw.session,
@@ -162,7 +169,7 @@ impl Geometry {
         let (chunk, offset) = (payload >> bits, (payload & ((1 << bits) - 1)) as usize);
         if chunk >= self.depth.into() || offset >= self.chunk() {
             let (depth, size) = (self.depth, self.chunk());
-            return Err(breach(format!(
+            return Err(Error::protocol(format!(
                 "a request names offset {offset} of chunk {chunk}, and there are {depth} of {size} bytes"
             )));
         }
@@ -207,14 +214,17 @@ impl Welcome {
         let (depth, max_io, max_header) = (raw.depth.get(), raw.max_io.get(), raw.max_header.get());
         let geometry = Geometry { depth, max_io, max_header };
         if raw.errno != 0 {
-            return Err(breach(format!("the server accepts, with the error {}", raw.errno)));
+            return Err(Error::protocol(format!(
+                "the server accepts, with the error {}",
+                raw.errno
+            )));
         } else if !geometry.is_addressable()
             || max_io == 0
             || (max_header as usize) < LONGEST_HEADER
         {
             let message =
                 format!("no request fits {depth} chunks of {max_io} + {max_header} bytes");
-            return Err(breach(message));
+            return Err(Error::protocol(message));
         }
         Ok(Self { geometry, new_keys: raw.flags.get() & NEW_KEYS != 0, label: raw.label.get() })
     }
@@ -275,7 +285,7 @@ pub(crate) fn parse_info_request(bytes: &[u8]) -> Result<String> {
     let raw: [u8; INFO_REQUEST_BYTES] = prefix(bytes, "request for keys")?;
     match u16::from_le_bytes([raw[0], raw[1]]) {
         INFO_REQUEST => Ok(text_before_nul(&raw[2..2 + LONGEST_NAME])),
-        kind => Err(breach(format!("a path's first message is of type {kind}"))),
+        kind => Err(Error::protocol(format!("a path's first message is of type {kind}"))),
     }
 }
 
@@ -313,10 +323,12 @@ pub(crate) fn emit_info_response(ranges: &[Remote]) -> Vec<u8> {
 pub(crate) fn parse_info_response(bytes: &[u8], geometry: Geometry) -> Result<Vec<Remote>> {
     let [kind, count, ..]: [U16; 4] = prefix(bytes, "list of keys")?;
     let list = bytes.get(8..info_response_bytes(count.get())).filter(|_| kind == INFO_RESPONSE);
-    let list = list.ok_or_else(|| breach("the list of keys is cut short, or is something else"))?;
+    let list =
+        list.ok_or_else(|| Error::protocol("the list of keys is cut short, or is something else"))?;
     let (depth, size, mut chunks) = (usize::from(geometry.depth), geometry.chunk(), Vec::new());
-    let misfit =
-        || breach(format!("the server's keys do not cover {depth} chunks of {size} bytes"));
+    let misfit = || {
+        Error::protocol(format!("the server's keys do not cover {depth} chunks of {size} bytes"))
+    };
     for raw in list.chunks_exact(size_of::<RawDescriptor>()) {
         let range = prefix::<RawDescriptor>(raw, "descriptor")?.get();
         if !range.len().is_multiple_of(size) || range.len() / size > depth - chunks.len() {
@@ -354,21 +366,23 @@ impl Header {
     pub(crate) fn parse(bytes: &[u8], offset: usize) -> Result<Self> {
         let [kind, message] = prefix::<[U16; 2]>(bytes, "request's header")?.map(U16::get);
         let Some(data) = offset.checked_sub(message.into()) else {
-            return Err(breach(format!("a message of {message} bytes ends at offset {offset}")));
+            return Err(Error::protocol(format!(
+                "a message of {message} bytes ends at offset {offset}"
+            )));
         };
         let target = match kind {
             WRITE => None,
             READ => match prefix::<[U16; 4]>(bytes, "read's header")?[3].get() {
                 0 => None,
                 1 => Some(prefix::<RawHeader>(bytes, "read's header")?.target.get()),
-                count => return Err(breach(format!("a read has {count} descriptors"))),
+                count => return Err(Error::protocol(format!("a read has {count} descriptors"))),
             },
-            _ => return Err(breach(format!("a request is of the unknown type {kind}"))),
+            _ => return Err(Error::protocol(format!("a request is of the unknown type {kind}"))),
         };
         match target.map(|target| target.len()) {
-            Some(len) if len != data => {
-                Err(breach(format!("a read of {len} bytes leaves room for {data} in its chunk")))
-            }
+            Some(len) if len != data => Err(Error::protocol(format!(
+                "a read of {len} bytes leaves room for {data} in its chunk"
+            ))),
             _ => Ok(Self { is_write: kind == WRITE, message, target }),
         }
     }
@@ -408,7 +422,9 @@ pub(crate) fn parse_new_key(bytes: &[u8], chunk: u32) -> Result<u32> {
     let raw: RawNewKey = prefix(bytes, "response with a new key")?;
     match raw.kind == NEW_KEY && u32::from(raw.chunk.get()) == chunk {
         true => Ok(raw.key.get()),
-        false => Err(breach(format!("the response for chunk {chunk} does not bring its next key"))),
+        false => Err(Error::protocol(format!(
+            "the response for chunk {chunk} does not bring its next key"
+        ))),
     }
 }
 
@@ -434,7 +450,7 @@ impl Signal {
     pub(crate) const LABELS: u32 = 1 << PAYLOAD_BITS;
 
     pub(crate) fn parse(immediate: Option<u32>) -> Result<Self> {
-        let value = immediate.ok_or_else(|| breach("a message has no immediate data"))?;
+        let value = immediate.ok_or_else(|| Error::protocol("a message has no immediate data"))?;
         let payload = value & ((1 << PAYLOAD_BITS) - 1);
         match value >> PAYLOAD_BITS {
             0 => Ok(Self::Request(payload)),
@@ -446,7 +462,7 @@ impl Signal {
             9 => Ok(Self::HeartbeatAck),
             14 => Ok(Self::Fence(payload)),
             15 => Ok(Self::FenceAck(payload)),
-            kind => Err(breach(format!("immediate data is of the unknown type {kind}"))),
+            kind => Err(Error::protocol(format!("immediate data is of the unknown type {kind}"))),
         }
     }
 

@@ -13,7 +13,7 @@ use std::{
 
 use event_listener::Event;
 use pinwise::{Error, Result};
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 use rustix::event::{EventfdFlags, eventfd};
 
 use self::word::WakeWord;

@@ -1,6 +1,5 @@
 //! The settings of a pool of receives.
 
-use crate::internal::invalid;
 use pinwise::{Device, Domain, Error, ErrorKind, Features, Pool, Result};
 
 /// The settings of a pool of [`Receives`](crate::Receives).
@@ -96,6 +95,6 @@ impl ReceiveConfig {
             }
             _ => return Ok(()),
         };
-        Err(invalid(format!("cannot make a pool of receives: {why}")))
+        Err(Error::invalid_input(format!("cannot make a pool of receives: {why}")))
     }
 }

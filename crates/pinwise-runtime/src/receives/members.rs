@@ -10,7 +10,6 @@ use super::{
     Kept, Message,
     stock::{Place, Stock},
 };
-use crate::internal::invalid;
 
 /// No limit on retries, 0.32 ms apart: long enough for a worker to wake and post.
 const RNR_RETRIES: u8 = 7;
@@ -139,10 +138,7 @@ impl Stock {
             return Ok(());
         }
         if self.members[index].credits == 0 {
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                "the peer sent more messages than it had credits for",
-            ));
+            return Err(Error::protocol("the peer sent more messages than it had credits for"));
         }
         self.update(index, |member| member.credits -= 1);
         self.members[index].unseen += 1;
@@ -175,7 +171,7 @@ impl Stock {
     ) -> Result<u32> {
         if self.config.credits.is_none() {
             let message = "cannot grant credits: the pool of receives is oversubscribed";
-            return Err(invalid(message).with_help("use `ReceiveConfig::credits`"));
+            return Err(Error::invalid_input(message).with_help("use `ReceiveConfig::credits`"));
         }
         self.collect(worker);
         let member = &self.members[index];

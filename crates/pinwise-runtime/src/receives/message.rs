@@ -6,11 +6,11 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use pinwise::{Buffer, Completion, ConnectionId, Operation, Result, Status};
-use pinwise_verbs::sync::lock;
+use pinwise::{Buffer, Completion, ConnectionId, Error, Operation, Result, Status};
+use pinwise_base::sync::lock;
 
 use super::Seat;
-use crate::{inbox::Inbox, internal::invalid};
+use crate::inbox::Inbox;
 
 /// What a peer sent into a pool's receive. It reads as the bytes that arrived, which are none for a
 /// write with immediate data.
@@ -55,7 +55,7 @@ impl Message {
     pub(super) fn check_whole(&self) -> Result<()> {
         match self.taken {
             false => Ok(()),
-            true => Err(invalid("the message's buffer was taken already")),
+            true => Err(Error::invalid_input("the message's buffer was taken already")),
         }
     }
 }

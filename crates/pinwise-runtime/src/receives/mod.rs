@@ -17,7 +17,7 @@ pub use self::{
     message::{Kept, Message},
 };
 use self::{message::Returns, stock::Stock};
-use crate::{inbox::Inbox, internal::invalid};
+use crate::inbox::Inbox;
 
 /// A capped pool of receives that one worker's connections draw on, made by
 /// [`Context::create_receives`](crate::Context::create_receives).
@@ -95,7 +95,7 @@ impl Pools {
         let stock = self.stocks.get_mut(receives.index);
         stock
             .filter(|stock| Arc::ptr_eq(&stock.returns, &receives.returns))
-            .ok_or_else(|| invalid("the pool of receives belongs to another worker"))
+            .ok_or_else(|| Error::invalid_input("the pool of receives belongs to another worker"))
     }
 
     #[inline]

@@ -134,7 +134,7 @@ impl Handler for Service {
         }
         let id = cx.create(&config(), self.receives.as_ref())?;
         if incoming.data().starts_with(b"fail") {
-            return Err(Error::new(ErrorKind::Protocol, "asked to fail"));
+            return Err(Error::protocol("asked to fail"));
         }
         let limit = self.limit(cx, id)?;
         cx.accept(incoming, id, &limit.to_le_bytes());

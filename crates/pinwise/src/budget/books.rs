@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinwise_verbs::{sync::lock, system::RAISE_LOCKED_MEMORY};
+use pinwise_base::{sync::lock, system::RAISE_LOCKED_MEMORY};
 use slab::Slab;
 
 use super::{

@@ -5,8 +5,9 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-pub use pinwise_verbs::system::locked_memory_limit;
-use pinwise_verbs::{Device, Features, sync::lock};
+use pinwise_base::sync::lock;
+pub use pinwise_base::system::locked_memory_limit;
+use pinwise_verbs::{Device, Features};
 
 use crate::ByteSize;
 

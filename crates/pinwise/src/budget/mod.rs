@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 use self::{books::Books, waiting::Waiters};
 pub use self::{

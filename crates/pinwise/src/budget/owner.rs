@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, LazyLock, Weak},
 };
 
-use pinwise_verbs::system::RAISE_LOCKED_MEMORY;
+use pinwise_base::system::RAISE_LOCKED_MEMORY;
 
 use super::{
     Budget, Charge, Cost, Counter, Idle,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use event_listener::{Event, EventListener, Listener};
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 use super::{
     Budget, Shared,

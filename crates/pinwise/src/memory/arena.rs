@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 use super::{
     Buffer, Pages, RegionOptions,

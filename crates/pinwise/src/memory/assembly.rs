@@ -3,7 +3,7 @@
 use std::{fmt, ops::RangeBounds};
 
 use super::{Buffer, Part, parts::Span, slot::SlotRef};
-use crate::{Error, ErrorKind, Refused, Result};
+use crate::{Error, Refused, Result};
 
 /// A [`Buffer`] whose bytes in use are being filled, a [part](Self::part) at a time, by reads or
 /// receives. It needs no registration beyond the buffer's, and peers cannot reach it.
@@ -28,7 +28,7 @@ impl Assembly {
         // SAFETY: it came from a buffer, and has no way to be exposed or lent.
         unsafe { Buffer::from_slot(self.0) }.map_err(|slot| {
             let message = "cannot finish the assembly: a posted request still refers to it";
-            Refused::new(Error::new(ErrorKind::InvalidInput, message), Self(slot))
+            Refused::new(Error::invalid_input(message), Self(slot))
         })
     }
 }

@@ -13,7 +13,7 @@ use super::{
     registration::Registration,
     slot::{Reach, Slot, SlotRef},
 };
-use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
+use crate::{Access, Domain, Error, Refused, Result};
 
 /// Memory with one owner, who sees it as `&mut [u8]`.
 ///
@@ -118,7 +118,7 @@ impl Buffer {
     #[cold]
     fn too_long(&self, len: usize) -> Error {
         let message = format!("{len} bytes do not fit a buffer of {}", self.capacity());
-        Error::new(ErrorKind::InvalidInput, message)
+        Error::invalid_input(message)
     }
 
     /// Replaces its contents and length with `bytes`.

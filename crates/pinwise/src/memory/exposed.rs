@@ -7,7 +7,8 @@ use std::{
     sync::atomic::{Ordering, fence},
 };
 
-use pinwise_verbs::{self as verbs, racy};
+use pinwise_base::racy;
+use pinwise_verbs as verbs;
 use rustix::mm::{self, Advice};
 
 use super::{
@@ -52,7 +53,7 @@ impl Exposed {
     ) -> Result<Self, Refused<SlotRef>> {
         let (len, read_only) = (slot.len(), slot.reach == Reach::ReadOnly);
         let registration = if len == 0 {
-            Err(Error::new(ErrorKind::InvalidInput, "cannot expose memory of length 0"))
+            Err(Error::invalid_input("cannot expose memory of length 0"))
         } else {
             let options = options.resolve(access, read_only);
             // SAFETY: the slot ends its registrations before it lets go of the memory, and this
@@ -120,8 +121,7 @@ impl Exposed {
     /// It is refused while a clone, slice or posted request refers to the memory, and for memory
     /// that never was a [`Buffer`]: drop that instead.
     pub fn revoke(mut self) -> Result<Buffer, Refused<Self>> {
-        let refuse =
-            |why| Err(Error::new(ErrorKind::InvalidInput, format!("cannot revoke: {why}")));
+        let refuse = |why| Err(Error::invalid_input(format!("cannot revoke: {why}")));
         let ended = match self.slot.get_mut() {
             None => refuse("a clone, slice or posted request still refers to the memory"),
             Some(slot) if slot.reach != Reach::Private => refuse("the memory never was a buffer"),
@@ -295,7 +295,7 @@ fn unreachable_by_processor(why: &str) -> Error {
 #[cold]
 fn misaligned(offset: usize, size: usize) -> Error {
     let message = format!("the word at offset {offset} is not aligned to its {size} bytes");
-    Error::new(ErrorKind::InvalidInput, message)
+    Error::invalid_input(message)
 }
 
 impl fmt::Debug for Exposed {

@@ -10,7 +10,8 @@ use std::{
     sync::Arc,
 };
 
-use pinwise_verbs::{Source, racy};
+use pinwise_base::racy;
+use pinwise_verbs::Source;
 
 use super::{
     Buffer, Exposed, Frozen, RegionOptions,
@@ -18,7 +19,7 @@ use super::{
     registration::Registration,
     slot::{Home, Reach, SlotRef},
 };
-use crate::{Access, Domain, Error, ErrorKind, Result, page_size};
+use crate::{Access, Domain, Error, Result, page_size};
 
 /// Keeps a value in one place, untouched, until it is dropped.
 struct Kept<T>(ManuallyDrop<UnsafeCell<T>>);
@@ -126,8 +127,7 @@ impl Exposed {
         let status = rustix::fs::fstat(file).map_err(failed)?;
         let writable =
             rustix::fs::fcntl_getfl(file).map_err(failed)?.contains(rustix::fs::OFlags::RDWR);
-        let refuse =
-            |why: &str| Error::new(ErrorKind::InvalidInput, format!("cannot map the file: {why}"));
+        let refuse = |why: &str| Error::invalid_input(format!("cannot map the file: {why}"));
         if len == 0 {
             return Err(refuse("its length is 0"));
         }

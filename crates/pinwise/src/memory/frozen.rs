@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Buffer, Part, parts::Span, slot::SlotRef, within};
-use crate::{Domain, Error, ErrorKind, Refused, Result};
+use crate::{Domain, Error, Refused, Result};
 
 /// Memory that anyone may read and nobody may change. Clones and slices share it.
 ///
@@ -59,7 +59,7 @@ impl Frozen {
         static SHARED: LazyLock<Error> = LazyLock::new(|| {
             let message = "cannot thaw: a clone, slice or posted request still refers to the \
                            memory, or it never was a buffer";
-            Error::new(ErrorKind::InvalidInput, message)
+            Error::invalid_input(message)
         });
         // SAFETY: a frozen slot is never exposed.
         unsafe { Buffer::from_slot(self.slot) }

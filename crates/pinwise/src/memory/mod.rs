@@ -44,7 +44,7 @@ pub use registration::RegionOptions;
 pub use remote::Remote;
 pub use window::Window;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// `range` within `0..len`. Offsets often come from a peer, so a bad one is an error, not a panic.
 #[inline]
@@ -64,8 +64,7 @@ fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
 
 #[cold]
 fn outside(start: usize, end: usize, len: usize) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("the range {start}..{end} does not lie within the {len} bytes there are"),
-    )
+    Error::invalid_input(format!(
+        "the range {start}..{end} does not lie within the {len} bytes there are"
+    ))
 }

@@ -89,7 +89,7 @@ impl System {
         // Half the address space bounds a Rust slice, and leaves room to align the mapping.
         match len.checked_next_multiple_of(page).filter(|&len| isize::try_from(len).is_ok()) {
             Some(len @ 1..) => Ok(Layout { backing, page, len }),
-            _ => Err(Error::new(ErrorKind::InvalidInput, format!("cannot map {len} bytes"))),
+            _ => Err(Error::invalid_input(format!("cannot map {len} bytes"))),
         }
     }
 

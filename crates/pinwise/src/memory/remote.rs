@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use pinwise_verbs::Target;
 
 use super::within;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A range of a peer's memory, and the key that opens it.
 ///
@@ -70,7 +70,7 @@ impl Remote {
         if bytes.len() < Self::BYTES {
             let message =
                 format!("a remote range takes {} bytes, not {}", Self::BYTES, bytes.len());
-            return Err(Error::new(ErrorKind::Protocol, message));
+            return Err(Error::protocol(message));
         }
         let number = |from, to| bytes[from..to].iter().fold(0, |n, &byte| n << 8 | u64::from(byte));
         let len = usize::try_from(number(8, 16)).unwrap_or(usize::MAX);

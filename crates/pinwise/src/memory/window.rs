@@ -6,14 +6,16 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use pinwise_verbs::{self as verbs, Binding, WindowKind, sync::lock};
+use pinwise_base::sync::lock;
+use pinwise_verbs as verbs;
+use pinwise_verbs::{Binding, WindowKind};
 
 use super::{
     Exposed, Frozen, KEY_RECORDS,
     cache::Lease,
     slot::{Home, Reach, SlotRef},
 };
-use crate::{Access, Charge, Domain, Error, ErrorKind, Remote, Result, device::DomainId};
+use crate::{Access, Charge, Domain, Error, Remote, Result, device::DomainId};
 
 /// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
 const LONGEST: usize = 1 << 31;
@@ -73,7 +75,7 @@ impl Window {
         let Some(own) = own.filter(|_| (1..=LONGEST).contains(&span.len)) else {
             let message = "cannot make a window: it needs from 1 byte to 2 GiB of writable memory \
                            that was exposed in its domain with no rights";
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid_input(message));
         };
         // SAFETY: the last registration of exposed memory covers its slices, and was just checked.
         let lease = unsafe { own.confine(domain, start(memory), span.len)? };

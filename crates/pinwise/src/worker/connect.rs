@@ -14,21 +14,19 @@ use super::{
     link_mut,
     request::Verb,
 };
-use crate::{Address, Error, ErrorKind, Features, Result};
+use crate::{Address, Error, Features, Result};
 
 /// Requests to connect that may await an answer on one listener.
 const BACKLOG: u32 = 1024;
-
-fn invalid(message: &str) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
-}
 
 /// A connection that has not begun to connect.
 fn unused(links: &mut slab::Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
     let link = link_mut(links, id)?;
     match link.state {
         State::New => Ok(link),
-        _ => Err(invalid("a connection connects only once").with_help("create another")),
+        _ => {
+            Err(Error::invalid_input("a connection connects only once").with_help("create another"))
+        }
     }
 }
 
@@ -170,7 +168,7 @@ impl Worker {
     ) -> Result<()> {
         let link = unused(&mut self.links, connection.into())?;
         if link.cold.addresses[0].is_none() {
-            return Err(invalid(
+            return Err(Error::invalid_input(
                 "cannot connect directly before `direct_address` has chosen this end",
             ));
         }

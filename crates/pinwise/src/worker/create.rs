@@ -34,7 +34,7 @@ impl Sizes {
         if config.send_depth.least == 0 || config.send_segments == 0 || config.receive_segments == 0
         {
             let message = "a connection's send depth and segment counts must be at least 1";
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid_input(message));
         }
         let capabilities = device.capabilities();
         let limit = capabilities.max_queue_depth.min(capabilities.max_completion_entries);
@@ -128,7 +128,7 @@ impl Worker {
         let srq = match config.shared.map(|id| shared::find(&mut self.shared, id)).transpose()? {
             Some(queue) if queue.domain.id() != domain.id() => {
                 let message = "the shared receive queue belongs to another domain";
-                return Err(Error::new(ErrorKind::InvalidInput, message));
+                return Err(Error::invalid_input(message));
             }
             queue => queue.map(|queue| (queue.srq.id, queue.depth)),
         };

@@ -5,7 +5,7 @@ use std::fmt;
 use pinwise_verbs::Extra;
 
 use super::{ConnectionId, Incoming};
-use crate::{Buffer, DeviceEvent, Error, ErrorKind, Result, Status, memory::flight::Chain};
+use crate::{Buffer, DeviceEvent, Error, Result, Status, memory::flight::Chain};
 
 /// Something that happened on a [`Worker`](crate::Worker).
 ///
@@ -154,10 +154,7 @@ impl Completion {
     pub fn into_buffer(mut self) -> Result<Buffer> {
         self.result()?;
         self.take_buffer().ok_or_else(|| {
-            Error::new(
-                ErrorKind::InvalidInput,
-                format!("the {} has no buffer to give", self.operation),
-            )
+            Error::invalid_input(format!("the {} has no buffer to give", self.operation))
         })
     }
 }

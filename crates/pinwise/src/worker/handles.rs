@@ -13,7 +13,7 @@ use std::{
 use pinwise_verbs::{ListenerId, RequestId};
 
 use super::mailbox::Mailbox;
-use crate::{Charge, Error, ErrorKind, Result};
+use crate::{Charge, Error, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Dropped {
@@ -40,7 +40,7 @@ impl Guard {
         if Arc::ptr_eq(&self.mailbox, mailbox) {
             return Ok(());
         }
-        Err(Error::new(ErrorKind::InvalidInput, format!("the {what} belongs to another worker")))
+        Err(Error::invalid_input(format!("the {what} belongs to another worker")))
     }
 
     pub(super) fn set(&mut self, word: Dropped) {

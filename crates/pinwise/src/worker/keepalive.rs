@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use pinwise_verbs::system::coarse_time;
+use pinwise_base::system::coarse_time;
 
 use super::{Request, Worker, link::Link, request::Verb};
 use crate::Remote;

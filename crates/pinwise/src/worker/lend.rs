@@ -27,7 +27,7 @@ use super::{
     windows::Windows,
 };
 use crate::{
-    Access, Buffer, Error, ErrorKind, Frozen, Refused, Remote, Result, Status,
+    Access, Buffer, Error, Frozen, Refused, Remote, Result, Status,
     budget::Counter,
     memory::{
         KEY_RECORDS,
@@ -192,10 +192,9 @@ impl Worker {
             Ok(link) if link.verbs & Verb::Bind.bit() == 0 => {
                 Err(not_allowed(link, Verb::Bind, &self.device))
             }
-            Ok(_) if goods.len() == 0 || access.is_empty() => Err(Error::new(
-                ErrorKind::InvalidInput,
-                "a loan needs at least one byte and one right",
-            )),
+            Ok(_) if goods.len() == 0 || access.is_empty() => {
+                Err(Error::invalid_input("a loan needs at least one byte and one right"))
+            }
             found => found,
         };
         let link = match link {

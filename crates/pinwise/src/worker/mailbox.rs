@@ -11,7 +11,8 @@ use std::{
     },
 };
 
-use pinwise_verbs::{CALLER_TOKEN, sync::lock, system::RAISE_DESCRIPTORS};
+use pinwise_base::{sync::lock, system::RAISE_DESCRIPTORS};
+use pinwise_verbs::CALLER_TOKEN;
 use rustix::{
     event::{EventfdFlags, epoll, eventfd},
     io::{self, Errno},

@@ -190,7 +190,7 @@ fn link_mut(links: &mut Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
 
 #[cold]
 fn unknown_connection() -> Error {
-    Error::new(ErrorKind::InvalidInput, "the connection was dropped, or belongs to another worker")
+    Error::invalid_input("the connection was dropped, or belongs to another worker")
 }
 
 impl fmt::Debug for Worker {

@@ -325,7 +325,7 @@ pub(super) fn queue_full() -> Error {
 
 #[cold]
 pub(super) fn invalid(verb: Verb, why: &str) -> Error {
-    Error::new(ErrorKind::InvalidInput, format!("cannot post the {verb}: {why}"))
+    Error::invalid_input(format!("cannot post the {verb}: {why}"))
 }
 
 #[cold]

@@ -43,7 +43,7 @@ pub(super) fn bytes(device: &Device, depth: u32, segments: u32) -> [usize; 2] {
 pub(super) fn find(queues: &mut Slab<SharedQueue>, id: SharedId) -> Result<&mut SharedQueue> {
     queues.get_mut(id.index()).filter(|queue| queue.id == id).ok_or_else(|| {
         let message = "the shared receive queue was dropped, or belongs to another worker";
-        Error::new(ErrorKind::InvalidInput, message)
+        Error::invalid_input(message)
     })
 }
 
@@ -83,7 +83,7 @@ impl Worker {
         }
         if depth == 0 || segments == 0 {
             let message = "a shared receive queue needs a depth and a segment count of at least 1";
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid_input(message));
         }
         let owner = domain.owner();
         let [queues, unpaid] = bytes(&self.device, depth, segments);

@@ -162,8 +162,7 @@ impl Worker {
                 State::Open => Ok(Some(())),
                 State::Connecting => Ok(None),
                 State::Closed(cause) => Err(cause.clone()),
-                State::New => Err(Error::new(
-                    ErrorKind::InvalidInput,
+                State::New => Err(Error::invalid_input(
                     "cannot wait for a connection that has not begun to connect",
                 )),
             }

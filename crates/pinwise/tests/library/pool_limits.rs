@@ -4,7 +4,7 @@
 use std::{fs, iter, thread, time::Duration};
 
 use pinwise::{Access, Arena, Device, ErrorKind, Pages, Pool, Request, locked_memory_limit};
-use pinwise_verbs::system::ProcessStatus;
+use pinwise_base::system::ProcessStatus;
 
 use crate::{
     pair::{PATIENCE, Pair, device, pattern},

@@ -15,9 +15,8 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_ops::text::{columns, printable};
+use pinwise_base::text::{columns, printable};
 use pinwise_rds::{Node, NodeConfig, Ping, Round, monitor};
-use pinwise_runtime::internal::invalid;
 use serde_json::json;
 
 use self::strays::{History, Stray};
@@ -223,7 +222,7 @@ fn sources(args: &Args) -> Result<Vec<(SocketAddr, Vec<IpAddr>)>> {
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let tos: Result<Vec<u8>, _> =
         args.tos.0.iter().map(|tos| super::tos(&tos.to_string())).collect();
-    let tos = tos.map_err(invalid)?;
+    let tos = tos.map_err(Error::invalid_input)?;
     let round = |(source, hosts): (SocketAddr, Vec<_>)| {
         (
             source.ip(),

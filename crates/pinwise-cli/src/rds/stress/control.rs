@@ -7,8 +7,8 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
+use pinwise_base::text::printable;
 use pinwise_bench::Lobby;
-use pinwise_ops::text::printable;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 

@@ -2,7 +2,6 @@
 
 use pinwise::{Budget, ByteSize, Error, ErrorKind, Pool, Result};
 use pinwise_rds::MAX_MESSAGE;
-use pinwise_runtime::internal::invalid;
 use serde::{Deserialize, Serialize};
 
 use super::task::HEADER;
@@ -99,7 +98,7 @@ impl Load {
         } else {
             return self.check_memory();
         };
-        Err(invalid(why))
+        Err(Error::invalid_input(why))
     }
 
     /// Each end may hold both directions' requests, acknowledgements and regions.

@@ -233,7 +233,7 @@ fn stress(
     let sockets = bind(device, load, local, args.port)?;
     speaker.say(&Word::Ready)?;
     if !matches!(control.hear(Some(PATIENCE))?, Word::Ready) {
-        return Err(Error::new(ErrorKind::Protocol, "the other end spoke out of turn"));
+        return Err(Error::protocol("the other end spoke out of turn"));
     }
     let (sender, events) = mpsc::channel();
     let (heard, cannot_start) = (sender.clone(), |cause| Error::os("cannot start a thread", cause));

@@ -83,7 +83,7 @@ fn verify(bytes: &[u8], number: u32, offset: usize, what: &str) -> Result<()> {
 }
 
 fn wrong(message: String) -> Error {
-    Error::new(ErrorKind::Protocol, message)
+    Error::protocol(message)
 }
 
 pub(super) struct Task<'a> {

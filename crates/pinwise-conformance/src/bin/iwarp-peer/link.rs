@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const BUFFER_BYTES: usize = 8 << 20;
 
 pub(crate) fn mistake(message: String) -> Error {
-    Error::new(ErrorKind::Protocol, message)
+    Error::protocol(message)
 }
 
 pub(crate) struct Link {

@@ -15,6 +15,7 @@ use std::{
 
 pub(crate) use end::{End, Work};
 pub(crate) use memory::{Memory, Span, export_as_dma_buf, socket_marks};
+use pinwise_base::ByteSize;
 pub(crate) use pinwise_testing::pattern;
 pub(crate) use pinwise_verbs::*;
 pub(crate) use rig::{A, B, Rig, Side};

@@ -14,7 +14,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use pinwise_verbs::{RegionOptions, sync::lock};
+use pinwise_base::sync::lock;
+use pinwise_verbs::RegionOptions;
 
 use crate::{
     Domain, Error, ErrorKind, Owner, Result,

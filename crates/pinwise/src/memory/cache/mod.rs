@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 pub(super) use self::lent::{Lease, LentRegions};
 use self::shelves::{Marks, Shelves};
@@ -171,8 +171,7 @@ impl RegionCache {
         options: RegionOptions,
     ) -> Result<Exposed> {
         if access.is_empty() {
-            let error =
-                Error::new(ErrorKind::InvalidInput, "cannot expose a region with no rights");
+            let error = Error::invalid_input("cannot expose a region with no rights");
             return Err(error.with_help("`RegionCache::take` gives memory that peers cannot reach"));
         }
         let mut slot = self.0.find(domain, len, access, options)?;
@@ -197,7 +196,7 @@ impl RegionCache {
         let (low, high) = idle.into_inner();
         if size == 0 || low > high {
             let message = format!("cannot keep between {low} and {high} regions of {size} bytes");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid_input(message));
         }
         let kind = Kind { domain: domain.id(), access, options };
         let size = size.div_ceil(page_size()).saturating_mul(page_size());
@@ -232,7 +231,7 @@ impl Shared {
         options: RegionOptions,
     ) -> Result<Box<Slot>> {
         if len == 0 {
-            return Err(Error::new(ErrorKind::InvalidInput, "cannot take a region of length 0"));
+            return Err(Error::invalid_input("cannot take a region of length 0"));
         }
         let (kind, owner) = (Kind { domain: domain.id(), access, options }, &self.settings.owner);
         let found = self.state().shelves.take(kind, len);

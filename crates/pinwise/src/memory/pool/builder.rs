@@ -35,7 +35,7 @@ pub struct PoolBuilder {
 }
 
 fn invalid(why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidInput, format!("cannot make a pool: {why}"))
+    Error::invalid_input(format!("cannot make a pool: {why}"))
 }
 
 impl PoolBuilder {
@@ -231,7 +231,7 @@ impl PoolBuilder {
         if in_use > MOST_ESTIMATED {
             let most = ByteSize::from(MOST_ESTIMATED);
             let message = format!("cannot estimate a pool of more than {most}");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid_input(message));
         }
 
         if !self.fixed.is_empty() {

@@ -218,8 +218,7 @@ impl Core {
     }
 
     pub(super) fn hard_way_shape(len: usize) -> Result<Shape> {
-        Shape::exactly(len, 1, page_size()).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, format!("cannot take a buffer of {len} bytes"))
-        })
+        Shape::exactly(len, 1, page_size())
+            .ok_or_else(|| Error::invalid_input(format!("cannot take a buffer of {len} bytes")))
     }
 }

@@ -24,7 +24,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::sync::lock;
+use pinwise_base::sync::lock;
 
 pub use self::{
     builder::PoolBuilder,
@@ -336,7 +336,7 @@ impl Pool {
         }
         let (bytes, out) = (ByteSize::from(stats.bytes_in_use()), out.join(", "));
         let message = format!("{bytes} of the pool's buffers did not come back: {out}");
-        Err(Error::new(ErrorKind::InvalidInput, message)
+        Err(Error::invalid_input(message)
             .with_help("drop the buffers, and the workers that they are posted on, first"))
     }
 }

@@ -1,4 +1,4 @@
-//! Text from elsewhere, and tables. For this project's own crates, and outside the promise of stability.
+//! Text from elsewhere, and tables.
 
 /// `text` with whatever a terminal would act on written as an escape. Different texts stay different.
 pub fn printable(text: &str) -> String {

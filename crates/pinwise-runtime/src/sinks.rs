@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pinwise::{Buffer, Device, Domain, Features, Pool, RegionCache, RegionOptions, Result};
 
-use super::{take_within, within};
+use crate::time::{take_within, within};
 
 /// A source of buffers that are cheap to lend on one device.
 #[derive(Debug)]

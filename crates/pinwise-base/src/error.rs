@@ -72,6 +72,18 @@ impl Error {
         Self(Arc::new(Details { kind, message, help: None, errno: None }))
     }
 
+    /// An error of the caller's: [`ErrorKind::InvalidInput`].
+    #[cold]
+    pub fn invalid_input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// An error of the peer's: [`ErrorKind::Protocol`].
+    #[cold]
+    pub fn protocol(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Protocol, message)
+    }
+
     /// A failed system call, worded `"{attempt}: {cause}"`, with the kind that `cause` implies.
     #[cold]
     pub fn os(attempt: impl fmt::Display, cause: impl Into<io::Error>) -> Self {

@@ -1,0 +1,15 @@
+//! What every crate of pinwise needs and that has nothing to do with verbs: the error type, text for
+//! people, and the operating system's limits, clock and locks.
+//!
+//! Programs use `pinwise`, which exports [`Error`], [`ErrorKind`], [`Result`] and [`ByteSize`] again.
+//! The rest may change in any version.
+
+mod byte_size;
+mod error;
+pub mod racy;
+pub mod sync;
+pub mod system;
+pub mod text;
+
+pub use byte_size::ByteSize;
+pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,60 @@
+//! Deadlines and waits that work under any async runtime, for the calls that a transport offers.
+
+use std::{
+    future::poll_fn,
+    mem,
+    pin::{Pin, pin},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use futures_timer::Delay;
+use pinwise::{Buffer, Pool, Result};
+
+/// A wait that never ends in practice, and that the clock can hold.
+pub const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// How often what the budget has refused is tried again, if nothing else happens.
+pub const MEMORY_RETRY: Duration = Duration::from_millis(5);
+
+/// `wait` after `now`, however long that is.
+#[inline]
+pub fn after(now: Instant, wait: Duration) -> Instant {
+    now + wait.min(FOREVER)
+}
+
+/// Waits under any runtime.
+pub async fn sleep(time: Duration) {
+    Delay::new(time.min(FOREVER)).await;
+}
+
+/// `None` if `future` takes longer than `limit`. One that is ready at once costs no timer.
+pub async fn within<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    let (mut future, mut timer) = (pin!(future), None);
+    poll_fn(|cx| match future.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => {
+            let start = || Delay::new(limit.min(FOREVER));
+            Pin::new(timer.get_or_insert_with(start)).poll(cx).map(|()| None)
+        }
+    })
+    .await
+}
+
+/// Waits up to `limit` for a buffer, and then fails with the budget's figures.
+pub async fn take_within(pool: &Pool, len: usize, limit: Duration) -> Result<Buffer> {
+    within(limit, pool.take_async(len)).await.unwrap_or_else(|| pool.take(len))
+}
+
+/// Gives the task's owner a turn, in which it may drop a loop that never has to wait.
+pub async fn yield_now() {
+    let mut has_yielded = false;
+    poll_fn(|cx| {
+        if mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
