@@ -36,7 +36,8 @@ impl Input {
 
     /// A number up to `most`. Each order of magnitude is as likely as another.
     pub fn size(&mut self, most: usize) -> usize {
-        let (bits, fraction) = (self.byte() % 18, usize::from(self.byte()));
+        let bits = self.byte() % 18;
+        let fraction = usize::from(self.byte());
         ((256 + fraction) << bits >> 8).saturating_sub(1).min(most)
     }
 

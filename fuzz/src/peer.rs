@@ -51,7 +51,8 @@ pub struct Peer {
 impl Default for Peer {
     fn default() -> Self {
         let device = Device::open("soft").unwrap();
-        let (worker, pool) = (Worker::new(&device).unwrap(), Pool::new(device.domain()).unwrap());
+        let worker = Worker::new(&device).unwrap();
+        let pool = Pool::new(device.domain()).unwrap();
         Self { links: Vec::new(), callers: VecDeque::new(), listener: None, worker, pool }
     }
 }
@@ -159,7 +160,8 @@ impl Peer {
                     if matches!(done.operation(), Operation::Receive | Operation::ReceiveWrite)
                         && done.result().is_ok() =>
                 {
-                    let (immediate, buffer) = (done.immediate(), done.into_buffer().unwrap());
+                    let immediate = done.immediate();
+                    let buffer = done.into_buffer().unwrap();
                     link.inbox.push_back(Message { immediate, bytes: buffer.to_vec() });
                     let _ = self.worker.receive(id, buffer, 0);
                 }
@@ -193,7 +195,8 @@ impl Peer {
         future: impl Future<Output = T>,
         mut tend: impl FnMut(&mut Self),
     ) -> T {
-        let (mut future, mut output) = (pin!(future), None);
+        let mut future = pin!(future);
+        let mut output = None;
         self.until("a call to end", |peer| {
             tend(peer);
             if let Poll::Ready(ready) =

@@ -57,13 +57,16 @@ impl Observer for Checker {
 
 fn settings(input: &mut Input) -> Option<Settings> {
     let test = input.pick(&Vec::from_iter(Test::all()));
-    let (mut options, flags) = (Options::default(), input.byte());
-    (options.size, options.iterations) = (Some(input.pick(&[8, 5000])), Some(6));
+    let mut options = Options::default();
+    let flags = input.byte();
+    options.size = Some(input.pick(&[8, 5000]));
+    options.iterations = Some(6);
     options.bidirectional = flags & 1 != 0;
     options.reversed = flags & 2 != 0;
     options.validate = flags & 12 == 12;
     options.queue_pairs = (flags & 48 == 48).then_some(2);
-    (options.managed_control, options.connection_manager) = (flags >> 6 == 2, flags >> 6 == 3);
+    options.managed_control = flags >> 6 == 2;
+    options.connection_manager = flags >> 6 == 3;
     Settings::new(test, &options).ok()
 }
 
@@ -95,7 +98,8 @@ impl Tamperer<'_> {
         match input.byte() % 8 {
             // Hexadecimal digits, the bytes that are signs, and the ends of a number's range.
             0..4 => {
-                let (len, byte) = (input.size(24) + 1, input.pick(b"0f17\xfd\xfe\xff\0\x7f\x80"));
+                let len = input.size(24) + 1;
+                let byte = input.pick(b"0f17\xfd\xfe\xff\0\x7f\x80");
                 piece.iter_mut().skip(at).take(len).for_each(|old| *old = byte);
             }
             4 => piece.iter_mut().skip(at).zip(input.bytes()).for_each(|(old, new)| *old = new),
@@ -109,8 +113,11 @@ impl Tamperer<'_> {
 
     /// Carries each connection from `listener` to `server` until `is_over`. The first is the control's.
     fn relay(&mut self, listener: &TcpListener, server: SocketAddr, is_over: impl Fn() -> bool) {
-        let (began, mut heard, mut ends) = (Instant::now(), Instant::now(), Vec::new());
-        let (mut buffer, mut open) = (vec![0; 64 << 10], Vec::new());
+        let began = Instant::now();
+        let mut heard = Instant::now();
+        let mut ends = Vec::new();
+        let mut buffer = vec![0; 64 << 10];
+        let mut open = Vec::new();
         while !is_over() {
             assert!(began.elapsed() < PATIENCE, "the client did not end");
             let streams = open.iter().map(|&end: &usize| PollFd::new(&ends[end], PollFlags::IN));

@@ -112,10 +112,13 @@ fn pattern(number: u32, len: usize) -> Vec<u8> {
 
 /// Runs a task on messages that are queued for it, of which the last is sure to end it.
 fn work(node: &Node, load: &Load, input: &mut Input) {
-    let (socket, asks) = (bind(node, OURS, PORT), !load.one_way);
+    let socket = bind(node, OURS, PORT);
+    let asks = !load.one_way;
     let peers = Vec::from_iter((0..=load.tasks as u16).map(|it| bind(node, THEIRS, PORT + it)));
-    let (to, mut regions) = (SocketAddr::new(OURS, PORT), Vec::new());
-    let (mut numbers, mut count) = (vec![[0; 2]; peers.len()], 0);
+    let to = SocketAddr::new(OURS, PORT);
+    let mut regions = Vec::new();
+    let mut numbers = vec![[0; 2]; peers.len()];
+    let mut count = 0;
     input.faults = 0;
     for _ in 0..input.byte() % 16 {
         // The last of the peers is none of the other end's tasks.

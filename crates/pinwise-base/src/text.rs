@@ -12,11 +12,12 @@ pub fn columns(rows: &[Vec<String>], right: std::ops::Range<usize>) -> String {
     };
     let widths: Vec<usize> = (0..).map_while(width).collect();
     let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match right
-            .contains(&column)
-        {
-            true => format!("{cell:>width$}  "),
-            false => format!("{cell:<width$}  "),
+        let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
+            if right.contains(&column) {
+                format!("{cell:>width$}  ")
+            } else {
+                format!("{cell:<width$}  ")
+            }
         });
         format!("{}\n", cells.collect::<String>().trim_end())
     };

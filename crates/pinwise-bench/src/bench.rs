@@ -67,7 +67,8 @@ impl Bench {
     /// Checks `settings` against the device. Where each queue pair takes a file descriptor, it
     /// raises the process's limit on those.
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
-        let (name, number) = (device.name(), settings.device_port);
+        let name = device.name();
+        let number = settings.device_port;
         let port = device.port(number)?;
         // On Ethernet every packet has a route header, and so a GID.
         let routed = settings.link == Some(Link::Ethernet) && port.link != Link::Ethernet;
@@ -88,7 +89,8 @@ impl Bench {
             settings,
             monitor: Monitor::default(),
         };
-        let (test, name) = (bench.settings.test, bench.device.name());
+        let test = bench.settings.test;
+        let name = bench.device.name();
         bench
             .check()
             .map_err(|error| error.context(format_args!("cannot run {test} on {name}")))?;
@@ -101,7 +103,8 @@ impl Bench {
     }
 
     fn check(&self) -> Result<()> {
-        let (settings, limits) = (&self.settings, self.device.capabilities());
+        let settings = &self.settings;
+        let limits = self.device.capabilities();
         let refuse = |kind, why: String, help: &str| Err(Error::new(kind, why).with_help(help));
         if self.port.state != PortState::Active {
             let why = format!("port {} is {}", self.port.number, self.port.state);
@@ -170,37 +173,43 @@ impl Bench {
             return refuse(ErrorKind::InvalidInput, why, "name one with -x");
         }
         if settings.vector >= limits.completion_vectors {
-            let (asked, count) = (settings.vector, limits.completion_vectors);
+            let asked = settings.vector;
+            let count = limits.completion_vectors;
             let why = format!("it has no completion vector {asked}, but {count} from 0");
             return refuse(ErrorKind::DeviceLimit, why, "lower -X");
         }
         settings.clone().fit_datagrams(self.mtu())?;
         Meter::start(self)?;
         if settings.queue_pairs > limits.max_queue_pairs {
-            let (asked, most) = (settings.queue_pairs, limits.max_queue_pairs);
+            let asked = settings.queue_pairs;
+            let most = limits.max_queue_pairs;
             let why = format!("{asked} queue pairs are more than its {most}");
             return refuse(ErrorKind::DeviceLimit, why, "lower -q");
         }
         if settings.largest() > limits.max_message_bytes {
-            let (asked, most) = (settings.largest(), ByteSize(limits.max_message_bytes.into()));
+            let asked = settings.largest();
+            let most = ByteSize(limits.max_message_bytes.into());
             let why = format!("a message of {asked} bytes is more than its {most}");
             return refuse(ErrorKind::DeviceLimit, why, "lower -s");
         }
         if self.mtu() > self.port.mtu {
-            let (asked, most) = (self.mtu().bytes(), self.port.mtu.bytes());
+            let asked = self.mtu().bytes();
+            let most = self.port.mtu.bytes();
             let why = format!("an MTU of {asked} is more than the port's {most}");
             return refuse(ErrorKind::DeviceLimit, why, "lower -m, or raise the interface's MTU");
         }
-        let (list, receives) = (settings.post_list, settings.rx_depth);
+        let list = settings.post_list;
+        let receives = settings.rx_depth;
         let all_posted = matches!(settings.length, Length::Count { iterations } if iterations <= receives.into());
         if self.credit_step().is_some_and(|step| list + step > receives + 1) && !all_posted {
             let why =
                 format!("a list of {list} sends would never get credit from {receives} receives");
             return refuse(ErrorKind::InvalidInput, why, "keep -l under two thirds of -r");
         }
-        match self.device.supports(Features::HOST_PROGRESS) {
-            true => allow_descriptors(settings.queue_pairs),
-            false => Ok(()),
+        if self.device.supports(Features::HOST_PROGRESS) {
+            allow_descriptors(settings.queue_pairs)
+        } else {
+            Ok(())
         }
     }
 
@@ -236,9 +245,10 @@ impl Bench {
     /// The receives that are kept posted for each queue pair. They divide a shared queue among
     /// themselves, unless each one's credits promise all of `-r`.
     pub(crate) fn receives_each(&self) -> u32 {
-        match self.settings.shared_receives && self.credit_step().is_none() {
-            true => self.settings.rx_depth / self.settings.queue_pairs,
-            false => self.settings.rx_depth,
+        if self.settings.shared_receives && self.credit_step().is_none() {
+            self.settings.rx_depth / self.settings.queue_pairs
+        } else {
+            self.settings.rx_depth
         }
     }
 
@@ -272,7 +282,8 @@ impl Bench {
         if let Some(ip) = self.settings.source {
             return Ok(ip);
         }
-        let (name, ipv6) = (self.device.name(), self.settings.ipv6_control);
+        let name = self.device.name();
+        let ipv6 = self.settings.ipv6_control;
         let loopback = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
         if self.device.supports(Features::HOST_PROGRESS) {
             return Ok(self.gid_address().filter(|ip| ip.is_ipv6() || !ipv6).unwrap_or(loopback));
@@ -286,7 +297,8 @@ impl Bench {
             .map_err(|cause| Error::os("cannot list the network interfaces", cause))?;
         let best = (interfaces.iter().filter(|interface| is_routable(interface.ip())))
             .filter_map(|interface| {
-                let (ip, rank) = (interface.ip(), names.iter().position(|n| *n == interface.name)?);
+                let ip = interface.ip();
+                let rank = names.iter().position(|n| *n == interface.name)?;
                 (ip.is_ipv6() || !ipv6).then_some((
                     Some(ip) != self.gid_address(),
                     ip.is_ipv6(),
@@ -310,9 +322,10 @@ impl Bench {
         let outcome = test(placement);
         self.monitor.begin(&self.settings, None);
         outcome.or_else(|error| {
-            match self.monitor.is_stopped() && error.kind() != ErrorKind::Protocol {
-                true => Ok(()),
-                false => Err(error),
+            if self.monitor.is_stopped() && error.kind() != ErrorKind::Protocol {
+                Ok(())
+            } else {
+                Err(error)
             }
         })
     }

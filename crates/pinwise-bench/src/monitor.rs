@@ -62,7 +62,8 @@ impl Monitor {
     /// The progress, while this end measures. It takes no lock that a measuring thread does.
     pub fn progress(&self) -> Option<Progress> {
         let stage = (*lock(&self.stage))?;
-        let (messages, (index, sizes)) = (self.messages.load(Relaxed), stage.place);
+        let messages = self.messages.load(Relaxed);
+        let (index, sizes) = stage.place;
         let part = match stage.length {
             Length::Count { iterations } => {
                 Some(messages as f64 / iterations as f64 / f64::from(stage.queue_pairs))

@@ -95,9 +95,10 @@ impl Opening {
         let short = client && settings.short_parameter_record;
         let len = if short { parameters::SHORT } else { parameters::LONG };
         let ours = parameters::emit(settings, bench.device.capabilities().max_responder_depth, len);
-        let advice = match short {
-            true => "leave out --short-parameter-record",
-            false => "for a perftest 6.28 built without mlx5dv, give --short-parameter-record",
+        let advice = if short {
+            "leave out --short-parameter-record"
+        } else {
+            "for a perftest 6.28 built without mlx5dv, give --short-parameter-record"
         };
         let theirs = control
             .exchange_sized(parameters::SHORT, &ours)

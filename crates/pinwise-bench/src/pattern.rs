@@ -63,11 +63,14 @@ impl Pattern {
                 return Ok(());
             }
             let first = arrived.iter().zip(expected).take_while(|(a, b)| a == b).count();
-            let (place, is, not) = (offset + first, arrived[first], expected[first]);
+            let place = offset + first;
+            let is = arrived[first];
+            let not = expected[first];
             let mut message = format!("byte {place} is {is:#04x}, not {not:#04x}");
             if details {
                 let shown = first..arrived.len().min(first + 16);
-                let (found, expected) = (&arrived[shown.clone()], &expected[shown]);
+                let found = &arrived[shown.clone()];
+                let expected = &expected[shown];
                 message += &format!("; from there it has {found:02x?}, not {expected:02x?}");
             }
             Err(Error::protocol(message))

@@ -33,7 +33,8 @@ fn listed(set: &CpuSet) -> Vec<usize> {
 
 /// Confines the calling thread, and those that it starts, to `cores`.
 pub(crate) fn confine(cores: &[usize]) -> Result<Placed> {
-    let (placed, mut set) = (Placed(affinity()?), CpuSet::new());
+    let placed = Placed(affinity()?);
+    let mut set = CpuSet::new();
     cores.iter().for_each(|&core| set.set(core));
     // The kernel drops unusable cores without a word, unless none is left.
     let granted = if sched_setaffinity(None, &set).is_ok() { affinity()? } else { CpuSet::new() };
@@ -85,10 +86,8 @@ mod tests {
     fn a_test_moves_to_its_devices_node_unless_told_otherwise() {
         let sysfs = tempfile::tempdir().unwrap();
         let folders = ["node0/cpu0", "node0/cpu1", "node1/cpu2", "node1/cpu3"];
-        let (nodes, card) = (
-            sysfs.path().join("devices/system/node"),
-            sysfs.path().join("class/infiniband/card/device"),
-        );
+        let nodes = sysfs.path().join("devices/system/node");
+        let card = sysfs.path().join("class/infiniband/card/device");
         folders.iter().for_each(|folder| fs::create_dir_all(nodes.join(folder)).unwrap());
         fs::create_dir_all(&card).unwrap();
         fs::write(card.join("numa_node"), "1\n").unwrap();
@@ -97,7 +96,8 @@ mod tests {
             let placement = Placement::among(allowed.to_vec(), sysfs.path(), &settings, "card");
             placement.ok().map(|placement| (placement.cores, placement.node))
         };
-        let (all, none) = ([0, 1, 2, 3], Options::default);
+        let all = [0, 1, 2, 3];
+        let none = Options::default;
         assert_eq!(place(&all, none()), Some((vec![2, 3], Some(1))));
         assert_eq!(place(&[1], none()), Some((vec![1], None)));
         assert_eq!(place(&all, Options { no_numa: true, ..none() }), Some((all.to_vec(), None)));

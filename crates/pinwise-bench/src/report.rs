@@ -200,7 +200,9 @@ impl Bandwidth {
     /// only their ratio is used.
     pub(crate) fn from_words([size, iterations, peak, average, rate]: [u64; 5]) -> Option<Self> {
         let sane = |bits| Some(f64::from_bits(bits)).filter(|n| (0.0..1e15).contains(n));
-        let (peak, average, rate) = (sane(peak)?, sane(average)?, sane(rate)? * 1e6);
+        let peak = sane(peak)?;
+        let average = sane(average)?;
+        let rate = sane(rate)? * 1e6;
         let size = u32::try_from(size).ok()?;
         let bytes_per_second = rate * f64::from(size);
         let seconds = if rate > 0.0 { iterations as f64 / rate } else { 0.0 };

@@ -209,7 +209,8 @@ mod tests {
 
     #[test]
     fn latency_figures_match_known_samples() {
-        let (mut samples, start) = (Samples::new(Some(1000)), Instant::now());
+        let mut samples = Samples::new(Some(1000));
+        let start = Instant::now();
         assert!(samples.summary(2, 2, start).is_none());
         (1..=1000).rev().for_each(|n| samples.record(start, Duration::from_nanos(2 * n)));
         let l = samples.summary(2, 2, start).unwrap();
@@ -225,7 +226,8 @@ mod tests {
 
     #[test]
     fn the_maximum_is_the_worst_sample() {
-        let (mut samples, start) = (Samples::new(Some(1000)), Instant::now());
+        let mut samples = Samples::new(Some(1000));
+        let start = Instant::now();
         (0..5000).for_each(|_| samples.record(start, Duration::from_micros(3)));
         samples.record(start, Duration::from_secs(7200));
         let l = samples.summary(2, 1, start).unwrap();
@@ -236,7 +238,8 @@ mod tests {
     #[test]
     fn the_peak_is_the_fastest_window() {
         let start = Instant::now();
-        let (mut posted, mut done) = (Timeline::new(Some(30)), Timeline::new(Some(30)));
+        let mut posted = Timeline::new(Some(30));
+        let mut done = Timeline::new(Some(30));
         for (count, from, to) in [(0, 0, 4), (10, 4, 6), (20, 6, 11)] {
             posted.pass(count, || start + Duration::from_secs(from));
             done.pass(count + 10, || start + Duration::from_secs(to));
@@ -256,7 +259,8 @@ mod tests {
 
     #[test]
     fn rates_over_time_show_a_stall_in_fixed_memory() {
-        let (start, mut series) = (Instant::now(), Series::new());
+        let start = Instant::now();
+        let mut series = Series::new();
         let count = |ms: u64| ms.min(40_000) + ms.saturating_sub(60_000);
         (0..100_000).for_each(|ms| series.pass(start + Duration::from_millis(ms), count(ms)));
         series.pin(start + Duration::from_secs(100), count(100_000));

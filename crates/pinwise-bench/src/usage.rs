@@ -85,7 +85,8 @@ struct Reading {
 fn machine_ticks(stat: &str) -> Option<(u64, u64)> {
     let fields = stat.lines().next()?.split_whitespace().skip(1).take(8);
     let ticks: Vec<u64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
-    let (all, idle) = (ticks.iter().sum(), ticks.get(3)? + ticks.get(4)?);
+    let all = ticks.iter().sum();
+    let idle = ticks.get(3)? + ticks.get(4)?;
     Some((all - idle, all))
 }
 
@@ -115,7 +116,8 @@ impl Reading {
 
     fn cpu_since(&self, before: &Self) -> Cpu {
         let elapsed_seconds = (self.at - before.at).as_secs_f64();
-        let (user_seconds, system_seconds) = (self.user - before.user, self.system - before.system);
+        let user_seconds = self.user - before.user;
+        let system_seconds = self.system - before.system;
         let ticks = self.ticks.zip(before.ticks).filter(|(now, then)| now.1 > then.1);
         Cpu {
             elapsed_seconds,
@@ -166,7 +168,8 @@ impl<'a> Meter<'a> {
 
 /// The rate of the processor's cycle counter, against the system's clock.
 pub(crate) fn cycles_per_second() -> Result<f64> {
-    let (clock, many) = (quanta::Clock::new(), 1u64 << 32);
+    let clock = quanta::Clock::new();
+    let many = 1u64 << 32;
     // Without a steady counter, the clock counts nanoseconds in its place.
     match clock.delta(0, many) {
         time if time == Duration::from_nanos(many) && !cfg!(target_arch = "aarch64") => {

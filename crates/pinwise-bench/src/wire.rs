@@ -55,9 +55,10 @@ impl Version {
 
 impl std::fmt::Display for Version {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.pinwise {
-            true => f.write_str("pinwise"),
-            false => write!(f, "perftest {}.{:02}", self.hundredths / 100, self.hundredths % 100),
+        if self.pinwise {
+            f.write_str("pinwise")
+        } else {
+            write!(f, "perftest {}.{:02}", self.hundredths / 100, self.hundredths % 100)
         }
     }
 }

@@ -14,7 +14,9 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 fn allocations(test: Test, iterations: u64) -> usize {
     let region = Region::new(ALLOCATOR);
     common::pair(test.name(), |o| {
-        (o.size, o.iterations, o.signal_every) = (Some(8), Some(iterations), Some(1));
+        o.size = Some(8);
+        o.iterations = Some(iterations);
+        o.signal_every = Some(1);
     });
     region.change().allocations
 }
@@ -23,7 +25,8 @@ fn allocations(test: Test, iterations: u64) -> usize {
 fn a_longer_run_allocates_no_more() {
     for test in Test::all() {
         let (short, long) = if test.kind == Kind::Bandwidth { (1000, 30_000) } else { (20, 220) };
-        let (few, many) = (allocations(test, short), allocations(test, long));
+        let few = allocations(test, short);
+        let many = allocations(test, long);
         // Timing decides how far a few queues grow before they settle.
         assert!(many <= few + 60, "{test}: {few} allocations, and {many} in the longer run");
     }

@@ -33,7 +33,10 @@ fn requests_reach_the_device_in_lists_of_the_given_length() {
     for test in ["write-bw", "read-bw", "send-bw", "atomic-bw"] {
         assert_eq!(calls(test, |_| ())[1], on_port_1(&[(Send(1), 300)]));
         for poll_batch in [None, Some(4)] {
-            let [_, client] = calls(test, |o| (o.post_list, o.poll_batch) = (Some(20), poll_batch));
+            let [_, client] = calls(test, |o| {
+                o.post_list = Some(20);
+                o.poll_batch = poll_batch;
+            });
             assert_eq!(client, on_port_1(&[(Send(20), 15)]), "{test}");
         }
     }
@@ -44,7 +47,9 @@ fn receives_are_replaced_in_lists_on_their_own_queue_or_a_shared_one() {
     for (shared, call) in [(false, Receive as fn(usize) -> Call), (true, SharedReceive)] {
         for (list, times) in [(None, 250), (Some(10), 25)] {
             let [server, _] = calls("send-bw", |o| {
-                (o.rx_depth, o.receive_list, o.shared_receives) = (Some(50), list, shared);
+                o.rx_depth = Some(50);
+                o.receive_list = list;
+                o.shared_receives = shared;
             });
             assert_eq!(server, on_port_1(&[(call(50), 1), (call(250 / times), times)]));
         }
@@ -53,14 +58,20 @@ fn receives_are_replaced_in_lists_on_their_own_queue_or_a_shared_one() {
 
 #[test]
 fn queue_pairs_are_made_on_the_given_port() {
-    for end in calls("write-bw", |o| (o.device_port, o.queue_pairs) = (Some(2), Some(3))) {
+    for end in calls("write-bw", |o| {
+        o.device_port = Some(2);
+        o.queue_pairs = Some(3);
+    }) {
         assert_eq!(end[..3], [Create(2); 3]);
     }
 }
 
 #[test]
 fn every_queue_pair_joins_the_given_partition() {
-    for end in calls("write-bw", |o| (o.pkey_index, o.queue_pairs) = (Some(5), Some(3))) {
+    for end in calls("write-bw", |o| {
+        o.pkey_index = Some(5);
+        o.queue_pairs = Some(3);
+    }) {
         assert_eq!(end.iter().filter(|&&call| call == Partition(5)).count(), 3);
     }
 }
@@ -78,7 +89,9 @@ fn buffers_are_paged_on_demand_only_if_asked() {
 fn a_wait_sleeps_only_with_events() {
     for events in [false, true] {
         let [_, client] = calls("write-bw", |o| {
-            (o.rate_limit, o.rate_unit, o.events) = (Some(1000.0), RateUnit::Messages, events);
+            o.rate_limit = Some(1000.0);
+            o.rate_unit = RateUnit::Messages;
+            o.events = events;
         });
         assert_eq!(client.contains(&Arm), events);
     }
@@ -87,7 +100,10 @@ fn a_wait_sleeps_only_with_events() {
 #[test]
 fn a_warm_up_adds_a_round_of_the_queue_unless_the_peer_counts_messages() {
     for (test, posts) in [("write-bw", 340), ("read-bw", 340), ("send-bw", 300)] {
-        let [_, client] = calls(test, |o| (o.warm_up, o.tx_depth) = (true, Some(40)));
+        let [_, client] = calls(test, |o| {
+            o.warm_up = true;
+            o.tx_depth = Some(40);
+        });
         assert_eq!(client, on_port_1(&[(Send(1), posts)]), "{test}");
     }
 }

@@ -19,12 +19,17 @@ fn both_directions_are_validated_and_summed_on_every_thread() {
         [("write-bw", true), ("read-bw", false), ("send-bw", true), ("atomic-bw", false)]
     {
         for end in pair(test, |o| {
-            (o.bidirectional, o.validate, o.warm_up, o.connection_manager) =
-                (true, true, true, managed);
-            (o.queue_pairs, o.threads, o.compare_swap) = (Some(3), Some(2), test == "atomic-bw");
+            o.bidirectional = true;
+            o.validate = true;
+            o.warm_up = true;
+            o.connection_manager = managed;
+            o.queue_pairs = Some(3);
+            o.threads = Some(2);
+            o.compare_swap = test == "atomic-bw";
             o.rx_depth = Some(30);
         }) {
-            let (row, halves) = (end.bandwidth(), end.bandwidth().directions.as_ref().unwrap());
+            let row = end.bandwidth();
+            let halves = end.bandwidth().directions.as_ref().unwrap();
             let count = if test == "send-bw" { 3 * (300 - 128) } else { 900 };
             assert_eq!([row.iterations, halves.remote.iterations], [count; 2], "{test}");
             assert_eq!(
@@ -38,20 +43,35 @@ fn both_directions_are_validated_and_summed_on_every_thread() {
 #[test]
 fn every_way_of_receiving_takes_every_message() {
     let ways: [fn(&mut Options); 6] = [
-        |o| (o.shared_receives, o.receive_list) = (true, Some(7)),
+        |o| {
+            o.shared_receives = true;
+            o.receive_list = Some(7);
+        },
         |o| o.shared_receives = true,
-        |o| (o.receive_list, o.validate) = (Some(7), true),
-        |o| (o.events, o.bidirectional) = (true, true),
-        |o| (o.reversed, o.managed_control) = (true, true),
+        |o| {
+            o.receive_list = Some(7);
+            o.validate = true;
+        },
+        |o| {
+            o.events = true;
+            o.bidirectional = true;
+        },
+        |o| {
+            o.reversed = true;
+            o.managed_control = true;
+        },
         |o| o.poll_batch = Some(2),
     ];
     for (way, test) in ways.into_iter().flat_map(|way| [(way, "send-bw"), (way, "write-bw")]) {
         for end in pair(test, |o| {
-            (o.queue_pairs, o.rx_depth) = (Some(2), Some(40));
-            (o.send_immediate, o.write_immediate) = (test == "send-bw", test == "write-bw");
+            o.queue_pairs = Some(2);
+            o.rx_depth = Some(40);
+            o.send_immediate = test == "send-bw";
+            o.write_immediate = test == "write-bw";
             way(o);
         }) {
-            let (row, setup) = (end.bandwidth(), end.setup.as_ref().unwrap());
+            let row = end.bandwidth();
+            let setup = end.setup.as_ref().unwrap();
             assert_eq!(row.iterations, 600);
             assert!(row.largest_poll <= setup.settings.poll_batch.unwrap_or(256));
             let sends = setup.leads || setup.settings.bidirectional;
@@ -68,10 +88,13 @@ fn a_stop_at_either_end_yields_what_was_measured() {
         for stopped in 0..2 {
             let ends = [(); 2].map(|()| {
                 bench(test, |o| {
-                    (o.all_sizes, o.iterations, o.bidirectional) = (true, Some(1 << 32), both)
+                    o.all_sizes = true;
+                    o.iterations = Some(1 << 32);
+                    o.bidirectional = both;
                 })
             });
-            let (watched, stopped) = (ends[1].monitor(), ends[stopped].monitor());
+            let watched = ends[1].monitor();
+            let stopped = ends[stopped].monitor();
             let watcher = thread::spawn(move || {
                 while watched.progress().is_none_or(|progress| progress.messages < 5) {
                     thread::sleep(Duration::from_millis(5));
@@ -99,8 +122,11 @@ fn a_sender_never_passes_the_rate_limit() {
         ("send-bw", 8000.0 / f64::from(1 << 20), RateUnit::Mebibytes, 64, false),
     ] {
         let [_, client] = pair(test, |o| {
-            (o.rate_limit, o.rate_unit, o.burst) = (Some(limit), unit, Some(burst));
-            (o.iterations, o.warm_up) = (Some(100), warm_up);
+            o.rate_limit = Some(limit);
+            o.rate_unit = unit;
+            o.burst = Some(burst);
+            o.iterations = Some(100);
+            o.warm_up = warm_up;
         });
         assert!(client.bandwidth().messages_per_second <= 1000.0, "{:?}", client.bandwidth());
     }
@@ -109,8 +135,10 @@ fn a_sender_never_passes_the_rate_limit() {
 #[test]
 fn the_gap_and_the_warm_up_are_no_part_of_a_sample() {
     let [_, client] = pair("read-lat", |o| {
-        (o.iterations, o.latency_gap, o.warm_up, o.keep_samples) =
-            (Some(20), Some(10_000), true, true);
+        o.iterations = Some(20);
+        o.latency_gap = Some(10_000);
+        o.warm_up = true;
+        o.keep_samples = true;
     });
     let row = client.latency();
     assert_eq!((row.iterations, row.samples, row.samples_us.len()), (20, 17, 17));
@@ -122,8 +150,11 @@ fn a_warm_up_is_no_part_of_either_ends_row() {
     for (test, depth, count) in [("send-bw", 40, 260), ("write-bw", 40, 260), ("send-bw", 300, 150)]
     {
         for end in pair(test, |o| {
-            (o.warm_up, o.tx_depth, o.queue_pairs) = (true, Some(depth), Some(2));
-            (o.write_immediate, o.validate) = (test == "write-bw", true);
+            o.warm_up = true;
+            o.tx_depth = Some(depth);
+            o.queue_pairs = Some(2);
+            o.write_immediate = test == "write-bw";
+            o.validate = true;
         }) {
             assert_eq!(end.bandwidth().iterations, 2 * count, "{test}");
         }
@@ -133,12 +164,14 @@ fn a_warm_up_is_no_part_of_either_ends_row() {
 #[test]
 fn a_payload_arrives_in_the_servers_mapped_file() {
     let folder = tempfile::tempdir().unwrap();
-    let (payload, mapped, page) =
-        (folder.path().join("p"), folder.path().join("m"), pinwise::page_size());
+    let payload = folder.path().join("p");
+    let mapped = folder.path().join("m");
+    let page = pinwise::page_size();
     fs::write(&payload, "0x04030201,0x08070605\n").unwrap();
     fs::write(&mapped, vec![0xee; 3 * page]).unwrap();
     let server = bench("write-bw", |o| {
-        (o.map_file, o.map_offset) = (Some(mapped.clone()), Some(page as u64))
+        o.map_file = Some(mapped.clone());
+        o.map_offset = Some(page as u64);
     });
     run(&server, &bench("write-bw", |o| o.payload_file = Some(payload.clone())));
     let bytes = fs::read(&mapped).unwrap();
@@ -163,11 +196,13 @@ fn copy_as_stock(mut from: &TcpStream, mut to: &TcpStream) {
 #[test]
 fn stock_perftest_is_left_to_close_a_managed_control_connection() {
     let [server, client] = [(); 2].map(|()| bench("read-lat", |o| o.managed_control = true));
-    let (relay, start) = (TcpListener::bind("127.0.0.1:0").unwrap(), Instant::now());
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let start = Instant::now();
     let relayed = relay.local_addr().unwrap();
     let (served, connected) = serving(&server, |address| {
         thread::spawn(move || {
-            let (near, far) = (relay.accept().unwrap().0, TcpStream::connect(address).unwrap());
+            let near = relay.accept().unwrap().0;
+            let far = TcpStream::connect(address).unwrap();
             thread::scope(|scope| {
                 scope.spawn(|| copy_as_stock(&near, &far));
                 copy_as_stock(&far, &near);

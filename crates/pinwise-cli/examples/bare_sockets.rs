@@ -143,7 +143,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [test, role @ ("server" | "client"), port, size, count, ref rest @ ..] = args[..] else {
         return Err(USAGE.into());
     };
-    let (client, size, count) = (role == "client", size.parse()?, count.parse()?);
+    let client = role == "client";
+    let size = size.parse()?;
+    let count = count.parse()?;
     let address = (Ipv4Addr::LOCALHOST, port.parse::<u16>()?);
     let socket =
         if client { TcpStream::connect(address)? } else { TcpListener::bind(address)?.accept()?.0 };

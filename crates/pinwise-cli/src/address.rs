@@ -9,9 +9,10 @@ pub(crate) fn resolve_all(host: &str, default_port: u16) -> Result<Vec<SocketAdd
     let host = host.trim();
     let unbracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let has_port = host.contains("]:") || host.matches(':').count() == 1;
-    let found = match has_port {
-        true => host.to_socket_addrs(),
-        false => (unbracketed.unwrap_or(host), default_port).to_socket_addrs(),
+    let found = if has_port {
+        host.to_socket_addrs()
+    } else {
+        (unbracketed.unwrap_or(host), default_port).to_socket_addrs()
     };
     let mut addresses: Vec<_> =
         found.map_err(|cause| Error::os(format_args!("cannot resolve {host:?}"), cause))?.collect();

@@ -102,7 +102,9 @@ impl Survey {
         let info = self.device.info();
         let mut text = format!("{}: {}", info.name, info.transport);
         if info.guid != 0 {
-            let (guid, vendor, part) = (info.guid, info.vendor_id, info.part_id);
+            let guid = info.guid;
+            let vendor = info.vendor_id;
+            let part = info.part_id;
             text += &format!(", GUID {guid:016x}, vendor {vendor:#x}, part {part:#x}");
         }
         if !info.firmware.is_empty() {
@@ -140,9 +142,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let names = args.device.clone().map_or_else(Device::list, |name| Ok(vec![name]))?;
     let surveys: Vec<_> = names.iter().map(|name| Survey::new(name)).collect();
     let opened = surveys.iter().flatten();
-    print(&match args.json {
-        true => format!("{}\n", json!({ "devices": opened.map(Survey::json).collect::<Value>() })),
-        false => opened.map(Survey::table).collect::<Vec<_>>().join("\n"),
+    print(&if args.json {
+        format!("{}\n", json!({ "devices": opened.map(Survey::json).collect::<Value>() }))
+    } else {
+        opened.map(Survey::table).collect::<Vec<_>>().join("\n")
     });
     surveys.into_iter().try_for_each(|survey| survey.map(drop))
 }

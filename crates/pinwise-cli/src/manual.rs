@@ -35,8 +35,8 @@ pub(crate) struct PagesArgs {
 }
 
 pub(crate) fn completions(&CompletionsArgs { shell }: &CompletionsArgs) {
-    let (mut command, mut script) =
-        (Cli::command().mut_subcommand("bench", bench::for_completion), Vec::new());
+    let mut command = Cli::command().mut_subcommand("bench", bench::for_completion);
+    let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "pinwise", &mut script);
     print_bytes(&script);
 }

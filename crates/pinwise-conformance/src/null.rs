@@ -52,8 +52,11 @@ impl<W> fmt::Debug for NullDevice<W> {
 impl<W: Fn(Call)> NullDevice<W> {
     /// One that shows each call to `watch`.
     pub fn new(watch: W) -> Self {
-        let (mut info, mut limits) = (DeviceInfo::default(), Capabilities::default());
-        (info.name, info.transport, info.ports) = ("null".into(), Transport::InfiniBand, 2);
+        let mut info = DeviceInfo::default();
+        let mut limits = Capabilities::default();
+        info.name = "null".into();
+        info.transport = Transport::InfiniBand;
+        info.ports = 2;
         limits.features = Features::DIRECT_CONNECT
             | Features::ATOMICS
             | Features::ON_DEMAND_PAGING
@@ -72,8 +75,11 @@ impl<W: Fn(Call)> NullDevice<W> {
         ] {
             *limit = 1 << 20;
         }
-        (limits.max_segments, limits.max_read_segments, limits.completion_vectors) = (1, 1, 1);
-        (limits.max_initiator_depth, limits.max_responder_depth) = (16, 16);
+        limits.max_segments = 1;
+        limits.max_read_segments = 1;
+        limits.completion_vectors = 1;
+        limits.max_initiator_depth = 16;
+        limits.max_responder_depth = 16;
         limits.max_region_bytes = u64::MAX;
         Self { watch, info, limits }
     }
@@ -91,7 +97,9 @@ unsafe impl<W: Fn(Call) + Clone + Send + Sync + 'static> Device for NullDevice<W
 
     fn port(&self, number: u8) -> Result<Port> {
         let mut port = Port::default();
-        (port.number, port.state, port.link) = (number, PortState::Active, Link::InfiniBand);
+        port.number = number;
+        port.state = PortState::Active;
+        port.link = Link::InfiniBand;
         Ok(port)
     }
 
@@ -204,9 +212,12 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
     }
 
     fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
-        let (number, mut sizes) = (self.pairs.len() as u32, QpSizes::default());
-        (sizes.send_depth, sizes.send_segments) = (spec.send_depth, spec.send_segments);
-        (sizes.recv_depth, sizes.recv_segments) = (spec.recv_depth, spec.recv_segments);
+        let number = self.pairs.len() as u32;
+        let mut sizes = QpSizes::default();
+        sizes.send_depth = spec.send_depth;
+        sizes.send_segments = spec.send_segments;
+        sizes.recv_depth = spec.recv_depth;
+        sizes.recv_segments = spec.recv_segments;
         (self.watch)(Call::Create(spec.port));
         self.pairs.push([spec.send_cq, spec.recv_cq]);
         Ok(Qp { id: QpId(number), number, sizes })
@@ -264,7 +275,8 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
         let queue = &mut self.queues[cq.0 as usize];
         let count = queue.len.min(out.len());
         for (completion, &id) in out.iter_mut().zip(&queue.ids[..count]) {
-            (completion.id, completion.status) = (id, Status::Success);
+            completion.id = id;
+            completion.status = Status::Success;
         }
         queue.ids.copy_within(count..queue.len, 0);
         queue.len -= count;

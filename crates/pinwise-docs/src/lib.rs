@@ -79,7 +79,8 @@ impl Page {
 
     fn read(name: &str) -> Self {
         let markdown = fs::read_to_string(root().join(name)).expect(name);
-        let (mut page, mut text) = (Self { name: name.into(), ..Self::default() }, String::new());
+        let mut page = Self { name: name.into(), ..Self::default() };
+        let mut text = String::new();
         let mut info = String::new();
         for event in Parser::new_ext(&markdown, Options::ENABLE_TABLES) {
             match event {

@@ -73,7 +73,8 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
 /// Corrects the stated features by trying those that no attribute reports, or that the kernel
 /// reports and the library's driver may lack. A trial that fails for want of room changes nothing.
 pub(crate) fn tried(context: &Context) -> Features {
-    let (verbs, mut features) = (context.verbs, context.caps.features);
+    let verbs = context.verbs;
+    let mut features = context.caps.features;
     // siw takes an address and then goes by the mapping's.
     features.set(Features::CHOSEN_ADDRESS, verbs.ibv_reg_mr_iova2.is_some() && !context.is_siw());
     features.set(Features::LOSES_SHARED_RECEIVES, context.is_rxe());
@@ -102,7 +103,8 @@ pub(crate) fn tried(context: &Context) -> Features {
 }
 
 fn make_uc(context: &Context, pd: &Owned<Pd>) -> io::Result<()> {
-    let (verbs, none) = (context.verbs, ptr::null_mut());
+    let verbs = context.verbs;
+    let none = ptr::null_mut();
     // SAFETY: the context and the domain are live, and the queue pair is dropped before its queue.
     unsafe {
         let cq = (verbs.ibv_create_cq)(context.raw(), 2, none, ptr::null_mut(), 0);

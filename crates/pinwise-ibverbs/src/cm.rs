@@ -227,7 +227,8 @@ impl Id {
         peer: SocketAddr,
         limit: Duration,
     ) -> io::Result<()> {
-        let (source, peer) = (source.map(SockAddr::from), SockAddr::from(peer));
+        let source = source.map(SockAddr::from);
+        let peer = SockAddr::from(peer);
         let source = source.as_ref().map_or(ptr::null(), |source| source.as_ptr().cast());
         call!(self.rdma_resolve_addr(source, peer.as_ptr().cast(), millis(limit)))
     }
@@ -238,7 +239,8 @@ impl Id {
 
     /// The attributes, and their mask, that take the connection's queue pair to `state`.
     pub(crate) fn qp_attr(&self, state: u32) -> io::Result<(QpAttr, c_int)> {
-        let (mut attr, mut mask) = (QpAttr { qp_state: state, ..QpAttr::default() }, 0);
+        let mut attr = QpAttr { qp_state: state, ..QpAttr::default() };
+        let mut mask = 0;
         call!(self.rdma_init_qp_attr(&mut attr, &mut mask))?;
         Ok((QpAttr { qp_state: state, ..attr }, mask))
     }

@@ -91,7 +91,8 @@ impl Context {
     }
 
     pub(crate) fn require_port(&self, number: u8) -> Result<()> {
-        let (name, ports) = (self.name(), self.info.ports);
+        let name = self.name();
+        let ports = self.info.ports;
         if (1..=ports).contains(&number) {
             return Ok(());
         }

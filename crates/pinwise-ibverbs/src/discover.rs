@@ -32,7 +32,8 @@ pub(crate) fn open(name: &str) -> Result<Opened> {
     machine.require(name)?;
     let driven = Driven::new().map_err(|complaint| no_library(name, &complaint))?;
     let index = driven.names().position(|n| n == name).ok_or_else(|| machine.undriven(name))?;
-    let (verbs, device) = (driven.verbs, driven.devices()[index]);
+    let verbs = driven.verbs;
+    let device = driven.devices()[index];
     crate::fork::protect(verbs)?;
     // SAFETY: the list keeps the device alive until the context does.
     let (identity, context) =

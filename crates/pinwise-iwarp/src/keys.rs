@@ -342,7 +342,8 @@ impl<'a> Pass<'a> {
     }
 
     fn look_up(&mut self, key: u32) -> Result<&Grant, Fault> {
-        let (view, holder) = (self.view, self.holder);
+        let view = self.view;
+        let holder = self.holder;
         let copies = self.hold();
         let grant = match copies.get(&key) {
             Some(grant) => grant.admit(holder).map(|()| *grant)?,
@@ -375,7 +376,8 @@ impl<'a> Pass<'a> {
 
     /// Revokes the key of a type-2 window of this connection. No other view can have a copy.
     pub(crate) fn invalidate(&mut self, key: u32) -> Result<(), Fault> {
-        let (view, holder) = (self.view, self.holder);
+        let view = self.view;
+        let holder = self.holder;
         self.latest = None;
         let copies = self.hold();
         let mut state = lock(&view.table.state);
@@ -402,7 +404,8 @@ mod tests {
 
     #[test]
     fn keys_do_not_repeat_and_follow_no_pattern() {
-        let (table, other) = (Table::default(), Table::default());
+        let table = Table::default();
+        let other = Table::default();
         let keys: Vec<u32> = (0..100_000).map(|_| table.issue()).collect();
         assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
         let steps: HashSet<u32> = keys.windows(2).map(|k| k[1].wrapping_sub(k[0])).collect();

@@ -71,7 +71,8 @@ unsafe impl Domain for SoftDomain {
                 "a region of {size} at {address:#x} would wrap around"
             )));
         }
-        let (access, domain) = (options.access, self.id);
+        let access = options.access;
+        let domain = self.id;
         let grant = Grant { start, address, len: len as u64, access, domain, qp: None };
         let key = self.table.add_region(grant, options.bindable.then_some(most));
         let keys = RegionKeys {

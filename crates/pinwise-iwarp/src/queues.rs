@@ -141,7 +141,8 @@ impl Store {
         len: u32,
         mut visit: impl FnMut(*mut u8, usize),
     ) {
-        let (mut offset, mut len) = (offset as usize, len as usize);
+        let mut offset = offset as usize;
+        let mut len = len as usize;
         let at = ptr::with_exposed_provenance_mut::<u8>;
         match payload {
             _ if len == 0 => {}

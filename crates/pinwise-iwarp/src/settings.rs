@@ -144,7 +144,8 @@ impl Settings {
                 ready_by_read: by_read,
             }
         });
-        let (revision, data) = (request.revision, data.to_vec());
+        let revision = request.revision;
+        let data = data.to_vec();
         Startup { revision, crc: self.crc, enhanced, data, ..Startup::default() }
     }
 

@@ -89,7 +89,8 @@ pub(crate) fn age(socket: &Socket) -> Duration {
     // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `len` bytes of it.
     let info = unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
-        let (at, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+        let at = (&raw mut info).cast();
+        let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, at, &mut len);
         info
     };

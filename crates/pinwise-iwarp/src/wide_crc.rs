@@ -14,7 +14,8 @@ const LEAST: usize = 4 * BLOCK;
 
 /// x^`n` modulo Castagnoli's polynomial, with x^0 as the top bit.
 const fn power(n: usize) -> i64 {
-    let (mut value, mut step) = (1u32 << 31, 0);
+    let mut value = 1u32 << 31;
+    let mut step = 0;
     while step < n {
         value = value >> 1 ^ if value & 1 == 1 { 0x82f6_3b78 } else { 0 };
         step += 1;
@@ -42,7 +43,8 @@ fn wide(bytes: &[u8]) -> u32 {
     let fold = _mm256_set_epi64x(FOLD[1], FOLD[0], FOLD[1], FOLD[0]);
     // An odd start is taken first, so that the blocks leave nothing over.
     let (start, blocks) = bytes.as_rchunks::<BLOCK>();
-    let (mut sums, mut seed) = ([_mm256_setzero_si256(); 4], extend(!0, start));
+    let mut sums = [_mm256_setzero_si256(); 4];
+    let mut seed = extend(!0, start);
     for block in blocks {
         for (sum, line) in sums.iter_mut().zip(block.as_chunks::<LINE>().0) {
             let (first, second) = line.split_at(LINE / 2);

@@ -31,7 +31,8 @@ fn with_stranger() -> (End, Raw) {
 #[test]
 fn garbage_and_silent_sockets_do_not_keep_a_good_peer_out() {
     let _alone = CROWD.lock();
-    let (mut client, mut server) = (End::new(), End::new());
+    let mut client = End::new();
+    let mut server = End::new();
     let address = server.listen();
     let too_long = b"MPA ID Req Frame\0\x02\xff\xff";
     for garbage in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0; 100], too_long] {

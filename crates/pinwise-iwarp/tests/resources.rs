@@ -116,7 +116,8 @@ fn connect_many(a: &mut End, b: &mut End, count: usize) -> (Vec<[QpId; 2]>, Opti
 }
 
 fn an_idle_connection_is_small_even_after_large_messages(count: usize) {
-    let (mut a, mut b) = (End::new(), End::new());
+    let mut a = End::new();
+    let mut b = End::new();
     let [ours, theirs] = [&a, &b].map(|end| end.memory(&vec![1; 200_000], Access::all()));
     let before = resident();
     let (pairs, failure) = connect_many(&mut a, &mut b, count);
@@ -138,7 +139,8 @@ fn an_idle_connection_is_small_even_after_large_messages(count: usize) {
 }
 
 fn running_out_of_descriptors_names_the_limit(limit: Rlimit) {
-    let (mut a, mut b) = (End::new(), End::new());
+    let mut a = End::new();
+    let mut b = End::new();
     // Room for the listeners and every dial, and for only some of the sockets that they reach.
     let current = descriptors() as u64 + 30;
     setrlimit(Resource::Nofile, Rlimit { current: Some(current), ..limit }).unwrap();

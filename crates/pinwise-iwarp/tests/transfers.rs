@@ -111,7 +111,8 @@ proptest! {
 fn small_messages_survive_a_socket_that_fills_at_any_byte() {
     let (mut a, mut b) = pair(&options(false, None));
     let data = pattern(5, 1 << 20);
-    let (source, sink) = (a.memory(&data, Access::empty()), b.memory(&data, Access::WRITE));
+    let source = a.memory(&data, Access::empty());
+    let sink = b.memory(&data, Access::WRITE);
     let lengths = (0..1000).map(|i| if i % 2 == 0 { 1 + i % 23 } else { 2048 - i % 7 });
     let ranges: Vec<_> =
         lengths.scan(0, |at, len| Some((std::mem::replace(at, *at + len), len))).collect();
@@ -179,7 +180,8 @@ fn sends_wait_in_order_for_receives_that_come_one_by_one() {
 fn completed_sends_outlive_their_engine_though_the_peer_keeps_talking() {
     let (mut a, mut b) = pair(&options(false, None));
     let data = pattern(3, 1 << 16);
-    let (source, sink) = (a.memory(&data, Access::empty()), b.memory(&data, Access::empty()));
+    let source = a.memory(&data, Access::empty());
+    let sink = b.memory(&data, Access::empty());
     (0..1000).for_each(|id| a.post(id, Op::Send, &[source.all()]));
     let completed = (0..2000).filter_map(|_| a.try_completion()).count();
     assert!((1..1000).contains(&completed));
@@ -239,7 +241,8 @@ fn a_second_connection_is_served_while_the_first_is_hot() {
         count += 1;
     };
     (0..100).for_each(|_| add(&mut a, &mut b));
-    (a.qp, b.qp) = (a.add_qp(None), b.add_qp(None));
+    a.qp = a.add_qp(None);
+    b.qp = b.add_qp(None);
     let address = b.listen();
     connect(&mut a, &mut b, address, &options(false, None));
     (0..100).for_each(|_| add(&mut a, &mut b));

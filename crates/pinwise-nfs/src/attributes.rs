@@ -98,9 +98,10 @@ pub struct Entry {
 
 pub(crate) fn time(seconds: i64, nanoseconds: u32) -> Result<SystemTime> {
     let whole = Duration::from_secs(seconds.unsigned_abs());
-    let time = match seconds < 0 {
-        true => SystemTime::UNIX_EPOCH.checked_sub(whole),
-        false => SystemTime::UNIX_EPOCH.checked_add(whole),
+    let time = if seconds < 0 {
+        SystemTime::UNIX_EPOCH.checked_sub(whole)
+    } else {
+        SystemTime::UNIX_EPOCH.checked_add(whole)
     };
     (time.and_then(|time| time.checked_add(Duration::from_nanos(nanoseconds.into()))))
         .ok_or_else(|| protocol_error(format_args!("a time of {seconds} s and {nanoseconds} ns")))

@@ -135,7 +135,8 @@ impl Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (server, version) = (self.link().rpc.server(), self.link().version());
+        let server = self.link().rpc.server();
+        let version = self.link().version();
         f.debug_struct("Client").field("server", &server).field("version", &version).finish()
     }
 }

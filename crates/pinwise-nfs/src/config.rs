@@ -111,6 +111,7 @@ pub(crate) fn host_name() -> String {
 pub(crate) fn own_credentials() -> Result<Credentials> {
     let groups = process::getgroups().map_err(|cause| Error::os("cannot list groups", cause))?;
     let groups = groups.iter().take(MAX_GROUPS).map(|group| group.as_raw());
-    let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
+    let user = process::geteuid().as_raw();
+    let group = process::getegid().as_raw();
     Ok(Credentials::new(host_name(), user, group, groups))
 }

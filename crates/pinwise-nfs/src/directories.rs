@@ -109,7 +109,8 @@ impl Client {
             return Err(local("the path ends in `.` or `..`", Errno::INVAL));
         }
         let place = self.locate(path, Last::Stay).await?;
-        let (node, at) = (place.existing()?, place.name()?);
+        let node = place.existing()?;
+        let at = place.name()?;
         let is_directory = node.attributes.kind == Kind::Directory;
         if is_directory && with_contents {
             self.empty(&node.handle).await?;

@@ -182,7 +182,8 @@ impl Link {
 
     /// Waits for the answer to `call`, and sends it again for as long as the server puts it off.
     pub(crate) async fn finish(&self, mut flight: Flight, call: &impl Call) -> Result<Answer> {
-        let (mut patience, mut repeated) = (Patience::new(self.timeout), false);
+        let mut patience = Patience::new(self.timeout);
+        let mut repeated = false;
         loop {
             let Flight { mut pending, mut ticket } = flight;
             let response = pending.wait_async().await?;

@@ -121,7 +121,8 @@ impl Client {
             if !cookies.insert(page.cookie) {
                 return Err(protocol_error("a listing that goes round in a circle"));
             }
-            (call.cookie, call.verifier) = (page.cookie, page.verifier);
+            call.cookie = page.cookie;
+            call.verifier = page.verifier;
         }
     }
 }

@@ -85,9 +85,10 @@ fn check(names: &[Vec<u8>]) -> Result<()> {
             return Err(local(why, Errno::NAMETOOLONG));
         }
     }
-    match names.iter().any(|name| name.contains(&0)) {
-        true => Err(local("the path holds a NUL", Errno::INVAL)),
-        false => Ok(()),
+    if names.iter().any(|name| name.contains(&0)) {
+        Err(local("the path holds a NUL", Errno::INVAL))
+    } else {
+        Ok(())
     }
 }
 
@@ -145,7 +146,8 @@ impl Client {
                 Roots::Tree(root) => (0, root.clone()),
             };
             for at in depth..names.len() {
-                let (name, is_last) = (&names[at], at + 1 == names.len());
+                let name = &names[at];
+                let is_last = at + 1 == names.len();
                 if name == b".." {
                     if at == 0 && links > 0 {
                         return Err(leads_outside("a link leads above the server's root"));

@@ -54,7 +54,8 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         let Some(client) = self.client.take() else { return };
-        let (mut draft, cleaning) = (self.clone(), client.link().cleaning.try_read_arc());
+        let mut draft = self.clone();
+        let cleaning = client.link().cleaning.try_read_arc();
         drop(on_thread(move || {
             let _cleaning = cleaning;
             draft.client = Some(client);

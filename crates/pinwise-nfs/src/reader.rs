@@ -115,7 +115,8 @@ impl Reader {
                     self.flights.clear();
                 }
                 Err(error) => {
-                    let (path, position) = (&self.path, self.position);
+                    let path = &self.path;
+                    let position = self.position;
                     return Err(error.context(format_args!("cannot read {path:?} at {position}")));
                 }
             }
@@ -125,7 +126,8 @@ impl Reader {
 
     async fn next_piece(&mut self) -> Result<Answer> {
         let Self { client, node, piece, depth, position, flights, frontier, .. } = self;
-        let (link, size) = (client.link(), node.attributes.size);
+        let link = client.link();
+        let size = node.attributes.size;
         // Each read ends at a multiple of the piece, so one that fills a gap ends where the next starts.
         let read = |offset: u64| {
             let count = (*piece as u64 - offset % *piece as u64).min(size - offset);

@@ -59,7 +59,8 @@ pub(crate) async fn upload(link: &Link, file: &[u8], mut source: impl Read + See
     while !upload.at_end {
         upload.write_span().await?;
         if upload.commit().await? {
-            (committed, losses) = (upload.position, 0);
+            committed = upload.position;
+            losses = 0;
             continue;
         }
         losses += 1;
@@ -92,7 +93,8 @@ impl<S: Read + Seek> Upload<'_, S> {
 
     /// It waits for room only if nothing is in flight.
     async fn room(&mut self) -> Result<Option<(Ticket, Buffer)>> {
-        let (link, pool) = (self.link, self.link.rpc.pool());
+        let link = self.link;
+        let pool = self.link.rpc.pool();
         if self.flights.is_empty() {
             let buffer = match self.spare.take() {
                 Some(buffer) => buffer,
@@ -113,14 +115,19 @@ impl<S: Read + Seek> Upload<'_, S> {
         let mut len = 0;
         while len < self.piece && !self.at_end {
             match self.source.read(&mut buffer[len..]) {
-                Ok(count) => (len, self.at_end) = (len + count, count == 0),
+                Ok(count) => {
+                    len = len + count;
+                    self.at_end = count == 0;
+                }
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 Err(cause) => return Err(unreadable(cause)),
             }
         }
         if len > 0 {
             buffer.truncate(len);
-            let (file, offset, stable) = (self.file, self.position, self.origin.is_none());
+            let file = self.file;
+            let offset = self.position;
+            let stable = self.origin.is_none();
             let write = Write { file, offset, data: buffer.freeze(), stable };
             let flight = self.link.send(ticket, &write).await?;
             self.flights.push_back((write, flight));
@@ -133,7 +140,8 @@ impl<S: Read + Seek> Upload<'_, S> {
     async fn land(&mut self, mut write: Write<'_>, flight: Flight) -> Result<()> {
         let mut written = self.link.finish(flight, &write).await?.decode(&write)?;
         loop {
-            let (count, len) = (written.count as usize, write.data.len());
+            let count = written.count as usize;
+            let len = write.data.len();
             if count == 0 || count > len {
                 return Err(protocol_error(format_args!(
                     "a count of {count} for a write of {len} bytes"
@@ -167,7 +175,8 @@ impl<S: Read + Seek> Upload<'_, S> {
     fn rewind(&mut self, position: u64) -> Result<()> {
         let origin = self.origin.expect("only unstable writes are lost");
         self.source.seek(SeekFrom::Start(origin + position)).map_err(unreadable)?;
-        (self.position, self.at_end) = (position, false);
+        self.position = position;
+        self.at_end = false;
         Ok(())
     }
 }

@@ -81,7 +81,8 @@ fn a_handler_s_error_arrives_as_text() {
 #[test]
 fn stuck_callers_stall_nobody_and_are_dropped() {
     let _turn = turn();
-    let (silent, mut deaf) = (raw(), raw());
+    let silent = raw();
+    let mut deaf = raw();
     deaf.write_all(b"{\"kind\": \"repeat\", \"body\": 8000000}\n").unwrap();
     assert_eq!(repeat(3).unwrap(), "xxx");
 

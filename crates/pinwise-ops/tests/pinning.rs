@@ -8,7 +8,8 @@ use pinwise_ops::stat;
 fn the_ledger_agrees_with_vm_pin() {
     let device =
         Device::open(&std::env::var("PINWISE_TEST_DEVICE").unwrap_or("soft".into())).unwrap();
-    let (domain, second) = (device.domain(), device.create_domain().unwrap());
+    let domain = device.domain();
+    let second = device.create_domain().unwrap();
     stat::serve(Budget::process()).unwrap();
     let mut last = 0;
     let mut compare = |what: &str, grew: bool| {

@@ -72,12 +72,14 @@ impl Endpoint {
 
 fn main() -> Result<()> {
     let words = Vec::from_iter(env::args().skip(1));
-    let words = match words.is_empty() {
-        true => vec!["soft", "127.0.7.3:0", "bounce", "127.0.7.3:0", "0", "100"],
-        false => words.iter().map(String::as_str).collect(),
+    let words = if words.is_empty() {
+        vec!["soft", "127.0.7.3:0", "bounce", "127.0.7.3:0", "0", "100"]
+    } else {
+        words.iter().map(String::as_str).collect()
     };
     let [kind, local, task @ ..] = &words[..] else { return Err("too few arguments".into()) };
-    let (end, mut buffer) = (Endpoint::bind(kind, local.parse()?)?, vec![0; MAX_MESSAGE]);
+    let end = Endpoint::bind(kind, local.parse()?)?;
+    let mut buffer = vec![0; MAX_MESSAGE];
     eprintln!("bound");
     match *task {
         ["echo"] => loop {
@@ -85,7 +87,9 @@ fn main() -> Result<()> {
             end.send(&buffer[..len], from)?;
         },
         ["bounce", peer, size, count] => {
-            let (peer, message, mut times) = (peer.parse()?, vec![7; size.parse()?], Vec::new());
+            let peer = peer.parse()?;
+            let message = vec![7; size.parse()?];
+            let mut times = Vec::new();
             for _ in 0..=count.parse()? {
                 let began = Instant::now();
                 end.send(&message, peer)?;
@@ -100,7 +104,9 @@ fn main() -> Result<()> {
         }
         ["sink", seconds] => {
             end.receive(&mut buffer)?;
-            let (began, seconds, mut count) = (Instant::now(), seconds.parse()?, 0);
+            let began = Instant::now();
+            let seconds = seconds.parse()?;
+            let mut count = 0;
             while began.elapsed().as_secs_f64() < seconds {
                 (0..BATCH).try_for_each(|_| end.receive(&mut buffer).map(drop))?;
                 count += BATCH;
@@ -108,8 +114,10 @@ fn main() -> Result<()> {
             println!("{:.0}", f64::from(count) / began.elapsed().as_secs_f64());
         }
         ["flood", peer, size, seconds] => {
-            let (peer, message) = (peer.parse()?, vec![7; size.parse()?]);
-            let (began, seconds) = (Instant::now(), seconds.parse()?);
+            let peer = peer.parse()?;
+            let message = vec![7; size.parse()?];
+            let began = Instant::now();
+            let seconds = seconds.parse()?;
             while began.elapsed().as_secs_f64() < seconds {
                 (0..BATCH).try_for_each(|_| end.send(&message, peer).map(drop))?;
             }

@@ -134,9 +134,10 @@ impl NodeConfig {
             receives: receives as u32,
             headroom: (room / 4).min(MAX_MESSAGE + MAX_MESSAGE / 4),
             limits: Limits {
-                credits: match can_wait {
-                    true => self.credits.then_some(SHARED_CREDITS),
-                    false => Some(OWN_CREDITS),
+                credits: if can_wait {
+                    self.credits.then_some(SHARED_CREDITS)
+                } else {
+                    Some(OWN_CREDITS)
                 },
                 can_wait,
                 transient: self.transient,

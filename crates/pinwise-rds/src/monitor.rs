@@ -74,7 +74,8 @@ fn ping_for_another(round: Round) -> Result<(String, Vec<Ping>)> {
 
 /// Opens the channel for a node, unless it is open.
 pub(crate) fn serve(node: &Node) -> Result<()> {
-    let (mut known, weak) = (lock(&NODES), node.downgrade());
+    let mut known = lock(&NODES);
+    let weak = node.downgrade();
     if known.iter().any(|known| known.ptr_eq(&weak)) {
         return Ok(());
     }

@@ -39,7 +39,8 @@ pub(crate) struct Shared {
 impl Shared {
     /// Calls on the protocol from outside the worker, and wakes whoever that concerns.
     pub(crate) fn with<T>(&self, call: impl FnOnce(&mut Protocol) -> T) -> T {
-        let (mut protocol, mut rings) = (lock(&self.protocol), Vec::new());
+        let mut protocol = lock(&self.protocol);
+        let mut rings = Vec::new();
         let had_work = protocol.has_work();
         let result = call(&mut protocol);
         let is_news = !had_work && protocol.has_work();
@@ -98,7 +99,8 @@ impl Node {
             device.numa_node().into_iter().fold(builder, |builder, node| builder.numa_node(node))
         };
         // Receives stay posted for long, and would keep the messages' arenas from being freed.
-        let (pool, receives) = (builder().build()?, builder().build()?);
+        let pool = builder().build()?;
+        let receives = builder().build()?;
         let spare = builder().fixed(HEADER, SPARE_HEADERS).fixed(MAP, SPARE_MAPS).build()?;
         // So a peer takes none of this process's messages for a repeat of an earlier process's.
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
@@ -106,7 +108,8 @@ impl Node {
         let protocol =
             Protocol::new(sizes.limits, [pool.clone(), spare.clone()], clock.max(1), seed);
 
-        let (mut runtime, mut made) = (Runtime::new(device, config.runtime), None);
+        let mut runtime = Runtime::new(device, config.runtime);
+        let mut made = None;
         let handle = runtime.spawn(|cx| {
             let shared = made.insert(Arc::new(Shared {
                 protocol: Mutex::new(protocol),
@@ -117,7 +120,8 @@ impl Node {
             }));
             Driver::new(cx, shared.clone(), sizes, [spare, receives], config.port)
         })?;
-        let (shared, stopper) = (made.expect("the worker has started"), runtime.stopper().clone());
+        let shared = made.expect("the worker has started");
+        let stopper = runtime.stopper().clone();
         Ok(Self(Arc::new(Inner { shared, handle, stopper, runtime: Mutex::new(Some(runtime)) })))
     }
 

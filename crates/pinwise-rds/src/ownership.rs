@@ -72,10 +72,11 @@ fn taken(address: IpAddr) -> Error {
 
 /// Explains a connection-manager port that is taken although no pinwise process owns the address.
 pub(crate) fn port_taken(cause: Error, is_card: bool) -> Error {
-    match is_card && fs::exists("/sys/module/rds_rdma").unwrap_or(false) {
-        true => (cause.context("the kernel's RDS owns this host's addresses"))
-            .with_help("unload it with `modprobe -r rds_rdma`"),
-        false => (cause.context("a program other than pinwise has RDS's port"))
-            .with_help("`rdma resource show cm_id` or `ss -ltnp` names it"),
+    if is_card && fs::exists("/sys/module/rds_rdma").unwrap_or(false) {
+        (cause.context("the kernel's RDS owns this host's addresses"))
+            .with_help("unload it with `modprobe -r rds_rdma`")
+    } else {
+        (cause.context("a program other than pinwise has RDS's port"))
+            .with_help("`rdma resource show cm_id` or `ss -ltnp` names it")
     }
 }

@@ -47,9 +47,11 @@ impl Round {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let (hosts, pings) = (self.hosts.len(), self.hosts.len() * self.tos.len());
+        let hosts = self.hosts.len();
+        let pings = self.hosts.len() * self.tos.len();
         let why = if hosts > Self::MOST_HOSTS || pings > Self::MOST_PINGS {
-            let (most_hosts, most) = (Self::MOST_HOSTS, Self::MOST_PINGS);
+            let most_hosts = Self::MOST_HOSTS;
+            let most = Self::MOST_PINGS;
             format!(
                 "it has {hosts} hosts and {pings} pings, and the limits are {most_hosts} and {most}"
             )
@@ -112,12 +114,14 @@ impl Node {
         socket.set_receive_buffer(usize::MAX);
         let pairs =
             || round.hosts.iter().flat_map(|&host| round.tos.iter().map(move |&tos| (host, tos)));
-        let (mut waiting, mut outcomes) = (HashMap::new(), HashMap::new());
+        let mut waiting = HashMap::new();
+        let mut outcomes = HashMap::new();
         let epoch = self.0.shared.with(|protocol| protocol.keep_answers(Instant::now()));
         let mut times = HashMap::new();
         for (host, tos) in pairs() {
             if let Entry::Vacant(time) = times.entry((host, tos)) {
-                let (to, sent) = (SocketAddr::new(host, PING_PORT), *time.insert(Instant::now()));
+                let to = SocketAddr::new(host, PING_PORT);
+                let sent = *time.insert(Instant::now());
                 match socket.try_send(&[], to, SendOptions::new().tos(tos)) {
                     Ok(_) => drop(waiting.insert((host, tos), sent)),
                     Err(error) => drop(outcomes.insert((host, tos), Err(error.to_string()))),

@@ -39,7 +39,8 @@ impl Footprint {
 impl Profile for Footprint {
     fn workload(&self, connections: usize) -> Workload {
         let Self { sizes, sockets, size } = self;
-        let (demand, config) = (sizes.demand.clone(), sizes.connection());
+        let demand = sizes.demand.clone();
+        let config = sizes.connection();
         let workload = Workload::new()
             .connections("queues", connections, demand, config, Some(sizes.receives))
             .buffers(

@@ -376,9 +376,11 @@ impl Socket {
         letter: &mut Letter,
     ) -> Result<Option<Blocked>> {
         buffer.iter_mut().try_for_each(|buffer| buffer.copy_from(bytes))?;
-        (letter.payload, letter.is_draft) = (buffer, false);
+        letter.payload = buffer;
+        letter.is_draft = false;
         let blocked = self.submit(letter);
-        (letter.payload, letter.is_draft) = (None, true);
+        letter.payload = None;
+        letter.is_draft = true;
         blocked
     }
 
@@ -424,7 +426,8 @@ impl Socket {
         if let Ok(None) = self.offer(bytes, letter) {
             return Ok(());
         }
-        let (limit, mut blocked) = (self.write_timeout.get(), Blocked::Memory);
+        let limit = self.write_timeout.get();
+        let mut blocked = Blocked::Memory;
         let posted = within(limit, self.post(bytes, letter, &mut blocked));
         posted.unwrap_or_else(|| {
             let message = format!("{} after {limit:?}", held_up(letter.to, blocked));
@@ -459,7 +462,8 @@ impl Socket {
     /// Registers a buffer's bytes in use under a key of their own. Any peer that learns the cookie can
     /// reach them, and nothing else. It needs [`Features::CHOSEN_ADDRESS`], as RDS counts from 0.
     pub fn lend(&self, buffer: Buffer, options: LendOptions) -> Result<Region, Refused<Buffer>> {
-        let (device, offset) = (self.node.device(), buffer.as_ptr().addr() % page_size());
+        let device = self.node.device();
+        let offset = buffer.as_ptr().addr() % page_size();
         let on_demand = options.on_demand && device.supports(Features::ON_DEMAND_PAGING);
         let region = RegionOptions::new().address(offset as u64).on_demand(on_demand);
         let exposed =
@@ -507,14 +511,14 @@ impl Socket {
         to: SocketAddr,
     ) -> Result<(Letter, Transfer), Refused<Buffer>> {
         let device = self.node.device();
-        let (len, most) = (rdma.buffer.len(), device.capabilities().max_message_bytes as usize);
-        let letter = match len <= most {
-            true => rdma.buffer.register(device.domain()),
-            false => {
-                let message =
-                    format!("cannot move {len} bytes at once: {} allows {most}", device.name());
-                Err(Error::new(ErrorKind::DeviceLimit, message))
-            }
+        let len = rdma.buffer.len();
+        let most = device.capabilities().max_message_bytes as usize;
+        let letter = if len <= most {
+            rdma.buffer.register(device.domain())
+        } else {
+            let message =
+                format!("cannot move {len} bytes at once: {} allows {most}", device.name());
+            Err(Error::new(ErrorKind::DeviceLimit, message))
         };
         match letter.and_then(|()| self.letter(bytes, to, SendOptions::new())) {
             Ok(letter) => {

@@ -138,7 +138,8 @@ impl Header {
         bytes[16..20].copy_from_slice(&self.len.to_be_bytes());
         bytes[20..22].copy_from_slice(&self.source.to_be_bytes());
         bytes[22..24].copy_from_slice(&self.destination.to_be_bytes());
-        (bytes[24], bytes[25]) = (self.flags, self.credit);
+        bytes[24] = self.flags;
+        bytes[25] = self.credit;
         let mut at = EXTENSIONS;
         if let Some(key) = self.used_key {
             bytes[at] = USED_KEY;
@@ -181,14 +182,18 @@ impl Hello {
     pub(crate) fn parse(data: &[u8], ipv6: bool) -> Result<Self> {
         let width = if ipv6 { 16 } else { 4 };
         let Some(tail) = data.get(2 * width..2 * width + Self::TAIL) else {
-            let (len, needed) = (data.len(), 2 * width + Self::TAIL);
+            let len = data.len();
+            let needed = 2 * width + Self::TAIL;
             return Err(protocol_error(format_args!(
                 "{len} bytes of connection data, not {needed}"
             )));
         };
-        let address = |at| match ipv6 {
-            true => IpAddr::from(field::<16>(data, at)),
-            false => IpAddr::from(field::<4>(data, at)),
+        let address = |at| {
+            if ipv6 {
+                IpAddr::from(field::<16>(data, at))
+            } else {
+                IpAddr::from(field::<4>(data, at))
+            }
         };
         let common = u16::from_be_bytes(field(tail, 2)) & Self::MINORS;
         let version = match [tail[0], tail[1]] {
@@ -266,7 +271,8 @@ mod tests {
     fn connection_data_has_one_form() {
         let golden = b"\xc0\0\x02\x01\xc0\0\x02\x02\x03\x01\0\x03\x08\0\0\0\
             \0\0\0\0\0\0\0\0\0\0\0\x40\0\0\0\0";
-        let (sender, receiver) = ([192, 0, 2, 1].into(), [192, 0, 2, 2].into());
+        let sender = [192, 0, 2, 1].into();
+        let receiver = [192, 0, 2, 2].into();
         let hello = Hello { sender, receiver, version: [3, 1], tos: 8, credit: 64 };
         assert_eq!(hello.emit(), golden);
         assert_eq!(Hello::parse(&[&golden[..], &[0; 24]].concat(), false).unwrap(), hello);
@@ -274,7 +280,8 @@ mod tests {
         let error = Hello::parse(&Hello { version: [5, 0], ..hello }.emit(), false).unwrap_err();
         assert!(error.to_string().contains("RDS 5.0"));
 
-        let (sender, receiver) = ("fd00::1".parse().unwrap(), "fd00::2".parse().unwrap());
+        let sender = "fd00::1".parse().unwrap();
+        let receiver = "fd00::2".parse().unwrap();
         let hello = Hello { sender, receiver, version: Hello::LATEST, ..hello };
         assert_eq!((hello.emit().len(), Hello::parse(&hello.emit(), true).unwrap()), (56, hello));
     }
@@ -285,7 +292,9 @@ mod tests {
         let mut read = 0;
         for _ in 0..20_000 {
             let mut bytes: Vec<_> = (0..random.usize(40..64)).map(|_| random.u8(..8)).collect();
-            (bytes[16], bytes[30], bytes[31]) = (0, 0, 0);
+            bytes[16] = 0;
+            bytes[30] = 0;
+            bytes[31] = 0;
             if let Ok((header, _)) = Header::parse(&bytes) {
                 assert_eq!(Header::parse(&header.emit()).unwrap().0, header);
                 read += 1;

@@ -112,7 +112,8 @@ impl Kernel {
 
 /// This end speaks first, and so connects.
 fn dial(node: &Node, here: &str, kernel: &str, tos: u8, sizes: &[usize]) {
-    let (echo, socket) = (Kernel::echo(kernel, 4000 + u16::from(tos), tos), bind(node, here, tos));
+    let echo = Kernel::echo(kernel, 4000 + u16::from(tos), tos);
+    let socket = bind(node, here, tos);
     socket.send_to(&[], at(kernel, 0)).unwrap();
     let pong = socket.recv().unwrap();
     assert_eq!((pong.len(), pong.source(), pong.tos()), (0, at(kernel, 0), tos));
@@ -127,7 +128,8 @@ fn dial(node: &Node, here: &str, kernel: &str, tos: u8, sizes: &[usize]) {
 
 /// The kernel does.
 fn be_dialled(node: &Node, here: &str, tos: u8, sizes: &[usize]) {
-    let (mut kernel, socket) = (Kernel::bind(KERNEL, 0, tos), bind(node, here, tos));
+    let mut kernel = Kernel::bind(KERNEL, 0, tos);
+    let socket = bind(node, here, tos);
     assert_eq!(kernel.send(at(here, 0), 0, 0), "ok");
     assert_eq!(kernel.ask("recv"), "0 0 0");
     for &len in sizes {
@@ -135,7 +137,8 @@ fn be_dialled(node: &Node, here: &str, tos: u8, sizes: &[usize]) {
         let message = socket.recv().unwrap();
         assert!(*message == pattern(len, 5) && message.tos() == tos, "{len}");
         socket.send_to(&message, message.source()).unwrap();
-        let (seed, port) = (if len == 0 { 0 } else { 5 }, socket.local_addr().port());
+        let seed = if len == 0 { 0 } else { 5 };
+        let port = socket.local_addr().port();
         assert_eq!(kernel.ask("recv"), format!("{len} {seed} {port}"));
     }
     assert_eq!(connection(node, tos).connects, 1);
@@ -194,7 +197,8 @@ fn b_pings_and_echoes_with_either_end_connecting() {
 #[ignore = "needs the lab"]
 fn c_ipv6_with_either_end_connecting() {
     dial(&NODE, HERE6, KERNEL6, 6, &[0, 4097, 100_000]);
-    let (mut kernel, socket) = (Kernel::bind(KERNEL6, 5000, 7), bind(&NODE, HERE6, 7));
+    let mut kernel = Kernel::bind(KERNEL6, 5000, 7);
+    let socket = bind(&NODE, HERE6, 7);
     assert_eq!(kernel.send(socket.local_addr(), 10_000, 3), "ok");
     let message = socket.recv().unwrap();
     assert!(*message == pattern(10_000, 3) && message.source() == at(KERNEL6, 5000));
@@ -210,12 +214,11 @@ fn d_a_slow_reader_congests_its_own_port_at_either_end() {
 }
 
 fn congest(tos: u8) {
-    let (mut kernel, slow, other) = (
-        Kernel::bind(KERNEL, 5001 + 100 * u16::from(tos), tos),
-        bind(&NODE, HERE, tos),
-        bind(&NODE, HERE, tos),
-    );
-    let (port, there) = (slow.local_addr().port(), at(KERNEL, 5001 + 100 * u16::from(tos)));
+    let mut kernel = Kernel::bind(KERNEL, 5001 + 100 * u16::from(tos), tos);
+    let slow = bind(&NODE, HERE, tos);
+    let other = bind(&NODE, HERE, tos);
+    let port = slow.local_addr().port();
+    let there = at(KERNEL, 5001 + 100 * u16::from(tos));
     slow.set_receive_buffer(16 << 10);
     let sent =
         (0..1000).take_while(|&seed| kernel.send(slow.local_addr(), 4000, seed) == "ok").count();
@@ -250,9 +253,10 @@ fn e_rdma_reads_and_writes_in_each_direction() {
 
 fn read_and_write(tos: u8) {
     const LEN: usize = 70_000;
-    let (mut kernel, socket) =
-        (Kernel::bind(KERNEL, 5002 + 100 * u16::from(tos), tos), bind(&NODE, HERE, tos));
-    let (port, there) = (socket.local_addr().port(), at(KERNEL, 5002 + 100 * u16::from(tos)));
+    let mut kernel = Kernel::bind(KERNEL, 5002 + 100 * u16::from(tos), tos);
+    let socket = bind(&NODE, HERE, tos);
+    let port = socket.local_addr().port();
+    let there = at(KERNEL, 5002 + 100 * u16::from(tos));
     let transfer = |kernel: &mut Kernel, make: &dyn Fn(_) -> Rdma| {
         kernel.order(format!("lend {HERE} {port} {LEN} 1"));
         let rdma = make(socket.recv().unwrap().cookie().unwrap());
@@ -308,9 +312,10 @@ fn f_credits_are_used_only_if_both_ends_have_them_on() {
 #[ignore = "needs the lab"]
 fn g_twenty_reconnects_under_load_lose_and_repeat_nothing() {
     const WINDOW: usize = 32;
-    let (echo, socket) =
-        (Kernel::echo(KERNEL, 5003, 20), bind(&new_node(NodeConfig::new()), RESET, 20));
-    let (node, echo_is_back) = (socket.node().clone(), AtomicUsize::new(0));
+    let echo = Kernel::echo(KERNEL, 5003, 20);
+    let socket = bind(&new_node(NodeConfig::new()), RESET, 20);
+    let node = socket.node().clone();
+    let echo_is_back = AtomicUsize::new(0);
     let message = |number: usize| {
         [&number.to_be_bytes()[..], &pattern(number * 1237 % 20_000, number)].concat()
     };
@@ -318,7 +323,8 @@ fn g_twenty_reconnects_under_load_lose_and_repeat_nothing() {
     thread::scope(|scope| {
         let load = scope.spawn(|| {
             (0..WINDOW).for_each(|number| _ = socket.send_to(&message(number), echo).unwrap());
-            let (mut sent, mut received) = (WINDOW, 0);
+            let mut sent = WINDOW;
+            let mut received = 0;
             while received < sent {
                 assert!(*socket.recv().unwrap() == message(received), "message {received}");
                 received += 1;
@@ -344,7 +350,8 @@ fn g_twenty_reconnects_under_load_lose_and_repeat_nothing() {
         stop.store(true, Relaxed);
     });
     socket.flush().unwrap();
-    let (counters, connects) = (node.info().unwrap().counters, connection(&node, 20).connects);
+    let counters = node.info().unwrap().counters;
+    let connects = connection(&node, 20).connects;
     println!("{} echoes over {connects} connections: {counters:?}", echo_is_back.load(Relaxed));
     assert!(
         connects > 20 && counters.send_retransmitted > 0 && socket.try_recv().unwrap().is_none()

@@ -9,7 +9,8 @@ use pinwise_rtrs::{Client, ClientConfig, Server, ServerConfig};
 fn main() -> Result<(), Box<dyn Error>> {
     let image = tempfile::NamedTempFile::new()?;
     image.as_file().set_len(16 << 20)?;
-    let (device, mut exports) = (Device::open("soft")?, Exports::new());
+    let device = Device::open("soft")?;
+    let mut exports = Exports::new();
     exports.add("scratch", Arc::new(FileBackend::open(image.path())?), 4)?;
     let config = ServerConfig::new().max_sessions(1).queue_depth(16);
     let server = Server::start(&device, "127.0.0.1:0", config, exports)?;

@@ -106,7 +106,8 @@ impl Queue {
         while state.jobs.is_empty() && !state.closed {
             state.asleep += 1;
             state = self.bell.wait(state).unwrap_or_else(PoisonError::into_inner);
-            (state.asleep, state.called) = (state.asleep - 1, false);
+            state.asleep = state.asleep - 1;
+            state.called = false;
         }
         let job = state.jobs.pop_front();
         self.call(state);

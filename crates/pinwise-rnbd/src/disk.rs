@@ -108,7 +108,8 @@ impl Disk {
         let client = session;
         let (info, id) = open(&client, name, mode).await?;
         if client.max_io_size() < info.block_size as usize {
-            let (most, block) = (client.max_io_size(), info.block_size);
+            let most = client.max_io_size();
+            let block = info.block_size;
             let message =
                 format!("the server takes {most} bytes at a time, and a block has {block}");
             return Err(Error::protocol(message));
@@ -142,7 +143,8 @@ impl Disk {
 
     /// The most that [`read`](Self::read) and [`write`](Self::write) move.
     pub fn max_io_size(&self) -> usize {
-        let (most, block) = (self.client.max_io_size(), self.block_size as usize);
+        let most = self.client.max_io_size();
+        let block = self.block_size as usize;
         most / block * block
     }
 
@@ -404,7 +406,8 @@ impl Disk {
 /// Runs the requests a few at a time. After an error it starts no more, and waits for those in flight, so
 /// that none lands behind the caller's back.
 async fn in_window(requests: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
-    let (mut waiting, mut outcome) = (requests.into_iter(), Ok(()));
+    let mut waiting = requests.into_iter();
+    let mut outcome = Ok(());
     let mut running: stream::FuturesUnordered<_> = waiting.by_ref().take(WINDOW).collect();
     while let Some(result) = running.next().await {
         outcome = outcome.and(result);

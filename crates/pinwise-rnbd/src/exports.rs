@@ -94,8 +94,9 @@ impl Exports {
     ) -> Result<()> {
         let unfit =
             |why: String| Err(Error::invalid_input(format!("cannot export {name:?}: {why}")));
-        let (size, block_size, read_only) =
-            (backend.size(), backend.block_size(), backend.is_read_only());
+        let size = backend.size();
+        let block_size = backend.block_size();
+        let read_only = backend.is_read_only();
         if !(1..=LONGEST_NAME).contains(&name.len()) || name.contains('\0') {
             return unfit(format!("a name has 1 to {LONGEST_NAME} bytes"));
         } else if self.0.iter().any(|export| export.name == name) {
@@ -264,7 +265,8 @@ mod tests {
             write_back: true,
             fua: true,
         };
-        let (read, write) = (Direction::Read, Direction::Write);
+        let read = Direction::Read;
+        let write = Direction::Write;
         let cases = [
             (Op::Write, 8, 4096, (write, 4096), Ok(4096)),
             (Op::Write, 8, 8192, (write, 4096), Err(EINVAL)),

@@ -92,7 +92,8 @@ impl FileBackend {
 
     /// As [`open`](Self::open), with options.
     pub fn open_with(path: impl AsRef<Path>, options: FileOptions) -> Result<Self> {
-        let (path, FileOptions { read_only, direct }) = (path.as_ref(), options);
+        let path = path.as_ref();
+        let FileOptions { read_only, direct } = options;
         let failed = |cause: io::Error| Error::os(format_args!("cannot serve {path:?}"), cause);
         let unfit = |why: &str| Error::invalid_input(format!("cannot serve {path:?}: {why}"));
         let kind = path.metadata().map_err(failed)?.file_type();

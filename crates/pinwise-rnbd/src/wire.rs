@@ -139,7 +139,8 @@ impl<'a> Message<'a> {
                 let RawIo { disk, sector, op, len, .. } = prefix(bytes)?;
                 let ops =
                     [Op::Read, Op::Write, Op::Flush, Op::Discard, Op::SecureErase, Op::WriteZeroes];
-                let (fua, op) = (op.get() & FUA != 0, *ops.get(op.get() as usize & 0xff)?);
+                let fua = op.get() & FUA != 0;
+                let op = *ops.get(op.get() as usize & 0xff)?;
                 Self::Io(Io { disk: disk.get(), op, sector: sector.get(), len: len.get(), fua })
             }
             CLOSE => Self::Close { disk: prefix::<[U32; 2]>(bytes)?[1].get() },
@@ -258,7 +259,8 @@ impl DiskInfo {
         let raw = prefix::<RawOpenReply>(bytes).filter(|raw| raw.kind == OPEN_REPLY);
         let raw =
             raw.ok_or_else(|| Error::protocol("the server's reply to an open is something else"))?;
-        let (sectors, block_size) = (raw.sectors.get(), u32::from(raw.logical_block.get()));
+        let sectors = raw.sectors.get();
+        let block_size = u32::from(raw.logical_block.get());
         let size = sectors.checked_mul(SECTOR.into());
         let Some(size) = size.filter(|_| block_size >= SECTOR && block_size.is_power_of_two())
         else {
@@ -314,7 +316,11 @@ mod tests {
     #[test]
     fn a_reply_to_an_open_is_checked() {
         let mut bytes = [0; OPEN_REPLY_BYTES];
-        (bytes[0], bytes[4], bytes[9], bytes[39], bytes[45]) = (3, 7, 1, 16, 2);
+        bytes[0] = 3;
+        bytes[4] = 7;
+        bytes[9] = 1;
+        bytes[39] = 16;
+        bytes[45] = 2;
         bytes[24..28].fill(0xff);
         let (info, disk) = DiskInfo::parse(&bytes).unwrap();
         assert_eq!((disk, info.size, info.block_size), (7, 256 * 512, 4096));

@@ -29,11 +29,14 @@ async fn store(mut calls: mpsc::UnboundedReceiver<Call>) {
     let mut values: HashMap<Vec<u8>, Frozen> = HashMap::new();
     while let Some(call) = calls.recv().await {
         let mut run = || {
-            let (header, mut args, mut results) = (call.header(), call.args(), call.results());
+            let header = call.header();
+            let mut args = call.args();
+            let mut results = call.results();
             let mut field = |longest| args.opaque(longest).or(Err(Refusal::Arguments));
             match (header.program, header.procedure) {
                 (PROGRAM, PUT) => {
-                    let (key, value) = (field(LONGEST_KEY)?, field(LONGEST_VALUE)?);
+                    let key = field(LONGEST_KEY)?;
+                    let value = field(LONGEST_VALUE)?;
                     let mut copy = call.peer().pool().take(value.len()).or(Err(Refusal::System))?;
                     copy.copy_from(value).or(Err(Refusal::System))?;
                     values.insert(key.to_vec(), copy.freeze());

@@ -48,7 +48,8 @@ pub(crate) struct Body {
 impl Body {
     /// A whole message whose items lie within it, at `ranges`.
     pub(crate) fn around(own: Frozen, ranges: &[Range<usize>]) -> Result<Self> {
-        let (mut items, mut free) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut free = 0;
         for range in ranges {
             let data = own.slice(range.clone())?;
             let resume = range.end + padding(data.len()).len();
@@ -94,9 +95,10 @@ impl Body {
 
     #[inline]
     pub(crate) fn len(&self, reduced: usize) -> usize {
-        match self.items.is_empty() {
-            true => self.own.len(),
-            false => self.pieces(reduced).map(|piece| piece.range.len()).sum(),
+        if self.items.is_empty() {
+            self.own.len()
+        } else {
+            self.pieces(reduced).map(|piece| piece.range.len()).sum()
         }
     }
 

@@ -35,7 +35,8 @@ impl Footprint {
     /// Of a server, which divides the budget of `device` between receives and calls.
     pub fn server(device: &Device, config: ServerConfig) -> Result<Self> {
         config.check()?;
-        let (receive_cap, admission) = (config.receive_cap(device), config.admission(device)?);
+        let receive_cap = config.receive_cap(device);
+        let admission = config.admission(device)?;
         Ok(Self {
             end: End::Server {
                 config,
@@ -63,11 +64,13 @@ impl Footprint {
 
 impl Profile for Footprint {
     fn workload(&self, connections: usize) -> Workload {
-        let (busy, size) = (self.busy.min(connections), self.size.max(1));
+        let busy = self.busy.min(connections);
+        let size = self.size.max(1);
         match &self.end {
             &End::Server { ref config, receive_cap, shared, ref admission, listener } => {
                 let in_progress = admission.limit(connections);
-                let (most, reserve) = (config.credits as usize, SPARE_RECEIVES as usize);
+                let most = config.credits as usize;
+                let reserve = SPARE_RECEIVES as usize;
                 let quiet = most.min(LEAST as usize);
                 let wanted =
                     (connections - busy).saturating_mul(quiet + 1) + busy * (most + 1) + reserve;
@@ -122,8 +125,8 @@ impl Profile for Footprint {
             }
             End::Client(config) => {
                 let (depth, inline) = config.sizes();
-                let (calls, why) =
-                    (busy * depth as usize, format!("{depth} for each of {busy} busy connections"));
+                let calls = busy * depth as usize;
+                let why = format!("{depth} for each of {busy} busy connections");
                 Workload::new()
                     .connections("queues", connections, config.demand(), config.connection(), None)
                     .buffers("receive buffers", calls, inline, &why)

@@ -32,7 +32,8 @@ impl Sending<'_> {
         head: &mut Vec<u8>,
     ) -> Result<()> {
         let len = head.len() + self.body.map_or(0, |(body, reduced)| body.len(reduced));
-        let (tag, signalled) = (self.tag.unwrap_or(0), self.tag.is_some());
+        let tag = self.tag.unwrap_or(0);
+        let signalled = self.tag.is_some();
         if len <= self.in_request && self.invalidate.is_none() {
             if let Some((body, reduced)) = self.body {
                 body.pieces(reduced).for_each(|piece| head.extend_from_slice(piece.bytes()));

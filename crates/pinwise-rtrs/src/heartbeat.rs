@@ -66,7 +66,8 @@ impl Heartbeat {
         }
         let due = !self.awaited && self.sent.is_none_or(|sent| now - sent >= rhythm.interval);
         if due {
-            (self.sent, self.awaited) = (Some(now), true);
+            self.sent = Some(now);
+            self.awaited = true;
         }
         Ok(due)
     }
@@ -80,7 +81,8 @@ mod tests {
     fn only_silence_after_a_heartbeat_ends_a_path() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let (mut heart, rhythm) = (Heartbeat::new(start), Rhythm::LINUX);
+        let mut heart = Heartbeat::new(start);
+        let rhythm = Rhythm::LINUX;
         assert!(heart.poll(at(0), rhythm).unwrap());
         heart.handle_ack(at(2));
         assert_eq!(heart.round_trip, Some(Duration::from_secs(2)));

@@ -152,7 +152,8 @@ impl Context<'_> {
                 (connection, Some(seat))
             }
         };
-        let (id, table) = (connection.id(), &mut self.state.connections);
+        let id = connection.id();
+        let table = &mut self.state.connections;
         table.entries.insert(
             id,
             Entry {
@@ -185,7 +186,8 @@ impl Context<'_> {
         if let Some(entry) = state.connections.entries.get_mut(connection) {
             let deadline = after(state.now, state.config.handshake_time());
             entry.handshake = Some(state.timers.set(deadline, Alarm::Handshake(connection)));
-            (entry.accepted, entry.unproven) = (Some(state.now), true);
+            entry.accepted = Some(state.now);
+            entry.unproven = true;
             state.connections.handshakes += 1;
         }
     }
@@ -276,14 +278,16 @@ impl Context<'_> {
         incoming: Incoming,
         handle: impl FnOnce(&mut Self, Incoming) -> Result<()>,
     ) {
-        let (table, config) = (&mut self.state.connections, &self.state.config);
+        let table = &mut self.state.connections;
+        let config = &self.state.config;
         if !config.admits(incoming.peer_addr().ip(), incoming.local_addr().ip()) {
             return table.rejections.not_allowed += 1;
         }
         if table.handshakes >= config.max_handshakes {
-            return match self.make_way(|entry| entry.handshake.is_some()) {
-                true => self.state.connections.postponed.push(incoming),
-                false => self.state.connections.rejections.too_many_handshakes += 1,
+            return if self.make_way(|entry| entry.handshake.is_some()) {
+                self.state.connections.postponed.push(incoming)
+            } else {
+                self.state.connections.rejections.too_many_handshakes += 1
             };
         }
         table.made = Some(Vec::new());

@@ -50,7 +50,8 @@ impl Descriptors {
             Some(set) => set,
             none => none.insert(epoll::create(CreateFlags::CLOEXEC).map_err(failed)?),
         };
-        let (data, mut flags) = (EventData::new_u64(token), EventFlags::empty());
+        let data = EventData::new_u64(token);
+        let mut flags = EventFlags::empty();
         flags.set(EventFlags::IN, wanted.read);
         flags.set(EventFlags::OUT, wanted.write);
         match epoll::modify(&set, fd, data, flags) {

@@ -111,8 +111,8 @@ impl<H: Handler> EventLoop<H> {
                 return Ok(());
             } else if worked {
                 let spin = if self.cold == 0 { self.state.config.spin } else { Duration::ZERO };
-                (spin_until, self.cold) =
-                    (after(Instant::now(), spin), self.cold.saturating_sub(1));
+                spin_until = after(Instant::now(), spin);
+                self.cold = self.cold.saturating_sub(1);
             } else if self.state.now >= spin_until {
                 self.sleep(worker)?;
                 if spin_until.elapsed() > LULL {
@@ -225,7 +225,8 @@ impl<H: Handler> EventLoop<H> {
                     (id, result)
                 }
                 Input::Event(Event::Completed(done)) => {
-                    let (id, succeeded) = (done.connection(), done.result().is_ok());
+                    let id = done.connection();
+                    let succeeded = done.result().is_ok();
                     // A failed request's connection has closed already, for a better reason.
                     (
                         id,
@@ -258,7 +259,8 @@ impl<H: Handler> EventLoop<H> {
         self.commands_left = true;
         self.state.pools.collect(worker);
         self.state.inbox.take_woken(&mut self.woken);
-        let (cx, woken) = (&mut Context { worker, state: &mut self.state }, !self.woken.is_empty());
+        let cx = &mut Context { worker, state: &mut self.state };
+        let woken = !self.woken.is_empty();
         for token in self.woken.drain(..) {
             self.handler.handle_wake(cx, token)?;
         }

@@ -179,7 +179,8 @@ pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -
         static WAKER: Waker = Arc::new(Unpark(thread::current())).into();
     }
 
-    let (deadline, mut future) = (after(Instant::now(), timeout), pin!(future));
+    let deadline = after(Instant::now(), timeout);
+    let mut future = pin!(future);
     loop {
         if let Poll::Ready(result) =
             WAKER.with(|w| future.as_mut().poll(&mut Context::from_waker(w)))

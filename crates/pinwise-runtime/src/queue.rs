@@ -80,7 +80,8 @@ impl<C> Queue<C> {
 
     pub(crate) fn pop(&self) -> Option<C> {
         let mut state = lock(&self.state);
-        let (command, is_awaited) = (state.commands.pop_front()?, state.waiting > 0);
+        let command = state.commands.pop_front()?;
+        let is_awaited = state.waiting > 0;
         drop(state);
         if is_awaited {
             self.room.notify_additional(1);
@@ -103,7 +104,8 @@ mod tests {
 
     #[test]
     fn room_that_a_cancelled_sender_was_offered_goes_to_the_next() {
-        let (queue, cx) = (Queue::new(1), &mut Context::from_waker(Waker::noop()));
+        let queue = Queue::new(1);
+        let cx = &mut Context::from_waker(Waker::noop());
         assert!(queue.try_push(0).is_ok());
         let mut senders = [1, 2, 3].map(|command| Box::pin(queue.push(command)));
         assert!(senders.iter_mut().all(|sender| sender.as_mut().poll(cx).is_pending()));

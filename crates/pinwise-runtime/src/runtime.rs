@@ -42,7 +42,8 @@ impl Runtime {
         &mut self,
         start: impl FnOnce(&mut Context<'_>) -> Result<H>,
     ) -> Result<Handle<H::Command>> {
-        let (index, config) = (self.threads.len(), &self.config);
+        let index = self.threads.len();
+        let config = &self.config;
         if config.max_commands == 0 {
             return Err(Error::invalid_input("a worker needs room for at least 1 command"));
         }
@@ -138,7 +139,8 @@ impl Stopper {
     /// waits up to `timeout` in all for its handler to [drain](Handler::is_drained) and its loans to
     /// come back, and then ends its connections. A second call can only bring the deadline forward.
     pub fn stop(&self, timeout: Duration) {
-        let (mut stop, deadline) = (lock(&self.0), after(Instant::now(), timeout));
+        let mut stop = lock(&self.0);
+        let deadline = after(Instant::now(), timeout);
         stop.deadline = Some(stop.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
         stop.inboxes.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.ring());
     }

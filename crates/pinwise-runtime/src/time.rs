@@ -30,7 +30,8 @@ pub async fn sleep(time: Duration) {
 
 /// `None` if `future` takes longer than `limit`. One that is ready at once costs no timer.
 pub async fn within<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
-    let (mut future, mut timer) = (pin!(future), None);
+    let mut future = pin!(future);
+    let mut timer = None;
     poll_fn(|cx| match future.as_mut().poll(cx) {
         Poll::Ready(output) => Poll::Ready(Some(output)),
         Poll::Pending => {

@@ -19,7 +19,9 @@ fn the_loop_finds_whatever_was_left_before_a_ring() {
             let word = Arc::new(WakeWord::new());
             let left: Vec<_> = (0..ringers).map(|_| Arc::new(AtomicU8::new(0))).collect();
             for left in &left {
-                let (word, left, sleeper) = (word.clone(), left.clone(), thread::current());
+                let word = word.clone();
+                let left = left.clone();
+                let sleeper = thread::current();
                 thread::spawn(move || {
                     for count in 1..=rings {
                         left.store(count, Relaxed);

@@ -152,7 +152,8 @@ unsafe impl Device for FaultyDevice {
     }
 
     fn create_engine(&self) -> Result<Box<dyn Engine>> {
-        let (inner, faults) = (self.inner.create_engine()?, self.faults.clone());
+        let inner = self.inner.create_engine()?;
+        let faults = self.faults.clone();
         Ok(Box::new(FaultyEngine {
             inner,
             faults,
@@ -187,7 +188,8 @@ unsafe impl Domain for FaultyDomain {
         state.allow("a region", has_room)?;
         // SAFETY: the caller's promise.
         let inner = unsafe { self.inner.register(source, len, options)? };
-        let (bytes, page) = (start.addr().get()..start.addr().get() + len, page_size());
+        let bytes = start.addr().get()..start.addr().get() + len;
+        let page = page_size();
         let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
         let index = Some(state.regions.insert((pages, bytes, options.access)));
         state.peak = state.peak.max(state.distinct());

@@ -76,7 +76,8 @@ fn accept(worker: &mut Worker, requests: &Pool, incoming: Incoming) -> Result<Co
 }
 
 fn answer(worker: &mut Worker, cache: &mut Cache, received: Completion) -> Result<()> {
-    let (client, request) = (received.connection(), received.into_buffer()?);
+    let client = received.connection();
+    let request = received.into_buffer()?;
     let number = request[..].try_into().map_err(|_| Error::protocol("no number"))?;
     worker.receive(client, request, 0)?;
     Ok(worker.post(client, Request::send(cache.get(u64::from_be_bytes(number))?))?)
@@ -84,7 +85,8 @@ fn answer(worker: &mut Worker, cache: &mut Cache, received: Completion) -> Resul
 
 /// Runs until the device fails. A client's failure ends that client alone.
 async fn serve(mut worker: Worker, cache: &mut Cache) -> Result<()> {
-    let (requests, mut clients) = (Pool::new(worker.device().domain())?, HashMap::new());
+    let requests = Pool::new(worker.device().domain())?;
+    let mut clients = HashMap::new();
     loop {
         match worker.wait_tokio().await? {
             Event::Incoming(incoming) => match accept(&mut worker, &requests, incoming) {
@@ -105,7 +107,8 @@ async fn serve(mut worker: Worker, cache: &mut Cache) -> Result<()> {
 
 /// Every client reads random blocks, one after another, and checks each byte.
 async fn read(device: &Device, server: SocketAddr) -> Result<()> {
-    let (mut worker, pool) = (Worker::new(device)?, Pool::new(device.domain())?);
+    let mut worker = Worker::new(device)?;
+    let pool = Pool::new(device.domain())?;
     let mut clients = HashMap::new();
     for _ in 0..CLIENTS {
         let connection = worker.create(&config())?;
@@ -117,7 +120,9 @@ async fn read(device: &Device, server: SocketAddr) -> Result<()> {
         let (client, buffer) = match worker.wait_tokio().await? {
             Event::Connected(client) => (client, pool.take(BLOCK)?),
             Event::Completed(done) if done.operation() == Operation::Receive => {
-                let (client, block, buffer) = (done.connection(), done.tag(), done.into_buffer()?);
+                let client = done.connection();
+                let block = done.tag();
+                let buffer = done.into_buffer()?;
                 assert!(disk(block) == Some(&buffer), "block {block} has wrong bytes");
                 (client, buffer)
             }
@@ -145,7 +150,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
 
     // The cache takes all that it may, so its cap is what leaves room for connections.
-    let (device, budget) = (Device::open("soft")?, Budget::new(BUDGET));
+    let device = Device::open("soft")?;
+    let budget = Budget::new(BUDGET);
     let blocks = budget.owner_builder("blocks").cap(CACHE).build()?;
     let pool = Pool::builder(device.domain()).owner(&blocks).build()?;
     let mut cache =
@@ -158,9 +164,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         finished = read(&device, listener.local_addr()) => finished?,
     }
 
-    let (peak, evicted) = (budget.ledger().peak, cache.misses - cache.blocks.len());
+    let peak = budget.ledger().peak;
+    let evicted = cache.misses - cache.blocks.len();
     assert!(peak <= BUDGET && evicted > 0);
-    let (reads, misses) = (CLIENTS * READS, cache.misses);
+    let reads = CLIENTS * READS;
+    let misses = cache.misses;
     println!("{CLIENTS} clients checked {reads} blocks: {misses} misses, {evicted} evictions");
     println!("the server held at most {} of {}", ByteSize::from(peak), ByteSize::from(BUDGET));
     let status = fs::read_to_string("/proc/self/status")?;

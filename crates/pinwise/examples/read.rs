@@ -7,7 +7,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::open("soft")?;
-    let (mut server, mut client) = (Worker::new(&device)?, Worker::new(&device)?);
+    let mut server = Worker::new(&device)?;
+    let mut client = Worker::new(&device)?;
     let listener = server.listen("127.0.0.1:0".parse()?)?;
     let address = listener.local_addr();
 

@@ -4,9 +4,11 @@ use pinwise::{ConnectionConfig, Device, Event, Operation, Pool, Request, Worker}
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::open("soft")?;
-    let (mut worker, config) = (Worker::new(&device)?, ConnectionConfig::new());
+    let mut worker = Worker::new(&device)?;
+    let config = ConnectionConfig::new();
     let listener = worker.listen("127.0.0.1:0".parse()?)?;
-    let (client, server) = (worker.create(&config)?, worker.create(&config)?);
+    let client = worker.create(&config)?;
+    let server = worker.create(&config)?;
     worker.receive(&server, Pool::new(device.domain())?.take(4096)?, 0)?;
     worker.connect(&client, listener.local_addr(), &[])?;
     loop {

@@ -159,7 +159,8 @@ impl Device {
         if Arc::ptr_eq(self.raw(), &domain.device) {
             return Ok(());
         }
-        let (ours, theirs) = (self.name(), domain.device_name());
+        let ours = self.name();
+        let theirs = domain.device_name();
         Err(Error::invalid_input(format!(
             "the domain belongs to another open device ({theirs}) than the worker ({ours})"
         ))

@@ -110,7 +110,8 @@ impl fmt::Display for Demand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let entries = self.completion_entries();
         let width = entries.to_string().len();
-        let (send, receive) = (self.send.reason(self.depth), self.receive.reason(self.depth));
+        let send = self.send.reason(self.depth);
+        let receive = self.receive.reason(self.depth);
         writeln!(f, "send queue          {:width$} = {send}", self.send_depth())?;
         writeln!(f, "receive queue       {:width$} = {receive}", self.receive_depth())?;
         write!(f, "completion entries  {entries} = one for each of those")

@@ -143,7 +143,8 @@ fn a_giver_sees_the_flag_or_its_item_is_found() {
     ];
     for (search, row) in searches.into_iter().flat_map(|search| [(search, 0), (search, 1)]) {
         model(move || {
-            let (stock, flag) = (stocked(0, 0), Arc::new(AtomicBool::new(false)));
+            let stock = stocked(0, 0);
+            let flag = Arc::new(AtomicBool::new(false));
             let theirs = flag.clone();
             // The second would find the front open if the first had opened it wrongly.
             let giver = beside(&stock, move |stock| {

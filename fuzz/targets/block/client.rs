@@ -45,9 +45,10 @@ impl Server<'_> {
             welcome.extend(if self.has_fences { &caller.data()[48..56] } else { &[0; 8] });
             welcome.resize(56, 0);
             self.input.damage(&mut welcome);
-            match self.input.misbehaves() {
-                true => self.peer.reject(caller, &[welcome, self.input.bytes()].concat()),
-                false => self.links.push(self.peer.accept(caller, &welcome)),
+            if self.input.misbehaves() {
+                self.peer.reject(caller, &[welcome, self.input.bytes()].concat())
+            } else {
+                self.links.push(self.peer.accept(caller, &welcome))
             }
         }
         for link in self.links.clone() {
@@ -81,8 +82,8 @@ impl Server<'_> {
     }
 
     fn answer(&mut self, link: usize, request: u32) -> Option<()> {
-        let (chunk, offset) =
-            (request >> CHUNK_SHIFT, (request & ((1 << CHUNK_SHIFT) - 1)) as usize);
+        let chunk = request >> CHUNK_SHIFT;
+        let offset = (request & ((1 << CHUNK_SHIFT) - 1)) as usize;
         let mut bytes = vec![0; CHUNK];
         self.chunks.read_at(chunk as usize * CHUNK, &mut bytes).ok()?;
         let header = bytes.get(offset..offset + 24)?;
@@ -155,7 +156,8 @@ impl Server<'_> {
         &mut self,
         mut calls: Vec<Pin<Box<dyn Future<Output = Result<T>> + '_>>>,
     ) -> Vec<T> {
-        let (mut outputs, began) = (Vec::new(), std::time::Instant::now());
+        let mut outputs = Vec::new();
+        let began = std::time::Instant::now();
         while !calls.is_empty() && (self.input.faults == 0 || began.elapsed() < BRIEF) {
             assert!(began.elapsed() < PATIENCE, "an honest server's client is stuck");
             calls.retain_mut(|call| {
@@ -193,9 +195,11 @@ async fn operate(disk: &Disk, step: u8, offset: u64, len: usize) -> Result<bool>
 pub fn run(input: &mut Input) {
     audited(4 << 20, |device| {
         let mut peer = Peer::default();
-        let (address, has_two_paths) = (peer.listen(), input.flag());
-        let (chunks, has_new_keys, has_fences) =
-            (peer.expose(vec![0; 4 * CHUNK]), input.flag(), input.flag());
+        let address = peer.listen();
+        let has_two_paths = input.flag();
+        let chunks = peer.expose(vec![0; 4 * CHUNK]);
+        let has_new_keys = input.flag();
+        let has_fences = input.flag();
         let (links, requests) = Default::default();
         let mut server = Server { peer, input, chunks, has_new_keys, has_fences, links, requests };
         let opening = Box::pin(async {

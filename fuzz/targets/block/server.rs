@@ -92,7 +92,9 @@ fn io(disk: u64, op: u64, sector: u64, len: u64) -> Vec<u8> {
 
 impl Path {
     fn dial(peer: &mut Peer, server: SocketAddr, session: u8, input: &mut Input) -> Self {
-        let (path, life, count) = (input.byte() % 3, input.byte() % 4, input.pick(&[1, 2]));
+        let path = input.byte() % 3;
+        let life = input.byte() % 4;
+        let count = input.pick(&[1, 2]);
         let dial = |connection| {
             let mut join = fields(&[
                 (0, 2),
@@ -159,7 +161,8 @@ impl Path {
                 }
                 Some(response) if response >> 28 == 1 => {
                     let chunk = (response & 0x7ffff) as usize;
-                    (self.busy[chunk], self.errno) = (false, (response ^ RESPONSE) >> 19);
+                    self.busy[chunk] = false;
+                    self.errno = (response ^ RESPONSE) >> 19;
                     self.counts[1] += 1;
                     assert!(self.counts[1] <= self.counts[0], "a response to no request");
                     if let (Some(key), old) = (message.bytes.get(4..8), self.keys[chunk]) {
@@ -193,8 +196,9 @@ impl Path {
     }
 
     fn step(&mut self, peer: &mut Peer, step: u8, input: &mut Input) {
-        let (disk, sector, len) =
-            (input.byte() % 2, input.byte(), 512 * usize::from(input.byte() % 9));
+        let disk = input.byte() % 2;
+        let sector = input.byte();
+        let len = 512 * usize::from(input.byte() % 9);
         let io = |op, input: &mut Input| {
             io(disk.into(), op, input.or(sector.into()), input.or(len as u64))
         };
@@ -244,7 +248,8 @@ pub fn run(input: &mut Input) {
             ServerConfig::new().max_sessions(3).queue_depth(DEPTH.into()).max_io_size(MAX_IO);
         let server =
             Server::start(device, loopback(), config.always_invalidate(input.flag()), exports);
-        let (server, mut peer) = (server.unwrap(), Peer::default());
+        let server = server.unwrap();
+        let mut peer = Peer::default();
         let address = server.local_addr();
         let mut bystander = Path::dial(&mut peer, address, 0xb7, &mut Input::new(&[]));
         assert_ne!(bystander.call(&mut peer, true, &SECRET.repeat(256), io(1, 1, 0, 4096)), 0);

@@ -165,8 +165,8 @@ impl End {
             return;
         }
         let memory = Memory::new(&self.domain, vec![0; self.room], Access::empty(), false);
-        let (id, segments) =
-            (self.id() | RECEIVE, memory.segments(self.room, self.next_id & 2 == 0));
+        let id = self.id() | RECEIVE;
+        let segments = memory.segments(self.room, self.next_id & 2 == 0);
         let request = [RecvRequest { id, segments: segments.len() as u16 }];
         // SAFETY: the memory is kept until the request completes or the engine ends.
         let posted = unsafe {

@@ -61,8 +61,11 @@ impl Talk {
             ..ConnectOptions::default()
         };
         let mut end = End::new(input.flag(), input.pick(&[300, 16, LARGE]));
-        let (role, crc, promises) = (input.byte() % 3, input.flag(), input.flag());
-        let (mut key, mut data) = (b"MPA ID Req Frame", vec![7; input.size(508)]);
+        let role = input.byte() % 3;
+        let crc = input.flag();
+        let promises = input.flag();
+        let mut key = b"MPA ID Req Frame";
+        let mut data = vec![7; input.size(508)];
         let socket = match role {
             0 => TcpStream::connect(end.engine.listen(loopback(), 1).unwrap().1),
             1 => {
@@ -145,8 +148,8 @@ impl Talk {
                 let mut frame = Frame::untagged(input.pick(&[SEND, 5]), 0, 0, bytes);
                 frame.number = self.number(0, input);
                 if input.misbehaves() {
-                    (frame.opcode, frame.key) =
-                        (frame.opcode + 1, input.pick(&self.end.targets()).key);
+                    frame.opcode = frame.opcode + 1;
+                    frame.key = input.pick(&self.end.targets()).key;
                 }
                 self.remote.put(frame, input);
             }

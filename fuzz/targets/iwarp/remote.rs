@@ -53,7 +53,8 @@ impl Remote {
     pub fn new(socket: TcpStream, crc: bool, startup: Vec<u8>) -> Self {
         socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
         let (unread, is_greeted, is_closed, requests, answers, heads) = Default::default();
-        let (unsent, data_is_right) = (startup, true);
+        let unsent = startup;
+        let data_is_right = true;
         Self {
             socket,
             crc,
@@ -89,7 +90,8 @@ impl Remote {
         let count = payload.len().div_ceil(most).max(1);
         let spoiled = usize::from(input.byte()) % count;
         for index in 0..count {
-            let (offset, last) = (index * most, u8::from(index + 1 == count) << 6);
+            let offset = index * most;
+            let last = u8::from(index + 1 == count) << 6;
             let mut segment = vec![u8::from(queue.is_none()) << 7 | last | 1, 0x40 | opcode];
             segment.extend(key.to_be_bytes());
             match queue {
@@ -120,7 +122,8 @@ impl Remote {
         end.progress();
         let outcome = self.socket.read_to_end(&mut self.unread);
         self.is_closed |= !outcome.is_err_and(|cause| cause.kind() == ErrorKind::WouldBlock);
-        let (unread, mut used) = (std::mem::take(&mut self.unread), 0);
+        let unread = std::mem::take(&mut self.unread);
+        let mut used = 0;
         while let Some(len) = self.take(&unread[used..]) {
             used += len;
         }
@@ -142,8 +145,9 @@ impl Remote {
         let (covered, crc) = frame.split_last_chunk().unwrap();
         assert!(!self.crc || *crc == crc_fast::crc32_iscsi(covered).to_le_bytes(), "a wrong CRC");
         assert!(frame[2] & 0x3f == 1 && frame[3] >> 4 == 4, "a wrong version");
-        let (is_tagged, is_last, opcode) =
-            (frame[2] & 0x80 != 0, frame[2] & 0x40 != 0, frame[3] & 15);
+        let is_tagged = frame[2] & 0x80 != 0;
+        let is_last = frame[2] & 0x40 != 0;
+        let opcode = frame[3] & 15;
         let (head, payload) = frame[..len].split_at(if is_tagged { 16 } else { 20 });
         let offset = u32::from_be_bytes(*head.last_chunk().unwrap()) as usize;
         match opcode {

@@ -80,7 +80,8 @@ fn operate(client: &Client, step: u8, size: usize) -> Result<()> {
             }
         }),
         3 => {
-            let (mut reader, mut all) = (client.open("/l")?, Vec::new());
+            let mut reader = client.open("/l")?;
+            let mut all = Vec::new();
             let stated = reader.attributes().size;
             while let Some(piece) = reader.read()? {
                 all.extend_from_slice(piece);

@@ -62,14 +62,15 @@ fn page(directory: u8, cookie: u64) -> (&'static [u8], bool) {
 
 /// It may be short.
 fn read(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
-    let (offset, count) = (args.u64()?, args.u32()? as usize);
+    let offset = args.u64()?;
+    let count = args.u32()? as usize;
     Ok(pattern(offset as usize, if script.input.flag() { count.div_ceil(2) } else { count }))
 }
 
 /// The count, the stability and the verifier.
 fn write(script: &mut Script, offset: u64, data: &[u8]) -> Vec<u8> {
-    let (offset, len) =
-        (offset as usize, if script.input.flag() { data.len().div_ceil(2) } else { data.len() });
+    let offset = offset as usize;
+    let len = if script.input.flag() { data.len().div_ceil(2) } else { data.len() };
     script.written.resize(script.written.len().max(offset + len), 0);
     script.written[offset..][..len].copy_from_slice(&data[..len]);
     Vec::new().u32(len as u32).u32(script.input.pick(&[0, 2])).u64(script.input.or(1)).clone()
@@ -83,7 +84,9 @@ fn acl_3(script: &mut Script) -> Vec<u8> {
 }
 
 fn version_3(script: &mut Script, procedure: u32, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
-    let (file, size, is_terse) = (letter(args)?, script.size as u64, script.input.flag());
+    let file = letter(args)?;
+    let size = script.size as u64;
+    let is_terse = script.input.flag();
     let attributes = |file| {
         let mut out = [kind(file), 0o644, 1, 0, 0].map(u32::to_be_bytes).concat();
         out.u64(size).raw(&[0; 56]).clone()
@@ -105,7 +108,8 @@ fn version_3(script: &mut Script, procedure: u32, args: &mut Decoder<'_>) -> Res
             out.raw(&perhaps(file)).u32(data.len() as u32).bool(false).opaque(&data)
         }
         7 => {
-            let (offset, _count_and_stability) = (args.u64()?, args.u64()?);
+            let offset = args.u64()?;
+            let _count_and_stability = args.u64()?;
             out.bool(false).raw(&perhaps(file)).raw(&write(script, offset, args.opaque(1 << 20)?))
         }
         8 if is_terse => out.bool(false),
@@ -129,7 +133,8 @@ fn version_3(script: &mut Script, procedure: u32, args: &mut Decoder<'_>) -> Res
 }
 
 fn attributes_4(size: usize, file: u8, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
-    let (_words, asked) = (args.u32()?, args.u64()?);
+    let _words = args.u32()?;
+    let asked = args.u64()?;
     let mut values = Vec::new();
     for bit in (0..64).filter(|bit| asked.rotate_left(32) >> bit & 1 == 1) {
         match bit {
@@ -146,11 +151,18 @@ fn attributes_4(size: usize, file: u8, args: &mut Decoder<'_>) -> Result<Vec<u8>
 }
 
 fn version_4(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
-    let (_tag, _minor, count) = (args.opaque(0)?, args.u32()?, args.u32()?);
-    let (mut body, mut file, mut done, mut last) = (Vec::new(), b'd', 0, 0);
+    let _tag = args.opaque(0)?;
+    let _minor = args.u32()?;
+    let count = args.u32()?;
+    let mut body = Vec::new();
+    let mut file = b'd';
+    let mut done = 0;
+    let mut last = 0;
     while last == 0 && done < count {
-        let (operation, mut out) = (args.u32()?, Vec::new());
-        (last, done) = (status(script), done + 1);
+        let operation = args.u32()?;
+        let mut out = Vec::new();
+        last = status(script);
+        done = done + 1;
         match operation {
             3 => _ = out.u32(4).u32(4),
             5 => _ = out.u64(script.input.or(1)),
@@ -171,7 +183,8 @@ fn version_4(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
                 out.bool(false).opaque(&read(script, args)?);
             }
             26 => {
-                let ((names, is_last), _sizes) = (page(file, args.u64()?), args.fixed(16)?);
+                let (names, is_last) = page(file, args.u64()?);
+                let _sizes = args.fixed(16)?;
                 out.u64(0);
                 for &name in names {
                     let attributes = attributes_4(script.size, name, &mut args.clone())?;
@@ -181,7 +194,9 @@ fn version_4(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
             }
             27 => _ = out.opaque(b"d/f"),
             38 => {
-                let (_stateid, offset, _stability) = (args.fixed(16)?, args.u64()?, args.u32()?);
+                let _stateid = args.fixed(16)?;
+                let offset = args.u64()?;
+                let _stability = args.u32()?;
                 out = write(script, offset, args.opaque(1 << 20)?);
             }
             42 => _ = out.u64(1).u32(1),

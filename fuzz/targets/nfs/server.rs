@@ -82,7 +82,8 @@ fn answer(script: &mut Script, call: &[u8]) -> (Vec<u8>, bool) {
     input.damage(&mut results);
     let reply = [[header.xid, 1, 0, 0, 0, 0].map(u32::to_be_bytes).concat(), results].concat();
 
-    let (mut stream, style) = (Vec::new(), input.byte());
+    let mut stream = Vec::new();
+    let style = input.byte();
     if style == 1 && header.program == replies::NFS {
         // A callback, which the client ignores.
         stream.u32(1 << 31 | 8).u32(header.xid).u32(0);

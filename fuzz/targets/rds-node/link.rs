@@ -13,7 +13,8 @@ const MAP: u8 = 1;
 /// The data of a request to connect, or of its acceptance.
 pub fn hello(from: IpAddr, to: IpAddr, tos: u8, credit: u32) -> Vec<u8> {
     let [IpAddr::V4(from), IpAddr::V4(to)] = [from, to] else { unreachable!() };
-    let (version, credit) = ([4, 1, 0, 3, tos], credit.to_be_bytes());
+    let version = [4, 1, 0, 3, tos];
+    let credit = credit.to_be_bytes();
     [&from.octets()[..], &to.octets(), &version, &[0; 11], &credit, &[0; 4]].concat()
 }
 
@@ -81,7 +82,8 @@ impl Link {
             let number = |at, len| head[at..][..len].iter().fold(0, |n, &b| n << 8 | u64::from(b));
             assert_eq!((0..HEADER).step_by(2).map(|at| number(at, 2)).sum::<u64>() % 0xffff, 0);
             assert!(!payload.windows(SECRET.len()).any(|it| it == SECRET), "another peer's bytes");
-            let (sequence, len) = (number(0, 8), number(16, 4) as usize);
+            let sequence = number(0, 8);
+            let len = number(16, 4) as usize;
             if sequence == 0 && len == 0 {
                 continue;
             }
@@ -92,7 +94,8 @@ impl Link {
                 if head[24] != MAP {
                     assert!(sequence > self.heard, "out of order");
                     assert!(body == message(len), "a wrong message");
-                    (self.heard, self.last_port) = (sequence, number(22, 2) as u16);
+                    self.heard = sequence;
+                    self.last_port = number(22, 2) as u16;
                 }
             }
         }

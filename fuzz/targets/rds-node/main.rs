@@ -69,8 +69,10 @@ impl World<'_> {
     }
 
     fn peer_sends(&mut self, link: usize) {
-        let (used, input) = (self.region(), &mut *self.input);
-        let (payload, mut extensions) = (message(input.size(LONGEST)), Vec::new());
+        let used = self.region();
+        let input = &mut *self.input;
+        let payload = message(input.size(LONGEST));
+        let mut extensions = Vec::new();
         if let Some(cookie) = used {
             extensions.push(2);
             extensions.extend((input.or(cookie.0) as u32).to_be_bytes());
@@ -136,10 +138,12 @@ impl World<'_> {
         assert_eq!(datagram.source().ip(), PEER);
         assert!(self.input.faults > 0 || *datagram == message(datagram.len()), "a wrong message");
         let Some(cookie) = datagram.cookie() else { return };
-        let (len, address) = (self.input.size(REGION), self.memory.remote().address());
-        let rdma = match self.input.flag() {
-            true => Rdma::read(cookie, address, vec![0; len].into()),
-            false => Rdma::write(cookie, address, pattern(0, len).into()),
+        let len = self.input.size(REGION);
+        let address = self.memory.remote().address();
+        let rdma = if self.input.flag() {
+            Rdma::read(cookie, address, vec![0; len].into())
+        } else {
+            Rdma::write(cookie, address, pattern(0, len).into())
         };
         self.transfers.extend(self.socket.send_rdma(rdma, &message(3), datagram.source()).ok());
     }
@@ -198,7 +202,8 @@ fn run(device: &Device, input: &mut Input) {
     let address = SocketAddr::new(NODE, peer.listen().port());
     let config = NodeConfig::new().port(address.port()).flow_control(input.flag());
     let node = Node::start(device, config.clone().send_depth(input.pick(&[126, 1, 3]))).unwrap();
-    let (socket, private) = (bind(&node, NODE, PORT), bind(&node, NODE, 50_000));
+    let socket = bind(&node, NODE, PORT);
+    let private = bind(&node, NODE, 50_000);
     socket.set_receive_buffer(input.pick(&[1 << 20, 5000]));
     socket.set_send_buffer(input.pick(&[1 << 20, 5000]));
     let bystander =
@@ -210,8 +215,8 @@ fn run(device: &Device, input: &mut Input) {
     };
     confide();
 
-    let (memory, (links, regions, transfers, squeezed)) =
-        (peer.expose(pattern(0, REGION)), Default::default());
+    let memory = peer.expose(pattern(0, REGION));
+    let (links, regions, transfers, squeezed) = Default::default();
     let mut world =
         World { input, peer, links, address, socket, regions, memory, transfers, squeezed };
     for _ in 0..40 {

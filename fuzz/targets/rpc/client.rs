@@ -87,7 +87,8 @@ impl Server {
             .chain(&call.reply)
             .flatten()
             .chain(call.reads.iter().map(|it| &it.1));
-        let (buffer, lent) = (self.peer.buffer(&send), lent.copied().next());
+        let buffer = self.peer.buffer(&send);
+        let lent = lent.copied().next();
         match lent.filter(|_| input.flag()) {
             Some(lent) => self.peer.post(link, Request::send_with_invalidate(buffer, lent.key())),
             None => self.peer.post(link, Request::send(buffer)),
@@ -113,7 +114,8 @@ pub fn run(input: &mut Input) {
     audited(4 << 20, |device| {
         let mut peer = Peer::default();
         let config = ClientConfig::new().inline_size(1024).depth(DEPTH).max_message(2 * LONGEST);
-        let (address, mut link) = (peer.listen(), None);
+        let address = peer.listen();
+        let mut link = None;
         let connected = peer.finish(Client::connect_async(device, address, config), |peer| {
             if let Some(caller) = peer.callers.pop_front() {
                 link = Some(peer.accept(caller, &private_data(true, input)));
@@ -122,7 +124,8 @@ pub fn run(input: &mut Input) {
         let client = connected.unwrap();
         let (calls, lengths, first_xid, stale) = Default::default();
         let mut server = Server { peer, link, calls, lengths, first_xid, stale };
-        let (mut pending, mut taken) = (BTreeMap::<usize, Pending>::new(), None);
+        let mut pending = BTreeMap::<usize, Pending>::new();
+        let mut taken = None;
         while let Some(step) = input.step(10).filter(|_| server.lengths.len() < 24) {
             match step {
                 0..3 => {

@@ -64,7 +64,8 @@ impl Header {
     /// What pinwise sends must always parse.
     fn parse(bytes: &[u8]) -> (Self, &[u8]) {
         fn segment(from: &mut Decoder<'_>) -> Remote {
-            let (key, len) = (from.u32().unwrap(), from.u32().unwrap());
+            let key = from.u32().unwrap();
+            let len = from.u32().unwrap();
             Remote::new(from.u64().unwrap(), key, len as usize)
         }
         fn chunk(from: &mut Decoder<'_>) -> Option<Vec<Remote>> {

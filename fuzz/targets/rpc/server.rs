@@ -27,7 +27,8 @@ struct Echo(Held);
 
 /// Returns two opaque fields, the first as bulk data.
 fn echo(call: Call) {
-    let (mut args, mut results) = (call.args(), call.results());
+    let mut args = call.args();
+    let mut results = call.results();
     let (Ok(bulk), Ok(plain)) = (args.opaque(LONGEST), args.opaque(LONGEST)) else {
         return call.refuse(Refusal::Arguments);
     };
@@ -80,23 +81,25 @@ fn cut(memory: &Exposed, start: usize, len: usize, input: &mut Input) -> Vec<Rem
 impl Client {
     fn call(&mut self, peer: &mut Peer, xid: u32, bulk: &[u8], input: &mut Input) {
         let plain = pattern(1, input.size(LONGEST / 4));
-        let auth = match input.flag() {
-            true => Auth::Sys(Credentials::new("host", 1, 2, [3])),
-            false => Auth::None,
-        };
+        let auth =
+            if input.flag() { Auth::Sys(Credentials::new("host", 1, 2, [3])) } else { Auth::None };
         let mut call = Vec::new();
         CallHeader::new(xid, PROGRAM, 1, input.pick(&[ECHO, ECHO, HOLD, CALL_BACK]))
             .emit(&auth, &mut call);
-        let (args_at, padded) = (call.len(), bulk.len().next_multiple_of(4));
+        let args_at = call.len();
+        let padded = bulk.len().next_multiple_of(4);
         call.opaque(bulk).opaque(&plain);
-        let (bulk_at, results) = (args_at + 4, call[args_at..].to_vec());
+        let bulk_at = args_at + 4;
+        let results = call[args_at..].to_vec();
 
         let is_reduced = input.flag();
-        let base = match is_reduced {
-            true => [&call[..bulk_at], &call[bulk_at + padded..]].concat(),
-            false => call.clone(),
+        let base = if is_reduced {
+            [&call[..bulk_at], &call[bulk_at + padded..]].concat()
+        } else {
+            call.clone()
         };
-        let (reply_at, reply_len) = (base.len() + 2 * bulk.len(), results.len() + 24);
+        let reply_at = base.len() + 2 * bulk.len();
+        let reply_len = results.len() + 24;
         let memory = peer.expose([&base, bulk, &vec![0; bulk.len() + reply_len]].concat());
         let mut header = Header { xid, credits: input.pick(&[8, 1, 1000]), ..Header::default() };
         if base.len() > 600 || input.flag() {
@@ -179,9 +182,12 @@ pub fn run(input: &mut Input) {
         assert!(bystander.is_honest);
         bystander.call(&mut peer, 1, &SECRET.repeat(40), &mut Input::new(&[]));
 
-        let (mut clients, mut xid, mut taken) = (Vec::<Client>::new(), 1, None);
+        let mut clients = Vec::<Client>::new();
+        let mut xid = 1;
+        let mut taken = None;
         while let Some(step) = input.step(12).filter(|_| xid < 64) {
-            let (faults, index) = (input.faults, usize::from(input.byte() % 3));
+            let faults = input.faults;
+            let index = usize::from(input.byte() % 3);
             if index >= clients.len() {
                 clients.push(dial(&mut peer, input));
             }

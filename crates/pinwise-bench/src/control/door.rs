@@ -55,7 +55,8 @@ impl Door {
     /// With no address it listens on IPv6 and IPv4 together, or on IPv4 where the machine has no
     /// IPv6. The kernel's connection manager listens on IPv4 unless `--ipv6-addr` or `-x` asks for IPv6.
     pub(crate) fn open(bench: &Bench, address: Option<IpAddr>, port: u16) -> Result<Self> {
-        let (settings, managed) = (&bench.settings, bench.settings.managed_control);
+        let settings = &bench.settings;
+        let managed = bench.settings.managed_control;
         let open = |ip: IpAddr| {
             let address = SocketAddr::new(ip, port);
             if managed {
@@ -139,7 +140,8 @@ fn next_managed(bench: &Bench, (mut worker, listener): (Worker, Listener)) -> Re
         }
     };
     drop(listener);
-    let (local, peer) = (incoming.local_addr(), incoming.peer_addr());
+    let local = incoming.local_addr();
+    let peer = incoming.peer_addr();
     let mut managed = Box::new(Managed::new(bench, worker)?);
     let accepted = (managed.worker.accept(incoming, &managed.connection, &[]))
         .and_then(|()| managed.worker.wait_connected(&managed.connection));

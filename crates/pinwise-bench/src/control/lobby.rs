@@ -77,7 +77,8 @@ impl Lobby {
     /// Sleeps until something happens, for at most `nap`. It may then have a caller's address, with its
     /// greeting or the reason why it was dropped.
     pub fn poll(&mut self, nap: Duration) -> Result<Option<(SocketAddr, Result<Greeted>)>> {
-        let (now, crowded) = (Instant::now(), self.waiting.len() > MOST_WAITING);
+        let now = Instant::now();
+        let crowded = self.waiting.len() > MOST_WAITING;
         if let Some(oldest) = self.waiting.pop_front_if(|it| crowded || it.deadline <= now) {
             let why = match oldest.so_far.greeting.len() {
                 0 => "it sent nothing".into(),

@@ -80,7 +80,8 @@ impl Managed {
 
     /// Waits a moment for what was sent to complete.
     pub(super) fn finish(&mut self) {
-        let (start, nap) = (Instant::now(), Duration::from_millis(10));
+        let start = Instant::now();
+        let nap = Duration::from_millis(10);
         while self.is_sending()
             && start.elapsed() < Duration::from_secs(1)
             && self.read(&mut [0; MAX_RECORD], nap).is_ok()

@@ -99,8 +99,10 @@ impl Control {
         local: SocketAddr,
         peer: SocketAddr,
     ) -> Self {
-        let (local, peer) = (canonical(local), canonical(peer));
-        let (patience, inbox) = (Some(STEP), Vec::with_capacity(2 * MAX_RECORD));
+        let local = canonical(local);
+        let peer = canonical(peer);
+        let patience = Some(STEP);
+        let inbox = Vec::with_capacity(2 * MAX_RECORD);
         Self {
             channel,
             role,
@@ -123,7 +125,8 @@ impl Control {
         stream.set_nonblocking(true)?;
         let probes = TcpKeepalive::new().with_time(STEP / 2).with_interval(STEP / 10);
         SockRef::from(&stream).set_tcp_keepalive(&probes.with_retries(5))?;
-        let (local, peer) = (stream.local_addr()?, stream.peer_addr()?);
+        let local = stream.local_addr()?;
+        let peer = stream.peer_addr()?;
         Ok(Self::new(bench, Channel::Tcp(stream), role, local, peer))
     }
 

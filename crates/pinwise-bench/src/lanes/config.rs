@@ -11,7 +11,8 @@ pub(super) fn config(
     opening: &Opening,
     index: usize,
 ) -> ConnectionConfig {
-    let (settings, managed) = (&bench.settings, bench.settings.connection_manager);
+    let settings = &bench.settings;
+    let managed = bench.settings.connection_manager;
     let send_depth = match settings.test.kind {
         _ if !bench.sends(leads) => 1,
         // A validated write is followed by a read. iWARP adds two fences and a credit.

@@ -9,7 +9,8 @@ use crate::{Bench, Verb, layout::Layout, pattern::Pattern};
 
 /// Each queue pair's memory: a region each, or slices of one.
 pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<Exposed>> {
-    let (settings, count) = (&bench.settings, bench.settings.queue_pairs as usize);
+    let settings = &bench.settings;
+    let count = bench.settings.queue_pairs as usize;
     let access = match settings.test.verb {
         _ if fence == Fence::Byte || settings.reads_back() => Access::WRITE | Access::READ,
         Verb::Write => Access::WRITE,
@@ -21,7 +22,8 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
     let options = RegionOptions::new()
         .relaxed_ordering(settings.relaxed_ordering())
         .on_demand(settings.on_demand);
-    let (each, whole) = (layout.len(), count * layout.len());
+    let each = layout.len();
+    let whole = count * layout.len();
     let regions = |expose: &dyn Fn(usize, usize) -> Result<Exposed>| -> Result<Vec<Exposed>> {
         if settings.region_per_queue_pair {
             return (0..count).map(|n| expose(n * each, each)).collect();
@@ -48,7 +50,8 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
 fn open(path: &Path, offset: usize, needed: usize) -> Result<File> {
     let failed = |cause| Error::os(format_args!("cannot open {path:?} for --mmap"), cause);
     let file = File::options().read(true).write(true).open(path).map_err(failed)?;
-    let (len, page) = (file.metadata().map_err(failed)?.len(), page_size());
+    let len = file.metadata().map_err(failed)?.len();
+    let page = page_size();
     let message = if !offset.is_multiple_of(page) {
         format!("--mmap-offset is {offset}, which is not a multiple of the page size, {page}")
     } else if len < (offset + needed) as u64 {
@@ -68,7 +71,8 @@ fn repeat(bytes: &[u8], memory: &Exposed, at: usize, len: usize) -> Result<()> {
 /// Untouched pages are all one page of zeros, which is faster to read than real memory, so every
 /// page is written. A mapped file keeps its bytes, unless the test depends on them.
 fn prime(bench: &Bench, layout: Layout, index: usize, memory: &Exposed) -> Result<()> {
-    let (settings, area) = (&bench.settings, layout.area);
+    let settings = &bench.settings;
+    let area = layout.area;
     let own = settings.map_file.is_none() || settings.validate;
     let fill = |at| match &bench.payload {
         Some(payload) => repeat(payload, memory, at, area),

@@ -168,7 +168,8 @@ impl Lanes {
         let layout = Layout::new(settings, scratch, opening.page, opening.line);
         let mut memory = memory::memory(bench, layout, fence)?.into_iter();
 
-        let (count, threads) = (settings.queue_pairs as usize, settings.threads as usize);
+        let count = settings.queue_pairs as usize;
+        let threads = settings.threads as usize;
         let crews = (0..threads).map(|n| {
             let range = n * count / threads..(n + 1) * count / threads;
             let mut worker = Worker::with_vector(&bench.device, settings.vector)?;
@@ -176,11 +177,14 @@ impl Lanes {
             let shared = (settings.shared_receives && bench.receives(leads))
                 .then(|| worker.create_shared_receives(bench.device.domain(), depth, 1))
                 .transpose()?;
-            let (first, mut lanes, mut configs) = (range.start, Vec::new(), Vec::new());
+            let first = range.start;
+            let mut lanes = Vec::new();
+            let mut configs = Vec::new();
             for (index, memory) in range.zip(&mut memory) {
                 let config = config::config(bench, leads, opening, index);
                 let config = shared.iter().fold(config, ConnectionConfig::shared_receives);
-                let (connection, remote) = (worker.create(&config)?, Remote::default());
+                let connection = worker.create(&config)?;
+                let remote = Remote::default();
                 lanes.push(Lane { connection, memory, remote, unused_receives: Cell::new(0) });
                 configs.push(config);
             }
@@ -223,7 +227,8 @@ impl Lanes {
     /// Accepts a request for each queue pair, or answers it for datagrams. A request belongs to the
     /// worker that heard it, so the workers listen in turn, the first of them on `listener`.
     pub(crate) fn accept(&mut self, listener: Listener, bench: &Bench) -> Result<()> {
-        let (address, mut open) = (listener.local_addr(), Some(listener));
+        let address = listener.local_addr();
+        let mut open = Some(listener);
         let datagrams = bench.settings.service == ServiceType::Datagram;
         for crew in &mut self.crews {
             for index in 0..crew.lanes.len() {
@@ -231,9 +236,10 @@ impl Lanes {
                 let incoming = crew.worker.wait_incoming(&listener, bench.settings.patience())?;
                 open = (index + 1 < crew.lanes.len()).then_some(listener);
                 let connection = &crew.lanes[index].connection;
-                match datagrams {
-                    true => crew.worker.answer(incoming, connection),
-                    false => crew.worker.accept(incoming, connection, &[]),
+                if datagrams {
+                    crew.worker.answer(incoming, connection)
+                } else {
+                    crew.worker.accept(incoming, connection, &[])
                 }?;
             }
             if !datagrams {
@@ -278,7 +284,8 @@ impl Lanes {
 /// Completions are discarded, so this must not wait where a message for a receive may come.
 impl Meanwhile for Lanes {
     fn tend(&mut self) -> Result<Duration> {
-        let (tick, start) = (Duration::from_millis(1), Instant::now());
+        let tick = Duration::from_millis(1);
+        let start = Instant::now();
         self.crews.iter_mut().try_for_each(Crew::discard_events)?;
         if !self.crews[0].worker.device().supports(Features::HOST_PROGRESS) {
             return Ok(100 * tick);

@@ -131,7 +131,8 @@ impl<'r, 'a> Flow<'r, 'a> {
             (0..self.run.lanes.len()).try_for_each(|index| self.tx.fence(self.run, index))?;
             self.drain(|this| this.tx.placed < this.tx.sent)?;
         }
-        let (now, count) = (Instant::now(), self.count());
+        let now = Instant::now();
+        let count = self.count();
         self.run.watch.series.pin(now, count);
         let idle = self.is_over() || (!self.sends && self.run.watch.halted);
         let heard = if idle { self.run.watch.progressed } else { now };
@@ -177,7 +178,8 @@ impl<'r, 'a> Flow<'r, 'a> {
     }
 
     fn has_lost_the_rest(&self) -> bool {
-        let (watch, lossy) = (&self.run.watch, self.run.settings.service != ServiceType::Reliable);
+        let watch = &self.run.watch;
+        let lossy = self.run.settings.service != ServiceType::Reliable;
         lossy && watch.peer_is_done() && watch.now - watch.progressed > LOST_AFTER
     }
 
@@ -188,7 +190,9 @@ impl<'r, 'a> Flow<'r, 'a> {
         self.run.watch.signals.done_sending.fetch_add(1, Relaxed);
         if self.receives {
             self.pump(None, |this| this.rx.received < total && !this.has_lost_the_rest())?;
-            let (whole, now, count) = (self.rx.received >= total, Instant::now(), self.count());
+            let whole = self.rx.received >= total;
+            let now = Instant::now();
+            let count = self.count();
             to[1] = (self.rx.received, if whole { now } else { self.run.watch.progressed });
             if !self.sends {
                 self.run.watch.series.pin(to[1].1, count);
@@ -202,13 +206,15 @@ impl<'r, 'a> Flow<'r, 'a> {
 
     /// Runs one size, and gives `emit` each part but the last.
     pub(super) fn measure(&mut self, emit: &dyn Fn(Part)) -> Result<Part> {
-        let (settings, mut start) = (self.run.settings, self.run.start);
+        let settings = self.run.settings;
+        let mut start = self.run.start;
         // pinwise starts at the barrier. Stock perftest may first spend a while on its clock. As its
         // server does, this one lets the client begin a bidirectional test.
         let follows = self.receives && !self.run.leads && !self.run.peer_is_pinwise;
         if follows {
             self.pump(None, |this| this.rx.received == 0 && !this.is_over())?;
-            (start, self.run.watch.series) = (Instant::now(), Series::new());
+            start = Instant::now();
+            self.run.watch.series = Series::new();
         }
         let warm = settings.warm_up_each();
         if warm > 0 {

@@ -80,14 +80,15 @@ impl Rally<'_, '_> {
     /// Waits for the peer's next message, or for the answer to this end's fetch.
     #[inline(always)]
     fn await_peer(&mut self) -> Result<bool> {
-        let (number, size) = (self.answered, self.run.size);
+        let number = self.answered;
+        let size = self.run.size;
         let came = match self.verb {
             Verb::Read | Verb::Atomic => self.wait(|this| Ok(this.done > number))?,
             _ if self.run.settings.is_two_sided() => self.wait(|this| Ok(this.arrived > number))?,
             // A write is seen by its last byte, which counts from 1.
             _ => {
-                let (memory, last) =
-                    (&self.run.lanes[0].memory, self.run.layout.target() + size - 1);
+                let memory = &self.run.lanes[0].memory;
+                let last = self.run.layout.target() + size - 1;
                 let by_itself = !self.run.is_in_software();
                 self.wait(|this| {
                     let looks =
@@ -156,7 +157,8 @@ impl Rally<'_, '_> {
         if signal {
             self.unsignalled = 0;
         }
-        let (lane, size) = (&self.run.lanes[0], self.run.size);
+        let lane = &self.run.lanes[0];
+        let size = self.run.size;
         if settings.watches_memory() {
             lane.memory.store_u8(size - 1, self.sent as u8)?;
         }
@@ -198,12 +200,15 @@ impl Rally<'_, '_> {
 }
 
 pub(super) fn latency(run: &mut Run<'_>) -> Result<Part> {
-    let (settings, size) = (run.settings, run.size as u32);
+    let settings = run.settings;
+    let size = run.size as u32;
     let mut samples = Samples::new(settings.quota().filter(|_| settings.keep_samples));
-    let (start, verb) = (Instant::now(), settings.test.verb);
+    let start = Instant::now();
+    let verb = settings.test.verb;
     let (window, deadline) = match settings.length {
         Length::Timed { seconds: whole, margin_seconds: margin } => {
-            let (end, margin) = (start + seconds(whole), seconds(margin));
+            let end = start + seconds(whole);
+            let margin = seconds(margin);
             (Some((start + margin, end - margin)), Some(end))
         }
         _ => (None, None),

@@ -114,7 +114,9 @@ impl<'a> Plan<'a> {
         pinwise: bool,
         size: u32,
     ) -> Self {
-        let (layout, fence, start) = (lanes.layout, lanes.fence, Instant::now());
+        let layout = lanes.layout;
+        let fence = lanes.fence;
+        let start = Instant::now();
         Self { bench, layout, fence, leads, peer_is_pinwise: pinwise, size, start }
     }
 }
@@ -200,7 +202,8 @@ impl<'a> Run<'a> {
     /// Checks what a completed fetch brought, or a write's echo.
     #[cold]
     fn verify_completed(&self, lane: usize, number: u64) -> Result<()> {
-        let (memory, at) = (&self.lanes[lane].memory, self.slots.of(number));
+        let memory = &self.lanes[lane].memory;
+        let at = self.slots.of(number);
         let checked = match self.settings.test.verb {
             Verb::Read => {
                 self.compare(Pattern::initial(self.first + lane).skip(at), lane, at, self.size)

@@ -59,7 +59,8 @@ mod tests {
         mut left: u64,
         times: impl Iterator<Item = u64>,
     ) -> Vec<(u64, u64)> {
-        let (mut pacer, start) = (Pacer::new(burst, list, 1.0), Instant::now());
+        let mut pacer = Pacer::new(burst, list, 1.0);
+        let start = Instant::now();
         let grants = times.map(|second| {
             let count = pacer.grant(start + Duration::from_secs(second), left);
             left -= count;

@@ -36,7 +36,8 @@ pub(super) struct Receiver {
 impl Receiver {
     /// For queues that [`prepare`](super::prepare) has filled.
     pub(super) fn new(run: &Run<'_>) -> Self {
-        let (depth, credit_step) = (run.bench.receives_each().into(), run.bench.credit_step());
+        let depth = run.bench.receives_each().into();
+        let credit_step = run.bench.credit_step();
         let first = Progress {
             posted: depth,
             offset: run.inbox.slots.of(depth),
@@ -105,7 +106,8 @@ impl Receiver {
         }
         // A credit promises that every used receive has been replaced.
         let wanted = (progress.received + self.depth).min(self.quota);
-        let (due, now) = (wanted - progress.posted, progress.owes_credit || wanted == self.quota);
+        let due = wanted - progress.posted;
+        let now = progress.owes_credit || wanted == self.quota;
         if due >= run.settings.receive_list.into() || (now && due > 0) {
             run.inbox.post(run.worker, &run.lanes[index], index, &mut progress.offset, due)?;
             progress.posted = wanted;
@@ -122,9 +124,11 @@ impl Receiver {
 
     /// Writes the count of messages to the sender, unless the last such write is still under way.
     fn write_credit(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
-        let (progress, lane) = (&mut self.progress[index], &run.lanes[index]);
+        let progress = &mut self.progress[index];
+        let lane = &run.lanes[index];
         if progress.owes_credit && !progress.writing_credit {
-            (progress.owes_credit, progress.writing_credit) = (false, true);
+            progress.owes_credit = false;
+            progress.writing_credit = true;
             let at = run.layout.extra() + CREDIT_OUT;
             lane.memory.store_u32(at, progress.received as u32)?;
             let request = Request::write(lane.memory.part(at..at + 4)?, lane.remote);

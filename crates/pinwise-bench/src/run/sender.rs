@@ -66,7 +66,8 @@ fn end_of_part(start: u64, part: u64, quota: u64) -> u64 {
 impl Sender {
     /// One with nothing to send yet.
     pub(super) fn new(run: &Run<'_>) -> Self {
-        let (settings, count) = (run.settings, run.lanes.len());
+        let settings = run.settings;
+        let count = run.lanes.len();
         let share = count as f64 / f64::from(settings.queue_pairs);
         let pacer = settings.pace.map(|pace| {
             let each = pace.seconds(run.size as u32) / f64::from(pace.burst) / share;
@@ -93,7 +94,8 @@ impl Sender {
 
     /// Lets each queue pair send this many more messages, or any number.
     pub(super) fn allow(&mut self, run: &Run<'_>, each: Option<u64>) {
-        let (settings, before) = (run.settings, self.quota);
+        let settings = run.settings;
+        let before = self.quota;
         self.quota = each.map_or(u64::MAX, |each| before + each);
         self.goal = self.quota.saturating_mul(self.progress.len() as u64);
         self.pacer.iter_mut().for_each(Pacer::restart);
@@ -102,11 +104,15 @@ impl Sender {
         self.part = part.next_multiple_of(settings.post_list.into());
         let limit =
             if self.fences { end_of_part(before, self.part, self.quota) } else { self.quota };
-        self.progress.iter_mut().for_each(|lane| (lane.limit, lane.ready) = (limit, true));
+        self.progress.iter_mut().for_each(|lane| {
+            lane.limit = limit;
+            lane.ready = true;
+        });
         self.ready.clear();
         self.ready.extend(0..self.progress.len());
         let total = each.filter(|_| settings.peak).map(|each| each * self.progress.len() as u64);
-        (self.posts, self.arrivals) = (Timeline::new(total), Timeline::new(total));
+        self.posts = Timeline::new(total);
+        self.arrivals = Timeline::new(total);
     }
 
     /// When to come back even if nothing completes.
@@ -145,7 +151,8 @@ impl Sender {
 
     /// The sends that the receiver has posted receives for.
     fn credit(&self, run: &Run<'_>, index: usize) -> Result<u64> {
-        let (sent, at) = (self.progress[index].sent, run.layout.extra() + CREDIT_IN);
+        let sent = self.progress[index].sent;
+        let at = run.layout.extra() + CREDIT_IN;
         let behind = (sent as u32).wrapping_sub(run.lanes[index].memory.load_u32(at)?);
         // A count from the future is the last one of the previous size.
         Ok(u64::from(run.settings.rx_depth).saturating_sub(u64::from(behind).min(sent)))
@@ -154,14 +161,16 @@ impl Sender {
     /// Posts as many whole lists as a queue pair has room for, and returns how many messages.
     #[inline(always)]
     fn fill(&mut self, run: &mut Run<'_>, index: usize) -> Result<u64> {
-        let (settings, progress) = (run.settings, &self.progress[index]);
+        let settings = run.settings;
+        let progress = &self.progress[index];
         let free = u64::from(settings.tx_depth) - (progress.sent - progress.done);
         let room = free.min(progress.limit - progress.sent);
         let mut permitted = self.allowed;
         if self.credits {
             permitted = permitted.min(self.credit(run, index)?);
         }
-        let (starved, mut room) = (permitted < room, room.min(permitted));
+        let starved = permitted < room;
+        let mut room = room.min(permitted);
         if settings.post_list > 1 {
             room -= room % u64::from(settings.post_list);
         }
@@ -169,9 +178,10 @@ impl Sender {
             self.posts.pass(self.sent, Instant::now);
             // A series counts its tags up, which must not carry into the rest of the tag.
             let carries = u64::from(progress.sent as u32) + room >= FENCE;
-            match self.one_by_one || carries {
-                true => self.post_each(run, index, room),
-                false => self.post_series(run, index, room),
+            if self.one_by_one || carries {
+                self.post_each(run, index, room)
+            } else {
+                self.post_series(run, index, room)
             }?;
             self.sent += room;
             self.allowed -= room;
@@ -191,9 +201,11 @@ impl Sender {
 
     #[inline(always)]
     fn post_series(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
-        let (progress, lane, settings) =
-            (&mut self.progress[index], &run.lanes[index], run.settings);
-        let (every, (stride, end)) = (settings.signal_every, run.slots.stride_and_end(run.size));
+        let progress = &mut self.progress[index];
+        let lane = &run.lanes[index];
+        let settings = run.settings;
+        let every = settings.signal_every;
+        let (stride, end) = run.slots.stride_and_end(run.size);
         let series = Series::new(count as u32, run.size)
             .offsets(progress.offset, stride)
             .lists_of(settings.post_list as usize)
@@ -209,12 +221,17 @@ impl Sender {
 
     #[inline(never)]
     fn post_each(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
-        let (operation, validate) = (run.operation, run.settings.validate);
-        let (lane, size, slots) = (&run.lanes[index], run.size, run.slots);
-        let (every, list, id) =
-            (run.settings.signal_every, run.settings.post_list, lane.connection.id());
+        let operation = run.operation;
+        let validate = run.settings.validate;
+        let lane = &run.lanes[index];
+        let size = run.size;
+        let slots = run.slots;
+        let every = run.settings.signal_every;
+        let list = run.settings.post_list;
+        let id = lane.connection.id();
         let Progress { mut sent, mut offset, mut unsignalled, .. } = self.progress[index];
-        let (end, mut listed) = (sent + count, 0);
+        let end = sent + count;
+        let mut listed = 0;
         while sent < end {
             let round = if validate { run.prepare(index, sent)? } else { 0 };
             sent += 1;
@@ -224,7 +241,8 @@ impl Sender {
                 unsignalled = 0;
             }
             let tag = (index as u64) << LANE_SHIFT | u64::from(sent as u32);
-            let (local, remote) = (lane.memory.part(offset..offset + size)?, lane.at(offset, size));
+            let local = lane.memory.part(offset..offset + size)?;
+            let remote = lane.at(offset, size);
             let mut request =
                 operation.request(local, remote, sent as u32, validate.then_some(round));
             if validate && run.settings.reads_back() {
@@ -241,15 +259,19 @@ impl Sender {
             }
         }
         let progress = &mut self.progress[index];
-        (progress.sent, progress.offset, progress.unsignalled) = (sent, offset, unsignalled);
+        progress.sent = sent;
+        progress.offset = offset;
+        progress.unsignalled = unsignalled;
         Ok(())
     }
 
     /// Posts a read, which completes once the peer has placed all that came before it.
     pub(super) fn fence(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
-        let (progress, lane) = (&mut self.progress[index], &run.lanes[index]);
+        let progress = &mut self.progress[index];
+        let lane = &run.lanes[index];
         if progress.fenced < progress.sent {
-            (progress.fenced, progress.unsignalled) = (progress.sent, 0);
+            progress.fenced = progress.sent;
+            progress.unsignalled = 0;
             let tag = (index as u64) << LANE_SHIFT | FENCE | u64::from(progress.sent as u32);
             if run.fence == Fence::Empty {
                 run.worker.post(&lane.connection, Request::read((), Remote::default()).tag(tag))?;

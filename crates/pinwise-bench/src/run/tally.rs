@@ -46,7 +46,8 @@ pub(super) fn row(
     proven: bool,
     all: &[Tally],
 ) -> Bandwidth {
-    let (settings, bytes) = (&bench.settings, f64::from(size));
+    let settings = &bench.settings;
+    let bytes = f64::from(size);
     let cut_short = all.iter().any(|tally| tally.cut_short);
     let mut sent = window(size, start, all.iter().filter_map(|tally| tally.sent));
     let mut received = window(size, start, all.iter().filter_map(|tally| tally.received));

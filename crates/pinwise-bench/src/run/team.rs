@@ -89,7 +89,8 @@ pub(crate) fn with_team<T>(
     meter: Meter<'_>,
     lead: impl FnOnce(&mut Team<'_>) -> Result<T>,
 ) -> Result<T> {
-    let (signals, count) = (&Signals::default(), lanes.crews.len());
+    let signals = &Signals::default();
+    let count = lanes.crews.len();
     let (sender, reports) = mpsc::channel();
     thread::scope(|scope| {
         let mut team = Team {
@@ -156,7 +157,8 @@ impl<'scope> Team<'scope> {
         if self.measuring == 0 {
             self.mind(control);
         }
-        let (Plan { bench, size, start, fence, .. }, usage) = (self.plan, self.meter.lap()?);
+        let Plan { bench, size, start, fence, .. } = self.plan;
+        let usage = self.meter.lap()?;
         let mut tallies = Vec::new();
         for part in self.parts.iter_mut().filter_map(VecDeque::pop_front) {
             match part {

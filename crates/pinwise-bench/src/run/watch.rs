@@ -113,9 +113,12 @@ impl<'a> Watch<'a> {
     /// For a loop that has read the clock itself.
     #[inline]
     pub(super) fn at(&mut self, now: Instant, count: u64, other: u64) -> Result<()> {
-        (self.now, self.count) = (now, count);
+        self.now = now;
+        self.count = count;
         if count + other != self.progress {
-            (self.progress, self.progressed, self.yield_due) = (count + other, now, now + YIELD);
+            self.progress = count + other;
+            self.progressed = now;
+            self.yield_due = now + YIELD;
         }
         if now < self.chores_due { Ok(()) } else { self.chores() }
     }
@@ -133,7 +136,8 @@ impl<'a> Watch<'a> {
             }
         }
         if self.now - self.progressed > self.patience {
-            let (verb, seconds) = (self.bench.settings.test.verb, self.patience.as_secs());
+            let verb = self.bench.settings.test.verb;
+            let seconds = self.patience.as_secs();
             let message = format!("no {verb} completed or arrived for {seconds} s");
             return Err(Error::new(ErrorKind::TimedOut, message)
                 .with_help("check that the peer runs, and with the same test and options"));
@@ -144,7 +148,8 @@ impl<'a> Watch<'a> {
     /// Sleeps until the device has something, or at the latest until `until`.
     #[inline(never)]
     pub(super) fn sleep(&mut self, worker: &mut Worker, until: Option<Instant>) -> Result<()> {
-        let (due, now) = (worker.arm(Wake::Any)?, Instant::now());
+        let due = worker.arm(Wake::Any)?;
+        let now = Instant::now();
         let left = due.into_iter().chain(until).map(|at| at.saturating_duration_since(now));
         let left = left.fold(CHORES, Duration::min);
         self.work = WORK_PER_READING;
@@ -159,7 +164,8 @@ impl<'a> Watch<'a> {
     #[inline]
     pub(super) fn is_released(&mut self) -> bool {
         if self.is_due(0) {
-            (self.work, self.now) = (0, Instant::now());
+            self.work = 0;
+            self.now = Instant::now();
             self.offer_core();
         }
         self.signals.release.load(Relaxed)

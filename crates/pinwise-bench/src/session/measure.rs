@@ -38,7 +38,8 @@ struct Talk<'a> {
 impl Talk<'_> {
     /// Returns whether the test is to end early, on which both ends then agree.
     fn barrier(&mut self, meanwhile: &mut dyn Meanwhile, what: &str) -> Result<bool> {
-        let (form, stopping) = (self.form, self.pinwise && self.control.is_stopping());
+        let form = self.form;
+        let stopping = self.pinwise && self.control.is_stopping();
         let ours = Key { reads: if stopping { STOPPING } else { self.token.reads }, ..self.token };
         let parse = |bytes: &[u8]| Key::parse(bytes, form);
         let theirs = self.control.exchange_while(meanwhile, what, &ours.emit(form), parse)?;
@@ -102,7 +103,8 @@ impl Talk<'_> {
     /// Takes one size's rows and the steps that follow them, and says whether the test has ended.
     fn lead(&mut self, team: &mut Team<'_>, mut last: bool) -> Result<bool> {
         let settings = &self.bench.settings;
-        let (test, counted) = (settings.test, settings.quota().is_some());
+        let test = settings.test;
+        let counted = settings.quota().is_some();
         let endless = matches!(settings.length, Length::Endless { .. });
         let sums = settings.bidirectional && !endless && (counted || !settings.is_two_sided());
         let mut held = None;
@@ -151,14 +153,20 @@ fn absurd() -> Error {
 
 pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Result<()> {
     let Session { bench, control, opening, lanes, .. } = session;
-    let (bench, leads, pinwise) = (*bench, session.leads, opening.peer.pinwise);
-    let (settings, solo) = (&bench.settings, bench.is_passive(false));
+    let bench = *bench;
+    let leads = session.leads;
+    let pinwise = opening.peer.pinwise;
+    let settings = &bench.settings;
+    let solo = bench.is_passive(false);
     let endless = matches!(settings.length, Length::Endless { .. });
-    (control.beats, control.stops_gently) = (pinwise, pinwise || (solo && leads));
+    control.beats = pinwise;
+    control.stops_gently = pinwise || (solo && leads);
     if endless && settings.bidirectional && !settings.is_two_sided() {
         out.note("the rows count this end's requests alone: add the peer's for both directions");
     }
-    let (form, token, latest) = (session.form, session.token, Bandwidth::default());
+    let form = session.form;
+    let token = session.token;
+    let latest = Bandwidth::default();
     let mut talk = Talk { bench, control, out, form, token, leads, pinwise, solo, latest };
 
     let passive = bench.is_passive(leads);
@@ -186,7 +194,8 @@ pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Resu
         }
     }
 
-    let (start, wait) = (Instant::now(), Duration::from_secs(settings.wait_destroy_seconds.into()));
+    let start = Instant::now();
+    let wait = Duration::from_secs(settings.wait_destroy_seconds.into());
     while start.elapsed() < wait && !bench.monitor.is_stopped() {
         thread::sleep(Duration::from_millis(50));
     }

@@ -38,7 +38,9 @@ pub(crate) fn run(
         control.patience = Some(bench.settings.patience());
         let leads = (control.role == Role::Client) != bench.settings.reversed;
         let lanes = Lanes::new(bench, leads, &opening)?;
-        let (form, control, token) = (opening.peer.binary_form(), &mut control, Key::default());
+        let form = opening.peer.binary_form();
+        let control = &mut control;
+        let token = Key::default();
         let mut session = Session { bench, control, opening, lanes, leads, form, token };
         let setup = session.connect(placement)?;
         out.connected(&setup);
@@ -88,8 +90,10 @@ impl Session<'_> {
     }
 
     fn connect(&mut self, placement: Placement) -> Result<Setup> {
-        let (bench, settings) = (self.bench, &self.bench.settings);
-        let (test, managed) = (settings.test, settings.connection_manager);
+        let bench = self.bench;
+        let settings = &self.bench.settings;
+        let test = settings.test;
+        let managed = settings.connection_manager;
         if managed {
             self.connect_managed()?;
         }
@@ -97,7 +101,8 @@ impl Session<'_> {
         let answered = managed
             && settings.service == ServiceType::Datagram
             && self.control.role == Role::Server;
-        let (direct, peer) = (answered || !managed, self.control.peer.ip());
+        let direct = answered || !managed;
+        let peer = self.control.peer.ip();
         let local_keys = self.lanes.keys(bench, peer, direct)?;
         self.token = local_keys[0];
         if !settings.managed_control {

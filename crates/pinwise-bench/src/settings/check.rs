@@ -63,7 +63,8 @@ impl Options {
         let receive_list = within("--recv_post_list", self.receive_list, 1..=16384u32)?;
         let receive_list = receive_list.filter(|_| receives).unwrap_or(1);
 
-        let (mut deepest, mut usual_receives) = (u64::from(u32::MAX), 512);
+        let mut deepest = u64::from(u32::MAX);
+        let mut usual_receives = 512;
         if self.validate {
             let fits = VALIDATED_BYTES / u64::from(largest.max(64)) / u64::from(pairs);
             deepest = fits.max(post_list.into());
@@ -158,7 +159,8 @@ impl Settings {
         let write_bw = test == Test { verb: Verb::Write, kind: Kind::Bandwidth };
         let iterations = within("-n (--iters)", o.iterations, 5..=1u64 << 32)?
             .unwrap_or(if write_bw { 5000 } else { 1000 });
-        let ((sizes, sizing), length) = (o.sizes(test)?, o.length(iterations)?);
+        let (sizes, sizing) = o.sizes(test)?;
+        let length = o.length(iterations)?;
         let largest = sizes[sizes.len() - 1];
         let queue_pairs = within("-q (--qp)", o.queue_pairs, 1..=16384u32)?.unwrap_or(1);
         let queues = o.queues(test, largest, queue_pairs, length)?;

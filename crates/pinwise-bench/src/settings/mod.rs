@@ -244,7 +244,8 @@ where
 {
     let check = |value| {
         T::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(|| {
-            let (least, most) = (range.start(), range.end());
+            let least = range.start();
+            let most = range.end();
             Error::invalid_input(format!("{flag} is {value}, but must be from {least} to {most}"))
         })
     };
@@ -326,7 +327,8 @@ impl Settings {
 
     /// A datagram is one packet, so the default sizes stop at the MTU.
     pub(crate) fn fit_datagrams(&mut self, mtu: Mtu) -> Result<()> {
-        let (size, most) = (self.largest(), mtu.bytes());
+        let size = self.largest();
+        let most = mtu.bytes();
         match self.sizing {
             _ if self.service != ServiceType::Datagram || size <= most => {}
             Sizing::Default => self.sizes = vec![most],

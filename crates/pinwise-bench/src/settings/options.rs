@@ -176,15 +176,16 @@ impl Options {
     /// Refuses what `test` cannot do. As in perftest, an option that merely has nothing to act on
     /// passes, such as `-r` in a write test or `-n` with `-D`.
     pub(super) fn check_applies(&self, test: Test) -> Result<()> {
-        let (latency, verb) = (test.kind == Kind::Latency, test.verb);
+        let latency = test.kind == Kind::Latency;
+        let verb = test.verb;
         let several = |value: Option<u64>| value.is_some_and(|value| value > 1);
         let other_size = self.all_sizes || self.size.is_some_and(|size| size != 8);
         let service = self.service.unwrap_or(ServiceType::Reliable);
-        let (unreliable, datagram) =
-            (service != ServiceType::Reliable, service == ServiceType::Datagram);
+        let unreliable = service != ServiceType::Reliable;
+        let datagram = service == ServiceType::Datagram;
         let receives = verb == Verb::Send || self.write_immediate;
-        let (single, bandwidth) =
-            ("it has one message in flight", "that is for the bandwidth tests");
+        let single = "it has one message in flight";
+        let bandwidth = "that is for the bandwidth tests";
         for (given, flag, reason) in [
             (latency && several(self.queue_pairs), "-q", single),
             (latency && several(self.post_list), "-l", single),
@@ -216,9 +217,10 @@ impl Options {
             refuse_if(given, format_args!("{test} does not take {flag}: {reason}"))?;
         }
 
-        let (managed, mapped) = (self.connection_manager, self.map_file.is_some());
-        let (pinned, by_route) =
-            (!self.cores.is_empty(), "the connection manager follows the route");
+        let managed = self.connection_manager;
+        let mapped = self.map_file.is_some();
+        let pinned = !self.cores.is_empty();
+        let by_route = "the connection manager follows the route";
         let classes_differ = self.tos.zip(self.traffic_class).is_some_and(|(a, b)| a != b);
         let both = "choose one";
         for (given, flag, other, reason) in [

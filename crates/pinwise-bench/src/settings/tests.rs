@@ -31,7 +31,10 @@ fn defaults_are_perftests() {
 #[test]
 fn depths_are_capped_by_the_count_and_by_validation() {
     assert_eq!(shape("send-bw", |o| (o.size, o.iterations) = (Some(1), Some(7))), (1, 7, 7, 7));
-    let validated = shape("send-bw", |o| (o.size, o.validate) = (Some(8 << 20), true));
+    let validated = shape("send-bw", |o| {
+        o.size = Some(8 << 20);
+        o.validate = true;
+    });
     assert_eq!(validated, (8 << 20, 8, 8, 1));
     assert_eq!(shape("write-bw", |o| o.iterations = Some(1 << 32)).1, 128);
 }
@@ -47,22 +50,53 @@ fn bad_options_are_named() {
     refused("write-bw", |o| o.mtu = Some(1500), "-m (--mtu) is 1500");
     refused("write-bw", |o| o.post_list = Some(3), "not a multiple of -l 3");
     refused("write-bw", |o| o.post_list = Some(200), "holds only 128");
-    refused("write-bw", |o| (o.post_list, o.signal_every) = (Some(10), Some(4)), "of -Q 4");
-    refused("write-bw", |o| (o.all_sizes, o.seconds) = (true, Some(1)), "-a cannot");
+    refused(
+        "write-bw",
+        |o| {
+            o.post_list = Some(10);
+            o.signal_every = Some(4);
+        },
+        "of -Q 4",
+    );
+    refused(
+        "write-bw",
+        |o| {
+            o.all_sizes = true;
+            o.seconds = Some(1);
+        },
+        "-a cannot",
+    );
     refused("send-lat", |o| o.queue_pairs = Some(2), "does not take -q");
     refused("write-bw", |o| o.tos = Some(8), "-T needs -R");
     refused("write-bw", |o| o.service = Some(ServiceType::Datagram), "does not take -c UD");
-    refused("write-bw", |o| (o.seconds, o.margin) = (Some(4), Some(2)), "twice -f 2");
+    refused(
+        "write-bw",
+        |o| {
+            o.seconds = Some(4);
+            o.margin = Some(2);
+        },
+        "twice -f 2",
+    );
     refused("write-bw", |o| o.threads = Some(2), "more than the 1 queue pairs");
     refused("write-bw", |o| o.rate_limit = Some(f64::NAN), "--rate_limit is NaN");
     refused("write-bw", |o| o.rate_limit = Some(1e-9), "over an hour");
     refused("send-bw", |o| o.receive_list = Some(600), "holds only 512");
-    refused("send-lat", |o| (o.keep_samples, o.iterations) = (true, Some(1 << 30)), "-H and -U");
+    refused(
+        "send-lat",
+        |o| {
+            o.keep_samples = true;
+            o.iterations = Some(1 << 30);
+        },
+        "-H and -U",
+    );
     refused("send-bw", |o| o.counters = vec!["../x".into()], "-W");
     refused("read-bw", |o| o.inline = Some(8), "does not take -I");
     refused("atomic-lat", |o| o.inline = Some(8), "does not take -I");
-    let one_list =
-        |o: &mut Options| (o.warm_up, o.iterations, o.post_list) = (true, Some(8), Some(8));
+    let one_list = |o: &mut Options| {
+        o.warm_up = true;
+        o.iterations = Some(8);
+        o.post_list = Some(8);
+    };
     refused("send-bw", one_list, "only one list");
     refused("atomic-lat", |o| o.size = Some(16), "always 8 bytes");
 }
@@ -81,8 +115,22 @@ fn what_perftest_overlooks_changes_nothing() {
     };
     same("write-bw", |o| o.rx_depth = Some(9), |_| ());
     same("write-bw", |o| o.margin = Some(9), |_| ());
-    same("write-bw", |o| (o.size, o.all_sizes) = (Some(9), true), |o| o.all_sizes = true);
-    same("send-bw", |o| (o.iterations, o.seconds) = (Some(9), Some(4)), |o| o.seconds = Some(4));
+    same(
+        "write-bw",
+        |o| {
+            o.size = Some(9);
+            o.all_sizes = true;
+        },
+        |o| o.all_sizes = true,
+    );
+    same(
+        "send-bw",
+        |o| {
+            o.iterations = Some(9);
+            o.seconds = Some(4);
+        },
+        |o| o.seconds = Some(4),
+    );
     same("read-lat", |o| o.signal_every = Some(9), |_| ());
 }
 

@@ -61,7 +61,8 @@ pub fn bench(test: &str, change: impl Fn(&mut Options)) -> Bench {
 
 pub fn bench_on(device: Device, test: &str, change: impl Fn(&mut Options)) -> Bench {
     let mut options = Options::default();
-    (options.size, options.iterations) = (Some(8), Some(300));
+    options.size = Some(8);
+    options.iterations = Some(300);
     change(&mut options);
     let settings = Settings::new(test.parse().unwrap(), &options).unwrap();
     Bench::new(device, settings).unwrap()

@@ -140,7 +140,8 @@ impl Reporting {
 
     /// Refuses output that `test` cannot give, and limits that it would never check.
     fn check(&self, test: Test, timed: bool) -> Result<()> {
-        let (latency, samples) = (test.kind == Kind::Latency, self.sorted || self.unsorted);
+        let latency = test.kind == Kind::Latency;
+        let samples = self.sorted || self.unsorted;
         let limited = self.limit_bw.or(self.limit_msgrate).is_some();
         let other_figure = self.output.is_some_and(|figure| (figure == Figure::Latency) != latency);
         let measure = if latency { "it measures latency" } else { "it measures bandwidth" };

@@ -81,9 +81,10 @@ impl<'a> Console<'a> {
             flags,
             persona,
             is_child: flags.local && local::is_server()?,
-            report: match flags.reporting.json {
-                true => Box::new(Json::new(test)),
-                false => Box::new(Table::new(&flags.reporting, persona)),
+            report: if flags.reporting.json {
+                Box::new(Json::new(test))
+            } else {
+                Box::new(Table::new(&flags.reporting, persona))
             },
             plot: Plot::default(),
             bar: None,
@@ -120,7 +121,8 @@ impl<'a> Console<'a> {
         let (Some([bytes, messages]), Some(setup)) = (self.best, &self.setup) else {
             return Ok(());
         };
-        let (reporting, unit) = (&self.flags.reporting, Unit::of_bandwidth(&setup.settings));
+        let reporting = &self.flags.reporting;
+        let unit = Unit::of_bandwidth(&setup.settings);
         for (limit, flag, what, found, label) in [
             (reporting.limit_bw, "-w", "bandwidth", bytes * unit.factor, unit.label),
             (reporting.limit_msgrate, "-y", "message rate", messages / 1e6, "Mpps"),
@@ -152,7 +154,8 @@ impl<'a> Console<'a> {
         }
         self.bar = None;
         let outcome = outcome.and(self.check_limits()).and(self.unwritten.clone()).and(self.draw());
-        let (error, cut_short) = (outcome.as_ref().err(), self.cut_short || interrupted);
+        let error = outcome.as_ref().err();
+        let cut_short = self.cut_short || interrupted;
         self.report.finish(self.setup.as_ref(), &Ending { error, cut_short, notes: &self.notes });
         if outcome.is_err() {
             self.held_warnings.iter().for_each(|why| remark("warning", why));

@@ -70,9 +70,10 @@ fn move_to(cores: &OsStr) -> Result<()> {
     let invalid = |why| Error::invalid_input(format!("{attempt}: {why}"));
     let mut set = CpuSet::new();
     for core in number::list(&cores.to_string_lossy()).map_err(invalid)?.0 {
-        match core < CpuSet::MAX_CPU as u64 {
-            true => set.set(core as usize),
-            false => return Err(invalid(format!("there is no core {core}"))),
+        if core < CpuSet::MAX_CPU as u64 {
+            set.set(core as usize)
+        } else {
+            return Err(invalid(format!("there is no core {core}")));
         }
     }
     sched_setaffinity(None, &set).map_err(|cause| Error::os(&attempt, cause))

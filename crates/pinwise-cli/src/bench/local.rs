@@ -54,7 +54,8 @@ impl Observer for Announcer {
 
 /// The next core that is allowed, if there is one, and then this thread's own.
 fn two_cores() -> Option<[usize; 2]> {
-    let (allowed, ours) = (sched_getaffinity(None).ok()?, sched_getcpu());
+    let allowed = sched_getaffinity(None).ok()?;
+    let ours = sched_getcpu();
     let mut others = (ours + 1..CpuSet::MAX_CPU).chain(0..ours);
     others.find(|&core| allowed.is_set(core)).map(|theirs| [theirs, ours])
 }

@@ -71,7 +71,8 @@ fn measure(
     open: impl FnOnce(Option<&str>) -> Result<Device>,
     console: &mut Console<'_>,
 ) -> Result<Option<u8>> {
-    let (options, port) = (flags.options(test)?, flags.connection.port);
+    let options = flags.options(test)?;
+    let port = flags.connection.port;
     let settings = Settings::new(test, &options)?;
     let endless = options.endless;
     let unplaced = settings.cores.is_empty() && settings.numa_node.is_none();

@@ -52,7 +52,8 @@ fn run(test: Test, words: &[OsString]) -> ExitCode {
     let Some(flags) = parse(test, words.to_vec()) else { return ExitCode::FAILURE };
     // A warning that `pinwise stat` cannot read this process would pass for a failure.
     let _ = pinwise_ops::stat::serve(Budget::process());
-    let (mut no_device, mut began) = (false, false);
+    let mut no_device = false;
+    let mut began = false;
     let outcome = Console::new(test, &flags, Persona::Perftest).and_then(|mut console| {
         let open = |name: Option<&str>| open_card(name).inspect_err(|_| no_device = true);
         let outcome = run_and_show(test, &flags, open, &mut console);

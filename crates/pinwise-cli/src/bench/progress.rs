@@ -23,9 +23,10 @@ pub(super) struct Bar {
 }
 
 fn style(bounded: bool) -> ProgressStyle {
-    let template = match bounded {
-        true => " {elapsed_precise} [{bar:30}] {percent:>3}%  {wide_msg}",
-        false => " {elapsed_precise} {wide_msg}",
+    let template = if bounded {
+        " {elapsed_precise} [{bar:30}] {percent:>3}%  {wide_msg}"
+    } else {
+        " {elapsed_precise} {wide_msg}"
     };
     ProgressStyle::with_template(template).expect("the templates are valid").progress_chars("=> ")
 }
@@ -35,12 +36,14 @@ impl Bar {
     pub(super) fn start(monitor: Monitor) -> Option<Self> {
         io::stderr().is_terminal().then_some(())?;
         let bar = ProgressBar::with_draw_target(Some(STEPS), ProgressDrawTarget::hidden());
-        let ((stop, stopped), drawn) = (mpsc::channel::<()>(), bar.clone());
+        let (stop, stopped) = mpsc::channel::<()>();
+        let drawn = bar.clone();
         let draw = move || {
             let mut ticks = 0u32;
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 let Some(progress) = monitor.progress() else { continue };
-                let (count, size) = (HumanCount(progress.messages), ByteSize(progress.size.into()));
+                let count = HumanCount(progress.messages);
+                let size = ByteSize(progress.size.into());
                 if ticks == 0 {
                     drawn.reset_elapsed();
                     drawn.set_style(style(progress.fraction.is_some()));

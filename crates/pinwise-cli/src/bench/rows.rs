@@ -13,9 +13,10 @@ pub(super) struct Unit {
 
 impl Unit {
     pub(super) fn of_bandwidth(settings: &Settings) -> Self {
-        match settings.gigabits {
-            true => Self { label: "Gb/sec", factor: 8e-9 },
-            false => Self { label: "MB/sec", factor: 1.0 / f64::from(1 << 20) },
+        if settings.gigabits {
+            Self { label: "Gb/sec", factor: 8e-9 }
+        } else {
+            Self { label: "MB/sec", factor: 1.0 / f64::from(1 << 20) }
         }
     }
 
@@ -100,7 +101,8 @@ impl<'a> Columns<'a> {
         match row {
             Row::Bandwidth(b) => {
                 let peak = b.peak_bytes_per_second.unwrap_or(0.0) * factor;
-                let (average, rate) = (b.bytes_per_second * factor, b.messages_per_second / 1e6);
+                let average = b.bytes_per_second * factor;
+                let rate = b.messages_per_second / 1e6;
                 let size = count(" ", "MsgSize", b.size, 7);
                 if self.settings.gigabits && average < 0.1 {
                     return vec![
@@ -177,8 +179,10 @@ mod tests {
     fn bandwidth_rows_are_spaced_as_perftests() {
         let row = |rate: f64| {
             let mut b = Bandwidth::default();
-            (b.size, b.iterations) = (65536, 5000);
-            (b.bytes_per_second, b.messages_per_second) = (rate * 65536.0, rate);
+            b.size = 65536;
+            b.iterations = 5000;
+            b.bytes_per_second = rate * 65536.0;
+            b.messages_per_second = rate;
             Row::Bandwidth(b)
         };
         assert_eq!(
@@ -198,8 +202,16 @@ mod tests {
     #[test]
     fn latency_rows_are_spaced_as_perftests() {
         let mut l = Latency::default();
-        (l.size, l.iterations, l.min_us, l.max_us, l.median_us) = (2, 1000, 1.0, 2.0, 3.0);
-        (l.mean_us, l.stdev_us, l.p99_us, l.p99_9_us, l.seconds) = (4.0, 5.0, 6.0, 7.0, 0.008);
+        l.size = 2;
+        l.iterations = 1000;
+        l.min_us = 1.0;
+        l.max_us = 2.0;
+        l.median_us = 3.0;
+        l.mean_us = 4.0;
+        l.stdev_us = 5.0;
+        l.p99_us = 6.0;
+        l.p99_9_us = 7.0;
+        l.seconds = 0.008;
         let unit = Some(Unit { label: "usec", factor: 1.0 });
         assert_eq!(
             line("send-lat", |_| (), unit, Row::Latency(l.clone())),

@@ -46,8 +46,10 @@ pub(super) fn entries(setup: &Setup) -> Vec<Entry> {
     };
     let link = if setup.link == Link::InfiniBand { "IB" } else { "Ethernet" };
     let method = if s.managed_control { "rdma_cm" } else { "Ethernet" };
-    let (sends, receives) = (setup.leads || s.bidirectional, !setup.leads || s.bidirectional);
-    let (fetches, bandwidth) = (s.test.verb.fetches(), s.test.kind == Kind::Bandwidth);
+    let sends = setup.leads || s.bidirectional;
+    let receives = !setup.leads || s.bidirectional;
+    let fetches = s.test.verb.fetches();
+    let bandwidth = s.test.kind == Kind::Bandwidth;
     let gid = setup.gid.as_ref().map(|gid| gid.index);
     let all = [
         (true, "Dual-port", Some("Dual_port"), on(false)),

@@ -37,7 +37,8 @@ fn six_digits(value: f64) -> f64 {
 fn settings(setup: &Setup) -> String {
     let mut text = format!("{:20}{}\n", "", summary::title(&setup.settings).join(" "));
     if setup.settings.events {
-        let (device, vector) = (&setup.device, setup.settings.vector);
+        let device = &setup.device;
+        let vector = setup.settings.vector;
         text += &format!(" Test with events. Using {device}_comp{vector}\n");
     }
     for (index, Entry { label, value, .. }) in summary::entries(setup).into_iter().enumerate() {
@@ -57,7 +58,9 @@ fn settings(setup: &Setup) -> String {
 }
 
 fn address(verb: Verb, side: &str, key: &Key) -> String {
-    let (lid, qp, psn) = (hex(key.lid, 4), hex(key.qp_number, 6), hex(key.psn, 6));
+    let lid = hex(key.lid, 4);
+    let qp = hex(key.qp_number, 6);
+    let psn = hex(key.psn, 6);
     let mut text = format!(" {side} address: LID {lid} QPN {qp} PSN {psn}");
     if verb == Verb::Read {
         text += &format!(" OUT {}", hex(key.reads, 4));
@@ -135,7 +138,8 @@ impl Report for Table<'_> {
     }
 
     fn connected(&mut self, setup: &Setup) {
-        let (test, mut text) = (setup.settings.test, String::new());
+        let test = setup.settings.test;
+        let mut text = String::new();
         text.extend(setup.local_keys.iter().map(|key| address(test.verb, "local", key)));
         text.extend(setup.remote_keys.iter().map(|key| address(test.verb, "remote", key)));
         if setup.leads || test.kind == Kind::Bandwidth || test.is_ping_pong() {
@@ -145,7 +149,8 @@ impl Report for Table<'_> {
     }
 
     fn measured(&mut self, setup: &Setup, row: &Row) {
-        let (reporting, columns) = (self.reporting, Columns::new(setup, self.reporting));
+        let reporting = self.reporting;
+        let columns = Columns::new(setup, self.reporting);
         if let Row::Latency(row) = row
             && (reporting.unsorted || reporting.sorted)
         {

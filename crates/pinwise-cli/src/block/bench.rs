@@ -87,7 +87,8 @@ impl Run<'_> {
     }
 
     async fn verify(&self, block: u64, version: u32) -> Result<()> {
-        let (at, mut expected) = (block * self.args.size, vec![0; self.args.size as usize]);
+        let at = block * self.args.size;
+        let mut expected = vec![0; self.args.size as usize];
         let found = self.disk.read_async(at, expected.len()).await?;
         let mut holds = |version| {
             self.fill(block, version, &mut expected);
@@ -108,8 +109,8 @@ impl Run<'_> {
         let Args { op, size, depth, sequential, .. } = *self.args;
         let own = (self.blocks - lane).div_ceil(depth.into());
         let mut versions = vec![0; if op == Op::Verify { own as usize } else { 0 }];
-        let (mut random, block_of) =
-            (fastrand::Rng::with_seed(lane), |index| index * u64::from(depth) + lane);
+        let mut random = fastrand::Rng::with_seed(lane);
+        let block_of = |index| index * u64::from(depth) + lane;
         for turn in 0.. {
             let start = Instant::now();
             if turn > 0 && (start >= self.deadline || self.signals.caught().is_some()) {
@@ -141,7 +142,10 @@ impl Run<'_> {
 
 /// The blocks to use.
 fn check(args: &Args, disk: &Disk) -> Result<u64> {
-    let (size, depth, info, most) = (args.size, args.depth, disk.info(), disk.max_io_size() as u64);
+    let size = args.size;
+    let depth = args.depth;
+    let info = disk.info();
+    let most = disk.max_io_size() as u64;
     let span = args.span.unwrap_or(info.size);
     let why = if !(1..=most).contains(&size) || !size.is_multiple_of(info.block_size.into()) {
         format!(
@@ -168,7 +172,9 @@ fn check(args: &Args, disk: &Disk) -> Result<u64> {
 pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let mode = if args.op == Op::Read { Mode::ReadOnly } else { Mode::ReadWrite };
     let target @ Target { disk, device, .. } = &args.remote.open(common, mode)?;
-    let (blocks, signals, start) = (check(args, disk)?, Signals::watch(|| {})?, Instant::now());
+    let blocks = check(args, disk)?;
+    let signals = Signals::watch(|| {})?;
+    let start = Instant::now();
     let run = Run {
         args,
         disk,
@@ -181,12 +187,17 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     };
     let source = (args.op == Op::Write).then(|| block(run.contents(0, 0))).transpose()?;
     block(try_join_all((0..args.depth.into()).map(|lane| run.lane(lane, source.as_ref()))))?;
-    let (seconds, paths) = (start.elapsed().as_secs_f64(), disk.session().paths()?);
+    let seconds = start.elapsed().as_secs_f64();
+    let paths = disk.session().paths()?;
     disk.close()?;
-    let (times, verified) = (run.times.borrow(), run.verified.get());
-    let (requests, latency, depth) = (times.0.len(), times.latency(), args.depth);
-    let (rate, size, device) =
-        (requests as f64 / seconds, ByteSize(args.size), printable(device.name()));
+    let times = run.times.borrow();
+    let verified = run.verified.get();
+    let requests = times.0.len();
+    let latency = times.latency();
+    let depth = args.depth;
+    let rate = requests as f64 / seconds;
+    let size = ByteSize(args.size);
+    let device = printable(device.name());
     let bytes = rate * args.size as f64;
     let mut text = format!("{requests} requests in {seconds:.2} s on {device}, depth {depth}\n");
     text += &format!("{rate:.0} requests/s of {size}, {}/s\n{latency}\n", ByteSize(bytes as u64));

@@ -74,7 +74,8 @@ impl Target {
 
 impl Args {
     pub(super) fn open(&self, common: &Common, mode: Mode) -> Result<Target> {
-        let (device, (server, name)) = (common.open()?, address::url(&self.url, "rnbd", PORT)?);
+        let device = common.open()?;
+        let (server, name) = address::url(&self.url, "rnbd", PORT)?;
         let further = self.paths.iter().map(|text| path(text, server.port()));
         let further = further.collect::<Result<Vec<_>>>()?;
         let config =
@@ -98,7 +99,9 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(120);
 pub(super) fn info(args: &Args, common: &Common) -> Result<()> {
     let target @ Target { disk, device, .. } = &args.open(common, Mode::ReadOnly)?;
     disk.close()?;
-    let (info, depth, io) = (disk.info(), disk.session().queue_depth(), disk.max_io_size());
+    let info = disk.info();
+    let depth = disk.session().queue_depth();
+    let io = disk.max_io_size();
     let limit = |bytes| if bytes == 0 { "no".into() } else { format!("up to {}", ByteSize(bytes)) };
     let cache = match (info.write_back, info.fua) {
         (false, _) => "write-through",

@@ -100,7 +100,8 @@ fn export(text: &str) -> Result<(String, PathBuf), String> {
 pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let config = args.sizing.config()?.runtime(args.allow.restrict(RuntimeConfig::new()));
     let addresses = address::resolve_each(&args.listen, PORT)?;
-    let (mut exports, mut files) = (Exports::new(), Vec::new());
+    let mut exports = Exports::new();
+    let mut files = Vec::new();
     let options = FileOptions::new().read_only(args.read_only).direct(args.direct);
     for (name, path) in &args.exports {
         let file = Arc::new(FileBackend::open_with(path, options)?);
@@ -113,7 +114,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
 
     let sizes = server.sizes();
     if sizes.sessions < args.sizing.max_sessions {
-        let (held, asked) = (sizes.sessions, args.sizing.max_sessions);
+        let held = sizes.sessions;
+        let asked = args.sizing.max_sessions;
         remark(
             "warning",
             format!("the budget holds {held} sessions of this size, and not {asked}"),
@@ -130,7 +132,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     }
     let [budget, io, chunks] =
         [Budget::process().limit(), sizes.max_io_size, sizes.chunk_bytes()].map(ByteSize::from);
-    let (sessions, depth) = (sizes.sessions, sizes.queue_depth);
+    let sessions = sizes.sessions;
+    let depth = sizes.queue_depth;
     text += &format!(
         "up to {sessions} sessions in {budget}, each with {depth} requests of {io} in {chunks}\n"
     );

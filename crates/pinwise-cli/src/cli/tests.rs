@@ -61,7 +61,8 @@ fn the_definitions_are_consistent() {
 
 #[test]
 fn every_command_line_in_the_docs_parses() {
-    let (mut checked, mut wrong) = (0, Vec::new());
+    let mut checked = 0;
+    let mut wrong = Vec::new();
     for page in Page::manual() {
         let lines = page.shell_lines().map(|line| (line.replace("$!", "4242"), true));
         let spans = page.spans.iter().map(|span| (span.replace(['[', ']'], ""), false));

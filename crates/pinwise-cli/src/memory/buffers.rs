@@ -19,7 +19,8 @@ const BUFFER: usize = 4096;
 
 /// Nanoseconds for one call, over about 10 ms of them in runs of `run`.
 fn time(run: u32, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
-    let (began, mut calls) = (Instant::now(), 0.0);
+    let began = Instant::now();
+    let mut calls = 0.0;
     while began.elapsed() < Duration::from_millis(10) {
         (0..run).try_for_each(|_| call())?;
         calls += f64::from(run);
@@ -57,15 +58,12 @@ pub(super) fn take(device: &Device) -> Result<Vec<Figure>> {
         Figure::new(name, theirs / pool, Unit::Ratio, Target::AtLeast(least), detail)
     };
     let name = "speed over registering and deregistering";
-    let registering = match device.supports(Features::PINS_MEMORY) {
-        true => against(name, register, 1000.0),
-        false => {
-            let why = format!(
-                "{} pins nothing, so registering costs only {register:.0} ns",
-                device.name()
-            );
-            Figure::absent(name, Verdict::Skipped, why)
-        }
+    let registering = if device.supports(Features::PINS_MEMORY) {
+        against(name, register, 1000.0)
+    } else {
+        let why =
+            format!("{} pins nothing, so registering costs only {register:.0} ns", device.name());
+        Figure::absent(name, Verdict::Skipped, why)
     };
     Ok(vec![against("speed over malloc and free", malloc, 1.0), registering])
 }
@@ -78,7 +76,8 @@ pub(super) fn log_uniform(least: usize, most: usize, fraction: f64) -> usize {
 pub(super) fn slots(device: &Device) -> Result<Vec<Figure>> {
     const STEPS: u32 = 100_000;
     let pool = Pool::new(device.domain())?;
-    let (mut sum, mut worst) = (0.0, (0.0, 0, 0));
+    let mut sum = 0.0;
+    let mut worst = (0.0, 0, 0);
     for step in 0..=STEPS {
         let len = log_uniform(256, 4 << 20, f64::from(step) / f64::from(STEPS));
         let slot = pool.take(len)?.capacity();
@@ -88,7 +87,8 @@ pub(super) fn slots(device: &Device) -> Result<Vec<Figure>> {
             worst = (ratio, len, slot);
         }
     }
-    let (mean, (worst, len, slot)) = (sum / f64::from(STEPS + 1), worst);
+    let mean = sum / f64::from(STEPS + 1);
+    let (worst, len, slot) = worst;
     let sizes = format!("{} buffers taken, log-uniform from 256 B to 4 MiB", STEPS + 1);
     let at = format!("{slot} bytes for {len}");
     Ok(vec![
@@ -110,9 +110,12 @@ pub(super) fn burst(device: &Device) -> Result<Vec<Figure>> {
     const USUAL: usize = 16;
     const PERIOD: Duration = Duration::from_secs(2);
     let pins = device.supports(Features::PINS_MEMORY);
-    let registered = || match pins {
-        true => ProcessStatus::of(process::id()).map(|status| status.pinned()),
-        false => Ok(Budget::process().ledger().total.registered as u64),
+    let registered = || {
+        if pins {
+            ProcessStatus::of(process::id()).map(|status| status.pinned())
+        } else {
+            Ok(Budget::process().ledger().total.registered as u64)
+        }
     };
     let pool = Pool::builder(device.domain()).ageing(PERIOD).build()?;
     let take = |count| (0..count).map(|_| pool.take(SIZE)).collect::<Result<VecDeque<_>>>();
@@ -140,7 +143,8 @@ pub(super) fn burst(device: &Device) -> Result<Vec<Figure>> {
         ByteSize(peak),
         ByteSize(after)
     );
-    let (rise, most) = (after as f64 - before as f64, (before / 10).max(2 << 20) as f64);
+    let rise = after as f64 - before as f64;
+    let most = (before / 10).max(2 << 20) as f64;
     let name = "registered bytes left by a burst to 100x";
     Ok(vec![Figure::new(name, rise, Unit::Bytes, Target::AtMost(most), detail)])
 }

@@ -17,7 +17,8 @@ use super::{
 
 /// Raises the limit that the children inherit, as far as it goes.
 fn allow_descriptors(connections: usize) -> Result<()> {
-    let (maximum, needed) = (getrlimit(Resource::Nofile).maximum, connections as u64 + 32);
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let needed = connections as u64 + 32;
     if let Some(most) = maximum.filter(|&most| most < needed) {
         let message = format!(
             "{connections} connections need {needed} descriptors, and a process may have {most}"
@@ -39,7 +40,8 @@ impl Pair {
     /// With one connection, which has been used.
     fn new(size: usize) -> Result<Self> {
         let mut server = Child::start(Role::Server, Device::SOFT, size)?;
-        let (address, client) = (server.hear()?, Child::start(Role::Client, Device::SOFT, size)?);
+        let address = server.hear()?;
+        let client = Child::start(Role::Client, Device::SOFT, size)?;
         let mut pair = Self { server, client, address };
         pair.connect(1)?;
         pair.order(Order::Carry(100))?;

@@ -104,7 +104,8 @@ struct Client {
 
 impl Client {
     fn connect(&mut self, server: SocketAddr, count: usize) -> Result<()> {
-        let (mut begun, mut made) = (0, 0);
+        let mut begun = 0;
+        let mut made = 0;
         while made < count {
             while begun < count.min(made + DIALLING) {
                 let connection = self.end.worker.create(&self.end.config)?;
@@ -119,7 +120,8 @@ impl Client {
 
     /// Sends a message on each connection that `pick` names, and returns how many were echoed.
     fn echo(&mut self, mut pick: impl FnMut(usize) -> Option<usize>) -> Result<usize> {
-        let (mut sent, mut echoed) = (0, 0);
+        let mut sent = 0;
+        let mut echoed = 0;
         loop {
             while sent < echoed + WINDOW
                 && let Some(index) = pick(sent)
@@ -139,14 +141,16 @@ impl Client {
 
     /// Says whether it was an echo.
     fn put_back(&mut self, done: Completion) -> Result<bool> {
-        let (is_echo, buffer) = (done.operation() == Operation::Receive, done.into_buffer()?);
+        let is_echo = done.operation() == Operation::Receive;
+        let buffer = done.into_buffer()?;
         if buffer.len() != self.end.size {
             let message = format!("{} bytes came back of {}", buffer.len(), self.end.size);
             return Err(Error::protocol(message));
         }
-        match is_echo {
-            true => self.end.restock(buffer)?,
-            false => self.spare.push(buffer),
+        if is_echo {
+            self.end.restock(buffer)?
+        } else {
+            self.spare.push(buffer)
         }
         Ok(is_echo)
     }
@@ -158,7 +162,8 @@ pub(super) fn obey(device: &Device, size: usize) -> Result<()> {
     let spare = (0..WINDOW).map(|_| end.message()).collect::<Result<_>>()?;
     let mut client = Client { end, connections: Vec::new(), spare };
     for order in serde_json::Deserializer::from_reader(io::stdin().lock()).into_iter() {
-        let (began, all) = (Instant::now(), client.connections.len());
+        let began = Instant::now();
+        let all = client.connections.len();
         let done = match order.map_err(|cause| Error::os("cannot read an order", cause))? {
             Order::Connect(server, count) => client.connect(server, count).map(|()| count)?,
             Order::Carry(times) => client.echo(|sent| (sent < times * all).then(|| sent % all))?,

@@ -60,7 +60,8 @@ enum Row {
 
 impl Row {
     fn measure(self, device: &Device, size: usize) -> Vec<Figure> {
-        let (name, soft) = (device.name(), Device::SOFT);
+        let name = device.name();
+        let soft = Device::SOFT;
         let parts = match self {
             Self::Take => vec![(name, buffers::take(device))],
             Self::Slots => vec![(name, buffers::slots(device))],

@@ -30,7 +30,8 @@ struct Loop {
 
 impl Loop {
     fn new(device: &Device) -> Result<Self> {
-        let (mut worker, config) = (Worker::new(device)?, ConnectionConfig::new());
+        let mut worker = Worker::new(device)?;
+        let config = ConnectionConfig::new();
         let ends = [worker.create(&config)?, worker.create(&config)?];
         let addresses =
             [worker.direct_address(&ends[0], None)?, worker.direct_address(&ends[1], None)?];
@@ -48,7 +49,8 @@ impl Loop {
             let message = self.pool.take_zeroed(size)?;
             self.worker.post(&self.ends[0], Request::send(message))?;
         }
-        let (began, mut done) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut done = 0;
         while done < 2 * WINDOW {
             match self.worker.poll()? {
                 Some(Event::Completed(completion)) => done += completion.result().map(|()| 1)?,
@@ -67,7 +69,8 @@ impl Loop {
 /// trace: warm-up, steady work, and a control that does map and register.
 pub(super) fn work(device: &Device) -> Result<()> {
     let mark = || answer(Budget::process().ledger().counters.registrations);
-    let (mut both, [least, most]) = (Loop::new(device)?, SIZES);
+    let mut both = Loop::new(device)?;
+    let [least, most] = SIZES;
     let classes = std::iter::successors(Some(least), |&size| Some(Pool::slot_size(size + 1)));
     classes.take_while(|&size| size <= most).try_for_each(|size| both.carry([size; WINDOW]))?;
     mark();
@@ -135,11 +138,10 @@ pub(super) fn measure(device: &Device) -> Result<Vec<Figure>> {
             "the trace does not show a mapping and a registration that were made to test it";
         return Err(Error::new(ErrorKind::System, message));
     }
-    let (registrations, source) = match pins {
-        true => ([warm_up[1], steady[1]], "calls into the driver, by strace"),
-        false => {
-            ([warm, done - warm], "by the ledger, since registering here makes no system call")
-        }
+    let (registrations, source) = if pins {
+        ([warm_up[1], steady[1]], "calls into the driver, by strace")
+    } else {
+        ([warm, done - warm], "by the ledger, since registering here makes no system call")
     };
     let figure = |name, [before, after]: [u64; 2], source| {
         let detail = format!(

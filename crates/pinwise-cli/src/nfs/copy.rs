@@ -78,7 +78,8 @@ fn endless_progress() -> ProgressBar {
 }
 
 fn report(target: &Target, verb: &str, file: &Path, bytes: u64, began: Instant) -> Result<()> {
-    let ((words, mut fields), stats) = (summary(file, bytes, began), target.client.stats()?);
+    let (words, mut fields) = summary(file, bytes, began);
+    let stats = target.client.stats()?;
     let Target { path, version, device, .. } = target;
     let line = format!("{verb} {}: {words}, NFSv{version} on {device}\n", text(path));
     fields["reconnects"] = json!(stats.reconnects);

@@ -180,7 +180,8 @@ pub(super) fn list(target: &mut Target, long: bool) -> Result<()> {
         Err(error) => return Err(error),
     }
     items.sort_by(|a, b| a.name.cmp(&b.name));
-    let (mut lines, mut entries) = (String::new(), Vec::new());
+    let mut lines = String::new();
+    let mut entries = Vec::new();
     if target.wants_json() {
         entries.extend(items.iter().map(Item::json));
     } else if long {

@@ -47,8 +47,8 @@ fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let (addresses, server) =
-        (resolve_each(&args.listen, pinwise_rpc::PORT)?, resolve(&args.server, NFS_OVER_TCP)?);
+    let addresses = resolve_each(&args.listen, pinwise_rpc::PORT)?;
+    let server = resolve(&args.server, NFS_OVER_TCP)?;
     let runtime = args.allow.restrict(pinwise_rpc::RuntimeConfig::new());
     let config = GatewayConfig::new().rpc(args.sizes.config().runtime(runtime));
     let mut config =

@@ -85,18 +85,21 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         Command::Get { url, file } => return copy::get(url, common, file),
         Command::Put { file, url, once } => return copy::put(url, common, file, *once),
         Command::Mkdir { url, parents } => url.with(common, |target| {
-            let (client, mode) = (&target.client, 0o777 & !umask());
-            match parents {
-                true => client.create_dir_all(&target.path, mode)?,
-                false => client.create_dir(&target.path, mode)?,
+            let client = &target.client;
+            let mode = 0o777 & !umask();
+            if *parents {
+                client.create_dir_all(&target.path, mode)?
+            } else {
+                client.create_dir(&target.path, mode)?
             }
             target.report(String::new(), json!({}));
             Ok(())
         }),
         Command::Rm { url, recursive } => url.with(common, |target| {
-            match recursive {
-                true => target.client.remove_all(&target.path)?,
-                false => target.client.remove(&target.path)?,
+            if *recursive {
+                target.client.remove_all(&target.path)?
+            } else {
+                target.client.remove(&target.path)?
             }
             target.report(String::new(), json!({}));
             Ok(())

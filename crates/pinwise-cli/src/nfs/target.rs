@@ -57,14 +57,16 @@ impl Url {
         common: &Common,
         work: impl FnOnce(&mut Target) -> Result<()>,
     ) -> Result<()> {
-        let ((server, path), version) = (self.parse()?, self.nfs_version);
+        let (server, path) = self.parse()?;
+        let version = self.nfs_version;
         let mut config = ClientConfig::new().version(version).timeout(self.timeout);
         if let Some(port) = self.mount_port {
             config = config.mount_port(port);
         }
         let device = common.open()?;
         let client = Client::connect(&device, server, config)?;
-        let (device, json) = (device.name().to_owned(), common.json);
+        let device = device.name().to_owned();
+        let json = common.json;
         let mut target = Target { client, path, device, server, version, json };
         let outcome = work(&mut target);
         // A server that has fallen silent is not waited for twice.

@@ -33,13 +33,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
             "--size is {size} bytes, and a call may have {DEFAULT_MAX_MESSAGE}"
         )));
     }
-    let footprint = match args.client {
-        true => {
-            Footprint::clients(ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline))?
-        }
-        false => {
-            Footprint::server(&crate::devices::open(common.device.as_deref())?, sizes.config())?
-        }
+    let footprint = if args.client {
+        Footprint::clients(ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline))?
+    } else {
+        Footprint::server(&crate::devices::open(common.device.as_deref())?, sizes.config())?
     };
     let busy = args.busy.and_then(|busy| busy.try_into().ok()).unwrap_or(usize::MAX);
     report(&footprint.busy(busy, *size), common)

@@ -38,11 +38,13 @@ struct Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (sessions, depth, io) =
-            (self.max_sessions, self.queue_depth, ByteSize::from(self.max_io_size_bytes));
+        let sessions = self.max_sessions;
+        let depth = self.queue_depth;
+        let io = ByteSize::from(self.max_io_size_bytes);
         writeln!(f, "The server admits {sessions} sessions, each with {depth} requests of {io}.")?;
         writeln!(f, "Below, a session counts as one connection.\n\n{}", self.plan)?;
-        let (count, linux) = (self.plan.connections, ByteSize(self.linux_chunks_bytes));
+        let count = self.plan.connections;
+        let linux = ByteSize(self.linux_chunks_bytes);
         writeln!(
             f,
             "Linux's server would pin {linux} of chunks by default ({count} x 64 MiB), beside its queues."
@@ -52,8 +54,8 @@ impl fmt::Display for Report {
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let config = args.sizing.config()?;
-    let (sizes, device) =
-        (config.sizes(Budget::process().limit())?, crate::devices::open(common.device.as_deref())?);
+    let sizes = config.sizes(Budget::process().limit())?;
+    let device = crate::devices::open(common.device.as_deref())?;
     let profile = Footprint::server(&device, config)?.paths(args.paths.into(), args.client_cpus);
     report_as(&profile, common, |plan| Report {
         plan,

@@ -113,7 +113,8 @@ impl Echo<'_> {
         for held in self.held.values_mut() {
             while let Some(message) = held.messages.front() {
                 if offer(self.socket, message)? {
-                    (self.echoed, held.since) = (self.echoed + 1, now);
+                    self.echoed = self.echoed + 1;
+                    held.since = now;
                 } else if now - held.since >= PATIENCE {
                     self.dropped += 1;
                 } else {
@@ -203,7 +204,8 @@ impl Echo<'_> {
 }
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
-    let (address, common) = (address::resolve(&args.listen, 0)?, &args.common);
+    let address = address::resolve(&args.listen, 0)?;
+    let common = &args.common;
     let config = NodeConfig::new().runtime(args.allow.restrict(RuntimeConfig::new()));
 
     let node = super::node(&common.open()?, config.flow_control(args.flow_control))?;
@@ -213,9 +215,11 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     }
     let most_held = node.info()?.sockets.iter().map(|it| it.receive_buffer).max().unwrap_or(0);
 
-    let (ending, address, device) =
-        (Arc::new(OnceLock::new()), socket.local_addr(), node.device().name());
-    let (signalled, sleeper) = (ending.clone(), socket.clone());
+    let ending = Arc::new(OnceLock::new());
+    let address = socket.local_addr();
+    let device = node.device().name();
+    let signalled = ending.clone();
+    let sleeper = socket.clone();
     let serving = Serving { device: node.device(), addresses: &[address], allow: &args.allow };
     serving.announce(common, (String::new(), json!({})), move |time| {
         signalled.get_or_init(|| Instant::now() + time);
@@ -244,7 +248,8 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     echo.serve(&ending)?;
     let left =
         ending.get().map_or(DRAIN, |deadline| deadline.saturating_duration_since(Instant::now()));
-    let (unacknowledged, Echo { echoed, dropped, .. }) = (node.shutdown(left)?.messages, echo);
+    let unacknowledged = node.shutdown(left)?.messages;
+    let Echo { echoed, dropped, .. } = echo;
     let fields = json!({ "device": device, "echoed": echoed, "dropped": dropped, "unacknowledged": unacknowledged });
     common.report(&format!("echoed {echoed} messages\n"), &fields);
     if dropped > 0 || unacknowledged > 0 {

@@ -67,7 +67,8 @@ pub(super) struct ResetArgs {
 /// Asks one process, or every owner. It fails only if none answers.
 fn ask<T>(pid: Option<u32>, question: impl Fn(u32) -> Result<T>) -> Result<Vec<T>> {
     let pids = pid.map_or_else(monitor::owners, |pid| Ok(vec![pid]))?;
-    let (mut answers, mut failure) = (Vec::new(), None);
+    let mut answers = Vec::new();
+    let mut failure = None;
     for pid in pids {
         match question(pid) {
             Ok(answer) => answers.push(answer),
@@ -164,7 +165,8 @@ impl Tables<'_> {
 
     fn queue(&self, name: &str, of: fn(&NodeInfo) -> &Vec<MessageInfo>) -> String {
         let rows = self.nodes.iter().flat_map(of).map(|it| {
-            let (local, remote) = (it.local, it.remote);
+            let local = it.local;
+            let remote = it.remote;
             cells![
                 local.ip(),
                 local.port(),
@@ -198,7 +200,8 @@ impl Tables<'_> {
             };
             let mut more = String::new();
             if verbose {
-                let (sends, receives) = (node.send_depth, node.receives_posted);
+                let sends = node.send_depth;
+                let receives = node.receives_posted;
                 more = format!(
                     " send_wr={sends}, recv_wr={receives}, send_sge=2, connects={}",
                     it.connects
@@ -320,9 +323,10 @@ pub(super) fn reset(args: &ResetArgs) -> Result<ExitCode> {
     let peer = args.host.as_deref().map(super::host).transpose()?.map(|host| host.ip());
     let count =
         ask(args.pid, |pid| monitor::reset(pid, peer))?.into_iter().fold(0, usize::saturating_add);
-    print(&match args.json {
-        true => format!("{}\n", json!({ "connections_reset": count })),
-        false => format!("connections reset: {count}\n"),
+    print(&if args.json {
+        format!("{}\n", json!({ "connections_reset": count }))
+    } else {
+        format!("connections reset: {count}\n")
     });
     Ok(ExitCode::SUCCESS)
 }

@@ -93,8 +93,8 @@ struct Load {
 
 impl Load {
     fn request(&self, client: &Client) -> Request {
-        let (mut request, len) =
-            (self.args.target.request(client, self.procedure as u32), self.data.len());
+        let mut request = self.args.target.request(client, self.procedure as u32);
+        let len = self.data.len();
         match self.procedure {
             Procedure::Null => {}
             Procedure::Read => _ = request.expect(4).expect_bulk(len).args().u32(len as u32),
@@ -119,7 +119,8 @@ impl Load {
 
     /// Keeps one connection's calls in flight until `end`.
     async fn drive(self: Arc<Self>, client: Client, end: Instant) -> Result<Times> {
-        let (mut times, mut flying) = (Times::new(), VecDeque::new());
+        let mut times = Times::new();
+        let mut flying = VecDeque::new();
         for _ in 0..self.args.depth {
             flying.push_back((Instant::now(), client.submit_async(self.request(&client)).await?));
         }
@@ -135,8 +136,9 @@ impl Load {
     }
 
     fn run(self: Arc<Self>, clients: &[Client]) -> Result<Times> {
-        let (end, mut tasks, mut times) =
-            (Instant::now() + self.args.duration, Vec::new(), Times::new());
+        let end = Instant::now() + self.args.duration;
+        let mut tasks = Vec::new();
+        let mut times = Times::new();
         for client in clients {
             tasks.push(client.spawn(self.clone().drive(client.clone(), end))?);
         }
@@ -164,14 +166,15 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let device = common.open()?;
     let (server, clients) = args.target.connect(&device, ClientConfig::new().depth(args.depth))?;
     crate::stat::answer();
-    let (signals, data) = (Signals::watch(|| {})?, test_program::data(clients[0].pool(), size)?);
-    let (load, start) =
-        (Arc::new(Load { args: args.clone(), signals, procedure, data }), Instant::now());
+    let signals = Signals::watch(|| {})?;
+    let data = test_program::data(clients[0].pool(), size)?;
+    let load = Arc::new(Load { args: args.clone(), signals, procedure, data });
+    let start = Instant::now();
     let times = load.run(&clients).map_err(|error| args.target.explain(error))?;
     let seconds = start.elapsed().as_secs_f64();
 
-    let (calls, stats) =
-        (times.0.len(), clients.iter().map(Client::stats).collect::<Result<Vec<_>>>()?);
+    let calls = times.0.len();
+    let stats = clients.iter().map(Client::stats).collect::<Result<Vec<_>>>()?;
     let report = Report {
         device: device.name().into(),
         server,

@@ -81,7 +81,8 @@ struct Target {
 
 impl Target {
     fn connect(&self, device: &Device, config: ClientConfig) -> Result<(SocketAddr, Vec<Client>)> {
-        let (server, pool) = (resolve(&self.host, PORT)?, Pool::new(device.domain())?);
+        let server = resolve(&self.host, PORT)?;
+        let pool = Pool::new(device.domain())?;
         let config = config.pool(&pool).inline_size(self.inline);
         let config = config.timeout(self.timeout).connect_timeout(self.timeout);
         let clients =

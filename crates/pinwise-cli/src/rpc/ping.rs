@@ -69,13 +69,15 @@ impl fmt::Display for Report {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let (device, target) = (common.open()?, &args.target);
+    let device = common.open()?;
+    let target = &args.target;
     let (server, clients) = target.connect(&device, ClientConfig::new())?;
     crate::stat::answer();
     let (stop, stopped) = mpsc::channel();
     let signals = Signals::watch(move || _ = stop.send(()))?;
 
-    let (mut times, mut calls) = (Times::new(), 0);
+    let mut times = Times::new();
+    let mut calls = 0;
     for round in (1..).take_while(|&round| round <= args.count || args.count == 0) {
         if round > 1 && stopped.recv_timeout(args.interval).is_ok() {
             break;
@@ -99,7 +101,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         }
     }
 
-    let (stats, answered) = (clients[0].stats()?, times.0.len());
+    let stats = clients[0].stats()?;
+    let answered = times.0.len();
     let report = Report {
         device: device.name().into(),
         server,

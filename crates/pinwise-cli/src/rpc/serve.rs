@@ -58,14 +58,15 @@ pub(crate) fn serve(
     allow: &Allow,
     common: &Common,
 ) -> Result<ExitCode> {
-    let (serving, stopper) =
-        (Serving { device, addresses: server.local_addrs(), allow }, server.stopper().clone());
+    let serving = Serving { device, addresses: server.local_addrs(), allow };
+    let stopper = server.stopper().clone();
     serving.announce(common, (String::new(), json!({})), move |time| stopper.stop(time))?;
     server.join().map(|()| ExitCode::SUCCESS)
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let (device, addresses) = (common.open()?, resolve_each(&args.listen, PORT)?);
+    let device = common.open()?;
+    let addresses = resolve_each(&args.listen, PORT)?;
     let config = args.sizes.config().runtime(args.allow.restrict(RuntimeConfig::new()));
     let server =
         Server::start(&device, &addresses[..], config, TestProgram::new(DEFAULT_MAX_MESSAGE))?;

@@ -43,7 +43,9 @@ impl TestProgram {
     fn run(&mut self, call: &Call) -> Result<pinwise_rpc::Encoder, Refusal> {
         const PROCEDURES: [Procedure; 4] =
             [Procedure::Null, Procedure::Read, Procedure::Write, Procedure::Echo];
-        let (header, pool, mut args) = (call.header(), call.peer().pool(), call.args());
+        let header = call.header();
+        let pool = call.peer().pool();
+        let mut args = call.args();
         let procedure = match (header.program, header.version) {
             (NUMBER, VERSION) => {
                 PROCEDURES.get(header.procedure as usize).ok_or(Refusal::Procedure)?

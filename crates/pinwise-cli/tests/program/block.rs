@@ -199,7 +199,8 @@ fn every_acknowledged_write_outlives_a_killed_server() {
     wait_for("a write", has_written);
     served.server.signal(Signal::KILL);
     served.server.status();
-    let (before, address) = (fs::read(&image).unwrap(), served.address().to_owned());
+    let before = fs::read(&image).unwrap();
+    let address = served.address().to_owned();
     let _server = start(&served.folder, &address, "--always-invalidate");
     wait_for("a new write", || (fs::read(&image).unwrap() != before).then_some(()));
     bench.signal(Signal::INT);
@@ -213,10 +214,12 @@ fn every_acknowledged_write_outlives_a_killed_server() {
 #[test]
 fn put_copies_again_what_a_lost_session_left_unflushed() {
     let served = Served::new("--write-back");
-    let (sent, mut bytes) = (served.file("sent"), vec![0; SIZE as usize]);
+    let sent = served.file("sent");
+    let mut bytes = vec![0; SIZE as usize];
     fastrand::Rng::with_seed(3).fill(&mut bytes);
     fs::write(&sent, &bytes).unwrap();
-    let (relay, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), served.address().to_owned());
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = served.address().to_owned();
     let url = format!("rnbd://{}/é", relay.local_addr().unwrap());
     thread::spawn(move || {
         // The second connection is the first path's for I/O.
@@ -245,7 +248,8 @@ fn put_copies_again_what_a_lost_session_left_unflushed() {
 fn an_idle_session_is_charged_in_full_and_hardly_resident() {
     const SESSIONS: u64 = 4;
     let served = Served::new("--max-sessions 6");
-    let (device, server) = (soft(), served.address().parse::<SocketAddr>().unwrap());
+    let device = soft();
+    let server = served.address().parse::<SocketAddr>().unwrap();
     let used = || {
         let session = Client::connect(&device, server, ClientConfig::new()).unwrap();
         let disk = Disk::open(session, "é", Mode::ReadOnly).unwrap();

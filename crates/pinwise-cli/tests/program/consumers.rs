@@ -41,7 +41,8 @@ fn scanner(output: &str, size: &str) -> f64 {
 #[test]
 fn every_consumer_finds_the_average_bandwidth() {
     // Too long to turn up in a key or an address by chance.
-    let (folder, size) = (tempfile::tempdir().unwrap(), "1048579");
+    let folder = tempfile::tempdir().unwrap();
+    let size = "1048579";
     let path = folder.path().join("result.json");
     for options in ["", "--report_gbit", "--report_gbits --rate_limit 0.09 --burst_size 1"] {
         let json = format!("--out_json --out_json_file={}", path.display());
@@ -83,7 +84,8 @@ fn perftests_json_is_valid_and_has_its_keys_one_a_line() {
         ("ib_read_bw -n 9 --output message_rate", "RDMA_Read_BW_Test", "msgRate_avg"),
     ] {
         let line = format!("{line} -d soft --local --out_json_file {}", path.display());
-        let (output, text) = (called(&line).succeeds(), fs::read_to_string(&path).unwrap());
+        let output = called(&line).succeeds();
+        let text = fs::read_to_string(&path).unwrap();
         let document: Value = serde_json::from_str(&text).unwrap();
         assert_eq!(
             [&document["test_info"]["test"], &document["test_info"]["Device"]],

@@ -81,7 +81,8 @@ impl Process {
 
     /// Its standard error, once it has failed with all of `words`.
     pub(crate) fn fails(mut self, words: &[&str]) -> String {
-        let (status, stderr) = (self.status(), self.stderr());
+        let status = self.status();
+        let stderr = self.stderr();
         assert!(matches!(status, Some(1 | 2)), "{}: {status:?} {stderr}", self.line);
         for word in ["error: "].iter().chain(words) {
             assert!(stderr.contains(word), "{}: no {word:?} in {stderr}", self.line);

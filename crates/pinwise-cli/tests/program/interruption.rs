@@ -94,7 +94,8 @@ fn a_long_run_shows_a_bar_on_a_terminal_and_nowhere_else() {
         .spawn()
         .unwrap();
     let mut piped = local("read-lat -D 2 -e");
-    let (mut terminal, mut seen) = (File::from(terminal), String::new());
+    let mut terminal = File::from(terminal);
+    let mut seen = String::new();
     let mut bytes = [0; 256];
     while let (false, Ok(len @ 1..)) = (seen.contains("messages of 2 B"), terminal.read(&mut bytes))
     {

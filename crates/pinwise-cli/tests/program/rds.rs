@@ -53,11 +53,13 @@ fn ping_prints_a_line_for_each_answer_under_either_name() {
 
 #[test]
 fn ping_shows_an_answer_that_comes_after_its_round() {
-    let ((peer, theirs), (_owner, owned)) = (echo(""), echo(""));
+    let (peer, theirs) = echo("");
+    let (_owner, owned) = echo("");
     let ping = |source, json| {
         pinwise(&format!("rds ping -d soft -i 0.1 -W 0.1 {json} -I {source} {theirs}"))
     };
-    let [mut alone, mut through] = [ping(own_host(), ""), ping(owned, "--json")];
+    let mut alone = ping(own_host(), "");
+    let mut through = ping(owned, "--json");
     alone.wait_for(" usec");
     through.wait_for(r#""error":null"#);
     peer.signal(Signal::STOP);
@@ -85,7 +87,8 @@ fn ping_shows_an_answer_that_comes_after_its_round() {
 
 #[test]
 fn monitoring_goes_through_the_owner_of_the_address() {
-    let ((mut owner, ours), (_peer, theirs)) = (echo(""), echo(""));
+    let (mut owner, ours) = echo("");
+    let (_peer, theirs) = echo("");
     let pid = owner.pid();
     let round = pinwise(&format!("rds ping --json -W 60 -Q 0,20 -I {ours} {theirs} {ours}")).json();
     assert_eq!((&round["through_pid"], &round["device"]), (&json!(pid), &json!("soft")));
@@ -134,7 +137,8 @@ fn monitoring_goes_through_the_owner_of_the_address() {
 
 #[test]
 fn pings_that_start_together_share_their_source() {
-    let ((_echo, peer), source) = (echo(""), own_host());
+    let (_echo, peer) = echo("");
+    let source = own_host();
     let ping =
         |count| pinwise(&format!("rds ping -d soft -c {count} -i 20ms -W 60 -I {source} {peer}"));
     for (count, ping) in [2, 10, 20].map(|count| (count, ping(count))) {
@@ -145,7 +149,9 @@ fn pings_that_start_together_share_their_source() {
 #[test]
 fn echo_serves_others_while_a_client_does_not_read_and_drains_at_the_end() {
     let (mut echo, address) = echo("--json --flow-control");
-    let (to, slow, quick) = (SocketAddr::new(address, 4000), client(), client());
+    let to = SocketAddr::new(address, 4000);
+    let slow = client();
+    let quick = client();
     slow.set_receive_buffer(1000);
     for number in 0..200 {
         slow.send_to(&[number; 5000], to).unwrap();
@@ -190,7 +196,9 @@ fn echo_holds_empty_messages_within_its_budget() {
 #[test]
 fn echo_gives_up_on_a_client_that_has_gone() {
     let (mut echo, address) = echo("--json");
-    let (to, gone, pid) = (SocketAddr::new(address, 4000), client(), echo.pid());
+    let to = SocketAddr::new(address, 4000);
+    let gone = client();
+    let pid = echo.pid();
     let node = || pinwise(&format!("rds info --json {pid}")).json()["nodes"][0].take();
     // The first echo congests its port, so the second waits until the client has gone.
     gone.set_receive_buffer(1000);

@@ -181,7 +181,8 @@ fn the_local_server_has_a_core_of_its_own_from_the_start() {
     let mut client = local("read-lat -D 1000");
     client.wait_for("remote address");
     let cores = |thread| sched_getaffinity(Pid::from_raw(thread)).unwrap();
-    let (ours, apart) = (cores(client.pid() as i32), cores(0).count() > 1);
+    let ours = cores(client.pid() as i32);
+    let apart = cores(0).count() > 1;
     for thread in fs::read_dir(format!("/proc/{}/task", child_of(client.pid()))).unwrap() {
         let theirs = cores(thread.unwrap().file_name().to_str().unwrap().parse().unwrap());
         assert_eq!((ours.count(), theirs.count(), ours != theirs), (1, 1, apart));
@@ -193,7 +194,8 @@ fn only_the_buffers_of_a_mapped_file_are_registered() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(1 << 30).unwrap();
     for (option, expected) in [("", 1), ("--mr_per_qp", 3)] {
-        let (line, path) = (format!("read-bw -s 8 -n 5 -q 3 {option}"), file.path().display());
+        let line = format!("read-bw -s 8 -n 5 -q 3 {option}");
+        let path = file.path().display();
         let (server, port) = server(&format!("{line} --mmap {path} --mmap-offset 512M --json"));
         let table = client(&line, port).succeeds();
         let lines = table.lines().filter(|line| line.starts_with(" remote address"));

@@ -79,8 +79,9 @@ struct Server {
 impl Server {
     /// A `small` one has room for few clients.
     fn start(kind: Kind, small: bool) -> Self {
-        let (host, image, upstream) =
-            (own_host(), NamedTempFile::new().unwrap(), Arc::<Upstream>::default());
+        let host = own_host();
+        let image = NamedTempFile::new().unwrap();
+        let upstream = Arc::<Upstream>::default();
         image.as_file().set_len(1 << 20).unwrap();
         let (line, limit) = match kind {
             Kind::Rpc => ("rpc serve".into(), "--memory 7M --inline 32k"),
@@ -241,10 +242,12 @@ fn sockets_that_never_speak_are_few_and_brief_and_let_a_client_by() {
 #[test]
 fn connections_that_never_begin_make_way_and_clients_do_not() {
     each_server(|kind| {
-        let (server, source, mut worker) =
-            (Server::start(kind, true), own_host(), Worker::new(&soft()).unwrap());
+        let server = Server::start(kind, true);
+        let source = own_host();
+        let mut worker = Worker::new(&soft()).unwrap();
         let _resident = server.client();
-        let (mut stalled, mut is_full) = (Vec::new(), false);
+        let mut stalled = Vec::new();
+        let mut is_full = false;
         while !is_full {
             stalled.push(server.stall(
                 &mut worker,
@@ -281,9 +284,10 @@ fn connections_that_never_begin_make_way_and_clients_do_not() {
 fn a_signal_ends_a_server_in_good_order_whoever_is_attached() {
     each_server(|kind| {
         for signal in [Signal::TERM, Signal::INT] {
-            let (mut server, mut worker) =
-                (Server::start(kind, false), Worker::new(&soft()).unwrap());
-            let (_client, _silent) = (server.client(), TcpStream::connect(server.port).unwrap());
+            let mut server = Server::start(kind, false);
+            let mut worker = Worker::new(&soft()).unwrap();
+            let _client = server.client();
+            let _silent = TcpStream::connect(server.port).unwrap();
             let stalled = server.stall(&mut worker, own_host(), 1);
             worker.wait_connected(&stalled).unwrap();
             server.process.signal(signal);
@@ -322,9 +326,11 @@ fn an_idle_server_hardly_wakes() {
         let server = Server::start(kind, false);
         let _clients = [(); CLIENTS].map(|()| server.client());
         thread::sleep(Duration::from_millis(1500));
-        let (before, began) = (server.usage(), Instant::now());
+        let before = server.usage();
+        let began = Instant::now();
         thread::sleep(WINDOW);
-        let (after, seconds) = (server.usage(), began.elapsed().as_secs_f64());
+        let after = server.usage();
+        let seconds = began.elapsed().as_secs_f64();
         let [nanoseconds, sleeps] = [0, 1].map(|at| (after[at] - before[at]) as f64 / seconds);
         let percent = nanoseconds / 1e7;
         println!(

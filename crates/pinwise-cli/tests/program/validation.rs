@@ -42,12 +42,14 @@ fn relay(server: u16, towards_server: bool) -> u16 {
             for (from, to, damage) in
                 [(&near, &far, towards_server), (&far, &near, !towards_server)]
             {
-                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                let from = from.try_clone().unwrap();
+                let to = to.try_clone().unwrap();
                 to.set_nodelay(true).unwrap();
                 thread::spawn(move || {
-                    let _ = match is_data && damage {
-                        true => copy_damaged(&from, &to),
-                        false => io::copy(&mut &from, &mut &to),
+                    let _ = if is_data && damage {
+                        copy_damaged(&from, &to)
+                    } else {
+                        io::copy(&mut &from, &mut &to)
                     };
                     to.shutdown(Shutdown::Write)
                 });

@@ -95,7 +95,8 @@ impl Peer {
 
     /// Puts 1 MiB, and has the server restarted between the WRITEs and the COMMIT.
     fn restart(&self) -> Result<()> {
-        let (name, sample) = (format!("restarted-{}", self.version), self.sample(1 << 20));
+        let name = format!("restarted-{}", self.version);
+        let sample = self.sample(1 << 20);
         let mut source =
             Pausing { bytes: Cursor::new(sample), point: Some(name.clone()), given: 0 };
         self.client.put(self.root.join(name), &mut source, 0o644)?;
@@ -110,7 +111,8 @@ impl Peer {
         self.client.create_dir_all(&directory, 0o755)?;
         for top in (8..=18).map(|power| 1 << power).chain([10 << 18]) {
             let size = top - round * 1_000_003 % (top / 2).min(1 << 18);
-            let (path, sample) = (directory.join(size.to_string()), self.sample(size));
+            let path = directory.join(size.to_string());
+            let sample = self.sample(size);
             self.client.put(&path, Cursor::new(sample), 0o644)?;
             assert_eq!(self.client.stat(&path)?.size, sample.len() as u64);
             self.check(&path, sample)?;
@@ -125,7 +127,8 @@ impl Peer {
     fn steady(&self) -> Result<()> {
         (0..2).try_for_each(|round| self.mixed_round(round))?;
         meet("warm");
-        let (before, calls) = (Budget::process().ledger().counters, self.client.stats()?.calls);
+        let before = Budget::process().ledger().counters;
+        let calls = self.client.stats()?.calls;
         (2..5).try_for_each(|round| self.mixed_round(round))?;
         let after = Budget::process().ledger().counters;
         println!(
@@ -146,7 +149,8 @@ fn main() -> Result<()> {
     let [device, server, version, root, steps @ ..] = &arguments[..] else {
         panic!("usage: nfs-peer DEVICE SERVER VERSION ROOT STEP...");
     };
-    let (server, version) = ((server.parse::<std::net::IpAddr>().unwrap(), PORT), version.parse()?);
+    let server = (server.parse::<std::net::IpAddr>().unwrap(), PORT);
+    let version = version.parse()?;
     let device = Device::open(device)?;
     // Under emulation a round can outlast the 10 s after which a pool gives idle memory back.
     let pool = Pool::builder(device.domain()).ageing(Duration::from_secs(600)).build()?;

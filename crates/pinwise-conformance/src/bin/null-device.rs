@@ -49,7 +49,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let bench =
         || Bench::new(Device::from_provider(Arc::new(NullDevice::new(|_| ())))?, settings.clone());
 
-    let (listener, (sender, address)) = (bench()?, mpsc::channel());
+    let listener = bench()?;
+    let (sender, address) = mpsc::channel();
     let server = thread::spawn(move || {
         let end = &mut End { address: Some(sender), completed: 0 };
         listener.serve(Some(Ipv4Addr::LOCALHOST.into()), 0, end)

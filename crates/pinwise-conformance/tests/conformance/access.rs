@@ -37,7 +37,8 @@ fn each_is_refused(prepare: impl Fn(&Rig, Access) -> (Memory, Target)) {
     for (right, op) in operations() {
         let mut rig = Rig::connected();
         let (remote, target) = prepare(&rig, right);
-        let (before, local) = (remote.bytes(), rig[A].local(&[0xaa; 8]));
+        let before = remote.bytes();
+        let local = rig[A].local(&[0xaa; 8]);
         rig.refused(Work::new(op(target), local.all()));
         assert_bytes(&remote.bytes(), &before);
         assert_bytes(&local.bytes(), &[0xaa; 8]);
@@ -82,7 +83,8 @@ fn a_key_of_another_domain_is_refused() {
 fn a_deregistered_key_is_refused() {
     for (_, op) in operations() {
         let mut rig = Rig::connected();
-        let ((remote, target), local) = (region(&rig[B], every_right()), rig[A].local(&[0; 8]));
+        let (remote, target) = region(&rig[B], every_right());
+        let local = rig[A].local(&[0; 8]);
         // A provider that remembers the last key must forget it.
         rig.run(A, Work::new(op(target), local.all()));
         rig.settle(A);
@@ -98,7 +100,8 @@ fn a_deregistered_key_is_refused() {
 
 fn a_misaligned_atomic_is_refused() {
     let mut rig = Rig::connected();
-    let (remote, local) = (rig[B].exposed(&[0; 16], Access::ATOMIC), rig[A].local(&[0; 8]));
+    let remote = rig[B].exposed(&[0; 16], Access::ATOMIC);
+    let local = rig[A].local(&[0; 8]);
     // Either end may be the one that notices.
     if rig[A].try_post_all([Work::new(Op::FetchAdd(remote.target(4), 1), local.all())]).is_ok() {
         assert_ne!(rig.next_sent(A).status, Status::Success);
@@ -111,7 +114,8 @@ fn a_refusal_ends_one_connection_only() {
     let mut rig = Rig::connected();
     let bystanders = (rig[A].next_qp(), rig[B].next_qp());
     rig.connect();
-    let ((_remote, target), local) = (region(&rig[B], Access::WRITE), rig[A].local(&[0; 8]));
+    let (_remote, target) = region(&rig[B], Access::WRITE);
+    let local = rig[A].local(&[0; 8]);
     rig.refused(Work::new(Op::Read(target), local.all()));
     (rig[A].qp, rig[B].qp) = bystanders;
     rig.exchange();
@@ -119,7 +123,8 @@ fn a_refusal_ends_one_connection_only() {
 
 fn nothing_runs_after_a_refusal() {
     let mut rig = Rig::connected();
-    let (closed, open) = (rig[B].local(&[0; 8]), rig[B].exposed(&[0; 8], Access::WRITE));
+    let closed = rig[B].local(&[0; 8]);
+    let open = rig[B].exposed(&[0; 8], Access::WRITE);
     let source = rig[A].local(&[1; 8]);
     rig[A].post_all([&closed, &open].map(|to| Work::new(Op::Write(to.target(0)), source.all())));
     rig.closed(A);

@@ -50,8 +50,8 @@ fn both_ends_may_disconnect_at_once() {
 
 fn disconnecting_needs_no_answer() {
     let mut rig = Rig::connected();
-    let (source, sink) =
-        (rig[A].local(&vec![1; MIB]), rig[B].exposed(&vec![0; MIB], Access::WRITE));
+    let source = rig[A].local(&vec![1; MIB]);
+    let sink = rig[B].exposed(&vec![0; MIB], Access::WRITE);
     let _silent = rig.split(B);
     rig[A].post_all(vec![Work::new(Op::Write(sink.target(0)), source.all()); 20]);
     rig.step();
@@ -95,7 +95,8 @@ fn a_direct_connection_may_be_disconnected() {
 
 fn later_posts_are_accepted_and_never_run() {
     let mut rig = Rig::connected();
-    let (source, sink) = (rig[A].local(&[1; 8]), rig[B].exposed(&[0; 8], Access::WRITE));
+    let source = rig[A].local(&[1; 8]);
+    let sink = rig[B].exposed(&[0; 8], Access::WRITE);
     rig[A].disconnect();
     rig.closed(A);
     rig[A].post(Work::new(Op::Write(sink.target(0)), source.all()));
@@ -134,9 +135,11 @@ fn destroying_takes_back_queued_events() {
 }
 
 fn completed_sends_outlive_their_queue_pair() {
-    let (mut rig, len) = (Rig::connected(), 200_000);
+    let mut rig = Rig::connected();
+    let len = 200_000;
     let bytes = pattern(1, 8 * len);
-    let (source, sink) = (rig[A].local(&bytes), rig[B].local(&vec![0; 8 * len]));
+    let source = rig[A].local(&bytes);
+    let sink = rig[B].local(&vec![0; 8 * len]);
     let slots = || (0..8).map(|index| index * len..(index + 1) * len);
     let receives = rig[B].expect_all(slots().map(|slot| sink.span(slot)));
     for id in rig[A].post_all(slots().map(|slot| Work::send(source.span(slot)))) {
@@ -182,9 +185,10 @@ fn a_dropped_engine_writes_no_more() {
 
 /// What the source holds after the destruction must not reach the peer.
 fn a_destroyed_queue_pair_reads_no_more() {
-    let (mut rig, len) = (Rig::connected(), 4 * MIB);
-    let (source, sink) =
-        (rig[A].local(&vec![1; len]), rig[B].exposed(&vec![0; len], Access::WRITE));
+    let mut rig = Rig::connected();
+    let len = 4 * MIB;
+    let source = rig[A].local(&vec![1; len]);
+    let sink = rig[B].exposed(&vec![0; len], Access::WRITE);
     rig[A].post_all(vec![Work::new(Op::Write(sink.target(0)), source.all()); 8]);
     rig.until("the first bytes", |_| (sink.read(0..1) == [1]).then_some(()));
     rig[A].destroy_qp();

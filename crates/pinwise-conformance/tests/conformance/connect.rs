@@ -37,7 +37,8 @@ fn connect_by(listen: IpAddr, dial: IpAddr, source: Option<SocketAddr>) -> Socke
     let mut rig = Rig::new();
     let (listener, address) = rig[B].engine.listen((listen, 0).into(), 1).unwrap();
     assert!(address.ip() == listen && address.port() != 0, "{address}");
-    let (dialled, qp) = (SocketAddr::new(dial, address.port()), rig[A].qp.id);
+    let dialled = SocketAddr::new(dial, address.port());
+    let qp = rig[A].qp.id;
     rig[A].engine.connect(qp, source, dialled, &[], &options()).unwrap();
     let (at, request, local, peer) = rig.until("a request", |rig| {
         rig[B].take(|event| match *event {
@@ -88,7 +89,8 @@ fn free_address() -> SocketAddr {
 fn private_data_arrives_up_to_its_limits() {
     let limits = capabilities();
     for (asked, answered) in [(0, 0), (1, 3), (limits.max_request_data, limits.max_accept_data)] {
-        let (asked, answered) = (pattern(1, asked.into()), pattern(2, answered.into()));
+        let asked = pattern(1, asked.into());
+        let answered = pattern(2, answered.into());
         let mut rig = Rig::new();
         let (_, address) = rig.listen();
         rig.dial(address, &asked, &options()).unwrap();
@@ -126,7 +128,8 @@ fn a_rejection_carries_its_data() {
 }
 
 fn too_much_request_data_is_an_error() {
-    let (mut rig, limit) = (Rig::new(), capabilities().max_request_data);
+    let mut rig = Rig::new();
+    let limit = capabilities().max_request_data;
     let (_, address) = rig.listen();
     assert_names_limit(rig.dial(address, &pattern(1, usize::from(limit) + 1), &options()), limit);
     rig.idle();
@@ -134,13 +137,15 @@ fn too_much_request_data_is_an_error() {
 }
 
 fn too_much_accept_data_rejects() {
-    let ((mut rig, _, request), limit) = (requested(), capabilities().max_accept_data);
+    let (mut rig, _, request) = requested();
+    let limit = capabilities().max_accept_data;
     assert_names_limit(rig.accept(request, &pattern(1, usize::from(limit) + 1), &options()), limit);
     assert_rejected(&mut rig, &[]);
 }
 
 fn too_much_reject_data_rejects_without_it() {
-    let ((mut rig, _, request), limit) = (requested(), capabilities().max_reject_data);
+    let (mut rig, _, request) = requested();
+    let limit = capabilities().max_reject_data;
     assert_names_limit(rig[B].engine.reject(request, &pattern(1, usize::from(limit) + 1)), limit);
     assert_rejected(&mut rig, &[]);
 }
@@ -152,7 +157,8 @@ fn the_acceptor_may_send_first() {
 /// The connector sends as soon as it may, whatever the acceptor has been told by then.
 fn receives_may_be_posted_before() {
     let (mut rig, _, request) = requested();
-    let (source, sink) = (rig[A].local(b"early"), rig[B].local(&[0; 5]));
+    let source = rig[A].local(b"early");
+    let sink = rig[B].local(&[0; 5]);
     let receive = rig[B].expect(sink.all());
     rig.accept(request, &[], &options()).unwrap();
     rig.established(A);
@@ -172,7 +178,8 @@ fn an_unanswered_request_times_out() {
     let mut rig = Rig::new();
     rig.sleep_in_waits();
     let (_, address) = rig.listen();
-    let (connect_timeout, start) = (Duration::from_millis(300), Instant::now());
+    let connect_timeout = Duration::from_millis(300);
+    let start = Instant::now();
     rig.dial(address, &[], &ConnectOptions { connect_timeout, ..options() }).unwrap();
     assert_kind(&rig.closed(A).0, ErrorKind::TimedOut);
     // The kernel's own limit for an iWARP handshake is 10 s, and must not be what ended it.
@@ -262,14 +269,18 @@ fn the_backlog_bounds_unanswered_requests() {
 }
 
 fn one_listener_serves_many() {
-    let mut rig = Rig::with(|_, spec| (spec.send_depth, spec.recv_depth) = (4, 4));
+    let mut rig = Rig::with(|_, spec| {
+        spec.send_depth = 4;
+        spec.recv_depth = 4;
+    });
     let (_, address) = rig.listen();
     let mut connectors = Vec::new();
     for index in 0..12 {
         rig.dial(address, &[index], &options()).unwrap();
         connectors.push(rig[A].next_qp());
     }
-    let (mut requests, mut pairs) = (HashSet::new(), Vec::new());
+    let mut requests = HashSet::new();
+    let mut pairs = Vec::new();
     for _ in &connectors {
         let (request, data) = rig.request();
         assert!(requests.insert(request), "{request:?} came twice");

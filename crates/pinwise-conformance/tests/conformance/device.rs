@@ -11,7 +11,8 @@ cases! {
 }
 
 fn states_its_identity_and_limits() {
-    let (info, limits) = (device().info(), capabilities());
+    let info = device().info();
+    let limits = capabilities();
     assert_eq!(info.name, device_name());
     assert_ne!(info.transport, Transport::Other);
     assert!(info.ports >= 1);
@@ -53,7 +54,8 @@ fn lists_its_ports_and_gids() {
         assert_kind(&device().gids(number).unwrap_err(), ErrorKind::NotFound);
     }
 
-    let (port, gids) = (device().port(1).unwrap(), device().gids(1).unwrap());
+    let port = device().port(1).unwrap();
+    let gids = device().gids(1).unwrap();
     assert_eq!(port.state, PortState::Active);
     assert!(!gids.is_empty() && gids.iter().all(|entry| entry.gid != Gid::default()), "{gids:?}");
     assert_eq!(gids.iter().map(|entry| entry.index).collect::<HashSet<_>>().len(), gids.len());
@@ -78,8 +80,10 @@ fn what_it_lacks_is_unsupported() {
         }
     };
     let mut rig = Rig::new();
-    let (spec, qp) = (rig[A].spec.clone(), rig[A].qp.id);
-    let (engine, domain) = (&mut rig[A].engine, &spec.domain);
+    let spec = rig[A].spec.clone();
+    let qp = rig[A].qp.id;
+    let engine = &mut rig[A].engine;
+    let domain = &spec.domain;
     let register = |options| Memory::new(&**domain, &[0; 64], &options).map(drop);
     let plain = RegionOptions::default();
 

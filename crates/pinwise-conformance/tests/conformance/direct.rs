@@ -35,7 +35,8 @@ fn either_end_may_go_first() {
 fn the_gid_follows_the_route_or_the_choice() {
     let connect = |path: Path| {
         let mut rig = Rig::new();
-        let (a, b) = (rig[A].qp.id, rig[B].qp.id);
+        let a = rig[A].qp.id;
+        let b = rig[B].qp.id;
         let (ours, chosen) = rig[A].engine.local_address(a, &path).unwrap();
         let (theirs, _) = rig[B].engine.local_address(b, &path).unwrap();
         assert_eq!(ours.gid, chosen.as_ref().map(|entry| entry.gid));
@@ -74,7 +75,10 @@ fn the_gid_follows_the_route_or_the_choice() {
 }
 
 fn many_pairs_find_their_own_peers() {
-    let mut rig = Rig::with(|_, spec| (spec.send_depth, spec.recv_depth) = (4, 4));
+    let mut rig = Rig::with(|_, spec| {
+        spec.send_depth = 4;
+        spec.recv_depth = 4;
+    });
     let pairs: Vec<_> =
         (0..24).map(|_| (rig.addresses(&route()), [rig[A].next_qp(), rig[B].next_qp()])).collect();
     let forwards = pairs.iter().map(|pair| (A, pair));
@@ -107,7 +111,8 @@ fn unreliable(kind: QpKind, tos: Option<u8>) -> Rig {
 fn unreliable_connections_send_and_write() {
     let mut rig = unreliable(QpKind::Unreliable, None);
     let bytes = pattern(1, 10_000);
-    let (source, sink) = (rig[A].local(&bytes), rig[B].exposed(&[0; 10_000], Access::WRITE));
+    let source = rig[A].local(&bytes);
+    let sink = rig[B].exposed(&[0; 10_000], Access::WRITE);
     rig.run(A, Work::new(Op::Write(sink.target(0)), source.all()));
     rig.message(A, 10_000);
     assert_bytes(&sink.bytes(), &bytes);
@@ -118,8 +123,10 @@ fn datagrams_arrive_behind_a_header() {
     let mut rig = unreliable(QpKind::Datagram, Some(0x68));
     let mtu = device().port(1).unwrap().mtu.bytes() as usize;
     for (from, len) in [(A, 1), (B, 100), (A, mtu), (B, 0)] {
-        let (bytes, total) = (pattern(1, mtu), UD_HEADER_BYTES + len);
-        let (source, sink) = (rig[from].local(&bytes), rig[1 - from].local(&vec![0; total]));
+        let bytes = pattern(1, mtu);
+        let total = UD_HEADER_BYTES + len;
+        let source = rig[from].local(&bytes);
+        let sink = rig[1 - from].local(&vec![0; total]);
         let receive = rig[1 - from].expect(sink.all());
         rig.run(from, Work::send(source.span(0..len)));
         assert_eq!(rig.received(1 - from, receive).len as usize, total);

@@ -40,7 +40,8 @@ fn grants_at_least_what_is_asked() {
 fn a_size_over_the_limit_names_it() {
     let End { mut engine, spec, .. } = End::new(|_, _| {});
     let limits = capabilities();
-    let (depth, segments) = (limits.max_queue_depth, limits.max_segments);
+    let depth = limits.max_queue_depth;
+    let segments = limits.max_segments;
     let too_large = [
         (depth, QpSpec { send_depth: depth + 1, ..spec.clone() }),
         (depth, QpSpec { recv_depth: depth + 1, ..spec.clone() }),
@@ -62,8 +63,8 @@ fn a_size_over_the_limit_names_it() {
 
 fn a_shared_size_over_the_limit_names_it() {
     let End { mut engine, spec, .. } = End::new(|_, _| {});
-    let (depth, segments) =
-        (capabilities().max_shared_receives, capabilities().max_shared_segments);
+    let depth = capabilities().max_shared_receives;
+    let segments = capabilities().max_shared_segments;
     assert_names_limit(engine.create_srq(&spec.domain, depth + 1, 1), depth);
     assert_names_limit(engine.create_srq(&spec.domain, 1, segments + 1), segments);
     let srq = engine.create_srq(&spec.domain, 100, segments).unwrap();
@@ -81,10 +82,15 @@ fn inline_steps_down_unless_required() {
 
 /// A slot is free once its completion, or a later one, has been polled.
 fn every_granted_slot_can_be_used() {
-    let mut rig = Rig::with(|_, spec| (spec.send_depth, spec.recv_depth) = (20, 200));
+    let mut rig = Rig::with(|_, spec| {
+        spec.send_depth = 20;
+        spec.recv_depth = 200;
+    });
     rig.connect();
-    let (sends, receives) = (rig[A].qp.sizes.send_depth, rig[B].qp.sizes.recv_depth);
-    let (sends, receives) = (sends as usize, receives as usize);
+    let sends = rig[A].qp.sizes.send_depth;
+    let receives = rig[B].qp.sizes.recv_depth;
+    let sends = sends as usize;
+    let receives = receives as usize;
     let sink = rig[B].local(&vec![0; 8 * receives]);
     for round in 0..3 {
         let bytes = pattern(round, 8 * receives);
@@ -106,7 +112,8 @@ fn every_granted_slot_can_be_used() {
 fn one_completion_queue_serves_both_directions() {
     let mut rig = Rig::of(End::new(|_, spec| spec.recv_cq = spec.send_cq), End::new(|_, _| {}));
     rig.connect();
-    let (ours, theirs) = (rig[A].local(b"ping...."), rig[B].local(b"....pong"));
+    let ours = rig[A].local(b"ping....");
+    let theirs = rig[B].local(b"....pong");
     let (receive, _) = (rig[A].expect(ours.span(4..8)), rig[B].expect(theirs.span(0..4)));
     let send = rig[A].post(Work::send(ours.span(0..4)));
     rig[B].post(Work::send(theirs.span(4..8)));

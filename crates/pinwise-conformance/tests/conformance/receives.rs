@@ -47,8 +47,8 @@ fn one_too_short_fails_and_is_not_overrun() {
 /// Posts requests that each need a receive, and only later the receives, one at a time.
 fn late_receives(mut rig: Rig, op: impl Fn(Target) -> Op) {
     let bytes = pattern(1, 3 * 70_000);
-    let (source, sink) =
-        (rig[A].local(&bytes), rig[B].exposed(&vec![0; bytes.len()], Access::WRITE));
+    let source = rig[A].local(&bytes);
+    let sink = rig[B].exposed(&vec![0; bytes.len()], Access::WRITE);
     let ranges = [0..70_000, 70_000..70_001, 70_001..bytes.len()];
     let work =
         ranges.clone().map(|range| Work::new(op(sink.target(range.start)), source.span(range)));
@@ -73,7 +73,8 @@ fn a_write_with_immediate_data_waits_for_one() {
 
 /// Sends to an end that has no receive and these options, and waits for both ends to close.
 fn starve(receiver: Side, impatient: &ConnectOptions) {
-    let (mut rig, sender) = (Rig::new(), 1 - receiver);
+    let mut rig = Rig::new();
+    let sender = 1 - receiver;
     let mut both = [options(), options()];
     both[receiver] = impatient.clone();
     rig.connect_with(&both[A], &both[B]).unwrap();
@@ -111,7 +112,8 @@ fn shared(count: usize) -> (Rig, Vec<(Qp, Qp)>) {
         spec.srq = Some(engine.create_srq(&spec.domain, 32, 2).unwrap().id);
         spec.recv_depth = 0;
     });
-    let (mut rig, mut pairs) = (Rig::of(End::new(|_, _| {}), b), Vec::new());
+    let mut rig = Rig::of(End::new(|_, _| {}), b);
+    let mut pairs = Vec::new();
     for index in 0..count {
         if index > 0 {
             rig[A].next_qp();
@@ -125,7 +127,8 @@ fn shared(count: usize) -> (Rig, Vec<(Qp, Qp)>) {
 
 /// Large messages arrive on all queue pairs at once, and each must fill one receive alone.
 fn shared_ones_serve_every_queue_pair() {
-    let ((mut rig, pairs), len) = (shared(3), 150_000);
+    let (mut rig, pairs) = shared(3);
+    let len = 150_000;
     let sinks: Vec<_> = (0..6).map(|_| rig[B].local(&vec![0; len])).collect();
     let receives = rig[B].expect_all(sinks.iter().map(|s| [s.span(0..9), s.span(9..len)].concat()));
     let mut expected = Vec::new();
@@ -150,7 +153,8 @@ fn a_send_waits_for_a_shared_one() {
 
 fn shared_ones_outlive_a_queue_pair() {
     let (mut rig, pairs) = shared(2);
-    let (source, sink) = (rig[A].local(b"still here"), rig[B].local(&[0; 10]));
+    let source = rig[A].local(b"still here");
+    let sink = rig[B].local(&[0; 10]);
     let receives = rig[B].expect_all([sink.span(0..5), sink.span(5..10)]);
     rig[A].disconnect();
     rig.closed(B);
@@ -173,7 +177,8 @@ fn a_shared_one_too_short_fails_one_queue_pair() {
 
 fn a_half_filled_shared_one_completes() {
     let (mut rig, _) = shared(1);
-    let (source, sink) = (rig[A].local(&vec![1; 8 * MIB]), rig[B].local(&vec![0; 8 * MIB]));
+    let source = rig[A].local(&vec![1; 8 * MIB]);
+    let sink = rig[B].local(&vec![0; 8 * MIB]);
     let receive = rig[B].expect(sink.all());
     rig[A].post(Work::send(source.all()));
     rig.until("the first bytes", |_| (sink.read(0..1) == [1]).then_some(()));
@@ -184,7 +189,8 @@ fn a_half_filled_shared_one_completes() {
 
 fn a_shared_queue_goes_only_when_unused() {
     let (mut rig, _) = shared(1);
-    let (srq, sink) = (rig[B].spec.srq.unwrap(), rig[B].local(&[0; 8]));
+    let srq = rig[B].spec.srq.unwrap();
+    let sink = rig[B].local(&[0; 8]);
     rig[B].engine.destroy_srq(srq).unwrap_err();
     rig.exchange();
     rig[B].expect(sink.all());

@@ -66,9 +66,11 @@ fn a_key_works_across_its_domain() {
 }
 
 fn read_only_memory_can_be_sent_and_read() {
-    let (mut rig, bytes) = (Rig::connected(), pattern(1, LEN));
+    let mut rig = Rig::connected();
+    let bytes = pattern(1, LEN);
     let options = RegionOptions { read_only: true, access: Access::READ, ..open() };
-    let (region, sink) = (rig[B].register(&bytes, options), rig[A].local(&vec![0; 2 * LEN]));
+    let region = rig[B].register(&bytes, options);
+    let sink = rig[A].local(&vec![0; 2 * LEN]);
     let receive = rig[A].expect(sink.span(0..LEN));
     rig.run(A, Work::new(Op::Read(region.target(0)), sink.span(LEN..2 * LEN)));
     rig.run(B, Work::send(region.all()));
@@ -110,7 +112,8 @@ pub(crate) fn dma_buf() -> OwnedFd {
 }
 
 fn a_dma_buf_outlives_its_descriptor() {
-    let (mut rig, buffer) = (Rig::connected(), dma_buf());
+    let mut rig = Rig::connected();
+    let buffer = dma_buf();
     let region =
         Memory::of_dma_buf(&*rig[B].spec.domain, buffer.as_fd(), 64 * KIB + 24, LEN, &open());
     drop(buffer);

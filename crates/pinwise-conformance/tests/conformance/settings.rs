@@ -107,7 +107,8 @@ fn depths_step_down() {
         let mut rig = Rig::new();
         rig.connect_with(&a, &b).unwrap();
         for side in [A, B] {
-            let (count, len) = (80, 3000);
+            let count = 80;
+            let len = 3000;
             let bytes = pattern(1, count * len);
             let remote = rig[1 - side].exposed(&bytes, Access::READ);
             let sink = rig[side].local(&vec![0; count * len]);
@@ -121,7 +122,8 @@ fn depths_step_down() {
 }
 
 fn a_small_mtu_carries_large_messages() {
-    let (mut rig, mtu) = (Rig::new(), Mtu::new(256));
+    let mut rig = Rig::new();
+    let mtu = Mtu::new(256);
     rig.connect_directly(&ConnectOptions { mtu, ..options() }).unwrap();
     assert_eq!([rig[A].endpoints().mtu, rig[B].endpoints().mtu], [mtu; 2]);
     for len in [255, 256, 257, 100_001] {
@@ -146,7 +148,8 @@ fn retries_end_when_the_peer_is_silent() {
     let mut rig = Rig::new();
     rig.connect_directly(&ConnectOptions { ack_timeout: Some(15), retries: Some(2), ..options() })
         .unwrap();
-    let (remote, sink) = (rig[B].exposed(&[1; 8], Access::READ), rig[A].local(&[0; 8]));
+    let remote = rig[B].exposed(&[1; 8], Access::READ);
+    let sink = rig[A].local(&[0; 8]);
     // Software is silent while it is not polled, and a card once its queue pair is gone.
     let mut silent = rig.split(B);
     if !has(Features::HOST_PROGRESS) {
@@ -160,9 +163,11 @@ fn retries_end_when_the_peer_is_silent() {
 }
 
 fn a_silent_program_times_out_only_under_work() {
-    let (mut rig, peer_timeout) = (Rig::new(), Duration::from_secs(1));
+    let mut rig = Rig::new();
+    let peer_timeout = Duration::from_secs(1);
     rig.connect_with(&ConnectOptions { peer_timeout, ..options() }, &options()).unwrap();
-    let (remote, sink) = (rig[B].exposed(&[1; 8], Access::READ), rig[A].local(&[0; 8]));
+    let remote = rig[B].exposed(&[1; 8], Access::READ);
+    let sink = rig[A].local(&[0; 8]);
     let _silent = rig.split(B);
     rig.idle_for(peer_timeout * 3 / 2);
     assert!(!rig[A].is_closed(), "{:?}", rig[A].events);

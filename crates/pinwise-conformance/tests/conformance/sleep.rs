@@ -37,7 +37,8 @@ fn wait_for_wake(rig: &mut Rig, sleeper: &Rig) {
 /// One call of `progress` must find the message, since the first after `arm` puts nothing off.
 fn wakes_for_a_message(rig: &mut Rig, wake: Wake, flags: SendFlags) {
     for round in 0..2 {
-        let (source, sink) = (rig[A].local(&[round; 8]), rig[B].local(&[9; 8]));
+        let source = rig[A].local(&[round; 8]);
+        let sink = rig[B].local(&[9; 8]);
         let receive = rig[B].expect(sink.all());
         let mut sleeper = put_to_sleep(rig, wake);
         rig.run(A, Work::send(source.all()).with(flags));

@@ -38,7 +38,8 @@ fn each_end_sleeps_on_its_own_thread() {
     rig.sleep_in_waits();
     rig.dial(address, &[], &options()).unwrap();
     rig.established(A);
-    let (source, sink) = (rig[A].local(&[0; 20_000]), rig[A].local(&[0; 20_000]));
+    let source = rig[A].local(&[0; 20_000]);
+    let sink = rig[A].local(&[0; 20_000]);
     for round in 0..ROUNDS {
         let bytes = pattern(round as usize, len(round));
         source.write(0, &bytes);
@@ -105,8 +106,8 @@ fn deregistering_stops_reads_in_mid_stream() {
 
 fn regions_come_and_go_beside_traffic() {
     let mut rig = Rig::connected();
-    let (domain, remote) =
-        (rig[B].spec.domain.clone(), rig[B].exposed(&[0; 5000], Access::READ | Access::WRITE));
+    let domain = rig[B].spec.domain.clone();
+    let remote = rig[B].exposed(&[0; 5000], Access::READ | Access::WRITE);
     let churn = thread::spawn(move || {
         let options = RegionOptions { access: Access::WRITE, ..RegionOptions::default() };
         let regions: Vec<_> =

@@ -105,7 +105,8 @@ const SCATTERED: [Range<usize>; 4] = [190_000..191_025, 3..4, 100_000..166_000, 
 fn sends_gather_and_scatter() {
     let mut rig = Rig::connected();
     let bytes = pattern(1, SPREAD);
-    let (source, other) = (rig[A].local(&bytes), rig[A].local(b"another region"));
+    let source = rig[A].local(&bytes);
+    let other = rig[A].local(b"another region");
     let sinks = [(); 2].map(|()| rig[B].local(&vec![BLANK; SPREAD]));
     let receives = rig[B].expect_all(sinks.iter().map(|sink| spans(sink, &SCATTERED)));
     rig[A].post_all([
@@ -122,7 +123,8 @@ fn sends_gather_and_scatter() {
 fn writes_gather_and_reads_scatter() {
     let mut rig = Rig::connected();
     let bytes = pattern(1, SPREAD);
-    let (source, sink) = (rig[A].local(&bytes), rig[A].local(&vec![BLANK; SPREAD]));
+    let source = rig[A].local(&bytes);
+    let sink = rig[A].local(&vec![BLANK; SPREAD]);
     let remote = rig[B].exposed(&vec![BLANK; SPREAD], Access::READ | Access::WRITE);
     let pieces = &SCATTERED[..SCATTERED.len().min(capabilities().max_read_segments as usize)];
     rig.run(A, Work::new(Op::Write(remote.target(0)), spans(&source, &GATHERED)));
@@ -181,7 +183,8 @@ fn sends_carry_immediate_data() {
 fn writes_carry_immediate_data() {
     let mut rig = Rig::connected();
     let bytes = pattern(1, SPREAD);
-    let (source, spare) = (rig[A].local(&bytes), rig[B].local(&[BLANK; 16]));
+    let source = rig[A].local(&bytes);
+    let spare = rig[B].local(&[BLANK; 16]);
     for (value, len) in IMMEDIATES {
         let sink = rig[B].exposed(&vec![0; SPREAD], Access::WRITE);
         let receive = rig[B].expect(spare.span(0..len % 16));
@@ -222,7 +225,8 @@ fn fetch_and_add_wraps() {
 
 fn compare_and_swap_stores_only_on_a_match() {
     let mut rig = Rig::connected();
-    let (old, new) = (0x0102_0304_0506_0708, 0xf1f2_f3f4_f5f6_f7f8);
+    let old = 0x0102_0304_0506_0708;
+    let new = 0xf1f2_f3f4_f5f6_f7f8;
     for (compare, after) in [(old, new), (old ^ 1, old), (old ^ 1 << 63, old), (new, old)] {
         assert_eq!(
             atomic(&mut rig, old, |target| Op::CompareSwap(target, compare, new)),
@@ -233,8 +237,8 @@ fn compare_and_swap_stores_only_on_a_match() {
 
 fn a_batch_of_atomics_runs_in_order() {
     let mut rig = Rig::connected();
-    let (counter, fetched) =
-        (rig[B].exposed(&[0; 8], Access::ATOMIC), rig[A].local(&[BLANK; 8 * 80]));
+    let counter = rig[B].exposed(&[0; 8], Access::ATOMIC);
+    let fetched = rig[A].local(&[BLANK; 8 * 80]);
     let add =
         |i: usize| Work::new(Op::FetchAdd(counter.target(0), 1), fetched.span(8 * i..8 * i + 8));
     for id in rig[A].post_all((0..80).map(add)) {
@@ -247,7 +251,8 @@ fn a_batch_of_atomics_runs_in_order() {
 /// The signalled completion also says that the unsignalled read before it has been placed.
 fn only_signalled_requests_complete() {
     let mut rig = Rig::connected();
-    let (ours, theirs) = (pattern(1, SPREAD), pattern(2, SPREAD));
+    let ours = pattern(1, SPREAD);
+    let theirs = pattern(2, SPREAD);
     let local = rig[A].local(&ours);
     let remote = rig[B].exposed(&theirs, Access::READ | Access::WRITE);
     let receives = rig[B].expect_all([remote.span(10..20), vec![]]);
@@ -267,9 +272,12 @@ fn only_signalled_requests_complete() {
 
 /// The source is overwritten as soon as the contract allows, signalled or not.
 fn a_completion_frees_earlier_sources() {
-    let (mut rig, len) = (Rig::connected(), MIB);
-    let (bytes, blank) = (pattern(1, len), vec![BLANK; len]);
-    let (source, sink) = (rig[A].local(&bytes), rig[B].exposed(&blank, Access::WRITE));
+    let mut rig = Rig::connected();
+    let len = MIB;
+    let bytes = pattern(1, len);
+    let blank = vec![BLANK; len];
+    let source = rig[A].local(&bytes);
+    let sink = rig[B].exposed(&blank, Access::WRITE);
     for round in 0..6 {
         source.write(0, &bytes);
         let write = Work::new(Op::Write(sink.target(0)), source.all());
@@ -289,11 +297,14 @@ fn a_completion_frees_earlier_sources() {
 
 fn a_mixed_batch_completes_in_order() {
     let mut rig = Rig::connected();
-    let (count, slot) = (90, 5000);
-    let (mut ours, mut theirs) = (pattern(1, count * slot), pattern(2, count * slot));
-    let (local, remote) =
-        (rig[A].local(&ours), rig[B].exposed(&theirs, Access::READ | Access::WRITE));
-    let (mut batch, mut receives) = (Vec::new(), Vec::new());
+    let count = 90;
+    let slot = 5000;
+    let mut ours = pattern(1, count * slot);
+    let mut theirs = pattern(2, count * slot);
+    let local = rig[A].local(&ours);
+    let remote = rig[B].exposed(&theirs, Access::READ | Access::WRITE);
+    let mut batch = Vec::new();
+    let mut receives = Vec::new();
     for (index, dice) in pattern(3, count).into_iter().map(usize::from).enumerate() {
         let range = index * slot..index * slot + dice * dice % slot;
         let op = match dice % 3 {
@@ -322,7 +333,8 @@ fn a_mixed_batch_completes_in_order() {
 fn a_send_arrives_after_earlier_writes() {
     let mut rig = Rig::connected();
     let bytes = pattern(1, MIB);
-    let (source, sink) = (rig[A].local(&bytes), rig[B].exposed(&vec![0; MIB], Access::WRITE));
+    let source = rig[A].local(&bytes);
+    let sink = rig[B].exposed(&vec![0; MIB], Access::WRITE);
     let receive = rig[B].expect(vec![]);
     rig[A].post_all([Work::new(Op::Write(sink.target(0)), source.all()), Work::send(vec![])]);
     rig.received(B, receive);
@@ -333,7 +345,8 @@ fn a_send_arrives_after_earlier_writes() {
 fn a_fence_waits_for_reads() {
     let mut rig = Rig::connected();
     let bytes = pattern(1, MIB);
-    let (remote, relay) = (rig[B].exposed(&bytes, Access::READ), rig[A].local(&vec![0; MIB]));
+    let remote = rig[B].exposed(&bytes, Access::READ);
+    let relay = rig[A].local(&vec![0; MIB]);
     let sink = rig[B].exposed(&[0; 100], Access::WRITE);
     for id in rig[A].post_all([
         Work::new(Op::Read(remote.target(0)), relay.all()),
@@ -347,7 +360,8 @@ fn a_fence_waits_for_reads() {
 
 /// More than socket buffers hold, so an end that stops reading while it writes would deadlock.
 fn both_ends_stream_at_once() {
-    let (mut rig, len) = (Rig::connected(), 2 * MIB);
+    let mut rig = Rig::connected();
+    let len = 2 * MIB;
     let sources = [A, B].map(|side| rig[side].exposed(&pattern(side, len), Access::READ));
     let sinks = [A, B].map(|side| rig[side].exposed(&vec![0; 3 * len], Access::WRITE));
     let receives = [A, B].map(|side| rig[side].expect(sinks[side].span(0..len)));
@@ -368,7 +382,8 @@ fn both_ends_stream_at_once() {
 fn flushing_is_enough_to_send() {
     let mut rig = Rig::connected();
     rig.exchange();
-    let (source, sink) = (rig[A].local(b"flushed"), rig[B].local(&[0; 7]));
+    let source = rig[A].local(b"flushed");
+    let sink = rig[B].local(&[0; 7]);
     let receive = rig[B].expect(sink.all());
     let mut sender = rig.split(A);
     sender[A].post(Work::send(source.all()));

@@ -132,7 +132,8 @@ fn type_2_is_revoked_locally() {
 /// A sends a message that invalidates B's key.
 #[track_caller]
 fn give_back(rig: &mut Rig, key: u32, len: usize) {
-    let (source, sink) = (rig[A].local(&pattern(1, len + 1)), rig[B].local(&vec![0; len + 1]));
+    let source = rig[A].local(&pattern(1, len + 1));
+    let sink = rig[B].local(&vec![0; len + 1]);
     let receive = rig[B].expect(sink.all());
     rig.run(A, Work::new(Op::SendInvalidate(key), source.span(0..len)));
     let completion = rig.received(B, receive);
@@ -152,7 +153,8 @@ fn type_2_is_revoked_by_the_peer() {
 /// The key is sent right behind its binding, and more often than its low byte has values.
 fn type_2_is_lent_again_and_again() {
     let Loan { mut rig, mut window, memory } = Loan::new(WindowKind::Type2);
-    let (letter, inbox) = (rig[B].local(&[0; 4]), rig[A].local(&[0; 4]));
+    let letter = rig[B].local(&[0; 4]);
+    let inbox = rig[A].local(&[0; 4]);
     for round in 0..300 {
         let receives = [rig[A].expect(inbox.all()), rig[B].expect(vec![])];
         let (bind, target) =
@@ -174,7 +176,8 @@ fn a_window_grants_its_own_rights_only() {
     loan.assert_shut(target);
 
     let mut loan = Loan::new(WindowKind::Type2);
-    let (target, sink) = (loan.bind(LENT, Access::WRITE), loan.rig[A].local(&[1; 8]));
+    let target = loan.bind(LENT, Access::WRITE);
+    let sink = loan.rig[A].local(&[1; 8]);
     loan.rig.refused(Work::new(Op::Read(target), sink.all()));
     assert_bytes(&sink.bytes(), &[1; 8]);
 

@@ -84,7 +84,8 @@ impl CardEngine {
 
     /// Whether the device says that it has stopped a queue pair.
     pub(super) fn is_stopped(&self, id: QpId) -> bool {
-        let (mut attr, mut init) = (QpAttr::default(), QpInitAttr::default());
+        let mut attr = QpAttr::default();
+        let mut init = QpInitAttr::default();
         let query = self.context.verbs.ibv_query_qp;
         // SAFETY: the queue pair is live, and both structs are writable.
         check(unsafe { query(self.qp(id).raw, &mut attr, IBV_QP_STATE, &mut init) }).is_err()
@@ -139,7 +140,8 @@ impl CardEngine {
                 (self.qps_where(|_| true), "failed or was removed")
             }
             Notice::Device(event) => {
-                (self.last_choice, self.last_gid) = (None, None);
+                self.last_choice = None;
+                self.last_gid = None;
                 return self.events.push_back(Event::Device(event));
             }
             Notice::Cq(address) => {

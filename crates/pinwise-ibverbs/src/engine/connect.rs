@@ -89,14 +89,16 @@ impl CardEngine {
         let settings = self.check_managed(id, options, true)?;
         let limit = self.context.caps.max_request_data;
         options::check_data(data, limit, "a connection request", self.context.name())?;
-        let (source, peer) = (source.map(plain).transpose()?, plain(peer)?);
+        let source = source.map(plain).transpose()?;
+        let peer = plain(peer)?;
         if let Some(source) = source.filter(|source| source.is_ipv4() != peer.is_ipv4()) {
             return Err(Error::invalid_input(format!(
                 "{source} and {peer} are of different IP versions"
             )));
         }
         self.manager()?;
-        let (tos, limit) = (options.tos, options.connect_timeout);
+        let tos = options.tos;
+        let limit = options.connect_timeout;
         let dial = Dial { source, peer, data: data.to_vec(), tos, settings, limit, attempts: 0 };
         self.resolve(id, Box::new(dial))?;
         if matches!(self.qp(id).link.state, State::Resolving(_)) {
@@ -119,8 +121,10 @@ impl CardEngine {
         let started = cm.resolve_address(source, dial.peer, dial.limit);
         self.owners.insert(cm.key(), Owner::Qp(id));
         let link = &mut self.qp_mut(id).link;
-        (link.endpoints.local, link.endpoints.peer) = (source, Some(dial.peer));
-        (link.id, link.state) = (Some(cm), State::Resolving(dial));
+        link.endpoints.local = source;
+        link.endpoints.peer = Some(dial.peer);
+        link.id = Some(cm);
+        link.state = State::Resolving(dial);
         self.waiter.expect_more();
         if let Err(cause) = started {
             self.close(id, self.unroutable(cause));
@@ -249,7 +253,8 @@ impl CardEngine {
 
     /// Records what the connection manager chose.
     pub(super) fn note_path(&mut self, id: QpId, path: &AhAttr, mtu: Option<Mtu>) {
-        let (port, index) = (path.port_num, path.grh.sgid_index.into());
+        let port = path.port_num;
+        let index = path.grh.sgid_index.into();
         if path.is_global == 0 {
             self.last_gid = None;
         } else if self.last_gid.as_ref().map(|(p, e)| (*p, e.index)) != Some((port, index)) {
@@ -257,7 +262,8 @@ impl CardEngine {
         }
         let gid = self.last_gid.clone().map(|(_, entry)| entry);
         let endpoints = &mut self.qp_mut(id).link.endpoints;
-        (endpoints.gid, endpoints.mtu) = (gid, mtu);
+        endpoints.gid = gid;
+        endpoints.mtu = mtu;
     }
 
     fn unroutable(&self, cause: io::Error) -> Error {

@@ -155,7 +155,8 @@ impl CardEngine {
     /// Takes a queue pair to the state in which it can send.
     pub(super) fn start(&mut self, id: QpId, mut attr: QpAttr, mtu: Mtu) -> io::Result<()> {
         const CONNECTED: i32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
-        let (qp, verbs) = (&mut self.qps[id.0 as usize], self.context.verbs);
+        let qp = &mut self.qps[id.0 as usize];
+        let verbs = self.context.verbs;
         let (to_receive, to_send) = match qp.link.kind {
             QpKind::Reliable => (
                 CONNECTED | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
@@ -169,7 +170,8 @@ impl CardEngine {
                         verbs.ibv_destroy_ah,
                     )
                 }?;
-                let (qp_number, qkey) = (attr.dest_qp_num, qp.link.qkey);
+                let qp_number = attr.dest_qp_num;
+                let qkey = qp.link.qkey;
                 qp.link.destination = Some(Destination { ah, qp_number, qkey, mtu });
                 (0, 0)
             }
@@ -201,7 +203,8 @@ fn path_attributes(
     let largest = peer.mtu.map_or(port.mtu, |mtu| mtu.min(port.mtu));
     let mtu = options.mtu.unwrap_or(largest);
     if mtu > largest {
-        let (asked, limit) = (mtu.bytes(), largest.bytes());
+        let asked = mtu.bytes();
+        let limit = largest.bytes();
         let whose = if largest == port.mtu { "this port's" } else { "the peer's" };
         let message = format!("cannot use an MTU of {asked} bytes: {whose} is {limit}");
         return Err(Error::new(ErrorKind::DeviceLimit, message));
@@ -264,7 +267,10 @@ mod tests {
 
     fn local(link: Link, needs_gid: bool, ip: Option<&str>) -> Local {
         let mut port = Port::default();
-        (port.number, port.link, port.needs_gid, port.mtu) = (2, link, needs_gid, Mtu::default());
+        port.number = 2;
+        port.link = link;
+        port.needs_gid = needs_gid;
+        port.mtu = Mtu::default();
         let gid = ip.map(|ip| GidEntry::new(3, gid(ip), GidKind::RoceV2, None));
         let choice =
             Choice { path: Path::default(), made: Instant::now(), port, partition_keys: 1, gid };

@@ -80,7 +80,8 @@ impl CardEngine {
         backlog: u32,
         kind: QpKind,
     ) -> Result<(ListenerId, SocketAddr)> {
-        let (channel, mut address) = (self.manager()?, plain(address)?);
+        let channel = self.manager()?;
+        let mut address = plain(address)?;
         let attempt = format!("cannot listen on {address}");
         let mut attempts = if address.port() == 0 { PORT_ATTEMPTS } else { 1 };
         let id = loop {
@@ -94,7 +95,8 @@ impl CardEngine {
             }
         };
         address.set_port(id.local().map_or(address.port(), |bound| bound.port()));
-        let (key, loopback_only) = (id.key(), address.ip().is_loopback());
+        let key = id.key();
+        let loopback_only = address.ip().is_loopback();
         let listener =
             Listener { id, kind, loopback_only, room: backlog.max(1), waiting: VecDeque::new() };
         let listener = ListenerId(self.listeners.insert(listener) as u32);
@@ -180,8 +182,10 @@ impl CardEngine {
 
         self.owners.insert(cm.key(), Owner::Qp(id));
         let link = &mut self.qp_mut(id).link;
-        (link.endpoints.local, link.endpoints.peer) = (cm.local(), cm.peer());
-        (link.id, link.state) = (Some(cm), State::Accepting);
+        link.endpoints.local = cm.local();
+        link.endpoints.peer = cm.peer();
+        link.id = Some(cm);
+        link.state = State::Accepting;
         // iWARP's drivers agree on the depths, and start the queue pair, themselves.
         let iwarp = self.context.is_iwarp();
         let ready = if iwarp {

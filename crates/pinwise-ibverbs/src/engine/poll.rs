@@ -13,7 +13,8 @@ impl CardEngine {
         if self.data.siw {
             return self.completions_in_order(id, out);
         }
-        let (cq, invalidated) = (self.cqs[id.0 as usize].cq.raw(), self.data.invalidated);
+        let cq = self.cqs[id.0 as usize].cq.raw();
+        let invalidated = self.data.invalidated;
         let mut taken = 0;
         loop {
             let room = (out.len() - taken).min(BATCH);
@@ -76,7 +77,8 @@ impl CardEngine {
                     taken += 1;
                 }
                 _ => {
-                    let (ticket, status) = (Ticket(wc.wr_id), status(wc.status));
+                    let ticket = Ticket(wc.wr_id);
+                    let status = status(wc.status);
                     let qp = self.qps.get_mut(ticket.qp().0 as usize);
                     if qp.is_some_and(|qp| qp.link.order.complete(ticket, status)) {
                         queue.releasing = Some(ticket.qp());
@@ -96,7 +98,8 @@ impl CardEngine {
         for (index, completion) in fresh.iter_mut().enumerate() {
             let Wc { status: code, vendor_err, .. } = self.data.completions[index];
             if code != IBV_WC_SUCCESS {
-                let (status, vendor_code) = (status(code), vendor_err);
+                let status = status(code);
+                let vendor_code = vendor_err;
                 *completion =
                     Completion { status, vendor_code, len: 0, extra: Extra::None, ..*completion };
                 if let Some(&id) = self.by_number.get(&completion.qp_number) {
@@ -129,7 +132,9 @@ fn succeeded(wc: &Wc, invalidated: u32) -> Completion {
         } else {
             Extra::Immediate(u32::from_be(wc.imm_data))
         };
-    let (id, qp_number, len) = (wc.wr_id, wc.qp_num, wc.byte_len);
+    let id = wc.wr_id;
+    let qp_number = wc.qp_num;
+    let len = wc.byte_len;
     Completion { id, status: Status::Success, vendor_code: 0, qp_number, len, extra }
 }
 

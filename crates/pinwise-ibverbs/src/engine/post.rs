@@ -99,7 +99,8 @@ impl DataPath {
         segments: &[Segment],
         mut adjust: impl FnMut(&mut SendWr, &SendRequest),
     ) -> c_int {
-        let (post, mut list) = (self.post_send, segments.as_ptr());
+        let post = self.post_send;
+        let mut list = segments.as_ptr();
         let fill = |wr: &mut SendWr, request: &SendRequest, next| {
             wr.wr_id = request.id;
             wr.next = next;
@@ -133,7 +134,8 @@ impl DataPath {
             *wr =
                 RecvWr { wr_id: request.id, next, sg_list: list, num_sge: request.segments.into() };
             if request.segments == 0 && siw {
-                (wr.sg_list, wr.num_sge) = (&EMPTY, 1);
+                wr.sg_list = &EMPTY;
+                wr.num_sge = 1;
             }
             list = list.wrapping_add(request.segments.into());
         };
@@ -153,7 +155,8 @@ fn post_lists<W, R>(
     mut fill: impl FnMut(&mut W, &R, *mut W),
     post: impl Fn(*mut W, *mut *mut W) -> c_int,
 ) -> c_int {
-    let (first, mut bad) = (room.as_mut_ptr(), ptr::null_mut());
+    let first = room.as_mut_ptr();
+    let mut bad = ptr::null_mut();
     if let [request] = requests {
         // SAFETY: `room` is not empty.
         fill(unsafe { &mut *first }, request, ptr::null_mut());
@@ -274,7 +277,8 @@ impl CardEngine {
             }
             (_, None) => {
                 requests.iter().try_for_each(check_for_siw)?;
-                let (order, mut serial) = (&mut qp.link.order, self.data.serial);
+                let order = &mut qp.link.order;
+                let mut serial = self.data.serial;
                 self.data.serial += requests.len() as u64;
                 let adjust = |wr: &mut SendWr, request: &SendRequest| {
                     let ticket = Ticket::new(id, serial);
@@ -284,7 +288,8 @@ impl CardEngine {
                     wr.send_flags |= u32::from(SendFlags::SIGNALLED.bits());
 
                     if wr.num_sge == 0 {
-                        (wr.sg_list, wr.num_sge) = (&EMPTY, 1);
+                        wr.sg_list = &EMPTY;
+                        wr.num_sge = 1;
                     }
                 };
                 // SAFETY: the queue pair is live, and the rest is the caller's promise.
@@ -362,7 +367,8 @@ impl CardEngine {
             } else {
                 let opcode = IBV_WR_BIND_MW;
                 let mut wr = SendWr { wr_id, opcode, send_flags, bind_info, ..SendWr::default() };
-                (wr.bind_window, wr.bind_key) = (mw, key);
+                wr.bind_window = mw;
+                wr.bind_key = key;
                 let code = (self.data.post_send)(qp.raw, &mut wr, &mut ptr::null_mut());
                 (*mw).rkey = key;
                 code
@@ -438,8 +444,12 @@ mod tests {
     fn a_long_batch_is_posted_as_whole_lists_in_order() {
         for len in [0, 1, 2, BATCH, BATCH + 1, 3 * BATCH + 7] {
             let requests: Vec<u64> = (0..len as u64).collect();
-            let (mut room, seen) = ([RecvWr::default(); BATCH], RefCell::new(Vec::new()));
-            let fill = |wr: &mut RecvWr, &id: &u64, next| (wr.wr_id, wr.next) = (id, next);
+            let mut room = [RecvWr::default(); BATCH];
+            let seen = RefCell::new(Vec::new());
+            let fill = |wr: &mut RecvWr, &id: &u64, next| {
+                wr.wr_id = id;
+                wr.next = next;
+            };
             let code = post_lists(&mut room, &requests, fill, |mut wr, _| {
                 // SAFETY: the list lies in `room`.
                 while let Some(entry) = unsafe { wr.as_ref() } {

@@ -220,8 +220,10 @@ impl CardEngine {
 
     /// Empties the completion channel. A queue that has announced must be asked again.
     fn take_announcements(&mut self) {
-        let (verbs, channel) = (self.context.verbs, self.waiter.channel.raw());
-        let (mut cq, mut mailbox) = (ptr::null_mut(), ptr::null_mut());
+        let verbs = self.context.verbs;
+        let channel = self.waiter.channel.raw();
+        let mut cq = ptr::null_mut();
+        let mut mailbox = ptr::null_mut();
         // SAFETY: the channel is live, and so is the queue of each event, which is acknowledged once.
         while unsafe { (verbs.ibv_get_cq_event)(channel, &mut cq, &mut mailbox) } == 0 {
             // SAFETY: as above.

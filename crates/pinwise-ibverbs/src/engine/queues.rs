@@ -113,11 +113,13 @@ impl Context {
 
 impl CardEngine {
     pub(super) fn make_cq(&mut self, entries: u32, vector: u32) -> Result<contract::Cq> {
-        let (context, caps) = (&*self.context, &self.context.caps);
+        let context = &*self.context;
+        let caps = &self.context.caps;
         let most = caps.max_completion_entries.min(c_int::MAX as u32);
         within(context.name(), "entries in a completion queue", entries, most)?;
         if vector >= caps.completion_vectors {
-            let (name, vectors) = (context.name(), caps.completion_vectors);
+            let name = context.name();
+            let vectors = caps.completion_vectors;
             let message = format!(
                 "{name} has no completion vector {vector}: it has {vectors}, counted from 0"
             );
@@ -125,7 +127,8 @@ impl CardEngine {
         }
         // SAFETY: the context, the mailbox and the channel all outlive the queue.
         let made = unsafe {
-            let (mailbox, channel) = (self.waiter.mailbox.as_context(), self.waiter.channel.raw());
+            let mailbox = self.waiter.mailbox.as_context();
+            let channel = self.waiter.channel.raw();
             let size = entries.max(1) as c_int;
             let cq = (context.verbs.ibv_create_cq)(
                 context.raw(),
@@ -165,7 +168,8 @@ impl CardEngine {
         depth: u32,
         segments: u32,
     ) -> Result<contract::Srq> {
-        let (context, caps) = (&self.context, &self.context.caps);
+        let context = &self.context;
+        let caps = &self.context.caps;
         let domain = Protection::of(domain, context)?;
         context.require(Features::SHARED_RECEIVES, "shared receive queues")?;
         if depth == 0 || segments == 0 {
@@ -354,7 +358,8 @@ impl CardEngine {
 
 /// Checks what a queue pair is asked to be, and returns rdma-core's name for its kind.
 fn check_spec(context: &Context, spec: &QpSpec) -> Result<u32> {
-    let (name, caps) = (context.name(), &context.caps);
+    let name = context.name();
+    let caps = &context.caps;
     context.require_port(spec.port)?;
     if spec.send_depth == 0 || spec.send_segments == 0 || spec.recv_segments == 0 {
         return Err(Error::invalid_input(
@@ -409,7 +414,8 @@ fn create_with_inline(
         create(limit)
     });
     let (qp, granted) = outcome.map_err(|cause| {
-        let (sends, receives) = (spec.send_depth, spec.recv_depth);
+        let sends = spec.send_depth;
+        let receives = spec.recv_depth;
         let what = format!("a queue pair of {sends} sends and {receives} receives");
         let entries = u64::from(sends) + u64::from(receives);
         context.refusal(&what, entries, ("queue pairs", context.caps.max_queue_pairs), cause)

@@ -23,7 +23,8 @@ fn other_address(port: u16) -> SocketAddr {
 
 /// Listens on `address`, and returns both ends of one connection to it.
 fn pair(device: &dyn Device, address: SocketAddr) -> (End, End, QpId) {
-    let (mut server, mut client) = (End::new(device), End::new(device));
+    let mut server = End::new(device);
+    let mut client = End::new(device);
     let qp = client.dial(server.engine.listen(address, 1).unwrap().1);
     thread::scope(|scope| {
         scope.spawn(|| server.serve(1));
@@ -35,13 +36,15 @@ fn pair(device: &dyn Device, address: SocketAddr) -> (End, End, QpId) {
 /// Connects `count` queue pairs, `at_once` at a time, and sends on each as soon as it can.
 fn connect_and_send(count: usize, at_once: usize) {
     let device = device();
-    let (mut server, mut client) = (End::new(&*device), End::new(&*device));
+    let mut server = End::new(&*device);
+    let mut client = End::new(&*device);
     let (_, address) = server.engine.listen(any_port(), 64).unwrap();
     let send = SendRequest { id: 0, op: Op::Send, flags: SendFlags::empty(), segments: 0 };
     thread::scope(|scope| {
         scope.spawn(|| {
             server.serve(count);
-            let (cq, mut one) = (server.spec.recv_cq, [Completion::default()]);
+            let cq = server.spec.recv_cq;
+            let mut one = [Completion::default()];
             let mut received = |engine: &mut dyn Engine| {
                 (engine.poll(cq, &mut one).unwrap() == 1).then_some(one[0])
             };
@@ -101,7 +104,8 @@ fn a_loopback_listener_admits_no_other_address() {
 #[ignore = "needs the lab"]
 fn another_device_s_addresses_name_both() {
     add_other_device();
-    let (mut end, both) = (End::new(&*device()), [&name(), "spare0"]);
+    let mut end = End::new(&*device());
+    let both = [&name(), "spare0"];
     assert_error(end.engine.listen(other_address(0), 1), ErrorKind::NotFound, &both);
     end.dial(other_address(7));
     assert_error(end.outcome(), ErrorKind::Unreachable, &both);
@@ -137,7 +141,8 @@ fn removing_the_device_closes_everything() {
     let (server, client, _) = pair(&*pinwise_ibverbs::open("spare0").unwrap(), other_address(0));
     shell("rdma link del spare0 >/dev/null 2>&1 &");
     for mut end in [server, client] {
-        let (mut fatal, mut closed) = (false, None);
+        let mut fatal = false;
+        let mut closed = None;
         while !fatal || closed.is_none() {
             match end.event() {
                 Event::Device(_) => assert!(!std::mem::replace(&mut fatal, true)),

@@ -90,7 +90,8 @@ unsafe impl Engine for SoftEngine {
         within("receives in a shared queue", depth.into(), MAX_SHARED_RECEIVES.into())?;
         check_segments(segments)?;
         SoftDomain::id_of(&**domain, self.keys.table())?;
-        let (receives, waiting) = (List::default(), VecDeque::new());
+        let receives = List::default();
+        let waiting = VecDeque::new();
         let id = self.queues.shared.insert(SharedQueue { receives, depth, users: 0, waiting });
         self.queues.depths.1 += depth as usize;
         self.queues.reserve(0, segments > 1);
@@ -144,7 +145,8 @@ unsafe impl Engine for SoftEngine {
         let holder =
             Holder { domain: SoftDomain::id_of(&*spec.domain, table)?, qp: table.serial() };
         let queues = &mut self.queues;
-        let (send_cq, recv_cq) = (spec.send_cq.0 as usize, spec.recv_cq.0 as usize);
+        let send_cq = spec.send_cq.0 as usize;
+        let recv_cq = spec.recv_cq.0 as usize;
         if !queues.completions.contains(send_cq) || !queues.completions.contains(recv_cq) {
             return Err(Error::invalid_input("the completion queue does not exist"));
         }
@@ -236,7 +238,8 @@ unsafe impl Engine for SoftEngine {
     ) -> Result<()> {
         requests.iter().try_for_each(|request| check_segments(request.segments))?;
         let slot = qp.0 as usize;
-        let (qp, queues) = (&mut self.qps[slot], &mut self.queues);
+        let qp = &mut self.qps[slot];
+        let queues = &mut self.queues;
         let Receives::Own(list) = &mut qp.home.receives else {
             return Err(Error::invalid_input(
                 "the queue pair takes its receives from a shared queue",

@@ -40,9 +40,10 @@ impl Dial {
     }
 
     pub(super) fn too_late(&self) -> Error {
-        self.settings.too_late(match self.unsent.is_empty() {
-            true => "the peer to accept the connection",
-            false => "the peer's host to answer",
+        self.settings.too_late(if self.unsent.is_empty() {
+            "the peer to accept the connection"
+        } else {
+            "the peer's host to answer"
         })
     }
 }
@@ -84,7 +85,8 @@ impl SoftEngine {
         data: &[u8],
         settings: Settings,
     ) -> Result<()> {
-        let (source, peer) = (source.map(socket::canonical), socket::canonical(peer));
+        let source = source.map(socket::canonical);
+        let peer = socket::canonical(peer);
         let socket = socket::open(peer)?;
         settings.apply(&socket, peer.is_ipv6())?;
         if let Some(source) = source {
@@ -129,12 +131,11 @@ impl SoftEngine {
             Err(cause) => return self.fail(slot, cause),
         };
         if reply.reject {
-            let message = match dial.direct {
-                true => {
-                    "the peer rejected the connection: its queue pair has failed or gone, or \
+            let message = if dial.direct {
+                "the peer rejected the connection: its queue pair has failed or gone, or \
                          was given another address"
-                }
-                false => "the peer rejected the connection",
+            } else {
+                "the peer rejected the connection"
             };
             let failure = Failure::new(Error::new(ErrorKind::Rejected, message));
             return self.close(slot, failure, reply.data);

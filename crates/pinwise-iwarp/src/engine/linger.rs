@@ -78,7 +78,8 @@ impl SoftEngine {
     }
 
     fn keep(&mut self, lingering: Lingering) {
-        let (now, token) = (Instant::now(), Token::Lingering(self.lingering.vacant_key()));
+        let now = Instant::now();
+        let token = Token::Lingering(self.lingering.vacant_key());
         if lingering.tend(now) > 0
             && self.lingering.len() < self.qps.capacity() + SPARE_PLACES
             && self.poller.watch(lingering.socket.as_fd(), token).is_ok()
@@ -120,16 +121,19 @@ impl SoftEngine {
     pub(super) fn finish_lingering(&mut self) {
         let mut sockets: Vec<Lingering> = self.lingering.drain().collect();
         let start = Instant::now();
-        let (mut least, mut moved) = (usize::MAX, start);
+        let mut least = usize::MAX;
+        let mut moved = start;
         loop {
-            let (now, mut left) = (Instant::now(), 0);
+            let now = Instant::now();
+            let mut left = 0;
             sockets.retain_mut(|lingering| {
                 let bytes = lingering.tend(now);
                 left += bytes;
                 bytes > 0
             });
             if left < least {
-                (least, moved) = (left, now);
+                least = left;
+                moved = now;
             }
             if left == 0 || now > start + DROP_WAIT || now > moved + DROP_IDLE {
                 break;

@@ -119,7 +119,8 @@ impl SoftEngine {
         let entry = self.listeners.vacant_entry();
         let slot = entry.key();
         self.poller.watch(socket.as_fd(), Token::Listener(slot))?;
-        let (places, queued) = (backlog.max(1), VecDeque::new());
+        let places = backlog.max(1);
+        let queued = VecDeque::new();
         entry.insert(Listener {
             socket,
             address,
@@ -262,7 +263,8 @@ impl SoftEngine {
             self.listeners[slot].places -= 1;
             self.promote(id, Stage::Announced);
             let Incoming { local, peer, ref request, .. } = self.incoming[&id];
-            let (listener, data) = (ListenerId(slot as u32), request.data.clone());
+            let listener = ListenerId(slot as u32);
+            let data = request.data.clone();
             self.events.push_back(Event::Request {
                 listener,
                 request: RequestId(id),
@@ -352,7 +354,8 @@ impl SoftEngine {
         };
         let Incoming { socket, local, peer, request, .. } = incoming;
         let endpoints = &mut self.qps[slot].endpoints;
-        (endpoints.local, endpoints.peer) = (Some(local), Some(peer));
+        endpoints.local = Some(local);
+        endpoints.peer = Some(peer);
         settings.agree(&request);
         let reply = settings.reply(&request, data);
         let bytes = reply.emit(Kind::Reply);

@@ -223,7 +223,8 @@ impl SoftEngine {
         match std::mem::replace(&mut qp.state, State::Closed) {
             State::Open(stream) => {
                 let patience = stream.settings.peer_timeout;
-                let (keys, now) = (self.keys.pass(qp.home.holder), self.clock.now());
+                let keys = self.keys.pass(qp.home.holder);
+                let now = self.clock.now();
                 let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
                 let remains = stream.close(&mut cx, &mut self.buffers, failure);
                 drop(cx);

@@ -135,7 +135,9 @@ impl Clock {
     pub(super) fn update(&mut self) {
         let tick = coarse_time();
         if tick != self.tick {
-            (self.tick, self.now, self.ticked) = (tick, Instant::now(), true);
+            self.tick = tick;
+            self.now = Instant::now();
+            self.ticked = true;
         }
     }
 

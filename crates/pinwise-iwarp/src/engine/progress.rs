@@ -53,7 +53,8 @@ impl SoftEngine {
             if let State::Open(stream) = &mut qp.state
                 && stream.gather.end_flush(&stream.socket)
             {
-                (qp.unflushed, self.unflushed[kept]) = (true, slot as u32);
+                qp.unflushed = true;
+                self.unflushed[kept] = slot as u32;
                 kept += 1;
             }
         }
@@ -160,7 +161,8 @@ impl SoftEngine {
             self.advance_dial(slot);
             return false;
         };
-        let (keys, now) = (self.keys.pass(qp.home.holder), self.clock.now());
+        let keys = self.keys.pass(qp.home.holder);
+        let now = self.clock.now();
         let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
         let received = if receive { stream.receive(&mut cx, &mut self.buffers) } else { Ok(false) };
         let outcome = received
@@ -275,7 +277,8 @@ impl SoftEngine {
         }
         // The peer is not to blame for news that we have yet to collect.
         if let State::Open(stream) = &mut self.qps[slot].state {
-            (stream.readable, stream.blocked) = (true, false);
+            stream.readable = true;
+            stream.blocked = false;
         }
         self.serve(slot, true);
         if !due(self) {

@@ -103,7 +103,9 @@ impl Batch {
     pub(super) fn clear(&mut self, crc: bool) {
         let frame = if crc { MAX_FRAME } else { MAX_HEADER + COPY_LIMIT as usize };
         self.limit = STAGED_LIMIT.min(self.room - frame - 8);
-        (self.staged, self.listed, self.total) = (0, 0, 0);
+        self.staged = 0;
+        self.listed = 0;
+        self.total = 0;
         self.faulted = false;
         self.pieces.clear();
         self.marks.clear();

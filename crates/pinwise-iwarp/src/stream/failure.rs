@@ -60,7 +60,8 @@ fn describe(header: &Header) -> String {
 }
 
 fn describe_read(read: &ReadRequest) -> String {
-    let (address, key) = (read.source_address.get(), read.source_key.get());
+    let address = read.source_address.get();
+    let key = read.source_key.get();
     format!("read of {} bytes at {address:#x} with key {key:#x}", read.len)
 }
 
@@ -151,7 +152,8 @@ impl Stream {
 
     /// The requests that have not completed and that the peer may have seen.
     fn on_the_wire<'a>(&self, cx: &'a Context<'_>) -> impl Iterator<Item = (Node, &'a Request)> {
-        let (last, mut past) = (self.outbound.cursor.request, false);
+        let last = self.outbound.cursor.request;
+        let mut past = false;
         let requests = cx.queues.requests.iter(&self.outbound.requests);
         requests.take_while(move |&(node, _)| !std::mem::replace(&mut past, node == last))
     }

@@ -65,7 +65,10 @@ impl Cursor {
 
     #[inline(always)]
     pub(super) fn end_turn(&mut self, next: Source) {
-        (self.offset, self.step, self.source, self.begun) = (0, 0, next, false);
+        self.offset = 0;
+        self.step = 0;
+        self.source = next;
+        self.begun = false;
     }
 }
 
@@ -83,21 +86,25 @@ impl Framer<'_> {
     #[inline(never)]
     pub(super) fn small_requests(&mut self, queues: &Queues) {
         let start = Cursor { source: Source::Requests, begun: true, ..*self.cursor };
-        let (mut node, mut sends, limit) = (start.request, start.sends, self.limit.min(COPY_LIMIT));
+        let mut node = start.request;
+        let mut sends = start.sends;
+        let limit = self.limit.min(COPY_LIMIT);
         while !self.batch.is_full()
             && let Some(request) = queues.requests.get(node)
             && request.len <= limit
             && !request.flags.intersects(SendFlags::FENCE | SendFlags::SOLICITED)
             && let Some(payload) = queues.store.only_piece(&request.payload)
         {
-            let (cursor, len) = (Cursor { request: node, sends, ..start }, request.len);
+            let cursor = Cursor { request: node, sends, ..start };
+            let len = request.len;
             let (opcode, place) = match request.work {
                 Work::Op(Op::Write(Target { key, address })) => {
                     (opcode::WRITE, Place::Tagged { key, address })
                 }
                 Work::Op(Op::Send) => {
                     sends = sends.wrapping_add(1);
-                    let (queue, msn) = (queue::SEND, sends);
+                    let queue = queue::SEND;
+                    let msn = sends;
                     (opcode::SEND, Place::Untagged { queue, msn, offset: 0, invalidate: 0 })
                 }
                 _ => break,
@@ -109,7 +116,8 @@ impl Framer<'_> {
             node = queues.requests.next(node);
         }
         if node != start.request {
-            (self.cursor.request, self.cursor.sends) = (node, sends);
+            self.cursor.request = node;
+            self.cursor.sends = sends;
             self.cursor.source = Source::Responses;
         }
     }
@@ -126,9 +134,10 @@ impl Framer<'_> {
                 return self.send(queues, request, opcode, 0);
             }
             (Op::SendInvalidate(key), _) => {
-                let opcode = match solicited {
-                    true => opcode::SEND_SOLICITED_INVALIDATE,
-                    false => opcode::SEND_INVALIDATE,
+                let opcode = if solicited {
+                    opcode::SEND_SOLICITED_INVALIDATE
+                } else {
+                    opcode::SEND_INVALIDATE
                 };
                 return self.send(queues, request, opcode, key);
             }
@@ -169,7 +178,8 @@ impl Framer<'_> {
 
     #[inline(always)]
     fn send(&mut self, queues: &Queues, request: &Request, opcode: u8, invalidate: u32) -> bool {
-        let (msn, offset) = (self.cursor.sends.wrapping_add(1), self.cursor.offset);
+        let msn = self.cursor.sends.wrapping_add(1);
+        let offset = self.cursor.offset;
         let place = Place::Untagged { queue: queue::SEND, msn, offset, invalidate };
         let last = self.data(queues, request, opcode, place);
         if last {
@@ -262,8 +272,8 @@ impl Framer<'_> {
         let address = read.sink_address.get().wrapping_add(offset);
         let place = Place::Tagged { key: read.sink_key.get(), address };
         let header = self.next_segment(opcode::READ_RESPONSE, read.len.get(), place);
-        let (key, address) =
-            (read.source_key.get(), read.source_address.get().wrapping_add(offset));
+        let key = read.source_key.get();
+        let address = read.source_address.get().wrapping_add(offset);
         let source = (header.len > 0)
             .then(|| cx.keys.resolve(key, address, header.len, Access::READ))
             .transpose()?;

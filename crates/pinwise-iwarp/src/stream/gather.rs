@@ -32,7 +32,8 @@ pub(crate) struct Gather {
 impl Gather {
     #[inline]
     pub(crate) fn begin_flush(&mut self, polling: bool) {
-        (self.allowed, self.added) = (polling, false);
+        self.allowed = polling;
+        self.added = false;
     }
 
     /// Takes note of a batch that is about to be sent, and says whether TCP is to wait for more.
@@ -80,7 +81,8 @@ mod tests {
 
     #[test]
     fn only_an_unbroken_stream_from_a_polling_loop_is_held() {
-        let (mut gather, start) = (Gather::default(), Instant::now());
+        let mut gather = Gather::default();
+        let start = Instant::now();
         let mut flush = |polling, mid_stream, pauses| {
             gather.begin_flush(polling);
             [(); 4].map(|()| gather.holds(mid_stream, start + PAUSE * pauses)).contains(&true)

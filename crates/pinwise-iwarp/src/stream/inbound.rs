@@ -183,7 +183,8 @@ impl Stream {
         len: u32,
         mut visit: impl FnMut(*mut u8, usize),
     ) -> Result<(), Box<Failure>> {
-        let (store, inbound) = (&cx.queues.store, &self.inbound);
+        let store = &cx.queues.store;
+        let inbound = &self.inbound;
         match (header.place, &inbound.receive) {
             _ if len == 0 => {}
             (Place::Tagged { key, address }, _) if header.opcode == opcode::WRITE => {
@@ -301,7 +302,8 @@ impl Stream {
         match header.opcode {
             opcode::READ_REQUEST => {
                 let request = ReadRequest::read_from_bytes(payload).map_err(|_| malformed())?;
-                let (key, address) = (request.source_key.get(), request.source_address.get());
+                let key = request.source_key.get();
+                let address = request.source_address.get();
                 if request.len != 0 {
                     let outcome = cx.keys.resolve(key, address, request.len.get(), Access::READ);
                     outcome.map_err(|fault| Failure::refuse_read(fault, *header, request))?;
@@ -316,7 +318,8 @@ impl Stream {
             }
             opcode::ATOMIC_RESPONSE => {
                 let response = AtomicResponse::read_from_bytes(payload).map_err(|_| malformed())?;
-                (inbound.atomic_responses, inbound.knows_extensions) = (msn, true);
+                inbound.atomic_responses = msn;
+                inbound.knows_extensions = true;
                 self.atomic_response(cx, header, response)?;
             }
             opcode::TERMINATE => {
@@ -328,7 +331,8 @@ impl Stream {
                     return Err(refuse(Fault::OPCODE));
                 }
                 if self.peer == Peer::Pinwise && data.purpose == Immediate::FOR_NEXT_SEND {
-                    (inbound.sends, inbound.immediate) = (msn, Some(data.value.get()));
+                    inbound.sends = msn;
+                    inbound.immediate = Some(data.value.get());
                 } else if self.claim_receive(cx, header)?.is_some() {
                     let len = std::mem::take(&mut self.inbound.written);
                     self.inbound.deliver(cx, len, Extra::WriteImmediate(data.value.get()));
@@ -391,7 +395,8 @@ impl Inbound {
         self.sends = self.sends.wrapping_add(1);
         if let Some(Receive { id, payload, .. }) = self.receive.take() {
             cx.queues.store.release(&payload);
-            let (status, qp_number) = (Status::Success, cx.home.number);
+            let status = Status::Success;
+            let qp_number = cx.home.number;
             let completion = Completion { id, status, vendor_code: 0, qp_number, len, extra };
             cx.queues.complete(cx.home.recv_cq, completion);
         }

@@ -338,7 +338,8 @@ impl Stream {
         match self.opening {
             Opening::Nudging { at, sent } if at <= cx.now => {
                 self.post_empty(cx.queues, Op::Write, 0);
-                let (at, sent) = (cx.now + FIRST_NUDGE * (2 << sent), sent + 1);
+                let at = cx.now + FIRST_NUDGE * (2 << sent);
+                let sent = sent + 1;
                 self.opening =
                     if sent < NUDGES { Opening::Nudging { at, sent } } else { Opening::Over };
             }

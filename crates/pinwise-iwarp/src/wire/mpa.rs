@@ -126,7 +126,8 @@ impl Startup {
                 Err(_) => return Err(Malformed::Length(len)),
             }
         }
-        let (markers, crc) = (flags & MARKERS != 0, flags & CRC != 0);
+        let markers = flags & MARKERS != 0;
+        let crc = flags & CRC != 0;
         Ok(Parsed::Done(Self { revision, markers, crc, reject, enhanced, data: data.to_vec() }))
     }
 

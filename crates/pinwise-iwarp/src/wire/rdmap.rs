@@ -105,7 +105,8 @@ impl AtomicRequest {
 
     /// What a known operation makes of `word` (RFC 7306 section 5.1), or `None` if it leaves it.
     pub(crate) fn apply(&self, word: u64) -> Option<u64> {
-        let (operand, mask) = (self.operand.get(), self.operand_mask.get());
+        let operand = self.operand.get();
+        let mask = self.operand_mask.get();
         if self.operation.get() & 0xf == Self::FETCH_ADD {
             // Each bit of the mask is the top of a field: nothing is carried out of it.
             return Some((word & !mask).wrapping_add(operand & !mask) ^ ((word ^ operand) & mask));

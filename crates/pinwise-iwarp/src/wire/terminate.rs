@@ -121,7 +121,8 @@ impl Terminate {
     /// siw's "unexpected opcode".
     pub(crate) fn parse(payload: &[u8]) -> Option<Self> {
         let (&[kind, code, flags, _], rest) = payload.split_first_chunk()?;
-        let (standard, swapped) = (Fault(kind, code), Fault(kind.rotate_left(4), code));
+        let standard = Fault(kind, code);
+        let swapped = Fault(kind.rotate_left(4), code);
         let from_siw = match flags {
             0 => standard.words().is_none() && swapped.words().is_some(),
             _ => flags < 8,

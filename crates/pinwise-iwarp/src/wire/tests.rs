@@ -27,7 +27,8 @@ fn a_request_has_the_enhanced_layout() {
         ready_by_write: true,
         ready_by_read: false,
     };
-    let (enhanced, data) = (Some(enhanced), b"hi".to_vec());
+    let enhanced = Some(enhanced);
+    let data = b"hi".to_vec();
     let request = Startup { revision: 2, crc: true, enhanced, data, ..Startup::default() };
     assert_eq!(request.emit(Kind::Request), bytes);
     assert_eq!(Startup::parse(Kind::Request, bytes), Ok(Parsed::Done(request)));

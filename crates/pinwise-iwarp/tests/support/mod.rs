@@ -202,7 +202,8 @@ pub fn connect(client: &mut End, server: &mut End, address: SocketAddr, options:
 }
 
 pub fn pair(options: &ConnectOptions) -> (End, End) {
-    let (mut client, mut server) = (End::new(), End::new());
+    let mut client = End::new();
+    let mut server = End::new();
     let address = server.listen();
     connect(&mut client, &mut server, address, options);
     (client, server)

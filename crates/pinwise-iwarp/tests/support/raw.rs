@@ -120,7 +120,8 @@ impl Raw {
 
     /// The next `len` bytes, or `None` if the stream ends first.
     pub fn take(&mut self, end: &mut End, len: usize) -> Option<Vec<u8>> {
-        let (mut bytes, mut got) = (vec![0; len], 0);
+        let mut bytes = vec![0; len];
+        let mut got = 0;
         until(|| {
             end.progress();
             match self.0.read(&mut bytes[got..]) {

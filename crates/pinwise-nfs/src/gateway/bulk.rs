@@ -60,7 +60,8 @@ fn search(
 
 /// Steps over one operation's result (RFC 8881, section 18), if it can.
 fn step(reply: &mut Decoder<'_>, found: &mut Vec<Range<usize>>) -> Result<bool> {
-    let (operation, status) = (reply.u32()?, reply.u32()?);
+    let operation = reply.u32()?;
+    let status = reply.u32()?;
     match operation {
         _ if status != 0 => return Ok(false),
         // ACCESS
@@ -106,7 +107,8 @@ mod tests {
 
     #[test]
     fn version_3_has_data_in_two_procedures() {
-        let (mut read, mut link) = (Vec::new(), Vec::new());
+        let mut read = Vec::new();
+        let mut link = Vec::new();
         read.u32(0).bool(true).raw(&[9; 84]).u32(5).bool(true).opaque(b"hello");
         link.u32(0).bool(false).opaque(b"../a");
         assert_eq!(

@@ -24,16 +24,18 @@ impl Read for Trickle<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.blocks = !self.blocks;
         let len = into.len().min(self.step);
-        match self.blocks {
-            true => Err(io::ErrorKind::WouldBlock.into()),
-            false => self.rest.read(&mut into[..len]),
+        if self.blocks {
+            Err(io::ErrorKind::WouldBlock.into())
+        } else {
+            self.rest.read(&mut into[..len])
         }
     }
 }
 
 /// The whole records of a stream, read in the plainest way.
 fn split(mut stream: &[u8]) -> Vec<Vec<u8>> {
-    let (mut records, mut record) = (Vec::new(), Vec::new());
+    let mut records = Vec::new();
+    let mut record = Vec::new();
     while let Some((&mark, rest)) = stream.split_first_chunk()
         && let mark = u32::from_be_bytes(mark)
         && let Some((fragment, rest)) = rest.split_at_checked((mark & !LAST_FRAGMENT) as usize)
@@ -51,7 +53,8 @@ pub fn records(bytes: &[u8]) {
         LazyLock::new(|| Pool::new(Device::open("soft").unwrap().domain()).unwrap());
     let Some((&step, stream)) = bytes.split_first() else { return };
     let mut source = Trickle { rest: stream, step: usize::from(step) + 1, blocks: false };
-    let (mut records, mut expected) = (Records::default(), split(stream).into_iter());
+    let mut records = Records::default();
+    let mut expected = split(stream).into_iter();
     while let Ok((_, record)) = records.advance(&mut source, &POOL, LONGEST) {
         let Some(record) = record else { continue };
         let whole = expected.next().expect("a record that was not sent");

@@ -57,8 +57,8 @@ impl Records {
         }
         let mark = u32::from_be_bytes(self.mark);
         let fragment = (mark & !LAST_FRAGMENT) as usize;
-        let (at, end) =
-            (self.before.saturating_add(self.got), self.before.saturating_add(fragment));
+        let at = self.before.saturating_add(self.got);
+        let end = self.before.saturating_add(fragment);
         let keep = if end <= longest { end } else { HEAD };
         let buffer = self.make_room(pool, keep, longest)?;
         if at < end {
@@ -72,7 +72,9 @@ impl Records {
         if self.got < fragment {
             return Ok((true, None));
         }
-        (self.marked, self.got, self.before) = (0, 0, end);
+        self.marked = 0;
+        self.got = 0;
+        self.before = end;
         let whole = self.buffer.take_if(|_| mark & LAST_FRAGMENT != 0);
         Ok((true, whole.map(|bytes| Record { bytes, len: std::mem::take(&mut self.before) })))
     }
@@ -127,8 +129,9 @@ mod tests {
             }
         }
         for step in [1, 3, 64, 5000] {
-            let (mut source, mut records, mut seen) =
-                (Trickle(&stream, step, false), Records::default(), vec![]);
+            let mut source = Trickle(&stream, step, false);
+            let mut records = Records::default();
+            let mut seen = vec![];
             while let Ok((_, record)) = records.advance(&mut source, &pool, 600) {
                 seen.extend(record.map(|record| (record.bytes.to_vec(), record.len)));
             }

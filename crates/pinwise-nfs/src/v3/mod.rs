@@ -50,7 +50,8 @@ pub(crate) fn data<'a>(mut results: Decoder<'a>, max: usize) -> Result<&'a [u8]>
 
 fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<&'a [u8]> {
     skip_attributes(results)?;
-    let (count, _eof) = (results.u32()?, results.bool()?);
+    let count = results.u32()?;
+    let _eof = results.bool()?;
     match results.bulk(max)? {
         data if data.len() == count as usize => Ok(data),
         data => Err(status::protocol_error(format_args!("{} bytes as {count}", data.len()))),
@@ -63,10 +64,16 @@ fn time(results: &mut Decoder<'_>) -> Result<SystemTime> {
 
 /// `fattr3`.
 fn attributes(results: &mut Decoder<'_>) -> Result<Attributes> {
-    let (kind, mode, links) = (results.u32()?, results.u32()?, results.u32()?);
-    let (owner, group) = (results.u32()?, results.u32()?);
-    let (size, used) = (results.u64()?, results.u64()?);
-    let (_device, _file_system, file_id) = (results.u64()?, results.u64()?, results.u64()?);
+    let kind = results.u32()?;
+    let mode = results.u32()?;
+    let links = results.u32()?;
+    let owner = results.u32()?;
+    let group = results.u32()?;
+    let size = results.u64()?;
+    let used = results.u64()?;
+    let _device = results.u64()?;
+    let _file_system = results.u64()?;
+    let file_id = results.u64()?;
     Ok(Attributes {
         kind: Kind::from_wire(kind),
         mode: mode & 0o7777,
@@ -228,7 +235,8 @@ impl Procedure for Write<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Written> {
         skip_change(results)?;
-        let (count, stable) = (results.u32()?, results.u32()? != 0);
+        let count = results.u32()?;
+        let stable = results.u32()? != 0;
         Ok(Written { count, stable, verifier: verifier(results)? })
     }
 }
@@ -306,7 +314,9 @@ impl Procedure for ReadDirectory<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Page> {
         skip_attributes(results)?;
-        let (verifier, mut cookie, mut entries) = (verifier(results)?, self.cookie, Vec::new());
+        let verifier = verifier(results)?;
+        let mut cookie = self.cookie;
+        let mut entries = Vec::new();
         while results.bool()? {
             let _file_id = results.u64()?;
             let name = OsString::from_vec(results.opaque(MAX_NAME)?.to_vec());
@@ -334,7 +344,9 @@ impl Procedure for GetLimits<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Limits> {
         skip_attributes(results)?;
-        let (read, _preferred, _multiple) = (results.u32()?, results.u32()?, results.u32()?);
+        let read = results.u32()?;
+        let _preferred = results.u32()?;
+        let _multiple = results.u32()?;
         Ok(Limits { read: read.into(), write: results.u32()?.into() })
     }
 }

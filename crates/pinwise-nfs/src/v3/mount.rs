@@ -38,7 +38,8 @@ impl Service {
     }
 
     fn mount(&self, path: &[u8]) -> Result<Handle> {
-        let (mut stream, mut arguments) = (self.connect(true)?, Vec::new());
+        let mut stream = self.connect(true)?;
+        let mut arguments = Vec::new();
         arguments.opaque(path);
         let handle = stream.call(MNT, &arguments, mounted)?;
         // The server's list of mounts is only advice, and the handle outlives the entry. Leaving the list
@@ -49,12 +50,15 @@ impl Service {
 }
 
 fn mounted(results: &mut Decoder<'_>) -> Result<Handle> {
-    status::check(results.u32()?).map_err(|error| match status::is(&error, Errno::ACCESS) {
-        true => error.with_help(
+    status::check(results.u32()?).map_err(|error| {
+        if status::is(&error, Errno::ACCESS) {
+            error.with_help(
             "the export must name this host and, unless this process is root, have the `insecure` \
              option; version 4.1 needs no such option",
-        ),
-        false => error,
+        )
+        } else {
+            error
+        }
     })?;
     let handle = super::handle(results)?;
     let flavours = (0..results.u32()?).map(|_| results.u32()).collect::<Result<Vec<_>>>()?;
@@ -120,7 +124,8 @@ impl Exports {
         let (depth, export) =
             matching.max_by_key(|&(depth, _)| depth).ok_or_else(|| self.no_match())?;
         let mount = || {
-            let (service, path) = (self.service.clone(), export.path.clone());
+            let service = self.service.clone();
+            let path = export.path.clone();
             on_thread(move || service.mount(&path))
         };
         let handle = (export.handle.get_or_try_init(mount).await)

@@ -65,7 +65,9 @@ impl Stream {
         arguments: &[u8],
         read: impl FnOnce(&mut Decoder<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (xid, (program, version), mut call) = (fastrand::u32(..), self.program, vec![0; 4]);
+        let xid = fastrand::u32(..);
+        let (program, version) = self.program;
+        let mut call = vec![0; 4];
         CallHeader::new(xid, program, version, procedure).emit(&self.auth, &mut call);
         call.extend_from_slice(arguments);
         let mark = mark(call.len() - 4);
@@ -78,14 +80,17 @@ impl Stream {
     }
 
     fn read_record(&mut self) -> Result<Vec<u8>> {
-        let (began, mut record) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut record = Vec::new();
         loop {
             let mut mark = [0; 4];
             self.fill(&mut mark, began)?;
-            let (mark, start) = (u32::from_be_bytes(mark), record.len());
+            let mark = u32::from_be_bytes(mark);
+            let start = record.len();
             let end = start + (mark & !LAST_FRAGMENT) as usize;
             if end > MAX_RECORD {
-                let (size, limit) = (ByteSize::from(end), ByteSize::from(MAX_RECORD));
+                let size = ByteSize::from(end);
+                let limit = ByteSize::from(MAX_RECORD);
                 return Err(protocol_error(format_args!(
                     "a reply of {size}, and the limit is {limit}"
                 )));
@@ -163,7 +168,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         thread::spawn(move || {
-            let (mut socket, mut call) = (listener.accept().unwrap().0, [0; 60]);
+            let mut socket = listener.accept().unwrap().0;
+            let mut call = [0; 60];
             socket.read_exact(&mut call).unwrap();
             socket.write_all(&reply(Decoder::new(&call[4..]).u32().unwrap())).unwrap();
             let _ = socket.read(&mut call);

@@ -72,7 +72,8 @@ fn request(rpc: &pinwise_rpc::Client, count: u32) -> Request {
 
 /// Reads up to the first result. It gives the status of the last, and how many there are.
 fn header(results: &mut Decoder<'_>) -> Result<(u32, u32)> {
-    let (status, _tag) = (results.u32()?, results.opaque(MAX_TAG)?);
+    let status = results.u32()?;
+    let _tag = results.opaque(MAX_TAG)?;
     Ok((status, results.u32()?))
 }
 
@@ -259,7 +260,8 @@ impl Compound for Write<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Written> {
         past(results, &[PUTFH, WRITE])?;
-        let (count, stable) = (results.u32()?, results.u32()? != 0);
+        let count = results.u32()?;
+        let stable = results.u32()? != 0;
         Ok(Written { count, stable, verifier: verifier(results)? })
     }
 }
@@ -360,7 +362,9 @@ impl Compound for ReadDirectory<'_> {
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Page> {
         past(results, &[PUTFH, READDIR])?;
-        let (verifier, mut cookie, mut entries) = (verifier(results)?, self.cookie, Vec::new());
+        let verifier = verifier(results)?;
+        let mut cookie = self.cookie;
+        let mut entries = Vec::new();
         while results.bool()? {
             cookie = results.u64()?;
             let name = OsString::from_vec(results.opaque(MAX_NAME)?.to_vec());

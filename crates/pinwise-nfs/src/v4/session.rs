@@ -76,7 +76,8 @@ impl Drop for Slot {
 
 impl Slot {
     fn begin(&mut self, rpc: &Client, count: u32, keep_reply: bool) -> Request {
-        let (mut request, Self { session, state }) = (request(rpc, 1 + count), self);
+        let mut request = request(rpc, 1 + count);
+        let Self { session, state } = self;
         let sequence = request.args().u32(SEQUENCE).fixed(&session.id).u32(state.sequence);
         // Always naming the last slot as the highest in use keeps the server from retiring any.
         sequence.u32(state.index).u32(session.slots - 1).bool(keep_reply);
@@ -271,7 +272,8 @@ impl Sessions {
     pub(crate) async fn end(&self) -> Result<()> {
         let Some(session) = self.current.lock().await.take() else { return Ok(()) };
         session.lost.store(true, Ordering::Relaxed);
-        let (mut first, mut second) = (request(&self.rpc, 1), request(&self.rpc, 1));
+        let mut first = request(&self.rpc, 1);
+        let mut second = request(&self.rpc, 1);
         first.args().u32(DESTROY_SESSION).fixed(&session.id);
         second.args().u32(DESTROY_CLIENTID).u64(session.client);
         // A server that refuses either has forgotten the client, or will when its lease ends.
@@ -290,10 +292,13 @@ fn only(response: &Response, operation: u32) -> Result<Decoder<'_>> {
 
 fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
     let id = results.fixed(16)?.to_vec();
-    let (_sequence, _flags, _padding) = (results.u32()?, results.u32()?, results.u32()?);
+    let _sequence = results.u32()?;
+    let _flags = results.u32()?;
+    let _padding = results.u32()?;
     let message = results.u32()?.min(results.u32()?) as usize;
-    let (_kept, _operations, slots) =
-        (results.u32()?, results.u32()?, results.u32()?.min(MAX_CALLS));
+    let _kept = results.u32()?;
+    let _operations = results.u32()?;
+    let slots = results.u32()?.min(MAX_CALLS);
     if slots == 0 || message < MIN_PIECE + OVERHEAD {
         let message = format!(
             "the server grants {slots} slots for {message} bytes, and 1 for {} is needed",

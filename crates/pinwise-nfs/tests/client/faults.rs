@@ -187,9 +187,11 @@ fn a_server_that_says_later_is_asked_again_for_a_time() {
 #[test]
 fn an_expired_session_is_replaced_in_mid_transfer() {
     let mock = Mock::start();
-    let (client, bytes) = (connect(&mock, Version::V4_1), pattern(3, 30 * PIECE));
+    let client = connect(&mock, Version::V4_1);
+    let bytes = pattern(3, 30 * PIECE);
     mock.add("/", "file", FILE, &bytes);
-    let (mut reader, mut all) = (client.open("/file").unwrap(), Vec::new());
+    let mut reader = client.open("/file").unwrap();
+    let mut all = Vec::new();
     while let Some(piece) = reader.read().unwrap() {
         all.extend_from_slice(piece);
         if all.len() == 3 * PIECE {
@@ -231,7 +233,8 @@ fn a_reply_that_ends_early_fails_that_call_only() {
 
 #[test]
 fn a_server_that_cannot_serve_is_refused_at_once() {
-    let (mock, device) = (Mock::start(), Device::open("soft").unwrap());
+    let mock = Mock::start();
+    let device = Device::open("soft").unwrap();
     let connect = |config| Client::connect(&device, mock.address, config);
     mock.state().on("EXCHANGE_ID", 0..1, Fault::Status(10021));
     fails_saying(connect(ClientConfig::new()), "try version 3");

@@ -39,7 +39,8 @@ fn each_client(test: impl Fn(&Mock, &Client)) {
 }
 
 fn get(client: &Client, path: &str) -> Result<Vec<u8>> {
-    let (mut reader, mut all) = (client.open(path)?, Vec::new());
+    let mut reader = client.open(path)?;
+    let mut all = Vec::new();
     while let Some(bytes) = reader.read()? {
         all.extend_from_slice(bytes);
     }

@@ -101,7 +101,8 @@ fn idle_readers_starve_nobody() {
         readers.iter_mut().for_each(|reader| assert!(reader.read().unwrap().is_some()));
         thread::scope(|scope| {
             for (number, path) in ["/a", "/b", "/c"].into_iter().enumerate() {
-                let (mock, client) = (&mock, &client);
+                let mock = &mock;
+                let client = &client;
                 scope.spawn(move || round_trip(mock, client, path, 5 * PIECE + number));
             }
         });
@@ -162,7 +163,8 @@ fn a_dropped_put_removes_its_draft() {
 #[tokio::test]
 async fn every_call_can_be_spawned_under_tokio() {
     let mock = Mock::start();
-    let (address, config) = (mock.address, config(&mock, Version::V3));
+    let address = mock.address;
+    let config = config(&mock, Version::V3);
     let task = tokio::spawn(async move {
         let client = Client::connect_async(&Device::open("soft")?, address, config).await?;
         client.create_dir_async("/a", 0o755).await?;

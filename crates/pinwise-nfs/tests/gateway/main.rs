@@ -39,7 +39,8 @@ fn loopback() -> SocketAddr {
 
 impl Rig {
     fn new(config: GatewayConfig) -> Result<Self> {
-        let (device, listener) = (Device::open("soft")?, TcpListener::bind(loopback()).unwrap());
+        let device = Device::open("soft")?;
+        let listener = TcpListener::bind(loopback()).unwrap();
         let (report, reports) = mpsc::channel();
         let config = config.report(move |_, error| _ = report.send(error.to_string()));
         let budget = Budget::new(256 << 20);
@@ -120,7 +121,8 @@ fn chunks_become_plain_records_and_back() {
     let mut writes = None;
     let mut reads = None;
     for len in [0, 1, 3999, 4097, 1 << 20] {
-        let (data, mut buffer) = (pattern(len, len), rig.client.pool().take(len).unwrap());
+        let data = pattern(len, len);
+        let mut buffer = rig.client.pool().take(len).unwrap();
         buffer.copy_from(&data).unwrap();
         let write =
             rig.submit(WRITE, |request| _ = request.args().u32(1).bulk(buffer.freeze()).u32(2));

@@ -61,7 +61,8 @@ impl Sample {
     /// Reads the counters again, and reports on both readings.
     pub(super) fn compare(self, mut check: Check<'_>) {
         let now = Self::take(self.port).counts;
-        let (mut rising, mut old) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let mut rising = BTreeMap::<_, Vec<_>>::new();
+        let mut old = Vec::new();
         for (name, &count) in now.iter().filter(|(_, count)| **count > 0) {
             match (count.saturating_sub(*self.counts.get(name).unwrap_or(&count)), remedy(name)) {
                 (rise @ 1.., Some(remedy)) => {

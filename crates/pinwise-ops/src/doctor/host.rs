@@ -43,9 +43,10 @@ impl Limits {
     pub(super) fn descriptors(&self, mut check: Check<'_>) {
         let Some(limit) = self.descriptors else { return check.ok("no limit applies") };
         let message = format!("may open {limit}; each connection on soft takes one");
-        match limit < FEW_DESCRIPTORS {
-            true => check.found(Level::Note, message, RAISE_DESCRIPTORS),
-            false => check.ok(message),
+        if limit < FEW_DESCRIPTORS {
+            check.found(Level::Note, message, RAISE_DESCRIPTORS)
+        } else {
+            check.ok(message)
         }
     }
 }
@@ -56,9 +57,10 @@ pub(super) fn mappings(root: &Node, mut check: Check<'_>) {
     };
     let message =
         format!("may have {limit}, enough for {} queue pairs", limit / MAPPINGS_PER_QUEUE_PAIR);
-    match limit < USUAL_MAPPINGS {
-        true => check.found(Level::Warning, message, RAISE_MAPPINGS),
-        false => check.ok(message),
+    if limit < USUAL_MAPPINGS {
+        check.found(Level::Warning, message, RAISE_MAPPINGS)
+    } else {
+        check.ok(message)
     }
 }
 

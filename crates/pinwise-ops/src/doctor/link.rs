@@ -16,19 +16,22 @@ fn is_infiniband(port: &Node) -> bool {
 
 /// Whether the port is active.
 pub(super) fn state(port: &Node, mut check: Check<'_>) -> bool {
-    let (state, physical) = (label(&port.at("state")), label(&port.at("phys_state")));
-    let (rate, infiniband) = (port.at("rate").text(), is_infiniband(port));
+    let state = label(&port.at("state"));
+    let physical = label(&port.at("phys_state"));
+    let rate = port.at("rate").text();
+    let infiniband = is_infiniband(port);
     let remedy = match (&*state, &*physical) {
         ("ACTIVE" | "ACTIVE_DEFER", _) => {
             let message = format!("active, {}, {rate}", port.at("link_layer").text());
             // On Ethernet the width is made up from the speed, and one lane is no fault.
-            match infiniband && rate.contains("(1X") {
-                true => check.found(
+            if infiniband && rate.contains("(1X") {
+                check.found(
                     Level::Warning,
                     message + ": the link came up with one lane",
                     "reseat or replace the cable; `ibportstate` shows the widths that both ends allow",
-                ),
-                false => check.ok(message),
+                )
+            } else {
+                check.ok(message)
             }
             return true;
         }

@@ -82,7 +82,8 @@ impl Check<'_> {
     }
 
     fn push(&mut self, level: Level, message: String, remedy: Option<String>) {
-        let (subject, check) = (self.subject.into(), self.name);
+        let subject = self.subject.into();
+        let check = self.name;
         self.findings.push(Finding { level, subject, check, message, remedy });
     }
 }
@@ -157,7 +158,8 @@ impl Machine<'_> {
     }
 
     fn try_out(&self, device: &str, report: &mut Report) -> bool {
-        let (outcome, mut check) = ((self.trial)(device), report.check(device, "trial"));
+        let outcome = (self.trial)(device);
+        let mut check = report.check(device, "trial");
         let size = ByteSize::from(trial::BYTES);
         match &outcome {
             Ok(()) => check.ok(format!("opened it, registered {size} and made a queue pair")),
@@ -179,9 +181,10 @@ impl fmt::Display for Report {
             );
         }
         writeln!(f, "{}", columns(&rows, 0..0))?;
-        match self.usable {
-            true => writeln!(f, "usable: {}", printable(&self.usable_devices.join(", "))),
-            false => writeln!(f, "found no usable RDMA device other than soft"),
+        if self.usable {
+            writeln!(f, "usable: {}", printable(&self.usable_devices.join(", ")))
+        } else {
+            writeln!(f, "found no usable RDMA device other than soft")
         }
     }
 }

@@ -70,10 +70,12 @@ impl<'a> Room<'a> {
         let mut add = |name, of, needed, allowed, remedy: &str| {
             limits.push(Limit::new(name, of, needed, allowed, remedy));
         };
-        let (device, kinds) = (self.device, &workload.connections);
+        let device = self.device;
+        let kinds = &workload.connections;
         let pairs = kinds.iter().fold(0, |sum: u64, kind| sum.saturating_add(kind.count as u64));
 
-        let (charged, budget) = (totals.charged_bytes, device.domain().owner().budget().limit());
+        let charged = totals.charged_bytes;
+        let budget = device.domain().owner().budget().limit();
         let raise = format!("raise it with `--memory {}M`", charged.div_ceil(1 << 20));
         add("budget_bytes", "process", charged, Some(budget as u64), &raise);
         let shrink = "lower the depth or the message size, or share the receives";
@@ -83,9 +85,10 @@ impl<'a> Room<'a> {
             let pinned = totals.pinned_bytes.saturating_add(queues);
             add("locked_memory_bytes", "process", pinned, self.locked, RAISE_LOCKED_MEMORY);
         }
-        let (descriptors, mappings) = match device.supports(Features::HOST_PROGRESS) {
-            true => (pairs, 0),
-            false => (0, pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR)),
+        let (descriptors, mappings) = if device.supports(Features::HOST_PROGRESS) {
+            (pairs, 0)
+        } else {
+            (0, pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR))
         };
         let may_open = getrlimit(Resource::Nofile).current;
         let descriptors = descriptors.saturating_add(SPARE_DESCRIPTORS);
@@ -104,9 +107,10 @@ impl<'a> Room<'a> {
         let depth = kinds.iter().map(|kind| kind.least_depth().into()).max();
         of_device("queue_depth", depth, stated.max_queue_depth, "lower the depth");
         let shared = kinds.iter().filter_map(|kind| kind.shared_receives.map(u64::from)).max();
-        let (most, remedy) = match device.supports(Features::SHARED_RECEIVES) {
-            true => (stated.max_shared_receives, "share fewer receives"),
-            false => (0, "give each connection its own receives"),
+        let (most, remedy) = if device.supports(Features::SHARED_RECEIVES) {
+            (stated.max_shared_receives, "share fewer receives")
+        } else {
+            (0, "give each connection its own receives")
         };
         of_device("shared_receives", shared, most, remedy);
         let message = workload.buffers.iter().map(|kind| kind.size as u64).max();

@@ -119,9 +119,10 @@ pub fn predict(device: &Device, profile: &dyn Profile, connections: usize) -> Re
         if fits { (connections, beyond_device) } else { (0, connections) };
     while most + 1 < too_many {
         let middle = most.midpoint(too_many).min(most.saturating_mul(2) + 1);
-        match weigh(middle).is_ok_and(|(limits, ..)| all_fit(&limits)) {
-            true => most = middle,
-            false => too_many = middle,
+        if weigh(middle).is_ok_and(|(limits, ..)| all_fit(&limits)) {
+            most = middle
+        } else {
+            too_many = middle
         }
     }
     let device = device.name().into();

@@ -149,8 +149,8 @@ impl Workload {
             let slot = Pool::slot_size(*size);
             let mut each = ByteSize::from(slot).to_string();
             each.extend((slot != *size).then(|| format!(" (the slot for {size} bytes)")));
-            let (bytes, reasons) =
-                (slot.saturating_mul(*count), vec![format!("{count} x {each}: {reason}")]);
+            let bytes = slot.saturating_mul(*count);
+            let reasons = vec![format!("{count} x {each}: {reason}")];
             parts.push(Part { name: (*name).into(), bytes: bytes as u64, reasons });
         }
         let mut arenas: u64 = 0;
@@ -181,10 +181,12 @@ impl Workload {
     /// Really makes all of it, with the connections left unconnected, weighs it and frees it again.
     pub(super) fn try_out(&self, device: &Device) -> Result<Trial> {
         let budget = device.domain().owner().budget();
-        let (ledger, kernel) = (budget.ledger().total, KernelMemory::of(process::id())?);
+        let ledger = budget.ledger().total;
+        let kernel = KernelMemory::of(process::id())?;
 
-        let (mut worker, mut queues, mut connections) =
-            (Worker::new(device)?, Vec::new(), Vec::new());
+        let mut worker = Worker::new(device)?;
+        let mut queues = Vec::new();
+        let mut connections = Vec::new();
         for kind in &self.connections {
             let mut config = kind.config.clone().demand(&kind.demand);
             if let Some(depth) = kind.shared_receives {
@@ -210,7 +212,8 @@ impl Workload {
             self.records.iter().map(|part| device.domain().owner().charge(part.bytes as usize));
         let _records = charges.collect::<Result<Vec<_>>>()?;
 
-        let (now, kernel_now) = (budget.ledger().total, KernelMemory::of(process::id())?);
+        let now = budget.ledger().total;
+        let kernel_now = KernelMemory::of(process::id())?;
         let rise = |now: usize, before: usize| now.saturating_sub(before) as u64;
         Ok(Trial {
             ledger: Totals {

@@ -43,15 +43,13 @@ impl fmt::Display for Stat {
         rows.push(row("total".into(), &ledger.total));
         writeln!(f, "{}", columns(&rows, 1..Holding::GAUGES.len() + 1))?;
 
-        let (pinned, resident) = (size(kernel.vm_pin_bytes), size(kernel.resident_bytes));
+        let pinned = size(kernel.vm_pin_bytes);
+        let resident = size(kernel.resident_bytes);
         writeln!(f, "kernel: VmPin {pinned}, resident {resident}")?;
         let counts = ledger.total.counters.iter().filter(|(_, count)| **count > 0);
         let counts: Vec<_> =
             counts.map(|(name, n)| format!("{} {n}", printable(name).replace('_', " "))).collect();
-        match counts.is_empty() {
-            true => Ok(()),
-            false => writeln!(f, "counts: {}", counts.join(", ")),
-        }
+        if counts.is_empty() { Ok(()) } else { writeln!(f, "counts: {}", counts.join(", ")) }
     }
 }
 

@@ -85,7 +85,8 @@ impl Addresses {
 
     /// The first time, the listener that the address needs is also the question.
     fn ask(&mut self, cx: &mut Context<'_>, mut address: SocketAddr) -> Result<()> {
-        let (ip, device) = (address.ip(), cx.worker().device().clone());
+        let ip = address.ip();
+        let device = cx.worker().device().clone();
         // The connection manager would take a loopback address for all of the host's.
         if ip.is_loopback() && device.info().transport == Transport::InfiniBand {
             let message = format!("that is not an address of {}", device.name());

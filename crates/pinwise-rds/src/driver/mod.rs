@@ -148,7 +148,8 @@ impl Driver {
         cx: &mut Context<'_>,
         hello: Hello,
     ) -> Result<Option<(ConnectionId, Hello)>> {
-        let (now, protocol) = (cx.now(), &self.shared.protocol);
+        let now = cx.now();
+        let protocol = &self.shared.protocol;
         let Some((link, reply)) = lock(protocol).handle_request(now, hello)? else {
             return Ok(None);
         };
@@ -200,7 +201,8 @@ impl Handler for Driver {
     fn handle_connected(&mut self, cx: &mut Context<'_>, connection: ConnectionId) -> Result<()> {
         let info = cx.worker().info(connection)?;
         let Some(queue) = self.io.queues.get_mut(connection) else { return Ok(()) };
-        (queue.inline, queue.signal_every) = (info.inline as usize, info.send_depth.div_ceil(2));
+        queue.inline = info.inline as usize;
+        queue.signal_every = info.send_depth.div_ceil(2);
         let ipv6 = info.peer_addr.is_some_and(|peer| peer.ip().to_canonical().is_ipv6());
         let hello = Hello::parse(&info.peer_data, ipv6)?;
         lock(&self.shared.protocol).handle_connected(queue.link, hello.credit)
@@ -280,10 +282,8 @@ impl Handler for Driver {
                 }
                 Action::Dial(link, hello) => {
                     let at = |ip, port| protocol.scoped(hello.sender, SocketAddr::new(ip, port));
-                    let (source, peer) = (
-                        at(hello.sender, 0),
-                        at(hello.receiver, self.addresses.port(hello.receiver)),
-                    );
+                    let source = at(hello.sender, 0);
+                    let peer = at(hello.receiver, self.addresses.port(hello.receiver));
                     // These take system calls, during which sockets can go on.
                     drop(protocol);
                     let made = self.io.create(cx, link, hello.tos, Some(source));

@@ -30,7 +30,10 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(link: LinkId, connection: ConnectionId) -> Self {
-        let (inline, signal_every, unsignalled, awaited) = (0, 1, 0, 0);
+        let inline = 0;
+        let signal_every = 1;
+        let unsignalled = 0;
+        let awaited = 0;
         Self { link, connection, inline, signal_every, unsignalled, holds_memory: false, awaited }
     }
 
@@ -44,7 +47,8 @@ impl Queue {
         let signal = signal || self.unsignalled >= self.signal_every;
         worker.post(self.connection, request.signalled(signal))?;
         if signal {
-            (self.unsignalled, self.holds_memory) = (0, false);
+            self.unsignalled = 0;
+            self.holds_memory = false;
             self.awaited += 1;
         }
         Ok(())
@@ -90,7 +94,8 @@ impl Poster {
                 }
                 Some(Frame::Rdma(work)) => self.transfer(worker, queue, work)?,
                 Some(Frame::Send { header, payload, solicited, fenced, ends_burst }) => {
-                    let (header, bytes) = (header.emit(), payload.as_deref().unwrap_or_default());
+                    let header = header.emit();
+                    let bytes = payload.as_deref().unwrap_or_default();
                     let is_inline = HEADER + bytes.len() <= queue.inline;
                     queue.holds_memory |= !is_inline;
                     let signal = ends_burst && (queue.holds_memory || self.is_closing);

@@ -31,7 +31,8 @@ impl Answers {
         if !has_room && self.latest.pop_front().is_none() {
             return;
         }
-        let (to, at) = (SocketAddr::new(key.local, port), earliest.max(now - self.epoch));
+        let to = SocketAddr::new(key.local, port);
+        let at = earliest.max(now - self.epoch);
         self.latest.push_back(Answer { to, host: key.remote, tos: key.tos, at });
     }
 }

@@ -113,7 +113,8 @@ impl World<'_> {
     }
 
     fn ask(&mut self, peer: usize) {
-        let (sender, receiver) = (address(host(peer), 0).ip(), address(2, 0).ip());
+        let sender = address(host(peer), 0).ip();
+        let receiver = address(2, 0).ip();
         let hello = Hello {
             sender,
             receiver,
@@ -214,7 +215,8 @@ impl World<'_> {
                 continue;
             };
             if let Action::Close(..) = action {
-                (peer.link, peer.is_up) = (None, false);
+                peer.link = None;
+                peer.is_up = false;
                 continue;
             }
             for _ in 0..room {
@@ -247,7 +249,8 @@ impl World<'_> {
     }
 
     fn step(&mut self, step: u8) {
-        let (peer, side) = (usize::from(step >> 6), usize::from(step >> 5 & 1));
+        let peer = usize::from(step >> 6);
+        let side = usize::from(step >> 5 & 1);
         match (step & 31, self.ports[side]) {
             (0..2, _) => self.ask(peer),
             (2..5, _) => self.connect(peer),
@@ -323,8 +326,8 @@ pub fn hostile_peers(script: &[u8]) {
         peer_timeout: Duration::from_secs(10),
         linger: Duration::from_secs(10),
     };
-    let (mut node, now) =
-        (Protocol::new(limits, [POOL.clone(), POOL.clone()], 100, 0), Instant::now());
+    let mut node = Protocol::new(limits, [POOL.clone(), POOL.clone()], 100, 0);
+    let now = Instant::now();
     let ports = PORTS.map(|port| node.bind(now, address(2, port)).ok().map(|bound| bound.id));
     let mut world = World { script: script.iter(), node, now, ports, peers: Default::default() };
     while let Some(&step) = world.script.next() {

@@ -81,7 +81,8 @@ impl Protocol {
     fn open_link(&mut self, index: usize, state: State, version: [u8; 2]) -> (LinkId, Hello) {
         self.links += 1;
         let path = &mut self.paths[index];
-        (path.serial, path.state) = (self.links, state);
+        path.serial = self.links;
+        path.state = state;
         let Key { local: sender, remote: receiver, tos } = path.key;
         let credit = self.limits.credits.unwrap_or(0);
         (
@@ -299,7 +300,8 @@ impl Protocol {
         let regions = mem::take(&mut self.leases).values().map(|(_, lease)| lease.end()).count();
         self.by_key.clear();
         self.ready.clear();
-        (self.refusal, self.stopped) = (Some(ended), true);
+        self.refusal = Some(ended);
+        self.stopped = true;
         self.ports.wake_all();
         (messages, regions)
     }

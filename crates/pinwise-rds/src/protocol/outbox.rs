@@ -45,7 +45,9 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub(super) fn new(sender: Sender, source: u16, destination: u16) -> Self {
-        let (payload, cookie, rdma) = (None, None, None);
+        let payload = None;
+        let cookie = None;
+        let rdma = None;
         Self {
             sequence: 0,
             source,
@@ -153,12 +155,14 @@ impl Outbox {
         }
         let is_last = self.sent + 1 == self.queue.len();
         let message = self.queue.get_mut(self.sent)?;
-        let (len, again) = (message.len(), self.cursor.is_none() && message.tried);
+        let len = message.len();
+        let again = self.cursor.is_none() && message.tried;
         let cursor = self.cursor.get_or_insert_with(|| {
             self.unasked += cost(len);
             let mut flags = if again { RETRANSMITTED } else { 0 };
             if ask || is_last || self.unasked >= ACK_EVERY.min(window) {
-                (self.unasked, self.asked) = (0, Some(message.sequence));
+                self.unasked = 0;
+                self.asked = Some(message.sequence);
                 flags |= ACK_REQUIRED;
             }
             message.tried = true;
@@ -179,11 +183,13 @@ impl Outbox {
             ..Header::default()
         };
         let range = cursor.offset..len.min(cursor.offset + FRAGMENT);
-        let (fenced, solicited) = (mem::take(&mut cursor.fence), range.end == len);
+        let fenced = mem::take(&mut cursor.fence);
+        let solicited = range.end == len;
         cursor.offset = range.end;
         let payload = message.payload.as_ref().and_then(|payload| payload.slice(range).ok());
         if solicited {
-            (self.cursor, self.sent) = (None, self.sent + 1);
+            self.cursor = None;
+            self.sent = self.sent + 1;
             self.in_flight += cost(len);
         }
         let ends_burst = solicited && is_last;
@@ -228,7 +234,8 @@ impl Outbox {
     ) {
         let is_stuck = |it: &Outgoing| it.source != PING_PORT && congested(it.destination);
         let backlog: usize = self.queue.iter().filter(|it| is_stuck(it)).map(|it| it.charged).sum();
-        let (stays, mut passed) = (grace.max(backlog.saturating_sub(room)), 0);
+        let stays = grace.max(backlog.saturating_sub(room));
+        let mut passed = 0;
         let mut held = mem::take(&mut self.held);
         self.dequeue(
             |message| {
@@ -270,7 +277,9 @@ impl Outbox {
         mut picks: impl FnMut(&Outgoing) -> bool,
         mut end: impl FnMut(&mut Outgoing),
     ) {
-        let (sent, mut index, mut lost_request) = (self.sent, 0, false);
+        let sent = self.sent;
+        let mut index = 0;
+        let mut lost_request = false;
         self.queue.retain_mut(|message| {
             let place = index;
             index += 1;

@@ -208,7 +208,8 @@ impl Ports {
         if port.overrun == 0 || self.overrun + port.overrun + 2 * cost(len) <= allowance {
             return Ok(());
         }
-        let (queued, limit) = (ByteSize::from(port.queued), ByteSize::from(port.receive_buffer));
+        let queued = ByteSize::from(port.queued);
+        let limit = ByteSize::from(port.receive_buffer);
         let message = format!(
             "port {} has {queued} unread in a buffer of {limit}, and the peer goes on sending to it",
             port.number
@@ -264,7 +265,8 @@ impl Protocol {
     /// Opens a port, or any free one for 0, of an address that the driver listens on.
     pub(crate) fn bind(&mut self, now: Instant, mut address: SocketAddr) -> Result<Bound> {
         let is_new = self.host(address.ip()).is_none();
-        let (host, port) = (self.own(address), address.port());
+        let host = self.own(address);
+        let port = address.port();
         self.refusal.clone().map_or(Ok(()), Err)?;
         let Host { ports, last_picked, .. } = &mut self.hosts[host];
         let taken = |why: &str| Error::new(ErrorKind::AddressInUse, why);
@@ -315,7 +317,8 @@ impl Protocol {
 
     /// Delivers what was queued for an address before it became this node's own. Transfers fail.
     fn bring_home(&mut self, now: Instant, home: usize) {
-        let (address, mut taken) = (self.hosts[home].address, Vec::new());
+        let address = self.hosts[home].address;
+        let mut taken = Vec::new();
         let cause =
             Error::new(ErrorKind::Disconnected, "the peer's address became this node's own");
         for index in 0..self.paths.capacity() {
@@ -329,8 +332,8 @@ impl Protocol {
                 |_| true,
                 |message| {
                     self.ports.release(message, Some(&cause));
-                    let (source, payload) =
-                        (SocketAddr::new(key.local, message.source), message.payload.take());
+                    let source = SocketAddr::new(key.local, message.source);
+                    let payload = message.payload.take();
                     let payload = payload
                         .map(|it| it.thaw().unwrap_or_else(|shared| shared.value.to_vec().into()));
                     let datagram = Datagram {
@@ -355,7 +358,8 @@ impl Protocol {
     /// Frees a port. What it has sent is still delivered, within the linger time.
     pub(crate) fn close(&mut self, now: Instant, id: PortId) {
         let port = self.port(id);
-        (port.queue, port.queued) = (VecDeque::new(), 0);
+        port.queue = VecDeque::new();
+        port.queued = 0;
         self.reconsider(id);
         self.ports.note_room();
         let port = self.ports.table.remove(id.0);
@@ -391,7 +395,8 @@ impl Protocol {
         if mem::replace(&mut port.congested, congested) == congested {
             return;
         }
-        let (host, number) = (port.host, port.number);
+        let host = port.host;
+        let number = port.number;
         if congested {
             self.hosts[host].congested.insert(number);
         } else {
@@ -451,7 +456,9 @@ impl Protocol {
     pub(crate) fn send(&mut self, id: PortId, letter: &mut Letter) -> Result<Option<Blocked>> {
         self.refusal.clone().map_or(Ok(()), Err)?;
         let port = &self.ports.table[id.0];
-        let (host, source, tos) = (port.host, port.number, letter.tos.unwrap_or(port.tos));
+        let host = port.host;
+        let source = port.number;
+        let tos = letter.tos.unwrap_or(port.tos);
         let key = Key { local: self.hosts[host].address, remote: letter.to.ip(), tos };
         if let Some(home) = self.host(key.remote) {
             return Ok(self.send_home(id, home, tos, letter));
@@ -478,7 +485,8 @@ impl Protocol {
         }
         let mut message = Outgoing::new(Sender::Socket(id), source, letter.to.port());
         message.payload = letter.payload.take().map(Buffer::freeze);
-        (message.cookie, message.rdma) = (letter.cookie, letter.rdma.take());
+        message.cookie = letter.cookie;
+        message.rdma = letter.rdma.take();
         message.charged = cost(message.len());
         self.ports.table[id.0].unacknowledged += message.charged;
         self.ports.unacknowledged += message.charged;
@@ -523,12 +531,13 @@ impl Protocol {
     ) -> Option<Blocked> {
         let port = &self.ports.table[id.0];
         let is_ping = letter.to.port() == PING_PORT;
-        let (mut source, target) = match is_ping {
-            true => (letter.to, Some(id)),
-            false => (
+        let (mut source, target) = if is_ping {
+            (letter.to, Some(id))
+        } else {
+            (
                 SocketAddr::new(self.hosts[port.host].address, port.number),
                 self.hosts[home].ports.get(&letter.to.port()).copied(),
-            ),
+            )
         };
         if target.is_some_and(|target| self.ports.table[target.0].congested) {
             return Some(self.block(id, Blocked::Congested));
@@ -564,7 +573,8 @@ impl Protocol {
 
     /// Drops a port's unacknowledged messages to one destination, or to all, and counts them.
     pub(crate) fn cancel(&mut self, id: PortId, to: Option<SocketAddr>) -> usize {
-        let (cause, mut count) = (Error::new(ErrorKind::Disconnected, "it was cancelled"), 0);
+        let cause = Error::new(ErrorKind::Disconnected, "it was cancelled");
+        let mut count = 0;
         for index in 0..self.paths.capacity() {
             let path = self.paths.get_mut(index).filter(|path| path.outbox.owed() > 0);
             let Some(path) = path.filter(|path| to.is_none_or(|to| to.ip() == path.key.remote))

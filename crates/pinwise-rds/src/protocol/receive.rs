@@ -69,7 +69,8 @@ impl Assembly {
         }
         let due = FRAGMENT.min(header.len as usize - self.filled);
         if payload.len() != due {
-            let (len, whole) = (payload.len(), header.len);
+            let len = payload.len();
+            let whole = header.len;
             return Err(protocol_error(format_args!(
                 "a fragment of {len} bytes where {due} were due, in a message of {whole}"
             )));
@@ -184,7 +185,8 @@ impl Protocol {
     }
 
     fn take_ack(&mut self, now: Instant, index: usize, ack: u64) {
-        let (path, mut any) = (&mut self.paths[index], false);
+        let path = &mut self.paths[index];
+        let mut any = false;
         while let Some(mut message) = path.outbox.pop_acknowledged(ack) {
             self.ports.release(&mut message, None);
             any = true;

@@ -14,9 +14,12 @@ impl Protocol {
         info.counters = self.counters.clone();
         info.regions = self.leases.len();
         info.addresses = self.hosts.iter().map(|host| host.address).collect();
-        let mut add = |list: &mut Vec<MessageInfo>, message| match list.len() < MOST_MESSAGES {
-            true => list.push(message),
-            false => info.messages_left_out += 1,
+        let mut add = |list: &mut Vec<MessageInfo>, message| {
+            if list.len() < MOST_MESSAGES {
+                list.push(message)
+            } else {
+                info.messages_left_out += 1
+            }
         };
         for (_, port) in &self.ports.table {
             let local = SocketAddr::new(self.hosts[port.host].address, port.number);
@@ -30,7 +33,10 @@ impl Protocol {
                 congested: port.congested,
             });
             for it in &port.queue {
-                let (remote, tos, sequence, bytes) = (it.source, it.tos, it.sequence, it.len());
+                let remote = it.source;
+                let tos = it.tos;
+                let sequence = it.sequence;
+                let bytes = it.len();
                 add(&mut info.receive_queue, MessageInfo { local, remote, tos, sequence, bytes });
             }
         }
@@ -62,9 +68,10 @@ impl Protocol {
                     sequence: it.sequence,
                     bytes: it.len(),
                 };
-                match it.is_tried() {
-                    true => add(&mut info.retransmit_queue, message),
-                    false => add(&mut info.send_queue, message),
+                if it.is_tried() {
+                    add(&mut info.retransmit_queue, message)
+                } else {
+                    add(&mut info.send_queue, message)
                 }
             }
         }

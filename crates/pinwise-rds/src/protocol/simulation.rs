@@ -111,8 +111,10 @@ impl World {
         let mut limits = Limits { credits: random.bool().then(|| random.u32(4..12)), ..LIMITS };
         if random.u8(..3) == 0 {
             // Deep queues and a narrow window, so that messages are held back.
-            (limits.send_buffer, limits.unacknowledged) = (40_000, 30_000);
-            (limits.receive_buffer, limits.window) = (200, random.usize(1..6000));
+            limits.send_buffer = 40_000;
+            limits.unacknowledged = 30_000;
+            limits.receive_buffer = 200;
+            limits.window = random.usize(1..6000);
         }
         let ends =
             [0, 1].map(|side| End::new(pool, limits, side, random.u64(1..1 << 62), random.u64(..)));
@@ -138,17 +140,19 @@ impl World {
     }
 
     fn read(&mut self, side: usize) -> bool {
-        let (end, mut any) = (&mut self.ends[side], false);
+        let end = &mut self.ends[side];
+        let mut any = false;
         for port in 0..2 {
             while let Some(datagram) = end.protocol.receive(end.ports[port], usize::MAX).unwrap() {
-                let (number, due) =
-                    (u32::from_be_bytes(*datagram.first_chunk().unwrap()), end.expected[port]);
+                let number = u32::from_be_bytes(*datagram.first_chunk().unwrap());
+                let due = end.expected[port];
                 assert!(
                     number == due || port == 1 && number > due,
                     "{number} came where {due} was due"
                 );
                 assert!(*datagram == message(number));
-                (end.expected[port], any) = (number + 1, true);
+                end.expected[port] = number + 1;
+                any = true;
             }
         }
         any
@@ -156,7 +160,9 @@ impl World {
 
     /// One turn of a driver whose send queues have `room`.
     fn drive(&mut self, side: usize, room: usize) -> bool {
-        let (protocol, mut full, mut any) = (&mut self.ends[side].protocol, Vec::new(), false);
+        let protocol = &mut self.ends[side].protocol;
+        let mut full = Vec::new();
+        let mut any = false;
         if protocol.poll_timeout().is_some_and(|time| time <= self.now) {
             protocol.handle_timeout(self.now);
         }
@@ -191,7 +197,8 @@ impl World {
                 assert!(protocol.limits.credits.is_none() || wire.credits[side] >= 0, "overdrawn");
                 let bytes = [&header.emit(), payload.as_deref().unwrap_or_default()].concat();
                 wire.send(1 - side, Packet::Fragment(bytes));
-                (posted, any) = (posted + 1, true);
+                posted = posted + 1;
+                any = true;
             }
             full.extend((posted == room).then_some(link));
         }
@@ -200,13 +207,15 @@ impl World {
     }
 
     fn deliver(&mut self, index: usize, side: usize) -> bool {
-        let (wire, protocol, now) =
-            (&mut self.wires[index], &mut self.ends[side].protocol, self.now);
+        let wire = &mut self.wires[index];
+        let protocol = &mut self.ends[side].protocol;
+        let now = self.now;
         let Some(packet) = wire.coming[side].pop_front() else { return false };
         match (packet, wire.links[side]) {
             (Packet::Request(hello), _) => match protocol.handle_request(now, hello).unwrap() {
                 Some((link, reply)) => {
-                    (wire.links[side], wire.credits[1 - side]) = (Some(link), reply.credit.into());
+                    wire.links[side] = Some(link);
+                    wire.credits[1 - side] = reply.credit.into();
                     wire.send(1 - side, Packet::Accepted(reply.credit));
                 }
                 None => wire.cut(&mut self.random),
@@ -233,7 +242,8 @@ impl World {
     }
 
     fn step(&mut self) {
-        let (side, wire) = (self.random.usize(..2), self.random.usize(..self.wires.len().max(1)));
+        let side = self.random.usize(..2);
+        let wire = self.random.usize(..self.wires.len().max(1));
         match self.random.u8(..32) {
             0..5 => self.send(side, 0),
             5 => self.send(side, 1),
@@ -313,7 +323,8 @@ impl Drop for Seed {
 }
 
 fn run_schedules(seeds: std::ops::Range<u64>) {
-    let (pool, mut seen) = (pool(), Vec::new());
+    let pool = pool();
+    let mut seen = Vec::new();
     for seed in seeds.map(Seed) {
         let mut world = World::new(&pool, seed.0);
         (0..150).for_each(|_| world.step());
@@ -368,7 +379,10 @@ fn a_restarted_end_is_heard_and_gets_what_was_not_acknowledged() {
         world.settle();
         world.send(0, 0);
         world.drive(0, 16);
-        world.wires.iter_mut().for_each(|wire| (wire.links[1], wire.is_cut) = (None, true));
+        world.wires.iter_mut().for_each(|wire| {
+            wire.links[1] = None;
+            wire.is_cut = true;
+        });
         world.ends[1] = End {
             sent: [1, 0],
             expected: [1, 0],
@@ -384,8 +398,10 @@ fn a_restarted_end_is_heard_and_gets_what_was_not_acknowledged() {
 
 /// One end, with a link to a peer that the test plays.
 fn connected(limits: Limits) -> (End, LinkId, Instant) {
-    let (mut end, now) = (End::new(&pool(), limits, 0, 100, 0), Instant::now());
-    let (sender, receiver) = (address(1, 0).ip(), address(0, 0).ip());
+    let mut end = End::new(&pool(), limits, 0, 100, 0);
+    let now = Instant::now();
+    let sender = address(1, 0).ip();
+    let receiver = address(0, 0).ip();
     let hello = Hello { sender, receiver, version: [3, 1], tos: 0, credit: 0 };
     let (link, _) = end.protocol.handle_request(now, hello).unwrap().unwrap();
     end.protocol.handle_connected(link, 0).unwrap();
@@ -432,7 +448,8 @@ fn pings_that_are_never_acknowledged_are_bounded_and_then_given_up() {
 #[test]
 fn only_a_path_that_is_down_and_idle_makes_way_for_another() {
     let (mut end, link, now) = connected(Limits { connections: 1, ..LIMITS });
-    let (sender, receiver) = (address(2, 0).ip(), address(0, 0).ip());
+    let sender = address(2, 0).ip();
+    let receiver = address(0, 0).ip();
     let hello = Hello { sender, receiver, version: [4, 1], tos: 0, credit: 0 };
     assert_eq!(end.protocol.handle_request(now, hello).unwrap_err().kind(), ErrorKind::SystemLimit);
     end.protocol.handle_closed(now, link, Error::new(ErrorKind::Disconnected, "cut"));

@@ -32,7 +32,8 @@ impl Protocol {
         let mut frame = if allowed && let Some(rest) = session.map_rest.take() {
             session.map_rest = rest.slice(FRAGMENT..).ok().filter(|rest| !rest.is_empty());
             let header = Header { len: MAP as u32, flags: CONGESTION_MAP, ..Header::default() };
-            let (payload, last) = (rest.slice(..FRAGMENT).ok(), session.map_rest.is_none());
+            let payload = rest.slice(..FRAGMENT).ok();
+            let last = session.map_rest.is_none();
             Frame::Send { header, payload, solicited: last, fenced: false, ends_burst: last }
         } else if allowed
             && let Some((frame, again)) =
@@ -75,7 +76,8 @@ impl Protocol {
         }
         match (self.map(*host), &mut self.paths[index].state) {
             (Ok(map), State::Up(session)) => {
-                (session.map_is_stale, session.map_rest) = (false, Some(map));
+                session.map_is_stale = false;
+                session.map_rest = Some(map);
                 self.counters.cong_update_queued += 1;
             }
             _ => self.wake_at(now + RETRY),

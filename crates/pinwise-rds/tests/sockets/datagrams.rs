@@ -43,7 +43,8 @@ fn a_node_delivers_to_itself_in_either_ip_version() {
         Node::start(&soft(), NodeConfig::new().port(20_000 + std::process::id() as u16 % 10_000))
             .unwrap();
     let [a, b] = [(); 2].map(|()| bind(&node, "[::1]:0".parse::<SocketAddr>().unwrap()));
-    let (c, d) = (bind(&node, (own_host(), 0)), bind(&node, (own_host(), 0)));
+    let c = bind(&node, (own_host(), 0));
+    let d = bind(&node, (own_host(), 0));
     for (from, to) in [(&a, &b), (&c, &d)] {
         from.send_to(b"near", to.local_addr()).unwrap();
         let message = to.recv().unwrap();
@@ -73,7 +74,8 @@ fn what_cannot_be_sent_or_received_is_refused_and_nothing_is_lost() {
 
 #[test]
 fn messages_wait_for_a_peer_that_is_down_unless_they_are_cancelled() {
-    let (a, absent) = (lone(NodeConfig::new()), own_host());
+    let a = lone(NodeConfig::new());
+    let absent = own_host();
     for (text, port) in [("one", 4000), ("never", 4001), ("two", 4000), ("never", 4001)] {
         a.send_to(text.as_bytes(), (absent, port)).unwrap();
     }
@@ -154,7 +156,8 @@ fn a_shutdown_counts_what_was_not_acknowledged_and_wakes_every_caller() {
 #[test]
 fn a_round_of_pings_tells_the_living_from_the_absent() {
     let [a, b] = pair();
-    let (living, absent) = (b.local_addr().ip(), own_host());
+    let living = b.local_addr().ip();
+    let absent = own_host();
     let round = Round::new(a.local_addr(), [living]).tos([0, 3]).timeout(PATIENCE);
     assert!(
         a.node()

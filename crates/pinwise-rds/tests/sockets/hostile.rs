@@ -21,7 +21,8 @@ fn hello(from: IpAddr, to: IpAddr, major: u8) -> Vec<u8> {
 /// One Send to `port`, with no checksum.
 fn fragment(sequence: u8, len: u32, port: u16, payload: usize) -> Vec<u8> {
     let mut bytes = vec![0; 48 + payload];
-    (bytes[7], bytes[21]) = (sequence, 9);
+    bytes[7] = sequence;
+    bytes[21] = 9;
     bytes[16..20].copy_from_slice(&len.to_be_bytes());
     bytes[22..24].copy_from_slice(&port.to_be_bytes());
     bytes
@@ -41,7 +42,8 @@ struct Peer {
 impl Peer {
     fn connect(from: IpAddr, to: IpAddr, data: &[u8]) -> Result<Self> {
         let device = soft();
-        let (mut worker, pool) = (Worker::new(&device)?, Pool::new(device.domain())?);
+        let mut worker = Worker::new(&device)?;
+        let pool = Pool::new(device.domain())?;
         let connection =
             worker.create(&ConnectionConfig::new().source(SocketAddr::new(from, 0)))?;
         (0..8).try_for_each(|_| {
@@ -69,9 +71,10 @@ impl Peer {
 
 #[test]
 fn a_broken_message_costs_its_connection_only() {
-    let (server, client) =
-        (lone(NodeConfig::new().peer_timeout(Duration::from_secs(2))), lone(NodeConfig::new()));
-    let (to, port) = (server.local_addr().ip(), server.local_addr().port());
+    let server = lone(NodeConfig::new().peer_timeout(Duration::from_secs(2)));
+    let client = lone(NodeConfig::new());
+    let to = server.local_addr().ip();
+    let port = server.local_addr().port();
     let cases = [
         ("bad checksum", vec![with(fragment(1, 0, port, 0), 30, 1)]),
         ("47 bytes, and a header has 48", vec![vec![0; 47]]),
@@ -101,7 +104,8 @@ fn a_broken_message_costs_its_connection_only() {
 
 #[test]
 fn a_request_that_is_false_or_not_allowed_is_rejected() {
-    let (from, other) = (own_host(), own_host());
+    let from = own_host();
+    let other = own_host();
     let server = lone(NodeConfig::new().runtime(RuntimeConfig::new().allow([from.into()])));
     let to = server.local_addr().ip();
     let requests = [
@@ -123,7 +127,8 @@ fn a_request_that_is_false_or_not_allowed_is_rejected() {
 fn lengths_that_are_only_claimed_leave_the_budget_to_others() {
     let device = soft().charged_to(&Budget::new(12 << 20).owner("server"));
     let node = Node::start(&device, NodeConfig::new().peer_timeout(PATIENCE)).unwrap();
-    let (server, client) = (bind(&node, (own_host(), 4000)), lone(NodeConfig::new()));
+    let server = bind(&node, (own_host(), 4000));
+    let client = lone(NodeConfig::new());
     let to = server.local_addr().ip();
     let _stalled = [(); 20].map(|()| {
         let from = own_host();
@@ -141,7 +146,8 @@ fn lengths_that_are_only_claimed_leave_the_budget_to_others() {
 fn unfinished_messages_give_their_memory_up_to_others() {
     let device = soft().charged_to(&Budget::new(12 << 20).owner("server"));
     let node = Node::start(&device, NodeConfig::new().peer_timeout(2 * PATIENCE)).unwrap();
-    let (server, client) = (bind(&node, (own_host(), 4000)), lone(NodeConfig::new()));
+    let server = bind(&node, (own_host(), 4000));
+    let client = lone(NodeConfig::new());
     let to = server.local_addr().ip();
     let stall = |_| {
         let from = own_host();

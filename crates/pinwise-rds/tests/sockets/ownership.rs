@@ -7,7 +7,8 @@ use crate::{PATIENCE, bind, lone, own_host, pair, soft};
 
 #[test]
 fn thousands_of_binds_ask_about_their_address_once() {
-    let (node, address) = (Node::start(&soft(), NodeConfig::new()).unwrap(), own_host());
+    let node = Node::start(&soft(), NodeConfig::new()).unwrap();
+    let address = own_host();
     // Another program may change this machine's addresses meanwhile, though hardly three times.
     let asked_once = (0..3).any(|round| {
         let before = node.info().unwrap().counters;
@@ -22,7 +23,8 @@ fn thousands_of_binds_ask_about_their_address_once() {
 #[test]
 fn an_address_has_one_owner_until_that_ends() {
     let first = lone(NodeConfig::new());
-    let (address, second) = (first.local_addr(), Node::start(&soft(), NodeConfig::new()).unwrap());
+    let address = first.local_addr();
+    let second = Node::start(&soft(), NodeConfig::new()).unwrap();
     let error = second.bind((address.ip(), 4000)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::AddressInUse);
     assert!(error.to_string().contains(&format!("process {} (sockets", process::id())), "{error}");
@@ -65,7 +67,8 @@ fn monitoring_uses_the_owners_connections() {
 
 #[test]
 fn a_transient_owner_leaves_messages_for_the_service() {
-    let (sender, tool) = (lone(NodeConfig::new()), lone(NodeConfig::new().transient(true)));
+    let sender = lone(NodeConfig::new());
+    let tool = lone(NodeConfig::new().transient(true));
     let service = (tool.local_addr().ip(), 4000);
     sender.send_to(b"kept", service).unwrap();
     crate::until("a refusal", || tool.node().info().unwrap().counters.recv_refused > 0);
@@ -76,7 +79,8 @@ fn a_transient_owner_leaves_messages_for_the_service() {
 
 #[test]
 fn what_waits_for_an_address_arrives_when_its_own_node_binds_that() {
-    let (sender, later) = (lone(NodeConfig::new()), (own_host(), 4000));
+    let sender = lone(NodeConfig::new());
+    let later = (own_host(), 4000);
     sender.send_to(b"early", later).unwrap();
     assert_eq!(&*bind(sender.node(), later).recv().unwrap(), b"early");
     sender.flush().unwrap();

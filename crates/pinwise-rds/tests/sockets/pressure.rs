@@ -10,8 +10,10 @@ use crate::{MOMENT, beside, bind, lone, own_host, pair, pattern, soft, until};
 fn a_slow_reader_congests_its_own_port_and_stays_within_the_budget() {
     let budget = Budget::new(16 << 20);
     let node = Node::start(&soft().charged_to(&budget.owner("reader")), NodeConfig::new()).unwrap();
-    let (slow, sender) = (bind(&node, (own_host(), 0)), lone(NodeConfig::new()));
-    let (quick, to) = (beside(&slow), slow.local_addr());
+    let slow = bind(&node, (own_host(), 0));
+    let sender = lone(NodeConfig::new());
+    let quick = beside(&slow);
+    let to = slow.local_addr();
     let mut sent = 0;
     until("congestion", || {
         loop {
@@ -41,7 +43,8 @@ fn a_backlog_beyond_the_readers_budget_waits_at_the_sender_while_others_pass() {
     // One socket with a large send buffer, and many with the default.
     for (sockets, each) in [(1, 600), (40, 15)] {
         let device = soft().charged_to(&Budget::new(32 << 20).owner("reader"));
-        let (node, address) = (Node::start(&device, NodeConfig::new()).unwrap(), own_host());
+        let node = Node::start(&device, NodeConfig::new()).unwrap();
+        let address = own_host();
         let first = lone(NodeConfig::new());
         let senders = Vec::from_iter((0..sockets).map(|_| beside(&first)));
         // Nothing listens yet, so no map can stop these.
@@ -51,7 +54,8 @@ fn a_backlog_beyond_the_readers_budget_waits_at_the_sender_while_others_pass() {
                 sender.send_to(&pattern(number, LEN), (address, 4000)).unwrap();
             }
         }
-        let (slow, quick) = (bind(&node, (address, 4000)), bind(&node, (address, 4001)));
+        let slow = bind(&node, (address, 4000));
+        let quick = bind(&node, (address, 4001));
         for sender in &senders {
             sender.send_to(b"past it", quick.local_addr()).unwrap();
             assert_eq!(&*quick.recv().unwrap(), b"past it");
@@ -74,7 +78,8 @@ fn a_backlog_beyond_the_readers_budget_waits_at_the_sender_while_others_pass() {
 fn a_peers_congestion_map_is_charged_while_it_has_a_bit_set() {
     let budget = Budget::new(16 << 20);
     let node = Node::start(&soft().charged_to(&budget.owner("sender")), NodeConfig::new()).unwrap();
-    let (sender, reader) = (bind(&node, (own_host(), 0)), lone(NodeConfig::new()));
+    let sender = bind(&node, (own_host(), 0));
+    let reader = lone(NodeConfig::new());
     let beside_buffers = || {
         let total = budget.ledger().total;
         total.charged - total.mapped
@@ -92,8 +97,11 @@ fn a_flood_beyond_the_budget_is_held_off_and_loses_nothing() {
     const COUNT: usize = 200;
     let budget = Budget::new(8 << 20);
     let node = Node::start(&soft().charged_to(&budget.owner("reader")), NodeConfig::new()).unwrap();
-    let (flooder, other, address) = (lone(NodeConfig::new()), lone(NodeConfig::new()), own_host());
-    let (slow, quick) = (bind(&node, (address, 4000)), bind(&node, (address, 4001)));
+    let flooder = lone(NodeConfig::new());
+    let other = lone(NodeConfig::new());
+    let address = own_host();
+    let slow = bind(&node, (address, 4000));
+    let quick = bind(&node, (address, 4001));
     // With another type of service for each batch, the flooder has no map to stop it.
     flooder.set_send_buffer(usize::MAX);
     let mut sent = Vec::new();
@@ -121,7 +129,8 @@ fn a_flood_beyond_the_budget_is_held_off_and_loses_nothing() {
 fn a_sender_with_no_memory_waits_for_its_acknowledgements() {
     let budget = Budget::new(4 << 20);
     let node = Node::start(&soft().charged_to(&budget.owner("sender")), NodeConfig::new()).unwrap();
-    let (sender, reader) = (bind(&node, (own_host(), 0)), lone(NodeConfig::new()));
+    let sender = bind(&node, (own_host(), 0));
+    let reader = lone(NodeConfig::new());
     sender.send_to(&[], (reader.local_addr().ip(), 0)).unwrap();
     sender.recv().unwrap();
     sender.set_send_buffer(usize::MAX);
@@ -153,10 +162,8 @@ fn the_plan_covers_a_node_with_its_buffers_full() {
     let profile = Footprint::node(&device, NodeConfig::new()).unwrap().busy(1, 4096).unwrap();
     let planned = plan::predict(&device, &profile, 2).unwrap().totals.charged_bytes as usize;
 
-    let (full, peer) = (
-        bind(&Node::start(&device, NodeConfig::new()).unwrap(), (own_host(), 0)),
-        lone(NodeConfig::new()),
-    );
+    let full = bind(&Node::start(&device, NodeConfig::new()).unwrap(), (own_host(), 0));
+    let peer = lone(NodeConfig::new());
     let absent = (own_host(), 4000).into();
     while full.try_send(&[0; 4096], absent, SendOptions::new()).is_ok() {}
     peer.set_send_buffer(64 << 10);
@@ -176,8 +183,9 @@ fn the_plan_covers_a_node_with_its_buffers_full() {
 
 #[test]
 fn senders_that_wait_hold_no_memory() {
-    let (socket, absent, bytes) =
-        (lone(NodeConfig::new()), (own_host(), 4000).into(), vec![0; 1 << 20]);
+    let socket = lone(NodeConfig::new());
+    let absent = (own_host(), 4000).into();
+    let bytes = vec![0; 1 << 20];
     socket.send_to(&bytes, absent).unwrap();
     let mut waiting = [(); 20].map(|()| Box::pin(socket.send_to_async(&bytes, absent)));
     let mut cx = std::task::Context::from_waker(std::task::Waker::noop());

@@ -11,7 +11,8 @@ fn read_and_write(lender: &Socket, user: &Socket) {
     lender
         .send_with(b"take", user.local_addr(), SendOptions::new().cookie(region.cookie()))
         .unwrap();
-    let (cookie, to) = (user.recv().unwrap().cookie().unwrap(), lender.local_addr());
+    let cookie = user.recv().unwrap().cookie().unwrap();
+    let to = lender.local_addr();
     lender.flush().unwrap();
     // A cookie outlives connections.
     user.node().reset(None);
@@ -69,7 +70,8 @@ fn a_key_opens_only_what_was_lent_for_as_long_as_it_was() {
 
 #[test]
 fn a_transfer_that_is_refused_or_cancelled_gives_its_buffer_back() {
-    let (socket, absent) = (lone(NodeConfig::new()), (own_host(), 4000).into());
+    let socket = lone(NodeConfig::new());
+    let absent = (own_host(), 4000).into();
     let rdma = || Rdma::write(Cookie(1), 0, Buffer::from(vec![5; 10]));
     let mut transfer = socket.send_rdma(rdma(), &[], absent).unwrap();
     assert_eq!(transfer.wait(MOMENT).unwrap_err().kind(), ErrorKind::TimedOut);

@@ -21,10 +21,11 @@ fn image() -> NamedTempFile {
 async fn a_file_takes_every_operation_from_tasks() {
     let image = image();
     let server = serve(Arc::new(FileBackend::open(image.path()).unwrap()), ServerConfig::new());
-    let (disk, mut expected) =
-        (Arc::new(open(&server, Mode::ReadWrite).unwrap()), vec![0; SIZE as usize]);
+    let disk = Arc::new(open(&server, Mode::ReadWrite).unwrap());
+    let mut expected = vec![0; SIZE as usize];
     fastrand::Rng::with_seed(1).fill(&mut expected[512..]);
-    let (writer, bytes) = (disk.clone(), expected[512..].to_vec());
+    let writer = disk.clone();
+    let bytes = expected[512..].to_vec();
     tokio::spawn(async move { writer.write_at_async(512, &bytes).await }).await.unwrap().unwrap();
     disk.write_durably_async(1024, &block(&disk, u64::MAX, 512)).await.unwrap();
     expected[1024..1536].fill(0xff);
@@ -48,8 +49,8 @@ async fn a_file_takes_every_operation_from_tasks() {
 #[test]
 fn writers_exclude_each_other_as_in_linux() {
     let (server, _) = in_memory(ServerConfig::new());
-    let (first, reader) =
-        (open(&server, Mode::ReadWrite).unwrap(), open(&server, Mode::ReadOnly).unwrap());
+    let first = open(&server, Mode::ReadWrite).unwrap();
+    let reader = open(&server, Mode::ReadOnly).unwrap();
     assert_eq!(errno(reader.write_at(0, &[0; 512])), libc::EROFS);
     assert_eq!(errno(open(&server, Mode::ReadWrite)), libc::EPERM);
     let second = open(&server, Mode::Migration).unwrap();
@@ -87,12 +88,14 @@ fn the_server_itself_refuses_a_readers_writes() {
 
 #[test]
 fn flush_and_fua_wait_for_the_sync_while_reads_and_heartbeats_go_on() {
-    let (interval, timeout) = (Duration::from_millis(20), Duration::from_millis(500));
+    let interval = Duration::from_millis(20);
+    let timeout = Duration::from_millis(500);
     let (server, memory) =
         in_memory_with_write_back(ServerConfig::new().heartbeat(interval, timeout));
     let config = ClientConfig::new().heartbeat(interval, timeout);
     let disk = open_with(server.local_addrs(), config, Mode::ReadWrite).unwrap();
-    let (data, stalled) = (block(&disk, 1, 512), memory.syncs.write().unwrap());
+    let data = block(&disk, 1, 512);
+    let stalled = memory.syncs.write().unwrap();
     thread::scope(|scope| {
         let mut callers = vec![scope.spawn(|| disk.flush())];
         until("the first sync", || memory.count("sync") == 1);
@@ -113,7 +116,8 @@ fn flush_and_fua_wait_for_the_sync_while_reads_and_heartbeats_go_on() {
 #[test]
 fn slow_writes_of_one_batch_get_a_thread_each() {
     let (server, memory) = in_memory(ServerConfig::new());
-    let (disk, stalled) = (open(&server, Mode::ReadWrite).unwrap(), memory.writes.write().unwrap());
+    let disk = open(&server, Mode::ReadWrite).unwrap();
+    let stalled = memory.writes.write().unwrap();
     thread::scope(|scope| {
         scope.spawn(|| disk.write_at(0, &vec![1; 6 * disk.max_io_size()]).unwrap());
         until("every thread", || memory.count("write") == 4);

@@ -25,7 +25,8 @@ const BLOCK: usize = 8192;
 /// Writes version after version of one block, each with its offset, and reads some back.
 async fn rewrite(disk: &Disk, offset: u64, stop: &AtomicBool) -> Result<()> {
     for version in 1.. {
-        let (data, is_last) = (block(disk, offset << 32 | version, BLOCK), stop.load(SeqCst));
+        let data = block(disk, offset << 32 | version, BLOCK);
+        let is_last = stop.load(SeqCst);
         disk.write_async(offset, &data).await?;
         if is_last || version % 4 == 0 {
             assert!(
@@ -105,9 +106,10 @@ fn a_hundred_cuts_lose_and_reorder_nothing_with_changing_keys() {
 
 #[test]
 fn heartbeats_find_a_path_that_has_fallen_silent() {
-    let ((server, memory), ms) = (in_memory(ServerConfig::new()), Duration::from_millis);
-    let (relay, config) =
-        (Relay::to(server.local_addr()), ClientConfig::new().heartbeat(ms(20), ms(500)));
+    let (server, memory) = in_memory(ServerConfig::new());
+    let ms = Duration::from_millis;
+    let relay = Relay::to(server.local_addr());
+    let config = ClientConfig::new().heartbeat(ms(20), ms(500));
     let disk = open_with(&[relay.address, server.local_addr()], config, Mode::ReadWrite).unwrap();
     under_load(&disk, &memory, || {
         let _held = relay.hold();
@@ -120,7 +122,8 @@ fn heartbeats_find_a_path_that_has_fallen_silent() {
 #[test]
 fn a_restart_loses_nothing_but_unflushed_writes_are_in_doubt() {
     let (mut server, memory) = in_memory_with_write_back(ServerConfig::new());
-    let (disk, address) = (open(&server, Mode::ReadWrite).unwrap(), server.local_addr());
+    let disk = open(&server, Mode::ReadWrite).unwrap();
+    let address = server.local_addr();
     let restart = |server, config| {
         drop(server);
         serve_on(address, Exports::add_write_back, memory.clone(), config)
@@ -149,7 +152,8 @@ fn a_restart_loses_nothing_but_unflushed_writes_are_in_doubt() {
 #[test]
 fn the_next_writer_waits_for_a_dead_ones_writes() {
     let (server, memory) = in_memory(ServerConfig::new());
-    let (disk, stalled) = (open(&server, Mode::ReadWrite).unwrap(), memory.writes.write().unwrap());
+    let disk = open(&server, Mode::ReadWrite).unwrap();
+    let stalled = memory.writes.write().unwrap();
     let data = block(&disk, 1, 512);
     let mut write = Box::pin(disk.write_async(0, &data));
     assert!((&mut write).now_or_never().is_none());

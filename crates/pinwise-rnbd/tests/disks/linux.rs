@@ -13,7 +13,8 @@ use crate::rig::{block, errno};
 fn every_operation_reaches_a_loop_devices_file() {
     let [device, address, name, file] = ["DEVICE", "ADDRESS", "DISK", "FILE"]
         .map(|name| env::var(format!("PINWISE_TEST_{name}")).unwrap());
-    let (device, file) = (Device::open(&device).unwrap(), File::open(file).unwrap());
+    let device = Device::open(&device).unwrap();
+    let file = File::open(file).unwrap();
     let server = SocketAddr::new(address.parse().unwrap(), pinwise_rtrs::PORT);
     let open =
         |mode| Disk::open(Client::connect(&device, server, ClientConfig::new())?, &name, mode);

@@ -50,7 +50,8 @@ pub(crate) struct Held(Vec<Arc<Pipe>>);
 
 impl Relay {
     pub(crate) fn to(server: SocketAddr) -> Self {
-        let (listener, pipes) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let pipes = Arc::default();
         let relay = Self { address: listener.local_addr().unwrap(), pipes: Arc::clone(&pipes) };
         thread::spawn(move || {
             for near in listener.incoming().flatten() {

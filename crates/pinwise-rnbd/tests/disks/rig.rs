@@ -58,7 +58,8 @@ impl Backend for Memory {
 
     fn write(&self, offset: u64, from: &Exposed) -> Result<()> {
         self.call("write", offset, from.load_u64(0)?)?;
-        let (_turn, mut bytes) = (self.writes.read().unwrap(), vec![0; from.len()]);
+        let _turn = self.writes.read().unwrap();
+        let mut bytes = vec![0; from.len()];
         from.read_at(0, &mut bytes)?;
         self.blocks.lock().unwrap().insert(offset, bytes);
         Ok(())

@@ -138,7 +138,8 @@ mod tests {
 
     #[test]
     fn calls_keep_to_their_credits_and_their_order() {
-        let (start, mut calls) = (Instant::now(), Calls::new(3));
+        let start = Instant::now();
+        let mut calls = Calls::new(3);
         let at = |second| start + Duration::from_secs(second);
         (0..8).for_each(|xid| calls.push(Call(xid, at(10 + u64::from(xid)), xid == 2)));
         assert_eq!(send(&mut calls), [0]);

@@ -123,9 +123,10 @@ impl Chunks {
         }
         self.write.note(lists.writes.first(), "Write")?;
         self.reply.note(lists.reply.as_ref(), "Reply")?;
-        match long == (self.reply.written > 0) {
-            true => Ok(()),
-            false => Err(Error::protocol("the reply's type disagrees with its Reply chunk")),
+        if long == (self.reply.written > 0) {
+            Ok(())
+        } else {
+            Err(Error::protocol("the reply's type disagrees with its Reply chunk"))
         }
     }
 

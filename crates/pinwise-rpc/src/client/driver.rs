@@ -150,7 +150,8 @@ impl Driver {
         if let Some(first) = self.first.take() {
             first.send(Err(cause.clone()));
         }
-        (self.state, self.failure) = (State::Resting, Some(cause));
+        self.state = State::Resting;
+        self.failure = Some(cause);
         cx.set_timer(cx.now() + self.backoff.next_delay(), DIAL);
     }
 
@@ -273,7 +274,8 @@ impl Driver {
             Form::Reduced => Some((&job.body, job.body.items.len())),
             Form::Long => None,
         };
-        let (connection, in_request) = (link.id, link.in_request);
+        let connection = link.id;
+        let in_request = link.in_request;
         let sending = Sending { connection, in_request, body, invalidate: None, tag: None };
         sending.post(worker, &self.buffers, &mut self.head)?;
         Ok(Outcome::Sent)
@@ -281,7 +283,8 @@ impl Driver {
 
     #[inline]
     fn receive(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
-        let (id, invalidated) = (done.connection(), done.invalidated().is_some());
+        let id = done.connection();
+        let invalidated = done.invalidated().is_some();
         let message = done.into_buffer()?;
         let (header, rest) = Header::parse(&message).map_err(|malformed| malformed.error)?;
         // This client takes no calls from the server, whose XIDs are its own.
@@ -321,9 +324,10 @@ impl Driver {
         if let Some(chunks) = &mut job.chunks {
             chunks.revoke(cx.worker(), job.xid)?;
         }
-        match job.chunks.as_ref().is_none_or(|chunks| chunks.are_back()) {
-            true => job.finish(inline),
-            false => self.landing.push((job, inline)),
+        if job.chunks.as_ref().is_none_or(|chunks| chunks.are_back()) {
+            job.finish(inline)
+        } else {
+            self.landing.push((job, inline))
         }
         self.leave_if_stuck(cx);
         Ok(())
@@ -331,7 +335,8 @@ impl Driver {
 
     /// A chunk is read only once the server can no longer change it.
     fn land(&mut self, done: Completion) {
-        let (tag, xid) = (done.tag(), Chunks::awaiter(done.tag()));
+        let tag = done.tag();
+        let xid = Chunks::awaiter(done.tag());
         let Some(index) = self.landing.iter().position(|(job, _)| Some(job.xid) == xid) else {
             return;
         };
@@ -349,7 +354,8 @@ impl Driver {
 
 #[cold]
 fn chunk_error(job: &Job) -> Error {
-    let (call, reply) = (ByteSize::from(job.body.len(0)), ByteSize::from(job.expected.whole()));
+    let call = ByteSize::from(job.body.len(0));
+    let reply = ByteSize::from(job.expected.whole());
     Error::protocol(format!(
         "the server answered ERR_CHUNK: it takes no call of {call}, or its reply is longer than the \
          {reply} expected"
@@ -392,11 +398,13 @@ impl Handler for Driver {
 
     fn handle_connected(&mut self, cx: &mut Context<'_>, id: ConnectionId) -> Result<()> {
         let info = cx.worker().info(id)?;
-        let (server, ours) = (PrivateData::parse(&info.peer_data), self.config.inline);
+        let server = PrivateData::parse(&info.peer_data);
+        let ours = self.config.inline;
         let inline = Thresholds { call: ours.min(server.receive), reply: ours.min(server.send) };
         self.state = State::Up(Link { id, inline, in_request: info.inline as usize });
         self.stats.reconnects += u64::from(self.first.is_none());
-        (self.stats.call_inline, self.stats.reply_inline) = (inline.call, inline.reply);
+        self.stats.call_inline = inline.call;
+        self.stats.reply_inline = inline.reply;
         self.first.take().into_iter().for_each(|first| first.send(Ok(())));
         Ok(())
     }

@@ -109,7 +109,8 @@ impl Client {
     #[inline]
     pub fn request(&self, program: u32, version: u32, procedure: u32) -> Request {
         let Shared { buffers, config, next_xid, .. } = &*self.0;
-        let (xid, mut args) = (next_xid.fetch_add(1, Ordering::Relaxed), Encoder::new(buffers));
+        let xid = next_xid.fetch_add(1, Ordering::Relaxed);
+        let mut args = Encoder::new(buffers);
         CallHeader::new(xid, program, version, procedure).emit(&config.auth, &mut args);
         let expected = Expected::default();
         Request { xid, args, expected, timeout: config.timeout, at_most_once: false }

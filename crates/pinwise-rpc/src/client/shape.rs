@@ -55,7 +55,9 @@ pub(super) struct Shape {
 impl Shape {
     #[inline]
     pub(super) fn of(body: &Body, expected: Expected, inline: Thresholds) -> Self {
-        let (mut write, mut reply, mut header) = (0, 0, SMALLEST);
+        let mut write = 0;
+        let mut reply = 0;
+        let mut header = SMALLEST;
         if header + expected.whole() > inline.reply {
             if expected.bulk > 0 {
                 write = padded(expected.bulk);

@@ -19,9 +19,8 @@ pub(super) fn task<T: Send + 'static>(
 ) -> Task {
     Box::pin(async move {
         let mut work = pin!(work);
-        let outcome = poll_fn(|cx| match caller.is_cancelled() {
-            true => Poll::Ready(None),
-            false => work.as_mut().poll(cx).map(Some),
+        let outcome = poll_fn(|cx| {
+            if caller.is_cancelled() { Poll::Ready(None) } else { work.as_mut().poll(cx).map(Some) }
         });
         if let Some(outcome) = outcome.await {
             caller.send(outcome);

@@ -76,7 +76,8 @@ impl Admission {
     /// A connection gets a quarter of the limit. Its first large call may go half as far again beyond
     /// the limit, so that others, however slow, leave it room.
     pub(super) fn has_room(&self, own: usize, cost: usize) -> bool {
-        let (limit, is_little) = (self.limit(self.connections), |held| held <= 4 * self.free);
+        let limit = self.limit(self.connections);
+        let is_little = |held| held <= 4 * self.free;
         match is_little(own) {
             _ if cost <= self.free => true,
             true => is_little(self.held) || self.held + cost <= limit + limit / 2,

@@ -61,7 +61,8 @@ impl Call {
         let mut decoder = Decoder::new(&message);
         match CallHeader::parse(&mut decoder) {
             Ok(header) if header.xid == ticket.xid => {
-                let (args_at, peer) = (decoder.position(), peer.clone());
+                let args_at = decoder.position();
+                let peer = peer.clone();
                 Ok(Self { header, message, args_at, peer, ticket: Some(ticket) })
             }
             Ok(_) => Err(ticket.fault(Fault::Chunk).into()),
@@ -95,7 +96,8 @@ impl Call {
     /// Frees its message before it is answered. It then has no arguments and no credential.
     #[doc(hidden)]
     pub fn release_message(&mut self) {
-        (self.message, self.args_at) = (Held::Nothing, 0);
+        self.message = Held::Nothing;
+        self.args_at = 0;
     }
 
     /// Its connection.

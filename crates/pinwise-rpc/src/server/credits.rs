@@ -38,10 +38,13 @@ impl Credits {
     pub(super) fn arrive(&mut self, now: Instant, requested: u32) {
         if now >= self.period_began + PERIOD {
             let periods = (now - self.period_began).div_duration_f32(PERIOD) as u32;
-            (self.need, self.calls, self.period_began) = (self.need.unbounded_shr(periods), 0, now);
+            self.need = self.need.unbounded_shr(periods);
+            self.calls = 0;
+            self.period_began = now;
         }
-        (self.requested, self.in_progress, self.calls) =
-            (requested, self.in_progress + 1, self.calls + 1);
+        self.requested = requested;
+        self.in_progress = self.in_progress + 1;
+        self.calls = self.calls + 1;
         self.need = self.need.max(self.in_progress).max(self.calls / CALLS_PER_SLOT);
     }
 
@@ -96,7 +99,9 @@ mod tests {
 
     #[test]
     fn a_busy_client_gets_more_and_a_quiet_or_pressed_one_fewer() {
-        let (start, mut unspent, mut granted) = (Instant::now(), 2, 1);
+        let start = Instant::now();
+        let mut unspent = 2;
+        let mut granted = 1;
         let mut credits = Credits::new(64, start);
         let mut next = |now, appetite: u32, pressed| {
             granted = round(&mut credits, &mut unspent, now, granted.min(appetite), pressed);

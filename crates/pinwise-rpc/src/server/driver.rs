@@ -91,7 +91,8 @@ impl Driver {
 
     fn admit(&mut self, cx: &mut Context<'_>, incoming: &Incoming) -> Result<ConnectionId> {
         self.core.admission.check_newcomer()?;
-        let (client, ours) = (PrivateData::parse(incoming.data()), self.config.inline);
+        let client = PrivateData::parse(incoming.data());
+        let ours = self.config.inline;
         let config = self.config.connection().demand(&self.config.demand());
         let connection = cx.create(&config, Some(&self.receives))?;
         cx.grant(connection, GUARANTEED)?;
@@ -131,8 +132,8 @@ impl Driver {
 
     fn sweep(&mut self, cx: &mut Context<'_>) {
         let now = cx.now();
-        let (timeout, is_crowded) =
-            (self.config.stall_timeout, self.links.values().any(Link::is_crowded_out));
+        let timeout = self.config.stall_timeout;
+        let is_crowded = self.links.values().any(Link::is_crowded_out);
         for link in self.links.values_mut() {
             if let Err(stalled) =
                 link.check_progress(now, if is_crowded { timeout / 10 } else { timeout })
@@ -174,7 +175,8 @@ impl Handler for Driver {
             Ok(connection) => connection,
             Err(cause) => return cx.refuse(incoming, cause, &[]),
         };
-        let (invalidate, ours) = (self.can_invalidate, self.config.inline);
+        let invalidate = self.can_invalidate;
+        let ours = self.config.inline;
         cx.accept(
             incoming,
             connection,
@@ -236,7 +238,8 @@ impl Handler for Driver {
     }
 
     fn handle_command(&mut self, cx: &mut Context<'_>, reply: Self::Command) -> Result<()> {
-        let (receives, rejections) = (cx.receive_stats(&self.receives)?, cx.rejections());
+        let receives = cx.receive_stats(&self.receives)?;
+        let rejections = cx.rejections();
         reply.send(Ok(ServerStats {
             connections: self.core.admission.connections as u64,
             rejected: rejections.total(),
@@ -250,7 +253,8 @@ impl Handler for Driver {
 
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
         // Those that wait for memory stay listed. One that has just had some goes behind the rest.
-        let (mut starved, mut served) = (Vec::new(), Vec::new());
+        let mut starved = Vec::new();
+        let mut served = Vec::new();
         for &id in &self.busy {
             let Some(link) = self.links.get_mut(id) else { continue };
             let before = self.core.admission.held();

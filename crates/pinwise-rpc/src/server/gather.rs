@@ -78,7 +78,8 @@ impl Gather {
         match base {
             Base::Inline(rest) => {
                 self.copies.push((self.len, rest.start..rest.start + len));
-                (rest.start, self.len) = (rest.start + len, self.len + len);
+                rest.start = rest.start + len;
+                self.len = self.len + len;
             }
             Base::Long(segments, used) => {
                 while let [first, others @ ..] = segments
@@ -86,9 +87,11 @@ impl Gather {
                 {
                     let part = len.min(first.memory.len() - *used);
                     self.read(first.memory.slice(*used..*used + part)?);
-                    (len, *used) = (len - part, *used + part);
+                    len = len - part;
+                    *used = *used + part;
                     if *used == first.memory.len() {
-                        (*segments, *used) = (others, 0);
+                        *segments = others;
+                        *used = 0;
                     }
                 }
             }

@@ -254,12 +254,12 @@ impl Link {
                     for (at, range) in copies {
                         buffer[at..at + range.len()].copy_from_slice(&inline[range]);
                     }
-                    match reads.is_empty() {
-                        true => self.serve(cx, core, ticket, Held::Own(buffer)),
-                        false => {
-                            let (message, reads) = (buffer.assemble(), reads.into());
-                            self.fetching.push_back(Fetch { ticket, message, reads });
-                        }
+                    if reads.is_empty() {
+                        self.serve(cx, core, ticket, Held::Own(buffer))
+                    } else {
+                        let message = buffer.assemble();
+                        let reads = reads.into();
+                        self.fetching.push_back(Fetch { ticket, message, reads });
                     }
                 }
                 // It could never fit.
@@ -314,11 +314,13 @@ impl Link {
     /// Posts all that it can. It fails with `QueueFull` or `OverBudget` where it can go on later.
     #[inline]
     pub(super) fn post(&mut self, cx: &mut Context<'_>, core: &mut Core) -> Result<()> {
-        let (connection, in_request) = (self.id(), self.in_request);
+        let connection = self.id();
+        let in_request = self.in_request;
         let sending = |tag| Sending { connection, in_request, body: None, invalidate: None, tag };
 
         // One grant serves all the replies that are sure to go now.
-        let (mut unspent, mut covered) = (0, 0);
+        let mut unspent = 0;
+        let mut covered = 0;
         while let Some(reply) = self.outbox.front_mut() {
             reply.write(cx.worker(), connection)?;
             if covered == 0 {
@@ -326,7 +328,8 @@ impl Link {
                 let pressed = !self.waiting.is_empty() || self.heap.is_short;
                 unspent = cx.grant(connection, self.credits.wanted(covered, pressed))?;
             }
-            let (reply, is_last) = (&self.outbox[0], self.outbox.len() == 1);
+            let reply = &self.outbox[0];
+            let is_last = self.outbox.len() == 1;
             // The replies behind it are as good as gone, and their credits are in `unspent`.
             let credits = self.credits.advertised(unspent.saturating_sub(covered - 1));
             let tag = (reply.cost > 0 || core.draining && is_last).then_some(reply.cost as u64 + 1);
@@ -335,8 +338,8 @@ impl Link {
             self.unfinished += usize::from(tag.is_some());
             self.credits.finish();
             self.outbox.pop_front();
-            (covered, self.stalled_since) =
-                (covered - 1, self.stalled_since.filter(|_| self.unfinished > 0));
+            covered = covered - 1;
+            self.stalled_since = self.stalled_since.filter(|_| self.unfinished > 0);
         }
 
         for fetch in &mut self.fetching {

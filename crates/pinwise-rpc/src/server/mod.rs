@@ -72,7 +72,8 @@ impl Server {
     ) -> Result<Self> {
         config.check()?;
         let pool = config.pool_on(device)?;
-        let (mut runtime, mut bound) = (Runtime::new(device, config.runtime.clone()), Vec::new());
+        let mut runtime = Runtime::new(device, config.runtime.clone());
+        let mut bound = Vec::new();
         let handle = runtime.spawn(|cx| {
             let driver = Driver::new(cx, config, pool.clone(), Box::new(service))?;
             bound = cx.listen_on_all(addresses)?;

@@ -72,7 +72,8 @@ impl Peer {
     /// Callbacks are inline and go one at a time. One that is too long, or the seventeenth to wait, is
     /// refused, as is one for which the budget has no room.
     pub fn call_back(&self, message: &[u8]) -> Result<()> {
-        let (len, room) = (message.len(), self.0.inline - SMALLEST);
+        let len = message.len();
+        let room = self.0.inline - SMALLEST;
         if !(8..=room).contains(&len) {
             return Err(Error::invalid_input(format!(
                 "a callback takes {len} bytes, and the client takes from 8 to {room}"

@@ -38,7 +38,8 @@ impl Scatter {
     /// Fits `body` into what its call `offered`, and Sends of up to `inline` bytes.
     #[inline]
     pub(super) fn plan(body: &Body, mut offered: Lists, inline: usize) -> Result<Self> {
-        let (mut writes, mut reduced) = (Vec::new(), 0);
+        let mut writes = Vec::new();
+        let mut reduced = 0;
         for (index, chunk) in offered.writes.iter_mut().enumerate() {
             // An empty chunk asks for its item inline. Those after it follow suit, as they may.
             let item = body.items.get(index).filter(|_| reduced == index && !chunk.is_empty());
@@ -52,7 +53,8 @@ impl Scatter {
             reduced += usize::from(item.is_some());
         }
 
-        let (reply, len) = (offered.reply.take(), body.len(reduced));
+        let reply = offered.reply.take();
+        let len = body.len(reduced);
         let room = inline.saturating_sub(offered.header_len());
         let kind = match reply {
             reply if len <= room => {
@@ -105,7 +107,8 @@ fn fill<'a>(
                 let to = segment.slice(used..used + len)?;
                 writes.push(Write { source: *source, range: range.start..range.start + len, to });
             }
-            (range.start, used) = (range.start + len, used + len);
+            range.start = range.start + len;
+            used = used + len;
             if range.start == range.end {
                 current = pieces.next();
             }
@@ -137,7 +140,8 @@ mod tests {
     fn plan(writes: &[&[usize]], reply: &[usize], inline: usize) -> Result<(Vec<String>, Kind)> {
         let body =
             Body::around(Buffer::from(TEXT.to_vec()).freeze(), std::slice::from_ref(&(4..9)))?;
-        let (writes, reply) = (writes.iter().map(|lens| chunk(lens)).collect(), chunk(reply));
+        let writes = writes.iter().map(|lens| chunk(lens)).collect();
+        let reply = chunk(reply);
         let offered = Lists { reads: vec![], writes, reply: Some(reply).filter(|r| !r.is_empty()) };
         let plan = Scatter::plan(&body, offered, inline)?;
         let text = |write: &Write| {

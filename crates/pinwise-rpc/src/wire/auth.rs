@@ -73,7 +73,8 @@ impl Auth {
             SYS => {
                 let _stamp = body.u32()?;
                 let machine = String::from_utf8_lossy(body.opaque(LONGEST_MACHINE)?).into_owned();
-                let (uid, gid) = (body.u32()?, body.u32()?);
+                let uid = body.u32()?;
+                let gid = body.u32()?;
                 let groups = (0..body.u32()?).map(|_| body.u32()).collect::<Result<_>>()?;
                 Ok(Self::Sys(Credentials { machine, uid, gid, groups }))
             }

@@ -134,7 +134,8 @@ impl Header {
 impl Lists {
     #[inline]
     fn parse(decoder: &mut Decoder<'_>) -> Result<Self> {
-        let (mut lists, mut room) = (Self::default(), MOST_SEGMENTS);
+        let mut lists = Self::default();
+        let mut room = MOST_SEGMENTS;
         while decoder.bool()? {
             let position = decoder.u32()? as usize;
             lists.reads.push(ReadSegment { position, memory: segment(decoder, &mut room)? });
@@ -199,7 +200,9 @@ impl Lists {
 fn segment(decoder: &mut Decoder<'_>, room: &mut usize) -> Result<Remote> {
     let too_many = || Error::protocol(format!("a header has over {MOST_SEGMENTS} segments"));
     *room = room.checked_sub(1).ok_or_else(too_many)?;
-    let (key, len, address) = (decoder.u32()?, decoder.u32()?, decoder.u64()?);
+    let key = decoder.u32()?;
+    let len = decoder.u32()?;
+    let address = decoder.u64()?;
     match address.checked_add(len.into()) {
         Some(_) => Ok(Remote::new(address, key, len as usize)),
         None => {
@@ -240,8 +243,8 @@ mod tests {
             reply: Some(vec![Remote::new(64, 0x44, 8192)]),
         };
         assert_eq!((lists.header_len(), lists.only_key()), (golden.len(), None));
-        let (header, mut emitted) =
-            (Header { xid: 7, credits: 128, kind: Kind::Inline(lists) }, vec![]);
+        let header = Header { xid: 7, credits: 128, kind: Kind::Inline(lists) };
+        let mut emitted = vec![];
         Header::emit(7, 128, &header.kind, &mut emitted);
         assert_eq!(emitted, golden);
         assert_eq!(Header::parse(&golden).unwrap(), (header, &[][..]));

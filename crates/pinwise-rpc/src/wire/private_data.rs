@@ -21,14 +21,16 @@ pub(crate) struct PrivateData {
 
 impl PrivateData {
     pub(crate) fn emit(self) -> [u8; 8] {
-        let ([a, b, c, d], size) = (MAGIC, |bytes| (bytes / KIB - 1) as u8);
+        let [a, b, c, d] = MAGIC;
+        let size = |bytes| (bytes / KIB - 1) as u8;
         [a, b, c, d, VERSION, self.invalidate.into(), size(self.send), size(self.receive)]
     }
 
     /// It may lie at any offset (section 5.2). A peer that says nothing gets the protocol's minimum.
     pub(crate) fn parse(data: &[u8]) -> Self {
         let found = data.windows(8).find(|bytes| bytes[..4] == MAGIC && bytes[4] == VERSION);
-        let (bytes, size) = (found.unwrap_or(&[0; 8]), |code| (usize::from(code) + 1) * KIB);
+        let bytes = found.unwrap_or(&[0; 8]);
+        let size = |code| (usize::from(code) + 1) * KIB;
         Self { invalidate: bytes[5] & 1 != 0, send: size(bytes[6]), receive: size(bytes[7]) }
     }
 }

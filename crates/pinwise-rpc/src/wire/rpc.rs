@@ -55,7 +55,9 @@ impl CallHeader {
     #[inline]
     pub fn parse(decoder: &mut Decoder<'_>) -> Result<Self, Refusal> {
         let mut fields = || -> Result<_> {
-            let (xid, kind, rpc_version) = (decoder.u32()?, decoder.u32()?, decoder.u32()?);
+            let xid = decoder.u32()?;
+            let kind = decoder.u32()?;
+            let rpc_version = decoder.u32()?;
             let header = Self::new(xid, decoder.u32()?, decoder.u32()?, decoder.u32()?);
             skip_auth(decoder)?;
             skip_auth(decoder)?;
@@ -184,10 +186,11 @@ mod tests {
 
     #[test]
     fn a_call_with_a_unix_credential_has_the_form_of_the_specification() {
-        let (header, auth) =
-            (CallHeader::new(9, 100_003, 3, 6), Auth::Sys(Credentials::new("h", 10, 20, [30])));
+        let header = CallHeader::new(9, 100_003, 3, 6);
+        let auth = Auth::Sys(Credentials::new("h", 10, 20, [30]));
         let words = [9, 0, 2, 100_003, 3, 6, 1, 28, 0, 1, 0x6800_0000, 10, 20, 1, 30, 0, 0];
-        let (golden, mut bytes) = (words.map(u32::to_be_bytes).concat(), Vec::new());
+        let golden = words.map(u32::to_be_bytes).concat();
+        let mut bytes = Vec::new();
         header.emit(&auth, &mut bytes);
         assert_eq!(bytes, golden);
         let mut decoder = Decoder::new(&golden);

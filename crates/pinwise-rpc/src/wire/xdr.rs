@@ -98,7 +98,8 @@ impl<'a> Decoder<'a> {
 
     #[cold]
     fn short_of(&self, wanted: usize) -> pinwise::Error {
-        let (at, len) = (self.position(), self.len);
+        let at = self.position();
+        let len = self.len;
         Error::protocol(format!(
             "the message ends after {len} bytes, within a field of {wanted} at {at}"
         ))

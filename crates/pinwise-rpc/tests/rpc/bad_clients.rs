@@ -28,7 +28,8 @@ fn beside_a_good_client(abuse: impl FnOnce(&Rig, Raw)) {
 fn malformed_headers_get_the_errors_of_the_specification() {
     beside_a_good_client(|_, mut raw| {
         assert_eq!(raw.exchange(&bytes(&[1, 2, 1, 0, 0, 0, 0]))[3..], [4, 1, 1, 1]);
-        let (call, all) = (words(&rpc_call(2, NULL)), u32::MAX);
+        let call = words(&rpc_call(2, NULL));
+        let all = u32::MAX;
         let read = |position, len| [1, position, 9, len, 0, 0];
         for lists in [
             // Types that are not in use.
@@ -117,7 +118,8 @@ fn clients_that_stall_in_a_small_budget_make_way_for_others() {
         until("the call", || rig.server.stats().unwrap().calls == count);
         (raw, loan)
     };
-    let (good, _first) = (rig.client(), stall(1));
+    let good = rig.client();
+    let _first = stall(1);
     Echo::start(&good, 1 << 20, 0).check();
     assert_eq!(rig.server.stats().unwrap().broken, 0, "one leaves room");
     let _more = [3, 4].map(stall);

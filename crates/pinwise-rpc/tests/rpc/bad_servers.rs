@@ -8,7 +8,8 @@ use pinwise_rpc::{Client, ClientConfig, Response};
 use crate::{harness::*, raw::*};
 
 fn pair() -> (Client, Raw) {
-    let ((mut raw, address), device) = (Raw::listen(), device(256 << 20).0);
+    let (mut raw, address) = Raw::listen();
+    let device = device(256 << 20).0;
     let expected = if device.supports(Features::WINDOWS_TYPE_2) { INVALIDATING } else { PLAIN };
     let client =
         thread::spawn(move || Client::connect(&device, address, ClientConfig::new()).unwrap());
@@ -24,7 +25,8 @@ fn read(
 ) -> Result<Response> {
     let mut request = client.request(PROGRAM, 1, READ);
     request.expect_bulk(7999);
-    let (pending, call) = (submit(client, request), raw.receive());
+    let pending = submit(client, request);
+    let call = raw.receive();
     assert_eq!((&call[1..7], call[8]), (&[1, 64, 0, 0, 1, 1][..], 8000));
     serve(raw, call[0], Remote::new(u64::from(call[9]) << 32 | u64::from(call[10]), call[7], 8000));
     raw.worker.flush();
@@ -76,7 +78,8 @@ fn strays_are_ignored_and_a_chunk_shows_only_what_was_written() {
 
 #[test]
 fn a_chunk_is_closed_once_its_call_is_answered() {
-    let ((client, mut raw), mut lent) = (pair(), None);
+    let (client, mut raw) = pair();
+    let mut lent = None;
     let serve = |raw: &mut Raw, xid, chunk: Remote| {
         raw.write(b"data", *lent.insert(chunk));
         raw.send(&bytes(&[

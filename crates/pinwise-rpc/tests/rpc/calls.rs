@@ -11,8 +11,8 @@ use crate::harness::*;
 fn every_size_around_the_thresholds_comes_back_whole() {
     for (ours, theirs) in [(4096, 4096), (1024, 8192), (8192, 2048)] {
         let rig = Rig::with(ServerConfig::new().inline_size(theirs), 256 << 20);
-        let (client, inline) =
-            (rig.client_with(ClientConfig::new().inline_size(ours)), ours.min(theirs));
+        let client = rig.client_with(ClientConfig::new().inline_size(ours));
+        let inline = ours.min(theirs);
         let near = || (inline - 180..inline + 10).step_by(3);
         let sizes = near().flat_map(|len| [(len, 0), (0, len), (5001, len)]);
         let sizes = sizes.chain([(0, 0), (1, 1), (1 << 20, 3), (3, 1 << 20), (300_001, 300_002)]);
@@ -86,10 +86,8 @@ fn the_service_learns_who_calls() {
         String::from_utf8(response.results().opaque(900).unwrap().to_vec()).unwrap()
     };
     assert_eq!(who(Auth::None), "None");
-    let (given, sent) = (
-        Credentials::new("é".repeat(200), 1, 2, 0..40),
-        Credentials::new("é".repeat(127), 1, 2, 0..16),
-    );
+    let given = Credentials::new("é".repeat(200), 1, 2, 0..40);
+    let sent = Credentials::new("é".repeat(127), 1, 2, 0..16);
     assert_eq!(who(Auth::Sys(given)), format!("{sent:?}"));
 }
 
@@ -134,7 +132,8 @@ fn what_is_too_large_names_both_sizes() {
     let error = client.call(call(100_000, 0)).unwrap_err().to_string();
     assert!(error.contains("ERR_CHUNK"), "{error}");
 
-    let (pending, held) = (submit(&client, call(0, 5000)), rig.next_held());
+    let pending = submit(&client, call(0, 5000));
+    let held = rig.next_held();
     let mut results = held.results();
     results.fixed(&[0; 6000]);
     let error = held.reply(results).unwrap_err().to_string();
@@ -149,7 +148,8 @@ fn what_is_too_large_names_both_sizes() {
 
 #[test]
 fn bad_settings_are_refused() {
-    let (device, address) = (device(1 << 24).0, any_port());
+    let device = device(1 << 24).0;
+    let address = any_port();
     for config in [
         ClientConfig::new().inline_size(1500),
         ClientConfig::new().depth(0),

@@ -29,7 +29,8 @@ fn chunk(loans: &[Loan]) -> Vec<u32> {
 #[test]
 fn many_segments_of_odd_lengths_are_gathered_and_scattered() {
     let rig = Rig::new();
-    let (bulk, plain) = (pattern(1, 9001), pattern(2, 5003));
+    let bulk = pattern(1, 9001);
+    let plain = pattern(2, 5003);
     let mut reduced = rpc_call(5, ECHO);
     reduced.u32(9001).u32(5003).u32(77);
     for long in [false, true] {

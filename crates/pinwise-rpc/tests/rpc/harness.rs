@@ -39,7 +39,9 @@ struct Program {
 
 impl Service for Program {
     fn call(&mut self, _: &mut Context<'_>, call: Call) {
-        let (mut args, mut results, pool) = (call.args(), call.results(), call.peer().pool());
+        let mut args = call.args();
+        let mut results = call.results();
+        let pool = call.peer().pool();
         let mut run = || -> Result<()> {
             match call.header().procedure {
                 ECHO => {
@@ -86,7 +88,9 @@ impl Rig {
     }
 
     pub(crate) fn at(address: SocketAddr, config: ServerConfig, limit: usize) -> Self {
-        let ((device, budget), calls, replies) = (device(limit), mpsc::channel(), mpsc::channel());
+        let (device, budget) = device(limit);
+        let calls = mpsc::channel();
+        let replies = mpsc::channel();
         let program = Program { held: calls.0, callbacks: replies.0 };
         let server = Server::start(&device, address, config, program).unwrap();
         Self { server, budget, held: calls.1, callbacks: replies.1 }

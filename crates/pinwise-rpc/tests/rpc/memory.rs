@@ -7,7 +7,8 @@ use crate::harness::*;
 
 #[test]
 fn a_warm_pair_maps_and_registers_nothing() {
-    let (rig, (device, budget)) = (Rig::new(), device(256 << 20));
+    let rig = Rig::new();
+    let (device, budget) = device(256 << 20);
     let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
     let mix = || {
         for (bulk, plain) in [(0, 0), (0, 4100), (4100, 0), (0, 5000), (65_536, 10), (1 << 20, 0)] {
@@ -32,7 +33,8 @@ fn a_warm_pair_maps_and_registers_nothing() {
 #[test]
 fn credits_follow_demand() {
     let rig = Rig::with(ServerConfig::new().credits(32), 256 << 20);
-    let (busy, quiet) = (rig.client(), rig.client());
+    let busy = rig.client();
+    let quiet = rig.client();
     ping(&quiet);
     ping(&busy);
     let mut grants = Vec::new();
@@ -62,8 +64,8 @@ fn large_calls_take_turns_in_a_small_budget() {
 
 #[test]
 fn a_full_server_turns_newcomers_away_and_serves_the_rest() {
-    let (rig, device) =
-        (Rig::with(ServerConfig::new().max_message(64 << 10), 1 << 20), device(256 << 20).0);
+    let rig = Rig::with(ServerConfig::new().max_message(64 << 10), 1 << 20);
+    let device = device(256 << 20).0;
     let connect = || Client::connect(&device, rig.server.local_addr(), ClientConfig::new());
     let clients: Vec<_> = (0..100).map_while(|_| connect().ok().inspect(ping)).collect();
     assert!((4..100).contains(&clients.len()), "{}", clients.len());
@@ -76,7 +78,8 @@ fn a_full_server_turns_newcomers_away_and_serves_the_rest() {
 #[test]
 fn short_calls_go_on_when_others_have_taken_the_whole_budget() {
     let rig = Rig::with(ServerConfig::new(), 16 << 20);
-    let (clients, rest) = ([(); 8].map(|()| rig.client()), rig.budget.owner("others"));
+    let clients = [(); 8].map(|()| rig.client());
+    let rest = rig.budget.owner("others");
     let _all = rest.charge(rest.available()).unwrap();
     let burst: Vec<_> =
         (0..50).flat_map(|_| &clients).map(|c| submit(c, c.request(PROGRAM, 1, WHO))).collect();
@@ -87,7 +90,8 @@ fn short_calls_go_on_when_others_have_taken_the_whole_budget() {
 #[test]
 fn a_large_call_outwaits_a_shortage() {
     let rig = Rig::with(ServerConfig::new(), 8 << 20);
-    let (client, rest) = (rig.client(), rig.budget.owner("others"));
+    let client = rig.client();
+    let rest = rig.budget.owner("others");
     let all = rest.charge(rest.available()).unwrap();
     let echo = Echo::start(&client, 1 << 20, 0);
     until("the shortage", || rig.budget.ledger().counters.refusals > 10);
@@ -97,7 +101,8 @@ fn a_large_call_outwaits_a_shortage() {
 
 #[test]
 fn a_client_waits_for_memory_and_then_names_its_budget() {
-    let (rig, device) = (Rig::new(), device(3 << 20).0);
+    let rig = Rig::new();
+    let device = device(3 << 20).0;
     let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
     ping(&client);
     let read = || {

@@ -51,8 +51,8 @@ pub(crate) struct Raw {
 impl Raw {
     fn new(receives: usize) -> Self {
         let device = device(256 << 20).0;
-        let (mut worker, pool) =
-            (Worker::new(&device).unwrap(), Pool::new(device.domain()).unwrap());
+        let mut worker = Worker::new(&device).unwrap();
+        let pool = Pool::new(device.domain()).unwrap();
         let connection =
             worker.create(&ConnectionConfig::new().send_depth(512).keepalive(false)).unwrap();
         (0..receives)

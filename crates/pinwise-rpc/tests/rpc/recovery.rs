@@ -10,7 +10,8 @@ use crate::harness::*;
 #[test]
 fn calls_are_sent_again_to_a_restarted_server() {
     let rig = Rig::new();
-    let (address, client) = (rig.server.local_addr(), rig.client());
+    let address = rig.server.local_addr();
+    let client = rig.client();
     let held = submit(&client, client.request(PROGRAM, 1, HOLD));
     let first = rig.next_held();
     // These wait for the one credit.
@@ -51,7 +52,8 @@ fn a_call_that_is_sent_at_most_once_fails_with_its_connection() {
 #[test]
 fn chunks_in_flight_survive_many_lost_connections() {
     let mut rig = Rig::new();
-    let (address, client) = (rig.server.local_addr(), rig.client());
+    let address = rig.server.local_addr();
+    let client = rig.client();
     for round in 0..5 {
         let echoes: Vec<_> = (0..20).map(|n| Echo::start(&client, 50_001 + n, n * 400)).collect();
         until("some calls", || rig.server.stats().unwrap().calls > round);
@@ -82,7 +84,8 @@ fn waiting_calls_are_bounded_and_their_deadlines_run() {
     let rig = Rig::new();
     let client = rig.client();
     let hold = || submit(&client, client.request(PROGRAM, 1, HOLD));
-    let (_first, _unanswered) = (hold(), rig.next_held());
+    let _first = hold();
+    let _unanswered = rig.next_held();
     let _waiting: Vec<_> = (0..4095).map(|_| hold()).collect();
     let mut hasty = client.request(PROGRAM, 1, NULL);
     hasty.timeout(Duration::from_millis(20));
@@ -109,7 +112,8 @@ fn a_cancelled_call_is_not_sent_and_a_late_reply_does_no_harm() {
     let client = rig.client();
     let mut request = client.request(PROGRAM, 1, HOLD);
     request.expect_bulk(100_000);
-    let (sent, call) = (submit(&client, request), rig.next_held());
+    let sent = submit(&client, request);
+    let call = rig.next_held();
     drop((sent, submit(&client, client.request(PROGRAM, 1, HOLD))));
     let mut results = call.results();
     results.bulk(frozen(rig.server.pool(), &[1; 100_000]).unwrap());
@@ -123,7 +127,8 @@ fn a_cancelled_call_is_not_sent_and_a_late_reply_does_no_harm() {
 fn a_shutdown_answers_the_calls_in_progress() {
     let rig = Rig::new();
     let client = rig.client();
-    let (pending, call) = (submit(&client, client.request(PROGRAM, 1, HOLD)), rig.next_held());
+    let pending = submit(&client, client.request(PROGRAM, 1, HOLD));
+    let call = rig.next_held();
     rig.server.stopper().stop(PATIENCE);
     thread::sleep(Duration::from_millis(50));
     answer(call);

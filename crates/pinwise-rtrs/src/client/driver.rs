@@ -247,7 +247,8 @@ impl Driver {
             self.jobs[usize::from(chunk)] = self.queue.pop_front();
         }
         loop {
-            let (worker, paths) = (cx.worker(), &self.paths);
+            let worker = cx.worker();
+            let paths = &self.paths;
             let io =
                 |id| paths.get(&id)?.life.as_ref()?.io.filter(|&io| worker.send_room(io) >= SENDS);
             let Some((chunk, id)) = self.session.next(|id| io(id).is_some()) else { return };
@@ -298,7 +299,8 @@ impl Driver {
                     .or(path.last_error.as_ref())?;
                 Some(format!("; {}: {cause}", path.address))
             });
-            let (waited, causes) = (self.config.reconnect_timeout, causes.collect::<String>());
+            let waited = self.config.reconnect_timeout;
+            let causes = causes.collect::<String>();
             let error = Error::new(
                 ErrorKind::Disconnected,
                 format!("no path has been up for {waited:?}{causes}"),
@@ -311,23 +313,23 @@ impl Driver {
 
     fn tick(&mut self, cx: &mut Context<'_>) {
         let now = cx.now();
-        let (rhythm, limit) = (self.config.rhythm, self.config.timeout);
+        let rhythm = self.config.rhythm;
+        let limit = self.config.timeout;
         let timed_out =
             |what, limit| Error::new(ErrorKind::TimedOut, format!("{what} within {limit:?}"));
         for id in self.paths.keys().copied().collect::<Vec<_>>() {
             let stuck = self
                 .life(id)
                 .is_some_and(|life| life.keys.is_empty() && now - life.since >= rhythm.timeout);
-            let result = match stuck {
-                true => Err(timed_out("the server has given no keys", rhythm.timeout)),
-                false => self.session.handle_tick(id, now, rhythm),
+            let result = if stuck {
+                Err(timed_out("the server has given no keys", rhythm.timeout))
+            } else {
+                self.session.handle_tick(id, now, rhythm)
             };
             self.check(cx, id, result);
         }
-        let (is_late, late) = (
-            |job: &&mut Job| now - job.since >= limit,
-            || timed_out("no response has come", limit),
-        );
+        let is_late = |job: &&mut Job| now - job.since >= limit;
+        let late = || timed_out("no response has come", limit);
         self.queue.iter_mut().filter(is_late).for_each(|job| job.fail(&late()));
         for chunk in 0..self.jobs.len() {
             if let Some(job) = self.jobs[chunk].as_mut().filter(is_late) {

@@ -98,14 +98,15 @@ impl Job {
             Data::Lent(loan) => (false, None, Some(loan.remote())),
             _ => (false, None, None),
         };
-        let (start, len, header) =
-            (usize::from(chunk) * SLOT, self.message.len(), &mut [0; LONGEST_HEADER]);
+        let start = usize::from(chunk) * SLOT;
+        let len = self.message.len();
+        let header = &mut [0; LONGEST_HEADER];
         let header = Header { is_write, message: len as u16, target }.emit(header);
         slots.write_at(start, &self.message)?;
         slots.write_at(start + len, header)?;
         // A read leaves room for its data, and a write brings it.
-        let (skipped, brought) =
-            (target.map_or(0, |to| to.len()), source.map_or(0, |data| data.len()));
+        let skipped = target.map_or(0, |to| to.len());
+        let brought = source.map_or(0, |data| data.len());
         let signal = geometry.pack(chunk, skipped + brought + len);
         let pieces = (source, slots.part(start..start + len + header.len())?);
         Ok(worker.post(

@@ -58,9 +58,11 @@ impl Client {
     ) -> Result<Self> {
         crate::require_immediate_data(device)?;
         config.check()?;
-        let (domain, path, timeout) = (device.create_domain()?, server.into(), config.timeout);
-        let (pool, mut runtime) =
-            (Pool::new(&domain)?, Runtime::new(device, config.runtime.clone()));
+        let domain = device.create_domain()?;
+        let path = server.into();
+        let timeout = config.timeout;
+        let pool = Pool::new(&domain)?;
+        let mut runtime = Runtime::new(device, config.runtime.clone());
         let sinks = Sinks::new(device, &domain, &pool);
         let handle = runtime.spawn(|cx| Driver::new(cx, config, domain))?;
         handle.call_async(|reply| Command::AddPath(path, reply)).await?;

@@ -116,7 +116,9 @@ impl Path {
     ) -> Result<()> {
         let service = cx.create(&self.settings(domain, &service_demand()), None)?;
         self.lives = self.lives.wrapping_add(1);
-        let (path, life, label) = (self.uuid, self.lives, Some(label));
+        let path = self.uuid;
+        let life = self.lives;
+        let label = Some(label);
         let join = Join {
             session,
             path,
@@ -211,7 +213,8 @@ impl Life {
         worker: &mut Worker,
         done: Completion,
     ) -> Result<Arrival> {
-        let (connection, at) = (done.connection(), done.tag() as usize);
+        let connection = done.connection();
+        let at = done.tag() as usize;
         if let Some(welcome) = self.welcome.filter(|_| done.tag() == KEYS && self.io.is_some()) {
             self.keys = wire::parse_info_response(&done.into_buffer()?, welcome.geometry)?;
             return self.receive(worker, connection, 0).map(|()| Arrival::Keys);
@@ -246,11 +249,10 @@ impl Life {
                 Request::write_with_immediate((), Remote::default(), signal.emit()),
             )?;
         }
-        match self.signals.len() > MOST_SIGNALS {
-            true => {
-                Err(Error::protocol("the server goes on sending heartbeats, and takes no answers"))
-            }
-            false => Ok(()),
+        if self.signals.len() > MOST_SIGNALS {
+            Err(Error::protocol("the server goes on sending heartbeats, and takes no answers"))
+        } else {
+            Ok(())
         }
     }
 

@@ -76,7 +76,8 @@ impl Session {
 
     /// The server has said how many chunks there are.
     pub(super) fn set_depth(&mut self, depth: u16) {
-        (self.sent_on, self.free) = (vec![None; depth.into()], (0..depth).rev().collect());
+        self.sent_on = vec![None; depth.into()];
+        self.free = (0..depth).rev().collect();
     }
 
     pub(super) fn path(&self, id: PathId) -> Option<&Live> {
@@ -151,7 +152,8 @@ impl Session {
 
     pub(super) fn handle_sent(&mut self, id: PathId) {
         if let (Some(chunk), Some(path)) = (self.unsent.pop_front(), self.paths.get_mut(&id)) {
-            (self.sent_on[usize::from(chunk)], self.latest) = (Some(id), id);
+            self.sent_on[usize::from(chunk)] = Some(id);
+            self.latest = id;
             path.in_flight += 1;
         }
     }
@@ -286,7 +288,8 @@ mod tests {
             assert!([1, 4].into_iter().all(|chunk| respond(&mut session, 2, chunk).is_ok()));
             assert_eq!(send(&mut session, 2), [(6, expected[0]), (7, expected[1])]);
         }
-        let (mut session, now) = (session(Policy::LeastLatency, false), Instant::now());
+        let mut session = session(Policy::LeastLatency, false);
+        let now = Instant::now();
         for (id, micros) in PATHS.into_iter().zip([30, 20, 10]) {
             session.handle_tick(id, now, Rhythm::LINUX).unwrap();
             session

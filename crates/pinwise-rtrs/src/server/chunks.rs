@@ -19,7 +19,8 @@ pub(super) struct Chunks {
 impl Chunks {
     /// With `windows`, peers reach them only through those.
     pub(super) fn new(domain: Domain, geometry: Geometry, windows: bool) -> Result<Self> {
-        let (size, depth) = (geometry.chunk(), usize::from(geometry.depth));
+        let size = geometry.chunk();
+        let depth = usize::from(geometry.depth);
         let buffer = Arena::builder(size * depth)
             .owner(domain.owner())
             .build()?

@@ -158,7 +158,8 @@ impl ServerConfig {
         let need = one.chunk_bytes() + one.queue_bytes();
         let sessions = (budget / need).min(self.max_sessions as usize) as u32;
         if sessions == 0 {
-            let (need, budget) = (ByteSize::from(need), ByteSize::from(budget));
+            let need = ByteSize::from(need);
+            let budget = ByteSize::from(budget);
             let message = format!(
                 "one session of {chunks} needs {need} with its queues, and the budget is {budget}"
             );

@@ -101,7 +101,8 @@ impl<S: Service> Driver<S> {
                 format!("the server is at its limit of {most} sessions"),
             ));
         }
-        let (key, budget) = (self.tenants.vacant_key(), self.device.domain().owner().budget());
+        let key = self.tenants.vacant_key();
+        let budget = self.device.domain().owner().budget();
         let cap = (budget.limit() / most).saturating_add(budget.limit() / BORROWED_PART);
         let owner =
             budget.owner_builder(format!("sessions of {}", peer.ip().to_canonical())).cap(cap);
@@ -172,7 +173,8 @@ impl<S: Service> Handler for Driver<S> {
             Err(refusal) => {
                 let is_full = [libc::EUSERS, libc::ENOMEM].contains(&refusal.errno);
                 let kind = if is_full { ErrorKind::OverBudget } else { ErrorKind::Protocol };
-                let (peer, data) = (incoming.peer_addr(), refusal.emit());
+                let peer = incoming.peer_addr();
+                let data = refusal.emit();
                 cx.refuse(incoming, Error::new(kind, refusal.reason), &data).inspect_err(
                     |cause| {
                         self.shared.report(Event::Rejected { peer, cause: cause.clone() });

@@ -68,8 +68,8 @@ impl World {
                 self.now,
             );
         }
-        let (chunk, header) =
-            (u16::from(byte % DEPTH), Header { is_write: byte & 4 != 0, message: 1, target: None });
+        let chunk = u16::from(byte % DEPTH);
+        let header = Header { is_write: byte & 4 != 0, message: 1, target: None };
         self.session.handle_request(route, chunk, Layout::new(&header, 513, &[byte >> 7]), None)?;
         assert!(self.asked.insert((route.path, chunk)), "a path has two requests in one chunk");
         Ok(())

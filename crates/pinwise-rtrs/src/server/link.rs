@@ -69,7 +69,8 @@ impl Link {
         chunks: &Chunks,
         windows: &[Window],
     ) -> Result<()> {
-        let (id, most) = (self.id, longest_answer(!windows.is_empty()));
+        let id = self.id;
+        let most = longest_answer(!windows.is_empty());
         while let Some(&post) = self.backlog.front()
             && let room = worker.send_room(id)
             && room >= most
@@ -112,7 +113,8 @@ impl Link {
                     signal = true;
                 }
                 Post::Answer { chunk, errno, target } => {
-                    let (start, to) = (chunks.start(chunk), target.unwrap_or_default());
+                    let start = chunks.start(chunk);
+                    let to = target.unwrap_or_default();
                     let data = chunks.memory.part(start..start + to.len())?;
                     let response = Signal::Response { chunk: chunk.into(), errno }.emit();
                     match windows.get(usize::from(chunk)) {

@@ -117,7 +117,8 @@ impl Server {
 
         let settings = config.runtime.clone().usual_handshake_timeout(Rhythm::LINUX.timeout);
         let settings = settings.this_host_by_default();
-        let (mut runtime, mut bound) = (Runtime::new(device, settings), Vec::new());
+        let mut runtime = Runtime::new(device, settings);
+        let mut bound = Vec::new();
         let (report, events) = mpsc::sync_channel(EVENTS);
         runtime.spawn(|cx| {
             bound = cx.listen_on_all(addresses)?;
@@ -190,8 +191,9 @@ fn check_room(device: &Device, sizes: Sizes, has_windows: bool) -> Result<()> {
     ];
     for (needed, limit, whose, help) in limits {
         if let Some(limit) = limit.filter(|&limit| limit < needed) {
-            let (sessions, needed, limit) =
-                (sizes.sessions, ByteSize::from(needed), ByteSize::from(limit));
+            let sessions = sizes.sessions;
+            let needed = ByteSize::from(needed);
+            let limit = ByteSize::from(limit);
             let message = format!("{sessions} sessions take {needed}, and {whose} {limit}");
             return Err(Error::new(ErrorKind::SystemLimit, message).with_help(help));
         }

@@ -30,12 +30,10 @@ pub(super) fn demand(
         (_, for_io) => (depth * AT_FULL_DEPTH / for_io).max(SERVICE_DEPTH).min(depth),
     };
     let demand = Demand::new(depth).receives("request", 1);
-    let demand = match always_invalidate {
-        true => demand
-            .sends("read's data or write's shutting", 1)
-            .sends("new key", 1)
-            .sends("response", 1),
-        false => demand.sends("response with its data", 1),
+    let demand = if always_invalidate {
+        demand.sends("read's data or write's shutting", 1).sends("new key", 1).sends("response", 1)
+    } else {
+        demand.sends("response with its data", 1)
     };
     match connection {
         0 => (demand.extra_sends("heartbeat and answer", 2).extra_sends("list of keys", 1))
@@ -78,10 +76,11 @@ impl Footprint {
 impl Profile for Footprint {
     fn workload(&self, sessions: usize) -> Workload {
         let Self { sizes, always_invalidate, paths, io_connections } = *self;
-        let (paths, all) = (sessions.saturating_mul(paths), io_connections.saturating_add(1));
+        let paths = sessions.saturating_mul(paths);
+        let all = io_connections.saturating_add(1);
         let demand = |connection| demand(sizes.queue_depth, always_invalidate, connection, all);
-        let (config, for_io) =
-            (settings(always_invalidate), paths.saturating_mul(io_connections.into()));
+        let config = settings(always_invalidate);
+        let for_io = paths.saturating_mul(io_connections.into());
         let chunks =
             format!("{} chunks of {}", sizes.queue_depth, ByteSize::from(sizes.chunk_size));
         Workload::new()

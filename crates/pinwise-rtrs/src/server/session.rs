@@ -196,7 +196,8 @@ impl Session {
                 fences: Vec::new(),
             }),
         };
-        let (path, number) = (&mut self.paths[key], usize::from(join.connection));
+        let path = &mut self.paths[key];
+        let number = usize::from(join.connection);
         if (path.join.life, path.join.connections) != (join.life, join.connections)
             || path.joined[number]
         {
@@ -292,7 +293,8 @@ impl Session {
         if chunk.senders.is_empty() {
             self.serial += 1;
             self.busy += 1;
-            (chunk.layout, chunk.serial) = (layout, self.serial);
+            chunk.layout = layout;
+            chunk.serial = self.serial;
         } else if chunk.layout != layout
             || chunk.senders.iter().any(|(by, _)| by.path == route.path)
         {
@@ -305,9 +307,10 @@ impl Session {
         self.paths[route.path].requests += 1;
         let serial = chunk.serial as u32;
         // With no data to protect, it is enough that the response ends the key.
-        match self.always_invalidate && layout.is_write && layout.data > 0 {
-            true => self.actions.push_back(Action::Post(route, Post::Shut { chunk: id, serial })),
-            false => self.handle_shut(id, serial),
+        if self.always_invalidate && layout.is_write && layout.data > 0 {
+            self.actions.push_back(Action::Post(route, Post::Shut { chunk: id, serial }))
+        } else {
+            self.handle_shut(id, serial)
         }
         Ok(())
     }
@@ -446,7 +449,8 @@ mod tests {
 
     fn two_paths(always_invalidate: bool) -> (Session, Route, Route) {
         let mut session = Session::new(4, always_invalidate);
-        let (a, b) = (dial(&mut session, 1, 1), dial(&mut session, 2, 1));
+        let a = dial(&mut session, 1, 1);
+        let b = dial(&mut session, 2, 1);
         assert_eq!(actions(&mut session), ["Keys on 0", "Keys on 1"]);
         (session, a, b)
     }
@@ -482,7 +486,8 @@ mod tests {
 
     #[test]
     fn a_fence_waits_for_the_connections_and_the_requests() {
-        let ((mut session, a, b), now) = (two_paths(false), Instant::now());
+        let (mut session, a, b) = two_paths(false);
+        let now = Instant::now();
         session.handle_request(a, 0, write(1), None).unwrap();
         session.handle_signal(b.path, Signal::Fence(101), now).unwrap();
         assert!(!session.handle_traffic(a.path, now).unwrap());

@@ -46,9 +46,10 @@ fn path(paths: &mut [Option<Path>], key: usize) -> &mut Path {
 
 impl<S: Service> Tenant<S> {
     pub(super) fn new(first: Join, key: usize, domain: Domain, shared: &Shared<S>) -> Result<Self> {
-        let (geometry, windows) = (shared.geometry, shared.always_invalidate);
-        let (session, chunks) =
-            (Session::new(geometry.depth, windows), Chunks::new(domain, geometry, windows)?);
+        let geometry = shared.geometry;
+        let windows = shared.always_invalidate;
+        let session = Session::new(geometry.depth, windows);
+        let chunks = Chunks::new(domain, geometry, windows)?;
         Ok(Self {
             first,
             key,
@@ -75,8 +76,9 @@ impl<S: Service> Tenant<S> {
             links: links(),
             windows: Vec::new(),
         });
-        let (depth, invalidate, domain) =
-            (shared.geometry.depth, shared.always_invalidate, &self.chunks.domain);
+        let depth = shared.geometry.depth;
+        let invalidate = shared.always_invalidate;
+        let domain = &self.chunks.domain;
         if invalidate && path.windows.is_empty() {
             path.windows = self.chunks.windows()?;
         }
@@ -145,9 +147,10 @@ impl<S: Service> Tenant<S> {
                 let (chunk, offset) = shared.geometry.unpack(payload)?;
                 let (layout, target) = self.chunks.request(chunk, offset, &mut shared.message)?;
                 // A server that is ending starts nothing. The client repeats it elsewhere, or later.
-                match shared.draining {
-                    true => Ok(()),
-                    false => self.session.handle_request(route, chunk, layout, target),
+                if shared.draining {
+                    Ok(())
+                } else {
+                    self.session.handle_request(route, chunk, layout, target)
                 }
             }
             signal => self.session.handle_signal(route.path, signal, now),
@@ -208,7 +211,8 @@ impl<S: Service> Tenant<S> {
 
     fn run(&mut self, shared: &mut Shared<S>, chunk: u16, layout: Layout) {
         const CHECKED: &str = "a layout lies within its chunk";
-        let (start, memory) = (self.chunks.start(chunk), &self.chunks.memory);
+        let start = self.chunks.start(chunk);
+        let memory = &self.chunks.memory;
         shared.message.resize(layout.message.into(), 0);
         memory.read_at(start + layout.message_start as usize, &mut shared.message).expect(CHECKED);
         let request = Request {

@@ -103,7 +103,8 @@ impl Join {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let raw: RawJoin = prefix(bytes, "request to connect")?;
         check_version(raw.magic, raw.version)?;
-        let (connection, connections) = (raw.connection.get(), raw.connections.get());
+        let connection = raw.connection.get();
+        let connections = raw.connections.get();
         if connection >= connections {
             return Err(Error::protocol(format!(
                 "a path of {connections} has no connection {connection}"
@@ -166,9 +167,11 @@ impl Geometry {
     /// The chunk that a request is in, and where its header starts.
     pub(crate) fn unpack(self, payload: u32) -> Result<(u16, usize)> {
         let bits = self.offset_bits();
-        let (chunk, offset) = (payload >> bits, (payload & ((1 << bits) - 1)) as usize);
+        let chunk = payload >> bits;
+        let offset = (payload & ((1 << bits) - 1)) as usize;
         if chunk >= self.depth.into() || offset >= self.chunk() {
-            let (depth, size) = (self.depth, self.chunk());
+            let depth = self.depth;
+            let size = self.chunk();
             return Err(Error::protocol(format!(
                 "a request names offset {offset} of chunk {chunk}, and there are {depth} of {size} bytes"
             )));
@@ -211,7 +214,9 @@ impl Welcome {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let raw: RawWelcome = prefix(bytes, "acceptance")?;
         check_version(raw.magic, raw.version)?;
-        let (depth, max_io, max_header) = (raw.depth.get(), raw.max_io.get(), raw.max_header.get());
+        let depth = raw.depth.get();
+        let max_io = raw.max_io.get();
+        let max_header = raw.max_header.get();
         let geometry = Geometry { depth, max_io, max_header };
         if raw.errno != 0 {
             return Err(Error::protocol(format!(
@@ -325,7 +330,9 @@ pub(crate) fn parse_info_response(bytes: &[u8], geometry: Geometry) -> Result<Ve
     let list = bytes.get(8..info_response_bytes(count.get())).filter(|_| kind == INFO_RESPONSE);
     let list =
         list.ok_or_else(|| Error::protocol("the list of keys is cut short, or is something else"))?;
-    let (depth, size, mut chunks) = (usize::from(geometry.depth), geometry.chunk(), Vec::new());
+    let depth = usize::from(geometry.depth);
+    let size = geometry.chunk();
+    let mut chunks = Vec::new();
     let misfit = || {
         Error::protocol(format!("the server's keys do not cover {depth} chunks of {size} bytes"))
     };
@@ -420,11 +427,10 @@ pub(crate) fn emit_new_key(chunk: u16, key: u32) -> [u8; NEW_KEY_BYTES] {
 /// The next key, from the response for `chunk`.
 pub(crate) fn parse_new_key(bytes: &[u8], chunk: u32) -> Result<u32> {
     let raw: RawNewKey = prefix(bytes, "response with a new key")?;
-    match raw.kind == NEW_KEY && u32::from(raw.chunk.get()) == chunk {
-        true => Ok(raw.key.get()),
-        false => Err(Error::protocol(format!(
-            "the response for chunk {chunk} does not bring its next key"
-        ))),
+    if raw.kind == NEW_KEY && u32::from(raw.chunk.get()) == chunk {
+        Ok(raw.key.get())
+    } else {
+        Err(Error::protocol(format!("the response for chunk {chunk} does not bring its next key")))
     }
 }
 

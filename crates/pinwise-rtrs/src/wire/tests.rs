@@ -87,7 +87,8 @@ fn damaged_messages_never_panic() {
     for _ in 0..20_000 {
         let mut bytes = random.choice(&good).unwrap().clone();
         for _ in 0..3 {
-            let (at, any) = (random.usize(..24), random.u8(..));
+            let at = random.usize(..24);
+            let any = random.u8(..);
             bytes[at] = random.choice([0, 1, 3, 255, any]).unwrap();
         }
         bytes.truncate(random.usize(..2 * bytes.len()));

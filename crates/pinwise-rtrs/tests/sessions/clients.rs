@@ -38,7 +38,8 @@ fn requests_beyond_the_depth_wait_their_turn() {
     let client = rig.client();
     thread::scope(|scope| {
         let callers = [(); 3].map(|()| scope.spawn(|| client.write(b"hold", None)));
-        let (first, second) = (rig.next_held(), rig.next_held());
+        let first = rig.next_held();
+        let second = rig.next_held();
         assert!(rig.held.recv_timeout(Duration::from_millis(50)).is_err());
         drop(first);
         [second, rig.next_held()].into_iter().for_each(|request| request.respond(Ok(())));
@@ -50,7 +51,8 @@ fn requests_beyond_the_depth_wait_their_turn() {
 #[test]
 fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
     let rig = Rig::new(ServerConfig::new().max_sessions(2));
-    let (first, second) = (rig.client(), rig.client());
+    let first = rig.client();
+    let second = rig.client();
     let refusal = || rig.connect(ClientConfig::new()).unwrap_err();
     assert!(refusal().to_string().ends_with("the server is at its limit of 2 sessions"));
     drop(second);
@@ -105,7 +107,8 @@ fn paths_come_and_go_while_requests_run() {
     let first = client.paths().unwrap()[0].id;
     let requests = || client.paths().unwrap().iter().map(|path| path.requests).collect::<Vec<_>>();
     thread::scope(|scope| {
-        let (caller, held) = (scope.spawn(|| client.write(b"hold", None)), rig.next_held());
+        let caller = scope.spawn(|| client.write(b"hold", None));
+        let held = rig.next_held();
         // The new path gets its keys once that request is over.
         let path = rig.path();
         let client = &client;
@@ -131,7 +134,8 @@ fn paths_come_and_go_while_requests_run() {
 
 #[test]
 fn a_request_that_times_out_is_not_overtaken() {
-    let (rig, ms) = (Rig::new(ServerConfig::new()), Duration::from_millis);
+    let rig = Rig::new(ServerConfig::new());
+    let ms = Duration::from_millis;
     let client =
         rig.connect(ClientConfig::new().heartbeat(ms(20), PATIENCE).timeout(ms(300))).unwrap();
     client.add_path(rig.path()).unwrap();
@@ -149,7 +153,8 @@ fn a_shutdown_answers_what_runs_and_then_requests_fail() {
     let rig = Rig::new(ServerConfig::new());
     let client = rig.connect(ClientConfig::new().reconnect_timeout(Duration::ZERO)).unwrap();
     thread::scope(|scope| {
-        let (caller, held) = (scope.spawn(|| client.read(b"hold", 100_000)), rig.next_held());
+        let caller = scope.spawn(|| client.read(b"hold", 100_000));
+        let held = rig.next_held();
         rig.server.stopper().stop(PATIENCE);
         thread::sleep(Duration::from_millis(50));
         held.data().write_at(99_999, &[7]).unwrap();

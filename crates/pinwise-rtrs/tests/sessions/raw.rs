@@ -28,8 +28,8 @@ impl Raw {
     /// Connects, or gives the errno of the rejection.
     pub(crate) fn dial(server: SocketAddr, data: &[u8]) -> Result<Self, i16> {
         let device = soft();
-        let (mut worker, pool) =
-            (Worker::new(&device).unwrap(), Pool::new(device.domain()).unwrap());
+        let mut worker = Worker::new(&device).unwrap();
+        let pool = Pool::new(device.domain()).unwrap();
         let connection = worker.create(&ConnectionConfig::new()).unwrap();
         (0..60).for_each(|_| worker.receive(&connection, pool.take(512).unwrap(), 0).unwrap());
         worker.connect(&connection, server, data).unwrap();

@@ -22,7 +22,8 @@ impl Service for Store {
     fn open(&mut self, _: &str) {}
 
     fn handle(&mut self, (): &mut (), message: &[u8], request: Request) {
-        let (mut last, data) = (self.last.lock().unwrap(), request.data());
+        let mut last = self.last.lock().unwrap();
+        let data = request.data();
         let result = match (message, request.direction()) {
             (b"hold", _) => return self.held.send(request).unwrap(),
             ([b'!', errno], _) => return request.refuse((*errno).into()),
@@ -45,11 +46,11 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn new(config: ServerConfig) -> Self {
-        let (budget, last, (hold, held)) = (Budget::new(64 << 20), Arc::default(), mpsc::channel());
-        let (device, store) = (
-            soft().charged_to(&budget.owner("server")),
-            Store { last: Arc::clone(&last), held: hold },
-        );
+        let budget = Budget::new(64 << 20);
+        let last = Arc::default();
+        let (hold, held) = mpsc::channel();
+        let device = soft().charged_to(&budget.owner("server"));
+        let store = Store { last: Arc::clone(&last), held: hold };
         let server = Server::start(&device, "127.0.0.1:0", config, store).unwrap();
         Self { server, budget, last, held }
     }

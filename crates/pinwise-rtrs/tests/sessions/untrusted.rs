@@ -28,7 +28,8 @@ fn next_cause(rig: &Rig) -> String {
 #[test]
 fn a_bad_request_fails_its_path_alone() {
     let rig = Rig::new(config().queue_depth(15));
-    let (address, other) = (rig.path().server, rig.client());
+    let address = rig.path().server;
+    let other = rig.client();
     let mut sibling = Raw::open(address, 1, 0);
     let read_of = |count: u8, len: u8| {
         [&[3, 0, 0, 0, 0, 0, count, 0][..], &[0; 12], &[len, 0, 0, 0]].concat()
@@ -135,11 +136,14 @@ fn silence_ends_a_handshake_and_a_path() {
 #[test]
 fn idle_pages_go_back_but_never_those_of_a_write_that_is_half_here() {
     let rig = Rig::new(config().heartbeat(Duration::from_millis(4), PATIENCE));
-    let (relay, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), rig.path().server);
-    let (address, stall) = (relay.local_addr().unwrap(), &AtomicBool::new(false));
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = rig.path().server;
+    let address = relay.local_addr().unwrap();
+    let stall = &AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(move || {
-            let (near, far) = (&relay.accept().unwrap().0, &TcpStream::connect(server).unwrap());
+            let near = &relay.accept().unwrap().0;
+            let far = &TcpStream::connect(server).unwrap();
             thread::scope(|scope| {
                 scope.spawn(|| std::io::copy(&mut { far }, &mut { near }));
                 let mut bytes = [0; 20_000];

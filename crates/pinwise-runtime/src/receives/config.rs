@@ -23,7 +23,8 @@ impl ReceiveConfig {
     /// Receives of `size` bytes or more, for connections of `domain`, from a `pool` that is registered
     /// there.
     pub fn new(domain: &Domain, pool: &Pool, size: usize) -> Self {
-        let (domain, pool) = (domain.clone(), pool.clone());
+        let domain = domain.clone();
+        let pool = pool.clone();
         Self {
             domain,
             pool,

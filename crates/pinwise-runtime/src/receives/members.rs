@@ -44,8 +44,10 @@ impl Stock {
     /// Applies a change to one member, and keeps the sums true.
     fn update(&mut self, index: usize, change: impl FnOnce(&mut Member)) {
         let member = &mut self.members[index];
-        let (claim, owed, credits, kept) =
-            (member.claim(), member.owed(), member.credits, member.kept);
+        let claim = member.claim();
+        let owed = member.owed();
+        let credits = member.credits;
+        let kept = member.kept;
         change(member);
         self.claimed = self.claimed - claim + member.claim();
         self.kept = self.kept - kept + member.kept;
@@ -58,7 +60,8 @@ impl Stock {
     /// The most that a member may claim: half of what the others leave, so that it never has more than
     /// stays free. The last quarter of the cap is for newcomers.
     fn allowance(&self, index: usize) -> u32 {
-        let (member, cap) = (&self.members[index], self.config.cap);
+        let member = &self.members[index];
+        let cap = self.config.cap;
         let others = self.claimed - member.claim() + self.floor * self.queues.len() as u32;
         let free = (cap - cap / 4).saturating_sub(others);
         (free / 2).min(self.config.share).max(member.guaranteed)
@@ -109,7 +112,10 @@ impl Stock {
     pub(super) fn leave(&mut self, index: usize) {
         // A peer with no credit had no right to be in the middle of a message.
         let may_have_sent = self.config.credits.is_none() || self.members[index].credits > 0;
-        self.update(index, |member| (member.guaranteed, member.credits) = (0, 0));
+        self.update(index, |member| {
+            member.guaranteed = 0;
+            member.credits = 0;
+        });
         let member = &mut self.members[index];
         if member.starved {
             self.starved.retain(|&other| other != index);
@@ -175,7 +181,8 @@ impl Stock {
         }
         self.collect(worker);
         let member = &self.members[index];
-        let (wanted, unseen) = (wanted.saturating_sub(member.unseen), member.unseen);
+        let wanted = wanted.saturating_sub(member.unseen);
+        let unseen = member.unseen;
         let allowed = wanted.min(self.allowance(index).saturating_sub(member.kept + unseen));
         if let Some(queue) = member.queue.filter(|_| allowed > member.credits) {
             let goal = self.queues[queue].owed - member.owed() + allowed + self.floor;

@@ -53,9 +53,10 @@ impl Message {
     }
 
     pub(super) fn check_whole(&self) -> Result<()> {
-        match self.taken {
-            false => Ok(()),
-            true => Err(Error::invalid_input("the message's buffer was taken already")),
+        if self.taken {
+            Err(Error::invalid_input("the message's buffer was taken already"))
+        } else {
+            Ok(())
         }
     }
 }

@@ -80,12 +80,11 @@ impl Stock {
     ) -> Result<Self> {
         let shared = config.shared_queue && worker.device().supports(Features::SHARED_RECEIVES);
         let limits = worker.device().capabilities();
-        let (depth, floor) = match shared {
-            true => {
-                let limit = limits.max_shared_receives.min(limits.max_completion_entries);
-                (config.cap.min(limit), config.reserve)
-            }
-            false => (config.share.saturating_add(1).min(config.cap), 1),
+        let (depth, floor) = if shared {
+            let limit = limits.max_shared_receives.min(limits.max_completion_entries);
+            (config.cap.min(limit), config.reserve)
+        } else {
+            (config.share.saturating_add(1).min(config.cap), 1)
         };
         let mut stock = Self {
             config,
@@ -186,7 +185,9 @@ impl Stock {
     pub(super) fn fill(&mut self, worker: &mut Worker, index: usize, goal: u32) -> Result<()> {
         while self.queues[index].tally.available() < goal {
             if !self.has_room(index) {
-                let (cap, held, count) = (self.config.cap, self.held, self.members.len());
+                let cap = self.config.cap;
+                let held = self.held;
+                let count = self.members.len();
                 let message = format!(
                     "the pool of receives is capped at {cap}, and holds {held} for {count} connections"
                 );
@@ -233,18 +234,18 @@ impl Stock {
     }
 
     pub(super) fn grow(&mut self, worker: &mut Worker, now: Instant, index: usize) {
-        let (cap, queue) = (self.config.cap, &mut self.queues[index]);
+        let cap = self.config.cap;
+        let queue = &mut self.queues[index];
         let burst = std::mem::take(&mut queue.burst);
         queue.largest_burst = queue.largest_burst.max(burst);
         queue.relief = Relief::after_message(now);
         if self.config.credits.is_none() && self.paused_until.is_none_or(|until| now >= until) {
             // The rest of the cap is for kept messages, and for queues to come: what is posted on one
             // queue can never be moved to another.
-            let most = match self.shared {
-                true => self.depth - self.depth / 4,
-                false => {
-                    self.config.share.min(queue.target + (cap / 2).saturating_sub(self.held) / 2)
-                }
+            let most = if self.shared {
+                self.depth - self.depth / 4
+            } else {
+                self.config.share.min(queue.target + (cap / 2).saturating_sub(self.held) / 2)
             };
             queue.target = queue.target.max(most.min(2 * burst));
         }
@@ -301,7 +302,8 @@ impl Stock {
             self.try_fill(worker, now, index, goal);
 
             let tally = &self.queues[index].tally;
-            let (waste, dry) = (tally.lost() + tally.doubtful(), tally.available() == 0);
+            let waste = tally.lost() + tally.doubtful();
+            let dry = tally.available() == 0;
             let stuck = dry && !self.has_room(index) && waste >= self.depth / 4;
             if self.shared && (stuck || full && (self.is_worn(index) || waste >= self.depth / 2)) {
                 let message = format!(

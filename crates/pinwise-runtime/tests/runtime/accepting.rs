@@ -13,7 +13,8 @@ use crate::{clients::Clients, server::*};
 
 #[test]
 fn the_allow_list_comes_before_the_handler() {
-    let (ours, mut clients) = (Network::from(any_port().ip()), Clients::new());
+    let ours = Network::from(any_port().ip());
+    let mut clients = Clients::new();
     let other: Network = "192.0.2.0/24".parse().unwrap();
     let open = Server::plain(RuntimeConfig::new().allow([other, ours]));
     clients.connect(open.address);
@@ -24,7 +25,8 @@ fn the_allow_list_comes_before_the_handler() {
 
 #[test]
 fn a_handler_rejects_with_data_or_by_failing() {
-    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
     let id = clients.dial(server.address, b"knock");
     clients.await_close(id);
     assert!(clients.worker.info(id).unwrap().peer_data.starts_with(b"not today"));
@@ -46,7 +48,8 @@ fn with_long_handshakes(config: RuntimeConfig) -> Server {
 #[test]
 fn unfinished_handshakes_are_bounded_in_number() {
     let config = RuntimeConfig::new().max_handshakes(2).handshake_timeout(Duration::MAX);
-    let (server, mut clients) = (with_long_handshakes(config), Clients::new());
+    let server = with_long_handshakes(config);
+    let mut clients = Clients::new();
     let [first, second] = [(); 2].map(|()| clients.connect(server.address));
     assert_eq!(clients.try_connect(server.address, &[]).unwrap_err().kind(), ErrorKind::Rejected);
     assert_eq!(server.ask(|_, cx| cx.rejections().too_many_handshakes), 1);
@@ -60,7 +63,8 @@ fn unfinished_handshakes_are_bounded_in_number() {
 #[test]
 fn the_oldest_unfinished_handshake_makes_way() {
     let config = RuntimeConfig::new().max_handshakes(2).handshake_timeout(Duration::from_secs(15));
-    let (server, mut clients) = (with_long_handshakes(config), Clients::new());
+    let server = with_long_handshakes(config);
+    let mut clients = Clients::new();
     let [proven, oldest] = [(); 2].map(|()| clients.connect(server.address));
     clients.check(proven, 1);
     let younger = clients.connect(server.address);
@@ -75,7 +79,8 @@ fn the_oldest_unfinished_handshake_makes_way() {
 #[test]
 fn unfinished_handshakes_are_bounded_in_time() {
     let config = RuntimeConfig::new().handshake_timeout(Duration::from_millis(200));
-    let (server, mut clients) = (with_long_handshakes(config), Clients::new());
+    let server = with_long_handshakes(config);
+    let mut clients = Clients::new();
     let id = clients.dial(server.address, &[]);
     clients.await_close(id);
     until("the server has closed it", || server.ask(|service, _| service.closed.len()) == 1);

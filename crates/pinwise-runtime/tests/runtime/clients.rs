@@ -34,7 +34,8 @@ pub(crate) struct Clients {
 impl Clients {
     pub(crate) fn new() -> Self {
         let device = device();
-        let (worker, pool) = (Worker::new(&device).unwrap(), Pool::new(device.domain()).unwrap());
+        let worker = Worker::new(&device).unwrap();
+        let pool = Pool::new(device.domain()).unwrap();
         Self { worker, pool, all: HashMap::new(), seed: 0 }
     }
 
@@ -115,15 +116,15 @@ impl Clients {
         match event {
             Event::Connected(id) => {
                 let client = self.all.get_mut(&id).unwrap();
-                (client.up, client.limit) =
-                    (true, word(&self.worker.info(id).unwrap().peer_data, 0));
+                client.up = true;
+                client.limit = word(&self.worker.info(id).unwrap().peer_data, 0);
                 self.pump(id);
             }
             Event::Completed(done) if done.result().is_ok() => {
                 let id = done.connection();
                 if done.operation() == Operation::Receive {
-                    let (client, answer) =
-                        (self.all.get_mut(&id).unwrap(), done.into_buffer().unwrap());
+                    let client = self.all.get_mut(&id).unwrap();
+                    let answer = done.into_buffer().unwrap();
                     client.limit = client.limit.max(word(&answer, 8));
                     if word(&answer, 0) != u32::MAX {
                         assert_eq!(client.unanswered.pop_front(), Some(word(&answer, 0)));

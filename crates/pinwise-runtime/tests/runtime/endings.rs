@@ -22,7 +22,8 @@ fn lend(server: &Server) -> Remote {
 
 #[test]
 fn a_shutdown_serves_until_the_handler_has_drained() {
-    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
     let id = clients.connect(server.address);
     let drained = server.ask(|service, cx| {
         service.busy = true;
@@ -42,7 +43,10 @@ fn a_shutdown_serves_until_the_handler_has_drained() {
 #[test]
 fn a_handler_that_never_drains_is_cut_off() {
     let server = Server::plain(RuntimeConfig::new());
-    server.ask(|service, _| (service.busy, service.paused) = (true, true));
+    server.ask(|service, _| {
+        service.busy = true;
+        service.paused = true;
+    });
     let mut waiting = block_on(
         PATIENCE,
         server.handle.submit_async(|reply: Reply<()>| Box::new(|_, _| drop(reply))),
@@ -54,7 +58,8 @@ fn a_handler_that_never_drains_is_cut_off() {
 
 #[test]
 fn a_shutdown_waits_for_a_loan() {
-    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
     let id = clients.connect(server.address);
     lend(&server);
     let shutdown = thread::spawn(|| server.runtime.shutdown(PATIENCE));
@@ -68,7 +73,8 @@ fn a_shutdown_waits_for_a_loan() {
 
 #[test]
 fn a_shutdown_reports_what_never_came_back() {
-    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
     clients.connect(server.address);
     let remote = lend(&server);
     let unreturned = server.runtime.shutdown(Duration::from_millis(50)).unwrap();
@@ -77,7 +83,8 @@ fn a_shutdown_reports_what_never_came_back() {
 
 #[test]
 fn a_loan_comes_back_after_its_connection_has_closed() {
-    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
     clients.connect(server.address);
     lend(&server);
     drop(clients);
@@ -118,8 +125,8 @@ fn an_error_ends_the_runtime_with_its_cause() {
             Err(Error::new(ErrorKind::System, "the disk is gone"))
         }
     }
-    let (mut runtime, mut waker) =
-        (Runtime::new(&device(), RuntimeConfig::new().max_commands(1)), None);
+    let mut runtime = Runtime::new(&device(), RuntimeConfig::new().max_commands(1));
+    let mut waker = None;
     let handle = runtime.spawn(|cx| {
         waker = Some(cx.waker(0));
         Ok(Failing)
@@ -140,12 +147,16 @@ fn an_error_ends_the_runtime_with_its_cause() {
 /// Has the device fail under two workers, one with a connection, a loan and a caller who waits.
 /// Returns the cause, which all must hear alike.
 fn fail_under_load(device: &Device, fail: impl FnOnce()) -> Error {
-    let (mut server, mut clients) = (Server::on(device, RuntimeConfig::new()), Clients::new());
+    let mut server = Server::on(device, RuntimeConfig::new());
+    let mut clients = Clients::new();
     let other = server.runtime.spawn(|_| Ok(Service::default())).unwrap();
     let id = clients.connect(server.address);
     clients.check(id, 20);
     lend(&server);
-    server.ask(|service, _| (service.busy, service.paused) = (true, true));
+    server.ask(|service, _| {
+        service.busy = true;
+        service.paused = true;
+    });
     let submit = server.handle.submit_async(|reply: Reply<()>| Box::new(|_, _| drop(reply)));
     let mut waiting = block_on(PATIENCE, submit).unwrap();
 

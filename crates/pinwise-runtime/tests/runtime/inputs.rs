@@ -55,7 +55,8 @@ fn a_timer_that_is_always_overdue_starves_no_other() {
             Ok(())
         }
     }
-    let (mut runtime, start) = (Runtime::new(&device(), RuntimeConfig::new()), Instant::now());
+    let mut runtime = Runtime::new(&device(), RuntimeConfig::new());
+    let start = Instant::now();
     let handle = runtime.spawn(|cx| {
         cx.set_timer(start, 0);
         cx.set_timer(start + Duration::from_millis(10), 1);
@@ -122,7 +123,8 @@ fn answer(value: u32) -> impl FnOnce(Reply<u32>) -> Job {
 #[test]
 fn a_full_queue_holds_callers_back_and_cancelling_is_safe() {
     let server = Server::plain(RuntimeConfig::new().max_commands(2));
-    let (handle, brief) = (&server.handle, Duration::from_millis(10));
+    let handle = &server.handle;
+    let brief = Duration::from_millis(10);
     let resume = server.ask(|service, cx| {
         service.paused = true;
         cx.waker(0)
@@ -181,7 +183,8 @@ async fn many_tasks_and_threads_share_a_small_queue() {
 
 #[test]
 fn an_idle_worker_sleeps() {
-    let (server, mut clients) = (Server::plain(RuntimeConfig::new()), Clients::new());
+    let server = Server::plain(RuntimeConfig::new());
+    let mut clients = Clients::new();
     let id = clients.connect(server.address);
     clients.check(id, 10);
     let status = format!("/proc/self/task/{}/status", server.ask(|_, _| gettid()).as_raw_nonzero());
@@ -195,7 +198,9 @@ fn an_idle_worker_sleeps() {
         let text = fs::read_to_string(status.replace("status", "schedstat")).ok()?;
         text.split(' ').next()?.parse::<f64>().ok()
     };
-    let (before, ran, start) = (sleeps(), nanoseconds(), Instant::now());
+    let before = sleeps();
+    let ran = nanoseconds();
+    let start = Instant::now();
     thread::sleep(Duration::from_secs(2));
     let woken = sleeps() - before;
     if let Some((ran, then)) = ran.zip(nanoseconds()) {

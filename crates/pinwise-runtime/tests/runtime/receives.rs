@@ -63,7 +63,8 @@ fn many_clients_fit_a_small_budget(mode: Mode) {
     }
     clients.finish(&ids);
     assert!(clients.all.values().all(|client| client.good == ROUNDS as u32));
-    let (stats, ledger) = (server.stats(), server.budget.ledger());
+    let stats = server.stats();
+    let ledger = server.budget.ledger();
     assert!(stats.peak <= 1024 && stats.lost == 0, "{stats:?}");
     assert!(ledger.total.charged <= limit && limit < 16 << 20, "{limit}");
 
@@ -113,7 +114,8 @@ fn a_hoarder_gets_only_its_share(mode: Mode) {
         let client = &all[&hoarder];
         client.good + client.bad == client.limit.min(100)
     });
-    let (stats, kept) = (server.stats(), clients.all[&hoarder].good);
+    let stats = server.stats();
+    let kept = clients.all[&hoarder].good;
     assert!(stats.kept == kept && (16..=24).contains(&kept), "{stats:?}");
     assert_eq!(clients.all[&hoarder].bad, if mode.credits { 0 } else { 100 - kept });
 
@@ -141,7 +143,9 @@ fn killed_senders_never_dry_it_up(mode: Mode) {
     const SIZE: usize = 256 << 10;
     let server = Server::with(mode, SIZE, |receives| receives.cap(16).reserve(1).share(2));
     let mut clients = Clients::new();
-    let (mut resident, mut lost, mut kills) = (clients.connect(server.address), 0, 0);
+    let mut resident = clients.connect(server.address);
+    let mut lost = 0;
+    let mut kills = 0;
     let first = resident;
     let lossy = mode.shared && device().supports(Features::LOSES_SHARED_RECEIVES);
     // More than the cap, and several times that where only some take a receive with them. The
@@ -200,7 +204,8 @@ fn it_grows_with_a_burst_and_shrinks_by_not_posting_again() {
 fn a_peer_that_exceeds_its_credits_loses_only_its_connection() {
     let server = Server::plain(RuntimeConfig::new());
     let mut clients = Clients::new();
-    let (honest, greedy) = (clients.connect(server.address), clients.connect(server.address));
+    let honest = clients.connect(server.address);
+    let greedy = clients.connect(server.address);
     (0..=clients.all[&greedy].limit).for_each(|_| clients.post(greedy, SILENT, 100));
     clients.await_close(greedy);
     until("the server has closed it", || server.ask(|service, _| service.closed.len()) == 1);
@@ -236,8 +241,10 @@ fn a_peer_that_stalls_in_mid_message_holds_up_nobody() {
     let server = Server::with(Mode { credits, shared: true }, SIZE, |receives| {
         receives.cap(8).reserve(2).share(2)
     });
-    let (mut stalled, mut clients) = (Clients::new(), Clients::new());
-    let (slow, id) = (stalled.connect(server.address), clients.connect(server.address));
+    let mut stalled = Clients::new();
+    let mut clients = Clients::new();
+    let slow = stalled.connect(server.address);
+    let id = clients.connect(server.address);
     // On `soft` this is more than the sockets take, and the rest waits for a poll.
     stalled.queue(slow, CHECK, [SIZE]);
     stalled.worker.flush();
@@ -277,7 +284,8 @@ fn silent_visitors_cannot_fill_the_cap_for_good() {
 
 #[test]
 fn receives_that_were_taken_in_a_burst_do_not_keep_its_memory() {
-    let (device, budget) = (device(), Budget::new(64 << 20));
+    let device = device();
+    let budget = Budget::new(64 << 20);
     let builder = Pool::builder(device.domain()).owner(&budget.owner("pool"));
     let pool = builder.ageing(Duration::from_millis(20)).build().unwrap();
     let _first = pool.take(64).unwrap();

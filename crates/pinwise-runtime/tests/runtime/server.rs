@@ -38,7 +38,8 @@ pub(crate) fn device() -> Device {
 
 /// Whether the device must have credits, and so the test is skipped, which it says.
 pub(crate) fn cannot_oversubscribe() -> bool {
-    let (device, test) = (device(), thread::current().name().unwrap().to_owned());
+    let device = device();
+    let test = thread::current().name().unwrap().to_owned();
     if device.supports(Features::RNR_RETRY) {
         return false;
     }
@@ -147,7 +148,9 @@ impl Handler for Service {
     }
 
     fn handle_message(&mut self, cx: &mut Context, message: &mut Message) -> Result<()> {
-        let (id, seed, whole) = (message.connection(), word(message, 1), is_whole(message));
+        let id = message.connection();
+        let seed = word(message, 1);
+        let whole = is_whole(message);
         *self.received.get_mut(&id).unwrap() += 1;
         cx.finish_handshake(id);
         let done = match message[0] {
@@ -188,7 +191,8 @@ impl Handler for Service {
     }
 
     fn handle_wake(&mut self, _: &mut Context, token: u64) -> Result<()> {
-        (self.paused, self.busy) = (false, false);
+        self.paused = false;
+        self.busy = false;
         self.seen.push(Seen::Wake(token));
         Ok(())
     }
@@ -270,7 +274,8 @@ impl Server {
         size: usize,
         tune: impl FnOnce(ReceiveConfig) -> ReceiveConfig,
     ) -> Self {
-        let (budget, mut address) = (Budget::new(256 << 20), any_port());
+        let budget = Budget::new(256 << 20);
+        let mut address = any_port();
         let device = device.charged_to(&budget.owner("server"));
         let pool = Pool::new(device.domain()).unwrap();
         let receives = ReceiveConfig::new(device.domain(), &pool, size).shared_queue(shared);

@@ -86,7 +86,8 @@ pub(super) struct Books {
 
 impl Books {
     pub(super) fn new(limit: usize) -> Self {
-        let (accounts, past) = (Slab::new(), Tallies::default());
+        let accounts = Slab::new();
+        let past = Tallies::default();
         Self { limit, accounts, committed: 0, reserved: 0, charged: 0, peak: 0, past }
     }
 

@@ -163,7 +163,9 @@ pub(super) fn draw_up(budget: &Budget) -> Ledger {
     // Taken first, since a live holder keeps its owner's place in the books from being used again.
     let holders = budget.holders();
     let books = budget.books();
-    let (limit, peak, mut counters) = (books.limit, books.peak, books.past.counters());
+    let limit = books.limit;
+    let peak = books.peak;
+    let mut counters = books.past.counters();
     let mut cost = Cost::default();
     let mut owners: slab::Slab<_> = (books.accounts.iter())
         .map(|(index, account)| {

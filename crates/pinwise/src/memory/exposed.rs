@@ -51,7 +51,8 @@ impl Exposed {
         access: Access,
         options: RegionOptions,
     ) -> Result<Self, Refused<SlotRef>> {
-        let (len, read_only) = (slot.len(), slot.reach == Reach::ReadOnly);
+        let len = slot.len();
+        let read_only = slot.reach == Reach::ReadOnly;
         let registration = if len == 0 {
             Err(Error::invalid_input("cannot expose memory of length 0"))
         } else {
@@ -176,7 +177,8 @@ impl Exposed {
     /// Fills all of it from `file` at `position`, with no copy between. It fails if the file ends
     /// first.
     pub fn read_from_file(&self, file: impl AsFd, position: u64) -> Result<()> {
-        let (to, fd) = (self.pointer(0, self.len, true)?, file.as_fd().as_raw_fd());
+        let to = self.pointer(0, self.len, true)?;
+        let fd = file.as_fd().as_raw_fd();
         // SAFETY: `pointer` checked the range, and the kernel's writes need no Rust reference.
         self.transfer("read", position, |done, at| unsafe {
             libc::pread64(fd, to.add(done).cast(), self.len - done, at)
@@ -203,7 +205,8 @@ impl Exposed {
     /// It fails with [`ErrorKind::Unsupported`] for memory that a card has pinned, that pinwise did
     /// not map, or that is from the system's [huge-page pools](crate::Pages::Huge).
     pub fn discard(&self) -> Result<()> {
-        let (start, page) = (self.pointer(0, self.len, true)?, page_size());
+        let start = self.pointer(0, self.len, true)?;
+        let page = page_size();
         if !self.slot.is_anonymous() || self.slot.registrations().any(|it| it.pins) {
             let message = "cannot discard pages that are pinned, that are from a huge-page pool, \
                            or that pinwise did not map";
@@ -218,7 +221,8 @@ impl Exposed {
 
     /// Writes all of it to `file` at `position`, with no copy between.
     pub fn write_to_file(&self, file: impl AsFd, position: u64) -> Result<()> {
-        let (from, fd) = (self.pointer(0, self.len, false)?, file.as_fd().as_raw_fd());
+        let from = self.pointer(0, self.len, false)?;
+        let fd = file.as_fd().as_raw_fd();
         // SAFETY: `pointer` checked the range, and the kernel's reads need no Rust reference.
         self.transfer("write", position, |done, at| unsafe {
             libc::pwrite64(fd, from.add(done).cast(), self.len - done, at)

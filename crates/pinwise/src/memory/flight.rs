@@ -245,7 +245,8 @@ impl<T> Flight<T> {
     /// `last` is outstanding or the latest retired, and the device is done with all of them.
     #[inline]
     pub(crate) unsafe fn retire(&mut self, last: u32, mut each: impl FnMut(u32, T, Landed)) {
-        let (before, count) = (self.retired, last.wrapping_sub(self.retired));
+        let before = self.retired;
+        let count = last.wrapping_sub(self.retired);
         let covered = |number: u32| number.wrapping_sub(before) <= count;
         while let Some(record) = self.records.pop_front_if(|record| covered(record.number)) {
             each(record.number, record.note, record.buffers);
@@ -276,7 +277,8 @@ mod tests {
     #[test]
     fn shared_memory_is_held_until_its_last_request_even_as_numbers_wrap() {
         let mut flight = Flight::default();
-        (flight.posted, flight.retired) = (u32::MAX - 1, u32::MAX - 1);
+        flight.posted = u32::MAX - 1;
+        flight.retired = u32::MAX - 1;
         let frozen = Buffer::from(vec![1; 8]).freeze();
         for note in 0..4 {
             flight.add(&frozen, Extent::InUse, note, note % 2 == 1);
@@ -292,7 +294,8 @@ mod tests {
     /// What buffers that were full of ones hold after a receive, once they are grown again.
     fn received(lens: &[usize], blank: usize, len: usize) -> Vec<u8> {
         let list: Vec<_> = lens.iter().map(|&len| Buffer::from(vec![1; len])).collect();
-        let (mut flight, mut bytes) = (Flight::default(), Vec::new());
+        let mut flight = Flight::default();
+        let mut bytes = Vec::new();
         flight.add(list, Extent::Capacity, (), true);
         let gather = |_, (), mut landed: Landed| {
             landed.blank(blank);

@@ -141,7 +141,8 @@ impl Exposed {
         // hugetlbfs maps only whole huge pages, and gives their size as that of its blocks.
         let unit = (status.st_blksize as usize).max(1).next_multiple_of(page_size());
         let lead = (offset % unit as u64) as usize;
-        let (from, mapped) = (offset - lead as u64, (lead + len).next_multiple_of(unit));
+        let from = offset - lead as u64;
+        let mapped = (lead + len).next_multiple_of(unit);
         racy::catch_bus_errors()?;
         let mapping = Mapping::file(file.as_fd(), from, mapped, writable).map_err(failed)?;
         // SAFETY: the mapping is longer than `lead`.

@@ -53,7 +53,8 @@ impl Mapping {
             Backing::Hugetlb => Self::hugetlb(layout),
         };
         let refused = |errno| {
-            let (len, page) = (ByteSize::from(layout.len), ByteSize::from(layout.page));
+            let len = ByteSize::from(layout.len);
+            let page = ByteSize::from(layout.page);
             Error::os(format_args!("cannot map {len} in pages of {page}"), errno).with_help(
                 match layout.backing {
                     Backing::Hugetlb => {
@@ -143,7 +144,8 @@ impl Mapping {
         const MOST_NODES: usize = 1024;
         let bit = |word| c_ulong::from(word == node as usize / BITS) << (node as usize % BITS);
         let mask: [c_ulong; MOST_NODES / BITS] = std::array::from_fn(bit);
-        let (start, mode) = (self.start.as_ptr(), libc::MPOL_PREFERRED as c_ulong);
+        let start = self.start.as_ptr();
+        let mode = libc::MPOL_PREFERRED as c_ulong;
         // SAFETY: the range is ours, and a policy changes no byte. The kernel reads one bit fewer of
         // the mask than it is told.
         let status = unsafe {

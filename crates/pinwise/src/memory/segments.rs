@@ -73,7 +73,8 @@ pub(crate) fn by_key(
     domain: DomainId,
     out: &mut Vec<Segment>,
 ) -> bool {
-    let (before, mut keyed) = (out.len(), true);
+    let before = out.len();
+    let mut keyed = true;
     list.visit(&mut |Piece(kind)| {
         let (slot, offset, len) = match kind {
             Kind::Owned(slot) => (slot, 0, extent.of(slot)),

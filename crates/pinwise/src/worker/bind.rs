@@ -27,7 +27,8 @@ impl Worker {
     ) -> Result<Remote> {
         // A binding goes straight to the device, so it must not overtake what is staged.
         self.submit();
-        let (id, verb) = (connection.into(), Verb::Rebind);
+        let id = connection.into();
+        let verb = Verb::Rebind;
         let link = link_mut(&mut self.links, id)?;
         if link.verbs & verb.bit() == 0 {
             return Err(not_allowed(link, verb, &self.device));

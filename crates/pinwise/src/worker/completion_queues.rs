@@ -244,7 +244,8 @@ pub(super) fn estimate(
 ) -> Result<usize> {
     /// By then new queues have stopped growing, and the rest is in proportion.
     const REHEARSED: usize = 1 << 14;
-    let (mut queues, mut total) = (CompletionQueues::new(device, 0), 0);
+    let mut queues = CompletionQueues::new(device, 0);
+    let mut total = 0;
     let mut make = |device: &Device, _: Option<&Owner>, entries| {
         total += bytes(device, entries);
         Ok((Cq { id: CqId(0), entries }, None))

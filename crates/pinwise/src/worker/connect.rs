@@ -86,7 +86,8 @@ impl Worker {
         let link = unused(&mut self.links, connection.into())?;
         let route = &link.cold.route;
         self.engine.connect(link.qp.id, route.source, peer, data, &route.options)?;
-        (link.state, link.cold.endpoints.peer) = (State::Connecting, Some(peer));
+        link.state = State::Connecting;
+        link.cold.endpoints.peer = Some(peer);
         Ok(())
     }
 
@@ -105,7 +106,8 @@ impl Worker {
         self.engine.accept(call.request, link.qp.id, data, &link.cold.route.options)?;
         link.state = State::Connecting;
         link.cold.peer_data = call.data;
-        (link.cold.endpoints.local, link.cold.endpoints.peer) = (Some(call.local), Some(call.peer));
+        link.cold.endpoints.local = Some(call.local);
+        link.cold.endpoints.peer = Some(call.peer);
         Ok(())
     }
 
@@ -140,7 +142,8 @@ impl Worker {
         let route = &link.cold.route;
         let path = Path { gid_index: route.gid_index, peer, prefer_ipv6: route.prefer_ipv6 };
         let (address, gid) = self.engine.local_address(link.qp.id, &path)?;
-        (link.cold.addresses[0], link.cold.endpoints.gid) = (Some(address), gid);
+        link.cold.addresses[0] = Some(address);
+        link.cold.endpoints.gid = gid;
         Ok(address)
     }
 
@@ -173,7 +176,8 @@ impl Worker {
             ));
         }
         self.engine.connect_direct(link.qp.id, peer, &link.cold.route.options)?;
-        (link.state, link.cold.addresses[1]) = (State::Connecting, Some(*peer));
+        link.state = State::Connecting;
+        link.cold.addresses[1] = Some(*peer);
         Ok(())
     }
 
@@ -202,7 +206,8 @@ impl Worker {
             verbs::Event::Established { qp, data } => {
                 let Some(link) = self.link_of(qp, data) else { return };
                 let link = &mut self.links[link];
-                let (features, service) = (self.device.capabilities().features, link.cold.service);
+                let features = self.device.capabilities().features;
+                let service = link.cold.service;
                 let verbs =
                     Verb::ALL.into_iter().filter(|verb| verb.lacks(features, service).is_none());
                 link.state = State::Open;
@@ -243,7 +248,8 @@ impl Worker {
     #[cold]
     fn handle_mail(&mut self) {
         self.flush();
-        let (mut listeners, mut closed) = (Vec::new(), Vec::new());
+        let mut listeners = Vec::new();
+        let mut closed = Vec::new();
         let mut mail = self.mailbox.take(std::mem::take(&mut self.spare_mail));
         let only_loans = mail.iter().all(|dropped| matches!(dropped, Dropped::Loan(..)));
         for dropped in mail.drain(..) {
@@ -251,7 +257,8 @@ impl Worker {
                 Dropped::Loan(id, index, offered) => self.start_revoking(id, index, offered, None),
                 Dropped::Connection(id) => {
                     let link = &mut self.links[id.index()];
-                    (link.orphaned, link.verbs) = (true, 0);
+                    link.orphaned = true;
+                    link.verbs = 0;
                     match link.state {
                         State::Closed(_) => closed.push(id),
                         _ => self.engine.disconnect(link.qp.id),

@@ -103,7 +103,8 @@ impl ConnectionConfig {
         let shared = shared_receives.map(|_| Serial::new(0));
         let config = Self { shared, ..self.clone() };
         let sizes = Sizes::of(device, &config)?;
-        let (each, once) = (sizes.bytes(device, &config), shared_receives);
+        let each = sizes.bytes(device, &config);
+        let once = shared_receives;
         let shared =
             once.map_or([0; 2], |depth| shared::bytes(device, depth, self.receive_segments));
         let receive = once.unwrap_or(sizes.receive);
@@ -236,7 +237,9 @@ impl Worker {
     ) -> Result<(Qp, [Seat; 2], Charge)> {
         let queues = sizes.bytes(&self.device, config);
         let charge = domain.owner().pay(Cost { queues, ..Cost::default() }, &|| {
-            let (send, receive, size) = (sizes.send, sizes.receive, ByteSize::from(queues));
+            let send = sizes.send;
+            let receive = sizes.receive;
+            let size = ByteSize::from(queues);
             format!("take {size} for a queue pair of {send} sends and {receive} receives")
         })?;
         if let Some(id) = config.shared {
@@ -244,7 +247,8 @@ impl Worker {
             queue.charge.grow(queue.unpaid)?;
             queue.unpaid = 0;
         }
-        let (engine, queues) = (&mut *self.engine, &mut self.queues);
+        let engine = &mut *self.engine;
+        let queues = &mut self.queues;
         let receive_entries = srq.map_or(sizes.receive, |(_, depth)| depth);
         let send_seat =
             queues.reserve(engine, domain.owner(), sizes.send, receive_entries, None)?;

@@ -37,12 +37,14 @@ fn retired(link: &Link) -> u32 {
 impl Keepalive {
     /// Starts on a connection that has come up, if it wants watching.
     pub(super) fn watch(&mut self, link: &mut Link) {
-        let (retired, timeout) = (Some(retired(link)), link.cold.route.options.peer_timeout);
+        let retired = Some(retired(link));
+        let timeout = link.cold.route.options.peer_timeout;
         let Some(watch) = &mut link.cold.watch else { return };
         *watch = Watch { retired, since: coarse_time() };
         let interval = (timeout / SWEEPS_PER_TIMEOUT).max(SHORTEST_INTERVAL);
         if self.watched == 0 || interval < self.interval {
-            (self.interval, self.next_sweep) = (interval, watch.since + interval);
+            self.interval = interval;
+            self.next_sweep = watch.since + interval;
         }
         self.watched += 1;
     }
@@ -72,10 +74,12 @@ impl Worker {
         self.keepalive.next_sweep = now + self.keepalive.interval;
         for index in 0..self.links.capacity() {
             let Some(link) = self.links.get_mut(index) else { continue };
-            let (retired, timeout) = (retired(link), link.cold.route.options.peer_timeout);
+            let retired = retired(link);
+            let timeout = link.cold.route.options.peer_timeout;
             let Some(Watch { retired: Some(seen), since }) = &mut link.cold.watch else { continue };
             if *seen != retired {
-                (*seen, *since) = (retired, now);
+                *seen = retired;
+                *since = now;
             }
             // A signalled request that is outstanding will fail by itself if the peer is gone.
             if now - *since < timeout / 2 || link.sends.is_outstanding(link.last_signalled) {

@@ -307,7 +307,9 @@ impl Worker {
         let closed = link.is_closed();
         let Some(loans) = &mut link.loans else { return };
         let lent = &mut loans.lent[index];
-        (lent.offered, lent.revoking, lent.tag) = (offered, true, tag);
+        lent.offered = offered;
+        lent.revoking = true;
+        lent.tag = tag;
         if lent.grant.has_window() && !closed {
             loans.revoking.push_back(index);
             self.post_revocations(id);
@@ -441,7 +443,9 @@ fn give_back(link: &mut Link, index: usize, events: &mut VecDeque<Event>) {
         }
     };
     if let Some(tag) = tag.filter(|_| !link.orphaned) {
-        let (connection, operation, extra) = (link.id, Operation::Revoke, Extra::None);
+        let connection = link.id;
+        let operation = Operation::Revoke;
+        let extra = Extra::None;
         events.push_back(Event::Completed(Completion {
             connection,
             tag,

@@ -121,7 +121,8 @@ impl Worker {
     /// A worker whose wake-ups use one of the device's
     /// [completion vectors](crate::Capabilities::completion_vectors), counted from 0.
     pub fn with_vector(device: &Device, vector: u32) -> Result<Self> {
-        let (name, capabilities) = (device.name(), device.capabilities());
+        let name = device.name();
+        let capabilities = device.capabilities();
         if vector >= capabilities.completion_vectors {
             let count = capabilities.completion_vectors;
             let message =

@@ -42,7 +42,9 @@ impl Worker {
         connection: impl Into<ConnectionId>,
         sinks: impl IntoIterator<Item = (M, u64)>,
     ) -> Result<(), Refused<M>> {
-        let (id, list, verb) = (connection.into(), &mut self.receive_list, Verb::Receive);
+        let id = connection.into();
+        let list = &mut self.receive_list;
+        let verb = Verb::Receive;
         list.requests.clear();
         list.segments.clear();
         let outcome = take_each(sinks, |(sink, tag)| {
@@ -88,8 +90,11 @@ impl Worker {
         series: Series,
         tag: u64,
     ) -> Result<()> {
-        let (id, list, verb) = (connection.into(), &mut self.receive_list, Verb::Receive);
-        let (Series { count, len, start, .. }, link) = (series, link_mut(&mut self.links, id)?);
+        let id = connection.into();
+        let list = &mut self.receive_list;
+        let verb = Verb::Receive;
+        let Series { count, len, start, .. } = series;
+        let link = link_mut(&mut self.links, id)?;
         if count > link.receive_depth.saturating_sub(link.receives.outstanding())
             || link.is_closed()
         {
@@ -110,14 +115,13 @@ impl Worker {
         if count == 0 {
             return Ok(());
         }
-        let (mut number, mut offset) = (link.receives.posted(), start);
+        let mut number = link.receives.posted();
+        let mut offset = start;
         let note = Note { tag: tag.wrapping_add((count - 1).into()), len: 0, verb };
         link.receives.add_series(sink, count, note);
 
-        let (base, stride) = (
-            WorkId { owner: id.index(), verb, number: 0 }.pack(),
-            series.stride.min(last_offset + 1),
-        );
+        let base = WorkId { owner: id.index(), verb, number: 0 }.pack();
+        let stride = series.stride.min(last_offset + 1);
         let mut next = || {
             let address = whole.address.wrapping_add(offset as u64);
             number = number.wrapping_add(1);
@@ -127,7 +131,8 @@ impl Worker {
                 Segment { address, len: len as u32, ..whole },
             )
         };
-        let (engine, qp) = (&mut *self.engine, link.qp.id);
+        let engine = &mut *self.engine;
+        let qp = link.qp.id;
         // SAFETY: the queue has a slot for each. No offset passes `last_offset`, so each segment lies in
         // the memory, which is keyed in the domain. `link.receives` holds that, and nobody can borrow it,
         // until the last is retired.
@@ -160,7 +165,9 @@ impl Worker {
         queue: &SharedReceives,
         sinks: impl IntoIterator<Item = (M, u64)>,
     ) -> Result<(), Refused<M>> {
-        let (id, list, verb) = (queue.id(), &mut self.receive_list, Verb::SharedReceive);
+        let id = queue.id();
+        let list = &mut self.receive_list;
+        let verb = Verb::SharedReceive;
         list.requests.clear();
         list.segments.clear();
         let outcome = take_each(sinks, |(sink, tag)| {

@@ -135,7 +135,10 @@ impl Worker {
         self.keepalive.forget(link);
         link.loans.iter_mut().for_each(|loans| loans.end_all());
         lend::finish_revocations(link, &mut self.events);
-        let (id, qp, shared, orphaned) = (link.id, link.qp, link.cold.shared, link.orphaned);
+        let id = link.id;
+        let qp = link.qp;
+        let shared = link.cold.shared;
+        let orphaned = link.orphaned;
         self.by_qp.remove(&qp.id);
 
         if self.engine.destroy_qp(qp.id).is_ok() {
@@ -214,9 +217,10 @@ fn implied(completions: &[verbs::Completion]) -> usize {
     let alike = |done: &&verbs::Completion| {
         done.status == Status::Success && WorkId::same_but_for_number(done.id, first.id)
     };
-    match first.status == Status::Success && WorkId::unpack(first.id).is_some_and(ordinary) {
-        true => later.iter().take_while(alike).count(),
-        false => 0,
+    if first.status == Status::Success && WorkId::unpack(first.id).is_some_and(ordinary) {
+        later.iter().take_while(alike).count()
+    } else {
+        0
     }
 }
 
@@ -382,7 +386,9 @@ fn received(link: &Link, note: Note, mut buffers: Landed, done: &verbs::Completi
         _ => (Operation::Receive, done.len),
     };
     let mut completion = succeeded(link.id, Note { len: filled, ..note }, buffers);
-    (completion.operation, completion.len, completion.extra) = (operation, done.len, done.extra);
+    completion.operation = operation;
+    completion.len = done.len;
+    completion.extra = done.extra;
     completion
 }
 
@@ -394,7 +400,8 @@ fn failed(
     error: Error,
 ) -> Completion {
     let mut completion = succeeded(connection, Note { len: 0, ..note }, buffers);
-    (completion.status, completion.error) = (status, Some(error));
+    completion.status = status;
+    completion.error = Some(error);
     completion
 }
 

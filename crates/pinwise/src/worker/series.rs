@@ -38,7 +38,8 @@ impl Series {
     /// `count` messages of `len` bytes, one behind the other.
     #[inline]
     pub fn new(count: u32, len: usize) -> Self {
-        let (list, never) = (BATCH_REQUESTS, u32::MAX);
+        let list = BATCH_REQUESTS;
+        let never = u32::MAX;
         Self { count, len, start: 0, stride: len, list, first_signal: never, signal_every: never }
     }
 
@@ -107,7 +108,8 @@ impl Cursor {
     #[inline(always)]
     fn advance(&mut self, request: &mut SendRequest, segment: &mut Segment) {
         self.number = self.number.wrapping_add(1);
-        (request.id, request.flags) = (self.id | u64::from(self.number), self.flags);
+        request.id = self.id | u64::from(self.number);
+        request.flags = self.flags;
         if self.number == self.next_signal {
             request.flags |= SendFlags::SIGNALLED;
             self.last_signalled = self.number;
@@ -139,7 +141,8 @@ impl Cursor {
         request: SendRequest,
         count: u32,
     ) -> Result<()> {
-        let (mut request, mut segment) = ([request], [self.segment]);
+        let mut request = [request];
+        let mut segment = [self.segment];
         // A copy that the provider cannot reach need not be stored before each call.
         let mut cursor = *self;
         for _ in 0..count {
@@ -167,10 +170,12 @@ impl Worker {
         series: Series,
     ) -> Result<()> {
         self.submit();
-        let (id, batch) = (connection.into(), &mut self.batch);
+        let id = connection.into();
+        let batch = &mut self.batch;
         let link = link_mut(&mut self.links, id)?;
         let Request { memory, mut op, mut flags, tag, remote_len } = request;
-        let (verb, whole) = (Verb::of(&op), Shape::of(&memory, Extent::InUse));
+        let verb = Verb::of(&op);
+        let whole = Shape::of(&memory, Extent::InUse);
         let Series { count, len, start, stride, list, .. } = series;
         if link.verbs & verb.bit() == 0 {
             return Err(not_allowed(link, verb, &self.device));
@@ -213,7 +218,8 @@ impl Worker {
         batch.segments.clear();
 
         // No queue is this deep, and so the distances between numbers cannot wrap.
-        let (far, before) = (1 << 30, link.sends.posted());
+        let far = 1 << 30;
+        let before = link.sends.posted();
         let mut cursor = Cursor {
             segment,
             remote: remote_address(&mut op).map_or(0, |address| *address),
@@ -235,9 +241,11 @@ impl Worker {
         let note = Note { tag: tag.wrapping_add((count - 1).into()), len: len as u32, verb };
         link.sends.add_series(memory, count, note);
 
-        let (engine, qp) = (&mut *self.engine, link.qp.id);
+        let engine = &mut *self.engine;
+        let qp = link.qp.id;
         let template = SendRequest { id: 0, op, flags, segments: 1 };
-        let (mut left, mut posted) = (count as usize, Ok(()));
+        let mut left = count as usize;
+        let mut posted = Ok(());
         if list == 1 {
             // SAFETY: as below.
             posted = unsafe { cursor.post_singly(engine, qp, template, count - 1) };

@@ -142,7 +142,8 @@ impl Worker {
         match self.wait_for(timeout, |worker| Ok(worker.take_event(wanted)))? {
             Some(Event::Incoming(incoming)) => Ok(incoming),
             _ => {
-                let (address, device) = (listener.address, self.device.name());
+                let address = listener.address;
+                let device = self.device.name();
                 let message =
                     format!("no peer connected to {address} on {device} within {timeout:?}");
                 Err(Error::new(ErrorKind::TimedOut, message))
@@ -187,7 +188,8 @@ impl Worker {
         if room(self)?.is_some() || self.wait_for(timeout, room)?.is_some() {
             return Ok(());
         }
-        let (ends, room) = (self.link(id)?.ends(&*self.engine), self.send_room(id));
+        let ends = self.link(id)?.ends(&*self.engine);
+        let room = self.send_room(id);
         let message = format!(
             "the send queue {ends} has room for {room} requests, not {requests}, after {timeout:?}"
         );

@@ -52,7 +52,8 @@ impl Windows {
         let fresh = || Stock { domain: domain.clone(), idle: Vec::new(), unneeded: 0, used: true };
         let stock = self.stocks.entry(domain.id()).or_insert_with(fresh);
         let window = stock.idle.pop();
-        (stock.unneeded, stock.used) = (stock.unneeded.min(stock.idle.len()), true);
+        stock.unneeded = stock.unneeded.min(stock.idle.len());
+        stock.used = true;
         if stock.idle.len() < LOW && self.low.last() != Some(&domain.id()) && self.low.len() < MOST
         {
             self.low.push(domain.id());
@@ -132,7 +133,8 @@ mod tests {
     #[test]
     fn a_stock_refills_then_shrinks_to_what_is_needed() {
         let device = Device::open("soft").unwrap();
-        let (domain, mut windows) = (device.domain(), Windows::default());
+        let domain = device.domain();
+        let mut windows = Windows::default();
         let burst: Vec<_> = (0..100).map(|_| windows.take(domain).unwrap()).collect();
         assert!(windows.tend().is_some());
         assert_eq!(windows.idle, HIGH);

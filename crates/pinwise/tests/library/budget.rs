@@ -38,7 +38,8 @@ fn everything_is_charged_to_its_owner_and_comes_back() {
     let mut worker = Worker::new(&device).unwrap();
     let connection = worker.create(&ConnectionConfig::new().domain(&peer)).unwrap();
 
-    let (server, guest) = (usage("server"), usage("peer"));
+    let server = usage("server");
+    let guest = usage("peer");
     assert_eq!((server.mapped, server.registered, server.in_use), (MIB, MIB, 64 + 3 * page_size()));
     assert_eq!(
         (guest.mapped, guest.other, guest.registered),
@@ -59,7 +60,8 @@ fn everything_is_charged_to_its_owner_and_comes_back() {
 #[test]
 fn a_refusal_gives_the_numbers_and_says_whether_waiting_helps() {
     let budget = Budget::new(10 * MIB);
-    let (hog, other) = (budget.owner("hog"), budget.owner("other"));
+    let hog = budget.owner("hog");
+    let other = budget.owner("other");
     let _held = hog.charge(7 * MIB).unwrap();
     let error = Arena::builder(4 * MIB).owner(&other).build().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OverBudget);
@@ -121,7 +123,8 @@ fn waiters_take_turns_and_never_pass_the_limit() {
     let owner = budget.owner("threads");
     thread::scope(|scope| {
         for size in [30, 45, 60, 100] {
-            let (budget, owner) = (&budget, &owner);
+            let budget = &budget;
+            let owner = &owner;
             scope.spawn(move || {
                 for _ in 0..200 {
                     // In two steps, so that a failed attempt gives something back.
@@ -138,7 +141,8 @@ fn waiters_take_turns_and_never_pass_the_limit() {
 #[test]
 fn waiters_that_cannot_succeed_sleep_until_their_deadline() {
     let budget = Budget::new(100);
-    let (owner, attempts) = (budget.owner("threads"), AtomicUsize::new(0));
+    let owner = budget.owner("threads");
+    let attempts = AtomicUsize::new(0);
     let _held = owner.charge(80).unwrap();
     let attempt = || {
         attempts.fetch_add(1, Ordering::Relaxed);

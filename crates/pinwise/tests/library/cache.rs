@@ -23,7 +23,8 @@ fn counts(budget: &Budget) -> (u64, u64, u64) {
 #[test]
 fn a_small_request_never_gets_a_giant_region() {
     // On `soft` whatever the device, as a guest has no gibibyte to pin.
-    let (budget, device) = (Budget::new(2 << 30), Device::open("soft").unwrap());
+    let budget = Budget::new(2 << 30);
+    let device = Device::open("soft").unwrap();
     let cache = RegionCache::builder(&budget.owner("cache")).build();
     drop(cache.take(device.domain(), 1 << 30, plain()).unwrap());
     assert_eq!(cache.take(device.domain(), 4096, plain()).unwrap().capacity(), page_size());
@@ -39,7 +40,8 @@ fn a_hit_keeps_its_key_and_carries_data() {
     let Pair { device, arena, mut a, .. } = Pair::unconnected(&ConnectionConfig::new());
     let budget = Budget::new(16 * MIB);
     let cache = RegionCache::builder(&budget.owner("cache")).build();
-    let (peer, mut b) = (device.create_domain().unwrap(), End::new(&device));
+    let peer = device.create_domain().unwrap();
+    let mut b = End::new(&device);
     let to_b = a.worker.create(&ConnectionConfig::new()).unwrap();
     let to_a = b.worker.create(&ConnectionConfig::new().domain(&peer)).unwrap();
     connect(&mut a, &to_b, &mut b, &to_a);
@@ -64,7 +66,8 @@ fn a_hit_keeps_its_key_and_carries_data() {
 
 #[test]
 fn a_key_for_peers_is_never_reused_for_another() {
-    let (budget, device) = (Budget::new(16 * MIB), device());
+    let budget = Budget::new(16 * MIB);
+    let device = device();
     let cache = RegionCache::builder(&budget.owner("cache")).build();
     let [first, second] = [(); 2].map(|()| device.create_domain().unwrap());
     for domain in [&first, &second, device.domain(), device.domain()] {
@@ -92,7 +95,9 @@ fn a_key_for_peers_is_never_reused_for_another() {
 
 #[test]
 fn bounds_evict_first_and_then_refuse() {
-    let (budget, device, page) = (Budget::new(16 * MIB), device(), page_size());
+    let budget = Budget::new(16 * MIB);
+    let device = device();
+    let page = page_size();
     let cache =
         RegionCache::builder(&budget.owner("cache")).max_bytes(10 * page).max_regions(3).build();
     let take = |pages: usize| cache.take(device.domain(), pages * page, plain());
@@ -109,7 +114,8 @@ fn bounds_evict_first_and_then_refuse() {
 
 #[test]
 fn idle_regions_go_before_anyone_is_refused() {
-    let (budget, device) = (Budget::new(4 * MIB), device());
+    let budget = Budget::new(4 * MIB);
+    let device = device();
     let cache = RegionCache::builder(&budget.owner("cache")).build();
     drop(
         (0..20).map(|_| cache.take(device.domain(), 100_000, plain()).unwrap()).collect::<Vec<_>>(),
@@ -130,9 +136,12 @@ fn idle_regions_go_before_anyone_is_refused() {
 
 #[test]
 fn standing_classes_refill_and_odd_ones_age_out() {
-    let (budget, device, page) = (Budget::new(16 * MIB), device(), page_size());
+    let budget = Budget::new(16 * MIB);
+    let device = device();
+    let page = page_size();
     let cache = RegionCache::builder(&budget.owner("cache")).ageing(Duration::ZERO).build();
-    let (domain, registered) = (device.domain(), || budget.ledger().total.registered / page);
+    let domain = device.domain();
+    let registered = || budget.ledger().total.registered / page;
     cache.keep_ready(domain, 2 * page, Access::WRITE, plain(), 2..=4).unwrap();
     let cookie = || cache.expose(domain, page + 1, Access::WRITE, plain()).unwrap();
     drop([cookie(), cookie()]);
@@ -152,7 +161,9 @@ fn standing_classes_refill_and_odd_ones_age_out() {
 
 #[test]
 fn declaring_a_standing_class_again_only_tops_it_up() {
-    let (budget, device, page) = (Budget::new(16 * MIB), device(), page_size());
+    let budget = Budget::new(16 * MIB);
+    let device = device();
+    let page = page_size();
     let cache = RegionCache::builder(&budget.owner("cache")).build();
     for (high, regions) in [(4, 4), (4, 4), (6, 6), (2, 6)] {
         cache.keep_ready(device.domain(), page, Access::WRITE, plain(), 1..=high).unwrap();

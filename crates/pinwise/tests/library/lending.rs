@@ -155,8 +155,8 @@ fn a_window_opens_on_its_own_connection_only() {
     let buffer = pair.buffer(&[4; 64]);
     let loan = lend(&mut pair, buffer, Access::READ);
     let config = ConnectionConfig::new();
-    let (to_b, to_a) =
-        (pair.a.worker.create(&config).unwrap(), pair.b.worker.create(&config).unwrap());
+    let to_b = pair.a.worker.create(&config).unwrap();
+    let to_a = pair.b.worker.create(&config).unwrap();
     connect(&mut pair.a, &to_b, &mut pair.b, &to_a);
     let _lender = std::mem::replace(&mut pair.to_b, to_b);
     assert_key_fails(&mut pair, loan.remote());
@@ -249,7 +249,9 @@ fn shutdown_waits_for_loans_and_reports_the_rest() {
     let peer = pair.b.worker.info(&pair.to_a).unwrap().peer_addr;
 
     // Whatever the pair's polling has collected already is handled first.
-    let (mut early, mut finished, mut returned) = (pair.b.events, Some(finished), None);
+    let mut early = pair.b.events;
+    let mut finished = Some(finished);
+    let mut returned = None;
     let mut handle = |worker: &mut pinwise::Worker, event| match event {
         Event::Completed(done) if done.operation() == Operation::Revoke => {
             returned = done.into_buffer().ok()

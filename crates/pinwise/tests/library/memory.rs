@@ -150,7 +150,8 @@ fn a_peer_writes_a_mapped_file() {
 #[test]
 fn a_range_of_a_file_is_all_that_is_registered() {
     let mut pair = Pair::new();
-    let (file, domain) = (memory_file(&vec![0; 1 << 20]), pair.device.domain().clone());
+    let file = memory_file(&vec![0; 1 << 20]);
+    let domain = pair.device.domain().clone();
     let map = |offset, len| {
         Exposed::map_file(&file, offset, len, &domain, Access::WRITE, RegionOptions::new())
     };
@@ -171,7 +172,8 @@ fn a_range_of_a_file_is_all_that_is_registered() {
 fn read_only_memory_is_sent_and_never_written() {
     static TEXT: [u8; 5000] = [b'x'; 5000];
     let mut pair = Pair::new();
-    let (domain, options) = (pair.device.domain().clone(), RegionOptions::new());
+    let domain = pair.device.domain().clone();
+    let options = RegionOptions::new();
     let writable = memory_file(&pattern(8, 5000));
     let file = File::open(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&writable)))
         .unwrap();
@@ -221,7 +223,8 @@ fn peers_use_a_chosen_address() {
 fn a_raw_pointer_keeps_its_owner_until_the_end() {
     let mut pair = Pair::new();
     let memory = NonNull::from(Box::leak(vec![0u8; 3000].into_boxed_slice()));
-    let (owner, options) = (Arc::new(()), RegionOptions::new());
+    let owner = Arc::new(());
+    let options = RegionOptions::new();
     // SAFETY: the memory is leaked, and nothing else refers to it.
     let exposed = unsafe {
         Exposed::from_raw(memory, owner.clone(), pair.device.domain(), Access::WRITE, options)
@@ -248,7 +251,8 @@ fn a_dma_buf_is_posted_but_never_touched() {
     }
     let mut pair = Pair::new();
     let file = memory_file(&pattern(11, 3 * page_size()));
-    let (domain, options) = (pair.device.domain(), RegionOptions::new());
+    let domain = pair.device.domain();
+    let options = RegionOptions::new();
     // SAFETY: nothing maps the file.
     let exposed = unsafe { Exposed::from_dma_buf(&file, 100, 5000, domain, Access::READ, options) };
     let exposed = exposed.unwrap();
@@ -260,7 +264,8 @@ fn a_dma_buf_is_posted_but_never_touched() {
 
 #[test]
 fn an_assembly_is_a_buffer_again_only_once_every_part_has_landed() {
-    let (mut pair, bytes) = (Pair::new(), pattern(3, 300));
+    let mut pair = Pair::new();
+    let bytes = pattern(3, 300);
     let source = pair.exposed(&bytes, Access::READ);
     let assembly = pair.buffer(&[9; 310]).assemble();
     assert_eq!(assembly.part(300..311).unwrap_err().kind(), ErrorKind::InvalidInput);

@@ -151,7 +151,8 @@ fn frozen_memory_thaws_only_after_its_last_request() {
 fn a_revoked_key_fails_and_leaves_the_buffer_alone() {
     let mut pair = Pair::new();
     let exposed = pair.exposed(&[1; 100], Access::READ | Access::WRITE);
-    let (remote, clone) = (exposed.remote(), exposed.clone());
+    let remote = exposed.remote();
+    let clone = exposed.clone();
     let exposed = exposed.revoke().unwrap_err().value;
     drop(clone);
     let buffer = exposed.revoke().unwrap();

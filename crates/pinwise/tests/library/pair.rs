@@ -163,8 +163,10 @@ impl Pair {
     fn unconnected_on(device: &Device, config: &ConnectionConfig) -> Self {
         let device = device.charged_to(&Budget::new(1 << 30).owner("pair"));
         let arena = Arena::new(device.domain(), 4 << 20).unwrap();
-        let (mut a, mut b) = (End::new(&device), End::new(&device));
-        let (to_b, to_a) = (a.worker.create(config).unwrap(), b.worker.create(config).unwrap());
+        let mut a = End::new(&device);
+        let mut b = End::new(&device);
+        let to_b = a.worker.create(config).unwrap();
+        let to_a = b.worker.create(config).unwrap();
         Self { device, arena, a, b, to_b, to_a }
     }
 

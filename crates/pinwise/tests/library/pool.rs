@@ -82,7 +82,8 @@ fn one_pool_serves_several_devices_with_all_of_each_slot() {
     let builder = builder.register(pairs[1].device.domain()).register(pairs[0].device.domain());
     let pool = builder.build().unwrap();
     for (seed, pair) in pairs.iter_mut().enumerate() {
-        let (mut message, bytes) = (pool.take(1100).unwrap(), pattern(seed, 1280));
+        let mut message = pool.take(1100).unwrap();
+        let bytes = pattern(seed, 1280);
         message.extend_from(&bytes).unwrap();
         pair.b.worker.receive(&pair.to_a, pool.take(1100).unwrap(), 0).unwrap();
         pair.post(Request::send(message));

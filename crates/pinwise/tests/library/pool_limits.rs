@@ -25,7 +25,8 @@ fn free_huge_pages() -> usize {
 fn a_pool_of_huge_pages_shares_them_and_gives_them_back() {
     assert_eq!(free_huge_pages(), 4);
     let mut pair = Pair::new();
-    let (budget, before) = (pair.device.domain().owner().budget().clone(), pinned());
+    let budget = pair.device.domain().owner().budget().clone();
+    let before = pinned();
     let builder = Pool::builder(pair.device.domain()).pages(Pages::Huge);
     let pool = builder.ageing(Duration::ZERO).build().unwrap();
     let holds = |pages: usize| {
@@ -38,7 +39,8 @@ fn a_pool_of_huge_pages_shares_them_and_gives_them_back() {
     // The larger message crosses from one huge page into the next.
     for (len, sink) in [(5000, pool.take(5000)), (2 * MIB + 5000, pair.arena.take_zeroed(3 * MIB))]
     {
-        let (mut message, bytes) = (pool.take(len).unwrap(), pattern(len, len));
+        let mut message = pool.take(len).unwrap();
+        let bytes = pattern(len, len);
         message.extend_from(&bytes).unwrap();
         pair.b.worker.receive(&pair.to_a, sink.unwrap(), 0).unwrap();
         pair.post(Request::send(message));

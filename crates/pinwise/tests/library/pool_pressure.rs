@@ -39,9 +39,12 @@ fn a_pool_fills_nearly_all_of_its_budget_and_then_explains_itself() {
 fn the_budget_reaches_buffers_that_a_sleeping_thread_dropped() {
     let (budget, domain) = within(4 * MIB);
     let pool = Pool::new(&domain).unwrap();
-    let (dropped, (_stay, sleep)) = (Barrier::new(2), mpsc::channel::<()>());
+    let dropped = Barrier::new(2);
+    let (_stay, sleep) = mpsc::channel::<()>();
     thread::scope(|scope| {
-        let (pool, dropped, _stay) = (&pool, &dropped, _stay);
+        let pool = &pool;
+        let dropped = &dropped;
+        let _stay = _stay;
         scope.spawn(move || {
             take_many(pool, 64 * KIB, 48);
             dropped.wait();
@@ -262,7 +265,9 @@ fn mappings_under_steady_load(period: Duration) -> Option<u64> {
     let take = |count| sizes.into_iter().cycle().take(count).map(|len| pool.take(len).unwrap());
     let mut kept: Vec<_> = take(500).collect::<Vec<_>>().into_iter().step_by(41).collect();
     let mut ring: VecDeque<_> = take(24).collect();
-    let (peak, mut last, mut moved) = (pool.stats().mapped, Instant::now(), 0);
+    let peak = pool.stats().mapped;
+    let mut last = Instant::now();
+    let mut moved = 0;
     let mut two_periods = || {
         for _ in 0..16 {
             moved += kept.iter_mut().filter_map(|b| pool.relocate(b).then_some(())).count();

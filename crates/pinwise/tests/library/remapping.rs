@@ -25,7 +25,8 @@ impl Pages {
     /// `address` is null, or that of earlier `Pages` that are gone.
     unsafe fn replace(address: *mut u8) -> Self {
         let fixed = if address.is_null() { MapFlags::empty() } else { MapFlags::FIXED };
-        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | fixed);
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | fixed;
         // SAFETY: the caller's promise.
         Self(unsafe { mmap_anonymous(address.cast(), LEN, protection, flags) }.unwrap().cast())
     }
@@ -40,7 +41,8 @@ impl AsMut<[u8]> for Pages {
 
 /// Writes new bytes from `buffer` to the peer, and reads others back into it.
 fn exchange(pair: &mut Pair, mut buffer: Buffer, seed: usize) {
-    let (ours, theirs) = (pattern(2 * seed, LEN), pattern(2 * seed + 1, LEN));
+    let ours = pattern(2 * seed, LEN);
+    let theirs = pattern(2 * seed + 1, LEN);
     let far = pair.exposed(&theirs, Access::READ | Access::WRITE);
     buffer.copy_from(&ours).unwrap();
     pair.post(Request::write(buffer, far.remote()));
@@ -54,7 +56,8 @@ fn exchange(pair: &mut Pair, mut buffer: Buffer, seed: usize) {
 
 #[test]
 fn handed_over_memory_transfers_its_new_bytes() {
-    let (mut pair, mut address) = (Pair::new(), ptr::null_mut());
+    let mut pair = Pair::new();
+    let mut address = ptr::null_mut();
     for seed in 0..3 {
         // SAFETY: the last round's buffer is dropped.
         let pages = unsafe { Pages::replace(address) };
@@ -70,9 +73,11 @@ fn handed_over_memory_transfers_its_new_bytes() {
 
 #[test]
 fn pools_and_caches_transfer_their_new_bytes() {
-    let (mut pair, budget) = (Pair::new(), Budget::new(64 << 20));
+    let mut pair = Pair::new();
+    let budget = Budget::new(64 << 20);
     let domain = pair.device.domain().charged_to(&budget.owner("remapped"));
-    let (pool, cache) = (Pool::new(&domain).unwrap(), RegionCache::builder(domain.owner()).build());
+    let pool = Pool::new(&domain).unwrap();
+    let cache = RegionCache::builder(domain.owner()).build();
     let sources: [&dyn Fn() -> Buffer; 2] =
         [&|| pool.take(LEN).unwrap(), &|| cache.take(&domain, LEN, RegionOptions::new()).unwrap()];
     for take in sources {

@@ -58,8 +58,8 @@ fn a_queue_full_of_unsignalled_series_still_empties() {
         return;
     }
     let mut pair = Pair::with(&ConnectionConfig::new().send_depth(6));
-    let (words, sink) =
-        (pair.exposed(&[0; 16], Access::ATOMIC), pair.exposed(&[0; 16], Access::empty()));
+    let words = pair.exposed(&[0; 16], Access::ATOMIC);
+    let sink = pair.exposed(&[0; 16], Access::empty());
     let request = || Request::fetch_add(&sink, words.remote(), 1).signalled(false);
     for round in 0..3 {
         for (first, count) in [(1, 4), (5, 2)] {
@@ -78,7 +78,8 @@ fn a_queue_full_of_unsignalled_series_still_empties() {
 fn a_series_that_does_not_fit_posts_nothing() {
     let mut pair = Pair::new();
     let memory = pair.exposed(&[0; 64], Access::READ);
-    let (remote, room) = (memory.remote(), pair.a.worker.send_room(&pair.to_b));
+    let remote = memory.remote();
+    let room = pair.a.worker.send_room(&pair.to_b);
     for (remote, series) in [
         (remote, Series::new(2, 65)),
         (remote, Series::new(2, 0)),
@@ -96,8 +97,8 @@ fn a_series_that_does_not_fit_posts_nothing() {
 #[test]
 fn a_failed_series_is_reported_once_and_lets_go_of_its_memory() {
     let mut pair = Pair::new();
-    let (source, sink) =
-        (pair.exposed(&[1; 64], Access::READ), pair.exposed(&[0; 64], Access::empty()));
+    let source = pair.exposed(&[1; 64], Access::READ);
+    let sink = pair.exposed(&[0; 64], Access::empty());
     let wrong = Remote::new(source.remote().address(), source.remote().key() ^ 0x55, 64);
     pair.a.worker.post_series(&pair.to_b, Request::read(&sink, wrong), Series::new(4, 8)).unwrap();
     let failed = pair.a.ended(&mut pair.b);

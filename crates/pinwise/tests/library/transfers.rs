@@ -148,7 +148,8 @@ fn a_queue_of_unsignalled_requests_never_jams() {
             assert_eq!(refused.error.kind(), ErrorKind::QueueFull);
             assert_eq!(pair.a.worker.send_room(&pair.to_b), 0);
             assert!(matches!(pair.a.next(&mut pair.b), Event::Writable(_)));
-            (request, refusals) = (refused.value, refusals + 1);
+            request = refused.value;
+            refusals = refusals + 1;
         }
     }
     assert_eq!(refusals, 24);

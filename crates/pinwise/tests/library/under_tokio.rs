@@ -22,7 +22,8 @@ async fn an_idle_worker_sleeps_and_a_cancelled_wait_loses_nothing() {
     }
     assert!(polls < 20, "an idle worker was polled {polls} times");
 
-    let (mut sender, to_b) = (pair.a.worker, pair.to_b);
+    let mut sender = pair.a.worker;
+    let to_b = pair.to_b;
     let sending = thread::spawn(move || {
         thread::sleep(Duration::from_millis(20));
         sender.post(&to_b, Request::send(b"late")).unwrap();

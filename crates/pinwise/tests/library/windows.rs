@@ -20,7 +20,8 @@ fn a_key_works_across_the_domain_until_the_next_binding() {
         return;
     }
     for next in [Access::READ, Access::empty()] {
-        let (mut pair, bytes) = (Pair::new(), pattern(1, 300));
+        let mut pair = Pair::new();
+        let bytes = pattern(1, 300);
         let memory = pair.exposed(&bytes, Access::empty());
         let window = Window::new(&memory.slice(100..200).unwrap(), pair.device.domain()).unwrap();
         let remote = bind(&mut pair, &window, Access::READ);
@@ -45,13 +46,15 @@ fn a_key_works_across_the_domain_until_the_next_binding() {
 
 #[test]
 fn only_pages_that_no_card_has_pinned_are_discarded() {
-    let (pair, page) = (Pair::new(), page_size());
+    let pair = Pair::new();
+    let page = page_size();
     let memory = pair.exposed(&vec![1; 4 * page], Access::WRITE);
     let discarded = memory.slice(1..3 * page + 1).unwrap().discard();
     let mut expected = vec![1; 4 * page];
-    match pair.device.supports(Features::PINS_MEMORY) {
-        true => assert_eq!(discarded.unwrap_err().kind(), ErrorKind::Unsupported),
-        false => discarded.map(|()| expected[page..3 * page].fill(0)).unwrap(),
+    if pair.device.supports(Features::PINS_MEMORY) {
+        assert_eq!(discarded.unwrap_err().kind(), ErrorKind::Unsupported)
+    } else {
+        discarded.map(|()| expected[page..3 * page].fill(0)).unwrap()
     }
     assert!(contents(&memory) == expected);
     let foreign = Buffer::from(expected).expose(pair.device.domain(), Access::WRITE).unwrap();

@@ -11,7 +11,8 @@ use crate::pair::{End, connect, contents, pattern};
 const STATED_DEPTH: u32 = 600;
 
 fn setting() -> (Faults, Budget, Device) {
-    let (faults, budget) = (Faults::default(), Budget::new(64 << 20));
+    let faults = Faults::default();
+    let budget = Budget::new(64 << 20);
     let device = Device::from_provider(faults.device(STATED_DEPTH))
         .unwrap()
         .charged_to(&budget.owner("test"));
@@ -23,7 +24,8 @@ fn a_send_queue_steps_down_to_what_is_granted_and_is_never_overrun() {
     const WRITES: usize = 2000;
     let (faults, budget, device) = setting();
     faults.state().max_send_depth = Some(STATED_DEPTH / 3);
-    let (mut a, mut b) = (End::new(&device), End::new(&device));
+    let mut a = End::new(&device);
+    let mut b = End::new(&device);
     let exact = a.worker.create(&ConnectionConfig::new().send_depth(500)).unwrap_err();
     assert_eq!(exact.kind(), ErrorKind::DeviceLimit);
     let greedy = Demand::new(2).sends("writes", 250);
@@ -34,7 +36,8 @@ fn a_send_queue_steps_down_to_what_is_granted_and_is_never_overrun() {
     assert!(faults.state().queues <= 1 && queues <= 32 << 10);
 
     let config = ConnectionConfig::new().demand(&Demand::new(250).sends("writes", 2));
-    let (to_b, to_a) = (a.worker.create(&config).unwrap(), b.worker.create(&config).unwrap());
+    let to_b = a.worker.create(&config).unwrap();
+    let to_a = b.worker.create(&config).unwrap();
     let depth = a.worker.info(&to_b).unwrap().send_depth as usize;
     assert!((100..=200).contains(&depth), "{depth}");
     connect(&mut a, &to_b, &mut b, &to_a);
@@ -63,7 +66,8 @@ fn a_cache_evicts_and_retries_once_when_the_device_refuses() {
     faults.state().max_regions = Some(2);
     let cache = RegionCache::builder(device.domain().owner()).build();
     let take = |len| cache.take(device.domain(), len, RegionOptions::new());
-    let (_in_use, idle) = (take(4096).unwrap(), take(4096).unwrap());
+    let _in_use = take(4096).unwrap();
+    let idle = take(4096).unwrap();
     drop(idle);
     let _large = take(1 << 20).unwrap();
     assert_eq!((faults.state().refusals, budget.ledger().counters.cache_evictions), (1, 1));

@@ -109,7 +109,8 @@ impl World {
         let owner = self.owners[i % self.owners.len()].clone();
         let shared = self.domains[0].charged_to(&owner);
         let domain = self.domains[j % 2].charged_to(&owner);
-        let (options, age) = (RegionOptions::new(), [Duration::ZERO, Duration::MAX][j / 2 % 2]);
+        let options = RegionOptions::new();
+        let age = [Duration::ZERO, Duration::MAX][j / 2 % 2];
         match action {
             Action::NewPool => {
                 let builder = Pool::builder(&shared).register(&domain).largest_class(256 << 10);
@@ -207,7 +208,8 @@ impl World {
             Action::Connect => {
                 let config = ConnectionConfig::new().domain(&shared).receive_depth(2);
                 let config = config.send_depth(2 + j as u32 % 30);
-                let (to_b, to_a) = (self.a.worker.create(&config)?, self.b.worker.create(&config)?);
+                let to_b = self.a.worker.create(&config)?;
+                let to_a = self.b.worker.create(&config)?;
                 self.a.events.clear();
                 self.b.events.clear();
                 connect_through(&mut self.a, &to_b, &mut self.b, &to_a, &self.listener);
@@ -282,7 +284,8 @@ impl World {
         }
         self.announce(link);
         let mark = Mark { first: !mark.first, ..mark };
-        let (to_a, first) = (&self.links[link].to_a, [mark.first]);
+        let to_a = &self.links[link].to_a;
+        let first = [mark.first];
         self.b.worker.post(to_a, Request::write(&first, loan.remote()).signalled(false)).unwrap();
         self.b.worker.post(to_a, Request::read((), Default::default())).unwrap();
         self.b.done(&mut self.a);

@@ -112,7 +112,8 @@ impl World {
             marks: 0,
         };
         let mut state = world.faults.state();
-        (state.failure_rate, state.seed) = (failure_rate, seed);
+        state.failure_rate = failure_rate;
+        state.seed = seed;
         drop(state);
         world
     }
@@ -174,7 +175,8 @@ impl World {
     }
 
     pub(crate) fn check(&self) {
-        let (ledger, device) = (self.budget.ledger(), self.faults.state());
+        let ledger = self.budget.ledger();
+        let device = self.faults.state();
         let committed = ledger.owners.iter().map(|owner| owner.usage.charged.max(owner.reserve));
         assert!(committed.sum::<usize>() <= ledger.limit && ledger.peak <= self.most, "{ledger:?}");
         for owner in &ledger.owners {
@@ -201,7 +203,8 @@ impl World {
     /// Drops everything, with the sources before or after their buffers, and finds nothing left.
     pub(crate) fn finish(mut self) {
         self.held.iter().for_each(|(memory, mark)| memory.verify(mark));
-        let (budget, faults) = (self.budget.clone(), self.faults.clone());
+        let budget = self.budget.clone();
+        let faults = self.faults.clone();
         if self.marks.is_multiple_of(2) {
             let sources = (std::mem::take(&mut self.pools), std::mem::take(&mut self.caches));
             drop(self);
@@ -210,7 +213,8 @@ impl World {
         } else {
             drop(self);
         }
-        let (ledger, device) = (budget.ledger(), faults.state());
+        let ledger = budget.ledger();
+        let device = faults.state();
         assert_eq!((ledger.total, ledger.owners.len()), (Usage::default(), 0));
         assert_eq!((device.regions.len(), device.windows, device.queues), (0, 0, 0));
     }

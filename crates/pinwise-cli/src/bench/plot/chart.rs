@@ -99,12 +99,14 @@ impl Chart {
             .axis_desc_style(font(18, &INK))
             .draw()?;
 
-        let (area, mut legend) = (chart.plotting_area(), LEFT);
+        let area = chart.plotting_area();
+        let mut legend = LEFT;
         for Series { name, colour, mark, points } in &self.series {
             if points.is_empty() {
                 continue;
             }
-            let (stroke, fill) = (colour.stroke_width(2), colour.filled());
+            let stroke = colour.stroke_width(2);
+            let fill = colour.filled();
             match *mark {
                 Mark::Line | Mark::Dots => area.draw(&PathElement::new(points.clone(), stroke))?,
                 Mark::Dashes => area.draw(&DashedPathElement::new(points.clone(), 7, 4, stroke))?,
@@ -133,8 +135,8 @@ mod tests {
     fn a_peers_name_stays_text_and_odd_figures_still_draw() {
         let points = [(0.0, 0.0), (1.0, f64::NAN)];
         let series = vec![Series::new("none", BLUE, Mark::Dots, points)];
-        let (x, y) =
-            (Axis::linear("x", Series::xs(&series)), Axis::logarithmic("y", Series::ys(&series)));
+        let x = Axis::linear("x", Series::xs(&series));
+        let y = Axis::logarithmic("y", Series::ys(&series));
         let chart = Chart { title: "t".into(), x, y, series };
         let svg = chart.svg("<script>&\"\u{1b}[2J\u{ffff}").unwrap();
         let document = roxmltree::Document::parse(&svg).unwrap();

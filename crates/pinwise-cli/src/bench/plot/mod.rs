@@ -39,7 +39,9 @@ fn subtitle(setup: &Setup) -> String {
     let s = &setup.settings;
     let host = setup.peer_host.clone().unwrap_or_else(|| setup.peer.ip().to_string());
     let peer = setup.peer_device.as_ref().unwrap_or(&setup.peer_program);
-    let (service, pairs, depth) = (s.service_name(), s.queue_pairs, s.tx_depth);
+    let service = s.service_name();
+    let pairs = s.queue_pairs;
+    let depth = s.tx_depth;
     let both = if s.bidirectional { " -b" } else { "" };
     let ends = format!("{} on {}, with {peer} on {host}", setup.device, setup.host);
     format!("{ends}; -c {service} -q {pairs} -t {depth}{both}")
@@ -49,7 +51,8 @@ fn subtitle(setup: &Setup) -> String {
 fn merge(stretches: &[(f64, f64)]) -> Vec<(f64, f64)> {
     let mut now = 0.0;
     let merged = stretches.chunks(2).map(|pair| {
-        let (start, mut bytes) = (now, 0.0);
+        let start = now;
+        let mut bytes = 0.0;
         for &(end, rate) in pair {
             bytes += (end - std::mem::replace(&mut now, end)) * rate;
         }
@@ -128,7 +131,8 @@ impl Plot {
             ("99.9%", GREY, row.p99_9_us),
             ("worst", RED, row.max_us),
         ] {
-            let (x, ends) = (value * factor, [y.range.start, y.range.end]);
+            let x = value * factor;
+            let ends = [y.range.start, y.range.end];
             series.push(Series::new(
                 &format!("{name} {x:.2}"),
                 colour,

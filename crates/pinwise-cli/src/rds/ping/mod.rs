@@ -239,19 +239,18 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let so_far = passed.clone();
     Signals::watch(move || process::exit((!so_far.load(Ordering::Relaxed)).into()))?;
     crate::stat::answer();
-    let (mut pinger, mut next) = (
-        Pinger {
-            common: &args.common,
-            node: None,
-            owners: HashMap::new(),
-            histories: HashMap::new(),
-        },
-        Instant::now(),
-    );
+    let mut pinger = Pinger {
+        common: &args.common,
+        node: None,
+        owners: HashMap::new(),
+        histories: HashMap::new(),
+    };
+    let mut next = Instant::now();
     for number in (1..).take_while(|&number| count == 0 || number <= count) {
         thread::sleep(next.saturating_duration_since(Instant::now()));
         next = Instant::now() + args.interval;
-        let (mut marks, mut text) = (answered.iter_mut(), String::new());
+        let mut marks = answered.iter_mut();
+        let mut text = String::new();
         for (source, cells, round) in &rounds {
             let Some(outcome) = pinger.ping(*source, round)? else {
                 remark(

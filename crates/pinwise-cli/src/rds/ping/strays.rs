@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn only_late_and_repeated_answers_to_these_pings_are_strays() {
-        let (host, time) = ("192.0.2.2", Duration::from_micros);
+        let host = "192.0.2.2";
+        let time = Duration::from_micros;
         let ping = |port: u16, round_trip: Result<Duration, &str>| {
             let from = format!("192.0.2.1:{port}");
             let ping = json!({ "host": host, "tos": 0, "round_trip": round_trip, "from": from, "sent": time(port.into()) });

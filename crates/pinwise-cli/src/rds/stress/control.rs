@@ -109,7 +109,8 @@ impl Control {
 
     /// The next word. The other end's failure is an error.
     pub(super) fn hear(&mut self, limit: Option<Duration>) -> Result<Word> {
-        let (began, mut line) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut line = Vec::new();
         while lacks(&line) > 0 {
             let left = limit.map(|limit| limit.saturating_sub(began.elapsed()));
             let timed = self.0.get_ref().set_read_timeout(left);

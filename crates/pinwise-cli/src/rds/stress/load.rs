@@ -107,7 +107,8 @@ impl Load {
         let buffers = u64::from(self.iovecs) * held(self.rdma);
         let each = 2 * (held(self.request) + held(self.ack)) + held(self.region()) + buffers;
         let needed = each.saturating_mul(u64::from(self.tasks).pow(2) * u64::from(self.depth));
-        let (needed, limit) = (ByteSize(needed), ByteSize::from(Budget::process().limit()));
+        let needed = ByteSize(needed);
+        let limit = ByteSize::from(Budget::process().limit());
         if needed.0 <= limit.0 {
             return Ok(());
         }

@@ -145,8 +145,11 @@ impl Run<'_> {
     /// Prints rows until either end stops, and then waits until both have all of their answers.
     fn watch(&mut self) -> Result<()> {
         let sample = || Sample::take(self.tallies, self.args.report_cpu);
-        let (began, first, tasks) = (Instant::now(), sample(), self.tallies.len());
-        let (mut last, mut next_row) = (first, began + ROW_EVERY);
+        let began = Instant::now();
+        let first = sample();
+        let tasks = self.tallies.len();
+        let mut last = first;
+        let mut next_row = began + ROW_EVERY;
         let end = (!self.args.runtime.is_zero()).then(|| began + self.args.runtime);
         let mut pulse = Pulse::new(began);
         while end.is_none_or(|end| Instant::now() < end) {
@@ -169,7 +172,9 @@ impl Run<'_> {
         let summary = sample().since(&first, tasks);
         self.switches.stop.store(true, Relaxed);
         self.control.say(&Word::Stop)?;
-        let (deadline, mut busy, mut peer_is_done) = (Instant::now() + PATIENCE, tasks, false);
+        let deadline = Instant::now() + PATIENCE;
+        let mut busy = tasks;
+        let mut peer_is_done = false;
         while busy > 0 || !peer_is_done {
             match self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Event::Failed(error)) => return Err(error),
@@ -229,14 +234,16 @@ fn stress(
     load: &Load,
     signals: &OnceLock<Sender<Event>>,
 ) -> Result<()> {
-    let ([local, peer], mut speaker) = (control.ends()?, control.speaker()?);
+    let [local, peer] = control.ends()?;
+    let mut speaker = control.speaker()?;
     let sockets = bind(device, load, local, args.port)?;
     speaker.say(&Word::Ready)?;
     if !matches!(control.hear(Some(PATIENCE))?, Word::Ready) {
         return Err(Error::protocol("the other end spoke out of turn"));
     }
     let (sender, events) = mpsc::channel();
-    let (heard, cannot_start) = (sender.clone(), |cause| Error::os("cannot start a thread", cause));
+    let heard = sender.clone();
+    let cannot_start = |cause| Error::os("cannot start a thread", cause);
     signals.get_or_init(|| sender.clone());
     thread::Builder::new().spawn(move || listen(control, &heard)).map_err(cannot_start)?;
     let peer = (peer.ip().to_canonical(), args.port + 1);
@@ -249,15 +256,16 @@ fn stress(
         ));
     }
 
-    let (tallies, switches) =
-        (Vec::from_iter(sockets.iter().map(|_| Tally::default())), Switches::default());
+    let tallies = Vec::from_iter(sockets.iter().map(|_| Tally::default()));
+    let switches = Switches::default();
     let asks = !load.one_way || args.send_addr.is_some();
     let mut run =
         Run { args, device, control: speaker, events, tallies: &tallies, switches: &switches };
     thread::scope(|scope| {
         let started = sockets.iter().zip(&tallies).try_for_each(|(socket, tally)| {
-            let (task, sender, switches) =
-                (Task { socket, load, peer, asks, trace: args.trace, tally }, &sender, &switches);
+            let task = Task { socket, load, peer, asks, trace: args.trace, tally };
+            let sender = &sender;
+            let switches = &switches;
             let work = move || {
                 let ended = task.run(switches, || drop(sender.send(Event::Drained)));
                 ended.unwrap_or_else(|error| drop(sender.send(Event::Failed(error))));

@@ -103,7 +103,8 @@ impl Task<'_> {
         self.socket.set_write_timeout(Some(PATIENCE));
         let mut pairs = Vec::from_iter((0..self.load.tasks).map(|_| Pair::default()));
         let mut scratch = vec![0; self.load.request.max(self.load.ack)];
-        let (mut transfers, mut drained) = (VecDeque::new(), Some(drained));
+        let mut transfers = VecDeque::new();
+        let mut drained = Some(drained);
         for _ in (0..self.load.depth).filter(|_| self.asks) {
             for (index, pair) in pairs.iter_mut().enumerate() {
                 self.ask(
@@ -175,11 +176,12 @@ impl Task<'_> {
 
     /// Every message must be the next of its kind from its task.
     fn check(&self, message: &Datagram, kind: u8, number: u32) -> Result<()> {
-        let (name, len) =
-            (if kind == REQUEST { "request" } else { "ack" }, self.load.size_of(kind == REQUEST));
+        let name = if kind == REQUEST { "request" } else { "ack" };
+        let len = self.load.size_of(kind == REQUEST);
         if message.len() != len || message[0] != kind || message[4..HEADER] != number.to_be_bytes()
         {
-            let (from, got) = (message.source(), message.len());
+            let from = message.source();
+            let got = message.len();
             return Err(wrong(format!(
                 "{name} {number} of {len} bytes was due from {from}, and another message of {got} came"
             )));
@@ -199,7 +201,9 @@ impl Task<'_> {
     }
 
     fn ask(&self, pair: &mut Pair, to: SocketAddr, scratch: &mut [u8]) -> Result<()> {
-        let (number, mut options, mut region) = (pair.asked, SendOptions::new(), None);
+        let number = pair.asked;
+        let mut options = SendOptions::new();
+        let mut region = None;
         if self.load.rdma > 0 {
             let is_read = self.load.is_read(number);
             let terms = LendOptions::new(if is_read { Access::READ } else { Access::WRITE })
@@ -208,7 +212,8 @@ impl Task<'_> {
                 self.socket.lend(self.buffer(number, 0..self.load.region(), is_read)?, terms);
             options = options.cookie(region.insert(lent?).cookie());
         }
-        let (message, began) = (self.compose(scratch, REQUEST, number, to), Instant::now());
+        let message = self.compose(scratch, REQUEST, number, to);
+        let began = Instant::now();
         self.socket.send_with(message, to, options)?;
         add(&self.tally.send_nanos, began.elapsed().as_nanos());
         pair.asked = number.wrapping_add(1);
@@ -223,7 +228,8 @@ impl Task<'_> {
         scratch: &mut [u8],
         transfers: &mut VecDeque<Moving>,
     ) -> Result<()> {
-        let (number, to) = (pair.answered, request.source());
+        let number = pair.answered;
+        let to = request.source();
         self.check(request, REQUEST, number)?;
         pair.answered = number.wrapping_add(1);
         let ack = self.compose(scratch, ACK, number, to);
@@ -233,12 +239,14 @@ impl Task<'_> {
             add(&self.tally.send_nanos, began.elapsed().as_nanos());
             return Ok(());
         };
-        let (len, region, is_read) =
-            (self.load.rdma, self.load.region(), self.load.is_read(number));
+        let len = self.load.rdma;
+        let region = self.load.region();
+        let is_read = self.load.is_read(number);
         for offset in (0..region).step_by(len) {
             let buffer = self.buffer(number, offset..offset + len, !is_read)?;
             let verb = if is_read { Rdma::read } else { Rdma::write };
-            let (message, began) = (if offset + len == region { ack } else { &[] }, Instant::now());
+            let message = if offset + len == region { ack } else { &[] };
+            let began = Instant::now();
             let transfer =
                 self.socket.send_rdma(verb(cookie, offset as u64, buffer), message, to)?;
             add(&self.tally.send_nanos, began.elapsed().as_nanos());

@@ -83,7 +83,8 @@ fn with_bulk(client: &Client, mut request: Request, bytes: &[u8]) -> Result<Requ
 pub(super) fn rpc(device: &Device, part: &Part) -> Result<()> {
     let client = Client::connect(device, part.server, ClientConfig::new())?;
     let echo = async |(seed, len)| {
-        let (mut request, bytes) = (client.request(0x2070_7769, 1, 3), pattern(seed, len));
+        let mut request = client.request(0x2070_7769, 1, 3);
+        let bytes = pattern(seed, len);
         request.expect_bulk(len);
         let response = client.call_async(with_bulk(&client, request, &bytes)?).await?;
         assert!(response.results().bulk(len).unwrap() == bytes, "a wrong echo");
@@ -95,8 +96,8 @@ pub(super) fn rpc(device: &Device, part: &Part) -> Result<()> {
 pub(super) fn nfs(device: &Device, part: &Part) -> Result<()> {
     let client = Client::connect(device, part.server, ClientConfig::new())?;
     let write_and_read = async |(seed, len)| {
-        let ([mut write, mut read], bytes) =
-            ([WRITE, READ].map(|it| client.request(NFS, 3, it)), pattern(seed, len));
+        let [mut write, mut read] = [WRITE, READ].map(|it| client.request(NFS, 3, it));
+        let bytes = pattern(seed, len);
         write.args().u32(seed as u32);
         let response = client.call_async(with_bulk(&client, write, &bytes)?).await?;
         assert!(response.results().bool().unwrap(), "a wrong write");
@@ -129,7 +130,8 @@ pub(super) fn block(device: &Device, part: &Part) -> Result<()> {
 /// The server may give up echoes that were held up for long, but none may come twice or out of order.
 pub(super) fn rds(device: &Device, part: &Part) -> Result<()> {
     let node = Node::start(device, NodeConfig::new().port(part.server.port()))?;
-    let (socket, to) = (node.bind((part.own, 0))?, (part.server.ip(), ECHO_PORT));
+    let socket = node.bind((part.own, 0))?;
+    let to = (part.server.ip(), ECHO_PORT);
     socket.set_read_timeout(Some(PATIENCE));
     socket.set_write_timeout(Some(PATIENCE));
     part.repeat(|patterns| {

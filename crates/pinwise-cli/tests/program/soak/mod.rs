@@ -176,9 +176,12 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
         Vec::from_iter((0..CLIENTS).map(|slot| Client::start(slot, address, slot > 0)));
     clients.iter().for_each(Client::wait_for_progress);
 
-    let (began, mut random, mut strangers) =
-        (Instant::now(), fastrand::Rng::with_seed(1), Vec::new());
-    let (mut rounds, mut most_resident, mut checked) = (0, 0, 0);
+    let began = Instant::now();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut strangers = Vec::new();
+    let mut rounds = 0;
+    let mut most_resident = 0;
+    let mut checked = 0;
     while rounds < 12 || began.elapsed() < Duration::from_secs(seconds) {
         let slot = random.usize(1..CLIENTS);
         let client = &mut clients[slot];

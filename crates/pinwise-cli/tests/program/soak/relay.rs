@@ -71,7 +71,8 @@ impl Relay {
                 ends.iter().for_each(|end| drop(end.set_nodelay(true)));
                 state.sockets.lock().unwrap().extend(ends.clone());
                 for side in 0..2 {
-                    let (state, ends) = (state.clone(), ends.clone());
+                    let state = state.clone();
+                    let ends = ends.clone();
                     thread::spawn(move || state.carry(&ends[side], &ends[1 - side], side == 0));
                 }
             }

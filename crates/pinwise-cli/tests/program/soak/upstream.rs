@@ -45,7 +45,8 @@ fn serve(mut socket: TcpStream) -> io::Result<()> {
         socket.read_exact(&mut mark)?;
         let mut call = vec![0; (u32::from_be_bytes(mark) ^ 1 << 31) as usize];
         socket.read_exact(&mut call)?;
-        let (mut args, mut reply) = (Decoder::new(&call), Vec::new());
+        let mut args = Decoder::new(&call);
+        let mut reply = Vec::new();
         let header = CallHeader::parse(&mut args).expect("the gateway relays only whole headers");
         reply.u32(header.xid).u32(1).raw(&[0; 16]);
         // A garbled call gets no results.

@@ -30,7 +30,8 @@ fn bench_server() {
 
 #[test]
 fn rds_stress() {
-    let (host, stress) = (own_host(), format!("rds stress --device soft --memory {BUDGET}"));
+    let host = own_host();
+    let stress = format!("rds stress --device soft --memory {BUDGET}");
     let mut server = pinwise(&format!("{stress} -r {host}"));
     server.wait_for("waiting");
     let load = br#"{"load":{"request":1024,"ack":256,"depth":1,"tasks":1,"tos":0}}"#;
@@ -44,7 +45,8 @@ fn rds_stress() {
 fn rds_stress_outlives_no_client_that_is_killed_or_stopped() {
     // Noticing one that is stopped takes half a minute.
     for signal in [Signal::KILL].into_iter().chain((seconds() >= 60).then_some(Signal::STOP)) {
-        let (host, stress) = (own_host(), format!("rds stress --device soft --memory {BUDGET}"));
+        let host = own_host();
+        let stress = format!("rds stress --device soft --memory {BUDGET}");
         let mut server = pinwise(&format!("{stress} -r {host}"));
         server.wait_for("waiting");
         let client = pinwise(&format!("{stress} -r {} -s {host} -d 4 -D 20k -v", own_host()));
@@ -75,8 +77,11 @@ fn soak(
         let end = stream.read_to_end(&mut Vec::new());
         assert!(end.is_ok() || end.unwrap_err().kind() != std::io::ErrorKind::WouldBlock);
     };
-    let (at_first, began) = (Holding::of(&server), Instant::now());
-    let (mut random, mut stalled, mut rounds) = (fastrand::Rng::with_seed(1), VecDeque::new(), 0);
+    let at_first = Holding::of(&server);
+    let began = Instant::now();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut stalled = VecDeque::new();
+    let mut rounds = 0;
     while rounds < 200 || began.elapsed() < Duration::from_secs(seconds() / 2) {
         stalled.push_back(call(&opening[..random.usize(..greeting)]));
         stalled.drain(..stalled.len().saturating_sub(2 * MOST_WAITING));

@@ -118,7 +118,8 @@ impl Link {
 
     /// Connects or accepts, with the place of this end's buffer as private data.
     pub(crate) fn establish(&mut self, crc: bool) -> Result<()> {
-        let (connect_timeout, peer_timeout) = (PATIENCE, PATIENCE);
+        let connect_timeout = PATIENCE;
+        let peer_timeout = PATIENCE;
         let options = ConnectOptions { crc, connect_timeout, peer_timeout, ..Default::default() };
         let own = descriptor(self.local(0), 0);
         let mut theirs = Vec::new();

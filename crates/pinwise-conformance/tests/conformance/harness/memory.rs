@@ -40,7 +40,8 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn new(domain: &dyn Domain, bytes: &[u8], options: &RegionOptions) -> Result<Self> {
-        let (len, rights) = (bytes.len(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = bytes.len();
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a fresh mapping, with room for the bytes between its margins.
         let start = unsafe {
             let base =
@@ -69,7 +70,8 @@ impl Memory {
         len: usize,
         options: &RegionOptions,
     ) -> Result<Self> {
-        let (size, rights) = (offset + len + MARGIN, ProtFlags::READ | ProtFlags::WRITE);
+        let size = offset + len + MARGIN;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
         assert!(offset >= MARGIN && rustix::fs::fstat(fd).unwrap().st_size as usize >= size);
         // SAFETY: a fresh mapping, inside the file as just checked.
         let start = unsafe {
@@ -95,7 +97,8 @@ impl Memory {
     ) -> Result<Self> {
         // SAFETY: the memory stays mapped for good, and no reference to it is ever made.
         let region = unsafe { domain.register(source, len, options) }?;
-        let (start, keys) = (start.as_ptr().expose_provenance(), region.keys());
+        let start = start.as_ptr().expose_provenance();
+        let keys = region.keys();
         Ok(Self { start, len, keys, region: Arc::new(Mutex::new(region)) })
     }
 
@@ -133,7 +136,8 @@ impl Memory {
     /// The segments of a range: one, or none if it is empty.
     pub(crate) fn span(&self, range: Range<usize>) -> Vec<Span> {
         assert!(range.end <= self.len);
-        let (address, key) = (self.keys.local_address + range.start as u64, self.keys.local_key);
+        let address = self.keys.local_address + range.start as u64;
+        let key = self.keys.local_key;
         let segment = Segment { address, len: range.len() as u32, key };
         let span = Span { segment, hold: Some(self.region.clone()) };
         if range.is_empty() { vec![] } else { vec![span] }
@@ -212,7 +216,8 @@ impl End {
         &mut self,
         batch: impl IntoIterator<Item = Work>,
     ) -> Result<Vec<u64>> {
-        let (mut requests, mut segments) = (Vec::new(), Vec::new());
+        let mut requests = Vec::new();
+        let mut segments = Vec::new();
         for Work { op, flags, spans } in batch {
             let (id, count) = self.admit(&spans, &mut segments);
             requests.push(SendRequest { id, op, flags, segments: count });
@@ -224,7 +229,8 @@ impl End {
 
     /// Posts one batch of receives, on the shared queue if this end has one, and returns the ids.
     pub(crate) fn expect_all(&mut self, batch: impl IntoIterator<Item = Vec<Span>>) -> Vec<u64> {
-        let (mut requests, mut segments) = (Vec::new(), Vec::new());
+        let mut requests = Vec::new();
+        let mut segments = Vec::new();
         for spans in batch {
             let (id, count) = self.admit(&spans, &mut segments);
             requests.push(RecvRequest { id, segments: count });
@@ -251,7 +257,8 @@ impl End {
     ) -> (u64, Target) {
         let id = self.track(vec![memory.region.clone()]);
         let region = memory.region.lock().unwrap();
-        let (offset, len) = (range.start as u64, range.len() as u64);
+        let offset = range.start as u64;
+        let len = range.len() as u64;
         let binding = Binding { region: &**region, offset, len, access };
         // SAFETY: as in `try_post_all`.
         let key =

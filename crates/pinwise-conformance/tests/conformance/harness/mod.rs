@@ -105,7 +105,8 @@ pub(crate) fn assert_kind(error: &Error, kind: ErrorKind) {
 
 #[track_caller]
 pub(crate) fn assert_names_limit<T: Debug>(result: Result<T>, limit: impl Into<u64>) {
-    let (error, limit) = (result.unwrap_err(), limit.into());
+    let error = result.unwrap_err();
+    let limit = limit.into();
     let text = format!("{error:#}");
     let named = text.contains(&limit.to_string()) || text.contains(&ByteSize(limit).to_string());
     assert!(named, "the limit of {limit} is not in: {text}");

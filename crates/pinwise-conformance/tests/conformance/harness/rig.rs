@@ -190,15 +190,18 @@ impl Rig {
     /// byte, as siw answers an empty one wrongly while it is sending.
     #[track_caller]
     pub(crate) fn settle(&mut self, side: Side) {
-        let (source, sink) = (self[1 - side].exposed(&[1], Access::READ), self[side].local(&[0]));
+        let source = self[1 - side].exposed(&[1], Access::READ);
+        let sink = self[side].local(&[0]);
         self.run(side, Work::new(Op::Read(source.target(0)), sink.all()));
     }
 
     /// Sends `len` bytes from one side to the other, and compares them.
     #[track_caller]
     pub(crate) fn message(&mut self, from: Side, len: usize) {
-        let (to, bytes) = (1 - from, pattern(len, len));
-        let (source, sink) = (self[from].local(&bytes), self[to].local(&vec![0; len]));
+        let to = 1 - from;
+        let bytes = pattern(len, len);
+        let source = self[from].local(&bytes);
+        let sink = self[to].local(&vec![0; len]);
         let receive = self[to].expect(sink.all());
         self.run(from, Work::send(source.all()));
         assert_eq!(self.received(to, receive).len as usize, len);
@@ -216,7 +219,8 @@ impl Rig {
     /// Writes `pattern(0, len)` to a target and reads it back.
     #[track_caller]
     pub(crate) fn write_and_read_back_at(&mut self, from: Side, target: Target, len: usize) {
-        let (source, sink) = (self[from].local(&pattern(0, len)), self[from].local(&vec![0; len]));
+        let source = self[from].local(&pattern(0, len));
+        let sink = self[from].local(&vec![0; len]);
         self.run(from, Work::new(Op::Write(target), source.all()));
         self.run(from, Work::new(Op::Read(target), sink.all()));
         assert_bytes(&sink.bytes(), &source.bytes());

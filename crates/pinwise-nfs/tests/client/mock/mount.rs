@@ -27,7 +27,9 @@ fn serve(socket: &mut TcpStream, state: &Mutex<State>) -> io::Result<()> {
     socket.read_exact(&mut mark)?;
     let mut call = vec![0; u32::from_be_bytes(mark) as usize & 0xffff];
     socket.read_exact(&mut call)?;
-    let (mut args, mut state, mut reply) = (Decoder::new(&call), state.lock().unwrap(), Vec::new());
+    let mut args = Decoder::new(&call);
+    let mut state = state.lock().unwrap();
+    let mut reply = Vec::new();
     let header = CallHeader::parse(&mut args).unwrap();
     reply.u32(header.xid).u32(1).u32(0).u64(0).u32(0);
     let mut path = || String::from_utf8(args.opaque(1024).unwrap().to_vec()).unwrap();

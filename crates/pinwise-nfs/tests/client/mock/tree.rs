@@ -54,7 +54,8 @@ impl Tree {
 
     pub(crate) fn add(&mut self, directory: &str, name: impl AsRef<[u8]>, kind: u32, data: &[u8]) {
         let index = self.create(self.find(directory).unwrap(), name.as_ref(), kind, 0o640).unwrap();
-        (self.0[index].data, self.0[index].durable) = (data.to_vec(), data.to_vec());
+        self.0[index].data = data.to_vec();
+        self.0[index].durable = data.to_vec();
     }
 
     /// Gives a name in the root to a new file, whatever had it.

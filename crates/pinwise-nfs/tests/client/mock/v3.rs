@@ -35,7 +35,8 @@ fn run(
     args: &mut Decoder<'_>,
     results: &mut Results,
 ) -> Outcome<()> {
-    let (file, out) = (index(args), results.head.u32(0));
+    let file = index(args);
+    let out = results.head.u32(0);
     let no_change = [0; 8];
     match number {
         1 => {
@@ -44,7 +45,8 @@ fn run(
         }
         2 => {
             state.begin("SETATTR")?;
-            let ([mode, owner, group], file) = (settings(args), &mut state.tree.0[file]);
+            let [mode, owner, group] = settings(args);
+            let file = &mut state.tree.0[file];
             file.mode = mode.unwrap_or(file.mode);
             file.group = group.unwrap_or(file.group);
             owner.inspect(|owner| file.owner = owner.to_string());
@@ -59,7 +61,8 @@ fn run(
         5 => drop(out.bool(false).opaque(&state.tree.0[file].data)),
         6 => {
             state.begin("READ")?;
-            let (offset, count) = (args.u64().unwrap(), args.u32().unwrap());
+            let offset = args.u64().unwrap();
+            let count = args.u32().unwrap();
             assert!(count <= state.largest);
             let (data, eof) = state.tree.read(file, offset, state.short.min(count as usize));
             perhaps_attributes(out, state, file).u32(data.len() as u32).bool(eof);
@@ -67,8 +70,9 @@ fn run(
         }
         7 => {
             state.begin("WRITE")?;
-            let (offset, count, how) =
-                (args.u64().unwrap(), args.u32().unwrap(), args.u32().unwrap());
+            let offset = args.u64().unwrap();
+            let count = args.u32().unwrap();
+            let how = args.u32().unwrap();
             let data = args.opaque(state.largest as usize).unwrap();
             assert_eq!(data.len(), count as usize);
             let data = &data[..state.short.min(data.len())];

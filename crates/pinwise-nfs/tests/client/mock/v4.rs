@@ -30,14 +30,22 @@ fn compound(status: u32, count: u32, body: Results) -> Results {
 }
 
 pub(super) fn serve(state: &mut State, args: &mut Decoder<'_>) -> Results {
-    let (_tag, _minor, count) = (args.opaque(0).unwrap(), args.u32().unwrap(), args.u32().unwrap());
-    let (mut body, mut files, mut keep) = (Results::default(), [0; 2], None);
-    let (mut status, mut done) = (0, 0);
+    let _tag = args.opaque(0).unwrap();
+    let _minor = args.u32().unwrap();
+    let count = args.u32().unwrap();
+    let mut body = Results::default();
+    let mut files = [0; 2];
+    let mut keep = None;
+    let mut status = 0;
+    let mut done = 0;
     while status == 0 && done < count {
-        let (operation, mut results) = (args.u32().unwrap(), Results::default());
+        let operation = args.u32().unwrap();
+        let mut results = Results::default();
         let outcome = if operation == SEQUENCE {
-            let (id, sequence) = (args.fixed(16).unwrap().to_vec(), args.u32().unwrap());
-            let (slot, highest) = (args.u32().unwrap(), args.u32().unwrap());
+            let id = args.fixed(16).unwrap().to_vec();
+            let sequence = args.u32().unwrap();
+            let slot = args.u32().unwrap();
+            let highest = args.u32().unwrap();
             keep = args.bool().unwrap().then(|| (id.clone(), slot as usize));
             results.head.fixed(&id).u32(sequence).u32(slot).u32(highest).u32(highest).u32(0);
             match state.sessions.live.get_mut(&id).map(|slots| &mut slots[slot as usize]) {
@@ -53,7 +61,8 @@ pub(super) fn serve(state: &mut State, args: &mut Decoder<'_>) -> Results {
         } else {
             run(state, operation, &mut files, args, &mut results)
         };
-        (status, done) = (outcome.err().unwrap_or(0), done + 1);
+        status = outcome.err().unwrap_or(0);
+        done = done + 1;
         body.head.u32(operation).u32(status).fixed(if status == 0 { &results.head } else { &[] });
         body.data = results.data;
     }
@@ -75,8 +84,8 @@ fn attributes(out: &mut Vec<u8>, state: &State, index: usize, mut asked: u64) {
     if !state.has_acls {
         asked &= !(1 << 12);
     }
-    let (File { kind, mode, owner, group, data, extra_links, changes, .. }, mut values) =
-        (&state.tree.0[index], Vec::new());
+    let File { kind, mode, owner, group, data, extra_links, changes, .. } = &state.tree.0[index];
+    let mut values = Vec::new();
     for bit in (0..64).filter(|bit| asked >> bit & 1 == 1) {
         match bit {
             1 => values.u32(*kind),
@@ -126,7 +135,8 @@ fn run(
         }
         6 => {
             state.begin("MKDIR")?;
-            let (kind, name) = (args.u32().unwrap(), args.opaque(1024).unwrap());
+            let kind = args.u32().unwrap();
+            let name = args.opaque(1024).unwrap();
             assert_eq!(kind, DIRECTORY);
             state.tree.create(*file, name, kind, setting(args).1.u32().unwrap())?;
             out.fixed(&CHANGE_INFO).u32(0);
@@ -142,9 +152,11 @@ fn run(
         }
         18 => {
             state.begin("CREATE")?;
-            let (_share, _owner) = (args.fixed(20).unwrap(), args.opaque(1024).unwrap());
+            let _share = args.fixed(20).unwrap();
+            let _owner = args.opaque(1024).unwrap();
             assert_eq!(args.u64().unwrap(), 1 << 32 | 1, "a create is guarded");
-            let (mode, _claim) = (setting(args).1.u32().unwrap(), args.u32().unwrap());
+            let mode = setting(args).1.u32().unwrap();
+            let _claim = args.u32().unwrap();
             *file = state.tree.create(*file, args.opaque(1024).unwrap(), FILE, mode)?;
             state.sessions.open_files += 1;
             out.fixed(&[7; 16]).fixed(&CHANGE_INFO).u32(0).u32(0).u32(3).u32(1).bool(false);
@@ -153,7 +165,8 @@ fn run(
         24 => *file = 0,
         25 => {
             state.begin("READ")?;
-            let (_stateid, offset) = (args.fixed(16).unwrap(), args.u64().unwrap());
+            let _stateid = args.fixed(16).unwrap();
+            let offset = args.u64().unwrap();
             let count = args.u32().unwrap();
             assert!(count <= state.largest);
             let (data, eof) = state.tree.read(*file, offset, state.short.min(count as usize));
@@ -163,7 +176,8 @@ fn run(
         26 => {
             state.begin("READDIR")?;
             let (entries, eof) = state.tree.page(*file, args.u64().unwrap());
-            let (_sizes, asked) = (args.fixed(16).unwrap(), bitmap(args));
+            let _sizes = args.fixed(16).unwrap();
+            let asked = bitmap(args);
             out.u64(0);
             for (cookie, name, index) in entries {
                 out.bool(true).u64(if state.circular { 1 } else { cookie }).opaque(name);
@@ -201,8 +215,10 @@ fn run(
         }
         38 => {
             state.begin("WRITE")?;
-            let (_stateid, offset) = (args.fixed(16).unwrap(), args.u64().unwrap());
-            let (how, data) = (args.u32().unwrap(), args.opaque(state.largest as usize).unwrap());
+            let _stateid = args.fixed(16).unwrap();
+            let offset = args.u64().unwrap();
+            let how = args.u32().unwrap();
+            let data = args.opaque(state.largest as usize).unwrap();
             let data = &data[..state.short.min(data.len())];
             state.tree.write(*file, offset, data, how != 0);
             out.u32(data.len() as u32).u32(how).u64(state.verifier);

@@ -133,7 +133,8 @@ impl RegionCacheBuilder {
 
     /// An empty cache.
     pub fn build(self) -> RegionCache {
-        let (shelves, domains) = (Shelves::new(page_size()), HashMap::new());
+        let shelves = Shelves::new(page_size());
+        let domains = HashMap::new();
         let state =
             Mutex::new(State { shelves, domains, chunks: Vec::new(), bytes: 0, regions: 0 });
         let shared = Arc::new_cyclic(|this| Shared { this: this.clone(), settings: self, state });
@@ -233,7 +234,8 @@ impl Shared {
         if len == 0 {
             return Err(Error::invalid_input("cannot take a region of length 0"));
         }
-        let (kind, owner) = (Kind { domain: domain.id(), access, options }, &self.settings.owner);
+        let kind = Kind { domain: domain.id(), access, options };
+        let owner = &self.settings.owner;
         let found = self.state().shelves.take(kind, len);
         let slot = match found.map(Shelved::into_slot) {
             Ok(slot) => {
@@ -261,13 +263,15 @@ impl Shared {
                 return Ok(());
             }
             let victim = if may_evict && !hopeless { state.shelves.evict() } else { None };
-            let (regions, bytes) = (state.regions, ByteSize::from(state.bytes));
+            let regions = state.regions;
+            let bytes = ByteSize::from(state.bytes);
             drop(state);
             if victim.is_none() {
                 let size = ByteSize::from(size);
-                let bound = match regions < max_regions {
-                    true => ByteSize::from(max_bytes).to_string(),
-                    false => format!("{max_regions} regions"),
+                let bound = if regions < max_regions {
+                    ByteSize::from(max_bytes).to_string()
+                } else {
+                    format!("{max_regions} regions")
                 };
                 let message = format!(
                     "cannot take a region of {size}: the cache is bounded at {bound}, and has {bytes} \
@@ -290,8 +294,8 @@ impl Shared {
         // SAFETY: the entry keeps the buffer, whose bytes are zeros, and never touches it.
         let mut slot = unsafe { Slot::new(start, size, Reach::Private, Arc::new(entry)) };
         slot.contents = Contents::empty(size);
-        let (domain, options) =
-            (domain.charged_to(&self.settings.owner), kind.options.resolve(kind.access, false));
+        let domain = domain.charged_to(&self.settings.owner);
+        let options = kind.options.resolve(kind.access, false);
         // SAFETY: whatever holds the slot ends its registrations before dropping it, and a slot with
         // rights for peers is handed out only as `Exposed`.
         let mut registration = unsafe { Registration::new(&domain, slot.range(size), options)? };
@@ -328,7 +332,9 @@ impl Shared {
     }
 
     fn shelve(&self, kind: Kind, slot: Box<Slot>) {
-        let (owner, size, now) = (self.settings.owner.clone(), slot.capacity, Instant::now());
+        let owner = self.settings.owner.clone();
+        let size = slot.capacity;
+        let now = Instant::now();
         owner.uncount(Counter::InUse, size);
         self.state().shelves.put(kind, size, Shelved { slot: Some(slot), owner }, now);
         self.settings.owner.budget().wake();
@@ -350,7 +356,8 @@ impl Shared {
 impl Idle for Shared {
     fn release(&self, wanted: usize) {
         // A region's pins go at once, but its mapping only with the last region in it.
-        let (owner, mut unpinned) = (&self.settings.owner, self.discard(None));
+        let owner = &self.settings.owner;
+        let mut unpinned = self.discard(None);
         let enough = owner.available().saturating_add(wanted);
         while unpinned < wanted || owner.available() < enough {
             let victim = self.state().shelves.evict();

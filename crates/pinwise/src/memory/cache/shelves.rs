@@ -120,7 +120,8 @@ mod tests {
 
     #[test]
     fn reuse_is_bounded_by_fit() {
-        let (mut shelves, now) = (Shelves::new(PAGE), Instant::now());
+        let mut shelves = Shelves::new(PAGE);
+        let now = Instant::now();
         for size in [PAGE, 16 * PAGE, 1 << 30] {
             shelves.put('a', size, size, now);
         }
@@ -135,7 +136,8 @@ mod tests {
 
     #[test]
     fn odd_classes_age_out_and_standing_ones_keep_their_marks() {
-        let (mut shelves, start) = (Shelves::new(PAGE), Instant::now());
+        let mut shelves = Shelves::new(PAGE);
+        let start = Instant::now();
         shelves.stand('s', 4 * PAGE, Marks { low: 2, high: 4 });
         assert_eq!(shelves.take('s', 3 * PAGE), Err(4 * PAGE), "a miss makes the class's size");
         assert_eq!(shelves.short(), [('s', 4 * PAGE, 4)]);

@@ -40,7 +40,8 @@ fn invalid(why: impl std::fmt::Display) -> Error {
 
 impl PoolBuilder {
     pub(super) fn new(domain: &Domain) -> Self {
-        let (owner, domains) = (domain.owner().clone(), vec![domain.clone()]);
+        let owner = domain.owner().clone();
+        let domains = vec![domain.clone()];
         let supply = Supply { owner, domains, pages: Pages::Base, node: None };
         Self { supply, largest: None, ageing: None, fixed: Vec::new() }
     }
@@ -196,7 +197,8 @@ impl PoolBuilder {
     /// ```
     pub fn estimate(&self, buffers: &[(usize, usize)]) -> Result<Usage> {
         let classes = self.classes()?;
-        let (pages, system) = (self.supply.pages, System::read(self.supply.pages));
+        let pages = self.supply.pages;
+        let system = System::read(self.supply.pages);
         let arena =
             |mapped, len| Ok(self.supply.cost(supply::layout(&system, pages, mapped, len)?));
         let headers = |shape: Shape| Cost { other: shape.headers(), ..Cost::default() };
@@ -213,7 +215,8 @@ impl PoolBuilder {
             total = total.combine(cost.combine(all, usize::saturating_mul), usize::saturating_add);
         };
 
-        let (mut counts, mut in_use) = (vec![0usize; classes.sizes().len()], 0usize);
+        let mut counts = vec![0usize; classes.sizes().len()];
+        let mut in_use = 0usize;
         for &(capacity, count) in buffers {
             let size = if let Some(class) = classes.find(capacity) {
                 counts[class] = counts[class].saturating_add(count);
@@ -241,7 +244,8 @@ impl PoolBuilder {
             return Ok(Usage::of(total, in_use));
         }
         // What each arena has left, and their size together.
-        let (mut left, mut mapped) = (Vec::<usize>::new(), 0);
+        let mut left = Vec::<usize>::new();
+        let mut mapped = 0;
         for (&size, count) in classes.sizes().iter().zip(counts) {
             let shape = Shape::step(size, page_size());
             let mut slabs = count.div_ceil(shape.slots);

@@ -224,7 +224,8 @@ impl Pool {
 
     #[inline(never)]
     fn take_from_shelves(&self, capacity: usize) -> Result<Buffer> {
-        let (core, row) = (&self.core, home_row());
+        let core = &self.core;
+        let row = home_row();
         let Some(class) = core.classes.find(capacity) else {
             return core.take_the_hard_way(capacity);
         };
@@ -286,7 +287,8 @@ impl Pool {
 
     #[cold]
     fn move_to_older(&self, buffer: &mut Buffer) -> bool {
-        let (slab, is_bare) = (Slab::of(buffer), !buffer.slot().has_own_registrations());
+        let slab = Slab::of(buffer);
+        let is_bare = !buffer.slot().has_own_registrations();
         let Some(class) = slab.class_in(&self.core).filter(|_| is_bare) else { return false };
         let Some(mut older) = self.core.take_older(class, slab.generation) else {
             slab.leaving.store(false, Ordering::Relaxed);
@@ -334,7 +336,8 @@ impl Pool {
         if out.is_empty() {
             return Ok(());
         }
-        let (bytes, out) = (ByteSize::from(stats.bytes_in_use()), out.join(", "));
+        let bytes = ByteSize::from(stats.bytes_in_use());
+        let out = out.join(", ");
         let message = format!("{bytes} of the pool's buffers did not come back: {out}");
         Err(Error::invalid_input(message)
             .with_help("drop the buffers, and the workers that they are posted on, first"))

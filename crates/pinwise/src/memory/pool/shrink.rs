@@ -104,7 +104,8 @@ impl Core {
         for slab in idle.iter().flat_map(Withdrawn::whole_slabs) {
             *idle_bytes.entry(slab.generation).or_default() += slab.shape.len;
         }
-        let (mut chosen, mut found) = (HashSet::new(), 0);
+        let mut chosen = HashSet::new();
+        let mut found = 0;
         for (generation, arena) in holdings.arenas.iter().rev() {
             if found < wanted && arena.handed_out() == *idle_bytes.get(generation).unwrap_or(&0) {
                 chosen.insert(*generation);
@@ -181,7 +182,9 @@ impl Holdings {
     /// Asks for buffers to be moved out of spare slabs, and out of arenas that are mostly empty if an
     /// older one has room.
     fn mark_leavers(&self) {
-        let (mut sparse, mut room, mut most_room) = (Vec::new(), Vec::new(), 0);
+        let mut sparse = Vec::new();
+        let mut room = Vec::new();
+        let mut most_room = 0;
         for (generation, arena) in &self.arenas {
             let free = arena.capacity() - arena.handed_out();
             if free > arena.capacity() / 2 {
