@@ -6,8 +6,8 @@ use std::{
 };
 
 use pinwise::{
-    ByteSize, Device, Error, ErrorKind, Features, GidEntry, GidKind, Link, Mtu, Port, PortState,
-    Result, ServiceType, Transport,
+    ByteSize, Device, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu, Port,
+    PortState, Result, ServiceType, Transport,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -71,7 +71,7 @@ impl Bench {
         let number = settings.device_port;
         let port = device.port(number)?;
         // On Ethernet every packet has a route header, and so a GID.
-        let routed = settings.link == Some(Link::Ethernet) && port.link != Link::Ethernet;
+        let routed = settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
         let gid = settings.gid_index.or(routed.then_some(0)).map(|index| {
             device.gids(number)?.into_iter().find(|entry| entry.index == index).ok_or_else(|| {
                 Error::new(ErrorKind::NotFound, format!("{name} port {number} has no GID {index}"))
@@ -164,8 +164,8 @@ impl Bench {
                 "leave out -m, and set the interface's MTU",
             );
         }
-        if settings.link == Some(Link::InfiniBand)
-            && self.port.link == Link::Ethernet
+        if settings.link == Some(LinkLayer::InfiniBand)
+            && self.port.link == LinkLayer::Ethernet
             && self.gid.is_none()
         {
             let why =

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use pinwise::{Error, GidEntry, Link, Mtu, Transport};
+use pinwise::{Error, GidEntry, LinkLayer, Mtu, Transport};
 use serde::Serialize;
 
 use crate::{Key, Role, Settings, Usage};
@@ -51,7 +51,7 @@ pub struct Setup {
     /// Its protocol family.
     pub transport: Transport,
     /// The port's link layer.
-    pub link: Link,
+    pub link: LinkLayer,
     /// The path MTU.
     pub mtu: Mtu,
     /// The GID in use, where there is one.

@@ -99,7 +99,7 @@ unsafe impl<W: Fn(Call) + Clone + Send + Sync + 'static> Device for NullDevice<W
         let mut port = Port::default();
         port.number = number;
         port.state = PortState::Active;
-        port.link = Link::InfiniBand;
+        port.link = LinkLayer::InfiniBand;
         Ok(port)
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use pinwise_verbs::{
     Capabilities, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid, GidEntry,
-    GidKind, Link, Mtu, Port, PortState, QpKind, Result, Transport,
+    GidKind, LinkLayer, Mtu, Port, PortState, QpKind, Result, Transport,
 };
 
 use crate::{
@@ -189,7 +189,7 @@ pub(crate) fn describe_port(number: u8, attr: &PortAttr, transport: Transport) -
         IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
         _ => PortState::Down,
     };
-    port.link = if ethernet { Link::Ethernet } else { Link::InfiniBand };
+    port.link = if ethernet { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
     port.mtu = Mtu::from_code(attr.active_mtu as u8).unwrap_or_default();
     port.lid = if ethernet { 0 } else { attr.lid };
     port.megabits_per_second = lanes.zip(megabits_per_lane).map(|(lanes, rate)| lanes * rate);

@@ -10,7 +10,7 @@ use std::{
 
 use pinwise_verbs::{
     Capabilities, Completion, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid,
-    GidEntry, GidKind, Link, Mtu, Path, Port, PortState, QueueShape, Result, Transport,
+    GidEntry, GidKind, LinkLayer, Mtu, Path, Port, PortState, QueueShape, Result, Transport,
 };
 
 use crate::{
@@ -104,7 +104,7 @@ unsafe impl Device for Soft {
         let mut port = Port::default();
         port.number = number;
         port.state = PortState::Active;
-        port.link = Link::Ethernet;
+        port.link = LinkLayer::Ethernet;
         port.mtu = Mtu::MAX;
         port.needs_gid = true;
         Ok(port)

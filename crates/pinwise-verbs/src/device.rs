@@ -187,7 +187,7 @@ pub struct Port {
     /// Whether it carries traffic.
     pub state: PortState,
     /// What it is plugged into.
-    pub link: Link,
+    pub link: LinkLayer,
     /// The MTU in force.
     pub mtu: Mtu,
     /// Its local identifier on InfiniBand, else 0.
@@ -216,7 +216,7 @@ pub enum PortState {
 /// A port's link layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Link {
+pub enum LinkLayer {
     /// InfiniBand.
     InfiniBand,
     /// Ethernet, or whatever else carries IP.
@@ -364,7 +364,7 @@ impl fmt::Display for PortState {
     }
 }
 
-impl fmt::Display for Link {
+impl fmt::Display for LinkLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::InfiniBand => "InfiniBand",

@@ -28,8 +28,8 @@ pub use connect::{
     ack_timeout, rnr_delay,
 };
 pub use device::{
-    Capabilities, Device, DeviceEvent, DeviceInfo, Features, Gid, GidEntry, GidKind, Link, Mtu,
-    Port, PortState, Transport,
+    Capabilities, Device, DeviceEvent, DeviceInfo, Features, Gid, GidEntry, GidKind, LinkLayer,
+    Mtu, Port, PortState, Transport,
 };
 pub use engine::{CALLER_TOKEN, Engine, Wake};
 pub use memory::{

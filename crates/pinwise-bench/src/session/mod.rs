@@ -2,7 +2,7 @@
 
 mod measure;
 
-use pinwise::{Error, ErrorKind, Link, Result, ServiceType};
+use pinwise::{Error, ErrorKind, LinkLayer, Result, ServiceType};
 
 use crate::{
     Bench, Key, Kind, Observer, Role, Setup, Verb,
@@ -115,7 +115,7 @@ impl Session<'_> {
         let mut remote_keys = self.exchange_all(&local_keys)?;
         remote_keys.iter_mut().for_each(|key| key.lid = settings.peer_lid.unwrap_or(key.lid));
         self.lanes.aim(&remote_keys);
-        if answered && bench.port.link == Link::Ethernet {
+        if answered && bench.port.link == LinkLayer::Ethernet {
             // Stock perftest's key need not name the GID that its connection manager chose.
             remote_keys.iter_mut().for_each(|key| key.gid = Some(peer.into()));
         }

@@ -8,7 +8,7 @@ mod tests;
 use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 pub use options::{Options, RateUnit};
-use pinwise::{Error, Link, Mtu, Result, ServiceType};
+use pinwise::{Error, LinkLayer, Mtu, Result, ServiceType};
 use serde::{Serialize, Serializer};
 
 use crate::{Kind, Test, Verb};
@@ -119,7 +119,7 @@ pub struct Settings {
     pub source: Option<IpAddr>,
     /// The link layer, if one was forced.
     #[serde(skip)]
-    pub link: Option<Link>,
+    pub link: Option<LinkLayer>,
     /// The peer's LID, if one was forced.
     pub peer_lid: Option<u16>,
     /// Whether a client sends perftest 6.28 the shorter parameter record.

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, path::PathBuf};
 
-use pinwise::{Link, Result, ServiceType};
+use pinwise::{LinkLayer, Result, ServiceType};
 use serde::Serialize;
 
 use super::refuse_if;
@@ -93,7 +93,7 @@ pub struct Options {
     /// `--bind_source_ip`: where a server listens, or a client connects from.
     pub source: Option<IpAddr>,
     /// `--force-link`.
-    pub link: Option<Link>,
+    pub link: Option<LinkLayer>,
     /// `--dlid`: in place of the LID that the peer gives.
     pub peer_lid: Option<u64>,
     /// `--short-parameter-record`: the server is perftest 6.28, built without mlx5dv.

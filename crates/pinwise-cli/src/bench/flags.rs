@@ -3,7 +3,7 @@
 use std::{net::IpAddr, path::PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pinwise::{Link, ServiceType};
+use pinwise::{LinkLayer, ServiceType};
 use pinwise_bench::{Options, RateUnit};
 
 use crate::number::{List, decimal, integer, list, port, size};
@@ -98,8 +98,8 @@ pub(super) struct Connection {
     bind_source_ip: Option<IpAddr>,
     /// Treat the port's link layer as this
     #[arg(long, value_name = "LINK", ignore_case = true)]
-    #[arg(value_parser = words([("IB", Link::InfiniBand), ("Ethernet", Link::Ethernet)]))]
-    force_link: Option<Link>,
+    #[arg(value_parser = words([("IB", LinkLayer::InfiniBand), ("Ethernet", LinkLayer::Ethernet)]))]
+    force_link: Option<LinkLayer>,
     /// Send to this LID, not the one that the peer gives
     #[arg(long, value_name = "LID", value_parser = integer)]
     dlid: Option<u64>,

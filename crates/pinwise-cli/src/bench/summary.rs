@@ -1,6 +1,6 @@
 //! The settings as perftest names them, for its table and its JSON file.
 
-use pinwise::{Link, Transport};
+use pinwise::{LinkLayer, Transport};
 use pinwise_bench::{Kind, Settings, Setup, Verb};
 use serde_json::{Value, json};
 
@@ -44,7 +44,7 @@ pub(super) fn entries(setup: &Setup) -> Vec<Entry> {
         Transport::Iwarp => "IW",
         _ => "Unknown",
     };
-    let link = if setup.link == Link::InfiniBand { "IB" } else { "Ethernet" };
+    let link = if setup.link == LinkLayer::InfiniBand { "IB" } else { "Ethernet" };
     let method = if s.managed_control { "rdma_cm" } else { "Ethernet" };
     let sends = setup.leads || s.bidirectional;
     let receives = !setup.leads || s.bidirectional;

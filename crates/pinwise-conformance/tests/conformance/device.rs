@@ -59,11 +59,11 @@ fn lists_its_ports_and_gids() {
     assert_eq!(port.state, PortState::Active);
     assert!(!gids.is_empty() && gids.iter().all(|entry| entry.gid != Gid::default()), "{gids:?}");
     assert_eq!(gids.iter().map(|entry| entry.index).collect::<HashSet<_>>().len(), gids.len());
-    if port.link == Link::Ethernet {
+    if port.link == LinkLayer::Ethernet {
         assert_eq!(port.lid, 0);
         assert!(port.needs_gid || !is_infiniband());
     }
-    if port.link == Link::Ethernet && has(Features::DIRECT_CONNECT) {
+    if port.link == LinkLayer::Ethernet && has(Features::DIRECT_CONNECT) {
         for ip in [ipv4(), ipv6()] {
             assert!(gids.iter().any(|entry| entry.gid.ip() == ip), "{ip} is not in {gids:?}");
         }

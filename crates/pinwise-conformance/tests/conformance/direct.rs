@@ -49,7 +49,7 @@ fn the_gid_follows_the_route_or_the_choice() {
         chosen
     };
     let gids = device().gids(1).unwrap();
-    if device().port(1).unwrap().link == Link::Ethernet {
+    if device().port(1).unwrap().link == LinkLayer::Ethernet {
         for ip in [ipv4(), ipv6()] {
             let routed = connect(Path { peer: Some(ip), ..Path::default() }).unwrap();
             assert!(routed.gid.ip() == ip && gids.contains(&routed), "{routed:?} for {ip}");

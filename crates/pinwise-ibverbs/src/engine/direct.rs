@@ -7,7 +7,7 @@ use std::{
 };
 
 use pinwise_verbs::{
-    Address, ConnectOptions, Error, ErrorKind, Features, GidEntry, Link, Mtu, Path, Port,
+    Address, ConnectOptions, Error, ErrorKind, Features, GidEntry, LinkLayer, Mtu, Path, Port,
     PortState, QpId, QpKind, Result,
 };
 
@@ -197,7 +197,7 @@ fn path_attributes(
     if !(2..=MAX_NUMBER).contains(&peer.qp_number) || peer.psn > MAX_NUMBER {
         return bad_peer("its queue pair number or sequence number is out of range");
     }
-    if port.link == Link::InfiniBand && peer.lid == 0 {
+    if port.link == LinkLayer::InfiniBand && peer.lid == 0 {
         return bad_peer("it has no LID, and this port is on InfiniBand");
     }
     let largest = peer.mtu.map_or(port.mtu, |mtu| mtu.min(port.mtu));
@@ -220,7 +220,8 @@ fn path_attributes(
     let mut ah_attr = AhAttr { dlid: peer.lid, port_num: port.number, ..AhAttr::default() };
     match (gid, peer.gid) {
         (Some(ours), Some(theirs)) => {
-            if port.link == Link::Ethernet && ours.gid.ip().is_ipv4() != theirs.ip().is_ipv4() {
+            if port.link == LinkLayer::Ethernet && ours.gid.ip().is_ipv4() != theirs.ip().is_ipv4()
+            {
                 let flaw = format!("this end's GID, {}, is of the other IP version", ours.gid);
                 return bad_peer(&flaw)
                     .map_err(|e| e.with_help("choose GIDs of one version at both ends"));
@@ -265,7 +266,7 @@ mod tests {
         ip.parse::<IpAddr>().unwrap().into()
     }
 
-    fn local(link: Link, needs_gid: bool, ip: Option<&str>) -> Local {
+    fn local(link: LinkLayer, needs_gid: bool, ip: Option<&str>) -> Local {
         let mut port = Port::default();
         port.number = 2;
         port.link = link;
@@ -284,17 +285,17 @@ mod tests {
 
     #[test]
     fn a_route_header_is_used_when_both_ends_have_a_gid_and_demanded_where_needed() {
-        let plain = local(Link::InfiniBand, false, None);
+        let plain = local(LinkLayer::InfiniBand, false, None);
         assert_eq!(route(&plain, 7, None).map(|ah| (ah.dlid, ah.is_global)).unwrap(), (7, 0));
         assert!(route(&plain, 0, None).is_err());
 
-        let demanding = local(Link::InfiniBand, true, Some("fe80::1"));
+        let demanding = local(LinkLayer::InfiniBand, true, Some("fe80::1"));
         let ah = route(&demanding, 7, Some("fe80::2")).unwrap();
         assert_eq!((ah.is_global, ah.port_num, ah.grh.sgid_index), (1, 2, 3));
         assert_eq!(ah.grh.dgid.bytes, gid("fe80::2").0);
         assert!(route(&demanding, 7, None).is_err());
 
-        let roce = local(Link::Ethernet, true, Some("192.0.2.1"));
+        let roce = local(LinkLayer::Ethernet, true, Some("192.0.2.1"));
         assert!(route(&roce, 0, Some("192.0.2.2")).is_ok());
         assert!(route(&roce, 0, Some("2001:db8::2")).is_err());
     }
@@ -305,7 +306,7 @@ mod tests {
             let mut peer = Address::new(7, None, 17, 9);
             peer.mtu = Mtu::new(peer_bytes);
             let options = ConnectOptions { mtu: Mtu::new(asked), ..Default::default() };
-            let path = path_attributes(&local(Link::InfiniBand, false, None), &peer, &options);
+            let path = path_attributes(&local(LinkLayer::InfiniBand, false, None), &peer, &options);
             path.map(|(_, mtu)| mtu.bytes()).ok()
         };
         assert_eq!(
