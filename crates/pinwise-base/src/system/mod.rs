@@ -1,0 +1,17 @@
+//! What pinwise asks of the kernel apart from RDMA: its limits, its clock and the tables in `/proc`.
+//! Everything here only reads.
+
+mod clock;
+mod cpu;
+mod limits;
+mod process;
+mod sockets;
+
+pub use clock::{NEVER, coarse_time};
+pub use cpu::CpuTicks;
+pub use limits::{
+    MAPPINGS_PER_QUEUE_PAIR, RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY, RAISE_MAPPINGS,
+    locked_memory_limit,
+};
+pub use process::ProcessStatus;
+pub use sockets::abstract_sockets;
