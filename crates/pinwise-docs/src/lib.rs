@@ -5,7 +5,8 @@
 //! | A `rust` block | Being a doctest of this crate |
 //! | A `pinwise` command in an `sh` block, after `$` in a `console` block, or in a sentence | The program's parser, in `pinwise-cli`'s unit tests |
 //! | An `sh run` block | Being run in a network namespace, in `pinwise-cli`'s `program` tests |
-//! | A link, with its anchor | This crate's tests |
+//! | The tutorial | Being followed from `cargo new`, in those tests; and as the `hello-rdma` binary, in the lab |
+//! | A link, with its anchor; an error's text in `troubleshooting.md` | This crate's tests |
 
 #[cfg(test)]
 mod tests;
@@ -34,14 +35,34 @@ macro_rules! doctests {
 
 doctests! {
     readme: "README.md",
-    nfs: "docs/nfs.md",
-    pool: "docs/pool.md",
-    rds: "docs/rds.md",
-    stat: "docs/stat.md",
+    recipes: "docs/recipes.md",
+    nfs: "docs/reference/nfs.md",
+    pool: "docs/reference/pool.md",
+    rds: "docs/reference/rds.md",
+    stat: "docs/reference/stat.md",
 }
 
-fn root() -> PathBuf {
+/// The page whose Rust blocks are the parts of one program, and so no doctests.
+pub const TUTORIAL: &str = "docs/tutorial.md";
+
+/// The root of the repository.
+pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// The files at any depth under `folder` whose names end in `suffix`, as paths from the root.
+pub fn files(folder: &str, suffix: &str) -> Vec<String> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(root().join(folder)).expect(folder) {
+        let entry = entry.unwrap();
+        let name = format!("{folder}/{}", entry.file_name().display());
+        if entry.path().is_dir() {
+            found.extend(files(&name, suffix));
+        } else if name.ends_with(suffix) {
+            found.push(name);
+        }
+    }
+    found
 }
 
 /// A block of code.
@@ -71,13 +92,12 @@ pub struct Page {
 impl Page {
     /// The README, the security notes and every page under `docs/`.
     pub fn manual() -> impl Iterator<Item = Self> {
-        let files = fs::read_dir(root().join("docs")).unwrap();
-        let names = files.map(|file| format!("docs/{}", file.unwrap().file_name().display()));
-        let names = names.filter(|name| name.ends_with(".md"));
+        let names = files("docs", ".md").into_iter();
         names.chain(["README.md", "SECURITY.md"].map(Into::into)).map(|name| Self::read(&name))
     }
 
-    fn read(name: &str) -> Self {
+    /// The page at this path from the repository's root.
+    pub fn read(name: &str) -> Self {
         let markdown = fs::read_to_string(root().join(name)).expect(name);
         let mut page = Self { name: name.into(), ..Self::default() };
         let mut text = String::new();

@@ -1,8 +1,8 @@
 //! The `soft` device: iWARP over ordinary TCP sockets, with no root, modules or libraries.
 //!
 //! It speaks MPA (RFC 5044 and 6581), DDP (RFC 5041) and RDMAP (RFC 5040 and 7306).
-//! `docs/soft.md` describes it for users. This crate is outside the promise of stability, and may
-//! change in any version. Programs use `pinwise`.
+//! `docs/reference/soft.md` describes it for users. This crate is outside the promise of stability,
+//! and may change in any version. Programs use `pinwise`.
 //!
 //! | Module | Job |
 //! |---|---|

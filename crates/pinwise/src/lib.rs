@@ -43,8 +43,9 @@
 //!
 //! # Stability
 //!
-//! What these pages show keeps working in later versions. That leaves out the wording of errors,
-//! `Debug` output, the numbers of enums, and defaults and sizes that are a matter of tuning.
+//! A program that follows the README, the manual or the examples of a release keeps working in later
+//! ones. It is broken only where users gain, with the upgrade step in `CHANGELOG.md`. Everything else
+//! may change.
 //!
 //! # Example
 //!

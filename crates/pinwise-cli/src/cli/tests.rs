@@ -1,7 +1,9 @@
 //! Holds the README and the manual to the parser.
 
+use std::fs;
+
 use clap::{CommandFactory, error::ErrorKind};
-use pinwise_docs::{Page, commands};
+use pinwise_docs::{Page, commands, files, root};
 
 use super::Cli;
 use crate::bench;
@@ -77,6 +79,18 @@ fn every_command_line_in_the_docs_parses() {
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
     assert!(checked > 50, "only {checked} command lines were found");
+}
+
+#[test]
+fn the_command_line_of_every_systemd_unit_parses() {
+    let units = files("packaging/systemd", ".service");
+    assert_eq!(units.len(), 4);
+    for unit in units {
+        let text = fs::read_to_string(root().join(&unit)).unwrap().replace("\\\n", " ");
+        let line = text.lines().find_map(|line| line.strip_prefix("ExecStart=")).expect(&unit);
+        let words = as_pinwise(commands(line).remove(0)).expect(&unit);
+        assert_eq!(refusal(&words, true), None, "{unit}");
+    }
 }
 
 fn has_option(command: &clap::Command, long: &str) -> bool {
