@@ -5,14 +5,15 @@
 //! | [`doctor`] | Is this machine fit for RDMA, and if not, what mends it? |
 //! | [`plan`] | How much memory will this workload take, and does it fit? |
 //! | [`stat`] | What does that running process hold, and for whom? |
+//! | [`channel`] | How does a tool of your own ask a running process? |
 //!
 //! Results implement `serde::Serialize`, as the JSON that those commands print.
 
 #![forbid(unsafe_code)]
 
-#[doc(hidden)]
 pub mod channel;
 pub mod doctor;
-pub mod plan;
-mod process;
 pub mod stat;
+
+#[doc(inline)]
+pub use pinwise_plan as plan;

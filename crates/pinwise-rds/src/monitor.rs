@@ -37,23 +37,23 @@ pub fn owners() -> Result<Vec<u32>> {
 
 /// [`Node::info`] of each of a process's nodes.
 pub fn info(pid: u32) -> Result<Vec<NodeInfo>> {
-    channel::ask(pid, INFO, (), channel::PATIENCE)
+    channel::ask(pid, INFO, (), channel::TIMEOUT)
 }
 
 /// [`Node::ping`], by the process that owns the round's source. It also returns that node's device.
 pub fn ping(pid: u32, round: &Round) -> Result<(String, Vec<Ping>)> {
     round.check()?;
-    channel::ask(pid, PING, round, round.timeout + channel::PATIENCE)
+    channel::ask(pid, PING, round, round.timeout + channel::TIMEOUT)
 }
 
 /// [`Node::answers`], of the node that owns `source`.
 pub fn answers(pid: u32, source: IpAddr, after: Duration) -> Result<Vec<Answer>> {
-    channel::ask(pid, ANSWERS, (source, after), channel::PATIENCE)
+    channel::ask(pid, ANSWERS, (source, after), channel::TIMEOUT)
 }
 
 /// [`Node::reset`] on each of a process's nodes.
 pub fn reset(pid: u32, peer: Option<IpAddr>) -> Result<usize> {
-    channel::ask(pid, RESET, peer, channel::PATIENCE)
+    channel::ask(pid, RESET, peer, channel::TIMEOUT)
 }
 
 fn nodes() -> Vec<Node> {

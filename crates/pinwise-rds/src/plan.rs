@@ -1,7 +1,7 @@
 //! A node's memory, for `pinwise plan`.
 
 use pinwise::{Device, Error, Result};
-use pinwise_ops::plan::{Profile, Workload};
+use pinwise_plan::{Profile, Workload};
 
 use crate::{
     MAX_MESSAGE, NodeConfig,

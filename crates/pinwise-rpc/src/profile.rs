@@ -1,7 +1,7 @@
 //! What `pinwise plan` predicts for RPC.
 
 use pinwise::{Device, Result, Worker};
-use pinwise_ops::plan::{Profile, Workload};
+use pinwise_plan::{Profile, Workload};
 
 use crate::{
     ClientConfig, ServerConfig,

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | [`Server`], [`Service`] | answer requests, with sessions [sized from a budget](ServerConfig::sizes) |
 //! | [`Client`] | send them, with failover and reconnection |
-//! | [`Footprint`] | predict a server's memory with [`pinwise_ops::plan`] |
+//! | [`Footprint`] | predict a server's memory with [`pinwise_plan`] |
 //!
 //! ```
 #![doc = include_str!("../examples/reverse.rs")]

@@ -1,4 +1,5 @@
-//! The asking end.
+//! The asking end of the channel. It finds sockets in `/proc`, and trusts one only once the kernel has
+//! said who holds it.
 
 use std::{collections::BTreeSet, fs, io, os::unix::net::UnixStream, time::Duration};
 
@@ -29,8 +30,11 @@ pub fn ask<A: DeserializeOwned>(
         Ok(Reply::Answer(answer)) => Ok(answer),
         Ok(Reply::Refusal { message, help }) => {
             let message = format!("process {pid} refused: {}", printable(&message));
-            let error = Error::new(ErrorKind::Rejected, message);
-            Err(help.iter().fold(error, |error, help| error.with_help(printable(help))))
+            let mut error = Error::new(ErrorKind::Rejected, message);
+            if let Some(help) = help {
+                error = error.with_help(printable(&help));
+            }
+            Err(error)
         }
         Err(cause) => {
             // A parser's complaint can quote the answer.
@@ -83,8 +87,8 @@ fn reach(pid: u32) -> Result<UnixStream> {
     if let Some(stream) = names.iter().filter_map(|name| connect(name).ok()).find(genuine) {
         return Ok(stream);
     }
-    let [ours, theirs] = ["self".into(), pid.to_string()]
-        .map(|who| fs::read_link(format!("/proc/{who}/ns/net")).ok());
+    let ours = fs::read_link("/proc/self/ns/net").ok();
+    let theirs = fs::read_link(format!("/proc/{pid}/ns/net")).ok();
     let (problem, help) = if theirs.is_some() && theirs != ours {
         (
             "is in another network namespace",

@@ -1,5 +1,4 @@
-//! Questions to a running process, from its own user or root. This module is public for
-//! `pinwise-rds` alone, and outside the promise of stability.
+//! Questions to a running process, from its own user or root.
 //!
 //! A process [`offer`]s kinds of request, and another [`ask`]s it by its id. [`stat`](crate::stat) is one
 //! such kind.
@@ -43,7 +42,7 @@ pub const MAX_ANSWER: usize = 16 << 20;
 /// The requests that a process serves at once. It refuses more.
 pub const MAX_CALLERS: usize = 32;
 /// How long a caller has to send its request, and again to take the answer.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 const PREFIX: &str = "pinwise/";
 

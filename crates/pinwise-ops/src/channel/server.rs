@@ -1,4 +1,5 @@
-//! The answering end.
+//! The answering end of the channel: one thread that accepts, and one for each caller. It keeps the
+//! process's table of handlers, and touches no other state.
 
 use std::{
     collections::BTreeMap,
@@ -21,7 +22,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    MAX_ANSWER, MAX_CALLERS, MAX_REQUEST, PATIENCE, PREFIX, Reply, Request, Timed, encode, peer,
+    MAX_ANSWER, MAX_CALLERS, MAX_REQUEST, PREFIX, Reply, Request, TIMEOUT, Timed, encode, peer,
 };
 
 /// Turns a request's body into the line that answers it.
@@ -66,25 +67,25 @@ fn open() -> io::Result<()> {
 }
 
 fn listen(listener: &UnixListener) {
-    // Each caller's thread holds a clone, so a handler that panics still gives its seat back.
-    let seats = Arc::new(());
+    // Each caller's thread holds a clone, so a handler that panics still is counted out.
+    let callers = Arc::new(());
     for stream in listener.incoming() {
         let Ok(stream) = stream else {
             // Out of descriptors or memory, which only time can mend.
             thread::sleep(Duration::from_millis(200));
             continue;
         };
-        match admit(&stream, Arc::strong_count(&seats) - 1) {
+        match admit(&stream, Arc::strong_count(&callers) - 1) {
             Err(why) => {
                 let _ = send(&stream, &refusal(&why), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             }
             Ok(()) => {
-                let seat = seats.clone();
+                let counted = callers.clone();
                 // Without a thread the stream closes, which the caller reports.
                 let _ = thread::Builder::new().spawn(move || {
                     let line = answer(&stream).unwrap_or_else(|why| refusal(&why));
-                    let _ = Timed::new(&stream, PATIENCE).send(&line);
-                    drop(seat);
+                    let _ = Timed::new(&stream, TIMEOUT).send(&line);
+                    drop(counted);
                 });
             }
         }
@@ -109,7 +110,7 @@ fn admit(stream: &UnixStream, callers: usize) -> Result<()> {
 
 fn answer(stream: &UnixStream) -> Result<Vec<u8>> {
     let Request::<Value> { kind, body } =
-        Timed::new(stream, PATIENCE).receive(MAX_REQUEST).map_err(unreadable)?;
+        Timed::new(stream, TIMEOUT).receive(MAX_REQUEST).map_err(unreadable)?;
     let handlers = handlers();
     let Some(handler) = handlers.get(&*kind).cloned() else {
         let offered = Vec::from_iter(handlers.keys().copied()).join(", ");

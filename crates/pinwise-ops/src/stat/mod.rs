@@ -21,9 +21,9 @@ use pinwise_base::system::ProcessStatus;
 use serde::{Deserialize, Serialize};
 pub use table::overview;
 
+use crate::channel;
 #[doc(inline)]
 pub use crate::channel::processes;
-use crate::{channel, process::KernelMemory};
 
 /// The most owners in a report. The smallest of any more are summed as `(others)`.
 const MAX_OWNERS: usize = 4096;
@@ -47,7 +47,7 @@ pub fn is_served() -> bool {
 
 /// Asks process `pid` for its ledger, and the kernel for its own figures.
 pub fn read(pid: u32) -> Result<Stat> {
-    let mut ledger: Ledger = channel::ask(pid, KIND, (), channel::PATIENCE)?;
+    let mut ledger: Ledger = channel::ask(pid, KIND, (), channel::TIMEOUT)?;
     // Root may be reading any user's process, so what it says is not taken to be well formed.
     ledger.owners = condense(ledger.owners);
     let status = ProcessStatus::of(pid)?;
@@ -55,7 +55,7 @@ pub fn read(pid: u32) -> Result<Stat> {
         pid,
         command: status.command().into(),
         ledger,
-        kernel: KernelMemory::in_status(&status),
+        kernel: KernelMemory { vm_pin_bytes: status.pinned(), resident_bytes: status.resident() },
     })
 }
 
@@ -74,6 +74,15 @@ pub struct Stat {
     /// What the kernel says.
     #[serde(flatten)]
     kernel: KernelMemory,
+}
+
+/// A process's memory as the kernel counts it.
+#[derive(Clone, Copy, Debug, Serialize)]
+struct KernelMemory {
+    /// `VmPin`: the pages that MRs, and on most cards queues, have pinned.
+    vm_pin_bytes: u64,
+    /// `VmRSS` plus huge pages from the system's pools.
+    resident_bytes: u64,
 }
 
 /// A [`pinwise::Ledger`] as it travels, with owners of the same name summed.
@@ -190,7 +199,9 @@ impl Owners {
 fn condense(owners: impl IntoIterator<Item = Owners>) -> Vec<Owners> {
     let mut owners = sum_by_name(owners);
     if owners.len() > MAX_OWNERS {
-        owners[MAX_OWNERS - 1..].iter_mut().for_each(|owner| owner.name = OTHERS.into());
+        for owner in &mut owners[MAX_OWNERS - 1..] {
+            owner.name = OTHERS.into();
+        }
         owners = sum_by_name(owners);
     }
     owners
@@ -202,7 +213,9 @@ fn sum_by_name(owners: impl IntoIterator<Item = Owners>) -> Vec<Owners> {
         owner.name = owner.name.chars().take(MAX_NAME).collect();
         match named.get_mut(&owner.name) {
             Some(namesake) => namesake.absorb(owner),
-            None => drop(named.insert(owner.name.clone(), owner)),
+            None => {
+                named.insert(owner.name.clone(), owner);
+            }
         }
     }
     let mut owners = Vec::from_iter(named.into_values());

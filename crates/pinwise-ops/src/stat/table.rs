@@ -1,4 +1,4 @@
-//! Ledgers for a terminal.
+//! Ledgers as tables for a terminal. Names come from another process, so they are escaped.
 
 use std::fmt;
 
@@ -21,8 +21,9 @@ fn row(name: String, holding: &Holding) -> Vec<String> {
 impl fmt::Display for Stat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { pid, command, ledger, kernel } = self;
-        let [charged, budget, peak] =
-            [ledger.total.charged_bytes, ledger.budget_bytes, ledger.peak_bytes].map(size);
+        let charged = size(ledger.total.charged_bytes);
+        let budget = size(ledger.budget_bytes);
+        let peak = size(ledger.peak_bytes);
         let command = printable(command);
         writeln!(
             f,
@@ -33,11 +34,16 @@ impl fmt::Display for Stat {
         let mut rows = vec![Vec::from_iter(["owner".into()].into_iter().chain(titles))];
         for owners in &ledger.owners {
             let mut name = printable(&owners.name);
-            name.extend((owners.count > 1).then(|| format!(" (x{})", owners.count)));
+            if owners.count > 1 {
+                name += &format!(" (x{})", owners.count);
+            }
             let mut row = row(name, &owners.holding);
-            let reserve = (owners.reserve_bytes > 0).then_some(owners.reserve_bytes);
-            row.extend(reserve.map(|bytes| format!("reserve {}", size(bytes))));
-            row.extend(owners.cap_bytes.map(|bytes| format!("cap {}", size(bytes))));
+            if owners.reserve_bytes > 0 {
+                row.push(format!("reserve {}", size(owners.reserve_bytes)));
+            }
+            if let Some(cap) = owners.cap_bytes {
+                row.push(format!("cap {}", size(cap)));
+            }
             rows.push(row);
         }
         rows.push(row("total".into(), &ledger.total));

@@ -1,7 +1,7 @@
 //! The queues of a server's connections, and the plan that follows from them.
 
 use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Inline, Result};
-use pinwise_ops::plan::{Profile, Workload};
+use pinwise_plan::{Profile, Workload};
 
 use super::{ServerConfig, Sizes};
 use crate::wire::NEW_KEY_BYTES;
@@ -49,7 +49,7 @@ pub(super) fn settings(always_invalidate: bool) -> ConnectionConfig {
     ConnectionConfig::new().keepalive(false).inline(Inline::Require(inline))
 }
 
-/// A server's sessions, as a profile for [`pinwise_ops::plan`], which counts them as its connections.
+/// A server's sessions, as a profile for [`pinwise_plan`], which counts them as its connections.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Footprint {

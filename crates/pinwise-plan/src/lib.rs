@@ -1,15 +1,21 @@
 //! The memory that a workload will take, by the library's own sizing, and whether it fits here.
 //!
+//! A transport describes its queues and buffers as a [`Profile`], and [`predict`] weighs that against the
+//! budget and the limits of the process, the machine and the device. `pinwise-ops` exports this crate as
+//! `plan`, and `pinwise plan` prints its result.
+//!
 //! ```
-//! use pinwise_ops::plan::{self, Messages};
+//! use pinwise_plan::{Messages, predict};
 //!
 //! # fn main() -> pinwise::Result<()> {
 //! let budget = pinwise::Budget::new(64 << 20);
 //! let device = pinwise::Device::open("soft")?.charged_to(&budget.owner("service"));
-//! let plan = plan::predict(&device, &Messages::new(16, 65536), 500)?;
+//! let plan = predict(&device, &Messages::new(16, 65536), 500)?;
 //! assert!(!plan.fits && plan.max_connections < 32);
 //! # Ok(()) }
 //! ```
+
+#![forbid(unsafe_code)]
 
 mod limits;
 mod messages;
@@ -22,7 +28,6 @@ use serde::Serialize;
 pub use workload::Workload;
 
 use self::limits::{Limit, Room};
-use crate::process::KernelMemory;
 
 /// What one protocol makes for its connections. A transport implements it with the
 /// [`Demand`](pinwise::Demand) and the settings that it really connects with.
@@ -62,9 +67,10 @@ struct Trial {
     /// The rise in the ledger.
     #[serde(flatten)]
     ledger: Totals,
-    /// The rise in the kernel's figures for this process.
-    #[serde(flatten)]
-    kernel: KernelMemory,
+    /// The rise in this process's `VmPin`.
+    vm_pin_bytes: u64,
+    /// The rise in its `VmRSS` plus huge pages.
+    resident_bytes: u64,
 }
 
 /// A prediction. It prints as the table of `pinwise plan`, and serializes as that command's JSON. Both also
@@ -96,7 +102,9 @@ impl Plan {
     /// Really makes the workload on `device`, with the connections left unconnected, and frees it again.
     /// It returns the rise in the ledger, and from then on prints that beside the prediction.
     pub fn try_out(&mut self, device: &Device) -> Result<Totals> {
-        Ok(self.trial.insert(self.workload.try_out(device)?).ledger)
+        let trial = self.workload.try_out(device)?;
+        self.trial = Some(trial);
+        Ok(trial.ledger)
     }
 }
 
@@ -113,11 +121,12 @@ pub fn predict(device: &Device, profile: &dyn Profile, connections: usize) -> Re
     let all_fit = |limits: &[Limit]| limits.iter().all(|limit| limit.fits);
     let fits = all_fit(&limits);
 
-    // The first count fits, or is none. The second does not.
+    // A binary search: `most` fits or is 0, and `too_many` does not fit.
     let beyond_device = (device.capabilities().max_queue_pairs as usize).saturating_add(1);
-    let (mut most, mut too_many) =
-        if fits { (connections, beyond_device) } else { (0, connections) };
+    let mut most = if fits { connections } else { 0 };
+    let mut too_many = if fits { beyond_device } else { connections };
     while most + 1 < too_many {
+        // Weighing takes longer for more connections, so a step at most doubles them.
         let middle = most.midpoint(too_many).min(most.saturating_mul(2) + 1);
         if weigh(middle).is_ok_and(|(limits, ..)| all_fit(&limits)) {
             most = middle

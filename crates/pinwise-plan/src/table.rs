@@ -1,11 +1,11 @@
-//! A plan for a terminal.
+//! A plan as a table for a terminal. It only formats, and computes no size.
 
 use std::fmt;
 
 use pinwise::ByteSize;
 use pinwise_base::text::{columns, printable};
 
-use super::{Limit, Plan, Totals};
+use crate::{Limit, Plan, Totals};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
@@ -35,17 +35,17 @@ impl fmt::Display for Plan {
         writeln!(f, "{} connections on {}\n", self.connections, printable(&self.device))?;
         let mut rows = Vec::new();
         for part in &self.parts {
+            // A part's name and size stand on the first line of its reasons only.
             let mut head = [part.name.clone(), size(part.bytes)];
             for reason in &part.reasons {
                 rows.push([&std::mem::take(&mut head)[..], std::slice::from_ref(reason)].concat());
             }
         }
         rows.push(vec!["total".into(), size(self.totals.charged_bytes), self.totals.summary()]);
-        rows.extend(self.trial.map(|trial| {
-            let seen =
-                format!("{}; VmPin {}", trial.ledger.summary(), size(trial.kernel.vm_pin_bytes));
-            vec!["when really made".into(), size(trial.ledger.charged_bytes), seen]
-        }));
+        if let Some(trial) = self.trial {
+            let seen = format!("{}; VmPin {}", trial.ledger.summary(), size(trial.vm_pin_bytes));
+            rows.push(vec!["when really made".into(), size(trial.ledger.charged_bytes), seen]);
+        }
         writeln!(f, "{}", columns(&rows, 1..2))?;
 
         let titles = ["limit", "needed", "allowed"].map(String::from).to_vec();

@@ -1,8 +1,8 @@
-//! The profile of plain sends and receives.
+//! The profile of plain Sends and receives, which `pinwise plan` uses when no protocol is named.
 
 use pinwise::{ConnectionConfig, Demand};
 
-use super::{Profile, Workload};
+use crate::{Profile, Workload};
 
 /// Connections that each have up to `depth` messages in flight in each direction, in buffers from one
 /// pool.

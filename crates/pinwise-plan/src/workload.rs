@@ -1,27 +1,26 @@
-//! Queues and buffers: what they would cost, and what they do cost.
-
-use std::process;
+//! A workload's queues and buffers. `estimate` computes their cost and makes nothing; `try_out` makes
+//! them on the device, weighs them and frees them.
 
 use pinwise::{
     Arena, ByteSize, ConnectionConfig, Demand, Device, Features, Pool, Result, Worker, page_size,
 };
+use pinwise_base::system::ProcessStatus;
 
-use super::{Limit, Part, Totals, Trial};
-use crate::process::KernelMemory;
+use crate::{Limit, Part, Totals, Trial};
 
 /// Connections of one kind.
 #[derive(Clone, Debug)]
-pub(super) struct Connections {
+pub(crate) struct Connections {
     name: &'static str,
-    pub(super) count: usize,
+    pub(crate) count: usize,
     demand: Demand,
     config: ConnectionConfig,
-    pub(super) shared_receives: Option<u32>,
+    pub(crate) shared_receives: Option<u32>,
 }
 
 impl Connections {
     /// The deepest queue that it cannot do without: a send queue steps down by itself.
-    pub(super) fn least_depth(&self) -> u32 {
+    pub(crate) fn least_depth(&self) -> u32 {
         self.demand.least_send_depth().max(self.demand.receive_depth())
     }
 
@@ -38,30 +37,31 @@ impl Connections {
         let each = ByteSize(bytes / self.count.max(1) as u64);
         let mut reasons = vec![format!("{} x {each}, when full, each with:", self.count)];
         reasons.extend(self.demand.to_string().lines().map(|line| format!("  {line}")));
-        reasons
-            .extend(self.shared_receives.map(|n| format!("and one shared queue of {n} receives")));
+        if let Some(receives) = self.shared_receives {
+            reasons.push(format!("and one shared queue of {receives} receives"));
+        }
         Ok(Part { name: self.name.into(), bytes, reasons })
     }
 }
 
 /// Buffers of one size.
 #[derive(Clone, Debug)]
-pub(super) struct Buffers {
+pub(crate) struct Buffers {
     name: &'static str,
     count: usize,
-    pub(super) size: usize,
+    pub(crate) size: usize,
     reason: String,
 }
 
-/// What a [`Profile`](super::Profile) makes on one worker, with one pool.
+/// What a [`Profile`](crate::Profile) makes on one worker, with one pool.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Workload {
-    pub(super) connections: Vec<Connections>,
-    pub(super) buffers: Vec<Buffers>,
+    pub(crate) connections: Vec<Connections>,
+    pub(crate) buffers: Vec<Buffers>,
     arenas: Vec<Buffers>,
     records: Vec<Part>,
-    pub(super) limits: Vec<Limit>,
+    pub(crate) limits: Vec<Limit>,
 }
 
 impl Workload {
@@ -133,7 +133,7 @@ impl Workload {
         self
     }
 
-    pub(super) fn estimate(&self, device: &Device) -> Result<(Vec<Part>, Totals)> {
+    pub(crate) fn estimate(&self, device: &Device) -> Result<(Vec<Part>, Totals)> {
         let mut parts: Vec<_> =
             self.connections.iter().map(|kind| kind.part(device)).collect::<Result<_>>()?;
         parts.push(Part {
@@ -148,7 +148,9 @@ impl Workload {
         for Buffers { name, count, size, reason } in &self.buffers {
             let slot = Pool::slot_size(*size);
             let mut each = ByteSize::from(slot).to_string();
-            each.extend((slot != *size).then(|| format!(" (the slot for {size} bytes)")));
+            if slot != *size {
+                each += &format!(" (the slot for {size} bytes)");
+            }
             let bytes = slot.saturating_mul(*count);
             let reasons = vec![format!("{count} x {each}: {reason}")];
             parts.push(Part { name: (*name).into(), bytes: bytes as u64, reasons });
@@ -160,11 +162,15 @@ impl Workload {
             parts.push(Part { name: (*name).into(), bytes, reasons });
             arenas = arenas.saturating_add(bytes);
         }
-        parts.extend((!self.buffers.is_empty()).then(|| Part {
-            name: "rest of the pool".into(),
-            bytes: pool.charged.saturating_sub(pool.in_use) as u64,
-            reasons: vec!["its records, and what is left of the last step that it grew by".into()],
-        }));
+        if !self.buffers.is_empty() {
+            parts.push(Part {
+                name: "rest of the pool".into(),
+                bytes: pool.charged.saturating_sub(pool.in_use) as u64,
+                reasons: vec![
+                    "its records, and what is left of the last step that it grew by".into(),
+                ],
+            });
+        }
         let records = self.records.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
         parts.extend(self.records.iter().cloned());
         let charged = [queues_bytes, pool.charged as u64, arenas, records];
@@ -179,10 +185,10 @@ impl Workload {
     }
 
     /// Really makes all of it, with the connections left unconnected, weighs it and frees it again.
-    pub(super) fn try_out(&self, device: &Device) -> Result<Trial> {
+    pub(crate) fn try_out(&self, device: &Device) -> Result<Trial> {
         let budget = device.domain().owner().budget();
         let ledger = budget.ledger().total;
-        let kernel = KernelMemory::of(process::id())?;
+        let kernel = ProcessStatus::own()?;
 
         let mut worker = Worker::new(device)?;
         let mut queues = Vec::new();
@@ -213,7 +219,7 @@ impl Workload {
         let _records = charges.collect::<Result<Vec<_>>>()?;
 
         let now = budget.ledger().total;
-        let kernel_now = KernelMemory::of(process::id())?;
+        let kernel_now = ProcessStatus::own()?;
         let rise = |now: usize, before: usize| now.saturating_sub(before) as u64;
         Ok(Trial {
             ledger: Totals {
@@ -222,10 +228,8 @@ impl Workload {
                 registered_bytes: rise(now.registered, ledger.registered),
                 pinned_bytes: rise(now.pinned, ledger.pinned),
             },
-            kernel: KernelMemory {
-                vm_pin_bytes: kernel_now.vm_pin_bytes.saturating_sub(kernel.vm_pin_bytes),
-                resident_bytes: kernel_now.resident_bytes.saturating_sub(kernel.resident_bytes),
-            },
+            vm_pin_bytes: kernel_now.pinned().saturating_sub(kernel.pinned()),
+            resident_bytes: kernel_now.resident().saturating_sub(kernel.resident()),
         })
     }
 }

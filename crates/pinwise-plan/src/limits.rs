@@ -1,4 +1,4 @@
-//! What this machine, process and device have room for.
+//! What this machine, process and device have room for. It reads their limits, and changes none.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use pinwise_base::system::{
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
-use super::{Totals, Workload};
+use crate::{Totals, Workload};
 
 /// Descriptors and mappings that a program has apart from its connections.
 const SPARE_DESCRIPTORS: u64 = 16;
@@ -17,23 +17,23 @@ const SPARE_MAPPINGS: u64 = 256;
 
 /// What a workload needs of one limit.
 #[derive(Clone, Debug, Serialize)]
-pub(super) struct Limit {
+pub(crate) struct Limit {
     /// Such as `budget_bytes` or `queue_pairs`. It ends in `_bytes` if the numbers are sizes.
-    pub(super) name: &'static str,
+    pub(crate) name: &'static str,
     /// Whose limit it is: `process`, `machine`, `device` or `protocol`.
-    pub(super) of: &'static str,
+    pub(crate) of: &'static str,
     /// What the workload needs.
-    pub(super) needed: u64,
+    pub(crate) needed: u64,
     /// The limit, if there is one.
-    pub(super) allowed: Option<u64>,
+    pub(crate) allowed: Option<u64>,
     /// Whether that is enough.
-    pub(super) fits: bool,
+    pub(crate) fits: bool,
     /// What to change if not.
-    pub(super) remedy: Option<String>,
+    pub(crate) remedy: Option<String>,
 }
 
 impl Limit {
-    pub(super) fn new(
+    pub(crate) fn new(
         name: &'static str,
         of: &'static str,
         needed: u64,
@@ -45,7 +45,8 @@ impl Limit {
     }
 }
 
-pub(super) struct Room<'a> {
+/// The limits as they stood when a prediction began.
+pub(crate) struct Room<'a> {
     device: &'a Device,
     memory: u64,
     locked: Option<u64>,
@@ -54,7 +55,7 @@ pub(super) struct Room<'a> {
 }
 
 impl<'a> Room<'a> {
-    pub(super) fn now(device: &'a Device) -> Self {
+    pub(crate) fn now(device: &'a Device) -> Self {
         let mappings = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
         Self {
             device,
@@ -65,7 +66,7 @@ impl<'a> Room<'a> {
         }
     }
 
-    pub(super) fn limits(&self, workload: &Workload, totals: Totals) -> Vec<Limit> {
+    pub(crate) fn limits(&self, workload: &Workload, totals: Totals) -> Vec<Limit> {
         let mut limits = workload.limits.clone();
         let mut add = |name, of, needed, allowed, remedy: &str| {
             limits.push(Limit::new(name, of, needed, allowed, remedy));
@@ -85,11 +86,10 @@ impl<'a> Room<'a> {
             let pinned = totals.pinned_bytes.saturating_add(queues);
             add("locked_memory_bytes", "process", pinned, self.locked, RAISE_LOCKED_MEMORY);
         }
-        let (descriptors, mappings) = if device.supports(Features::HOST_PROGRESS) {
-            (pairs, 0)
-        } else {
-            (0, pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR))
-        };
+        // A QP of `soft` is a socket, and a card's is a set of mapped rings.
+        let is_socket = device.supports(Features::HOST_PROGRESS);
+        let descriptors = if is_socket { pairs } else { 0 };
+        let mappings = if is_socket { 0 } else { pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR) };
         let may_open = getrlimit(Resource::Nofile).current;
         let descriptors = descriptors.saturating_add(SPARE_DESCRIPTORS);
         add("descriptors", "process", descriptors, may_open, RAISE_DESCRIPTORS);
