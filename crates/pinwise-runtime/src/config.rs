@@ -82,7 +82,7 @@ impl RuntimeConfig {
 
     /// A protocol's default, in place of the runtime's.
     #[doc(hidden)]
-    pub fn usual_handshake_timeout(self, usual: Duration) -> Self {
+    pub fn default_handshake_timeout(self, usual: Duration) -> Self {
         Self { handshake_timeout: self.handshake_timeout.or(Some(usual)), ..self }
     }
 

@@ -218,7 +218,7 @@ impl Context<'_> {
 
     /// Keeps a connection from making way in [`refuse`](Self::refuse), as its peer is known to be a client.
     #[doc(hidden)]
-    pub fn vouch_for(&mut self, connection: ConnectionId) {
+    pub fn mark_proven(&mut self, connection: ConnectionId) {
         self.state.connections.hear(connection, true);
     }
 
@@ -241,7 +241,7 @@ impl Context<'_> {
 
     /// Ends a [long handshake](crate::Handler::has_long_handshakes). It does nothing a second time.
     pub fn finish_handshake(&mut self, connection: ConnectionId) {
-        self.vouch_for(connection);
+        self.mark_proven(connection);
         self.end_handshake(connection);
     }
 

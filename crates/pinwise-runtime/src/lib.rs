@@ -51,5 +51,5 @@ pub use map::ConnectionMap;
 pub use network::Network;
 pub use receives::{Kept, Message, ReceiveConfig, ReceiveStats, Receives};
 pub use runtime::{Runtime, Stopper};
-pub use sinks::Sinks;
+pub use sinks::SinkPool;
 pub use timers::Timer;

@@ -8,14 +8,14 @@ use crate::time::{take_within, within};
 
 /// A source of buffers that are cheap to lend on one device.
 #[derive(Debug)]
-pub struct Sinks {
+pub struct SinkPool {
     pool: Pool,
     /// Serves in the pool's place where a window needs an MR of the buffer's own. Its buffers have one,
     /// and so are pinned once. A pool's would be pinned again for the loan, if there were still room.
     cache: Option<(RegionCache, Domain)>,
 }
 
-impl Sinks {
+impl SinkPool {
     /// For connections of `domain`, which is `device`'s. The buffers are charged and aged as `pool`'s are.
     pub fn new(device: &Device, domain: &Domain, pool: &Pool) -> Self {
         let cache = device.supports(Features::UNBOUNDED_WINDOWS).then(|| {

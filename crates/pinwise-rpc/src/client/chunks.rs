@@ -1,7 +1,7 @@
 //! The memory that one sending of a call lends to the server, and what comes back in it.
 
 use pinwise::{Access, Buffer, ConnectionId, Error, Loan, Remote, Result, Worker};
-use pinwise_runtime::Sinks;
+use pinwise_runtime::SinkPool;
 
 use super::shape::{Form, Shape};
 use crate::{
@@ -70,7 +70,7 @@ impl Chunks {
         &mut self,
         worker: &mut Worker,
         connection: ConnectionId,
-        sinks: &Sinks,
+        sinks: &SinkPool,
         body: &Body,
         shape: Shape,
     ) -> Result<Kind> {

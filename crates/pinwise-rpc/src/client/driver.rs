@@ -11,7 +11,7 @@ use pinwise::{
     Buffer, ByteSize, Completion, ConnectionId, Error, ErrorKind, Features, Operation, Result,
     Worker,
 };
-use pinwise_runtime::{Backoff, Context, Handler, HeapAccount, Reply, Sinks, time::MEMORY_RETRY};
+use pinwise_runtime::{Backoff, Context, Handler, HeapAccount, Reply, SinkPool, time::MEMORY_RETRY};
 
 use super::{
     ClientConfig, ClientStats, Response,
@@ -80,7 +80,7 @@ pub(super) struct Driver {
     server: SocketAddr,
     config: ClientConfig,
     buffers: Arc<Buffers>,
-    sinks: Sinks,
+    sinks: SinkPool,
     state: State,
     backoff: Backoff,
     first: Option<Reply<()>>,
@@ -113,7 +113,7 @@ impl Driver {
         config.invalidation &= device.supports(Features::WINDOWS_TYPE_2);
         Self {
             server,
-            sinks: Sinks::new(&device, device.domain(), &buffers.pool),
+            sinks: SinkPool::new(&device, device.domain(), &buffers.pool),
             buffers,
             state: State::Down,
             backoff: Backoff::new(Duration::from_millis(10), Duration::from_secs(2)),

@@ -10,7 +10,7 @@ mod session;
 use std::{fmt, time::Duration};
 
 use pinwise::{Buffer, Device, Error, ErrorKind, Frozen, Pool, Result};
-use pinwise_runtime::{Handle, Runtime, Sinks, block, blocking, time::take_within};
+use pinwise_runtime::{Handle, Runtime, SinkPool, block, blocking, time::take_within};
 
 pub use self::config::{ClientConfig, PathAddress, PathId, PathStatus, Policy};
 use self::{
@@ -31,7 +31,7 @@ use crate::wire::{Geometry, LONGEST_HEADER};
 pub struct Client {
     handle: Handle<Command>,
     pool: Pool,
-    sinks: Sinks,
+    sinks: SinkPool,
     geometry: Geometry,
     timeout: Duration,
     _runtime: Runtime,
@@ -63,7 +63,7 @@ impl Client {
         let timeout = config.timeout;
         let pool = Pool::new(&domain)?;
         let mut runtime = Runtime::new(device, config.runtime.clone());
-        let sinks = Sinks::new(device, &domain, &pool);
+        let sinks = SinkPool::new(device, &domain, &pool);
         let handle = runtime.spawn(|cx| Driver::new(cx, config, domain))?;
         handle.call_async(|reply| Command::AddPath(path, reply)).await?;
         let geometry = handle.call_async(Command::Geometry).await?;

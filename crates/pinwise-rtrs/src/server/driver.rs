@@ -167,7 +167,7 @@ impl<S: Service> Handler for Driver<S> {
                 cx.accept(incoming, id, &welcome.emit());
                 // Closing a path of a session that is open would make no room for another.
                 if self.places.get_mut(id).is_some_and(|(key, _)| self.tenants[*key].is_open()) {
-                    cx.vouch_for(id);
+                    cx.mark_proven(id);
                 }
             }
             Err(refusal) => {

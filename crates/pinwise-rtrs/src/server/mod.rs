@@ -115,7 +115,7 @@ impl Server {
         let sizes = config.sizes(device.domain().owner().budget().limit())?;
         check_room(device, sizes, config.always_invalidate)?;
 
-        let settings = config.runtime.clone().usual_handshake_timeout(Rhythm::LINUX.timeout);
+        let settings = config.runtime.clone().default_handshake_timeout(Rhythm::LINUX.timeout);
         let settings = settings.this_host_by_default();
         let mut runtime = Runtime::new(device, settings);
         let mut bound = Vec::new();
