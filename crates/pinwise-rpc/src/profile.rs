@@ -6,7 +6,7 @@ use pinwise_plan::{Profile, Workload};
 use crate::{
     ClientConfig, ServerConfig,
     buffers::{FIRST, RESERVE},
-    server::{admission::Admission, config::SPARE_RECEIVES, credits::LEAST},
+    server::{admission::Admission, config::SPARE_RECEIVES, credits::LEAST, heap},
 };
 
 /// The memory of one end, as a [`Profile`]: some of its connections are idle, and the rest have all
@@ -79,6 +79,12 @@ impl Profile for Footprint {
                 let receives = wanted.min(receive_cap as usize).max(least);
                 let each = most.min((in_progress / 4 / size).max(1));
                 let calls = busy.saturating_mul(each).min((in_progress / size).max(1));
+                let records = (connections - busy)
+                    .saturating_mul(heap::connection_bytes(quiet + 1))
+                    .saturating_add(busy.saturating_mul(heap::connection_bytes(most + 1)))
+                    // Our client has a segment in each of the three lists, and one for the Write chunk itself.
+                    .saturating_add(calls.saturating_mul(heap::chunk_bytes(4)))
+                    .saturating_add(heap::server_bytes(config.inline));
                 Workload::new()
                     .connections(
                         "queues",
@@ -120,6 +126,11 @@ impl Profile for Footprint {
                         calls,
                         size,
                         format!("up to {each} for each of {busy} busy clients"),
+                    )
+                    .records(
+                        "call records",
+                        records,
+                        "for each credit, and each call's chunk lists",
                     )
                     .records("listener", listener, "handshakes that await an answer")
             }

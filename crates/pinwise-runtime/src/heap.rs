@@ -41,10 +41,9 @@ impl HeapAccount {
         if bytes < *charged {
             // A step to spare keeps a size that wavers from charging and refunding each time.
             self.steps.truncate((used + self.headroom).div_ceil(STEP) + usize::from(used > 0));
-        } else if let Err(refusal) = self.pay_for(used + self.headroom)
-            && self.steps.len() * STEP < used
-        {
-            return Err(refusal);
+        } else if self.pay_for(used + self.headroom).is_err() {
+            // The headroom is for this case, and is paid for again by a later call.
+            self.pay_for(used)?;
         }
         self.used = used;
         *charged = bytes;
@@ -56,9 +55,12 @@ impl HeapAccount {
         self.resize(&mut charged, 0).expect("only growth can fail");
     }
 
+    /// Pays for `bytes` in all. A refusal takes nothing, or it would leave the budget empty.
     fn pay_for(&mut self, bytes: usize) -> Result<()> {
+        let paid = self.steps.len();
         while self.steps.len() * STEP < bytes {
-            self.steps.push(self.owner.charge(STEP)?);
+            let step = self.owner.charge(STEP).inspect_err(|_| self.steps.truncate(paid))?;
+            self.steps.push(step);
         }
         Ok(())
     }
@@ -69,6 +71,16 @@ mod tests {
     use pinwise::{Budget, ErrorKind};
 
     use super::*;
+
+    #[test]
+    fn a_refused_growth_takes_nothing() {
+        let owner = Budget::new(1 << 20).owner("handler");
+        let idle = owner.available();
+        HeapAccount::new(&owner).with_headroom(2 << 20).unwrap_err();
+        let mut account = HeapAccount::new(&owner);
+        account.resize(&mut 0, 2 << 20).unwrap_err();
+        assert_eq!(owner.available(), idle);
+    }
 
     #[test]
     fn the_headroom_serves_while_the_budget_is_full_and_all_else_is_refunded() {

@@ -85,6 +85,20 @@ impl Admission {
         }
     }
 
+    /// Whether a connection whose calls have `own` bytes of chunk lists may add `more`, when all
+    /// connections have `all`.
+    ///
+    /// Together they get a quarter of the limit, and one gets a sixteenth. A connection that has none
+    /// may go on to a half, so that others leave it room.
+    pub(super) fn has_room_for_lists(&self, own: usize, all: usize, more: usize) -> bool {
+        let limit = self.limit(self.connections);
+        if own == 0 {
+            all == 0 || all + more <= limit / 2
+        } else {
+            own + more <= limit / 16 && all + more <= limit / 4
+        }
+    }
+
     pub(super) fn hold(&mut self, cost: usize) {
         self.held += cost;
     }

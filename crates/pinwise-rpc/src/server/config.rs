@@ -166,7 +166,7 @@ impl ServerConfig {
             name: "budget",
             help: "raise the budget",
             bytes: device.domain().owner().available(),
-            each: queues + receives + heap::IDLE,
+            each: queues + receives + heap::connection_bytes(LEAST as usize + 1),
         };
         let locked = Room {
             name: "locked-memory limit",

@@ -8,7 +8,7 @@ use std::{
 
 use pinwise::{Completion, ConnectionId, Error, ErrorKind, Features, Incoming, Pool, Result};
 use pinwise_runtime::{
-    ConnectionMap, Context, Handler, HeapAccount, Message, Ready, Receives, Reply,
+    ConnectionMap, Context, Handler, Message, Ready, Receives, Reply,
     time::{MEMORY_RETRY, after},
 };
 
@@ -16,6 +16,7 @@ use super::{
     Peer, ServerConfig, ServerStats, Service,
     config::GUARANTEED,
     credits::Credits,
+    heap::{Accounts, Heap},
     link::{Core, Link},
     peer::{Letter, Mailbox, Shared},
 };
@@ -37,7 +38,7 @@ pub(super) struct Driver {
     expecting: bool,
     letters: Vec<(ConnectionId, Letter)>,
     /// Connections that have ended while the service has their calls, each with its heap's charge.
-    departed: Vec<(Peer, usize)>,
+    departed: Vec<(Peer, Heap)>,
 }
 
 /// Finds a connection, and notes that it has something to do.
@@ -69,7 +70,7 @@ impl Driver {
             service,
             buffers: Arc::new(buffers),
             admission,
-            heap: HeapAccount::new(device.domain().owner()),
+            heap: Accounts::new(device.domain().owner(), config.inline)?,
             max_message: config.max_message,
             stats: ServerStats::default(),
             draining: false,
@@ -107,9 +108,9 @@ impl Driver {
         let credits = Credits::new(self.config.credits, cx.now());
         let mut link = Link::new(peer, self.can_invalidate && client.invalidate, credits);
         link.in_request = cx.worker().info(connection)?.inline as usize;
-        link.charge(&mut self.core)?;
+        link.heap.set_window(&mut self.core.heap, GUARANTEED)?;
         if let Err(refusal) = self.core.service.connected(&mut super::Context::of(cx), &link.peer) {
-            self.core.heap.release(link.heap.charged);
+            self.core.heap.release(&link.heap);
             return Err(refusal);
         }
 
@@ -142,10 +143,10 @@ impl Driver {
             } else if link.expire_callback(now, timeout) && !mem::replace(&mut link.listed, true) {
                 self.busy.push(link.id());
             }
-            link.shrink_if_idle(&mut self.core);
+            link.shrink(cx, &mut self.core);
         }
-        for (_, charged) in self.departed.extract_if(.., |(peer, _)| !peer.is_shared()) {
-            self.core.heap.release(charged);
+        for (_, heap) in self.departed.extract_if(.., |(peer, _)| !peer.is_shared()) {
+            self.core.heap.release(&heap);
         }
         // The mailbox and this list change places each turn, so both shrink in time.
         self.letters.shrink_to(self.config.credits as usize);
@@ -217,9 +218,9 @@ impl Handler for Driver {
         self.core.stats.broken += u64::from(cause.kind() != ErrorKind::Disconnected);
         self.core.service.closed(&mut super::Context::of(cx), &link.peer, &cause);
         if link.peer.is_shared() {
-            self.departed.push((link.peer, link.heap.charged));
+            self.departed.push((link.peer, link.heap));
         } else {
-            self.core.heap.release(link.heap.charged);
+            self.core.heap.release(&link.heap);
         }
     }
 
@@ -272,8 +273,7 @@ impl Handler for Driver {
         for id in self.busy.drain(..) {
             let Some(link) = self.links.get_mut(id) else { continue };
             link.listed = false;
-            // A refusal shrinks its credits.
-            let _ = link.charge(&mut self.core);
+
             match link.post(cx, &mut self.core) {
                 Err(error) if error.kind() == ErrorKind::OverBudget => starved.push(id),
                 // A connection that has ended refuses posts, and reports a better cause by itself.

@@ -10,15 +10,16 @@ use pinwise::{
     Assembly, Buffer, Completion, ConnectionId, Error, ErrorKind, Operation, Remote, Request,
     Result,
 };
-use pinwise_runtime::{Context, HeapAccount, Message};
+use pinwise_runtime::{Context, Kept, Message};
 
 use super::{
     Call, Peer, ServerStats, Service,
     admission::Admission,
     call::Held,
+    config::GUARANTEED,
     credits::Credits,
     gather::Gather,
-    heap::Heap,
+    heap::{Accounts, Heap},
     outgoing::{Outgoing, Ticket},
 };
 use crate::{
@@ -35,7 +36,7 @@ pub(super) struct Core {
     pub(super) service: Box<dyn Service>,
     pub(super) buffers: Arc<Buffers>,
     pub(super) admission: Admission,
-    pub(super) heap: HeapAccount,
+    pub(super) heap: Accounts,
     pub(super) max_message: usize,
     pub(super) stats: ServerStats,
     /// New calls are dropped, for their clients to send to the next server.
@@ -44,15 +45,23 @@ pub(super) struct Core {
     pub(super) head: Vec<u8>,
 }
 
-/// A call that waits for memory.
-struct Waiting {
+/// A call that stays in its receive buffer until there is memory for its chunk lists, or for the
+/// start of its reply.
+pub(super) struct Deferred {
+    message: Kept,
+    /// None for a call without chunks.
+    segments: Option<usize>,
+}
+
+/// A call with chunks that waits to be admitted.
+pub(super) struct Waiting {
     ticket: Ticket,
     inline: Held,
     gather: Option<Gather>,
 }
 
 /// A call whose chunks are being read.
-struct Fetch {
+pub(super) struct Fetch {
     ticket: Ticket,
     message: Assembly,
     /// Those that are not posted yet.
@@ -65,6 +74,7 @@ pub(super) struct Link {
     may_invalidate: bool,
     credits: Credits,
     pub(super) heap: Heap,
+    deferred: VecDeque<Deferred>,
     waiting: VecDeque<Waiting>,
     fetching: VecDeque<Fetch>,
     outbox: VecDeque<Outgoing>,
@@ -90,6 +100,7 @@ impl Link {
             may_invalidate,
             credits,
             heap: Heap::default(),
+            deferred: VecDeque::new(),
             waiting: VecDeque::new(),
             fetching: VecDeque::new(),
             outbox: VecDeque::new(),
@@ -117,24 +128,24 @@ impl Link {
         self.held - self.serving
     }
 
-    /// Has the budget cover what its calls keep on the heap.
-    #[inline]
-    pub(super) fn charge(&mut self, core: &mut Core) -> Result<()> {
-        let queues = self.waiting.capacity() * size_of::<Waiting>()
-            + self.fetching.capacity() * size_of::<Fetch>()
-            + self.outbox.capacity() * size_of::<Outgoing>()
-            + self.callbacks.capacity() * size_of::<Buffer>();
-        self.heap.charge(&mut core.heap, self.credits.in_progress(), queues)
+    fn waits_for_memory(&self) -> bool {
+        !self.deferred.is_empty() || !self.waiting.is_empty()
     }
 
-    /// Frees its queues if it has no call in progress.
-    pub(super) fn shrink_if_idle(&mut self, core: &mut Core) {
-        if self.is_idle() {
+    /// Frees the room that its queues no longer need, and refunds that.
+    pub(super) fn shrink(&mut self, cx: &mut Context<'_>, core: &mut Core) {
+        if self.waiting.is_empty() && self.fetching.is_empty() {
             self.waiting.shrink_to_fit();
             self.fetching.shrink_to_fit();
+            self.heap.remove_queues(&mut core.heap);
+        }
+        let Ok(unspent) = cx.grant(self.id(), 0) else { return };
+        let window = (unspent + self.credits.in_progress()).max(GUARANTEED);
+        // A busy client's window wavers, and its queues would only grow again.
+        if self.is_idle() || window <= self.heap.window() / 2 {
+            self.deferred.shrink_to_fit();
             self.outbox.shrink_to_fit();
-            self.heap.reset();
-            let _ = self.charge(core);
+            let _ = self.heap.set_window(&mut core.heap, window);
         }
     }
 
@@ -155,50 +166,90 @@ impl Link {
                 return Ok(());
             }
         };
-        let (mut lists, inline) = match header.kind {
+        let (lists, is_long) = match header.kind {
             Kind::Inline(_) if is_reply(rest) => {
                 return self.hear_back(cx, core, header.xid, Some(rest));
             }
             Kind::Error(_) | Kind::Done => return self.hear_back(cx, core, header.xid, None),
             _ if core.draining => return Ok(()),
-            Kind::Inline(lists) => (lists, Some(rest.len())),
-            Kind::Long(lists) => (lists, None),
+            Kind::Inline(lists) => (lists, false),
+            Kind::Long(lists) => (lists, true),
         };
         self.credits.arrive(now, header.credits);
         core.stats.calls += 1;
 
-        let mut ticket = Ticket { xid: header.xid, ..Ticket::default() };
-        let mut gather = None;
-        if inline.is_none() || lists != Lists::default() {
-            if self.heap.note_segments(lists.segments()) {
-                self.charge(core)
-                    .map_err(|error| error.context("cannot keep a call's chunk lists"))?;
-            }
-            ticket.invalidate = lists.only_key().filter(|_| self.may_invalidate);
-            let reads = std::mem::take(&mut lists.reads);
-            if inline.is_none() || !reads.is_empty() {
-                let Ok(plan) = Gather::plan(&reads, inline, core.max_message) else {
-                    self.outbox.push_back(ticket.fault(Fault::Chunk));
-                    return Ok(());
-                };
-                gather = Some(plan);
-            }
-            let offers = lists.writes.iter().chain(&lists.reply);
-            let offered = offers.fold(0_usize, |sum, chunk| sum.saturating_add(capacity(chunk)));
-            ticket.cost =
-                offered.min(core.max_message) + gather.as_ref().map_or(0, |plan| plan.len);
-            ticket.offered = lists;
+        let segments = (is_long || lists != Lists::default()).then(|| lists.segments());
+        // Calls with chunks keep their order, or short lists could starve a long one.
+        let may_pass = segments.is_none() || self.deferred.is_empty();
+        if !(may_pass && self.make_room(core, segments)) {
+            self.deferred.push_back(Deferred { message: cx.keep(message)?, segments });
+            return Ok(());
         }
-
         let at = message.len() - rest.len();
         let inline = match core.buffers.pool.take(rest.len()) {
             Ok(mut copy) => copy.extend_from(rest).map(|()| Held::Own(copy))?,
             Err(_) => Held::Kept(cx.keep(message)?, at),
         };
-        if gather.is_none() && ticket.cost == 0 && core.buffers.can_answer() {
-            self.serve(cx, core, ticket, inline);
+        if segments.is_none() {
+            self.serve(cx, core, Ticket { xid: header.xid, ..Ticket::default() }, inline);
         } else {
-            self.waiting.push_back(Waiting { ticket, inline, gather });
+            self.queue_call(core, header.xid, lists, is_long, inline);
+        }
+        Ok(())
+    }
+
+    /// Whether a call with these `segments` can be taken now. If so, they are paid for.
+    #[inline]
+    fn make_room(&mut self, core: &mut Core, segments: Option<usize>) -> bool {
+        let Some(segments) = segments else { return core.buffers.can_answer() };
+        let queued = self.waiting.len() + self.fetching.len();
+        self.heap.add_call(&mut core.heap, &core.admission, queued, segments)
+    }
+
+    /// Queues for admission a call whose chunk lists are paid for.
+    fn queue_call(&mut self, core: &Core, xid: u32, mut lists: Lists, is_long: bool, inline: Held) {
+        let mut ticket = Ticket {
+            xid,
+            invalidate: lists.only_key().filter(|_| self.may_invalidate),
+            segments: lists.segments() as u32,
+            ..Ticket::default()
+        };
+        let reads = std::mem::take(&mut lists.reads);
+        let mut gather = None;
+        if is_long || !reads.is_empty() {
+            let inline_len = (!is_long).then_some(inline.len());
+            let Ok(plan) = Gather::plan(&reads, inline_len, core.max_message) else {
+                self.outbox.push_back(ticket.fault(Fault::Chunk));
+                return;
+            };
+            ticket.cost = plan.len;
+            gather = Some(plan);
+        }
+        let offers = lists.writes.iter().chain(&lists.reply);
+        let offered = offers.fold(0_usize, |sum, chunk| sum.saturating_add(capacity(chunk)));
+        ticket.cost += offered.min(core.max_message);
+        ticket.offered = lists;
+        self.waiting.push_back(Waiting { ticket, inline, gather });
+    }
+
+    /// Takes the deferred calls that there is memory for now.
+    fn resume(&mut self, cx: &mut Context<'_>, core: &mut Core) -> Result<()> {
+        while let Some(&Deferred { segments, .. }) = self.deferred.front()
+            && self.make_room(core, segments)
+            && let Some(Deferred { message, .. }) = self.deferred.pop_front()
+        {
+            // It parsed as a call when it arrived.
+            let (header, rest) = Header::parse(&message).map_err(|malformed| malformed.error)?;
+            let at = message.len() - rest.len();
+            let inline = Held::Kept(message, at);
+            let xid = header.xid;
+            match header.kind {
+                Kind::Long(lists) => self.queue_call(core, xid, lists, true, inline),
+                Kind::Inline(lists) if segments.is_some() => {
+                    self.queue_call(core, xid, lists, false, inline)
+                }
+                _ => self.serve(cx, core, Ticket { xid, ..Ticket::default() }, inline),
+            }
         }
         Ok(())
     }
@@ -234,6 +285,9 @@ impl Link {
 
     /// Starts the calls that there is memory for, and says whether any is left waiting.
     pub(super) fn admit(&mut self, cx: &mut Context<'_>, core: &mut Core) -> Result<bool> {
+        if !self.deferred.is_empty() {
+            self.resume(cx, core)?;
+        }
         while let Some(next) = self.waiting.front()
             && core.admission.has_room(self.held, next.ticket.cost)
             && core.buffers.can_answer()
@@ -270,7 +324,7 @@ impl Link {
                 _ => self.serve(cx, core, ticket, inline),
             }
         }
-        Ok(!self.waiting.is_empty())
+        Ok(self.waits_for_memory())
     }
 
     pub(super) fn complete(
@@ -311,6 +365,20 @@ impl Link {
         self.callbacks.push_back(message);
     }
 
+    /// Grants the credits that go with the next `leaving` replies, and returns the unspent ones. It
+    /// grants none whose records the budget has refused.
+    #[inline]
+    fn grant(&mut self, cx: &mut Context<'_>, core: &mut Core, leaving: u32) -> Result<u32> {
+        let mut wanted = self.credits.wanted(leaving, self.waits_for_memory());
+        let staying = self.credits.in_progress() - leaving;
+        if staying + wanted > self.heap.window()
+            && self.heap.set_window(&mut core.heap, staying + wanted).is_err()
+        {
+            wanted = self.heap.window().saturating_sub(staying);
+        }
+        cx.grant(self.id(), wanted)
+    }
+
     /// Posts all that it can. It fails with `QueueFull` or `OverBudget` where it can go on later.
     #[inline]
     pub(super) fn post(&mut self, cx: &mut Context<'_>, core: &mut Core) -> Result<()> {
@@ -325,8 +393,7 @@ impl Link {
             reply.write(cx.worker(), connection)?;
             if covered == 0 {
                 covered = self.outbox.len().min(cx.worker().send_room(connection)).max(1) as u32;
-                let pressed = !self.waiting.is_empty() || self.heap.is_short;
-                unspent = cx.grant(connection, self.credits.wanted(covered, pressed))?;
+                unspent = self.grant(cx, core, covered)?;
             }
             let reply = &self.outbox[0];
             let is_last = self.outbox.len() == 1;
@@ -336,6 +403,9 @@ impl Link {
             reply.send(cx.worker(), &core.buffers, &mut core.head, credits, sending(tag))?;
             core.stats.rdma_errors += u64::from(reply.is_fault());
             self.unfinished += usize::from(tag.is_some());
+            if reply.segments > 0 {
+                self.heap.remove_call(&mut core.heap, reply.segments as usize);
+            }
             self.credits.finish();
             self.outbox.pop_front();
             covered = covered - 1;
@@ -377,7 +447,7 @@ impl Link {
 
     /// Whether it has a call that waits for memory which only others hold.
     pub(super) fn is_crowded_out(&self) -> bool {
-        !self.waiting.is_empty() && self.held == 0
+        self.waits_for_memory() && self.held == 0
     }
 
     /// Gives up on a callback that has had no answer for `limit`, and says whether more wait.

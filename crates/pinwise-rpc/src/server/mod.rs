@@ -7,7 +7,7 @@ mod context;
 pub(crate) mod credits;
 mod driver;
 mod gather;
-mod heap;
+pub(crate) mod heap;
 mod link;
 mod outgoing;
 mod peer;

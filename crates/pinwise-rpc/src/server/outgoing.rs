@@ -20,6 +20,8 @@ pub(super) struct Ticket {
     pub(super) invalidate: Option<u32>,
     /// What it was [admitted](super::admission) for.
     pub(super) cost: usize,
+    /// The segments that are [charged](super::heap) for it.
+    pub(super) segments: u32,
 }
 
 #[derive(Debug)]
@@ -38,6 +40,7 @@ pub(super) struct Outgoing {
     written: usize,
     invalidate: Option<u32>,
     pub(super) cost: usize,
+    pub(super) segments: u32,
 }
 
 impl Ticket {
@@ -88,6 +91,7 @@ impl Ticket {
             written: 0,
             invalidate: self.invalidate,
             cost: self.cost,
+            segments: self.segments,
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Callbacks that may wait for one client.
-const CALLBACKS: usize = 16;
+pub(super) const CALLBACKS: usize = 16;
 
 /// What the service has for a connection.
 #[derive(Debug)]

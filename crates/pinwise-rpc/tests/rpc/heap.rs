@@ -78,21 +78,112 @@ fn chunk_lists_are_charged_for_as_long_as_the_service_has_their_calls() {
 }
 
 #[test]
-fn long_chunk_lists_that_the_budget_refuses_end_only_their_connection() {
+fn long_chunk_lists_that_the_budget_refuses_wait_and_take_nothing() {
     let rig = Rig::with(ServerConfig::new(), 16 << 20);
     let healthy = rig.client();
     let mut greedy = Raw::connect(rig.server.local_addr(), &PLAIN);
     greedy.exchange(&inline_call(1, NULL));
     let others = rig.budget.owner("others");
     rig.budget.release_idle();
-    let _all = others.charge(others.available()).unwrap();
+    let all = others.charge(others.available()).unwrap();
 
-    // More than a step of the charge, and than the pool can have idle.
+    // More than the server has paid ahead, and than the pool can have idle.
     for xid in 2..6 {
         greedy.send(&call_with_segments(xid, 240));
     }
-    greedy.closed();
+    greedy.worker.flush();
+    until("the calls to arrive", || rig.server.stats().unwrap().calls == 5);
     ping(&healthy);
+
+    drop(all);
+    for _ in 2..6 {
+        answer(rig.next_held());
+    }
+    let mut answered = [(); 4].map(|()| greedy.receive()[0]);
+    answered.sort_unstable();
+    assert_eq!(answered, [2, 3, 4, 5]);
+    assert_eq!(rig.server.stats().unwrap().broken, 0);
+}
+
+/// Has the client's window grow to 24, and leaves 21 calls with the service.
+fn hold_many(rig: &Rig, client: &mut Raw) -> Vec<Call> {
+    let hold = |client: &mut Raw, count| {
+        for xid in 0..count {
+            client.send(&inline_call(100 + xid, HOLD));
+        }
+        client.worker.flush();
+        Vec::from_iter((0..count).map(|_| rig.next_held()))
+    };
+    let mut credits = 1;
+    while credits < 24 {
+        for call in hold(client, credits) {
+            answer(call);
+            credits = client.receive()[2];
+        }
+    }
+    hold(client, 21)
+}
+
+#[test]
+fn a_long_chunk_list_is_charged_for_its_own_call_and_only_until_the_reply() {
+    let rig = Rig::with(ServerConfig::new(), 16 << 20);
+    let mut client = Raw::connect(rig.server.local_addr(), &PLAIN);
+    let _short_calls = hold_many(&rig, &mut client);
+    let before = charged_heap(&rig.budget);
+
+    for xid in 0..3 {
+        client.send(&call_with_segments(xid, 240));
+    }
+    client.worker.flush();
+    let long_calls = [(); 3].map(|()| rig.next_held());
+    let grown = charged_heap(&rig.budget) - before;
+    assert!(grown <= 150_000, "three lists are charged {grown} bytes");
+    for call in long_calls {
+        answer(call);
+    }
+    until("the refund", || charged_heap(&rig.budget) - before < grown / 2);
+}
+
+#[test]
+fn one_client_gets_only_a_share_of_the_budget_for_its_chunk_lists() {
+    let rig = Rig::with(ServerConfig::new(), 16 << 20);
+    let mut client = Raw::connect(rig.server.local_addr(), &PLAIN);
+    for call in hold_many(&rig, &mut client) {
+        answer(call);
+        client.receive();
+    }
+    let before = charged_heap(&rig.budget);
+    let arrived = rig.server.stats().unwrap().calls;
+
+    for xid in 0..20 {
+        client.send(&call_with_segments(xid, 240));
+    }
+    client.worker.flush();
+    until("the calls to arrive", || rig.server.stats().unwrap().calls == arrived + 20);
+    let grown = charged_heap(&rig.budget) - before;
+    assert!(grown <= 450_000, "the lists are charged {grown} bytes");
+    for _ in 0..20 {
+        answer(rig.next_held());
+        client.receive();
+    }
+}
+
+#[test]
+fn credits_are_paid_for_when_they_are_granted() {
+    let rig = Rig::with(ServerConfig::new(), 16 << 20);
+    let mut clients = [(); 8].map(|()| Raw::connect(rig.server.local_addr(), &PLAIN));
+    for client in &mut clients {
+        client.exchange(&inline_call(1, NULL));
+    }
+    let before = charged_heap(&rig.budget);
+    for client in &mut clients {
+        for call in hold_many(&rig, client) {
+            answer(call);
+            client.receive();
+        }
+    }
+    // They keep their credits while they are idle, so the next calls need no new charge.
+    assert!(charged_heap(&rig.budget) - before >= 8 * 20 * 500);
 }
 
 #[test]
