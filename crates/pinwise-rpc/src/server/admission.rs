@@ -7,6 +7,12 @@ const KEPT_FOR_CALLS: usize = 8 << 20;
 /// More than this in progress makes nothing faster.
 const MOST_IN_PROGRESS: usize = 256 << 20;
 
+/// In longest messages: a call and its reply, for a slow client and for another, and the rest.
+const LEAST_BUDGET: usize = 6;
+/// In longest messages: one call, its reply, and the rest. The locked-memory limit is often not the
+/// user's to raise, so there large calls go one at a time before the server refuses to start.
+const LEAST_LOCKED: usize = 3;
+
 /// What one limit left the server when it started.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Room {
@@ -16,11 +22,28 @@ pub(super) struct Room {
     pub(super) bytes: usize,
     /// What an idle connection takes of it.
     pub(super) each: usize,
+    /// What the longest call and its reply take of it.
+    pub(super) one_call: usize,
 }
 
 impl Room {
+    /// Fails unless it holds this many messages of the `longest` size.
+    fn check_start(&self, messages: usize, longest: usize) -> Result<()> {
+        if self.bytes >= messages * longest {
+            return Ok(());
+        }
+        let message = format!(
+            "cannot serve RPC: calls of up to {} need a {} of {}, and {} is free",
+            ByteSize::from(longest),
+            self.name,
+            ByteSize::from(messages * longest),
+            ByteSize::from(self.bytes)
+        );
+        Err(Error::new(ErrorKind::SystemLimit, message).with_help(self.help))
+    }
+
     fn check_newcomer(&self, connections: usize) -> Result<()> {
-        let kept = KEPT_FOR_CALLS.min(self.bytes / 2);
+        let kept = KEPT_FOR_CALLS.min(self.bytes / 2).max(self.one_call).min(self.bytes);
         if (connections + 1) * self.each <= self.bytes - kept {
             return Ok(());
         }
@@ -53,6 +76,12 @@ pub(crate) struct Admission {
 impl Admission {
     pub(super) fn new(budget: Room, locked: Room, free: usize) -> Self {
         Self { budget, locked, free, connections: 0, held: 0 }
+    }
+
+    /// Fails if either limit is too low for calls of up to `longest` bytes.
+    pub(super) fn check_start(&self, longest: usize) -> Result<()> {
+        self.budget.check_start(LEAST_BUDGET, longest)?;
+        self.locked.check_start(LEAST_LOCKED, longest)
     }
 
     pub(super) fn check_newcomer(&self) -> Result<()> {
@@ -113,7 +142,22 @@ mod tests {
     use super::*;
 
     fn room(bytes: usize, each: usize) -> Room {
-        Room { name: "limit", help: "raise it", bytes, each }
+        Room { name: "limit", help: "raise it", bytes, each, one_call: 0 }
+    }
+
+    #[test]
+    fn a_low_locked_memory_limit_serves_one_large_call_at_a_time() {
+        let locked = |bytes| Room { one_call: 2200, ..room(bytes, 100) };
+        let mut admission = Admission::new(room(1 << 30, 100), locked(3000), 10);
+        admission.check_start(1000).unwrap();
+        while admission.check_newcomer().is_ok() {
+            admission.connections += 1;
+        }
+        assert_eq!(admission.connections, 8);
+        assert!(admission.has_room(0, 2000));
+        admission.hold(1000);
+        assert!(!admission.has_room(0, 1000));
+        assert!(Admission::new(room(1 << 30, 100), locked(2999), 10).check_start(1000).is_err());
     }
 
     #[test]

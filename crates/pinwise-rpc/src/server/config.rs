@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use pinwise::{
-    ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Features, Inline, Pool, Result,
-    Worker,
-};
+use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Worker};
 use pinwise_runtime::{ReceiveConfig, RuntimeConfig};
 
 use super::{
@@ -24,8 +21,6 @@ pub(crate) const GUARANTEED: u32 = 2;
 /// Receives that are posted beyond all credits.
 pub(crate) const SPARE_RECEIVES: u32 = 8;
 const MOST_RECEIVES: usize = 8192;
-/// In longest messages: a call and its reply, for a slow client and for another, and the rest.
-const LEAST_BUDGET: usize = 6;
 
 /// The settings of a [`Server`](crate::Server).
 #[derive(Clone, Debug)]
@@ -71,8 +66,8 @@ impl ServerConfig {
     }
 
     /// The longest call that it takes, chunks included; by default [`DEFAULT_MAX_MESSAGE`]. A longer one is
-    /// answered with `ERR_CHUNK`, unread. The budget must have six times this free, and on a device that
-    /// pins so must the locked-memory limit.
+    /// answered with `ERR_CHUNK`, unread. The budget must have six times this free. On a device that
+    /// pins, the locked-memory limit must have three times this, which is one such call at a time.
     pub fn max_message(self, bytes: usize) -> Self {
         Self { max_message: bytes, ..self }
     }
@@ -162,28 +157,23 @@ impl ServerConfig {
         let sample = self.connection().demand(&self.demand()).estimate(device, SAMPLE, Some(1))?;
         let queues = (sample - Worker::estimate(device)) / SAMPLE;
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
+        let one_call = 2 * Pool::slot_size(self.max_message);
         let budget = Room {
             name: "budget",
             help: "raise the budget",
             bytes: device.domain().owner().available(),
             each: queues + receives + heap::connection_bytes(LEAST as usize + 1),
+            one_call,
         };
         let locked = Room {
             name: "locked-memory limit",
             help: "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit",
             bytes: device.domain().lockable(),
             each: if device.pins_queues() { queues + receives } else { receives },
+            one_call,
         };
-        let least = LEAST_BUDGET * self.max_message;
-        if let Some(Room { name, help, bytes, .. }) =
-            [budget, locked].iter().find(|it| it.bytes < least)
-        {
-            let [free, least, longest] = [*bytes, least, self.max_message].map(ByteSize::from);
-            let message = format!(
-                "cannot serve RPC: calls of up to {longest} need a {name} of {least}, and {free} is free"
-            );
-            return Err(Error::new(ErrorKind::SystemLimit, message).with_help(*help));
-        }
-        Ok(Admission::new(budget, locked, 2 * self.inline))
+        let admission = Admission::new(budget, locked, 2 * self.inline);
+        admission.check_start(self.max_message)?;
+        Ok(admission)
     }
 }
