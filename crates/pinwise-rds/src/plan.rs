@@ -2,6 +2,7 @@
 
 use pinwise::{Device, Error, Result};
 use pinwise_plan::{Profile, Workload};
+use pinwise_runtime::ReceiveConfig;
 
 use crate::{
     MAX_MESSAGE, NodeConfig,
@@ -15,6 +16,7 @@ use crate::{
 #[must_use]
 pub struct Footprint {
     sizes: Sizes,
+    has_srq: bool,
     sockets: usize,
     size: usize,
 }
@@ -22,7 +24,12 @@ pub struct Footprint {
 impl Footprint {
     /// Of a node, whose sizes follow from the budget of `device`.
     pub fn node(device: &Device, config: NodeConfig) -> Result<Self> {
-        Ok(Self { sizes: config.sizes(device)?, sockets: 0, size: 0 })
+        Ok(Self {
+            sizes: config.sizes(device)?,
+            has_srq: ReceiveConfig::shares_queue_by_default(device),
+            sockets: 0,
+            size: 0,
+        })
     }
 
     /// The default buffers of this many `sockets` fill up with messages of `size` bytes. By default none do.
@@ -38,11 +45,14 @@ impl Footprint {
 
 impl Profile for Footprint {
     fn workload(&self, connections: usize) -> Workload {
-        let Self { sizes, sockets, size } = self;
-        let demand = sizes.demand.clone();
+        let Self { sizes, has_srq, sockets, size } = self;
+        let mut demand = sizes.demand.clone();
+        if !has_srq && let Some(credits) = sizes.limits.credits {
+            demand = demand.extra_receives("credits, and one to spare", credits + 1);
+        }
         let config = sizes.connection();
         let workload = Workload::new()
-            .connections("queues", connections, demand, config, Some(sizes.receives))
+            .connections("queues", connections, demand, config, has_srq.then_some(sizes.receives))
             .buffers(
                 "receives",
                 sizes.receives as usize,

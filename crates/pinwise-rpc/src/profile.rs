@@ -2,6 +2,7 @@
 
 use pinwise::{Device, Result, Worker};
 use pinwise_plan::{Profile, Workload};
+use pinwise_runtime::ReceiveConfig;
 
 use crate::{
     ClientConfig, ServerConfig,
@@ -41,7 +42,7 @@ impl Footprint {
             end: End::Server {
                 config,
                 receive_cap,
-                shared: ServerConfig::shares_queue(device),
+                shared: ReceiveConfig::shares_queue_by_default(device),
                 admission,
                 listener: Worker::estimate_listener(device),
             },

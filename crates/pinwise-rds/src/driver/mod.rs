@@ -129,7 +129,8 @@ impl Driver {
         let mut receives =
             ReceiveConfig::new(shared.device.domain(), &receives, RECEIVE).cap(sizes.receives);
         if let Some(credits) = sizes.limits.credits.filter(|_| !sizes.limits.can_wait) {
-            receives = receives.credits(credits);
+            // The share is also the depth of a connection's own queue.
+            receives = receives.credits(credits).share(credits);
         }
         let io = Io {
             receives: cx.create_receives(&receives)?,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Worker};
+use pinwise::{ConnectionConfig, Demand, Device, Error, Inline, Pool, Result, Worker};
 use pinwise_runtime::{ReceiveConfig, RuntimeConfig};
 
 use super::{
@@ -122,12 +122,6 @@ impl ServerConfig {
         ConnectionConfig::new().inline(Inline::UpTo(IN_REQUEST))
     }
 
-    /// A client that exceeds its credits takes others' receives from a shared queue. That costs them
-    /// only a moment where their sends are tried again, and elsewhere their connections.
-    pub(crate) fn shares_queue(device: &Device) -> bool {
-        device.supports(Features::RNR_RETRY) && device.capabilities().max_shared_receives > 0
-    }
-
     /// The most receives: a quarter of what the budget and the locked-memory limit leave.
     pub(crate) fn receive_cap(&self, device: &Device) -> u32 {
         let affordable = device.domain().available() / 4 / Pool::slot_size(self.inline);
@@ -142,11 +136,7 @@ impl ServerConfig {
     pub(super) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
         let config =
             ReceiveConfig::new(device.domain(), pool, self.inline).cap(self.receive_cap(device));
-        config
-            .reserve(SPARE_RECEIVES)
-            .share(self.credits + 1)
-            .credits(GUARANTEED)
-            .shared_queue(Self::shares_queue(device))
+        config.reserve(SPARE_RECEIVES).share(self.credits + 1).credits(GUARANTEED)
     }
 
     /// How the budget of `device` and the locked-memory limit, as they stand, are shared between

@@ -16,7 +16,8 @@ pub struct ReceiveConfig {
     pub(super) reserve: u32,
     pub(super) share: u32,
     pub(super) credits: Option<u32>,
-    pub(super) shared_queue: bool,
+    /// None leaves the choice to the device.
+    shared_queue: Option<bool>,
 }
 
 impl ReceiveConfig {
@@ -33,7 +34,7 @@ impl ReceiveConfig {
             reserve: 8,
             share: 64,
             credits: None,
-            shared_queue: true,
+            shared_queue: None,
         }
     }
 
@@ -66,11 +67,28 @@ impl ReceiveConfig {
         Self { credits: Some(guaranteed), ..self }
     }
 
-    /// Whether to use a shared receive queue where the device has them, as by default. Without one,
-    /// each connection has a queue of its own under the same cap. That costs a buffer more for each,
-    /// and puts its receives out of other peers' reach.
+    /// Whether to use a shared receive queue (SRQ) where the device has them. Without one, each
+    /// connection has a queue of its own under the same cap. That costs a buffer more for each, and
+    /// puts its receives out of other peers' reach. The [default](Self::shares_queue_by_default)
+    /// depends on the device.
     pub fn shared_queue(self, shared_queue: bool) -> Self {
-        Self { shared_queue, ..self }
+        Self { shared_queue: Some(shared_queue), ..self }
+    }
+
+    /// Whether a pool on `device` uses an SRQ unless it is told otherwise. It does if the device has
+    /// them, and has [`Features::RNR_RETRY`].
+    ///
+    /// A peer that ignores its credits takes others' receives from an SRQ. With RNR retries that
+    /// delays the others for a moment. Without them, it would end their connections.
+    pub fn shares_queue_by_default(device: &Device) -> bool {
+        device.supports(Features::SHARED_RECEIVES) && device.supports(Features::RNR_RETRY)
+    }
+
+    pub(super) fn shares_queue(&self, device: &Device) -> bool {
+        match self.shared_queue {
+            Some(wanted) => wanted && device.supports(Features::SHARED_RECEIVES),
+            None => Self::shares_queue_by_default(device),
+        }
     }
 
     pub(super) fn check(&self, device: &Device) -> Result<()> {

@@ -78,7 +78,7 @@ impl Stock {
         config: ReceiveConfig,
         returns: Arc<Returns>,
     ) -> Result<Self> {
-        let shared = config.shared_queue && worker.device().supports(Features::SHARED_RECEIVES);
+        let shared = config.shares_queue(worker.device());
         let limits = worker.device().capabilities();
         let (depth, floor) = if shared {
             let limit = limits.max_shared_receives.min(limits.max_completion_entries);

@@ -179,6 +179,22 @@ fn killed_senders_never_dry_it_up(mode: Mode) {
     println!("{mode:?}: up to {} were lost at once; {stats:?}", lost.max(stats.lost));
 }
 
+/// The lab runs this on siw, which has SRQs and no RNR retries.
+#[test]
+fn by_default_a_queue_is_shared_only_where_senders_retry() {
+    let device = device();
+    let pool = Pool::new(device.domain()).unwrap();
+    let config = ReceiveConfig::new(device.domain(), &pool, 64).credits(1);
+    let mut shared_queues = None;
+    let started = Runtime::new(&device, RuntimeConfig::new()).spawn(|cx| {
+        let receives = cx.create_receives(&config)?;
+        shared_queues = Some(cx.receive_stats(&receives)?.shared_queues);
+        Ok(Service::default())
+    });
+    started.unwrap();
+    assert_eq!(shared_queues, Some(usize::from(device.supports(Features::RNR_RETRY))));
+}
+
 #[test]
 fn it_grows_with_a_burst_and_shrinks_by_not_posting_again() {
     if cannot_oversubscribe() {
