@@ -2,12 +2,15 @@
 
 use std::{
     fmt,
+    future::poll_fn,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
     ops::Deref,
+    pin::{Pin, pin},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -399,18 +402,18 @@ impl Socket {
     async fn post(&self, bytes: &[u8], letter: &mut Letter, blocked: &mut Blocked) -> Result<()> {
         loop {
             let ask = || {
-                let why = self.submit(letter)?;
+                let why = match self.submit(letter) {
+                    // There was no room for the record of a new path.
+                    Err(error) if error.kind() == ErrorKind::OverBudget => Some(Blocked::Memory),
+                    other => other?,
+                };
                 *blocked = why.unwrap_or(Blocked::Memory);
-                Ok(why.is_none().then_some(()))
+                // Only these two end the wait for the socket's own event.
+                Ok(matches!(why, None | Some(Blocked::Memory)).then_some(why))
             };
-            match until(&self.bells.writable, ask).await {
-                // There was no room for the record of a new path, which no bell announces.
-                Err(error) if error.kind() == ErrorKind::OverBudget => {
-                    let budget = self.node.pool().owner().budget();
-                    budget.wait_async(|| self.submit(letter)).await?;
-                    continue;
-                }
-                asked => asked?,
+            if until(&self.bells.writable, ask).await?.is_some() {
+                self.wait_for_memory(letter).await?;
+                continue;
             }
             let buffer = match bytes.len() {
                 0 => None,
@@ -420,6 +423,23 @@ impl Socket {
                 return Ok(());
             }
         }
+    }
+
+    /// Waits for either cure of [`Blocked::Memory`]: a message leaves its queue, or the budget has
+    /// room for the queue to grow.
+    async fn wait_for_memory(&self, letter: &mut Letter) -> Result<()> {
+        let mut dequeued = self.bells.writable.listen();
+        let budget = self.node.pool().owner().budget();
+        let mut freed = pin!(budget.wait_async(|| match self.submit(letter)? {
+            Some(Blocked::Memory) =>
+                Err(Error::new(ErrorKind::OverBudget, "the budget has no room for a longer queue")),
+            _ => Ok(()),
+        }));
+        poll_fn(|cx| match freed.as_mut().poll(cx) {
+            Poll::Pending => Pin::new(&mut dequeued).poll(cx).map(Ok),
+            ready => ready,
+        })
+        .await
     }
 
     fn post_blocking(&self, bytes: &[u8], letter: &mut Letter) -> Result<()> {
@@ -450,7 +470,7 @@ fn held_up(to: SocketAddr, why: Blocked) -> String {
         Blocked::Full(size) => {
             format!("cannot send to {to}: the send buffer of {} is full", ByteSize::from(size))
         }
-        Blocked::Memory => {
+        Blocked::NodeFull | Blocked::Memory => {
             format!("cannot send to {to}: the memory budget has no room for the message")
         }
     }

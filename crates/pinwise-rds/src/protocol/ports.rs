@@ -79,6 +79,10 @@ pub(crate) enum Blocked {
     Congested,
     /// With the send buffer's size.
     Full(usize),
+    /// The node's sockets together have all the unacknowledged messages that they may.
+    NodeFull,
+    /// The budget has refused memory. The socket is woken when a message leaves a queue, and must
+    /// itself wait for the budget.
     Memory,
 }
 
@@ -470,7 +474,7 @@ impl Protocol {
             return Ok(Some(Blocked::Full(size)));
         }
         if self.ports.unacknowledged - self.ports.held > self.limits.unacknowledged {
-            return Ok(Some(self.block(id, Blocked::Memory)));
+            return Ok(Some(self.block(id, Blocked::NodeFull)));
         }
         let index = self.path(host, key)?;
         let path = &mut self.paths[index];
@@ -516,7 +520,7 @@ impl Protocol {
         if !mem::replace(&mut port.is_blocked, true) {
             self.ports.blocked.push(id);
         }
-        self.ports.is_full |= why == Blocked::Memory;
+        self.ports.is_full |= matches!(why, Blocked::NodeFull | Blocked::Memory);
         self.counters.cong_send_blocked += u64::from(why == Blocked::Congested);
         why
     }

@@ -145,6 +145,43 @@ fn a_sender_with_no_memory_waits_for_its_acknowledgements() {
 }
 
 #[test]
+fn a_sender_whose_queue_could_not_grow_wakes_when_the_budget_is_freed() {
+    // To a peer that never acknowledges, and to a socket of the same node that never reads.
+    for is_local in [false, true] {
+        let budget = Budget::new(16 << 20);
+        let device = soft().charged_to(&budget.owner("sender"));
+        let sender = bind(&Node::start(&device, NodeConfig::new()).unwrap(), (own_host(), 0));
+        let reader = beside(&sender);
+        let to = if is_local { reader.local_addr() } else { (own_host(), 4000).into() };
+        // The next growth is more than a failed connection gives back.
+        for _ in 0..4096 {
+            sender.send_to(&[], to).unwrap();
+        }
+        let others = budget.owner("others");
+        budget.release_idle();
+        let all = others.charge(others.available()).unwrap();
+
+        let mut send = Box::pin(sender.send_to_async(&[], to));
+        let woken = std::sync::Arc::new(Woken::default());
+        let waker = woken.clone().into();
+        assert!(send.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+        drop(all);
+        until("the wake-up", || woken.0.get().is_some());
+        pinwise_runtime::block_on(crate::PATIENCE, send).unwrap();
+        sender.cancel_all();
+    }
+}
+
+#[derive(Default)]
+struct Woken(std::sync::OnceLock<()>);
+
+impl std::task::Wake for Woken {
+    fn wake(self: std::sync::Arc<Self>) {
+        self.0.get_or_init(|| ());
+    }
+}
+
+#[test]
 fn idle_connections_hold_no_receives() {
     let [a, b] = pair();
     for tos in 0..60 {
