@@ -19,6 +19,9 @@ use crate::wire::{Hello, PING_PORT, protocol_error};
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
+/// A path that has been down for this long with nothing to send is freed, all but its history.
+const IDLE_LIFETIME: Duration = Duration::from_secs(60);
+
 impl Path {
     fn is_idle_and_down(&self) -> bool {
         matches!(self.state, State::Down(_)) && self.outbox.queue.is_empty() && !self.is_ready
@@ -71,6 +74,27 @@ impl Protocol {
         if needs_too_much(path) {
             return Err(self.archive.full());
         }
+        self.archive_path(index)
+    }
+
+    /// Frees a path that is down and idle once its time has come, and says whether it did.
+    fn expire_path(&mut self, now: Instant, index: usize) -> bool {
+        let path = &self.paths[index];
+        let State::Down(Some(redial)) = path.state else { return false };
+        if !path.is_idle_and_down() {
+            return false;
+        }
+        if now < redial + IDLE_LIFETIME {
+            self.wake_at(redial + IDLE_LIFETIME);
+            return false;
+        }
+        // With no room for its history it stays, as it must not deliver a message twice.
+        let has_room = path.history.is_empty() || self.archive.len() < self.limits.histories;
+        has_room && self.archive_path(index).is_ok()
+    }
+
+    fn archive_path(&mut self, index: usize) -> Result<()> {
+        let path = &self.paths[index];
         self.archive.insert(path.key, path.history, self.pool.owner())?;
         let path = self.paths.remove(index);
         self.by_key.remove(&path.key);
@@ -102,7 +126,11 @@ impl Protocol {
                 State::Up(_) => {
                     return Some(Action::Transmit(LinkId { path: index, serial: path.serial }));
                 }
-                State::Down(_) if path.outbox.queue.is_empty() => {}
+                State::Down(redial) if path.outbox.queue.is_empty() => {
+                    if let Some(redial) = redial {
+                        self.wake_at(redial + IDLE_LIFETIME);
+                    }
+                }
                 State::Down(Some(time)) if now < time => self.wake_at(time),
                 State::Down(_) => {
                     let state = State::Dialling { has_won: false };
@@ -239,7 +267,10 @@ impl Protocol {
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
         self.deadline = None;
         for index in 0..self.paths.capacity() {
-            let Some(path) = self.paths.get_mut(index) else { continue };
+            if !self.paths.contains(index) || self.expire_path(now, index) {
+                continue;
+            }
+            let path = &mut self.paths[index];
             path.outbox.shrink();
             let stalled = match &path.state {
                 State::Up(session) => {

@@ -492,6 +492,19 @@ fn a_path_that_has_made_way_delivers_nothing_twice() {
 }
 
 #[test]
+fn a_path_that_is_down_and_idle_for_a_minute_leaves_only_its_history() {
+    let mut end = End::new(&pool(), LIMITS, 0, 100, 0);
+    let start = Instant::now();
+    assert_eq!(visit(&mut end, 1, &[(1, 0)]).unwrap(), [1]);
+    end.protocol.handle_timeout(start + Duration::from_secs(59));
+    assert_eq!(end.protocol.paths.len(), 1);
+    let due = end.protocol.poll_timeout().unwrap();
+    end.protocol.handle_timeout(due);
+    assert_eq!((end.protocol.paths.len(), end.protocol.poll_timeout()), (0, None));
+    assert_eq!(visit(&mut end, 1, &[(1, RETRANSMITTED), (2, 0)]).unwrap(), [2]);
+}
+
+#[test]
 fn a_node_that_can_remember_no_more_peers_refuses_only_new_ones() {
     let mut end = End::new(&pool(), Limits { connections: 1, histories: 2, ..LIMITS }, 0, 100, 0);
     // One that sent nothing leaves no history.
