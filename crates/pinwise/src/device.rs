@@ -13,7 +13,7 @@ use pinwise_verbs as verbs;
 
 use crate::{
     Capabilities, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, PortState, Result,
-    budget, locked_memory_limit,
+    locked_memory_limit,
 };
 
 /// An open RDMA device: a card that rdma-core drives, or `soft`.
@@ -72,7 +72,6 @@ impl Device {
     }
 
     fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
-        budget::note_device(&device);
         let domain = Domain::new(device, Owner::fallback().clone(), true)?;
         Ok(Self { domain })
     }
@@ -147,6 +146,7 @@ impl Device {
 
     /// Makes a protection domain, to keep one peer's memory out of the others' reach.
     pub fn create_domain(&self) -> Result<Domain> {
+        self.domain.attach(&self.domain.owner)?;
         Domain::new(self.raw().clone(), self.domain.owner.clone(), false)
     }
 
@@ -203,7 +203,14 @@ impl Domain {
     /// are made from the result charged to `owner`.
     #[must_use]
     pub fn charged_to(&self, owner: &Owner) -> Self {
+        // A reserve that does not fit is reported by the first call that would pin for this owner.
+        let _ = self.attach(owner);
         Self { owner: owner.clone(), ..self.clone() }
+    }
+
+    /// Extends the reserve of `owner` to the locked-memory limit, if this device pins.
+    pub(crate) fn attach(&self, owner: &Owner) -> Result<()> {
+        if self.supports(Features::PINS_MEMORY) { owner.reserve_locked_memory() } else { Ok(()) }
     }
 
     /// Who is charged for what is made from it.

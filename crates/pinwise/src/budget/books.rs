@@ -18,6 +18,9 @@ pub(super) const RAISE_CAP: &str = "raise the owner's cap, or free what it holds
 pub(super) struct Account {
     pub(super) name: String,
     pub(super) reserve: usize,
+    /// What is set aside of the locked-memory limit: `reserve` once the owner is attached to a device
+    /// that pins, and until then 0.
+    pub(super) locked_reserve: usize,
     pub(super) cap: usize,
     pub(super) held: Cost,
     pub(super) tallies: Arc<Tallies>,
@@ -30,7 +33,29 @@ impl Account {
     }
 
     fn stake(&self) -> Stake {
-        Stake { pinned: self.held.pinned, reserve: self.reserve }
+        Stake { pinned: self.held.pinned, reserve: self.locked_reserve }
+    }
+}
+
+/// What an account asks for in one step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Addition {
+    pub(super) cost: Cost,
+    /// Of the budget, for an account that holds nothing yet.
+    pub(super) reserve: usize,
+    /// Of the locked-memory limit, for an account that pins nothing yet.
+    pub(super) locked_reserve: usize,
+}
+
+impl Addition {
+    /// What it takes of the budget.
+    pub(super) fn bytes(self) -> usize {
+        self.cost.charged().saturating_add(self.reserve)
+    }
+
+    /// What it takes of the locked-memory limit.
+    pub(super) fn pinned(self) -> usize {
+        self.cost.pinned.saturating_add(self.locked_reserve)
     }
 }
 
@@ -114,9 +139,10 @@ impl Books {
         if stake != Stake::default() {
             lock(&LOCKED).replace(stake, Stake::default());
         }
+        let reserve = self.accounts[index].reserve;
         self.update(index, |account| account.reserve = 0);
         self.past.absorb(&self.accounts.remove(index).tallies);
-        stake.reserve
+        reserve
     }
 
     /// The most that the account could hold, as the others stand.
@@ -147,16 +173,20 @@ impl Books {
         }
     }
 
-    /// Charges `cost`, or sets `reserve` aside for an account that holds nothing, if that fits.
+    /// Adds to the account, if that fits its cap, the budget and the locked-memory limit.
     pub(super) fn add(
         &mut self,
         index: usize,
-        cost: Cost,
-        reserve: usize,
+        mut addition: Addition,
         lock_limit: Option<usize>,
     ) -> Result<(), Shortfall> {
-        self.check(index, cost.charged().saturating_add(reserve))?;
-        let wanted = cost.pinned.saturating_add(reserve);
+        // Two threads may attach the same owner at once, and its reserve counts only once.
+        if self.accounts[index].locked_reserve > 0 {
+            addition.locked_reserve = 0;
+        }
+        self.check(index, addition.bytes())?;
+        let Addition { cost, reserve, locked_reserve } = addition;
+        let wanted = addition.pinned();
         if wanted > 0 {
             let before = self.accounts[index].stake();
             let mut locked = lock(&LOCKED);
@@ -166,11 +196,12 @@ impl Books {
                 locked.check(before, wanted, limit).map_err(Shortfall::Locked)?;
             }
             let pinned = before.pinned + cost.pinned;
-            locked.replace(before, Stake { pinned, reserve: before.reserve + reserve });
+            locked.replace(before, Stake { pinned, reserve: before.reserve + locked_reserve });
         }
         self.update(index, |account| {
             account.held = account.held.combine(cost, usize::wrapping_add);
             account.reserve += reserve;
+            account.locked_reserve += locked_reserve;
         });
         Ok(())
     }

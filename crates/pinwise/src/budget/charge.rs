@@ -5,6 +5,7 @@ use std::fmt;
 use super::{
     Owner,
     attempt::{self, Item},
+    books::Addition,
 };
 use crate::{ByteSize, Result};
 
@@ -69,7 +70,9 @@ impl Charge {
     /// Adds `bytes` to a charge for [records](Owner::charge_records).
     pub(crate) fn grow(&mut self, bytes: usize) -> Result<()> {
         let more = Cost { queues: bytes, ..Cost::default() };
-        self.owner.admit(more, 0, &|| format!("take {} for records", ByteSize::from(bytes)))?;
+        self.owner.admit(Addition { cost: more, ..Addition::default() }, &|| {
+            format!("take {} for records", ByteSize::from(bytes))
+        })?;
         self.replace(self.cost.combine(more, usize::saturating_add));
         Ok(())
     }

@@ -1,35 +1,16 @@
 //! The process's locked-memory limit, which all budgets share.
 //!
 //! The arithmetic is that of a budget: an owner commits what it pins or what it has reserved,
-//! whichever is more.
+//! whichever is more. A reserve counts here only once its owner is attached to a device that pins.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Mutex;
 
-use pinwise_base::sync::lock;
 pub use pinwise_base::system::locked_memory_limit;
-use pinwise_verbs::{Device, Features};
 
 use crate::ByteSize;
 
 /// Taken after a budget's books, and only when pins or reserves change.
 pub(super) static LOCKED: Mutex<Locked> = Mutex::new(Locked::NONE);
-
-static PINNING_DEVICES: Mutex<Vec<Weak<dyn Device>>> = Mutex::new(Vec::new());
-
-/// Notes a device that was just opened.
-pub(crate) fn note_device(device: &Arc<dyn Device>) {
-    if device.capabilities().features.contains(Features::PINS_MEMORY) {
-        let mut devices = lock(&PINNING_DEVICES);
-        devices.retain(|device| device.strong_count() > 0);
-        devices.push(Arc::downgrade(device));
-    }
-}
-
-/// The limit that a new reserve must fit. A process that has only `soft` open is not held to one.
-pub(super) fn limit_for_reserves() -> Option<usize> {
-    let pins = lock(&PINNING_DEVICES).iter().any(|device| device.strong_count() > 0);
-    locked_memory_limit().filter(|_| pins)
-}
 
 /// One owner's part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,7 +27,7 @@ impl Stake {
 
 /// The sums of all stakes. They are wide because each budget may reserve up to `usize::MAX`.
 ///
-/// `committed` can be above the limit, as when reserves were made before a card was opened.
+/// `committed` can be above the limit, as when the limit was lowered after reserves were made.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Locked {
     pinned: u128,

@@ -29,7 +29,6 @@ pub use self::{
 pub(crate) use self::{
     charge::{Cost, allocation},
     ledger::Counter,
-    locked::note_device,
 };
 use crate::{ByteSize, Error, ErrorKind, Result};
 

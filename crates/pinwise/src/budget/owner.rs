@@ -2,7 +2,10 @@
 
 use std::{
     fmt,
-    sync::{Arc, LazyLock, Weak},
+    sync::{
+        Arc, LazyLock, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use pinwise_base::system::RAISE_LOCKED_MEMORY;
@@ -10,10 +13,10 @@ use pinwise_base::system::RAISE_LOCKED_MEMORY;
 use super::{
     Budget, Charge, Cost, Counter, Idle,
     attempt::{self, Item},
-    books::{Account, RAISE_BUDGET, RAISE_CAP},
+    books::{Account, Addition, RAISE_BUDGET, RAISE_CAP},
     ledger::Tallies,
     lock,
-    locked::{self, locked_memory_limit},
+    locked::locked_memory_limit,
     search::Search,
 };
 use crate::{ByteSize, Error, ErrorKind, Result};
@@ -30,6 +33,8 @@ struct Entry {
     budget: Budget,
     index: usize,
     tallies: Arc<Tallies>,
+    /// Its reserve, until as much locked memory has been set aside too, and then 0.
+    unlocked_reserve: AtomicUsize,
 }
 
 /// The settings of an [`Owner`].
@@ -49,9 +54,10 @@ impl OwnerBuilder {
 
     /// Bytes of the budget that no other owner can take. Reserve what one operation needs to finish,
     /// and pressure from others can never deadlock this owner.
-    ///
-    /// As much of the process's locked-memory limit is set aside too. While a device that pins is open,
-    /// the reserve must fit that limit.
+    /// Once the owner is [attached](crate::Device::charged_to) to a device that pins, as much of the
+    /// process's locked-memory limit is set aside too. While that does not fit, the owner's new
+    /// domains, pools and registrations on such a device are refused. A reserve that serves only
+    /// `soft` or the heap takes no locked memory.
     pub fn reserve(mut self, bytes: usize) -> Self {
         self.reserve = bytes;
         self
@@ -68,7 +74,8 @@ impl OwnerBuilder {
         let Self { budget, name, reserve, cap } = self;
         let owner = Owner::open(&budget, name, cap);
         let attempt = || format!("reserve {} for {:?}", ByteSize::from(reserve), owner.name());
-        owner.admit(Cost::default(), reserve, &attempt)?;
+        owner.admit(Addition { reserve, ..Addition::default() }, &attempt)?;
+        owner.0.unlocked_reserve.store(reserve, Ordering::Relaxed);
         owner.note_taken(reserve);
         Ok(owner)
     }
@@ -77,10 +84,21 @@ impl OwnerBuilder {
 impl Owner {
     pub(super) fn open(budget: &Budget, name: String, cap: usize) -> Self {
         let tallies = Arc::<Tallies>::default();
-        let account =
-            Account { name, reserve: 0, cap, held: Cost::default(), tallies: tallies.clone() };
+        let account = Account {
+            name,
+            reserve: 0,
+            locked_reserve: 0,
+            cap,
+            held: Cost::default(),
+            tallies: tallies.clone(),
+        };
         let index = budget.books().accounts.insert(account);
-        Self(Arc::new(Entry { budget: budget.clone(), index, tallies }))
+        Self(Arc::new(Entry {
+            budget: budget.clone(),
+            index,
+            tallies,
+            unlocked_reserve: AtomicUsize::new(0),
+        }))
     }
 
     /// The owner of whatever is given no other.
@@ -134,33 +152,41 @@ impl Owner {
 
     /// Charges `cost`, freeing idle memory as needed. `attempt` follows "cannot" in a refusal.
     pub(crate) fn pay(&self, cost: Cost, attempt: &dyn Fn() -> String) -> Result<Charge> {
-        self.admit(cost, 0, attempt)?;
+        if cost.pinned > 0 {
+            self.reserve_locked_memory()?;
+        }
+        self.admit(Addition { cost, ..Addition::default() }, attempt)?;
         attempt::taken(self, cost.item());
         Ok(Charge { owner: self.clone(), cost })
     }
 
-    /// Adds `cost` and `reserve` to the account, once they fit the budget and the locked-memory limit.
-    pub(super) fn admit(
-        &self,
-        cost: Cost,
-        reserve: usize,
-        what: &dyn Fn() -> String,
-    ) -> Result<()> {
+    /// Sets as much locked memory aside as the owner has reserved, unless that has been done. It is
+    /// called when the owner meets a device that pins.
+    pub(crate) fn reserve_locked_memory(&self) -> Result<()> {
+        let locked_reserve = self.0.unlocked_reserve.load(Ordering::Relaxed);
+        if locked_reserve == 0 {
+            return Ok(());
+        }
+        self.admit(Addition { locked_reserve, ..Addition::default() }, &|| {
+            let size = ByteSize::from(locked_reserve);
+            format!("reserve {size} of locked memory for {:?}", self.name())
+        })?;
+        self.0.unlocked_reserve.store(0, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Adds to the account, once that fits the budget and the locked-memory limit.
+    pub(super) fn admit(&self, addition: Addition, what: &dyn Fn() -> String) -> Result<()> {
         let budget = self.budget();
         let index = self.0.index;
-        let lock_limit = if cost.pinned > 0 {
-            locked_memory_limit()
-        } else if reserve > 0 {
-            locked::limit_for_reserves()
-        } else {
-            None
-        };
-        let bytes = cost.charged().saturating_add(reserve);
-        let pinned = cost.pinned.saturating_add(reserve);
+        let bytes = addition.bytes();
+        let pinned = addition.pinned();
+        // Reading the limit is a system call, which a charge that pins nothing is spared.
+        let lock_limit = if pinned > 0 { locked_memory_limit() } else { None };
         let mut search = None;
         loop {
             let mut books = budget.books();
-            let Err(short) = books.add(index, cost, reserve, lock_limit) else { return Ok(()) };
+            let Err(short) = books.add(index, addition, lock_limit) else { return Ok(()) };
             let slack = books.ceiling(index, lock_limit).less(bytes, pinned);
             drop(books);
             if slack.is_some() && search.get_or_insert_with(|| Search::new(self)).relieve(short) {

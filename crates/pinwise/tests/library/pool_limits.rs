@@ -107,7 +107,8 @@ fn reserves_and_waits_span_the_locked_memory_of_all_budgets() {
     assert_eq!(locked_memory_limit(), Some(8 * MIB));
     let (budget, domain) = within(64 * MIB);
     assert_eq!((domain.limit(), domain.available()), (8 * MIB, 8 * MIB));
-    let too_much = budget.owner_builder("all").reserve(9 * MIB).build().unwrap_err();
+    let too_much = budget.owner_builder("all").reserve(9 * MIB).build().unwrap();
+    let too_much = device().charged_to(&too_much).create_domain().unwrap_err();
     assert_eq!(too_much.kind(), ErrorKind::SystemLimit);
     let control = budget.owner_builder("control").reserve(2 * MIB).build().unwrap();
     let control = domain.charged_to(&control);

@@ -152,6 +152,9 @@ impl PoolBuilder {
     pub fn build(self) -> Result<Pool> {
         let classes = self.classes()?;
         self.check_node()?;
+        for domain in &self.supply.domains {
+            domain.attach(&self.supply.owner)?;
+        }
         let fixed = (!self.fixed.is_empty()).then(|| self.fixed_shapes(&classes)).transpose()?;
         let cost = records(&classes);
         let attempt = || format!("take {} for a pool's records", ByteSize::from(cost.other));

@@ -1,0 +1,68 @@
+//! The locked-memory limit, on `soft` made to count as a device that pins. That limit is the
+//! process's, so these tests have a program to themselves, and take turns.
+
+use std::sync::{Mutex, MutexGuard};
+
+use pinwise::{Arena, Budget, Device, ErrorKind, Features, Pool, locked_memory_limit};
+use pinwise_base::sync::lock;
+use pinwise_testing::faulty::Faults;
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    thread::{CapabilitySet, capabilities, set_capabilities},
+};
+
+/// The tests' limit is 8 of these. It is small, as only root may raise a limit.
+const UNIT: usize = 64 << 10;
+
+/// Waits for the turn and sets the limit. It says so if the test must be skipped.
+fn limited() -> Option<MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = lock(&TURN);
+    let mut sets = capabilities(None).unwrap();
+    sets.effective -= CapabilitySet::IPC_LOCK;
+    set_capabilities(None, sets).unwrap();
+    let limit = Rlimit { current: Some(8 * UNIT as u64), ..getrlimit(Resource::Memlock) };
+    if setrlimit(Resource::Memlock, limit).is_err() || locked_memory_limit() != Some(8 * UNIT) {
+        use std::io::Write;
+        writeln!(std::io::stderr(), "\nskipped a test: cannot set the locked-memory limit")
+            .unwrap();
+        return None;
+    }
+    Some(turn)
+}
+
+fn card(features: Features) -> Device {
+    let faults = Faults::default();
+    faults.state().extra_features = Features::PINS_MEMORY | features;
+    Device::from_provider(faults.device(4096)).unwrap()
+}
+
+#[test]
+fn only_an_owner_on_a_card_reserves_locked_memory() {
+    let Some(_turn) = limited() else { return };
+    let budget = Budget::new(1 << 30);
+    let reserving = |units| budget.owner_builder("owner").reserve(units * UNIT).build().unwrap();
+    let _before_the_card = reserving(16);
+    let card = card(Features::empty()).charged_to(&budget.owner("others"));
+    let soft = Device::open("soft").unwrap().charged_to(&reserving(16));
+    let _on_soft = Arena::new(&soft.create_domain().unwrap(), 16 * UNIT).unwrap();
+    drop(Arena::new(card.domain(), 8 * UNIT).unwrap());
+
+    let control = card.charged_to(&reserving(2));
+    assert_eq!(card.domain().available(), 6 * UNIT);
+    let pool = Pool::builder(card.domain()).owner(&reserving(1)).build().unwrap();
+    let bulk = Arena::new(card.domain(), 5 * UNIT).unwrap();
+    assert_eq!(card.domain().available(), 0);
+    let _reserved = Arena::new(control.domain(), 2 * UNIT).unwrap();
+    drop(pool.take(UNIT).unwrap());
+    drop(pool);
+
+    // A reserve that does not fit holds up its own owner alone, and only for as long as that lasts.
+    let late = card.charged_to(&reserving(3));
+    assert_eq!(Arena::new(late.domain(), UNIT).unwrap_err().kind(), ErrorKind::OverBudget);
+    let too_large = card.charged_to(&reserving(9));
+    assert_eq!(too_large.create_domain().unwrap_err().kind(), ErrorKind::SystemLimit);
+    drop(bulk);
+    let _late = Arena::new(late.domain(), UNIT).unwrap();
+    assert_eq!(card.domain().available(), 3 * UNIT);
+}
