@@ -1,9 +1,15 @@
 //! The locked-memory limit, on `soft` made to count as a device that pins. That limit is the
 //! process's, so these tests have a program to themselves, and take turns.
 
-use std::sync::{Mutex, MutexGuard};
+use std::{
+    sync::{Mutex, MutexGuard},
+    time::Duration,
+};
 
-use pinwise::{Arena, Budget, Device, ErrorKind, Features, Pool, locked_memory_limit};
+use pinwise::{
+    Access, Arena, Budget, Buffer, ConnectionConfig, Device, ErrorKind, Features, Pool, Window,
+    Worker, locked_memory_limit,
+};
 use pinwise_base::sync::lock;
 use pinwise_testing::faulty::Faults;
 use rustix::{
@@ -65,4 +71,40 @@ fn only_an_owner_on_a_card_reserves_locked_memory() {
     drop(bulk);
     let _late = Arena::new(late.domain(), UNIT).unwrap();
     assert_eq!(card.domain().available(), 3 * UNIT);
+}
+
+#[test]
+fn an_mr_that_cannot_fit_beside_its_arena_is_not_worth_waiting_for() {
+    let Some(_turn) = limited() else { return };
+    let budget = Budget::new(1 << 30);
+    let card = card(Features::UNBOUNDED_WINDOWS).charged_to(&budget.owner("connections"));
+    let domain = card.domain();
+    let mut worker = Worker::new(&card).unwrap();
+    let listener = worker.listen("127.0.0.1:0".parse().unwrap()).unwrap();
+    let lender = worker.create(&ConnectionConfig::new()).unwrap();
+    let borrower = worker.create(&ConnectionConfig::new()).unwrap();
+    worker.connect(&lender, listener.local_addr(), &[]).unwrap();
+    let incoming = worker.wait_incoming(&listener, Duration::from_secs(60)).unwrap();
+    worker.accept(incoming, &borrower, &[]).unwrap();
+    worker.wait_connected(&lender).unwrap();
+    let mut lend =
+        |buffer: Buffer| worker.lend(&lender, buffer, Access::READ).unwrap_err().error.kind();
+
+    // In the connection's domain a loan takes a window's MR, and from another a registration.
+    let elsewhere = card.create_domain().unwrap().charged_to(&budget.owner("arena"));
+    for registered_with in [domain, &elsewhere] {
+        let arena = Arena::new(registered_with, 6 * UNIT).unwrap();
+        let take = |units| arena.take_zeroed(units * UNIT).unwrap();
+        assert_eq!(lend(take(5)), ErrorKind::SystemLimit);
+        assert_eq!(
+            take(5).expose(domain, Access::READ).unwrap_err().error.kind(),
+            ErrorKind::SystemLimit
+        );
+        let _in_the_way = Arena::new(domain, UNIT).unwrap();
+        assert_eq!(lend(take(2)), ErrorKind::OverBudget);
+    }
+
+    let exposed = Buffer::from(vec![0; 6 * UNIT]).expose(domain, Access::empty()).unwrap();
+    let refused = Window::new(&exposed.slice(..5 * UNIT).unwrap(), domain).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::SystemLimit);
 }

@@ -67,6 +67,11 @@ impl Charge {
         &self.owner
     }
 
+    /// Who pays it, and for what.
+    pub(crate) fn held(&self) -> (&Owner, Cost) {
+        (&self.owner, self.cost)
+    }
+
     /// Adds `bytes` to a charge for [records](Owner::charge_records).
     pub(crate) fn grow(&mut self, bytes: usize) -> Result<()> {
         let more = Cost { queues: bytes, ..Cost::default() };

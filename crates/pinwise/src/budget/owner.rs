@@ -206,32 +206,45 @@ impl Owner {
         self.budget().wake();
     }
 
-    /// Makes the refusal of one step final, if the whole that it is part of can never fit.
+    /// Turns the `OverBudget` of one step into `SystemLimit`, if the whole that it is part of can never
+    /// fit. A waiter would otherwise wait for ever.
     ///
-    /// The whole takes at least `least` of this owner. It cannot be had without what is `beside` it, such
-    /// as the records of its pool or its worker.
-    pub(crate) fn judge(&self, error: Error, least: Cost, beside: &[(&Self, usize)]) -> Error {
+    /// The whole takes at least `least` of this owner. It also depends on the charges `beside` it, which
+    /// cannot be freed first: those of its pool, its worker, or the arena that a lent buffer lies in.
+    pub(crate) fn judge(&self, error: Error, least: Cost, beside: &[(&Self, Cost)]) -> Error {
         if error.kind() != ErrorKind::OverBudget {
             return error;
         }
-        let mut own = least.charged();
-        let mut all = own;
-        for &(owner, bytes) in beside.iter().filter(|(owner, _)| owner.budget().is(self.budget())) {
-            all = all.saturating_add(bytes);
+        let mut own = least;
+        let mut in_budget = least.charged();
+        let mut in_process = least.pinned;
+        for &(owner, cost) in beside {
+            in_process = in_process.saturating_add(cost.pinned);
+            if owner.budget().is(self.budget()) {
+                in_budget = in_budget.saturating_add(cost.charged());
+            }
             if owner.is(self) {
-                own = own.saturating_add(bytes);
+                own = own.combine(cost, usize::saturating_add);
             }
         }
         let lock_limit = locked_memory_limit();
         let books = self.budget().books();
         let ceiling = books.ceiling(self.0.index, lock_limit);
         let cap = books.accounts[self.0.index].cap;
-        let (needed, most, help) = if own > ceiling.bytes {
-            (own, ceiling.bytes, if ceiling.bytes == cap { RAISE_CAP } else { RAISE_BUDGET })
-        } else if all > books.limit {
-            (all, books.limit, RAISE_BUDGET)
-        } else if least.pinned > ceiling.pinned {
-            (least.pinned, ceiling.pinned, RAISE_LOCKED_MEMORY)
+        let (needed, most, help) = if own.charged() > ceiling.bytes {
+            (
+                own.charged(),
+                ceiling.bytes,
+                if ceiling.bytes == cap { RAISE_CAP } else { RAISE_BUDGET },
+            )
+        } else if in_budget > books.limit {
+            (in_budget, books.limit, RAISE_BUDGET)
+        } else if least.pinned > 0 && own.pinned > ceiling.pinned {
+            (own.pinned, ceiling.pinned, RAISE_LOCKED_MEMORY)
+        } else if let Some(limit) =
+            lock_limit.filter(|&limit| least.pinned > 0 && in_process > limit)
+        {
+            (in_process, limit, RAISE_LOCKED_MEMORY)
         } else {
             return error;
         };

@@ -18,7 +18,7 @@ use super::{
     slot::{Home, Reach, Slot, SlotRef},
 };
 use crate::{
-    Access, ByteSize, Domain, Error, ErrorKind, Features, Owner, Result,
+    Access, ByteSize, Charge, Domain, Error, ErrorKind, Features, Owner, Result,
     budget::{Cost, Counter},
 };
 
@@ -200,6 +200,10 @@ impl Arena {
         self.0.is_anonymous()
     }
 
+    pub(super) fn mapping_charge(&self) -> Option<&Charge> {
+        self.0.mapping.charge()
+    }
+
     /// An arena of at least `len` bytes of base pages, registered with `domain`.
     pub fn new(domain: &Domain, len: usize) -> Result<Self> {
         Self::builder(len).register(domain).build()
@@ -325,6 +329,10 @@ impl Home for Shared {
 
     fn is_anonymous(&self) -> bool {
         self.mapping.is_anonymous()
+    }
+
+    fn mapping_charge(&self) -> Option<&Charge> {
+        self.mapping.charge()
     }
 
     fn reclaim(&self, slot: Box<Slot>) {

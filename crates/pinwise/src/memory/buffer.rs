@@ -10,7 +10,6 @@ use std::{
 use super::{
     Assembly, Exposed, Frozen, RegionOptions,
     pool::Word,
-    registration::Registration,
     slot::{Reach, Slot, SlotRef},
 };
 use crate::{Access, Domain, Error, Refused, Result};
@@ -147,7 +146,7 @@ impl Buffer {
         // SAFETY: the slot ends its registrations before it lets go of the memory, and peers are
         // granted nothing.
         let registration =
-            unsafe { Registration::new(domain, self.0.range(self.capacity()), options)? };
+            unsafe { self.0.register(domain, self.0.range(self.capacity()), options)? };
         self.slot_mut().push(registration);
         Ok(())
     }

@@ -14,7 +14,7 @@ use rustix::mm::{self, Advice};
 use super::{
     Buffer, Part, RegionOptions, Remote, page_size,
     parts::Span,
-    registration::{Range, Registration},
+    registration::Range,
     slot::{Reach, SlotRef},
     within,
 };
@@ -59,7 +59,7 @@ impl Exposed {
             let options = options.resolve(access, read_only);
             // SAFETY: the slot ends its registrations before it lets go of the memory, and this
             // type hands out no reference to the bytes.
-            unsafe { Registration::new(domain, Range { source, ..slot.range(len) }, options) }
+            unsafe { slot.register(domain, Range { source, ..slot.range(len) }, options) }
         };
         match registration {
             Ok(registration) => {

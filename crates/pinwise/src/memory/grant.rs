@@ -77,7 +77,7 @@ impl Goods {
         let reach = if is_whole { slot.capacity } else { len };
         let around = self.bindable(domain.id()).expect("the goods take a window");
         // SAFETY: a bindable registration of a buffer, frozen or not, covers its capacity.
-        let lease = unsafe { around.confine(domain, slot.start.add(offset), reach)? };
+        let lease = unsafe { around.confine(slot, domain, slot.start.add(offset), reach)? };
         if is_whole {
             // SAFETY: only writable memory is bindable.
             unsafe { slot.contents.scrub(slot.start, slot.capacity) };
@@ -148,7 +148,7 @@ impl Grant {
         // ended, lends out no reference to a buffer, and lets peers only read frozen memory.
         let registered = unsafe {
             let range = Range::host(slot.start.add(offset), len, slot.range(len).foreign);
-            Registration::new(domain, Range { records, ..range }, options)
+            slot.register(domain, Range { records, ..range }, options)
         };
         match registered {
             Ok(registration) => {

@@ -183,6 +183,10 @@ impl Mapping {
         self.page
     }
 
+    pub(super) fn charge(&self) -> Option<&Charge> {
+        self.charge.as_ref()
+    }
+
     /// Huge pages from the system's pools are not: they are a file's.
     pub(super) fn is_anonymous(&self) -> bool {
         self.is_anonymous

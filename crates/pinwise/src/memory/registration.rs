@@ -10,6 +10,7 @@ use pinwise_verbs::{self as verbs, Binding, Region, RegionKeys};
 use super::{
     cache::{Lease, LentRegions},
     page_size,
+    slot::Slot,
 };
 use crate::{
     Access, ByteSize, Charge, Domain, Features, Result,
@@ -129,7 +130,7 @@ impl Range<'_> {
     }
 
     /// As the kernel counts it: every page that it touches, once for each registration.
-    fn cost(&self, domain: &Domain, on_demand: bool) -> Cost {
+    pub(super) fn cost(&self, domain: &Domain, on_demand: bool) -> Cost {
         let in_page = match self.source {
             verbs::Source::Address { start, .. } => start.addr().get() % page_size(),
             verbs::Source::DmaBuf { offset, .. } => offset as usize % page_size(),
@@ -193,9 +194,10 @@ impl Registration {
     ///
     /// # Safety
     ///
-    /// The range lies in this registration, which is `domain`'s and bindable.
+    /// The range lies in `slot`, and in this registration of it, which is `domain`'s and bindable.
     pub(super) unsafe fn confine(
         &self,
+        slot: &Slot,
         domain: &Domain,
         start: NonNull<u8>,
         len: usize,
@@ -207,7 +209,7 @@ impl Registration {
         let lent =
             self.lent.get_or_init(|| LentRegions::new(self.charge.owner(), self.len, options));
         // SAFETY: the caller's promise, and a bindable registration grants peers nothing.
-        unsafe { lent.lease(domain, start, len) }.map(Some)
+        unsafe { lent.lease(slot, domain, start, len) }.map(Some)
     }
 
     /// The binding of a window to `len` bytes at `start`, which lie in this registration, and the
@@ -225,6 +227,10 @@ impl Registration {
 
     pub(super) fn domain(&self) -> DomainId {
         self.domain
+    }
+
+    pub(super) fn charge(&self) -> &Charge {
+        &self.charge
     }
 
     pub(super) fn keys(&self) -> &RegionKeys {

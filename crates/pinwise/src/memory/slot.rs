@@ -12,13 +12,18 @@ use super::{
     pool::{Front, Slab, Word},
     registration::{KEY_RECORDS, LocalKey, Range, Registration, end_all},
 };
-use crate::device::DomainId;
+use crate::{Charge, Domain, Result, device::DomainId};
 
 /// Whatever keeps slots' memory mapped. It is dropped after the last of them.
 pub(super) trait Home: Send + Sync {
     /// Registrations that cover every slot of this home, and grant peers nothing.
     fn registrations(&self) -> &[Registration] {
         &[]
+    }
+
+    /// The charge for the mapping, if the library made it.
+    fn mapping_charge(&self) -> Option<&Charge> {
+        None
     }
 
     /// Whether the memory came from outside the library.
@@ -189,6 +194,33 @@ impl Slot {
         self.home.registrations().iter().chain(&self.own)
     }
 
+    pub(super) fn mapping_charge(&self) -> Option<&Charge> {
+        self.home.mapping_charge()
+    }
+
+    /// Makes one more MR within the slot, charged to the domain's owner.
+    ///
+    /// The slot's mapping and its other MRs cannot go while it lives. So if the new MR could never fit
+    /// beside those, the refusal is final.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Registration::new`].
+    pub(super) unsafe fn register(
+        &self,
+        domain: &Domain,
+        range: Range<'_>,
+        options: pinwise_verbs::RegionOptions,
+    ) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { Registration::new(domain, range, options) }.map_err(|error| {
+            let charges =
+                self.registrations().map(Registration::charge).chain(self.mapping_charge());
+            let beside: Vec<_> = charges.map(Charge::held).collect();
+            domain.owner().judge(error, range.cost(domain, options.on_demand), &beside)
+        })
+    }
+
     pub(super) fn has_own_registrations(&self) -> bool {
         !self.own.is_empty()
     }
@@ -225,7 +257,7 @@ impl Slot {
     }
 
     /// Ends the registration that was added last, or leaves it in place.
-    pub(super) fn pop(&mut self) -> crate::Result<()> {
+    pub(super) fn pop(&mut self) -> Result<()> {
         self.own.last_mut().map_or(Ok(()), Registration::end)?;
         self.own.pop();
         self.refresh_key();

@@ -78,7 +78,7 @@ impl Window {
             return Err(Error::invalid_input(message));
         };
         // SAFETY: the last registration of exposed memory covers its slices, and was just checked.
-        let lease = unsafe { own.confine(domain, start(memory), span.len)? };
+        let lease = unsafe { own.confine(span.slot, domain, start(memory), span.len)? };
         let held =
             Mutex::new(Some(Held { window, lease, memory: memory.clone(), _records: records }));
         let frame = Arc::new(Frame { held, domain: domain.id() });

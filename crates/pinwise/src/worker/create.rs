@@ -211,11 +211,12 @@ impl Worker {
     ) -> Error {
         let worker = self.charge.owner();
         let mut least = Cost { queues: sizes.bytes(&self.device, config), ..Cost::default() };
-        let mut beside = vec![(worker, self.charge.bytes())];
+        let mut beside = vec![self.charge.held()];
         let mut receive = sizes.receive;
         if let Some(id) = config.shared {
             let queue = &self.shared[id.index()];
-            beside.push((queue.charge.owner(), queue.charge.bytes() + queue.unpaid));
+            let queues = queue.charge.bytes() + queue.unpaid;
+            beside.push((queue.charge.owner(), Cost { queues, ..Cost::default() }));
             receive = queue.depth;
         }
         // The CQs may be charged to either owner, so they count only against what both share.
@@ -223,7 +224,7 @@ impl Worker {
         if worker.is(domain.owner()) {
             least.queues += completions;
         } else {
-            beside.push((worker, completions));
+            beside.push((worker, Cost { queues: completions, ..Cost::default() }));
         }
         domain.owner().judge(error, least, &beside)
     }

@@ -91,7 +91,7 @@ impl Worker {
         let owner = self.charge.owner();
         owner.charge_records(bytes, "a listener").map_err(|error| {
             let least = Cost { queues: bytes, ..Cost::default() };
-            owner.judge(error, least, &[(owner, self.charge.bytes())])
+            owner.judge(error, least, &[self.charge.held()])
         })
     }
 

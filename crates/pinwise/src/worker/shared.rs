@@ -90,9 +90,9 @@ impl Worker {
         let cost = Cost { queues, ..Cost::default() };
         let attempt =
             || format!("take {} for a shared queue of {depth} receives", ByteSize::from(queues));
-        let mut charge = owner.pay(cost, &attempt).map_err(|error| {
-            owner.judge(error, cost, &[(self.charge.owner(), self.charge.bytes())])
-        })?;
+        let mut charge = owner
+            .pay(cost, &attempt)
+            .map_err(|error| owner.judge(error, cost, &[self.charge.held()]))?;
         let srq = owner
             .budget()
             .retry_lighter(|| self.engine.create_srq(domain.raw(), depth, segments))?;

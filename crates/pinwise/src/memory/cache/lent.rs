@@ -20,7 +20,10 @@ use pinwise_verbs::RegionOptions;
 use crate::{
     Domain, Error, ErrorKind, Owner, Result,
     budget::{Counter, Idle},
-    memory::registration::{KEY_RECORDS, Range, Registration},
+    memory::{
+        registration::{KEY_RECORDS, Range, Registration},
+        slot::Slot,
+    },
 };
 
 /// The most MRs that are kept within one registration, beyond those in use.
@@ -96,9 +99,10 @@ impl LentRegions {
     ///
     /// # Safety
     ///
-    /// The range lies in the registration, which is `domain`'s and grants peers nothing.
+    /// The range lies in `slot` and in the registration, which is `domain`'s and grants peers nothing.
     pub(in crate::memory) unsafe fn lease(
         &self,
+        slot: &Slot,
         domain: &Domain,
         start: NonNull<u8>,
         len: usize,
@@ -119,8 +123,7 @@ impl LentRegions {
         let range = Range { records: KEY_RECORDS, ..Range::host(start, len, false) };
         // SAFETY: the registration keeps the range mapped until it has ended, which takes `end` to
         // succeed. Peers are granted nothing.
-        let made =
-            unsafe { Registration::new(&domain.charged_to(&self.owner), range, self.options)? };
+        let made = unsafe { slot.register(&domain.charged_to(&self.owner), range, self.options)? };
         let made = Arc::new(made);
 
         let mut state = lock(&self.state);

@@ -25,7 +25,7 @@ use super::{
     slot::{Home, Reach, Slot, SlotRef},
 };
 use crate::{
-    Access, ByteSize, Domain, Error, ErrorKind, Owner, Result,
+    Access, ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result,
     budget::{Counter, Idle},
     device::DomainId,
 };
@@ -384,6 +384,10 @@ impl Idle for Shared {
 impl Home for Entry {
     fn is_anonymous(&self) -> bool {
         self.memory.as_ref().is_some_and(|memory| memory.slot().is_anonymous())
+    }
+
+    fn mapping_charge(&self) -> Option<&Charge> {
+        self.memory.as_ref()?.slot().mapping_charge()
     }
 
     fn keeps_registrations(&self) -> bool {

@@ -164,7 +164,7 @@ impl Core {
             }
         }
         let least = Cost { other: headers, ..self.supply.cost(layout) };
-        self.supply.owner.judge(error, least, &[(self.records.owner(), self.records.bytes())])
+        self.supply.owner.judge(error, least, &[self.records.held()])
     }
 
     fn enrol(

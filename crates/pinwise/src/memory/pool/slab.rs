@@ -188,6 +188,10 @@ impl Home for Slab {
         self.arena().registrations()
     }
 
+    fn mapping_charge(&self) -> Option<&Charge> {
+        self.arena().mapping_charge()
+    }
+
     fn is_anonymous(&self) -> bool {
         self.arena().is_anonymous()
     }
