@@ -134,6 +134,11 @@ impl Owner {
         self.0.index
     }
 
+    /// Tells it apart from every other owner that is alive, in any budget.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

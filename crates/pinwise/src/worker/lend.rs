@@ -246,7 +246,7 @@ impl Worker {
         let confinement = match goods.confine(&link.cold.domain) {
             Ok(confinement) => confinement,
             Err(error) => {
-                self.windows.give(link.domain, Some(window));
+                self.windows.give(&link.cold.domain, Some(window));
                 return Err((error, goods));
             }
         };
@@ -396,7 +396,7 @@ pub(super) fn peer_invalidated(link: &mut Link, key: u32, windows: &mut Windows)
         loans.lent[index].offered = true;
     } else {
         // SAFETY: this is the completion that shows it.
-        windows.give(link.domain, unsafe { loans.lent[index].grant.invalidated() });
+        windows.give(&link.cold.domain, unsafe { loans.lent[index].grant.invalidated() });
     }
 }
 
@@ -412,7 +412,7 @@ pub(super) fn revocation_completed(
     let lent = &mut loans.lent[index];
     if !lent.offered {
         // SAFETY: revocations complete in order, and this one's request was the invalidation.
-        windows.give(link.domain, unsafe { lent.grant.invalidated() });
+        windows.give(&link.cold.domain, unsafe { lent.grant.invalidated() });
     }
     give_back(link, index, events);
 }

@@ -60,7 +60,7 @@ const POLL_BATCH: usize = 64;
 
 /// One thread's connections on one device, with the completion queues that they need.
 ///
-/// A worker is `Send` but not `Sync`: use one a core, and nothing on the data path takes a lock. It
+/// A worker is `Send` but not `Sync`: use one a core, and posting and polling take no lock. It
 /// makes completion queues as connections need them, so the device's limit on one queue's size is
 /// no limit on connections, and a queue cannot overflow.
 ///
