@@ -39,7 +39,7 @@ fn a_small_request_never_gets_a_giant_region() {
 fn a_hit_keeps_its_key_and_carries_data() {
     let Pair { device, arena, mut a, .. } = Pair::unconnected(&ConnectionConfig::new());
     let budget = Budget::new(16 * MIB);
-    let cache = RegionCache::builder(&budget.owner("cache")).build();
+    let cache = RegionCache::builder(&budget.owner("cache")).reuse_keys(true).build();
     let peer = device.create_domain().unwrap();
     let mut b = End::new(&device);
     let to_b = a.worker.create(&ConnectionConfig::new()).unwrap();
@@ -68,8 +68,9 @@ fn a_hit_keeps_its_key_and_carries_data() {
 fn a_key_for_peers_is_never_reused_for_another() {
     let budget = Budget::new(16 * MIB);
     let device = device();
-    let cache = RegionCache::builder(&budget.owner("cache")).build();
-    let [first, second] = [(); 2].map(|()| device.create_domain().unwrap());
+    let cache = RegionCache::builder(&budget.owner("cache")).reuse_keys(true).build();
+    let first = device.create_domain().unwrap();
+    let second = device.create_domain().unwrap();
     for domain in [&first, &second, device.domain(), device.domain()] {
         let region = cache.expose(domain, 5000, Access::READ, plain()).unwrap();
         assert_eq!(contents(&region), [0; 5000]);
@@ -169,4 +170,21 @@ fn declaring_a_standing_class_again_only_tops_it_up() {
         cache.keep_ready(device.domain(), page, Access::WRITE, plain(), 1..=high).unwrap();
         assert_eq!(budget.ledger().total.registered, regions * page);
     }
+}
+
+#[test]
+fn a_late_write_does_not_reach_the_next_holder_of_a_region() {
+    let Pair { device, mut a, .. } = Pair::unconnected(&ConnectionConfig::new());
+    let cache = RegionCache::builder(device.domain().owner()).build();
+    let peer = device.create_domain().unwrap();
+    let mut b = End::new(&device);
+    let to_b = a.worker.create(&ConnectionConfig::new()).unwrap();
+    let to_a = b.worker.create(&ConnectionConfig::new().domain(&peer)).unwrap();
+    connect(&mut a, &to_b, &mut b, &to_a);
+    let dropped = cache.expose(&peer, 100, Access::WRITE, plain()).unwrap().remote();
+    let next = cache.expose(&peer, 100, Access::WRITE, plain()).unwrap();
+    assert_ne!(next.remote().key(), dropped.key());
+    a.worker.post(&to_b, Request::write(b"late", dropped)).unwrap();
+    b.closed(&mut a);
+    assert_eq!(contents(&next), [0; 100]);
 }

@@ -122,7 +122,10 @@ impl World {
             }
             Action::NewArena => self.arenas.push(Arena::new(&domain, len.max(64 << 10))?),
             Action::NewCache => {
-                let builder = RegionCache::builder(&owner).max_regions(2 + j % 20).ageing(age);
+                let builder = RegionCache::builder(&owner)
+                    .max_regions(2 + j % 20)
+                    .ageing(age)
+                    .reuse_keys(j % 3 > 0);
                 self.caches.push(builder.max_bytes(len.max(256 << 10)).build());
             }
             Action::DropSource => match j % 4 {

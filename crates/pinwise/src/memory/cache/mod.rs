@@ -37,11 +37,11 @@ const CHUNK: usize = 1 << 20;
 ///
 /// Regions are told apart by domain, attributes and size. None serves a request of less than half its
 /// size, other than those of one page. The cache owns its memory, so it needs no hook on `munmap`.
+/// **The rkey of an exposed region ends when the region is dropped.** So by default only a
+/// [standing](Self::keep_ready) class, whose regions no peer has seen, gives hits to
+/// [`expose`](Self::expose). A protocol that knows when its peer is done with a region can
+/// [reuse rkeys](RegionCacheBuilder::reuse_keys).
 ///
-/// **A key for peers is never reused for another peer.** An exposed region is kept only if its domain
-/// is not a device's default one, so give each peer a [domain](crate::Device::create_domain) of its own.
-/// On a default domain the key ends on release, and only a [standing](Self::keep_ready) class, whose
-/// regions no peer has seen, gives hits.
 ///
 /// Hits, misses, evictions and waste are in the owner's [`Counters`](crate::Counters).
 ///
@@ -50,7 +50,7 @@ const CHUNK: usize = 1 << 20;
 ///
 /// # fn main() -> pinwise::Result<()> {
 /// let budget = Budget::new(64 << 20);
-/// let cache = RegionCache::builder(&budget.owner("chunks")).max_bytes(16 << 20).build();
+/// let cache = RegionCache::builder(&budget.owner("chunks")).reuse_keys(true).build();
 /// let peer = Device::open("soft")?.create_domain()?;
 /// for _ in 0..10 {
 ///     let region = cache.expose(&peer, 100_000, Access::WRITE, RegionOptions::new())?;
@@ -69,6 +69,7 @@ pub struct RegionCacheBuilder {
     max_bytes: usize,
     max_regions: usize,
     age: Duration,
+    reuse_keys: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -131,6 +132,20 @@ impl RegionCacheBuilder {
         self
     }
 
+    /// Whether an [exposed](RegionCache::expose) region keeps its rkey when it is dropped, to serve the
+    /// same domain again with no registration. It is off by default.
+    ///
+    /// The peer can then still reach a dropped region. A late write of its lands in the bytes of the next
+    /// holder, and a late read sees them. So drop a region only once the peer is known to be done with
+    /// it, and [revoke](Exposed::revoke) it otherwise, as after a timeout.
+    ///
+    /// Give each peer a [domain](crate::Device::create_domain) of its own. A device's default domain is
+    /// taken to serve many peers, so there an rkey is never reused.
+    pub fn reuse_keys(mut self, on: bool) -> Self {
+        self.reuse_keys = on;
+        self
+    }
+
     /// An empty cache.
     pub fn build(self) -> RegionCache {
         let shelves = Shelves::new(page_size());
@@ -147,7 +162,13 @@ impl RegionCache {
     /// Starts on a cache whose memory and registrations are charged to `owner`.
     pub fn builder(owner: &Owner) -> RegionCacheBuilder {
         let age = Duration::from_secs(30);
-        RegionCacheBuilder { owner: owner.clone(), max_bytes: usize::MAX, max_regions: 4096, age }
+        RegionCacheBuilder {
+            owner: owner.clone(),
+            max_bytes: usize::MAX,
+            max_regions: 4096,
+            age,
+            reuse_keys: false,
+        }
     }
 
     /// An empty buffer of at least this capacity, registered by itself with `domain` and these
@@ -288,7 +309,8 @@ impl Shared {
 
     fn make(&self, domain: &Domain, kind: Kind, size: usize, may_evict: bool) -> Result<Box<Slot>> {
         self.admit(size, may_evict)?;
-        let reusable = kind.access.is_empty() || !domain.is_default();
+        // An MR that grants peers nothing is safe to keep: windows bound to it have ended by then.
+        let reusable = kind.access.is_empty() || (self.settings.reuse_keys && !domain.is_default());
         let mut entry = Entry { cache: self.this.clone(), kind, size, reusable, memory: None };
         let start = entry.memory.insert(self.memory(size)?).slot().start;
         // SAFETY: the entry keeps the buffer, whose bytes are zeros, and never touches it.
