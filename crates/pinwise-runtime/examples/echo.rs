@@ -55,12 +55,16 @@ impl Handler for Client {
     }
 
     fn handle_message(&mut self, _: &mut Context, message: &mut Message) -> Result<()> {
-        self.calls.pop_front().into_iter().for_each(|call| call.send(Ok(message.to_vec())));
+        if let Some(call) = self.calls.pop_front() {
+            call.send(Ok(message.to_vec()));
+        }
         Ok(())
     }
 
     fn handle_closed(&mut self, cx: &mut Context, _: ConnectionId, cause: Error) {
-        self.calls.drain(..).for_each(|call| call.send(Err(cause.clone())));
+        for call in self.calls.drain(..) {
+            call.send(Err(cause.clone()));
+        }
         cx.stopper().stop(Duration::ZERO);
     }
 }

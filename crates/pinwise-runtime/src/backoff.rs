@@ -1,4 +1,6 @@
 //! The pauses between attempts to reconnect.
+//!
+//! It is arithmetic alone: it reads no clock and does no I/O.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -45,6 +47,7 @@ impl Backoff {
         let window =
             self.first.saturating_mul(2u32.saturating_pow(self.attempts)).min(self.longest);
         self.attempts = self.attempts.saturating_add(1);
+        // The jitter keeps the delay in the upper half of the window.
         window - (window / 2).mul_f64(self.random.f64())
     }
 

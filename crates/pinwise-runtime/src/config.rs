@@ -1,4 +1,7 @@
 //! The settings of a runtime's workers.
+//!
+//! It also answers whether a peer is on the allow list. The loop asks that for each request to
+//! connect.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -43,14 +46,14 @@ impl RuntimeConfig {
         Self::default()
     }
 
-    /// How long a worker goes on polling after its last work before it sleeps; 50 µs by default. After a
-    /// lull, a lone message or timer does not start that.
+    /// How long a worker goes on polling after its last work before it sleeps; 50 µs by default. After an
+    /// idle period, a lone message or timer starts no polling.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }
 
-    /// Commands that may wait for one worker, at least 1; 1024 by default. Each takes its own size
-    /// from the start.
+    /// Commands that may wait for one worker, at least 1; 1024 by default. Submitters wait
+    /// once the queue is full.
     pub fn max_commands(self, max_commands: usize) -> Self {
         Self { max_commands, ..self }
     }
@@ -68,8 +71,10 @@ impl RuntimeConfig {
         Self { allowed: Allowed::Networks(networks.into_iter().collect()), ..self }
     }
 
-    /// Accepted connections of one worker whose handshake may be unfinished; 1024 by default. For a
-    /// further request the oldest is closed, if it has had a tenth of its time. Otherwise that is rejected.
+    /// How many of one worker's accepted connections may have an unfinished handshake; 1024 by default.
+    ///
+    /// At the limit, a new request closes the oldest of those if it has had a tenth of the
+    /// [timeout](Self::handshake_timeout). Otherwise the request is rejected.
     pub fn max_handshakes(self, max_handshakes: usize) -> Self {
         Self { max_handshakes, ..self }
     }
@@ -80,18 +85,18 @@ impl RuntimeConfig {
         Self { handshake_timeout: Some(handshake_timeout), ..self }
     }
 
-    /// A protocol's default, in place of the runtime's.
-    #[doc(hidden)]
-    pub fn default_handshake_timeout(self, usual: Duration) -> Self {
-        Self { handshake_timeout: self.handshake_timeout.or(Some(usual)), ..self }
+    /// Sets the [handshake timeout](Self::handshake_timeout) unless it has been set. A transport calls
+    /// this on its user's settings, to put its protocol's default in place of the runtime's.
+    pub fn default_handshake_timeout(self, default: Duration) -> Self {
+        Self { handshake_timeout: self.handshake_timeout.or(Some(default)), ..self }
     }
 
-    pub(crate) fn handshake_time(&self) -> Duration {
+    pub(crate) fn effective_handshake_timeout(&self) -> Duration {
         self.handshake_timeout.unwrap_or(Duration::from_secs(10))
     }
 
-    /// Admits only this host, unless [`allow`](Self::allow) has been called.
-    #[doc(hidden)]
+    /// Admits only this host, unless [`allow`](Self::allow) has been called. A transport that has no
+    /// authentication calls this on its user's settings.
     pub fn this_host_by_default(self) -> Self {
         match self.allowed {
             Allowed::Everyone => Self { allowed: Allowed::ThisHost, ..self },

@@ -1,4 +1,8 @@
 //! A worker's connections, from their making to their end, and who is let in.
+//!
+//! This is the connection-manager half of `Context`. It owns every `Connection` (QP) and listener
+//! of the worker, times handshakes, and decides which stalled peer is closed when a newcomer finds
+//! no room. It runs only on the worker's thread.
 
 use std::{
     mem,
@@ -11,8 +15,8 @@ use pinwise::{
 };
 
 use crate::{
-    ConnectionMap, Context, Receives, Timer, context::State, receives::Seat, time::after,
-    timers::Alarm,
+    ConnectionMap, Context, Receives, Timer, context::State, receives::Membership, time::after,
+    timers::TimerKind,
 };
 
 /// Requests to connect that a worker has turned down without [`Context::reject`].
@@ -38,11 +42,12 @@ impl Rejections {
 
 struct Entry {
     connection: Connection,
-    seat: Option<Seat>,
-    /// Runs while it has been accepted and its handshake is unfinished.
+    /// None if the handler posts its own receives.
+    membership: Option<Membership>,
+    /// The timeout of an accepted connection, until its handshake is finished.
     handshake: Option<Timer>,
     accepted: Option<Instant>,
-    /// It was accepted, and has yet to show that it is a client.
+    /// It was accepted, and has yet to show that it is a client. It may be closed for a newcomer.
     unproven: bool,
     /// Why this end closed it.
     cause: Option<Error>,
@@ -52,8 +57,9 @@ struct Entry {
 pub(crate) struct Connections {
     entries: ConnectionMap<Entry>,
     listeners: Vec<Listener>,
+    /// How many entries have a handshake timer.
     handshakes: usize,
-    /// Those that this end has closed, and whose end is not reported yet.
+    /// Connections that this end has closed, and whose end is not reported yet.
     closing: usize,
     /// Requests that wait for the room of a connection that has made way.
     postponed: Vec<Incoming>,
@@ -68,16 +74,17 @@ pub(crate) struct Connections {
 
 impl Connections {
     #[inline]
-    pub(crate) fn seat(&mut self, id: ConnectionId) -> Option<Seat> {
-        self.entries.get_mut(id)?.seat
+    pub(crate) fn membership(&mut self, id: ConnectionId) -> Option<Membership> {
+        self.entries.get_mut(id)?.membership
     }
 
-    /// As [`seat`](Self::seat), for one that has been sent something, which may be proof enough.
+    /// As [`membership`](Self::membership), for a connection on which a message has arrived. With `is_proof`, that
+    /// shows the peer to be a client.
     #[inline]
-    pub(crate) fn hear(&mut self, id: ConnectionId, is_proof: bool) -> Option<Seat> {
+    pub(crate) fn note_message(&mut self, id: ConnectionId, is_proof: bool) -> Option<Membership> {
         let entry = self.entries.get_mut(id)?;
         entry.unproven &= !is_proof;
-        entry.seat
+        entry.membership
     }
 
     /// Whether postponed requests wait only for the loop to go round.
@@ -85,8 +92,8 @@ impl Connections {
         !self.postponed.is_empty() && self.closing == 0
     }
 
-    /// The postponed requests, once the worker has been polled with nothing left of those that made way.
-    /// Others that keep closing hold them up for only so long.
+    /// Takes the postponed requests once the connections that were closed for them are destroyed, so
+    /// that their memory is free. If others keep closing, the requests are taken after a second anyway.
     pub(crate) fn take_postponed(&mut self, now: Instant) -> Vec<Incoming> {
         const LONGEST: Duration = Duration::from_secs(1);
         let overdue =
@@ -108,8 +115,9 @@ impl Connections {
 
 /// Connections.
 impl Context<'_> {
-    /// Listens until the worker ends, and returns the address with its port filled in. Requests go to
+    /// Listens (`rdma_listen`) until the worker ends, and returns the address with its port filled in. Requests go to
     /// this worker's [handler](crate::Handler::handle_incoming).
+    #[doc(alias("rdma_listen"))]
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr> {
         let listener = self.worker.listen(address)?;
         let address = listener.local_addr();
@@ -134,22 +142,24 @@ impl Context<'_> {
         self.state.connections.listeners.clear();
     }
 
-    /// Makes a connection to [`connect`](Self::connect) or [`accept`](Self::accept) with. The runtime
+    /// Makes a connection (QP) to [`connect`](Self::connect) or [`accept`](Self::accept) with. The runtime
     /// owns it until [`handle_closed`](crate::Handler::handle_closed).
     ///
     /// With `receives` it draws on that pool, which sets its domain, its receive queue and its RNR
     /// retries, and fails with [`ErrorKind::OverBudget`] if it cannot cover one more connection.
     /// Without, the handler posts its receives.
+    #[doc(alias("ibv_create_qp", "rdma_create_qp", "QP"))]
     pub fn create(
         &mut self,
         config: &ConnectionConfig,
         receives: Option<&Receives>,
     ) -> Result<ConnectionId> {
-        let (connection, seat) = match receives {
+        let (connection, membership) = match receives {
             None => (self.worker.create(config)?, None),
             Some(receives) => {
-                let (connection, seat) = self.state.pools.join(self.worker, receives, config)?;
-                (connection, Some(seat))
+                let (connection, membership) =
+                    self.state.pools.join(self.worker, receives, config)?;
+                (connection, Some(membership))
             }
         };
         let id = connection.id();
@@ -158,41 +168,47 @@ impl Context<'_> {
             id,
             Entry {
                 connection,
-                seat,
+                membership,
                 handshake: None,
                 accepted: None,
                 unproven: false,
                 cause: None,
             },
         );
-        table.made.iter_mut().for_each(|made| made.push(id));
+        if let Some(made) = &mut table.made {
+            made.push(id);
+        }
         Ok(id)
     }
 
-    /// Starts to connect, and shows the listener `data`. Every failure, early or late, ends in
+    /// Starts to connect (`rdma_connect`), with `data` as private data. Every failure, early or late, ends in
     /// [`handle_closed`](crate::Handler::handle_closed), so that is the one place to try again from.
+    #[doc(alias("rdma_connect"))]
     pub fn connect(&mut self, connection: ConnectionId, peer: SocketAddr, data: &[u8]) {
         if let Err(error) = self.worker.connect(connection, peer, data) {
             self.close(connection, error);
         }
     }
 
-    /// Accepts a request, and shows the peer `data`. It fails as [`connect`](Self::connect) does.
+    /// Accepts a request (`rdma_accept`), with `data` as private data. It fails as [`connect`](Self::connect) does.
+    #[doc(alias("rdma_accept"))]
     pub fn accept(&mut self, incoming: Incoming, connection: ConnectionId, data: &[u8]) {
         if let Err(error) = self.worker.accept(incoming, connection, data) {
-            return self.close(connection, error);
+            self.close(connection, error);
+            return;
         }
         let state = &mut *self.state;
         if let Some(entry) = state.connections.entries.get_mut(connection) {
-            let deadline = after(state.now, state.config.handshake_time());
-            entry.handshake = Some(state.timers.set(deadline, Alarm::Handshake(connection)));
+            let deadline = after(state.now, state.config.effective_handshake_timeout());
+            entry.handshake = Some(state.timers.set(deadline, TimerKind::Handshake(connection)));
             entry.accepted = Some(state.now);
             entry.unproven = true;
             state.connections.handshakes += 1;
         }
     }
 
-    /// Turns a request down, and shows the peer `data`.
+    /// Turns a request down (`rdma_reject`), with `data` as private data.
+    #[doc(alias("rdma_reject"))]
     pub fn reject(&mut self, incoming: Incoming, data: &[u8]) -> Result<()> {
         self.worker.reject(incoming, data)
     }
@@ -207,7 +223,7 @@ impl Context<'_> {
     pub fn refuse(&mut self, incoming: Incoming, cause: Error, data: &[u8]) -> Result<()> {
         use ErrorKind::{DeviceLimit, OverBudget, SystemLimit};
         if matches!(cause.kind(), OverBudget | DeviceLimit | SystemLimit)
-            && self.make_way(|entry| entry.unproven)
+            && self.evict_oldest(|entry| entry.unproven)
         {
             self.close_made(&cause);
             self.state.connections.postponed.push(incoming);
@@ -216,20 +232,23 @@ impl Context<'_> {
         self.reject(incoming, data).and(Err(cause))
     }
 
-    /// Keeps a connection from making way in [`refuse`](Self::refuse), as its peer is known to be a client.
-    #[doc(hidden)]
+    /// Keeps a connection from being closed for a newcomer in [`refuse`](Self::refuse), while its long
+    /// handshake is still unfinished. Call it when the peer is known to be a client, as one that joins
+    /// an existing session is. The handshake timeout still applies.
     pub fn mark_proven(&mut self, connection: ConnectionId) {
-        self.state.connections.hear(connection, true);
+        self.state.connections.note_message(connection, true);
     }
 
     /// Closes the oldest accepted connection among those that `may_go`, if it has had its time.
-    fn make_way(&mut self, may_go: fn(&Entry) -> bool) -> bool {
+    fn evict_oldest(&mut self, may_go: fn(&Entry) -> bool) -> bool {
         let State { connections, config, now, .. } = &*self.state;
         let open =
             connections.entries.values().filter(|entry| entry.cause.is_none() && may_go(entry));
         let ages = open.filter_map(|entry| Some((*now - entry.accepted?, entry.connection.id())));
         let oldest = ages.max_by_key(|&(age, _)| age);
-        let Some((age, id)) = oldest.filter(|&(age, _)| age >= config.handshake_time() / 10) else {
+        let Some((age, id)) =
+            oldest.filter(|&(age, _)| age >= config.effective_handshake_timeout() / 10)
+        else {
             return false;
         };
         self.time_out(
@@ -255,8 +274,9 @@ impl Context<'_> {
         }
     }
 
-    /// Ends a connection, with the `cause` for [`handle_closed`](crate::Handler::handle_closed). No more
+    /// Ends a connection (`rdma_disconnect`), with the `cause` for [`handle_closed`](crate::Handler::handle_closed). No more
     /// of its messages are delivered. The first cause stands.
+    #[doc(alias("rdma_disconnect"))]
     pub fn close(&mut self, connection: ConnectionId, cause: Error) {
         let table = &mut self.state.connections;
         if let Some(Entry { cause: first @ None, .. }) = table.entries.get_mut(connection) {
@@ -273,7 +293,7 @@ impl Context<'_> {
     }
 
     /// Gives a request to `handle` if it may be let in. Dropping it rejects it.
-    pub(crate) fn screen(
+    pub(crate) fn filter_incoming(
         &mut self,
         incoming: Incoming,
         handle: impl FnOnce(&mut Self, Incoming) -> Result<()>,
@@ -281,14 +301,16 @@ impl Context<'_> {
         let table = &mut self.state.connections;
         let config = &self.state.config;
         if !config.admits(incoming.peer_addr().ip(), incoming.local_addr().ip()) {
-            return table.rejections.not_allowed += 1;
+            table.rejections.not_allowed += 1;
+            return;
         }
         if table.handshakes >= config.max_handshakes {
-            return if self.make_way(|entry| entry.handshake.is_some()) {
-                self.state.connections.postponed.push(incoming)
+            if self.evict_oldest(|entry| entry.handshake.is_some()) {
+                self.state.connections.postponed.push(incoming);
             } else {
-                self.state.connections.rejections.too_many_handshakes += 1
-            };
+                self.state.connections.rejections.too_many_handshakes += 1;
+            }
+            return;
         }
         table.made = Some(Vec::new());
         if let Err(error) = handle(self, incoming) {
@@ -300,13 +322,15 @@ impl Context<'_> {
         self.state.connections.made = None;
     }
 
+    /// Closes the connections that were made for the present request, which nobody will accept with.
     fn close_made(&mut self, cause: &Error) {
-        let made = self.state.connections.made.take();
-        made.into_iter().flatten().for_each(|id| self.close(id, cause.clone()));
+        for id in self.state.connections.made.take().unwrap_or_default() {
+            self.close(id, cause.clone());
+        }
     }
 
     pub(crate) fn expire_handshake(&mut self, id: ConnectionId) {
-        let limit = self.state.config.handshake_time();
+        let limit = self.state.config.effective_handshake_timeout();
         self.time_out(id, format_args!("did not finish its handshake within {limit:?}"));
     }
 
@@ -316,7 +340,7 @@ impl Context<'_> {
         self.close(id, Error::new(ErrorKind::TimedOut, format!("{peer} {what}")));
     }
 
-    /// Takes a closed connection off the books, and returns the cause to report.
+    /// Removes a closed connection from the table, and returns the cause to report.
     pub(crate) fn forget(&mut self, id: ConnectionId, cause: Error) -> Error {
         self.finish_handshake(id);
         let table = &mut self.state.connections;
@@ -325,8 +349,8 @@ impl Context<'_> {
         };
         table.closing -= usize::from(entry.cause.is_some());
         table.ended.push(entry.connection);
-        if let Some(seat) = entry.seat {
-            self.state.pools.leave(seat);
+        if let Some(membership) = entry.membership {
+            self.state.pools.leave(membership);
         }
         entry.cause.unwrap_or(cause)
     }

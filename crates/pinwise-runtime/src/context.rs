@@ -1,4 +1,7 @@
 //! What a handler can do.
+//!
+//! `Context` borrows the worker and the loop's `State` for one call of the handler. Its methods for
+//! timers, descriptors and receives are here, and those for connections are in `connections`.
 
 use std::{fmt, os::fd::AsFd, sync::Arc, task::Waker, time::Instant};
 
@@ -10,7 +13,7 @@ use crate::{
     descriptors::Descriptors,
     inbox::Inbox,
     receives::Pools,
-    timers::{Alarm, Timers},
+    timers::{TimerKind, Timers},
 };
 
 /// All that a loop keeps beside its worker and its handler.
@@ -51,7 +54,10 @@ pub struct Context<'a> {
 
 /// The loop.
 impl Context<'_> {
-    /// The same context for a shorter time, so that a wrapper around it needs one lifetime and not two.
+    /// Borrows the context as a new `Context` with a shorter lifetime.
+    ///
+    /// A transport that gives its users a context of its own can then hold this by value, as
+    /// `struct MyContext<'a>(Context<'a>)`. Holding a `&mut Context` would take two lifetimes.
     #[inline]
     pub fn reborrow(&mut self) -> Context<'_> {
         Context { worker: self.worker, state: self.state }
@@ -74,7 +80,7 @@ impl Context<'_> {
     /// Timers that are due together fire in the order of their deadlines, then of their setting. One
     /// that is set while timers fire waits for the next turn, even if its deadline has passed.
     pub fn set_timer(&mut self, deadline: Instant, token: u64) -> Timer {
-        self.state.timers.set(deadline, Alarm::Handler(token))
+        self.state.timers.set(deadline, TimerKind::Handler(token))
     }
 
     /// Has [`handle_timer`](crate::Handler::handle_timer) called no later than `deadline`. However often
@@ -115,12 +121,13 @@ impl Context<'_> {
 
 /// Shared receives.
 impl Context<'_> {
-    /// Makes a pool of receives for this worker's [connections](Self::create).
+    /// Makes a pool of receives (an SRQ, with its buffers) for this worker's [connections](Self::create).
+    #[doc(alias("ibv_create_srq", "SRQ"))]
     pub fn create_receives(&mut self, config: &ReceiveConfig) -> Result<Receives> {
         self.state.pools.create(self.worker, config)
     }
 
-    /// How a pool stands.
+    /// A pool's counters.
     pub fn receive_stats(&mut self, receives: &Receives) -> Result<ReceiveStats> {
         self.state.pools.stats(self.worker, receives)
     }
@@ -132,11 +139,16 @@ impl Context<'_> {
     /// connection gets what its share, the cap and the budget allow. If it is left with none,
     /// [`handle_credit`](crate::Handler::handle_credit) says when to ask again.
     pub fn grant(&mut self, connection: ConnectionId, wanted: u32) -> Result<u32> {
-        let seat = self.state.connections.seat(connection).ok_or_else(|| {
+        let membership = self.state.connections.membership(connection).ok_or_else(|| {
             let message = "cannot grant credits: the connection is closed, or draws on no pool";
             Error::invalid_input(message)
         })?;
-        self.state.pools.at(seat).grant(self.worker, self.state.now, seat.member, wanted)
+        self.state.pools.at(membership).grant(
+            self.worker,
+            self.state.now,
+            membership.member,
+            wanted,
+        )
     }
 
     /// Takes a message's buffer for as long as it is needed. It counts against the pool's cap and its
@@ -146,13 +158,13 @@ impl Context<'_> {
     /// left too few receives. A message that spent a credit can always be kept, before a new one is
     /// [granted](Self::grant).
     pub fn keep(&mut self, message: &mut Message) -> Result<Kept> {
-        self.state.pools.at(message.seat()).keep(self.worker, self.state.now, message)
+        self.state.pools.at(message.membership()).keep(self.worker, self.state.now, message)
     }
 
     /// Takes a message's buffer for good, to post or to freeze, if the budget has room for another in
     /// its place. From then on only the budget counts it. The message is left empty.
     pub fn detach(&mut self, message: &mut Message) -> Result<Buffer> {
-        self.state.pools.at(message.seat()).detach(message)
+        self.state.pools.at(message.membership()).detach(message)
     }
 }
 

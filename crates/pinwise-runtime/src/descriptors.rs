@@ -1,4 +1,7 @@
 //! A handler's own descriptors.
+//!
+//! They are kept in one epoll set, which the loop polls between turns and sleeps on beside the
+//! worker. The set does not own them.
 
 use std::{
     mem::MaybeUninit,
@@ -71,7 +74,7 @@ impl Descriptors {
     }
 
     /// Appends those that are ready now to `found`.
-    pub(crate) fn look(&self, found: &mut Vec<(u64, Ready)>) -> Result<()> {
+    pub(crate) fn poll(&self, found: &mut Vec<(u64, Ready)>) -> Result<()> {
         let Some(set) = &self.set else { return Ok(()) };
         let mut room = [MaybeUninit::uninit(); BATCH];
         let events = match epoll::wait(set, &mut room, Some(&Timespec::default())) {

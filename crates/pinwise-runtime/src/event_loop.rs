@@ -1,4 +1,7 @@
 //! One worker's loop: take every kind of input in turn, spin a little, sleep.
+//!
+//! The loop is the only caller of the handler, and the only code that polls the worker's CQ or
+//! sleeps. It reads the clock once a turn, and `Context::now` gives that time.
 
 use std::{
     any::Any,
@@ -16,7 +19,7 @@ use rustix::{
 };
 
 use crate::{
-    Context, Handler, Message, Ready, context::State, queue::Queue, time::after, timers::Alarm,
+    Context, Handler, Message, Ready, context::State, queue::Queue, time::after, timers::TimerKind,
 };
 
 /// How often pools age, and the longest sleep.
@@ -26,13 +29,13 @@ const COMMANDS: usize = 256;
 /// A worker that reports this many events at once may have more.
 const FULL_BATCH: usize = 64;
 /// While other work keeps the loop busy, watched descriptors are polled this often.
-const LOOK: Duration = Duration::from_micros(20);
+const DESCRIPTOR_POLL: Duration = Duration::from_micros(20);
 /// The longest sleep in a shutdown: a loan that another thread drops does not wake the worker.
-const GLANCE: Duration = Duration::from_millis(20);
+const SHUTDOWN_POLL: Duration = Duration::from_millis(20);
 
-/// After a lull this long, the network and timers start no spinning until they have kept this many turns
-/// busy. A heartbeat and its answer would cost more in spinning than in work.
-const LULL: Duration = Duration::from_millis(10);
+/// After this long with no work, the loop spins again only once it has had [`WARM_UP`] busy turns, or
+/// a command. A lone heartbeat and its answer would cost more in spinning than in work.
+const IDLE_PERIOD: Duration = Duration::from_millis(10);
 const WARM_UP: u8 = 3;
 
 enum Input {
@@ -44,7 +47,7 @@ pub(crate) struct EventLoop<H: Handler> {
     handler: H,
     state: State,
     commands: Arc<Queue<H::Command>>,
-    /// There may be commands, although the bell has been answered.
+    /// There may be commands, although the notification has been taken.
     commands_left: bool,
     /// Scratch for one turn.
     inputs: Vec<Input>,
@@ -52,10 +55,11 @@ pub(crate) struct EventLoop<H: Handler> {
     ready: Vec<(u64, Ready)>,
     /// Busy turns that are still to pass before it spins again.
     cold: u8,
-    next_look: Instant,
+    next_descriptor_poll: Instant,
     next_upkeep: Instant,
-    /// Of the shutdown, once that has begun.
+    /// The shutdown's deadline, once that has begun.
     deadline: Option<Instant>,
+    /// Only a runtime's first worker has it, and maintains it.
     budget: Option<Budget>,
 }
 
@@ -74,7 +78,7 @@ impl<H: Handler> EventLoop<H> {
             woken: Vec::new(),
             ready: Vec::new(),
             cold: 0,
-            next_look: state.now,
+            next_descriptor_poll: state.now,
             next_upkeep: state.now + UPKEEP,
             deadline: None,
             budget,
@@ -82,7 +86,7 @@ impl<H: Handler> EventLoop<H> {
         }
     }
 
-    /// Runs to the end, and however that comes, tells all who wait.
+    /// Runs until a shutdown, an error or a panic, and then fails every call that still waits.
     pub(crate) fn run(mut self, mut worker: Worker) -> Vec<Unreturned> {
         let result = catch_unwind(AssertUnwindSafe(|| {
             self.serve(&mut worker)?;
@@ -115,7 +119,7 @@ impl<H: Handler> EventLoop<H> {
                 self.cold = self.cold.saturating_sub(1);
             } else if self.state.now >= spin_until {
                 self.sleep(worker)?;
-                if spin_until.elapsed() > LULL {
+                if spin_until.elapsed() > IDLE_PERIOD {
                     self.cold = WARM_UP;
                 }
             }
@@ -141,15 +145,17 @@ impl<H: Handler> EventLoop<H> {
         }
         let postponed = self.state.connections.take_postponed(self.state.now);
         if !postponed.is_empty() {
+            // They are older than all that has just arrived.
             self.inputs.splice(..0, postponed.into_iter().map(Event::Incoming).map(Input::Event));
         }
+        // The poll above has reported their revocations, so the QPs can be destroyed.
         self.state.connections.ended.clear();
         let now = Instant::now();
         self.state.now = now;
 
         let mut worked = !self.inputs.is_empty() || self.state.connections.has_postponed();
         self.dispatch(worker)?;
-        if self.state.inbox.answer() {
+        if self.state.inbox.take_notification() {
             // Another thread is likely to be waiting for what follows.
             self.cold = 0;
             worked |= self.read_inbox(worker)?;
@@ -158,18 +164,19 @@ impl<H: Handler> EventLoop<H> {
 
         let cx = &mut Context { worker, state: &mut self.state };
         let mut pass = cx.state.timers.pass(now);
-        while let Some(alarm) = cx.state.timers.pop(&mut pass) {
+        while let Some(kind) = cx.state.timers.pop(&mut pass) {
             worked = true;
-            match alarm {
-                Alarm::Handler(token) | Alarm::Sole(token) => {
+            match kind {
+                TimerKind::Handler(token) | TimerKind::Coalesced(token) => {
                     self.handler.handle_timer(cx, token)?
                 }
-                Alarm::Handshake(id) => cx.expire_handshake(id),
+                TimerKind::Handshake(id) => cx.expire_handshake(id),
             }
         }
-        if !worked || now >= self.next_look {
-            self.next_look = now + LOOK;
-            cx.state.descriptors.look(&mut self.ready)?;
+        // This is a system call, which a busy loop cannot afford in every turn.
+        if !worked || now >= self.next_descriptor_poll {
+            self.next_descriptor_poll = now + DESCRIPTOR_POLL;
+            cx.state.descriptors.poll(&mut self.ready)?;
             for (token, ready) in self.ready.drain(..) {
                 worked = true;
                 self.handler.handle_ready(cx, token, ready)?;
@@ -181,7 +188,9 @@ impl<H: Handler> EventLoop<H> {
                 cx.close(id, cause);
             }
             // Every client is a runtime of its own, and a process may have thousands.
-            self.budget.iter().for_each(|budget| budget.maintain_every(UPKEEP / 2));
+            if let Some(budget) = &self.budget {
+                budget.maintain_every(UPKEEP / 2);
+            }
         }
         if worked || self.state.pools.may_have_credit() {
             self.end_turn(worker)?;
@@ -196,9 +205,10 @@ impl<H: Handler> EventLoop<H> {
         let input = match event {
             Event::Completed(done)
                 if Message::is_receive(&done)
-                    && let Some(seat) = cx.state.connections.hear(done.connection(), is_proof) =>
+                    && let Some(membership) =
+                        cx.state.connections.note_message(done.connection(), is_proof) =>
             {
-                let message = Message::new(done, seat);
+                let message = Message::new(done, membership);
                 if let Err(overrun) = cx.state.pools.arrive(&message) {
                     cx.close(message.connection(), overrun);
                 }
@@ -217,23 +227,19 @@ impl<H: Handler> EventLoop<H> {
             let (id, result) = match input {
                 Input::Message(mut message) => {
                     let id = message.connection();
-                    cx.state.pools.at(message.seat()).show(&message);
+                    cx.state.pools.at(message.membership()).mark_seen(&message);
                     let wanted = message.succeeded() && !cx.state.connections.is_closing(id);
                     let result =
                         if wanted { handler.handle_message(cx, &mut message) } else { Ok(()) };
-                    cx.state.pools.at(message.seat()).recycle(cx.worker, message);
+                    cx.state.pools.at(message.membership()).recycle(cx.worker, message);
                     (id, result)
                 }
                 Input::Event(Event::Completed(done)) => {
                     let id = done.connection();
                     let succeeded = done.result().is_ok();
+                    let result = handler.handle_completion(cx, done);
                     // A failed request's connection has closed already, for a better reason.
-                    (
-                        id,
-                        handler
-                            .handle_completion(cx, done)
-                            .or_else(|e| if succeeded { Err(e) } else { Ok(()) }),
-                    )
+                    (id, if succeeded { result } else { Ok(()) })
                 }
                 Input::Event(Event::Connected(id)) => {
                     if !handler.has_long_handshakes() {
@@ -264,14 +270,15 @@ impl<H: Handler> EventLoop<H> {
         for token in self.woken.drain(..) {
             self.handler.handle_wake(cx, token)?;
         }
-        match (mem::replace(&mut self.deadline, deadline), deadline) {
-            (None, Some(deadline)) => {
-                cx.stop_listening();
-                self.commands.close();
-                self.handler.handle_shutdown(cx, deadline).map(|()| true)
-            }
-            _ => Ok(woken),
+        // A later call of `stop` may bring the deadline forward, but the handler is told only once.
+        let was_running = mem::replace(&mut self.deadline, deadline).is_none();
+        if was_running && let Some(deadline) = deadline {
+            cx.stop_listening();
+            self.commands.close();
+            self.handler.handle_shutdown(cx, deadline)?;
+            return Ok(true);
         }
+        Ok(woken)
     }
 
     fn take_commands(&mut self, worker: &mut Worker) -> Result<bool> {
@@ -306,19 +313,20 @@ impl<H: Handler> EventLoop<H> {
         if self.commands_left && self.handler.wants_commands() {
             return Ok(());
         }
-        let glance = self.deadline.map(|deadline| deadline.min(self.state.now + GLANCE));
+        let shutdown_poll =
+            self.deadline.map(|deadline| deadline.min(self.state.now + SHUTDOWN_POLL));
         let armed = worker.arm(Wake::Any)?;
         // After arming, which may be what brings the news of a dry queue.
-        let relief = self.state.pools.relieve(worker, self.state.now);
-        let until = [armed, relief, self.state.timers.next(), glance];
+        let refill = self.state.pools.refill_dry_queues(worker, self.state.now);
+        let until = [armed, refill, self.state.timers.next(), shutdown_poll];
         let until = until.into_iter().flatten().fold(self.next_upkeep, Instant::min);
         let left = until.saturating_duration_since(Instant::now());
         if left.is_zero() {
             return Ok(());
         }
-        self.state.inbox.sleep(|bell| {
+        self.state.inbox.sleep(|eventfd| {
             let watched = self.state.descriptors.set();
-            let mut fds = [bell, worker.as_fd(), watched.unwrap_or(bell)]
+            let mut fds = [eventfd, worker.as_fd(), watched.unwrap_or(eventfd)]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             let count = 2 + usize::from(watched.is_some());
             match rustix::event::poll(&mut fds[..count], Timespec::try_from(left).ok().as_ref()) {
@@ -333,7 +341,7 @@ impl<H: Handler> EventLoop<H> {
 fn report<H: Handler>(handler: &mut H, cx: &mut Context<'_>, event: Event) -> Result<()> {
     match event {
         Event::Incoming(incoming) => {
-            cx.screen(incoming, |cx, incoming| handler.handle_incoming(cx, incoming));
+            cx.filter_incoming(incoming, |cx, incoming| handler.handle_incoming(cx, incoming));
         }
         Event::Closed(id, cause) => {
             let cause = cx.forget(id, cause);

@@ -1,4 +1,7 @@
 //! Commands from other threads, and their answers.
+//!
+//! Everything here runs on the callers' threads, apart from `Reply`. It touches only the command
+//! queue and the inbox, never the worker.
 
 use std::{
     fmt,
@@ -34,7 +37,7 @@ impl<C> Handle<C> {
     pub fn try_send(&self, command: C) -> Result<(), Refused<C>> {
         match self.queue.try_push(command) {
             Ok(()) => {
-                self.inbox.ring();
+                self.inbox.notify();
                 Ok(())
             }
             Err(Refusal::Full(command)) => {
@@ -49,7 +52,7 @@ impl<C> Handle<C> {
     /// Queues a command, waiting for room.
     pub async fn send_async(&self, command: C) -> Result<()> {
         self.queue.push(command).await.map_err(|_| self.refusal())?;
-        self.inbox.ring();
+        self.inbox.notify();
         Ok(())
     }
 

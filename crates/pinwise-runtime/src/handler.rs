@@ -1,4 +1,6 @@
 //! What a service implements.
+//!
+//! The loop calls a `Handler` for each input, and gives it a `Context` to act through.
 
 use std::time::Instant;
 
@@ -41,7 +43,7 @@ pub trait Handler: Send + 'static {
         Ok(())
     }
 
-    /// A request that the handler posted has ended, well or badly.
+    /// A work request that the handler posted has completed (a WC), with success or an error.
     fn handle_completion(&mut self, cx: &mut Context<'_>, completion: Completion) -> Result<()> {
         Ok(())
     }

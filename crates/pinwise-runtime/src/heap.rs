@@ -1,4 +1,7 @@
 //! Charging the budget for what a handler keeps on the heap.
+//!
+//! An account belongs to one thread. It takes the budget's lock only when it needs another step, or
+//! has two to spare.
 
 use pinwise::{Charge, Owner, Result};
 
@@ -7,7 +10,24 @@ const STEP: usize = 16 << 10;
 
 /// One charge for many small things whose sizes change, such as each connection's queues.
 ///
-/// It pays in steps, so most changes do not touch the ledger.
+/// Each holder keeps a `usize` that says what it is charged, and [resizes](Self::resize) that before it
+/// allocates. The account pays in steps of 16 KiB, so most changes do not touch the ledger. Dropping
+/// the account refunds everything.
+///
+/// ```
+/// let owner = pinwise::Budget::new(1 << 20).owner("server");
+/// let mut account = pinwise_runtime::HeapAccount::new(&owner);
+/// let mut queue = Vec::<u64>::new();
+/// let mut charged = 0;
+///
+/// account.resize(&mut charged, 1000 * size_of::<u64>())?;
+/// queue.reserve_exact(1000);
+/// assert!(account.resize(&mut charged, 2 << 20).is_err());
+///
+/// drop(queue);
+/// account.release(charged);
+/// # Ok::<(), pinwise::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct HeapAccount {
     owner: Owner,
@@ -17,7 +37,7 @@ pub struct HeapAccount {
 }
 
 impl HeapAccount {
-    /// With nothing charged.
+    /// An empty account that charges `owner`.
     pub fn new(owner: &Owner) -> Self {
         Self { owner: owner.clone(), steps: Vec::new(), used: 0, headroom: 0 }
     }

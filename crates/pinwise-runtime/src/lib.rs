@@ -10,6 +10,23 @@
 //! | [`Handle`] | submit work from other threads, and get results by blocking or `async` calls |
 //! | [`Backoff`] | space out attempts to reconnect |
 //!
+//! pinwise's own transports (RPC, RDS and RTRS) use only what is public here. Beside a [`Handler`],
+//! they are made of these:
+//!
+//! | A transport must | With |
+//! |---|---|
+//! | Find a connection's state from a completion, with no hashing | [`ConnectionMap`] |
+//! | Grant credits, each with a receive posted | [`ReceiveConfig::credits`], [`Context::grant`] |
+//! | Take replies from a service's threads | [`Mailbox`] |
+//! | Charge its queues and tables to the budget | [`HeapAccount`], retrying after [`time::MEMORY_RETRY`] |
+//! | Take buffers for a server to write with RDMA | [`SinkPool`] |
+//! | Bound an `async` call, under any executor | [`time::within`], [`time::take_within`] |
+//! | Offer that call in a blocking form too | [`block`], [`blocking!`] |
+//! | Listen on every address of a name | [`Context::listen_on_all`] |
+//! | Bound its own handshake | [`Handler::has_long_handshakes`], [`RuntimeConfig::default_handshake_timeout`] |
+//! | Admit no other host unless it is asked to | [`RuntimeConfig::this_host_by_default`] |
+//! | Give its users a narrower context of its own | [`Context::reborrow`] |
+//!
 //! ```
 #![doc = include_str!("../examples/echo.rs")]
 //! ```

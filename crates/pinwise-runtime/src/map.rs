@@ -1,9 +1,14 @@
 //! What a handler keeps for each connection.
+//!
+//! A worker numbers its connections densely and reuses the numbers, so a vector serves as the map.
 
 use pinwise::ConnectionId;
 
 /// A value for each of one worker's connections, found with no hashing. A connection that has ended
 /// is never taken for the one that has its [index](ConnectionId::index) now.
+///
+/// Insert when the connection is [created](crate::Context::create), and remove in
+/// [`handle_closed`](crate::Handler::handle_closed).
 #[derive(Debug)]
 pub struct ConnectionMap<T>(Vec<Option<(ConnectionId, T)>>);
 

@@ -1,4 +1,6 @@
 //! The entries of an allow list, and which addresses are this host's.
+//!
+//! Only `is_this_host` does I/O: it lists the host's interfaces.
 
 use std::{fmt, net::IpAddr, str::FromStr};
 

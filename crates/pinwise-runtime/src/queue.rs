@@ -7,6 +7,7 @@ use event_listener::Event;
 use pinwise_base::sync::lock;
 
 pub(crate) struct Queue<C> {
+    /// Never held across a wait or a notification.
     state: Mutex<State<C>>,
     depth: usize,
     room: Event,
@@ -14,6 +15,7 @@ pub(crate) struct Queue<C> {
 
 struct State<C> {
     commands: VecDeque<C>,
+    /// Senders that wait for room.
     waiting: usize,
     closed: bool,
 }

@@ -1,4 +1,6 @@
 //! Starting and stopping workers' threads.
+//!
+//! This is the only module that makes threads. The `Stopper` is all that a runtime's workers share.
 
 use std::{
     fmt,
@@ -58,6 +60,7 @@ impl Runtime {
         lock(&self.stopper.0).inboxes.push(Arc::downgrade(&state.inbox));
         let budget = (index == 0).then(|| self.device.domain().owner().budget().clone());
         let event_loop = EventLoop::new(state, handler, commands, budget);
+        // A thread pins itself, and the caller must learn if that fails.
         let (report, pinned) = mpsc::channel();
         let run = move || {
             let result = core.map_or(Ok(()), pin_to);
@@ -114,6 +117,7 @@ impl fmt::Debug for Runtime {
 
 fn pin_to(core: usize) -> Result<()> {
     let mut set = CpuSet::new();
+    // `set` would panic beyond that. The kernel refuses the empty set instead.
     if core < CpuSet::MAX_CPU {
         set.set(core);
     }
@@ -142,7 +146,9 @@ impl Stopper {
         let mut stop = lock(&self.0);
         let deadline = after(Instant::now(), timeout);
         stop.deadline = Some(stop.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
-        stop.inboxes.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.ring());
+        for inbox in stop.inboxes.iter().filter_map(Weak::upgrade) {
+            inbox.notify();
+        }
     }
 
     pub(crate) fn fail(&self, failure: Error) {

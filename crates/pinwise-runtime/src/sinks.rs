@@ -1,4 +1,6 @@
 //! Where a client takes the buffers that it lends for its server to write.
+//!
+//! It chooses between a pool and a cache of MRs, by what a loan costs on the device.
 
 use std::time::Duration;
 
@@ -6,7 +8,10 @@ use pinwise::{Buffer, Device, Domain, Features, Pool, RegionCache, RegionOptions
 
 use crate::time::{take_within, within};
 
-/// A source of buffers that are cheap to lend on one device.
+/// A source of buffers to [lend](pinwise::Worker::lend) as the data sink of a peer's RDMA Write.
+///
+/// They are the pool's on most devices. On one with [`Features::UNBOUNDED_WINDOWS`], each has an MR of
+/// its own, which is cached, so that a loan registers nothing.
 #[derive(Debug)]
 pub struct SinkPool {
     pool: Pool,

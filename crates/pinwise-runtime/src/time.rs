@@ -1,4 +1,7 @@
 //! Deadlines and waits that work under any async runtime, for the calls that a transport offers.
+//!
+//! They are for the callers' side, and share one timer thread. A handler uses its `Context`'s
+//! timers instead.
 
 use std::{
     future::poll_fn,
@@ -11,19 +14,19 @@ use std::{
 use futures_timer::Delay;
 use pinwise::{Buffer, Pool, Result};
 
-/// A wait that never ends in practice, and that the clock can hold.
+/// The longest wait, 136 years. Unlike `Duration::MAX`, it can be added to an `Instant`.
 pub const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// How often what the budget has refused is tried again, if nothing else happens.
+/// How long a handler should wait before it asks the budget again after a refusal.
 pub const MEMORY_RETRY: Duration = Duration::from_millis(5);
 
-/// `wait` after `now`, however long that is.
+/// The deadline `wait` after `now`. It does not overflow, whatever timeout a user has set.
 #[inline]
 pub fn after(now: Instant, wait: Duration) -> Instant {
     now + wait.min(FOREVER)
 }
 
-/// Waits under any runtime.
+/// Waits for `time`, under any executor.
 pub async fn sleep(time: Duration) {
     Delay::new(time.min(FOREVER)).await;
 }
@@ -47,7 +50,8 @@ pub async fn take_within(pool: &Pool, len: usize, limit: Duration) -> Result<Buf
     within(limit, pool.take_async(len)).await.unwrap_or_else(|| pool.take(len))
 }
 
-/// Gives the task's owner a turn, in which it may drop a loop that never has to wait.
+/// Returns to the executor once. Call it in a loop that may never have to wait, so that the loop's
+/// future can still be cancelled.
 pub async fn yield_now() {
     let mut has_yielded = false;
     poll_fn(|cx| {

@@ -1,4 +1,7 @@
 //! Deadlines, in order.
+//!
+//! It reads no clock: the loop says what time it is. A timer is ordered by its deadline and then by
+//! its serial number, which also makes it unique.
 
 use std::{collections::BTreeMap, ops::Bound, time::Instant};
 
@@ -12,40 +15,41 @@ pub struct Timer {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Alarm {
+pub(crate) enum TimerKind {
     Handler(u64),
     /// The one timer of its token that [`Timers::set_by`] keeps.
-    Sole(u64),
+    Coalesced(u64),
     Handshake(ConnectionId),
 }
 
 /// How far one turn of the loop has come through its timers.
 pub(crate) struct Pass {
     now: Instant,
+    /// Timers from this serial number up were set during the pass.
     made: u64,
     after: Bound<Timer>,
 }
 
 #[derive(Default)]
 pub(crate) struct Timers {
-    pending: BTreeMap<Timer, Alarm>,
-    sole: BTreeMap<u64, Timer>,
+    pending: BTreeMap<Timer, TimerKind>,
+    coalesced: BTreeMap<u64, Timer>,
     made: u64,
 }
 
 impl Timers {
-    pub(crate) fn set(&mut self, at: Instant, alarm: Alarm) -> Timer {
+    pub(crate) fn set(&mut self, at: Instant, kind: TimerKind) -> Timer {
         let timer = Timer { at, serial: self.made };
         self.made += 1;
-        self.pending.insert(timer, alarm);
+        self.pending.insert(timer, kind);
         timer
     }
 
     #[inline]
     pub(crate) fn set_by(&mut self, at: Instant, token: u64) {
-        if self.sole.get(&token).is_none_or(|timer| at < timer.at) {
-            let timer = self.set(at, Alarm::Sole(token));
-            if let Some(later) = self.sole.insert(token, timer) {
+        if self.coalesced.get(&token).is_none_or(|timer| at < timer.at) {
+            let timer = self.set(at, TimerKind::Coalesced(token));
+            if let Some(later) = self.coalesced.insert(token, timer) {
                 self.cancel(later);
             }
         }
@@ -66,14 +70,14 @@ impl Timers {
 
     /// Takes the next timer of a pass. Those that were set since it began wait for the next, so a
     /// handler that keeps setting one in the past holds up neither the loop nor other timers.
-    pub(crate) fn pop(&mut self, pass: &mut Pass) -> Option<Alarm> {
+    pub(crate) fn pop(&mut self, pass: &mut Pass) -> Option<TimerKind> {
         let rest = self.pending.range((pass.after, Bound::Unbounded)).map(|(&timer, _)| timer);
         let timer = rest.take_while(|t| t.at <= pass.now).find(|t| t.serial < pass.made)?;
         pass.after = Bound::Excluded(timer);
-        let alarm = self.pending.remove(&timer)?;
-        if let Alarm::Sole(token) = alarm {
-            self.sole.remove(&token);
+        let kind = self.pending.remove(&timer)?;
+        if let TimerKind::Coalesced(token) = kind {
+            self.coalesced.remove(&token);
         }
-        Some(alarm)
+        Some(kind)
     }
 }

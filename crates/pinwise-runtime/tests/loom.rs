@@ -1,4 +1,4 @@
-//! The interleavings of a loop and those who ring it, with the wake word compiled over loom's types.
+//! The interleavings of a loop and those who notify it, with the wake word compiled over loom's types.
 
 #[path = "../src/inbox/word.rs"]
 mod word;
@@ -8,31 +8,33 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use loom::{sync::atomic::AtomicU8, thread};
 use word::WakeWord;
 
-/// A lost ring leaves the loop asleep for good, which loom reports as a deadlock. What is left is
+/// A lost notification leaves the loop asleep for good, which loom reports as a deadlock. What is left is
 /// written and read relaxed, so only the word orders it.
 #[test]
-fn the_loop_finds_whatever_was_left_before_a_ring() {
-    for (ringers, rings) in [(1, 2), (2, 1)] {
+fn the_loop_finds_whatever_was_left_before_a_notification() {
+    for (notifiers, notifications) in [(1, 2), (2, 1)] {
         let mut builder = loom::model::Builder::new();
         builder.preemption_bound.get_or_insert(3);
         builder.check(move || {
             let word = Arc::new(WakeWord::new());
-            let left: Vec<_> = (0..ringers).map(|_| Arc::new(AtomicU8::new(0))).collect();
+            let left: Vec<_> = (0..notifiers).map(|_| Arc::new(AtomicU8::new(0))).collect();
             for left in &left {
                 let word = word.clone();
                 let left = left.clone();
                 let sleeper = thread::current();
                 thread::spawn(move || {
-                    for count in 1..=rings {
+                    for count in 1..=notifications {
                         left.store(count, Relaxed);
-                        if word.ring() {
+                        if word.notify() {
                             // As a descriptor does, it stays readable until the loop looks.
                             sleeper.unpark();
                         }
                     }
                 });
             }
-            while !(word.answer() && left.iter().all(|left| left.load(Relaxed) == rings)) {
+            while !(word.take_notification()
+                && left.iter().all(|left| left.load(Relaxed) == notifications))
+            {
                 word.sleep(thread::park).unwrap_or_else(thread::yield_now);
             }
         });

@@ -1,4 +1,7 @@
 //! How other threads reach a worker's loop.
+//!
+//! A thread first leaves its command, wake-up or buffer, and then notifies the inbox. The inbox
+//! also records why the loop ended, for the calls that still wait.
 
 mod word;
 
@@ -18,7 +21,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use self::word::WakeWord;
 
-/// A bell to ring after leaving something for the loop. That is a system call only if the loop sleeps.
+/// Wakes one loop. That takes a write to its eventfd only if the loop sleeps.
 pub(crate) struct Inbox {
     word: WakeWord,
     descriptor: OwnedFd,
@@ -33,24 +36,30 @@ impl Inbox {
     pub(crate) fn new() -> Result<Arc<Self>> {
         let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|errno| Error::os("cannot make a worker's wake-up descriptor", errno))?;
-        let (woken, end, ended) = Default::default();
-        Ok(Arc::new(Self { word: WakeWord::new(), descriptor, woken, end, ended }))
+
+        Ok(Arc::new(Self {
+            word: WakeWord::new(),
+            descriptor,
+            woken: Mutex::default(),
+            end: OnceLock::new(),
+            ended: Event::new(),
+        }))
     }
 
-    pub(crate) fn ring(&self) {
-        if self.word.ring() {
+    pub(crate) fn notify(&self) {
+        if self.word.notify() {
             // It fails only if the count is full, and then the descriptor is readable.
             let _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
         }
     }
 
-    /// Whether it was rung since the last call. If so, what was left before is visible.
+    /// Whether it was notified since the last call. If so, what was left before is visible.
     #[inline]
-    pub(crate) fn answer(&self) -> bool {
-        self.word.answer()
+    pub(crate) fn take_notification(&self) -> bool {
+        self.word.take_notification()
     }
 
-    /// Unless it has been rung, calls `sleep`, which says whether the descriptor became readable.
+    /// Unless it has been notified, calls `sleep`, which says whether the descriptor became readable.
     pub(crate) fn sleep(&self, sleep: impl FnOnce(BorrowedFd<'_>) -> Result<bool>) -> Result<()> {
         if self.word.sleep(|| sleep(self.descriptor.as_fd())).unwrap_or(Ok(false))? {
             let _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
@@ -65,6 +74,7 @@ impl Inbox {
     /// Moves the tokens of the woken to `tokens`, and lets them be woken again.
     pub(crate) fn take_woken(&self, tokens: &mut Vec<u64>) {
         tokens.extend(lock(&self.woken).drain(..).map(|(token, queued)| {
+            // A swap, so that it acquires what was written before a wake that found the flag set.
             queued.swap(false, Ordering::AcqRel);
             token
         }));
@@ -105,7 +115,7 @@ impl Wake for TokenWaker {
     fn wake_by_ref(self: &Arc<Self>) {
         if !self.queued.swap(true, Ordering::AcqRel) {
             lock(&self.inbox.woken).push((self.token, self.queued.clone()));
-            self.inbox.ring();
+            self.inbox.notify();
         }
     }
 }

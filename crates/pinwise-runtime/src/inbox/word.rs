@@ -1,4 +1,6 @@
-//! The word by which a loop that sleeps is told from one that does not.
+//! The atomic state that says whether a loop is awake, asleep or notified.
+//!
+//! It makes no system call itself, so that loom can check every interleaving.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
@@ -6,34 +8,36 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use super::AtomicU8;
 
 const AWAKE: u8 = 0;
-const RUNG: u8 = 1;
+const NOTIFIED: u8 = 1;
 const ASLEEP: u8 = 2;
 
-/// It works as `Thread::unpark` does: any thread rings it, and one answers and sleeps.
+/// It works as `Thread::unpark` does: any thread notifies it, and one takes that and sleeps.
 pub(super) struct WakeWord(AtomicU8);
 
 impl WakeWord {
-    /// One that has been rung.
+    /// It starts notified, so that the first turn reads the inbox.
     pub(super) fn new() -> Self {
-        Self(AtomicU8::new(RUNG))
+        Self(AtomicU8::new(NOTIFIED))
     }
 
-    /// Rings it, and says whether the loop sleeps and so has to be woken.
-    pub(super) fn ring(&self) -> bool {
-        self.0.swap(RUNG, AcqRel) == ASLEEP
+    /// Notifies it, and says whether the loop sleeps and so has to be woken.
+    pub(super) fn notify(&self) -> bool {
+        self.0.swap(NOTIFIED, AcqRel) == ASLEEP
     }
 
-    /// Whether it was rung since the last call. If so, what was left before is visible.
+    /// Whether it was notified since the last call. If so, what was left before is visible.
     #[inline]
-    pub(super) fn answer(&self) -> bool {
-        self.0.load(Relaxed) == RUNG && self.0.swap(AWAKE, AcqRel) == RUNG
+    pub(super) fn take_notification(&self) -> bool {
+        // The load keeps an idle turn from writing to the cache line.
+        self.0.load(Relaxed) == NOTIFIED && self.0.swap(AWAKE, AcqRel) == NOTIFIED
     }
 
-    /// Calls `sleep`, unless it has been rung.
+    /// Calls `sleep`, unless it has been notified.
     pub(super) fn sleep<T>(&self, sleep: impl FnOnce() -> T) -> Option<T> {
         let change = |from, to| self.0.compare_exchange(from, to, AcqRel, Acquire).is_ok();
         change(AWAKE, ASLEEP).then(|| {
             let slept = sleep();
+            // This fails if it was notified meanwhile, which the next turn then sees.
             change(ASLEEP, AWAKE);
             slept
         })

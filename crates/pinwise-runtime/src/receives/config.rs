@@ -1,4 +1,6 @@
 //! The settings of a pool of receives.
+//!
+//! They are checked against the device when the pool is made.
 
 use pinwise::{Device, Domain, Error, ErrorKind, Features, Pool, Result};
 
@@ -24,11 +26,9 @@ impl ReceiveConfig {
     /// Receives of `size` bytes or more, for connections of `domain`, from a `pool` that is registered
     /// there.
     pub fn new(domain: &Domain, pool: &Pool, size: usize) -> Self {
-        let domain = domain.clone();
-        let pool = pool.clone();
         Self {
-            domain,
-            pool,
+            domain: domain.clone(),
+            pool: pool.clone(),
             size,
             cap: 1024,
             reserve: 8,
@@ -71,6 +71,7 @@ impl ReceiveConfig {
     /// connection has a queue of its own under the same cap. That costs a buffer more for each, and
     /// puts its receives out of other peers' reach. The [default](Self::shares_queue_by_default)
     /// depends on the device.
+    #[doc(alias("SRQ", "ibv_create_srq"))]
     pub fn shared_queue(self, shared_queue: bool) -> Self {
         Self { shared_queue: Some(shared_queue), ..self }
     }
@@ -93,26 +94,26 @@ impl ReceiveConfig {
 
     pub(super) fn check(&self, device: &Device) -> Result<()> {
         let Self { cap, reserve, share, credits, .. } = *self;
-        let why = match credits {
-            _ if reserve == 0 || reserve > cap / 4 => {
-                format!(
-                    "the reserve is {reserve}, and must be from 1 to a quarter of the cap of {cap}"
-                )
-            }
-            _ if share == 0 => "a connection's share must be at least 1".into(),
-            Some(credits) if credits == 0 || credits > share.min(cap - reserve) => format!(
+        let why = if reserve == 0 || reserve > cap / 4 {
+            format!("the reserve is {reserve}, and must be from 1 to a quarter of the cap of {cap}")
+        } else if share == 0 {
+            "a connection's share must be at least 1".into()
+        } else if let Some(credits) = credits
+            && !(1..=share.min(cap - reserve)).contains(&credits)
+        {
+            format!(
                 "{credits} credits are guaranteed, and a share of {share} and a cap of {cap} allow from 1 to {}",
                 share.min(cap - reserve)
-            ),
-            None if !device.supports(Features::RNR_RETRY) => {
-                let name = device.name();
-                let message = format!(
-                    "cannot oversubscribe receives: on {name}, a send that finds none ends its connection"
-                );
-                return Err(Error::new(ErrorKind::Unsupported, message)
-                    .with_help("use `ReceiveConfig::credits`"));
-            }
-            _ => return Ok(()),
+            )
+        } else if credits.is_none() && !device.supports(Features::RNR_RETRY) {
+            let name = device.name();
+            let message = format!(
+                "cannot oversubscribe receives: on {name}, a send that finds none ends its connection"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message)
+                .with_help("use `ReceiveConfig::credits`"));
+        } else {
+            return Ok(());
         };
         Err(Error::invalid_input(format!("cannot make a pool of receives: {why}")))
     }

@@ -1,4 +1,8 @@
 //! What each connection may have of a pool: its credits and its kept messages.
+//!
+//! Credits are granted here. Each has a receive posted before it is granted, and none is taken
+//! back. Every change to a member goes through `update`, which keeps the sums of its queue and its
+//! pool true.
 
 use std::{mem, sync::LazyLock, time::Instant};
 
@@ -8,23 +12,26 @@ use pinwise::{
 
 use super::{
     Kept, Message,
-    stock::{Place, Stock},
+    pool::{QueueKind, ReceivePool},
 };
 
 /// No limit on retries, 0.32 ms apart: long enough for a worker to wake and post.
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 10;
 
-/// It outlives its connection while it has kept messages.
+/// One connection's part of a pool. It outlives the connection while it has kept messages.
 pub(super) struct Member {
     pub(super) connection: ConnectionId,
     /// None once the connection has closed.
     pub(super) queue: Option<usize>,
+    /// Buffers that are its own for its whole life, as credits or kept messages.
     guaranteed: u32,
+    /// Granted and not spent.
     credits: u32,
     /// Messages that have spent a credit, which the handler has yet to see and so counts as unspent.
     unseen: u32,
     kept: u32,
+    /// It was left with no credit, and is in the pool's list of those.
     starved: bool,
 }
 
@@ -40,7 +47,7 @@ impl Member {
     }
 }
 
-impl Stock {
+impl ReceivePool {
     /// Applies a change to one member, and keeps the sums true.
     fn update(&mut self, index: usize, change: impl FnOnce(&mut Member)) {
         let member = &mut self.members[index];
@@ -57,8 +64,8 @@ impl Stock {
         }
     }
 
-    /// The most that a member may claim: half of what the others leave, so that it never has more than
-    /// stays free. The last quarter of the cap is for newcomers.
+    /// The most that a member may claim: `(3/4 × cap − others' claims) / 2`, within its share. With a
+    /// cap of 1024 and 168 claimed by others, that is 300. The last quarter of the cap is for newcomers.
     fn allowance(&self, index: usize) -> u32 {
         let member = &self.members[index];
         let cap = self.config.cap;
@@ -67,6 +74,7 @@ impl Stock {
         (free / 2).min(self.config.share).max(member.guaranteed)
     }
 
+    /// Creates a QP on this pool, and posts the receives that it is guaranteed.
     pub(super) fn join(
         &mut self,
         worker: &mut Worker,
@@ -77,16 +85,16 @@ impl Stock {
             config = config.rnr_retries(RNR_RETRIES).rnr_timer(RNR_TIMER);
         }
         let shared = self.shared.then(|| self.choose_shared(worker)).transpose()?;
-        let connection = worker.create(&match shared.map(|index| &self.queues[index].place) {
-            Some(Place::Shared(queue)) => config.shared_receives(queue),
+        let connection = worker.create(&match shared.map(|index| &self.queues[index].kind) {
+            Some(QueueKind::Shared(queue)) => config.shared_receives(queue),
             _ => config.receive_depth(self.depth),
         })?;
-        let index = shared.unwrap_or_else(|| self.open(Place::Own(connection.id())));
+        let index = shared.unwrap_or_else(|| self.open(QueueKind::Own(connection.id())));
 
         let guaranteed = self.config.credits.unwrap_or(0);
         let queue = &self.queues[index];
         // Receives that are in doubt will do for the floor, though not for a credit.
-        let goal = queue.owed + guaranteed + self.floor.saturating_sub(queue.tally.doubtful());
+        let goal = queue.owed + guaranteed + self.floor.saturating_sub(queue.counts.doubtful());
         let needs_more = guaranteed > 0 || !self.shared;
         if needs_more && let Err(error) = self.fill(worker, index, goal) {
             self.full |= self.held >= self.config.cap;
@@ -127,10 +135,10 @@ impl Stock {
         let queue = &mut self.queues[queue_index];
         queue.connections -= 1;
         if self.lossy && may_have_sent {
-            queue.tally.close();
+            queue.counts.close();
         }
         // With nobody on it, a queue that may have lost much is cheaper to replace than to make up for.
-        let waste = queue.tally.lost() + queue.tally.doubtful();
+        let waste = queue.counts.lost() + queue.counts.doubtful();
         if queue.connections == 0 && (waste >= self.floor || self.queues.len() > 1 || !self.shared)
         {
             self.discard(queue_index);
@@ -138,8 +146,9 @@ impl Stock {
         self.changed = true;
     }
 
+    /// Counts a message against its sender's credits. It fails if the sender had none.
     pub(super) fn spend(&mut self, message: &Message) -> Result<()> {
-        let index = message.seat().member;
+        let index = message.membership().member;
         if self.config.credits.is_none() || !message.succeeded() {
             return Ok(());
         }
@@ -152,8 +161,8 @@ impl Stock {
     }
 
     /// Notes that the handler's turn has come for a message.
-    pub(crate) fn show(&mut self, message: &Message) {
-        let member = &mut self.members[message.seat().member];
+    pub(crate) fn mark_seen(&mut self, message: &Message) {
+        let member = &mut self.members[message.membership().member];
         member.unseen = member.unseen.saturating_sub(1);
     }
 
@@ -161,8 +170,8 @@ impl Stock {
     fn backed(&self, index: usize) -> u32 {
         let member = &self.members[index];
         let Some(queue) = member.queue.map(|queue| &self.queues[queue]) else { return 0 };
-        let available = queue.tally.available();
-        // Its guaranteed ones may borrow from the floor, as its own buffer may still be in hand.
+        let available = queue.counts.available();
+        // Its guaranteed ones may borrow from the floor, as its own buffer may still be with the handler.
         let own = member.owed().min(available.saturating_sub(queue.credits - member.credits));
         let spare = available.saturating_sub(queue.owed - member.owed() + self.floor);
         own.max(spare.min(self.allowance(index).saturating_sub(member.kept))).max(member.credits)
@@ -212,7 +221,9 @@ impl Stock {
             let still = self.backed(index) == 0;
             let member = &mut self.members[index];
             member.starved = still;
-            credited.extend((!still && member.credits == 0).then_some(member.connection));
+            if !still && member.credits == 0 {
+                credited.push(member.connection);
+            }
             still
         });
         self.starved = starved;
@@ -226,7 +237,7 @@ impl Stock {
     ) -> Result<Kept> {
         message.check_whole()?;
         self.collect(worker);
-        let index = message.seat().member;
+        let index = message.membership().member;
         let member = &self.members[index];
         let paid = self.config.credits.is_some();
         let share = if paid { self.config.share } else { self.allowance(index) };
@@ -238,25 +249,28 @@ impl Stock {
         // A guaranteed buffer is the member's own, whether it is posted or kept.
         let own = self.members[index].owed() < owed;
         let queue = &mut self.queues[queue_index];
-        queue.in_hand -= 1;
+        queue.with_handler -= 1;
         // Credits may live on the floor for a while, but a queue with none needs it to go on.
         let margin = if paid { 0 } else { self.floor };
-        let needed = (queue.owed + margin).saturating_sub(queue.in_hand);
-        let goal = (queue.owed + queue.target).saturating_sub(queue.in_hand);
+        let needed = (queue.owed + margin).saturating_sub(queue.with_handler);
+        let goal = (queue.owed + queue.target).saturating_sub(queue.with_handler);
         self.try_fill(worker, now, queue_index, goal);
-        if !own && self.queues[queue_index].tally.available() < needed {
-            self.queues[queue_index].in_hand += 1;
+        if !own && self.queues[queue_index].counts.available() < needed {
+            self.queues[queue_index].with_handler += 1;
             self.update(index, |member| member.kept -= 1);
             return Err(too_few());
         }
         message.taken = true;
-        Ok(Kept { buffer: message.buffer.take(), member: index, home: self.returns.clone() })
+        Ok(Kept { buffer: message.buffer.take(), member: index, returns: self.returns.clone() })
     }
 
     pub(crate) fn detach(&mut self, message: &mut Message) -> Result<Buffer> {
         message.check_whole()?;
         let mut buffer = self.take()?;
-        message.buffer.iter_mut().for_each(|own| mem::swap(own, &mut buffer));
+        // The new buffer is posted in its place when the message is recycled.
+        if let Some(own) = &mut message.buffer {
+            mem::swap(own, &mut buffer);
+        }
         message.taken = true;
         Ok(buffer)
     }

@@ -1,4 +1,7 @@
 //! Received buffers, on their way through a handler and back.
+//!
+//! A `Message` stays on the worker's thread. A `Kept` may go to any thread, and comes back through
+//! a locked list that the worker empties.
 
 use std::{
     fmt, mem,
@@ -9,7 +12,7 @@ use std::{
 use pinwise::{Buffer, Completion, ConnectionId, Error, Operation, Result, Status};
 use pinwise_base::sync::lock;
 
-use super::Seat;
+use super::Membership;
 use crate::inbox::Inbox;
 
 /// What a peer sent into a pool's receive. It reads as the bytes that arrived, which are none for a
@@ -17,7 +20,7 @@ use crate::inbox::Inbox;
 #[derive(Debug)]
 pub struct Message {
     completion: Completion,
-    seat: Seat,
+    membership: Membership,
     /// None once it is kept. After it is detached, its replacement.
     pub(super) buffer: Option<Buffer>,
     pub(super) taken: bool,
@@ -28,8 +31,8 @@ impl Message {
         matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite)
     }
 
-    pub(crate) fn new(mut completion: Completion, seat: Seat) -> Self {
-        Self { buffer: completion.take_buffer(), completion, seat, taken: false }
+    pub(crate) fn new(mut completion: Completion, membership: Membership) -> Self {
+        Self { buffer: completion.take_buffer(), completion, membership, taken: false }
     }
 
     /// The connection that it came on.
@@ -38,14 +41,14 @@ impl Message {
         self.completion.connection()
     }
 
-    /// Its operation, immediate data and invalidated key.
+    /// Its work completion (WC), with the operation, the immediate data and the invalidated rkey.
     #[inline]
     pub fn completion(&self) -> &Completion {
         &self.completion
     }
 
-    pub(crate) fn seat(&self) -> Seat {
-        self.seat
+    pub(crate) fn membership(&self) -> Membership {
+        self.membership
     }
 
     pub(crate) fn succeeded(&self) -> bool {
@@ -91,13 +94,15 @@ impl Returns {
 pub struct Kept {
     pub(super) buffer: Option<Buffer>,
     pub(super) member: usize,
-    pub(super) home: Arc<Returns>,
+    pub(super) returns: Arc<Returns>,
 }
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        lock(&self.home.buffers).extend(self.buffer.take().map(|buffer| (self.member, buffer)));
-        self.home.inbox.ring();
+        if let Some(buffer) = self.buffer.take() {
+            lock(&self.returns.buffers).push((self.member, buffer));
+        }
+        self.returns.inbox.notify();
     }
 }
 

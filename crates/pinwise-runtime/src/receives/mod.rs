@@ -1,11 +1,16 @@
 //! Capped pools of receives that many connections draw on.
+//!
+//! A pool posts its buffers on SRQs, or on each QP's own receive queue. `pool` posts and reposts
+//! them, `members` divides them between connections, `counts` tracks which are still usable, and
+//! `refill` replaces those that unfinished messages hold. All of it runs on the worker's thread,
+//! with the time as an argument.
 
 mod config;
+mod counts;
 mod members;
 mod message;
-mod relief;
-mod stock;
-mod tally;
+mod pool;
+mod refill;
 
 use std::{fmt, sync::Arc, time::Instant};
 
@@ -16,14 +21,15 @@ pub use self::{
     config::ReceiveConfig,
     message::{Kept, Message},
 };
-use self::{message::Returns, stock::Stock};
+use self::{message::Returns, pool::ReceivePool};
 use crate::inbox::Inbox;
 
-/// A capped pool of receives that one worker's connections draw on, made by
+/// A capped pool of receives (usually an SRQ) that one worker's connections draw on, made by
 /// [`Context::create_receives`](crate::Context::create_receives).
 ///
 /// It posts its buffers by itself, grows with demand, and shrinks only by not posting a buffer again.
 /// It is freed within a second of the end of this handle, its connections and its kept messages.
+#[doc(alias("SRQ", "ibv_srq", "ibv_post_srq_recv"))]
 #[must_use]
 pub struct Receives {
     index: usize,
@@ -37,7 +43,7 @@ impl fmt::Debug for Receives {
     }
 }
 
-/// How a pool of [`Receives`] stands. Counts are of buffers unless they say otherwise.
+/// The counters of a pool of [`Receives`]. Counts are of buffers unless they say otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReceiveStats {
@@ -62,14 +68,14 @@ pub struct ReceiveStats {
 
 /// A connection's place in a pool.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Seat {
+pub(crate) struct Membership {
     pool: usize,
     pub(crate) member: usize,
 }
 
 /// One worker's pools.
 pub(crate) struct Pools {
-    stocks: Slab<Stock>,
+    table: Slab<ReceivePool>,
     /// The pools and queues that have had messages since the last [`grow`](Self::grow).
     touched: Vec<(usize, usize)>,
     inbox: Arc<Inbox>,
@@ -77,7 +83,7 @@ pub(crate) struct Pools {
 
 impl Pools {
     pub(crate) fn new(inbox: &Arc<Inbox>) -> Self {
-        Self { stocks: Slab::new(), touched: Vec::new(), inbox: inbox.clone() }
+        Self { table: Slab::new(), touched: Vec::new(), inbox: inbox.clone() }
     }
 
     pub(crate) fn create(
@@ -87,20 +93,19 @@ impl Pools {
     ) -> Result<Receives> {
         config.check(worker.device())?;
         let returns = Returns::new(&self.inbox);
-        let index = self.stocks.insert(Stock::new(worker, config.clone(), returns.clone())?);
+        let index = self.table.insert(ReceivePool::new(worker, config.clone(), returns.clone())?);
         Ok(Receives { index, returns })
     }
 
-    fn find(&mut self, receives: &Receives) -> Result<&mut Stock> {
-        let stock = self.stocks.get_mut(receives.index);
-        stock
-            .filter(|stock| Arc::ptr_eq(&stock.returns, &receives.returns))
+    fn find(&mut self, receives: &Receives) -> Result<&mut ReceivePool> {
+        let pool = self.table.get_mut(receives.index);
+        pool.filter(|pool| Arc::ptr_eq(&pool.returns, &receives.returns))
             .ok_or_else(|| Error::invalid_input("the pool of receives belongs to another worker"))
     }
 
     #[inline]
-    pub(crate) fn at(&mut self, seat: Seat) -> &mut Stock {
-        &mut self.stocks[seat.pool]
+    pub(crate) fn at(&mut self, membership: Membership) -> &mut ReceivePool {
+        &mut self.table[membership.pool]
     }
 
     pub(crate) fn stats(
@@ -108,9 +113,9 @@ impl Pools {
         worker: &mut Worker,
         receives: &Receives,
     ) -> Result<ReceiveStats> {
-        let stock = self.find(receives)?;
-        stock.collect(worker);
-        Ok(stock.stats())
+        let pool = self.find(receives)?;
+        pool.collect(worker);
+        Ok(pool.stats())
     }
 
     pub(crate) fn join(
@@ -118,48 +123,58 @@ impl Pools {
         worker: &mut Worker,
         receives: &Receives,
         config: &ConnectionConfig,
-    ) -> Result<(Connection, Seat)> {
+    ) -> Result<(Connection, Membership)> {
         let (connection, member) = self.find(receives)?.join(worker, config)?;
-        Ok((connection, Seat { pool: receives.index, member }))
+        Ok((connection, Membership { pool: receives.index, member }))
     }
 
-    pub(crate) fn leave(&mut self, seat: Seat) {
-        self.at(seat).leave(seat.member);
+    pub(crate) fn leave(&mut self, membership: Membership) {
+        self.at(membership).leave(membership.member);
     }
 
     /// Accounts for a message that the handler has yet to see. It fails if that had no credit.
     pub(crate) fn arrive(&mut self, message: &Message) -> Result<()> {
-        let seat = message.seat();
-        let stock = &mut self.stocks[seat.pool];
-        self.touched.extend(stock.arrive(message).map(|queue| (seat.pool, queue)));
-        stock.spend(message)
+        let membership = message.membership();
+        let pool = &mut self.table[membership.pool];
+        if let Some(queue) = pool.arrive(message) {
+            self.touched.push((membership.pool, queue));
+        }
+        pool.spend(message)
     }
 
     /// Fits the queues to the bursts that have just arrived.
     pub(crate) fn grow(&mut self, worker: &mut Worker, now: Instant) {
-        for (pool, queue) in self.touched.drain(..) {
-            self.stocks[pool].grow(worker, now, queue);
+        for (index, queue) in self.touched.drain(..) {
+            self.table[index].grow(worker, now, queue);
         }
     }
 
     /// Replaces the receives that unfinished messages hold. Returns when the next turn is due.
-    pub(crate) fn relieve(&mut self, worker: &mut Worker, now: Instant) -> Option<Instant> {
-        self.stocks.iter_mut().filter_map(|(_, stock)| stock.relieve(worker, now)).min()
+    pub(crate) fn refill_dry_queues(
+        &mut self,
+        worker: &mut Worker,
+        now: Instant,
+    ) -> Option<Instant> {
+        self.table.iter_mut().filter_map(|(_, pool)| pool.refill_dry_queues(worker, now)).min()
     }
 
     /// Takes back the kept messages that have been dropped.
     pub(crate) fn collect(&mut self, worker: &mut Worker) {
-        self.stocks.iter_mut().for_each(|(_, stock)| stock.collect(worker));
+        for (_, pool) in &mut self.table {
+            pool.collect(worker);
+        }
     }
 
     pub(crate) fn may_have_credit(&self) -> bool {
-        self.stocks.iter().any(|(_, stock)| stock.may_have_credit())
+        self.table.iter().any(|(_, pool)| pool.may_have_credit())
     }
 
     /// The connections that were left with no credit and could have one now.
     pub(crate) fn take_credited(&mut self) -> Vec<ConnectionId> {
         let mut credited = Vec::new();
-        self.stocks.iter_mut().for_each(|(_, stock)| stock.take_credited(&mut credited));
+        for (_, pool) in &mut self.table {
+            pool.take_credited(&mut credited);
+        }
         credited
     }
 
@@ -169,8 +184,9 @@ impl Pools {
         worker: &mut Worker,
         now: Instant,
     ) -> Vec<(ConnectionId, Error)> {
-        self.stocks
-            .retain(|_, stock| Arc::strong_count(&stock.returns) > 1 || !stock.members.is_empty());
-        self.stocks.iter_mut().flat_map(|(_, stock)| stock.upkeep(worker, now)).collect()
+        // The handle and every kept message share `returns`, so a count of 1 means that all are gone.
+        self.table
+            .retain(|_, pool| Arc::strong_count(&pool.returns) > 1 || !pool.members.is_empty());
+        self.table.iter_mut().flat_map(|(_, pool)| pool.upkeep(worker, now)).collect()
     }
 }

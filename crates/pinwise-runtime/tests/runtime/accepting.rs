@@ -50,7 +50,8 @@ fn unfinished_handshakes_are_bounded_in_number() {
     let config = RuntimeConfig::new().max_handshakes(2).handshake_timeout(Duration::MAX);
     let server = with_long_handshakes(config);
     let mut clients = Clients::new();
-    let [first, second] = [(); 2].map(|()| clients.connect(server.address));
+    let first = clients.connect(server.address);
+    let second = clients.connect(server.address);
     assert_eq!(clients.try_connect(server.address, &[]).unwrap_err().kind(), ErrorKind::Rejected);
     assert_eq!(server.ask(|_, cx| cx.rejections().too_many_handshakes), 1);
     clients.check(first, 1);
@@ -65,13 +66,16 @@ fn the_oldest_unfinished_handshake_makes_way() {
     let config = RuntimeConfig::new().max_handshakes(2).handshake_timeout(Duration::from_secs(15));
     let server = with_long_handshakes(config);
     let mut clients = Clients::new();
-    let [proven, oldest] = [(); 2].map(|()| clients.connect(server.address));
+    let proven = clients.connect(server.address);
+    let oldest = clients.connect(server.address);
     clients.check(proven, 1);
     let younger = clients.connect(server.address);
     std::thread::sleep(Duration::from_millis(1500));
     let newcomer = clients.connect(server.address);
     clients.await_close(oldest);
-    [proven, younger, newcomer].into_iter().for_each(|id| clients.check(id, 1));
+    for id in [proven, younger, newcomer] {
+        clients.check(id, 1);
+    }
     let causes = server.ask(|service, _| service.closed.clone());
     assert!(causes.len() == 1 && causes[0].to_string().contains("made way"), "{causes:?}");
 }

@@ -31,7 +31,7 @@ fn more_stopped_senders_than_receives_hold_up_nobody() {
     assert!(ids.iter().all(|id| stopped.all[id].good == 1));
 }
 
-/// The relief of a pool rests on this, which a card tells by an event.
+/// Refilling a dry queue rests on this, which a card tells by an event.
 #[test]
 fn the_device_tells_each_time_that_a_shared_queue_runs_dry() {
     if cannot_oversubscribe() {

@@ -97,7 +97,9 @@ fn wakes_are_merged_and_never_lost() {
     let server = Server::plain(RuntimeConfig::new().spin(Duration::ZERO));
     let waker = server.ask(|_, cx| {
         let waker = cx.waker(7);
-        (0..100).for_each(|_| waker.wake_by_ref());
+        for _ in 0..100 {
+            waker.wake_by_ref();
+        }
         waker
     });
     await_seen(&server, &[Seen::Wake(7)]);
@@ -177,7 +179,9 @@ async fn many_tasks_and_threads_share_a_small_queue() {
     for task in tasks {
         task.await.unwrap().unwrap();
     }
-    threads.into_iter().for_each(|thread| thread.join().unwrap().unwrap());
+    for thread in threads {
+        thread.join().unwrap().unwrap();
+    }
     assert_eq!(server.ask(|service, _| service.seen.len()), 18 * 50);
 }
 

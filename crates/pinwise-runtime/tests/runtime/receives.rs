@@ -206,7 +206,9 @@ fn it_grows_with_a_burst_and_shrinks_by_not_posting_again() {
     let ids: Vec<_> = (0..16).map(|_| clients.connect(server.address)).collect();
     assert_eq!(server.stats().posted, 2);
     until("it has grown", || {
-        ids.iter().for_each(|&id| clients.queue(id, CHECK, [100; 16]));
+        for &id in &ids {
+            clients.queue(id, CHECK, [100; 16]);
+        }
         clients.finish(&ids);
         server.stats().posted >= 8
     });
@@ -244,7 +246,9 @@ fn the_cap_turns_newcomers_away_and_every_credit_is_honoured() {
         assert!(limits[0] > 1 && limits.last() == Some(&1) && limits.len() > 4, "{limits:?}");
         assert_eq!(limits.iter().sum::<u32>(), server.stats().credits);
 
-        ids.iter().for_each(|&id| clients.queue(id, CHECK, [500; 20]));
+        for &id in &ids {
+            clients.queue(id, CHECK, [500; 20]);
+        }
         clients.finish(&ids);
         assert!(ids.iter().all(|id| clients.all[id].good == 20));
     }

@@ -14,54 +14,58 @@ use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Features, Result, SharedRe
 use slab::Slab;
 
 use super::{
-    Message, ReceiveConfig, ReceiveStats, members::Member, message::Returns, relief::Relief,
-    tally::Tally,
+    Message, ReceiveConfig, ReceiveStats, counts::ReceiveCounts, members::Member, message::Returns,
+    refill::Refill,
 };
 
 /// After memory is refused, the pool does not ask for any that it can do without for this long.
 const PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) enum Place {
+pub(super) enum QueueKind {
     Shared(SharedReceives),
     Own(ConnectionId),
 }
 
 pub(super) struct Queue {
-    pub(super) place: Place,
-    pub(super) tally: Tally,
+    pub(super) kind: QueueKind,
+    pub(super) counts: ReceiveCounts,
     /// Buffers of messages that the handler has yet to finish with.
-    pub(super) in_hand: u32,
-    /// Its connections' unspent credits; and those with the guaranteed ones that are not granted.
+    pub(super) with_handler: u32,
+    /// Its connections' unspent credits.
     pub(super) credits: u32,
+    /// Those credits, and the guaranteed ones that are not granted.
     pub(super) owed: u32,
     pub(super) connections: u32,
     pub(super) target: u32,
-    /// Messages in the present turn, and the most in one turn since the last upkeep.
+    /// Messages in the present turn.
     burst: u32,
+    /// The most in one turn since the last upkeep.
     largest_burst: u32,
     /// The next buffer is posted whatever the count says: the message that settled a doubt may have
     /// begun before the close, and only a newer receive proves that the queue is not dry.
     probe: bool,
-    pub(super) relief: Relief,
+    pub(super) refill: Refill,
 }
 
-pub(crate) struct Stock {
+pub(crate) struct ReceivePool {
     pub(super) config: ReceiveConfig,
     pub(super) shared: bool,
     /// A connection that closes may take a receive with it.
     pub(super) lossy: bool,
-    /// Of each queue.
+    /// The depth of each queue.
     pub(super) depth: u32,
+    /// The receives that each queue keeps posted beyond its credits.
     pub(super) floor: u32,
     pub(super) queues: Slab<Queue>,
     pub(super) members: Slab<Member>,
-    /// Buffers that are posted, in hand or kept. Invariant: at most the cap.
+    /// Buffers that are posted, with the handler, or kept. Invariant: at most the cap.
     pub(super) held: u32,
     pub(super) kept: u32,
     /// The sum of the members' claims.
     pub(super) claimed: u32,
-    /// Members that were left with no credit, longest first, and whether anything has changed for them.
+    /// Members that were left with no credit, longest first.
     pub(super) starved: Vec<usize>,
+    /// A buffer was posted or freed since those members were last checked.
     pub(super) changed: bool,
     /// A connection was refused at the cap.
     pub(super) full: bool,
@@ -72,7 +76,7 @@ pub(crate) struct Stock {
     refusals: u64,
 }
 
-impl Stock {
+impl ReceivePool {
     pub(super) fn new(
         worker: &mut Worker,
         config: ReceiveConfig,
@@ -86,7 +90,7 @@ impl Stock {
         } else {
             (config.share.saturating_add(1).min(config.cap), 1)
         };
-        let mut stock = Self {
+        let mut pool = Self {
             config,
             shared,
             lossy: shared && worker.device().supports(Features::LOSES_SHARED_RECEIVES),
@@ -107,16 +111,16 @@ impl Stock {
             refusals: 0,
         };
         if shared {
-            stock.open_shared(worker)?;
+            pool.open_shared(worker)?;
         }
-        Ok(stock)
+        Ok(pool)
     }
 
-    pub(super) fn open(&mut self, place: Place) -> usize {
+    pub(super) fn open(&mut self, kind: QueueKind) -> usize {
         self.queues.insert(Queue {
-            place,
-            tally: Tally::default(),
-            in_hand: 0,
+            kind,
+            counts: ReceiveCounts::default(),
+            with_handler: 0,
             credits: 0,
             owed: 0,
             connections: 0,
@@ -124,7 +128,7 @@ impl Stock {
             burst: 0,
             largest_burst: 0,
             probe: false,
-            relief: Relief::default(),
+            refill: Refill::default(),
         })
     }
 
@@ -134,40 +138,40 @@ impl Stock {
             // A card tells only of what happens after the first question.
             worker.shared_receives_ran_dry(&queue)?;
         }
-        let index = self.open(Place::Shared(queue));
+        let index = self.open(QueueKind::Shared(queue));
         self.fill(worker, index, self.floor).inspect_err(|_| self.discard(index))?;
         Ok(index)
     }
 
     /// Lets go of a queue that has no connections. The worker frees what is posted there.
     pub(super) fn discard(&mut self, index: usize) {
-        self.held -= self.queues.remove(index).tally.outstanding();
+        self.held -= self.queues.remove(index).counts.outstanding();
         self.changed = true;
     }
 
-    /// Whether so many of its receives are lost that it takes no new connections, and so goes with its
-    /// last.
-    pub(super) fn is_worn(&self, index: usize) -> bool {
-        self.queues[index].tally.lost() >= self.depth.div_ceil(4)
+    /// Whether an SRQ has lost a quarter of its receives. It then takes no new connections, and is
+    /// destroyed with its last one.
+    pub(super) fn is_depleted(&self, index: usize) -> bool {
+        self.queues[index].counts.lost() >= self.depth.div_ceil(4)
     }
 
     /// The shared queue for a new connection.
     pub(super) fn choose_shared(&mut self, worker: &mut Worker) -> Result<usize> {
-        let least_worn = self.queues.iter().min_by_key(|(_, queue)| queue.tally.lost());
-        match least_worn.map(|(index, _)| index) {
-            Some(index) if self.is_worn(index) => self.open_shared(worker).or(Ok(index)),
+        let least_depleted = self.queues.iter().min_by_key(|(_, queue)| queue.counts.lost());
+        match least_depleted.map(|(index, _)| index) {
+            Some(index) if self.is_depleted(index) => self.open_shared(worker).or(Ok(index)),
             Some(index) => Ok(index),
             None => self.open_shared(worker),
         }
     }
 
     fn post(&mut self, worker: &mut Worker, index: usize, buffer: Buffer) -> Result<()> {
-        let Queue { place, tally, .. } = &mut self.queues[index];
-        match place {
-            Place::Shared(queue) => worker.receive_shared(queue, buffer, tally.next_number()),
-            Place::Own(connection) => worker.receive(*connection, buffer, tally.next_number()),
+        let Queue { kind, counts, .. } = &mut self.queues[index];
+        match kind {
+            QueueKind::Shared(queue) => worker.receive_shared(queue, buffer, counts.next_number()),
+            QueueKind::Own(connection) => worker.receive(*connection, buffer, counts.next_number()),
         }?;
-        tally.post();
+        counts.post();
         self.changed = true;
         Ok(())
     }
@@ -178,12 +182,12 @@ impl Stock {
 
     fn has_room(&self, index: usize) -> bool {
         let queue = &self.queues[index];
-        self.held < self.config.cap && queue.tally.outstanding() + queue.in_hand < self.depth
+        self.held < self.config.cap && queue.counts.outstanding() + queue.with_handler < self.depth
     }
 
     /// Posts new buffers until `goal` receives are available.
     pub(super) fn fill(&mut self, worker: &mut Worker, index: usize, goal: u32) -> Result<()> {
-        while self.queues[index].tally.available() < goal {
+        while self.queues[index].counts.available() < goal {
             if !self.has_room(index) {
                 let cap = self.config.cap;
                 let held = self.held;
@@ -204,7 +208,7 @@ impl Stock {
 
     /// As [`fill`](Self::fill), for receives that the pool can do without.
     pub(super) fn try_fill(&mut self, worker: &mut Worker, now: Instant, index: usize, goal: u32) {
-        while let available = self.queues[index].tally.available()
+        while let available = self.queues[index].counts.available()
             && available < goal
             && self.has_room(index)
             && self.paused_until.is_none_or(|until| now >= until)
@@ -216,7 +220,7 @@ impl Stock {
                     // Whoever else is short of memory gets some of what is posted now.
                     let queue = &mut self.queues[index];
                     queue.target =
-                        ((available + queue.in_hand).min(queue.target) / 2).max(self.floor);
+                        ((available + queue.with_handler).min(queue.target) / 2).max(self.floor);
                 }
                 return;
             }
@@ -225,10 +229,10 @@ impl Stock {
 
     /// Counts a receive as used. Returns its queue if it is the first there in this turn.
     pub(super) fn arrive(&mut self, message: &Message) -> Option<usize> {
-        let index = self.members[message.seat().member].queue?;
+        let index = self.members[message.membership().member].queue?;
         let queue = &mut self.queues[index];
-        queue.probe |= queue.tally.complete(message.completion().tag());
-        queue.in_hand += 1;
+        queue.probe |= queue.counts.complete(message.completion().tag());
+        queue.with_handler += 1;
         queue.burst += u32::from(message.succeeded());
         (message.succeeded() && queue.burst == 1).then_some(index)
     }
@@ -238,7 +242,7 @@ impl Stock {
         let queue = &mut self.queues[index];
         let burst = std::mem::take(&mut queue.burst);
         queue.largest_burst = queue.largest_burst.max(burst);
-        queue.relief = Relief::after_message(now);
+        queue.refill = Refill::after_message(now);
         if self.config.credits.is_none() && self.paused_until.is_none_or(|until| now >= until) {
             // The rest of the cap is for kept messages, and for queues to come: what is posted on one
             // queue can never be moved to another.
@@ -249,7 +253,7 @@ impl Stock {
             };
             queue.target = queue.target.max(most.min(2 * burst));
         }
-        let goal = (queue.owed + queue.target).saturating_sub(queue.in_hand);
+        let goal = (queue.owed + queue.target).saturating_sub(queue.with_handler);
         self.try_fill(worker, now, index, goal);
     }
 
@@ -257,9 +261,10 @@ impl Stock {
     pub(super) fn offer(&mut self, worker: &mut Worker, index: Option<usize>, mut buffer: Buffer) {
         let wanting = index.filter(|&index| {
             let queue = &mut self.queues[index];
-            std::mem::take(&mut queue.probe) || queue.tally.available() < queue.owed + queue.target
+            std::mem::take(&mut queue.probe) || queue.counts.available() < queue.owed + queue.target
         });
         let posted = wanting.is_some_and(|index| {
+            // A receive may stay posted for long, and must not keep an emptying arena mapped.
             self.config.pool.relocate(&mut buffer);
             self.post(worker, index, buffer).is_ok()
         });
@@ -271,13 +276,15 @@ impl Stock {
 
     /// Takes a message back from the handler.
     pub(crate) fn recycle(&mut self, worker: &mut Worker, message: Message) {
-        let index = self.members[message.seat().member].queue;
+        let index = self.members[message.membership().member].queue;
         if let (Some(index), Some(buffer)) = (index, message.buffer) {
-            self.queues[index].in_hand -= 1;
+            self.queues[index].with_handler -= 1;
             self.offer(worker, Some(index), buffer);
         }
     }
 
+    /// Lets each queue's target decay, and frees unused queues. It returns the connections of any SRQ
+    /// that has lost so many receives that it must be replaced.
     pub(super) fn upkeep(
         &mut self,
         worker: &mut Worker,
@@ -291,21 +298,23 @@ impl Stock {
             queue.target = queue.target.min(recent.max(queue.target / 2)).max(self.floor);
             if queue.connections == 0 {
                 // Destroying a queue is the one way to get idle receives back.
-                if queue.tally.outstanding() > self.floor || queue.tally.doubtful() > 0 {
+                if queue.counts.outstanding() > self.floor || queue.counts.doubtful() > 0 {
                     self.discard(index);
                 }
                 continue;
             }
             // Peers that can wait need only one sure receive, whose completion settles every doubt.
-            let in_doubt = self.config.credits.is_none() && queue.tally.doubtful() > 0;
+            let in_doubt = self.config.credits.is_none() && queue.counts.doubtful() > 0;
             let goal = if in_doubt { 1 } else { queue.owed + self.floor };
             self.try_fill(worker, now, index, goal);
 
-            let tally = &self.queues[index].tally;
-            let waste = tally.lost() + tally.doubtful();
-            let dry = tally.available() == 0;
+            let counts = &self.queues[index].counts;
+            let waste = counts.lost() + counts.doubtful();
+            let dry = counts.available() == 0;
             let stuck = dry && !self.has_room(index) && waste >= self.depth / 4;
-            if self.shared && (stuck || full && (self.is_worn(index) || waste >= self.depth / 2)) {
+            if self.shared
+                && (stuck || full && (self.is_depleted(index) || waste >= self.depth / 2))
+            {
                 let message = format!(
                     "the shared receive queue must be replaced: connections that closed may have taken {waste} of its {} receives with them",
                     self.depth
@@ -316,7 +325,7 @@ impl Stock {
             }
         }
         // A loop that never sleeps has no other occasion for this.
-        self.relieve(worker, now);
+        self.refill_dry_queues(worker, now);
         evicted
     }
 
@@ -327,9 +336,9 @@ impl Stock {
         ReceiveStats {
             connections: sum(|queue| queue.connections) as usize,
             shared_queues: if self.shared { self.queues.len() } else { 0 },
-            posted: sum(|queue| queue.tally.outstanding()),
+            posted: sum(|queue| queue.counts.outstanding()),
             credits: sum(|queue| queue.credits),
-            lost: sum(|queue| queue.tally.lost()),
+            lost: sum(|queue| queue.counts.lost()),
             kept: self.kept,
             peak: self.peak,
             refusals: self.refusals,

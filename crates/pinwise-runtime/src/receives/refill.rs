@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 
 use pinwise::Worker;
 
-use super::stock::{Place, Stock};
+use super::pool::{QueueKind, ReceivePool};
 
 /// A queue is asked only after this long without a message. A busy one runs dry in the normal course,
 /// and on a card each such answer costs a system call.
 const QUIET: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub(super) struct Relief {
+pub(super) struct Refill {
     last_message: Option<Instant>,
     /// The receives that were added since then. Each step doubles them.
     added: u32,
@@ -25,50 +25,49 @@ pub(super) struct Relief {
     owed: bool,
 }
 
-impl Relief {
+impl Refill {
     pub(super) fn after_message(now: Instant) -> Self {
         Self { last_message: Some(now), ..Self::default() }
     }
 }
 
-impl Stock {
+impl ReceivePool {
     /// Adds receives to the quiet queues that have run dry. Returns when the worker must next have a
     /// turn: now if it added any, or else when a queue will have been quiet for long enough.
-    pub(super) fn relieve(&mut self, worker: &mut Worker, now: Instant) -> Option<Instant> {
-        if !self.shared || self.config.credits.is_some() {
-            return None;
-        }
-        (0..self.queues.capacity()).filter_map(|index| self.relieve_queue(worker, now, index)).min()
-    }
-
-    fn relieve_queue(
+    pub(super) fn refill_dry_queues(
         &mut self,
         worker: &mut Worker,
         now: Instant,
-        index: usize,
     ) -> Option<Instant> {
+        if !self.shared || self.config.credits.is_some() {
+            return None;
+        }
+        (0..self.queues.capacity()).filter_map(|index| self.refill_queue(worker, now, index)).min()
+    }
+
+    fn refill_queue(&mut self, worker: &mut Worker, now: Instant, index: usize) -> Option<Instant> {
         let queue = self.queues.get_mut(index)?;
-        let Place::Shared(shared) = &queue.place else { return None };
-        let available = queue.tally.available();
+        let QueueKind::Shared(shared) = &queue.kind else { return None };
+        let available = queue.counts.available();
         // A connection is in the middle of one message at most.
         if queue.connections <= available {
             return None;
         }
-        let relief = &mut queue.relief;
-        if let Some(quiet) = relief.last_message.map(|at| at + QUIET).filter(|&at| at > now) {
+        let refill = &mut queue.refill;
+        if let Some(quiet) = refill.last_message.map(|at| at + QUIET).filter(|&at| at > now) {
             return Some(quiet);
         }
-        relief.owed |= worker.shared_receives_ran_dry(shared).unwrap_or(false);
-        if !relief.owed {
+        refill.owed |= worker.shared_receives_ran_dry(shared).unwrap_or(false);
+        if !refill.owed {
             return None;
         }
-        let goal = queue.connections.min(available + relief.added.max(1));
+        let goal = queue.connections.min(available + refill.added.max(1));
         self.try_fill(worker, now, index, goal);
 
         let queue = &mut self.queues[index];
-        let added = queue.tally.available() - available;
-        queue.relief.added += added;
-        queue.relief.owed = added == 0;
+        let added = queue.counts.available() - available;
+        queue.refill.added += added;
+        queue.refill.owed = added == 0;
         (added > 0).then_some(now)
     }
 }

@@ -8,19 +8,20 @@
 //! every receive, so there no close is counted.
 
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct ReceiveCounts {
     /// The next receive's number.
     next: u64,
     /// One past the highest number that has completed.
     reached: u64,
     /// Posted and not completed.
     outstanding: u32,
-    /// Connections that have closed since the last completion, and ever.
+    /// Connections that have closed since the last completion.
     doubtful: u32,
+    /// Connections that have closed in all.
     closes: u32,
 }
 
-impl Tally {
+impl ReceiveCounts {
     pub(super) fn next_number(&self) -> u64 {
         self.next
     }
@@ -42,6 +43,7 @@ impl Tally {
         self.doubtful = (self.doubtful + 1).min(self.ahead());
     }
 
+    /// The receives that were posted after the newest one that has completed.
     fn ahead(&self) -> u32 {
         (self.next - self.reached) as u32
     }
@@ -69,37 +71,43 @@ impl Tally {
 mod tests {
     use super::*;
 
-    fn posted(count: u32) -> Tally {
-        let mut tally = Tally::default();
-        (0..count).for_each(|_| tally.post());
-        tally
+    fn posted(count: u32) -> ReceiveCounts {
+        let mut counts = ReceiveCounts::default();
+        for _ in 0..count {
+            counts.post();
+        }
+        counts
     }
 
     #[test]
     fn a_later_completion_shows_what_a_close_took() {
         for (first_after, lost) in [(0, 0), (2, 2)] {
-            let mut tally = posted(8);
-            (0..3).for_each(|_| tally.close());
-            assert_eq!((tally.available(), tally.lost()), (5, 0));
-            assert!(tally.complete(first_after));
-            assert_eq!((tally.available(), tally.lost()), (7 - lost, lost));
+            let mut counts = posted(8);
+            for _ in 0..3 {
+                counts.close();
+            }
+            assert_eq!((counts.available(), counts.lost()), (5, 0));
+            assert!(counts.complete(first_after));
+            assert_eq!((counts.available(), counts.lost()), (7 - lost, lost));
         }
     }
 
     #[test]
     fn a_slow_message_is_neither_available_nor_lost() {
-        let mut tally = posted(4);
-        tally.complete(1);
-        assert_eq!((tally.available(), tally.lost(), tally.outstanding()), (2, 0, 3));
-        tally.complete(0);
-        assert_eq!((tally.available(), tally.outstanding()), (2, 2));
+        let mut counts = posted(4);
+        counts.complete(1);
+        assert_eq!((counts.available(), counts.lost(), counts.outstanding()), (2, 0, 3));
+        counts.complete(0);
+        assert_eq!((counts.available(), counts.outstanding()), (2, 2));
     }
 
     #[test]
     fn closes_cannot_take_what_is_posted_after_them() {
-        let mut tally = posted(4);
-        (0..1000).for_each(|_| tally.close());
-        tally.post();
-        assert_eq!(tally.available(), 1);
+        let mut counts = posted(4);
+        for _ in 0..1000 {
+            counts.close();
+        }
+        counts.post();
+        assert_eq!(counts.available(), 1);
     }
 }
