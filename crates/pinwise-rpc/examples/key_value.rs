@@ -42,8 +42,12 @@ async fn store(mut calls: mpsc::UnboundedReceiver<Call>) {
                     values.insert(key.to_vec(), copy.freeze());
                 }
                 (PROGRAM, GET) => match values.get(field(LONGEST_KEY)?) {
-                    Some(value) => _ = results.bool(true).bulk(value.clone()),
-                    None => _ = results.bool(false),
+                    Some(value) => {
+                        results.bool(true).bulk(value.clone());
+                    }
+                    None => {
+                        results.bool(false);
+                    }
                 },
                 (PROGRAM, _) => return Err(Refusal::Procedure),
                 _ => return Err(Refusal::Program),

@@ -1,4 +1,7 @@
 //! An RPC message on its way out, with the data that may travel apart from it.
+//!
+//! A `Body` only describes where the bytes lie. The client and the server decide which of its items
+//! go in chunks.
 
 use std::ops::Range;
 
@@ -22,11 +25,18 @@ impl Item {
     }
 }
 
+/// Which of a message's buffers some bytes lie in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Source {
+    Own,
+    /// The item with this index.
+    Item(u32),
+}
+
 /// A run of a message's bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Piece<'a> {
-    /// 0 for the message's own bytes, or the number of an item from 1.
-    pub(crate) source: usize,
+    pub(crate) source: Source,
     pub(crate) memory: &'a Frozen,
     pub(crate) range: Range<usize>,
 }
@@ -74,7 +84,7 @@ impl Body {
     /// The message's bytes in order, without its first `reduced` items. No piece is empty.
     #[inline]
     pub(crate) fn pieces(&self, reduced: usize) -> impl Iterator<Item = Piece<'_>> {
-        let own = |range| Piece { source: 0, memory: &self.own, range };
+        let own = |range| Piece { source: Source::Own, memory: &self.own, range };
         // Where the own bytes start that follow this many items.
         let after = move |count: usize| match count.checked_sub(1).map(|last| &self.items[last]) {
             None => 0,
@@ -85,7 +95,7 @@ impl Body {
             let len = if index < reduced { 0 } else { item.data.len() };
             [
                 own(after(index)..item.at),
-                Piece { source: index + 1, memory: &item.data, range: 0..len },
+                Piece { source: Source::Item(index as u32), memory: &item.data, range: 0..len },
             ]
         });
         items
@@ -104,10 +114,14 @@ impl Body {
 
     /// Where each item starts in the whole message.
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> {
-        self.items.iter().scan((0, 0), |(position, resumed), item| {
-            let start = *position + item.at - *resumed;
-            (*position, *resumed) = (start + item.data.len() + item.pad(), item.resume);
-            Some(start)
+        // Where the previous item's padding ended: in the whole message, and in the own bytes.
+        let mut position = 0;
+        let mut resumed = 0;
+        self.items.iter().map(move |item| {
+            let start = position + item.at - resumed;
+            position = start + item.data.len() + item.pad();
+            resumed = item.resume;
+            start
         })
     }
 }

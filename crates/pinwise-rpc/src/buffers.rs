@@ -1,4 +1,6 @@
 //! Where an endpoint's buffers come from.
+//!
+//! Any thread may take from them, since a service builds its replies wherever it runs.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -43,6 +45,7 @@ impl Buffers {
     #[inline]
     pub(crate) fn first(&self) -> Result<Buffer> {
         let taken = self.pool.take(FIRST);
+        // Threads share the flag, so it is written only when it changes.
         if taken.is_err() != self.short.load(Ordering::Relaxed) {
             self.short.store(taken.is_err(), Ordering::Relaxed);
         }

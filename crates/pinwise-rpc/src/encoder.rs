@@ -1,4 +1,6 @@
 //! Building a message in the pool's memory.
+//!
+//! It runs on the thread of the caller or the service, and touches no connection.
 
 use std::sync::Arc;
 
@@ -76,7 +78,8 @@ impl Encode for Encoder {
     fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         match &mut self.buffer {
             Ok(buffer) if bytes.len() <= buffer.capacity() - buffer.len() => {
-                _ = buffer.extend_from(bytes);
+                // It fits, so this cannot fail.
+                let _ = buffer.extend_from(bytes);
             }
             _ => self.grow(bytes),
         }

@@ -8,6 +8,7 @@
 //! | [`Client`] | make calls, blocking or `async`, that survive a lost connection |
 //! | [`Service`], [`Server`] | serve programs to many clients within a budget |
 //! | [`Encode`], [`Decoder`] | write and read arguments and results |
+//! | [`Call::relay`], [`CallHeader`], [`accept_reply`] | write a proxy, or speak the same RPC over TCP |
 
 #![forbid(unsafe_code)]
 
@@ -28,9 +29,7 @@ use pinwise::{ByteSize, Error, Result};
 pub use pinwise_runtime::{Network, Ready, RuntimeConfig, Stopper};
 pub use profile::Footprint;
 pub use server::{Call, Context, Peer, Server, ServerConfig, ServerStats, Service};
-#[doc(hidden)]
-pub use wire::accept_reply;
-pub use wire::{Auth, CallHeader, Credentials, Decoder, Encode, Refusal};
+pub use wire::{Auth, CallHeader, Credentials, Decoder, Encode, Refusal, accept_reply};
 
 /// The port of NFS over RDMA.
 pub const PORT: u16 = 20049;
@@ -40,7 +39,6 @@ pub const PORT: u16 = 20049;
 pub const DEFAULT_MAX_MESSAGE: usize = (1024 + 64) << 10;
 
 /// The most calls in flight on one connection that either end can be set to.
-#[doc(hidden)]
 pub const MOST_CREDITS: u32 = 1024;
 
 fn check_max_message(bytes: usize) -> Result<()> {

@@ -1,4 +1,7 @@
 //! What `pinwise plan` predicts for RPC.
+//!
+//! It computes from the same settings and admission rules that a server uses, and allocates nothing
+//! on the device.
 
 use pinwise::{Device, Result, Worker};
 use pinwise_plan::{Profile, Workload};

@@ -1,25 +1,30 @@
 //! Posting one transport message.
+//!
+//! The client and the server both post their Sends here, as inline data where the QP allows that.
 
 use pinwise::{ConnectionId, Request, Result, Worker};
 
 use crate::{body::Body, buffers::Buffers};
 
-/// Messages up to this size travel in the work request: a null call and its reply do.
-pub(crate) const IN_REQUEST: u32 = 96;
+/// The inline data to ask of a QP (`max_inline_data`). A null call and its reply fit in it.
+///
+/// It has nothing to do with RPC's inline size, which is the longest Send.
+pub(crate) const MAX_INLINE_DATA: u32 = 96;
 
 /// A Send.
-pub(crate) struct Sending<'a> {
+pub(crate) struct SendRequest<'a> {
     pub(crate) connection: ConnectionId,
-    /// What the connection's work requests hold.
-    pub(crate) in_request: usize,
+    /// The QP's `max_inline_data`.
+    pub(crate) max_inline_data: usize,
     /// What follows the header, and how many of its items are left out.
     pub(crate) body: Option<(&'a Body, usize)>,
+    /// An rkey of the peer's, for a Send with Invalidate.
     pub(crate) invalidate: Option<u32>,
     /// Asks for a completion with this tag.
     pub(crate) tag: Option<u64>,
 }
 
-impl Sending<'_> {
+impl SendRequest<'_> {
     /// `head` holds the header, and serves as scratch.
     ///
     /// The message is copied into one piece. At the inline size that costs less than the larger send
@@ -34,9 +39,11 @@ impl Sending<'_> {
         let len = head.len() + self.body.map_or(0, |(body, reduced)| body.len(reduced));
         let tag = self.tag.unwrap_or(0);
         let signalled = self.tag.is_some();
-        if len <= self.in_request && self.invalidate.is_none() {
+        if len <= self.max_inline_data && self.invalidate.is_none() {
             if let Some((body, reduced)) = self.body {
-                body.pieces(reduced).for_each(|piece| head.extend_from_slice(piece.bytes()));
+                for piece in body.pieces(reduced) {
+                    head.extend_from_slice(piece.bytes());
+                }
             }
             let request = Request::send(&head[..]).tag(tag).signalled(signalled);
             return Ok(worker.post(self.connection, request)?);

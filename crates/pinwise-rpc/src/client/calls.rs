@@ -16,22 +16,23 @@ pub(super) struct Calls<C> {
     waiting: VecDeque<C>,
     /// In the order of sending, which is roughly that of the replies. An abandoned call stays, as it
     /// holds a credit and the server may still use its chunks.
-    flying: VecDeque<C>,
+    in_flight: VecDeque<C>,
+    /// The server's latest grant, within `depth`.
     credits: u32,
     depth: u32,
 }
 
 impl<C: Tracked> Calls<C> {
     pub(super) fn new(depth: u32) -> Self {
-        Self { waiting: VecDeque::new(), flying: VecDeque::new(), credits: 1, depth }
+        Self { waiting: VecDeque::new(), in_flight: VecDeque::new(), credits: 1, depth }
     }
 
     pub(super) fn waiting(&self) -> usize {
         self.waiting.len()
     }
 
-    pub(super) fn flying(&self) -> usize {
-        self.flying.len()
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight.len()
     }
 
     /// The most calls to send together. If all went as one batch, the two ends would take turns at
@@ -44,17 +45,17 @@ impl<C: Tracked> Calls<C> {
         self.waiting.push_back(call);
     }
 
-    /// The next call that there is a credit for. Say what became of it, unless it has ended.
+    /// The next call that there is a credit for. Give it to `sent` or `put_back`, unless it has failed.
     #[inline]
     pub(super) fn next(&mut self) -> Option<C> {
-        if self.flying.len() >= self.credits as usize {
+        if self.in_flight.len() >= self.credits as usize {
             return None;
         }
         std::iter::from_fn(|| self.waiting.pop_front()).find(|call| !call.is_abandoned())
     }
 
     pub(super) fn sent(&mut self, call: C) {
-        self.flying.push_back(call);
+        self.in_flight.push_back(call);
     }
 
     pub(super) fn put_back(&mut self, call: C) {
@@ -64,15 +65,15 @@ impl<C: Tracked> Calls<C> {
     /// The call that a reply is for. A grant of 0 would stop the connection for good, so it counts as 1.
     #[inline]
     pub(super) fn answered(&mut self, xid: u32, credits: u32) -> Option<C> {
-        let index = self.flying.iter().position(|call| call.xid() == xid)?;
+        let index = self.in_flight.iter().position(|call| call.xid() == xid)?;
         self.credits = credits.clamp(1, self.depth);
-        self.flying.remove(index)
+        self.in_flight.remove(index)
     }
 
     /// Lines the calls in flight up again, ahead of the rest. A new connection starts with one credit
     /// (RFC 8166, section 3.3.3).
     pub(super) fn disconnected(&mut self) {
-        while let Some(call) = self.flying.pop_back() {
+        while let Some(call) = self.in_flight.pop_back() {
             self.waiting.push_front(call);
         }
         self.waiting.retain(|call| !call.is_abandoned());
@@ -81,16 +82,16 @@ impl<C: Tracked> Calls<C> {
 
     /// Frees its queues if it has no call, and says so.
     pub(super) fn shrink_if_empty(&mut self) -> bool {
-        let is_empty = self.waiting.is_empty() && self.flying.is_empty();
+        let is_empty = self.waiting.is_empty() && self.in_flight.is_empty();
         if is_empty {
             self.waiting.shrink_to_fit();
-            self.flying.shrink_to_fit();
+            self.in_flight.shrink_to_fit();
         }
         is_empty
     }
 
     pub(super) fn all(&mut self) -> impl Iterator<Item = &mut C> {
-        self.flying.iter_mut().chain(&mut self.waiting)
+        self.in_flight.iter_mut().chain(&mut self.waiting)
     }
 
     /// Has `expire` abandon each call whose time is up, and returns the next deadline.
@@ -103,7 +104,7 @@ impl<C: Tracked> Calls<C> {
     /// Whether the server has let every call in flight pass its deadline. Only a new connection gets
     /// their credits and their memory back.
     pub(super) fn is_stuck(&self, now: Instant) -> bool {
-        !self.flying.is_empty() && self.flying.iter().all(|call| call.deadline() <= now)
+        !self.in_flight.is_empty() && self.in_flight.iter().all(|call| call.deadline() <= now)
     }
 }
 
@@ -141,7 +142,9 @@ mod tests {
         let start = Instant::now();
         let mut calls = Calls::new(3);
         let at = |second| start + Duration::from_secs(second);
-        (0..8).for_each(|xid| calls.push(Call(xid, at(10 + u64::from(xid)), xid == 2)));
+        for xid in 0..8 {
+            calls.push(Call(xid, at(10 + u64::from(xid)), xid == 2));
+        }
         assert_eq!(send(&mut calls), [0]);
         assert!(calls.answered(99, 64).is_none() && send(&mut calls).is_empty());
         assert!(calls.answered(0, 64).is_some());
@@ -150,7 +153,7 @@ mod tests {
 
         assert_eq!(calls.expire(at(11), |call| call.2 = true), Some(at(14)));
         assert_eq!(
-            (calls.flying(), calls.is_stuck(at(11)), calls.is_stuck(at(14))),
+            (calls.in_flight(), calls.is_stuck(at(11)), calls.is_stuck(at(14))),
             (2, false, true)
         );
         calls.disconnected();

@@ -1,20 +1,50 @@
 //! The memory that one sending of a call lends to the server, and what comes back in it.
+//!
+//! This is where a call's rkeys are made and revoked. A reply is read only after the rkeys of its
+//! Write and Reply chunks are revoked, so that the server cannot change it under the caller.
 
 use pinwise::{Access, Buffer, ConnectionId, Error, Loan, Remote, Result, Worker};
 use pinwise_runtime::SinkPool;
 
 use super::shape::{Form, Shape};
 use crate::{
-    body::Body,
+    body::{Body, Source},
     buffers::coarse,
     encoder::MOST_ITEMS,
-    wire::header::{Chunk, Kind, Lists, ReadSegment},
+    wire::header::{Chunk, ChunkLists, Kind, ReadSegment},
 };
 
-/// A revocation's tag is the call's XID, and above it one of these.
-const SOURCE: u64 = 0;
-const WRITE: u64 = 1;
-const REPLY: u64 = 2;
+/// What a revocation's completion is for. It travels as the work request's tag.
+#[derive(Clone, Copy, Debug)]
+enum RevokeTag {
+    /// Nobody waits for it: the server has only read the chunk, or wrote nothing.
+    Unawaited,
+    Write {
+        xid: u32,
+    },
+    Reply {
+        xid: u32,
+    },
+}
+
+impl RevokeTag {
+    fn encode(self) -> u64 {
+        match self {
+            Self::Unawaited => 0,
+            Self::Write { xid } => 1 << 32 | u64::from(xid),
+            Self::Reply { xid } => 2 << 32 | u64::from(xid),
+        }
+    }
+
+    fn decode(tag: u64) -> Self {
+        let xid = tag as u32;
+        match tag >> 32 {
+            1 => Self::Write { xid },
+            2 => Self::Reply { xid },
+            _ => Self::Unawaited,
+        }
+    }
+}
 
 /// A chunk that the server writes.
 #[derive(Debug, Default)]
@@ -55,8 +85,9 @@ impl Offer {
 
 #[derive(Debug, Default)]
 pub(super) struct Chunks {
-    /// By [`Piece::source`](crate::body::Piece::source).
-    sources: [Option<Loan>; 1 + MOST_ITEMS],
+    /// What the server reads: the message's own bytes, and its items.
+    own: Option<Loan>,
+    items: [Option<Loan>; MOST_ITEMS],
     write: Offer,
     reply: Offer,
     /// Offers that are being revoked.
@@ -81,8 +112,12 @@ impl Chunks {
                 offer.loan = Some(worker.lend(connection, buffer, Access::WRITE)?);
             }
         }
-        let mut lend = |source: usize, memory| -> Result<Remote> {
-            Ok(match &mut self.sources[source] {
+        let mut lend = |source, memory| -> Result<Remote> {
+            let slot = match source {
+                Source::Own => &mut self.own,
+                Source::Item(index) => &mut self.items[index as usize],
+            };
+            Ok(match slot {
                 Some(loan) => loan.remote(),
                 none => none.insert(worker.lend_frozen(connection, memory)?).remote(),
             })
@@ -94,7 +129,8 @@ impl Chunks {
                 for (index, (item, position)) in body.items.iter().zip(body.positions()).enumerate()
                 {
                     if !item.data.is_empty() {
-                        reads.push(ReadSegment { position, memory: lend(index + 1, &item.data)? });
+                        let memory = lend(Source::Item(index as u32), &item.data)?;
+                        reads.push(ReadSegment { position, memory });
                     }
                 }
             }
@@ -105,19 +141,22 @@ impl Chunks {
                 }
             }
         }
-        let lists =
-            Lists { reads, writes: Vec::from_iter(self.write.chunk()), reply: self.reply.chunk() };
+        let lists = ChunkLists {
+            reads,
+            writes: Vec::from_iter(self.write.chunk()),
+            reply: self.reply.chunk(),
+        };
         Ok(if shape.form == Form::Long { Kind::Long(lists) } else { Kind::Inline(lists) })
     }
 
     /// Whether the server could invalidate any of the keys without harm.
     pub(super) fn are_windows(&self) -> bool {
-        let loans = self.sources.iter().chain([&self.write.loan, &self.reply.loan]);
+        let loans = self.items.iter().chain([&self.own, &self.write.loan, &self.reply.loan]);
         loans.flatten().all(Loan::is_window)
     }
 
     /// Takes in a reply's lists. A `long` one is in the Reply chunk.
-    pub(super) fn note(&mut self, lists: &Lists, long: bool) -> Result<()> {
+    pub(super) fn note(&mut self, lists: &ChunkLists, long: bool) -> Result<()> {
         if !lists.reads.is_empty() || lists.writes.len() > 1 {
             return Err(Error::protocol("the reply has chunks that the call did not offer"));
         }
@@ -132,13 +171,17 @@ impl Chunks {
 
     /// Ends every loan. Those with something in them are [awaited](Self::are_back).
     pub(super) fn revoke(&mut self, worker: &mut Worker, xid: u32) -> Result<()> {
-        let tag = |which: u64| which << 32 | u64::from(xid);
-        for loan in self.sources.iter_mut().filter_map(Option::take) {
-            worker.revoke(loan, tag(SOURCE))?;
+        for loan in [&mut self.own].into_iter().chain(&mut self.items).filter_map(Option::take) {
+            worker.revoke(loan, RevokeTag::Unawaited.encode())?;
         }
-        for (offer, which) in [(&mut self.write, WRITE), (&mut self.reply, REPLY)] {
+        let offers = [
+            (&mut self.write, RevokeTag::Write { xid }),
+            (&mut self.reply, RevokeTag::Reply { xid }),
+        ];
+        for (offer, tag) in offers {
             if let Some(loan) = offer.loan.take() {
-                worker.revoke(loan, tag(if offer.written > 0 { which } else { SOURCE }))?;
+                let tag = if offer.written > 0 { tag } else { RevokeTag::Unawaited };
+                worker.revoke(loan, tag.encode())?;
                 self.awaited += u8::from(offer.written > 0);
             }
         }
@@ -147,11 +190,17 @@ impl Chunks {
 
     /// The call that awaits the revocation with this tag.
     pub(super) fn awaiter(tag: u64) -> Option<u32> {
-        (tag >> 32 != SOURCE).then_some(tag as u32)
+        match RevokeTag::decode(tag) {
+            RevokeTag::Unawaited => None,
+            RevokeTag::Write { xid } | RevokeTag::Reply { xid } => Some(xid),
+        }
     }
 
     pub(super) fn take_back(&mut self, tag: u64, buffer: Buffer) {
-        let offer = if tag >> 32 == WRITE { &mut self.write } else { &mut self.reply };
+        let offer = match RevokeTag::decode(tag) {
+            RevokeTag::Write { .. } => &mut self.write,
+            _ => &mut self.reply,
+        };
         offer.returned = Some(buffer);
         self.awaited -= 1;
     }

@@ -1,4 +1,6 @@
 //! The settings of a client.
+//!
+//! It also derives the sizes of the client's QP, which `plan` uses too.
 
 use std::time::Duration;
 
@@ -7,7 +9,7 @@ use pinwise_runtime::RuntimeConfig;
 
 use crate::{
     Auth, DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
-    send::IN_REQUEST,
+    send::MAX_INLINE_DATA,
     wire::private_data::{DEFAULT_INLINE, check_inline},
 };
 
@@ -84,8 +86,9 @@ impl ClientConfig {
         Self { connect_timeout: timeout, ..self }
     }
 
-    /// Whether to let the server's reply invalidate a call's key, which saves a work request. By
+    /// Whether to let the server's reply invalidate a call's rkey (Send with Invalidate), which saves a work request. By
     /// default it may wherever that is safe: on a device with type-2 windows.
+    #[doc(alias("IBV_WR_SEND_WITH_INV"))]
     pub fn remote_invalidation(self, allowed: bool) -> Self {
         Self { invalidation: allowed, ..self }
     }
@@ -120,7 +123,7 @@ impl ClientConfig {
 
     pub(crate) fn connection(&self) -> ConnectionConfig {
         ConnectionConfig::new()
-            .inline(Inline::UpTo(IN_REQUEST))
+            .inline(Inline::UpTo(MAX_INLINE_DATA))
             .connect_timeout(self.connect_timeout)
     }
 

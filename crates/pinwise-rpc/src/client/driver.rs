@@ -11,7 +11,9 @@ use pinwise::{
     Buffer, ByteSize, Completion, ConnectionId, Error, ErrorKind, Features, Operation, Result,
     Worker,
 };
-use pinwise_runtime::{Backoff, Context, Handler, HeapAccount, Reply, SinkPool, time::MEMORY_RETRY};
+use pinwise_runtime::{
+    Backoff, Context, Handler, HeapAccount, Reply, SinkPool, time::MEMORY_RETRY,
+};
 
 use super::{
     ClientConfig, ClientStats, Response,
@@ -24,9 +26,9 @@ use super::{
 };
 use crate::{
     buffers::Buffers,
-    send::Sending,
+    send::SendRequest,
     wire::{
-        header::{Fault, Header, Kind, Lists},
+        header::{ChunkLists, Header, Kind, RdmaError},
         private_data::PrivateData,
         rpc::is_reply,
     },
@@ -39,7 +41,7 @@ const MEMORY: u64 = 2;
 
 /// How long a call that the budget refuses tries again while no other call is in flight. The memory
 /// may be held by its own caller.
-const MEMORY_PATIENCE: Duration = Duration::from_secs(1);
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The heap of a call: its place in a queue that grows by doubling, and the channel to its caller.
 const CALL_BYTES: usize = 2 * size_of::<Job>() + size_of::<Result<Response>>() + 128;
@@ -56,9 +58,9 @@ enum State {
     /// Nothing is tried until there is a call.
     Down,
     /// Waiting to try again.
-    Resting,
+    BackingOff,
     Dialling,
-    Up(Link),
+    Up(Established),
 }
 
 /// What became of a call that met no error.
@@ -70,10 +72,10 @@ enum Outcome {
 }
 
 #[derive(Clone, Copy)]
-struct Link {
+struct Established {
     id: ConnectionId,
     inline: Thresholds,
-    in_request: usize,
+    max_inline_data: usize,
 }
 
 pub(super) struct Driver {
@@ -91,7 +93,7 @@ pub(super) struct Driver {
     /// For the most calls that it has had since it was last found idle.
     charged: usize,
     /// Answered calls whose chunks are being revoked, each with its Send.
-    landing: Vec<(Job, Option<(Buffer, usize)>)>,
+    revoking: Vec<(Job, Option<(Buffer, usize)>)>,
     /// One for each call in flight, and perhaps one for the next. An idle client has none.
     receives: usize,
 
@@ -122,7 +124,7 @@ impl Driver {
             calls: Calls::new(config.depth),
             heap: HeapAccount::new(cx.worker().device().domain().owner()),
             charged: 0,
-            landing: Vec::new(),
+            revoking: Vec::new(),
             receives: 0,
 
             starved_since: None,
@@ -150,7 +152,7 @@ impl Driver {
         if let Some(first) = self.first.take() {
             first.send(Err(cause.clone()));
         }
-        self.state = State::Resting;
+        self.state = State::BackingOff;
         self.failure = Some(cause);
         cx.set_timer(cx.now() + self.backoff.next_delay(), DIAL);
     }
@@ -159,7 +161,7 @@ impl Driver {
     /// full: they are few, and their replies may be what frees memory.
     #[inline]
     fn charge_call(&mut self) -> Result<()> {
-        let calls = self.calls.waiting() + self.calls.flying() + 1;
+        let calls = self.calls.waiting() + self.calls.in_flight() + 1;
         if calls * CALL_BYTES <= self.charged {
             return Ok(());
         }
@@ -177,7 +179,9 @@ impl Driver {
                 None => Error::new(ErrorKind::TimedOut, what),
             });
         });
-        next.into_iter().for_each(|deadline| cx.set_timer_by(deadline, DEADLINE));
+        if let Some(deadline) = next {
+            cx.set_timer_by(deadline, DEADLINE);
+        }
         if self.calls.shrink_if_empty() {
             self.heap.release(mem::take(&mut self.charged));
         }
@@ -185,28 +189,28 @@ impl Driver {
     }
 
     fn leave_if_stuck(&mut self, cx: &mut Context<'_>) {
-        if let State::Up(link) = self.state
+        if let State::Up(conn) = self.state
             && self.calls.is_stuck(cx.now())
         {
             let cause = "the server let every call in flight pass its deadline";
-            self.leave(cx, link, Error::new(ErrorKind::TimedOut, cause));
+            self.leave(cx, conn, Error::new(ErrorKind::TimedOut, cause));
         }
     }
 
-    fn leave(&mut self, cx: &mut Context<'_>, link: Link, cause: Error) {
-        cx.close(link.id, cause);
+    fn leave(&mut self, cx: &mut Context<'_>, conn: Established, cause: Error) {
+        cx.close(conn.id, cause);
         self.state = State::Dialling;
     }
 
     /// Sends calls for as long as credits, the send queue and memory last.
-    fn send_calls(&mut self, cx: &mut Context<'_>, link: Link) {
+    fn send_calls(&mut self, cx: &mut Context<'_>, conn: Established) {
         let now = cx.now();
         let mut batch = 0;
         while let Some(mut job) = self.calls.next() {
-            let error = match self.send(cx.worker(), link, &mut job) {
+            let error = match self.send(cx.worker(), conn, &mut job) {
                 Ok(Outcome::Sent) => {
-                    self.stats.resent += u64::from(job.sendings > 0);
-                    job.sendings += 1;
+                    self.stats.resent += u64::from(job.attempts > 0);
+                    job.attempts += 1;
                     self.starved_since = None;
                     self.calls.sent(job);
                     batch += 1;
@@ -217,10 +221,10 @@ impl Driver {
                 }
                 Ok(Outcome::NeedsNewConnection) => {
                     // Calls in flight end first, or the server would run them twice.
-                    if self.calls.flying() == 0 {
+                    if self.calls.in_flight() == 0 {
                         self.config.invalidation = false;
                         let cause = "a chunk has no window, so remote invalidation has to end";
-                        self.leave(cx, link, Error::new(ErrorKind::Unsupported, cause));
+                        self.leave(cx, conn, Error::new(ErrorKind::Unsupported, cause));
                     }
                     return self.calls.put_back(job);
                 }
@@ -232,36 +236,36 @@ impl Driver {
                     cx.set_timer_by(now + MEMORY_RETRY, MEMORY);
                 }
                 // The connection is sound, so the fault is this call's alone.
-                kind if kind == ErrorKind::OverBudget || cx.worker().send_room(link.id) > 0 => {
+                kind if kind == ErrorKind::OverBudget || cx.worker().send_room(conn.id) > 0 => {
                     job.fail(error.context("cannot send the call"));
                     continue;
                 }
-                _ => self.leave(cx, link, error),
+                _ => self.leave(cx, conn, error),
             }
             return self.calls.put_back(job);
         }
     }
 
     fn may_wait_for_memory(&mut self, now: Instant) -> bool {
-        self.calls.flying() + self.landing.len() > 0
-            || now < *self.starved_since.get_or_insert(now) + MEMORY_PATIENCE
+        self.calls.in_flight() + self.revoking.len() > 0
+            || now < *self.starved_since.get_or_insert(now) + MEMORY_TIMEOUT
     }
 
     #[inline]
-    fn send(&mut self, worker: &mut Worker, link: Link, job: &mut Job) -> Result<Outcome> {
-        if self.receives <= self.calls.flying() {
-            worker.receive(link.id, self.buffers.pool.take(self.config.inline)?, 0)?;
+    fn send(&mut self, worker: &mut Worker, conn: Established, job: &mut Job) -> Result<Outcome> {
+        if self.receives <= self.calls.in_flight() {
+            worker.receive(conn.id, self.buffers.pool.take(self.config.inline)?, 0)?;
             self.receives += 1;
         }
-        let shape = Shape::of(&job.body, job.expected, link.inline);
+        let shape = Shape::of(&job.body, job.expected, conn.inline);
         let kind = if shape == (Shape { form: Form::Whole, write: 0, reply: 0 }) {
-            Kind::Inline(Lists::default())
+            Kind::Inline(ChunkLists::default())
         } else {
             if shape.form != Form::Whole {
                 job.body.register(&self.buffers)?;
             }
             let chunks = job.chunks.get_or_insert_default();
-            let kind = chunks.lend(worker, link.id, &self.sinks, &job.body, shape)?;
+            let kind = chunks.lend(worker, conn.id, &self.sinks, &job.body, shape)?;
             if self.config.invalidation && !chunks.are_windows() {
                 return Ok(Outcome::NeedsNewConnection);
             }
@@ -274,10 +278,11 @@ impl Driver {
             Form::Reduced => Some((&job.body, job.body.items.len())),
             Form::Long => None,
         };
-        let connection = link.id;
-        let in_request = link.in_request;
-        let sending = Sending { connection, in_request, body, invalidate: None, tag: None };
-        sending.post(worker, &self.buffers, &mut self.head)?;
+        let connection = conn.id;
+        let max_inline_data = conn.max_inline_data;
+        let send_request =
+            SendRequest { connection, max_inline_data, body, invalidate: None, tag: None };
+        send_request.post(worker, &self.buffers, &mut self.head)?;
         Ok(Outcome::Sent)
     }
 
@@ -305,19 +310,21 @@ impl Driver {
 
         let at = message.len() - rest.len();
         let outcome = match &header.kind {
-            Kind::Inline(lists) if job.chunks.is_none() && *lists == Lists::default() => Ok(true),
+            Kind::Inline(lists) if job.chunks.is_none() && *lists == ChunkLists::default() => {
+                Ok(true)
+            }
             Kind::Inline(lists) => {
                 job.chunks.get_or_insert_default().note(lists, false).map(|()| true)
             }
             Kind::Long(lists) => {
                 job.chunks.get_or_insert_default().note(lists, true).map(|()| false)
             }
-            Kind::Error(Fault::Version { low, high }) => {
+            Kind::Error(RdmaError::Version { low, high }) => {
                 let what =
                     format!("the server has versions {low} to {high} of RPC-over-RDMA, not 1");
                 Err(Error::new(ErrorKind::Unsupported, what))
             }
-            Kind::Error(Fault::Chunk) | Kind::Done => Err(chunk_error(&job)),
+            Kind::Error(RdmaError::Chunk) | Kind::Done => Err(chunk_error(&job)),
         };
         let inline =
             outcome.map_err(|error| job.fail(error)).unwrap_or(false).then_some((message, at));
@@ -327,27 +334,27 @@ impl Driver {
         if job.chunks.as_ref().is_none_or(|chunks| chunks.are_back()) {
             job.finish(inline)
         } else {
-            self.landing.push((job, inline))
+            self.revoking.push((job, inline))
         }
         self.leave_if_stuck(cx);
         Ok(())
     }
 
     /// A chunk is read only once the server can no longer change it.
-    fn land(&mut self, done: Completion) {
+    fn handle_revoked(&mut self, done: Completion) {
         let tag = done.tag();
         let xid = Chunks::awaiter(done.tag());
-        let Some(index) = self.landing.iter().position(|(job, _)| Some(job.xid) == xid) else {
+        let Some(index) = self.revoking.iter().position(|(job, _)| Some(job.xid) == xid) else {
             return;
         };
-        let job = &mut self.landing[index].0;
+        let job = &mut self.revoking[index].0;
         let chunks = job.chunks.get_or_insert_default();
         match done.into_buffer().map(|buffer| chunks.take_back(tag, buffer)) {
             Ok(()) if !chunks.are_back() => return,
             Ok(()) => {}
             Err(error) => job.fail(error),
         }
-        let (job, inline) = self.landing.remove(index);
+        let (job, inline) = self.revoking.remove(index);
         job.finish(inline);
     }
 }
@@ -401,11 +408,13 @@ impl Handler for Driver {
         let server = PrivateData::parse(&info.peer_data);
         let ours = self.config.inline;
         let inline = Thresholds { call: ours.min(server.receive), reply: ours.min(server.send) };
-        self.state = State::Up(Link { id, inline, in_request: info.inline as usize });
+        self.state = State::Up(Established { id, inline, max_inline_data: info.inline as usize });
         self.stats.reconnects += u64::from(self.first.is_none());
         self.stats.call_inline = inline.call;
         self.stats.reply_inline = inline.reply;
-        self.first.take().into_iter().for_each(|first| first.send(Ok(())));
+        if let Some(first) = self.first.take() {
+            first.send(Ok(()));
+        }
         Ok(())
     }
 
@@ -416,19 +425,21 @@ impl Handler for Driver {
             Operation::ReceiveWrite => {
                 return Err(Error::protocol("the server sent immediate data"));
             }
-            Operation::Revoke => self.land(done),
+            Operation::Revoke => self.handle_revoked(done),
             _ => {}
         }
         Ok(())
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, _: ConnectionId, cause: Error) {
-        for job in self.calls.all().filter(|job| job.at_most_once && job.sendings > 0) {
+        for job in self.calls.all().filter(|job| job.at_most_once && job.attempts > 0) {
             let lost = cause.clone().context("the server may or may not have run the call");
             job.fail(lost.with_kind(ErrorKind::Disconnected));
         }
         self.calls.disconnected();
-        self.calls.all().for_each(|job| job.chunks = None);
+        for job in self.calls.all() {
+            job.chunks = None;
+        }
         self.receives = 0;
         self.rest(cx, cause);
     }
@@ -445,7 +456,7 @@ impl Handler for Driver {
     #[inline]
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
         match self.state {
-            State::Up(link) => self.send_calls(cx, link),
+            State::Up(conn) => self.send_calls(cx, conn),
             State::Down if self.calls.waiting() > 0 => self.dial(cx),
             _ => {}
         }

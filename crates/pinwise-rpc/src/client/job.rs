@@ -1,4 +1,7 @@
 //! A call on the client's thread.
+//!
+//! A `Job` lives from its submission until its caller is answered. It keeps its message, so that it
+//! can be sent again on a new connection.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +20,8 @@ pub(super) struct Job {
     pub(super) deadline: Instant,
     /// None once the caller has been told.
     pub(super) caller: Option<Reply<Response>>,
-    pub(super) sendings: u32,
+    /// How often it has been sent.
+    pub(super) attempts: u32,
     pub(super) at_most_once: bool,
     /// What it has lent on the present connection.
     pub(super) chunks: Option<Box<Chunks>>,
@@ -47,7 +51,7 @@ impl Job {
         let mut decoder = Decoder::new(&message[at..]);
         accept_reply(self.xid, &mut decoder)?;
         let results_at = at + decoder.position();
-        Ok(Response { message, results_at, placed, resent: self.sendings > 1 })
+        Ok(Response { message, results_at, placed, resent: self.attempts > 1 })
     }
 }
 

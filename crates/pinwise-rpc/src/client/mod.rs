@@ -1,4 +1,7 @@
 //! The client, as other threads use it.
+//!
+//! Callers build and check their calls here, and submit them as commands. Only `driver`, on the
+//! client's own thread, touches the connection.
 
 mod calls;
 mod chunks;
@@ -129,15 +132,14 @@ impl Client {
         }
         let deadline = after(Instant::now(), timeout);
         let command = |caller| {
-            let caller = Some(caller);
             Command::Call(Job {
                 xid,
                 body,
                 expected,
                 timeout,
                 deadline,
-                caller,
-                sendings: 0,
+                caller: Some(caller),
+                attempts: 0,
                 at_most_once,
                 chunks: None,
             })
@@ -152,7 +154,7 @@ impl Client {
 
     /// As [`call_async`](Self::call_async), blocking.
     pub fn call(&self, request: Request) -> Result<Response> {
-        // The client's thread knows better why a call is late, so it gets the first word.
+        // The client's thread knows better why a call is late, so its deadline comes first.
         block_on(request.timeout.saturating_add(Duration::from_secs(1)), self.call_async(request))
     }
 
@@ -192,10 +194,10 @@ impl Client {
 
 #[cold]
 fn too_long(what: &str, len: usize, limit: usize) -> Error {
-    let sizes = (ByteSize::from(len), ByteSize::from(limit));
     let message = format!(
         "cannot send the call: the {what} is {} ({len} bytes), and the server handles {} ({limit})",
-        sizes.0, sizes.1
+        ByteSize::from(len),
+        ByteSize::from(limit)
     );
     Error::invalid_input(message)
         .with_help("split the call, or raise the longest message at both ends")

@@ -1,4 +1,6 @@
 //! A call as its caller sees it: before it is sent, in flight, and answered.
+//!
+//! These types belong to the caller's thread, and touch no connection.
 
 use std::time::Duration;
 

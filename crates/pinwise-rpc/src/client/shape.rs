@@ -1,4 +1,7 @@
 //! Which chunks a call needs (RFC 8166, section 3.5).
+//!
+//! It is arithmetic on sizes alone. Each chunk that is offered lengthens the header, so the reply's
+//! chunks are settled before the call's form.
 
 use crate::{
     body::Body,
@@ -61,10 +64,12 @@ impl Shape {
         if header + expected.whole() > inline.reply {
             if expected.bulk > 0 {
                 write = padded(expected.bulk);
+                // A Write chunk has a word that says it is there, and a count of its segments.
                 header += 8 + SEGMENT;
             }
             if header + expected.reduced() > inline.reply {
                 reply = expected.reduced();
+                // The Reply chunk's first word is in the smallest header already.
                 header += 4 + SEGMENT;
             }
         }

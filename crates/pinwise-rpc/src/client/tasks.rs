@@ -1,4 +1,6 @@
 //! Callers' futures that run on the client's thread.
+//!
+//! This is a small executor, which the driver polls when one of the loop's wakers fires.
 
 use std::{
     future::poll_fn,

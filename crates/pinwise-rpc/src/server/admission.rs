@@ -15,7 +15,7 @@ const LEAST_LOCKED: usize = 3;
 
 /// What one limit left the server when it started.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Room {
+pub(super) struct MemoryLimit {
     /// The limit, as an error names it, and how to raise it.
     pub(super) name: &'static str,
     pub(super) help: &'static str,
@@ -26,7 +26,7 @@ pub(super) struct Room {
     pub(super) one_call: usize,
 }
 
-impl Room {
+impl MemoryLimit {
     /// Fails unless it holds this many messages of the `longest` size.
     fn check_start(&self, messages: usize, longest: usize) -> Result<()> {
         if self.bytes >= messages * longest {
@@ -47,7 +47,9 @@ impl Room {
         if (connections + 1) * self.each <= self.bytes - kept {
             return Ok(());
         }
-        let [bytes, kept, each] = [self.bytes, kept, self.each].map(ByteSize::from);
+        let bytes = ByteSize::from(self.bytes);
+        let kept = ByteSize::from(kept);
+        let each = ByteSize::from(self.each);
         let message = format!(
             "cannot take another client: {connections} connections take {each} each, and {kept} of the \
              {} of {bytes} is kept for their calls",
@@ -65,16 +67,17 @@ impl Room {
 /// has room to finish. A call's *cost* is the size of its chunks.
 #[derive(Clone, Debug)]
 pub(crate) struct Admission {
-    budget: Room,
-    locked: Room,
+    budget: MemoryLimit,
+    locked: MemoryLimit,
     /// Calls up to this cost always start: credits bound those.
     free: usize,
     pub(super) connections: usize,
+    /// The cost of all calls in progress.
     held: usize,
 }
 
 impl Admission {
-    pub(super) fn new(budget: Room, locked: Room, free: usize) -> Self {
+    pub(super) fn new(budget: MemoryLimit, locked: MemoryLimit, free: usize) -> Self {
         Self { budget, locked, free, connections: 0, held: 0 }
     }
 
@@ -102,15 +105,18 @@ impl Admission {
 
     /// Whether a call of `cost` may start on a connection that holds `own`.
     ///
-    /// A connection gets a quarter of the limit. Its first large call may go half as far again beyond
-    /// the limit, so that others, however slow, leave it room.
+    /// A connection gets a quarter of the limit. Its first large call may take the total to 1.5 times
+    /// the limit, so that others, however slow, leave it room. A call that would be the only large one
+    /// always starts.
     pub(super) fn has_room(&self, own: usize, cost: usize) -> bool {
         let limit = self.limit(self.connections);
-        let is_little = |held| held <= 4 * self.free;
-        match is_little(own) {
-            _ if cost <= self.free => true,
-            true => is_little(self.held) || self.held + cost <= limit + limit / 2,
-            false => own + cost <= limit / 4 && self.held + cost <= limit,
+        let is_small = |held| held <= 4 * self.free;
+        if cost <= self.free {
+            true
+        } else if is_small(own) {
+            is_small(self.held) || self.held + cost <= limit + limit / 2
+        } else {
+            own + cost <= limit / 4 && self.held + cost <= limit
         }
     }
 
@@ -141,13 +147,13 @@ impl Admission {
 mod tests {
     use super::*;
 
-    fn room(bytes: usize, each: usize) -> Room {
-        Room { name: "limit", help: "raise it", bytes, each, one_call: 0 }
+    fn room(bytes: usize, each: usize) -> MemoryLimit {
+        MemoryLimit { name: "limit", help: "raise it", bytes, each, one_call: 0 }
     }
 
     #[test]
     fn a_low_locked_memory_limit_serves_one_large_call_at_a_time() {
-        let locked = |bytes| Room { one_call: 2200, ..room(bytes, 100) };
+        let locked = |bytes| MemoryLimit { one_call: 2200, ..room(bytes, 100) };
         let mut admission = Admission::new(room(1 << 30, 100), locked(3000), 10);
         admission.check_start(1000).unwrap();
         while admission.check_newcomer().is_ok() {

@@ -1,4 +1,7 @@
 //! A call as a service sees it.
+//!
+//! A `Call` may go to any thread. Answering it plans the reply there, and posts that to the
+//! server's mailbox: nothing here touches the connection.
 
 use std::ops::{Deref, Range};
 
@@ -7,21 +10,21 @@ use pinwise_runtime::Kept;
 
 use super::{
     Peer,
-    outgoing::{Outgoing, Ticket},
-    peer::{Letter, Shared},
+    outgoing::{Outgoing, ReplyTo},
+    peer::{Outbound, Shared},
 };
 use crate::{
     Auth, CallHeader, Decoder, Encoder, Refusal,
     body::Body,
     wire::{
-        header::Fault,
+        header::RdmaError,
         rpc::{CREDENTIAL_AT, emit_accepted},
     },
 };
 
 /// The bytes of an RPC message.
 #[derive(Debug)]
-pub(super) enum Held {
+pub(super) enum MessageBytes {
     /// A copy, so that the receive can be posted again.
     Own(Buffer),
     /// The receive itself, when memory is short, with where the message starts.
@@ -29,7 +32,7 @@ pub(super) enum Held {
     Nothing,
 }
 
-impl Deref for Held {
+impl Deref for MessageBytes {
     type Target = [u8];
 
     #[inline]
@@ -47,26 +50,30 @@ impl Deref for Held {
 #[derive(Debug)]
 pub struct Call {
     header: CallHeader,
-    message: Held,
+    message: MessageBytes,
     args_at: usize,
     peer: Peer,
     /// None once it is answered.
-    ticket: Option<Ticket>,
+    reply_to: Option<ReplyTo>,
 }
 
 impl Call {
     /// The call in `message`, or else what to answer.
     #[inline]
-    pub(super) fn new(peer: &Peer, ticket: Ticket, message: Held) -> Result<Self, Box<Outgoing>> {
+    pub(super) fn new(
+        peer: &Peer,
+        reply_to: ReplyTo,
+        message: MessageBytes,
+    ) -> Result<Self, Box<Outgoing>> {
         let mut decoder = Decoder::new(&message);
         match CallHeader::parse(&mut decoder) {
-            Ok(header) if header.xid == ticket.xid => {
+            Ok(header) if header.xid == reply_to.xid => {
                 let args_at = decoder.position();
                 let peer = peer.clone();
-                Ok(Self { header, message, args_at, peer, ticket: Some(ticket) })
+                Ok(Self { header, message, args_at, peer, reply_to: Some(reply_to) })
             }
-            Ok(_) => Err(ticket.fault(Fault::Chunk).into()),
-            Err(refusal) => Err(ticket.refusal(refusal, peer.0.inline).into()),
+            Ok(_) => Err(reply_to.fault(RdmaError::Chunk).into()),
+            Err(refusal) => Err(reply_to.refusal(refusal, peer.0.inline).into()),
         }
     }
 
@@ -87,16 +94,15 @@ impl Call {
         Decoder::new(&self.message[self.args_at..])
     }
 
-    /// The whole RPC message, as it would be on TCP.
-    #[doc(hidden)]
+    /// The whole RPC message with its Read chunks in place, as a proxy would send it on over TCP.
     pub fn message(&self) -> &[u8] {
         &self.message
     }
 
-    /// Frees its message before it is answered. It then has no arguments and no credential.
-    #[doc(hidden)]
+    /// Frees its message before it is answered, as a proxy can once it has sent that on.
+    /// It then has no arguments and no credential.
     pub fn release_message(&mut self) {
-        self.message = Held::Nothing;
+        self.message = MessageBytes::Nothing;
         self.args_at = 0;
     }
 
@@ -105,10 +111,10 @@ impl Call {
         &self.peer
     }
 
-    /// How many Write chunks the client has offered for bulk data.
-    #[doc(hidden)]
+    /// How many Write chunks the client has offered for bulk data. A proxy needs to find no
+    /// more bulk fields than this for [`relay`](Self::relay).
     pub fn write_chunks(&self) -> usize {
-        self.ticket.as_ref().map_or(0, |ticket| ticket.offered.writes.len())
+        self.reply_to.as_ref().map_or(0, |reply_to| reply_to.offered.writes.len())
     }
 
     /// Starts on its results, for [`reply`](Self::reply).
@@ -130,27 +136,26 @@ impl Call {
 
     /// Answers with a whole RPC reply, as a proxy has it. `bulk` lists where the data of its
     /// [bulk fields](Encoder::bulk) lies, in order. It fails as [`reply`](Self::reply) does.
-    #[doc(hidden)]
     pub fn relay(self, reply: Frozen, bulk: &[Range<usize>]) -> Result<()> {
         self.send(Body::around(reply, bulk)?)
     }
 
     /// Answers that it was not run.
     pub fn refuse(mut self, refusal: Refusal) {
-        self.answer(|ticket, peer| ticket.refusal(refusal, peer.inline));
+        self.answer(|reply_to, peer| reply_to.refusal(refusal, peer.inline));
     }
 
-    /// Answers `ERR_CHUNK`, for a reply that is too long even to be held.
-    #[doc(hidden)]
+    /// Answers `ERR_CHUNK`, which says that the reply does not fit. A proxy uses it for a reply that is
+    /// too long for it to read.
     pub fn overflow(mut self) {
-        self.answer(|ticket, _| ticket.fault(Fault::Chunk));
+        self.answer(|reply_to, _| reply_to.fault(RdmaError::Chunk));
     }
 
     #[inline]
     fn send(mut self, body: Body) -> Result<()> {
         let mut outcome = Ok(());
-        self.answer(|ticket, peer| {
-            let (outgoing, made) = ticket.results(body, peer.inline, &peer.buffers);
+        self.answer(|reply_to, peer| {
+            let (outgoing, made) = reply_to.results(body, peer.inline, &peer.buffers);
             outcome = made;
             outgoing
         });
@@ -158,17 +163,17 @@ impl Call {
     }
 
     #[inline]
-    fn answer(&mut self, make: impl FnOnce(Ticket, &Shared) -> Outgoing) {
-        let (Some(ticket), peer) = (self.ticket.take(), &self.peer.0) else { return };
+    fn answer(&mut self, make: impl FnOnce(ReplyTo, &Shared) -> Outgoing) {
+        let (Some(reply_to), peer) = (self.reply_to.take(), &self.peer.0) else { return };
         // A kept receive has to be back before the reply grants its credit again.
-        self.message = Held::Nothing;
-        peer.mailbox.post((peer.connection, Letter::Reply(make(ticket, peer))));
+        self.message = MessageBytes::Nothing;
+        peer.mailbox.post((peer.connection, Outbound::Reply(make(reply_to, peer))));
     }
 }
 
 impl Drop for Call {
     #[inline]
     fn drop(&mut self) {
-        self.answer(|ticket, peer| ticket.refusal(Refusal::System, peer.inline));
+        self.answer(|reply_to, peer| reply_to.refusal(Refusal::System, peer.inline));
     }
 }

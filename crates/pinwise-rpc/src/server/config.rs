@@ -1,4 +1,7 @@
 //! The settings of a server.
+//!
+//! It also derives the sizes of each QP, of the pool of receives and of admission, which `plan`
+//! uses too.
 
 use std::time::Duration;
 
@@ -6,13 +9,13 @@ use pinwise::{ConnectionConfig, Demand, Device, Error, Inline, Pool, Result, Wor
 use pinwise_runtime::{ReceiveConfig, RuntimeConfig};
 
 use super::{
-    admission::{Admission, Room},
+    admission::{Admission, MemoryLimit},
     credits::LEAST,
     heap,
 };
 use crate::{
     DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
-    send::IN_REQUEST,
+    send::MAX_INLINE_DATA,
     wire::private_data::{DEFAULT_INLINE, check_inline},
 };
 
@@ -95,8 +98,8 @@ impl ServerConfig {
         Self { runtime, ..self }
     }
 
-    /// Admits only this host unless the runtime has a list, for the gateway.
-    #[doc(hidden)]
+    /// Admits only this host, unless its [runtime](Self::runtime) has an [allow list](RuntimeConfig::allow).
+    /// Call it after `runtime`, which replaces it.
     pub fn this_host_by_default(self) -> Self {
         Self { runtime: self.runtime.this_host_by_default(), ..self }
     }
@@ -111,15 +114,15 @@ impl ServerConfig {
         check_max_message(self.max_message)
     }
 
-    /// A reply has its slot only while it is on the wire, so half of the credits need one. Reads and
-    /// writes take turns in the rest. By default that fills a ring of 64.
+    /// A reply takes an entry of the send queue only while it is on the wire, so half of the credits
+    /// need one. RDMA Reads and Writes take turns in the rest. By default that fills a queue of 64.
     pub(crate) fn demand(&self) -> Demand {
         let demand = Demand::new(self.credits.div_ceil(2)).sends("reply", 1);
         demand.extra_sends("reads and writes of chunks", 30)
     }
 
     pub(crate) fn connection(&self) -> ConnectionConfig {
-        ConnectionConfig::new().inline(Inline::UpTo(IN_REQUEST))
+        ConnectionConfig::new().inline(Inline::UpTo(MAX_INLINE_DATA))
     }
 
     /// The most receives: a quarter of what the budget and the locked-memory limit leave.
@@ -148,14 +151,14 @@ impl ServerConfig {
         let queues = (sample - Worker::estimate(device)) / SAMPLE;
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
         let one_call = 2 * Pool::slot_size(self.max_message);
-        let budget = Room {
+        let budget = MemoryLimit {
             name: "budget",
             help: "raise the budget",
             bytes: device.domain().owner().available(),
             each: queues + receives + heap::connection_bytes(LEAST as usize + 1),
             one_call,
         };
-        let locked = Room {
+        let locked = MemoryLimit {
             name: "locked-memory limit",
             help: "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit",
             bytes: device.domain().lockable(),

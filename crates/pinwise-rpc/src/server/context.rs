@@ -1,4 +1,7 @@
 //! What a service can do on the server's thread.
+//!
+//! It is the part of the runtime's context that cannot disturb the server's own connections and
+//! timers.
 
 use std::{net::SocketAddr, os::fd::AsFd, time::Instant};
 
@@ -28,7 +31,6 @@ impl<'a> Context<'a> {
 
     /// The address at which a client has reached this server. It is known from the client's first call
     /// until its connection ends.
-    #[doc(hidden)]
     pub fn local_addr(&mut self, peer: &Peer) -> Option<SocketAddr> {
         self.0.worker().info(peer.connection()).ok()?.local_addr
     }

@@ -37,14 +37,15 @@ impl Credits {
     #[inline]
     pub(super) fn arrive(&mut self, now: Instant, requested: u32) {
         if now >= self.period_began + PERIOD {
+            // The need halves for each period that has passed.
             let periods = (now - self.period_began).div_duration_f32(PERIOD) as u32;
             self.need = self.need.unbounded_shr(periods);
             self.calls = 0;
             self.period_began = now;
         }
         self.requested = requested;
-        self.in_progress = self.in_progress + 1;
-        self.calls = self.calls + 1;
+        self.in_progress += 1;
+        self.calls += 1;
         self.need = self.need.max(self.in_progress).max(self.calls / CALLS_PER_SLOT);
     }
 
@@ -69,6 +70,7 @@ impl Credits {
     /// outstanding once that reply has come (RFC 8166, section 3.3.1).
     #[inline]
     pub(super) fn advertised(&self, unspent: u32) -> u32 {
+        // Less the call that this reply ends, and the receive that is never advertised.
         (unspent + self.in_progress).saturating_sub(2).max(1)
     }
 }
@@ -86,7 +88,9 @@ mod tests {
         pressed: bool,
     ) -> u32 {
         assert!(calls < *unspent, "a receive is posted for each call, and one to spare");
-        (0..calls).for_each(|_| credits.arrive(now, 128));
+        for _ in 0..calls {
+            credits.arrive(now, 128);
+        }
         *unspent -= calls;
         let reply = |_| {
             *unspent = credits.wanted(1, pressed).max(*unspent);

@@ -15,10 +15,10 @@ use pinwise_runtime::{
 use super::{
     Peer, ServerConfig, ServerStats, Service,
     config::GUARANTEED,
+    connection::{ClientConnection, Core},
     credits::Credits,
     heap::{Accounts, Heap},
-    link::{Core, Link},
-    peer::{Letter, Mailbox, Shared},
+    peer::{Mailbox, Outbound, Shared},
 };
 use crate::{buffers::Buffers, wire::private_data::PrivateData};
 
@@ -31,28 +31,28 @@ pub(super) struct Driver {
     config: ServerConfig,
     receives: Receives,
     can_invalidate: bool,
-    links: ConnectionMap<Link>,
+    connections: ConnectionMap<ClientConnection>,
     /// Those with something to do, the longest waiting first.
     busy: Vec<ConnectionId>,
     mailbox: Arc<Mailbox>,
     expecting: bool,
-    letters: Vec<(ConnectionId, Letter)>,
+    outbound: Vec<(ConnectionId, Outbound)>,
     /// Connections that have ended while the service has their calls, each with its heap's charge.
-    departed: Vec<(Peer, Heap)>,
+    closed: Vec<(Peer, Heap)>,
 }
 
 /// Finds a connection, and notes that it has something to do.
 #[inline]
-fn rouse<'a>(
-    links: &'a mut ConnectionMap<Link>,
+fn mark_busy<'a>(
+    connections: &'a mut ConnectionMap<ClientConnection>,
     busy: &mut Vec<ConnectionId>,
     id: ConnectionId,
-) -> Option<&'a mut Link> {
-    let link = links.get_mut(id)?;
-    if !mem::replace(&mut link.listed, true) {
+) -> Option<&'a mut ClientConnection> {
+    let conn = connections.get_mut(id)?;
+    if !mem::replace(&mut conn.listed, true) {
         busy.push(id);
     }
-    Some(link)
+    Some(conn)
 }
 
 impl Driver {
@@ -81,12 +81,12 @@ impl Driver {
             config,
             receives,
             can_invalidate: device.supports(Features::SEND_INVALIDATE),
-            links: ConnectionMap::default(),
+            connections: ConnectionMap::default(),
             busy: Vec::new(),
             mailbox: Mailbox::new(cx),
             expecting: false,
-            letters: Vec::new(),
-            departed: Vec::new(),
+            outbound: Vec::new(),
+            closed: Vec::new(),
         })
     }
 
@@ -106,15 +106,16 @@ impl Driver {
             mailbox: self.mailbox.clone(),
         }));
         let credits = Credits::new(self.config.credits, cx.now());
-        let mut link = Link::new(peer, self.can_invalidate && client.invalidate, credits);
-        link.in_request = cx.worker().info(connection)?.inline as usize;
-        link.heap.set_window(&mut self.core.heap, GUARANTEED)?;
-        if let Err(refusal) = self.core.service.connected(&mut super::Context::of(cx), &link.peer) {
-            self.core.heap.release(&link.heap);
+        let mut conn =
+            ClientConnection::new(peer, self.can_invalidate && client.invalidate, credits);
+        conn.max_inline_data = cx.worker().info(connection)?.inline as usize;
+        conn.heap.set_window(&mut self.core.heap, GUARANTEED)?;
+        if let Err(refusal) = self.core.service.connected(&mut super::Context::of(cx), &conn.peer) {
+            self.core.heap.release(&conn.heap);
             return Err(refusal);
         }
 
-        self.links.insert(connection, link);
+        self.connections.insert(connection, conn);
         self.core.admission.connections += 1;
         self.core.stats.accepted += 1;
         self.sweep_later(cx);
@@ -123,7 +124,7 @@ impl Driver {
 
     /// Looks for stalled clients twenty times in their timeout, while there are any clients.
     fn sweep_later(&mut self, cx: &mut Context<'_>) {
-        if self.core.admission.connections > 0 || !self.departed.is_empty() {
+        if self.core.admission.connections > 0 || !self.closed.is_empty() {
             cx.set_timer_by(
                 after(cx.now(), MEMORY_RETRY.max(self.config.stall_timeout / 20)),
                 SWEEP,
@@ -134,35 +135,35 @@ impl Driver {
     fn sweep(&mut self, cx: &mut Context<'_>) {
         let now = cx.now();
         let timeout = self.config.stall_timeout;
-        let is_crowded = self.links.values().any(Link::is_crowded_out);
-        for link in self.links.values_mut() {
+        let is_crowded = self.connections.values().any(ClientConnection::is_crowded_out);
+        for conn in self.connections.values_mut() {
             if let Err(stalled) =
-                link.check_progress(now, if is_crowded { timeout / 10 } else { timeout })
+                conn.check_progress(now, if is_crowded { timeout / 10 } else { timeout })
             {
-                cx.close(link.id(), stalled);
-            } else if link.expire_callback(now, timeout) && !mem::replace(&mut link.listed, true) {
-                self.busy.push(link.id());
+                cx.close(conn.id(), stalled);
+            } else if conn.expire_callback(now, timeout) && !mem::replace(&mut conn.listed, true) {
+                self.busy.push(conn.id());
             }
-            link.shrink(cx, &mut self.core);
+            conn.shrink(cx, &mut self.core);
         }
-        for (_, heap) in self.departed.extract_if(.., |(peer, _)| !peer.is_shared()) {
+        for (_, heap) in self.closed.extract_if(.., |(peer, _)| !peer.is_shared()) {
             self.core.heap.release(&heap);
         }
         // The mailbox and this list change places each turn, so both shrink in time.
-        self.letters.shrink_to(self.config.credits as usize);
+        self.outbound.shrink_to(self.config.credits as usize);
 
         self.sweep_later(cx);
     }
 
-    fn read_mail(&mut self) {
-        self.mailbox.collect(&mut self.letters);
+    fn take_outbound(&mut self) {
+        self.mailbox.collect(&mut self.outbound);
         self.expecting = false;
-        for (id, letter) in self.letters.drain(..) {
-            match (rouse(&mut self.links, &mut self.busy, id), letter) {
-                (Some(link), Letter::Reply(reply)) => link.queue_reply(reply),
-                (Some(link), Letter::Callback(message)) => link.queue_callback(message),
-                (None, Letter::Reply(reply)) => self.core.admission.release(reply.cost),
-                (None, Letter::Callback(_)) => {}
+        for (id, item) in self.outbound.drain(..) {
+            match (mark_busy(&mut self.connections, &mut self.busy, id), item) {
+                (Some(conn), Outbound::Reply(reply)) => conn.queue_reply(reply),
+                (Some(conn), Outbound::Callback(message)) => conn.queue_callback(message),
+                (None, Outbound::Reply(reply)) => self.core.admission.release(reply.cost),
+                (None, Outbound::Callback(_)) => {}
             }
         }
     }
@@ -188,7 +189,7 @@ impl Handler for Driver {
 
     fn handle_connected(&mut self, _: &mut Context<'_>, id: ConnectionId) -> Result<()> {
         // What the service posted before now was refused.
-        rouse(&mut self.links, &mut self.busy, id);
+        mark_busy(&mut self.connections, &mut self.busy, id);
         Ok(())
     }
 
@@ -197,30 +198,30 @@ impl Handler for Driver {
         if !mem::replace(&mut self.expecting, true) {
             self.mailbox.expect();
         }
-        let link = rouse(&mut self.links, &mut self.busy, message.connection());
-        link.map_or(Ok(()), |link| link.arrive(cx, &mut self.core, message))
+        let conn = mark_busy(&mut self.connections, &mut self.busy, message.connection());
+        conn.map_or(Ok(()), |conn| conn.arrive(cx, &mut self.core, message))
     }
 
     fn handle_completion(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
-        let link = rouse(&mut self.links, &mut self.busy, done.connection());
-        link.map_or(Ok(()), |link| link.complete(cx, &mut self.core, done))
+        let conn = mark_busy(&mut self.connections, &mut self.busy, done.connection());
+        conn.map_or(Ok(()), |conn| conn.complete(cx, &mut self.core, done))
     }
 
     fn handle_writable(&mut self, _: &mut Context<'_>, id: ConnectionId) -> Result<()> {
-        rouse(&mut self.links, &mut self.busy, id);
+        mark_busy(&mut self.connections, &mut self.busy, id);
         Ok(())
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, id: ConnectionId, cause: Error) {
-        let Some(link) = self.links.remove(id) else { return };
-        self.core.admission.release(link.held_here());
+        let Some(conn) = self.connections.remove(id) else { return };
+        self.core.admission.release(conn.held_here());
         self.core.admission.connections -= 1;
         self.core.stats.broken += u64::from(cause.kind() != ErrorKind::Disconnected);
-        self.core.service.closed(&mut super::Context::of(cx), &link.peer, &cause);
-        if link.peer.is_shared() {
-            self.departed.push((link.peer, link.heap));
+        self.core.service.closed(&mut super::Context::of(cx), &conn.peer, &cause);
+        if conn.peer.is_shared() {
+            self.closed.push((conn.peer, conn.heap));
         } else {
-            self.core.heap.release(&link.heap);
+            self.core.heap.release(&conn.heap);
         }
     }
 
@@ -257,9 +258,9 @@ impl Handler for Driver {
         let mut starved = Vec::new();
         let mut served = Vec::new();
         for &id in &self.busy {
-            let Some(link) = self.links.get_mut(id) else { continue };
+            let Some(conn) = self.connections.get_mut(id) else { continue };
             let before = self.core.admission.held();
-            match link.admit(cx, &mut self.core) {
+            match conn.admit(cx, &mut self.core) {
                 Ok(true) if self.core.admission.held() == before => starved.push(id),
                 Ok(true) => served.push(id),
                 Ok(false) => {}
@@ -268,13 +269,13 @@ impl Handler for Driver {
         }
         starved.append(&mut served);
         self.core.service.turn_end(&mut super::Context::of(cx));
-        self.read_mail();
+        self.take_outbound();
 
         for id in self.busy.drain(..) {
-            let Some(link) = self.links.get_mut(id) else { continue };
-            link.listed = false;
+            let Some(conn) = self.connections.get_mut(id) else { continue };
+            conn.listed = false;
 
-            match link.post(cx, &mut self.core) {
+            match conn.post(cx, &mut self.core) {
                 Err(error) if error.kind() == ErrorKind::OverBudget => starved.push(id),
                 // A connection that has ended refuses posts, and reports a better cause by itself.
                 Err(error)
@@ -288,7 +289,9 @@ impl Handler for Driver {
         if !starved.is_empty() {
             cx.set_timer_by(cx.now() + MEMORY_RETRY, MEMORY);
         }
-        starved.into_iter().for_each(|id| _ = rouse(&mut self.links, &mut self.busy, id));
+        for id in starved {
+            mark_busy(&mut self.connections, &mut self.busy, id);
+        }
         Ok(())
     }
 
@@ -298,6 +301,6 @@ impl Handler for Driver {
     }
 
     fn is_drained(&self) -> bool {
-        self.links.values().all(Link::is_idle)
+        self.connections.values().all(ClientConnection::is_idle)
     }
 }

@@ -1,4 +1,6 @@
 //! Where the bytes of a call with Read chunks come from (RFC 8166, sections 3.4.5 and 3.5.3).
+//!
+//! It checks a peer's Read list and plans the copies and RDMA Reads. It posts nothing.
 
 use std::ops::Range;
 
@@ -52,6 +54,7 @@ impl Gather {
         let mut plan = Self::default();
         for chunk in items.chunk_by(|a, b| a.position == b.position) {
             let position = chunk[0].position;
+            // A position counts in the whole message, with the earlier chunks and their padding.
             let before = position.checked_sub(plan.len).filter(|&before| before <= left);
             let Some(before) = before.filter(|_| position.is_multiple_of(4)) else {
                 return Err(Error::protocol(format!(
@@ -60,7 +63,9 @@ impl Gather {
             };
             plan.take(&mut base, before)?;
             left -= before;
-            chunk.iter().for_each(|segment| plan.read(segment.memory));
+            for segment in chunk {
+                plan.read(segment.memory);
+            }
             plan.len = padded(plan.len);
         }
         plan.take(&mut base, left)?;
@@ -78,8 +83,8 @@ impl Gather {
         match base {
             Base::Inline(rest) => {
                 self.copies.push((self.len, rest.start..rest.start + len));
-                rest.start = rest.start + len;
-                self.len = self.len + len;
+                rest.start += len;
+                self.len += len;
             }
             Base::Long(segments, used) => {
                 while let [first, others @ ..] = segments
@@ -87,8 +92,8 @@ impl Gather {
                 {
                     let part = len.min(first.memory.len() - *used);
                     self.read(first.memory.slice(*used..*used + part)?);
-                    len = len - part;
-                    *used = *used + part;
+                    len -= part;
+                    *used += part;
                     if *used == first.memory.len() {
                         *segments = others;
                         *used = 0;
@@ -157,7 +162,7 @@ mod tests {
                 let mut covered = vec![0; plan.len];
                 let copies = plan.copies.iter().map(|(at, range)| (*at, range.len()));
                 for (at, len) in copies.chain(plan.reads.iter().map(|(at, memory)| (*at, memory.len()))) {
-                    covered[at..at + len].iter_mut().for_each(|count| *count += 1);
+                    for count in covered[at..at + len].iter_mut() { *count += 1; }
                 }
                 prop_assert!(covered.iter().all(|&count| count <= 1));
                 let given = segments.iter().map(|s| s.2).sum::<usize>() + inline.unwrap_or(0);

@@ -10,19 +10,19 @@ use pinwise_runtime::HeapAccount;
 
 use super::{
     admission::Admission,
-    link::{Deferred, Fetch, Link, Waiting},
+    connection::{ClientConnection, Deferred, PendingReads, Waiting},
     outgoing::Outgoing,
-    peer::{CALLBACKS, Letter},
+    peer::{CALLBACKS, Outbound},
     scatter::Write,
 };
 
 // Vectors grow by doubling, so each entry counts twice.
 /// A connection with no credits. The 512 bytes are for its `Peer` and the runtime's tables.
-const CONNECTION: usize = 2 * size_of::<Link>() + CALLBACKS * size_of::<Buffer>() + 512;
+const CONNECTION: usize = 2 * size_of::<ClientConnection>() + CALLBACKS * size_of::<Buffer>() + 512;
 /// Any call: its place among the deferred, and its reply's in the mailbox and the outbox.
-const CREDIT: usize = 2 * (size_of::<Deferred>() + size_of::<Letter>() + size_of::<Outgoing>());
+const CREDIT: usize = 2 * (size_of::<Deferred>() + size_of::<Outbound>() + size_of::<Outgoing>());
 /// A call with chunks, in the two queues that only such calls pass through.
-const QUEUED: usize = 2 * (size_of::<Waiting>() + size_of::<Fetch>());
+const QUEUED: usize = 2 * (size_of::<Waiting>() + size_of::<PendingReads>());
 /// A segment in its list, and in the plan for reading or writing it.
 const SEGMENT: usize = 2 * (size_of::<Remote>() + size_of::<Write>());
 

@@ -1,14 +1,18 @@
 //! The server, as other threads use it.
+//!
+//! `driver` runs the server's thread, and `connection` follows one client's calls there. `credits`,
+//! `admission` and `heap` decide what there is memory for, and `gather` and `scatter` plan the RDMA
+//! Reads and Writes.
 
 pub(crate) mod admission;
 mod call;
 pub(crate) mod config;
+mod connection;
 mod context;
 pub(crate) mod credits;
 mod driver;
 mod gather;
 pub(crate) mod heap;
-mod link;
 mod outgoing;
 mod peer;
 mod scatter;

@@ -1,4 +1,7 @@
 //! A reply on its way to the client.
+//!
+//! A reply is planned on the thread that answers the call. The server's thread then posts its RDMA
+//! Writes and its Send, and can stop and go on wherever the send queue fills.
 
 use pinwise::{ConnectionId, Request, Result, Worker};
 
@@ -7,16 +10,17 @@ use crate::{
     Refusal,
     body::Body,
     buffers::Buffers,
-    send::Sending,
-    wire::header::{Fault, Header, Kind, Lists},
+    send::SendRequest,
+    wire::header::{ChunkLists, Header, Kind, RdmaError},
 };
 
 /// What the transport remembers of a call in order to answer it.
 #[derive(Debug, Default)]
-pub(super) struct Ticket {
+pub(super) struct ReplyTo {
     pub(super) xid: u32,
     /// Its Write and Reply chunks.
-    pub(super) offered: Lists,
+    pub(super) offered: ChunkLists,
+    /// The rkey that the reply is to invalidate.
     pub(super) invalidate: Option<u32>,
     /// What it was [admitted](super::admission) for.
     pub(super) cost: usize,
@@ -29,7 +33,7 @@ enum Content {
     Results(Body, Scatter),
     /// An RPC reply so short that it is made when it is posted.
     Refusal(Refusal, Kind),
-    Fault(Fault),
+    RdmaError(RdmaError),
 }
 
 #[derive(Debug)]
@@ -43,9 +47,11 @@ pub(super) struct Outgoing {
     pub(super) segments: u32,
 }
 
-impl Ticket {
-    /// The reply, which nothing but its connection can keep from being sent. If there can be none, what
-    /// to answer instead and why: `ERR_CHUNK` if it does not fit, `SYSTEM_ERR` if the budget refuses it.
+impl ReplyTo {
+    /// Plans the reply, so that only its connection can still keep it from being sent.
+    ///
+    /// If that fails it returns the error, and another answer: `ERR_CHUNK` if the reply does not fit, or
+    /// `SYSTEM_ERR` if the budget refuses it.
     #[inline]
     pub(super) fn results(
         mut self,
@@ -61,26 +67,25 @@ impl Ticket {
         }
         match Scatter::plan(&body, std::mem::take(&mut self.offered), inline) {
             Ok(plan) => (self.with(Content::Results(body, plan)), Ok(())),
-            Err(error) => (self.fault(Fault::Chunk), Err(error)),
+            Err(error) => (self.fault(RdmaError::Chunk), Err(error)),
         }
     }
 
     pub(super) fn refusal(mut self, refusal: Refusal, inline: usize) -> Outgoing {
         /// The longest refusal.
         const ROOM: usize = 32;
-        let Lists { reads, writes, reply } = std::mem::take(&mut self.offered);
-        match (Lists {
-            reads,
-            writes: writes.into_iter().map(unused).collect(),
-            reply: reply.map(unused),
-        }) {
-            lists if lists.header_len() + ROOM > inline => self.fault(Fault::Chunk),
-            lists => self.with(Content::Refusal(refusal, Kind::Inline(lists))),
+        let ChunkLists { reads, writes, reply } = std::mem::take(&mut self.offered);
+        // The chunks go back unused (RFC 8166, sections 4.3.2 and 4.3.3).
+        let writes = writes.into_iter().map(unused).collect();
+        let lists = ChunkLists { reads, writes, reply: reply.map(unused) };
+        if lists.header_len() + ROOM > inline {
+            return self.fault(RdmaError::Chunk);
         }
+        self.with(Content::Refusal(refusal, Kind::Inline(lists)))
     }
 
-    pub(super) fn fault(self, fault: Fault) -> Outgoing {
-        Self { invalidate: None, ..self }.with(Content::Fault(fault))
+    pub(super) fn fault(self, fault: RdmaError) -> Outgoing {
+        Self { invalidate: None, ..self }.with(Content::RdmaError(fault))
     }
 
     #[inline]
@@ -97,8 +102,8 @@ impl Ticket {
 }
 
 impl Outgoing {
-    pub(super) fn is_fault(&self) -> bool {
-        matches!(self.content, Content::Fault(_))
+    pub(super) fn is_rdma_error(&self) -> bool {
+        matches!(self.content, Content::RdmaError(_))
     }
 
     /// Posts the writes that are not posted yet.
@@ -113,7 +118,7 @@ impl Outgoing {
         Ok(())
     }
 
-    /// Posts the Send, as `sending` says, which has no body yet.
+    /// Posts the Send, as `send_request` says, which has no body yet.
     #[inline]
     pub(super) fn send(
         &self,
@@ -121,7 +126,7 @@ impl Outgoing {
         buffers: &Buffers,
         head: &mut Vec<u8>,
         credits: u32,
-        sending: Sending<'_>,
+        send_request: SendRequest<'_>,
     ) -> Result<()> {
         head.clear();
         let mut inline = None;
@@ -134,8 +139,11 @@ impl Outgoing {
                 Header::emit(self.xid, credits, kind, head);
                 refusal.emit(self.xid, head);
             }
-            Content::Fault(fault) => Header::emit(self.xid, credits, &Kind::Error(*fault), head),
+            Content::RdmaError(fault) => {
+                Header::emit(self.xid, credits, &Kind::Error(*fault), head)
+            }
         }
-        Sending { body: inline, invalidate: self.invalidate, ..sending }.post(worker, buffers, head)
+        SendRequest { body: inline, invalidate: self.invalidate, ..send_request }
+            .post(worker, buffers, head)
     }
 }

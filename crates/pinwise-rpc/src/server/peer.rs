@@ -1,4 +1,6 @@
 //! A client as a service sees it, and the way back to the server's thread.
+//!
+//! A `Peer` may be used on any thread. It reaches its connection only through the mailbox.
 
 use std::{
     net::SocketAddr,
@@ -21,13 +23,13 @@ pub(super) const CALLBACKS: usize = 16;
 
 /// What the service has for a connection.
 #[derive(Debug)]
-pub(super) enum Letter {
+pub(super) enum Outbound {
     Reply(Outgoing),
     Callback(Buffer),
 }
 
 /// It is bounded by the credits, and by [`CALLBACKS`].
-pub(super) type Mailbox = pinwise_runtime::Mailbox<(ConnectionId, Letter)>;
+pub(super) type Mailbox = pinwise_runtime::Mailbox<(ConnectionId, Outbound)>;
 
 /// One connection of a client. Clones name the same one, on any thread.
 #[derive(Clone, Debug)]
@@ -86,7 +88,7 @@ impl Peer {
             let what = format!("{CALLBACKS} callbacks are waiting for {}", self.address());
             return Err(Error::new(ErrorKind::QueueFull, what));
         }
-        self.0.mailbox.post((self.0.connection, Letter::Callback(copy)));
+        self.0.mailbox.post((self.0.connection, Outbound::Callback(copy)));
         Ok(())
     }
 }

@@ -1,26 +1,30 @@
 //! Where the bytes of a reply go (RFC 8166, sections 3.4.6 and 3.5.3).
+//!
+//! It plans the RDMA Writes into the chunks that the call offered, and posts nothing.
 
 use std::ops::Range;
 
 use pinwise::{Error, Frozen, Remote, Result};
 
 use crate::{
-    body::{Body, Piece},
-    wire::header::{Chunk, Kind, Lists, capacity},
+    body::{Body, Piece, Source},
+    wire::header::{Chunk, ChunkLists, Kind, capacity},
 };
 
 /// One RDMA Write.
 #[derive(Debug)]
 pub(super) struct Write {
-    /// As [`Piece::source`].
-    source: usize,
+    source: Source,
     pub(super) range: Range<usize>,
     pub(super) to: Remote,
 }
 
 impl Write {
     pub(super) fn memory<'a>(&self, body: &'a Body) -> &'a Frozen {
-        self.source.checked_sub(1).map_or(&body.own, |item| &body.items[item].data)
+        match self.source {
+            Source::Own => &body.own,
+            Source::Item(index) => &body.items[index as usize].data,
+        }
     }
 }
 
@@ -37,7 +41,7 @@ pub(super) struct Scatter {
 impl Scatter {
     /// Fits `body` into what its call `offered`, and Sends of up to `inline` bytes.
     #[inline]
-    pub(super) fn plan(body: &Body, mut offered: Lists, inline: usize) -> Result<Self> {
+    pub(super) fn plan(body: &Body, mut offered: ChunkLists, inline: usize) -> Result<Self> {
         let mut writes = Vec::new();
         let mut reduced = 0;
         for (index, chunk) in offered.writes.iter_mut().enumerate() {
@@ -47,8 +51,11 @@ impl Scatter {
             if len > capacity(chunk) {
                 return Err(too_long("bulk data", len, "Write chunk holds", capacity(chunk)));
             }
-            let piece =
-                item.map(|item| Piece { source: index + 1, memory: &item.data, range: 0..len });
+            let piece = item.map(|item| Piece {
+                source: Source::Item(index as u32),
+                memory: &item.data,
+                range: 0..len,
+            });
             fill(chunk, piece.into_iter(), &mut writes)?;
             reduced += usize::from(item.is_some());
         }
@@ -84,9 +91,9 @@ impl Scatter {
 
 /// A chunk as it is handed back with nothing in it.
 pub(super) fn unused(mut chunk: Chunk) -> Chunk {
-    chunk
-        .iter_mut()
-        .for_each(|segment| *segment = Remote::new(segment.address(), segment.key(), 0));
+    for segment in &mut chunk {
+        *segment = Remote::new(segment.address(), segment.key(), 0);
+    }
     chunk
 }
 
@@ -107,8 +114,8 @@ fn fill<'a>(
                 let to = segment.slice(used..used + len)?;
                 writes.push(Write { source: *source, range: range.start..range.start + len, to });
             }
-            range.start = range.start + len;
-            used = used + len;
+            range.start += len;
+            used += len;
             if range.start == range.end {
                 current = pieces.next();
             }
@@ -142,7 +149,8 @@ mod tests {
             Body::around(Buffer::from(TEXT.to_vec()).freeze(), std::slice::from_ref(&(4..9)))?;
         let writes = writes.iter().map(|lens| chunk(lens)).collect();
         let reply = chunk(reply);
-        let offered = Lists { reads: vec![], writes, reply: Some(reply).filter(|r| !r.is_empty()) };
+        let offered =
+            ChunkLists { reads: vec![], writes, reply: Some(reply).filter(|r| !r.is_empty()) };
         let plan = Scatter::plan(&body, offered, inline)?;
         let text = |write: &Write| {
             let bytes = write.memory(&body)[write.range.clone()].escape_ascii();
@@ -156,13 +164,16 @@ mod tests {
         let (writes, kind) = plan(&[&[3, 0, 9, 4], &[8]], &[64], 1024).unwrap();
         assert_eq!(writes, ["0@100 abc", "2@100 de"]);
         let writes = vec![chunk(&[3, 0, 2, 0]), chunk(&[0])];
-        assert_eq!(kind, Kind::Inline(Lists { reads: vec![], writes, reply: Some(chunk(&[0])) }));
+        assert_eq!(
+            kind,
+            Kind::Inline(ChunkLists { reads: vec![], writes, reply: Some(chunk(&[0])) })
+        );
         assert!(plan(&[&[]], &[], 1024).unwrap().0.is_empty());
     }
 
     #[test]
     fn what_does_not_fit_inline_goes_to_the_reply_chunk() {
-        let offered = Lists { reply: Some(chunk(&[100; 3])), ..Lists::default() };
+        let offered = ChunkLists { reply: Some(chunk(&[100; 3])), ..ChunkLists::default() };
         let body = Body::around(Buffer::from(vec![7; 120]).freeze(), &[]).unwrap();
         let plan = Scatter::plan(&body, offered, 128).unwrap();
         assert_eq!(
@@ -171,7 +182,7 @@ mod tests {
         );
         assert_eq!(
             plan.kind,
-            Kind::Long(Lists { reply: Some(chunk(&[100, 20, 0])), ..Lists::default() })
+            Kind::Long(ChunkLists { reply: Some(chunk(&[100, 20, 0])), ..ChunkLists::default() })
         );
     }
 

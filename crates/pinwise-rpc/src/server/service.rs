@@ -1,4 +1,7 @@
 //! What a user implements.
+//!
+//! The server's thread calls a `Service` for each whole call, and for the service's own descriptors
+//! and timers.
 
 use pinwise::{Error, Result};
 use pinwise_runtime::Ready;

@@ -52,14 +52,19 @@ impl Auth {
     /// Appends the credential and its empty verifier.
     pub(crate) fn emit(&self, out: &mut impl Encode) {
         match self {
-            Self::None => _ = out.u32(NONE).u32(0),
+            Self::None => {
+                out.u32(NONE).u32(0);
+            }
             Self::Sys(Credentials { machine, uid, gid, groups }) => {
                 let machine = &machine[..machine.floor_char_boundary(LONGEST_MACHINE)];
                 let groups = &groups[..groups.len().min(MOST_GROUPS)];
+                // Five words: the stamp, the name's length, the uid, the gid and the count of groups.
                 let len = 20 + padded(machine.len()) + 4 * groups.len();
                 out.u32(SYS).u32(len as u32).u32(0).opaque(machine.as_bytes());
                 out.u32(*uid).u32(*gid).u32(groups.len() as u32);
-                groups.iter().for_each(|&group| _ = out.u32(group));
+                for &group in groups {
+                    out.u32(group);
+                }
             }
         }
         out.u32(NONE).u32(0);

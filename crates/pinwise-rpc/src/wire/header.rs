@@ -1,4 +1,6 @@
 //! The transport header (RFC 8166, section 4).
+//!
+//! It parses and emits, and bounds the chunk lists of a peer's header. It does no I/O.
 
 use pinwise::{Error, Remote, Result};
 
@@ -21,7 +23,7 @@ pub(crate) const READ_SEGMENT: usize = SEGMENT + 8;
 pub(crate) const MOST_SEGMENTS: usize = 512;
 pub(crate) const MOST_WRITE_CHUNKS: usize = 16;
 
-/// Registered memory of the client's, in the order in which it is filled.
+/// Segments (rkey, length and address) of the client's memory, in the order in which it is filled.
 pub(crate) type Chunk = Vec<Remote>;
 
 /// A chunk's bytes.
@@ -37,8 +39,9 @@ pub(crate) struct ReadSegment {
     pub(crate) memory: Remote,
 }
 
+/// A header's Read list, Write list and Reply chunk.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Lists {
+pub(crate) struct ChunkLists {
     pub(crate) reads: Vec<ReadSegment>,
     pub(crate) writes: Vec<Chunk>,
     pub(crate) reply: Option<Chunk>,
@@ -47,17 +50,17 @@ pub(crate) struct Lists {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// `RDMA_MSG`: the RPC message follows.
-    Inline(Lists),
+    Inline(ChunkLists),
     /// `RDMA_NOMSG`: it is in a chunk.
-    Long(Lists),
+    Long(ChunkLists),
     /// `RDMA_DONE`, which no longer means anything.
     Done,
-    Error(Fault),
+    Error(RdmaError),
 }
 
 /// What an `RDMA_ERROR` says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum RdmaError {
     /// The sender has only these versions.
     Version {
         low: u32,
@@ -66,7 +69,7 @@ pub(crate) enum Fault {
     Chunk,
 }
 
-impl Fault {
+impl RdmaError {
     pub(crate) const OUR_VERSIONS: Self = Self::Version { low: VERSION, high: VERSION };
 }
 
@@ -81,7 +84,7 @@ pub(crate) struct Header {
 #[derive(Debug)]
 pub(crate) struct Malformed {
     /// The message to blame and what to tell its sender, if it has the four fixed fields.
-    pub(crate) answer: Option<(u32, Fault)>,
+    pub(crate) answer: Option<(u32, RdmaError)>,
     pub(crate) error: pinwise::Error,
 }
 
@@ -97,22 +100,23 @@ impl Header {
             let error = Error::protocol(format!(
                 "the peer speaks version {version} of RPC-over-RDMA, not 1"
             ));
-            return Err(Malformed { answer: Some((xid, Fault::OUR_VERSIONS)), error });
+            return Err(Malformed { answer: Some((xid, RdmaError::OUR_VERSIONS)), error });
         }
         let kind = match kind {
-            MSG => Lists::parse(&mut decoder).map(Kind::Inline),
-            NOMSG => Lists::parse(&mut decoder).map(Kind::Long),
+            MSG => ChunkLists::parse(&mut decoder).map(Kind::Inline),
+            NOMSG => ChunkLists::parse(&mut decoder).map(Kind::Long),
             DONE => Ok(Kind::Done),
             // An error is never answered with another.
             ERROR => Ok(Kind::Error(match (decoder.u32(), decoder.u32(), decoder.u32()) {
-                (Ok(ERR_VERS), Ok(low), Ok(high)) => Fault::Version { low, high },
-                _ => Fault::Chunk,
+                (Ok(ERR_VERS), Ok(low), Ok(high)) => RdmaError::Version { low, high },
+                _ => RdmaError::Chunk,
             })),
             other => {
                 Err(Error::protocol(format!("RPC-over-RDMA has no message of type {other} in use")))
             }
         };
-        let kind = kind.map_err(|error| Malformed { answer: Some((xid, Fault::Chunk)), error })?;
+        let kind =
+            kind.map_err(|error| Malformed { answer: Some((xid, RdmaError::Chunk)), error })?;
         Ok((Self { xid, credits, kind }, decoder.rest()))
     }
 
@@ -122,16 +126,20 @@ impl Header {
         match kind {
             Kind::Inline(lists) => lists.emit(out.u32(MSG)),
             Kind::Long(lists) => lists.emit(out.u32(NOMSG)),
-            Kind::Done => _ = out.u32(DONE),
-            Kind::Error(Fault::Chunk) => _ = out.u32(ERROR).u32(ERR_CHUNK),
-            Kind::Error(Fault::Version { low, high }) => {
+            Kind::Done => {
+                out.u32(DONE);
+            }
+            Kind::Error(RdmaError::Chunk) => {
+                out.u32(ERROR).u32(ERR_CHUNK);
+            }
+            Kind::Error(RdmaError::Version { low, high }) => {
                 out.u32(ERROR).u32(ERR_VERS).u32(*low).u32(*high);
             }
         }
     }
 }
 
-impl Lists {
+impl ChunkLists {
     #[inline]
     fn parse(decoder: &mut Decoder<'_>) -> Result<Self> {
         let mut lists = Self::default();
@@ -161,17 +169,23 @@ impl Lists {
         };
         let chunk = |out: &mut Vec<u8>, chunk: &Chunk| {
             out.bool(true).u32(chunk.len() as u32);
-            chunk.iter().for_each(|memory| segment(out, memory));
+            for memory in chunk {
+                segment(out, memory);
+            }
         };
         for read in &self.reads {
             segment(out.bool(true).u32(read.position as u32), &read.memory);
         }
         out.bool(false);
-        self.writes.iter().for_each(|write| chunk(out, write));
+        for write in &self.writes {
+            chunk(out, write);
+        }
         out.bool(false);
         match &self.reply {
             Some(reply) => chunk(out, reply),
-            None => _ = out.bool(false),
+            None => {
+                out.bool(false);
+            }
         }
     }
 
@@ -189,8 +203,8 @@ impl Lists {
         self.reads.len() + self.writes.len() + offered
     }
 
-    /// The key, if every segment has the same one.
-    pub(crate) fn only_key(&self) -> Option<u32> {
+    /// The rkey, if every segment has the same one. Only then does a reply invalidate it.
+    pub(crate) fn only_rkey(&self) -> Option<u32> {
         let offered = self.writes.iter().chain(&self.reply).flatten();
         let mut keys = self.reads.iter().map(|read| &read.memory).chain(offered).map(Remote::key);
         keys.next().filter(|&first| keys.all(|key| key == first))
@@ -234,7 +248,7 @@ mod tests {
             1, 2, 0x22, 9, 0, 16, 0x33, 4, 0, 32, 0,
             1, 1, 0x44, 8192, 0, 64,
         ]);
-        let lists = Lists {
+        let lists = ChunkLists {
             reads: vec![ReadSegment {
                 position: 148,
                 memory: Remote::new(7 << 32 | 0x1000, 0x11, 5001),
@@ -242,7 +256,7 @@ mod tests {
             writes: vec![vec![Remote::new(16, 0x22, 9), Remote::new(32, 0x33, 4)]],
             reply: Some(vec![Remote::new(64, 0x44, 8192)]),
         };
-        assert_eq!((lists.header_len(), lists.only_key()), (golden.len(), None));
+        assert_eq!((lists.header_len(), lists.only_rkey()), (golden.len(), None));
         let header = Header { xid: 7, credits: 128, kind: Kind::Inline(lists) };
         let mut emitted = vec![];
         Header::emit(7, 128, &header.kind, &mut emitted);
@@ -254,11 +268,11 @@ mod tests {
     fn what_is_malformed_gets_the_answer_of_the_specification() {
         let answer = |words: &[u32]| Header::parse(&bytes(words)).unwrap_err().answer;
         assert_eq!(answer(&[7, 1, 1]), None);
-        assert_eq!(answer(&[7, 2, 1, 0, 0, 0, 0]), Some((7, Fault::OUR_VERSIONS)));
+        assert_eq!(answer(&[7, 2, 1, 0, 0, 0, 0]), Some((7, RdmaError::OUR_VERSIONS)));
         let many = [&[7, 1, 1, 0, 0, 0, 1, 513][..], &[0; 4 * 513]].concat();
         let wrapping = [7, 1, 1, 0, 0, 0, 1, 1, 5, 2, u32::MAX, u32::MAX];
         for words in [&[7, 1, 1, 2, 0, 0, 0][..], &[7, 1, 1, 0, 0, 1, u32::MAX], &many, &wrapping] {
-            assert_eq!(answer(words), Some((7, Fault::Chunk)));
+            assert_eq!(answer(words), Some((7, RdmaError::Chunk)));
         }
     }
 

@@ -1,4 +1,6 @@
 //! What each end says of itself while connecting (RFC 8797).
+//!
+//! These eight bytes are the connection manager's private data, in both directions.
 
 use pinwise::{ByteSize, Error, Result};
 
@@ -22,6 +24,7 @@ pub(crate) struct PrivateData {
 impl PrivateData {
     pub(crate) fn emit(self) -> [u8; 8] {
         let [a, b, c, d] = MAGIC;
+        // A size is sent in KiB, less one.
         let size = |bytes| (bytes / KIB - 1) as u8;
         [a, b, c, d, VERSION, self.invalidate.into(), size(self.send), size(self.receive)]
     }

@@ -1,4 +1,6 @@
 //! The headers of ONC RPC calls and replies (RFC 5531, section 9).
+//!
+//! They are the same on every transport, so the NFS gateway uses them on TCP too.
 
 use pinwise::{Error, ErrorKind, Result};
 
@@ -33,8 +35,8 @@ pub struct CallHeader {
     pub procedure: u32,
 }
 
-/// For RPC over TCP, in `pinwise-nfs`.
-#[doc(hidden)]
+/// A [`Client`](crate::Client) and a [`Server`](crate::Server) call these themselves. They are for
+/// speaking the same RPC on another transport, such as TCP.
 impl CallHeader {
     /// From its fields.
     pub fn new(xid: u32, program: u32, version: u32, procedure: u32) -> Self {
@@ -151,7 +153,10 @@ pub(crate) fn emit_accepted<E: Encode>(xid: u32, status: u32, out: &mut E) -> &m
     out.raw([xid, REPLY, ACCEPTED, 0, 0, status].map(u32::to_be_bytes).as_flattened())
 }
 
-/// Reads the reply to the call `xid` up to its results. A [`Refusal`] is an error that names it.
+/// Reads the header of the reply to the call `xid`, and leaves `decoder` at the results. If the server
+/// has refused the call, the error names the [`Refusal`].
+///
+/// A [`Client`](crate::Client) does this itself. It is for replies that came another way, such as TCP.
 #[inline]
 pub fn accept_reply(xid: u32, decoder: &mut Decoder<'_>) -> Result<()> {
     if (decoder.u32()?, decoder.u32()?) != (xid, REPLY) {

@@ -133,9 +133,13 @@ fn a_flood_beyond_all_receives_spares_a_busy_client() {
     beside_a_good_client(|rig, mut raw| {
         let busy = rig.client();
         let echoes: Vec<_> = (0..200).map(|len| Echo::start(&busy, 0, len)).collect();
-        (0..400).for_each(|xid| raw.send(&inline_call(xid, HOLD)));
+        for xid in 0..400 {
+            raw.send(&inline_call(xid, HOLD));
+        }
         raw.closed();
-        echoes.into_iter().for_each(|echo| assert!(!echo.check().was_resent()));
+        for echo in echoes {
+            assert!(!echo.check().was_resent());
+        }
     });
 }
 

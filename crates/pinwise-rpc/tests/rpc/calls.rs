@@ -17,7 +17,9 @@ fn every_size_around_the_thresholds_comes_back_whole() {
         let sizes = near().flat_map(|len| [(len, 0), (0, len), (5001, len)]);
         let sizes = sizes.chain([(0, 0), (1, 1), (1 << 20, 3), (3, 1 << 20), (300_001, 300_002)]);
         let echoes: Vec<_> = sizes.map(|(bulk, plain)| Echo::start(&client, bulk, plain)).collect();
-        echoes.into_iter().for_each(|echo| assert!(!echo.check().was_resent()));
+        for echo in echoes {
+            assert!(!echo.check().was_resent());
+        }
         let stats = client.stats().unwrap();
         assert_eq!((stats.call_inline, stats.reply_inline, stats.reconnects), (inline, inline, 0));
     }

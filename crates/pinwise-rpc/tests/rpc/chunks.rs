@@ -108,7 +108,9 @@ fn callbacks_go_one_at_a_time_beside_the_calls() {
     let call = rig.next_held();
     let peer = call.peer().clone();
     assert!(peer.call_back(&[0; 4072]).unwrap_err().to_string().contains("4072 bytes"));
-    (100..110).for_each(|xid| peer.call_back(&rpc_call(xid, 1)).unwrap());
+    for xid in 100..110 {
+        peer.call_back(&rpc_call(xid, 1)).unwrap();
+    }
     for xid in 100..110 {
         assert_eq!(
             bytes(&raw.receive()),

@@ -1,3 +1,5 @@
+//! A server with a small program, and helpers to call it.
+
 use std::{net::SocketAddr, sync::mpsc};
 
 use pinwise::{Budget, Device, Frozen, Pool, Result};
@@ -48,18 +50,28 @@ impl Service for Program {
                     let bulk = frozen(pool, args.opaque(usize::MAX)?)?;
                     results.bulk(bulk).opaque(args.opaque(usize::MAX)?).u32(args.u32()?);
                 }
-                READ => _ = results.bulk(frozen(pool, &pattern(1, args.u32()? as usize))?),
+                READ => {
+                    results.bulk(frozen(pool, &pattern(1, args.u32()? as usize))?);
+                }
                 WHO => match call.auth()? {
-                    Auth::Sys(who) => _ = results.opaque(format!("{who:?}").as_bytes()),
-                    other => _ = results.opaque(format!("{other:?}").as_bytes()),
+                    Auth::Sys(who) => {
+                        results.opaque(format!("{who:?}").as_bytes());
+                    }
+                    other => {
+                        results.opaque(format!("{other:?}").as_bytes());
+                    }
                 },
                 _ => {}
             }
             Ok(())
         };
         match (call.header().program, call.header().procedure, run()) {
-            (PROGRAM, HOLD, _) => _ = self.held.send(call),
-            (PROGRAM, ..=WHO, Ok(())) => _ = call.reply(results),
+            (PROGRAM, HOLD, _) => {
+                let _ = self.held.send(call);
+            }
+            (PROGRAM, ..=WHO, Ok(())) => {
+                let _ = call.reply(results);
+            }
             (PROGRAM, ..=WHO, Err(_)) => call.refuse(Refusal::Arguments),
             (PROGRAM, ..) => call.refuse(Refusal::Procedure),
             _ => call.refuse(Refusal::Program),

@@ -42,8 +42,13 @@ fn credits_follow_demand() {
         let credits = busy.stats().unwrap().credits;
         let pending: Vec<_> =
             (0..credits).map(|_| submit(&busy, busy.request(PROGRAM, 1, HOLD))).collect();
-        (0..credits).map(|_| rig.next_held()).collect::<Vec<_>>().into_iter().for_each(answer);
-        pending.into_iter().for_each(|call| drop(wait(call).unwrap()));
+        let held: Vec<_> = (0..credits).map(|_| rig.next_held()).collect();
+        for call in held {
+            answer(call);
+        }
+        for call in pending {
+            wait(call).unwrap();
+        }
         grants.push(credits);
         assert!(grants.len() < 20, "{grants:?}");
     }
@@ -57,7 +62,9 @@ fn large_calls_take_turns_in_a_small_budget() {
     let clients = [(); 4].map(|()| rig.client());
     let echoes: Vec<_> =
         (0..12).flat_map(|_| &clients).map(|client| Echo::start(client, 500_001, 9)).collect();
-    echoes.into_iter().for_each(|echo| assert!(!echo.check().was_resent()));
+    for echo in echoes {
+        assert!(!echo.check().was_resent());
+    }
     until("the last replies", || rig.server.stats().unwrap().bytes_in_progress == 0);
     assert!(rig.budget.ledger().peak <= 12 << 20);
 }
@@ -72,7 +79,9 @@ fn a_full_server_turns_newcomers_away_and_serves_the_rest() {
     assert_eq!(rig.server.stats().unwrap().last_rejection.unwrap().kind(), ErrorKind::OverBudget);
     let burst: Vec<_> =
         (0..50).flat_map(|_| &clients).map(|c| submit(c, c.request(PROGRAM, 1, NULL))).collect();
-    burst.into_iter().for_each(|call| assert!(!wait(call).unwrap().was_resent()));
+    for call in burst {
+        assert!(!wait(call).unwrap().was_resent());
+    }
 }
 
 #[test]
@@ -83,7 +92,9 @@ fn short_calls_go_on_when_others_have_taken_the_whole_budget() {
     let _all = rest.charge(rest.available()).unwrap();
     let burst: Vec<_> =
         (0..50).flat_map(|_| &clients).map(|c| submit(c, c.request(PROGRAM, 1, WHO))).collect();
-    burst.into_iter().for_each(|call| assert!(!wait(call).unwrap().was_resent()));
+    for call in burst {
+        assert!(!wait(call).unwrap().was_resent());
+    }
     assert!(rig.budget.ledger().counters.refusals > 0);
 }
 
@@ -110,7 +121,9 @@ fn a_client_waits_for_memory_and_then_names_its_budget() {
         request.expect_bulk(1 << 20).args().u32(1 << 20);
         submit(&client, request)
     };
-    [(); 8].map(|()| read()).into_iter().for_each(|call| drop(wait(call).unwrap()));
+    for call in [(); 8].map(|()| read()) {
+        wait(call).unwrap();
+    }
     let mut kept = Vec::new();
     let error =
         (0..3).find_map(|_| wait(read()).map(|response| kept.push(response)).err()).unwrap();

@@ -55,8 +55,9 @@ impl Raw {
         let pool = Pool::new(device.domain()).unwrap();
         let connection =
             worker.create(&ConnectionConfig::new().send_depth(512).keepalive(false)).unwrap();
-        (0..receives)
-            .for_each(|_| worker.receive(&connection, pool.take(4096).unwrap(), 0).unwrap());
+        for _ in 0..receives {
+            worker.receive(&connection, pool.take(4096).unwrap(), 0).unwrap();
+        }
         Self { connection, worker, pool, listener: None, invalidated: None }
     }
 

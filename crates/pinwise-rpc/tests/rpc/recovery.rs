@@ -24,7 +24,9 @@ fn calls_are_sent_again_to_a_restarted_server() {
     assert_eq!(again.message(), first.message());
     answer(again);
     assert!(wait(held).unwrap().was_resent());
-    echoes.into_iter().for_each(|echo| assert!(!echo.check().was_resent()));
+    for echo in echoes {
+        assert!(!echo.check().was_resent());
+    }
     assert_eq!(client.stats().unwrap().resent, 1);
 }
 
@@ -59,7 +61,9 @@ fn chunks_in_flight_survive_many_lost_connections() {
         until("some calls", || rig.server.stats().unwrap().calls > round);
         drop(rig);
         rig = Rig::at(address, ServerConfig::new(), 256 << 20);
-        echoes.into_iter().for_each(|echo| drop(echo.check()));
+        for echo in echoes {
+            echo.check();
+        }
     }
     let pool = client.pool().clone();
     drop(client);

@@ -1,4 +1,8 @@
 //! One client's connection: its calls from their arrival to the service, and its replies from there out.
+//!
+//! A call passes through `deferred` if its records cannot be paid for, `waiting` until it is
+//! admitted, and `fetching` while its Read chunks are read. A call without chunks skips all three.
+//! Its reply waits in `outbox` for the send queue. All of this runs on the server's thread.
 
 use std::{
     collections::VecDeque,
@@ -15,18 +19,18 @@ use pinwise_runtime::{Context, Kept, Message};
 use super::{
     Call, Peer, ServerStats, Service,
     admission::Admission,
-    call::Held,
+    call::MessageBytes,
     config::GUARANTEED,
     credits::Credits,
     gather::Gather,
     heap::{Accounts, Heap},
-    outgoing::{Outgoing, Ticket},
+    outgoing::{Outgoing, ReplyTo},
 };
 use crate::{
     buffers::Buffers,
-    send::Sending,
+    send::SendRequest,
     wire::{
-        header::{Fault, Header, Kind, Lists, capacity},
+        header::{ChunkLists, Header, Kind, RdmaError, capacity},
         rpc::is_reply,
     },
 };
@@ -55,34 +59,56 @@ pub(super) struct Deferred {
 
 /// A call with chunks that waits to be admitted.
 pub(super) struct Waiting {
-    ticket: Ticket,
-    inline: Held,
+    reply_to: ReplyTo,
+    inline: MessageBytes,
     gather: Option<Gather>,
 }
 
 /// A call whose chunks are being read.
-pub(super) struct Fetch {
-    ticket: Ticket,
+pub(super) struct PendingReads {
+    reply_to: ReplyTo,
     message: Assembly,
     /// Those that are not posted yet.
     reads: VecDeque<(usize, Remote)>,
 }
 
-pub(super) struct Link {
+/// The tag of a reply's Send that is signalled. Its completion frees what the call was admitted for.
+#[derive(Clone, Copy, Debug)]
+struct ReplyTag {
+    cost: usize,
+}
+
+impl ReplyTag {
+    /// Tells it from the tag of any other work request, which is 0.
+    const MARK: u64 = 1 << 63;
+
+    fn encode(self) -> u64 {
+        Self::MARK | self.cost as u64
+    }
+
+    fn decode(tag: u64) -> Option<Self> {
+        (tag & Self::MARK != 0).then_some(Self { cost: (tag & !Self::MARK) as usize })
+    }
+}
+
+pub(super) struct ClientConnection {
     pub(super) peer: Peer,
-    pub(super) in_request: usize,
+    /// The QP's `max_inline_data`.
+    pub(super) max_inline_data: usize,
+    /// Both ends allow Send with Invalidate (RFC 8797).
     may_invalidate: bool,
     credits: Credits,
     pub(super) heap: Heap,
     deferred: VecDeque<Deferred>,
     waiting: VecDeque<Waiting>,
-    fetching: VecDeque<Fetch>,
+    fetching: VecDeque<PendingReads>,
     outbox: VecDeque<Outgoing>,
     callbacks: VecDeque<Buffer>,
     /// The callback that is not answered yet, and when it went out.
     called_back: Option<(u32, Instant)>,
-    /// The cost of its admitted calls, and the part of that which is with the service.
+    /// The cost of its admitted calls.
     held: usize,
+    /// The part of that which is with the service.
     serving: usize,
     /// Signalled sends that have not completed.
     unfinished: usize,
@@ -92,11 +118,11 @@ pub(super) struct Link {
     pub(super) listed: bool,
 }
 
-impl Link {
+impl ClientConnection {
     pub(super) fn new(peer: Peer, may_invalidate: bool, credits: Credits) -> Self {
         Self {
             peer,
-            in_request: 0,
+            max_inline_data: 0,
             may_invalidate,
             credits,
             heap: Heap::default(),
@@ -162,15 +188,15 @@ impl Link {
             Err(malformed) => {
                 let (xid, fault) = malformed.answer.ok_or(malformed.error)?;
                 self.credits.arrive(now, 1);
-                self.outbox.push_back(Ticket { xid, ..Ticket::default() }.fault(fault));
+                self.outbox.push_back(ReplyTo { xid, ..ReplyTo::default() }.fault(fault));
                 return Ok(());
             }
         };
         let (lists, is_long) = match header.kind {
             Kind::Inline(_) if is_reply(rest) => {
-                return self.hear_back(cx, core, header.xid, Some(rest));
+                return self.handle_non_call(cx, core, header.xid, Some(rest));
             }
-            Kind::Error(_) | Kind::Done => return self.hear_back(cx, core, header.xid, None),
+            Kind::Error(_) | Kind::Done => return self.handle_non_call(cx, core, header.xid, None),
             _ if core.draining => return Ok(()),
             Kind::Inline(lists) => (lists, false),
             Kind::Long(lists) => (lists, true),
@@ -178,7 +204,7 @@ impl Link {
         self.credits.arrive(now, header.credits);
         core.stats.calls += 1;
 
-        let segments = (is_long || lists != Lists::default()).then(|| lists.segments());
+        let segments = (is_long || lists != ChunkLists::default()).then(|| lists.segments());
         // Calls with chunks keep their order, or short lists could starve a long one.
         let may_pass = segments.is_none() || self.deferred.is_empty();
         if !(may_pass && self.make_room(core, segments)) {
@@ -187,11 +213,11 @@ impl Link {
         }
         let at = message.len() - rest.len();
         let inline = match core.buffers.pool.take(rest.len()) {
-            Ok(mut copy) => copy.extend_from(rest).map(|()| Held::Own(copy))?,
-            Err(_) => Held::Kept(cx.keep(message)?, at),
+            Ok(mut copy) => copy.extend_from(rest).map(|()| MessageBytes::Own(copy))?,
+            Err(_) => MessageBytes::Kept(cx.keep(message)?, at),
         };
         if segments.is_none() {
-            self.serve(cx, core, Ticket { xid: header.xid, ..Ticket::default() }, inline);
+            self.serve(cx, core, ReplyTo { xid: header.xid, ..ReplyTo::default() }, inline);
         } else {
             self.queue_call(core, header.xid, lists, is_long, inline);
         }
@@ -207,29 +233,36 @@ impl Link {
     }
 
     /// Queues for admission a call whose chunk lists are paid for.
-    fn queue_call(&mut self, core: &Core, xid: u32, mut lists: Lists, is_long: bool, inline: Held) {
-        let mut ticket = Ticket {
+    fn queue_call(
+        &mut self,
+        core: &Core,
+        xid: u32,
+        mut lists: ChunkLists,
+        is_long: bool,
+        inline: MessageBytes,
+    ) {
+        let mut reply_to = ReplyTo {
             xid,
-            invalidate: lists.only_key().filter(|_| self.may_invalidate),
+            invalidate: lists.only_rkey().filter(|_| self.may_invalidate),
             segments: lists.segments() as u32,
-            ..Ticket::default()
+            ..ReplyTo::default()
         };
         let reads = std::mem::take(&mut lists.reads);
         let mut gather = None;
         if is_long || !reads.is_empty() {
             let inline_len = (!is_long).then_some(inline.len());
             let Ok(plan) = Gather::plan(&reads, inline_len, core.max_message) else {
-                self.outbox.push_back(ticket.fault(Fault::Chunk));
+                self.outbox.push_back(reply_to.fault(RdmaError::Chunk));
                 return;
             };
-            ticket.cost = plan.len;
+            reply_to.cost = plan.len;
             gather = Some(plan);
         }
         let offers = lists.writes.iter().chain(&lists.reply);
         let offered = offers.fold(0_usize, |sum, chunk| sum.saturating_add(capacity(chunk)));
-        ticket.cost += offered.min(core.max_message);
-        ticket.offered = lists;
-        self.waiting.push_back(Waiting { ticket, inline, gather });
+        reply_to.cost += offered.min(core.max_message);
+        reply_to.offered = lists;
+        self.waiting.push_back(Waiting { reply_to, inline, gather });
     }
 
     /// Takes the deferred calls that there is memory for now.
@@ -241,21 +274,21 @@ impl Link {
             // It parsed as a call when it arrived.
             let (header, rest) = Header::parse(&message).map_err(|malformed| malformed.error)?;
             let at = message.len() - rest.len();
-            let inline = Held::Kept(message, at);
+            let inline = MessageBytes::Kept(message, at);
             let xid = header.xid;
             match header.kind {
                 Kind::Long(lists) => self.queue_call(core, xid, lists, true, inline),
                 Kind::Inline(lists) if segments.is_some() => {
                     self.queue_call(core, xid, lists, false, inline)
                 }
-                _ => self.serve(cx, core, Ticket { xid, ..Ticket::default() }, inline),
+                _ => self.serve(cx, core, ReplyTo { xid, ..ReplyTo::default() }, inline),
             }
         }
         Ok(())
     }
 
     /// Takes a message that is no call. It has used the receive to spare, which is replaced.
-    fn hear_back(
+    fn handle_non_call(
         &mut self,
         cx: &mut Context<'_>,
         core: &mut Core,
@@ -272,9 +305,15 @@ impl Link {
     }
 
     #[inline]
-    fn serve(&mut self, cx: &mut Context<'_>, core: &mut Core, ticket: Ticket, message: Held) {
-        let cost = ticket.cost;
-        match Call::new(&self.peer, ticket, message) {
+    fn serve(
+        &mut self,
+        cx: &mut Context<'_>,
+        core: &mut Core,
+        reply_to: ReplyTo,
+        message: MessageBytes,
+    ) {
+        let cost = reply_to.cost;
+        match Call::new(&self.peer, reply_to, message) {
             Ok(call) => {
                 self.serving += cost;
                 core.service.call(&mut super::Context::of(cx), call);
@@ -289,7 +328,7 @@ impl Link {
             self.resume(cx, core)?;
         }
         while let Some(next) = self.waiting.front()
-            && core.admission.has_room(self.held, next.ticket.cost)
+            && core.admission.has_room(self.held, next.reply_to.cost)
             && core.buffers.can_answer()
         {
             let buffer =
@@ -299,9 +338,11 @@ impl Link {
             if is_short {
                 break;
             }
-            let Some(Waiting { ticket, inline, gather }) = self.waiting.pop_front() else { break };
-            self.held += ticket.cost;
-            core.admission.hold(ticket.cost);
+            let Some(Waiting { reply_to, inline, gather }) = self.waiting.pop_front() else {
+                break;
+            };
+            self.held += reply_to.cost;
+            core.admission.hold(reply_to.cost);
             match (buffer, gather) {
                 (Ok(Some(mut buffer)), Some(Gather { len, copies, reads })) => {
                     buffer.set_len(len)?;
@@ -309,19 +350,19 @@ impl Link {
                         buffer[at..at + range.len()].copy_from_slice(&inline[range]);
                     }
                     if reads.is_empty() {
-                        self.serve(cx, core, ticket, Held::Own(buffer))
+                        self.serve(cx, core, reply_to, MessageBytes::Own(buffer))
                     } else {
                         let message = buffer.assemble();
                         let reads = reads.into();
-                        self.fetching.push_back(Fetch { ticket, message, reads });
+                        self.fetching.push_back(PendingReads { reply_to, message, reads });
                     }
                 }
                 // It could never fit.
                 (Err(_), _) => {
                     self.outbox
-                        .push_back(ticket.refusal(crate::Refusal::System, self.peer.0.inline));
+                        .push_back(reply_to.refusal(crate::Refusal::System, self.peer.0.inline));
                 }
-                _ => self.serve(cx, core, ticket, inline),
+                _ => self.serve(cx, core, reply_to, inline),
             }
         }
         Ok(self.waits_for_memory())
@@ -335,22 +376,18 @@ impl Link {
     ) -> Result<()> {
         done.result()?;
         self.stalled_since = None;
-        match (done.operation(), done.tag()) {
-            (Operation::Read, _) => {
-                let fetch = self.fetching.pop_front();
-                let whole =
-                    fetch.and_then(|fetch| Some((fetch.ticket, fetch.message.finish().ok()?)));
-                let (ticket, message) =
-                    whole.ok_or_else(|| Error::protocol("reads ended out of their order"))?;
-                self.serve(cx, core, ticket, Held::Own(message));
-            }
-            // The tag is one more than the cost.
-            (_, tag @ 1..) => {
-                self.unfinished -= 1;
-                self.held -= tag as usize - 1;
-                core.admission.release(tag as usize - 1);
-            }
-            _ => {}
+        if done.operation() == Operation::Read {
+            // Only a call's last Read is signalled, and a QP completes its requests in order.
+            let fetch = self.fetching.pop_front();
+            let whole =
+                fetch.and_then(|fetch| Some((fetch.reply_to, fetch.message.finish().ok()?)));
+            let (reply_to, message) =
+                whole.ok_or_else(|| Error::protocol("reads ended out of their order"))?;
+            self.serve(cx, core, reply_to, MessageBytes::Own(message));
+        } else if let Some(ReplyTag { cost }) = ReplyTag::decode(done.tag()) {
+            self.unfinished -= 1;
+            self.held -= cost;
+            core.admission.release(cost);
         }
         Ok(())
     }
@@ -383,13 +420,15 @@ impl Link {
     #[inline]
     pub(super) fn post(&mut self, cx: &mut Context<'_>, core: &mut Core) -> Result<()> {
         let connection = self.id();
-        let in_request = self.in_request;
-        let sending = |tag| Sending { connection, in_request, body: None, invalidate: None, tag };
+        let max_inline_data = self.max_inline_data;
+        let send_request =
+            |tag| SendRequest { connection, max_inline_data, body: None, invalidate: None, tag };
 
         // One grant serves all the replies that are sure to go now.
         let mut unspent = 0;
         let mut covered = 0;
         while let Some(reply) = self.outbox.front_mut() {
+            // The Writes go first on the same QP, so their data is placed before the Send arrives.
             reply.write(cx.worker(), connection)?;
             if covered == 0 {
                 covered = self.outbox.len().min(cx.worker().send_room(connection)).max(1) as u32;
@@ -399,16 +438,18 @@ impl Link {
             let is_last = self.outbox.len() == 1;
             // The replies behind it are as good as gone, and their credits are in `unspent`.
             let credits = self.credits.advertised(unspent.saturating_sub(covered - 1));
-            let tag = (reply.cost > 0 || core.draining && is_last).then_some(reply.cost as u64 + 1);
-            reply.send(cx.worker(), &core.buffers, &mut core.head, credits, sending(tag))?;
-            core.stats.rdma_errors += u64::from(reply.is_fault());
+            // A completion is needed to free the cost, and for a shutdown to know that all has left.
+            let is_signalled = reply.cost > 0 || core.draining && is_last;
+            let tag = is_signalled.then_some(ReplyTag { cost: reply.cost }.encode());
+            reply.send(cx.worker(), &core.buffers, &mut core.head, credits, send_request(tag))?;
+            core.stats.rdma_errors += u64::from(reply.is_rdma_error());
             self.unfinished += usize::from(tag.is_some());
             if reply.segments > 0 {
                 self.heap.remove_call(&mut core.heap, reply.segments as usize);
             }
             self.credits.finish();
             self.outbox.pop_front();
-            covered = covered - 1;
+            covered -= 1;
             self.stalled_since = self.stalled_since.filter(|_| self.unfinished > 0);
         }
 
@@ -423,9 +464,9 @@ impl Link {
         if let (None, Some(message)) = (self.called_back, self.callbacks.front()) {
             core.head.clear();
             let xid = crate::Decoder::new(message).u32()?;
-            Header::emit(xid, 1, &Kind::Inline(Lists::default()), &mut core.head);
+            Header::emit(xid, 1, &Kind::Inline(ChunkLists::default()), &mut core.head);
             core.head.extend_from_slice(message);
-            sending(None).post(cx.worker(), &core.buffers, &mut core.head)?;
+            send_request(None).post(cx.worker(), &core.buffers, &mut core.head)?;
             self.callbacks.pop_front();
             self.peer.0.callbacks.fetch_sub(1, Ordering::Relaxed);
             self.called_back = Some((xid, cx.now()));
