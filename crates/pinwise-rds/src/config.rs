@@ -1,4 +1,6 @@
 //! A node's settings, and the sizes that follow from them.
+//!
+//! The sizes are worked out once, when the node starts, from what its budget has left.
 
 use std::time::Duration;
 
@@ -17,16 +19,17 @@ pub(crate) const RECEIVE: usize = HEADER + FRAGMENT;
 pub(crate) const SPARE_HEADERS: usize = 256;
 pub(crate) const SPARE_MAPS: usize = 4;
 
-/// With an acknowledgement and the keepalive, this fills a pinned ring of 32.
+/// With an acknowledgement and the keepalive, this fills a pinned send queue of 32.
 const PINNED_DEPTH: u32 = 29;
 /// Where the processor moves the bytes, the depth is also what one system call can carry.
 const FREE_DEPTH: u32 = 126;
 const MOST_RECEIVES: usize = 1024;
 const LEAST_RECEIVES: usize = 32;
-/// The credits of a connection whose peer can wait for a receive, and of one that holds its own.
+/// A connection's credits where the device has RNR retries. No receive is set aside for them.
 const SHARED_CREDITS: u32 = 128;
+/// Its credits elsewhere, each with a receive of its own.
 const OWN_CREDITS: u32 = 16;
-/// A socket with the default send buffer never meets this.
+/// What a connection may have unacknowledged on the wire. One default send buffer holds less.
 const WINDOW: usize = 2 << 20;
 /// A socket priority above this takes a privilege.
 const MOST_PRIORITY: u8 = 6;
@@ -78,15 +81,17 @@ impl NodeConfig {
         Self { credits: flow_control, ..self }
     }
 
-    /// For a tool that may hold an address while its service is down. A message to a port with no socket
-    /// then closes its connection unacknowledged, so that the peer keeps it for the service.
-    #[doc(hidden)]
+    /// Marks the node as a tool's, which may hold an address while its service is down. Off by default.
+    ///
+    /// A message to a port with no socket then closes its connection unacknowledged, so that the peer
+    /// keeps it for the service. Otherwise such a message is acknowledged and dropped.
     pub fn transient(self, transient: bool) -> Self {
         Self { transient, ..self }
     }
 
-    /// Fragments of 4 KiB that a connection has in flight, at least 1. The default is 29 where queues
+    /// The send queue's depth: fragments of 4 KiB that a connection has in flight, at least 1. The default is 29 where queues
     /// are pinned, at up to 256 bytes each, and 126 on `soft`.
+    #[doc(alias("max_send_wr"))]
     pub fn send_depth(self, fragments: u32) -> Self {
         Self { send_depth: Some(fragments), ..self }
     }
@@ -123,7 +128,7 @@ impl NodeConfig {
         }
         let room = device.domain().available();
         let pins = device.supports(Features::PINS_MEMORY);
-        let can_wait = device.supports(Features::RNR_RETRY);
+        let has_rnr_retry = device.supports(Features::RNR_RETRY);
         let depth = self.send_depth.unwrap_or(if pins { PINNED_DEPTH } else { FREE_DEPTH });
         let receives = (room / 4 / Pool::slot_size(RECEIVE)).clamp(LEAST_RECEIVES, MOST_RECEIVES);
 
@@ -134,12 +139,12 @@ impl NodeConfig {
             receives: receives as u32,
             headroom: (room / 4).min(MAX_MESSAGE + MAX_MESSAGE / 4),
             limits: Limits {
-                credits: if can_wait {
+                credits: if has_rnr_retry {
                     self.credits.then_some(SHARED_CREDITS)
                 } else {
                     Some(OWN_CREDITS)
                 },
-                can_wait,
+                has_rnr_retry,
                 transient: self.transient,
                 send_buffer: (room / 16).min(1 << 20),
                 receive_buffer: (room / 16).min(4 << 20),
@@ -161,8 +166,8 @@ impl NodeConfig {
 pub(crate) struct Limits {
     /// What each peer is granted, if credits are on.
     pub(crate) credits: Option<u32>,
-    /// Whether a Send that finds no receive waits for one.
-    pub(crate) can_wait: bool,
+    /// Whether a Send that finds no receive is tried again (RNR retry).
+    pub(crate) has_rnr_retry: bool,
     pub(crate) transient: bool,
     /// A new socket's.
     pub(crate) send_buffer: usize,

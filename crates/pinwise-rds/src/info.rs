@@ -1,4 +1,7 @@
 //! What a node holds at one moment.
+//!
+//! These are plain data. They are serialised, so that `pinwise rds info` can get them from another
+//! process.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -17,8 +20,7 @@ pub struct NodeInfo {
     pub device: String,
     /// The NUMA node of its buffers, if the device has one.
     pub numa_node: Option<u32>,
-    /// Whether it is a tool's, which holds its addresses only while no service does.
-    #[doc(hidden)]
+    /// Whether it is [a tool's](crate::NodeConfig::transient), which holds its addresses only while no service does.
     pub transient: bool,
     /// The addresses that it owns.
     pub addresses: Vec<IpAddr>,
@@ -73,7 +75,7 @@ pub enum ConnectionState {
     Down,
     /// One end has asked the other.
     Connecting,
-    /// It does.
+    /// It carries messages.
     Up,
 }
 

@@ -10,6 +10,7 @@
 //! | [`Node`] | choose the device and the [settings](NodeConfig), and shut down in good order |
 //! | [`Socket::lend`], [`Rdma`] | let a peer read or write a buffer, and do so to a peer's |
 //! | [`Node::info`] | see its sockets, connections, queues and counters |
+//! | [`Node::ping`], [`monitor`] | ping hosts, and ask another process about its node |
 //!
 //! ```
 #![doc = include_str!("../examples/datagrams.rs")]
@@ -18,9 +19,9 @@
 #![forbid(unsafe_code)]
 
 mod config;
+mod datagram;
 mod driver;
 mod info;
-#[doc(hidden)]
 pub mod monitor;
 mod node;
 mod ownership;
@@ -32,15 +33,15 @@ mod socket;
 mod wire;
 
 pub use config::NodeConfig;
+pub use datagram::Datagram;
 pub use info::{ConnectionInfo, ConnectionState, Counters, MessageInfo, NodeInfo, SocketInfo};
 pub use node::{Node, Unfinished};
-#[doc(hidden)]
 pub use ping::{Answer, Ping, Round};
 use pinwise_base::sync::lock;
 pub use pinwise_runtime::{Network, RuntimeConfig, Stopper};
 pub use plan::Footprint;
 pub use rdma::{Cookie, LendOptions, Notification, Rdma, Region, Transfer};
-pub use socket::{Datagram, SendOptions, Socket};
+pub use socket::{SendOptions, Socket};
 
 /// The most bytes in a message.
 pub const MAX_MESSAGE: usize = 1 << 20;

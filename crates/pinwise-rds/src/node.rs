@@ -1,4 +1,7 @@
 //! One process's end of RDS on one device.
+//!
+//! The node's state is one `Protocol` behind one lock. Sockets call it on their own threads through
+//! `Shared::with`, and the worker's `Driver` does the I/O that it asks for.
 
 use std::{
     fmt,
@@ -16,15 +19,15 @@ use crate::{
     config::{SPARE_HEADERS, SPARE_MAPS},
     driver::{Command, Driver},
     lock, monitor,
-    protocol::{Protocol, Ring},
+    protocol::Protocol,
     rdma::Lease,
     wire::{HEADER, MAP},
 };
 
 /// How long the worker may take over a command.
-const PATIENCE: Duration = Duration::from_secs(60);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a node that is dropped waits for acknowledgements.
-const LAST_WAIT: Duration = Duration::from_secs(1);
+const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the worker shares with sockets and regions.
 pub(crate) struct Shared {
@@ -40,13 +43,16 @@ impl Shared {
     /// Calls on the protocol from outside the worker, and wakes whoever that concerns.
     pub(crate) fn with<T>(&self, call: impl FnOnce(&mut Protocol) -> T) -> T {
         let mut protocol = lock(&self.protocol);
-        let mut rings = Vec::new();
+        let mut wakeups = Vec::new();
         let had_work = protocol.has_work();
         let result = call(&mut protocol);
         let is_news = !had_work && protocol.has_work();
-        protocol.poll_rings(&mut rings);
+        protocol.poll_wakeups(&mut wakeups);
         drop(protocol);
-        rings.into_iter().for_each(Ring::ring);
+        // Waking after the unlock keeps the woken from blocking on it at once.
+        for wakeup in wakeups {
+            wakeup.wake();
+        }
         if is_news {
             self.worker.wake_by_ref();
         }
@@ -77,8 +83,10 @@ pub(crate) struct Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // Nobody is left to tell of a failure.
-        let _ = lock(&self.runtime).take().map(|runtime| runtime.shutdown(LAST_WAIT));
+        if let Some(runtime) = lock(&self.runtime).take() {
+            // Nobody is left to tell of a failure.
+            let _ = runtime.shutdown(DROP_TIMEOUT);
+        }
     }
 }
 
@@ -94,15 +102,16 @@ impl Node {
     /// follow from what that has left. Its buffers lie on the device's NUMA node, if there is one.
     pub fn start(device: &Device, config: NodeConfig) -> Result<Self> {
         let sizes = config.sizes(device)?;
-        let builder = || {
-            let builder = Pool::builder(device.domain());
-            device.numa_node().into_iter().fold(builder, |builder, node| builder.numa_node(node))
+        let builder = || match device.numa_node() {
+            Some(node) => Pool::builder(device.domain()).numa_node(node),
+            None => Pool::builder(device.domain()),
         };
         // Receives stay posted for long, and would keep the messages' arenas from being freed.
         let pool = builder().build()?;
         let receives = builder().build()?;
         let spare = builder().fixed(HEADER, SPARE_HEADERS).fixed(MAP, SPARE_MAPS).build()?;
-        // So a peer takes none of this process's messages for a repeat of an earlier process's.
+        // Sequence numbers start from the clock, above those of any earlier process. So a peer takes
+        // none of this process's messages for a repeat.
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let seed = clock ^ u64::from(std::process::id());
         let protocol =
@@ -148,7 +157,7 @@ impl Node {
         let attempt = format!("cannot bind {address}");
         check_unicast(address.ip()).map_err(|error| error.context(&attempt))?;
         monitor::serve(self)?;
-        let bound = self.0.handle.call(PATIENCE, |reply| Command::Bind(address, reply));
+        let bound = self.0.handle.call(COMMAND_TIMEOUT, |reply| Command::Bind(address, reply));
         Ok(Socket::new(self.clone(), bound.map_err(|error| error.context(attempt))?))
     }
 
@@ -164,7 +173,7 @@ impl Node {
 
     /// Its sockets, connections, queues and counters.
     pub fn info(&self) -> Result<NodeInfo> {
-        self.0.handle.call(PATIENCE, Command::Info)
+        self.0.handle.call(COMMAND_TIMEOUT, Command::Info)
     }
 
     /// Ends its connections to one peer, or to all, and returns how many were up. They are made again
@@ -177,7 +186,7 @@ impl Node {
     /// Takes no more connections at the addresses that it has, while its sockets go on: the first step of a
     /// service that answers what has arrived before it [shuts down](Self::shutdown).
     pub fn stop_listening(&self) -> Result<()> {
-        block_on(PATIENCE, self.0.handle.send_async(Command::StopListening))
+        block_on(COMMAND_TIMEOUT, self.0.handle.send_async(Command::StopListening))
     }
 
     /// What starts a [shutdown](Self::shutdown) from another thread, such as one that waits for signals.
@@ -191,7 +200,10 @@ impl Node {
     pub fn shutdown(&self, timeout: Duration) -> Result<Unfinished> {
         self.0.stopper.stop(timeout);
         let mut runtime = lock(&self.0.runtime);
-        runtime.take().map(Runtime::join).transpose()?;
+        // The lock is held while it joins, so that a second caller waits too.
+        if let Some(runtime) = runtime.take() {
+            runtime.join()?;
+        }
         Ok(self.0.shared.unfinished.get().copied().unwrap_or_default())
     }
 

@@ -7,7 +7,7 @@ use std::{fs, io, net::IpAddr, os::fd::OwnedFd};
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_base::text::printable;
+use pinwise_base::{system::abstract_sockets, text::printable};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const PREFIX: &str = "pinwise-rds/";
@@ -30,13 +30,11 @@ pub(crate) fn holder(address: IpAddr) -> Option<(u32, u32)> {
 
 /// The addresses that have an owner in this network namespace.
 pub(crate) fn claimed() -> Result<Vec<IpAddr>> {
-    let table = fs::read("/proc/net/unix")
-        .map_err(|cause| Error::os("cannot list the sockets in /proc/net/unix", cause))?;
-    let address = |word: &str| word.strip_prefix('@')?.strip_prefix(PREFIX)?.parse().ok();
-    Ok(String::from_utf8_lossy(&table).split_whitespace().filter_map(address).collect())
+    let address = |name: &String| name.strip_prefix(PREFIX)?.parse().ok();
+    Ok(abstract_sockets(PREFIX)?.iter().filter_map(address).collect())
 }
 
-/// Takes an address for as long as the result lives. Call [`dismiss`] whenever that is readable.
+/// Takes an address for as long as the result lives. Call [`drain_claim`] whenever that is readable.
 pub(crate) fn claim(address: IpAddr) -> Result<OwnedFd> {
     let claimed = socket(address).and_then(|(socket, name)| {
         net::bind(&socket, &name)?;
@@ -49,8 +47,8 @@ pub(crate) fn claim(address: IpAddr) -> Result<OwnedFd> {
     })
 }
 
-/// Hangs up on those who came to see who the owner is, and says whether it could.
-pub(crate) fn dismiss(claim: &OwnedFd) -> bool {
+/// Accepts and closes the connections of those who asked who the owner is, and says whether it could.
+pub(crate) fn drain_claim(claim: &OwnedFd) -> bool {
     let failure = (0..BACKLOG).find_map(|_| net::accept_with(claim, SocketFlags::CLOEXEC).err());
     failure.is_none_or(|errno| errno == rustix::io::Errno::AGAIN)
 }

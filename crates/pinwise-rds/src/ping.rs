@@ -1,4 +1,7 @@
 //! Pinging many hosts and types of service at once.
+//!
+//! A ping is an empty message to port 0, which the peer's node or kernel answers. A round uses an
+//! ordinary socket, and blocks its caller.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -95,15 +98,14 @@ pub struct Answer {
 }
 
 impl Node {
-    /// The answers that have come after a time, of the last 8192 since its first round.
-    #[doc(hidden)]
+    /// The answers to pings that have come after a [time](Answer::at), late and repeated ones included.
+    /// The node keeps the last 8192, from its first [round](Self::ping) on.
     pub fn answers(&self, after: Duration) -> Vec<Answer> {
         self.0.shared.with(|protocol| protocol.answers(after))
     }
 
     /// Runs a round, and returns its pings by host and then by type of service. A host or type that is
     /// named twice is pinged once. Pings that go unanswered are cancelled.
-    #[doc(hidden)]
     pub fn ping(&self, round: &Round) -> Result<Vec<Ping>> {
         round.check()?;
         let mut source = round.source;
@@ -123,8 +125,12 @@ impl Node {
                 let to = SocketAddr::new(host, PING_PORT);
                 let sent = *time.insert(Instant::now());
                 match socket.try_send(&[], to, SendOptions::new().tos(tos)) {
-                    Ok(_) => drop(waiting.insert((host, tos), sent)),
-                    Err(error) => drop(outcomes.insert((host, tos), Err(error.to_string()))),
+                    Ok(_) => {
+                        waiting.insert((host, tos), sent);
+                    }
+                    Err(error) => {
+                        outcomes.insert((host, tos), Err(error.to_string()));
+                    }
                 }
             }
         }
@@ -140,10 +146,11 @@ impl Node {
             }
             Ok::<_, Error>(())
         };
+        // The timeout is no error: the pings that still wait are reported as unanswered.
         block_on(round.timeout, async { Ok(collect.await) }).unwrap_or(Ok(()))?;
         let outcome = |(host, tos)| {
             let silence = format!("no answer within {:?}", round.timeout);
-            let unanswered = || Err(socket.too_late(silence, Some(host)).to_string());
+            let unanswered = || Err(socket.timed_out(silence, Some(host)).to_string());
             Ping {
                 host,
                 tos,

@@ -1,4 +1,6 @@
 //! A node's memory, for `pinwise plan`.
+//!
+//! It computes from the same sizes that a node starts with, and allocates nothing on the device.
 
 use pinwise::{Device, Error, Result};
 use pinwise_plan::{Profile, Workload};
@@ -51,7 +53,7 @@ impl Profile for Footprint {
             demand = demand.extra_receives("credits, and one to spare", credits + 1);
         }
         let config = sizes.connection();
-        let workload = Workload::new()
+        let mut workload = Workload::new()
             .connections("queues", connections, demand, config, has_srq.then_some(sizes.receives))
             .buffers(
                 "receives",
@@ -71,13 +73,13 @@ impl Profile for Footprint {
             ("unacknowledged messages", sizes.limits.send_buffer),
             ("unread messages", sizes.limits.receive_buffer),
         ];
-        buffers.into_iter().filter(|_| *sockets > 0 && *size > 0).fold(
-            workload,
-            |workload, (name, bytes)| {
+        if *sockets > 0 && *size > 0 {
+            for (name, bytes) in buffers {
                 let each = bytes.div_ceil(cost(*size));
                 let why = format!("{each} fill the buffer of each of {sockets} sockets");
-                workload.buffers(name, each.saturating_mul(*sockets), *size, why)
-            },
-        )
+                workload = workload.buffers(name, each.saturating_mul(*sockets), *size, why);
+            }
+        }
+        workload
     }
 }

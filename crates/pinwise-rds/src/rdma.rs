@@ -1,4 +1,8 @@
 //! The RDMA extensions: regions that are lent for a cookie, and reads and writes through one.
+//!
+//! A region is an MR of its own, whose rkey works on every connection of the node. A transfer's
+//! state has its own lock, as its caller, its message and the device each hold a part of it. That
+//! lock and a region's may be taken under the protocol's, never the other way round.
 
 use std::{
     fmt,
@@ -15,9 +19,12 @@ use pinwise_runtime::block_on;
 
 use crate::{lock, node::Shared};
 
-/// Names a region to a peer. As a number it is Linux's `rds_rdma_cookie_t`: the key in the low half,
+/// An rkey and an offset, which name a region to a peer.
+///
+/// As a number it is Linux's `rds_rdma_cookie_t`: the rkey in the low half,
 /// and the offset of the region's first byte in the high half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias("rkey", "rds_rdma_cookie_t"))]
 pub struct Cookie(pub u64);
 
 impl Cookie {
@@ -105,9 +112,10 @@ impl Lease {
     }
 }
 
-/// A buffer that any peer with its [`Cookie`] can reach, over any connection and across reconnects.
+/// An MR with remote access. Any peer with its [`Cookie`] can reach it, over any connection and across reconnects.
 /// Dropping it ends that and frees the buffer.
 #[must_use = "dropping a region revokes it"]
+#[doc(alias("MR", "RDS_GET_MR"))]
 pub struct Region {
     pub(crate) lease: Lease,
     pub(crate) cookie: Cookie,
@@ -143,8 +151,9 @@ impl Region {
         }
     }
 
-    /// Ends the key and returns the buffer. A peer that is still using it loses its connection, and is
+    /// Revokes the rkey and returns the buffer. A peer that is still using it loses its connection, and is
     /// told that its transfer failed.
+    #[doc(alias("RDS_FREE_MR", "ibv_dereg_mr"))]
     pub fn revoke(self) -> Result<Buffer> {
         self.node.release(self.cookie, &self.lease);
         self.lease.take()
@@ -168,10 +177,11 @@ impl fmt::Debug for Region {
     }
 }
 
-/// A read or write of a peer's region, to [start](crate::Socket::send_rdma). It moves as many bytes as its
+/// An RDMA Read or Write of a peer's region, to [start](crate::Socket::send_rdma). It moves as many bytes as its
 /// buffer's length.
 #[derive(Debug)]
 #[must_use]
+#[doc(alias("RDS_CMSG_RDMA_ARGS", "IBV_WR_RDMA_READ", "IBV_WR_RDMA_WRITE"))]
 pub struct Rdma {
     pub(crate) buffer: Buffer,
     cookie: Cookie,
@@ -192,43 +202,49 @@ impl Rdma {
 
     pub(crate) fn into_parts(self) -> (Box<Operation>, Transfer) {
         let Self { buffer, cookie, offset, write } = self;
-        let ticket = Ticket::default();
+        let progress = SharedProgress::default();
         let address = offset.wrapping_add(cookie.offset().into());
         let remote = Remote::new(address, cookie.key(), buffer.len());
-        let work = Work { buffer, remote, write, receipt: Receipt(ticket.clone()) };
-        (Box::new(Operation { cookie, work: Some(work), ticket: ticket.clone() }), Transfer(ticket))
+        let work = Work { buffer, remote, write, in_flight: InFlight(progress.clone()) };
+        (
+            Box::new(Operation { cookie, work: Some(work), progress: progress.clone() }),
+            Transfer(progress),
+        )
     }
 }
 
 /// A transfer ends once its buffer is out of the device's hands and its outcome is known.
 #[derive(Default)]
 struct Progress {
-    landed: bool,
+    /// The device no longer has the buffer.
+    is_returned: bool,
     buffer: Option<Buffer>,
     outcome: Option<Result<()>>,
     waker: Option<Waker>,
 }
 
 #[derive(Clone, Default)]
-struct Ticket(Arc<Mutex<Progress>>);
+struct SharedProgress(Arc<Mutex<Progress>>);
 
-impl Ticket {
+impl SharedProgress {
     fn update(&self, change: impl FnOnce(&mut Progress)) {
         let mut progress = lock(&self.0);
         change(&mut progress);
-        let is_over = progress.landed && progress.outcome.is_some();
+        let is_over = progress.is_returned && progress.outcome.is_some();
         let waker = progress.waker.take_if(|_| is_over);
         drop(progress);
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }
 
 /// Stands for a buffer that the device has. If it is dropped unreturned, the buffer is gone.
-pub(crate) struct Receipt(Ticket);
+pub(crate) struct InFlight(SharedProgress);
 
-impl Receipt {
+impl InFlight {
     /// The device's own failure is the best account of what happened, so it replaces any other.
-    pub(crate) fn land(self, buffer: Option<Buffer>, result: Result<()>) {
+    pub(crate) fn complete(self, buffer: Option<Buffer>, result: Result<()>) {
         self.0.update(|progress| {
             progress.buffer = buffer;
             if result.is_err() {
@@ -238,9 +254,9 @@ impl Receipt {
     }
 }
 
-impl Drop for Receipt {
+impl Drop for InFlight {
     fn drop(&mut self) {
-        self.0.update(|progress| progress.landed = true);
+        self.0.update(|progress| progress.is_returned = true);
     }
 }
 
@@ -249,7 +265,7 @@ pub(crate) struct Work {
     pub(crate) buffer: Buffer,
     pub(crate) remote: Remote,
     pub(crate) write: bool,
-    pub(crate) receipt: Receipt,
+    pub(crate) in_flight: InFlight,
 }
 
 /// The part of a transfer that goes with its message.
@@ -257,7 +273,7 @@ pub(crate) struct Operation {
     pub(crate) cookie: Cookie,
     /// None once it has started.
     work: Option<Work>,
-    ticket: Ticket,
+    progress: SharedProgress,
 }
 
 impl Operation {
@@ -267,12 +283,17 @@ impl Operation {
 
     /// The first outcome stands.
     pub(crate) fn end(&mut self, outcome: Result<()>) {
-        self.ticket.update(|progress| _ = progress.outcome.get_or_insert(outcome));
-        self.start().into_iter().for_each(|work| work.receipt.land(Some(work.buffer), Ok(())));
+        self.progress.update(|progress| {
+            progress.outcome.get_or_insert(outcome);
+        });
+        // If it never started, its buffer goes straight back.
+        if let Some(work) = self.start() {
+            work.in_flight.complete(Some(work.buffer), Ok(()));
+        }
     }
 
     /// Does it by copying, for a region of this node's own, and says whether it succeeded.
-    pub(crate) fn run_at_home(&mut self, lease: Option<&Lease>) -> bool {
+    pub(crate) fn run_locally(&mut self, lease: Option<&Lease>) -> bool {
         let Some(Work { buffer, remote, write, .. }) = &mut self.work else { return false };
         let needed = if *write { Access::WRITE } else { Access::READ };
         let lease = lease.filter(|lease| lease.access.contains(needed));
@@ -315,7 +336,7 @@ impl Notification {
 
 /// A read or write that has been started. Await it, or [`wait`](Self::wait), for its [`Notification`].
 /// Dropping it does not stop the transfer, whose buffer is then freed at its end.
-pub struct Transfer(Ticket);
+pub struct Transfer(SharedProgress);
 
 impl Transfer {
     /// Blocks for up to `timeout`. After that it fails with [`ErrorKind::TimedOut`], and can be called again.
@@ -329,7 +350,7 @@ impl Future for Transfer {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Notification> {
         let mut progress = lock(&self.0.0);
-        match progress.outcome.clone().filter(|_| progress.landed) {
+        match progress.outcome.clone().filter(|_| progress.is_returned) {
             Some(result) => Poll::Ready(Notification { result, buffer: progress.buffer.take() }),
             None => {
                 progress.waker = Some(cx.waker().clone());

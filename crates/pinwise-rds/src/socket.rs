@@ -1,10 +1,12 @@
-//! Sockets, and the messages that they receive.
+//! Sockets, with their blocking and `async` calls.
+//!
+//! Every call runs on its caller's thread. It locks the node's protocol briefly, copies outside
+//! that lock, and sleeps on its port's events. The worker does all I/O.
 
 use std::{
     fmt,
     future::poll_fn,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
-    ops::Deref,
     pin::{Pin, pin},
     sync::{
         Arc,
@@ -21,62 +23,12 @@ use pinwise::{
 use pinwise_runtime::block_on;
 
 use crate::{
-    Cookie, LendOptions, MAX_MESSAGE, Node, Rdma, Region, Transfer,
+    Cookie, Datagram, LendOptions, MAX_MESSAGE, Node, Rdma, Region, Transfer,
     node::{check_unicast, resolve},
-    protocol::{self, Bells, Blocked, Bound, Letter, PortId, Protocol},
+    protocol::{Blocked, Bound, PortId, Protocol, QueuedMessage, Wakers},
     rdma::Lease,
     wire::FRAGMENT,
 };
-
-/// A message that has arrived. It reads as its bytes, which count against the budget until it is dropped.
-pub struct Datagram {
-    pub(crate) payload: Option<Buffer>,
-    pub(crate) source: SocketAddr,
-    pub(crate) tos: u8,
-    pub(crate) cookie: Option<Cookie>,
-    pub(crate) sequence: u64,
-}
-
-impl Datagram {
-    /// The socket that sent it. The answer to a ping comes from port 0.
-    pub fn source(&self) -> SocketAddr {
-        self.source
-    }
-
-    /// The type of service that it came with.
-    pub fn tos(&self) -> u8 {
-        self.tos
-    }
-
-    /// The cookie in its header, for a region of the sender's.
-    pub fn cookie(&self) -> Option<Cookie> {
-        self.cookie
-    }
-
-    pub(crate) fn cost(&self) -> usize {
-        protocol::cost(self.payload.as_ref().map_or(0, Buffer::capacity))
-    }
-}
-
-impl Deref for Datagram {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        self.payload.as_deref().unwrap_or_default()
-    }
-}
-
-impl AsRef<[u8]> for Datagram {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl fmt::Debug for Datagram {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Datagram").field("source", &self.source).field("len", &self.len()).finish()
-    }
-}
 
 /// What one message may have beside its bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -103,10 +55,15 @@ impl SendOptions {
     }
 }
 
-/// The limit of a blocking call, in nanoseconds.
+/// The limit of a blocking call, which any thread may set. It is kept in nanoseconds, and no limit is
+/// the most of those: 584 years.
 struct Timeout(AtomicU64);
 
 impl Timeout {
+    fn unlimited() -> Self {
+        Self(u64::MAX.into())
+    }
+
     fn set(&self, limit: Option<Duration>) {
         let nanos = limit.and_then(|limit| limit.as_nanos().try_into().ok());
         self.0.store(nanos.unwrap_or(u64::MAX), Ordering::Relaxed);
@@ -129,16 +86,22 @@ pub struct Socket {
     node: Node,
     id: PortId,
     address: SocketAddr,
-    bells: Arc<Bells>,
+    wakers: Arc<Wakers>,
     read_timeout: Timeout,
     write_timeout: Timeout,
 }
 
 /// Its making and its settings.
 impl Socket {
-    pub(crate) fn new(node: Node, Bound { id, address, bells }: Bound) -> Self {
-        let [read_timeout, write_timeout] = [(); 2].map(|()| Timeout(u64::MAX.into()));
-        Self { node, id, address, bells, read_timeout, write_timeout }
+    pub(crate) fn new(node: Node, Bound { id, address, wakers }: Bound) -> Self {
+        Self {
+            node,
+            id,
+            address,
+            wakers,
+            read_timeout: Timeout::unlimited(),
+            write_timeout: Timeout::unlimited(),
+        }
     }
 
     /// [Binds](Node::bind) on the [process's node](Node::process). That ends with the process and waits
@@ -201,16 +164,17 @@ impl Socket {
     }
 }
 
-/// Repeats `attempt` whenever `bell` rings, until it gives something.
-async fn until<T>(bell: &Event, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+/// Repeats `attempt` whenever `event` is notified, until it gives something.
+async fn until<T>(event: &Event, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     loop {
         if let Some(done) = attempt()? {
             return Ok(done);
         }
-        listener!(bell => rung);
+        // The second attempt catches what happened before the listener was there.
+        listener!(event => notified);
         match attempt()? {
             Some(done) => return Ok(done),
-            None => rung.await,
+            None => notified.await,
         }
     }
 }
@@ -240,13 +204,13 @@ impl Socket {
 
     /// As [`recv`](Self::recv).
     pub async fn recv_async(&self) -> Result<Datagram> {
-        until(&self.bells.readable, || self.try_recv()).await
+        until(&self.wakers.readable, || self.try_recv()).await
     }
 
     /// As [`recv_from`](Self::recv_from).
     pub async fn recv_from_async(&self, buffer: &mut [u8]) -> Result<(usize, SocketAddr)> {
         let room = buffer.len();
-        Ok(copy_out(&until(&self.bells.readable, || self.take(room)).await?, buffer))
+        Ok(copy_out(&until(&self.wakers.readable, || self.take(room)).await?, buffer))
     }
 
     fn take(&self, room: usize) -> Result<Option<Datagram>> {
@@ -258,9 +222,9 @@ impl Socket {
             return Ok(datagram);
         }
         let limit = self.read_timeout.get();
-        within(limit, until(&self.bells.readable, || self.take(room))).unwrap_or_else(|| {
+        within(limit, until(&self.wakers.readable, || self.take(room))).unwrap_or_else(|| {
             Err(self
-                .too_late(format!("no message came to {} within {limit:?}", self.address), None))
+                .timed_out(format!("no message came to {} within {limit:?}", self.address), None))
         })
     }
 }
@@ -285,17 +249,17 @@ impl Socket {
         to: impl ToSocketAddrs,
         options: SendOptions,
     ) -> Result<usize> {
-        let mut letter = self.letter(bytes, resolve(to, Some(self.address))?, options)?;
-        self.post_blocking(bytes, &mut letter).map(|()| bytes.len())
+        let mut request = self.draft(bytes, resolve(to, Some(self.address))?, options)?;
+        self.post_blocking(bytes, &mut request).map(|()| bytes.len())
     }
 
     /// As [`send_with`](Self::send_with), but it fails where that would wait: with
     /// [`ErrorKind::QueueFull`], or with [`ErrorKind::OverBudget`] if there is no memory to copy it to.
     pub fn try_send(&self, bytes: &[u8], to: SocketAddr, options: SendOptions) -> Result<usize> {
-        let mut letter = self.letter(bytes, to, options)?;
-        match self.offer(bytes, &mut letter)? {
+        let mut request = self.draft(bytes, to, options)?;
+        match self.offer(bytes, &mut request)? {
             None => Ok(bytes.len()),
-            Some(why) => Err(Error::new(ErrorKind::QueueFull, held_up(to, why))),
+            Some(why) => Err(Error::new(ErrorKind::QueueFull, blocked_text(to, why))),
         }
     }
 
@@ -311,8 +275,8 @@ impl Socket {
         to: SocketAddr,
         options: SendOptions,
     ) -> Result<usize> {
-        let mut letter = self.letter(bytes, to, options)?;
-        self.post(bytes, &mut letter, &mut Blocked::Memory).await.map(|()| bytes.len())
+        let mut request = self.draft(bytes, to, options)?;
+        self.post(bytes, &mut request, &mut Blocked::Memory).await.map(|()| bytes.len())
     }
 
     /// Waits until none of its messages is unacknowledged. Each has then reached its socket's queue, or
@@ -321,7 +285,7 @@ impl Socket {
         let limit = self.write_timeout.get();
         within(limit, self.flush_async()).unwrap_or_else(|| {
             let left = ByteSize::from(self.with(|protocol| protocol.port(self.id).unacknowledged));
-            Err(self.too_late(
+            Err(self.timed_out(
                 format!("{left} of the send buffer is unacknowledged after {limit:?}"),
                 None,
             ))
@@ -331,7 +295,7 @@ impl Socket {
     /// As [`flush`](Self::flush).
     pub async fn flush_async(&self) -> Result<()> {
         let flushed = || Ok(self.attempt(|protocol| protocol.is_flushed(self.id))?.then_some(()));
-        until(&self.bells.writable, flushed).await
+        until(&self.wakers.writable, flushed).await
     }
 
     /// Gives up its unacknowledged messages to one destination, and returns how many there were. Those
@@ -346,7 +310,12 @@ impl Socket {
         self.with(|protocol| protocol.cancel(self.id, None))
     }
 
-    fn letter(&self, bytes: &[u8], mut to: SocketAddr, options: SendOptions) -> Result<Letter> {
+    fn draft(
+        &self,
+        bytes: &[u8],
+        mut to: SocketAddr,
+        options: SendOptions,
+    ) -> Result<QueuedMessage> {
         to.set_ip(to.ip().to_canonical());
         let invalid = |why: String| Err(Error::invalid_input(why));
         let checked = if bytes.len() > MAX_MESSAGE {
@@ -357,7 +326,7 @@ impl Socket {
             check_unicast(to.ip())
         };
         checked.map_err(|error| error.context(format_args!("cannot send to {to}")))?;
-        Ok(Letter {
+        Ok(QueuedMessage {
             to,
             tos: options.tos,
             payload: None,
@@ -367,8 +336,8 @@ impl Socket {
         })
     }
 
-    fn submit(&self, letter: &mut Letter) -> Result<Option<Blocked>> {
-        self.attempt(|protocol| protocol.send(self.id, letter))
+    fn submit(&self, request: &mut QueuedMessage) -> Result<Option<Blocked>> {
+        self.attempt(|protocol| protocol.send(self.id, request))
     }
 
     /// Queues a copy in `buffer`. If it is blocked the copy is freed, so that waiting takes no memory.
@@ -376,33 +345,42 @@ impl Socket {
         &self,
         bytes: &[u8],
         mut buffer: Option<Buffer>,
-        letter: &mut Letter,
+        request: &mut QueuedMessage,
     ) -> Result<Option<Blocked>> {
-        buffer.iter_mut().try_for_each(|buffer| buffer.copy_from(bytes))?;
-        letter.payload = buffer;
-        letter.is_draft = false;
-        let blocked = self.submit(letter);
-        letter.payload = None;
-        letter.is_draft = true;
+        if let Some(buffer) = &mut buffer {
+            buffer.copy_from(bytes)?;
+        }
+        request.payload = buffer;
+        request.is_draft = false;
+        let blocked = self.submit(request);
+        request.payload = None;
+        request.is_draft = true;
         blocked
     }
 
-    /// Never waits. A message that is worth it asks before it is copied.
-    fn offer(&self, bytes: &[u8], letter: &mut Letter) -> Result<Option<Blocked>> {
+    /// Queues a message without waiting. A long one is first checked as a draft, so that it is not copied
+    /// in vain.
+    fn offer(&self, bytes: &[u8], request: &mut QueuedMessage) -> Result<Option<Blocked>> {
         if bytes.len() > FRAGMENT
-            && let Some(why) = self.submit(letter)?
+            && let Some(why) = self.submit(request)?
         {
             return Ok(Some(why));
         }
         let buffer = (!bytes.is_empty()).then(|| self.node.pool().take(bytes.len())).transpose()?;
-        self.submit_copy(bytes, buffer, letter)
+        self.submit_copy(bytes, buffer, request)
     }
 
-    /// `blocked` says what it last waited for.
-    async fn post(&self, bytes: &[u8], letter: &mut Letter, blocked: &mut Blocked) -> Result<()> {
+    /// Waits for room, and queues a copy. `blocked` is left with what it last waited for, for the text
+    /// of a timeout.
+    async fn post(
+        &self,
+        bytes: &[u8],
+        request: &mut QueuedMessage,
+        blocked: &mut Blocked,
+    ) -> Result<()> {
         loop {
             let ask = || {
-                let why = match self.submit(letter) {
+                let why = match self.submit(request) {
                     // There was no room for the record of a new path.
                     Err(error) if error.kind() == ErrorKind::OverBudget => Some(Blocked::Memory),
                     other => other?,
@@ -411,15 +389,15 @@ impl Socket {
                 // Only these two end the wait for the socket's own event.
                 Ok(matches!(why, None | Some(Blocked::Memory)).then_some(why))
             };
-            if until(&self.bells.writable, ask).await?.is_some() {
-                self.wait_for_memory(letter).await?;
+            if until(&self.wakers.writable, ask).await?.is_some() {
+                self.wait_for_memory(request).await?;
                 continue;
             }
             let buffer = match bytes.len() {
                 0 => None,
                 len => Some(self.node.pool().take_async(len).await?),
             };
-            if self.submit_copy(bytes, buffer, letter)?.is_none() {
+            if self.submit_copy(bytes, buffer, request)?.is_none() {
                 return Ok(());
             }
         }
@@ -427,10 +405,10 @@ impl Socket {
 
     /// Waits for either cure of [`Blocked::Memory`]: a message leaves its queue, or the budget has
     /// room for the queue to grow.
-    async fn wait_for_memory(&self, letter: &mut Letter) -> Result<()> {
-        let mut dequeued = self.bells.writable.listen();
+    async fn wait_for_memory(&self, request: &mut QueuedMessage) -> Result<()> {
+        let mut dequeued = self.wakers.writable.listen();
         let budget = self.node.pool().owner().budget();
-        let mut freed = pin!(budget.wait_async(|| match self.submit(letter)? {
+        let mut freed = pin!(budget.wait_async(|| match self.submit(request)? {
             Some(Blocked::Memory) =>
                 Err(Error::new(ErrorKind::OverBudget, "the budget has no room for a longer queue")),
             _ => Ok(()),
@@ -442,29 +420,31 @@ impl Socket {
         .await
     }
 
-    fn post_blocking(&self, bytes: &[u8], letter: &mut Letter) -> Result<()> {
-        if let Ok(None) = self.offer(bytes, letter) {
+    fn post_blocking(&self, bytes: &[u8], request: &mut QueuedMessage) -> Result<()> {
+        if let Ok(None) = self.offer(bytes, request) {
             return Ok(());
         }
         let limit = self.write_timeout.get();
         let mut blocked = Blocked::Memory;
-        let posted = within(limit, self.post(bytes, letter, &mut blocked));
+        let posted = within(limit, self.post(bytes, request, &mut blocked));
         posted.unwrap_or_else(|| {
-            let message = format!("{} after {limit:?}", held_up(letter.to, blocked));
-            Err(self.too_late(message, None))
+            let message = format!("{} after {limit:?}", blocked_text(request.to, blocked));
+            Err(self.timed_out(message, None))
         })
     }
 
     /// A timeout, with the failure of a connection that holds this socket's messages up.
-    pub(crate) fn too_late(&self, mut message: String, peer: Option<IpAddr>) -> Error {
-        if let Some((peer, cause)) = self.with(|protocol| protocol.trouble(self.id, peer)) {
+    pub(crate) fn timed_out(&self, mut message: String, peer: Option<IpAddr>) -> Error {
+        if let Some((peer, cause)) =
+            self.with(|protocol| protocol.connection_failure(self.id, peer))
+        {
             message += &format!("; the connection to {peer} is down: {cause}");
         }
         Error::new(ErrorKind::TimedOut, message)
     }
 }
 
-fn held_up(to: SocketAddr, why: Blocked) -> String {
+fn blocked_text(to: SocketAddr, why: Blocked) -> String {
     match why {
         Blocked::Congested => format!("cannot send to {to}: that port is congested"),
         Blocked::Full(size) => {
@@ -479,8 +459,9 @@ fn held_up(to: SocketAddr, why: Blocked) -> String {
 /// The RDMA extensions. A call that fails gives its buffer back, or an empty one if the device would not
 /// let go of it.
 impl Socket {
-    /// Registers a buffer's bytes in use under a key of their own. Any peer that learns the cookie can
+    /// Registers a buffer's bytes in use as an MR, with an rkey of their own. Any peer that learns the cookie can
     /// reach them, and nothing else. It needs [`Features::CHOSEN_ADDRESS`], as RDS counts from 0.
+    #[doc(alias("RDS_GET_MR", "ibv_reg_mr"))]
     pub fn lend(&self, buffer: Buffer, options: LendOptions) -> Result<Region, Refused<Buffer>> {
         let device = self.node.device();
         let offset = buffer.as_ptr().addr() % page_size();
@@ -507,9 +488,9 @@ impl Socket {
         bytes: &[u8],
         to: SocketAddr,
     ) -> Result<Transfer, Refused<Buffer>> {
-        let (mut letter, transfer) = self.prepare(rdma, bytes, to)?;
-        let posted = self.post_blocking(bytes, &mut letter);
-        posted.map(|()| transfer).map_err(|error| unsent(error, letter))
+        let (mut request, transfer) = self.prepare(rdma, bytes, to)?;
+        let posted = self.post_blocking(bytes, &mut request);
+        posted.map(|()| transfer).map_err(|error| unsent(error, request))
     }
 
     /// As [`send_rdma`](Self::send_rdma). Dropping the future frees the buffer.
@@ -519,9 +500,9 @@ impl Socket {
         bytes: &[u8],
         to: SocketAddr,
     ) -> Result<Transfer, Refused<Buffer>> {
-        let (mut letter, transfer) = self.prepare(rdma, bytes, to)?;
-        let posted = self.post(bytes, &mut letter, &mut Blocked::Memory).await;
-        posted.map(|()| transfer).map_err(|error| unsent(error, letter))
+        let (mut request, transfer) = self.prepare(rdma, bytes, to)?;
+        let posted = self.post(bytes, &mut request, &mut Blocked::Memory).await;
+        posted.map(|()| transfer).map_err(|error| unsent(error, request))
     }
 
     fn prepare(
@@ -529,21 +510,21 @@ impl Socket {
         mut rdma: Rdma,
         bytes: &[u8],
         to: SocketAddr,
-    ) -> Result<(Letter, Transfer), Refused<Buffer>> {
+    ) -> Result<(QueuedMessage, Transfer), Refused<Buffer>> {
         let device = self.node.device();
         let len = rdma.buffer.len();
         let most = device.capabilities().max_message_bytes as usize;
-        let letter = if len <= most {
+        let request = if len <= most {
             rdma.buffer.register(device.domain())
         } else {
             let message =
                 format!("cannot move {len} bytes at once: {} allows {most}", device.name());
             Err(Error::new(ErrorKind::DeviceLimit, message))
         };
-        match letter.and_then(|()| self.letter(bytes, to, SendOptions::new())) {
-            Ok(letter) => {
+        match request.and_then(|()| self.draft(bytes, to, SendOptions::new())) {
+            Ok(request) => {
                 let (operation, transfer) = rdma.into_parts();
-                Ok((Letter { rdma: Some(operation), ..letter }, transfer))
+                Ok((QueuedMessage { rdma: Some(operation), ..request }, transfer))
             }
             Err(error) => Err(Refused::new(error, rdma.buffer)),
         }
@@ -555,8 +536,8 @@ fn refused(error: Error, buffer: Option<Buffer>) -> Refused<Buffer> {
     Refused::new(error, buffer.unwrap_or_else(|| Vec::new().into()))
 }
 
-fn unsent(error: Error, letter: Letter) -> Refused<Buffer> {
-    refused(error, letter.rdma.and_then(|mut rdma| rdma.start()).map(|work| work.buffer))
+fn unsent(error: Error, request: QueuedMessage) -> Refused<Buffer> {
+    refused(error, request.rdma.and_then(|mut rdma| rdma.start()).map(|work| work.buffer))
 }
 
 /// Unread messages are dropped. Those that it sent are still delivered, unless their peer stays down

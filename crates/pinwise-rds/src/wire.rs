@@ -1,4 +1,6 @@
 //! RDS over InfiniBand as Linux speaks it: headers, connection data and congestion maps.
+//!
+//! It parses and emits, and does no I/O. Nothing here panics on what a peer sends.
 
 use std::net::IpAddr;
 
@@ -23,11 +25,14 @@ pub(crate) const PING_PORT: u16 = 0;
 /// No socket may have it, so a message to it is acknowledged and dropped.
 pub(crate) const RESERVED_PORT: u16 = 1;
 
+/// Where a header's extensions start.
 const EXTENSIONS: usize = 32;
+/// The kinds of extension that are used. Others are skipped.
 const USED_KEY: u8 = 2;
 const COOKIE: u8 = 3;
 
-pub(crate) fn protocol_error(what: impl std::fmt::Display) -> Error {
+/// A protocol error whose text starts with "the peer sent".
+pub(crate) fn peer_sent(what: impl std::fmt::Display) -> Error {
     Error::protocol(format!("the peer sent {what}"))
 }
 
@@ -78,14 +83,11 @@ impl Header {
     /// Splits one Send into its header and its payload.
     pub(crate) fn parse(send: &[u8]) -> Result<(Self, &[u8])> {
         let Some((bytes, payload)) = send.split_first_chunk::<HEADER>() else {
-            return Err(protocol_error(format_args!(
-                "{} bytes, and a header has {HEADER}",
-                send.len()
-            )));
+            return Err(peer_sent(format_args!("{} bytes, and a header has {HEADER}", send.len())));
         };
         // A checksum of 0 stands for none.
         if field(bytes, 30) != [0; 2] && checksum(bytes) != [0; 2] {
-            return Err(protocol_error("a header with a bad checksum"));
+            return Err(peer_sent("a header with a bad checksum"));
         }
         let mut header = Self {
             sequence: u64::from_be_bytes(field(bytes, 0)),
@@ -100,12 +102,12 @@ impl Header {
         };
         let len = header.len as usize;
         if len > MAX_MESSAGE {
-            return Err(protocol_error(format_args!(
+            return Err(peer_sent(format_args!(
                 "a length of {len}, and the limit is {MAX_MESSAGE}"
             )));
         }
         if header.flags == CONGESTION_MAP && len != MAP {
-            return Err(protocol_error(format_args!("a congestion map of {len} bytes, not {MAP}")));
+            return Err(peer_sent(format_args!("a congestion map of {len} bytes, not {MAP}")));
         }
         header.read_extensions(&bytes[EXTENSIONS..]);
         Ok((header, payload))
@@ -162,7 +164,7 @@ impl Header {
 /// It also has room for an acknowledgement. That is left 0 and never read: after a restart it would
 /// name messages that the peer has not seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Hello {
+pub(crate) struct PrivateData {
     pub(crate) sender: IpAddr,
     pub(crate) receiver: IpAddr,
     pub(crate) version: [u8; 2],
@@ -170,7 +172,7 @@ pub(crate) struct Hello {
     pub(crate) credit: u32,
 }
 
-impl Hello {
+impl PrivateData {
     /// The version to ask for.
     pub(crate) const LATEST: [u8; 2] = [4, 1];
     /// What follows the two addresses.
@@ -184,9 +186,7 @@ impl Hello {
         let Some(tail) = data.get(2 * width..2 * width + Self::TAIL) else {
             let len = data.len();
             let needed = 2 * width + Self::TAIL;
-            return Err(protocol_error(format_args!(
-                "{len} bytes of connection data, not {needed}"
-            )));
+            return Err(peer_sent(format_args!("{len} bytes of connection data, not {needed}")));
         };
         let address = |at| {
             if ipv6 {
@@ -273,17 +273,26 @@ mod tests {
             \0\0\0\0\0\0\0\0\0\0\0\x40\0\0\0\0";
         let sender = [192, 0, 2, 1].into();
         let receiver = [192, 0, 2, 2].into();
-        let hello = Hello { sender, receiver, version: [3, 1], tos: 8, credit: 64 };
-        assert_eq!(hello.emit(), golden);
-        assert_eq!(Hello::parse(&[&golden[..], &[0; 24]].concat(), false).unwrap(), hello);
-        assert!(Hello::parse(golden, true).is_err());
-        let error = Hello::parse(&Hello { version: [5, 0], ..hello }.emit(), false).unwrap_err();
+        let private_data = PrivateData { sender, receiver, version: [3, 1], tos: 8, credit: 64 };
+        assert_eq!(private_data.emit(), golden);
+        assert_eq!(
+            PrivateData::parse(&[&golden[..], &[0; 24]].concat(), false).unwrap(),
+            private_data
+        );
+        assert!(PrivateData::parse(golden, true).is_err());
+        let error =
+            PrivateData::parse(&PrivateData { version: [5, 0], ..private_data }.emit(), false)
+                .unwrap_err();
         assert!(error.to_string().contains("RDS 5.0"));
 
         let sender = "fd00::1".parse().unwrap();
         let receiver = "fd00::2".parse().unwrap();
-        let hello = Hello { sender, receiver, version: Hello::LATEST, ..hello };
-        assert_eq!((hello.emit().len(), Hello::parse(&hello.emit(), true).unwrap()), (56, hello));
+        let private_data =
+            PrivateData { sender, receiver, version: PrivateData::LATEST, ..private_data };
+        assert_eq!(
+            (private_data.emit().len(), PrivateData::parse(&private_data.emit(), true).unwrap()),
+            (56, private_data)
+        );
     }
 
     #[test]
@@ -299,8 +308,11 @@ mod tests {
                 assert_eq!(Header::parse(&header.emit()).unwrap().0, header);
                 read += 1;
             }
-            if let Ok(hello) = Hello::parse(&bytes, false) {
-                assert_eq!(Hello::parse(&hello.emit(), false).unwrap().tos, hello.tos);
+            if let Ok(private_data) = PrivateData::parse(&bytes, false) {
+                assert_eq!(
+                    PrivateData::parse(&private_data.emit(), false).unwrap().tos,
+                    private_data.tos
+                );
             }
         }
         assert!(read > 10_000);

@@ -210,7 +210,8 @@ fn c_ipv6_with_either_end_connecting() {
 #[ignore = "needs the lab"]
 fn d_a_slow_reader_congests_its_own_port_at_either_end() {
     // This end dialled the first, and the kernel the second.
-    [0, 4].into_iter().for_each(congest);
+    congest(0);
+    congest(4);
 }
 
 fn congest(tos: u8) {
@@ -225,7 +226,9 @@ fn congest(tos: u8) {
     assert_eq!(kernel.send(slow.local_addr(), 1, 0), "ENOBUFS");
     assert_eq!(kernel.send(other.local_addr(), 10, 1), "ok");
     assert_eq!(*other.recv().unwrap(), pattern(10, 1));
-    (0..sent).for_each(|seed| assert_eq!(*slow.recv().unwrap(), pattern(4000, seed)));
+    for seed in 0..sent {
+        assert_eq!(*slow.recv().unwrap(), pattern(4000, seed));
+    }
     until("the kernel to send again", || kernel.send(slow.local_addr(), 1, 9) == "ok");
     assert_eq!(*slow.recv().unwrap(), [9]);
 
@@ -248,7 +251,8 @@ fn congest(tos: u8) {
 #[ignore = "needs the lab"]
 fn e_rdma_reads_and_writes_in_each_direction() {
     // This end dialled the first, and the kernel the second.
-    [0, 4].into_iter().for_each(read_and_write);
+    read_and_write(0);
+    read_and_write(4);
 }
 
 fn read_and_write(tos: u8) {
@@ -322,7 +326,9 @@ fn g_twenty_reconnects_under_load_lose_and_repeat_nothing() {
     let stop = AtomicBool::new(false);
     thread::scope(|scope| {
         let load = scope.spawn(|| {
-            (0..WINDOW).for_each(|number| _ = socket.send_to(&message(number), echo).unwrap());
+            for number in 0..WINDOW {
+                socket.send_to(&message(number), echo).unwrap();
+            }
             let mut sent = WINDOW;
             let mut received = 0;
             while received < sent {

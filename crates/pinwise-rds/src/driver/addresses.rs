@@ -1,4 +1,7 @@
 //! Taking addresses, and remembering which are the device's.
+//!
+//! It owns the node's claims on its addresses, and a netlink socket that says when the host's
+//! addresses change. It runs on the worker's thread.
 
 use std::{
     collections::HashMap,
@@ -49,17 +52,18 @@ impl Addresses {
         self.answers.clear();
     }
 
-    /// Hangs up on a claim's visitors. If it cannot, the claim is no longer watched, and this is false.
-    pub(super) fn dismiss(&self, cx: &mut Context<'_>, token: u64) -> bool {
+    /// Closes the connections that are queued on a claim's socket. If it cannot, it stops watching the
+    /// socket, which would otherwise stay readable, and returns false.
+    pub(super) fn drain_claim(&self, cx: &mut Context<'_>, token: u64) -> bool {
         let Some((_, claim)) = self.claims.get(token as usize) else { return true };
-        ownership::dismiss(claim) || cx.unwatch(claim).is_err()
+        ownership::drain_claim(claim) || cx.unwatch(claim).is_err()
     }
 
     pub(super) fn watch(&self, cx: &mut Context<'_>) -> Result<()> {
-        self.claims
-            .iter()
-            .zip(0..)
-            .try_for_each(|((_, claim), token)| cx.watch(claim, token, Ready::READ))
+        for (token, (_, claim)) in self.claims.iter().enumerate() {
+            cx.watch(claim, token as u64, Ready::READ)?;
+        }
+        Ok(())
     }
 
     /// Makes sure that an address is the device's, and that this node owns it and listens there.
@@ -83,7 +87,8 @@ impl Addresses {
         answer
     }
 
-    /// The first time, the listener that the address needs is also the question.
+    /// Asks the connection manager whether an address is the device's, by listening there. The first
+    /// listener stays, and takes the address's connections.
     fn ask(&mut self, cx: &mut Context<'_>, mut address: SocketAddr) -> Result<()> {
         let ip = address.ip();
         let device = cx.worker().device().clone();

@@ -1,4 +1,7 @@
 //! The handler that joins the protocol to a worker.
+//!
+//! It gives the protocol each event, and does what the protocol asks at the end of the turn. It
+//! holds the protocol's lock while it posts, but not while it creates a QP or wakes a socket.
 
 mod addresses;
 mod post;
@@ -11,9 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{
-    Completion, ConnectionConfig, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result,
-};
+use pinwise::{Completion, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result};
 use pinwise_runtime::{
     ConnectionMap, Context, Handler, Message, Ready, ReceiveConfig, Receives, Reply,
     time::MEMORY_RETRY,
@@ -28,16 +29,16 @@ use crate::{
     config::{RECEIVE, Sizes, service_level},
     lock,
     node::Shared,
-    protocol::{Action, Bound, LinkId, Protocol, Ring},
-    wire::{Hello, protocol_error},
+    protocol::{Action, Bound, PathConnection, Protocol, Wakeup},
+    wire::{PrivateData, peer_sent},
 };
 
 /// The timers' tokens.
 const PROTOCOL: u64 = 0;
 const MEMORY: u64 = 1;
 const CLAIMS: u64 = 2;
-/// How long the claims go unwatched when there is no descriptor to accept a visitor with.
-const CLAIMS_REST: Duration = Duration::from_secs(1);
+/// How long the claims go unwatched when there is no descriptor to accept a connection with.
+const CLAIMS_PAUSE: Duration = Duration::from_secs(1);
 
 /// Linux dials again only after a rejection whose data is a small number in its own byte order.
 const TRY_AGAIN: [u8; 4] = [0; 4];
@@ -53,37 +54,40 @@ pub(crate) struct Driver {
     shared: Arc<Shared>,
     io: Io,
     addresses: Addresses,
-
-    rings: Vec<Ring>,
+    /// Scratch for one turn.
+    wakeups: Vec<Wakeup>,
 }
 
-/// The worker's side of the links.
+/// The worker's side of the connections.
 struct Io {
     sizes: Sizes,
     receives: Receives,
     poster: Poster,
     queues: ConnectionMap<Queue>,
-    connections: HashMap<LinkId, ConnectionId>,
+    connections: HashMap<PathConnection, ConnectionId>,
     /// Those that wait for memory.
-    starved: Vec<LinkId>,
+    starved: Vec<PathConnection>,
 }
 
 impl Io {
     fn create(
         &mut self,
         cx: &mut Context<'_>,
-        link: LinkId,
+        conn: PathConnection,
         tos: u8,
         source: Option<SocketAddr>,
     ) -> Result<ConnectionId> {
-        let config = self.sizes.connection_for(cx.worker().device(), tos);
-        let config = source.into_iter().fold(config, ConnectionConfig::source);
+        let mut config = self.sizes.connection_for(cx.worker().device(), tos);
+        if let Some(source) = source {
+            config = config.source(source);
+        }
+        // Held only while the QP is made, so that QPs cannot take the memory that messages need.
         let headroom = cx.worker().device().domain().owner().charge(self.sizes.headroom);
         let _headroom =
             headroom.map_err(|error| error.context("a connection needs room for its messages"))?;
         let connection = cx.create(&config, Some(&self.receives))?;
-        self.queues.insert(connection, Queue::new(link, connection));
-        self.connections.insert(link, connection);
+        self.queues.insert(connection, Queue::new(conn, connection));
+        self.connections.insert(conn, connection);
         if let Err(error) = self.back_credits(cx, connection) {
             cx.close(connection, error);
         }
@@ -92,27 +96,31 @@ impl Io {
 
     /// Where a Send cannot wait, every credit needs a receive of its own before it is granted.
     fn back_credits(&self, cx: &mut Context<'_>, connection: ConnectionId) -> Result<()> {
-        let own = self.sizes.limits.credits.filter(|_| !self.sizes.limits.can_wait);
-        own.map_or(Ok(()), |credits| cx.grant(connection, credits).map(drop))
+        if !self.sizes.limits.has_rnr_retry
+            && let Some(credits) = self.sizes.limits.credits
+        {
+            cx.grant(connection, credits)?;
+        }
+        Ok(())
     }
 
-    fn transmit(&mut self, cx: &mut Context<'_>, protocol: &mut Protocol, link: LinkId) {
+    fn transmit(&mut self, cx: &mut Context<'_>, protocol: &mut Protocol, conn: PathConnection) {
         let now = cx.now();
-        let Some(&connection) = self.connections.get(&link) else { return };
+        let Some(&connection) = self.connections.get(&conn) else { return };
         let filled = self.back_credits(cx, connection).and_then(|()| {
             let Some(queue) = self.queues.get_mut(connection) else { return Ok(true) };
             self.poster.fill(cx.worker(), now, protocol, queue)
         });
         match filled {
             Ok(true) => {}
-            Ok(false) if self.starved.contains(&link) => {}
+            Ok(false) if self.starved.contains(&conn) => {}
             Ok(false) => {
                 cx.set_timer_by(now + MEMORY_RETRY, MEMORY);
-                self.starved.push(link);
+                self.starved.push(conn);
             }
             Err(error) => {
                 cx.close(connection, error.clone());
-                protocol.handle_closed(now, link, error);
+                protocol.handle_closed(now, conn, error);
             }
         }
     }
@@ -128,7 +136,7 @@ impl Driver {
     ) -> Result<Self> {
         let mut receives =
             ReceiveConfig::new(shared.device.domain(), &receives, RECEIVE).cap(sizes.receives);
-        if let Some(credits) = sizes.limits.credits.filter(|_| !sizes.limits.can_wait) {
+        if let Some(credits) = sizes.limits.credits.filter(|_| !sizes.limits.has_rnr_retry) {
             // The share is also the depth of a connection's own queue.
             receives = receives.credits(credits).share(credits);
         }
@@ -140,23 +148,23 @@ impl Driver {
             starved: Vec::new(),
             sizes,
         };
-        Ok(Self { shared, io, addresses: Addresses::new(port)?, rings: Vec::new() })
+        Ok(Self { shared, io, addresses: Addresses::new(port)?, wakeups: Vec::new() })
     }
 
     /// The connection and the data to accept with, or none if this end's own request is to win.
     fn admit(
         &mut self,
         cx: &mut Context<'_>,
-        hello: Hello,
-    ) -> Result<Option<(ConnectionId, Hello)>> {
+        private_data: PrivateData,
+    ) -> Result<Option<(ConnectionId, PrivateData)>> {
         let now = cx.now();
         let protocol = &self.shared.protocol;
-        let Some((link, reply)) = lock(protocol).handle_request(now, hello)? else {
+        let Some((conn, reply)) = lock(protocol).handle_request(now, private_data)? else {
             return Ok(None);
         };
-        let made = self.io.create(cx, link, hello.tos, None);
+        let made = self.io.create(cx, conn, private_data.tos, None);
         let connection =
-            made.inspect_err(|error| lock(protocol).handle_closed(now, link, error.clone()))?;
+            made.inspect_err(|error| lock(protocol).handle_closed(now, conn, error.clone()))?;
         Ok(Some((connection, reply)))
     }
 
@@ -181,17 +189,17 @@ impl Handler for Driver {
     type Command = Command;
 
     fn handle_incoming(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
-        let [local, peer] =
-            [incoming.local_addr(), incoming.peer_addr()].map(|it| it.ip().to_canonical());
-        let hello = Hello::parse(incoming.data(), local.is_ipv6())?;
+        let local = incoming.local_addr().ip().to_canonical();
+        let peer = incoming.peer_addr().ip().to_canonical();
+        let private_data = PrivateData::parse(incoming.data(), local.is_ipv6())?;
         // Or any host could take over another's connection.
-        if (hello.sender, hello.receiver) != (peer, local) {
-            return Err(protocol_error(format_args!(
+        if (private_data.sender, private_data.receiver) != (peer, local) {
+            return Err(peer_sent(format_args!(
                 "a request from {peer} in the name of {}",
-                hello.sender
+                private_data.sender
             )));
         }
-        match self.admit(cx, hello) {
+        match self.admit(cx, private_data) {
             Ok(Some((connection, reply))) => cx.accept(incoming, connection, &reply.emit()),
             Ok(None) => cx.reject(incoming, &TRY_AGAIN)?,
             Err(cause) => cx.refuse(incoming, cause, &[])?,
@@ -205,28 +213,28 @@ impl Handler for Driver {
         queue.inline = info.inline as usize;
         queue.signal_every = info.send_depth.div_ceil(2);
         let ipv6 = info.peer_addr.is_some_and(|peer| peer.ip().to_canonical().is_ipv6());
-        let hello = Hello::parse(&info.peer_data, ipv6)?;
-        lock(&self.shared.protocol).handle_connected(queue.link, hello.credit)
+        let private_data = PrivateData::parse(&info.peer_data, ipv6)?;
+        lock(&self.shared.protocol).handle_connected(queue.conn, private_data.credit)
     }
 
     fn handle_message(&mut self, cx: &mut Context<'_>, message: &mut Message) -> Result<()> {
         let Some(queue) = self.io.queues.get_mut(message.connection()) else { return Ok(()) };
-        lock(&self.shared.protocol).handle_fragment(cx.now(), queue.link, message)
+        lock(&self.shared.protocol).handle_fragment(cx.now(), queue.conn, message)
     }
 
     fn handle_completion(&mut self, _: &mut Context<'_>, completion: Completion) -> Result<()> {
         if let Some(queue) = self.io.queues.get_mut(completion.connection()) {
             queue.awaited = queue.awaited.saturating_sub(1);
-            lock(&self.shared.protocol).handle_writable(queue.link);
+            lock(&self.shared.protocol).handle_writable(queue.conn);
         }
         self.io.poster.complete(completion);
         Ok(())
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, connection: ConnectionId, cause: Error) {
-        let Some(Queue { link, .. }) = self.io.queues.remove(connection) else { return };
-        self.io.connections.remove(&link);
-        lock(&self.shared.protocol).handle_closed(cx.now(), link, cause);
+        let Some(Queue { conn, .. }) = self.io.queues.remove(connection) else { return };
+        self.io.connections.remove(&conn);
+        lock(&self.shared.protocol).handle_closed(cx.now(), conn, cause);
     }
 
     fn handle_device(&mut self, _: &mut Context<'_>, _: DeviceEvent) -> Result<()> {
@@ -240,7 +248,9 @@ impl Handler for Driver {
         }
         let mut protocol = lock(&self.shared.protocol);
         if token == MEMORY {
-            mem::take(&mut self.io.starved).into_iter().for_each(|it| protocol.handle_writable(it));
+            for conn in mem::take(&mut self.io.starved) {
+                protocol.handle_writable(conn);
+            }
         } else {
             protocol.handle_timeout(cx.now());
         }
@@ -248,8 +258,8 @@ impl Handler for Driver {
     }
 
     fn handle_ready(&mut self, cx: &mut Context<'_>, token: u64, _: Ready) -> Result<()> {
-        if !self.addresses.dismiss(cx, token) {
-            cx.set_timer(cx.now() + CLAIMS_REST, CLAIMS);
+        if !self.addresses.drain_claim(cx, token) {
+            cx.set_timer(cx.now() + CLAIMS_PAUSE, CLAIMS);
         }
         Ok(())
     }
@@ -273,33 +283,39 @@ impl Handler for Driver {
         let mut protocol = lock(&self.shared.protocol);
         while let Some(action) = protocol.poll_action(now) {
             match action {
-                Action::Transmit(link) => self.io.transmit(cx, &mut protocol, link),
-                Action::Close(link, cause) => {
-                    self.io
-                        .connections
-                        .get(&link)
-                        .into_iter()
-                        .for_each(|&it| cx.close(it, cause.clone()));
+                Action::Transmit(conn) => self.io.transmit(cx, &mut protocol, conn),
+                Action::Close(conn, cause) => {
+                    if let Some(&connection) = self.io.connections.get(&conn) {
+                        cx.close(connection, cause);
+                    }
                 }
-                Action::Dial(link, hello) => {
-                    let at = |ip, port| protocol.scoped(hello.sender, SocketAddr::new(ip, port));
-                    let source = at(hello.sender, 0);
-                    let peer = at(hello.receiver, self.addresses.port(hello.receiver));
+                Action::Dial(conn, private_data) => {
+                    let at =
+                        |ip, port| protocol.scoped(private_data.sender, SocketAddr::new(ip, port));
+                    let source = at(private_data.sender, 0);
+                    let peer =
+                        at(private_data.receiver, self.addresses.port(private_data.receiver));
                     // These take system calls, during which sockets can go on.
                     drop(protocol);
-                    let made = self.io.create(cx, link, hello.tos, Some(source));
+                    let made = self.io.create(cx, conn, private_data.tos, Some(source));
                     let dialled =
-                        made.map(|connection| cx.connect(connection, peer, &hello.emit()));
+                        made.map(|connection| cx.connect(connection, peer, &private_data.emit()));
                     protocol = lock(&self.shared.protocol);
-                    dialled.unwrap_or_else(|error| protocol.handle_closed(now, link, error));
+                    if let Err(error) = dialled {
+                        protocol.handle_closed(now, conn, error);
+                    }
                 }
             }
         }
         let deadline = protocol.poll_timeout();
-        protocol.poll_rings(&mut self.rings);
+        protocol.poll_wakeups(&mut self.wakeups);
         drop(protocol);
-        self.rings.drain(..).for_each(Ring::ring);
-        deadline.into_iter().for_each(|deadline| cx.set_timer_by(deadline, PROTOCOL));
+        for wakeup in self.wakeups.drain(..) {
+            wakeup.wake();
+        }
+        if let Some(deadline) = deadline {
+            cx.set_timer_by(deadline, PROTOCOL);
+        }
         Ok(())
     }
 

@@ -1,4 +1,6 @@
 //! From the protocol's frames to a send queue.
+//!
+//! Every work request of a node is posted here, on the worker's thread. Most Sends are unsignalled.
 
 use std::time::Instant;
 
@@ -6,18 +8,19 @@ use pinwise::{Buffer, Completion, ConnectionId, Frozen, Pool, Request, Result, S
 use slab::Slab;
 
 use crate::{
-    protocol::{Frame, LinkId, Protocol},
-    rdma::{Receipt, Work},
+    protocol::{Frame, PathConnection, Protocol},
+    rdma::{InFlight, Work},
     wire::HEADER,
 };
 
-/// The tag of every Send. A read or write has its place among the receipts.
+/// The tag of every Send. The tag of an RDMA Read or Write is its index in `transfers`.
 const SEND: u64 = u64::MAX;
 
 /// One connection's send queue.
 pub(super) struct Queue {
-    pub(super) link: LinkId,
+    pub(super) conn: PathConnection,
     pub(super) connection: ConnectionId,
+    /// The QP's `max_inline_data`.
     pub(super) inline: usize,
     /// Every so many requests one is signalled, so that the queue never runs empty.
     pub(super) signal_every: u32,
@@ -29,12 +32,16 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(link: LinkId, connection: ConnectionId) -> Self {
-        let inline = 0;
-        let signal_every = 1;
-        let unsignalled = 0;
-        let awaited = 0;
-        Self { link, connection, inline, signal_every, unsignalled, holds_memory: false, awaited }
+    pub(super) fn new(conn: PathConnection, connection: ConnectionId) -> Self {
+        Self {
+            conn,
+            connection,
+            inline: 0,
+            signal_every: 1,
+            unsignalled: 0,
+            holds_memory: false,
+            awaited: 0,
+        }
     }
 
     fn post(
@@ -60,17 +67,17 @@ pub(super) struct Poster {
     pools: [Pool; 2],
     /// Taken before a frame is, as a frame cannot be put back.
     next_header: Option<Buffer>,
-    receipts: Slab<Receipt>,
+    transfers: Slab<InFlight>,
     /// A shutdown must know when each acknowledgement has left.
     pub(super) is_closing: bool,
 }
 
 impl Poster {
     pub(super) fn new(pools: [Pool; 2]) -> Self {
-        Self { pools, next_header: None, receipts: Slab::new(), is_closing: false }
+        Self { pools, next_header: None, transfers: Slab::new(), is_closing: false }
     }
 
-    /// Posts what a link has, as far as its queue has room. It is false if there was no memory to go on.
+    /// Posts what a connection has, as far as its queue has room. It is false if there was no memory to go on.
     pub(super) fn fill(
         &mut self,
         worker: &mut Worker,
@@ -87,7 +94,7 @@ impl Poster {
             else {
                 return Ok(false);
             };
-            match protocol.poll_frame(now, queue.link) {
+            match protocol.poll_frame(now, queue.conn) {
                 None => {
                     self.next_header = Some(buffer);
                     break;
@@ -123,25 +130,25 @@ impl Poster {
     }
 
     fn transfer(&mut self, worker: &mut Worker, queue: &mut Queue, work: Work) -> Result<()> {
-        let Work { buffer, remote, write, receipt } = work;
+        let Work { buffer, remote, write, in_flight } = work;
         let request =
             if write { Request::write(buffer, remote) } else { Request::read(buffer, remote) };
-        match worker.post(queue.connection, request.tag(self.receipts.vacant_key() as u64)) {
+        match worker.post(queue.connection, request.tag(self.transfers.vacant_key() as u64)) {
             Ok(()) => {
-                self.receipts.insert(receipt);
+                self.transfers.insert(in_flight);
                 queue.awaited += 1;
                 Ok(())
             }
             Err(refused) => {
-                receipt.land(Some(refused.value.into_memory()), Err(refused.error.clone()));
+                in_flight.complete(Some(refused.value.into_memory()), Err(refused.error.clone()));
                 Err(refused.error)
             }
         }
     }
 
     pub(super) fn complete(&mut self, mut completion: Completion) {
-        if let Some(receipt) = self.receipts.try_remove(completion.tag() as usize) {
-            receipt.land(completion.take_buffer(), completion.result());
+        if let Some(in_flight) = self.transfers.try_remove(completion.tag() as usize) {
+            in_flight.complete(completion.take_buffer(), completion.result());
         }
     }
 }

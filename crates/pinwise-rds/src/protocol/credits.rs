@@ -1,4 +1,7 @@
 //! Flow control by credits, for one connection. Every Send costs one.
+//!
+//! Credits travel in each header's `credit` byte. This only counts them: the driver posts the
+//! receives behind them.
 
 use crate::{config::Limits, wire::FRAGMENT};
 
@@ -35,7 +38,7 @@ impl Credits {
     pub(super) fn new(limits: &Limits, granted: u32) -> Self {
         let rule = match (limits.credits, granted) {
             (None, _) => Rule::Free,
-            (Some(_), 0) if limits.can_wait => Rule::Unheard,
+            (Some(_), 0) if limits.has_rnr_retry => Rule::Unheard,
             (Some(_), _) => Rule::Strict,
         };
         Self { rule, available: granted.into(), window: limits.credits.unwrap_or(0), owed: 0 }
@@ -66,6 +69,7 @@ impl Credits {
     }
 
     pub(super) fn allows_bare_header(&self) -> bool {
+        // The last credit may be spent only on a header that grants some.
         self.rule != Rule::Strict || self.available > i64::from(self.owed == 0)
     }
 

@@ -9,11 +9,11 @@ use std::{
 
 use pinwise::{Budget, Device, Error, ErrorKind, Pool};
 
-use super::{Action, Frame, Letter, LinkId, PortId, Protocol, cost, simulation};
+use super::{Action, Frame, PathConnection, PortId, Protocol, QueuedMessage, cost, simulation};
 use crate::{
     Cookie, MAX_MESSAGE, NodeInfo, Rdma,
     config::Limits,
-    wire::{CONGESTION_MAP, FRAGMENT, HEADER, Header, Hello, MAP, PING_PORT},
+    wire::{CONGESTION_MAP, FRAGMENT, HEADER, Header, MAP, PING_PORT, PrivateData},
 };
 
 const PORTS: [u16; 2] = [4000, 4001];
@@ -31,15 +31,17 @@ static POOL: LazyLock<Pool> = LazyLock::new(|| {
 /// Whatever parses lies within its limits, and is written as it was read.
 pub fn wire(bytes: &[u8]) {
     let mut unsummed = bytes.to_vec();
-    unsummed.iter_mut().take(32).skip(30).for_each(|byte| *byte = 0);
+    for byte in unsummed.iter_mut().take(32).skip(30) {
+        *byte = 0;
+    }
     for (header, payload) in [bytes, &unsummed].into_iter().flat_map(Header::parse) {
         assert!(header.len as usize <= MAX_MESSAGE && payload.len() == bytes.len() - HEADER);
         assert_eq!(Header::parse(&header.emit()).unwrap().0, header);
     }
     for ipv6 in [false, true] {
-        if let Ok(hello) = Hello::parse(bytes, ipv6) {
-            let again = Hello::parse(&hello.emit(), ipv6).unwrap();
-            assert_eq!(Hello { version: hello.version, ..again }, hello);
+        if let Ok(private_data) = PrivateData::parse(bytes, ipv6) {
+            let again = PrivateData::parse(&private_data.emit(), ipv6).unwrap();
+            assert_eq!(PrivateData { version: private_data.version, ..again }, private_data);
         }
     }
 }
@@ -61,12 +63,12 @@ fn host(peer: usize) -> u8 {
 
 #[derive(Clone, Copy, Default)]
 struct Peer {
-    link: Option<LinkId>,
+    conn: Option<PathConnection>,
     is_up: bool,
     sequence: u64,
     /// The message that it is sending, and how much of that has gone.
     sending: Option<(Header, usize)>,
-    /// The last message that the node has finished on this link, and what the present one lacks.
+    /// The last message that the node has finished on this connection, and what the present one lacks.
     heard: u64,
     lacking: usize,
 }
@@ -90,22 +92,20 @@ impl World<'_> {
 
     fn lose(&mut self, peer: usize, cause: Error) {
         self.peers[peer].is_up = false;
-        self.peers[peer]
-            .link
-            .take()
-            .into_iter()
-            .for_each(|link| self.node.handle_closed(self.now, link, cause.clone()));
+        if let Some(conn) = self.peers[peer].conn.take() {
+            self.node.handle_closed(self.now, conn, cause);
+        }
     }
 
-    fn begin(&mut self, peer: usize, link: LinkId) {
+    fn begin(&mut self, peer: usize, conn: PathConnection) {
         self.peers[peer] =
-            Peer { link: Some(link), sequence: self.peers[peer].sequence, ..Peer::default() };
+            Peer { conn: Some(conn), sequence: self.peers[peer].sequence, ..Peer::default() };
     }
 
     fn connect(&mut self, peer: usize) {
         let credit = self.pick(&[0, 16, 2, u32::MAX]);
-        if let Peer { link: Some(link), is_up: false, .. } = self.peers[peer] {
-            match self.node.handle_connected(link, credit) {
+        if let Peer { conn: Some(conn), is_up: false, .. } = self.peers[peer] {
+            match self.node.handle_connected(conn, credit) {
                 Ok(()) => self.peers[peer].is_up = true,
                 Err(cause) => self.lose(peer, cause),
             }
@@ -115,21 +115,21 @@ impl World<'_> {
     fn ask(&mut self, peer: usize) {
         let sender = address(host(peer), 0).ip();
         let receiver = address(2, 0).ip();
-        let hello = Hello {
+        let private_data = PrivateData {
             sender,
             receiver,
-            version: Hello::LATEST,
+            version: PrivateData::LATEST,
             tos: 0,
             credit: self.pick(&[16, 0, 1]),
         };
-        if let Ok(Some((link, _))) = self.node.handle_request(self.now, hello) {
-            self.begin(peer, link);
+        if let Ok(Some((conn, _))) = self.node.handle_request(self.now, private_data) {
+            self.begin(peer, conn);
         }
     }
 
     /// The next fragment of a peer's, whose payload is its host's number. It may be wrong in one byte.
     fn fragment(&mut self, peer: usize) {
-        let Peer { link: Some(link), is_up: true, sequence, sending, heard, .. } = self.peers[peer]
+        let Peer { conn: Some(conn), is_up: true, sequence, sending, heard, .. } = self.peers[peer]
         else {
             return;
         };
@@ -166,7 +166,7 @@ impl World<'_> {
             236.. => send.resize(usize::from(self.byte()) * 17, host(peer)),
             _ => {}
         }
-        if let Err(cause) = self.node.handle_fragment(self.now, link, &send) {
+        if let Err(cause) = self.node.handle_fragment(self.now, conn, &send) {
             self.lose(peer, cause);
         }
     }
@@ -179,9 +179,15 @@ impl World<'_> {
             address(if self.byte() > 240 { 2 } else { host(peer) }, self.pick(&[9, PING_PORT]));
         let transfer = || Rdma::read(Cookie(1), 0, Vec::new().into()).into_parts().0;
         let rdma = (self.byte() > 200).then(transfer);
-        let mut letter =
-            Letter { to, tos: None, payload: Some(payload), is_draft: false, cookie: None, rdma };
-        let _ = self.node.send(port, &mut letter);
+        let mut request = QueuedMessage {
+            to,
+            tos: None,
+            payload: Some(payload),
+            is_draft: false,
+            cookie: None,
+            rdma,
+        };
+        let _ = self.node.send(port, &mut request);
     }
 
     fn read(&mut self, port: PortId) {
@@ -202,26 +208,26 @@ impl World<'_> {
         }
         let mut full = Vec::new();
         while let Some(action) = self.node.poll_action(self.now) {
-            let link = match action {
-                Action::Dial(link, hello) => {
-                    let peer =
-                        (0..PEERS).find(|&peer| address(host(peer), 0).ip() == hello.receiver);
-                    self.begin(peer.expect("it dials only its peers"), link);
+            let conn = match action {
+                Action::Dial(conn, private_data) => {
+                    let peer = (0..PEERS)
+                        .find(|&peer| address(host(peer), 0).ip() == private_data.receiver);
+                    self.begin(peer.expect("it dials only its peers"), conn);
                     continue;
                 }
-                Action::Close(link, _) | Action::Transmit(link) => link,
+                Action::Close(conn, _) | Action::Transmit(conn) => conn,
             };
-            let Some(peer) = self.peers.iter_mut().find(|peer| peer.link == Some(link)) else {
+            let Some(peer) = self.peers.iter_mut().find(|peer| peer.conn == Some(conn)) else {
                 continue;
             };
             if let Action::Close(..) = action {
-                peer.link = None;
+                peer.conn = None;
                 peer.is_up = false;
                 continue;
             }
             for _ in 0..room {
                 let Some(Frame::Send { header, payload, .. }) =
-                    self.node.poll_frame(self.now, link)
+                    self.node.poll_frame(self.now, conn)
                 else {
                     continue;
                 };
@@ -243,9 +249,11 @@ impl World<'_> {
                     peer.heard = peer.heard.max(header.sequence);
                 }
             }
-            full.push(link);
+            full.push(conn);
         }
-        full.into_iter().for_each(|link| self.node.handle_writable(link));
+        for conn in full {
+            self.node.handle_writable(conn);
+        }
     }
 
     fn step(&mut self, step: u8) {
@@ -258,7 +266,7 @@ impl World<'_> {
             (14..17, Some(port)) => self.send(port, peer),
             (17..19, Some(port)) => self.read(port),
             (19, Some(port)) => {
-                _ = self.node.cancel(port, (peer > 0).then(|| address(host(peer), 9)))
+                self.node.cancel(port, (peer > 0).then(|| address(host(peer), 9)));
             }
             (20, Some(port)) if side == 1 => {
                 self.node.close(self.now, port);
@@ -313,7 +321,7 @@ pub fn hostile_peers(script: &[u8]) {
     let Some((&settings, script)) = script.split_first() else { return };
     let limits = Limits {
         credits: (settings & 3 != 0).then_some(8),
-        can_wait: settings & 3 != 3,
+        has_rnr_retry: settings & 3 != 3,
         transient: settings & 4 != 0,
         send_buffer: BUFFER,
         receive_buffer: BUFFER,
@@ -332,7 +340,7 @@ pub fn hostile_peers(script: &[u8]) {
     let mut world = World { script: script.iter(), node, now, ports, peers: Default::default() };
     while let Some(&step) = world.script.next() {
         world.step(step);
-        world.node.poll_rings(&mut Vec::new());
+        world.node.poll_wakeups(&mut Vec::new());
         world.audit();
     }
     world.node.report(&mut NodeInfo::default(), |tos| tos);

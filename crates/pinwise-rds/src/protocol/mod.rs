@@ -1,15 +1,15 @@
 //! The state machine: ports, paths and their connections, with no clock and no I/O.
 //!
 //! A *path* is all that is known of one local address, remote address and type of service. It outlives
-//! its *links*, which are the connections that carry it, one at a time. Inputs are `handle_*`, outputs
-//! are `poll_*`, and time is an argument. Sockets call the methods in [`ports`].
+//! the connections that carry it, one at a time. Inputs are `handle_*`, outputs
+//! are `poll_*`, and time is an argument. Sockets call the methods in [`sockets`].
 
 mod answers;
+mod connections;
 mod credits;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod history;
-mod links;
 mod outbox;
 mod ports;
 mod receive;
@@ -18,6 +18,7 @@ mod report;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(unused, reason = "the rest serves its tests"))]
 mod simulation;
+mod sockets;
 mod transmit;
 
 use std::{
@@ -39,14 +40,15 @@ use self::{
     receive::Assembly,
 };
 pub(crate) use self::{
-    ports::{Bells, Blocked, Bound, Letter, PortId, Ring},
+    ports::{PortId, Wakers, Wakeup},
     records::{HISTORY_BYTES, PATH_BYTES, port_bytes},
+    sockets::{Blocked, Bound, QueuedMessage},
 };
 use crate::{
     config::Limits,
     info::Counters,
     rdma::{Lease, Work},
-    wire::{Header, Hello, MAP, map_bit},
+    wire::{Header, MAP, PrivateData, map_bit},
 };
 
 /// What a message counts for in a socket's buffer. Its records count too, so empty ones are bounded.
@@ -65,7 +67,7 @@ pub(crate) struct Key {
 
 /// Names one connection of a path. Inputs about one that has been replaced are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct LinkId {
+pub(crate) struct PathConnection {
     path: usize,
     serial: u64,
 }
@@ -74,11 +76,11 @@ pub(crate) struct LinkId {
 #[derive(Debug)]
 pub(crate) enum Action {
     /// Connect, and report with `handle_connected` or `handle_closed`.
-    Dial(LinkId, Hello),
+    Dial(PathConnection, PrivateData),
     /// End the connection. No report is needed.
-    Close(LinkId, Error),
+    Close(PathConnection, Error),
     /// Post what `poll_frame` gives.
-    Transmit(LinkId),
+    Transmit(PathConnection),
 }
 
 /// One request for a send queue.
@@ -134,7 +136,10 @@ struct PeerMap {
 impl State {
     /// Says whether the peer has a port congested.
     fn congested(&self) -> impl Fn(u16) -> bool {
-        let map = if let State::Up(session) = self { session.peer_map.as_ref() } else { None };
+        let map = match self {
+            State::Up(session) => session.peer_map.as_ref(),
+            _ => None,
+        };
         move |port| {
             let (byte, bit) = map_bit(port);
             map.is_some_and(|map| map.bits[byte] & bit != 0)
@@ -145,7 +150,7 @@ impl State {
 struct Path {
     key: Key,
     host: usize,
-    /// Of its latest link.
+    /// Of its latest connection.
     serial: u64,
     state: State,
     outbox: Outbox,
@@ -154,7 +159,7 @@ struct Path {
     /// It is in `Protocol::ready`.
     is_ready: bool,
     connects: u64,
-    /// Why its last link ended.
+    /// Why its last connection ended.
     last_error: Option<Error>,
     _charge: Charge,
 }
@@ -172,12 +177,13 @@ pub(crate) struct Protocol {
     leases: BTreeMap<u32, (PortId, Lease)>,
     /// The paths that may have something to do.
     ready: VecDeque<usize>,
-    closes: VecDeque<(LinkId, Error)>,
+    closes: VecDeque<(PathConnection, Error)>,
     /// No path's deadline is earlier.
     deadline: Option<Instant>,
     /// Above every sequence number of an earlier process, and of a path that was forgotten.
     first_sequence: u64,
-    links: u64,
+    /// The serial number of the latest connection, on any path.
+    last_serial: u64,
     /// None until a round of pings has begun.
     answers: Option<Answers>,
     random: fastrand::Rng,
@@ -209,7 +215,7 @@ impl Protocol {
             closes: VecDeque::new(),
             deadline: None,
             first_sequence,
-            links: 0,
+            last_serial: 0,
             answers: None,
             random: fastrand::Rng::with_seed(seed),
             refusal: None,
@@ -238,9 +244,9 @@ impl Protocol {
         }
     }
 
-    fn is_current(&self, link: LinkId) -> bool {
+    fn is_current(&self, conn: PathConnection) -> bool {
         let is_it =
-            |path: &Path| path.serial == link.serial && !matches!(path.state, State::Down(_));
-        self.paths.get(link.path).is_some_and(is_it)
+            |path: &Path| path.serial == conn.serial && !matches!(path.state, State::Down(_));
+        self.paths.get(conn.path).is_some_and(is_it)
     }
 }

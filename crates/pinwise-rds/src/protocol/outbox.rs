@@ -1,4 +1,7 @@
 //! A path's messages, from their sending to their acknowledgement.
+//!
+//! It cuts them into fragments, chooses which ask for an acknowledgement, and starts over on a new
+//! connection. It has no clock and does no I/O.
 
 use std::{collections::VecDeque, mem, time::Instant};
 
@@ -45,16 +48,13 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub(super) fn new(sender: Sender, source: u16, destination: u16) -> Self {
-        let payload = None;
-        let cookie = None;
-        let rdma = None;
         Self {
             sequence: 0,
             source,
             destination,
-            payload,
-            cookie,
-            rdma,
+            payload: None,
+            cookie: None,
+            rdma: None,
             sender,
             charged: 0,
             tried: false,
@@ -71,7 +71,9 @@ impl Outgoing {
     }
 
     pub(super) fn fail(&mut self, cause: &Error) {
-        self.rdma.iter_mut().for_each(|rdma| rdma.end(Err(cause.clone())));
+        if let Some(rdma) = &mut self.rdma {
+            rdma.end(Err(cause.clone()));
+        }
     }
 }
 
@@ -90,8 +92,8 @@ pub(super) struct Outbox {
     sent: usize,
     /// The cost of those.
     in_flight: usize,
-    /// Messages that have made way for others, by their old numbers. There are none unless the peer's
-    /// map names their ports, so no later message to those is in the queue.
+    /// Messages that are held back for congested ports, in the order of their old numbers. Sockets are
+    /// blocked from those ports meanwhile, so no later message to one of them is in the queue.
     pub(super) held: Vec<Outgoing>,
     cursor: Option<Cursor>,
     pub(super) next_sequence: u64,
@@ -189,7 +191,7 @@ impl Outbox {
         let payload = message.payload.as_ref().and_then(|payload| payload.slice(range).ok());
         if solicited {
             self.cursor = None;
-            self.sent = self.sent + 1;
+            self.sent += 1;
             self.in_flight += cost(len);
         }
         let ends_burst = solicited && is_last;
@@ -211,7 +213,11 @@ impl Outbox {
 
     /// Starts over, for a new connection.
     pub(super) fn rewind(&mut self) {
-        (self.sent, self.in_flight, self.cursor, self.unasked, self.asked) = Default::default();
+        self.sent = 0;
+        self.in_flight = 0;
+        self.cursor = None;
+        self.unasked = 0;
+        self.asked = None;
     }
 
     /// Takes out the messages that `picks` names, showing each to `end`.
@@ -221,7 +227,9 @@ impl Outbox {
         mut end: impl FnMut(&mut Outgoing),
     ) {
         self.dequeue(&picks, &mut end);
-        self.held.extract_if(.., |message| picks(message)).for_each(|mut it| end(&mut it));
+        for mut it in self.held.extract_if(.., |message| picks(message)) {
+            end(&mut it);
+        }
     }
 
     /// Takes the messages to `congested` ports out of the queue, showing each to `note`. The first `grace`
@@ -229,7 +237,8 @@ impl Outbox {
     pub(super) fn hold_back(
         &mut self,
         congested: impl Fn(u16) -> bool,
-        [grace, room]: [usize; 2],
+        grace: usize,
+        room: usize,
         mut note: impl FnMut(&mut Outgoing),
     ) {
         let is_stuck = |it: &Outgoing| it.source != PING_PORT && congested(it.destination);
@@ -288,6 +297,7 @@ impl Outbox {
             }
             self.in_flight -= if place < sent { cost(message.len()) } else { 0 };
             end(message);
+            // A message that is half sent stays, as the peer expects the rest of its fragments.
             if place == sent && self.cursor.is_some() {
                 message.sender = Sender::Cancelled;
                 return true;
@@ -298,7 +308,8 @@ impl Outbox {
             false
         });
         self.asked.take_if(|asked| self.queue.front().is_none_or(|next| next.sequence > *asked));
-        // What was sent counted on the last of the queue to ask for its acknowledgement.
+        // What was sent counted on the last of the queue to ask for its acknowledgement. If that has
+        // gone, an empty message to the reserved port asks in its place.
         let begun = self.sent + usize::from(self.cursor.is_some());
         if lost_request && begun > 0 && begun == self.queue.len() {
             self.push(Outgoing::new(Sender::Cancelled, PING_PORT, RESERVED_PORT));
@@ -306,12 +317,12 @@ impl Outbox {
     }
 
     /// Whether it is empty but still has the room of a burst.
-    pub(super) fn is_slack(&self) -> bool {
+    pub(super) fn has_spare_capacity(&self) -> bool {
         self.queue.is_empty() && self.held.is_empty() && self.queue.capacity() > RESTING_OUTGOING
     }
 
     pub(super) fn shrink(&mut self) {
-        if self.is_slack() {
+        if self.has_spare_capacity() {
             self.held = Vec::new();
             self.growth.shrink(&mut self.queue, RESTING_OUTGOING);
         }

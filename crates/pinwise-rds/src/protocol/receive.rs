@@ -1,4 +1,8 @@
 //! From fragments to messages. An error here costs the connection, and acknowledges nothing more.
+//!
+//! A fragment is copied out of its receive at once, so that the receive can be posted again. A
+//! message is acknowledged only once it is whole and in its socket's queue, or is known to be
+//! unwanted.
 
 use std::{
     net::SocketAddr,
@@ -8,14 +12,13 @@ use std::{
 use pinwise::{Buffer, Error, ErrorKind, Pool, Result};
 
 use super::{
-    LinkId, Path, PeerMap, Protocol, Session, State,
+    Path, PathConnection, PeerMap, Protocol, Session, State,
     outbox::{Outgoing, Sender},
 };
 use crate::{
     Datagram,
     wire::{
-        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, PING_PORT, RETRANSMITTED,
-        protocol_error,
+        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, PING_PORT, RETRANSMITTED, peer_sent,
     },
 };
 
@@ -65,13 +68,13 @@ impl Assembly {
     fn add(&mut self, header: &Header, payload: &[u8], pool: &Pool) -> Result<()> {
         let name = |it: &Header| (it.sequence, it.len, it.source, it.destination);
         if name(header) != name(&self.header) {
-            return Err(protocol_error("a fragment of another message before it had finished one"));
+            return Err(peer_sent("a fragment of another message before it had finished one"));
         }
         let due = FRAGMENT.min(header.len as usize - self.filled);
         if payload.len() != due {
             let len = payload.len();
             let whole = header.len;
-            return Err(protocol_error(format_args!(
+            return Err(peer_sent(format_args!(
                 "a fragment of {len} bytes where {due} were due, in a message of {whole}"
             )));
         }
@@ -94,8 +97,9 @@ impl Assembly {
                 {
                     *map = Some(PeerMap { bits: Box::new([0; MAP]), _charge: charge });
                 }
-                map.iter_mut()
-                    .for_each(|map| map.bits[self.filled..][..due].copy_from_slice(payload));
+                if let Some(map) = map {
+                    map.bits[self.filled..][..due].copy_from_slice(payload);
+                }
             }
             _ => {}
         }
@@ -112,23 +116,23 @@ impl Protocol {
         }
     }
 
-    /// Takes one Send. After an error, close the link and report that.
+    /// Takes one Send. After an error, close the connection and report that.
     pub(crate) fn handle_fragment(
         &mut self,
         now: Instant,
-        link: LinkId,
+        conn: PathConnection,
         send: &[u8],
     ) -> Result<()> {
-        if !self.is_current(link) {
+        if !self.is_current(conn) {
             return Ok(());
         }
-        let taken = self.take_fragment(now, link.path, send);
+        let taken = self.take_fragment(now, conn.path, send);
         match taken.as_ref().map_err(Error::kind) {
             Ok(()) => {}
             Err(ErrorKind::Protocol) => self.counters.recv_drop_malformed += 1,
             Err(_) => self.counters.recv_refused += 1,
         }
-        self.mark_ready(link.path);
+        self.mark_ready(conn.path);
         taken
     }
 
@@ -138,6 +142,7 @@ impl Protocol {
         self.counters.ib_rx_credit_updates += u64::from(header.credit > 0);
         let Some(session) = self.session(index) else { return Ok(()) };
         session.credits.receive(header.credit);
+        // A bare header, which carries only an acknowledgement and credits.
         if (header.source, header.destination) == (0, 0) && payload.is_empty() {
             self.counters.ib_ack_received += 1;
             return Ok(());
@@ -180,7 +185,7 @@ impl Protocol {
         };
         let Some((_, index)) = self.paths.iter().filter_map(began).min() else { return false };
         let message = "the peer left a message unfinished while others needed its memory";
-        self.close_link(now, index, Error::new(ErrorKind::TimedOut, message));
+        self.close_connection(now, index, Error::new(ErrorKind::TimedOut, message));
         true
     }
 
@@ -194,7 +199,7 @@ impl Protocol {
         if any {
             // Only now has the connection proved itself.
             path.backoff.reset();
-            if path.outbox.is_slack() {
+            if path.outbox.has_spare_capacity() {
                 self.wake_at(now + REST);
             }
         }
@@ -230,9 +235,9 @@ impl Protocol {
         if let Body::Map(map) = body {
             self.counters.cong_update_received += 1;
             if std::mem::replace(&mut session.peer_map, map).is_some() {
-                self.ports.wake_the_blocked();
+                self.ports.wake_blocked();
             }
-            self.heed_map(index);
+            self.apply_peer_map(index);
             return Ok(());
         }
         let host = &self.hosts[path.host];

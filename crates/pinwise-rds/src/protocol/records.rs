@@ -1,4 +1,7 @@
 //! The heap behind ports and paths, which is charged to the budget as their buffers are.
+//!
+//! A port or path pays for a small queue when it is made. A queue pays for any growth before it
+//! grows, and is refunded when it shrinks.
 
 use std::collections::VecDeque;
 

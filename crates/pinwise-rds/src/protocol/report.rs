@@ -1,4 +1,6 @@
-//! The protocol's state, for people.
+//! The protocol's state, as `NodeInfo`.
+//!
+//! It runs under the protocol's lock, so it lists only so many messages.
 
 use std::net::SocketAddr;
 

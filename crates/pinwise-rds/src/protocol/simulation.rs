@@ -8,16 +8,16 @@ use std::{
 
 use pinwise::{Device, Error, ErrorKind, Pool};
 
-use super::{Action, Frame, Letter, LinkId, PortId, Protocol};
+use super::{Action, Frame, PathConnection, PortId, Protocol, QueuedMessage};
 use crate::{
     Counters,
     config::Limits,
-    wire::{ACK_REQUIRED, Header, Hello, RETRANSMITTED},
+    wire::{ACK_REQUIRED, Header, PrivateData, RETRANSMITTED},
 };
 
 const LIMITS: Limits = Limits {
     credits: None,
-    can_wait: true,
+    has_rnr_retry: true,
     transient: false,
     send_buffer: 12_000,
     receive_buffer: 6000,
@@ -34,7 +34,7 @@ const LIMITS: Limits = Limits {
 const PORTS: [u16; 2] = [4000, 4001];
 
 enum Packet {
-    Request(Hello),
+    Request(PrivateData),
     Accepted(u32),
     Confirmed,
     Fragment(Vec<u8>),
@@ -44,7 +44,7 @@ enum Packet {
 /// One connection, with what is on its way to each end.
 #[derive(Default)]
 struct Wire {
-    links: [Option<LinkId>; 2],
+    conns: [Option<PathConnection>; 2],
     coming: [VecDeque<Packet>; 2],
     is_cut: bool,
     /// The Sends that each end has been granted and has not used.
@@ -127,7 +127,7 @@ impl World {
         let mut payload = self.pool.take(bytes.len()).unwrap();
         payload.copy_from(&bytes).unwrap();
         let to = address(1 - side, PORTS[port]);
-        let mut letter = Letter {
+        let mut request = QueuedMessage {
             to,
             tos: None,
             payload: Some(payload),
@@ -136,7 +136,7 @@ impl World {
             rdma: None,
         };
         end.sent[port] +=
-            u32::from(end.protocol.send(end.ports[0], &mut letter).unwrap().is_none());
+            u32::from(end.protocol.send(end.ports[0], &mut request).unwrap().is_none());
     }
 
     fn read(&mut self, side: usize) -> bool {
@@ -167,19 +167,19 @@ impl World {
             protocol.handle_timeout(self.now);
         }
         while let Some(action) = protocol.poll_action(self.now) {
-            let link = match action {
-                Action::Dial(link, hello) => {
+            let conn = match action {
+                Action::Dial(conn, private_data) => {
                     let mut wire = Wire::default();
-                    wire.links[side] = Some(link);
-                    wire.credits[1 - side] = hello.credit.into();
-                    wire.send(1 - side, Packet::Request(hello));
+                    wire.conns[side] = Some(conn);
+                    wire.credits[1 - side] = private_data.credit.into();
+                    wire.send(1 - side, Packet::Request(private_data));
                     self.wires.push(wire);
                     any = true;
                     continue;
                 }
-                Action::Close(link, _) | Action::Transmit(link) => link,
+                Action::Close(conn, _) | Action::Transmit(conn) => conn,
             };
-            let Some(wire) = self.wires.iter_mut().find(|wire| wire.links[side] == Some(link))
+            let Some(wire) = self.wires.iter_mut().find(|wire| wire.conns[side] == Some(conn))
             else {
                 continue;
             };
@@ -191,18 +191,22 @@ impl World {
             let mut posted = 0;
             while posted < room
                 && let Some(Frame::Send { header, payload, .. }) =
-                    protocol.poll_frame(self.now, link)
+                    protocol.poll_frame(self.now, conn)
             {
                 wire.credits[side] -= 1;
                 assert!(protocol.limits.credits.is_none() || wire.credits[side] >= 0, "overdrawn");
                 let bytes = [&header.emit(), payload.as_deref().unwrap_or_default()].concat();
                 wire.send(1 - side, Packet::Fragment(bytes));
-                posted = posted + 1;
+                posted += 1;
                 any = true;
             }
-            full.extend((posted == room).then_some(link));
+            if posted == room {
+                full.push(conn);
+            }
         }
-        full.into_iter().for_each(|link| protocol.handle_writable(link));
+        for conn in full {
+            protocol.handle_writable(conn);
+        }
         any
     }
 
@@ -211,30 +215,32 @@ impl World {
         let protocol = &mut self.ends[side].protocol;
         let now = self.now;
         let Some(packet) = wire.coming[side].pop_front() else { return false };
-        match (packet, wire.links[side]) {
-            (Packet::Request(hello), _) => match protocol.handle_request(now, hello).unwrap() {
-                Some((link, reply)) => {
-                    wire.links[side] = Some(link);
-                    wire.credits[1 - side] = reply.credit.into();
-                    wire.send(1 - side, Packet::Accepted(reply.credit));
+        match (packet, wire.conns[side]) {
+            (Packet::Request(private_data), _) => {
+                match protocol.handle_request(now, private_data).unwrap() {
+                    Some((conn, reply)) => {
+                        wire.conns[side] = Some(conn);
+                        wire.credits[1 - side] = reply.credit.into();
+                        wire.send(1 - side, Packet::Accepted(reply.credit));
+                    }
+                    None => wire.cut(&mut self.random),
                 }
-                None => wire.cut(&mut self.random),
-            },
-            (Packet::Accepted(credit), Some(link)) => {
-                protocol.handle_connected(link, credit).unwrap();
+            }
+            (Packet::Accepted(credit), Some(conn)) => {
+                protocol.handle_connected(conn, credit).unwrap();
                 wire.send(1 - side, Packet::Confirmed);
             }
-            (Packet::Confirmed, Some(link)) => protocol.handle_connected(link, 0).unwrap(),
-            (Packet::Fragment(bytes), Some(link)) => {
+            (Packet::Confirmed, Some(conn)) => protocol.handle_connected(conn, 0).unwrap(),
+            (Packet::Fragment(bytes), Some(conn)) => {
                 wire.credits[side] += i64::from(bytes[25]);
-                if let Err(error) = protocol.handle_fragment(now, link, &bytes) {
+                if let Err(error) = protocol.handle_fragment(now, conn, &bytes) {
                     assert_eq!(error.kind(), ErrorKind::OverBudget, "{error}");
-                    protocol.handle_closed(now, link, error);
+                    protocol.handle_closed(now, conn, error);
                     wire.cut(&mut self.random);
                 }
             }
-            (Packet::Closed, Some(link)) => {
-                protocol.handle_closed(now, link, Error::new(ErrorKind::Disconnected, "cut"));
+            (Packet::Closed, Some(conn)) => {
+                protocol.handle_closed(now, conn, Error::new(ErrorKind::Disconnected, "cut"));
             }
             (_, None) => {}
         }
@@ -247,17 +253,25 @@ impl World {
         match self.random.u8(..32) {
             0..5 => self.send(side, 0),
             5 => self.send(side, 1),
-            6..13 => _ = self.drive(side, 1 + wire * 3 % 5 + side * 4),
+            6..13 => {
+                self.drive(side, 1 + wire * 3 % 5 + side * 4);
+            }
             13..25 if !self.wires.is_empty() => {
-                (0..self.random.u8(1..6)).for_each(|_| _ = self.deliver(wire, side))
+                for _ in 0..self.random.u8(1..6) {
+                    self.deliver(wire, side);
+                }
             }
             25 if !self.wires.is_empty() => self.wires[wire].cut(&mut self.random),
-            26 if self.random.bool() => _ = self.ends[side].protocol.reset(self.now, None),
+            26 if self.random.bool() => {
+                self.ends[side].protocol.reset(self.now, None);
+            }
             26 => {
                 let End { protocol, ports, .. } = &mut self.ends[side];
                 protocol.cancel(ports[0], Some(address(1 - side, PORTS[1])));
             }
-            27 => _ = self.read(side),
+            27 => {
+                self.read(side);
+            }
             _ => self.now += Duration::from_millis(self.random.u64(..12)),
         }
         self.wires.retain(|wire| !wire.is_cut || wire.coming.iter().any(|it| !it.is_empty()));
@@ -327,7 +341,9 @@ fn run_schedules(seeds: std::ops::Range<u64>) {
     let mut seen = Vec::new();
     for seed in seeds.map(Seed) {
         let mut world = World::new(&pool, seed.0);
-        (0..150).for_each(|_| world.step());
+        for _ in 0..150 {
+            world.step();
+        }
         world.settle();
         world.assert_delivered();
         seen.extend(world.ends.map(|end| end.protocol.counters));
@@ -375,12 +391,14 @@ fn a_restarted_end_is_heard_and_gets_what_was_not_acknowledged() {
     for first_sequence in [1, u64::MAX / 2] {
         let pool = pool();
         let mut world = World::new(&pool, 2);
-        (0..2).for_each(|side| world.send(side, 0));
+        for side in 0..2 {
+            world.send(side, 0);
+        }
         world.settle();
         world.send(0, 0);
         world.drive(0, 16);
         world.wires.iter_mut().for_each(|wire| {
-            wire.links[1] = None;
+            wire.conns[1] = None;
             wire.is_cut = true;
         });
         world.ends[1] = End {
@@ -396,38 +414,38 @@ fn a_restarted_end_is_heard_and_gets_what_was_not_acknowledged() {
     }
 }
 
-/// One end, with a link to a peer that the test plays.
-fn connected(limits: Limits) -> (End, LinkId, Instant) {
+/// One end, with a connection to a peer that the test plays.
+fn connected(limits: Limits) -> (End, PathConnection, Instant) {
     let mut end = End::new(&pool(), limits, 0, 100, 0);
     let now = Instant::now();
     let sender = address(1, 0).ip();
     let receiver = address(0, 0).ip();
-    let hello = Hello { sender, receiver, version: [3, 1], tos: 0, credit: 0 };
-    let (link, _) = end.protocol.handle_request(now, hello).unwrap().unwrap();
-    end.protocol.handle_connected(link, 0).unwrap();
-    (end, link, now)
+    let private_data = PrivateData { sender, receiver, version: [3, 1], tos: 0, credit: 0 };
+    let (conn, _) = end.protocol.handle_request(now, private_data).unwrap().unwrap();
+    end.protocol.handle_connected(conn, 0).unwrap();
+    (end, conn, now)
 }
 
-fn headers(end: &mut End, link: LinkId, now: Instant) -> Vec<Header> {
+fn headers(end: &mut End, conn: PathConnection, now: Instant) -> Vec<Header> {
     let header =
         |frame| if let Frame::Send { header, .. } = frame { header } else { unreachable!() };
-    std::iter::from_fn(|| end.protocol.poll_frame(now, link)).map(header).collect()
+    std::iter::from_fn(|| end.protocol.poll_frame(now, conn)).map(header).collect()
 }
 
 #[test]
 fn a_message_that_asks_for_no_acknowledgement_gets_one_later() {
-    let (mut end, link, now) = connected(LIMITS);
-    headers(&mut end, link, now);
+    let (mut end, conn, now) = connected(LIMITS);
+    headers(&mut end, conn, now);
     let header = Header { sequence: 7, source: 9, destination: PORTS[0], ..Header::default() };
-    end.protocol.handle_fragment(now, link, &header.emit()).unwrap();
-    assert_eq!(headers(&mut end, link, now), []);
+    end.protocol.handle_fragment(now, conn, &header.emit()).unwrap();
+    assert_eq!(headers(&mut end, conn, now), []);
     let later = end.protocol.poll_timeout().unwrap();
-    assert_eq!(headers(&mut end, link, later), [Header { ack: 7, ..Header::default() }]);
+    assert_eq!(headers(&mut end, conn, later), [Header { ack: 7, ..Header::default() }]);
 }
 
 #[test]
 fn pings_that_are_never_acknowledged_are_bounded_and_then_given_up() {
-    let (mut end, link, now) = connected(Limits { unacknowledged: 1 << 20, ..LIMITS });
+    let (mut end, conn, now) = connected(Limits { unacknowledged: 1 << 20, ..LIMITS });
     for sequence in 1..5000 {
         let ping = Header {
             sequence,
@@ -436,25 +454,28 @@ fn pings_that_are_never_acknowledged_are_bounded_and_then_given_up() {
             ack: u64::MAX,
             ..Header::default()
         };
-        end.protocol.handle_fragment(now, link, &ping.emit()).unwrap();
-        headers(&mut end, link, now);
+        end.protocol.handle_fragment(now, conn, &ping.emit()).unwrap();
+        headers(&mut end, conn, now);
     }
     assert_eq!(end.protocol.paths[0].outbox.queue.len(), 1024);
     let later = now + LIMITS.linger;
-    end.protocol.handle_closed(later, link, Error::new(ErrorKind::Disconnected, "cut"));
+    end.protocol.handle_closed(later, conn, Error::new(ErrorKind::Disconnected, "cut"));
     assert!(end.protocol.poll_action(later + LIMITS.linger).is_none(), "it is dialled for nothing");
 }
 
 #[test]
 fn only_a_path_that_is_down_and_idle_makes_way_for_another() {
-    let (mut end, link, now) = connected(Limits { connections: 1, ..LIMITS });
+    let (mut end, conn, now) = connected(Limits { connections: 1, ..LIMITS });
     let sender = address(2, 0).ip();
     let receiver = address(0, 0).ip();
-    let hello = Hello { sender, receiver, version: [4, 1], tos: 0, credit: 0 };
-    assert_eq!(end.protocol.handle_request(now, hello).unwrap_err().kind(), ErrorKind::SystemLimit);
-    end.protocol.handle_closed(now, link, Error::new(ErrorKind::Disconnected, "cut"));
+    let private_data = PrivateData { sender, receiver, version: [4, 1], tos: 0, credit: 0 };
+    assert_eq!(
+        end.protocol.handle_request(now, private_data).unwrap_err().kind(),
+        ErrorKind::SystemLimit
+    );
+    end.protocol.handle_closed(now, conn, Error::new(ErrorKind::Disconnected, "cut"));
     assert!(end.protocol.poll_action(now).is_none());
-    assert!(end.protocol.handle_request(now, hello).unwrap().is_some());
+    assert!(end.protocol.handle_request(now, private_data).unwrap().is_some());
 }
 
 /// Connects as the peer on `side`, sends empty messages with these numbers and flags, and hangs up
@@ -462,15 +483,16 @@ fn only_a_path_that_is_down_and_idle_makes_way_for_another() {
 fn visit(end: &mut End, side: usize, messages: &[(u64, u8)]) -> pinwise::Result<Vec<u64>> {
     let now = Instant::now();
     let sender = address(side, 0).ip();
-    let hello = Hello { sender, receiver: address(0, 0).ip(), version: [4, 1], tos: 0, credit: 0 };
-    let (link, _) = end.protocol.handle_request(now, hello)?.unwrap();
-    end.protocol.handle_connected(link, 0)?;
+    let private_data =
+        PrivateData { sender, receiver: address(0, 0).ip(), version: [4, 1], tos: 0, credit: 0 };
+    let (conn, _) = end.protocol.handle_request(now, private_data)?.unwrap();
+    end.protocol.handle_connected(conn, 0)?;
     for &(sequence, flags) in messages {
         let header =
             Header { sequence, flags, source: 9, destination: PORTS[0], ..Header::default() };
-        end.protocol.handle_fragment(now, link, &header.emit())?;
+        end.protocol.handle_fragment(now, conn, &header.emit())?;
     }
-    end.protocol.handle_closed(now, link, Error::new(ErrorKind::Disconnected, "cut"));
+    end.protocol.handle_closed(now, conn, Error::new(ErrorKind::Disconnected, "cut"));
     assert!(end.protocol.poll_action(now).is_none());
     let read = || end.protocol.receive(end.ports[0], 0).unwrap();
     Ok(std::iter::from_fn(read).map(|datagram| datagram.sequence).collect())
@@ -550,10 +572,16 @@ fn the_records_of_empty_messages_stay_within_the_budget() {
     for to in [address(1, PORTS[1]), address(0, PORTS[1])] {
         let heap = allocation_counter::measure(|| {
             let mut end = End::new(&pool, limits, 0, 100, 0);
-            let mut letter =
-                Letter { to, tos: None, payload: None, is_draft: false, cookie: None, rdma: None };
+            let mut request = QueuedMessage {
+                to,
+                tos: None,
+                payload: None,
+                is_draft: false,
+                cookie: None,
+                rdma: None,
+            };
             let blocked =
-                flood.iter().find_map(|_| end.protocol.send(end.ports[0], &mut letter).unwrap());
+                flood.iter().find_map(|_| end.protocol.send(end.ports[0], &mut request).unwrap());
             assert_eq!(blocked, Some(super::Blocked::Memory));
         });
         assert!(heap.bytes_max <= BUDGET as u64, "messages to {to} took {}", heap.bytes_max);

@@ -1,30 +1,33 @@
 //! What a connection sends next: congestion maps first, then messages, then a bare header.
+//!
+//! Each Send carries the latest acknowledgement and any credits that are owed, so a bare header
+//! goes only when nothing else will.
 
 use std::time::{Duration, Instant};
 
 use pinwise::{Frozen, Result};
 
-use super::{Frame, LinkId, Path, Protocol, State};
+use super::{Frame, Path, PathConnection, Protocol, State};
 use crate::wire::{self, CONGESTION_MAP, FRAGMENT, Header, MAP};
 
 /// When there was no memory for a map, it is tried again after this.
 const RETRY: Duration = Duration::from_millis(10);
 
 impl Protocol {
-    /// Has `poll_action` offer the link again, now that it has room.
-    pub(crate) fn handle_writable(&mut self, link: LinkId) {
-        if self.is_current(link) {
-            self.mark_ready(link.path);
+    /// Has `poll_action` offer the connection again, now that it has room.
+    pub(crate) fn handle_writable(&mut self, conn: PathConnection) {
+        if self.is_current(conn) {
+            self.mark_ready(conn.path);
         }
     }
 
-    /// The next request for a link's send queue, which must have room for it.
-    pub(crate) fn poll_frame(&mut self, now: Instant, link: LinkId) -> Option<Frame> {
-        if !self.is_current(link) {
+    /// The next request for a connection's send queue, which must have room for it.
+    pub(crate) fn poll_frame(&mut self, now: Instant, conn: PathConnection) -> Option<Frame> {
+        if !self.is_current(conn) {
             return None;
         }
-        self.start_map(now, link.path);
-        let Path { state: State::Up(session), outbox, .. } = &mut self.paths[link.path] else {
+        self.start_map(now, conn.path);
+        let Path { state: State::Up(session), outbox, .. } = &mut self.paths[conn.path] else {
             return None;
         };
         let within = outbox.is_within_message() || session.map_rest.is_some();
@@ -47,8 +50,9 @@ impl Protocol {
             if !(ack_is_due || session.credits.grant_is_due())
                 || !session.credits.allows_bare_header()
             {
-                let later = session.ack_due.filter(|_| !ack_is_due);
-                later.into_iter().for_each(|due| self.wake_at(due));
+                if !ack_is_due && let Some(due) = session.ack_due {
+                    self.wake_at(due);
+                }
                 return None;
             }
             self.counters.ib_ack_sent += 1;

@@ -1,3 +1,5 @@
+//! Sending and receiving: order, sizes, pings, reconnects and shutdown.
+
 use std::{net::SocketAddr, thread, time::Duration};
 
 use pinwise::{Device, ErrorKind};
@@ -42,7 +44,8 @@ fn a_node_delivers_to_itself_in_either_ip_version() {
     let node =
         Node::start(&soft(), NodeConfig::new().port(20_000 + std::process::id() as u16 % 10_000))
             .unwrap();
-    let [a, b] = [(); 2].map(|()| bind(&node, "[::1]:0".parse::<SocketAddr>().unwrap()));
+    let a = bind(&node, "[::1]:0".parse::<SocketAddr>().unwrap());
+    let b = bind(&node, "[::1]:0".parse::<SocketAddr>().unwrap());
     let c = bind(&node, (own_host(), 0));
     let d = bind(&node, (own_host(), 0));
     for (from, to) in [(&a, &b), (&c, &d)] {
@@ -114,7 +117,9 @@ fn resets_at_both_ends_under_load_lose_and_repeat_nothing() {
             });
         }
     });
-    ends.iter().for_each(|end| end.flush().unwrap());
+    for end in &ends {
+        end.flush().unwrap();
+    }
     assert!(ends.iter().all(|end| end.try_recv().unwrap().is_none()));
     assert!(ends[0].node().info().unwrap().counters.send_retransmitted > 0);
 }
@@ -199,7 +204,8 @@ fn sockets_that_name_no_node_share_the_process_s() {
         return eprintln!("skipped: the default device has no loopback address");
     }
     let address = own_host();
-    let [a, b] = [(); 2].map(|()| Socket::bind((address, 0)).unwrap());
+    let a = Socket::bind((address, 0)).unwrap();
+    let b = Socket::bind((address, 0)).unwrap();
     a.send_to(b"hello", b.local_addr().to_string()).unwrap();
     assert_eq!(&*b.try_recv().unwrap().unwrap(), b"hello");
 }

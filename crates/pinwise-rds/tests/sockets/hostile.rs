@@ -160,7 +160,9 @@ fn unfinished_messages_give_their_memory_up_to_others() {
     let mut stalled = Vec::from_iter((0..14).filter_map(stall));
     let end = std::time::Instant::now() + Duration::from_millis(1100);
     until("them to be overdue", || {
-        stalled.iter_mut().for_each(|peer| drop(peer.worker.poll()));
+        for peer in &mut stalled {
+            let _ = peer.worker.poll();
+        }
         std::time::Instant::now() > end
     });
     for _ in 0..3 {

@@ -1,3 +1,5 @@
+//! Who owns an address, and monitoring through that process.
+
 use std::process;
 
 use pinwise::ErrorKind;
@@ -12,7 +14,9 @@ fn thousands_of_binds_ask_about_their_address_once() {
     // Another program may change this machine's addresses meanwhile, though hardly three times.
     let asked_once = (0..3).any(|round| {
         let before = node.info().unwrap().counters;
-        (0..528).for_each(|_| drop([(); 8].map(|()| bind(&node, (address, 0)))));
+        for _ in 0..528 {
+            let _sockets = [(); 8].map(|()| bind(&node, (address, 0)));
+        }
         let after = node.info().unwrap().counters;
         (after.binds - before.binds, after.address_checks - before.address_checks)
             == (4224, (round == 0).into())

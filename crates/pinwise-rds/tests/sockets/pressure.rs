@@ -1,3 +1,5 @@
+//! Congestion, and nodes whose budget runs short.
+
 use std::{collections::HashMap, thread};
 
 use pinwise::{Budget, ErrorKind};
@@ -68,7 +70,9 @@ fn a_backlog_beyond_the_readers_budget_waits_at_the_sender_while_others_pass() {
             assert!(*message == pattern(*number, LEN));
             *number += 1;
         }
-        senders.iter().for_each(|sender| sender.flush().unwrap());
+        for sender in &senders {
+            sender.flush().unwrap();
+        }
         let info = node.info().unwrap();
         assert_eq!((info.counters.recv_refused, info.connections[0].connects), (0, 1));
     }
@@ -140,7 +144,9 @@ fn a_sender_with_no_memory_waits_for_its_acknowledgements() {
                 _ = sender.send_to(&pattern(it, 500_000), reader.local_addr()).unwrap()
             })
         });
-        (0..40).for_each(|number| assert!(*reader.recv().unwrap() == pattern(number, 500_000)));
+        for number in 0..40 {
+            assert!(*reader.recv().unwrap() == pattern(number, 500_000));
+        }
     });
 }
 

@@ -1,3 +1,5 @@
+//! Lent regions, and RDMA Reads and Writes through their cookies.
+
 use std::thread;
 
 use pinwise::{Access, Buffer, ErrorKind};

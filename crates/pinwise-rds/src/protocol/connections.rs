@@ -1,4 +1,7 @@
 //! Making, replacing and losing a path's connections.
+//!
+//! This settles the race when both ends connect at once, spaces out redials, and frees paths that
+//! are down. It asks for I/O through `poll_action`, and does none.
 
 use std::{
     mem,
@@ -10,10 +13,10 @@ use pinwise::{Error, ErrorKind, Result};
 use pinwise_runtime::Backoff;
 
 use super::{
-    Action, Credits, Key, LinkId, Outbox, PATH_BYTES, Path, Protocol, Session, State,
+    Action, Credits, Key, Outbox, PATH_BYTES, Path, PathConnection, Protocol, Session, State,
     outbox::{Outgoing, Sender},
 };
-use crate::wire::{Hello, PING_PORT, protocol_error};
+use crate::wire::{PING_PORT, PrivateData, peer_sent};
 
 /// The window for the pause before a redial, at first and at most.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -35,10 +38,10 @@ impl Protocol {
             return Ok(index);
         }
         if self.paths.len() >= self.limits.connections {
-            self.forget_a_path(&key)?;
+            self.evict_path(&key)?;
         } else if self.paths.len() >= self.limits.resting_paths {
             // This only spares the budget, so the new path does not depend on it.
-            _ = self.forget_a_path(&key);
+            let _ = self.evict_path(&key);
         }
         let charge = self.pool.owner().charge(PATH_BYTES)?;
         let index = self.paths.insert(Path {
@@ -59,7 +62,7 @@ impl Protocol {
     }
 
     /// Frees the path that has been down and idle for longest, all but its history.
-    fn forget_a_path(&mut self, newcomer: &Key) -> Result<()> {
+    fn evict_path(&mut self, newcomer: &Key) -> Result<()> {
         // A newcomer that is in the archive is about to leave it.
         let has_room =
             self.archive.len() < self.limits.histories || self.archive.contains(newcomer);
@@ -98,33 +101,42 @@ impl Protocol {
         self.archive.insert(path.key, path.history, self.pool.owner())?;
         let path = self.paths.remove(index);
         self.by_key.remove(&path.key);
+        // If the path is made again, the peer must not take its messages for repeats.
         self.first_sequence = self.first_sequence.max(path.outbox.next_sequence);
         Ok(())
     }
 
-    fn open_link(&mut self, index: usize, state: State, version: [u8; 2]) -> (LinkId, Hello) {
-        self.links += 1;
+    fn open_connection(
+        &mut self,
+        index: usize,
+        state: State,
+        version: [u8; 2],
+    ) -> (PathConnection, PrivateData) {
+        self.last_serial += 1;
         let path = &mut self.paths[index];
-        path.serial = self.links;
+        path.serial = self.last_serial;
         path.state = state;
         let Key { local: sender, remote: receiver, tos } = path.key;
         let credit = self.limits.credits.unwrap_or(0);
         (
-            LinkId { path: index, serial: self.links },
-            Hello { sender, receiver, version, tos, credit },
+            PathConnection { path: index, serial: self.last_serial },
+            PrivateData { sender, receiver, version, tos, credit },
         )
     }
 
     pub(crate) fn poll_action(&mut self, now: Instant) -> Option<Action> {
-        if let Some((link, cause)) = self.closes.pop_front() {
-            return Some(Action::Close(link, cause));
+        if let Some((conn, cause)) = self.closes.pop_front() {
+            return Some(Action::Close(conn, cause));
         }
         while let Some(index) = self.ready.pop_front() {
             let path = &mut self.paths[index];
             path.is_ready = false;
             match path.state {
                 State::Up(_) => {
-                    return Some(Action::Transmit(LinkId { path: index, serial: path.serial }));
+                    return Some(Action::Transmit(PathConnection {
+                        path: index,
+                        serial: path.serial,
+                    }));
                 }
                 State::Down(redial) if path.outbox.queue.is_empty() => {
                     if let Some(redial) = redial {
@@ -134,8 +146,9 @@ impl Protocol {
                 State::Down(Some(time)) if now < time => self.wake_at(time),
                 State::Down(_) => {
                     let state = State::Dialling { has_won: false };
-                    let (link, hello) = self.open_link(index, state, Hello::LATEST);
-                    return Some(Action::Dial(link, hello));
+                    let (conn, private_data) =
+                        self.open_connection(index, state, PrivateData::LATEST);
+                    return Some(Action::Dial(conn, private_data));
                 }
                 State::Dialling { .. } | State::Accepting(_) => {}
             }
@@ -143,18 +156,21 @@ impl Protocol {
         None
     }
 
-    /// A peer asks to connect. It gives the link and data to accept with, or none if this end's own
+    /// A peer asks to connect. It gives the connection and data to accept with, or none if this end's own
     /// request is to win.
     pub(crate) fn handle_request(
         &mut self,
         now: Instant,
-        hello: Hello,
-    ) -> Result<Option<(LinkId, Hello)>> {
-        let key = Key { local: hello.receiver, remote: hello.sender, tos: hello.tos };
+        private_data: PrivateData,
+    ) -> Result<Option<(PathConnection, PrivateData)>> {
+        let key = Key {
+            local: private_data.receiver,
+            remote: private_data.sender,
+            tos: private_data.tos,
+        };
         let host = self.host(key.local).filter(|_| self.host(key.remote).is_none());
-        let host =
-            host.ok_or_else(|| protocol_error("a request that is not from it to this node"))?;
-        self.check_credits(hello.credit)?;
+        let host = host.ok_or_else(|| peer_sent("a request that is not from it to this node"))?;
+        self.check_credits(private_data.credit)?;
         let index = self.path(host, key)?;
         let path = &mut self.paths[index];
         match &mut path.state {
@@ -171,31 +187,35 @@ impl Protocol {
                     _ => self.counters.ib_listen_closed_stale += 1,
                 }
                 let cause = Error::new(ErrorKind::Disconnected, "the peer made a new connection");
-                self.close_link(now, index, cause);
+                self.close_connection(now, index, cause);
             }
         }
-        Ok(Some(self.open_link(index, State::Accepting(hello.credit), hello.version)))
+        Ok(Some(self.open_connection(
+            index,
+            State::Accepting(private_data.credit),
+            private_data.version,
+        )))
     }
 
     fn check_credits(&self, granted: u32) -> Result<()> {
-        if granted > 0 || self.limits.can_wait {
+        if granted > 0 || self.limits.has_rnr_retry {
             return Ok(());
         }
         let message = "the peer has credits off, and this device cannot wait for a receive";
         Err(Error::new(ErrorKind::Unsupported, message).with_help("turn credits on at the peer"))
     }
 
-    /// A link is up. `granted` is from the acceptance, and matters only to the end that dialled.
-    pub(crate) fn handle_connected(&mut self, link: LinkId, granted: u32) -> Result<()> {
-        if !self.is_current(link) {
+    /// A connection is up. `granted` is from the acceptance, and matters only to the end that dialled.
+    pub(crate) fn handle_connected(&mut self, conn: PathConnection, granted: u32) -> Result<()> {
+        if !self.is_current(conn) {
             return Ok(());
         }
-        let granted = match self.paths[link.path].state {
+        let granted = match self.paths[conn.path].state {
             State::Accepting(granted) => granted,
             _ => granted,
         };
         self.check_credits(granted)?;
-        let path = &mut self.paths[link.path];
+        let path = &mut self.paths[conn.path];
         path.state = State::Up(Box::new(Session {
             credits: Credits::new(&self.limits, granted),
             ack: None,
@@ -207,14 +227,14 @@ impl Protocol {
             map_rest: None,
         }));
         path.connects += 1;
-        self.mark_ready(link.path);
+        self.mark_ready(conn.path);
         Ok(())
     }
 
-    /// A link has ended, or has failed to come up.
-    pub(crate) fn handle_closed(&mut self, now: Instant, link: LinkId, cause: Error) {
-        if self.is_current(link) {
-            self.lose_link(now, link.path, cause);
+    /// A connection has ended, or has failed to come up.
+    pub(crate) fn handle_closed(&mut self, now: Instant, conn: PathConnection, cause: Error) {
+        if self.is_current(conn) {
+            self.lose_connection(now, conn.path, cause);
         }
     }
 
@@ -225,18 +245,18 @@ impl Protocol {
         };
         let picked: Vec<_> = self.paths.iter().filter(|(_, p)| picks(p)).map(|(i, _)| i).collect();
         for &index in &picked {
-            self.close_link(now, index, Error::new(ErrorKind::Disconnected, "it was reset"));
+            self.close_connection(now, index, Error::new(ErrorKind::Disconnected, "it was reset"));
         }
         picked.len()
     }
 
-    pub(super) fn close_link(&mut self, now: Instant, index: usize, cause: Error) {
-        let link = LinkId { path: index, serial: self.paths[index].serial };
-        self.closes.push_back((link, cause.clone()));
-        self.lose_link(now, index, cause);
+    pub(super) fn close_connection(&mut self, now: Instant, index: usize, cause: Error) {
+        let conn = PathConnection { path: index, serial: self.paths[index].serial };
+        self.closes.push_back((conn, cause.clone()));
+        self.lose_connection(now, index, cause);
     }
 
-    fn lose_link(&mut self, now: Instant, index: usize, cause: Error) {
+    fn lose_connection(&mut self, now: Instant, index: usize, cause: Error) {
         let path = &mut self.paths[index];
         // A peer that accepts, or rejects in a race, is not down.
         let is_alive = matches!(path.state, State::Up(_))
@@ -245,7 +265,7 @@ impl Protocol {
         if let State::Up(session) = mem::replace(&mut path.state, down) {
             self.counters.conn_reset += 1;
             if session.peer_map.is_some() {
-                self.ports.wake_the_blocked();
+                self.ports.wake_blocked();
             }
         }
         path.outbox.resume(|_| false, |message| self.ports.hold(message, false));
@@ -282,7 +302,7 @@ impl Protocol {
                 Some(time) if time <= now => {
                     let limit = self.limits.peer_timeout;
                     let message = format!("the peer left a message unfinished for {limit:?}");
-                    self.close_link(now, index, Error::new(ErrorKind::TimedOut, message));
+                    self.close_connection(now, index, Error::new(ErrorKind::TimedOut, message));
                 }
                 Some(time) => self.wake_at(time),
                 None => {}
@@ -326,9 +346,14 @@ impl Protocol {
         let mut messages = 0;
         for mut path in self.paths.drain() {
             messages += path.outbox.owed();
-            path.outbox.messages_mut().for_each(|message| message.fail(&ended));
+            for message in path.outbox.messages_mut() {
+                message.fail(&ended);
+            }
         }
-        let regions = mem::take(&mut self.leases).values().map(|(_, lease)| lease.end()).count();
+        let regions = self.leases.len();
+        for (_, lease) in mem::take(&mut self.leases).values() {
+            lease.end();
+        }
         self.by_key.clear();
         self.ready.clear();
         self.refusal = Some(ended);
