@@ -89,8 +89,8 @@ impl NodeConfig {
         Self { transient, ..self }
     }
 
-    /// The send queue's depth: fragments of 4 KiB that a connection has in flight, at least 1. The default is 29 where queues
-    /// are pinned, at up to 256 bytes each, and 126 on `soft`.
+    /// The send queue's depth: fragments of 4 KiB that a connection has in flight, at least 1. The
+    /// default is 29 where queues are pinned, at up to 256 bytes each, and 126 on `soft`.
     #[doc(alias("max_send_wr"))]
     pub fn send_depth(self, fragments: u32) -> Self {
         Self { send_depth: Some(fragments), ..self }

@@ -20,7 +20,8 @@ pub struct NodeInfo {
     pub device: String,
     /// The NUMA node of its buffers, if the device has one.
     pub numa_node: Option<u32>,
-    /// Whether it is [a tool's](crate::NodeConfig::transient), which holds its addresses only while no service does.
+    /// Whether it is [a tool's](crate::NodeConfig::transient), which holds its addresses only while
+    /// no service does.
     pub transient: bool,
     /// The addresses that it owns.
     pub addresses: Vec<IpAddr>,

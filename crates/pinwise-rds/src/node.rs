@@ -183,8 +183,8 @@ impl Node {
         self.0.shared.with(|protocol| protocol.reset(Instant::now(), peer))
     }
 
-    /// Takes no more connections at the addresses that it has, while its sockets go on: the first step of a
-    /// service that answers what has arrived before it [shuts down](Self::shutdown).
+    /// Takes no more connections at the addresses that it has, while its sockets go on: the first
+    /// step of a service that answers what has arrived before it [shuts down](Self::shutdown).
     pub fn stop_listening(&self) -> Result<()> {
         block_on(COMMAND_TIMEOUT, self.0.handle.send_async(Command::StopListening))
     }

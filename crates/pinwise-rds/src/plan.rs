@@ -34,7 +34,8 @@ impl Footprint {
         })
     }
 
-    /// The default buffers of this many `sockets` fill up with messages of `size` bytes. By default none do.
+    /// The default buffers of this many `sockets` fill up with messages of `size` bytes. By default
+    /// none do.
     pub fn busy(self, sockets: usize, size: usize) -> Result<Self> {
         if size > MAX_MESSAGE {
             return Err(Error::invalid_input(format!(

@@ -112,8 +112,8 @@ impl Lease {
     }
 }
 
-/// An MR with remote access. Any peer with its [`Cookie`] can reach it, over any connection and across reconnects.
-/// Dropping it ends that and frees the buffer.
+/// An MR with remote access. Any peer with its [`Cookie`] can reach it, over any connection and
+/// across reconnects. Dropping it ends that and frees the buffer.
 #[must_use = "dropping a region revokes it"]
 #[doc(alias("MR", "RDS_GET_MR"))]
 pub struct Region {
@@ -129,7 +129,8 @@ impl Region {
         self.cookie
     }
 
-    /// Whether its key still works. It does not once it was [used](LendOptions::once), or the node has ended.
+    /// Whether its key still works. It does not once it was [used](LendOptions::once), or the node
+    /// has ended.
     pub fn is_open(&self) -> bool {
         matches!(*lock(&self.lease.holding), Holding::Open(_))
     }
@@ -151,8 +152,8 @@ impl Region {
         }
     }
 
-    /// Revokes the rkey and returns the buffer. A peer that is still using it loses its connection, and is
-    /// told that its transfer failed.
+    /// Revokes the rkey and returns the buffer. A peer that is still using it loses its connection,
+    /// and is told that its transfer failed.
     #[doc(alias("RDS_FREE_MR", "ibv_dereg_mr"))]
     pub fn revoke(self) -> Result<Buffer> {
         self.node.release(self.cookie, &self.lease);
@@ -177,8 +178,8 @@ impl fmt::Debug for Region {
     }
 }
 
-/// An RDMA Read or Write of a peer's region, to [start](crate::Socket::send_rdma). It moves as many bytes as its
-/// buffer's length.
+/// An RDMA Read or Write of a peer's region, to [start](crate::Socket::send_rdma). It moves as many
+/// bytes as its buffer's length.
 #[derive(Debug)]
 #[must_use]
 #[doc(alias("RDS_CMSG_RDMA_ARGS", "IBV_WR_RDMA_READ", "IBV_WR_RDMA_WRITE"))]
@@ -339,7 +340,8 @@ impl Notification {
 pub struct Transfer(SharedProgress);
 
 impl Transfer {
-    /// Blocks for up to `timeout`. After that it fails with [`ErrorKind::TimedOut`], and can be called again.
+    /// Blocks for up to `timeout`. After that it fails with [`ErrorKind::TimedOut`], and can be
+    /// called again.
     pub fn wait(&mut self, timeout: Duration) -> Result<Notification> {
         block_on(timeout, poll_fn(|cx| Pin::new(&mut *self).poll(cx).map(Ok)))
     }

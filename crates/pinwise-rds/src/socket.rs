@@ -236,8 +236,9 @@ fn copy_out(datagram: &Datagram, buffer: &mut [u8]) -> (usize, SocketAddr) {
 
 /// Sending.
 impl Socket {
-    /// Queues a message of up to [`MAX_MESSAGE`] bytes, and returns its length. One to port 0 is a ping,
-    /// which the peer's host answers with an empty message. One to a port with no socket is dropped there.
+    /// Queues a message of up to [`MAX_MESSAGE`] bytes, and returns its length. One to port 0 is a
+    /// ping, which the peer's host answers with an empty message. One to a port with no socket is
+    /// dropped there.
     pub fn send_to(&self, bytes: &[u8], to: impl ToSocketAddrs) -> Result<usize> {
         self.send_with(bytes, to, SendOptions::new())
     }
@@ -459,8 +460,9 @@ fn blocked_text(to: SocketAddr, why: Blocked) -> String {
 /// The RDMA extensions. A call that fails gives its buffer back, or an empty one if the device would not
 /// let go of it.
 impl Socket {
-    /// Registers a buffer's bytes in use as an MR, with an rkey of their own. Any peer that learns the cookie can
-    /// reach them, and nothing else. It needs [`Features::CHOSEN_ADDRESS`], as RDS counts from 0.
+    /// Registers a buffer's bytes in use as an MR, with an rkey of their own. Any peer that learns
+    /// the cookie can reach them, and nothing else. It needs [`Features::CHOSEN_ADDRESS`], as RDS
+    /// counts from 0.
     #[doc(alias("RDS_GET_MR", "ibv_reg_mr"))]
     pub fn lend(&self, buffer: Buffer, options: LendOptions) -> Result<Region, Refused<Buffer>> {
         let device = self.node.device();

@@ -63,8 +63,9 @@ impl RuntimeConfig {
         Self { cores: cores.into_iter().collect(), ..self }
     }
 
-    /// Rejects peers outside these networks before the handler hears of them. An empty list admits none, and
-    /// `0.0.0.0/0` with `::/0` admits all. An IPv4 peer of an IPv6 listener matches either form.
+    /// Rejects peers outside these networks before the handler hears of them. An empty list admits
+    /// none, and `0.0.0.0/0` with `::/0` admits all. An IPv4 peer of an IPv6 listener matches
+    /// either form.
     ///
     /// By default an RTRS server and the NFS gateway admit only this host, and other servers everyone.
     pub fn allow(self, networks: impl IntoIterator<Item = Network>) -> Self {

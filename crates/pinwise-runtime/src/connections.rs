@@ -78,8 +78,8 @@ impl Connections {
         self.entries.get_mut(id)?.membership
     }
 
-    /// As [`membership`](Self::membership), for a connection on which a message has arrived. With `is_proof`, that
-    /// shows the peer to be a client.
+    /// As [`membership`](Self::membership), for a connection on which a message has arrived. With
+    /// `is_proof`, that shows the peer to be a client.
     #[inline]
     pub(crate) fn note_message(&mut self, id: ConnectionId, is_proof: bool) -> Option<Membership> {
         let entry = self.entries.get_mut(id)?;
@@ -115,8 +115,8 @@ impl Connections {
 
 /// Connections.
 impl Context<'_> {
-    /// Listens (`rdma_listen`) until the worker ends, and returns the address with its port filled in. Requests go to
-    /// this worker's [handler](crate::Handler::handle_incoming).
+    /// Listens (`rdma_listen`) until the worker ends, and returns the address with its port filled
+    /// in. Requests go to this worker's [handler](crate::Handler::handle_incoming).
     #[doc(alias("rdma_listen"))]
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr> {
         let listener = self.worker.listen(address)?;
@@ -142,8 +142,8 @@ impl Context<'_> {
         self.state.connections.listeners.clear();
     }
 
-    /// Makes a connection (QP) to [`connect`](Self::connect) or [`accept`](Self::accept) with. The runtime
-    /// owns it until [`handle_closed`](crate::Handler::handle_closed).
+    /// Makes a connection (QP) to [`connect`](Self::connect) or [`accept`](Self::accept) with. The
+    /// runtime owns it until [`handle_closed`](crate::Handler::handle_closed).
     ///
     /// With `receives` it draws on that pool, which sets its domain, its receive queue and its RNR
     /// retries, and fails with [`ErrorKind::OverBudget`] if it cannot cover one more connection.
@@ -181,8 +181,9 @@ impl Context<'_> {
         Ok(id)
     }
 
-    /// Starts to connect (`rdma_connect`), with `data` as private data. Every failure, early or late, ends in
-    /// [`handle_closed`](crate::Handler::handle_closed), so that is the one place to try again from.
+    /// Starts to connect (`rdma_connect`), with `data` as private data. Every failure, early or
+    /// late, ends in [`handle_closed`](crate::Handler::handle_closed), so that is the one place to
+    /// try again from.
     #[doc(alias("rdma_connect"))]
     pub fn connect(&mut self, connection: ConnectionId, peer: SocketAddr, data: &[u8]) {
         if let Err(error) = self.worker.connect(connection, peer, data) {
@@ -190,7 +191,8 @@ impl Context<'_> {
         }
     }
 
-    /// Accepts a request (`rdma_accept`), with `data` as private data. It fails as [`connect`](Self::connect) does.
+    /// Accepts a request (`rdma_accept`), with `data` as private data. It fails as
+    /// [`connect`](Self::connect) does.
     #[doc(alias("rdma_accept"))]
     pub fn accept(&mut self, incoming: Incoming, connection: ConnectionId, data: &[u8]) {
         if let Err(error) = self.worker.accept(incoming, connection, data) {
@@ -216,10 +218,10 @@ impl Context<'_> {
     /// Turns a request down for a `cause`, shows the peer `data`, and returns that cause for
     /// [`handle_incoming`](crate::Handler::handle_incoming) to fail with.
     ///
-    /// But if the cause is a full budget, device or system, a connection may make way: the oldest that has
-    /// neither sent a message nor [finished](Self::finish_handshake) its long handshake, once it has had a
-    /// tenth of the [timeout](crate::RuntimeConfig::handshake_timeout). Then this succeeds, and the request
-    /// is offered again when that connection has gone.
+    /// But if the cause is a full budget, device or system, a connection may make way: the oldest
+    /// that has neither sent a message nor [finished](Self::finish_handshake) its long handshake,
+    /// once it has had a tenth of the [timeout](crate::RuntimeConfig::handshake_timeout). Then this
+    /// succeeds, and the request is offered again when that connection has gone.
     pub fn refuse(&mut self, incoming: Incoming, cause: Error, data: &[u8]) -> Result<()> {
         use ErrorKind::{DeviceLimit, OverBudget, SystemLimit};
         if matches!(cause.kind(), OverBudget | DeviceLimit | SystemLimit)
@@ -274,8 +276,9 @@ impl Context<'_> {
         }
     }
 
-    /// Ends a connection (`rdma_disconnect`), with the `cause` for [`handle_closed`](crate::Handler::handle_closed). No more
-    /// of its messages are delivered. The first cause stands.
+    /// Ends a connection (`rdma_disconnect`), with the `cause` for
+    /// [`handle_closed`](crate::Handler::handle_closed). No more of its messages are delivered. The
+    /// first cause stands.
     #[doc(alias("rdma_disconnect"))]
     pub fn close(&mut self, connection: ConnectionId, cause: Error) {
         let table = &mut self.state.connections;

@@ -154,9 +154,9 @@ impl Context<'_> {
     /// Takes a message's buffer for as long as it is needed. It counts against the pool's cap and its
     /// connection's share until it is dropped, on any thread. The message is left empty.
     ///
-    /// It fails with [`ErrorKind::OverBudget`](pinwise::ErrorKind::OverBudget) if the connection has had its share, or the pool would be
-    /// left too few receives. A message that spent a credit can always be kept, before a new one is
-    /// [granted](Self::grant).
+    /// It fails with [`ErrorKind::OverBudget`](pinwise::ErrorKind::OverBudget) if the connection
+    /// has had its share, or the pool would be left too few receives. A message that spent a credit
+    /// can always be kept, before a new one is [granted](Self::grant).
     pub fn keep(&mut self, message: &mut Message) -> Result<Kept> {
         self.state.pools.at(message.membership()).keep(self.worker, self.state.now, message)
     }

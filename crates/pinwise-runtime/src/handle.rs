@@ -69,7 +69,8 @@ impl<C> Handle<C> {
         self.submit_async(make).await?.wait_async().await
     }
 
-    /// As [`call_async`](Self::call_async), blocking for up to `timeout`. Never call it from the handler itself.
+    /// As [`call_async`](Self::call_async), blocking for up to `timeout`. Never call it from the
+    /// handler itself.
     pub fn call<T>(&self, timeout: Duration, make: impl FnOnce(Reply<T>) -> C) -> Result<T> {
         block_on(timeout, self.call_async(make))
     }

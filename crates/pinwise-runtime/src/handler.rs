@@ -18,9 +18,10 @@ pub trait Handler: Send + 'static {
     /// What other threads submit through a [`Handle`](crate::Handle).
     type Command: Send + 'static;
 
-    /// A peer that the [allow list](crate::RuntimeConfig::allow) admits asks to connect. Answer with
-    /// [`Context::accept`], [`Context::reject`] or, for want of room, [`Context::refuse`]. Dropping the
-    /// request rejects it too. So an error rejects the peer, and closes the connections that this call made.
+    /// A peer that the [allow list](crate::RuntimeConfig::allow) admits asks to connect. Answer
+    /// with [`Context::accept`], [`Context::reject`] or, for want of room, [`Context::refuse`].
+    /// Dropping the request rejects it too. So an error rejects the peer, and closes the
+    /// connections that this call made.
     fn handle_incoming(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
         Ok(())
     }

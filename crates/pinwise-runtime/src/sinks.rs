@@ -21,7 +21,8 @@ pub struct SinkPool {
 }
 
 impl SinkPool {
-    /// For connections of `domain`, which is `device`'s. The buffers are charged and aged as `pool`'s are.
+    /// For connections of `domain`, which is `device`'s. The buffers are charged and aged as
+    /// `pool`'s are.
     pub fn new(device: &Device, domain: &Domain, pool: &Pool) -> Self {
         let cache = device.supports(Features::UNBOUNDED_WINDOWS).then(|| {
             (RegionCache::builder(pool.owner()).ageing(pool.ageing()).build(), domain.clone())

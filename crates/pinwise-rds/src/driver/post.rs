@@ -77,7 +77,8 @@ impl Poster {
         Self { pools, next_header: None, transfers: Slab::new(), is_closing: false }
     }
 
-    /// Posts what a connection has, as far as its queue has room. It is false if there was no memory to go on.
+    /// Posts what a connection has, as far as its queue has room. It is false if there was no
+    /// memory to go on.
     pub(super) fn fill(
         &mut self,
         worker: &mut Worker,

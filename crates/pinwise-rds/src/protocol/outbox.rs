@@ -232,8 +232,8 @@ impl Outbox {
         }
     }
 
-    /// Takes the messages to `congested` ports out of the queue, showing each to `note`. The first `grace`
-    /// bytes of them stay, and as many more as it takes for the rest to fit in `room`.
+    /// Takes the messages to `congested` ports out of the queue, showing each to `note`. The first
+    /// `grace` bytes of them stay, and as many more as it takes for the rest to fit in `room`.
     pub(super) fn hold_back(
         &mut self,
         congested: impl Fn(u16) -> bool,

@@ -341,8 +341,8 @@ impl Protocol {
         Ok(None)
     }
 
-    /// Acts on a peer's new map. A long backlog for a congested port would overrun it until the peer closed
-    /// the connection, so it waits here, and the messages to other ports pass it.
+    /// Acts on a peer's new map. A long backlog for a congested port would overrun it until the
+    /// peer closed the connection, so it waits here, and the messages to other ports pass it.
     pub(super) fn apply_peer_map(&mut self, index: usize) {
         let Path { state, outbox, .. } = &mut self.paths[index];
         outbox.resume(state.congested(), |message| self.ports.hold(message, false));
@@ -437,7 +437,8 @@ impl Protocol {
         count
     }
 
-    /// Why a socket's messages to `peer`, or to anyone, are not getting through, if a connection has failed.
+    /// Why a socket's messages to `peer`, or to anyone, are not getting through, if a connection
+    /// has failed.
     pub(crate) fn connection_failure(
         &self,
         id: PortId,

@@ -70,8 +70,9 @@ impl ClientConfig {
         Self { depth: calls, ..self }
     }
 
-    /// The longest call or reply that the server handles; by default [`DEFAULT_MAX_MESSAGE`]. The protocol
-    /// has no way to ask. A call that is longer, or expects a longer reply, is refused unsent.
+    /// The longest call or reply that the server handles; by default [`DEFAULT_MAX_MESSAGE`]. The
+    /// protocol has no way to ask. A call that is longer, or expects a longer reply, is refused
+    /// unsent.
     pub fn max_message(self, bytes: usize) -> Self {
         Self { max_message: bytes, ..self }
     }
@@ -86,8 +87,9 @@ impl ClientConfig {
         Self { connect_timeout: timeout, ..self }
     }
 
-    /// Whether to let the server's reply invalidate a call's rkey (Send with Invalidate), which saves a work request. By
-    /// default it may wherever that is safe: on a device with type-2 windows.
+    /// Whether to let the server's reply invalidate a call's rkey (Send with Invalidate), which
+    /// saves a work request. By default it may wherever that is safe: on a device with type-2
+    /// windows.
     #[doc(alias("IBV_WR_SEND_WITH_INV"))]
     pub fn remote_invalidation(self, allowed: bool) -> Self {
         Self { invalidation: allowed, ..self }

@@ -119,8 +119,9 @@ impl Client {
         Request { xid, args, expected, timeout: config.timeout, at_most_once: false }
     }
 
-    /// Queues a call and returns without its reply, so that one task can have many in flight. If 4096
-    /// calls are waiting for credits already, it fails with [`ErrorKind::QueueFull`](pinwise::ErrorKind::QueueFull).
+    /// Queues a call and returns without its reply, so that one task can have many in flight. If
+    /// 4096 calls are waiting for credits already, it fails with
+    /// [`ErrorKind::QueueFull`](pinwise::ErrorKind::QueueFull).
     pub async fn submit_async(&self, request: Request) -> Result<Pending> {
         let Request { xid, args, expected, timeout, at_most_once } = request;
         let body = args.finish().map_err(|error| error.context("cannot build the call"))?;
@@ -161,8 +162,8 @@ impl Client {
     /// Runs a task on the client's own thread, where its calls and their replies wake no other. That
     /// is several times faster for short calls on one core.
     ///
-    /// The task must not block, so it makes the `_async` calls, nor need another runtime's context. If the
-    /// result is dropped, the task is dropped when it is next woken.
+    /// The task must not block, so it makes the `_async` calls, nor need another runtime's context.
+    /// If the result is dropped, the task is dropped when it is next woken.
     pub async fn spawn_async<T: Send + 'static>(
         &self,
         task: impl Future<Output = Result<T>> + Send + 'static,

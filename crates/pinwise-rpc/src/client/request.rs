@@ -49,8 +49,9 @@ impl Request {
         self
     }
 
-    /// The call is never sent a second time. If the connection is lost before its reply, it fails with
-    /// [`ErrorKind::Disconnected`](pinwise::ErrorKind::Disconnected), and the server may or may not have run it.
+    /// The call is never sent a second time. If the connection is lost before its reply, it fails
+    /// with [`ErrorKind::Disconnected`](pinwise::ErrorKind::Disconnected), and the server may or
+    /// may not have run it.
     pub fn at_most_once(&mut self) -> &mut Self {
         self.at_most_once = true;
         self

@@ -68,9 +68,10 @@ impl ServerConfig {
         Self { credits: most, ..self }
     }
 
-    /// The longest call that it takes, chunks included; by default [`DEFAULT_MAX_MESSAGE`]. A longer one is
-    /// answered with `ERR_CHUNK`, unread. The budget must have six times this free. On a device that
-    /// pins, the locked-memory limit must have three times this, which is one such call at a time.
+    /// The longest call that it takes, chunks included; by default [`DEFAULT_MAX_MESSAGE`]. A
+    /// longer one is answered with `ERR_CHUNK`, unread. The budget must have six times this free.
+    /// On a device that pins, the locked-memory limit must have three times this, which is one such
+    /// call at a time.
     pub fn max_message(self, bytes: usize) -> Self {
         Self { max_message: bytes, ..self }
     }
@@ -81,8 +82,9 @@ impl ServerConfig {
         Self { stall_timeout: timeout, ..self }
     }
 
-    /// Takes its buffers from this pool, which is registered with the device's default domain, so that the
-    /// service can be built with it. By default it makes its own, which keeps idle memory for a minute.
+    /// Takes its buffers from this pool, which is registered with the device's default domain, so
+    /// that the service can be built with it. By default it makes its own, which keeps idle memory
+    /// for a minute.
     pub fn pool(self, pool: &Pool) -> Self {
         Self { pool: Some(pool.clone()), ..self }
     }
@@ -98,8 +100,8 @@ impl ServerConfig {
         Self { runtime, ..self }
     }
 
-    /// Admits only this host, unless its [runtime](Self::runtime) has an [allow list](RuntimeConfig::allow).
-    /// Call it after `runtime`, which replaces it.
+    /// Admits only this host, unless its [runtime](Self::runtime) has an [allow
+    /// list](RuntimeConfig::allow). Call it after `runtime`, which replaces it.
     pub fn this_host_by_default(self) -> Self {
         Self { runtime: self.runtime.this_host_by_default(), ..self }
     }
