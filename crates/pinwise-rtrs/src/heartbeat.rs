@@ -1,16 +1,17 @@
-//! Whether a path's peer is still there, and how far away.
+//! Whether a path's peer is still there, and its round trip. Time is an argument, and the caller sends.
 
 use std::time::{Duration, Instant};
 
 use pinwise::{Error, ErrorKind, Result};
 
+/// How often a peer is asked, and the silence that ends its path.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rhythm {
+pub(crate) struct HeartbeatConfig {
     pub(crate) interval: Duration,
     pub(crate) timeout: Duration,
 }
 
-impl Rhythm {
+impl HeartbeatConfig {
     pub(crate) const LINUX: Self =
         Self { interval: Duration::from_secs(5), timeout: Duration::from_secs(30) };
 
@@ -34,7 +35,9 @@ impl Rhythm {
 
 #[derive(Debug)]
 pub(crate) struct Heartbeat {
+    /// When anything last came from the peer.
     heard: Instant,
+    /// When the last heartbeat left, and whether it is still unanswered.
     sent: Option<Instant>,
     awaited: bool,
     pub(crate) round_trip: Option<Duration>,
@@ -57,14 +60,15 @@ impl Heartbeat {
     }
 
     /// Whether to send a heartbeat now. One is out at a time. It is an error if the peer is gone.
-    pub(crate) fn poll(&mut self, now: Instant, rhythm: Rhythm) -> Result<bool> {
+    pub(crate) fn poll(&mut self, now: Instant, heartbeats: HeartbeatConfig) -> Result<bool> {
         // Silence counts from the question, so that a pause of this end is not blamed on the peer.
         let asked = self.sent.filter(|_| self.awaited);
-        if asked.is_some_and(|asked| now - asked.max(self.heard) >= rhythm.timeout) {
-            let message = format!("the peer has answered no heartbeat for {:?}", rhythm.timeout);
+        if asked.is_some_and(|asked| now - asked.max(self.heard) >= heartbeats.timeout) {
+            let message =
+                format!("the peer has answered no heartbeat for {:?}", heartbeats.timeout);
             return Err(Error::new(ErrorKind::TimedOut, message));
         }
-        let due = !self.awaited && self.sent.is_none_or(|sent| now - sent >= rhythm.interval);
+        let due = !self.awaited && self.sent.is_none_or(|sent| now - sent >= heartbeats.interval);
         if due {
             self.sent = Some(now);
             self.awaited = true;
@@ -81,15 +85,15 @@ mod tests {
     fn only_silence_after_a_heartbeat_ends_a_path() {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
-        let mut heart = Heartbeat::new(start);
-        let rhythm = Rhythm::LINUX;
-        assert!(heart.poll(at(0), rhythm).unwrap());
-        heart.handle_ack(at(2));
-        assert_eq!(heart.round_trip, Some(Duration::from_secs(2)));
-        assert!(!heart.poll(at(4), rhythm).unwrap());
-        assert!(heart.poll(at(100), rhythm).unwrap(), "this end has slept");
-        heart.handle_traffic(at(120));
-        assert!(!heart.poll(at(149), rhythm).unwrap());
-        assert_eq!(heart.poll(at(150), rhythm).unwrap_err().kind(), ErrorKind::TimedOut);
+        let mut heartbeat = Heartbeat::new(start);
+        let heartbeats = HeartbeatConfig::LINUX;
+        assert!(heartbeat.poll(at(0), heartbeats).unwrap());
+        heartbeat.handle_ack(at(2));
+        assert_eq!(heartbeat.round_trip, Some(Duration::from_secs(2)));
+        assert!(!heartbeat.poll(at(4), heartbeats).unwrap());
+        assert!(heartbeat.poll(at(100), heartbeats).unwrap(), "this end has slept");
+        heartbeat.handle_traffic(at(120));
+        assert!(!heartbeat.poll(at(149), heartbeats).unwrap());
+        assert_eq!(heartbeat.poll(at(150), heartbeats).unwrap_err().kind(), ErrorKind::TimedOut);
     }
 }

@@ -1,4 +1,4 @@
-//! A client's settings, and what it says of its paths.
+//! A client's settings, and the plain values that name and describe its paths.
 
 use std::{
     fmt,
@@ -9,7 +9,7 @@ use std::{
 use pinwise::{Error, Result};
 use pinwise_runtime::RuntimeConfig;
 
-use crate::{heartbeat::Rhythm, wire::LONGEST_NAME};
+use crate::{heartbeat::HeartbeatConfig, wire::LONGEST_NAME};
 
 /// How a request's path is chosen among those that are up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,12 +50,14 @@ impl From<SocketAddr> for PathAddress {
 
 impl fmt::Display for PathAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.source.iter().try_for_each(|source| write!(f, "{source}@"))?;
+        if let Some(source) = self.source {
+            write!(f, "{source}@")?;
+        }
         self.server.fmt(f)
     }
 }
 
-/// Names one of a client's paths, for as long as the client lives.
+/// Names one of a client's paths, for as long as the client dialled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PathId(pub(super) u32);
 
@@ -87,7 +89,7 @@ pub struct PathStatus {
 pub struct ClientConfig {
     pub(super) name: Option<String>,
     pub(super) policy: Policy,
-    pub(super) rhythm: Rhythm,
+    pub(super) heartbeats: HeartbeatConfig,
     pub(super) reconnect_timeout: Duration,
     pub(super) timeout: Duration,
     pub(super) runtime: RuntimeConfig,
@@ -98,7 +100,7 @@ impl Default for ClientConfig {
         Self {
             name: None,
             policy: Policy::default(),
-            rhythm: Rhythm::LINUX,
+            heartbeats: HeartbeatConfig::LINUX,
             reconnect_timeout: Duration::from_secs(30),
             timeout: Duration::from_secs(120),
             runtime: RuntimeConfig::new(),
@@ -126,7 +128,7 @@ impl ClientConfig {
     /// How often a path is asked whether it is there, and the silence that then ends it; 5 s and 30 s by
     /// default, as in Linux. A path also has that long to finish its handshake.
     pub fn heartbeat(self, interval: Duration, timeout: Duration) -> Self {
-        Self { rhythm: Rhythm { interval, timeout }, ..self }
+        Self { heartbeats: HeartbeatConfig { interval, timeout }, ..self }
     }
 
     /// How long requests wait once no path is up; 30 s by default. After that they fail at once, as in
@@ -157,7 +159,7 @@ impl ClientConfig {
                 );
                 Err(Error::invalid_input(message))
             }
-            _ => self.rhythm.check(),
+            _ => self.heartbeats.check(),
         }
     }
 }

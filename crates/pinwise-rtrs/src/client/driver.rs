@@ -1,4 +1,5 @@
-//! The client's loop: keeps the paths dialled, and moves requests from its queue to chunks and back.
+//! The client's thread. It keeps the paths dialled, and moves requests from its queue to chunks and
+//! back. It owns the QPs and the timers, and leaves each choice of chunk and path to `session`.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -15,20 +16,44 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::{
     ClientConfig, PathAddress, PathId, PathStatus, Policy,
     job::{Data, Job, SENDS, SLOT},
-    path::{self, Arrival, Life, Path},
+    path::{self, Arrival, Path, PathConnections},
     probe::Probe,
     session::Session,
 };
-use crate::wire::{Geometry, Signal, Uuid, Welcome};
+use crate::wire::{ConnectResponse, Geometry, Immediate, Uuid};
 
 /// Requests that wait here for a chunk. Further callers wait for room.
 const LONGEST_QUEUE: usize = 4096;
 /// As in Linux.
 const MOST_PATHS: usize = 128;
-/// The token of the timer that is not a path's.
-const TICK: u64 = u64::MAX;
-/// Marks the token of a lost path's probe. Without it, the timer is for dialling the path.
-const PROBE: u64 = 1 << 32;
+
+/// What a timer is for. The runtime carries it as a number.
+enum Timer {
+    /// Heartbeats and deadlines.
+    Tick,
+    Dial(PathId),
+    /// Asks again after a lost path.
+    Probe(PathId),
+}
+
+impl Timer {
+    fn token(self) -> u64 {
+        match self {
+            Self::Dial(id) => u64::from(id.0),
+            Self::Probe(id) => 1 << 32 | u64::from(id.0),
+            Self::Tick => 2 << 32,
+        }
+    }
+
+    fn from_token(token: u64) -> Self {
+        let id = PathId(token as u32);
+        match token >> 32 {
+            0 => Self::Dial(id),
+            1 => Self::Probe(id),
+            _ => Self::Tick,
+        }
+    }
+}
 
 pub(super) enum Command {
     Request(Job),
@@ -49,7 +74,8 @@ pub(super) struct Driver {
     /// One for each path that [lingers](Session::lingers), even after its removal.
     probes: BTreeMap<PathId, Probe>,
     paths_made: u32,
-    lives: u32,
+    /// The label of the latest attempt to connect any path. A fence names an attempt by it.
+    last_label: u32,
     /// What the first path was told, with a slot for each chunk's message.
     chunks: Option<(Geometry, Exposed)>,
     /// By chunk.
@@ -74,7 +100,7 @@ fn unknown(id: PathId) -> Error {
 impl Driver {
     pub(super) fn new(cx: &mut Context<'_>, config: ClientConfig, domain: Domain) -> Result<Self> {
         let number = u128::from_le_bytes(uuid()?) as u64;
-        cx.set_timer(Instant::now(), TICK);
+        cx.set_timer(Instant::now(), Timer::Tick.token());
         Ok(Self {
             name: config.name.clone().unwrap_or_else(|| format!("pinwise-{number:016x}")),
             uuid: uuid()?,
@@ -83,7 +109,7 @@ impl Driver {
             paths: BTreeMap::new(),
             probes: BTreeMap::new(),
             paths_made: 0,
-            lives: 0,
+            last_label: 0,
             chunks: None,
             jobs: Vec::new(),
             queue: VecDeque::new(),
@@ -92,42 +118,49 @@ impl Driver {
         })
     }
 
-    fn life(&mut self, id: PathId) -> Option<&mut Life> {
-        self.paths.get_mut(&id)?.life.as_mut()
+    fn connections(&mut self, id: PathId) -> Option<&mut PathConnections> {
+        self.paths.get_mut(&id)?.connections.as_mut()
     }
 
-    fn life_of(&mut self, connection: ConnectionId) -> Option<(PathId, &mut Life)> {
-        let mut lives =
-            self.paths.iter_mut().filter_map(|(&id, path)| Some((id, path.life.as_mut()?)));
-        lives.find(|(_, life)| life.has(connection))
+    fn connections_with(
+        &mut self,
+        connection: ConnectionId,
+    ) -> Option<(PathId, &mut PathConnections)> {
+        let mut dialled =
+            self.paths.iter_mut().filter_map(|(&id, path)| Some((id, path.connections.as_mut()?)));
+        dialled.find(|(_, connections)| connections.has(connection))
     }
 
     /// Closes a path that has failed.
     fn check(&mut self, cx: &mut Context<'_>, id: PathId, result: Result<()>) {
-        if let (Err(cause), Some(life)) = (result, self.life(id)) {
-            life.close(cx, cause);
+        if let (Err(cause), Some(connections)) = (result, self.connections(id)) {
+            connections.close(cx, cause);
             self.session.handle_ending(id);
         }
     }
 
     fn dial(&mut self, cx: &mut Context<'_>, id: PathId) {
         let Some(path) = self.paths.get_mut(&id) else { return };
-        self.lives = (self.lives + 1) % Signal::LABELS;
-        if let Err(cause) = path.dial(cx, &self.domain, (self.uuid, self.lives), cx.now()) {
-            self.end_life(cx, id, cause);
+        self.last_label = (self.last_label + 1) % Immediate::LABELS;
+        if let Err(cause) = path.dial(cx, &self.domain, self.uuid, self.last_label) {
+            self.handle_path_closed(cx, id, cause);
         }
     }
 
-    fn end_life(&mut self, cx: &mut Context<'_>, id: PathId, cause: Error) {
+    /// Both of a path's connections have closed. It is dialled again, unless it is being removed or
+    /// has never been up.
+    fn handle_path_closed(&mut self, cx: &mut Context<'_>, id: PathId, cause: Error) {
         let Some(mut path) = self.paths.remove(&id) else { return };
-        path.losses += u64::from(path.life.take().is_some_and(|life| !life.keys.is_empty()));
+        let was_up =
+            path.connections.take().is_some_and(|connections| !connections.keys.is_empty());
+        path.losses += u64::from(was_up);
         if let Some(reply) = path.removing.take() {
             reply.send(Ok(()));
         } else if let Some(reply) = path.adding.take() {
             reply.send(Err(cause.context(format_args!("cannot open a path to {}", path.address))));
         } else {
             path.last_error = Some(cause);
-            cx.set_timer(cx.now() + path.backoff.next_delay(), id.0.into());
+            cx.set_timer(cx.now() + path.backoff.next_delay(), Timer::Dial(id).token());
             self.paths.insert(id, path);
         }
     }
@@ -141,7 +174,7 @@ impl Driver {
         let up = self.paths.iter().filter(|&(&id, _)| self.session.is_up(id));
         let via = up.cycle().nth(probe.sent % MOST_PATHS);
         if via.is_none_or(|(_, path)| probe.send(cx, &self.domain, path.address).is_err()) {
-            cx.set_timer_by(cx.now() + probe.backoff.next_delay(), PROBE | u64::from(lost.0));
+            cx.set_timer_by(cx.now() + probe.backoff.next_delay(), Timer::Probe(lost).token());
         }
     }
 
@@ -158,12 +191,14 @@ impl Driver {
     }
 
     /// The server has accepted a path's service connection with this `data`.
-    fn welcome(&mut self, cx: &mut Context<'_>, id: PathId, data: &[u8]) -> Result<()> {
-        let welcome @ Welcome { geometry, .. } = Welcome::parse(data)?;
+    fn handle_accepted(&mut self, cx: &mut Context<'_>, id: PathId, data: &[u8]) -> Result<()> {
+        let response @ ConnectResponse { geometry, .. } = ConnectResponse::parse(data)?;
         match &self.chunks {
             Some((known, _)) if *known != geometry => {
-                let [was, is] = [known, &geometry]
-                    .map(|it| format!("{} chunks of {} bytes", it.depth, it.chunk()));
+                let describe =
+                    |it: &Geometry| format!("{} chunks of {} bytes", it.depth, it.chunk());
+                let was = describe(known);
+                let is = describe(&geometry);
                 return Err(Error::protocol(format!(
                     "the server offers {is}, and the session began with {was}"
                 )));
@@ -178,28 +213,36 @@ impl Driver {
                 self.jobs.resize_with(geometry.depth.into(), || None);
             }
         }
-        self.paths.get_mut(&id).map_or(Ok(()), |path| path.dial_io(cx, &self.domain, welcome))
+        let Some(path) = self.paths.get_mut(&id) else { return Ok(()) };
+        path.dial_io(cx, &self.domain, response)
     }
 
     fn receive(&mut self, cx: &mut Context<'_>, id: PathId, done: Completion) -> Result<()> {
         let now = cx.now();
-        let Some(Path { life: Some(life), adding, backoff, may_start, .. }) =
+        let Some(Path { connections: Some(connections), adding, backoff, may_start, .. }) =
             self.paths.get_mut(&id)
         else {
             return Ok(());
         };
-        match life.handle_receive(cx.worker(), done)? {
-            Arrival::Keys if life.cause.is_some() => {}
+        match connections.handle_receive(cx.worker(), done)? {
+            Arrival::Keys if connections.cause.is_some() => {}
             Arrival::Keys => {
                 *may_start = true;
-                self.session.handle_up(id, life.welcome.and_then(|welcome| welcome.label), now);
-                self.session.handle_tick(id, now, self.config.rhythm)?;
-                adding.take().into_iter().for_each(|reply| reply.send(Ok(id)));
+                self.session.handle_up(
+                    id,
+                    connections.response.and_then(|response| response.label),
+                    now,
+                );
+                self.session.handle_tick(id, now, self.config.heartbeats)?;
+                if let Some(reply) = adding.take() {
+                    reply.send(Ok(id));
+                }
                 self.end_probes(cx);
             }
-            Arrival::Signal(signal) => {
+            Arrival::Immediate(signal) => {
+                // Only now has the path proved itself. One that fails right after its handshake keeps its pauses.
                 backoff.reset();
-                if let Some((chunk, errno)) = self.session.handle_signal(id, signal, now)? {
+                if let Some((chunk, errno)) = self.session.handle_immediate(id, signal, now)? {
                     let refused = || {
                         Error::os("the server answers", io::Error::from_raw_os_error(errno.into()))
                     };
@@ -217,6 +260,7 @@ impl Driver {
         self.jobs[usize::from(chunk)].as_mut().expect("a chunk that is taken has a job")
     }
 
+    /// A request is over once it has its response, and the server's rkey to its buffer has ended.
     fn finish_if_done(&mut self, chunk: u16) {
         let is_done = |job: &mut Job| job.outcome.is_some() && !job.is_returning();
         if let Some(mut job) = self.jobs[usize::from(chunk)].take_if(is_done) {
@@ -249,11 +293,14 @@ impl Driver {
         loop {
             let worker = cx.worker();
             let paths = &self.paths;
-            let io =
-                |id| paths.get(&id)?.life.as_ref()?.io.filter(|&io| worker.send_room(io) >= SENDS);
+            let io = |id| {
+                paths.get(&id)?.connections.as_ref()?.io.filter(|&io| worker.send_room(io) >= SENDS)
+            };
             let Some((chunk, id)) = self.session.next(|id| io(id).is_some()) else { return };
             let (Some(io), Some((geometry, slots))) = (io(id), &self.chunks) else { return };
-            let Some(Path { life: Some(life), requests, .. }) = self.paths.get_mut(&id) else {
+            let Some(Path { connections: Some(connections), requests, .. }) =
+                self.paths.get_mut(&id)
+            else {
                 return;
             };
             let Some(job) =
@@ -265,7 +312,14 @@ impl Driver {
                 self.drop_unwanted();
                 continue;
             }
-            match job.send(worker, io, (chunk, life.keys[usize::from(chunk)]), (*geometry, slots)) {
+            match job.send(
+                worker,
+                io,
+                chunk,
+                connections.keys[usize::from(chunk)],
+                *geometry,
+                slots,
+            ) {
                 Ok(()) => {
                     *requests += 1;
                     self.session.handle_sent(id);
@@ -293,9 +347,9 @@ impl Driver {
         } else if now - *self.stranded.get_or_insert(now) >= self.config.reconnect_timeout {
             let causes = self.paths.values().filter_map(|path| {
                 let cause = path
-                    .life
+                    .connections
                     .as_ref()
-                    .and_then(|life| life.cause.as_ref())
+                    .and_then(|connections| connections.cause.as_ref())
                     .or(path.last_error.as_ref())?;
                 Some(format!("; {}: {cause}", path.address))
             });
@@ -306,54 +360,61 @@ impl Driver {
                 format!("no path has been up for {waited:?}{causes}"),
             );
             let unanswered = self.jobs.iter_mut().flatten().filter(|job| job.outcome.is_none());
-            unanswered.chain(&mut self.queue).for_each(|job| job.fail(&error));
+            for job in unanswered.chain(&mut self.queue) {
+                job.fail(&error);
+            }
             self.drop_unwanted();
         }
     }
 
     fn tick(&mut self, cx: &mut Context<'_>) {
         let now = cx.now();
-        let rhythm = self.config.rhythm;
+        let heartbeats = self.config.heartbeats;
         let limit = self.config.timeout;
         let timed_out =
             |what, limit| Error::new(ErrorKind::TimedOut, format!("{what} within {limit:?}"));
         for id in self.paths.keys().copied().collect::<Vec<_>>() {
-            let stuck = self
-                .life(id)
-                .is_some_and(|life| life.keys.is_empty() && now - life.since >= rhythm.timeout);
+            let stuck = self.connections(id).is_some_and(|connections| {
+                connections.keys.is_empty() && now - connections.since >= heartbeats.timeout
+            });
             let result = if stuck {
-                Err(timed_out("the server has given no keys", rhythm.timeout))
+                Err(timed_out("the server has given no keys", heartbeats.timeout))
             } else {
-                self.session.handle_tick(id, now, rhythm)
+                self.session.handle_tick(id, now, heartbeats)
             };
             self.check(cx, id, result);
         }
         let is_late = |job: &&mut Job| now - job.since >= limit;
         let late = || timed_out("no response has come", limit);
-        self.queue.iter_mut().filter(is_late).for_each(|job| job.fail(&late()));
+        for job in self.queue.iter_mut().filter(is_late) {
+            job.fail(&late());
+        }
         for chunk in 0..self.jobs.len() {
             if let Some(job) = self.jobs[chunk].as_mut().filter(is_late) {
                 job.fail(&late());
-                self.session
-                    .sent_on(chunk as u16)
-                    .into_iter()
-                    .for_each(|id| self.check(cx, id, Err(late())));
+                // A request cannot be cancelled, so only the end of its path frees the chunk.
+                if let Some(id) = self.session.sent_on(chunk as u16) {
+                    self.check(cx, id, Err(late()));
+                }
             }
         }
         self.drop_unwanted();
-        cx.set_timer(now + rhythm.tick().min((limit / 4).max(Duration::from_millis(1))), TICK);
+        cx.set_timer(
+            now + heartbeats.tick().min((limit / 4).max(Duration::from_millis(1))),
+            Timer::Tick.token(),
+        );
     }
 
     fn status(&self, id: PathId, path: &Path) -> PathStatus {
-        let live = self.session.path(id);
+        let up = self.session.path(id);
         PathStatus {
             id,
             address: path.address,
             is_up: self.session.is_up(id),
             requests: path.requests,
-            in_flight: live.map_or(0, |live| live.in_flight),
+            in_flight: up.map_or(0, |up| up.in_flight),
             losses: path.losses,
-            round_trip: live.and_then(|live| live.heart.round_trip),
+            round_trip: up.and_then(|up| up.heartbeat.round_trip),
             last_error: path.last_error.clone(),
         }
     }
@@ -381,7 +442,7 @@ impl Handler for Driver {
                 self.dial(cx, PathId(self.paths_made));
             }
             Command::RemovePath(id, reply) => match self.paths.get_mut(&id) {
-                Some(Path { life: None, .. }) => {
+                Some(Path { connections: None, .. }) => {
                     self.paths.remove(&id);
                     reply.send(Ok(()));
                 }
@@ -412,29 +473,33 @@ impl Handler for Driver {
             self.session.handle_gone(lost);
             self.end_probes(cx);
         }
-        let Some((id, life)) = self.life_of(connection) else { return Ok(()) };
-        if life.service == Some(connection) {
+        let Some((id, connections)) = self.connections_with(connection) else { return Ok(()) };
+        if connections.service == Some(connection) {
             let data = cx.worker().info(connection)?.peer_data;
-            return self.welcome(cx, id, &data);
+            return self.handle_accepted(cx, id, &data);
         }
-        let life = self.paths[&id].life.as_ref();
-        life.map_or(Ok(()), |life| life.ask_for_keys(cx.worker(), &self.domain, &self.name))
+        let Some(connections) = &self.paths[&id].connections else { return Ok(()) };
+        connections.ask_for_keys(cx.worker(), &self.domain, &self.name)
     }
 
     fn handle_completion(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
         if done.operation() == Operation::Revoke {
             let chunk = done.tag() as u16;
             let job = self.job(chunk);
-            job.data = done
-                .into_buffer()
-                .inspect_err(|error| job.fail(error))
-                .map_or(Data::Nothing, Data::Home);
+            job.data = match done.into_buffer() {
+                Ok(buffer) => Data::Owned(buffer),
+                Err(error) => {
+                    job.fail(&error);
+                    Data::Nothing
+                }
+            };
             self.finish_if_done(chunk);
-        } else if let (Ok(()), Some((id, life))) = (done.result(), self.life_of(done.connection()))
+        } else if let (Ok(()), Some((id, connections))) =
+            (done.result(), self.connections_with(done.connection()))
         {
             let result = match done.operation() {
                 Operation::Receive | Operation::ReceiveWrite => self.receive(cx, id, done),
-                _ => life.signal(cx.worker(), None),
+                _ => connections.signal(cx.worker(), None),
             };
             self.check(cx, id, result);
         }
@@ -447,17 +512,19 @@ impl Handler for Driver {
                 self.session.handle_gone(lost);
                 self.end_probes(cx);
             } else {
-                cx.set_timer_by(cx.now() + probe.backoff.next_delay(), PROBE | u64::from(lost.0));
+                cx.set_timer_by(cx.now() + probe.backoff.next_delay(), Timer::Probe(lost).token());
             }
         }
-        let Some((id, life)) = self.life_of(connection) else { return };
-        let join = life.join;
-        life.service.take_if(|&mut service| service == connection);
-        let was_io = life.io.take_if(|&mut io| io == connection).is_some();
+        let Some((id, connections)) = self.connections_with(connection) else { return };
+        let join = connections.join;
+        connections.service.take_if(|&mut service| service == connection);
+        let was_io = connections.io.take_if(|&mut io| io == connection).is_some();
         let cause = path::explain(cx.worker(), connection, cause);
-        life.close(cx, cause);
-        let ended = life.cause.clone().filter(|_| life.service.or(life.io).is_none());
+        connections.close(cx, cause);
+        let ended =
+            connections.cause.clone().filter(|_| connections.service.or(connections.io).is_none());
         self.session.handle_ending(id);
+        // Responses come on the I/O connection alone, so its end settles which requests to repeat.
         if was_io {
             let is_write =
                 |chunk| self.jobs[usize::from(chunk)].as_ref().is_some_and(Job::is_write);
@@ -470,31 +537,35 @@ impl Handler for Driver {
             }
         }
         if let Some(cause) = ended {
-            self.end_life(cx, id, cause);
+            self.handle_path_closed(cx, id, cause);
         }
     }
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, token: u64) -> Result<()> {
-        match token {
-            TICK => self.tick(cx),
-            _ if token & PROBE != 0 => self.probe(cx, PathId(token as u32)),
-            path => self.dial(cx, PathId(path as u32)),
+        match Timer::from_token(token) {
+            Timer::Tick => self.tick(cx),
+            Timer::Probe(lost) => self.probe(cx, lost),
+            Timer::Dial(id) => self.dial(cx, id),
         }
         Ok(())
     }
 
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        while let Some((id, signal)) = self.session.poll_signal() {
-            let result =
-                self.life(id).map_or(Ok(()), |life| life.signal(cx.worker(), Some(signal)));
+        while let Some((id, signal)) = self.session.poll_immediate() {
+            let Some(connections) = self.connections(id) else { continue };
+            let result = connections.signal(cx.worker(), Some(signal));
             self.check(cx, id, result);
         }
         self.send(cx);
         self.give_up_if_stranded(cx.now());
         for (&id, path) in self.paths.iter_mut().filter(|(_, path)| path.removing.is_some()) {
-            let is_empty = self.session.path(id).is_none_or(|live| live.in_flight == 0);
-            if let Some(life) = path.life.as_mut().filter(|life| is_empty && life.cause.is_none()) {
-                life.close(cx, Error::new(ErrorKind::Disconnected, "the path was removed"));
+            let is_empty = self.session.path(id).is_none_or(|up| up.in_flight == 0);
+            if let Some(connections) = path
+                .connections
+                .as_mut()
+                .filter(|connections| is_empty && connections.cause.is_none())
+            {
+                connections.close(cx, Error::new(ErrorKind::Disconnected, "the path was removed"));
             }
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! One request, from its submission until its caller has the answer.
+//! One request, from its submission until its caller has the answer. It posts its own work requests,
+//! and lends and revokes a read's buffer.
 
 use std::time::Instant;
 
@@ -20,7 +21,7 @@ pub(super) enum Data {
     /// A read with no data.
     Nothing,
     /// A read's buffer, while no server can reach it.
-    Home(Buffer),
+    Owned(Buffer),
     Lent(Loan),
     /// On its way back from a loan.
     Returning,
@@ -65,11 +66,13 @@ impl Job {
     }
 
     pub(super) fn fail(&mut self, error: &Error) {
-        self.reply.take().into_iter().for_each(|reply| reply.send(Err(error.clone())));
+        if let Some(reply) = self.reply.take() {
+            reply.send(Err(error.clone()));
+        }
     }
 
     pub(super) fn finish(self, outcome: Result<()>) {
-        let buffer = if let Data::Home(buffer) = self.data { Some(buffer) } else { None };
+        let buffer = if let Data::Owned(buffer) = self.data { Some(buffer) } else { None };
         if let Some(reply) = self.reply {
             reply.send(outcome.map(|()| buffer));
         }
@@ -80,14 +83,16 @@ impl Job {
         &mut self,
         worker: &mut Worker,
         connection: ConnectionId,
-        (chunk, remote): (u16, Remote),
-        (geometry, slots): (Geometry, &Exposed),
+        chunk: u16,
+        remote: Remote,
+        geometry: Geometry,
+        slots: &Exposed,
     ) -> Result<()> {
         self.data = match std::mem::replace(&mut self.data, Data::Returning) {
-            Data::Home(buffer) => match worker.lend(connection, buffer, Access::WRITE) {
+            Data::Owned(buffer) => match worker.lend(connection, buffer, Access::WRITE) {
                 Ok(loan) => Data::Lent(loan),
                 Err(refused) => {
-                    self.data = Data::Home(refused.value);
+                    self.data = Data::Owned(refused.value);
                     return Err(refused.error);
                 }
             },

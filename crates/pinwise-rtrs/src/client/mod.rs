@@ -1,4 +1,5 @@
-//! The client.
+//! The client as other threads use it: a handle that checks sizes and queues commands for the
+//! session's thread, which runs `driver`.
 
 mod config;
 mod driver;
@@ -19,7 +20,7 @@ use self::{
 };
 use crate::wire::{Geometry, LONGEST_HEADER};
 
-/// One session with a server, on a thread and in a protection domain of its own.
+/// One RTRS session with a server, on a thread and in a protection domain (PD) of its own.
 ///
 /// Any number of threads and tasks may use it at once. Each call has a blocking form, and an `async` one
 /// that works under any runtime. A request whose future is dropped is not sent any more, but one that has
@@ -28,6 +29,7 @@ use crate::wire::{Geometry, LONGEST_HEADER};
 ///
 /// A request outlives its path: it is repeated on another, or on the same once that is back. So it may run
 /// twice. The server's refusal is an error with that [errno](pinwise::Error::raw_os_error).
+#[doc(alias = "rtrs_clt_open")]
 pub struct Client {
     handle: Handle<Command>,
     pool: Pool,
@@ -72,9 +74,9 @@ impl Client {
         Ok(client)
     }
 
-    /// A session's queues stay as long as it does. So if they leave no room for one request, that would wait
-    /// for memory in vain.
-    #[doc(hidden)]
+    /// Fails with [`ErrorKind::SystemLimit`] if the budget has no room for the largest request beside the
+    /// session's queues, where that request would wait in vain. Connecting and adding a path check this.
+    /// Check it again after charging the same budget for something that stays.
     pub fn check_room(&self) -> Result<()> {
         match self.pool.take(self.max_io_size()) {
             // Requests in flight will give theirs back.
@@ -116,13 +118,11 @@ impl Client {
     }
 
     /// The longest that a request may take.
-    #[doc(hidden)]
     pub fn timeout(&self) -> Duration {
         self.timeout
     }
 
     /// A buffer from the pool, waiting for memory up to the timeout.
-    #[doc(hidden)]
     pub async fn take_async(&self, len: usize) -> Result<Buffer> {
         take_within(&self.pool, len, self.timeout).await
     }
@@ -130,11 +130,14 @@ impl Client {
     fn check(&self, message: &[u8], data: usize) -> Result<()> {
         let sizes =
             [("message", message.len(), self.max_message()), ("data", data, self.max_io_size())];
-        sizes.into_iter().find(|(_, len, most)| len > most).map_or(Ok(()), |(what, len, most)| {
-            Err(Error::invalid_input(format!(
-                "the request has {len} bytes of {what}, and the session allows {most}"
-            )))
-        })
+        for (what, len, most) in sizes {
+            if len > most {
+                return Err(Error::invalid_input(format!(
+                    "the request has {len} bytes of {what}, and the session allows {most}"
+                )));
+            }
+        }
+        Ok(())
     }
 
     async fn request(&self, message: &[u8], data: Data) -> Result<Option<Buffer>> {
@@ -153,8 +156,8 @@ impl Client {
         self.read_into_async(message, self.room_async(len).await?).await
     }
 
-    /// The first half of [`read_async`](Self::read_async): waits for `len` bytes of memory.
-    #[doc(hidden)]
+    /// The first half of [`read_async`](Self::read_async): waits for `len` bytes of memory, or gives
+    /// none for 0. Call the halves apart where a caller must not wait for memory while it holds a lock.
     pub async fn room_async(&self, len: usize) -> Result<Option<Buffer>> {
         self.check(&[], len)?;
         if len == 0 {
@@ -165,11 +168,10 @@ impl Client {
         Ok(Some(buffer))
     }
 
-    /// Its second half, which waits for no memory.
-    #[doc(hidden)]
+    /// The second half of [`read_async`](Self::read_async), which waits for no memory.
     pub async fn read_into_async(&self, message: &[u8], room: Option<Buffer>) -> Result<Buffer> {
         self.check(message, room.as_ref().map_or(0, |room| room.len()))?;
-        let data = room.map_or(Data::Nothing, Data::Home);
+        let data = room.map_or(Data::Nothing, Data::Owned);
         Ok(self.request(message, data).await?.unwrap_or_else(|| Vec::new().into()))
     }
 

@@ -1,4 +1,5 @@
-//! One path's two connections: dialling them, and what is posted on them.
+//! One path's two QPs: a service connection for heartbeats and rkeys, and one for I/O. It dials them
+//! and posts their receives, and knows nothing of requests or of other paths.
 
 use std::{
     collections::VecDeque,
@@ -15,14 +16,14 @@ use pinwise_runtime::{Backoff, Context, Reply};
 use super::{PathAddress, PathId};
 use crate::{
     wire,
-    wire::{Join, NEW_KEY_BYTES, Refusal, Signal, Uuid, Welcome},
+    wire::{ConnectRequest, ConnectResponse, Immediate, NEW_KEY_BYTES, Rejection, Uuid},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// Signals that may wait for room: a fence for every other path, and heartbeats.
 const MOST_SIGNALS: usize = 256;
-/// The tag of the receive for the list of keys. Others are offsets in `inbox`.
+/// The tag of the receive for the list of keys. Others are offsets in `key_buffers`.
 const KEYS: u64 = u64::MAX;
 
 fn service_demand() -> Demand {
@@ -43,21 +44,21 @@ fn io_demand(depth: u16) -> Demand {
 /// What a completed receive has brought.
 pub(super) enum Arrival {
     Keys,
-    Signal(Signal),
+    Immediate(Immediate),
 }
 
-/// A path from when it is dialled until both connections have closed.
-pub(super) struct Life {
+/// A path's two QPs, from when it is dialled until both have closed.
+pub(super) struct PathConnections {
     pub(super) since: Instant,
-    pub(super) join: Join,
+    pub(super) join: ConnectRequest,
     pub(super) service: Option<ConnectionId>,
     pub(super) io: Option<ConnectionId>,
-    pub(super) welcome: Option<Welcome>,
+    pub(super) response: Option<ConnectResponse>,
     /// Each chunk's address and present key, once the path has been up.
     pub(super) keys: Vec<Remote>,
     /// Where responses with new keys land.
-    inbox: Option<Exposed>,
-    signals: VecDeque<Signal>,
+    key_buffers: Option<Exposed>,
+    signals: VecDeque<Immediate>,
     /// Why it is closing.
     pub(super) cause: Option<Error>,
 }
@@ -65,10 +66,11 @@ pub(super) struct Life {
 pub(super) struct Path {
     pub(super) address: PathAddress,
     uuid: Uuid,
-    lives: u16,
+    /// How often it has been dialled.
+    dials: u16,
     /// It is the first, or has been up. Any other might lead to another server, which must not take it.
     pub(super) may_start: bool,
-    pub(super) life: Option<Life>,
+    pub(super) connections: Option<PathConnections>,
     pub(super) backoff: Backoff,
     pub(super) requests: u64,
     pub(super) losses: u64,
@@ -88,9 +90,9 @@ impl Path {
         Self {
             address,
             uuid,
-            lives: 0,
+            dials: 0,
             may_start,
-            life: None,
+            connections: None,
             backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE),
             requests: 0,
             losses: 0,
@@ -103,94 +105,103 @@ impl Path {
     /// Heartbeats stand in for the library's keepalive.
     fn settings(&self, domain: &Domain, demand: &Demand) -> ConnectionConfig {
         let config = ConnectionConfig::new().domain(domain).demand(demand).keepalive(false);
-        self.address.source.into_iter().fold(config, |config, ip| config.source((ip, 0).into()))
+        match self.address.source {
+            Some(ip) => config.source((ip, 0).into()),
+            None => config,
+        }
     }
 
-    /// Starts a life, with the service connection. The server's acceptance sizes the other.
+    /// Dials the service connection. The server's acceptance then sizes the I/O connection.
     pub(super) fn dial(
         &mut self,
         cx: &mut Context<'_>,
         domain: &Domain,
-        (session, label): (Uuid, u32),
-        now: Instant,
+        session: Uuid,
+        label: u32,
     ) -> Result<()> {
         let service = cx.create(&self.settings(domain, &service_demand()), None)?;
-        self.lives = self.lives.wrapping_add(1);
-        let path = self.uuid;
-        let life = self.lives;
-        let label = Some(label);
-        let join = Join {
+        self.dials = self.dials.wrapping_add(1);
+        let join = ConnectRequest {
             session,
-            path,
-            life,
+            path: self.uuid,
+            dials: self.dials,
             connection: 0,
             connections: 2,
             may_start: self.may_start,
-            label,
+            label: Some(label),
         };
         cx.connect(service, self.address.server, &join.emit());
-        let (io, welcome, keys, inbox, signals, cause) = Default::default();
-        self.life = Some(Life {
-            since: now,
+        self.connections = Some(PathConnections {
+            since: cx.now(),
             join,
             service: Some(service),
-            io,
-            welcome,
-            keys,
-            inbox,
-            signals,
-            cause,
+            io: None,
+            response: None,
+            keys: Vec::new(),
+            key_buffers: None,
+            signals: VecDeque::new(),
+            cause: None,
         });
         Ok(())
     }
 
-    /// The server has accepted the service connection with this `welcome`.
+    /// The server has accepted the service connection with this `response`.
     pub(super) fn dial_io(
         &mut self,
         cx: &mut Context<'_>,
         domain: &Domain,
-        welcome: Welcome,
+        response: ConnectResponse,
     ) -> Result<()> {
-        let depth = welcome.geometry.depth;
+        let depth = response.geometry.depth;
         let config = self.settings(domain, &io_demand(depth)).send_segments(2);
-        let Some(life) = self.life.as_mut().filter(|life| life.cause.is_none()) else {
+        let Some(connections) =
+            self.connections.as_mut().filter(|connections| connections.cause.is_none())
+        else {
             return Ok(());
         };
-        let Some(service) = life.service else { return Ok(()) };
-        life.welcome = Some(Welcome {
-            label: welcome.label.filter(|_| welcome.label == life.join.label),
-            ..welcome
+        let Some(service) = connections.service else { return Ok(()) };
+        // A server shows that it knows fences by repeating this very label.
+        connections.response = Some(ConnectResponse {
+            label: response.label.filter(|_| response.label == connections.join.label),
+            ..response
         });
         let mut list = Buffer::from(vec![0; wire::info_response_bytes(depth)]);
         list.register(domain)?;
         cx.worker().receive(service, list, KEYS)?;
-        (1..service_demand().receive_depth())
-            .try_for_each(|_| cx.worker().receive(service, (), 0))?;
+        for _ in 1..service_demand().receive_depth() {
+            cx.worker().receive(service, (), 0)?;
+        }
 
         let room = usize::from(depth) * NEW_KEY_BYTES;
-        let inbox =
-            welcome.new_keys.then(|| Buffer::from(vec![0; room]).expose(domain, Access::empty()));
-        life.inbox = inbox.transpose()?;
-        let io = *life.io.insert(cx.create(&config, None)?);
-        (0..room).step_by(NEW_KEY_BYTES).try_for_each(|at| life.receive(cx.worker(), io, at))?;
-        cx.connect(io, self.address.server, &Join { connection: 1, ..life.join }.emit());
+        let key_buffers =
+            response.new_keys.then(|| Buffer::from(vec![0; room]).expose(domain, Access::empty()));
+        connections.key_buffers = key_buffers.transpose()?;
+        let io = *connections.io.insert(cx.create(&config, None)?);
+        for at in (0..room).step_by(NEW_KEY_BYTES) {
+            connections.receive(cx.worker(), io, at)?;
+        }
+        cx.connect(
+            io,
+            self.address.server,
+            &ConnectRequest { connection: 1, ..connections.join }.emit(),
+        );
         Ok(())
     }
 }
 
-impl Life {
+impl PathConnections {
     pub(super) fn has(&self, connection: ConnectionId) -> bool {
         [self.service, self.io].contains(&Some(connection))
     }
 
-    fn inbox_of(&self, connection: ConnectionId) -> Option<&Exposed> {
-        self.inbox.as_ref().filter(|_| self.io == Some(connection))
+    fn key_buffers_of(&self, connection: ConnectionId) -> Option<&Exposed> {
+        self.key_buffers.as_ref().filter(|_| self.io == Some(connection))
     }
 
     fn receive(&self, worker: &mut Worker, connection: ConnectionId, at: usize) -> Result<()> {
         let room = self
-            .inbox_of(connection)
-            .map(|inbox| inbox.part(at..at + NEW_KEY_BYTES))
+            .key_buffers_of(connection)
+            .map(|key_buffers| key_buffers.part(at..at + NEW_KEY_BYTES))
             .transpose()?;
         Ok(worker.receive(connection, room, at as u64)?)
     }
@@ -204,7 +215,10 @@ impl Life {
     ) -> Result<()> {
         let mut request = Buffer::from(wire::emit_info_request(name));
         request.register(domain)?;
-        self.service.map_or(Ok(()), |service| Ok(worker.post(service, Request::send(request))?))
+        if let Some(service) = self.service {
+            worker.post(service, Request::send(request))?;
+        }
+        Ok(())
     }
 
     /// Reads a receive that has succeeded, notes the keys in it, and posts another.
@@ -215,31 +229,31 @@ impl Life {
     ) -> Result<Arrival> {
         let connection = done.connection();
         let at = done.tag() as usize;
-        if let Some(welcome) = self.welcome.filter(|_| done.tag() == KEYS && self.io.is_some()) {
-            self.keys = wire::parse_info_response(&done.into_buffer()?, welcome.geometry)?;
+        if let Some(response) = self.response.filter(|_| done.tag() == KEYS && self.io.is_some()) {
+            self.keys = wire::parse_info_response(&done.into_buffer()?, response.geometry)?;
             return self.receive(worker, connection, 0).map(|()| Arrival::Keys);
         }
-        let signal = Signal::parse(done.immediate())?;
-        if let Signal::Response { chunk, .. } = signal {
+        let signal = Immediate::parse(done.immediate())?;
+        if let Immediate::Response { chunk, .. } = signal {
             let remote = self.keys.get(chunk as usize).filter(|_| self.io == Some(connection));
             let remote = *remote.ok_or_else(|| {
                 Error::protocol(format!("the server responds for chunk {chunk} out of place"))
             })?;
-            if let Some(inbox) = self.inbox_of(connection) {
+            if let Some(key_buffers) = self.key_buffers_of(connection) {
                 let len = if done.operation() == Operation::Receive { done.bytes() } else { 0 };
                 let bytes = &mut [0; NEW_KEY_BYTES][..len.min(NEW_KEY_BYTES)];
-                inbox.read_at(at, bytes)?;
+                key_buffers.read_at(at, bytes)?;
                 let key = wire::parse_new_key(bytes, chunk)?;
                 self.keys[chunk as usize] = Remote::new(remote.address(), key, remote.len());
             }
         }
         // This is refused if the connection has just closed, which its own event will say.
         let _ = self.receive(worker, connection, at);
-        Ok(Arrival::Signal(signal))
+        Ok(Arrival::Immediate(signal))
     }
 
     /// Sends `signal` behind those that wait, as far as there is room.
-    pub(super) fn signal(&mut self, worker: &mut Worker, signal: Option<Signal>) -> Result<()> {
+    pub(super) fn signal(&mut self, worker: &mut Worker, signal: Option<Immediate>) -> Result<()> {
         self.signals.extend(signal);
         while let Some(service) = self.service.filter(|&service| worker.send_room(service) > 0)
             && let Some(signal) = self.signals.pop_front()
@@ -258,18 +272,20 @@ impl Life {
 
     pub(super) fn close(&mut self, cx: &mut Context<'_>, cause: Error) {
         let cause = self.cause.get_or_insert(cause);
-        [self.service, self.io].into_iter().flatten().for_each(|id| cx.close(id, cause.clone()));
+        for id in [self.service, self.io].into_iter().flatten() {
+            cx.close(id, cause.clone());
+        }
     }
 }
 
 /// `cause`, in the server's words if it has rejected the connection.
 pub(super) fn explain(worker: &Worker, connection: ConnectionId, cause: Error) -> Error {
     let rejected = worker.info(connection).ok().filter(|_| cause.kind() == ErrorKind::Rejected);
-    let reason = match rejected.and_then(|info| Refusal::parse(&info.peer_data)) {
-        Some(Refusal { errno, reason }) if reason.is_empty() => {
+    let reason = match rejected.and_then(|info| Rejection::parse(&info.peer_data)) {
+        Some(Rejection { errno, reason }) if reason.is_empty() => {
             io::Error::from_raw_os_error(errno).to_string()
         }
-        Some(Refusal { reason, .. }) => reason,
+        Some(Rejection { reason, .. }) => reason,
         None => return cause,
     };
     Error::new(ErrorKind::Rejected, format!("the server has rejected the path: {reason}"))

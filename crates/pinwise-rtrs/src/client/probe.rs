@@ -17,7 +17,7 @@ use pinwise::{ConnectionConfig, ConnectionId, Demand, Domain, Error, ErrorKind, 
 use pinwise_runtime::{Backoff, Context};
 
 use super::PathAddress;
-use crate::wire::{Join, Refusal};
+use crate::wire::{ConnectRequest, Rejection};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 /// The server logs a line for each probe.
@@ -25,7 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// The questions after one lost path.
 pub(super) struct Probe {
-    join: Join,
+    join: ConnectRequest,
     /// The one that awaits its answer.
     pub(super) connection: Option<ConnectionId>,
     /// How many there have been, so that the paths that are up take turns.
@@ -35,9 +35,9 @@ pub(super) struct Probe {
 
 impl Probe {
     /// `lost` is how that path had asked to connect.
-    pub(super) fn new(lost: Join) -> Self {
+    pub(super) fn new(lost: ConnectRequest) -> Self {
         Self {
-            join: Join { may_start: false, ..lost },
+            join: ConnectRequest { may_start: false, ..lost },
             connection: None,
             sent: 0,
             backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE),
@@ -66,11 +66,11 @@ impl Probe {
     pub(super) fn handle_closed(&mut self, cx: &mut Context<'_>, cause: &Error) -> bool {
         let rejected = self.connection.take().filter(|_| cause.kind() == ErrorKind::Rejected);
         let info = rejected.and_then(|connection| cx.worker().info(connection).ok());
-        let refusal = info.and_then(|info| Refusal::parse(&info.peer_data));
+        let refusal = info.and_then(|info| Rejection::parse(&info.peer_data));
         refusal.is_some_and(|refusal| [libc::EEXIST, libc::ENXIO].contains(&refusal.errno))
     }
 
-    /// Ends it, so that a late answer is not taken for one about the path's next life.
+    /// Ends it, so that a late answer is not taken for one about the path's next connections.
     pub(super) fn cancel(self, cx: &mut Context<'_>) {
         if let Some(connection) = self.connection {
             cx.close(connection, Error::new(ErrorKind::Disconnected, "the probe is over"));

@@ -17,19 +17,19 @@ use pinwise::{Error, Result};
 
 use super::{PathId, Policy};
 use crate::{
-    heartbeat::{Heartbeat, Rhythm},
-    wire::Signal,
+    heartbeat::{Heartbeat, HeartbeatConfig},
+    wire::Immediate,
 };
 
 /// A path, from when it is up until its I/O connection has closed.
 #[derive(Debug)]
-pub(super) struct Live {
+pub(super) struct UpPath {
     /// By which it can be fenced, if its server knows fences.
     label: Option<u32>,
     /// It is being removed or closed, and gets no more requests.
     ending: bool,
     pub(super) in_flight: u32,
-    pub(super) heart: Heartbeat,
+    pub(super) heartbeat: Heartbeat,
 }
 
 /// What a lost path may still be using at a server that knows no fences.
@@ -43,7 +43,8 @@ struct Lingering {
 #[derive(Debug)]
 pub(super) struct Session {
     pub(super) policy: Policy,
-    paths: BTreeMap<PathId, Live>,
+    paths: BTreeMap<PathId, UpPath>,
+    /// The path that took the last request.
     latest: PathId,
     /// The path on which each chunk awaits its response.
     sent_on: Vec<Option<PathId>>,
@@ -51,11 +52,12 @@ pub(super) struct Session {
     free: Vec<u16>,
     /// Chunks that have a request to send, repeats first.
     unsent: VecDeque<u16>,
+    /// The labels of lost paths whose end the server has yet to confirm.
     fences: Vec<u32>,
     lingering: BTreeMap<PathId, Lingering>,
     /// Chunks that would be free, but for a path that lingers.
     held: Vec<u16>,
-    signals: VecDeque<(PathId, Signal)>,
+    signals: VecDeque<(PathId, Immediate)>,
 }
 
 impl Session {
@@ -80,7 +82,7 @@ impl Session {
         self.free = (0..depth).rev().collect();
     }
 
-    pub(super) fn path(&self, id: PathId) -> Option<&Live> {
+    pub(super) fn path(&self, id: PathId) -> Option<&UpPath> {
         self.paths.get(&id)
     }
 
@@ -102,13 +104,15 @@ impl Session {
     }
 
     /// What to send on a path's service connection.
-    pub(super) fn poll_signal(&mut self) -> Option<(PathId, Signal)> {
+    pub(super) fn poll_immediate(&mut self) -> Option<(PathId, Immediate)> {
         self.signals.pop_front()
     }
 
     /// Takes a chunk for a new request.
     pub(super) fn take_chunk(&mut self) -> Option<u16> {
-        self.free.pop().inspect(|&chunk| self.unsent.push_back(chunk))
+        let chunk = self.free.pop()?;
+        self.unsent.push_back(chunk);
+        Some(chunk)
     }
 
     /// Frees a chunk whose response has come, or that [`withdraw`](Self::withdraw) gave.
@@ -144,7 +148,7 @@ impl Session {
             Policy::RoundRobin => usable.next(),
             Policy::LeastInFlight => usable.min_by_key(|(_, path)| path.in_flight),
             Policy::LeastLatency => {
-                usable.min_by_key(|(_, path)| path.heart.round_trip.unwrap_or(Duration::MAX))
+                usable.min_by_key(|(_, path)| path.heartbeat.round_trip.unwrap_or(Duration::MAX))
             }
         }?;
         Some((chunk, id))
@@ -159,12 +163,14 @@ impl Session {
     }
 
     pub(super) fn handle_up(&mut self, id: PathId, label: Option<u32>, now: Instant) {
-        self.paths
-            .insert(id, Live { label, ending: false, in_flight: 0, heart: Heartbeat::new(now) });
+        self.paths.insert(
+            id,
+            UpPath { label, ending: false, in_flight: 0, heartbeat: Heartbeat::new(now) },
+        );
         if label.is_none() {
             // Linux's server has taken the place of the one that knew those paths.
             self.fences.clear();
-            // It lets a path up again only once the last life is gone.
+            // It lets a path up again only once its old connections are gone.
             self.handle_gone(id);
         } else {
             // And here pinwise's server has taken the place of Linux's.
@@ -172,12 +178,14 @@ impl Session {
                 self.handle_gone(lost);
             }
         }
-        self.signals.extend(self.fences.iter().map(|&label| (id, Signal::Fence(label))));
+        self.signals.extend(self.fences.iter().map(|&label| (id, Immediate::Fence(label))));
     }
 
     /// The path gets no more requests.
     pub(super) fn handle_ending(&mut self, id: PathId) {
-        self.paths.entry(id).and_modify(|path| path.ending = true);
+        if let Some(path) = self.paths.get_mut(&id) {
+            path.ending = true;
+        }
     }
 
     /// No more responses can come on the path. Returns the chunks that will be repeated.
@@ -194,7 +202,7 @@ impl Session {
         self.repeat(&ready);
         if let Some(label) = path.label {
             self.fences.push(label);
-            self.signals.extend(self.paths.keys().map(|&other| (other, Signal::Fence(label))));
+            self.signals.extend(self.paths.keys().map(|&other| (other, Immediate::Fence(label))));
         } else {
             self.lingering.insert(id, Lingering { chunks: repeats.clone(), writes });
         }
@@ -217,16 +225,16 @@ impl Session {
     }
 
     /// Returns the chunk and the errno if it is a response.
-    pub(super) fn handle_signal(
+    pub(super) fn handle_immediate(
         &mut self,
         id: PathId,
-        signal: Signal,
+        signal: Immediate,
         now: Instant,
     ) -> Result<Option<(u16, u16)>> {
         let Some(path) = self.paths.get_mut(&id) else { return Ok(None) };
-        path.heart.handle_traffic(now);
+        path.heartbeat.handle_traffic(now);
         match signal {
-            Signal::Response { chunk, errno } => {
+            Immediate::Response { chunk, errno } => {
                 let sent =
                     self.sent_on.get_mut(chunk as usize).and_then(|on| on.take_if(|on| *on == id));
                 sent.ok_or_else(|| {
@@ -237,18 +245,25 @@ impl Session {
                 path.in_flight -= 1;
                 return Ok(Some((chunk as u16, errno)));
             }
-            Signal::Heartbeat => self.signals.push_back((id, Signal::HeartbeatAck)),
-            Signal::HeartbeatAck => path.heart.handle_ack(now),
-            Signal::FenceAck(label) => self.fences.retain(|&fence| fence != label),
+            Immediate::Heartbeat => self.signals.push_back((id, Immediate::HeartbeatAck)),
+            Immediate::HeartbeatAck => path.heartbeat.handle_ack(now),
+            Immediate::FenceAck(label) => self.fences.retain(|&fence| fence != label),
             _ => return Err(Error::protocol(format!("the server sends an unexpected {signal:?}"))),
         }
         Ok(None)
     }
 
     /// Sends a heartbeat if one is due, or fails if the server has fallen silent.
-    pub(super) fn handle_tick(&mut self, id: PathId, now: Instant, rhythm: Rhythm) -> Result<()> {
-        if self.paths.get_mut(&id).map_or(Ok(false), |path| path.heart.poll(now, rhythm))? {
-            self.signals.push_back((id, Signal::Heartbeat));
+    pub(super) fn handle_tick(
+        &mut self,
+        id: PathId,
+        now: Instant,
+        heartbeats: HeartbeatConfig,
+    ) -> Result<()> {
+        if let Some(path) = self.paths.get_mut(&id)
+            && path.heartbeat.poll(now, heartbeats)?
+        {
+            self.signals.push_back((id, Immediate::Heartbeat));
         }
         Ok(())
     }
@@ -263,21 +278,27 @@ mod tests {
     fn session(policy: Policy, labelled: bool) -> Session {
         let mut session = Session::new(policy);
         session.set_depth(16);
-        PATHS
-            .iter()
-            .for_each(|&id| session.handle_up(id, labelled.then_some(id.0), Instant::now()));
+        for id in PATHS {
+            session.handle_up(id, labelled.then_some(id.0), Instant::now());
+        }
         session
     }
 
     /// Sends what can be sent, after `new` more requests, and lists the chunks and paths.
     fn send(session: &mut Session, new: usize) -> Vec<(u16, u32)> {
-        (0..new).for_each(|_| assert!(session.take_chunk().is_some()));
+        for _ in 0..new {
+            assert!(session.take_chunk().is_some());
+        }
         let next = || session.next(|_| true).inspect(|&(_, id)| session.handle_sent(id));
         std::iter::from_fn(next).map(|(chunk, id)| (chunk, id.0)).collect()
     }
 
     fn respond(session: &mut Session, path: u32, chunk: u32) -> Result<Option<(u16, u16)>> {
-        session.handle_signal(PathId(path), Signal::Response { chunk, errno: 0 }, Instant::now())
+        session.handle_immediate(
+            PathId(path),
+            Immediate::Response { chunk, errno: 0 },
+            Instant::now(),
+        )
     }
 
     #[test]
@@ -291,9 +312,9 @@ mod tests {
         let mut session = session(Policy::LeastLatency, false);
         let now = Instant::now();
         for (id, micros) in PATHS.into_iter().zip([30, 20, 10]) {
-            session.handle_tick(id, now, Rhythm::LINUX).unwrap();
+            session.handle_tick(id, now, HeartbeatConfig::LINUX).unwrap();
             session
-                .handle_signal(id, Signal::HeartbeatAck, now + Duration::from_micros(micros))
+                .handle_immediate(id, Immediate::HeartbeatAck, now + Duration::from_micros(micros))
                 .unwrap();
         }
         assert_eq!(send(&mut session, 2), [(0, 3), (1, 3)]);
@@ -307,8 +328,8 @@ mod tests {
         send(&mut session, 4);
         assert_eq!(session.handle_lost(PATHS[0], |_| true), [0, 3]);
         assert_eq!(send(&mut session, 1), []);
-        assert_eq!(session.signals, [2, 3].map(|id| (PathId(id), Signal::Fence(1))));
-        session.handle_signal(PATHS[2], Signal::FenceAck(1), Instant::now()).unwrap();
+        assert_eq!(session.signals, [2, 3].map(|id| (PathId(id), Immediate::Fence(1))));
+        session.handle_immediate(PATHS[2], Immediate::FenceAck(1), Instant::now()).unwrap();
         assert_eq!(send(&mut session, 0), [(0, 2), (3, 3), (4, 2)]);
     }
 

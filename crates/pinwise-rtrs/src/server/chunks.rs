@@ -1,4 +1,5 @@
-//! A session's chunks, in a protection domain of their own.
+//! A session's chunks: one MR, in a PD of its own. The client may write them at any time, so they
+//! are only ever copied from, and never borrowed.
 
 use pinwise::{Access, Arena, Domain, Exposed, RegionOptions, Remote, Result, Window};
 
@@ -17,7 +18,7 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    /// With `windows`, peers reach them only through those.
+    /// With `windows`, the MR grants peers nothing, and they reach the chunks only through those.
     pub(super) fn new(domain: Domain, geometry: Geometry, windows: bool) -> Result<Self> {
         let size = geometry.chunk();
         let depth = usize::from(geometry.depth);
@@ -61,7 +62,9 @@ impl Chunks {
 
     /// Any of them may have pages, from a request that never arrived whole.
     pub(super) fn suspect_all(&mut self) {
-        self.kept.iter_mut().for_each(|kept| *kept = (*kept).max(1));
+        for kept in &mut self.kept {
+            *kept = (*kept).max(1);
+        }
     }
 
     pub(super) fn has_pages(&self) -> bool {
@@ -71,6 +74,7 @@ impl Chunks {
     /// Gives back the pages of those that have long been unused. No write may be half done, and no
     /// response half sent.
     pub(super) fn sweep(&mut self, is_busy: impl Fn(usize) -> bool) -> Result<()> {
+        // Neighbours go in one system call. The step past the last chunk ends the last run.
         let mut run = None;
         for chunk in 0..=self.kept.len() {
             let kept = self.kept.get_mut(chunk).filter(|kept| **kept > 0 && !is_busy(chunk));

@@ -1,11 +1,11 @@
-//! A server's settings, and the sizes that follow from them and a budget.
+//! A server's settings, and the sizes that follow from them and a budget. It is arithmetic alone.
 
 use std::time::Duration;
 
 use pinwise::{ByteSize, Error, ErrorKind, Result};
 use pinwise_runtime::RuntimeConfig;
 
-use crate::{heartbeat::Rhythm, wire::Geometry};
+use crate::{heartbeat::HeartbeatConfig, wire::Geometry};
 
 /// What a chunk holds beside data, as in Linux. It keeps every chunk on a page.
 const HEADER: usize = 4096;
@@ -20,17 +20,19 @@ const DEPTHS: std::ops::RangeInclusive<u32> = 2..=4096;
 /// One part in this many of a session's share is left for its queues, and at least this much.
 const QUEUES_PART: usize = 8;
 const LEAST_FOR_QUEUES: usize = 128 << 10;
+/// What a server is charged with no session: its worker and a listener on `soft`, which has the largest.
+const SERVER_BYTES: usize = 416 << 10;
 
 /// The settings of a [`Server`](crate::Server).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerConfig {
-    max_sessions: u32,
+    pub(super) max_sessions: u32,
     queue_depth: Option<u32>,
     max_io_size: Option<usize>,
     pub(super) always_invalidate: bool,
     pub(super) runtime: RuntimeConfig,
-    pub(super) rhythm: Rhythm,
+    pub(super) heartbeats: HeartbeatConfig,
 }
 
 impl Default for ServerConfig {
@@ -41,7 +43,7 @@ impl Default for ServerConfig {
             max_io_size: None,
             always_invalidate: false,
             runtime: RuntimeConfig::new(),
-            rhythm: Rhythm::LINUX,
+            heartbeats: HeartbeatConfig::LINUX,
         }
     }
 }
@@ -69,6 +71,18 @@ impl Sizes {
     /// What is left for one session's queues.
     pub(super) fn queue_bytes(&self) -> usize {
         (self.chunk_bytes() / (QUEUES_PART - 1)).max(LEAST_FOR_QUEUES)
+    }
+
+    /// What is set aside for one session, so that a path which is lost finds its room again. The other
+    /// half of its room for queues is for the CQs of all sessions.
+    pub(super) fn reserve(&self) -> usize {
+        self.chunk_bytes() + self.queue_bytes() / 2
+    }
+
+    /// The least budget that holds this many sessions of these sizes.
+    pub(super) fn budget_for(&self, sessions: usize) -> usize {
+        let shares = sessions.saturating_mul(self.chunk_bytes() + self.queue_bytes());
+        shares.max(sessions.saturating_mul(self.reserve()).saturating_add(SERVER_BYTES))
     }
 
     pub(super) fn geometry(&self) -> Geometry {
@@ -110,8 +124,8 @@ impl ServerConfig {
     }
 
     /// The settings of its thread, among them [who may connect](RuntimeConfig::allow): by default,
-    /// only this host. Unless they have a [handshake timeout](RuntimeConfig::handshake_timeout) it is 30 s, in which Linux's client makes a
-    /// connection for each of its processors.
+    /// only this host. Unless they have a [handshake timeout](RuntimeConfig::handshake_timeout) it is 30 s,
+    /// in which Linux's client makes a connection for each of its processors.
     pub fn runtime(self, runtime: RuntimeConfig) -> Self {
         Self { runtime, ..self }
     }
@@ -119,15 +133,15 @@ impl ServerConfig {
     /// How often a path is asked whether it is there, and the silence that then ends it; 5 s and 30 s by
     /// default, as in Linux.
     pub fn heartbeat(self, interval: Duration, timeout: Duration) -> Self {
-        Self { rhythm: Rhythm { interval, timeout }, ..self }
+        Self { heartbeats: HeartbeatConfig { interval, timeout }, ..self }
     }
 
     /// The sizes under a budget of this many bytes. They depend on nothing else, not even the device,
     /// because Linux's client does not survive a change when it reconnects.
     ///
-    /// An eighth of a session's share is left for its queues. To fit the rest, its depth shrinks from 512
-    /// to 16, and then its chunks from 128 KiB to 8. If that is not enough, or both are fixed, there are
-    /// fewer sessions.
+    /// A session's share is `budget / max_sessions`, of which 7/8 is for chunks: 512 MiB / 32 gives 14 MiB,
+    /// or 112 chunks of 128 KiB. To fit, the depth shrinks from 512 to 16, and then the chunks shrink to
+    /// 8 KiB. If that is not enough, or both are fixed, there are fewer sessions.
     pub fn sizes(&self, budget: usize) -> Result<Sizes> {
         self.check()?;
         let share = budget / self.max_sessions as usize;
@@ -155,10 +169,11 @@ impl ServerConfig {
             )));
         }
         let one = Sizes { sessions: 1, queue_depth, max_io_size, chunk_size };
-        let need = one.chunk_bytes() + one.queue_bytes();
-        let sessions = (budget / need).min(self.max_sessions as usize) as u32;
+        let by_shares = budget / (one.chunk_bytes() + one.queue_bytes());
+        let by_reserves = budget.saturating_sub(SERVER_BYTES) / one.reserve();
+        let sessions = by_shares.min(by_reserves).min(self.max_sessions as usize) as u32;
         if sessions == 0 {
-            let need = ByteSize::from(need);
+            let need = ByteSize::from(one.budget_for(1));
             let budget = ByteSize::from(budget);
             let message = format!(
                 "one session of {chunks} needs {need} with its queues, and the budget is {budget}"
@@ -180,7 +195,7 @@ impl ServerConfig {
         } else if let Some(io) = self.max_io_size.filter(bad_io) {
             format!("the I/O size is {io} bytes, and must be a multiple of 4 KiB up to 512 KiB")
         } else {
-            return self.rhythm.check();
+            return self.heartbeats.check();
         };
         Err(Error::invalid_input(why))
     }
@@ -205,12 +220,19 @@ mod tests {
             (128, (32, 28, 128)),
             (64, (32, 16, 112)),
             (8, (32, 16, 8)),
-            (1, (4, 16, 8)),
+            (1, (3, 16, 8)),
         ];
         for (mib, expected) in expected {
             assert_eq!(sizes(&config, mib), expected, "{mib} MiB");
         }
         assert_eq!(config.sizes(200 << 10).unwrap_err().kind(), ErrorKind::SystemLimit);
+    }
+
+    #[test]
+    fn the_server_itself_fits_beside_its_sessions() {
+        let device = pinwise::Device::open("soft").unwrap();
+        let own = pinwise::Worker::estimate(&device) + pinwise::Worker::estimate_listener(&device);
+        assert!(own <= SERVER_BYTES, "{own}");
     }
 
     #[test]

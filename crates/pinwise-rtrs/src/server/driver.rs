@@ -1,4 +1,5 @@
-//! The server's loop: admits connections to sessions, and routes what happens to each.
+//! The server's thread. It admits connections to sessions, and routes each completion and response
+//! to its session. The rules of a session are in `session`, and its QPs in `session_driver`.
 
 use std::{
     convert::Infallible,
@@ -13,13 +14,13 @@ use slab::Slab;
 
 use super::{
     Event, ServerConfig, Service, Sizes,
-    service::{Responses, Ticket},
+    service::{RequestId, Responses},
     session::Route,
-    tenant::Tenant,
+    session_driver::SessionDriver,
 };
 use crate::{
-    heartbeat::Rhythm,
-    wire::{Geometry, Join, Refusal, Welcome},
+    heartbeat::HeartbeatConfig,
+    wire::{ConnectRequest, ConnectResponse, Geometry, Rejection},
 };
 
 /// Beyond its own share, one session's queues may take this part of the budget, and no more.
@@ -31,6 +32,7 @@ pub(super) struct Shared<S> {
     pub(super) geometry: Geometry,
     pub(super) always_invalidate: bool,
     pub(super) draining: bool,
+    /// Counts the turns of the loop.
     pub(super) turn: u64,
     pub(super) responses: Arc<Responses>,
     /// Scratch for one request's message.
@@ -47,14 +49,14 @@ impl<S> Shared<S> {
 
 pub(super) struct Driver<S: Service> {
     shared: Shared<S>,
-    tenants: Slab<Tenant<S>>,
-    /// Each connection's tenant.
-    places: ConnectionMap<(usize, Route)>,
+    sessions: Slab<SessionDriver<S>>,
+    /// Each connection's session, and its place in that.
+    routes: ConnectionMap<(usize, Route)>,
     device: Device,
     sizes: Sizes,
-    rhythm: Rhythm,
-
-    responses: Vec<(Ticket, u16)>,
+    heartbeats: HeartbeatConfig,
+    /// Scratch for one turn.
+    responses: Vec<(RequestId, u16)>,
 }
 
 impl<S: Service> Driver<S> {
@@ -77,79 +79,79 @@ impl<S: Service> Driver<S> {
         };
         Self {
             shared,
-            tenants: Slab::new(),
-            places: ConnectionMap::default(),
+            sessions: Slab::new(),
+            routes: ConnectionMap::default(),
             device: cx.worker().device().clone(),
             sizes,
-            rhythm: config.rhythm,
-
+            heartbeats: config.heartbeats,
             responses: Vec::new(),
         }
     }
 
-    fn tenant_for(&mut self, join: &Join, peer: SocketAddr) -> Result<usize, Refusal> {
+    /// Finds the session that a request to connect names, or starts it.
+    fn session_for(&mut self, join: &ConnectRequest, peer: SocketAddr) -> Result<usize, Rejection> {
         let most = self.sizes.sessions as usize;
         if let Some((key, _)) =
-            self.tenants.iter().find(|(_, tenant)| tenant.first.session == join.session)
+            self.sessions.iter().find(|(_, session)| session.first.session == join.session)
         {
             return Ok(key);
         } else if !join.may_start {
-            return Err(Refusal::new(libc::ENXIO, "this server does not hold the session"));
-        } else if self.tenants.len() >= most {
-            return Err(Refusal::new(
+            return Err(Rejection::new(libc::ENXIO, "this server does not hold the session"));
+        } else if self.sessions.len() >= most {
+            return Err(Rejection::new(
                 libc::EUSERS,
                 format!("the server is at its limit of {most} sessions"),
             ));
         }
-        let key = self.tenants.vacant_key();
+        let key = self.sessions.vacant_key();
         let budget = self.device.domain().owner().budget();
         let cap = (budget.limit() / most).saturating_add(budget.limit() / BORROWED_PART);
         let owner =
             budget.owner_builder(format!("sessions of {}", peer.ip().to_canonical())).cap(cap);
-        // So that a path which is lost finds its room again. The rest is for the completion queues of all.
-        let owner = owner.reserve(self.sizes.chunk_bytes() + self.sizes.queue_bytes() / 2);
-        let tenant = (owner.build())
+        let owner = owner.reserve(self.sizes.reserve());
+        // A PD of its own keeps this session's rkeys from working on another's connections.
+        let session = (owner.build())
             .and_then(|owner| self.device.charged_to(&owner).create_domain())
-            .and_then(|domain| Tenant::new(*join, key, domain, &self.shared));
-        tenant
-            .map(|tenant| self.tenants.insert(tenant))
-            .map_err(|error| Refusal::new(libc::ENOMEM, error))
+            .and_then(|domain| SessionDriver::new(*join, key, domain, &self.shared));
+        session
+            .map(|session| self.sessions.insert(session))
+            .map_err(|error| Rejection::new(libc::ENOMEM, error))
     }
 
     fn admit(
         &mut self,
         cx: &mut Context<'_>,
         incoming: &Incoming,
-    ) -> Result<(ConnectionId, Welcome), Refusal> {
-        let join =
-            Join::parse(incoming.data()).map_err(|error| Refusal::new(libc::EPROTO, error))?;
-        let key = self.tenant_for(&join, incoming.peer_addr())?;
-        let tenant = &mut self.tenants[key];
-        let admitted = tenant.session.handle_join(&join).and_then(|route| {
-            let made = tenant.create(cx, &self.shared, (route, &join), incoming.peer_addr());
+    ) -> Result<(ConnectionId, ConnectResponse), Rejection> {
+        let join = ConnectRequest::parse(incoming.data())
+            .map_err(|error| Rejection::new(libc::EPROTO, error))?;
+        let key = self.session_for(&join, incoming.peer_addr())?;
+        let session = &mut self.sessions[key];
+        let admitted = session.state.handle_connect_request(&join).and_then(|route| {
+            let made = session.create(cx, &self.shared, route, &join, incoming.peer_addr());
             made.map(|id| (id, route)).map_err(|error| {
-                tenant.handle_closed(route, error.clone(), cx.now());
-                Refusal::new(libc::ENOMEM, error)
+                session.handle_closed(route, error.clone(), cx.now());
+                Rejection::new(libc::ENOMEM, error)
             })
         });
         self.settle(cx, key);
         let (id, route) = admitted?;
-        self.places.insert(id, (key, route));
+        self.routes.insert(id, (key, route));
         let Shared { geometry, always_invalidate, .. } = self.shared;
-        Ok((id, Welcome { geometry, new_keys: always_invalidate, label: join.label }))
+        Ok((id, ConnectResponse { geometry, new_keys: always_invalidate, label: join.label }))
     }
 
-    /// Follows every input to a session.
+    /// Carries out what a session has decided after an input, and drops it with its last path.
     fn settle(&mut self, cx: &mut Context<'_>, key: usize) {
-        self.tenants[key].act(cx, &mut self.shared);
-        if self.tenants[key].session.paths() == 0 {
-            self.tenants.remove(key);
+        self.sessions[key].act(cx, &mut self.shared);
+        if self.sessions[key].state.paths() == 0 {
+            self.sessions.remove(key);
         }
     }
 
     fn keep_ticking(&mut self, cx: &mut Context<'_>) {
-        if !self.tenants.is_empty() {
-            cx.set_timer_by(cx.now() + self.rhythm.tick(), 0);
+        if !self.sessions.is_empty() {
+            cx.set_timer_by(cx.now() + self.heartbeats.tick(), 0);
         }
     }
 }
@@ -163,10 +165,10 @@ impl<S: Service> Handler for Driver<S> {
 
     fn handle_incoming(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
         match self.admit(cx, &incoming) {
-            Ok((id, welcome)) => {
-                cx.accept(incoming, id, &welcome.emit());
+            Ok((id, response)) => {
+                cx.accept(incoming, id, &response.emit());
                 // Closing a path of a session that is open would make no room for another.
-                if self.places.get_mut(id).is_some_and(|(key, _)| self.tenants[*key].is_open()) {
+                if self.routes.get_mut(id).is_some_and(|(key, _)| self.sessions[*key].is_open()) {
                     cx.mark_proven(id);
                 }
             }
@@ -187,31 +189,32 @@ impl<S: Service> Handler for Driver<S> {
     }
 
     fn handle_completion(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
-        let place = self.places.get_mut(done.connection()).copied();
-        let Some((key, route)) = place.filter(|_| done.result().is_ok()) else { return Ok(()) };
-        let tenant = &mut self.tenants[key];
-        if let Err(cause) = tenant.handle_completion(cx, &mut self.shared, (route, cx.now()), done)
-        {
-            tenant.session.close(route.path, cause);
+        // A failed work request has closed its connection, and `handle_closed` gets the better cause.
+        let found = self.routes.get_mut(done.connection()).copied();
+        let Some((key, route)) = found.filter(|_| done.result().is_ok()) else { return Ok(()) };
+        let session = &mut self.sessions[key];
+        if let Err(cause) = session.handle_completion(cx, &mut self.shared, route, done) {
+            session.state.close(route.path, cause);
         }
         self.settle(cx, key);
         Ok(())
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, id: ConnectionId, cause: Error) {
-        if let Some((key, route)) = self.places.remove(id) {
-            self.tenants[key].handle_closed(route, cause, cx.now());
+        if let Some((key, route)) = self.routes.remove(id) {
+            self.sessions[key].handle_closed(route, cause, cx.now());
             self.settle(cx, key);
         }
     }
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, _: u64) -> Result<()> {
-        for (_, tenant) in &mut self.tenants {
+        for (_, session) in &mut self.sessions {
+            // A card pins the chunks, so only `soft` can give their pages back.
             if self.device.supports(Features::HOST_PROGRESS) {
-                tenant.sweep(cx);
+                session.sweep(cx);
             }
-            tenant.session.handle_tick(cx.now(), self.rhythm);
-            tenant.act(cx, &mut self.shared);
+            session.state.handle_tick(cx.now(), self.heartbeats);
+            session.act(cx, &mut self.shared);
         }
 
         self.keep_ticking(cx);
@@ -221,15 +224,15 @@ impl<S: Service> Handler for Driver<S> {
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
         let mut responses = std::mem::take(&mut self.responses);
         self.shared.responses.collect(&mut responses);
-        for (ticket, errno) in responses.drain(..) {
-            let session = &mut self.tenants[ticket.session].session;
+        for (request_id, errno) in responses.drain(..) {
+            let session = &mut self.sessions[request_id.session].state;
             // If this was a repeat, the first try may lie in a completion queue that was polled just before
             // it came. One more turn finds that while the chunk is still busy.
-            if ticket.turn == self.shared.turn && session.paths() > 1 {
-                self.shared.responses.post((ticket, errno));
+            if request_id.turn == self.shared.turn && session.paths() > 1 {
+                self.shared.responses.post((request_id, errno));
             } else {
-                session.handle_response(ticket.chunk, errno, cx.now());
-                self.settle(cx, ticket.session);
+                session.handle_response(request_id.chunk, errno, cx.now());
+                self.settle(cx, request_id.session);
             }
         }
         self.responses = responses;
@@ -240,11 +243,13 @@ impl<S: Service> Handler for Driver<S> {
 
     fn handle_shutdown(&mut self, _: &mut Context<'_>, _: Instant) -> Result<()> {
         self.shared.draining = true;
-        self.tenants.iter_mut().for_each(|(_, tenant)| tenant.start_draining());
+        for (_, session) in &mut self.sessions {
+            session.start_draining();
+        }
         Ok(())
     }
 
     fn is_drained(&self) -> bool {
-        self.tenants.iter().all(|(_, tenant)| tenant.is_drained())
+        self.sessions.iter().all(|(_, session)| session.is_drained())
     }
 }

@@ -9,8 +9,8 @@ use pinwise::{Error, ErrorKind, Result};
 
 use super::session::{Action, Layout, Post, Route, Session};
 use crate::{
-    heartbeat::Rhythm,
-    wire::{Header, Join, Signal},
+    heartbeat::HeartbeatConfig,
+    wire::{ConnectRequest, Header, Immediate},
 };
 
 const DEPTH: u8 = 4;
@@ -32,18 +32,18 @@ struct World {
 
 impl World {
     fn join(&mut self, byte: u8) {
-        let [path, life, connection, extra] = [0, 2, 4, 6].map(|shift| byte >> shift & 3);
-        let join = Join {
+        let [path, dials, connection, extra] = [0, 2, 4, 6].map(|shift| byte >> shift & 3);
+        let join = ConnectRequest {
             session: [0; 16],
             path: [path; 16],
-            life: u16::from(life) * 0x5555,
+            dials: u16::from(dials) * 0x5555,
             connection: (connection % (extra + 1)).into(),
             connections: (extra + 1).into(),
             may_start: true,
             label: Some((byte & 15).into()).filter(|_| path > 0),
         };
-        assert_eq!(Join::parse(&join.emit()).unwrap(), join);
-        if let Ok(route) = self.session.handle_join(&join) {
+        assert_eq!(ConnectRequest::parse(&join.emit()).unwrap(), join);
+        if let Ok(route) = self.session.handle_connect_request(&join) {
             assert!(!self.open.contains(&route), "two connections have one place");
             self.labels.entry(route.path).or_insert(join.label);
             self.open.push(route);
@@ -60,9 +60,12 @@ impl World {
             return Ok(());
         }
         if kind == 1 {
-            let signals =
-                [Signal::Heartbeat, Signal::HeartbeatAck, Signal::Fence((byte >> 4).into())];
-            return self.session.handle_signal(
+            let signals = [
+                Immediate::Heartbeat,
+                Immediate::HeartbeatAck,
+                Immediate::Fence((byte >> 4).into()),
+            ];
+            return self.session.handle_immediate(
                 route.path,
                 signals[usize::from(byte % 3)],
                 self.now,
@@ -87,7 +90,9 @@ impl World {
 
     fn respond(&mut self, chunk: u16) {
         self.running.remove(&chunk);
-        self.awaited.values_mut().for_each(|chunks| _ = chunks.remove(&chunk));
+        for chunks in self.awaited.values_mut() {
+            chunks.remove(&chunk);
+        }
         self.session.handle_response(chunk, 0, self.now);
     }
 
@@ -100,13 +105,13 @@ impl World {
                 Action::Post(route, Post::Answer { chunk, .. }) => {
                     assert!(self.asked.remove(&(route.path, chunk)), "an answer to no request");
                 }
-                Action::Post(route, Post::Shut { chunk, serial }) => {
+                Action::Post(route, Post::Invalidate { chunk, serial }) => {
                     self.shutting.push((route, chunk, serial))
                 }
                 Action::Post(route, Post::Keys) => {
                     assert!(self.awaited[&route.path].is_empty(), "keys while an old request runs");
                 }
-                Action::Post(_, Post::Signal(Signal::FenceAck(label))) => {
+                Action::Post(_, Post::Immediate(Immediate::FenceAck(label))) => {
                     assert!(self.labels.values().all(|&it| it != Some(label)), "a fence is early");
                 }
                 Action::Retire { path } => {
@@ -145,11 +150,11 @@ pub fn session(bytes: &[u8]) {
             (13 | 14, _) if !world.shutting.is_empty() => {
                 let (_, chunk, serial) =
                     world.shutting.remove(usize::from(byte) % world.shutting.len());
-                world.session.handle_shut(chunk, serial);
+                world.session.handle_invalidated(chunk, serial);
             }
             (15, _) => {
                 world.now += Duration::from_secs((byte % 32).into());
-                world.session.handle_tick(world.now, Rhythm::LINUX);
+                world.session.handle_tick(world.now, HeartbeatConfig::LINUX);
             }
             _ => {}
         }

@@ -1,15 +1,15 @@
-//! The server.
+//! The server as its user holds it: the checks at its start, its thread and its events.
 
 mod chunks;
 mod config;
 mod driver;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
-mod link;
-mod queues;
+mod send_queue;
 mod service;
 mod session;
-mod tenant;
+mod session_driver;
+mod sizing;
 
 use std::{
     fmt, iter,
@@ -28,10 +28,10 @@ use pinwise_runtime::{Runtime, Stopper};
 use self::driver::Driver;
 pub use self::{
     config::{ServerConfig, Sizes},
-    queues::Footprint,
     service::{ClientInfo, Direction, Request, Service},
+    sizing::Footprint,
 };
-use crate::heartbeat::Rhythm;
+use crate::heartbeat::HeartbeatConfig;
 
 /// Events that wait for their reader.
 const EVENTS: usize = 256;
@@ -84,6 +84,7 @@ impl fmt::Display for Event {
 
 /// Serves sessions on a thread of its own. Dropping it ends them without waiting for their requests.
 #[derive(Debug)]
+#[doc(alias = "rtrs_srv_open")]
 pub struct Server {
     runtime: Runtime,
     addresses: Vec<SocketAddr>,
@@ -115,7 +116,8 @@ impl Server {
         let sizes = config.sizes(device.domain().owner().budget().limit())?;
         check_room(device, sizes, config.always_invalidate)?;
 
-        let settings = config.runtime.clone().default_handshake_timeout(Rhythm::LINUX.timeout);
+        let settings =
+            config.runtime.clone().default_handshake_timeout(HeartbeatConfig::LINUX.timeout);
         let settings = settings.this_host_by_default();
         let mut runtime = Runtime::new(device, settings);
         let mut bound = Vec::new();

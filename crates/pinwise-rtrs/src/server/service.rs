@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use pinwise::{Exposed, Result};
 use pinwise_runtime::Mailbox;
 
-use crate::wire::Signal;
+use crate::wire::Immediate;
 
 /// What a [`Server`](crate::Server) does with requests. Its methods run on the network's thread, and must
 /// not block: hand slow work to other threads, with its [`Request`].
@@ -56,7 +56,7 @@ pub enum Direction {
 
 /// Names a request to the driver.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(super) struct RequestId {
     pub(super) session: usize,
     pub(super) chunk: u16,
     /// The turn of the loop in which it was given out.
@@ -64,13 +64,13 @@ pub(super) struct Ticket {
 }
 
 /// Where responses wait for the network's thread. There is at most one for each chunk.
-pub(super) type Responses = Mailbox<(Ticket, u16)>;
+pub(super) type Responses = Mailbox<(RequestId, u16)>;
 
 /// A request that awaits its response, which any thread may give. Dropping it responds with `EIO`.
 pub struct Request {
     pub(super) data: Exposed,
     pub(super) direction: Direction,
-    pub(super) ticket: Ticket,
+    pub(super) request_id: RequestId,
     pub(super) responses: Arc<Responses>,
     pub(super) errno: i32,
 }
@@ -97,13 +97,13 @@ impl Request {
 
     /// Responds with this errno, from 1 to 511.
     pub fn refuse(mut self, errno: i32) {
-        self.errno = if (1..=Signal::MOST_ERRNO).contains(&errno) { errno } else { libc::EIO };
+        self.errno = if (1..=Immediate::MOST_ERRNO).contains(&errno) { errno } else { libc::EIO };
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        self.responses.post((self.ticket, self.errno as u16));
+        self.responses.post((self.request_id, self.errno as u16));
     }
 }
 

@@ -18,8 +18,8 @@ use pinwise::{Error, ErrorKind, Remote, Result};
 use slab::Slab;
 
 use crate::{
-    heartbeat::{Heartbeat, Rhythm},
-    wire::{Header, Join, Refusal, Signal},
+    heartbeat::{Heartbeat, HeartbeatConfig},
+    wire::{ConnectRequest, Header, Immediate, Rejection},
 };
 
 /// As in Linux.
@@ -46,7 +46,7 @@ pub(super) struct Layout {
     pub(super) data: u32,
     pub(super) message_start: u32,
     pub(super) message: u16,
-    /// Of the message.
+    /// A hash of the message, which tells a repeat from another request of the same shape.
     digest: u32,
 }
 
@@ -63,11 +63,11 @@ impl Layout {
 /// Something to send on a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Post {
-    Signal(Signal),
+    Immediate(Immediate),
     /// The path's keys, which make it usable.
     Keys,
-    /// End the path's key to the chunk, and [report](Session::handle_shut) that with this serial.
-    Shut {
+    /// End the path's key to the chunk, and [report](Session::handle_invalidated) that with this serial.
+    Invalidate {
         chunk: u16,
         serial: u32,
     },
@@ -99,10 +99,13 @@ pub(super) enum Action {
 
 #[derive(Debug)]
 enum Phase {
+    /// Its connections are still being made.
     Joining,
-    /// For this many of the requests up to that serial.
+    /// It gets its rkeys once the requests that were running have ended.
     Waiting {
+        /// How many of those are left.
         requests: usize,
+        /// The serial of the last of them.
         until: u64,
     },
     Up(Heartbeat),
@@ -111,7 +114,7 @@ enum Phase {
 
 #[derive(Debug)]
 struct Path {
-    join: Join,
+    join: ConnectRequest,
     phase: Phase,
     joined: Vec<bool>,
     /// Connections that have joined and not closed.
@@ -127,7 +130,9 @@ struct Chunk {
     /// Who has sent its request, and where each wants the data. None while it is free.
     senders: Vec<(Route, Option<Remote>)>,
     layout: Layout,
+    /// Its request's number among all of the session's.
     serial: u64,
+    /// The service has the request. Before that, it may wait for its rkey to end.
     running: bool,
 }
 
@@ -135,7 +140,9 @@ struct Chunk {
 pub(super) struct Session {
     paths: Slab<Path>,
     chunks: Vec<Chunk>,
+    /// The chunks that have a request.
     busy: usize,
+    /// Of the latest request.
     serial: u64,
     always_invalidate: bool,
     actions: VecDeque<Action>,
@@ -144,8 +151,14 @@ pub(super) struct Session {
 impl Session {
     pub(super) fn new(depth: u16, always_invalidate: bool) -> Self {
         let chunks = (0..depth).map(|_| Chunk::default()).collect();
-        let (paths, actions) = Default::default();
-        Self { paths, chunks, busy: 0, serial: 0, always_invalidate, actions }
+        Self {
+            paths: Slab::new(),
+            chunks,
+            busy: 0,
+            serial: 0,
+            always_invalidate,
+            actions: VecDeque::new(),
+        }
     }
 
     pub(super) fn poll_action(&mut self) -> Option<Action> {
@@ -165,24 +178,27 @@ impl Session {
     }
 
     /// Admits a connection, whose end must be [reported](Self::handle_closed).
-    pub(super) fn handle_join(&mut self, join: &Join) -> Result<Route, Refusal> {
+    pub(super) fn handle_connect_request(
+        &mut self,
+        join: &ConnectRequest,
+    ) -> Result<Route, Rejection> {
         if join.connections > MOST_CONNECTIONS {
             let reason =
                 format!("a path may have {MOST_CONNECTIONS} connections, not {}", join.connections);
-            return Err(Refusal::new(libc::E2BIG, reason));
+            return Err(Rejection::new(libc::E2BIG, reason));
         }
         let mut known =
             self.find(|path| path.join.path == join.path && !matches!(path.phase, Phase::Closing));
-        // A client that dials a path again has given up its last life, whatever this end has noticed.
+        // A client that dials a path again has given up its earlier connections, whatever this end has noticed.
         let is_later =
-            |old: &mut usize| join.life.wrapping_sub(self.paths[*old].join.life) as i16 > 0;
+            |old: &mut usize| join.dials.wrapping_sub(self.paths[*old].join.dials) as i16 > 0;
         if let Some(old) = known.take_if(is_later) {
             self.close(old, Error::new(ErrorKind::Disconnected, "the client has dialled it again"));
         }
         let key = match known {
             Some(key) => key,
             None if self.paths.len() >= MOST_PATHS => {
-                return Err(Refusal::new(
+                return Err(Rejection::new(
                     libc::EMLINK,
                     format!("a session may have {MOST_PATHS} paths"),
                 ));
@@ -198,10 +214,10 @@ impl Session {
         };
         let path = &mut self.paths[key];
         let number = usize::from(join.connection);
-        if (path.join.life, path.join.connections) != (join.life, join.connections)
+        if (path.join.dials, path.join.connections) != (join.dials, join.connections)
             || path.joined[number]
         {
-            return Err(Refusal::new(libc::ECONNRESET, "the path exists already"));
+            return Err(Rejection::new(libc::ECONNRESET, "the path exists already"));
         }
         path.joined[number] = true;
         path.open += 1;
@@ -237,7 +253,7 @@ impl Session {
     /// Notes that the path has sent something, and says whether to heed it.
     pub(super) fn handle_traffic(&mut self, key: usize, now: Instant) -> Result<bool> {
         match &mut self.paths[key].phase {
-            Phase::Up(heart) => heart.handle_traffic(now),
+            Phase::Up(heartbeat) => heartbeat.handle_traffic(now),
             Phase::Closing => return Ok(false),
             _ => return Err(Error::protocol("the client sends before it has its keys")),
         }
@@ -245,12 +261,17 @@ impl Session {
     }
 
     /// Anything but a request.
-    pub(super) fn handle_signal(&mut self, key: usize, signal: Signal, now: Instant) -> Result<()> {
+    pub(super) fn handle_immediate(
+        &mut self,
+        key: usize,
+        signal: Immediate,
+        now: Instant,
+    ) -> Result<()> {
         let path = &mut self.paths[key];
         match (signal, &mut path.phase) {
-            (Signal::Heartbeat, _) => self.signal(key, Signal::HeartbeatAck),
-            (Signal::HeartbeatAck, Phase::Up(heart)) => heart.handle_ack(now),
-            (Signal::Fence(label), _) if path.fences.len() < MOST_PATHS => {
+            (Immediate::Heartbeat, _) => self.signal(key, Immediate::HeartbeatAck),
+            (Immediate::HeartbeatAck, Phase::Up(heartbeat)) => heartbeat.handle_ack(now),
+            (Immediate::Fence(label), _) if path.fences.len() < MOST_PATHS => {
                 path.fences.push(label);
                 if let Some(lost) = self.find(|path| path.join.label == Some(label)) {
                     self.close(
@@ -265,8 +286,8 @@ impl Session {
         Ok(())
     }
 
-    fn signal(&mut self, path: usize, signal: Signal) {
-        self.actions.push_back(Action::Post(Route::service(path), Post::Signal(signal)));
+    fn signal(&mut self, path: usize, signal: Immediate) {
+        self.actions.push_back(Action::Post(Route::service(path), Post::Immediate(signal)));
     }
 
     fn acknowledge_fences(&mut self) {
@@ -275,8 +296,9 @@ impl Session {
             self.paths.iter_mut().filter(|(_, path)| matches!(path.phase, Phase::Up(_)))
         {
             let done = path.fences.extract_if(.., |label| !living.contains(label));
-            let ack =
-                |label| Action::Post(Route::service(key), Post::Signal(Signal::FenceAck(label)));
+            let ack = |label| {
+                Action::Post(Route::service(key), Post::Immediate(Immediate::FenceAck(label)))
+            };
             self.actions.extend(done.map(ack));
         }
     }
@@ -302,20 +324,22 @@ impl Session {
                 "the client uses chunk {id} again before its response"
             )));
         }
+        // Nearly every request has one sender, and a `Vec` would start with room for four.
         chunk.senders.reserve_exact(1);
         chunk.senders.push((route, target));
         self.paths[route.path].requests += 1;
         let serial = chunk.serial as u32;
         // With no data to protect, it is enough that the response ends the key.
         if self.always_invalidate && layout.is_write && layout.data > 0 {
-            self.actions.push_back(Action::Post(route, Post::Shut { chunk: id, serial }))
+            self.actions.push_back(Action::Post(route, Post::Invalidate { chunk: id, serial }))
         } else {
-            self.handle_shut(id, serial)
+            self.handle_invalidated(id, serial)
         }
         Ok(())
     }
 
-    pub(super) fn handle_shut(&mut self, id: u16, serial: u32) {
+    /// An rkey to the chunk has ended. The serial keeps a late report from starting a later request.
+    pub(super) fn handle_invalidated(&mut self, id: u16, serial: u32) {
         let chunk = &mut self.chunks[usize::from(id)];
         if chunk.serial as u32 == serial && !chunk.running && !chunk.senders.is_empty() {
             chunk.running = true;
@@ -350,14 +374,14 @@ impl Session {
         self.open_ready_paths(now);
     }
 
-    pub(super) fn handle_tick(&mut self, now: Instant, rhythm: Rhythm) {
+    pub(super) fn handle_tick(&mut self, now: Instant, heartbeats: HeartbeatConfig) {
         let polled = self.paths.iter_mut().filter_map(|(key, path)| match &mut path.phase {
-            Phase::Up(heart) => Some((key, heart.poll(now, rhythm))),
+            Phase::Up(heartbeat) => Some((key, heartbeat.poll(now, heartbeats))),
             _ => None,
         });
         for (key, due) in polled.collect::<Vec<_>>() {
             match due {
-                Ok(true) => self.signal(key, Signal::Heartbeat),
+                Ok(true) => self.signal(key, Immediate::Heartbeat),
                 Ok(false) => {}
                 Err(cause) => self.close(key, cause),
             }
@@ -408,12 +432,12 @@ mod tests {
         Layout::new(&Header { is_write: true, message: 1, target: None }, 513, &[message])
     }
 
-    fn join(path: u8, life: u16) -> Join {
-        let label = Some(u32::from(path) * 100 + u32::from(life));
-        Join {
+    fn join(path: u8, dials: u16) -> ConnectRequest {
+        let label = Some(u32::from(path) * 100 + u32::from(dials));
+        ConnectRequest {
             session: [0; 16],
             path: [path; 16],
-            life,
+            dials,
             connection: 0,
             connections: 1,
             may_start: true,
@@ -421,8 +445,8 @@ mod tests {
         }
     }
 
-    fn dial(session: &mut Session, path: u8, life: u16) -> Route {
-        let route = session.handle_join(&join(path, life)).unwrap();
+    fn dial(session: &mut Session, path: u8, dials: u16) -> Route {
+        let route = session.handle_connect_request(&join(path, dials)).unwrap();
         session.handle_info_request(route.path, Instant::now()).unwrap();
         route
     }
@@ -436,7 +460,7 @@ mod tests {
             Action::Post(route, Post::Answer { chunk, .. }) => {
                 format!("answer {chunk} on {}", route.path)
             }
-            Action::Post(route, Post::Shut { chunk, .. }) => {
+            Action::Post(route, Post::Invalidate { chunk, .. }) => {
                 format!("shut {chunk} on {}", route.path)
             }
             Action::Post(route, post) => format!("{post:?} on {}", route.path),
@@ -473,7 +497,10 @@ mod tests {
         let (mut session, a, b) = two_paths(false);
         session.handle_request(a, 0, write(1), None).unwrap();
         dial(&mut session, 1, 2);
-        assert_eq!(session.handle_join(&join(1, 1)).unwrap_err().errno, libc::ECONNRESET);
+        assert_eq!(
+            session.handle_connect_request(&join(1, 1)).unwrap_err().errno,
+            libc::ECONNRESET
+        );
         lose(&mut session, a);
         for id in [1, 2] {
             session.handle_request(b, id, write(1), None).unwrap();
@@ -489,13 +516,13 @@ mod tests {
         let (mut session, a, b) = two_paths(false);
         let now = Instant::now();
         session.handle_request(a, 0, write(1), None).unwrap();
-        session.handle_signal(b.path, Signal::Fence(101), now).unwrap();
+        session.handle_immediate(b.path, Immediate::Fence(101), now).unwrap();
         assert!(!session.handle_traffic(a.path, now).unwrap());
         lose(&mut session, a);
         assert_eq!(actions(&mut session), ["run 0", "close 0"]);
         session.handle_response(0, 0, now);
-        session.handle_signal(b.path, Signal::Fence(7), now).unwrap();
-        let acks = ["retire 0", "Signal(FenceAck(101)) on 1", "Signal(FenceAck(7)) on 1"];
+        session.handle_immediate(b.path, Immediate::Fence(7), now).unwrap();
+        let acks = ["retire 0", "Immediate(FenceAck(101)) on 1", "Immediate(FenceAck(7)) on 1"];
         assert_eq!(actions(&mut session), acks);
     }
 
@@ -506,12 +533,12 @@ mod tests {
             session.handle_request(route, id, write(1), None).unwrap();
         }
         lose(&mut session, a);
-        session.handle_shut(0, 1);
+        session.handle_invalidated(0, 1);
         assert_eq!(
             actions(&mut session),
             ["shut 0 on 0", "shut 1 on 0", "shut 1 on 1", "close 0", "retire 0"]
         );
-        session.handle_shut(1, 2);
+        session.handle_invalidated(1, 2);
         session.handle_response(1, 0, Instant::now());
         assert_eq!(actions(&mut session), ["run 1", "answer 1 on 1"]);
         assert!(session.is_idle());

@@ -1,4 +1,5 @@
-//! RTRS 2.0 on the wire: bytes to checked values, and back. Everything is little-endian.
+//! RTRS 2.0 on the wire: bytes to checked values, and back. Everything is little-endian. It keeps no
+//! state and does no I/O.
 
 use pinwise::{Error, Remote, Result};
 use pinwise_base::text::printable;
@@ -9,14 +10,20 @@ use zerocopy::{
 
 const MAGIC: u16 = 0x1bbd;
 const VERSION: u16 = 0x0200;
+/// The flag by which a server says that every response brings a new rkey.
 const NEW_KEYS: u32 = 2;
+/// Immediate data is a type in the top 4 bits, and a payload.
 const PAYLOAD_BITS: u32 = 28;
+/// A response's payload is an errno, and below it the chunk.
 const RESPONSE_CHUNK_BITS: u32 = 19;
 /// Stands before a label, in bytes that Linux reserves.
 const MARK: [u8; 4] = *b"pinw";
 /// What a rejection can carry on InfiniBand.
 const LONGEST_REJECTION: usize = 148;
+/// Ends a reason that was longer.
+const CUT: &str = "...";
 
+// The types of messages.
 const INFO_REQUEST: u16 = 0;
 const INFO_RESPONSE: u16 = 1;
 const WRITE: u16 = 2;
@@ -51,7 +58,7 @@ fn check_version(magic: U16, version: U16) -> Result<()> {
     }
 }
 
-/// pinwise's name for one life of one path, by which a [fence](Signal::Fence) refers to it.
+/// pinwise's name for one attempt to connect one path, by which a [fence](Immediate::Fence) refers to it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct RawLabel {
@@ -71,13 +78,13 @@ impl RawLabel {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RawJoin {
+struct RawConnectRequest {
     zero: U16,
     magic: U16,
     version: U16,
     connection: U16,
     connections: U16,
-    life: U16,
+    dials: U16,
     path: Uuid,
     session: Uuid,
     first: u8,
@@ -87,11 +94,11 @@ struct RawJoin {
 
 /// A request to connect: one connection of one path of one session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Join {
+pub(crate) struct ConnectRequest {
     pub(crate) session: Uuid,
     pub(crate) path: Uuid,
     /// How often the path has been dialled, this time included. It wraps.
-    pub(crate) life: u16,
+    pub(crate) dials: u16,
     pub(crate) connection: u16,
     pub(crate) connections: u16,
     /// Whether the server may start a session for it.
@@ -99,9 +106,9 @@ pub(crate) struct Join {
     pub(crate) label: Option<u32>,
 }
 
-impl Join {
+impl ConnectRequest {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
-        let raw: RawJoin = prefix(bytes, "request to connect")?;
+        let raw: RawConnectRequest = prefix(bytes, "request to connect")?;
         check_version(raw.magic, raw.version)?;
         let connection = raw.connection.get();
         let connections = raw.connections.get();
@@ -113,7 +120,7 @@ impl Join {
         Ok(Self {
             session: raw.session,
             path: raw.path,
-            life: raw.life.get(),
+            dials: raw.dials.get(),
             connection,
             connections,
             may_start: raw.first & 1 != 0,
@@ -122,17 +129,17 @@ impl Join {
     }
 
     pub(crate) fn emit(&self) -> Vec<u8> {
-        let raw = RawJoin {
+        let raw = RawConnectRequest {
             magic: MAGIC.into(),
             version: VERSION.into(),
             connection: self.connection.into(),
             connections: self.connections.into(),
-            life: self.life.into(),
+            dials: self.dials.into(),
             path: self.path,
             session: self.session,
             first: self.may_start.into(),
             label: RawLabel::new(self.label),
-            ..RawJoin::new_zeroed()
+            ..RawConnectRequest::new_zeroed()
         };
         raw.as_bytes().to_vec()
     }
@@ -151,6 +158,7 @@ impl Geometry {
         (self.max_io as usize).saturating_add(self.max_header as usize)
     }
 
+    /// A request's payload is its chunk, in as few bits as the depth needs, and below it an offset.
     fn offset_bits(self) -> u32 {
         PAYLOAD_BITS - u32::from(self.depth).next_power_of_two().ilog2()
     }
@@ -160,8 +168,8 @@ impl Geometry {
         self.depth > 0 && self.chunk() <= 1 << self.offset_bits()
     }
 
-    pub(crate) fn pack(self, chunk: u16, offset: usize) -> Signal {
-        Signal::Request(u32::from(chunk) << self.offset_bits() | offset as u32)
+    pub(crate) fn pack(self, chunk: u16, offset: usize) -> Immediate {
+        Immediate::Request(u32::from(chunk) << self.offset_bits() | offset as u32)
     }
 
     /// The chunk that a request is in, and where its header starts.
@@ -182,7 +190,7 @@ impl Geometry {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RawWelcome {
+struct RawConnectResponse {
     magic: U16,
     version: U16,
     errno: I16,
@@ -194,7 +202,7 @@ struct RawWelcome {
     reserved: [u8; 28],
 }
 
-impl RawWelcome {
+impl RawConnectResponse {
     fn new() -> Self {
         Self { magic: MAGIC.into(), version: VERSION.into(), ..Self::new_zeroed() }
     }
@@ -202,7 +210,7 @@ impl RawWelcome {
 
 /// The server's acceptance of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Welcome {
+pub(crate) struct ConnectResponse {
     pub(crate) geometry: Geometry,
     /// Every response brings its chunk's next key.
     pub(crate) new_keys: bool,
@@ -210,9 +218,9 @@ pub(crate) struct Welcome {
     pub(crate) label: Option<u32>,
 }
 
-impl Welcome {
+impl ConnectResponse {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
-        let raw: RawWelcome = prefix(bytes, "acceptance")?;
+        let raw: RawConnectResponse = prefix(bytes, "acceptance")?;
         check_version(raw.magic, raw.version)?;
         let depth = raw.depth.get();
         let max_io = raw.max_io.get();
@@ -235,13 +243,13 @@ impl Welcome {
     }
 
     pub(crate) fn emit(&self) -> Vec<u8> {
-        let raw = RawWelcome {
+        let raw = RawConnectResponse {
             depth: self.geometry.depth.into(),
             max_io: self.geometry.max_io.into(),
             max_header: self.geometry.max_header.into(),
             flags: if self.new_keys { NEW_KEYS.into() } else { U32::ZERO },
             label: RawLabel::new(self.label),
-            ..RawWelcome::new()
+            ..RawConnectResponse::new()
         };
         raw.as_bytes().to_vec()
     }
@@ -249,27 +257,34 @@ impl Welcome {
 
 /// The server's rejection of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Refusal {
+pub(crate) struct Rejection {
     pub(crate) errno: i32,
     /// pinwise puts this behind Linux's message, as far as it fits.
     pub(crate) reason: String,
 }
 
-impl Refusal {
+impl Rejection {
     pub(crate) fn new(errno: i32, reason: impl ToString) -> Self {
         Self { errno, reason: reason.to_string() }
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        let (raw, text) = RawWelcome::read_from_prefix(bytes).ok()?;
+        let (raw, text) = RawConnectResponse::read_from_prefix(bytes).ok()?;
         (raw.magic == MAGIC && raw.errno != 0)
             .then(|| Self::new(i32::from(raw.errno.get()).abs(), text_before_nul(text)))
     }
 
     pub(crate) fn emit(&self) -> Vec<u8> {
-        let raw = RawWelcome { errno: (-self.errno as i16).into(), ..RawWelcome::new() };
-        let room = self.reason.floor_char_boundary(LONGEST_REJECTION - size_of::<RawWelcome>());
-        [raw.as_bytes(), &self.reason.as_bytes()[..room]].concat()
+        let raw =
+            RawConnectResponse { errno: (-self.errno as i16).into(), ..RawConnectResponse::new() };
+        let room = LONGEST_REJECTION - size_of::<RawConnectResponse>();
+        if self.reason.len() <= room {
+            return [raw.as_bytes(), self.reason.as_bytes()].concat();
+        }
+        // The cut falls between words, so that no number is shown in part.
+        let fits = &self.reason[..self.reason.floor_char_boundary(room - CUT.len())];
+        let words = fits.rsplit_once(' ').map_or(fits, |(words, _)| words);
+        [raw.as_bytes(), words.as_bytes(), CUT.as_bytes()].concat()
     }
 }
 
@@ -320,7 +335,9 @@ pub(crate) fn info_response_bytes(descriptors: u16) -> usize {
 /// Gives a path its keys: ranges that are whole chunks, in the order of their numbers.
 pub(crate) fn emit_info_response(ranges: &[Remote]) -> Vec<u8> {
     let mut bytes = [INFO_RESPONSE, ranges.len() as u16, 0, 0].map(U16::new).as_bytes().to_vec();
-    ranges.iter().for_each(|&range| bytes.extend(RawDescriptor::new(range).as_bytes()));
+    for &range in ranges {
+        bytes.extend(RawDescriptor::new(range).as_bytes());
+    }
     bytes
 }
 
@@ -337,6 +354,7 @@ pub(crate) fn parse_info_response(bytes: &[u8], geometry: Geometry) -> Result<Ve
         Error::protocol(format!("the server's keys do not cover {depth} chunks of {size} bytes"))
     };
     for raw in list.chunks_exact(size_of::<RawDescriptor>()) {
+        // One descriptor may cover several chunks.
         let range = prefix::<RawDescriptor>(raw, "descriptor")?.get();
         if !range.len().is_multiple_of(size) || range.len() / size > depth - chunks.len() {
             return Err(misfit());
@@ -436,7 +454,7 @@ pub(crate) fn parse_new_key(bytes: &[u8], chunk: u32) -> Result<u32> {
 
 /// What immediate data says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Signal {
+pub(crate) enum Immediate {
     /// See [`Geometry::unpack`].
     Request(u32),
     /// `errno` is 0, or from 1 to 511.
@@ -451,7 +469,7 @@ pub(crate) enum Signal {
     FenceAck(u32),
 }
 
-impl Signal {
+impl Immediate {
     pub(crate) const MOST_ERRNO: i32 = (1 << (PAYLOAD_BITS - RESPONSE_CHUNK_BITS)) - 1;
     pub(crate) const LABELS: u32 = 1 << PAYLOAD_BITS;
 
@@ -460,6 +478,7 @@ impl Signal {
         let payload = value & ((1 << PAYLOAD_BITS) - 1);
         match value >> PAYLOAD_BITS {
             0 => Ok(Self::Request(payload)),
+            // Type 2 is a response that also invalidates the client's rkey.
             1 | 2 => Ok(Self::Response {
                 chunk: payload & ((1 << RESPONSE_CHUNK_BITS) - 1),
                 errno: (payload >> RESPONSE_CHUNK_BITS) as u16,

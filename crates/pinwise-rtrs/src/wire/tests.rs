@@ -6,36 +6,40 @@ const LINUX: Geometry = Geometry { depth: 512, max_io: 126_976, max_header: 4096
 fn a_request_to_connect_has_linuxs_layout() {
     let head = b"\0\0\xbd\x1b\0\x02\x01\0\x03\0\x07\0";
     let bytes = [&head[..], &[0xaa; 16], &[0xbb; 16], &[1], &[0; 11]].concat();
-    let join = Join {
+    let join = ConnectRequest {
         session: [0xbb; 16],
         path: [0xaa; 16],
-        life: 7,
+        dials: 7,
         connection: 1,
         connections: 3,
         may_start: true,
         label: None,
     };
-    assert_eq!((Join::parse(&bytes).unwrap(), join.emit()), (join, bytes.clone()));
-    let labelled = Join { label: Some(0), ..join };
+    assert_eq!((ConnectRequest::parse(&bytes).unwrap(), join.emit()), (join, bytes.clone()));
+    let labelled = ConnectRequest { label: Some(0), ..join };
     assert_eq!(labelled.emit()[..48], bytes[..48]);
-    assert_eq!(Join::parse(&labelled.emit()).unwrap(), labelled);
-    assert!(Join::parse(&Join { connection: 3, ..join }.emit()).is_err());
+    assert_eq!(ConnectRequest::parse(&labelled.emit()).unwrap(), labelled);
+    assert!(ConnectRequest::parse(&ConnectRequest { connection: 3, ..join }.emit()).is_err());
 }
 
 #[test]
 fn an_acceptance_and_a_rejection_have_linuxs_layout() {
     let head = b"\xbd\x1b\0\x02\0\0\0\x02\0\xf0\x01\0\0\x10\0\0\x02\0\0\0";
     let bytes = [&head[..], &[0; 36]].concat();
-    let welcome = Welcome { geometry: LINUX, new_keys: true, label: None };
-    assert_eq!((Welcome::parse(&bytes).unwrap(), welcome.emit()), (welcome, bytes));
+    let response = ConnectResponse { geometry: LINUX, new_keys: true, label: None };
+    assert_eq!((ConnectResponse::parse(&bytes).unwrap(), response.emit()), (response, bytes));
     for geometry in [Geometry { depth: 0, ..LINUX }, Geometry { max_io: 1 << 19, ..LINUX }] {
-        assert!(Welcome::parse(&Welcome { geometry, ..welcome }.emit()).is_err());
+        assert!(ConnectResponse::parse(&ConnectResponse { geometry, ..response }.emit()).is_err());
     }
 
-    let bytes = Refusal::new(libc::ENOMEM, format!("\x1b{}", "é".repeat(100))).emit();
-    assert_eq!((&bytes[..6], bytes.len()), (&b"\xbd\x1b\0\x02\xf4\xff"[..], 147));
-    let shown = format!("\\u{{1b}}{}", "é".repeat(45));
-    assert_eq!(Refusal::parse(&bytes), Some(Refusal::new(libc::ENOMEM, shown)));
+    let bytes = Rejection::new(libc::ENOMEM, format!("\x1b{}", "é".repeat(100))).emit();
+    assert_eq!((&bytes[..6], bytes.len()), (&b"\xbd\x1b\0\x02\xf4\xff"[..], 148));
+    let shown = format!("\\u{{1b}}{}...", "é".repeat(44));
+    assert_eq!(Rejection::parse(&bytes), Some(Rejection::new(libc::ENOMEM, shown)));
+
+    let bytes = Rejection::new(libc::ENOMEM, "985.7 KiB ".repeat(10)).emit();
+    let shown = Rejection::parse(&bytes).unwrap().reason;
+    assert_eq!(shown, format!("{}985.7...", "985.7 KiB ".repeat(8)));
 }
 
 #[test]
@@ -44,9 +48,9 @@ fn immediate_data_splits_by_the_depth() {
     assert_eq!(Geometry { depth: 28, ..LINUX }.unpack(27 << 23 | 5).unwrap(), (27, 5));
     assert!(Geometry { depth: 28, ..LINUX }.unpack(28 << 23).is_err());
     assert!(LINUX.unpack(131_072).is_err());
-    let response = Signal::Response { chunk: 9, errno: 28 };
+    let response = Immediate::Response { chunk: 9, errno: 28 };
     assert_eq!(
-        (response.emit(), Signal::parse(Some(0x20e0_0009)).unwrap()),
+        (response.emit(), Immediate::parse(Some(0x20e0_0009)).unwrap()),
         (0x10e0_0009, response)
     );
 }
@@ -80,7 +84,7 @@ fn a_header_stays_within_its_chunk() {
 fn damaged_messages_never_panic() {
     let mut random = fastrand::Rng::with_seed(1);
     let good = [
-        Welcome { geometry: LINUX, new_keys: false, label: Some(1) }.emit(),
+        ConnectResponse { geometry: LINUX, new_keys: false, label: Some(1) }.emit(),
         emit_info_request("name"),
         emit_info_response(&[Remote::new(u64::MAX, 1, 64 << 20)]),
     ];
@@ -92,14 +96,15 @@ fn damaged_messages_never_panic() {
             bytes[at] = random.choice([0, 1, 3, 255, any]).unwrap();
         }
         bytes.truncate(random.usize(..2 * bytes.len()));
-        let geometry = Welcome::parse(&bytes).map_or(LINUX, |welcome| welcome.geometry);
+        let geometry = ConnectResponse::parse(&bytes).map_or(LINUX, |response| response.geometry);
         if let Ok((chunk, offset)) = geometry.unpack(random.u32(..1 << 28)) {
             assert!(chunk < geometry.depth && offset < geometry.chunk());
         }
         if let Ok(chunks) = parse_info_response(&bytes, LINUX) {
             assert_eq!(chunks.len(), 512);
         }
-        let _ = (Join::parse(&bytes), Refusal::parse(&bytes), parse_info_request(&bytes));
+        let _ =
+            (ConnectRequest::parse(&bytes), Rejection::parse(&bytes), parse_info_request(&bytes));
         let _ = (Header::parse(&bytes, random.usize(..300)), parse_new_key(&bytes, 0));
     }
 }

@@ -14,9 +14,9 @@ fn data_and_errors_arrive_in_both_modes() {
             Rig::new(ServerConfig::new().max_sessions(2).always_invalidate(always_invalidate));
         let client = rig.client();
         assert_eq!((client.queue_depth(), client.max_io_size()), (224, 126_976));
-        [1, 8, 9, 4096, 70_001, 126_976]
-            .into_iter()
-            .for_each(|len| assert_round_trip(&client, len));
+        for len in [1, 8, 9, 4096, 70_001, 126_976] {
+            assert_round_trip(&client, len);
+        }
         assert_eq!(client.read(b"!\x1c", 100).unwrap_err().raw_os_error(), Some(28));
         client.write(&[0; 488], None).unwrap();
 
@@ -42,7 +42,9 @@ fn requests_beyond_the_depth_wait_their_turn() {
         let second = rig.next_held();
         assert!(rig.held.recv_timeout(Duration::from_millis(50)).is_err());
         drop(first);
-        [second, rig.next_held()].into_iter().for_each(|request| request.respond(Ok(())));
+        for request in [second, rig.next_held()] {
+            request.respond(Ok(()));
+        }
         let errors = callers.into_iter().filter_map(|caller| caller.join().unwrap().err());
         assert_eq!(errors.map(|error| error.raw_os_error()).collect::<Vec<_>>(), [Some(5)]);
     });
@@ -64,7 +66,9 @@ fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
         "{error}"
     );
     drop(other);
-    [&first, &rig.client()].into_iter().for_each(|client| assert_round_trip(client, 5000));
+    for client in [&first, &rig.client()] {
+        assert_round_trip(client, 5000);
+    }
     drop(first);
     let idle = Worker::estimate(&soft()) + Worker::estimate_listener(&soft());
     until("all memory", || rig.budget.ledger().total.charged < idle + (64 << 10));
@@ -121,7 +125,9 @@ fn paths_come_and_go_while_requests_run() {
     });
     assert_eq!(client.remove_path(first).unwrap_err().kind(), ErrorKind::NotFound);
     client.add_path(rig.path()).unwrap();
-    (1..=4).for_each(|len| assert_round_trip(&client, len));
+    for len in 1..=4 {
+        assert_round_trip(&client, len);
+    }
     assert_eq!(requests(), [4, 4]);
     until("heartbeats", || client.paths().unwrap().iter().all(|path| path.round_trip.is_some()));
     client.set_policy(Policy::LeastLatency).unwrap();

@@ -31,7 +31,9 @@ impl Raw {
         let mut worker = Worker::new(&device).unwrap();
         let pool = Pool::new(device.domain()).unwrap();
         let connection = worker.create(&ConnectionConfig::new()).unwrap();
-        (0..60).for_each(|_| worker.receive(&connection, pool.take(512).unwrap(), 0).unwrap());
+        for _ in 0..60 {
+            worker.receive(&connection, pool.take(512).unwrap(), 0).unwrap();
+        }
         worker.connect(&connection, server, data).unwrap();
         if worker.wait_connected(&connection).is_err() {
             return Err(i16::from_le_bytes(

@@ -1,6 +1,6 @@
-//! The queues of a server's connections, and the plan that follows from them.
+//! The sizes of a server's queues, and the plan that follows from them. It makes nothing.
 
-use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Inline, Result};
+use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Inline, Result, Worker};
 use pinwise_plan::{Profile, Workload};
 
 use super::{ServerConfig, Sizes};
@@ -29,6 +29,7 @@ pub(super) fn demand(
         (0, _) => SERVICE_DEPTH.min(depth),
         (_, for_io) => (depth * AT_FULL_DEPTH / for_io).max(SERVICE_DEPTH).min(depth),
     };
+    // The data of a request comes by RDMA Write, so a receive holds no bytes, only the immediate data.
     let demand = Demand::new(depth).receives("request", 1);
     let demand = if always_invalidate {
         demand.sends("read's data or write's shutting", 1).sends("new key", 1).sends("response", 1)
@@ -54,6 +55,8 @@ pub(super) fn settings(always_invalidate: bool) -> ConnectionConfig {
 #[must_use]
 pub struct Footprint {
     sizes: Sizes,
+    max_sessions: u32,
+    listener_bytes: usize,
     always_invalidate: bool,
     paths: usize,
     io_connections: u16,
@@ -63,7 +66,14 @@ impl Footprint {
     /// Of a server whose sessions share the budget of `device`.
     pub fn server(device: &Device, config: ServerConfig) -> Result<Self> {
         let sizes = config.sizes(device.domain().owner().budget().limit())?;
-        Ok(Self { sizes, always_invalidate: config.always_invalidate, paths: 1, io_connections: 1 })
+        Ok(Self {
+            sizes,
+            max_sessions: config.max_sessions,
+            listener_bytes: Worker::estimate_listener(device),
+            always_invalidate: config.always_invalidate,
+            paths: 1,
+            io_connections: 1,
+        })
     }
 
     /// Each session has `paths`, with a service connection and `io_connections` more: Linux makes one for
@@ -75,7 +85,8 @@ impl Footprint {
 
 impl Profile for Footprint {
     fn workload(&self, sessions: usize) -> Workload {
-        let Self { sizes, always_invalidate, paths, io_connections } = *self;
+        let Self { sizes, max_sessions, listener_bytes, always_invalidate, paths, io_connections } =
+            *self;
         let paths = sessions.saturating_mul(paths);
         let all = io_connections.saturating_add(1);
         let demand = |connection| demand(sizes.queue_depth, always_invalidate, connection, all);
@@ -83,13 +94,14 @@ impl Profile for Footprint {
         let for_io = paths.saturating_mul(io_connections.into());
         let chunks =
             format!("{} chunks of {}", sizes.queue_depth, ByteSize::from(sizes.chunk_size));
+        let remedy = if sessions > max_sessions as usize {
+            "raise `--max-sessions`".into()
+        } else {
+            format!("raise it with `--memory {}M`", sizes.budget_for(sessions).div_ceil(1 << 20))
+        };
         Workload::new()
-            .limit(
-                "sessions",
-                sessions,
-                sizes.sessions as usize,
-                "raise `--max-sessions` or `--memory`",
-            )
+            .limit("sessions", sessions, sizes.sessions as usize, &remedy)
+            .records("listener", listener_bytes, "for requests to connect")
             .connections("service connections", paths, demand(0), config.clone(), None)
             .connections("I/O connections", for_io, demand(1), config, None)
             .arenas("chunks", sessions, sizes.chunk_bytes(), chunks)

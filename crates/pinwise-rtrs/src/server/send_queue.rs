@@ -1,4 +1,5 @@
-//! One connection's send queue, and what waits for room in it.
+//! One QP's send queue, and what waits for room in it. It decides which work requests are signalled,
+//! and touches no other connection.
 
 use std::collections::VecDeque;
 
@@ -6,25 +7,37 @@ use pinwise::{
     Access, Buffer, ConnectionId, Error, Features, Remote, Request, Result, Window, Worker,
 };
 
-use super::{chunks::Chunks, queues::longest_answer, session::Post};
-use crate::{wire, wire::Signal};
+use super::{chunks::Chunks, session::Post, sizing::longest_answer};
+use crate::{wire, wire::Immediate};
 
-/// Marks the tag of a binding that shuts a chunk. Below it are the request's serial and the chunk.
-const SHUT: u64 = 1 << 63;
 /// Heartbeats and fences that may wait, beyond two posts for each chunk.
 const SPARE: usize = 256;
 
-/// The chunk and the serial, if this is the tag of a [`Post::Shut`].
-pub(super) fn shut_by(tag: u64) -> Option<(u16, u32)> {
-    (tag & SHUT != 0).then_some((tag as u16, (tag >> 16) as u32))
+/// The `wr_id` of the window bind that carries out a [`Post::Invalidate`]. Every other work request's is 0.
+pub(super) struct InvalidateTag {
+    pub(super) chunk: u16,
+    pub(super) serial: u32,
 }
 
-pub(super) struct Link {
+impl InvalidateTag {
+    const MARK: u64 = 1 << 63;
+
+    pub(super) fn parse(tag: u64) -> Option<Self> {
+        (tag & Self::MARK != 0).then_some(Self { chunk: tag as u16, serial: (tag >> 16) as u32 })
+    }
+
+    fn emit(self) -> u64 {
+        Self::MARK | u64::from(self.serial) << 16 | u64::from(self.chunk)
+    }
+}
+
+pub(super) struct SendQueue {
     pub(super) id: ConnectionId,
     backlog: VecDeque<Post>,
     longest_backlog: usize,
     /// The keys so far, while a path's windows are first opened.
     keys: Vec<Remote>,
+    /// Work requests since the last signalled one, and the most that there may be.
     unsignalled: u32,
     longest_run: u32,
     /// Signalled requests that have not completed.
@@ -35,7 +48,7 @@ pub(super) struct Link {
     pub(super) written: u64,
 }
 
-impl Link {
+impl SendQueue {
     pub(super) fn new(worker: &Worker, id: ConnectionId, depth: u16) -> Self {
         Self {
             id,
@@ -45,6 +58,7 @@ impl Link {
             unsignalled: 0,
             longest_run: worker.info(id).map_or(1, |info| info.send_depth / 8),
             awaited: 0,
+            // On `soft`, pages may be given back only while no response is half sent.
             signal_all: worker.device().supports(Features::HOST_PROGRESS),
             written: 0,
         }
@@ -79,7 +93,7 @@ impl Link {
             let mut signal =
                 self.signal_all || room < 2 * most || self.unsignalled >= self.longest_run;
             match post {
-                Post::Signal(what) => {
+                Post::Immediate(what) => {
                     let request = Request::write_with_immediate((), Remote::default(), what.emit());
                     worker.post(id, request.signalled(signal))?;
                 }
@@ -96,14 +110,17 @@ impl Link {
                 }
                 Post::Keys => {
                     let mut keys = std::mem::take(&mut self.keys);
-                    keys.extend(windows.is_empty().then(|| chunks.memory.remote()));
+                    // With fixed rkeys, one descriptor covers every chunk.
+                    if windows.is_empty() {
+                        keys.push(chunks.memory.remote());
+                    }
                     let mut list = Buffer::from(wire::emit_info_response(&keys));
                     list.register(&chunks.domain)?;
                     worker.post(id, Request::send(list))?;
                     signal = true;
                 }
-                Post::Shut { chunk, serial } => {
-                    let tag = SHUT | u64::from(serial) << 16 | u64::from(chunk);
+                Post::Invalidate { chunk, serial } => {
+                    let tag = InvalidateTag { chunk, serial }.emit();
                     worker.bind_window(
                         id,
                         &windows[usize::from(chunk)],
@@ -116,13 +133,14 @@ impl Link {
                     let start = chunks.start(chunk);
                     let to = target.unwrap_or_default();
                     let data = chunks.memory.part(start..start + to.len())?;
-                    let response = Signal::Response { chunk: chunk.into(), errno }.emit();
+                    let response = Immediate::Response { chunk: chunk.into(), errno }.emit();
                     match windows.get(usize::from(chunk)) {
                         None => worker.post(
                             id,
                             Request::write_with_immediate(data, to, response).signalled(signal),
                         )?,
                         Some(window) => {
+                            // The rkey needs a Send of its own, so a read's data goes ahead of it.
                             let key = worker.bind_window(id, window, Access::WRITE, None)?.key();
                             if !to.is_empty() {
                                 worker.post(id, Request::write(data, to).signalled(false))?;
