@@ -1,4 +1,4 @@
-//! A port's error counters.
+//! A port's error counters: which of its files in `/sys` speak of trouble, and whether they rise.
 
 use std::collections::BTreeMap;
 

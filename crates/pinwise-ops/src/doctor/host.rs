@@ -1,4 +1,4 @@
-//! The limits of this process and machine.
+//! Checks of this process's and this machine's limits. They only read, through `sysfs` and `getrlimit`.
 
 use pinwise::{ByteSize, locked_memory_limit, machine_memory};
 use pinwise_base::system::{
@@ -28,7 +28,8 @@ impl Limits {
 
     pub(super) fn locked_memory(&self, has_card: bool, mut check: Check<'_>) {
         let Some(limit) = self.locked else { return check.ok("no limit applies") };
-        let [may, has] = [limit, self.memory].map(ByteSize::from);
+        let may = ByteSize::from(limit);
+        let has = ByteSize::from(self.memory);
         let message = format!("may lock {may} of the machine's {has}");
         // The default budget is half of the memory, so a limit above that is never the one to refuse.
         match (limit >= self.memory / 2, has_card) {

@@ -1,4 +1,4 @@
-//! A card's links: to the fabric, and to the processor.
+//! Checks of a card's two links: its ports to the fabric, and PCIe to the processor. They only read `/sys`.
 
 use std::net::Ipv6Addr;
 

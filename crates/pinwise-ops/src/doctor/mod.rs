@@ -120,10 +120,13 @@ impl Machine<'_> {
                 host::no_device(&self.root, report.check("machine", "devices"))
             }
             // `soft`, or a name that the trial will say is unknown.
-            Some(name) if devices.is_empty() => drop(self.try_out(name, &mut report)),
+            Some(name) if devices.is_empty() => {
+                self.try_out(name, &mut report);
+            }
             _ => {}
         }
 
+        // Every port's counters are sampled first, so that one pause serves them all.
         let ports = |device: &Node| device.at("ports").children();
         let before: Vec<Vec<_>> = devices
             .iter()
@@ -143,7 +146,9 @@ impl Machine<'_> {
                     && link::gids(&sample.port, report.check(&subject, "gids"));
                 sample.compare(report.check(&subject, "errors"));
             }
-            report.usable_devices.extend((works && reachable).then_some(name));
+            if works && reachable {
+                report.usable_devices.push(name);
+            }
         }
         report.usable = !report.usable_devices.is_empty();
         if only.is_none() {
@@ -175,10 +180,10 @@ impl fmt::Display for Report {
         for Finding { level, subject, check, message, remedy } in &self.findings {
             let level = format!("{level:?}").to_lowercase();
             rows.push(vec![level, printable(subject), check.replace('_', " "), printable(message)]);
-            let remedy = remedy.iter().map(|remedy| format!("remedy: {}", printable(remedy)));
-            rows.extend(
-                remedy.map(|remedy| vec![String::new(), String::new(), String::new(), remedy]),
-            );
+            if let Some(remedy) = remedy {
+                let remedy = format!("remedy: {}", printable(remedy));
+                rows.push(vec![String::new(), String::new(), String::new(), remedy]);
+            }
         }
         writeln!(f, "{}", columns(&rows, 0..0))?;
         if self.usable {

@@ -47,7 +47,9 @@ impl Tree {
     }
 
     fn card(&self, files: &[(&str, &str)]) -> &Self {
-        files.iter().for_each(|(path, text)| self.write(&format!("{CARD}/{path}"), text));
+        for (path, text) in files {
+            self.write(&format!("{CARD}/{path}"), text);
+        }
         self
     }
 

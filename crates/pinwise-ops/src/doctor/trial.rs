@@ -1,4 +1,4 @@
-//! Really using a device. Nothing is sent.
+//! The one check that uses a device: it opens it, registers an MR and creates a QP. Nothing is sent.
 
 use pinwise::{Arena, ConnectionConfig, Device, PortState, Result, Worker};
 
