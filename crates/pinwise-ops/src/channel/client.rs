@@ -4,7 +4,10 @@
 use std::{collections::BTreeSet, fs, io, os::unix::net::UnixStream, time::Duration};
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_base::{system::ProcessStatus, text::printable};
+use pinwise_base::{
+    system::{ProcessStatus, abstract_sockets},
+    text::printable,
+};
 use serde::{Serialize, de::DeserializeOwned};
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -51,18 +54,7 @@ pub fn processes() -> Result<Vec<u32>> {
         let holder = peer(&connect(name).ok()?).ok()?;
         u32::try_from(holder.pid()).ok().filter(|&pid| pid != 0 && (us == 0 || us == holder.uid()))
     };
-    Ok(Vec::from_iter(BTreeSet::from_iter(names(PREFIX)?.iter().filter_map(holder))))
-}
-
-/// The abstract sockets whose names start so. Anyone can make one.
-fn names(prefix: &str) -> Result<BTreeSet<String>> {
-    let table = fs::read("/proc/net/unix")
-        .map_err(|cause| Error::os("cannot list the sockets in /proc/net/unix", cause))?;
-    let name = |line: &str| {
-        let name = line.split_whitespace().nth(7)?.strip_prefix('@')?;
-        name.starts_with(prefix).then(|| name.to_owned())
-    };
-    Ok(String::from_utf8_lossy(&table).lines().filter_map(name).collect())
+    Ok(Vec::from_iter(BTreeSet::from_iter(abstract_sockets(PREFIX)?.iter().filter_map(holder))))
 }
 
 /// Never waits, not even for a listener that accepts nothing.
@@ -75,7 +67,7 @@ fn connect(name: &str) -> io::Result<UnixStream> {
 
 fn reach(pid: u32) -> Result<UnixStream> {
     let status = ProcessStatus::of(pid)?;
-    let names = names(&format!("{PREFIX}{}/", status.own_pid().unwrap_or(pid.into())))?;
+    let names = abstract_sockets(&format!("{PREFIX}{}/", status.own_pid().unwrap_or(pid.into())))?;
     // A socket can outlive the process that made it, whose id is then given to another: so the user
     // must match too. A process may have listened as root before it became that user.
     let genuine = |stream: &UnixStream| {
