@@ -59,8 +59,16 @@ impl Draft {
     fn named(&mut self, mode: Mode) -> Result<File> {
         let name = rules::draft_name();
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
-        let file = openat(&self.place.directory, &name, flags, mode)
-            .map_err(|errno| Error::os("no draft can be made in its directory", errno))?;
+        let file = openat(&self.place.directory, &name, flags, mode).map_err(|errno| {
+            let error = Error::os("no draft can be made in its directory", errno);
+            match errno {
+                Errno::ACCESS | Errno::PERM => error.with_help(
+                    "copy to a directory that you may write, or overwrite a file that exists in place \
+                     with `get URL - >FILE`",
+                ),
+                _ => error,
+            }
+        })?;
         self.name = Some(name);
         Ok(file.into())
     }

@@ -24,15 +24,19 @@
 //! # }
 //! ```
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+mod device;
 mod draft;
+mod locks;
 mod place;
 mod reread;
 mod rights;
 #[doc(hidden)]
 pub mod rules;
 mod source;
+#[allow(unsafe_code)]
+mod stdio;
 mod target;
 
 #[doc(hidden)]

@@ -18,7 +18,10 @@ use rustix::{
     process::geteuid,
 };
 
-use crate::rules::{self, MAX_LINKS};
+use crate::{
+    rules::{self, MAX_LINKS},
+    stdio,
+};
 
 /// Where a path leads.
 #[derive(Debug)]
@@ -57,7 +60,7 @@ impl Place {
         while let Some(name) = left.pop() {
             place.name = name;
             place.is_descriptor = false;
-            let mut found = match place.open(OFlags::PATH) {
+            let mut found = match place.open_component(left.is_empty()) {
                 Err(Errno::NOENT) if left.is_empty() && ends_in_link => {
                     return Err(rules::dangling());
                 }
@@ -77,6 +80,7 @@ impl Place {
                 }
                 place.is_descriptor = true;
                 found = place.open(OFlags::PATH).map_err(lost)?;
+                place.check_standard_stream(&found)?;
             }
             if left.is_empty() {
                 return Ok(place);
@@ -114,11 +118,23 @@ impl Place {
         }
     }
 
-    /// Opens a block device so that nobody has it mounted, now or until it is closed.
-    pub(crate) fn claim(&self, flags: OFlags) -> Result<File> {
-        self.open(flags | OFlags::EXCL).map_err(|errno| match errno {
-            Errno::BUSY => Error::os("it is mounted, or another program has claimed it", errno),
-            _ => Error::os("it cannot be opened", errno),
-        })
+    /// Opens the name with `O_PATH`. Only `O_DIRECTORY` makes that trigger an automount.
+    fn open_component(&self, is_last: bool) -> Result<File, Errno> {
+        if is_last {
+            return self.open(OFlags::PATH);
+        }
+        match self.open(OFlags::PATH | OFlags::DIRECTORY) {
+            // It may be a link.
+            Err(Errno::NOTDIR) => self.open(OFlags::PATH),
+            opened => opened,
+        }
+    }
+
+    /// Fails if the place is `/dev/stdin` or the like, and that stream was closed.
+    fn check_standard_stream(&self, found: &File) -> Result<()> {
+        let Some(descriptor) = self.name.to_str().and_then(|name| name.parse().ok()) else {
+            return Ok(());
+        };
+        stdio::check_open(descriptor, found).map_err(lost)
     }
 }

@@ -15,10 +15,9 @@ use rustix::{
         fsetxattr,
     },
     io::Errno,
-    process::{FlockType, fcntl_getlk},
 };
 
-use crate::{place::Place, rules};
+use crate::{locks, place::Place, rules};
 
 /// Linux's limit on a value, and on a list of names.
 const MAX_XATTR: usize = 64 << 10;
@@ -87,9 +86,7 @@ impl Rights {
         let metadata = file.metadata().map_err(unknown)?;
         rules::check_one_name(metadata.nlink())?;
         // QEMU or a block server would go on writing a file that has no name, and lose those writes.
-        if let Ok(Some(_)) = fcntl_getlk(&file, &FlockType::WriteLock.into()) {
-            return Err(Error::os("another program is using it, and has locked it", Errno::BUSY));
-        }
+        locks::lock_unused(&file)?;
         Ok(Some(Self { metadata, xattrs: xattrs(&file).map_err(unknown)? }))
     }
 

@@ -17,7 +17,7 @@ pub const MAX_LINKS: u32 = 40;
 pub const PRIVATE: u32 = 0o600;
 
 /// What to do about a file that a draft cannot stand in for.
-const REMOVE_FIRST: &str = "remove it first, or copy to another name";
+pub(crate) const ANOTHER_NAME: &str = "copy to another name";
 
 /// A name that no other copy takes, and that nobody can take beforehand.
 pub fn draft_name() -> String {
@@ -65,17 +65,22 @@ pub fn suits_any_group(mode: u32) -> bool {
 
 /// A new file could not be what the old one is.
 pub fn irreplaceable(why: impl Display) -> Error {
-    Error::os(why, Errno::PERM).with_help(REMOVE_FIRST)
+    Error::os(why, Errno::PERM).with_help(ANOTHER_NAME)
 }
 
 /// The draft could not be given `what` of the old file, such as its owner.
 pub fn cannot_keep(what: impl Display, cause: Error) -> Error {
-    cause.context(format_args!("a new file cannot be given its {what}")).with_help(REMOVE_FIRST)
+    cause.context(format_args!("a new file cannot be given its {what}")).with_help(ANOTHER_NAME)
 }
 
 /// The target has another owner or group at the end of a copy than the draft was given at its start.
 pub fn changed_hands() -> Error {
     Error::os("it was made or given away by someone else during the copy", Errno::BUSY)
+}
+
+/// Another program holds a lock on the target.
+pub fn locked() -> Error {
+    Error::os("another program is using it, and has locked it", Errno::BUSY)
 }
 
 /// As `cp`, a copy makes no file at the far end of a link.

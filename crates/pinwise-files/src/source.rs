@@ -4,10 +4,7 @@ use std::{
     fmt,
     fs::{File, Metadata},
     io::{self, Read, Seek, SeekFrom},
-    os::{
-        fd::AsFd,
-        unix::fs::{FileExt, FileTypeExt, MetadataExt},
-    },
+    os::unix::fs::{FileExt, FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -19,9 +16,10 @@ use rustix::{
 };
 
 use crate::{
+    device::{self, DirectReader},
     place::Place,
     reread::{Reread, changed},
-    rules,
+    rules, stdio,
 };
 
 /// How long a silent pipe keeps the watcher waiting.
@@ -48,11 +46,20 @@ struct Input {
     origin: u64,
     position: u64,
     watcher: Watcher,
+    /// For a block device.
+    direct: Option<DirectReader>,
+    /// No second reading will tell a `chmod` or a new link from a write.
+    is_read_once: bool,
 }
 
-/// What changes when a file is written. Nobody can set the last of them back.
+/// What a write changes, unless the writer sets the time back.
+fn content_stamp(file: &Metadata) -> impl PartialEq {
+    (file.len(), file.mtime(), file.mtime_nsec())
+}
+
+/// With `ctime`, which nobody can set back, but which `chmod`, `ln` and `mv` change too.
 fn stamp(file: &Metadata) -> impl PartialEq {
-    (file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())
+    (content_stamp(file), file.ctime(), file.ctime_nsec())
 }
 
 impl Input {
@@ -63,7 +70,9 @@ impl Input {
         }
         let mut origin = 0;
         let mut end = None;
+        let mut direct = None;
         if metadata.file_type().is_block_device() {
+            direct = Some(DirectReader::new(&file)?);
             origin = file.stream_position()?;
             end = Some(file.seek(SeekFrom::End(0))?);
             file.seek(SeekFrom::Start(origin))?;
@@ -72,7 +81,29 @@ impl Input {
             end = Some(metadata.len());
         }
         let len = end.map(|end| end.saturating_sub(origin));
-        Ok(Self { file, metadata, len, origin, position: origin, watcher: Box::new(|_| Ok(())) })
+        Ok(Self {
+            file,
+            metadata,
+            len,
+            origin,
+            position: origin,
+            watcher: Box::new(|_| Ok(())),
+            direct,
+            is_read_once: false,
+        })
+    }
+
+    /// Whether a regular file's size or times show a change. A device and a stream have none that do.
+    fn has_changed(&self) -> io::Result<bool> {
+        if self.len.is_none() || !self.metadata.is_file() {
+            return Ok(false);
+        }
+        let now = self.file.metadata()?;
+        if self.is_read_once {
+            Ok(stamp(&now) != stamp(&self.metadata))
+        } else {
+            Ok(content_stamp(&now) != content_stamp(&self.metadata))
+        }
     }
 
     fn report(&mut self) -> io::Result<()> {
@@ -98,10 +129,17 @@ impl Read for Input {
         {
             self.report()?;
         }
-        let count = self.file.read(buffer)?;
+        let count = match &mut self.direct {
+            Some(direct) => {
+                let count = direct.read_at(buffer, self.position)?;
+                // The file's offset stays the truth for a relative seek.
+                self.file.seek_relative(count as i64)?;
+                count
+            }
+            None => self.file.read(buffer)?,
+        };
         self.position += count as u64;
-        let has_times = self.len.is_some() && self.metadata.is_file();
-        if has_times && stamp(&self.file.metadata()?) != stamp(&self.metadata) {
+        if self.has_changed()? {
             return Err(changed());
         }
         // Also at the end: Ctrl-C ends whatever feeds a pipe, and that must not pass for the end of the data.
@@ -116,6 +154,9 @@ impl Seek for Input {
         if self.len.is_none() {
             return Err(Errno::SPIPE.into());
         }
+        if let Some(direct) = &mut self.direct {
+            direct.discard_buffer();
+        }
         self.position = self.file.seek(to)?;
         Ok(self.position)
     }
@@ -124,13 +165,13 @@ impl Seek for Input {
 fn open(path: &Path) -> Result<File> {
     let place = Place::find(path)?;
     if place.metadata()?.is_some_and(|found| found.file_type().is_block_device()) {
-        return place.claim(OFlags::RDONLY);
+        return device::open_source(&place);
     }
     place.open(OFlags::RDONLY).map_err(|errno| Error::os("it cannot be opened", errno))
 }
 
 impl Source {
-    /// It refuses a directory, a mounted device, and another user's link in a sticky directory.
+    /// It refuses a directory, a device that is mounted for writing, and another user's link in a sticky directory.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file =
@@ -138,9 +179,10 @@ impl Source {
         Self::new(Ok(file), path)
     }
 
-    /// Standard input, from where it stands. Its [path](Self::path) is `-`.
+    /// Standard input, from where it stands. Its [path](Self::path) is `-`. It fails if the
+    /// process was started with that closed.
     pub fn stdin() -> Result<Self> {
-        Self::new(io::stdin().as_fd().try_clone_to_owned().map(File::from), "-".as_ref())
+        Self::new(stdio::input(), "-".as_ref())
     }
 
     fn new(file: io::Result<File>, path: &Path) -> Result<Self> {
@@ -150,10 +192,11 @@ impl Source {
     }
 
     /// Leaves out the second reading. A change to a device then goes unnoticed, as does one that leaves
-    /// a file's size and times as they were.
+    /// a file's size and times as they were. And a `chmod`, `ln` or `mv` of the file counts as a change.
     #[must_use]
     pub fn read_once(mut self) -> Self {
         self.input.origin = None;
+        self.input.source.is_read_once = true;
         self
     }
 

@@ -3,10 +3,7 @@
 use std::{
     fs::{File, Metadata},
     io::{self, Seek, SeekFrom, Write},
-    os::{
-        fd::AsFd,
-        unix::fs::{FileTypeExt, MetadataExt},
-    },
+    os::unix::fs::{FileTypeExt, MetadataExt},
     path::Path,
 };
 
@@ -17,8 +14,10 @@ use rustix::{
 };
 
 use crate::{
+    device,
     draft::{Draft, unsynced},
     place::Place,
+    rules, stdio,
 };
 
 /// The local end of a `get`.
@@ -35,12 +34,8 @@ pub struct Target {
     written: u64,
 }
 
-fn standard_output() -> io::Result<File> {
-    io::stdout().as_fd().try_clone_to_owned().map(File::from)
-}
-
 fn is_standard_output(found: &Metadata) -> bool {
-    let output = standard_output().and_then(|output| output.metadata());
+    let output = stdio::output().and_then(|output| output.metadata());
     output.is_ok_and(|output| output.dev() == found.dev() && output.ino() == found.ino())
 }
 
@@ -48,8 +43,8 @@ fn open(path: &Path, mode: u32) -> Result<(Option<Draft>, File)> {
     let place = Place::find(path)?;
     let file = match place.metadata()? {
         // Opening it anew would lose its offset, and what the shell has appended to.
-        Some(found) if place.is_descriptor && is_standard_output(&found) => standard_output(),
-        Some(found) if found.file_type().is_block_device() => Ok(place.claim(OFlags::WRONLY)?),
+        Some(found) if place.is_descriptor && is_standard_output(&found) => stdio::output(),
+        Some(found) if found.file_type().is_block_device() => Ok(device::open_target(&place)?),
         Some(_) if place.is_descriptor => {
             place.open(OFlags::WRONLY | OFlags::TRUNC).map_err(Into::into)
         }
@@ -59,30 +54,43 @@ fn open(path: &Path, mode: u32) -> Result<(Option<Draft>, File)> {
     Ok((None, file.map_err(|cause| Error::os("it cannot be opened", cause))?))
 }
 
+/// Names the target in `error`. A local file that no draft can replace can still be written in place.
+fn cannot_write(label: &str, mut error: Error) -> Error {
+    if error.help() == Some(rules::ANOTHER_NAME) {
+        error = error
+            .with_help("copy to another name, or overwrite it in place with `get URL - >FILE`");
+    }
+    error.context(format_args!("cannot write {label}"))
+}
+
 impl Target {
     /// A new file gets `mode` as `open(2)` gives it: less the umask, or under the directory's default
     /// ACL. A replaced one keeps its owner, group, permissions, ACL and extended attributes.
     ///
     /// It refuses a file that is write-protected, locked or has other hard links, or whose owner or
-    /// attributes this process cannot give to a new one. It also refuses a mounted device, a link that
+    /// attributes this process cannot give to a new one. It also refuses a mounted or locked device, a link that
     /// leads nowhere, and another user's link in a sticky directory.
     pub fn create(path: impl AsRef<Path>, mode: u32) -> Result<Self> {
         let label = format!("{:?}", path.as_ref());
-        let (draft, file) = open(path.as_ref(), mode)
-            .map_err(|error| error.context(format_args!("cannot write {label}")))?;
+        let (draft, file) =
+            open(path.as_ref(), mode).map_err(|error| cannot_write(&label, error))?;
         Ok(Self { file, label, draft, written: 0 })
     }
 
-    /// Standard output, from where it stands.
+    /// Standard output, from where it stands. It fails if the process was started with that closed.
     pub fn stdout() -> Result<Self> {
-        let file =
-            standard_output().map_err(|e| Error::os("cannot write to standard output", e))?;
+        let file = stdio::output().map_err(|e| Error::os("cannot write to standard output", e))?;
         Ok(Self { file, label: "to standard output".into(), draft: None, written: 0 })
     }
 
     /// Whether the bytes go to a draft, so that a failure leaves the target as it was.
     pub fn has_draft(&self) -> bool {
         self.draft.is_some()
+    }
+
+    /// Whether it is a block device, which a failure leaves partly written.
+    pub fn is_block_device(&self) -> bool {
+        self.file.metadata().is_ok_and(|found| found.file_type().is_block_device())
     }
 
     /// Whether what the process prints would end up in the copy.
@@ -142,7 +150,7 @@ impl Target {
             Some(draft) => complete(&file, written).and_then(|()| draft.publish(&file)),
             None => sync_in_place(&file),
         };
-        finished.map_err(|error| error.context(format_args!("cannot write {label}")))?;
+        finished.map_err(|error| cannot_write(&label, error))?;
         Ok(written)
     }
 }

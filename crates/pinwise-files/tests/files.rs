@@ -1,4 +1,4 @@
-//! The rule for copies, on local files. The lab's `nfs-client` has block devices.
+//! The rule for copies, on local files. `devices.rs` has block devices.
 
 use std::{
     fs::{self, File, Permissions},
@@ -169,6 +169,43 @@ fn a_path_that_names_no_replaceable_file_is_refused() {
     ] {
         assert_refused(copy(&at(name)), &file, words);
     }
+    let error = copy(&file).unwrap_err();
+    assert!(error.help().unwrap().contains("get URL - >FILE"), "{error:#}");
+}
+
+#[test]
+fn a_file_with_a_flock_is_not_replaced() {
+    let (_folder, file) = folder();
+    let holder = File::open(&file).unwrap();
+    holder.lock_shared().unwrap();
+    assert_refused(copy(&file), &file, "has locked it");
+    drop(holder);
+    copy(&file).unwrap();
+}
+
+#[test]
+fn the_second_reading_tells_new_metadata_from_new_bytes() {
+    let (folder, file) = folder();
+    let modified = file.metadata().unwrap().modified().unwrap();
+    let started = |mut source: Source| {
+        source.read_exact(&mut [0; 2]).unwrap();
+        source
+    };
+    let twice = started(Source::open(&file).unwrap());
+    let once = started(Source::open(&file).unwrap().read_once());
+    let ctime = || file.metadata().map(|found| (found.ctime(), found.ctime_nsec())).unwrap();
+    let before = ctime();
+    while ctime() == before {
+        chmod(&file, 0o600);
+    }
+    fs::hard_link(&file, folder.path().join("twin")).unwrap();
+    assert_eq!(io::read_to_string(twice).unwrap(), "d");
+    assert!(io::read_to_string(once).is_err());
+
+    let deceived = started(Source::open(&file).unwrap());
+    fs::write(&file, "odd").unwrap();
+    File::open(&file).unwrap().set_modified(modified).unwrap();
+    assert!(io::read_to_string(deceived).is_err());
 }
 
 #[test]
