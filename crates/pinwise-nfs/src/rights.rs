@@ -12,6 +12,7 @@ use crate::{
     operation::{GetAcl, GetAttributes, MayWrite, Node, SetAcl, SetAttribute, Setting},
     reader::check_regular,
     status::{self, is_refusal, local},
+    v4::TestLock,
 };
 
 /// Who may do what with a file.
@@ -29,6 +30,19 @@ async fn acl_of(link: &Link, file: &[u8]) -> Result<Option<Acl>> {
     }
 }
 
+/// Fails if anyone has locked `file`, as that program would go on writing a file with no name. Version 3
+/// cannot ask: its locks belong to another protocol, NLM.
+async fn check_unlocked(link: &Link, file: &[u8]) -> Result<()> {
+    let Some(sessions) = &link.sessions else { return Ok(()) };
+    match sessions.run(&TestLock(file)).await {
+        Err(error) if status::is(&error, Errno::BUSY) => Err(rules::locked()),
+        // The server has no locks, or does not tell a caller who may only write the file.
+        Err(error) if status::is(&error, Errno::OPNOTSUPP) => Ok(()),
+        Err(error) if status::is(&error, Errno::ACCESS) => Ok(()),
+        tested => tested.map_err(|error| error.context("its locks cannot be tested")),
+    }
+}
+
 /// Says what the server's refusal means for the copy.
 fn cannot_keep(what: impl Display, error: Error) -> Error {
     if is_refusal(&error) { rules::cannot_keep(what, error) } else { error }
@@ -43,6 +57,7 @@ impl Rights {
             return Err(local("it is write-protected, or its export is", Errno::ACCESS));
         }
         rules::check_one_name(node.attributes.links.into())?;
+        check_unlocked(link, &node.handle).await?;
         let acl = acl_of(link, &node.handle).await?;
         Ok(Self { node, acl })
     }

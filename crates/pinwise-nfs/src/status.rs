@@ -47,6 +47,7 @@ fn meaning(status: u32) -> Option<(&'static str, Errno)> {
         10004 => ("NOTSUPP", Errno::OPNOTSUPP),
         10006 => ("SERVERFAULT", Errno::REMOTEIO),
         DELAY => ("DELAY", Errno::AGAIN),
+        10010 => ("DENIED", Errno::BUSY),
         10012 => ("LOCKED", Errno::BUSY),
         GRACE => ("GRACE", Errno::AGAIN),
         10014 => ("FHEXPIRED", Errno::STALE),

@@ -105,7 +105,7 @@ impl Exports {
             let port = find_port(address, MOUNT, timeout).and_then(|port| port.ok_or_else(missing));
             port.map_err(|error| {
                 (error.context(format_args!("cannot find MOUNT through rpcbind at {address}")))
-                    .with_help("give MOUNT's port, or use version 4.1, which needs neither")
+                    .with_help("use version 4.1, which needs neither, and which alone reaches a server on another host than its gateway; or, if MOUNT runs there, give MOUNT's port")
             })
         };
         address.set_port(port.map_or_else(ask, Ok)?);

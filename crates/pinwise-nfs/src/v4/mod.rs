@@ -29,6 +29,7 @@ const COMMIT: u32 = 5;
 const CREATE: u32 = 6;
 const GETATTR: u32 = 9;
 const GETFH: u32 = 10;
+const LOCKT: u32 = 13;
 const LOOKUP: u32 = 15;
 const OPEN: u32 = 18;
 const PUTFH: u32 = 22;
@@ -153,6 +154,31 @@ impl Compound for GetRoot {
     fn results(&self, results: &mut Decoder<'_>) -> Result<Handle> {
         past(results, &[PUTROOTFH])?;
         handle(results)
+    }
+}
+
+/// Asks whether the whole file could be locked for writing, and takes no lock (section 18.11). The server
+/// answers DENIED if anyone holds a lock on any part.
+pub(crate) struct TestLock<'a>(pub &'a [u8]);
+
+impl Operation for TestLock<'_> {
+    type Output = ();
+}
+
+impl Compound for TestLock<'_> {
+    const COUNT: u32 = 2;
+
+    fn arguments(&self, request: &mut Request) {
+        const WRITE_LT: u32 = 2;
+        const MAX_LOCK_OWNER: usize = 1024;
+        // A length of all ones reaches past any end. Version 4.1 ignores the owner's client id.
+        on(request, self.0, LOCKT).u32(WRITE_LT).u64(0).u64(u64::MAX).u64(0).opaque(b"pinwise");
+        // A denial names the lock's owner.
+        request.expect(MAX_RESULT + MAX_LOCK_OWNER);
+    }
+
+    fn results(&self, results: &mut Decoder<'_>) -> Result<()> {
+        past(results, &[PUTFH, LOCKT])
     }
 }
 

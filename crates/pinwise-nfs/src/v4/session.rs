@@ -145,13 +145,18 @@ impl Sessions {
 
     /// The root of the server's namespace.
     pub(crate) async fn root(&self) -> Result<Handle> {
+        self.run(&GetRoot).await
+    }
+
+    /// Makes a call that version 3 has no counterpart of, and that may be done twice.
+    pub(crate) async fn run<C: Compound>(&self, compound: &C) -> Result<C::Output> {
         let mut patience = Patience::new(self.timeout);
         loop {
             let mut slot = self.slot().await?;
-            let response = self.rpc.call_async(slot.request(&self.rpc, &GetRoot)).await?;
+            let response = self.rpc.call_async(slot.request(&self.rpc, compound)).await?;
             match slot.settle(&response)? {
                 Some(cause) => patience.pause(cause).await?,
-                None => return decode(&GetRoot, response.results()),
+                None => return decode(compound, response.results()),
             }
         }
     }

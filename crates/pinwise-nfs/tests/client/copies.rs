@@ -163,6 +163,22 @@ fn what_cannot_be_replaced_safely_is_refused_before_any_write() {
 }
 
 #[test]
+fn a_locked_file_is_not_replaced() {
+    const DENIED: u32 = 10010;
+    const NOTSUPP: u32 = 10004;
+    let mock = &Mock::start();
+    let client = &connect(mock, Version::V4_1);
+    mock.add("/", "file", FILE, b"old");
+    // Before the upload, and after it.
+    for when in [0..1, 1..2] {
+        mock.state().on("LOCKT", when, Fault::Status(DENIED));
+        assert_refused(mock, client, "has locked it");
+    }
+    mock.state().on("LOCKT", 0..2, Fault::Status(NOTSUPP));
+    put(client, "/file").unwrap();
+}
+
+#[test]
 fn the_target_is_judged_again_after_the_upload() {
     each_client(|mock, client| {
         mock.state().interfere("COMMIT", Fault::Nothing, |tree| {

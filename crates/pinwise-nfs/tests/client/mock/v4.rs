@@ -146,6 +146,12 @@ fn run(
             attributes(out, state, *file, bitmap(args));
         }
         10 => drop(out.opaque(&handle(*file))),
+        13 => {
+            state.begin("LOCKT")?;
+            assert_eq!(args.fixed(20).unwrap(), &**Vec::new().u32(2).u64(0).u64(u64::MAX));
+            let _client = args.u64().unwrap();
+            let _owner = args.opaque(1024).unwrap();
+        }
         15 => {
             state.begin("LOOKUP")?;
             *file = state.tree.lookup(*file, args.opaque(1024).unwrap())?;
