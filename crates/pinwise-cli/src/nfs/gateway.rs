@@ -8,6 +8,7 @@ use pinwise_nfs::GatewayConfig;
 use crate::{
     address::{resolve, resolve_each},
     number::duration,
+    output::remark,
     rpc::serve::{Sizes, report, serve},
     service::{Allow, Common},
 };
@@ -55,6 +56,9 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         config.privileged_port(args.privileged_port).timeout(args.timeout).report(report);
     if let Some(ports) = &args.source_ports {
         config = config.source_ports(ports.clone());
+    }
+    for conflict in config.port_conflicts(server)? {
+        remark("warning", format_args!("{conflict:#}"));
     }
     let device = common.open()?;
     serve(

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
     time::Duration,
 };
 
@@ -35,7 +35,7 @@ pub(super) fn dial(
     let bound = match source {
         Source::Any => Ok(()),
         Source::AnyPrivileged => Ok(bind_privileged(&socket, server)?),
-        Source::Fixed(port) => bind_fixed(&socket, server, port),
+        Source::Fixed(port) => bind_fixed(&socket, source_address(server).map_err(failed)?, port),
     };
     let Err(cause) = bound.and_then(|()| socket.connect(&server.into())) else {
         return Ok(Some(socket.into()));
@@ -59,12 +59,22 @@ fn open(server: SocketAddr, timeout: Duration) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn bind_fixed(socket: &Socket, server: SocketAddr, port: u16) -> io::Result<()> {
+/// The address that this host reaches `server` from. Connecting a UDP socket asks the routing table, and
+/// sends nothing.
+pub(super) fn source_address(server: SocketAddr) -> io::Result<SocketAddr> {
     let any: IpAddr =
         if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(server)?;
+    socket.local_addr()
+}
+
+/// Binds to one address, so that whoever has the port on another of this host's is not in the way.
+pub(super) fn bind_fixed(socket: &Socket, mut source: SocketAddr, port: u16) -> io::Result<()> {
+    source.set_port(port);
     // Gateways to other servers may use the same port.
     socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::new(any, port).into())
+    socket.bind(&source.into())
 }
 
 fn bind_privileged(socket: &Socket, server: SocketAddr) -> Result<()> {

@@ -1,6 +1,7 @@
 //! RDMA in front of an NFS server that has only TCP.
 
 mod bulk;
+mod conflicts;
 mod dial;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
@@ -29,7 +30,8 @@ use crate::tcp::PRIVILEGED;
 const SOURCE_PORTS: RangeInclusive<u16> = 61000..=65535;
 /// One for each host of a /24. Other connections take the privileged ports from the top down.
 const PRIVILEGED_SOURCE_PORTS: RangeInclusive<u16> = PRIVILEGED.start..=PRIVILEGED.start + 255;
-/// What its queues can grow by while buffers fill the budget. Past that a connection is closed.
+/// What its queues can grow by while buffers fill the budget. Past that, the charge is made as soon as
+/// there is room.
 const HEAP_HEADROOM: usize = 128 << 10;
 
 type Report = Arc<dyn Fn(SocketAddr, &Error) + Send + Sync>;
@@ -69,7 +71,8 @@ impl GatewayConfig {
     }
 
     /// Connects from ports below 1024, as exports that are not `insecure` demand. That needs
-    /// `CAP_NET_BIND_SERVICE`, and allows at most 359 connections.
+    /// `CAP_NET_BIND_SERVICE`, and allows at most 359 connections. A version 3 host that writes takes one
+    /// more than its mounts do.
     pub fn privileged_port(self, on: bool) -> Self {
         Self { privileged_port: on, ..self }
     }
@@ -100,6 +103,12 @@ impl GatewayConfig {
     /// Hears, on the gateway's thread, of each client whose connection or call has failed.
     pub fn report(self, report: impl Fn(SocketAddr, &Error) + Send + Sync + 'static) -> Self {
         Self { report: Arc::new(report), ..self }
+    }
+
+    /// Warnings to show at the start: one for each way in which other programs on this host have the
+    /// [source ports](Self::source_ports) for `server`, or may be given them.
+    pub fn port_conflicts(&self, server: SocketAddr) -> Result<Vec<Error>> {
+        Ok(conflicts::find(&self.checked_source_ports()?, server))
     }
 
     /// Listens on each of `addresses`, and relays to the TCP port `server`.

@@ -2,6 +2,8 @@
 //!
 //! A reply names its call only by XID, and several clients' calls share a connection, with those of
 //! clients that have gone. So an XID stands for one call's content until its last reply has come.
+//! An XID whose clients have gone is an orphan. It stays as a tombstone, so that a late reply cannot
+//! answer another call.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -92,12 +94,18 @@ impl Outstanding {
         is_repeated
     }
 
-    /// Gives up on further replies to what was answered and is `limit` old, and says whether something
-    /// as old has had no answer at all.
-    pub(super) fn expire(&mut self, now: Instant, limit: Duration) -> bool {
-        let is_old = |sent: &Sent| now.duration_since(sent.at) >= limit;
-        self.0.retain(|_, sent| !(sent.is_answered && is_old(sent)));
-        self.0.values().any(is_old)
+    /// Gives up on further replies to what was answered and is `limit` old.
+    pub(super) fn expire(&mut self, now: Instant, limit: Duration) {
+        self.0.retain(|_, sent| !(sent.is_answered && now.duration_since(sent.at) >= limit));
+    }
+
+    /// Whether there are XIDs, and none has been sent within `age`.
+    pub(super) fn are_all_older(&self, now: Instant, age: Duration) -> bool {
+        !self.is_empty() && self.0.values().all(|sent| now.duration_since(sent.at) >= age)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -160,12 +168,14 @@ mod tests {
         let limit = Duration::from_secs(90);
         let mut xids = Outstanding::default();
         assert_eq!([start, later].map(|now| call(&mut xids, 1, now)), [Send, Send]);
-        assert!(!xids.expire(start + limit, limit));
-        assert!(xids.expire(later + limit, limit));
+        assert!(!xids.are_all_older(start + limit, limit));
+        xids.expire(later + limit, limit);
+        assert!(xids.are_all_older(later + limit, limit));
 
         assert!(xids.handle_reply(7));
         assert_eq!(call(&mut xids, 2, later), Hold);
-        assert!(!xids.expire(later + limit, limit));
+        xids.expire(later + limit, limit);
+        assert!(xids.is_empty());
         assert_eq!(call(&mut xids, 2, later + limit), Send);
     }
 }

@@ -14,7 +14,7 @@ use super::{
     GatewayConfig,
     dial::{Source, dial},
     origin::{self, Origin},
-    upstream::Upstream,
+    upstream::{Upstream, no_answer},
 };
 
 /// The timers' tokens.
@@ -51,6 +51,10 @@ pub(super) struct Relay {
     /// Those that may have something to write, or other things to watch for. Some may be there twice.
     changed: Vec<Key>,
     starved: Vec<Key>,
+}
+
+fn cannot_relay(server: SocketAddr, cause: Error) -> Error {
+    cause.context(format_args!("cannot relay to {server}")).with_kind(ErrorKind::Unreachable)
 }
 
 impl Relay {
@@ -94,8 +98,7 @@ impl Relay {
     /// calls again. The calls that are dropped here are answered too late for them to hear.
     fn fail(&mut self, cx: &mut Context<'_>, key: Key, cause: Error) {
         let Some(upstream) = self.remove(key) else { return };
-        let cause = cause.context(format_args!("cannot relay to {}", self.server));
-        let cause = cause.with_kind(ErrorKind::Unreachable);
+        let cause = cannot_relay(self.server, cause);
         for peer in upstream.dependents() {
             cx.close(peer, cause.clone());
         }
@@ -116,7 +119,9 @@ impl Relay {
     fn tend(&mut self, cx: &mut Context<'_>, key: Key) -> Result<()> {
         let Some(upstream) = self.upstreams.get_mut(&key) else { return Ok(()) };
         let bytes = upstream.heap_bytes();
-        self.heap.resize(&mut upstream.charged, bytes)?;
+        // A refused charge waits for the next sweep, and the calls go on: writing them is what frees
+        // the buffers that fill the budget. Credits bound what is owed meanwhile.
+        let _ = self.heap.resize(&mut upstream.charged, bytes);
         if upstream.socket().is_none() {
             match (dial(self.server, upstream.source, self.config.timeout)?, upstream.source) {
                 (Some(socket), _) => upstream.set_socket(socket),
@@ -186,14 +191,19 @@ impl Relay {
         while let Some((&key, upstream)) = self.upstreams.range_mut(next..).next() {
             next = Key(key.0 + 1);
             let source = upstream.source;
-            match upstream.sweep(cx.now(), self.config.timeout) {
-                Ok(true) => {
-                    self.changed.push(key);
-                    self.sweep_later(cx);
+            let timeout = self.config.timeout;
+            match upstream.sweep(cx.now(), timeout) {
+                Ok(is_busy) => {
+                    // The server answers others, so only these clients start anew.
+                    for peer in upstream.overdue(cx.now(), timeout) {
+                        cx.close(peer, cannot_relay(self.server, no_answer(timeout)));
+                    }
+                    // It may have shrunk, or its charge may have been refused.
+                    if is_busy || upstream.heap_bytes() != upstream.charged {
+                        self.changed.push(key);
+                        self.sweep_later(cx);
+                    }
                 }
-                // It may have shrunk.
-                Ok(false) if upstream.heap_bytes() < upstream.charged => self.changed.push(key),
-                Ok(false) => {}
                 Err(cause) => self.fail(cx, key, cause),
             }
             if let Source::Fixed(port) = source {
@@ -223,13 +233,11 @@ impl Service for Relay {
         self.sweep_later(cx);
     }
 
-    fn called_back(&mut self, cx: &mut Context<'_>, peer: &Peer, reply: &[u8]) {
+    fn called_back(&mut self, _: &mut Context<'_>, peer: &Peer, reply: &[u8]) {
         let key = Key::own(peer);
         let Some(upstream) = self.upstreams.get_mut(&key) else { return };
-        match upstream.push_callback_reply(reply) {
-            Ok(()) => self.changed.push(key),
-            Err(error) => self.fail(cx, key, error),
-        }
+        upstream.push_callback_reply(reply);
+        self.changed.push(key);
     }
 
     fn closed(&mut self, _: &mut Context<'_>, peer: &Peer, cause: &Error) {

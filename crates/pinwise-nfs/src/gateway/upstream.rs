@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Frozen, Pool, Result};
+use pinwise::{ConnectionId, Error, ErrorKind, Frozen, Pool, Result};
 use pinwise_rpc::{Call, DEFAULT_MAX_MESSAGE, Decoder, Peer, Ready};
 
 use super::{
@@ -27,17 +27,28 @@ const BATCH: usize = 64;
 const STAGING: usize = 2048;
 /// How much of a call is in its fingerprint: its header, and more of its arguments than servers compare.
 const FINGERPRINTED: usize = 512;
+/// The most XIDs that a connection keeps with no call waiting for them: about 3 MiB.
+const MAX_ORPHANS: usize = 16 << 10;
 
 /// A call, with the XID that the server sees.
 struct Relayed {
     call: Call,
     xid: u32,
     fingerprint: u64,
+    received: Instant,
+    /// Its client has gone while it was queued.
+    is_orphan: bool,
+}
+
+impl Relayed {
+    fn is_overdue(&self, now: Instant, limit: Duration) -> bool {
+        now.duration_since(self.received) >= limit
+    }
 }
 
 enum Unsent {
     Call(Relayed),
-    CallbackReply(Buffer),
+    CallbackReply(Box<[u8]>),
 }
 
 impl Unsent {
@@ -71,6 +82,10 @@ pub(super) struct Upstream {
     unsent: VecDeque<Unsent>,
     /// How much of the first of those, with its mark, is written.
     written: usize,
+    /// What the callback replies among them take.
+    callback_bytes: usize,
+    /// When the server last sent a whole message.
+    last_heard: Option<Instant>,
     awaiting: VecDeque<Relayed>,
     /// Those whose XIDs stand for other calls.
     held: Vec<Relayed>,
@@ -98,6 +113,8 @@ impl Upstream {
             pool: peer.pool().clone(),
             unsent: VecDeque::new(),
             written: 0,
+            callback_bytes: 0,
+            last_heard: None,
             awaiting: VecDeque::new(),
             held: Vec::new(),
             outstanding: Outstanding::default(),
@@ -129,14 +146,24 @@ impl Upstream {
         })
     }
 
-    /// The clients that its end would leave waiting. Some come more than once.
-    pub(super) fn dependents(&self) -> impl Iterator<Item = &Peer> {
+    fn calls(&self) -> impl Iterator<Item = &Relayed> {
         let unsent = self.unsent.iter().filter_map(|unsent| match unsent {
             Unsent::Call(relayed) => Some(relayed),
             Unsent::CallbackReply(_) => None,
         });
-        let calls = unsent.chain(&self.awaiting).chain(&self.held);
-        self.client.iter().chain(calls.map(|relayed| relayed.call.peer()))
+        unsent.chain(&self.awaiting).chain(&self.held)
+    }
+
+    /// The clients that its end would leave waiting. Some come more than once.
+    pub(super) fn dependents(&self) -> impl Iterator<Item = &Peer> {
+        let waiting = self.calls().filter(|relayed| !relayed.is_orphan);
+        self.client.iter().chain(waiting.map(|relayed| relayed.call.peer()))
+    }
+
+    /// The clients that have waited `limit` for a reply. Some come more than once.
+    pub(super) fn overdue(&self, now: Instant, limit: Duration) -> impl Iterator<Item = &Peer> {
+        let overdue = self.calls().filter(move |it| !it.is_orphan && it.is_overdue(now, limit));
+        overdue.map(|relayed| relayed.call.peer())
     }
 
     pub(super) fn has_unanswered(&self) -> bool {
@@ -155,7 +182,7 @@ impl Upstream {
             (origin.xid(own_xid, message), fingerprint)
         };
         self.is_used = true;
-        self.queue(Relayed { call, xid, fingerprint }, now);
+        self.queue(Relayed { call, xid, fingerprint, received: now, is_orphan: false }, now);
     }
 
     fn queue(&mut self, relayed: Relayed, now: Instant) {
@@ -167,8 +194,10 @@ impl Upstream {
     }
 
     fn await_reply(&mut self, mut relayed: Relayed) {
-        relayed.call.release_message();
-        self.awaiting.push_back(relayed);
+        if !relayed.is_orphan {
+            relayed.call.release_message();
+            self.awaiting.push_back(relayed);
+        }
     }
 
     fn retry_held(&mut self, now: Instant) {
@@ -177,15 +206,13 @@ impl Upstream {
         }
     }
 
-    pub(super) fn push_callback_reply(&mut self, reply: &[u8]) -> Result<()> {
+    pub(super) fn push_callback_reply(&mut self, reply: &[u8]) {
         let replies = self.unsent.iter().filter(|it| matches!(it, Unsent::CallbackReply(_)));
         // A client answers one callback at a time, so only a server that never reads gets this far.
         if replies.count() < BATCH {
-            let mut copy = self.pool.take(reply.len())?;
-            copy.extend_from(reply)?;
-            self.unsent.push_back(Unsent::CallbackReply(copy));
+            self.callback_bytes += reply.len();
+            self.unsent.push_back(Unsent::CallbackReply(reply.into()));
         }
-        Ok(())
     }
 
     /// Lets go of the calls of a connection that has ended, but not of their XIDs. Those that are queued
@@ -194,25 +221,42 @@ impl Upstream {
         let is_another = |relayed: &Relayed| relayed.call.peer().connection() != connection;
         self.awaiting.retain(is_another);
         self.held.retain(is_another);
+        for unsent in &mut self.unsent {
+            if let Unsent::Call(relayed) = unsent {
+                relayed.is_orphan |= !is_another(relayed);
+            }
+        }
     }
 
     /// Its queues, and itself with the gateway's tables of it and of its client.
     pub(super) fn heap_bytes(&self) -> usize {
         2 * size_of::<Self>()
             + STAGING
+            + self.callback_bytes
             + self.unsent.capacity() * size_of::<Unsent>()
             + (self.awaiting.capacity() + self.held.capacity()) * size_of::<Relayed>()
             + self.outstanding.heap_bytes()
     }
 
-    /// Fails if a call has had no answer for `limit`, and else says whether another sweep is needed. Once
-    /// it has been idle from one sweep to the next, it frees its queues.
+    /// Whether only a new connection to the server can help. One overdue call is no such case.
+    fn needs_reset(&self, now: Instant, limit: Duration) -> bool {
+        let is_overdue = |relayed: &Relayed| relayed.is_overdue(now, limit);
+        let is_silent = self.last_heard.is_none_or(|at| now.duration_since(at) >= limit);
+        let calls = self.calls().count();
+        (is_silent && self.calls().any(is_overdue))
+            // Its XID is a tombstone's, which nothing else frees. Its client would be held again.
+            || self.held.iter().any(is_overdue)
+            || self.outstanding.len() > calls + MAX_ORPHANS
+            // Nobody notices this one. The second `limit` is for an overdue call's client to come back in.
+            || (calls == 0 && self.outstanding.are_all_older(now, limit.saturating_mul(2)))
+    }
+
+    /// Fails if the connection must be reset, and else says whether another sweep is needed. Once it has
+    /// been idle from one sweep to the next, it frees its queues.
     pub(super) fn sweep(&mut self, now: Instant, limit: Duration) -> Result<bool> {
-        if self.outstanding.expire(now, limit) {
-            let silent = || {
-                Error::new(ErrorKind::TimedOut, format!("a call has had no answer for {limit:?}"))
-            };
-            return Err(self.starved.take().unwrap_or_else(silent));
+        self.outstanding.expire(now, limit);
+        if self.needs_reset(now, limit) {
+            return Err(self.starved.take().unwrap_or_else(|| no_answer(limit)));
         }
         self.retry_held(now);
         let was_used = mem::take(&mut self.is_used);
@@ -245,9 +289,12 @@ impl Upstream {
         }
         while let Some(sent) = self.unsent.pop_front_if(|it| it.record_len() <= self.written) {
             self.written -= sent.record_len();
-            if let Unsent::Call(relayed) = sent {
-                self.outstanding.handle_written(relayed.xid);
-                self.await_reply(relayed);
+            match sent {
+                Unsent::Call(relayed) => {
+                    self.outstanding.handle_written(relayed.xid);
+                    self.await_reply(relayed);
+                }
+                Unsent::CallbackReply(reply) => self.callback_bytes -= reply.len(),
             }
         }
         Ok(())
@@ -265,6 +312,7 @@ impl Upstream {
             }
             match self.records.advance(stream, &self.pool, DEFAULT_MAX_MESSAGE) {
                 Ok((_, Some(record))) => {
+                    self.last_heard = Some(now);
                     self.relay(record, failed)?;
                     relayed = true;
                 }
@@ -312,6 +360,11 @@ impl Upstream {
         let index = self.awaiting.iter().position(|relayed| relayed.xid == xid)?;
         self.awaiting.remove(index).map(|relayed| relayed.call)
     }
+}
+
+/// Why a client is made to send its calls again.
+pub(super) fn no_answer(limit: Duration) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("a call has had no answer for {limit:?}"))
 }
 
 /// Fails if only the head of a message of `len` bytes was `kept`.

@@ -66,3 +66,30 @@ fn calls_that_the_server_leaves_unanswered_are_charged() {
     drop(server);
     until("the refund", || charged() <= charged_before + (32 << 10));
 }
+
+#[test]
+fn a_full_budget_disconnects_nobody() {
+    let budget = Budget::new(64 << 20);
+    let owner = budget.owner("gateway");
+    let listener = TcpListener::bind(loopback()).unwrap();
+    let device = soft().charged_to(&owner);
+    let config = GatewayConfig::new();
+    let gateway = config.start(&device, loopback(), listener.local_addr().unwrap()).unwrap();
+    // Their connections to the server take more than the headroom.
+    let mut clients: Vec<_> = (0..64).map(|_| Raw::connect(HOST, gateway.local_addr())).collect();
+
+    let mut filling = Vec::new();
+    while let Ok(charge) = owner.charge(8 << 10) {
+        filling.push(charge);
+    }
+    let mut servers = Vec::new();
+    for client in &mut clients {
+        client.call(7, 3, 0, &[]);
+        servers.push(Upstream::accept(&listener));
+    }
+    drop(filling);
+    for (client, server) in clients.iter_mut().zip(&mut servers) {
+        server.answer(b"good");
+        assert_eq!(client.results(7), b"good");
+    }
+}

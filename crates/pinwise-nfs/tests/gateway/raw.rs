@@ -32,6 +32,11 @@ impl Raw {
         Self { connection, worker, pool }
     }
 
+    /// Makes room for one more message than the first eight.
+    pub(crate) fn post_receive(&mut self) {
+        self.worker.receive(&self.connection, self.pool.take(1024).unwrap(), 0).unwrap();
+    }
+
     pub(crate) fn call(&mut self, xid: u32, version: u32, procedure: u32, args: &[u8]) {
         let mut call = Vec::new();
         CallHeader::new(xid, NFS, version, procedure).emit(&Auth::None, &mut call);

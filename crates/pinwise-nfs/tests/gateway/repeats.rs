@@ -4,6 +4,8 @@ use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpListener},
     sync::mpsc,
+    thread,
+    time::{Duration, Instant},
 };
 
 use pinwise::ErrorKind;
@@ -181,6 +183,64 @@ fn a_call_waits_for_its_port_and_takes_no_other() {
     assert_eq!(server.0.peer_addr().unwrap().port(), port);
     server.answer(b"gone");
     assert_eq!(client.results(7), b"gone");
+}
+
+#[test]
+fn a_port_that_is_taken_on_another_address_is_free() {
+    let holder = TcpListener::bind((own_host(), 0)).unwrap();
+    let port = holder.local_addr().unwrap().port();
+    let site = Site::new(GatewayConfig::new().source_ports(port..=port));
+    let mut client = site.connect(HOST);
+    client.call(7, 3, REMOVE, b"file");
+    assert_eq!(key(&mut Upstream::accept(&site.listener)).0.port(), port);
+}
+
+#[test]
+fn ports_that_others_have_or_may_get_are_told_at_the_start() {
+    // The kernel picks this port from its own range.
+    let holder = TcpListener::bind(loopback()).unwrap();
+    let server = holder.local_addr().unwrap();
+    let config = GatewayConfig::new().source_ports(server.port()..=server.port());
+    let warnings = config.port_conflicts(server).unwrap();
+    for words in ["ip_local_port_range".into(), format!("such as [{}]", server.port())] {
+        assert!(warnings.iter().any(|it| it.to_string().contains(&words)), "{warnings:?}");
+    }
+}
+
+#[test]
+fn an_overdue_call_ends_only_its_own_client() {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let (report, reports) = mpsc::channel();
+    let config = GatewayConfig::new().timeout(TIMEOUT);
+    let site = Site::new(config.report(move |_, error| _ = report.send(error.to_string())));
+    let mut departed = site.connect(HOST);
+    departed.call(1, 3, REMOVE, b"lost");
+    let mut server = Upstream::accept(&site.listener);
+    server.call();
+    drop(departed);
+    let mut unanswered = site.connect(HOST);
+    unanswered.call(2, 3, REMOVE, b"slow");
+    server.call();
+
+    // Another client always has a call in flight on the same connection to the server.
+    let began = Instant::now();
+    let mut healthy = site.connect(HOST);
+    for xid in (3..).take_while(|_| began.elapsed() < TIMEOUT * 3) {
+        healthy.post_receive();
+        healthy.call(xid, 3, MKDIR, b"good");
+        thread::sleep(TIMEOUT / 20);
+        server.answer(b"made");
+        assert_eq!(healthy.results(xid), b"made");
+    }
+    assert!(reports.recv_timeout(WAIT).unwrap().ends_with("no answer for 2s"));
+    until("one client to be left", || site.gateway.stats().unwrap().connections == 1);
+
+    // Once nobody would notice, the tombstones go with their connection.
+    assert!(
+        server.0.read(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::ConnectionReset)
+    );
+    assert_eq!(site.gateway.stats().unwrap().connections, 1);
+    assert!(reports.try_recv().is_err());
 }
 
 #[test]
