@@ -19,7 +19,9 @@ use pinwise_base::sync::lock;
 use pinwise_rtrs::Request;
 
 use crate::{
-    Backend, refusal,
+    Backend,
+    failures::FailureLog,
+    refusal,
     wire::{Io, Op},
 };
 
@@ -50,7 +52,7 @@ struct Syncer {
 }
 
 impl Job {
-    fn run(self, backend: &dyn Backend, syncer: &Syncer) {
+    fn run(self, backend: &dyn Backend, syncer: &Syncer, log: &FailureLog) {
         let failures = syncer.failures.load(SeqCst);
         let Self { io, offset, ref request, .. } = self;
         let done = match io.op {
@@ -60,6 +62,9 @@ impl Job {
             Op::WriteZeroes if io.len > 0 => backend.write_zeroes(offset, io.len.into()),
             _ => Ok(()),
         };
+        if let Err(error) = &done {
+            log.record(error);
+        }
         match done {
             Ok(()) if io.fua && io.op.is_change() => {
                 let _ = syncer.waiting.send(Unsynced { job: self, failures });
@@ -122,20 +127,27 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub(crate) fn start(backend: &Arc<dyn Backend>, threads: usize) -> Result<Self> {
+    pub(crate) fn start(
+        backend: &Arc<dyn Backend>,
+        threads: usize,
+        log: FailureLog,
+    ) -> Result<Self> {
+        let log = Arc::new(log);
+        let sync_log = log.clone();
         let (sender, waiting) = mpsc::channel();
         let syncer = Syncer { waiting: sender, failures: Arc::default() };
         let synced = backend.clone();
         let failures = syncer.failures.clone();
         let crew = Self { queue: Arc::default(), syncer };
-        spawn("pinwise-sync", move || sync_in_batches(&*synced, &waiting, &failures))?;
+        spawn("pinwise-sync", move || sync_in_batches(&*synced, &waiting, &failures, &sync_log))?;
         for _ in 0..threads {
             let queue = crew.queue.clone();
             let syncer = crew.syncer.clone();
             let backend = backend.clone();
+            let log = log.clone();
             spawn("pinwise-disk", move || {
                 while let Some(job) = queue.next() {
-                    survive(|| job.run(&*backend, &syncer));
+                    survive(|| job.run(&*backend, &syncer, &log));
                 }
             })?;
         }
@@ -169,7 +181,12 @@ impl Drop for Crew {
 ///
 /// A sync that fails may have lost a change that ran beside it, and Linux reports such a loss only once. So
 /// that change fails too, even if its own sync succeeds.
-fn sync_in_batches(backend: &dyn Backend, waiting: &Receiver<Unsynced>, failures: &AtomicU64) {
+fn sync_in_batches(
+    backend: &dyn Backend,
+    waiting: &Receiver<Unsynced>,
+    failures: &AtomicU64,
+    log: &FailureLog,
+) {
     let mut batch = Vec::new();
     let mut last_failure = Ok(());
     for first in waiting {
@@ -177,7 +194,8 @@ fn sync_in_batches(backend: &dyn Backend, waiting: &Receiver<Unsynced>, failures
         batch.extend(waiting.try_iter());
         let synced = catch_unwind(AssertUnwindSafe(|| backend.sync()))
             .unwrap_or_else(|_| Err(refusal("a sync has panicked", libc::EIO)));
-        if synced.is_err() {
+        if let Err(error) = &synced {
+            log.record(error);
             last_failure = synced;
             failures.fetch_add(1, SeqCst);
         }

@@ -9,11 +9,13 @@ use std::{
 
 use libc::{EINVAL, EIO, ENOENT, ENOTCONN, EOPNOTSUPP, EPERM, EROFS};
 use pinwise::{Error, Result};
+use pinwise_base::sync::lock;
 use pinwise_rtrs::{ClientInfo, Direction, Request, Service};
 
 use crate::{
     Backend, DiskInfo, Mode, PAGE, SECTOR,
     crew::{Crew, Job, Seat},
+    failures::{FailureLog, Reporter},
     first_open::FirstOpen,
     wire::{self, Io, LONGEST_NAME, Message, Op},
 };
@@ -40,7 +42,10 @@ struct Export {
 /// A write, discard or write-zeroes is acknowledged only once it is durable, unless the disk was added with
 /// [`add_write_back`](Self::add_write_back).
 #[derive(Default)]
-pub struct Exports(Vec<Export>);
+pub struct Exports {
+    disks: Vec<Export>,
+    reporter: Reporter,
+}
 
 /// The disks that one session has open.
 #[derive(Debug, Default)]
@@ -85,6 +90,12 @@ impl Exports {
         self.insert(name, backend, threads, true)
     }
 
+    /// Has `report` hear of a backend's failures, with the disk's name: of the first with each errno, so
+    /// that a full disk is told once. It runs on that disk's threads.
+    pub fn on_failure(&mut self, report: impl Fn(&str, &Error) + Send + 'static) {
+        *lock(&self.reporter) = Some(Box::new(report));
+    }
+
     fn insert(
         &mut self,
         name: &str,
@@ -99,7 +110,7 @@ impl Exports {
         let read_only = backend.is_read_only();
         if !(1..=LONGEST_NAME).contains(&name.len()) || name.contains('\0') {
             return unfit(format!("a name has 1 to {LONGEST_NAME} bytes"));
-        } else if self.0.iter().any(|export| export.name == name) {
+        } else if self.disks.iter().any(|export| export.name == name) {
             return unfit("the name is given twice".into());
         } else if !(1..=MOST_THREADS).contains(&threads) {
             return unfit(format!("it can have 1 to {MOST_THREADS} threads, and not {threads}"));
@@ -111,7 +122,7 @@ impl Exports {
                 "{size} bytes in blocks of {block_size} are not whole blocks of 512 to 4096"
             ));
         }
-        let crew = Crew::start(&backend, threads)?;
+        let crew = Crew::start(&backend, threads, FailureLog::new(name, self.reporter.clone()))?;
         let info = DiskInfo {
             size,
             block_size,
@@ -122,7 +133,7 @@ impl Exports {
             write_back: false,
             fua: false,
         };
-        self.0.push(Export {
+        self.disks.push(Export {
             name: name.into(),
             backend,
             info,
@@ -136,8 +147,10 @@ impl Exports {
 
     /// The reply, or an errno. A session may open a disk again, as Linux's does after it reconnects.
     fn open_disk(&self, opened: &mut Opened, name: &[u8], mode: Mode) -> Result<Vec<u8>, i32> {
-        let (disk, export) =
-            (0..).zip(&self.0).find(|(_, export)| export.name.as_bytes() == name).ok_or(ENOENT)?;
+        let (disk, export) = (0..)
+            .zip(&self.disks)
+            .find(|(_, export)| export.name.as_bytes() == name)
+            .ok_or(ENOENT)?;
         let mut seat = opened.disks.get(&disk).and_then(|open| open.seat.clone());
         if mode != Mode::ReadOnly && seat.is_none() {
             let mut free = export.seats.iter().filter(|seat| Arc::strong_count(seat) == 1);
@@ -159,7 +172,7 @@ impl Exports {
         };
         // Writing through is FUA on every change.
         io.fua |= !write_back;
-        let export = &self.0[io.disk as usize];
+        let export = &self.disks[io.disk as usize];
         let try_read = |offset| {
             catch_unwind(AssertUnwindSafe(|| export.backend.try_read(offset, request.data())))
                 .unwrap_or(false)
@@ -209,14 +222,14 @@ impl Service for Exports {
     }
 
     fn open_with(&mut self, client: &ClientInfo<'_>) -> Opened {
-        if !self.0.iter().any(|export| export.write_back) {
+        if !self.disks.iter().any(|export| export.write_back) {
             return Opened::default();
         }
         Opened { disks: HashMap::new(), first_open: FirstOpen::new(client) }
     }
 
     fn turn_end(&mut self) {
-        self.0.iter().for_each(|export| export.crew.wake());
+        self.disks.iter().for_each(|export| export.crew.wake());
     }
 
     fn handle(&mut self, opened: &mut Opened, message: &[u8], request: Request) {
@@ -245,7 +258,7 @@ impl Service for Exports {
 
 impl fmt::Debug for Exports {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|export| &export.name)).finish()
+        f.debug_list().entries(self.disks.iter().map(|export| &export.name)).finish()
     }
 }
 

@@ -48,6 +48,7 @@ pub struct FileBackend {
 pub struct FileOptions {
     read_only: bool,
     direct: bool,
+    raw: bool,
 }
 
 impl FileOptions {
@@ -65,6 +66,12 @@ impl FileOptions {
     /// waits for the storage, and a file's blocks are as large as its file system needs.
     pub fn direct(self, direct: bool) -> Self {
         Self { direct, ..self }
+    }
+
+    /// Takes the file for a raw disk even if it starts as a qcow2 image does. By default such a file is
+    /// opened only for reading, as a client would overwrite the image's tables.
+    pub fn raw(self, raw: bool) -> Self {
+        Self { raw, ..self }
     }
 }
 
@@ -84,6 +91,18 @@ impl Syncs {
     }
 }
 
+const CONVERT: &str = "convert it with `qemu-img convert -O raw`";
+
+/// A buffer that `O_DIRECT` takes.
+#[repr(align(4096))]
+struct Aligned<const LEN: usize>([u8; LEN]);
+
+/// A first block that cannot be read is left for the clients to find.
+fn starts_as_qcow2(file: &File) -> bool {
+    let mut block = Aligned([0; PAGE as usize]);
+    file.read_at(&mut block.0, 0).is_ok() && block.0.starts_with(b"QFI\xfb")
+}
+
 impl FileBackend {
     /// Opens it for reading and writing. Its size is a multiple of 512 bytes, and is taken now.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -93,7 +112,7 @@ impl FileBackend {
     /// As [`open`](Self::open), with options.
     pub fn open_with(path: impl AsRef<Path>, options: FileOptions) -> Result<Self> {
         let path = path.as_ref();
-        let FileOptions { read_only, direct } = options;
+        let FileOptions { read_only, direct, raw } = options;
         let failed = |cause: io::Error| Error::os(format_args!("cannot serve {path:?}"), cause);
         let unfit = |why: &str| Error::invalid_input(format!("cannot serve {path:?}: {why}"));
         let kind = path.metadata().map_err(failed)?.file_type();
@@ -113,6 +132,15 @@ impl FileBackend {
         if !locks::try_lock(&file, read_only).map_err(failed)? {
             return Err(unfit("another export or program, such as QEMU, has locked it"));
         }
+        let is_qcow2 = starts_as_qcow2(&file);
+        if is_qcow2 && !read_only && !raw {
+            let error = unfit(
+                "it is a qcow2 image, which a client would destroy by writing it as a raw disk",
+            );
+            return Err(error.with_help(format!(
+                "{CONVERT}, or give `--raw` if it is a raw disk that holds one"
+            )));
+        }
         let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
         let block_size = match is_device {
             true => ioctl_blksszget(&file).map_err(|errno| failed(errno.into()))?,
@@ -127,7 +155,8 @@ impl FileBackend {
             let why = format!(
                 "it has {size} bytes, and a disk has one or more whole blocks of {block_size}"
             );
-            return Err(unfit(&why).with_help("set its size with `truncate --size`"));
+            let help = if is_qcow2 { CONVERT } else { "set its size with `truncate --size`" };
+            return Err(unfit(&why).with_help(help));
         }
         // A direct read always waits for the storage, and noting a read's time may wait for a journal. Only a
         // file's owner can turn that off.
@@ -185,8 +214,6 @@ impl Backend for FileBackend {
     }
 
     fn write_zeroes(&self, offset: u64, len: u64) -> Result<()> {
-        #[repr(align(4096))]
-        struct Aligned([u8; 64 << 10]);
         const ZEROS: &[u8] = &Aligned([0; 64 << 10]).0;
         if self.allocate(FallocateFlags::ZERO_RANGE, offset, len)? {
             return Ok(());

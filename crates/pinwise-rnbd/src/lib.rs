@@ -18,6 +18,7 @@ mod copy;
 mod crew;
 mod disk;
 mod exports;
+mod failures;
 mod file;
 mod first_open;
 mod locks;
