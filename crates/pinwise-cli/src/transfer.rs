@@ -1,6 +1,7 @@
 //! What `get` and `put` share in the program: `-`, a progress bar and a report.
 
 use std::{
+    io,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -53,7 +54,7 @@ pub(crate) fn open_source(path: &Path, once: Once) -> Result<Source> {
     Ok(if once.read_once { source.read_once() } else { source })
 }
 
-/// The file to get into, or standard output for `-`. If it has a draft, signals are now watched for.
+/// The file to get into, or standard output for `-`. Unless it is a stream, signals are now watched for.
 pub(crate) fn open_target(
     path: &Path,
     mode: u32,
@@ -64,11 +65,31 @@ pub(crate) fn open_target(
     if target.is_stdout() {
         check_no_json(common)?;
     }
-    // Otherwise there is nothing to clean up, and a signal must end a write that a pipe holds up.
-    if target.has_draft() {
+    // Otherwise there is nothing to clean up or to tell, and a signal must end a write that a pipe holds up.
+    if target.has_draft() || target.is_block_device() {
         interruption.watch()?;
     }
     Ok(target)
+}
+
+/// Runs a copy until it ends or a signal comes. If it writes a disk `in_place`, an interruption says
+/// what that leaves.
+pub(crate) fn run_copy(
+    interruption: &Interruption,
+    in_place: bool,
+    copy: impl Future<Output = Result<u64>>,
+) -> Result<u64> {
+    match interruption.run(copy) {
+        Err(error) if in_place && interruption.caught().is_some() => {
+            Err(Error::new(error.kind(), "interrupted: the disk may be partly written"))
+        }
+        outcome => outcome,
+    }
+}
+
+/// For a [watcher](Source::watch), since the second reading gives a signal no other chance.
+pub(crate) fn check_uninterrupted(interruption: &Interruption) -> io::Result<()> {
+    if interruption.caught().is_some() { Err(io::Error::other("interrupted")) } else { Ok(()) }
 }
 
 /// The exit status of a copy. One that a signal or its reader has ended has that of the signal.

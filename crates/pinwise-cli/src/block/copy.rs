@@ -16,7 +16,10 @@ use crate::{
     output::remark,
     service::Common,
     signals::Interruption,
-    transfer::{Once, destination, exit_status, open_source, open_target, progress, summary},
+    transfer::{
+        Once, check_uninterrupted, destination, exit_status, open_source, open_target, progress,
+        run_copy, summary,
+    },
 };
 
 #[derive(Debug, clap::Args)]
@@ -79,24 +82,39 @@ pub(super) fn get(args: &Get, common: &Common) -> Result<ExitCode> {
     let readings = if args.once.read_once { Readings::One } else { Readings::Two };
     let began = Instant::now();
     let bar = progress(disk.info().size);
+    let in_place = local.is_block_device();
     let copy = disk.get_into_async(local, readings, move |progress| show(&bar, progress));
-    let outcome =
-        interruption.run(copy).map(|size| match copied(target, "got", path, size, began) {
-            (line, _) if is_stdout => remark("note", line.trim_end()),
-            (line, fields) => target.report(common, &line, fields),
-        });
-    exit_status(outcome, &interruption)
+    let outcome = run_copy(&interruption, in_place, copy);
+    if let Ok(size) = outcome {
+        let (line, fields) = copied(target, "got", path, size, began);
+        if is_stdout {
+            remark("note", line.trim_end());
+        } else {
+            target.report(common, &line, fields);
+        }
+    }
+    exit_status(outcome.map(drop), &interruption)
 }
 
-pub(super) fn put(args: &Put, common: &Common) -> Result<()> {
+pub(super) fn put(args: &Put, common: &Common) -> Result<ExitCode> {
     let source = open_source(&args.file, args.once)?;
     let mode = if args.migration { Mode::Migration } else { Mode::ReadWrite };
     let target @ Target { disk, .. } = &args.remote.open(common, mode)?;
+    let interruption = Interruption::default();
+    interruption.watch()?;
+    let watched = interruption.clone();
+    let source = source.watch(move |_| check_uninterrupted(&watched));
     let began = Instant::now();
     let bar = progress(source.size().unwrap_or(0));
-    let size = disk.put_from(source, move |progress| show(&bar, progress))?;
-    disk.close()?;
-    let (line, fields) = copied(target, "put", &args.file, size, began);
-    target.report(common, &line, fields);
-    Ok(())
+    let copy = async {
+        let size = disk.put_from_async(source, move |progress| show(&bar, progress)).await?;
+        disk.close_async().await?;
+        Ok(size)
+    };
+    let outcome = run_copy(&interruption, true, copy);
+    if let Ok(size) = outcome {
+        let (line, fields) = copied(target, "put", &args.file, size, began);
+        target.report(common, &line, fields);
+    }
+    exit_status(outcome.map(drop), &interruption)
 }

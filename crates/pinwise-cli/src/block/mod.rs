@@ -40,7 +40,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         Command::Serve(args) => serve::run(args, common),
         Command::Info(args) => remote::info(args, common),
         Command::Get(args) => return copy::get(args, common),
-        Command::Put(args) => copy::put(args, common),
+        Command::Put(args) => return copy::put(args, common),
         Command::Bench(args) => bench::run(args, common),
     }
     .map(|()| ExitCode::SUCCESS)

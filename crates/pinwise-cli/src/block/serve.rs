@@ -1,12 +1,15 @@
 //! `pinwise block serve`.
 
 use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
     path::PathBuf,
     sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use pinwise::{Budget, ByteSize, Error, ErrorKind, Result};
 use pinwise_base::text::printable;
 use pinwise_rnbd::{Backend, Exports, FileBackend, FileOptions};
@@ -63,7 +66,7 @@ const ALLOW: &str = "Admit only these networks or addresses; may be repeated. RN
 #[command(mut_arg("allow", |allow| allow.help(ALLOW)))]
 pub(super) struct Args {
     /// The files or block devices, each with the name that clients ask for
-    #[arg(required = true, value_name = "NAME=FILE", value_parser = export)]
+    #[arg(required = true, value_name = "NAME=FILE", value_parser = OsStringValueParser::new().try_map(export))]
     exports: Vec<(String, PathBuf)>,
     /// Where to listen, by default on port 1234; may be repeated
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]
@@ -79,6 +82,9 @@ pub(super) struct Args {
     /// Bypass the page cache for files too, as is always done for block devices
     #[arg(long)]
     direct: bool,
+    /// Let clients write a file that starts as a qcow2 image does, taking it for a raw disk
+    #[arg(long, conflicts_with = "read_only")]
+    raw: bool,
     /// The threads that do each export's I/O, at most 256
     #[arg(long, value_name = "N", value_parser = count, default_value = "8")]
     threads: u32,
@@ -89,20 +95,26 @@ pub(super) struct Args {
     sizing: Sizing,
 }
 
-fn export(text: &str) -> Result<(String, PathBuf), String> {
-    let parts = text.trim_end_matches(['\r', '\n']).split_once('=');
-    let parts = parts.filter(|(name, file)| !name.is_empty() && !file.is_empty());
-    parts
-        .map(|(name, file)| (name.into(), file.into()))
-        .ok_or_else(|| "not NAME=FILE, such as vm1=/srv/vm1.img".into())
+/// Any byte may belong to FILE, so nothing is trimmed: that could name another file.
+fn export(text: OsString) -> Result<(String, PathBuf), &'static str> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+    let name = str::from_utf8(parts.next().unwrap_or_default()).map_err(|_| "NAME is not UTF-8")?;
+    let file = parts.next().unwrap_or_default();
+    if name.is_empty() || file.is_empty() {
+        return Err("not NAME=FILE, such as vm1=/srv/vm1.img");
+    }
+    Ok((name.into(), OsStr::from_bytes(file).into()))
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let config = args.sizing.config()?.runtime(args.allow.restrict(RuntimeConfig::new()));
     let addresses = address::resolve_each(&args.listen, PORT)?;
     let mut exports = Exports::new();
+    exports.on_failure(|name, error| {
+        remark("warning", format_args!("export {name:?}: {error} (told only once)"));
+    });
     let mut files = Vec::new();
-    let options = FileOptions::new().read_only(args.read_only).direct(args.direct);
+    let options = FileOptions::new().read_only(args.read_only).direct(args.direct).raw(args.raw);
     for (name, path) in &args.exports {
         let file = Arc::new(FileBackend::open_with(path, options)?);
         let add = if args.write_back { Exports::add_write_back } else { Exports::add };

@@ -1,6 +1,6 @@
 //! `pinwise nfs cat`, `get` and `put`.
 
-use std::{io, path::Path, process::ExitCode, time::Instant};
+use std::{path::Path, process::ExitCode, time::Instant};
 
 use indicatif::ProgressBar;
 use pinwise::{Error, ErrorKind, Result};
@@ -15,7 +15,8 @@ use crate::{
     service::Common,
     signals::Interruption,
     transfer::{
-        Once, check_no_json, destination, exit_status, open_source, open_target, progress, summary,
+        Once, check_no_json, check_uninterrupted, destination, exit_status, open_source,
+        open_target, progress, run_copy, summary,
     },
 };
 
@@ -34,8 +35,9 @@ pub(super) fn get(url: &Url, common: &Common, file: &Path) -> Result<ExitCode> {
         let is_stdout = local.is_stdout();
         let bar =
             if is_stdout { ProgressBar::hidden() } else { progress(reader.attributes().size) };
-        let size =
-            interruption.run(reader.save_async(local, move |done| bar.set_position(done)))?;
+        let in_place = local.is_block_device();
+        let copy = reader.save_async(local, move |done| bar.set_position(done));
+        let size = run_copy(&interruption, in_place, copy)?;
         if is_stdout { Ok(()) } else { report(target, "got", &file, size, began) }
     });
     exit_status(outcome, &interruption)
@@ -64,7 +66,7 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
         let watched = interruption.clone();
         let source = source.watch(move |done| {
             bar.set_position(done);
-            if watched.caught().is_some() { Err(io::Error::other("interrupted")) } else { Ok(()) }
+            check_uninterrupted(&watched)
         });
         let size = interruption.run(target.client.put_from_async(&target.path, source))?;
         report(target, "put", path, size, began)

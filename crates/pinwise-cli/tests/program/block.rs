@@ -12,12 +12,11 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-
 use pinwise_rnbd::{Disk, Mode};
 use pinwise_rtrs::{Client, ClientConfig};
 use pinwise_runtime::block_on;
 use pinwise_testing::{PATIENCE, soft};
-use rustix::process::Signal;
+use rustix::{io::Errno, process::Signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -64,6 +63,12 @@ impl Served {
             "block -d soft {}",
             line.replace("URL", &format!("rnbd://{}/é", self.address()))
         ))
+    }
+
+    /// Runs a line of the shell, in which `$0` is the program and `$1` the disk.
+    fn shell(&self, line: &str) -> Process {
+        let url = format!("rnbd://{}/é", self.address());
+        Process::spawn(Command::new("sh").args(["-c", line, PROGRAM, &url]))
     }
 
     /// The KiB of the server's memory that are not files' pages.
@@ -161,6 +166,109 @@ fn put_starts_at_the_offset_of_standard_input() {
 fn get_does_not_replace_an_image_that_is_in_use() {
     let served = Served::new("");
     served.run(&format!("get URL {}", served.file("image"))).fails(&["has locked it"]);
+}
+
+#[test]
+fn a_closed_standard_stream_is_no_source_and_no_target() {
+    let served = Served::new("");
+    for line in ["get $1 - >&-", "get $1 /dev/stdout >&-", "put - $1 <&-", "put /dev/stdin $1 <&-"]
+    {
+        served.shell(&format!("exec \"$0\" block -d soft {line}")).fails(&["it was closed"]);
+    }
+    served.shell("exec \"$0\" block -d soft get $1 - 1<>/dev/null").succeeds();
+}
+
+#[test]
+fn a_path_leads_through_an_automount() {
+    let served = Served::new("");
+    // Kernels that trace have an automount in debugfs. Each run gets a mount of its own.
+    let debugfs = served.file("debugfs");
+    fs::create_dir(&debugfs).unwrap();
+    let run = |command: &str| {
+        let script = format!("mount -t debugfs none {debugfs} && exec {command}");
+        served.shell(&format!("exec unshare -m sh -c '{script}' \"$0\" $1"))
+    };
+    if run(&format!("test -e {debugfs}/tracing/README")).status() != Some(0) {
+        return eprintln!("skipped: it needs root, and the automount in debugfs");
+    }
+    run(&format!("\"$0\" block put -d soft {debugfs}/tracing/README $1")).fails(&["is a stream"]);
+}
+
+#[test]
+fn an_interrupted_put_says_what_it_leaves() {
+    let folder = TempDir::new().unwrap();
+    for name in ["image", "sent"] {
+        fs::File::create(folder.path().join(name)).unwrap().set_len(16 << 30).unwrap();
+    }
+    let (server, started) = start(&folder, "127.0.0.1:0", "");
+    let served = Served { folder, server, started };
+    let mut put = served.run(&format!("put {} URL", served.file("sent")));
+    wait_for("a write", || {
+        (fs::metadata(served.file("image")).unwrap().blocks() > 0).then_some(())
+    });
+    put.signal(Signal::TERM);
+    assert_eq!(put.status(), Some(143));
+    assert!(put.stderr().contains("the disk may be partly written"), "{}", put.stderr());
+}
+
+#[test]
+fn an_exports_file_keeps_its_last_bytes() {
+    let served = Served::new("--read-only");
+    let image = served.file("image\r");
+    fs::write(&image, [0; 512]).unwrap();
+    let mut serve = Command::new(PROGRAM);
+    serve.args(["block", "serve", "-d", "soft", "--read-only", "--listen", "127.0.0.1:0"]);
+    Process::spawn(serve.arg(format!("a={image}"))).wait_for("export a: 512 B");
+}
+
+#[test]
+fn a_qcow2_image_is_written_only_when_asked_by_name() {
+    let folder = TempDir::new().unwrap();
+    let image = folder.path().join("image");
+    fs::write(&image, b"QFI\xfb\0\0\0\x03").unwrap();
+    let serve = |options| {
+        pinwise(&format!("block serve -d soft -l 127.0.0.1:0 {options} a={}", image.display()))
+    };
+    assert!(!serve("--read-only").fails(&["qemu-img convert"]).contains("truncate"));
+    fs::File::options().write(true).open(&image).unwrap().set_len(SIZE).unwrap();
+    serve("").fails(&["qcow2 image", "--raw"]);
+    serve("--direct").fails(&["qcow2 image"]);
+    for options in ["--raw", "--read-only"] {
+        start(&folder, "127.0.0.1:0", options);
+    }
+}
+
+/// A write can fail with the sync's error only if its answer has waited for that sync.
+#[test]
+fn a_write_is_acknowledged_only_after_fdatasync() {
+    let folder = TempDir::new().unwrap();
+    let image = folder.path().join("image");
+    fs::File::create(&image).unwrap().set_len(SIZE).unwrap();
+    let strace = || {
+        let mut strace = Command::new("strace");
+        // With -D the traced program is the child, so it is the one that is killed in the end.
+        strace.args(
+            "-Df -o /dev/null -e trace=fdatasync -e inject=fdatasync:error=EDQUOT".split(' '),
+        );
+        strace
+    };
+    if !strace().arg("true").output().is_ok_and(|it| it.status.success() && it.stderr.is_empty()) {
+        return eprintln!("skipped: it needs strace");
+    }
+    let mut serve = strace();
+    serve.args([PROGRAM, "block", "serve", "-d", "soft", "--json", "--listen", "127.0.0.1:0"]);
+    let mut server = Process::spawn(serve.arg(format!("é={}", image.display())));
+    server.wait_for("}\n");
+    let started: Value = serde_json::from_str(&server.stdout()).unwrap();
+    let address: SocketAddr = started["listening"][0].as_str().unwrap().parse().unwrap();
+    let session = Client::connect(&soft(), address, ClientConfig::new()).unwrap();
+    let disk = Disk::open(session, "é", Mode::ReadWrite).unwrap();
+    for _ in 0..2 {
+        let error = disk.write_at(0, &[7; 4096]).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(Errno::DQUOT.raw_os_error()), "{error}");
+    }
+    assert_eq!(fs::read(&image).unwrap()[..4096], [7; 4096]);
+    assert_eq!(server.stderr().matches("a sync has failed").count(), 1, "{}", server.stderr());
 }
 
 #[test]
