@@ -54,47 +54,84 @@ pub(crate) fn defer_port(socket: &Socket) {
     try_set(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
 }
 
-/// Sets an option that `socket2` lacks, and that the caller can do without.
-fn try_set(socket: &Socket, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+/// Sets an option that the caller can do without, and says whether that worked.
+fn try_set(socket: &Socket, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> bool {
     // SAFETY: the option's value is an `int` that outlives the call.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4) };
+    unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4) == 0 }
 }
 
-/// The kernel's memory that received bytes take, and the most that they may.
-pub(crate) fn receive_room(socket: &Socket) -> Option<(u32, u32)> {
-    // `SK_MEMINFO_RMEM_ALLOC` and `SK_MEMINFO_RCVBUF` come first.
-    let mut words = [0u32; 2];
-    let mut len = size_of_val(&words) as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes.
+/// A receive buffer as the kernel counts it, with its overhead for each packet.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ReceiveMemory {
+    /// `SK_MEMINFO_RMEM_ALLOC`: what unread bytes take.
+    pub(crate) used: u32,
+    /// `SK_MEMINFO_RCVBUF`: the most that they may take.
+    pub(crate) limit: u32,
+}
+
+pub(crate) fn receive_memory(socket: &Socket) -> Option<ReceiveMemory> {
+    let mut memory = ReceiveMemory::default();
+    let mut len = size_of_val(&memory) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes, which are the first two words of its array.
     let status = unsafe {
-        let at = words.as_mut_ptr().cast();
+        let at = (&raw mut memory).cast();
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, at, &mut len)
     };
-    (status == 0).then_some(words.into())
+    (status == 0).then_some(memory)
 }
 
-/// Has TCP make room for `bytes`. It does that for a low-water mark, and keeps the room once the mark
-/// is gone. `SO_RCVBUF` would end its own tuning for good.
-pub(crate) fn grow_receive_room(socket: &Socket, bytes: u32) {
-    try_set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int);
-    try_set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
-    // That stops at the limit of `net.ipv4.tcp_rmem`. Where that is small, no tuning is left to lose.
-    if receive_room(socket).is_some_and(|(_, room)| room < bytes.min(256 << 10)) {
-        try_set(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes as libc::c_int);
+/// Locks the receive buffer at about `bytes`, and returns the size that the kernel has set.
+pub(crate) fn set_receive_buffer(socket: &Socket, bytes: u32) -> Option<u32> {
+    /// From Linux 5.14 on, this option takes a set of locks. Only SPARC numbers it differently.
+    const SO_BUF_LOCK: libc::c_int = if cfg!(target_arch = "sparc64") { 0x51 } else { 72 };
+    const SOCK_RCVBUF_LOCK: libc::c_int = 2;
+
+    let set = |name, value| try_set(socket, libc::SOL_SOCKET, name, value);
+    let size = || receive_memory(socket).map(|memory| memory.limit);
+    // Both options below take a number of payload bytes, and the kernel adds its overhead.
+    let payload = (bytes / 2) as libc::c_int;
+    // `net.core.rmem_max` limits `SO_RCVBUF`, often to 416 KiB. But TCP also grows an unlocked
+    // buffer to fit a low-water mark, up to `net.ipv4.tcp_rmem`, and keeps that size afterwards.
+    let mut has_grown = false;
+    if bytes > size()? && set(SO_BUF_LOCK, 0) {
+        set(libc::SO_RCVLOWAT, payload);
+        set(libc::SO_RCVLOWAT, 1);
+        set(SO_BUF_LOCK, SOCK_RCVBUF_LOCK);
+        // A tiny `tcp_rmem` must not keep a whole frame out. And TCP adds the overhead that it has
+        // seen, which a peer can inflate with tiny segments.
+        let size = size()?;
+        has_grown = size >= (bytes / 2).min(256 << 10) && size / 2 <= bytes;
     }
+    if !has_grown {
+        set(libc::SO_RCVBUF, payload);
+    }
+    // The largest window that TCP offers follows the buffer only under TCP's own tuning.
+    let size = size()?;
+    try_set(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, size as libc::c_int);
+    Some(size)
 }
 
-/// The time since the kernel made a connection on which this end has sent nothing; zero if it does not say.
-pub(crate) fn age(socket: &Socket) -> Duration {
+/// TCP's statistics. They are all zero if the kernel does not give them.
+fn tcp_info(socket: &Socket) -> libc::tcp_info {
     // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
+    unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let at = (&raw mut info).cast();
         let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, at, &mut len);
         info
-    };
-    Duration::from_millis(info.tcpi_last_data_sent.into())
+    }
+}
+
+/// The most that this end has read in one round trip. TCP measures that for a locked buffer too.
+pub(crate) fn bytes_per_round_trip(socket: &Socket) -> u32 {
+    tcp_info(socket).tcpi_rcv_space
+}
+
+/// The time since the kernel made a connection on which this end has sent nothing.
+pub(crate) fn age(socket: &Socket) -> Duration {
+    Duration::from_millis(tcp_info(socket).tcpi_last_data_sent.into())
 }
 
 #[inline]

@@ -29,6 +29,12 @@ fn kernel_queues(address: SocketAddr) -> Vec<(usize, usize)> {
     queues.into_values().collect()
 }
 
+/// The size of a new socket's receive buffer.
+fn first_window() -> usize {
+    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
+    setting.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
 /// Connects a bare socket to a new queue pair of `end`, which becomes its current one.
 fn admit(end: &mut End, address: SocketAddr, srq: Option<SrqId>, options: &ConnectOptions) -> Raw {
     end.qp = end.add_qp(srq);
@@ -105,9 +111,95 @@ fn a_sender_that_finds_no_receive_holds_one_window() {
         server.progress();
     }
     let unread = until(|| kernel_queues(address).pop()).1;
-    let setting = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_rmem").unwrap();
-    let first_window: usize = setting.split_whitespace().nth(1).unwrap().parse().unwrap();
-    assert!((1..=4 * first_window).contains(&unread), "{unread}");
+    assert!((1..=4 * first_window()).contains(&unread), "{unread}");
+}
+
+/// Makes each connection of `pairs` stream in turn. The reader lags, so that its buffer grows.
+fn stream(client: &mut End, server: &mut End, pairs: &[(QpId, QpId)], memory: &[Memory; 2]) {
+    let [source, sink] = memory;
+    for &(sender, _) in pairs {
+        client.qp = sender;
+        for _ in 0..8 {
+            client.post_with(0, Op::Write(sink.target(0)), SendFlags::empty(), &[source.all()]);
+        }
+        client.post(0, Op::Read(sink.target(0)), &[]);
+        let done = until(|| {
+            server.progress();
+            std::thread::sleep(Duration::from_micros(200));
+            client.try_completion()
+        });
+        assert_eq!(done.status, Status::Success);
+    }
+}
+
+/// Sends on each connection of `pairs` with no receive, and returns what each socket then holds.
+fn stall(
+    client: &mut End,
+    server: &mut End,
+    address: SocketAddr,
+    pairs: &[(QpId, QpId)],
+    source: &Memory,
+) -> Vec<usize> {
+    for &(sender, _) in pairs {
+        client.qp = sender;
+        for _ in 0..8 {
+            client.post_with(0, Op::Send, SendFlags::empty(), &[source.all()]);
+        }
+    }
+    let mut before = 0;
+    until(|| {
+        for _ in 0..100 {
+            client.progress();
+            server.progress();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let unread = Vec::from_iter(kernel_queues(address).into_iter().map(|queue| queue.1));
+        let held: usize = unread.iter().sum();
+        (std::mem::replace(&mut before, held) == held).then_some(unread)
+    })
+}
+
+fn streaming_ends(count: usize) -> (End, End, SocketAddr, Vec<(QpId, QpId)>, [Memory; 2]) {
+    let mut client = End::new();
+    let mut server = End::new();
+    let address = server.listen();
+    let mut pairs = Vec::new();
+    for _ in 0..count {
+        client.qp = client.add_qp(None);
+        server.qp = server.add_qp(None);
+        connect(&mut client, &mut server, address, &patient(false));
+        pairs.push((client.qp, server.qp));
+    }
+    let source = client.memory(&vec![0; 4 << 20], Access::empty());
+    let sink = server.memory(&vec![0; 4 << 20], Access::WRITE);
+    (client, server, address, pairs, [source, sink])
+}
+
+#[test]
+fn connections_that_streamed_and_then_find_no_receive_share_one_allowance() {
+    const CONNECTIONS: usize = 48;
+    let (mut client, mut server, address, pairs, memory) = streaming_ends(CONNECTIONS);
+    stream(&mut client, &mut server, &pairs, &memory);
+    let unread = stall(&mut client, &mut server, address, &pairs, &memory[0]);
+    let held: usize = unread.iter().sum();
+    println!("{CONNECTIONS} stalled connections hold {}", ByteSize::from(held));
+    assert!(held <= (64 << 20) + CONNECTIONS * first_window());
+    // The bound does not come from keeping every window small.
+    let grown = unread.iter().filter(|&&bytes| bytes > 2 * first_window()).count();
+    assert!(grown >= 8, "{unread:?}");
+}
+
+#[test]
+fn idle_connections_give_their_receive_buffers_to_a_busy_one() {
+    let (mut client, mut server, address, pairs, memory) = streaming_ends(48);
+    let (idle, busy) = pairs.split_at(47);
+    stream(&mut client, &mut server, idle, &memory);
+    std::thread::sleep(Duration::from_millis(2100));
+    stream(&mut client, &mut server, busy, &memory);
+    let unread = stall(&mut client, &mut server, address, busy, &memory[0]);
+    assert!(unread.iter().sum::<usize>() > 2 * first_window(), "{unread:?}");
+    // A buffer that has shrunk below the window that it offered still takes a stream.
+    stream(&mut client, &mut server, &idle[..2], &memory);
 }
 
 #[test]

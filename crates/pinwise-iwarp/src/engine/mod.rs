@@ -7,6 +7,7 @@ mod linger;
 mod listen;
 mod poller;
 mod progress;
+mod receive_buffers;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -26,6 +27,7 @@ use self::{
     listen::{Incoming, Listener},
     poller::{Clock, Poller},
     progress::Heat,
+    receive_buffers::Allowance,
 };
 use crate::{
     device::{HostAddress, MAX_QUEUE_PAIRS},
@@ -83,6 +85,7 @@ pub(crate) struct SoftEngine {
     qps: Slab<QueuePair>,
     queues: Queues,
     buffers: Buffers,
+    allowance: Allowance,
     keys: View,
     events: VecDeque<Event>,
 
@@ -133,6 +136,7 @@ impl SoftEngine {
             qps: Slab::new(),
             queues: Queues::default(),
             buffers: Buffers::new(),
+            allowance: Allowance::default(),
             keys: View::new(table),
             events: VecDeque::new(),
             poller: Poller::new()?,
@@ -222,6 +226,7 @@ impl SoftEngine {
         }
         match std::mem::replace(&mut qp.state, State::Closed) {
             State::Open(stream) => {
+                self.allowance.release(&stream);
                 let patience = stream.settings.peer_timeout;
                 let keys = self.keys.pass(qp.home.holder);
                 let now = self.clock.now();

@@ -181,6 +181,7 @@ impl SoftEngine {
             }
         };
         let stalled = stream.is_stalled();
+        let wants_tuning = stream.receive_buffer.bytes_until_tuning == 0;
         let unread = stream.readable && !stalled && self.heat.hot != Some(slot);
         if let Receives::Shared(index) = qp.home.receives
             && stalled
@@ -190,6 +191,9 @@ impl SoftEngine {
         }
         if unsent || unread {
             self.make_ready(slot);
+        }
+        if wants_tuning {
+            self.tune_receive_buffer(slot);
         }
         self.schedule(slot);
         received

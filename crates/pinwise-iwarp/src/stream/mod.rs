@@ -10,6 +10,7 @@ mod gather;
 mod inbound;
 mod pace;
 mod receive;
+mod receive_buffer;
 mod transmit;
 mod unsent;
 
@@ -22,6 +23,7 @@ use socket2::Socket;
 pub(crate) use self::{
     batch::Buffers,
     failure::{Failure, Remains},
+    receive_buffer::ReceiveBuffer,
     unsent::{LOW_LIMIT, Lease},
 };
 use self::{gather::Gather, inbound::Inbound, receive::Reader, transmit::Outbound};
@@ -89,6 +91,7 @@ pub(crate) struct Stream {
     /// The socket has refused bytes, and has not said since that it has room.
     pub(crate) blocked: bool,
     pub(crate) gather: Gather,
+    pub(crate) receive_buffer: ReceiveBuffer,
     /// When the peer was found to have stopped sending.
     hung_up: Option<Instant>,
     /// Why the socket takes no more bytes. What it has received is still read.
@@ -119,6 +122,7 @@ impl Stream {
         expects_first_frame: bool,
     ) -> Self {
         Self {
+            receive_buffer: ReceiveBuffer::lock(&socket),
             socket,
             settings,
             readable: true,

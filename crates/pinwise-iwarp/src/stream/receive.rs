@@ -56,8 +56,6 @@ pub(super) struct Reader {
     peeked: usize,
     /// If they start a frame that must be whole before it is handled, what that still lacks.
     lacking: usize,
-    /// The room that the kernel was last asked to make.
-    kernel_room: u32,
     /// While positive, large frames are expected. Reads that meet none count it down.
     bulk: u8,
 }
@@ -71,7 +69,6 @@ impl Default for Reader {
             block: None,
             peeked: 0,
             lacking: 0,
-            kernel_room: 0,
             bulk: 0,
         }
     }
@@ -234,6 +231,8 @@ impl Stream {
             Err(errno) => return Err(self.ended(cx, self.broken.or(Some(errno)), false)),
         };
         self.readable = got == direct as usize + ahead;
+        let buffer = &mut self.receive_buffer;
+        buffer.bytes_until_tuning = buffer.bytes_until_tuning.saturating_sub(got);
         let reader = &mut self.reader;
         match &mut reader.open {
             Some((_, placed)) => *placed += direct.min(got as u32),
@@ -301,11 +300,13 @@ impl Stream {
     /// Makes sure that TCP lets the rest of a frame in. It counts a buffer in full until its last byte
     /// has been read, and may close its window once half of its room is taken.
     fn make_room_for_frame(&mut self) {
-        let Some((taken, room)) = socket::receive_room(&self.socket) else { return };
-        let wanted = taken.saturating_add(2 * MAX_FRAME as u32).min(MOST_KERNEL_ROOM);
-        if taken >= room / 2 && wanted > room.max(self.reader.kernel_room) {
-            self.reader.kernel_room = wanted;
-            socket::grow_receive_room(&self.socket, wanted);
+        let Some(memory) = socket::receive_memory(&self.socket) else { return };
+        let wanted = memory.used.saturating_add(2 * MAX_FRAME as u32).min(MOST_KERNEL_ROOM);
+        let buffer = &mut self.receive_buffer;
+        if memory.used >= memory.limit / 2 && wanted > memory.limit.max(buffer.requested / 2) {
+            // The connection cannot go on without this, so it does not depend on the allowance.
+            buffer.requested = 2 * wanted;
+            socket::set_receive_buffer(&self.socket, buffer.requested);
             // The next peek has TCP announce the room.
             self.readable = true;
         }
