@@ -23,6 +23,8 @@ pub(super) struct Dial {
     unsent: Vec<u8>,
     reply: Vec<u8>,
     direct: bool,
+    /// Its request is held back until the engine has room for another socket to linger.
+    delayed: bool,
 }
 
 impl Dial {
@@ -40,7 +42,9 @@ impl Dial {
     }
 
     pub(super) fn too_late(&self) -> Error {
-        self.settings.too_late(if self.unsent.is_empty() {
+        self.settings.too_late(if self.delayed {
+            "closed connections to deliver their last bytes"
+        } else if self.unsent.is_empty() {
             "the peer to accept the connection"
         } else {
             "the peer's host to answer"
@@ -103,13 +107,14 @@ impl SoftEngine {
             .connect(&peer.into())
             .err()
             .filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS));
+        let delayed = !self.has_room_to_linger();
         let qp = &mut self.qps[slot];
         self.poller.watch(socket.as_fd(), Token::Qp(qp.home.number))?;
         qp.endpoints.local = socket::ip_address(socket.local_addr());
         qp.endpoints.peer = Some(peer);
         let unsent = settings.request(data).emit(Kind::Request);
         let direct = matches!(qp.state, State::Direct(_));
-        let dial = Dial { socket, settings, unsent, reply: Vec::new(), direct };
+        let dial = Dial { socket, settings, unsent, reply: Vec::new(), direct, delayed };
         if let State::Direct(direct) = std::mem::replace(&mut qp.state, State::Dialing(dial.into()))
         {
             self.abandon_direct(&direct);
@@ -123,8 +128,14 @@ impl SoftEngine {
     }
 
     pub(super) fn advance_dial(&mut self, slot: usize) {
+        let has_room = self.has_room_to_linger();
         let qp = &mut self.qps[slot];
         let State::Dialing(dial) = &mut qp.state else { return };
+        if dial.delayed && !has_room {
+            self.dials_delayed = true;
+            return;
+        }
+        dial.delayed = false;
         let reply = match dial.advance() {
             Ok(Some(reply)) => reply,
             Ok(None) => return,

@@ -18,14 +18,14 @@ use pinwise_base::sync::lock;
 use rustix::io::Errno;
 use socket2::Socket;
 
-use super::{SoftEngine, poller::Token};
+use super::{SoftEngine, State, poller::Token};
 use crate::{
     socket,
     stream::{Lease, Remains},
 };
 
-/// One socket may linger for each queue pair that the engine has room for, and this many more. Past
-/// that, they are closed at once.
+/// An engine is charged for a record of each queue pair that it has room for, and for this many more.
+/// While those are all taken, new connections wait.
 const SPARE_PLACES: usize = 192;
 pub(super) const MOST_BYTES: usize = SPARE_PLACES * size_of::<Lingering>();
 /// How often one is checked: an acknowledgement raises no event.
@@ -77,13 +77,18 @@ impl SoftEngine {
         self.keep(Lingering { socket, _lease: lease, local, deadline });
     }
 
+    /// Whether every queue pair could still close and linger within the records that are charged.
+    /// Closing a socket early would lose completed sends, so it is new connections that must wait.
+    pub(super) fn has_room_to_linger(&self) -> bool {
+        self.lingering.len() + self.qps.len() <= self.qps.capacity() + SPARE_PLACES
+    }
+
     fn keep(&mut self, lingering: Lingering) {
         let now = Instant::now();
         let token = Token::Lingering(self.lingering.vacant_key());
-        if lingering.tend(now) > 0
-            && self.lingering.len() < self.qps.capacity() + SPARE_PLACES
-            && self.poller.watch(lingering.socket.as_fd(), token).is_ok()
-        {
+        if lingering.tend(now) > 0 {
+            // Without events, the periodic sweep still tends it.
+            let _ = self.poller.watch(lingering.socket.as_fd(), token);
             self.lingering.insert(lingering);
             self.wake_by(now + CHECK_EVERY);
         } else {
@@ -101,6 +106,13 @@ impl SoftEngine {
     pub(super) fn sweep_lingering(&mut self) {
         for slot in 0..self.lingering.capacity() {
             self.tend_lingering(slot);
+        }
+        if self.has_room_to_linger() && std::mem::take(&mut self.dials_delayed) {
+            for slot in 0..self.qps.capacity() {
+                if self.qps.get(slot).is_some_and(|qp| matches!(qp.state, State::Dialing(_))) {
+                    self.make_ready(slot);
+                }
+            }
         }
         if !self.lingering.is_empty() {
             self.wake_by(self.clock.now() + CHECK_EVERY);

@@ -170,7 +170,8 @@ impl SoftEngine {
         for _ in 0..ACCEPTS {
             let Some(listener) = self.listeners.get_mut(slot) else { return };
             listener.paused = false;
-            if listener.handshakes >= MOST_HANDSHAKES && !self.evict(slot, now) {
+            let is_full = listener.handshakes >= MOST_HANDSHAKES;
+            if !self.has_room_to_linger() || is_full && !self.evict(slot, now) {
                 return self.pause(slot);
             }
             let listener = &mut self.listeners[slot];

@@ -112,6 +112,8 @@ pub(crate) struct SoftEngine {
     /// The last choice of a local address: thousands of queue pairs ask the same question.
     last_path: Option<(Path, HostAddress, Instant)>,
     lingering: Slab<Lingering>,
+    /// Whether a dial has held its MPA request back, because too many sockets linger.
+    dials_delayed: bool,
     orphans: Arc<Orphans>,
 }
 
@@ -153,6 +155,7 @@ impl SoftEngine {
             reserve: None,
             last_path: None,
             lingering: Slab::new(),
+            dials_delayed: false,
             orphans,
         })
     }
