@@ -4,6 +4,7 @@ mod support;
 
 use std::{
     net::SocketAddr,
+    os::fd::BorrowedFd,
     time::{Duration, Instant},
 };
 
@@ -75,26 +76,45 @@ fn stopped_readers_hold_little_in_the_kernel() {
     assert!(held < 14 << 20);
 }
 
+/// The `TCP_NOTSENT_LOWAT` of the socket of `end`'s queue pair. What a socket takes is no measure of
+/// that, as its send buffer grows with the MTU.
+fn unsent_limit(end: &End) -> u32 {
+    let Endpoints { local, peer, .. } = end.engine.endpoints(end.qp);
+    let limit = |entry: std::fs::DirEntry| {
+        let number = entry.file_name().to_str()?.parse().ok()?;
+        // SAFETY: it is only asked questions, which fail if another test has closed it meanwhile.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
+        let socket = socket2::SockRef::from(&descriptor);
+        let is_ours = socket.local_addr().ok()?.as_socket() == local
+            && socket.peer_addr().ok()?.as_socket() == peer;
+        is_ours.then(|| socket.tcp_notsent_lowat().unwrap())
+    };
+    std::fs::read_dir("/proc/self/fd").unwrap().flatten().find_map(limit).unwrap()
+}
+
 #[test]
 fn a_lease_on_a_deep_queue_passes_on_once_it_is_idle() {
     let mut server = End::new();
     let address = server.listen();
     let source = server.memory(&vec![0; 1 << 20], Access::empty());
     let mut clients = Vec::new();
-    // More than there are leases. Each send completes while its peer is not reading.
+    // More than there are leases. Each send fills its socket while its peer is not reading.
     for _ in 0..6 {
         let mut client = End::new();
         server.qp = server.add_qp(None);
         connect(&mut client, &mut server, address, &patient(false));
         server.post(0, Op::Send, &[source.all()]);
-        assert_eq!(server.completion().status, Status::Success);
+        server.progress();
+        assert_eq!(unsent_limit(&server), 1 << 20);
         let sink = client.memory(&source.bytes(), Access::empty());
         client.post_recv(0, &[sink.all()]);
-        assert_eq!(client.completion().len, 1 << 20);
+        assert_eq!(client.completion_with(&mut server).len, 1 << 20);
+        assert_eq!(server.completion().status, Status::Success);
         clients.push(client);
-        // Longer than a lease's term.
-        std::thread::sleep(Duration::from_millis(250));
-        server.progress();
+        until(|| {
+            server.progress();
+            (unsent_limit(&server) == 32 << 10).then_some(())
+        });
     }
 }
 
