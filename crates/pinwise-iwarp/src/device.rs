@@ -19,7 +19,7 @@ use crate::{
     keys::Table,
     list::Pool,
     memory::SoftDomain,
-    queues::{Receive, Request, Store},
+    queues::{Receive, Request, Response, Store},
     socket,
     wire::mpa::MAX_PRIVATE_DATA,
 };
@@ -126,6 +126,9 @@ unsafe impl Device for Soft {
             }
             QueueShape::Receive { depth, segments } => {
                 depth as usize * (Pool::<Receive>::NODE_BYTES + list(segments))
+            }
+            QueueShape::Responses { depth } => {
+                usize::from(depth.clamp(1, MAX_READ_DEPTH)) * Pool::<Response>::NODE_BYTES
             }
             QueueShape::Completion { entries } => entries as usize * size_of::<Completion>(),
             QueueShape::Engine => SoftEngine::BYTES,

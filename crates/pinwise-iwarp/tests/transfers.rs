@@ -257,3 +257,17 @@ fn a_second_connection_is_served_while_the_first_is_hot() {
     let mut fds = [rustix::event::PollFd::new(&descriptor, rustix::event::PollFlags::IN)];
     assert_eq!(rustix::event::poll(&mut fds, Some(&PATIENCE.try_into().unwrap())), Ok(1));
 }
+
+#[test]
+fn a_deeper_responder_is_charged_for_its_responses() {
+    let queues = |depth| {
+        let budget = pinwise::Budget::new(16 << 20);
+        let device = pinwise_testing::soft().charged_to(&budget.owner("responder"));
+        let mut worker = pinwise::Worker::new(&device).unwrap();
+        let config = pinwise::ConnectionConfig::new().responder_depth(depth);
+        let _connection = worker.create(&config).unwrap();
+        budget.ledger().total.queues
+    };
+    // A read request alone has 28 bytes.
+    assert!(queues(128) - queues(16) >= (128 - 16) * 28);
+}

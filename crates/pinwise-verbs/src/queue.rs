@@ -137,6 +137,11 @@ pub enum QueueShape {
         /// Segments in one.
         segments: u32,
     },
+    /// The responses to reads and atomics that a queue pair may owe its peer.
+    Responses {
+        /// Its [`responder_depth`](crate::ConnectOptions::responder_depth), as asked.
+        depth: u8,
+    },
     /// A completion queue.
     Completion {
         /// Its entries.
@@ -163,6 +168,8 @@ impl QueueShape {
             }
             Self::Receive { depth, segments } => (depth, 48 + list(segments.min(64)), 0),
             Self::Completion { entries } => (entries, 64, 0),
+            // A card keeps these in the queue pair's own state.
+            Self::Responses { .. } => return 0,
             Self::Engine | Self::Listener => return PAGE as usize,
         };
         let ring = (u64::from(slots) + 1).next_power_of_two() * slot.next_power_of_two();

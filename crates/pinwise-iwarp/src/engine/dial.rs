@@ -8,7 +8,6 @@ use socket2::Socket;
 
 use super::{SoftEngine, State, poller::Token};
 use crate::{
-    device::MAX_READ_DEPTH,
     settings::Settings,
     socket,
     stream::{Failure, Stream},
@@ -158,9 +157,8 @@ impl SoftEngine {
         if let State::Dialing(dial) = std::mem::replace(&mut qp.state, State::New) {
             let Dial { socket, mut settings, .. } = *dial;
             settings.agree(&reply);
-            // RFC 6581 section 9.1: serve as many reads as the responder says that it will send.
-            let theirs = reply.enhanced.map_or(0, |e| e.ord.min(MAX_READ_DEPTH.into()) as u8);
-            settings.ird = settings.ird.max(theirs);
+            // Our IRD stays as we offered it, since only that many responses are charged. A responder
+            // that states a higher ORD is terminated if it ever exceeds our IRD.
             let stream = Stream::initiate(socket, settings, &mut self.queues);
             self.open(slot, stream, reply.data);
         }

@@ -32,8 +32,7 @@ use self::{
 use crate::{
     device::{HostAddress, MAX_QUEUE_PAIRS},
     keys::{Table, View},
-    list::Pool,
-    queues::{Home, Queues, Receives, Response},
+    queues::{Home, Queues, Receives},
     stream::{Buffers, Context, Failure, Stream, earliest},
 };
 
@@ -128,10 +127,8 @@ impl SoftEngine {
         size_of::<Self>() + Buffers::BYTES + Poller::BYTES + linger::MOST_BYTES;
     pub(crate) const LISTENER_BYTES: usize = listen::MOST_BYTES;
 
-    /// A queue pair's own state, with the responses that it owes at the default responder depth, and
-    /// the record of its socket once it has closed.
-    pub(crate) const QUEUE_PAIR_BYTES: usize =
-        size_of::<QueuePair>() + size_of::<Lingering>() + 16 * Pool::<Response>::NODE_BYTES;
+    /// A queue pair's own state, and the record of its socket once it has closed.
+    pub(crate) const QUEUE_PAIR_BYTES: usize = size_of::<QueuePair>() + size_of::<Lingering>();
 
     pub(crate) fn new(table: Arc<Table>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {

@@ -68,8 +68,10 @@ impl Sizes {
             segments: config.send_segments,
             inline: asked_inline(config),
         };
+        let responses = QueueShape::Responses { depth: config.route.options.responder_depth };
         let most_segments = device.capabilities().max_segments;
         let mut bytes = device.raw().queue_bytes(send)
+            + device.raw().queue_bytes(responses)
             + records::send_bytes(self.send, config.send_segments.min(most_segments))
             + records::CONNECTION_BYTES;
         if config.shared.is_none() {
