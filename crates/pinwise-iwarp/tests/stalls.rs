@@ -76,20 +76,24 @@ fn stopped_readers_hold_little_in_the_kernel() {
     assert!(held < 14 << 20);
 }
 
-/// The `TCP_NOTSENT_LOWAT` of the socket of `end`'s queue pair. What a socket takes is no measure of
-/// that, as its send buffer grows with the MTU.
-fn unsent_limit(end: &End) -> u32 {
-    let Endpoints { local, peer, .. } = end.engine.endpoints(end.qp);
-    let limit = |entry: std::fs::DirEntry| {
+/// Reads an option of a queue pair's socket.
+fn socket_option<T>(end: &End, qp: QpId, get: fn(&socket2::Socket) -> std::io::Result<T>) -> T {
+    let Endpoints { local, peer, .. } = end.engine.endpoints(qp);
+    let option = |entry: std::fs::DirEntry| {
         let number = entry.file_name().to_str()?.parse().ok()?;
         // SAFETY: it is only asked questions, which fail if another test has closed it meanwhile.
         let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
         let socket = socket2::SockRef::from(&descriptor);
         let is_ours = socket.local_addr().ok()?.as_socket() == local
             && socket.peer_addr().ok()?.as_socket() == peer;
-        is_ours.then(|| socket.tcp_notsent_lowat().unwrap())
+        is_ours.then(|| get(&socket).unwrap())
     };
-    std::fs::read_dir("/proc/self/fd").unwrap().flatten().find_map(limit).unwrap()
+    std::fs::read_dir("/proc/self/fd").unwrap().flatten().find_map(option).unwrap()
+}
+
+/// What a socket takes is no measure of this limit, as its send buffer grows with the MTU.
+fn unsent_limit(end: &End) -> u32 {
+    socket_option(end, end.qp, socket2::Socket::tcp_notsent_lowat)
 }
 
 #[test]
@@ -139,7 +143,7 @@ fn stream(client: &mut End, server: &mut End, pairs: &[(QpId, QpId)], memory: &[
     let [source, sink] = memory;
     for &(sender, _) in pairs {
         client.qp = sender;
-        for _ in 0..8 {
+        for _ in 0..3 {
             client.post_with(0, Op::Write(sink.target(0)), SendFlags::empty(), &[source.all()]);
         }
         client.post(0, Op::Read(sink.target(0)), &[]);
@@ -197,7 +201,7 @@ fn streaming_ends(count: usize) -> (End, End, SocketAddr, Vec<(QpId, QpId)>, [Me
 
 #[test]
 fn connections_that_streamed_and_then_find_no_receive_share_one_allowance() {
-    const CONNECTIONS: usize = 48;
+    const CONNECTIONS: usize = 160;
     let (mut client, mut server, address, pairs, memory) = streaming_ends(CONNECTIONS);
     stream(&mut client, &mut server, &pairs, &memory);
     let unread = stall(&mut client, &mut server, address, &pairs, &memory[0]);
@@ -211,11 +215,17 @@ fn connections_that_streamed_and_then_find_no_receive_share_one_allowance() {
 
 #[test]
 fn idle_connections_give_their_receive_buffers_to_a_busy_one() {
-    let (mut client, mut server, address, pairs, memory) = streaming_ends(48);
-    let (idle, busy) = pairs.split_at(47);
+    let (mut client, mut server, address, pairs, memory) = streaming_ends(160);
+    let (idle, busy) = pairs.split_at(159);
     stream(&mut client, &mut server, idle, &memory);
+    let grown = |server: &End| {
+        let size = |&(_, qp): &_| socket_option(server, qp, socket2::Socket::recv_buffer_size);
+        idle.iter().map(size).filter(|&size| size > first_window()).count()
+    };
+    assert!(grown(&server) >= 8);
     std::thread::sleep(Duration::from_millis(2100));
     stream(&mut client, &mut server, busy, &memory);
+    assert_eq!(grown(&server), 0);
     let unread = stall(&mut client, &mut server, address, busy, &memory[0]);
     assert!(unread.iter().sum::<usize>() > 2 * first_window(), "{unread:?}");
     // A buffer that has shrunk below the window that it offered still takes a stream.
