@@ -38,7 +38,7 @@ pub(crate) struct Args {
 pub(crate) enum Tool {
     /// Make links by which this program stands in for perftest's
     Links(super::links::Args),
-    /// Measure the memory manager against its targets
+    /// Measure what the memory manager costs, in time and in bytes
     Memory(crate::memory::Args),
 }
 

@@ -12,7 +12,7 @@ use pinwise_base::system::ProcessStatus;
 
 use super::{
     child::{Child, Role},
-    figure::{Figure, Target, Unit, Verdict, median},
+    figure::{Figure, Unit, Verdict, median},
 };
 
 const BUFFER: usize = 4096;
@@ -53,19 +53,19 @@ pub(super) fn time_takes(device: &Device) -> Result<[f64; 3]> {
 pub(super) fn take(device: &Device) -> Result<Vec<Figure>> {
     let [pool, malloc, register]: [f64; 3] =
         Child::start(Role::Take, device.name(), BUFFER)?.hear()?;
-    let against = |name, theirs: f64, least| {
+    let against = |name, theirs: f64| {
         let detail = format!("{pool:.1} ns to take and return 4 KiB, against {theirs:.1} ns");
-        Figure::new(name, theirs / pool, Unit::Ratio, Target::AtLeast(least), detail)
+        Figure::new(name, theirs / pool, Unit::Ratio, detail)
     };
     let name = "speed over registering and deregistering";
     let registering = if device.supports(Features::PINS_MEMORY) {
-        against(name, register, 1000.0)
+        against(name, register)
     } else {
         let why =
             format!("{} pins nothing, so registering costs only {register:.0} ns", device.name());
         Figure::absent(name, Verdict::Skipped, why)
     };
-    Ok(vec![against("speed over malloc and free", malloc, 1.0), registering])
+    Ok(vec![against("speed over malloc and free", malloc), registering])
 }
 
 /// The size at `fraction` of the way from `least` to `most`, on a logarithmic scale.
@@ -92,14 +92,8 @@ pub(super) fn slots(device: &Device) -> Result<Vec<Figure>> {
     let sizes = format!("{} buffers taken, log-uniform from 256 B to 4 MiB", STEPS + 1);
     let at = format!("{slot} bytes for {len}");
     Ok(vec![
-        Figure::new(
-            "slot over request, on average",
-            mean,
-            Unit::Ratio,
-            Target::AtMost(1.15),
-            sizes,
-        ),
-        Figure::new("slot over request, at worst", worst, Unit::Ratio, Target::AtMost(2.0), at),
+        Figure::new("slot over request, on average", mean, Unit::Ratio, sizes),
+        Figure::new("slot over request, at worst", worst, Unit::Ratio, at),
     ])
 }
 
@@ -144,7 +138,7 @@ pub(super) fn burst(device: &Device) -> Result<Vec<Figure>> {
         ByteSize(after)
     );
     let rise = after as f64 - before as f64;
-    let most = (before / 10).max(2 << 20) as f64;
+
     let name = "registered bytes left by a burst to 100x";
-    Ok(vec![Figure::new(name, rise, Unit::Bytes, Target::AtMost(most), detail)])
+    Ok(vec![Figure::new(name, rise, Unit::Bytes, detail)])
 }

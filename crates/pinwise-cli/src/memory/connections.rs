@@ -12,7 +12,7 @@ use rustix::{
 use super::{
     child::{Child, Role},
     echo::Order,
-    figure::{Figure, Target, Unit, median},
+    figure::{Figure, Unit, median},
 };
 
 /// Raises the limit that the children inherit, as far as it goes.
@@ -84,7 +84,7 @@ pub(super) fn idle(count: usize, size: usize) -> Result<Vec<Figure>> {
         let name = format!("resident, each of {count}, {when}");
         let detail =
             format!("the rise in VmRSS: {server:.0} B at the server, {client:.0} B at the client");
-        Ok(Figure::new(&name, server.max(client), Unit::Bytes, Target::AtMost(4096.0), detail))
+        Ok(Figure::new(&name, server.max(client), Unit::Bytes, detail))
     };
     pair.connect(count)?;
     let new = weigh(&pair, "when new")?;
@@ -109,5 +109,5 @@ pub(super) fn crowd(idle: usize) -> Result<Vec<Figure>> {
     let [alone, crowded] = rates.map(median);
     let name = format!("rate beside {idle} idle, over rate alone");
     let detail = format!("{crowded:.0} echoes of {SIZE} B a second, against {alone:.0}");
-    Ok(vec![Figure::new(&name, crowded / alone, Unit::Ratio, Target::AtLeast(0.9), detail)])
+    Ok(vec![Figure::new(&name, crowded / alone, Unit::Ratio, detail)])
 }

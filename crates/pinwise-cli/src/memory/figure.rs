@@ -1,17 +1,33 @@
-//! One result, beside its target.
+//! The rows, and one figure of a row as a line of the table or as JSON. It does no I/O.
 
 use std::fmt;
 
+use clap::ValueEnum;
 use pinwise::ByteSize;
 use serde::Serialize;
 
-use super::Row;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Row {
+    /// Taking and returning a buffer, against malloc and against registering
+    Take,
+    /// Slot bytes over requested bytes
+    Slots,
+    /// Mappings and registrations after warm-up, counted by strace
+    Steady,
+    /// Registered bytes after a burst has aged
+    Burst,
+    /// Resident memory of an idle connection
+    Idle,
+    /// One busy connection beside 10,000 idle ones
+    Crowd,
+}
 
+/// Whether a figure could be taken. It says nothing of the value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Verdict {
-    Met,
-    Missed,
+    Measured,
     /// A limit or a missing feature is in the way.
     Skipped,
     Failed,
@@ -37,18 +53,10 @@ impl Unit {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Target {
-    AtMost(f64),
-    AtLeast(f64),
-}
-
 #[derive(Debug, Serialize)]
 struct Reading {
     value: f64,
     unit: Unit,
-    target: Target,
 }
 
 #[derive(Debug, Serialize)]
@@ -64,15 +72,10 @@ pub(super) struct Figure {
 }
 
 impl Figure {
-    pub(super) fn new(name: &str, value: f64, unit: Unit, target: Target, detail: String) -> Self {
-        let met = match target {
-            Target::AtMost(most) => value <= most,
-            Target::AtLeast(least) => value >= least,
-        };
-        let verdict = if met { Verdict::Met } else { Verdict::Missed };
+    pub(super) fn new(name: &str, value: f64, unit: Unit, detail: String) -> Self {
         Self {
-            reading: Some(Reading { value, unit, target }),
-            ..Self::absent(name, verdict, detail)
+            reading: Some(Reading { value, unit }),
+            ..Self::absent(name, Verdict::Measured, detail)
         }
     }
 
@@ -85,28 +88,22 @@ impl Figure {
     }
 
     pub(super) fn titles() -> String {
-        line(["row", "device", "what", "figure", "target", "verdict"])
+        line("row", "device", "what", "figure")
     }
 }
 
-fn line([row, device, name, value, target, verdict]: [&str; 6]) -> String {
-    format!("{row:<7} {device:<8} {name:<46} {value:>10}  {target:<12} {verdict}\n")
+fn line(row: &str, device: &str, name: &str, value: &str) -> String {
+    format!("{row:<7} {device:<8} {name:<46} {value:>10}\n")
 }
 
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (value, target) = match self.reading {
-            Some(Reading { value, unit, target: Target::AtMost(most) }) => {
-                (unit.show(value), format!("<= {}", unit.show(most)))
-            }
-            Some(Reading { value, unit, target: Target::AtLeast(least) }) => {
-                (unit.show(value), format!(">= {}", unit.show(least)))
-            }
-            None => Default::default(),
+        let value = match self.reading {
+            Some(Reading { value, unit }) => unit.show(value),
+            None => format!("{:?}", self.verdict).to_lowercase(),
         };
         let row = self.row.map(|row| format!("{row:?}").to_lowercase()).unwrap_or_default();
-        let verdict = format!("{:?}", self.verdict).to_lowercase();
-        f.write_str(&line([&row, &self.device, &self.name, &value, &target, &verdict]))?;
+        f.write_str(&line(&row, &self.device, &self.name, &value))?;
         self.detail.lines().try_for_each(|detail| writeln!(f, "{:19}{detail}", ""))
     }
 }

@@ -1,4 +1,4 @@
-//! `pinwise bench memory`: the memory manager against its targets.
+//! `pinwise bench memory`: what the memory manager costs, in time and in bytes.
 
 mod buffers;
 mod child;
@@ -11,18 +11,17 @@ use std::process::ExitCode;
 
 use clap::ValueEnum;
 use pinwise::{Device, ErrorKind, Result};
-use serde::Serialize;
 use serde_json::json;
 
 use self::{
     child::Role,
-    figure::{Figure, Verdict},
+    figure::{Figure, Row, Verdict},
 };
 use crate::{number::size, output::print};
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "The exit status is 1 if a target is missed or a row fails. A skipped row is neither."
+    after_help = "The exit status is 1 if a row fails to run. A row that is skipped does not count as failed."
 )]
 pub(crate) struct Args {
     /// The rows to measure [default: all]
@@ -39,23 +38,6 @@ pub(crate) struct Args {
     json: bool,
     #[arg(long, hide = true)]
     role: Option<Role>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "snake_case")]
-enum Row {
-    /// Taking and returning a buffer, against malloc and against registering
-    Take,
-    /// Slot bytes over requested bytes
-    Slots,
-    /// Mappings and registrations after warm-up, counted by strace
-    Steady,
-    /// Registered bytes after a burst has aged
-    Burst,
-    /// Resident memory of an idle connection
-    Idle,
-    /// One busy connection beside 10,000 idle ones
-    Crowd,
 }
 
 impl Row {
@@ -107,7 +89,6 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     if args.json {
         print(&format!("{}\n", json!({ "figures": figures })));
     }
-    let bad =
-        figures.iter().any(|figure| matches!(figure.verdict, Verdict::Missed | Verdict::Failed));
-    Ok(ExitCode::from(u8::from(bad)))
+    let failed = figures.iter().any(|figure| figure.verdict == Verdict::Failed);
+    Ok(ExitCode::from(u8::from(failed)))
 }

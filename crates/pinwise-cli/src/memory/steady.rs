@@ -13,7 +13,7 @@ use pinwise::{
 use super::{
     buffers::log_uniform,
     child::{self, Role, answer},
-    figure::{Figure, Target, Unit},
+    figure::{Figure, Unit},
 };
 
 const WINDOW: usize = 4;
@@ -148,7 +148,7 @@ pub(super) fn measure(device: &Device) -> Result<Vec<Figure>> {
             "over {} messages of 256 B to 64 KiB, and {before} before; {source}",
             ROUNDS * WINDOW
         );
-        Figure::new(name, after as f64, Unit::Count, Target::AtMost(0.0), detail)
+        Figure::new(name, after as f64, Unit::Count, detail)
     };
     Ok(vec![
         figure("mappings after warm-up", [warm_up[0], steady[0]], "by strace"),

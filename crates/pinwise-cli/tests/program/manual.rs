@@ -27,7 +27,7 @@ fn every_command_has_a_page() {
         }
     }
     assert!(read("pinwise-bench").contains("\\-\\-use_hugepages"));
-    assert!(read("pinwise-bench-memory").contains("The exit status is 1 if a target is missed"));
+    assert!(read("pinwise-bench-memory").contains("The exit status is 1 if a row fails to run"));
     pinwise(&format!("manual {}/pinwise.1", pages.display())).fails(&["cannot write manual pages"]);
 }
 

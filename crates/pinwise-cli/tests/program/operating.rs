@@ -95,11 +95,26 @@ fn the_memory_benchmark_runs_chosen_rows_and_explains_a_skip() {
     let verdicts: Vec<_> = figures.iter().map(|figure| &figure["verdict"]).collect();
     assert_eq!(
         (status, verdicts),
-        (Some(0), vec![&"met".into(), &"met".into(), &"skipped".into()])
+        (Some(0), vec![&"measured".into(), &"measured".into(), &"skipped".into()])
     );
     assert!((1.0..1.15).contains(&figures[0]["value"].as_f64().unwrap()));
+    assert!((1.0..=2.0).contains(&figures[1]["value"].as_f64().unwrap()));
+    assert!(figures.iter().all(|figure| figure.get("target").is_none()), "{report}");
     assert!(figures[2]["detail"].as_str().unwrap().contains("budget is 32 MiB"));
     // These are refused in a second process, which was given the same budget.
     let table = pinwise("bench memory idle -d soft --memory 1M").succeeds();
     assert!(table.contains("skipped") && table.contains("budget is 1 MiB"), "{table}");
+}
+
+#[test]
+fn the_memory_benchmark_fails_when_a_row_cannot_run() {
+    // A tracer that ends at once leaves `steady` with nothing to count.
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("/bin/false", folder.path().join("strace")).unwrap();
+    let mut command = Command::new(PROGRAM);
+    command.args(["bench", "memory", "steady", "-d", "soft"]).env("PATH", folder.path());
+    let output = command.output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{table}");
+    assert!(table.contains("failed") && table.contains("did not trace"), "{table}");
 }
