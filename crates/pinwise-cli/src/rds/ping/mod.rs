@@ -151,7 +151,7 @@ impl Pinger<'_> {
             };
             return Ok((node.device().name().into(), node.ping(round)?));
         };
-        let (device, pings) = monitor::ping(pid, round)?;
+        let (device, pings) = monitor::ping(pid, round).map_err(|error| blame_owner(pid, error))?;
         match self.common.device.as_deref().map(str::trim).filter(|&wanted| wanted != device) {
             None => Ok((device, pings)),
             Some(wanted) => {
@@ -162,6 +162,17 @@ impl Pinger<'_> {
             }
         }
     }
+}
+
+/// Explains why a ping needs an answer from another process, when that process gives none.
+fn blame_owner(pid: u32, error: Error) -> Error {
+    if error.kind() != ErrorKind::TimedOut {
+        return error;
+    }
+    error.with_help(format!(
+        "process {pid} owns the source address, so pings go through it: resume or end it, or \
+         choose another address with -I"
+    ))
 }
 
 fn matrix(outcome: &Outcome, tos: &[u8]) -> String {
@@ -286,4 +297,17 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         print(&text);
     }
     Ok(ExitCode::from(u8::from(answered.contains(&false))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_owner_is_named_with_the_way_round_it() {
+        let error = blame_owner(42, Error::new(ErrorKind::TimedOut, "timed out after 10s"));
+        let help = error.help().unwrap();
+        assert!(help.contains("process 42 owns the source address") && help.contains("-I"));
+        assert!(blame_owner(42, Error::invalid_input("too many hosts")).help().is_none());
+    }
 }
