@@ -175,7 +175,7 @@ fn run(device: &Device, input: &mut Input) {
     });
     let errors = Vec::from_iter(outcomes.into_iter().filter_map(Result::err));
     errors.iter().for_each(|error| assert_printable(&format!("{error:#}")));
-    // The ends have little patience here, which a loaded machine may try.
+    // The ends have a short peer timeout here, which a loaded machine may try.
     let is_excused = errors.iter().any(|error| error.kind() == ErrorKind::TimedOut);
     assert!(errors.is_empty() || input.faults > 0 || version.is_some() || is_excused, "{errors:?}");
 }

@@ -41,7 +41,8 @@ fn perftest(input: &mut Input) {
     let mut bytes = [version, &4096u32.to_be_bytes(), &64u32.to_be_bytes(), b"5\0", &rest].concat();
     input.damage(&mut bytes);
     let _peer = say(TcpStream::connect(LISTENER.local_addr().unwrap()).unwrap(), &bytes);
-    if let Err(error) = pinwise_bench::fuzzing::opening(LISTENER.accept().unwrap().0, input.byte())
+    if let Err(error) =
+        pinwise_bench::fuzzing::handshake(LISTENER.accept().unwrap().0, input.byte())
     {
         assert_printable(&format!("{error:#}"));
     }

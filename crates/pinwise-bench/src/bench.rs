@@ -1,8 +1,11 @@
-//! A test on a device: what is checked before a peer is sought, and the two ways to find one.
+//! A test on a device: the checks made before a peer is sought, and what follows from the settings
+//! and the device together.
+//!
+//! It queries the device and sysfs, and may raise the limit on descriptors. It opens no connection.
 
 use std::{
     fs,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
 use pinwise::{
@@ -12,11 +15,7 @@ use pinwise::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    Kind, Length, Monitor, Observer, Settings, Test, Verb,
-    control::{self, Door},
-    opening, payload,
-    placement::{self, Placement},
-    session,
+    Kind, Length, Monitor, Settings, Test, Verb, payload,
     usage::{self, Meter},
 };
 
@@ -59,6 +58,14 @@ fn allow_descriptors(queue_pairs: u32) -> Result<()> {
     }
 }
 
+fn find_gid(device: &Device, port: u8, index: u16) -> Result<GidEntry> {
+    device.gids(port)?.into_iter().find(|entry| entry.index == index).ok_or_else(|| {
+        let name = device.name();
+        Error::new(ErrorKind::NotFound, format!("{name} port {port} has no GID {index}"))
+            .with_help("`pinwise devices` lists them")
+    })
+}
+
 fn is_routable(ip: IpAddr) -> bool {
     !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }
@@ -67,17 +74,12 @@ impl Bench {
     /// Checks `settings` against the device. Where each queue pair takes a file descriptor, it
     /// raises the process's limit on those.
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
-        let name = device.name();
         let number = settings.device_port;
         let port = device.port(number)?;
         // On Ethernet every packet has a route header, and so a GID.
         let routed = settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
-        let gid = settings.gid_index.or(routed.then_some(0)).map(|index| {
-            device.gids(number)?.into_iter().find(|entry| entry.index == index).ok_or_else(|| {
-                Error::new(ErrorKind::NotFound, format!("{name} port {number} has no GID {index}"))
-                    .with_help("`pinwise devices` lists them")
-            })
-        });
+        let gid_index = settings.gid_index.or(routed.then_some(0));
+        let gid = gid_index.map(|index| find_gid(&device, number, index));
         let payload = settings.payload_file.as_deref().map(payload::read).transpose()?;
         let cycles_per_second = settings.cycles.then(usage::cycles_per_second).transpose()?;
         let bench = Self {
@@ -179,7 +181,8 @@ impl Bench {
             return refuse(ErrorKind::DeviceLimit, why, "lower -X");
         }
         settings.clone().fit_datagrams(self.mtu())?;
-        Meter::start(self)?;
+        // A counter of -W that cannot be read must fail now, and not after the run.
+        Meter::start(&self.device, settings)?;
         if settings.queue_pairs > limits.max_queue_pairs {
             let asked = settings.queue_pairs;
             let most = limits.max_queue_pairs;
@@ -201,11 +204,13 @@ impl Bench {
         let list = settings.post_list;
         let receives = settings.rx_depth;
         let all_posted = matches!(settings.length, Length::Count { iterations } if iterations <= receives.into());
+        // The receiver holds back up to `step - 1` credits, and the sender posts only whole lists.
         if self.credit_step().is_some_and(|step| list + step > receives + 1) && !all_posted {
             let why =
                 format!("a list of {list} sends would never get credit from {receives} receives");
             return refuse(ErrorKind::InvalidInput, why, "keep -l under two thirds of -r");
         }
+        // A device in software has a socket for each queue pair.
         if self.device.supports(Features::HOST_PROGRESS) {
             allow_descriptors(settings.queue_pairs)
         } else {
@@ -238,12 +243,13 @@ impl Bench {
         self.settings.is_two_sided() && self.sends(!leads)
     }
 
+    /// Whether an end posts nothing: it is only the target of one-sided requests.
     pub(crate) fn is_passive(&self, leads: bool) -> bool {
         !self.sends(leads) && !self.receives(leads)
     }
 
-    /// The receives that are kept posted for each queue pair. They divide a shared queue among
-    /// themselves, unless each one's credits promise all of `-r`.
+    /// The receives that are kept posted for each queue pair. Queue pairs divide an SRQ of `-r`
+    /// entries among themselves. With credits they cannot, as each sender counts on all of `-r`.
     pub(crate) fn receives_each(&self) -> u32 {
         if self.settings.shared_receives && self.credit_step().is_none() {
             self.settings.rx_depth / self.settings.queue_pairs
@@ -295,6 +301,7 @@ impl Bench {
         let names: Vec<String> = named.chain(cards).collect();
         let interfaces = if_addrs::get_if_addrs()
             .map_err(|cause| Error::os("cannot list the network interfaces", cause))?;
+        // The address of -x comes first, then IPv4 before IPv6, then the order of `names`.
         let best = (interfaces.iter().filter(|interface| is_routable(interface.ip())))
             .filter_map(|interface| {
                 let ip = interface.ip();
@@ -313,55 +320,5 @@ impl Bench {
             None => Err(Error::new(ErrorKind::NotFound, format!("{name} has no IP address"))
                 .with_help("give its interface one, or leave out -R")),
         }
-    }
-
-    /// Runs `test` on the chosen cores. Once the user has stopped it, only wrong bytes are a failure.
-    fn placed(&self, test: impl FnOnce(Placement) -> Result<()>) -> Result<()> {
-        let placement = Placement::choose(&self.settings, self.device.name())?;
-        let _placed = placement::confine(&placement.cores)?;
-        let outcome = test(placement);
-        self.monitor.begin(&self.settings, None);
-        outcome.or_else(|error| {
-            if self.monitor.is_stopped() && error.kind() != ErrorKind::Protocol {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
-    }
-
-    /// Listens on `address`, or else on all of this machine's, and runs the test with one client.
-    ///
-    /// It waits for that client without limit. A connection that does not open as perftest's
-    /// protocol does is dropped, and the wait goes on.
-    pub fn serve(&self, address: Option<IpAddr>, port: u16, out: &mut dyn Observer) -> Result<()> {
-        self.placed(|placement| {
-            let mut door = Door::open(self, address, port)?;
-            out.listening(door.address()?);
-            loop {
-                let mut control = door.next(self, out)?;
-                match opening::exchange(self, &mut control) {
-                    Ok(opening) => {
-                        drop(door);
-                        return session::run(self, control, opening, placement, out);
-                    }
-                    Err(error) if self.monitor.is_stopped() => {
-                        return Err(error.with_kind(ErrorKind::Disconnected));
-                    }
-                    Err(error) => out.turned_away(&control::dropped(control.peer, error)),
-                }
-            }
-        })
-    }
-
-    /// Runs the test with the server at the first of `addresses` that answers. The server may start
-    /// up to 3 s later.
-    pub fn connect(&self, addresses: &[SocketAddr], out: &mut dyn Observer) -> Result<()> {
-        self.placed(|placement| {
-            let mut control = control::dial(self, addresses)?;
-            let opening = opening::exchange(self, &mut control)
-                .map_err(|error| control.blame(self.settings.test, error))?;
-            session::run(self, control, opening, placement, out)
-        })
     }
 }

@@ -1,8 +1,19 @@
-//! Where each queue pair's messages lie.
+//! Where each queue pair's messages lie in its MR. This is arithmetic only, and both ends must come
+//! to the same offsets.
 
 use pinwise::ServiceType;
 
 use crate::{Kind, Settings};
+
+/// The offset in the extra area at which a sender finds its credit.
+pub(crate) const CREDIT_IN: usize = 0;
+/// The offset in the extra area from which a receiver writes the next credit.
+pub(crate) const CREDIT_OUT: usize = 64;
+/// The offset in the extra area at which a fence's byte lands.
+pub(crate) const FENCE_SINK: usize = 128;
+
+/// The global route header, which precedes a datagram in its receive buffer.
+const GRH_BYTES: usize = 40;
 
 /// One queue pair's memory: areas of whole pages, the same on both ends.
 ///
@@ -29,6 +40,7 @@ pub(crate) struct Slots {
 }
 
 impl Slots {
+    /// The offset that follows `offset`, wrapping at the end of the area.
     #[inline]
     pub(crate) fn after(self, offset: usize) -> usize {
         if offset + self.stride < self.end { offset + self.stride } else { 0 }
@@ -53,7 +65,8 @@ impl Slots {
 impl Layout {
     /// What a receive needs for the largest message. A datagram follows room for a route header.
     pub(crate) fn room(settings: &Settings) -> usize {
-        settings.largest() as usize + if settings.service == ServiceType::Datagram { 40 } else { 0 }
+        settings.largest() as usize
+            + if settings.service == ServiceType::Datagram { GRH_BYTES } else { 0 }
     }
 
     /// For the page and cache line sizes that the two ends agreed.
@@ -82,6 +95,7 @@ impl Layout {
         2 * self.area
     }
 
+    /// As in perftest, messages of up to half a page step through the page, a cache line apart.
     pub(crate) fn slots(&self, size: usize) -> Slots {
         let stride = size.next_multiple_of(self.line);
         Slots { stride, end: stride * self.slots.unwrap_or((self.page / stride).max(1)) }

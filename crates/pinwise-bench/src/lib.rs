@@ -3,6 +3,19 @@
 //! [`Settings`] checks a test's [`Options`]. A [`Bench`] then [serves](Bench::serve) one client or
 //! [connects](Bench::connect) to a server, and tells an [`Observer`] what it measures.
 //!
+//! The modules depend one way, from the top down:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `ends` | Serves or connects |
+//! | `session` | Takes perftest's steps in order |
+//! | `run` | Measures, on threads of its own |
+//! | `qps` | Makes and connects the queue pairs under test, and their MRs |
+//! | `handshake` | Agrees on versions, sizes and settings |
+//! | `control` | Carries the records between the ends |
+//! | `bench` | Checks the settings against the device |
+//! | `settings`, `wire`, `report`, `stats` | Plain values, with no I/O |
+//!
 //! This crate serves the `pinwise` program. It is outside the promise of stability, and may change in
 //! any version.
 
@@ -10,14 +23,17 @@
 
 mod bench;
 mod control;
-mod lanes;
+mod ends;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod handshake;
 mod layout;
 mod monitor;
-mod opening;
 mod parameters;
 mod pattern;
 mod payload;
 mod placement;
+mod qps;
 mod report;
 mod run;
 mod session;
@@ -28,16 +44,10 @@ mod usage;
 mod wire;
 
 pub use bench::{Bench, DEFAULT_PORT};
-pub use control::{Greeted, Lobby};
+pub use control::{Greeted, PendingClients};
 pub use monitor::{Monitor, Progress};
 pub use report::{Bandwidth, Bucket, Directions, Interval, Latency, Observer, Row, Setup};
 pub use settings::{Length, Options, Pace, RateUnit, Settings};
 pub use test::{Kind, Role, Test, Verb};
 pub use usage::{Counter, Cpu, Memory, Usage};
 pub use wire::Key;
-
-/// For the targets in `fuzz/`.
-#[cfg(fuzzing)]
-pub mod fuzzing {
-    pub use crate::control::fuzzing::*;
-}

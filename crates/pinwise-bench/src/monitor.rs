@@ -1,4 +1,7 @@
 //! Watching and stopping a test from another thread.
+//!
+//! Measuring threads touch only its atomics. The mutex is shared by the thread that runs the test
+//! and by whoever shows its progress.
 
 use std::{
     sync::{
@@ -23,8 +26,9 @@ pub struct Monitor {
 #[derive(Clone, Copy, Debug)]
 struct Stage {
     size: u32,
-    /// Its place among the sizes, and their number.
-    place: (usize, usize),
+    /// Its index among the sizes.
+    index: usize,
+    size_count: usize,
     length: Length,
     queue_pairs: u32,
     started: Instant,
@@ -63,7 +67,7 @@ impl Monitor {
     pub fn progress(&self) -> Option<Progress> {
         let stage = (*lock(&self.stage))?;
         let messages = self.messages.load(Relaxed);
-        let (index, sizes) = stage.place;
+
         let part = match stage.length {
             Length::Count { iterations } => {
                 Some(messages as f64 / iterations as f64 / f64::from(stage.queue_pairs))
@@ -73,21 +77,28 @@ impl Monitor {
             }
             Length::Endless { .. } => None,
         };
-        let fraction = part.map(|part| (index as f64 + part.min(1.0)) / sizes as f64);
+        let fraction =
+            part.map(|part| (stage.index as f64 + part.min(1.0)) / stage.size_count as f64);
         Some(Progress { size: stage.size, messages, fraction })
     }
 
-    /// Starts on the size with this index, or with `None` ends the measuring.
-    pub(crate) fn begin(&self, settings: &Settings, index: Option<usize>) {
+    /// Starts on the size with this index.
+    pub(crate) fn begin(&self, settings: &Settings, index: usize) {
         let mut stage = lock(&self.stage);
         self.messages.store(0, Relaxed);
-        *stage = index.map(|index| Stage {
+        *stage = Some(Stage {
             size: settings.sizes[index],
-            place: (index, settings.sizes.len()),
+            index,
+            size_count: settings.sizes.len(),
             length: settings.length,
             queue_pairs: settings.queue_pairs,
             started: Instant::now(),
         });
+    }
+
+    /// Ends the measuring, so that there is no progress to show.
+    pub(crate) fn end(&self) {
+        *lock(&self.stage) = None;
     }
 
     pub(crate) fn add(&self, messages: u64) {

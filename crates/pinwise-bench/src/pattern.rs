@@ -1,4 +1,5 @@
-//! Bytes that can be checked knowing only a seed.
+//! The bytes of `--data_validation`, which either end can compute from a message's queue pair, size
+//! and number. They are written and checked in place, through a buffer on the stack.
 
 use pinwise::{Error, Exposed, Result};
 
@@ -18,13 +19,13 @@ fn mix(n: u64) -> u64 {
 
 impl Pattern {
     /// What a queue pair's buffers hold before any message.
-    pub(crate) fn initial(lane: usize) -> Self {
-        Self(mix(lane as u64))
+    pub(crate) fn initial(qp: usize) -> Self {
+        Self(mix(qp as u64))
     }
 
     /// The bytes of one message. They differ from every other message's, so a stale one is caught.
-    pub(crate) fn message(lane: usize, size: usize, number: u64) -> Self {
-        Self(mix(mix(Self::initial(lane).0 ^ size as u64) ^ number))
+    pub(crate) fn message(qp: usize, size: usize, number: u64) -> Self {
+        Self(mix(mix(Self::initial(qp).0 ^ size as u64) ^ number))
     }
 
     /// The same run, from `offset` on, which is a multiple of 8.

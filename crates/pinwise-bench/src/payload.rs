@@ -1,4 +1,4 @@
-//! The file of `--payload_file_path`.
+//! Reads and parses the file of `--payload_file_path`, once, before a test starts.
 
 use std::{fs::File, io::Read, path::Path};
 

@@ -15,9 +15,9 @@ pub(crate) struct Placement {
 }
 
 /// Gives the calling thread its former cores back when it is dropped.
-pub(crate) struct Placed(CpuSet);
+pub(crate) struct AffinityGuard(CpuSet);
 
-impl Drop for Placed {
+impl Drop for AffinityGuard {
     fn drop(&mut self) {
         let _ = sched_setaffinity(None, &self.0);
     }
@@ -32,10 +32,12 @@ fn listed(set: &CpuSet) -> Vec<usize> {
 }
 
 /// Confines the calling thread, and those that it starts, to `cores`.
-pub(crate) fn confine(cores: &[usize]) -> Result<Placed> {
-    let placed = Placed(affinity()?);
+pub(crate) fn confine(cores: &[usize]) -> Result<AffinityGuard> {
+    let placed = AffinityGuard(affinity()?);
     let mut set = CpuSet::new();
-    cores.iter().for_each(|&core| set.set(core));
+    for &core in cores.iter() {
+        set.set(core);
+    }
     // The kernel drops unusable cores without a word, unless none is left.
     let granted = if sched_setaffinity(None, &set).is_ok() { affinity()? } else { CpuSet::new() };
     match cores.iter().find(|&&core| !granted.is_set(core)) {
@@ -57,10 +59,11 @@ impl Placement {
         if !settings.cores.is_empty() {
             return Ok(Self { cores: settings.cores.clone(), node: None });
         }
-        let home =
+        let text =
             fs::read_to_string(sysfs.join(format!("class/infiniband/{device}/device/numa_node")));
-        let home = home.ok().and_then(|text| text.trim().parse().ok());
-        let node = settings.numa_node.or(home.filter(|_| settings.follow_device));
+        // A device with no node has -1 there, which does not parse.
+        let device_node = text.ok().and_then(|text| text.trim().parse().ok());
+        let node = settings.numa_node.or(device_node.filter(|_| settings.follow_device));
         let on_node = |core: &usize| {
             node.is_some_and(|n| {
                 sysfs.join(format!("devices/system/node/node{n}/cpu{core}")).exists()
@@ -88,7 +91,9 @@ mod tests {
         let folders = ["node0/cpu0", "node0/cpu1", "node1/cpu2", "node1/cpu3"];
         let nodes = sysfs.path().join("devices/system/node");
         let card = sysfs.path().join("class/infiniband/card/device");
-        folders.iter().for_each(|folder| fs::create_dir_all(nodes.join(folder)).unwrap());
+        for folder in folders.iter() {
+            fs::create_dir_all(nodes.join(folder)).unwrap();
+        }
         fs::create_dir_all(&card).unwrap();
         fs::write(card.join("numa_node"), "1\n").unwrap();
         let place = |allowed: &[usize], options: Options| {

@@ -1,4 +1,5 @@
-//! What a run tells its caller.
+//! What a run tells its caller: the observer's trait, and the results as plain values. The names of
+//! their fields are the keys of `--json`.
 
 use std::{net::SocketAddr, time::Duration};
 

@@ -1,4 +1,7 @@
 //! Turning timestamps into figures, in memory that does not grow with the run.
+//!
+//! It reads no clock. What records during a run has its memory from the start, and does not
+//! allocate.
 
 use std::time::{Duration, Instant};
 
@@ -85,11 +88,19 @@ impl Samples {
     }
 }
 
+/// A count, and when it was reached.
+#[derive(Clone, Copy, Debug)]
+struct Stamp {
+    count: u64,
+    at: Instant,
+}
+
 /// The times at which a count passed evenly spaced marks, so that the clock is read at most
 /// [`MARKS`](Self::MARKS) times however long the run is.
 #[derive(Debug)]
 pub(crate) struct Timeline {
-    stamps: Vec<(u64, Instant)>,
+    stamps: Vec<Stamp>,
+    /// The count at which the next stamp is due.
     next: u64,
     step: u64,
 }
@@ -107,7 +118,7 @@ impl Timeline {
     #[inline]
     pub(crate) fn pass(&mut self, count: u64, now: impl FnOnce() -> Instant) {
         if count >= self.next {
-            self.stamps.push((count, now()));
+            self.stamps.push(Stamp { count, at: now() });
             self.next = count + self.step;
         }
     }
@@ -123,20 +134,20 @@ pub(crate) fn peak_rate(threads: &[(&Timeline, &Timeline)]) -> f64 {
         let each = threads
             .iter()
             .flat_map(move |thread| pick(thread).stamps.iter().step_by(threads.len()));
-        each.map(|&(_, at)| at)
+        each.map(|stamp| stamp.at)
     };
     // A thread's count only rises, so a later stamp never understates what it had begun.
     let begun = |at| {
         let counts = threads.iter().map(|(posted, done)| {
-            let later = posted.stamps.get(posted.stamps.partition_point(|stamp| stamp.1 < at));
-            later.or(done.stamps.last()).map_or(0, |stamp| stamp.0)
+            let later = posted.stamps.get(posted.stamps.partition_point(|stamp| stamp.at < at));
+            later.or(done.stamps.last()).map_or(0, |stamp| stamp.count)
         });
         (counts.sum::<u64>(), at)
     };
     let ended = |at| {
         let counts = threads.iter().map(|(posted, done)| {
-            let earlier = done.stamps[..done.stamps.partition_point(|stamp| stamp.1 <= at)].last();
-            earlier.or(posted.stamps.first()).map_or(0, |stamp| stamp.0)
+            let earlier = done.stamps[..done.stamps.partition_point(|stamp| stamp.at <= at)].last();
+            earlier.or(posted.stamps.first()).map_or(0, |stamp| stamp.count)
         });
         (counts.sum::<u64>(), at)
     };
@@ -150,12 +161,12 @@ pub(crate) fn peak_rate(threads: &[(&Timeline, &Timeline)]) -> f64 {
 
 /// A count over a time of unknown length. When it is full, every other point goes.
 #[derive(Debug)]
-pub(crate) struct Series {
-    points: Vec<(Instant, u64)>,
+pub(crate) struct CountHistory {
+    points: Vec<Stamp>,
     step: Duration,
 }
 
-impl Series {
+impl CountHistory {
     const POINTS: usize = 1024;
 
     pub(crate) fn new() -> Self {
@@ -164,7 +175,7 @@ impl Series {
 
     #[inline]
     pub(crate) fn pass(&mut self, now: Instant, count: u64) {
-        if self.points.last().is_none_or(|&(last, _)| now >= last + self.step) {
+        if self.points.last().is_none_or(|last| now >= last.at + self.step) {
             self.pin(now, count);
         }
     }
@@ -174,31 +185,33 @@ impl Series {
         if self.points.len() == Self::POINTS {
             let mut keep = [true, false].into_iter().cycle();
             self.points.retain(|_| keep.next() == Some(true));
-            self.step = (at.saturating_duration_since(self.points[0].0) / Self::POINTS as u32) * 2;
+            self.step = (at.saturating_duration_since(self.points[0].at) / Self::POINTS as u32) * 2;
         }
-        self.points.truncate(self.points.partition_point(|point| point.0 < at));
-        self.points.push((at, count));
+        self.points.truncate(self.points.partition_point(|point| point.at < at));
+        self.points.push(Stamp { count, at });
     }
 
+    /// The count at any time, interpolated between the two nearest points.
     fn count_at(&self, at: Instant) -> f64 {
-        let next = self.points.partition_point(|point| point.0 <= at);
+        let next = self.points.partition_point(|point| point.at <= at);
         match (self.points[..next].last(), self.points.get(next)) {
             (Some(a), Some(b)) => {
-                a.1 as f64 + b.1.saturating_sub(a.1) as f64 * (at - a.0).div_duration_f64(b.0 - a.0)
+                let part = (at - a.at).div_duration_f64(b.at - a.at);
+                a.count as f64 + b.count.saturating_sub(a.count) as f64 * part
             }
-            (a, b) => a.or(b).map_or(0.0, |point| point.1 as f64),
+            (a, b) => a.or(b).map_or(0.0, |point| point.count as f64),
         }
     }
 }
 
 /// The rate of all the counts together in up to 100 equal stretches, with the end of each.
-pub(crate) fn rates_over_time(all: &[&Series]) -> Vec<(Instant, f64)> {
-    let times = || all.iter().flat_map(|series| &series.points).map(|point| point.0);
+pub(crate) fn rates_over_time(all: &[&CountHistory]) -> Vec<(Instant, f64)> {
+    let times = || all.iter().flat_map(|history| &history.points).map(|point| point.at);
     let Some((from, to)) = times().min().zip(times().max()) else { return Vec::new() };
-    let points = all.iter().map(|series| series.points.len()).max().unwrap_or(0);
+    let points = all.iter().map(|history| history.points.len()).max().unwrap_or(0);
     let stretches = (points / 4).clamp(1, 100) as u32;
     let step = (to - from) / stretches;
-    let count = |at| all.iter().map(|series| series.count_at(at)).sum::<f64>();
+    let count = |at| all.iter().map(|history| history.count_at(at)).sum::<f64>();
     let ends = (1..=stretches).map(|n| from + step * n).filter(|_| !step.is_zero());
     ends.map(|end| (end, (count(end) - count(end - step)) / step.as_secs_f64())).collect()
 }
@@ -212,7 +225,9 @@ mod tests {
         let mut samples = Samples::new(Some(1000));
         let start = Instant::now();
         assert!(samples.summary(2, 2, start).is_none());
-        (1..=1000).rev().for_each(|n| samples.record(start, Duration::from_nanos(2 * n)));
+        for n in (1..=1000).rev() {
+            samples.record(start, Duration::from_nanos(2 * n));
+        }
         let l = samples.summary(2, 2, start).unwrap();
         assert_eq!((l.iterations, l.min_us, l.max_us, l.mean_us), (1000, 0.001, 1.0, 0.5005));
         assert_eq!((l.median_us, l.p99_us, l.p99_9_us), (0.5, 0.99, 0.999));
@@ -228,7 +243,9 @@ mod tests {
     fn the_maximum_is_the_worst_sample() {
         let mut samples = Samples::new(Some(1000));
         let start = Instant::now();
-        (0..5000).for_each(|_| samples.record(start, Duration::from_micros(3)));
+        for _ in 0..5000 {
+            samples.record(start, Duration::from_micros(3));
+        }
         samples.record(start, Duration::from_secs(7200));
         let l = samples.summary(2, 1, start).unwrap();
         assert_eq!(l.max_us, 7200e6);
@@ -252,7 +269,9 @@ mod tests {
     fn a_timeline_never_outgrows_its_marks() {
         let mut timeline = Timeline::new(Some(1_000_001));
         let room = timeline.stamps.capacity();
-        (0..=1_000_001).for_each(|count| timeline.pass(count, Instant::now));
+        for count in 0..=1_000_001 {
+            timeline.pass(count, Instant::now);
+        }
         assert!((500..=room).contains(&timeline.stamps.len()));
         assert_eq!(timeline.stamps.capacity(), room);
     }
@@ -260,12 +279,14 @@ mod tests {
     #[test]
     fn rates_over_time_show_a_stall_in_fixed_memory() {
         let start = Instant::now();
-        let mut series = Series::new();
+        let mut history = CountHistory::new();
         let count = |ms: u64| ms.min(40_000) + ms.saturating_sub(60_000);
-        (0..100_000).for_each(|ms| series.pass(start + Duration::from_millis(ms), count(ms)));
-        series.pin(start + Duration::from_secs(100), count(100_000));
-        assert_eq!(series.points.capacity(), Series::POINTS);
-        let rates = rates_over_time(&[&series, &series]);
+        for ms in 0..100_000 {
+            history.pass(start + Duration::from_millis(ms), count(ms));
+        }
+        history.pin(start + Duration::from_secs(100), count(100_000));
+        assert_eq!(history.points.capacity(), CountHistory::POINTS);
+        let rates = rates_over_time(&[&history, &history]);
         assert_eq!((rates.len(), rates[99].0 - start), (100, Duration::from_secs(100)));
         assert_eq!([10, 50, 90].map(|n| rates[n].1.round()), [2000.0, 0.0, 2000.0]);
     }

@@ -64,13 +64,16 @@ impl Test {
 
     /// Its name, such as `write-bw`.
     pub fn name(self) -> &'static str {
-        let names = match self.verb {
-            Verb::Write => ["write-bw", "write-lat"],
-            Verb::Read => ["read-bw", "read-lat"],
-            Verb::Send => ["send-bw", "send-lat"],
-            Verb::Atomic => ["atomic-bw", "atomic-lat"],
-        };
-        names[usize::from(self.kind == Kind::Latency)]
+        match (self.verb, self.kind) {
+            (Verb::Write, Kind::Bandwidth) => "write-bw",
+            (Verb::Write, Kind::Latency) => "write-lat",
+            (Verb::Read, Kind::Bandwidth) => "read-bw",
+            (Verb::Read, Kind::Latency) => "read-lat",
+            (Verb::Send, Kind::Bandwidth) => "send-bw",
+            (Verb::Send, Kind::Latency) => "send-lat",
+            (Verb::Atomic, Kind::Bandwidth) => "atomic-bw",
+            (Verb::Atomic, Kind::Latency) => "atomic-lat",
+        }
     }
 
     /// Whether both ends post, in turn.

@@ -1,4 +1,7 @@
 //! What a run costs: processor time, memory, and the port's counters.
+//!
+//! A reading takes several system calls, so it is made between runs and never by a measuring
+//! thread.
 
 use std::{
     fs,
@@ -9,11 +12,11 @@ use nix::sys::{
     resource::{UsageWho, getrusage},
     time::TimeValLike,
 };
-use pinwise::{Error, ErrorKind, Result};
-use pinwise_base::system::ProcessStatus;
+use pinwise::{Device, Error, ErrorKind, Result};
+use pinwise_base::system::{CpuTicks, ProcessStatus};
 use serde::Serialize;
 
-use crate::Bench;
+use crate::Settings;
 
 /// What one size, or one period of an endless run, cost this end.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -76,23 +79,12 @@ struct Reading {
     at: Instant,
     user: f64,
     system: f64,
-    /// The machine's busy ticks, and all of them.
-    ticks: Option<(u64, u64)>,
+    ticks: Option<CpuTicks>,
     counters: Vec<u64>,
 }
 
-/// From the first line of `/proc/stat`. Guests' time, in the last fields, is part of the first two.
-fn machine_ticks(stat: &str) -> Option<(u64, u64)> {
-    let fields = stat.lines().next()?.split_whitespace().skip(1).take(8);
-    let ticks: Vec<u64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
-    let all = ticks.iter().sum();
-    let idle = ticks.get(3)? + ticks.get(4)?;
-    Some((all - idle, all))
-}
-
-fn counter(bench: &Bench, name: &str) -> Result<u64> {
-    let path =
-        format!("/sys/class/infiniband/{}/ports/{}/{name}", bench.device.name(), bench.port.number);
+fn counter(device: &Device, port: u8, name: &str) -> Result<u64> {
+    let path = format!("/sys/class/infiniband/{}/ports/{port}/{name}", device.name());
     let text = fs::read_to_string(&path)
         .map_err(|cause| Error::os(format_args!("cannot read {path:?} for -W"), cause))?;
     let wrong = |_| Error::invalid_input(format!("{path:?}, named by -W, is no counter"));
@@ -100,8 +92,9 @@ fn counter(bench: &Bench, name: &str) -> Result<u64> {
 }
 
 impl Reading {
-    fn take(bench: &Bench) -> Result<Self> {
-        let counters = bench.settings.counters.iter().map(|name| counter(bench, name));
+    fn take(device: &Device, settings: &Settings) -> Result<Self> {
+        let counters =
+            settings.counters.iter().map(|name| counter(device, settings.device_port, name));
         let times = getrusage(UsageWho::RUSAGE_SELF).map_err(|errno| {
             Error::os("cannot read the processor time", std::io::Error::from(errno))
         })?;
@@ -109,7 +102,7 @@ impl Reading {
             at: Instant::now(),
             user: times.user_time().num_microseconds() as f64 / 1e6,
             system: times.system_time().num_microseconds() as f64 / 1e6,
-            ticks: fs::read_to_string("/proc/stat").ok().and_then(|stat| machine_ticks(&stat)),
+            ticks: CpuTicks::now(),
             counters: counters.collect::<Result<_>>()?,
         })
     }
@@ -118,40 +111,40 @@ impl Reading {
         let elapsed_seconds = (self.at - before.at).as_secs_f64();
         let user_seconds = self.user - before.user;
         let system_seconds = self.system - before.system;
-        let ticks = self.ticks.zip(before.ticks).filter(|(now, then)| now.1 > then.1);
+        let ticks = self.ticks.zip(before.ticks);
         Cpu {
             elapsed_seconds,
             user_seconds,
             system_seconds,
             process_percent: 100.0 * (user_seconds + system_seconds) / elapsed_seconds.max(1e-9),
-            machine_percent: ticks.map(|(now, then)| {
-                100.0 * now.0.saturating_sub(then.0) as f64 / (now.1 - then.1) as f64
-            }),
+            machine_percent: ticks.and_then(|(now, then)| now.busy_percent_since(then)),
         }
     }
 }
 
 /// Measures what successive stretches of a run cost.
 pub(crate) struct Meter<'a> {
-    bench: &'a Bench,
+    device: &'a Device,
+    settings: &'a Settings,
     last: Reading,
 }
 
 impl<'a> Meter<'a> {
-    pub(crate) fn start(bench: &'a Bench) -> Result<Self> {
-        Ok(Self { bench, last: Reading::take(bench)? })
+    pub(crate) fn start(device: &'a Device, settings: &'a Settings) -> Result<Self> {
+        Ok(Self { device, settings, last: Reading::take(device, settings)? })
     }
 
+    /// The cost since the start, or since the last lap.
     pub(crate) fn lap(&mut self) -> Result<Usage> {
-        let before = std::mem::replace(&mut self.last, Reading::take(self.bench)?);
-        let held = self.bench.device.domain().owner().budget().ledger().total;
+        let before = std::mem::replace(&mut self.last, Reading::take(self.device, self.settings)?);
+        let held = self.device.domain().owner().budget().ledger().total;
         let rises = self
             .last
             .counters
             .iter()
             .zip(&before.counters)
             .map(|(now, then)| now.saturating_sub(*then));
-        let names = self.bench.settings.counters.iter().cloned();
+        let names = self.settings.counters.iter().cloned();
         Ok(Usage {
             cpu: self.last.cpu_since(&before),
             memory: Memory {
@@ -191,7 +184,7 @@ mod tests {
             at: start + Duration::from_secs(seconds),
             user,
             system,
-            ticks: machine_ticks(stat),
+            ticks: CpuTicks::parse(stat),
             counters: Vec::new(),
         };
         let before = reading(0, 1.0, 1.0, "cpu  5 0 5 90 0 0 0 0 0 0\ncpu0 1");

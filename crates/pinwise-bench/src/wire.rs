@@ -1,4 +1,6 @@
 //! The records of perftest's handshake: bytes to checked values and back.
+//!
+//! It does no I/O. Every byte that it parses is a peer's, and is not trusted.
 
 use std::fmt::Write;
 
@@ -7,14 +9,20 @@ use pinwise::{Error, Gid, Mtu, Result};
 /// The longest record.
 pub(crate) const MAX_RECORD: usize = 512;
 
-/// Lone bytes that one pinwise end sends another between records: it still runs, it is stopping, it
-/// has sent its last message. No record that follows the setup starts with one.
+// One pinwise end sends another these single bytes between records. No record that follows the setup
+// starts with one of them.
+
+/// This end still runs.
 pub(crate) const HEARTBEAT: u8 = 0xff;
+/// This end is stopping.
 pub(crate) const STOP: u8 = 0xfe;
+/// This end has sent its last message.
 pub(crate) const DONE: u8 = 0xfd;
 
-/// Below 6.28 no parameter record follows, whose length depends on how the peer was built. Stock
-/// perftest stops reading at the zero byte, and the rest tells pinwise of its own kind.
+/// The version record that pinwise sends.
+///
+/// It claims 6.06, as later versions add a parameter record whose length depends on how the peer was
+/// built. Stock perftest stops reading at the first zero byte. A pinwise peer reads on, and finds its name.
 pub(crate) const OUR_VERSION: [u8; 16] = *b"6.06\0pinwise\0\0\0\0";
 
 /// A peer's bytes as text that is safe to print.
@@ -89,22 +97,23 @@ pub(crate) enum KeyForm {
     LongBinary,
 }
 
-/// What one end tells the other of a queue pair and its buffer.
+/// A QP's address and its buffer's rkey, as one end tells the other in perftest's key record.
+#[doc(alias = "pingpong_dest")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Key {
-    /// The port's local identifier.
+    /// The port's LID.
     pub lid: u16,
     /// Reads and atomics that the queue pair serves at once.
     pub reads: u16,
     /// The queue pair's number.
     pub qp_number: u32,
-    /// Its first packet's sequence number.
+    /// The PSN of its first packet.
     pub psn: u32,
-    /// The buffer's key.
+    /// The buffer's rkey.
     pub remote_key: u32,
     /// The buffer's address.
     pub address: u64,
-    /// The port's global identifier.
+    /// The port's GID.
     pub gid: Option<Gid>,
 }
 
@@ -123,7 +132,9 @@ impl Key {
             "{lid:04x}:{reads:04x}:{qp_number:06x}:{psn:06x}:{remote_key:08x}:{address:016x}:"
         );
         if form == KeyForm::TextWithGid {
-            gid.iter().for_each(|byte| _ = write!(text, "{byte:02x}:"));
+            for byte in gid.iter() {
+                let _ = write!(text, "{byte:02x}:");
+            }
             text + "00000000:\0"
         } else {
             text + "00000000\0"
@@ -136,6 +147,7 @@ impl Key {
             KeyForm::Text | KeyForm::TextWithGid => Self::parse_text(bytes, form),
             KeyForm::Binary | KeyForm::LongBinary => Self::parse_binary(bytes, form),
         };
+        // A QPN and a PSN have 24 bits.
         key.filter(|key| key.qp_number < 1 << 24 && key.psn < 1 << 24).ok_or_else(|| {
             malformed("key record", bytes)
                 .with_help("give both ends the same test and options, -q, -x and -R above all")
@@ -177,12 +189,12 @@ impl Key {
     }
 }
 
-/// The record that two pinwise ends add to the opening: `name=value` lines, padded with zeros.
+/// The record that two pinwise ends add to the handshake: `name=value` lines, padded with zeros.
 /// A name that only one end knows is ignored.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Facts(pub Vec<(String, String)>);
+pub(crate) struct PeerSettings(pub Vec<(String, String)>);
 
-impl Facts {
+impl PeerSettings {
     pub(crate) fn emit(&self) -> Vec<u8> {
         let lines = self.0.iter().map(|(name, value)| format!("{name}={value}\n"));
         let mut bytes = lines.collect::<String>().into_bytes();
@@ -284,7 +296,7 @@ mod tests {
             bytes[at] = byte;
             bytes.truncate(len);
             let _ = (Key::parse(&bytes, FORMS[form]), Version::parse(&bytes), parse_mtu(&bytes));
-            for (name, value) in Facts::parse(&bytes).0 {
+            for (name, value) in PeerSettings::parse(&bytes).0 {
                 prop_assert!(!(name + &value).contains(char::is_control));
             }
         }

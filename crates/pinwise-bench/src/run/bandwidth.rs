@@ -1,4 +1,6 @@
-//! One thread's part in a bandwidth test: sending, receiving or both.
+//! One thread's loop in a bandwidth test: sending, receiving or both.
+//!
+//! `pump` is the hot loop. The end_turn decides where the measured window opens and closes.
 
 use std::{
     mem,
@@ -9,25 +11,29 @@ use std::{
 use pinwise::{Operation, Result, ServiceType};
 
 use super::{
-    EVENTS_PER_TURN, Part, Run,
-    receiver::{CREDIT, Receiver},
-    seconds,
+    context::{EVENTS_PER_TURN, Run, seconds},
+    receiver::Receiver,
     sender::Sender,
-    tally::{Mark, Tally},
+    tag::Tag,
+    tally::{Mark, Span, Tally, ThreadResult},
 };
 use crate::{
     Length,
-    lanes::completion,
-    stats::{Series, Timeline},
+    qps::completion,
+    stats::{CountHistory, Timeline},
 };
 
 /// On UC and UD, what has not come this long after the peer's last send is lost.
 const LOST_AFTER: Duration = Duration::from_millis(500);
 
 /// What was sent and what was received, each with its time.
-type Marks = [Mark; 2];
+#[derive(Clone, Copy)]
+struct Marks {
+    sent: Mark,
+    received: Mark,
+}
 
-pub(super) struct Flow<'r, 'a> {
+pub(super) struct BandwidthLoop<'r, 'a> {
     run: &'r mut Run<'a>,
     tx: Sender,
     rx: Receiver,
@@ -39,7 +45,7 @@ pub(super) struct Flow<'r, 'a> {
     warm: u64,
 }
 
-impl<'r, 'a> Flow<'r, 'a> {
+impl<'r, 'a> BandwidthLoop<'r, 'a> {
     pub(super) fn new(run: &'r mut Run<'a>) -> Self {
         Self {
             tx: Sender::new(run),
@@ -66,12 +72,12 @@ impl<'r, 'a> Flow<'r, 'a> {
                 if let Operation::Receive | Operation::ReceiveWrite = done.operation() {
                     self.rx.take(self.run, &done)?;
                     continue;
-                } else if done.tag() & CREDIT != 0 {
-                    self.rx.credit_written(self.run, done.tag())?;
+                } else if let Some(index) = Tag(done.tag()).credit_qp() {
+                    self.rx.credit_written(self.run, index)?;
                     continue;
                 }
             }
-            self.tx.completed(self.run, done.tag())?;
+            self.tx.completed(self.run, Tag(done.tag()))?;
             // Posting comes first once too few are outstanding for one to be signalled.
             let few = self.tx.sent - self.tx.done < self.run.settings.signal_every.into();
             if few && self.run.worker.queued_events() == 0 {
@@ -82,29 +88,32 @@ impl<'r, 'a> Flow<'r, 'a> {
         Ok(taken)
     }
 
+    /// The messages to report: those sent if this end sends, or else those received.
     fn count(&self) -> u64 {
         if self.sends { self.tx.done } else { self.rx.received }.saturating_sub(self.warm)
     }
 
     /// Ends a turn that did `work`, and says whether the run is halted or `deadline` has passed.
     #[inline(always)]
-    fn rest(&mut self, work: u32, deadline: Option<Instant>) -> Result<bool> {
+    fn end_turn(&mut self, work: u32, deadline: Option<Instant>) -> Result<bool> {
         if work == 0 && self.run.settings.events {
             let until = self.tx.wakes_at().into_iter().chain(deadline).min();
-            self.run.watch.sleep(self.run.worker, until)?;
+            self.run.watchdog.sleep(self.run.worker, until)?;
         }
-        if !self.run.watch.is_due(work) {
+        if !self.run.watchdog.is_due(work) {
             return Ok(false);
         }
-        self.run.watch.look(self.count(), self.tx.sent + self.rx.received, deadline)
+        self.run.watchdog.check(self.count(), self.tx.sent + self.rx.received, deadline)
     }
 
     /// Moves messages until `more` says no, `deadline` passes or the run is halted.
+    ///
+    /// It is never inlined, as `bench/instructions` finds it by name.
     #[inline(never)]
     fn pump(&mut self, deadline: Option<Instant>, more: impl Fn(&Self) -> bool) -> Result<()> {
-        while more(self) && !self.run.watch.halted {
+        while more(self) && !self.run.watchdog.halted {
             let work = self.tx.post_round(self.run)? + self.reap()?;
-            if self.rest(work, deadline)? {
+            if self.end_turn(work, deadline)? {
                 break;
             }
         }
@@ -115,30 +124,37 @@ impl<'r, 'a> Flow<'r, 'a> {
     fn drain(&mut self, more: fn(&Self) -> bool) -> Result<()> {
         while more(self) {
             let work = self.reap()?;
-            self.rest(work, None)?;
+            self.end_turn(work, None)?;
         }
         Ok(())
     }
 
     /// Whether the only sender has finished, so that the time since is no part of any window.
     fn is_over(&self) -> bool {
-        !self.sends && self.run.watch.peer_is_done()
+        !self.sends && self.run.watchdog.peer_is_done()
     }
 
     /// The messages that are known to have arrived.
     fn mark(&mut self) -> Result<Marks> {
         if self.tx.fences {
-            (0..self.run.lanes.len()).try_for_each(|index| self.tx.fence(self.run, index))?;
+            for index in 0..self.run.qps.len() {
+                self.tx.fence(self.run, index)?;
+            }
             self.drain(|this| this.tx.placed < this.tx.sent)?;
         }
         let now = Instant::now();
         let count = self.count();
-        self.run.watch.series.pin(now, count);
-        let idle = self.is_over() || (!self.sends && self.run.watch.halted);
-        let heard = if idle { self.run.watch.progressed } else { now };
-        Ok([(self.tx.placed, now), (self.rx.received, heard)])
+        self.run.watchdog.history.pin(now, count);
+        // A receiver learns late that the sender has finished. Its window ends at the last arrival.
+        let idle = self.is_over() || (!self.sends && self.run.watchdog.halted);
+        let heard = if idle { self.run.watchdog.progressed } else { now };
+        Ok(Marks {
+            sent: Mark { count: self.tx.placed, at: now },
+            received: Mark { count: self.rx.received, at: heard },
+        })
     }
 
+    /// Runs until `deadline`, and marks the counts there.
     fn mark_at(&mut self, deadline: Instant) -> Result<Marks> {
         if Instant::now() < deadline {
             self.pump(Some(deadline), |this| !this.is_over())?;
@@ -147,23 +163,21 @@ impl<'r, 'a> Flow<'r, 'a> {
     }
 
     fn tally(&mut self, from: Marks, to: Marks) -> Tally {
-        let [posts, arrivals] = [&mut self.tx.posts, &mut self.tx.arrivals]
-            .map(|timeline| mem::replace(timeline, Timeline::new(None)));
         Tally {
-            sent: self.sends.then_some((from[0], to[0])),
-            received: self.receives.then_some((from[1], to[1])),
-            posts,
-            arrivals,
-            series: mem::replace(&mut self.run.watch.series, Series::new()),
+            sent: self.sends.then_some(Span { from: from.sent, to: to.sent }),
+            received: self.receives.then_some(Span { from: from.received, to: to.received }),
+            posts: mem::replace(&mut self.tx.posts, Timeline::new(None)),
+            arrivals: mem::replace(&mut self.tx.arrivals, Timeline::new(None)),
+            history: mem::replace(&mut self.run.watchdog.history, CountHistory::new()),
             largest_poll: mem::take(&mut self.largest_poll),
-            cut_short: self.run.watch.halted,
+            cut_short: self.run.watchdog.halted,
             uncounted: 0,
         }
     }
 
     /// Moves `each` messages on each queue pair, which no figure will include.
     fn warm_up(&mut self, each: u64) -> Result<()> {
-        self.warm = each * self.run.lanes.len() as u64;
+        self.warm = each * self.run.qps.len() as u64;
         if self.sends {
             self.tx.allow(self.run, Some(each));
             self.pump(None, |this| this.tx.placed < this.warm)?;
@@ -173,48 +187,51 @@ impl<'r, 'a> Flow<'r, 'a> {
             self.pump(None, |this| this.rx.received < this.warm && !this.has_lost_the_rest())?;
             self.events_per_turn = usual;
         }
-        self.run.watch.series = Series::new();
+        self.run.watchdog.history = CountHistory::new();
         Ok(())
     }
 
+    /// Whether the messages that are still missing will never come, as UC and UD may drop them.
     fn has_lost_the_rest(&self) -> bool {
-        let watch = &self.run.watch;
+        let watchdog = &self.run.watchdog;
         let lossy = self.run.settings.service != ServiceType::Reliable;
-        lossy && watch.peer_is_done() && watch.now - watch.progressed > LOST_AFTER
+        lossy && watchdog.peer_is_done() && watchdog.now - watchdog.progressed > LOST_AFTER
     }
 
+    /// Runs until each queue pair has moved `each` messages.
     fn counted(&mut self, each: u64, mut from: Marks) -> Result<Tally> {
-        let total = each * self.run.lanes.len() as u64;
+        let total = each * self.run.qps.len() as u64;
         self.pump(None, |this| this.tx.placed < this.tx.goal)?;
         let mut to = self.mark()?;
-        self.run.watch.signals.done_sending.fetch_add(1, Relaxed);
+        self.run.watchdog.flags.done_sending.fetch_add(1, Relaxed);
         if self.receives {
             self.pump(None, |this| this.rx.received < total && !this.has_lost_the_rest())?;
             let whole = self.rx.received >= total;
             let now = Instant::now();
             let count = self.count();
-            to[1] = (self.rx.received, if whole { now } else { self.run.watch.progressed });
+            let at = if whole { now } else { self.run.watchdog.progressed };
+            to.received = Mark { count: self.rx.received, at };
             if !self.sends {
-                self.run.watch.series.pin(to[1].1, count);
+                self.run.watchdog.history.pin(at, count);
             }
-            self.drain(|this| this.rx.credits_in_flight > 0 && !this.run.watch.halted)?;
+            self.drain(|this| this.rx.credits_in_flight > 0 && !this.run.watchdog.halted)?;
         }
-        let uncounted = from[1].0.saturating_sub(self.warm);
-        from[1].1 = from[1].1.min(to[1].1);
+        let uncounted = from.received.count.saturating_sub(self.warm);
+        from.received.at = from.received.at.min(to.received.at);
         Ok(Tally { uncounted, ..self.tally(from, to) })
     }
 
     /// Runs one size, and gives `emit` each part but the last.
-    pub(super) fn measure(&mut self, emit: &dyn Fn(Part)) -> Result<Part> {
+    pub(super) fn measure(&mut self, emit: &dyn Fn(ThreadResult)) -> Result<ThreadResult> {
         let settings = self.run.settings;
         let mut start = self.run.start;
-        // pinwise starts at the barrier. Stock perftest may first spend a while on its clock. As its
-        // server does, this one lets the client begin a bidirectional test.
+        // A pinwise peer starts at the barrier, but stock perftest may first spend a while timing its
+        // clock. So a server waits for a stock client's first message, as perftest's own server does.
         let follows = self.receives && !self.run.leads && !self.run.peer_is_pinwise;
         if follows {
             self.pump(None, |this| this.rx.received == 0 && !this.is_over())?;
             start = Instant::now();
-            self.run.watch.series = Series::new();
+            self.run.watchdog.history = CountHistory::new();
         }
         let warm = settings.warm_up_each();
         if warm > 0 {
@@ -226,14 +243,14 @@ impl<'r, 'a> Flow<'r, 'a> {
             self.tx.allow(self.run, settings.quota().map(|each| each - spent));
         }
         let mut from = self.mark()?;
-        from[1].1 = start;
+        from.received.at = start;
         let tally = match settings.length {
             Length::Count { iterations } => self.counted(iterations, from)?,
             Length::Timed { seconds: whole, margin_seconds: margin } => {
                 let opened = self.mark_at(start + seconds(margin))?;
-                let from = if self.run.watch.halted || margin == 0 { from } else { opened };
+                let from = if self.run.watchdog.halted || margin == 0 { from } else { opened };
                 let to = self.mark_at(start + seconds(whole - margin))?;
-                let cut_short = self.run.watch.halted;
+                let cut_short = self.run.watchdog.halted;
                 self.mark_at(start + seconds(whole))?;
                 Tally { cut_short, ..self.tally(from, to) }
             }
@@ -244,18 +261,20 @@ impl<'r, 'a> Flow<'r, 'a> {
                 if tally.cut_short || self.is_over() {
                     break Tally { cut_short: true, ..tally };
                 }
-                emit(Part::Bandwidth(Box::new(tally)));
-                (from, _) = (to, self.mark()?);
+                emit(ThreadResult::Bandwidth(Box::new(tally)));
+                from = to;
+                // `tally` took the history. This gives the next period's its first point.
+                self.mark()?;
             },
         };
-        Ok(Part::Bandwidth(Box::new(tally)))
+        Ok(ThreadResult::Bandwidth(Box::new(tally)))
     }
 
     /// Goes on taking messages, so that a peer that has not finished is not left waiting.
     pub(super) fn linger(&mut self) -> Result<()> {
-        while !self.run.watch.is_released() {
+        while !self.run.watchdog.is_released() {
             if self.reap()? == 0 && self.run.settings.events {
-                self.run.watch.sleep(self.run.worker, None)?;
+                self.run.watchdog.sleep(self.run.worker, None)?;
             }
         }
         self.rx.finish(self.run);

@@ -1,11 +1,15 @@
-//! The latency tests: one message at a time.
+//! The loop of the latency tests, which have one queue pair and one message in flight. It reads the
+//! clock once for each round trip.
 
 use std::time::{Duration, Instant};
 
 use pinwise::{Error, ErrorKind, Operation, Result};
 
-use super::{Part, Run, seconds};
-use crate::{Length, Verb, lanes::completion, stats::Samples};
+use super::{
+    context::{Run, seconds},
+    tally::ThreadResult,
+};
+use crate::{Length, Verb, qps::completion, stats::Samples};
 
 /// How much sooner than this end a stock peer may finish a timed `write-lat`, which it ends without
 /// a word.
@@ -17,15 +21,17 @@ const WARM_UP: u64 = 100;
 /// How often `write-lat` looks at its memory between polls of a card that owes it no completion.
 const LOOKS_PER_POLL: u32 = 64;
 
-struct Rally<'r, 'a> {
+struct LatencyLoop<'r, 'a> {
     run: &'r mut Run<'a>,
     verb: Verb,
     quota: u64,
     deadline: Option<Instant>,
     sent: u64,
+    /// The requests that have completed. A request's tag is its number, counted from 1.
     done: u64,
-    /// Messages from the peer: that have arrived, and that have been dealt with.
+    /// The peer's messages that have taken a receive.
     arrived: u64,
+    /// The peer's messages, or the results of fetches, that the loop has waited for.
     answered: u64,
     receives_posted: u64,
     unsignalled: u32,
@@ -34,7 +40,7 @@ struct Rally<'r, 'a> {
     paused: Duration,
 }
 
-impl Rally<'_, '_> {
+impl LatencyLoop<'_, '_> {
     /// Polls until `ready`. Returns false if the run ends first.
     #[inline(always)]
     fn wait(&mut self, ready: impl Fn(&Self) -> Result<bool>) -> Result<bool> {
@@ -42,15 +48,17 @@ impl Rally<'_, '_> {
             match self.poll() {
                 // What arrived before the peer left still counts.
                 Err(error) => return if ready(self)? { Ok(true) } else { Err(error) },
-                Ok(_) if self.deadline.is_some() && self.run.watch.peer_is_done() => {
+                Ok(_) if self.deadline.is_some() && self.run.watchdog.peer_is_done() => {
                     return Ok(false);
                 }
                 Ok(false) if self.run.settings.events => {
-                    self.run.watch.sleep(self.run.worker, self.deadline)?;
+                    self.run.watchdog.sleep(self.run.worker, self.deadline)?;
                 }
                 Ok(_) => {}
             }
-            if self.run.watch.is_due(0) && self.run.watch.look(self.sent, 0, self.deadline)? {
+            if self.run.watchdog.is_due(0)
+                && self.run.watchdog.check(self.sent, 0, self.deadline)?
+            {
                 return Ok(false);
             }
         }
@@ -87,7 +95,7 @@ impl Rally<'_, '_> {
             _ if self.run.settings.is_two_sided() => self.wait(|this| Ok(this.arrived > number))?,
             // A write is seen by its last byte, which counts from 1.
             _ => {
-                let memory = &self.run.lanes[0].memory;
+                let memory = &self.run.qps[0].memory;
                 let last = self.run.layout.target() + size - 1;
                 let by_itself = !self.run.is_in_software();
                 self.wait(|this| {
@@ -120,7 +128,13 @@ impl Rally<'_, '_> {
         let run = &mut self.run;
         let wanted = (self.arrived + u64::from(run.settings.rx_depth)).min(self.quota);
         if run.settings.is_two_sided() && self.receives_posted < wanted {
-            run.inbox.post(run.worker, &run.lanes[0], 0, &mut 0, wanted - self.receives_posted)?;
+            run.receive_slots.post(
+                run.worker,
+                &run.qps[0],
+                0,
+                &mut 0,
+                wanted - self.receives_posted,
+            )?;
             self.receives_posted = wanted;
         }
         Ok(())
@@ -143,7 +157,8 @@ impl Rally<'_, '_> {
         if !self.wait(|this| Ok(this.sent - this.done < settings.tx_depth.into()))? {
             return Ok(None);
         }
-        // Otherwise that waits until the message is on its way.
+        // The answer needs a receive. If one is still posted, replacing the used ones can wait until
+        // the message is on its way.
         if self.receives_posted == self.arrived {
             self.replenish()?;
         }
@@ -157,22 +172,23 @@ impl Rally<'_, '_> {
         if signal {
             self.unsignalled = 0;
         }
-        let lane = &self.run.lanes[0];
+        let qp = &self.run.qps[0];
         let size = self.run.size;
         if settings.watches_memory() {
-            lane.memory.store_u8(size - 1, self.sent as u8)?;
+            qp.memory.store_u8(size - 1, self.sent as u8)?;
         }
-        let local = lane.memory.part(..size)?;
-        let request = self.run.operation.request(local, lane.remote, self.sent as u32, held);
-        // Read afterwards, a delay in between would make the next sample shorter than any round trip.
+        let local = qp.memory.part(..size)?;
+        let request = self.run.operation.request(local, qp.remote, self.sent as u32, held);
+        // The clock is read before the post. If it were read after, a delay between the two would
+        // make the next sample shorter than any round trip.
         let now = Instant::now();
-        self.run.worker.post(&lane.connection, request.tag(self.sent).signalled(signal))?;
+        self.run.worker.post(&qp.connection, request.tag(self.sent).signalled(signal))?;
         self.run.worker.flush();
         Ok(Some(now))
     }
 
     /// A sample runs from one post to the next. It is recorded while the message is in flight.
-    fn play(&mut self, samples: &mut Samples, window: Option<(Instant, Instant)>) -> Result<()> {
+    fn measure(&mut self, samples: &mut Samples, window: Option<(Instant, Instant)>) -> Result<()> {
         // The server writes first; in the other tests the client leads.
         let leads = self.run.leads != (self.verb == Verb::Write);
         let untimed =
@@ -188,9 +204,9 @@ impl Rally<'_, '_> {
                 samples.record(previous, (now - previous).saturating_sub(self.paused));
             }
             self.replenish()?;
-            self.run.watch.at(now, self.sent, 0)?;
+            self.run.watchdog.at(now, self.sent, 0)?;
             previous = (self.sent > untimed).then_some(now);
-            let over = self.run.watch.halted || self.deadline.is_some_and(|end| now >= end);
+            let over = self.run.watchdog.halted || self.deadline.is_some_and(|end| now >= end);
             if over || (leads && !self.await_peer()?) {
                 return Ok(());
             }
@@ -199,7 +215,7 @@ impl Rally<'_, '_> {
     }
 }
 
-pub(super) fn latency(run: &mut Run<'_>) -> Result<Part> {
+pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
     let settings = run.settings;
     let size = run.size as u32;
     let mut samples = Samples::new(settings.quota().filter(|_| settings.keep_samples));
@@ -213,7 +229,7 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<Part> {
         }
         _ => (None, None),
     };
-    let mut rally = Rally {
+    let mut round_trips = LatencyLoop {
         verb,
         quota: settings.quota().unwrap_or(u64::MAX),
         deadline,
@@ -227,22 +243,23 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<Part> {
         paused: Duration::ZERO,
         run,
     };
-    let played = rally.play(&mut samples, window);
-    let may_have_left = verb == Verb::Write && !rally.run.peer_is_pinwise;
+    let measured = round_trips.measure(&mut samples, window);
+    let may_have_left = verb == Verb::Write && !round_trips.run.peer_is_pinwise;
     if !(may_have_left && deadline.is_some_and(|end| Instant::now() + CLOCK_SKEW >= end)) {
-        played?;
+        measured?;
     }
+    // Sends and writes are reported as half a round trip, as perftest reports them.
     let legs = if verb.fetches() { 1 } else { 2 };
-    let cut_short = rally.run.watch.halted && rally.sent < rally.quota;
+    let cut_short = round_trips.run.watchdog.halted && round_trips.sent < round_trips.quota;
     let Some(mut row) = samples.summary(size, legs, start) else {
         let none = Error::new(ErrorKind::TimedOut, "no round trip could be timed");
         return if cut_short {
-            Ok(Part::Latency(None))
+            Ok(ThreadResult::Latency(None))
         } else {
             Err(none.with_help("raise -D, or lower -s"))
         };
     };
-    row.iterations = if deadline.is_some() { row.samples } else { rally.sent };
+    row.iterations = if deadline.is_some() { row.samples } else { round_trips.sent };
     row.cut_short = cut_short;
-    Ok(Part::Latency(Some(Box::new(row))))
+    Ok(ThreadResult::Latency(Some(Box::new(row))))
 }

@@ -1,4 +1,6 @@
 //! Holding a sender to `--rate_limit`.
+//!
+//! It has no clock of its own: the time is an argument.
 
 use std::time::{Duration, Instant};
 
@@ -11,19 +13,19 @@ pub(super) struct Pacer {
     burst: u64,
     list: u64,
     seconds_each: f64,
-    /// When the messages so far have had their time.
-    paid: Option<Instant>,
+    /// When the messages granted so far would have ended at the limit's rate.
+    busy_until: Option<Instant>,
 }
 
 impl Pacer {
     /// `burst` is a multiple of `list`, as is every count of messages that are left.
     pub(super) fn new(burst: u32, list: u32, seconds_each: f64) -> Self {
-        Self { burst: burst.into(), list: list.into(), seconds_each, paid: None }
+        Self { burst: burst.into(), list: list.into(), seconds_each, busy_until: None }
     }
 
     /// Forgets the earlier bursts.
     pub(super) fn restart(&mut self) {
-        self.paid = None;
+        self.busy_until = None;
     }
 
     fn time_of(&self, messages: u64) -> Duration {
@@ -33,17 +35,17 @@ impl Pacer {
     /// When the next of the messages that are `left` may go, once the first has been asked for.
     pub(super) fn due(&self, left: u64) -> Option<Instant> {
         let own = if left <= self.list { self.time_of(left) } else { Duration::ZERO };
-        self.paid.filter(|_| left > 0).map(|paid| paid + own)
+        self.busy_until.filter(|_| left > 0).map(|busy_until| busy_until + own)
     }
 
     /// How many of the messages that are `left` may go `now`.
     pub(super) fn grant(&mut self, now: Instant, left: u64) -> u64 {
-        let paid = *self.paid.get_or_insert(now);
+        let busy_until = *self.busy_until.get_or_insert(now);
         if self.due(left).is_none_or(|due| now < due) {
             return 0;
         }
         let count = if left <= self.list { left } else { self.burst.min(left - self.list) };
-        self.paid = Some(now.max(paid + self.time_of(count)));
+        self.busy_until = Some(now.max(busy_until + self.time_of(count)));
         count
     }
 }

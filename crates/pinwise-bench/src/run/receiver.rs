@@ -1,14 +1,16 @@
-//! The half of a bandwidth test that takes messages into receives.
+//! The half of a bandwidth test that counts arrivals and replaces the receives that they used.
+//!
+//! iWARP has no RNR retry, so a Send that finds no receive ends the connection. There the receiver
+//! grants credits: it writes its count of messages into the sender's memory, as perftest does.
 
 use std::collections::HashMap;
 
 use pinwise::{Completion, ConnectionId, Request, Result};
 
-use super::{CREDIT_OUT, LANE_SHIFT, Run};
+use super::{context::Run, tag::Tag};
+use crate::layout::CREDIT_OUT;
 
-/// Marks the tag of a credit's write. The rest is the queue pair.
-pub(super) const CREDIT: u64 = 1 << 63;
-
+/// One queue pair's counts of receives.
 #[derive(Clone, Copy, Default)]
 struct Progress {
     received: u64,
@@ -18,6 +20,7 @@ struct Progress {
     /// `received` modulo the queue's depth, and what that will be at the next credit.
     round: u32,
     credit_at: u32,
+    /// The word that a credit is written from must not change while its write is in flight.
     writing_credit: bool,
     owes_credit: bool,
 }
@@ -34,19 +37,19 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    /// For queues that [`prepare`](super::prepare) has filled.
+    /// For queues that [`prepare`](super::receives::prepare) has filled.
     pub(super) fn new(run: &Run<'_>) -> Self {
         let depth = run.bench.receives_each().into();
         let credit_step = run.bench.credit_step();
         let first = Progress {
             posted: depth,
-            offset: run.inbox.slots.of(depth),
+            offset: run.receive_slots.slots.of(depth),
             credit_at: credit_step.unwrap_or(0),
             ..Progress::default()
         };
-        let ids = run.lanes.iter().map(|lane| lane.connection.id());
+        let ids = run.qps.iter().map(|qp| qp.connection.id());
         Self {
-            progress: vec![first; run.lanes.len()],
+            progress: vec![first; run.qps.len()],
             by_connection: run.settings.shared_receives.then(|| ids.zip(0..).collect()),
             quota: run.settings.quota().unwrap_or(u64::MAX),
             depth,
@@ -57,20 +60,21 @@ impl Receiver {
     }
 
     /// Takes a completion that stands for all messages up to its own.
-    fn take_series(&mut self, run: &mut Run<'_>, tag: u64, list: u32) -> Result<()> {
-        let index = (tag >> LANE_SHIFT) as usize;
+    fn take_series(&mut self, run: &mut Run<'_>, tag: Tag, list: u32) -> Result<()> {
+        let index = tag.qp();
         let progress = &mut self.progress[index];
-        let arrived = u64::from((tag as u32).wrapping_sub(progress.received as u32));
+        let arrived = tag.messages_since(progress.received);
         progress.received += arrived;
         self.received += arrived;
         let mut wanted = (progress.received + self.depth).min(self.quota);
+        // Only whole lists are posted, apart from the last of a counted run.
         if wanted < self.quota && list > 1 {
             wanted -= (wanted - progress.posted) % u64::from(list);
         }
         if wanted > progress.posted {
-            run.inbox.post_series(
+            run.receive_slots.post_series(
                 run.worker,
-                &run.lanes[index],
+                &run.qps[index],
                 index,
                 progress.posted..wanted,
                 list,
@@ -80,13 +84,14 @@ impl Receiver {
         Ok(())
     }
 
+    /// Takes the completion of a receive.
     #[inline(always)]
     pub(super) fn take(&mut self, run: &mut Run<'_>, done: &Completion) -> Result<()> {
-        if let Some(list) = run.inbox.series {
-            return self.take_series(run, done.tag(), list);
+        if let Some(list) = run.receive_slots.series {
+            return self.take_series(run, Tag(done.tag()), list);
         }
         let index = match &self.by_connection {
-            Some(lanes) => lanes[&done.connection()],
+            Some(qps) => qps[&done.connection()],
             None => done.tag() as usize,
         };
         let progress = &mut self.progress[index];
@@ -109,14 +114,20 @@ impl Receiver {
         let due = wanted - progress.posted;
         let now = progress.owes_credit || wanted == self.quota;
         if due >= run.settings.receive_list.into() || (now && due > 0) {
-            run.inbox.post(run.worker, &run.lanes[index], index, &mut progress.offset, due)?;
+            run.receive_slots.post(
+                run.worker,
+                &run.qps[index],
+                index,
+                &mut progress.offset,
+                due,
+            )?;
             progress.posted = wanted;
         }
         if progress.owes_credit { self.write_credit(run, index) } else { Ok(()) }
     }
 
-    pub(super) fn credit_written(&mut self, run: &mut Run<'_>, tag: u64) -> Result<()> {
-        let index = (tag & !CREDIT) as usize;
+    /// Takes the completion of a credit's write, and sends any credit that fell due meanwhile.
+    pub(super) fn credit_written(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
         self.credits_in_flight -= 1;
         self.progress[index].writing_credit = false;
         self.write_credit(run, index)
@@ -125,14 +136,14 @@ impl Receiver {
     /// Writes the count of messages to the sender, unless the last such write is still under way.
     fn write_credit(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
         let progress = &mut self.progress[index];
-        let lane = &run.lanes[index];
+        let qp = &run.qps[index];
         if progress.owes_credit && !progress.writing_credit {
             progress.owes_credit = false;
             progress.writing_credit = true;
             let at = run.layout.extra() + CREDIT_OUT;
-            lane.memory.store_u32(at, progress.received as u32)?;
-            let request = Request::write(lane.memory.part(at..at + 4)?, lane.remote);
-            run.worker.post(&lane.connection, request.tag(CREDIT | index as u64))?;
+            qp.memory.store_u32(at, progress.received as u32)?;
+            let request = Request::write(qp.memory.part(at..at + 4)?, qp.remote);
+            run.worker.post(&qp.connection, request.tag(Tag::credit(index).0))?;
             self.credits_in_flight += 1;
         }
         Ok(())
@@ -140,8 +151,8 @@ impl Receiver {
 
     /// Tells the next size what this one leaves posted.
     pub(super) fn finish(&self, run: &Run<'_>) {
-        for (lane, progress) in run.lanes.iter().zip(&self.progress) {
-            lane.unused_receives.set(progress.posted.saturating_sub(progress.received));
+        for (qp, progress) in run.qps.iter().zip(&self.progress) {
+            qp.unused_receives.set(progress.posted.saturating_sub(progress.received));
         }
     }
 }

@@ -1,4 +1,7 @@
-//! The half of a bandwidth test that posts the requests.
+//! The half of a bandwidth test that posts the work requests and counts their completions.
+//!
+//! Three things limit what a queue pair may post: the depth of its send queue, the receiver's
+//! credits on iWARP, and `--rate_limit`.
 
 use std::{
     collections::VecDeque,
@@ -7,11 +10,16 @@ use std::{
 
 use pinwise::{Remote, Request, Result, Series};
 
-use super::{CREDIT_IN, EVENTS_PER_TURN, FENCE_SINK, LANE_SHIFT, Run, pacer::Pacer};
-use crate::{lanes::Fence, stats::Timeline};
-
-/// A tag holds the low half of its queue pair's count of messages, then this, then the queue pair.
-const FENCE: u64 = 1 << 32;
+use super::{
+    context::{EVENTS_PER_TURN, Run},
+    pacer::Pacer,
+    tag::Tag,
+};
+use crate::{
+    layout::{CREDIT_IN, FENCE_SINK},
+    qps::Fence,
+    stats::Timeline,
+};
 
 /// The parts into which fences cut a counted run, so that it has windows for a peak.
 const PARTS: u64 = 8;
@@ -19,7 +27,9 @@ const PARTS: u64 = 8;
 /// One queue pair's counts of messages.
 #[derive(Clone, Copy, Default)]
 struct Progress {
+    /// Posted.
     sent: u64,
+    /// Completed.
     done: u64,
     /// Known to have arrived.
     placed: u64,
@@ -37,7 +47,9 @@ struct Progress {
 
 pub(super) struct Sender {
     progress: Vec<Progress>,
+    /// The queue pairs that may have room, so that a turn does not visit every one.
     ready: VecDeque<usize>,
+    /// The count of messages at which each queue pair stops.
     quota: u64,
     /// The quotas of all queue pairs together.
     pub goal: u64,
@@ -49,8 +61,10 @@ pub(super) struct Sender {
     pacer: Option<Pacer>,
     /// Messages that may be posted before the pacer is asked again.
     allowed: u64,
-    /// Whether messages differ in more than their place, or each completion is to be taken singly.
+    /// Whether requests cannot go as one post list: they differ in more than their offset, or each
+    /// completion is to be taken singly.
     one_by_one: bool,
+    /// The sums of the queue pairs' counts.
     pub sent: u64,
     pub done: u64,
     pub placed: u64,
@@ -67,7 +81,7 @@ impl Sender {
     /// One with nothing to send yet.
     pub(super) fn new(run: &Run<'_>) -> Self {
         let settings = run.settings;
-        let count = run.lanes.len();
+        let count = run.qps.len();
         let share = count as f64 / f64::from(settings.queue_pairs);
         let pacer = settings.pace.map(|pace| {
             let each = pace.seconds(run.size as u32) / f64::from(pace.burst) / share;
@@ -98,16 +112,18 @@ impl Sender {
         let before = self.quota;
         self.quota = each.map_or(u64::MAX, |each| before + each);
         self.goal = self.quota.saturating_mul(self.progress.len() as u64);
-        self.pacer.iter_mut().for_each(Pacer::restart);
+        if let Some(pacer) = &mut self.pacer {
+            pacer.restart();
+        }
         // Longer than the queue, so that it never holds two such fences.
         let part = ((self.quota - before) / PARTS).max(2 * u64::from(settings.tx_depth));
         self.part = part.next_multiple_of(settings.post_list.into());
         let limit =
             if self.fences { end_of_part(before, self.part, self.quota) } else { self.quota };
-        self.progress.iter_mut().for_each(|lane| {
-            lane.limit = limit;
-            lane.ready = true;
-        });
+        for progress in &mut self.progress {
+            progress.limit = limit;
+            progress.ready = true;
+        }
         self.ready.clear();
         self.ready.extend(0..self.progress.len());
         let total = each.filter(|_| settings.peak).map(|each| each * self.progress.len() as u64);
@@ -153,7 +169,7 @@ impl Sender {
     fn credit(&self, run: &Run<'_>, index: usize) -> Result<u64> {
         let sent = self.progress[index].sent;
         let at = run.layout.extra() + CREDIT_IN;
-        let behind = (sent as u32).wrapping_sub(run.lanes[index].memory.load_u32(at)?);
+        let behind = (sent as u32).wrapping_sub(run.qps[index].memory.load_u32(at)?);
         // A count from the future is the last one of the previous size.
         Ok(u64::from(run.settings.rx_depth).saturating_sub(u64::from(behind).min(sent)))
     }
@@ -177,7 +193,7 @@ impl Sender {
         if room > 0 {
             self.posts.pass(self.sent, Instant::now);
             // A series counts its tags up, which must not carry into the rest of the tag.
-            let carries = u64::from(progress.sent as u32) + room >= FENCE;
+            let carries = Tag::would_carry(progress.sent as u32, room);
             if self.one_by_one || carries {
                 self.post_each(run, index, room)
             } else {
@@ -202,7 +218,7 @@ impl Sender {
     #[inline(always)]
     fn post_series(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
         let progress = &mut self.progress[index];
-        let lane = &run.lanes[index];
+        let qp = &run.qps[index];
         let settings = run.settings;
         let every = settings.signal_every;
         let (stride, end) = run.slots.stride_and_end(run.size);
@@ -210,25 +226,26 @@ impl Sender {
             .offsets(progress.offset, stride)
             .lists_of(settings.post_list as usize)
             .signal(every - progress.unsignalled, every);
-        let tag = (index as u64) << LANE_SHIFT | u64::from(progress.sent as u32 + 1);
+        let tag = Tag::message(index, progress.sent as u32 + 1);
         progress.sent += count;
         progress.offset = run.slots.of(progress.sent);
         progress.unsignalled = (progress.unsignalled + count as u32) % every;
-        let request = run.operation.request(lane.memory.part(..end)?, lane.at(0, end), 0, None);
-        let request = request.tag(tag).signalled(progress.sent == self.quota);
-        run.worker.post_series(&lane.connection, request, series)
+        let request = run.operation.request(qp.memory.part(..end)?, qp.at(0, end), 0, None);
+        // The last request is always signalled, or the run could not tell that it has ended.
+        let request = request.tag(tag.0).signalled(progress.sent == self.quota);
+        run.worker.post_series(&qp.connection, request, series)
     }
 
     #[inline(never)]
     fn post_each(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
         let operation = run.operation;
         let validate = run.settings.validate;
-        let lane = &run.lanes[index];
+        let qp = &run.qps[index];
         let size = run.size;
         let slots = run.slots;
         let every = run.settings.signal_every;
         let list = run.settings.post_list;
-        let id = lane.connection.id();
+        let id = qp.connection.id();
         let Progress { mut sent, mut offset, mut unsignalled, .. } = self.progress[index];
         let end = sent + count;
         let mut listed = 0;
@@ -240,17 +257,18 @@ impl Sender {
             if signal {
                 unsignalled = 0;
             }
-            let tag = (index as u64) << LANE_SHIFT | u64::from(sent as u32);
-            let local = lane.memory.part(offset..offset + size)?;
-            let remote = lane.at(offset, size);
+            let tag = Tag::message(index, sent as u32);
+            let local = qp.memory.part(offset..offset + size)?;
+            let remote = qp.at(offset, size);
             let mut request =
                 operation.request(local, remote, sent as u32, validate.then_some(round));
             if validate && run.settings.reads_back() {
+                // The target cannot tell when a write has landed, so the writer reads it back.
                 run.worker.post(id, request.signalled(false))?;
                 let echo = run.layout.extra() + offset;
-                request = Request::read(lane.memory.part(echo..echo + size)?, remote);
+                request = Request::read(qp.memory.part(echo..echo + size)?, remote);
             }
-            run.worker.post(id, request.tag(tag).signalled(signal))?;
+            run.worker.post(id, request.tag(tag.0).signalled(signal))?;
             offset = slots.after(offset);
             listed += 1;
             if listed == list {
@@ -268,17 +286,17 @@ impl Sender {
     /// Posts a read, which completes once the peer has placed all that came before it.
     pub(super) fn fence(&mut self, run: &mut Run<'_>, index: usize) -> Result<()> {
         let progress = &mut self.progress[index];
-        let lane = &run.lanes[index];
+        let qp = &run.qps[index];
         if progress.fenced < progress.sent {
             progress.fenced = progress.sent;
             progress.unsignalled = 0;
-            let tag = (index as u64) << LANE_SHIFT | FENCE | u64::from(progress.sent as u32);
+            let tag = Tag::fence(index, progress.sent as u32);
             if run.fence == Fence::Empty {
-                run.worker.post(&lane.connection, Request::read((), Remote::default()).tag(tag))?;
+                run.worker.post(&qp.connection, Request::read((), Remote::default()).tag(tag.0))?;
             } else {
                 let at = run.layout.extra() + FENCE_SINK;
-                let request = Request::read(lane.memory.part(at..=at)?, lane.remote);
-                run.worker.post(&lane.connection, request.tag(tag))?;
+                let request = Request::read(qp.memory.part(at..=at)?, qp.remote);
+                run.worker.post(&qp.connection, request.tag(tag.0))?;
             }
         }
         Ok(())
@@ -286,17 +304,17 @@ impl Sender {
 
     /// Takes the completion of one of its requests.
     #[inline(always)]
-    pub(super) fn completed(&mut self, run: &Run<'_>, tag: u64) -> Result<()> {
-        let index = (tag >> LANE_SHIFT) as usize;
+    pub(super) fn completed(&mut self, run: &Run<'_>, tag: Tag) -> Result<()> {
+        let index = tag.qp();
         let progress = &mut self.progress[index];
         let before = progress.done;
-        let done = before + u64::from((tag as u32).wrapping_sub(before as u32));
+        let done = before + tag.messages_since(before);
         if run.settings.validate {
             (before..done).try_for_each(|number| run.verify_completed(index, number))?;
         }
         progress.done = done;
         self.done += done - before;
-        if !self.fences || tag & FENCE != 0 {
+        if !self.fences || tag.is_fence() {
             self.placed += done - progress.placed;
             progress.placed = done;
             self.arrivals.pass(self.placed, Instant::now);

@@ -1,24 +1,42 @@
-//! From what each thread counted to one row.
+//! Sums what the threads counted into one row. It runs on the caller's thread, after the measuring.
 
 use std::time::Instant;
 
 use pinwise::ServiceType;
 
 use crate::{
-    Bandwidth, Bench, Interval,
-    stats::{Series, Timeline, peak_rate, rates_over_time},
+    Bandwidth, Bench, Interval, Latency,
+    stats::{CountHistory, Timeline, peak_rate, rates_over_time},
 };
 
+/// What one thread measured.
+pub(super) enum ThreadResult {
+    Bandwidth(Box<Tally>),
+    /// `None` if the run was stopped before any round trip.
+    Latency(Option<Box<Latency>>),
+}
+
 /// A count of messages, and when it held.
-pub(super) type Mark = (u64, Instant);
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    pub count: u64,
+    pub at: Instant,
+}
+
+/// The two ends of a measured window.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub from: Mark,
+    pub to: Mark,
+}
 
 /// One thread's share of a row.
 pub(super) struct Tally {
-    pub sent: Option<(Mark, Mark)>,
-    pub received: Option<(Mark, Mark)>,
+    pub sent: Option<Span>,
+    pub received: Option<Span>,
     pub posts: Timeline,
     pub arrivals: Timeline,
-    pub series: Series,
+    pub history: CountHistory,
     pub largest_poll: u32,
     pub cut_short: bool,
     /// Messages of a counted run that came before its clock could start.
@@ -29,10 +47,11 @@ pub(super) struct Tally {
 fn window(
     size: u32,
     start: Instant,
-    spans: impl Iterator<Item = (Mark, Mark)>,
+    spans: impl Iterator<Item = Span> + Clone,
 ) -> Option<Bandwidth> {
-    let spans = spans.map(|(from, to)| (to.0 - from.0, from.1, to.1));
-    let (count, from, to) = spans.reduce(|a, b| (a.0 + b.0, a.1.min(b.1), a.2.max(b.2)))?;
+    let from = spans.clone().map(|span| span.from.at).min()?;
+    let to = spans.clone().map(|span| span.to.at).max()?;
+    let count = spans.map(|span| span.to.count - span.from.count).sum();
     let mut row = Bandwidth::new(size, count, to.saturating_duration_since(from));
     row.start_seconds = from.saturating_duration_since(start).as_secs_f64();
     Some(row)
@@ -62,7 +81,8 @@ pub(super) fn row(
         }
         if let Some(row) = &mut received {
             row.iterations += all.iter().map(|tally| tally.uncounted).sum::<u64>();
-            let arrived = all.iter().filter_map(|tally| tally.received).map(|(_, to)| to.0).sum();
+            let arrived =
+                all.iter().filter_map(|tally| tally.received).map(|span| span.to.count).sum();
             lost = (settings.service != ServiceType::Reliable && !cut_short)
                 .then(|| (each * u64::from(settings.queue_pairs)).saturating_sub(arrived));
         }
@@ -75,8 +95,8 @@ pub(super) fn row(
         }
         (sent, received) => sent.or(received).unwrap_or_default(),
     };
-    let series: Vec<_> = all.iter().map(|tally| &tally.series).collect();
-    let over_time = rates_over_time(&series).into_iter().map(|(end, rate)| Interval {
+    let history: Vec<_> = all.iter().map(|tally| &tally.history).collect();
+    let over_time = rates_over_time(&history).into_iter().map(|(end, rate)| Interval {
         seconds: end.saturating_duration_since(start).as_secs_f64(),
         bytes_per_second: rate * bytes,
     });

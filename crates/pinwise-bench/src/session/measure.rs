@@ -1,4 +1,6 @@
 //! The steps around each size, and those that end a test.
+//!
+//! It uses the control connection while the measuring threads have the queue pairs.
 
 use std::{
     mem, thread,
@@ -7,11 +9,11 @@ use std::{
 
 use pinwise::{Error, Result};
 
-use super::Session;
+use super::connect::Session;
 use crate::{
     Bandwidth, Bench, Key, Kind, Length, Observer, Row, Verb,
-    control::{Control, Meanwhile},
-    run::{self, Plan, Team, with_team},
+    control::{Background, Control},
+    run::{self, MeasuringThreads, Plan, with_threads},
     settings::Sizing,
     usage::Meter,
     wire::KeyForm,
@@ -21,12 +23,12 @@ use crate::{
 const STOPPING: u16 = u16::MAX;
 
 /// This end's side of the conversation, while other threads have the queue pairs.
-struct Talk<'a> {
+struct Coordinator<'a> {
     bench: &'a Bench,
     control: &'a mut Control,
     out: &'a mut dyn Observer,
     form: KeyForm,
-    token: Key,
+    barrier_key: Key,
     leads: bool,
     pinwise: bool,
     /// Whether one end does all the work, and runs every size without a word.
@@ -35,33 +37,36 @@ struct Talk<'a> {
     latest: Bandwidth,
 }
 
-impl Talk<'_> {
+impl Coordinator<'_> {
     /// Returns whether the test is to end early, on which both ends then agree.
-    fn barrier(&mut self, meanwhile: &mut dyn Meanwhile, what: &str) -> Result<bool> {
+    fn barrier(&mut self, background: &mut dyn Background, what: &str) -> Result<bool> {
         let form = self.form;
         let stopping = self.pinwise && self.control.is_stopping();
-        let ours = Key { reads: if stopping { STOPPING } else { self.token.reads }, ..self.token };
+        let ours = Key {
+            reads: if stopping { STOPPING } else { self.barrier_key.reads },
+            ..self.barrier_key
+        };
         let parse = |bytes: &[u8]| Key::parse(bytes, form);
-        let theirs = self.control.exchange_while(meanwhile, what, &ours.emit(form), parse)?;
+        let theirs = self.control.exchange_while(background, what, &ours.emit(form), parse)?;
         Ok(stopping || (self.pinwise && theirs.reads == STOPPING))
     }
 
     /// Waits for as long as the peer runs. A pinwise peer shows that by heartbeats, and a stock one
     /// only by keeping the connection.
-    fn waiting_out<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn while_peer_runs<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let may_run = !self.leads || self.bench.settings.bidirectional;
-        let patience = self.control.patience.filter(|_| self.pinwise || !may_run);
-        let usual = mem::replace(&mut self.control.patience, patience);
+        let peer_timeout = self.control.peer_timeout.filter(|_| self.pinwise || !may_run);
+        let usual = mem::replace(&mut self.control.peer_timeout, peer_timeout);
         let outcome = step(self);
-        self.control.patience = usual;
+        self.control.peer_timeout = usual;
         outcome
     }
 
     fn await_end(&mut self) -> Result<bool> {
-        self.waiting_out(|this| this.barrier(&mut (), "end of the peer's run"))
+        self.while_peer_runs(|this| this.barrier(&mut (), "end of the peer's run"))
     }
 
-    /// Gives the latest row for the peer's.
+    /// Sends the latest row and returns the peer's, one 64-bit word to an exchange.
     fn exchange_report(&mut self) -> Result<Option<Bandwidth>> {
         let mut words = self.latest.to_words(self.bench.settings.gigabits);
         for word in &mut words {
@@ -83,15 +88,15 @@ impl Talk<'_> {
     }
 
     /// Ends a test in which one end did the work: the other prints its last row.
-    fn finish_solo(&mut self, team: &mut Team<'_>) -> Result<()> {
+    fn finish_solo(&mut self, measuring: &mut MeasuringThreads<'_>) -> Result<()> {
         let cut_short = self.await_end()?;
         if self.bench.settings.test.kind == Kind::Latency {
             return Ok(());
         }
-        let usage = team.meter().lap()?;
+        let usage = measuring.meter().lap()?;
         let theirs = self.exchange_report()?;
         if !self.leads {
-            let row = Bandwidth { usage, cut_short, ..theirs.ok_or_else(absurd)? };
+            let row = Bandwidth { usage, cut_short, ..theirs.ok_or_else(bad_report)? };
             // A client that was stopped at once has nothing to report.
             if row.size > 0 {
                 self.show(&Row::Bandwidth(row));
@@ -101,15 +106,16 @@ impl Talk<'_> {
     }
 
     /// Takes one size's rows and the steps that follow them, and says whether the test has ended.
-    fn lead(&mut self, team: &mut Team<'_>, mut last: bool) -> Result<bool> {
+    fn run_size(&mut self, measuring: &mut MeasuringThreads<'_>, mut last: bool) -> Result<bool> {
         let settings = &self.bench.settings;
         let test = settings.test;
         let counted = settings.quota().is_some();
         let endless = matches!(settings.length, Length::Endless { .. });
         let sums = settings.bidirectional && !endless && (counted || !settings.is_two_sided());
+        // With -b, this end's row is held back until the peer's can be added to it.
         let mut held = None;
-        while team.has_more() {
-            let Some(row) = team.next_row(self.control)? else { continue };
+        while measuring.has_more() {
+            let Some(row) = measuring.next_row(self.control)? else { continue };
             if let Row::Bandwidth(row) = &row {
                 self.latest = row.clone();
             }
@@ -120,18 +126,20 @@ impl Talk<'_> {
         }
         if self.solo {
             last |= self.control.is_stopping();
-            return if last { self.finish_solo(team).map(|()| true) } else { Ok(false) };
+            return if last { self.finish_solo(measuring).map(|()| true) } else { Ok(false) };
         }
         // Stock perftest cannot be told to stop, and would wait for the rest of the messages.
         if !self.pinwise && self.control.is_stopping() {
-            held.into_iter().for_each(|row| self.show(&Row::Bandwidth(row)));
+            if let Some(row) = held {
+                self.show(&Row::Bandwidth(row));
+            }
             return Ok(true);
         }
         if self.pinwise || (settings.sizing == Sizing::All && test.kind == Kind::Bandwidth) {
             last |= self.await_end()?;
         }
         if sums {
-            let theirs = self.waiting_out(Self::exchange_report)?.ok_or_else(absurd)?;
+            let theirs = self.while_peer_runs(Self::exchange_report)?.ok_or_else(bad_report)?;
             if let Some(ours) = held {
                 let same = theirs.size == ours.size;
                 self.show(&Row::Bandwidth(if same { ours.with_remote(theirs) } else { ours }));
@@ -147,49 +155,53 @@ impl Talk<'_> {
     }
 }
 
-fn absurd() -> Error {
+fn bad_report() -> Error {
     Error::protocol("the peer's report is not numbers")
 }
 
 pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Result<()> {
-    let Session { bench, control, opening, lanes, .. } = session;
+    let Session { bench, control, handshake, qps, .. } = session;
     let bench = *bench;
     let leads = session.leads;
-    let pinwise = opening.peer.pinwise;
+    let pinwise = handshake.peer.pinwise;
     let settings = &bench.settings;
     let solo = bench.is_passive(false);
     let endless = matches!(settings.length, Length::Endless { .. });
-    control.beats = pinwise;
+    control.heartbeats = pinwise;
     control.stops_gently = pinwise || (solo && leads);
     if endless && settings.bidirectional && !settings.is_two_sided() {
         out.note("the rows count this end's requests alone: add the peer's for both directions");
     }
     let form = session.form;
-    let token = session.token;
+    let barrier_key = session.barrier_key;
     let latest = Bandwidth::default();
-    let mut talk = Talk { bench, control, out, form, token, leads, pinwise, solo, latest };
+    let mut coordinator =
+        Coordinator { bench, control, out, form, barrier_key, leads, pinwise, solo, latest };
 
     let passive = bench.is_passive(leads);
     for (index, &size) in settings.sizes.iter().enumerate() {
         const READY: &str = "peer to be ready to run";
+        // A passive server is not told where one size ends, and serves them all as one.
         let last = passive || index + 1 == settings.sizes.len();
         let meter;
         if settings.is_two_sided() {
-            run::prepare(bench, lanes, leads, size)?;
-            meter = Meter::start(bench)?;
+            run::prepare(bench, qps, leads, size)?;
+            meter = Meter::start(&bench.device, settings)?;
             // The peer's first message may overtake its answer, so the queue pairs are left alone.
-            talk.barrier(&mut (), READY)?;
+            coordinator.barrier(&mut (), READY)?;
         } else {
             if settings.bidirectional && !endless {
                 // Stock perftest warms up first.
-                lanes.serving = true;
-                talk.barrier(lanes, READY)?;
+                qps.serving = true;
+                coordinator.barrier(qps, READY)?;
             }
-            meter = Meter::start(bench)?;
+            meter = Meter::start(&bench.device, settings)?;
         }
-        bench.monitor.begin(settings, Some(index).filter(|_| !passive));
-        let plan = Plan::now(bench, lanes, leads, pinwise, size);
-        if with_team(plan, lanes, meter, |team| talk.lead(team, last))? {
+        if !passive {
+            bench.monitor.begin(settings, index);
+        }
+        let plan = Plan::now(bench, qps, leads, pinwise, size);
+        if with_threads(plan, qps, meter, |measuring| coordinator.run_size(measuring, last))? {
             break;
         }
     }

@@ -4,7 +4,10 @@ use std::path::{Component, Path};
 
 use pinwise::{Error, Mtu, Result, ServiceType};
 
-use super::{Length, Options, Pace, Settings, Sizing, refuse_if, within};
+use super::{
+    Length, Options, Pace, Settings, Sizing,
+    refuse::{refuse_if, within},
+};
 use crate::{Kind, Test, Verb};
 
 /// The largest message of `-a` is 2 to this power.
@@ -63,6 +66,7 @@ impl Options {
         let receive_list = within("--recv_post_list", self.receive_list, 1..=16384u32)?;
         let receive_list = receive_list.filter(|_| receives).unwrap_or(1);
 
+        // No queue is deeper than the run is long, or than validation has buffers for.
         let mut deepest = u64::from(u32::MAX);
         let mut usual_receives = 512;
         if self.validate {

@@ -1,11 +1,14 @@
 //! The checked settings, with perftest's defaults filled in.
+//!
+//! They are plain values, and know nothing of any device.
 
 mod check;
 mod options;
+mod refuse;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt::Display, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 pub use options::{Options, RateUnit};
 use pinwise::{Error, LinkLayer, Mtu, Result, ServiceType};
@@ -234,24 +237,6 @@ fn path_text<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::
     path.as_ref().map(|path| path.to_string_lossy()).serialize(serializer)
 }
 
-fn refuse_if(wrong: bool, message: impl Display) -> Result<()> {
-    if wrong { Err(Error::invalid_input(message.to_string())) } else { Ok(()) }
-}
-
-fn within<T>(flag: &str, value: Option<u64>, range: RangeInclusive<T>) -> Result<Option<T>>
-where
-    T: Display + PartialOrd + TryFrom<u64>,
-{
-    let check = |value| {
-        T::try_from(value).ok().filter(|value| range.contains(value)).ok_or_else(|| {
-            let least = range.start();
-            let most = range.end();
-            Error::invalid_input(format!("{flag} is {value}, but must be from {least} to {most}"))
-        })
-    };
-    value.map(check).transpose()
-}
-
 impl Settings {
     /// The largest message.
     pub fn largest(&self) -> u32 {
@@ -274,10 +259,12 @@ impl Settings {
         !self.strict_ordering && !self.watches_memory()
     }
 
-    /// The longest that the peer may give no sign of life: 10 s, plus 10 ms for each queue pair,
-    /// plus 1 s for each 4 MiB that can be in flight, plus the pauses that were asked for.
-    pub fn patience(&self) -> Duration {
-        // Or each input that strands an end would take as long as a thousand others.
+    /// The longest that the peer may give no sign of life.
+    ///
+    /// It is `10 s + 10 ms × queue pairs + 1 s × (bytes in flight / 4 MiB)`, plus the pauses that were
+    /// asked for. `write-bw`'s defaults have 128 × 64 KiB in flight, which gives 12.01 s.
+    pub fn peer_timeout(&self) -> Duration {
+        // A fuzzer's input often leaves an end waiting, which must not cost it ten seconds.
         if cfg!(fuzzing) {
             return Duration::from_millis(250);
         }

@@ -5,7 +5,7 @@ use std::{net::IpAddr, path::PathBuf};
 use pinwise::{LinkLayer, Result, ServiceType};
 use serde::Serialize;
 
-use super::refuse_if;
+use super::refuse::refuse_if;
 use crate::{Kind, Test, Verb};
 
 /// A test's options as given. `None` takes the default. The names in errors are perftest's flags.

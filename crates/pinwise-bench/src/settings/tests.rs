@@ -1,3 +1,5 @@
+//! The defaults, limits and refusals of the options.
+
 use super::*;
 
 fn settings(test: &str, change: fn(&mut Options)) -> Result<Settings> {
@@ -30,7 +32,13 @@ fn defaults_are_perftests() {
 
 #[test]
 fn depths_are_capped_by_the_count_and_by_validation() {
-    assert_eq!(shape("send-bw", |o| (o.size, o.iterations) = (Some(1), Some(7))), (1, 7, 7, 7));
+    assert_eq!(
+        shape("send-bw", |o| {
+            o.size = Some(1);
+            o.iterations = Some(7);
+        }),
+        (1, 7, 7, 7)
+    );
     let validated = shape("send-bw", |o| {
         o.size = Some(8 << 20);
         o.validate = true;
@@ -102,16 +110,15 @@ fn bad_options_are_named() {
 }
 
 #[test]
-fn patience_grows_with_the_work_in_flight() {
-    let patience = |test| settings(test, |_| ()).unwrap().patience().as_millis();
-    assert_eq!((patience("send-lat"), patience("write-bw")), (10_010, 12_010));
+fn the_peer_timeout_grows_with_the_work_in_flight() {
+    let peer_timeout = |test| settings(test, |_| ()).unwrap().peer_timeout().as_millis();
+    assert_eq!((peer_timeout("send-lat"), peer_timeout("write-bw")), (10_010, 12_010));
 }
 
 #[test]
 fn what_perftest_overlooks_changes_nothing() {
     let same = |test, with: fn(&mut Options), without: fn(&mut Options)| {
-        let [with, without] = [with, without].map(|change| settings(test, change).unwrap());
-        assert_eq!(with, without);
+        assert_eq!(settings(test, with).unwrap(), settings(test, without).unwrap());
     };
     same("write-bw", |o| o.rx_depth = Some(9), |_| ());
     same("write-bw", |o| o.margin = Some(9), |_| ());

@@ -8,7 +8,7 @@ use std::{
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_base::text::printable;
-use pinwise_bench::Lobby;
+use pinwise_bench::PendingClients;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
@@ -76,9 +76,9 @@ impl Control {
 
     /// Waits for a caller that states a load.
     pub(super) fn accept(listener: TcpListener) -> Result<(Self, Load)> {
-        let mut lobby = Lobby::new(listener, PATIENCE, lacks).map_err(failed)?;
+        let mut pending = PendingClients::new(listener, PATIENCE, lacks).map_err(failed)?;
         loop {
-            let Some((caller, greeted)) = lobby.poll(Duration::MAX)? else { continue };
+            let Some((caller, greeted)) = pending.poll(Duration::MAX)? else { continue };
             let why = match greeted.and_then(|it| Ok((parse(&it.greeting)?, it.stream))) {
                 Ok((Word::Load(load), stream)) => {
                     stream.set_nonblocking(false).map_err(failed)?;

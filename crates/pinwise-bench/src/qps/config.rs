@@ -1,14 +1,14 @@
-//! From a test's settings to a queue pair's.
+//! Turns a test's settings into one queue pair's configuration. It makes no call to the device.
 
 use pinwise::{ConnectionConfig, Features, Inline, ServiceType};
 
-use crate::{Bench, Kind, opening::Opening};
+use crate::{Bench, Kind, handshake::Handshake};
 
 /// The settings of the queue pair with this index.
 pub(super) fn config(
     bench: &Bench,
     leads: bool,
-    opening: &Opening,
+    handshake: &Handshake,
     index: usize,
 ) -> ConnectionConfig {
     let settings = &bench.settings;
@@ -33,15 +33,16 @@ pub(super) fn config(
         .responder_depth(bench.read_depth())
         .crc(settings.crc)
         .prefer_ipv6(settings.prefer_ipv6)
-        .connect_timeout(settings.patience())
-        .peer_timeout(settings.patience())
+        .connect_timeout(settings.peer_timeout())
+        .peer_timeout(settings.peer_timeout())
         // The control connection watches the peer, and a stock queue pair may refuse the probe.
         .keepalive(false);
 
+    // On a card the connection manager takes the MTU from the route, so none can be set.
     let soft = bench.device.supports(Features::HOST_PROGRESS);
     let routed = managed && !soft;
-    if !routed && (settings.mtu.is_some() || (!managed && opening.mtu < bench.port.mtu)) {
-        config = config.mtu(opening.mtu);
+    if !routed && (settings.mtu.is_some() || (!managed && handshake.mtu < bench.port.mtu)) {
+        config = config.mtu(handshake.mtu);
     }
     // Zero is what these are anyway, also where they cannot be set.
     if let Some(level) = settings.service_level.filter(|&level| level > 0) {

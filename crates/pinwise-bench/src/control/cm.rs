@@ -1,4 +1,5 @@
-//! The control connection of `-R`, where each record is one Send.
+//! The control connection of `-R` and `-z`: an RC queue pair made through the connection manager,
+//! on which each record is one Send.
 
 use std::time::{Duration, Instant};
 
@@ -13,13 +14,14 @@ use crate::{Bench, wire::MAX_RECORD};
 const DEPTH: u32 = 16;
 
 /// It has a worker of its own, so that the measuring loop sees none of its events.
-pub(super) struct Managed {
+pub(super) struct CmChannel {
     pub worker: Worker,
     pub connection: Connection,
+    /// The send buffers that are not posted.
     idle: Vec<Buffer>,
 }
 
-impl Managed {
+impl CmChannel {
     /// A connection with its receives posted, ready to connect or accept.
     pub(super) fn new(bench: &Bench, mut worker: Worker) -> Result<Self> {
         let mut config = ConnectionConfig::new()
@@ -52,9 +54,14 @@ impl Managed {
         Ok(())
     }
 
-    /// Copies out the next record and returns its length, or 0 if none comes within `nap`.
-    pub(super) fn read(&mut self, out: &mut [u8; MAX_RECORD], mut nap: Duration) -> Result<usize> {
-        while let Some(event) = self.worker.wait(std::mem::take(&mut nap))? {
+    /// Copies out the next record and returns its length, or 0 if none comes within `timeout`.
+    pub(super) fn read(
+        &mut self,
+        out: &mut [u8; MAX_RECORD],
+        mut timeout: Duration,
+    ) -> Result<usize> {
+        // Only the first wait may sleep.
+        while let Some(event) = self.worker.wait(std::mem::take(&mut timeout))? {
             match event {
                 // A failed request closes the connection, and that gives the cause.
                 Event::Completed(done) if done.result().is_err() => {}
@@ -81,10 +88,10 @@ impl Managed {
     /// Waits a moment for what was sent to complete.
     pub(super) fn finish(&mut self) {
         let start = Instant::now();
-        let nap = Duration::from_millis(10);
+        let timeout = Duration::from_millis(10);
         while self.is_sending()
             && start.elapsed() < Duration::from_secs(1)
-            && self.read(&mut [0; MAX_RECORD], nap).is_ok()
+            && self.read(&mut [0; MAX_RECORD], timeout).is_ok()
         {}
     }
 }

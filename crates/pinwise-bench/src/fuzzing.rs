@@ -4,10 +4,11 @@ use std::{net::TcpStream, sync::LazyLock};
 
 use pinwise::{Device, Result};
 
-use super::Control;
 use crate::{
-    Bandwidth, Bench, Key, Options, Role, Settings, opening,
-    wire::{Facts, KeyForm},
+    Bandwidth, Bench, Key, Options, Role, Settings,
+    control::Control,
+    handshake,
+    wire::{KeyForm, PeerSettings},
 };
 
 /// Whatever parses is written as it was read, and is safe to print and to compute with.
@@ -16,14 +17,16 @@ pub fn records(bytes: &[u8]) {
         // The bytes as they are, and as changes to a good record.
         let mut changed = Key::default().emit(form);
         for &[at, byte] in bytes.as_chunks().0 {
-            changed.get_mut(usize::from(at)).into_iter().for_each(|old| *old = byte);
+            if let Some(old) = changed.get_mut(usize::from(at)) {
+                *old = byte;
+            }
         }
         for key in [bytes, &changed].into_iter().flat_map(|bytes| Key::parse(bytes, form)) {
             assert!(key.qp_number < 1 << 24 && key.psn < 1 << 24);
             assert_eq!(Key::parse(&key.emit(form), form).unwrap(), key);
         }
     }
-    for (name, value) in Facts::parse(bytes).0 {
+    for (name, value) in PeerSettings::parse(bytes).0 {
         assert!(!(name + &value).contains(char::is_control));
     }
     if let Some(words) = bytes.as_chunks().0.first_chunk()
@@ -36,8 +39,8 @@ pub fn records(bytes: &[u8]) {
     }
 }
 
-/// Runs the opening with the peer on `stream`, in the role and the test that `choice` picks.
-pub fn opening(stream: TcpStream, choice: u8) -> Result<()> {
+/// Runs the handshake with the peer on `stream`, in the role and the test that `choice` picks.
+pub fn handshake(stream: TcpStream, choice: u8) -> Result<()> {
     static BENCHES: LazyLock<[Bench; 2]> = LazyLock::new(|| {
         ["write-bw", "send-lat"].map(|test| {
             let settings = Settings::new(test.parse().unwrap(), &Options::default()).unwrap();
@@ -47,7 +50,7 @@ pub fn opening(stream: TcpStream, choice: u8) -> Result<()> {
     let bench = &BENCHES[usize::from(choice & 1)];
     let role = if choice & 2 == 0 { Role::Server } else { Role::Client };
     let mut control = Control::over_tcp(bench, stream, role).unwrap();
-    let opening = opening::exchange(bench, &mut control)?;
-    assert!(opening.page <= 256 << 10 && opening.line <= 1024 && opening.mtu <= bench.mtu());
-    opening.settle(bench, &mut control).map(drop)
+    let handshake = handshake::exchange(bench, &mut control)?;
+    assert!(handshake.page <= 256 << 10 && handshake.line <= 1024 && handshake.mtu <= bench.mtu());
+    handshake.settle(bench, &mut control).map(drop)
 }

@@ -1,4 +1,8 @@
-//! What a measuring loop must do now and then: mind the time, the peer and the stop flag.
+//! What a measuring loop does now and then: read the clock, publish its progress, and notice a stop
+//! or a dead peer.
+//!
+//! A loop counts its work, and comes here only after enough of it. That keeps the clock and the
+//! shared atomics out of the cost of a request.
 
 use std::{
     sync::{
@@ -12,21 +16,23 @@ use std::{
 use pinwise::{Error, ErrorKind, Result, Wake, Worker};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::{Bench, control::sleep_on, stats::Series};
+use crate::{Bench, control::sleep_on, stats::CountHistory};
 
 /// Polls and requests between two readings of the clock.
 const WORK_PER_READING: u32 = 256;
-/// How often progress is published and the signals are read.
-const CHORES: Duration = Duration::from_millis(50);
-/// How long a run goes on once the control connection has ended. By then the peer's last message has
-/// arrived if it merely finished, or a failed request has said more than that end could.
-const GRACE_ROUNDS: u32 = 5;
+/// How often progress is published and the flags are read.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// How many checks a run survives once the control connection has ended. If the peer only finished,
+/// its last message arrives in that time. If it failed, a failed request says more of the cause.
+const GRACE_CHECKS: u32 = 5;
 /// A loop that sees no progress offers its core this often, in case the peer shares it.
 const YIELD: Duration = Duration::from_millis(1);
 
-/// What the measuring threads and the one that minds the control connection tell each other.
+/// What the measuring threads and the one that watches the control connection tell each other.
+///
+/// No flag publishes other memory, so `Relaxed` is enough for all of them.
 #[derive(Default)]
-pub(super) struct Signals {
+pub(super) struct SharedFlags {
     /// Measuring is to end early.
     pub halt: AtomicBool,
     /// The peer has sent its last message.
@@ -39,14 +45,15 @@ pub(super) struct Signals {
     pub release: AtomicBool,
 }
 
-pub(super) struct Watch<'a> {
+/// One thread's clock, progress and timeouts.
+pub(super) struct Watchdog<'a> {
     bench: &'a Bench,
-    pub signals: &'a Signals,
-    patience: Duration,
+    pub flags: &'a SharedFlags,
+    peer_timeout: Duration,
     work: u32,
     /// The latest reading of the clock.
     pub now: Instant,
-    chores_due: Instant,
+    check_due: Instant,
     yield_due: Instant,
     /// The count that is reported, as last seen and as last published.
     count: u64,
@@ -54,35 +61,36 @@ pub(super) struct Watch<'a> {
     progress: u64,
     /// When the test was last seen to move.
     pub progressed: Instant,
-    pub series: Series,
-    rounds_alone: u32,
+    pub history: CountHistory,
+    checks_since_peer_left: u32,
     pub halted: bool,
 }
 
-impl<'a> Watch<'a> {
-    pub(super) fn new(bench: &'a Bench, signals: &'a Signals) -> Self {
+impl<'a> Watchdog<'a> {
+    pub(super) fn new(bench: &'a Bench, flags: &'a SharedFlags) -> Self {
         let now = Instant::now();
         Self {
             bench,
-            signals,
-            patience: bench.settings.patience(),
+            flags,
+            peer_timeout: bench.settings.peer_timeout(),
             work: 0,
             now,
-            chores_due: now,
+            check_due: now,
             yield_due: now + YIELD,
             count: 0,
             published: 0,
             progress: 0,
             progressed: now,
-            series: Series::new(),
-            rounds_alone: 0,
+            history: CountHistory::new(),
+            checks_since_peer_left: 0,
             halted: false,
         }
     }
 
-    /// Notes one turn of a loop that did `work`, and says whether it is time to [look](Self::look).
+    /// Notes one turn of a loop that did `work`, and says whether it is time to [check](Self::check).
     #[inline(always)]
     pub(super) fn is_due(&mut self, work: u32) -> bool {
+        // A turn counts for something even if it moved nothing, or an idle loop would never look up.
         self.work += work + 8;
         self.work >= WORK_PER_READING
     }
@@ -90,7 +98,7 @@ impl<'a> Watch<'a> {
     /// Says whether the run is halted or `deadline` has passed. `count` is the messages to report,
     /// and `other` any further count that rises while the test moves.
     #[inline(never)]
-    pub(super) fn look(
+    pub(super) fn check(
         &mut self,
         count: u64,
         other: u64,
@@ -98,7 +106,7 @@ impl<'a> Watch<'a> {
     ) -> Result<bool> {
         self.work = 0;
         self.at(Instant::now(), count, other)?;
-        self.series.pass(self.now, count);
+        self.history.pass(self.now, count);
         self.offer_core();
         Ok(self.halted || deadline.is_some_and(|deadline| self.now >= deadline))
     }
@@ -120,24 +128,24 @@ impl<'a> Watch<'a> {
             self.progressed = now;
             self.yield_due = now + YIELD;
         }
-        if now < self.chores_due { Ok(()) } else { self.chores() }
+        if now < self.check_due { Ok(()) } else { self.check_flags() }
     }
 
     #[cold]
-    fn chores(&mut self) -> Result<()> {
-        self.chores_due = self.now + CHORES;
+    fn check_flags(&mut self) -> Result<()> {
+        self.check_due = self.now + CHECK_INTERVAL;
         self.bench.monitor.add(self.count.saturating_sub(self.published));
         self.published = self.count;
-        self.halted |= self.signals.halt.load(Relaxed) || self.bench.monitor.is_stopped();
-        if let Some(error) = self.signals.peer_gone.get() {
-            self.rounds_alone += 1;
-            if self.rounds_alone > GRACE_ROUNDS {
+        self.halted |= self.flags.halt.load(Relaxed) || self.bench.monitor.is_stopped();
+        if let Some(error) = self.flags.peer_gone.get() {
+            self.checks_since_peer_left += 1;
+            if self.checks_since_peer_left > GRACE_CHECKS {
                 return Err(error.clone());
             }
         }
-        if self.now - self.progressed > self.patience {
+        if self.now - self.progressed > self.peer_timeout {
             let verb = self.bench.settings.test.verb;
-            let seconds = self.patience.as_secs();
+            let seconds = self.peer_timeout.as_secs();
             let message = format!("no {verb} completed or arrived for {seconds} s");
             return Err(Error::new(ErrorKind::TimedOut, message)
                 .with_help("check that the peer runs, and with the same test and options"));
@@ -151,7 +159,8 @@ impl<'a> Watch<'a> {
         let due = worker.arm(Wake::Any)?;
         let now = Instant::now();
         let left = due.into_iter().chain(until).map(|at| at.saturating_duration_since(now));
-        let left = left.fold(CHORES, Duration::min);
+        let left = left.fold(CHECK_INTERVAL, Duration::min);
+        // Time passes in a sleep, so the next turn must read the clock.
         self.work = WORK_PER_READING;
         if left.is_zero() {
             Ok(())
@@ -168,11 +177,11 @@ impl<'a> Watch<'a> {
             self.now = Instant::now();
             self.offer_core();
         }
-        self.signals.release.load(Relaxed)
+        self.flags.release.load(Relaxed)
     }
 
     #[inline]
     pub(super) fn peer_is_done(&self) -> bool {
-        self.signals.peer_done.load(Relaxed)
+        self.flags.peer_done.load(Relaxed)
     }
 }

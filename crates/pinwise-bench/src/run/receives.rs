@@ -1,29 +1,30 @@
-//! Posting receives.
+//! Posts receives, to a queue pair's own queue or to an SRQ. It keeps no count: its callers say how
+//! many are due.
 
 use std::ops::Range;
 
 use pinwise::{Result, Series, ServiceType, SharedReceives, Worker};
 
-use super::{CREDIT_IN, LANE_SHIFT};
+use super::tag::Tag;
 use crate::{
     Bench, Kind, Verb,
-    lanes::{Lane, Lanes},
-    layout::{Layout, Slots},
+    layout::{CREDIT_IN, Layout, Slots},
+    qps::{TestQp, TestQps},
 };
 
 /// Where one size's receives go.
 #[derive(Clone, Copy)]
-pub(super) struct Inbox<'a> {
+pub(super) struct ReceiveSlots<'a> {
     shared: Option<&'a SharedReceives>,
     pub slots: Slots,
     start: usize,
     len: usize,
-    /// The length of the lists, where messages are merely counted and receives go as series. Their
-    /// tags then hold the queue pair above the low half of its count of messages.
+    /// The length of each post list, if messages are only counted. Receives are then posted as a
+    /// [`Series`] and carry a [`Tag`]. Otherwise a receive's tag is the index of its queue pair.
     pub series: Option<u32>,
 }
 
-impl<'a> Inbox<'a> {
+impl<'a> ReceiveSlots<'a> {
     pub(super) fn new(
         bench: &Bench,
         layout: Layout,
@@ -36,6 +37,7 @@ impl<'a> Inbox<'a> {
             ServiceType::Reliable => size,
             _ => Layout::room(settings),
         };
+        // A write with immediate data takes a receive, but puts no bytes in it.
         let len = if settings.test.verb == Verb::Send { room } else { 0 };
         let looks_at_each = settings.test.kind == Kind::Latency
             || settings.validate
@@ -55,7 +57,7 @@ impl<'a> Inbox<'a> {
     pub(super) fn post_series(
         &self,
         worker: &mut Worker,
-        lane: &Lane,
+        qp: &TestQp,
         index: usize,
         numbers: Range<u64>,
         list: u32,
@@ -64,10 +66,10 @@ impl<'a> Inbox<'a> {
         let series = Series::new((numbers.end - numbers.start) as u32, self.len)
             .offsets(self.slots.of(numbers.start), stride)
             .lists_of(list as usize);
-        let sink = lane.memory.part(self.start..self.start + end)?;
-        // The count may carry into the spare bit above it.
-        let tag = (index as u64) << LANE_SHIFT | u64::from((numbers.start + 1) as u32);
-        worker.receive_series(&lane.connection, sink, series, tag)
+        let sink = qp.memory.part(self.start..self.start + end)?;
+        // The count may carry into the fence's bit, which nobody reads in a receive's tag.
+        let tag = Tag::message(index, (numbers.start + 1) as u32);
+        worker.receive_series(&qp.connection, sink, series, tag.0)
     }
 
     /// Posts `count` receives from `offset` on, as one list.
@@ -75,7 +77,7 @@ impl<'a> Inbox<'a> {
     pub(super) fn post(
         &self,
         worker: &mut Worker,
-        lane: &Lane,
+        qp: &TestQp,
         index: usize,
         offset: &mut usize,
         count: u64,
@@ -83,17 +85,17 @@ impl<'a> Inbox<'a> {
         let mut next = || {
             let at = self.start + *offset;
             *offset = self.slots.after(*offset);
-            lane.memory.part(at..at + self.len)
+            qp.memory.part(at..at + self.len)
         };
         if count == 1 {
             return Ok(match self.shared {
-                None => worker.receive(&lane.connection, next()?, index as u64),
+                None => worker.receive(&qp.connection, next()?, index as u64),
                 Some(queue) => worker.receive_shared(queue, next()?, index as u64),
             }?);
         }
         let sinks = (0..count).map_while(|_| next().ok()).map(|sink| (sink, index as u64));
         Ok(match self.shared {
-            None => worker.receive_list(&lane.connection, sinks),
+            None => worker.receive_list(&qp.connection, sinks),
             Some(queue) => worker.receive_shared_list(queue, sinks),
         }?)
     }
@@ -103,23 +105,27 @@ impl<'a> Inbox<'a> {
 ///
 /// A counted run posts as many receives in all as messages will come, so none is left for the next
 /// size unless a message is lost.
-pub(crate) fn prepare(bench: &Bench, lanes: &mut Lanes, leads: bool, size: u32) -> Result<()> {
-    let layout = lanes.layout;
-    for crew in &mut lanes.crews {
-        let inbox = Inbox::new(bench, layout, crew.shared.as_ref(), size as usize);
-        for (index, lane) in crew.lanes.iter().enumerate() {
+pub(crate) fn prepare(bench: &Bench, qps: &mut TestQps, leads: bool, size: u32) -> Result<()> {
+    let layout = qps.layout;
+    for group in &mut qps.workers {
+        let receive_slots = ReceiveSlots::new(bench, layout, group.shared.as_ref(), size as usize);
+        for (index, qp) in group.qps.iter().enumerate() {
             if bench.receives(leads) {
                 let count =
-                    u64::from(bench.receives_each()).saturating_sub(lane.unused_receives.get());
-                match inbox.series {
-                    Some(_) => {
-                        inbox.post_series(&mut crew.worker, lane, index, 0..count, count as u32)
-                    }
-                    None => inbox.post(&mut crew.worker, lane, index, &mut 0, count),
+                    u64::from(bench.receives_each()).saturating_sub(qp.unused_receives.get());
+                match receive_slots.series {
+                    Some(_) => receive_slots.post_series(
+                        &mut group.worker,
+                        qp,
+                        index,
+                        0..count,
+                        count as u32,
+                    ),
+                    None => receive_slots.post(&mut group.worker, qp, index, &mut 0, count),
                 }?;
             }
             if bench.credit_step().is_some() {
-                lane.memory.store_u32(layout.extra() + CREDIT_IN, 0)?;
+                qp.memory.store_u32(layout.extra() + CREDIT_IN, 0)?;
             }
         }
     }

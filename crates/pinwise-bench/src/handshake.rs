@@ -1,4 +1,7 @@
 //! The first exchanges, by which the ends learn what the other is and agree on sizes.
+//!
+//! It blocks on the control connection. The peer's sizes are bounded here, before any memory is
+//! laid out by them.
 
 use pinwise::{Error, ErrorKind, Mtu, Result, page_size};
 
@@ -6,7 +9,7 @@ use crate::{
     Bench, Length, Role, Settings,
     control::Control,
     parameters,
-    wire::{self, Facts, OUR_VERSION, Version},
+    wire::{self, OUR_VERSION, PeerSettings, Version},
 };
 
 const CACHE_LINE: u32 = 64;
@@ -14,20 +17,22 @@ const CACHE_LINE: u32 = 64;
 const MAX_PAGE: u32 = 256 << 10;
 const MAX_LINE: u32 = 1024;
 
-/// What the opening settled.
+/// What the handshake settled.
 #[derive(Debug)]
-pub(crate) struct Opening {
+pub(crate) struct Handshake {
     pub peer: Version,
+    /// The larger of the two ends' page sizes.
     pub page: usize,
+    /// The larger of their cache line sizes.
     pub line: usize,
     /// The smaller of the two ends'.
     pub mtu: Mtu,
     /// Empty for stock perftest.
-    pub facts: Facts,
+    pub stated: PeerSettings,
 }
 
 /// The settings in which two ends cannot differ.
-fn shared_settings(bench: &Bench) -> Facts {
+fn shared_settings(bench: &Bench) -> PeerSettings {
     let settings = &bench.settings;
     let length = match settings.length {
         Length::Count { iterations } => format!("-n {iterations}"),
@@ -39,7 +44,7 @@ fn shared_settings(bench: &Bench) -> Facts {
         _ => "all (-a)".to_owned(),
     };
     let on = |on| if on { "on" } else { "off" }.to_owned();
-    let mut facts = vec![
+    let mut stated = vec![
         ("the test", settings.test.to_string()),
         ("the transport", bench.device.info().transport.to_string()),
         ("the length", length),
@@ -54,9 +59,14 @@ fn shared_settings(bench: &Bench) -> Facts {
         ("-A CMP_AND_SWAP", on(settings.compare_swap)),
         ("--latency_gap", settings.latency_gap_us.to_string()),
     ];
-    facts.extend(settings.validate.then(|| ("-t", settings.tx_depth.to_string())));
-    facts.extend(bench.credit_step().map(|_| ("-r", settings.rx_depth.to_string())));
-    Facts(facts.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+    // Validation derives each message's slot from the depth, and credits count the peer's receives.
+    if settings.validate {
+        stated.push(("-t", settings.tx_depth.to_string()));
+    }
+    if bench.credit_step().is_some() {
+        stated.push(("-r", settings.rx_depth.to_string()));
+    }
+    PeerSettings(stated.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
 }
 
 pub(crate) fn host_name() -> String {
@@ -64,7 +74,7 @@ pub(crate) fn host_name() -> String {
 }
 
 /// Runs the exchanges. It fails only for a peer that does not speak the protocol.
-pub(crate) fn exchange(bench: &Bench, control: &mut Control) -> Result<Opening> {
+pub(crate) fn exchange(bench: &Bench, control: &mut Control) -> Result<Handshake> {
     let size = |control: &mut Control, what, ours: u32, most| {
         let parse = |bytes: &[u8]| wire::parse_size(what, bytes, most);
         Ok::<_, Error>(control.exchange(what, &ours.to_be_bytes(), parse)?.max(ours) as usize)
@@ -73,17 +83,18 @@ pub(crate) fn exchange(bench: &Bench, control: &mut Control) -> Result<Opening> 
     let page = size(control, "page size", page_size() as u32, MAX_PAGE)?;
     let line = size(control, "cache line size", CACHE_LINE, MAX_LINE)?;
     let mtu = control.exchange("MTU", &wire::emit_mtu(bench.mtu()), wire::parse_mtu)?;
-    let mut facts = Facts::default();
+    let mut stated = PeerSettings::default();
     if peer.pinwise {
         let mut ours = shared_settings(bench);
         ours.0.push(("device".to_owned(), bench.device.name().to_owned()));
         ours.0.push(("host".to_owned(), host_name()));
-        facts = control.exchange("settings", &ours.emit(), |bytes| Ok(Facts::parse(bytes)))?;
+        stated =
+            control.exchange("settings", &ours.emit(), |bytes| Ok(PeerSettings::parse(bytes)))?;
     }
-    Ok(Opening { peer, page, line, mtu: mtu.min(bench.mtu()), facts })
+    Ok(Handshake { peer, page, line, mtu: mtu.min(bench.mtu()), stated })
 }
 
-impl Opening {
+impl Handshake {
     /// Exchanges perftest 6.28's parameter record, and names the settings that differ.
     fn negotiate(
         &self,
@@ -117,10 +128,11 @@ impl Opening {
         settings.fit_datagrams(self.mtu)?;
         let peer = self.peer;
         let differences = shared_settings(bench).0.into_iter().filter_map(|(name, ours)| {
-            let theirs = self.facts.get(&name).filter(|theirs| *theirs != ours)?;
+            let theirs = self.stated.get(&name).filter(|theirs| *theirs != ours)?;
             Some(format!("{name} is {ours} here and {theirs} there"))
         });
         let mut differences: Vec<String> = differences.collect();
+        // This one version sends its parameter record whatever version its peer states.
         if peer.hundredths == 628 {
             differences = self.negotiate(bench, &settings, control)?;
         }

@@ -1,16 +1,18 @@
-//! The queue pairs' memory, and what it holds before a run.
+//! The MRs of the queue pairs under test, and what they hold before a run. This maps and registers
+//! memory, and may open the file of `--mmap`.
 
 use std::{fs::File, path::Path};
 
 use pinwise::{Access, Arena, Error, Exposed, Pages, RegionOptions, Result, page_size};
 
-use super::Fence;
+use super::fence::Fence;
 use crate::{Bench, Verb, layout::Layout, pattern::Pattern};
 
 /// Each queue pair's memory: a region each, or slices of one.
 pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<Exposed>> {
     let settings = &bench.settings;
     let count = bench.settings.queue_pairs as usize;
+    // The peer gets only the access that this test uses.
     let access = match settings.test.verb {
         _ if fence == Fence::Byte || settings.reads_back() => Access::WRITE | Access::READ,
         Verb::Write => Access::WRITE,
@@ -43,7 +45,9 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
         let arena = Arena::builder(whole).pages(pages).build()?;
         regions(&|_, len| Ok(arena.take_zeroed(len)?.expose_with(domain, access, options)?))?
     };
-    all.iter().enumerate().try_for_each(|(index, memory)| prime(bench, layout, index, memory))?;
+    for (index, memory) in all.iter().enumerate() {
+        prime(bench, layout, index, memory)?;
+    }
     Ok(all)
 }
 
@@ -62,6 +66,7 @@ fn open(path: &Path, offset: usize, needed: usize) -> Result<File> {
     Err(Error::invalid_input(message))
 }
 
+/// Fills `len` bytes from `at` with copies of `bytes`.
 fn repeat(bytes: &[u8], memory: &Exposed, at: usize, len: usize) -> Result<()> {
     (0..len)
         .step_by(bytes.len())

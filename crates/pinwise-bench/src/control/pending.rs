@@ -1,4 +1,7 @@
-//! Where a server's TCP callers wait until they have said who they are.
+//! A TCP listener that reads its clients' first bytes side by side.
+//!
+//! Anyone may connect, so the number of waiting clients, their bytes and their time are all
+//! bounded. No socket here blocks.
 
 use std::{
     collections::VecDeque,
@@ -10,19 +13,19 @@ use std::{
 use pinwise::{Error, ErrorKind, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::sleep_on;
+use super::wait::{lost, sleep_on};
 
-/// The callers that may wait. A further one ends the oldest.
+/// The clients that may wait. A further one ends the oldest.
 const MOST_WAITING: usize = 16;
 
-/// A listener that hands on each caller once its greeting is whole, so that one which is silent or stalls
-/// holds up no other.
+/// A listener that hands over each client once its greeting is whole. A client that is silent or
+/// stalls holds up no other.
 #[derive(Debug)]
-pub struct Lobby {
+pub struct PendingClients {
     listener: TcpListener,
-    patience: Duration,
-    lacks: fn(&[u8]) -> usize,
-    waiting: VecDeque<Caller>,
+    greeting_timeout: Duration,
+    bytes_missing: fn(&[u8]) -> usize,
+    waiting: VecDeque<PendingClient>,
 }
 
 /// A connection that does not block, and all that was read from it.
@@ -35,7 +38,7 @@ pub struct Greeted {
 }
 
 #[derive(Debug)]
-struct Caller {
+struct PendingClient {
     peer: SocketAddr,
     deadline: Instant,
     so_far: Greeted,
@@ -43,40 +46,42 @@ struct Caller {
 
 impl Greeted {
     /// Reads what has come of the greeting, and says whether that is all.
-    fn read(&mut self, lacks: fn(&[u8]) -> usize) -> Result<bool> {
-        while let wanted @ 1.. = lacks(&self.greeting) {
+    fn read(&mut self, bytes_missing: fn(&[u8]) -> usize) -> Result<bool> {
+        while let wanted @ 1.. = bytes_missing(&self.greeting) {
             match (&self.stream).take(wanted as u64).read_to_end(&mut self.greeting) {
                 Ok(len) if len < wanted => {
                     return Err(Error::new(ErrorKind::Disconnected, "it hung up"));
                 }
                 Ok(_) => {}
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(false),
-                Err(cause) => return Err(super::lost(cause)),
+                Err(cause) => return Err(lost(cause)),
             }
         }
         Ok(true)
     }
 }
 
-impl Lobby {
-    /// Each caller has `patience` for its greeting. `lacks` is shown the start of one, and says how many
-    /// more bytes must come at least. It must bound their number.
+impl PendingClients {
+    /// Each client has `greeting_timeout` to send its greeting.
+    ///
+    /// `bytes_missing` is given the start of a greeting, and returns how many more bytes must come at
+    /// least. It must return 0 at some length, which bounds what is read.
     pub fn new(
         listener: TcpListener,
-        patience: Duration,
-        lacks: fn(&[u8]) -> usize,
+        greeting_timeout: Duration,
+        bytes_missing: fn(&[u8]) -> usize,
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, patience, lacks, waiting: VecDeque::new() })
+        Ok(Self { listener, greeting_timeout, bytes_missing, waiting: VecDeque::new() })
     }
 
     pub(super) fn address(&self) -> io::Result<SocketAddr> {
         self.listener.local_addr()
     }
 
-    /// Sleeps until something happens, for at most `nap`. It may then have a caller's address, with its
-    /// greeting or the reason why it was dropped.
-    pub fn poll(&mut self, nap: Duration) -> Result<Option<(SocketAddr, Result<Greeted>)>> {
+    /// Waits for at most `timeout`. It may then return a client's address, with its greeting or the
+    /// reason why it was dropped.
+    pub fn poll(&mut self, timeout: Duration) -> Result<Option<(SocketAddr, Result<Greeted>)>> {
         let now = Instant::now();
         let crowded = self.waiting.len() > MOST_WAITING;
         if let Some(oldest) = self.waiting.pop_front_if(|it| crowded || it.deadline <= now) {
@@ -88,14 +93,18 @@ impl Lobby {
         }
         let streams = self.waiting.iter().map(|it| PollFd::new(&it.so_far.stream, PollFlags::IN));
         let mut waits = Vec::from_iter(streams.chain([PollFd::new(&self.listener, PollFlags::IN)]));
-        sleep_on(&mut waits, self.waiting.front().map_or(nap, |it| nap.min(it.deadline - now)))?;
+        sleep_on(
+            &mut waits,
+            self.waiting.front().map_or(timeout, |it| timeout.min(it.deadline - now)),
+        )?;
         let Some(first) = waits.iter().position(|it| !it.revents().is_empty()) else {
             return Ok(None);
         };
-        let Some(caller) = self.waiting.get_mut(first) else {
+        // The listener is last in `waits`, just past the end of `waiting`.
+        let Some(client) = self.waiting.get_mut(first) else {
             return self.accept().map(|()| None);
         };
-        Ok(match caller.so_far.read(self.lacks) {
+        Ok(match client.so_far.read(self.bytes_missing) {
             Ok(false) => None,
             end => self.waiting.remove(first).map(|it| (it.peer, end.map(|_| it.so_far))),
         })
@@ -105,9 +114,9 @@ impl Lobby {
         use io::ErrorKind::{ConnectionAborted, WouldBlock};
         let accepted = self.listener.accept();
         match accepted.and_then(|it| it.0.set_nonblocking(true).map(|()| it)) {
-            Ok((stream, peer)) => self.waiting.push_back(Caller {
+            Ok((stream, peer)) => self.waiting.push_back(PendingClient {
                 peer,
-                deadline: Instant::now() + self.patience,
+                deadline: Instant::now() + self.greeting_timeout,
                 so_far: Greeted { stream, greeting: Vec::new() },
             }),
             Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => {}
@@ -123,45 +132,49 @@ mod tests {
 
     use super::*;
 
-    fn lobby(patience: Duration) -> Lobby {
-        Lobby::new(TcpListener::bind("127.0.0.1:0").unwrap(), patience, |it| 4 - it.len()).unwrap()
+    fn pending(greeting_timeout: Duration) -> PendingClients {
+        PendingClients::new(TcpListener::bind("127.0.0.1:0").unwrap(), greeting_timeout, |it| {
+            4 - it.len()
+        })
+        .unwrap()
     }
 
-    fn call(lobby: &Lobby, bytes: &[u8]) -> TcpStream {
-        let mut stream = TcpStream::connect(lobby.address().unwrap()).unwrap();
+    fn call(pending: &PendingClients, bytes: &[u8]) -> TcpStream {
+        let mut stream = TcpStream::connect(pending.address().unwrap()).unwrap();
         stream.write_all(bytes).unwrap();
         stream
     }
 
-    /// The greeting or the error of the next caller to leave, which must be `caller`.
-    fn next(lobby: &mut Lobby, caller: &TcpStream) -> String {
-        let mut polls = std::iter::repeat_with(|| lobby.poll(Duration::MAX).unwrap()).flatten();
+    /// The greeting or the error of the next client to leave, which must be `client`.
+    fn next(pending: &mut PendingClients, client: &TcpStream) -> String {
+        let mut polls = std::iter::repeat_with(|| pending.poll(Duration::MAX).unwrap()).flatten();
         let (peer, outcome) = polls.next().unwrap();
-        assert_eq!(peer, caller.local_addr().unwrap());
+        assert_eq!(peer, client.local_addr().unwrap());
         outcome.map_or_else(|why| why.to_string(), |it| String::from_utf8(it.greeting).unwrap())
     }
 
     #[test]
-    fn a_caller_that_stalls_holds_up_no_other_and_may_go_on() {
-        let mut lobby = lobby(Duration::from_secs(1000));
-        let [_silent, mut slow, quick] =
-            [&b""[..], b"sl", b"fast, and more"].map(|it| call(&lobby, it));
-        assert_eq!(next(&mut lobby, &quick), "fast");
+    fn a_client_that_stalls_holds_up_no_other_and_may_go_on() {
+        let mut pending = pending(Duration::from_secs(1000));
+        let _silent = call(&pending, b"");
+        let mut slow = call(&pending, b"sl");
+        let quick = call(&pending, b"fast, and more");
+        assert_eq!(next(&mut pending, &quick), "fast");
         slow.write_all(b"ow").unwrap();
-        assert_eq!(next(&mut lobby, &slow), "slow");
-        let gone = call(&lobby, b"go");
+        assert_eq!(next(&mut pending, &slow), "slow");
+        let gone = call(&pending, b"go");
         gone.shutdown(std::net::Shutdown::Write).unwrap();
-        assert_eq!(next(&mut lobby, &gone), "it hung up");
+        assert_eq!(next(&mut pending, &gone), "it hung up");
     }
 
     #[test]
-    fn callers_are_limited_in_number_and_time() {
-        let mut crowded = lobby(Duration::from_secs(1000));
-        let callers = [(); MOST_WAITING + 1].map(|()| call(&crowded, b""));
-        assert_eq!(next(&mut crowded, &callers[0]), "it sent nothing");
+    fn clients_are_limited_in_number_and_time() {
+        let mut crowded = pending(Duration::from_secs(1000));
+        let clients = [(); MOST_WAITING + 1].map(|()| call(&crowded, b""));
+        assert_eq!(next(&mut crowded, &clients[0]), "it sent nothing");
         assert_eq!(crowded.waiting.len(), MOST_WAITING);
 
-        let mut hasty = lobby(Duration::from_millis(20));
+        let mut hasty = pending(Duration::from_millis(20));
         let silent = call(&hasty, b"");
         assert_eq!(next(&mut hasty, &silent), "it sent nothing");
     }

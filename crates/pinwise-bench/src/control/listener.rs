@@ -1,0 +1,150 @@
+//! The server's side of making the control connection. It blocks until a client comes or the test
+//! is stopped.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use pinwise::{Error, ErrorKind, Features, Listener, Result, Worker};
+use socket2::{Domain, Socket, Type};
+
+use super::{
+    cm::CmChannel,
+    connection::{Channel, Control, STEP_TIMEOUT},
+    pending::{Greeted, PendingClients},
+    wait::{lost, stopped},
+};
+use crate::{Bench, Observer, Role, wire::OUR_VERSION};
+
+/// How often a server that waits for its client looks at the stop flag.
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Where a server's clients arrive.
+pub(crate) enum ControlListener {
+    Tcp(PendingClients),
+    /// A request belongs to the worker that heard it, and its connection takes that worker along.
+    /// So each candidate is followed by a new listener on the same address.
+    Cm {
+        address: SocketAddr,
+        waiting: Option<Box<(Worker, Listener)>>,
+    },
+}
+
+/// Says that a connection was dropped before it became a client.
+pub(crate) fn dropped(peer: SocketAddr, why: Error) -> Error {
+    Error::new(why.kind(), format!("dropped the connection from {peer}: {why}"))
+}
+
+fn listen_tcp(address: SocketAddr) -> io::Result<PendingClients> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(128)?;
+    // A client speaks first, and its first record is its version.
+    PendingClients::new(socket.into(), STEP_TIMEOUT, |version| OUR_VERSION.len() - version.len())
+}
+
+fn listen_cm(bench: &Bench, address: SocketAddr) -> Result<Box<(Worker, Listener)>> {
+    let mut worker = Worker::new(&bench.device)?;
+    let listener = worker.listen(address)?;
+    Ok(Box::new((worker, listener)))
+}
+
+impl ControlListener {
+    /// With no address it listens on IPv6 and IPv4 together, or on IPv4 where the machine has no
+    /// IPv6. The kernel's connection manager listens on IPv4 unless `--ipv6-addr` or `-x` asks for IPv6.
+    pub(crate) fn open(bench: &Bench, address: Option<IpAddr>, port: u16) -> Result<Self> {
+        let settings = &bench.settings;
+        let cm = settings.managed_control;
+        let open = |ip: IpAddr| {
+            let address = SocketAddr::new(ip, port);
+            if cm {
+                let waiting = listen_cm(bench, address)?;
+                return Ok(Self::Cm { address: waiting.1.local_addr(), waiting: Some(waiting) });
+            }
+            let pending = listen_tcp(address).map_err(|cause| {
+                Error::os(format_args!("cannot listen on {address}"), cause)
+                    .with_help("choose another port with -p")
+            })?;
+            Ok(Self::Tcp(pending))
+        };
+        match address.or(if cm { bench.source() } else { settings.source }) {
+            Some(ip) => open(ip),
+            None if settings.ipv6_control => open(Ipv6Addr::UNSPECIFIED.into()),
+            None if cm && !bench.device.supports(Features::HOST_PROGRESS) => {
+                open(Ipv4Addr::UNSPECIFIED.into())
+            }
+            None => open(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: Error| match error.kind() {
+                ErrorKind::AddressInUse => Err(error),
+                _ => open(Ipv4Addr::UNSPECIFIED.into()),
+            }),
+        }
+    }
+
+    pub(crate) fn address(&self) -> Result<SocketAddr> {
+        match self {
+            Self::Cm { address, .. } => Ok(*address),
+            Self::Tcp(pending) => {
+                pending.address().map_err(|cause| Error::os("cannot name the listener", cause))
+            }
+        }
+    }
+
+    /// Waits for a connection that may be a client's.
+    pub(crate) fn next(&mut self, bench: &Bench, out: &mut dyn Observer) -> Result<Control> {
+        loop {
+            let (peer, candidate) = match self {
+                Self::Tcp(pending) => next_tcp(bench, pending)?,
+                Self::Cm { address, waiting } => {
+                    let listening = waiting.take().map_or_else(|| listen_cm(bench, *address), Ok);
+                    next_cm(bench, *listening?)?
+                }
+            };
+            match candidate {
+                Ok(control) => return Ok(control),
+                Err(why) => out.turned_away(&dropped(peer, why)),
+            }
+        }
+    }
+}
+
+/// A connection's origin, and the connection or what was wrong with it.
+type Candidate = (SocketAddr, Result<Control>);
+
+fn next_tcp(bench: &Bench, pending: &mut PendingClients) -> Result<Candidate> {
+    while !bench.monitor.is_stopped() {
+        if let Some((peer, caller)) = pending.poll(STOP_CHECK_INTERVAL)? {
+            let control = caller.and_then(|Greeted { stream, greeting }| {
+                let mut control = Control::over_tcp(bench, stream, Role::Server).map_err(lost)?;
+                control.unread.extend(greeting);
+                Ok(control)
+            });
+            return Ok((peer, control));
+        }
+    }
+    Err(stopped())
+}
+
+fn next_cm(bench: &Bench, (mut worker, listener): (Worker, Listener)) -> Result<Candidate> {
+    let incoming = loop {
+        match worker.wait_incoming(&listener, STOP_CHECK_INTERVAL) {
+            _ if bench.monitor.is_stopped() => return Err(stopped()),
+            Err(error) if error.kind() == ErrorKind::TimedOut => {}
+            other => break other?,
+        }
+    };
+    drop(listener);
+    let local = incoming.local_addr();
+    let peer = incoming.peer_addr();
+    let mut cm = Box::new(CmChannel::new(bench, worker)?);
+    let accepted = (cm.worker.accept(incoming, &cm.connection, &[]))
+        .and_then(|()| cm.worker.wait_connected(&cm.connection));
+    let control =
+        accepted.map(|()| Control::new(bench, Channel::Cm(cm), Role::Server, local, peer));
+    Ok((peer, control))
+}

@@ -1,0 +1,125 @@
+//! Connects the queue pairs under test: the exchange of their numbers, addresses and rkeys over the
+//! control connection.
+
+use pinwise::{LinkLayer, Result, ServiceType};
+
+use crate::{
+    Bench, Key, Kind, Role, Setup, Verb,
+    control::Control,
+    handshake::{self, Handshake},
+    placement::Placement,
+    qps::TestQps,
+    wire::KeyForm,
+};
+
+/// A test from its handshake to its end.
+pub(super) struct Session<'a> {
+    pub bench: &'a Bench,
+    pub control: &'a mut Control,
+    pub handshake: Handshake,
+    pub qps: TestQps,
+    pub leads: bool,
+    pub form: KeyForm,
+    /// The first queue pair's key. perftest has no record for a barrier, and exchanges this one.
+    pub barrier_key: Key,
+}
+
+impl Session<'_> {
+    fn exchange(&mut self, what: &str, key: &Key) -> Result<Key> {
+        let form = self.form;
+        self.control.exchange_while(&mut self.qps, what, &key.emit(form), |b| Key::parse(b, form))
+    }
+
+    fn exchange_all(&mut self, keys: &[Key]) -> Result<Vec<Key>> {
+        keys.iter().map(|key| self.exchange("peer's queue pairs", key)).collect()
+    }
+
+    fn barrier(&mut self, what: &str) -> Result<()> {
+        let barrier_key = self.barrier_key;
+        self.exchange(what, &barrier_key).map(drop)
+    }
+
+    fn connect_managed(&mut self) -> Result<()> {
+        const WHAT: &str = "peer to be ready to connect";
+        if self.control.role == Role::Client {
+            self.barrier(WHAT)?;
+            self.qps.dial(self.control.peer, self.bench)?;
+        } else {
+            // The server listens before the barrier, so that the client finds it there.
+            let listener = self.qps.listen(self.control.local, self.bench)?;
+            self.barrier(WHAT)?;
+            self.qps.accept(listener, self.bench)?;
+        }
+        self.barrier("peer to connect")
+    }
+
+    pub(super) fn connect(&mut self, placement: Placement) -> Result<Setup> {
+        let bench = self.bench;
+        let settings = &self.bench.settings;
+        let test = settings.test;
+        let managed = settings.connection_manager;
+        if managed {
+            self.connect_managed()?;
+        }
+        // A server has only told its client where to send datagrams, and finds the way back by the key.
+        let answered = managed
+            && settings.service == ServiceType::Datagram
+            && self.control.role == Role::Server;
+        let direct = answered || !managed;
+        let peer = self.control.peer.ip();
+        let local_keys = self.qps.keys(bench, peer, direct)?;
+        self.barrier_key = local_keys[0];
+        if !settings.managed_control {
+            self.form =
+                if self.barrier_key.gid.is_some() { KeyForm::TextWithGid } else { KeyForm::Text };
+        }
+
+        if test.kind == Kind::Latency && test.verb != Verb::Send {
+            self.barrier("peer's queue pairs")?;
+        }
+        let mut remote_keys = self.exchange_all(&local_keys)?;
+        for key in remote_keys.iter_mut() {
+            key.lid = settings.peer_lid.unwrap_or(key.lid);
+        }
+        self.qps.set_remotes(&remote_keys);
+        if answered && bench.port.link == LinkLayer::Ethernet {
+            // Stock perftest's key need not name the GID that its connection manager chose.
+            for key in remote_keys.iter_mut() {
+                key.gid = Some(peer.into());
+            }
+        }
+        if direct {
+            self.qps.connect_direct(&remote_keys, &self.handshake)?;
+        }
+        // perftest sends every key again and one more as a barrier. Where it has a barrier first,
+        // the records are as many and as long, and none of their contents is news.
+        let mut again = local_keys.clone();
+        again.insert(if test.verb == Verb::Send { 0 } else { again.len() }, self.barrier_key);
+        self.exchange_all(&again)?;
+
+        let group = &self.qps.workers[0];
+        let info = group.worker.info(&group.qps[0].connection)?;
+        Ok(Setup {
+            role: self.control.role,
+            leads: self.leads,
+            settings: settings.clone(),
+            host: handshake::host_name(),
+            peer_host: self.handshake.stated.get("host").map(str::to_owned),
+            numa_node: placement.node,
+            cores: placement.cores,
+            cycles_per_second: bench.cycles_per_second,
+            device: bench.device.name().to_owned(),
+            transport: bench.device.info().transport,
+            link: settings.link.unwrap_or(bench.port.link),
+            mtu: info.mtu.unwrap_or(self.handshake.mtu),
+            gid: info.gid,
+            inline: info.inline,
+            reads: remote_keys[0].reads.min(bench.read_depth().into()),
+            peer: self.control.peer,
+            peer_program: self.handshake.peer.to_string(),
+            peer_device: self.handshake.stated.get("device").map(str::to_owned),
+            local_keys,
+            remote_keys,
+        })
+    }
+}
