@@ -98,7 +98,6 @@ pub(crate) enum KeyForm {
 }
 
 /// A QP's address and its buffer's rkey, as one end tells the other in perftest's key record.
-#[doc(alias = "pingpong_dest")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Key {
     /// The port's LID.

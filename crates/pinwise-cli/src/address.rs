@@ -1,4 +1,4 @@
-//! Hosts, URLs and networks as people type them.
+//! Hosts and URLs as people type them. Resolving a name may block on DNS.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 

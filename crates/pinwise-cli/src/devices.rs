@@ -1,4 +1,5 @@
-//! `pinwise devices`.
+//! `pinwise devices`, and opening the device that `--device` names. It queries devices, and creates
+//! no queue on them.
 
 use pinwise::{ByteSize, Capabilities, Device, GidEntry, Port, Result};
 use serde_json::{Map, Value, json};
@@ -54,12 +55,12 @@ fn limits(limits: &Capabilities) -> [(&'static str, u64); 19] {
 }
 
 /// A device as it is now.
-struct Survey {
+struct Snapshot {
     device: Device,
     ports: Vec<(Port, Vec<GidEntry>)>,
 }
 
-impl Survey {
+impl Snapshot {
     fn new(name: &str) -> Result<Self> {
         let device = open(Some(name))?;
         let ports = (1..=device.info().ports).map(|n| Ok((device.port(n)?, device.gids(n)?)));
@@ -113,8 +114,12 @@ impl Survey {
         for (port, gids) in &self.ports {
             let Port { number, state, link, mtu, lid, .. } = port;
             text += &format!("\n  port {number}: {state}, {link}, MTU {}", mtu.bytes());
-            text.extend((*lid != 0).then(|| format!(", LID {lid:#x}")));
-            text.extend(port.megabits_per_second.map(|n| format!(", {} Gb/s", f64::from(n) / 1e3)));
+            if *lid != 0 {
+                text += &format!(", LID {lid:#x}");
+            }
+            if let Some(rate) = port.megabits_per_second {
+                text += &format!(", {} Gb/s", f64::from(rate) / 1e3);
+            }
             for GidEntry { index, gid, kind, interface, .. } in gids {
                 let interface = interface.as_deref().unwrap_or("-").escape_debug();
                 text += &format!("\n    GID {index:<3} {gid:<39} {kind:<10} {interface}");
@@ -140,12 +145,12 @@ impl Survey {
 /// A device that does not open is an error, but only after the others are shown.
 pub(crate) fn run(args: &Args) -> Result<()> {
     let names = args.device.clone().map_or_else(Device::list, |name| Ok(vec![name]))?;
-    let surveys: Vec<_> = names.iter().map(|name| Survey::new(name)).collect();
-    let opened = surveys.iter().flatten();
+    let snapshots: Vec<_> = names.iter().map(|name| Snapshot::new(name)).collect();
+    let opened = snapshots.iter().flatten();
     print(&if args.json {
-        format!("{}\n", json!({ "devices": opened.map(Survey::json).collect::<Value>() }))
+        format!("{}\n", json!({ "devices": opened.map(Snapshot::json).collect::<Value>() }))
     } else {
-        opened.map(Survey::table).collect::<Vec<_>>().join("\n")
+        opened.map(Snapshot::table).collect::<Vec<_>>().join("\n")
     });
-    surveys.into_iter().try_for_each(|survey| survey.map(drop))
+    snapshots.into_iter().try_for_each(|snapshot| snapshot.map(drop))
 }

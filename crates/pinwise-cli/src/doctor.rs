@@ -1,4 +1,4 @@
-//! `pinwise doctor`.
+//! `pinwise doctor`: its options and exit status. The checks are in `pinwise_ops::doctor`.
 
 use std::{process::ExitCode, time::Duration};
 

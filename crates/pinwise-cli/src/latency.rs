@@ -1,4 +1,5 @@
-//! The times that a transport's requests take.
+//! The latencies that the transports' commands report, kept in a histogram so that memory does not
+//! grow with the run.
 
 use std::{fmt, time::Duration};
 

@@ -1,4 +1,7 @@
 //! The `pinwise` program.
+//!
+//! Each command is a module with its `Args` and its `run`. `cli` gathers the arguments, and this
+//! module dispatches. Commands print only through `output`.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +18,7 @@ mod nfs;
 mod number;
 mod output;
 mod plan;
+mod process;
 mod rds;
 mod rpc;
 mod service;
@@ -24,12 +28,14 @@ mod transfer;
 
 use std::{ffi::OsString, process::ExitCode};
 
+use clap::CommandFactory;
 use pinwise::{Budget, Error, Result};
 
 use crate::cli::{Cli, Command};
 
 fn run() -> Result<ExitCode> {
     let words: Vec<OsString> = std::env::args_os().collect();
+    // Under the name of a perftest or rds-tools program, it takes that program's command line.
     if let Some(status) = bench::perftest::stand_in(&words).or_else(|| rds::stand_in(&words)) {
         return Ok(status);
     }
@@ -45,10 +51,10 @@ fn run() -> Result<ExitCode> {
     match cli.command {
         Command::Bench(args) => return bench::run(&args),
         Command::Block(args) => return block::run(&args),
-        Command::Completions(args) => manual::completions(&args),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Devices(args) => devices::run(&args)?,
         Command::Doctor(args) => return Ok(doctor::run(&args)),
-        Command::Manual(args) => manual::pages(&args)?,
+        Command::Manual(args) => manual::pages(&args, Cli::command())?,
         Command::Nfs(args) => return nfs::run(&args),
         Command::Plan(args) => return plan::run(&args),
         Command::Rds(args) => return rds::run(&args),

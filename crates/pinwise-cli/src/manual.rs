@@ -5,14 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use clap::{Command, CommandFactory, ValueHint};
+use clap::{Command, ValueHint};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use pinwise::{Error, Result};
 
 use crate::{
     bench,
-    cli::Cli,
     output::{print, print_bytes},
 };
 
@@ -34,8 +33,8 @@ pub(crate) struct PagesArgs {
     dir: PathBuf,
 }
 
-pub(crate) fn completions(&CompletionsArgs { shell }: &CompletionsArgs) {
-    let mut command = Cli::command().mut_subcommand("bench", bench::for_completion);
+pub(crate) fn completions(&CompletionsArgs { shell }: &CompletionsArgs, program: Command) {
+    let mut command = program.mut_subcommand("bench", bench::for_completion);
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "pinwise", &mut script);
     print_bytes(&script);
@@ -57,11 +56,15 @@ fn write_pages(command: &Command, dir: &Path) -> io::Result<usize> {
         .after_help(None::<&str>)
         .after_long_help(None::<&str>);
     Man::new(page).source(concat!("pinwise ", env!("CARGO_PKG_VERSION"))).generate_to(dir)?;
-    command.get_subcommands().try_fold(1, |count, below| Ok(count + write_pages(below, dir)?))
+    let mut count = 1;
+    for below in command.get_subcommands() {
+        count += write_pages(below, dir)?;
+    }
+    Ok(count)
 }
 
-pub(crate) fn pages(PagesArgs { dir }: &PagesArgs) -> Result<()> {
-    let mut command = Cli::command().disable_help_subcommand(true);
+pub(crate) fn pages(PagesArgs { dir }: &PagesArgs, program: Command) -> Result<()> {
+    let mut command = program.disable_help_subcommand(true);
     command.build();
     let count = fs::create_dir_all(dir)
         .and_then(|()| write_pages(&command, dir))

@@ -1,4 +1,5 @@
-//! Numbers and sizes as people type them.
+//! Numbers, sizes and times as people type them. These are value parsers for clap, which puts the
+//! option's name before each error.
 
 use std::time::Duration;
 
@@ -19,8 +20,9 @@ pub(crate) fn count(text: &str) -> Result<u32, String> {
     count.ok_or_else(|| format!("not from 1 to {}", u32::MAX))
 }
 
-/// A time that may be none: seconds, or a number with `us`, `ms`, `s` or `m`. rds-ping writes `sec` for `s`.
+/// A time that may be zero: seconds, or a number with `us`, `ms`, `s` or `m`. rds-ping writes `sec` for `s`.
 pub(crate) fn time(text: &str) -> Result<Duration, String> {
+    let refusal = || "not a time such as 30, 2.5s or 100ms".to_owned();
     let text = text.trim().to_ascii_lowercase();
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = match &text[number.len()..] {
@@ -28,15 +30,14 @@ pub(crate) fn time(text: &str) -> Result<Duration, String> {
         "ms" | "msec" => 1e-3,
         "" | "s" | "sec" => 1.0,
         "m" | "min" => 60.0,
-        _ => f64::NAN,
+        _ => return Err(refusal()),
     };
     let seconds = decimal(number).ok().map(|number| number * unit);
     let seconds = seconds.filter(|&seconds| seconds == 0.0 || (1e-9..=1e9).contains(&seconds));
-    (seconds.map(Duration::from_secs_f64))
-        .ok_or_else(|| "not a time such as 30, 2.5s or 100ms".to_owned())
+    seconds.map(Duration::from_secs_f64).ok_or_else(refusal)
 }
 
-/// A [`time`] of more than none.
+/// A [`time`] that is more than zero.
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "not more than 0".to_owned())
 }

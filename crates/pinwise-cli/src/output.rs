@@ -1,8 +1,10 @@
-//! Standard output and standard error.
+//! Standard output and standard error. Results go to the first, and everything else to the second.
+//! Nothing here panics when a reader has gone, as `println!` would.
 
 use std::{
     fmt::Display,
     io::{self, Write},
+    path::Path,
     process,
 };
 
@@ -45,4 +47,9 @@ pub(crate) fn show(report: &(impl Display + serde::Serialize), json: bool) {
 pub(crate) fn remark(label: &str, text: impl Display) {
     // There is nowhere left to report a failure of this.
     let _ = writeln!(io::stderr(), "{label}: {text:#}");
+}
+
+/// The error for a file of results that cannot be written.
+pub(crate) fn cannot_write(path: &Path, cause: io::Error) -> Error {
+    Error::os(format_args!("cannot write {path:?}"), cause)
 }

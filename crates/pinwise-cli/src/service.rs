@@ -41,13 +41,13 @@ pub(crate) struct Allow {
     /// Admit only these networks or addresses; may be repeated [default: all]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub allow: Vec<Network>,
-    /// There is no list, and the server then admits only this host.
+    /// Whether the list is empty on a server that then admits only this host.
     #[arg(skip)]
     is_this_host: bool,
 }
 
 impl Allow {
-    /// The same list, of a server that admits only this host without one.
+    /// The same list, for a server that admits only this host if the list is empty.
     pub(crate) fn or_this_host(&self) -> Self {
         Self { allow: self.allow.clone(), is_this_host: self.allow.is_empty() }
     }
@@ -58,7 +58,10 @@ impl Allow {
     }
 
     pub(crate) fn restrict(&self, runtime: RuntimeConfig) -> RuntimeConfig {
-        self.list().map(<[_]>::to_vec).into_iter().fold(runtime, RuntimeConfig::allow)
+        match self.list() {
+            Some(list) => runtime.allow(list.to_vec()),
+            None => runtime,
+        }
     }
 }
 
@@ -82,8 +85,11 @@ impl Serving<'_> {
         Some(list)
     }
 
-    /// Lets `pinwise stat` read this process, and has Ctrl-C or SIGTERM call `stop` with the time to drain
-    /// in. Only then does it say where it listens, after the `text` or among the `fields` of its own.
+    /// Makes the server controllable, and then says where it listens.
+    ///
+    /// From here on `pinwise stat` can read this process, and Ctrl-C or SIGTERM calls `stop` with the
+    /// time to drain in. That comes first, as a script may act as soon as it sees the announcement.
+    /// `text` and `fields` are what the server adds to its text and to its JSON.
     pub(crate) fn announce(
         &self,
         common: &Common,

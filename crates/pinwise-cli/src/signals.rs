@@ -1,4 +1,7 @@
-//! Ctrl-C and SIGTERM end a command in good order, and so does SIGHUP a copy.
+//! Ctrl-C and SIGTERM end a command in good order. SIGHUP does the same for a copy.
+//!
+//! A thread waits for the signals and calls the command's `stop`, so that `stop` need not be safe
+//! in a signal handler.
 
 use std::{
     future::poll_fn,
@@ -22,8 +25,9 @@ use signal_hook::{
     low_level::emulate_default_handler,
 };
 
-/// `timeout` signals a process and then its group, which is one request and not two.
-const ECHO: Duration = Duration::from_secs(1);
+/// Signals this close to the first count as the same request, as `timeout` signals a process and
+/// then its group.
+const SAME_REQUEST: Duration = Duration::from_secs(1);
 
 /// The status that a shell shows for a program that `signal` ended.
 pub(crate) fn status(signal: u8) -> u8 {
@@ -34,7 +38,13 @@ fn failed(cause: io::Error) -> Error {
     Error::os("cannot watch for Ctrl-C", cause)
 }
 
-pub(crate) struct Signals(Arc<OnceLock<(i32, Instant)>>);
+/// The first signal that came, if one has.
+pub(crate) struct Signals(Arc<OnceLock<Caught>>);
+
+struct Caught {
+    signal: i32,
+    at: Instant,
+}
 
 impl Signals {
     /// From now on the first signal calls `stop`, and a later one kills the process.
@@ -48,7 +58,9 @@ impl Signals {
         let first = caught.0.clone();
         let watch = move || {
             for signal in &mut signals {
-                if first.get_or_init(|| (signal, Instant::now())).1.elapsed() > ECHO {
+                if first.get_or_init(|| Caught { signal, at: Instant::now() }).at.elapsed()
+                    > SAME_REQUEST
+                {
                     // It fails only for a signal that it does not know.
                     let _ = emulate_default_handler(signal);
                 }
@@ -60,7 +72,7 @@ impl Signals {
     }
 
     pub(crate) fn caught(&self) -> Option<u8> {
-        self.0.get().map(|&(signal, _)| signal as u8)
+        self.0.get().map(|caught| caught.signal as u8)
     }
 }
 

@@ -1,4 +1,5 @@
-//! `pinwise stat`.
+//! `pinwise stat`, which asks other processes for their ledgers, and the call by which a command
+//! lets itself be asked.
 
 use pinwise::{Budget, Result};
 use pinwise_ops::stat;

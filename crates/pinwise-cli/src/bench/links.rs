@@ -1,7 +1,7 @@
-//! `pinwise bench links`, and the wrapper that is one of them.
+//! `pinwise bench links`, which makes symbolic links with perftest's names, and
+//! `run_perftest_loopback`, which is one of those names.
 
 use std::{
-    env,
     ffi::{OsStr, OsString},
     fs,
     os::unix::{fs::symlink, process::ExitStatusExt},
@@ -15,14 +15,15 @@ use pinwise::{Error, Result};
 use pinwise_bench::Test;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{local, perftest::program_name};
+use super::run::local;
 use crate::{
     number,
     output::{print, remark},
+    process::this_program,
 };
 
 pub(super) const LOOPBACK: &str = "run_perftest_loopback";
-/// A stock client tries only once.
+/// How long the server has to start listening, as a stock client tries only once.
 const HEAD_START: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
@@ -34,8 +35,9 @@ pub(crate) struct Args {
     force: bool,
 }
 
-pub(super) fn this_program() -> Result<PathBuf> {
-    env::current_exe().map_err(|cause| Error::os("cannot find this program", cause))
+/// The name of perftest's program for this test.
+pub(super) fn program_name(test: Test) -> String {
+    format!("ib_{}", test.name().replace('-', "_"))
 }
 
 pub(crate) fn run(Args { dir, force }: &Args) -> Result<()> {
@@ -60,7 +62,9 @@ pub(crate) fn run(Args { dir, force }: &Args) -> Result<()> {
             symlink(&program, link).map_err(failed)?;
         }
     }
-    links.iter().for_each(|link| print(&format!("{} -> {}\n", link.display(), program.display())));
+    for link in links.iter() {
+        print(&format!("{} -> {}\n", link.display(), program.display()));
+    }
     Ok(())
 }
 
@@ -70,16 +74,20 @@ fn move_to(cores: &OsStr) -> Result<()> {
     let invalid = |why| Error::invalid_input(format!("{attempt}: {why}"));
     let mut set = CpuSet::new();
     for core in number::list(&cores.to_string_lossy()).map_err(invalid)?.0 {
-        if core < CpuSet::MAX_CPU as u64 {
-            set.set(core as usize)
-        } else {
+        if core >= CpuSet::MAX_CPU as u64 {
             return Err(invalid(format!("there is no core {core}")));
         }
+        set.set(core as usize);
     }
     sched_setaffinity(None, &set).map_err(|cause| Error::os(&attempt, cause))
 }
 
-fn both_ends([server_cores, client_cores, program]: [&OsStr; 3], rest: &[OsString]) -> Result<u8> {
+fn both_ends(
+    server_cores: &OsStr,
+    client_cores: &OsStr,
+    program: &OsStr,
+    rest: &[OsString],
+) -> Result<u8> {
     let failed = |cause| Error::os(format_args!("cannot run {program:?}"), cause);
     let start = |cores, host: Option<&str>| -> Result<Child> {
         move_to(cores)?;
@@ -92,7 +100,7 @@ fn both_ends([server_cores, client_cores, program]: [&OsStr; 3], rest: &[OsStrin
     let status =
         start(client_cores, Some("localhost")).and_then(|mut it| it.wait().map_err(failed));
     let succeeded = status.as_ref().is_ok_and(|status| status.success());
-    local::reap(server, local::GRACE[usize::from(succeeded)]);
+    local::reap(server, local::grace(succeeded));
     status.map(|status| status.code().or(status.signal().map(|n| 128 + n)).unwrap_or(1) as u8)
 }
 
@@ -103,7 +111,7 @@ pub(super) fn loopback(words: &[OsString]) -> ExitCode {
         print(&format!("Usage: {LOOPBACK} SERVER_CORES CLIENT_CORES COMMAND...\n"));
         return ExitCode::from(3);
     };
-    both_ends([server, client, program], rest).map(ExitCode::from).unwrap_or_else(|error| {
+    both_ends(server, client, program, rest).map(ExitCode::from).unwrap_or_else(|error| {
         remark("error", error);
         ExitCode::FAILURE
     })

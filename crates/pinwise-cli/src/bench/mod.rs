@@ -1,30 +1,60 @@
 //! `pinwise bench`, and the same tests under perftest's names.
+//!
+//! The parts depend one way. `args` parses a test's options. `print` shows results in the forms
+//! that those ask for. `run` runs the test and feeds `print`. The entry points use all three: they
+//! are this module, `perftest` and `links`.
 
 mod args;
-mod console;
-mod flags;
-mod json;
 mod links;
-mod local;
-mod names;
 pub(crate) mod perftest;
-mod perftest_json;
-mod plot;
-mod progress;
-mod rows;
-mod summary;
-mod table;
+mod print;
+mod run;
 
-use std::{ffi::OsString, net::SocketAddr, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode};
 
 use args::Flags;
-pub(crate) use args::{Args, Tool};
-use clap::{Args as _, Command};
-use console::{Console, Persona};
-use pinwise::{Device, Error, Result};
-use pinwise_bench::{Bench, DEFAULT_PORT, Settings, Test};
+use clap::{
+    Args as _, Command,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use pinwise::Result;
+use pinwise_bench::Test;
+pub(crate) use print::json::usage_error;
+use print::{Console, Persona, json};
+use run::run_and_show;
 
-use crate::{address, signals::Signals};
+fn test_name() -> impl TypedValueParser<Value = Test> {
+    PossibleValuesParser::new(Test::all().map(Test::name)).try_map(|name| name.parse::<Test>())
+}
+
+#[derive(Debug, clap::Args)]
+#[command(
+    version,
+    args_conflicts_with_subcommands = true,
+    disable_help_subcommand = true,
+    override_usage = "pinwise bench <TEST> [OPTIONS] [HOST]\n       pinwise bench <COMMAND>",
+    after_long_help = "Start a test with no HOST on one machine, and then with that machine as HOST \
+                       on another. Give both ends the same options. They are perftest's, and a long \
+                       one may be cut to any prefix that is unambiguous there."
+)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    tool: Option<Tool>,
+    /// What to measure
+    #[arg(required = true, value_parser = test_name(), ignore_case = true)]
+    test: Option<Test>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+// These take none of perftest's options.
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Tool {
+    /// Make links by which this program stands in for perftest's
+    Links(links::Args),
+    /// Measure what the memory manager costs, in time and in bytes
+    Memory(crate::memory::Args),
+}
 
 fn command() -> Command {
     Args::augment_args(Command::new("bench"))
@@ -42,72 +72,7 @@ pub(crate) fn for_completion(bench: Command) -> Command {
 
 /// Spells out the abbreviated options among the words after `bench`.
 pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
-    names::spell_out(words, command()).inspect_err(|error| json::refusal(words, error))
-}
-
-/// Keeps the promise of `--json` for a command line that does not parse.
-pub(crate) fn note_usage_error(words: &[OsString], error: &clap::Error) {
-    let text = error.to_string();
-    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    json::refusal(words, &Error::invalid_input(cause));
-}
-
-/// The addresses of `host`, whose own port must agree with `-p`.
-fn resolve(host: &str, port: Option<u16>) -> Result<Vec<SocketAddr>> {
-    let addresses = address::resolve_all(host, port.unwrap_or(DEFAULT_PORT))?;
-    match port {
-        Some(port) if addresses.iter().any(|address| address.port() != port) => {
-            let message = format!("{host:?} and -p {port} name different ports");
-            Err(Error::invalid_input(message))
-        }
-        _ => Ok(addresses),
-    }
-}
-
-/// Runs this end of a test, and returns the signal that cut it short.
-fn measure(
-    test: Test,
-    flags: &Flags,
-    open: impl FnOnce(Option<&str>) -> Result<Device>,
-    console: &mut Console<'_>,
-) -> Result<Option<u8>> {
-    let options = flags.options(test)?;
-    let port = flags.connection.port;
-    let settings = Settings::new(test, &options)?;
-    let endless = options.endless;
-    let unplaced = settings.cores.is_empty() && settings.numa_node.is_none();
-    let apart = unplaced && settings.threads == 1;
-    let bench = Bench::new(open(flags.connection.device.as_deref())?, settings)?;
-    let monitor = bench.monitor();
-    let stopped = monitor.clone();
-    let signals = Signals::watch(move || stopped.stop())?;
-    if console.is_child() {
-        bench.serve(Some(bench.own_address()?), port.unwrap_or(0), &mut local::Announcer)?;
-        return Ok(None);
-    }
-    console.prepare(monitor.clone())?;
-    match &flags.host {
-        Some(host) => bench.connect(&resolve(host, port)?, console),
-        None if flags.local => {
-            local::with_server(apart, &monitor, |at| bench.connect(&[at], console))
-        }
-        None => bench.serve(None, port.unwrap_or(DEFAULT_PORT), console),
-    }?;
-    // A signal is the one way for an endless run to end well.
-    Ok(signals.caught().filter(|_| !(endless && console.began())))
-}
-
-/// Runs this end of a test and shows all that it measured, however it ends.
-fn run_and_show(
-    test: Test,
-    flags: &Flags,
-    open: impl FnOnce(Option<&str>) -> Result<Device>,
-    console: &mut Console<'_>,
-) -> Result<ExitCode> {
-    let outcome = measure(test, flags, open, console);
-    let signal = outcome.as_ref().ok().copied().flatten();
-    console.finish(outcome.map(drop), signal.is_some())?;
-    Ok(signal.map_or(ExitCode::SUCCESS, |signal| ExitCode::from(128 + signal)))
+    args::spell_out(words, command()).inspect_err(|error| json::refusal(words, error))
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
@@ -117,21 +82,6 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         None => args.test.expect("the parser demands a test or a tool"),
     };
     crate::stat::answer();
-    let console = &mut Console::new(test, &args.flags, Persona::Pinwise)?;
+    let console = &mut Console::new(test, &args.flags, Persona::Pinwise);
     run_and_show(test, &args.flags, crate::devices::open, console)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn hosts_are_spelt_in_the_usual_ways() {
-        let first = |host, port| resolve(host, port).map(|all| all[0].to_string()).ok();
-        assert_eq!(first("127.0.0.1\r", None).unwrap(), "127.0.0.1:18515");
-        for (host, port) in [("::1", Some(9)), ("[::1]", Some(9)), ("[::1]:9", None)] {
-            assert_eq!(first(host, port).unwrap(), "[::1]:9");
-        }
-        assert_eq!(first("127.0.0.1:9", Some(10)), None);
-    }
 }

@@ -6,15 +6,16 @@ use clap::{Args as _, Command, FromArgMatches, error::ErrorKind as Usage};
 use pinwise::{Budget, Device, Error, ErrorKind, Result};
 use pinwise_bench::{Kind, Test, Verb};
 
-use super::{Console, Flags, Persona, links, names, run_and_show};
+use super::{
+    args::{self, Flags},
+    links::{self, program_name},
+    print::{Console, Persona, json},
+    run::run_and_show,
+};
 use crate::output::{print, remark};
 
 /// The version whose handshake and output these are.
 const VERSION: &str = "6.06";
-
-pub(super) fn program_name(test: Test) -> String {
-    format!("ib_{}", test.name().replace('-', "_"))
-}
 
 /// Opens the device that `-d` names, or else a card: a host whose card has vanished must fail.
 fn open_card(name: Option<&str>) -> Result<Device> {
@@ -27,13 +28,13 @@ fn open_card(name: Option<&str>) -> Result<Device> {
     }
 }
 
-/// The flags, or else all that there is to say has been printed.
+/// The flags. With `None`, the help, the version or an error has been printed.
 fn parse(test: Test, mut words: Vec<OsString>) -> Option<Flags> {
     let about =
         format!("pinwise {}, as perftest's {}", env!("CARGO_PKG_VERSION"), program_name(test));
     let command = Flags::augment_args(Command::new("Version:")).version(VERSION).about(about);
-    if let Err(error) = names::spell_out(&mut words[1..], command.clone()) {
-        super::json::refusal(&words, &error);
+    if let Err(error) = args::spell_out(&mut words[1..], command.clone()) {
+        json::refusal(&words, &error);
         remark("error", error);
         return None;
     }
@@ -41,7 +42,7 @@ fn parse(test: Test, mut words: Vec<OsString>) -> Option<Flags> {
     let explain = |error: &clap::Error| match error.kind() {
         Usage::DisplayHelp | Usage::DisplayVersion => print(&error.to_string()),
         _ => {
-            super::note_usage_error(&words, error);
+            json::usage_error(&words, error);
             remark("error", error.to_string().trim_start_matches("error: ").trim_end());
         }
     };
@@ -53,19 +54,16 @@ fn run(test: Test, words: &[OsString]) -> ExitCode {
     // A warning that `pinwise stat` cannot read this process would pass for a failure.
     let _ = pinwise_ops::stat::serve(Budget::process());
     let mut no_device = false;
-    let mut began = false;
-    let outcome = Console::new(test, &flags, Persona::Perftest).and_then(|mut console| {
-        let open = |name: Option<&str>| open_card(name).inspect_err(|_| no_device = true);
-        let outcome = run_and_show(test, &flags, open, &mut console);
-        began = console.began();
-        outcome
-    });
+    let mut console = Console::new(test, &flags, Persona::Perftest);
+    let open = |name: Option<&str>| open_card(name).inspect_err(|_| no_device = true);
+    let outcome = run_and_show(test, &flags, open, &mut console);
     outcome.unwrap_or_else(|error| {
         remark("error", error);
-        ExitCode::from(failure_status(test, no_device, began))
+        ExitCode::from(failure_status(test, no_device, console.began()))
     })
 }
 
+/// The status with which perftest's own program ends after the same failure.
 fn failure_status(test: Test, no_device: bool, began: bool) -> u8 {
     match (test.verb, test.kind) {
         (Verb::Read | Verb::Atomic, Kind::Bandwidth) if no_device => 7,

@@ -78,7 +78,7 @@ impl Cli {
         bench::spell_out(&mut words[at..])?;
         Ok(Self::try_parse_from(&words).inspect_err(|usage| {
             if usage.use_stderr() {
-                bench::note_usage_error(&words, usage);
+                bench::usage_error(&words, usage);
             }
         }))
     }

@@ -20,7 +20,10 @@ fn as_pinwise(mut words: Vec<String>) -> Option<Vec<String>> {
             words.iter().position(|word| word == "pinwise" || word.ends_with("/pinwise"))?;
         // After other programs the name is more likely a package's or a file's.
         let is_wrapped = ["lab/vm", "nsenter", "sudo"].contains(&name.as_str());
-        (start == 0 || is_wrapped).then(|| words.drain(..start))?;
+        if start > 0 && !is_wrapped {
+            return None;
+        }
+        words.drain(..start);
     }
     Some(words)
 }
@@ -72,8 +75,9 @@ fn every_command_line_in_the_docs_parses() {
             for words in commands(&line).into_iter().filter_map(as_pinwise) {
                 let words = if is_whole { words } else { words.into_iter().map(fill_in).collect() };
                 checked += 1;
-                let why = refusal(&words, is_whole);
-                wrong.extend(why.map(|why| format!("{}: {line}\n{why}", page.name)));
+                if let Some(why) = refusal(&words, is_whole) {
+                    wrong.push(format!("{}: {line}\n{why}", page.name));
+                }
             }
         }
     }

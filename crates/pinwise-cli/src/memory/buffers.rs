@@ -9,6 +9,7 @@ use std::{
 
 use pinwise::{Access, Arena, Budget, ByteSize, Device, Features, Pool, Result};
 use pinwise_base::system::ProcessStatus;
+use serde::{Deserialize, Serialize};
 
 use super::{
     child::{Child, Role},
@@ -28,31 +29,45 @@ fn time(run: u32, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     Ok(began.elapsed().as_nanos() as f64 / calls)
 }
 
-/// Nanoseconds for the pool, for `malloc` and for registering, each the median of rounds taken in turn.
-pub(super) fn time_takes(device: &Device) -> Result<[f64; 3]> {
+/// Nanoseconds to get 4 KiB and give it back, in three ways.
+#[derive(Serialize, Deserialize)]
+pub(super) struct TakeTimes {
+    pool: f64,
+    malloc: f64,
+    register: f64,
+}
+
+/// Each time is the median of rounds that the three take in turn, so that all meet the same noise.
+pub(super) fn time_takes(device: &Device) -> Result<TakeTimes> {
     let pool = Pool::new(device.domain())?;
     let mut unregistered = Some(Arena::builder(BUFFER).build()?.take_zeroed(BUFFER)?);
-    let mut samples = [const { Vec::new() }; 3];
+    let mut pool_times = Vec::new();
+    let mut malloc_times = Vec::new();
+    let mut register_times = Vec::new();
     for _ in 0..21 {
-        samples[0].push(time(10_000, || pool.take(black_box(BUFFER)).map(|b| drop(black_box(b))))?);
-        samples[1].push(time(10_000, || {
+        pool_times.push(time(10_000, || pool.take(black_box(BUFFER)).map(|b| drop(black_box(b))))?);
+        malloc_times.push(time(10_000, || {
             drop(black_box(Vec::<u8>::with_capacity(black_box(BUFFER))));
             Ok(())
         })?);
-        samples[2].push(time(10, || {
+        register_times.push(time(10, || {
             if let Some(buffer) = unregistered.take() {
                 unregistered = Some(buffer.expose(device.domain(), Access::empty())?.revoke()?);
             }
             Ok(())
         })?);
     }
-    Ok(samples.map(median))
+    Ok(TakeTimes {
+        pool: median(pool_times),
+        malloc: median(malloc_times),
+        register: median(register_times),
+    })
 }
 
 /// It is timed in a process with one thread, where `malloc` takes no lock and is at its fastest.
 pub(super) fn take(device: &Device) -> Result<Vec<Figure>> {
-    let [pool, malloc, register]: [f64; 3] =
-        Child::start(Role::Take, device.name(), BUFFER)?.hear()?;
+    let TakeTimes { pool, malloc, register } =
+        Child::start(Role::Take, device.name(), BUFFER)?.receive()?;
     let against = |name, theirs: f64| {
         let detail = format!("{pool:.1} ns to take and return 4 KiB, against {theirs:.1} ns");
         Figure::new(name, theirs / pool, Unit::Ratio, detail)
@@ -77,20 +92,21 @@ pub(super) fn slots(device: &Device) -> Result<Vec<Figure>> {
     const STEPS: u32 = 100_000;
     let pool = Pool::new(device.domain())?;
     let mut sum = 0.0;
-    let mut worst = (0.0, 0, 0);
+    let mut worst = 0.0;
+    let mut at = String::new();
     for step in 0..=STEPS {
         let len = log_uniform(256, 4 << 20, f64::from(step) / f64::from(STEPS));
         let slot = pool.take(len)?.capacity();
         let ratio = slot as f64 / len as f64;
         sum += ratio;
-        if ratio > worst.0 {
-            worst = (ratio, len, slot);
+        if ratio > worst {
+            worst = ratio;
+            at = format!("{slot} bytes for {len}");
         }
     }
     let mean = sum / f64::from(STEPS + 1);
-    let (worst, len, slot) = worst;
+
     let sizes = format!("{} buffers taken, log-uniform from 256 B to 4 MiB", STEPS + 1);
-    let at = format!("{slot} bytes for {len}");
     Ok(vec![
         Figure::new("slot over request, on average", mean, Unit::Ratio, sizes),
         Figure::new("slot over request, at worst", worst, Unit::Ratio, at),

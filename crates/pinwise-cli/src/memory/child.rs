@@ -3,19 +3,16 @@
 //! It takes orders on standard input and answers on standard output, a line of JSON each.
 
 use std::{
-    env,
     io::{BufRead, BufReader, Read, Write},
-    process::{self, ChildStdout, Command, ExitCode, Stdio},
+    process::{self, ChildStdout, Command, Stdio},
 };
 
 use clap::ValueEnum;
-use pinwise::{Budget, Device, Error, ErrorKind, Result};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use pinwise::{Budget, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::{buffers, echo, steady};
-use crate::output::print;
+use crate::{output::print, process::this_program};
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(super) enum Role {
@@ -37,30 +34,16 @@ pub(super) fn answer(value: impl Serialize) {
     print(&format!("{}\n", json!(Ok::<_, Failure>(value))));
 }
 
-/// The child's whole life.
-pub(super) fn play(role: Role, device: &Device, size: usize) -> ExitCode {
-    let tied = set_parent_process_death_signal(Some(Signal::KILL))
-        .map_err(|cause| Error::os("cannot tie this process's life to its parent's", cause));
-    let Err(error) = tied.and_then(|()| match role {
-        Role::Take => buffers::time_takes(device).map(answer),
-        Role::Steady => steady::work(device),
-        Role::Server => echo::serve(device, size),
-        Role::Client => echo::obey(device, size),
-    }) else {
-        return ExitCode::SUCCESS;
-    };
+/// The child's side: the failure that ends it.
+pub(super) fn fail(error: &Error) {
     let limited = matches!(error.kind(), ErrorKind::SystemLimit | ErrorKind::OverBudget);
-    print(&format!(
-        "{}\n",
-        json!(Err::<(), _>(Failure { message: format!("{error:#}"), limited }))
-    ));
-    ExitCode::FAILURE
+    let failure = Failure { message: format!("{error:#}"), limited };
+    print(&format!("{}\n", json!(Err::<(), _>(failure))));
 }
 
 /// The command for a child, behind the words of `wrapper`. It has a budget as large as ours.
 pub(super) fn command(wrapper: &[&str], role: Role, device: &str, size: usize) -> Result<Command> {
-    let program =
-        env::current_exe().map_err(|cause| Error::os("cannot find this program", cause))?;
+    let program = this_program()?;
     let mut command = Command::new(wrapper.first().map_or(program.clone(), Into::into));
     if let [_, options @ ..] = wrapper {
         command.args(options).arg(program);
@@ -101,12 +84,14 @@ impl Child {
     }
 
     /// Its next answer. Each of its own waits has a deadline, so this one ends.
-    pub(super) fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub(super) fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         let line = self.answers.as_mut().and_then(|answers| answers.lines().next()?.ok());
         line.and_then(|line| decode(&line)).unwrap_or_else(|| {
             let mut said = String::new();
             let _ = self.process.kill();
-            let _ = self.process.stderr.take().map(|mut stderr| stderr.read_to_string(&mut said));
+            if let Some(mut stderr) = self.process.stderr.take() {
+                let _ = stderr.read_to_string(&mut said);
+            }
             Err(Error::new(
                 ErrorKind::Disconnected,
                 format!("the second process ended. {}", said.trim()),
@@ -116,14 +101,16 @@ impl Child {
 
     pub(super) fn ask<T: DeserializeOwned>(&mut self, order: impl Serialize) -> Result<T> {
         // If it has gone, what it said last tells why.
-        let _ = self.process.stdin.as_mut().map(|orders| writeln!(orders, "{}", json!(order)));
-        self.hear()
+        if let Some(orders) = &mut self.process.stdin {
+            let _ = writeln!(orders, "{}", json!(order));
+        }
+        self.receive()
     }
 
     /// Ends it, and returns the failure that it had of its own, if any.
     pub(super) fn failure(&mut self) -> Option<Error> {
         let _ = self.process.kill();
-        self.hear::<()>().err().filter(|error| error.kind() != ErrorKind::Disconnected)
+        self.receive::<()>().err().filter(|error| error.kind() != ErrorKind::Disconnected)
     }
 }
 

@@ -6,7 +6,7 @@ use pinwise::{ByteSize, Device, Error, ErrorKind, Result};
 use pinwise_base::system::ProcessStatus;
 use rustix::{
     process::{Pid, Resource, Rlimit, getrlimit, setrlimit},
-    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    thread::{CpuSet, sched_getaffinity},
 };
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
     echo::Order,
     figure::{Figure, Unit, median},
 };
+use crate::process::try_pin;
 
 /// Raises the limit that the children inherit, as far as it goes.
 fn allow_descriptors(connections: usize) -> Result<()> {
@@ -30,6 +31,13 @@ fn allow_descriptors(connections: usize) -> Result<()> {
         .map_err(|cause| Error::os("cannot raise the limit on descriptors", cause))
 }
 
+/// The resident bytes of the two processes.
+struct Resident {
+    server: f64,
+    client: f64,
+}
+
+/// An echo server and its client.
 struct Pair {
     server: Child,
     client: Child,
@@ -40,11 +48,11 @@ impl Pair {
     /// With one connection, which has been used.
     fn new(size: usize) -> Result<Self> {
         let mut server = Child::start(Role::Server, Device::SOFT, size)?;
-        let address = server.hear()?;
+        let address = server.receive()?;
         let client = Child::start(Role::Client, Device::SOFT, size)?;
         let mut pair = Self { server, client, address };
         pair.connect(1)?;
-        pair.order(Order::Carry(100))?;
+        pair.order(Order::Echo(100))?;
         Ok(pair)
     }
 
@@ -57,9 +65,9 @@ impl Pair {
         self.order(Order::Connect(self.address, count)).map(drop)
     }
 
-    fn resident(&self) -> Result<[f64; 2]> {
+    fn resident(&self) -> Result<Resident> {
         let of = |end: &Child| ProcessStatus::of(end.pid()).map(|status| status.resident() as f64);
-        Ok([of(&self.server)?, of(&self.client)?])
+        Ok(Resident { server: of(&self.server)?, client: of(&self.client)? })
     }
 
     /// Gives each end a core, the same for every pair. Where that is forbidden, rates are only noisier.
@@ -67,9 +75,7 @@ impl Pair {
         let Ok(allowed) = sched_getaffinity(None) else { return };
         let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
         for (end, core) in [&self.server, &self.client].into_iter().zip(cores) {
-            let mut only = CpuSet::new();
-            only.set(core);
-            let _ = sched_setaffinity(Pid::from_raw(end.pid() as i32), &only);
+            try_pin(Pid::from_raw(end.pid() as i32), core);
         }
     }
 }
@@ -78,35 +84,40 @@ pub(super) fn idle(count: usize, size: usize) -> Result<Vec<Figure>> {
     allow_descriptors(count)?;
     let mut pair = Pair::new(size)?;
     let before = pair.resident()?;
-    let weigh = |pair: &Pair, when: &str| -> Result<Figure> {
+    let measure = |pair: &Pair, when: &str| -> Result<Figure> {
         let now = pair.resident()?;
-        let [server, client] = [0, 1].map(|end| (now[end] - before[end]) / count as f64);
+        let server = (now.server - before.server) / count as f64;
+        let client = (now.client - before.client) / count as f64;
         let name = format!("resident, each of {count}, {when}");
         let detail =
             format!("the rise in VmRSS: {server:.0} B at the server, {client:.0} B at the client");
         Ok(Figure::new(&name, server.max(client), Unit::Bytes, detail))
     };
     pair.connect(count)?;
-    let new = weigh(&pair, "when new")?;
-    pair.order(Order::Carry(1))?;
-    Ok(vec![new, weigh(&pair, &format!("after {} each way", ByteSize::from(size)))?])
+    let new = measure(&pair, "when new")?;
+    pair.order(Order::Echo(1))?;
+    Ok(vec![new, measure(&pair, &format!("after {} each way", ByteSize::from(size)))?])
 }
 
 /// Two pairs take turns, so that both meet the same noise.
 pub(super) fn crowd(idle: usize) -> Result<Vec<Figure>> {
     const SIZE: usize = 64;
+    const ROUND: Duration = Duration::from_millis(40);
     allow_descriptors(idle)?;
-    let mut pairs = [Pair::new(SIZE)?, Pair::new(SIZE)?];
-    pairs[1].connect(idle)?;
-    pairs[1].order(Order::Carry(1))?;
-    pairs.iter().for_each(Pair::pin);
-    let mut rates = [const { Vec::new() }; 2];
+    let mut alone = Pair::new(SIZE)?;
+    let mut crowded = Pair::new(SIZE)?;
+    crowded.connect(idle)?;
+    crowded.order(Order::Echo(1))?;
+    alone.pin();
+    crowded.pin();
+    let mut alone_rates = Vec::new();
+    let mut crowded_rates = Vec::new();
     for _ in 0..31 {
-        for (pair, rates) in pairs.iter_mut().zip(&mut rates) {
-            rates.push(pair.order(Order::Race(Duration::from_millis(40)))?);
-        }
+        alone_rates.push(alone.order(Order::Saturate(ROUND))?);
+        crowded_rates.push(crowded.order(Order::Saturate(ROUND))?);
     }
-    let [alone, crowded] = rates.map(median);
+    let alone = median(alone_rates);
+    let crowded = median(crowded_rates);
     let name = format!("rate beside {idle} idle, over rate alone");
     let detail = format!("{crowded:.0} echoes of {SIZE} B a second, against {alone:.0}");
     Ok(vec![Figure::new(&name, crowded / alone, Unit::Ratio, detail)])

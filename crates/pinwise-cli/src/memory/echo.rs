@@ -19,19 +19,19 @@ use super::child::answer;
 const WINDOW: usize = 16;
 /// Connections that are being made at once.
 const DIALLING: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
     /// Make this many more connections.
     Connect(SocketAddr, usize),
     /// Have a message echoed on each connection, this many times over.
-    Carry(usize),
+    Echo(usize),
     /// Keep the first connection busy for this long, and answer with its echoes a second.
-    Race(Duration),
+    Saturate(Duration),
 }
 
-/// A worker whose connections have the default settings and share their receives.
+/// A worker whose connections have the default settings and share an SRQ.
 struct End {
     worker: Worker,
     receives: SharedReceives,
@@ -47,7 +47,7 @@ impl End {
         let config = ConnectionConfig::new().shared_receives(&receives);
         let mut end = Self { worker, receives, config, pool: Pool::new(device.domain())?, size };
         for _ in 0..2 * WINDOW {
-            end.restock(end.message()?)?;
+            end.repost(end.message()?)?;
         }
         Ok(end)
     }
@@ -59,15 +59,15 @@ impl End {
         Ok(buffer)
     }
 
-    fn restock(&mut self, buffer: Buffer) -> Result<()> {
+    fn repost(&mut self, buffer: Buffer) -> Result<()> {
         Ok(self.worker.receive_shared(&self.receives, buffer, 0)?)
     }
 
     fn next(&mut self) -> Result<Event> {
-        match self.worker.wait(PATIENCE)? {
+        match self.worker.wait(TIMEOUT)? {
             Some(Event::Closed(_, why)) => Err(why),
             Some(event) => Ok(event),
-            None => Err(Error::new(ErrorKind::TimedOut, format!("no answer within {PATIENCE:?}"))),
+            None => Err(Error::new(ErrorKind::TimedOut, format!("no answer within {TIMEOUT:?}"))),
         }
     }
 }
@@ -79,7 +79,7 @@ pub(super) fn serve(device: &Device, size: usize) -> Result<()> {
     answer(listener.local_addr());
     let mut connections = HashMap::new();
     loop {
-        match end.worker.wait(PATIENCE)? {
+        match end.worker.wait(TIMEOUT)? {
             Some(Event::Incoming(incoming)) => {
                 let connection = end.worker.create(&end.config)?;
                 end.worker.accept(incoming, &connection, &[])?;
@@ -88,8 +88,10 @@ pub(super) fn serve(device: &Device, size: usize) -> Result<()> {
             Some(Event::Completed(done)) if done.operation() == Operation::Receive => {
                 end.worker.post(done.connection(), Request::send(done.into_buffer()?))?;
             }
-            Some(Event::Completed(done)) => end.restock(done.into_buffer()?)?,
-            Some(Event::Closed(id, _)) => drop(connections.remove(&id)),
+            Some(Event::Completed(done)) => end.repost(done.into_buffer()?)?,
+            Some(Event::Closed(id, _)) => {
+                connections.remove(&id);
+            }
             _ => {}
         }
     }
@@ -148,7 +150,7 @@ impl Client {
             return Err(Error::protocol(message));
         }
         if is_echo {
-            self.end.restock(buffer)?
+            self.end.repost(buffer)?
         } else {
             self.spare.push(buffer)
         }
@@ -157,7 +159,7 @@ impl Client {
 }
 
 /// Carries out the orders on standard input.
-pub(super) fn obey(device: &Device, size: usize) -> Result<()> {
+pub(super) fn run_client(device: &Device, size: usize) -> Result<()> {
     let end = End::new(device, size)?;
     let spare = (0..WINDOW).map(|_| end.message()).collect::<Result<_>>()?;
     let mut client = Client { end, connections: Vec::new(), spare };
@@ -166,8 +168,8 @@ pub(super) fn obey(device: &Device, size: usize) -> Result<()> {
         let all = client.connections.len();
         let done = match order.map_err(|cause| Error::os("cannot read an order", cause))? {
             Order::Connect(server, count) => client.connect(server, count).map(|()| count)?,
-            Order::Carry(times) => client.echo(|sent| (sent < times * all).then(|| sent % all))?,
-            Order::Race(span) => {
+            Order::Echo(times) => client.echo(|sent| (sent < times * all).then(|| sent % all))?,
+            Order::Saturate(span) => {
                 client.echo(|_| (all > 0 && began.elapsed() < span).then_some(0))?
             }
         };

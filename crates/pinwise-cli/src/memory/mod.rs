@@ -1,4 +1,7 @@
 //! `pinwise bench memory`: what the memory manager costs, in time and in bytes.
+//!
+//! It reports figures and does not judge them. A row that needs a fresh process starts this program
+//! again.
 
 mod buffers;
 mod child;
@@ -17,7 +20,7 @@ use self::{
     child::Role,
     figure::{Figure, Row, Verdict},
 };
-use crate::{number::size, output::print};
+use crate::{number::size, output::print, process::end_with_parent};
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -36,6 +39,7 @@ pub(crate) struct Args {
     /// Print JSON in place of the table
     #[arg(long)]
     json: bool,
+    // Set only by this command, in the child processes that it measures.
     #[arg(long, hide = true)]
     role: Option<Role>,
 }
@@ -67,21 +71,38 @@ impl Row {
     }
 }
 
+/// The whole life of a child process.
+fn run_child(role: Role, device: &Device, size: usize) -> ExitCode {
+    let outcome = end_with_parent().and_then(|()| match role {
+        Role::Take => buffers::time_takes(device).map(child::answer),
+        Role::Steady => steady::work(device),
+        Role::Server => echo::serve(device, size),
+        Role::Client => echo::run_client(device, size),
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            child::fail(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let device = crate::devices::open(args.device.as_deref())?;
     let size = usize::try_from(args.size).unwrap_or(usize::MAX);
     if let Some(role) = args.role {
-        return Ok(child::play(role, &device, size));
+        return Ok(run_child(role, &device, size));
     }
     crate::stat::answer();
     let mut figures = Vec::new();
     for row in if args.rows.is_empty() { Row::value_variants() } else { &args.rows } {
         for figure in row.measure(&device, size) {
             if !args.json {
-                print(&format!(
-                    "{}{figure}",
-                    if figures.is_empty() { Figure::titles() } else { String::new() }
-                ));
+                if figures.is_empty() {
+                    print(&Figure::titles());
+                }
+                print(&figure.to_string());
             }
             figures.push(figure);
         }

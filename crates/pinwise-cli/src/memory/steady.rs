@@ -18,8 +18,9 @@ use super::{
 
 const WINDOW: usize = 4;
 const ROUNDS: usize = 500;
-const SIZES: [usize; 2] = [256, 64 << 10];
-const PATIENCE: Duration = Duration::from_secs(60);
+const SMALLEST: usize = 256;
+const LARGEST: usize = 64 << 10;
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Both ends of a connection, on one worker.
 struct Loop {
@@ -54,9 +55,9 @@ impl Loop {
         while done < 2 * WINDOW {
             match self.worker.poll()? {
                 Some(Event::Completed(completion)) => done += completion.result().map(|()| 1)?,
-                _ if began.elapsed() < PATIENCE => std::thread::yield_now(),
+                _ if began.elapsed() < TIMEOUT => std::thread::yield_now(),
                 _ => {
-                    let message = format!("a message did not arrive within {PATIENCE:?}");
+                    let message = format!("a message did not arrive within {TIMEOUT:?}");
                     return Err(Error::new(ErrorKind::TimedOut, message));
                 }
             }
@@ -70,12 +71,12 @@ impl Loop {
 pub(super) fn work(device: &Device) -> Result<()> {
     let mark = || answer(Budget::process().ledger().counters.registrations);
     let mut both = Loop::new(device)?;
-    let [least, most] = SIZES;
-    let classes = std::iter::successors(Some(least), |&size| Some(Pool::slot_size(size + 1)));
-    classes.take_while(|&size| size <= most).try_for_each(|size| both.carry([size; WINDOW]))?;
+
+    let classes = std::iter::successors(Some(SMALLEST), |&size| Some(Pool::slot_size(size + 1)));
+    classes.take_while(|&size| size <= LARGEST).try_for_each(|size| both.carry([size; WINDOW]))?;
     mark();
     // Multiples of the golden ratio spread evenly, in no order that a pool could lean on.
-    let size = |n: usize| log_uniform(least, most, (n as f64 * 0.618_033_988_75).fract());
+    let size = |n: usize| log_uniform(SMALLEST, LARGEST, (n as f64 * 0.618_033_988_75).fract());
     (0..ROUNDS)
         .try_for_each(|round| both.carry(std::array::from_fn(|n| size(round * WINDOW + n))))?;
     mark();
@@ -84,19 +85,30 @@ pub(super) fn work(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The calls of each phase of a trace: those that map memory, and those that may register it.
-fn count(trace: &str) -> Vec<[u64; 2]> {
-    let mut phases = vec![[0; 2]];
+/// The system calls of one phase of a trace.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Calls {
+    /// Those that map memory.
+    mappings: u64,
+    /// Those that may register it.
+    registrations: u64,
+}
+
+/// Counts the calls in each phase. A write to standard output starts the next one.
+fn count(trace: &str) -> Vec<Calls> {
+    let mut phases = vec![Calls::default()];
     for line in trace.lines() {
         let Some((call, arguments)) = line.split_once('(') else { continue };
         let to_driver = arguments.split(',').next().is_some_and(|fd| fd.contains("uverbs"));
         let phase = phases.len() - 1;
         match call {
-            "write" if arguments.starts_with("1<") => phases.push([0; 2]),
-            "mmap" | "mmap2" | "mremap" | "brk" | "shmat" => phases[phase][0] += 1,
+            "write" if arguments.starts_with("1<") => phases.push(Calls::default()),
+            "mmap" | "mmap2" | "mremap" | "brk" | "shmat" => phases[phase].mappings += 1,
             // Any command counts. Older libraries write theirs, where 9 is the one that registers.
-            "ioctl" if to_driver => phases[phase][1] += 1,
-            "write" if to_driver && arguments.contains(r#", "\t\0\0\0"#) => phases[phase][1] += 1,
+            "ioctl" if to_driver => phases[phase].registrations += 1,
+            "write" if to_driver && arguments.contains(r#", "\t\0\0\0"#) => {
+                phases[phase].registrations += 1
+            }
             _ => {}
         }
     }
@@ -119,8 +131,8 @@ pub(super) fn measure(device: &Device) -> Result<Vec<Figure>> {
                 _ => Error::os("cannot run strace", cause),
             }
         })?;
-    let [said, trace] =
-        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    let said = String::from_utf8_lossy(&output.stdout);
+    let trace = String::from_utf8_lossy(&output.stderr);
     let marks: Vec<u64> = said.lines().filter_map(child::decode).collect::<Result<_>>()?;
     let (&[warm, done, _], &[warm_up, steady, control, _]) = (&marks[..], &count(&trace)[..])
     else {
@@ -133,26 +145,37 @@ pub(super) fn measure(device: &Device) -> Result<Vec<Figure>> {
         return Err(Error::new(kind, format!("strace did not trace the whole run: {last}")));
     };
     let pins = device.supports(Features::PINS_MEMORY);
-    if control[0] == 0 || (pins && control[1] == 0) {
+    if control.mappings == 0 || (pins && control.registrations == 0) {
         let message =
             "the trace does not show a mapping and a registration that were made to test it";
         return Err(Error::new(ErrorKind::System, message));
     }
-    let (registrations, source) = if pins {
-        ([warm_up[1], steady[1]], "calls into the driver, by strace")
-    } else {
-        ([warm, done - warm], "by the ledger, since registering here makes no system call")
-    };
-    let figure = |name, [before, after]: [u64; 2], source| {
+    let figure = |name, before: u64, after: u64, source| {
         let detail = format!(
             "over {} messages of 256 B to 64 KiB, and {before} before; {source}",
             ROUNDS * WINDOW
         );
         Figure::new(name, after as f64, Unit::Count, detail)
     };
+    let name = "registrations after warm-up";
+    let registrations = if pins {
+        figure(
+            name,
+            warm_up.registrations,
+            steady.registrations,
+            "calls into the driver, by strace",
+        )
+    } else {
+        figure(
+            name,
+            warm,
+            done - warm,
+            "by the ledger, since registering here makes no system call",
+        )
+    };
     Ok(vec![
-        figure("mappings after warm-up", [warm_up[0], steady[0]], "by strace"),
-        figure("registrations after warm-up", registrations, source),
+        figure("mappings after warm-up", warm_up.mappings, steady.mappings, "by strace"),
+        registrations,
     ])
 }
 
@@ -169,6 +192,7 @@ mmap(NULL, 4096, PROT_READ|PROT_WRITE, MAP_PRIVATE|MAP_ANONYMOUS, -1, 0) = 0x700
 ioctl(3</dev/infiniband/uverbs0>, RDMA_VERBS_IOCTL, 0x7ffc) = 0
 write(3</dev/infiniband/uverbs0>, "\t\0\0\0\f\0\3\0", 48) = 48
 +++ exited with 0 +++"#;
-        assert_eq!(super::count(trace), [[1, 0], [0, 0], [1, 2]]);
+        let counts = super::count(trace).into_iter().map(|it| [it.mappings, it.registrations]);
+        assert_eq!(Vec::from_iter(counts), [[1, 0], [0, 0], [1, 2]]);
     }
 }

@@ -1,19 +1,18 @@
-//! `pinwise plan`.
+//! `pinwise plan`: predicts a workload's memory. It opens the device to learn its limits, and makes
+//! queues and buffers only with `--try`.
 
 mod rds;
+mod report;
 mod rpc;
 mod rtrs;
 
-use std::{fmt::Display, process::ExitCode};
+use std::process::ExitCode;
 
 use pinwise::Result;
-use pinwise_ops::plan::{self, Messages, Plan, Profile};
-use serde::Serialize;
+use pinwise_ops::plan::Messages;
 
-use crate::{
-    number::{count, integer, size},
-    output::show,
-};
+use self::report::{Common, report};
+use crate::number::{count, integer, size};
 
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -37,23 +36,6 @@ enum Transport {
     Rtrs(rtrs::Args),
 }
 
-/// The options of every profile.
-#[derive(Debug, clap::Args)]
-struct Common {
-    /// The connections of one process
-    #[arg(short, long, global = true, value_name = "N", value_parser = count, default_value = "1")]
-    connections: u32,
-    /// The device [default: the first; `soft` only if there is no other]
-    #[arg(short, long, global = true, value_name = "NAME", display_order = 900)]
-    device: Option<String>,
-    /// Also make the queues and buffers for real, and show what they took
-    #[arg(long = "try", global = true, display_order = 899)]
-    try_out: bool,
-    /// Print JSON in place of the table
-    #[arg(long, global = true, display_order = 901)]
-    json: bool,
-}
-
 /// The options of plain sends and receives.
 #[derive(Debug, clap::Args)]
 struct MessageArgs {
@@ -71,24 +53,6 @@ struct MessageArgs {
     busy: Option<u64>,
 }
 
-fn report(profile: &dyn Profile, common: &Common) -> Result<ExitCode> {
-    report_as(profile, common, |plan| plan)
-}
-
-/// Shows what `dress` makes of the plan, even if its trial fails.
-fn report_as<R: Display + Serialize>(
-    profile: &dyn Profile,
-    common: &Common,
-    dress: impl FnOnce(Plan) -> R,
-) -> Result<ExitCode> {
-    let device = crate::devices::open(common.device.as_deref())?;
-    let mut plan = plan::predict(&device, profile, common.connections as usize)?;
-    let trial = common.try_out.then(|| plan.try_out(&device)).transpose();
-    let status = ExitCode::from(u8::from(!plan.fits));
-    show(&dress(plan), common.json);
-    trial.map(|_| status)
-}
-
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     match &args.profile {
         Some(Transport::Rds(profile)) => return rds::run(profile, &args.common),
@@ -98,6 +62,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     }
     let MessageArgs { depth, size, shared_receives, busy } = args.messages;
     let wide = |number: u64| usize::try_from(number).unwrap_or(usize::MAX);
-    let messages = Messages::new(depth, wide(size)).busy(busy.map_or(usize::MAX, wide));
-    report(&shared_receives.into_iter().fold(messages, Messages::shared_receives), &args.common)
+    let mut messages = Messages::new(depth, wide(size)).busy(busy.map_or(usize::MAX, wide));
+    if let Some(count) = shared_receives {
+        messages = messages.shared_receives(count);
+    }
+    report(&messages, &args.common)
 }

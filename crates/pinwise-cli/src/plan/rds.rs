@@ -1,11 +1,11 @@
-//! `pinwise plan rds`.
+//! `pinwise plan rds`: the options that describe an RDS node's load.
 
 use std::process::ExitCode;
 
 use pinwise::Result;
 use pinwise_rds::{Footprint, NodeConfig};
 
-use super::{Common, report};
+use super::report::{Common, report};
 use crate::number::{bytes, count, integer};
 
 /// A node has one connection for each peer and type of service.
@@ -24,7 +24,10 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let device = crate::devices::open(common.device.as_deref())?;
-    let config = args.depth.into_iter().fold(NodeConfig::new(), NodeConfig::send_depth);
+    let mut config = NodeConfig::new();
+    if let Some(depth) = args.depth {
+        config = config.send_depth(depth);
+    }
     let sockets = args.sockets.try_into().unwrap_or(usize::MAX);
     report(&Footprint::node(&device, config)?.busy(sockets, args.size)?, common)
 }

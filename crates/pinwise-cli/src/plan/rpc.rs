@@ -1,11 +1,11 @@
-//! `pinwise plan rpc`.
+//! `pinwise plan rpc`: the options that describe an RPC server's load, or its clients'.
 
 use std::process::ExitCode;
 
 use pinwise::{Error, Result};
 use pinwise_rpc::{ClientConfig, DEFAULT_MAX_MESSAGE, Footprint};
 
-use super::{Common, report};
+use super::report::{Common, report};
 use crate::{
     number::{bytes, integer},
     rpc::serve::Sizes,

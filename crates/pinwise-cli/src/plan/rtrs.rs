@@ -1,4 +1,4 @@
-//! `pinwise plan rtrs`.
+//! `pinwise plan rtrs`: the plan of an RTRS server, beside what Linux's server would pin.
 
 use std::{fmt, process::ExitCode};
 
@@ -7,7 +7,7 @@ use pinwise_ops::plan::Plan;
 use pinwise_rtrs::Footprint;
 use serde::Serialize;
 
-use super::{Common, report_as};
+use super::report::{Common, report_as};
 use crate::block::Sizing;
 
 /// What Linux's server pins for a session by default: 512 chunks of 128 KiB.

@@ -1,4 +1,8 @@
-//! `pinwise rds echo`.
+//! `pinwise rds echo`: one thread that reads a socket and sends each message back.
+//!
+//! A client that is slow or dead must not hold up the others. So an echo that cannot be sent is
+//! held in its client's queue, and one that stays unacknowledged is cancelled. The budget is
+//! charged for both.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
@@ -17,19 +21,20 @@ use serde_json::json;
 use crate::{
     address, number,
     output::remark,
+    rds::common,
     service::{Allow, Common, DRAIN, Serving},
 };
 
 /// While echoes are held up, they are tried again this often.
 const RETRY: Duration = Duration::from_millis(1);
 /// A client loses its echoes if it takes none for this long, or leaves one unacknowledged.
-const PATIENCE: Duration = Duration::from_secs(30);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 /// With echoes held up for this long, those that are stuck are given up to make room.
 const CROWDED: Duration = Duration::from_secs(5);
 /// How often it looks for those, while any echo is outstanding.
 const PURGE: Duration = Duration::from_secs(5);
 /// What a held echo counts for beside its bytes.
-const RECORD: usize = 192;
+const HELD_OVERHEAD: usize = 192;
 /// The heap of one suspect, in a B-tree whose nodes may be half empty.
 const SUSPECT: usize = 2 * size_of::<((SocketAddr, u8, u64), Instant)>();
 
@@ -64,7 +69,7 @@ struct Echo<'a> {
     held_bytes: usize,
     most_held: usize,
     /// The echoes that the queues in `held` have room for.
-    places: usize,
+    held_capacity: usize,
     /// Reading stops too while the budget refuses the heap of those queues.
     heap: HeapAccount,
     charged_for_held: usize,
@@ -99,12 +104,12 @@ impl Echo<'_> {
             self.echoed += 1;
             return Ok(());
         }
-        self.held_bytes += message.len() + RECORD;
+        self.held_bytes += message.len() + HELD_OVERHEAD;
         let new = || Held { messages: VecDeque::new(), since: Instant::now() };
         let queue = &mut self.held.entry(client).or_insert_with(new).messages;
-        self.places -= queue.capacity();
+        self.held_capacity -= queue.capacity();
         queue.push_back(message);
-        self.places += queue.capacity();
+        self.held_capacity += queue.capacity();
         Ok(())
     }
 
@@ -113,34 +118,36 @@ impl Echo<'_> {
         for held in self.held.values_mut() {
             while let Some(message) = held.messages.front() {
                 if offer(self.socket, message)? {
-                    self.echoed = self.echoed + 1;
+                    self.echoed += 1;
                     held.since = now;
-                } else if now - held.since >= PATIENCE {
+                } else if now - held.since >= CLIENT_TIMEOUT {
                     self.dropped += 1;
                 } else {
                     break;
                 }
-                self.held_bytes -= message.len() + RECORD;
+                self.held_bytes -= message.len() + HELD_OVERHEAD;
                 held.messages.pop_front();
             }
         }
         self.held.retain(|_, held| !held.messages.is_empty());
         self.held.shrink_to(2 * self.held.len());
-        self.places = self.held.values().map(|held| held.messages.capacity()).sum();
+        self.held_capacity = self.held.values().map(|held| held.messages.capacity()).sum();
         Ok(())
     }
 
     /// Whether it may take another message, which it may have to hold.
     fn has_room(&mut self) -> bool {
         // The next message may double a queue or the table.
-        let bytes = 2 * self.places * size_of::<Datagram>()
+        let bytes = 2 * self.held_capacity * size_of::<Datagram>()
             + 3 * self.held.capacity() * size_of::<(SocketAddr, Held)>();
         self.heap.resize(&mut self.charged_for_held, bytes).is_ok()
             && self.held_bytes <= self.most_held
     }
 
-    /// Cancels the echoes to clients that have outlasted its patience. When it is crowded, those are also
-    /// the hosts that are down, or have not acknowledged one since the last time.
+    /// Cancels the echoes to clients that have left one unacknowledged for `CLIENT_TIMEOUT`.
+    ///
+    /// When room is short it also cancels those to hosts that are down, and to clients that have
+    /// left one unacknowledged since the last purge.
     fn purge(&mut self, now: Instant) -> Result<()> {
         let info = self.socket.node().info()?;
         let is_crowded = self.held.values().any(|held| now - held.since >= CROWDED);
@@ -155,7 +162,7 @@ impl Echo<'_> {
         // They are needed most when memory is short, and the node lists a bounded number.
         let _ = self.heap.resize(&mut self.charged_for_suspects, self.suspects.len() * SUSPECT);
         let stuck = self.suspects.iter().filter(|&(&(client, tos, _), &since)| {
-            now - since >= PATIENCE
+            now - since >= CLIENT_TIMEOUT
                 || is_crowded && (since < now || down.contains(&(client.ip(), tos)))
         });
         for client in BTreeSet::from_iter(stuck.map(|(echo, _)| echo.0)) {
@@ -208,7 +215,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let common = &args.common;
     let config = NodeConfig::new().runtime(args.allow.restrict(RuntimeConfig::new()));
 
-    let node = super::node(&common.open()?, config.flow_control(args.flow_control))?;
+    let node = common::node(&common.open()?, config.flow_control(args.flow_control))?;
     let socket = Arc::new(node.bind(address)?);
     if let Some(bytes) = args.receive_buffer {
         socket.set_receive_buffer(bytes);
@@ -236,7 +243,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         held: HashMap::new(),
         held_bytes: 0,
         most_held,
-        places: 0,
+        held_capacity: 0,
         heap: HeapAccount::new(&owner),
         charged_for_held: 0,
         charged_for_suspects: 0,

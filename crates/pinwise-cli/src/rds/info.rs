@@ -1,4 +1,6 @@
 //! `pinwise rds info` and `pinwise rds reset`, which ask running processes.
+//!
+//! They open no device. What another process answers is made printable before it is shown.
 
 use std::{
     fmt::Write,
@@ -13,6 +15,7 @@ use serde_json::json;
 
 use crate::{
     output::{print, print_json, remark},
+    rds::common,
     service::Common,
 };
 
@@ -72,7 +75,12 @@ fn ask<T>(pid: Option<u32>, question: impl Fn(u32) -> Result<T>) -> Result<Vec<T
     for pid in pids {
         match question(pid) {
             Ok(answer) => answers.push(answer),
-            Err(error) => failure.replace(error).into_iter().for_each(|it| remark("warning", it)),
+            Err(error) => {
+                // The last failure is kept, to be the error if no process answers.
+                if let Some(earlier) = failure.replace(error) {
+                    remark("warning", earlier);
+                }
+            }
         }
     }
     if answers.is_empty() {
@@ -81,7 +89,9 @@ fn ask<T>(pid: Option<u32>, question: impl Fn(u32) -> Result<T>) -> Result<Vec<T
                 .with_help("the kernel's own RDS is shown by rds-tools")
         }));
     }
-    failure.into_iter().for_each(|error| remark("warning", error));
+    if let Some(error) = failure {
+        remark("warning", error);
+    }
     Ok(answers)
 }
 
@@ -105,7 +115,7 @@ macro_rules! cells {
 
 struct Tables<'a> {
     nodes: &'a [NodeInfo],
-    /// Of a column of addresses.
+    /// The width of a column of addresses.
     wide: usize,
 }
 
@@ -206,10 +216,12 @@ impl Tables<'_> {
                     " send_wr={sends}, recv_wr={receives}, send_sge=2, connects={}",
                     it.connects
                 );
-                more.extend(it.credits.map(|credits| format!(", credits={credits}")));
-                more.extend(
-                    it.last_error.as_deref().map(|why| format!(", last_error={}", printable(why))),
-                );
+                if let Some(credits) = it.credits {
+                    more += &format!(", credits={credits}");
+                }
+                if let Some(why) = &it.last_error {
+                    more += &format!(", last_error={}", printable(why));
+                }
             }
             cells![
                 it.local,
@@ -286,10 +298,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         ];
         let unwanted = |key: &str| !all && unwanted.contains(&(key, false));
         let mut nodes = Vec::from_iter(nodes.iter().map(|node| json!(node)));
-        nodes
-            .iter_mut()
-            .filter_map(|it| it.as_object_mut())
-            .for_each(|it| it.retain(|key, _| !unwanted(key)));
+        for node in nodes.iter_mut().filter_map(|it| it.as_object_mut()) {
+            node.retain(|key, _| !unwanted(key));
+        }
         print_json(&json!({ "nodes": nodes }));
         return Ok(ExitCode::SUCCESS);
     }
@@ -315,12 +326,16 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
             );
         }
     }
-    sections.iter().filter(|(wanted, _)| all || *wanted).for_each(|(_, section)| print(&section()));
+    for (wanted, section) in sections {
+        if all || wanted {
+            print(&section());
+        }
+    }
     Ok(ExitCode::SUCCESS)
 }
 
 pub(super) fn reset(args: &ResetArgs) -> Result<ExitCode> {
-    let peer = args.host.as_deref().map(super::host).transpose()?.map(|host| host.ip());
+    let peer = args.host.as_deref().map(common::host).transpose()?.map(|host| host.ip());
     let count =
         ask(args.pid, |pid| monitor::reset(pid, peer))?.into_iter().fold(0, usize::saturating_add);
     print(&if args.json {

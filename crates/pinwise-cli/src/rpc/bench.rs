@@ -1,4 +1,5 @@
-//! `pinwise rpc bench`.
+//! `pinwise rpc bench`: keeps calls in flight for a time, and checks every reply. Each connection's
+//! load is a task that its client spawns.
 
 use std::{
     collections::VecDeque,
@@ -14,7 +15,7 @@ use pinwise_rpc::{Client, ClientConfig, Encode, Request, Response};
 use serde::Serialize;
 
 use super::{
-    Target,
+    target::Target,
     test_program::{self, Procedure},
 };
 use crate::{
@@ -97,10 +98,14 @@ impl Load {
         let len = self.data.len();
         match self.procedure {
             Procedure::Null => {}
-            Procedure::Read => _ = request.expect(4).expect_bulk(len).args().u32(len as u32),
-            Procedure::Write => _ = request.args().bulk(self.data.clone()),
+            Procedure::Read => {
+                request.expect(4).expect_bulk(len).args().u32(len as u32);
+            }
+            Procedure::Write => {
+                request.args().bulk(self.data.clone());
+            }
             Procedure::Echo => {
-                _ = request.expect(4).expect_bulk(len).args().bulk(self.data.clone())
+                request.expect(4).expect_bulk(len).args().bulk(self.data.clone());
             }
         }
         request
@@ -114,22 +119,23 @@ impl Load {
                 response.results().bulk(LARGEST)? == &self.data[..]
             }
         };
-        right.then_some(()).ok_or_else(|| Error::protocol("a reply has the wrong data"))
+        if right { Ok(()) } else { Err(Error::protocol("a reply has the wrong data")) }
     }
 
     /// Keeps one connection's calls in flight until `end`.
     async fn drive(self: Arc<Self>, client: Client, end: Instant) -> Result<Times> {
         let mut times = Times::new();
-        let mut flying = VecDeque::new();
+        let mut in_flight = VecDeque::new();
         for _ in 0..self.args.depth {
-            flying.push_back((Instant::now(), client.submit_async(self.request(&client)).await?));
+            in_flight
+                .push_back((Instant::now(), client.submit_async(self.request(&client)).await?));
         }
-        while let Some((sent, mut pending)) = flying.pop_front() {
+        while let Some((sent, mut pending)) = in_flight.pop_front() {
             self.check(&pending.wait_async().await?)?;
             let now = Instant::now();
             times.record(now - sent);
             if now < end && self.signals.caught().is_none() {
-                flying.push_back((now, client.submit_async(self.request(&client)).await?));
+                in_flight.push_back((now, client.submit_async(self.request(&client)).await?));
             }
         }
         Ok(times)

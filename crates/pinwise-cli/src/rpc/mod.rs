@@ -1,22 +1,16 @@
-//! `pinwise rpc`.
+//! `pinwise rpc`: a test server for RPC-over-RDMA, and two clients. This module only dispatches.
 
 mod bench;
 mod ping;
 pub(crate) mod serve;
+mod target;
 mod test_program;
 
-use std::{net::SocketAddr, process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
-use pinwise::{Device, Error, ErrorKind, Pool, Result};
-use pinwise_rpc::{Client, ClientConfig, PORT, Request};
+use pinwise::Result;
 
-use crate::{
-    address::resolve,
-    number::{bytes, count, duration, integer},
-    service::Common,
-};
-
-const NFS: u32 = 100_003;
+use crate::service::Common;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -41,66 +35,5 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         Command::Bench(bench) => bench::run(bench, &args.common),
         Command::Ping(ping) => ping::run(ping, &args.common),
         Command::Serve(serve) => serve::run(serve, &args.common),
-    }
-}
-
-fn program(text: &str) -> Result<u32, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "pinwise" => Ok(test_program::NUMBER),
-        "nfs" => Ok(NFS),
-        other => word(other).map_err(|_| "not `pinwise`, `nfs` or a program's number".to_owned()),
-    }
-}
-
-fn word(text: &str) -> Result<u32, String> {
-    integer(text)?.try_into().map_err(|_| format!("more than {}", u32::MAX))
-}
-
-/// Whom to call.
-#[derive(Clone, Debug, clap::Args)]
-struct Target {
-    /// The server
-    #[arg(value_name = "HOST[:PORT]")]
-    host: String,
-    /// The program to call: `pinwise` (that of `rpc serve`), `nfs`, or a number
-    #[arg(long, value_parser = program, default_value = "pinwise")]
-    program: u32,
-    /// The version of that program [default: 3 for nfs, else 1]
-    #[arg(long, value_name = "N", value_parser = word)]
-    program_version: Option<u32>,
-    /// The connections to make
-    #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
-    connections: u32,
-    /// The longest message without chunks, if the server agrees
-    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "4k")]
-    inline: usize,
-    /// How long connecting, and each call, may take
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
-    timeout: Duration,
-}
-
-impl Target {
-    fn connect(&self, device: &Device, config: ClientConfig) -> Result<(SocketAddr, Vec<Client>)> {
-        let server = resolve(&self.host, PORT)?;
-        let pool = Pool::new(device.domain())?;
-        let config = config.pool(&pool).inline_size(self.inline);
-        let config = config.timeout(self.timeout).connect_timeout(self.timeout);
-        let clients =
-            (0..self.connections).map(|_| Client::connect(device, server, config.clone()));
-        Ok((server, clients.collect::<Result<_>>()?))
-    }
-
-    fn request(&self, client: &Client, procedure: u32) -> Request {
-        let usual = if self.program == NFS { 3 } else { 1 };
-        client.request(self.program, self.program_version.unwrap_or(usual), procedure)
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        match error.kind() {
-            ErrorKind::Unsupported if self.program == test_program::NUMBER => {
-                error.with_help("for an NFS server, add `--program nfs`")
-            }
-            _ => error,
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! `pinwise rpc ping`.
+//! `pinwise rpc ping`: calls procedure 0, which every RPC program has, one call at a time.
 
 use std::{
     fmt,
@@ -12,7 +12,7 @@ use pinwise::{ErrorKind, Result};
 use pinwise_rpc::ClientConfig;
 use serde::Serialize;
 
-use super::Target;
+use super::target::Target;
 use crate::{
     latency::{Latency, Times},
     number::{integer, time},
@@ -60,7 +60,9 @@ impl fmt::Display for Report {
             ..
         } = self;
         writeln!(f, "{server} answered {answered} of {calls} calls on {device}")?;
-        self.latency.iter().try_for_each(|latency| writeln!(f, "{latency}"))?;
+        if let Some(latency) = &self.latency {
+            writeln!(f, "{latency}")?;
+        }
         writeln!(
             f,
             "{credits} credits; inline calls of {call_inline_bytes} bytes, replies of {reply_inline_bytes}"
@@ -74,7 +76,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let (server, clients) = target.connect(&device, ClientConfig::new())?;
     crate::stat::answer();
     let (stop, stopped) = mpsc::channel();
-    let signals = Signals::watch(move || _ = stop.send(()))?;
+    let signals = Signals::watch(move || {
+        // The receiver has gone once the last round is over.
+        let _ = stop.send(());
+    })?;
 
     let mut times = Times::new();
     let mut calls = 0;

@@ -47,6 +47,7 @@ impl Sizes {
     }
 }
 
+/// Warns of a client whose connection failed.
 pub(crate) fn report(client: SocketAddr, error: &Error) {
     remark("warning", format_args!("client {client}: {error:#}"));
 }
@@ -68,7 +69,11 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let device = common.open()?;
     let addresses = resolve_each(&args.listen, PORT)?;
     let config = args.sizes.config().runtime(args.allow.restrict(RuntimeConfig::new()));
-    let server =
-        Server::start(&device, &addresses[..], config, TestProgram::new(DEFAULT_MAX_MESSAGE))?;
+    let server = Server::start(
+        &device,
+        &addresses[..],
+        config,
+        TestProgram::new(DEFAULT_MAX_MESSAGE, report),
+    )?;
     serve(server, &device, &args.allow, common)
 }

@@ -1,9 +1,9 @@
 //! The RPC program that `rpc serve` has, and `rpc bench` calls.
 
+use std::net::SocketAddr;
+
 use pinwise::{Error, ErrorKind, Frozen, Pool, Result};
 use pinwise_rpc::{Call, Context, Encode, Peer, Refusal, Service};
-
-use super::serve::report;
 
 /// In the range that RFC 5531 leaves to local use.
 pub(super) const NUMBER: u32 = 0x2070_7769;
@@ -25,19 +25,23 @@ pub(super) enum Procedure {
 /// Data that both ends know: each byte is its offset modulo a prime.
 pub(super) fn data(pool: &Pool, len: usize) -> Result<Frozen> {
     let mut buffer = pool.take_zeroed(len)?;
-    buffer.iter_mut().zip((0..251).cycle()).for_each(|(byte, value)| *byte = value);
+    for (byte, value) in buffer.iter_mut().zip((0..251).cycle()) {
+        *byte = value;
+    }
     Ok(buffer.freeze())
 }
 
 pub(super) struct TestProgram {
     longest: usize,
-    /// The longest that has been read.
+    /// The data of the longest read so far. Shorter reads are slices of it.
     data: Option<Frozen>,
+    /// Is told of a client whose connection failed.
+    report: fn(SocketAddr, &Error),
 }
 
 impl TestProgram {
-    pub(super) fn new(longest: usize) -> Self {
-        Self { longest, data: None }
+    pub(super) fn new(longest: usize, report: fn(SocketAddr, &Error)) -> Self {
+        Self { longest, data: None, report }
     }
 
     fn run(&mut self, call: &Call) -> Result<pinwise_rpc::Encoder, Refusal> {
@@ -64,7 +68,8 @@ impl TestProgram {
                 );
             }
             Procedure::Write => {
-                _ = results.u32(args.opaque(self.longest).or(Err(Refusal::Arguments))?.len() as u32)
+                let sent = args.opaque(self.longest).or(Err(Refusal::Arguments))?;
+                results.u32(sent.len() as u32);
             }
             Procedure::Echo => {
                 let sent = args.opaque(self.longest).or(Err(Refusal::Arguments))?;
@@ -87,15 +92,17 @@ impl TestProgram {
 impl Service for TestProgram {
     fn call(&mut self, _: &mut Context<'_>, call: Call) {
         match self.run(&call) {
-            // The client is told if that fails.
-            Ok(results) => _ = call.reply(results),
+            Ok(results) => {
+                // The client is told if that fails.
+                let _ = call.reply(results);
+            }
             Err(refusal) => call.refuse(refusal),
         }
     }
 
     fn closed(&mut self, _: &mut Context<'_>, peer: &Peer, cause: &Error) {
         if cause.kind() != ErrorKind::Disconnected {
-            report(peer.address(), cause);
+            (self.report)(peer.address(), cause);
         }
     }
 }

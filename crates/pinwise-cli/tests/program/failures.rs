@@ -27,7 +27,9 @@ fn running(line: &str) -> [Process; 2] {
     let line = format!("{line} -D 1000");
     let (server, port) = server(&line);
     let mut ends = [server, client(&line, port)];
-    ends.iter_mut().for_each(|end| end.wait_for("remote address"));
+    for end in ends.iter_mut() {
+        end.wait_for("remote address");
+    }
     ends
 }
 

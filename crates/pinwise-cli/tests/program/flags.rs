@@ -158,7 +158,9 @@ fn prove(flag: &str, proof: &Proof) {
 #[test]
 fn every_honoured_flag_has_an_effect() {
     for (flag, proofs) in HONOURED {
-        proofs.iter().for_each(|proof| prove(flag, proof));
+        for proof in proofs.iter() {
+            prove(flag, proof);
+        }
     }
 }
 

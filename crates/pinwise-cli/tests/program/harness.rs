@@ -33,7 +33,8 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn spawn(command: &mut Command) -> Self {
-        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap());
         let child = command.stderr(stderr.reopen().unwrap()).spawn().unwrap();
         Self { line: format!("{command:?}"), child, stdout, stderr }

@@ -42,7 +42,9 @@ fn ctrl_c_at_either_end_prints_what_was_measured_and_ends_both() {
         let line = format!("{test} -s 8 -n 4000000000");
         let (server, port) = server(&line);
         let mut ends = [server, client(&line, port)];
-        ends.iter_mut().for_each(|end| end.wait_for("#bytes"));
+        for end in ends.iter_mut() {
+            end.wait_for("#bytes");
+        }
         let_measure(&ends);
         ends[victim].signal(Signal::INT);
         for (index, end) in ends.iter_mut().enumerate() {

@@ -81,8 +81,8 @@ fn harmless_combinations_behave_as_in_perftest() {
 #[test]
 fn links_stand_in_and_spare_what_is_there() {
     let folder = tempfile::tempdir().unwrap();
-    let (bin, line) =
-        (folder.path().join("bin"), format!("bench links {}/bin", folder.path().display()));
+    let bin = folder.path().join("bin");
+    let line = format!("bench links {}", bin.display());
     for _ in 0..2 {
         assert_eq!(pinwise(&line).succeeds().lines().count(), 9);
     }

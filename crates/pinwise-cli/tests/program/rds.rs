@@ -165,7 +165,9 @@ fn echo_serves_others_while_a_client_does_not_read_and_drains_at_the_end() {
     echo.signal(Signal::TERM);
     pinwise_testing::until("the port to close", || TcpStream::connect((address, 18634)).is_err());
     slow.set_receive_buffer(1 << 20);
-    (0..200).for_each(|number| assert!(*slow.recv().unwrap() == [number; 5000]));
+    for number in 0..200 {
+        assert!(*slow.recv().unwrap() == [number; 5000]);
+    }
     assert_eq!(echo.status(), Some(0));
     assert_eq!(
         last_json(&echo.stdout()),

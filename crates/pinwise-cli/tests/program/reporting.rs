@@ -42,12 +42,9 @@ fn cycles_are_microseconds_times_the_counters_rate() {
     let document =
         local(&format!("read-lat -n 9 -C --json --out_json_file {}", path.display())).json();
     let file: serde_json::Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-    let [cycles, microseconds, rate] = [
-        &file["results"]["t_avg"],
-        &document["results"][0]["mean_us"],
-        &document["cycles_per_second"],
-    ]
-    .map(|number| number.as_f64().unwrap());
+    let cycles = file["results"]["t_avg"].as_f64().unwrap();
+    let microseconds = document["results"][0]["mean_us"].as_f64().unwrap();
+    let rate = document["cycles_per_second"].as_f64().unwrap();
     assert!((cycles - microseconds * rate / 1e6).abs() < 0.01, "{file} {document}");
 }
 

@@ -81,8 +81,9 @@ fn a_plan_follows_the_load_and_matches_a_trial() {
     let plan =
         |options| pinwise(&format!("plan rpc -d soft --memory 1G -c 100 --json {options}")).json();
     let charged = |plan: &Value| plan["charged_bytes"].as_u64().unwrap();
-    let (idle, busy, clients) =
-        (plan("--busy 0 --try"), plan("--busy 10"), plan("--client --busy 10"));
+    let idle = plan("--busy 0 --try");
+    let busy = plan("--busy 10");
+    let clients = plan("--client --busy 10");
     assert_eq!(charged(&idle), charged(&idle["trial"]));
     assert!(charged(&idle) < 100 * (128 << 10));
     assert!([busy, clients].iter().all(|plan| charged(plan) > 10 * 64 * (64 << 10)));

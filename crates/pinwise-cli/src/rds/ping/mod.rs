@@ -1,4 +1,7 @@
 //! `pinwise rds ping`.
+//!
+//! Only one process can own an RDS address. If another owns the source, the pings go through that
+//! process. Otherwise this one starts a node of its own, which it marks as transient.
 
 mod strays;
 
@@ -23,6 +26,7 @@ use self::strays::{History, Stray};
 use crate::{
     number,
     output::{print, remark},
+    rds::common,
     service::Common,
     signals::Signals,
 };
@@ -43,7 +47,7 @@ pub(super) struct Args {
     #[arg(short, long, value_name = "N", value_parser = number::size)]
     count: Option<u64>,
     /// From the start of one round to the next: seconds, or with `ms` or `us`
-    #[arg(short, long, value_name = "TIME", value_parser = super::time, default_value = "1")]
+    #[arg(short, long, value_name = "TIME", value_parser = number::time, default_value = "1")]
     interval: Duration,
     /// The address to send from [default: that of the route to each host]
     #[arg(short = 'I', long, value_name = "ADDR")]
@@ -52,7 +56,7 @@ pub(super) struct Args {
     #[arg(short = 'Q', long, value_name = "LIST", value_parser = number::list, default_value = "0")]
     tos: number::List,
     /// How long a round waits for its answers
-    #[arg(short = 'W', long, value_name = "TIME", value_parser = super::time, default_value = "5")]
+    #[arg(short = 'W', long, value_name = "TIME", value_parser = number::time, default_value = "5")]
     timeout: Duration,
     #[command(flatten)]
     common: Common,
@@ -88,12 +92,18 @@ impl Outcome {
     }
 }
 
+struct Owner {
+    pid: u32,
+    /// A service's address is left free while it is down, so that it can start again.
+    is_service: bool,
+}
+
 struct Pinger<'a> {
     common: &'a Common,
     /// Made once there is an address that no other process owns.
     node: Option<Node>,
-    /// The last owner of each source, and whether that is a service, whose address must be left for it.
-    owners: HashMap<IpAddr, (u32, bool)>,
+    /// The last owner of each source.
+    owners: HashMap<IpAddr, Owner>,
     /// Of each source, with the process that it last went through.
     histories: HashMap<IpAddr, (Option<u32>, History)>,
 }
@@ -107,10 +117,11 @@ impl Pinger<'_> {
         loop {
             let through = owner();
             match (through, self.owners.get(&source)) {
-                (None, Some((_, true))) => return Ok(None),
-                (Some(pid), known) if known.is_none_or(|known| known.0 != pid) => {
+                (None, Some(Owner { is_service: true, .. })) => return Ok(None),
+                (Some(pid), known) if known.is_none_or(|known| known.pid != pid) => {
                     let nodes = monitor::info(pid).unwrap_or_default();
-                    self.owners.insert(source, (pid, nodes.iter().any(|node| !node.transient)));
+                    let is_service = nodes.iter().any(|node| !node.transient);
+                    self.owners.insert(source, Owner { pid, is_service });
                 }
                 _ => {}
             }
@@ -147,7 +158,7 @@ impl Pinger<'_> {
                 Some(node) => node,
                 None => self
                     .node
-                    .insert(super::node(&self.common.open()?, NodeConfig::new().transient(true))?),
+                    .insert(common::node(&self.common.open()?, NodeConfig::new().transient(true))?),
             };
             return Ok((node.device().name().into(), node.ping(round)?));
         };
@@ -185,7 +196,9 @@ fn matrix(outcome: &Outcome, tos: &[u8]) -> String {
         };
         rows.push([row[0].host.to_string()].into_iter().chain(row.iter().map(cell)).collect());
         let failure = row.iter().find_map(|ping| ping.round_trip.as_ref().err());
-        failures.extend(failure.map(|why| format!("{}: {}\n", row[0].host, printable(why))));
+        if let Some(why) = failure {
+            failures += &format!("{}: {}\n", row[0].host, printable(why));
+        }
     }
     format!("Pings {}\n{}{failures}", outcome.origin(), columns(&rows, 1..usize::MAX))
 }
@@ -217,10 +230,10 @@ fn json_line(number: u64, outcome: &Outcome, strays: &[Stray]) -> String {
 
 /// The hosts, grouped by the address that each is pinged from.
 fn sources(args: &Args) -> Result<Vec<(SocketAddr, Vec<IpAddr>)>> {
-    let given = args.source.as_deref().map(super::host).transpose()?;
+    let given = args.source.as_deref().map(common::host).transpose()?;
     let mut groups: Vec<(SocketAddr, Vec<IpAddr>)> = Vec::new();
     for host in &args.hosts {
-        let host = super::host(host)?;
+        let host = common::host(host)?;
         let source = given.map_or_else(|| source_for(host), Ok)?;
         match groups.iter_mut().find(|(known, _)| *known == source) {
             Some((_, hosts)) => hosts.push(host.ip()),
@@ -232,7 +245,7 @@ fn sources(args: &Args) -> Result<Vec<(SocketAddr, Vec<IpAddr>)>> {
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let tos: Result<Vec<u8>, _> =
-        args.tos.0.iter().map(|tos| super::tos(&tos.to_string())).collect();
+        args.tos.0.iter().map(|tos| common::tos(&tos.to_string())).collect();
     let tos = tos.map_err(Error::invalid_input)?;
     let round = |(source, hosts): (SocketAddr, Vec<_>)| {
         (
@@ -268,14 +281,13 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
                     "warning",
                     format_args!("no round {number}: the service that owned {source} has ended"),
                 );
+                // This source's cells keep their marks.
                 marks.nth(cells - 1);
                 continue;
             };
-            outcome
-                .pings
-                .iter()
-                .zip(&mut marks)
-                .for_each(|(ping, mark)| *mark |= ping.round_trip.is_ok());
+            for (ping, mark) in outcome.pings.iter().zip(&mut marks) {
+                *mark |= ping.round_trip.is_ok();
+            }
             let strays = pinger.strays(number, &outcome);
             if args.common.json {
                 text += &json_line(number, &outcome, &strays);

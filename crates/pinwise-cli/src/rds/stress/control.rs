@@ -1,4 +1,4 @@
-//! The TCP connection on which the two ends agree, start and stop. Each word is a line of JSON.
+//! The TCP connection on which the two ends agree, start and stop. Each message is a line of JSON.
 
 use std::{
     io::{BufReader, Read, Write},
@@ -12,16 +12,16 @@ use pinwise_bench::PendingClients;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
-use super::Load;
+use super::load::Load;
 use crate::output::remark;
 
 /// How long the other end may take to connect, or over one step of starting or stopping.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_LINE: usize = 4096;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Word {
+pub(super) enum Message {
     Load(Load),
     /// Its sockets are bound.
     Ready,
@@ -38,23 +38,23 @@ fn failed(cause: impl Into<std::io::Error>) -> Error {
     Error::os("the control connection failed", cause)
 }
 
-fn broken(kind: ErrorKind, why: &str) -> Error {
+fn peer_error(kind: ErrorKind, why: &str) -> Error {
     Error::new(kind, format!("the other end {why}"))
 }
 
 /// The bytes that must still be read of a line, at least.
-fn lacks(line: &[u8]) -> usize {
+fn bytes_missing(line: &[u8]) -> usize {
     (!line.ends_with(b"\n") && line.len() < LONGEST_LINE).into()
 }
 
-fn parse(line: &[u8]) -> Result<Word> {
+fn parse(line: &[u8]) -> Result<Message> {
     match serde_json::from_slice(line) {
-        _ if !line.ends_with(b"\n") => Err(broken(ErrorKind::Protocol, "sent too long a line")),
-        Ok(Word::Failed(why)) => {
-            Err(broken(ErrorKind::Rejected, &format!("failed: {}", printable(&why))))
+        _ if !line.ends_with(b"\n") => Err(peer_error(ErrorKind::Protocol, "sent too long a line")),
+        Ok(Message::Failed(why)) => {
+            Err(peer_error(ErrorKind::Rejected, &format!("failed: {}", printable(&why))))
         }
-        Ok(word) => Ok(word),
-        Err(_) => Err(broken(ErrorKind::Protocol, "sent a line that is not understood")),
+        Ok(message) => Ok(message),
+        Err(_) => Err(peer_error(ErrorKind::Protocol, "sent a line that is not understood")),
     }
 }
 
@@ -63,8 +63,10 @@ impl Control {
         let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let connected = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)
             .and_then(|socket| {
-                source.map_or(Ok(()), |source| net::bind(&socket, &source))?;
-                sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(PATIENCE))?;
+                if let Some(source) = source {
+                    net::bind(&socket, &source)?;
+                }
+                sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(STEP_TIMEOUT))?;
                 net::connect(&socket, &peer).map(|()| socket)
             });
         let socket = connected.map_err(|errno| {
@@ -74,56 +76,59 @@ impl Control {
         Ok(Self(BufReader::new(socket.into())))
     }
 
-    /// Waits for a caller that states a load.
+    /// Waits for a client that states a load.
     pub(super) fn accept(listener: TcpListener) -> Result<(Self, Load)> {
-        let mut pending = PendingClients::new(listener, PATIENCE, lacks).map_err(failed)?;
+        let mut pending =
+            PendingClients::new(listener, STEP_TIMEOUT, bytes_missing).map_err(failed)?;
         loop {
-            let Some((caller, greeted)) = pending.poll(Duration::MAX)? else { continue };
+            let Some((client, greeted)) = pending.poll(Duration::MAX)? else { continue };
             let why = match greeted.and_then(|it| Ok((parse(&it.greeting)?, it.stream))) {
-                Ok((Word::Load(load), stream)) => {
+                Ok((Message::Load(load), stream)) => {
                     stream.set_nonblocking(false).map_err(failed)?;
                     return Ok((Self(BufReader::new(stream)), load));
                 }
-                Ok(_) => broken(ErrorKind::Protocol, "spoke out of turn"),
+                Ok(_) => peer_error(ErrorKind::Protocol, "spoke out of turn"),
                 Err(why) => why,
             };
-            remark("warning", why.context(format_args!("{caller} did not state a load")));
+            remark("warning", why.context(format_args!("{client} did not state a load")));
         }
     }
 
-    /// This end's address and the other's.
-    pub(super) fn ends(&self) -> Result<[SocketAddr; 2]> {
-        let stream = self.0.get_ref();
-        Ok([stream.local_addr().map_err(failed)?, stream.peer_addr().map_err(failed)?])
+    pub(super) fn local_addr(&self) -> Result<SocketAddr> {
+        self.0.get_ref().local_addr().map_err(failed)
     }
 
-    /// A handle to speak on while this one listens.
-    pub(super) fn speaker(&self) -> Result<Self> {
+    pub(super) fn peer_addr(&self) -> Result<SocketAddr> {
+        self.0.get_ref().peer_addr().map_err(failed)
+    }
+
+    /// A second handle, to write to while another thread reads this one.
+    pub(super) fn writer(&self) -> Result<Self> {
         Ok(Self(BufReader::new(self.0.get_ref().try_clone().map_err(failed)?)))
     }
 
-    pub(super) fn say(&mut self, word: &Word) -> Result<()> {
-        let line = format!("{}\n", serde_json::json!(word));
+    pub(super) fn send(&mut self, message: &Message) -> Result<()> {
+        let line = format!("{}\n", serde_json::json!(message));
         self.0.get_mut().write_all(line.as_bytes()).map_err(failed)
     }
 
-    /// The next word. The other end's failure is an error.
-    pub(super) fn hear(&mut self, limit: Option<Duration>) -> Result<Word> {
+    /// The next message. The other end's failure is an error.
+    pub(super) fn receive(&mut self, limit: Option<Duration>) -> Result<Message> {
         let began = Instant::now();
         let mut line = Vec::new();
-        while lacks(&line) > 0 {
+        while bytes_missing(&line) > 0 {
             let left = limit.map(|limit| limit.saturating_sub(began.elapsed()));
             let timed = self.0.get_ref().set_read_timeout(left);
             let mut byte = [0];
             match timed.and_then(|()| self.0.read(&mut byte)) {
-                Ok(0) => return Err(broken(ErrorKind::Disconnected, "has gone")),
+                Ok(0) => return Err(peer_error(ErrorKind::Disconnected, "has gone")),
                 Ok(_) => line.extend(byte),
                 Err(cause) if cause.kind() == std::io::ErrorKind::Interrupted => {}
                 Err(cause)
                     if cause.kind() == std::io::ErrorKind::WouldBlock
                         || left.is_some_and(|left| left.is_zero()) =>
                 {
-                    return Err(broken(ErrorKind::TimedOut, "did not answer in time"));
+                    return Err(peer_error(ErrorKind::TimedOut, "did not answer in time"));
                 }
                 Err(cause) => return Err(failed(cause)),
             }

@@ -4,9 +4,10 @@ use pinwise::{Budget, ByteSize, Error, ErrorKind, Pool, Result};
 use pinwise_rds::MAX_MESSAGE;
 use serde::{Deserialize, Serialize};
 
-use super::task::HEADER;
 use crate::number::{bytes, count};
 
+/// A message starts with its kind, three zeros, and its number among those of its pair of tasks.
+pub(super) const HEADER: usize = 8;
 const MOST_TASKS: u32 = 256;
 const MOST_DEPTH: u32 = 65_536;
 const MOST_RDMA: usize = 1 << 30;
@@ -29,7 +30,7 @@ pub(super) struct Load {
     #[arg(short, long, value_name = "N", value_parser = count, default_value = "1")]
     pub(super) tasks: u32,
     /// The type of service
-    #[arg(short = 'Q', long, value_parser = crate::rds::tos, default_value = "0")]
+    #[arg(short = 'Q', long, value_parser = crate::rds::common::tos, default_value = "0")]
     pub(super) tos: u8,
     /// Only this end sends requests
     #[arg(short, long)]
@@ -68,8 +69,13 @@ impl Load {
         self.rdma.saturating_mul(self.iovecs as usize)
     }
 
+    /// Whether the region of request `number` is to be read, as `-M` says.
     pub(super) fn is_read(&self, number: u32) -> bool {
-        self.mode == 1 || self.mode == 0 && number.is_multiple_of(2)
+        match self.mode {
+            0 => number.is_multiple_of(2),
+            1 => true,
+            _ => false,
+        }
     }
 
     /// The waiting end checks it too, as it comes from the network.

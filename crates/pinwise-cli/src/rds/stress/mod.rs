@@ -1,4 +1,8 @@
 //! `pinwise rds stress`.
+//!
+//! Each task has a thread and a socket, and one more thread reads the control connection. They and
+//! the signal handler report to the main thread through one channel. That thread prints the rows
+//! and decides when to stop.
 
 mod control;
 mod load;
@@ -23,14 +27,15 @@ use pinwise_rds::{NodeConfig, Socket};
 use serde_json::json;
 
 use self::{
-    control::{Control, PATIENCE, Word},
+    control::{Control, Message, STEP_TIMEOUT},
     load::Load,
     report::{HEADS, Row, Sample},
-    task::{Switches, Tally, Task},
+    task::{StopFlags, Tally, Task},
 };
 use crate::{
     number,
     output::{print, remark},
+    rds::common,
     service::DRAIN,
     signals::Signals,
 };
@@ -54,7 +59,7 @@ pub(super) struct Args {
     #[command(flatten)]
     load: Load,
     /// End after this long; 0 runs until Ctrl-C
-    #[arg(short = 'T', long, value_name = "TIME", value_parser = super::time, default_value = "0")]
+    #[arg(short = 'T', long, value_name = "TIME", value_parser = number::time, default_value = "0")]
     runtime: Duration,
     /// Run this end's threads at the lowest real-time priority, which needs CAP_SYS_NICE
     #[arg(short = 'R', long)]
@@ -78,7 +83,7 @@ pub(super) struct Args {
 
 enum Event {
     Signal,
-    Heard(Word),
+    Received(Message),
     /// A task has stopped asking, and has its answers.
     Drained,
     Failed(Error),
@@ -87,7 +92,7 @@ enum Event {
 /// The sockets of this end's tasks. Their buffers never fill, as the depth bounds what they hold.
 fn bind(device: &Device, load: &Load, mut local: SocketAddr, port: u16) -> Result<Vec<Socket>> {
     load.check(port)?;
-    let node = super::node(device, NodeConfig::new().flow_control(load.flow_control))?;
+    let node = common::node(device, NodeConfig::new().flow_control(load.flow_control))?;
     let bind = |task| {
         local.set_port(port + 1 + task as u16);
         let socket = node.bind(local)?;
@@ -100,12 +105,12 @@ fn bind(device: &Device, load: &Load, mut local: SocketAddr, port: u16) -> Resul
 }
 
 /// Notices a peer that has stopped or been cut off, which leaves the control connection open.
-struct Pulse {
+struct Liveness {
     received: u64,
     since: Instant,
 }
 
-impl Pulse {
+impl Liveness {
     fn new(now: Instant) -> Self {
         Self { received: 0, since: now }
     }
@@ -113,8 +118,8 @@ impl Pulse {
     fn check(&mut self, now: Instant, received: u64) -> Result<()> {
         if received != self.received {
             *self = Self { received, since: now };
-        } else if now - self.since > PATIENCE {
-            let message = format!("the other end has sent nothing for {PATIENCE:?}");
+        } else if now - self.since > STEP_TIMEOUT {
+            let message = format!("the other end has sent nothing for {STEP_TIMEOUT:?}");
             return Err(Error::new(ErrorKind::TimedOut, message));
         }
         Ok(())
@@ -127,7 +132,7 @@ struct Run<'a> {
     control: Control,
     events: Receiver<Event>,
     tallies: &'a [Tally],
-    switches: &'a Switches,
+    flags: &'a StopFlags,
 }
 
 impl Run<'_> {
@@ -151,11 +156,11 @@ impl Run<'_> {
         let mut last = first;
         let mut next_row = began + ROW_EVERY;
         let end = (!self.args.runtime.is_zero()).then(|| began + self.args.runtime);
-        let mut pulse = Pulse::new(began);
+        let mut liveness = Liveness::new(began);
         while end.is_none_or(|end| Instant::now() < end) {
-            pulse.check(
+            liveness.check(
                 Instant::now(),
-                self.tallies.iter().map(|it| it.heard.load(Relaxed)).sum(),
+                self.tallies.iter().map(|it| it.arrivals.load(Relaxed)).sum(),
             )?;
             let until = end.map_or(next_row, |end| end.min(next_row));
             match self.events.recv_timeout(until.saturating_duration_since(Instant::now())) {
@@ -164,31 +169,34 @@ impl Run<'_> {
                 Err(_) if Instant::now() < next_row || self.args.summary_only => {}
                 Err(_) => {
                     let now = sample();
-                    self.show(&now.since(&std::mem::replace(&mut last, now), tasks), false);
+                    self.show(&now.since(&last, tasks), false);
+                    last = now;
                 }
             }
-            next_row += ROW_EVERY * u32::from(Instant::now() >= next_row);
+            if Instant::now() >= next_row {
+                next_row += ROW_EVERY;
+            }
         }
         let summary = sample().since(&first, tasks);
-        self.switches.stop.store(true, Relaxed);
-        self.control.say(&Word::Stop)?;
-        let deadline = Instant::now() + PATIENCE;
+        self.flags.stop.store(true, Relaxed);
+        self.control.send(&Message::Stop)?;
+        let deadline = Instant::now() + STEP_TIMEOUT;
         let mut busy = tasks;
         let mut peer_is_done = false;
         while busy > 0 || !peer_is_done {
             match self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Event::Failed(error)) => return Err(error),
-                Ok(Event::Heard(Word::Done)) => peer_is_done = true,
+                Ok(Event::Received(Message::Done)) => peer_is_done = true,
                 Ok(Event::Drained) => {
                     busy -= 1;
                     if busy == 0 {
-                        self.control.say(&Word::Done)?;
+                        self.control.send(&Message::Done)?;
                     }
                 }
                 Ok(_) => {}
                 Err(_) => {
                     let message =
-                        format!("requests were still unanswered {PATIENCE:?} after the end");
+                        format!("requests were still unanswered {STEP_TIMEOUT:?} after the end");
                     return Err(Error::new(ErrorKind::TimedOut, message));
                 }
             }
@@ -198,25 +206,26 @@ impl Run<'_> {
     }
 }
 
-/// Passes the other end's words on, up to its last.
+/// Passes the other end's messages on, up to its last.
 fn listen(mut control: Control, events: &Sender<Event>) {
     loop {
-        let event = control.hear(None).map_or_else(Event::Failed, Event::Heard);
-        let is_last = !matches!(event, Event::Heard(Word::Stop));
+        let event = control.receive(None).map_or_else(Event::Failed, Event::Received);
+        let is_last = !matches!(event, Event::Received(Message::Stop));
         if events.send(event).is_err() || is_last {
             return;
         }
     }
 }
 
-fn meet(args: &Args) -> Result<(Control, Load)> {
-    let local = args.recv_addr.as_deref().map(super::host).transpose()?;
+/// Connects to the other end and states the load, or waits for the other end to do so.
+fn agree_on_load(args: &Args) -> Result<(Control, Load)> {
+    let local = args.recv_addr.as_deref().map(common::host).transpose()?;
     if let Some(peer) = &args.send_addr {
         args.load.check(args.port)?;
-        let mut peer = super::host(peer)?;
+        let mut peer = common::host(peer)?;
         peer.set_port(args.port);
         let mut control = Control::connect(local, peer)?;
-        control.say(&Word::Load(args.load.clone()))?;
+        control.send(&Message::Load(args.load.clone()))?;
         return Ok((control, args.load.clone()));
     }
     let mut local = local.unwrap_or(([0; 4], 0).into());
@@ -234,18 +243,19 @@ fn stress(
     load: &Load,
     signals: &OnceLock<Sender<Event>>,
 ) -> Result<()> {
-    let [local, peer] = control.ends()?;
-    let mut speaker = control.speaker()?;
+    let local = control.local_addr()?;
+    let peer = control.peer_addr()?;
+    let mut writer = control.writer()?;
     let sockets = bind(device, load, local, args.port)?;
-    speaker.say(&Word::Ready)?;
-    if !matches!(control.hear(Some(PATIENCE))?, Word::Ready) {
+    writer.send(&Message::Ready)?;
+    if !matches!(control.receive(Some(STEP_TIMEOUT))?, Message::Ready) {
         return Err(Error::protocol("the other end spoke out of turn"));
     }
     let (sender, events) = mpsc::channel();
-    let heard = sender.clone();
+    let control_events = sender.clone();
     let cannot_start = |cause| Error::os("cannot start a thread", cause);
     signals.get_or_init(|| sender.clone());
-    thread::Builder::new().spawn(move || listen(control, &heard)).map_err(cannot_start)?;
+    thread::Builder::new().spawn(move || listen(control, &control_events)).map_err(cannot_start)?;
     let peer = (peer.ip().to_canonical(), args.port + 1);
     if !args.json {
         print(&format!(
@@ -257,23 +267,27 @@ fn stress(
     }
 
     let tallies = Vec::from_iter(sockets.iter().map(|_| Tally::default()));
-    let switches = Switches::default();
+    let flags = StopFlags::default();
     let asks = !load.one_way || args.send_addr.is_some();
-    let mut run =
-        Run { args, device, control: speaker, events, tallies: &tallies, switches: &switches };
+    let mut run = Run { args, device, control: writer, events, tallies: &tallies, flags: &flags };
     thread::scope(|scope| {
         let started = sockets.iter().zip(&tallies).try_for_each(|(socket, tally)| {
             let task = Task { socket, load, peer, asks, trace: args.trace, tally };
             let sender = &sender;
-            let switches = &switches;
+            let flags = &flags;
             let work = move || {
-                let ended = task.run(switches, || drop(sender.send(Event::Drained)));
-                ended.unwrap_or_else(|error| drop(sender.send(Event::Failed(error))));
+                // The receiver outlives the scope, so these cannot fail.
+                let tell = |event| {
+                    let _ = sender.send(event);
+                };
+                if let Err(error) = task.run(flags, || tell(Event::Drained)) {
+                    tell(Event::Failed(error));
+                }
             };
             thread::Builder::new().spawn_scoped(scope, work).map(drop).map_err(cannot_start)
         });
         let watched = started.and_then(|()| run.watch());
-        switches.quit.store(true, Relaxed);
+        flags.quit.store(true, Relaxed);
         watched
     })?;
     if let Some(Event::Failed(error)) =
@@ -294,14 +308,18 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let signals = Arc::new(OnceLock::<Sender<Event>>::new());
     let running = signals.clone();
     Signals::watch(move || match running.get() {
-        Some(events) => drop(events.send(Event::Signal)),
+        Some(events) => {
+            let _ = events.send(Event::Signal);
+        }
         None => process::exit(0),
     })?;
-    let (control, load) = meet(args)?;
-    let mut speaker = control.speaker()?;
-    stress(args, &device, control, &load, &signals)
+    let (control, load) = agree_on_load(args)?;
+    let mut writer = control.writer()?;
+    if let Err(error) = stress(args, &device, control, &load, &signals) {
         // The other end may have gone, which is then the error.
-        .inspect_err(|error| drop(speaker.say(&Word::Failed(error.to_string()))))?;
+        let _ = writer.send(&Message::Failed(error.to_string()));
+        return Err(error);
+    }
     Ok(ExitCode::SUCCESS)
 }
 
@@ -312,9 +330,10 @@ mod tests {
     #[test]
     fn a_run_fails_once_nothing_has_come_for_too_long() {
         let began = Instant::now();
-        let mut pulse = Pulse::new(began);
-        let alive = [(29, 0), (50, 1), (79, 1), (81, 1)]
-            .map(|(at, received)| pulse.check(began + Duration::from_secs(at), received).is_ok());
+        let mut liveness = Liveness::new(began);
+        let alive = [(29, 0), (50, 1), (79, 1), (81, 1)].map(|(at, received)| {
+            liveness.check(began + Duration::from_secs(at), received).is_ok()
+        });
         assert_eq!(alive, [true, true, true, false]);
     }
 }

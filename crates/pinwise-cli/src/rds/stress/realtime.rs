@@ -1,4 +1,4 @@
-//! `-R`.
+//! `-R` of `rds stress`: real-time scheduling for this process's threads.
 
 use std::io;
 

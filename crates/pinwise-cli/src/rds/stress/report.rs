@@ -1,11 +1,12 @@
-//! rds-stress's columns.
+//! Turns the tasks' counters into rows with rds-stress's columns. It reads the clock and, with
+//! `-c`, `/proc/stat`.
 
 use std::{
-    fs,
     sync::atomic::{AtomicU64, Ordering},
     time::Instant,
 };
 
+use pinwise_base::system::CpuTicks;
 use serde::Serialize;
 
 use super::task::Tally;
@@ -17,56 +18,55 @@ pub(super) const HEADS: &str =
 #[derive(Clone, Copy)]
 pub(super) struct Sample {
     at: Instant,
-    /// In the order of [`Tally`]'s fields.
-    sums: [u64; 8],
-    /// The machine's idle and total ticks.
-    cpu: Option<[u64; 2]>,
-}
-
-fn cpu_ticks() -> Option<[u64; 2]> {
-    let stat = fs::read_to_string("/proc/stat").ok()?;
-    let ticks = Vec::from_iter(
-        stat.split_whitespace().skip(1).take(8).map_while(|it| it.parse::<u64>().ok()),
-    );
-    Some([ticks.get(3)? + ticks.get(4)?, ticks.iter().sum()])
+    sent: u64,
+    received: u64,
+    bytes: u64,
+    rdma_in: u64,
+    rdma_out: u64,
+    send_nanos: u64,
+    round_trips: u64,
+    round_trip_nanos: u64,
+    cpu: Option<CpuTicks>,
 }
 
 impl Sample {
     pub(super) fn take(tallies: &[Tally], cpu: bool) -> Self {
-        let fields: [fn(&Tally) -> &AtomicU64; 8] = [
-            |it| &it.sent,
-            |it| &it.received,
-            |it| &it.bytes,
-            |it| &it.rdma_in,
-            |it| &it.rdma_out,
-            |it| &it.send_nanos,
-            |it| &it.round_trips,
-            |it| &it.round_trip_nanos,
-        ];
-        let sums =
-            fields.map(|field| tallies.iter().map(|it| field(it).load(Ordering::Relaxed)).sum());
-        Self { at: Instant::now(), sums, cpu: cpu.then(cpu_ticks).flatten() }
+        let sum = |field: fn(&Tally) -> &AtomicU64| {
+            tallies.iter().map(|it| field(it).load(Ordering::Relaxed)).sum()
+        };
+        Self {
+            at: Instant::now(),
+            sent: sum(|it| &it.sent),
+            received: sum(|it| &it.received),
+            bytes: sum(|it| &it.bytes),
+            rdma_in: sum(|it| &it.rdma_in),
+            rdma_out: sum(|it| &it.rdma_out),
+            send_nanos: sum(|it| &it.send_nanos),
+            round_trips: sum(|it| &it.round_trips),
+            round_trip_nanos: sum(|it| &it.round_trip_nanos),
+            cpu: cpu.then(CpuTicks::now).flatten(),
+        }
     }
 
     pub(super) fn since(&self, earlier: &Self, tasks: usize) -> Row {
         let seconds = (self.at - earlier.at).as_secs_f64().max(1e-9);
-        let [sent, received, bytes, rdma_in, rdma_out, send_nanos, round_trips, round_trip_nanos] =
-            std::array::from_fn(|index| (self.sums[index] - earlier.sums[index]) as f64);
-        let cpu_percent = self.cpu.zip(earlier.cpu).map(|(now, then)| {
-            let [idle, all] = [0, 1].map(|index| now[index].saturating_sub(then[index]) as f64);
-            100.0 * (1.0 - idle / all.max(1.0))
-        });
+        let rise = |field: fn(&Self) -> u64| (field(self) - field(earlier)) as f64;
+        let sent = rise(|it| it.sent);
+        let round_trips = rise(|it| it.round_trips);
         Row {
             tasks,
             seconds,
             tx_per_second: sent / seconds,
-            rx_per_second: received / seconds,
-            bytes_per_second: bytes / seconds,
-            rdma_in_bytes_per_second: rdma_in / seconds,
-            rdma_out_bytes_per_second: rdma_out / seconds,
-            send_us: send_nanos / 1e3 / sent.max(1.0),
-            round_trip_us: round_trip_nanos / 1e3 / round_trips.max(1.0),
-            cpu_percent,
+            rx_per_second: rise(|it| it.received) / seconds,
+            bytes_per_second: rise(|it| it.bytes) / seconds,
+            rdma_in_bytes_per_second: rise(|it| it.rdma_in) / seconds,
+            rdma_out_bytes_per_second: rise(|it| it.rdma_out) / seconds,
+            send_us: rise(|it| it.send_nanos) / 1e3 / sent.max(1.0),
+            round_trip_us: rise(|it| it.round_trip_nanos) / 1e3 / round_trips.max(1.0),
+            cpu_percent: self
+                .cpu
+                .zip(earlier.cpu)
+                .and_then(|(now, then)| now.busy_percent_since(then)),
         }
     }
 }

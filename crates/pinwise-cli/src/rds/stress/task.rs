@@ -11,24 +11,25 @@ use std::{
 use pinwise::{Access, Buffer, Error, ErrorKind, Result};
 use pinwise_rds::{Datagram, LendOptions, Rdma, Region, SendOptions, Socket, Transfer};
 
-use super::{Load, control::PATIENCE};
+use super::{
+    control::STEP_TIMEOUT,
+    load::{HEADER, Load},
+};
 use crate::output::remark;
 
-/// A message starts with its kind, three zeros, and its number among those of its pair of tasks.
-pub(super) const HEADER: usize = 8;
 const REQUEST: u8 = 1;
 const ACK: u8 = 2;
-/// How often a task with nothing to read looks at the switches.
-const GLANCE: Duration = Duration::from_millis(20);
+/// How often a task with nothing to read looks at the stop flags.
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// One task's sums.
+/// One task's sums. They are aligned so that no two tasks write to the same cache line.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Tally {
     pub(super) sent: AtomicU64,
     pub(super) received: AtomicU64,
     /// With the messages that the reports leave out.
-    pub(super) heard: AtomicU64,
+    pub(super) arrivals: AtomicU64,
     pub(super) bytes: AtomicU64,
     pub(super) rdma_in: AtomicU64,
     pub(super) rdma_out: AtomicU64,
@@ -42,7 +43,7 @@ fn add(sum: &AtomicU64, more: impl TryInto<u64>) {
 }
 
 #[derive(Default)]
-pub(super) struct Switches {
+pub(super) struct StopFlags {
     /// Send no more requests.
     pub(super) stop: AtomicBool,
     /// Answer no more either.
@@ -58,7 +59,7 @@ struct Pair {
 }
 
 /// A read or write of the region of request `number`, from `offset` on.
-struct Moving {
+struct PendingTransfer {
     number: u32,
     offset: usize,
     transfer: Transfer,
@@ -70,20 +71,19 @@ fn pattern(number: u32, offset: usize) -> impl Iterator<Item = u8> {
 }
 
 fn fill(bytes: &mut [u8], number: u32, offset: usize) {
-    bytes.iter_mut().zip(pattern(number, offset)).for_each(|(byte, value)| *byte = value);
+    for (byte, value) in bytes.iter_mut().zip(pattern(number, offset)) {
+        *byte = value;
+    }
 }
 
 fn verify(bytes: &[u8], number: u32, offset: usize, what: &str) -> Result<()> {
     match bytes.iter().zip(pattern(number, offset)).position(|(&byte, value)| byte != value) {
         None => Ok(()),
-        Some(at) => {
-            Err(wrong(format!("byte {} of {what} {number} differs from the pattern", offset + at)))
-        }
+        Some(at) => Err(Error::protocol(format!(
+            "byte {} of {what} {number} differs from the pattern",
+            offset + at
+        ))),
     }
-}
-
-fn wrong(message: String) -> Error {
-    Error::protocol(message)
 }
 
 pub(super) struct Task<'a> {
@@ -98,9 +98,9 @@ pub(super) struct Task<'a> {
 
 impl Task<'_> {
     /// Runs until it is to quit. It calls `drained` once it has stopped and has all of its answers.
-    pub(super) fn run(&self, switches: &Switches, drained: impl FnOnce()) -> Result<()> {
-        self.socket.set_read_timeout(Some(GLANCE));
-        self.socket.set_write_timeout(Some(PATIENCE));
+    pub(super) fn run(&self, flags: &StopFlags, drained: impl FnOnce()) -> Result<()> {
+        self.socket.set_read_timeout(Some(STOP_CHECK_INTERVAL));
+        self.socket.set_write_timeout(Some(STEP_TIMEOUT));
         let mut pairs = Vec::from_iter((0..self.load.tasks).map(|_| Pair::default()));
         let mut scratch = vec![0; self.load.request.max(self.load.ack)];
         let mut transfers = VecDeque::new();
@@ -114,10 +114,13 @@ impl Task<'_> {
                 )?;
             }
         }
-        while !switches.quit.load(Relaxed) {
-            let stopped = switches.stop.load(Relaxed);
-            if stopped && pairs.iter().all(|pair| pair.outstanding.is_empty()) {
-                drained.take().into_iter().for_each(|drained| drained());
+        while !flags.quit.load(Relaxed) {
+            let stopped = flags.stop.load(Relaxed);
+            if stopped
+                && pairs.iter().all(|pair| pair.outstanding.is_empty())
+                && let Some(drained) = drained.take()
+            {
+                drained();
             }
             self.collect(&mut transfers, Duration::ZERO)?;
             let message = match self.socket.recv() {
@@ -130,8 +133,8 @@ impl Task<'_> {
             let Some(pair) = pairs.get_mut(index).filter(|_| from.ip() == self.peer.0) else {
                 continue;
             };
-            add(&self.tally.heard, 1);
-            // It stands behind a transfer that is not the last of its request.
+            add(&self.tally.arrivals, 1);
+            // Every transfer needs a message to follow it. All but a request's last have an empty one.
             if message.is_empty() && self.load.iovecs > 1 {
                 continue;
             }
@@ -146,7 +149,7 @@ impl Task<'_> {
                 }
             }
         }
-        self.collect(&mut transfers, GLANCE)
+        self.collect(&mut transfers, STOP_CHECK_INTERVAL)
     }
 
     fn compose<'a>(
@@ -182,7 +185,7 @@ impl Task<'_> {
         {
             let from = message.source();
             let got = message.len();
-            return Err(wrong(format!(
+            return Err(Error::protocol(format!(
                 "{name} {number} of {len} bytes was due from {from}, and another message of {got} came"
             )));
         }
@@ -191,7 +194,7 @@ impl Task<'_> {
 
     /// A buffer for a transfer, with the pattern if it is the source.
     fn buffer(&self, number: u32, part: Range<usize>, is_source: bool) -> Result<Buffer> {
-        let mut buffer = self.socket.node().pool().take_timeout(part.len(), PATIENCE)?;
+        let mut buffer = self.socket.node().pool().take_timeout(part.len(), STEP_TIMEOUT)?;
         buffer.set_len(part.len())?;
         if is_source && self.load.verify {
             fill(&mut buffer, number, part.start);
@@ -226,7 +229,7 @@ impl Task<'_> {
         pair: &mut Pair,
         request: &Datagram,
         scratch: &mut [u8],
-        transfers: &mut VecDeque<Moving>,
+        transfers: &mut VecDeque<PendingTransfer>,
     ) -> Result<()> {
         let number = pair.answered;
         let to = request.source();
@@ -250,14 +253,14 @@ impl Task<'_> {
             let transfer =
                 self.socket.send_rdma(verb(cookie, offset as u64, buffer), message, to)?;
             add(&self.tally.send_nanos, began.elapsed().as_nanos());
-            transfers.push_back(Moving { number, offset, transfer });
+            transfers.push_back(PendingTransfer { number, offset, transfer });
         }
         Ok(())
     }
 
     fn take_ack(&self, pair: &mut Pair, ack: &Datagram) -> Result<()> {
         let number = pair.asked.wrapping_sub(pair.outstanding.len() as u32);
-        let unasked = || wrong(format!("{} sent an ack for no request", ack.source()));
+        let unasked = || Error::protocol(format!("{} sent an ack for no request", ack.source()));
         let (began, region) = pair.outstanding.pop_front().ok_or_else(unasked)?;
         add(&self.tally.round_trips, 1);
         add(&self.tally.round_trip_nanos, began.elapsed().as_nanos());
@@ -268,10 +271,10 @@ impl Task<'_> {
         }
     }
 
-    /// Takes the notifications that come within `patience`, oldest first.
-    fn collect(&self, transfers: &mut VecDeque<Moving>, patience: Duration) -> Result<()> {
-        while let Some(Moving { number, offset, transfer }) = transfers.front_mut()
-            && let Ok(notification) = transfer.wait(patience)
+    /// Takes the notifications that come within `timeout`, oldest first.
+    fn collect(&self, transfers: &mut VecDeque<PendingTransfer>, timeout: Duration) -> Result<()> {
+        while let Some(PendingTransfer { number, offset, transfer }) = transfers.front_mut()
+            && let Ok(notification) = transfer.wait(timeout)
         {
             let buffer = notification.into_buffer()?;
             if self.load.verify {

@@ -24,7 +24,7 @@ use super::upstream::{NFS, READ, WRITE};
 pub(super) const CHECKED: &str = "+";
 pub(super) const LONGEST: usize = 1 << 20;
 pub(super) const ECHO_PORT: u16 = 4000;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// Requests in flight together.
 const DEPTH: usize = 4;
 
@@ -90,7 +90,7 @@ pub(super) fn rpc(device: &Device, part: &Part) -> Result<()> {
         assert!(response.results().bulk(len).unwrap() == bytes, "a wrong echo");
         Ok(())
     };
-    part.repeat(|patterns| block_on(PATIENCE, try_join_all(patterns.map(&echo))).map(drop))
+    part.repeat(|patterns| block_on(TIMEOUT, try_join_all(patterns.map(&echo))).map(drop))
 }
 
 pub(super) fn nfs(device: &Device, part: &Part) -> Result<()> {
@@ -108,13 +108,11 @@ pub(super) fn nfs(device: &Device, part: &Part) -> Result<()> {
         assert!(results.bulk(len).unwrap() == bytes, "a wrong read");
         Ok(())
     };
-    part.repeat(|patterns| {
-        block_on(PATIENCE, try_join_all(patterns.map(&write_and_read))).map(drop)
-    })
+    part.repeat(|patterns| block_on(TIMEOUT, try_join_all(patterns.map(&write_and_read))).map(drop))
 }
 
 pub(super) fn block(device: &Device, part: &Part) -> Result<()> {
-    let config = pinwise_rtrs::ClientConfig::new().timeout(PATIENCE);
+    let config = pinwise_rtrs::ClientConfig::new().timeout(TIMEOUT);
     let session = pinwise_rtrs::Client::connect(device, part.server, config)?;
     let disk = Disk::open(session, &part.slot, Mode::ReadWrite)?;
     part.repeat(|[(seed, len), ..]| {
@@ -132,8 +130,8 @@ pub(super) fn rds(device: &Device, part: &Part) -> Result<()> {
     let node = Node::start(device, NodeConfig::new().port(part.server.port()))?;
     let socket = node.bind((part.own, 0))?;
     let to = (part.server.ip(), ECHO_PORT);
-    socket.set_read_timeout(Some(PATIENCE));
-    socket.set_write_timeout(Some(PATIENCE));
+    socket.set_read_timeout(Some(TIMEOUT));
+    socket.set_write_timeout(Some(TIMEOUT));
     part.repeat(|patterns| {
         // An earlier process may have had this port.
         let mark = fastrand::u64(..).to_be_bytes();
@@ -149,5 +147,5 @@ pub(super) fn rds(device: &Device, part: &Part) -> Result<()> {
         }
         Ok(())
     })?;
-    node.shutdown(PATIENCE).map(drop)
+    node.shutdown(TIMEOUT).map(drop)
 }

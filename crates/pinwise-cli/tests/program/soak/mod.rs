@@ -35,7 +35,7 @@ const HEAP: u64 = 4 << 20;
 const LAST_QUEUE: u64 = 8 << 10;
 /// The most seconds for which a pool keeps idle memory. Only a soak that is longer waits for that to go.
 const AGEING: u64 = 60;
-const PATIENCE: Duration = Duration::from_secs(100);
+const TIMEOUT: Duration = Duration::from_secs(100);
 /// The first is left in peace.
 const CLIENTS: usize = 5;
 
@@ -222,14 +222,18 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
     drop(strangers);
     clients.extend((0..CLIENTS).map(|slot| Client::start(slot, address, false)));
     clients.iter().for_each(Client::wait_for_progress);
-    clients.iter().for_each(|client| client.process.signal(Signal::TERM));
-    clients.drain(..).for_each(|client| drop(client.process.succeeds()));
+    for client in clients.iter() {
+        client.process.signal(Signal::TERM);
+    }
+    for client in clients.drain(..) {
+        let _ = client.process.succeeds();
+    }
 
     let began = Instant::now();
     let at_last = wait_for("the server to give everything back", || {
         thread::sleep(Duration::from_millis(200));
         let now = Holding::of(&server);
-        assert!(began.elapsed() < PATIENCE, "it held {at_first:?}, and now {now:?}");
+        assert!(began.elapsed() < TIMEOUT, "it held {at_first:?}, and now {now:?}");
         let is_back = now.descriptors <= at_first.descriptors
             && now.queues <= at_first.queues + LAST_QUEUE
             && now.in_use <= at_first.in_use + kept;

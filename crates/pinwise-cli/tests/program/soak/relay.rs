@@ -68,7 +68,9 @@ impl Relay {
             for near in listener.incoming().flatten().take_while(goes_on) {
                 let Ok(far) = dial(client, server) else { return };
                 let ends = [near, far].map(Arc::new);
-                ends.iter().for_each(|end| drop(end.set_nodelay(true)));
+                for end in ends.iter() {
+                    let _ = end.set_nodelay(true);
+                }
                 state.sockets.lock().unwrap().extend(ends.clone());
                 for side in 0..2 {
                     let state = state.clone();

@@ -21,7 +21,9 @@ pub(super) fn start() -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
-        listener.incoming().flatten().for_each(|socket| drop(thread::spawn(|| serve(socket))));
+        for socket in listener.incoming().flatten() {
+            let _ = thread::spawn(|| serve(socket));
+        }
     });
     address
 }

@@ -11,7 +11,7 @@ use std::{
 use pinwise_testing::own_host;
 use rustix::{net::sockopt, process::Signal};
 
-use super::{BUDGET, HEAP, Holding, PATIENCE, seconds};
+use super::{BUDGET, HEAP, Holding, TIMEOUT, seconds};
 use crate::harness::{self, Process, pinwise, wait_for};
 
 /// The callers that may wait, and the one that ends the oldest.
@@ -73,7 +73,7 @@ fn soak(
     // The server has dealt with all earlier callers once it has hung up on this one.
     let turned_away = |mut stream: TcpStream| {
         let _ = stream.shutdown(Shutdown::Write);
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let end = stream.read_to_end(&mut Vec::new());
         assert!(end.is_ok() || end.unwrap_err().kind() != std::io::ErrorKind::WouldBlock);
     };

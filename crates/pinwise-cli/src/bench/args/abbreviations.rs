@@ -119,7 +119,7 @@ fn check_shorts(cluster: &str, command: &Command) -> Result<()> {
 
 /// Replaces each abbreviated option with its full name. What is no option of either program is left
 /// for the parser to complain of.
-pub(super) fn spell_out(words: &mut [OsString], mut command: Command) -> Result<()> {
+pub(in crate::bench) fn spell_out(words: &mut [OsString], mut command: Command) -> Result<()> {
     command.build();
     let ours: Vec<&str> = command
         .get_arguments()

@@ -1,4 +1,7 @@
 //! The flags that shape a run, by their headings in the help.
+//!
+//! The doc comments of the fields are the help. Ranges and defaults are left to
+//! `pinwise_bench::Settings`.
 
 use std::{net::IpAddr, path::PathBuf};
 
@@ -41,7 +44,7 @@ fn ip(text: &str) -> Result<IpAddr, std::net::AddrParseError> {
 }
 
 #[derive(Debug, clap::Args)]
-pub(super) struct Connection {
+pub(in crate::bench) struct Connection {
     /// The device [default: the first card with an active port]
     #[arg(short, long, visible_alias = "ib-dev", value_name = "NAME")]
     pub device: Option<String>,

@@ -1,4 +1,6 @@
 //! `--plot`: which chart a run's results make.
+//!
+//! It keeps a bounded summary of the rows, and returns SVG text. The caller writes the file.
 
 mod axis;
 mod chart;
@@ -54,7 +56,8 @@ fn merge(stretches: &[(f64, f64)]) -> Vec<(f64, f64)> {
         let start = now;
         let mut bytes = 0.0;
         for &(end, rate) in pair {
-            bytes += (end - std::mem::replace(&mut now, end)) * rate;
+            bytes += (end - now) * rate;
+            now = end;
         }
         (now, if now > start { bytes / (now - start) } else { 0.0 })
     });

@@ -1,46 +1,17 @@
-//! The command line of a test.
+//! The options of a test, and their conversion to `pinwise_bench::Options`. This module prints
+//! nothing and opens nothing.
+
+mod abbreviations;
+mod groups;
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+pub(super) use abbreviations::spell_out;
 use pinwise::{Error, Result};
 use pinwise_bench::{Kind, Options, Test};
 
-use super::flags::{Connection, Pacing, Payload, Placement, Queues, Verbs, Work, words};
+use self::groups::{Connection, Pacing, Payload, Placement, Queues, Verbs, Work, words};
 use crate::number::decimal;
-
-fn test_name() -> impl TypedValueParser<Value = Test> {
-    PossibleValuesParser::new(Test::all().map(Test::name)).try_map(|name| name.parse::<Test>())
-}
-
-#[derive(Debug, clap::Args)]
-#[command(
-    version,
-    args_conflicts_with_subcommands = true,
-    disable_help_subcommand = true,
-    override_usage = "pinwise bench <TEST> [OPTIONS] [HOST]\n       pinwise bench <COMMAND>",
-    after_long_help = "Start a test with no HOST on one machine, and then with that machine as HOST \
-                       on another. Give both ends the same options. They are perftest's, and a long \
-                       one may be cut to any prefix that is unambiguous there."
-)]
-pub(crate) struct Args {
-    #[command(subcommand)]
-    pub(super) tool: Option<Tool>,
-    /// What to measure
-    #[arg(required = true, value_parser = test_name(), ignore_case = true)]
-    pub(super) test: Option<Test>,
-    #[command(flatten)]
-    pub(super) flags: Flags,
-}
-
-// These take none of perftest's options.
-#[derive(Debug, clap::Subcommand)]
-pub(crate) enum Tool {
-    /// Make links by which this program stands in for perftest's
-    Links(super::links::Args),
-    /// Measure what the memory manager costs, in time and in bytes
-    Memory(crate::memory::Args),
-}
 
 #[derive(Debug, clap::Args)]
 #[command(args_override_self = true)]

@@ -34,7 +34,9 @@ fn style(bounded: bool) -> ProgressStyle {
 impl Bar {
     /// A bar, if standard error is a terminal.
     pub(super) fn start(monitor: Monitor) -> Option<Self> {
-        io::stderr().is_terminal().then_some(())?;
+        if !io::stderr().is_terminal() {
+            return None;
+        }
         let bar = ProgressBar::with_draw_target(Some(STEPS), ProgressDrawTarget::hidden());
         let (stop, stopped) = mpsc::channel::<()>();
         let drawn = bar.clone();

@@ -10,55 +10,45 @@ use pinwise::{Error, ErrorKind, Result};
 use pinwise_bench::{Monitor, Observer, Row, Setup, Test};
 
 use super::{
-    Flags, json::Json, local, perftest_json, plot::Plot, progress::Bar, rows::Unit, table::Table,
+    json::Json,
+    perftest_json,
+    plot::Plot,
+    progress::Bar,
+    report::{Ending, Persona, Report},
+    rows::Unit,
+    table::Table,
 };
-use crate::output::{print, remark};
-
-/// Whose name the program was called by.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Persona {
-    Pinwise,
-    /// Its output has nothing added, and standard error stays empty unless it fails.
-    Perftest,
-}
-
-/// A form of standard output.
-pub(super) trait Report {
-    fn waiting(&mut self) {}
-    fn connected(&mut self, setup: &Setup);
-    fn measured(&mut self, setup: &Setup, row: &Row);
-    fn finish(&mut self, setup: Option<&Setup>, ending: &Ending<'_>);
-}
-
-pub(super) struct Ending<'a> {
-    pub error: Option<&'a Error>,
-    /// Whether either end was stopped early.
-    pub cut_short: bool,
-    pub notes: &'a [String],
-}
+use crate::{
+    bench::args::Flags,
+    output::{cannot_write, print, remark},
+};
 
 /// Notes and held warnings beyond these are dropped.
 const MOST_NOTES: usize = 32;
 
-pub(super) struct Console<'a> {
+/// The best averages of any row so far.
+#[derive(Clone, Copy, Default)]
+struct Best {
+    bytes_per_second: f64,
+    messages_per_second: f64,
+}
+
+pub(in crate::bench) struct Console<'a> {
     flags: &'a Flags,
     persona: Persona,
-    is_child: bool,
+
     report: Box<dyn Report + 'a>,
     plot: Plot,
     bar: Option<Bar>,
     setup: Option<Setup>,
     notes: Vec<String>,
+    /// Under perftest's names these are shown only if the run fails, as scripts take anything on
+    /// standard error for a failure.
     held_warnings: Vec<Error>,
     cut_short: bool,
-    /// The best average so far, in bytes and in messages a second.
-    best: Option<[f64; 2]>,
+    best: Option<Best>,
     /// The first failure to write a file, which does not stop the run.
     unwritten: Result<()>,
-}
-
-pub(super) fn cannot_write(path: &Path, cause: std::io::Error) -> Error {
-    Error::os(format_args!("cannot write {path:?}"), cause)
 }
 
 /// Finds out now, not after a long run, that a file cannot be written. It changes nothing.
@@ -76,11 +66,11 @@ fn check_writable(path: &Path) -> Result<()> {
 }
 
 impl<'a> Console<'a> {
-    pub(super) fn new(test: Test, flags: &'a Flags, persona: Persona) -> Result<Self> {
-        Ok(Self {
+    pub(in crate::bench) fn new(test: Test, flags: &'a Flags, persona: Persona) -> Self {
+        Self {
             flags,
             persona,
-            is_child: flags.local && local::is_server()?,
+
             report: if flags.reporting.json {
                 Box::new(Json::new(test))
             } else {
@@ -94,20 +84,16 @@ impl<'a> Console<'a> {
             cut_short: false,
             best: None,
             unwritten: Ok(()),
-        })
-    }
-
-    /// Whether this is the server of `--local`, which shows nothing.
-    pub(super) fn is_child(&self) -> bool {
-        self.is_child
+        }
     }
 
     /// Whether the two ends got as far as running.
-    pub(super) fn began(&self) -> bool {
+    pub(in crate::bench) fn began(&self) -> bool {
         self.setup.is_some()
     }
 
-    pub(super) fn prepare(&mut self, monitor: Monitor) -> Result<()> {
+    /// Checks the files that will be written, and starts the progress bar.
+    pub(in crate::bench) fn prepare(&mut self, monitor: Monitor) -> Result<()> {
         let reporting = &self.flags.reporting;
         let json = reporting.perftest_json_file();
         reporting.plot.iter().chain(&json).try_for_each(|path| check_writable(path))?;
@@ -118,14 +104,19 @@ impl<'a> Console<'a> {
     }
 
     fn check_limits(&self) -> Result<()> {
-        let (Some([bytes, messages]), Some(setup)) = (self.best, &self.setup) else {
-            return Ok(());
-        };
+        let Some(best) = self.best else { return Ok(()) };
+        let Some(setup) = &self.setup else { return Ok(()) };
         let reporting = &self.flags.reporting;
         let unit = Unit::of_bandwidth(&setup.settings);
         for (limit, flag, what, found, label) in [
-            (reporting.limit_bw, "-w", "bandwidth", bytes * unit.factor, unit.label),
-            (reporting.limit_msgrate, "-y", "message rate", messages / 1e6, "Mpps"),
+            (
+                reporting.limit_bw,
+                "-w",
+                "bandwidth",
+                best.bytes_per_second * unit.factor,
+                unit.label,
+            ),
+            (reporting.limit_msgrate, "-y", "message rate", best.messages_per_second / 1e6, "Mpps"),
         ] {
             if let Some(limit) = limit.filter(|&limit| found < limit) {
                 let message =
@@ -137,9 +128,8 @@ impl<'a> Console<'a> {
     }
 
     fn draw(&mut self) -> Result<()> {
-        let (Some(path), Some(setup)) = (&self.flags.reporting.plot, &self.setup) else {
-            return Ok(());
-        };
+        let Some(path) = &self.flags.reporting.plot else { return Ok(()) };
+        let Some(setup) = &self.setup else { return Ok(()) };
         match self.plot.svg(setup)? {
             Some(svg) => return fs::write(path, svg).map_err(|cause| cannot_write(path, cause)),
             None => self.note(&format!("this end measured nothing to draw in {path:?}")),
@@ -148,17 +138,20 @@ impl<'a> Console<'a> {
     }
 
     /// Completes the output, and returns the first thing that went wrong.
-    pub(super) fn finish(&mut self, outcome: Result<()>, interrupted: bool) -> Result<()> {
-        if self.is_child {
-            return outcome;
-        }
+    pub(in crate::bench) fn finish(
+        &mut self,
+        outcome: Result<()>,
+        interrupted: bool,
+    ) -> Result<()> {
         self.bar = None;
         let outcome = outcome.and(self.check_limits()).and(self.unwritten.clone()).and(self.draw());
         let error = outcome.as_ref().err();
         let cut_short = self.cut_short || interrupted;
         self.report.finish(self.setup.as_ref(), &Ending { error, cut_short, notes: &self.notes });
         if outcome.is_err() {
-            self.held_warnings.iter().for_each(|why| remark("warning", why));
+            for why in &self.held_warnings {
+                remark("warning", why);
+            }
         }
         outcome
     }
@@ -192,9 +185,12 @@ impl Observer for Console<'_> {
     }
 
     fn measured(&mut self, row: &Row) {
-        let (Some(setup), reporting) = (&self.setup, &self.flags.reporting) else { return };
+        let Some(setup) = &self.setup else { return };
+        let reporting = &self.flags.reporting;
         // The file comes first, for a script that reads it on seeing the row.
-        if let (Some(path), Ok(())) = (reporting.perftest_json_file(), &self.unwritten) {
+        if let Some(path) = reporting.perftest_json_file()
+            && self.unwritten.is_ok()
+        {
             self.unwritten = perftest_json::write(&path, setup, reporting, row);
         }
         Bar::suspend(self.bar.as_ref(), || self.report.measured(setup, row));
@@ -204,9 +200,9 @@ impl Observer for Console<'_> {
         self.cut_short |= match row {
             Row::Latency(row) => row.cut_short,
             Row::Bandwidth(row) => {
-                let [bytes, messages] = self.best.unwrap_or_default();
-                self.best =
-                    Some([bytes.max(row.bytes_per_second), messages.max(row.messages_per_second)]);
+                let best = self.best.get_or_insert_default();
+                best.bytes_per_second = best.bytes_per_second.max(row.bytes_per_second);
+                best.messages_per_second = best.messages_per_second.max(row.messages_per_second);
                 row.cut_short
             }
         };

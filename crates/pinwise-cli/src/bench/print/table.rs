@@ -4,12 +4,11 @@ use pinwise::ByteSize;
 use pinwise_bench::{Bandwidth, Key, Kind, Length, Row, Setup, Usage, Verb};
 
 use super::{
-    args::Reporting,
-    console::{Ending, Persona, Report},
+    report::{Ending, Persona, Report},
     rows::{Columns, Unit},
     summary::{self, Entry},
 };
-use crate::output::print;
+use crate::{bench::args::Reporting, output::print};
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
@@ -44,6 +43,7 @@ fn settings(setup: &Setup) -> String {
     for (index, Entry { label, value, .. }) in summary::entries(setup).into_iter().enumerate() {
         let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         match (index, label) {
+            // These share a line with the entry before them.
             (1 | 3 | 5, _) | (_, "TOS") => {
                 text.pop();
                 let start = if label == "TOS" { " \tTOS    " } else { &format!("\t\t{label:<15}") };
@@ -193,7 +193,9 @@ impl Report for Table<'_> {
             let cut_short = ending.cut_short && !self.footer.is_empty();
             self.frame(&[&self.footer, if cut_short { stopped } else { "" }]);
         } else if setup.settings.validation_details {
-            ending.notes.iter().for_each(|note| self.frame(&[" ", note, "\n"]));
+            for note in ending.notes {
+                self.frame(&[" ", note, "\n"]);
+            }
         }
     }
 }

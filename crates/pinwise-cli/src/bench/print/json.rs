@@ -6,7 +6,7 @@ use pinwise::Error;
 use pinwise_bench::{Length, Row, Setup, Test};
 use serde_json::{Value, json};
 
-use super::console::{Ending, Report};
+use super::report::{Ending, Report};
 use crate::output::print;
 
 pub(super) struct Json {
@@ -32,7 +32,7 @@ impl Json {
 }
 
 /// Prints the document of a command line that was refused, if that asked for JSON.
-pub(super) fn refusal(words: &[OsString], error: &Error) {
+pub(in crate::bench) fn refusal(words: &[OsString], error: &Error) {
     if words.iter().any(|word| word == "--json") {
         let ending = Ending { error: Some(error), cut_short: false, notes: &[] };
         Json::after(&json!({ "test": null })).finish(None, &ending);
@@ -83,4 +83,11 @@ impl Report for Json {
         let tail = json!({ "error": error, "cut_short": ending.cut_short, "notes": ending.notes });
         print(&format!("{}],{}}}\n", self.pending, members(&tail)));
     }
+}
+
+/// As [`refusal`], for a command line that does not parse.
+pub(crate) fn usage_error(words: &[OsString], error: &clap::Error) {
+    let text = error.to_string();
+    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    refusal(words, &Error::invalid_input(cause));
 }

@@ -2,7 +2,7 @@
 
 use pinwise_bench::{Kind, Length, Row, Settings, Setup};
 
-use super::args::{Figure, Reporting};
+use crate::bench::args::{Figure, Reporting};
 
 #[derive(Clone, Copy)]
 pub(super) struct Unit {

@@ -1,4 +1,4 @@
-//! A chart as SVG.
+//! Draws one chart as SVG text. It knows nothing of benchmarks, and does no I/O.
 
 use std::error::Error;
 

@@ -1,4 +1,7 @@
 //! `--local`: the server as a child process, with the same arguments.
+//!
+//! The child says on its standard output where it listens, and on its standard error why it failed.
+//! It never outlives its parent.
 
 use std::{
     env,
@@ -11,23 +14,26 @@ use std::{
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_bench::{Monitor, Observer, Row, Setup};
-use rustix::{
-    process::{Signal, set_parent_process_death_signal},
-    thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
-};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
 
-use crate::output::print;
+use crate::{
+    output::print,
+    process::{end_with_parent, this_program, try_pin},
+};
 
 /// Set in the child, to the id of its parent.
 const PARENT: &str = "PINWISE_LOCAL_CLIENT";
-/// How long the server may take to end after a run that failed, and after one that did not.
-pub(super) const GRACE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+
+/// How long the server may take to end after the client has.
+pub(in crate::bench) fn grace(client_succeeded: bool) -> Duration {
+    Duration::from_secs(if client_succeeded { 60 } else { 1 })
+}
 
 /// Whether this process is the child. If so it now ends with its parent, however that ends.
 pub(super) fn is_server() -> Result<bool> {
     let Ok(parent) = env::var(PARENT) else { return Ok(false) };
-    set_parent_process_death_signal(Some(Signal::KILL))
-        .map_err(|cause| Error::os("cannot tie the server's life to the client's", cause))?;
+    end_with_parent()?;
+    // The parent may have ended before that took effect.
     if parent != std::os::unix::process::parent_id().to_string() {
         return Err(Error::new(
             ErrorKind::Disconnected,
@@ -52,23 +58,22 @@ impl Observer for Announcer {
     fn measured(&mut self, _: &Row) {}
 }
 
-/// The next core that is allowed, if there is one, and then this thread's own.
-fn two_cores() -> Option<[usize; 2]> {
+#[derive(Clone, Copy)]
+struct Cores {
+    server: usize,
+    client: usize,
+}
+
+/// This thread's core for the client, and the next that is allowed for the server, if there is one.
+fn two_cores() -> Option<Cores> {
     let allowed = sched_getaffinity(None).ok()?;
     let ours = sched_getcpu();
     let mut others = (ours + 1..CpuSet::MAX_CPU).chain(0..ours);
-    others.find(|&core| allowed.is_set(core)).map(|theirs| [theirs, ours])
-}
-
-/// Where pinning is forbidden the scheduler still keeps two busy processes apart.
-fn move_to(core: usize) {
-    let mut only = CpuSet::new();
-    only.set(core);
-    let _ = sched_setaffinity(None, &only);
+    others.find(|&core| allowed.is_set(core)).map(|server| Cores { server, client: ours })
 }
 
 /// Waits for the server to end, or ends it. Returns its failure, if it had one of its own.
-pub(super) fn reap(mut server: Child, grace: Duration) -> Option<Error> {
+pub(in crate::bench) fn reap(mut server: Child, grace: Duration) -> Option<Error> {
     let deadline = Instant::now() + grace;
     let status = loop {
         match server.try_wait() {
@@ -100,18 +105,22 @@ pub(super) fn with_server(
     client: impl FnOnce(SocketAddr) -> Result<()>,
 ) -> Result<()> {
     let mut words = env::args_os();
-    let mut command = Command::new(super::links::this_program()?);
+    let mut command = Command::new(this_program()?);
     std::os::unix::process::CommandExt::arg0(&mut command, words.next().unwrap_or_default());
     // The server inherits its core. Moving it later would race with its own placement.
     let cores = apart.then(two_cores).flatten();
-    cores.inspect(|&[theirs, _]| move_to(theirs));
+    if let Some(cores) = cores {
+        try_pin(None, cores.server);
+    }
     let mut server = (command.args(words).env(PARENT, process::id().to_string()))
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .map_err(|cause| Error::os("cannot start the local server", cause))?;
-    cores.inspect(|&[_, ours]| move_to(ours));
+    if let Some(cores) = cores {
+        try_pin(None, cores.client);
+    }
 
     let announced = server.stdout.take().and_then(|out| BufReader::new(out).lines().next()?.ok());
     let outcome = match announced.and_then(|line| line.parse().ok()) {
@@ -119,10 +128,10 @@ pub(super) fn with_server(
         None if monitor.is_stopped() => Ok(()),
         None => {
             let silent = Error::new(ErrorKind::System, "the local server did not listen");
-            return Err(reap(server, GRACE[0]).unwrap_or(silent));
+            return Err(reap(server, grace(false)).unwrap_or(silent));
         }
     };
-    let failure = reap(server, GRACE[usize::from(outcome.is_ok() && !monitor.is_stopped())]);
+    let failure = reap(server, grace(outcome.is_ok() && !monitor.is_stopped()));
     match (outcome, failure) {
         (Ok(()), failure) => failure.map_or(Ok(()), Err),
         // One end's failure makes the other's, as a lost connection. The cause is the one to show.

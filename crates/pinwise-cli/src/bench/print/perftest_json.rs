@@ -6,7 +6,8 @@ use pinwise::Result;
 use pinwise_bench::{Row, Setup};
 use serde_json::json;
 
-use super::{args::Reporting, console::cannot_write, rows::Columns, summary};
+use super::{rows::Columns, summary};
+use crate::{bench::args::Reporting, output::cannot_write};
 
 fn object(name: &str, members: impl Iterator<Item = (&'static str, String)>) -> String {
     let lines: Vec<_> = members.map(|(key, value)| format!("\"{key}\": {value}")).collect();
