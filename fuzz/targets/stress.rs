@@ -14,8 +14,10 @@ mod number;
 #[path = "../../crates/pinwise-cli/src/rds/stress/task.rs"]
 mod task;
 mod rds {
-    pub fn tos(_: &str) -> Result<u8, String> {
-        unreachable!("no flag is parsed")
+    pub mod common {
+        pub fn tos(_: &str) -> Result<u8, String> {
+            unreachable!("no flag is parsed")
+        }
     }
 }
 mod output {
@@ -36,9 +38,9 @@ use pinwise_rds::{Cookie, LendOptions, Node, NodeConfig, SendOptions, Socket};
 use serde_json::{Value, json};
 
 use self::{
-    control::{Control, Word},
+    control::{Control, Message},
     load::Load,
-    task::{Switches, Tally, Task},
+    task::{StopFlags, Tally, Task},
 };
 
 /// What a load is checked against.
@@ -56,7 +58,8 @@ static NODE: LazyLock<Node> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (input, node) = (&mut Input::new(bytes), &*NODE);
+    let input = &mut Input::new(bytes);
+    let node = &*NODE;
     let Some(load) = greet(input) else { return };
     match load.check(input.or(PORT.into()) as u16) {
         Ok(()) => work(node, &load, input),
@@ -76,25 +79,26 @@ fn stated(input: &mut Input) -> Value {
     }})
 }
 
-/// Has the waiting end hear a caller out, and returns the load that it was given.
+/// Has the waiting end read all that a client sends, and returns the load that it was given.
 fn greet(input: &mut Input) -> Option<Load> {
     let why = String::from_utf8_lossy(&input.bytes()).into_owned();
-    let words = [stated(input), json!("ready"), json!("stop"), json!({ "failed": why })];
-    let mut bytes = words.map(|word| format!("{word}\n")).concat().into_bytes();
+    let messages = [stated(input), json!("ready"), json!("stop"), json!({ "failed": why })];
+    let mut bytes = messages.map(|message| format!("{message}\n")).concat().into_bytes();
     input.damage(&mut bytes);
     bytes.splice(0..0, vec![b' '; if input.misbehaves() { input.size(5000) } else { 0 }]);
-    // The second caller ends the wait if the first is dropped.
+    // The second client ends the wait if the first is dropped.
     let good = format!("{}\n", stated(&mut Input::new(&[])));
-    let _callers = [&bytes, good.as_bytes()].map(|bytes| {
-        let mut caller = TcpStream::connect(LISTENER.local_addr().unwrap()).unwrap();
-        caller.write_all(bytes).and_then(|()| caller.shutdown(Shutdown::Write)).unwrap();
-        caller
+    let _clients = [&bytes, good.as_bytes()].map(|bytes| {
+        let mut client = TcpStream::connect(LISTENER.local_addr().unwrap()).unwrap();
+        client.write_all(bytes).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
+        client
     });
     let (mut control, load) = Control::accept(LISTENER.try_clone().unwrap()).unwrap();
     let is_first = LISTENER.accept().is_ok();
-    let words = std::iter::repeat_with(|| control.hear(Some(PATIENCE)));
-    let end =
-        words.inspect(|word| assert!(!matches!(word, Ok(Word::Failed(_))))).find_map(Result::err);
+    let messages = std::iter::repeat_with(|| control.receive(Some(PATIENCE)));
+    let end = messages
+        .inspect(|message| assert!(!matches!(message, Ok(Message::Failed(_)))))
+        .find_map(Result::err);
     assert_printable(&format!("{:#}", end.unwrap()));
     is_first.then_some(load)
 }
@@ -147,7 +151,7 @@ fn work(node: &Node, load: &Load, input: &mut Input) {
     let tally = Tally::default();
     let task =
         Task { socket: &socket, load, peer: (THEIRS, PORT), asks, trace: true, tally: &tally };
-    let error = task.run(&Switches::default(), || ()).unwrap_err();
+    let error = task.run(&StopFlags::default(), || ()).unwrap_err();
     assert_printable(&format!("{error:#}"));
     assert_ne!(error.kind(), ErrorKind::TimedOut, "{error}");
     let received = tally.received.into_inner();

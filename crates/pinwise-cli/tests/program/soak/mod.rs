@@ -23,7 +23,7 @@ use tempfile::TempDir;
 
 use self::{
     clients::{Part, Work},
-    relay::{Relay, Weather},
+    relay::{Fault, Relay},
 };
 use crate::harness::{Process, pinwise, wait_for};
 
@@ -110,9 +110,15 @@ impl Holding {
         let anonymous = status.split_once("RssAnon:").expect("the server has ended").1;
         let resident = anonymous.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10;
         let stat: Value = pinwise(&format!("stat {pid} --json")).json();
-        let [queues, in_use, charged, peak] = ["queues", "in_use", "charged", "peak"]
-            .map(|name| stat[format!("{name}_bytes")].as_u64().unwrap());
-        Self { descriptors, resident, queues, in_use, charged, peak }
+        let bytes = |name| stat[format!("{name}_bytes")].as_u64().unwrap();
+        Self {
+            descriptors,
+            resident,
+            queues: bytes("queues"),
+            in_use: bytes("in_use"),
+            charged: bytes("charged"),
+            peak: bytes("peak"),
+        }
     }
 }
 
@@ -178,7 +184,7 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
 
     let began = Instant::now();
     let mut random = fastrand::Rng::with_seed(1);
-    let mut strangers = Vec::new();
+    let mut noisy_sockets = Vec::new();
     let mut rounds = 0;
     let mut most_resident = 0;
     let mut checked = 0;
@@ -187,15 +193,15 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
         let client = &mut clients[slot];
         match rounds % 6 {
             0 => client.process.signal(Signal::STOP),
-            1 => client.relay.set(Weather::Silent),
+            1 => client.relay.set(Fault::Silent),
             2 => {
                 client.progress();
                 client.is_garbled = true;
-                client.relay.set(Weather::Garbling);
+                client.relay.set(Fault::Garbling);
             }
             3 => client.relay.cut(),
             4 if !client.is_garbled => {
-                client.relay.set(Weather::Clear);
+                client.relay.set(Fault::Clear);
                 client.process.signal(Signal::CONT);
             }
             _ => {
@@ -203,8 +209,8 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
                 clients.insert(slot, Client::start(slot, address, true));
             }
         }
-        strangers.push(noise(address, &mut random));
-        strangers.drain(..strangers.len().saturating_sub(20));
+        noisy_sockets.push(noise(address, &mut random));
+        noisy_sockets.drain(..noisy_sockets.len().saturating_sub(20));
         thread::sleep(Duration::from_millis(random.u64(20..150)));
         if rounds % 6 == 5 {
             clients[0].wait_for_progress();
@@ -219,14 +225,14 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
 
     // Each place is served again. An RDS server then need not wait to give up what it owes an address.
     checked += clients.drain(..).map(|client| client.progress()).sum::<usize>();
-    drop(strangers);
+    drop(noisy_sockets);
     clients.extend((0..CLIENTS).map(|slot| Client::start(slot, address, false)));
     clients.iter().for_each(Client::wait_for_progress);
-    for client in clients.iter() {
+    for client in &clients {
         client.process.signal(Signal::TERM);
     }
     for client in clients.drain(..) {
-        let _ = client.process.succeeds();
+        client.process.succeeds();
     }
 
     let began = Instant::now();

@@ -10,7 +10,7 @@ use std::{
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Weather {
+pub(super) enum Fault {
     Clear,
     /// Nothing passes, and neither end is told.
     Silent,
@@ -20,7 +20,7 @@ pub(super) enum Weather {
 }
 
 struct State {
-    weather: Mutex<Weather>,
+    weather: Mutex<Fault>,
     changed: Condvar,
     sockets: Mutex<Vec<Arc<TcpStream>>>,
 }
@@ -36,8 +36,8 @@ impl State {
         loop {
             let len = (&*from).read(&mut bytes).unwrap_or(0);
             let weather = self.weather.lock().unwrap();
-            let weather = *self.changed.wait_while(weather, |it| *it == Weather::Silent).unwrap();
-            if len > 0 && may_garble && weather == Weather::Garbling && fastrand::u8(..4) > 0 {
+            let weather = *self.changed.wait_while(weather, |it| *it == Fault::Silent).unwrap();
+            if len > 0 && may_garble && weather == Fault::Garbling && fastrand::u8(..4) > 0 {
                 bytes[fastrand::usize(..len.min(128))] = fastrand::u8(..);
             }
             if len == 0 || to.write_all(&bytes[..len]).is_err() {
@@ -61,14 +61,14 @@ impl Relay {
     pub(super) fn start(client: IpAddr, server: SocketAddr) -> Self {
         let listener = TcpListener::bind((server.ip(), 0)).unwrap();
         let (changed, sockets) = Default::default();
-        let state = Arc::new(State { weather: Weather::Clear.into(), changed, sockets });
+        let state = Arc::new(State { weather: Fault::Clear.into(), changed, sockets });
         let relay = Self { address: listener.local_addr().unwrap(), state: state.clone() };
         thread::spawn(move || {
-            let goes_on = |_: &TcpStream| *state.weather.lock().unwrap() != Weather::Ended;
+            let goes_on = |_: &TcpStream| *state.weather.lock().unwrap() != Fault::Ended;
             for near in listener.incoming().flatten().take_while(goes_on) {
                 let Ok(far) = dial(client, server) else { return };
                 let ends = [near, far].map(Arc::new);
-                for end in ends.iter() {
+                for end in &ends {
                     let _ = end.set_nodelay(true);
                 }
                 state.sockets.lock().unwrap().extend(ends.clone());
@@ -82,7 +82,7 @@ impl Relay {
         relay
     }
 
-    pub(super) fn set(&self, weather: Weather) {
+    pub(super) fn set(&self, weather: Fault) {
         *self.state.weather.lock().unwrap() = weather;
         self.state.changed.notify_all();
     }
@@ -100,7 +100,7 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.set(Weather::Ended);
+        self.set(Fault::Ended);
         self.cut();
         // This wakes the listener's thread.
         let _ = TcpStream::connect(self.address);

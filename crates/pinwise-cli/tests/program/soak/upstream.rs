@@ -22,7 +22,7 @@ pub(super) fn start() -> SocketAddr {
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
         for socket in listener.incoming().flatten() {
-            let _ = thread::spawn(|| serve(socket));
+            thread::spawn(|| serve(socket));
         }
     });
     address
