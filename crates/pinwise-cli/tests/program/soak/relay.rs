@@ -20,7 +20,7 @@ pub(super) enum Fault {
 }
 
 struct State {
-    weather: Mutex<Fault>,
+    fault: Mutex<Fault>,
     changed: Condvar,
     sockets: Mutex<Vec<Arc<TcpStream>>>,
 }
@@ -35,9 +35,9 @@ impl State {
         let mut bytes = vec![0; 64 << 10];
         loop {
             let len = (&*from).read(&mut bytes).unwrap_or(0);
-            let weather = self.weather.lock().unwrap();
-            let weather = *self.changed.wait_while(weather, |it| *it == Fault::Silent).unwrap();
-            if len > 0 && may_garble && weather == Fault::Garbling && fastrand::u8(..4) > 0 {
+            let fault = self.fault.lock().unwrap();
+            let fault = *self.changed.wait_while(fault, |it| *it == Fault::Silent).unwrap();
+            if len > 0 && may_garble && fault == Fault::Garbling && fastrand::u8(..4) > 0 {
                 bytes[fastrand::usize(..len.min(128))] = fastrand::u8(..);
             }
             if len == 0 || to.write_all(&bytes[..len]).is_err() {
@@ -60,11 +60,15 @@ impl Relay {
     /// It keeps both ends' IP addresses, as RDS demands.
     pub(super) fn start(client: IpAddr, server: SocketAddr) -> Self {
         let listener = TcpListener::bind((server.ip(), 0)).unwrap();
-        let (changed, sockets) = Default::default();
-        let state = Arc::new(State { weather: Fault::Clear.into(), changed, sockets });
+
+        let state = Arc::new(State {
+            fault: Fault::Clear.into(),
+            changed: Condvar::new(),
+            sockets: Mutex::default(),
+        });
         let relay = Self { address: listener.local_addr().unwrap(), state: state.clone() };
         thread::spawn(move || {
-            let goes_on = |_: &TcpStream| *state.weather.lock().unwrap() != Fault::Ended;
+            let goes_on = |_: &TcpStream| *state.fault.lock().unwrap() != Fault::Ended;
             for near in listener.incoming().flatten().take_while(goes_on) {
                 let Ok(far) = dial(client, server) else { return };
                 let ends = [near, far].map(Arc::new);
@@ -82,8 +86,8 @@ impl Relay {
         relay
     }
 
-    pub(super) fn set(&self, weather: Fault) {
-        *self.state.weather.lock().unwrap() = weather;
+    pub(super) fn set(&self, fault: Fault) {
+        *self.state.fault.lock().unwrap() = fault;
         self.state.changed.notify_all();
     }
 
