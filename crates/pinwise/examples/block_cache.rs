@@ -90,7 +90,9 @@ async fn serve(mut worker: Worker, cache: &mut Cache) -> Result<()> {
     loop {
         match worker.wait_tokio().await? {
             Event::Incoming(incoming) => match accept(&mut worker, &requests, incoming) {
-                Ok(connection) => drop(clients.insert(connection.id(), connection)),
+                Ok(connection) => {
+                    clients.insert(connection.id(), connection);
+                }
                 Err(error) => eprintln!("turned a client away: {error:#}"),
             },
             Event::Completed(done) if done.operation() == Operation::Receive => {
@@ -99,7 +101,9 @@ async fn serve(mut worker: Worker, cache: &mut Cache) -> Result<()> {
                     clients.remove(&client);
                 }
             }
-            Event::Closed(client, _) => drop(clients.remove(&client)),
+            Event::Closed(client, _) => {
+                clients.remove(&client);
+            }
             _ => {}
         }
     }

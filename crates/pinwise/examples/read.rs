@@ -3,7 +3,7 @@ use std::{thread, time::Duration};
 
 use pinwise::{Access, Buffer, ConnectionConfig, Device, Event, Pool, Remote, Request, Worker};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::open("soft")?;
@@ -16,10 +16,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let table = table.expose(device.domain(), Access::READ)?;
     let serving = thread::spawn(move || -> pinwise::Result<()> {
         let connection = server.create(&ConnectionConfig::new())?;
-        let incoming = server.wait_incoming(&listener, PATIENCE)?;
+        let incoming = server.wait_incoming(&listener, TIMEOUT)?;
         server.accept(incoming, &connection, &table.remote().to_bytes())?;
         // `soft` serves reads only while it is polled, so wait until the client leaves.
-        while !matches!(server.wait(PATIENCE)?, None | Some(Event::Closed(..))) {}
+        while !matches!(server.wait(TIMEOUT)?, None | Some(Event::Closed(..))) {}
         Ok(())
     });
 
@@ -29,7 +29,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let remote = Remote::from_bytes(&client.info(&connection)?.peer_data)?;
     let word = Pool::new(device.domain())?.take_zeroed(5)?;
     client.post(&connection, Request::read(word, remote.slice(6..)?))?;
-    let word = client.wait_completion(&connection, PATIENCE)?.into_buffer()?;
+    let word = client.wait_completion(&connection, TIMEOUT)?.into_buffer()?;
     println!("read {:?}", String::from_utf8_lossy(&word));
     drop(client);
     Ok(serving.join().expect("the server panicked")?)

@@ -3,7 +3,7 @@ use std::{thread, time::Duration};
 
 use pinwise::{ConnectionConfig, Device, Pool, Request, Worker};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::open("soft")?;
@@ -20,14 +20,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         client.connect(&connection, address, &[])?;
         client.wait_connected(&connection)?;
         client.post(&connection, Request::send(message))?; // gives the buffer away
-        client.wait_completion(&connection, PATIENCE)?.into_buffer() // and gets it back
+        client.wait_completion(&connection, TIMEOUT)?.into_buffer() // and gets it back
     });
 
     let connection = server.create(&ConnectionConfig::new())?;
     server.receive(&connection, pool.take(4096)?, 0)?;
-    let incoming = server.wait_incoming(&listener, PATIENCE)?;
+    let incoming = server.wait_incoming(&listener, TIMEOUT)?;
     server.accept(incoming, &connection, &[])?;
-    let received = server.wait_completion(&connection, PATIENCE)?.into_buffer()?;
+    let received = server.wait_completion(&connection, TIMEOUT)?.into_buffer()?;
     println!("received {:?}", String::from_utf8_lossy(&received));
     assert_eq!(received[..], sender.join().expect("the client panicked")?[..]);
     Ok(())

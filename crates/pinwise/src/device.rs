@@ -1,4 +1,7 @@
-//! Opening devices, and their protection domains.
+//! Opening devices, and their protection domains (PDs).
+//!
+//! Both are cheap handles to a provider's objects. Each also names the [`Owner`] that pays for what
+//! is made from it. Apart from calls to the provider, this module only reads sysfs.
 
 use std::{
     fmt,
@@ -16,10 +19,11 @@ use crate::{
     locked_memory_limit,
 };
 
-/// An open RDMA device: a card that rdma-core drives, or `soft`.
+/// An open RDMA device (`ibv_context`): a card that rdma-core drives, or `soft`.
 ///
 /// Clones share the device and its [default domain](Self::domain), and may cross threads. The
 /// device stays open while anything made from it lives.
+#[doc(alias("ibv_context", "HCA", "RNIC"))]
 #[derive(Clone)]
 pub struct Device {
     domain: Domain,
@@ -30,20 +34,22 @@ impl Device {
     /// descriptor, so about a thousand of them need a higher `ulimit -n` than the usual one.
     pub const SOFT: &str = pinwise_iwarp::NAME;
 
-    /// The names of this machine's devices, with `soft` last.
+    /// The names of this machine's devices (`ibv_get_device_list`), with `soft` last.
     ///
     /// A machine without rdma-core or kernel support has `soft` alone. But if the kernel shows a
     /// device that rdma-core cannot drive, that is an error naming what to install.
+    #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<String>> {
         let mut names = pinwise_ibverbs::list()?;
         names.push(Self::SOFT.to_owned());
         Ok(names)
     }
 
-    /// Opens the device of that name.
+    /// Opens the device of that name (`ibv_open_device`).
+    #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
         if name == Self::SOFT {
-            return Self::new(pinwise_iwarp::open()?);
+            return Self::from_provider(pinwise_iwarp::open()?);
         }
         let names = Self::list()?;
         if !names.iter().any(|known| known == name) {
@@ -53,7 +59,7 @@ impl Device {
             )
             .with_help(format!("this machine has: {}", names.join(", "))));
         }
-        Self::new(pinwise_ibverbs::open(name)?)
+        Self::from_provider(pinwise_ibverbs::open(name)?)
     }
 
     /// Opens the first card with an active port, or else the first card.
@@ -63,29 +69,25 @@ impl Device {
     pub fn open_default() -> Result<Self> {
         let mut first = None;
         for name in pinwise_ibverbs::list()? {
-            match pinwise_ibverbs::open(&name).and_then(Self::new) {
+            match pinwise_ibverbs::open(&name).and_then(Self::from_provider) {
                 Ok(device) if device.is_active() => return Ok(device),
-                other => first = first.or(Some(other)),
+                other if first.is_none() => first = Some(other),
+                _ => {}
             }
         }
         first.unwrap_or_else(|| Self::open(Self::SOFT))
     }
 
-    fn new(device: Arc<dyn verbs::Device>) -> Result<Self> {
+    /// A device over any implementation of the provider traits of `pinwise-verbs`, such as one that
+    /// wraps `soft` to inject faults in a test.
+    pub fn from_provider(device: Arc<dyn verbs::Device>) -> Result<Self> {
         let domain = Domain::new(device, Owner::fallback().clone(), true)?;
         Ok(Self { domain })
     }
 
-    /// A device over any provider, for this project's own tests. It is outside the promise of
-    /// stability, as the provider traits are.
-    #[doc(hidden)]
-    pub fn from_provider(device: Arc<dyn verbs::Device>) -> Result<Self> {
-        Self::new(device)
-    }
-
-    /// The same device and default domain, with whatever is made from the result charged to `owner`:
-    /// workers, connections, domains, arenas and registrations. A device starts out charging the
-    /// owner named `program` in the [process's budget](crate::Budget::process).
+    /// The same device and default domain, with whatever is made from the result charged to
+    /// `owner`: workers, connections, domains, arenas and registrations. A device starts out
+    /// charging the owner named `program` in the [process's budget](crate::Budget::process).
     #[must_use]
     pub fn charged_to(&self, owner: &Owner) -> Self {
         Self { domain: self.domain.charged_to(owner) }
@@ -95,7 +97,8 @@ impl Device {
         (1..=self.info().ports).any(|n| self.port(n).is_ok_and(|p| p.state == PortState::Active))
     }
 
-    /// Its name, such as `mlx5_0` or `soft`.
+    /// Its name (`ibv_get_device_name`), such as `mlx5_0` or `soft`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.info().name
     }
@@ -105,7 +108,8 @@ impl Device {
         self.raw().info()
     }
 
-    /// Its features and limits.
+    /// Its features and limits (`ibv_query_device`).
+    #[doc(alias("ibv_query_device", "ibv_device_attr"))]
     pub fn capabilities(&self) -> &Capabilities {
         self.raw().capabilities()
     }
@@ -121,30 +125,35 @@ impl Device {
         std::fs::read_to_string(path).ok()?.trim().parse().ok()
     }
 
-    /// Whether its queues count against the locked-memory limit. A card on a bus reaches them by DMA,
-    /// whereas a software device keeps them in the kernel. For this project's own crates.
-    #[doc(hidden)]
+    /// Whether its QPs and CQs count against the locked-memory limit.
+    ///
+    /// A card on a bus reaches its queues by DMA, so they are pinned. rxe and siw keep theirs in
+    /// the kernel. The budget counts only MRs against that limit, so leave room for queues where
+    /// this is true.
     pub fn pins_queues(&self) -> bool {
         let driver = format!("/sys/class/infiniband/{}/device/driver", self.name());
         self.supports(Features::PINS_MEMORY) && std::path::Path::new(&driver).exists()
     }
 
-    /// The present state of a port. Ports count from 1.
+    /// The present state of a port (`ibv_query_port`). Ports count from 1.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         self.raw().port(number)
     }
 
-    /// The valid entries of a port's GID table.
+    /// The valid entries of a port's GID table (`ibv_query_gid`).
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_table"))]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         self.raw().gids(port)
     }
 
-    /// The protection domain that connections use unless they are given another.
+    /// The default PD, which connections use unless they are given another.
     pub fn domain(&self) -> &Domain {
         &self.domain
     }
 
-    /// Makes a protection domain, to keep one peer's memory out of the others' reach.
+    /// Makes a PD (`ibv_alloc_pd`), to keep one peer's memory out of the others' reach.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn create_domain(&self) -> Result<Domain> {
         self.domain.attach(&self.domain.owner)?;
         Domain::new(self.raw().clone(), self.domain.owner.clone(), false)
@@ -178,11 +187,12 @@ impl fmt::Debug for Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct DomainId(NonZeroU64);
 
-/// A protection domain: the scope within which keys work.
+/// A protection domain (PD): the scope within which lkeys and rkeys work.
 ///
 /// Memory must be registered with a connection's domain to be posted on it. A peer that learns the
-/// key of [`Exposed`](crate::Exposed) memory can use it on any connection of that domain, and on no
-/// other.
+/// rkey of [`Exposed`](crate::Exposed) memory can use it on any connection of that domain, and on
+/// no other.
+#[doc(alias("PD", "ibv_pd"))]
 #[derive(Clone)]
 pub struct Domain {
     id: DomainId,
@@ -218,16 +228,16 @@ impl Domain {
         &self.owner
     }
 
-    /// How many more bytes could be mapped and registered with it now, without any idle memory being
-    /// freed. That is what its owner has [available](Owner::available), and on a device that pins no more
-    /// than the locked-memory limit leaves. Pace a service by this.
+    /// How many more bytes could be mapped and registered with it now, without any idle memory
+    /// being freed. That is what its owner has [available](Owner::available), and on a device that
+    /// pins no more than the locked-memory limit leaves. Pace a service by this.
     pub fn available(&self) -> usize {
         self.owner.available().min(self.lockable())
     }
 
-    /// How many more bytes the locked-memory limit lets its owner register with it. For this project's own
-    /// crates.
-    #[doc(hidden)]
+    /// How many more bytes the locked-memory limit lets its owner register with it now, whatever
+    /// the budget has left. On a device that pins nothing it is `usize::MAX`.
+    #[doc(alias("RLIMIT_MEMLOCK", "memlock"))]
     pub fn lockable(&self) -> usize {
         if self.supports(Features::PINS_MEMORY) { self.owner.lockable() } else { usize::MAX }
     }

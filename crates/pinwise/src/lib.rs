@@ -7,6 +7,21 @@
 //! | [`Pool`] | take and return registered buffers of any size, with no system call |
 //! | [`Arena`] | cut many buffers from one mapping, of base or huge pages |
 //! | [`Worker`] | make connections, post [`Request`]s and take [`Event`]s, on one thread |
+//! # If you know verbs
+//!
+//! The search box also finds the names of libibverbs and librdmacm, such as `ibv_reg_mr`.
+//!
+//! | Verbs | Here |
+//! |---|---|
+//! | Device context, PD | [`Device`], [`Domain`] |
+//! | QP, SRQ | [`Connection`], [`SharedReceives`] |
+//! | CQs and their completion channel | A [`Worker`], which makes and sizes them |
+//! | MR with local access | A registered [`Buffer`] or [`Frozen`], usually from a [`Pool`] |
+//! | MR with remote access | [`Exposed`] |
+//! | Remote address and rkey | [`Remote`] |
+//! | Type-2 MW, type-1 MW | [`Loan`], [`Window`] |
+//! | Work request, `wr_id`, SGE | [`Request`], its tag, a segment |
+//! | Work completion (CQE) | [`Completion`] |
 //!
 //! # Which crate
 //!
@@ -38,14 +53,15 @@
 //!
 //! # Errors
 //!
-//! Every failure is an [`Error`], whose [kind](ErrorKind) says whether trying again can help. A call
-//! that would have taken memory hands it back in a [`Refused`], which `?` turns into the error.
+//! Every failure is an [`Error`], whose [kind](ErrorKind) says whether trying again can help. A
+//! call that would have taken memory hands it back in a [`Refused`], which `?` turns into the
+//! error.
 //!
 //! # Stability
 //!
-//! A program that follows the README, the manual or the examples of a release keeps working in later
-//! ones. It is broken only where users gain, with the upgrade step in `CHANGELOG.md`. Everything else
-//! may change.
+//! A program that follows the README, the manual or the examples of a release keeps working in
+//! later ones. It is broken only where users gain, with the upgrade step in `CHANGELOG.md`.
+//! Everything else may change.
 //!
 //! # Example
 //!

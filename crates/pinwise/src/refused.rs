@@ -1,4 +1,7 @@
 //! An error that hands the caller's memory back.
+//!
+//! Calls that take a buffer by value return this, so that a refusal loses nothing. It is a plain
+//! value.
 
 use std::fmt;
 
@@ -16,7 +19,7 @@ pub struct Refused<T> {
 }
 
 impl<T> Refused<T> {
-    /// From its fields.
+    /// A refusal that hands `value` back.
     pub fn new(error: Error, value: T) -> Self {
         Self { error, value }
     }

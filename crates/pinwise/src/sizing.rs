@@ -1,11 +1,13 @@
 //! Queue sizes, derived from what a protocol does and never from what the device allows.
+//!
+//! This is arithmetic alone: it asks no device and charges nothing.
 
 use std::fmt;
 
-/// What a protocol asks of one connection's queues, and why.
+/// Queue sizing (`ibv_qp_cap`): what a protocol asks of one QP, and why.
 ///
-/// Give it to [`ConnectionConfig::demand`](crate::ConnectionConfig::demand). It prints as a table of
-/// the sizes with their reasons.
+/// Give it to [`ConnectionConfig::demand`](crate::ConnectionConfig::demand). It prints as a table
+/// of the sizes with their reasons.
 ///
 /// ```
 /// let demand = pinwise::Demand::new(128)
@@ -22,6 +24,7 @@ use std::fmt;
 ///      completion entries  386 = one for each of those"
 /// );
 /// ```
+#[doc(alias = "ibv_qp_cap")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Demand {
@@ -32,7 +35,9 @@ pub struct Demand {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Needs {
+    /// Work requests for each operation, with their reasons.
     each: Vec<(&'static str, u32)>,
+    /// Work requests for the whole connection.
     extra: Vec<(&'static str, u32)>,
 }
 

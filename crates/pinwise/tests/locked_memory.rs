@@ -2,6 +2,7 @@
 //! process's, so these tests have a program to themselves, and take turns.
 
 use std::{
+    io::{Write, stderr},
     sync::{Mutex, MutexGuard},
     time::Duration,
 };
@@ -29,9 +30,8 @@ fn limited() -> Option<MutexGuard<'static, ()>> {
     set_capabilities(None, sets).unwrap();
     let limit = Rlimit { current: Some(8 * UNIT as u64), ..getrlimit(Resource::Memlock) };
     if setrlimit(Resource::Memlock, limit).is_err() || locked_memory_limit() != Some(8 * UNIT) {
-        use std::io::Write;
-        writeln!(std::io::stderr(), "\nskipped a test: cannot set the locked-memory limit")
-            .unwrap();
+        // Past the harness's capture.
+        stderr().write_all(b"\nskipped a test: cannot set the locked-memory limit\n").unwrap();
         return None;
     }
     Some(turn)

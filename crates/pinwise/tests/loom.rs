@@ -1,13 +1,13 @@
-//! The interleavings of threads on a slot's count and a pool's stock, whose source is compiled here
+//! The interleavings of threads on a slot's count and a pool's free lists, whose source is compiled here
 //! over loom's types.
 
 #[path = "../src/memory/count.rs"]
 mod count;
-#[path = "../src/memory/pool/front.rs"]
-mod front;
 #[allow(dead_code)]
-#[path = "../src/memory/pool/stock.rs"]
-mod stock;
+#[path = "../src/memory/pool/free_list.rs"]
+mod free_list;
+#[path = "../src/memory/pool/one_slot.rs"]
+mod one_slot;
 
 mod sync {
     pub(super) use loom::{
@@ -27,9 +27,9 @@ use std::{
 };
 
 use count::Count;
-use front::Word;
+use free_list::{Linked, ShardedFreeList, Tier};
 use loom::{cell::Cell, sync::atomic::AtomicBool, thread};
-use stock::{Link, Stock, Tier};
+use one_slot::ThinPointer;
 
 const BOTH: &[Tier] = &[Tier::Active, Tier::Spare];
 
@@ -48,18 +48,18 @@ struct Node {
 
 type Item = Box<Node>;
 
-impl Word for Item {
-    fn into_word(self) -> NonNull<()> {
+impl ThinPointer for Item {
+    fn into_raw(self) -> NonNull<()> {
         NonNull::from(Box::leak(self)).cast()
     }
 
-    unsafe fn from_word(word: NonNull<()>) -> Self {
+    unsafe fn from_raw(pointer: NonNull<()>) -> Self {
         // SAFETY: the caller's promise.
-        unsafe { Box::from_raw(word.cast().as_ptr()) }
+        unsafe { Box::from_raw(pointer.cast().as_ptr()) }
     }
 }
 
-impl Link for Item {
+impl Linked for Item {
     fn link(&mut self) -> &mut Option<Self> {
         &mut self.next
     }
@@ -69,53 +69,63 @@ fn item() -> Item {
     Box::new(Node { next: None, uses: Cell::new(0) })
 }
 
-/// Two rows of one class with open fronts, and `count` items in `row`.
-fn stocked(row: usize, count: usize) -> Arc<Stock<Item>> {
-    let stock = Stock::new(2, 1);
-    (0..count).for_each(|_| stock.claim_near(row, 0).push(Tier::Active, item()));
-    (0..2).for_each(|row| stock.claim_near(row, 0).open_front());
-    Arc::new(stock)
+/// Two shards of one class with open caches, and `count` items in `shard`.
+fn filled(shard: usize, count: usize) -> Arc<ShardedFreeList<Item>> {
+    let free_lists = ShardedFreeList::new(2, 1);
+    for _ in 0..count {
+        free_lists.lock_near(shard, 0).push(Tier::Active, item());
+    }
+    for shard in 0..2 {
+        free_lists.lock_near(shard, 0).open_one_slot();
+    }
+    Arc::new(free_lists)
 }
 
-/// Gives as a pool does, and returns what `flag` showed under the claim, if that was needed.
-fn give(stock: &Stock<Item>, row: usize, item: Item, flag: impl Fn() -> bool) -> bool {
-    let Err(item) = stock.front(row, 0).unwrap().put(item) else { return false };
-    let mut shelf = stock.claim_near(row, 0);
+/// Gives as a pool does, and returns what `flag` showed under the lock, if that was needed.
+fn give(
+    free_lists: &ShardedFreeList<Item>,
+    shard: usize,
+    item: Item,
+    flag: impl Fn() -> bool,
+) -> bool {
+    let Err(item) = free_lists.one_slot(shard, 0).unwrap().put(item) else { return false };
+    let mut list = free_lists.lock_near(shard, 0);
     let seen = flag();
     if !seen {
-        shelf.open_front();
+        list.open_one_slot();
     }
-    shelf.push(Tier::Active, item);
+    list.push(Tier::Active, item);
     seen
 }
 
 /// Takes an item if that needs no waiting, uses it and gives it back. Returns the number of uses.
-fn borrow(stock: &Stock<Item>, row: usize) -> u32 {
-    let near = stock.front(row, 0).unwrap().take().or_else(|| stock.take_near(row, 0));
-    let taken = near.or_else(|| stock.take_far(row, 0, Tier::Active));
+fn borrow(free_lists: &ShardedFreeList<Item>, shard: usize) -> u32 {
+    let near =
+        free_lists.one_slot(shard, 0).unwrap().take().or_else(|| free_lists.take_near(shard, 0));
+    let taken = near.or_else(|| free_lists.take_far(shard, 0, Tier::Active));
     let Some(item) = taken else { return 0 };
     item.uses.set(item.uses.get() + 1);
-    give(stock, row, item, || false);
+    give(free_lists, shard, item, || false);
     1
 }
 
 fn beside<T: 'static>(
-    stock: &Arc<Stock<Item>>,
-    work: impl FnOnce(&Stock<Item>) -> T + 'static,
+    free_lists: &Arc<ShardedFreeList<Item>>,
+    work: impl FnOnce(&ShardedFreeList<Item>) -> T + 'static,
 ) -> thread::JoinHandle<T> {
-    let stock = stock.clone();
-    thread::spawn(move || work(&stock))
+    let free_lists = free_lists.clone();
+    thread::spawn(move || work(&free_lists))
 }
 
 #[test]
 fn no_item_is_lost_or_held_twice() {
-    for (their_row, count) in [(0, 1), (1, 1), (1, 3)] {
+    for (their_shard, count) in [(0, 1), (1, 1), (1, 3)] {
         model(move || {
-            let stock = stocked(0, count);
-            let other = beside(&stock, move |stock| borrow(stock, their_row));
-            let uses = borrow(&stock, 0) + other.join().unwrap();
-            assert_eq!(stock.idle(0), count);
-            let items = stock.withdraw(0, BOTH);
+            let free_lists = filled(0, count);
+            let other = beside(&free_lists, move |free_lists| borrow(free_lists, their_shard));
+            let uses = borrow(&free_lists, 0) + other.join().unwrap();
+            assert_eq!(free_lists.idle(0), count);
+            let items = free_lists.withdraw(0, BOTH);
             assert_eq!(items.len(), count);
             assert_eq!(items.iter().map(|item| item.uses.get()).sum::<u32>(), uses);
         });
@@ -123,13 +133,18 @@ fn no_item_is_lost_or_held_twice() {
 }
 
 #[test]
-fn items_that_move_between_rows_are_never_missed() {
+fn items_that_move_between_shards_are_never_missed() {
     for from in [0, 1] {
         model(move || {
-            let stock = stocked(from, 3);
-            let other = beside(&stock, move |stock| stock.take_far(1 - from, 0, Tier::Active));
-            assert!(stock.take_surely(0).is_some() && stock.take_surely(0).is_some());
-            assert_eq!(usize::from(other.join().unwrap().is_some()) + stock.idle(0), 1);
+            let free_lists = filled(from, 3);
+            let other = beside(&free_lists, move |free_lists| {
+                free_lists.take_far(1 - from, 0, Tier::Active)
+            });
+            assert!(
+                free_lists.take_exhaustively(0).is_some()
+                    && free_lists.take_exhaustively(0).is_some()
+            );
+            assert_eq!(usize::from(other.join().unwrap().is_some()) + free_lists.idle(0), 1);
         });
     }
 }
@@ -137,21 +152,21 @@ fn items_that_move_between_rows_are_never_missed() {
 /// Closing a pool and waiting for a buffer both rest on this, with relaxed flags.
 #[test]
 fn a_giver_sees_the_flag_or_its_item_is_found() {
-    let searches: [fn(&Stock<Item>) -> usize; 2] = [
-        |stock| (0..2).filter_map(|_| stock.take_surely(0)).count(),
-        |stock| stock.withdraw(0, BOTH).len(),
+    let searches: [fn(&ShardedFreeList<Item>) -> usize; 2] = [
+        |free_lists| (0..2).filter_map(|_| free_lists.take_exhaustively(0)).count(),
+        |free_lists| free_lists.withdraw(0, BOTH).len(),
     ];
-    for (search, row) in searches.into_iter().flat_map(|search| [(search, 0), (search, 1)]) {
+    for (search, shard) in searches.into_iter().flat_map(|search| [(search, 0), (search, 1)]) {
         model(move || {
-            let stock = stocked(0, 0);
+            let free_lists = filled(0, 0);
             let flag = Arc::new(AtomicBool::new(false));
             let theirs = flag.clone();
-            // The second would find the front open if the first had opened it wrongly.
-            let giver = beside(&stock, move |stock| {
-                (0..2).filter(|_| give(stock, row, item(), || theirs.load(Relaxed))).count()
+            // The second would find the cache open if the first had opened it wrongly.
+            let giver = beside(&free_lists, move |free_lists| {
+                (0..2).filter(|_| give(free_lists, shard, item(), || theirs.load(Relaxed))).count()
             });
             flag.store(true, Relaxed);
-            let found = search(&stock);
+            let found = search(&free_lists);
             assert!(giver.join().unwrap() + found >= 2);
         });
     }
@@ -178,8 +193,12 @@ fn share(slot: &Rc<Slot>, clones: usize) -> thread::JoinHandle<()> {
     slot.count.add();
     let slot = slot.clone();
     thread::spawn(move || {
-        (0..clones).for_each(|_| slot.count.add());
-        (0..=clones).for_each(|_| slot.read_and_drop());
+        for _ in 0..clones {
+            slot.count.add();
+        }
+        for _ in 0..=clones {
+            slot.read_and_drop();
+        }
     })
 }
 
@@ -194,7 +213,9 @@ fn a_slot_is_recycled_or_thawed_once_and_after_every_reader() {
             } else {
                 slot.read_and_drop();
             }
-            others.into_iter().for_each(|other| other.join().unwrap());
+            for other in others {
+                other.join().unwrap();
+            }
             assert_eq!(slot.bytes.get(), 1);
         });
     }

@@ -37,10 +37,12 @@ fn connect(device: &Device, crc: bool) -> [End; 2] {
     // No time-out may be what ends a connection.
     let config = ConnectionConfig::new().crc(crc).peer_timeout(Duration::from_secs(3600));
     let config = config.inline(Inline::UpTo(64));
-    let [mut owner, mut peer] = [(); 2].map(|()| {
+    let new_end = || {
         let mut worker = Worker::new(device).unwrap();
         End { connection: worker.create(&config).unwrap(), worker }
-    });
+    };
+    let mut owner = new_end();
+    let mut peer = new_end();
     let listener = owner.worker.listen(any_port()).unwrap();
     peer.worker.connect(&peer.connection, listener.local_addr(), &[]).unwrap();
     let mut connected = 0;

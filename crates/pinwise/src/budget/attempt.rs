@@ -2,15 +2,18 @@
 //!
 //! An attempt that fails gives back what it took on the way. If that woke the other waiters, they
 //! would wake each other for ever. So wake-ups are held back while it runs, and this record says at
-//! its end whether it freed anything that it had not taken. It also shows when the steps of an attempt
-//! can never fit together, although each one alone could.
+//! its end whether it freed anything that it had not taken. It also shows when the steps of an
+//! attempt can never fit together, although each one alone could.
+//!
+//! An attempt is one call of the closure that is given to `Budget::wait_timeout` or `wait_async`.
+//! All state here is thread-local.
 
 use std::cell::{Cell, RefCell};
 
-use super::{Budget, Owner, books::Ceiling, waiting::Counts};
+use super::{Budget, Owner, accounts::Ceiling, waiting::Counts};
 
 thread_local! {
-    /// How many records there are. This spares the hot path the list.
+    /// The length of `RECORDS`. The hot path reads this, which is cheaper than borrowing the list.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     /// One for each budget whose attempt this thread is in, the outermost first.
     static RECORDS: RefCell<Vec<Record>> = const { RefCell::new(Vec::new()) };
@@ -48,11 +51,11 @@ pub(super) struct Watched {
 pub(super) struct Record {
     /// The waiter's own budget, then those whose locked memory it waits for.
     pub(super) watched: Vec<Watched>,
-    /// By the owner's place in the books: how many more were taken than given back.
+    /// By the owner's account index: how many more were taken than given back.
     balance: Vec<(usize, Item, isize)>,
     /// The owner that was refused last, and what its limits could ever leave beside that request.
     slack: Option<(usize, Ceiling)>,
-    /// What the attempt held when it was refused was more than that.
+    /// What the attempt held when it was refused exceeds `slack`, so no wait can help it.
     pub(super) is_hopeless: bool,
 }
 
@@ -80,6 +83,7 @@ impl Record {
     fn give_back(&mut self, owner: usize, item: Item) {
         let count = self.count(owner, item);
         let was_taken = *count > 0;
+        // Freeing idle memory is no news to other waiters, who could have freed it themselves.
         if was_taken || !RELEASING.get() {
             *count -= 1;
         }

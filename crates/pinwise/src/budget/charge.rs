@@ -1,11 +1,14 @@
 //! What things cost, and the receipt that an owner holds for them.
+//!
+//! A [`Charge`] refunds its owner when dropped. That takes the budget's lock and wakes waiters, so
+//! drop one with no lock held that they might need.
 
 use std::fmt;
 
 use super::{
     Owner,
+    accounts::Addition,
     attempt::{self, Item},
-    books::Addition,
 };
 use crate::{ByteSize, Result};
 
@@ -58,7 +61,7 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// How many.
+    /// How many bytes it stands for.
     pub fn bytes(&self) -> usize {
         self.cost.charged()
     }
@@ -102,6 +105,8 @@ impl Charge {
         drop(self.split(bytes));
     }
 
+    /// Changes what the receipt says, and tells a running attempt. The account is the caller's to
+    /// change.
     fn replace(&mut self, cost: Cost) {
         if self.cost != Cost::default() {
             attempt::given_back(&self.owner, self.cost.item());

@@ -1,4 +1,7 @@
 //! A budget's figures, as a report.
+//!
+//! The counters are relaxed atomics, which any thread adds to. Only taking a snapshot locks the
+//! accounts.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -47,7 +50,8 @@ pub struct Usage {
     /// Send, receive and completion queues when full, by the provider's estimate. Also workers and
     /// listeners, and the records of windows, loans and arenas' buffers.
     pub queues: usize,
-    /// Memory that was handed over and registered, pools' own records, and the program's own [charges](crate::Owner::charge).
+    /// Memory that was handed over and registered, pools' own records, and the program's own
+    /// [charges](crate::Owner::charge).
     pub other: usize,
     /// The part of `mapped` that is handed out as buffers, by their capacity.
     pub in_use: usize,
@@ -55,8 +59,8 @@ pub struct Usage {
     pub huge_pages: usize,
     /// Known to a device: each registration, rounded out to whole pages.
     pub registered: usize,
-    /// What the kernel counts in `VmPin`: the registrations that pin. `soft` pins nothing. Most cards
-    /// also pin their queues, which `VmPin` counts and this does not.
+    /// What the kernel counts in `VmPin`: the registrations that pin. `soft` pins nothing. Most
+    /// cards also pin their queues, which `VmPin` counts and this does not.
     pub pinned: usize,
 }
 
@@ -103,8 +107,8 @@ macro_rules! counters {
             InUse,
         }
 
-        impl Tallies {
-            fn counters(&self) -> Counters {
+        impl AtomicCounters {
+            fn read(&self) -> Counters {
                 Counters { $($field: self.get(Counter::$variant),)* }
             }
         }
@@ -114,13 +118,15 @@ macro_rules! counters {
 counters! {
     /// Mappings made.
     Mappings mappings,
-    /// Registrations made.
+    /// MRs registered.
     Registrations registrations,
     /// Charges that the budget, a cap or the locked-memory limit refused.
     Refusals refusals,
-    /// Buffers that no class of a pool served, and that were mapped and registered "the hard way".
+    /// Oversize allocations: buffers above every class of their pool, each mapped and registered by
+    /// itself.
+#[doc(alias = "oversize_allocations")]
     HardWayCalls hard_way_calls,
-    /// The bytes that were asked for in those.
+    /// The bytes that were asked for in oversize allocations.
     HardWayBytes hard_way_bytes,
     /// Regions that a cache had ready.
     CacheHits cache_hits,
@@ -134,15 +140,15 @@ counters! {
     WindowLoans window_loans,
     /// Loans that took a registration of their own.
     RegistrationLoans registration_loans,
-    /// Loans for which no window was in stock.
+    /// Loans for which no idle window was ready, so that one was allocated.
     WindowMisses window_misses,
 }
 
 /// One owner's counts, which need no lock.
 #[derive(Default)]
-pub(super) struct Tallies([AtomicU64; Counter::InUse as usize + 1]);
+pub(super) struct AtomicCounters([AtomicU64; Counter::InUse as usize + 1]);
 
-impl Tallies {
+impl AtomicCounters {
     #[inline]
     pub(super) fn add(&self, counter: Counter, amount: u64) {
         self.0[counter as usize].fetch_add(amount, Ordering::Relaxed);
@@ -159,35 +165,38 @@ impl Tallies {
     }
 }
 
-pub(super) fn draw_up(budget: &Budget) -> Ledger {
-    // Taken first, since a live holder keeps its owner's place in the books from being used again.
+pub(super) fn snapshot(budget: &Budget) -> Ledger {
+    // Taken first, since a live holder keeps its owner's account index from being used again.
     let holders = budget.holders();
-    let books = budget.books();
-    let limit = books.limit;
-    let peak = books.peak;
-    let mut counters = books.past.counters();
+    let accounts = budget.accounts();
+    let limit = accounts.limit;
+    let peak = accounts.peak;
+    let mut counters = accounts.past.read();
     let mut cost = Cost::default();
-    let mut owners: slab::Slab<_> = (books.accounts.iter())
+    let mut owners: slab::Slab<_> = (accounts.by_index.iter())
         .map(|(index, account)| {
             cost = cost.combine(account.held, usize::saturating_add);
             let report = OwnerReport {
                 name: account.name.clone(),
                 reserve: account.reserve,
                 cap: (account.cap != usize::MAX).then_some(account.cap),
-                usage: Usage::of(account.held, account.tallies.get(Counter::InUse) as usize),
-                counters: account.tallies.counters(),
+                usage: Usage::of(account.held, account.counters.get(Counter::InUse) as usize),
+                counters: account.counters.read(),
             };
             (index, report)
         })
         .collect();
-    drop(books);
+    drop(accounts);
+    // Only now that the accounts are unlocked, as a holder takes a lock of its own.
     for (index, holder) in &holders {
         if let Some(owner) = owners.get_mut(*index) {
             owner.usage.in_use += holder.in_use();
         }
     }
     let owners: Vec<_> = owners.drain().collect();
-    owners.iter().for_each(|owner| counters.absorb(&owner.counters));
+    for owner in &owners {
+        counters.absorb(&owner.counters);
+    }
     let total = Usage::of(cost, owners.iter().map(|owner| owner.usage.in_use).sum());
     Ledger { limit, peak, total, counters, owners }
 }

@@ -1,4 +1,6 @@
 //! What the machine and the cgroup allow this process.
+//!
+//! It reads `/proc` and the cgroup file system at each call, and keeps no state.
 
 use std::{fs, path::Path};
 

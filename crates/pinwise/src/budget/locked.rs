@@ -9,23 +9,23 @@ pub use pinwise_base::system::locked_memory_limit;
 
 use crate::ByteSize;
 
-/// Taken after a budget's books, and only when pins or reserves change.
+/// Taken after a budget's accounts, and only when pins or reserves change.
 pub(super) static LOCKED: Mutex<Locked> = Mutex::new(Locked::NONE);
 
-/// One owner's part.
+/// What one owner pins, and what it has reserved of the limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Stake {
+pub(super) struct LockedUse {
     pub(super) pinned: usize,
     pub(super) reserve: usize,
 }
 
-impl Stake {
+impl LockedUse {
     fn committed(self) -> usize {
         self.pinned.max(self.reserve)
     }
 }
 
-/// The sums of all stakes. They are wide because each budget may reserve up to `usize::MAX`.
+/// The sums over all owners. They are wide because each budget may reserve up to `usize::MAX`.
 ///
 /// `committed` can be above the limit, as when the limit was lowered after reserves were made.
 #[derive(Clone, Copy, Debug)]
@@ -43,26 +43,31 @@ fn left(limit: usize, used: u128) -> usize {
 impl Locked {
     const NONE: Self = Self { pinned: 0, reserved: 0, committed: 0 };
 
-    pub(super) fn replace(&mut self, before: Stake, after: Stake) {
+    pub(super) fn replace(&mut self, before: LockedUse, after: LockedUse) {
         self.pinned = self.pinned + after.pinned as u128 - before.pinned as u128;
         self.reserved = self.reserved + after.reserve as u128 - before.reserve as u128;
         self.committed = self.committed + after.committed() as u128 - before.committed() as u128;
     }
 
-    /// How much more the owner of `stake` could pin now.
-    pub(super) fn room(&self, stake: Stake, limit: usize) -> usize {
-        let unused_reserve = stake.reserve.saturating_sub(stake.pinned);
+    /// How much more the owner of `locked_use` could pin now.
+    pub(super) fn room(&self, locked_use: LockedUse, limit: usize) -> usize {
+        let unused_reserve = locked_use.reserve.saturating_sub(locked_use.pinned);
         left(limit, self.committed).saturating_add(unused_reserve).min(left(limit, self.pinned))
     }
 
     /// How much it could pin in all, if everything else were unpinned.
-    pub(super) fn ceiling(&self, stake: Stake, limit: usize) -> usize {
-        left(limit, self.reserved - stake.reserve as u128).max(stake.reserve.min(limit))
+    pub(super) fn ceiling(&self, locked_use: LockedUse, limit: usize) -> usize {
+        left(limit, self.reserved - locked_use.reserve as u128).max(locked_use.reserve.min(limit))
     }
 
-    /// Whether the owner of `stake` could pin, or reserve, `wanted` more.
-    pub(super) fn check(&self, stake: Stake, wanted: usize, limit: usize) -> Result<(), NotPinned> {
-        let room = self.room(stake, limit);
+    /// Whether the owner of `locked_use` could pin, or reserve, `wanted` more.
+    pub(super) fn check(
+        &self,
+        locked_use: LockedUse,
+        wanted: usize,
+        limit: usize,
+    ) -> Result<(), NotPinned> {
+        let room = self.room(locked_use, limit);
         if wanted <= room {
             return Ok(());
         }
@@ -84,7 +89,9 @@ pub(super) struct NotPinned {
 
 impl NotPinned {
     pub(super) fn why(self) -> String {
-        let [wanted, pinned, limit] = [self.wanted, self.pinned, self.limit].map(ByteSize::from);
+        let wanted = ByteSize::from(self.wanted);
+        let pinned = ByteSize::from(self.pinned);
+        let limit = ByteSize::from(self.limit);
         let mut why =
             format!("that pins {wanted}, this process may lock {limit}, and {pinned} is in use");
         if self.set_aside > 0 {
@@ -101,11 +108,11 @@ mod tests {
     #[test]
     fn a_reserve_is_kept_from_others_and_open_to_its_owner() {
         let mut locked = Locked::NONE;
-        let control = Stake { pinned: 10, reserve: 30 };
-        locked.replace(Stake::default(), control);
-        assert_eq!(locked.room(Stake::default(), 100), 70);
-        let bulk = Stake { pinned: 70, reserve: 0 };
-        locked.replace(Stake::default(), bulk);
+        let control = LockedUse { pinned: 10, reserve: 30 };
+        locked.replace(LockedUse::default(), control);
+        assert_eq!(locked.room(LockedUse::default(), 100), 70);
+        let bulk = LockedUse { pinned: 70, reserve: 0 };
+        locked.replace(LockedUse::default(), bulk);
         assert_eq!([locked.room(bulk, 100), locked.room(control, 100)], [0, 20]);
         assert_eq!([locked.ceiling(bulk, 100), locked.ceiling(control, 100)], [70, 100]);
         assert_eq!(
@@ -117,10 +124,10 @@ mod tests {
     #[test]
     fn reserves_beyond_the_limit_never_let_it_be_passed() {
         let mut locked = Locked::NONE;
-        let huge = Stake { pinned: 40, reserve: usize::MAX };
-        locked.replace(Stake::default(), huge);
-        locked.replace(Stake::default(), huge);
-        assert_eq!([locked.room(huge, 100), locked.room(Stake::default(), 100)], [20, 0]);
+        let huge = LockedUse { pinned: 40, reserve: usize::MAX };
+        locked.replace(LockedUse::default(), huge);
+        locked.replace(LockedUse::default(), huge);
+        assert_eq!([locked.room(huge, 100), locked.room(LockedUse::default(), 100)], [20, 0]);
         assert_eq!(locked.ceiling(huge, 100), 100);
     }
 }

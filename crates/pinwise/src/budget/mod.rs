@@ -1,7 +1,12 @@
 //! One hard limit on memory, and a ledger of who holds what.
+//!
+//! An [`Owner`] is charged before anything is mapped, registered or given to a queue, and the
+//! [`Charge`] refunds it when dropped. A charge that does not fit first has idle memory freed
+//! ([`search`]), and is then refused. A caller may wait and try again ([`waiting`]). Nothing here
+//! is on the path of a post or a poll, and nothing here is `unsafe`.
 
+mod accounts;
 pub(crate) mod attempt;
-mod books;
 mod charge;
 mod ledger;
 mod limits;
@@ -18,7 +23,7 @@ use std::{
 
 use pinwise_base::sync::lock;
 
-use self::{books::Books, waiting::Waiters};
+use self::{accounts::Accounts, waiting::Waiters};
 pub use self::{
     charge::Charge,
     ledger::{Counters, Ledger, OwnerReport, Usage},
@@ -36,7 +41,7 @@ use crate::{ByteSize, Error, ErrorKind, Result};
 ///
 /// The budget calls it with no lock of its own held, on whichever thread is short of memory. So a
 /// holder never charges, registers or maps while it holds a lock that these calls take.
-pub(crate) trait Idle: Send + Sync {
+pub(crate) trait IdleMemory: Send + Sync {
     /// Frees idle memory until about `wanted` bytes are freed or none is left.
     fn release(&self, wanted: usize);
 
@@ -58,9 +63,10 @@ pub(crate) trait Idle: Send + Sync {
 /// A hard limit on the memory that the library maps, pins and gives to queues.
 ///
 /// Everything is charged to a named [`Owner`] before it is made. At the limit, idle memory in pools
-/// and caches goes first. Then the call fails with [`ErrorKind::OverBudget`], and a caller who would
-/// rather wait wraps it in [`wait_timeout`](Self::wait_timeout) or [`wait_async`](Self::wait_async). What
-/// could never fit fails with [`ErrorKind::SystemLimit`], at once. The limit is never passed.
+/// and caches goes first. Then the call fails with [`ErrorKind::OverBudget`], and a caller who
+/// would rather wait wraps it in [`wait_timeout`](Self::wait_timeout) or
+/// [`wait_async`](Self::wait_async). What could never fit fails with [`ErrorKind::SystemLimit`], at
+/// once. The limit is never passed.
 ///
 /// Pinned pages are also counted against the process's locked-memory limit, in the same way.
 ///
@@ -85,9 +91,9 @@ static BUDGETS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 struct Shared {
     /// Guards every owner's charges. Making or freeing a mapping, a registration or a queue takes
     /// it; the data path does not.
-    books: Mutex<Books>,
+    accounts: Mutex<Accounts>,
     /// Guards the list alone, and is not held while a holder is called.
-    holders: Mutex<Vec<(usize, Weak<dyn Idle>)>>,
+    holders: Mutex<Vec<(usize, Weak<dyn IdleMemory>)>>,
     waiters: Waiters,
     /// When maintenance last began.
     maintained: Mutex<Option<Instant>>,
@@ -97,7 +103,7 @@ impl Budget {
     /// A budget of `limit` bytes, apart from the process's.
     pub fn new(limit: usize) -> Self {
         let shared = Arc::new(Shared {
-            books: Mutex::new(Books::new(limit)),
+            accounts: Mutex::new(Accounts::new(limit)),
             holders: Mutex::default(),
             waiters: Waiters::default(),
             maintained: Mutex::default(),
@@ -119,8 +125,8 @@ impl Budget {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// The budget of whatever is not [charged to](crate::Device::charged_to) another. Its limit starts
-    /// as half of the [machine's or the cgroup's memory](machine_memory).
+    /// The budget of whatever is not [charged to](crate::Device::charged_to) another. Its limit
+    /// starts as half of the [machine's or the cgroup's memory](machine_memory).
     pub fn process() -> &'static Self {
         static PROCESS: LazyLock<Budget> = LazyLock::new(|| Budget::new(machine_memory() / 2));
         &PROCESS
@@ -128,24 +134,26 @@ impl Budget {
 
     /// Its limit in bytes.
     pub fn limit(&self) -> usize {
-        self.books().limit
+        self.accounts().limit
     }
 
-    /// Changes the limit. It fails if more than that is held or reserved, once idle memory is freed.
+    /// Changes the limit. It fails if more than that is held or reserved, once idle memory is
+    /// freed.
     pub fn set_limit(&self, limit: usize) -> Result<()> {
-        let excess = self.books().committed().saturating_sub(limit);
+        let excess = self.accounts().committed().saturating_sub(limit);
         if excess > 0 {
             self.release_idle();
         }
-        let mut books = self.books();
-        if books.committed() > limit {
-            let [limit, held] = [limit, books.committed()].map(ByteSize::from);
+        let mut accounts = self.accounts();
+        if accounts.committed() > limit {
+            let limit = ByteSize::from(limit);
+            let held = ByteSize::from(accounts.committed());
             let message = format!("cannot lower the budget to {limit}: {held} is held or reserved");
             return Err(Error::new(ErrorKind::OverBudget, message));
         }
-        let has_changed = books.limit != limit;
-        books.limit = limit;
-        drop(books);
+        let has_changed = accounts.limit != limit;
+        accounts.limit = limit;
+        drop(accounts);
         if has_changed {
             self.wake_now();
         }
@@ -157,25 +165,34 @@ impl Budget {
         Owner::open(self, name.into(), usize::MAX)
     }
 
-    /// Starts on a new owner with a reserve or a cap.
+    /// A builder for a new owner with a reserve or a cap.
     pub fn owner_builder(&self, name: impl Into<String>) -> OwnerBuilder {
         OwnerBuilder::new(self, name.into())
     }
 
     /// Who holds what, now.
     pub fn ledger(&self) -> Ledger {
-        ledger::draw_up(self)
+        ledger::snapshot(self)
     }
 
     /// Frees all idle memory of its pools and caches.
     pub fn release_idle(&self) {
-        attempt::releasing(|| self.holders().iter().for_each(|(_, it)| it.unpin(usize::MAX)));
+        attempt::releasing(|| {
+            for (_, holder) in self.holders() {
+                holder.unpin(usize::MAX);
+            }
+        });
     }
 
     /// Calls `make`, and if the device or the system is out of room, frees idle memory and calls it
     /// once more. Nothing is freed for a size that is merely too large.
-    pub(crate) fn retry_lighter<T>(&self, mut make: impl FnMut() -> Result<T>) -> Result<T> {
+    pub(crate) fn retry_after_releasing<T>(
+        &self,
+        mut make: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         match make() {
+            // Only a refusal by the kernel or the driver has an errno, and `EINVAL` means a bad
+            // size.
             Err(error)
                 if matches!(error.kind(), ErrorKind::DeviceLimit | ErrorKind::SystemLimit)
                     && error.raw_os_error().is_some_and(|errno| errno != libc::EINVAL) =>
@@ -187,14 +204,14 @@ impl Budget {
         }
     }
 
-    /// Lets its pools and caches refill and age. The library starts no threads, so a program that has
-    /// them calls this about once a second, from any thread; `pinwise-runtime` does.
+    /// Lets its pools and caches refill and age. The library starts no threads, so a program that
+    /// has them calls this about once a second, from any thread; `pinwise-runtime` does.
     pub fn maintain(&self) {
         self.maintain_every(Duration::ZERO);
     }
 
-    /// As [`maintain`](Self::maintain), unless anyone began to within the last `period`. That visits
-    /// every pool, so this is the call for each of many loops that share a budget.
+    /// As [`maintain`](Self::maintain), unless anyone began to within the last `period`. That
+    /// visits every pool, so this is the call for each of many loops that share a budget.
     pub fn maintain_every(&self, period: Duration) {
         let mut last = lock(&self.0.maintained);
         if last.is_some_and(|last| last.elapsed() < period) {
@@ -202,15 +219,17 @@ impl Budget {
         }
         *last = Some(Instant::now());
         drop(last);
-        self.holders().iter().for_each(|(_, holder)| holder.maintain());
+        for (_, holder) in self.holders() {
+            holder.maintain();
+        }
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.0.books)
+    fn accounts(&self) -> MutexGuard<'_, Accounts> {
+        lock(&self.0.accounts)
     }
 
-    /// The live holders of idle memory, each with its owner's place in the books.
-    fn holders(&self) -> Vec<(usize, Arc<dyn Idle>)> {
+    /// The live holders of idle memory, each with its owner's account index.
+    fn holders(&self) -> Vec<(usize, Arc<dyn IdleMemory>)> {
         let holders = lock(&self.0.holders);
         holders.iter().filter_map(|(owner, holder)| Some((*owner, holder.upgrade()?))).collect()
     }

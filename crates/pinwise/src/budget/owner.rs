@@ -1,4 +1,8 @@
 //! Owners, and how a charge is admitted or refused.
+//!
+//! An owner is a handle to one account. Admitting a charge locks the accounts, and may free the
+//! idle memory of any pool or cache with that lock released. Only counting is cheap enough for the
+//! data path.
 
 use std::{
     fmt,
@@ -11,10 +15,10 @@ use std::{
 use pinwise_base::system::RAISE_LOCKED_MEMORY;
 
 use super::{
-    Budget, Charge, Cost, Counter, Idle,
+    Budget, Charge, Cost, Counter, IdleMemory,
+    accounts::{Account, Addition, RAISE_BUDGET, RAISE_CAP},
     attempt::{self, Item},
-    books::{Account, Addition, RAISE_BUDGET, RAISE_CAP},
-    ledger::Tallies,
+    ledger::AtomicCounters,
     lock,
     locked::locked_memory_limit,
     search::Search,
@@ -24,15 +28,15 @@ use crate::{ByteSize, Error, ErrorKind, Result};
 /// A name in a [`Budget`]'s ledger, to which memory is charged: a subsystem, a pool or a peer.
 ///
 /// Things are charged to the owner of the [`Device`](crate::Device::charged_to) or
-/// [`Domain`](crate::Domain::charged_to) that they are made from. Clones are the same owner. It leaves
-/// the ledger, and its reserve ends, when they and all its charges are gone.
+/// [`Domain`](crate::Domain::charged_to) that they are made from. Clones are the same owner. It
+/// leaves the ledger, and its reserve ends, when they and all its charges are gone.
 #[derive(Clone)]
 pub struct Owner(Arc<Entry>);
 
 struct Entry {
     budget: Budget,
     index: usize,
-    tallies: Arc<Tallies>,
+    counters: Arc<AtomicCounters>,
     /// Its reserve, until as much locked memory has been set aside too, and then 0.
     unlocked_reserve: AtomicUsize,
 }
@@ -52,10 +56,11 @@ impl OwnerBuilder {
         Self { budget: budget.clone(), name, reserve: 0, cap: usize::MAX }
     }
 
-    /// Bytes of the budget that no other owner can take. Reserve what one operation needs to finish,
-    /// and pressure from others can never deadlock this owner.
-    /// Once the owner is [attached](crate::Device::charged_to) to a device that pins, as much of the
-    /// process's locked-memory limit is set aside too. While that does not fit, the owner's new
+    /// Bytes of the budget that no other owner can take. Reserve what one operation needs to
+    /// finish, and pressure from others can never deadlock this owner.
+    ///
+    /// Once the owner is [attached](crate::Device::charged_to) to a device that pins, as much of
+    /// the process's locked-memory limit is set aside too. While that does not fit, the owner's new
     /// domains, pools and registrations on such a device are refused. A reserve that serves only
     /// `soft` or the heap takes no locked memory.
     pub fn reserve(mut self, bytes: usize) -> Self {
@@ -83,20 +88,20 @@ impl OwnerBuilder {
 
 impl Owner {
     pub(super) fn open(budget: &Budget, name: String, cap: usize) -> Self {
-        let tallies = Arc::<Tallies>::default();
+        let counters = Arc::<AtomicCounters>::default();
         let account = Account {
             name,
             reserve: 0,
             locked_reserve: 0,
             cap,
             held: Cost::default(),
-            tallies: tallies.clone(),
+            counters: counters.clone(),
         };
-        let index = budget.books().accounts.insert(account);
+        let index = budget.accounts().by_index.insert(account);
         Self(Arc::new(Entry {
             budget: budget.clone(),
             index,
-            tallies,
+            counters,
             unlocked_reserve: AtomicUsize::new(0),
         }))
     }
@@ -109,7 +114,7 @@ impl Owner {
 
     /// Its name.
     pub fn name(&self) -> String {
-        self.budget().books().accounts[self.0.index].name.clone()
+        self.budget().accounts().by_index[self.0.index].name.clone()
     }
 
     /// The budget that it draws on.
@@ -120,16 +125,16 @@ impl Owner {
     /// How many more bytes it could be charged now, without any idle memory being freed. For memory
     /// that is to be registered, ask [`Domain::available`](crate::Domain::available).
     pub fn available(&self) -> usize {
-        self.budget().books().room(self.0.index)
+        self.budget().accounts().room(self.0.index)
     }
 
     /// How many more bytes it could pin now, without any idle memory being freed.
     pub(crate) fn lockable(&self) -> usize {
         let Some(limit) = locked_memory_limit() else { return usize::MAX };
-        self.budget().books().lockable(self.0.index, limit)
+        self.budget().accounts().lockable(self.0.index, limit)
     }
 
-    /// Its place in the books.
+    /// The index of its account.
     pub(super) fn index(&self) -> usize {
         self.0.index
     }
@@ -190,16 +195,21 @@ impl Owner {
         let lock_limit = if pinned > 0 { locked_memory_limit() } else { None };
         let mut search = None;
         loop {
-            let mut books = budget.books();
-            let Err(short) = books.add(index, addition, lock_limit) else { return Ok(()) };
-            let slack = books.ceiling(index, lock_limit).less(bytes, pinned);
-            drop(books);
-            if slack.is_some() && search.get_or_insert_with(|| Search::new(self)).relieve(short) {
+            let mut accounts = budget.accounts();
+            let Err(short) = accounts.add(index, addition, lock_limit) else { return Ok(()) };
+            // With no slack it could not fit even an idle budget, so nobody loses idle memory for
+            // it.
+            let slack = accounts.ceiling(index, lock_limit).less(bytes, pinned);
+            // Holders refund what they free, which takes this lock.
+            drop(accounts);
+            if slack.is_some() && search.get_or_insert_with(|| Search::new(self)).release_for(short)
+            {
                 continue;
             }
             self.count(Counter::Refusals, 1);
+            // Before the lock, as the text may ask for the owner's name.
             let what = what();
-            let error = budget.books().refusal(index, short, &what);
+            let error = budget.accounts().refusal(index, short, &what);
             let Some(slack) = slack else { return Err(error.with_kind(ErrorKind::SystemLimit)) };
             attempt::refused(self, slack);
             return Err(error);
@@ -207,16 +217,17 @@ impl Owner {
     }
 
     pub(super) fn refund(&self, cost: Cost) {
-        self.budget().books().refund(self.0.index, cost);
+        self.budget().accounts().refund(self.0.index, cost);
         self.budget().wake();
     }
 
-    /// Turns the `OverBudget` of one step into `SystemLimit`, if the whole that it is part of can never
-    /// fit. A waiter would otherwise wait for ever.
+    /// Turns the `OverBudget` of one step into `SystemLimit`, if the whole that it is part of can
+    /// never fit. A waiter would otherwise wait for ever.
     ///
-    /// The whole takes at least `least` of this owner. It also depends on the charges `beside` it, which
-    /// cannot be freed first: those of its pool, its worker, or the arena that a lent buffer lies in.
-    pub(crate) fn judge(&self, error: Error, least: Cost, beside: &[(&Self, Cost)]) -> Error {
+    /// The whole takes at least `least` of this owner. It also depends on the charges `beside` it,
+    /// which cannot be freed first: those of its pool, its worker, or the arena that a lent buffer
+    /// lies in.
+    pub(crate) fn escalate(&self, error: Error, least: Cost, beside: &[(&Self, Cost)]) -> Error {
         if error.kind() != ErrorKind::OverBudget {
             return error;
         }
@@ -233,17 +244,17 @@ impl Owner {
             }
         }
         let lock_limit = locked_memory_limit();
-        let books = self.budget().books();
-        let ceiling = books.ceiling(self.0.index, lock_limit);
-        let cap = books.accounts[self.0.index].cap;
+        let accounts = self.budget().accounts();
+        let ceiling = accounts.ceiling(self.0.index, lock_limit);
+        let cap = accounts.by_index[self.0.index].cap;
         let (needed, most, help) = if own.charged() > ceiling.bytes {
             (
                 own.charged(),
                 ceiling.bytes,
                 if ceiling.bytes == cap { RAISE_CAP } else { RAISE_BUDGET },
             )
-        } else if in_budget > books.limit {
-            (in_budget, books.limit, RAISE_BUDGET)
+        } else if in_budget > accounts.limit {
+            (in_budget, accounts.limit, RAISE_BUDGET)
         } else if least.pinned > 0 && own.pinned > ceiling.pinned {
             (own.pinned, ceiling.pinned, RAISE_LOCKED_MEMORY)
         } else if let Some(limit) =
@@ -253,7 +264,8 @@ impl Owner {
         } else {
             return error;
         };
-        let [needed, most] = [needed, most].map(ByteSize::from);
+        let needed = ByteSize::from(needed);
+        let most = ByteSize::from(most);
         let message = format!("{error}; in all that needs {needed}, and at most {most} can be had");
         Error::new(ErrorKind::SystemLimit, message).with_help(help)
     }
@@ -275,7 +287,7 @@ impl Owner {
     }
 
     /// Lists a holder of this owner's idle memory with the budget, for as long as it lives.
-    pub(crate) fn hold_idle(&self, holder: Weak<dyn Idle>) {
+    pub(crate) fn hold_idle(&self, holder: Weak<dyn IdleMemory>) {
         let mut holders = lock(&self.budget().0.holders);
         // Sweeping only when the list is full keeps the cost of each call constant.
         if holders.len() == holders.capacity() {
@@ -286,7 +298,7 @@ impl Owner {
 
     #[inline]
     pub(crate) fn count(&self, counter: Counter, amount: usize) {
-        self.0.tallies.add(counter, amount as u64);
+        self.0.counters.add(counter, amount as u64);
         if matches!(counter, Counter::InUse) {
             self.note_taken(amount);
         }
@@ -294,14 +306,14 @@ impl Owner {
 
     /// Takes back part of a [`Counter::InUse`].
     pub(crate) fn uncount(&self, counter: Counter, amount: usize) {
-        self.0.tallies.add(counter, (amount as u64).wrapping_neg());
+        self.0.counters.add(counter, (amount as u64).wrapping_neg());
         self.note_returned(amount);
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let reserve = self.budget.books().close(self.index);
+        let reserve = self.budget.accounts().close(self.index);
         attempt::reserve_ended(&self.budget, self.index, reserve);
         self.budget.wake();
     }

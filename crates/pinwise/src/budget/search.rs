@@ -1,14 +1,22 @@
 //! The search for idle memory that comes before a refusal.
+//!
+//! It calls holders one at a time with no lock held, and ends when none is left that can help.
 
 use std::sync::Arc;
 
-use super::{Budget, Idle, Owner, attempt, books::Shortfall};
+use super::{Budget, IdleMemory, Owner, accounts::Shortfall, attempt};
+
+struct Candidate {
+    holder: Arc<dyn IdleMemory>,
+    /// It holds memory of the owner who is short. No other can make room under that owner's cap.
+    is_own: bool,
+}
 
 /// The holders that one charge has yet to ask.
 pub(super) struct Search<'a> {
     owner: &'a Owner,
-    /// Asked from the back. Each comes with whether it is the owner's own.
-    holders: Vec<(bool, Arc<dyn Idle>)>,
+    /// They are asked from the back.
+    holders: Vec<Candidate>,
     /// The shortfall before the last call, and the holder that was called.
     last: Option<(Shortfall, usize)>,
     /// The holders are those of pinned memory, in every budget.
@@ -18,14 +26,16 @@ pub(super) struct Search<'a> {
 impl<'a> Search<'a> {
     pub(super) fn new(owner: &'a Owner) -> Self {
         let holders = owner.budget().holders().into_iter();
-        let holders = holders.map(|(index, holder)| (index == owner.index(), holder)).collect();
+        let holders = holders
+            .map(|(index, holder)| Candidate { holder, is_own: index == owner.index() })
+            .collect();
         Self { owner, holders, last: None, is_for_pins: false }
     }
 
     /// Asks a holder to make up `short`, and says whether the charge is worth another try.
-    pub(super) fn relieve(&mut self, short: Shortfall) -> bool {
-        // A holder frees no more than it is asked for. So one that has helped is asked again, as when
-        // it has made room under a cap and the budget is still short.
+    pub(super) fn release_for(&mut self, short: Shortfall) -> bool {
+        // A holder frees no more than it is asked for. So one that has helped is asked again, as
+        // when it has made room under a cap and the budget is still short.
         if let Some((before, called)) = self.last.take()
             && !short.is_less_than(before)
         {
@@ -36,10 +46,11 @@ impl<'a> Search<'a> {
             return true;
         }
         let own_only = matches!(short, Shortfall::Cap(_));
-        let Some(next) = self.holders.iter().rposition(|&(is_own, _)| is_own || !own_only) else {
+        let Some(next) = self.holders.iter().rposition(|candidate| candidate.is_own || !own_only)
+        else {
             return false;
         };
-        let holder = &self.holders[next].1;
+        let holder = &self.holders[next].holder;
         attempt::releasing(|| match short {
             Shortfall::Cap(bytes) | Shortfall::Budget(bytes) => holder.release(bytes),
             Shortfall::Locked(refused) => holder.unpin(refused.excess),
@@ -48,8 +59,8 @@ impl<'a> Search<'a> {
         true
     }
 
-    /// The locked-memory limit is the process's, so what is wanted may be idle, or be freed, under any
-    /// budget. The charge's own budget is asked first.
+    /// The locked-memory limit is the process's, so what is wanted may be idle, or be freed, under
+    /// any budget. The charge's own budget is asked first.
     fn turn_to_pins(&mut self) {
         self.is_for_pins = true;
         let ours = self.owner.budget();
@@ -57,15 +68,18 @@ impl<'a> Search<'a> {
         for other in Budget::all().iter().filter(|budget| !budget.is(ours)) {
             ours.follow(other);
             let holders = other.holders();
-            let books = other.books();
+            let accounts = other.accounts();
             let pins: Vec<_> = holders
                 .iter()
-                .map(|(index, _)| books.accounts.get(*index).is_some_and(|it| it.held.pinned > 0))
+                .map(|(index, _)| {
+                    accounts.by_index.get(*index).is_some_and(|it| it.held.pinned > 0)
+                })
                 .collect();
             // Letting go of a holder may refund its charges.
-            drop(books);
+            drop(accounts);
             let pinning = holders.into_iter().zip(pins).filter(|(_, pins)| *pins);
-            self.holders.extend(pinning.map(|((_, holder), _)| (false, holder)));
+            self.holders
+                .extend(pinning.map(|((_, holder), _)| Candidate { holder, is_own: false }));
         }
         self.holders.extend(Self::new(self.owner).holders);
     }

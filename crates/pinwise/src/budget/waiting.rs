@@ -1,4 +1,8 @@
 //! Waiting for memory, by trying again whenever some is freed or falls idle.
+//!
+//! A waiter listens, makes an attempt, and sleeps only if that was refused. So a wake-up during the
+//! attempt is never lost. This module reads the clock and blocks threads, and runs the caller's
+//! closure with no lock held.
 
 use std::{
     mem,
@@ -23,7 +27,7 @@ const LONGEST_TURN: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// With the followers. Spares those who free memory any more work than one load while nobody waits.
+    /// Waiters and followers. While it is 0, whoever frees memory pays one load and no more.
     count: AtomicUsize,
     freed: Event,
     /// Other budgets, whose waiters want locked memory and are to hear of the next wake-up here.
@@ -44,7 +48,7 @@ struct Turns {
     counts: Counts,
 }
 
-/// Of the attempts that have ended.
+/// How many attempts have ended in a refusal, and how many gave memory back.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
     refused: u64,
@@ -54,7 +58,9 @@ pub(super) struct Counts {
 impl Waiters {
     fn join(&self) -> Finally<impl FnMut()> {
         self.count.fetch_add(1, Ordering::SeqCst);
-        Finally(|| _ = self.count.fetch_sub(1, Ordering::SeqCst))
+        Finally(|| {
+            self.count.fetch_sub(1, Ordering::SeqCst);
+        })
     }
 
     /// Waits for the turn, though not past `deadline`, and returns its number.
@@ -97,20 +103,23 @@ impl Waiters {
 fn settle(record: &Record, was_refused: bool) {
     for Watched { budget, counts: before, gave_back } in &record.watched {
         let mut turns = lock(&budget.0.waiters.turns);
+        // Another attempt was refused while this one held memory that it has now given back.
         let hindered_another = *gave_back && turns.counts.refused != before.refused;
+        // This attempt was refused while another held memory that is now free again.
         let was_hindered = was_refused && turns.counts.gave_back != before.gave_back;
         turns.counts.refused += u64::from(was_refused);
         turns.counts.gave_back += u64::from(*gave_back);
         drop(turns);
-        if hindered_another || was_hindered || *gave_back && (!was_refused || record.has_freed()) {
+        let has_freed = *gave_back && (!was_refused || record.has_freed());
+        if hindered_another || was_hindered || has_freed {
             budget.0.waiters.notify();
         }
     }
 }
 
 impl Budget {
-    /// Tells waiters that memory was freed or has fallen idle. The caller has just released the lock,
-    /// or done the sequentially consistent write, through which an attempt would see that.
+    /// Tells waiters that memory was freed or has fallen idle. The caller has just released the
+    /// lock, or done the sequentially consistent write, through which an attempt would see that.
     #[inline]
     pub(crate) fn wake(&self) {
         if self.0.waiters.count.load(Ordering::SeqCst) > 0 && !attempt::holds_back_wake(self) {
@@ -123,14 +132,15 @@ impl Budget {
         self.0.waiters.notify();
     }
 
-    /// Whether a [`wake`](Self::wake) is needed, for a caller who still holds the lock through which
-    /// an attempt would see what it frees.
+    /// Whether a [`wake`](Self::wake) is needed, for a caller who still holds the lock through
+    /// which an attempt would see what it frees.
     #[inline]
     pub(crate) fn has_waiters(&self) -> bool {
         self.0.waiters.count.load(Ordering::Relaxed) > 0
     }
 
-    /// If this thread is in an attempt on this budget, has the next wake-up of `other` reach it too.
+    /// If this thread is in an attempt on this budget, has the next wake-up of `other` reach it
+    /// too.
     pub(super) fn follow(&self, other: &Self) {
         if !attempt::is_running_for(self) {
             return;
@@ -157,6 +167,7 @@ impl Budget {
             return (make(), None);
         }
         let waiters = &self.0.waiters;
+        // Listening comes first, so that memory which is freed during the attempt ends the sleep.
         let listener = waiters.freed.listen();
         let (turn, counts) = waiters.take_turn(deadline);
         let _turn = Finally(|| waiters.end_turn(turn));
@@ -184,8 +195,8 @@ impl Budget {
     /// whose steps together need more than their owner can ever have fails with
     /// [`ErrorKind::SystemLimit`].
     ///
-    /// The attempts of all waiters take turns, so keep them short. Nothing is freed by a thread that
-    /// sleeps here: do not wait for memory that only this thread's worker can give back.
+    /// The attempts of all waiters take turns, so keep them short. Nothing is freed by a thread
+    /// that sleeps here: do not wait for memory that only this thread's worker can give back.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -217,8 +228,8 @@ impl Budget {
         }
     }
 
-    /// As [`wait_timeout`](Self::wait_timeout), under any runtime. Drop the future to give up, as the
-    /// runtime's own timeout does.
+    /// As [`wait_timeout`](Self::wait_timeout), under any runtime. Drop the future to give up, as
+    /// the runtime's own timeout does.
     pub async fn wait_async<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let _waiting = self.0.waiters.join();
         loop {
@@ -242,7 +253,8 @@ mod tests {
 
     #[test]
     fn a_waiter_that_follows_another_budget_hears_of_what_is_freed_there() {
-        let [ours, theirs] = [(); 2].map(|()| Budget::new(1));
+        let ours = Budget::new(1);
+        let theirs = Budget::new(1);
         let held = theirs.owner("pins").charge(1).unwrap();
         let mut attempts = 0;
         let mut waiting = pin!(ours.wait_async(|| {

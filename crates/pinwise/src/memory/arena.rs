@@ -1,4 +1,8 @@
 //! Many buffers in one mapping.
+//!
+//! An arena owns a mapping and at most one MR for each PD that it was given, and hands out ranges
+//! under a lock. Its `unsafe` code rests on those ranges being disjoint, and on the MRs ending
+//! before the unmapping.
 
 use std::{
     fmt,
@@ -15,23 +19,24 @@ use super::{
     mapping::Mapping,
     page_size,
     registration::{Range, Registration, end_all},
-    slot::{Home, Reach, Slot, SlotRef},
+    slot::{AccessKind, Backing, Slot, SlotRef},
 };
 use crate::{
     Access, ByteSize, Charge, Domain, Error, ErrorKind, Features, Owner, Result,
     budget::{Cost, Counter},
 };
 
-/// One mapping that holds many buffers and regions, with no descriptor or SysV id for any of them.
+/// One mapping, usually one MR, that holds many buffers with no descriptor or SysV id for any of
+/// them.
 ///
 /// Register the arena as a whole and its buffers can be posted at no further cost, or leave it
 /// unregistered and [register](Buffer::register) or [expose](Buffer::expose) each buffer. A dropped
 /// buffer's room is used again. Clones share the arena, and it is unmapped when they and its
 /// buffers are all gone.
 ///
-/// Each buffer has a header of about 200 bytes on the heap, which is charged to the arena's owner too.
-/// Where the budget has no room for that, an arena of base pages that no device pins pays with pages
-/// of its own that it has never touched, and so holds fewer buffers.
+/// Each buffer has a header of about 200 bytes on the heap, which is charged to the arena's owner
+/// too. Where the budget has no room for that, an arena of base pages that no device pins pays with
+/// pages of its own that it has never touched, and so holds fewer buffers.
 ///
 /// ```
 /// use pinwise::{Arena, Device, Pages};
@@ -82,8 +87,10 @@ impl ArenaBuilder {
         self
     }
 
-    /// Registers all of it with `domain`, which on a card pins it, and grants peers nothing. Call
-    /// it again for further domains or devices.
+    /// Registers all of it as one MR of `domain` (`ibv_reg_mr`), with no remote access.
+    ///
+    /// On a card that pins it. Call this again for further domains or devices.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register(self, domain: &Domain) -> Self {
         self.register_with(domain, RegionOptions::new())
     }
@@ -94,15 +101,16 @@ impl ArenaBuilder {
         self
     }
 
-    /// Who is charged for it. By default that is the owner of the first domain that it is registered
-    /// with, or else the one named `program` in the [process's budget](crate::Budget::process).
+    /// Who is charged for it. By default that is the owner of the first domain that it is
+    /// registered with, or else the one named `program` in the [process's
+    /// budget](crate::Budget::process).
     pub fn owner(mut self, owner: &Owner) -> Self {
         self.owner = Some(owner.clone());
         self
     }
 
-    /// Charges, maps and registers it. If huge pages are short, the error gives their size, how many are
-    /// needed and free, and the command that adds them.
+    /// Charges, maps and registers it. If huge pages are short, the error gives their size, how
+    /// many are needed and free, and the command that adds them.
     pub fn build(self) -> Result<Arena> {
         let first = self.domains.first().map(|(domain, _)| domain.owner());
         let owner = self.owner.as_ref().or(first).unwrap_or_else(|| Owner::fallback()).clone();
@@ -112,9 +120,9 @@ impl ArenaBuilder {
                 && !options.resolve(Access::empty(), false).on_demand
         };
         let pinned = capacity.saturating_mul(self.domains.iter().filter(pins).count());
-        let judge = |error| owner.judge(error, Cost { pinned, ..Cost::default() }, &[]);
-        let mapping = Mapping::new(self.len, self.pages, &owner).map_err(judge)?;
-        Arena::assemble(mapping, capacity, self.domains, owner.clone()).map_err(judge)
+        let escalate = |error| owner.escalate(error, Cost { pinned, ..Cost::default() }, &[]);
+        let mapping = Mapping::new(self.len, self.pages, &owner).map_err(escalate)?;
+        Arena::assemble(mapping, capacity, self.domains, owner.clone()).map_err(escalate)
     }
 }
 
@@ -170,7 +178,8 @@ impl Arena {
         let range = Range::host(shared.mapping.start(), capacity, false);
         for (domain, options) in domains {
             let options = options.resolve(Access::empty(), false);
-            // SAFETY: `Shared` ends its registrations before it unmaps, and peers are granted nothing.
+            // SAFETY: `Shared` ends its registrations before it unmaps, and peers are granted
+            // nothing.
             let registration =
                 unsafe { Registration::new(&domain.charged_to(&shared.owner), range, options)? };
             shared.registrations.push(registration);
@@ -209,21 +218,21 @@ impl Arena {
         Self::builder(len).register(domain).build()
     }
 
-    /// Starts on an arena of at least `len` bytes.
+    /// A builder for an arena of at least `len` bytes.
     pub fn builder(len: usize) -> ArenaBuilder {
         ArenaBuilder { len, pages: Pages::Base, domains: Vec::new(), owner: None }
     }
 
-    /// The room that a buffer of `len` bytes takes: whole cache lines, or from a page up, whole base
-    /// pages. An arena of `n` times this holds `n` such buffers.
+    /// The room that a buffer of `len` bytes takes: whole cache lines, or from a page up, whole
+    /// base pages. An arena of `n` times this holds `n` such buffers.
     pub fn slot_size(len: usize) -> usize {
         slot_for(len, page_size()).map_or(usize::MAX, |(size, _)| size)
     }
 
     /// A buffer of `len` zeros, whose capacity is its whole [slot](Self::slot_size). One of a page
-    /// or more starts on a page. An arena never grows and cannot be waited for, so when it is full this
-    /// fails with [`ErrorKind::SystemLimit`]. With no room for the buffer's header it fails as any
-    /// charge does.
+    /// or more starts on a page. An arena never grows and cannot be waited for, so when it is full
+    /// this fails with [`ErrorKind::SystemLimit`]. With no room for the buffer's header it fails as
+    /// any charge does.
     pub fn take_zeroed(&self, len: usize) -> Result<Buffer> {
         let mut room = self.0.room();
         // A full arena pays for no header, and says that it is full.
@@ -235,8 +244,10 @@ impl Arena {
         let placed = slot_for(len, page_size())
             .and_then(|(size, align)| Some((room.free.take(size, align)?, size)));
         let Some((offset, size)) = placed else {
-            let [len, capacity, free, largest] =
-                [len, self.0.capacity, room.free.free(), room.free.largest()].map(ByteSize::from);
+            let len = ByteSize::from(len);
+            let capacity = ByteSize::from(self.0.capacity);
+            let free = ByteSize::from(room.free.free());
+            let largest = ByteSize::from(room.free.largest());
             let message = format!(
                 "cannot take {len} from an arena of {capacity}: {free} is free, at most {largest} \
                  in one piece"
@@ -245,6 +256,7 @@ impl Arena {
                 Error::new(ErrorKind::SystemLimit, message).with_help("make the arena larger")
             );
         };
+        // Fresh pages are zero already, and clearing them would make them resident.
         let used_before = room.untouched.saturating_sub(offset).min(size);
         room.untouched = room.untouched.max(offset + size);
         room.headers.add();
@@ -255,7 +267,12 @@ impl Arena {
         let mut buffer = unsafe {
             let start = self.0.mapping.start().add(offset);
             start.write_bytes(0, used_before);
-            Buffer::from_slot_unchecked(SlotRef::new(start, size, Reach::Private, self.0.clone()))
+            Buffer::from_slot_unchecked(SlotRef::new(
+                start,
+                size,
+                AccessKind::Private,
+                self.0.clone(),
+            ))
         };
         buffer.set_len(len)?;
         Ok(buffer)
@@ -287,7 +304,8 @@ impl Shared {
         lock(&self.room)
     }
 
-    /// Pays for one more page of headers. The budget may free idle memory for it, so no lock is held.
+    /// Pays for one more page of headers. The budget may free idle memory for it, so no lock is
+    /// held.
     #[cold]
     fn pay_for_headers(&self) -> Result<()> {
         let page = page_size();
@@ -301,14 +319,15 @@ impl Shared {
                     drop(room);
                     let least =
                         Cost { mapped: self.mapping.len(), queues: page, ..Cost::default() };
-                    return Err(self.owner.judge(error, least, &[]));
+                    return Err(self.owner.escalate(error, least, &[]));
                 }
             }
         }
         Ok(())
     }
 
-    /// Gives up the last page for as long as headers need its charge, if it takes no memory.
+    /// Takes the arena's last free page out of use, so that its charge can pay for headers. That is
+    /// honest only for a page that is not resident: one that was never touched, pinned or huge.
     fn forfeit_page(&self, room: &mut Room) -> bool {
         let page = page_size();
         let end = self.capacity - room.headers.forfeited * page;
@@ -322,7 +341,7 @@ impl Shared {
     }
 }
 
-impl Home for Shared {
+impl Backing for Shared {
     fn registrations(&self) -> &[Registration] {
         &self.registrations
     }
@@ -341,6 +360,7 @@ impl Home for Shared {
         let mut room = self.room();
         room.free.give(offset, slot.capacity);
         let mut spare = room.headers.remove();
+        // Pages that stood in for a charge go back to the arena first, and the rest is refunded.
         while spare > 0 && room.headers.forfeited > 0 {
             let start = self.capacity - room.headers.forfeited * page;
             room.free.give(start, page);
@@ -360,9 +380,11 @@ impl Home for Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        // A device that will not deregister may still reach the pages, so they stay mapped for
+        // good.
         if !end_all(&mut self.registrations) {
             self.mapping.leak();
-            self.registrations.drain(..).for_each(std::mem::forget);
+            std::mem::forget(std::mem::take(&mut self.registrations));
         }
     }
 }

@@ -1,4 +1,7 @@
 //! A buffer that several requests fill.
+//!
+//! It wraps a buffer's slot so that work requests can share it, and shows no byte until they have
+//! all ended.
 
 use std::{fmt, ops::RangeBounds};
 

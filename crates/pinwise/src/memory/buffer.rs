@@ -1,4 +1,7 @@
-//! Exclusive memory.
+//! Exclusive memory: the one kind of buffer that can be a `&mut [u8]`.
+//!
+//! Every `unsafe` block here rests on the invariant of [`Buffer`]. Only registering and exposing
+//! reach a device or the budget.
 
 use std::{
     fmt,
@@ -9,18 +12,19 @@ use std::{
 
 use super::{
     Assembly, Exposed, Frozen, RegionOptions,
-    pool::Word,
-    slot::{Reach, Slot, SlotRef},
+    pool::ThinPointer,
+    slot::{AccessKind, Slot, SlotRef},
 };
 use crate::{Access, Domain, Error, Refused, Result};
 
-/// Memory with one owner, who sees it as `&mut [u8]`.
+/// Memory with one owner, who sees it as `&mut [u8]`. To be posted it must lie in an MR.
 ///
 /// Posting a buffer gives it away, and its [`Completion`](crate::Completion) gives it back. A send,
 /// write or read moves its [length](Self::set_len); a receive may fill its whole
 /// [capacity](Self::capacity), and sets the length to what arrived.
 ///
-/// Buffers come from a [`Pool`](crate::Pool) or an [`Arena`](crate::Arena), or from memory that is handed over:
+/// Buffers come from a [`Pool`](crate::Pool) or an [`Arena`](crate::Arena), or from memory that is
+/// handed over:
 ///
 /// ```
 /// # fn main() -> pinwise::Result<()> {
@@ -31,7 +35,7 @@ use crate::{Access, Domain, Error, Refused, Result};
 /// assert_eq!((&buffer[..], buffer.capacity()), (&b"hello"[..], 4096));
 /// # Ok(()) }
 /// ```
-// Invariant: the only reference to a `Reach::Private` slot that no peer can reach.
+// Invariant: the only reference to a `AccessKind::Private` slot that no peer can reach.
 pub struct Buffer(SlotRef);
 
 impl Buffer {
@@ -42,7 +46,7 @@ impl Buffer {
     /// No peer can reach the slot.
     pub(super) unsafe fn from_slot(mut slot: SlotRef) -> Result<Self, SlotRef> {
         match slot.get_mut() {
-            Some(Slot { reach: Reach::Private, .. }) => Ok(Self(slot)),
+            Some(Slot { access_kind: AccessKind::Private, .. }) => Ok(Self(slot)),
             _ => Err(slot),
         }
     }
@@ -55,7 +59,7 @@ impl Buffer {
         Self(slot)
     }
 
-    /// Frees the slot of a pool's idle buffer, which dropping would only shelve again.
+    /// Frees the slot of a pool's idle buffer, which dropping would only return to the pool.
     pub(super) fn destroy(self) {
         assert!(!self.0.has_own_registrations());
         // SAFETY: a buffer is its slot's only reference, and the rest was just checked.
@@ -79,8 +83,9 @@ impl Buffer {
         self.0.capacity
     }
 
-    /// Sets how many bytes are in use. Growing uncovers the last message received and what this holder
-    /// has put there since, and beyond that zeros: never what an earlier holder or peer left.
+    /// Sets how many bytes are in use. Growing uncovers the last message received and what this
+    /// holder has put there since, and beyond that zeros: never what an earlier holder or peer
+    /// left.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
@@ -94,8 +99,9 @@ impl Buffer {
 
     /// Shortens it to at most `len` bytes, and forgets the rest: growing it again uncovers zeros.
     ///
-    /// With [unbounded windows](crate::Features::UNBOUNDED_WINDOWS), that lets a loan use the cached MR of
-    /// the whole slot. Bytes that are kept beyond the length call for an MR of exactly that length.
+    /// With [unbounded windows](crate::Features::UNBOUNDED_WINDOWS), that lets a loan use the
+    /// cached MR of the whole slot. Bytes that are kept beyond the length call for an MR of exactly
+    /// that length.
     #[inline]
     pub fn truncate(&mut self, len: usize) {
         self.slot_mut().contents.truncate(len);
@@ -130,9 +136,12 @@ impl Buffer {
         self.extend_from(bytes)
     }
 
-    /// Lets it be posted on `domain`'s connections, and grants peers nothing. It costs nothing if
-    /// the buffer or its arena is registered there already. One buffer can be registered with
-    /// several domains and devices; the registrations end when it is dropped.
+    /// Gives it an MR in `domain` (`ibv_reg_mr`) with no remote access, so that it can be posted
+    /// there.
+    ///
+    /// It costs nothing if the buffer or its arena is registered there already. One buffer can be
+    /// registered with several domains and devices. Its MRs are deregistered when it is dropped.
+    #[doc(alias("ibv_reg_mr", "MR", "ibv_mr", "lkey"))]
     pub fn register(&mut self, domain: &Domain) -> Result<()> {
         self.register_with(domain, RegionOptions::new())
     }
@@ -163,8 +172,12 @@ impl Buffer {
         Assembly::new(self.0)
     }
 
-    /// Opens its bytes in use to the peers of `domain`, under a key of their own. They may also be
-    /// posted on that domain's connections.
+    /// Registers its bytes in use as an MR with remote access (`ibv_reg_mr`), under an rkey of
+    /// their own.
+    ///
+    /// All peers of `domain` can use that rkey. The bytes may also be posted on that domain's
+    /// connections.
+    #[doc(alias("ibv_reg_mr", "rkey"))]
     pub fn expose(self, domain: &Domain, access: Access) -> Result<Exposed, Refused<Self>> {
         self.expose_with(domain, access, RegionOptions::new())
     }
@@ -183,16 +196,16 @@ impl Buffer {
     }
 }
 
-impl Word for Buffer {
+impl ThinPointer for Buffer {
     #[inline]
-    fn into_word(self) -> NonNull<()> {
-        self.0.into_word()
+    fn into_raw(self) -> NonNull<()> {
+        self.0.into_raw()
     }
 
     #[inline]
-    unsafe fn from_word(word: NonNull<()>) -> Self {
+    unsafe fn from_raw(pointer: NonNull<()>) -> Self {
         // SAFETY: the caller's promise: it was a buffer.
-        Self(unsafe { SlotRef::from_word(word) })
+        Self(unsafe { SlotRef::from_raw(pointer) })
     }
 }
 

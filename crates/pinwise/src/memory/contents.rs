@@ -1,8 +1,9 @@
 //! Which of a slot's bytes its holder may see.
 //!
-//! Memory is recycled without being cleared, so a slot may hold what an earlier holder or peer left.
-//! Every slice, post, key and loan covers at most the slot's length, and this module alone sets that
-//! length: it grows only over bytes that are the holder's own, or that have just been overwritten.
+//! Memory is recycled without being cleared, so a slot may hold what an earlier holder or peer
+//! left. Every slice, post, key and loan covers at most the slot's length, and this module alone
+//! sets that length: it grows only over bytes that are the holder's own, or that have just been
+//! overwritten.
 //!
 //! Each `unsafe` function here takes the `start` of the slot that the [`Contents`] describes.
 
@@ -75,7 +76,8 @@ impl Contents {
     }
 
     /// Notes that a device may fill the slot with a message's bytes from `offset` on. Until
-    /// [`end_receive`](Self::end_receive) the length means nothing, and nobody may look at the bytes.
+    /// [`end_receive`](Self::end_receive) the length means nothing, and nobody may look at the
+    /// bytes.
     #[inline(always)]
     pub(super) fn post_receive(&mut self, offset: usize) {
         self.len = offset;
@@ -116,8 +118,8 @@ impl Contents {
     pub(super) unsafe fn scrub(&self, start: NonNull<u8>, capacity: usize) {
         let mut offset = self.clean;
         while offset < capacity {
-            // SAFETY: the offset lies in the slot, and no reference covers bytes beyond `clean`. A word
-            // is stored only where it is aligned and fits.
+            // SAFETY: the offset lies in the slot, and no reference covers bytes beyond `clean`. A
+            // word is stored only where it is aligned and fits.
             unsafe {
                 let at = start.as_ptr().add(offset);
                 if at.addr().is_multiple_of(8) && capacity - offset >= 8 {
@@ -143,7 +145,8 @@ impl Contents {
         self.disown_slack();
     }
 
-    /// Gives up the bytes beyond the length, as when a peer may write them. Growing then uncovers zeros.
+    /// Gives up the bytes beyond the length, as when a peer may write them. Growing then uncovers
+    /// zeros.
     #[inline]
     pub(super) fn disown_slack(&mut self) {
         self.clean = self.len;

@@ -1,4 +1,7 @@
 //! How many references a slot has.
+//!
+//! It is the protocol of `Arc`'s strong count, but a sole holder gives up its reference with one
+//! load and no write. `tests/loom.rs` compiles this file over loom's atomics.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -27,14 +30,16 @@ impl Count {
         }
     }
 
-    /// Gives up the caller's reference, and says whether it was the last. If so, every other holder's
-    /// use happened before, and the count is left at one for the slot's next holder.
+    /// Gives up the caller's reference, and says whether it was the last. If so, every other
+    /// holder's use happened before, and the count is left at one for the slot's next holder.
     #[inline]
     pub(super) fn remove(&self) -> bool {
         if !self.is_one() {
             if self.0.fetch_sub(1, Release) != 1 {
                 return false;
             }
+            // Pairs with the other holders' `Release`, so that their reads precede the slot's
+            // reuse.
             fence(Acquire);
             self.0.store(1, Relaxed);
         }

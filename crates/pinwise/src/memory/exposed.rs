@@ -1,4 +1,7 @@
-//! Memory that peers can reach.
+//! Memory that peers can reach: an MR with remote access.
+//!
+//! Its bytes can change at any time, so no Rust reference to them is ever made. The `unsafe` code
+//! here reaches them through raw pointers alone: by racy copies, and by system calls for file I/O.
 
 use std::{
     fmt, io,
@@ -15,12 +18,13 @@ use super::{
     Buffer, Part, RegionOptions, Remote, page_size,
     parts::Span,
     registration::Range,
-    slot::{Reach, SlotRef},
+    slot::{AccessKind, SlotRef},
     within,
 };
 use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
 
-/// Memory that peers may read or write at any time, under a key of its own.
+/// An MR with remote access: memory that peers may read or write at any time, under an rkey of its
+/// own.
 ///
 /// It is never a slice, because its bytes can change under a borrow. Reach it by copies, atomic
 /// loads and file I/O, or post ranges of it, as source or target, any number at once. A copy that
@@ -28,6 +32,7 @@ use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
 ///
 /// Clones and slices share the memory and the key. Access ends with [`revoke`](Self::revoke), or
 /// when the last of them is dropped and no request refers to it.
+#[doc(alias("MR", "ibv_mr", "rkey", "STag"))]
 // Invariant: the slot's last registration covers `..slot.len()`, and the view lies within that.
 #[derive(Clone)]
 pub struct Exposed {
@@ -52,7 +57,7 @@ impl Exposed {
         options: RegionOptions,
     ) -> Result<Self, Refused<SlotRef>> {
         let len = slot.len();
-        let read_only = slot.reach == Reach::ReadOnly;
+        let read_only = slot.access_kind == AccessKind::ReadOnly;
         let registration = if len == 0 {
             Err(Error::invalid_input("cannot expose memory of length 0"))
         } else {
@@ -98,7 +103,8 @@ impl Exposed {
         self.len == 0
     }
 
-    /// What a peer needs to reach it. The key of a slice opens all of what was exposed.
+    /// The address and rkey that a peer needs. The rkey of a slice opens all of what was exposed.
+    #[doc(alias = "rkey")]
     pub fn remote(&self) -> Remote {
         let address = self.target.address.wrapping_add(self.offset as u64);
         Remote::new(address, self.target.key, self.len)
@@ -116,16 +122,19 @@ impl Exposed {
         Part::new(self.span(), range)
     }
 
-    /// Ends the peers' access and returns the whole buffer that was exposed. The key fails from
-    /// now on.
+    /// Deregisters the MR (`ibv_dereg_mr`), and returns the whole buffer that was exposed. The rkey
+    /// fails from now on.
     ///
     /// It is refused while a clone, slice or posted request refers to the memory, and for memory
     /// that never was a [`Buffer`]: drop that instead.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(mut self) -> Result<Buffer, Refused<Self>> {
         let refuse = |why| Err(Error::invalid_input(format!("cannot revoke: {why}")));
         let ended = match self.slot.get_mut() {
             None => refuse("a clone, slice or posted request still refers to the memory"),
-            Some(slot) if slot.reach != Reach::Private => refuse("the memory never was a buffer"),
+            Some(slot) if slot.access_kind != AccessKind::Private => {
+                refuse("the memory never was a buffer")
+            }
             Some(slot) => slot.pop(),
         };
         match ended {
@@ -139,9 +148,13 @@ impl Exposed {
     #[inline]
     fn pointer(&self, offset: usize, len: usize, write: bool) -> Result<*mut u8> {
         within(offset..offset.saturating_add(len), self.len)?;
-        match self.slot.reach {
-            Reach::Device => Err(unreachable_by_processor("only a device can reach this memory")),
-            Reach::ReadOnly if write => Err(unreachable_by_processor("this memory is read-only")),
+        match self.slot.access_kind {
+            AccessKind::Device => {
+                Err(unreachable_by_processor("only a device can reach this memory"))
+            }
+            AccessKind::ReadOnly if write => {
+                Err(unreachable_by_processor("this memory is read-only"))
+            }
             _ => Ok(self.slot.start.as_ptr().wrapping_add(self.offset + offset)),
         }
     }
@@ -169,7 +182,8 @@ impl Exposed {
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = self.pointer(offset, bytes.len(), true)?;
         fence(Ordering::Release);
-        // SAFETY: `pointer` checked the range and that it is writable, and no reference to it exists.
+        // SAFETY: `pointer` checked the range and that it is writable, and no reference to it
+        // exists.
         unsafe { racy::copy(bytes.as_ptr(), to, bytes.len()) }?;
         Ok(())
     }
@@ -185,21 +199,23 @@ impl Exposed {
         })
     }
 
-    /// As [`read_from_file`](Self::read_from_file), if that takes no wait for a disk. It says whether
-    /// it did. If not, the bytes are in any state, and the waiting call tells what is wrong, if anything.
+    /// As [`read_from_file`](Self::read_from_file), if that takes no wait for a disk. It says
+    /// whether it did. If not, the bytes are in any state, and the waiting call tells what is
+    /// wrong, if anything.
     pub fn try_read_from_file(&self, file: impl AsFd, position: u64) -> Result<bool> {
         let to =
             libc::iovec { iov_base: self.pointer(0, self.len, true)?.cast(), iov_len: self.len };
-        let (fd, Ok(at)) = (file.as_fd().as_raw_fd(), position.try_into()) else {
+        let fd = file.as_fd().as_raw_fd();
+        let Ok(at) = position.try_into() else {
             return Ok(false);
         };
         // SAFETY: `pointer` checked the range, and the kernel's writes need no Rust reference.
-        Ok(usize::try_from(unsafe { libc::preadv2(fd, &to, 1, at, libc::RWF_NOWAIT) })
-            == Ok(self.len))
+        let read = unsafe { libc::preadv2(fd, &to, 1, at, libc::RWF_NOWAIT) };
+        Ok(usize::try_from(read) == Ok(self.len))
     }
 
-    /// Gives its whole pages back to the system, which then read as zeros. They stay charged, and peers
-    /// can still reach them. A write that is landing meanwhile may be lost: see
+    /// Gives its whole pages back to the system, which then read as zeros. They stay charged, and
+    /// peers can still reach them. A write that is landing meanwhile may be lost: see
     /// [`peer_written`](crate::ConnectionInfo::peer_written).
     ///
     /// It fails with [`ErrorKind::Unsupported`] for memory that a card has pinned, that pinwise did
@@ -212,6 +228,7 @@ impl Exposed {
                            or that pinwise did not map";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        // Partial pages at either end are left alone, as they may hold other buffers.
         let head = start.addr().wrapping_neg() % page;
         let len = self.len.saturating_sub(head) / page * page;
         // SAFETY: the pages lie within our range, and stay mapped. Nothing borrows their bytes.
@@ -229,6 +246,8 @@ impl Exposed {
         })
     }
 
+    /// Repeats a `pread` or `pwrite` until all has moved. `call` gets the bytes done and the
+    /// position.
     fn transfer(
         &self,
         verb: &str,
@@ -277,7 +296,8 @@ macro_rules! atomic_words {
             pub fn $store(&self, offset: usize, value: $int) -> Result<()> {
                 let word = self.word::<$int>(offset, true)?;
                 fence(Ordering::Release);
-                // SAFETY: `word` checked the range and that it is writable, and no reference to it exists.
+                // SAFETY: `word` checked the range and that it is writable, and no reference to it
+                // exists.
                 unsafe { racy::copy((&raw const value).cast(), word.cast(), size_of::<$int>()) }?;
                 Ok(())
             }

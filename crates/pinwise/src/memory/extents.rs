@@ -1,4 +1,7 @@
 //! Which ranges of an arena are free.
+//!
+//! It is a first-fit allocator of offsets, and touches no memory. Taking the lowest range leaves
+//! the end of the arena untouched, and so not resident, for as long as possible.
 
 use std::collections::BTreeMap;
 
@@ -62,11 +65,14 @@ impl Extents {
         true
     }
 
+    /// Frees a range, and merges it with its free neighbours.
     pub(super) fn give(&mut self, offset: usize, size: usize) {
         let len = size + self.0.remove(&(offset + size)).unwrap_or(0);
         match self.0.range_mut(..offset).next_back() {
             Some((&start, before)) if start + *before == offset => *before += len,
-            _ => drop(self.0.insert(offset, len)),
+            _ => {
+                self.0.insert(offset, len);
+            }
         }
     }
 
@@ -108,7 +114,8 @@ mod tests {
             steps in prop::collection::vec((0..200_000usize, any::<bool>()), 1..200),
         ) {
             const LEN: usize = 4 << 20;
-            let (mut extents, mut live) = (Extents::new(LEN), Vec::new());
+            let mut extents = Extents::new(LEN);
+            let mut live = Vec::new();
             for (len, give) in steps {
                 if give && !live.is_empty() {
                     let (offset, size) = live.swap_remove(len % live.len());

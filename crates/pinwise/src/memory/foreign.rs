@@ -1,4 +1,7 @@
-//! Memory that the library did not allocate.
+//! Memory that the library did not allocate: vectors, mapped files, dma-bufs and raw pointers.
+//!
+//! Each constructor puts the memory's owner behind a slot, which drops it only after its MRs have
+//! ended. The `unsafe` code here decides what the processor may do with the bytes.
 
 use std::{
     cell::UnsafeCell,
@@ -17,7 +20,7 @@ use super::{
     Buffer, Exposed, Frozen, RegionOptions,
     mapping::Mapping,
     registration::Registration,
-    slot::{Home, Reach, SlotRef},
+    slot::{AccessKind, Backing, SlotRef},
 };
 use crate::{Access, Domain, Error, Result, page_size};
 
@@ -25,8 +28,9 @@ use crate::{Access, Domain, Error, Result, page_size};
 struct Kept<T>(ManuallyDrop<UnsafeCell<T>>);
 
 impl<T> Drop for Kept<T> {
-    /// The last reference often goes while a worker is halfway through a batch of completions, where a
-    /// panic in the owner's `Drop` would lose the rest. So that panic ends here, once the hook has shown it.
+    /// The last reference often goes while a worker is halfway through a batch of completions,
+    /// where a panic in the owner's `Drop` would lose the rest. So that panic ends here, once the
+    /// hook has shown it.
     fn drop(&mut self) {
         // SAFETY: the value is not used again.
         let drop_owner = AssertUnwindSafe(|| unsafe { ManuallyDrop::drop(&mut self.0) });
@@ -37,7 +41,7 @@ impl<T> Drop for Kept<T> {
 // SAFETY: once shared, the value is never reached again except to be dropped.
 unsafe impl<T: Send> Sync for Kept<T> {}
 
-impl<T: Send> Home for Kept<T> {
+impl<T: Send> Backing for Kept<T> {
     fn is_foreign(&self) -> bool {
         true
     }
@@ -49,11 +53,11 @@ fn keep<T: Send>(owner: T) -> Arc<Kept<T>> {
 
 /// The only reference to a new slot over `owner`'s bytes.
 fn read_only_slot(owner: impl AsRef<[u8]> + Send + 'static) -> SlotRef {
-    let home = keep(owner);
+    let backing = keep(owner);
     // SAFETY: as in `Buffer::from_owner`, for a shared borrow.
     unsafe {
-        let bytes = NonNull::from((*home.0.get()).as_ref());
-        SlotRef::new(bytes.cast(), bytes.len(), Reach::ReadOnly, home)
+        let bytes = NonNull::from((*backing.0.get()).as_ref());
+        SlotRef::new(bytes.cast(), bytes.len(), AccessKind::ReadOnly, backing)
     }
 }
 
@@ -61,12 +65,17 @@ impl Buffer {
     /// Takes over any owner of bytes, such as a `Vec` or a `memmap2::MmapMut`, with no copy. The
     /// owner is dropped with the buffer. [Register](Self::register) the buffer before posting it.
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
-        let home = keep(owner);
+        let backing = keep(owner);
         // SAFETY: nothing else has the owner. It never moves and is not touched again, so this one
         // borrow of its bytes lasts until the slot drops it.
         unsafe {
-            let bytes = NonNull::from((*home.0.get()).as_mut());
-            Self::from_slot_unchecked(SlotRef::new(bytes.cast(), bytes.len(), Reach::Private, home))
+            let bytes = NonNull::from((*backing.0.get()).as_mut());
+            Self::from_slot_unchecked(SlotRef::new(
+                bytes.cast(),
+                bytes.len(),
+                AccessKind::Private,
+                backing,
+            ))
         }
     }
 }
@@ -106,12 +115,12 @@ impl From<bytes::Bytes> for Frozen {
 
 /// With an empty `access`, each of these registers memory for this process's own requests alone.
 impl Exposed {
-    /// Maps `len` bytes of `file` from `offset` and exposes them. Changes reach the file, and others'
-    /// changes to the file show here. It is writable if `file` was opened for writing.
+    /// Maps `len` bytes of `file` from `offset` and exposes them. Changes reach the file, and
+    /// others' changes to the file show here. It is writable if `file` was opened for writing.
     ///
-    /// If someone truncates the file, a copy, load or store of the lost part is an error, and a request
-    /// or a peer that reaches it fails its connection. For that, the first call installs a handler of
-    /// `SIGBUS`, which passes every other fault on to the former one.
+    /// If someone truncates the file, a copy, load or store of the lost part is an error, and a
+    /// request or a peer that reaches it fails its connection. For that, the first call installs a
+    /// handler of `SIGBUS`, which passes every other fault on to the former one.
     ///
     /// Cards may refuse to pin writable pages of a disk's file system, unless
     /// [on demand](RegionOptions::on_demand).
@@ -147,18 +156,20 @@ impl Exposed {
         let mapping = Mapping::file(file.as_fd(), from, mapped, writable).map_err(failed)?;
         // SAFETY: the mapping is longer than `lead`.
         let start = unsafe { mapping.start().add(lead) };
-        let reach = if writable { Reach::Shared } else { Reach::ReadOnly };
+        let access_kind = if writable { AccessKind::Shared } else { AccessKind::ReadOnly };
         let source = Source::Address { start, host_accessible: true };
         // SAFETY: the new slot owns the mapping, and neither reach lets it be borrowed.
         unsafe {
-            let mut slot = SlotRef::new(start, len, reach, keep(mapping));
+            let mut slot = SlotRef::new(start, len, access_kind, keep(mapping));
             // A driver's own copy of a page that was truncated away would end the process.
             slot.get_unchecked_mut().never_inline = true;
             Ok(Self::new(slot, source, domain, access, options)?)
         }
     }
 
-    /// Exposes `len` bytes of a dma-buf from `offset`, such as a GPU's memory. Copies, loads and
+    /// Exposes a dma-buf as an MR (`ibv_reg_dmabuf_mr`).
+    ///
+    /// The MR covers `len` bytes from `offset`, in memory such as a GPU's memory. Copies, loads and
     /// file I/O fail on it, as the processor may be unable to reach it. Peers name its first byte
     /// by the [chosen address](RegionOptions::address), or else by [`remote`](Self::remote).
     /// Needs [`Features::DMA_BUF`](crate::Features::DMA_BUF).
@@ -170,6 +181,7 @@ impl Exposed {
     ///
     /// If it is posted as a receive on mlx5, `MLX5_SCATTER_TO_CQE=0` is set in the environment: the
     /// driver otherwise has the processor store short messages.
+    #[doc(alias("ibv_reg_dmabuf_mr", "GPUDirect"))]
     pub unsafe fn from_dma_buf(
         fd: impl AsFd,
         offset: u64,
@@ -179,21 +191,24 @@ impl Exposed {
         options: RegionOptions,
     ) -> Result<Self> {
         let source = Source::DmaBuf { fd: fd.as_fd(), offset };
-        // SAFETY: the pointer of a `Reach::Device` slot is never followed, the region keeps the
-        // dma-buf alive, and the caller rules out references.
+        // SAFETY: the pointer of a `AccessKind::Device` slot is never followed, the region keeps
+        // the dma-buf alive, and the caller rules out references.
         Ok(unsafe {
-            let slot = SlotRef::new(NonNull::dangling(), len, Reach::Device, keep(()));
+            let slot = SlotRef::new(NonNull::dangling(), len, AccessKind::Device, keep(()));
             Self::new(slot, source, domain, access, options)?
         })
     }
 
-    /// Exposes memory by its address. `owner` is dropped once no device can reach the memory: let
-    /// it free the memory, or tell you that you may.
+    /// Exposes memory by its address, as `ibv_reg_mr` does.
+    ///
+    /// `owner` is dropped once no device can reach the memory: let it free the memory, or tell you
+    /// that you may.
     ///
     /// # Safety
     ///
     /// Until `owner` is dropped, `memory` stays mapped, initialised and writable, and no Rust
     /// reference to it exists.
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn from_raw(
         memory: NonNull<[u8]>,
         owner: impl Send + 'static,
@@ -202,7 +217,7 @@ impl Exposed {
         options: RegionOptions,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::adopt(memory, Reach::Shared, keep(owner), domain, access, options) }
+        unsafe { Self::adopt(memory, AccessKind::Shared, keep(owner), domain, access, options) }
     }
 
     /// As [`from_raw`](Self::from_raw), for an address that a card can reach and the processor
@@ -223,26 +238,27 @@ impl Exposed {
         options: RegionOptions,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::adopt(memory, Reach::Device, keep(owner), domain, access, options) }
+        unsafe { Self::adopt(memory, AccessKind::Device, keep(owner), domain, access, options) }
     }
 
     /// # Safety
     ///
-    /// `home` keeps `memory` usable as `reach` says, and no Rust reference to it exists meanwhile.
+    /// `backing` keeps `memory` usable as `access_kind` says, and no Rust reference to it exists
+    /// meanwhile.
     unsafe fn adopt(
         memory: NonNull<[u8]>,
-        reach: Reach,
-        home: Arc<dyn Home>,
+        access_kind: AccessKind,
+        backing: Arc<dyn Backing>,
         domain: &Domain,
         access: Access,
         options: RegionOptions,
     ) -> Result<Self> {
         let start = memory.cast();
-        let source = Source::Address { start, host_accessible: reach != Reach::Device };
+        let source = Source::Address { start, host_accessible: access_kind != AccessKind::Device };
         // SAFETY: the caller's promise, and the slot is new.
         Ok(unsafe {
             Self::new(
-                SlotRef::new(start, memory.len(), reach, home),
+                SlotRef::new(start, memory.len(), access_kind, backing),
                 source,
                 domain,
                 access,

@@ -1,4 +1,7 @@
 //! Read-only, shared memory.
+//!
+//! A frozen slot has any number of references and no writer, which is what makes its slices sound.
+//! Nothing here calls a device.
 
 use std::{
     fmt,
@@ -45,7 +48,8 @@ impl Frozen {
         Part::new(self.span(), range)
     }
 
-    /// Whether it can be posted on `domain`'s connections: an MR of that PD covers it, or it is empty.
+    /// Whether it can be posted on `domain`'s connections: an MR of that PD covers it, or it is
+    /// empty.
     #[inline]
     pub fn is_registered(&self, domain: &Domain) -> bool {
         self.len == 0 || self.slot.key(domain.id()).is_some()

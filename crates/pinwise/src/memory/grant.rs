@@ -1,4 +1,8 @@
 //! Memory that is lent to a peer, out of everyone else's reach until the peer's key has ended.
+//!
+//! The key is the rkey of a type-2 MW, or of an MR that is made for the loan. This module makes and
+//! ends those MRs. The worker posts the bindings and invalidations, and says when they have
+//! completed.
 
 use std::mem;
 
@@ -7,26 +11,27 @@ use pinwise_verbs::{Binding, Window};
 use super::{
     Buffer, Frozen, RegionOptions, Remote,
     cache::Lease,
-    flight::Chain,
+    in_flight::BufferChain,
     registration::{Range, Registration},
     slot::Slot,
 };
 use crate::{Access, Charge, Domain, Features, Result, device::DomainId};
 
 /// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
-const LONGEST_WINDOW: usize = 1 << 31;
+pub(super) const LONGEST_WINDOW: usize = 1 << 31;
 
 /// Clearing this much slack beside a short loan takes about as long as a registration.
 const LONGEST_SLACK: usize = 1 << 20;
 
 /// What is lent.
-pub(crate) enum Goods {
+pub(crate) enum LentMemory {
     Buffer(Buffer),
     /// For reading only.
     Frozen(Frozen),
 }
 
-impl Goods {
+impl LentMemory {
+    /// Its slot, and its offset and length there.
     fn range(&self) -> (&Slot, usize, usize) {
         match self {
             Self::Buffer(buffer) => (buffer.slot(), 0, buffer.len()),
@@ -68,14 +73,14 @@ impl Goods {
             return Ok(Confinement(None));
         }
         let (slot, offset, len) = self.range();
-        // An MR of the whole slot serves the next loan too, whatever its length. That will do where all
-        // the rest of the slot is zeros, or can be made so.
+        // An MR of the whole slot serves the next loan too, whatever its length. That will do where
+        // all the rest of the slot is zeros, or can be made so.
         let is_whole = offset == 0
             && slot.capacity - len <= len.max(LONGEST_SLACK)
             // SAFETY: the bytes are frozen, or those of our buffer.
             && unsafe { slot.contents.is_blank_from(slot.start, len) };
         let reach = if is_whole { slot.capacity } else { len };
-        let around = self.bindable(domain.id()).expect("the goods take a window");
+        let around = self.bindable(domain.id()).expect("the memory takes a window");
         // SAFETY: a bindable registration of a buffer, frozen or not, covers its capacity.
         let lease = unsafe { around.confine(slot, domain, slot.start.add(offset), reach)? };
         if is_whole {
@@ -98,14 +103,15 @@ impl Goods {
         let (slot, offset, len) = self.range();
         let registration = match &confinement.0 {
             Some(lease) => lease.registration(),
-            None => self.bindable(domain).expect("the goods take a window"),
+            None => self.bindable(domain).expect("the memory takes a window"),
         };
         // SAFETY: the offset lies in the slot.
         registration.binding(unsafe { slot.start.add(offset) }, len, self.rights(access))
     }
 }
 
-/// The MR that keeps a window's key from reaching beyond the goods, on a device that needs one.
+/// The MR that keeps a window's key from reaching beyond the lent memory, on a device that needs
+/// one.
 pub(crate) struct Confinement(Option<Lease>);
 
 /// A type-2 window, with the charge for itself and for the records of one loan at a time.
@@ -120,31 +126,37 @@ enum Key {
     Ended,
 }
 
-/// Goods, and the key that opens them. Dropping it ends the key, or if that fails leaks them.
+/// Lent memory, and the rkey that opens it. Dropping it ends the rkey, or if that fails leaks the
+/// memory.
 pub(crate) struct Grant {
-    goods: Option<Goods>,
+    memory: Option<LentMemory>,
     key: Key,
 }
 
 impl Grant {
-    /// Goods that `window` is bound to, or may come to be.
-    pub(crate) fn by_window(goods: Goods, window: LoanWindow, confinement: Confinement) -> Self {
-        Self { goods: Some(goods), key: Key::Window { window, _confinement: confinement } }
+    /// Memory that `window` is bound to, or may come to be.
+    pub(crate) fn by_window(
+        memory: LentMemory,
+        window: LoanWindow,
+        confinement: Confinement,
+    ) -> Self {
+        Self { memory: Some(memory), key: Key::Window { window, _confinement: confinement } }
     }
 
-    /// Opens `goods` through a registration of their own, or gives them back. The loan's `records` are
+    /// Opens `memory` through a registration of its own, or gives it back. The loan's `records` are
     /// charged with it.
     pub(crate) fn by_registration(
-        goods: Goods,
+        memory: LentMemory,
         domain: &Domain,
         access: Access,
         records: usize,
-    ) -> Result<(Self, Remote), (crate::Error, Goods)> {
-        let (slot, offset, len) = goods.range();
-        // The goods are looked at only after a completion, so the order of their bytes is no matter.
+    ) -> Result<(Self, Remote), (crate::Error, LentMemory)> {
+        let (slot, offset, len) = memory.range();
+        // The memory is looked at only after a completion, so its bytes may land in any order.
         let options = RegionOptions::new().relaxed_ordering(true);
-        let options = options.resolve(goods.rights(access), matches!(goods, Goods::Frozen(_)));
-        // SAFETY: the range lies in the slot. The grant keeps the goods until the registration has
+        let options =
+            options.resolve(memory.rights(access), matches!(memory, LentMemory::Frozen(_)));
+        // SAFETY: the range lies in the slot. The grant keeps the memory until the registration has
         // ended, lends out no reference to a buffer, and lets peers only read frozen memory.
         let registered = unsafe {
             let range = Range::host(slot.start.add(offset), len, slot.range(len).foreign);
@@ -153,14 +165,14 @@ impl Grant {
         match registered {
             Ok(registration) => {
                 let keys = *registration.keys();
-                let grant = Self { goods: Some(goods), key: Key::Region(registration) };
+                let grant = Self { memory: Some(memory), key: Key::Region(registration) };
                 Ok((grant, Remote::new(keys.remote_address, keys.remote_key, len)))
             }
-            Err(error) => Err((error, goods)),
+            Err(error) => Err((error, memory)),
         }
     }
 
-    /// Whether a peer may still reach the goods.
+    /// Whether a peer may still reach the memory.
     pub(crate) fn is_open(&self) -> bool {
         !matches!(self.key, Key::Ended)
     }
@@ -197,10 +209,10 @@ impl Grant {
     }
 
     /// Ends the key if need be, and returns the buffer, if it was one.
-    pub(crate) fn into_buffer(mut self) -> Result<Chain> {
+    pub(crate) fn into_buffer(mut self) -> Result<BufferChain> {
         self.end()?;
-        let mut chain = Chain::default();
-        if let Some(Goods::Buffer(buffer)) = self.goods.take() {
+        let mut chain = BufferChain::default();
+        if let Some(LentMemory::Buffer(buffer)) = self.memory.take() {
             chain.push(buffer);
         }
         Ok(chain)
@@ -210,7 +222,9 @@ impl Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         if self.end().is_err() {
-            mem::forget((self.goods.take(), mem::replace(&mut self.key, Key::Ended)));
+            // The peer may still reach the memory, so neither it nor its key is ever freed.
+            mem::forget(self.memory.take());
+            mem::forget(mem::replace(&mut self.key, Key::Ended));
         }
     }
 }
@@ -225,11 +239,11 @@ mod tests {
         let device = Device::open("soft").unwrap().charged_to(&Budget::new(usize::MAX).owner("a"));
         // It is mapped, and never touched.
         let arena = Arena::new(device.domain(), LONGEST_WINDOW + 1).unwrap();
-        let mut goods = Goods::Buffer(arena.take_zeroed(LONGEST_WINDOW + 1).unwrap());
-        assert!(!goods.takes_window(device.domain().id()));
-        if let Goods::Buffer(buffer) = &mut goods {
+        let mut memory = LentMemory::Buffer(arena.take_zeroed(LONGEST_WINDOW + 1).unwrap());
+        assert!(!memory.takes_window(device.domain().id()));
+        if let LentMemory::Buffer(buffer) = &mut memory {
             buffer.set_len(LONGEST_WINDOW).unwrap();
         }
-        assert!(goods.takes_window(device.domain().id()));
+        assert!(memory.takes_window(device.domain().id()));
     }
 }

@@ -1,4 +1,7 @@
 //! One `mmap`, with no descriptor kept open.
+//!
+//! A mapping is charged before it is made. The `unsafe` code here is the system calls that map,
+//! advise and unmap; no byte is read or written.
 
 use std::{
     ffi::c_ulong,
@@ -13,7 +16,7 @@ use rustix::{
     mm::{self, Advice, MapFlags, ProtFlags},
 };
 
-use super::pages::{Backing, Layout, Pages, System, page_size};
+use super::pages::{Layout, PageKind, Pages, System, page_size};
 use crate::{
     ByteSize, Charge, Error, Owner, Result,
     budget::{Cost, Counter},
@@ -45,19 +48,19 @@ impl Mapping {
 
     /// Zeros as `layout` says, on the NUMA `node` while that has room.
     pub(super) fn laid_out(layout: Layout, node: Option<u32>, owner: &Owner) -> Result<Self> {
-        let huge_pages = if layout.backing == Backing::Hugetlb { layout.len } else { 0 };
+        let huge_pages = if layout.kind == PageKind::Hugetlb { layout.len } else { 0 };
         let cost = Cost { mapped: layout.len, huge_pages, ..Cost::default() };
         let charge = owner.pay(cost, &|| format!("map {}", ByteSize::from(layout.len)))?;
-        let mapping = match layout.backing {
-            Backing::Base | Backing::Transparent => Self::anonymous(layout),
-            Backing::Hugetlb => Self::hugetlb(layout),
+        let mapping = match layout.kind {
+            PageKind::Base | PageKind::Transparent => Self::anonymous(layout),
+            PageKind::Hugetlb => Self::hugetlb(layout),
         };
         let refused = |errno| {
             let len = ByteSize::from(layout.len);
             let page = ByteSize::from(layout.page);
             Error::os(format_args!("cannot map {len} in pages of {page}"), errno).with_help(
-                match layout.backing {
-                    Backing::Hugetlb => {
+                match layout.kind {
+                    PageKind::Hugetlb => {
                         "check the cgroup's hugetlb limit, and the pool's free pages"
                     }
                     _ => "check `ulimit -v`, vm.max_map_count and vm.overcommit_memory",
@@ -69,7 +72,7 @@ impl Mapping {
         if let Some(node) = node {
             mapping.prefer(node)?;
         }
-        if layout.backing == Backing::Hugetlb {
+        if layout.kind == PageKind::Hugetlb {
             // A cgroup's limit shows at the first touch: here as an error, later as SIGBUS.
             mapping.advise(Advice::LinuxPopulateWrite).map_err(refused)?;
         }
@@ -97,7 +100,8 @@ impl Mapping {
         })
     }
 
-    fn anonymous(Layout { backing, page, len }: Layout) -> rustix::io::Result<Self> {
+    fn anonymous(Layout { kind, page, len }: Layout) -> rustix::io::Result<Self> {
+        // `mmap` aligns only to base pages. For larger ones, map more and trim both ends.
         let slack = page - page_size();
         // SAFETY: the kernel chooses the address, so nothing is mapped over.
         let raw = unsafe {
@@ -107,8 +111,8 @@ impl Mapping {
         let start = raw.wrapping_byte_add(head);
         for (at, len) in [(raw, head), (start.wrapping_byte_add(len), slack - head)] {
             if len > 0 {
-                // SAFETY: the range is the unaligned end of what was just mapped. If trimming fails,
-                // it stays mapped and untouched.
+                // SAFETY: the range is the unaligned end of what was just mapped. If trimming
+                // fails, it stays mapped and untouched.
                 let _ = unsafe { mm::munmap(at, len) };
             }
         }
@@ -120,8 +124,8 @@ impl Mapping {
             charge: None,
         };
         // Base pages say so, or with transparent huge pages always on, touching a byte takes 2 MiB.
-        mapping.advise(match backing {
-            Backing::Transparent => Advice::LinuxHugepage,
+        mapping.advise(match kind {
+            PageKind::Transparent => Advice::LinuxHugepage,
             _ => Advice::LinuxNoHugepage,
         })?;
         Ok(mapping)
@@ -146,8 +150,8 @@ impl Mapping {
         let mask: [c_ulong; MOST_NODES / BITS] = std::array::from_fn(bit);
         let start = self.start.as_ptr();
         let mode = libc::MPOL_PREFERRED as c_ulong;
-        // SAFETY: the range is ours, and a policy changes no byte. The kernel reads one bit fewer of
-        // the mask than it is told.
+        // SAFETY: the range is ours, and a policy changes no byte. The kernel reads one bit fewer
+        // of the mask than it is told.
         let status = unsafe {
             libc::syscall(libc::SYS_mbind, start, self.len, mode, mask.as_ptr(), MOST_NODES + 1, 0)
         };
@@ -187,7 +191,7 @@ impl Mapping {
         self.charge.as_ref()
     }
 
-    /// Huge pages from the system's pools are not: they are a file's.
+    /// Whether it is private and anonymous. Huge pages from the system's pools are a file's.
     pub(super) fn is_anonymous(&self) -> bool {
         self.is_anonymous
     }
@@ -202,7 +206,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.len > 0 {
-            // SAFETY: the range is ours, and every slot in it has let go of its home. A failure
+            // SAFETY: the range is ours, and every slot in it has let go of its backing. A failure
             // leaves it mapped, which is harmless.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }

@@ -1,8 +1,11 @@
-//! The memory core.
+//! The memory core: mappings, memory regions (MRs), and the buffers that lie in them.
 //!
 //! All three kinds of buffer are counted references to a [`slot`], and differ in what they let
-//! their holder do. A posted request keeps a reference until the device is done ([`flight`]).
-//! The worker's modules that hand memory to the device and take it back are the only other `unsafe` code in this crate.
+//! their holder do. A posted work request keeps a reference until the device is done
+//! ([`in_flight`]).
+//!
+//! This is where the crate's `unsafe` code lives. The only other is in the worker's modules that
+//! hand memory to the device and take it back.
 
 mod arena;
 mod assembly;
@@ -12,11 +15,11 @@ mod contents;
 mod count;
 mod exposed;
 mod extents;
-pub(crate) mod flight;
 mod foreign;
 mod frozen;
 pub(crate) mod grant;
 mod headers;
+pub(crate) mod in_flight;
 mod mapping;
 mod pages;
 pub(crate) mod parts;

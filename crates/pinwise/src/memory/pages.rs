@@ -1,4 +1,7 @@
 //! Which pages back a mapping, and how much that rounds it up. Sizes are asked, never assumed.
+//!
+//! It reads the huge-page pools from sysfs and `/proc/meminfo`. Choosing a layout is then
+//! arithmetic, which the tests run for other machines' page sizes.
 
 use std::{fs, path::Path};
 
@@ -22,7 +25,8 @@ pub enum Pages {
     /// Base pages, aligned and marked so that the kernel uses transparent huge pages where its
     /// settings and free memory allow.
     Transparent,
-    /// Pages from the system's huge-page pools: of those with enough free, the one that wastes least.
+    /// Pages from the system's huge-page pools: of those with enough free, the one that wastes
+    /// least.
     Huge,
     /// Pages from the huge-page pool of this page size in bytes.
     HugeOf(usize),
@@ -50,7 +54,7 @@ pub(super) struct System {
 /// How to make one mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Layout {
-    pub(super) backing: Backing,
+    pub(super) kind: PageKind,
     /// The size of its pages, and its alignment.
     pub(super) page: usize,
     /// A whole number of those pages.
@@ -58,7 +62,7 @@ pub(super) struct Layout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Backing {
+pub(super) enum PageKind {
     Base,
     Transparent,
     Hugetlb,
@@ -80,15 +84,15 @@ impl System {
     }
 
     pub(super) fn layout(&self, len: usize, pages: Pages) -> Result<Layout> {
-        let (backing, page) = match (pages, self.transparent) {
-            (Pages::Transparent, Some(page)) => (Backing::Transparent, page),
-            (Pages::Base | Pages::Transparent, _) => (Backing::Base, self.base),
-            (Pages::Huge, _) => (Backing::Hugetlb, self.choose_pool(len, None)?),
-            (Pages::HugeOf(page), _) => (Backing::Hugetlb, self.choose_pool(len, Some(page))?),
+        let (kind, page) = match (pages, self.transparent) {
+            (Pages::Transparent, Some(page)) => (PageKind::Transparent, page),
+            (Pages::Base | Pages::Transparent, _) => (PageKind::Base, self.base),
+            (Pages::Huge, _) => (PageKind::Hugetlb, self.choose_pool(len, None)?),
+            (Pages::HugeOf(page), _) => (PageKind::Hugetlb, self.choose_pool(len, Some(page))?),
         };
         // Half the address space bounds a Rust slice, and leaves room to align the mapping.
         match len.checked_next_multiple_of(page).filter(|&len| isize::try_from(len).is_ok()) {
-            Some(len @ 1..) => Ok(Layout { backing, page, len }),
+            Some(len @ 1..) => Ok(Layout { kind, page, len }),
             _ => Err(Error::invalid_input(format!("cannot map {len} bytes"))),
         }
     }

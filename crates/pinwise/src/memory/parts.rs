@@ -1,16 +1,20 @@
-//! What can be posted: buffers, ranges of shared memory, and lists of them.
+//! What can be posted: buffers, ranges of shared memory, and scatter or gather lists of them.
+//!
+//! The traits decide at compile time which memory a device may read and which it may write. They
+//! are sealed, because the worker's `unsafe` code trusts their implementations. All of this is
+//! inlined into a post.
 
 use std::{fmt, marker::PhantomData, ops::RangeBounds};
 
 use super::{
     Assembly, Buffer, Exposed, Frozen,
-    flight::Keeper,
+    in_flight::InFlightWriter,
     slot::{Slot, SlotRef},
     within,
 };
 use crate::Result;
 
-/// Memory that a send or write takes its bytes from.
+/// A gather list (SGEs): memory that a send or write takes its bytes from.
 ///
 /// | Type | Meaning |
 /// |---|---|
@@ -24,20 +28,29 @@ use crate::Result;
 )]
 pub trait Source: Memory {}
 
-/// Memory that a receive, read or atomic puts bytes into: a [`Buffer`], an `&`[`Exposed`] or a
-/// [`Part`] of one or of an [`Assembly`], `()`, or a scatter list of these in any form that [`Source`] takes.
+/// A scatter list (SGEs): memory that a receive, read or atomic puts bytes into.
+///
+/// It is a [`Buffer`], an `&`[`Exposed`] or a [`Part`] of one or of an [`Assembly`], `()`, or a
+/// scatter list of these in any form that [`Source`] takes.
 #[diagnostic::on_unimplemented(
     note = "a device may write only a `Buffer` that it is given, or `Exposed` memory"
 )]
 pub trait Sink: Memory {}
 
-/// Any [`Source`] or [`Sink`]. Only pinwise implements these traits.
-// Both methods meet the same pieces in the same order. Other crates cannot name their arguments.
-pub trait Memory {
-    #[doc(hidden)]
+/// The SGEs of a work request: any [`Source`] or [`Sink`]. Only pinwise implements these traits.
+#[doc(alias("SGE", "ibv_sge", "sg_list"))]
+pub trait Memory: Pieces {}
+
+impl<T: Pieces> Memory for T {}
+
+/// Seals [`Memory`], as other crates cannot name it. Both methods meet the same pieces in the same
+/// order.
+pub trait Pieces {
+    /// Shows each piece, so that the request can be checked and its SGEs built.
     fn visit(&self, visitor: &mut impl FnMut(Piece<'_>));
-    #[doc(hidden)]
-    fn hand_over(self, keeper: &mut Keeper<'_>);
+
+    /// Gives each piece to the queue that it is posted on.
+    fn hand_over(self, writer: &mut InFlightWriter<'_>);
 }
 
 /// One entry of a scatter or gather list.
@@ -58,8 +71,8 @@ pub(super) struct Span<'a> {
     pub(super) len: usize,
 }
 
-/// A borrowed range of a [`Frozen`], an [`Exposed`] or an [`Assembly`], to post. The borrow ends with
-/// the post.
+/// A borrowed range of a [`Frozen`], an [`Exposed`] or an [`Assembly`], to post. The borrow ends
+/// with the post.
 pub struct Part<'a, T> {
     span: Span<'a>,
     of: PhantomData<&'a T>,
@@ -94,15 +107,15 @@ impl<T> fmt::Debug for Part<'_, T> {
     }
 }
 
-impl Memory for Buffer {
+impl Pieces for Buffer {
     #[inline(always)]
     fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
         visitor(Piece(Kind::Owned(self.slot())));
     }
 
     #[inline(always)]
-    fn hand_over(self, keeper: &mut Keeper<'_>) {
-        keeper.own(self);
+    fn hand_over(self, writer: &mut InFlightWriter<'_>) {
+        writer.own(self);
     }
 }
 
@@ -111,25 +124,25 @@ impl Sink for Buffer {}
 
 macro_rules! shared {
     ($($form:ty, $item:ty: $($role:ident)+;)*) => {$(
-        impl Memory for $form {
+        impl Pieces for $form {
             #[inline(always)]
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 visitor(Piece(Kind::Shared(self.span())));
             }
 
             #[inline(always)]
-            fn hand_over(self, keeper: &mut Keeper<'_>) {
-                keeper.share(self.span());
+            fn hand_over(self, writer: &mut InFlightWriter<'_>) {
+                writer.share(self.span());
             }
         }
 
-        impl Memory for &[$item] {
+        impl Pieces for &[$item] {
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 self.iter().for_each(|item| visitor(Piece(Kind::Shared(item.span()))));
             }
 
-            fn hand_over(self, keeper: &mut Keeper<'_>) {
-                self.iter().for_each(|item| keeper.share(item.span()));
+            fn hand_over(self, writer: &mut InFlightWriter<'_>) {
+                self.iter().for_each(|item| writer.share(item.span()));
             }
         }
 
@@ -147,14 +160,14 @@ shared! {
 
 macro_rules! borrowed {
     ($([$($generics:tt)*] $form:ty;)*) => {$(
-        impl<$($generics)*> Memory for $form {
+        impl<$($generics)*> Pieces for $form {
             #[inline(always)]
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 visitor(Piece(Kind::Borrowed(&self[..])));
             }
 
             #[inline(always)]
-            fn hand_over(self, _: &mut Keeper<'_>) {}
+            fn hand_over(self, _: &mut InFlightWriter<'_>) {}
         }
 
         impl<$($generics)*> Source for $form {}
@@ -168,15 +181,15 @@ borrowed! {
 
 macro_rules! lists {
     ($([$($generics:tt)*] $form:ty;)*) => {$(
-        impl<T: Memory, $($generics)*> Memory for $form {
+        impl<T: Memory, $($generics)*> Pieces for $form {
             #[inline]
             fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
                 self.iter().for_each(|item| item.visit(visitor));
             }
 
             #[inline]
-            fn hand_over(self, keeper: &mut Keeper<'_>) {
-                self.into_iter().for_each(|item| item.hand_over(keeper));
+            fn hand_over(self, writer: &mut InFlightWriter<'_>) {
+                self.into_iter().for_each(|item| item.hand_over(writer));
             }
         }
 
@@ -193,15 +206,15 @@ lists! {
 
 macro_rules! tuples {
     ($($($item:ident $index:tt)*;)*) => {$(
-        impl<$($item: Memory),*> Memory for ($($item,)*) {
+        impl<$($item: Memory),*> Pieces for ($($item,)*) {
             #[inline(always)]
             fn visit(&self, _visitor: &mut impl FnMut(Piece<'_>)) {
                 $(self.$index.visit(_visitor);)*
             }
 
             #[inline(always)]
-            fn hand_over(self, _keeper: &mut Keeper<'_>) {
-                $(self.$index.hand_over(_keeper);)*
+            fn hand_over(self, _writer: &mut InFlightWriter<'_>) {
+                $(self.$index.hand_over(_writer);)*
             }
         }
 

@@ -1,4 +1,8 @@
-//! A range of memory made known to one domain.
+//! A memory region (MR): a range of memory registered with one PD.
+//!
+//! Every MR of this crate is made and ended here, and is charged before it is made. Its holder must
+//! see [`Registration::end`] succeed before the memory is freed, which is why making one is
+//! `unsafe`.
 
 use std::{
     ptr::NonNull,
@@ -18,10 +22,12 @@ use crate::{
     device::DomainId,
 };
 
-/// About the most that the records of one MR or memory window take from the heap: ours and the provider's.
+/// About the most that the records of one MR or memory window take from the heap: ours and the
+/// provider's.
 pub(crate) const KEY_RECORDS: usize = 512;
 
-/// The attributes of a registration, other than its rights.
+/// The attributes of an MR, other than its access rights.
+#[doc(alias = "ibv_access_flags")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RegionOptions {
     relaxed_ordering: Option<bool>,
@@ -35,30 +41,39 @@ impl RegionOptions {
         Self::default()
     }
 
+    /// Relaxed ordering (`IBV_ACCESS_RELAXED_ORDERING`).
+    ///
     /// Lets a card reorder its writes, without which many lose much of their bandwidth. A
     /// completion still means that every byte is there, but seeing a message's last byte no longer
     /// does. So by default it is on for memory that peers cannot reach, and off for exposed memory.
     /// A device that lacks it keeps the order.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     #[must_use]
     pub fn relaxed_ordering(mut self, on: bool) -> Self {
         self.relaxed_ordering = Some(on);
         self
     }
 
+    /// On-demand paging (ODP, `IBV_ACCESS_ON_DEMAND`).
+    ///
     /// Pins nothing: the device faults pages in as it uses them. Needs
     /// [`Features::ON_DEMAND_PAGING`](crate::Features::ON_DEMAND_PAGING).
+    #[doc(alias("ODP", "IBV_ACCESS_ON_DEMAND"))]
     #[must_use]
     pub fn on_demand(mut self, on: bool) -> Self {
         self.on_demand = on;
         self
     }
 
+    /// The MR's IOVA (`ibv_reg_mr_iova`).
+    ///
     /// The address by which peers name the first byte, in place of its virtual address. It must lie
     /// at the same offset in a page as that byte. Needs
     /// [`Features::CHOSEN_ADDRESS`](crate::Features::CHOSEN_ADDRESS).
     ///
     /// Such memory cannot be posted as a receive: mlx5's driver copies a short message itself, to
     /// the chosen address as if that were a pointer.
+    #[doc(alias("iova", "ibv_reg_mr_iova"))]
     #[must_use]
     pub fn address(mut self, address: u64) -> Self {
         self.address = Some(address);
@@ -77,7 +92,7 @@ impl RegionOptions {
     }
 }
 
-/// How requests in one domain name a slot's first byte.
+/// The address and lkey by which SGEs in one PD name a slot's first byte.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LocalKey {
     pub(super) domain: DomainId,
@@ -141,6 +156,7 @@ impl Range<'_> {
             && !on_demand;
         let pinned =
             if resident && domain.supports(Features::PINS_MEMORY) { registered } else { 0 };
+        // Memory that the library mapped is charged already, with its mapping.
         let other = if resident && self.foreign { registered } else { 0 };
         Cost { registered, pinned, other, queues: self.records, ..Cost::default() }
     }
@@ -157,7 +173,8 @@ impl Registration {
         range: Range<'_>,
         mut options: verbs::RegionOptions,
     ) -> Result<Self> {
-        // Binding is a local right, which lets a window lend part of memory that peers cannot reach.
+        // Binding is a local right, which lets a window lend part of memory that peers cannot
+        // reach.
         options.bindable = options.access.is_empty()
             && !options.read_only
             && domain.supports(Features::WINDOWS_TYPE_2);
@@ -168,7 +185,7 @@ impl Registration {
         })?;
         // SAFETY: the caller's promise.
         let register = || unsafe { domain.raw().register(range.source, range.len, &options) };
-        let region = owner.budget().retry_lighter(register)?;
+        let region = owner.budget().retry_after_releasing(register)?;
         owner.count(Counter::Registrations, 1);
         Ok(Self {
             domain: domain.id(),
@@ -189,8 +206,8 @@ impl Registration {
         self.options.bindable
     }
 
-    /// The MR that a window must be bound to in place of this one, so that its key reaches no more than
-    /// `len` bytes at `start`. There is none if this one will do.
+    /// The MR that a window must be bound to in place of this one, so that its key reaches no more
+    /// than `len` bytes at `start`. There is none if this one will do.
     ///
     /// # Safety
     ///
@@ -247,6 +264,7 @@ impl Registration {
 
     /// Deregisters. After an error the memory must never be freed or reused.
     pub(super) fn end(&mut self) -> Result<()> {
+        // The MRs of loans lie in the same memory, so they must be gone before that may be freed.
         if let Some(lent) = self.lent.get() {
             lent.end()?;
         }

@@ -1,4 +1,7 @@
 //! A range of a peer's memory.
+//!
+//! It is a plain value that comes from a peer or goes to one, so reading and slicing check every
+//! length.
 
 use std::ops::RangeBounds;
 
@@ -7,9 +10,10 @@ use pinwise_verbs::Target;
 use super::within;
 use crate::{Error, Result};
 
-/// A range of a peer's memory, and the key that opens it.
+/// A remote address, length and rkey (STag): a range of a peer's memory.
 ///
 /// It is only a claim: the peer's device checks every access, and a bad one ends the connection.
+#[doc(alias("rkey", "STag", "remote_addr"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Remote {
     address: u64,
@@ -27,12 +31,14 @@ impl Remote {
         Self { address, key, len }
     }
 
-    /// The peer's address for its first byte.
+    /// The peer's address for its first byte (`remote_addr`).
+    #[doc(alias = "remote_addr")]
     pub fn address(&self) -> u64 {
         self.address
     }
 
-    /// Its key.
+    /// Its rkey, which iWARP calls an STag.
+    #[doc(alias("rkey", "STag"))]
     pub fn key(&self) -> u32 {
         self.key
     }

@@ -1,17 +1,22 @@
-//! From what the user posts to the segments that a device takes.
+//! From what the user posts to the scatter or gather entries (SGEs) that a device takes.
+//!
+//! These functions are inlined into every post. They read slots, append to the worker's lists, and
+//! take ownership of nothing.
 
 use pinwise_verbs::Segment;
 
 use super::{
     parts::{Kind, Memory, Piece},
-    slot::{Reach, Slot},
+    slot::{AccessKind, Slot},
 };
 use crate::device::DomainId;
 
 /// How much of a [`Buffer`](super::Buffer) a request covers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Extent {
+    /// Its length, for a request of the send queue.
     InUse,
+    /// All of it, for a receive.
     Capacity,
 }
 
@@ -46,7 +51,7 @@ impl Shape {
             let len = match kind {
                 Kind::Owned(slot) => extent.of(slot),
                 Kind::Shared(span) => {
-                    shape.read_only |= span.slot.reach == Reach::ReadOnly;
+                    shape.read_only |= span.slot.access_kind == AccessKind::ReadOnly;
                     shape.never_inline |= span.slot.never_inline;
                     span.len
                 }
@@ -62,9 +67,10 @@ impl Shape {
     }
 }
 
-/// Appends a list's segments by their keys in `domain`. If a piece has no key there, it appends
-/// nothing and returns false; for a receive, a key at a chosen address is none. The list's length
-/// fits a `u32`.
+/// Appends a list's SGEs, with their lkeys in `domain`. The list's length fits a `u32`.
+///
+/// If a piece has no lkey there, it appends nothing and returns false. For a receive, an MR at a
+/// chosen address does not count: mlx5's driver would take that address for a pointer.
 #[inline(always)]
 #[must_use]
 pub(crate) fn by_key(
@@ -79,7 +85,11 @@ pub(crate) fn by_key(
         let (slot, offset, len) = match kind {
             Kind::Owned(slot) => (slot, 0, extent.of(slot)),
             Kind::Shared(span) => (&**span.slot, span.offset, span.len),
-            Kind::Borrowed(bytes) => return keyed &= bytes.is_empty(),
+            Kind::Borrowed(bytes) => {
+                // Borrowed bytes lie in no MR, so they can only go inline.
+                keyed &= bytes.is_empty();
+                return;
+            }
         };
         if len != 0 {
             match slot.key(domain).filter(|key| extent == Extent::InUse || !key.renamed) {

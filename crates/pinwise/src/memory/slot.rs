@@ -2,6 +2,10 @@
 //!
 //! The count is our own and not an `Arc`'s so that a slot can go back to where it came from whole,
 //! and so that freezing and thawing allocate nothing.
+//!
+//! [`SlotRef`] is a hand-written shared pointer, and is `unsafe` throughout. Dropping the last
+//! reference ends the slot's own MRs and returns it to its backing: a pool, an arena, a cache or a
+//! foreign owner.
 
 use std::{mem, ops::Deref, ptr::NonNull, sync::Arc};
 
@@ -9,14 +13,14 @@ use super::{
     Buffer,
     contents::Contents,
     count::Count,
-    pool::{Front, Slab, Word},
+    pool::{OneSlotCache, Slab, ThinPointer},
     registration::{KEY_RECORDS, LocalKey, Range, Registration, end_all},
 };
 use crate::{Charge, Domain, Result, device::DomainId};
 
 /// Whatever keeps slots' memory mapped. It is dropped after the last of them.
-pub(super) trait Home: Send + Sync {
-    /// Registrations that cover every slot of this home, and grant peers nothing.
+pub(super) trait Backing: Send + Sync {
+    /// Registrations that cover every slot that it backs, and grant peers nothing.
     fn registrations(&self) -> &[Registration] {
         &[]
     }
@@ -49,26 +53,26 @@ pub(super) trait Home: Send + Sync {
     }
 }
 
-/// A slot's home. A pool's is told apart, as its slots go back by a shorter path.
-enum Origin {
+/// A slot's backing. A pool's is told apart, as its slots go back by a shorter path.
+enum SlotBacking {
     Pool(Arc<Slab>),
-    Other(Arc<dyn Home>),
+    Other(Arc<dyn Backing>),
 }
 
-impl Deref for Origin {
-    type Target = dyn Home;
+impl Deref for SlotBacking {
+    type Target = dyn Backing;
 
     fn deref(&self) -> &Self::Target {
         match self {
             Self::Pool(slab) => &**slab,
-            Self::Other(home) => &**home,
+            Self::Other(backing) => &**backing,
         }
     }
 }
 
 /// What the processor may do with a slot's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum AccessKind {
     /// Ours alone: they may be a `&mut [u8]`.
     Private,
     /// Read and write them, but others may too, so never through a reference.
@@ -84,22 +88,24 @@ pub(super) struct Slot {
     pub(super) start: NonNull<u8>,
     pub(super) capacity: usize,
     pub(super) contents: Contents,
-    pub(super) reach: Reach,
+    pub(super) access_kind: AccessKind,
     /// A driver must not copy it with the processor, as it does for an inline send.
     pub(super) never_inline: bool,
-    /// The key of its first registration, so that the usual post searches nothing.
+    /// The lkey of its first MR, so that the usual post searches nothing.
     key: Option<LocalKey>,
-    /// The next buffer of the same request, or of the same shelf in a pool.
+    /// The next buffer of the same request, or of the same free list in a pool.
     pub(super) next: Option<Buffer>,
     /// Registrations of this slot alone. While it is exposed, the last is the one that peers use.
     own: Vec<Registration>,
-    home: Origin,
-    /// Where a pool's slot goes back by the shortest path: before the shelf of the thread that took it.
-    /// It is `None` while the slot has registrations of its own, which must be ended first.
-    front: Option<NonNull<Front<Buffer>>>,
+    backing: SlotBacking,
+    /// Where a pool's slot goes back by the shortest path: the one-slot cache of the thread that
+    /// took it. It is `None` while the slot has registrations of its own, which must be ended
+    /// first.
+    one_slot: Option<NonNull<OneSlotCache<Buffer>>>,
 }
 
-// SAFETY: `front` is `Sync`, and `start` is plain memory, both of which `home`, which is `Send`, keeps alive.
+// SAFETY: `one_slot` is `Sync`, and `start` is plain memory, both of which `backing`, which is
+// `Send`, keeps alive.
 unsafe impl Send for Slot {}
 // SAFETY: a shared slot changes only its atomic count. The handles rule who touches the bytes.
 unsafe impl Sync for Slot {}
@@ -109,37 +115,43 @@ impl Slot {
     ///
     /// # Safety
     ///
-    /// While `home` lives, and until it reclaims the slot, `capacity` bytes at `start` are
-    /// initialised and may be used as `reach` says, and `home`'s registrations cover them. They
-    /// are zeros, or come from the slot's first holder.
+    /// While `backing` lives, and until it reclaims the slot, `capacity` bytes at `start` are
+    /// initialised and may be used as `access_kind` says, and `backing`'s registrations cover them.
+    /// They are zeros, or come from the slot's first holder.
     pub(super) unsafe fn new(
         start: NonNull<u8>,
         capacity: usize,
-        reach: Reach,
-        home: Arc<dyn Home>,
+        access_kind: AccessKind,
+        backing: Arc<dyn Backing>,
     ) -> Box<Self> {
-        Self::from_origin(start, capacity, Contents::full(capacity), reach, Origin::Other(home))
+        Self::with_backing(
+            start,
+            capacity,
+            Contents::full(capacity),
+            access_kind,
+            SlotBacking::Other(backing),
+        )
     }
 
-    fn from_origin(
+    fn with_backing(
         start: NonNull<u8>,
         capacity: usize,
         contents: Contents,
-        reach: Reach,
-        home: Origin,
+        access_kind: AccessKind,
+        backing: SlotBacking,
     ) -> Box<Self> {
         let mut slot = Box::new(Self {
             references: Count::one(),
             start,
             capacity,
             contents,
-            reach,
-            never_inline: reach == Reach::Device,
+            access_kind,
+            never_inline: access_kind == AccessKind::Device,
             key: None,
             next: None,
             own: Vec::new(),
-            home,
-            front: None,
+            backing,
+            one_slot: None,
         });
         slot.refresh_key();
         slot
@@ -167,41 +179,42 @@ impl Slot {
     /// Its slab, if it is a pool's.
     #[inline]
     pub(super) fn slab(&self) -> Option<&Slab> {
-        match &self.home {
-            Origin::Pool(slab) => Some(slab),
-            Origin::Other(_) => None,
+        match &self.backing {
+            SlotBacking::Pool(slab) => Some(slab),
+            SlotBacking::Other(_) => None,
         }
     }
 
     /// # Safety
     ///
-    /// `front` is one of the slot's class in its own pool, and the slot has no registrations of its own.
+    /// `one_slot` is one of the slot's class in its own pool, and the slot has no registrations of
+    /// its own.
     #[inline]
-    pub(super) unsafe fn set_front(&mut self, front: Option<&Front<Buffer>>) {
-        self.front = front.map(NonNull::from);
+    pub(super) unsafe fn set_one_slot(&mut self, one_slot: Option<&OneSlotCache<Buffer>>) {
+        self.one_slot = one_slot.map(NonNull::from);
     }
 
     /// Its first `len` bytes, to register.
     pub(super) fn range(&self, len: usize) -> Range<'static> {
-        Range { records: KEY_RECORDS, ..Range::host(self.start, len, self.home.is_foreign()) }
+        Range { records: KEY_RECORDS, ..Range::host(self.start, len, self.backing.is_foreign()) }
     }
 
     pub(super) fn is_anonymous(&self) -> bool {
-        self.home.is_anonymous()
+        self.backing.is_anonymous()
     }
 
     pub(super) fn registrations(&self) -> impl Iterator<Item = &Registration> {
-        self.home.registrations().iter().chain(&self.own)
+        self.backing.registrations().iter().chain(&self.own)
     }
 
     pub(super) fn mapping_charge(&self) -> Option<&Charge> {
-        self.home.mapping_charge()
+        self.backing.mapping_charge()
     }
 
     /// Makes one more MR within the slot, charged to the domain's owner.
     ///
-    /// The slot's mapping and its other MRs cannot go while it lives. So if the new MR could never fit
-    /// beside those, the refusal is final.
+    /// The slot's mapping and its other MRs cannot go while it lives. So if the new MR could never
+    /// fit beside those, the refusal is final.
     ///
     /// # Safety
     ///
@@ -217,7 +230,7 @@ impl Slot {
             let charges =
                 self.registrations().map(Registration::charge).chain(self.mapping_charge());
             let beside: Vec<_> = charges.map(Charge::held).collect();
-            domain.owner().judge(error, range.cost(domain, options.on_demand), &beside)
+            domain.owner().escalate(error, range.cost(domain, options.on_demand), &beside)
         })
     }
 
@@ -232,7 +245,8 @@ impl Slot {
 
     /// Adds a registration that covers every byte that can be posted while it lasts.
     pub(super) fn push(&mut self, registration: Registration) {
-        self.front = None;
+        // The shortest path back to a pool would leave this MR registered.
+        self.one_slot = None;
         self.own.reserve_exact(1);
         self.own.push(registration);
         self.refresh_key();
@@ -242,11 +256,11 @@ impl Slot {
         self.own.last()
     }
 
-    /// Lets go of what its last holder left on it, and says whether its home may have it back.
+    /// Lets go of what its last holder left on it, and says whether its backing may have it back.
     #[cold]
     fn strip(&mut self) -> bool {
         self.next = None;
-        if self.own.is_empty() || self.home.keeps_registrations() {
+        if self.own.is_empty() || self.backing.keeps_registrations() {
             return true;
         }
         let ended = end_all(&mut self.own);
@@ -258,7 +272,9 @@ impl Slot {
 
     /// Ends the registration that was added last, or leaves it in place.
     pub(super) fn pop(&mut self) -> Result<()> {
-        self.own.last_mut().map_or(Ok(()), Registration::end)?;
+        if let Some(last) = self.own.last_mut() {
+            last.end()?;
+        }
         self.own.pop();
         self.refresh_key();
         Ok(())
@@ -282,15 +298,15 @@ impl SlotRef {
     pub(super) unsafe fn new(
         start: NonNull<u8>,
         capacity: usize,
-        reach: Reach,
-        home: Arc<dyn Home>,
+        access_kind: AccessKind,
+        backing: Arc<dyn Backing>,
     ) -> Self {
         // SAFETY: the caller's promise.
-        Self::revive(unsafe { Slot::new(start, capacity, reach, home) })
+        Self::revive(unsafe { Slot::new(start, capacity, access_kind, backing) })
     }
 
-    /// As [`new`](Self::new), for private bytes that go back to a pool. The slot is empty, so unless it
-    /// `is_fresh` they may be anything.
+    /// As [`new`](Self::new), for private bytes that go back to a pool. The slot is empty, so
+    /// unless it `is_fresh` they may be anything.
     ///
     /// # Safety
     ///
@@ -302,16 +318,16 @@ impl SlotRef {
         slab: Arc<Slab>,
     ) -> Self {
         let contents = Contents::empty(if is_fresh { capacity } else { 0 });
-        Self::revive(Slot::from_origin(
+        Self::revive(Slot::with_backing(
             start,
             capacity,
             contents,
-            Reach::Private,
-            Origin::Pool(slab),
+            AccessKind::Private,
+            SlotBacking::Pool(slab),
         ))
     }
 
-    /// The only reference to a slot that its home has reclaimed.
+    /// The only reference to a slot that its backing has reclaimed.
     #[inline]
     pub(super) fn revive(slot: Box<Slot>) -> Self {
         Self(NonNull::from(Box::leak(slot)))
@@ -339,7 +355,7 @@ impl SlotRef {
         unsafe { self.0.as_mut() }
     }
 
-    /// Frees the slot without offering it to its home.
+    /// Frees the slot without offering it to its backing.
     ///
     /// # Safety
     ///
@@ -349,23 +365,28 @@ impl SlotRef {
         drop(unsafe { Box::from_raw(mem::ManuallyDrop::new(self).0.as_ptr()) });
     }
 
-    /// Leaves a pool's slot in its front, if nothing more needs doing, and says whether it did.
+    /// Leaves a pool's slot in its one-slot cache, if nothing more needs doing, and says whether it
+    /// did.
     ///
     /// # Safety
     ///
     /// Nothing else refers to the slot, and if this succeeds it is not used again.
     #[inline]
-    unsafe fn put_in_front(mut raw: NonNull<Slot>) -> bool {
+    unsafe fn put_in_one_slot(mut raw: NonNull<Slot>) -> bool {
         // SAFETY: the caller's promise.
         let slot = unsafe { raw.as_mut() };
-        let Some(front) = slot.front else { return false };
+        let Some(one_slot) = slot.one_slot else { return false };
         if slot.next.is_some() || slot.slab().is_none_or(Slab::is_spare) {
             return false;
         }
         slot.contents = Contents::empty(0);
-        // SAFETY: as in `release`. The slot keeps its front alive until it has been handed over.
-        let (front, buffer) = unsafe { (front.as_ref(), Buffer::from_slot_unchecked(Self(raw))) };
-        front.put(buffer).map_err(mem::forget).is_ok()
+        // SAFETY: the slot keeps its cache alive until it has been handed over.
+        let one_slot = unsafe { one_slot.as_ref() };
+        // SAFETY: a pool's slot is private, and one that has a cache has no MR through which a peer
+        // reaches it.
+        let buffer = unsafe { Buffer::from_slot_unchecked(Self(raw)) };
+        // A buffer that does not go in is forgotten, since the caller releases the slot instead.
+        one_slot.put(buffer).map_err(mem::forget).is_ok()
     }
 
     /// # Safety
@@ -376,19 +397,22 @@ impl SlotRef {
         // SAFETY: the caller's promise.
         let slot = unsafe { raw.as_mut() };
         if (slot.next.is_some() || !slot.own.is_empty()) && !slot.strip() {
-            // A device may still reach the bytes, so they and their home stay for good.
+            // A device may still reach the bytes, so they and their backing stay for good.
             return;
         }
+        // The bytes are not cleared. The next holder just cannot see them.
         slot.contents = Contents::empty(0);
-        match &slot.home {
-            Origin::Pool(_) => {
+        match &slot.backing {
+            SlotBacking::Pool(_) => {
                 // SAFETY: a pool's slot is private, and with its own registrations ended no peer
                 // can reach it.
                 Slab::take_back(unsafe { Buffer::from_slot_unchecked(Self(raw)) });
             }
-            // SAFETY: it came from `Box::leak`, and is ours alone. The clone keeps the home alive
-            // through a call that may drop the slot.
-            Origin::Other(home) => home.clone().reclaim(unsafe { Box::from_raw(raw.as_ptr()) }),
+            SlotBacking::Other(backing) => {
+                // SAFETY: it came from `Box::leak`, and is ours alone. The clone keeps the backing
+                // alive through a call that may drop the slot.
+                backing.clone().reclaim(unsafe { Box::from_raw(raw.as_ptr()) })
+            }
         }
     }
 }
@@ -403,15 +427,15 @@ impl Deref for SlotRef {
     }
 }
 
-impl Word for SlotRef {
+impl ThinPointer for SlotRef {
     #[inline]
-    fn into_word(self) -> NonNull<()> {
+    fn into_raw(self) -> NonNull<()> {
         mem::ManuallyDrop::new(self).0.cast()
     }
 
     #[inline]
-    unsafe fn from_word(word: NonNull<()>) -> Self {
-        Self(word.cast())
+    unsafe fn from_raw(pointer: NonNull<()>) -> Self {
+        Self(pointer.cast())
     }
 }
 
@@ -429,7 +453,7 @@ impl Drop for SlotRef {
         if self.references.remove() {
             // SAFETY: ours was the last reference, and every other holder's use happened before.
             unsafe {
-                if !Self::put_in_front(self.0) {
+                if !Self::put_in_one_slot(self.0) {
                     Self::release(self.0);
                 }
             }

@@ -1,4 +1,6 @@
-//! What a slot's count and a pool's stock are built from. `tests/loom.rs` puts loom's types in their place.
+//! The atomics and cells under a slot's count and a pool's free lists.
+//!
+//! They are named in this one place so that `tests/loom.rs` can put loom's types in their stead.
 
 pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, fence};
 use std::{hint, thread, time::Duration};

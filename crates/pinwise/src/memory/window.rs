@@ -1,4 +1,7 @@
-//! Type-1 windows: keys to a range of memory that posted requests open and shut.
+//! Type-1 memory windows (MWs): rkeys to a range of memory that posted work requests open and shut.
+//!
+//! A window keeps its memory and its MR alive until it is deallocated, and leaks them if that
+//! fails. The worker posts its bindings.
 
 use std::{
     fmt, mem,
@@ -13,29 +16,32 @@ use pinwise_verbs::{Binding, WindowKind};
 use super::{
     Exposed, Frozen, KEY_RECORDS,
     cache::Lease,
-    slot::{Home, Reach, SlotRef},
+    grant::LONGEST_WINDOW,
+    slot::{AccessKind, Backing, SlotRef},
 };
 use crate::{Access, Charge, Domain, Error, Remote, Result, device::DomainId};
 
-/// The most that mlx5 binds a window to. A binding that a device refuses ends its connection.
-const LONGEST: usize = 1 << 31;
-
-/// A changing key to a range of [`Exposed`] memory, which works on every connection of one domain.
+/// A type-1 memory window (MW): a changing rkey to a range of [`Exposed`] memory.
 ///
-/// It starts shut. Each [`bind_window`](crate::Worker::bind_window) ends its last key and may give a
-/// new one, with no system call on a card. Where one connection will do, [lend](crate::Worker::lend)
-/// instead.
+/// The rkey works on every connection of one domain.
+///
+/// It starts shut. Each [`bind_window`](crate::Worker::bind_window) ends its last key and may give
+/// a new one, with no system call on a card. Where one connection will do,
+/// [lend](crate::Worker::lend) instead.
 ///
 /// Clones are the same window. Its key ends when the last is dropped and no request refers to it.
+#[doc(alias("MW", "ibv_mw", "IBV_MW_TYPE_1"))]
 #[derive(Clone)]
 pub struct Window {
-    frame: Arc<Frame>,
-    /// No bytes, at home in the frame. A posted binding holds it, and so the window and its memory.
+    shared: Arc<Shared>,
+    /// An empty slot that `shared` backs. A posted binding holds it as any request holds its
+    /// memory, and so keeps the window and its MR alive.
     anchor: Frozen,
 }
 
-struct Frame {
-    /// None once the frame is dropped.
+struct Shared {
+    /// Guards the window, which workers on several threads may bind. It is `None` only while being
+    /// dropped.
     held: Mutex<Option<Held>>,
     domain: DomainId,
 }
@@ -49,9 +55,9 @@ struct Held {
     _records: Charge,
 }
 
-impl Home for Frame {}
+impl Backing for Shared {}
 
-impl Drop for Frame {
+impl Drop for Shared {
     fn drop(&mut self) {
         let held = self.held.get_mut().unwrap_or_else(PoisonError::into_inner);
         if held.as_mut().is_some_and(|held| held.window.deallocate().is_err()) {
@@ -61,18 +67,21 @@ impl Drop for Frame {
 }
 
 impl Window {
-    /// A shut window over all of `memory`, which was [exposed](crate::Buffer::expose) in `domain` with
-    /// no rights, so that peers reach it through windows alone. Needs
+    /// Allocates a type-1 MW (`ibv_alloc_mw`).
+    ///
+    /// It is shut, and lies over all of `memory`, which was [exposed](crate::Buffer::expose) in
+    /// `domain` with no rights, so that peers reach it through windows alone. Needs
     /// [`Features::WINDOWS_TYPE_1`](crate::Features::WINDOWS_TYPE_1).
     ///
-    /// With [`Features::UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window over a slice
-    /// takes an MR of that slice, which pins its pages a second time.
+    /// With [`Features::UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window over a
+    /// slice takes an MR of that slice, which pins its pages a second time.
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn new(memory: &Exposed, domain: &Domain) -> Result<Self> {
         let records = domain.owner().charge_records(KEY_RECORDS, "a window")?;
         let window = domain.raw().create_window(WindowKind::Type1)?;
         let span = memory.span();
         let own = span.slot.last().filter(|own| own.domain() == domain.id() && own.is_bindable());
-        let Some(own) = own.filter(|_| (1..=LONGEST).contains(&span.len)) else {
+        let Some(own) = own.filter(|_| (1..=LONGEST_WINDOW).contains(&span.len)) else {
             let message = "cannot make a window: it needs from 1 byte to 2 GiB of writable memory \
                            that was exposed in its domain with no rights";
             return Err(Error::invalid_input(message));
@@ -81,14 +90,15 @@ impl Window {
         let lease = unsafe { own.confine(span.slot, domain, start(memory), span.len)? };
         let held =
             Mutex::new(Some(Held { window, lease, memory: memory.clone(), _records: records }));
-        let frame = Arc::new(Frame { held, domain: domain.id() });
-        // SAFETY: the slot has no bytes, and its home no registrations.
-        let slot = unsafe { SlotRef::new(NonNull::dangling(), 0, Reach::ReadOnly, frame.clone()) };
-        Ok(Self { frame, anchor: Frozen::new(slot) })
+        let shared = Arc::new(Shared { held, domain: domain.id() });
+        // SAFETY: the slot has no bytes, and its backing no registrations.
+        let slot =
+            unsafe { SlotRef::new(NonNull::dangling(), 0, AccessKind::ReadOnly, shared.clone()) };
+        Ok(Self { shared, anchor: Frozen::new(slot) })
     }
 
     pub(crate) fn domain(&self) -> DomainId {
-        self.frame.domain
+        self.shared.domain
     }
 
     pub(crate) fn anchor(&self) -> &Frozen {
@@ -101,8 +111,8 @@ impl Window {
         access: Access,
         bind: impl FnOnce(&mut dyn verbs::Window, &Binding<'_>) -> Result<u32>,
     ) -> Result<Remote> {
-        let mut held = lock(&self.frame.held);
-        let Held { window, lease, memory, .. } = held.as_mut().expect("the frame lives");
+        let mut held = lock(&self.shared.held);
+        let Held { window, lease, memory, .. } = held.as_mut().expect("only dropping takes it");
         let registration = match lease {
             Some(lease) => lease.registration(),
             None => memory.span().slot.last().expect("`new` has checked it"),
@@ -117,7 +127,8 @@ impl Window {
 /// The address of the first byte of `memory`.
 fn start(memory: &Exposed) -> NonNull<u8> {
     let span = memory.span();
-    // SAFETY: the offset lies in the slot. A device's memory is no allocation of ours, so this wraps.
+    // SAFETY: the offset lies in the slot. A device's memory is no allocation of ours, so this
+    // wraps.
     unsafe { NonNull::new_unchecked(span.slot.start.as_ptr().wrapping_add(span.offset)) }
 }
 

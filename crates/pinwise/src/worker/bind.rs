@@ -1,23 +1,28 @@
-//! Opening and shutting type-1 windows. Part of the memory core.
+//! Binding type-1 memory windows (MWs).
+//!
+//! This is part of the memory core: it posts to the device, and is `unsafe` where it does.
 
 use pinwise_verbs::SendFlags;
 
 use super::{
-    ConnectionId, Worker,
-    link::{Failure, Note},
-    link_mut,
-    post::{invalid, not_allowed, queue_full},
-    request::{Verb, WorkId},
+    ConnectionId, Worker, conn_mut,
+    connection::{Failure, RequestInfo},
+    post::{cannot_post, not_allowed, queue_full},
+    request::{Opcode, WrId},
 };
 use crate::{Access, Remote, Result, Window, memory::segments::Extent};
 
 impl Worker {
-    /// Ends a window's key, and opens the window for `access` under a new one. With no rights it stays
-    /// shut. That takes one slot of the send queue of a connection of the window's domain.
+    /// Binds a type-1 MW (`ibv_bind_mw`): ends its rkey, and opens it for `access` under a new one.
+    ///
+    /// With no rights it stays shut. That takes one slot of the send queue of a connection of the
+    /// window's domain.
     ///
     /// The new key may be sent at once, on that connection. The old one fails once the request has
-    /// completed: with a `tag`, a completion of [`Operation::Bind`](crate::Operation::Bind) says when.
-    /// If the connection fails first, either key may work until the window is bound again or dropped.
+    /// completed: with a `tag`, a completion of [`Operation::Bind`](crate::Operation::Bind) says
+    /// when. If the connection fails first, either key may work until the window is bound again or
+    /// dropped.
+    #[doc(alias = "ibv_bind_mw")]
     pub fn bind_window(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -28,27 +33,30 @@ impl Worker {
         // A binding goes straight to the device, so it must not overtake what is staged.
         self.submit();
         let id = connection.into();
-        let verb = Verb::Rebind;
-        let link = link_mut(&mut self.links, id)?;
-        if link.verbs & verb.bit() == 0 {
-            return Err(not_allowed(link, verb, &self.device));
-        } else if window.domain() != link.domain {
-            return Err(invalid(verb, "the window belongs to another domain than the connection"));
-        } else if link.sends.outstanding() >= link.send_depth {
-            link.starved = true;
+        let opcode = Opcode::BindType1;
+        let conn = conn_mut(&mut self.conns, id)?;
+        if conn.allowed & opcode.bit() == 0 {
+            return Err(not_allowed(conn, opcode, &self.device));
+        } else if window.domain() != conn.domain {
+            return Err(cannot_post(
+                opcode,
+                "the window belongs to another domain than the connection",
+            ));
+        } else if conn.sends.outstanding() >= conn.send_depth {
+            conn.owes_writable = true;
             return Err(queue_full());
         }
-        let note = Note { tag: tag.unwrap_or(0), len: 0, verb };
-        link.sends.add(window.anchor(), Extent::InUse, note, tag.is_some());
-        let signalled = link.signal(tag.is_some());
+        let info = RequestInfo { tag: tag.unwrap_or(0), len: 0, opcode };
+        conn.sends.add(window.anchor(), Extent::InUse, info, tag.is_some());
+        let signalled = conn.signal(tag.is_some());
         let flags = if signalled { SendFlags::SIGNALLED } else { SendFlags::empty() };
-        let work = WorkId { owner: id.index(), verb, number: link.sends.posted() }.pack();
+        let wr_id = WrId { owner: id.index(), opcode, number: conn.sends.posted() }.pack();
         let bound = window.bind(access, |window, binding| {
-            // SAFETY: the connection is up and has a free slot, and the window and the region are its
-            // domain's. `link.sends` keeps both until the request is retired, and exposed memory is
-            // never borrowed.
-            unsafe { self.engine.bind(link.qp.id, work, flags, window, binding) }
+            // SAFETY: the connection is up and has a free slot, and the window and the region are
+            // its domain's. `conn.sends` keeps both until the request is retired, and exposed
+            // memory is never borrowed.
+            unsafe { self.engine.bind(conn.qp.id, wr_id, flags, window, binding) }
         });
-        bound.inspect_err(|error| link.give_up(&mut *self.engine, Failure::Post(error.clone())))
+        bound.inspect_err(|error| conn.fail(&mut *self.engine, Failure::Post(error.clone())))
     }
 }

@@ -1,8 +1,10 @@
-//! Spreads connections over as many completion queues as they need.
+//! Spreads connections over as many completion queues (CQs) as they need.
 //!
-//! Every request that can be outstanding has an entry set aside for it, so no queue can overflow.
-//! Queues are charged to the worker's owner. Where that has no room, a connection's own owner pays for a
-//! queue that only its connections use, so that its reserve is enough to connect.
+//! Every work request that can be outstanding has a CQ entry reserved for it, so no CQ can
+//! overflow. CQs are charged to the worker's owner. Where that has no room, a connection's own
+//! owner pays for a CQ that only its connections use, so that its reserve is enough to connect.
+//!
+//! This module creates and destroys CQs, and never polls one.
 
 use pinwise_verbs::{Cq, CqId, Engine, QueueShape};
 
@@ -10,14 +12,14 @@ use super::handles::SharedId;
 use crate::{ByteSize, Charge, Device, Error, ErrorKind, Owner, Result, budget::Cost};
 
 /// Each new queue is as large as all before it together, from this size up to the next, so that
-/// there are few to poll and at most half of their entries go unused. Both are one less than a power
-/// of two, as devices add an entry and round up.
+/// there are few to poll and at most half of their entries go unused. Both are one less than a
+/// power of two, as devices add an entry and round up.
 const SMALLEST: u32 = 255;
 const LARGEST_UNASKED: u32 = 65_535;
 
-/// Entries that a send or receive queue has set aside.
+/// The CQ entries that one send or receive queue has reserved.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seat {
+pub(super) struct CqReservation {
     pub(super) cq: CqId,
     entries: u32,
     shared: Option<SharedId>,
@@ -25,25 +27,25 @@ pub(super) struct Seat {
 
 struct Queue {
     cq: Cq,
+    /// The entries that are reserved.
     taken: u32,
-    seats: u32,
+    /// How many reservations it has.
+    reservations: u32,
     /// The shared receive queues that complete here, each counted once in `taken`, and how many
-    /// seats are theirs.
+    /// reservations share each.
     shared: Vec<(SharedId, u32)>,
     /// The one owner whose connections it serves, unless it is the worker's.
-    guest: Option<Owner>,
+    conn_owner: Option<Owner>,
     /// None in an estimate.
     _charge: Option<Charge>,
 }
 
 impl Queue {
-    fn is_paid_by(&self, guest: Option<&Owner>) -> bool {
-        match (&self.guest, guest) {
-            (Some(payer), Some(guest)) => payer.is(guest),
-            (payer, guest) => payer.is_none() && guest.is_none(),
-        }
+    fn is_paid_by(&self, conn_owner: Option<&Owner>) -> bool {
+        self.conn_owner.as_ref().map(Owner::id) == conn_owner.map(Owner::id)
     }
 
+    /// The entries that a reservation adds. An SRQ needs its own once, however many QPs share it.
     fn cost(&self, entries: u32, shared: Option<SharedId>) -> u32 {
         if self.shared.iter().any(|&(id, _)| Some(id) == shared) { 0 } else { entries }
     }
@@ -80,8 +82,8 @@ impl CompletionQueues {
         self.queues.iter().map(|queue| queue.taken as usize).sum()
     }
 
-    /// Sets `entries` aside for a connection of `owner`. If that takes a new queue, it also has room for
-    /// `soon` more.
+    /// Sets `entries` aside for a connection of `owner`. If that takes a new queue, it also has
+    /// room for `soon` more.
     pub(super) fn reserve(
         &mut self,
         engine: &mut dyn Engine,
@@ -89,56 +91,60 @@ impl CompletionQueues {
         entries: u32,
         soon: u32,
         shared: Option<SharedId>,
-    ) -> Result<Seat> {
+    ) -> Result<CqReservation> {
         let vector = self.vector;
-        let guest = Some(owner).filter(|owner| !owner.is(self.device.domain().owner()));
-        self.seat(guest, entries, soon, shared, |device, payer, size| {
+        let conn_owner = Some(owner).filter(|owner| !owner.is(self.device.domain().owner()));
+        self.reserve_with(conn_owner, entries, soon, shared, |device, payer, size| {
             let owner = payer.unwrap_or(device.domain().owner());
             let queues = bytes(device, size);
             let charge = owner.pay(Cost { queues, ..Cost::default() }, &|| {
                 format!("take {} for a completion queue of {size} entries", ByteSize::from(queues))
             })?;
-            Ok((owner.budget().retry_lighter(|| engine.create_cq(size, vector))?, Some(charge)))
+            let cq = owner.budget().retry_after_releasing(|| engine.create_cq(size, vector))?;
+            Ok((cq, Some(charge)))
         })
     }
 
-    fn seat(
+    /// Reserves entries in a CQ that has room, or in a new one. `conn_owner` is the connection's
+    /// owner, if that is not the worker's.
+    fn reserve_with(
         &mut self,
-        guest: Option<&Owner>,
+        conn_owner: Option<&Owner>,
         entries: u32,
         soon: u32,
         shared: Option<SharedId>,
         mut make: impl Make,
-    ) -> Result<Seat> {
+    ) -> Result<CqReservation> {
         let costs = self.queues.iter().map(|queue| (queue.cost(entries, shared), queue));
         let fitting = costs.enumerate().filter(|(_, (cost, queue))| {
             *cost <= queue.cq.entries - queue.taken
-                && (queue.is_paid_by(None) || queue.is_paid_by(guest))
+                && (queue.is_paid_by(None) || queue.is_paid_by(conn_owner))
         });
+        // A CQ that already counts this SRQ costs nothing, and so comes first.
         let index = match fitting.min_by_key(|(_, (cost, _))| *cost) {
             Some((index, _)) => index,
             None => match self.grow(None, entries, soon, &mut make) {
-                Err(error) if guest.is_some() && is_for_memory(&error) => {
+                Err(error) if conn_owner.is_some() && is_for_memory(&error) => {
                     // The refusal that a wait can mend is the one to report.
                     let prefer = |second: Error| match second.kind() {
                         ErrorKind::OverBudget => second,
                         _ => error,
                     };
-                    self.grow(guest, entries, soon, &mut make).map_err(prefer)?
+                    self.grow(conn_owner, entries, soon, &mut make).map_err(prefer)?
                 }
                 grown => grown?,
             },
         };
         let queue = &mut self.queues[index];
         queue.taken += queue.cost(entries, shared);
-        queue.seats += 1;
+        queue.reservations += 1;
         if let Some(id) = shared {
             match queue.shared.iter_mut().find(|(known, _)| *known == id) {
-                Some((_, seats)) => *seats += 1,
+                Some((_, reservations)) => *reservations += 1,
                 None => queue.shared.push((id, 1)),
             }
         }
-        Ok(Seat { cq: queue.cq.id, entries, shared })
+        Ok(CqReservation { cq: queue.cq.id, entries, shared })
     }
 
     fn grow(
@@ -170,34 +176,36 @@ impl CompletionQueues {
             }
         }
         let (cq, charge) = made?;
-        let guest = payer.cloned();
+        let conn_owner = payer.cloned();
         self.queues.push(Queue {
             cq,
             taken: 0,
-            seats: 0,
+            reservations: 0,
             shared: Vec::new(),
-            guest,
+            conn_owner,
             _charge: charge,
         });
         Ok(self.queues.len() - 1)
     }
 
-    /// Gives a seat up, once its queue pair is gone. A queue that nothing uses goes too, unless it is
-    /// the only one, small and the worker's own.
-    pub(super) fn release(&mut self, engine: &mut dyn Engine, seat: Seat) {
+    /// Ends a reservation, once its queue pair is gone. A queue that nothing uses goes too, unless
+    /// it is the only one, small and the worker's own.
+    pub(super) fn release(&mut self, engine: &mut dyn Engine, reservation: CqReservation) {
         let only = self.queues.len() == 1;
-        let Some(index) = self.queues.iter().position(|queue| queue.cq.id == seat.cq) else {
+        let Some(index) = self.queues.iter().position(|queue| queue.cq.id == reservation.cq) else {
             return;
         };
         let queue = &mut self.queues[index];
-        queue.seats -= 1;
-        queue.shared.retain_mut(|(id, seats)| {
-            *seats -= u32::from(Some(*id) == seat.shared);
-            *seats > 0
+        queue.reservations -= 1;
+        queue.shared.retain_mut(|(id, reservations)| {
+            if Some(*id) == reservation.shared {
+                *reservations -= 1;
+            }
+            *reservations > 0
         });
-        queue.taken -= queue.cost(seat.entries, seat.shared);
-        let kept = only && queue.guest.is_none() && queue.cq.entries <= 2 * SMALLEST;
-        if queue.seats == 0 && !kept && engine.destroy_cq(seat.cq).is_ok() {
+        queue.taken -= queue.cost(reservation.entries, reservation.shared);
+        let kept = only && queue.conn_owner.is_none() && queue.cq.entries <= 2 * SMALLEST;
+        if queue.reservations == 0 && !kept && engine.destroy_cq(reservation.cq).is_ok() {
             self.queues.remove(index);
         }
     }
@@ -205,12 +213,13 @@ impl CompletionQueues {
     /// Destroys the queue that was kept unused, and says whether there was one.
     pub(super) fn destroy_unused(&mut self, engine: &mut dyn Engine) -> bool {
         let before = self.queues.len();
-        self.queues.retain(|queue| queue.seats > 0 || engine.destroy_cq(queue.cq.id).is_err());
+        self.queues
+            .retain(|queue| queue.reservations > 0 || engine.destroy_cq(queue.cq.id).is_err());
         self.queues.len() < before
     }
 }
 
-/// Makes a queue of so many entries, which a guest or else the worker's owner pays for.
+/// Makes a queue of so many entries, which the given owner or else the worker's owner pays for.
 trait Make: FnMut(&Device, Option<&Owner>, u32) -> Result<(Cq, Option<Charge>)> {}
 
 impl<F: FnMut(&Device, Option<&Owner>, u32) -> Result<(Cq, Option<Charge>)>> Make for F {}
@@ -219,7 +228,7 @@ fn is_for_memory(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::OverBudget | ErrorKind::SystemLimit)
 }
 
-/// The size to ask for, so that a queue holds `entries`.
+/// The size to ask for, so that a CQ holds `entries`: one less than a power of two.
 fn ring(device: &Device, entries: u32) -> u32 {
     (u32::MAX >> entries.max(1).leading_zeros()).min(device.capabilities().max_completion_entries)
 }
@@ -243,16 +252,16 @@ pub(super) fn estimate(
     shared: Option<SharedId>,
 ) -> Result<usize> {
     /// By then new queues have stopped growing, and the rest is in proportion.
-    const REHEARSED: usize = 1 << 14;
+    const SIMULATED: usize = 1 << 14;
     let mut queues = CompletionQueues::new(device, 0);
     let mut total = 0;
     let mut make = |device: &Device, _: Option<&Owner>, entries| {
         total += bytes(device, entries);
         Ok((Cq { id: CqId(0), entries }, None))
     };
-    for _ in 0..connections.min(REHEARSED) {
-        queues.seat(None, send, receive, None, &mut make)?;
-        queues.seat(None, receive, 0, shared, &mut make)?;
+    for _ in 0..connections.min(SIMULATED) {
+        queues.reserve_with(None, send, receive, None, &mut make)?;
+        queues.reserve_with(None, receive, 0, shared, &mut make)?;
     }
-    Ok((total as f64 * (connections as f64 / REHEARSED as f64).max(1.0)) as usize)
+    Ok((total as f64 * (connections as f64 / SIMULATED as f64).max(1.0)) as usize)
 }

@@ -1,4 +1,6 @@
-//! The settings of a connection.
+//! The settings of a connection: the attributes of its QP, and of its path.
+//!
+//! They are plain values here. Creating and connecting check them against the device.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -14,7 +16,8 @@ const DEFAULT_DEPTH: u32 = 62;
 /// One cache line, which cards carry in a request of the usual size.
 const DEFAULT_INLINE: u32 = 64;
 
-/// The settings of one end of a connection.
+/// The attributes of a QP (`ibv_qp_init_attr`, `ibv_qp_attr`): the settings of one end of a
+/// connection.
 ///
 /// Defaults step down to what the device grants. A value that is set and does not fit, or that the
 /// device cannot honour, is an error that says so.
@@ -22,6 +25,7 @@ const DEFAULT_INLINE: u32 = 64;
 /// Queues are charged to the budget as if full: about 40 KiB a connection with the default depths,
 /// on `soft` too. For a thousand connections, set the depths that your protocol needs, and check
 /// the sum with [`estimate`](Self::estimate).
+#[doc(alias("ibv_qp_init_attr", "ibv_qp_attr", "rdma_conn_param"))]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConnectionConfig {
@@ -96,78 +100,98 @@ impl ConnectionConfig {
         Self::default()
     }
 
-    /// Sets both depths from what a protocol needs. Where the device refuses the send depth, it steps
-    /// down, at most to what one operation needs, and posts then wait their turn. The receive depth
-    /// never does, as the peer counts on it.
+    /// Sets both depths from what a protocol needs. Where the device refuses the send depth, it
+    /// steps down, at most to what one operation needs, and posts then wait their turn. The receive
+    /// depth never does, as the peer counts on it.
     pub fn demand(mut self, demand: &Demand) -> Self {
         self.send_depth = Depth { wanted: demand.send_depth(), least: demand.least_send_depth() };
         self.receive_depth(demand.receive_depth())
     }
 
     settings! {
-        /// The protection domain, in place of the device's default one. Its owner is charged for the
+        /// The PD, in place of the device's default one. Its owner is charged for the
         /// connection's queues.
+        #[doc(alias("pd"))]
         domain(domain: &Domain) domain = Some(domain.clone());
 
-        /// The service; reliable by default. The others need a direct connection.
+        /// The QP type; reliable (RC) by default. The others need a direct connection.
+        #[doc(alias("qp_type", "ibv_qp_type"))]
         service(service: ServiceType) service = service;
 
-        /// The device's port; 1 by default. The connection manager goes by the route instead.
+        /// The device's port (`port_num`); 1 by default. The connection manager goes by the route
+        /// instead.
+        #[doc(alias("port_num"))]
         port(number: u8) port = number;
 
-        /// Sends, writes, reads and atomics that may be outstanding; 62 by default. On a card each
-        /// takes pinned memory from the start: 64 bytes or more for itself, more with segments or
-        /// inline data, and about 64 for its completion.
+        /// `max_send_wr`: sends, writes, reads and atomics that may be outstanding; 62 by default.
+        /// On a card each takes pinned memory from the start: 64 bytes or more for itself, more
+        /// with segments or inline data, and about 64 for its completion.
+        #[doc(alias("max_send_wr"))]
         send_depth(requests: u32) send_depth = Depth::exactly(requests);
 
-        /// Receives that may be outstanding; 62 by default, and possibly 0. On a card each takes
-        /// about 16 bytes a segment and 64 for its completion.
+        /// `max_recv_wr`: receives that may be outstanding; 62 by default, and possibly 0. On a
+        /// card each takes about 16 bytes a segment and 64 for its completion.
+        #[doc(alias("max_recv_wr"))]
         receive_depth(requests: u32) receive_depth = Depth::exactly(requests);
 
-        /// Memory in one gather list, or in a read's scatter list; 1 by default.
+        /// `max_send_sge`: the pieces in one gather list, or in a read's scatter list; 1 by
+        /// default.
+        #[doc(alias("max_send_sge", "SGE"))]
         send_segments(pieces: u32) send_segments = pieces;
 
-        /// Memory in one receive's scatter list; 1 by default.
+        /// `max_recv_sge`: the pieces in one receive's scatter list; 1 by default.
+        #[doc(alias("max_recv_sge", "SGE"))]
         receive_segments(pieces: u32) receive_segments = pieces;
 
-        /// Sends and writes up to this size travel in the request itself, which saves a card one
-        /// trip over the bus and needs no registration. By default up to 64 bytes. On a card every
-        /// slot of the send queue grows to hold it.
+        /// `max_inline_data`: sends and writes up to this size travel in the request itself, which
+        /// saves a card one trip over the bus and needs no registration. By default up to 64 bytes.
+        /// On a card every slot of the send queue grows to hold it.
+        #[doc(alias("max_inline_data", "IBV_SEND_INLINE"))]
         inline(bytes: Inline) inline = bytes;
 
-        /// Takes receives from a shared queue of the same worker and domain, and has none of its own.
+        /// Takes receives from an SRQ of the same worker and domain, and has none of its own.
+        #[doc(alias("SRQ"))]
         shared_receives(queue: &SharedReceives) shared = Some(queue.id());
 
-        /// Reads and atomics that may be on the wire at once; more wait their turn. 16 by default.
-        /// It steps down to what the device and the peer allow.
+        /// `max_rd_atomic` (ORD): reads and atomics that may be on the wire at once; more wait
+        /// their turn. 16 by default. It steps down to what the device and the peer allow.
+        #[doc(alias("max_rd_atomic", "ORD"))]
         initiator_depth(requests: u8) route.options.initiator_depth = requests;
 
-        /// Reads and atomics of the peer that this end serves at once; 16 by default. It steps down
-        /// to what the device allows.
+        /// `max_dest_rd_atomic` (IRD): reads and atomics of the peer that this end serves at once;
+        /// 16 by default. It steps down to what the device allows.
+        #[doc(alias("max_dest_rd_atomic", "responder_resources", "IRD"))]
         responder_depth(requests: u8) route.options.responder_depth = requests;
 
         /// The IP type of service, or the route header's traffic class.
+        #[doc(alias("traffic_class"))]
         tos(tos: u8) route.options.tos = Some(tos);
 
-        /// The service level, 0 to 15. On `soft` it is the socket's priority.
+        /// The service level (SL), 0 to 15. On `soft` it is the socket's priority.
+        #[doc(alias("sl"))]
         service_level(level: u8) route.options.service_level = Some(level);
 
-        /// The wait for an acknowledgement before a retry, as InfiniBand's code: 4.096 µs ×
-        /// 2<sup>code</sup>, with 0 for no limit. Cards default to 14 (67 ms). On `soft` it is not set
-        /// by default; if it is, it and the retries replace the [peer timeout](Self::peer_timeout)
-        /// for posted work.
+        /// The QP's `timeout`: the wait for an acknowledgement before a retry, as InfiniBand's
+        /// code: 4.096 µs × 2<sup>code</sup>, with 0 for no limit. Cards default to 14 (67 ms). On
+        /// `soft` it is not set by default; if it is, it and the retries replace the [peer
+        /// timeout](Self::peer_timeout) for posted work.
+        #[doc(alias("timeout"))]
         ack_timeout(code: u8) route.options.ack_timeout = Some(code);
 
-        /// Retries after a missed acknowledgement, 0 to 7; 7 by default.
+        /// `retry_cnt`: retries after a missed acknowledgement, 0 to 7; 7 by default.
+        #[doc(alias("retry_cnt"))]
         retries(count: u8) route.options.retries = Some(count);
 
-        /// Retries of a Send that finds no receive here, 0 to 6, or 7 for no limit, which is the
-        /// default. Give both ends of a direct connection the same. Without
+        /// `rnr_retry`: retries of a Send that finds no receive here, 0 to 6, or 7 for no limit,
+        /// which is the default. Give both ends of a direct connection the same. Without
         /// [`Features::RNR_RETRY`](crate::Features::RNR_RETRY) such a Send ends the connection.
+        #[doc(alias("rnr_retry"))]
         rnr_retries(count: u8) route.options.rnr_retries = Some(count);
 
-        /// The pause before each such retry, as InfiniBand's code: from 0.01 ms at 1, doubling every
-        /// two steps, to 491 ms at 31, with 0 for 655 ms. The default is 12 (0.64 ms).
+        /// `min_rnr_timer`: the pause before each such retry, as InfiniBand's code: from 0.01 ms at
+        /// 1, doubling every two steps, to 491 ms at 31, with 0 for 655 ms. The default is 12 (0.64
+        /// ms).
+        #[doc(alias("min_rnr_timer"))]
         rnr_timer(code: u8) route.options.rnr_timer = Some(code);
 
         /// The index of the partition key, for a direct connection on InfiniBand or RoCE.
@@ -178,6 +202,7 @@ impl ConnectionConfig {
 
         /// The path MTU of a direct connection; by default the smaller of the two ports'. On `soft`
         /// it caps a frame's payload, which is otherwise almost 64 KiB.
+        #[doc(alias("path_mtu"))]
         mtu(mtu: Mtu) route.options.mtu = Some(mtu);
 
         /// Asks for CRC32C on every frame; it is also used if the peer asks. Needs
@@ -187,8 +212,9 @@ impl ConnectionConfig {
         /// The local address for [`connect`](crate::Worker::connect), in place of the route's.
         source(address: SocketAddr) route.source = Some(address);
 
-        /// The entry of the port's GID table for a direct connection. By default it is chosen by the
-        /// route to the peer; see [`direct_address`](crate::Worker::direct_address).
+        /// The entry of the port's GID table for a direct connection. By default it is chosen by
+        /// the route to the peer; see [`direct_address`](crate::Worker::direct_address).
+        #[doc(alias("sgid_index"))]
         gid_index(index: u16) route.gid_index = Some(index);
 
         /// Puts IPv6 before IPv4 when a GID is chosen.
@@ -200,10 +226,10 @@ impl ConnectionConfig {
         /// About how long a dead or unreachable peer can go unnoticed; 10 s by default.
         peer_timeout(limit: Duration) route.options.peer_timeout = limit;
 
-        /// Whether an idle reliable connection on a card sends an empty write after half the
-        /// [peer timeout](Self::peer_timeout), to learn whether the peer is still there. It is on by
-        /// default and takes one more slot of the send queue. Turn it off for a peer whose queue pair
-        /// refuses writes. `soft` uses TCP's keepalive instead.
+        /// Whether an idle reliable connection on a card sends an empty write after half the [peer
+        /// timeout](Self::peer_timeout), to learn whether the peer is still there. It is on by
+        /// default and takes one more slot of the send queue. Turn it off for a peer whose queue
+        /// pair refuses writes. `soft` uses TCP's keepalive instead.
         keepalive(on: bool) keepalive = on;
     }
 }

@@ -1,18 +1,20 @@
-//! Making and ending connections.
+//! Connecting and disconnecting QPs, through the connection manager (`rdma_cm`) or directly.
+//!
+//! The provider does the handshake. This module checks each call against the connection's state,
+//! and turns the provider's events into the worker's. It posts nothing.
 
 use std::{
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
-use pinwise_verbs::{self as verbs, Path};
+use pinwise_verbs::{self as verbs, Engine, ListenerId, Path};
 
 use super::{
-    ConnectionId, Event, Incoming, Listener, Worker,
-    handles::{Call, Dropped, Guard},
-    link::{Link, State},
-    link_mut,
-    request::Verb,
+    ConnectionId, Event, Incoming, Listener, Worker, conn_mut,
+    connection::{Conn, State},
+    handles::{ConnectRequest, DropGuard, Dropped},
+    request::Opcode,
 };
 use crate::{Address, Error, Features, Result};
 
@@ -20,10 +22,10 @@ use crate::{Address, Error, Features, Result};
 const BACKLOG: u32 = 1024;
 
 /// A connection that has not begun to connect.
-fn unused(links: &mut slab::Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
-    let link = link_mut(links, id)?;
-    match link.state {
-        State::New => Ok(link),
+fn unused(conns: &mut slab::Slab<Conn>, id: ConnectionId) -> Result<&mut Conn> {
+    let conn = conn_mut(conns, id)?;
+    match conn.state {
+        State::New => Ok(conn),
         _ => {
             Err(Error::invalid_input("a connection connects only once").with_help("create another"))
         }
@@ -31,101 +33,118 @@ fn unused(links: &mut slab::Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
 }
 
 impl Worker {
-    /// Listens through the connection manager; port 0 picks a free one. Requests arrive as
-    /// [`Event::Incoming`], and at most 1024 await an answer. The listener's [charge](Self::estimate_listener)
-    /// covers 16 of those. Any more are charged as they come, and rejected if the budget has no room.
-    pub fn listen(&mut self, address: SocketAddr) -> Result<Listener> {
-        self.read_mail();
-        let charge = self.pay_for_listener()?;
-        let (id, address) = self.engine.listen(address, BACKLOG)?;
-        self.listeners.insert(id, Arc::new(charge));
-        Ok(Listener { id, address, guard: Guard::new(&self.mailbox, Dropped::Listener(id)) })
-    }
-
-    /// As [`listen`](Self::listen), for peers that [`connect`](Self::connect) a
-    /// [datagram](crate::ServiceType::Datagram) connection. [`answer`](Self::answer) their requests.
+    /// Listens through the connection manager (`rdma_listen`); port 0 picks a free one.
     ///
-    /// For perftest's handshake alone, and outside the promise of stability.
-    #[doc(hidden)]
-    pub fn listen_datagrams(&mut self, address: SocketAddr) -> Result<Listener> {
-        self.read_mail();
-        let charge = self.pay_for_listener()?;
-        let (id, address) = self.engine.listen_datagrams(address, BACKLOG)?;
-        self.listeners.insert(id, Arc::new(charge));
-        Ok(Listener { id, address, guard: Guard::new(&self.mailbox, Dropped::Listener(id)) })
+    /// Requests arrive as [`Event::Incoming`], and at most 1024 await an answer. The listener's
+    /// [charge](Self::estimate_listener) covers 16 of those. Any more are charged as they come, and
+    /// rejected if the budget has no room.
+    #[doc(alias("rdma_listen", "rdma_bind_addr"))]
+    pub fn listen(&mut self, address: SocketAddr) -> Result<Listener> {
+        self.listen_with(|engine| engine.listen(address, BACKLOG))
     }
 
-    /// Tells a peer that asked for datagrams to send them to a new datagram connection.
+    /// Listens for UD peers (`rdma_listen` with `RDMA_PS_UDP`).
+    ///
+    /// A peer that [connects](Self::connect) a [datagram](crate::ServiceType::Datagram) connection
+    /// only asks which QP to send to. Its request arrives as [`Event::Incoming`]:
+    /// [`answer`](Self::answer) or [`reject`](Self::reject) it. The limits and charges are those of
+    /// [`listen`](Self::listen).
+    #[doc(alias("RDMA_PS_UDP", "SIDR"))]
+    pub fn listen_datagrams(&mut self, address: SocketAddr) -> Result<Listener> {
+        self.listen_with(|engine| engine.listen_datagrams(address, BACKLOG))
+    }
+
+    fn listen_with(
+        &mut self,
+        listen: impl FnOnce(&mut dyn Engine) -> Result<(ListenerId, SocketAddr)>,
+    ) -> Result<Listener> {
+        // A listener that was just dropped may still hold the port.
+        self.handle_drops();
+        let charge = self.pay_for_listener()?;
+        let (id, address) = listen(&mut *self.engine)?;
+        self.listeners.insert(id, Arc::new(charge));
+        Ok(Listener { id, address, guard: DropGuard::new(&self.drop_queue, Dropped::Listener(id)) })
+    }
+
+    /// Answers a UD peer (`rdma_accept` with `RDMA_PS_UDP`) with the QP of a new datagram
+    /// connection.
     ///
     /// The request does not say where the peer's own queue pair is. So the connection comes up, and
     /// takes datagrams, only after [`connect_direct`](Self::connect_direct) to the peer's address.
-    ///
-    /// For perftest's handshake alone, and outside the promise of stability.
-    #[doc(hidden)]
+    #[doc(alias = "rdma_accept")]
     pub fn answer(
         &mut self,
         incoming: Incoming,
         connection: impl Into<ConnectionId>,
     ) -> Result<()> {
-        let call = *incoming.0;
-        call.guard.check_worker(&self.mailbox, "request")?;
-        let link = unused(&mut self.links, connection.into())?;
-        call.guard.disarm();
-        self.engine.answer(call.request, link.qp.id)
+        let pending = *incoming.0;
+        pending.guard.check_worker(&self.drop_queue, "request")?;
+        let conn = unused(&mut self.conns, connection.into())?;
+        pending.guard.disarm();
+        self.engine.answer(pending.request, conn.qp.id)
     }
 
-    /// Starts to connect to a listener, which is shown `data`: up to 56 bytes on every device, and
+    /// Starts to connect through the connection manager (`rdma_connect`).
+    ///
+    /// The listener is shown the private `data`: up to 56 bytes on every device, and
     /// [more](crate::Capabilities::max_request_data) on some. [`Event::Connected`] or
-    /// [`Event::Closed`] follows within the [connect timeout](crate::ConnectionConfig::connect_timeout).
+    /// [`Event::Closed`] follows within the [connect
+    /// timeout](crate::ConnectionConfig::connect_timeout).
+    #[doc(alias("rdma_connect", "rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn connect(
         &mut self,
         connection: impl Into<ConnectionId>,
         peer: SocketAddr,
         data: &[u8],
     ) -> Result<()> {
-        let link = unused(&mut self.links, connection.into())?;
-        let route = &link.cold.route;
-        self.engine.connect(link.qp.id, route.source, peer, data, &route.options)?;
-        link.state = State::Connecting;
-        link.cold.endpoints.peer = Some(peer);
+        let conn = unused(&mut self.conns, connection.into())?;
+        let route = &conn.cold.route;
+        self.engine.connect(conn.qp.id, route.source, peer, data, &route.options)?;
+        conn.state = State::Connecting;
+        conn.cold.endpoints.peer = Some(peer);
         Ok(())
     }
 
-    /// Accepts a peer's request with a new connection, and shows the peer `data`. It ends as
-    /// [`connect`](Self::connect) does. After an error the request is rejected.
+    /// Accepts a peer's request (`rdma_accept`) with a new connection, and shows the peer `data`.
+    ///
+    /// It ends as [`connect`](Self::connect) does. After an error the request is rejected.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(
         &mut self,
         incoming: Incoming,
         connection: impl Into<ConnectionId>,
         data: &[u8],
     ) -> Result<()> {
-        let call = *incoming.0;
-        call.guard.check_worker(&self.mailbox, "request")?;
-        let link = unused(&mut self.links, connection.into())?;
-        call.guard.disarm();
-        self.engine.accept(call.request, link.qp.id, data, &link.cold.route.options)?;
-        link.state = State::Connecting;
-        link.cold.peer_data = call.data;
-        link.cold.endpoints.local = Some(call.local);
-        link.cold.endpoints.peer = Some(call.peer);
+        let pending = *incoming.0;
+        pending.guard.check_worker(&self.drop_queue, "request")?;
+        let conn = unused(&mut self.conns, connection.into())?;
+        pending.guard.disarm();
+        self.engine.accept(pending.request, conn.qp.id, data, &conn.cold.route.options)?;
+        conn.state = State::Connecting;
+        conn.cold.peer_data = pending.data;
+        conn.cold.endpoints.local = Some(pending.local);
+        conn.cold.endpoints.peer = Some(pending.peer);
         Ok(())
     }
 
-    /// Turns a peer's request down, and shows the peer `data`.
+    /// Turns a peer's request down (`rdma_reject`), and shows the peer `data`.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(&mut self, incoming: Incoming, data: &[u8]) -> Result<()> {
-        let call = *incoming.0;
-        call.guard.check_worker(&self.mailbox, "request")?;
-        call.guard.disarm();
-        self.engine.reject(call.request, data)
+        let pending = *incoming.0;
+        pending.guard.check_worker(&self.drop_queue, "request")?;
+        pending.guard.disarm();
+        self.engine.reject(pending.request, data)
     }
 
-    /// The address for the peer's [`connect_direct`](Self::connect_direct), to carry over a channel
-    /// of your own. Needs [`DIRECT_CONNECT`](crate::Features::DIRECT_CONNECT).
+    /// This end's address (QPN, PSN, and LID or GID), for the peer's
+    /// [`connect_direct`](Self::connect_direct). Carry it over a channel of your own. Needs
+    /// [`DIRECT_CONNECT`](crate::Features::DIRECT_CONNECT).
     ///
-    /// Unless a [GID index](crate::ConnectionConfig::gid_index) is set, the GID is the source address of the
-    /// route to `peer`, an IP address of the peer's host. Where that misses the device, or there is
-    /// none, IPv4 comes first, then what is not link-local, then RoCE v2. [`info`](Self::info) says
-    /// which was chosen.
+    /// Unless a [GID index](crate::ConnectionConfig::gid_index) is set, the GID is the source
+    /// address of the route to `peer`, an IP address of the peer's host. Where that misses the
+    /// device, or there is none, IPv4 comes first, then what is not link-local, then RoCE v2.
+    /// [`info`](Self::info) says which was chosen.
+    #[doc(alias("QPN", "PSN"))]
     pub fn direct_address(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -135,60 +154,64 @@ impl Worker {
         if self.direct_listener.is_none() && self.device.supports(Features::HOST_PROGRESS) {
             self.direct_listener = Some(self.pay_for_listener()?);
         }
-        let link = unused(&mut self.links, connection.into())?;
-        if let Some(address) = link.cold.addresses[0] {
+        let conn = unused(&mut self.conns, connection.into())?;
+        if let Some(address) = conn.cold.local_address {
             return Ok(address);
         }
-        let route = &link.cold.route;
+        let route = &conn.cold.route;
         let path = Path { gid_index: route.gid_index, peer, prefer_ipv6: route.prefer_ipv6 };
-        let (address, gid) = self.engine.local_address(link.qp.id, &path)?;
-        link.cold.addresses[0] = Some(address);
-        link.cold.endpoints.gid = gid;
+        let (address, gid) = self.engine.local_address(conn.qp.id, &path)?;
+        conn.cold.local_address = Some(address);
+        conn.cold.endpoints.gid = gid;
         Ok(address)
     }
 
-    /// Lowers the [initiator depth](crate::ConnectionConfig::initiator_depth) of a connection that has
-    /// not begun to connect. A direct connection does not learn by itself how many reads the peer serves.
+    /// Lowers the [initiator depth](crate::ConnectionConfig::initiator_depth) of a connection that
+    /// has not begun to connect. A direct connection does not learn by itself how many reads the
+    /// peer serves.
     pub fn limit_initiator_depth(
         &mut self,
         connection: impl Into<ConnectionId>,
         most: u8,
     ) -> Result<()> {
-        let options = &mut unused(&mut self.links, connection.into())?.cold.route.options;
+        let options = &mut unused(&mut self.conns, connection.into())?.cold.route.options;
         options.initiator_depth = options.initiator_depth.min(most);
         Ok(())
     }
 
-    /// Connects to the peer's [`direct_address`](Self::direct_address), with no connection manager.
+    /// Brings the QP to RTS (`ibv_modify_qp`), with no connection manager. `peer` is the other
+    /// end's [`direct_address`](Self::direct_address).
     ///
-    /// Both ends call this, in either order, and it ends as [`connect`](Self::connect) does. But a card
-    /// reports success without hearing from the peer, so tell the peer over your channel when this end
-    /// is ready to be sent to; and `soft` connects only while both ends poll.
+    /// Both ends call this, in either order, and it ends as [`connect`](Self::connect) does. But a
+    /// card reports success without hearing from the peer, so tell the peer over your channel when
+    /// this end is ready to be sent to; and `soft` connects only while both ends poll.
+    #[doc(alias("ibv_modify_qp", "RTR", "RTS", "ibv_create_ah"))]
     pub fn connect_direct(
         &mut self,
         connection: impl Into<ConnectionId>,
         peer: &Address,
     ) -> Result<()> {
-        let link = unused(&mut self.links, connection.into())?;
-        if link.cold.addresses[0].is_none() {
+        let conn = unused(&mut self.conns, connection.into())?;
+        if conn.cold.local_address.is_none() {
             return Err(Error::invalid_input(
                 "cannot connect directly before `direct_address` has chosen this end",
             ));
         }
-        self.engine.connect_direct(link.qp.id, peer, &link.cold.route.options)?;
-        link.state = State::Connecting;
-        link.cold.addresses[1] = Some(*peer);
+        self.engine.connect_direct(conn.qp.id, peer, &conn.cold.route.options)?;
+        conn.state = State::Connecting;
+        conn.cold.peer_address = Some(*peer);
         Ok(())
     }
 
-    /// Ends a connection, in any state. Its outstanding requests complete as
-    /// [flushed](crate::Status::Flushed), with their buffers, and [`Event::Closed`] follows within a
-    /// second. Sends that have completed still arrive.
+    /// Ends a connection (`rdma_disconnect`), in any state. Its outstanding requests complete as
+    /// [flushed](crate::Status::Flushed), with their buffers, and [`Event::Closed`] follows within
+    /// a second. Sends that have completed still arrive.
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&mut self, connection: impl Into<ConnectionId>) -> Result<()> {
         self.flush();
-        let link = link_mut(&mut self.links, connection.into())?;
-        if !link.is_closed() {
-            self.engine.disconnect(link.qp.id);
+        let conn = conn_mut(&mut self.conns, connection.into())?;
+        if !conn.is_closed() {
+            self.engine.disconnect(conn.qp.id);
         }
         Ok(())
     }
@@ -197,31 +220,31 @@ impl Worker {
         match event {
             verbs::Event::Request { listener, request, local, peer, data } => {
                 // Dropping the guard rejects the request.
-                let guard = Guard::new(&self.mailbox, Dropped::Incoming(request));
+                let guard = DropGuard::new(&self.drop_queue, Dropped::Incoming(request));
                 let Some(prepaid) = self.listeners.get(&listener) else { return };
                 let Ok(charge) = self.pay_for_request(prepaid, data.capacity()) else { return };
-                let call = Call { listener, request, local, peer, data, guard, _charge: charge };
-                self.events.push_back(Event::Incoming(Incoming(Box::new(call))));
+                let pending =
+                    ConnectRequest { listener, request, local, peer, data, guard, _charge: charge };
+                self.events.push_back(Event::Incoming(Incoming(Box::new(pending))));
             }
             verbs::Event::Established { qp, data } => {
-                let Some(link) = self.link_of(qp, data) else { return };
-                let link = &mut self.links[link];
+                let Some(index) = self.conn_of(qp, data) else { return };
+                let conn = &mut self.conns[index];
                 let features = self.device.capabilities().features;
-                let service = link.cold.service;
-                let verbs =
-                    Verb::ALL.into_iter().filter(|verb| verb.lacks(features, service).is_none());
-                link.state = State::Open;
-                if !link.orphaned {
-                    link.verbs = verbs.fold(0, |bits, verb| bits | verb.bit());
-                    self.keepalive.watch(link);
-                    self.events.push_back(Event::Connected(link.id));
+                let service = conn.cold.service;
+                conn.state = State::Open;
+                if !conn.orphaned {
+                    conn.allowed = Opcode::supported(features, service);
+                    self.keepalive.watch(conn);
+                    self.events.push_back(Event::Connected(conn.id));
                 }
-                self.events
-                    .extend(std::mem::take(&mut link.cold.early).into_iter().map(Event::Completed));
+                // The peer's first sends can complete before the connection manager's event comes.
+                let early = std::mem::take(&mut conn.cold.early);
+                self.events.extend(early.into_iter().map(Event::Completed));
             }
             verbs::Event::Closed { qp, cause, data } => {
-                if let Some(link) = self.link_of(qp, data) {
-                    self.close(link, cause);
+                if let Some(index) = self.conn_of(qp, data) {
+                    self.close(index, cause);
                 }
             }
             verbs::Event::Device(event) => self.events.push_back(Event::Device(event)),
@@ -229,68 +252,11 @@ impl Worker {
     }
 
     /// Finds the connection that an event is about, and notes the peer's private data.
-    fn link_of(&mut self, qp: verbs::QpId, data: Vec<u8>) -> Option<usize> {
+    fn conn_of(&mut self, qp: verbs::QpId, data: Vec<u8>) -> Option<usize> {
         let index = *self.by_qp.get(&qp)?;
         if !data.is_empty() {
-            self.links[index].cold.peer_data = data;
+            self.conns[index].cold.peer_data = data;
         }
         Some(index)
-    }
-
-    /// Acts on the handles that were dropped.
-    #[inline]
-    pub(super) fn read_mail(&mut self) {
-        while self.mailbox.has_mail() {
-            self.handle_mail();
-        }
-    }
-
-    #[cold]
-    fn handle_mail(&mut self) {
-        self.flush();
-        let mut listeners = Vec::new();
-        let mut closed = Vec::new();
-        let mut mail = self.mailbox.take(std::mem::take(&mut self.spare_mail));
-        let only_loans = mail.iter().all(|dropped| matches!(dropped, Dropped::Loan(..)));
-        for dropped in mail.drain(..) {
-            match dropped {
-                Dropped::Loan(id, index, offered) => self.start_revoking(id, index, offered, None),
-                Dropped::Connection(id) => {
-                    let link = &mut self.links[id.index()];
-                    link.orphaned = true;
-                    link.verbs = 0;
-                    match link.state {
-                        State::Closed(_) => closed.push(id),
-                        _ => self.engine.disconnect(link.qp.id),
-                    }
-                }
-                Dropped::Listener(id) => {
-                    self.engine.close_listener(id);
-                    self.listeners.remove(&id);
-                    listeners.push(id);
-                }
-                // With no data to be too long, this fails only if the peer has gone already.
-                Dropped::Incoming(request) => drop(self.engine.reject(request, &[])),
-                Dropped::Shared(id) => self.leave_shared(id),
-            }
-        }
-        self.spare_mail = mail;
-        if only_loans {
-            return;
-        }
-        let links = &self.links;
-        let orphan = |id: ConnectionId| links.get(id.index()).filter(|l| l.id == id && l.orphaned);
-        self.events.retain(|event| match event {
-            Event::Completed(done) => {
-                orphan(done.connection).is_none_or(|l| l.cold.shared.is_some())
-            }
-            Event::Connected(id) | Event::Writable(id) | Event::Closed(id, _) => {
-                orphan(*id).is_none()
-            }
-            Event::Incoming(incoming) => !listeners.contains(&incoming.0.listener),
-            Event::Device(_) => true,
-        });
-        closed.into_iter().for_each(|id| self.remove(id));
-        self.trim_tables();
     }
 }

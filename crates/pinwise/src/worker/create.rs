@@ -1,21 +1,22 @@
-//! Sizing a connection's queues, charging for them and making them.
-
-use std::mem;
+//! Creating a queue pair (QP): sizing its queues, charging for them and reserving its CQ entries.
+//!
+//! The estimate uses the same arithmetic, and makes nothing. The QP is destroyed in
+//! [`retire`](super::retire).
 
 use pinwise_verbs::{Endpoints, Qp, QpSpec, QueueShape, SrqId};
 
 use super::{
     Connection, ConnectionConfig, ConnectionId, Worker,
-    completion_queues::{self, Seat},
+    completion_queues::{self, CqReservation},
     config::Depth,
-    handles::{Dropped, Guard, Serial},
-    keepalive::Watch,
-    link::{Cold, Link, State},
+    connection::{Conn, ConnCold, State},
+    handles::{DropGuard, Dropped, Serial},
+    keepalive::Liveness,
     records, shared,
 };
 use crate::{
     ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Inline, Result, ServiceType,
-    budget::Cost, memory::flight::Flight,
+    budget::Cost, memory::in_flight::InFlight,
 };
 
 /// The depths to ask a device for.
@@ -92,8 +93,9 @@ fn asked_inline(config: &ConnectionConfig) -> u32 {
 }
 
 impl ConnectionConfig {
-    /// What `connections` of these on one worker of `device` are charged, with their completion queues
-    /// and [the worker itself](Worker::estimate), by the arithmetic that [`Worker::create`] uses. It makes nothing.
+    /// What `connections` of these on one worker of `device` are charged, with their completion
+    /// queues and [the worker itself](Worker::estimate), by the arithmetic that [`Worker::create`]
+    /// uses. It makes nothing.
     ///
     /// With `shared_receives`, they draw on one shared queue of that depth, which is included.
     pub fn estimate(
@@ -106,26 +108,27 @@ impl ConnectionConfig {
         let config = Self { shared, ..self.clone() };
         let sizes = Sizes::of(device, &config)?;
         let each = sizes.bytes(device, &config);
-        let once = shared_receives;
-        let shared =
-            once.map_or([0; 2], |depth| shared::bytes(device, depth, self.receive_segments));
-        let receive = once.unwrap_or(sizes.receive);
+        let srq_bytes = shared_receives
+            .map_or(0, |depth| shared::bytes(device, depth, self.receive_segments).total());
+        let receive = shared_receives.unwrap_or(sizes.receive);
         let completions =
             completion_queues::estimate(device, connections, sizes.send, receive, config.shared)?;
-        let common = Worker::estimate(device) + shared.iter().sum::<usize>() + completions;
+        let common = Worker::estimate(device) + srq_bytes + completions;
         Ok(each.saturating_mul(connections).saturating_add(common))
     }
 }
 
 impl Worker {
-    /// Makes a connection that is not connected yet, and charges its queues to its domain's owner.
-    /// Post its first receives before connecting it: on iWARP cards, a send that finds none ends the
-    /// connection.
+    /// Creates a QP (`ibv_create_qp`): a connection that is not connected yet.
+    ///
+    /// Its queues are charged to its domain's owner. Post its first receives before connecting it:
+    /// on iWARP cards, a send that finds none ends the connection.
     ///
     /// A send depth that is the default or comes from a [`Demand`](crate::Demand) steps down if the
     /// device refuses it; [`info`](Self::info) gives the result.
+    #[doc(alias("ibv_create_qp", "rdma_create_qp", "rdma_create_id"))]
     pub fn create(&mut self, config: &ConnectionConfig) -> Result<Connection> {
-        self.read_mail();
+        self.handle_drops();
         let domain = config.domain.as_ref().unwrap_or(self.device.domain()).clone();
         self.device.check_owns(&domain)?;
         let srq = match config.shared.map(|id| shared::find(&mut self.shared, id)).transpose()? {
@@ -137,7 +140,7 @@ impl Worker {
         };
         let mut sizes = Sizes::of(&self.device, config)?;
         let mut has_tidied = false;
-        let (qp, seats, charge) = loop {
+        let (qp, reservations, charge) = loop {
             match self.create_queues(config, &domain, sizes, srq) {
                 // Devices refuse sizes below the limit that they state: mlx5 grants about a third.
                 Err(error)
@@ -149,27 +152,32 @@ impl Worker {
                 Err(error)
                     if error.kind() == ErrorKind::OverBudget
                         && self.queues.destroy_unused(&mut *self.engine)
-                        && !mem::replace(&mut has_tidied, true) => {}
-                Err(error) => return Err(self.judge(error, config, &domain, sizes)),
+                        && !has_tidied =>
+                {
+                    has_tidied = true
+                }
+                Err(error) => return Err(self.escalate(error, config, &domain, sizes)),
                 Ok(made) => break made,
             }
         };
 
-        let id = ConnectionId(Serial::new(self.links.vacant_key()));
+        let id = ConnectionId(Serial::new(self.conns.vacant_key()));
         self.by_qp.insert(qp.id, id.index());
         if let Some(shared) = config.shared {
             self.shared[shared.index()].users += 1;
+            // An SRQ's work requests name no connection, so their completions are matched by QP
+            // number.
             self.by_number.insert(qp.number, id);
         }
         let capabilities = self.device.capabilities();
         let send_depth = sizes.send - u32::from(sizes.watched);
-        self.links.insert(Link {
+        self.conns.insert(Conn {
             id,
             qp,
             domain: domain.id(),
-            verbs: 0,
+            allowed: 0,
             datagrams: config.service == ServiceType::Datagram,
-            starved: false,
+            owes_writable: false,
             orphaned: false,
             leaked: false,
             send_failed: false,
@@ -180,31 +188,32 @@ impl Worker {
             inline: asked_inline(config).min(qp.sizes.inline),
             max_message: capabilities.max_message_bytes,
             last_signalled: 0,
-            sends: Flight::new(sizes.send, config.send_segments),
-            receives: Flight::new(sizes.receive, config.receive_segments),
+            sends: InFlight::new(sizes.send, config.send_segments),
+            receives: InFlight::new(sizes.receive, config.receive_segments),
             state: State::New,
             loans: None,
-            cold: Box::new(Cold {
+            cold: Box::new(ConnCold {
                 domain,
                 service: config.service,
                 route: config.route.clone(),
-                seats,
+                reservations,
                 charge,
                 shared: config.shared,
-                watch: sizes.watched.then(Watch::default),
+                watch: sizes.watched.then(Liveness::default),
                 failure: None,
                 early: Vec::new(),
                 peer_data: Vec::new(),
                 endpoints: Endpoints::default(),
-                addresses: [None; 2],
+                local_address: None,
+                peer_address: None,
             }),
         });
-        self.most_links = self.most_links.max(self.links.len());
-        Ok(Connection { id, _guard: Guard::new(&self.mailbox, Dropped::Connection(id)) })
+        self.most_conns = self.most_conns.max(self.conns.len());
+        Ok(Connection { id, _guard: DropGuard::new(&self.drop_queue, Dropped::Connection(id)) })
     }
 
     /// Makes a refusal final if the connection can never fit beside what it depends on.
-    fn judge(
+    fn escalate(
         &self,
         error: Error,
         config: &ConnectionConfig,
@@ -228,7 +237,7 @@ impl Worker {
         } else {
             beside.push((worker, Cost { queues: completions, ..Cost::default() }));
         }
-        domain.owner().judge(error, least, &beside)
+        domain.owner().escalate(error, least, &beside)
     }
 
     fn create_queues(
@@ -237,7 +246,7 @@ impl Worker {
         domain: &Domain,
         sizes: Sizes,
         srq: Option<(SrqId, u32)>,
-    ) -> Result<(Qp, [Seat; 2], Charge)> {
+    ) -> Result<(Qp, [CqReservation; 2], Charge)> {
         let queues = sizes.bytes(&self.device, config);
         let charge = domain.owner().pay(Cost { queues, ..Cost::default() }, &|| {
             let send = sizes.send;
@@ -253,18 +262,18 @@ impl Worker {
         let engine = &mut *self.engine;
         let queues = &mut self.queues;
         let receive_entries = srq.map_or(sizes.receive, |(_, depth)| depth);
-        let send_seat =
+        let send_entries =
             queues.reserve(engine, domain.owner(), sizes.send, receive_entries, None)?;
-        let receive_seat = queues
+        let recv_entries = queues
             .reserve(engine, domain.owner(), receive_entries, 0, config.shared)
-            .inspect_err(|_| queues.release(engine, send_seat))?;
-        let seats = [send_seat, receive_seat];
+            .inspect_err(|_| queues.release(engine, send_entries))?;
+        let reservations = [send_entries, recv_entries];
         let spec = QpSpec {
             domain: domain.raw().clone(),
             kind: config.service,
             port: config.port,
-            send_cq: send_seat.cq,
-            recv_cq: receive_seat.cq,
+            send_cq: send_entries.cq,
+            recv_cq: recv_entries.cq,
             srq: srq.map(|(id, _)| id),
             send_depth: sizes.send,
             recv_depth: sizes.receive,
@@ -273,8 +282,12 @@ impl Worker {
             inline: config.inline,
         };
         let qp = (domain.owner().budget())
-            .retry_lighter(|| engine.create_qp(&spec))
-            .inspect_err(|_| seats.into_iter().for_each(|seat| queues.release(engine, seat)))?;
-        Ok((qp, seats, charge))
+            .retry_after_releasing(|| engine.create_qp(&spec))
+            .inspect_err(|_| {
+                for reservation in reservations {
+                    queues.release(engine, reservation);
+                }
+            })?;
+        Ok((qp, reservations, charge))
     }
 }

@@ -1,37 +1,43 @@
 //! What a worker reports.
+//!
+//! These are plain values. A completion owns the buffers of its work request, which the device is
+//! done with.
 
 use std::fmt;
 
 use pinwise_verbs::Extra;
 
 use super::{ConnectionId, Incoming};
-use crate::{Buffer, DeviceEvent, Error, Result, Status, memory::flight::Chain};
+use crate::{Buffer, DeviceEvent, Error, Result, Status, memory::in_flight::BufferChain};
 
-/// Something that happened on a [`Worker`](crate::Worker).
+/// Something that happened on a [`Worker`](crate::Worker): a work completion, a connection
+/// manager's event or an asynchronous event.
 ///
 /// A connection's events come in this order: `Connected` unless it failed first, its completions,
 /// and `Closed`. Its sends complete in the order of posting, and so do its receives.
+#[doc(alias("rdma_cm_event", "ibv_async_event"))]
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// A request has ended, well or badly. Sends complete here as receives do, so tell them apart by
-    /// their [operation](Completion::operation).
+    /// A request has ended, well or badly. Sends complete here as receives do, so tell them apart
+    /// by their [operation](Completion::operation).
     Completed(Completion),
     /// A peer asks to connect.
     Incoming(Incoming),
     /// The connection is up, and takes requests.
     Connected(ConnectionId),
-    /// The send queue has room again, after a post was refused as [`ErrorKind::QueueFull`].
+    /// The send queue has room again, after a post was refused as [`QueueFull`](crate::ErrorKind::QueueFull).
     Writable(ConnectionId),
     /// The connection has ended, for this reason, and every posted buffer has come back. An orderly
-    /// end, by either side, is [`ErrorKind::Disconnected`]. Drop its
+    /// end, by either side, is [`Disconnected`](crate::ErrorKind::Disconnected). Drop its
     /// [`Connection`](crate::Connection) now, to free its place in the worker.
     Closed(ConnectionId, Error),
     /// Something happened to the device.
     Device(DeviceEvent),
 }
 
-/// What a request did.
+/// The opcode of a work completion: what a request did.
+#[doc(alias = "ibv_wc_opcode")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Operation {
@@ -50,8 +56,8 @@ pub enum Operation {
     /// A receive that the peer's write with immediate data used up. The length is the write's, and
     /// the receive's own memory is untouched.
     ReceiveWrite,
-    /// Ended a [loan](crate::Worker::lend). The length is the loan's. These come in no order with other
-    /// completions, and even after [`Event::Closed`].
+    /// Ended a [loan](crate::Worker::lend). The length is the loan's. These come in no order with
+    /// other completions, and even after [`Event::Closed`].
     Revoke,
     /// [Opened or shut](crate::Worker::bind_window) a window.
     Bind,
@@ -72,11 +78,12 @@ impl fmt::Display for Operation {
     }
 }
 
-/// The end of a request, with the buffers that it was given.
+/// A work completion (WC, CQE): the end of a request, with the buffers that it was given.
 ///
 /// The success of a send or write means that its memory is free again. On InfiniBand and RoCE it
-/// also means that the peer's card has the bytes; on iWARP, `soft` included, only that TCP has them.
-/// A read that is posted afterwards, even an empty one, completes once they are placed.
+/// also means that the peer's card has the bytes; on iWARP, `soft` included, only that TCP has
+/// them. A read that is posted afterwards, even an empty one, completes once they are placed.
+#[doc(alias("WC", "CQE", "ibv_wc"))]
 pub struct Completion {
     pub(super) connection: ConnectionId,
     pub(super) tag: u64,
@@ -85,7 +92,7 @@ pub struct Completion {
     pub(super) status: Status,
     pub(super) extra: Extra,
     pub(super) error: Option<Error>,
-    pub(super) buffers: Chain,
+    pub(super) buffers: BufferChain,
 }
 
 impl Completion {
@@ -95,7 +102,8 @@ impl Completion {
         self.connection
     }
 
-    /// The tag that it was posted with.
+    /// The tag that it was posted with, which stands for `wr_id`.
+    #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(&self) -> u64 {
         self.tag
@@ -107,13 +115,15 @@ impl Completion {
         self.operation
     }
 
-    /// The bytes that it moved; 0 if it failed.
+    /// The bytes that it moved (`byte_len`); 0 if it failed.
+    #[doc(alias = "byte_len")]
     #[inline]
     pub fn bytes(&self) -> usize {
         self.len as usize
     }
 
-    /// The immediate data that arrived with a receive.
+    /// The immediate data (`imm_data`) that arrived with a receive, in host order.
+    #[doc(alias = "imm_data")]
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
         match self.extra {
@@ -122,7 +132,8 @@ impl Completion {
         }
     }
 
-    /// The key that the peer's send invalidated, where the device tells.
+    /// The rkey that the peer's send invalidated, where the device tells.
+    #[doc(alias = "invalidated_rkey")]
     pub fn invalidated(&self) -> Option<u32> {
         match self.extra {
             Extra::Invalidated(key) => Some(key),
@@ -130,7 +141,8 @@ impl Completion {
         }
     }
 
-    /// How it ended, as the device put it.
+    /// How it ended, as the device put it (`ibv_wc_status`).
+    #[doc(alias = "ibv_wc_status")]
     #[inline]
     pub fn status(&self) -> Status {
         self.status

@@ -1,5 +1,8 @@
-//! Handles to what a worker owns. They may cross threads, so dropping one leaves word for the
-//! worker, which wakes if it sleeps and acts on it when it is next polled.
+//! Handles to what a worker owns: QPs, SRQs, listeners and requests to connect.
+//!
+//! Handles may cross threads, so none of them touches the device. Dropping one puts a notice in the
+//! worker's [`DropQueue`]. The worker wakes if it sleeps, and acts on the notice when it is next
+//! polled.
 
 use std::{
     fmt,
@@ -12,7 +15,7 @@ use std::{
 
 use pinwise_verbs::{ListenerId, RequestId};
 
-use super::mailbox::Mailbox;
+use super::drop_queue::DropQueue;
 use crate::{Charge, Error, Result};
 
 #[derive(Clone, Copy, Debug)]
@@ -21,47 +24,52 @@ pub(super) enum Dropped {
     Listener(ListenerId),
     Incoming(RequestId),
     Shared(SharedId),
-    /// With its index, and whether the peer was asked to invalidate it.
-    Loan(ConnectionId, usize, bool),
+    Loan {
+        connection: ConnectionId,
+        /// Among the connection's loans.
+        index: usize,
+        /// The peer was asked to invalidate its rkey.
+        offered: bool,
+    },
 }
 
 /// Tells its worker when it is dropped.
-pub(super) struct Guard {
-    mailbox: Arc<Mailbox>,
-    word: Option<Dropped>,
+pub(super) struct DropGuard {
+    drop_queue: Arc<DropQueue>,
+    notice: Option<Dropped>,
 }
 
-impl Guard {
-    pub(super) fn new(mailbox: &Arc<Mailbox>, word: Dropped) -> Self {
-        Self { mailbox: mailbox.clone(), word: Some(word) }
+impl DropGuard {
+    pub(super) fn new(drop_queue: &Arc<DropQueue>, notice: Dropped) -> Self {
+        Self { drop_queue: drop_queue.clone(), notice: Some(notice) }
     }
 
-    pub(super) fn check_worker(&self, mailbox: &Arc<Mailbox>, what: &str) -> Result<()> {
-        if Arc::ptr_eq(&self.mailbox, mailbox) {
+    pub(super) fn check_worker(&self, drop_queue: &Arc<DropQueue>, what: &str) -> Result<()> {
+        if Arc::ptr_eq(&self.drop_queue, drop_queue) {
             return Ok(());
         }
         Err(Error::invalid_input(format!("the {what} belongs to another worker")))
     }
 
-    pub(super) fn set(&mut self, word: Dropped) {
-        self.word = Some(word);
+    pub(super) fn set(&mut self, notice: Dropped) {
+        self.notice = Some(notice);
     }
 
     pub(super) fn disarm(mut self) {
-        self.word = None;
+        self.notice = None;
     }
 }
 
-impl Drop for Guard {
+impl Drop for DropGuard {
     fn drop(&mut self) {
-        if let Some(word) = self.word {
-            self.mailbox.put(word);
+        if let Some(notice) = self.notice {
+            self.drop_queue.put(notice);
         }
     }
 }
 
-/// A place in one of a worker's tables, with a serial number that is unique in the process, so that
-/// a stale id or another worker's matches nothing.
+/// An index into one of a worker's tables, with a serial number that is unique in the process, so
+/// that a stale id or another worker's matches nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Serial(u64);
 
@@ -98,15 +106,17 @@ impl fmt::Debug for ConnectionId {
     }
 }
 
-/// Owns one queue pair of a [`Worker`](crate::Worker).
+/// A queue pair (QP) of a [`Worker`](crate::Worker), with its `rdma_cm_id` if it has one.
 ///
-/// Dropping it ends the connection at the worker's next poll, and wakes a worker that sleeps. Its events are discarded, other than
-/// completions of shared receives, and its posted memory is freed once the device has let go. To get
-/// posted buffers back, [`disconnect`](crate::Worker::disconnect) and take the events first.
+/// Dropping it ends the connection at the worker's next poll, and wakes a worker that sleeps. Its
+/// events are discarded, other than completions of shared receives, and its posted memory is freed
+/// once the device has let go. To get posted buffers back,
+/// [`disconnect`](crate::Worker::disconnect) and take the events first.
+#[doc(alias("QP", "ibv_qp", "queue pair", "rdma_cm_id", "ibv_destroy_qp"))]
 #[must_use = "dropping a connection ends it"]
 pub struct Connection {
     pub(super) id: ConnectionId,
-    pub(super) _guard: Guard,
+    pub(super) _guard: DropGuard,
 }
 
 impl Connection {
@@ -130,13 +140,15 @@ impl fmt::Debug for Connection {
     }
 }
 
-/// A port on which peers' connection requests arrive. Dropping it stops that at the worker's next
-/// poll or listen; accepted connections live on.
+/// A listening `rdma_cm_id`: a port on which peers' requests to connect arrive.
+///
+/// Dropping it stops that at the worker's next poll or listen. Accepted connections live on.
+#[doc(alias = "rdma_cm_id")]
 #[must_use = "dropping a listener closes it"]
 pub struct Listener {
     pub(super) id: ListenerId,
     pub(super) address: SocketAddr,
-    pub(super) guard: Guard,
+    pub(super) guard: DropGuard,
 }
 
 impl Listener {
@@ -152,18 +164,21 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A peer's request to connect, to [accept](crate::Worker::accept) or
-/// [reject](crate::Worker::reject) on the worker that reported it. Dropping it rejects it.
-pub struct Incoming(pub(super) Box<Call>);
+/// A peer's request to connect (`RDMA_CM_EVENT_CONNECT_REQUEST`).
+///
+/// [Accept](crate::Worker::accept) or [reject](crate::Worker::reject) it on the worker that
+/// reported it. Dropping it rejects it.
+#[doc(alias("RDMA_CM_EVENT_CONNECT_REQUEST", "rdma_get_request"))]
+pub struct Incoming(pub(super) Box<ConnectRequest>);
 
-pub(super) struct Call {
+pub(super) struct ConnectRequest {
     pub(super) listener: ListenerId,
     pub(super) request: RequestId,
     pub(super) local: SocketAddr,
     pub(super) peer: SocketAddr,
     pub(super) data: Vec<u8>,
     pub(super) _charge: Arc<Charge>,
-    pub(super) guard: Guard,
+    pub(super) guard: DropGuard,
 }
 
 impl Incoming {
@@ -178,6 +193,7 @@ impl Incoming {
     }
 
     /// The peer's private data. InfiniBand and RoCE pad it with zeros.
+    #[doc(alias = "private_data")]
     pub fn data(&self) -> &[u8] {
         &self.0.data
     }
@@ -192,13 +208,14 @@ impl fmt::Debug for Incoming {
     }
 }
 
-/// Owns a queue of receives that many of a worker's connections draw on.
+/// A shared receive queue (SRQ), which many of a worker's connections draw on.
 ///
 /// After it is dropped, the queue and its posted memory go with the last connection that uses it.
+#[doc(alias("SRQ", "ibv_srq"))]
 #[must_use = "dropping the queue discards its receives"]
 pub struct SharedReceives {
     pub(super) id: SharedId,
-    pub(super) _guard: Guard,
+    pub(super) _guard: DropGuard,
 }
 
 impl SharedReceives {

@@ -1,14 +1,16 @@
 //! Finds dead peers of idle connections, on devices that would not notice by themselves.
 //!
 //! A card learns that its peer is gone only by sending. So a connection on which nothing has
-//! completed for half its peer timeout sends an empty write, which the peer's program never sees and
-//! which fails, after the card's retries, if the peer's queue pair is not there.
+//! completed for half its peer timeout sends an empty write, which the peer's program never sees
+//! and which fails, after the card's retries, if the peer's queue pair is not there.
+//!
+//! It reads the coarse clock, which costs no system call, and posts through the usual path.
 
 use std::time::Duration;
 
 use pinwise_base::system::coarse_time;
 
-use super::{Request, Worker, link::Link, request::Verb};
+use super::{Request, Worker, connection::Conn, request::Opcode};
 use crate::Remote;
 
 /// Connections are looked at this many times in the shortest peer timeout.
@@ -17,7 +19,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
 /// One connection's last sign of life.
 #[derive(Default)]
-pub(super) struct Watch {
+pub(super) struct Liveness {
     /// Requests retired by then; none until the connection is up.
     retired: Option<u32>,
     since: Duration,
@@ -30,17 +32,17 @@ pub(super) struct Keepalive {
     next_sweep: Duration,
 }
 
-fn retired(link: &Link) -> u32 {
-    link.sends.retired().wrapping_add(link.receives.retired())
+fn retired(conn: &Conn) -> u32 {
+    conn.sends.retired().wrapping_add(conn.receives.retired())
 }
 
 impl Keepalive {
-    /// Starts on a connection that has come up, if it wants watching.
-    pub(super) fn watch(&mut self, link: &mut Link) {
-        let retired = Some(retired(link));
-        let timeout = link.cold.route.options.peer_timeout;
-        let Some(watch) = &mut link.cold.watch else { return };
-        *watch = Watch { retired, since: coarse_time() };
+    /// Begins to watch a connection that has come up, if it has a keepalive.
+    pub(super) fn watch(&mut self, conn: &mut Conn) {
+        let retired = Some(retired(conn));
+        let timeout = conn.cold.route.options.peer_timeout;
+        let Some(watch) = &mut conn.cold.watch else { return };
+        *watch = Liveness { retired, since: coarse_time() };
         let interval = (timeout / SWEEPS_PER_TIMEOUT).max(SHORTEST_INTERVAL);
         if self.watched == 0 || interval < self.interval {
             self.interval = interval;
@@ -49,8 +51,8 @@ impl Keepalive {
         self.watched += 1;
     }
 
-    pub(super) fn forget(&mut self, link: &mut Link) {
-        if link.cold.watch.take().is_some_and(|watch| watch.retired.is_some()) {
+    pub(super) fn forget(&mut self, conn: &mut Conn) {
+        if conn.cold.watch.take().is_some_and(|watch| watch.retired.is_some()) {
             self.watched -= 1;
         }
     }
@@ -60,7 +62,8 @@ impl Keepalive {
         self.watched > 0 && coarse_time() >= self.next_sweep
     }
 
-    /// How long the worker may sleep. Never quite nothing, as the coarse clock lags by up to a tick.
+    /// How long the worker may sleep. Never quite nothing, as the coarse clock lags by up to a
+    /// tick.
     pub(super) fn time_left(&self) -> Option<Duration> {
         (self.watched > 0)
             .then(|| self.next_sweep.saturating_sub(coarse_time()) + Duration::from_millis(1))
@@ -72,24 +75,26 @@ impl Worker {
     pub(super) fn send_keepalives(&mut self) {
         let now = coarse_time();
         self.keepalive.next_sweep = now + self.keepalive.interval;
-        for index in 0..self.links.capacity() {
-            let Some(link) = self.links.get_mut(index) else { continue };
-            let retired = retired(link);
-            let timeout = link.cold.route.options.peer_timeout;
-            let Some(Watch { retired: Some(seen), since }) = &mut link.cold.watch else { continue };
+        for index in 0..self.conns.capacity() {
+            let Some(conn) = self.conns.get_mut(index) else { continue };
+            let retired = retired(conn);
+            let timeout = conn.cold.route.options.peer_timeout;
+            let Some(Liveness { retired: Some(seen), since }) = &mut conn.cold.watch else {
+                continue;
+            };
             if *seen != retired {
                 *seen = retired;
                 *since = now;
             }
             // A signalled request that is outstanding will fail by itself if the peer is gone.
-            if now - *since < timeout / 2 || link.sends.is_outstanding(link.last_signalled) {
+            if now - *since < timeout / 2 || conn.sends.is_outstanding(conn.last_signalled) {
                 continue;
             }
             // It has a slot of its own, so that it never takes the user's.
-            link.send_depth += 1;
-            let id = link.id;
-            if self.stage(id, Verb::Keepalive, Request::write((), Remote::default())).is_err() {
-                self.links[index].send_depth -= 1;
+            conn.send_depth += 1;
+            let id = conn.id;
+            if self.stage(id, Opcode::Keepalive, Request::write((), Remote::default())).is_err() {
+                self.conns[index].send_depth -= 1;
             }
         }
         self.submit();

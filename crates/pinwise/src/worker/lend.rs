@@ -1,8 +1,11 @@
-//! Lending memory to one connection's peer, and getting it back. Part of the memory core.
+//! Lending an rkey to one connection's peer, and revoking it.
+//!
+//! This is part of the memory core: it posts bindings and invalidations, and is `unsafe` where it
+//! takes a completion as proof that an rkey has ended.
 //!
 //! | The key is | A loan ends by |
 //! |---|---|
-//! | a window's | the peer's invalidation, or a posted one of ours; the window goes back in stock |
+//! | a window's | the peer's invalidation, or a posted one of ours; the window goes back to its pool |
 //! | a window's, offered to the peer to invalidate | the peer's invalidation, or else destroying the window: invalidating twice is an error, and crashes rxe |
 //! | a registration's | deregistering |
 //! | either, when the connection closes | destroying it |
@@ -18,27 +21,29 @@ use pinwise_verbs::{Extra, Op, SendFlags};
 use slab::Slab;
 
 use super::{
-    Completion, ConnectionId, Event, Operation, Request, Worker,
-    handles::{Dropped, Guard},
-    link::{Failure, Link, Note},
-    link_mut,
+    Completion, ConnectionId, Event, Operation, Request, Worker, conn_mut,
+    connection::{Conn, Failure, RequestInfo},
+    handles::{DropGuard, Dropped},
     post::{not_allowed, queue_full},
-    request::{Verb, WorkId},
-    windows::Windows,
+    request::{Opcode, WrId},
+    windows::WindowPools,
 };
 use crate::{
     Access, Buffer, Error, Frozen, Refused, Remote, Result, Status,
     budget::Counter,
     memory::{
         KEY_RECORDS,
-        flight::Chain,
-        grant::{Goods, Grant, LoanWindow},
+        grant::{Grant, LentMemory, LoanWindow},
+        in_flight::BufferChain,
         segments::Extent,
     },
 };
 
-/// Memory that is [lent](Worker::lend) to a peer. It comes back only through
-/// [`revoke`](Worker::revoke). Dropping the loan revokes it too, and then frees the memory.
+/// A type-2 memory window (MW), or a temporary MR: memory that is [lent](Worker::lend) to a peer.
+///
+/// It comes back only through [`revoke`](Worker::revoke). Dropping the loan revokes it too, and
+/// then frees the memory.
+#[doc(alias("MW", "IBV_MW_TYPE_2"))]
 #[must_use = "dropping a loan revokes it"]
 pub struct Loan {
     connection: ConnectionId,
@@ -46,11 +51,13 @@ pub struct Loan {
     remote: Remote,
     by_window: bool,
     offered: bool,
-    guard: Guard,
+    guard: DropGuard,
 }
 
 impl Loan {
-    /// What the peer needs to reach the memory. It may be sent at once, on the loan's connection.
+    /// The address and rkey that the peer needs. They may be sent at once, on the loan's
+    /// connection.
+    #[doc(alias = "rkey")]
     pub fn remote(&self) -> Remote {
         self.remote
     }
@@ -67,11 +74,15 @@ impl Loan {
 
     /// Says that the peer will be asked to end the key with
     /// [`send_with_invalidate`](Request::send_with_invalidate), and returns whether it can: only a
-    /// window's key may be ended so. If the peer does, revoking costs nothing. If it does not, revoking
-    /// costs a system call.
+    /// window's key may be ended so. If the peer does, revoking costs nothing. If it does not,
+    /// revoking costs a system call.
     pub fn offer_invalidation(&mut self) -> bool {
         self.offered = self.by_window;
-        self.guard.set(Dropped::Loan(self.connection, self.index, self.offered));
+        self.guard.set(Dropped::Loan {
+            connection: self.connection,
+            index: self.index,
+            offered: self.offered,
+        });
         self.offered
     }
 }
@@ -103,6 +114,7 @@ struct Lent {
     grant: Grant,
     remote: Remote,
     access: Access,
+    /// The peer may invalidate the rkey, or has, so this end must not.
     offered: bool,
     revoking: bool,
     /// Once it is being revoked, the tag to report; none if the loan was dropped.
@@ -122,19 +134,22 @@ pub(super) struct Loans {
     lent: Slab<Lent>,
     /// Those with a window, for the peer's invalidations.
     by_key: HashMap<u32, usize>,
-    /// Those being revoked, in order. The first `posted` have their request in the send queue, and the
-    /// rest wait for room.
+    /// Those being revoked, in order. The first `posted` have their request in the send queue, and
+    /// the rest wait for room.
     revoking: VecDeque<usize>,
     posted: usize,
-    /// The worker's [key epoch](Windows::key_epoch) when the connection's receives were last drained.
+    /// The worker's [key epoch](WindowPools::key_epoch) when the connection's receives were last
+    /// drained.
     key_epoch: u64,
 }
 
 impl Loans {
-    /// Ends every key of a connection that has stopped. One that cannot be ended is tried again, and
-    /// reported, when its loan is revoked.
+    /// Ends every key of a connection that has stopped. One that cannot be ended is tried again,
+    /// and reported, when its loan is revoked.
     pub(super) fn end_all(&mut self) {
-        self.lent.iter_mut().for_each(|(_, lent)| drop(lent.grant.end()));
+        for (_, lent) in &mut self.lent {
+            let _ = lent.grant.end();
+        }
     }
 
     #[inline]
@@ -144,30 +159,33 @@ impl Loans {
 }
 
 impl Worker {
-    /// Opens a buffer's bytes in use to this connection's peer, until the loan is
+    /// Binds a type-2 MW (`IBV_WR_BIND_MW`) or registers an MR, to open a buffer to this
+    /// connection's peer. The rkey covers the buffer's bytes in use, until the loan is
     /// [revoked](Self::revoke).
     ///
     /// Where the device has [type-2 windows](crate::Features::WINDOWS_TYPE_2) and the buffer is
-    /// registered and at most 2 GiB long, that takes one slot of the send queue and no system call, and
-    /// the key works on this connection alone. Otherwise the buffer is registered for the loan, and the
-    /// key works across the connection's domain. The [ledger](crate::Counters) counts the two apart.
+    /// registered and at most 2 GiB long, that takes one slot of the send queue and no system call,
+    /// and the key works on this connection alone. Otherwise the buffer is registered for the loan,
+    /// and the key works across the connection's domain. The [ledger](crate::Counters) counts the
+    /// two apart.
     ///
-    /// With [unbounded windows](crate::Features::UNBOUNDED_WINDOWS), the window is bound to an MR of the
-    /// buffer's own, which its first loan registers and later ones find cached. Wherever a loan
-    /// [pins](crate::Features::loans_pin), the locked-memory limit may refuse it with
-    /// [`ErrorKind::OverBudget`].
+    /// With [unbounded windows](crate::Features::UNBOUNDED_WINDOWS), the window is bound to an MR
+    /// of the buffer's own, which its first loan registers and later ones find cached. Wherever a
+    /// loan [pins](crate::Features::loans_pin), the locked-memory limit may refuse it with
+    /// [`OverBudget`](crate::ErrorKind::OverBudget).
+    #[doc(alias("IBV_WR_BIND_MW", "ibv_alloc_mw", "ibv_inc_rkey"))]
     pub fn lend(
         &mut self,
         connection: impl Into<ConnectionId>,
         buffer: Buffer,
         access: Access,
     ) -> Result<Loan, Refused<Buffer>> {
-        self.grant(connection.into(), Goods::Buffer(buffer), access).map_err(|(error, goods)| {
-            match goods {
-                Goods::Buffer(buffer) => Refused::new(error, buffer),
-                Goods::Frozen(_) => unreachable!("goods come back as they went"),
-            }
-        })
+        self.grant(connection.into(), LentMemory::Buffer(buffer), access).map_err(
+            |(error, memory)| match memory {
+                LentMemory::Buffer(buffer) => Refused::new(error, buffer),
+                LentMemory::Frozen(_) => unreachable!("the memory comes back as it went"),
+            },
+        )
     }
 
     /// As [`lend`](Self::lend), for reading. The same memory can be lent to many peers at once.
@@ -176,48 +194,48 @@ impl Worker {
         connection: impl Into<ConnectionId>,
         memory: &Frozen,
     ) -> Result<Loan> {
-        self.grant(connection.into(), Goods::Frozen(memory.clone()), Access::READ)
+        self.grant(connection.into(), LentMemory::Frozen(memory.clone()), Access::READ)
             .map_err(|(error, _)| error)
     }
 
     fn grant(
         &mut self,
         id: ConnectionId,
-        goods: Goods,
+        memory: LentMemory,
         access: Access,
-    ) -> Result<Loan, (Error, Goods)> {
+    ) -> Result<Loan, (Error, LentMemory)> {
         // A binding goes straight to the device, so it must not overtake what is staged.
         self.submit();
-        let link = match link_mut(&mut self.links, id) {
-            Ok(link) if link.verbs & Verb::Bind.bit() == 0 => {
-                Err(not_allowed(link, Verb::Bind, &self.device))
+        let conn = match conn_mut(&mut self.conns, id) {
+            Ok(conn) if conn.allowed & Opcode::Bind.bit() == 0 => {
+                Err(not_allowed(conn, Opcode::Bind, &self.device))
             }
-            Ok(_) if goods.len() == 0 || access.is_empty() => {
+            Ok(_) if memory.len() == 0 || access.is_empty() => {
                 Err(Error::invalid_input("a loan needs at least one byte and one right"))
             }
             found => found,
         };
-        let link = match link {
-            Ok(link) => link,
-            Err(error) => return Err((error, goods)),
+        let conn = match conn {
+            Ok(conn) => conn,
+            Err(error) => return Err((error, memory)),
         };
-        let takes_window = goods.takes_window(link.domain);
-        if takes_window && link.sends.outstanding() >= link.send_depth {
-            link.starved = true;
-            return Err((queue_full(), goods));
+        let takes_window = memory.takes_window(conn.domain);
+        if takes_window && conn.sends.outstanding() >= conn.send_depth {
+            conn.owes_writable = true;
+            return Err((queue_full(), memory));
         }
-        let window = if takes_window { self.windows.take(&link.cold.domain) } else { Ok(None) };
+        let window = if takes_window { self.windows.take(&conn.cold.domain) } else { Ok(None) };
         let (grant, remote) = match window {
-            Ok(Some(window)) => self.bind_loan(id, goods, window, access)?,
-            Ok(None) => Grant::by_registration(goods, &link.cold.domain, access, LOAN_RECORDS)?,
-            Err(error) => return Err((error, goods)),
+            Ok(Some(window)) => self.bind_loan(id, memory, window, access)?,
+            Ok(None) => Grant::by_registration(memory, &conn.cold.domain, access, LOAN_RECORDS)?,
+            Err(error) => return Err((error, memory)),
         };
 
-        let link = &mut self.links[id.index()];
+        let conn = &mut self.conns[id.index()];
         let by_window = grant.has_window();
         let counter = if by_window { Counter::WindowLoans } else { Counter::RegistrationLoans };
-        link.cold.domain.owner().count(counter, 1);
-        let loans = link.loans.get_or_insert_default();
+        conn.cold.domain.owner().count(counter, 1);
+        let loans = conn.loans.get_or_insert_default();
         let index = loans.lent.insert(Lent {
             grant,
             remote,
@@ -229,68 +247,77 @@ impl Worker {
         if by_window {
             loans.by_key.insert(remote.key(), index);
         }
-        let guard = Guard::new(&self.mailbox, Dropped::Loan(id, index, false));
+        let guard = DropGuard::new(
+            &self.drop_queue,
+            Dropped::Loan { connection: id, index, offered: false },
+        );
         Ok(Loan { connection: id, index, remote, by_window, offered: false, guard })
     }
 
-    /// Posts the binding of `window` to `goods`, on a connection that is up and has a free slot.
+    /// Posts the binding of `window` to `memory`, on a connection that is up and has a free slot.
     fn bind_loan(
         &mut self,
         id: ConnectionId,
-        mut goods: Goods,
+        mut memory: LentMemory,
         mut window: LoanWindow,
         access: Access,
-    ) -> Result<(Grant, Remote), (Error, Goods)> {
+    ) -> Result<(Grant, Remote), (Error, LentMemory)> {
         self.collect_old_invalidations(id);
-        let link = &mut self.links[id.index()];
-        let confinement = match goods.confine(&link.cold.domain) {
+        let conn = &mut self.conns[id.index()];
+        let confinement = match memory.confine(&conn.cold.domain) {
             Ok(confinement) => confinement,
             Err(error) => {
-                self.windows.give(&link.cold.domain, Some(window));
-                return Err((error, goods));
+                self.windows.give(&conn.cold.domain, Some(window));
+                return Err((error, memory));
             }
         };
-        let (binding, address) = goods.binding(link.domain, &confinement, access);
-        let verb = Verb::Bind;
-        link.sends.add((), Extent::InUse, Note { tag: 0, len: 0, verb }, false);
-        let flags = if link.signal(false) { SendFlags::SIGNALLED } else { SendFlags::empty() };
-        let work = WorkId { owner: id.index(), verb, number: link.sends.posted() }.pack();
+        let (binding, address) = memory.binding(conn.domain, &confinement, access);
+        let opcode = Opcode::Bind;
+        conn.sends.add((), Extent::InUse, RequestInfo { tag: 0, len: 0, opcode }, false);
+        let flags = if conn.signal(false) { SendFlags::SIGNALLED } else { SendFlags::empty() };
+        let wr_id = WrId { owner: id.index(), opcode, number: conn.sends.posted() }.pack();
         // SAFETY: the connection is up and has a free slot, and the window and the region are its
-        // domain's. The grant keeps both, and the goods, until the key has ended, which is only after
-        // a later completion or once the connection has stopped. It lends out no reference to a
-        // buffer, and lets peers only read frozen memory.
+        // domain's. The grant keeps both, and the memory, until the key has ended, which is only
+        // after a later completion or once the connection has stopped. It lends out no reference to
+        // a buffer, and lets peers only read frozen memory.
         let bound =
-            unsafe { self.engine.bind(link.qp.id, work, flags, &mut *window.raw, &binding) };
+            unsafe { self.engine.bind(conn.qp.id, wr_id, flags, &mut *window.raw, &binding) };
+        // The device may have taken the binding all the same. So the loan stands, with a useless
+        // rkey, and its memory comes back once the connection has stopped.
         let key = bound.unwrap_or_else(|error| {
-            link.give_up(&mut *self.engine, Failure::Post(error));
+            conn.fail(&mut *self.engine, Failure::Post(error));
             0
         });
-        let remote = Remote::new(address, key, goods.len());
-        Ok((Grant::by_window(goods, window, confinement), remote))
+        let remote = Remote::new(address, key, memory.len());
+        Ok((Grant::by_window(memory, window, confinement), remote))
     }
 
     /// Polls a connection's receives before it is given a key that it may have had before.
     ///
-    /// A completion names an invalidated key and not its loan. One that an earlier loan left in the CQ
-    /// would be taken for the new loan's, whose buffer would then come back while its key still works.
+    /// A completion names an invalidated key and not its loan. One that an earlier loan left in the
+    /// CQ would be taken for the new loan's, whose buffer would then come back while its key still
+    /// works.
     fn collect_old_invalidations(&mut self, id: ConnectionId) {
-        let link = &mut self.links[id.index()];
-        let Some(loans) = &mut link.loans else { return };
+        let conn = &mut self.conns[id.index()];
+        let Some(loans) = &mut conn.loans else { return };
         if loans.key_epoch != self.windows.key_epoch() {
             loans.key_epoch = self.windows.key_epoch();
-            for seat in link.cold.seats {
-                self.drain(seat.cq);
+            for reservation in conn.cold.reservations {
+                self.drain(reservation.cq);
             }
         }
     }
 
-    /// Ends a loan. A [`Completion`] of [`Operation::Revoke`] with `tag` follows once the peer's key
-    /// fails, and carries the buffer. That holds even after the connection has closed, and a full send
-    /// queue only delays it.
+    /// Ends a loan's rkey (`IBV_WR_LOCAL_INV`, or `ibv_dereg_mr`).
+    ///
+    /// A [`Completion`] of [`Operation::Revoke`] with `tag` follows once the peer's key fails, and
+    /// carries the buffer. That holds even after the connection has closed, and a full send queue
+    /// only delays it.
     ///
     /// It fails only if the connection was dropped, and its loans with it, or is another worker's.
+    #[doc(alias("IBV_WR_LOCAL_INV", "ibv_dereg_mr", "invalidate"))]
     pub fn revoke(&mut self, loan: Loan, tag: u64) -> Result<()> {
-        self.link(loan.connection)?;
+        self.conn(loan.connection)?;
         loan.guard.disarm();
         self.start_revoking(loan.connection, loan.index, loan.offered, Some(tag));
         Ok(())
@@ -303,9 +330,9 @@ impl Worker {
         offered: bool,
         tag: Option<u64>,
     ) {
-        let Ok(link) = link_mut(&mut self.links, id) else { return };
-        let closed = link.is_closed();
-        let Some(loans) = &mut link.loans else { return };
+        let Ok(conn) = conn_mut(&mut self.conns, id) else { return };
+        let closed = conn.is_closed();
+        let Some(loans) = &mut conn.loans else { return };
         let lent = &mut loans.lent[index];
         lent.offered = offered;
         lent.revoking = true;
@@ -314,25 +341,29 @@ impl Worker {
             loans.revoking.push_back(index);
             self.post_revocations(id);
         } else {
-            give_back(link, index, &mut self.events);
+            give_back(conn, index, &mut self.events);
         }
     }
 
     /// Posts the revocations that wait, as far as the send queue has room.
     pub(super) fn post_revocations(&mut self, id: ConnectionId) {
         while self.send_room(id) > 0 {
-            let Some(loans) = &self.links[id.index()].loans else { return };
+            let Some(loans) = &self.conns[id.index()].loans else { return };
             let Some(&index) = loans.revoking.get(loans.posted) else { return };
             let lent = &loans.lent[index];
-            // Where the peer may end the key, or has, this only waits for the binding to be past.
+            // Where the peer may end the rkey, or has, an empty write stands in for the
+            // invalidation. Its completion shows that the binding is past, so that the window can
+            // be destroyed.
             let mut request = Request::write((), Remote::default());
             if lent.grant.has_window() && !lent.offered {
                 request.op = Op::LocalInvalidate(lent.remote.key());
             }
-            if self.stage(id, Verb::Invalidate, request).is_err() {
+            if self.stage(id, Opcode::Invalidate, request).is_err() {
                 return;
             }
-            self.links[id.index()].loans.iter_mut().for_each(|loans| loans.posted += 1);
+            if let Some(loans) = &mut self.conns[id.index()].loans {
+                loans.posted += 1;
+            }
         }
     }
 
@@ -366,9 +397,9 @@ impl Worker {
                 handle(&mut self, event);
             }
         }
-        let describe = |(link, lent): (&Link, &Lent)| Unreturned {
-            connection: link.id,
-            peer_addr: link.endpoints(&*self.engine).peer,
+        let describe = |(conn, lent): (&Conn, &Lent)| Unreturned {
+            connection: conn.id,
+            peer_addr: conn.endpoints(&*self.engine).peer,
             remote: lent.remote,
             access: lent.access,
         };
@@ -380,81 +411,82 @@ impl Worker {
         self.open_loans().count()
     }
 
-    fn open_loans(&self) -> impl Iterator<Item = (&Link, &Lent)> {
-        let all = self.links.iter().filter_map(|(_, link)| Some((link, link.loans.as_ref()?)));
-        all.flat_map(|(link, loans)| loans.lent.iter().map(move |(_, lent)| (link, lent)))
+    fn open_loans(&self) -> impl Iterator<Item = (&Conn, &Lent)> {
+        let all = self.conns.iter().filter_map(|(_, conn)| Some((conn, conn.loans.as_ref()?)));
+        all.flat_map(|(conn, loans)| loans.lent.iter().map(move |(_, lent)| (conn, lent)))
             .filter(|(_, lent)| lent.grant.is_open())
     }
 }
 
 /// Notes a receive that says that the peer has invalidated `key`.
-pub(super) fn peer_invalidated(link: &mut Link, key: u32, windows: &mut Windows) {
-    let Some(loans) = &mut link.loans else { return };
+pub(super) fn peer_invalidated(conn: &mut Conn, key: u32, windows: &mut WindowPools) {
+    let Some(loans) = &mut conn.loans else { return };
     let Some(index) = loans.by_key.remove(&key) else { return };
     if loans.lent[index].revoking {
         // That revocation sees to the window, and if it still waits for room it must spare the key.
         loans.lent[index].offered = true;
     } else {
         // SAFETY: this is the completion that shows it.
-        windows.give(&link.cold.domain, unsafe { loans.lent[index].grant.invalidated() });
+        windows.give(&conn.cold.domain, unsafe { loans.lent[index].grant.invalidated() });
     }
 }
 
 /// Notes that the oldest posted revocation has completed.
 pub(super) fn revocation_completed(
-    link: &mut Link,
-    windows: &mut Windows,
+    conn: &mut Conn,
+    windows: &mut WindowPools,
     events: &mut VecDeque<Event>,
 ) {
-    let Some(loans) = link.loans.as_mut().filter(|loans| loans.posted > 0) else { return };
+    let Some(loans) = conn.loans.as_mut().filter(|loans| loans.posted > 0) else { return };
     let Some(index) = loans.revoking.pop_front() else { return };
     loans.posted -= 1;
     let lent = &mut loans.lent[index];
     if !lent.offered {
         // SAFETY: revocations complete in order, and this one's request was the invalidation.
-        windows.give(&link.cold.domain, unsafe { lent.grant.invalidated() });
+        windows.give(&conn.cold.domain, unsafe { lent.grant.invalidated() });
     }
-    give_back(link, index, events);
+    give_back(conn, index, events);
 }
 
 /// Reports the loans that were being revoked when their connection stopped.
-pub(super) fn finish_revocations(link: &mut Link, events: &mut VecDeque<Event>) {
-    while let Some(index) = link.loans.as_mut().and_then(|loans| loans.revoking.pop_front()) {
-        give_back(link, index, events);
+pub(super) fn finish_revocations(conn: &mut Conn, events: &mut VecDeque<Event>) {
+    while let Some(index) = conn.loans.as_mut().and_then(|loans| loans.revoking.pop_front()) {
+        give_back(conn, index, events);
     }
-    link.loans.iter_mut().for_each(|loans| loans.posted = 0);
+    if let Some(loans) = &mut conn.loans {
+        loans.posted = 0;
+    }
 }
 
 /// Closes a loan whose window, if it still has one, is past its binding.
-fn give_back(link: &mut Link, index: usize, events: &mut VecDeque<Event>) {
-    let Some(loans) = &mut link.loans else { return };
+fn give_back(conn: &mut Conn, index: usize, events: &mut VecDeque<Event>) {
+    let Some(loans) = &mut conn.loans else { return };
     let Lent { grant, remote, tag, .. } = loans.lent.remove(index);
     if loans.by_key.get(&remote.key()) == Some(&index) {
         loans.by_key.remove(&remote.key());
     }
-    let (buffers, len, status, error) = match grant.into_buffer() {
+    let mut completion = Completion {
+        connection: conn.id,
+        tag: tag.unwrap_or(0),
+        len: 0,
+        operation: Operation::Revoke,
+        status: Status::Success,
+        extra: Extra::None,
+        error: None,
+        buffers: BufferChain::default(),
+    };
+    match grant.into_buffer() {
         Ok(buffers) => {
-            (buffers, u32::try_from(remote.len()).unwrap_or(u32::MAX), Status::Success, None)
+            completion.buffers = buffers;
+            completion.len = u32::try_from(remote.len()).unwrap_or(u32::MAX);
         }
         Err(error) => {
-            let error =
-                error.context("cannot revoke a loan, whose memory is therefore kept for good");
-            (Chain::default(), 0, Status::Bind, Some(error))
+            let context = "cannot revoke a loan, whose memory is therefore kept for good";
+            completion.status = Status::Bind;
+            completion.error = Some(error.context(context));
         }
-    };
-    if let Some(tag) = tag.filter(|_| !link.orphaned) {
-        let connection = link.id;
-        let operation = Operation::Revoke;
-        let extra = Extra::None;
-        events.push_back(Event::Completed(Completion {
-            connection,
-            tag,
-            len,
-            operation,
-            status,
-            extra,
-            error,
-            buffers,
-        }));
+    }
+    if tag.is_some() && !conn.orphaned {
+        events.push_back(Event::Completed(completion));
     }
 }

@@ -1,18 +1,29 @@
-//! One thread's connections on one device.
+//! One thread's queue pairs (QPs) and completion queues (CQs) on one device.
+//!
+//! | To find where | See |
+//! |---|---|
+//! | A QP is sized, charged and created | [`create`] |
+//! | It is connected | [`connect`] |
+//! | Work requests are posted | [`post`], [`series`], [`receive_list`] |
+//! | CQs are polled, and a QP is destroyed | [`wait`], [`retire`] |
+//! | An rkey is lent and revoked | [`lend`], [`bind`] |
+//!
+//! All of them reach the device through the provider's [`Engine`]. Only the modules that hand
+//! memory to the device or take it back may hold `unsafe` code.
 
 #[allow(unsafe_code)]
 mod bind;
 mod completion_queues;
 mod config;
 mod connect;
+mod connection;
 mod create;
+mod drop_queue;
 mod event;
 mod handles;
 mod keepalive;
 #[allow(unsafe_code)]
 mod lend;
-mod link;
-mod mailbox;
 #[allow(unsafe_code)]
 mod post;
 #[allow(unsafe_code)]
@@ -40,16 +51,16 @@ use pinwise_verbs::{self as verbs, Engine, ListenerId, QpId};
 use slab::Slab;
 
 use self::{
-    completion_queues::CompletionQueues, handles::Dropped, keepalive::Keepalive, link::Link,
-    mailbox::Mailbox, post::Batch, receive_list::ReceiveList, shared::SharedQueue,
-    windows::Windows,
+    completion_queues::CompletionQueues, connection::Conn, drop_queue::DropQueue, handles::Dropped,
+    keepalive::Keepalive, post::Batch, receive_list::ReceiveList, shared::SharedQueue,
+    windows::WindowPools,
 };
 pub use self::{
     config::ConnectionConfig,
+    connection::ConnectionInfo,
     event::{Completion, Event, Operation},
     handles::{Connection, ConnectionId, Incoming, Listener, SharedReceives},
     lend::{Loan, Unreturned},
-    link::ConnectionInfo,
     request::Request,
     series::Series,
 };
@@ -58,7 +69,7 @@ use crate::{Charge, Device, Error, ErrorKind, Result};
 /// Completions taken from one queue in one call.
 const POLL_BATCH: usize = 64;
 
-/// One thread's connections on one device, with the completion queues that they need.
+/// One thread's QPs on one device, with the CQs and the completion channel that they need.
 ///
 /// A worker is `Send` but not `Sync`: use one a core, and posting and polling take no lock. It
 /// makes completion queues as connections need them, so the device's limit on one queue's size is
@@ -76,28 +87,31 @@ const POLL_BATCH: usize = 64;
 ///
 /// Dropping a worker ends its connections. Posted memory is freed only once the device has let go
 /// of it.
+#[doc(alias("CQ", "ibv_cq", "ibv_create_cq", "ibv_comp_channel", "rdma_event_channel"))]
 pub struct Worker {
-    // Hot.
+    // Hot: a post or a poll touches these.
     batch: Batch,
-    links: Slab<Link>,
+    conns: Slab<Conn>,
     events: VecDeque<Event>,
     engine: Box<dyn Engine>,
     queues: CompletionQueues,
     polled: Box<[verbs::Completion; POLL_BATCH]>,
-    mailbox: Arc<Mailbox>,
+    drop_queue: Arc<DropQueue>,
     keepalive: Keepalive,
     // Cold.
     receive_list: ReceiveList,
     shared: Slab<SharedQueue>,
-    windows: Windows,
-    spare_mail: Vec<Dropped>,
+    windows: WindowPools,
+    /// An empty list to swap for the drop queue's, so that dropping a loan allocates nothing.
+    spare_drops: Vec<Dropped>,
     /// Connections with revocations that wait for room, and now have some.
-    revocable: Vec<ConnectionId>,
+    pending_revocations: Vec<ConnectionId>,
+    /// Connections by the id that the provider's events give.
     by_qp: HashMap<QpId, usize>,
     /// Connections on a shared receive queue, by the number that its completions give.
     by_number: HashMap<u32, ConnectionId>,
     /// The most connections since the tables were last trimmed.
-    most_links: usize,
+    most_conns: usize,
     listeners: HashMap<ListenerId, Arc<Charge>>,
     /// For the listener that `soft` opens for direct connections.
     direct_listener: Option<Charge>,
@@ -109,7 +123,7 @@ pub struct Worker {
     device: Device,
     /// A copy of the descriptor, which tokio watches.
     #[cfg(feature = "tokio")]
-    bell: Option<::tokio::net::unix::pipe::Receiver>,
+    watched_fd: Option<::tokio::net::unix::pipe::Receiver>,
 }
 
 impl Worker {
@@ -120,6 +134,7 @@ impl Worker {
 
     /// A worker whose wake-ups use one of the device's
     /// [completion vectors](crate::Capabilities::completion_vectors), counted from 0.
+    #[doc(alias = "comp_vector")]
     pub fn with_vector(device: &Device, vector: u32) -> Result<Self> {
         let name = device.name();
         let capabilities = device.capabilities();
@@ -131,24 +146,24 @@ impl Worker {
         }
         let charge = device.domain().owner().charge_records(Self::estimate(device), "a worker")?;
         let engine = device.raw().create_engine()?;
-        let (mailbox, eventfd) = Mailbox::new(engine.descriptor())?;
+        let (drop_queue, eventfd) = DropQueue::new(engine.descriptor())?;
         Ok(Self {
             batch: Batch::default(),
-            links: Slab::new(),
+            conns: Slab::new(),
             events: VecDeque::new(),
             engine,
             queues: CompletionQueues::new(device, vector),
             polled: Box::new([verbs::Completion::default(); POLL_BATCH]),
-            mailbox,
+            drop_queue,
             keepalive: Keepalive::default(),
             receive_list: ReceiveList::default(),
             shared: Slab::new(),
-            windows: Windows::default(),
-            spare_mail: Vec::new(),
-            revocable: Vec::new(),
+            windows: WindowPools::default(),
+            spare_drops: Vec::new(),
+            pending_revocations: Vec::new(),
             by_qp: HashMap::new(),
             by_number: HashMap::new(),
-            most_links: 0,
+            most_conns: 0,
             listeners: HashMap::new(),
             direct_listener: None,
             backlog: None,
@@ -156,7 +171,7 @@ impl Worker {
             _eventfd: eventfd,
             device: device.clone(),
             #[cfg(feature = "tokio")]
-            bell: None,
+            watched_fd: None,
         })
     }
 
@@ -165,28 +180,26 @@ impl Worker {
         &self.device
     }
 
-    /// How many completion queues it has at present. For this project's own tests, and outside the
-    /// promise of stability.
-    #[doc(hidden)]
+    /// How many CQs it has at present. Every poll visits each of them.
     pub fn completion_queues(&self) -> usize {
         self.queues.len()
     }
 
     /// What is known of a connection, also after it has closed.
     pub fn info(&self, connection: impl Into<ConnectionId>) -> Result<ConnectionInfo> {
-        Ok(self.link(connection.into())?.info(&*self.engine))
+        Ok(self.conn(connection.into())?.info(&*self.engine))
     }
 
     #[inline]
-    fn link(&self, id: ConnectionId) -> Result<&Link> {
-        self.links.get(id.index()).filter(|link| link.id == id).ok_or_else(unknown_connection)
+    fn conn(&self, id: ConnectionId) -> Result<&Conn> {
+        self.conns.get(id.index()).filter(|conn| conn.id == id).ok_or_else(unknown_connection)
     }
 }
 
-/// As [`Worker::link`], borrowing no more than the table.
+/// As [`Worker::conn`], borrowing no more than the table.
 #[inline]
-fn link_mut(links: &mut Slab<Link>, id: ConnectionId) -> Result<&mut Link> {
-    links.get_mut(id.index()).filter(|link| link.id == id).ok_or_else(unknown_connection)
+fn conn_mut(conns: &mut Slab<Conn>, id: ConnectionId) -> Result<&mut Conn> {
+    conns.get_mut(id.index()).filter(|conn| conn.id == id).ok_or_else(unknown_connection)
 }
 
 #[cold]
@@ -198,7 +211,7 @@ impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker")
             .field("device", &self.device.name())
-            .field("connections", &self.links.len())
+            .field("connections", &self.conns.len())
             .finish()
     }
 }

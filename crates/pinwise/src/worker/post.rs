@@ -1,14 +1,18 @@
-//! Handing memory to the device. Part of the memory core.
+//! Posting work requests: handing memory to the device.
+//!
+//! This is the hot path, and part of the memory core. A send is checked, recorded in its queue's
+//! `InFlight` and staged in the worker's [`Batch`], which goes to the device as one list. A receive
+//! goes at once. The `unsafe` calls rest on those checks, and on the record being made before the
+//! device sees the request.
 
 use std::sync::LazyLock;
 
 use pinwise_verbs::{Engine, Op, RecvRequest, Segment, SendFlags, SendRequest, Target};
 
 use super::{
-    ConnectionId, Request, SharedReceives, Worker,
-    link::{Failure, Link, Note, State},
-    link_mut,
-    request::{Verb, WorkId},
+    ConnectionId, Request, SharedReceives, Worker, conn_mut,
+    connection::{Conn, Failure, RequestInfo, State},
+    request::{Opcode, WrId},
 };
 use crate::{
     ByteSize, Error, ErrorKind, Refused, Result, Sink,
@@ -25,12 +29,15 @@ pub(super) const BATCH_BYTES: usize = 16 << 10;
 /// The largest message of any RDMA transport.
 const MAX_RECEIVE: usize = 1 << 31;
 
-/// Requests of one connection that its `Flight` holds and the device has not seen yet.
+/// Requests of one connection that its `InFlight` holds and the device has not seen yet.
 #[derive(Default)]
 pub(super) struct Batch {
+    /// The index of that connection.
     owner: usize,
     pub(super) requests: Vec<SendRequest>,
     pub(super) segments: Vec<Segment>,
+    /// Borrowed bytes of inline requests. Segments point into it, so it never grows while any are
+    /// staged.
     pub(super) copies: Vec<u8>,
     /// A buffer is staged behind the last signalled request, and would never come back.
     needs_signal: bool,
@@ -39,25 +46,29 @@ pub(super) struct Batch {
 }
 
 impl Worker {
-    /// Queues a request on a connection that is up. [`flush`](Self::flush), [`poll`](Self::poll) or
-    /// any wait sends it, together with others queued since.
+    /// Posts a work request to the send queue (`ibv_post_send`) of a connection that is up.
+    ///
+    /// The request is staged. [`flush`](Self::flush), [`poll`](Self::poll) or any wait sends it,
+    /// together with others staged since.
     ///
     /// A refused request comes back whole, and the connection is unharmed. After
-    /// [`ErrorKind::QueueFull`], [`Event::Writable`](crate::Event::Writable) says when to try again.
+    /// [`ErrorKind::QueueFull`], [`Event::Writable`](crate::Event::Writable) says when to try
+    /// again.
+    #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<M: Memory>(
         &mut self,
         connection: impl Into<ConnectionId>,
         request: Request<M>,
     ) -> Result<(), Refused<Request<M>>> {
-        self.stage(connection.into(), Verb::of(&request.op), request)
+        self.stage(connection.into(), Opcode::of(&request.op), request)
     }
 
     #[inline(always)]
     pub(super) fn stage<M: Memory>(
         &mut self,
         id: ConnectionId,
-        verb: Verb,
+        opcode: Opcode,
         request: Request<M>,
     ) -> Result<(), Refused<Request<M>>> {
         let shape = Shape::of(&request.memory, Extent::InUse);
@@ -69,45 +80,46 @@ impl Worker {
             self.restart_batch(id, shape.borrowed);
         }
         let batch = &mut self.batch;
-        let link = match link_mut(&mut self.links, id) {
-            Ok(link) => link,
+        let conn = match conn_mut(&mut self.conns, id) {
+            Ok(conn) => conn,
             Err(error) => return Err(Refused::new(error, request)),
         };
-        if link.verbs & verb.bit() == 0 {
-            return Err(Refused::new(not_allowed(link, verb, &self.device), request));
+        if conn.allowed & opcode.bit() == 0 {
+            return Err(Refused::new(not_allowed(conn, opcode, &self.device), request));
         }
-        if link.sends.outstanding() >= link.send_depth {
-            link.starved = true;
+        if conn.sends.outstanding() >= conn.send_depth {
+            conn.owes_writable = true;
             return Err(Refused::new(queue_full(), request));
         }
-        if let Err(error) = check(link, verb, &request.op, request.remote_len, shape) {
+        if let Err(error) = check(conn, opcode, &request.op, request.remote_len, shape) {
             return Err(Refused::new(error, request));
         }
 
         let mut flags = request.flags;
-        let small = (1..=link.inline as usize).contains(&shape.len);
-        let fits_inline = small && !verb.fetches() && !shape.never_inline;
+        let small = (1..=conn.inline as usize).contains(&shape.len);
+        let fits_inline = small && !opcode.fetches() && !shape.never_inline;
         // Some devices cannot invalidate from an inline send, so there a key comes first.
-        let try_key = !fits_inline || verb == Verb::SendInvalidate;
+        let try_key = !fits_inline || opcode == Opcode::SendInvalidate;
         if !(try_key
-            && segments::by_key(&request.memory, Extent::InUse, link.domain, &mut batch.segments))
+            && segments::by_key(&request.memory, Extent::InUse, conn.domain, &mut batch.segments))
         {
             if !fits_inline {
-                return Err(Refused::new(unregistered(verb, shape.len, link.inline), request));
+                return Err(Refused::new(unregistered(opcode, shape.len, conn.inline), request));
             }
             flags |= SendFlags::INLINE;
             segments::by_pointer(&request.memory, &mut batch.copies, &mut batch.segments);
         }
 
-        let note = Note { tag: request.tag, len: shape.len as u32, verb };
+        // Nothing can refuse the request from here on, so its memory is taken.
+        let info = RequestInfo { tag: request.tag, len: shape.len as u32, opcode };
         let report = flags.contains(SendFlags::SIGNALLED);
-        batch.needs_signal |= link.sends.add(request.memory, Extent::InUse, note, report);
-        let number = link.sends.posted();
-        if link.signal(report) {
+        batch.needs_signal |= conn.sends.add(request.memory, Extent::InUse, info, report);
+        let number = conn.sends.posted();
+        if conn.signal(report) {
             flags |= SendFlags::SIGNALLED;
             batch.needs_signal = false;
         }
-        let id = WorkId { owner: id.index(), verb, number }.pack();
+        let id = WrId { owner: id.index(), opcode, number }.pack();
         batch.requests.push(SendRequest {
             id,
             op: request.op,
@@ -117,12 +129,13 @@ impl Worker {
         Ok(())
     }
 
+    /// Submits what is staged, and begins a batch for `id` with room for its `borrowed` bytes.
     fn restart_batch(&mut self, id: ConnectionId, borrowed: usize) {
         self.submit();
         self.batch.owner = id.index();
         if borrowed > 0 {
             // Only what fits the inline size is ever copied.
-            let inline = self.link(id).map_or(0, |link| link.inline as usize);
+            let inline = self.conn(id).map_or(0, |conn| conn.inline as usize);
             self.batch.copies.reserve(BATCH_BYTES.max(inline));
         }
     }
@@ -130,26 +143,27 @@ impl Worker {
     /// Hands the queued requests to the device as one list, which on a card rings one doorbell and
     /// starts them. Unlike [`flush`](Self::flush), it lets `soft` go on collecting requests for one
     /// system call.
+    #[doc(alias = "doorbell")]
     #[inline]
     pub fn submit(&mut self) {
         let batch = &mut self.batch;
         let Some(last) = batch.requests.last_mut() else { return };
-        let link = &mut self.links[batch.owner];
+        let conn = &mut self.conns[batch.owner];
         if batch.needs_signal {
             last.flags |= SendFlags::SIGNALLED;
-            link.last_signalled = link.sends.posted();
+            conn.last_signalled = conn.sends.posted();
             batch.needs_signal = false;
         }
-        // SAFETY: `stage` checked each request against the connection's state, verbs, sizes and free
-        // slots, and the connection cannot close while requests are staged. Each segment is keyed in
-        // its domain, or inline and readable. `link.sends` holds the memory until it is retired, and
-        // only a `Sink`, which nobody can borrow meanwhile, is written.
-        let posted = unsafe { self.engine.post_send(link.qp.id, &batch.requests, &batch.segments) };
+        // SAFETY: `stage` checked each request against the connection's state, verbs, sizes and
+        // free slots, and the connection cannot close while requests are staged. Each segment is
+        // keyed in its domain, or inline and readable. `conn.sends` holds the memory until it is
+        // retired, and only a `Sink`, which nobody can borrow meanwhile, is written.
+        let posted = unsafe { self.engine.post_send(conn.qp.id, &batch.requests, &batch.segments) };
         batch.requests.clear();
         batch.segments.clear();
         batch.copies.clear();
         if let Err(error) = posted {
-            link.give_up(&mut *self.engine, Failure::Post(error));
+            conn.fail(&mut *self.engine, Failure::Post(error));
         }
     }
 
@@ -163,16 +177,19 @@ impl Worker {
     /// How many more requests the connection's send queue takes at present; 0 unless it is up.
     #[inline]
     pub fn send_room(&self, connection: impl Into<ConnectionId>) -> usize {
-        let link = self.link(connection.into()).ok().filter(|link| link.verbs != 0);
-        link.map_or(0, |link| link.send_depth.saturating_sub(link.sends.outstanding()) as usize)
+        let conn = self.conn(connection.into()).ok().filter(|conn| conn.allowed != 0);
+        conn.map_or(0, |conn| conn.send_depth.saturating_sub(conn.sends.outstanding()) as usize)
     }
 
-    /// Offers memory for the peer's next send, at once, and from the moment that the connection is
+    /// Posts a receive (`ibv_post_recv`), which offers memory for the peer's next send.
+    ///
+    /// It goes to the device at once, and may be posted as soon as the connection is
     /// [created](Self::create). A [`Buffer`](crate::Buffer) offers its whole capacity. `tag` comes
     /// back in the completion.
     ///
-    /// On a datagram connection the message starts 40 bytes in, behind room for a route header. In a
-    /// `Buffer` that room reads as zeros.
+    /// On a datagram connection the message starts 40 bytes in, behind room for a route header. In
+    /// a `Buffer` that room reads as zeros.
+    #[doc(alias = "ibv_post_recv")]
     #[inline]
     pub fn receive<M: Sink>(
         &mut self,
@@ -181,30 +198,32 @@ impl Worker {
         tag: u64,
     ) -> Result<(), Refused<M>> {
         let list = &mut self.batch.receive;
-        let checked = link_mut(&mut self.links, connection.into()).and_then(|link| {
-            if link.receives.outstanding() >= link.receive_depth || link.is_closed() {
-                return Err(cannot_receive(link));
+        let checked = conn_mut(&mut self.conns, connection.into()).and_then(|conn| {
+            if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
+                return Err(cannot_receive(conn));
             }
-            describe_receive(&sink, link.domain, link.qp.sizes.recv_segments, list)?;
-            Ok(link)
+            describe_receive(&sink, conn.domain, conn.qp.sizes.recv_segments, list)?;
+            Ok(conn)
         });
-        let link = match checked {
-            Ok(link) => link,
+        let conn = match checked {
+            Ok(conn) => conn,
             Err(error) => return Err(Refused::new(error, sink)),
         };
-        let verb = Verb::Receive;
-        link.receives.add(sink, Extent::Capacity, Note { tag, len: 0, verb }, true);
-        let id = WorkId { owner: link.id.index(), verb, number: link.receives.posted() }.pack();
+        let opcode = Opcode::Receive;
+        conn.receives.add(sink, Extent::Capacity, RequestInfo { tag, len: 0, opcode }, true);
+        let id = WrId { owner: conn.id.index(), opcode, number: conn.receives.posted() }.pack();
         let request = RecvRequest { id, segments: list.len() as u16 };
         // SAFETY: the queue has a free slot, the list fits it and is keyed in its domain, and
-        // `link.receives` holds the memory, which nobody can borrow, until it is retired.
-        if let Err(error) = unsafe { self.engine.post_recv(link.qp.id, &[request], list) } {
-            link.give_up(&mut *self.engine, Failure::Post(error));
+        // `conn.receives` holds the memory, which nobody can borrow, until it is retired.
+        if let Err(error) = unsafe { self.engine.post_recv(conn.qp.id, &[request], list) } {
+            conn.fail(&mut *self.engine, Failure::Post(error));
         }
         Ok(())
     }
 
-    /// As [`receive`](Self::receive), for whichever of a shared queue's connections is sent to next.
+    /// Posts a receive to an SRQ (`ibv_post_srq_recv`), for whichever of its connections is sent to
+    /// next. It is otherwise as [`receive`](Self::receive).
+    #[doc(alias = "ibv_post_srq_recv")]
     pub fn receive_shared<M: Sink>(
         &mut self,
         queue: &SharedReceives,
@@ -215,17 +234,17 @@ impl Worker {
         let checked = super::shared::find(&mut self.shared, queue.id()).and_then(|shared| {
             shared.broken.clone().map_or(Ok(()), Err)?;
             describe_receive(&sink, shared.domain.id(), shared.srq.segments, list)?;
-            Ok((shared.places.vacant().ok_or_else(queue_full)?, shared))
+            Ok((shared.in_flight.vacant().ok_or_else(queue_full)?, shared))
         });
-        let (place, shared) = match checked {
+        let (entry, shared) = match checked {
             Ok(found) => found,
             Err(error) => return Err(Refused::new(error, sink)),
         };
-        let verb = Verb::SharedReceive;
-        shared.places.add(place, sink, Note { tag, len: 0, verb });
-        let id = WorkId { owner: queue.id().index(), verb, number: place }.pack();
+        let opcode = Opcode::SharedReceive;
+        shared.in_flight.add(entry, sink, RequestInfo { tag, len: 0, opcode });
+        let id = WrId { owner: queue.id().index(), opcode, number: entry }.pack();
         let request = RecvRequest { id, segments: list.len() as u16 };
-        // SAFETY: as in `receive`, with the place holding the memory.
+        // SAFETY: as in `receive`, with the SRQ's table holding the memory.
         if let Err(error) = unsafe { self.engine.post_shared_recv(shared.srq.id, &[request], list) }
         {
             self.break_shared(queue.id(), error);
@@ -234,9 +253,9 @@ impl Worker {
     }
 }
 
-impl Link {
-    /// Whether the latest request is signalled: if `asked`, or if it ends a queue's worth of unsignalled
-    /// ones, which would never free a slot.
+impl Conn {
+    /// Whether the latest request is signalled: if `asked`, or if it ends a queue's worth of
+    /// unsignalled ones, which would never free a slot.
     #[inline(always)]
     pub(super) fn signal(&mut self, asked: bool) -> bool {
         let number = self.sends.posted();
@@ -247,9 +266,10 @@ impl Link {
         signalled
     }
 
-    /// Stops the connection. Its requests come back, and the failure is reported, once it has closed.
+    /// Stops the connection. Its requests come back, and the failure is reported, once it has
+    /// closed.
     #[cold]
-    pub(super) fn give_up(&mut self, engine: &mut dyn Engine, failure: Failure) {
+    pub(super) fn fail(&mut self, engine: &mut dyn Engine, failure: Failure) {
         if !self.is_closed() && self.cold.failure.is_none() {
             self.cold.failure = Some(failure);
             engine.disconnect(self.qp.id);
@@ -257,41 +277,46 @@ impl Link {
     }
 }
 
+/// Refuses what the device would fail, since a failed work request ends the whole connection.
 #[inline(always)]
 pub(super) fn check(
-    link: &Link,
-    verb: Verb,
+    conn: &Conn,
+    opcode: Opcode,
     op: &Op,
     remote_len: usize,
     shape: Shape,
 ) -> Result<()> {
     let Shape { len, segments, .. } = shape;
-    if len > link.max_message as usize {
-        return Err(too_long(verb, len, link.max_message as usize));
+    if len > conn.max_message as usize {
+        return Err(too_long(opcode, len, conn.max_message as usize));
     }
     if len > remote_len {
-        return Err(beyond_remote(verb, len, remote_len));
+        return Err(beyond_remote(opcode, len, remote_len));
     }
     // Every queue takes one segment, which spares the usual request the comparison.
     if segments > 1 {
-        let limit = if verb.fetches() { link.read_segments } else { link.qp.sizes.send_segments };
+        let limit = if opcode.fetches() { conn.read_segments } else { conn.qp.sizes.send_segments };
         if segments > limit as usize {
-            return Err(too_many_segments(verb, segments, limit));
+            return Err(too_many_segments(opcode, segments, limit));
         }
     }
-    if verb.fetches() && shape.read_only {
-        return Err(invalid(verb, "its memory is read-only"));
+    if opcode.fetches() && shape.read_only {
+        return Err(cannot_post(opcode, "its memory is read-only"));
     }
     match *op {
         Op::FetchAdd(Target { address, .. }, _) | Op::CompareSwap(Target { address, .. }, ..)
             if len != 8 || segments != 1 || address % 8 != 0 =>
         {
-            Err(invalid(verb, "it needs 8 bytes in one piece, and a remote address that 8 divides"))
+            Err(cannot_post(
+                opcode,
+                "it needs 8 bytes in one piece, and a remote address that 8 divides",
+            ))
         }
         _ => Ok(()),
     }
 }
 
+/// Checks the memory of a receive, and puts its SGEs in `out`.
 #[inline(always)]
 pub(super) fn describe_receive(
     sink: &impl Memory,
@@ -302,13 +327,13 @@ pub(super) fn describe_receive(
     let shape = Shape::of(sink, Extent::Capacity);
     out.clear();
     if shape.len > MAX_RECEIVE {
-        Err(too_long(Verb::Receive, shape.len, MAX_RECEIVE))
+        Err(too_long(Opcode::Receive, shape.len, MAX_RECEIVE))
     } else if shape.segments > limit as usize {
-        Err(too_many_segments(Verb::Receive, shape.segments, limit))
+        Err(too_many_segments(Opcode::Receive, shape.segments, limit))
     } else if shape.read_only {
-        Err(invalid(Verb::Receive, "its memory is read-only"))
+        Err(cannot_post(Opcode::Receive, "its memory is read-only"))
     } else if !segments::by_key(sink, Extent::Capacity, domain, out) {
-        Err(unregistered(Verb::Receive, shape.len, 0))
+        Err(unregistered(Opcode::Receive, shape.len, 0))
     } else {
         Ok(())
     }
@@ -324,58 +349,61 @@ pub(super) fn queue_full() -> Error {
 }
 
 #[cold]
-pub(super) fn invalid(verb: Verb, why: &str) -> Error {
-    Error::invalid_input(format!("cannot post the {verb}: {why}"))
+pub(super) fn cannot_post(opcode: Opcode, why: &str) -> Error {
+    Error::invalid_input(format!("cannot post the {opcode}: {why}"))
 }
 
 #[cold]
-pub(super) fn not_allowed(link: &Link, verb: Verb, device: &crate::Device) -> Error {
-    match (&link.state, verb.lacks(device.capabilities().features, link.cold.service)) {
-        (State::Closed(cause), _) => cause.clone().context(format_args!("cannot post the {verb}")),
+pub(super) fn not_allowed(conn: &Conn, opcode: Opcode, device: &crate::Device) -> Error {
+    match (&conn.state, opcode.lacks(device.capabilities().features, conn.cold.service)) {
+        (State::Closed(cause), _) => {
+            cause.clone().context(format_args!("cannot post the {opcode}"))
+        }
         (_, Some(feature)) => {
-            invalid(verb, &format!("{} does not support {feature}", device.name()))
+            cannot_post(opcode, &format!("{} does not support {feature}", device.name()))
                 .with_kind(ErrorKind::Unsupported)
         }
-        (_, None) => invalid(verb, "the connection is not up yet")
+        (_, None) => cannot_post(opcode, "the connection is not up yet")
             .with_help("wait for `Event::Connected`, or call `wait_connected`"),
     }
 }
 
 #[cold]
-pub(super) fn cannot_receive(link: &Link) -> Error {
-    match &link.state {
+pub(super) fn cannot_receive(conn: &Conn) -> Error {
+    match &conn.state {
         State::Closed(cause) => cause.clone().context("cannot post the receive"),
-        _ if link.receive_depth == 0 => {
-            invalid(Verb::Receive, "the connection has no receive queue")
+        _ if conn.receive_depth == 0 => {
+            cannot_post(Opcode::Receive, "the connection has no receive queue")
         }
         _ => queue_full(),
     }
 }
 
 #[cold]
-fn too_long(verb: Verb, len: usize, limit: usize) -> Error {
+fn too_long(opcode: Opcode, len: usize, limit: usize) -> Error {
     let why = format!("it has {len} bytes, and the device allows {}", ByteSize::from(limit));
-    invalid(verb, &why).with_kind(ErrorKind::DeviceLimit).with_help("split the message")
+    cannot_post(opcode, &why).with_kind(ErrorKind::DeviceLimit).with_help("split the message")
 }
 
 #[cold]
-fn beyond_remote(verb: Verb, len: usize, remote_len: usize) -> Error {
-    invalid(verb, &format!("it has {len} bytes, and the remote range {remote_len}"))
+fn beyond_remote(opcode: Opcode, len: usize, remote_len: usize) -> Error {
+    cannot_post(opcode, &format!("it has {len} bytes, and the remote range {remote_len}"))
 }
 
 #[cold]
-fn too_many_segments(verb: Verb, segments: usize, limit: u32) -> Error {
-    invalid(verb, &format!("it has {segments} pieces, and the queue takes {limit}"))
+fn too_many_segments(opcode: Opcode, segments: usize, limit: u32) -> Error {
+    cannot_post(opcode, &format!("it has {segments} pieces, and the queue takes {limit}"))
         .with_help("raise `send_segments` or `receive_segments` in the `ConnectionConfig`")
 }
 
 #[cold]
-pub(super) fn unregistered(verb: Verb, len: usize, inline: u32) -> Error {
+pub(super) fn unregistered(opcode: Opcode, len: usize, inline: u32) -> Error {
     let mut why = String::from("its memory is not registered with the connection's domain");
-    if verb == Verb::Receive {
+    if opcode == Opcode::Receive {
         why += ", or has a chosen address there, which takes no receives";
-    } else if !verb.fetches() {
+    } else if !opcode.fetches() {
         why += &format!(", and its {len} bytes exceed the {inline} that can go inline");
     }
-    invalid(verb, &why).with_help("take it from a registered arena, or call `Buffer::register`")
+    cannot_post(opcode, &why)
+        .with_help("take it from a registered arena, or call `Buffer::register`")
 }

@@ -1,29 +1,33 @@
-//! Handing the device many receives at once. Part of the memory core.
+//! Posting many receives as one list of work requests.
+//!
+//! This is part of the memory core, and its `unsafe` calls rest on the same checks as those of
+//! [`post`](super::post).
 
 use std::panic::{self, AssertUnwindSafe};
 
 use pinwise_verbs::{RecvRequest, Segment};
 
 use super::{
-    ConnectionId, Series, SharedReceives, Worker,
-    link::{Failure, Note},
-    link_mut,
-    post::{cannot_receive, describe_receive, invalid, queue_full},
-    request::{Verb, WorkId},
+    ConnectionId, Series, SharedReceives, Worker, conn_mut,
+    connection::{Failure, RequestInfo},
+    post::{cannot_post, cannot_receive, describe_receive, queue_full},
+    request::{Opcode, WrId},
     shared,
 };
 use crate::{Refused, Result, Sink, memory::segments::Extent};
 
-/// Scratch.
+/// Room to build a list in, which is kept so that posting allocates nothing.
 #[derive(Default)]
 pub(super) struct ReceiveList {
     requests: Vec<RecvRequest>,
     segments: Vec<Segment>,
+    /// The SGEs of the receive that is being checked.
     one: Vec<Segment>,
 }
 
-/// Passes the caller's `sinks` to `take` until it refuses one, and holds back a panic of theirs. What
-/// was taken is on the queue's record, so the device must get it too before that panic goes on.
+/// Passes the caller's `sinks` to `take` until it refuses one, and holds back a panic of theirs.
+/// What was taken is on the queue's record, so the device must get it too before that panic goes
+/// on.
 #[inline]
 fn take_each<T, E>(
     sinks: impl IntoIterator<Item = T>,
@@ -33,10 +37,12 @@ fn take_each<T, E>(
 }
 
 impl Worker {
-    /// As [`receive`](Self::receive) for each sink and tag, but handed to the device as one list.
+    /// Posts a chain of receives in one `ibv_post_recv`: as [`receive`](Self::receive) for each
+    /// sink and tag.
     ///
-    /// The first that is refused comes back. Those before it are posted, and the rest are left in the
-    /// iterator. If the iterator panics, those that it gave before are posted too.
+    /// The first that is refused comes back. Those before it are posted, and the rest are left in
+    /// the iterator. If the iterator panics, those that it gave before are posted too.
+    #[doc(alias = "ibv_post_recv")]
     pub fn receive_list<M: Sink>(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -44,35 +50,35 @@ impl Worker {
     ) -> Result<(), Refused<M>> {
         let id = connection.into();
         let list = &mut self.receive_list;
-        let verb = Verb::Receive;
+        let opcode = Opcode::Receive;
         list.requests.clear();
         list.segments.clear();
         let outcome = take_each(sinks, |(sink, tag)| {
-            let checked = link_mut(&mut self.links, id).and_then(|link| {
-                if link.receives.outstanding() >= link.receive_depth || link.is_closed() {
-                    return Err(cannot_receive(link));
+            let checked = conn_mut(&mut self.conns, id).and_then(|conn| {
+                if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
+                    return Err(cannot_receive(conn));
                 }
-                describe_receive(&sink, link.domain, link.qp.sizes.recv_segments, &mut list.one)?;
-                Ok(link)
+                describe_receive(&sink, conn.domain, conn.qp.sizes.recv_segments, &mut list.one)?;
+                Ok(conn)
             });
-            let link = match checked {
-                Ok(link) => link,
+            let conn = match checked {
+                Ok(conn) => conn,
                 Err(error) => return Err(Refused::new(error, sink)),
             };
-            link.receives.add(sink, Extent::Capacity, Note { tag, len: 0, verb }, true);
-            let id = WorkId { owner: id.index(), verb, number: link.receives.posted() }.pack();
+            conn.receives.add(sink, Extent::Capacity, RequestInfo { tag, len: 0, opcode }, true);
+            let id = WrId { owner: id.index(), opcode, number: conn.receives.posted() }.pack();
             list.requests.push(RecvRequest { id, segments: list.one.len() as u16 });
             list.segments.extend_from_slice(&list.one);
             Ok(())
         });
         if !list.requests.is_empty() {
-            let link = &mut self.links[id.index()];
+            let conn = &mut self.conns[id.index()];
             // SAFETY: each request has a free slot, fits the queue and is keyed in its domain, and
-            // `link.receives` holds the memory, which nobody can borrow, until it is retired.
+            // `conn.receives` holds the memory, which nobody can borrow, until it is retired.
             let posted =
-                unsafe { self.engine.post_recv(link.qp.id, &list.requests, &list.segments) };
+                unsafe { self.engine.post_recv(conn.qp.id, &list.requests, &list.segments) };
             if let Err(error) = posted {
-                link.give_up(&mut *self.engine, Failure::Post(error));
+                conn.fail(&mut *self.engine, Failure::Post(error));
             }
         }
         outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
@@ -92,35 +98,32 @@ impl Worker {
     ) -> Result<()> {
         let id = connection.into();
         let list = &mut self.receive_list;
-        let verb = Verb::Receive;
+        let opcode = Opcode::Receive;
         let Series { count, len, start, .. } = series;
-        let link = link_mut(&mut self.links, id)?;
-        if count > link.receive_depth.saturating_sub(link.receives.outstanding())
-            || link.is_closed()
+        let conn = conn_mut(&mut self.conns, id)?;
+        if count > conn.receive_depth.saturating_sub(conn.receives.outstanding())
+            || conn.is_closed()
         {
-            return Err(cannot_receive(link));
+            return Err(cannot_receive(conn));
         }
-        describe_receive(&sink, link.domain, link.qp.sizes.recv_segments, &mut list.one)?;
-        let (whole, last_offset) = match list.one[..] {
-            [whole] if len > 0 && start.saturating_add(len) <= whole.len as usize => {
-                (whole, whole.len as usize - len)
-            }
+        describe_receive(&sink, conn.domain, conn.qp.sizes.recv_segments, &mut list.one)?;
+        let whole = match list.one[..] {
+            [whole] if len > 0 && start.saturating_add(len) <= whole.len as usize => whole,
             _ => {
-                return Err(invalid(
-                    verb,
-                    "a series needs one piece of memory, in which its first message fits",
-                ));
+                let why = "a series needs one piece of memory, in which its first message fits";
+                return Err(cannot_post(opcode, why));
             }
         };
+        let last_offset = whole.len as usize - len;
         if count == 0 {
             return Ok(());
         }
-        let mut number = link.receives.posted();
+        let mut number = conn.receives.posted();
         let mut offset = start;
-        let note = Note { tag: tag.wrapping_add((count - 1).into()), len: 0, verb };
-        link.receives.add_series(sink, count, note);
+        let info = RequestInfo { tag: tag.wrapping_add((count - 1).into()), len: 0, opcode };
+        conn.receives.add_series(sink, count, info);
 
-        let base = WorkId { owner: id.index(), verb, number: 0 }.pack();
+        let base = WrId { owner: id.index(), opcode, number: 0 }.pack();
         let stride = series.stride.min(last_offset + 1);
         let mut next = || {
             let address = whole.address.wrapping_add(offset as u64);
@@ -132,10 +135,10 @@ impl Worker {
             )
         };
         let engine = &mut *self.engine;
-        let qp = link.qp.id;
-        // SAFETY: the queue has a slot for each. No offset passes `last_offset`, so each segment lies in
-        // the memory, which is keyed in the domain. `link.receives` holds that, and nobody can borrow it,
-        // until the last is retired.
+        let qp = conn.qp.id;
+        // SAFETY: the queue has a slot for each. No offset passes `last_offset`, so each segment
+        // lies in the memory, which is keyed in the domain. `conn.receives` holds that, and nobody
+        // can borrow it, until the last is retired.
         let mut post =
             |requests: &[_], segments: &[_]| unsafe { engine.post_recv(qp, requests, segments) };
         let posted = if series.list == 1 {
@@ -154,12 +157,13 @@ impl Worker {
             })
         };
         if let Err(error) = posted {
-            link.give_up(&mut *self.engine, Failure::Post(error));
+            conn.fail(&mut *self.engine, Failure::Post(error));
         }
         Ok(())
     }
 
-    /// As [`receive_list`](Self::receive_list), for a shared queue.
+    /// As [`receive_list`](Self::receive_list), for an SRQ (`ibv_post_srq_recv`).
+    #[doc(alias = "ibv_post_srq_recv")]
     pub fn receive_shared_list<M: Sink>(
         &mut self,
         queue: &SharedReceives,
@@ -167,29 +171,29 @@ impl Worker {
     ) -> Result<(), Refused<M>> {
         let id = queue.id();
         let list = &mut self.receive_list;
-        let verb = Verb::SharedReceive;
+        let opcode = Opcode::SharedReceive;
         list.requests.clear();
         list.segments.clear();
         let outcome = take_each(sinks, |(sink, tag)| {
             let checked = shared::find(&mut self.shared, id).and_then(|shared| {
                 shared.broken.clone().map_or(Ok(()), Err)?;
                 describe_receive(&sink, shared.domain.id(), shared.srq.segments, &mut list.one)?;
-                Ok((shared.places.vacant().ok_or_else(queue_full)?, shared))
+                Ok((shared.in_flight.vacant().ok_or_else(queue_full)?, shared))
             });
-            let (place, shared) = match checked {
+            let (entry, shared) = match checked {
                 Ok(found) => found,
                 Err(error) => return Err(Refused::new(error, sink)),
             };
-            let note = Note { tag, len: 0, verb };
-            shared.places.add(place, sink, note);
-            let id = WorkId { owner: id.index(), verb, number: place }.pack();
+            let info = RequestInfo { tag, len: 0, opcode };
+            shared.in_flight.add(entry, sink, info);
+            let id = WrId { owner: id.index(), opcode, number: entry }.pack();
             list.requests.push(RecvRequest { id, segments: list.one.len() as u16 });
             list.segments.extend_from_slice(&list.one);
             Ok(())
         });
         if !list.requests.is_empty() {
             let srq = self.shared[id.index()].srq.id;
-            // SAFETY: as in `receive_list`, with each request's place holding its memory.
+            // SAFETY: as in `receive_list`, with the SRQ's table holding the memory.
             let posted =
                 unsafe { self.engine.post_shared_recv(srq, &list.requests, &list.segments) };
             if let Err(error) = posted {

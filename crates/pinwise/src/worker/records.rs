@@ -1,7 +1,7 @@
 //! What a worker's own tables take from the heap, and keeping them within what is charged for them.
 //!
-//! Tables grow with use, but are charged as if full when a worker, a listener or a queue is made. So
-//! the data path charges nothing, and cannot be refused.
+//! Tables grow with use, but are charged as if full when a worker, a listener or a queue is made.
+//! So the data path charges nothing, and cannot be refused.
 
 use std::sync::Arc;
 
@@ -9,14 +9,14 @@ use pinwise_verbs::{self as verbs, QpId, QueueShape, RecvRequest, Segment, SendR
 
 use super::{
     ConnectionId, Event, POLL_BATCH, Worker,
-    handles::{Call, Dropped},
-    link::{Cold, Link, Note},
+    connection::{Conn, ConnCold, RequestInfo},
+    handles::{ConnectRequest, Dropped},
     post::{BATCH_BYTES, BATCH_REQUESTS},
 };
 use crate::{
     Charge, Device, Result,
     budget::{Cost, allocation},
-    memory::flight::{self, Places},
+    memory::in_flight::{self, SrqInFlight},
 };
 
 /// A ring or a hash table may have room for twice what it holds.
@@ -25,14 +25,15 @@ const SLACK: usize = 2;
 const CONNECTION_EVENTS: usize = 3;
 /// Events that the worker's own charge covers.
 const SPARE_EVENTS: usize = 64;
-/// Requests to connect that a listener's charge covers, so that a peer is heard however full the budget.
+/// Requests to connect that a listener's charge covers, so that a peer is heard however full the
+/// budget.
 const PREPAID_REQUESTS: usize = 16;
 
 /// What a connection takes until its handle is dropped, also after its queue pair has gone.
 ///
 /// A list's spare room is not touched, so not resident. A hash table's is.
-pub(super) const CONNECTION_BYTES: usize = allocation(size_of::<Cold>())
-    + size_of::<Link>()
+pub(super) const CONNECTION_BYTES: usize = allocation(size_of::<ConnCold>())
+    + size_of::<Conn>()
     + size_of::<Dropped>()
     + SLACK * (size_of::<(QpId, usize)>() + size_of::<(u32, ConnectionId)>())
     + CONNECTION_EVENTS * size_of::<Event>();
@@ -50,7 +51,7 @@ pub(super) fn receive_bytes(depth: u32, segments: u32) -> usize {
 }
 
 pub(super) fn shared_receive_bytes(depth: u32, segments: u32) -> usize {
-    Places::<Note>::most_bytes(depth, segments)
+    SrqInFlight::<RequestInfo>::most_bytes(depth, segments)
 }
 
 /// What receives take on their way to the device as one list, and on their way back as events.
@@ -60,11 +61,11 @@ pub(super) fn receives_in_passing(depth: u32, segments: u32) -> usize {
 }
 
 fn flight_bytes(depth: u32, segments: u32) -> usize {
-    flight::most_bytes(depth, segments.min(64).next_power_of_two())
+    in_flight::most_bytes(depth, segments.min(64).next_power_of_two())
 }
 
 fn request_bytes(data: usize) -> usize {
-    allocation(size_of::<Call>()) + allocation(data) + SLACK * size_of::<Event>()
+    allocation(size_of::<ConnectRequest>()) + allocation(data) + SLACK * size_of::<Event>()
 }
 
 impl Worker {
@@ -91,11 +92,12 @@ impl Worker {
         let owner = self.charge.owner();
         owner.charge_records(bytes, "a listener").map_err(|error| {
             let least = Cost { queues: bytes, ..Cost::default() };
-            owner.judge(error, least, &[self.charge.held()])
+            owner.escalate(error, least, &[self.charge.held()])
         })
     }
 
-    /// Pays for a request to connect with `data`. Those that are prepaid share their listener's charge.
+    /// Pays for a request to connect with `data`. Those that are prepaid share their listener's
+    /// charge.
     pub(super) fn pay_for_request(
         &self,
         listener: &Arc<Charge>,
@@ -110,11 +112,11 @@ impl Worker {
 
     /// The events that the worker and its queues have paid for.
     fn prepaid_events(&self) -> usize {
-        SPARE_EVENTS + self.links.len() * CONNECTION_EVENTS + self.queues.taken_in_all()
+        SPARE_EVENTS + self.conns.len() * CONNECTION_EVENTS + self.queues.taken_in_all()
     }
 
-    /// Charges the events that have piled up beyond those. A caller who waits for one kind of event and
-    /// never takes the rest would else grow the queue for ever.
+    /// Charges the events that have piled up beyond those. A caller who waits for one kind of event
+    /// and never takes the rest would else grow the queue for ever.
     pub(super) fn pay_for_backlog(&mut self) -> Result<()> {
         if self.events.len() <= SPARE_EVENTS || self.events.len() <= self.prepaid_events() {
             return Ok(());
@@ -126,7 +128,9 @@ impl Worker {
             Some(charge) => charge.grow(bytes - charge.bytes()),
             None => {
                 let charge = self.charge.owner().charge_records(bytes, "records");
-                charge.map(|charge| self.backlog = Some(charge))
+                charge.map(|charge| {
+                    self.backlog = Some(charge);
+                })
             }
         };
         paid.map_err(|error| {
@@ -139,12 +143,12 @@ impl Worker {
 
     /// Gives back the room of tables whose connections or events have gone, as their charges have.
     pub(super) fn trim_tables(&mut self) {
-        if self.most_links > 16 && self.links.len() < self.most_links / SLACK {
-            self.most_links = self.links.len();
-            self.links.shrink_to_fit();
+        if self.most_conns > 16 && self.conns.len() < self.most_conns / SLACK {
+            self.most_conns = self.conns.len();
+            self.conns.shrink_to_fit();
             self.by_qp.shrink_to_fit();
             self.by_number.shrink_to_fit();
-            self.spare_mail.shrink_to_fit();
+            self.spare_drops.shrink_to_fit();
         }
         if self.events.capacity() > SPARE_EVENTS && self.events.is_empty() {
             let prepaid = self.prepaid_events();

@@ -1,4 +1,7 @@
-//! Requests for a connection's send queue.
+//! Work requests (WRs) for a connection's send queue, and the `wr_id` that the device knows them
+//! by.
+//!
+//! These are plain values. Their constructors' bounds keep a device from writing read-only memory.
 
 use std::fmt;
 
@@ -7,10 +10,12 @@ use pinwise_verbs::{Op, SendFlags};
 use super::Operation;
 use crate::{Features, Remote, ServiceType, Sink, Source};
 
-/// A send, write, read or atomic on memory of type `M`, to [post](crate::Worker::post).
+/// A work request (WR): a send, write, read or atomic on memory of type `M`, to
+/// [post](crate::Worker::post).
 ///
 /// A write or read moves as many bytes as its local memory has, at the start of the remote range,
 /// which must be at least as long.
+#[doc(alias("WR", "ibv_send_wr", "work request", "WQE"))]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<M> {
     // Invariant: `memory` is a `Sink` if `op` has the device write it.
@@ -22,33 +27,39 @@ pub struct Request<M> {
 }
 
 impl<M: Source> Request<M> {
-    /// Fills the peer's next receive.
+    /// A Send (`IBV_WR_SEND`), which fills the peer's next receive.
+    #[doc(alias = "IBV_WR_SEND")]
     #[inline]
     pub fn send(source: M) -> Self {
         Self::new(source, Op::Send, usize::MAX)
     }
 
-    /// A send that also carries a number. Needs [`Features::IMMEDIATE`] at both ends.
+    /// A send that also carries a number (`IBV_WR_SEND_WITH_IMM`). Needs [`Features::IMMEDIATE`] at
+    /// both ends.
+    #[doc(alias = "IBV_WR_SEND_WITH_IMM")]
     #[inline]
     pub fn send_with_immediate(source: M, immediate: u32) -> Self {
         Self::new(source, Op::SendImmediate(immediate), usize::MAX)
     }
 
-    /// A send that also ends a key that the peer lent for this connection. Needs
-    /// [`Features::SEND_INVALIDATE`].
+    /// A send (`IBV_WR_SEND_WITH_INV`) that also ends an rkey that the peer lent for this
+    /// connection. Needs [`Features::SEND_INVALIDATE`].
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     #[inline]
     pub fn send_with_invalidate(source: M, key: u32) -> Self {
         Self::new(source, Op::SendInvalidate(key), usize::MAX)
     }
 
-    /// Writes the peer's memory. The peer's program is not told.
+    /// An RDMA Write (`IBV_WR_RDMA_WRITE`) of the peer's memory. The peer's program is not told.
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     #[inline]
     pub fn write(source: M, to: Remote) -> Self {
         Self::new(source, Op::Write(to.target()), to.len())
     }
 
-    /// A write that then completes one of the peer's receives with a number. Needs
-    /// [`Features::IMMEDIATE`] at both ends.
+    /// A write (`IBV_WR_RDMA_WRITE_WITH_IMM`) that then completes one of the peer's receives with a
+    /// number. Needs [`Features::IMMEDIATE`] at both ends.
+    #[doc(alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
     #[inline]
     pub fn write_with_immediate(source: M, to: Remote, immediate: u32) -> Self {
         Self::new(source, Op::WriteImmediate(to.target(), immediate), to.len())
@@ -56,26 +67,35 @@ impl<M: Source> Request<M> {
 }
 
 impl<M: Sink> Request<M> {
-    /// Reads the peer's memory. A [`Buffer`](crate::Buffer) takes as many bytes as it holds, whatever
+    /// An RDMA Read (`IBV_WR_RDMA_READ`) of the peer's memory.
+    ///
+    /// A [`Buffer`](crate::Buffer) takes as many bytes as it holds, whatever
     /// its capacity: see [`Pool::take_zeroed`](crate::Pool::take_zeroed).
     ///
-    /// `Request::read((), Remote::default())` reads nothing and needs no
-    /// key, and completes once the peer has placed all earlier writes; but Linux's siw may answer it wrongly
-    /// while it is sending, so read one byte from a peer that may be siw.
+    /// `Request::read((), Remote::default())` reads nothing and needs no key, and completes once
+    /// the peer has placed all earlier writes; but Linux's siw may answer it wrongly while it is
+    /// sending, so read one byte from a peer that may be siw.
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     #[inline]
     pub fn read(sink: M, from: Remote) -> Self {
         Self::new(sink, Op::Read(from.target()), from.len())
     }
 
-    /// Adds to the peer's aligned `u64`, wrapping, and puts its former value in the 8 bytes of
+    /// An atomic fetch-and-add (`IBV_WR_ATOMIC_FETCH_AND_ADD`).
+    ///
+    /// It adds to the peer's aligned `u64`, wrapping, and puts its former value in the 8 bytes of
     /// `sink`, in host order. Needs [`Features::ATOMICS`] at both ends.
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     #[inline]
     pub fn fetch_add(sink: M, at: Remote, add: u64) -> Self {
         Self::new(sink, Op::FetchAdd(at.target(), add), at.len())
     }
 
-    /// Stores `new` in the peer's aligned `u64` if that equals `expected`, and puts its former value
-    /// in the 8 bytes of `sink`, in host order. Needs [`Features::ATOMICS`] at both ends.
+    /// An atomic compare-and-swap (`IBV_WR_ATOMIC_CMP_AND_SWP`).
+    ///
+    /// It stores `new` in the peer's aligned `u64` if that equals `expected`, and puts its former
+    /// value in the 8 bytes of `sink`, in host order. Needs [`Features::ATOMICS`] at both ends.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     #[inline]
     pub fn compare_swap(sink: M, at: Remote, expected: u64, new: u64) -> Self {
         Self::new(sink, Op::CompareSwap(at.target(), expected, new), at.len())
@@ -88,15 +108,16 @@ impl<M> Request<M> {
         Self { memory, op, flags: SendFlags::SIGNALLED, tag: 0, remote_len }
     }
 
-    /// A number of your own, which comes back in the completion; 0 by default.
+    /// Its `wr_id`: a number of your own, which comes back in the completion; 0 by default.
+    #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(mut self, tag: u64) -> Self {
         self.tag = tag;
         self
     }
 
-    /// Whether it makes a completion of its own, as it does by default. Signalling one request in
-    /// many is faster.
+    /// Whether it makes a completion of its own (`IBV_SEND_SIGNALED`), as it does by default.
+    /// Signalling one request in many is faster.
     ///
     /// An unsignalled request's memory and slot are released by the next signalled completion, and
     /// the worker asks the device for one whenever the queue would otherwise jam or a [`Buffer`]
@@ -107,21 +128,25 @@ impl<M> Request<M> {
     /// until then `soft` may let TCP wait for more.
     ///
     /// [`Buffer`]: crate::Buffer
+    #[doc(alias("IBV_SEND_SIGNALED", "signaled"))]
     #[inline]
     pub fn signalled(mut self, on: bool) -> Self {
         self.flags.set(SendFlags::SIGNALLED, on);
         self
     }
 
-    /// Its arrival wakes a peer that sleeps for [solicited](crate::Wake::Solicited) events only. It
-    /// has no effect on a request that completes no receive.
+    /// `IBV_SEND_SOLICITED`: its arrival wakes a peer that sleeps for
+    /// [solicited](crate::Wake::Solicited) events only. It has no effect on a request that
+    /// completes no receive.
+    #[doc(alias = "IBV_SEND_SOLICITED")]
     #[inline]
     pub fn solicited(mut self, on: bool) -> Self {
         self.flags.set(SendFlags::SOLICITED, on);
         self
     }
 
-    /// It starts only once earlier reads and atomics have completed.
+    /// `IBV_SEND_FENCE`: it starts only once earlier reads and atomics have completed.
+    #[doc(alias = "IBV_SEND_FENCE")]
     #[inline]
     pub fn fenced(mut self, on: bool) -> Self {
         self.flags.set(SendFlags::FENCE, on);
@@ -146,7 +171,7 @@ impl<M> fmt::Debug for Request<M> {
 
 /// The kinds of work that differ in what they need of a device, and in how they complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verb {
+pub(super) enum Opcode {
     Send,
     SendImmediate,
     SendInvalidate,
@@ -155,15 +180,18 @@ pub(super) enum Verb {
     Read,
     FetchAdd,
     CompareSwap,
+    /// Binds the type-2 window of a loan.
     Bind,
+    /// Ends a loan: a local invalidation, or an empty write that stands in for one.
     Invalidate,
     Keepalive,
     Receive,
     SharedReceive,
-    Rebind,
+    /// Binds a type-1 window.
+    BindType1,
 }
 
-impl Verb {
+impl Opcode {
     /// In the order of their numbers.
     pub(super) const ALL: [Self; 14] = [
         Self::Send,
@@ -179,7 +207,7 @@ impl Verb {
         Self::Keepalive,
         Self::Receive,
         Self::SharedReceive,
-        Self::Rebind,
+        Self::BindType1,
     ];
 
     #[inline(always)]
@@ -220,12 +248,20 @@ impl Verb {
             Self::Send | Self::SendImmediate | Self::SendInvalidate => Operation::Send,
             Self::Write | Self::WriteImmediate | Self::Keepalive => Operation::Write,
             Self::Bind | Self::Invalidate => Operation::Revoke,
-            Self::Rebind => Operation::Bind,
+            Self::BindType1 => Operation::Bind,
             Self::Read => Operation::Read,
             Self::FetchAdd => Operation::FetchAdd,
             Self::CompareSwap => Operation::CompareSwap,
             Self::Receive | Self::SharedReceive => Operation::Receive,
         }
+    }
+
+    /// The [bits](Self::bit) of all that a connection of `service` can post on a device with
+    /// `features`.
+    pub(super) fn supported(features: Features, service: ServiceType) -> u16 {
+        let supported =
+            Self::ALL.into_iter().filter(|opcode| opcode.lacks(features, service).is_none());
+        supported.fold(0, |bits, opcode| bits | opcode.bit())
     }
 
     /// What a device with `features`, or a connection of `service`, lacks for it.
@@ -249,7 +285,7 @@ impl Verb {
     }
 }
 
-impl fmt::Display for Verb {
+impl fmt::Display for Opcode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::SendImmediate | Self::WriteImmediate => {
@@ -263,19 +299,22 @@ impl fmt::Display for Verb {
     }
 }
 
-/// What the device knows a request by: whose it is, its verb, and its number in its queue.
+/// The `wr_id` that the device knows a request by. The user's tag stays in the queue's records.
+///
+/// Packed, it has the owner in the top 28 bits, then the opcode in 4, and the request's number in
+/// 32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct WorkId {
+pub(super) struct WrId {
     /// The index of a connection, or of a shared receive queue.
     pub(super) owner: usize,
-    pub(super) verb: Verb,
+    pub(super) opcode: Opcode,
     pub(super) number: u32,
 }
 
-impl WorkId {
+impl WrId {
     #[inline(always)]
     pub(super) fn pack(self) -> u64 {
-        (self.owner as u64) << 36 | (self.verb as u64) << 32 | u64::from(self.number)
+        (self.owner as u64) << 36 | (self.opcode as u64) << 32 | u64::from(self.number)
     }
 
     #[inline(always)]
@@ -285,8 +324,8 @@ impl WorkId {
 
     #[inline(always)]
     pub(super) fn unpack(id: u64) -> Option<Self> {
-        let verb = *Verb::ALL.get((id >> 32) as usize & 15)?;
-        Some(Self { owner: (id >> 36) as usize, verb, number: id as u32 })
+        let opcode = *Opcode::ALL.get((id >> 32) as usize & 15)?;
+        Some(Self { owner: (id >> 36) as usize, opcode, number: id as u32 })
     }
 }
 
@@ -296,9 +335,9 @@ mod tests {
 
     #[test]
     fn every_work_id_survives_packing() {
-        for verb in Verb::ALL {
-            let id = WorkId { owner: (1 << 24) - 1, verb, number: u32::MAX };
-            assert_eq!(WorkId::unpack(id.pack()), Some(id));
+        for opcode in Opcode::ALL {
+            let id = WrId { owner: (1 << 24) - 1, opcode, number: u32::MAX };
+            assert_eq!(WrId::unpack(id.pack()), Some(id));
         }
     }
 }

@@ -1,13 +1,15 @@
-//! Many like requests for the price of one set of checks. Part of the memory core.
+//! Post lists: many like work requests for the price of one set of checks.
+//!
+//! This is part of the memory core, and the loop that a benchmark runs. Its `unsafe` calls rest on
+//! checks that are made once for the whole series.
 
 use pinwise_verbs::{Engine, Op, QpId, Segment, SendFlags, SendRequest};
 
 use super::{
-    ConnectionId, Request, Worker,
-    link::{Failure, Note},
-    link_mut,
-    post::{BATCH_REQUESTS, check, invalid, not_allowed, queue_full, unregistered},
-    request::{Verb, WorkId},
+    ConnectionId, Request, Worker, conn_mut,
+    connection::{Failure, RequestInfo},
+    post::{BATCH_REQUESTS, cannot_post, check, not_allowed, queue_full, unregistered},
+    request::{Opcode, WrId},
 };
 use crate::{
     Result,
@@ -17,11 +19,13 @@ use crate::{
     },
 };
 
-/// How [`Worker::post_series`] cuts one request's memory into many messages, and
-/// [`Worker::receive_series`] one range into many receives.
+/// A post list (chained WRs): how one range of memory is cut into many like work requests.
+///
+/// [`Worker::post_series`] and [`Worker::receive_series`] take it.
 ///
 /// Each message lies at the same offset in the local and the remote range. Where the next one would
 /// not fit both, it starts again at 0.
+#[doc(alias("post list", "post_list"))]
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Series {
@@ -57,6 +61,7 @@ impl Series {
 
     /// Signals message number `first`, counted from 1, and from there one in `every`. The last is
     /// also signalled if the request is.
+    #[doc(alias("cq_mod", "selective signalling"))]
     #[inline]
     pub fn signal(self, first: u32, every: u32) -> Self {
         Self { first_signal: first.max(1), signal_every: every.max(1), ..self }
@@ -156,13 +161,17 @@ impl Cursor {
 }
 
 impl Worker {
-    /// Posts a request many times, each for a part of its memory, and [submits](Self::submit) them.
-    /// That memory is one range of a [`Frozen`](crate::Frozen) or an [`Exposed`](crate::Exposed).
+    /// Posts a chain of like work requests (`ibv_post_send` with a list).
+    ///
+    /// It posts the request many times, each for a part of its memory, and [submits](Self::submit)
+    /// them. That memory is one range of a [`Frozen`](crate::Frozen) or an
+    /// [`Exposed`](crate::Exposed).
     ///
     /// The messages take the tags that count up from the request's. One completion stands for its
-    /// own message and for all earlier ones, so several that end together are reported once, and the
-    /// last is always reported when it or a later request has been signalled. If the series is
+    /// own message and for all earlier ones, so several that end together are reported once, and
+    /// the last is always reported when it or a later request has been signalled. If the series is
     /// refused, none of it is posted.
+    #[doc(alias = "ibv_post_send")]
     pub fn post_series<M: Memory + Copy>(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -172,77 +181,82 @@ impl Worker {
         self.submit();
         let id = connection.into();
         let batch = &mut self.batch;
-        let link = link_mut(&mut self.links, id)?;
+        let conn = conn_mut(&mut self.conns, id)?;
         let Request { memory, mut op, mut flags, tag, remote_len } = request;
-        let verb = Verb::of(&op);
+        let opcode = Opcode::of(&op);
         let whole = Shape::of(&memory, Extent::InUse);
         let Series { count, len, start, stride, list, .. } = series;
-        if link.verbs & verb.bit() == 0 {
-            return Err(not_allowed(link, verb, &self.device));
+        if conn.allowed & opcode.bit() == 0 {
+            return Err(not_allowed(conn, opcode, &self.device));
         }
-        if count > link.send_depth.saturating_sub(link.sends.outstanding()) {
-            // Unsignalled requests at the end of the queue free their slots only behind a later one.
-            let unsignalled = link.sends.posted().wrapping_sub(link.last_signalled);
-            if count > link.longest_run.saturating_sub(unsignalled) {
-                return Err(invalid(verb, "the series would never fit")
+        if count > conn.send_depth.saturating_sub(conn.sends.outstanding()) {
+            // Unsignalled requests at the end of the queue free their slots only behind a later
+            // one.
+            let unsignalled = conn.sends.posted().wrapping_sub(conn.last_signalled);
+            if count > conn.longest_run.saturating_sub(unsignalled) {
+                return Err(cannot_post(opcode, "the series would never fit")
                     .with_help("post at most `send_room`"));
             }
-            link.starved = true;
+            conn.owes_writable = true;
             return Err(queue_full());
         }
-        if whole.segments != 1 || whole.borrowed > 0 || verb == Verb::SendInvalidate {
-            return Err(invalid(
-                verb,
+        if whole.segments != 1 || whole.borrowed > 0 || opcode == Opcode::SendInvalidate {
+            return Err(cannot_post(
+                opcode,
                 "a series needs one piece of shared memory, and ends no key",
             ));
         }
         let last_offset = whole.len.min(remote_len).checked_sub(len);
         let Some(last_offset) = last_offset.filter(|&last| len > 0 && start <= last) else {
-            return Err(invalid(verb, "the first message of the series is empty, or does not fit"));
+            return Err(cannot_post(
+                opcode,
+                "the first message of the series is empty, or does not fit",
+            ));
         };
-        check(link, verb, &op, remote_len, Shape { len, ..whole })?;
-        if matches!(verb, Verb::FetchAdd | Verb::CompareSwap) && (start | stride) % 8 != 0 {
-            return Err(invalid(verb, "it needs offsets that 8 divides"));
+        check(conn, opcode, &op, remote_len, Shape { len, ..whole })?;
+        if matches!(opcode, Opcode::FetchAdd | Opcode::CompareSwap) && (start | stride) % 8 != 0 {
+            return Err(cannot_post(opcode, "it needs offsets that 8 divides"));
         }
         if count == 0 {
             return Ok(());
         }
 
-        if len <= link.inline as usize && !verb.fetches() && !whole.never_inline {
+        if len <= conn.inline as usize && !opcode.fetches() && !whole.never_inline {
             flags |= SendFlags::INLINE;
             segments::by_pointer(&memory, &mut batch.copies, &mut batch.segments);
-        } else if !segments::by_key(&memory, Extent::InUse, link.domain, &mut batch.segments) {
-            return Err(unregistered(verb, len, link.inline));
+        } else if !segments::by_key(&memory, Extent::InUse, conn.domain, &mut batch.segments) {
+            return Err(unregistered(opcode, len, conn.inline));
         }
         let segment = Segment { len: len as u32, ..batch.segments[0] };
         batch.segments.clear();
 
         // No queue is this deep, and so the distances between numbers cannot wrap.
         let far = 1 << 30;
-        let before = link.sends.posted();
+        let before = conn.sends.posted();
         let mut cursor = Cursor {
             segment,
             remote: remote_address(&mut op).map_or(0, |address| *address),
             offset: start as u64,
             stride: stride.min(last_offset + 1) as u64,
             last_offset: last_offset as u64,
-            id: WorkId { owner: id.index(), verb, number: 0 }.pack(),
+            id: WrId { owner: id.index(), opcode, number: 0 }.pack(),
             number: before,
             next_signal: 0,
             next_asked: before.wrapping_add(series.first_signal.min(far)),
             signal_every: series.signal_every.min(far),
             // The first message is signalled if that is overdue.
-            longest_run: link.longest_run.max(before.wrapping_sub(link.last_signalled) + 1),
-            last_signalled: link.last_signalled,
+            longest_run: conn.longest_run.max(before.wrapping_sub(conn.last_signalled) + 1),
+            last_signalled: conn.last_signalled,
             flags: flags - SendFlags::SIGNALLED,
         };
         cursor.plan_signal();
-        cursor.longest_run = link.longest_run;
-        let note = Note { tag: tag.wrapping_add((count - 1).into()), len: len as u32, verb };
-        link.sends.add_series(memory, count, note);
+        cursor.longest_run = conn.longest_run;
+        let info =
+            RequestInfo { tag: tag.wrapping_add((count - 1).into()), len: len as u32, opcode };
+        conn.sends.add_series(memory, count, info);
 
         let engine = &mut *self.engine;
-        let qp = link.qp.id;
+        let qp = conn.qp.id;
         let template = SendRequest { id: 0, op, flags, segments: 1 };
         let mut left = count as usize;
         let mut posted = Ok(());
@@ -263,17 +277,18 @@ impl Worker {
                 batch.requests[last].flags = flags;
                 cursor.last_signalled = cursor.number;
             }
-            // SAFETY: the connection's state, verbs, sizes and free slots were checked for the whole
-            // series. No offset passes `last_offset`, so each segment lies in the memory, which is
-            // keyed in the domain, or inline and readable. `link.sends` holds it until the last
-            // message is retired, and only a `Sink`, which nobody can borrow meanwhile, is written.
+            // SAFETY: the connection's state, verbs, sizes and free slots were checked for the
+            // whole series. No offset passes `last_offset`, so each segment lies in the memory,
+            // which is keyed in the domain, or inline and readable. `conn.sends` holds it until the
+            // last message is retired, and only a `Sink`, which nobody can borrow meanwhile, is
+            // written.
             posted = unsafe { engine.post_send(qp, &batch.requests, &batch.segments) };
         }
         batch.requests.clear();
         batch.segments.clear();
-        link.last_signalled = cursor.last_signalled;
+        conn.last_signalled = cursor.last_signalled;
         if let Err(error) = posted {
-            link.give_up(engine, Failure::Post(error));
+            conn.fail(engine, Failure::Post(error));
         }
         Ok(())
     }

@@ -1,17 +1,20 @@
-//! Receive queues that many connections draw on.
+//! Shared receive queues (SRQs), which many connections draw on.
+//!
+//! This module sizes, charges and creates them. Posting and retiring their receives is the memory
+//! core's.
 
 use pinwise_verbs::{QueueShape, Srq};
 use slab::Slab;
 
 use super::{
     SharedReceives, Worker,
-    handles::{Dropped, Guard, Serial, SharedId},
-    link::{Failure, Note},
+    connection::{Failure, RequestInfo},
+    handles::{DropGuard, Dropped, Serial, SharedId},
     records,
 };
 use crate::{
     ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Result, budget::Cost,
-    memory::flight::Places,
+    memory::in_flight::SrqInFlight,
 };
 
 pub(super) struct SharedQueue {
@@ -20,24 +23,38 @@ pub(super) struct SharedQueue {
     pub(super) domain: Domain,
     /// As asked, which is what completion queues set aside.
     pub(super) depth: u32,
-    pub(super) places: Places<Note>,
+    pub(super) in_flight: SrqInFlight<RequestInfo>,
     /// Its handle and its connections.
     pub(super) users: usize,
     /// The device refused a receive, and may or may not hold it.
     pub(super) broken: Option<Error>,
-    /// What its receives take once they can complete, until its first connection has had that charged.
+    /// What its receives take once they can complete, until its first connection has had that
+    /// charged.
     pub(super) unpaid: usize,
     pub(super) charge: Charge,
 }
 
-/// What a full queue takes: from the start, and on top of that once it has a connection.
-pub(super) fn bytes(device: &Device, depth: u32, segments: u32) -> [usize; 2] {
+/// What a full SRQ is charged.
+pub(super) struct SrqBytes {
+    /// When it is made.
+    at_once: usize,
+    /// On top of that when it gets its first connection, as no receive can complete before.
+    once_used: usize,
+}
+
+impl SrqBytes {
+    pub(super) fn total(&self) -> usize {
+        self.at_once + self.once_used
+    }
+}
+
+pub(super) fn bytes(device: &Device, depth: u32, segments: u32) -> SrqBytes {
     // A size past the device's limit is the device's to refuse, not the budget's.
     let depth = depth.min(device.capabilities().max_shared_receives);
     let segments = segments.min(device.capabilities().max_segments);
     let ring = device.raw().queue_bytes(QueueShape::Receive { depth, segments });
     let own = 2 * size_of::<SharedQueue>() + records::shared_receive_bytes(depth, segments);
-    [ring + own, records::receives_in_passing(depth, segments)]
+    SrqBytes { at_once: ring + own, once_used: records::receives_in_passing(depth, segments) }
 }
 
 pub(super) fn find(queues: &mut Slab<SharedQueue>, id: SharedId) -> Result<&mut SharedQueue> {
@@ -51,15 +68,15 @@ impl Worker {
     /// Stops the connections of a queue to which the device refused a receive.
     #[cold]
     pub(super) fn break_shared(&mut self, id: SharedId, error: Error) {
-        for (_, link) in self.links.iter_mut().filter(|(_, link)| link.cold.shared == Some(id)) {
-            link.give_up(&mut *self.engine, Failure::Post(error.clone()));
+        for (_, conn) in self.conns.iter_mut().filter(|(_, conn)| conn.cold.shared == Some(id)) {
+            conn.fail(&mut *self.engine, Failure::Post(error.clone()));
         }
         self.shared[id.index()].broken = Some(error);
     }
 
-    /// Whether messages have taken every receive of `queue`, at some time since the last call. A message
-    /// takes its receive when it begins, so completions alone do not show that. The first call starts the
-    /// watch, and from then on a queue that runs dry ends a sleep.
+    /// Whether messages have taken every receive of `queue`, at some time since the last call. A
+    /// message takes its receive when it begins, so completions alone do not show that. The first
+    /// call starts the watch, and from then on a queue that runs dry ends a sleep.
     #[doc(alias = "IBV_EVENT_SRQ_LIMIT_REACHED")]
     pub fn shared_receives_ran_dry(&mut self, queue: &SharedReceives) -> Result<bool> {
         let srq = find(&mut self.shared, queue.id)?.srq.id;
@@ -67,9 +84,10 @@ impl Worker {
         Ok(self.engine.take_ran_dry(srq))
     }
 
-    /// Makes a queue of up to `depth` receives, each of up to `segments` pieces, for connections of
-    /// `domain` to [share](crate::ConnectionConfig::shared_receives). Needs
-    /// [`Features::SHARED_RECEIVES`].
+    /// Creates an SRQ (`ibv_create_srq`) of up to `depth` receives, each of up to `segments`
+    /// pieces, for connections of `domain` to [share](crate::ConnectionConfig::shared_receives).
+    /// Needs [`Features::SHARED_RECEIVES`].
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_shared_receives(
         &mut self,
         domain: &Domain,
@@ -86,16 +104,16 @@ impl Worker {
             return Err(Error::invalid_input(message));
         }
         let owner = domain.owner();
-        let [queues, unpaid] = bytes(&self.device, depth, segments);
+        let SrqBytes { at_once: queues, once_used: unpaid } = bytes(&self.device, depth, segments);
         let cost = Cost { queues, ..Cost::default() };
         let attempt =
             || format!("take {} for a shared queue of {depth} receives", ByteSize::from(queues));
         let mut charge = owner
             .pay(cost, &attempt)
-            .map_err(|error| owner.judge(error, cost, &[self.charge.held()]))?;
+            .map_err(|error| owner.escalate(error, cost, &[self.charge.held()]))?;
         let srq = owner
             .budget()
-            .retry_lighter(|| self.engine.create_srq(domain.raw(), depth, segments))?;
+            .retry_after_releasing(|| self.engine.create_srq(domain.raw(), depth, segments))?;
         // A device may grant more segments than were asked for, and a receive may use them all.
         let granted = records::shared_receive_bytes(depth, srq.segments);
         let more = granted.saturating_sub(records::shared_receive_bytes(depth, segments));
@@ -109,12 +127,12 @@ impl Worker {
             srq,
             domain: domain.clone(),
             depth,
-            places: Places::new(depth, srq.segments),
+            in_flight: SrqInFlight::new(depth, srq.segments),
             users: 1,
             broken: None,
             unpaid,
             charge,
         });
-        Ok(SharedReceives { id, _guard: Guard::new(&self.mailbox, Dropped::Shared(id)) })
+        Ok(SharedReceives { id, _guard: DropGuard::new(&self.drop_queue, Dropped::Shared(id)) })
     }
 }

@@ -1,4 +1,7 @@
 //! Sleeping under tokio.
+//!
+//! It has tokio's reactor watch the worker's descriptor, and uses tokio's timers. It spawns no
+//! task.
 
 use super::{Event, Worker};
 use crate::Result;
@@ -16,8 +19,8 @@ impl Worker {
     ///
     /// # Panics
     ///
-    /// Outside a runtime that has I/O and time enabled. The worker stays with the first runtime that
-    /// it sleeps on, and takes one more file descriptor from then on.
+    /// Outside a runtime that has I/O and time enabled. The worker stays with the first runtime
+    /// that it sleeps on, and takes one more file descriptor from then on.
     pub async fn wait_tokio(&mut self) -> Result<Event> {
         tokio::task::coop::consume_budget().await;
         loop {
@@ -42,17 +45,17 @@ impl Worker {
             return Ok(());
         }
         // A pipe's reading end is tokio's one safe way to watch any descriptor.
-        let bell = match self.bell.take() {
-            Some(bell) => bell,
+        let watched_fd = match self.watched_fd.take() {
+            Some(watched_fd) => watched_fd,
             None => Receiver::from_owned_fd_unchecked(self.as_fd().try_clone_to_owned()?)?,
         };
-        let bell = self.bell.insert(bell);
+        let watched_fd = self.watched_fd.insert(watched_fd);
         match due {
-            Some(due) => timeout_at(due.into(), bell.readable()).await.unwrap_or(Ok(()))?,
-            None => bell.readable().await?,
+            Some(due) => timeout_at(due.into(), watched_fd.readable()).await.unwrap_or(Ok(()))?,
+            None => watched_fd.readable().await?,
         }
         // Tokio takes it to be readable until a read says otherwise.
-        let _ = bell.try_io(|| Err::<(), _>(WouldBlock.into()));
+        let _ = watched_fd.try_io(|| Err::<(), _>(WouldBlock.into()));
         // `readable` spends none of the task's budget.
         consume_budget().await;
         Ok(())

@@ -1,4 +1,7 @@
 //! Polling, sleeping and blocking.
+//!
+//! A poll is on the hot path, and never blocks. The waits arm the CQs, read the clock and sleep on
+//! the worker's one descriptor. The library has no threads, so all progress is made from here.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -10,18 +13,19 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Completion, ConnectionId, Event, Incoming, Listener, Worker, link::State};
+use super::{Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State};
 use crate::{Error, ErrorKind, Result, Wake};
 
 impl Worker {
-    /// The next event, without waiting.
+    /// The next event, without waiting. It stands for `ibv_poll_cq` and `rdma_get_cm_event`.
     ///
-    /// Events are collected in batches. When none is left, this sends what was posted, lets the device
-    /// make progress and collects more, so replies that are posted while a batch is handled go out
-    /// together. An error here is the device's, never one connection's.
+    /// Events are collected in batches. When none is left, this sends what was posted, lets the
+    /// device make progress and collects more, so replies that are posted while a batch is handled
+    /// go out together. An error here is the device's, never one connection's.
+    #[doc(alias("ibv_poll_cq", "rdma_get_cm_event", "ibv_get_async_event"))]
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        self.read_mail();
+        self.handle_drops();
         if self.events.is_empty() {
             self.advance()?;
         }
@@ -36,13 +40,14 @@ impl Worker {
     }
 
     fn advance(&mut self) -> Result<()> {
-        self.mailbox.disarm();
+        self.drop_queue.disarm();
         self.submit();
         if self.keepalive.is_due() {
             self.send_keepalives();
         }
         self.engine.progress()?;
-        self.gather().map(drop)
+        self.gather()?;
+        Ok(())
     }
 
     /// Takes in what the device has to report, and says whether there was anything.
@@ -57,18 +62,20 @@ impl Worker {
             found = true;
         }
         // Only now, as no connection may close while a request is staged.
-        while let Some(id) = self.revocable.pop() {
+        while let Some(id) = self.pending_revocations.pop() {
             self.post_revocations(id);
             self.submit();
         }
         Ok(found)
     }
 
-    /// Sends what was posted and prepares for a sleep in your own event loop.
+    /// Sends what was posted and arms the CQs (`ibv_req_notify_cq`), for a sleep in your own event
+    /// loop.
     ///
     /// Sleep until the worker's file descriptor is readable or the returned time has come, then
-    /// [`poll`](Self::poll) until that gives nothing, and arm again. If there is work already, the time
-    /// is the present. Edge-triggered loops miss nothing.
+    /// [`poll`](Self::poll) until that gives nothing, and arm again. If there is work already, the
+    /// time is the present. Edge-triggered loops miss nothing.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, wake: Wake) -> Result<Option<Instant>> {
         self.pay_for_backlog()?;
         let due = self.prepare_to_sleep(wake)?;
@@ -76,16 +83,19 @@ impl Worker {
     }
 
     fn prepare_to_sleep(&mut self, wake: Wake) -> Result<Option<Instant>> {
-        self.read_mail();
+        self.handle_drops();
         self.submit();
         let due = self.engine.arm(wake)?;
-        if self.gather()? || !self.mailbox.arm() {
+        // A completion that came just before the CQs were armed raises no event, so they are polled
+        // again.
+        if self.gather()? || !self.drop_queue.arm() {
             return Ok(Some(Instant::now()));
         }
         self.trim_tables();
         let keepalive =
             self.keepalive.time_left().and_then(|left| Instant::now().checked_add(left));
-        Ok(due.into_iter().chain(keepalive).chain(self.windows.tend()).min())
+        let windows = self.windows.maintain();
+        Ok([due, keepalive, windows].into_iter().flatten().min())
     }
 
     /// Polls and sleeps until `pick` finds something, or `timeout` has passed.
@@ -96,7 +106,7 @@ impl Worker {
     ) -> Result<Option<T>> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
-            self.read_mail();
+            self.handle_drops();
             self.pay_for_backlog()?;
             self.advance()?;
             if let Some(found) = pick(self)? {
@@ -105,7 +115,8 @@ impl Worker {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(None);
             }
-            let until = self.prepare_to_sleep(Wake::Any)?.into_iter().chain(deadline).min();
+            let due = self.prepare_to_sleep(Wake::Any)?;
+            let until = [due, deadline].into_iter().flatten().min();
             let left = until.map(|until| until.saturating_duration_since(Instant::now()));
             if left != Some(Duration::ZERO) {
                 let left = left.and_then(|left| Timespec::try_from(left).ok());
@@ -122,21 +133,24 @@ impl Worker {
         self.events.iter().position(wanted).and_then(|index| self.events.remove(index))
     }
 
-    /// As [`poll`](Self::poll), but sleeps for up to `timeout` until there is an event.
+    /// As [`poll`](Self::poll), but sleeps (`ibv_get_cq_event`) for up to `timeout` until there is
+    /// an event.
     ///
-    /// Events that the other waits leave queued are charged to the budget. With no room for more, those
-    /// waits fail with [`ErrorKind::OverBudget`] until the events are taken.
+    /// Events that the other waits leave queued are charged to the budget. With no room for more,
+    /// those waits fail with [`ErrorKind::OverBudget`] until the events are taken.
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Event>> {
-        self.read_mail();
+        self.handle_drops();
         match self.events.pop_front() {
             None => self.wait_for(timeout, |worker| Ok(worker.events.pop_front())),
             event => Ok(event),
         }
     }
 
-    /// Waits for a peer's request on `listener`. Other events stay queued.
+    /// Waits for a peer's request on `listener` (`rdma_get_request`). Other events stay queued.
+    #[doc(alias = "rdma_get_request")]
     pub fn wait_incoming(&mut self, listener: &Listener, timeout: Duration) -> Result<Incoming> {
-        listener.guard.check_worker(&self.mailbox, "listener")?;
+        listener.guard.check_worker(&self.drop_queue, "listener")?;
         let wanted =
             |event: &Event| matches!(event, Event::Incoming(i) if i.0.listener == listener.id);
         match self.wait_for(timeout, |worker| Ok(worker.take_event(wanted)))? {
@@ -158,7 +172,7 @@ impl Worker {
         let id = connection.into();
         let connected = |worker: &mut Self| {
             let event = worker.take_event(|event| matches!(event, Event::Connected(c) if *c == id));
-            match &worker.link(id)?.state {
+            match &worker.conn(id)?.state {
                 _ if event.is_some() => Ok(Some(())),
                 State::Open => Ok(Some(())),
                 State::Connecting => Ok(None),
@@ -168,12 +182,13 @@ impl Worker {
                 )),
             }
         };
-        self.wait_for(Duration::MAX, connected).map(drop)
+        self.wait_for(Duration::MAX, connected)?;
+        Ok(())
     }
 
-    /// Waits until the connection's send queue takes `requests` more, which is at most its depth. Events
-    /// stay queued. Room is made by signalled requests, so a full queue always empties, but one that
-    /// is only partly full of unsignalled requests may not.
+    /// Waits until the connection's send queue takes `requests` more, which is at most its depth.
+    /// Events stay queued. Room is made by signalled requests, so a full queue always empties, but
+    /// one that is only partly full of unsignalled requests may not.
     pub fn wait_room(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -181,14 +196,14 @@ impl Worker {
         timeout: Duration,
     ) -> Result<()> {
         let id = connection.into();
-        let room = |worker: &mut Self| match &worker.link(id)?.state {
+        let room = |worker: &mut Self| match &worker.conn(id)?.state {
             State::Closed(cause) => Err(cause.clone()),
             _ => Ok((worker.send_room(id) >= requests).then_some(())),
         };
         if room(self)?.is_some() || self.wait_for(timeout, room)?.is_some() {
             return Ok(());
         }
-        let ends = self.link(id)?.ends(&*self.engine);
+        let ends = self.conn(id)?.ends(&*self.engine);
         let room = self.send_room(id);
         let message = format!(
             "the send queue {ends} has room for {room} requests, not {requests}, after {timeout:?}"
@@ -198,8 +213,8 @@ impl Worker {
 
     /// Waits for the connection's next completion. Other events stay queued.
     ///
-    /// A request that failed, the end of the connection and the end of `timeout` are all errors, which
-    /// name the operation and both addresses. A failed request's buffers are dropped: use
+    /// A request that failed, the end of the connection and the end of `timeout` are all errors,
+    /// which name the operation and both addresses. A failed request's buffers are dropped: use
     /// [`wait`](Self::wait) to keep them. After a timeout the requests are still outstanding.
     pub fn wait_completion(
         &mut self,
@@ -210,7 +225,7 @@ impl Worker {
         let completed = |worker: &mut Self| {
             let event =
                 worker.take_event(|e| matches!(e, Event::Completed(c) if c.connection == id));
-            match (event, &worker.link(id)?.state) {
+            match (event, &worker.conn(id)?.state) {
                 (Some(Event::Completed(completion)), _) => {
                     completion.result().map(|()| Some(completion))
                 }
@@ -221,11 +236,11 @@ impl Worker {
         if let Some(completion) = self.wait_for(timeout, completed)? {
             return Ok(completion);
         }
-        let link = self.link(id)?;
-        let ends = link.ends(&*self.engine);
-        let message = match link.sends.oldest().or(link.receives.oldest()) {
-            Some(note) => {
-                format!("{} {ends} timed out: no completion within {timeout:?}", note.verb)
+        let conn = self.conn(id)?;
+        let ends = conn.ends(&*self.engine);
+        let message = match conn.sends.oldest().or(conn.receives.oldest()) {
+            Some(info) => {
+                format!("{} {ends} timed out: no completion within {timeout:?}", info.opcode)
             }
             None => format!("waiting {ends} timed out: no completion within {timeout:?}"),
         };

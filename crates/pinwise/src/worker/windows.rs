@@ -1,4 +1,5 @@
-//! A worker's pools of unbound type-2 memory windows (MWs), so that a loan asks nothing of the kernel.
+//! A worker's pools of unbound type-2 memory windows (MWs), so that a loan asks nothing of the
+//! kernel.
 //!
 //! There is a pool for each PD and owner. The worker takes and returns windows. The budget destroys
 //! idle ones from whichever thread is short of memory, so each pool has a lock.
@@ -19,7 +20,7 @@ use pinwise_verbs::WindowKind;
 use super::lend::LOAN_RECORDS;
 use crate::{
     Domain, Result,
-    budget::{Counter, Idle},
+    budget::{Counter, IdleMemory},
     device::DomainId,
     memory::grant::LoanWindow,
 };
@@ -32,7 +33,8 @@ const HIGH: usize = 8;
 const MOST: usize = 4096;
 /// Windows that no loan has needed for this long are destroyed.
 const AGE: Duration = Duration::from_secs(30);
-/// A window's rkey changes in 8 bits, so it repeats at the 256th binding. This is well short of that.
+/// A window's rkey changes in 8 bits, so it repeats at the 256th binding. This is well short of
+/// that.
 const LOANS_IN_AN_EPOCH: u64 = 128;
 
 /// Windows of two owners never mix, so that the budget finds them under the owner who pays.
@@ -50,7 +52,8 @@ impl PoolId {
 
 /// The part of a pool that the budget can reach.
 struct IdleWindows {
-    /// No window is made or destroyed under this lock: its charge may call back here, or wake waiters.
+    /// No window is made or destroyed under this lock: its charge may call back here, or wake
+    /// waiters.
     windows: Mutex<Vec<LoanWindow>>,
     /// The idle windows of all the worker's pools.
     total: Arc<AtomicUsize>,
@@ -73,7 +76,7 @@ impl IdleWindows {
     }
 }
 
-impl Idle for IdleWindows {
+impl IdleMemory for IdleWindows {
     fn release(&self, wanted: usize) {
         self.destroy(wanted.div_ceil(LOAN_RECORDS), HIGH);
     }
@@ -107,7 +110,7 @@ impl WindowPool {
 }
 
 #[derive(Default)]
-pub(super) struct Windows {
+pub(super) struct WindowPools {
     pools: HashMap<PoolId, WindowPool>,
     idle: Arc<AtomicUsize>,
     /// Pools that have fallen below the low mark.
@@ -119,7 +122,7 @@ pub(super) struct Windows {
     made: u64,
 }
 
-impl Windows {
+impl WindowPools {
     /// A number that changes between any two loans that have the same rkey. An rkey comes back when
     /// its window has been bound often enough, or when a new window gets that of a destroyed one.
     pub(super) fn key_epoch(&self) -> u64 {
@@ -130,7 +133,8 @@ impl Windows {
         self.idle.load(Relaxed)
     }
 
-    /// An unbound window of `domain`. There is none if the pool is empty and the device makes no more.
+    /// An unbound window of `domain`. There is none if the pool is empty and the device makes no
+    /// more.
     pub(super) fn take(&mut self, domain: &Domain) -> Result<Option<LoanWindow>> {
         let id = PoolId::of(domain);
         let pool = self.pools.entry(id).or_insert_with(|| WindowPool::new(domain, &self.idle));
@@ -169,7 +173,7 @@ impl Windows {
     }
 
     /// Refills and ages the pools, off the hot path. Returns when to call it again.
-    pub(super) fn tend(&mut self) -> Option<Instant> {
+    pub(super) fn maintain(&mut self) -> Option<Instant> {
         if self.pools.is_empty() {
             return None;
         }
@@ -227,9 +231,9 @@ mod tests {
     fn a_pool_refills_then_shrinks_to_what_is_needed() {
         let device = Device::open("soft").unwrap();
         let domain = device.domain();
-        let mut windows = Windows::default();
+        let mut windows = WindowPools::default();
         let burst: Vec<_> = (0..100).map(|_| windows.take(domain).unwrap()).collect();
-        assert!(windows.tend().is_some());
+        assert!(windows.maintain().is_some());
         assert_eq!(windows.idle(), HIGH);
         for window in burst {
             windows.give(domain, window);
@@ -241,7 +245,7 @@ mod tests {
         windows.age();
         assert_eq!(windows.idle(), 1 + HIGH);
         windows.age();
-        assert_eq!((windows.idle(), windows.tend()), (0, None));
+        assert_eq!((windows.idle(), windows.maintain()), (0, None));
     }
 
     #[test]
@@ -253,7 +257,7 @@ mod tests {
 
         let budget = Budget::new(100 * LOAN_RECORDS);
         let device = Device::open("soft").unwrap().charged_to(&budget.owner("loans"));
-        let mut windows = Windows::default();
+        let mut windows = WindowPools::default();
         let mut burst: Vec<_> = (0..100).map(|_| windows.take(device.domain()).unwrap()).collect();
         for window in burst.drain(..50) {
             windows.give(device.domain(), window);

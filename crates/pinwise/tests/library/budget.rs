@@ -11,7 +11,7 @@ use pinwise::{
     machine_memory, page_size,
 };
 
-use crate::pair::{PATIENCE, device, lacks};
+use crate::pair::{TIMEOUT, device, lacks};
 
 const MIB: usize = 1 << 20;
 
@@ -70,7 +70,7 @@ fn a_refusal_gives_the_numbers_and_says_whether_waiting_helps() {
         "cannot map 4 MiB: the memory budget is 10 MiB, and 7 MiB is held or reserved, 7 MiB of it by \
          \"hog\"\nhelp: raise the budget with `--memory` or `Budget::set_limit`"
     );
-    let never = budget.wait_timeout(PATIENCE, || other.charge(11 * MIB)).unwrap_err();
+    let never = budget.wait_timeout(TIMEOUT, || other.charge(11 * MIB)).unwrap_err();
     assert_eq!(never.kind(), ErrorKind::SystemLimit);
     assert_eq!(other.charge(usize::MAX).unwrap_err().kind(), ErrorKind::SystemLimit);
     assert!(budget.set_limit(6 * MIB).is_err());
@@ -129,7 +129,7 @@ fn waiters_take_turns_and_never_pass_the_limit() {
                 for _ in 0..200 {
                     // In two steps, so that a failed attempt gives something back.
                     let both = || Ok((owner.charge(10)?, owner.charge(size - 10)?));
-                    let _held = budget.wait_timeout(PATIENCE, both).unwrap();
+                    let _held = budget.wait_timeout(TIMEOUT, both).unwrap();
                     thread::yield_now();
                 }
             });

@@ -54,7 +54,9 @@ fn a_hit_keeps_its_key_and_carries_data() {
         source.copy_from_slice(&pattern(seed, len));
         a.worker.post(&to_b, Request::write(source, region.remote())).unwrap();
         a.worker.post(&to_b, Request::read((), pinwise::Remote::default())).unwrap();
-        (0..2).for_each(|_| drop(a.done(&mut b)));
+        for _ in 0..2 {
+            a.done(&mut b);
+        }
         assert_eq!(contents(&region), pattern(seed, len));
         keys.push(region.remote().key());
     }
@@ -128,7 +130,7 @@ fn idle_regions_go_before_anyone_is_refused() {
     let arena = Arena::builder(3 * MIB - page_size()).owner(&other).build().unwrap();
     assert_eq!(counts(&budget).2, 20);
     let waiter = std::thread::spawn(move || {
-        other.budget().wait_timeout(crate::pair::PATIENCE, || other.charge(MIB))
+        other.budget().wait_timeout(crate::pair::TIMEOUT, || other.charge(MIB))
     });
     drop(held);
     assert_eq!(waiter.join().unwrap().unwrap().bytes(), MIB);

@@ -9,7 +9,7 @@ use pinwise_testing::faulty::Faults;
 
 use crate::{
     lending::{announce, lend, revoke},
-    pair::{PATIENCE, Pair, contents, device, lacks},
+    pair::{Pair, TIMEOUT, contents, device, lacks},
 };
 
 const SECRET: u8 = 0x5e;
@@ -39,7 +39,9 @@ fn a_peer_with_a_loan_cannot_read_or_write_the_neighbouring_buffers() {
     for device in [device(), unbounded().1] {
         for (offset, writes) in [(-1, false), (256, false), (-1, true), (256, true)] {
             let mut pair = pair_on(&device);
-            let [before, lent, after] = [SECRET, 7, SECRET].map(|byte| pair.buffer(&[byte; 256]));
+            let before = pair.buffer(&[SECRET; 256]);
+            let lent = pair.buffer(&[7; 256]);
+            let after = pair.buffer(&[SECRET; 256]);
             assert_eq!(before.as_ptr_range().end, lent.as_ptr());
             assert_eq!(lent.as_ptr_range().end, after.as_ptr());
             let loan = lend(&mut pair, lent, Access::READ | Access::WRITE);
@@ -76,7 +78,9 @@ fn a_loan_shows_nothing_of_the_rest_of_its_slot() {
             let loan = lend(&mut pair, buffer, Access::READ);
             match read_at(&mut pair, loan.remote(), 100, 3996) {
                 Some(slack) => assert!(slack == [0; 3996], "recycled: {is_recycled}"),
-                None => drop(pair.b.closed(&mut pair.a)),
+                None => {
+                    pair.b.closed(&mut pair.a);
+                }
             }
             let mut buffer = revoke(&mut pair, loan);
             buffer.set_len(4096).unwrap();
@@ -144,7 +148,9 @@ fn a_warm_pool_lends_any_length_with_no_registration_and_takes_its_regions_with_
         };
         round(&mut pair, 8192);
         let warm = pair.counters();
-        (1..8192).step_by(500).for_each(|len| round(&mut pair, len));
+        for len in (1..8192).step_by(500) {
+            round(&mut pair, len);
+        }
         assert_eq!(pair.counters().registrations, warm.registrations);
         let hits = if device.supports(Features::UNBOUNDED_WINDOWS) { 17 } else { 0 };
         assert_eq!(pair.counters().cache_hits, hits);
@@ -228,9 +234,9 @@ fn an_old_invalidation_does_not_end_a_new_loan_with_the_same_key() {
     pair.b.worker.revoke(first, 0).unwrap();
     pair.b.worker.flush();
     pair.post(Request::send_with_invalidate((), KEY));
-    pair.a.worker.wait_completion(&pair.to_b, PATIENCE).unwrap().result().unwrap();
+    pair.a.worker.wait_completion(&pair.to_b, TIMEOUT).unwrap().result().unwrap();
     let buffer = loop {
-        match pair.b.worker.wait(PATIENCE).unwrap().unwrap() {
+        match pair.b.worker.wait(TIMEOUT).unwrap().unwrap() {
             Event::Completed(done) if done.operation() == Operation::Revoke => {
                 break done.into_buffer().unwrap();
             }

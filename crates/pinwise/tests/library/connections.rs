@@ -6,7 +6,7 @@ use pinwise::{
     Address, ConnectionConfig, Device, ErrorKind, Event, Features, Inline, Request, Worker,
 };
 
-use crate::pair::{PATIENCE, Pair, connect_directly, device, lacks, local_ip};
+use crate::pair::{Pair, TIMEOUT, connect_directly, device, lacks, local_ip};
 
 #[test]
 fn blocking_calls_carry_private_data_between_threads() {
@@ -15,16 +15,16 @@ fn blocking_calls_carry_private_data_between_threads() {
     let listener = server.listen(SocketAddr::new(local_ip(), 0)).unwrap();
     let address = listener.local_addr();
     let serving = thread::spawn(move || {
-        let first = server.wait_incoming(&listener, PATIENCE).unwrap();
+        let first = server.wait_incoming(&listener, TIMEOUT).unwrap();
         assert!(first.data().starts_with(b"v1"));
         server.reject(first, b"too old").unwrap();
-        drop(server.wait_incoming(&listener, PATIENCE).unwrap());
-        let third = server.wait_incoming(&listener, PATIENCE).unwrap();
+        drop(server.wait_incoming(&listener, TIMEOUT).unwrap());
+        let third = server.wait_incoming(&listener, TIMEOUT).unwrap();
         let connection = server.create(&ConnectionConfig::new()).unwrap();
         server.accept(third, &connection, b"welcome").unwrap();
         server.wait_connected(&connection).unwrap();
         assert!(server.info(&connection).unwrap().peer_data.starts_with(b"v3"));
-        server.wait_completion(&connection, PATIENCE).unwrap_err()
+        server.wait_completion(&connection, TIMEOUT).unwrap_err()
     });
 
     let mut client = Worker::new(&device).unwrap();
@@ -69,9 +69,11 @@ fn connections_spread_over_completion_queues_and_give_them_back() {
     let connections: Vec<_> = (0..80).map(|_| worker.create(&config).unwrap()).collect();
     assert!((2..=10).contains(&worker.completion_queues()), "{}", worker.completion_queues());
     assert_eq!(worker.info(&connections[79]).unwrap().send_depth, 1000);
-    connections.iter().for_each(|connection| worker.disconnect(connection).unwrap());
+    for connection in &connections {
+        worker.disconnect(connection).unwrap();
+    }
     for _ in &connections {
-        assert!(matches!(worker.wait(PATIENCE).unwrap(), Some(Event::Closed(..))));
+        assert!(matches!(worker.wait(TIMEOUT).unwrap(), Some(Event::Closed(..))));
     }
     assert!(worker.completion_queues() <= 1);
 }

@@ -14,7 +14,7 @@ use pinwise::{
     Request, Status, Worker,
 };
 
-use crate::pair::{PATIENCE, Pair, connect_directly, device, lacks, local_ip};
+use crate::pair::{Pair, TIMEOUT, connect_directly, device, lacks, local_ip};
 
 fn assert_names_both_ends(error: &Error, worker: &Worker, connection: &Connection) {
     let info = worker.info(connection).unwrap();
@@ -119,7 +119,7 @@ fn spawn_victim(parent: &str) -> Victim {
 fn fresh_end() -> (Worker, Connection) {
     let mut worker = Worker::new(&device()).unwrap();
     let config =
-        ConnectionConfig::new().peer_timeout(Duration::from_secs(2)).connect_timeout(PATIENCE);
+        ConnectionConfig::new().peer_timeout(Duration::from_secs(2)).connect_timeout(TIMEOUT);
     let connection = worker.create(&config).unwrap();
     let arena = Arena::new(worker.device().domain(), 64).unwrap();
     worker.receive(&connection, arena.take_zeroed(64).unwrap(), 0).unwrap();
@@ -131,15 +131,15 @@ fn a_killed_peer_ends_a_wait_to_receive() {
     let (mut worker, connection) = fresh_end();
     if let Ok(parent) = env::var(PARENT) {
         worker.connect(&connection, parent.parse().unwrap(), &[]).unwrap();
-        return drop(worker.wait_completion(&connection, PATIENCE));
+        return drop(worker.wait_completion(&connection, TIMEOUT));
     }
     let listener = worker.listen(SocketAddr::new(local_ip(), 0)).unwrap();
     let victim = spawn_victim(&listener.local_addr().to_string());
-    let incoming = worker.wait_incoming(&listener, PATIENCE).unwrap();
+    let incoming = worker.wait_incoming(&listener, TIMEOUT).unwrap();
     worker.accept(incoming, &connection, &[]).unwrap();
     worker.wait_connected(&connection).unwrap();
     drop(victim);
-    let error = worker.wait_completion(&connection, PATIENCE).unwrap_err();
+    let error = worker.wait_completion(&connection, TIMEOUT).unwrap_err();
     assert!(error.to_string().starts_with("receive flushed"), "{error}");
     assert_names_both_ends(&error, &worker, &connection);
 }
@@ -160,14 +160,14 @@ fn a_killed_peer_ends_a_wait_on_a_direct_connection() {
     if let Ok(parent) = env::var(PARENT) {
         worker.connect_direct(&connection, &parse(&parent)).unwrap();
         eprintln!("{ours}");
-        return drop(worker.wait_completion(&connection, PATIENCE));
+        return drop(worker.wait_completion(&connection, TIMEOUT));
     }
     let mut victim = spawn_victim(&ours);
     let theirs = BufReader::new(victim.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     worker.connect_direct(&connection, &parse(&theirs)).unwrap();
     worker.wait_connected(&connection).unwrap();
     drop(victim);
-    let error = worker.wait_completion(&connection, PATIENCE).unwrap_err().to_string();
+    let error = worker.wait_completion(&connection, TIMEOUT).unwrap_err().to_string();
     assert!(error.starts_with("receive flushed"), "{error}");
     assert_eq!(error.matches(&local_ip().to_string()).count(), 2, "{error}");
 }

@@ -12,7 +12,7 @@ use pinwise::{
 };
 
 use crate::{
-    pair::{End, PATIENCE, Pair, device, lacks, local_ip},
+    pair::{End, Pair, TIMEOUT, device, lacks, local_ip},
     pool::{KIB, MIB},
 };
 
@@ -66,7 +66,7 @@ fn a_full_queue_that_is_flushed_is_charged_with_its_events() {
         let connection = worker.create(&ConnectionConfig::new().receive_depth(depth)).unwrap();
         worker.receive_list(&connection, (0..depth).map(|_| ((), 0))).unwrap();
         worker.disconnect(&connection).unwrap();
-        let events = iter::from_fn(|| worker.wait(PATIENCE).unwrap());
+        let events = iter::from_fn(|| worker.wait(TIMEOUT).unwrap());
         let flushed = events.take_while(|event| !matches!(event, Event::Closed(..))).count();
         assert_eq!(flushed, depth as usize);
     });
@@ -81,7 +81,7 @@ fn closed_connections_are_charged_while_their_handles_are_kept() {
         for _ in 0..kept.capacity() {
             let connection = worker.create(&config).unwrap();
             worker.disconnect(&connection).unwrap();
-            assert!(matches!(worker.wait(PATIENCE), Ok(Some(Event::Closed(..)))));
+            assert!(matches!(worker.wait(TIMEOUT), Ok(Some(Event::Closed(..)))));
             kept.push(connection);
         }
     });
@@ -93,7 +93,7 @@ fn events_that_are_never_taken_stop_at_the_budget() {
     let region = pair.exposed(&[0; 8], Access::WRITE);
     let owner = pair.device.domain().owner().clone();
     let _hog = owner.charge(owner.available() - 256 * KIB).unwrap();
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let error = loop {
         assert!(Instant::now() < deadline && pair.a.worker.queued_events() < 10_000);
         while pair.a.worker.post(&pair.to_b, Request::write((), region.remote())).is_ok() {}
@@ -115,7 +115,7 @@ fn requests_to_connect_beyond_the_budget_are_rejected() {
     let mut server = End::new(&device.charged_to(&Budget::new(limit).owner("server")));
     let listener = server.worker.listen(SocketAddr::new(local_ip(), 0)).unwrap();
     let mut client = End::new(&device);
-    let config = ConnectionConfig::new().connect_timeout(PATIENCE);
+    let config = ConnectionConfig::new().connect_timeout(TIMEOUT);
     let connections = [(); 20].map(|()| client.worker.create(&config).unwrap());
     for connection in &connections {
         client.worker.connect(connection, listener.local_addr(), &[]).unwrap();

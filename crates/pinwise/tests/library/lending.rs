@@ -7,7 +7,7 @@ use pinwise::{
     Request,
 };
 
-use crate::pair::{PATIENCE, Pair, connect, lacks, pattern};
+use crate::pair::{Pair, TIMEOUT, connect, lacks, pattern};
 
 /// Lends `b`'s memory, and sends a message behind the loan as a protocol would.
 pub(crate) fn lend(pair: &mut Pair, buffer: Buffer, access: Access) -> Loan {
@@ -72,13 +72,13 @@ fn a_revocation_that_waits_for_room_spares_a_key_that_the_peer_has_ended() {
     let buffer = pair.buffer(b"lent");
     let loan = pair.b.worker.lend(&pair.to_a, buffer, Access::READ).unwrap();
     let key = loan.remote().key();
-    pair.b.worker.wait_room(&pair.to_a, 1, PATIENCE).unwrap();
+    pair.b.worker.wait_room(&pair.to_a, 1, TIMEOUT).unwrap();
     pair.receive(64);
     pair.b.worker.post(&pair.to_a, Request::read((), Remote::default())).unwrap();
     pair.b.worker.revoke(loan, 0).unwrap();
     pair.post(Request::send_with_invalidate((), key));
     pair.a.worker.flush();
-    let received = pair.b.worker.wait_completion(&pair.to_a, PATIENCE).unwrap();
+    let received = pair.b.worker.wait_completion(&pair.to_a, TIMEOUT).unwrap();
     assert_eq!(received.invalidated(), Some(key));
     assert_eq!(pair.done_at_b().operation(), Operation::Read);
     assert_eq!(&pair.done_at_b().into_buffer().unwrap()[..], b"lent");
@@ -124,7 +124,9 @@ fn windows_are_reused_with_no_registration_and_no_allocation() {
         assert_eq!(pair.done_at_b().invalidated(), remotely.then_some(key));
         assert_eq!(buffer.insert(revoke(pair, loan))[0], number);
     };
-    (0..50).for_each(|number| round(&mut pair, number));
+    for number in 0..50 {
+        round(&mut pair, number);
+    }
     let allocations = allocation_counter::measure(|| (50..=255).for_each(|n| round(&mut pair, n)));
     let counters = pair.counters();
     let own_regions = u64::from(pair.device.supports(Features::UNBOUNDED_WINDOWS));
@@ -180,7 +182,9 @@ fn revocations_wait_for_room_in_a_full_queue() {
             }
         }
     }
-    loans.into_iter().zip(0..).for_each(|(loan, tag)| pair.b.worker.revoke(loan, tag).unwrap());
+    for (loan, tag) in loans.into_iter().zip(0..) {
+        pair.b.worker.revoke(loan, tag).unwrap();
+    }
     for _ in 0..9 {
         let done = pair.done_at_b();
         assert_eq!([done.tag() as u8], done.into_buffer().unwrap()[..]);
@@ -258,7 +262,7 @@ fn shutdown_waits_for_loans_and_reports_the_rest() {
         }
         _ => worker.revoke(finished.take().unwrap(), 0).unwrap(),
     };
-    let first = early.pop_front().or_else(|| pair.b.worker.wait(PATIENCE).unwrap()).unwrap();
+    let first = early.pop_front().or_else(|| pair.b.worker.wait(TIMEOUT).unwrap()).unwrap();
     handle(&mut pair.b.worker, first);
     let missing = pair.b.worker.shutdown(Duration::from_secs(1), handle).unwrap();
     assert_eq!(&returned.take().unwrap()[..10], b"last words");
@@ -266,5 +270,5 @@ fn shutdown_waits_for_loans_and_reports_the_rest() {
         missing.iter().map(|loan| (loan.remote, loan.access, loan.peer_addr)).collect();
     assert_eq!(missing, [(abandoned.remote(), Access::WRITE, peer)]);
     assert_eq!(budget.ledger().total.in_use, 0);
-    assert!(pair.a.worker.shutdown(PATIENCE, |_, _| {}).unwrap().is_empty());
+    assert!(pair.a.worker.shutdown(TIMEOUT, |_, _| {}).unwrap().is_empty());
 }

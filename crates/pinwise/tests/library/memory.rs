@@ -26,7 +26,8 @@ fn memory_file(bytes: &[u8]) -> File {
 fn mapping_of(address: usize) -> Option<(usize, usize)> {
     fs::read_to_string("/proc/self/maps").unwrap().lines().find_map(|line| {
         let (start, end) = line.split_whitespace().next()?.split_once('-')?;
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        let start = usize::from_str_radix(start, 16).unwrap();
+        let end = usize::from_str_radix(end, 16).unwrap();
         (start..end).contains(&address).then_some((start, end))
     })
 }
@@ -36,7 +37,8 @@ fn many_regions_share_one_mapping() {
     let device = device();
     let arena = Arena::builder(512 * Arena::slot_size(8192)).build().unwrap();
     let buffers: Vec<_> = (0..512).map(|_| arena.take_zeroed(8192).unwrap()).collect();
-    let [first, last] = [0, 511].map(|index| buffers[index].as_ptr().addr());
+    let first = buffers[0].as_ptr().addr();
+    let last = buffers[511].as_ptr().addr();
     let regions: Vec<_> =
         buffers.into_iter().map(|b| b.expose(device.domain(), Access::WRITE).unwrap()).collect();
     assert!(mapping_of(first).is_some_and(|(_, end)| last < end));
@@ -274,6 +276,8 @@ fn an_assembly_is_a_buffer_again_only_once_every_part_has_landed() {
         pair.post(Request::read(assembly.part(range).unwrap(), remote));
     }
     let assembly = assembly.finish().unwrap_err().value;
-    (0..2).for_each(|_| drop(pair.done_at_a()));
+    for _ in 0..2 {
+        pair.done_at_a();
+    }
     assert_eq!(assembly.finish().unwrap()[..], [&bytes[..], &[9; 10]].concat());
 }

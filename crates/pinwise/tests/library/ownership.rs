@@ -11,7 +11,7 @@ use std::{
 
 use pinwise::{Access, Buffer, ErrorKind, Event, Request, Status};
 
-use crate::pair::{PATIENCE, Pair, contents, pattern};
+use crate::pair::{Pair, TIMEOUT, contents, pattern};
 
 /// Memory that says when it is freed. It is large enough for the allocator to unmap it then, so that
 /// a late write by `soft` would fault.
@@ -47,7 +47,7 @@ fn a_dropped_connection_keeps_its_memory_until_the_device_lets_go() {
     a.worker.post(&to_b, Request::send(arena.take_zeroed(1 << 20).unwrap())).unwrap();
     a.pump();
     assert!(!freed());
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !freed() {
         assert!(Instant::now() < deadline, "the memory was never freed");
         b.pump();
@@ -63,7 +63,9 @@ fn nothing_writes_memory_that_came_back_from_an_interrupted_read() {
         const LEN: usize = 1 << 20;
         let source = pair.exposed(&vec![0xee; LEN], Access::READ);
         let target = pair.exposed(&vec![0; LEN], Access::empty());
-        (0..60).for_each(|_| pair.post(Request::read(&target, source.remote())));
+        for _ in 0..60 {
+            pair.post(Request::read(&target, source.remote()));
+        }
         pair.done_at_a();
         let mut target = Some(target.revoke().map_or_else(
             |refused| refused.value,
@@ -73,20 +75,24 @@ fn nothing_writes_memory_that_came_back_from_an_interrupted_read() {
         let mut a = (!drop_worker).then_some(a);
         drop(to_b);
 
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         let mut buffer = loop {
             assert!(Instant::now() < deadline, "the memory never came back");
             match target.take().unwrap().revoke() {
                 Ok(buffer) => break buffer,
                 Err(refused) => target = Some(refused.value),
             }
-            a.iter_mut().for_each(|a| a.pump());
+            if let Some(a) = &mut a {
+                a.pump();
+            }
         };
         buffer.copy_from_slice(&vec![0x11; LEN]);
         let quiet = Instant::now() + Duration::from_millis(200);
         while Instant::now() < quiet {
             b.pump();
-            a.iter_mut().for_each(|a| a.pump());
+            if let Some(a) = &mut a {
+                a.pump();
+            }
         }
         assert!(buffer[..] == vec![0x11; LEN]);
     }
@@ -114,9 +120,9 @@ fn a_dropped_worker_frees_its_memory() {
 #[test]
 fn disconnecting_returns_every_buffer_in_order() {
     let mut pair = Pair::new();
-    (0..5).for_each(|tag| {
+    for tag in 0..5 {
         pair.b.worker.receive(&pair.to_a, pair.arena.take_zeroed(64).unwrap(), tag).unwrap()
-    });
+    }
     pair.b.worker.disconnect(&pair.to_a).unwrap();
     for tag in 0..5 {
         let mut flushed = pair.b.ended(&mut pair.a);
@@ -135,9 +141,13 @@ fn frozen_memory_thaws_only_after_its_last_request() {
     let mut pair = Pair::new();
     let targets = [(); 3].map(|()| pair.exposed(&[0; 5000], Access::WRITE));
     let block = pair.buffer(&pattern(4, 5000)).freeze();
-    targets.iter().for_each(|target| pair.post(Request::write(&block, target.remote())));
+    for target in &targets {
+        pair.post(Request::write(&block, target.remote()));
+    }
     let block = block.thaw().unwrap_err().value;
-    (0..3).for_each(|_| drop(pair.done_at_a()));
+    for _ in 0..3 {
+        pair.done_at_a();
+    }
     let slice = block.slice(10..20).unwrap();
     let block = block.thaw().unwrap_err().value;
     assert_eq!(slice[..], block[10..20]);

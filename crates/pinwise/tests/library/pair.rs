@@ -15,7 +15,7 @@ use pinwise::{
 };
 pub(crate) use pinwise_testing::pattern;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) fn device() -> Device {
     Device::open(&env::var("PINWISE_TEST_DEVICE").unwrap_or_else(|_| "soft".into())).unwrap()
@@ -62,7 +62,7 @@ impl End {
 
     /// This end's next event, polling `other` too, as `soft` needs.
     pub(crate) fn next(&mut self, other: &mut Self) -> Event {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             if let Some(event) = self.events.pop_front() {
                 return event;

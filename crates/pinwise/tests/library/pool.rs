@@ -254,8 +254,12 @@ fn loops_that_share_a_budget_maintain_it_once_a_period() {
     let pool = Pool::builder(&domain).ageing(Duration::ZERO).build().unwrap();
     budget.maintain();
     drop(pool.take(100).unwrap());
-    (0..5).for_each(|_| budget.maintain_every(Duration::MAX));
+    for _ in 0..5 {
+        budget.maintain_every(Duration::MAX);
+    }
     assert_ne!(pool.stats().mapped, 0);
-    (0..5).for_each(|_| budget.maintain_every(Duration::ZERO));
+    for _ in 0..5 {
+        budget.maintain_every(Duration::ZERO);
+    }
     assert_eq!(pool.stats().mapped, 0);
 }

@@ -7,7 +7,7 @@ use pinwise::{Access, Arena, Device, ErrorKind, Pages, Pool, Request, locked_mem
 use pinwise_base::system::ProcessStatus;
 
 use crate::{
-    pair::{PATIENCE, Pair, device, pattern},
+    pair::{Pair, TIMEOUT, device, pattern},
     pool::{KIB, MIB, take_many, within},
 };
 
@@ -60,7 +60,9 @@ fn a_pool_of_huge_pages_shares_them_and_gives_them_back() {
     assert!(error.help().unwrap().contains("echo 5 | sudo tee"), "{error:?}");
 
     drop((large, second, third));
-    (0..3).for_each(|_| budget.maintain());
+    for _ in 0..3 {
+        budget.maintain();
+    }
     holds(1);
     drop((small, pool));
     holds(0);
@@ -77,7 +79,8 @@ fn a_pool_of_huge_pages_shares_them_and_gives_them_back() {
 fn a_pool_fills_the_locked_memory_limit_and_then_frees_waits_or_explains() {
     assert_eq!(locked_memory_limit(), Some(8 * MIB));
     let (budget, domain) = within(64 * MIB);
-    let [first, second] = [(); 2].map(|()| Pool::new(&domain).unwrap());
+    let first = Pool::new(&domain).unwrap();
+    let second = Pool::new(&domain).unwrap();
     let mut all: Vec<_> = iter::from_fn(|| first.take(64 * KIB).ok()).collect();
     assert_eq!((all.len(), pinned(), budget.ledger().total.pinned), (128, 8 * MIB, 8 * MIB));
 
@@ -88,7 +91,7 @@ fn a_pool_fills_the_locked_memory_limit_and_then_frees_waits_or_explains() {
     assert_eq!(second.take(9 * MIB).unwrap_err().kind(), ErrorKind::SystemLimit);
 
     let waited = thread::scope(|scope| {
-        let waiter = scope.spawn(|| second.take_timeout(MIB, PATIENCE));
+        let waiter = scope.spawn(|| second.take_timeout(MIB, TIMEOUT));
         thread::sleep(Duration::from_millis(100));
         assert!(!waiter.is_finished());
         all.truncate(64);
@@ -124,7 +127,7 @@ fn reserves_and_waits_span_the_locked_memory_of_all_budgets() {
     assert_eq!(pool.take(4 * MIB).unwrap_err().kind(), ErrorKind::SystemLimit);
     // These buffers only fall idle, and under another budget.
     thread::scope(|scope| {
-        let waiter = scope.spawn(|| pool.take_timeout(MIB, PATIENCE));
+        let waiter = scope.spawn(|| pool.take_timeout(MIB, TIMEOUT));
         thread::sleep(Duration::from_millis(100));
         assert!(!waiter.is_finished());
         all.truncate(32);

@@ -10,7 +10,7 @@ use std::{
 use pinwise::{ErrorKind, Pool};
 
 use crate::{
-    pair::{PATIENCE, pattern},
+    pair::{TIMEOUT, pattern},
     pool::{KIB, MIB, take_many, within},
 };
 
@@ -88,7 +88,7 @@ fn threads_that_outnumber_the_buffers_all_get_their_turns() {
                     // Different classes make the threads free each other's memory.
                     let capacity = (256 - 32 * usize::from(id % 3)) * KIB;
                     for _ in 0..40 {
-                        let mut buffer = pool.take_timeout(capacity, PATIENCE).unwrap();
+                        let mut buffer = pool.take_timeout(capacity, TIMEOUT).unwrap();
                         buffer.extend_from(&[id; 64]).unwrap();
                         thread::yield_now();
                         assert_eq!(buffer[..], [id; 64]);
@@ -113,7 +113,7 @@ async fn a_task_is_woken_by_a_buffer_that_another_thread_drops() {
     tokio::task::yield_now().await;
     assert!(!waiting.is_finished());
     thread::spawn(|| drop(only));
-    let taken = tokio::time::timeout(PATIENCE, waiting).await.unwrap().unwrap().unwrap();
+    let taken = tokio::time::timeout(TIMEOUT, waiting).await.unwrap().unwrap().unwrap();
     assert_eq!(taken.as_ptr(), start);
 }
 
@@ -161,11 +161,13 @@ fn memory_that_is_used_again_after_a_lull_still_ages_out() {
     let pool = Pool::builder(&domain).ageing(Duration::from_millis(200)).build().unwrap();
     for _ in 0..2 {
         drop(pool.take(512).unwrap());
-        (0..3).for_each(|_| budget.maintain());
+        for _ in 0..3 {
+            budget.maintain();
+        }
     }
     let began = Instant::now();
     while budget.ledger().total.registered > 0 {
-        assert!(began.elapsed() < PATIENCE, "an idle pool keeps its memory");
+        assert!(began.elapsed() < TIMEOUT, "an idle pool keeps its memory");
         thread::sleep(Duration::from_millis(20));
         budget.maintain();
     }
@@ -184,9 +186,13 @@ fn buffers_that_outlive_a_burst_move_out_of_its_arenas() {
         };
         let burst = take_many(&pool, size, 8 * MIB / size);
         let mut kept: Vec<_> = burst.into_iter().step_by(512 * KIB / size).collect();
-        (0..).zip(&mut kept).for_each(|(n, buffer)| buffer.copy_from(&pattern(n, 999)).unwrap());
+        for (n, buffer) in (0..).zip(&mut kept) {
+            buffer.copy_from(&pattern(n, 999)).unwrap();
+        }
         if late {
-            (0..8).for_each(|_| round());
+            for _ in 0..8 {
+                round();
+            }
             assert_eq!(budget.ledger().total.registered, 16 * 256 * KIB);
             // Demand that reaches their slabs is no reason to stay.
             take_many(&pool, size, pool.stats().classes[0].idle);
@@ -195,7 +201,9 @@ fn buffers_that_outlive_a_burst_move_out_of_its_arenas() {
         let made = budget.ledger().counters.registrations;
         for _ in 0..12 {
             round();
-            kept.iter_mut().for_each(|buffer| _ = pool.relocate(buffer));
+            for buffer in &mut kept {
+                pool.relocate(buffer);
+            }
         }
         let ledger = budget.ledger();
         assert_eq!(ledger.total.registered, (16 * size).max(256 * KIB), "{size} {late}");
@@ -212,10 +220,14 @@ fn the_last_buffer_of_a_class_leaves_an_arena_that_is_mostly_empty() {
     let burst = take_many(&pool, 16 * KIB, 20);
     let mut last = pool.take(20 * KIB).unwrap();
     drop(burst);
-    (0..3).for_each(|_| budget.maintain());
+    for _ in 0..3 {
+        budget.maintain();
+    }
     assert_eq!(pool.stats().mapped, 512 * KIB);
     assert!(pool.relocate(&mut last));
-    (0..3).for_each(|_| budget.maintain());
+    for _ in 0..3 {
+        budget.maintain();
+    }
     assert_eq!(pool.stats().mapped, 256 * KIB);
     assert!(!pool.relocate(&mut last));
 }
@@ -227,7 +239,9 @@ fn memory_stays_for_its_whole_period() {
     take_many(&pool, 4 * KIB, 500);
     let warm = budget.ledger();
     for _ in 0..3 {
-        (0..3).for_each(|_| budget.maintain());
+        for _ in 0..3 {
+            budget.maintain();
+        }
         take_many(&pool, 4 * KIB, 500);
     }
     assert_eq!((budget.ledger().total, budget.ledger().counters), (warm.total, warm.counters));
@@ -241,7 +255,9 @@ fn moving_a_buffer_takes_no_idle_memory_from_others() {
     let burst = take_many(&pool, 16 * KIB, 20);
     let mut last = pool.take(20 * KIB).unwrap();
     drop(burst);
-    (0..3).for_each(|_| budget.maintain());
+    for _ in 0..3 {
+        budget.maintain();
+    }
     let warm = Pool::new(&domain).unwrap();
     take_many(&warm, 4 * KIB, 8);
     let _rest = domain.owner().charge(domain.owner().available()).unwrap();
@@ -283,7 +299,9 @@ fn mappings_under_steady_load(period: Duration) -> Option<u64> {
         }
         Some(budget.ledger().counters.mappings)
     };
-    let (warm, _, end) = (two_periods()?, two_periods()?, two_periods()?);
+    let warm = two_periods()?;
+    two_periods()?;
+    let end = two_periods()?;
     assert!(moved > 0 && pool.stats().mapped < peak / 2, "{moved} moved: {:?}", pool.stats());
     Some(end - warm)
 }

@@ -128,8 +128,12 @@ fn a_series_of_receives_steps_through_its_range_and_is_held_to_the_last() {
 
         // Each message is as long as its tag.
         let send = |pair: &mut Pair, tags: std::ops::Range<usize>| {
-            tags.clone().for_each(|tag| pair.post(Request::send(pair.buffer(&pattern(tag, tag)))));
-            tags.for_each(|_| drop(pair.done_at_a()));
+            for tag in tags.clone() {
+                pair.post(Request::send(pair.buffer(&pattern(tag, tag))));
+            }
+            for _ in tags {
+                pair.done_at_a();
+            }
         };
         let receive_through = |pair: &mut Pair, last: u64| loop {
             let done = pair.done_at_b();

@@ -45,7 +45,9 @@ fn lists_mix_every_kind_of_memory() {
     let frozen = pair.buffer(&pattern(1, 500)).freeze();
     let source = pair.exposed(&pattern(2, 500), Access::empty());
     let middle = pair.exposed(&[0; 100], Access::empty());
-    let [first, third, unused] = [64, 1024, 64].map(|len| pair.arena.take_zeroed(len).unwrap());
+    let first = pair.arena.take_zeroed(64).unwrap();
+    let third = pair.arena.take_zeroed(1024).unwrap();
+    let unused = pair.arena.take_zeroed(64).unwrap();
     pair.b.worker.receive(&pair.to_a, (first, &middle, [third, unused]), 7).unwrap();
     let list =
         (pair.buffer(b"head"), frozen.part(100..300).unwrap(), &source, pair.buffer(b"tail"));
@@ -69,7 +71,9 @@ fn borrowed_bytes_are_copied_when_posted() {
     let config =
         ConnectionConfig::new().inline(Inline::Require(64)).send_depth(600).receive_depth(600);
     let mut pair = Pair::with(&config);
-    (0..600).for_each(|_| pair.receive(64));
+    for _ in 0..600 {
+        pair.receive(64);
+    }
     // More than one batch of requests, and more than the room for their copies.
     let mut scratch = [0; 64];
     for seed in 0..600 {
@@ -88,7 +92,9 @@ fn immediate_data_arrives_with_sends_and_writes() {
     }
     let mut pair = Pair::new();
     let region = pair.exposed(&[0; 5], Access::WRITE);
-    (0..2).for_each(|_| pair.receive(64));
+    for _ in 0..2 {
+        pair.receive(64);
+    }
     pair.post(Request::send_with_immediate(b"abc", 0x0102_0304));
     pair.post(Request::write_with_immediate(b"hello", region.remote(), 77).solicited(true));
     let send = pair.done_at_b();
@@ -149,7 +155,7 @@ fn a_queue_of_unsignalled_requests_never_jams() {
             assert_eq!(pair.a.worker.send_room(&pair.to_b), 0);
             assert!(matches!(pair.a.next(&mut pair.b), Event::Writable(_)));
             request = refused.value;
-            refusals = refusals + 1;
+            refusals += 1;
         }
     }
     assert_eq!(refusals, 24);
@@ -202,9 +208,9 @@ fn connections_share_receives_and_survive_each_other() {
     let Pair { device, arena, mut a, .. } = Pair::unconnected(&ConnectionConfig::new());
     let mut b = End::new(&device);
     let shared = b.worker.create_shared_receives(device.domain(), 4, 1).unwrap();
-    (0..4).for_each(|tag| {
+    for tag in 0..4 {
         b.worker.receive_shared(&shared, arena.take_zeroed(64).unwrap(), tag).unwrap()
-    });
+    }
     let full = b.worker.receive_shared(&shared, arena.take_zeroed(64).unwrap(), 4).unwrap_err();
     assert_eq!(full.error.kind(), ErrorKind::QueueFull);
     let mut links = Vec::new();

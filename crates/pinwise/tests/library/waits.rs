@@ -16,7 +16,7 @@ use pinwise::{
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::{
-    pair::{End, PATIENCE, Pair, device, local_ip},
+    pair::{End, Pair, TIMEOUT, device, local_ip},
     pool::{KIB, MIB, take_many, within},
 };
 
@@ -154,7 +154,7 @@ fn is_readable(worker: &Worker) -> bool {
 
 /// Polls and arms until the worker would sleep.
 fn fall_asleep(end: &mut End) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         end.pump();
         let due = end.worker.arm(Wake::Any).unwrap();
@@ -191,10 +191,10 @@ fn a_buffer_comes_back_from_a_dropped_connection_whose_worker_sleeps() {
     worker.receive(&connection, pool.take(4096).unwrap(), 0).unwrap();
     let listener = worker.listen((local_ip(), 0).into()).unwrap();
     thread::scope(|scope| {
-        scope.spawn(move || worker.wait(2 * PATIENCE).unwrap());
+        scope.spawn(move || worker.wait(2 * TIMEOUT).unwrap());
         thread::sleep(Duration::from_millis(50));
         drop(connection);
-        let taken = pool.take_timeout(4096, PATIENCE);
+        let taken = pool.take_timeout(4096, TIMEOUT);
         // A request to connect ends the worker's wait.
         let mut caller = Worker::new(&device).unwrap();
         let call = caller.create(&ConnectionConfig::new()).unwrap();
@@ -231,7 +231,7 @@ fn a_reserve_of_the_estimate_makes_its_connections_however_full_the_budget() {
     drop(all);
     let _other = worker.create(&config).unwrap();
     drop((connections, theirs, peer));
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while budget.ledger().owners.iter().any(|owner| owner.name == "peer") {
         assert!(Instant::now() < deadline, "{:?}", budget.ledger());
         worker.wait(Duration::from_millis(1)).unwrap();
@@ -244,7 +244,8 @@ fn waits_on_two_budgets_may_nest_in_either_order() {
     let gate = Arc::new(Barrier::new(2));
     let (sender, receiver) = mpsc::channel();
     for order in [[0, 1], [1, 0]] {
-        let [outer, inner] = order.map(|index| budgets[index].clone());
+        let outer = budgets[order[0]].clone();
+        let inner = budgets[order[1]].clone();
         let gate = gate.clone();
         let sender = sender.clone();
         thread::spawn(move || {
@@ -256,7 +257,7 @@ fn waits_on_two_budgets_may_nest_in_either_order() {
         });
     }
     for _ in 0..2 {
-        receiver.recv_timeout(PATIENCE).unwrap().unwrap();
+        receiver.recv_timeout(TIMEOUT).unwrap().unwrap();
     }
 }
 

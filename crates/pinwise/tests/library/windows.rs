@@ -26,8 +26,8 @@ fn a_key_works_across_the_domain_until_the_next_binding() {
         let window = Window::new(&memory.slice(100..200).unwrap(), pair.device.domain()).unwrap();
         let remote = bind(&mut pair, &window, Access::READ);
         let config = ConnectionConfig::new();
-        let [to_b, to_a] =
-            [&mut pair.a, &mut pair.b].map(|end| end.worker.create(&config).unwrap());
+        let to_b = pair.a.worker.create(&config).unwrap();
+        let to_a = pair.b.worker.create(&config).unwrap();
         connect(&mut pair.a, &to_b, &mut pair.b, &to_a);
         let read = |pair: &mut Pair| {
             let request = Request::read(pair.buffer(&[0; 100]), remote);

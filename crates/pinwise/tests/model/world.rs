@@ -202,13 +202,17 @@ impl World {
 
     /// Drops everything, with the sources before or after their buffers, and finds nothing left.
     pub(crate) fn finish(mut self) {
-        self.held.iter().for_each(|(memory, mark)| memory.verify(mark));
+        for (memory, mark) in &self.held {
+            memory.verify(mark);
+        }
         let budget = self.budget.clone();
         let faults = self.faults.clone();
         if self.marks.is_multiple_of(2) {
             let sources = (std::mem::take(&mut self.pools), std::mem::take(&mut self.caches));
             drop(self);
-            sources.0.iter().for_each(|pool| pool.check_returned().unwrap());
+            for pool in sources.0.iter() {
+                pool.check_returned().unwrap();
+            }
             assert_eq!(budget.ledger().total.in_use, 0);
         } else {
             drop(self);

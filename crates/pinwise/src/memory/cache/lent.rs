@@ -1,12 +1,12 @@
 //! The region cache's MRs for lent memory.
 //!
-//! A device with [`UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS) lets a window's key reach
-//! all of its MR, so there a window is bound to an MR of the lent bytes alone. Such an MR grants peers
-//! nothing, and is harmless while no window is bound to it. It is therefore kept for the next loan of
-//! the same range, whoever holds that range by then.
+//! A device with [`UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS) lets a window's key
+//! reach all of its MR, so there a window is bound to an MR of the lent bytes alone. Such an MR
+//! grants peers nothing, and is harmless while no window is bound to it. It is therefore kept for
+//! the next loan of the same range, whoever holds that range by then.
 //!
-//! These MRs belong to the registration that they lie in, such as an arena's, and end just before it.
-//! So they neither keep memory mapped nor outlive it.
+//! These MRs belong to the registration that they lie in, such as an arena's, and end just before
+//! it. So they neither keep memory mapped nor outlive it.
 
 use std::{
     collections::HashMap,
@@ -19,7 +19,7 @@ use pinwise_verbs::RegionOptions;
 
 use crate::{
     Domain, Error, ErrorKind, Owner, Result,
-    budget::{Counter, Idle},
+    budget::{Counter, IdleMemory},
     memory::{
         registration::{KEY_RECORDS, Range, Registration},
         slot::Slot,
@@ -28,7 +28,8 @@ use crate::{
 
 /// The most MRs that are kept within one registration, beyond those in use.
 const MOST_REGIONS: usize = 4096;
-/// Their lengths add up to at most this many times the registration's. One for each buffer makes 1.
+/// The cached MRs add up to at most this many times the length of the registration around them. One
+/// MR for each of its buffers would add up to that length once.
 const MOST_OVERLAP: usize = 2;
 
 /// The cached MRs within one registration.
@@ -38,15 +39,20 @@ pub(in crate::memory) struct LentRegions {
     owner: Owner,
     options: RegionOptions,
     most_bytes: usize,
-    /// Guards the MRs. It is held while one is deregistered, so that `end` cannot overtake an eviction
-    /// on another thread, and never while one is registered or its charge is given back.
+    /// Guards the MRs. It is held while one is deregistered, so that `end` cannot overtake an
+    /// eviction on another thread, and never while one is registered or its charge is given back.
     state: Mutex<State>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct RangeKey {
+    address: usize,
+    len: usize,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// By address and length.
-    regions: HashMap<(usize, usize), Entry>,
+    regions: HashMap<RangeKey, Entry>,
     /// The sum of their lengths.
     bytes: usize,
     /// Counts lookups, to tell which MR was used least recently.
@@ -99,7 +105,8 @@ impl LentRegions {
     ///
     /// # Safety
     ///
-    /// The range lies in `slot` and in the registration, which is `domain`'s and grants peers nothing.
+    /// The range lies in `slot` and in the registration, which is `domain`'s and grants peers
+    /// nothing.
     pub(in crate::memory) unsafe fn lease(
         &self,
         slot: &Slot,
@@ -107,7 +114,7 @@ impl LentRegions {
         start: NonNull<u8>,
         len: usize,
     ) -> Result<Lease> {
-        let key = (start.addr().get(), len);
+        let key = RangeKey { address: start.addr().get(), len };
         let lease = |registration| Lease { registration, _wake: WakeOnDrop(self.owner.clone()) };
         let cached = lock(&self.state).find(key);
         if let Some(registration) = cached {
@@ -140,6 +147,7 @@ impl LentRegions {
 
     /// Deregisters idle MRs, the least recently used first, for as long as `goes_on` says.
     fn evict(&self, mut goes_on: impl FnMut(&State) -> bool) {
+        // Declared before the guard, so that their charges are refunded after it is released.
         let mut evicted = Vec::new();
         let mut state = lock(&self.state);
         if !goes_on(&state) {
@@ -150,8 +158,8 @@ impl LentRegions {
         by_age.sort_unstable();
         for (_, key) in by_age {
             if state.regions.get_mut(&key).is_some_and(|entry| try_end(&mut entry.registration)) {
-                evicted.extend(state.regions.remove(&key));
-                state.bytes -= key.1;
+                evicted.push(state.regions.remove(&key));
+                state.bytes -= key.len;
                 if !goes_on(&state) {
                     break;
                 }
@@ -178,7 +186,7 @@ fn try_end(registration: &mut Arc<Registration>) -> bool {
 }
 
 impl State {
-    fn find(&mut self, key: (usize, usize)) -> Option<Arc<Registration>> {
+    fn find(&mut self, key: RangeKey) -> Option<Arc<Registration>> {
         self.clock += 1;
         let entry = self.regions.get_mut(&key)?;
         entry.last_used = self.clock;
@@ -186,7 +194,7 @@ impl State {
     }
 }
 
-impl Idle for LentRegions {
+impl IdleMemory for LentRegions {
     /// Only their records are charged to the budget: their memory is with its mapping.
     fn release(&self, wanted: usize) {
         let before = lock(&self.state).regions.len();

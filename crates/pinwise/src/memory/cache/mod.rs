@@ -1,9 +1,11 @@
-//! Regions with keys of their own, kept registered for the next request that fits.
+//! An MR cache: regions with keys of their own, kept registered for the next request that fits.
 //!
-//! A [`RegionCache`] maps the memory of its regions. Those of [`lent`] lie in memory that is the lender's.
+//! A [`RegionCache`] maps the memory of its regions, so it needs no hook on `munmap`. It registers,
+//! charges the budget and reads the clock, all outside its lock. [`idle`] decides what is kept. The
+//! MRs of [`lent`] lie in memory that is the lender's.
 
+mod idle;
 mod lent;
-mod shelves;
 
 use std::{
     collections::HashMap,
@@ -15,33 +17,34 @@ use std::{
 
 use pinwise_base::sync::lock;
 
+use self::idle::{IdleRegions, Marks};
 pub(super) use self::lent::{Lease, LentRegions};
-use self::shelves::{Marks, Shelves};
 use super::{
     Arena, Buffer, Exposed, RegionOptions,
     contents::Contents,
     page_size,
     registration::Registration,
-    slot::{Home, Reach, Slot, SlotRef},
+    slot::{AccessKind, Backing, Slot, SlotRef},
 };
 use crate::{
     Access, ByteSize, Charge, Domain, Error, ErrorKind, Owner, Result,
-    budget::{Counter, Idle},
+    budget::{Counter, IdleMemory},
     device::DomainId,
 };
 
 /// Small regions share mappings of this size. One of over a quarter of it has a mapping to itself.
 const CHUNK: usize = 1 << 20;
 
-/// Memory that needs a key of its own, kept registered after use for the next request that fits.
+/// An MR cache: memory that needs an MR of its own, kept registered for the next request that fits.
 ///
-/// Regions are told apart by domain, attributes and size. None serves a request of less than half its
-/// size, other than those of one page. The cache owns its memory, so it needs no hook on `munmap`.
+/// Regions are told apart by domain, attributes and size. None serves a request of less than half
+/// its size, other than those of one page. The cache owns its memory, so it needs no hook on
+/// `munmap`.
+///
 /// **The rkey of an exposed region ends when the region is dropped.** So by default only a
 /// [standing](Self::keep_ready) class, whose regions no peer has seen, gives hits to
 /// [`expose`](Self::expose). A protocol that knows when its peer is done with a region can
 /// [reuse rkeys](RegionCacheBuilder::reuse_keys).
-///
 ///
 /// Hits, misses, evictions and waste are in the owner's [`Counters`](crate::Counters).
 ///
@@ -58,6 +61,7 @@ const CHUNK: usize = 1 << 20;
 /// assert_eq!(budget.ledger().counters.cache_hits, 9);
 /// # Ok(()) }
 /// ```
+#[doc(alias("MR cache", "registration cache", "rcache"))]
 #[derive(Clone)]
 pub struct RegionCache(Arc<Shared>);
 
@@ -87,8 +91,8 @@ struct Shared {
 }
 
 struct State {
-    shelves: Shelves<Kind, Shelved>,
-    /// Those with standing classes.
+    idle_regions: IdleRegions<Kind, IdleRegion>,
+    /// The domains that have standing classes.
     domains: HashMap<DomainId, Domain>,
     chunks: Vec<Arena>,
     /// Of all regions: idle, handed out, or being made.
@@ -96,18 +100,19 @@ struct State {
     regions: usize,
 }
 
-/// The home of one region's slot, and its share of the cache's bounds.
+/// The backing of one region's slot, and its share of the cache's bounds.
 struct Entry {
     cache: Weak<Shared>,
     kind: Kind,
     size: usize,
+    /// Its MR may stay registered for the next holder.
     reusable: bool,
-    /// Never touched: the slot stands in for it.
+    /// The region's range of an arena. It is never touched, as the slot stands in for it.
     memory: Option<Buffer>,
 }
 
 /// An idle region. Dropping it deregisters it before its memory goes.
-struct Shelved {
+struct IdleRegion {
     slot: Option<Box<Slot>>,
     owner: Owner,
 }
@@ -132,15 +137,15 @@ impl RegionCacheBuilder {
         self
     }
 
-    /// Whether an [exposed](RegionCache::expose) region keeps its rkey when it is dropped, to serve the
-    /// same domain again with no registration. It is off by default.
+    /// Whether an [exposed](RegionCache::expose) region keeps its rkey when it is dropped, to serve
+    /// the same domain again with no registration. It is off by default.
     ///
-    /// The peer can then still reach a dropped region. A late write of its lands in the bytes of the next
-    /// holder, and a late read sees them. So drop a region only once the peer is known to be done with
-    /// it, and [revoke](Exposed::revoke) it otherwise, as after a timeout.
+    /// The peer can then still reach a dropped region. A late write of its lands in the bytes of
+    /// the next holder, and a late read sees them. So drop a region only once the peer is known to
+    /// be done with it, and [revoke](Exposed::revoke) it otherwise, as after a timeout.
     ///
-    /// Give each peer a [domain](crate::Device::create_domain) of its own. A device's default domain is
-    /// taken to serve many peers, so there an rkey is never reused.
+    /// Give each peer a [domain](crate::Device::create_domain) of its own. A device's default
+    /// domain is taken to serve many peers, so there an rkey is never reused.
     pub fn reuse_keys(mut self, on: bool) -> Self {
         self.reuse_keys = on;
         self
@@ -148,10 +153,10 @@ impl RegionCacheBuilder {
 
     /// An empty cache.
     pub fn build(self) -> RegionCache {
-        let shelves = Shelves::new(page_size());
+        let idle_regions = IdleRegions::new(page_size());
         let domains = HashMap::new();
         let state =
-            Mutex::new(State { shelves, domains, chunks: Vec::new(), bytes: 0, regions: 0 });
+            Mutex::new(State { idle_regions, domains, chunks: Vec::new(), bytes: 0, regions: 0 });
         let shared = Arc::new_cyclic(|this| Shared { this: this.clone(), settings: self, state });
         shared.settings.owner.hold_idle(shared.this.clone());
         RegionCache(shared)
@@ -159,7 +164,7 @@ impl RegionCacheBuilder {
 }
 
 impl RegionCache {
-    /// Starts on a cache whose memory and registrations are charged to `owner`.
+    /// A builder for a cache whose memory and registrations are charged to `owner`.
     pub fn builder(owner: &Owner) -> RegionCacheBuilder {
         let age = Duration::from_secs(30);
         RegionCacheBuilder {
@@ -197,7 +202,8 @@ impl RegionCache {
             return Err(error.with_help("`RegionCache::take` gives memory that peers cannot reach"));
         }
         let mut slot = self.0.find(domain, len, access, options)?;
-        // SAFETY: the slot is unshared and holds `len`, and its one registration covers its capacity.
+        // SAFETY: the slot is unshared and holds `len`, and its one registration covers its
+        // capacity.
         unsafe {
             slot.contents.open(slot.start, len, slot.capacity);
             Ok(Exposed::registered(SlotRef::revive(slot)))
@@ -205,8 +211,9 @@ impl RegionCache {
     }
 
     /// Makes a standing class of regions of `size` bytes, with an empty `access` for
-    /// [`take`](Self::take), and fills it. Whenever [`Budget::maintain`](crate::Budget::maintain) finds
-    /// fewer idle than the start of `idle`, it refills them to its end, as far as that evicts nothing.
+    /// [`take`](Self::take), and fills it. Whenever [`Budget::maintain`](crate::Budget::maintain)
+    /// finds fewer idle than the start of `idle`, it refills them to its end, as far as that evicts
+    /// nothing.
     pub fn keep_ready(
         &self,
         domain: &Domain,
@@ -222,10 +229,10 @@ impl RegionCache {
         }
         let kind = Kind { domain: domain.id(), access, options };
         let size = size.div_ceil(page_size()).saturating_mul(page_size());
-        let idle = self.0.state().shelves.idle(kind, size);
+        let idle = self.0.state().idle_regions.idle(kind, size);
         self.0.fill(domain, kind, size, high.saturating_sub(idle))?;
         let mut state = self.0.state();
-        state.shelves.stand(kind, size, Marks { low, high });
+        state.idle_regions.stand(kind, size, Marks { low, high });
         state.domains.entry(domain.id()).or_insert_with(|| domain.clone());
         Ok(())
     }
@@ -233,7 +240,8 @@ impl RegionCache {
     /// Frees the idle regions of a domain whose peer has gone, and ends its standing classes.
     pub fn forget(&self, domain: &Domain) {
         let mut state = self.0.state();
-        let gone = state.shelves.remove(|kind| kind.domain == domain.id());
+        let gone = state.idle_regions.remove(|kind| kind.domain == domain.id());
+        // This may be the last handle to the PD, which is then freed after the lock.
         let _domain = state.domains.remove(&domain.id());
         drop(state);
         self.0.discard(gone);
@@ -257,8 +265,8 @@ impl Shared {
         }
         let kind = Kind { domain: domain.id(), access, options };
         let owner = &self.settings.owner;
-        let found = self.state().shelves.take(kind, len);
-        let slot = match found.map(Shelved::into_slot) {
+        let found = self.state().idle_regions.take(kind, len);
+        let slot = match found.map(IdleRegion::into_slot) {
             Ok(slot) => {
                 owner.count(Counter::CacheHits, 1);
                 slot
@@ -283,7 +291,7 @@ impl Shared {
                 state.regions += 1;
                 return Ok(());
             }
-            let victim = if may_evict && !hopeless { state.shelves.evict() } else { None };
+            let victim = if may_evict && !hopeless { state.idle_regions.evict() } else { None };
             let regions = state.regions;
             let bytes = ByteSize::from(state.bytes);
             drop(state);
@@ -314,12 +322,12 @@ impl Shared {
         let mut entry = Entry { cache: self.this.clone(), kind, size, reusable, memory: None };
         let start = entry.memory.insert(self.memory(size)?).slot().start;
         // SAFETY: the entry keeps the buffer, whose bytes are zeros, and never touches it.
-        let mut slot = unsafe { Slot::new(start, size, Reach::Private, Arc::new(entry)) };
+        let mut slot = unsafe { Slot::new(start, size, AccessKind::Private, Arc::new(entry)) };
         slot.contents = Contents::empty(size);
         let domain = domain.charged_to(&self.settings.owner);
         let options = kind.options.resolve(kind.access, false);
-        // SAFETY: whatever holds the slot ends its registrations before dropping it, and a slot with
-        // rights for peers is handed out only as `Exposed`.
+        // SAFETY: whatever holds the slot ends its registrations before dropping it, and a slot
+        // with rights for peers is handed out only as `Exposed`.
         let mut registration = unsafe { Registration::new(&domain, slot.range(size), options)? };
         registration.cached = true;
         slot.push(registration);
@@ -348,62 +356,63 @@ impl Shared {
     fn fill(&self, domain: &Domain, kind: Kind, size: usize, count: usize) -> Result<()> {
         for _ in 0..count {
             let slot = self.make(domain, kind, size, false)?;
-            self.shelve(kind, slot);
+            self.put_idle(kind, slot);
         }
         Ok(())
     }
 
-    fn shelve(&self, kind: Kind, slot: Box<Slot>) {
+    fn put_idle(&self, kind: Kind, slot: Box<Slot>) {
         let owner = self.settings.owner.clone();
         let size = slot.capacity;
         let now = Instant::now();
         owner.uncount(Counter::InUse, size);
-        self.state().shelves.put(kind, size, Shelved { slot: Some(slot), owner }, now);
+        self.state().idle_regions.put(kind, size, IdleRegion { slot: Some(slot), owner }, now);
         self.settings.owner.budget().wake();
     }
 
     /// Frees evicted regions, and the mappings that are then empty. Returns the regions' bytes.
-    fn discard(&self, evicted: impl IntoIterator<Item = Shelved>) -> usize {
+    fn discard(&self, evicted: impl IntoIterator<Item = IdleRegion>) -> usize {
         let mut bytes = 0;
         for region in evicted {
             self.settings.owner.count(Counter::CacheEvictions, 1);
             bytes += region.slot.as_ref().map_or(0, |slot| slot.capacity);
         }
+        // They are unmapped on return, when the lock has been released.
         let _empty: Vec<_> =
             self.state().chunks.extract_if(.., |chunk| chunk.is_unused()).collect();
         bytes
     }
 }
 
-impl Idle for Shared {
+impl IdleMemory for Shared {
     fn release(&self, wanted: usize) {
         // A region's pins go at once, but its mapping only with the last region in it.
         let owner = &self.settings.owner;
         let mut unpinned = self.discard(None);
         let enough = owner.available().saturating_add(wanted);
         while unpinned < wanted || owner.available() < enough {
-            let victim = self.state().shelves.evict();
+            let victim = self.state().idle_regions.evict();
             let Some(victim) = victim else { return };
             unpinned += self.discard([victim]);
         }
     }
 
     fn maintain(&self) {
-        let aged = self.state().shelves.age(Instant::now(), self.settings.age);
+        let aged = self.state().idle_regions.age(Instant::now(), self.settings.age);
         self.discard(aged);
-        let short = self.state().shelves.short();
+        let short = self.state().idle_regions.short();
         for (kind, size, count) in short {
             let domain = self.state().domains.get(&kind.domain).cloned();
             let Some(domain) = domain else { continue };
-            // Refilling stays within what is free, so as not to push out another's idle memory. What
-            // fails now is tried again next time, and reported to whoever misses meanwhile.
+            // Refilling stays within what is free, so as not to push out another's idle memory.
+            // What fails now is tried again next time, and reported to whoever misses meanwhile.
             let count = count.min(domain.charged_to(&self.settings.owner).available() / 2 / size);
             let _ = self.fill(&domain, kind, size, count);
         }
     }
 }
 
-impl Home for Entry {
+impl Backing for Entry {
     fn is_anonymous(&self) -> bool {
         self.memory.as_ref().is_some_and(|memory| memory.slot().is_anonymous())
     }
@@ -420,11 +429,13 @@ impl Home for Entry {
         // The holder may have added registrations, or revoked ours.
         while slot.last().is_some_and(|last| !last.cached || !self.reusable) {
             if slot.pop().is_err() {
-                return mem::forget(slot);
+                // The device may still reach the bytes, so they are never used again.
+                mem::forget(slot);
+                return;
             }
         }
         match self.cache.upgrade().filter(|_| slot.last().is_some()) {
-            Some(cache) => cache.shelve(self.kind, slot),
+            Some(cache) => cache.put_idle(self.kind, slot),
             None => end(slot),
         }
     }
@@ -439,6 +450,7 @@ fn end(mut slot: Box<Slot>) {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        // The memory goes first, so that a waiter who is woken finds it free.
         self.memory = None;
         let Some(cache) = self.cache.upgrade() else { return };
         let mut state = cache.state();
@@ -449,19 +461,21 @@ impl Drop for Entry {
     }
 }
 
-impl Shelved {
+impl IdleRegion {
     fn into_slot(mut self) -> Box<Slot> {
-        self.unshelve().expect("only dropping takes the slot")
+        self.take_slot().expect("only dropping takes the slot")
     }
 
-    fn unshelve(&mut self) -> Option<Box<Slot>> {
+    fn take_slot(&mut self) -> Option<Box<Slot>> {
         self.slot.take().inspect(|slot| self.owner.count(Counter::InUse, slot.capacity))
     }
 }
 
-impl Drop for Shelved {
+impl Drop for IdleRegion {
     fn drop(&mut self) {
-        self.unshelve().into_iter().for_each(end);
+        if let Some(slot) = self.take_slot() {
+            end(slot);
+        }
     }
 }
 

@@ -1,4 +1,7 @@
 //! A pool's settings, and what a pool with them would cost.
+//!
+//! The estimate repeats the arithmetic of growing, and makes nothing. Only a fixed pool maps and
+//! registers while it is built.
 
 use std::{
     fs,
@@ -7,12 +10,12 @@ use std::{
 };
 
 use super::{
-    Class, Closer, Core, Holdings, Pool,
+    Class, CloseOnDrop, Core, Inventory, Pool,
+    arenas::{self, ArenaSource},
     classes::{Classes, DEFAULT_LARGEST, MOST_LARGEST},
-    rows,
+    free_list::ShardedFreeList,
+    shards,
     slab::Shape,
-    stock::Stock,
-    supply::{self, Supply},
 };
 use crate::{
     Buffer, ByteSize, Domain, Error, ErrorKind, Owner, Pages, Result, Usage,
@@ -27,14 +30,14 @@ const NODES: &str = "/sys/devices/system/node";
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolBuilder {
-    supply: Supply,
+    source: ArenaSource,
     largest: Option<usize>,
     ageing: Option<Duration>,
     /// Capacities and counts.
     fixed: Vec<(usize, usize)>,
 }
 
-fn invalid(why: impl std::fmt::Display) -> Error {
+fn cannot_make_pool(why: impl std::fmt::Display) -> Error {
     Error::invalid_input(format!("cannot make a pool: {why}"))
 }
 
@@ -42,22 +45,22 @@ impl PoolBuilder {
     pub(super) fn new(domain: &Domain) -> Self {
         let owner = domain.owner().clone();
         let domains = vec![domain.clone()];
-        let supply = Supply { owner, domains, pages: Pages::Base, node: None };
-        Self { supply, largest: None, ageing: None, fixed: Vec::new() }
+        let source = ArenaSource { owner, domains, pages: Pages::Base, node: None };
+        Self { source, largest: None, ageing: None, fixed: Vec::new() }
     }
 
-    /// Also registers its memory with `domain`, of the same device or another. The memory is charged
-    /// once, but each card pins it anew.
+    /// Also registers its memory with `domain`, of the same device or another. The memory is
+    /// charged once, but each card pins it anew.
     pub fn register(mut self, domain: &Domain) -> Self {
-        if self.supply.domains.iter().all(|known| known.id() != domain.id()) {
-            self.supply.domains.push(domain.clone());
+        if self.source.domains.iter().all(|known| known.id() != domain.id()) {
+            self.source.domains.push(domain.clone());
         }
         self
     }
 
     /// Who is charged for it; by default the owner of its first domain.
     pub fn owner(mut self, owner: &Owner) -> Self {
-        self.supply.owner = owner.clone();
+        self.source.owner = owner.clone();
         self
     }
 
@@ -65,26 +68,26 @@ impl PoolBuilder {
     /// page. Where [`Pages::Huge`] or [`Pages::Transparent`] would mean pages above 2 MiB, it uses
     /// base pages until it is as large as one of those; [`Pages::HugeOf`] is always obeyed.
     pub fn pages(mut self, pages: Pages) -> Self {
-        self.supply.pages = pages;
+        self.source.pages = pages;
         self
     }
 
     /// Takes its pages from this NUMA node, and from others only when that one is full.
     pub fn numa_node(mut self, node: u32) -> Self {
-        self.supply.node = Some(node);
+        self.source.node = Some(node);
         self
     }
 
-    /// The largest capacity that a class serves: 4 MiB by default, and 1 GiB at most. Larger buffers
-    /// are made the hard way. A class costs nothing until it is used.
+    /// The largest capacity that a class serves: 4 MiB by default, and 1 GiB at most. A larger
+    /// buffer is mapped and registered by itself. A class costs nothing until it is used.
     pub fn largest_class(mut self, capacity: usize) -> Self {
         self.largest = Some(capacity);
         self
     }
 
     /// How long memory stays after it was last needed; 10 s by default. It is freed by
-    /// [`Budget::maintain`](crate::Budget::maintain), which dates all demand from its previous call,
-    /// so call that several times a period.
+    /// [`Budget::maintain`](crate::Budget::maintain), which dates all demand from its previous
+    /// call, so call that several times a period.
     pub fn ageing(mut self, period: Duration) -> Self {
         self.ageing = Some(period);
         self
@@ -95,7 +98,7 @@ impl PoolBuilder {
     ///
     /// A fixed pool has only these classes, never grows and never gives memory back. A request goes
     /// to the smallest class that holds it, and fails with [`ErrorKind::OverBudget`] while that has
-    /// no idle buffer. One above every class still goes the hard way.
+    /// no idle buffer. One above every class is still mapped and registered by itself.
     pub fn fixed(mut self, capacity: usize, count: usize) -> Self {
         self.fixed.push((capacity, count));
         self
@@ -105,16 +108,21 @@ impl PoolBuilder {
         let fixed = || self.fixed.iter().map(|&(capacity, _)| capacity);
         let largest = fixed().max().or(self.largest).unwrap_or(DEFAULT_LARGEST);
         if largest > MOST_LARGEST {
-            let [asked, most] = [largest, MOST_LARGEST].map(ByteSize::from);
-            return Err(invalid(format_args!("a class of {asked} is above the most, {most}")));
+            let asked = ByteSize::from(largest);
+            let most = ByteSize::from(MOST_LARGEST);
+            return Err(cannot_make_pool(format_args!(
+                "a class of {asked} is above the most, {most}"
+            )));
         }
         if self.fixed.is_empty() {
             Ok(Classes::up_to(largest, page_size()))
         } else if self.largest.is_some() || self.ageing.is_some() {
-            Err(invalid("a fixed pool has only the classes that it is given, and does not age")
-                .with_help("leave out `largest_class` and `ageing`"))
+            Err(cannot_make_pool(
+                "a fixed pool has only the classes that it is given, and does not age",
+            )
+            .with_help("leave out `largest_class` and `ageing`"))
         } else if self.fixed.iter().any(|&(_, count)| count == 0) {
-            Err(invalid("a fixed class needs at least 1 buffer"))
+            Err(cannot_make_pool("a fixed class needs at least 1 buffer"))
         } else {
             Ok(Classes::of(fixed(), page_size()))
         }
@@ -132,15 +140,17 @@ impl PoolBuilder {
             let len = shapes.iter().try_fold(0usize, |sum, shape| sum.checked_add(shape.len))?;
             Some((shapes, len))
         };
-        shapes.and_then(with_len).ok_or_else(|| invalid("its buffers exceed the address space"))
+        shapes
+            .and_then(with_len)
+            .ok_or_else(|| cannot_make_pool("its buffers exceed the address space"))
     }
 
     fn check_node(&self) -> Result<()> {
-        match self.supply.node {
+        match self.source.node {
             Some(node @ 1..) if fs::metadata(format!("{NODES}/node{node}")).is_err() => {
                 let online = fs::read_to_string(format!("{NODES}/online"));
                 let online = online.as_deref().unwrap_or("0").trim();
-                Err(invalid(format_args!("there is no NUMA node {node}"))
+                Err(cannot_make_pool(format_args!("there is no NUMA node {node}"))
                     .with_kind(ErrorKind::NotFound)
                     .with_help(format!("this machine has: {online}")))
             }
@@ -152,36 +162,37 @@ impl PoolBuilder {
     pub fn build(self) -> Result<Pool> {
         let classes = self.classes()?;
         self.check_node()?;
-        for domain in &self.supply.domains {
-            domain.attach(&self.supply.owner)?;
+        for domain in &self.source.domains {
+            domain.attach(&self.source.owner)?;
         }
         let fixed = (!self.fixed.is_empty()).then(|| self.fixed_shapes(&classes)).transpose()?;
         let cost = records(&classes);
         let attempt = || format!("take {} for a pool's records", ByteSize::from(cost.other));
         let count = classes.sizes().len();
         let core = Arc::new(Core {
-            records: self.supply.owner.pay(cost, &attempt)?,
-            stock: Stock::new(rows(), count),
+            records: self.source.owner.pay(cost, &attempt)?,
+            free_lists: ShardedFreeList::new(shards(), count),
             classes,
             closed: false.into(),
-            supply: self.supply,
+            source: self.source,
             is_fixed: fixed.is_some(),
             ageing: self.ageing.unwrap_or(DEFAULT_AGEING),
-            holdings: Mutex::new(Holdings {
+            inventory: Mutex::new(Inventory {
                 classes: (0..count).map(|_| Class::default()).collect(),
                 arenas: Vec::new(),
                 generations: 0,
                 last_round: Instant::now(),
             }),
-            hard_way_out: 0.into(),
-            hard_way_out_bytes: 0.into(),
+            oversize_buffers: 0.into(),
+            oversize_bytes: 0.into(),
             out_after_closing: 0.into(),
         });
-        let pool = Pool { _closer: Arc::new(Closer(core.clone())), core };
+        let pool = Pool { _close_on_drop: Arc::new(CloseOnDrop(core.clone())), core };
         if let Some((shapes, len)) = fixed {
             let headers = shapes.iter().map(|shape| shape.headers()).fold(0, usize::saturating_add);
-            let judge = |error| pool.core.judge(error, len, headers).context("cannot fill a pool");
-            pool.core.fill(&shapes, len).map_err(judge)?;
+            let escalate =
+                |error| pool.core.escalate(error, len, headers).context("cannot fill a pool");
+            pool.core.fill(&shapes, len).map_err(escalate)?;
         }
         let holder = Arc::downgrade(&pool.core);
         pool.owner().hold_idle(holder);
@@ -200,10 +211,10 @@ impl PoolBuilder {
     /// ```
     pub fn estimate(&self, buffers: &[(usize, usize)]) -> Result<Usage> {
         let classes = self.classes()?;
-        let pages = self.supply.pages;
-        let system = System::read(self.supply.pages);
+        let pages = self.source.pages;
+        let system = System::read(self.source.pages);
         let arena =
-            |mapped, len| Ok(self.supply.cost(supply::layout(&system, pages, mapped, len)?));
+            |mapped, len| Ok(self.source.cost(arenas::layout(&system, pages, mapped, len)?));
         let headers = |shape: Shape| Cost { other: shape.headers(), ..Cost::default() };
         let mut total = records(&classes);
         let mut add = |cost: Cost, times: usize| {
@@ -225,7 +236,7 @@ impl PoolBuilder {
                 counts[class] = counts[class].saturating_add(count);
                 classes.sizes()[class]
             } else {
-                let shape = Core::hard_way_shape(capacity)?;
+                let shape = Core::oversize_shape(capacity)?;
                 let cost: Result<Cost> = arena(0, shape.len);
                 let cost = cost?;
                 add(cost, count);
@@ -243,7 +254,9 @@ impl PoolBuilder {
         if !self.fixed.is_empty() {
             let (shapes, len) = self.fixed_shapes(&classes)?;
             add(arena(0, len)?, 1);
-            shapes.into_iter().for_each(|shape| add(headers(shape), 1));
+            for shape in shapes {
+                add(headers(shape), 1);
+            }
             return Ok(Usage::of(total, in_use));
         }
         // What each arena has left, and their size together.
@@ -256,7 +269,7 @@ impl PoolBuilder {
             let mut next = 0;
             while slabs > 0 {
                 if next == left.len() {
-                    let cost = arena(mapped, supply::step(mapped, shape.len, usize::MAX))?;
+                    let cost = arena(mapped, arenas::step(mapped, shape.len, usize::MAX))?;
                     add(cost, 1);
                     mapped += cost.mapped;
                     left.push(cost.mapped);
@@ -278,7 +291,8 @@ const MOST_ESTIMATED: usize =
 /// What an empty pool takes from the heap.
 fn records(classes: &Classes) -> Cost {
     let count = classes.sizes().len();
-    let other =
-        size_of::<Core>() + count * size_of::<Class>() + Stock::<Buffer>::bytes(rows(), count);
+    let other = size_of::<Core>()
+        + count * size_of::<Class>()
+        + ShardedFreeList::<Buffer>::bytes(shards(), count);
     Cost { other, ..Cost::default() }
 }

@@ -1,5 +1,7 @@
 //! The sizes of slots: multiples of 64 bytes up to 256, then four to each doubling. From a page up,
 //! only whole pages are classes, which keeps every such slot aligned.
+//!
+//! This is arithmetic alone. Finding a class is on the hot path, and is one lookup in a table.
 
 /// The largest class unless another is chosen.
 pub(super) const DEFAULT_LARGEST: usize = 4 << 20;
@@ -11,6 +13,7 @@ pub(super) const MOST_LARGEST: usize = 1 << 30;
 #[inline]
 fn step(len: usize) -> u8 {
     let last = len.saturating_sub(1);
+    // The highest bit picks the doubling, and the two bits below it pick the quarter.
     let doubling = (last | 256).ilog2();
     ((doubling as usize - 8) * 4 + (last >> (doubling - 2))) as u8
 }

@@ -1,17 +1,19 @@
 //! Registered buffers of any size, taken and returned with no system call.
 //!
-//! A pool maps and registers arenas ([`supply`]), cuts them into [`slab`]s of one of its
-//! [`classes`] each, and keeps their idle buffers in a [`stock`]. Only the stock is on the hot path.
+//! A pool maps and registers arenas ([`arenas`]), cuts them into [`slab`]s of one of its size
+//! [`classes`] each, and keeps their idle buffers in sharded free lists ([`free_list`]). Only those
+//! lists are on the hot path. [`grow`] and [`shrink`] take the pool's lock, charge the budget and
+//! call the device.
 
+mod arenas;
 mod builder;
 mod classes;
-mod front;
+mod free_list;
 mod grow;
+mod one_slot;
 mod shrink;
 mod slab;
 mod stats;
-mod stock;
-mod supply;
 
 use std::{
     cell::Cell,
@@ -26,17 +28,17 @@ use std::{
 
 use pinwise_base::sync::lock;
 
+use self::{
+    arenas::ArenaSource,
+    classes::Classes,
+    free_list::{ShardedFreeList, Tier},
+};
 pub use self::{
     builder::PoolBuilder,
     stats::{ClassStats, PoolStats},
 };
-use self::{
-    classes::Classes,
-    stock::{Stock, Tier},
-    supply::Supply,
-};
 pub(super) use self::{
-    front::{Front, Word},
+    one_slot::{OneSlotCache, ThinPointer},
     slab::Slab,
 };
 use super::{Arena, Buffer, page_size, sync};
@@ -45,7 +47,7 @@ use crate::{
     budget::attempt::{self, Item},
 };
 
-/// Registered buffers in size classes, which share a few arenas and grow on demand.
+/// Registered buffers in size classes, which share a few MRs and grow on demand.
 ///
 /// Once the pool is warm, taking a buffer and dropping it make no system call, allocate nothing and
 /// wait for no other thread, whichever threads do it. Idle memory goes back when the
@@ -69,25 +71,28 @@ use crate::{
 ///
 /// # Keeping buffers, as a cache does
 ///
-/// The budget frees only idle memory: evicting is the program's job. Give what you keep a pool and a
-/// [capped](crate::OwnerBuilder::cap) owner of its own, or it leaves no room for the next connection.
-/// Then evict until a take succeeds. One eviction may not do, as a [`Frozen`](crate::Frozen) comes
-/// back only once the requests that send it have completed. A take that fails has first searched the
-/// pool for idle memory: where misses must be fast, [thaw](crate::Frozen::thaw) the evicted block and
-/// fill it again.
+/// The budget frees only idle memory: evicting is the program's job. Give what you keep a pool and
+/// a [capped](crate::OwnerBuilder::cap) owner of its own, or it leaves no room for the next
+/// connection. Then evict until a take succeeds. One eviction may not do, as a
+/// [`Frozen`](crate::Frozen) comes back only once the requests that send it have completed. A take
+/// that fails has first searched the pool for idle memory: where misses must be fast,
+/// [thaw](crate::Frozen::thaw) the evicted block and fill it again.
 ///
 /// ```
 /// use pinwise::{Budget, Device, ErrorKind, Pool};
 ///
 /// # fn main() -> pinwise::Result<()> {
-/// let (device, budget) = (Device::open("soft")?, Budget::new(2 << 20));
+/// let device = Device::open("soft")?;
+/// let budget = Budget::new(2 << 20);
 /// let blocks = budget.owner_builder("blocks").cap(1 << 20).build()?;
 /// let pool = Pool::builder(device.domain()).owner(&blocks).build()?;
 /// let mut kept = std::collections::VecDeque::new();
 /// for _ in 0..1000 {
 ///     let block = loop {
 ///         match pool.take_zeroed(4096) {
-///             Err(full) if full.kind() == ErrorKind::OverBudget => drop(kept.pop_front().ok_or(full)?),
+///             Err(full) if full.kind() == ErrorKind::OverBudget => {
+///                 kept.pop_front().ok_or(full)?;
+///             }
 ///             taken => break taken?,
 ///         }
 ///     };
@@ -96,16 +101,17 @@ use crate::{
 /// assert!((200..256).contains(&kept.len()));
 /// # Ok(()) }
 /// ```
+#[doc(alias("mempool", "buffer pool"))]
 #[derive(Clone)]
 pub struct Pool {
     core: Arc<Core>,
-    _closer: Arc<Closer>,
+    _close_on_drop: Arc<CloseOnDrop>,
 }
 
 /// The core's idle buffers keep it alive, so the last handle has to clear them out.
-struct Closer(Arc<Core>);
+struct CloseOnDrop(Arc<Core>);
 
-impl Drop for Closer {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.close();
     }
@@ -113,26 +119,29 @@ impl Drop for Closer {
 
 /// What the handles and the slabs share.
 struct Core {
-    stock: Stock<Buffer>,
+    free_lists: ShardedFreeList<Buffer>,
     classes: Classes,
+    /// The last handle has been dropped.
     closed: AtomicBool,
-    supply: Supply,
+    source: ArenaSource,
     is_fixed: bool,
     ageing: Duration,
-    /// Guards growing and shrinking, and is held while idle buffers are off the shelves. The budget
-    /// takes it to free idle memory, so nothing is charged or made under it.
-    holdings: Mutex<Holdings>,
-    hard_way_out: AtomicUsize,
-    hard_way_out_bytes: AtomicUsize,
+    /// Guards growing and shrinking, and is held while idle buffers are withdrawn from the free
+    /// lists. The budget takes it to free idle memory, so nothing is charged or made under it.
+    inventory: Mutex<Inventory>,
+    /// How many oversize buffers are in use.
+    oversize_buffers: AtomicUsize,
+    oversize_bytes: AtomicUsize,
     /// The bytes of buffers that have outlived the handles.
     out_after_closing: AtomicUsize,
     records: Charge,
 }
 
-struct Holdings {
+struct Inventory {
     classes: Vec<Class>,
     /// Oldest first, each with its generation.
     arenas: Vec<(u64, Arena)>,
+    /// How many arenas were ever added.
     generations: u64,
     /// When the last round of ageing was.
     last_round: Instant,
@@ -141,21 +150,21 @@ struct Holdings {
 #[derive(Default)]
 struct Class {
     /// By rank.
-    slabs: Vec<Held>,
+    slabs: Vec<SlabEntry>,
     slots: usize,
     /// This many of the oldest arenas are known to have no room for one of its slabs.
     full_arenas: usize,
 }
 
-struct Held {
+struct SlabEntry {
     slab: Arc<Slab>,
     /// The start of the last round in which demand reached it.
     needed: Instant,
 }
 
 impl Core {
-    fn holdings(&self) -> MutexGuard<'_, Holdings> {
-        lock(&self.holdings)
+    fn inventory(&self) -> MutexGuard<'_, Inventory> {
+        lock(&self.inventory)
     }
 
     /// One of its buffers, as a waiter's attempt records it.
@@ -164,26 +173,28 @@ impl Core {
     }
 }
 
-/// How many rows a stock has: one a core, and some more if there are few or this thread is pinned.
-fn rows() -> usize {
+/// How many shards a pool has: one for each core. There are at least 8, since a thread that is
+/// pinned to one core sees only that core.
+fn shards() -> usize {
     static CORES: LazyLock<usize> =
         LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
-    CORES.next_power_of_two().clamp(8, stock::MOST_ROWS)
+    CORES.next_power_of_two().clamp(8, free_list::MOST_SHARDS)
 }
 
 thread_local! {
-    /// This thread's row in every stock, or one that no stock has until it first needs one.
-    static ROW: Cell<usize> = const { Cell::new(stock::MOST_ROWS) };
+    /// This thread's shard in every pool. It starts out of range, so that the bounds check of the
+    /// fast path also sends a thread's first take to the slow path, which picks a shard.
+    static SHARD: Cell<usize> = const { Cell::new(free_list::MOST_SHARDS) };
 }
 
-/// Threads take the rows in turn.
+/// This thread's shard. Threads are given the shards in turn.
 #[inline]
-fn home_row() -> usize {
+fn thread_shard() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
-    if ROW.get() == stock::MOST_ROWS {
-        ROW.set(THREADS.fetch_add(1, Ordering::Relaxed) % rows());
+    if SHARD.get() == free_list::MOST_SHARDS {
+        SHARD.set(THREADS.fetch_add(1, Ordering::Relaxed) % shards());
     }
-    ROW.get()
+    SHARD.get()
 }
 
 impl Pool {
@@ -192,7 +203,7 @@ impl Pool {
         Self::builder(domain).build()
     }
 
-    /// Starts on a pool that registers with `domain`.
+    /// A builder for a pool that registers with `domain`.
     pub fn builder(domain: &Domain) -> PoolBuilder {
         PoolBuilder::new(domain)
     }
@@ -207,39 +218,40 @@ impl Pool {
         }
     }
 
-    /// An empty buffer with at least this capacity: its whole [slot](Self::slot_size). One of a page
-    /// or more starts on a page, as `O_DIRECT` needs. Dropping it returns it.
+    /// An empty buffer with at least this capacity: its whole [slot](Self::slot_size). One of a
+    /// page or more starts on a page, as `O_DIRECT` needs. Dropping it returns it.
     ///
-    /// It fails with [`ErrorKind::OverBudget`] if there is no room for it at present. A capacity above
-    /// the largest class is mapped and registered for this one buffer, "the hard way", and
+    /// It fails with [`ErrorKind::OverBudget`] if there is no room for it at present. A capacity
+    /// above the largest class is mapped and registered for this one buffer, and is
     /// [counted](crate::Counters::hard_way_calls).
     #[inline]
     pub fn take(&self, capacity: usize) -> Result<Buffer> {
-        let front = self.core.stock.front(ROW.get(), self.core.classes.index(capacity));
-        match front.and_then(Front::take) {
+        let one_slot =
+            self.core.free_lists.one_slot(SHARD.get(), self.core.classes.index(capacity));
+        match one_slot.and_then(OneSlotCache::take) {
             Some(buffer) => Ok(buffer),
-            None => self.take_from_shelves(capacity),
+            None => self.take_from_lists(capacity),
         }
     }
 
     #[inline(never)]
-    fn take_from_shelves(&self, capacity: usize) -> Result<Buffer> {
+    fn take_from_lists(&self, capacity: usize) -> Result<Buffer> {
         let core = &self.core;
-        let row = home_row();
+        let shard = thread_shard();
         let Some(class) = core.classes.find(capacity) else {
-            return core.take_the_hard_way(capacity);
+            return core.take_oversize(capacity);
         };
-        let mut buffer = match core.stock.take_near(row, class) {
+        let mut buffer = match core.free_lists.take_near(shard, class) {
             Some(buffer) => buffer,
             None => core.take_slowly(class)?,
         };
         if attempt::is_running() {
-            attempt::taken(&core.supply.owner, core.item(buffer.capacity()));
+            attempt::taken(&core.source.owner, core.item(buffer.capacity()));
         }
-        // Or short-lived buffers could keep an arena that is all but empty.
+        // Short-lived buffers would otherwise keep an arena alive that is all but empty.
         self.relocate(&mut buffer);
         // SAFETY: it is this pool's, of that class, and was idle.
-        unsafe { buffer.slot_mut().set_front(core.stock.front(row, class)) };
+        unsafe { buffer.slot_mut().set_one_slot(core.free_lists.one_slot(shard, class)) };
         Ok(buffer)
     }
 
@@ -273,12 +285,12 @@ impl Pool {
         }
     }
 
-    /// Moves a buffer's bytes in use to an older arena, if ageing wants to free the one that it is in,
-    /// and says whether it did. Call it now and then for a buffer that is used over and over: one that
-    /// was taken in a burst would else keep its whole arena registered.
+    /// Moves a buffer's bytes in use to an older arena, if ageing wants to free the one that it is
+    /// in, and says whether it did. Call it now and then for a buffer that is used over and over:
+    /// one that was taken in a burst would else keep its whole arena registered.
     ///
-    /// It maps and registers nothing, and costs a few loads unless it tries. A buffer that is not this
-    /// pool's, or has registrations of its own, stays where it is.
+    /// It maps and registers nothing, and costs a few loads unless it tries. A buffer that is not
+    /// this pool's, or has registrations of its own, stays where it is.
     #[inline]
     pub fn relocate(&self, buffer: &mut Buffer) -> bool {
         let is_leaving = |slab: &Slab| slab.leaving.load(Ordering::Relaxed);
@@ -303,13 +315,13 @@ impl Pool {
 
     /// Who is charged for it.
     pub fn owner(&self) -> &Owner {
-        &self.core.supply.owner
+        &self.core.source.owner
     }
 
     /// How many more bytes it could map and register now, within its owner's budget and the
     /// locked-memory limit. Idle buffers, its own among them, come on top of that.
     pub fn available(&self) -> usize {
-        self.core.supply.room()
+        self.core.source.room()
     }
 
     /// How long it [keeps idle memory](PoolBuilder::ageing).
@@ -319,7 +331,7 @@ impl Pool {
 
     /// What it holds, by class.
     pub fn stats(&self) -> PoolStats {
-        self.core.stats(&self.core.holdings())
+        self.core.stats(&self.core.inventory())
     }
 
     /// Fails if any buffer is still out, naming how many of each size. Call it at shutdown to find
@@ -330,8 +342,8 @@ impl Pool {
         let mut out: Vec<_> = out
             .map(|class| format!("{} of {}", class.in_use, ByteSize::from(class.size)))
             .collect();
-        if stats.hard_way_buffers > 0 {
-            out.push(format!("{} made the hard way", stats.hard_way_buffers));
+        if stats.oversize_buffers > 0 {
+            out.push(format!("{} above every class", stats.oversize_buffers));
         }
         if out.is_empty() {
             return Ok(());

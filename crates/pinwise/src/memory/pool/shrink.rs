@@ -4,6 +4,8 @@
 //! of them. So each round of ageing keeps only as many slabs active as the last round needed, those
 //! of the oldest arenas, and makes the rest spare. Spare buffers are taken last, so the load moves
 //! back to the old arenas, and the new ones are empty by the time that they are due.
+//!
+//! It reads the clock and holds the pool's lock, but frees memory only after releasing that.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,26 +14,28 @@ use std::{
     time::Instant,
 };
 
-use super::{Core, Held, Holdings, slab::Slab, stock::Tier};
-use crate::{Buffer, budget::Idle};
+use super::{Core, Inventory, SlabEntry, free_list::Tier, slab::Slab};
+use crate::{Buffer, budget::IdleMemory};
 
 const BOTH: &[Tier] = &[Tier::Active, Tier::Spare];
 
 /// Slabs that have left the pool, with all of their buffers. Dropping it gives their room back to
 /// the arenas and wakes waiters, so that is done with no lock held.
 #[derive(Default)]
-struct Scrap {
+struct RemovedSlabs {
     buffers: Vec<Buffer>,
-    slabs: Vec<Held>,
+    slabs: Vec<SlabEntry>,
 }
 
-impl Drop for Scrap {
+impl Drop for RemovedSlabs {
     fn drop(&mut self) {
-        self.buffers.drain(..).for_each(Buffer::destroy);
+        for buffer in self.buffers.drain(..) {
+            buffer.destroy();
+        }
     }
 }
 
-/// Idle buffers of one class, off the shelves and in the order of their slabs' ranks.
+/// Idle buffers of one class, out of the free lists and in the order of their slabs' ranks.
 struct Withdrawn {
     class: usize,
     buffers: Vec<Buffer>,
@@ -49,53 +53,55 @@ impl Withdrawn {
 
 impl Core {
     fn withdraw(&self, class: usize, tiers: &[Tier]) -> Withdrawn {
-        let mut buffers = self.stock.withdraw(class, tiers);
+        let mut buffers = self.free_lists.withdraw(class, tiers);
         buffers.sort_by_cached_key(|buffer| (Slab::of(buffer).generation, buffer.as_ptr()));
         Withdrawn { class, buffers }
     }
 
-    /// Scraps the wholly idle slabs that are `unwanted`, and shelves the other buffers again.
-    fn sift(
+    /// Moves the wholly idle slabs that are `unwanted` to `removed`, and puts the other buffers
+    /// back.
+    fn remove_idle_slabs(
         &self,
-        holdings: &mut Holdings,
+        inventory: &mut Inventory,
         idle: Withdrawn,
-        scrap: &mut Scrap,
-        unwanted: impl Fn(&Held) -> bool,
+        removed: &mut RemovedSlabs,
+        unwanted: impl Fn(&SlabEntry) -> bool,
     ) {
         if idle.buffers.is_empty() {
             return;
         }
-        let class = &mut holdings.classes[idle.class];
+        let class = &mut inventory.classes[idle.class];
         let whole: Vec<_> = idle.whole_slabs().map(Slab::rank).collect();
-        let goes =
-            |held: &mut Held| unwanted(held) && whole.binary_search(&held.slab.rank()).is_ok();
+        let goes = |entry: &mut SlabEntry| {
+            unwanted(entry) && whole.binary_search(&entry.slab.rank()).is_ok()
+        };
         let mut gone = Vec::new();
-        for held in class.slabs.extract_if(.., goes) {
-            class.slots -= held.slab.shape.slots;
-            gone.push(held.slab.rank());
-            scrap.slabs.push(held);
+        for entry in class.slabs.extract_if(.., goes) {
+            class.slots -= entry.slab.shape.slots;
+            gone.push(entry.slab.rank());
+            removed.slabs.push(entry);
         }
         let is_gone = |buffer: &Buffer| gone.binary_search(&Slab::of(buffer).rank()).is_ok();
-        let (scrapped, kept): (Vec<_>, Vec<_>) = idle.buffers.into_iter().partition(is_gone);
-        scrap.buffers.extend(scrapped);
-        self.restock(idle.class, kept.into_iter());
+        let (freed, kept): (Vec<_>, Vec<_>) = idle.buffers.into_iter().partition(is_gone);
+        removed.buffers.extend(freed);
+        self.put_idle(idle.class, kept.into_iter());
     }
 
-    fn dispose(&self, scrap: Scrap) {
-        if !scrap.slabs.is_empty() {
-            drop(scrap);
-            self.holdings().forget_full_arenas();
-            self.supply.owner.budget().wake();
+    fn dispose(&self, removed: RemovedSlabs) {
+        if !removed.slabs.is_empty() {
+            drop(removed);
+            self.inventory().forget_full_arenas();
+            self.source.owner.budget().wake();
         }
     }
 
     /// Frees the slabs of the newest wholly idle arenas that add up to `wanted` bytes, or if there
     /// are too few of those, every idle slab.
     pub(super) fn free_idle_slabs(&self, wanted: usize) {
-        let mut scrap = Scrap::default();
-        let mut holdings = self.holdings();
+        let mut removed = RemovedSlabs::default();
+        let mut inventory = self.inventory();
         // A full cache comes here on every miss, and has nothing idle.
-        let used = holdings.classes.iter().enumerate().filter(|(_, class)| class.slots > 0);
+        let used = inventory.classes.iter().enumerate().filter(|(_, class)| class.slots > 0);
         let idle: Vec<_> = used.map(|(class, _)| self.withdraw(class, BOTH)).collect();
         if idle.iter().all(|idle| idle.buffers.is_empty()) {
             return;
@@ -106,82 +112,103 @@ impl Core {
         }
         let mut chosen = HashSet::new();
         let mut found = 0;
-        for (generation, arena) in holdings.arenas.iter().rev() {
+        for (generation, arena) in inventory.arenas.iter().rev() {
             if found < wanted && arena.handed_out() == *idle_bytes.get(generation).unwrap_or(&0) {
                 chosen.insert(*generation);
                 found += arena.mapped();
             }
         }
         for idle in idle {
-            let unwanted = |held: &Held| found < wanted || chosen.contains(&held.slab.generation);
-            self.sift(&mut holdings, idle, &mut scrap, unwanted);
+            let unwanted =
+                |entry: &SlabEntry| found < wanted || chosen.contains(&entry.slab.generation);
+            self.remove_idle_slabs(&mut inventory, idle, &mut removed, unwanted);
         }
-        drop(holdings);
-        self.dispose(scrap);
+        drop(inventory);
+        self.dispose(removed);
     }
 
     fn free_empty_arenas(&self) {
-        let mut holdings = self.holdings();
-        let empty: Vec<_> = holdings.arenas.extract_if(.., |(_, a)| a.handed_out() == 0).collect();
+        let mut inventory = self.inventory();
+        let empty: Vec<_> = inventory.arenas.extract_if(.., |(_, a)| a.handed_out() == 0).collect();
         if !empty.is_empty() {
-            holdings.forget_full_arenas();
+            inventory.forget_full_arenas();
         }
-        drop(holdings);
+        drop(inventory);
     }
 
     /// One round of ageing for a class. Demand is dated from the round before, `since`.
-    fn age(&self, holdings: &mut Holdings, class: usize, since: Instant, scrap: &mut Scrap) {
-        let now = holdings.last_round;
-        let is_due = |held: &Held| now.duration_since(held.needed) >= self.ageing;
-        let is_active = |held: &&Held| held.slab.tier() == Tier::Active;
-        let slabs = &mut holdings.classes[class].slabs;
-        let Some(each) = slabs.first().map(|held| held.slab.shape.slots) else { return };
+    fn age(
+        &self,
+        inventory: &mut Inventory,
+        class: usize,
+        since: Instant,
+        removed: &mut RemovedSlabs,
+    ) {
+        let now = inventory.last_round;
+        let is_due = |entry: &SlabEntry| now.duration_since(entry.needed) >= self.ageing;
+        let is_active = |entry: &&SlabEntry| entry.slab.tier() == Tier::Active;
+        let slabs = &mut inventory.classes[class].slabs;
+        let Some(each) = slabs.first().map(|entry| entry.slab.shape.slots) else { return };
         let active = slabs.iter().filter(is_active).count();
-        // A take makes a spare slab active again, but leaves its other buffers among the spare ones.
-        let left_behind = self.stock.spare(class).saturating_sub((slabs.len() - active) * each);
-        let unused = self.stock.untouched(class) + left_behind;
+        // A take makes a spare slab active again, but leaves its other buffers among the spare
+        // ones.
+        let left_behind =
+            self.free_lists.spare(class).saturating_sub((slabs.len() - active) * each);
+        let unused = self.free_lists.untouched(class) + left_behind;
         let needed = (active * each).saturating_sub(unused).div_ceil(each);
         let (kept, rest) = slabs.split_at_mut(needed);
-        kept.iter_mut().for_each(|held| held.needed = since);
-        // Sorting the active buffers sends takers the slow way, so small changes of load are left be.
+        for entry in kept.iter_mut() {
+            entry.needed = since;
+        }
+        // Sorting the active buffers sends takers the slow way, so small changes of load are left
+        // be.
         let regroup = active > 2 * needed || rest.iter().filter(is_active).any(is_due);
         if regroup {
-            kept.iter().for_each(|held| held.slab.set_tier(Tier::Active));
-            rest.iter().for_each(|held| held.slab.set_tier(Tier::Spare));
+            for entry in kept.iter() {
+                entry.slab.set_tier(Tier::Active);
+            }
+            for entry in rest.iter() {
+                entry.slab.set_tier(Tier::Spare);
+            }
         }
-        let tiers = match (regroup || kept.iter().any(is_due), rest.iter().any(is_due)) {
-            (true, _) => BOTH,
-            (false, true) => &[Tier::Spare],
-            (false, false) => return,
+        let tiers = if regroup || kept.iter().any(is_due) {
+            BOTH
+        } else if rest.iter().any(is_due) {
+            &[Tier::Spare]
+        } else {
+            return;
         };
-        self.sift(holdings, self.withdraw(class, tiers), scrap, is_due);
+        self.remove_idle_slabs(inventory, self.withdraw(class, tiers), removed, is_due);
         if tiers == BOTH {
-            // Or the withdrawal would count as demand in the next round.
-            self.stock.untouched(class);
+            // Resets the low-water mark. The withdrawal would otherwise count as demand in the next
+            // round.
+            self.free_lists.untouched(class);
         }
     }
 
     /// Frees what is idle. From now on, a buffer that comes back is destroyed.
     pub(super) fn close(&self) {
-        let mut scrap = Scrap::default();
-        let mut holdings = self.holdings();
+        let mut removed = RemovedSlabs::default();
+        let mut inventory = self.inventory();
         self.closed.store(true, Relaxed);
-        for (index, class) in holdings.classes.iter_mut().enumerate() {
-            let idle = self.stock.withdraw(index, BOTH);
+        for (index, class) in inventory.classes.iter_mut().enumerate() {
+            let idle = self.free_lists.withdraw(index, BOTH);
             let out = (mem::take(&mut class.slots) - idle.len()) * self.classes.sizes()[index];
             self.out_after_closing.fetch_add(out, Relaxed);
-            scrap.buffers.extend(idle);
-            scrap.slabs.append(&mut class.slabs);
+            removed.buffers.extend(idle);
+            removed.slabs.append(&mut class.slabs);
         }
-        let _arenas = mem::take(&mut holdings.arenas);
-        drop(holdings);
+        // The arenas and slabs are freed on return, after the lock.
+        let _arenas = mem::take(&mut inventory.arenas);
+        drop(inventory);
     }
 }
 
-impl Holdings {
-    /// Asks for buffers to be moved out of spare slabs, and out of arenas that are mostly empty if an
-    /// older one has room.
-    fn mark_leavers(&self) {
+impl Inventory {
+    /// Asks for buffers to be moved out of spare slabs, and out of arenas that are mostly empty if
+    /// an older one has room.
+    fn mark_for_relocation(&self) {
+        // The generations of the sparse arenas, and for each the most room in any older arena.
         let mut sparse = Vec::new();
         let mut room = Vec::new();
         let mut most_room = 0;
@@ -193,7 +220,7 @@ impl Holdings {
             }
             most_room = most_room.max(free);
         }
-        for Held { slab, .. } in self.classes.iter().flat_map(|class| &class.slabs) {
+        for SlabEntry { slab, .. } in self.classes.iter().flat_map(|class| &class.slabs) {
             let fits_older =
                 sparse.binary_search(&slab.generation).is_ok_and(|at| room[at] >= slab.shape.len);
             slab.leaving.store(slab.is_spare() || fits_older, Relaxed);
@@ -201,11 +228,13 @@ impl Holdings {
     }
 
     fn forget_full_arenas(&mut self) {
-        self.classes.iter_mut().for_each(|class| class.full_arenas = 0);
+        for class in &mut self.classes {
+            class.full_arenas = 0;
+        }
     }
 }
 
-impl Idle for Core {
+impl IdleMemory for Core {
     fn release(&self, wanted: usize) {
         if !self.is_fixed {
             self.free_idle_slabs(wanted);
@@ -217,20 +246,20 @@ impl Idle for Core {
         if self.is_fixed {
             return;
         }
-        let mut scrap = Scrap::default();
-        let mut holdings = self.holdings();
-        let since = mem::replace(&mut holdings.last_round, Instant::now());
-        for class in 0..holdings.classes.len() {
-            self.age(&mut holdings, class, since, &mut scrap);
+        let mut removed = RemovedSlabs::default();
+        let mut inventory = self.inventory();
+        let since = mem::replace(&mut inventory.last_round, Instant::now());
+        for class in 0..inventory.classes.len() {
+            self.age(&mut inventory, class, since, &mut removed);
         }
-        drop(holdings);
-        self.dispose(scrap);
+        drop(inventory);
+        self.dispose(removed);
         self.free_empty_arenas();
-        self.holdings().mark_leavers();
+        self.inventory().mark_for_relocation();
     }
 
     fn in_use(&self) -> usize {
-        let holdings = self.holdings();
-        self.stats(&holdings).bytes_in_use() + self.out_after_closing.load(Relaxed)
+        let inventory = self.inventory();
+        self.stats(&inventory).bytes_in_use() + self.out_after_closing.load(Relaxed)
     }
 }

@@ -1,4 +1,7 @@
 //! A run of an arena's pages that is cut into slots of one class, and how those slots come back.
+//!
+//! Returning a buffer is on the hot path. It touches no reference count, which is what its `unsafe`
+//! code is for.
 
 use std::{
     ptr::NonNull,
@@ -9,8 +12,9 @@ use std::{
 };
 
 use super::{
-    Core, home_row,
-    stock::{Link, Tier},
+    Core,
+    free_list::{Linked, Tier},
+    thread_shard,
 };
 use crate::{
     Arena, Buffer, Charge,
@@ -18,7 +22,7 @@ use crate::{
     memory::{
         arena::Piece,
         registration::Registration,
-        slot::{Home, Slot, SlotRef},
+        slot::{Backing, Slot, SlotRef},
     },
 };
 
@@ -50,9 +54,16 @@ impl Shape {
 
     /// What the records of the slab and its slots take from the heap.
     pub(super) fn headers(self) -> usize {
-        let slab = size_of::<Slab>() + size_of::<super::Held>() + 2 * OVERHEAD;
+        let slab = size_of::<Slab>() + size_of::<super::SlabEntry>() + 2 * OVERHEAD;
         self.slots.saturating_mul(size_of::<Slot>() + OVERHEAD).saturating_add(slab)
     }
+}
+
+/// Room for a slab.
+pub(super) struct Placement {
+    /// The number of the arena that it was cut from.
+    pub(super) generation: u64,
+    pub(super) piece: Piece,
 }
 
 /// Its pages go back to the arena when the last of its slots is destroyed.
@@ -61,7 +72,7 @@ pub(in crate::memory) struct Slab {
     spare: AtomicBool,
     /// The last round of ageing would like its buffers moved, and no attempt has failed since.
     pub(super) leaving: AtomicBool,
-    /// `None` for the one slot of a buffer that was made the hard way.
+    /// `None` for the one slot of an oversize buffer.
     class: Option<u8>,
     pub(super) shape: Shape,
     /// The number of its arena, counting up as the pool grows.
@@ -76,13 +87,13 @@ impl Slab {
         core: &Arc<Core>,
         class: Option<usize>,
         shape: Shape,
-        (generation, piece): (u64, Piece),
+        Placement { generation, piece }: Placement,
         headers: Charge,
     ) -> (Arc<Self>, Vec<Buffer>) {
         assert!(shape.size * shape.slots <= piece.len());
         if class.is_none() {
-            core.hard_way_out.fetch_add(1, Relaxed);
-            core.hard_way_out_bytes.fetch_add(shape.len, Relaxed);
+            core.oversize_buffers.fetch_add(1, Relaxed);
+            core.oversize_bytes.fetch_add(shape.len, Relaxed);
         }
         let slab = Arc::new(Self {
             spare: AtomicBool::new(false),
@@ -95,8 +106,8 @@ impl Slab {
             core: core.clone(),
         });
         let slot = |index: usize| {
-            // SAFETY: the slots lie apart within the piece, which the slab keeps for them alone. The
-            // arena's registrations cover it and grant peers nothing.
+            // SAFETY: the slots lie apart within the piece, which the slab keeps for them alone.
+            // The arena's registrations cover it and grant peers nothing.
             unsafe {
                 let start = slab.piece.start().add(index * shape.size);
                 let slot = SlotRef::pooled(start, shape.size, slab.piece.is_fresh(), slab.clone());
@@ -142,30 +153,32 @@ impl Slab {
         self.class.filter(|_| Arc::ptr_eq(&self.core, core)).map(usize::from)
     }
 
-    /// Shelves one of a slab's buffers, which has been emptied, with no count of any `Arc` touched.
+    /// Puts an emptied buffer in a free list, with no count of any `Arc` touched.
     #[inline]
     pub(in crate::memory) fn take_back(buffer: Buffer) {
-        // SAFETY: the buffer keeps its slab, and so the pool's core, alive. Once it is on a shelf
-        // another thread could destroy it, but only after claiming that shelf, and nothing of either
-        // is used here after the claim is dropped.
+        // SAFETY: the buffer keeps its slab, and so the pool's core, alive. Once it is in a free
+        // list another thread could destroy it, but only after locking that list. Neither the slab
+        // nor the core is used here after that lock is released.
         let slab = unsafe { NonNull::from(Self::of(&buffer)).as_ref() };
         let Some(class) = slab.class else { return buffer.destroy() };
         let core = &*slab.core;
-        let mut shelf = core.stock.claim_near(home_row(), class.into());
+        let mut list = core.free_lists.lock_near(thread_shard(), class.into());
         // Whoever closes the pool, makes a slab spare or is about to wait says so first, and then
-        // claims and bars every shelf. So either we see that here, or they find this buffer.
+        // locks every list and bars its cache. So either we see that here, or they find this
+        // buffer.
         if core.closed.load(Relaxed) {
-            drop(shelf);
+            drop(list);
             return Self::retire(buffer);
         }
-        let owner = &core.supply.owner;
+        let owner = &core.source.owner;
+        // The owner is cloned, since waking comes after the lock, when the core may be gone.
         let waiting =
             owner.budget().has_waiters().then(|| (owner.clone(), core.item(slab.shape.size)));
         if waiting.is_none() {
-            shelf.open_front();
+            list.open_one_slot();
         }
-        shelf.push(slab.tier(), buffer);
-        drop(shelf);
+        list.push(slab.tier(), buffer);
+        drop(list);
         if let Some((owner, item)) = waiting {
             attempt::given_back(&owner, item);
             owner.budget().wake();
@@ -177,13 +190,13 @@ impl Slab {
     fn retire(buffer: Buffer) {
         let core = &Self::of(&buffer).core;
         // Closing holds this lock until it has counted the buffer as out.
-        drop(core.holdings());
+        drop(core.inventory());
         core.out_after_closing.fetch_sub(buffer.capacity(), Relaxed);
         buffer.destroy();
     }
 }
 
-impl Home for Slab {
+impl Backing for Slab {
     fn registrations(&self) -> &[Registration] {
         self.arena().registrations()
     }
@@ -200,13 +213,13 @@ impl Home for Slab {
 impl Drop for Slab {
     fn drop(&mut self) {
         if self.class.is_none() {
-            self.core.hard_way_out.fetch_sub(1, Relaxed);
-            self.core.hard_way_out_bytes.fetch_sub(self.shape.len, Relaxed);
+            self.core.oversize_buffers.fetch_sub(1, Relaxed);
+            self.core.oversize_bytes.fetch_sub(self.shape.len, Relaxed);
         }
     }
 }
 
-impl Link for Buffer {
+impl Linked for Buffer {
     #[inline]
     fn link(&mut self) -> &mut Option<Self> {
         &mut self.slot_mut().next

@@ -1,12 +1,15 @@
 //! What a pool holds, as a report.
+//!
+//! It is drawn up under the pool's lock, from the free lists' relaxed counts.
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Core, Holdings};
+use super::{Core, Inventory};
 
 /// What a [`Pool`](crate::Pool) holds. It is exact while no other thread takes or returns a buffer.
 ///
-/// How often it mapped, registered or went the hard way is in its owner's [`Counters`](crate::Counters).
+/// How often it mapped, registered or made an oversize buffer is in its owner's
+/// [`Counters`](crate::Counters).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
@@ -14,8 +17,9 @@ pub struct PoolStats {
     pub classes: Vec<ClassStats>,
     /// The bytes that it has mapped for its classes.
     pub mapped: usize,
-    pub(super) hard_way_buffers: usize,
-    /// The capacity of the buffers that were made the hard way and are still in use.
+    pub(super) oversize_buffers: usize,
+    /// The capacity of the oversize buffers in use: those above every class, each with an MR of its
+    /// own.
     pub hard_way_bytes: usize,
 }
 
@@ -40,17 +44,17 @@ impl PoolStats {
 }
 
 impl Core {
-    pub(super) fn stats(&self, holdings: &Holdings) -> PoolStats {
-        let filled = holdings.classes.iter().enumerate().filter(|(_, class)| class.slots > 0);
+    pub(super) fn stats(&self, inventory: &Inventory) -> PoolStats {
+        let filled = inventory.classes.iter().enumerate().filter(|(_, class)| class.slots > 0);
         let classes = filled.map(|(index, class)| {
-            let idle = self.stock.idle(index).min(class.slots);
+            let idle = self.free_lists.idle(index).min(class.slots);
             ClassStats { size: self.classes.sizes()[index], in_use: class.slots - idle, idle }
         });
         PoolStats {
             classes: classes.collect(),
-            mapped: holdings.mapped(),
-            hard_way_buffers: self.hard_way_out.load(Relaxed),
-            hard_way_bytes: self.hard_way_out_bytes.load(Relaxed),
+            mapped: inventory.mapped(),
+            oversize_buffers: self.oversize_buffers.load(Relaxed),
+            hard_way_bytes: self.oversize_bytes.load(Relaxed),
         }
     }
 }

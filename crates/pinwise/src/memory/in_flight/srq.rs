@@ -1,24 +1,25 @@
-//! The receives of an SRQ. They complete in any order, so each has a numbered place of its own.
+//! The receives of an SRQ. They complete in any order, so each has an entry in a table, and
+//! its `wr_id` carries the index.
 //!
-//! As in a [`Flight`](super::Flight), letting go is `unsafe` and dropping leaks.
+//! As in a [`InFlight`](super::InFlight), letting go is `unsafe` and dropping leaks.
 
 use std::{collections::VecDeque, mem};
 
-use super::{Chain, Extent, Hold, Keeper, Landed, Memory, SlotRef};
+use super::{BufferChain, Extent, Hold, InFlightWriter, Memory, RetiredBuffers, SlotRef};
 
-pub(crate) struct Places<T> {
+pub(crate) struct SrqInFlight<T> {
     depth: u32,
     segments: usize,
     /// Room for the whole depth is set aside, and becomes resident as it is used.
-    records: Vec<Option<(T, Chain)>>,
-    /// The shared memory of each place, `segments` entries apart.
+    records: Vec<Option<(T, BufferChain)>>,
+    /// The shared memory of each receive, `segments` entries apart.
     holds: Vec<Option<SlotRef>>,
     vacant: Vec<u32>,
     /// Empty between calls.
     scratch: VecDeque<Hold>,
 }
 
-impl<T> Places<T> {
+impl<T> SrqInFlight<T> {
     /// For up to `depth` receives of up to `segments` pieces.
     pub(crate) fn new(depth: u32, segments: u32) -> Self {
         Self {
@@ -34,10 +35,10 @@ impl<T> Places<T> {
     /// What [`new`](Self::new) sets aside.
     pub(crate) fn most_bytes(depth: u32, segments: u32) -> usize {
         let holds = size_of::<Option<SlotRef>>() * segments as usize;
-        depth as usize * (size_of::<Option<(T, Chain)>>() + holds + size_of::<u32>())
+        depth as usize * (size_of::<Option<(T, BufferChain)>>() + holds + size_of::<u32>())
     }
 
-    /// A place for [`add`](Self::add), unless the queue is full.
+    /// A free index for [`add`](Self::add), unless the queue is full.
     #[inline]
     pub(crate) fn vacant(&mut self) -> Option<u32> {
         self.vacant.pop().or_else(|| self.open())
@@ -56,42 +57,43 @@ impl<T> Places<T> {
 
     /// Takes the memory of one receive, which has at most the queue's number of segments.
     #[inline]
-    pub(crate) fn add(&mut self, place: u32, sink: impl Memory, note: T) {
-        let place = place as usize;
-        let mut keeper = Keeper {
+    pub(crate) fn add(&mut self, index: u32, sink: impl Memory, note: T) {
+        let index = index as usize;
+        let mut writer = InFlightWriter {
             number: 0,
             extent: Extent::Capacity,
             offset: 0,
-            chain: Chain::default(),
+            chain: BufferChain::default(),
             holds: &mut self.scratch,
         };
-        sink.hand_over(&mut keeper);
-        self.records[place] = Some((note, keeper.chain));
+        sink.hand_over(&mut writer);
+        self.records[index] = Some((note, writer.chain));
         if !self.scratch.is_empty() {
-            self.keep_holds(place);
+            self.keep_holds(index);
         }
     }
 
-    fn keep_holds(&mut self, place: usize) {
+    fn keep_holds(&mut self, index: usize) {
         assert!(self.scratch.len() <= self.segments, "each hold is for at least one segment");
-        let room = &mut self.holds[place * self.segments..];
+        let room = &mut self.holds[index * self.segments..];
         for (entry, hold) in room.iter_mut().zip(self.scratch.drain(..)) {
             *entry = Some(hold.slot);
         }
     }
 
-    /// Lets go of the receive at `place`, if there is one, and returns its note and buffers.
+    /// Lets go of the receive at `index`, if there is one, and returns its note and buffers.
     ///
     /// # Safety
     ///
     /// The device is done with that receive.
     #[inline]
-    pub(crate) unsafe fn retire(&mut self, place: u32) -> Option<(T, Landed)> {
-        let (note, chain) = self.records.get_mut(place as usize)?.take()?;
-        let mut holds = self.holds[place as usize * self.segments..][..self.segments].iter_mut();
+    pub(crate) unsafe fn retire(&mut self, index: u32) -> Option<(T, RetiredBuffers)> {
+        let (note, chain) = self.records.get_mut(index as usize)?.take()?;
+        let mut holds = self.holds[index as usize * self.segments..][..self.segments].iter_mut();
+        // A receive's holds fill its entries from the first, so an empty one ends them.
         while holds.next().and_then(Option::take).is_some() {}
-        self.vacant.push(place);
-        Some((note, Landed { chain, extent: Extent::Capacity }))
+        self.vacant.push(index);
+        Some((note, RetiredBuffers { chain, extent: Extent::Capacity }))
     }
 
     /// Lets go of every receive.
@@ -106,7 +108,7 @@ impl<T> Places<T> {
     }
 }
 
-impl<T> Drop for Places<T> {
+impl<T> Drop for SrqInFlight<T> {
     fn drop(&mut self) {
         self.records.drain(..).for_each(mem::forget);
         self.holds.drain(..).for_each(mem::forget);

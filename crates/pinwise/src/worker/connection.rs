@@ -1,19 +1,23 @@
-//! What a worker keeps for one connection, and how its failures are put into words.
+//! What a worker keeps for one connection (QP), and how its failures are put into words.
+//!
+//! The fields that a post or a completion touches are in [`Conn`], and the rest behind a pointer.
+//! This module only asks the provider for addresses.
 
 use std::{fmt::Write, net::SocketAddr};
 
 use pinwise_verbs::{Endpoints, Engine, Qp};
 
 use super::{
-    Completion, ConnectionId, completion_queues::Seat, config::Route, handles::SharedId,
-    keepalive::Watch, lend::Loans, records::CONNECTION_BYTES, request::Verb,
+    Completion, ConnectionId, completion_queues::CqReservation, config::Route, handles::SharedId,
+    keepalive::Liveness, lend::Loans, records::CONNECTION_BYTES, request::Opcode,
 };
 use crate::{
     Address, Charge, Domain, Error, ErrorKind, GidEntry, Mtu, ServiceType, Status,
-    device::DomainId, memory::flight::Flight,
+    device::DomainId, memory::in_flight::InFlight,
 };
 
-/// What is known of a connection.
+/// What is known of a connection: its QP's number and sizes (`ibv_query_qp`), and its addresses.
+#[doc(alias("ibv_query_qp", "rdma_get_peer_addr", "rdma_get_local_addr"))]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnectionInfo {
@@ -36,9 +40,9 @@ pub struct ConnectionInfo {
     /// The private data of the peer's request, acceptance or rejection. InfiniBand and RoCE pad it
     /// with zeros.
     pub peer_data: Vec<u8>,
-    /// The bytes of all the peer's writes so far, where the device
-    /// [moves them only when polled](crate::Features::HOST_PROGRESS) and the connection is open. A byte
-    /// is counted before it lands. So while this equals the sum of the
+    /// The bytes of all the peer's writes so far, where the device [moves them only when
+    /// polled](crate::Features::HOST_PROGRESS) and the connection is open. A byte is counted before
+    /// it lands. So while this equals the sum of the
     /// [`ReceiveWrite`](crate::Operation::ReceiveWrite)s that were seen, no write is half done.
     pub peer_written: Option<u64>,
 }
@@ -54,28 +58,28 @@ pub(super) enum State {
 
 /// What is reported of a request when it ends.
 #[derive(Clone, Copy)]
-pub(super) struct Note {
+pub(super) struct RequestInfo {
     pub(super) tag: u64,
     pub(super) len: u32,
-    pub(super) verb: Verb,
+    pub(super) opcode: Opcode,
 }
 
 /// The first thing that went wrong, kept until the connection has closed and its cause is known.
 pub(super) enum Failure {
-    Request { verb: Verb, number: u32, status: Status, vendor_code: u32 },
+    Request { opcode: Opcode, number: u32, status: Status, vendor_code: u32 },
     Post(Error),
 }
 
-pub(super) struct Link {
+pub(super) struct Conn {
     pub(super) id: ConnectionId,
     pub(super) qp: Qp,
     pub(super) domain: DomainId,
-    /// The [`Verb::bit`]s that may be posted: none unless it is open.
-    pub(super) verbs: u16,
+    /// The [`Opcode::bit`]s that may be posted: none unless it is open.
+    pub(super) allowed: u16,
     /// Its service is [`ServiceType::Datagram`], which every receive has to know.
     pub(super) datagrams: bool,
     /// A post was refused for want of room, and `Writable` is owed.
-    pub(super) starved: bool,
+    pub(super) owes_writable: bool,
     /// Its handle was dropped, so nobody wants its events.
     pub(super) orphaned: bool,
     /// Its queue pair could not be destroyed, so its entry and memory stay for good.
@@ -92,40 +96,43 @@ pub(super) struct Link {
     pub(super) max_message: u32,
     /// The number of the latest request that the device will report.
     pub(super) last_signalled: u32,
-    pub(super) sends: Flight<Note>,
-    pub(super) receives: Flight<Note>,
+    pub(super) sends: InFlight<RequestInfo>,
+    pub(super) receives: InFlight<RequestInfo>,
     pub(super) state: State,
     pub(super) loans: Option<Box<Loans>>,
-    pub(super) cold: Box<Cold>,
+    pub(super) cold: Box<ConnCold>,
 }
 
-pub(super) struct Cold {
+pub(super) struct ConnCold {
     pub(super) domain: Domain,
     pub(super) service: ServiceType,
     pub(super) route: Route,
-    pub(super) seats: [Seat; 2],
+    /// For its send queue and its receive queue.
+    pub(super) reservations: [CqReservation; 2],
     /// For its records, and for its queue pair while there is one.
     pub(super) charge: Charge,
     pub(super) shared: Option<SharedId>,
-    pub(super) watch: Option<Watch>,
+    pub(super) watch: Option<Liveness>,
     pub(super) failure: Option<Failure>,
     /// Receives that completed before the connection was reported as up.
     pub(super) early: Vec<Completion>,
     pub(super) peer_data: Vec<u8>,
     pub(super) endpoints: Endpoints,
-    /// This end's and the peer's, in a direct connection.
-    pub(super) addresses: [Option<Address>; 2],
+    /// This end's, in a direct connection.
+    pub(super) local_address: Option<Address>,
+    /// The peer's, in a direct connection.
+    pub(super) peer_address: Option<Address>,
 }
 
-impl Link {
+impl Conn {
     pub(super) fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed(_))
     }
 
     /// Frees what a queue pair needed, once that is destroyed and its requests have come back.
     pub(super) fn forget_queues(&mut self) {
-        self.sends = Flight::default();
-        self.receives = Flight::default();
+        self.sends = InFlight::default();
+        self.receives = InFlight::default();
         self.cold.early = Vec::new();
         self.cold.charge.shrink(self.cold.charge.bytes() - CONNECTION_BYTES);
     }
@@ -165,9 +172,8 @@ impl Link {
     pub(super) fn ends(&self, engine: &dyn Engine) -> String {
         let Endpoints { local, peer, .. } = self.endpoints(engine);
         let mut text = String::new();
-        for ((word, socket), direct) in
-            [("from", local), ("to", peer)].iter().zip(&self.cold.addresses)
-        {
+        let ends = [("from", local, self.cold.local_address), ("to", peer, self.cold.peer_address)];
+        for (word, socket, direct) in ends {
             let _ = match (socket, direct) {
                 (Some(socket), _) => write!(text, "{word} {socket} "),
                 (None, Some(direct)) => write!(text, "{word} {direct} "),
@@ -184,8 +190,8 @@ impl Link {
             (Some(Failure::Post(error)), _) => {
                 error.clone().context(format_args!("cannot post {ends}"))
             }
-            (&Some(Failure::Request { verb, status, vendor_code, .. }), _) => {
-                let mut message = format!("{verb} {ends} failed: {status}");
+            (&Some(Failure::Request { opcode, status, vendor_code, .. }), _) => {
+                let mut message = format!("{opcode} {ends} failed: {status}");
                 if vendor_code != 0 {
                     let _ = write!(message, " (vendor code {vendor_code:#x})");
                 }

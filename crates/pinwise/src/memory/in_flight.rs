@@ -1,13 +1,14 @@
-//! Memory that a device may be using, kept out of everyone's reach until it is done.
+//! The memory of posted work requests, kept out of everyone's reach until the device is done.
 //!
-//! Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste memory, but cannot
-//! free it under the device.
+//! Each send or receive queue has a [`InFlight`]. It is on the hot path, and takes no lock and
+//! calls no device. Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste
+//! memory, but cannot free it under the device.
 
-mod places;
+mod srq;
 
 use std::{collections::VecDeque, mem};
 
-pub(crate) use self::places::Places;
+pub(crate) use self::srq::SrqInFlight;
 use super::{
     Buffer,
     parts::{Memory, Span},
@@ -15,11 +16,12 @@ use super::{
     slot::SlotRef,
 };
 
-/// The buffers of one request, in order, linked through their slots so that a list allocates nothing.
+/// The buffers of one request, in order, linked through their slots so that a list allocates
+/// nothing.
 #[derive(Default)]
-pub(crate) struct Chain(Option<Buffer>);
+pub(crate) struct BufferChain(Option<Buffer>);
 
-impl Chain {
+impl BufferChain {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_none()
@@ -43,15 +45,15 @@ impl Chain {
 }
 
 /// A request's buffers once the device is done with them.
-pub(crate) struct Landed {
-    chain: Chain,
+pub(crate) struct RetiredBuffers {
+    chain: BufferChain,
     extent: Extent,
 }
 
-impl Landed {
+impl RetiredBuffers {
     #[inline]
     pub(crate) fn none() -> Self {
-        Self { chain: Chain::default(), extent: Extent::InUse }
+        Self { chain: BufferChain::default(), extent: Extent::InUse }
     }
 
     #[inline]
@@ -73,7 +75,7 @@ impl Landed {
 
     /// The buffers. Those of a receive get their share of the `received` bytes as their length.
     #[inline]
-    pub(crate) fn settle(mut self, received: usize) -> Chain {
+    pub(crate) fn settle(mut self, received: usize) -> BufferChain {
         let mut next = self.chain.0.as_mut().filter(|_| self.extent == Extent::Capacity);
         while let Some(buffer) = next {
             let slot = buffer.slot_mut();
@@ -90,22 +92,24 @@ struct Hold {
     slot: SlotRef,
 }
 
-/// Takes the pieces of one request.
+/// Moves the pieces of one work request into its queue's records.
 #[allow(missing_debug_implementations)]
-pub struct Keeper<'a> {
+pub struct InFlightWriter<'a> {
     number: u32,
     extent: Extent,
     /// Bytes in the pieces so far.
     offset: usize,
-    chain: Chain,
+    chain: BufferChain,
     holds: &'a mut VecDeque<Hold>,
 }
 
-impl Keeper<'_> {
+impl InFlightWriter<'_> {
     #[inline(always)]
     pub(super) fn own(&mut self, mut buffer: Buffer) {
         let slot = buffer.slot_mut();
         if self.extent == Extent::Capacity {
+            // A completion gives only the total length, so each buffer notes where its share
+            // begins.
             slot.contents.post_receive(self.offset);
             self.offset += slot.capacity;
         }
@@ -115,8 +119,8 @@ impl Keeper<'_> {
     /// A run of requests on the same memory shares one hold, and so touches its count only twice.
     #[inline(always)]
     pub(super) fn share(&mut self, span: Span<'_>) {
-        // The device gets no segment for an empty piece, so a queue's records have no room for one. But a
-        // window's binding holds its window by a slot of no bytes.
+        // The device gets no segment for an empty piece, so a queue's records have no room for one.
+        // But a window's binding holds its window by a slot of no bytes.
         if span.len == 0 && (self.extent == Extent::Capacity || span.slot.capacity > 0) {
             return;
         }
@@ -134,10 +138,10 @@ struct Record<T> {
     /// The requests before it that it also stands for, as the last of a series.
     earlier: u32,
     note: T,
-    buffers: Landed,
+    buffers: RetiredBuffers,
 }
 
-/// The most that a [`Flight`] with notes of two words grows to.
+/// The most that a [`InFlight`] with notes of two words grows to.
 pub(crate) fn most_bytes(depth: u32, segments: u32) -> usize {
     let each = size_of::<Record<[u64; 2]>>() + size_of::<Hold>() * segments.min(64) as usize;
     if depth == 0 { 0 } else { (depth as usize).next_power_of_two() * each }
@@ -146,29 +150,31 @@ pub(crate) fn most_bytes(depth: u32, segments: u32) -> usize {
 /// The outstanding requests of a queue that completes in order, each with a note of type `T`.
 ///
 /// Requests are numbered from 1, wrapping. Storage grows with use, not with the queue's depth.
-pub(crate) struct Flight<T> {
+pub(crate) struct InFlight<T> {
     posted: u32,
     retired: u32,
+    /// In the order of posting.
     records: VecDeque<Record<T>>,
+    /// In the order of their last requests.
     holds: VecDeque<Hold>,
 }
 
-impl<T> Default for Flight<T> {
+impl<T> Default for InFlight<T> {
     fn default() -> Self {
         Self { posted: 0, retired: 0, records: VecDeque::new(), holds: VecDeque::new() }
     }
 }
 
-impl<T> Flight<T> {
-    /// For a queue of these sizes. A `VecDeque` that grows starts with room for 4, which is more than
-    /// [`most_bytes`] allows the shallowest queues, so theirs are made to measure.
+impl<T> InFlight<T> {
+    /// For a queue of these sizes. A `VecDeque` that grows starts with room for 4, which is more
+    /// than [`most_bytes`] allows the shallowest queues, so theirs are made to measure.
     pub(crate) fn new(depth: u32, segments: u32) -> Self {
-        let mut flight = Self::default();
+        let mut in_flight = Self::default();
         if depth < 4 {
-            flight.records.reserve_exact(depth as usize);
-            flight.holds.reserve_exact(depth as usize * segments as usize);
+            in_flight.records.reserve_exact(depth as usize);
+            in_flight.holds.reserve_exact(depth as usize * segments as usize);
         }
-        flight
+        in_flight
     }
 
     #[inline]
@@ -203,10 +209,11 @@ impl<T> Flight<T> {
     pub(crate) fn add(&mut self, list: impl Memory, extent: Extent, note: T, report: bool) -> bool {
         let number = self.posted.wrapping_add(1);
         self.posted = number;
-        let chain = Chain::default();
-        let mut keeper = Keeper { number, extent, offset: 0, chain, holds: &mut self.holds };
-        list.hand_over(&mut keeper);
-        let buffers = Landed { chain: keeper.chain, extent };
+        let chain = BufferChain::default();
+        let mut writer =
+            InFlightWriter { number, extent, offset: 0, chain, holds: &mut self.holds };
+        list.hand_over(&mut writer);
+        let buffers = RetiredBuffers { chain: writer.chain, extent };
         let has_buffers = !buffers.is_empty();
         if report || has_buffers {
             self.records.push_back(Record { number, earlier: 0, note, buffers });
@@ -244,9 +251,14 @@ impl<T> Flight<T> {
     ///
     /// `last` is outstanding or the latest retired, and the device is done with all of them.
     #[inline]
-    pub(crate) unsafe fn retire(&mut self, last: u32, mut each: impl FnMut(u32, T, Landed)) {
+    pub(crate) unsafe fn retire(
+        &mut self,
+        last: u32,
+        mut each: impl FnMut(u32, T, RetiredBuffers),
+    ) {
         let before = self.retired;
         let count = last.wrapping_sub(self.retired);
+        // Numbers wrap, so they are compared by their distance from the last retired one.
         let covered = |number: u32| number.wrapping_sub(before) <= count;
         while let Some(record) = self.records.pop_front_if(|record| covered(record.number)) {
             each(record.number, record.note, record.buffers);
@@ -256,8 +268,9 @@ impl<T> Flight<T> {
     }
 }
 
-impl<T> Drop for Flight<T> {
+impl<T> Drop for InFlight<T> {
     fn drop(&mut self) {
+        // Whatever is left was never retired, so the device may still use it.
         self.records.drain(..).for_each(mem::forget);
         self.holds.drain(..).for_each(mem::forget);
     }
@@ -267,46 +280,46 @@ impl<T> Drop for Flight<T> {
 mod tests {
     use super::*;
 
-    fn retire(flight: &mut Flight<u8>, last: u32) -> Vec<u8> {
+    fn retire(in_flight: &mut InFlight<u8>, last: u32) -> Vec<u8> {
         let mut notes = Vec::new();
         // SAFETY: no device has seen these requests.
-        unsafe { flight.retire(last, |_, note, _| notes.push(note)) };
+        unsafe { in_flight.retire(last, |_, note, _| notes.push(note)) };
         notes
     }
 
     #[test]
     fn shared_memory_is_held_until_its_last_request_even_as_numbers_wrap() {
-        let mut flight = Flight::default();
-        flight.posted = u32::MAX - 1;
-        flight.retired = u32::MAX - 1;
+        let mut in_flight = InFlight::default();
+        in_flight.posted = u32::MAX - 1;
+        in_flight.retired = u32::MAX - 1;
         let frozen = Buffer::from(vec![1; 8]).freeze();
         for note in 0..4 {
-            flight.add(&frozen, Extent::InUse, note, note % 2 == 1);
+            in_flight.add(&frozen, Extent::InUse, note, note % 2 == 1);
         }
-        assert!(flight.is_outstanding(u32::MAX) && flight.is_outstanding(2));
-        assert!(!flight.is_outstanding(u32::MAX - 1) && !flight.is_outstanding(3));
-        assert_eq!(retire(&mut flight, 1), [1]);
+        assert!(in_flight.is_outstanding(u32::MAX) && in_flight.is_outstanding(2));
+        assert!(!in_flight.is_outstanding(u32::MAX - 1) && !in_flight.is_outstanding(3));
+        assert_eq!(retire(&mut in_flight, 1), [1]);
         let frozen = frozen.thaw().unwrap_err().value;
-        assert_eq!(retire(&mut flight, 2), [3]);
+        assert_eq!(retire(&mut in_flight, 2), [3]);
         assert!(frozen.thaw().is_ok());
     }
 
     /// What buffers that were full of ones hold after a receive, once they are grown again.
     fn received(lens: &[usize], blank: usize, len: usize) -> Vec<u8> {
         let list: Vec<_> = lens.iter().map(|&len| Buffer::from(vec![1; len])).collect();
-        let mut flight = Flight::default();
+        let mut in_flight = InFlight::default();
         let mut bytes = Vec::new();
-        flight.add(list, Extent::Capacity, (), true);
-        let gather = |_, (), mut landed: Landed| {
-            landed.blank(blank);
-            let mut chain = landed.settle(len);
+        in_flight.add(list, Extent::Capacity, (), true);
+        let gather = |_, (), mut retired: RetiredBuffers| {
+            retired.blank(blank);
+            let mut chain = retired.settle(len);
             while let Some(mut buffer) = chain.pop() {
                 buffer.set_len(buffer.capacity()).unwrap();
                 bytes.extend_from_slice(&buffer);
             }
         };
         // SAFETY: no device has seen this request.
-        unsafe { flight.retire(1, gather) };
+        unsafe { in_flight.retire(1, gather) };
         bytes
     }
 
@@ -319,7 +332,7 @@ mod tests {
     #[test]
     fn dropping_outstanding_requests_leaks_their_memory() {
         let frozen = Buffer::from(vec![1; 8]).freeze();
-        Flight::default().add(&frozen, Extent::InUse, 0, true);
+        InFlight::default().add(&frozen, Extent::InUse, 0, true);
         assert!(frozen.thaw().is_err());
     }
 }

@@ -1,4 +1,7 @@
 //! How large a pool's next arena is, and making it.
+//!
+//! The sizes are pure functions, which a pool's estimate shares. Making an arena charges the
+//! budget, maps and registers.
 
 use super::slab::Shape;
 use crate::{
@@ -6,7 +9,7 @@ use crate::{
     budget::Cost,
     memory::{
         mapping::Mapping,
-        pages::{Backing, Layout, System},
+        pages::{Layout, PageKind, System},
     },
 };
 
@@ -14,9 +17,9 @@ use crate::{
 const LEAST_STEP: usize = 256 << 10;
 const MOST_STEP: usize = 64 << 20;
 
-/// In between, a step is this fraction of the pool. A buffer that outlives a burst to 100x then keeps
-/// less than a tenth of the usual load registered; a card caches few registrations, so steps are not
-/// smaller.
+/// In between, a step is this fraction of the pool. A buffer that outlives a burst to 100x then
+/// keeps less than a tenth of the usual load registered; a card caches few registrations, so steps
+/// are not smaller.
 const STEP_DIVISOR: usize = 1024;
 
 /// Larger pages than this are taken only when named, or by a pool that is as large as one.
@@ -24,7 +27,7 @@ const MODEST_PAGE: usize = 2 << 20;
 
 /// Where a pool's memory comes from.
 #[derive(Clone, Debug)]
-pub(super) struct Supply {
+pub(super) struct ArenaSource {
     pub(super) owner: Owner,
     pub(super) domains: Vec<Domain>,
     pub(super) pages: Pages,
@@ -49,7 +52,7 @@ pub(super) fn layout(system: &System, pages: Pages, mapped: usize, len: usize) -
     }
 }
 
-impl Supply {
+impl ArenaSource {
     fn pinning(&self) -> usize {
         self.domains.iter().filter(|domain| domain.supports(Features::PINS_MEMORY)).count()
     }
@@ -63,10 +66,10 @@ impl Supply {
     }
 
     /// What [`arena`](Self::arena) is charged.
-    pub(super) fn cost(&self, Layout { backing, len, .. }: Layout) -> Cost {
+    pub(super) fn cost(&self, Layout { kind, len, .. }: Layout) -> Cost {
         Cost {
             mapped: len,
-            huge_pages: if backing == Backing::Hugetlb { len } else { 0 },
+            huge_pages: if kind == PageKind::Hugetlb { len } else { 0 },
             registered: len.saturating_mul(self.domains.len()),
             pinned: len.saturating_mul(self.pinning()),
             ..Cost::default()

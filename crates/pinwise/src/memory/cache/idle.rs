@@ -1,4 +1,6 @@
-//! Which idle region serves a request, and which goes first. No clock and no device of its own.
+//! A region cache's idle regions: which one serves a request, and which is evicted first.
+//!
+//! It is a plain data structure, with no clock, lock or device of its own.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -20,13 +22,13 @@ struct Class<T> {
 }
 
 /// Idle regions `T`, by their kind `K` and their size.
-pub(super) struct Shelves<K, T> {
+pub(super) struct IdleRegions<K, T> {
     kinds: HashMap<K, BTreeMap<usize, Class<T>>>,
     /// The smallest class, which serves any request that it holds.
     page: usize,
 }
 
-impl<K: Copy + Eq + Hash, T> Shelves<K, T> {
+impl<K: Copy + Eq + Hash, T> IdleRegions<K, T> {
     pub(super) fn new(page: usize) -> Self {
         Self { kinds: HashMap::new(), page }
     }
@@ -48,18 +50,21 @@ impl<K: Copy + Eq + Hash, T> Shelves<K, T> {
         self.class(kind, size).idle.push_back((now, region));
     }
 
-    /// The smallest idle region of at least `len` bytes and at most twice that. With none, the size to
-    /// make: that of a standing class that fits so, or else whole pages.
+    /// The smallest idle region of at least `len` bytes and at most twice that. With none, the size
+    /// to make: that of a standing class that fits so, or else whole pages.
     pub(super) fn take(&mut self, kind: K, len: usize) -> Result<T, usize> {
         let mut standing = None;
         let fitting = len..=len.saturating_mul(2).max(self.page);
-        for (&size, class) in
-            self.kinds.get_mut(&kind).into_iter().flat_map(|c| c.range_mut(fitting.clone()))
-        {
-            if let Some((_, region)) = class.idle.pop_back() {
-                return Ok(region);
+        if let Some(classes) = self.kinds.get_mut(&kind) {
+            for (&size, class) in classes.range_mut(fitting) {
+                // The most recently used one serves, so that the others can age out.
+                if let Some((_, region)) = class.idle.pop_back() {
+                    return Ok(region);
+                }
+                if standing.is_none() && class.standing.is_some() {
+                    standing = Some(size);
+                }
             }
-            standing = standing.or(class.standing.map(|_| size));
         }
         Err(standing.unwrap_or(len.div_ceil(self.page).saturating_mul(self.page)))
     }
@@ -67,9 +72,9 @@ impl<K: Copy + Eq + Hash, T> Shelves<K, T> {
     /// The region that is least worth keeping: the longest idle, with standing classes last.
     pub(super) fn evict(&mut self) -> Option<T> {
         let classes = self.kinds.values_mut().flat_map(BTreeMap::values_mut);
-        let stocked = classes
+        let candidates = classes
             .filter_map(|class| Some(((class.standing.is_some(), class.idle.front()?.0), class)));
-        stocked.min_by_key(|(worth, _)| *worth)?.1.idle.pop_front().map(|(_, region)| region)
+        candidates.min_by_key(|(worth, _)| *worth)?.1.idle.pop_front().map(|(_, region)| region)
     }
 
     /// Removes what has been idle for `age`, down to the high mark in a standing class.
@@ -120,39 +125,41 @@ mod tests {
 
     #[test]
     fn reuse_is_bounded_by_fit() {
-        let mut shelves = Shelves::new(PAGE);
+        let mut regions = IdleRegions::new(PAGE);
         let now = Instant::now();
         for size in [PAGE, 16 * PAGE, 1 << 30] {
-            shelves.put('a', size, size, now);
+            regions.put('a', size, size, now);
         }
-        assert_eq!(shelves.take('b', PAGE), Err(PAGE), "another kind");
-        assert_eq!(shelves.take('a', 1), Ok(PAGE), "the smallest class serves anything");
-        assert_eq!(shelves.take('a', PAGE), Err(PAGE));
-        assert_eq!(shelves.take('a', 8 * PAGE - 1), Err(8 * PAGE));
-        assert_eq!(shelves.take('a', 16 * PAGE + 1), Err(17 * PAGE));
-        assert_eq!(shelves.take('a', 8 * PAGE), Ok(16 * PAGE));
-        assert_eq!(shelves.take('a', 1 << 29), Ok(1 << 30));
+        assert_eq!(regions.take('b', PAGE), Err(PAGE), "another kind");
+        assert_eq!(regions.take('a', 1), Ok(PAGE), "the smallest class serves anything");
+        assert_eq!(regions.take('a', PAGE), Err(PAGE));
+        assert_eq!(regions.take('a', 8 * PAGE - 1), Err(8 * PAGE));
+        assert_eq!(regions.take('a', 16 * PAGE + 1), Err(17 * PAGE));
+        assert_eq!(regions.take('a', 8 * PAGE), Ok(16 * PAGE));
+        assert_eq!(regions.take('a', 1 << 29), Ok(1 << 30));
     }
 
     #[test]
     fn odd_classes_age_out_and_standing_ones_keep_their_marks() {
-        let mut shelves = Shelves::new(PAGE);
+        let mut regions = IdleRegions::new(PAGE);
         let start = Instant::now();
-        shelves.stand('s', 4 * PAGE, Marks { low: 2, high: 4 });
-        assert_eq!(shelves.take('s', 3 * PAGE), Err(4 * PAGE), "a miss makes the class's size");
-        assert_eq!(shelves.short(), [('s', 4 * PAGE, 4)]);
-        (0..6).for_each(|n| shelves.put('s', 4 * PAGE, n, start));
-        shelves.put('o', PAGE, 10, start + AGE / 2);
-        shelves.put('o', PAGE, 11, start + AGE);
-        shelves.put('o', PAGE, 12, start + AGE);
-        assert_eq!(shelves.age(start + AGE / 2, AGE), []);
-        assert_eq!(shelves.age(start + AGE, AGE), [0, 1]);
-        assert_eq!(shelves.evict(), Some(10), "odd ones go first, though younger");
-        assert_eq!(shelves.age(start + 2 * AGE, AGE), [11, 12]);
-        assert_eq!((0..2).map(|_| shelves.evict()).collect::<Vec<_>>(), [Some(2), Some(3)]);
-        assert_eq!(shelves.short(), [], "at the low mark nothing is refilled");
-        assert_eq!(shelves.take('s', 4 * PAGE), Ok(5));
-        assert_eq!(shelves.short(), [('s', 4 * PAGE, 3)]);
-        assert_eq!(shelves.remove(|_| true), [4]);
+        regions.stand('s', 4 * PAGE, Marks { low: 2, high: 4 });
+        assert_eq!(regions.take('s', 3 * PAGE), Err(4 * PAGE), "a miss makes the class's size");
+        assert_eq!(regions.short(), [('s', 4 * PAGE, 4)]);
+        for n in 0..6 {
+            regions.put('s', 4 * PAGE, n, start);
+        }
+        regions.put('o', PAGE, 10, start + AGE / 2);
+        regions.put('o', PAGE, 11, start + AGE);
+        regions.put('o', PAGE, 12, start + AGE);
+        assert_eq!(regions.age(start + AGE / 2, AGE), [0; 0]);
+        assert_eq!(regions.age(start + AGE, AGE), [0, 1]);
+        assert_eq!(regions.evict(), Some(10), "odd ones go first, though younger");
+        assert_eq!(regions.age(start + 2 * AGE, AGE), [11, 12]);
+        assert_eq!((0..2).map(|_| regions.evict()).collect::<Vec<_>>(), [Some(2), Some(3)]);
+        assert_eq!(regions.short(), [], "at the low mark nothing is refilled");
+        assert_eq!(regions.take('s', 4 * PAGE), Ok(5));
+        assert_eq!(regions.short(), [('s', 4 * PAGE, 3)]);
+        assert_eq!(regions.remove(|_| true), [4]);
     }
 }

@@ -1,4 +1,8 @@
-//! The arithmetic of limits, reserves and caps.
+//! A budget's accounts: the arithmetic of limits, reserves and caps.
+//!
+//! An account commits `max(charged, reserve)`, and the sum of all commitments stays within the
+//! limit. Everything here runs under the budget's lock, and takes [`LOCKED`] within it when pins
+//! change. It frees nothing and wakes nobody.
 
 use std::sync::Arc;
 
@@ -7,8 +11,8 @@ use slab::Slab;
 
 use super::{
     Cost,
-    ledger::Tallies,
-    locked::{LOCKED, NotPinned, Stake},
+    ledger::AtomicCounters,
+    locked::{LOCKED, LockedUse, NotPinned},
 };
 use crate::{ByteSize, Error, ErrorKind};
 
@@ -18,12 +22,13 @@ pub(super) const RAISE_CAP: &str = "raise the owner's cap, or free what it holds
 pub(super) struct Account {
     pub(super) name: String,
     pub(super) reserve: usize,
-    /// What is set aside of the locked-memory limit: `reserve` once the owner is attached to a device
-    /// that pins, and until then 0.
+    /// What is set aside of the locked-memory limit: `reserve` once the owner is attached to a
+    /// device that pins, and until then 0.
     pub(super) locked_reserve: usize,
+    /// `usize::MAX` if it has none.
     pub(super) cap: usize,
     pub(super) held: Cost,
-    pub(super) tallies: Arc<Tallies>,
+    pub(super) counters: Arc<AtomicCounters>,
 }
 
 impl Account {
@@ -32,8 +37,8 @@ impl Account {
         self.held.charged().max(self.reserve)
     }
 
-    fn stake(&self) -> Stake {
-        Stake { pinned: self.held.pinned, reserve: self.locked_reserve }
+    fn locked_use(&self) -> LockedUse {
+        LockedUse { pinned: self.held.pinned, reserve: self.locked_reserve }
     }
 }
 
@@ -97,23 +102,23 @@ impl Ceiling {
     }
 }
 
-pub(super) struct Books {
+pub(super) struct Accounts {
     pub(super) limit: usize,
-    pub(super) accounts: Slab<Account>,
+    pub(super) by_index: Slab<Account>,
     /// The sum of the accounts' commitments. Invariant: at most `limit`.
     committed: usize,
     reserved: usize,
     pub(super) charged: usize,
     pub(super) peak: usize,
     /// The counts of owners that are gone.
-    pub(super) past: Tallies,
+    pub(super) past: AtomicCounters,
 }
 
-impl Books {
+impl Accounts {
     pub(super) fn new(limit: usize) -> Self {
-        let accounts = Slab::new();
-        let past = Tallies::default();
-        Self { limit, accounts, committed: 0, reserved: 0, charged: 0, peak: 0, past }
+        let by_index = Slab::new();
+        let past = AtomicCounters::default();
+        Self { limit, by_index, committed: 0, reserved: 0, charged: 0, peak: 0, past }
     }
 
     pub(super) fn committed(&self) -> usize {
@@ -122,7 +127,7 @@ impl Books {
 
     /// Applies a change to one account, and keeps the sums true.
     fn update(&mut self, index: usize, change: impl FnOnce(&mut Account)) {
-        let account = &mut self.accounts[index];
+        let account = &mut self.by_index[index];
         self.committed -= account.committed();
         self.reserved -= account.reserve;
         self.charged -= account.held.charged();
@@ -133,15 +138,15 @@ impl Books {
         self.peak = self.peak.max(self.charged);
     }
 
-    /// Returns the reserve that it had.
+    /// Removes an account that holds nothing, and returns the reserve that it had.
     pub(super) fn close(&mut self, index: usize) -> usize {
-        let stake = self.accounts[index].stake();
-        if stake != Stake::default() {
-            lock(&LOCKED).replace(stake, Stake::default());
+        let locked_use = self.by_index[index].locked_use();
+        if locked_use != LockedUse::default() {
+            lock(&LOCKED).replace(locked_use, LockedUse::default());
         }
-        let reserve = self.accounts[index].reserve;
+        let reserve = self.by_index[index].reserve;
         self.update(index, |account| account.reserve = 0);
-        self.past.absorb(&self.accounts.remove(index).tallies);
+        self.past.absorb(&self.by_index.remove(index).counters);
         reserve
     }
 
@@ -150,18 +155,20 @@ impl Books {
         self.limit - (self.committed - account.committed())
     }
 
+    /// How much more the account could be charged now.
     pub(super) fn room(&self, index: usize) -> usize {
-        let account = &self.accounts[index];
+        let account = &self.by_index[index];
         self.share(account).min(account.cap) - account.held.charged()
     }
 
+    /// How much more the account could pin now.
     pub(super) fn lockable(&self, index: usize, lock_limit: usize) -> usize {
-        lock(&LOCKED).room(self.accounts[index].stake(), lock_limit)
+        lock(&LOCKED).room(self.by_index[index].locked_use(), lock_limit)
     }
 
     /// Whether the account could hold `bytes` more.
     fn check(&self, index: usize, bytes: usize) -> Result<(), Shortfall> {
-        let account = &self.accounts[index];
+        let account = &self.by_index[index];
         let held = account.held.charged().saturating_add(bytes);
         let room = self.share(account);
         if held > account.cap {
@@ -181,14 +188,14 @@ impl Books {
         lock_limit: Option<usize>,
     ) -> Result<(), Shortfall> {
         // Two threads may attach the same owner at once, and its reserve counts only once.
-        if self.accounts[index].locked_reserve > 0 {
+        if self.by_index[index].locked_reserve > 0 {
             addition.locked_reserve = 0;
         }
         self.check(index, addition.bytes())?;
         let Addition { cost, reserve, locked_reserve } = addition;
         let wanted = addition.pinned();
         if wanted > 0 {
-            let before = self.accounts[index].stake();
+            let before = self.by_index[index].locked_use();
             let mut locked = lock(&LOCKED);
             let limit = lock_limit.unwrap_or(usize::MAX);
             // With no limit, reserves of other budgets are in nobody's way, however large.
@@ -196,8 +203,10 @@ impl Books {
                 locked.check(before, wanted, limit).map_err(Shortfall::Locked)?;
             }
             let pinned = before.pinned + cost.pinned;
-            locked.replace(before, Stake { pinned, reserve: before.reserve + locked_reserve });
+            locked.replace(before, LockedUse { pinned, reserve: before.reserve + locked_reserve });
         }
+        // `registered` has no limit and so could overflow. Wrapping keeps each refund exact even
+        // then.
         self.update(index, |account| {
             account.held = account.held.combine(cost, usize::wrapping_add);
             account.reserve += reserve;
@@ -207,18 +216,18 @@ impl Books {
     }
 
     pub(super) fn refund(&mut self, index: usize, cost: Cost) {
-        let before = self.accounts[index].stake();
+        let before = self.by_index[index].locked_use();
         self.update(index, |account| {
             account.held = account.held.combine(cost, usize::wrapping_sub)
         });
         if cost.pinned > 0 {
-            lock(&LOCKED).replace(before, self.accounts[index].stake());
+            lock(&LOCKED).replace(before, self.by_index[index].locked_use());
         }
     }
 
     pub(super) fn ceiling(&self, index: usize, lock_limit: Option<usize>) -> Ceiling {
-        let account = &self.accounts[index];
-        let pinned = |limit| lock(&LOCKED).ceiling(account.stake(), limit);
+        let account = &self.by_index[index];
+        let pinned = |limit| lock(&LOCKED).ceiling(account.locked_use(), limit);
         Ceiling {
             bytes: account.cap.min(self.limit - (self.reserved - account.reserve)),
             pinned: lock_limit.map_or(usize::MAX, pinned),
@@ -227,7 +236,7 @@ impl Books {
 
     /// `cannot {attempt}` with the limit that refused it, and the numbers on both sides.
     pub(super) fn refusal(&self, index: usize, short: Shortfall, attempt: &str) -> Error {
-        let account = &self.accounts[index];
+        let account = &self.by_index[index];
         let size = |bytes: usize| ByteSize::from(bytes);
         let (why, help) = match short {
             Shortfall::Cap(_) => (
@@ -245,7 +254,7 @@ impl Books {
                     size(self.limit),
                     size(self.committed)
                 );
-                let largest = self.accounts.iter().map(|(_, a)| a).max_by_key(|a| a.committed());
+                let largest = self.by_index.iter().map(|(_, a)| a).max_by_key(|a| a.committed());
                 if let Some(largest) = largest.filter(|account| account.committed() > 0) {
                     why += &format!(", {} of it by {:?}", size(largest.committed()), largest.name);
                 }
