@@ -17,7 +17,7 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_files::rules::process_status;
+use pinwise_base::system::ProcessStatus;
 use pinwise_runtime::block;
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGTERM},
@@ -86,7 +86,7 @@ impl Interruption {
     pub(crate) fn watch(&self) -> Result<()> {
         let mut signals = vec![SIGINT, SIGTERM];
         // Under `nohup` a hang-up is ignored, and must stay so.
-        if process_status("SigIgn", 16).is_some_and(|ignored| ignored & 1 << (SIGHUP - 1) == 0) {
+        if ProcessStatus::own().is_ok_and(|status| !status.ignores_signal(SIGHUP)) {
             signals.push(SIGHUP);
         }
         for &signal in &signals {

@@ -109,9 +109,11 @@ pub(crate) fn exit_status(outcome: Result<()>, interruption: &Interruption) -> R
 
 /// Standard output can hold a file or a report, and not both.
 pub(crate) fn check_no_json(common: &Common) -> Result<()> {
-    let refusal =
-        || Error::invalid_input("standard output is for the file, so there can be no JSON");
-    if common.json { Err(refusal().with_help("use `get URL FILE --json`")) } else { Ok(()) }
+    if !common.json {
+        return Ok(());
+    }
+    let error = Error::invalid_input("standard output is for the file, so there can be no JSON");
+    Err(error.with_help("use `get URL FILE --json`"))
 }
 
 /// `file`, or if that is a directory, the last name of `remote` in it.

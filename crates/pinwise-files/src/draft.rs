@@ -1,4 +1,6 @@
 //! A new file that takes a name's place once it is whole and durable.
+//!
+//! It creates, links, renames and removes names in the target's directory, and nowhere else.
 
 use std::{fs::File, os::fd::AsRawFd, path::Path};
 
@@ -14,9 +16,9 @@ use crate::{place::Place, rights::Rights, rules};
 #[derive(Debug)]
 pub(crate) struct Draft {
     place: Place,
-    /// Where the file system allows, it has none until the end, so not even SIGKILL leaves it behind.
+    /// Where the file system allows, a draft has no name until the end. Then not even SIGKILL leaves it behind.
     name: Option<String>,
-    /// Those of the file that it replaces.
+    /// The rights of the file that it replaces.
     rights: Option<Rights>,
 }
 
@@ -36,7 +38,7 @@ fn unnamed(directory: &File, mode: Mode) -> Option<File> {
     Path::new(&in_proc(&file)).exists().then_some(file)
 }
 
-pub(crate) fn unsynced(cause: impl Into<std::io::Error>) -> Error {
+pub(crate) fn sync_error(cause: impl Into<std::io::Error>) -> Error {
     Error::os("the sync failed", cause)
 }
 
@@ -44,6 +46,7 @@ impl Draft {
     /// With no file to replace it has `mode`, less the umask or as the directory's default ACL says.
     pub(crate) fn create(place: Place, mode: u32) -> Result<(Self, File)> {
         let rights = Rights::of_replaceable(&place)?;
+        // Nobody may open the draft who could not open the old file.
         let mode = Mode::from_raw_mode(if rights.is_some() { rules::PRIVATE } else { mode });
         let mut draft = Self { place, name: None, rights };
         let file = match unnamed(&draft.place.directory, mode) {
@@ -84,13 +87,14 @@ impl Draft {
             Some(name) => name,
             None => {
                 let name = rules::draft_name();
+                // A link cannot replace a name, so the draft gets its own first.
                 linkat(CWD, in_proc(file), directory, &name, AtFlags::SYMLINK_FOLLOW)
                     .map_err(|errno| Error::os("the draft cannot be given a name", errno))?;
                 self.name.insert(name)
             }
         };
         // Its rights and its link count must be durable before the rename is.
-        file.sync_all().map_err(unsynced)?;
+        file.sync_all().map_err(sync_error)?;
         renameat(directory, name, directory, &self.place.name)
             .map_err(|errno| Error::os("the draft cannot take its place", errno))?;
         self.name = None;

@@ -7,6 +7,8 @@
 //! |---|---|
 //! | [`Source`] | read a file, a device or a pipe, and fail if it changes meanwhile |
 //! | [`Target`] | replace a file whole or not at all, or write a device or a pipe |
+//! | [`Reread`], [`Checksum`] | show that any other source has not changed |
+//! | [`rules`] | judge a target on a server as a local one is judged |
 //!
 //! ```no_run
 //! use std::io::Read;
@@ -32,14 +34,12 @@ mod locks;
 mod place;
 mod reread;
 mod rights;
-#[doc(hidden)]
 pub mod rules;
 mod source;
 #[allow(unsafe_code)]
 mod stdio;
 mod target;
 
-#[doc(hidden)]
 pub use reread::{Checksum, Reread};
 pub use source::Source;
 pub use target::Target;

@@ -1,7 +1,8 @@
 //! From a path to a directory and a name, past every link that is safe to follow.
 //!
 //! The kernel's walk will not do. A rename needs the name at the far end of the links, and
-//! `fs.protected_symlinks` may be off and guards only a path's last name.
+//! `fs.protected_symlinks` may be off and guards only a path's last name. So this module walks
+//! with `openat`, one name at a time. It changes nothing.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -36,23 +37,28 @@ pub(crate) struct Place {
 
 /// The names in a path, last first. A final slash becomes `.`, which only a directory has.
 fn names(path: &[u8]) -> Vec<OsString> {
-    let dot = path.ends_with(b"/").then_some(&b"."[..]);
-    let names = path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty());
-    dot.into_iter().chain(names).map(|name| OsStr::from_bytes(name).into()).collect()
+    let mut names = Vec::new();
+    if path.ends_with(b"/") {
+        names.push(".".into());
+    }
+    for name in path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty()) {
+        names.push(OsStr::from_bytes(name).into());
+    }
+    names
 }
 
 fn start(path: &str) -> io::Result<File> {
     Ok(openat(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
-fn lost(cause: impl Into<io::Error>) -> Error {
+fn path_error(cause: impl Into<io::Error>) -> Error {
     Error::os("the path cannot be followed", cause)
 }
 
 impl Place {
     /// Only the last name may be missing, and not if a link gave it.
     pub(crate) fn find(path: &Path) -> Result<Self> {
-        let directory = start(if path.is_absolute() { "/" } else { "." }).map_err(lost)?;
+        let directory = start(if path.is_absolute() { "/" } else { "." }).map_err(path_error)?;
         let mut place = Self { directory, name: OsString::new(), is_descriptor: false };
         let mut left = names(path.as_os_str().as_bytes());
         let mut links = 0;
@@ -65,21 +71,22 @@ impl Place {
                     return Err(rules::dangling());
                 }
                 Err(Errno::NOENT) if left.is_empty() => return Ok(place),
-                found => found.map_err(lost)?,
+                found => found.map_err(path_error)?,
             };
-            let metadata = found.metadata().map_err(lost)?;
+            let metadata = found.metadata().map_err(path_error)?;
             if metadata.is_symlink() {
                 links += 1;
                 if links > MAX_LINKS {
-                    return Err(lost(Errno::LOOP));
+                    return Err(path_error(Errno::LOOP));
                 }
-                if fstatfs(&found).map_err(lost)?.f_type != PROC_SUPER_MAGIC {
+                if fstatfs(&found).map_err(path_error)?.f_type != PROC_SUPER_MAGIC {
                     ends_in_link |= left.is_empty();
                     left.extend(place.follow(&found, &metadata)?);
                     continue;
                 }
+                // Only the kernel can follow such a link: its text may be `pipe:[7]`.
                 place.is_descriptor = true;
-                found = place.open(OFlags::PATH).map_err(lost)?;
+                found = place.open(OFlags::PATH).map_err(path_error)?;
                 place.check_standard_stream(&found)?;
             }
             if left.is_empty() {
@@ -87,18 +94,18 @@ impl Place {
             }
             place.directory = found;
         }
-        Err(lost(Errno::NOENT))
+        Err(path_error(Errno::NOENT))
     }
 
     /// Moves to where the link's target starts, and gives the target's names.
     fn follow(&mut self, link: &File, metadata: &Metadata) -> Result<Vec<OsString>> {
-        let directory = self.directory.metadata().map_err(lost)?;
+        let directory = self.directory.metadata().map_err(path_error)?;
         let trusted = [geteuid().as_raw(), directory.uid()].contains(&metadata.uid());
         rules::check_link(self.name.as_ref(), directory.mode(), trusted)?;
         // By its descriptor, so that it is the link that was checked.
-        let target = readlinkat(link, "", Vec::new()).map_err(lost)?;
+        let target = readlinkat(link, "", Vec::new()).map_err(path_error)?;
         if target.as_bytes().starts_with(b"/") {
-            self.directory = start("/").map_err(lost)?;
+            self.directory = start("/").map_err(path_error)?;
         }
         Ok(names(target.as_bytes()))
     }
@@ -114,7 +121,7 @@ impl Place {
     pub(crate) fn metadata(&self) -> Result<Option<Metadata>> {
         match self.open(OFlags::PATH) {
             Err(Errno::NOENT) => Ok(None),
-            found => found.map_err(lost)?.metadata().map(Some).map_err(lost),
+            found => found.map_err(path_error)?.metadata().map(Some).map_err(path_error),
         }
     }
 
@@ -135,6 +142,6 @@ impl Place {
         let Some(descriptor) = self.name.to_str().and_then(|name| name.parse().ok()) else {
             return Ok(());
         };
-        stdio::check_open(descriptor, found).map_err(lost)
+        stdio::check_open(descriptor, found).map_err(path_error)
     }
 }

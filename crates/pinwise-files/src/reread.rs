@@ -2,6 +2,8 @@
 //!
 //! If both readings agree, the source held those bytes at the moment between them. Times cannot show
 //! that: a device has none, and a file's miss stores through a mapping and writes within one clock tick.
+//!
+//! It touches nothing but the source that it is given.
 
 use std::io::{self, Read, Seek, SeekFrom};
 
@@ -37,8 +39,10 @@ pub(crate) fn changed() -> io::Error {
     io::Error::other("it changed during the copy")
 }
 
-/// At its end it reads the source again, and fails unless that gives the same bytes. A source that cannot
-/// seek is passed through.
+/// A reader that fails if its source has changed.
+///
+/// At the end it reads the source again, and compares checksums. A source that cannot seek is passed
+/// through.
 #[derive(Debug)]
 pub struct Reread<S> {
     pub(crate) source: S,
@@ -93,6 +97,7 @@ impl<S: Read + Seek> Read for Reread<S> {
             self.compare(origin)?;
         }
         let end = self.position + count as u64;
+        // After a seek back, bytes that the checksum has already are not added again.
         if end > self.furthest {
             self.checksum.update(&buffer[(self.furthest - self.position) as usize..count]);
             self.furthest = end;

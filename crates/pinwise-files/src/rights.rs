@@ -1,5 +1,7 @@
 //! Whether a local file may be replaced, and what its replacement takes over: owner, group, mode, ACL and
 //! other extended attributes.
+//!
+//! It reads the old file, and changes only the draft.
 
 use std::{
     ffi::{CStr, CString},
@@ -33,7 +35,7 @@ pub(crate) struct Rights {
     xattrs: Vec<(CString, Vec<u8>)>,
 }
 
-fn unknown(cause: impl Into<io::Error>) -> Error {
+fn attributes_error(cause: impl Into<io::Error>) -> Error {
     Error::os("its attributes cannot be read", cause)
 }
 
@@ -68,7 +70,7 @@ fn xattrs(file: &File) -> Result<Vec<(CString, Vec<u8>)>, Errno> {
 }
 
 impl Rights {
-    /// Those of the file at `place`, if there is one. It fails if that must not be replaced.
+    /// The rights of the file at `place`, if there is one. It fails if that file must not be replaced.
     pub(crate) fn of_replaceable(place: &Place) -> Result<Option<Self>> {
         match place.metadata()? {
             None => return Ok(None),
@@ -78,16 +80,17 @@ impl Rights {
         // A rename asks only for the right to write the directory.
         accessat(&place.directory, &place.name, Access::WRITE_OK, AtFlags::EACCESS)
             .map_err(|errno| Error::os("it is write-protected", errno))?;
+        // Without NONBLOCK, the open would wait for a lease or for a pipe that has taken the name.
         let file = match place.open(OFlags::RDONLY | OFlags::NONBLOCK) {
             Err(Errno::ACCESS) => place.open(OFlags::WRONLY | OFlags::NONBLOCK),
             opened => opened,
         };
-        let file = file.map_err(unknown)?;
-        let metadata = file.metadata().map_err(unknown)?;
+        let file = file.map_err(attributes_error)?;
+        let metadata = file.metadata().map_err(attributes_error)?;
         rules::check_one_name(metadata.nlink())?;
         // QEMU or a block server would go on writing a file that has no name, and lose those writes.
         locks::lock_unused(&file)?;
-        Ok(Some(Self { metadata, xattrs: xattrs(&file).map_err(unknown)? }))
+        Ok(Some(Self { metadata, xattrs: xattrs(&file).map_err(attributes_error)? }))
     }
 
     fn suits_any_group(&self) -> bool {
@@ -97,7 +100,7 @@ impl Rights {
 
     /// Gives `draft` the owner and the group. This comes first, so that a refusal costs no transfer.
     pub(crate) fn give_owners(&self, draft: &File) -> Result<()> {
-        let own = draft.metadata().map_err(unknown)?;
+        let own = draft.metadata().map_err(attributes_error)?;
         let refused = |what, id, cause| {
             rules::cannot_keep(format_args!("{what} {id}"), Error::os("chown failed", cause))
         };
@@ -117,18 +120,18 @@ impl Rights {
 
     /// Gives `draft` all the rest but set-id bits, which a write would have cleared.
     pub(crate) fn give_access(&self, draft: &File) -> Result<()> {
-        let own = draft.metadata().map_err(unknown)?;
+        let own = draft.metadata().map_err(attributes_error)?;
         let has_group = own.gid() == self.metadata.gid() || self.suits_any_group();
         if own.uid() != self.metadata.uid() || !has_group {
             return Err(rules::changed_hands());
         }
         // It came from the directory's default ACL, and the mode would bring it into force.
-        if xattr(draft, POSIX_ACL).map_err(unknown)?.is_some() {
+        if xattr(draft, POSIX_ACL).map_err(attributes_error)?.is_some() {
             fremovexattr(draft, POSIX_ACL)
                 .map_err(|errno| Error::os("the draft's ACL cannot be removed", errno))?;
         }
         for (name, value) in &self.xattrs {
-            if xattr(draft, name).map_err(unknown)?.as_ref() != Some(value) {
+            if xattr(draft, name).map_err(attributes_error)?.as_ref() != Some(value) {
                 fsetxattr(draft, name, value, XattrFlags::empty()).map_err(|errno| {
                     let cause = Error::os("setxattr failed", errno);
                     rules::cannot_keep(format_args!("attribute {name:?}"), cause)
@@ -137,7 +140,7 @@ impl Rights {
         }
         // An ACL has set the mode already, and some file systems drop an ACL at a chmod.
         let mode = self.metadata.mode() & 0o777;
-        if draft.metadata().map_err(unknown)?.mode() & 0o7777 != mode {
+        if draft.metadata().map_err(attributes_error)?.mode() & 0o7777 != mode {
             (draft.set_permissions(Permissions::from_mode(mode)))
                 .map_err(|cause| rules::cannot_keep("mode", Error::os("chmod failed", cause)))?;
         }

@@ -1,14 +1,16 @@
-//! The decisions that are the same for a local file and for one on an NFS server. They serve pinwise's
-//! own crates, and may change in any version.
+//! The decisions and errors that are the same for a local file and for one on a server.
+//!
+//! A protocol's client uses them so that both ends of a copy refuse the same things in the same words.
+//! Only [`umask`] does I/O.
 
 use std::{
     fmt::Display,
-    fs,
     hash::{BuildHasher, RandomState},
     path::Path,
 };
 
 use pinwise::{Error, Result};
+use pinwise_base::system::ProcessStatus;
 use rustix::io::Errno;
 
 /// The most symbolic links in one path, as in Linux.
@@ -24,18 +26,9 @@ pub fn draft_name() -> String {
     format!(".pinwise-{:016x}", RandomState::new().hash_one(()))
 }
 
-/// A field of `/proc/self/status`, which is a number in this radix.
-pub fn process_status(field: &str, radix: u32) -> Option<u64> {
-    let status = fs::read("/proc/self/status").ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
-    u64::from_str_radix(value.trim(), radix).ok()
-}
-
-/// The process's umask, or without `/proc` one that keeps files private. `umask(2)` would have to
-/// change it for a moment, under the feet of other threads.
+/// The process's umask. Without `/proc` it gives one that keeps files private.
 pub fn umask() -> u32 {
-    process_status("Umask", 8).map_or(0o077, |mask| mask as u32)
+    ProcessStatus::own().ok().and_then(|status| status.umask()).unwrap_or(0o077)
 }
 
 /// Refuses to follow a link that a stranger may have planted: one in a sticky directory that all may
@@ -63,7 +56,7 @@ pub fn suits_any_group(mode: u32) -> bool {
     (mode >> 3) & 0o7 == mode & 0o7
 }
 
-/// A new file could not be what the old one is.
+/// The error for a target that no draft can stand in for.
 pub fn irreplaceable(why: impl Display) -> Error {
     Error::os(why, Errno::PERM).with_help(ANOTHER_NAME)
 }

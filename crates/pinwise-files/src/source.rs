@@ -1,4 +1,6 @@
-//! Where an upload comes from.
+//! Where an upload comes from: a local file, device or pipe.
+//!
+//! Its reads block. It polls a pipe, so that a watcher can end the wait.
 
 use std::{
     fmt,
@@ -23,7 +25,7 @@ use crate::{
 };
 
 /// How long a silent pipe keeps the watcher waiting.
-const GLANCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const POLL_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// The local end of a `put`: a file, a device or a pipe, from where it stands to its end.
 ///
@@ -125,7 +127,7 @@ fn is_generated(file: &File, metadata: &Metadata) -> io::Result<bool> {
 impl Read for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.len.is_none()
-            && poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&GLANCE))? == 0
+            && poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&POLL_PERIOD))? == 0
         {
             self.report()?;
         }

@@ -1,4 +1,6 @@
-//! Where a download goes.
+//! Where a download goes: a draft of a local file, or a device or a pipe in place.
+//!
+//! Its writes and syncs block.
 
 use std::{
     fs::{File, Metadata},
@@ -15,7 +17,7 @@ use rustix::{
 
 use crate::{
     device,
-    draft::{Draft, unsynced},
+    draft::{Draft, sync_error},
     place::Place,
     rules, stdio,
 };
@@ -158,7 +160,7 @@ impl Target {
 fn complete(draft: &File, len: u64) -> Result<()> {
     // It may end in a hole.
     draft.set_len(len).map_err(|cause| Error::os("its size cannot be set", cause))?;
-    draft.sync_all().map_err(unsynced)
+    draft.sync_all().map_err(sync_error)
 }
 
 /// Only the sync tells of a device's failed writes, as they go through the page cache.
@@ -166,6 +168,6 @@ fn sync_in_place(file: &File) -> Result<()> {
     match fsync(file) {
         // A pipe, a socket or a terminal keeps nothing.
         Err(Errno::INVAL) => Ok(()),
-        synced => synced.map_err(unsynced),
+        synced => synced.map_err(sync_error),
     }
 }

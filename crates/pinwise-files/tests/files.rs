@@ -125,7 +125,8 @@ fn a_file_is_replaced_whole_or_not_at_all() {
 #[test]
 fn a_new_file_obeys_the_umask_or_a_default_acl() {
     let (folder, _) = folder();
-    let [plain, under_acl] = ["plain", "under-acl"].map(|name| folder.path().join(name));
+    let plain = folder.path().join("plain");
+    let under_acl = folder.path().join("under-acl");
     copy(&plain).unwrap();
     assert_eq!(mode(&plain), 0o666 & !rules::umask());
     if set_acl(folder.path(), DEFAULT_ACL) {

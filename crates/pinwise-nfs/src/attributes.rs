@@ -1,4 +1,4 @@
-//! What a server says of a file.
+//! What a server says of a file, as plain values that both versions decode into.
 
 use std::{
     ffi::OsString,
@@ -7,7 +7,7 @@ use std::{
 
 use pinwise::Result;
 
-use crate::status::protocol_error;
+use crate::status::server_sent;
 
 /// The type of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -104,5 +104,5 @@ pub(crate) fn time(seconds: i64, nanoseconds: u32) -> Result<SystemTime> {
         SystemTime::UNIX_EPOCH.checked_add(whole)
     };
     (time.and_then(|time| time.checked_add(Duration::from_nanos(nanoseconds.into()))))
-        .ok_or_else(|| protocol_error(format_args!("a time of {seconds} s and {nanoseconds} ns")))
+        .ok_or_else(|| server_sent(format_args!("a time of {seconds} s and {nanoseconds} ns")))
 }

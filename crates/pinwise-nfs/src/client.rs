@@ -1,4 +1,6 @@
 //! The client: connecting, and asking about one file.
+//!
+//! It holds what all clones of a `Client` share. The other calls are in the modules named for them.
 
 use std::{
     ffi::OsString,
@@ -16,10 +18,9 @@ use rustix::io::Errno;
 use crate::{
     Attributes, ClientConfig, Kind, Version,
     config::own_credentials,
-    link::Link,
+    connection::Connection,
     operation::ReadLink,
     paths::{Last, Roots, ends_as_directory},
-    status::local,
     v3::mount::Exports,
     waiting::on_thread,
 };
@@ -39,7 +40,7 @@ use crate::{
 pub struct Client(Arc<Shared>);
 
 struct Shared {
-    link: Link,
+    connection: Connection,
     roots: Roots,
     /// The caller's uid, as [`Attributes::owner`] spells it.
     user: String,
@@ -70,8 +71,9 @@ impl Client {
         let credentials = credentials.map_or_else(own_credentials, Ok)?;
         let user = credentials.uid.to_string();
         let auth = Auth::Sys(credentials);
-        let link = Link::connect(device, server, version, auth.clone(), timeout, pool).await?;
-        let roots = match &link.sessions {
+        let connection =
+            Connection::connect(device, server, version, auth.clone(), timeout, pool).await?;
+        let roots = match &connection.sessions {
             Some(sessions) => Roots::Tree(
                 sessions.root().await.map_err(|e| e.context("cannot find the server's root"))?,
             ),
@@ -79,11 +81,11 @@ impl Client {
                 on_thread(move || Exports::list(server, mount_port, auth, timeout)).await?,
             ),
         };
-        Ok(Self(Arc::new(Shared { link, roots, user })))
+        Ok(Self(Arc::new(Shared { connection, roots, user })))
     }
 
-    pub(crate) fn link(&self) -> &Link {
-        &self.0.link
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.0.connection
     }
 
     pub(crate) fn roots(&self) -> &Roots {
@@ -96,7 +98,7 @@ impl Client {
 
     /// The counters of its connection, such as how often it has reconnected.
     pub fn stats(&self) -> Result<ClientStats> {
-        self.link().rpc.stats()
+        self.connection().rpc.stats()
     }
 
     /// As [`stat`](Self::stat), under any runtime.
@@ -116,17 +118,18 @@ impl Client {
             let place = self.locate(path, Last::Stay).await?;
             let node = place.existing()?;
             if node.attributes.kind != Kind::Symlink {
-                return Err(local("it is not a symbolic link", Errno::INVAL));
+                return Err(Error::os("it is not a symbolic link", Errno::INVAL));
             }
-            Ok(OsString::from_vec(self.link().run(&ReadLink(&node.handle)).await?).into())
+            Ok(OsString::from_vec(self.connection().run(&ReadLink(&node.handle)).await?).into())
         })
         .await
     }
 
     /// As [`close`](Self::close), under any runtime.
     pub async fn close_async(self) -> Result<()> {
-        drop(self.link().cleaning.write().await);
-        match Arc::into_inner(self.0).and_then(|shared| shared.link.sessions) {
+        // Waits for the threads that remove drafts.
+        drop(self.connection().cleaning.write().await);
+        match Arc::into_inner(self.0).and_then(|shared| shared.connection.sessions) {
             Some(sessions) => sessions.end().await.map_err(|e| e.context("cannot end the session")),
             None => Ok(()),
         }
@@ -135,8 +138,8 @@ impl Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let server = self.link().rpc.server();
-        let version = self.link().version();
+        let server = self.connection().rpc.server();
+        let version = self.connection().version();
         f.debug_struct("Client").field("server", &server).field("version", &version).finish()
     }
 }

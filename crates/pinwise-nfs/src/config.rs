@@ -1,4 +1,4 @@
-//! A client's settings.
+//! A client's settings, and this process's credentials for `AUTH_SYS` (RFC 5531, appendix A).
 
 use std::{fmt, str::FromStr, time::Duration};
 

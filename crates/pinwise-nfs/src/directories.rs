@@ -1,8 +1,10 @@
 //! Making directories, and removing names.
+//!
+//! These calls must not run twice. After a lost reply each looks at what has become of its name.
 
 use std::{os::unix::ffi::OsStrExt, path::Path};
 
-use pinwise::Result;
+use pinwise::{Error, Result};
 use rustix::io::Errno;
 
 use crate::{
@@ -11,8 +13,8 @@ use crate::{
     listing::{Listing, MAX_LISTED},
     operation::{Handle, MAX_PATH, MakeDirectory, Name, Remove},
     paths::{Last, not_a_directory, shown},
-    status::{self, local, unless_missing},
-    waiting::{Patience, lost_reply},
+    status::{self, unless_missing},
+    waiting::{RetryDeadline, lost_reply},
 };
 
 /// A deeper tree has paths that are too long for anything to use.
@@ -35,17 +37,17 @@ impl Client {
     async fn make(&self, path: &Path, mode: u32) -> Result<()> {
         let place = self.locate(path, Last::Stay).await?;
         if place.node.is_some() {
-            return Err(local("the name is taken", Errno::EXIST));
+            return Err(Error::os("the name is taken", Errno::EXIST));
         }
         let call = MakeDirectory { at: place.name()?, mode };
-        let mut patience = Patience::new(self.link().timeout);
-        while self.link().run_once(&call).await?.is_none() {
+        let mut retry = RetryDeadline::new(self.connection().timeout);
+        while self.connection().run_once(&call).await?.is_none() {
             // Nothing tells whose it is, and a caller may be using it as a lock.
-            if self.holder(call.at).await?.is_some() {
+            if self.handle_at(call.at).await?.is_some() {
                 let why = "the reply was lost, and now the name is taken, perhaps by this call";
-                return Err(local(why, Errno::EXIST));
+                return Err(Error::os(why, Errno::EXIST));
             }
-            patience.pause(lost_reply()).await?;
+            retry.pause(lost_reply()).await?;
         }
         Ok(())
     }
@@ -70,7 +72,10 @@ impl Client {
                 // A parent must let its owner make what is inside.
                 match self.make(next, if missing.is_empty() { mode } else { mode | 0o300 }).await {
                     Err(error) if status::is(&error, Errno::EXIST) => {
-                        self.is_there_as_directory(next).await?.then_some(()).ok_or(error)?;
+                        // Someone else may have made it meanwhile.
+                        if !self.is_there_as_directory(next).await? {
+                            return Err(error);
+                        }
                     }
                     made => made?,
                 }
@@ -106,7 +111,7 @@ impl Client {
     async fn remove_path(&self, path: &Path, with_contents: bool) -> Result<()> {
         let mut names = path.as_os_str().as_bytes().rsplit(|&byte| byte == b'/');
         if matches!(names.find(|name| !name.is_empty()), Some(b"." | b"..")) {
-            return Err(local("the path ends in `.` or `..`", Errno::INVAL));
+            return Err(Error::os("the path ends in `.` or `..`", Errno::INVAL));
         }
         let place = self.locate(path, Last::Stay).await?;
         let node = place.existing()?;
@@ -120,10 +125,10 @@ impl Client {
 
     /// Takes the name from `file`. After a lost reply, another file that has the name is left alone.
     async fn unlink(&self, call: Remove<'_>, file: &[u8]) -> Result<()> {
-        let mut patience = Patience::new(self.link().timeout);
-        while self.link().run_once(&call).await?.is_none() {
-            patience.pause(lost_reply()).await?;
-            if self.holder(call.at).await?.as_deref() != Some(file) {
+        let mut retry = RetryDeadline::new(self.connection().timeout);
+        while self.connection().run_once(&call).await?.is_none() {
+            retry.pause(lost_reply()).await?;
+            if self.handle_at(call.at).await?.as_deref() != Some(file) {
                 break;
             }
         }
@@ -162,7 +167,7 @@ impl Client {
             return self.unlink(Remove { at, is_directory: false }, &node.handle).await;
         }
         if depth > MAX_DEPTH {
-            return Err(local(format_args!("it is more than {MAX_DEPTH} deep"), Errno::LOOP));
+            return Err(Error::os(format_args!("it is more than {MAX_DEPTH} deep"), Errno::LOOP));
         }
         let left = self.listing(&node.handle, levels[depth - 1].left.room).await?;
         levels.push(Level { name: name.to_vec(), handle: node.handle, left });

@@ -1,4 +1,6 @@
 //! Listing a directory, within the budget.
+//!
+//! It only asks the server. A listing's length is the server's choice, so each page is charged and bounded.
 
 use std::{collections::HashSet, os::unix::ffi::OsStrExt, path::Path};
 
@@ -10,7 +12,7 @@ use crate::{
     client::attempt,
     operation::{Name, ReadDirectory},
     paths::Last,
-    status::{self, is_refusal, local, protocol_error},
+    status::{self, is_refusal, server_sent},
 };
 
 /// The most that one call lists.
@@ -55,7 +57,7 @@ impl Client {
             let place = self.locate(path, Last::Follow).await?;
             let node = place.existing()?;
             if node.attributes.kind != Kind::Directory {
-                return Err(local("it has no entries", Errno::NOTDIR));
+                return Err(Error::os("it has no entries", Errno::NOTDIR));
             }
             let mut listing = self.listing(&node.handle, MAX_LISTED).await?;
             self.fill_in(&node.handle, &mut listing).await?;
@@ -91,14 +93,15 @@ impl Client {
     /// The entries as the server lists them, which may be without attributes.
     pub(crate) async fn listing(&self, directory: &[u8], room: usize) -> Result<Listing> {
         // With its headers, a page still fits a buffer of its size.
-        let bytes = (self.link().piece.min(PAGE) - 1024) as u32;
+        let bytes = (self.connection().piece.min(PAGE) - 1024) as u32;
         let mut call =
             ReadDirectory { directory, cookie: 0, verifier: [0; 8], bytes, with_attributes: true };
-        let owner = self.link().rpc.pool().owner().clone();
+        let owner = self.connection().rpc.pool().owner().clone();
         let mut listing = Listing { entries: Vec::new(), room, owner, charges: Vec::new() };
         let mut cookies = HashSet::from([0]);
         loop {
-            let page = match self.link().run(&call).await {
+            let page = match self.connection().run(&call).await {
+                // READDIRPLUS is optional.
                 Err(error) if call.with_attributes && status::is(&error, Errno::OPNOTSUPP) => {
                     call.with_attributes = false;
                     continue;
@@ -110,7 +113,7 @@ impl Client {
                 match entry.name.as_bytes() {
                     b"." | b".." => {}
                     name if name.is_empty() || name.contains(&b'/') || name.contains(&0) => {
-                        return Err(protocol_error(format_args!("the name {:?}", entry.name)));
+                        return Err(server_sent(format_args!("the name {:?}", entry.name)));
                     }
                     _ => listing.entries.push(entry),
                 }
@@ -119,7 +122,7 @@ impl Client {
                 return Ok(listing);
             }
             if !cookies.insert(page.cookie) {
-                return Err(protocol_error("a listing that goes round in a circle"));
+                return Err(server_sent("a listing that goes round in a circle"));
             }
             call.cookie = page.cookie;
             call.verifier = page.verifier;

@@ -1,4 +1,6 @@
 //! From a path to the server's handles, by way of exports and symbolic links.
+//!
+//! It only asks the server, one name at a time, and caches nothing.
 
 use std::{ffi::OsStr, fmt::Display, os::unix::ffi::OsStrExt, path::Path};
 
@@ -9,7 +11,7 @@ use rustix::io::Errno;
 use crate::{
     Client, Kind,
     operation::{GetAttributes, Handle, Lookup, MAX_NAME, MAX_PATH, Name, Node, ReadLink},
-    status::{local, unless_missing},
+    status::unless_missing,
     v3::mount::Exports,
 };
 
@@ -40,11 +42,11 @@ pub(crate) struct Place {
 impl Place {
     pub(crate) fn name(&self) -> Result<Name<'_>> {
         let name = self.entry.as_ref().map(|(directory, name)| Name { directory, name });
-        name.ok_or_else(|| local("it is the root of what the server exports", Errno::BUSY))
+        name.ok_or_else(|| Error::os("it is the root of what the server exports", Errno::BUSY))
     }
 
     pub(crate) fn existing(&self) -> Result<&Node> {
-        self.node.as_ref().ok_or_else(|| local("the server has no such name", Errno::NOENT))
+        self.node.as_ref().ok_or_else(|| Error::os("the server has no such name", Errno::NOENT))
     }
 }
 
@@ -67,12 +69,12 @@ fn last_name(path: &Path) -> &[u8] {
 }
 
 pub(crate) fn not_a_directory(name: &[u8]) -> Error {
-    local(format_args!("{:?} is in the way", shown(name)), Errno::NOTDIR)
+    Error::os(format_args!("{:?} is in the way", shown(name)), Errno::NOTDIR)
 }
 
 /// A mount would follow it out of the export, to a file of the host that has mounted it.
 fn leads_outside(why: impl Display) -> Error {
-    local(why, Errno::XDEV)
+    Error::os(why, Errno::XDEV)
         .with_help("such a link means another file on each host: give the path that is meant")
 }
 
@@ -82,11 +84,11 @@ fn check(names: &[Vec<u8>]) -> Result<()> {
     for (what, length, limit) in [("the path", length, MAX_PATH), ("a name", longest, MAX_NAME)] {
         if length > limit {
             let why = format_args!("{what} has {length} bytes, and the limit is {limit}");
-            return Err(local(why, Errno::NAMETOOLONG));
+            return Err(Error::os(why, Errno::NAMETOOLONG));
         }
     }
     if names.iter().any(|name| name.contains(&0)) {
-        Err(local("the path holds a NUL", Errno::INVAL))
+        Err(Error::os("the path holds a NUL", Errno::INVAL))
     } else {
         Ok(())
     }
@@ -94,17 +96,17 @@ fn check(names: &[Vec<u8>]) -> Result<()> {
 
 impl Client {
     pub(crate) async fn lookup(&self, at: Name<'_>) -> Result<Node> {
-        let (handle, attributes) = self.link().run(&Lookup(at)).await?;
+        let (handle, attributes) = self.connection().run(&Lookup(at)).await?;
         let attributes = match attributes {
             Some(attributes) => attributes,
-            None => self.link().run(&GetAttributes(&handle)).await?,
+            None => self.connection().run(&GetAttributes(&handle)).await?,
         };
         Ok(Node { handle, attributes })
     }
 
     /// The handle of what has the name now, if anything.
-    pub(crate) async fn holder(&self, at: Name<'_>) -> Result<Option<Handle>> {
-        Ok(unless_missing(self.link().run(&Lookup(at)).await)?.map(|(handle, _)| handle))
+    pub(crate) async fn handle_at(&self, at: Name<'_>) -> Result<Option<Handle>> {
+        Ok(unless_missing(self.connection().run(&Lookup(at)).await)?.map(|(handle, _)| handle))
     }
 
     /// The target of the link `at`, if that is safe to follow.
@@ -112,10 +114,10 @@ impl Client {
         let name = shown(at.name);
         let owner = &link.attributes.owner;
         if owner != self.user() {
-            let directory = self.link().run(&GetAttributes(at.directory)).await?;
+            let directory = self.connection().run(&GetAttributes(at.directory)).await?;
             rules::check_link(name, directory.mode, *owner == directory.owner)?;
         }
-        let target = self.link().run(&ReadLink(&link.handle)).await?;
+        let target = self.connection().run(&ReadLink(&link.handle)).await?;
         if target.starts_with(b"/") {
             let target = shown(&target);
             return Err(leads_outside(format_args!("{name:?} is an absolute link, to {target:?}")));
@@ -162,7 +164,7 @@ impl Client {
                         links += 1;
                         if links > MAX_LINKS {
                             let why = format_args!("the path has more than {MAX_LINKS} links");
-                            return Err(local(why, Errno::LOOP));
+                            return Err(Error::os(why, Errno::LOOP));
                         }
                         let target = self.follow(entry, link).await?;
                         is_link_target |= is_last;
@@ -177,11 +179,11 @@ impl Client {
                     Some(_) => return Err(not_a_directory(name)),
                     None => {
                         let why = format_args!("the server has no directory {:?}", shown(name));
-                        return Err(local(why, Errno::NOENT));
+                        return Err(Error::os(why, Errno::NOENT));
                     }
                 }
             }
-            let attributes = self.link().run(&GetAttributes(&directory)).await?;
+            let attributes = self.connection().run(&GetAttributes(&directory)).await?;
             let node = Some(Node { handle: directory, attributes });
             return Ok(Place { entry: None, node, is_link_target });
         }

@@ -1,4 +1,7 @@
 //! Replacing a file whole or not at all, by way of a draft beside it.
+//!
+//! It creates, renames and removes names in the target's directory on the server. A cancelled `put` starts
+//! a thread, to remove its draft.
 
 use std::{
     io::{Read, Seek},
@@ -6,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use pinwise::Result;
+use pinwise::{Error, Result};
 use pinwise_files::{Reread, Source, rules};
 use rustix::io::Errno;
 
@@ -16,9 +19,9 @@ use crate::{
     operation::{Create, Handle, Name, Remove, Rename},
     paths::{Last, ends_as_directory},
     rights::{self, Rights},
-    status::{self, is_refusal, local, unless_missing},
+    status::{self, is_refusal, unless_missing},
     upload::upload,
-    waiting::{Patience, block, lost_reply, on_thread, within},
+    waiting::{RetryDeadline, block, lost_reply, on_thread, within},
 };
 
 /// How long a `put` that has failed goes on trying to remove its draft.
@@ -43,7 +46,7 @@ impl Draft {
         let Some(client) = &self.client else { return true };
         // No other file ever has this name, so the call may be sent twice.
         let call = Remove { at: self.at(), is_directory: false };
-        let removed = within(CLEAN_UP, client.link().run(&call)).await;
+        let removed = within(CLEAN_UP, client.connection().run(&call)).await;
         // Only now, as this future too may be dropped.
         self.client = None;
         removed.is_some_and(|removed| unless_missing(removed).is_ok())
@@ -55,7 +58,7 @@ impl Drop for Draft {
     fn drop(&mut self) {
         let Some(client) = self.client.take() else { return };
         let mut draft = self.clone();
-        let cleaning = client.link().cleaning.try_read_arc();
+        let cleaning = client.connection().cleaning.try_read_arc();
         drop(on_thread(move || {
             let _cleaning = cleaning;
             draft.client = Some(client);
@@ -88,12 +91,12 @@ impl Client {
     async fn replace(&self, path: &Path, source: impl Read + Seek, mode: u32) -> Result<u64> {
         let place = self.locate(path, Last::Follow).await?;
         let old = match &place.node {
-            Some(node) => Some(Rights::of_replaceable(self.link(), node.clone()).await?),
+            Some(node) => Some(Rights::of_replaceable(self.connection(), node.clone()).await?),
             None if place.is_link_target => return Err(rules::dangling()),
             None => None,
         };
         if ends_as_directory(path) {
-            return Err(local("the path ends as a directory's does", Errno::ISDIR));
+            return Err(Error::os("the path ends as a directory's does", Errno::ISDIR));
         }
         let target = place.name()?;
         let directory = target.directory.to_vec();
@@ -118,22 +121,22 @@ impl Client {
         source: impl Read + Seek,
         mode: u32,
     ) -> Result<u64> {
-        let link = self.link();
+        let connection = self.connection();
         // A new file's mode is given here, where the server holds it to the directory's default ACL.
         let first_mode = rules::PRIVATE | if old.is_some() { 0 } else { mode & 0o777 };
         let file = self.create(&Create { at: draft, mode: first_mode }).await?;
         if let Some(old) = &old {
-            old.give_owners(link, &file).await?;
+            old.give_owners(connection, &file).await?;
         }
-        let size = upload(link, &file, source).await?;
+        let size = upload(connection, &file, source).await?;
         // The target may have been protected, linked or made during the upload.
         let latest = match unless_missing(self.lookup(target).await)? {
-            Some(node) => Some(Rights::of_replaceable(link, node).await?),
+            Some(node) => Some(Rights::of_replaceable(connection, node).await?),
             None => None,
         };
         match latest.as_ref().or(old.as_ref()) {
-            Some(rights) => rights.give_access(link, &file).await?,
-            None if mode != first_mode => rights::finish_new(link, &file, mode).await?,
+            Some(rights) => rights.give_access(connection, &file).await?,
+            None if mode != first_mode => rights::finish_new(connection, &file, mode).await?,
             None => {}
         }
         let replaced = latest.as_ref().map(Rights::handle);
@@ -142,9 +145,10 @@ impl Client {
     }
 
     async fn create(&self, call: &Create<'_>) -> Result<Handle> {
-        let answer = self.link().call(call).await?;
+        let answer = self.connection().call(call).await?;
         match answer.decode(call) {
             Ok(Some(handle)) => Ok(handle),
+            // No other file has a draft's name, so EXIST for a repeated call is its own earlier effect.
             Err(error) if !(answer.repeated && status::is(&error, Errno::EXIST)) => Err(error),
             _ => Ok(self.lookup(call.at).await?.handle),
         }
@@ -152,17 +156,17 @@ impl Client {
 
     /// Puts `file` in the place of `replaced`. After a lost reply, any other file there is left alone.
     async fn rename(&self, call: Rename<'_>, file: &[u8], replaced: Option<&[u8]>) -> Result<()> {
-        let mut patience = Patience::new(self.link().timeout);
-        while self.link().run_once(&call).await?.is_none() {
-            patience.pause(lost_reply()).await?;
-            let holder = self.holder(call.to).await?;
+        let mut retry = RetryDeadline::new(self.connection().timeout);
+        while self.connection().run_once(&call).await?.is_none() {
+            retry.pause(lost_reply()).await?;
+            let holder = self.handle_at(call.to).await?;
             if holder.as_deref() == Some(file) {
                 break;
             }
             if holder.as_deref() != replaced {
                 let why =
                     "the rename's reply was lost, and someone else has since changed the name";
-                return Err(local(why, Errno::BUSY));
+                return Err(Error::os(why, Errno::BUSY));
             }
         }
         Ok(())

@@ -1,4 +1,6 @@
 //! Reading a file from start to end, with calls in flight ahead of the caller.
+//!
+//! A `Reader` owns its calls in flight, and cancels them when it is dropped.
 
 use std::{
     collections::VecDeque,
@@ -14,10 +16,9 @@ use rustix::io::Errno;
 use crate::{
     Attributes, Client, Kind,
     client::attempt,
-    link::{Answer, DEPTH, Flight},
+    connection::{Answer, DEPTH, PendingCall},
     operation::{GetAttributes, Node, Read},
     paths::Last,
-    status::local,
 };
 
 /// Gives the bytes of one file in order. If the file has changed since it was [opened](Client::open), an
@@ -34,7 +35,7 @@ pub struct Reader {
     /// The first byte that the caller has not had.
     position: u64,
     /// By offset. A short, failed or cancelled read leaves a gap before the first.
-    flights: VecDeque<(u64, Flight)>,
+    in_flight: VecDeque<(u64, PendingCall)>,
     /// The first byte that has not been asked for.
     frontier: u64,
     /// What the caller is looking at.
@@ -47,7 +48,7 @@ pub(crate) fn check_regular(attributes: &Attributes) -> Result<()> {
         Kind::Directory => Errno::ISDIR,
         _ => Errno::INVAL,
     };
-    Err(local("it is not a regular file", errno))
+    Err(Error::os("it is not a regular file", errno))
 }
 
 impl Client {
@@ -60,11 +61,11 @@ impl Client {
             Ok(Reader {
                 client: self.clone(),
                 path: path.into(),
-                piece: self.link().piece_for(&node.handle, |limits| limits.read).await?,
+                piece: self.connection().piece_for(&node.handle, |limits| limits.read).await?,
                 node,
                 depth: DEPTH,
                 position: 0,
-                flights: VecDeque::new(),
+                in_flight: VecDeque::new(),
                 frontier: 0,
                 current: None,
             })
@@ -112,7 +113,7 @@ impl Reader {
                 // Others have taken memory that was free at first.
                 Err(error) if error.kind() == ErrorKind::OverBudget && self.depth > 1 => {
                     self.depth /= 2;
-                    self.flights.clear();
+                    self.in_flight.clear();
                 }
                 Err(error) => {
                     let path = &self.path;
@@ -125,8 +126,8 @@ impl Reader {
     }
 
     async fn next_piece(&mut self) -> Result<Answer> {
-        let Self { client, node, piece, depth, position, flights, frontier, .. } = self;
-        let link = client.link();
+        let Self { client, node, piece, depth, position, in_flight, frontier, .. } = self;
+        let connection = client.connection();
         let size = node.attributes.size;
         // Each read ends at a multiple of the piece, so one that fills a gap ends where the next starts.
         let read = |offset: u64| {
@@ -134,20 +135,20 @@ impl Reader {
             Read { file: &node.handle, offset, count: count as u32 }
         };
         let first = read(*position);
-        let flight = match flights.pop_front_if(|(offset, _)| offset == position) {
-            Some((_, flight)) => flight,
-            None => link.send(link.ticket().await?, &first).await?,
+        let sent = match in_flight.pop_front_if(|(offset, _)| offset == position) {
+            Some((_, sent)) => sent,
+            None => connection.send(connection.permit().await?, &first).await?,
         };
-        if flights.is_empty() {
+        if in_flight.is_empty() {
             *frontier = first.offset + u64::from(first.count);
         }
-        while 1 + flights.len() < *depth && *frontier < size {
-            let Some(ticket) = link.spare_ticket().await? else { break };
+        while 1 + in_flight.len() < *depth && *frontier < size {
+            let Some(permit) = connection.spare_permit().await? else { break };
             let next = read(*frontier);
-            flights.push_back((next.offset, link.send(ticket, &next).await?));
+            in_flight.push_back((next.offset, connection.send(permit, &next).await?));
             *frontier += u64::from(next.count);
         }
-        let answer = link.finish(flight, &first).await?;
+        let answer = connection.finish(sent, &first).await?;
         match answer.decode(&first)? {
             0 => {
                 let message = format!("the file had {size} bytes, and has been cut short");
@@ -155,8 +156,12 @@ impl Reader {
             }
             count => {
                 let end = *position + count as u64;
+                // Before the last piece is given out, so that a caller who sees it can trust them all.
                 if end == size
-                    && link.run(&GetAttributes(&node.handle)).await?.differ_from(&node.attributes)
+                    && connection
+                        .run(&GetAttributes(&node.handle))
+                        .await?
+                        .differ_from(&node.attributes)
                 {
                     return Err(Error::new(
                         ErrorKind::System,

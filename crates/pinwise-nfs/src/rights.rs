@@ -1,4 +1,6 @@
 //! Whether a server's file may be replaced, and what its replacement takes over: owner, group, mode and ACL.
+//!
+//! It asks about the old file, and changes only the draft.
 
 use std::fmt::Display;
 
@@ -8,10 +10,10 @@ use rustix::io::Errno;
 
 use crate::{
     acl::Acl,
-    link::Link,
+    connection::Connection,
     operation::{GetAcl, GetAttributes, MayWrite, Node, SetAcl, SetAttribute, Setting},
     reader::check_regular,
-    status::{self, is_refusal, local},
+    status::{self, is_refusal},
     v4::TestLock,
 };
 
@@ -22,8 +24,8 @@ pub(crate) struct Rights {
 }
 
 /// `None` where the server, or the file system behind it, has no ACLs.
-async fn acl_of(link: &Link, file: &[u8]) -> Result<Option<Acl>> {
-    match link.run(&GetAcl(file)).await {
+async fn acl_of(connection: &Connection, file: &[u8]) -> Result<Option<Acl>> {
+    match connection.run(&GetAcl(file)).await {
         Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
         Err(error) if status::is(&error, Errno::OPNOTSUPP) => Ok(None),
         found => found.map_err(|error| error.context("its ACL cannot be read")),
@@ -32,8 +34,8 @@ async fn acl_of(link: &Link, file: &[u8]) -> Result<Option<Acl>> {
 
 /// Fails if anyone has locked `file`, as that program would go on writing a file with no name. Version 3
 /// cannot ask: its locks belong to another protocol, NLM.
-async fn check_unlocked(link: &Link, file: &[u8]) -> Result<()> {
-    let Some(sessions) = &link.sessions else { return Ok(()) };
+async fn check_unlocked(connection: &Connection, file: &[u8]) -> Result<()> {
+    let Some(sessions) = &connection.sessions else { return Ok(()) };
     match sessions.run(&TestLock(file)).await {
         Err(error) if status::is(&error, Errno::BUSY) => Err(rules::locked()),
         // The server has no locks, or does not tell a caller who may only write the file.
@@ -50,15 +52,15 @@ fn cannot_keep(what: impl Display, error: Error) -> Error {
 
 impl Rights {
     /// It fails if the file must not be replaced.
-    pub(crate) async fn of_replaceable(link: &Link, node: Node) -> Result<Self> {
+    pub(crate) async fn of_replaceable(connection: &Connection, node: Node) -> Result<Self> {
         check_regular(&node.attributes)?;
         // A rename asks only for the right to write the directory.
-        if !link.run(&MayWrite(&node.handle)).await? {
-            return Err(local("it is write-protected, or its export is", Errno::ACCESS));
+        if !connection.run(&MayWrite(&node.handle)).await? {
+            return Err(Error::os("it is write-protected, or its export is", Errno::ACCESS));
         }
         rules::check_one_name(node.attributes.links.into())?;
-        check_unlocked(link, &node.handle).await?;
-        let acl = acl_of(link, &node.handle).await?;
+        check_unlocked(connection, &node.handle).await?;
+        let acl = acl_of(connection, &node.handle).await?;
         Ok(Self { node, acl })
     }
 
@@ -77,15 +79,16 @@ impl Rights {
     }
 
     /// Gives `draft` the owner and the group. This comes first, so that a refusal costs no transfer.
-    pub(crate) async fn give_owners(&self, link: &Link, draft: &[u8]) -> Result<()> {
+    pub(crate) async fn give_owners(&self, connection: &Connection, draft: &[u8]) -> Result<()> {
         let old = &self.node.attributes;
-        let own = link.run(&GetAttributes(draft)).await?;
+        let own = connection.run(&GetAttributes(draft)).await?;
         if own.owner != old.owner {
-            (link.run(&SetAttribute(draft, Setting::Owner(&old.owner))).await)
+            (connection.run(&SetAttribute(draft, Setting::Owner(&old.owner))).await)
                 .map_err(|error| cannot_keep(format_args!("owner {:?}", old.owner), error))?;
         }
         if own.group != old.group
-            && let Err(error) = link.run(&SetAttribute(draft, Setting::Group(&old.group))).await
+            && let Err(error) =
+                connection.run(&SetAttribute(draft, Setting::Group(&old.group))).await
             && !(is_refusal(&error) && self.suits_any_group())
         {
             return Err(cannot_keep(format_args!("group {:?}", old.group), error));
@@ -94,23 +97,24 @@ impl Rights {
     }
 
     /// Gives `draft` the permissions, without set-id bits, which a write would have cleared.
-    pub(crate) async fn give_access(&self, link: &Link, draft: &[u8]) -> Result<()> {
+    pub(crate) async fn give_access(&self, connection: &Connection, draft: &[u8]) -> Result<()> {
         let old = &self.node.attributes;
-        let own = link.run(&GetAttributes(draft)).await?;
+        let own = connection.run(&GetAttributes(draft)).await?;
         if own.owner != old.owner || (own.group != old.group && !self.suits_any_group()) {
             return Err(rules::changed_hands());
         }
         // A mode would bring the entries of the directory's default ACL into force.
-        let has_inherited = acl_of(link, draft).await?.is_some_and(|acl| acl.as_mode.is_none());
+        let has_inherited =
+            acl_of(connection, draft).await?.is_some_and(|acl| acl.as_mode.is_none());
         if self.is_plain() && !has_inherited {
-            return set_mode(link, draft, own.mode, old.mode & 0o777).await;
+            return set_mode(connection, draft, own.mode, old.mode & 0o777).await;
         }
         let Some(acl) = &self.acl else {
             return Err(rules::irreplaceable("it has no ACL, and a new file inherits one"));
         };
         // This sets the mode too. Setting that afterwards could widen the ACL, or on some servers drop it.
-        link.run(&SetAcl(draft, acl)).await.map_err(|error| cannot_keep("ACL", error))?;
-        if !acl_of(link, draft).await?.is_some_and(|found| found.grants_as(acl)) {
+        connection.run(&SetAcl(draft, acl)).await.map_err(|error| cannot_keep("ACL", error))?;
+        if !acl_of(connection, draft).await?.is_some_and(|found| found.grants_as(acl)) {
             return Err(rules::irreplaceable("the server does not give a new file the same ACL"));
         }
         Ok(())
@@ -119,12 +123,12 @@ impl Rights {
 
 /// Gives a new file the set-id bits of `mode`, and takes back the owner's bits that it had only to be
 /// written. It adds no permission, as a default ACL may have withheld some.
-pub(crate) async fn finish_new(link: &Link, draft: &[u8], mode: u32) -> Result<()> {
-    let own = link.run(&GetAttributes(draft)).await?.mode;
+pub(crate) async fn finish_new(connection: &Connection, draft: &[u8], mode: u32) -> Result<()> {
+    let own = connection.run(&GetAttributes(draft)).await?.mode;
     let borrowed = rules::PRIVATE & !mode;
-    set_mode(link, draft, own, (own & !borrowed) | (mode & 0o7000)).await
+    set_mode(connection, draft, own, (own & !borrowed) | (mode & 0o7000)).await
 }
 
-async fn set_mode(link: &Link, draft: &[u8], from: u32, to: u32) -> Result<()> {
-    if from == to { Ok(()) } else { link.run(&SetAttribute(draft, Setting::Mode(to))).await }
+async fn set_mode(connection: &Connection, draft: &[u8], from: u32, to: u32) -> Result<()> {
+    if from == to { Ok(()) } else { connection.run(&SetAttribute(draft, Setting::Mode(to))).await }
 }

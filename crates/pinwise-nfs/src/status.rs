@@ -1,6 +1,8 @@
 //! The statuses of NFS and MOUNT, as errors. The three protocols share one numbering.
+//!
+//! It has no state, and does no I/O.
 
-use std::{fmt::Display, io};
+use std::fmt::Display;
 
 use pinwise::{Error, ErrorKind, Result};
 use rustix::io::Errno;
@@ -92,7 +94,7 @@ pub(crate) fn check(status: u32) -> Result<()> {
 }
 
 /// The server has sent `what`, which the protocol or this client's limits do not allow.
-pub(crate) fn protocol_error(what: impl Display) -> Error {
+pub(crate) fn server_sent(what: impl Display) -> Error {
     Error::protocol(format!("the server sent {what}"))
 }
 
@@ -111,9 +113,4 @@ pub(crate) fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
         Err(error) if is(&error, Errno::NOENT) => Ok(None),
         other => other.map(Some),
     }
-}
-
-/// What the client refuses by itself, with the `errno` that a file system would give.
-pub(crate) fn local(why: impl Display, errno: Errno) -> Error {
-    Error::os(why, io::Error::from(errno))
 }

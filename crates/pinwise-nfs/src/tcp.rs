@@ -1,4 +1,6 @@
 //! What the client and the gateway both need of RPC over TCP.
+//!
+//! That is record marks, sending with no SIGPIPE, and privileged source ports.
 
 use std::{
     io::{self, IoSlice},
@@ -24,14 +26,22 @@ pub(crate) fn send(stream: &TcpStream, slices: &[IoSlice<'_>]) -> io::Result<usi
     SockRef::from(stream).send_vectored_with_flags(slices, SendFlags::NOSIGNAL.bits().cast_signed())
 }
 
+/// The unspecified address of `server`'s family.
+pub(crate) fn wildcard_for(server: SocketAddr) -> IpAddr {
+    if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
 /// Gives a socket for `server` a privileged source port, as a `secure` export demands.
 pub(crate) fn bind_privileged(socket: &Socket, server: SocketAddr) -> io::Result<()> {
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let mut attempts = PRIVILEGED.rev().map(|port| socket.bind(&SocketAddr::new(any, port).into()));
-    let taken = io::ErrorKind::AddrInUse;
-    let outcome = attempts.find(|attempt| !matches!(attempt, Err(cause) if cause.kind() == taken));
-    outcome.unwrap_or(Err(taken.into()))
+    let any = wildcard_for(server);
+    // From the top down, away from the gateway's fixed ports.
+    for port in PRIVILEGED.rev() {
+        match socket.bind(&SocketAddr::new(any, port).into()) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {}
+            bound => return bound,
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
 }
 
 #[cfg(test)]

@@ -1,4 +1,7 @@
 //! Writing a source to a file until the server has committed all of it (RFC 1813, section 3.3.7).
+//!
+//! Writes are unstable, and several are in flight. A verifier that changes before the COMMIT says that the
+//! server has restarted, and the span is written again. Reading the source blocks the task's thread.
 
 use std::{
     collections::VecDeque,
@@ -8,9 +11,9 @@ use std::{
 use pinwise::{Buffer, Error, ErrorKind, Result};
 
 use crate::{
-    link::{DEPTH, Flight, Link, Ticket},
+    connection::{Connection, DEPTH, PendingCall, Permit},
     operation::{Commit, Verifier, Write},
-    status::protocol_error,
+    status::server_sent,
     waiting::within,
 };
 
@@ -20,7 +23,7 @@ const SPAN: u64 = 256 << 20;
 const MAX_LOSSES: u32 = 8;
 
 struct Upload<'a, S> {
-    link: &'a Link,
+    connection: &'a Connection,
     file: &'a [u8],
     source: S,
     piece: usize,
@@ -29,7 +32,7 @@ struct Upload<'a, S> {
     /// The first byte that has not been taken from the source.
     position: u64,
     at_end: bool,
-    flights: VecDeque<(Write<'a>, Flight)>,
+    in_flight: VecDeque<(Write<'a>, PendingCall)>,
     /// What the span's uncommitted writes were answered with.
     verifier: Option<Verifier>,
     /// The server has given two verifiers in this span.
@@ -39,17 +42,21 @@ struct Upload<'a, S> {
 }
 
 /// It gives the number of bytes.
-pub(crate) async fn upload(link: &Link, file: &[u8], mut source: impl Read + Seek) -> Result<u64> {
-    let piece = link.piece_for(file, |limits| limits.write).await?;
+pub(crate) async fn upload(
+    connection: &Connection,
+    file: &[u8],
+    mut source: impl Read + Seek,
+) -> Result<u64> {
+    let piece = connection.piece_for(file, |limits| limits.write).await?;
     let mut upload = Upload {
-        link,
+        connection,
         file,
         piece,
         origin: source.stream_position().ok(),
         source,
         position: 0,
         at_end: false,
-        flights: VecDeque::new(),
+        in_flight: VecDeque::new(),
         verifier: None,
         lost: false,
         spare: None,
@@ -74,7 +81,7 @@ pub(crate) async fn upload(link: &Link, file: &[u8], mut source: impl Read + See
     Ok(committed)
 }
 
-fn unreadable(cause: io::Error) -> Error {
+fn read_error(cause: io::Error) -> Error {
     Error::os("cannot read the source", cause)
 }
 
@@ -83,44 +90,44 @@ impl<S: Read + Seek> Upload<'_, S> {
         let end = self.position + SPAN;
         loop {
             while !self.at_end && !self.lost && self.position < end {
-                let Some((ticket, buffer)) = self.room().await? else { break };
-                self.send(ticket, buffer).await?;
+                let Some((permit, buffer)) = self.reserve().await? else { break };
+                self.send(permit, buffer).await?;
             }
-            let Some((write, flight)) = self.flights.pop_front() else { return Ok(()) };
-            self.land(write, flight).await?;
+            let Some((write, sent)) = self.in_flight.pop_front() else { return Ok(()) };
+            self.finish_write(write, sent).await?;
         }
     }
 
     /// It waits for room only if nothing is in flight.
-    async fn room(&mut self) -> Result<Option<(Ticket, Buffer)>> {
-        let link = self.link;
-        let pool = self.link.rpc.pool();
-        if self.flights.is_empty() {
+    async fn reserve(&mut self) -> Result<Option<(Permit, Buffer)>> {
+        let connection = self.connection;
+        let pool = self.connection.rpc.pool();
+        if self.in_flight.is_empty() {
             let buffer = match self.spare.take() {
                 Some(buffer) => buffer,
-                None => (within(link.timeout, pool.take_async(self.piece)).await)
+                None => (within(connection.timeout, pool.take_async(self.piece)).await)
                     .unwrap_or_else(|| pool.take(self.piece))?,
             };
-            return Ok(Some((link.ticket().await?, buffer)));
+            return Ok(Some((connection.permit().await?, buffer)));
         }
-        if self.flights.len() == DEPTH {
+        if self.in_flight.len() == DEPTH {
             return Ok(None);
         }
-        let Some(ticket) = link.spare_ticket().await? else { return Ok(None) };
-        Ok(self.spare.take().or_else(|| pool.take(self.piece).ok()).map(|buffer| (ticket, buffer)))
+        let Some(permit) = connection.spare_permit().await? else { return Ok(None) };
+        Ok(self.spare.take().or_else(|| pool.take(self.piece).ok()).map(|buffer| (permit, buffer)))
     }
 
-    async fn send(&mut self, ticket: Ticket, mut buffer: Buffer) -> Result<()> {
+    async fn send(&mut self, permit: Permit, mut buffer: Buffer) -> Result<()> {
         buffer.set_len(self.piece)?;
         let mut len = 0;
         while len < self.piece && !self.at_end {
             match self.source.read(&mut buffer[len..]) {
                 Ok(count) => {
-                    len = len + count;
+                    len += count;
                     self.at_end = count == 0;
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(unreadable(cause)),
+                Err(cause) => return Err(read_error(cause)),
             }
         }
         if len > 0 {
@@ -129,36 +136,38 @@ impl<S: Read + Seek> Upload<'_, S> {
             let offset = self.position;
             let stable = self.origin.is_none();
             let write = Write { file, offset, data: buffer.freeze(), stable };
-            let flight = self.link.send(ticket, &write).await?;
-            self.flights.push_back((write, flight));
+            let sent = self.connection.send(permit, &write).await?;
+            self.in_flight.push_back((write, sent));
             self.position += len as u64;
         }
         Ok(())
     }
 
     /// Waits for a write, and follows it with another for whatever the server did not take.
-    async fn land(&mut self, mut write: Write<'_>, flight: Flight) -> Result<()> {
-        let mut written = self.link.finish(flight, &write).await?.decode(&write)?;
+    async fn finish_write(&mut self, mut write: Write<'_>, sent: PendingCall) -> Result<()> {
+        let mut written = self.connection.finish(sent, &write).await?.decode(&write)?;
         loop {
             let count = written.count as usize;
             let len = write.data.len();
             if count == 0 || count > len {
-                return Err(protocol_error(format_args!(
+                return Err(server_sent(format_args!(
                     "a count of {count} for a write of {len} bytes"
                 )));
             }
             if write.stable && !written.stable {
-                return Err(protocol_error("an unstable answer to a stable write"));
+                return Err(server_sent("an unstable answer to a stable write"));
             }
             if !written.stable {
-                self.lost |= *self.verifier.get_or_insert(written.verifier) != written.verifier;
+                let first = *self.verifier.get_or_insert(written.verifier);
+                self.lost |= written.verifier != first;
             }
             if count == len {
                 self.spare = write.data.thaw().ok();
                 return Ok(());
             }
-            (write.offset, write.data) = (write.offset + count as u64, write.data.slice(count..)?);
-            written = self.link.run(&write).await?;
+            write.offset += count as u64;
+            write.data = write.data.slice(count..)?;
+            written = self.connection.run(&write).await?;
         }
     }
 
@@ -168,13 +177,13 @@ impl<S: Read + Seek> Upload<'_, S> {
         if std::mem::take(&mut self.lost) {
             return Ok(false);
         }
-        let committed = self.link.run(&Commit(self.file)).await?;
+        let committed = self.connection.run(&Commit(self.file)).await?;
         Ok(written.is_none_or(|written| written == committed))
     }
 
     fn rewind(&mut self, position: u64) -> Result<()> {
         let origin = self.origin.expect("only unstable writes are lost");
-        self.source.seek(SeekFrom::Start(origin + position)).map_err(unreadable)?;
+        self.source.seek(SeekFrom::Start(origin + position)).map_err(read_error)?;
         self.position = position;
         self.at_end = false;
         Ok(())

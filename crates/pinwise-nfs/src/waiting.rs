@@ -1,4 +1,6 @@
 //! Waits that work under any runtime.
+//!
+//! It has the client's clock for retries, and starts its threads for blocking work.
 
 use std::{
     thread,
@@ -10,13 +12,13 @@ use pinwise_runtime::{Backoff, time::sleep};
 pub(crate) use pinwise_runtime::{block, time::within};
 
 /// Spaces out the repeats of a call that the server has put off, for a limited time.
-pub(crate) struct Patience {
+pub(crate) struct RetryDeadline {
     limit: Duration,
     since: Option<Instant>,
     backoff: Backoff,
 }
 
-impl Patience {
+impl RetryDeadline {
     pub(crate) fn new(limit: Duration) -> Self {
         let backoff = Backoff::new(Duration::from_millis(4), Duration::from_secs(1));
         Self { limit, since: None, backoff }

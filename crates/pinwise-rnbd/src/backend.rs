@@ -1,4 +1,4 @@
-//! Where a disk's bytes are kept.
+//! The trait for where a disk's bytes are kept. It is all that the server knows of storage.
 
 use pinwise::{Exposed, Result};
 

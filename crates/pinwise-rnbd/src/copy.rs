@@ -1,4 +1,6 @@
-//! Copies between a disk and a local file, whose half is `pinwise_files`'s.
+//! Copies between a remote disk and a local file.
+//!
+//! `pinwise_files` does the local half, with calls that block the task's thread.
 
 use std::{
     io::{self, Read, Seek, SeekFrom},
@@ -15,9 +17,9 @@ use pinwise_runtime::{blocking, time::yield_now};
 
 use crate::Disk;
 
-const MOST_IN_FLIGHT: usize = 32;
+const MAX_IN_FLIGHT: usize = 32;
 /// How often a `put` starts, if the server keeps losing the session before the flush.
-const MOST_COPIES: usize = 3;
+const MAX_COPIES: usize = 3;
 
 /// How far a copy has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,8 +106,11 @@ impl Disk {
             let piece = piece?;
             end += piece.len() as u64;
             take(&piece, end)?;
+            // Its buffer serves the next read.
             drop(piece);
-            reads.extend(pieces.next().map(read));
+            if let Some(next) = pieces.next() {
+                reads.push_back(read(next));
+            }
             // Behind a slow target every piece is there already, and the copy could not be cancelled.
             yield_now().await;
         }
@@ -128,19 +133,19 @@ impl Disk {
         mut progress: impl FnMut(Progress),
     ) -> Result<u64> {
         let len = self.check_fit(&source)?;
-        let origin = source.stream_position().map_err(|cause| unreadable(&source, cause))?;
-        // A doubt about the caller's earlier writes must reach the caller: copying again would not mend it.
+        let origin = source.stream_position().map_err(|cause| read_error(&source, cause))?;
+        // A loss of the caller's earlier writes must reach the caller: copying again would not mend it.
         self.flush_async().await?;
         let mut copies = 1;
         loop {
             let written = self.write_all(&mut source, len, &mut progress).await;
             written.map_err(|error| error.context("the disk may be partly written"))?;
             match self.flush_async().await {
-                Err(_) if copies < MOST_COPIES && self.take_doubt() => copies += 1,
+                Err(_) if copies < MAX_COPIES && self.take_doubt() => copies += 1,
                 flushed => return flushed.map(|()| len),
             }
             progress(Progress::Restarted);
-            source.seek(SeekFrom::Start(origin)).map_err(|cause| unreadable(&source, cause))?;
+            source.seek(SeekFrom::Start(origin)).map_err(|cause| read_error(&source, cause))?;
         }
     }
 
@@ -178,7 +183,7 @@ impl Disk {
                     && let Some(mut piece) = self.buffer(offset, len, writes.is_empty()).await?
                 {
                     pieces.next();
-                    source.read_exact(&mut piece[..len]).map_err(|e| unreadable(source, e))?;
+                    source.read_exact(&mut piece[..len]).map_err(|e| read_error(source, e))?;
                     writes.push(self.write_counted(offset, piece.freeze(), len));
                 }
                 let Some(written) = writes.next().await else { return check_end(source) };
@@ -222,7 +227,7 @@ impl Disk {
     fn window(&self) -> usize {
         // On some devices a buffer that is lent is pinned twice.
         let room = self.session().pool().available() / 3;
-        (room / Pool::slot_size(self.max_io_size())).clamp(1, MOST_IN_FLIGHT)
+        (room / Pool::slot_size(self.max_io_size())).clamp(1, MAX_IN_FLIGHT)
     }
 
     blocking! {
@@ -233,7 +238,7 @@ impl Disk {
     }
 }
 
-fn unreadable(source: &Source, cause: io::Error) -> Error {
+fn read_error(source: &Source, cause: io::Error) -> Error {
     Error::os(format_args!("cannot read {:?}", source.path()), cause)
 }
 
@@ -241,7 +246,7 @@ fn unreadable(source: &Source, cause: io::Error) -> Error {
 fn check_end(source: &mut Source) -> Result<()> {
     match source.take(1).read_to_end(&mut Vec::new()) {
         Ok(0) => Ok(()),
-        Ok(_) => Err(unreadable(source, io::Error::other("it grew during the copy"))),
-        Err(cause) => Err(unreadable(source, cause)),
+        Ok(_) => Err(read_error(source, io::Error::other("it grew during the copy"))),
+        Err(cause) => Err(read_error(source, cause)),
     }
 }

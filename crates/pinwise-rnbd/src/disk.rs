@@ -1,4 +1,7 @@
-//! The client.
+//! The client: requests on one remote disk, and opening it again after the server has forgotten it.
+//!
+//! RTRS does the I/O, and repeats requests over lost paths. This module keeps the disk's state across
+//! sessions, and knows which writes a lost session may have taken with it.
 
 use std::sync::{
     Mutex,
@@ -11,16 +14,17 @@ use pinwise::{Buffer, Error, ErrorKind, Frozen, Result};
 use pinwise_base::sync::lock;
 use pinwise_rtrs::Client;
 use pinwise_runtime::{block, blocking, time::within};
+use rustix::io::Errno;
 
 use crate::{
-    DiskInfo, Mode, SECTOR, refusal,
+    DiskInfo, Mode, SECTOR,
     wire::{self, Io, LONGEST_NAME, Message, Op},
 };
 
 /// The requests that a long transfer has in flight.
 const WINDOW: usize = 16;
 /// How often one request opens the disk again.
-const REOPENINGS: usize = 3;
+const MAX_REOPENINGS: usize = 3;
 
 /// A remote disk, in a session of its own. Any number of threads and tasks may use it at once.
 ///
@@ -47,16 +51,16 @@ pub struct Disk {
     /// The changes that the server has cached, and how many of them a flush has covered.
     cached: AtomicU64,
     flushed: AtomicU64,
-    /// The session was lost while those differed.
-    in_doubt: AtomicBool,
+    /// The session was lost while `cached` and `flushed` differed.
+    has_unflushed_loss: AtomicBool,
 }
 
 #[derive(Clone, Debug)]
 enum State {
-    /// Under the server's number `id`. The `era` counts the opens.
-    Open { id: u32, era: u64 },
-    /// The server has forgotten it since that era.
-    Forgotten { era: u64 },
+    /// Under the server's number `id`. The `generation` counts the opens.
+    Open { id: u32, generation: u64 },
+    /// The server has forgotten it since that generation.
+    Forgotten { generation: u64 },
     /// Another disk has come back under its name.
     Replaced(Error),
 }
@@ -72,7 +76,7 @@ struct Done {
 /// How one try at a request has ended, unless it has failed.
 enum Attempt {
     Done(Done),
-    /// The server has forgotten the open of this era.
+    /// The server has forgotten the open of this generation.
     Forgotten(u64),
 }
 
@@ -114,7 +118,7 @@ impl Disk {
                 format!("the server takes {most} bytes at a time, and a block has {block}");
             return Err(Error::protocol(message));
         }
-        // Again, since the first reads have left the records of their loans.
+        // The budget is checked again: the first reads have left their loans' records charged to it.
         client.check_room()?;
         Ok(Self {
             client,
@@ -122,11 +126,11 @@ impl Disk {
             mode,
             block_size: info.block_size,
             info: info.into(),
-            state: RwLock::new(State::Open { id, era: 0 }),
+            state: RwLock::new(State::Open { id, generation: 0 }),
             closed: false.into(),
             cached: 0.into(),
             flushed: 0.into(),
-            in_doubt: false.into(),
+            has_unflushed_loss: false.into(),
         })
     }
 
@@ -180,16 +184,19 @@ impl Disk {
         };
         // Linux's server would let it through.
         if op.is_change() && self.mode == Mode::ReadOnly {
-            return Err(failed(refusal("it is open for reading", libc::EROFS)));
+            return Err(failed(Error::os("it is open for reading", Errno::ROFS)));
         }
         let mut reopenings = 0;
         loop {
             match self.attempt(op, (offset, len), data, fua).await.map_err(failed)? {
                 Attempt::Done(done) => return Ok(done),
-                Attempt::Forgotten(_) if reopenings == REOPENINGS => {
-                    return Err(failed(refusal("the server keeps forgetting it", libc::ENOTCONN)));
+                Attempt::Forgotten(_) if reopenings == MAX_REOPENINGS => {
+                    return Err(failed(Error::os(
+                        "the server keeps forgetting it",
+                        Errno::NOTCONN,
+                    )));
                 }
-                Attempt::Forgotten(era) => self.reopen(era).await.map_err(failed)?,
+                Attempt::Forgotten(generation) => self.reopen(generation).await.map_err(failed)?,
             }
             reopenings += 1;
         }
@@ -204,12 +211,12 @@ impl Disk {
     ) -> Result<Attempt> {
         // Before the lock, since requests that wait for the lock may hold the memory.
         let room = if op == Op::Read { self.client.room_async(len).await? } else { None };
-        let state = self.in_time(self.state.read()).await?;
-        let (id, era) = match &*state {
+        let state = self.within_timeout(self.state.read()).await?;
+        let (id, generation) = match &*state {
             State::Replaced(error) => return Err(error.clone()),
             _ if self.closed.load(SeqCst) => return Err(Error::invalid_input("it is closed")),
-            State::Forgotten { era } => return Ok(Attempt::Forgotten(*era)),
-            State::Open { id, era } => (*id, *era),
+            State::Forgotten { generation } => return Ok(Attempt::Forgotten(*generation)),
+            State::Open { id, generation } => (*id, *generation),
         };
         let info = self.info();
         if op == Op::Flush && !info.write_back {
@@ -224,8 +231,9 @@ impl Disk {
             self.client.read_into_async(&message, room).await.map(Some)
         };
         let read = match result {
+            // The server's answer to a disk number that it does not know.
             Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => {
-                return Ok(Attempt::Forgotten(era));
+                return Ok(Attempt::Forgotten(generation));
             }
             result => result?,
         };
@@ -237,33 +245,33 @@ impl Disk {
     }
 
     /// Bounds a wait for `state`, which a future that its owner has stopped polling could hold for ever.
-    async fn in_time<T>(&self, locking: impl Future<Output = T>) -> Result<T> {
+    async fn within_timeout<T>(&self, locking: impl Future<Output = T>) -> Result<T> {
         let limit = self.client.timeout();
         within(limit, locking).await.ok_or_else(|| {
             Error::new(ErrorKind::TimedOut, format!("it was not opened again within {limit:?}"))
         })
     }
 
-    /// Opens the disk again, unless another request has done so since the era in which it was `forgotten`.
+    /// Opens the disk again, unless another request has done so since the generation in which it was `forgotten`.
     async fn reopen(&self, forgotten: u64) -> Result<()> {
-        let mut state = self.in_time(self.state.write()).await?;
+        let mut state = self.within_timeout(self.state.write()).await?;
         match *state {
-            State::Open { era, .. } | State::Forgotten { era }
-                if era == forgotten && !self.closed.load(SeqCst) => {}
+            State::Open { generation, .. } | State::Forgotten { generation }
+                if generation == forgotten && !self.closed.load(SeqCst) => {}
             _ => return Ok(()),
         }
         // This stands if the open fails or is dropped, when the server may have opened what we have not checked.
-        *state = State::Forgotten { era: forgotten };
+        *state = State::Forgotten { generation: forgotten };
         let cached = self.cached.load(SeqCst);
         if self.flushed.fetch_max(cached, SeqCst) < cached {
-            self.in_doubt.store(true, SeqCst);
+            self.has_unflushed_loss.store(true, SeqCst);
         }
         let (info, id) = open(&self.client, &self.name, self.mode).await?;
         let known = self.info();
         if info.size != known.size || info.block_size != known.block_size {
-            let [was, is] =
-                [known, info].map(|it| format!("{} bytes in blocks of {}", it.size, it.block_size));
-            let message = format!("it had {was}, and has come back with {is}");
+            let shape = |it: DiskInfo| format!("{} bytes in blocks of {}", it.size, it.block_size);
+            let message =
+                format!("it had {}, and has come back with {}", shape(known), shape(info));
             let error = Error::protocol(message);
             *state = State::Replaced(error.clone());
             // This only lets another writer in sooner than the session's end would.
@@ -271,17 +279,14 @@ impl Disk {
             return Err(error);
         }
         *lock(&self.info) = info;
-        *state = State::Open { id, era: forgotten + 1 };
+        *state = State::Open { id, generation: forgotten + 1 };
         Ok(())
     }
 
     /// Reads up to [`max_io_size`](Self::max_io_size) in one request, with no copy.
     pub async fn read_async(&self, offset: u64, len: usize) -> Result<Buffer> {
-        Ok(self
-            .run(Op::Read, (offset, len), None, false)
-            .await?
-            .read
-            .expect("a read gives a buffer"))
+        let done = self.run(Op::Read, (offset, len), None, false).await?;
+        Ok(done.read.expect("a read gives a buffer"))
     }
 
     /// Writes up to [`max_io_size`](Self::max_io_size) in one request, with no copy. `data` comes from the
@@ -307,7 +312,8 @@ impl Disk {
     }
 
     async fn read_piece(&self, offset: u64, piece: &mut [u8]) -> Result<()> {
-        self.read_async(offset, piece.len()).await.map(|buffer| piece.copy_from_slice(&buffer))
+        piece.copy_from_slice(&self.read_async(offset, piece.len()).await?);
+        Ok(())
     }
 
     /// Writes `bytes`, of any length, with several requests in flight. After an error, any part may be written.
@@ -331,23 +337,25 @@ impl Disk {
     /// loss of power. So if that happens to a [write-back](DiskInfo::write_back) disk with changes unflushed,
     /// every flush fails with `EIO` until [`take_doubt`](Self::take_doubt).
     pub async fn flush_async(&self) -> Result<()> {
+        // Only changes that returned before the flush was sent are covered by it.
         let cached = self.cached.load(SeqCst);
         self.run(Op::Flush, (0, 0), None, true).await?;
         self.flushed.fetch_max(cached, SeqCst);
-        if !self.in_doubt.load(SeqCst) {
+        if !self.has_unflushed_loss.load(SeqCst) {
             return Ok(());
         }
         let what = format!(
             "the server lost the session, and may have lost writes to {:?} that were not flushed",
             self.name
         );
-        Err(refusal(what, libc::EIO))
+        Err(Error::os(what, Errno::IO))
     }
 
     /// Says whether changes since the last good [`flush`](Self::flush) may be lost, and lets flushes succeed
     /// again. The caller makes those changes anew.
+    #[doc(alias = "take_unflushed_loss")]
     pub fn take_doubt(&self) -> bool {
-        self.in_doubt.swap(false, SeqCst)
+        self.has_unflushed_loss.swap(false, SeqCst)
     }
 
     /// Tells the server that a range is no longer needed. It may read as anything afterwards.
@@ -363,9 +371,9 @@ impl Disk {
     async fn clear(&self, op: Op, (offset, len): (u64, u64), most: u64, verb: &str) -> Result<()> {
         self.check(verb, offset, len)?;
         if most == 0 {
-            return Err(refusal(
+            return Err(Error::os(
                 format_args!("the server cannot {verb} ranges of {:?}", self.name),
-                libc::EOPNOTSUPP,
+                Errno::OPNOTSUPP,
             ));
         }
         for at in (offset..offset + len).step_by(most as usize) {
@@ -379,7 +387,7 @@ impl Disk {
     pub async fn close_async(&self) -> Result<()> {
         self.closed.store(true, SeqCst);
         // A reopening that has begun ends first, so that what it opens is closed too.
-        let state = self.in_time(self.state.read()).await?;
+        let state = self.within_timeout(self.state.read()).await?;
         match *state {
             State::Open { id, .. } => self.send_close(id).await,
             State::Forgotten { .. } | State::Replaced(_) => Ok(()),
@@ -411,7 +419,11 @@ async fn in_window(requests: Vec<impl Future<Output = Result<()>>>) -> Result<()
     let mut running: stream::FuturesUnordered<_> = waiting.by_ref().take(WINDOW).collect();
     while let Some(result) = running.next().await {
         outcome = outcome.and(result);
-        running.extend(waiting.next().filter(|_| outcome.is_ok()));
+        if outcome.is_ok()
+            && let Some(next) = waiting.next()
+        {
+            running.push(next);
+        }
     }
     outcome
 }

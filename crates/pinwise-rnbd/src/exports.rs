@@ -1,4 +1,6 @@
 //! The server: who may open which disk, and which requests may run.
+//!
+//! It runs on the network's thread, and must not block. The I/O goes to each export's own threads.
 
 use std::{
     collections::HashMap,
@@ -14,16 +16,16 @@ use pinwise_rtrs::{ClientInfo, Direction, Request, Service};
 
 use crate::{
     Backend, DiskInfo, Mode, PAGE, SECTOR,
-    crew::{Crew, Job, Seat},
     failures::{FailureLog, Reporter},
     first_open::FirstOpen,
+    io_threads::{IoThreadPool, Job, WriterSlot},
     wire::{self, Io, LONGEST_NAME, Message, Op},
 };
 
 /// What one request may clear, so that it does not hold a thread for long.
 const MAX_DISCARD: u64 = 1 << 30;
 const MAX_WRITE_ZEROES: u64 = 32 << 20;
-const MOST_THREADS: usize = 256;
+const MAX_THREADS: usize = 256;
 
 struct Export {
     name: String,
@@ -32,8 +34,9 @@ struct Export {
     info: DiskInfo,
     read_only: bool,
     write_back: bool,
-    seats: [Seat; 2],
-    crew: Crew,
+    /// Two, for the writers of a migration.
+    writer_slots: [WriterSlot; 2],
+    io_threads: IoThreadPool,
 }
 
 /// Disks by name, as the [`Service`] of a [`pinwise_rtrs::Server`]. A client's text is compared with these
@@ -57,7 +60,7 @@ pub struct Opened {
 #[derive(Debug)]
 struct OpenDisk {
     /// None for a reader.
-    seat: Option<Seat>,
+    writer_slot: Option<WriterSlot>,
     /// The client has been told of a volatile cache, and will flush it.
     write_back: bool,
 }
@@ -112,8 +115,8 @@ impl Exports {
             return unfit(format!("a name has 1 to {LONGEST_NAME} bytes"));
         } else if self.disks.iter().any(|export| export.name == name) {
             return unfit("the name is given twice".into());
-        } else if !(1..=MOST_THREADS).contains(&threads) {
-            return unfit(format!("it can have 1 to {MOST_THREADS} threads, and not {threads}"));
+        } else if !(1..=MAX_THREADS).contains(&threads) {
+            return unfit(format!("it can have 1 to {MAX_THREADS} threads, and not {threads}"));
         } else if !block_size.is_power_of_two()
             || !(SECTOR..=PAGE).contains(&block_size)
             || !size.is_multiple_of(block_size.into())
@@ -122,7 +125,8 @@ impl Exports {
                 "{size} bytes in blocks of {block_size} are not whole blocks of 512 to 4096"
             ));
         }
-        let crew = Crew::start(&backend, threads, FailureLog::new(name, self.reporter.clone()))?;
+        let io_threads =
+            IoThreadPool::start(&backend, threads, FailureLog::new(name, self.reporter.clone()))?;
         let info = DiskInfo {
             size,
             block_size,
@@ -139,8 +143,8 @@ impl Exports {
             info,
             read_only,
             write_back: write_back && !read_only,
-            seats: Default::default(),
-            crew,
+            writer_slots: Default::default(),
+            io_threads,
         });
         Ok(())
     }
@@ -151,23 +155,27 @@ impl Exports {
             .zip(&self.disks)
             .find(|(_, export)| export.name.as_bytes() == name)
             .ok_or(ENOENT)?;
-        let mut seat = opened.disks.get(&disk).and_then(|open| open.seat.clone());
-        if mode != Mode::ReadOnly && seat.is_none() {
-            let mut free = export.seats.iter().filter(|seat| Arc::strong_count(seat) == 1);
+        let mut writer_slot = opened.disks.get(&disk).and_then(|open| open.writer_slot.clone());
+        if mode != Mode::ReadOnly && writer_slot.is_none() {
+            let mut free = export
+                .writer_slots
+                .iter()
+                .filter(|writer_slot| Arc::strong_count(writer_slot) == 1);
             let found = match mode {
                 _ if export.read_only => return Err(EROFS),
                 Mode::Migration => free.next(),
+                // A sole writer needs both to be free.
                 _ => free.nth(1),
             };
-            seat = Some(found.ok_or(EPERM)?.clone());
+            writer_slot = Some(found.ok_or(EPERM)?.clone());
         }
         let write_back = opened.first_open.handle_open() && export.write_back;
-        opened.disks.insert(disk, OpenDisk { seat, write_back });
+        opened.disks.insert(disk, OpenDisk { writer_slot, write_back });
         Ok(DiskInfo { write_back, fua: write_back, ..export.info }.emit(disk))
     }
 
     fn start(&self, opened: &Opened, mut io: Io, request: Request) {
-        let Some(OpenDisk { seat, write_back }) = opened.disks.get(&io.disk) else {
+        let Some(OpenDisk { writer_slot, write_back }) = opened.disks.get(&io.disk) else {
             return request.refuse(ENOTCONN);
         };
         // Writing through is FUA on every change.
@@ -177,12 +185,22 @@ impl Exports {
             catch_unwind(AssertUnwindSafe(|| export.backend.try_read(offset, request.data())))
                 .unwrap_or(false)
         };
-        match check(&export.info, seat.is_some(), io, (request.direction(), request.data().len())) {
+        match check(
+            &export.info,
+            writer_slot.is_some(),
+            io,
+            (request.direction(), request.data().len()),
+        ) {
             Err(errno) => request.refuse(errno),
             // A reader has nothing to flush, and may not keep the threads busy with others' writes.
-            Ok(_) if io.op == Op::Flush && seat.is_none() => request.respond(Ok(())),
+            Ok(_) if io.op == Op::Flush && writer_slot.is_none() => request.respond(Ok(())),
             Ok(offset) if io.op == Op::Read && try_read(offset) => request.respond(Ok(())),
-            Ok(offset) => export.crew.push(Job { io, offset, request, seat: seat.clone() }),
+            Ok(offset) => export.io_threads.push(Job {
+                io,
+                offset,
+                request,
+                writer_slot: writer_slot.clone(),
+            }),
         }
     }
 }
@@ -194,15 +212,16 @@ fn check(
     io: Io,
     carried: (Direction, usize),
 ) -> Result<u64, i32> {
+    let (_, carried_len) = carried;
     let len = u64::from(io.len);
     let fits = match io.op {
-        Op::Flush => return if carried.1 == 0 { Ok(0) } else { Err(EINVAL) },
+        Op::Flush => return if carried_len == 0 { Ok(0) } else { Err(EINVAL) },
         Op::SecureErase => return Err(EOPNOTSUPP),
         Op::Read => carried == (Direction::Read, io.len as usize),
         _ if !may_write => return Err(EROFS),
         Op::Write => carried == (Direction::Write, io.len as usize),
-        Op::Discard => carried.1 == 0 && len <= info.max_discard,
-        Op::WriteZeroes => carried.1 == 0 && len <= info.max_write_zeroes,
+        Op::Discard => carried_len == 0 && len <= info.max_discard,
+        Op::WriteZeroes => carried_len == 0 && len <= info.max_write_zeroes,
     };
     // Linux's block layer answers a request past the end with EIO.
     let inside = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= info.size);
@@ -229,7 +248,9 @@ impl Service for Exports {
     }
 
     fn turn_end(&mut self) {
-        self.disks.iter().for_each(|export| export.crew.wake());
+        for export in &self.disks {
+            export.io_threads.wake();
+        }
     }
 
     fn handle(&mut self, opened: &mut Opened, message: &[u8], request: Request) {

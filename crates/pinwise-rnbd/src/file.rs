@@ -1,4 +1,6 @@
 //! A file or a block device as a disk.
+//!
+//! Its calls block, but for `try_read`. It keeps one piece of state: whether a sync has failed.
 
 use std::{
     fs::File,
@@ -75,7 +77,7 @@ impl FileOptions {
     }
 }
 
-/// The first failure. It is held during a sync, as Linux tells only one caller.
+/// The first failure of a sync. The lock is held during each sync, as Linux tells only one caller of a loss.
 #[derive(Debug, Default)]
 struct Syncs(Mutex<Option<Error>>);
 
@@ -121,6 +123,7 @@ impl FileBackend {
         }
         let is_device = kind.is_block_device();
         let direct = direct || is_device;
+        // On a device, O_EXCL fails if it is mounted, and keeps mounts out.
         let exclusive = if is_device && !read_only { libc::O_EXCL } else { 0 };
         let flags = exclusive | if direct { libc::O_DIRECT } else { 0 };
         let mut file = File::options()
@@ -142,14 +145,16 @@ impl FileBackend {
             )));
         }
         let size = file.seek(SeekFrom::End(0)).map_err(failed)?;
-        let block_size = match is_device {
-            true => ioctl_blksszget(&file).map_err(|errno| failed(errno.into()))?,
-            // A file system that does not say is given whole pages.
-            false if direct => match statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+        let block_size = if is_device {
+            ioctl_blksszget(&file).map_err(|errno| failed(errno.into()))?
+        } else if direct {
+            match statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
                 Ok(Statx { stx_dio_offset_align: needed @ SECTOR.., .. }) => needed,
+                // A file system that does not say is given whole pages.
                 _ => PAGE,
-            },
-            false => SECTOR,
+            }
+        } else {
+            SECTOR
         };
         if size == 0 || !size.is_multiple_of(block_size.into()) {
             let why = format!(
@@ -218,11 +223,13 @@ impl Backend for FileBackend {
         if self.allocate(FallocateFlags::ZERO_RANGE, offset, len)? {
             return Ok(());
         }
-        let write = |at| {
-            self.file.write_all_at(&ZEROS[..ZEROS.len().min((offset + len - at) as usize)], at)
-        };
-        ((offset..offset + len).step_by(ZEROS.len()).try_for_each(write))
-            .map_err(|cause| Error::os(format_args!("cannot zero {len} bytes at {offset}"), cause))
+        for at in (offset..offset + len).step_by(ZEROS.len()) {
+            let zeros = &ZEROS[..ZEROS.len().min((offset + len - at) as usize)];
+            self.file.write_all_at(zeros, at).map_err(|cause| {
+                Error::os(format_args!("cannot zero {len} bytes at {offset}"), cause)
+            })?;
+        }
+        Ok(())
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {

@@ -27,7 +27,7 @@ const HOLD: Duration = Duration::from_millis(500);
 pub(crate) enum FirstOpen {
     /// The client may be reopening, or it does not matter.
     #[default]
-    Doubtful,
+    MaybeReopening,
     AwaitingHello,
     /// The flag is set once the hello is answered.
     Holding(Arc<AtomicBool>),
@@ -37,7 +37,7 @@ pub(crate) enum FirstOpen {
 impl FirstOpen {
     pub(crate) fn new(client: &ClientInfo<'_>) -> Self {
         if client.has_redialled {
-            Self::Doubtful
+            Self::MaybeReopening
         } else if client.is_pinwise {
             // It takes the flags of every open.
             Self::Certain
@@ -46,7 +46,7 @@ impl FirstOpen {
         }
     }
 
-    /// Calls `answer`, now or later. A session gets one thread for that, and keeps its place until then.
+    /// Calls `answer`, now or later. A session gets one thread for that, and counts as open until then.
     pub(crate) fn handle_hello(&mut self, answer: impl FnOnce() + Send + 'static) {
         let Self::AwaitingHello = self else { return answer() };
         let is_answered = Arc::new(AtomicBool::new(false));
@@ -62,11 +62,11 @@ impl FirstOpen {
     /// Says whether writes may be cached. The session's first open decides for all.
     pub(crate) fn handle_open(&mut self) -> bool {
         let is_first = match self {
-            Self::Doubtful | Self::AwaitingHello => false,
+            Self::MaybeReopening | Self::AwaitingHello => false,
             Self::Holding(is_answered) => is_answered.load(SeqCst),
             Self::Certain => true,
         };
-        *self = if is_first { Self::Certain } else { Self::Doubtful };
+        *self = if is_first { Self::Certain } else { Self::MaybeReopening };
         is_first
     }
 }

@@ -15,12 +15,12 @@
 
 mod backend;
 mod copy;
-mod crew;
 mod disk;
 mod exports;
 mod failures;
 mod file;
 mod first_open;
+mod io_threads;
 mod locks;
 #[allow(unsafe_code)]
 mod sys;
@@ -38,8 +38,3 @@ pub use wire::{DiskInfo, Mode};
 const SECTOR: u32 = 512;
 /// The largest block that Linux's client takes everywhere.
 const PAGE: u32 = 4096;
-
-/// An error that reaches the client as `errno`.
-fn refusal(what: impl std::fmt::Display, errno: i32) -> pinwise::Error {
-    pinwise::Error::os(what, std::io::Error::from_raw_os_error(errno))
-}

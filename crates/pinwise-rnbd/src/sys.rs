@@ -1,4 +1,6 @@
 //! The system calls that neither the standard library nor `rustix` offers safely.
+//!
+//! This module holds the crate's only `unsafe`.
 
 use std::{fs::File, io, mem, os::fd::AsRawFd};
 

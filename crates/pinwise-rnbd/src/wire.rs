@@ -1,5 +1,7 @@
 //! RNBD 2 on the wire: bytes to checked values, and back. Everything is little-endian, and Linux leaves
 //! anything in the padding.
+//!
+//! It has no state, and does no I/O.
 
 use pinwise::{Error, Result};
 use zerocopy::{
@@ -140,6 +142,7 @@ impl<'a> Message<'a> {
                 let ops =
                     [Op::Read, Op::Write, Op::Flush, Op::Discard, Op::SecureErase, Op::WriteZeroes];
                 let fua = op.get() & FUA != 0;
+                // The low byte is the operation, and flags are above it.
                 let op = *ops.get(op.get() as usize & 0xff)?;
                 Self::Io(Io { disk: disk.get(), op, sector: sector.get(), len: len.get(), fua })
             }
@@ -158,15 +161,14 @@ impl<'a> Message<'a> {
                 raw.as_bytes().to_vec()
             }
             Self::Io(Io { disk, op, sector, len, fua }) => {
-                let [disk, op, len] =
-                    [disk, op as u32 | if fua { SYNC | FUA } else { 0 }, len].map(U32::new);
+                let flags = if fua { SYNC | FUA } else { 0 };
                 let raw = RawIo {
                     kind: IO.into(),
                     padding: U16::ZERO,
-                    disk,
+                    disk: disk.into(),
                     sector: sector.into(),
-                    op,
-                    len,
+                    op: (op as u32 | flags).into(),
+                    len: len.into(),
                 };
                 [raw.as_bytes(), &IO_TAIL].concat()
             }

@@ -1,4 +1,4 @@
-//! `pinwise block bench`.
+//! `pinwise block bench`: load on a remote disk, timed or verified. All of it runs on one thread.
 
 use std::{
     cell::{Cell, RefCell},
@@ -14,7 +14,7 @@ use pinwise_runtime::block;
 use serde::Serialize;
 use serde_json::json;
 
-use super::remote::{self, Target};
+use super::remote::{self, RemoteDisk};
 use crate::{
     latency::Times,
     number::{count, duration, size},
@@ -22,9 +22,9 @@ use crate::{
     signals::Signals,
 };
 
-const MOST_DEPTH: u32 = 4096;
+const MAX_DEPTH: u32 = 4096;
 /// Verifying keeps 4 bytes for each.
-const MOST_VERIFIED_BLOCKS: u64 = 1 << 24;
+const MAX_VERIFIED_BLOCKS: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -61,7 +61,7 @@ pub(super) struct Args {
     sequential: bool,
 }
 
-/// What all lanes share. A lane has one request in flight, and blocks of its own.
+/// What all jobs share. A job has one request in flight, and blocks of its own.
 struct Run<'a> {
     args: &'a Args,
     disk: &'a Disk,
@@ -105,12 +105,13 @@ impl Run<'_> {
         Err(Error::protocol(message))
     }
 
-    async fn lane(&self, lane: u64, source: Option<&Frozen>) -> Result<()> {
+    async fn job(&self, job: u64, source: Option<&Frozen>) -> Result<()> {
         let Args { op, size, depth, sequential, .. } = *self.args;
-        let own = (self.blocks - lane).div_ceil(depth.into());
+        let own = (self.blocks - job).div_ceil(depth.into());
+        // The version that each of its blocks was last acknowledged with. They count from 1, and 0 is unwritten.
         let mut versions = vec![0; if op == Op::Verify { own as usize } else { 0 }];
-        let mut random = fastrand::Rng::with_seed(lane);
-        let block_of = |index| index * u64::from(depth) + lane;
+        let mut random = fastrand::Rng::with_seed(job);
+        let block_of = |index| index * u64::from(depth) + job;
         for turn in 0.. {
             let start = Instant::now();
             if turn > 0 && (start >= self.deadline || self.signals.caught().is_some()) {
@@ -129,7 +130,9 @@ impl Run<'_> {
                         .await?;
                 }
                 (None, Some(source)) => self.disk.write_async(block * size, source).await?,
-                (None, None) => drop(self.disk.read_async(block * size, size as usize).await?),
+                (None, None) => {
+                    self.disk.read_async(block * size, size as usize).await?;
+                }
             }
             self.times.borrow_mut().record(start.elapsed());
         }
@@ -152,15 +155,15 @@ fn check(args: &Args, disk: &Disk) -> Result<u64> {
             "the size is {size}, and this disk takes multiples of {} up to {most}",
             info.block_size
         )
-    } else if depth > MOST_DEPTH {
-        format!("the depth is {depth}, and may be at most {MOST_DEPTH}")
+    } else if depth > MAX_DEPTH {
+        format!("the depth is {depth}, and may be at most {MAX_DEPTH}")
     } else if span > info.size {
         format!("the span is {span} bytes, and the disk has {}", info.size)
     } else if span / size < depth.into() {
         format!("{span} bytes hold fewer than {depth} blocks of {size}: lower the depth")
-    } else if args.op == Op::Verify && span / size > MOST_VERIFIED_BLOCKS {
+    } else if args.op == Op::Verify && span / size > MAX_VERIFIED_BLOCKS {
         format!(
-            "at most {MOST_VERIFIED_BLOCKS} blocks can be verified, and not {}: set --span",
+            "at most {MAX_VERIFIED_BLOCKS} blocks can be verified, and not {}: set --span",
             span / size
         )
     } else {
@@ -171,7 +174,7 @@ fn check(args: &Args, disk: &Disk) -> Result<u64> {
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let mode = if args.op == Op::Read { Mode::ReadOnly } else { Mode::ReadWrite };
-    let target @ Target { disk, device, .. } = &args.remote.open(common, mode)?;
+    let opened @ RemoteDisk { disk, device, .. } = &args.remote.open(common, mode)?;
     let blocks = check(args, disk)?;
     let signals = Signals::watch(|| {})?;
     let start = Instant::now();
@@ -186,7 +189,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         verified: Cell::new(0),
     };
     let source = (args.op == Op::Write).then(|| block(run.contents(0, 0))).transpose()?;
-    block(try_join_all((0..args.depth.into()).map(|lane| run.lane(lane, source.as_ref()))))?;
+    block(try_join_all((0..args.depth.into()).map(|job| run.job(job, source.as_ref()))))?;
     let seconds = start.elapsed().as_secs_f64();
     let paths = disk.session().paths()?;
     disk.close()?;
@@ -201,12 +204,16 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let bytes = rate * args.size as f64;
     let mut text = format!("{requests} requests in {seconds:.2} s on {device}, depth {depth}\n");
     text += &format!("{rate:.0} requests/s of {size}, {}/s\n{latency}\n", ByteSize(bytes as u64));
-    text.extend((args.op == Op::Verify).then(|| format!("{verified} reads verified\n")));
-    let paths =
-        Vec::from_iter(paths.iter().map(|PathStatus { address, requests, losses, .. }| {
-            text += &format!("path {address}: {requests} requests, lost {losses} times\n");
-            json!({ "address": address.to_string(), "requests": requests, "losses": losses })
-        }));
+    if args.op == Op::Verify {
+        text += &format!("{verified} reads verified\n");
+    }
+    let mut path_fields = Vec::new();
+    for PathStatus { address, requests, losses, .. } in &paths {
+        text += &format!("path {address}: {requests} requests, lost {losses} times\n");
+        path_fields.push(
+            json!({ "address": address.to_string(), "requests": requests, "losses": losses }),
+        );
+    }
     let mut fields = json!({
         "op": args.op,
         "size_bytes": args.size,
@@ -216,9 +223,9 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         "requests_per_second": rate,
         "bytes_per_second": bytes,
         "verified_reads": verified,
-        "paths": paths,
+        "paths": path_fields,
     });
     latency.add_to(&mut fields);
-    target.report(common, &text, fields);
+    opened.report(common, &text, fields);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `pinwise block get` and `put`.
+//! `pinwise block get` and `put`. `pinwise_rnbd` copies; this adds signals, progress and the report.
 
 use std::{
     path::{Path, PathBuf},
@@ -11,7 +11,7 @@ use pinwise::Result;
 use pinwise_base::text::printable;
 use pinwise_rnbd::{Disk, Mode, Progress, Readings};
 
-use super::remote::{self, Target};
+use super::remote::{self, RemoteDisk};
 use crate::{
     output::remark,
     service::Common,
@@ -47,20 +47,22 @@ pub(super) struct Put {
 
 /// The line and the fields that a copy ends with.
 fn copied(
-    target: &Target,
+    opened: &RemoteDisk,
     verb: &str,
     file: &Path,
     bytes: u64,
     began: Instant,
 ) -> (String, serde_json::Value) {
     let (words, fields) = summary(file, bytes, began);
-    let [name, device] = [&target.name, target.device.name()].map(printable);
+    let name = printable(&opened.name);
+    let device = printable(opened.device.name());
     (format!("{verb} {name}: {words}, on {device}\n"), fields)
 }
 
 fn show(bar: &ProgressBar, progress: Progress) {
     match progress {
         Progress::Copied(done) | Progress::Compared(done) => {
+            // The second reading, or a new start.
             if done < bar.position() {
                 bar.reset();
             }
@@ -74,7 +76,7 @@ fn show(bar: &ProgressBar, progress: Progress) {
 }
 
 pub(super) fn get(args: &Get, common: &Common) -> Result<ExitCode> {
-    let target @ Target { disk, name, .. } = &args.remote.open(common, Mode::ReadOnly)?;
+    let opened @ RemoteDisk { disk, name, .. } = &args.remote.open(common, Mode::ReadOnly)?;
     let path = &destination(&args.file, name.as_ref());
     let interruption = Interruption::default();
     let local = open_target(path, Disk::IMAGE_MODE, common, &interruption)?;
@@ -86,11 +88,11 @@ pub(super) fn get(args: &Get, common: &Common) -> Result<ExitCode> {
     let copy = disk.get_into_async(local, readings, move |progress| show(&bar, progress));
     let outcome = run_copy(&interruption, in_place, copy);
     if let Ok(size) = outcome {
-        let (line, fields) = copied(target, "got", path, size, began);
+        let (line, fields) = copied(opened, "got", path, size, began);
         if is_stdout {
             remark("note", line.trim_end());
         } else {
-            target.report(common, &line, fields);
+            opened.report(common, &line, fields);
         }
     }
     exit_status(outcome.map(drop), &interruption)
@@ -99,7 +101,7 @@ pub(super) fn get(args: &Get, common: &Common) -> Result<ExitCode> {
 pub(super) fn put(args: &Put, common: &Common) -> Result<ExitCode> {
     let source = open_source(&args.file, args.once)?;
     let mode = if args.migration { Mode::Migration } else { Mode::ReadWrite };
-    let target @ Target { disk, .. } = &args.remote.open(common, mode)?;
+    let opened @ RemoteDisk { disk, .. } = &args.remote.open(common, mode)?;
     let interruption = Interruption::default();
     interruption.watch()?;
     let watched = interruption.clone();
@@ -113,8 +115,8 @@ pub(super) fn put(args: &Put, common: &Common) -> Result<ExitCode> {
     };
     let outcome = run_copy(&interruption, true, copy);
     if let Ok(size) = outcome {
-        let (line, fields) = copied(target, "put", &args.file, size, began);
-        target.report(common, &line, fields);
+        let (line, fields) = copied(opened, "put", &args.file, size, began);
+        opened.report(common, &line, fields);
     }
     exit_status(outcome.map(drop), &interruption)
 }

@@ -1,4 +1,4 @@
-//! `pinwise block`.
+//! `pinwise block`: its subcommands, and which module runs each.
 
 mod bench;
 mod copy;

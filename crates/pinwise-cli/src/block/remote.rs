@@ -55,14 +55,14 @@ fn path(text: &str, port: u16) -> Result<PathAddress> {
 }
 
 /// An open disk, and where it is.
-pub(super) struct Target {
+pub(super) struct RemoteDisk {
     pub disk: Disk,
     pub name: String,
     pub device: Device,
     server: SocketAddr,
 }
 
-impl Target {
+impl RemoteDisk {
     /// Prints `text`, or as JSON `fields` with what every command reports.
     pub(super) fn report(&self, common: &Common, text: &str, mut fields: Value) {
         fields["device"] = json!(self.device.name());
@@ -73,7 +73,7 @@ impl Target {
 }
 
 impl Args {
-    pub(super) fn open(&self, common: &Common, mode: Mode) -> Result<Target> {
+    pub(super) fn open(&self, common: &Common, mode: Mode) -> Result<RemoteDisk> {
         let device = common.open()?;
         let (server, name) = address::url(&self.url, "rnbd", PORT)?;
         let further = self.paths.iter().map(|text| path(text, server.port()));
@@ -84,12 +84,16 @@ impl Args {
                 Policy::MinInflight => pinwise_rtrs::Policy::LeastInFlight,
                 Policy::MinLatency => pinwise_rtrs::Policy::LeastLatency,
             });
-        let config = config.timeout(self.timeout + ANSWER_WITHIN);
-        let config = self.session.iter().fold(config, |config, name| config.name(name.trim()));
+        let mut config = config.timeout(self.timeout + ANSWER_WITHIN);
+        if let Some(name) = &self.session {
+            config = config.name(name.trim());
+        }
         crate::stat::answer();
         let session = Client::connect(&device, server, config)?;
-        further.into_iter().try_for_each(|path| session.add_path(path).map(drop))?;
-        Ok(Target { disk: Disk::open(session, name, mode)?, name: name.into(), device, server })
+        for path in further {
+            session.add_path(path)?;
+        }
+        Ok(RemoteDisk { disk: Disk::open(session, name, mode)?, name: name.into(), device, server })
     }
 }
 
@@ -97,7 +101,7 @@ impl Args {
 const ANSWER_WITHIN: Duration = Duration::from_secs(120);
 
 pub(super) fn info(args: &Args, common: &Common) -> Result<()> {
-    let target @ Target { disk, device, .. } = &args.open(common, Mode::ReadOnly)?;
+    let opened @ RemoteDisk { disk, device, .. } = &args.open(common, Mode::ReadOnly)?;
     disk.close()?;
     let info = disk.info();
     let depth = disk.session().queue_depth();
@@ -128,7 +132,7 @@ pub(super) fn info(args: &Args, common: &Common) -> Result<()> {
         "write_back": info.write_back,
         "fua": info.fua,
     });
-    target.report(
+    opened.report(
         common,
         &columns(&rows.map(|(name, value)| vec![name.into(), value]), 0..0),
         fields,

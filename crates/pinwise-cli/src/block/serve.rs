@@ -1,4 +1,4 @@
-//! `pinwise block serve`.
+//! `pinwise block serve`: opens the exports, announces them, and syncs each after the server has stopped.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -52,11 +52,16 @@ impl Sizing {
         if self.memory.is_none() {
             Budget::process().set_limit(BUDGET)?;
         }
-        let config = ServerConfig::new()
+        let mut config = ServerConfig::new()
             .max_sessions(self.max_sessions)
             .always_invalidate(self.always_invalidate);
-        let config = self.queue_depth.into_iter().fold(config, ServerConfig::queue_depth);
-        Ok(self.max_io_size.into_iter().fold(config, ServerConfig::max_io_size))
+        if let Some(depth) = self.queue_depth {
+            config = config.queue_depth(depth);
+        }
+        if let Some(size) = self.max_io_size {
+            config = config.max_io_size(size);
+        }
+        Ok(config)
     }
 }
 
@@ -142,8 +147,9 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     for (name, file) in &files {
         text += &format!("export {}: {}, {mode}\n", printable(name), ByteSize(file.size()));
     }
-    let [budget, io, chunks] =
-        [Budget::process().limit(), sizes.max_io_size, sizes.chunk_bytes()].map(ByteSize::from);
+    let budget = ByteSize::from(Budget::process().limit());
+    let io = ByteSize::from(sizes.max_io_size);
+    let chunks = ByteSize::from(sizes.chunk_bytes());
     let sessions = sizes.sessions;
     let depth = sizes.queue_depth;
     text += &format!(
@@ -165,7 +171,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let serving = Serving { device: &device, addresses: server.local_addrs(), allow: &allow };
     let stopper = server.stopper().clone();
     serving.announce(common, (text, fields), move |time| stopper.stop(time))?;
-    server.events().for_each(|event| remark("note", event));
+    // The events end when the server has stopped.
+    for event in server.events() {
+        remark("note", event);
+    }
 
     // Every export is synced, whatever else has failed.
     let served = server.join();
@@ -186,21 +195,25 @@ fn sync_all<'a>(
     }));
     let late = |_| {
         let message = format!("its sync has not ended within {limit:?}, so writes may be lost");
-        Error::new(ErrorKind::TimedOut, message)
-            .with_help("check the disk, or raise --sync-timeout")
+        let error = Error::new(ErrorKind::TimedOut, message);
+        Err(error.with_help("check the disk, or raise --sync-timeout"))
     };
-    let failures = started.into_iter().filter_map(|(name, thread, outcome)| {
-        let synced =
-            thread.map_err(|cause| Error::os("cannot start its sync", cause)).and_then(|_| {
-                outcome.recv_timeout(limit.saturating_sub(began.elapsed())).map_err(late)?
-            });
-        Some(synced.err()?.context(format_args!("export {name:?}")))
-    });
-    let last = failures.reduce(|earlier, later| {
-        remark("warning", earlier);
-        later
-    });
-    last.map_or(Ok(()), Err)
+    let mut last = Ok(());
+    for (name, thread, outcome) in started {
+        let synced = match thread {
+            Ok(_) => {
+                outcome.recv_timeout(limit.saturating_sub(began.elapsed())).unwrap_or_else(late)
+            }
+            Err(cause) => Err(Error::os("cannot start its sync", cause)),
+        };
+        if let Err(error) = synced {
+            if let Err(earlier) = last {
+                remark("warning", earlier);
+            }
+            last = Err(error.context(format_args!("export {name:?}")));
+        }
+    }
+    last
 }
 
 #[cfg(test)]
@@ -214,8 +227,12 @@ mod tests {
         let syncs = [("sound", Some(synced), None), ("dead", None, Some(stuck))];
         let syncs = syncs.into_iter().rev().map(|(name, synced, stuck)| {
             (name, move || {
-                synced.into_iter().for_each(|synced| synced.send(()).unwrap());
-                stuck.into_iter().for_each(|stuck| _ = stuck.recv());
+                if let Some(synced) = synced {
+                    synced.send(()).unwrap();
+                }
+                if let Some(stuck) = stuck {
+                    let _ = stuck.recv();
+                }
                 Ok(())
             })
         });

@@ -1,4 +1,4 @@
-//! `pinwise nfs cat`, `get` and `put`.
+//! `pinwise nfs cat`, `get` and `put`. `pinwise_nfs` copies; this adds signals, progress and the report.
 
 use std::{path::Path, process::ExitCode, time::Instant};
 
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::{
     describe::text,
-    target::{Target, Url},
+    remote::{RemotePath, Url},
 };
 use crate::{
     service::Common,
@@ -26,10 +26,10 @@ pub(super) fn get(url: &Url, common: &Common, file: &Path) -> Result<ExitCode> {
         check_no_json(common)?;
     }
     let interruption = Interruption::default();
-    let outcome = url.with(common, |target| {
+    let outcome = url.with(common, |remote| {
         let began = Instant::now();
-        let reader = target.client.open(&target.path)?;
-        let file = destination(file, &target.path);
+        let reader = remote.client.open(&remote.path)?;
+        let file = destination(file, &remote.path);
         let local = open_target(&file, reader.attributes().mode, common, &interruption)?;
         crate::stat::answer();
         let is_stdout = local.is_stdout();
@@ -38,7 +38,7 @@ pub(super) fn get(url: &Url, common: &Common, file: &Path) -> Result<ExitCode> {
         let in_place = local.is_block_device();
         let copy = reader.save_async(local, move |done| bar.set_position(done));
         let size = run_copy(&interruption, in_place, copy)?;
-        if is_stdout { Ok(()) } else { report(target, "got", &file, size, began) }
+        if is_stdout { Ok(()) } else { report(remote, "got", &file, size, began) }
     });
     exit_status(outcome, &interruption)
 }
@@ -46,10 +46,10 @@ pub(super) fn get(url: &Url, common: &Common, file: &Path) -> Result<ExitCode> {
 pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result<ExitCode> {
     let source = open_source(path, once)?;
     let interruption = Interruption::default();
-    let outcome = url.with(common, |target| {
+    let outcome = url.with(common, |remote| {
         let began = Instant::now();
         // With a final slash, a link to a directory counts as one.
-        let is_directory = match target.client.stat(target.path.join("")) {
+        let is_directory = match remote.client.stat(remote.path.join("")) {
             Err(error) if error.kind() == ErrorKind::TimedOut => return Err(error),
             found => found.is_ok_and(|found| found.kind == Kind::Directory),
         };
@@ -58,7 +58,7 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
                 Error::invalid_input("the URL is a directory, and the input has no name")
                     .with_help("add one to the URL")
             })?;
-            target.path.push(name);
+            remote.path.push(name);
         }
         crate::stat::answer();
         interruption.watch()?;
@@ -68,8 +68,8 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
             bar.set_position(done);
             check_uninterrupted(&watched)
         });
-        let size = interruption.run(target.client.put_from_async(&target.path, source))?;
-        report(target, "put", path, size, began)
+        let size = interruption.run(remote.client.put_from_async(&remote.path, source))?;
+        report(remote, "put", path, size, began)
     });
     exit_status(outcome, &interruption)
 }
@@ -79,13 +79,13 @@ fn endless_progress() -> ProgressBar {
     progress(u64::MAX).with_style(style.expect("the template is valid"))
 }
 
-fn report(target: &Target, verb: &str, file: &Path, bytes: u64, began: Instant) -> Result<()> {
+fn report(remote: &RemotePath, verb: &str, file: &Path, bytes: u64, began: Instant) -> Result<()> {
     let (words, mut fields) = summary(file, bytes, began);
-    let stats = target.client.stats()?;
-    let Target { path, version, device, .. } = target;
+    let stats = remote.client.stats()?;
+    let RemotePath { path, version, device, .. } = remote;
     let line = format!("{verb} {}: {words}, NFSv{version} on {device}\n", text(path));
     fields["reconnects"] = json!(stats.reconnects);
     fields["resent_calls"] = json!(stats.resent);
-    target.report(line, fields);
+    remote.report(line, fields);
     Ok(())
 }

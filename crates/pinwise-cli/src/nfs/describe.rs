@@ -1,4 +1,4 @@
-//! `pinwise nfs ls` and `stat`.
+//! `pinwise nfs ls` and `stat`. Names and owners are the server's text, so all are escaped here.
 
 use std::{
     os::unix::ffi::OsStrExt,
@@ -12,7 +12,7 @@ use pinwise_nfs::{Attributes, Kind};
 use rustix::io::Errno;
 use serde_json::{Value, json};
 
-use super::target::Target;
+use super::remote::RemotePath;
 use crate::transfer::put_name;
 
 /// The start of the year 10000, from which RFC 3339 cannot write a time.
@@ -118,7 +118,9 @@ impl Item {
             })
         });
         put_name(&mut object, "name", &self.name);
-        self.link.iter().for_each(|link| put_name(&mut object, "target", link));
+        if let Some(link) = &self.link {
+            put_name(&mut object, "target", link);
+        }
         object
     }
 
@@ -143,46 +145,48 @@ impl Item {
     }
 }
 
-fn item(target: &Target) -> Result<Item> {
-    let attributes = Some(target.client.stat(&target.path)?);
-    let name = target.path.file_name().map_or(target.path.clone(), PathBuf::from);
+fn item(remote: &RemotePath) -> Result<Item> {
+    let attributes = Some(remote.client.stat(&remote.path)?);
+    let name = remote.path.file_name().map_or(remote.path.clone(), PathBuf::from);
     let mut item = Item { name, attributes, link: None };
-    item.link = item.is_link().then(|| target.client.read_link(&target.path)).transpose()?;
+    if item.is_link() {
+        item.link = Some(remote.client.read_link(&remote.path)?);
+    }
     Ok(item)
 }
 
-pub(super) fn list(target: &mut Target, long: bool) -> Result<()> {
+pub(super) fn list(remote: &mut RemotePath, long: bool) -> Result<()> {
     let is =
         |error: &pinwise::Error, errno: Errno| error.raw_os_error() == Some(errno.raw_os_error());
     let mut items = Vec::new();
     let owner = Budget::process().owner("listing");
     let mut charges = Vec::new();
-    match target.client.list(&target.path) {
+    match remote.client.list(&remote.path) {
         Ok(entries) => {
             for entry in entries {
                 let mut item =
                     Item { name: entry.name.into(), attributes: entry.attributes, link: None };
-                if item.is_link() && (long || target.wants_json()) {
-                    item.link = match target.client.read_link(target.path.join(&item.name)) {
+                if item.is_link() && (long || remote.wants_json()) {
+                    item.link = match remote.client.read_link(remote.path.join(&item.name)) {
                         Err(error) if is(&error, Errno::NOENT) => continue,
                         link => Some(link?),
                     };
                 }
-                let charge = owner.charge(item.cost(long, target.wants_json()));
+                let charge = owner.charge(item.cost(long, remote.wants_json()));
                 charges.push(charge.map_err(|error| error.context("cannot hold the listing"))?);
                 items.push(item);
             }
         }
         // A file, or a link that leads to no directory, is listed itself.
         Err(error) if NO_DIRECTORY.iter().any(|&errno| is(&error, errno)) => {
-            items.push(item(target).map_err(|_| error)?);
+            items.push(item(remote).map_err(|_| error)?);
         }
         Err(error) => return Err(error),
     }
     items.sort_by(|a, b| a.name.cmp(&b.name));
     let mut lines = String::new();
     let mut entries = Vec::new();
-    if target.wants_json() {
+    if remote.wants_json() {
         entries.extend(items.iter().map(Item::json));
     } else if long {
         let table = columns(&items.iter().map(Item::row).collect::<Vec<_>>(), 3..6);
@@ -192,12 +196,12 @@ pub(super) fn list(target: &mut Target, long: bool) -> Result<()> {
     } else {
         lines.extend(items.iter().map(|item| text(&item.name) + "\n"));
     }
-    target.report(lines, json!({ "entries": entries }));
+    remote.report(lines, json!({ "entries": entries }));
     Ok(())
 }
 
-pub(super) fn stat(target: &mut Target) -> Result<()> {
-    let item = item(target)?;
+pub(super) fn stat(remote: &mut RemotePath) -> Result<()> {
+    let item = item(remote)?;
     let attributes = item.attributes.as_ref().expect("stat gives them");
     let (word, letter) = kind(attributes.kind);
     let bytes = |count: u64| format!("{count} ({})", ByteSize(count));
@@ -214,10 +218,10 @@ pub(super) fn stat(target: &mut Target) -> Result<()> {
         ("accessed", exact(attributes.accessed)),
         ("modified", exact(attributes.modified)),
         ("changed", exact(attributes.changed)),
-        ("through", format!("NFSv{} on {}", target.version, target.device)),
+        ("through", format!("NFSv{} on {}", remote.version, remote.device)),
     ];
     let lines = rows.map(|(label, value)| format!("{label:<10}{value}\n")).concat();
-    target.report(lines, item.json());
+    remote.report(lines, item.json());
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! `pinwise nfs gateway`.
+//! `pinwise nfs gateway`: turns the flags into a `GatewayConfig`, and serves until a signal.
 
 use std::{ops::RangeInclusive, process::ExitCode, time::Duration};
 

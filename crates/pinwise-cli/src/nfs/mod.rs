@@ -1,9 +1,9 @@
-//! `pinwise nfs`.
+//! `pinwise nfs`: its subcommands, and which module runs each.
 
 mod copy;
 mod describe;
 mod gateway;
-mod target;
+mod remote;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -11,7 +11,7 @@ use pinwise::Result;
 use pinwise_files::rules::umask;
 use serde_json::json;
 
-use self::target::Url;
+use self::remote::Url;
 use crate::{service::Common, transfer::Once};
 
 #[derive(Debug, clap::Args)]
@@ -79,29 +79,29 @@ enum Command {
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let common = &args.common;
     match &args.command {
-        Command::Ls { url, long } => url.with(common, |target| describe::list(target, *long)),
+        Command::Ls { url, long } => url.with(common, |remote| describe::list(remote, *long)),
         Command::Stat(url) => url.with(common, describe::stat),
         Command::Cat(url) => return copy::get(url, common, "-".as_ref()),
         Command::Get { url, file } => return copy::get(url, common, file),
         Command::Put { file, url, once } => return copy::put(url, common, file, *once),
-        Command::Mkdir { url, parents } => url.with(common, |target| {
-            let client = &target.client;
+        Command::Mkdir { url, parents } => url.with(common, |remote| {
+            let client = &remote.client;
             let mode = 0o777 & !umask();
             if *parents {
-                client.create_dir_all(&target.path, mode)?
+                client.create_dir_all(&remote.path, mode)?
             } else {
-                client.create_dir(&target.path, mode)?
+                client.create_dir(&remote.path, mode)?
             }
-            target.report(String::new(), json!({}));
+            remote.report(String::new(), json!({}));
             Ok(())
         }),
-        Command::Rm { url, recursive } => url.with(common, |target| {
+        Command::Rm { url, recursive } => url.with(common, |remote| {
             if *recursive {
-                target.client.remove_all(&target.path)?
+                remote.client.remove_all(&remote.path)?
             } else {
-                target.client.remove(&target.path)?
+                remote.client.remove(&remote.path)?
             }
-            target.report(String::new(), json!({}));
+            remote.report(String::new(), json!({}));
             Ok(())
         }),
         Command::Gateway(gateway) => return gateway::run(gateway, common),

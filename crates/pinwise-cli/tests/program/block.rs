@@ -82,7 +82,9 @@ impl Served {
 #[test]
 fn a_file_goes_there_and_back() {
     let mut served = Served::new("");
-    let [image, sent, fetched] = ["image", "sent", "fetched"].map(|name| served.file(name));
+    let image = served.file("image");
+    let sent = served.file("sent");
+    let fetched = served.file("fetched");
     assert!(served.server.stderr().contains("there is no --allow"));
     assert_eq!(served.started["allow"], serde_json::json!(["127.0.0.0/8", "::1/128"]));
     assert_eq!(served.started["budget_bytes"], 512 << 20);
@@ -274,7 +276,8 @@ fn a_write_is_acknowledged_only_after_fdatasync() {
 #[test]
 fn the_server_refuses_what_it_cannot_serve() {
     let served = Served::new("--read-only --allow 127.0.0.1 --memory 128M");
-    let [image, odd] = ["image", "odd"].map(|name| served.file(name));
+    let image = served.file("image");
+    let odd = served.file("odd");
     assert_eq!((&served.started["queue_depth"], served.server.stderr().as_str()), (&28.into(), ""));
     served.run(&format!("put {image} URL")).fails(&["reading only"]);
     served.run("info URL --path 127.0.0.2@127.0.0.1").fails(&["127.0.0.2@127.0.0.1", "reject"]);
@@ -338,7 +341,8 @@ fn put_copies_again_what_a_lost_session_left_unflushed() {
         {
             let far = TcpStream::connect(&server).unwrap();
             for (from, to) in [(&near, &far), (&far, &near)] {
-                let [from, to] = [from, to].map(|end| end.try_clone().unwrap());
+                let from = from.try_clone().unwrap();
+                let to = to.try_clone().unwrap();
                 thread::spawn(move || {
                     let _ = io::copy(&mut from.take(limit), &mut &to);
                     let _ = to.shutdown(Shutdown::Both);
@@ -383,7 +387,8 @@ fn the_plan_has_the_servers_sizes() {
         (&plan["queue_depth"], &plan["linux_chunks_bytes"]),
         (&28.into(), &(2u64 << 30).into())
     );
-    let [planned, made] = [&plan, &plan["trial"]].map(|it| it["charged_bytes"].as_u64().unwrap());
+    let planned = plan["charged_bytes"].as_u64().unwrap();
+    let made = plan["trial"]["charged_bytes"].as_u64().unwrap();
     assert!(planned.abs_diff(made) < made / 100, "{planned} against {made}");
     let mut crowded = pinwise("plan rtrs -d soft -c 33 --max-io-size 4k");
     assert_eq!(crowded.status(), Some(1));

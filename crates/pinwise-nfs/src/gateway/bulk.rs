@@ -1,4 +1,6 @@
 //! Finds the data in an NFS reply that belongs in the client's Write chunks (RFC 8267).
+//!
+//! It only reads the reply.
 
 use std::ops::Range;
 
@@ -65,9 +67,13 @@ fn step(reply: &mut Decoder<'_>, found: &mut Vec<Range<usize>>) -> Result<bool> 
     match operation {
         _ if status != 0 => return Ok(false),
         // ACCESS
-        3 => _ = reply.fixed(8)?,
+        3 => {
+            reply.fixed(8)?;
+        }
         // CLOSE
-        4 => _ = reply.fixed(16)?,
+        4 => {
+            reply.fixed(16)?;
+        }
         // DELEGRETURN, LOOKUP, LOOKUPP, NVERIFY, the three PUTFHs, RENEW, RESTOREFH, SAVEFH, VERIFY
         8 | 15..=17 | 22..=24 | 30..=32 | 37 => {}
         // GETATTR
@@ -77,7 +83,9 @@ fn step(reply: &mut Decoder<'_>, found: &mut Vec<Range<usize>>) -> Result<bool> 
             reply.opaque(usize::MAX)?;
         }
         // GETFH
-        10 => _ = reply.opaque(usize::MAX)?,
+        10 => {
+            reply.opaque(usize::MAX)?;
+        }
         // READ
         25 => {
             let _eof = reply.bool()?;
@@ -86,7 +94,9 @@ fn step(reply: &mut Decoder<'_>, found: &mut Vec<Range<usize>>) -> Result<bool> 
         // READLINK
         27 => found.push(data(reply)?),
         // SEQUENCE
-        53 => _ = reply.fixed(36)?,
+        53 => {
+            reply.fixed(36)?;
+        }
         _ => return Ok(false),
     }
     Ok(true)

@@ -1,8 +1,10 @@
 //! Opening TCP connections to the server, from the right source port.
+//!
+//! It makes sockets and keeps none. No call here blocks.
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket},
+    net::{SocketAddr, TcpStream, UdpSocket},
     time::Duration,
 };
 
@@ -14,7 +16,7 @@ use crate::tcp::{self, PRIVILEGED};
 
 /// The source port of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum SourcePort {
     Any,
     AnyPrivileged,
     Fixed(u16),
@@ -26,16 +28,18 @@ pub(super) enum Source {
 /// The connection breaks once the server's host has taken no data for `timeout`.
 pub(super) fn dial(
     server: SocketAddr,
-    source: Source,
+    source: SourcePort,
     timeout: Duration,
 ) -> Result<Option<TcpStream>> {
     let failed =
         |cause| Error::os(format_args!("cannot connect to the NFS server at {server}"), cause);
     let socket = open(server, timeout).map_err(failed)?;
     let bound = match source {
-        Source::Any => Ok(()),
-        Source::AnyPrivileged => Ok(bind_privileged(&socket, server)?),
-        Source::Fixed(port) => bind_fixed(&socket, source_address(server).map_err(failed)?, port),
+        SourcePort::Any => Ok(()),
+        SourcePort::AnyPrivileged => Ok(bind_privileged(&socket, server)?),
+        SourcePort::Fixed(port) => {
+            bind_fixed(&socket, source_address(server).map_err(failed)?, port)
+        }
     };
     let Err(cause) = bound.and_then(|()| socket.connect(&server.into())) else {
         return Ok(Some(socket.into()));
@@ -43,7 +47,7 @@ pub(super) fn dial(
     match (Errno::from_io_error(&cause), source) {
         (Some(Errno::INPROGRESS), _) => Ok(Some(socket.into())),
         // The second is a connection from that port to the same server, as a draining gateway has.
-        (Some(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL), Source::Fixed(_)) => Ok(None),
+        (Some(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL), SourcePort::Fixed(_)) => Ok(None),
         _ => Err(failed(cause)),
     }
 }
@@ -62,9 +66,7 @@ fn open(server: SocketAddr, timeout: Duration) -> io::Result<Socket> {
 /// The address that this host reaches `server` from. Connecting a UDP socket asks the routing table, and
 /// sends nothing.
 pub(super) fn source_address(server: SocketAddr) -> io::Result<SocketAddr> {
-    let any: IpAddr =
-        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
+    let socket = UdpSocket::bind((tcp::wildcard_for(server), 0))?;
     socket.connect(server)?;
     socket.local_addr()
 }

@@ -8,7 +8,10 @@ use std::{
 use pinwise::{Device, Pool};
 use pinwise_rpc::CallHeader;
 
-use super::{bulk, records::Records};
+use super::{
+    bulk,
+    records::{Records, Step},
+};
 use crate::{PROGRAM, tcp::LAST_FRAGMENT};
 
 const LONGEST: usize = 100;
@@ -41,7 +44,9 @@ fn split(mut stream: &[u8]) -> Vec<Vec<u8>> {
         && let Some((fragment, rest)) = rest.split_at_checked((mark & !LAST_FRAGMENT) as usize)
     {
         record.extend_from_slice(fragment);
-        records.extend((mark & LAST_FRAGMENT != 0).then(|| std::mem::take(&mut record)));
+        if mark & LAST_FRAGMENT != 0 {
+            records.push(std::mem::take(&mut record));
+        }
         stream = rest;
     }
     records
@@ -55,8 +60,8 @@ pub fn records(bytes: &[u8]) {
     let mut source = Trickle { rest: stream, step: usize::from(step) + 1, blocks: false };
     let mut records = Records::default();
     let mut expected = split(stream).into_iter();
-    while let Ok((_, record)) = records.advance(&mut source, &POOL, LONGEST) {
-        let Some(record) = record else { continue };
+    while let Ok(step) = records.advance(&mut source, &POOL, LONGEST) {
+        let Step::Whole(record) = step else { continue };
         let whole = expected.next().expect("a record that was not sent");
         let kept = if whole.len() <= LONGEST { whole.len() } else { 8 };
         assert_eq!((&record.bytes[..], record.len), (&whole[..kept], whole.len()));

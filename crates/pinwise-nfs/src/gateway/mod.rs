@@ -1,4 +1,7 @@
 //! RDMA in front of an NFS server that has only TCP.
+//!
+//! `relay` is the RPC service, and runs on the server's one thread. It gives each call to an `upstream`,
+//! which is one TCP connection. This file has only the settings.
 
 mod bulk;
 mod conflicts;

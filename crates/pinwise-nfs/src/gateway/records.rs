@@ -1,4 +1,6 @@
 //! Reading RPC's record marking (RFC 5531, section 11) from a socket that does not block.
+//!
+//! It takes buffers from the pool that it is given, and keeps at most one.
 
 use std::io::{self, Read};
 
@@ -16,11 +18,21 @@ pub(super) struct Record {
     pub(super) len: usize,
 }
 
+/// What one read has brought.
+pub(super) enum Step {
+    /// The socket has nothing now.
+    Blocked,
+    /// Part of a record, and more may be there.
+    More,
+    Whole(Record),
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Records {
     mark: [u8; 4],
-    /// How much of the fragment's mark has come, and of its bytes.
+    /// How much of the fragment's mark has come.
     marked: usize,
+    /// How much of the fragment has come.
     got: usize,
     /// The earlier fragments' bytes.
     before: usize,
@@ -38,21 +50,20 @@ fn read(source: &mut impl Read, into: &mut [u8]) -> Result<Option<usize>> {
 }
 
 impl Records {
-    /// Reads once, and returns whether there may be more at once, and the record if that was its end.
-    /// After [`ErrorKind::OverBudget`] it can go on later.
+    /// Reads once. After [`ErrorKind::OverBudget`] it can go on later.
     pub(super) fn advance(
         &mut self,
         source: &mut impl Read,
         pool: &Pool,
         longest: usize,
-    ) -> Result<(bool, Option<Record>)> {
+    ) -> Result<Step> {
         if self.marked < 4 {
             let Some(len) = read(source, &mut self.mark[self.marked..])? else {
-                return Ok((false, None));
+                return Ok(Step::Blocked);
             };
             self.marked += len;
             if self.marked < 4 {
-                return Ok((true, None));
+                return Ok(Step::More);
             }
         }
         let mark = u32::from_be_bytes(self.mark);
@@ -64,19 +75,23 @@ impl Records {
         if at < end {
             let len = match buffer.get_mut(at..keep).filter(|space| !space.is_empty()) {
                 Some(space) => read(source, space)?,
+                // The rest of a record that is too long is read and thrown away.
                 None => read(source, &mut [0; 16 << 10][..(end - at).min(16 << 10)])?,
             };
-            let Some(len) = len else { return Ok((false, None)) };
+            let Some(len) = len else { return Ok(Step::Blocked) };
             self.got += len;
         }
         if self.got < fragment {
-            return Ok((true, None));
+            return Ok(Step::More);
         }
         self.marked = 0;
         self.got = 0;
         self.before = end;
-        let whole = self.buffer.take_if(|_| mark & LAST_FRAGMENT != 0);
-        Ok((true, whole.map(|bytes| Record { bytes, len: std::mem::take(&mut self.before) })))
+        if mark & LAST_FRAGMENT == 0 {
+            return Ok(Step::More);
+        }
+        let bytes = self.buffer.take().expect("room was made above");
+        Ok(Step::Whole(Record { bytes, len: std::mem::take(&mut self.before) }))
     }
 
     fn make_room(&mut self, pool: &Pool, len: usize, longest: usize) -> Result<&mut Buffer> {
@@ -132,8 +147,10 @@ mod tests {
             let mut source = Trickle(&stream, step, false);
             let mut records = Records::default();
             let mut seen = vec![];
-            while let Ok((_, record)) = records.advance(&mut source, &pool, 600) {
-                seen.extend(record.map(|record| (record.bytes.to_vec(), record.len)));
+            while let Ok(step) = records.advance(&mut source, &pool, 600) {
+                if let Step::Whole(record) = step {
+                    seen.push((record.bytes.to_vec(), record.len));
+                }
             }
             let expected = [(40, 40), (500, 500), (8, 900), (8, 900), (12, 12)];
             assert_eq!(seen, expected.map(|(kept, len)| (bytes[..kept].to_vec(), len)));

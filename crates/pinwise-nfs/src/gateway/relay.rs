@@ -1,8 +1,10 @@
-//! The gateway as an RPC service: it gives each call to one of its TCP connections, and tends those.
+//! The gateway as an RPC service: it gives each call to one of its TCP connections, and drives those.
 //!
 //! A call that [needs the server's cache](origin::needs_cache) takes the connection from its host's
 //! fixed port. Any other takes one that its RDMA connection has to itself. Each is opened by its first
 //! call.
+//!
+//! It owns the gateway's state: the connections, their timers, and their charge to the budget.
 
 use std::{collections::BTreeMap, mem, net::SocketAddr, ops::RangeInclusive, time::Duration};
 
@@ -12,7 +14,7 @@ use pinwise_runtime::{ConnectionMap, HeapAccount, time::MEMORY_RETRY};
 
 use super::{
     GatewayConfig,
-    dial::{Source, dial},
+    dial::{SourcePort, dial},
     origin::{self, Origin},
     upstream::{Upstream, no_answer},
 };
@@ -50,6 +52,7 @@ pub(super) struct Relay {
     upstreams: BTreeMap<Key, Box<Upstream>>,
     /// Those that may have something to write, or other things to watch for. Some may be there twice.
     changed: Vec<Key>,
+    /// Those that wait for memory to read a reply into.
     starved: Vec<Key>,
 }
 
@@ -116,7 +119,7 @@ impl Relay {
     }
 
     /// Connects if it has not, writes, and watches for what comes next.
-    fn tend(&mut self, cx: &mut Context<'_>, key: Key) -> Result<()> {
+    fn drive(&mut self, cx: &mut Context<'_>, key: Key) -> Result<()> {
         let Some(upstream) = self.upstreams.get_mut(&key) else { return Ok(()) };
         let bytes = upstream.heap_bytes();
         // A refused charge waits for the next sweep, and the calls go on: writing them is what frees
@@ -125,8 +128,8 @@ impl Relay {
         if upstream.socket().is_none() {
             match (dial(self.server, upstream.source, self.config.timeout)?, upstream.source) {
                 (Some(socket), _) => upstream.set_socket(socket),
-                (None, Source::Fixed(port)) => {
-                    self.claim(cx, port);
+                (None, SourcePort::Fixed(port)) => {
+                    self.reclaim_port(cx, port);
                     return Ok(());
                 }
                 (None, _) => return Ok(()),
@@ -134,8 +137,10 @@ impl Relay {
         }
         upstream.write()?;
         let wants = upstream.wants();
-        let is_new = mem::replace(&mut upstream.watched, wants) != wants;
-        match (upstream.socket().filter(|_| is_new), wants) {
+        if mem::replace(&mut upstream.watched, wants) == wants {
+            return Ok(());
+        }
+        match (upstream.socket(), wants) {
             (Some(socket), Some(wants)) => cx.watch(socket, key.0, wants),
             (Some(socket), None) => cx.unwatch(socket),
             (None, _) => Ok(()),
@@ -144,7 +149,7 @@ impl Relay {
 
     /// Takes a fixed port from a connection of the gateway's own that can do with any. If another
     /// program has it, the calls wait: from another port the server might run them twice.
-    fn claim(&mut self, cx: &mut Context<'_>, port: u16) {
+    fn reclaim_port(&mut self, cx: &mut Context<'_>, port: u16) {
         let key = Key::shared(port);
         let Some(upstream) = self.upstreams.get_mut(&key) else { return };
         if mem::replace(&mut upstream.is_reported, true) {
@@ -188,6 +193,7 @@ impl Relay {
 
     fn sweep(&mut self, cx: &mut Context<'_>) {
         let mut next = Key(0);
+        // By key and not by an iterator, as a step may remove its entry.
         while let Some((&key, upstream)) = self.upstreams.range_mut(next..).next() {
             next = Key(key.0 + 1);
             let source = upstream.source;
@@ -206,7 +212,7 @@ impl Relay {
                 }
                 Err(cause) => self.fail(cx, key, cause),
             }
-            if let Source::Fixed(port) = source {
+            if let SourcePort::Fixed(port) = source {
                 self.close_if_unused(port);
             }
         }
@@ -218,11 +224,11 @@ impl Service for Relay {
         let peer = call.peer();
         let Some(origin) = self.origin(cx, peer) else { return };
         let (key, source) = if origin::needs_cache(call.header(), call.args()) {
-            (Key::shared(origin.port), Source::Fixed(origin.port))
+            (Key::shared(origin.port), SourcePort::Fixed(origin.port))
         } else if self.config.privileged_port {
-            (Key::own(peer), Source::AnyPrivileged)
+            (Key::own(peer), SourcePort::AnyPrivileged)
         } else {
-            (Key::own(peer), Source::Any)
+            (Key::own(peer), SourcePort::Any)
         };
         let upstream =
             self.upstreams.entry(key).or_insert_with(|| Box::new(Upstream::new(peer, source)));
@@ -248,7 +254,9 @@ impl Service for Relay {
             }
             match self.users.get_mut(&port) {
                 Some(users @ 2..) => *users -= 1,
-                _ => _ = self.users.remove(&port),
+                _ => {
+                    self.users.remove(&port);
+                }
             }
             self.close_if_unused(port);
         }
@@ -279,8 +287,9 @@ impl Service for Relay {
     }
 
     fn turn_end(&mut self, cx: &mut Context<'_>) {
+        // Writing only here lets one system call carry all of a turn's calls.
         while let Some(key) = self.changed.pop() {
-            if let Err(error) = self.tend(cx, key) {
+            if let Err(error) = self.drive(cx, key) {
                 self.fail(cx, key, error);
             }
         }

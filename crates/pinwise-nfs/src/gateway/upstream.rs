@@ -1,4 +1,7 @@
 //! One TCP connection to the server, with the calls that travel on it.
+//!
+//! A call is unsent, then awaiting its reply; it is held instead while its XID stands for another call. This
+//! module reads and writes the socket, which does not block. The time is an argument.
 
 use std::{
     collections::VecDeque,
@@ -14,10 +17,10 @@ use pinwise_rpc::{Call, DEFAULT_MAX_MESSAGE, Decoder, Peer, Ready};
 
 use super::{
     bulk,
-    dial::Source,
+    dial::SourcePort,
     origin::Origin,
     outstanding::{Outstanding, Verdict},
-    records::{Record, Records},
+    records::{Record, Records, Step},
 };
 use crate::tcp::{self, mark};
 
@@ -73,7 +76,7 @@ impl Unsent {
 
 /// Its queues are bounded by its clients' credits, and charged to the budget as they grow.
 pub(super) struct Upstream {
-    pub(super) source: Source,
+    pub(super) source: SourcePort,
     /// The client whose own connection this is, and who gets the server's callbacks.
     client: Option<Peer>,
     /// None until its source port is free.
@@ -105,10 +108,10 @@ pub(super) struct Upstream {
 
 impl Upstream {
     /// A fixed source port makes it every client's who has that port, and any other makes it `peer`'s.
-    pub(super) fn new(peer: &Peer, source: Source) -> Self {
+    pub(super) fn new(peer: &Peer, source: SourcePort) -> Self {
         Self {
             source,
-            client: (!matches!(source, Source::Fixed(_))).then(|| peer.clone()),
+            client: (!matches!(source, SourcePort::Fixed(_))).then(|| peer.clone()),
             stream: None,
             pool: peer.pool().clone(),
             unsent: VecDeque::new(),
@@ -139,11 +142,10 @@ impl Upstream {
     /// Nothing while it is starved: the timer that tries again also writes, and a hang-up would be
     /// reported for ever.
     pub(super) fn wants(&self) -> Option<Ready> {
-        self.starved.is_none().then_some(if self.unsent.is_empty() {
-            Ready::READ
-        } else {
-            Ready::BOTH
-        })
+        if self.starved.is_some() {
+            return None;
+        }
+        Some(if self.unsent.is_empty() { Ready::READ } else { Ready::BOTH })
     }
 
     fn calls(&self) -> impl Iterator<Item = &Relayed> {
@@ -275,8 +277,8 @@ impl Upstream {
         let mut heads = [[[0; 4]; 2]; BATCH];
         let mut slices = [IoSlice::new(&[]); 2 * BATCH];
         for ((pair, head), unsent) in slices.chunks_mut(2).zip(&mut heads).zip(&self.unsent) {
-            let rest;
-            (*head, rest) = unsent.parts();
+            let (mark_and_xid, rest) = unsent.parts();
+            *head = mark_and_xid;
             pair[0] = IoSlice::new(head.as_flattened());
             pair[1] = IoSlice::new(rest);
         }
@@ -311,13 +313,13 @@ impl Upstream {
                 break;
             }
             match self.records.advance(stream, &self.pool, DEFAULT_MAX_MESSAGE) {
-                Ok((_, Some(record))) => {
+                Ok(Step::Whole(record)) => {
                     self.last_heard = Some(now);
                     self.relay(record, failed)?;
                     relayed = true;
                 }
-                Ok((true, None)) => {}
-                Ok((false, None)) => break,
+                Ok(Step::More) => {}
+                Ok(Step::Blocked) => break,
                 Err(error) if error.kind() == ErrorKind::OverBudget => {
                     self.starved = Some(error);
                     break;
@@ -335,6 +337,7 @@ impl Upstream {
         let Record { mut bytes, len } = record;
         let mut head = Decoder::new(&bytes);
         let xid = head.u32()?;
+        // The direction is 0 for a call, which from the server is a callback.
         if !head.bool()? {
             if let Some(client) = &self.client
                 && let Err(error) = check_whole(&bytes, len).and_then(|()| client.call_back(&bytes))
@@ -346,6 +349,7 @@ impl Upstream {
 
         let is_repeated = self.outstanding.handle_reply(xid);
         let Some(first) = self.take_caller(xid) else { return Ok(()) };
+        // Back to the client's own XID.
         bytes[..4].copy_from_slice(&first.header().xid.to_be_bytes());
         let reply = bytes.freeze();
         // Whoever else waits under this XID has sent the very same call.

@@ -7,7 +7,7 @@ use super::{MAX_RESULT, Procedure, skip_attributes};
 use crate::{
     acl::Acl,
     operation::{GetAcl, SetAcl},
-    status::protocol_error,
+    status::server_sent,
 };
 
 const NFSACL: u32 = 100_227;
@@ -63,7 +63,7 @@ impl Procedure for GetAcl<'_> {
         let stated = results.u32()?;
         let count = results.u32()?;
         if count != stated || count > MAX_ENTRIES {
-            return Err(protocol_error(format_args!("{count} entries of an ACL of {stated}")));
+            return Err(server_sent(format_args!("{count} entries of an ACL of {stated}")));
         }
         let entries = results.fixed(count as usize * ENTRY_BYTES)?.to_vec();
         let as_mode = as_mode(&entries)?;

@@ -1,4 +1,6 @@
 //! NFSv3 on the wire (RFC 1813, section 3), with the chunks of RFC 8267, section 4.
+//!
+//! It encodes and decodes, and has no state.
 
 mod acl;
 #[cfg(fuzzing)]
@@ -54,7 +56,7 @@ fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<&'a [u8]> {
     let _eof = results.bool()?;
     match results.bulk(max)? {
         data if data.len() == count as usize => Ok(data),
-        data => Err(status::protocol_error(format_args!("{} bytes as {count}", data.len()))),
+        data => Err(status::server_sent(format_args!("{} bytes as {count}", data.len()))),
     }
 }
 

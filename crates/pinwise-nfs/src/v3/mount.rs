@@ -1,4 +1,6 @@
 //! MOUNT (RFC 1813, appendix I), which lists a server's exports and gives the handle of each.
+//!
+//! Its calls go over TCP and block, so each runs on a thread of its own.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -53,9 +55,9 @@ fn mounted(results: &mut Decoder<'_>) -> Result<Handle> {
     status::check(results.u32()?).map_err(|error| {
         if status::is(&error, Errno::ACCESS) {
             error.with_help(
-            "the export must name this host and, unless this process is root, have the `insecure` \
-             option; version 4.1 needs no such option",
-        )
+                "the export must name this host and, unless this process is root, have the `insecure` \
+                 option; version 4.1 needs no such option",
+            )
         } else {
             error
         }
@@ -139,6 +141,6 @@ impl Exports {
             0 => format!("the server exports {paths:?}"),
             more => format!("the server exports {paths:?} and {more} more"),
         };
-        status::local("no export holds the path", Errno::NOENT).with_help(help)
+        Error::os("no export holds the path", Errno::NOENT).with_help(help)
     }
 }

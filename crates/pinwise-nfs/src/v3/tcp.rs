@@ -11,7 +11,7 @@ use pinwise_rpc::{Auth, CallHeader, Decoder, Encode, accept_reply};
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    status::protocol_error,
+    status::server_sent,
     tcp::{LAST_FRAGMENT, bind_privileged, mark},
 };
 
@@ -91,7 +91,7 @@ impl Stream {
             if end > MAX_RECORD {
                 let size = ByteSize::from(end);
                 let limit = ByteSize::from(MAX_RECORD);
-                return Err(protocol_error(format_args!(
+                return Err(server_sent(format_args!(
                     "a reply of {size}, and the limit is {limit}"
                 )));
             }
@@ -138,7 +138,7 @@ pub(super) fn find_port(
     let port = if rpcbind.is_ipv4() {
         arguments.u32(IPPROTO_TCP).u32(0);
         let port = connect(2)?.call(FIND, &arguments, |results| results.u32())?;
-        port.try_into().map_err(|_| protocol_error(format_args!("the port {port}")))?
+        port.try_into().map_err(|_| server_sent(format_args!("the port {port}")))?
     } else {
         arguments.opaque(b"tcp6").opaque(b"").opaque(b"");
         connect(3)?.call(FIND, &arguments, |results| port_of(results.opaque(128)?))?
@@ -153,7 +153,7 @@ fn port_of(address: &[u8]) -> Result<u16> {
     match (bytes.next(), bytes.next()) {
         _ if address.is_empty() => Ok(0),
         (Some(Ok(low)), Some(Ok(high))) => Ok(u16::from_be_bytes([high, low])),
-        _ => Err(protocol_error(format_args!("the address {text:?}"))),
+        _ => Err(server_sent(format_args!("the address {text:?}"))),
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     acl::Acl,
     operation::{GetAcl, SetAcl},
-    status::protocol_error,
+    status::server_sent,
 };
 
 const ACL: u64 = 1 << 12;
@@ -66,7 +66,7 @@ impl Compound for GetAcl<'_> {
         match bitmap(results)? {
             0 => return Ok(None),
             ACL => {}
-            _ => return Err(protocol_error("attributes that were not asked for")),
+            _ => return Err(server_sent("attributes that were not asked for")),
         }
         let mut value = Decoder::new(results.opaque(MAX_ACL)?);
         let count = value.u32()?;

@@ -9,7 +9,7 @@ use crate::{
     Attributes, Kind,
     attributes::time,
     operation::{Limits, Setting},
-    status::{OK, protocol_error},
+    status::{OK, server_sent},
 };
 
 const TYPE: u64 = 1 << 1;
@@ -49,7 +49,7 @@ pub(super) fn bitmap(results: &mut Decoder<'_>) -> Result<u64> {
         words @ ..=MAX_BITMAP_WORDS => (0..words).try_fold(0, |bits, word| {
             Ok(bits | u64::from(results.u32()?).checked_shl(32 * word).unwrap_or(0))
         }),
-        words => Err(protocol_error(format_args!("a bitmap of {words} words"))),
+        words => Err(server_sent(format_args!("a bitmap of {words} words"))),
     }
 }
 
@@ -71,7 +71,7 @@ struct Values<'a> {
 impl<'a> Values<'a> {
     fn new(results: &mut Decoder<'a>, asked: u64) -> Result<Self> {
         match bitmap(results)? {
-            bits if bits & !asked != 0 => Err(protocol_error("attributes that were not asked for")),
+            bits if bits & !asked != 0 => Err(server_sent("attributes that were not asked for")),
             bits => Ok(Self { bits, values: Decoder::new(results.opaque(MAX_VALUES)?) }),
         }
     }
@@ -121,7 +121,7 @@ pub(super) fn of_entry(results: &mut Decoder<'_>) -> Result<Option<Attributes>> 
 }
 
 pub(super) fn of_file(results: &mut Decoder<'_>) -> Result<Attributes> {
-    of_entry(results)?.ok_or_else(|| protocol_error("attributes without a type or a size"))
+    of_entry(results)?.ok_or_else(|| server_sent("attributes without a type or a size"))
 }
 
 pub(super) fn limits(results: &mut Decoder<'_>) -> Result<Limits> {

@@ -16,7 +16,7 @@ use self::attributes::{OF_ENTRY, OF_FILE, OF_LIMITS, put_bitmap, put_setting};
 use crate::{
     Attributes, Entry,
     operation::*,
-    status::{self, protocol_error},
+    status::{self, server_sent},
 };
 
 const VERSION: u32 = 4;
@@ -81,9 +81,7 @@ fn header(results: &mut Decoder<'_>) -> Result<(u32, u32)> {
 fn status_of(results: &mut Decoder<'_>, operation: u32) -> Result<u32> {
     match results.u32()? {
         found if found == operation => results.u32(),
-        found => {
-            Err(protocol_error(format_args!("the result of operation {found} for {operation}")))
-        }
+        found => Err(server_sent(format_args!("the result of operation {found} for {operation}"))),
     }
 }
 
@@ -329,9 +327,12 @@ impl Compound for Create<'_> {
         match results.u32()? {
             DELEGATE_NONE => {}
             // Of the reasons, contention and lack of resources come with a flag.
-            DELEGATE_NONE_EXT if matches!(results.u32()?, 1 | 2) => drop(results.bool()?),
-            DELEGATE_NONE_EXT => {}
-            _ => return Err(protocol_error("a delegation that was not wanted")),
+            DELEGATE_NONE_EXT => {
+                if matches!(results.u32()?, 1 | 2) {
+                    results.bool()?;
+                }
+            }
+            _ => return Err(server_sent("a delegation that was not wanted")),
         }
         handle(results).map(Some)
     }

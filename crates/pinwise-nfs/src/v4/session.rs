@@ -1,6 +1,8 @@
 //! Sessions and their slots (RFC 8881, section 2.10), by which a repeated call is done only once.
 //!
 //! The client asks for no state protection, so its first SEQUENCE binds a new connection.
+//!
+//! It holds the current session behind a lock, and makes the calls that start and end one.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -19,10 +21,10 @@ use pinwise_rpc::{Client, Decoder, Encode, Request, Response};
 use super::{Compound, GetRoot, decode, header, past, request, status_of};
 use crate::{
     config::host_name,
-    link::{MAX_CALLS, MAX_PIECE, MIN_PIECE},
+    connection::{MAX_CALLS, MAX_PIECE, MIN_PIECE},
     operation::Handle,
     status::{self, *},
-    waiting::{Patience, within},
+    waiting::{RetryDeadline, within},
 };
 
 const EXCHANGE_ID: u32 = 42;
@@ -49,7 +51,9 @@ struct Session {
     slots: u32,
     /// The most data in one call or reply.
     piece: usize,
-    free: (Sender<SlotState>, Receiver<SlotState>),
+    /// The two ends of a queue of the slots that are free.
+    released: Sender<SlotState>,
+    free: Receiver<SlotState>,
     lost: AtomicBool,
 }
 
@@ -70,7 +74,7 @@ pub(crate) struct Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         // The channel has room for every slot.
-        let _ = self.session.free.0.try_send(self.state);
+        let _ = self.session.released.try_send(self.state);
     }
 }
 
@@ -93,10 +97,12 @@ impl Slot {
 
     /// Takes note of the reply to its call. It gives the reason if the call has to be made again: on
     /// this slot, unless that [is lost](Self::is_lost).
-    pub(crate) fn settle(&mut self, response: &Response) -> Result<Option<Error>> {
+    pub(crate) fn handle_reply(&mut self, response: &Response) -> Result<Option<Error>> {
         let mut results = response.results();
         let (last, count) = header(&mut results)?;
-        match if count == 0 { last } else { status_of(&mut results, SEQUENCE)? } {
+        let sequence_status = if count == 0 { last } else { status_of(&mut results, SEQUENCE)? };
+        match sequence_status {
+            // The server has taken this sequence number, whatever became of the other operations.
             OK | RETRY_UNCACHED_REP | SEQ_FALSE_RETRY => {
                 self.state.sequence = self.state.sequence.wrapping_add(1);
                 self.state.unsure = false;
@@ -150,12 +156,12 @@ impl Sessions {
 
     /// Makes a call that version 3 has no counterpart of, and that may be done twice.
     pub(crate) async fn run<C: Compound>(&self, compound: &C) -> Result<C::Output> {
-        let mut patience = Patience::new(self.timeout);
+        let mut retry = RetryDeadline::new(self.timeout);
         loop {
             let mut slot = self.slot().await?;
             let response = self.rpc.call_async(slot.request(&self.rpc, compound)).await?;
-            match slot.settle(&response)? {
-                Some(cause) => patience.pause(cause).await?,
+            match slot.handle_reply(&response)? {
+                Some(cause) => retry.pause(cause).await?,
                 None => return decode(compound, response.results()),
             }
         }
@@ -163,33 +169,37 @@ impl Sessions {
 
     /// Waits for a slot.
     pub(crate) async fn slot(&self) -> Result<Slot> {
-        let mut patience = Patience::new(self.timeout);
+        let mut retry = RetryDeadline::new(self.timeout);
         loop {
             let session = self.session().await?;
-            let state = session.free.1.recv().await.expect("the session holds the sender");
-            if let Some(slot) = self.make_sure(Slot { session, state }, &mut patience).await? {
+            let state = session.free.recv().await.expect("the session holds the sender");
+            if let Some(slot) = self.resynchronize(Slot { session, state }, &mut retry).await? {
                 return Ok(slot);
             }
         }
     }
 
-    /// A slot, if that leaves another free. Its holder may then sit on it without starving anyone.
+    /// A slot, if that leaves another free. Its holder may then keep it without starving anyone.
     pub(crate) async fn spare_slot(&self) -> Result<Option<Slot>> {
         let session = self.session().await?;
-        let slot = session.free.1.try_recv().ok().map(|state| Slot { session, state });
-        match slot.filter(|slot| !slot.session.free.1.is_empty()) {
-            Some(slot) => self.make_sure(slot, &mut Patience::new(self.timeout)).await,
+        let slot = session.free.try_recv().ok().map(|state| Slot { session, state });
+        match slot.filter(|slot| !slot.session.free.is_empty()) {
+            Some(slot) => self.resynchronize(slot, &mut RetryDeadline::new(self.timeout)).await,
             None => Ok(None),
         }
     }
 
     /// After a cancelled call, spends the slot's sequence number on an empty one. Whichever of the two
     /// the server takes, the next number is then certain.
-    async fn make_sure(&self, mut slot: Slot, patience: &mut Patience) -> Result<Option<Slot>> {
+    async fn resynchronize(
+        &self,
+        mut slot: Slot,
+        retry: &mut RetryDeadline,
+    ) -> Result<Option<Slot>> {
         while slot.state.unsure && !slot.is_lost() {
             let response = self.rpc.call_async(slot.begin(&self.rpc, 0, false)).await?;
-            if let Some(cause) = slot.settle(&response)?.filter(|_| slot.state.unsure) {
-                patience.pause(cause).await?;
+            if let Some(cause) = slot.handle_reply(&response)?.filter(|_| slot.state.unsure) {
+                retry.pause(cause).await?;
             }
         }
         Ok(Some(slot).filter(|slot| !slot.is_lost()))
@@ -203,12 +213,12 @@ impl Sessions {
         if let Some(session) = current.as_ref().filter(|s| !s.lost.load(Ordering::Relaxed)) {
             return Ok(session.clone());
         }
-        let mut patience = Patience::new(self.timeout);
+        let mut retry = RetryDeadline::new(self.timeout);
         let establish = async {
             loop {
                 match self.establish().await? {
                     Ok(session) => return Ok::<_, Error>(session),
-                    Err(cause) => patience.pause(cause).await?,
+                    Err(cause) => retry.pause(cause).await?,
                 }
             }
         };
@@ -218,7 +228,7 @@ impl Sessions {
 
     /// The inner error is one that another try may not meet.
     async fn establish(&self) -> Result<Result<Arc<Session>>> {
-        let passing = |response: &Response| {
+        let transient = |response: &Response| {
             let status = response.results().u32().ok();
             status.filter(|&s| matches!(s, DELAY | STALE_CLIENTID | SEQ_MISORDERED)).map(refusal)
         };
@@ -230,26 +240,26 @@ impl Sessions {
         call.args().u32(USE_NON_PNFS).u32(0).u32(0);
         call.expect(MAX_EXCHANGE_ID_RESULT);
         let response = self.rpc.call_async(call).await?;
-        if let Some(cause) = passing(&response) {
+        if let Some(cause) = transient(&response) {
             return Ok(Err(cause));
         }
-        let (client, sequence) = {
-            let mut results = only(&response, EXCHANGE_ID)?;
-            (results.u64()?, results.u32()?)
-        };
+        let mut results = only_result(&response, EXCHANGE_ID)?;
+        let client = results.u64()?;
+        let sequence = results.u32()?;
 
         let response = self.rpc.call_async(self.create_session(client, sequence)).await?;
-        if let Some(cause) = passing(&response) {
+        if let Some(cause) = transient(&response) {
             return Ok(Err(cause));
         }
-        let session = Arc::new(granted(only(&response, CREATE_SESSION)?, client)?);
+        let session = Arc::new(granted(only_result(&response, CREATE_SESSION)?, client)?);
 
-        let state = session.free.1.try_recv().expect("a session has a slot");
+        // A new client must send RECLAIM_COMPLETE before its first OPEN (section 18.51.3).
+        let state = session.free.try_recv().expect("a session has a slot");
         let mut slot = Slot { session: session.clone(), state };
         let mut call = slot.begin(&self.rpc, 1, true);
         call.args().u32(RECLAIM_COMPLETE).bool(false);
         let response = self.rpc.call_async(call).await?;
-        if let Some(cause) = slot.settle(&response)? {
+        if let Some(cause) = slot.handle_reply(&response)? {
             return Ok(Err(cause));
         }
         match response.results().u32()? {
@@ -288,7 +298,7 @@ impl Sessions {
 }
 
 /// The body of a compound's one result.
-fn only(response: &Response, operation: u32) -> Result<Decoder<'_>> {
+fn only_result(response: &Response, operation: u32) -> Result<Decoder<'_>> {
     let mut results = response.results();
     status::check(header(&mut results)?.0)?;
     past(&mut results, &[operation])?;
@@ -311,10 +321,10 @@ fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let free = async_channel::bounded(slots as usize);
+    let (released, free) = async_channel::bounded(slots as usize);
     for index in 0..slots {
-        let _ = free.0.try_send(SlotState { index, sequence: 1, unsure: false });
+        let _ = released.try_send(SlotState { index, sequence: 1, unsure: false });
     }
     let piece = (message - OVERHEAD) / MIN_PIECE * MIN_PIECE;
-    Ok(Session { id, client, slots, piece, free, lost: AtomicBool::new(false) })
+    Ok(Session { id, client, slots, piece, released, free, lost: AtomicBool::new(false) })
 }

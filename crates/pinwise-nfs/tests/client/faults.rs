@@ -225,7 +225,9 @@ fn a_reply_that_ends_early_fails_that_call_only() {
             let list = client.list("/").map(|entries| assert_eq!(entries.len(), 1));
             assert!(len > 100 || (lookup.is_err() && list.is_err()), "{len}");
             let errors = [lookup.err(), list.err(), Some(get(client, "/file").unwrap_err())];
-            errors.iter().flatten().for_each(|e| assert_eq!(e.kind(), ErrorKind::Protocol, "{e}"));
+            for e in errors.iter().flatten() {
+                assert_eq!(e.kind(), ErrorKind::Protocol, "{e}");
+            }
         }
         assert_eq!(get(client, "/file").unwrap(), b"data");
     });

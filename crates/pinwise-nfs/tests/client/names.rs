@@ -101,7 +101,9 @@ fn version_3_mounts_the_longest_export_once() {
 fn a_listing_is_whole_even_from_a_terse_server() {
     each_client(|mock, client| {
         let names: Vec<String> = (10..45).map(|number| format!("名前{number}")).collect();
-        names.iter().for_each(|name| mock.add("/", name, FILE, name.as_bytes()));
+        for name in &names {
+            mock.add("/", name, FILE, name.as_bytes());
+        }
         mock.add("/", "..", DIRECTORY, b"");
         for terse in [false, true] {
             mock.state().terse = terse;
@@ -121,7 +123,9 @@ fn a_listing_is_whole_even_from_a_terse_server() {
 #[test]
 fn a_bad_listing_is_refused() {
     each_client(|mock, client| {
-        (0..30).for_each(|number| mock.add("/", number.to_string(), FILE, b""));
+        for number in 0..30 {
+            mock.add("/", number.to_string(), FILE, b"");
+        }
         mock.state().circular = true;
         fails_saying(client.list("/"), "round in a circle");
         mock.state().circular = false;

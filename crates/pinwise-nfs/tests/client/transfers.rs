@@ -98,7 +98,9 @@ fn idle_readers_starve_nobody() {
         mock.add("/", "file", FILE, &pattern(1, 12 * PIECE));
         let client = connect(&mock, Version::V4_1);
         let mut readers: Vec<_> = (0..6).map(|_| client.open("/file").unwrap()).collect();
-        readers.iter_mut().for_each(|reader| assert!(reader.read().unwrap().is_some()));
+        for reader in &mut readers {
+            assert!(reader.read().unwrap().is_some());
+        }
         thread::scope(|scope| {
             for (number, path) in ["/a", "/b", "/c"].into_iter().enumerate() {
                 let mock = &mock;

@@ -107,7 +107,9 @@ fn flush_and_fua_wait_for_the_sync_while_reads_and_heartbeats_go_on() {
         assert!(disk.read(0, 512).unwrap()[..] == data[..]);
         assert!(!callers.iter().any(|caller| caller.is_finished()));
         drop(stalled);
-        callers.into_iter().for_each(|caller| caller.join().unwrap().unwrap());
+        for caller in callers {
+            caller.join().unwrap().unwrap();
+        }
     });
     assert!((2..9).contains(&memory.count("sync")), "{}", memory.count("sync"));
     assert_eq!(disk.session().paths().unwrap()[0].losses, 0);

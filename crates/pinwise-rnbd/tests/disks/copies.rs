@@ -24,7 +24,8 @@ struct Served {
 
 fn served() -> Served {
     let folder = TempDir::new().unwrap();
-    let [image, local] = ["image", "local"].map(|name| folder.path().join(name));
+    let image = folder.path().join("image");
+    let local = folder.path().join("local");
     fs::write(&image, pattern(1, 1 << 20)).unwrap();
     let server = serve(Arc::new(FileBackend::open(&image).unwrap()), ServerConfig::new());
     let disk = open(&server, Mode::ReadWrite).unwrap();

@@ -71,23 +71,31 @@ impl Relay {
     /// Of the present connections. Later ones work.
     pub(crate) fn hold(&self) -> Held {
         let pipes = std::mem::take(&mut *self.pipes.lock().unwrap());
-        pipes.iter().for_each(|pipe| pipe.holding.store(true, SeqCst));
+        for pipe in &pipes {
+            pipe.holding.store(true, SeqCst);
+        }
         Held(pipes)
     }
 }
 
 impl Held {
     pub(crate) fn cut_off_client(&self) {
-        self.0.iter().for_each(|pipe| drop(pipe.near.shutdown(Shutdown::Both)));
+        for pipe in &self.0 {
+            let _ = pipe.near.shutdown(Shutdown::Both);
+        }
     }
 
     pub(crate) fn cut_off_server(&self) {
-        self.0.iter().for_each(|pipe| drop(pipe.far.shutdown(Shutdown::Both)));
+        for pipe in &self.0 {
+            let _ = pipe.far.shutdown(Shutdown::Both);
+        }
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.0.iter().for_each(|pipe| pipe.holding.store(false, SeqCst));
+        for pipe in &self.0 {
+            pipe.holding.store(false, SeqCst);
+        }
     }
 }

@@ -70,7 +70,9 @@ pub(super) fn set_4(file: &mut File, value: &mut Decoder<'_>) {
     file.mode = 0;
     file.named.clear();
     for _ in 0..value.u32().unwrap() {
-        let [_kind, _flags, mask] = [(); 3].map(|()| value.u32().unwrap());
+        let _kind = value.u32().unwrap();
+        let _flags = value.u32().unwrap();
+        let mask = value.u32().unwrap();
         let rights = RIGHTS.iter().filter(|(_, right)| mask & right != 0);
         let bits: u32 = rights.map(|(bit, _)| bit).sum();
         match value.opaque(1024).unwrap() {

@@ -112,7 +112,9 @@ impl State {
     }
 
     fn lose_data(&mut self) {
-        self.tree.0.iter_mut().for_each(|file| file.data = file.durable.clone());
+        for file in &mut self.tree.0 {
+            file.data = file.durable.clone();
+        }
         self.verifier += 1;
     }
 

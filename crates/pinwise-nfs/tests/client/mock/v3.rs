@@ -57,8 +57,12 @@ fn run(
             let found = state.tree.lookup(file, args.opaque(1024).unwrap())?;
             perhaps_attributes(out.opaque(&handle(found)), state, found).bool(false);
         }
-        4 => drop(out.bool(false).u32(if state.tree.0[file].protected { 0 } else { 4 })),
-        5 => drop(out.bool(false).opaque(&state.tree.0[file].data)),
+        4 => {
+            out.bool(false).u32(if state.tree.0[file].protected { 0 } else { 4 });
+        }
+        5 => {
+            out.bool(false).opaque(&state.tree.0[file].data);
+        }
         6 => {
             state.begin("READ")?;
             let offset = args.u64().unwrap();

@@ -62,7 +62,7 @@ pub(super) fn serve(state: &mut State, args: &mut Decoder<'_>) -> Results {
             run(state, operation, &mut files, args, &mut results)
         };
         status = outcome.err().unwrap_or(0);
-        done = done + 1;
+        done += 1;
         body.head.u32(operation).u32(status).fixed(if status == 0 { &results.head } else { &[] });
         body.data = results.data;
     }
@@ -123,7 +123,9 @@ fn run(
 ) -> Outcome<()> {
     let out = &mut results.head;
     match operation {
-        3 => drop(out.u32(4).u32(if state.tree.0[*file].protected { 0 } else { 4 })),
+        3 => {
+            out.u32(4).u32(if state.tree.0[*file].protected { 0 } else { 4 });
+        }
         4 => {
             state.sessions.open_files -= 1;
             out.fixed(&args.fixed(20).unwrap()[4..]);
@@ -145,7 +147,9 @@ fn run(
             state.begin("GETATTR")?;
             attributes(out, state, *file, bitmap(args));
         }
-        10 => drop(out.opaque(&handle(*file))),
+        10 => {
+            out.opaque(&handle(*file));
+        }
         13 => {
             state.begin("LOCKT")?;
             assert_eq!(args.fixed(20).unwrap(), &**Vec::new().u32(2).u64(0).u64(u64::MAX));
@@ -191,7 +195,9 @@ fn run(
             }
             out.bool(false).bool(eof);
         }
-        27 => drop(out.opaque(&state.tree.0[*file].data)),
+        27 => {
+            out.opaque(&state.tree.0[*file].data);
+        }
         28 => {
             state.begin("REMOVE")?;
             state.tree.remove(*file, args.opaque(1024).unwrap())?;
@@ -243,7 +249,9 @@ fn run(
                 out.u32(0).u32(2 << 20).u32(2 << 20).u32(1024).u32(8).u32(state.slots).u32(0);
             }
         }
-        44 => drop(state.sessions.live.remove(args.fixed(16).unwrap()).ok_or(10052u32)?),
+        44 => {
+            state.sessions.live.remove(args.fixed(16).unwrap()).ok_or(10052u32)?;
+        }
         57 => state.begin("DESTROY_CLIENTID")?,
         58 => state.begin("RECLAIM_COMPLETE")?,
         _ => panic!("operation {operation}"),

@@ -34,7 +34,7 @@ pub(super) struct Url {
     timeout: Duration,
 }
 
-pub(super) struct Target {
+pub(super) struct RemotePath {
     pub client: Client,
     pub path: PathBuf,
     pub device: String,
@@ -51,11 +51,11 @@ impl Url {
         Ok((server, OsStr::from_bytes(&[b"/", path].concat()).into()))
     }
 
-    /// Connects, does `work`, and takes leave of the server.
+    /// Connects, does `work`, and ends the session.
     pub(super) fn with(
         &self,
         common: &Common,
-        work: impl FnOnce(&mut Target) -> Result<()>,
+        work: impl FnOnce(&mut RemotePath) -> Result<()>,
     ) -> Result<()> {
         let (server, path) = self.parse()?;
         let version = self.nfs_version;
@@ -67,11 +67,11 @@ impl Url {
         let client = Client::connect(&device, server, config)?;
         let device = device.name().to_owned();
         let json = common.json;
-        let mut target = Target { client, path, device, server, version, json };
-        let outcome = work(&mut target);
+        let mut remote = RemotePath { client, path, device, server, version, json };
+        let outcome = work(&mut remote);
         // A server that has fallen silent is not waited for twice.
         if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
-            let closing = target.client.close_async();
+            let closing = remote.client.close_async();
             if let Err(error) = pinwise_runtime::block_on(crate::service::DRAIN, closing) {
                 remark("warning", error.context("the server will remember this client a while"));
             }
@@ -80,7 +80,7 @@ impl Url {
     }
 }
 
-impl Target {
+impl RemotePath {
     pub(super) fn wants_json(&self) -> bool {
         self.json
     }

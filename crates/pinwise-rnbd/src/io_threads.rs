@@ -2,6 +2,8 @@
 //!
 //! A change that must be durable goes on from its I/O thread to the syncing one, where a single sync
 //! serves all that have gathered during the last (group commit).
+//!
+//! The network's thread only queues jobs and wakes a thread. Every call that may block is made here.
 
 use std::{
     collections::VecDeque,
@@ -17,23 +19,23 @@ use std::{
 use pinwise::{Error, Result};
 use pinwise_base::sync::lock;
 use pinwise_rtrs::Request;
+use rustix::io::Errno;
 
 use crate::{
     Backend,
     failures::FailureLog,
-    refusal,
     wire::{Io, Op},
 };
 
-/// A writer's place on an export. It is counted by its clones: the session has one, and so has each of its
-/// requests, so the next writer is let in only once the last one's writes have landed.
-pub(crate) type Seat = Arc<()>;
+/// The right to write an export. It is taken while it has clones: the session holds one, and so does each of
+/// its requests. So the next writer is let in only once the last one's writes have ended.
+pub(crate) type WriterSlot = Arc<()>;
 
 pub(crate) struct Job {
     pub(crate) io: Io,
     pub(crate) offset: u64,
     pub(crate) request: Request,
-    pub(crate) seat: Option<Seat>,
+    pub(crate) writer_slot: Option<WriterSlot>,
 }
 
 /// A job that is answered after the next sync.
@@ -43,7 +45,7 @@ struct Unsynced {
     failures: u64,
 }
 
-/// The way to the syncing thread.
+/// A handle on the syncing thread.
 #[derive(Clone)]
 struct Syncer {
     waiting: Sender<Unsynced>,
@@ -53,6 +55,7 @@ struct Syncer {
 
 impl Job {
     fn run(self, backend: &dyn Backend, syncer: &Syncer, log: &FailureLog) {
+        // Before the change begins: see `sync_in_batches`.
         let failures = syncer.failures.load(SeqCst);
         let Self { io, offset, ref request, .. } = self;
         let done = match io.op {
@@ -74,7 +77,8 @@ impl Job {
     }
 
     fn finish(self, done: Result<()>) {
-        drop(self.seat);
+        // First, so that a client that has its answer and closes can be followed by another at once.
+        drop(self.writer_slot);
         self.request.respond(done);
     }
 }
@@ -85,7 +89,7 @@ struct State {
     jobs: VecDeque<Job>,
     asleep: usize,
     /// A thread has been woken, and has yet to look.
-    called: bool,
+    is_waking: bool,
     closed: bool,
 }
 
@@ -94,15 +98,15 @@ struct State {
 #[derive(Default)]
 struct Queue {
     state: Mutex<State>,
-    bell: Condvar,
+    wakeup: Condvar,
 }
 
 impl Queue {
-    fn call(&self, mut state: MutexGuard<'_, State>) {
-        if !state.jobs.is_empty() && state.asleep > 0 && !state.called {
-            state.called = true;
+    fn wake_one(&self, mut state: MutexGuard<'_, State>) {
+        if !state.jobs.is_empty() && state.asleep > 0 && !state.is_waking {
+            state.is_waking = true;
             drop(state);
-            self.bell.notify_one();
+            self.wakeup.notify_one();
         }
     }
 
@@ -110,23 +114,23 @@ impl Queue {
         let mut state = lock(&self.state);
         while state.jobs.is_empty() && !state.closed {
             state.asleep += 1;
-            state = self.bell.wait(state).unwrap_or_else(PoisonError::into_inner);
-            state.asleep = state.asleep - 1;
-            state.called = false;
+            state = self.wakeup.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state.asleep -= 1;
+            state.is_waking = false;
         }
         let job = state.jobs.pop_front();
-        self.call(state);
+        self.wake_one(state);
         job
     }
 }
 
-/// Its threads end after it, once their jobs are done.
-pub(crate) struct Crew {
+/// One export's threads. They end after it is dropped, once their jobs are done.
+pub(crate) struct IoThreadPool {
     queue: Arc<Queue>,
     syncer: Syncer,
 }
 
-impl Crew {
+impl IoThreadPool {
     pub(crate) fn start(
         backend: &Arc<dyn Backend>,
         threads: usize,
@@ -138,20 +142,20 @@ impl Crew {
         let syncer = Syncer { waiting: sender, failures: Arc::default() };
         let synced = backend.clone();
         let failures = syncer.failures.clone();
-        let crew = Self { queue: Arc::default(), syncer };
+        let pool = Self { queue: Arc::default(), syncer };
         spawn("pinwise-sync", move || sync_in_batches(&*synced, &waiting, &failures, &sync_log))?;
         for _ in 0..threads {
-            let queue = crew.queue.clone();
-            let syncer = crew.syncer.clone();
+            let queue = pool.queue.clone();
+            let syncer = pool.syncer.clone();
             let backend = backend.clone();
             let log = log.clone();
             spawn("pinwise-disk", move || {
                 while let Some(job) = queue.next() {
-                    survive(|| job.run(&*backend, &syncer, &log));
+                    catch_panic(|| job.run(&*backend, &syncer, &log));
                 }
             })?;
         }
-        Ok(crew)
+        Ok(pool)
     }
 
     /// Queues a job, for the next [`wake`](Self::wake).
@@ -166,14 +170,14 @@ impl Crew {
     }
 
     pub(crate) fn wake(&self) {
-        self.queue.call(lock(&self.queue.state));
+        self.queue.wake_one(lock(&self.queue.state));
     }
 }
 
-impl Drop for Crew {
+impl Drop for IoThreadPool {
     fn drop(&mut self) {
         lock(&self.queue.state).closed = true;
-        self.queue.bell.notify_all();
+        self.queue.wakeup.notify_all();
     }
 }
 
@@ -193,7 +197,7 @@ fn sync_in_batches(
         batch.push(first);
         batch.extend(waiting.try_iter());
         let synced = catch_unwind(AssertUnwindSafe(|| backend.sync()))
-            .unwrap_or_else(|_| Err(refusal("a sync has panicked", libc::EIO)));
+            .unwrap_or_else(|_| Err(Error::os("a sync has panicked", Errno::IO)));
         if let Err(error) = &synced {
             log.record(error);
             last_failure = synced;
@@ -207,7 +211,7 @@ fn sync_in_batches(
 }
 
 /// A panic drops the work's requests, which answers them with EIO.
-fn survive(work: impl FnOnce()) {
+fn catch_panic(work: impl FnOnce()) {
     let _ = catch_unwind(AssertUnwindSafe(work));
 }
 

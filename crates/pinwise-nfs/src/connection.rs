@@ -1,4 +1,8 @@
-//! Calls in either version: their share of slots and memory, and making them again when told to.
+//! Calls in either version: their share of session slots and memory, and repeating those that the server
+//! puts off.
+//!
+//! `pinwise_rpc` below it reconnects and resends. The modules above it know no version. It has a clock, for
+//! the retries.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -9,13 +13,13 @@ use pinwise_rpc::{Auth, Pending, Request, Response};
 use crate::{
     Version,
     operation::{GetLimits, Limits, Operation},
-    status::{self, DELAY, protocol_error},
+    status::{self, DELAY, server_sent},
     v3::{self, Procedure},
     v4::{
         self, Compound,
         session::{Sessions, Slot},
     },
-    waiting::Patience,
+    waiting::RetryDeadline,
 };
 
 /// The most data in one call, which is also Linux's.
@@ -27,20 +31,21 @@ pub(crate) const MAX_CALLS: u32 = 32;
 /// The most calls in flight for one transfer.
 pub(crate) const DEPTH: usize = 8;
 
+/// An operation that both versions can put on the wire.
 pub(crate) trait Call: Procedure + Compound {}
 
 impl<T: Procedure + Compound> Call for T {}
 
 /// How a client divides the memory that it may use among its transfers.
 #[derive(Debug, PartialEq, Eq)]
-struct Window {
+struct Pipeline {
     /// The most data in one call.
     piece: usize,
     /// How many pieces may be in flight, besides one for each transfer.
     ahead: usize,
 }
 
-impl Window {
+impl Pipeline {
     /// It takes half. The rest is for headers, the pool's rounding and the rest of the program.
     fn within(room: usize) -> Self {
         let piece = 1 << (room / 8).clamp(MIN_PIECE, MAX_PIECE).ilog2();
@@ -48,36 +53,39 @@ impl Window {
     }
 
     fn of(device: &Device, pool: &Pool) -> Self {
+        // Where a loan registers an MR of its own, its pages count twice against the locked-memory limit.
         let times_pinned = if device.capabilities().features.loans_pin() { 2 } else { 1 };
         Self::within(pool.available().min(device.domain().lockable() / times_pinned))
     }
 }
 
-pub(crate) struct Link {
+/// A client's RPC connection, with its session in version 4.1.
+pub(crate) struct Connection {
     pub rpc: pinwise_rpc::Client,
     pub timeout: Duration,
     /// Version 3 has none.
     pub sessions: Option<Sessions>,
     /// The most data in one call, for all that the budget and the session allow.
     pub piece: usize,
+    /// A permit for each piece in flight beyond a transfer's first.
     ahead: Arc<Semaphore>,
     /// Each removal of a draft in the background holds it for reading.
     pub cleaning: Arc<RwLock<()>>,
 }
 
 /// The right to make one call.
-pub(crate) struct Ticket {
+pub(crate) struct Permit {
     slot: Option<Slot>,
     _ahead: Option<SemaphoreGuardArc>,
 }
 
 /// A call that has been sent. Dropping it cancels the call.
-pub(crate) struct Flight {
+pub(crate) struct PendingCall {
     pending: Pending,
-    ticket: Ticket,
+    permit: Permit,
 }
 
-/// The server's last word on a call.
+/// A call's final reply, which asks for no retry.
 pub(crate) struct Answer {
     response: Response,
     version: Version,
@@ -102,7 +110,7 @@ impl Answer {
     }
 }
 
-impl Link {
+impl Connection {
     pub(crate) async fn connect(
         device: &Device,
         server: SocketAddr,
@@ -112,19 +120,22 @@ impl Link {
         pool: Option<Pool>,
     ) -> Result<Self> {
         let config = pinwise_rpc::ClientConfig::new().auth(auth).depth(MAX_CALLS).timeout(timeout);
-        let config = config.connect_timeout(timeout.min(Duration::from_secs(10)));
-        let config = pool.iter().fold(config, pinwise_rpc::ClientConfig::pool);
+        let mut config = config.connect_timeout(timeout.min(Duration::from_secs(10)));
+        if let Some(pool) = &pool {
+            config = config.pool(pool);
+        }
         let rpc = pinwise_rpc::Client::connect_async(device, server, config).await?;
         let sessions = (version == Version::V4_1).then(|| Sessions::new(rpc.clone(), timeout));
         let allowed = match &sessions {
             Some(sessions) => sessions.piece().await?,
             None => {
+                // NULL shows at once whether the server has this version.
                 let null = rpc.call_async(rpc.request(crate::PROGRAM, v3::VERSION, 0)).await;
                 null.map_err(|error| error.context("cannot use NFSv3"))?;
                 MAX_PIECE
             }
         };
-        let Window { piece, ahead } = Window::of(device, rpc.pool());
+        let Pipeline { piece, ahead } = Pipeline::of(device, rpc.pool());
         let ahead = Arc::new(Semaphore::new(ahead));
         Ok(Self {
             rpc,
@@ -143,65 +154,65 @@ impl Link {
     /// The size of a transfer's pieces, where `limit` picks the server's for its direction.
     pub(crate) async fn piece_for(&self, file: &[u8], limit: fn(Limits) -> u64) -> Result<usize> {
         match limit(self.run(&GetLimits(file)).await?) {
-            0 => Err(protocol_error("a limit of 0 bytes for each call")),
+            0 => Err(server_sent("a limit of 0 bytes for each call")),
             limit => Ok(limit.min(self.piece as u64) as usize),
         }
     }
 
     /// For a call that is [finished](Self::finish) at once.
-    pub(crate) async fn ticket(&self) -> Result<Ticket> {
+    pub(crate) async fn permit(&self) -> Result<Permit> {
         let slot = match &self.sessions {
             Some(sessions) => Some(sessions.slot().await?),
             None => None,
         };
-        Ok(Ticket { slot, _ahead: None })
+        Ok(Permit { slot, _ahead: None })
     }
 
     /// For a further call of a transfer, if there are a slot and memory to spare. Nobody waits for
-    /// such a ticket, so it may be held for any time.
-    pub(crate) async fn spare_ticket(&self) -> Result<Option<Ticket>> {
+    /// such a permit, so it may be held for any time.
+    pub(crate) async fn spare_permit(&self) -> Result<Option<Permit>> {
         let Some(ahead) = self.ahead.try_acquire_arc() else { return Ok(None) };
         let slot = match &self.sessions {
             Some(sessions) => sessions.spare_slot().await?,
-            None => return Ok(Some(Ticket { slot: None, _ahead: Some(ahead) })),
+            None => return Ok(Some(Permit { slot: None, _ahead: Some(ahead) })),
         };
-        Ok(slot.map(|slot| Ticket { slot: Some(slot), _ahead: Some(ahead) }))
+        Ok(slot.map(|slot| Permit { slot: Some(slot), _ahead: Some(ahead) }))
     }
 
-    fn request(&self, ticket: &mut Ticket, call: &impl Call) -> Request {
-        match &mut ticket.slot {
+    fn request(&self, permit: &mut Permit, call: &impl Call) -> Request {
+        match &mut permit.slot {
             Some(slot) => slot.request(&self.rpc, call),
             None => v3::request(&self.rpc, call),
         }
     }
 
-    pub(crate) async fn send(&self, mut ticket: Ticket, call: &impl Call) -> Result<Flight> {
-        let request = self.request(&mut ticket, call);
-        Ok(Flight { pending: self.rpc.submit_async(request).await?, ticket })
+    pub(crate) async fn send(&self, mut permit: Permit, call: &impl Call) -> Result<PendingCall> {
+        let request = self.request(&mut permit, call);
+        Ok(PendingCall { pending: self.rpc.submit_async(request).await?, permit })
     }
 
     /// Waits for the answer to `call`, and sends it again for as long as the server puts it off.
-    pub(crate) async fn finish(&self, mut flight: Flight, call: &impl Call) -> Result<Answer> {
-        let mut patience = Patience::new(self.timeout);
+    pub(crate) async fn finish(&self, mut sent: PendingCall, call: &impl Call) -> Result<Answer> {
+        let mut retry = RetryDeadline::new(self.timeout);
         let mut repeated = false;
         loop {
-            let Flight { mut pending, mut ticket } = flight;
+            let PendingCall { mut pending, mut permit } = sent;
             let response = pending.wait_async().await?;
             repeated |= response.was_resent();
-            let Some(cause) = put_off(&mut ticket, &response)? else {
+            let Some(cause) = retry_cause(&mut permit, &response)? else {
                 return Ok(Answer { response, version: self.version(), repeated });
             };
             drop(response);
-            patience.pause(cause).await?;
-            if ticket.slot.take_if(|slot| slot.is_lost()).is_some() {
-                ticket.slot = self.ticket().await?.slot;
+            retry.pause(cause).await?;
+            if permit.slot.take_if(|slot| slot.is_lost()).is_some() {
+                permit.slot = self.permit().await?.slot;
             }
-            flight = self.send(ticket, call).await?;
+            sent = self.send(permit, call).await?;
         }
     }
 
     pub(crate) async fn call(&self, call: &impl Call) -> Result<Answer> {
-        self.finish(self.send(self.ticket().await?, call).await?, call).await
+        self.finish(self.send(self.permit().await?, call).await?, call).await
     }
 
     pub(crate) async fn run<C: Call>(&self, call: &C) -> Result<<C as Operation>::Output> {
@@ -212,12 +223,13 @@ impl Link {
     /// done. It is sent again only where the server cannot do it twice: in a session that has lived on.
     /// `None` says that its reply was lost, so the caller must look at what has become of the name.
     pub(crate) async fn run_once<C: Call>(&self, call: &C) -> Result<Option<C::Output>> {
-        let mut patience = Patience::new(self.timeout);
-        let mut ticket = self.ticket().await?;
+        let mut retry = RetryDeadline::new(self.timeout);
+        let mut permit = self.permit().await?;
         let mut repeated = false;
         loop {
-            let mut request = self.request(&mut ticket, call);
-            if ticket.slot.is_none() {
+            let mut request = self.request(&mut permit, call);
+            if permit.slot.is_none() {
+                // Version 3 has no session. A reconnect may also hide a repeat from the server's cache.
                 request.at_most_once();
             }
             let response = match self.rpc.call_async(request).await {
@@ -225,30 +237,30 @@ impl Link {
                 response => response?,
             };
             repeated |= response.was_resent();
-            let Some(cause) = put_off(&mut ticket, &response)? else {
+            let Some(cause) = retry_cause(&mut permit, &response)? else {
                 return Answer { response, version: self.version(), repeated }
                     .decode(call)
                     .map(Some);
             };
-            if repeated && !ticket.slot.as_ref().is_some_and(Slot::is_being_served) {
+            if repeated && !permit.slot.as_ref().is_some_and(Slot::is_being_served) {
                 return Ok(None);
             }
             drop(response);
-            patience.pause(cause).await?;
-            if ticket.slot.take_if(|slot| slot.is_lost()).is_some() {
+            retry.pause(cause).await?;
+            if permit.slot.take_if(|slot| slot.is_lost()).is_some() {
                 if repeated {
                     return Ok(None);
                 }
-                ticket = self.ticket().await?;
+                permit = self.permit().await?;
             }
         }
     }
 }
 
 /// Why the call has to be made again, if it has.
-fn put_off(ticket: &mut Ticket, response: &Response) -> Result<Option<Error>> {
-    match &mut ticket.slot {
-        Some(slot) => slot.settle(response),
+fn retry_cause(permit: &mut Permit, response: &Response) -> Result<Option<Error>> {
+    match &mut permit.slot {
+        Some(slot) => slot.handle_reply(response),
         None => Ok((response.results().u32()? == DELAY).then(|| status::refusal(DELAY))),
     }
 }
@@ -258,7 +270,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_window_is_half_of_the_room() {
+    fn the_pipeline_is_half_of_the_room() {
         for (room, piece, ahead) in [
             (0, 4 << 10, 0),
             (100 << 10, 8 << 10, 5),
@@ -266,7 +278,7 @@ mod tests {
             (8 << 20, 1 << 20, 3),
             (1 << 40, 1 << 20, 31),
         ] {
-            assert_eq!(Window::within(room), Window { piece, ahead }, "{room}");
+            assert_eq!(Pipeline::within(room), Pipeline { piece, ahead }, "{room}");
         }
     }
 }
