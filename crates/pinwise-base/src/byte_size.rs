@@ -1,4 +1,4 @@
-//! Sizes as people read them.
+//! Formats a number of bytes for messages and tables.
 
 use std::fmt;
 

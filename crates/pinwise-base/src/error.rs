@@ -1,4 +1,5 @@
-//! The one error type of the providers and the library.
+//! The one error type of the providers, the library and the transports. An error is a kind for
+//! programs, a message for people, and where known a remedy. It does no I/O.
 
 use std::{fmt, io, sync::Arc};
 
@@ -25,8 +26,8 @@ pub enum ErrorKind {
     /// A limit of this process or machine was hit: locked memory, descriptors, huge pages, or a
     /// budget that is smaller than the one request.
     SystemLimit,
-    /// The memory budget, an owner's cap or the locked-memory limit has no room at present. The same
-    /// call can succeed once other memory is freed.
+    /// The memory budget, an owner's cap or the locked-memory limit has no room at present. The
+    /// same call can succeed once other memory is freed.
     OverBudget,
     /// A queue has no free slot. The same call can succeed once earlier work has completed.
     QueueFull,
@@ -44,8 +45,8 @@ pub enum ErrorKind {
     Protocol,
     /// A posted request completed with an error status.
     Request,
-    /// Any other failure of the system or the device. A later version may give some of these a kind of
-    /// their own.
+    /// Any other failure of the system or the device. A later version may give some of these a kind
+    /// of their own.
     System,
 }
 
@@ -141,6 +142,7 @@ impl Error {
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        // This copies a shared description first, as one cause may be handed to many connections.
         change(Arc::make_mut(&mut self.0));
         self
     }

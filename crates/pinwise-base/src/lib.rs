@@ -1,8 +1,8 @@
-//! What every crate of pinwise needs and that has nothing to do with verbs: the error type, text for
-//! people, and the operating system's limits, clock and locks.
+//! What every crate of pinwise needs and that has nothing to do with verbs: the error type, text
+//! for people, and the operating system's limits, clock and locks.
 //!
-//! Programs use `pinwise`, which exports [`Error`], [`ErrorKind`], [`Result`] and [`ByteSize`] again.
-//! The rest may change in any version.
+//! Programs use `pinwise`, which exports [`Error`], [`ErrorKind`], [`Result`] and [`ByteSize`]
+//! again. The rest may change in any version.
 
 mod byte_size;
 mod error;

@@ -1,4 +1,4 @@
-//! Locking.
+//! Locks a mutex without spreading one thread's panic to every other user of the lock.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,7 +1,10 @@
-//! Text from elsewhere, and tables.
+//! Formats text for a terminal: escapes what came from a peer or a file, and lays out tables. It
+//! returns strings and prints nothing.
 
-/// `text` with whatever a terminal would act on written as an escape. Different texts stay different.
+/// `text` with whatever a terminal would act on written as an escape. Different texts stay
+/// different.
 pub fn printable(text: &str) -> String {
+    // Backslashes stay escaped, which keeps different texts apart. Quotes are harmless.
     text.escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
 }
 

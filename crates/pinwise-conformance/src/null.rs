@@ -1,5 +1,5 @@
-//! A card that moves nothing: a signalled request, or a receive, completes as it is posted. It serves
-//! to count what the layers above cost, and to see what they ask of a device.
+//! A card that moves nothing: a signalled request, or a receive, completes as it is posted. It
+//! serves to count what the layers above cost, and to see what they ask of a device.
 
 use std::{
     collections::VecDeque,
@@ -114,8 +114,13 @@ unsafe impl<W: Fn(Call) + Clone + Send + Sync + 'static> Device for NullDevice<W
     fn create_engine(&self) -> Result<Box<dyn Engine>> {
         let descriptor = eventfd(0, EventfdFlags::CLOEXEC)
             .map_err(|cause| Error::os("cannot make an eventfd", cause))?;
-        let (queues, pairs, events) = Default::default();
-        Ok(Box::new(NullEngine { watch: self.watch.clone(), queues, pairs, events, descriptor }))
+        Ok(Box::new(NullEngine {
+            watch: self.watch.clone(),
+            queues: Vec::new(),
+            pairs: Vec::new(),
+            events: VecDeque::new(),
+            descriptor,
+        }))
     }
 }
 

@@ -1,4 +1,5 @@
-//! What a device can do: what it states, and what it is found to do when asked.
+//! Works out a device's features and limits. Some come from its attributes. Others are tried when
+//! the device is opened, on objects that are destroyed at once.
 
 use std::{ffi::c_int, io, ptr};
 
@@ -10,8 +11,12 @@ use crate::{
     window::allocate_window,
 };
 
-/// Private data on InfiniBand and RoCE. A request's 92 bytes start with a 36-byte IP header.
-const IB_PRIVATE_DATA: (u16, u16, u16) = (56, 196, 148);
+/// Private data in the REQ of InfiniBand and RoCE. Its 92 bytes start with a 36-byte IP header.
+const IB_REQUEST_DATA: u16 = 56;
+/// Private data in their REP.
+const IB_ACCEPT_DATA: u16 = 196;
+/// Private data in their REJ.
+const IB_REJECT_DATA: u16 = 148;
 /// Private data on iWARP: the kernel counts it in one byte, with 4 bytes of read depths.
 const IWARP_PRIVATE_DATA: u16 = 251;
 
@@ -32,7 +37,7 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
         | Features::UNRELIABLE_DATAGRAM;
 
     let mut caps = Capabilities::default();
-    caps.features = [
+    for (feature, present) in [
         (Features::PINS_MEMORY, true),
         (infiniband, transport == Transport::InfiniBand),
         (Features::ATOMICS, attr.atomic_cap != IBV_ATOMIC_NONE),
@@ -44,10 +49,9 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
             Features::ON_DEMAND_PAGING,
             ex.odp_general & IBV_ODP_SUPPORT != 0 && ex.odp_rc & paged == paged,
         ),
-    ]
-    .into_iter()
-    .filter_map(|(feature, present)| present.then_some(feature))
-    .fold(Features::empty(), Features::union);
+    ] {
+        caps.features.set(feature, present);
+    }
     caps.max_queue_pairs = count(attr.max_qp);
     caps.max_queue_depth = count(attr.max_qp_wr);
     caps.max_segments = count(attr.max_sge);
@@ -63,10 +67,10 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
     caps.max_domains = count(attr.max_pd);
     caps.max_initiator_depth = depth(attr.max_qp_init_rd_atom);
     caps.max_responder_depth = depth(attr.max_qp_rd_atom);
-    (caps.max_request_data, caps.max_accept_data, caps.max_reject_data) = match transport {
-        Transport::Iwarp => (IWARP_PRIVATE_DATA, IWARP_PRIVATE_DATA, IWARP_PRIVATE_DATA),
-        _ => IB_PRIVATE_DATA,
-    };
+    let iwarp = transport == Transport::Iwarp;
+    caps.max_request_data = if iwarp { IWARP_PRIVATE_DATA } else { IB_REQUEST_DATA };
+    caps.max_accept_data = if iwarp { IWARP_PRIVATE_DATA } else { IB_ACCEPT_DATA };
+    caps.max_reject_data = if iwarp { IWARP_PRIVATE_DATA } else { IB_REJECT_DATA };
     caps
 }
 

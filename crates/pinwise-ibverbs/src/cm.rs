@@ -1,4 +1,5 @@
-//! A safe wrapper of librdmacm's event channel and ids. No id is given a queue pair to manage.
+//! A safe wrapper of librdmacm's event channel and ids (`rdma_cm_id`). No id is given a QP to
+//! manage, as the engine changes its QPs' states itself. Reading events never blocks.
 
 use std::{
     ffi::c_int, io, net::SocketAddr, os::fd::BorrowedFd, path::Path, ptr, slice, sync::Arc,
@@ -35,13 +36,26 @@ pub(crate) struct CmEvent {
     pub(crate) kind: u32,
     pub(crate) status: c_int,
     pub(crate) data: Vec<u8>,
-    /// The read depths that suit the peer's, as this end's initiator and responder depths.
-    pub(crate) depths: (u8, u8),
-    /// The path to the queue pair that answered for datagrams, with its number and Q_Key. It means
-    /// nothing in any other event.
-    pub(crate) answer: (AhAttr, u32, u32),
+    pub(crate) depths: ReadDepths,
+    /// It means something only in the event that answers a request for datagrams.
+    pub(crate) answer: UdAnswer,
     /// The new id of a request.
     pub(crate) request: Option<Id>,
+}
+
+/// The most reads and atomics that suit the peer's depths, as seen from this end.
+#[derive(Clone, Copy)]
+pub(crate) struct ReadDepths {
+    pub(crate) initiator: u8,
+    pub(crate) responder: u8,
+}
+
+/// The UD queue pair that serves a port, and the path to it.
+#[derive(Clone, Copy)]
+pub(crate) struct UdAnswer {
+    pub(crate) ah_attr: AhAttr,
+    pub(crate) qp_number: u32,
+    pub(crate) qkey: u32,
 }
 
 impl Channel {
@@ -110,8 +124,10 @@ impl Channel {
         // once. A request's id is new, and its reader's to destroy.
         unsafe {
             let raw::Event { id, listen_id, event: kind, status, conn } = *event;
+            // `conn` and `ud` are members of one union. The reader knows which holds from its QP's
+            // kind.
             let ud = (*event.cast::<raw::UdEvent>()).ud;
-            let answer = (ud.ah_attr, ud.qp_num, ud.qkey);
+            let answer = UdAnswer { ah_attr: ud.ah_attr, qp_number: ud.qp_num, qkey: ud.qkey };
             let data = if conn.private_data.is_null() {
                 Vec::new()
             } else {
@@ -122,7 +138,8 @@ impl Channel {
                 raw::RDMA_CM_EVENT_CONNECT_REQUEST => (listen_id.addr(), Some(self.adopt(id)?)),
                 _ => (id.addr(), None),
             };
-            let depths = (conn.initiator_depth, conn.responder_resources);
+            let depths =
+                ReadDepths { initiator: conn.initiator_depth, responder: conn.responder_resources };
             Ok(Some(CmEvent { key, kind, status, data, depths, answer, request }))
         }
     }
@@ -137,7 +154,7 @@ impl Drop for Channel {
 
 /// What one end tells the other as it connects or accepts.
 #[derive(Default)]
-pub(crate) struct Offer<'a> {
+pub(crate) struct ConnParams<'a> {
     pub(crate) data: &'a [u8],
     pub(crate) qp_number: u32,
     pub(crate) shared_receives: bool,
@@ -147,7 +164,7 @@ pub(crate) struct Offer<'a> {
     pub(crate) rnr_retries: u8,
 }
 
-impl Offer<'_> {
+impl ConnParams<'_> {
     fn raw(&self) -> io::Result<ConnParam> {
         Ok(ConnParam {
             private_data: self.data.as_ptr(),
@@ -245,7 +262,7 @@ impl Id {
         Ok((QpAttr { qp_state: state, ..attr }, mask))
     }
 
-    pub(crate) fn connect(&self, offer: &Offer<'_>) -> io::Result<()> {
+    pub(crate) fn connect(&self, offer: &ConnParams<'_>) -> io::Result<()> {
         let mut offer = offer.raw()?;
         call!(self.rdma_connect(&mut offer))
     }
@@ -254,7 +271,7 @@ impl Id {
         call!(self.rdma_establish())
     }
 
-    pub(crate) fn accept(&self, offer: &Offer<'_>) -> io::Result<()> {
+    pub(crate) fn accept(&self, offer: &ConnParams<'_>) -> io::Result<()> {
         let mut offer = offer.raw()?;
         call!(self.rdma_accept(&mut offer))
     }

@@ -1,4 +1,5 @@
-//! An open device and its ports.
+//! An open device (`ibv_context`), its ports and its GID tables. The [`Context`] is shared by all
+//! threads, and knows which driver's workarounds apply.
 
 use std::{
     collections::HashMap,
@@ -45,8 +46,8 @@ pub(crate) struct Context {
     /// more.
     pub(crate) inline_limits: Mutex<HashMap<(QpKind, u32, u32), u32>>,
     sysfs: PathBuf,
-    /// On siw, see [`plug_offsets`].
-    plug: Option<Owned<Cq>>,
+    /// On siw, see [`pad_mmap_offsets`].
+    offset_padding: Option<Owned<Cq>>,
     raw: Owned<verbs::Context>,
 }
 
@@ -124,6 +125,8 @@ impl Context {
         if raw.bytes[8..] == [0; 8] && (raw.bytes[..8] == [0; 8] || !self.is_iwarp()) {
             return None;
         }
+        // `ibv_query_gid` gives neither the type nor the interface, and old libraries have no call
+        // that does.
         let attribute = |name: &str| {
             let path = self.sysfs.join(format!("ports/{port}/gid_attrs/{name}/{index}"));
             Some(fs::read_to_string(path).ok()?.trim().to_owned())
@@ -144,7 +147,7 @@ impl Context {
 /// Makes a queue whose mapping covers the first MiB of the device's offsets. siw's library takes
 /// the offset 0x90000 for an error, and the kernel offers the lowest free one every time: once
 /// queues reach exactly that far, no more could be made.
-fn plug_offsets(context: &Context) -> io::Result<Owned<Cq>> {
+fn pad_mmap_offsets(context: &Context) -> io::Result<Owned<Cq>> {
     const ENTRIES_IN_A_MIB: i32 = 1 << 15;
     let Context { verbs, .. } = context;
     // SAFETY: the context is open, and drops the queue before it closes.
@@ -162,6 +165,7 @@ fn plug_offsets(context: &Context) -> io::Result<Owned<Cq>> {
 
 /// The contract's view of a port's attributes.
 pub(crate) fn describe_port(number: u8, attr: &PortAttr, transport: Transport) -> Port {
+    // Widths and speeds are InfiniBand's codes, one bit each.
     let lanes = match attr.active_width {
         1 => Some(1),
         2 => Some(4),
@@ -211,10 +215,13 @@ impl Card {
         let (ops, vectors) = unsafe {
             let extended = query_device_ex(raw.raw())
                 .map(|query| query(raw.raw(), ptr::null(), &mut attr, size_of::<DeviceAttrEx>()));
+            // A driver may lack the extended query. Then on-demand paging counts as absent.
             if extended != Some(0) {
                 attr = DeviceAttrEx::default();
                 check((verbs.ibv_query_device)(raw.raw(), &mut attr.orig_attr)).map_err(failed)?;
             }
+            // Several engines watch this descriptor, and all but the first to read it find it
+            // empty.
             sys::nonblocking((*raw.raw()).async_fd).map_err(failed)?;
             ((*raw.raw()).ops, (*raw.raw()).num_comp_vectors)
         };
@@ -241,11 +248,11 @@ impl Card {
             mailboxes: Mailboxes::default(),
             inline_limits: Mutex::default(),
             sysfs: sys::text(&identity.ibdev_path).into(),
-            plug: None,
+            offset_padding: None,
             raw,
         };
         if context.is_siw() {
-            context.plug = plug_offsets(&context).ok();
+            context.offset_padding = pad_mmap_offsets(&context).ok();
         }
         context.caps.features = capabilities::tried(&context);
         context.caps.max_message_bytes = (1..=context.info.ports)

@@ -1,4 +1,5 @@
-//! Finding devices, and saying what is missing when the kernel shows one that cannot be driven.
+//! Finds and opens devices. It compares sysfs with libibverbs' list, so that it can say what is
+//! missing when the kernel shows a device that cannot be driven.
 
 use std::{
     fs, io,
@@ -24,16 +25,17 @@ pub(crate) struct Opened {
 }
 
 pub(crate) fn list() -> Result<Vec<String>> {
-    Machine(Path::new("/")).list(|| Ok(Driven::new()?.names().collect()))
+    Machine(Path::new("/")).list(|| Ok(DeviceList::new()?.names().collect()))
 }
 
 pub(crate) fn open(name: &str) -> Result<Opened> {
     let machine = Machine(Path::new("/"));
     machine.require(name)?;
-    let driven = Driven::new().map_err(|complaint| no_library(name, &complaint))?;
+    let driven = DeviceList::new().map_err(|complaint| no_library(name, &complaint))?;
     let index = driven.names().position(|n| n == name).ok_or_else(|| machine.undriven(name))?;
     let verbs = driven.verbs;
     let device = driven.devices()[index];
+    // This must come before the first MR or queue, and opening a device makes some to try features.
     crate::fork::protect(verbs)?;
     // SAFETY: the list keeps the device alive until the context does.
     let (identity, context) =
@@ -43,14 +45,14 @@ pub(crate) fn open(name: &str) -> Result<Opened> {
 }
 
 /// The devices that libibverbs has a driver for.
-struct Driven {
+struct DeviceList {
     verbs: &'static Verbs,
     /// Null where the kernel has no verbs interface.
     list: *mut *mut Device,
     len: usize,
 }
 
-impl Driven {
+impl DeviceList {
     /// Fails with the loader's complaint.
     fn new() -> Result<Self, String> {
         let verbs = Verbs::load().map_err(ToString::to_string)?;
@@ -74,7 +76,7 @@ impl Driven {
     }
 }
 
-impl Drop for Driven {
+impl Drop for DeviceList {
     fn drop(&mut self) {
         if !self.list.is_null() {
             // SAFETY: the list came from `ibv_get_device_list`, and is freed once.
@@ -109,6 +111,7 @@ impl Machine<'_> {
         if !devices.iter().any(|name| driven.contains(name)) {
             return Err(self.undriven(first));
         }
+        // The sort is stable, so each group stays in order of name.
         devices.sort_by_key(|name| !driven.contains(name));
         Ok(devices)
     }

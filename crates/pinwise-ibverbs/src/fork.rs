@@ -1,8 +1,9 @@
 //! Keeping a `fork` from taking pinned pages away from the process.
 //!
-//! A kernel without copy-on-fork shares pinned private pages with the child. The parent's next store
-//! then moves it to a copy, while the device goes on using the old page. libibverbs prevents that by
-//! leaving MRs and queues out of every child, if it is asked before the first of them is made.
+//! A kernel without copy-on-fork shares pinned private pages with the child. The parent's next
+//! store then moves it to a copy, while the device goes on using the old page. libibverbs prevents
+//! that by leaving MRs and queues out of every child, if it is asked before the first of them is
+//! made.
 
 use std::{ffi::c_int, sync::Mutex};
 

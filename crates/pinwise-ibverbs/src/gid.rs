@@ -1,28 +1,11 @@
-//! Choosing the GID that a direct connection sends from.
+//! Chooses the GID that a direct connection sends from. It is given the table, and does no I/O.
 
-use std::{
-    cmp::Reverse,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
-};
+use std::{cmp::Reverse, net::IpAddr};
 
 use pinwise_verbs::{Error, ErrorKind, GidEntry, GidKind, Path, Result};
 
-/// The source address of the route to `peer`. Connecting a datagram socket sends nothing.
-pub(crate) fn route_source(peer: IpAddr) -> Option<IpAddr> {
-    const DISCARD_PORT: u16 = 9;
-    let peer = peer.to_canonical();
-    let any = if peer.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        IpAddr::from(Ipv6Addr::UNSPECIFIED)
-    };
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect((peer, DISCARD_PORT)).ok()?;
-    Some(socket.local_addr().ok()?.ip())
-}
-
 /// The entry of `table` that [`Path`] describes, or none where packets need no route header.
-/// `source` is the [`route_source`] of the path's peer.
+/// `source` is the source address of the route to the path's peer.
 pub(crate) fn choose<'a>(
     table: &'a [GidEntry],
     needs_gid: bool,
@@ -38,6 +21,7 @@ pub(crate) fn choose<'a>(
     }
     let routed = |entry: &GidEntry| Some(entry.gid.ip()) == source;
     let interface = table.iter().find(|e| routed(e)).and_then(|e| e.interface.as_ref());
+    // The highest key wins, and earlier elements of it matter more.
     let best = table.iter().max_by_key(|entry| {
         let ip = entry.gid.ip();
         let link_local = match ip {
@@ -144,12 +128,5 @@ mod tests {
         assert_eq!(error.kind(), ErrorKind::NotFound);
         assert!(error.help().unwrap().contains("3 (192.0.2.1, RoCE v2)"));
         assert!(choose(&[], true, &Path::default(), None).is_err());
-    }
-
-    #[test]
-    fn the_routing_table_is_asked_for_either_spelling_of_ipv4() {
-        for peer in ["127.0.0.1", "::ffff:127.0.0.1"] {
-            assert_eq!(route_source(peer.parse().unwrap()), Some(Ipv4Addr::LOCALHOST.into()));
-        }
     }
 }

@@ -1,4 +1,5 @@
-//! Telling which limit stands behind a bare `ENOMEM`: the process's or the device's.
+//! Tells which limit stands behind a bare `ENOMEM`: the process's or the device's. It reads
+//! `/proc`, and only after a failure.
 
 use std::{fs, io};
 
@@ -37,6 +38,7 @@ impl Refusal<'_> {
         let short = matches!(errno, libc::ENOMEM | libc::EAGAIN | libc::ENOSPC);
         let over_lock = usage.may_lock.filter(|&limit| pins > limit.saturating_sub(usage.pinned));
         let (kind, reason, help) = match (over_lock, usage.may_map) {
+            // The kernel gives `EPERM` when the limit is 0.
             (Some(limit), _) if short || errno == libc::EPERM => (
                 ErrorKind::SystemLimit,
                 format!(

@@ -25,9 +25,12 @@ const EVENTS_PER_CALL: usize = 256;
 
 /// An event for one engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Notice {
-    /// The queue pair with this number had an event of this type.
-    Qp(u32, u32),
+pub(crate) enum RoutedEvent {
+    /// The queue pair with this number had an event of this `ibv_event_type`.
+    Qp {
+        number: u32,
+        event: u32,
+    },
     /// The completion queue at this address failed.
     Cq(usize),
     /// The shared receive queue at this address failed.
@@ -40,8 +43,8 @@ pub(crate) enum Notice {
 /// One engine's undelivered events. Its queues name it as their user context.
 #[derive(Debug)]
 pub(crate) struct Mailbox {
-    notices: Mutex<Vec<Notice>>,
-    bell: OwnedFd,
+    notices: Mutex<Vec<RoutedEvent>>,
+    eventfd: OwnedFd,
 }
 
 impl Mailbox {
@@ -50,36 +53,36 @@ impl Mailbox {
         Arc::as_ptr(self).cast_mut().cast()
     }
 
-    /// Readable from a [`ring`](Self::ring) until the next [`take`](Self::take).
+    /// Readable from a [`wake`](Self::wake) until the next [`take`](Self::take).
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.eventfd.as_fd()
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         // This fails only if the counter is full, and then it is readable.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
     }
 
-    pub(crate) fn take(&self) -> Vec<Notice> {
+    pub(crate) fn take(&self) -> Vec<RoutedEvent> {
         // This fails only if the counter is already 0.
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
         mem::take(&mut lock(&self.notices))
     }
 
     /// Drops the events of a destroyed object, whose number or address may be used again.
-    pub(crate) fn forget(&self, stale: impl Fn(Notice) -> bool) {
+    pub(crate) fn forget(&self, stale: impl Fn(RoutedEvent) -> bool) {
         lock(&self.notices).retain(|&notice| !stale(notice));
     }
 
-    fn deliver(&self, notice: Notice) {
+    fn deliver(&self, notice: RoutedEvent) {
         let mut notices = lock(&self.notices);
-        if let Notice::Device(_) = notice {
+        if let RoutedEvent::Device(_) = notice {
             // Only the last of its kind is kept, so a flapping port cannot fill an idle mailbox.
             notices.retain(|&earlier| earlier != notice);
         }
         notices.push(notice);
         drop(notices);
-        self.ring();
+        self.wake();
     }
 }
 
@@ -90,8 +93,8 @@ pub(crate) struct Mailboxes(Mutex<Vec<Weak<Mailbox>>>);
 impl Context {
     /// Makes a mailbox for the events from now on.
     pub(crate) fn create_mailbox(&self) -> io::Result<Arc<Mailbox>> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let mailbox = Arc::new(Mailbox { notices: Mutex::default(), bell });
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let mailbox = Arc::new(Mailbox { notices: Mutex::default(), eventfd });
         self.route_events();
         let mut mailboxes = lock(&self.mailboxes.0);
         mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
@@ -111,7 +114,7 @@ impl Context {
         let mailboxes = lock(&self.mailboxes.0);
         let tell_all = |event| {
             for mailbox in mailboxes.iter().filter_map(Weak::upgrade) {
-                mailbox.deliver(Notice::Device(event));
+                mailbox.deliver(RoutedEvent::Device(event));
             }
         };
         for _ in 0..EVENTS_PER_CALL {
@@ -147,16 +150,19 @@ unsafe fn route(event: &AsyncEvent, tell_all: impl Fn(DeviceEvent)) {
             | IBV_EVENT_QP_ACCESS_ERR
             | IBV_EVENT_QP_LAST_WQE_REACHED => {
                 let qp = event.element.qp;
-                ((*qp).qp_context, Notice::Qp((*qp).qp_num, event.event_type))
+                (
+                    (*qp).qp_context,
+                    RoutedEvent::Qp { number: (*qp).qp_num, event: event.event_type },
+                )
             }
             IBV_EVENT_CQ_ERR => {
-                ((*event.element.cq).cq_context, Notice::Cq(event.element.cq.addr()))
+                ((*event.element.cq).cq_context, RoutedEvent::Cq(event.element.cq.addr()))
             }
             IBV_EVENT_SRQ_ERR => {
-                ((*event.element.srq).srq_context, Notice::Srq(event.element.srq.addr()))
+                ((*event.element.srq).srq_context, RoutedEvent::Srq(event.element.srq.addr()))
             }
             IBV_EVENT_SRQ_LIMIT_REACHED => {
-                ((*event.element.srq).srq_context, Notice::SrqDry(event.element.srq.addr()))
+                ((*event.element.srq).srq_context, RoutedEvent::SrqDry(event.element.srq.addr()))
             }
             IBV_EVENT_DEVICE_FATAL => return tell_all(DeviceEvent::Fatal),
             IBV_EVENT_PORT_ACTIVE => return tell_all(DeviceEvent::PortActive(port())),

@@ -1,4 +1,5 @@
-//! Protection domains and regions.
+//! Protection domains and memory regions: `ibv_alloc_pd`, `ibv_reg_mr` and `ibv_dereg_mr`. Any
+//! thread may use them. An MR keeps its PD alive, and a PD its device.
 
 use std::{any::Any, fmt, os::fd::AsRawFd, sync::Arc};
 
@@ -17,7 +18,7 @@ use crate::{
 };
 
 /// A protection domain, shared by everything that is made in it.
-pub(crate) struct Protection {
+pub(crate) struct SharedPd {
     pub(crate) windows: Windows,
     /// Cloned by each of its queue pairs, to count them.
     pub(crate) queue_pairs: Arc<()>,
@@ -25,13 +26,13 @@ pub(crate) struct Protection {
     pub(crate) context: Arc<Context>,
 }
 
-impl fmt::Debug for Protection {
+impl fmt::Debug for SharedPd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "domain of {}", self.context.name())
     }
 }
 
-impl Protection {
+impl SharedPd {
     /// The inside of a domain that `context` made.
     pub(crate) fn of(domain: &Arc<dyn Domain>, context: &Arc<Context>) -> Result<Arc<Self>> {
         match (&**domain as &dyn Any).downcast_ref() {
@@ -44,7 +45,7 @@ impl Protection {
 }
 
 #[derive(Debug)]
-pub(crate) struct CardDomain(Arc<Protection>);
+pub(crate) struct CardDomain(Arc<SharedPd>);
 
 impl CardDomain {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
@@ -53,7 +54,7 @@ impl CardDomain {
             Refusal { attempt, pins: 0, objects: "domains", stated: context.caps.max_domains }
                 .explain(cause)
         })?;
-        Ok(Self(Arc::new(Protection {
+        Ok(Self(Arc::new(SharedPd {
             windows: Windows::default(),
             queue_pairs: Arc::default(),
             pd,
@@ -87,6 +88,7 @@ impl CardDomain {
         if let Some(address) = options.address {
             context.require(Features::CHOSEN_ADDRESS, "regions at a chosen address")?;
             let page = rustix::param::page_size() as u64;
+            // A device translates whole pages, so it cannot shift bytes within one.
             if address % page != start % page {
                 return Err(Error::invalid_input(format!(
                     "the chosen address {address:#x} must be at the memory's offset in a page, {:#x}",
@@ -114,7 +116,7 @@ impl CardDomain {
 }
 
 // SAFETY: the device enforces keys, bounds, rights and domains, and is given no right that was not
-// asked for. Regions and windows hold the `Protection`.
+// asked for. Regions and windows hold the `SharedPd`.
 unsafe impl Domain for CardDomain {
     unsafe fn register(
         &self,
@@ -122,9 +124,11 @@ unsafe impl Domain for CardDomain {
         len: usize,
         options: &RegionOptions,
     ) -> Result<Box<dyn Region>> {
-        let Protection { pd, context, .. } = &*self.0;
+        let SharedPd { pd, context, .. } = &*self.0;
         let verbs = context.verbs;
         let attempt = || format!("cannot register {} with {}", ByteSize::from(len), context.name());
+        // `pins` says whether the pages count against the locked-memory limit, to explain a
+        // refusal.
         let (start, pins) = match source {
             Source::Address { start, host_accessible } => {
                 (start.as_ptr().expose_provenance() as u64, host_accessible && !options.on_demand)
@@ -214,7 +218,7 @@ pub(crate) struct CardRegion {
     /// A peer's write may go on landing after its key has ended, until a barrier has passed.
     needs_barrier: bool,
     pub(crate) len: u64,
-    pub(crate) domain: Arc<Protection>,
+    pub(crate) domain: Arc<SharedPd>,
 }
 
 impl fmt::Debug for CardRegion {
@@ -235,9 +239,10 @@ unsafe impl Region for CardRegion {
             Error::os(format!("cannot deregister a {self:?}"), cause)
                 .with_help("unbind or free the windows that are bound to it first")
         })?;
+        // The barrier takes milliseconds. With no QP in the PD, no write can be under way.
         if self.needs_barrier && Arc::strong_count(&self.domain.queue_pairs) > 1 {
-            // siw checks the key for each piece of a write, but does not wait for the piece that it is
-            // copying. It copies with preemption off, which this waits out on every processor.
+            // siw checks the key for each piece of a write, but does not wait for the piece that it
+            // is copying. It copies with preemption off, which this waits out on every processor.
             membarrier(MembarrierCommand::Global).map_err(|cause| {
                 Error::os(format!("cannot wait for a peer's last write to a {self:?}"), cause)
             })?;

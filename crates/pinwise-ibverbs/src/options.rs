@@ -1,8 +1,9 @@
-//! Checking a connection's options, and turning them into a queue pair's attributes.
+//! Checks a connection's options, and turns them into the fields of `ibv_qp_attr`. It makes no call
+//! to the device.
 
 use pinwise_verbs::{ConnectOptions, Error, ErrorKind, QpKind, RNR_RETRY_FOREVER, Result};
 
-use crate::{device::Context, sys::verbs::QpAttr};
+use crate::{cm::ReadDepths, device::Context, sys::verbs::QpAttr};
 
 /// About 67 ms.
 const DEFAULT_ACK_TIMEOUT: u8 = 14;
@@ -17,7 +18,7 @@ const DEFAULT_RNR_TIMER: u8 = 12;
 
 /// How a connection is made, which decides the options that it can honour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum ConnectMethod {
     /// Through the connection manager, on InfiniBand or RoCE.
     Managed,
     /// Datagrams, to where the connection manager says.
@@ -29,7 +30,7 @@ pub(crate) enum Way {
 }
 
 /// Refuses values that are out of range, and settings that would have no effect.
-pub(crate) fn check(options: &ConnectOptions, way: Way, device: &str) -> Result<()> {
+pub(crate) fn check(options: &ConnectOptions, method: ConnectMethod, device: &str) -> Result<()> {
     let o = options;
     for (name, value, max) in [
         ("service level", o.service_level.map(u32::from), 15),
@@ -46,17 +47,24 @@ pub(crate) fn check(options: &ConnectOptions, way: Way, device: &str) -> Result<
         }
     }
 
-    let iwarp = matches!(way, Way::Iwarp { .. });
-    let direct = matches!(way, Way::Direct { .. });
-    let retrying = matches!(way, Way::Managed | Way::Direct { kind: QpKind::Reliable, .. });
-    let headerless = matches!(way, Way::Direct { route_header: false, .. });
+    let iwarp = matches!(method, ConnectMethod::Iwarp { .. });
+    let direct = matches!(method, ConnectMethod::Direct { .. });
+    let retrying = matches!(
+        method,
+        ConnectMethod::Managed | ConnectMethod::Direct { kind: QpKind::Reliable, .. }
+    );
+    let headerless = matches!(method, ConnectMethod::Direct { route_header: false, .. });
     let no_retries = if iwarp { "on iWARP" } else { "on an unreliable queue pair" };
     let not_direct = if iwarp { "on iWARP" } else { "through the connection manager" };
     const NO_HEADER: &str = "without a route header, which a GID at both ends gives";
     let unmet = [
         ("a CRC", o.crc, "by connection"),
         ("a type of service", o.tos.is_some() && headerless, NO_HEADER),
-        ("a type of service", o.tos.is_some() && way == Way::Iwarp { takes_tos: false }, "here"),
+        (
+            "a type of service",
+            o.tos.is_some() && method == ConnectMethod::Iwarp { takes_tos: false },
+            "here",
+        ),
         ("a service level", o.service_level.is_some() && iwarp, "on iWARP"),
         ("an acknowledgement timeout", o.ack_timeout.is_some() && !retrying, no_retries),
         ("a retry count", o.retries.is_some() && !retrying, no_retries),
@@ -118,9 +126,9 @@ impl Settings {
     }
 
     /// Steps the depths down to those that suit the peer's.
-    pub(crate) fn meet(&mut self, (initiator, responder): (u8, u8)) {
-        self.initiator_depth = self.initiator_depth.min(initiator);
-        self.responder_depth = self.responder_depth.min(responder);
+    pub(crate) fn negotiate(&mut self, peer: ReadDepths) {
+        self.initiator_depth = self.initiator_depth.min(peer.initiator);
+        self.responder_depth = self.responder_depth.min(peer.responder);
     }
 
     /// Writes the settings that are this end's to choose; a transition's mask picks among them.
@@ -141,25 +149,25 @@ mod tests {
 
     use super::*;
 
-    const WAYS: [Way; 6] = [
-        Way::Managed,
-        Way::Iwarp { takes_tos: true },
-        Way::Iwarp { takes_tos: false },
-        Way::Direct { kind: QpKind::Reliable, route_header: true },
-        Way::Direct { kind: QpKind::Reliable, route_header: false },
-        Way::Direct { kind: QpKind::Datagram, route_header: true },
+    const METHODS: [ConnectMethod; 6] = [
+        ConnectMethod::Managed,
+        ConnectMethod::Iwarp { takes_tos: true },
+        ConnectMethod::Iwarp { takes_tos: false },
+        ConnectMethod::Direct { kind: QpKind::Reliable, route_header: true },
+        ConnectMethod::Direct { kind: QpKind::Reliable, route_header: false },
+        ConnectMethod::Direct { kind: QpKind::Datagram, route_header: true },
     ];
 
-    /// A letter for each of `WAYS`: yes, unsupported or invalid.
+    /// A letter for each of `METHODS`: yes, unsupported or invalid.
     fn verdicts(change: impl Fn(&mut ConnectOptions)) -> String {
         let mut options = ConnectOptions::default();
         change(&mut options);
-        let verdict = |way| match check(&options, way, "card").map_err(|e| e.kind()) {
+        let verdict = |method| match check(&options, method, "card").map_err(|e| e.kind()) {
             Ok(()) => 'y',
             Err(ErrorKind::Unsupported) => '-',
             Err(_) => '!',
         };
-        WAYS.into_iter().map(verdict).collect()
+        METHODS.into_iter().map(verdict).collect()
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! Memory windows.
+//! Allocates and frees memory windows (MW), and checks their bindings. The engine posts the
+//! bindings. Each MW has a lock, since an engine may free it while another thread holds its handle.
 
 use std::{
     any::Any,
@@ -12,7 +13,7 @@ use pinwise_verbs::{Binding, Error, Features, Region, Result, Window, WindowKind
 use crate::{
     device::Context,
     limits::Refusal,
-    memory::{CardRegion, Protection, remote_flags},
+    memory::{CardRegion, SharedPd, remote_flags},
     sys::{Owned, verbs::*},
 };
 
@@ -20,21 +21,21 @@ use crate::{
 struct Slot {
     /// Null once it has been revoked with its queue pair; the next binding makes another.
     mw: Owned<Mw>,
-    /// The address of the queue pair that bound it last.
-    binder: usize,
+    /// The address of the queue pair that bound it last, if any has.
+    binder: Option<usize>,
 }
 
 /// A domain's type-2 windows.
 #[derive(Default)]
 pub(crate) struct Windows(Mutex<Vec<Weak<Mutex<Slot>>>>);
 
-impl Protection {
+impl SharedPd {
     /// Frees the type-2 windows that `qp` bound last. Unlike an invalidation, that needs no working
     /// queue pair, and is harmless if a window is no longer bound.
     pub(crate) fn revoke_windows_of(&self, qp: *mut Qp) {
         for slot in lock(&self.windows.0).iter().filter_map(Weak::upgrade) {
             let mut slot = lock(&slot);
-            if slot.binder == qp.addr() {
+            if slot.binder == Some(qp.addr()) {
                 // A failure shows when the queue pair cannot be destroyed.
                 let _ = slot.mw.destroy();
             }
@@ -72,19 +73,20 @@ pub(crate) struct CardWindow {
     /// None once deallocated.
     slot: Option<Arc<Mutex<Slot>>>,
     kind: WindowKind,
-    domain: Arc<Protection>,
+    domain: Arc<SharedPd>,
 }
 
 impl CardWindow {
-    pub(crate) fn new(domain: &Arc<Protection>, kind: WindowKind) -> Result<Self> {
+    pub(crate) fn new(domain: &Arc<SharedPd>, kind: WindowKind) -> Result<Self> {
         let context = &domain.context;
         match kind {
             WindowKind::Type1 => context.require(Features::WINDOWS_TYPE_1, "type-1 memory windows"),
             WindowKind::Type2 => context.require(Features::WINDOWS_TYPE_2, "type-2 memory windows"),
         }?;
-        let slot = Arc::new(Mutex::new(Slot { mw: domain.allocate_window(kind)?, binder: 0 }));
+        let slot = Arc::new(Mutex::new(Slot { mw: domain.allocate_window(kind)?, binder: None }));
         if kind == WindowKind::Type2 {
             let mut windows = lock(&domain.windows.0);
+            // Dead entries are dropped only when the list would grow, which spreads the cost.
             if windows.len() == windows.capacity() {
                 windows.retain(|window| window.strong_count() > 0);
             }
@@ -99,7 +101,7 @@ impl CardWindow {
         window: &mut dyn Window,
         binding: &Binding<'_>,
         qp: *mut Qp,
-        domain: &Arc<Protection>,
+        domain: &Arc<SharedPd>,
     ) -> Result<(*mut Mw, MwBindInfo)> {
         let &Binding { region, offset, len, access } = binding;
         let window = (window as &dyn Any)
@@ -128,7 +130,7 @@ impl CardWindow {
         if slot.mw.raw().is_null() {
             slot.mw = domain.allocate_window(*kind)?;
         }
-        slot.binder = qp.addr();
+        slot.binder = Some(qp.addr());
         let info = MwBindInfo {
             mr: region.mr.raw(),
             addr: region.keys().remote_address + offset,

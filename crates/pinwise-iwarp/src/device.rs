@@ -1,13 +1,15 @@
-//! The device: its limits, its one port, and the host's addresses as its GID table.
+//! The `soft` device: its limits, its one port, and the host's addresses as its GID table. Its only
+//! `unsafe` code reads the list of interfaces.
 
 use std::{
     ffi::CStr,
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr},
     ptr,
     sync::Arc,
 };
 
+use pinwise_base::system::route_source;
 use pinwise_verbs::{
     Capabilities, Completion, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid,
     GidEntry, GidKind, LinkLayer, Mtu, Path, Port, PortState, QueueShape, Result, Transport,
@@ -16,15 +18,16 @@ use pinwise_verbs::{
 use crate::{
     NAME,
     engine::{Orphans, SoftEngine},
-    keys::Table,
+    keys::KeyTable,
     list::Pool,
     memory::SoftDomain,
-    queues::{Receive, Request, Response, Store},
+    queues::{PayloadStore, Receive, Request, Response},
     socket,
     wire::mpa::MAX_PRIVATE_DATA,
 };
 
-/// For each engine. The six bits that a queue pair's number has to spare tell reuses of a slot apart.
+/// For each engine. The six bits that a queue pair's number has to spare tell reuses of a slot
+/// apart.
 pub(crate) const MAX_QUEUE_PAIRS: u32 = (1 << 18) - 1;
 pub(crate) const MAX_QUEUE_DEPTH: u32 = 1 << 16;
 pub(crate) const MAX_SHARED_RECEIVES: u32 = 1 << 20;
@@ -39,7 +42,7 @@ pub(crate) const MAX_READ_DEPTH: u8 = 128;
 pub(crate) struct Soft {
     info: DeviceInfo,
     capabilities: Capabilities,
-    table: Arc<Table>,
+    table: Arc<KeyTable>,
     orphans: Arc<Orphans>,
 }
 
@@ -117,11 +120,11 @@ unsafe impl Device for Soft {
 
     /// What a queue takes when it is full. Its storage is shared, and resident only once used.
     fn queue_bytes(&self, queue: QueueShape) -> usize {
-        let list = |segments| if segments > 1 { Store::LIST_BYTES } else { 0 };
+        let list = |segments| if segments > 1 { PayloadStore::LIST_BYTES } else { 0 };
         match queue {
             QueueShape::Send { depth, segments, inline } => {
-                let each =
-                    Pool::<Request>::NODE_BYTES + list(segments).max(Store::inline_bytes(inline));
+                let each = Pool::<Request>::NODE_BYTES
+                    + list(segments).max(PayloadStore::inline_bytes(inline));
                 SoftEngine::QUEUE_PAIR_BYTES + depth as usize * each
             }
             QueueShape::Receive { depth, segments } => {
@@ -180,7 +183,9 @@ impl HostAddress {
                     .with_help("`pinwise devices` lists the GIDs")
             });
         }
-        let routed = path.peer.and_then(|peer| route_source(peer.to_canonical()).ok());
+        let routed = path.peer.and_then(route_source);
+        // The lowest rank wins, and `false` sorts first. So each element names a fault, the worst
+        // first.
         let rank = |address: &HostAddress| {
             let ip = address.entry.gid.ip();
             let link_local = match ip {
@@ -202,14 +207,6 @@ impl HostAddress {
                 .with_help("bring one up, such as with `ip link set lo up`")
         })
     }
-}
-
-/// The source address of the route to `peer`. Connecting a UDP socket sends nothing.
-fn route_source(peer: IpAddr) -> io::Result<IpAddr> {
-    let any = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { IpAddr::from([0; 16]) };
-    let socket = UdpSocket::bind((any, 0))?;
-    socket.connect((peer, 9))?;
-    Ok(socket.local_addr()?.ip())
 }
 
 /// The addresses of the interfaces that are up, in the kernel's order.

@@ -1,12 +1,15 @@
-//! The device's keys, and each engine's view of them.
+//! Issues, checks and revokes the device's rkeys (STags). All of a peer's access to memory is
+//! decided here. This module is shared between threads, does no I/O and touches no granted memory.
 //!
-//! The [`Table`] is the truth. An engine copies the grants that its peers use into its own
-//! [`View`], and touches granted memory only while it holds that view's lock, which it takes once
-//! for a whole [`Pass`] over a socket. Revoking a key removes it from the table and then from each
-//! view that copied it, so it returns only when no pass can still be using the key, and it never
-//! disturbs an engine that has not used it.
+//! The [`KeyTable`] holds every key. An engine cached the grants that its peers use into its own
+//! [`KeyCache`], and touches granted memory only while a [`KeyGuard`] holds that cache's lock. It
+//! takes the lock once for a whole turn of a connection.
 //!
-//! Locks are taken in this order: `revoking`, a view, `state`.
+//! Revoking a key removes it from the table, and then from each cache that copied it. So revoking
+//! returns only when no guard can still be using the key, and does not disturb an engine that has
+//! never used it.
+//!
+//! Locks are taken in this order: `revoking`, a cache, `state`.
 
 use std::{
     collections::HashMap,
@@ -41,9 +44,9 @@ impl Hasher for KeyHasher {
 
 type KeyMap<T> = HashMap<u32, T, BuildHasherDefault<KeyHasher>>;
 
-/// Who presents a key. Both numbers come from [`Table::serial`].
+/// Who presents a key. Both numbers come from [`KeyTable::serial`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Holder {
+pub(crate) struct Accessor {
     pub(crate) domain: u64,
     pub(crate) qp: u64,
 }
@@ -64,8 +67,8 @@ pub(crate) struct Grant {
 
 impl Grant {
     #[inline(always)]
-    fn admit(&self, holder: Holder) -> Result<(), Fault> {
-        let admitted = self.domain == holder.domain && self.qp.is_none_or(|qp| qp == holder.qp);
+    fn admit(&self, accessor: Accessor) -> Result<(), Fault> {
+        let admitted = self.domain == accessor.domain && self.qp.is_none_or(|qp| qp == accessor.qp);
         if admitted { Ok(()) } else { Err(Fault::FOREIGN_KEY) }
     }
 }
@@ -87,8 +90,8 @@ enum Owner {
 struct Entry {
     grant: Grant,
     owner: Owner,
-    /// Bit `n` is set if a view whose slot is `n` modulo 64 may have a copy.
-    viewers: u64,
+    /// Bit `n` is set if a cache whose slot is `n` modulo 64 may have a copy.
+    cached_by: u64,
 }
 
 /// A posted request to bind a window.
@@ -123,13 +126,14 @@ impl State {
                 let mixed = self.secret.hash_one(round << 16 | word & 0xffff) as u32 & 0xffff;
                 word.rotate_left(16) ^ mixed
             });
+            // Once the counter has wrapped, a key may still be in use.
             if key > SINK_KEY && !self.entries.contains_key(&key) {
                 return key;
             }
         }
     }
 
-    /// Forgets a key, and returns its viewers.
+    /// Forgets a key, and returns the mask of the caches that may hold it.
     fn remove(&mut self, key: u32) -> u64 {
         let Some(entry) = self.entries.remove(&key) else { return 0 };
         if let Owner::Window { id, region } = entry.owner {
@@ -140,36 +144,36 @@ impl State {
                 *windows -= 1;
             }
         }
-        entry.viewers
+        entry.cached_by
     }
 }
 
 #[derive(Debug, Default)]
-struct Copies {
+struct CachedGrants {
     /// Held while waiting for `grants`, so that a busy engine cannot starve a revocation.
     turnstile: Mutex<()>,
     grants: Mutex<KeyMap<Grant>>,
 }
 
-impl Copies {
+impl CachedGrants {
     fn lock(&self) -> MutexGuard<'_, KeyMap<Grant>> {
         let _turn = lock(&self.turnstile);
         lock(&self.grants)
     }
 }
 
-type Views = Slab<Arc<Copies>>;
+type Caches = Slab<Arc<CachedGrants>>;
 
 /// All the keys of one device.
 #[derive(Debug, Default)]
-pub(crate) struct Table {
-    /// Held from the start of a revocation until the views have been purged, so that whoever finds
+pub(crate) struct KeyTable {
+    /// Held from the start of a revocation until the caches have been purged, so that whoever finds
     /// a key gone knows that it is out of use too.
-    revoking: Mutex<Views>,
+    revoking: Mutex<Caches>,
     state: Mutex<State>,
 }
 
-impl Table {
+impl KeyTable {
     /// A number that the device gives out once.
     pub(crate) fn serial(&self) -> u64 {
         let mut state = lock(&self.state);
@@ -186,14 +190,14 @@ impl Table {
         let mut state = lock(&self.state);
         let key = state.issue();
         let owner = Owner::Region { bindable, windows: 0 };
-        state.entries.insert(key, Entry { grant, owner, viewers: 0 });
+        state.entries.insert(key, Entry { grant, owner, cached_by: 0 });
         key
     }
 
     /// Revokes a region's key. If windows are bound to it, `force` revokes theirs too; without
     /// that, their number is the error.
     pub(crate) fn remove_region(&self, key: u32, force: bool) -> Result<(), usize> {
-        let views = lock(&self.revoking);
+        let caches = lock(&self.revoking);
         let mut bound = Vec::new();
         let state = lock(&self.state);
         if let Some(&Entry { owner: Owner::Region { windows: count @ 1.., .. }, .. }) =
@@ -208,7 +212,10 @@ impl Table {
             }));
         }
         drop(state);
-        bound.into_iter().chain([key]).for_each(|key| self.revoke(&views, key));
+        for window_key in bound {
+            self.revoke(&caches, window_key);
+        }
+        self.revoke(&caches, key);
         Ok(())
     }
 
@@ -219,26 +226,31 @@ impl Table {
     }
 
     pub(crate) fn remove_window(&self, id: u64) {
-        let views = lock(&self.revoking);
+        let caches = lock(&self.revoking);
         let key = lock(&self.state).windows.remove(&id).flatten();
-        key.into_iter().for_each(|key| self.revoke(&views, key));
-    }
-
-    fn revoke(&self, views: &Views, key: u32) {
-        let viewers = lock(&self.state).remove(key);
-        for (_, copies) in views.iter().filter(|(slot, _)| viewers >> (slot % 64) & 1 != 0) {
-            copies.lock().remove(&key);
+        if let Some(key) = key {
+            self.revoke(&caches, key);
         }
     }
 
-    fn bind(&self, bind: &Bind, holder: Holder) -> Result<(), &'static str> {
-        let views = lock(&self.revoking);
+    fn revoke(&self, caches: &Caches, key: u32) {
+        // The table goes first, so that no cache can copy the key again. Its lock is released
+        // before a cache's is taken, as the lock order demands.
+        let cached_by = lock(&self.state).remove(key);
+        for (_, cached) in caches.iter().filter(|(slot, _)| cached_by >> (slot % 64) & 1 != 0) {
+            cached.lock().remove(&key);
+        }
+    }
+
+    fn bind(&self, bind: &Bind, accessor: Accessor) -> Result<(), &'static str> {
+        let caches = lock(&self.revoking);
         let former = *lock(&self.state).windows.get(&bind.window).ok_or("it has been freed")?;
         match (bind.kind, former) {
             (WindowKind::Type2, Some(_)) => return Err("it is still bound"),
-            (WindowKind::Type1, Some(key)) => self.revoke(&views, key),
+            (WindowKind::Type1, Some(key)) => self.revoke(&caches, key),
             (_, None) => {}
         }
+        // Binding a type-1 window to no bytes only unbinds it.
         if bind.len == 0 && bind.kind == WindowKind::Type1 {
             return Ok(());
         }
@@ -251,7 +263,7 @@ impl Table {
         else {
             return Err("the region has been deregistered");
         };
-        grant.admit(holder).map_err(|_| "the region belongs to another domain")?;
+        grant.admit(accessor).map_err(|_| "the region belongs to another domain")?;
         if !bindable.ok_or("the region was not registered as bindable")?.contains(bind.access) {
             return Err("the region is read-only");
         }
@@ -264,11 +276,11 @@ impl Table {
             address: grant.address.wrapping_add(bind.offset),
             len: bind.len,
             access: bind.access,
-            domain: holder.domain,
-            qp: (bind.kind == WindowKind::Type2).then_some(holder.qp),
+            domain: accessor.domain,
+            qp: (bind.kind == WindowKind::Type2).then_some(accessor.qp),
         };
         let owner = Owner::Window { id: bind.window, region: bind.region };
-        state.entries.insert(bind.key, Entry { grant, owner, viewers: 0 });
+        state.entries.insert(bind.key, Entry { grant, owner, cached_by: 0 });
         state.windows.insert(bind.window, Some(bind.key));
         Ok(())
     }
@@ -276,45 +288,45 @@ impl Table {
 
 /// One engine's copies of the grants that its peers have used.
 #[derive(Debug)]
-pub(crate) struct View {
-    table: Arc<Table>,
-    copies: Arc<Copies>,
+pub(crate) struct KeyCache {
+    table: Arc<KeyTable>,
+    cached: Arc<CachedGrants>,
     slot: usize,
 }
 
-impl View {
-    pub(crate) fn new(table: Arc<Table>) -> Self {
-        let copies = Arc::<Copies>::default();
-        copies.lock().reserve(16);
-        let slot = lock(&table.revoking).insert(Arc::clone(&copies));
-        Self { table, copies, slot }
+impl KeyCache {
+    pub(crate) fn new(table: Arc<KeyTable>) -> Self {
+        let cached = Arc::<CachedGrants>::default();
+        cached.lock().reserve(16);
+        let slot = lock(&table.revoking).insert(Arc::clone(&cached));
+        Self { table, cached, slot }
     }
 
-    pub(crate) fn table(&self) -> &Arc<Table> {
+    pub(crate) fn table(&self) -> &Arc<KeyTable> {
         &self.table
     }
 
-    pub(crate) fn pass(&self, holder: Holder) -> Pass<'_> {
-        Pass { view: self, holder, held: None, latest: None }
+    pub(crate) fn guard(&self, accessor: Accessor) -> KeyGuard<'_> {
+        KeyGuard { cache: self, accessor, held: None, latest: None }
     }
 }
 
-impl Drop for View {
+impl Drop for KeyCache {
     fn drop(&mut self) {
         lock(&self.table.revoking).remove(self.slot);
     }
 }
 
-/// One connection's use of keys for a short while. It locks the view at the first key, and what it
+/// One connection's use of keys for a short while. It locks the cache at the first key, and what it
 /// has resolved stays valid until it is released or dropped.
-pub(crate) struct Pass<'a> {
-    view: &'a View,
-    holder: Holder,
+pub(crate) struct KeyGuard<'a> {
+    cache: &'a KeyCache,
+    accessor: Accessor,
     held: Option<MutexGuard<'a, KeyMap<Grant>>>,
     latest: Option<(u32, Grant)>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> KeyGuard<'a> {
     /// Checks the key, its domain, the rights and the bounds, and returns where the range is.
     #[inline(always)]
     pub(crate) fn resolve(
@@ -331,6 +343,7 @@ impl<'a> Pass<'a> {
         if !grant.access.contains(access) {
             return Err(Fault::RIGHTS);
         }
+        // The address and the length are the peer's, so no sum may wrap.
         let end = address.checked_sub(grant.address).and_then(|at| at.checked_add(len.into()));
         match end {
             Some(end) if end <= grant.len => {
@@ -342,17 +355,19 @@ impl<'a> Pass<'a> {
     }
 
     fn look_up(&mut self, key: u32) -> Result<&Grant, Fault> {
-        let view = self.view;
-        let holder = self.holder;
-        let copies = self.hold();
-        let grant = match copies.get(&key) {
-            Some(grant) => grant.admit(holder).map(|()| *grant)?,
+        let cache = self.cache;
+        let accessor = self.accessor;
+        let cached = self.hold();
+        let grant = match cached.get(&key) {
+            Some(grant) => grant.admit(accessor).map(|()| *grant)?,
             None => {
-                let mut state = lock(&view.table.state);
+                let mut state = lock(&cache.table.state);
                 let entry = state.entries.get_mut(&key).ok_or(Fault::KEY)?;
-                entry.grant.admit(holder)?;
-                entry.viewers |= 1 << (view.slot % 64);
-                copies.insert(key, entry.grant);
+                entry.grant.admit(accessor)?;
+                // This is set under the table's lock, so a revocation either sees it or has already
+                // removed the key.
+                entry.cached_by |= 1 << (cache.slot % 64);
+                cached.insert(key, entry.grant);
                 entry.grant
             }
         };
@@ -360,7 +375,7 @@ impl<'a> Pass<'a> {
     }
 
     fn hold(&mut self) -> &mut MutexGuard<'a, KeyMap<Grant>> {
-        self.held.get_or_insert_with(|| self.view.copies.lock())
+        self.held.get_or_insert_with(|| self.cache.cached.lock())
     }
 
     /// Whether anything that it has resolved is still protected.
@@ -374,25 +389,27 @@ impl<'a> Pass<'a> {
         self.held = None;
     }
 
-    /// Revokes the key of a type-2 window of this connection. No other view can have a copy.
+    /// Revokes the key of a type-2 window of this connection. No other cache can have a copy.
     pub(crate) fn invalidate(&mut self, key: u32) -> Result<(), Fault> {
-        let view = self.view;
-        let holder = self.holder;
+        let cache = self.cache;
+        let accessor = self.accessor;
         self.latest = None;
-        let copies = self.hold();
-        let mut state = lock(&view.table.state);
+        let cached = self.hold();
+        let mut state = lock(&cache.table.state);
         let grant = state.entries.get(&key).ok_or(Fault::KEY)?.grant;
-        grant.admit(holder)?;
+        grant.admit(accessor)?;
+        // Only a type-2 window is tied to a QP. A peer must not invalidate an MR or a type-1
+        // window.
         grant.qp.ok_or(Fault::CANNOT_INVALIDATE)?;
-        copies.remove(&key);
+        cached.remove(&key);
         state.remove(key);
         Ok(())
     }
 
-    /// Binds a window, or says why not. This [releases](Self::release) the pass.
+    /// Binds a window, or says why not. This [releases](Self::release) the guard.
     pub(crate) fn bind(&mut self, bind: &Bind) -> Result<(), &'static str> {
         self.release();
-        self.view.table.bind(bind, self.holder)
+        self.cache.table.bind(bind, self.accessor)
     }
 }
 
@@ -404,8 +421,8 @@ mod tests {
 
     #[test]
     fn keys_do_not_repeat_and_follow_no_pattern() {
-        let table = Table::default();
-        let other = Table::default();
+        let table = KeyTable::default();
+        let other = KeyTable::default();
         let keys: Vec<u32> = (0..100_000).map(|_| table.issue()).collect();
         assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
         let steps: HashSet<u32> = keys.windows(2).map(|k| k[1].wrapping_sub(k[0])).collect();

@@ -67,6 +67,7 @@ impl<T: Copy> Pool<T> {
     #[inline(always)]
     pub(crate) fn push(&mut self, list: &mut List, value: T) -> Node {
         let mut node = self.free;
+        // `Node::END` is past every index, so the bounds check also finds an empty free list.
         if let Some(slot) = self.nodes.get_mut(node.0 as usize) {
             self.free = slot.1;
             *slot = (value, Node::END);

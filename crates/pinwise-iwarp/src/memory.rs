@@ -1,4 +1,5 @@
-//! Protection domains, regions and windows: handles on entries of the key table.
+//! PDs, MRs and MWs, which on `soft` are handles on entries of the key table. Nothing is pinned.
+//! The module's only system calls map a dma-buf.
 
 use std::{any::Any, os::fd::BorrowedFd, ptr, sync::Arc};
 
@@ -9,21 +10,21 @@ use pinwise_verbs::{
 };
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::keys::{Bind, Grant, Table};
+use crate::keys::{Bind, Grant, KeyTable};
 
 #[derive(Debug)]
 pub(crate) struct SoftDomain {
-    table: Arc<Table>,
+    table: Arc<KeyTable>,
     id: u64,
 }
 
 impl SoftDomain {
-    pub(crate) fn new(table: Arc<Table>) -> Self {
+    pub(crate) fn new(table: Arc<KeyTable>) -> Self {
         Self { id: table.serial(), table }
     }
 
     /// The number of a domain, which must be of the device that owns `table`.
-    pub(crate) fn id_of(domain: &dyn Domain, table: &Arc<Table>) -> Result<u64> {
+    pub(crate) fn id_of(domain: &dyn Domain, table: &Arc<KeyTable>) -> Result<u64> {
         match (domain as &dyn Any).downcast_ref::<Self>() {
             Some(domain) if Arc::ptr_eq(&domain.table, table) => Ok(domain.id),
             _ => Err(Error::invalid_input("the protection domain belongs to another device")),
@@ -31,8 +32,8 @@ impl SoftDomain {
     }
 }
 
-// SAFETY: peers reach memory only through `Pass::resolve`, which checks the key, the domain, the
-// rights and the bounds that are recorded here.
+// SAFETY: peers reach memory only through `KeyGuard::resolve`, which checks the key, the domain,
+// the rights and the bounds that are recorded here.
 unsafe impl Domain for SoftDomain {
     unsafe fn register(
         &self,
@@ -106,6 +107,7 @@ impl Mapping {
                 "cannot register {len} bytes at offset {offset} of a dma-buf of {size} bytes"
             )));
         }
+        // The descriptor may be a file's, which someone can truncate under the mapping.
         racy::catch_bus_errors()?;
         let slack = offset % rustix::param::page_size() as u64;
         let len = len + slack as usize;
@@ -131,14 +133,14 @@ impl Drop for Mapping {
 
 #[derive(Debug)]
 struct SoftRegion {
-    table: Arc<Table>,
+    table: Arc<KeyTable>,
     keys: RegionKeys,
     live: bool,
     mapping: Option<Mapping>,
 }
 
-// SAFETY: `Table::remove_region` returns only when no pass can be using the key, and a frame that
-// is partly placed or sent resolves its key again in each pass.
+// SAFETY: `KeyTable::remove_region` returns only when no guard can be using the key, and a frame
+// that is partly placed or sent resolves its key again in each turn.
 unsafe impl Region for SoftRegion {
     fn keys(&self) -> RegionKeys {
         self.keys
@@ -152,6 +154,7 @@ unsafe impl Region for SoftRegion {
                 ))
             })?;
             self.live = false;
+            // Only now is it certain that no engine is using the mapping.
             self.mapping = None;
         }
         Ok(())
@@ -169,7 +172,7 @@ impl Drop for SoftRegion {
 
 #[derive(Debug)]
 struct SoftWindow {
-    table: Arc<Table>,
+    table: Arc<KeyTable>,
     id: u64,
     domain: u64,
     kind: WindowKind,
@@ -196,7 +199,7 @@ impl Drop for SoftWindow {
 /// Chooses the key of a binding on a queue pair of `domain`. The rest is checked when it is
 /// carried out.
 pub(crate) fn prepare_bind(
-    table: &Arc<Table>,
+    table: &Arc<KeyTable>,
     domain: u64,
     window: &dyn Window,
     binding: &Binding<'_>,

@@ -1,4 +1,5 @@
-//! Posted requests and their completions, in storage that all of an engine's connections share.
+//! Posted work requests and their completions, in storage that all of an engine's QPs share. It
+//! does no I/O, and reads the caller's memory only to copy inline data.
 
 use std::{collections::VecDeque, ptr};
 
@@ -8,7 +9,7 @@ use slab::Slab;
 
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
-    keys::{Bind, Holder},
+    keys::{Accessor, Bind},
     list::{List, Node, Pool},
     wire::rdmap::{AtomicResponse, ReadRequest},
 };
@@ -21,8 +22,8 @@ const LINE: usize = 64;
 /// when a new peak is reached.
 const MOST_RESERVED: usize = 1 << 16;
 
-/// The length of inline data that could not be read. It is too long for any message, so a post needs
-/// no check of its own for that.
+/// The length of inline data that could not be read. It is too long for any message, so a post
+/// needs no check of its own for that.
 pub(crate) const UNREADABLE: u64 = u64::MAX;
 
 /// The local memory of a request.
@@ -30,24 +31,29 @@ pub(crate) const UNREADABLE: u64 = u64::MAX;
 pub(crate) enum Payload {
     /// One range, at this address.
     Range(usize),
-    /// An entry of [`Store::lists`].
+    /// An entry of [`PayloadStore::lists`].
     Ranges(u32),
     Short([u8; SHORT]),
-    /// An entry of [`Store::lines`].
+    /// An entry of [`PayloadStore::lines`].
     Line(u32),
-    /// An entry of [`Store::inline`].
+    /// An entry of [`PayloadStore::inline`].
     Inline(u32),
+}
+
+impl Payload {
+    /// The payload of a request with no segments. No memory has the address 0.
+    pub(crate) const EMPTY: Self = Self::Range(0);
 }
 
 /// The parts of payloads that do not fit in a request.
 #[derive(Debug, Default)]
-pub(crate) struct Store {
+pub(crate) struct PayloadStore {
     lists: Slab<[Segment; MAX_SEGMENTS]>,
     lines: Slab<[u8; LINE]>,
     inline: Slab<[u8; MAX_INLINE]>,
 }
 
-impl Store {
+impl PayloadStore {
     /// What a request of several segments takes here.
     pub(crate) const LIST_BYTES: usize = size_of::<(usize, [Segment; MAX_SEGMENTS])>();
 
@@ -66,7 +72,7 @@ impl Store {
     #[inline(always)]
     pub(crate) fn describe(&mut self, segments: &[Segment]) -> (Payload, u64) {
         match segments {
-            [] => (Payload::Range(0), 0),
+            [] => (Payload::EMPTY, 0),
             [only] => (Payload::Range(only.address as usize), only.len.into()),
             _ => {
                 let mut list = [Segment::default(); MAX_SEGMENTS];
@@ -113,9 +119,15 @@ impl Store {
     pub(crate) fn release(&mut self, payload: &Payload) {
         match *payload {
             Payload::Range(_) | Payload::Short(_) => {}
-            Payload::Ranges(index) => drop(self.lists.remove(index as usize)),
-            Payload::Line(index) => drop(self.lines.remove(index as usize)),
-            Payload::Inline(index) => drop(self.inline.remove(index as usize)),
+            Payload::Ranges(index) => {
+                self.lists.remove(index as usize);
+            }
+            Payload::Line(index) => {
+                self.lines.remove(index as usize);
+            }
+            Payload::Inline(index) => {
+                self.inline.remove(index as usize);
+            }
         }
     }
 
@@ -181,7 +193,7 @@ pub(crate) enum Work {
     /// A local operation that has been carried out.
     Done,
     /// It fails, for this reason, once every earlier request has completed.
-    Doomed(Status, &'static str),
+    Impossible(Status, &'static str),
 }
 
 /// A request on a send queue.
@@ -246,11 +258,11 @@ pub(crate) enum Receives {
     Shared(usize),
 }
 
-/// What a queue pair is attached to.
+/// A queue pair's number, and the PD and queues that it is attached to.
 #[derive(Debug)]
-pub(crate) struct Home {
+pub(crate) struct QpAttrs {
     pub(crate) number: u32,
-    pub(crate) holder: Holder,
+    pub(crate) accessor: Accessor,
     pub(crate) send_cq: usize,
     pub(crate) recv_cq: usize,
     pub(crate) receives: Receives,
@@ -264,15 +276,19 @@ pub(crate) struct Queues {
     pub(crate) requests: Pool<Request>,
     pub(crate) receives: Pool<Receive>,
     pub(crate) responses: Pool<Response>,
-    pub(crate) store: Store,
-    /// The sum of the depths of the send queues, and of the receive queues.
-    pub(crate) depths: (usize, usize),
+    pub(crate) store: PayloadStore,
+    /// The sum of the depths of the send queues.
+    pub(crate) send_slots: usize,
+    /// The sum of the depths of the receive queues, shared or not.
+    pub(crate) receive_slots: usize,
 }
 
 impl Queues {
-    /// Makes room for [`depths`](Self::depths), so that posting need not allocate.
+    /// Makes room for every slot of every queue, so that posting need not allocate.
     pub(crate) fn reserve(&mut self, inline: u32, lists: bool) {
-        let [sends, receives] = [self.depths.0, self.depths.1].map(|n| n.min(MOST_RESERVED));
+        let sends = self.send_slots.min(MOST_RESERVED);
+        let receives = self.receive_slots.min(MOST_RESERVED);
+        // The extra nodes are for the empty requests with which a stream opens.
         self.requests.reserve(sends + 16);
         self.receives.reserve(receives);
         self.responses.reserve(1024);
@@ -289,7 +305,8 @@ impl Queues {
 
     /// Appends a batch of receives, whose segments have been counted.
     pub(crate) fn post_receives(
-        (pool, store): (&mut Pool<Receive>, &mut Store),
+        pool: &mut Pool<Receive>,
+        store: &mut PayloadStore,
         list: &mut List,
         requests: &[RecvRequest],
         mut segments: &[Segment],
@@ -298,6 +315,7 @@ impl Queues {
             let (own, rest) = segments.split_at(request.segments.into());
             segments = rest;
             let (payload, len) = store.describe(own);
+            // No message is longer than this, so the rest of the receive could never be used.
             let len = len.try_into().unwrap_or(u32::MAX);
             pool.push(list, Receive { id: request.id, payload, len });
         }
@@ -305,16 +323,16 @@ impl Queues {
 
     /// The receives that a queue pair's next messages would take.
     #[inline]
-    pub(crate) fn next_receives(&self, home: &Home) -> impl Iterator<Item = (Node, &Receive)> {
-        self.receives.iter(match &home.receives {
+    pub(crate) fn next_receives(&self, attrs: &QpAttrs) -> impl Iterator<Item = (Node, &Receive)> {
+        self.receives.iter(match &attrs.receives {
             Receives::Own(list) => list,
             Receives::Shared(index) => &self.shared[*index].receives,
         })
     }
 
     #[inline]
-    pub(crate) fn take_receive(&mut self, home: &mut Home) -> Option<Receive> {
-        self.receives.pop(match &mut home.receives {
+    pub(crate) fn take_receive(&mut self, attrs: &mut QpAttrs) -> Option<Receive> {
+        self.receives.pop(match &mut attrs.receives {
             Receives::Own(list) => list,
             Receives::Shared(index) => &mut self.shared[*index].receives,
         })
@@ -327,18 +345,18 @@ impl Queues {
 
     /// Ends a request that has no length or extra to report.
     #[inline(always)]
-    pub(crate) fn end(&mut self, cq: usize, home: &Home, id: u64, status: Status) {
-        self.complete(cq, Completion { id, status, qp_number: home.number, ..Default::default() });
+    pub(crate) fn end(&mut self, cq: usize, attrs: &QpAttrs, id: u64, status: Status) {
+        self.complete(cq, Completion { id, status, qp_number: attrs.number, ..Default::default() });
     }
 
     /// Empties a queue pair's own receive queue, with completions if `report`.
-    pub(crate) fn flush_receives(&mut self, home: &mut Home, report: bool) {
-        while let Receives::Own(list) = &mut home.receives
+    pub(crate) fn flush_receives(&mut self, attrs: &mut QpAttrs, report: bool) {
+        while let Receives::Own(list) = &mut attrs.receives
             && let Some(receive) = self.receives.pop(list)
         {
             self.store.release(&receive.payload);
             if report {
-                self.end(home.recv_cq, home, receive.id, Status::Flushed);
+                self.end(attrs.recv_cq, attrs, receive.id, Status::Flushed);
             }
         }
     }

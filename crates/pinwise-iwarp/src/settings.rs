@@ -1,4 +1,5 @@
-//! What a connection's options mean over TCP.
+//! Checks a connection's options, and turns them into TCP's socket options, timeouts and MPA's
+//! start-up frames. It sets options on a socket, and neither sends nor receives.
 
 use std::time::{Duration, Instant};
 
@@ -27,9 +28,9 @@ pub(crate) struct Settings {
     pub(crate) crc: bool,
     pub(crate) mtu: Option<Mtu>,
     /// How long a Send waits for a receive.
-    pub(crate) rnr_patience: Option<Duration>,
+    pub(crate) rnr_timeout: Option<Duration>,
     /// How long posted work may make no progress.
-    pub(crate) patience: Option<Duration>,
+    pub(crate) progress_timeout: Option<Duration>,
     pub(crate) peer_timeout: Duration,
     pub(crate) connect_timeout: Duration,
     /// When the connection must be established.
@@ -64,17 +65,20 @@ impl Settings {
         }
         let peer_timeout = options.peer_timeout.min(LONGEST);
         let connect_timeout = options.connect_timeout.min(LONGEST);
+        // TCP does the retrying. The InfiniBand timers become the total time that a card would try
+        // for.
         let tries = u32::from(options.retries.unwrap_or(7)) + 1;
         let one_try = options.ack_timeout.map_or(Some(peer_timeout / 8), ack_timeout);
         let rnr_retries = options.rnr_retries.filter(|&count| count != RNR_RETRY_FOREVER);
         let rnr_delay = rnr_delay(options.rnr_timer.unwrap_or(12));
         Ok(Self {
+            // An initiator confirms the connection with an empty Read, so each depth is at least 1.
             ord: options.initiator_depth.clamp(1, MAX_READ_DEPTH),
             ird: options.responder_depth.clamp(1, MAX_READ_DEPTH),
             crc: options.crc,
             mtu: options.mtu,
-            rnr_patience: rnr_retries.map(|count| rnr_delay * count.into()),
-            patience: one_try.map(|time| time * tries),
+            rnr_timeout: rnr_retries.map(|count| rnr_delay * count.into()),
+            progress_timeout: one_try.map(|time| time * tries),
             peer_timeout,
             connect_timeout,
             deadline: Instant::now() + connect_timeout,
@@ -88,6 +92,8 @@ impl Settings {
         let set = |what: &str, result: std::io::Result<()>| {
             result.map_err(|cause| Error::os(format_args!("cannot set {what}"), cause))
         };
+        // Frames are batched before they reach the socket, so Nagle's algorithm would only add
+        // delay.
         set("TCP_NODELAY", socket.set_tcp_nodelay(true))?;
         set("TCP_NOTSENT_LOWAT", socket.set_tcp_notsent_lowat(LOW_LIMIT))?;
         // The kernel gives up at the first probe after the user time-out, so one must fall on it.
@@ -98,7 +104,7 @@ impl Settings {
             .with_time(Duration::from_secs(idle))
             .with_interval(Duration::from_secs(interval));
         set("TCP keep-alive", socket.set_tcp_keepalive(&probes))?;
-        let silence = self.peer_timeout.max(self.patience.unwrap_or_default());
+        let silence = self.peer_timeout.max(self.progress_timeout.unwrap_or_default());
         set("TCP_USER_TIMEOUT", socket.set_tcp_user_timeout(Some(silence)))?;
         if let Some(tos) = self.tos.map(u32::from) {
             let result = if ipv6 { socket.set_tclass_v6(tos) } else { socket.set_tos_v4(tos) };
@@ -126,6 +132,7 @@ impl Settings {
 
     /// Takes in what the peer's request or reply asks for (RFC 6581 section 9.1).
     pub(crate) fn agree(&mut self, peer: &Startup) {
+        // If either end asks for CRCs, both use them (RFC 5044 section 7.1.1).
         self.crc |= peer.crc;
         if let Some(enhanced) = peer.enhanced {
             self.ord = enhanced.ird.min(self.ord.into()) as u8;
@@ -135,6 +142,8 @@ impl Settings {
     /// Our acceptance of `request`, once we [agree](Self::agree) with it.
     pub(crate) fn reply(&self, request: &Startup, data: &[u8]) -> Startup {
         let enhanced = request.enhanced.map(|asked| {
+            // The reply picks one kind of "ready" message (RFC 6581 section 9.2). A Write needs no
+            // answer.
             let by_read = asked.peer_to_peer && asked.ready_by_read && !asked.ready_by_write;
             Enhanced {
                 ird: self.ird.into(),
@@ -150,7 +159,7 @@ impl Settings {
     }
 
     /// The cause of a connection that missed its deadline, while waiting for `what`.
-    pub(crate) fn too_late(&self, what: &str) -> Error {
+    pub(crate) fn timeout_error(&self, what: &str) -> Error {
         let limit = self.connect_timeout;
         Error::new(ErrorKind::TimedOut, format!("timed out after {limit:?} waiting for {what}"))
     }

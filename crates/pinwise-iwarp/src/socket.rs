@@ -1,4 +1,5 @@
-//! The socket calls that need raw pointers, and socket errors in words.
+//! The socket calls that need raw pointers or unusual options, and socket errors in words. No call
+//! blocks, and the module keeps no state.
 
 use std::{
     fmt, io,
@@ -23,7 +24,8 @@ pub(crate) fn failure(attempt: impl fmt::Display, cause: impl Into<io::Error>) -
         return error;
     }
     let limit = getrlimit(Resource::Nofile);
-    let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
+    let soft = limit.current.unwrap_or(u64::MAX);
+    let hard = limit.maximum.unwrap_or(u64::MAX);
     let message = format!(
         "{attempt}: this process has reached its limit of {soft} open file descriptors (hard limit \
          {hard}), and each soft connection takes one"
@@ -202,10 +204,21 @@ pub(crate) fn discard(socket: BorrowedFd<'_>, most: usize) -> Result<usize, Errn
     outcome(unsafe { libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), most, libc::MSG_TRUNC) })
 }
 
-/// The bytes that the peer has not acknowledged, or with `unsent`, that have not even left. A FIN
-/// counts as one.
-pub(crate) fn backlog(socket: BorrowedFd<'_>, unsent: bool) -> usize {
-    let request = if unsent { libc::SIOCOUTQNSD as _ } else { libc::TIOCOUTQ };
+/// A part of a socket's send queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Backlog {
+    /// What has not left yet.
+    Unsent,
+    /// That, and what is in flight.
+    Unacknowledged,
+}
+
+/// The bytes in a part of the send queue. A FIN counts as one.
+pub(crate) fn backlog(socket: BorrowedFd<'_>, part: Backlog) -> usize {
+    let request = match part {
+        Backlog::Unsent => libc::SIOCOUTQNSD as _,
+        Backlog::Unacknowledged => libc::TIOCOUTQ,
+    };
     let mut bytes: libc::c_int = 0;
     // SAFETY: both requests store one `int`. After a failure it is still 0.
     unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };

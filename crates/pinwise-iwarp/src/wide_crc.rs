@@ -1,8 +1,10 @@
-//! CRC32C for processors that multiply 256 bits without carries but lack AVX-512, such as AMD's Zen 3.
+//! CRC32C for processors that multiply 256 bits without carries but lack AVX-512, such as AMD's Zen
+//! 3. Its `unsafe` code is for the vector instructions.
 //!
 //! There `crc-fast` uses 128 bits and takes twice as long, which decides a stream's rate. The
 //! processor's two ways to a CRC run side by side: of every 64 bytes, the CRC instruction reduces
-//! the first half to four, which are added to the second half, and that is folded by multiplication.
+//! the first half to four, which are added to the second half, and that is folded by
+//! multiplication.
 
 use std::arch::x86_64::*;
 

@@ -67,7 +67,9 @@ fn silent_sockets_grow_old_in_the_kernels_queue() {
 fn a_request_may_come_a_byte_at_a_time_in_revision_1() {
     let mut end = End::new();
     let mut raw = Raw::dial(end.listen());
-    b"MPA ID Req Frame\x40\x01\0\x02hi".iter().for_each(|&byte| raw.put(&mut end, &[byte]));
+    for &byte in b"MPA ID Req Frame\x40\x01\0\x02hi".iter() {
+        raw.put(&mut end, &[byte]);
+    }
     let Event::Request { request, data, .. } = until(|| end.try_event()) else { panic!() };
     assert_eq!(data, b"hi");
     end.engine.accept(request, end.qp, b"ho", &quick()).unwrap();
@@ -88,7 +90,9 @@ fn requests_past_the_backlog_wait_their_turn() {
     let mut end = End::new();
     let (_, address) = end.engine.listen(([127, 0, 0, 1], 0).into(), 1).unwrap();
     let mut peers = [Raw::dial(address), Raw::dial(address)];
-    peers.iter_mut().for_each(|raw| raw.put(&mut end, &request(false)));
+    for raw in &mut peers {
+        raw.put(&mut end, &request(false));
+    }
     let first = end.request();
     assert!((0..100).all(|_| end.try_event().is_none()));
     end.engine.reject(first, b"").unwrap();

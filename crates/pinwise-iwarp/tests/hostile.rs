@@ -137,7 +137,8 @@ fn frames_may_come_a_byte_at_a_time_and_interleaved() {
     for crc in [false, true] {
         let (mut end, mut raw) = victim(crc);
         let data = pattern(4, 3001);
-        let [memory, inbox] = [(); 2].map(|()| end.memory(&[0; 3016], Access::all()));
+        let memory = end.memory(&[0; 3016], Access::all());
+        let inbox = end.memory(&[0; 3016], Access::all());
         end.post_recv(1, &[inbox.segment(0, 7), inbox.segment(7, 3000)]);
         end.post_recv(2, &[]);
         let frames = [
@@ -149,7 +150,9 @@ fn frames_may_come_a_byte_at_a_time_and_interleaved() {
             atomic(1, 0, memory.target(3008), [5, 0, 0, !0]),
             read(2, memory.target(0), 3001),
         ];
-        frames.concat().iter().for_each(|&byte| raw.put(&mut end, &[byte]));
+        for &byte in frames.concat().iter() {
+            raw.put(&mut end, &[byte]);
+        }
         assert_eq!(raw.expect(&mut end, 11)[18..], [0, 0, 0xab, 0xcd, 0, 0, 0, 0, 0, 0, 0, 0]);
         assert_eq!(raw.expect(&mut end, 2)[14..], data);
         assert_eq!(end.completion().len, 3001);
@@ -230,9 +233,12 @@ fn nothing_lands_once_another_thread_has_deregistered() {
 fn a_terminate_waits_for_the_frame_that_was_cut_and_names_its_request() {
     for crc in [false, true] {
         let (mut a, mut b) = pair(&ConnectOptions { crc, ..Default::default() });
-        let [ours, theirs] = [&a, &b].map(|end| end.memory(&vec![0; 64 << 20], Access::all()));
+        let ours = a.memory(&vec![0; 64 << 20], Access::all());
+        let theirs = b.memory(&vec![0; 64 << 20], Access::all());
         b.post(1, Op::Write(ours.target(0)), &[theirs.all()]);
-        (0..500).for_each(|_| b.progress());
+        for _ in 0..500 {
+            b.progress();
+        }
         a.post(2, Op::Read(Target { key: 1, address: 0 }), &[ours.segment(0, 1)]);
         a.engine.flush();
         assert_eq!(b.closed().kind(), ErrorKind::Protocol);
@@ -271,7 +277,7 @@ proptest! {
         for (index, flip) in damage {
             *index.get_mut(&mut bytes) ^= flip;
         }
-        bytes.chunks(chunk).for_each(|part| raw.put(&mut end, part));
+        for part in bytes.chunks(chunk) { raw.put(&mut end, part); }
         drop(raw);
         end.closed();
         let mut ids: Vec<u64> = std::iter::from_fn(|| end.try_completion()).map(|c| c.id).collect();

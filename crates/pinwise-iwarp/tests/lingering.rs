@@ -1,4 +1,5 @@
-//! Closed connections that have bytes left to deliver, in greater number than an engine has records for.
+//! Closed connections that have bytes left to deliver, in greater number than an engine has records
+//! for.
 
 mod support;
 

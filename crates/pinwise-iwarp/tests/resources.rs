@@ -60,7 +60,8 @@ fn drain(a: &mut End, b: &mut End, mut count: usize) {
 
 fn the_steady_state_allocates_nothing(crc: bool) {
     let (mut a, mut b) = pair(&ConnectOptions { crc, ..Default::default() });
-    let [ours, theirs] = [&a, &b].map(|end| end.memory(&vec![0; 1 << 20], Access::all()));
+    let ours = a.memory(&vec![0; 1 << 20], Access::all());
+    let theirs = b.memory(&vec![0; 1 << 20], Access::all());
     let mut window = b.domain.create_window(WindowKind::Type2).unwrap();
     let mut round = |len: usize| {
         let key = b.bind(&mut *window, &theirs, 0, 1 << 20);
@@ -78,12 +79,18 @@ fn the_steady_state_allocates_nothing(crc: bool) {
             a.progress();
             b.progress();
         }
-        (0..3).for_each(|_| b.post_recv(0, &[theirs.all()]));
+        for _ in 0..3 {
+            b.post_recv(0, &[theirs.all()]);
+        }
         drain(&mut a, &mut b, 6);
     };
-    (0..20).for_each(|_| round(2));
+    for _ in 0..20 {
+        round(2);
+    }
     let before = ALLOCATIONS.get();
-    (0..200).for_each(|i| round(2 << (i % 20)));
+    for i in 0..200 {
+        round(2 << (i % 20));
+    }
     assert_eq!(ALLOCATIONS.get() - before, 0);
 }
 
@@ -118,15 +125,17 @@ fn connect_many(a: &mut End, b: &mut End, count: usize) -> (Vec<[QpId; 2]>, Opti
 fn an_idle_connection_is_small_even_after_large_messages(count: usize) {
     let mut a = End::new();
     let mut b = End::new();
-    let [ours, theirs] = [&a, &b].map(|end| end.memory(&vec![1; 200_000], Access::all()));
+    let ours = a.memory(&vec![1; 200_000], Access::all());
+    let theirs = b.memory(&vec![1; 200_000], Access::all());
     let before = resident();
     let (pairs, failure) = connect_many(&mut a, &mut b, count);
     assert!(failure.is_none(), "{failure:?}");
     for pair in pairs.into_iter().step_by(16) {
         [a.qp, b.qp] = pair;
         let small = [ours.segment(0, 8)];
-        (0..100)
-            .for_each(|_| a.post_with(0, Op::Write(theirs.target(0)), SendFlags::empty(), &small));
+        for _ in 0..100 {
+            a.post_with(0, Op::Write(theirs.target(0)), SendFlags::empty(), &small);
+        }
         a.post(0, Op::Send, &[ours.all()]);
         a.progress();
         b.progress();

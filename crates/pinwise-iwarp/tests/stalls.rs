@@ -66,7 +66,9 @@ fn stopped_readers_hold_little_in_the_kernel() {
     }
     let mut before = 0;
     let held = until(|| {
-        (0..100).for_each(|_| end.progress());
+        for _ in 0..100 {
+            end.progress();
+        }
         let queues = kernel_queues(address);
         let all_are_full = queues.iter().filter(|queue| queue.0 > 0).count() == READERS;
         let held: usize = queues.iter().map(|queue| queue.0).sum();
@@ -300,7 +302,9 @@ fn part_of_a_frame_does_not_take_the_last_shared_receive() {
         // SAFETY: the memory is never freed.
         unsafe { end.engine.post_shared_recv(srq, &[request], &[sink.all()]) }.unwrap();
     };
-    (0..8).for_each(|_| post(&mut end));
+    for _ in 0..8 {
+        post(&mut end);
+    }
     let frame = send(1, &[7; 4000]);
     let mut stopped = Vec::new();
     for _ in 0..100 {
@@ -340,9 +344,15 @@ fn frames_with_crcs_get_through_while_others_keep_all_the_staging() {
     for piece in [97, 1400, 40_000, stream.len()] {
         let mut raw = admit(&mut end, address, None, &patient(true));
         sink.fill(0);
-        (0..20).for_each(|_| end.post_recv(0, &[sink.all()]));
-        stream.chunks(piece).for_each(|piece| raw.put(&mut end, piece));
-        (0..20).for_each(|_| assert_eq!(end.completion().len, 65_000));
+        for _ in 0..20 {
+            end.post_recv(0, &[sink.all()]);
+        }
+        for piece in stream.chunks(piece) {
+            raw.put(&mut end, piece);
+        }
+        for _ in 0..20 {
+            assert_eq!(end.completion().len, 65_000);
+        }
         assert!(sink.bytes() == data);
         keepers.push(raw);
     }

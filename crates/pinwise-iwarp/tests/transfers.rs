@@ -63,7 +63,8 @@ proptest! {
             let mut at = 0;
             receives.clear();
             for (id, &(kind, len, pieces)) in (0..).zip(&messages) {
-                let (source, sink) = (&sources[near], &sinks[far]);
+                let source = &sources[near];
+let sink = &sinks[far];
                 let (op, extra) = match kind {
                     0 => (Op::Send, Some(Extra::None)),
                     1 => (Op::SendImmediate(id), Some(Extra::Immediate(id))),
@@ -148,9 +149,13 @@ fn a_source_that_changes_while_a_frame_is_cut_causes_no_crc_error() {
     a.post(1, Op::Read(source.target(0)), &[sink.all()]);
     a.progress();
     for round in 1..4 {
-        (0..200).for_each(|_| b.progress());
+        for _ in 0..200 {
+            b.progress();
+        }
         source.fill(round);
-        (0..20).for_each(|_| a.progress());
+        for _ in 0..20 {
+            a.progress();
+        }
     }
     assert_eq!(a.completion_with(&mut b).status, Status::Success);
 }
@@ -164,7 +169,9 @@ fn sends_wait_in_order_for_receives_that_come_one_by_one() {
         let data = pattern(2, len * 100);
         let source = a.memory(&data, Access::empty());
         let sink = b.memory(&vec![0; data.len()], Access::empty());
-        (0..100).for_each(|i| a.post(0, Op::Send, &[source.segment(i * len, len)]));
+        for i in 0..100 {
+            a.post(0, Op::Send, &[source.segment(i * len, len)]);
+        }
         for i in 0..100 {
             a.progress();
             assert_eq!(b.try_completion(), None);
@@ -182,7 +189,9 @@ fn completed_sends_outlive_their_engine_though_the_peer_keeps_talking() {
     let data = pattern(3, 1 << 16);
     let source = a.memory(&data, Access::empty());
     let sink = b.memory(&data, Access::empty());
-    (0..1000).for_each(|id| a.post(id, Op::Send, &[source.all()]));
+    for id in 0..1000 {
+        a.post(id, Op::Send, &[source.all()]);
+    }
     let completed = (0..2000).filter_map(|_| a.try_completion()).count();
     assert!((1..1000).contains(&completed));
     let device = a.device.clone();
@@ -240,14 +249,20 @@ fn a_second_connection_is_served_while_the_first_is_hot() {
         assert_eq!(result.bytes(), count.to_ne_bytes());
         count += 1;
     };
-    (0..100).for_each(|_| add(&mut a, &mut b));
+    for _ in 0..100 {
+        add(&mut a, &mut b);
+    }
     a.qp = a.add_qp(None);
     b.qp = b.add_qp(None);
     let address = b.listen();
     connect(&mut a, &mut b, address, &options(false, None));
-    (0..100).for_each(|_| add(&mut a, &mut b));
+    for _ in 0..100 {
+        add(&mut a, &mut b);
+    }
     a.qp = first;
-    (0..100).for_each(|_| add(&mut a, &mut b));
+    for _ in 0..100 {
+        add(&mut a, &mut b);
+    }
 
     // Arming puts the hot socket back, so that its data ends a sleep.
     b.engine.arm(Wake::Any).unwrap();

@@ -1,4 +1,5 @@
-//! A provider that wraps `soft`, refuses what it is told to, and keeps its own record of what exists.
+//! A provider that wraps `soft`, refuses what it is told to, and keeps its own record of what
+//! exists.
 
 use std::{
     any::Any,
@@ -32,8 +33,8 @@ pub struct State {
     /// A device that is made from now on has these features beside `soft`'s. With
     /// [`Features::UNBOUNDED_WINDOWS`] a window opens its whole region, as on rxe.
     pub extra_features: Features,
-    /// Every window is given this key, as when a card's keys come round again. It stands for the real
-    /// key of the latest binding.
+    /// Every window is given this key, as when a card's keys come round again. It stands for the
+    /// real key of the latest binding.
     pub repeated_key: Option<u32>,
     /// The whole device has failed.
     pub breakdown: Option<Breakdown>,
@@ -67,6 +68,7 @@ pub enum Breakdown {
 
 impl State {
     fn allow(&mut self, what: &str, has_room: bool) -> Result<()> {
+        // A linear congruential generator, whose high bits are the good ones. A seed repeats a run.
         self.seed = self.seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         if has_room && (self.seed >> 56) as u8 >= self.failure_rate {
             return Ok(());
@@ -84,10 +86,14 @@ impl State {
     fn distinct(&self) -> usize {
         let mut all: Vec<_> = self.regions.iter().map(|(_, (pages, ..))| pages.clone()).collect();
         all.sort_by_key(|pages| pages.start);
-        let add = |(sum, end): (usize, usize), pages: Range<usize>| {
-            (sum + (pages.start.max(end)..pages.end).len(), pages.end.max(end))
-        };
-        all.into_iter().fold((0, 0), add).0
+        let mut sum = 0;
+        let mut end = 0;
+        for pages in all {
+            // Pages below `end` were counted with an earlier region.
+            sum += (pages.start.max(end)..pages.end).len();
+            end = end.max(pages.end);
+        }
+        sum
     }
 }
 
@@ -212,7 +218,7 @@ struct FaultyRegion {
 }
 
 impl FaultyRegion {
-    fn strike_off(&mut self) {
+    fn remove_record(&mut self) {
         let Some(index) = self.index.take() else { return };
         let (pages, ..) = self.faults.state().regions.remove(index);
         let start = std::ptr::without_provenance_mut(pages.start);
@@ -230,13 +236,13 @@ unsafe impl Region for FaultyRegion {
         if self.faults.state().keeps_regions {
             return Err(Error::new(ErrorKind::System, "the device will not let go"));
         }
-        self.inner.deregister().inspect(|()| self.strike_off())
+        self.inner.deregister().inspect(|()| self.remove_record())
     }
 }
 
 impl Drop for FaultyRegion {
     fn drop(&mut self) {
-        self.strike_off();
+        self.remove_record();
     }
 }
 

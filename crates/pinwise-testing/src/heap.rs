@@ -1,4 +1,5 @@
-//! Memory as it is seen from outside the ledger.
+//! Measures memory without asking the budget's ledger, so that tests can check the ledger. It
+//! counts a thread's allocations, and reads a process's resident size from `/proc`.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
@@ -27,7 +28,8 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// What this thread has allocated, less what it has freed. Tests on other threads do not disturb it.
+/// What this thread has allocated, less what it has freed. Tests on other threads do not disturb
+/// it.
 pub fn thread_bytes() -> isize {
     BYTES.get()
 }

@@ -49,8 +49,9 @@ pub fn own_host() -> IpAddr {
     [127, high | 128, low, NEXT.fetch_add(1, Ordering::Relaxed)].into()
 }
 
-/// Bytes that differ by `seed`, so that a misplaced piece shows. A shorter pattern is the start of a
-/// longer one. They repeat at a prime period, as copying is quick even in an emulated debug build.
+/// Bytes that differ by `seed`, so that a misplaced piece shows. A shorter pattern is the start of
+/// a longer one. They repeat at a prime period, as copying is quick even in an emulated debug
+/// build.
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     const PERIOD: usize = 70_001;
     let mut bytes = Vec::new();

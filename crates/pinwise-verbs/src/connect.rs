@@ -1,4 +1,5 @@
-//! Making and ending connections.
+//! The options, addresses and events with which connections are made and ended, through the
+//! connection manager or directly. These are plain values, and nothing here does I/O.
 
 use std::{
     fmt,
@@ -19,16 +20,20 @@ pub struct ListenerId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u64);
 
-/// The settings of one end of a connection.
+/// The settings of one end of a connection (`rdma_conn_param`, and parts of `ibv_qp_attr`).
 ///
 /// A setting that is `Some` and that the device cannot honour is an
 /// [`Unsupported`](crate::ErrorKind::Unsupported) error; `None` takes the device's default.
+#[doc(alias = "rdma_conn_param", alias = "ibv_qp_attr")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConnectOptions {
-    /// Reads and atomics that this end may have on the wire; more wait in the send queue. It steps
-    /// down to what the device and, where it is known, the peer allow.
+    /// Reads and atomics that this end may have on the wire (`max_rd_atomic`, or ORD); more wait in
+    /// the send queue. It steps down to what the device and, where it is known, the peer allow.
+    #[doc(alias = "max_rd_atomic", alias = "ORD")]
     pub initiator_depth: u8,
-    /// Reads and atomics of the peer that this end serves at once. It steps down to the device's.
+    /// Reads and atomics of the peer that this end serves at once (`max_dest_rd_atomic`, or IRD).
+    /// It steps down to the device's.
+    #[doc(alias = "max_dest_rd_atomic", alias = "responder_resources", alias = "IRD")]
     pub responder_depth: u8,
     /// The IP type of service, or the traffic class of the route header. Through the connection
     /// manager on InfiniBand and RoCE, the connector's holds for both ends.
@@ -93,6 +98,7 @@ pub fn ack_timeout(code: u8) -> Option<Duration> {
 /// The time that an RNR timer's code (0 to 31) stands for: from 0.01 ms at 1, through 0.64 ms at
 /// 12, to 491.52 ms at 31. Code 0 is the longest, 655.36 ms.
 pub fn rnr_delay(code: u8) -> Duration {
+    // InfiniBand's table doubles at every second code, and odd codes lie halfway between.
     let tens_of_micros: u64 = match code & 31 {
         0 => 1 << 16,
         1 => 1,
@@ -115,20 +121,22 @@ pub struct Path {
     pub prefer_ipv6: bool,
 }
 
-/// What one end of a direct connection must know of the other.
+/// What one end of a direct connection must know of the other: its LID, GID, QPN and PSN.
 ///
 /// On `soft`, `gid` and `lid` are the IP address and TCP port of a listener that serves all of a
 /// worker's direct connections, and `psn` is a random number that the peer must present.
+#[doc(alias = "ibv_ah_attr", alias = "QPN", alias = "PSN", alias = "LID")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Address {
-    /// The port's local identifier.
+    /// The port's local identifier (LID).
     pub lid: u16,
-    /// The port's global identifier, if packets carry a route header.
+    /// The port's GID, if packets carry a global route header (GRH).
     pub gid: Option<Gid>,
-    /// The queue pair's 24-bit number.
+    /// The queue pair's 24-bit number (QPN).
+    #[doc(alias = "qp_num")]
     pub qp_number: u32,
-    /// The 24-bit sequence number of its first packet.
+    /// The 24-bit sequence number of its first packet (PSN).
     pub psn: u32,
     /// The port's MTU, if known.
     pub mtu: Option<Mtu>,
@@ -155,7 +163,8 @@ impl Address {
         bytes
     }
 
-    /// Reads [`to_bytes`](Self::to_bytes)' form from the start of `bytes`. Connecting checks the values.
+    /// Reads [`to_bytes`](Self::to_bytes)' form from the start of `bytes`. Connecting checks the
+    /// values.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let Some(&[gid @ .., q0, q1, q2, q3, p0, p1, p2, p3, l0, l1, mtu, _]) =
             bytes.first_chunk::<{ Self::BYTES }>()
@@ -193,11 +202,13 @@ pub struct Endpoints {
     pub gid: Option<GidEntry>,
     /// The path MTU, where the connection has one.
     pub mtu: Option<Mtu>,
-    /// The bytes of the peer's writes that have landed or are landing, where the provider places them.
+    /// The bytes of the peer's writes that have landed or are landing, where the provider places
+    /// them.
     pub peer_written: Option<u64>,
 }
 
-/// Something that an engine reports, other than a completion.
+/// An event of the connection manager (`rdma_cm_event`) or of the device. Completions are apart.
+#[doc(alias = "rdma_cm_event")]
 #[derive(Clone, Debug)]
 pub enum Event {
     /// A peer asks to connect. Answer with [`accept`](crate::Engine::accept) or
@@ -219,7 +230,8 @@ pub enum Event {
     Established {
         /// Which.
         qp: QpId,
-        /// For a connector, the acceptance's private data, which InfiniBand and RoCE pad with zeros.
+        /// For a connector, the acceptance's private data, which InfiniBand and RoCE pad with
+        /// zeros.
         data: Vec<u8>,
     },
     /// The queue pair has stopped for good. This comes once, whatever the cause, for every queue

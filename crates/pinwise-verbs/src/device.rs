@@ -1,4 +1,5 @@
-//! Devices, their ports and what they can do.
+//! The [`Device`] trait, and plain descriptions of a device, its ports and its GIDs. Nothing here
+//! does I/O: providers fill these in.
 
 use std::{
     fmt,
@@ -8,12 +9,13 @@ use std::{
 
 use crate::{Domain, Engine, QueueShape, Result, flags::flags};
 
-/// An open RDMA device.
+/// An open RDMA device (`ibv_context`).
 ///
 /// # Safety
 ///
 /// The domains and engines that it returns keep the promises of their own traits, and each keeps
 /// alive whatever it needs of the device.
+#[doc(alias = "ibv_context", alias = "HCA", alias = "RNIC")]
 pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Its name and identity.
     fn info(&self) -> &DeviceInfo;
@@ -21,26 +23,30 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Its features and limits.
     fn capabilities(&self) -> &Capabilities;
 
-    /// The present state of a port. Ports count from 1.
+    /// The present state of a port (`ibv_query_port`). Ports count from 1.
+    #[doc(alias = "ibv_query_port")]
     fn port(&self, number: u8) -> Result<Port>;
 
-    /// The valid entries of a port's GID table.
+    /// The valid entries of a port's GID table (`ibv_query_gid`).
+    #[doc(alias = "ibv_query_gid")]
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
 
-    /// About the most memory that a queue takes, in this process and in the kernel, so that it can be
-    /// charged before it is made.
+    /// About the most memory that a queue takes, in this process and in the kernel, so that it can
+    /// be charged before it is made.
     fn queue_bytes(&self, queue: QueueShape) -> usize {
         queue.ring_bytes()
     }
 
-    /// Makes a protection domain.
+    /// Makes a protection domain (`ibv_alloc_pd`).
+    #[doc(alias = "ibv_alloc_pd")]
     fn create_domain(&self) -> Result<Arc<dyn Domain>>;
 
     /// Makes an engine with no queues yet.
     fn create_engine(&self) -> Result<Box<dyn Engine>>;
 }
 
-/// A device's name and identity.
+/// A device's name and identity, from `ibv_device` and `ibv_device_attr`.
+#[doc(alias = "ibv_device", alias = "ibv_get_device_name", alias = "ibv_get_device_guid")]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
@@ -60,7 +66,8 @@ pub struct DeviceInfo {
     pub ports: u8,
 }
 
-/// A family of RDMA protocols.
+/// A family of RDMA protocols (`ibv_transport_type`).
+#[doc(alias = "ibv_transport_type")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
@@ -74,33 +81,42 @@ pub enum Transport {
 }
 
 flags! {
-    /// The optional things that a device can do.
+    /// The optional things that a device can do (`device_cap_flags`, and what no flag states).
+    #[doc(alias = "device_cap_flags", alias = "ibv_device_cap_flags")]
     pub struct Features: u64 {
         /// Sends and writes can carry immediate data.
         const IMMEDIATE = 1 << 0;
         /// Fetch-and-add and compare-and-swap.
         const ATOMICS = 1 << 1;
-        /// Shared receive queues.
+        /// Shared receive queues (SRQ).
+        #[doc(alias = "SRQ")]
         const SHARED_RECEIVES = 1 << 2;
-        /// Type-1 memory windows: valid across a domain, revoked by binding again.
+        /// Type-1 memory windows (MW), which are valid across a PD and revoked by binding again.
+        #[doc(alias = "IBV_MW_TYPE_1")]
         const WINDOWS_TYPE_1 = 1 << 3;
-        /// Type-2 memory windows: valid on one connection, revoked by either end's invalidation.
+        /// Type-2 memory windows (MW), which are valid on one QP and revoked by either end's
+        /// invalidation.
+        #[doc(alias = "IBV_MW_TYPE_2")]
         const WINDOWS_TYPE_2 = 1 << 4;
-        /// A Send can invalidate one of the peer's keys.
+        /// A Send can invalidate one of the peer's rkeys (`IBV_WR_SEND_WITH_INV`).
         const SEND_INVALIDATE = 1 << 5;
-        /// Regions whose pages are faulted in on use, and not pinned.
+        /// On-demand paging (ODP): MRs whose pages are faulted in on use, and not pinned.
+        #[doc(alias = "ODP")]
         const ON_DEMAND_PAGING = 1 << 6;
-        /// Regions that peers address from a base of the owner's choosing.
+        /// MRs that peers address from a base of the owner's choosing (the IOVA of
+        /// `ibv_reg_mr_iova`).
+        #[doc(alias = "iova")]
         const CHOSEN_ADDRESS = 1 << 7;
-        /// Regions backed by a dma-buf.
+        /// MRs backed by a dma-buf (`ibv_reg_dmabuf_mr`).
         const DMA_BUF = 1 << 8;
-        /// Unreliable connected queue pairs.
+        /// Unreliable connected (UC) queue pairs.
         const UNRELIABLE_CONNECTED = 1 << 9;
-        /// Unreliable datagram queue pairs.
+        /// Unreliable datagram (UD) queue pairs.
         const UNRELIABLE_DATAGRAM = 1 << 10;
         /// Connections from an address that the user carries, with no connection manager.
         const DIRECT_CONNECT = 1 << 11;
-        /// A Send that finds no receive can wait for one. Without this it ends the connection.
+        /// Receiver-not-ready (RNR) retries: a Send that finds no receive can wait for one. Without
+        /// this it ends the connection.
         const RNR_RETRY = 1 << 12;
         /// A checksum on the wire can be asked for, per connection.
         const OPTIONAL_CRC = 1 << 13;
@@ -113,15 +129,15 @@ flags! {
         const HOST_PROGRESS = 1 << 16;
         /// A shared receive that is half filled when its connection ends never completes.
         const LOSES_SHARED_RECEIVES = 1 << 17;
-        /// An access through a memory window is checked against the bounds of the window's region, and
-        /// not against the window's own.
+        /// An access through a memory window is checked against the bounds of the window's region,
+        /// and not against the window's own.
         const UNBOUNDED_WINDOWS = 1 << 18;
     }
 }
 
 impl Features {
-    /// Whether a loan of registered memory takes an MR of its own, which pins it a second time. What is
-    /// lent then counts twice against the locked-memory limit.
+    /// Whether a loan of registered memory takes an MR of its own, which pins it a second time.
+    /// What is lent then counts twice against the locked-memory limit.
     pub fn loans_pin(self) -> bool {
         let has_bounded_windows =
             self.contains(Self::WINDOWS_TYPE_2) && !self.contains(Self::UNBOUNDED_WINDOWS);
@@ -129,46 +145,63 @@ impl Features {
     }
 }
 
-/// A device's features and limits.
+/// A device's features and limits (`ibv_device_attr`).
 ///
 /// The limits are what the device states. It may still refuse less, so creation reports what was
 /// granted.
+#[doc(alias = "ibv_device_attr", alias = "ibv_query_device")]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// The optional things that it can do.
     pub features: Features,
-    /// Queue pairs.
+    /// Queue pairs (`max_qp`).
+    #[doc(alias = "max_qp")]
     pub max_queue_pairs: u32,
-    /// Requests in one send or receive queue.
+    /// Work requests in one send or receive queue (`max_qp_wr`).
+    #[doc(alias = "max_qp_wr")]
     pub max_queue_depth: u32,
-    /// Segments in one send, write or receive.
+    /// SGEs in one send, write or receive (`max_sge`).
+    #[doc(alias = "max_sge")]
     pub max_segments: u32,
-    /// Segments in one read.
+    /// SGEs in one read (`max_sge_rd`).
+    #[doc(alias = "max_sge_rd")]
     pub max_read_segments: u32,
-    /// Completion queues.
+    /// Completion queues (`max_cq`).
+    #[doc(alias = "max_cq")]
     pub max_completion_queues: u32,
-    /// Entries in one completion queue.
+    /// Entries in one CQ (`max_cqe`).
+    #[doc(alias = "max_cqe")]
     pub max_completion_entries: u32,
-    /// Interrupt vectors to spread completion queues over; at least 1.
+    /// Interrupt vectors to spread CQs over, at least 1 (`num_comp_vectors`).
+    #[doc(alias = "num_comp_vectors")]
     pub completion_vectors: u32,
-    /// Requests in one shared receive queue.
+    /// Work requests in one SRQ (`max_srq_wr`).
+    #[doc(alias = "max_srq_wr")]
     pub max_shared_receives: u32,
-    /// Segments in one request on a shared receive queue.
+    /// SGEs in one request on an SRQ (`max_srq_sge`).
+    #[doc(alias = "max_srq_sge")]
     pub max_shared_segments: u32,
-    /// Registered regions.
+    /// Memory regions (`max_mr`).
+    #[doc(alias = "max_mr")]
     pub max_regions: u32,
-    /// Bytes in one region.
+    /// Bytes in one MR (`max_mr_size`).
+    #[doc(alias = "max_mr_size")]
     pub max_region_bytes: u64,
-    /// Memory windows.
+    /// Memory windows (`max_mw`).
+    #[doc(alias = "max_mw")]
     pub max_windows: u32,
-    /// Protection domains.
+    /// Protection domains (`max_pd`).
+    #[doc(alias = "max_pd")]
     pub max_domains: u32,
-    /// Bytes in one message.
+    /// Bytes in one message (`max_msg_sz`).
+    #[doc(alias = "max_msg_sz")]
     pub max_message_bytes: u32,
-    /// Reads and atomics that one connection may have on the wire.
+    /// Reads and atomics that one QP may have on the wire (`max_qp_init_rd_atom`).
+    #[doc(alias = "max_qp_init_rd_atom")]
     pub max_initiator_depth: u8,
-    /// Reads and atomics from its peer that one connection may be serving.
+    /// Reads and atomics from its peer that one QP may be serving (`max_qp_rd_atom`).
+    #[doc(alias = "max_qp_rd_atom")]
     pub max_responder_depth: u8,
     /// Bytes of private data in a connection request.
     pub max_request_data: u16,
@@ -178,7 +211,8 @@ pub struct Capabilities {
     pub max_reject_data: u16,
 }
 
-/// The state of one port.
+/// The state of one port (`ibv_port_attr`).
+#[doc(alias = "ibv_port_attr")]
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
@@ -186,19 +220,23 @@ pub struct Port {
     pub number: u8,
     /// Whether it carries traffic.
     pub state: PortState,
-    /// What it is plugged into.
+    /// What it is plugged into (`link_layer`).
+    #[doc(alias = "link_layer")]
     pub link: LinkLayer,
-    /// The MTU in force.
+    /// The MTU in force (`active_mtu`).
+    #[doc(alias = "active_mtu")]
     pub mtu: Mtu,
-    /// Its local identifier on InfiniBand, else 0.
+    /// Its local identifier (LID) on InfiniBand, else 0.
     pub lid: u16,
     /// Its signalling rate in Mb/s, where it has one.
     pub megabits_per_second: Option<u32>,
-    /// Whether every packet needs a global route header, and so a GID.
+    /// Whether every packet needs a global route header (GRH), and so a GID.
+    #[doc(alias = "GRH")]
     pub needs_gid: bool,
 }
 
-/// Whether a port carries traffic.
+/// Whether a port carries traffic (`ibv_port_state`).
+#[doc(alias = "ibv_port_state")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PortState {
@@ -213,7 +251,8 @@ pub enum PortState {
     Active,
 }
 
-/// A port's link layer.
+/// A port's link layer (`link_layer` in `ibv_port_attr`).
+#[doc(alias = "link_layer")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LinkLayer {
@@ -224,7 +263,8 @@ pub enum LinkLayer {
     Ethernet,
 }
 
-/// The most payload that one packet carries: a power of two from 256 to 4096 bytes.
+/// An MTU (`ibv_mtu`): the most payload in one packet, a power of two from 256 to 4096 bytes.
+#[doc(alias = "ibv_mtu")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mtu(u8);
 
@@ -260,8 +300,9 @@ impl Default for Mtu {
     }
 }
 
-/// A port's global identifier. On RoCE and on `soft` it is an IP address, with IPv4 in its mapped
-/// form.
+/// A port's global identifier (GID, `ibv_gid`). On RoCE and on `soft` it is an IP address, with
+/// IPv4 in its mapped form.
+#[doc(alias = "ibv_gid")]
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gid(pub [u8; 16]);
 
@@ -293,7 +334,8 @@ impl fmt::Debug for Gid {
     }
 }
 
-/// How packets from a GID are carried.
+/// How packets from a GID are carried (`ibv_gid_type`).
+#[doc(alias = "ibv_gid_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GidKind {
@@ -307,7 +349,8 @@ pub enum GidKind {
     Iwarp,
 }
 
-/// One entry of a port's GID table.
+/// One entry of a port's GID table (`ibv_gid_entry`).
+#[doc(alias = "ibv_gid_entry")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GidEntry {
@@ -322,24 +365,27 @@ pub struct GidEntry {
 }
 
 impl GidEntry {
-    /// For the providers, and outside the promise of stability.
-    #[doc(hidden)]
+    /// An entry from its parts, as a provider lists it.
     pub fn new(index: u16, gid: Gid, kind: GidKind, interface: Option<String>) -> Self {
         Self { index, gid, kind, interface }
     }
 }
 
-/// Something that happened to a device, and not to one connection.
+/// An asynchronous event (`ibv_async_event`) of a device or port, and not of one connection.
+#[doc(alias = "ibv_async_event", alias = "ibv_get_async_event")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceEvent {
-    /// This port began to carry traffic.
+    /// This port began to carry traffic (`IBV_EVENT_PORT_ACTIVE`).
+    #[doc(alias = "IBV_EVENT_PORT_ACTIVE")]
     PortActive(u8),
-    /// This port lost its link.
+    /// This port lost its link (`IBV_EVENT_PORT_ERR`).
+    #[doc(alias = "IBV_EVENT_PORT_ERR")]
     PortDown(u8),
     /// This port's GIDs, LID or partition keys changed.
     AddressChanged(u8),
-    /// The device failed or was removed. Every connection on it closes.
+    /// The device failed or was removed (`IBV_EVENT_DEVICE_FATAL`). Every connection on it closes.
+    #[doc(alias = "IBV_EVENT_DEVICE_FATAL")]
     Fatal,
 }
 

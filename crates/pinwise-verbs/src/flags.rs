@@ -1,5 +1,5 @@
-//! Sets of flags for the public API. Unlike those of `bitflags`, they name no other crate's types and
-//! hold no unknown bits, so their numbers stay ours to change.
+//! Sets of flags for the public API. Unlike those of `bitflags`, they name no other crate's types
+//! and hold no unknown bits, so their numbers stay ours to change.
 
 macro_rules! flags {
     ($(#[$doc:meta])* pub struct $set:ident: $bits:ty {

@@ -1,17 +1,22 @@
-//! Protection domains, regions and windows.
+//! The traits of protection domains (PD), memory regions (MR) and memory windows (MW). The library
+//! frees memory on the strength of their promises. This module only declares them.
 
 use std::{any::Any, fmt, os::fd::BorrowedFd, ptr::NonNull};
 
 use crate::{Result, flags::flags};
 
 flags! {
-    /// What peers may do with a range of memory.
+    /// What peers may do with a range of memory (the remote bits of `ibv_access_flags`).
+    #[doc(alias = "ibv_access_flags")]
     pub struct Access: u8 {
-        /// Read it.
+        /// Read it (`IBV_ACCESS_REMOTE_READ`).
+        #[doc(alias = "IBV_ACCESS_REMOTE_READ")]
         const READ = 1 << 0;
-        /// Write it.
+        /// Write it (`IBV_ACCESS_REMOTE_WRITE`).
+        #[doc(alias = "IBV_ACCESS_REMOTE_WRITE")]
         const WRITE = 1 << 1;
-        /// Run atomics on it.
+        /// Run atomics on it (`IBV_ACCESS_REMOTE_ATOMIC`).
+        #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
         const ATOMIC = 1 << 2;
     }
 }
@@ -61,7 +66,8 @@ pub enum Source<'a> {
     },
 }
 
-/// How requests name a region's bytes.
+/// How requests name an MR's bytes: its lkey and rkey, with their addresses.
+#[doc(alias = "lkey", alias = "rkey", alias = "STag")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionKeys {
     /// For [`Segment::key`](crate::Segment::key).
@@ -74,21 +80,23 @@ pub struct RegionKeys {
     pub remote_address: u64,
 }
 
-/// A protection domain: the scope within which keys work.
+/// A protection domain (PD): the scope within which keys work.
 ///
 /// # Safety
 ///
 /// A peer reaches a region's bytes only through a live key of this domain, within that key's
 /// bounds and rights, and on a queue pair of this domain. With
-/// [`UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window's key has its region's bounds. Regions and windows keep alive whatever
-/// they need of the domain.
+/// [`UNBOUNDED_WINDOWS`](crate::Features::UNBOUNDED_WINDOWS), a window's key has its region's
+/// bounds. Regions and windows keep alive whatever they need of the domain.
+#[doc(alias = "PD", alias = "ibv_pd")]
 pub unsafe trait Domain: Any + fmt::Debug + Send + Sync {
-    /// Registers `len` bytes, at least 1.
+    /// Registers `len` bytes, at least 1 (`ibv_reg_mr`).
     ///
     /// # Safety
     ///
     /// The memory stays mapped (and writable, unless `read_only`) until [`Region::deregister`] has
     /// succeeded. While a peer holds a right to it, no Rust reference to it exists.
+    #[doc(alias = "ibv_reg_mr")]
     unsafe fn register(
         &self,
         source: Source<'_>,
@@ -96,26 +104,31 @@ pub unsafe trait Domain: Any + fmt::Debug + Send + Sync {
         options: &RegionOptions,
     ) -> Result<Box<dyn Region>>;
 
-    /// Makes a window that is bound to nothing. See [`Engine::bind`](crate::Engine::bind).
+    /// Makes an MW that is bound to nothing (`ibv_alloc_mw`). See
+    /// [`Engine::bind`](crate::Engine::bind).
+    #[doc(alias = "ibv_alloc_mw")]
     fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>>;
 }
 
-/// Registered memory. Dropping it deregisters it, with no word of a failure.
+/// A memory region (MR). Dropping it deregisters it, with no word of a failure.
 ///
 /// # Safety
 ///
 /// Once [`deregister`](Self::deregister) has returned `Ok`, on any thread, no peer reads or writes
 /// the memory through it, even in the middle of a message.
+#[doc(alias = "MR", alias = "ibv_mr")]
 pub unsafe trait Region: Any + fmt::Debug + Send + Sync {
     /// Its keys and addresses.
     fn keys(&self) -> RegionKeys;
 
-    /// Ends the registration. It fails while a window is bound to it, and then the memory must
-    /// stay. After one success, further calls do nothing.
+    /// Ends the registration (`ibv_dereg_mr`). It fails while a window is bound to it, and then the
+    /// memory must stay. After one success, further calls do nothing.
+    #[doc(alias = "ibv_dereg_mr")]
     fn deregister(&mut self) -> Result<()>;
 }
 
-/// The two kinds of memory window.
+/// The two kinds of memory window (`ibv_mw_type`).
+#[doc(alias = "ibv_mw_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WindowKind {
     /// Works on every queue pair of its domain. Binding again, to an empty range if need be,
@@ -126,22 +139,25 @@ pub enum WindowKind {
     Type2,
 }
 
-/// A key whose range and rights are set by a posted request. Dropping it deallocates it, with no
-/// word of a failure.
+/// A memory window (MW): an rkey whose range and rights are set by a posted request. Dropping it
+/// deallocates it, with no word of a failure.
 ///
 /// # Safety
 ///
 /// Once [`deallocate`](Self::deallocate) has returned `Ok`, or an invalidation or new binding has
 /// completed, no peer reaches memory through its former key.
+#[doc(alias = "MW", alias = "ibv_mw")]
 pub unsafe trait Window: Any + fmt::Debug + Send + Sync {
     /// Its kind.
     fn kind(&self) -> WindowKind;
 
-    /// Unbinds and frees it. After one success, further calls do nothing.
+    /// Unbinds and frees it (`ibv_dealloc_mw`). After one success, further calls do nothing.
+    #[doc(alias = "ibv_dealloc_mw")]
     fn deallocate(&mut self) -> Result<()>;
 }
 
-/// What a window is to be bound to.
+/// What a window is to be bound to (`ibv_mw_bind_info`).
+#[doc(alias = "ibv_mw_bind_info")]
 #[derive(Clone, Copy, Debug)]
 pub struct Binding<'a> {
     /// A [`bindable`](RegionOptions::bindable) region of the window's domain.

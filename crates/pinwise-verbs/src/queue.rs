@@ -1,10 +1,12 @@
-//! Completion queues, shared receive queues and queue pairs: what is asked and what is granted.
+//! The sizes of CQs, SRQs and QPs as asked and as granted, and an estimate of the memory that they
+//! take. These are plain values, and nothing here touches a device.
 
 use std::sync::Arc;
 
 use crate::Domain;
 
-/// The bytes at the start of every datagram's receive that are set aside for a route header.
+/// The bytes at the start of every UD receive that are set aside for a global route header (GRH).
+#[doc(alias = "GRH")]
 pub const UD_HEADER_BYTES: usize = 40;
 
 /// A completion queue of one engine. Ids are small, and are used again after a destroy.
@@ -39,21 +41,26 @@ pub struct Srq {
     pub segments: u32,
 }
 
-/// The service that a queue pair gives.
+/// A queue pair's transport service (`ibv_qp_type`): RC, UC or UD.
+#[doc(alias = "ibv_qp_type", alias = "qp_type")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum QpKind {
     /// Reliable and connected (RC): every operation, in order, exactly once.
+    #[doc(alias = "RC", alias = "IBV_QPT_RC")]
     #[default]
     Reliable,
     /// Unreliable and connected (UC): sends and writes, which may be lost.
+    #[doc(alias = "UC", alias = "IBV_QPT_UC")]
     Unreliable,
     /// Unreliable datagrams (UD): sends of up to one MTU to the connected address, and receives
     /// from anyone, each behind 40 bytes set aside for a route header.
+    #[doc(alias = "UD", alias = "IBV_QPT_UD")]
     Datagram,
 }
 
-/// How many bytes a send or write may carry in the request itself.
+/// How many bytes a send or write may carry in the work request itself (`max_inline_data`).
+#[doc(alias = "max_inline_data")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Inline {
@@ -63,7 +70,8 @@ pub enum Inline {
     Require(u32),
 }
 
-/// What a queue pair is asked to be.
+/// What a QP is asked to be (`ibv_qp_init_attr`).
+#[doc(alias = "ibv_qp_init_attr")]
 #[derive(Clone, Debug)]
 pub struct QpSpec {
     /// Its domain, from the engine's device.
@@ -90,7 +98,8 @@ pub struct QpSpec {
     pub inline: Inline,
 }
 
-/// A queue pair's sizes as granted, which may exceed what was asked.
+/// A QP's sizes as granted (`ibv_qp_cap`), which may exceed what was asked.
+#[doc(alias = "ibv_qp_cap")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpSizes {
@@ -154,9 +163,9 @@ pub enum QueueShape {
 }
 
 impl QueueShape {
-    /// Its bytes as a ring with one slot to spare, where the count and the size of slots are powers
-    /// of two, behind a header and in whole pages. The constants are rxe's, whose slots are larger
-    /// than a card's.
+    /// The bytes of the queue as a driver's ring. The ring has a header and one spare slot, and
+    /// takes whole pages. The count and the size of its slots are powers of two. The constants are
+    /// rxe's, whose slots are larger than a card's.
     pub fn ring_bytes(self) -> usize {
         const PAGE: u64 = 4096;
         const HEADER: u64 = 384;

@@ -1,8 +1,10 @@
-//! Requests and their completions.
+//! Work requests (WR) and work completions (WC). These are plain values. Some have rdma-core's
+//! layout or numbers, so that a card's provider can pass them on unchanged.
 
 use std::fmt;
 
-/// One piece of a scatter or gather list, laid out as rdma-core's `ibv_sge`.
+/// A scatter/gather element (SGE), laid out as rdma-core's `ibv_sge`.
+#[doc(alias = "SGE", alias = "ibv_sge")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Segment {
@@ -15,7 +17,8 @@ pub struct Segment {
     pub key: u32,
 }
 
-/// A place in a peer's memory.
+/// A place in a peer's memory: a remote address and an rkey.
+#[doc(alias = "rkey", alias = "remote_addr")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Target {
     /// The peer's address for it.
@@ -24,11 +27,12 @@ pub struct Target {
     pub key: u32,
 }
 
-/// What a request on a send queue does.
+/// What a request on a send queue does (`ibv_wr_opcode`).
 ///
 /// Immediate values are numbers in host order here, and big-endian on the wire. A read or write of
 /// no bytes has no key to check. Atomics act on a host-order `u64` whose address is a multiple of
 /// 8, and put its former value in the request's one 8-byte segment.
+#[doc(alias = "ibv_wr_opcode")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     /// Fills one of the peer's receives.
@@ -52,7 +56,8 @@ pub enum Op {
 }
 
 bitflags::bitflags! {
-    /// How a request on a send queue is carried out.
+    /// How a request on a send queue is carried out, with the bits of `ibv_send_flags`.
+    #[doc(alias = "ibv_send_flags")]
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct SendFlags: u8 {
         /// It starts only once earlier reads and atomics have completed.
@@ -67,7 +72,8 @@ bitflags::bitflags! {
     }
 }
 
-/// A request for a send queue.
+/// A work request for a send queue (`ibv_send_wr`).
+#[doc(alias = "WR", alias = "ibv_send_wr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendRequest {
     /// Comes back in its completion.
@@ -80,7 +86,8 @@ pub struct SendRequest {
     pub segments: u16,
 }
 
-/// A request for a receive queue.
+/// A work request for a receive queue (`ibv_recv_wr`).
+#[doc(alias = "ibv_recv_wr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecvRequest {
     /// Comes back in its completion.
@@ -103,7 +110,9 @@ pub enum Extra {
     Invalidated(u32),
 }
 
-/// The end of a request. If it failed, only `id`, `status`, `vendor_code` and `qp_number` hold.
+/// A work completion (`ibv_wc`). If it failed, only `id`, `status`, `vendor_code` and `qp_number`
+/// hold.
+#[doc(alias = "WC", alias = "CQE", alias = "ibv_wc")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Completion {
     /// The request's id.
@@ -120,40 +129,58 @@ pub struct Completion {
     pub extra: Extra,
 }
 
-/// How a request ended. It prints in words.
+/// How a work request ended (`ibv_wc_status`). It prints in words.
+#[doc(alias = "ibv_wc_status", alias = "ibv_wc_status_str")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
-    /// It succeeded.
+    /// It succeeded (`IBV_WC_SUCCESS`).
+    #[doc(alias = "IBV_WC_SUCCESS")]
     #[default]
     Success,
-    /// The connection ended first. The request may or may not have taken effect.
+    /// The connection ended first (`IBV_WC_WR_FLUSH_ERR`). The request may or may not have taken
+    /// effect.
+    #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
     Flushed,
-    /// The message did not fit the receive, or exceeded the device's limit.
+    /// The message did not fit the receive, or exceeded the device's limit (`IBV_WC_LOC_LEN_ERR`).
+    #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
     LocalLength,
-    /// A local key did not cover its segment.
+    /// A local key did not cover its segment (`IBV_WC_LOC_PROT_ERR`).
+    #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
     LocalProtection,
-    /// The device could not carry the request out.
+    /// The device could not carry the request out (`IBV_WC_LOC_QP_OP_ERR`).
+    #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
     LocalOperation,
-    /// A peer's write with immediate data broke a region's bounds or rights.
+    /// A peer's write with immediate data broke a region's bounds or rights
+    /// (`IBV_WC_LOC_ACCESS_ERR`).
+    #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
     LocalAccess,
-    /// A window could not be bound or invalidated.
+    /// A window could not be bound or invalidated (`IBV_WC_MW_BIND_ERR`).
+    #[doc(alias = "IBV_WC_MW_BIND_ERR")]
     Bind,
-    /// The peer refused the key, the range or the kind of access.
+    /// The peer refused the key, the range or the kind of access (`IBV_WC_REM_ACCESS_ERR`).
+    #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
     RemoteAccess,
-    /// The peer found the request invalid, such as a send longer than its receive.
+    /// The peer found the request invalid, such as a send longer than its receive
+    /// (`IBV_WC_REM_INV_REQ_ERR`).
+    #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
     RemoteInvalid,
-    /// The peer could not carry the request out.
+    /// The peer could not carry the request out (`IBV_WC_REM_OP_ERR`).
+    #[doc(alias = "IBV_WC_REM_OP_ERR")]
     RemoteOperation,
     /// The peer does not implement the operation.
     RemoteUnsupported,
-    /// The peer's answer did not match the request.
+    /// The peer's answer did not match the request (`IBV_WC_BAD_RESP_ERR`).
+    #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
     BadResponse,
-    /// The peer did not answer within the timeout and its retries.
+    /// The peer did not answer within the timeout and its retries (`IBV_WC_RETRY_EXC_ERR`).
+    #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
     RetriesExceeded,
-    /// The peer posted no receive within the RNR retries.
+    /// The peer posted no receive within the RNR retries (`IBV_WC_RNR_RETRY_EXC_ERR`).
+    #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
     ReceiverNotReady,
-    /// The device failed.
+    /// The device failed (`IBV_WC_FATAL_ERR`).
+    #[doc(alias = "IBV_WC_FATAL_ERR")]
     Fatal,
     /// Any other failure.
     Other,

@@ -4,10 +4,10 @@
 //! bytes, as the owner of exposed memory may. And if the memory is a mapped file that someone has
 //! truncated, it ends the process with `SIGBUS`.
 //!
-//! So these routines are written in assembly. To the compiler they are relaxed atomic accesses. They
-//! lie in one range of code and use no stack, so the handler of `SIGBUS` can tell a fault of theirs
-//! from any other, and make the routine return an error. On processors other than x86-64 and AArch64
-//! they are atomics in Rust, and no fault is caught.
+//! So these routines are written in assembly. To the compiler they are relaxed atomic accesses.
+//! They lie in one range of code and use no stack, so the handler of `SIGBUS` can tell a fault of
+//! theirs from any other, and make the routine return an error. On processors other than x86-64 and
+//! AArch64 they are atomics in Rust, and no fault is caught.
 
 #[cfg_attr(
     any(miri, not(any(target_arch = "x86_64", target_arch = "aarch64"))),
@@ -41,15 +41,15 @@ pub fn catch_bus_errors() -> Result<()> {
     native::catch_bus_errors()
 }
 
-/// Whether any registered memory may be a file's. If so, a system call that moves fewer bytes than it
-/// was asked to may have met a lost page, which only the next call reports.
+/// Whether any registered memory may be a file's. If so, a system call that moves fewer bytes than
+/// it was asked to may have met a lost page, which only the next call reports.
 #[inline]
 pub fn may_fault() -> bool {
     FILES_ARE_MAPPED.load(Ordering::Relaxed)
 }
 
-/// Copies `len` bytes, in any order. An aligned 1, 4 or 8 bytes are read once and written once, each
-/// in one access. After an error, any of the bytes may have been copied.
+/// Copies `len` bytes, in any order. An aligned 1, 4 or 8 bytes are read once and written once,
+/// each in one access. After an error, any of the bytes may have been copied.
 ///
 /// # Safety
 ///

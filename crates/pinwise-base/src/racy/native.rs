@@ -1,7 +1,7 @@
 //! The routines in assembly, and the handler that ends one of them at a fault.
 //!
-//! Each returns true. At a fault the handler moves the thread on to `fault`, which lies right behind
-//! them and returns false in their place.
+//! Each returns true. At a fault the handler moves the thread on to `fault`, which lies right
+//! behind them and returns false in their place.
 
 use std::{
     arch::{asm, global_asm},
@@ -227,6 +227,8 @@ unsafe extern "C" fn handle_bus_error(
     context: *mut c_void,
 ) {
     // SAFETY: the kernel passes a handler with `SA_SIGINFO` these two, for it alone to use.
+    // Only these codes come from a faulting instruction. A signal that was sent, or an early
+    // warning of bad memory, may arrive in our routines without being their fault.
     let is_fault = matches!(unsafe { (*info).si_code }, 1..=libc::BUS_MCEERR_AR);
     // SAFETY: as above.
     let registers = unsafe { &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext };
@@ -235,6 +237,7 @@ unsafe extern "C" fn handle_bus_error(
     #[cfg(target_arch = "aarch64")]
     let counter = &mut registers.pc;
 
+    // The routines call nothing and push nothing, so `fault` returns straight to their caller.
     let routines = copy as *const () as usize..fault as *const () as usize;
     if is_fault && routines.contains(&(*counter as usize)) {
         *counter = routines.end as _;
@@ -246,6 +249,7 @@ unsafe extern "C" fn handle_bus_error(
         match former.sa_sigaction {
             libc::SIG_IGN if !is_fault => {}
             libc::SIG_DFL | libc::SIG_IGN => {
+                // The signal is blocked in this handler, so it ends the process once we return.
                 libc::signal(signal, libc::SIG_DFL);
                 libc::raise(signal);
             }

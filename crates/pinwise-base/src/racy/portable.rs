@@ -17,8 +17,8 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
         let from = from.wrapping_add(done).cast_mut();
         let to = to.wrapping_add(done);
         let fits = |size| len - done >= size && (from.addr() | to.addr()).is_multiple_of(size);
-        // SAFETY: the caller vouches for both ranges, and `fits` checks length and alignment. A relaxed
-        // load works on read-only memory too.
+        // SAFETY: the caller vouches for both ranges, and `fits` checks length and alignment. A
+        // relaxed load works on read-only memory too.
         done += unsafe {
             if fits(8) {
                 let word = AtomicU64::from_ptr(from.cast()).load(Relaxed);

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// The time since boot, as of the kernel's last tick. It costs a few instructions, so a polling loop
-/// may read it at every turn.
+/// The time since boot, as of the kernel's last tick. It costs a few instructions, so a polling
+/// loop may read it at every turn.
 #[inline]
 pub fn coarse_time() -> Duration {
     let time = clock_gettime(ClockId::MonotonicCoarse);

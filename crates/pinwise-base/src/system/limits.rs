@@ -22,8 +22,8 @@ pub const MAPPINGS_PER_QUEUE_PAIR: u64 = 3;
 
 /// The bytes that this process may pin, or `None` if it has no limit or is exempt from it.
 pub fn locked_memory_limit() -> Option<usize> {
-    // The capability lifts the limit only in the first user namespace. That one maps every id, and a
-    // kernel without user namespaces has no map.
+    // The capability lifts the limit only in the first user namespace. That one maps every id, and
+    // a kernel without user namespaces has no map.
     static IN_FIRST_NAMESPACE: LazyLock<bool> = LazyLock::new(|| {
         fs::read_to_string("/proc/self/uid_map").ok().is_none_or(|map| map.contains("4294967295"))
     });

@@ -1,10 +1,11 @@
-//! What pinwise asks of the kernel apart from RDMA: its limits, its clock and the tables in `/proc`.
-//! Everything here only reads.
+//! What pinwise asks of the kernel apart from RDMA: its limits, its clock, its routes and the
+//! tables in `/proc`. Nothing here changes the system.
 
 mod clock;
 mod cpu;
 mod limits;
 mod process;
+mod route;
 mod sockets;
 
 pub use clock::{NEVER, coarse_time};
@@ -14,4 +15,5 @@ pub use limits::{
     locked_memory_limit,
 };
 pub use process::ProcessStatus;
+pub use route::route_source;
 pub use sockets::abstract_sockets;

@@ -2,8 +2,8 @@
 //!
 //!     nfs-peer DEVICE SERVER VERSION ROOT STEP...
 //!
-//! It works in the scenario's scratch folder. A sample of N bytes is the N bytes from offset N % 997 of
-//! the file `random` there.
+//! It works in the scenario's scratch folder. A sample of N bytes is the N bytes from offset N %
+//! 997 of the file `random` there.
 
 use std::{
     env,
@@ -46,7 +46,11 @@ struct Pausing<'a> {
 impl Read for Pausing<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.bytes.read(buffer)?;
-        self.point.take_if(|_| count == 0).inspect(|point| meet(point));
+        if count == 0
+            && let Some(point) = self.point.take()
+        {
+            meet(&point);
+        }
         self.given += count;
         Ok(count)
     }
@@ -104,8 +108,8 @@ impl Peer {
         Ok(())
     }
 
-    /// Every kind of call and chunk, with a file for each doubling up to 256 KiB and one of ten times
-    /// that. Each round has other sizes.
+    /// Every kind of call and chunk, with a file for each doubling up to 256 KiB and one of ten
+    /// times that. Each round has other sizes.
     fn mixed_round(&self, round: usize) -> Result<()> {
         let directory = self.root.join("mixed/inner");
         self.client.create_dir_all(&directory, 0o755)?;

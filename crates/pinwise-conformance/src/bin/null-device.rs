@@ -21,7 +21,10 @@ struct End {
 
 impl Observer for End {
     fn listening(&mut self, address: SocketAddr) {
-        self.address.take().and_then(|client| client.send(address).ok());
+        if let Some(client) = self.address.take() {
+            // This fails only if the client has already given up.
+            let _ = client.send(address);
+        }
     }
 
     fn turned_away(&mut self, why: &pinwise::Error) {
@@ -43,7 +46,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: null-device TEST COUNT [CQ_MOD]".into());
     };
     let mut options = Options::default();
-    (options.size, options.iterations) = (Some(8), Some(count.parse()?));
+    options.size = Some(8);
+    options.iterations = Some(count.parse()?);
     options.signal_every = rest.first().map(|word| word.parse()).transpose()?;
     let settings = Settings::new(test.parse()?, &options)?;
     let bench =

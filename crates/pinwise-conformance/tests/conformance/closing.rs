@@ -147,7 +147,9 @@ fn completed_sends_outlive_their_queue_pair() {
     }
     rig[A].destroy_qp();
     source.write(0, &vec![0; 8 * len]);
-    receives.into_iter().for_each(|id| _ = rig.received(B, id));
+    for id in receives {
+        rig.received(B, id);
+    }
     assert_bytes(&sink.bytes(), &bytes);
     rig.closed(B);
 }

@@ -1,6 +1,7 @@
 //! Promises that a kernel's software device breaks, and that no provider can mend.
 //!
-//! Such a case still runs. It is excused only if it fails with these words, and the output says why.
+//! Such a case still runs. It is excused only if it fails with these words, and the output says
+//! why.
 
 pub(crate) struct Fault {
     device: &'static str,

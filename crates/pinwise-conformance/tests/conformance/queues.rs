@@ -114,7 +114,8 @@ fn one_completion_queue_serves_both_directions() {
     rig.connect();
     let ours = rig[A].local(b"ping....");
     let theirs = rig[B].local(b"....pong");
-    let (receive, _) = (rig[A].expect(ours.span(4..8)), rig[B].expect(theirs.span(0..4)));
+    let receive = rig[A].expect(ours.span(4..8));
+    rig[B].expect(theirs.span(0..4));
     let send = rig[A].post(Work::send(ours.span(0..4)));
     rig[B].post(Work::send(theirs.span(4..8)));
     let done = rig.until("two completions", |rig| {

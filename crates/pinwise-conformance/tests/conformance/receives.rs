@@ -59,7 +59,9 @@ fn late_receives(mut rig: Rig, op: impl Fn(Target) -> Op) {
         let receive = rig[B].expect(sink.span(range.clone()));
         assert_eq!(rig.received(B, receive).len as usize, range.len());
     }
-    sends.into_iter().for_each(|id| rig.sent(A, id));
+    for id in sends {
+        rig.sent(A, id);
+    }
     assert_bytes(&sink.bytes(), &bytes);
 }
 
@@ -162,7 +164,9 @@ fn shared_ones_outlive_a_queue_pair() {
 
     (rig[A].qp, rig[B].qp) = pairs[0];
     rig[A].post_all([Work::send(source.span(0..5)), Work::send(source.span(5..10))]);
-    receives.into_iter().for_each(|id| _ = rig.received(B, id));
+    for id in receives {
+        rig.received(B, id);
+    }
     assert_bytes(&sink.bytes(), b"still here");
 }
 

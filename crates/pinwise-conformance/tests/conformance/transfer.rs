@@ -93,7 +93,9 @@ fn gather(bytes: &[u8], ranges: &[Range<usize>]) -> Vec<u8> {
 /// What `len` blank bytes become when `bytes` are scattered over `ranges`.
 fn scatter(bytes: &[u8], ranges: &[Range<usize>], len: usize) -> Vec<u8> {
     let mut memory = vec![BLANK; len];
-    ranges.iter().cloned().flatten().zip(bytes).for_each(|(at, byte)| memory[at] = *byte);
+    for (at, byte) in ranges.iter().cloned().flatten().zip(bytes) {
+        memory[at] = *byte;
+    }
     memory
 }
 
@@ -154,7 +156,9 @@ fn inline_bytes_are_copied_by_the_post() {
             source.write(0, &vec![BLANK; most]);
             id
         });
-        ids.into_iter().for_each(|id| rig.sent(A, id));
+        for id in ids {
+            rig.sent(A, id);
+        }
         assert_eq!(rig.received(B, receive).len as usize, len);
         assert_bytes(&sink.read(0..len), &pattern(1, len));
         assert_bytes(&sink.read(most..most + len), &pattern(2, len));
@@ -264,7 +268,9 @@ fn only_signalled_requests_complete() {
     rig.run(A, Work::send(vec![]));
     let expected = [&ours[..20], &theirs[20..]].concat();
     assert_bytes(&local.bytes(), &expected);
-    receives.into_iter().for_each(|id| _ = rig.received(B, id));
+    for id in receives {
+        rig.received(B, id);
+    }
     assert_bytes(&remote.bytes(), &expected);
     rig.idle();
     assert!(rig[A].sent.is_empty(), "{:?}", rig[A].sent);
@@ -373,7 +379,9 @@ fn both_ends_stream_at_once() {
         ])
     });
     for (side, peer) in [(A, B), (B, A)] {
-        posted[side].iter().for_each(|id| rig.sent(side, *id));
+        for id in &posted[side] {
+            rig.sent(side, *id);
+        }
         rig.received(side, receives[side]);
         assert_bytes(&sinks[side].bytes(), &sources[peer].bytes().repeat(3));
     }

@@ -1,4 +1,5 @@
-//! Stopping queue pairs, whatever the cause, and reporting that once.
+//! Moves QPs to the error state, whatever the cause, and reports each once. The causes are the
+//! caller, a deadline, a failed completion and the device's asynchronous events.
 
 use std::{
     mem,
@@ -9,7 +10,7 @@ use pinwise_verbs::{CqId, DeviceEvent, Error, ErrorKind, Event, QpId, SrqId, Sta
 
 use super::{CardEngine, State, post::Posting};
 use crate::{
-    mailbox::Notice,
+    mailbox::RoutedEvent,
     sys::{check, verbs::*},
 };
 
@@ -32,39 +33,42 @@ impl CardEngine {
         if mem::replace(&mut qp.posting, Posting::Stopped) == Posting::Stopped {
             return;
         }
-        let cause = qp.link.failure.take().unwrap_or(cause);
-        let was = mem::replace(&mut qp.link.state, State::Closing { cause, data });
+        let cause = qp.control.failure.take().unwrap_or(cause);
+        let was = mem::replace(&mut qp.control.state, State::Closing { cause, data });
         let stop = QpAttr { qp_state: IBV_QPS_ERR, ..QpAttr::default() };
-        // If this fails, only destroying the queue pair shows that the device is done with its memory.
-        qp.link.halted = self.context.modify(qp, stop, IBV_QP_STATE).is_ok();
-        // siw finishes within that call, and has no event for the last shared receive.
-        let drains = qp.link.halted
-            && qp.link.srq.is_some()
+        // If this fails, only destroying the queue pair shows that the device is done with its
+        // memory.
+        qp.control.in_error_state = self.context.modify(qp, stop, IBV_QP_STATE).is_ok();
+        // A QP on an SRQ may still hold receives. `IBV_EVENT_QP_LAST_WQE_REACHED` says when they
+        // have all completed, and `Closed` must wait for that. siw has no such event, and
+        // finishes within the call above.
+        let drains = qp.control.in_error_state
+            && qp.control.srq.is_some()
             && !self.context.is_siw()
             && matches!(was, State::Accepting | State::Established);
 
         // An id that is kept repeats its disconnection request until the peer answers.
         let told = matches!(was, State::Established)
-            && qp.link.id.as_ref().is_some_and(|cm| cm.disconnect().is_ok());
-        if !told && !qp.link.held {
+            && qp.control.id.as_ref().is_some_and(|cm| cm.disconnect().is_ok());
+        if !told && !qp.control.in_handshake {
             self.release_id(id);
         }
         let wait = if drains { DRAIN_LIMIT } else { Duration::ZERO };
         self.set_deadline(id, Some(Instant::now() + wait));
         // The caller may have armed already, and know nothing of this deadline.
-        self.waiter.mailbox.ring();
-        self.waiter.expect_more();
+        self.sources.mailbox.wake();
+        self.sources.expect_more();
     }
 
     /// Destroys a queue pair's connection-manager id, which refuses or ends its connection.
     pub(super) fn release_id(&mut self, id: QpId) {
-        if let Some(cm) = self.qp_mut(id).link.id.take() {
+        if let Some(cm) = self.qp_mut(id).control.id.take() {
             self.owners.remove(&cm.key());
         }
     }
 
     pub(super) fn on_deadline(&mut self, id: QpId) {
-        let state = &mut self.qp_mut(id).link.state;
+        let state = &mut self.qp_mut(id).control.state;
         let late = match state {
             State::Closing { cause, data } => {
                 let event = Event::Closed { qp: id, cause: cause.clone(), data: mem::take(data) };
@@ -88,6 +92,7 @@ impl CardEngine {
         let mut init = QpInitAttr::default();
         let query = self.context.verbs.ibv_query_qp;
         // SAFETY: the queue pair is live, and both structs are writable.
+        // The states above RTS are the drained and the error states.
         check(unsafe { query(self.qp(id).raw, &mut attr, IBV_QP_STATE, &mut init) }).is_err()
             || attr.qp_state > IBV_QPS_RTS
     }
@@ -108,62 +113,66 @@ impl CardEngine {
             }
             _ => format!("a request failed: {status}"),
         };
-        self.blame(id, Error::new(kind, reason));
+        self.fail(id, Error::new(kind, reason));
     }
 
     /// Stops a queue pair for a failure that the device has reported.
-    fn blame(&mut self, id: QpId, failure: Error) {
+    fn fail(&mut self, id: QpId, failure: Error) {
         let iwarp = self.context.is_iwarp();
-        let link = &mut self.qp_mut(id).link;
-        match &mut link.state {
+        let control = &mut self.qp_mut(id).control;
+        match &mut control.state {
             // A failure explains more than the flush or disconnection that overtook it.
             State::Closing { cause, .. } if cause.kind() == ErrorKind::Disconnected => {
-                *cause = failure
+                *cause = failure;
             }
             // siw gives a destroyed queue pair's number to the next one, so a completion may be a
             // former one's. If it is not, the connection manager reports the end.
             State::Accepting | State::Established if iwarp => {
-                _ = link.failure.get_or_insert(failure)
+                control.failure.get_or_insert(failure);
             }
             _ if iwarp => {}
             _ => self.close(id, failure),
         }
     }
 
-    pub(super) fn on_notice(&mut self, notice: Notice) {
-        let (victims, what) = match notice {
-            Notice::Qp(number, event) => return self.on_qp_event(number, event),
-            Notice::Device(DeviceEvent::Fatal) if self.waiter.dead => return,
-            Notice::Device(DeviceEvent::Fatal) => {
-                self.waiter.bury(&self.context);
+    pub(super) fn on_async_event(&mut self, notice: RoutedEvent) {
+        let (affected, what) = match notice {
+            RoutedEvent::Qp { number, event } => return self.on_qp_event(number, event),
+            RoutedEvent::Device(DeviceEvent::Fatal) if self.sources.dead => return,
+            RoutedEvent::Device(DeviceEvent::Fatal) => {
+                self.sources.stop_watching_device(&self.context);
                 self.events.push_back(Event::Device(DeviceEvent::Fatal));
                 (self.qps_where(|_| true), "failed or was removed")
             }
-            Notice::Device(event) => {
+            RoutedEvent::Device(event) => {
+                // A port or its GID table has changed, so the cached choices may be wrong.
                 self.last_choice = None;
                 self.last_gid = None;
                 return self.events.push_back(Event::Device(event));
             }
-            Notice::Cq(address) => {
-                let failed = |id: &CqId| self.cqs[id.0 as usize].cq.raw().addr() == address;
-                let users = self.qps_where(|link| link.cqs.iter().any(failed));
+            RoutedEvent::Cq(address) => {
+                let failed = |id: CqId| self.cqs[id.0 as usize].cq.raw().addr() == address;
+                let users =
+                    self.qps_where(|control| failed(control.send_cq) || failed(control.recv_cq));
                 (users, "overran the connection's completion queue")
             }
-            Notice::SrqDry(address) => {
+            RoutedEvent::SrqDry(address) => {
                 let mut queues = self.srqs.iter_mut().map(|(_, queue)| queue);
                 if let Some(queue) = queues.find(|queue| queue.srq.raw().addr() == address) {
                     queue.ran_dry = true;
                 }
                 return;
             }
-            Notice::Srq(address) => {
+            RoutedEvent::Srq(address) => {
                 let failed = |id: SrqId| self.srqs[id.0 as usize].srq.raw().addr() == address;
-                let users = self.qps_where(|link| link.srq.is_some_and(failed));
+                let users = self.qps_where(|control| control.srq.is_some_and(failed));
                 (users, "lost the connection's shared receive queue")
             }
         };
         let cause = Error::new(ErrorKind::System, format!("{} {what}", self.context.name()));
-        victims.into_iter().for_each(|id| self.close(id, cause.clone()));
+        for id in affected {
+            self.close(id, cause.clone());
+        }
     }
 
     fn on_qp_event(&mut self, number: u32, event: u32) {
@@ -171,7 +180,7 @@ impl CardEngine {
         let (kind, reason) = match event {
             IBV_EVENT_QP_LAST_WQE_REACHED => {
                 self.close(id, disconnected("the device ended the connection"));
-                if matches!(self.qp(id).link.state, State::Closing { .. }) {
+                if matches!(self.qp(id).control.state, State::Closing { .. }) {
                     self.set_deadline(id, Some(Instant::now()));
                 }
                 return;
@@ -185,7 +194,7 @@ impl CardEngine {
             _ => (ErrorKind::System, "the device reported a fatal error of the queue pair"),
         };
         let failure = Error::new(kind, reason);
-        self.blame(id, failure.clone());
+        self.fail(id, failure.clone());
         self.close(id, failure);
     }
 }

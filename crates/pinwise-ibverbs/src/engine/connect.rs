@@ -13,10 +13,10 @@ use pinwise_verbs::{ConnectOptions, DeviceEvent, Error, ErrorKind, Mtu, QpId, Qp
 
 use super::{CardEngine, Owner, State, close::disconnected};
 use crate::{
-    cm::{CmEvent, Offer},
-    mailbox::Notice,
+    cm::{CmEvent, ConnParams, ReadDepths},
+    mailbox::RoutedEvent,
     options,
-    options::{Settings, Way},
+    options::{ConnectMethod, Settings},
     sys::{cm::*, verbs::*},
 };
 
@@ -64,17 +64,17 @@ impl CardEngine {
         self.require_new(id)?;
         let context = &self.context;
         let takes_tos = connector && !context.is_siw();
-        let way = match self.qp(id).link.kind {
-            QpKind::Reliable if context.is_iwarp() => Way::Iwarp { takes_tos },
-            QpKind::Reliable => Way::Managed,
-            QpKind::Datagram if connector => Way::Resolved,
+        let method = match self.qp(id).control.kind {
+            QpKind::Reliable if context.is_iwarp() => ConnectMethod::Iwarp { takes_tos },
+            QpKind::Reliable => ConnectMethod::Managed,
+            QpKind::Datagram if connector => ConnectMethod::Resolved,
             _ => {
                 let message =
                     "the connection manager makes no UC connections, and accepts only RC ones";
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
         };
-        options::check(options, way, context.name())?;
+        options::check(options, method, context.name())?;
         Ok(Settings::new(options, context))
     }
 
@@ -96,12 +96,12 @@ impl CardEngine {
                 "{source} and {peer} are of different IP versions"
             )));
         }
-        self.manager()?;
+        self.cm_channel()?;
         let tos = options.tos;
         let limit = options.connect_timeout;
         let dial = Dial { source, peer, data: data.to_vec(), tos, settings, limit, attempts: 0 };
         self.resolve(id, Box::new(dial))?;
-        if matches!(self.qp(id).link.state, State::Resolving(_)) {
+        if matches!(self.qp(id).control.state, State::Resolving(_)) {
             self.set_deadline(id, Instant::now().checked_add(limit));
         }
         Ok(())
@@ -110,7 +110,7 @@ impl CardEngine {
     /// Starts to find the peer's address. Only a fault of this end is an error.
     fn resolve(&mut self, id: QpId, dial: Box<Dial>) -> Result<()> {
         let failed = |cause| Error::os("cannot start a connection", cause);
-        let cm = self.manager()?.create_id(self.qp(id).link.kind).map_err(failed)?;
+        let cm = self.cm_channel()?.create_id(self.qp(id).control.kind).map_err(failed)?;
         if let Some(tos) = dial.tos {
             cm.set_tos(tos).map_err(failed)?;
         }
@@ -120,12 +120,12 @@ impl CardEngine {
         let source = dial.source.and(cm.local());
         let started = cm.resolve_address(source, dial.peer, dial.limit);
         self.owners.insert(cm.key(), Owner::Qp(id));
-        let link = &mut self.qp_mut(id).link;
-        link.endpoints.local = source;
-        link.endpoints.peer = Some(dial.peer);
-        link.id = Some(cm);
-        link.state = State::Resolving(dial);
-        self.waiter.expect_more();
+        let control = &mut self.qp_mut(id).control;
+        control.endpoints.local = source;
+        control.endpoints.peer = Some(dial.peer);
+        control.id = Some(cm);
+        control.state = State::Resolving(dial);
+        self.sources.expect_more();
         if let Err(cause) = started {
             self.close(id, self.unroutable(cause));
         }
@@ -136,29 +136,38 @@ impl CardEngine {
         match event.kind {
             // A route that has yet to be checked may be another device's.
             RDMA_CM_EVENT_DEVICE_REMOVAL
-                if matches!(self.qp(id).link.state, State::Resolving(_)) => {}
-            RDMA_CM_EVENT_DEVICE_REMOVAL => self.on_notice(Notice::Device(DeviceEvent::Fatal)),
+                if matches!(self.qp(id).control.state, State::Resolving(_)) => {}
+            RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                self.on_async_event(RoutedEvent::Device(DeviceEvent::Fatal))
+            }
             ..RDMA_CM_EVENT_DEVICE_REMOVAL => {}
             // The rest tell of changes that leave a connection as it is.
             _ => return,
         }
-        let link = &mut self.qp_mut(id).link;
-        link.held = false;
+        let control = &mut self.qp_mut(id).control;
+        // Any of these events ends an iWARP handshake, so the id and the QP can be destroyed
+        // without blocking.
+        control.in_handshake = false;
         let CmEvent { kind, status, data, depths, answer, .. } = event;
         let cause = || io::Error::from_raw_os_error(status.wrapping_abs());
-        let datagrams = link.kind == QpKind::Datagram;
-        let outcome = match (&link.state, kind) {
+        let datagrams = control.kind == QpKind::Datagram;
+        let outcome = match (&control.state, kind) {
             // If this fails, the queue pair goes with the engine.
-            (State::Abandoned, _) => return drop(self.free_qp(id)),
+            (State::Abandoned, _) => {
+                let _ = self.free_qp(id);
+                return;
+            }
             (State::Closing { .. } | State::Closed, _) => return self.release_id(id),
             (State::Resolving(_), RDMA_CM_EVENT_ADDR_RESOLVED) => self.find_route(id),
             (State::Resolving(_), RDMA_CM_EVENT_ROUTE_RESOLVED) => self.request(id),
             (State::Resolving(_), _) => Err(self.unroutable(cause())),
+            // An id with no QP gets this on InfiniBand and RoCE. We move the QP to RTS and then
+            // confirm.
             (&State::Requesting(settings), RDMA_CM_EVENT_CONNECT_RESPONSE) => {
                 self.confirm(id, settings, depths).map(|()| self.establish(id, data))
             }
             (&State::Requesting(settings), RDMA_CM_EVENT_ESTABLISHED) if datagrams => {
-                self.aim(id, &settings, answer).map(|()| self.establish(id, data))
+                self.set_destination(id, &settings, answer).map(|()| self.establish(id, data))
             }
             // A positive status is the peer's answer, and a negative one the lack of any.
             (State::Requesting(_), RDMA_CM_EVENT_UNREACHABLE) if datagrams && status > 0 => {
@@ -188,9 +197,12 @@ impl CardEngine {
     }
 
     fn find_route(&mut self, id: QpId) -> Result<()> {
-        let link = &mut self.qps[id.0 as usize].link;
-        let (Some(cm), State::Resolving(dial)) = (&link.id, &link.state) else { return Ok(()) };
-        link.endpoints.local = cm.local();
+        let control = &mut self.qps[id.0 as usize].control;
+        let (Some(cm), State::Resolving(dial)) = (&control.id, &control.state) else {
+            return Ok(());
+        };
+        control.endpoints.local = cm.local();
+        // The kernel picks the device by the route, but our QP already exists on ours.
         if let Some(other) = cm.device().filter(|name| name != self.context.name()) {
             let ours = self.context.name();
             let message = format!("the route to the peer goes through {other}, not {ours}");
@@ -202,15 +214,18 @@ impl CardEngine {
 
     fn request(&mut self, id: QpId) -> Result<()> {
         let iwarp = self.context.is_iwarp();
-        let link = &mut self.qp_mut(id).link;
-        let (Some(cm), State::Resolving(dial)) = (&link.id, &link.state) else { return Ok(()) };
+        let control = &mut self.qp_mut(id).control;
+        let (Some(cm), State::Resolving(dial)) = (&control.id, &control.state) else {
+            return Ok(());
+        };
         let settings = dial.settings;
-        let sent = cm.connect(&offer(&settings, &dial.data, link.number, link.srq.is_some()));
-        let State::Resolving(mut dial) = mem::replace(&mut link.state, State::Requesting(settings))
+        let sent = cm.connect(&offer(&settings, &dial.data, control.number, control.srq.is_some()));
+        let State::Resolving(mut dial) =
+            mem::replace(&mut control.state, State::Requesting(settings))
         else {
             return Ok(());
         };
-        link.held = iwarp && sent.is_ok();
+        control.in_handshake = iwarp && sent.is_ok();
         let Err(cause) = sent else { return Ok(()) };
         match cause.raw_os_error() {
             Some(libc::EADDRINUSE | libc::EADDRNOTAVAIL)
@@ -226,20 +241,22 @@ impl CardEngine {
     }
 
     /// Takes the peer's acceptance on InfiniBand or RoCE.
-    fn confirm(&mut self, id: QpId, mut settings: Settings, depths: (u8, u8)) -> Result<()> {
-        settings.meet(depths);
-        self.make_ready(id, &settings)
-            .and_then(|()| self.qp(id).link.id.as_ref().map_or(Ok(()), |cm| cm.establish()))
+    fn confirm(&mut self, id: QpId, mut settings: Settings, depths: ReadDepths) -> Result<()> {
+        settings.negotiate(depths);
+        self.move_to_rts(id, &settings)
+            .and_then(|()| self.qp(id).control.id.as_ref().map_or(Ok(()), |cm| cm.establish()))
             .map_err(|cause| handshake_error("cannot confirm the connection", cause))
     }
 
     /// Takes a queue pair along the path that the connection manager found, until it can send.
-    pub(super) fn make_ready(&mut self, id: QpId, settings: &Settings) -> io::Result<()> {
+    pub(super) fn move_to_rts(&mut self, id: QpId, settings: &Settings) -> io::Result<()> {
         let qp = self.qp(id);
-        let Some(cm) = &qp.link.id else { return Ok(()) };
+        let Some(cm) = &qp.control.id else { return Ok(()) };
         let mut path = QpAttr::default();
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (mut attr, mask) = cm.qp_attr(state)?;
+            // The connection manager's rights follow the read depths. Ours leave the decision to
+            // the MRs.
             attr.qp_access_flags = self.context.qp_access(QpKind::Reliable);
             settings.apply(&mut attr);
             self.context.modify(qp, attr, mask)?;
@@ -255,13 +272,14 @@ impl CardEngine {
     pub(super) fn note_path(&mut self, id: QpId, path: &AhAttr, mtu: Option<Mtu>) {
         let port = path.port_num;
         let index = path.grh.sgid_index.into();
+        // Reading a GID takes system calls, and many connections in a row use the same one.
         if path.is_global == 0 {
             self.last_gid = None;
         } else if self.last_gid.as_ref().map(|(p, e)| (*p, e.index)) != Some((port, index)) {
             self.last_gid = self.context.gid(port, index).map(|entry| (port, entry));
         }
         let gid = self.last_gid.clone().map(|(_, entry)| entry);
-        let endpoints = &mut self.qp_mut(id).link.endpoints;
+        let endpoints = &mut self.qp_mut(id).control.endpoints;
         endpoints.gid = gid;
         endpoints.mtu = mtu;
     }
@@ -309,9 +327,9 @@ pub(super) fn offer<'a>(
     data: &'a [u8],
     qp_number: u32,
     shared_receives: bool,
-) -> Offer<'a> {
+) -> ConnParams<'a> {
     let &Settings { initiator_depth, responder_depth, retries, rnr_retries, .. } = settings;
-    Offer {
+    ConnParams {
         data,
         qp_number,
         shared_receives,

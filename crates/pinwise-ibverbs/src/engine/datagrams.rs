@@ -5,7 +5,7 @@ use pinwise_verbs::{Error, QpId, QpKind, RequestId, Result};
 
 use super::CardEngine;
 use crate::{
-    cm::Offer,
+    cm::{ConnParams, UdAnswer},
     device::describe_port,
     options::Settings,
     sys::{cm::RDMA_UDP_QKEY, verbs::*},
@@ -17,18 +17,19 @@ impl CardEngine {
         let attr = QpAttr { qp_state: IBV_QPS_INIT, qkey, ..QpAttr::default() };
         (self.context.modify(self.qp(id), attr, IBV_QP_STATE | IBV_QP_QKEY))
             .map_err(|cause| Error::os("cannot set the Q_Key", cause))?;
-        self.qp_mut(id).link.qkey = qkey;
+        self.qp_mut(id).control.qkey = qkey;
         Ok(())
     }
 
     /// Starts a queue pair, with the one that answered as its destination.
-    pub(super) fn aim(
+    pub(super) fn set_destination(
         &mut self,
         id: QpId,
         settings: &Settings,
-        (ah_attr, dest_qp_num, qkey): (AhAttr, u32, u32),
+        answer: UdAnswer,
     ) -> Result<()> {
-        let port = self.qp(id).link.port;
+        let UdAnswer { ah_attr, qp_number: dest_qp_num, qkey } = answer;
+        let port = self.qp(id).control.port;
         if ah_attr.port_num != port {
             let other = ah_attr.port_num;
             return Err(Error::invalid_input(format!(
@@ -48,13 +49,13 @@ impl CardEngine {
     pub(super) fn answer_request(&mut self, request: RequestId, id: QpId) -> Result<()> {
         let request = self.take_request(request)?;
         self.require_new(id)?;
-        if [request.kind, self.qp(id).link.kind] != [QpKind::Datagram; 2] {
+        if request.kind != QpKind::Datagram || self.qp(id).control.kind != QpKind::Datagram {
             return Err(Error::invalid_input(
                 "only a request for datagrams is answered, and with a UD queue pair",
             ));
         }
         self.set_qkey(id, RDMA_UDP_QKEY)?;
-        let offer = Offer { qp_number: self.qp(id).link.number, ..Offer::default() };
+        let offer = ConnParams { qp_number: self.qp(id).control.number, ..ConnParams::default() };
         request.id.accept(&offer).map_err(|cause| Error::os("cannot answer the request", cause))
     }
 }

@@ -1,4 +1,5 @@
-//! Connections from an address that the user carries, on InfiniBand and RoCE.
+//! Connects QPs without the connection manager, on InfiniBand and RoCE. The user carries each end's
+//! address to the other, and `ibv_modify_qp` takes the QP through RTR to RTS.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -6,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use pinwise_base::system::route_source;
 use pinwise_verbs::{
     Address, ConnectOptions, Error, ErrorKind, Features, GidEntry, LinkLayer, Mtu, Path, Port,
     PortState, QpId, QpKind, Result,
@@ -15,7 +17,7 @@ use super::{CardEngine, State};
 use crate::{
     device::describe_port,
     gid, options,
-    options::{Settings, Way},
+    options::{ConnectMethod, Settings},
     sys::{Owned, verbs::*},
 };
 
@@ -28,7 +30,7 @@ const HOP_LIMIT: u8 = 255;
 
 /// A port and the GID chosen on it for a path.
 #[derive(Clone)]
-pub(super) struct Choice {
+pub(super) struct GidChoice {
     path: Path,
     made: Instant,
     port: Port,
@@ -38,8 +40,8 @@ pub(super) struct Choice {
 
 /// One end of a direct connection that has yet to hear of the other.
 #[derive(Clone)]
-pub(super) struct Local {
-    choice: Choice,
+pub(super) struct LocalEnd {
+    choice: GidChoice,
     psn: u32,
 }
 
@@ -67,24 +69,26 @@ impl CardEngine {
             .require(Features::DIRECT_CONNECT, "connections without the connection manager")
             .map_err(|error| error.with_help("connect through the connection manager"))?;
         self.require_new(id)?;
-        let number = self.qp(id).link.port;
+        let number = self.qp(id).control.port;
         let choice = self.choose(number, path).map_err(|error| {
             error.context(format!("cannot use port {number} of {}", self.context.name()))
         })?;
-        let link = &mut self.qp_mut(id).link;
-        let psn = RandomState::new().hash_one(link.number) as u32 & MAX_NUMBER;
+        let control = &mut self.qp_mut(id).control;
+        // A random PSN keeps late packets of an earlier connection with this QPN from being taken.
+        let psn = RandomState::new().hash_one(control.number) as u32 & MAX_NUMBER;
         let gid = choice.gid.clone();
         let mut address =
-            Address::new(choice.port.lid, gid.as_ref().map(|e| e.gid), link.number, psn);
+            Address::new(choice.port.lid, gid.as_ref().map(|e| e.gid), control.number, psn);
         address.mtu = Some(choice.port.mtu);
-        link.endpoints.gid = gid.clone();
-        link.state = State::Addressed(Local { choice, psn });
+        control.endpoints.gid = gid.clone();
+        control.state = State::Addressed(LocalEnd { choice, psn });
         Ok((address, gid))
     }
 
-    fn choose(&mut self, number: u8, path: &Path) -> Result<Choice> {
-        let serves = |last: &&Choice| {
-            (last.port.number, &last.path) == (number, path)
+    fn choose(&mut self, number: u8, path: &Path) -> Result<GidChoice> {
+        let serves = |last: &&GidChoice| {
+            last.port.number == number
+                && last.path == *path
                 && last.made.elapsed() < CHOICE_LIFETIME
         };
         if let Some(last) = self.last_choice.as_ref().filter(serves) {
@@ -100,9 +104,9 @@ impl CardEngine {
             let message = format!("it is {}", port.state);
             return Err(Error::new(ErrorKind::Unreachable, message).with_help(help));
         }
-        let source = path.peer.and_then(gid::route_source);
+        let source = path.peer.and_then(route_source);
         let gid = gid::choose(&self.context.gids(number)?, port.needs_gid, path, source)?.cloned();
-        let choice = Choice {
+        let choice = GidChoice {
             path: *path,
             made: Instant::now(),
             port,
@@ -121,8 +125,8 @@ impl CardEngine {
         self.context
             .require(Features::DIRECT_CONNECT, "connections without the connection manager")?;
         self.require_new(id)?;
-        let link = &self.qp(id).link;
-        let State::Addressed(local) = &link.state else {
+        let control = &self.qp(id).control;
+        let State::Addressed(local) = &control.state else {
             return Err(Error::invalid_input(
                 "a direct connection starts by choosing this end's address",
             ));
@@ -130,7 +134,7 @@ impl CardEngine {
         let route_header = local.choice.gid.is_some() && peer.gid.is_some();
         options::check(
             options,
-            Way::Direct { kind: link.kind, route_header },
+            ConnectMethod::Direct { kind: control.kind, route_header },
             self.context.name(),
         )?;
         let (mut attr, mtu) = path_attributes(local, peer, options)?;
@@ -138,9 +142,11 @@ impl CardEngine {
         settings.apply(&mut attr);
         attr.rnr_retry = settings.rnr_retries;
 
-        let endpoints = &mut self.qp_mut(id).link.endpoints;
+        let endpoints = &mut self.qp_mut(id).control.endpoints;
         endpoints.mtu = Some(mtu);
-        endpoints.gid.take_if(|_| !route_header);
+        if !route_header {
+            endpoints.gid = None;
+        }
         match self.start(id, attr, mtu) {
             Ok(()) => self.establish(id, Vec::new()),
             // On RoCE the kernel looks for the peer's Ethernet address here.
@@ -157,43 +163,46 @@ impl CardEngine {
         const CONNECTED: i32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         let qp = &mut self.qps[id.0 as usize];
         let verbs = self.context.verbs;
-        let (to_receive, to_send) = match qp.link.kind {
+        let (to_receive, to_send) = match qp.control.kind {
             QpKind::Reliable => (
                 CONNECTED | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
                 IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC,
             ),
+            // A UD QP has no path of its own. Each send names an address handle.
             QpKind::Datagram => {
                 // SAFETY: the domain outlives the handle.
                 let ah = unsafe {
                     Owned::new(
-                        (verbs.ibv_create_ah)(qp.link.domain.pd.raw(), &mut attr.ah_attr),
+                        (verbs.ibv_create_ah)(qp.control.domain.pd.raw(), &mut attr.ah_attr),
                         verbs.ibv_destroy_ah,
                     )
                 }?;
                 let qp_number = attr.dest_qp_num;
-                let qkey = qp.link.qkey;
-                qp.link.destination = Some(Destination { ah, qp_number, qkey, mtu });
+                let qkey = qp.control.qkey;
+                qp.control.destination = Some(Destination { ah, qp_number, qkey, mtu });
                 (0, 0)
             }
             _ => (CONNECTED, 0),
         };
         let steps =
             [(IBV_QPS_RTR, to_receive | IBV_QP_PKEY_INDEX), (IBV_QPS_RTS, to_send | IBV_QP_SQ_PSN)];
-        steps.into_iter().try_for_each(|(qp_state, mask)| {
-            self.context.modify(qp, QpAttr { qp_state, ..attr }, IBV_QP_STATE | mask)
-        })
+        for (qp_state, mask) in steps {
+            self.context.modify(qp, QpAttr { qp_state, ..attr }, IBV_QP_STATE | mask)?;
+        }
+        Ok(())
     }
 }
 
 /// Checks a peer's address against this end's, and returns the path between them and its MTU.
 fn path_attributes(
-    local: &Local,
+    local: &LocalEnd,
     peer: &Address,
     options: &ConnectOptions,
 ) -> Result<(QpAttr, Mtu)> {
-    let Choice { port, gid, partition_keys, .. } = &local.choice;
+    let GidChoice { port, gid, partition_keys, .. } = &local.choice;
     let bad_peer =
         |flaw: &str| Err(Error::invalid_input(format!("cannot connect to {peer}: {flaw}")));
+    // QPs 0 and 1 are reserved for management.
     if !(2..=MAX_NUMBER).contains(&peer.qp_number) || peer.psn > MAX_NUMBER {
         return bad_peer("its queue pair number or sequence number is out of range");
     }
@@ -266,19 +275,19 @@ mod tests {
         ip.parse::<IpAddr>().unwrap().into()
     }
 
-    fn local(link: LinkLayer, needs_gid: bool, ip: Option<&str>) -> Local {
+    fn local(layer: LinkLayer, needs_gid: bool, ip: Option<&str>) -> LocalEnd {
         let mut port = Port::default();
         port.number = 2;
-        port.link = link;
+        port.link = layer;
         port.needs_gid = needs_gid;
         port.mtu = Mtu::default();
         let gid = ip.map(|ip| GidEntry::new(3, gid(ip), GidKind::RoceV2, None));
         let choice =
-            Choice { path: Path::default(), made: Instant::now(), port, partition_keys: 1, gid };
-        Local { choice, psn: 5 }
+            GidChoice { path: Path::default(), made: Instant::now(), port, partition_keys: 1, gid };
+        LocalEnd { choice, psn: 5 }
     }
 
-    fn route(local: &Local, lid: u16, ip: Option<&str>) -> Result<AhAttr> {
+    fn route(local: &LocalEnd, lid: u16, ip: Option<&str>) -> Result<AhAttr> {
         let peer = Address::new(lid, ip.map(gid), 17, 9);
         path_attributes(local, &peer, &ConnectOptions::default()).map(|(attr, _)| attr.ah_attr)
     }

@@ -1,4 +1,5 @@
-//! Listening, and answering requests.
+//! Listens through the connection manager, and accepts or rejects requests. A request is a CM id
+//! that has no QP yet, and dropping the id rejects it.
 
 use std::{
     collections::VecDeque,
@@ -17,7 +18,9 @@ use super::{
     CardEngine, Owner, State,
     connect::{PORT_ATTEMPTS, handshake_error, offer, plain},
 };
-use crate::{cm, cm::CmEvent, mailbox::Notice, options, sys::cm::RDMA_CM_EVENT_DEVICE_REMOVAL};
+use crate::{
+    cm, cm::CmEvent, mailbox::RoutedEvent, options, sys::cm::RDMA_CM_EVENT_DEVICE_REMOVAL,
+};
 
 /// The requests beyond its backlog that a listener keeps waiting. Later ones are rejected.
 const MAX_WAITING: usize = 4096;
@@ -41,7 +44,7 @@ pub(super) struct Request {
     pub(super) kind: QpKind,
     /// None once that has been closed.
     listener: Option<ListenerId>,
-    depths: (u8, u8),
+    depths: cm::ReadDepths,
 }
 
 impl CardEngine {
@@ -80,7 +83,7 @@ impl CardEngine {
         backlog: u32,
         kind: QpKind,
     ) -> Result<(ListenerId, SocketAddr)> {
-        let channel = self.manager()?;
+        let channel = self.cm_channel()?;
         let mut address = plain(address)?;
         let attempt = format!("cannot listen on {address}");
         let mut attempts = if address.port() == 0 { PORT_ATTEMPTS } else { 1 };
@@ -119,18 +122,21 @@ impl CardEngine {
             }
         }
         for request in self.requests.values_mut() {
-            request.listener.take_if(|listener| *listener == id);
+            if request.listener == Some(id) {
+                request.listener = None;
+            }
         }
     }
 
     /// Returning early drops a request's id, which rejects it.
     pub(super) fn on_listener_event(&mut self, id: ListenerId, event: CmEvent) {
         if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
-            return self.on_notice(Notice::Device(DeviceEvent::Fatal));
+            return self.on_async_event(RoutedEvent::Device(DeviceEvent::Fatal));
         }
         let CmEvent { request: Some(cm), data, depths, .. } = event else { return };
         let (Some(local), Some(peer)) = (cm.local(), cm.peer()) else { return };
         let listener = &mut self.listeners[id.0 as usize];
+        // A wildcard listener gets the requests of every device, and our QPs can serve only ours.
         if cm.device().as_deref() != Some(self.context.name())
             || listener.loopback_only && !peer.ip().to_canonical().is_loopback()
             || listener.waiting.len() >= MAX_WAITING
@@ -181,26 +187,26 @@ impl CardEngine {
         options::check_data(data, limit, "an acceptance", self.context.name())?;
 
         self.owners.insert(cm.key(), Owner::Qp(id));
-        let link = &mut self.qp_mut(id).link;
-        link.endpoints.local = cm.local();
-        link.endpoints.peer = cm.peer();
-        link.id = Some(cm);
-        link.state = State::Accepting;
+        let control = &mut self.qp_mut(id).control;
+        control.endpoints.local = cm.local();
+        control.endpoints.peer = cm.peer();
+        control.id = Some(cm);
+        control.state = State::Accepting;
         // iWARP's drivers agree on the depths, and start the queue pair, themselves.
         let iwarp = self.context.is_iwarp();
         let ready = if iwarp {
             Ok(())
         } else {
-            settings.meet(depths);
-            self.make_ready(id, &settings)
+            settings.negotiate(depths);
+            self.move_to_rts(id, &settings)
         };
-        let link = &mut self.qp_mut(id).link;
-        let offer = offer(&settings, data, link.number, link.srq.is_some());
-        match ready.and_then(|()| link.id.as_ref().map_or(Ok(()), |cm| cm.accept(&offer))) {
+        let control = &mut self.qp_mut(id).control;
+        let offer = offer(&settings, data, control.number, control.srq.is_some());
+        match ready.and_then(|()| control.id.as_ref().map_or(Ok(()), |cm| cm.accept(&offer))) {
             Ok(()) => {
-                link.held = iwarp;
+                control.in_handshake = iwarp;
                 self.set_deadline(id, Instant::now().checked_add(options.connect_timeout));
-                self.waiter.expect_more();
+                self.sources.expect_more();
             }
             Err(cause) => self.close(id, handshake_error("cannot accept the connection", cause)),
         }

@@ -1,4 +1,5 @@
-//! One thread's queues and connections: the engine's state, and its side of the contract.
+//! The state of one thread's QPs, CQs, SRQs and listeners on a card, and its side of the provider
+//! contract. The submodules add methods to [`CardEngine`], one job each.
 
 mod close;
 mod connect;
@@ -10,6 +11,7 @@ mod order;
 mod poll;
 mod post;
 mod progress;
+mod queue_pairs;
 mod queues;
 
 use std::{
@@ -30,11 +32,12 @@ use slab::Slab;
 
 use self::{
     connect::Dial,
-    direct::{Choice, Local},
+    direct::{GidChoice, LocalEnd},
     listen::{Listener, Request},
     post::DataPath,
-    progress::Waiter,
-    queues::{CompletionQueue, QueuePair, SharedQueue},
+    progress::EventSources,
+    queue_pairs::QueuePair,
+    queues::{CompletionQueue, SharedQueue},
 };
 use crate::{cm, device::Context, options::Settings};
 
@@ -42,7 +45,7 @@ use crate::{cm, device::Context, options::Settings};
 enum State {
     New,
     /// Its end of a direct connection has been chosen.
-    Addressed(Local),
+    Addressed(LocalEnd),
     /// The connection manager is finding the peer's address and the route to it.
     Resolving(Box<Dial>),
     /// The request has been sent.
@@ -75,7 +78,7 @@ pub(crate) struct CardEngine {
     srqs: Slab<SharedQueue>,
     cqs: Slab<CompletionQueue>,
     data: DataPath,
-    waiter: Waiter,
+    sources: EventSources,
     /// Opened when first needed.
     cm: Option<Arc<cm::Channel>>,
     /// By [`cm::Id::key`].
@@ -86,7 +89,7 @@ pub(crate) struct CardEngine {
     events: VecDeque<Event>,
     next_request: u64,
     /// The last GID choice for a direct connection, and the port and GID of the last managed one.
-    last_choice: Option<Choice>,
+    last_choice: Option<GidChoice>,
     last_gid: Option<(u8, GidEntry)>,
     context: Arc<Context>,
 }
@@ -104,8 +107,9 @@ impl Drop for CardEngine {
     fn drop(&mut self) {
         for id in self.qps_where(|_| true) {
             if self.free_qp(id).is_err() {
-                // It has been stopped, but it and its queues still name the mailbox in their events.
-                std::mem::forget(self.waiter.mailbox.clone());
+                // It has been stopped, but it and its queues still name the mailbox in their
+                // events.
+                std::mem::forget(self.sources.mailbox.clone());
             }
         }
     }
@@ -120,7 +124,7 @@ impl CardEngine {
             srqs: Slab::new(),
             cqs: Slab::new(),
             data: DataPath::new(context)?,
-            waiter: Waiter::new(context)?,
+            sources: EventSources::new(context)?,
             cm: None,
             owners: HashMap::new(),
             by_number: HashMap::new(),
@@ -144,14 +148,14 @@ impl CardEngine {
 
     /// Fails unless a queue pair has yet to be given a peer.
     fn require_new(&self, id: QpId) -> Result<()> {
-        match self.qp(id).link.state {
+        match self.qp(id).control.state {
             State::New | State::Addressed(_) => Ok(()),
             _ => Err(Error::invalid_input("the queue pair has already been connected or closed")),
         }
     }
 
     fn establish(&mut self, id: QpId, data: Vec<u8>) {
-        self.qp_mut(id).link.state = State::Established;
+        self.qp_mut(id).control.state = State::Established;
         self.set_deadline(id, None);
         self.events.push_back(Event::Established { qp: id, data });
     }
@@ -235,7 +239,7 @@ unsafe impl Engine for CardEngine {
     fn flush(&mut self) {}
 
     fn progress(&mut self) -> Result<()> {
-        if self.waiter.is_due() { self.attend() } else { Ok(()) }
+        if self.sources.is_due() { self.handle_events() } else { Ok(()) }
     }
 
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
@@ -251,7 +255,7 @@ unsafe impl Engine for CardEngine {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.waiter.as_fd()
+        self.sources.as_fd()
     }
 
     fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)> {
@@ -309,7 +313,7 @@ unsafe impl Engine for CardEngine {
     }
 
     fn endpoints(&self, qp: QpId) -> Endpoints {
-        self.qp(qp).link.endpoints.clone()
+        self.qp(qp).control.endpoints.clone()
     }
 
     fn disconnect(&mut self, qp: QpId) {

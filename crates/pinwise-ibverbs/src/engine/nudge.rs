@@ -11,7 +11,7 @@ use std::{
 
 use pinwise_verbs::QpId;
 
-use super::{CardEngine, order::Ticket, post::EMPTY};
+use super::{CardEngine, order::SiwWrId, post::EMPTY};
 use crate::sys::verbs::{IBV_WR_RDMA_WRITE, SendWr};
 
 /// The pause before each, the last first.
@@ -22,17 +22,17 @@ pub(super) const NUDGES: u32 = PAUSES_MS.len() as u32;
 impl CardEngine {
     /// Sets the timer for a connector's next nudge, if it has one left.
     pub(super) fn plan_nudge(&mut self, id: QpId) {
-        let link = &mut self.qp_mut(id).link;
-        if let Some(left) = link.nudges.checked_sub(1) {
-            link.nudges = left;
+        let control = &mut self.qp_mut(id).control;
+        if let Some(left) = control.nudges.checked_sub(1) {
+            control.nudges = left;
             let pause = Duration::from_millis(PAUSES_MS[left as usize]);
             self.set_deadline(id, Some(Instant::now() + pause));
         }
     }
 
     pub(super) fn nudge(&mut self, id: QpId) {
-        // No request holds this ticket, so if the nudge is flushed its completion is dropped.
-        let wr_id = Ticket::new(id, self.data.serial).0;
+        // No request has this `wr_id`, so if the nudge is flushed its completion is dropped.
+        let wr_id = SiwWrId::new(id, self.data.serial).0;
         self.data.serial += 1;
         let opcode = IBV_WR_RDMA_WRITE;
         let mut wr = SendWr { wr_id, opcode, sg_list: &EMPTY, num_sge: 1, ..SendWr::default() };

@@ -13,15 +13,16 @@ use std::collections::VecDeque;
 
 use pinwise_verbs::{QpId, SendFlags, SendRequest, Status};
 
-/// The low bits of a ticket count an engine's requests; the others name the queue pair.
+/// The low bits of a `wr_id` count an engine's requests; the others name the queue pair.
 const SERIAL_BITS: u32 = 44;
 const SERIAL_MASK: u64 = (1 << SERIAL_BITS) - 1;
 
-/// What siw is given in place of a request's id. A destroyed queue pair's match no later one's.
+/// What siw is given in place of a request's id. Its serial number keeps the completions of a
+/// destroyed queue pair apart from those of a later one in the same slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ticket(pub(super) u64);
+pub(super) struct SiwWrId(pub(super) u64);
 
-impl Ticket {
+impl SiwWrId {
     pub(super) fn new(qp: QpId, serial: u64) -> Self {
         Self(u64::from(qp.0) << SERIAL_BITS | serial & SERIAL_MASK)
     }
@@ -32,7 +33,7 @@ impl Ticket {
 }
 
 struct Posted {
-    ticket: Ticket,
+    wr_id: SiwWrId,
     id: u64,
     signalled: bool,
     status: Option<Status>,
@@ -40,23 +41,24 @@ struct Posted {
 
 /// The outstanding requests of one send queue, oldest first.
 #[derive(Default)]
-pub(super) struct Order(VecDeque<Posted>);
+pub(super) struct CompletionOrder(VecDeque<Posted>);
 
-impl Order {
+impl CompletionOrder {
     pub(super) fn with_capacity(depth: u32) -> Self {
         Self(VecDeque::with_capacity(depth as usize))
     }
 
-    pub(super) fn post(&mut self, ticket: Ticket, request: &SendRequest) {
+    pub(super) fn post(&mut self, wr_id: SiwWrId, request: &SendRequest) {
         let signalled = request.flags.contains(SendFlags::SIGNALLED);
-        self.0.push_back(Posted { ticket, id: request.id, signalled, status: None });
+        self.0.push_back(Posted { wr_id, id: request.id, signalled, status: None });
     }
 
     /// Records a completion, and says whether it is of this queue.
-    pub(super) fn complete(&mut self, ticket: Ticket, status: Status) -> bool {
-        let first = self.0.front().map_or(0, |posted| posted.ticket.0);
-        let age = |ticket: Ticket| ticket.0.wrapping_sub(first) & SERIAL_MASK;
-        let found = self.0.binary_search_by_key(&age(ticket), |posted| age(posted.ticket));
+    pub(super) fn complete(&mut self, wr_id: SiwWrId, status: Status) -> bool {
+        let first = self.0.front().map_or(0, |posted| posted.wr_id.0);
+        // Serial numbers wrap, so they are ordered by their distance from the oldest.
+        let age = |wr_id: SiwWrId| wr_id.0.wrapping_sub(first) & SERIAL_MASK;
+        let found = self.0.binary_search_by_key(&age(wr_id), |posted| age(posted.wr_id));
         found.map(|index| self.0[index].status = Some(status)).is_ok()
     }
 
@@ -82,22 +84,22 @@ mod tests {
     use super::*;
 
     /// Serial numbers start just before they wrap, and have the gaps of other queues' requests.
-    fn ticket(id: u64) -> Ticket {
-        Ticket::new(QpId(3), SERIAL_MASK - 2 + 2 * id)
+    fn wr_id(id: u64) -> SiwWrId {
+        SiwWrId::new(QpId(3), SERIAL_MASK - 2 + 2 * id)
     }
 
     /// A request for each letter, signalled if that is `S`.
-    fn order(requests: &str) -> Order {
-        let mut order = Order::default();
+    fn order(requests: &str) -> CompletionOrder {
+        let mut order = CompletionOrder::default();
         for (id, letter) in (0..).zip(requests.chars()) {
             let flags = if letter == 'S' { SendFlags::SIGNALLED } else { SendFlags::empty() };
-            order.post(ticket(id), &SendRequest { id, op: Op::Send, flags, segments: 0 });
+            order.post(wr_id(id), &SendRequest { id, op: Op::Send, flags, segments: 0 });
         }
         order
     }
 
-    fn complete(order: &mut Order, id: u64, status: Status) -> Vec<u64> {
-        assert!(order.complete(ticket(id), status));
+    fn complete(order: &mut CompletionOrder, id: u64, status: Status) -> Vec<u64> {
+        assert!(order.complete(wr_id(id), status));
         iter::from_fn(|| order.release()).map(|(id, _)| id).collect()
     }
 
@@ -113,15 +115,15 @@ mod tests {
     fn a_failure_is_reported_in_its_place_even_if_unsignalled() {
         let mut order = order("uS");
         assert_eq!(complete(&mut order, 1, Status::Success), []);
-        assert!(order.complete(ticket(0), Status::RemoteAccess));
+        assert!(order.complete(wr_id(0), Status::RemoteAccess));
         assert_eq!(order.release(), Some((0, Status::RemoteAccess)));
         assert_eq!(order.release(), Some((1, Status::Success)));
     }
 
     #[test]
     fn a_former_queue_pair_s_completion_is_not_taken() {
-        assert_eq!(ticket(5).qp(), QpId(3));
-        assert!(!order("SS").complete(Ticket::new(QpId(3), SERIAL_MASK - 9), Status::Flushed));
-        assert!(!order("").complete(ticket(0), Status::Flushed));
+        assert_eq!(wr_id(5).qp(), QpId(3));
+        assert!(!order("SS").complete(SiwWrId::new(QpId(3), SERIAL_MASK - 9), Status::Flushed));
+        assert!(!order("").complete(wr_id(0), Status::Flushed));
     }
 }

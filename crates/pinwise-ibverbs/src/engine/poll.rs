@@ -1,10 +1,11 @@
-//! Polling completions.
+//! Polls CQs (`ibv_poll_cq`) and translates each `ibv_wc`. This is the hot path: it calls the
+//! driver directly and does not allocate while requests succeed.
 
 use std::ffi::c_int;
 
 use pinwise_verbs::{Completion, CqId, Error, ErrorKind, Extra, Result, Status};
 
-use super::{CardEngine, order::Ticket, post::BATCH};
+use super::{CardEngine, order::SiwWrId, post::BATCH};
 use crate::sys::verbs::*;
 
 impl CardEngine {
@@ -23,6 +24,8 @@ impl CardEngine {
                 (self.data.poll_cq)(cq, room as c_int, self.data.completions.as_mut_ptr())
             };
             if count <= 0 {
+                // Completions that were taken must not be lost. The next call meets the error
+                // again.
                 return if count == 0 || taken > 0 {
                     Ok(taken)
                 } else {
@@ -30,6 +33,7 @@ impl CardEngine {
                 };
             }
             let fresh = &mut out[taken..][..count as usize];
+            // `IBV_WC_SUCCESS` is 0, so one test after the loop covers the whole batch.
             let mut failures = 0;
             for (completion, wc) in fresh.iter_mut().zip(self.data.completions.iter()) {
                 failures |= wc.status;
@@ -39,6 +43,7 @@ impl CardEngine {
                 self.mark_failures(fresh);
             }
             taken += count as usize;
+            // A short batch has emptied the CQ, which saves a call that would find nothing.
             if count < BATCH as c_int || taken == out.len() {
                 return Ok(taken);
             }
@@ -51,15 +56,16 @@ impl CardEngine {
         let mut taken = 0;
         while let Some(slot) = out.get_mut(taken) {
             let queue = &mut self.cqs[id.0 as usize];
-            let link = queue
+            let control = queue
                 .releasing
                 .and_then(|qp| self.qps.get_mut(qp.0 as usize))
-                .map(|qp| &mut qp.link);
-            if let Some(link) = link
-                && link.cqs[0] == id
-                && let Some((id, status)) = link.order.release()
+                .map(|qp| &mut qp.control);
+            if let Some(control) = control
+                && control.send_cq == id
+                && let Some((id, status)) = control.order.release()
             {
-                *slot = Completion { id, status, qp_number: link.number, ..Completion::default() };
+                *slot =
+                    Completion { id, status, qp_number: control.number, ..Completion::default() };
                 taken += 1;
                 continue;
             }
@@ -77,13 +83,13 @@ impl CardEngine {
                     taken += 1;
                 }
                 _ => {
-                    let ticket = Ticket(wc.wr_id);
+                    let wr_id = SiwWrId(wc.wr_id);
                     let status = status(wc.status);
-                    let qp = self.qps.get_mut(ticket.qp().0 as usize);
-                    if qp.is_some_and(|qp| qp.link.order.complete(ticket, status)) {
-                        queue.releasing = Some(ticket.qp());
+                    let qp = self.qps.get_mut(wr_id.qp().0 as usize);
+                    if qp.is_some_and(|qp| qp.control.order.complete(wr_id, status)) {
+                        queue.releasing = Some(wr_id.qp());
                         if status != Status::Success {
-                            self.on_failure(ticket.qp(), status);
+                            self.on_failure(wr_id.qp(), status);
                         }
                     }
                 }
@@ -126,6 +132,7 @@ fn succeeded(wc: &Wc, invalidated: u32) -> Completion {
         if wc.wc_flags & (IBV_WC_WITH_IMM | invalidated) == 0 || wc.opcode & IBV_WC_RECV == 0 {
             Extra::None
         } else if wc.wc_flags & IBV_WC_WITH_IMM == 0 {
+            // The rkey shares this field, and unlike immediate data it is in host order.
             Extra::Invalidated(wc.imm_data)
         } else if wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM {
             Extra::WriteImmediate(u32::from_be(wc.imm_data))

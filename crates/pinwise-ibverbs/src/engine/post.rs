@@ -1,4 +1,6 @@
-//! Posting requests.
+//! Translates and posts work requests (`ibv_post_send`, `ibv_post_recv`, `ibv_post_srq_recv`). This
+//! is the hot path: it calls the driver directly and does not allocate. What UD and siw need
+//! besides is kept out of line.
 
 use std::{ffi::c_int, io, ptr};
 
@@ -7,7 +9,7 @@ use pinwise_verbs::{
     SendRequest, SrqId, Status, Target, Window, WindowKind,
 };
 
-use super::{CardEngine, order::Ticket};
+use super::{CardEngine, order::SiwWrId};
 use crate::{
     device::Context,
     sys::{check, verbs::*},
@@ -57,7 +59,7 @@ pub(super) struct DataPath {
     /// The flags of a completion that names an invalidated key.
     pub(super) invalidated: u32,
     pub(super) siw: bool,
-    /// The serial number of the next [`Ticket`].
+    /// The serial number of the next [`SiwWrId`].
     pub(super) serial: u64,
 }
 
@@ -106,6 +108,7 @@ impl DataPath {
             wr.next = next;
             wr.sg_list = list;
             wr.num_sge = request.segments.into();
+            // `SendFlags` has rdma-core's bits, as `Segment` has its layout. A test checks both.
             wr.send_flags = request.flags.bits().into();
             translate(&request.op, wr);
             adjust(wr, request);
@@ -124,7 +127,8 @@ impl DataPath {
     #[inline(always)]
     unsafe fn receive<Q>(
         &mut self,
-        (queue, post): (*mut Q, PostRecv<Q>),
+        queue: *mut Q,
+        post: PostRecv<Q>,
         requests: &[RecvRequest],
         segments: &[Segment],
         siw: bool,
@@ -157,6 +161,7 @@ fn post_lists<W, R>(
 ) -> c_int {
     let first = room.as_mut_ptr();
     let mut bad = ptr::null_mut();
+    // One request is the usual case, and skips the loop's set-up.
     if let [request] = requests {
         // SAFETY: `room` is not empty.
         fill(unsafe { &mut *first }, request, ptr::null_mut());
@@ -264,7 +269,7 @@ impl CardEngine {
         segments: &[Segment],
     ) -> Result<()> {
         let qp = &mut self.qps[id.0 as usize];
-        let code = match (qp.posting, &qp.link.destination) {
+        let code = match (qp.posting, &qp.control.destination) {
             (Posting::Stopped, _) => return Ok(()),
             (_, Some(destination)) => {
                 check_datagrams(requests, segments, destination.mtu.bytes())?;
@@ -276,15 +281,16 @@ impl CardEngine {
                 return Err(Error::invalid_input("the datagrams have no destination"));
             }
             (_, None) => {
+                // Only siw is left. Every request is signalled, under an id of ours: see `order`.
                 requests.iter().try_for_each(check_for_siw)?;
-                let order = &mut qp.link.order;
+                let order = &mut qp.control.order;
                 let mut serial = self.data.serial;
                 self.data.serial += requests.len() as u64;
                 let adjust = |wr: &mut SendWr, request: &SendRequest| {
-                    let ticket = Ticket::new(id, serial);
+                    let wr_id = SiwWrId::new(id, serial);
                     serial += 1;
-                    order.post(ticket, request);
-                    wr.wr_id = ticket.0;
+                    order.post(wr_id, request);
+                    wr.wr_id = wr_id.0;
                     wr.send_flags |= u32::from(SendFlags::SIGNALLED.bits());
 
                     if wr.num_sge == 0 {
@@ -313,10 +319,11 @@ impl CardEngine {
         if qp.posting == Posting::Stopped {
             return Ok(());
         }
-        let queue = (qp.raw, self.data.post_recv);
+        let post = self.data.post_recv;
         // SAFETY: the queue pair is live, and the rest is the caller's promise.
-        let code =
-            unsafe { self.data.receive(queue, requests, segments, qp.posting == Posting::Siw) };
+        let code = unsafe {
+            self.data.receive(qp.raw, post, requests, segments, qp.posting == Posting::Siw)
+        };
         self.posted(id, code)
     }
 
@@ -332,9 +339,9 @@ impl CardEngine {
     ) -> Result<()> {
         let post =
             self.context.ops.post_srq_recv.expect("a driver that makes a queue can post to it");
-        let queue = (self.srqs[id.0 as usize].srq.raw(), post);
+        let queue = self.srqs[id.0 as usize].srq.raw();
         // SAFETY: the queue is live, and the rest is the caller's promise.
-        let code = unsafe { self.data.receive(queue, requests, segments, self.data.siw) };
+        let code = unsafe { self.data.receive(queue, post, requests, segments, self.data.siw) };
         check(code).map_err(|cause| self.refused(cause))
     }
 
@@ -350,7 +357,7 @@ impl CardEngine {
         binding: &Binding<'_>,
     ) -> Result<u32> {
         let qp = self.qp(id);
-        let (mw, bind_info) = CardWindow::prepare(window, binding, qp.raw, &qp.link.domain)?;
+        let (mw, bind_info) = CardWindow::prepare(window, binding, qp.raw, &qp.control.domain)?;
         let send_flags = (flags & (SendFlags::FENCE | SendFlags::SIGNALLED)).bits().into();
 
         // SAFETY: `prepare` found the window and the region live and in the queue pair's domain.
@@ -361,6 +368,8 @@ impl CardEngine {
             if qp.posting == Posting::Stopped {
                 return Ok(key);
             }
+            // A type-1 window has a verb of its own, which also sets its rkey. A type-2 window is
+            // bound by a work request.
             let code = if window.kind() == WindowKind::Type1 {
                 let bind = self.context.ops.bind_mw.expect("a driver that makes a window binds it");
                 bind(qp.raw, mw, &mut MwBind { wr_id, send_flags, bind_info })

@@ -1,5 +1,6 @@
-//! Looking after everything but completions, at a cost that a polling loop does not feel, and
-//! preparing to sleep.
+//! Handles everything but completions: CM events, asynchronous events and timers. It also arms the
+//! CQs before a sleep. A polling loop makes a system call here only once in a tick of the kernel's
+//! clock, unless a handshake is under way.
 
 use std::{
     io,
@@ -35,12 +36,12 @@ bitflags::bitflags! {
         const COMPLETIONS = 1 << 0;
         const DEVICE = 1 << 1;
         const MAILBOX = 1 << 2;
-        const MANAGER = 1 << 3;
+        const CM = 1 << 3;
     }
 }
 
 /// An engine's descriptors, and its sense of when to look at them.
-pub(super) struct Waiter {
+pub(super) struct EventSources {
     /// The tick of the coarse clock during which nothing needs a second look.
     quiet_tick: Duration,
     eager_until: Instant,
@@ -51,17 +52,17 @@ pub(super) struct Waiter {
     pub(super) dead: bool,
 }
 
-impl AsFd for Waiter {
+impl AsFd for EventSources {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 }
 
-impl Waiter {
+impl EventSources {
     pub(super) fn new(context: &Context) -> Result<Self> {
         let make = || {
             let verbs = context.verbs;
-            let waiter = Self {
+            let sources = Self {
                 quiet_tick: NEVER,
                 eager_until: Instant::now(),
                 epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
@@ -76,11 +77,11 @@ impl Waiter {
                 dead: false,
             };
             // SAFETY: the channel is live, and keeps its descriptor open.
-            let channel = unsafe { sys::nonblocking((*waiter.channel.raw()).fd) }?;
-            waiter.watch(channel, Ready::COMPLETIONS)?;
-            waiter.watch(context.event_descriptor(), Ready::DEVICE)?;
-            waiter.watch(waiter.mailbox.descriptor(), Ready::MAILBOX)?;
-            io::Result::Ok(waiter)
+            let channel = unsafe { sys::nonblocking((*sources.channel.raw()).fd) }?;
+            sources.watch(channel, Ready::COMPLETIONS)?;
+            sources.watch(context.event_descriptor(), Ready::DEVICE)?;
+            sources.watch(sources.mailbox.descriptor(), Ready::MAILBOX)?;
+            io::Result::Ok(sources)
         };
         make().map_err(|cause| {
             descriptor_error(&format!("cannot set up to wait on {context:?}"), cause)
@@ -110,6 +111,7 @@ impl Waiter {
     }
 
     fn ready(&self) -> Result<Ready> {
+        // There is room for our four descriptors and one of the caller's.
         let mut room = [MaybeUninit::uninit(); 5];
         loop {
             match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
@@ -128,7 +130,7 @@ impl Waiter {
     }
 
     /// Stops watching a device that is gone, whose descriptors would be readable for ever.
-    pub(super) fn bury(&mut self, context: &Context) {
+    pub(super) fn stop_watching_device(&mut self, context: &Context) {
         self.dead = true;
         // SAFETY: the channel is live, and keeps its descriptor open.
         let channel = unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) };
@@ -141,13 +143,13 @@ impl Waiter {
 
 impl CardEngine {
     /// The engine's connection-manager channel.
-    pub(super) fn manager(&mut self) -> Result<Arc<cm::Channel>> {
+    pub(super) fn cm_channel(&mut self) -> Result<Arc<cm::Channel>> {
         if let Some(channel) = &self.cm {
             return Ok(channel.clone());
         }
         let channel = cm::Channel::open()?;
-        self.waiter
-            .watch(channel.descriptor(), Ready::MANAGER)
+        self.sources
+            .watch(channel.descriptor(), Ready::CM)
             .map_err(|cause| Error::os("cannot wait on the RDMA connection manager", cause))?;
         Ok(self.cm.insert(channel).clone())
     }
@@ -155,29 +157,32 @@ impl CardEngine {
     /// Handles the events and timers that are due. Announcements of completions are left for
     /// [`prepare_sleep`](Self::prepare_sleep), so that they do not delay the poll after a sleep.
     #[inline(never)]
-    pub(super) fn attend(&mut self) -> Result<()> {
+    pub(super) fn handle_events(&mut self) -> Result<()> {
+        // The tick is read first, so that one that passes during this call brings another call.
         let tick = coarse_time();
-        let ready = self.waiter.ready()?;
+        let ready = self.sources.ready()?;
         if ready.contains(Ready::DEVICE) {
             self.context.route_events();
         }
         if ready.intersects(Ready::DEVICE | Ready::MAILBOX) {
-            self.waiter.mailbox.take().into_iter().for_each(|notice| self.on_notice(notice));
+            for notice in self.sources.mailbox.take() {
+                self.on_async_event(notice);
+            }
         }
-        if ready.contains(Ready::MANAGER) {
-            self.read_manager()?;
+        if ready.contains(Ready::CM) {
+            self.read_cm_events()?;
         }
         let now = Instant::now();
         while let Some(&(_, id)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
             self.set_deadline(QpId(id), None);
             self.on_deadline(QpId(id));
         }
-        self.waiter.quiet_tick = if now < self.waiter.eager_until { NEVER } else { tick };
+        self.sources.quiet_tick = if now < self.sources.eager_until { NEVER } else { tick };
         Ok(())
     }
 
-    fn read_manager(&mut self) -> Result<()> {
-        let channel = self.manager()?;
+    fn read_cm_events(&mut self) -> Result<()> {
+        let channel = self.cm_channel()?;
         for _ in 0..EVENTS_PER_CALL {
             let next =
                 channel.next().map_err(|e| Error::os("cannot read a connection event", e))?;
@@ -189,12 +194,12 @@ impl CardEngine {
                 None => {}
             }
         }
-        self.waiter.expect_more();
+        self.sources.expect_more();
         Ok(())
     }
 
     pub(super) fn set_deadline(&mut self, id: QpId, deadline: Option<Instant>) {
-        if let Some(old) = std::mem::replace(&mut self.qp_mut(id).link.deadline, deadline) {
+        if let Some(old) = std::mem::replace(&mut self.qp_mut(id).control.deadline, deadline) {
             self.timers.remove(&(old, id.0));
         }
         if let Some(new) = deadline {
@@ -203,14 +208,16 @@ impl CardEngine {
     }
 
     pub(super) fn prepare_sleep(&mut self, wake: Wake) -> Result<Option<Instant>> {
-        self.waiter.quiet_tick = NEVER;
-        let ready = self.waiter.ready()?;
+        self.sources.quiet_tick = NEVER;
+        let ready = self.sources.ready()?;
         if ready.contains(Ready::COMPLETIONS) {
-            self.take_announcements();
+            self.take_cq_events();
         }
-        if !self.waiter.dead {
-            self.ask_for_announcements(wake)?;
+        if !self.sources.dead {
+            self.arm_cqs(wake)?;
         }
+        // Any other descriptor that is ready stays so, and would give an edge-triggered sleeper no
+        // new edge.
         if (ready - Ready::COMPLETIONS).is_empty() {
             Ok(self.timers.first().map(|&(deadline, _)| deadline))
         } else {
@@ -219,12 +226,13 @@ impl CardEngine {
     }
 
     /// Empties the completion channel. A queue that has announced must be asked again.
-    fn take_announcements(&mut self) {
+    fn take_cq_events(&mut self) {
         let verbs = self.context.verbs;
-        let channel = self.waiter.channel.raw();
+        let channel = self.sources.channel.raw();
         let mut cq = ptr::null_mut();
         let mut mailbox = ptr::null_mut();
-        // SAFETY: the channel is live, and so is the queue of each event, which is acknowledged once.
+        // SAFETY: the channel is live, and so is the queue of each event, which is acknowledged
+        // once.
         while unsafe { (verbs.ibv_get_cq_event)(channel, &mut cq, &mut mailbox) } == 0 {
             // SAFETY: as above.
             unsafe { (verbs.ibv_ack_cq_events)(cq, 1) };
@@ -234,11 +242,13 @@ impl CardEngine {
         }
     }
 
-    fn ask_for_announcements(&mut self, wake: Wake) -> Result<()> {
+    fn arm_cqs(&mut self, wake: Wake) -> Result<()> {
         // siw takes no receive for a solicited one.
         let wake = if self.data.siw { Wake::Any } else { wake };
         let solicited_only = wake == Wake::Solicited;
         for (_, queue) in &mut self.cqs {
+            // A CQ stays armed until its event, and arming it again would cost a doorbell or a
+            // system call.
             if queue.armed != Some(Wake::Any) && queue.armed != Some(wake) {
                 // SAFETY: the queue is live.
                 check(unsafe { (self.data.notify_cq)(queue.cq.raw(), solicited_only.into()) })

@@ -1,4 +1,5 @@
-//! What pinwise uses of `<rdma/rdma_cma.h>`.
+//! Declares what pinwise uses of `<rdma/rdma_cma.h>`, under the header's own names. It has no
+//! logic.
 
 use std::ffi::{c_int, c_void};
 

@@ -1,4 +1,5 @@
-//! What pinwise uses of `<infiniband/verbs.h>`.
+//! Declares what pinwise uses of `<infiniband/verbs.h>`, under the header's own field and constant
+//! names. The header's inline functions are not symbols, so their work is done through [`Ops`].
 
 use std::{
     ffi::{c_char, c_int, c_void},

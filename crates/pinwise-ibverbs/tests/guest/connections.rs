@@ -53,7 +53,9 @@ fn connect_and_send(count: usize, at_once: usize) {
             }
         });
         for _ in 0..count / at_once {
-            (0..at_once).for_each(|_| _ = client.dial(address));
+            for _ in 0..at_once {
+                client.dial(address);
+            }
             for _ in 0..at_once {
                 let qp = client.outcome().unwrap();
                 // SAFETY: the queue pair is established, and the request has no segments.
@@ -66,8 +68,8 @@ fn connect_and_send(count: usize, at_once: usize) {
 #[test]
 #[ignore = "needs the lab"]
 fn thousands_are_open_together() {
-    // More dial at once than the backlog holds. With thousands at once, a busy emulated guest outlasts
-    // the kernel's own retries of the handshake.
+    // More dial at once than the backlog holds. With thousands at once, a busy emulated guest
+    // outlasts the kernel's own retries of the handshake.
     connect_and_send(2048, 128);
 }
 

@@ -1,4 +1,5 @@
-//! The provider contract's calls: their arguments are checked here.
+//! The engine's side of the provider contract. Arguments are checked here, and posts are only
+//! queued: the sockets are written in `progress`.
 
 use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc, time::Instant};
 
@@ -16,10 +17,10 @@ use crate::{
         MAX_COMPLETION_ENTRIES, MAX_INLINE, MAX_QUEUE_DEPTH, MAX_QUEUE_PAIRS, MAX_SEGMENTS,
         MAX_SHARED_RECEIVES, check_port,
     },
-    keys::Holder,
+    keys::Accessor,
     list::List,
     memory::{SoftDomain, prepare_bind},
-    queues::{CompletionQueue, Home, Payload, Queues, Receives, SharedQueue, Work, total},
+    queues::{CompletionQueue, Payload, QpAttrs, Queues, Receives, SharedQueue, Work, total},
     settings::{Settings, check_private_data},
 };
 
@@ -52,7 +53,9 @@ impl SoftEngine {
                 Ok(true)
             }
             State::Closed => {
-                ids.for_each(|id| self.queues.end(qp.home.send_cq, &qp.home, id, Status::Flushed));
+                for id in ids {
+                    self.queues.end(qp.attrs.send_cq, &qp.attrs, id, Status::Flushed);
+                }
                 Ok(false)
             }
             _ => Err(Error::invalid_input("cannot send on a queue pair that is not established")),
@@ -93,7 +96,7 @@ unsafe impl Engine for SoftEngine {
         let receives = List::default();
         let waiting = VecDeque::new();
         let id = self.queues.shared.insert(SharedQueue { receives, depth, users: 0, waiting });
-        self.queues.depths.1 += depth as usize;
+        self.queues.receive_slots += depth as usize;
         self.queues.reserve(0, segments > 1);
         Ok(Srq { id: SrqId(id as u32), depth, segments: segments.max(1) })
     }
@@ -106,14 +109,15 @@ unsafe impl Engine for SoftEngine {
             ));
         }
         let mut shared = queues.shared.remove(srq.0 as usize);
-        queues.depths.1 -= shared.depth as usize;
+        queues.receive_slots -= shared.depth as usize;
         while let Some(receive) = queues.receives.pop(&mut shared.receives) {
             queues.store.release(&receive.payload);
         }
         Ok(())
     }
 
-    /// It tells only of a queue that is dry now, with a Send waiting. That Send has ended any sleep.
+    /// It tells only of a queue that is dry now, with a Send waiting. That Send has ended any
+    /// sleep.
     fn take_ran_dry(&mut self, srq: SrqId) -> bool {
         let shared = &self.queues.shared[srq.0 as usize];
         shared.receives.is_empty() && !shared.waiting.is_empty()
@@ -137,13 +141,14 @@ unsafe impl Engine for SoftEngine {
         sizes.inline = match spec.inline {
             Inline::UpTo(bytes) => bytes.min(MAX_INLINE as u32),
             Inline::Require(bytes) => {
-                within("bytes of inline data", bytes.into(), MAX_INLINE as u64).map(|()| bytes)?
+                within("bytes of inline data", bytes.into(), MAX_INLINE as u64)?;
+                bytes
             }
             _ => 0,
         };
         let table = self.keys.table();
-        let holder =
-            Holder { domain: SoftDomain::id_of(&*spec.domain, table)?, qp: table.serial() };
+        let accessor =
+            Accessor { domain: SoftDomain::id_of(&*spec.domain, table)?, qp: table.serial() };
         let queues = &mut self.queues;
         let send_cq = spec.send_cq.0 as usize;
         let recv_cq = spec.recv_cq.0 as usize;
@@ -161,15 +166,17 @@ unsafe impl Engine for SoftEngine {
         };
         queues.completions[send_cq].users += 1;
         queues.completions[recv_cq].users += 1;
-        queues.depths.0 += sizes.send_depth as usize;
-        queues.depths.1 += sizes.recv_depth as usize;
+        queues.send_slots += sizes.send_depth as usize;
+        queues.receive_slots += sizes.recv_depth as usize;
         queues.reserve(sizes.inline, sizes.send_segments.max(sizes.recv_segments) > 1);
 
         let slot = self.qps.vacant_key() as u32;
-        let number = (holder.qp % 64) as u32 * (MAX_QUEUE_PAIRS + 1) + slot + 1;
+        // The high bits differ between users of one slot, so that a late event or completion is not
+        // taken for the new QP's.
+        let number = (accessor.qp % 64) as u32 * (MAX_QUEUE_PAIRS + 1) + slot + 1;
         self.qps.insert(QueuePair {
             state: State::New,
-            home: Home { number, holder, send_cq, recv_cq, receives },
+            attrs: QpAttrs { number, accessor, send_cq, recv_cq, receives },
             unflushed: false,
             ready: false,
             timed: false,
@@ -178,6 +185,8 @@ unsafe impl Engine for SoftEngine {
             sizes,
             endpoints: Endpoints::default(),
         });
+        // Any QP may come to be on these lists, and the data path must not allocate. A sweep
+        // appends to `timed` before it drops the old entries.
         self.unflushed.reserve(self.qps.len());
         self.ready.reserve(self.qps.len());
         self.timed.reserve(2 * self.qps.len());
@@ -186,15 +195,16 @@ unsafe impl Engine for SoftEngine {
 
     fn destroy_qp(&mut self, id: QpId) -> Result<()> {
         self.stop(id.0 as usize, None);
-        let QueuePair { home, sizes, .. } = self.qps.remove(id.0 as usize);
+        let QueuePair { attrs, sizes, .. } = self.qps.remove(id.0 as usize);
         let queues = &mut self.queues;
-        queues.completions[home.send_cq].users -= 1;
-        queues.completions[home.recv_cq].users -= 1;
-        queues.depths.0 -= sizes.send_depth as usize;
-        queues.depths.1 -= sizes.recv_depth as usize;
-        if let Receives::Shared(index) = home.receives {
+        queues.completions[attrs.send_cq].users -= 1;
+        queues.completions[attrs.recv_cq].users -= 1;
+        queues.send_slots -= sizes.send_depth as usize;
+        queues.receive_slots -= sizes.recv_depth as usize;
+        if let Receives::Shared(index) = attrs.receives {
             queues.shared[index].users -= 1;
         }
+        // The id may be used again at once, so no queued event may name it.
         self.events.retain(|event| {
             !matches!(event, Event::Established { qp, .. } | Event::Closed { qp, .. } if *qp == id)
         });
@@ -214,7 +224,7 @@ unsafe impl Engine for SoftEngine {
                 check_segments(count)?;
                 let (own, rest) = segments.split_at(count.into());
                 segments = rest;
-                let payload = if flags.contains(SendFlags::INLINE) {
+                let (payload, len) = if flags.contains(SendFlags::INLINE) {
                     within("bytes of inline data", total(own), MAX_INLINE as u64)?;
                     if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
                         return Err(Error::invalid_input("a read or an atomic cannot be inline"));
@@ -224,7 +234,7 @@ unsafe impl Engine for SoftEngine {
                 } else {
                     self.queues.store.describe(own)
                 };
-                stream.post(&mut self.queues, (id, flags), Work::Op(op), payload);
+                stream.post(&mut self.queues, id, flags, Work::Op(op), payload, len);
             }
         }
         Ok(())
@@ -240,15 +250,16 @@ unsafe impl Engine for SoftEngine {
         let slot = qp.0 as usize;
         let qp = &mut self.qps[slot];
         let queues = &mut self.queues;
-        let Receives::Own(list) = &mut qp.home.receives else {
+        let Receives::Own(list) = &mut qp.attrs.receives else {
             return Err(Error::invalid_input(
                 "the queue pair takes its receives from a shared queue",
             ));
         };
-        Queues::post_receives((&mut queues.receives, &mut queues.store), list, requests, segments);
+        Queues::post_receives(&mut queues.receives, &mut queues.store, list, requests, segments);
         match &qp.state {
+            // The Send that waits has already arrived, so the socket will raise no event for it.
             State::Open(stream) if stream.is_stalled() => self.make_ready(slot),
-            State::Closed => queues.flush_receives(&mut qp.home, true),
+            State::Closed => queues.flush_receives(&mut qp.attrs, true),
             _ => {}
         }
         Ok(())
@@ -263,7 +274,7 @@ unsafe impl Engine for SoftEngine {
         requests.iter().try_for_each(|request| check_segments(request.segments))?;
         let Queues { shared, receives, store, .. } = &mut self.queues;
         let shared = &mut shared[srq.0 as usize];
-        Queues::post_receives((receives, store), &mut shared.receives, requests, segments);
+        Queues::post_receives(receives, store, &mut shared.receives, requests, segments);
         self.replenished |= !shared.waiting.is_empty();
         Ok(())
     }
@@ -278,11 +289,11 @@ unsafe impl Engine for SoftEngine {
     ) -> Result<u32> {
         let slot = qp.0 as usize;
         let bind =
-            prepare_bind(self.keys.table(), self.qps[slot].home.holder.domain, window, binding)?;
+            prepare_bind(self.keys.table(), self.qps[slot].attrs.accessor.domain, window, binding)?;
         if self.begin_posts(slot, [id].into_iter())?
             && let State::Open(stream) = &mut self.qps[slot].state
         {
-            stream.post(&mut self.queues, (id, flags), Work::Bind(bind), (Payload::Range(0), 0));
+            stream.post(&mut self.queues, id, flags, Work::Bind(bind), Payload::EMPTY, 0);
         }
         Ok(bind.key)
     }
@@ -302,7 +313,9 @@ unsafe impl Engine for SoftEngine {
         let entries = &mut self.queues.completions[cq.0 as usize].entries;
         let count = entries.len().min(out.len());
         if count > 0 {
-            out.iter_mut().zip(entries.drain(..count)).for_each(|(out, entry)| *out = entry);
+            for (out, entry) in out.iter_mut().zip(entries.drain(..count)) {
+                *out = entry;
+            }
             if entries.is_empty() {
                 // Start from the front again, so that a ring is only as resident as its peak.
                 entries.clear();
@@ -344,7 +357,7 @@ unsafe impl Engine for SoftEngine {
         self.expect_new(qp.0 as usize)?;
         check_private_data(data)?;
         self.clock.update();
-        self.dial(qp.0 as usize, (source, peer), data, Settings::new(options)?)
+        self.dial(qp.0 as usize, source, peer, data, Settings::new(options)?)
     }
 
     fn accept(
@@ -354,6 +367,7 @@ unsafe impl Engine for SoftEngine {
         data: &[u8],
         options: &ConnectOptions,
     ) -> Result<()> {
+        // The request is taken before anything is checked, as an error must also reject it.
         let incoming = self.take_request(request)?;
         let checked = self.expect_new(qp.0 as usize).and_then(|()| check_private_data(data));
         self.clock.update();
@@ -363,7 +377,7 @@ unsafe impl Engine for SoftEngine {
     fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()> {
         let incoming = self.take_request(request)?;
         let checked = check_private_data(data);
-        self.turn_down(incoming, if checked.is_ok() { data } else { &[] });
+        self.reject_incoming(incoming, if checked.is_ok() { data } else { &[] });
         checked
     }
 

@@ -1,4 +1,5 @@
-//! The initiator's half of the MPA handshake.
+//! The initiator's half of the MPA handshake (RFC 5044 section 7.1). A dial owns its socket until
+//! the reply is whole, and then hands it to a [`Stream`].
 
 use std::{net::SocketAddr, os::fd::AsFd};
 
@@ -31,7 +32,9 @@ impl Dial {
     fn advance(&mut self) -> Result<Option<Startup>> {
         while !self.unsent.is_empty() {
             match socket::send(self.socket.as_fd(), &self.unsent) {
-                Ok(sent) => drop(self.unsent.drain(..sent)),
+                Ok(sent) => {
+                    self.unsent.drain(..sent);
+                }
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(Errno::INTR) => {}
                 Err(cause) => return Err(Error::os("cannot connect", cause)),
@@ -40,8 +43,8 @@ impl Dial {
         read_startup(&self.socket, Kind::Reply, &mut self.reply)
     }
 
-    pub(super) fn too_late(&self) -> Error {
-        self.settings.too_late(if self.delayed {
+    pub(super) fn timeout_error(&self) -> Error {
+        self.settings.timeout_error(if self.delayed {
             "closed connections to deliver their last bytes"
         } else if self.unsent.is_empty() {
             "the peer to accept the connection"
@@ -63,6 +66,7 @@ pub(super) fn read_startup(
             Ok(Parsed::Needs(needed)) => needed,
             Err(malformed) => return Err(Error::protocol(malformed.to_string())),
         };
+        // Frames may follow at once, and must stay in the socket for the stream.
         let had = bytes.len();
         bytes.resize(had + needed, 0);
         let outcome = socket::receive(socket.as_fd(), &mut bytes[had..]);
@@ -84,7 +88,8 @@ impl SoftEngine {
     pub(super) fn dial(
         &mut self,
         slot: usize,
-        (source, peer): (Option<SocketAddr>, SocketAddr),
+        source: Option<SocketAddr>,
+        peer: SocketAddr,
         data: &[u8],
         settings: Settings,
     ) -> Result<()> {
@@ -102,13 +107,14 @@ impl SoftEngine {
             (socket.set_reuse_address(true).and_then(|()| socket.bind(&source.into())))
                 .map_err(|cause| Error::os(format_args!("cannot connect from {source}"), cause))?;
         }
+        // A refusal by the network is reported as a `Closed` event, even if it is known at once.
         let refusal = socket
             .connect(&peer.into())
             .err()
             .filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS));
         let delayed = !self.has_room_to_linger();
         let qp = &mut self.qps[slot];
-        self.poller.watch(socket.as_fd(), Token::Qp(qp.home.number))?;
+        self.poller.watch(socket.as_fd(), Token::Qp(qp.attrs.number))?;
         qp.endpoints.local = socket::ip_address(socket.local_addr());
         qp.endpoints.peer = Some(peer);
         let unsent = settings.request(data).emit(Kind::Request);
@@ -143,7 +149,7 @@ impl SoftEngine {
         if reply.reject {
             let message = if dial.direct {
                 "the peer rejected the connection: its queue pair has failed or gone, or \
-                         was given another address"
+                 was given another address"
             } else {
                 "the peer rejected the connection"
             };
@@ -157,8 +163,8 @@ impl SoftEngine {
         if let State::Dialing(dial) = std::mem::replace(&mut qp.state, State::New) {
             let Dial { socket, mut settings, .. } = *dial;
             settings.agree(&reply);
-            // Our IRD stays as we offered it, since only that many responses are charged. A responder
-            // that states a higher ORD is terminated if it ever exceeds our IRD.
+            // Our IRD stays as we offered it, since only that many responses are charged. A
+            // responder that states a higher ORD is terminated if it ever exceeds our IRD.
             let stream = Stream::initiate(socket, settings, &mut self.queues);
             self.open(slot, stream, reply.data);
         }

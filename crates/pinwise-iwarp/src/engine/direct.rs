@@ -34,9 +34,9 @@ impl Direct {
         self.expected.as_ref().map(|(_, settings)| settings.deadline)
     }
 
-    pub(super) fn too_late(&self) -> Error {
+    pub(super) fn timeout_error(&self) -> Error {
         match &self.expected {
-            Some((_, settings)) => settings.too_late("the peer to connect its end"),
+            Some((_, settings)) => settings.timeout_error("the peer to connect its end"),
             None => Error::new(ErrorKind::TimedOut, "the peer did not connect its end"),
         }
     }
@@ -52,7 +52,9 @@ impl SoftEngine {
         let host = match &self.last_path {
             Some((last, host, at)) if last == path && at.elapsed() < PATH_LIFETIME => host.clone(),
             _ => {
-                self.last_path.insert((*path, HostAddress::choose(path)?, Instant::now())).1.clone()
+                let host = HostAddress::choose(path)?;
+                self.last_path = Some((*path, host.clone(), Instant::now()));
+                host
             }
         };
         let ip = host.entry.gid.ip();
@@ -62,13 +64,14 @@ impl SoftEngine {
             None => self.add_listener(host.reach(ip, 0), 0, true)?,
         };
         let local = self.listeners[listener].address;
+        // The nonce travels in the address's PSN, so it has 24 bits.
         let mut nonce = [0; 4];
         getrandom(&mut nonce[..3], GetRandomFlags::empty())
             .map_err(|cause| Error::os("cannot draw a random number", cause))?;
         let qp = &mut self.qps[slot];
         let entry = host.entry.clone();
         let address =
-            Address::new(local.port(), Some(entry.gid), qp.home.number, u32::from_le_bytes(nonce));
+            Address::new(local.port(), Some(entry.gid), qp.attrs.number, u32::from_le_bytes(nonce));
         qp.endpoints.local = Some(local);
         qp.endpoints.gid = Some(entry.clone());
         qp.state = State::Direct(Box::new(Direct { host, address, parked: None, expected: None }));
@@ -112,11 +115,12 @@ impl SoftEngine {
         if rank(&own) == rank(peer) {
             return Err(Error::invalid_input("a soft queue pair cannot be connected to itself"));
         }
+        // Both ends compare the same two addresses, so exactly one of them dials.
         if rank(&own) < rank(peer) {
             let source = direct.host.reach(direct.host.entry.gid.ip(), 0);
             let source = (source.is_ipv6() == remote.is_ipv6()).then_some(source);
             let dial = DirectDial::new(end_of(peer), end_of(&own));
-            return self.dial(slot, (source, remote), dial.as_bytes(), settings);
+            return self.dial(slot, source, remote, dial.as_bytes(), settings);
         }
         qp.endpoints.peer = Some(remote);
         direct.expected = Some((end_of(peer), settings));
@@ -130,9 +134,8 @@ impl SoftEngine {
     /// Takes a request at a direct listener to the queue pair that it names.
     pub(super) fn route_direct(&mut self, id: u64) {
         let dial = self.incoming.get(&id).and_then(|i| DirectDial::parse(&i.request.data));
-        let Some((dial, (slot, qp))) =
-            dial.and_then(|dial| Some((dial, self.by_number(dial.to.qp_number.get())?)))
-        else {
+        let Some(dial) = dial else { return self.refuse(id) };
+        let Some((slot, qp)) = self.by_number(dial.to.qp_number.get()) else {
             return self.refuse(id);
         };
         let direct = match &mut qp.state {
@@ -148,14 +151,17 @@ impl SoftEngine {
             }
             Some(_) => self.refuse(id),
             None => {
-                let earlier = direct.parked.replace(id);
-                earlier.into_iter().for_each(|earlier| self.refuse(earlier));
+                if let Some(earlier) = direct.parked.replace(id) {
+                    self.refuse(earlier);
+                }
                 self.promote(id, Stage::Parked);
             }
         }
     }
 
     pub(super) fn abandon_direct(&mut self, direct: &Direct) {
-        direct.parked.into_iter().for_each(|id| self.refuse(id));
+        if let Some(id) = direct.parked {
+            self.refuse(id);
+        }
     }
 }

@@ -20,14 +20,14 @@ use socket2::Socket;
 
 use super::{SoftEngine, State, poller::Token};
 use crate::{
-    socket,
-    stream::{Lease, Remains},
+    socket::{self, Backlog},
+    stream::{ClosedSocket, Lease},
 };
 
-/// An engine is charged for a record of each queue pair that it has room for, and for this many more.
-/// While those are all taken, new connections wait.
-const SPARE_PLACES: usize = 192;
-pub(super) const MOST_BYTES: usize = SPARE_PLACES * size_of::<Lingering>();
+/// An engine is charged for a record of each queue pair that it has room for, and for this many
+/// more. While those are all taken, new connections wait.
+const SPARE_RECORDS: usize = 192;
+pub(super) const MOST_BYTES: usize = SPARE_RECORDS * size_of::<Lingering>();
 /// How often one is checked: an acknowledgement raises no event.
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// How long dropping an engine waits for them at most, and how long if none is moving.
@@ -38,20 +38,22 @@ const DROP_IDLE: Duration = Duration::from_millis(200);
 pub(super) struct Lingering {
     socket: Socket,
     _lease: Option<Lease>,
-    /// The peer is on this host, so what has been sent has arrived.
-    local: bool,
+    /// Which bytes may not have arrived. For a peer on this host, whatever has left has arrived.
+    undelivered: Backlog,
     deadline: Instant,
 }
 
 impl Lingering {
-    /// Moves things on, and returns how many bytes may not have arrived, or 0 if that is settled.
-    fn tend(&self, now: Instant) -> usize {
+    /// Discards what has arrived. Returns how many bytes may not have arrived, or 0 if that is
+    /// settled.
+    fn drain(&self, now: Instant) -> usize {
         let socket = self.socket.as_fd();
         match socket::discard(socket, 1 << 26) {
             // The peer sends no more, so closing causes no reset.
             Ok(0) => 0,
             Ok(_) | Err(Errno::AGAIN | Errno::INTR) if now < self.deadline => {
-                socket::backlog(socket, self.local).saturating_sub(1)
+                // Our FIN counts as a byte, and need not arrive.
+                socket::backlog(socket, self.undelivered).saturating_sub(1)
             }
             _ => 0,
         }
@@ -66,27 +68,29 @@ pub(crate) struct Orphans {
 }
 
 impl SoftEngine {
-    /// Closes a socket once what was sent on it has arrived, or after `patience`.
-    pub(super) fn linger(&mut self, remains: Remains, patience: Duration) {
-        let Remains { socket, lease } = remains;
+    /// Closes a socket once what was sent on it has arrived, or after `timeout`.
+    pub(super) fn linger(&mut self, closed: ClosedSocket, timeout: Duration) {
+        let ClosedSocket { socket, lease } = closed;
         // If this fails the connection has gone, as the first read finds.
+        // The peer sees the end of the stream right behind the last bytes.
         let _ = socket.shutdown(Shutdown::Write);
         let ip = |address| socket::ip_address(address).map(|address| address.ip());
         let local = ip(socket.local_addr()) == ip(socket.peer_addr());
-        let deadline = Instant::now() + patience;
-        self.keep(Lingering { socket, _lease: lease, local, deadline });
+        let undelivered = if local { Backlog::Unsent } else { Backlog::Unacknowledged };
+        let deadline = Instant::now() + timeout;
+        self.keep(Lingering { socket, _lease: lease, undelivered, deadline });
     }
 
     /// Whether every queue pair could still close and linger within the records that are charged.
     /// Closing a socket early would lose completed sends, so it is new connections that must wait.
     pub(super) fn has_room_to_linger(&self) -> bool {
-        self.lingering.len() + self.qps.len() <= self.qps.capacity() + SPARE_PLACES
+        self.lingering.len() + self.qps.len() <= self.qps.capacity() + SPARE_RECORDS
     }
 
     fn keep(&mut self, lingering: Lingering) {
         let now = Instant::now();
         let token = Token::Lingering(self.lingering.vacant_key());
-        if lingering.tend(now) > 0 {
+        if lingering.drain(now) > 0 {
             // Without events, the periodic sweep still tends it.
             let _ = self.poller.watch(lingering.socket.as_fd(), token);
             self.lingering.insert(lingering);
@@ -96,16 +100,16 @@ impl SoftEngine {
         }
     }
 
-    pub(super) fn tend_lingering(&mut self, slot: usize) {
+    pub(super) fn drain_lingering(&mut self, slot: usize) {
         let now = self.clock.now();
-        if self.lingering.get_mut(slot).is_some_and(|lingering| lingering.tend(now) == 0) {
+        if self.lingering.get_mut(slot).is_some_and(|lingering| lingering.drain(now) == 0) {
             self.poller.forget(self.lingering.remove(slot).socket.as_fd());
         }
     }
 
     pub(super) fn sweep_lingering(&mut self) {
         for slot in 0..self.lingering.capacity() {
-            self.tend_lingering(slot);
+            self.drain_lingering(slot);
         }
         if self.has_room_to_linger() && std::mem::take(&mut self.dials_delayed) {
             for slot in 0..self.qps.capacity() {
@@ -121,10 +125,14 @@ impl SoftEngine {
 
     #[inline]
     pub(super) fn adopt_orphans(&mut self) {
+        // The flag spares each turn the lock, and the lock orders the data. A socket that is added
+        // in between is taken now or sets the flag again.
         if self.orphans.any.load(Ordering::Relaxed) {
             self.orphans.any.store(false, Ordering::Relaxed);
             let sockets = std::mem::take(&mut *lock(&self.orphans.sockets));
-            sockets.into_iter().for_each(|lingering| self.keep(lingering));
+            for lingering in sockets {
+                self.keep(lingering);
+            }
         }
     }
 
@@ -139,7 +147,7 @@ impl SoftEngine {
             let now = Instant::now();
             let mut left = 0;
             sockets.retain_mut(|lingering| {
-                let bytes = lingering.tend(now);
+                let bytes = lingering.drain(now);
                 left += bytes;
                 bytes > 0
             });
@@ -153,7 +161,7 @@ impl SoftEngine {
             std::thread::sleep(Duration::from_millis(1));
         }
         let mut orphans = lock(&self.orphans.sockets);
-        orphans.retain_mut(|lingering| lingering.tend(start) > 0);
+        orphans.retain_mut(|lingering| lingering.drain(start) > 0);
         orphans.append(&mut sockets);
         self.orphans.any.store(!orphans.is_empty(), Ordering::Relaxed);
     }

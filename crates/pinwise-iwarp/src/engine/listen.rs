@@ -1,4 +1,6 @@
-//! Listeners, and the responder's half of the MPA handshake.
+//! Listeners, and the responder's half of the MPA handshake (RFC 5044 section 7.1). An accepted
+//! socket stays here until it has a QP. Anyone can make such sockets, so their number and their
+//! time are bounded.
 
 use std::{
     collections::VecDeque,
@@ -26,8 +28,9 @@ pub(super) const MOST_BYTES: usize =
     MOST_HANDSHAKES * (2 * size_of::<Incoming>() + MAX_PRIVATE_DATA + 64);
 /// How long such a socket is kept.
 pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// When a listener has its fill of them, one that has been silent for this long makes way. Its time
-/// in the kernel's queue counts, so however many are ahead of a client, they delay it by no more than this.
+/// A full listener drops a socket that has been silent for this long. Time in the kernel's queue
+/// counts too. So silent sockets ahead of a client delay it by no more than this, however many they
+/// are.
 const EVICTION_AGE: Duration = Duration::from_secs(1);
 /// How soon a listener that had to stop accepting tries again.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -41,7 +44,7 @@ pub(super) struct Listener {
     /// It serves direct connections, not the caller.
     pub(super) direct: bool,
     /// How many more requests may be announced before one is answered.
-    places: u32,
+    backlog_room: u32,
     /// Requests that wait for a place.
     queued: VecDeque<u64>,
     /// Its sockets that count towards [`MOST_HANDSHAKES`].
@@ -89,6 +92,7 @@ impl Incoming {
         let enhanced = enhanced.map(|_| Enhanced::default());
         let data = data.to_vec();
         let reply = Startup { revision, reject: true, enhanced, data, ..Startup::default() };
+        // A peer that has sent no whole request may not speak MPA at all, so it gets no reply.
         if self.stage != Stage::Reading {
             let _ = socket::send(self.socket.as_fd(), &reply.emit(Kind::Reply));
         }
@@ -107,6 +111,7 @@ impl SoftEngine {
         let socket = socket::open(address)?;
         let start = || {
             socket.set_reuse_address(true)?;
+            // The IPv6 wildcard takes IPv4 too, whatever `net.ipv6.bindv6only` says.
             if address.ip() == IpAddr::from([0; 16]) {
                 socket.set_only_v6(false)?;
             }
@@ -119,13 +124,13 @@ impl SoftEngine {
         let entry = self.listeners.vacant_entry();
         let slot = entry.key();
         self.poller.watch(socket.as_fd(), Token::Listener(slot))?;
-        let places = backlog.max(1);
+        let backlog_room = backlog.max(1);
         let queued = VecDeque::new();
         entry.insert(Listener {
             socket,
             address,
             direct,
-            places,
+            backlog_room,
             queued,
             handshakes: 0,
             paused: false,
@@ -139,6 +144,8 @@ impl SoftEngine {
         let _ = listener.socket.shutdown(Shutdown::Both);
         self.poller.forget(listener.socket.as_fd());
         let mut refused = Vec::new();
+        // Requests that the caller has not taken yet are refused. Those that it has taken can still
+        // be answered.
         self.events.retain(|event| match event {
             Event::Request { listener, request, .. } if listener.0 as usize == slot => {
                 refused.push(request.0);
@@ -153,7 +160,9 @@ impl SoftEngine {
                 refused.push(id);
             }
         }
-        refused.into_iter().for_each(|id| self.refuse(id));
+        for id in refused {
+            self.refuse(id);
+        }
     }
 
     /// Makes sure of the descriptor in reserve. If that fails, the process has none to spare.
@@ -187,7 +196,8 @@ impl SoftEngine {
                 Ok(accepted) => accepted,
                 Err(cause) if cause.kind() == std::io::ErrorKind::WouldBlock => {
                     // The next connection finds out if this fails.
-                    return drop(self.restore_reserve());
+                    let _ = self.restore_reserve();
+                    return;
                 }
                 Err(cause) if cause.raw_os_error() == Some(libc::ECONNABORTED) => continue,
                 Err(_) => return self.pause(slot),
@@ -214,6 +224,7 @@ impl SoftEngine {
             self.wake_by(now + HANDSHAKE_TIME);
             self.read_request(id);
         }
+        // The socket is edge-triggered, so it will not announce those that are left.
         self.poller.due.push(Token::Listener(slot));
     }
 
@@ -230,7 +241,9 @@ impl SoftEngine {
         let stale = oldest.filter(|(_, incoming)| {
             incoming.arrived + EVICTION_AGE <= now || socket::age(&incoming.socket) >= EVICTION_AGE
         });
-        stale.map(|(&id, _)| id).map(|id| self.refuse(id)).is_some()
+        let Some((&id, _)) = stale else { return false };
+        self.refuse(id);
+        true
     }
 
     pub(super) fn read_request(&mut self, id: u64) {
@@ -246,6 +259,7 @@ impl SoftEngine {
         };
         incoming.bytes = Vec::new();
         incoming.stage = Stage::Queued;
+        // The peer requires MPA markers in what we send, and we cannot insert them.
         if incoming.request.markers {
             self.refuse(id);
         } else if self.listeners[slot].direct {
@@ -258,10 +272,10 @@ impl SoftEngine {
 
     /// Tells the caller of as many queued requests as the backlog has places for.
     fn announce(&mut self, slot: usize) {
-        while self.listeners[slot].places > 0
+        while self.listeners[slot].backlog_room > 0
             && let Some(id) = self.listeners[slot].queued.pop_front()
         {
-            self.listeners[slot].places -= 1;
+            self.listeners[slot].backlog_room -= 1;
             self.promote(id, Stage::Announced);
             let Incoming { local, peer, ref request, .. } = self.incoming[&id];
             let listener = ListenerId(slot as u32);
@@ -280,7 +294,9 @@ impl SoftEngine {
     pub(super) fn promote(&mut self, id: u64, stage: Stage) {
         if let Some(incoming) = self.incoming.get_mut(&id) {
             incoming.stage = stage;
-            incoming.listener.into_iter().for_each(|slot| self.end_handshake(slot));
+            if let Some(slot) = incoming.listener {
+                self.end_handshake(slot);
+            }
         }
     }
 
@@ -300,7 +316,7 @@ impl SoftEngine {
                 self.end_handshake(slot);
             }
             (Some(slot), Stage::Announced) => {
-                self.listeners[slot].places += 1;
+                self.listeners[slot].backlog_room += 1;
                 self.announce(slot);
             }
             (None, _) | (_, Stage::Parked) => {}
@@ -311,19 +327,18 @@ impl SoftEngine {
     /// Takes a request that the caller has been told of.
     pub(super) fn take_request(&mut self, RequestId(id): RequestId) -> Result<Incoming> {
         let announced = self.incoming.get(&id).is_some_and(|i| i.stage == Stage::Announced);
-        announced
-            .then(|| self.take_incoming(id))
-            .flatten()
+        let incoming = if announced { self.take_incoming(id) } else { None };
+        incoming
             .ok_or_else(|| Error::invalid_input("the connection request has already been answered"))
     }
 
     pub(super) fn refuse(&mut self, id: u64) {
         if let Some(incoming) = self.take_incoming(id) {
-            self.turn_down(incoming, &[]);
+            self.reject_incoming(incoming, &[]);
         }
     }
 
-    pub(super) fn turn_down(&mut self, incoming: Incoming, data: &[u8]) {
+    pub(super) fn reject_incoming(&mut self, incoming: Incoming, data: &[u8]) {
         self.poller.forget(incoming.socket.as_fd());
         incoming.reject(data);
         if self.reserve.is_none() {
@@ -343,13 +358,13 @@ impl SoftEngine {
         let prepared = settings.and_then(|settings| {
             self.restore_reserve()?;
             settings.apply(&incoming.socket, incoming.peer.is_ipv6())?;
-            self.poller.watch(incoming.socket.as_fd(), Token::Qp(self.qps[slot].home.number))?;
+            self.poller.watch(incoming.socket.as_fd(), Token::Qp(self.qps[slot].attrs.number))?;
             Ok(settings)
         });
         let mut settings = match prepared {
             Ok(settings) => settings,
             Err(error) => {
-                self.turn_down(incoming, &[]);
+                self.reject_incoming(incoming, &[]);
                 return Err(error);
             }
         };
@@ -385,7 +400,9 @@ impl SoftEngine {
             }
             expired.push(id);
         }
-        expired.into_iter().for_each(|id| self.refuse(id));
+        for id in expired {
+            self.refuse(id);
+        }
         for (slot, listener) in &mut self.listeners {
             if std::mem::take(&mut listener.paused) {
                 self.poller.due.push(Token::Listener(slot));

@@ -1,4 +1,6 @@
-//! One thread's queues and connections.
+//! The state of one thread's QPs, CQs and listeners, and the ways in which a QP opens and closes.
+//! The submodules add methods to [`SoftEngine`], one job each. An engine owns its sockets and its
+//! clock, and shares only the key table and the orphaned sockets with other engines.
 
 mod calls;
 mod dial;
@@ -26,13 +28,13 @@ use self::{
     linger::Lingering,
     listen::{Incoming, Listener},
     poller::{Clock, Poller},
-    progress::Heat,
+    progress::BusyPoll,
     receive_buffers::Allowance,
 };
 use crate::{
     device::{HostAddress, MAX_QUEUE_PAIRS},
-    keys::{Table, View},
-    queues::{Home, Queues, Receives},
+    keys::{KeyCache, KeyTable},
+    queues::{QpAttrs, Queues, Receives},
     stream::{Buffers, Context, Failure, Stream, earliest},
 };
 
@@ -55,7 +57,7 @@ enum State {
 #[derive(Debug)]
 struct QueuePair {
     state: State,
-    home: Home,
+    attrs: QpAttrs,
     /// Which of the engine's lists it is on: `unflushed`, `ready`, `timed`, and its shared queue's.
     unflushed: bool,
     ready: bool,
@@ -85,12 +87,12 @@ pub(crate) struct SoftEngine {
     queues: Queues,
     buffers: Buffers,
     allowance: Allowance,
-    keys: View,
+    keys: KeyCache,
     events: VecDeque<Event>,
 
     poller: Poller,
     clock: Clock,
-    heat: Heat,
+    busy_poll: BusyPoll,
     /// Queue pairs with posts that no flush has seen, or that TCP has been asked to hold.
     unflushed: Vec<u32>,
     /// Queue pairs with work to do that their sockets will not announce again.
@@ -118,6 +120,7 @@ pub(crate) struct SoftEngine {
 
 /// The slot of the queue pair that has, or had, this number.
 fn slot_of(number: u32) -> usize {
+    // The low bits are the slot plus 1. A peer's 0 wraps to a slot that does not exist.
     ((number & MAX_QUEUE_PAIRS) as usize).wrapping_sub(1)
 }
 
@@ -130,17 +133,17 @@ impl SoftEngine {
     /// A queue pair's own state, and the record of its socket once it has closed.
     pub(crate) const QUEUE_PAIR_BYTES: usize = size_of::<QueuePair>() + size_of::<Lingering>();
 
-    pub(crate) fn new(table: Arc<Table>, orphans: Arc<Orphans>) -> Result<Self> {
+    pub(crate) fn new(table: Arc<KeyTable>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {
             qps: Slab::new(),
             queues: Queues::default(),
             buffers: Buffers::new(),
             allowance: Allowance::default(),
-            keys: View::new(table),
+            keys: KeyCache::new(table),
             events: VecDeque::new(),
             poller: Poller::new()?,
             clock: Clock::new(),
-            heat: Heat::default(),
+            busy_poll: BusyPoll::default(),
             unflushed: Vec::new(),
             ready: VecDeque::new(),
             replenished: false,
@@ -159,7 +162,7 @@ impl SoftEngine {
 
     fn by_number(&mut self, number: u32) -> Option<(usize, &mut QueuePair)> {
         let slot = slot_of(number);
-        self.qps.get_mut(slot).filter(|qp| qp.home.number == number).map(|qp| (slot, qp))
+        self.qps.get_mut(slot).filter(|qp| qp.attrs.number == number).map(|qp| (slot, qp))
     }
 
     fn expect_new(&self, slot: usize) -> Result<()> {
@@ -197,6 +200,7 @@ impl SoftEngine {
         let qp = &mut self.qps[slot];
         qp.endpoints.mtu = stream.settings.mtu;
         qp.state = State::Open(stream);
+        // The event waits until the stream is established, which may take the peer's first frame.
         qp.unannounced = Some(data);
         self.serve(slot, true);
     }
@@ -217,9 +221,9 @@ impl SoftEngine {
 
     /// Ends a queue pair's connection and requests, with completions if there is a `failure`.
     fn stop(&mut self, slot: usize, failure: Option<&Failure>) {
-        self.heat.forget(slot);
+        self.busy_poll.forget(slot);
         let qp = &mut self.qps[slot];
-        if let Receives::Shared(index) = qp.home.receives
+        if let Receives::Shared(index) = qp.attrs.receives
             && std::mem::take(&mut qp.queued_for_receive)
         {
             self.queues.shared[index].waiting.retain(|&waiter| waiter as usize != slot);
@@ -227,26 +231,29 @@ impl SoftEngine {
         match std::mem::replace(&mut qp.state, State::Closed) {
             State::Open(stream) => {
                 self.allowance.release(&stream);
-                let patience = stream.settings.peer_timeout;
-                let keys = self.keys.pass(qp.home.holder);
+                let timeout = stream.settings.peer_timeout;
+                let keys = self.keys.guard(qp.attrs.accessor);
                 let now = self.clock.now();
-                let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
-                let remains = stream.close(&mut cx, &mut self.buffers, failure);
+                let mut cx = Context { attrs: &mut qp.attrs, queues: &mut self.queues, keys, now };
+                let closed = stream.close(&mut cx, &mut self.buffers, failure);
+                // The context holds the key cache's lock, and borrows the engine.
                 drop(cx);
-                self.linger(remains, patience);
+                self.linger(closed, timeout);
             }
             State::Direct(direct) => self.abandon_direct(&direct),
             State::Dialing(dial) => self.poller.forget(dial.socket.as_fd()),
             State::New | State::Closed => {}
         }
-        self.queues.flush_receives(&mut self.qps[slot].home, failure.is_some());
+        self.queues.flush_receives(&mut self.qps[slot].attrs, failure.is_some());
     }
 }
 
 impl Drop for SoftEngine {
     fn drop(&mut self) {
         let slots: Vec<usize> = self.qps.iter().map(|(slot, _)| slot).collect();
-        slots.into_iter().for_each(|slot| self.stop(slot, None));
+        for slot in slots {
+            self.stop(slot, None);
+        }
         self.finish_lingering();
     }
 }

@@ -1,4 +1,5 @@
-//! An engine's edge-triggered epoll instance, and its clock.
+//! An engine's edge-triggered epoll instance, and its coarse clock. Nothing here waits: the caller
+//! sleeps on the epoll descriptor.
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -32,6 +33,7 @@ pub(super) enum Token {
 }
 
 impl Token {
+    /// The low two bits give the kind, and the rest the id.
     fn encode(self) -> EventData {
         EventData::new_u64(match self {
             Self::Qp(number) => u64::from(number) << 2,
@@ -98,11 +100,13 @@ impl Poller {
 
     /// Takes what has happened, without waiting. Returns how many events there are, and whether
     /// there may be more.
-    pub(super) fn look(&mut self) -> Result<(usize, bool)> {
+    pub(super) fn poll_events(&mut self) -> Result<(usize, bool)> {
         self.found.clear();
         let now = Timespec { tv_sec: 0, tv_nsec: 0 };
         match epoll::wait(&self.epoll, spare_capacity(&mut self.found), Some(&now)) {
             Ok(count) => {
+                // The caller may add descriptors of its own to our epoll set. The braces copy a
+                // packed field.
                 self.found.retain(|event| { event.data }.u64() != CALLER_TOKEN);
                 Ok((self.found.len(), count == self.found.capacity()))
             }

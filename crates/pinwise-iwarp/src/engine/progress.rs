@@ -1,4 +1,5 @@
-//! The event loop: which connection is served when, and the timers.
+//! The event loop. It decides which connection is served when, and runs the timers. Sockets are
+//! edge-triggered, so a connection whose turn ends with work left goes on the `ready` list.
 
 use std::{os::fd::AsFd, time::Instant};
 
@@ -19,19 +20,23 @@ const MOST_SKIPPED: u32 = 64;
 /// then leaves the epoll set, whose wake-up would cost the sender time on every message, and the
 /// set is consulted less and less often while it has nothing to say.
 #[derive(Debug, Default)]
-pub(super) struct Heat {
+pub(super) struct BusyPoll {
     hot: Option<usize>,
     empty_reads: u32,
-    /// The connection that last brought data, and how many times in a row.
-    streak: (usize, u32),
+    /// The connection that last brought data.
+    last_slot: usize,
+    /// How many times in a row it has done so.
+    streak: u32,
     /// Looks at the epoll set in a row that found nothing, and calls since the last.
-    empty_looks: u32,
+    empty_polls: u32,
     skipped: u32,
 }
 
-impl Heat {
+impl BusyPoll {
     pub(super) fn forget(&mut self, slot: usize) {
-        self.hot = self.hot.filter(|&hot| hot != slot);
+        if self.hot == Some(slot) {
+            self.hot = None;
+        }
     }
 }
 
@@ -46,12 +51,12 @@ impl SoftEngine {
             let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.unflushed) else { continue };
             qp.unflushed = false;
             if let State::Open(stream) = &mut qp.state {
-                stream.gather.begin_flush(polling);
+                stream.cork.begin_flush(polling);
             }
             self.serve(slot, false);
             let qp = &mut self.qps[slot];
             if let State::Open(stream) = &mut qp.state
-                && stream.gather.end_flush(&stream.socket)
+                && stream.cork.end_flush(&stream.socket)
             {
                 qp.unflushed = true;
                 self.unflushed[kept] = slot as u32;
@@ -65,30 +70,33 @@ impl SoftEngine {
         self.clock.update();
         self.flush_posts(true);
 
-        let heat = &mut self.heat;
-        heat.skipped += 1;
-        let look = std::mem::take(&mut self.clock.ticked)
-            || heat.hot.is_none()
-            || heat.skipped > (heat.empty_looks / 4).min(MOST_SKIPPED);
-        if look {
-            let (count, _) = self.look()?;
-            self.heat.skipped = 0;
-            self.heat.empty_looks =
-                if count > 0 { 0 } else { self.heat.empty_looks.saturating_add(1) };
-            self.attend_to_others();
+        let busy_poll = &mut self.busy_poll;
+        busy_poll.skipped += 1;
+        // While one socket is read directly, epoll is asked less often the longer it has had
+        // nothing. It is still asked in every tick.
+        let polls_epoll = std::mem::take(&mut self.clock.ticked)
+            || busy_poll.hot.is_none()
+            || busy_poll.skipped > (busy_poll.empty_polls / 4).min(MOST_SKIPPED);
+        if polls_epoll {
+            let (count, _) = self.poll_events()?;
+            self.busy_poll.skipped = 0;
+            self.busy_poll.empty_polls =
+                if count > 0 { 0 } else { self.busy_poll.empty_polls.saturating_add(1) };
+            self.serve_other_sockets();
         }
         if std::mem::take(&mut self.replenished) {
             self.share_receives();
         }
-        if let Some(slot) = self.heat.hot {
+        if let Some(slot) = self.busy_poll.hot {
             self.serve_hot(slot);
         }
+        // A QP that is made ready meanwhile waits for the next call, which bounds this one.
         for _ in 0..self.ready.len() {
             let Some(slot) = self.ready.pop_front().map(|slot| slot as usize) else { break };
             if self.qps.get_mut(slot).is_some_and(|qp| std::mem::take(&mut qp.ready))
                 && self.serve(slot, true)
             {
-                self.warm(slot);
+                self.count_arrival(slot);
             }
         }
         if self.next_sweep.is_some_and(|at| at <= self.clock.now()) {
@@ -100,18 +108,22 @@ impl SoftEngine {
     pub(super) fn prepare_to_sleep(&mut self) -> Result<Option<Instant>> {
         self.clock.update();
         self.flush_posts(false);
-        self.cool();
-        self.heat = Heat::default();
+        // The hot socket is out of the epoll set, and could not end the sleep.
+        self.end_busy_poll();
+        self.busy_poll = BusyPoll::default();
+        // A sleep that ends at a deadline must find that deadline passed, even within the same
+        // tick.
         self.clock.expire();
-        let (_, more) = self.look()?;
+        let (_, more) = self.poll_events()?;
         let busy =
             more || self.replenished || !self.ready.is_empty() || !self.poller.due.is_empty();
         Ok(if busy { Some(Instant::now()) } else { self.next_sweep })
     }
 
-    /// Notes what the epoll set has to say, and acts on none of it.
-    fn look(&mut self) -> Result<(usize, bool)> {
-        let (count, more) = self.poller.look()?;
+    /// Records the epoll set's events, and acts on none of them. Returns how many there were, and
+    /// whether more may be waiting.
+    fn poll_events(&mut self) -> Result<(usize, bool)> {
+        let (count, more) = self.poller.poll_events()?;
         let now = self.clock.now();
         for index in 0..count {
             let (token, flags) = self.poller.event(index);
@@ -119,6 +131,7 @@ impl SoftEngine {
                 self.poller.due.push(token);
                 continue;
             };
+            // The QP may have been destroyed since the kernel queued the event.
             let Some((slot, qp)) = self.by_number(number) else { continue };
             if let State::Open(stream) = &mut qp.state {
                 let ended = flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
@@ -126,6 +139,7 @@ impl SoftEngine {
                     stream.hang_up(now);
                 }
                 stream.readable |= flags.contains(EventFlags::IN);
+                // A stalled stream cannot use new bytes. Posting a receive makes it ready.
                 let unblocked =
                     flags.contains(EventFlags::OUT) && std::mem::take(&mut stream.blocked);
                 if !(ended || unblocked || stream.readable && !stream.is_stalled()) {
@@ -138,14 +152,14 @@ impl SoftEngine {
     }
 
     #[inline]
-    fn attend_to_others(&mut self) {
+    fn serve_other_sockets(&mut self) {
         // In order of arrival; what is added meanwhile waits for the next call.
         let count = self.poller.due.len();
         for index in 0..count {
             match self.poller.due[index] {
                 Token::Listener(slot) => self.accept_sockets(slot),
                 Token::Incoming(id) => self.read_request(id),
-                Token::Lingering(slot) => self.tend_lingering(slot),
+                Token::Lingering(slot) => self.drain_lingering(slot),
                 Token::Qp(_) => {}
             }
         }
@@ -161,14 +175,15 @@ impl SoftEngine {
             self.advance_dial(slot);
             return false;
         };
-        let keys = self.keys.pass(qp.home.holder);
+        let keys = self.keys.guard(qp.attrs.accessor);
         let now = self.clock.now();
-        let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
+        let mut cx = Context { attrs: &mut qp.attrs, queues: &mut self.queues, keys, now };
         let received = if receive { stream.receive(&mut cx, &mut self.buffers) } else { Ok(false) };
         let outcome = received
             .and_then(|received| Ok((received, stream.transmit(&mut cx, &mut self.buffers)?)));
         drop(cx);
 
+        // This comes before a failure of the same turn, so that `Established` precedes `Closed`.
         if qp.unannounced.is_some() && stream.is_established() {
             let data = qp.unannounced.take().unwrap_or_default();
             self.events.push_back(Event::Established { qp: QpId(slot as u32), data });
@@ -182,8 +197,8 @@ impl SoftEngine {
         };
         let stalled = stream.is_stalled();
         let wants_tuning = stream.receive_buffer.bytes_until_tuning == 0;
-        let unread = stream.readable && !stalled && self.heat.hot != Some(slot);
-        if let Receives::Shared(index) = qp.home.receives
+        let unread = stream.readable && !stalled && self.busy_poll.hot != Some(slot);
+        if let Receives::Shared(index) = qp.attrs.receives
             && stalled
             && !std::mem::replace(&mut qp.queued_for_receive, true)
         {
@@ -202,6 +217,7 @@ impl SoftEngine {
     fn serve_hot(&mut self, slot: usize) {
         if let State::Open(stream) = &mut self.qps[slot].state {
             stream.readable = true;
+            // No epoll event will say that this socket has room again.
             if stream.blocked {
                 let mut room = [PollFd::new(&stream.socket, PollFlags::OUT)];
                 let now = Timespec { tv_sec: 0, tv_nsec: 0 };
@@ -209,35 +225,39 @@ impl SoftEngine {
             }
         }
         if self.serve(slot, true) {
-            self.heat.empty_reads = 0;
-            self.heat.streak = (slot, 0);
+            self.busy_poll.empty_reads = 0;
+            self.busy_poll.last_slot = slot;
+            self.busy_poll.streak = 0;
         } else {
-            self.heat.empty_reads += 1;
-            if self.heat.empty_reads > COLD_AFTER {
-                self.cool();
+            self.busy_poll.empty_reads += 1;
+            if self.busy_poll.empty_reads > COLD_AFTER {
+                self.end_busy_poll();
             }
         }
     }
 
     /// Counts a turn that brought data towards making its connection hot.
-    fn warm(&mut self, slot: usize) {
-        let (last, count) = self.heat.streak;
-        self.heat.streak = (slot, if last == slot { count.saturating_add(1) } else { 1 });
-        if self.heat.streak.1 >= HOT_AFTER && self.heat.hot != Some(slot) {
-            self.cool();
+    fn count_arrival(&mut self, slot: usize) {
+        if self.busy_poll.last_slot != slot {
+            self.busy_poll.last_slot = slot;
+            self.busy_poll.streak = 0;
+        }
+        self.busy_poll.streak = self.busy_poll.streak.saturating_add(1);
+        if self.busy_poll.streak >= HOT_AFTER && self.busy_poll.hot != Some(slot) {
+            self.end_busy_poll();
             if let State::Open(stream) = &self.qps[slot].state {
                 self.poller.forget(stream.socket.as_fd());
-                self.heat = Heat { hot: Some(slot), ..Heat::default() };
+                self.busy_poll = BusyPoll { hot: Some(slot), ..BusyPoll::default() };
             }
         }
     }
 
     /// Puts the hot connection back in the epoll set.
-    fn cool(&mut self) {
-        let Some(slot) = self.heat.hot.take() else { return };
+    fn end_busy_poll(&mut self) {
+        let Some(slot) = self.busy_poll.hot.take() else { return };
         let qp = &self.qps[slot];
         if let State::Open(stream) = &qp.state
-            && let Err(cause) = self.poller.watch(stream.socket.as_fd(), Token::Qp(qp.home.number))
+            && let Err(cause) = self.poller.watch(stream.socket.as_fd(), Token::Qp(qp.attrs.number))
         {
             self.fail(slot, cause);
         }
@@ -268,6 +288,7 @@ impl SoftEngine {
                 self.schedule(slot);
             }
         }
+        // QPs that still have a deadline were appended behind these.
         self.timed.drain(..count);
         self.sweep_listeners();
         self.sweep_lingering();
@@ -279,7 +300,7 @@ impl SoftEngine {
         if !due(self) {
             return;
         }
-        // The peer is not to blame for news that we have yet to collect.
+        // Try the socket once more: if this thread was late to poll, the peer is not at fault.
         if let State::Open(stream) = &mut self.qps[slot].state {
             stream.readable = true;
             stream.blocked = false;
@@ -291,18 +312,20 @@ impl SoftEngine {
         let qp = &mut self.qps[slot];
         let cause = match &mut qp.state {
             State::Open(stream) => {
-                let keys = self.keys.pass(qp.home.holder);
-                let mut cx = Context { home: &mut qp.home, queues: &mut self.queues, keys, now };
+                let keys = self.keys.guard(qp.attrs.accessor);
+                let mut cx = Context { attrs: &mut qp.attrs, queues: &mut self.queues, keys, now };
                 let outcome = stream.expire(&mut cx);
                 drop(cx);
                 match outcome {
-                    Ok(()) => drop(self.serve(slot, false)),
+                    Ok(()) => {
+                        self.serve(slot, false);
+                    }
                     Err(failure) => self.close(slot, failure, Vec::new()),
                 }
                 return;
             }
-            State::Dialing(dial) => dial.too_late(),
-            State::Direct(direct) => direct.too_late(),
+            State::Dialing(dial) => dial.timeout_error(),
+            State::Direct(direct) => direct.timeout_error(),
             State::New | State::Closed => return,
         };
         self.fail(slot, cause);

@@ -1,4 +1,5 @@
-//! The engine's staging buffers, and the frames of one system call.
+//! The engine's staging buffers, and the frames of one system call. A batch copies from and points
+//! at the caller's memory, so it holds `unsafe` code.
 
 use std::{os::fd::BorrowedFd, ptr};
 
@@ -28,8 +29,8 @@ const _: () = assert!(MAX_INLINE <= COPY_LIMIT as usize, "inline data is never s
 
 /// The staging of one engine, which never grows.
 ///
-/// A read goes to one block of it, which its connection may then keep. A batch has the blocks before
-/// the first that is kept. So block 0 is never kept.
+/// A read goes to one block of it, which its connection may then keep. A batch has the blocks
+/// before the first that is kept. So block 0 is never kept.
 #[derive(Debug)]
 pub(crate) struct Buffers {
     pub(super) batch: Batch,
@@ -102,6 +103,7 @@ impl Batch {
     #[inline]
     pub(super) fn clear(&mut self, crc: bool) {
         let frame = if crc { MAX_FRAME } else { MAX_HEADER + COPY_LIMIT as usize };
+        // A batch that is not full must have room for one more frame of any size.
         self.limit = STAGED_LIMIT.min(self.room - frame - 8);
         self.staged = 0;
         self.listed = 0;
@@ -164,6 +166,7 @@ impl Batch {
 
     #[inline(always)]
     pub(super) fn end(&mut self, header: &Header, crc: bool) {
+        // The padding and the CRC field take at most 7 bytes, and one fixed store clears them.
         self.bytes[self.staged..][..8].fill(0);
         self.staged += header.trailer();
         self.total += header.frame_size();
@@ -236,6 +239,8 @@ impl Batch {
             return rustix::net::send(socket, bytes, flags | SendFlags::NOSIGNAL);
         }
         self.list_staged();
+        // Staged pieces get their addresses only now, since writing to `bytes` would have
+        // invalidated pointers into it.
         let mut staged = self.bytes.as_mut_ptr();
         for piece in &mut self.pieces {
             if piece.iov_base.is_null() {

@@ -1,4 +1,5 @@
-//! How a stream ends: the cause in words, the request to blame, and what the peer is told.
+//! How a stream ends: the cause in words, the work request to blame, and the Terminate that the
+//! peer is sent. None of this is on the hot path.
 
 use std::os::fd::AsFd;
 
@@ -37,7 +38,7 @@ impl From<BusError> for Box<Failure> {
 }
 
 /// What is left of a stream that has ended.
-pub(crate) struct Remains {
+pub(crate) struct ClosedSocket {
     pub(crate) socket: Socket,
     pub(crate) lease: Option<Lease>,
 }
@@ -126,7 +127,7 @@ impl Failure {
 
     /// A request cannot be carried out.
     #[cold]
-    pub(super) fn doomed(request: Node, status: Status, why: &str) -> Box<Self> {
+    pub(super) fn impossible(request: Node, status: Status, why: &str) -> Box<Self> {
         let kind = match status {
             Status::RemoteUnsupported => ErrorKind::Unsupported,
             _ => ErrorKind::Request,
@@ -162,15 +163,15 @@ impl Stream {
     pub(super) fn bad_response(&self, fault: Fault, header: &Header) -> Box<Failure> {
         let message = format!("the peer's {} matches no request: {fault}", describe(header));
         let mut failure = Failure::terminating(message, fault, Some(*header));
-        let asker = self.first_request().filter(|_| self.outbound.awaited() > 0);
-        failure.request = asker.map(|node| (node, Status::BadResponse));
+        let awaited_request = self.first_request().filter(|_| self.outbound.awaited() > 0);
+        failure.request = awaited_request.map(|node| (node, Status::BadResponse));
         failure
     }
 
     /// Work has waited on the peer for too long.
     #[cold]
     pub(super) fn silence(&self) -> Box<Failure> {
-        let time = self.settings.patience.unwrap_or_default();
+        let time = self.settings.progress_timeout.unwrap_or_default();
         let (what, help) = if self.is_stalled() {
             ("its answer is behind a send that waits for a receive", "keep receives posted")
         } else if self.blocked {
@@ -185,13 +186,13 @@ impl Stream {
 
     /// Blames the first request of RFC 7306 on the wire to a peer that may not know it.
     fn unsupported(&self, cx: &Context<'_>, how: &str) -> Option<Box<Failure>> {
-        let stranger = self.peer != Peer::Pinwise && !self.inbound.knows_extensions;
+        let is_foreign = self.peer != Peer::Pinwise && !self.inbound.knows_extensions;
+        if !is_foreign {
+            return None;
+        }
         let (node, what) = self.on_the_wire(cx).find_map(|(node, request)| match request.work {
-            _ if !stranger
-                || node == self.outbound.cursor.request && !self.outbound.past_data() =>
-            {
-                None
-            }
+            // The part of this request that needs the extension has not been sent yet.
+            _ if node == self.outbound.cursor.request && !self.outbound.past_data() => None,
             Work::Op(Op::WriteImmediate(..)) => Some((node, "immediate data")),
             Work::Op(Op::FetchAdd(..) | Op::CompareSwap(..)) => Some((node, "atomics")),
             _ => None,
@@ -233,6 +234,8 @@ impl Stream {
             return failure;
         }
         let place = header.map(|header| header.place);
+        // On the queue of read requests, "no buffer" means that we exceeded the peer's IRD, and not
+        // that it lacked a receive.
         let asked = matches!(place, Some(Place::Untagged { queue: queue::REQUEST, .. }));
         let status = match fault {
             Fault::OPCODE => Status::RemoteUnsupported,
@@ -300,18 +303,21 @@ impl Stream {
         cx: &mut Context<'_>,
         buffers: &mut Buffers,
         failure: Option<&Failure>,
-    ) -> Remains {
+    ) -> ClosedSocket {
         if let Some(Failure { terminate: Some(terminate), request, .. }) = failure {
-            // Answer the peer's earlier requests if that needs no wait. Its outcome changes nothing.
+            // Answer the peer's earlier requests if that needs no wait. Its outcome changes
+            // nothing.
             if request.is_none() && self.outbound.owed > 0 {
                 let _ = self.transmit(cx, buffers);
             }
-            if let Some(mut farewell) = self.rest_of_frame(cx, &mut buffers.batch) {
-                terminate.append(&mut farewell, self.settings.crc);
+            // A Terminate must start at a frame boundary, so a frame that was cut is finished
+            // first.
+            if let Some(mut last_bytes) = self.rest_of_frame(cx, &mut buffers.batch) {
+                terminate.append(&mut last_bytes, self.settings.crc);
                 // The kernel gets it now or never, so that a closed connection holds none of our
                 // memory. If that fails, the peer sees the end without its cause.
                 let _ = self.socket.set_tcp_notsent_lowat(i32::MAX as u32);
-                let _ = socket::send(self.socket.as_fd(), &farewell);
+                let _ = socket::send(self.socket.as_fd(), &last_bytes);
             }
         }
         let out = &mut self.outbound;
@@ -322,21 +328,21 @@ impl Stream {
             if let Some(failure) = failure.filter(|_| !request.internal) {
                 let status = failure.request.filter(|&(culprit, _)| culprit == node);
                 let status = status.map_or(Status::Flushed, |(_, status)| status);
-                cx.queues.end(cx.home.send_cq, cx.home, request.id, status);
+                cx.queues.end(cx.attrs.send_cq, cx.attrs, request.id, status);
             }
         }
         while cx.queues.responses.pop(&mut out.responses).is_some() {}
         if let Some(receive) = self.inbound.receive {
             cx.queues.store.release(&receive.payload);
             // Even a destroyed queue pair gives a shared receive back, or its buffer would be lost.
-            if failure.is_some() || matches!(cx.home.receives, Receives::Shared(_)) {
+            if failure.is_some() || matches!(cx.attrs.receives, Receives::Shared(_)) {
                 let status = failure.map_or(Status::Flushed, |failure| failure.receive);
-                cx.queues.end(cx.home.recv_cq, cx.home, receive.id, status);
+                cx.queues.end(cx.attrs.recv_cq, cx.attrs, receive.id, status);
             }
         }
         if let Some(block) = self.reader.block {
             buffers.set_kept(block, false);
         }
-        Remains { socket: self.socket, lease: self.lease }
+        ClosedSocket { socket: self.socket, lease: self.lease }
     }
 }

@@ -1,4 +1,5 @@
-//! Which frames a request or a response becomes, and a position among them.
+//! Cuts work requests and responses into DDP segments, and adds those to a batch. It moves a
+//! [`Cursor`], and makes no system call.
 
 use pinwise_verbs::{Access, Op, SendFlags, Target};
 use zerocopy::IntoBytes;
@@ -35,7 +36,7 @@ pub(super) struct Cursor {
     offset: u32,
     /// Messages sent on each untagged queue.
     pub(super) sends: u32,
-    pub(super) asks: u32,
+    pub(super) read_requests: u32,
     atomic_responses: u32,
     /// Which of its request's messages is under way, if the request has several.
     pub(super) step: u8,
@@ -50,7 +51,7 @@ impl Cursor {
         response: Node::END,
         offset: 0,
         sends: 0,
-        asks: 0,
+        read_requests: 0,
         atomic_responses: 0,
         step: 0,
         source: Source::Requests,
@@ -81,8 +82,9 @@ pub(super) struct Framer<'a> {
 }
 
 impl Framer<'_> {
-    /// Frames a run of plain small writes and sends. It does nothing that [`request`](Self::request)
-    /// would not, but keeps the position in registers, which the message rate depends on.
+    /// Frames a run of plain small writes and sends. It does nothing that
+    /// [`request`](Self::request) would not, but keeps the position in registers, which the message
+    /// rate depends on.
     #[inline(never)]
     pub(super) fn small_requests(&mut self, queues: &Queues) {
         let start = Cursor { source: Source::Requests, begun: true, ..*self.cursor };
@@ -126,7 +128,7 @@ impl Framer<'_> {
     #[inline(always)]
     pub(super) fn request(&mut self, queues: &Queues, request: &Request, op: &Op) -> bool {
         let solicited = request.flags.contains(SendFlags::SOLICITED);
-        let id = self.cursor.asks.wrapping_add(1);
+        let id = self.cursor.read_requests.wrapping_add(1);
         match (*op, self.cursor.step) {
             (Op::Write(target), _) => return self.write(queues, request, target),
             (Op::Send, _) | (Op::SendImmediate(_), 1..) => {
@@ -141,10 +143,13 @@ impl Framer<'_> {
                 };
                 return self.send(queues, request, opcode, key);
             }
+            // iWARP has no Send with immediate data. The value goes ahead, as a message of its own.
             (Op::SendImmediate(value), 0) => {
                 self.immediate(value, Immediate::FOR_NEXT_SEND, false);
                 return false;
             }
+            // This is a Write and then an Immediate Data message (RFC 7306 section 6). For a peer
+            // that is not pinwise, an empty Read follows to confirm it.
             (Op::WriteImmediate(target, _), 0) => {
                 if self.write(queues, request, target) {
                     self.cursor.next_step();
@@ -159,11 +164,11 @@ impl Framer<'_> {
             (Op::Read(target), _) => self.read(target, request.len),
             (Op::FetchAdd(Target { key, address }, add), _) => {
                 let body = AtomicRequest::fetch_add(id, key, address, add);
-                self.ask(opcode::ATOMIC_REQUEST, body.as_bytes());
+                self.read_or_atomic(opcode::ATOMIC_REQUEST, body.as_bytes());
             }
             (Op::CompareSwap(Target { key, address }, compare, swap), _) => {
                 let body = AtomicRequest::compare_swap(id, key, address, compare, swap);
-                self.ask(opcode::ATOMIC_REQUEST, body.as_bytes());
+                self.read_or_atomic(opcode::ATOMIC_REQUEST, body.as_bytes());
             }
             (Op::LocalInvalidate(_), _) => {}
         }
@@ -226,6 +231,7 @@ impl Framer<'_> {
     }
 
     fn read(&mut self, source: Target, len: u32) {
+        // The local segments are not named on the wire: the response goes to the oldest read.
         let body = ReadRequest {
             sink_key: SINK_KEY.into(),
             sink_address: 0.into(),
@@ -233,13 +239,13 @@ impl Framer<'_> {
             source_key: source.key.into(),
             source_address: source.address.into(),
         };
-        self.ask(opcode::READ_REQUEST, body.as_bytes());
+        self.read_or_atomic(opcode::READ_REQUEST, body.as_bytes());
     }
 
-    fn ask(&mut self, opcode: u8, body: &[u8]) {
-        let msn = self.cursor.asks.wrapping_add(1);
+    fn read_or_atomic(&mut self, opcode: u8, body: &[u8]) {
+        let msn = self.cursor.read_requests.wrapping_add(1);
         self.control(opcode, queue::REQUEST, msn, body);
-        self.cursor.asks = msn;
+        self.cursor.read_requests = msn;
     }
 
     pub(super) fn response(&mut self, cx: &mut Context<'_>) -> Result<(), Box<Failure>> {
@@ -279,7 +285,8 @@ impl Framer<'_> {
             .transpose()?;
         self.batch.begin(self.cursor, &header);
         if let Some(source) = source {
-            // SAFETY: the range is granted, and the pass stays held until the batch has been sent.
+            // SAFETY: the range is granted, and the key guard stays held until the batch has been
+            // sent.
             unsafe { self.batch.payload(&header, self.crc, source, header.len as usize) };
         }
         self.batch.end(&header, self.crc);

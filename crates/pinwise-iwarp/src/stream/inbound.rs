@@ -1,5 +1,6 @@
 //! What arriving frames mean: DDP's checks (RFC 5041 section 7.1), placement, and RDMAP's
-//! operations (RFC 5040 section 5, RFC 7306).
+//! operations (RFC 5040 section 5, RFC 7306). It writes to registered memory in `unsafe` code, and
+//! never touches the socket.
 
 use std::{
     sync::atomic::{Ordering, fence},
@@ -10,7 +11,7 @@ use pinwise_base::{racy, racy::BusError};
 use pinwise_verbs::{Access, Completion, Extra, Op, Status};
 use zerocopy::FromBytes;
 
-use super::{Context, Failure, Peer, Stream, pace::Pace, receive::SMALL_FRAME};
+use super::{Context, Failure, Peer, Stream, message_timer::MessageTimer, receive::SMALL_FRAME};
 use crate::{
     keys::SINK_KEY,
     queues::{Receive, Receives, Request, Response, Work},
@@ -36,7 +37,7 @@ pub(super) enum Admission {
 pub(super) struct Inbound {
     /// Messages that have ended on each untagged queue.
     sends: u32,
-    asks: u32,
+    read_requests: u32,
     atomic_responses: u32,
     /// The receive that the Send under way fills, and how much its earlier frames brought.
     pub(super) receive: Option<Receive>,
@@ -55,7 +56,7 @@ pub(super) struct Inbound {
     /// Since when this frame has waited for a receive.
     pub(super) stalled: Option<(Instant, Header)>,
     /// The clock of the message under way.
-    pub(super) pace: Option<Pace>,
+    pub(super) message_timer: Option<MessageTimer>,
 }
 
 impl Stream {
@@ -71,9 +72,12 @@ impl Stream {
         header: &Header,
         payload: Option<&[u8]>,
     ) -> Result<Admission, Box<Failure>> {
-        if self.peer == Peer::Unheard {
+        if self.peer == Peer::Unknown {
             let greeting = matches!(header.place, Place::Tagged { address: GREETING, .. });
-            self.hear(greeting && header.len == 0 && header.opcode == opcode::WRITE, cx.queues);
+            self.handle_first_frame(
+                greeting && header.len == 0 && header.opcode == opcode::WRITE,
+                cx.queues,
+            );
         }
         let refuse = |fault| Failure::refuse(fault, Some(*header));
         match (header.opcode, header.place) {
@@ -93,18 +97,20 @@ impl Stream {
                 Place::Untagged { queue, msn, offset, .. },
             ) => {
                 let inbound = &self.inbound;
-                check_place((queue, msn, offset), (queue::SEND, inbound.sends, inbound.received))
+                Position { queue, msn, offset }
+                    .check(queue::SEND, inbound.sends, inbound.received)
                     .map_err(refuse)?;
                 let Some(room) = self.claim_receive(cx, header)? else {
                     return Ok(Admission::Stalled);
                 };
+                // The offset equals what earlier frames brought, so it does not exceed the room.
                 if header.len > room - offset {
                     return Err(Failure::too_long(*header, offset, room));
                 }
                 Ok(Admission::Data)
             }
             (_, Place::Untagged { queue, msn, offset, .. }) => {
-                self.control(cx, header, (queue, msn, offset), payload)
+                self.control(cx, header, Position { queue, msn, offset }, payload)
             }
             (_, Place::Tagged { .. }) => Err(refuse(Fault::OPCODE)),
         }
@@ -112,10 +118,10 @@ impl Stream {
 
     /// Whether this frame begins a Send, and its shared queue has no more than one receive.
     pub(super) fn wants_last_shared_receive(&self, cx: &Context<'_>, header: &Header) -> bool {
-        matches!(cx.home.receives, Receives::Shared(_))
+        matches!(cx.attrs.receives, Receives::Shared(_))
             && matches!(header.opcode, opcode::SEND..=opcode::SEND_SOLICITED_INVALIDATE)
             && self.inbound.receive.is_none()
-            && cx.queues.next_receives(cx.home).nth(1).is_none()
+            && cx.queues.next_receives(cx.attrs).nth(1).is_none()
     }
 
     /// Makes sure that the message under way has a receive, and returns its length.
@@ -127,11 +133,11 @@ impl Stream {
     ) -> Result<Option<u32>, Box<Failure>> {
         let inbound = &mut self.inbound;
         if inbound.receive.is_none() {
-            inbound.receive = cx.queues.take_receive(cx.home);
+            inbound.receive = cx.queues.take_receive(cx.attrs);
         }
         match &inbound.receive {
             Some(_) => {}
-            None if self.settings.rnr_patience.is_some_and(|time| time.is_zero()) => {
+            None if self.settings.rnr_timeout.is_some_and(|time| time.is_zero()) => {
                 return Err(Failure::refuse(Fault::NO_BUFFER, Some(*header)));
             }
             None => inbound.stalled = Some((Instant::now(), *header)),
@@ -140,7 +146,7 @@ impl Stream {
     }
 
     /// The oldest request on the wire that awaits a response.
-    fn asker<'a>(&self, cx: &'a Context<'_>) -> Option<&'a Request> {
+    fn awaited_request<'a>(&self, cx: &'a Context<'_>) -> Option<&'a Request> {
         cx.queues
             .requests
             .get(self.outbound.requests.head())
@@ -154,11 +160,13 @@ impl Stream {
         key: u32,
         address: u64,
     ) -> Result<(), Box<Failure>> {
-        let wanted = match self.asker(cx) {
+        let wanted = match self.awaited_request(cx) {
             Some(Request { work: Work::Op(Op::Read(_)), len, .. }) => *len,
             Some(Request { work: Work::Op(Op::WriteImmediate(..)), .. }) => 0,
             _ => return Err(self.bad_response(Fault::OPCODE, header)),
         };
+        // A response goes to the oldest read's own segments. The peer's key and address must only
+        // agree with that.
         let left = wanted - self.inbound.read;
         if header.len > 0 && key != SINK_KEY {
             Err(self.bad_response(Fault::TAGGED_KEY, header))
@@ -173,7 +181,7 @@ impl Stream {
     }
 
     /// Visits the memory for `len` bytes at `offset` in the payload of an admitted frame. It may
-    /// be written until the pass ends.
+    /// be written until the key guard is released.
     #[inline(always)]
     pub(super) fn target(
         &self,
@@ -248,13 +256,15 @@ impl Stream {
             }
             Place::Tagged { .. } if header.last => {
                 inbound.read = 0;
-                let asker = &cx.queues.requests[self.outbound.requests.head()];
-                inbound.knows_extensions |= matches!(asker.work, Work::Op(Op::WriteImmediate(..)));
+                let awaited_request = &cx.queues.requests[self.outbound.requests.head()];
+                inbound.knows_extensions |=
+                    matches!(awaited_request.work, Work::Op(Op::WriteImmediate(..)));
                 self.outbound.answer(cx);
             }
             Place::Tagged { .. } => inbound.read += header.len,
             Place::Untagged { invalidate, .. } if header.last => {
                 let mut extra = inbound.immediate.take().map_or(Extra::None, Extra::Immediate);
+                // The key must be gone before the completion says so.
                 if let opcode::SEND_INVALIDATE | opcode::SEND_SOLICITED_INVALIDATE = header.opcode {
                     let outcome = cx.keys.invalidate(invalidate);
                     outcome.map_err(|fault| Failure::refuse(fault, Some(*header)))?;
@@ -276,34 +286,39 @@ impl Stream {
         &mut self,
         cx: &mut Context<'_>,
         header: &Header,
-        place: (u32, u32, u32),
+        position: Position,
         payload: Option<&[u8]>,
     ) -> Result<Admission, Box<Failure>> {
         let refuse = |fault| Failure::refuse(fault, Some(*header));
         let inbound = &mut self.inbound;
         let (queue, ended) = match header.opcode {
-            opcode::READ_REQUEST | opcode::ATOMIC_REQUEST => (queue::REQUEST, inbound.asks),
+            opcode::READ_REQUEST | opcode::ATOMIC_REQUEST => {
+                (queue::REQUEST, inbound.read_requests)
+            }
             opcode::IMMEDIATE | opcode::IMMEDIATE_SOLICITED => (queue::SEND, inbound.sends),
             opcode::ATOMIC_RESPONSE => (queue::ATOMIC_RESPONSE, inbound.atomic_responses),
             opcode::TERMINATE => (queue::TERMINATE, 0),
             _ => return Err(refuse(Fault::OPCODE)),
         };
-        check_place(place, (queue, ended, 0)).map_err(refuse)?;
+        position.check(queue, ended, 0).map_err(refuse)?;
         let malformed = || refuse(Fault::UNSPECIFIED);
         let small = header.last && header.frame_size() <= SMALL_FRAME;
         let payload = payload.filter(|_| small).ok_or_else(malformed)?;
-        let msn = place.1;
+        let msn = position.msn;
         if queue == queue::REQUEST {
+            // The IRD bounds the responses that a peer can make us hold.
             if self.outbound.owed >= self.settings.ird {
                 return Err(Failure::too_many_reads(*header, self.settings.ird));
             }
-            inbound.asks = msn;
+            inbound.read_requests = msn;
         }
         match header.opcode {
             opcode::READ_REQUEST => {
                 let request = ReadRequest::read_from_bytes(payload).map_err(|_| malformed())?;
                 let key = request.source_key.get();
                 let address = request.source_address.get();
+                // An empty read has no key to check. Any other is checked again as its response is
+                // sent.
                 if request.len != 0 {
                     let outcome = cx.keys.resolve(key, address, request.len.get(), Access::READ);
                     outcome.map_err(|fault| Failure::refuse_read(fault, *header, request))?;
@@ -327,6 +342,7 @@ impl Stream {
             }
             _ => {
                 let data = Immediate::read_from_bytes(payload).map_err(|_| malformed())?;
+                // Immediate data is a message of its own, and cannot arrive inside a Send.
                 if inbound.receive.is_some() || inbound.immediate.is_some() {
                     return Err(refuse(Fault::OPCODE));
                 }
@@ -352,8 +368,10 @@ impl Stream {
         response: AtomicResponse,
     ) -> Result<(), Box<Failure>> {
         let request = self
-            .asker(cx)
-            .filter(|asker| matches!(asker.work, Work::Op(Op::FetchAdd(..) | Op::CompareSwap(..))))
+            .awaited_request(cx)
+            .filter(|awaited_request| {
+                matches!(awaited_request.work, Work::Op(Op::FetchAdd(..) | Op::CompareSwap(..)))
+            })
             .filter(|_| response.id == self.outbound.answered.wrapping_add(1))
             .ok_or_else(|| self.bad_response(Fault::STREAM, header))?;
         let value = response.original.get().to_ne_bytes();
@@ -384,8 +402,8 @@ impl Inbound {
     /// Takes note that a message has ended. Others between the frames of a Send win it no time.
     #[inline(always)]
     fn stop_clock(&mut self) {
-        if self.pace.is_some() && self.receive.is_none() {
-            self.pace = None;
+        if self.message_timer.is_some() && self.receive.is_none() {
+            self.message_timer = None;
         }
     }
 
@@ -396,25 +414,36 @@ impl Inbound {
         if let Some(Receive { id, payload, .. }) = self.receive.take() {
             cx.queues.store.release(&payload);
             let status = Status::Success;
-            let qp_number = cx.home.number;
+            let qp_number = cx.attrs.number;
             let completion = Completion { id, status, vendor_code: 0, qp_number, len, extra };
-            cx.queues.complete(cx.home.recv_cq, completion);
+            cx.queues.complete(cx.attrs.recv_cq, completion);
         }
     }
 }
 
-/// Checks a segment's queue, message number and offset against the queue that its opcode uses, the
-/// messages that have ended there, and the bytes that its message has had.
-#[inline(always)]
-fn check_place(got: (u32, u32, u32), (queue, ended, offset): (u32, u32, u32)) -> Result<(), Fault> {
-    if got.0 != queue {
-        Err(Fault::QUEUE)
-    } else if got.1 != ended.wrapping_add(1) {
-        Err(Fault::SEQUENCE)
-    } else if got.2 != offset {
-        Err(Fault::OFFSET)
-    } else {
-        Ok(())
+/// Where an untagged segment says that it belongs: DDP's QN, MSN and MO.
+#[derive(Clone, Copy)]
+struct Position {
+    queue: u32,
+    msn: u32,
+    offset: u32,
+}
+
+impl Position {
+    /// Checks it against the `queue` that its opcode uses, the messages that have `ended` there,
+    /// and the bytes that its message has `received`. TCP delivers in order, so only one position
+    /// is valid.
+    #[inline(always)]
+    fn check(self, queue: u32, ended: u32, received: u32) -> Result<(), Fault> {
+        if self.queue != queue {
+            Err(Fault::QUEUE)
+        } else if self.msn != ended.wrapping_add(1) {
+            Err(Fault::SEQUENCE)
+        } else if self.offset != received {
+            Err(Fault::OFFSET)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -430,11 +459,13 @@ fn run_atomic(
     }
     let address = request.address.get();
     let word = cx.keys.resolve(request.key.get(), address, 8, Access::ATOMIC).map_err(refuse)?;
+    // With a chosen address, the peer's address and the real one need not be aligned alike.
     if !address.is_multiple_of(8) || !word.addr().is_multiple_of(8) {
         return Err(refuse(Fault::STREAM));
     }
+    // RFC 7306's masks have no processor instruction, so every atomic is a compare-and-swap loop.
     let mut former = 0u64;
-    // SAFETY: the word is aligned, and granted for the length of this pass.
+    // SAFETY: the word is aligned, and granted until the key guard is released.
     unsafe {
         racy::copy(word, (&raw mut former).cast(), 8)?;
         while let Some(new) = request.apply(former) {

@@ -4,11 +4,11 @@
 //! or in the engine's [`Buffers`], which never grow.
 
 mod batch;
+mod cork;
 mod failure;
 mod framer;
-mod gather;
 mod inbound;
-mod pace;
+mod message_timer;
 mod receive;
 mod receive_buffer;
 mod transmit;
@@ -22,15 +22,15 @@ use socket2::Socket;
 
 pub(crate) use self::{
     batch::Buffers,
-    failure::{Failure, Remains},
+    failure::{ClosedSocket, Failure},
     receive_buffer::ReceiveBuffer,
     unsent::{LOW_LIMIT, Lease},
 };
-use self::{gather::Gather, inbound::Inbound, receive::Reader, transmit::Outbound};
+use self::{cork::Cork, inbound::Inbound, receive::Reader, transmit::Outbound};
 use crate::{
     device::MAX_MESSAGE,
-    keys::Pass,
-    queues::{Home, Payload, Queues, Request, UNREADABLE, Work},
+    keys::KeyGuard,
+    queues::{Payload, QpAttrs, Queues, Request, UNREADABLE, Work},
     settings::Settings,
     wire::{
         frame::{CRC_BYTES, MAX_HEADER, MAX_PAYLOAD},
@@ -49,9 +49,9 @@ const HOLD: Duration = Duration::from_millis(500);
 
 /// What a stream works on besides itself.
 pub(crate) struct Context<'a> {
-    pub(crate) home: &'a mut Home,
+    pub(crate) attrs: &'a mut QpAttrs,
     pub(crate) queues: &'a mut Queues,
-    pub(crate) keys: Pass<'a>,
+    pub(crate) keys: KeyGuard<'a>,
     /// The time, to within a few milliseconds.
     pub(crate) now: Instant,
 }
@@ -59,7 +59,7 @@ pub(crate) struct Context<'a> {
 /// What is known of the other end. Its first frame tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Peer {
-    Unheard,
+    Unknown,
     /// It began with the [`GREETING`], so it has every extension.
     Pinwise,
     Other,
@@ -90,7 +90,7 @@ pub(crate) struct Stream {
     pub(crate) readable: bool,
     /// The socket has refused bytes, and has not said since that it has room.
     pub(crate) blocked: bool,
-    pub(crate) gather: Gather,
+    pub(crate) cork: Cork,
     pub(crate) receive_buffer: ReceiveBuffer,
     /// When the peer was found to have stopped sending.
     hung_up: Option<Instant>,
@@ -127,13 +127,13 @@ impl Stream {
             settings,
             readable: true,
             blocked: false,
-            gather: Gather::default(),
+            cork: Cork::default(),
             hung_up: None,
             broken: None,
             waiting_since: None,
             expects_first_frame,
             responder: matches!(opening, Opening::Holding { .. }),
-            peer: Peer::Unheard,
+            peer: Peer::Unknown,
             opening,
             frame_payload: settings.mtu.map_or(MAX_PAYLOAD, |mtu| mtu.bytes()),
             aligned: false,
@@ -153,7 +153,7 @@ impl Stream {
         if stream.expects_first_frame {
             stream.post_empty(queues, Op::Read, 0);
         } else {
-            stream.meet_stranger();
+            stream.align_frames_if_crc();
         }
         stream
     }
@@ -164,14 +164,14 @@ impl Stream {
         let until = (!promised).then(|| Instant::now() + HOLD);
         let mut stream = Self::new(socket, settings, Opening::Holding { until }, promised);
         if !promised {
-            stream.meet_stranger();
+            stream.align_frames_if_crc();
         }
         stream
     }
 
     /// Takes note of the peer's first frame.
     #[cold]
-    fn hear(&mut self, greeting: bool, queues: &mut Queues) {
+    fn handle_first_frame(&mut self, greeting: bool, queues: &mut Queues) {
         self.opening = Opening::Over;
         if !self.expects_first_frame {
             self.peer = Peer::Other;
@@ -182,14 +182,15 @@ impl Stream {
             }
         } else {
             self.peer = Peer::Other;
-            self.meet_stranger();
+            self.align_frames_if_crc();
         }
     }
 
     /// Linux's siw miscomputes the CRC of a frame whose trailer spans two socket buffers, so with
     /// CRCs a peer that is not pinwise gets frames aligned with segments (RFC 5044 section 5.1).
-    fn meet_stranger(&mut self) {
+    fn align_frames_if_crc(&mut self) {
         if self.settings.crc {
+            // A frame is a multiple of 4 bytes, so the MSS is rounded down to one.
             let room = self.socket.tcp_mss().unwrap_or(0).max(256) & !3;
             self.frame_payload = self.frame_payload.min(room - (MAX_HEADER + CRC_BYTES) as u32);
             self.aligned = true;
@@ -197,7 +198,7 @@ impl Stream {
     }
 
     pub(crate) fn is_established(&self) -> bool {
-        self.peer != Peer::Unheard || !self.expects_first_frame
+        self.peer != Peer::Unknown || !self.expects_first_frame
     }
 
     /// Whether a Send is waiting for a receive. Nothing behind it is read meanwhile.
@@ -212,11 +213,12 @@ impl Stream {
     }
 
     fn post_empty(&mut self, queues: &mut Queues, op: fn(Target) -> Op, address: u64) {
+        // No receiver checks the key of an empty segment (RFC 5041 section 5.2).
         let op = op(Target { address, key: 1 });
         let request = Request {
             id: 0,
             work: Work::Op(op),
-            payload: Payload::Range(0),
+            payload: Payload::EMPTY,
             len: 0,
             flags: SendFlags::empty(),
             awaits: matches!(op, Op::Read(_)),
@@ -230,11 +232,15 @@ impl Stream {
     pub(crate) fn post(
         &mut self,
         queues: &mut Queues,
-        (id, flags): (u64, SendFlags),
+        id: u64,
+        flags: SendFlags,
         mut work: Work,
-        (payload, len): (Payload, u64),
+        payload: Payload,
+        len: u64,
     ) {
-        let stranger = self.peer != Peer::Pinwise;
+        // A request that cannot be carried out is still queued, so that it fails in its place in
+        // the order.
+        let is_foreign = self.peer != Peer::Pinwise;
         let mut awaits = false;
         if let Work::Op(op) = work
             && !matches!(op, Op::Write(_) | Op::Send)
@@ -243,15 +249,17 @@ impl Stream {
                 Op::Read(_) => awaits = true,
                 Op::FetchAdd(..) | Op::CompareSwap(..) if len == 8 => awaits = true,
                 Op::FetchAdd(..) | Op::CompareSwap(..) => {
-                    work =
-                        Work::Doomed(Status::LocalLength, "an atomic needs 8 bytes for its result");
+                    work = Work::Impossible(
+                        Status::LocalLength,
+                        "an atomic needs 8 bytes for its result",
+                    );
                 }
                 // RFC 7306 has no negotiation, so an empty Read follows, to see the peer survive.
-                Op::WriteImmediate(..) => awaits = stranger,
-                Op::SendImmediate(_) if stranger => {
+                Op::WriteImmediate(..) => awaits = is_foreign,
+                Op::SendImmediate(_) if is_foreign => {
                     let why = "a send with immediate data is an extension of iWARP that only \
                                pinwise has, and the peer is not pinwise";
-                    work = Work::Doomed(Status::RemoteUnsupported, why);
+                    work = Work::Impossible(Status::RemoteUnsupported, why);
                 }
                 _ => {}
             }
@@ -259,14 +267,14 @@ impl Stream {
         if awaits && self.settings.ord == 0 {
             let why = "the peer accepted the connection with a responder depth of 0, so it serves \
                        no reads or atomics, and cannot confirm immediate data";
-            work = Work::Doomed(Status::RemoteUnsupported, why);
+            work = Work::Impossible(Status::RemoteUnsupported, why);
         }
         if len > MAX_MESSAGE.into() {
             work = match len {
                 UNREADABLE => {
-                    Work::Doomed(Status::LocalProtection, "its mapped file was truncated")
+                    Work::Impossible(Status::LocalProtection, "its mapped file was truncated")
                 }
-                _ => Work::Doomed(Status::LocalLength, "a message may have at most 2 GiB"),
+                _ => Work::Impossible(Status::LocalLength, "a message may have at most 2 GiB"),
             };
         }
         let len = len as u32;
@@ -285,13 +293,14 @@ impl Stream {
     }
 
     fn silence_deadline(&self) -> Option<Instant> {
-        Some(self.waiting_since? + self.settings.patience?).filter(|_| self.is_established())
+        Some(self.waiting_since? + self.settings.progress_timeout?)
+            .filter(|_| self.is_established())
     }
 
     /// A peer that has gone cannot be left waiting for ever, whatever the RNR setting.
     fn stall_deadline(&self) -> Option<Instant> {
         let (since, _) = self.inbound.stalled?;
-        let retries = self.settings.rnr_patience.map(|patience| since + patience);
+        let retries = self.settings.rnr_timeout.map(|timeout| since + timeout);
         let gone = self.hung_up.map(|at| at.max(since) + self.settings.peer_timeout / 2);
         earliest(retries, gone)
     }
@@ -304,7 +313,7 @@ impl Stream {
             && self.is_established()
             && self.waiting_since.is_none()
             && self.lease.is_none()
-            && self.inbound.pace.is_none()
+            && self.inbound.message_timer.is_none()
             && !self.is_stalled();
         if is_quiet { None } else { self.earliest_timer() }
     }
@@ -325,7 +334,7 @@ impl Stream {
     pub(crate) fn expire(&mut self, cx: &mut Context<'_>) -> Result<(), Box<Failure>> {
         let due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= cx.now);
         if !self.is_established() && self.settings.deadline <= cx.now {
-            return Err(Failure::new(self.settings.too_late("the peer's first frame")));
+            return Err(Failure::new(self.settings.timeout_error("the peer's first frame")));
         }
         if let Some((_, header)) = self.inbound.stalled.filter(|_| due(self.stall_deadline())) {
             return Err(Failure::refuse(Fault::NO_BUFFER, Some(header)));
@@ -347,6 +356,7 @@ impl Stream {
                 self.opening =
                     if sent < NUDGES { Opening::Nudging { at, sent } } else { Opening::Over };
             }
+            // The initiator has sent nothing in all this time, so it is waiting for us.
             Opening::Holding { until } if due(until) => self.opening = Opening::Over,
             _ => {}
         }

@@ -48,7 +48,8 @@ const MOST_KERNEL_ROOM: u32 = 2 << 20;
 pub(super) struct Reader {
     /// The frame whose header has been accepted, and how much of its payload has been placed.
     open: Option<(Header, u32)>,
-    /// Where the bytes are that were read but not used: in the block that it keeps, or else in `carry`.
+    /// Where the bytes are that were read but not used: in the block that it keeps, or else in
+    /// `carry`.
     unused: Range<usize>,
     carry: [u8; SMALL_FRAME],
     pub(super) block: Option<usize>,
@@ -106,11 +107,12 @@ impl Stream {
         cx: &mut Context<'_>,
         buffers: &mut Buffers,
     ) -> Result<bool, Box<Failure>> {
-        if self.is_stalled() && cx.queues.next_receives(cx.home).next().is_none() {
+        if self.is_stalled() && cx.queues.next_receives(cx.attrs).next().is_none() {
             return Ok(false);
         }
         let kept = self.reader.block.is_some();
         let block = self.reader.block.unwrap_or_else(|| buffers.free_block());
+        // Block 0 is the one that batches are always made in, so no connection may keep it.
         let mut staging = Staging { bytes: buffers.block(block), can_keep: block > 0 };
         if !kept && !self.reader.unused.is_empty() {
             staging.bytes[..SMALL_FRAME].copy_from_slice(&self.reader.carry);
@@ -119,6 +121,7 @@ impl Stream {
 
         let reader = &mut self.reader;
         let unused = reader.unused.len();
+        // A few leftover bytes move into the stream itself, which frees the block for others.
         if (1..=SMALL_FRAME).contains(&unused) {
             reader.carry[..unused].copy_from_slice(&staging.bytes[reader.unused.clone()]);
             reader.unused = 0..unused;
@@ -139,6 +142,7 @@ impl Stream {
         staging: &mut Staging<'_>,
     ) -> Result<bool, Box<Failure>> {
         let mut filled = self.reader.unused.len();
+        // A receive has been posted, so the frame that waited is offered again.
         if self.inbound.stalled.take().is_some() {
             let unused = self.reader.unused.clone();
             self.reader.unused.start += self.parse(cx, &staging.bytes[unused])?;
@@ -168,7 +172,7 @@ impl Stream {
             }
             any = true;
             self.waiting_since = None;
-            self.gather.interrupt();
+            self.cork.interrupt();
         }
         self.reader.unused = 0..filled;
         Ok(any)
@@ -208,8 +212,8 @@ impl Stream {
                 };
                 self.target(cx, &header, placed, direct, &mut add)?;
                 add(room[..ahead].as_mut_ptr(), ahead);
-                // SAFETY: `target` gives memory that the peer may write during this pass, and the
-                // last piece is our own.
+                // SAFETY: `target` gives memory that the peer may write while the key guard is
+                // held, and the last piece is our own.
                 unsafe { socket::receive_pieces(self.socket.as_fd(), &pieces[..count]) }
             }
             _ if staging.can_keep => socket::receive(self.socket.as_fd(), &mut room[..ahead]),
@@ -230,6 +234,8 @@ impl Stream {
             }
             Err(errno) => return Err(self.ended(cx, self.broken.or(Some(errno)), false)),
         };
+        // Only a read that was filled can have left bytes in the socket. This saves the call that
+        // would return `EAGAIN`.
         self.readable = got == direct as usize + ahead;
         let buffer = &mut self.receive_buffer;
         buffer.bytes_until_tuning = buffer.bytes_until_tuning.saturating_sub(got);
@@ -242,8 +248,8 @@ impl Stream {
         if peeks {
             return Ok(Arrival::Peeked(got));
         }
-        // A short read has emptied the socket, but says nothing of an end that came with it, and may
-        // have stopped at a lost page.
+        // A short read has emptied the socket, but says nothing of an end that came with it, and
+        // may have stopped at a lost page.
         self.readable |= self.hung_up.is_some() || got < direct as usize && racy::may_fault();
         Ok(Arrival::Taken(got.saturating_sub(direct as usize)))
     }
@@ -263,8 +269,8 @@ impl Stream {
         Ok(filled - used)
     }
 
-    /// As [`consume`](Self::consume), for `filled` bytes of our own and `peeked` that are still in the
-    /// socket. It takes those that were used, and the rest too if a connection can keep so few.
+    /// As [`consume`](Self::consume), for `filled` bytes of our own and `peeked` that are still in
+    /// the socket. It takes those that were used, and the rest too if a connection can keep so few.
     #[inline(never)]
     fn consume_peeked(
         &mut self,
@@ -297,8 +303,8 @@ impl Stream {
         Ok(owned - used)
     }
 
-    /// Makes sure that TCP lets the rest of a frame in. It counts a buffer in full until its last byte
-    /// has been read, and may close its window once half of its room is taken.
+    /// Makes sure that TCP lets the rest of a frame in. It counts a buffer in full until its last
+    /// byte has been read, and may close its window once half of its room is taken.
     fn make_room_for_frame(&mut self) {
         let Some(memory) = socket::receive_memory(&self.socket) else { return };
         let wanted = memory.used.saturating_add(2 * MAX_FRAME as u32).min(MOST_KERNEL_ROOM);
@@ -323,6 +329,8 @@ impl Stream {
             && let Some(header) =
                 Header::parse(rest).map_err(|fault| Failure::refuse(fault, None))?
         {
+            // The next reads stay short, so that the next large payload can go straight to its
+            // target.
             if header.len >= LARGE_PAYLOAD {
                 self.reader.bulk = 2;
             }
@@ -346,8 +354,8 @@ impl Stream {
                 || size <= SMALL_FRAME
                 || self.wants_last_shared_receive(cx, &header)
             {
-                // Nothing is placed before its CRC has been checked (RFC 5044 section 6). And a peer
-                // that stops in this frame must not leave the others without a receive.
+                // Nothing is placed before its CRC has been checked (RFC 5044 section 6). And a
+                // peer that stops in this frame must not leave the others without a receive.
                 self.reader.lacking = size - rest.len();
                 break;
             } else if self.admit(cx, &header, None)? == Admission::Data {
@@ -373,6 +381,7 @@ impl Stream {
             self.finish(cx, header)?;
             return Ok(rest);
         }
+        // The last word is held back until the frame is whole: see `LAST_WORD`.
         let (part, rest) = input.split_at(input.len().min(left.saturating_sub(LAST_WORD as usize)));
         self.place(cx, header, placed, part)?;
         self.reader.open = Some((*header, placed + part.len() as u32));

@@ -12,8 +12,8 @@ use rustix::{io::Errno, net};
 use super::{
     Buffers, Context, Failure, Opening, Stream,
     batch::Batch,
+    cork,
     framer::{Cursor, Framer, Source},
-    gather,
 };
 use crate::{
     list::{List, Node},
@@ -42,14 +42,12 @@ pub(super) struct Outbound {
 
 impl Default for Outbound {
     fn default() -> Self {
-        let cursor = Cursor::START;
-        let (requests, responses) = Default::default();
         Self {
-            requests,
-            responses,
+            requests: List::default(),
+            responses: List::default(),
             owed: 0,
             answered: 0,
-            cursor,
+            cursor: Cursor::START,
             skip: 0,
             sent_crc: CutCrc::default(),
         }
@@ -76,7 +74,7 @@ impl Outbound {
     /// Read and atomic requests on the wire.
     #[inline]
     pub(super) fn awaited(&self) -> u32 {
-        self.cursor.asks.wrapping_sub(self.answered)
+        self.cursor.read_requests.wrapping_sub(self.answered)
     }
 
     /// Whether nobody waits for what is queued. A caller whose last request is unsignalled has more
@@ -118,7 +116,7 @@ impl Outbound {
         if let Some(request) = cx.queues.requests.pop(&mut self.requests) {
             cx.queues.store.release(&request.payload);
             if request.flags.contains(SendFlags::SIGNALLED) {
-                cx.queues.end(cx.home.send_cq, cx.home, request.id, Status::Success);
+                cx.queues.end(cx.attrs.send_cq, cx.attrs, request.id, Status::Success);
             }
         }
     }
@@ -126,6 +124,8 @@ impl Outbound {
     /// Lets go of what the kernel has taken in full.
     #[inline]
     fn retire(&mut self, cx: &mut Context<'_>) {
+        // Completions are in order, so a request that awaits its response holds back those behind
+        // it.
         while self.requests.head() != self.cursor.request
             && !cx.queues.requests[self.requests.head()].awaits
         {
@@ -172,6 +172,7 @@ impl Stream {
     ) -> Result<bool, Box<Failure>> {
         let mut promised_more = false;
         for rounds_left in (0..if self.aligned { 16 * ROUNDS } else { ROUNDS }).rev() {
+            // The last batch has been sent, so a revocation need not wait for the whole turn.
             cx.keys.release();
             let mut cursor = self.outbound.cursor;
             let mut stop = self.fill(&mut cursor, cx, batch, self.aligned, self.settings.crc);
@@ -180,12 +181,13 @@ impl Stream {
             }
             let out = &mut self.outbound;
             if batch.len() > 0 {
+                // The first frame was partly sent, and its source may have changed since.
                 if self.settings.crc && out.skip > 0 {
                     let (_, end, _) = batch.frame_at(0);
                     out.sent_crc.reseal(&mut batch.staged()[..end], out.skip);
                 }
-                let mid_stream = batch.small_frames() >= gather::FRAMES
-                    && cursor.asks == out.answered
+                let mid_stream = batch.small_frames() >= cork::FRAMES
+                    && cursor.read_requests == out.answered
                     && out.is_mid_stream(cx.queues);
                 // The end of a batch would be a short segment, which costs as much as a full one.
                 promised_more = matches!(stop, Stop::Full)
@@ -195,7 +197,7 @@ impl Stream {
                 let mut flags = net::SendFlags::empty();
                 flags.set(
                     net::SendFlags::MORE,
-                    self.gather.holds(mid_stream, cx.now) || promised_more,
+                    self.cork.holds(mid_stream, cx.now) || promised_more,
                 );
                 // TCP adds nothing later to the segment of a frame that is to have one to itself.
                 flags.set(net::SendFlags::EOR, self.aligned);
@@ -205,17 +207,20 @@ impl Stream {
                     Err(Errno::INTR) => continue,
                     Err(Errno::FAULT) => return Err(Failure::lost(Errno::FAULT)),
                     Err(errno) => {
+                        // The peer may have sent a Terminate that gives the cause, so reading goes
+                        // on.
                         self.broken = Some(errno);
                         self.hang_up(cx.now);
                         return Ok(true);
                     }
                 };
-                if out.skip > 0 || out.cursor.begun {
+                if sent > 0 && (out.skip > 0 || out.cursor.begun) {
                     // The socket was full, so room in it means that the peer is taking bytes.
-                    self.waiting_since = self.waiting_since.filter(|_| sent == 0);
+                    self.waiting_since = None;
                 }
                 let skipped = std::mem::take(&mut out.skip);
                 let end = skipped + sent;
+                // The socket cut the batch. Go back to the frame that holds the first unsent byte.
                 if end < batch.len() {
                     let (start, frame_end, cut) = batch.frame_at(end);
                     cursor = cut;
@@ -224,8 +229,8 @@ impl Stream {
                         let frame = &batch.staged()[start..frame_end];
                         out.sent_crc.add(frame, skipped.saturating_sub(start)..out.skip);
                     }
-                    // A peer that has been taking nothing gets no lease: filling that would pass for a
-                    // sign of life.
+                    // A peer that has been taking nothing gets no lease: filling that would pass
+                    // for a sign of life.
                     let mut has_room = false;
                     if self.lease.is_none() && (sent > 0 || self.waiting_since.is_none()) {
                         self.lease = leases.take(&self.socket, cx.now);
@@ -236,7 +241,8 @@ impl Stream {
                     stop = Stop::Full;
                 }
             } else if std::mem::take(&mut promised_more) {
-                gather::release(&self.socket);
+                // The last batch went with `MSG_MORE`, and nothing has come to follow it.
+                cork::release(&self.socket);
             }
             out.cursor = cursor;
             out.retire(cx);
@@ -285,10 +291,12 @@ impl Stream {
             }
             let cursor = &mut *framer.cursor;
             if !cursor.begun {
-                let awaited = cursor.asks.wrapping_sub(self.outbound.answered);
+                // A fenced request waits for every response. A read or atomic waits while the ORD
+                // is used up.
+                let awaited = cursor.read_requests.wrapping_sub(self.outbound.answered);
                 let request = cx.queues.requests.get(cursor.request).is_some_and(|request| {
                     let fenced = request.flags.contains(SendFlags::FENCE)
-                        || matches!(request.work, Work::Doomed(..));
+                        || matches!(request.work, Work::Impossible(..));
                     awaited == 0
                         || !fenced && (!request.awaits || awaited < self.settings.ord.into())
                 });
@@ -296,6 +304,7 @@ impl Stream {
                     (false, false) => return Stop::Idle,
                     (true, false) => cursor.source = Source::Requests,
                     (false, true) => cursor.source = Source::Responses,
+                    // Both have work, so they alternate and neither can starve the other.
                     (true, true) => {}
                 }
                 cursor.begun = true;
@@ -323,7 +332,9 @@ impl Stream {
 fn local_work(cursor: &mut Cursor, cx: &mut Context<'_>) -> Option<Stop> {
     let node = cursor.request;
     let outcome = match cx.queues.requests[node].work {
-        Work::Doomed(status, why) => return Some(Stop::Failed(Failure::doomed(node, status, why))),
+        Work::Impossible(status, why) => {
+            return Some(Stop::Failed(Failure::impossible(node, status, why)));
+        }
         // The batch points at granted memory, which binding would stop protecting.
         Work::Bind(_) | Work::Op(_) if cx.keys.is_held() => return Some(Stop::Full),
         Work::Bind(bind) => cx.keys.bind(&bind),
@@ -340,6 +351,6 @@ fn local_work(cursor: &mut Cursor, cx: &mut Context<'_>) -> Option<Stop> {
     };
     cursor.begun = false;
     cx.queues.requests[node].work =
-        outcome.map_or_else(|why| Work::Doomed(Status::Bind, why), |()| Work::Done);
+        outcome.map_or_else(|why| Work::Impossible(Status::Bind, why), |()| Work::Done);
     None
 }

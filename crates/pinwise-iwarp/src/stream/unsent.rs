@@ -1,9 +1,9 @@
 //! Bounding the bytes that wait in the kernel for a peer to take them.
 //!
 //! Left alone, TCP accepts up to 4 MiB for each peer that has stopped reading. `TCP_NOTSENT_LOWAT`
-//! limits what has not left yet and not what is in flight, so it costs no bandwidth while the worker
-//! comes back in time. Every socket starts with a low limit. A connection that reaches it may take
-//! one of the engine's few leases on a high one, so that a lone stream has a deep queue.
+//! limits what has not left yet and not what is in flight, so it costs no bandwidth while the
+//! worker comes back in time. Every socket starts with a low limit. A connection that reaches it
+//! may take one of the engine's few leases on a high one, so that a lone stream has a deep queue.
 
 use std::{
     os::fd::AsFd,
@@ -13,7 +13,7 @@ use std::{
 
 use socket2::Socket;
 
-use crate::socket;
+use crate::socket::{self, Backlog};
 
 /// The limit without a lease. TCP checks it once for each segment, so up to 64 KiB more can wait.
 pub(crate) const LOW_LIMIT: u32 = 32 << 10;
@@ -46,7 +46,7 @@ impl Leases {
 impl Lease {
     /// Extends the lease if more than the low limit is waiting, and else ends it.
     pub(super) fn renew(self, socket: &Socket, now: Instant) -> Option<Self> {
-        if socket::backlog(socket.as_fd(), true) > LOW_LIMIT as usize {
+        if socket::backlog(socket.as_fd(), Backlog::Unsent) > LOW_LIMIT as usize {
             return Some(Self { until: now + TERM, ..self });
         }
         // If this fails, the connection has gone.

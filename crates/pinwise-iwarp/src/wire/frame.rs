@@ -77,6 +77,7 @@ impl Header {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Option<Self>, Fault> {
         let Some(&[high, low, ddp, _]) = bytes.first_chunk() else { return Ok(None) };
         let tagged = ddp & TAGGED != 0;
+        // MPA's length leaves out its own two bytes.
         if usize::from(u16::from_be_bytes([high, low])) + 2 < header_bytes(tagged) {
             return Err(Fault::FRAMING);
         }
@@ -125,10 +126,14 @@ impl Header {
                 out[..size_of::<TaggedBytes>()].copy_from_slice(raw.as_bytes());
             }
             Place::Untagged { queue, msn, offset, invalidate } => {
-                let [invalidate, queue, msn, offset] =
-                    [invalidate, queue, msn, offset].map(U32::new);
-                let raw =
-                    UntaggedBytes { len, control: [ddp, rdmap], invalidate, queue, msn, offset };
+                let raw = UntaggedBytes {
+                    len,
+                    control: [ddp, rdmap],
+                    invalidate: invalidate.into(),
+                    queue: queue.into(),
+                    msn: msn.into(),
+                    offset: offset.into(),
+                };
                 out.copy_from_slice(raw.as_bytes());
             }
         }
@@ -170,14 +175,15 @@ fn crc32c(bytes: &[u8]) -> u32 {
 /// Fills in the CRC field of a whole frame (RFC 5044 section 4.4).
 pub(crate) fn seal(frame: &mut [u8]) {
     if let Some((covered, field)) = frame.split_last_chunk_mut() {
+        // Unlike MPA's other fields, the CRC goes least significant byte first.
         *field = crc32c(covered).to_le_bytes();
     }
 }
 
 /// The CRC of the part of a frame that has been sent.
 ///
-/// A frame that the socket cut is made again later, from memory that may have changed meanwhile. Its
-/// CRC must cover the old bytes up to the cut, and the new ones after it.
+/// A frame that the socket cut is made again later, from memory that may have changed meanwhile.
+/// Its CRC must cover the old bytes up to the cut, and the new ones after it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct CutCrc(u32);
 
@@ -193,7 +199,8 @@ impl CutCrc {
         self.0 = digest.finalize() as u32;
     }
 
-    /// Corrects the CRC field of a whole frame that was made again after `sent` of its bytes had left.
+    /// Corrects the CRC field of a whole frame that was made again after `sent` of its bytes had
+    /// left.
     pub(crate) fn reseal(mut self, frame: &mut [u8], sent: usize) {
         self.add(frame, sent..frame.len());
         if let Some((_, field)) = frame.split_last_chunk_mut() {

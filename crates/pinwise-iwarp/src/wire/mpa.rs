@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, network_endian::U16, network_endian::U32};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes,
+    network_endian::{U16, U32},
+};
 
 /// The fixed part of a start-up frame: key, flags, revision and the length of the rest.
 const HEADER_BYTES: usize = 20;
@@ -92,6 +95,8 @@ impl fmt::Display for Malformed {
 
 impl Startup {
     pub(crate) fn parse(kind: Kind, bytes: &[u8]) -> Result<Parsed, Malformed> {
+        // Another protocol is recognised at its first wrong byte, without waiting for a whole
+        // header.
         if bytes.iter().zip(kind.key()).any(|(got, wanted)| got != wanted) {
             return Err(Malformed::Key);
         }
@@ -122,6 +127,7 @@ impl Startup {
                         ready_by_read: ord.get() & LOW_FLAG != 0,
                     });
                 }
+                // A rejection that lacks the depths is still a rejection.
                 Err(_) if reject => {}
                 Err(_) => return Err(Malformed::Length(len)),
             }

@@ -31,7 +31,7 @@ impl Work {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Life {
+enum QpState {
     New,
     Established,
     Closed,
@@ -48,7 +48,7 @@ pub(crate) struct End {
     pub(crate) received: VecDeque<Completion>,
     pub(crate) events: Vec<Event>,
     outstanding: HashMap<u64, Vec<Hold>>,
-    lives: HashMap<QpId, Life>,
+    lives: HashMap<QpId, QpState>,
     next_id: u64,
 }
 
@@ -79,7 +79,7 @@ impl End {
             received: VecDeque::new(),
             events: Vec::new(),
             outstanding: HashMap::new(),
-            lives: HashMap::from([(qp.id, Life::New)]),
+            lives: HashMap::from([(qp.id, QpState::New)]),
             // Ids use all 64 bits.
             next_id: 0xfedc_ba98_0000_0000,
         }
@@ -88,7 +88,7 @@ impl End {
     /// Makes another queue pair the current one, and returns the former.
     pub(crate) fn next_qp(&mut self) -> Qp {
         let qp = self.engine.create_qp(&self.spec).unwrap();
-        assert_eq!(self.lives.insert(qp.id, Life::New), None, "{qp:?} has a live id");
+        assert_eq!(self.lives.insert(qp.id, QpState::New), None, "{qp:?} has a live id");
         std::mem::replace(&mut self.qp, qp)
     }
 
@@ -110,7 +110,7 @@ impl End {
     }
 
     pub(crate) fn is_closed(&self) -> bool {
-        self.lives[&self.qp.id] == Life::Closed
+        self.lives[&self.qp.id] == QpState::Closed
     }
 
     pub(crate) fn register(&self, bytes: &[u8], options: RegionOptions) -> Memory {
@@ -167,12 +167,12 @@ impl End {
 
     fn check(&mut self, event: &Event) {
         let (qp, now) = match event {
-            Event::Established { qp, .. } => (qp, Life::Established),
-            Event::Closed { qp, .. } => (qp, Life::Closed),
+            Event::Established { qp, .. } => (qp, QpState::Established),
+            Event::Closed { qp, .. } => (qp, QpState::Closed),
             _ => return,
         };
         let before = self.lives.insert(*qp, now);
-        let in_order = before.is_some_and(|before| before != now && before != Life::Closed);
+        let in_order = before.is_some_and(|before| before != now && before != QpState::Closed);
         assert!(in_order, "{event:?} came for a queue pair in the state {before:?}");
     }
 

@@ -177,7 +177,8 @@ pub(crate) fn export_as_dma_buf(memfd: BorrowedFd<'_>, size: u64) -> Option<Owne
     }
     let driver = File::options().read(true).write(true).open("/dev/udmabuf").ok()?;
     let create = Create { memfd: memfd.as_raw_fd(), flags: 1, offset: 0, size };
-    // SAFETY: UDMABUF_CREATE reads one such struct, and returns a descriptor that nothing else owns.
+    // SAFETY: UDMABUF_CREATE reads one such struct, and returns a descriptor that nothing else
+    // owns.
     unsafe {
         let fd = libc::ioctl(driver.as_raw_fd(), libc::_IOW::<Create>(b'u'.into(), 0x42), &create);
         assert!(fd >= 0, "udmabuf: {}", std::io::Error::last_os_error());

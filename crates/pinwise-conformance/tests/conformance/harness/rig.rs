@@ -77,7 +77,8 @@ impl Rig {
         }
     }
 
-    /// Makes the waits sleep as the strictest caller would: edge-triggered, with no timer of its own.
+    /// Makes the waits sleep as the strictest caller would: edge-triggered, with no timer of its
+    /// own.
     pub(crate) fn sleep_in_waits(&mut self) {
         let sleeper = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
         for end in self.ends.iter().flatten() {
@@ -186,8 +187,8 @@ impl Rig {
         self.sent(side, id);
     }
 
-    /// Returns once the peer has placed what this side wrote: a read follows the writes. It is of one
-    /// byte, as siw answers an empty one wrongly while it is sending.
+    /// Returns once the peer has placed what this side wrote: a read follows the writes. It is of
+    /// one byte, as siw answers an empty one wrongly while it is sending.
     #[track_caller]
     pub(crate) fn settle(&mut self, side: Side) {
         let source = self[1 - side].exposed(&[1], Access::READ);
@@ -368,7 +369,8 @@ impl Rig {
         assert_eq!(completion.id, id);
         match (completion.status, op) {
             (Status::RemoteAccess, _) => {}
-            // iWARP does not acknowledge a write, and may say no more than that the connection ended.
+            // iWARP does not acknowledge a write, and may say no more than that the connection
+            // ended.
             (Status::Success, Op::Write(_)) | (Status::Flushed, _) if !is_infiniband() => {}
             (status, _) => panic!("{op:?} ended in {status:?}"),
         }

@@ -17,7 +17,7 @@ const RUN_UP: u8 = 2;
 const PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
-pub(crate) struct Gather {
+pub(crate) struct Cork {
     /// The flush under way is one of a polling loop, which will come again.
     allowed: bool,
     polls: u8,
@@ -29,7 +29,7 @@ pub(crate) struct Gather {
     added: bool,
 }
 
-impl Gather {
+impl Cork {
     #[inline]
     pub(crate) fn begin_flush(&mut self, polling: bool) {
         self.allowed = polling;
@@ -81,11 +81,11 @@ mod tests {
 
     #[test]
     fn only_an_unbroken_stream_from_a_polling_loop_is_held() {
-        let mut gather = Gather::default();
+        let mut cork = Cork::default();
         let start = Instant::now();
         let mut flush = |polling, mid_stream, pauses| {
-            gather.begin_flush(polling);
-            [(); 4].map(|()| gather.holds(mid_stream, start + PAUSE * pauses)).contains(&true)
+            cork.begin_flush(polling);
+            [(); 4].map(|()| cork.holds(mid_stream, start + PAUSE * pauses)).contains(&true)
         };
         assert_eq!([0, 1, 2, 3].map(|at| flush(true, true, at)), [false, false, true, true]);
         assert_eq!([5, 5, 5].map(|at| flush(true, true, at)), [false, false, true]);

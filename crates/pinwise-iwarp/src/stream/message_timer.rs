@@ -1,7 +1,7 @@
-//! The clock of a message that has begun to arrive.
+//! Times a message that has begun to arrive. The time is an argument, and the module does no I/O.
 //!
-//! Such a message may hold a receive or a block of staging that other connections need. So it must keep
-//! coming: a peer that stops, or that trickles bytes, loses its connection.
+//! Such a message may hold a receive or a block of staging that other connections need. So it must
+//! keep coming: a peer that stops, or that trickles bytes, loses its connection.
 
 use std::time::{Duration, Instant};
 
@@ -11,18 +11,18 @@ use pinwise_verbs::{Error, ErrorKind};
 use super::{Failure, Stream};
 
 /// A message must end, or grow by this many bytes, within each time-out.
-const STRIDE: u32 = 16 << 10;
+const LEAST_PROGRESS: u32 = 16 << 10;
 
-/// When the message under way last made a stride, and how much of it had arrived then.
+/// When the message under way last made enough progress, and how much of it had arrived then.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Pace {
+pub(super) struct MessageTimer {
     since: Instant,
     arrived: u32,
 }
 
 impl Stream {
-    /// Starts, restarts or stops the clock after a turn of reading. `unhandled` bytes of a frame have
-    /// arrived and wait for its rest.
+    /// Starts, restarts or stops the clock after a turn of reading. `unhandled` bytes of a frame
+    /// have arrived and wait for its rest.
     #[inline]
     pub(super) fn watch_message(&mut self, unhandled: usize, now: Instant) {
         let arrived = match (self.inbound.under_way(), self.reader.placed()) {
@@ -34,27 +34,30 @@ impl Stream {
                 Some(frames.unwrap_or(0).saturating_add(part))
             }
         };
-        match (arrived, self.inbound.pace) {
-            (None, _) => self.inbound.pace = None,
-            (Some(arrived), Some(pace)) if arrived.saturating_sub(pace.arrived) < STRIDE => {}
-            (Some(arrived), _) => self.inbound.pace = Some(Pace { since: now, arrived }),
+        match (arrived, self.inbound.message_timer) {
+            (None, _) => self.inbound.message_timer = None,
+            (Some(arrived), Some(timer))
+                if arrived.saturating_sub(timer.arrived) < LEAST_PROGRESS => {}
+            (Some(arrived), _) => {
+                self.inbound.message_timer = Some(MessageTimer { since: now, arrived })
+            }
         }
     }
 
     fn message_timeout(&self) -> Duration {
-        self.settings.peer_timeout.max(self.settings.patience.unwrap_or_default())
+        self.settings.peer_timeout.max(self.settings.progress_timeout.unwrap_or_default())
     }
 
     #[inline]
     pub(super) fn message_deadline(&self) -> Option<Instant> {
-        Some(self.inbound.pace?.since + self.message_timeout())
+        Some(self.inbound.message_timer?.since + self.message_timeout())
     }
 
     #[cold]
     pub(super) fn stopped_in_mid_message(&self) -> Box<Failure> {
         let message = format!(
             "the peer stopped in the middle of a message: less than {} of it came in {:?}",
-            ByteSize::from(STRIDE as usize),
+            ByteSize::from(LEAST_PROGRESS as usize),
             self.message_timeout()
         );
         let help = "a soft peer sends only while it polls; on a slow path, raise the peer timeout";

@@ -15,14 +15,10 @@ use pinwise_verbs::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// The longest wait. The other end may still be booting under emulation.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const BUFFER_BYTES: usize = 8 << 20;
 
-pub(crate) fn mistake(message: String) -> Error {
-    Error::protocol(message)
-}
-
-pub(crate) struct Link {
+pub(crate) struct Connection {
     engine: Box<dyn Engine>,
     region: Box<dyn Region>,
     pub(crate) domain: Arc<dyn Domain>,
@@ -38,7 +34,7 @@ pub(crate) struct Link {
     early: Vec<Event>,
 }
 
-impl Link {
+impl Connection {
     pub(crate) fn new(device: &dyn Device, address: SocketAddr, listens: bool) -> Result<Self> {
         let domain = device.create_domain()?;
         let mut engine = device.create_engine()?;
@@ -54,8 +50,18 @@ impl Link {
             engine.listen(address, 4)?;
             println!("listening");
         }
-        let (peer, early) = Default::default();
-        Ok(Self { engine, region, domain, buffer, cqs, qp: None, address, listens, peer, early })
+        Ok(Self {
+            engine,
+            region,
+            domain,
+            buffer,
+            cqs,
+            qp: None,
+            address,
+            listens,
+            peer: Target::default(),
+            early: Vec::new(),
+        })
     }
 
     fn qp(&self) -> QpId {
@@ -63,7 +69,7 @@ impl Link {
     }
 
     fn wait<T>(&mut self, mut step: impl FnMut(&mut Self) -> Result<Option<T>>) -> Result<T> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             self.engine.progress()?;
             let wake = self.engine.arm(Wake::Any)?.map_or(deadline, |at| at.min(deadline));
@@ -79,10 +85,10 @@ impl Link {
     }
 
     fn event(&mut self) -> Result<Event> {
-        self.wait(|link| {
-            while let Some(event) = link.engine.next_event() {
+        self.wait(|connection| {
+            while let Some(event) = connection.engine.next_event() {
                 match event {
-                    Event::Request { .. } => link.early.push(event),
+                    Event::Request { .. } => connection.early.push(event),
                     Event::Device(_) => {}
                     other => return Ok(Some(other)),
                 }
@@ -118,20 +124,20 @@ impl Link {
 
     /// Connects or accepts, with the place of this end's buffer as private data.
     pub(crate) fn establish(&mut self, crc: bool) -> Result<()> {
-        let connect_timeout = PATIENCE;
-        let peer_timeout = PATIENCE;
+        let connect_timeout = TIMEOUT;
+        let peer_timeout = TIMEOUT;
         let options = ConnectOptions { crc, connect_timeout, peer_timeout, ..Default::default() };
         let own = descriptor(self.local(0), 0);
         let mut theirs = Vec::new();
         if self.listens {
-            let request;
-            (request, theirs) = self.wait(|link| {
-                let next = || link.early.pop().or_else(|| link.engine.next_event());
+            let (request, data) = self.wait(|connection| {
+                let next = || connection.early.pop().or_else(|| connection.engine.next_event());
                 Ok(std::iter::from_fn(next).find_map(|event| match event {
                     Event::Request { request, data, .. } => Some((request, data)),
                     _ => None,
                 }))
             })?;
+            theirs = data;
             self.engine.accept(request, self.qp(), &own, &options)?;
         } else {
             self.engine.connect(self.qp(), None, self.address, &own, &options)?;
@@ -149,7 +155,9 @@ impl Link {
     pub(crate) fn closed(&mut self) -> Result<Error> {
         match self.event()? {
             Event::Closed { cause, .. } => Ok(cause),
-            other => Err(mistake(format!("expected the connection to close, not {other:?}"))),
+            other => {
+                Err(Error::protocol(format!("expected the connection to close, not {other:?}")))
+            }
         }
     }
 
@@ -200,7 +208,7 @@ impl Link {
 
     fn completion(&mut self, cq: CqId) -> Result<Completion> {
         let mut out = [Completion::default()];
-        self.wait(|link| Ok((link.engine.poll(cq, &mut out)? == 1).then_some(out[0])))
+        self.wait(|connection| Ok((connection.engine.poll(cq, &mut out)? == 1).then_some(out[0])))
     }
 
     /// Posts one request, and returns how it ended.
@@ -235,8 +243,8 @@ impl Link {
     /// The next receive's completion, or `None` once the connection has ended.
     pub(crate) fn receive_until_closed(&mut self) -> Result<Option<Completion>> {
         let mut out = [Completion::default()];
-        self.wait(|link| {
-            Ok(match link.engine.poll(link.cqs[1], &mut out)? {
+        self.wait(|connection| {
+            Ok(match connection.engine.poll(connection.cqs[1], &mut out)? {
                 1 => Some(Some(out[0]).filter(|done| done.status == Status::Success)),
                 _ => None,
             })
