@@ -11,7 +11,7 @@ use std::{
 };
 
 use pinwise_verbs::*;
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::epoll;
 
 fn unsupported<T>() -> Result<T> {
     Err(Error::new(ErrorKind::Unsupported, "the null device only connects directly, and posts"))
@@ -112,8 +112,9 @@ unsafe impl<W: Fn(Call) + Clone + Send + Sync + 'static> Device for NullDevice<W
     }
 
     fn create_engine(&self) -> Result<Box<dyn Engine>> {
-        let descriptor = eventfd(0, EventfdFlags::CLOEXEC)
-            .map_err(|cause| Error::os("cannot make an eventfd", cause))?;
+        // A worker adds descriptors of its own to this one.
+        let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|cause| Error::os("cannot make an epoll instance", cause))?;
         Ok(Box::new(NullEngine {
             watch: self.watch.clone(),
             queues: Vec::new(),
