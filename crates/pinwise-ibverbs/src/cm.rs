@@ -68,6 +68,7 @@ impl Channel {
         // SAFETY: the call takes nothing.
         let raw = unsafe { (cm.rdma_create_event_channel)() };
         if raw.is_null() {
+            // Read first, as looking for the file below can change `errno`.
             let cause = io::Error::last_os_error();
             let help = if !Path::new("/sys/class/misc/rdma_cm").exists() {
                 "load its kernel interface with `modprobe rdma_ucm`"
@@ -83,6 +84,8 @@ impl Channel {
                 .with_kind(ErrorKind::DriverMissing)
                 .with_help(help));
         }
+        // Wrapped first, so that a failure below destroys it. Without `FIONBIO`,
+        // `rdma_get_cm_event` would sleep until there is an event.
         let channel = Self { cm, raw };
         rustix::io::ioctl_fionbio(channel.descriptor(), true).map_err(|e| Error::os(ATTEMPT, e))?;
         Ok(Arc::new(channel))
@@ -94,6 +97,8 @@ impl Channel {
     }
 
     pub(crate) fn create_id(self: &Arc<Self>, kind: QpKind) -> io::Result<Id> {
+        // The port space picks the CM's protocol: a connection for `TCP`, and for `UDP` only a
+        // lookup of the peer's QPN and Q_Key (SIDR).
         let space = if kind == QpKind::Datagram { raw::RDMA_PS_UDP } else { raw::RDMA_PS_TCP };
         let mut id = ptr::null_mut();
         // SAFETY: the channel is live, and the new id is ours alone.
@@ -134,10 +139,14 @@ impl Channel {
                 slice::from_raw_parts(conn.private_data, conn.private_data_len.into()).to_vec()
             };
             (self.cm.rdma_ack_cm_event)(event);
+            // A request's `id` is one that librdmacm has just made, so only the listener's is known
+            // to the engine. The new one is adopted at once, so that a dropped event rejects it.
             let (key, request) = match kind {
                 raw::RDMA_CM_EVENT_CONNECT_REQUEST => (listen_id.addr(), Some(self.adopt(id)?)),
                 _ => (id.addr(), None),
             };
+            // The CM has already swapped the peer's two depths, so each limits ours of the same
+            // name.
             let depths =
                 ReadDepths { initiator: conn.initiator_depth, responder: conn.responder_resources };
             Ok(Some(CmEvent { key, kind, status, data, depths, answer, request }))
@@ -174,12 +183,14 @@ impl ConnParams<'_> {
             flow_control: 1,
             retry_count: self.retries,
             rnr_retry_count: self.rnr_retries,
+            // librdmacm reads these two only because the id has no QP of its own.
             srq: self.shared_receives.into(),
             qp_num: self.qp_number,
         })
     }
 }
 
+/// `rdma_conn_param` and `rdma_reject` take the length as one byte, which must not wrap.
 fn data_len(data: &[u8]) -> io::Result<u8> {
     data.len().try_into().map_err(|_| io::ErrorKind::InvalidInput.into())
 }
@@ -201,6 +212,7 @@ macro_rules! call {
 impl Id {
     /// What its events name it by.
     pub(crate) fn key(&self) -> usize {
+        // A later id may get the same address, so the engine forgets a key when it drops the id.
         self.id.raw().addr()
     }
 
@@ -224,6 +236,7 @@ impl Id {
         socket_address(self.fields().dst_addr)
     }
 
+    /// It must come before the route is resolved: InfiniBand and RoCE choose the path by it.
     pub(crate) fn set_tos(&self, mut tos: u8) -> io::Result<()> {
         let value = (&raw mut tos).cast();
         call!(self.rdma_set_option(raw::RDMA_OPTION_ID, raw::RDMA_OPTION_ID_TOS, value, 1))
@@ -267,6 +280,8 @@ impl Id {
         call!(self.rdma_connect(&mut offer))
     }
 
+    /// Sends the last message of the handshake (RTU) on InfiniBand and RoCE. librdmacm does that by
+    /// itself only for an id whose QP it manages.
     pub(crate) fn establish(&self) -> io::Result<()> {
         call!(self.rdma_establish())
     }

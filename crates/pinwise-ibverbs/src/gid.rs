@@ -20,6 +20,7 @@ pub(crate) fn choose<'a>(
         return Ok(None);
     }
     let routed = |entry: &GidEntry| Some(entry.gid.ip()) == source;
+    // Where IPv6 is preferred to an IPv4 route, the GID should still be of that route's interface.
     let interface = table.iter().find(|e| routed(e)).and_then(|e| e.interface.as_ref());
     // The highest key wins, and earlier elements of it matter more.
     let best = table.iter().max_by_key(|entry| {

@@ -108,7 +108,8 @@ pub fn rnr_delay(code: u8) -> Duration {
     Duration::from_micros(10 * tens_of_micros)
 }
 
-/// How the local end of a direct connection is chosen.
+/// How a direct connection chooses its source GID (`grh.sgid_index` in `ibv_ah_attr`).
+#[doc(alias("ibv_ah_attr", "sgid_index"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Path {
     /// The entry of the port's GID table to use. Without it, and where the port needs a GID, the

@@ -28,7 +28,8 @@ impl Access {
     }
 }
 
-/// The attributes of a region.
+/// The attributes of an MR: the access flags and IOVA of `ibv_reg_mr_iova`.
+#[doc(alias("MR", "ibv_reg_mr_iova"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RegionOptions {
     /// What peers may do with the region's own key.

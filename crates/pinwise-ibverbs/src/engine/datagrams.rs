@@ -30,6 +30,7 @@ impl CardEngine {
     ) -> Result<()> {
         let UdAnswer { ah_attr, qp_number: dest_qp_num, qkey } = answer;
         let port = self.qp(id).control.port;
+        // The QP was given its port when it was made, before the CM chose the route.
         if ah_attr.port_num != port {
             let other = ah_attr.port_num;
             return Err(Error::invalid_input(format!(
@@ -54,6 +55,8 @@ impl CardEngine {
                 "only a request for datagrams is answered, and with a UD queue pair",
             ));
         }
+        // The kernel's answer tells the peer to send with this Q_Key, and a UD QP drops datagrams
+        // that have any other than its own.
         self.set_qkey(id, RDMA_UDP_QKEY)?;
         let offer = ConnParams { qp_number: self.qp(id).control.number, ..ConnParams::default() };
         request.id.accept(&offer).map_err(|cause| Error::os("cannot answer the request", cause))

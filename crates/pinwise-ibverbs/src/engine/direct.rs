@@ -140,6 +140,7 @@ impl CardEngine {
         let (mut attr, mtu) = path_attributes(local, peer, options)?;
         let settings = Settings::new(options, &self.context);
         settings.apply(&mut attr);
+        // `apply` leaves this to the peer's CM message, and a direct connection has none.
         attr.rnr_retry = settings.rnr_retries;
 
         let endpoints = &mut self.qp_mut(id).control.endpoints;

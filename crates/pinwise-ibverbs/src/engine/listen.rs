@@ -111,6 +111,8 @@ impl CardEngine {
         let Listener { id: cm, mut waiting, .. } = self.listeners.remove(id.0 as usize);
         self.owners.remove(&cm.key());
         drop(cm);
+        // Requests that the caller has not seen are rejected, as nobody could answer them. Those
+        // that it has seen can still be answered.
         let (untaken, others) = mem::take(&mut self.events)
             .into_iter()
             .partition(|event| matches!(event, Event::Request { listener, .. } if *listener == id));
@@ -123,6 +125,7 @@ impl CardEngine {
         }
         for request in self.requests.values_mut() {
             if request.listener == Some(id) {
+                // A later listener may get this id, and must not be given room for this request.
                 request.listener = None;
             }
         }

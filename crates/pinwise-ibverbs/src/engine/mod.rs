@@ -41,7 +41,8 @@ use self::{
 };
 use crate::{cm, device::Context, options::Settings};
 
-/// Where a queue pair is in its life. It only moves down this list.
+/// Where a queue pair is in its life. It only moves down this list, except that a request whose
+/// port was taken goes back to `Resolving`.
 enum State {
     New,
     /// Its end of a direct connection has been chosen.
@@ -56,6 +57,7 @@ enum State {
     /// It has been stopped, and the device may still be completing shared receives.
     Closing {
         cause: Error,
+        /// The private data of the peer's rejection, kept for the `Closed` event.
         data: Vec<u8>,
     },
     Closed,
@@ -79,16 +81,19 @@ pub(crate) struct CardEngine {
     cqs: Slab<CompletionQueue>,
     data: DataPath,
     sources: EventSources,
-    /// Opened when first needed.
+    /// Opened when first needed, so that direct connections work without librdmacm.
     cm: Option<Arc<cm::Channel>>,
     /// By [`cm::Id::key`].
     owners: HashMap<usize, Owner>,
+    /// Completions and asynchronous events name a QP by its QPN.
     by_number: HashMap<u32, QpId>,
-    /// Each queue pair's deadline, if it has one.
+    /// Each queue pair's deadline, if it has one, earliest first. The `u32` is its `QpId`.
     timers: BTreeSet<(Instant, u32)>,
     events: VecDeque<Event>,
+    /// Request ids are never used again, so a late answer cannot reach another peer's request.
     next_request: u64,
     /// The last GID choice for a direct connection, and the port and GID of the last managed one.
+    /// Reading GIDs takes system calls, so both are kept until the device reports a change.
     last_choice: Option<GidChoice>,
     last_gid: Option<(u8, GidEntry)>,
     context: Arc<Context>,
@@ -105,6 +110,8 @@ impl fmt::Debug for CardEngine {
 
 impl Drop for CardEngine {
     fn drop(&mut self) {
+        // Dropping the fields would not do: some devices keep a QP while a window is bound to it,
+        // and only `free_qp` then ends those windows and tries again.
         for id in self.qps_where(|_| true) {
             if self.free_qp(id).is_err() {
                 // It has been stopped, but it and its queues still name the mailbox in their
@@ -156,6 +163,7 @@ impl CardEngine {
 
     fn establish(&mut self, id: QpId, data: Vec<u8>) {
         self.qp_mut(id).control.state = State::Established;
+        // The connect timeout no longer applies.
         self.set_deadline(id, None);
         self.events.push_back(Event::Established { qp: id, data });
     }
@@ -239,6 +247,7 @@ unsafe impl Engine for CardEngine {
     fn flush(&mut self) {}
 
     fn progress(&mut self) -> Result<()> {
+        // Looking for events is a system call, which a polling loop must not pay on every turn.
         if self.sources.is_due() { self.handle_events() } else { Ok(()) }
     }
 

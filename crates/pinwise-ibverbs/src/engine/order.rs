@@ -68,6 +68,7 @@ impl CompletionOrder {
             let &Posted { id, signalled, status, .. } = self.0.front()?;
             let status = status?;
             self.0.pop_front();
+            // As on a card, a request that fails completes even if it was unsignalled.
             if signalled || status != Status::Success {
                 return Some((id, status));
             }

@@ -156,6 +156,7 @@ impl CardEngine {
         let ran_dry = std::mem::take(&mut queue.ran_dry);
         if ran_dry || !queue.watched {
             queue.watched = true;
+            // The event comes when fewer receives than the limit are left, so 1 means empty.
             let mut attr = SrqAttr { max_wr: 0, max_sge: 0, srq_limit: 1 };
             // SAFETY: the queue is alive. A driver that has no such event refuses, and then none
             // comes.

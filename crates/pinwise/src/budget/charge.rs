@@ -89,6 +89,7 @@ impl Charge {
     pub(crate) fn absorb(&mut self, mut other: Self) {
         debug_assert!(self.owner.is(&other.owner));
         self.replace(self.cost.combine(other.cost, usize::saturating_add));
+        // Emptied, so that dropping it refunds nothing.
         other.replace(Cost::default());
     }
 

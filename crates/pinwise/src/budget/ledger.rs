@@ -104,6 +104,7 @@ macro_rules! counters {
         pub(crate) enum Counter {
             $($variant,)*
             /// Not a count but a level: bytes in arenas' buffers.
+            /// It must be last, as it gives the length of the array.
             InUse,
         }
 
@@ -124,9 +125,10 @@ counters! {
     Refusals refusals,
     /// Oversize allocations: buffers above every class of their pool, each mapped and registered by
     /// itself.
-#[doc(alias = "oversize_allocations")]
+    #[doc(alias = "oversize_allocations")]
     HardWayCalls hard_way_calls,
     /// The bytes that were asked for in oversize allocations.
+    #[doc(alias = "oversize")]
     HardWayBytes hard_way_bytes,
     /// Regions that a cache had ready.
     CacheHits cache_hits,

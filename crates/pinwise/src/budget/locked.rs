@@ -52,11 +52,15 @@ impl Locked {
     /// How much more the owner of `locked_use` could pin now.
     pub(super) fn room(&self, locked_use: LockedUse, limit: usize) -> usize {
         let unused_reserve = locked_use.reserve.saturating_sub(locked_use.pinned);
+        // An owner may use its own reserve besides what nobody has committed. But reserves can
+        // exceed a lowered limit, so what is really pinned bounds the answer too.
         left(limit, self.committed).saturating_add(unused_reserve).min(left(limit, self.pinned))
     }
 
     /// How much it could pin in all, if everything else were unpinned.
     pub(super) fn ceiling(&self, locked_use: LockedUse, limit: usize) -> usize {
+        // Others' reserves stay even when they pin nothing. Where the reserves together exceed the
+        // limit, the owner can still reach its own.
         left(limit, self.reserved - locked_use.reserve as u128).max(locked_use.reserve.min(limit))
     }
 

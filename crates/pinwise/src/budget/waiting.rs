@@ -82,6 +82,7 @@ impl Waiters {
 
     fn end_turn(&self, number: u64) {
         let mut turns = lock(&self.turns);
+        // A turn that ran too long has been taken over, and must not end its successor's.
         if turns.number == number {
             turns.since = None;
             self.turn_ended.notify_one();
@@ -174,6 +175,7 @@ impl Budget {
         if !attempt::begin(self, counts) {
             return (make(), None);
         }
+        // If `make` panics, the record must still be closed and its held-back wake-ups passed on.
         let on_panic = Finally(|| settle(&attempt::end(), false));
         let result = make();
         mem::forget(on_panic);

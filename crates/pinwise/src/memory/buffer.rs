@@ -35,7 +35,7 @@ use crate::{Access, Domain, Error, Refused, Result};
 /// assert_eq!((&buffer[..], buffer.capacity()), (&b"hello"[..], 4096));
 /// # Ok(()) }
 /// ```
-// Invariant: the only reference to a `AccessKind::Private` slot that no peer can reach.
+// Invariant: the only reference to an `AccessKind::Private` slot that no peer can reach.
 pub struct Buffer(SlotRef);
 
 impl Buffer {
@@ -45,6 +45,8 @@ impl Buffer {
     ///
     /// No peer can reach the slot.
     pub(super) unsafe fn from_slot(mut slot: SlotRef) -> Result<Self, SlotRef> {
+        // A request in flight holds a reference too, so this fails while a device may use the
+        // bytes.
         match slot.get_mut() {
             Some(Slot { access_kind: AccessKind::Private, .. }) => Ok(Self(slot)),
             _ => Err(slot),
@@ -110,6 +112,7 @@ impl Buffer {
     /// Appends `bytes`.
     #[inline]
     pub fn extend_from(&mut self, bytes: &[u8]) -> Result<()> {
+        // No slice is longer than `isize::MAX`, so the sum cannot overflow.
         let end = self.len() + bytes.len();
         if end > self.capacity() {
             return Err(self.too_long(end));
@@ -129,6 +132,7 @@ impl Buffer {
     /// Replaces its contents and length with `bytes`.
     #[inline]
     pub fn copy_from(&mut self, bytes: &[u8]) -> Result<()> {
+        // Checked here as well as in `extend_from`, so that a refusal leaves the length as it was.
         if bytes.len() > self.capacity() {
             return Err(self.too_long(bytes.len()));
         }
@@ -148,9 +152,12 @@ impl Buffer {
 
     /// As [`register`](Self::register), with the attributes for a new registration.
     pub fn register_with(&mut self, domain: &Domain, options: RegionOptions) -> Result<()> {
+        // An empty piece makes no SGE, and so needs no lkey.
         if self.capacity() == 0 || self.0.key(domain.id()).is_some() {
             return Ok(());
         }
+        // The MR has local write access and covers the whole capacity, as a receive may fill it
+        // all.
         let options = options.resolve(Access::empty(), false);
         // SAFETY: the slot ends its registrations before it lets go of the memory, and peers are
         // granted nothing.
@@ -192,6 +199,7 @@ impl Buffer {
         let source = pinwise_verbs::Source::Address { start: self.0.start, host_accessible: true };
         // SAFETY: the buffer is given up, so its slot is unshared and no slice of it is left.
         unsafe { Exposed::new(self.0, source, domain, access, options) }
+            // A refused slot has no new MR, so no peer can reach it and it is a buffer again.
             .map_err(|refused| Refused::new(refused.error, Self(refused.value)))
     }
 }

@@ -44,6 +44,7 @@ impl Extents {
     pub(super) fn take(&mut self, size: usize, align: usize) -> Option<usize> {
         let (start, end, at) = self.find(size, align)?;
         self.0.remove(&start);
+        // What alignment skipped stays free, as does what is left after the slot.
         for (from, to) in [(start, at), (at + size, end)] {
             if from < to {
                 self.0.insert(from, to - from);

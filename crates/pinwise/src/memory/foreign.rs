@@ -25,6 +25,9 @@ use super::{
 use crate::{Access, Domain, Error, Result, page_size};
 
 /// Keeps a value in one place, untouched, until it is dropped.
+///
+/// The cell lets its bytes be borrowed mutably through the `Arc`. `ManuallyDrop` lets its drop run
+/// inside `catch_unwind`.
 struct Kept<T>(ManuallyDrop<UnsafeCell<T>>);
 
 impl<T> Drop for Kept<T> {
@@ -42,6 +45,7 @@ impl<T> Drop for Kept<T> {
 unsafe impl<T: Send> Sync for Kept<T> {}
 
 impl<T: Send> Backing for Kept<T> {
+    // No mapping was charged for these bytes, so registering them is.
     fn is_foreign(&self) -> bool {
         true
     }
@@ -65,6 +69,8 @@ impl Buffer {
     /// Takes over any owner of bytes, such as a `Vec` or a `memmap2::MmapMut`, with no copy. The
     /// owner is dropped with the buffer. [Register](Self::register) the buffer before posting it.
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
+        // The owner moves to the heap before it is borrowed, as its bytes may lie within it, like
+        // an array's.
         let backing = keep(owner);
         // SAFETY: nothing else has the owner. It never moves and is not touched again, so this one
         // borrow of its bytes lasts until the slot drops it.
@@ -93,7 +99,10 @@ impl Frozen {
     /// on failure.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static, domain: &Domain) -> Result<Self> {
         let mut slot = read_only_slot(owner);
+        // An empty piece makes no SGE, and so needs no MR.
         if slot.len() > 0 {
+            // No local write access: the kernel would refuse to pin a read-only mapping for
+            // writing.
             let options = RegionOptions::new().resolve(Access::empty(), true);
             // SAFETY: the slot is new, and ends the registration before it drops the owner. The
             // device only reads, and peers are granted nothing.
@@ -141,6 +150,7 @@ impl Exposed {
             return Err(refuse("its length is 0"));
         }
         let size = status.st_size as u64;
+        // `mmap` takes a range beyond the end of the file, and faults only when that is touched.
         if offset.saturating_add(len as u64) > size {
             return Err(refuse(&format!("it has {size} bytes, not {len} from offset {offset}")));
         }
@@ -149,6 +159,7 @@ impl Exposed {
         }
         // hugetlbfs maps only whole huge pages, and gives their size as that of its blocks.
         let unit = (status.st_blksize as usize).max(1).next_multiple_of(page_size());
+        // A mapping starts at a multiple of the unit, so it has these bytes before those asked for.
         let lead = (offset % unit as u64) as usize;
         let from = offset - lead as u64;
         let mapped = (lead + len).next_multiple_of(unit);
@@ -156,9 +167,10 @@ impl Exposed {
         let mapping = Mapping::file(file.as_fd(), from, mapped, writable).map_err(failed)?;
         // SAFETY: the mapping is longer than `lead`.
         let start = unsafe { mapping.start().add(lead) };
+        // Never `Private`: other processes can change a file's pages under a `&mut [u8]`.
         let access_kind = if writable { AccessKind::Shared } else { AccessKind::ReadOnly };
         let source = Source::Address { start, host_accessible: true };
-        // SAFETY: the new slot owns the mapping, and neither reach lets it be borrowed.
+        // SAFETY: the new slot owns the mapping, and neither access kind lets it be borrowed.
         unsafe {
             let mut slot = SlotRef::new(start, len, access_kind, keep(mapping));
             // A driver's own copy of a page that was truncated away would end the process.
@@ -191,9 +203,10 @@ impl Exposed {
         options: RegionOptions,
     ) -> Result<Self> {
         let source = Source::DmaBuf { fd: fd.as_fd(), offset };
-        // SAFETY: the pointer of a `AccessKind::Device` slot is never followed, the region keeps
+        // SAFETY: the pointer of an `AccessKind::Device` slot is never followed, the region keeps
         // the dma-buf alive, and the caller rules out references.
         Ok(unsafe {
+            // A dma-buf has no address in this process, and no owner to keep.
             let slot = SlotRef::new(NonNull::dangling(), len, AccessKind::Device, keep(()));
             Self::new(slot, source, domain, access, options)?
         })
@@ -220,9 +233,11 @@ impl Exposed {
         unsafe { Self::adopt(memory, AccessKind::Shared, keep(owner), domain, access, options) }
     }
 
-    /// As [`from_raw`](Self::from_raw), for an address that a card can reach and the processor
-    /// cannot, such as a GPU's with a peer-memory driver. Copies, loads and file I/O fail on it, it
-    /// is never sent inline, and `soft` refuses it.
+    /// Exposes a device's memory by its address, as an MR (`ibv_reg_mr`).
+    ///
+    /// It is as [`from_raw`](Self::from_raw), for an address that a card can reach and the
+    /// processor cannot, such as a GPU's with a peer-memory driver. Copies, loads and file I/O fail
+    /// on it, it is never sent inline, and `soft` refuses it.
     ///
     /// # Safety
     ///
@@ -230,6 +245,7 @@ impl Exposed {
     ///
     /// If it is posted as a receive on mlx5, `MLX5_SCATTER_TO_CQE=0` is set in the environment: the
     /// driver otherwise has the processor store short messages.
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn from_device_pointer(
         memory: NonNull<[u8]>,
         owner: impl Send + 'static,

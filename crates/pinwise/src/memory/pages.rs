@@ -150,6 +150,8 @@ fn read_pools(folder: &Path) -> Vec<HugePool> {
         let kib: usize =
             name.to_str()?.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
         let count = |name| number(&entry.path().join(name)).unwrap_or(0);
+        // The kernel's count of free pages includes those that mappings have reserved and not yet
+        // touched.
         let idle = count("free_hugepages").saturating_sub(count("resv_hugepages"));
         let spare = count("nr_overcommit_hugepages").saturating_sub(count("surplus_hugepages"));
         Some(HugePool {

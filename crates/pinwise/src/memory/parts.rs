@@ -54,12 +54,16 @@ pub trait Pieces {
 }
 
 /// One entry of a scatter or gather list.
+// It is `pub` only because `Pieces` names it. The wrapper keeps `Kind` and the slots private.
 #[allow(missing_debug_implementations)]
 pub struct Piece<'a>(pub(super) Kind<'a>);
 
 pub(super) enum Kind<'a> {
+    /// A `Buffer`. It has no range here, since a send covers its length and a receive its capacity.
     Owned(&'a Slot),
+    /// The queue takes a reference of its own, so the caller's borrow can end with the post.
     Shared(Span<'a>),
+    /// In no MR, so it can only be copied and sent inline.
     Borrowed(&'a [u8]),
 }
 
@@ -71,10 +75,12 @@ pub(super) struct Span<'a> {
     pub(super) len: usize,
 }
 
-/// A borrowed range of a [`Frozen`], an [`Exposed`] or an [`Assembly`], to post. The borrow ends
-/// with the post.
+/// One SGE: a borrowed range of a [`Frozen`], an [`Exposed`] or an [`Assembly`], to post. The
+/// borrow ends with the post.
+#[doc(alias("SGE", "ibv_sge"))]
 pub struct Part<'a, T> {
     span: Span<'a>,
+    /// A span looks the same whatever it is of. `T` decides whether it is a source or a sink.
     of: PhantomData<&'a T>,
 }
 
@@ -93,6 +99,7 @@ impl<'a, T> Part<'a, T> {
     }
 }
 
+// Not derived, as that would require `T: Clone`, which an `Assembly` is not.
 impl<T> Clone for Part<'_, T> {
     fn clone(&self) -> Self {
         *self
@@ -122,6 +129,7 @@ impl Pieces for Buffer {
 impl Source for Buffer {}
 impl Sink for Buffer {}
 
+// Only shared memory can be posted as a slice: a `Buffer` cannot be moved out of a borrow.
 macro_rules! shared {
     ($($form:ty, $item:ty: $($role:ident)+;)*) => {$(
         impl Pieces for $form {
@@ -150,6 +158,8 @@ macro_rules! shared {
     )*};
 }
 
+// A `Frozen` is no sink, as slices of it may exist. An `Assembly` is no source, as a request may be
+// writing those bytes.
 shared! {
     &Frozen, Frozen: Source;
     &Exposed, Exposed: Source Sink;
@@ -167,6 +177,7 @@ macro_rules! borrowed {
             }
 
             #[inline(always)]
+            // There is nothing to keep alive: the bytes were copied when the request was staged.
             fn hand_over(self, _: &mut InFlightWriter<'_>) {}
         }
 
@@ -223,6 +234,7 @@ macro_rules! tuples {
     )*};
 }
 
+// The first, empty row is `()`. It uses neither parameter, hence their underscores.
 tuples! {
     ;
     A 0 B 1;

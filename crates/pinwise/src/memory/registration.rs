@@ -26,8 +26,8 @@ use crate::{
 /// provider's.
 pub(crate) const KEY_RECORDS: usize = 512;
 
-/// The attributes of an MR, other than its access rights.
-#[doc(alias = "ibv_access_flags")]
+/// The attributes of an MR (`ibv_reg_mr_iova`), other than its access rights.
+#[doc(alias("MR", "ibv_reg_mr_iova", "ibv_access_flags"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RegionOptions {
     relaxed_ordering: Option<bool>,

@@ -58,6 +58,7 @@ impl Remote {
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let range = within(range, self.len)?;
+        // The address is the peer's claim and may be anything, so the sum must not panic.
         Ok(Self::new(self.address.wrapping_add(range.start as u64), self.key, range.len()))
     }
 
@@ -79,6 +80,7 @@ impl Remote {
             return Err(Error::protocol(message));
         }
         let number = |from, to| bytes[from..to].iter().fold(0, |n, &byte| n << 8 | u64::from(byte));
+        // A 32-bit host cannot post more than `usize::MAX` bytes, so clamping loses nothing.
         let len = usize::try_from(number(8, 16)).unwrap_or(usize::MAX);
         Ok(Self::new(number(0, 8), number(16, 20) as u32, len))
     }

@@ -203,7 +203,10 @@ impl CompletionQueues {
             }
             *reservations > 0
         });
+        // This comes after `shared` is updated, so an SRQ's entries go only with its last
+        // reservation.
         queue.taken -= queue.cost(reservation.entries, reservation.shared);
+        // Keeping one spares a worker that makes one connection after another a new CQ for each.
         let kept = only && queue.conn_owner.is_none() && queue.cq.entries <= 2 * SMALLEST;
         if queue.reservations == 0 && !kept && engine.destroy_cq(reservation.cq).is_ok() {
             self.queues.remove(index);

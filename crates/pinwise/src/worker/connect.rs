@@ -118,6 +118,8 @@ impl Worker {
         let pending = *incoming.0;
         pending.guard.check_worker(&self.drop_queue, "request")?;
         let conn = unused(&mut self.conns, connection.into())?;
+        // Until here an error drops the guard, which rejects the request. From here the engine
+        // does.
         pending.guard.disarm();
         self.engine.accept(pending.request, conn.qp.id, data, &conn.cold.route.options)?;
         conn.state = State::Connecting;
@@ -208,6 +210,7 @@ impl Worker {
     /// a second. Sends that have completed still arrive.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&mut self, connection: impl Into<ConnectionId>) -> Result<()> {
+        // Staged requests must reach the device first: no connection may close while it has any.
         self.flush();
         let conn = conn_mut(&mut self.conns, connection.into())?;
         if !conn.is_closed() {
@@ -254,6 +257,7 @@ impl Worker {
     /// Finds the connection that an event is about, and notes the peer's private data.
     fn conn_of(&mut self, qp: verbs::QpId, data: Vec<u8>) -> Option<usize> {
         let index = *self.by_qp.get(&qp)?;
+        // An event with no data must not erase what is known, such as that of an accepted request.
         if !data.is_empty() {
             self.conns[index].cold.peer_data = data;
         }

@@ -109,7 +109,8 @@ impl Completion {
         self.tag
     }
 
-    /// What it did.
+    /// What it did (`ibv_wc_opcode`).
+    #[doc(alias = "ibv_wc_opcode")]
     #[inline]
     pub fn operation(&self) -> Operation {
         self.operation
@@ -148,7 +149,9 @@ impl Completion {
         self.status
     }
 
-    /// Whether it succeeded. The error names the operation, the status and both addresses.
+    /// Its `ibv_wc_status` as a `Result`. The error names the operation, the status and both
+    /// addresses.
+    #[doc(alias = "ibv_wc_status")]
     #[inline]
     pub fn result(&self) -> Result<()> {
         self.error.clone().map_or(Ok(()), Err)

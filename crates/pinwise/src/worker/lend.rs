@@ -188,7 +188,9 @@ impl Worker {
         )
     }
 
-    /// As [`lend`](Self::lend), for reading. The same memory can be lent to many peers at once.
+    /// Gives the peer an rkey to read `memory`, through an MW or an MR, as [`lend`](Self::lend)
+    /// does. The same memory can be lent to many peers at once.
+    #[doc(alias("MW", "rkey"))]
     pub fn lend_frozen(
         &mut self,
         connection: impl Into<ConnectionId>,

@@ -167,7 +167,9 @@ impl Worker {
         }
     }
 
-    /// Sends every queued request, as far as the network takes them without waiting.
+    /// Sends every queued request (`ibv_post_send`), as far as the network takes them without
+    /// waiting.
+    #[doc(alias = "ibv_post_send")]
     #[inline]
     pub fn flush(&mut self) {
         self.submit();

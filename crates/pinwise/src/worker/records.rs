@@ -40,6 +40,7 @@ pub(super) const CONNECTION_BYTES: usize = allocation(size_of::<ConnCold>())
 
 /// A full send queue's records. When a connection fails, each request becomes an event at once.
 pub(super) fn send_bytes(depth: u32, segments: u32) -> usize {
+    // The worker's own charge covers the first SGE of each staged request.
     let staged = (depth as usize).min(BATCH_REQUESTS) * (segments as usize - 1);
     flight_bytes(depth, segments)
         + depth as usize * size_of::<Event>()
@@ -103,9 +104,12 @@ impl Worker {
         listener: &Arc<Charge>,
         data: usize,
     ) -> Result<Arc<Charge>> {
+        // The count is the worker's one reference, and one for each prepaid request that is
+        // unanswered.
         if Arc::strong_count(listener) <= PREPAID_REQUESTS {
             return Ok(listener.clone());
         }
+        // The tuple is the layout of an `Arc<Charge>`: two counts and the value.
         let bytes = request_bytes(data) + allocation(size_of::<(usize, usize, Charge)>());
         self.charge.owner().charge_records(bytes, "a request to connect").map(Arc::new)
     }

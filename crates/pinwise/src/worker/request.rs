@@ -23,6 +23,8 @@ pub struct Request<M> {
     pub(super) op: Op,
     pub(super) flags: SendFlags,
     pub(super) tag: u64,
+    /// The length of the remote range, which the post checks: an overrun would end the connection.
+    /// A send has no such range, and has `usize::MAX` so that the same check passes.
     pub(super) remote_len: usize,
 }
 
@@ -170,6 +172,8 @@ impl<M> fmt::Debug for Request<M> {
 }
 
 /// The kinds of work that differ in what they need of a device, and in how they complete.
+///
+/// There is room for 16: a [`WrId`] has 4 bits for one, and a set of them is a `u16`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Opcode {
     Send,
@@ -192,7 +196,7 @@ pub(super) enum Opcode {
 }
 
 impl Opcode {
-    /// In the order of their numbers.
+    /// In the order of their numbers, by which [`WrId::unpack`] indexes it.
     pub(super) const ALL: [Self; 14] = [
         Self::Send,
         Self::SendImmediate,
@@ -272,6 +276,7 @@ impl Opcode {
             Self::FetchAdd | Self::CompareSwap => (Features::ATOMICS, "atomics"),
             _ => (Features::empty(), ""),
         };
+        // InfiniBand gives UD only sends, and UC only sends and writes. The rest need RC.
         let served = match self {
             Self::Send | Self::SendImmediate => true,
             Self::Write | Self::WriteImmediate => service != ServiceType::Datagram,
@@ -308,6 +313,8 @@ pub(super) struct WrId {
     /// The index of a connection, or of a shared receive queue.
     pub(super) owner: usize,
     pub(super) opcode: Opcode,
+    /// Its place in its queue, which wraps. An SRQ's receives complete in any order, so there it is
+    /// an index into the SRQ's table.
     pub(super) number: u32,
 }
 
@@ -317,6 +324,8 @@ impl WrId {
         (self.owner as u64) << 36 | (self.opcode as u64) << 32 | u64::from(self.number)
     }
 
+    /// Whether two packed ids have one owner and opcode. It lets a poll find a run of like
+    /// completions without unpacking each.
     #[inline(always)]
     pub(super) fn same_but_for_number(a: u64, b: u64) -> bool {
         (a ^ b) >> 32 == 0

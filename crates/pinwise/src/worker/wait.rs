@@ -104,6 +104,7 @@ impl Worker {
         timeout: Duration,
         mut pick: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
+        // A timeout too long for the clock, such as `Duration::MAX`, means no deadline.
         let deadline = Instant::now().checked_add(timeout);
         loop {
             self.handle_drops();
@@ -173,6 +174,8 @@ impl Worker {
         let connected = |worker: &mut Self| {
             let event = worker.take_event(|event| matches!(event, Event::Connected(c) if *c == id));
             match &worker.conn(id)?.state {
+                // It did come up, even if it has closed since. What it received may still be
+                // queued.
                 _ if event.is_some() => Ok(Some(())),
                 State::Open => Ok(Some(())),
                 State::Connecting => Ok(None),
@@ -211,11 +214,12 @@ impl Worker {
         Err(Error::new(ErrorKind::TimedOut, message))
     }
 
-    /// Waits for the connection's next completion. Other events stay queued.
+    /// Waits for the connection's next completion (`ibv_poll_cq`). Other events stay queued.
     ///
     /// A request that failed, the end of the connection and the end of `timeout` are all errors,
     /// which name the operation and both addresses. A failed request's buffers are dropped: use
     /// [`wait`](Self::wait) to keep them. After a timeout the requests are still outstanding.
+    #[doc(alias = "ibv_poll_cq")]
     pub fn wait_completion(
         &mut self,
         connection: impl Into<ConnectionId>,
@@ -225,6 +229,7 @@ impl Worker {
         let completed = |worker: &mut Self| {
             let event =
                 worker.take_event(|e| matches!(e, Event::Completed(c) if c.connection == id));
+            // Completions come before the state, so that those of a closed connection are not lost.
             match (event, &worker.conn(id)?.state) {
                 (Some(Event::Completed(completion)), _) => {
                     completion.result().map(|()| Some(completion))

@@ -68,6 +68,7 @@ impl<T> SrqInFlight<T> {
         };
         sink.hand_over(&mut writer);
         self.records[index] = Some((note, writer.chain));
+        // Only shared memory leaves holds. Buffers are in the chain.
         if !self.scratch.is_empty() {
             self.keep_holds(index);
         }
@@ -110,6 +111,7 @@ impl<T> SrqInFlight<T> {
 
 impl<T> Drop for SrqInFlight<T> {
     fn drop(&mut self) {
+        // Anything left here was not retired, so the device may still write it.
         self.records.drain(..).for_each(mem::forget);
         self.holds.drain(..).for_each(mem::forget);
         self.scratch.drain(..).for_each(mem::forget);

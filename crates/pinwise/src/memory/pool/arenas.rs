@@ -38,6 +38,8 @@ pub(super) struct ArenaSource {
 /// most a quarter of the `room` that limits leave, so that the last of that goes to real demand.
 pub(super) fn step(mapped: usize, slab: usize, room: usize) -> usize {
     let step = (mapped / STEP_DIVISOR).clamp(LEAST_STEP, MOST_STEP).min(room / 4);
+    // Whole slabs, and one even if there is no room: charging for it frees idle memory, or gives
+    // the refusal.
     (step / slab).max(1) * slab
 }
 
@@ -61,6 +63,7 @@ impl ArenaSource {
     pub(super) fn room(&self) -> usize {
         match self.pinning() {
             0 => self.owner.available(),
+            // Each MR that pins counts against the limit, even over the same pages.
             times => self.owner.available().min(self.owner.lockable() / times),
         }
     }

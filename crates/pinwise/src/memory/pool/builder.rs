@@ -131,6 +131,7 @@ impl PoolBuilder {
     /// The one slab of each class of a fixed pool, and their length together.
     fn fixed_shapes(&self, classes: &Classes) -> Result<(Vec<Shape>, usize)> {
         let shape = |(class, &size): (usize, &usize)| {
+            // Several capacities may round up to one class, and then their counts add up.
             let mut ours = self.fixed.iter().filter(|&&(len, _)| classes.find(len) == Some(class));
             let count = ours.try_fold(0usize, |sum, &(_, count)| sum.checked_add(count))?;
             Shape::exactly(size, count, page_size())
@@ -147,6 +148,7 @@ impl PoolBuilder {
 
     fn check_node(&self) -> Result<()> {
         match self.source.node {
+            // Node 0 is not looked up: a kernel without NUMA has no such directory.
             Some(node @ 1..) if fs::metadata(format!("{NODES}/node{node}")).is_err() => {
                 let online = fs::read_to_string(format!("{NODES}/online"));
                 let online = online.as_deref().unwrap_or("0").trim();
@@ -162,6 +164,8 @@ impl PoolBuilder {
     pub fn build(self) -> Result<Pool> {
         let classes = self.classes()?;
         self.check_node()?;
+        // If a device pins, the owner's reserve is set aside of the locked-memory limit now, before
+        // other owners can use that up.
         for domain in &self.source.domains {
             domain.attach(&self.source.owner)?;
         }
@@ -187,6 +191,8 @@ impl PoolBuilder {
             oversize_bytes: 0.into(),
             out_after_closing: 0.into(),
         });
+        // The handle is made before the pool is filled. If that fails halfway, dropping the handle
+        // frees the buffers so far, which would otherwise keep the core alive.
         let pool = Pool { _close_on_drop: Arc::new(CloseOnDrop(core.clone())), core };
         if let Some((shapes, len)) = fixed {
             let headers = shapes.iter().map(|shape| shape.headers()).fold(0, usize::saturating_add);
@@ -194,6 +200,8 @@ impl PoolBuilder {
                 |error| pool.core.escalate(error, len, headers).context("cannot fill a pool");
             pool.core.fill(&shapes, len).map_err(escalate)?;
         }
+        // Weak, or the budget would keep the pool alive. A fixed pool frees nothing, but is listed
+        // too, as the ledger asks it for its bytes in use.
         let holder = Arc::downgrade(&pool.core);
         pool.owner().hold_idle(holder);
         Ok(pool)
@@ -218,6 +226,7 @@ impl PoolBuilder {
         let headers = |shape: Shape| Cost { other: shape.headers(), ..Cost::default() };
         let mut total = records(&classes);
         let mut add = |cost: Cost, times: usize| {
+            // `combine` works field by field, so the factor goes in every field.
             let all = Cost {
                 mapped: times,
                 queues: times,
@@ -236,6 +245,7 @@ impl PoolBuilder {
                 counts[class] = counts[class].saturating_add(count);
                 classes.sizes()[class]
             } else {
+                // An oversize buffer has an arena to itself, laid out as if the pool were empty.
                 let shape = Core::oversize_shape(capacity)?;
                 let cost: Result<Cost> = arena(0, shape.len);
                 let cost = cost?;
@@ -251,6 +261,7 @@ impl PoolBuilder {
             return Err(Error::invalid_input(message));
         }
 
+        // A fixed pool holds all of its buffers, however few are taken.
         if !self.fixed.is_empty() {
             let (shapes, len) = self.fixed_shapes(&classes)?;
             add(arena(0, len)?, 1);
@@ -266,6 +277,8 @@ impl PoolBuilder {
             let shape = Shape::step(size, page_size());
             let mut slabs = count.div_ceil(shape.slots);
             add(headers(shape), slabs);
+            // Each class starts again at the oldest arena, as `Inventory::cut` does. What was too
+            // small for one class's slab may hold another's.
             let mut next = 0;
             while slabs > 0 {
                 if next == left.len() {

@@ -20,6 +20,8 @@ fn step(len: usize) -> u8 {
 
 fn step_size(step: u8) -> usize {
     let step = usize::from(step);
+    // From 256 bytes on, a doubling's steps are 5, 6, 7 and 8 quarters of its start: steps 4 to 7
+    // are 320, 384, 448 and 512.
     if step < 4 { (step + 1) * 64 } else { (step % 4 + 5) << (step / 4 + 5) }
 }
 
@@ -34,6 +36,7 @@ pub(super) struct Classes {
     /// Rising.
     sizes: Vec<usize>,
     /// For each step of the scale, the first class that holds it, or one past the last.
+    /// Any `u8` is in range, so a lookup needs no bounds check.
     by_step: [u8; 256],
 }
 
@@ -47,6 +50,7 @@ impl Classes {
     pub(super) fn of(lens: impl Iterator<Item = usize>, page: usize) -> Self {
         let mut sizes: Vec<_> = lens.map(|len| size_for(len, page)).collect();
         sizes.sort_unstable();
+        // Rounding to whole pages gives neighbouring steps the same size.
         sizes.dedup();
         let first = |wanted| sizes.partition_point(|&size| usize::from(step(size)) < wanted) as u8;
         Self { by_step: std::array::from_fn(first), sizes }

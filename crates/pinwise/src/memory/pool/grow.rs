@@ -98,6 +98,7 @@ impl Core {
                 None
             })
         };
+        // Another thread may have made room in an arena while this one was being refused.
         let extend = || self.extend(class, shape).or_else(|error| cut().ok_or(error));
         let free_then_extend = || attempt::releasing(make_room).map_or_else(extend, Ok);
         let place = match cut() {

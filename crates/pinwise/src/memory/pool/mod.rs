@@ -122,6 +122,8 @@ struct Core {
     free_lists: ShardedFreeList<Buffer>,
     classes: Classes,
     /// The last handle has been dropped.
+    /// Relaxed is enough: it is set before the free lists are locked to empty them, and a returning
+    /// buffer reads it under one of those locks.
     closed: AtomicBool,
     source: ArenaSource,
     is_fixed: bool,
@@ -134,6 +136,7 @@ struct Core {
     oversize_bytes: AtomicUsize,
     /// The bytes of buffers that have outlived the handles.
     out_after_closing: AtomicUsize,
+    /// For the heap memory of this struct and its free lists.
     records: Charge,
 }
 
@@ -142,6 +145,7 @@ struct Inventory {
     /// Oldest first, each with its generation.
     arenas: Vec<(u64, Arena)>,
     /// How many arenas were ever added.
+    /// It numbers them from 1, so a lower generation is an older arena.
     generations: u64,
     /// When the last round of ageing was.
     last_round: Instant,
@@ -178,6 +182,7 @@ impl Core {
 fn shards() -> usize {
     static CORES: LazyLock<usize> =
         LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    // A power of two, since the free lists wrap a shard's number with a mask.
     CORES.next_power_of_two().clamp(8, free_list::MOST_SHARDS)
 }
 
@@ -226,6 +231,8 @@ impl Pool {
     /// [counted](crate::Counters::hard_way_calls).
     #[inline]
     pub fn take(&self, capacity: usize) -> Result<Buffer> {
+        // Neither index needs a check of its own. A thread with no shard is beyond the lists, and
+        // an oversize capacity names a padding list, whose cache is always empty.
         let one_slot =
             self.core.free_lists.one_slot(SHARD.get(), self.core.classes.index(capacity));
         match one_slot.and_then(OneSlotCache::take) {
@@ -245,6 +252,8 @@ impl Pool {
             Some(buffer) => buffer,
             None => core.take_slowly(class)?,
         };
+        // If a waiter's attempt fails and drops this buffer, that must not pass for newly freed
+        // memory, or the waiters would wake each other for ever.
         if attempt::is_running() {
             attempt::taken(&core.source.owner, core.item(buffer.capacity()));
         }
@@ -266,6 +275,8 @@ impl Pool {
 
     /// As [`take`](Self::take), but [waits](crate::Budget::wait_timeout) up to `timeout` for room.
     pub fn take_timeout(&self, capacity: usize, timeout: Duration) -> Result<Buffer> {
+        // A plain take comes first, since a wait takes the budget's locks and allocates even when
+        // there is room.
         match self.take(capacity) {
             Err(error) if error.kind() == ErrorKind::OverBudget => {
                 self.owner().budget().wait_timeout(timeout, || self.take(capacity))
@@ -300,13 +311,18 @@ impl Pool {
     #[cold]
     fn move_to_older(&self, buffer: &mut Buffer) -> bool {
         let slab = Slab::of(buffer);
+        // A move copies only the bytes, and would lose any MR that the holder has added.
         let is_bare = !buffer.slot().has_own_registrations();
         let Some(class) = slab.class_in(&self.core).filter(|_| is_bare) else { return false };
         let Some(mut older) = self.core.take_older(class, slab.generation) else {
+            // No older arena has room. Until ageing asks again, this slab's buffers skip the
+            // search.
             slab.leaving.store(false, Ordering::Relaxed);
             return false;
         };
         attempt::taken(self.owner(), self.core.item(older.capacity()));
+        // Before the old buffer is dropped, so that it goes among the spare ones. From the one-slot
+        // cache the next take would get it straight back.
         slab.set_tier(Tier::Spare);
         older.extend_from(buffer).expect("both are of one class");
         *buffer = older;

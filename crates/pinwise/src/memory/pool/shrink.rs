@@ -71,6 +71,8 @@ impl Core {
             return;
         }
         let class = &mut inventory.classes[idle.class];
+        // The buffers and the class's slabs are both in order of rank, so this list and `gone` are
+        // sorted.
         let whole: Vec<_> = idle.whole_slabs().map(Slab::rank).collect();
         let goes = |entry: &mut SlabEntry| {
             unwanted(entry) && whole.binary_search(&entry.slab.rank()).is_ok()
@@ -133,6 +135,7 @@ impl Core {
         if !empty.is_empty() {
             inventory.forget_full_arenas();
         }
+        // The lock goes before `empty`: freeing an arena refunds its charge, which wakes waiters.
         drop(inventory);
     }
 

@@ -20,6 +20,7 @@ pub struct PoolStats {
     pub(super) oversize_buffers: usize,
     /// The capacity of the oversize buffers in use: those above every class, each with an MR of its
     /// own.
+    #[doc(alias = "oversize")]
     pub hard_way_bytes: usize,
 }
 
