@@ -345,6 +345,7 @@ impl Context<'_> {
 
     /// Removes a closed connection from the table, and returns the cause to report.
     pub(crate) fn forget(&mut self, id: ConnectionId, cause: Error) -> Error {
+        // This gives up its place among `max_handshakes`, and cancels its timer.
         self.finish_handshake(id);
         let table = &mut self.state.connections;
         let Some(entry) = table.entries.remove(id) else {

@@ -221,6 +221,7 @@ impl<H: Handler> EventLoop<H> {
 
     fn dispatch(&mut self, worker: &mut Worker) -> Result<()> {
         let handler = &mut self.handler;
+        // Receives are topped up before the handler runs, so that peers do not wait on it for them.
         self.state.pools.grow(worker, self.state.now);
         let cx = &mut Context { worker, state: &mut self.state };
         for input in self.inputs.drain(..) {
@@ -310,6 +311,7 @@ impl<H: Handler> EventLoop<H> {
     }
 
     fn sleep(&mut self, worker: &mut Worker) -> Result<()> {
+        // Their notification has been taken, so nothing would wake the loop for these commands.
         if self.commands_left && self.handler.wants_commands() {
             return Ok(());
         }

@@ -125,6 +125,7 @@ impl Protocol {
     }
 
     pub(crate) fn poll_action(&mut self, now: Instant) -> Option<Action> {
+        // Closes come first, so that a path's old connection is closed before its next is dialled.
         if let Some((conn, cause)) = self.closes.pop_front() {
             return Some(Action::Close(conn, cause));
         }

@@ -162,6 +162,8 @@ impl Outbox {
         let cursor = self.cursor.get_or_insert_with(|| {
             self.unasked += cost(len);
             let mut flags = if again { RETRANSMITTED } else { 0 };
+            // The last in the queue asks, as nothing follows that would. Others ask by the time a
+            // window has gone, since no message starts beyond that.
             if ask || is_last || self.unasked >= ACK_EVERY.min(window) {
                 self.unasked = 0;
                 self.asked = Some(message.sequence);
@@ -261,6 +263,7 @@ impl Outbox {
                 ));
             },
         );
+        // `resume` numbers them anew in this order, which must be that of their sending.
         held.sort_by_key(|message| message.sequence);
         self.held = held;
     }

@@ -157,6 +157,7 @@ impl Protocol {
                 heard: now,
             },
         };
+        // Each eviction closes another connection and frees its buffer, so this loop ends.
         while let Err(error) = assembly.add(&header, payload, &self.pool) {
             if error.kind() != ErrorKind::OverBudget || !self.evict_overdue(now) {
                 return Err(error);
@@ -246,6 +247,7 @@ impl Protocol {
         if let (Body::Datagram(_), Some(port)) = (&body, port) {
             self.ports.reserve(port, self.pool.owner())?;
         }
+        // A duplicate is acknowledged too, or the peer would keep it and send it once more.
         let due = if header.flags & ACK_REQUIRED != 0 { now } else { now + ACK_DELAY };
         session.ack_due = Some(session.ack_due.map_or(due, |earlier| earlier.min(due)));
         if session.ack.replace(header.sequence).is_none() {

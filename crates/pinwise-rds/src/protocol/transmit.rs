@@ -75,6 +75,7 @@ impl Protocol {
         let Path { state: State::Up(session), outbox, host, .. } = &self.paths[index] else {
             return;
         };
+        // A receiver assembles one message at a time, so a map cannot go between its fragments.
         if !session.map_is_stale || session.map_rest.is_some() || outbox.is_within_message() {
             return;
         }

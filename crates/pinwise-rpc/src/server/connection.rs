@@ -165,6 +165,7 @@ impl ClientConnection {
             self.fetching.shrink_to_fit();
             self.heap.remove_queues(&mut core.heap);
         }
+        // Credits are never taken back, so a grant of 0 only asks how many are unspent.
         let Ok(unspent) = cx.grant(self.id(), 0) else { return };
         let window = (unspent + self.credits.in_progress()).max(GUARANTEED);
         // A busy client's window wavers, and its queues would only grow again.
@@ -212,6 +213,8 @@ impl ClientConnection {
             return Ok(());
         }
         let at = message.len() - rest.len();
+        // A copy lets the receive be posted again. Keeping it is the fallback, as that needs no new
+        // memory but counts against the connection's share.
         let inline = match core.buffers.pool.take(rest.len()) {
             Ok(mut copy) => copy.extend_from(rest).map(|()| MessageBytes::Own(copy))?,
             Err(_) => MessageBytes::Kept(cx.keep(message)?, at),
@@ -260,6 +263,7 @@ impl ClientConnection {
         }
         let offers = lists.writes.iter().chain(&lists.reply);
         let offered = offers.fold(0_usize, |sum, chunk| sum.saturating_add(capacity(chunk)));
+        // The client chooses the sizes of its chunks, so what they cost is capped.
         reply_to.cost += offered.min(core.max_message);
         reply_to.offered = lists;
         self.waiting.push_back(Waiting { reply_to, inline, gather });
@@ -450,6 +454,7 @@ impl ClientConnection {
             self.credits.finish();
             self.outbox.pop_front();
             covered -= 1;
+            // While a signalled Send is outstanding, only a completion shows that the client reads.
             self.stalled_since = self.stalled_since.filter(|_| self.unfinished > 0);
         }
 

@@ -92,6 +92,7 @@ impl Inbox {
 
     pub(crate) async fn closed(&self) -> Error {
         loop {
+            // Listen before looking, or a `close` between the two would be missed.
             event_listener::listener!(self.ended => ended);
             match self.cause() {
                 Some(cause) => return cause,

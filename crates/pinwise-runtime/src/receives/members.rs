@@ -177,6 +177,16 @@ impl ReceivePool {
         own.max(spare.min(self.allowance(index).saturating_sub(member.kept))).max(member.credits)
     }
 
+    /// Raises a member's unspent credits towards `wanted`, and returns how many it has.
+    ///
+    /// Invariant: every unspent credit has a posted receive. So receives are posted first, and only
+    /// what they cover is granted. `wanted` and the result both count the `unseen` messages, whose
+    /// credits the handler takes to be unspent.
+    ///
+    /// For example, a member has 3 credits, 1 unseen message and 2 kept ones, and wants 16. Its
+    /// allowance is 12, which leaves room for 12 − 2 − 1 = 9 credits. The queue owes 20 receives to
+    /// others and has a floor of 8, so it is filled towards 20 + 9 + 8 = 37. If the budget stops
+    /// that at 34, then 34 − 20 − 8 = 6 credits are backed, and the result is 6 + 1 = 7.
     pub(crate) fn grant(
         &mut self,
         worker: &mut Worker,
@@ -190,15 +200,23 @@ impl ReceivePool {
         }
         self.collect(worker);
         let member = &self.members[index];
+        // Unseen messages have used their receives already. They are left out until the result.
         let wanted = wanted.saturating_sub(member.unseen);
         let unseen = member.unseen;
+        // The allowance limits buffers, and each kept or unseen message holds one.
         let allowed = wanted.min(self.allowance(index).saturating_sub(member.kept + unseen));
         if let Some(queue) = member.queue.filter(|_| allowed > member.credits) {
+            // The new credits come on top of what others are owed, and of the floor. The cap or the
+            // budget may stop the filling short of that.
             let goal = self.queues[queue].owed - member.owed() + allowed + self.floor;
             self.try_fill(worker, now, queue, goal);
         }
+        // Grant only what posted receives back, but never fewer than it has: the peer may know of
+        // those already.
         let credits = allowed.min(self.backed(index)).max(self.members[index].credits);
         self.update(index, |member| member.credits = credits);
+        // A peer with no credit can send nothing that would prompt another grant. So it is listed,
+        // for `handle_credit` to be called once a receive is there for it.
         if wanted > 0
             && credits + unseen == 0
             && !mem::replace(&mut self.members[index].starved, true)
