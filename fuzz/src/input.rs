@@ -83,8 +83,12 @@ impl Input {
                 }
                 (3..5, Some(word)) => word[usize::from(self.byte() % 4)] = self.byte(),
                 (5, _) => message.truncate(at + usize::from(self.byte() % 4)),
-                (6, Some(_)) => drop(message.drain(at..at + 4)),
-                _ => drop(message.splice(at..at, self.bytes())),
+                (6, Some(_)) => {
+                    message.drain(at..at + 4);
+                }
+                _ => {
+                    message.splice(at..at, self.bytes());
+                }
             }
         }
         self.faults > before

@@ -27,7 +27,7 @@ pub struct Message {
     pub bytes: Vec<u8>,
 }
 
-struct Link {
+struct PeerConnection {
     connection: Connection,
     is_up: bool,
     is_closed: bool,
@@ -40,7 +40,7 @@ struct Link {
 
 /// Its connections are named by their place in the order of their making.
 pub struct Peer {
-    links: Vec<Link>,
+    conns: Vec<PeerConnection>,
     /// Requests to connect that have not been answered.
     pub callers: VecDeque<Incoming>,
     listener: Option<Listener>,
@@ -53,7 +53,7 @@ impl Default for Peer {
         let device = Device::open("soft").unwrap();
         let worker = Worker::new(&device).unwrap();
         let pool = Pool::new(device.domain()).unwrap();
-        Self { links: Vec::new(), callers: VecDeque::new(), listener: None, worker, pool }
+        Self { conns: Vec::new(), callers: VecDeque::new(), listener: None, worker, pool }
     }
 }
 
@@ -68,46 +68,52 @@ impl Peer {
         for _ in 0..RECEIVES {
             self.worker.receive(&connection, self.pool.take(RECEIVE_BYTES).unwrap(), 0).unwrap();
         }
-        let (is_up, is_closed, probes, is_stirred, inbox) = Default::default();
-        self.links.push(Link { connection, is_up, is_closed, probes, is_stirred, inbox });
-        self.links.len() - 1
+        self.conns.push(PeerConnection {
+            connection,
+            is_up: false,
+            is_closed: false,
+            probes: 0,
+            is_stirred: false,
+            inbox: Default::default(),
+        });
+        self.conns.len() - 1
     }
 
-    /// Connects, and waits for the answer. The link is closed if that is a rejection.
+    /// Connects, and waits for the answer. The connection is closed if that is a rejection.
     pub fn dial(&mut self, server: SocketAddr, data: &[u8]) -> usize {
-        let link = self.add();
+        let conn = self.add();
         let data = &data[..data.len().min(200)];
-        self.worker.connect(&self.links[link].connection, server, data).unwrap();
-        self.until("an answer", |peer| peer.links[link].is_up || peer.links[link].is_closed);
-        link
+        self.worker.connect(&self.conns[conn].connection, server, data).unwrap();
+        self.until("an answer", |peer| peer.conns[conn].is_up || peer.conns[conn].is_closed);
+        conn
     }
 
     pub fn accept(&mut self, caller: Incoming, data: &[u8]) -> usize {
-        let link = self.add();
+        let conn = self.add();
         let data = &data[..data.len().min(200)];
-        match self.worker.accept(caller, &self.links[link].connection, data) {
-            Ok(()) => self.until("a caller", |it| it.links[link].is_up || it.links[link].is_closed),
-            Err(_) => self.links[link].is_closed = true,
+        match self.worker.accept(caller, &self.conns[conn].connection, data) {
+            Ok(()) => self.until("a caller", |it| it.conns[conn].is_up || it.conns[conn].is_closed),
+            Err(_) => self.conns[conn].is_closed = true,
         }
-        link
+        conn
     }
 
     pub fn reject(&mut self, caller: Incoming, data: &[u8]) {
         let _ = self.worker.reject(caller, &data[..data.len().min(200)]);
     }
 
-    pub fn is_open(&self, link: usize) -> bool {
-        !self.links[link].is_closed
+    pub fn is_open(&self, conn: usize) -> bool {
+        !self.conns[conn].is_closed
     }
 
     /// What the other end accepted or rejected with.
-    pub fn answer(&self, link: usize) -> Vec<u8> {
-        self.worker.info(&self.links[link].connection).unwrap().peer_data
+    pub fn answer(&self, conn: usize) -> Vec<u8> {
+        self.worker.info(&self.conns[conn].connection).unwrap().peer_data
     }
 
-    pub fn close(&mut self, link: usize) {
-        let _ = self.worker.disconnect(&self.links[link].connection);
-        self.links[link].is_closed = true;
+    pub fn close(&mut self, conn: usize) {
+        let _ = self.worker.disconnect(&self.conns[conn].connection);
+        self.conns[conn].is_closed = true;
     }
 
     pub fn buffer(&self, bytes: &[u8]) -> Buffer {
@@ -122,18 +128,18 @@ impl Peer {
         Buffer::from(bytes).expose(domain, Access::READ | Access::WRITE).unwrap()
     }
 
-    /// Posts a request, unless the link is closed or full. It leaves at the next wait.
-    pub fn post(&mut self, link: usize, request: Request<impl Source>) {
-        self.links[link].is_stirred = true;
-        let _ = self.worker.post(&self.links[link].connection, request);
+    /// Posts a request, unless the connection is closed or full. It leaves at the next wait.
+    pub fn post(&mut self, conn: usize, request: Request<impl Source>) {
+        self.conns[conn].is_stirred = true;
+        let _ = self.worker.post(&self.conns[conn].connection, request);
     }
 
-    pub fn send(&mut self, link: usize, bytes: &[u8]) {
-        self.post(link, Request::send(self.buffer(bytes)));
+    pub fn send(&mut self, conn: usize, bytes: &[u8]) {
+        self.post(conn, Request::send(self.buffer(bytes)));
     }
 
-    pub fn receive(&mut self, link: usize) -> Option<Message> {
-        self.links[link].inbox.pop_front()
+    pub fn receive(&mut self, conn: usize) -> Option<Message> {
+        self.conns[conn].inbox.pop_front()
     }
 
     /// Takes what happens within `nap`, or what has happened.
@@ -149,12 +155,12 @@ impl Peer {
                     continue;
                 }
             };
-            let link = self.links.iter_mut().find(|link| link.connection.id() == id).unwrap();
+            let conn = self.conns.iter_mut().find(|conn| conn.connection.id() == id).unwrap();
             match event {
-                Event::Connected(_) => link.is_up = true,
-                Event::Closed(..) => link.is_closed = true,
+                Event::Connected(_) => conn.is_up = true,
+                Event::Closed(..) => conn.is_closed = true,
                 Event::Completed(done) if done.operation() == Operation::Read => {
-                    link.probes -= usize::from(done.tag() == PROBE);
+                    conn.probes -= usize::from(done.tag() == PROBE);
                 }
                 Event::Completed(done)
                     if matches!(done.operation(), Operation::Receive | Operation::ReceiveWrite)
@@ -162,7 +168,7 @@ impl Peer {
                 {
                     let immediate = done.immediate();
                     let buffer = done.into_buffer().unwrap();
-                    link.inbox.push_back(Message { immediate, bytes: buffer.to_vec() });
+                    conn.inbox.push_back(Message { immediate, bytes: buffer.to_vec() });
                     let _ = self.worker.receive(id, buffer, 0);
                 }
                 _ => {}
@@ -213,13 +219,14 @@ impl Peer {
     /// takes all before it, so the answer to a second comes behind that turn's output.
     pub fn settle(&mut self) {
         for _ in 0..2 {
-            for link in self.links.iter_mut().filter(|link| link.is_stirred && link.probes == 0) {
+            for conn in self.conns.iter_mut().filter(|conn| conn.is_stirred && conn.probes == 0) {
                 let probe = Request::read((), Remote::default()).tag(PROBE);
-                link.probes += usize::from(self.worker.post(&link.connection, probe).is_ok());
+                conn.probes += usize::from(self.worker.post(&conn.connection, probe).is_ok());
             }
-            let is_quiet = |link: &Link| !link.is_stirred || link.is_closed || link.probes == 0;
-            self.within(SETTLING, |peer| peer.links.iter().all(is_quiet));
+            let is_quiet =
+                |conn: &PeerConnection| !conn.is_stirred || conn.is_closed || conn.probes == 0;
+            self.within(SETTLING, |peer| peer.conns.iter().all(is_quiet));
         }
-        self.links.iter_mut().for_each(|link| link.is_stirred = false);
+        self.conns.iter_mut().for_each(|conn| conn.is_stirred = false);
     }
 }

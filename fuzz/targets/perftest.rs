@@ -103,8 +103,12 @@ impl Tamperer<'_> {
                 piece.iter_mut().skip(at).take(len).for_each(|old| *old = byte);
             }
             4 => piece.iter_mut().skip(at).zip(input.bytes()).for_each(|(old, new)| *old = new),
-            5 => drop(piece.splice(at..at, input.bytes())),
-            6 => _ = input.damage(piece),
+            5 => {
+                piece.splice(at..at, input.bytes());
+            }
+            6 => {
+                input.damage(piece);
+            }
             _ => return false,
         }
         self.countdown = input.step(16);

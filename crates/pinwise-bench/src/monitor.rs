@@ -53,11 +53,6 @@ impl Monitor {
         self.stop.store(true, Relaxed);
     }
 
-    /// The flag that [`stop`](Self::stop) sets, for a signal handler.
-    pub fn stop_flag(&self) -> Arc<AtomicBool> {
-        self.stop.clone()
-    }
-
     /// Whether this end was told to stop.
     pub fn is_stopped(&self) -> bool {
         self.stop.load(Relaxed)

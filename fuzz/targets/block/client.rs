@@ -23,14 +23,14 @@ struct Server<'a> {
     chunks: Exposed,
     has_new_keys: bool,
     has_fences: bool,
-    links: Vec<usize>,
-    /// Each with its link and its immediate data.
+    conns: Vec<usize>,
+    /// Each with its connection and its immediate data.
     requests: VecDeque<(usize, u32)>,
 }
 
 impl Server<'_> {
-    fn signal(&mut self, link: usize, signal: u32) {
-        self.peer.post(link, Request::write_with_immediate((), Remote::default(), signal));
+    fn signal(&mut self, conn: usize, signal: u32) {
+        self.peer.post(conn, Request::write_with_immediate((), Remote::default(), signal));
     }
 
     fn tend(&mut self) {
@@ -48,23 +48,23 @@ impl Server<'_> {
             if self.input.misbehaves() {
                 self.peer.reject(caller, &[welcome, self.input.bytes()].concat())
             } else {
-                self.links.push(self.peer.accept(caller, &welcome))
+                self.conns.push(self.peer.accept(caller, &welcome))
             }
         }
-        for link in self.links.clone() {
-            while let Some(message) = self.peer.receive(link) {
+        for conn in self.conns.clone() {
+            while let Some(message) = self.peer.receive(conn) {
                 match message.immediate {
                     None => {
                         let mut keys =
                             [fields(&[(1, 2), (1, 2), (0, 4)]), descriptor(self.chunks.remote())]
                                 .concat();
                         self.input.damage(&mut keys);
-                        self.peer.send(link, &keys);
+                        self.peer.send(conn, &keys);
                     }
-                    Some(request) if request >> 28 == 0 => self.requests.push_back((link, request)),
+                    Some(request) if request >> 28 == 0 => self.requests.push_back((conn, request)),
                     Some(asked) if asked == HEARTBEAT || asked >> 28 == FENCE >> 28 => {
                         let answer = self.input.or((asked | 1 << 28).into());
-                        self.signal(link, answer as u32);
+                        self.signal(conn, answer as u32);
                     }
                     Some(_) => {}
                 }
@@ -72,16 +72,16 @@ impl Server<'_> {
         }
         if !self.requests.is_empty() {
             let index = usize::from(self.input.byte()) % self.requests.len();
-            let (link, request) = self.requests.remove(index).unwrap();
+            let (conn, request) = self.requests.remove(index).unwrap();
             // After a lie about the chunks, a request may be anywhere.
-            assert!(self.answer(link, request).is_some() || self.input.faults > 0);
+            assert!(self.answer(conn, request).is_some() || self.input.faults > 0);
             if self.input.misbehaves() {
                 self.spoil();
             }
         }
     }
 
-    fn answer(&mut self, link: usize, request: u32) -> Option<()> {
+    fn answer(&mut self, conn: usize, request: u32) -> Option<()> {
         let chunk = request >> CHUNK_SHIFT;
         let offset = (request & ((1 << CHUNK_SHIFT) - 1)) as usize;
         let mut bytes = vec![0; CHUNK];
@@ -123,7 +123,7 @@ impl Server<'_> {
         };
         self.input.damage(&mut reply);
         if header[0] == 3 && header[6] == 1 {
-            self.peer.post(link, Request::write(self.peer.buffer(&reply), described(&header[8..])));
+            self.peer.post(conn, Request::write(self.peer.buffer(&reply), described(&header[8..])));
         }
         // ENOTCONN has the client open the disk again.
         let errno = if self.input.misbehaves() { self.input.pick(&[107, 5, 2, 511]) } else { 0 };
@@ -132,21 +132,21 @@ impl Server<'_> {
             let mut key =
                 fields(&[(4, 2), (chunk.into(), 2), (self.chunks.remote().key().into(), 4)]);
             self.input.damage(&mut key);
-            self.peer.post(link, Request::send_with_immediate(self.peer.buffer(&key), response));
+            self.peer.post(conn, Request::send_with_immediate(self.peer.buffer(&key), response));
         } else {
-            self.signal(link, response);
+            self.signal(conn, response);
         }
         Some(())
     }
 
     fn spoil(&mut self) {
-        let link = self.input.pick(&self.links);
+        let conn = self.input.pick(&self.conns);
         match self.input.byte() % 4 {
-            0 | 1 => self.peer.close(link),
-            2 => self.peer.send(link, &self.input.bytes()),
+            0 | 1 => self.peer.close(conn),
+            2 => self.peer.send(conn, &self.input.bytes()),
             _ => {
                 let signal = u32::from(self.input.byte()) << 24 | u32::from(self.input.byte());
-                self.signal(link, signal);
+                self.signal(conn, signal);
             }
         }
     }
@@ -200,8 +200,15 @@ pub fn run(input: &mut Input) {
         let chunks = peer.expose(vec![0; 4 * CHUNK]);
         let has_new_keys = input.flag();
         let has_fences = input.flag();
-        let (links, requests) = Default::default();
-        let mut server = Server { peer, input, chunks, has_new_keys, has_fences, links, requests };
+        let mut server = Server {
+            peer,
+            input,
+            chunks,
+            has_new_keys,
+            has_fences,
+            conns: Default::default(),
+            requests: Default::default(),
+        };
         let opening = Box::pin(async {
             let session = Client::connect_async(device, address, ClientConfig::new()).await?;
             if has_two_paths {

@@ -70,7 +70,7 @@ impl Backend for Disk {
 }
 
 struct Path {
-    links: Vec<usize>,
+    conns: Vec<usize>,
     /// By chunk, once they have come.
     keys: Vec<Remote>,
     /// Where each chunk's read goes.
@@ -109,13 +109,13 @@ impl Path {
             input.damage(&mut join);
             peer.dial(server, &join)
         };
-        let links: Vec<usize> = (0..count).map(dial).collect();
+        let conns: Vec<usize> = (0..count).map(dial).collect();
         let mut request = [&b"\0\0name"[..], &[0; 266]].concat();
         input.damage(&mut request);
-        peer.send(links[0], &request);
+        peer.send(conns[0], &request);
         peer.settle();
         let room = peer.expose(vec![0; usize::from(DEPTH) * MAX_IO]);
-        Self { links, keys: Vec::new(), room, busy: Default::default(), counts: [0; 2], errno: 0 }
+        Self { conns, keys: Vec::new(), room, busy: Default::default(), counts: [0; 2], errno: 0 }
     }
 
     /// `data` is a write's, or as long as a read's.
@@ -143,14 +143,14 @@ impl Path {
         let at = input.or((chunk << CHUNK_SHIFT | (data.len() + message.len())) as u64) as u32;
         let skipped = if is_write { 0 } else { data.len() };
         let bytes = peer.buffer(&[&data[skipped..], &message, &header].concat());
-        let link = self.links[usize::from(input.byte()) % self.links.len()];
-        peer.post(link, Request::write_with_immediate(bytes, key.slice(skipped..).unwrap(), at));
+        let conn = self.conns[usize::from(input.byte()) % self.conns.len()];
+        peer.post(conn, Request::write_with_immediate(bytes, key.slice(skipped..).unwrap(), at));
         self.busy[chunk] = true;
         self.counts[0] += 1;
     }
 
     fn listen(&mut self, peer: &mut Peer) {
-        while let Some(message) = self.links.iter().find_map(|&link| peer.receive(link)) {
+        while let Some(message) = self.conns.iter().find_map(|&conn| peer.receive(conn)) {
             match message.immediate {
                 None => {
                     for range in message.bytes[8..].chunks(16).map(described) {
@@ -185,7 +185,7 @@ impl Path {
         let wait = |path: &mut Self, peer: &mut Peer| {
             peer.until("the bystander's response", |peer| {
                 path.listen(peer);
-                assert!(peer.is_open(path.links[0]), "the bystander lost its path");
+                assert!(peer.is_open(path.conns[0]), "the bystander lost its path");
                 !path.keys.is_empty() && !path.busy[0]
             });
         };
@@ -226,12 +226,12 @@ impl Path {
                 let signal = input.or(signal.into()) as u32;
                 self.counts[0] += usize::from(signal >> 28 == 0);
                 peer.post(
-                    self.links[0],
+                    self.conns[0],
                     Request::write_with_immediate((), Remote::default(), signal),
                 );
             }
-            10 => peer.close(self.links[usize::from(disk) % self.links.len()]),
-            11 if input.misbehaves() => peer.send(self.links[0], &input.bytes()),
+            10 => peer.close(self.conns[usize::from(disk) % self.conns.len()]),
+            11 if input.misbehaves() => peer.send(self.conns[0], &input.bytes()),
             _ => peer.settle(),
         }
     }

@@ -148,7 +148,7 @@ impl Talk {
                 let mut frame = Frame::untagged(input.pick(&[SEND, 5]), 0, 0, bytes);
                 frame.number = self.number(0, input);
                 if input.misbehaves() {
-                    frame.opcode = frame.opcode + 1;
+                    frame.opcode += 1;
                     frame.key = input.pick(&self.end.targets()).key;
                 }
                 self.remote.put(frame, input);

@@ -52,19 +52,18 @@ pub struct Remote {
 impl Remote {
     pub fn new(socket: TcpStream, crc: bool, startup: Vec<u8>) -> Self {
         socket.set_nonblocking(true).and(socket.set_nodelay(true)).unwrap();
-        let (unread, is_greeted, is_closed, requests, answers, heads) = Default::default();
         let unsent = startup;
         let data_is_right = true;
         Self {
             socket,
             crc,
             unsent,
-            unread,
-            is_greeted,
-            is_closed,
-            requests,
-            answers,
-            heads,
+            unread: Default::default(),
+            is_greeted: false,
+            is_closed: false,
+            requests: Default::default(),
+            answers: Default::default(),
+            heads: Default::default(),
             data_is_right,
         }
     }
@@ -115,7 +114,9 @@ impl Remote {
     /// Sends up to `most` bytes, lets the engine work, and checks what it sends.
     pub fn pump(&mut self, end: &mut End, most: usize) {
         match self.socket.write(&self.unsent[..most.min(self.unsent.len())]) {
-            Ok(sent) => drop(self.unsent.drain(..sent)),
+            Ok(sent) => {
+                self.unsent.drain(..sent);
+            }
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
             Err(_) => self.unsent.clear(),
         }

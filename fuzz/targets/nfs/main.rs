@@ -16,7 +16,8 @@ use self::server::{SERVER, script};
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     fuzzing::records(bytes);
     let mut input = Input::new(bytes);
-    let (kind, size) = (input.byte() % 4, input.size(40_000));
+    let kind = input.byte() % 4;
+    let size = input.size(40_000);
     server::begin(input, size);
     match kind {
         0 => {}

@@ -162,7 +162,7 @@ fn version_4(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
         let operation = args.u32()?;
         let mut out = Vec::new();
         last = status(script);
-        done = done + 1;
+        done += 1;
         match operation {
             3 => _ = out.u32(4).u32(4),
             5 => _ = out.u64(script.input.or(1)),

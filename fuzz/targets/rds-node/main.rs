@@ -2,7 +2,7 @@
 
 #![no_main]
 
-mod link;
+mod connection;
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -15,7 +15,7 @@ use pinwise_rds::{
     Cookie, LendOptions, Node, NodeConfig, Rdma, Region, SendOptions, Socket, Transfer,
 };
 
-use self::link::{Header, Link, hello};
+use self::connection::{Header, RdsConnection, hello};
 
 const PEER: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const NODE: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 struct World<'a> {
     input: &'a mut Input,
     peer: Peer,
-    links: Vec<Link>,
+    conns: Vec<RdsConnection>,
     /// Where the node listens.
     address: SocketAddr,
     socket: Socket,
@@ -58,8 +58,8 @@ impl World<'_> {
         self.input.damage(&mut data);
         match self.peer.callers.pop_front() {
             Some(caller) if self.input.byte() > 200 => self.peer.reject(caller, &data),
-            Some(caller) => self.links.push(Link::new(self.peer.accept(caller, &data))),
-            None => self.links.push(Link::new(self.peer.dial(self.address, &data))),
+            Some(caller) => self.conns.push(RdsConnection::new(self.peer.accept(caller, &data))),
+            None => self.conns.push(RdsConnection::new(self.peer.dial(self.address, &data))),
         }
     }
 
@@ -68,7 +68,7 @@ impl World<'_> {
         self.regions.get(index).map(|(region, _)| region.cookie())
     }
 
-    fn peer_sends(&mut self, link: usize) {
+    fn peer_sends(&mut self, conn: usize) {
         let used = self.region();
         let input = &mut *self.input;
         let payload = message(input.size(LONGEST));
@@ -86,19 +86,19 @@ impl World<'_> {
             flags: input.pick(&[0, 2, 6]),
             extensions,
         };
-        self.links[link].send(&mut self.peer, &header, &payload, input);
+        self.conns[conn].send(&mut self.peer, &header, &payload, input);
     }
 
-    fn peer_congests(&mut self, link: usize) {
+    fn peer_congests(&mut self, conn: usize) {
         let mut map = vec![0; 8192];
         map[1] = self.input.byte();
         map[self.input.size(8191)] = self.input.byte();
         let header = Header { flags: 1, ..Header::default() };
-        self.links[link].send(&mut self.peer, &header, &map, self.input);
+        self.conns[conn].send(&mut self.peer, &header, &map, self.input);
     }
 
     /// Reads a region or writes zeros to it, or to something near one.
-    fn peer_transfers(&mut self, link: usize) {
+    fn peer_transfers(&mut self, conn: usize) {
         let Some(Cookie(cookie)) = self.region() else { return };
         let offset = self.input.size(REGION);
         let len = self.input.size(REGION - offset) + usize::from(self.input.misbehaves());
@@ -106,12 +106,14 @@ impl World<'_> {
         let remote = Remote::new(address, self.input.or(cookie) as u32, len);
         let buffer = self.peer.buffer(&vec![0; len]);
         let request = if self.input.flag() { Request::read } else { Request::write };
-        self.peer.post(self.links[link].id, request(buffer, remote));
+        self.peer.post(self.conns[conn].id, request(buffer, remote));
     }
 
     fn send(&mut self) {
         let mut options = SendOptions::new().tos(self.input.pick(&[0, 4]));
-        options = self.region().into_iter().fold(options, SendOptions::cookie);
+        if let Some(cookie) = self.region() {
+            options = options.cookie(cookie);
+        }
         let to = SocketAddr::new(PEER, self.input.pick(&PEER_PORTS));
         for _ in 0..self.input.pick(&[1, 1, 5]) {
             let _ = self.socket.try_send(&message(self.input.size(LONGEST)), to, options);
@@ -150,19 +152,19 @@ impl World<'_> {
 
     /// Has the peer take in what the node has sent.
     fn listen(&mut self) {
-        self.links.iter_mut().for_each(|link| link.listen(&mut self.peer));
+        self.conns.iter_mut().for_each(|conn| conn.listen(&mut self.peer));
     }
 
     fn step(&mut self, device: &Device, step: u8) {
-        self.links.retain(|link| self.peer.is_open(link.id));
-        let link = usize::from(self.input.byte()).checked_rem(self.links.len());
-        match (step, link) {
+        self.conns.retain(|conn| self.peer.is_open(conn.id));
+        let conn = usize::from(self.input.byte()).checked_rem(self.conns.len());
+        match (step, conn) {
             (0, _) | (1..10, None) => self.connect(),
-            (1..5, Some(link)) => self.peer_sends(link),
-            (5, Some(link)) => self.peer_congests(link),
-            (6..8, Some(link)) => self.links[link].acknowledge(&mut self.peer, self.input),
-            (8, Some(link)) => self.peer_transfers(link),
-            (9, Some(link)) => self.peer.close(self.links[link].id),
+            (1..5, Some(conn)) => self.peer_sends(conn),
+            (5, Some(conn)) => self.peer_congests(conn),
+            (6..8, Some(conn)) => self.conns[conn].acknowledge(&mut self.peer, self.input),
+            (8, Some(conn)) => self.peer_transfers(conn),
+            (9, Some(conn)) => self.peer.close(self.conns[conn].id),
             (10..12, _) => self.send(),
             (12, _) => self.lend(),
             (13, _) => self.revoke(),
@@ -177,14 +179,14 @@ impl World<'_> {
     }
 
     /// A connection on which the peer was honest answers a ping, unless it has been closed.
-    fn check_links(&mut self) {
+    fn check_connections(&mut self) {
         let honest = &mut Input::new(&[]);
-        for link in self.links.iter_mut().filter(|_| self.input.faults == 0) {
-            link.send(&mut self.peer, &Header { ports: [77, 0], ..Header::default() }, &[], honest);
+        for conn in self.conns.iter_mut().filter(|_| self.input.faults == 0) {
+            conn.send(&mut self.peer, &Header { ports: [77, 0], ..Header::default() }, &[], honest);
             self.peer.until("the answer to a ping", |peer| {
-                link.listen(peer);
-                link.acknowledge(peer, honest);
-                link.last_port == 77 || !peer.is_open(link.id)
+                conn.listen(peer);
+                conn.acknowledge(peer, honest);
+                conn.last_port == 77 || !peer.is_open(conn.id)
             });
         }
     }
@@ -216,15 +218,23 @@ fn run(device: &Device, input: &mut Input) {
     confide();
 
     let memory = peer.expose(pattern(0, REGION));
-    let (links, regions, transfers, squeezed) = Default::default();
-    let mut world =
-        World { input, peer, links, address, socket, regions, memory, transfers, squeezed };
+    let mut world = World {
+        input,
+        peer,
+        conns: Default::default(),
+        address,
+        socket,
+        regions: Default::default(),
+        memory,
+        transfers: Default::default(),
+        squeezed: Default::default(),
+    };
     for _ in 0..40 {
         let Some(step) = world.input.step(20) else { break };
         world.step(device, step);
     }
     world.squeezed = None;
-    world.check_links();
+    world.check_connections();
     confide();
     let info = node.info().unwrap();
     for connection in &info.connections {

@@ -12,7 +12,7 @@ const DEPTH: u32 = 4;
 
 struct Server {
     peer: Peer,
-    link: Option<usize>,
+    conn: Option<usize>,
     /// The calls that it has not answered on this connection.
     calls: Vec<Header>,
     /// The lengths of each call's results, by the distance of its XID from the first.
@@ -23,19 +23,19 @@ struct Server {
 }
 
 /// `bytes` as far as the chunk holds them. It returns the chunk cut to that.
-fn fill(peer: &mut Peer, link: usize, chunk: &[Remote], bytes: &[u8]) -> Vec<Remote> {
+fn fill(peer: &mut Peer, conn: usize, chunk: &[Remote], bytes: &[u8]) -> Vec<Remote> {
     let to = chunk[0].slice(..bytes.len().min(chunk[0].len())).unwrap();
-    peer.post(link, Request::write(peer.buffer(&bytes[..to.len()]), to));
+    peer.post(conn, Request::write(peer.buffer(&bytes[..to.len()]), to));
     vec![to]
 }
 
 impl Server {
     fn listen(&mut self, input: &mut Input) {
         if let Some(caller) = self.peer.callers.pop_front() {
-            self.link = Some(self.peer.accept(caller, &private_data(true, input)));
+            self.conn = Some(self.peer.accept(caller, &private_data(true, input)));
             self.calls.clear();
         }
-        while let Some(message) = self.link.and_then(|link| self.peer.receive(link)) {
+        while let Some(message) = self.conn.and_then(|conn| self.peer.receive(conn)) {
             let header = Header::parse(&message.bytes).0;
             self.first_xid.get_or_insert(header.xid);
             assert!(input.faults > 0 || self.calls.iter().all(|call| call.xid != header.xid));
@@ -45,7 +45,7 @@ impl Server {
     }
 
     fn answer(&mut self, input: &mut Input) {
-        let (Some(link), Some(first), false) = (self.link, self.first_xid, self.calls.is_empty())
+        let (Some(conn), Some(first), false) = (self.conn, self.first_xid, self.calls.is_empty())
         else {
             return;
         };
@@ -57,7 +57,7 @@ impl Server {
             Header { xid: call.xid, credits: input.pick(&[4, 1, 0, 99]), ..Header::default() };
         match call.writes.first() {
             Some(chunk) => {
-                header.writes.push(fill(&mut self.peer, link, chunk, &bulk));
+                header.writes.push(fill(&mut self.peer, conn, chunk, &bulk));
                 reply.u32(bulk.len() as u32)
             }
             None => reply.opaque(&bulk),
@@ -65,7 +65,7 @@ impl Server {
         reply.opaque(&plain);
         if let Some(chunk) = &call.reply {
             input.damage(&mut reply);
-            header.reply = Some(fill(&mut self.peer, link, chunk, &std::mem::take(&mut reply)));
+            header.reply = Some(fill(&mut self.peer, conn, chunk, &std::mem::take(&mut reply)));
             header.kind = 1;
         }
         let mut send = [header.emit(), reply].concat();
@@ -90,21 +90,21 @@ impl Server {
         let buffer = self.peer.buffer(&send);
         let lent = lent.copied().next();
         match lent.filter(|_| input.flag()) {
-            Some(lent) => self.peer.post(link, Request::send_with_invalidate(buffer, lent.key())),
-            None => self.peer.post(link, Request::send(buffer)),
+            Some(lent) => self.peer.post(conn, Request::send_with_invalidate(buffer, lent.key())),
+            None => self.peer.post(conn, Request::send(buffer)),
         }
         self.stale = lent.or(self.stale);
     }
 
-    fn spoil(&mut self, link: usize, input: &mut Input) {
+    fn spoil(&mut self, conn: usize, input: &mut Input) {
         let stale = self.stale.unwrap_or_default();
         match input.byte() % 5 {
-            0 => self.peer.close(link),
-            1 => self.peer.send(link, &input.bytes()),
-            2 => self.peer.post(link, Request::write_with_immediate((), Remote::default(), 1)),
-            3 => self.peer.post(link, Request::send_with_invalidate((), stale.key())),
+            0 => self.peer.close(conn),
+            1 => self.peer.send(conn, &input.bytes()),
+            2 => self.peer.post(conn, Request::write_with_immediate((), Remote::default(), 1)),
+            3 => self.peer.post(conn, Request::send_with_invalidate((), stale.key())),
             _ => {
-                self.peer.post(link, Request::write(self.peer.buffer(&vec![1; stale.len()]), stale))
+                self.peer.post(conn, Request::write(self.peer.buffer(&vec![1; stale.len()]), stale))
             }
         }
     }
@@ -115,15 +115,21 @@ pub fn run(input: &mut Input) {
         let mut peer = Peer::default();
         let config = ClientConfig::new().inline_size(1024).depth(DEPTH).max_message(2 * LONGEST);
         let address = peer.listen();
-        let mut link = None;
+        let mut conn = None;
         let connected = peer.finish(Client::connect_async(device, address, config), |peer| {
             if let Some(caller) = peer.callers.pop_front() {
-                link = Some(peer.accept(caller, &private_data(true, input)));
+                conn = Some(peer.accept(caller, &private_data(true, input)));
             }
         });
         let client = connected.unwrap();
-        let (calls, lengths, first_xid, stale) = Default::default();
-        let mut server = Server { peer, link, calls, lengths, first_xid, stale };
+        let mut server = Server {
+            peer,
+            conn,
+            calls: Default::default(),
+            lengths: Default::default(),
+            first_xid: None,
+            stale: Default::default(),
+        };
         let mut pending = BTreeMap::<usize, Pending>::new();
         let mut taken = None;
         while let Some(step) = input.step(10).filter(|_| server.lengths.len() < 24) {
@@ -145,9 +151,11 @@ pub fn run(input: &mut Input) {
                     }
                 }
                 3..6 => server.answer(input),
-                6 => drop(pending.pop_last()),
+                6 => {
+                    pending.pop_last();
+                }
                 7 if server.first_xid.is_some() && input.misbehaves() => {
-                    server.spoil(server.link.unwrap(), input);
+                    server.spoil(server.conn.unwrap(), input);
                 }
                 8 if server.first_xid.is_some() && input.misbehaves() => {
                     squeeze(device, &mut taken)
@@ -161,7 +169,9 @@ pub fn run(input: &mut Input) {
         let is_honest = input.faults == 0;
         drop(taken);
         server.peer.settle();
-        server.link.filter(|_| !is_honest).into_iter().for_each(|link| server.peer.close(link));
+        if !is_honest && let Some(conn) = server.conn {
+            server.peer.close(conn);
+        }
         let mut honest = Input::new(&[]);
         honest.faults = input.faults;
         for (index, mut call) in pending {

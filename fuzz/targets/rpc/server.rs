@@ -62,7 +62,7 @@ struct Sent {
 }
 
 struct Client {
-    link: usize,
+    conn: usize,
     /// While it has kept to the protocol, it must be served in full.
     is_honest: bool,
     credits: usize,
@@ -121,19 +121,19 @@ impl Client {
             send.extend(base);
         }
         input.damage(&mut send);
-        peer.send(self.link, &send);
+        peer.send(self.conn, &send);
         self.calls.insert(xid, Sent { results, memory });
     }
 
     /// Checks what the server has sent.
     fn listen(&mut self, peer: &mut Peer, is_bystander: bool) {
-        assert!(!self.is_honest || peer.is_open(self.link), "an honest client lost its connection");
-        while let Some(message) = peer.receive(self.link) {
+        assert!(!self.is_honest || peer.is_open(self.conn), "an honest client lost its connection");
+        while let Some(message) = peer.receive(self.conn) {
             let (header, inline) = Header::parse(&message.bytes);
             assert!(header.credits <= CREDITS && header.reads.is_empty());
             if header.kind == 0 && inline[4..8] == [0; 4] {
                 let answer = Header { credits: 1, ..Header::default() }.emit();
-                peer.send(self.link, &[&answer[..], &[0, 0, 0, 0, 0, 0, 0, 1]].concat());
+                peer.send(self.conn, &[&answer[..], &[0, 0, 0, 0, 0, 0, 0, 1]].concat());
                 continue;
             }
             self.credits = header.credits as usize;
@@ -175,8 +175,8 @@ pub fn run(input: &mut Input) {
         let mut peer = Peer::default();
         let dial = |peer: &mut Peer, input: &mut Input| {
             // These clients lend no windows, so inviting invalidation is a fault.
-            let link = peer.dial(server.local_addr(), &private_data(input.misbehaves(), input));
-            Client { link, is_honest: peer.is_open(link), credits: 1, calls: BTreeMap::new() }
+            let conn = peer.dial(server.local_addr(), &private_data(input.misbehaves(), input));
+            Client { conn, is_honest: peer.is_open(conn), credits: 1, calls: BTreeMap::new() }
         };
         let mut bystander = dial(&mut peer, &mut Input::new(&[]));
         assert!(bystander.is_honest);
@@ -203,13 +203,19 @@ pub fn run(input: &mut Input) {
                         input,
                     );
                 }
-                6 => held.lock().unwrap().pop().into_iter().for_each(echo),
+                6 => {
+                    if let Some(call) = held.lock().unwrap().pop() {
+                        echo(call);
+                    }
+                }
                 7 if input.misbehaves() => match input.byte() % 4 {
-                    0 => peer.close(client.link),
-                    1 => peer.send(client.link, &input.bytes()),
+                    0 => peer.close(client.conn),
+                    1 => peer.send(client.conn, &input.bytes()),
                     2 => peer
-                        .post(client.link, Request::write_with_immediate((), Remote::default(), 1)),
-                    _ => drop(client.calls.pop_first()),
+                        .post(client.conn, Request::write_with_immediate((), Remote::default(), 1)),
+                    _ => {
+                        client.calls.pop_first();
+                    }
                 },
                 8 => squeeze(device, &mut taken),
                 _ => peer.settle(),
@@ -223,7 +229,7 @@ pub fn run(input: &mut Input) {
         clients
             .iter()
             .filter(|client| !client.is_honest)
-            .for_each(|client| peer.close(client.link));
+            .for_each(|client| peer.close(client.conn));
         peer.until("the honest clients' answers", |peer| {
             std::mem::take(&mut *held.lock().unwrap()).into_iter().for_each(echo);
             bystander.listen(peer, true);

@@ -117,7 +117,8 @@ fn a_refusal_ends_one_connection_only() {
     let (_remote, target) = region(&rig[B], Access::WRITE);
     let local = rig[A].local(&[0; 8]);
     rig.refused(Work::new(Op::Read(target), local.all()));
-    (rig[A].qp, rig[B].qp) = bystanders;
+    rig[A].qp = bystanders.0;
+    rig[B].qp = bystanders.1;
     rig.exchange();
 }
 

@@ -287,8 +287,9 @@ fn one_listener_serves_many() {
         rig.accept(request, &[], &options()).unwrap();
         pairs.push((connectors[usize::from(data[0])], rig[B].next_qp()));
     }
-    for pair in pairs {
-        (rig[A].qp, rig[B].qp) = pair;
+    for (connector, acceptor) in pairs {
+        rig[A].qp = connector;
+        rig[B].qp = acceptor;
         rig.established(A);
         rig.established(B);
         rig.exchange();

@@ -162,7 +162,8 @@ fn shared_ones_outlive_a_queue_pair() {
     rig.closed(B);
     rig[B].destroy_qp();
 
-    (rig[A].qp, rig[B].qp) = pairs[0];
+    rig[A].qp = pairs[0].0;
+    rig[B].qp = pairs[0].1;
     rig[A].post_all([Work::send(source.span(0..5)), Work::send(source.span(5..10))]);
     for id in receives {
         rig.received(B, id);
@@ -175,7 +176,8 @@ fn a_shared_one_too_short_fails_one_queue_pair() {
     let sink = rig[B].local(&[0; 10]);
     let receive = rig[B].expect(sink.all());
     overflow(&mut rig, receive, 11);
-    (rig[A].qp, rig[B].qp) = pairs[0];
+    rig[A].qp = pairs[0].0;
+    rig[B].qp = pairs[0].1;
     rig.exchange();
 }
 

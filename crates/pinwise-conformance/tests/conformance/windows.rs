@@ -112,10 +112,12 @@ fn type_1_cannot_be_invalidated() {
 fn type_2_works_on_its_own_connection_only() {
     let mut loan = Loan::new(WindowKind::Type2);
     let target = loan.lend();
-    let own = (loan.rig[A].qp, loan.rig[B].qp);
+    let own_a = loan.rig[A].qp;
+    let own_b = loan.rig[B].qp;
     loan.connect_again();
     loan.assert_shut(target);
-    (loan.rig[A].qp, loan.rig[B].qp) = own;
+    loan.rig[A].qp = own_a;
+    loan.rig[B].qp = own_b;
     loan.assert_open(target);
 }
 

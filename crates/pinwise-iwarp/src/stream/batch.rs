@@ -118,10 +118,10 @@ impl Batch {
         self.total
     }
 
-    /// How many frames it has, or 0 if a payload among them was too large to copy.
+    /// How many frames it has, or `None` if a payload among them was too large to copy.
     #[inline]
-    pub(super) fn small_frames(&self) -> usize {
-        if self.pieces.is_empty() { self.marks.len() } else { 0 }
+    pub(super) fn small_frames(&self) -> Option<usize> {
+        self.pieces.is_empty().then_some(self.marks.len())
     }
 
     #[inline(always)]

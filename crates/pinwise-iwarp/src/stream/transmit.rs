@@ -186,7 +186,7 @@ impl Stream {
                     let (_, end, _) = batch.frame_at(0);
                     out.sent_crc.reseal(&mut batch.staged()[..end], out.skip);
                 }
-                let mid_stream = batch.small_frames() >= cork::FRAMES
+                let mid_stream = batch.small_frames().is_some_and(|count| count >= cork::FRAMES)
                     && cursor.read_requests == out.answered
                     && out.is_mid_stream(cx.queues);
                 // The end of a batch would be a short segment, which costs as much as a full one.

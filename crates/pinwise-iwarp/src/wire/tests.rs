@@ -176,7 +176,8 @@ proptest! {
         prop_assert!(Terminate::parse(&bytes).is_some());
         prop_assert!(DirectDial::parse(&bytes).is_none());
         if plausible {
-            (bytes[1], bytes[2]) = (2, bytes[2] & 1);
+            bytes[1] = 2;
+bytes[2] &= 1;
         }
         let bytes = [b"MPA ID Rep Frame", &bytes[..]].concat();
         match Startup::parse(Kind::Reply, &bytes) {

@@ -106,9 +106,11 @@ impl Chunks {
         shape: Shape,
     ) -> Result<Kind> {
         for (offer, len) in [(&mut self.write, shape.write), (&mut self.reply, shape.reply)] {
-            if len > 0 && offer.loan.is_none() {
-                let mut buffer = sinks.take(coarse(len))?;
-                buffer.set_len(len)?;
+            if let Some(len) = len
+                && offer.loan.is_none()
+            {
+                let mut buffer = sinks.take(coarse(len.get()))?;
+                buffer.set_len(len.get())?;
                 offer.loan = Some(worker.lend(connection, buffer, Access::WRITE)?);
             }
         }

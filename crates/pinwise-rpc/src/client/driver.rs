@@ -198,6 +198,7 @@ impl Driver {
     }
 
     fn leave(&mut self, cx: &mut Context<'_>, conn: Established, cause: Error) {
+        // While `Dialling`, no call is sent and no connection is begun. `handle_closed` ends that.
         cx.close(conn.id, cause);
         self.state = State::Dialling;
     }
@@ -253,12 +254,13 @@ impl Driver {
 
     #[inline]
     fn send(&mut self, worker: &mut Worker, conn: Established, job: &mut Job) -> Result<Outcome> {
+        // The reply's receive is posted before the call goes, so that the server always finds one.
         if self.receives <= self.calls.in_flight() {
             worker.receive(conn.id, self.buffers.pool.take(self.config.inline)?, 0)?;
             self.receives += 1;
         }
         let shape = Shape::of(&job.body, job.expected, conn.inline);
-        let kind = if shape == (Shape { form: Form::Whole, write: 0, reply: 0 }) {
+        let kind = if shape == (Shape { form: Form::Whole, write: None, reply: None }) {
             Kind::Inline(ChunkLists::default())
         } else {
             if shape.form != Form::Whole {
@@ -298,12 +300,15 @@ impl Driver {
         let Some(mut job) =
             is_answer.then(|| self.calls.answered(header.xid, header.credits)).flatten()
         else {
+            // It answers no call in flight, so its receive is still needed for a reply.
             return Ok(cx.worker().receive(id, message, 0)?);
         };
         self.receives -= 1;
         self.stats.calls += 1;
         self.stats.credits = header.credits;
         self.stats.invalidations += u64::from(invalidated);
+        // Only a reply resets the backoff. Otherwise a server that accepts and then closes would
+        // always be redialled at the shortest interval.
         if self.failure.take().is_some() {
             self.backoff.reset();
         }
@@ -438,6 +443,7 @@ impl Handler for Driver {
         }
         self.calls.disconnected();
         for job in self.calls.all() {
+            // Chunks are lent to one connection. A call that is sent again lends new ones.
             job.chunks = None;
         }
         self.receives = 0;
@@ -445,6 +451,7 @@ impl Handler for Driver {
     }
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, token: u64) -> Result<()> {
+        // `MEMORY` needs no arm: any timer is followed by `handle_turn_end`, which sends again.
         match token {
             DIAL => self.state = State::Down,
             DEADLINE => self.expire(cx),

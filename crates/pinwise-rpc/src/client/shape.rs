@@ -3,6 +3,8 @@
 //! It is arithmetic on sizes alone. Each chunk that is offered lengthens the header, so the reply's
 //! chunks are settled before the call's form.
 
+use std::num::NonZeroUsize;
+
 use crate::{
     body::Body,
     wire::{
@@ -50,25 +52,25 @@ pub(super) enum Form {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Shape {
     pub(super) form: Form,
-    /// The sizes of the chunks that it offers for the reply; 0 for none.
-    pub(super) write: usize,
-    pub(super) reply: usize,
+    /// The sizes of the chunks that it offers for the reply.
+    pub(super) write: Option<NonZeroUsize>,
+    pub(super) reply: Option<NonZeroUsize>,
 }
 
 impl Shape {
     #[inline]
     pub(super) fn of(body: &Body, expected: Expected, inline: Thresholds) -> Self {
-        let mut write = 0;
-        let mut reply = 0;
+        let mut write = None;
+        let mut reply = None;
         let mut header = SMALLEST;
         if header + expected.whole() > inline.reply {
             if expected.bulk > 0 {
-                write = padded(expected.bulk);
+                write = NonZeroUsize::new(padded(expected.bulk));
                 // A Write chunk has a word that says it is there, and a count of its segments.
                 header += 8 + SEGMENT;
             }
             if header + expected.reduced() > inline.reply {
-                reply = expected.reduced();
+                reply = NonZeroUsize::new(expected.reduced());
                 // The Reply chunk's first word is in the smallest header already.
                 header += 4 + SEGMENT;
             }
@@ -91,24 +93,29 @@ mod tests {
 
     use super::*;
 
-    fn shape(len: usize, item: usize, results: usize, bulk: usize) -> (Form, usize, usize) {
+    fn shape(
+        len: usize,
+        item: usize,
+        results: usize,
+        bulk: usize,
+    ) -> (Form, Option<usize>, Option<usize>) {
         let ranges = Vec::from_iter((item > 0).then_some(len - item..len));
         let body = Body::around(Buffer::from(vec![0; len]).freeze(), &ranges).unwrap();
         let shape =
             Shape::of(&body, Expected { results, bulk }, Thresholds { call: 1024, reply: 4096 });
-        (shape.form, shape.write, shape.reply)
+        (shape.form, shape.write.map(usize::from), shape.reply.map(usize::from))
     }
 
     #[test]
     fn chunks_are_used_only_past_the_thresholds() {
-        assert_eq!(shape(996, 0, 4028, 0), (Form::Whole, 0, 0));
-        assert_eq!(shape(1000, 0, 0, 0), (Form::Long, 0, 0));
-        assert_eq!(shape(1000, 28, 0, 0), (Form::Reduced, 0, 0));
-        assert_eq!(shape(1000, 24, 0, 0), (Form::Long, 0, 0));
-        assert_eq!(shape(40, 0, 4029, 0), (Form::Whole, 0, 4072));
-        assert_eq!(shape(40, 0, 100, 3928), (Form::Whole, 0, 0));
-        assert_eq!(shape(40, 0, 100, 3929), (Form::Whole, 3932, 0));
-        assert_eq!(shape(40, 0, 4008, 100), (Form::Whole, 100, 4048));
+        assert_eq!(shape(996, 0, 4028, 0), (Form::Whole, None, None));
+        assert_eq!(shape(1000, 0, 0, 0), (Form::Long, None, None));
+        assert_eq!(shape(1000, 28, 0, 0), (Form::Reduced, None, None));
+        assert_eq!(shape(1000, 24, 0, 0), (Form::Long, None, None));
+        assert_eq!(shape(40, 0, 4029, 0), (Form::Whole, None, Some(4072)));
+        assert_eq!(shape(40, 0, 100, 3928), (Form::Whole, None, None));
+        assert_eq!(shape(40, 0, 100, 3929), (Form::Whole, Some(3932), None));
+        assert_eq!(shape(40, 0, 4008, 100), (Form::Whole, Some(100), Some(4048)));
         assert_eq!(shape(996, 0, 8000, 0).0, Form::Long, "the Reply chunk lengthens the header");
     }
 }

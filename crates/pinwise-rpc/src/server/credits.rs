@@ -92,13 +92,13 @@ mod tests {
             credits.arrive(now, 128);
         }
         *unspent -= calls;
-        let reply = |_| {
+        let mut advertised = 0;
+        for _ in 0..calls {
             *unspent = credits.wanted(1, pressed).max(*unspent);
-            let advertised = credits.advertised(*unspent);
+            advertised = credits.advertised(*unspent);
             credits.finish();
-            advertised
-        };
-        (0..calls).map(reply).fold(0, |_, latest| latest)
+        }
+        advertised
     }
 
     #[test]
@@ -115,6 +115,9 @@ mod tests {
         assert!(next(start, 100, true) <= 32);
         assert_eq!(next(start, 100, false), 64);
         let later = start + Duration::from_secs(5);
-        assert_eq!((0..70).map(|_| next(later, 1, false)).fold(0, |_, latest| latest), LEAST);
+        for _ in 0..69 {
+            next(later, 1, false);
+        }
+        assert_eq!(next(later, 1, false), LEAST);
     }
 }

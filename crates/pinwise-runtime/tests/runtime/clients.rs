@@ -46,15 +46,14 @@ impl Clients {
             self.worker.receive(id, self.pool.take(12).unwrap(), 0).unwrap();
         }
         self.worker.connect(id, address, data).unwrap();
-        let (unsent, unanswered) = Default::default();
         let client = Client {
             connection,
             up: false,
             closed: None,
             sent: 0,
             limit: 0,
-            unsent,
-            unanswered,
+            unsent: Default::default(),
+            unanswered: Default::default(),
             good: 0,
             bad: 0,
         };

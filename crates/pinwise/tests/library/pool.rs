@@ -112,7 +112,7 @@ fn a_key_for_peers_ends_before_its_buffer_is_taken_again() {
 }
 
 #[test]
-fn what_no_class_serves_is_made_the_hard_way_and_counted() {
+fn a_buffer_above_the_largest_class_is_registered_alone_and_counted() {
     let (budget, domain) = within(64 * MIB);
     let pool = Pool::builder(&domain).largest_class(64 * KIB).build().unwrap();
     let _in_a_class = pool.take(64 * KIB).unwrap();

@@ -27,8 +27,8 @@ impl World {
                 assert!(contents(&exposed) == vec![OWN; used]);
                 (exposed.revoke()?, used)
             }
-            3 if !self.links.is_empty() => (self.receive_one_byte(buffer)?, 1),
-            4 | 5 if !self.links.is_empty() => (self.lend_and_look(buffer)?, used),
+            3 if !self.pairs.is_empty() => (self.receive_one_byte(buffer)?, 1),
+            4 | 5 if !self.pairs.is_empty() => (self.lend_and_look(buffer)?, used),
             6 => {
                 buffer.truncate(used / 2);
                 (buffer, used / 2)
@@ -66,9 +66,9 @@ impl World {
 
     fn receive_one_byte(&mut self, mut buffer: Buffer) -> Result<Buffer> {
         buffer.register(&self.domains[0])?;
-        let link = &self.links[0];
-        self.b.worker.receive(&link.to_a, buffer, 0).unwrap();
-        self.a.worker.post(&link.to_b, Request::send(&[OWN])).unwrap();
+        let pair = &self.pairs[0];
+        self.b.worker.receive(&pair.to_a, buffer, 0).unwrap();
+        self.a.worker.post(&pair.to_b, Request::send(&[OWN])).unwrap();
         self.a.done(&mut self.b);
         self.b.done(&mut self.a).into_buffer()
     }
@@ -81,7 +81,7 @@ impl World {
         let capacity = buffer.capacity();
         let mut seen = Buffer::from(vec![1; capacity]);
         seen.register(&self.domains[0])?;
-        let loan = self.a.worker.lend(&self.links[0].to_b, buffer, Access::READ | Access::WRITE)?;
+        let loan = self.a.worker.lend(&self.pairs[0].to_b, buffer, Access::READ | Access::WRITE)?;
         self.announce(0);
         let reach = self.faults.state().latest_window.clone();
         if loan.is_window() {
@@ -89,7 +89,7 @@ impl World {
         }
         if loan.is_window() && reach.len() > used {
             let whole = pinwise::Remote::new(start as u64, loan.remote().key(), capacity);
-            let to_a = self.links[0].to_a.id();
+            let to_a = self.pairs[0].to_a.id();
             self.b.worker.post(to_a, Request::read(seen, whole)).unwrap();
             let seen = self.b.done(&mut self.a).into_buffer().unwrap();
             assert!(seen[used..] == vec![0; capacity - used], "a loan shows old bytes");

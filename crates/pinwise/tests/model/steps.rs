@@ -10,7 +10,7 @@ use proptest::{prelude::*, strategy::Union};
 
 use crate::{
     pair::{connect_through, contents},
-    world::{Link, Mark, Memory, World},
+    world::{ConnectedPair, Mark, Memory, World},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -129,9 +129,15 @@ impl World {
                 self.caches.push(builder.max_bytes(len.max(256 << 10)).build());
             }
             Action::DropSource => match j % 4 {
-                0 => drop(choose!(take self.pools, i)),
-                1 => drop(choose!(take self.arenas, i)),
-                2 => drop(choose!(take self.caches, i)),
+                0 => {
+                    choose!(take self.pools, i);
+                }
+                1 => {
+                    choose!(take self.arenas, i);
+                }
+                2 => {
+                    choose!(take self.caches, i);
+                }
                 _ => choose!(self.caches, i).forget(&self.domains[1]),
             },
             Action::FromPool => {
@@ -193,7 +199,10 @@ impl World {
                 let (memory, mark) = choose!(take self.held, i);
                 memory.verify(&mark);
             }
-            Action::Charge if j % 2 == 0 => drop(choose!(take self.charges, i)),
+            Action::Charge if j % 2 == 0 => {
+                let charge = choose!(take self.charges, i);
+                drop(charge);
+            }
             Action::Charge => {
                 let is_reserved = self.reserve_left(&owner) >= len;
                 let charge = owner.charge(len).inspect_err(|_| {
@@ -216,10 +225,10 @@ impl World {
                 self.a.events.clear();
                 self.b.events.clear();
                 connect_through(&mut self.a, &to_b, &mut self.b, &to_a, &self.listener);
-                self.links.push(Link { to_b, to_a, loans: Vec::new() });
+                self.pairs.push(ConnectedPair { to_b, to_a, loans: Vec::new() });
             }
             Action::Disconnect => {
-                let Link { to_b, to_a, mut loans } = choose!(take self.links, i);
+                let ConnectedPair { to_b, to_a, mut loans } = choose!(take self.pairs, i);
                 self.a.worker.disconnect(&to_b)?;
                 self.a.closed(&mut self.b);
                 self.b.closed(&mut self.a);
@@ -238,13 +247,13 @@ impl World {
             Action::Uncover => return self.uncover([i, j], len),
             Action::Lend => return self.lend(i, j),
             Action::EndLoan => {
-                let (loan, mark) = choose!(take choose!(self.links, j).loans, i);
+                let (loan, mark) = choose!(take choose!(self.pairs, j).loans, i);
                 if len % 4 > 0 {
                     self.a.worker.revoke(loan, 0).unwrap();
                     self.comes_back(mark);
                 } else {
                     drop(loan);
-                    self.announce(j % self.links.len());
+                    self.announce(j % self.pairs.len());
                 }
             }
         }
@@ -253,7 +262,7 @@ impl World {
 
     /// Sends one buffer into another that is at least as large.
     fn send(&mut self, i: usize, j: usize) -> Result<bool> {
-        choose!(self.links, j);
+        choose!(self.pairs, j);
         let mut both: Vec<_> = [i, j].into_iter().filter_map(|k| self.any_buffer(k)).collect();
         both.sort_by_key(|(buffer, _)| buffer.len());
         let domain = &self.domains[0];
@@ -263,9 +272,9 @@ impl World {
             return registered.map(|()| false);
         }
         let [(message, sent), (inbox, _)] = both.try_into().unwrap();
-        let link = &self.links[j % self.links.len()];
-        self.b.worker.receive(&link.to_a, inbox, 0).unwrap();
-        self.a.worker.post(&link.to_b, Request::send(message)).unwrap();
+        let pair = &self.pairs[j % self.pairs.len()];
+        self.b.worker.receive(&pair.to_a, inbox, 0).unwrap();
+        self.a.worker.post(&pair.to_b, Request::send(message)).unwrap();
         let inbox = self.b.done(&mut self.a).into_buffer().unwrap();
         assert!(inbox[..] == sent.bytes());
         self.comes_back(sent);
@@ -275,30 +284,30 @@ impl World {
 
     /// Lends a buffer of `a`'s, which `b` then overwrites.
     fn lend(&mut self, i: usize, j: usize) -> Result<bool> {
-        choose!(self.links, j);
-        let link = j % self.links.len();
+        choose!(self.pairs, j);
+        let pair = j % self.pairs.len();
         let Some((buffer, mark)) = self.any_buffer(i) else { return Ok(false) };
-        let mut loan = match self.a.worker.lend(&self.links[link].to_b, buffer, Access::WRITE) {
+        let mut loan = match self.a.worker.lend(&self.pairs[pair].to_b, buffer, Access::WRITE) {
             Ok(loan) => loan,
             Err(refused) => return self.hand_back(refused, mark),
         };
         if i.is_multiple_of(3) {
             loan.offer_invalidation();
         }
-        self.announce(link);
+        self.announce(pair);
         let mark = Mark { first: !mark.first, ..mark };
-        let to_a = &self.links[link].to_a;
+        let to_a = &self.pairs[pair].to_a;
         let first = [mark.first];
         self.b.worker.post(to_a, Request::write(&first, loan.remote()).signalled(false)).unwrap();
         self.b.worker.post(to_a, Request::read((), Default::default())).unwrap();
         self.b.done(&mut self.a);
-        self.links[link].loans.push((loan, mark));
+        self.pairs[pair].loans.push((loan, mark));
         Ok(true)
     }
 
     /// A message from `a`, whose completion shows that all before it is done.
-    pub(crate) fn announce(&mut self, link: usize) {
-        let Link { to_b, to_a, .. } = &self.links[link];
+    pub(crate) fn announce(&mut self, pair: usize) {
+        let ConnectedPair { to_b, to_a, .. } = &self.pairs[pair];
         self.a.pump();
         self.b.worker.receive(to_a, (), 0).unwrap();
         self.a.worker.post(to_b, Request::send(())).unwrap();

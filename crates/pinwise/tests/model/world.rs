@@ -46,7 +46,7 @@ impl Memory {
     }
 }
 
-pub(crate) struct Link {
+pub(crate) struct ConnectedPair {
     pub(crate) to_b: Connection,
     pub(crate) to_a: Connection,
     /// From `a` to `b`.
@@ -66,7 +66,7 @@ pub(crate) struct World {
     pub(crate) caches: Vec<RegionCache>,
     pub(crate) charges: Vec<Charge>,
     pub(crate) held: Vec<(Memory, Mark)>,
-    pub(crate) links: Vec<Link>,
+    pub(crate) pairs: Vec<ConnectedPair>,
     pub(crate) shared_receives: Option<SharedReceives>,
     pub(crate) listener: Listener,
     pub(crate) a: End,
@@ -107,7 +107,7 @@ impl World {
             caches: Vec::new(),
             charges: Vec::new(),
             held: Vec::new(),
-            links: Vec::new(),
+            pairs: Vec::new(),
             shared_receives: None,
             marks: 0,
         };
@@ -186,7 +186,7 @@ impl World {
         assert!(device.peak <= ledger.peak, "the device saw {} bytes: {ledger:?}", device.peak);
         assert_eq!(device.registered(), ledger.total.registered);
 
-        let lent = self.links.iter().flat_map(|link| &link.loans).map(|(_, mark)| mark);
+        let lent = self.pairs.iter().flat_map(|pair| &pair.loans).map(|(_, mark)| mark);
         let mut live: Vec<_> = self.held.iter().map(|(_, mark)| mark).chain(lent).collect();
         live.sort_by_key(|mark| mark.range.start);
         for pair in live.windows(2) {

@@ -27,7 +27,7 @@ pub struct Header {
 }
 
 #[derive(Default)]
-pub struct Link {
+pub struct RdsConnection {
     pub id: usize,
     sequence: u64,
     /// The node's last whole message, and the last that it was told of.
@@ -39,9 +39,9 @@ pub struct Link {
     body: Vec<u8>,
 }
 
-impl Link {
+impl RdsConnection {
     pub fn new(id: usize) -> Self {
-        // A later link's numbers are higher, so its messages are not taken for repeats.
+        // A later connection's numbers are higher, so its messages are not taken for repeats.
         Self { id, sequence: (id as u64) << 16, ..Self::default() }
     }
 
