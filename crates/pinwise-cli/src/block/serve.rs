@@ -127,16 +127,15 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         files.push((name, file));
     }
     let device = common.open()?;
+    let in_budget = config.sizes(Budget::process().limit())?.sessions;
     let server = Server::start(&device, &addresses[..], config, exports)?;
 
     let sizes = server.sizes();
     if sizes.sessions < args.sizing.max_sessions {
         let held = sizes.sessions;
         let asked = args.sizing.max_sessions;
-        remark(
-            "warning",
-            format!("the budget holds {held} sessions of this size, and not {asked}"),
-        );
+        let limit = if held < in_budget { "`ulimit -l` or the machine" } else { "the budget" };
+        remark("warning", format!("{limit} holds {held} sessions of this size, and not {asked}"));
     }
     let mode = match (args.read_only, args.write_back) {
         (true, _) => "read-only",

@@ -94,8 +94,8 @@ pub struct Server {
 
 impl Server {
     /// Listens on `addresses`, with sessions [sized](ServerConfig::sizes) from the whole of the device's
-    /// budget. Set that to a constant, so that a restart gives the same sizes. It fails at once if this
-    /// machine or process could not hold all the sessions.
+    /// budget. Set that to a constant, so that a restart gives the same sizes. It takes fewer sessions
+    /// if the locked-memory limit or the machine could not hold them all, and fails if they hold none.
     ///
     /// RTRS has no authentication, so only this host is admitted unless the [runtime's
     /// settings](ServerConfig::runtime) name others.
@@ -114,7 +114,7 @@ impl Server {
             )?;
         }
         let sizes = config.sizes(device.domain().owner().budget().limit())?;
-        check_room(device, sizes, config.always_invalidate)?;
+        let sizes = fit_sessions(device, sizes, config.always_invalidate)?;
 
         let settings =
             config.runtime.clone().default_handshake_timeout(HeartbeatConfig::LINUX.timeout);
@@ -165,15 +165,14 @@ impl Server {
     }
 }
 
-/// Better to fail now than to turn the tenth client away. The sizes cannot follow these limits, since they
-/// must be the same after a restart.
-fn check_room(device: &Device, sizes: Sizes, has_windows: bool) -> Result<()> {
-    let of_all = |bytes: usize| bytes.saturating_mul(sizes.sessions as usize);
-    let mapped = of_all(sizes.chunk_bytes() + sizes.queue_bytes());
+/// Lowers the number of sessions to what this process may lock and the machine has, and fails if that is
+/// none. A session's own sizes cannot follow these limits, since they must be the same after a restart.
+fn fit_sessions(device: &Device, mut sizes: Sizes, has_windows: bool) -> Result<Sizes> {
+    let mapped = sizes.chunk_bytes() + sizes.queue_bytes();
     let mut pinned = mapped;
     if has_windows && device.supports(Features::UNBOUNDED_WINDOWS) {
         // Each window then has an MR of its chunk alone.
-        pinned = pinned.saturating_add(of_all(sizes.chunk_bytes()));
+        pinned += sizes.chunk_bytes();
     }
     let lockable =
         pinwise::locked_memory_limit().filter(|_| device.supports(Features::PINS_MEMORY));
@@ -192,13 +191,14 @@ fn check_room(device: &Device, sizes: Sizes, has_windows: bool) -> Result<()> {
         ),
     ];
     for (needed, limit, whose, help) in limits {
-        if let Some(limit) = limit.filter(|&limit| limit < needed) {
-            let sessions = sizes.sessions;
+        let Some(limit) = limit else { continue };
+        if limit < needed {
             let needed = ByteSize::from(needed);
             let limit = ByteSize::from(limit);
-            let message = format!("{sessions} sessions take {needed}, and {whose} {limit}");
+            let message = format!("one session takes {needed}, and {whose} {limit}");
             return Err(Error::new(ErrorKind::SystemLimit, message).with_help(help));
         }
+        sizes.sessions = (limit / needed).min(sizes.sessions as usize) as u32;
     }
-    Ok(())
+    Ok(sizes)
 }
