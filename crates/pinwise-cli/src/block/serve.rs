@@ -134,7 +134,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     if sizes.sessions < args.sizing.max_sessions {
         let held = sizes.sessions;
         let asked = args.sizing.max_sessions;
-        let limit = if held < in_budget { "`ulimit -l` or the machine" } else { "the budget" };
+        let limit = if held < in_budget { "`ulimit -l`" } else { "the budget" };
         remark("warning", format!("{limit} holds {held} sessions of this size, and not {asked}"));
     }
     let mode = match (args.read_only, args.write_back) {

@@ -52,8 +52,8 @@ impl Default for ServerConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Sizes {
-    /// The sessions at once: [`max_sessions`](ServerConfig::max_sessions), unless the budget, the
-    /// locked-memory limit or the machine holds fewer.
+    /// The sessions at once: [`max_sessions`](ServerConfig::max_sessions), unless the budget or the
+    /// locked-memory limit holds fewer.
     pub sessions: u32,
     /// The chunks of each, and so its requests in flight.
     pub queue_depth: u32,

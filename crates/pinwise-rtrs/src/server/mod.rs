@@ -95,7 +95,8 @@ pub struct Server {
 impl Server {
     /// Listens on `addresses`, with sessions [sized](ServerConfig::sizes) from the whole of the device's
     /// budget. Set that to a constant, so that a restart gives the same sizes. It takes fewer sessions
-    /// if the locked-memory limit or the machine could not hold them all, and fails if they hold none.
+    /// if the locked-memory limit could not hold them all. It fails if that holds none, or if the machine
+    /// could not hold the rest.
     ///
     /// RTRS has no authentication, so only this host is admitted unless the [runtime's
     /// settings](ServerConfig::runtime) name others.
@@ -165,40 +166,39 @@ impl Server {
     }
 }
 
-/// Lowers the number of sessions to what this process may lock and the machine has, and fails if that is
-/// none. A session's own sizes cannot follow these limits, since they must be the same after a restart.
+/// Lowers the number of sessions to what this process may lock. A session's own sizes cannot follow that
+/// limit, since they must be the same after a restart.
 fn fit_sessions(device: &Device, mut sizes: Sizes, has_windows: bool) -> Result<Sizes> {
     let mapped = sizes.chunk_bytes() + sizes.queue_bytes();
-    let mut pinned = mapped;
-    if has_windows && device.supports(Features::UNBOUNDED_WINDOWS) {
-        // Each window then has an MR of its chunk alone.
-        pinned += sizes.chunk_bytes();
-    }
-    let lockable =
-        pinwise::locked_memory_limit().filter(|_| device.supports(Features::PINS_MEMORY));
-    let limits = [
-        (
-            pinned,
-            lockable,
-            "this process may lock",
-            "raise the limit with `ulimit -l unlimited` or LimitMEMLOCK=, or lower `--memory`",
-        ),
-        (
-            mapped,
-            Some(pinwise::machine_memory()),
-            "the machine or the cgroup has",
-            "lower `--memory`",
-        ),
-    ];
-    for (needed, limit, whose, help) in limits {
-        let Some(limit) = limit else { continue };
-        if limit < needed {
-            let needed = ByteSize::from(needed);
-            let limit = ByteSize::from(limit);
-            let message = format!("one session takes {needed}, and {whose} {limit}");
-            return Err(Error::new(ErrorKind::SystemLimit, message).with_help(help));
+    if device.supports(Features::PINS_MEMORY)
+        && let Some(lockable) = pinwise::locked_memory_limit()
+    {
+        let mut pinned = mapped;
+        if has_windows && device.supports(Features::UNBOUNDED_WINDOWS) {
+            // Each window then has an MR of its chunk alone.
+            pinned += sizes.chunk_bytes();
         }
-        sizes.sessions = (limit / needed).min(sizes.sessions as usize) as u32;
+        if lockable < pinned {
+            let pinned = ByteSize::from(pinned);
+            let lockable = ByteSize::from(lockable);
+            let message =
+                format!("one session takes {pinned}, and this process may lock {lockable}");
+            return Err(Error::new(ErrorKind::SystemLimit, message).with_help(
+                "raise the limit with `ulimit -l unlimited` or LimitMEMLOCK=, or lower `--memory`",
+            ));
+        }
+        sizes.sessions = (lockable / pinned).min(sizes.sessions as usize) as u32;
+    }
+
+    // Taking as many sessions as fit here would let them fill the machine.
+    let sessions = sizes.sessions;
+    let needed = ByteSize::from(mapped.saturating_mul(sessions as usize));
+    let machine = ByteSize::from(pinwise::machine_memory());
+    if machine < needed {
+        let message = format!(
+            "{sessions} sessions take {needed}, and the machine or the cgroup has {machine}"
+        );
+        return Err(Error::new(ErrorKind::SystemLimit, message).with_help("lower `--memory`"));
     }
     Ok(sizes)
 }
