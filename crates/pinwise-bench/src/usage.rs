@@ -4,7 +4,7 @@
 //! thread.
 
 use std::{
-    fs,
+    fs, thread,
     time::{Duration, Instant},
 };
 
@@ -74,13 +74,12 @@ pub struct Counter {
     pub increase: u64,
 }
 
-/// The running totals at one moment.
+/// The running totals of processor time at one moment.
 struct Reading {
     at: Instant,
     user: f64,
     system: f64,
     ticks: Option<CpuTicks>,
-    counters: Vec<u64>,
 }
 
 fn counter(device: &Device, port: u8, name: &str) -> Result<u64> {
@@ -91,10 +90,25 @@ fn counter(device: &Device, port: u8, name: &str) -> Result<u64> {
     text.trim().parse().map_err(wrong)
 }
 
+/// Reads the counters that `-W` names.
+fn counters(device: &Device, settings: &Settings) -> Result<Vec<u64>> {
+    settings.counters.iter().map(|name| counter(device, settings.device_port, name)).collect()
+}
+
+/// The kernel answers for a driver's counters from a cache, for `lifespan` milliseconds after anyone has
+/// read one. Without this wait the end of a run is missed, and all of a short one.
+fn outwait_counter_cache(device: &Device, settings: &Settings) {
+    /// The kernel counts the lifespan in ticks, of which this is the longest.
+    const TICK: Duration = Duration::from_millis(10);
+    if settings.counters.iter().any(|name| name.starts_with("hw_counters/"))
+        && let Ok(lifespan) = counter(device, settings.device_port, "hw_counters/lifespan")
+    {
+        thread::sleep(Duration::from_millis(lifespan) + TICK);
+    }
+}
+
 impl Reading {
-    fn take(device: &Device, settings: &Settings) -> Result<Self> {
-        let counters =
-            settings.counters.iter().map(|name| counter(device, settings.device_port, name));
+    fn take() -> Result<Self> {
         let times = getrusage(UsageWho::RUSAGE_SELF).map_err(|errno| {
             Error::os("cannot read the processor time", std::io::Error::from(errno))
         })?;
@@ -103,7 +117,6 @@ impl Reading {
             user: times.user_time().num_microseconds() as f64 / 1e6,
             system: times.system_time().num_microseconds() as f64 / 1e6,
             ticks: CpuTicks::now(),
-            counters: counters.collect::<Result<_>>()?,
         })
     }
 
@@ -127,22 +140,27 @@ pub(crate) struct Meter<'a> {
     device: &'a Device,
     settings: &'a Settings,
     last: Reading,
+    last_counters: Vec<u64>,
 }
 
 impl<'a> Meter<'a> {
     pub(crate) fn start(device: &'a Device, settings: &'a Settings) -> Result<Self> {
-        Ok(Self { device, settings, last: Reading::take(device, settings)? })
+        let last_counters = counters(device, settings)?;
+        Ok(Self { device, settings, last: Reading::take()?, last_counters })
     }
 
     /// The cost since the start, or since the last lap.
     pub(crate) fn lap(&mut self) -> Result<Usage> {
-        let before = std::mem::replace(&mut self.last, Reading::take(self.device, self.settings)?);
+        let before = std::mem::replace(&mut self.last, Reading::take()?);
+        // After the times, so that the wait is no part of them.
+        outwait_counter_cache(self.device, self.settings);
+        let counted = counters(self.device, self.settings)?;
+        let counted_before = std::mem::replace(&mut self.last_counters, counted);
         let held = self.device.domain().owner().budget().ledger().total;
         let rises = self
-            .last
-            .counters
+            .last_counters
             .iter()
-            .zip(&before.counters)
+            .zip(&counted_before)
             .map(|(now, then)| now.saturating_sub(*then));
         let names = self.settings.counters.iter().cloned();
         Ok(Usage {
@@ -185,7 +203,6 @@ mod tests {
             user,
             system,
             ticks: CpuTicks::parse(stat),
-            counters: Vec::new(),
         };
         let before = reading(0, 1.0, 1.0, "cpu  5 0 5 90 0 0 0 0 0 0\ncpu0 1");
         let cpu = reading(4, 2.0, 3.0, "cpu  15 0 35 130 10 4 6 0 7 0\n").cpu_since(&before);
