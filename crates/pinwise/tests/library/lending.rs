@@ -199,8 +199,8 @@ fn dropped_loans_and_connections_free_their_memory() {
     let loan = lend(&mut pair, buffer, Access::READ);
     let remote = loan.remote();
     drop(loan);
-    announce(&mut pair);
-    assert_eq!(budget.ledger().total.in_use, 0);
+    // The invalidation reports nothing, and may complete after any request that is posted now.
+    pair.wait_until_nothing_is_in_use();
     let buffer = pair.buffer(&[6; 64]);
     let kept = lend(&mut pair, buffer, Access::READ);
     assert_key_fails(&mut pair, remote);

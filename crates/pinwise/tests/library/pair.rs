@@ -202,6 +202,18 @@ impl Pair {
         self.b.done(&mut self.a)
     }
 
+    /// Polls both ends until no buffer of theirs is in use.
+    pub(crate) fn wait_until_nothing_is_in_use(&mut self) {
+        let deadline = Instant::now() + TIMEOUT;
+        let budget = self.device.domain().owner().budget();
+        while budget.ledger().total.in_use > 0 {
+            assert!(Instant::now() < deadline, "still in use: {:?}", budget.ledger());
+            self.a.pump();
+            self.b.pump();
+            thread::yield_now();
+        }
+    }
+
     /// Waits until `b` has placed all that `a` wrote. It reads one byte, as siw answers an empty read
     /// wrongly while it is sending.
     pub(crate) fn fence(&mut self) {
