@@ -62,6 +62,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     help: Option<String>,
+    limit: Option<&'static str>,
     errno: Option<i32>,
 }
 
@@ -70,7 +71,7 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Arc::new(Details { kind, message, help: None, errno: None }))
+        Self(Arc::new(Details { kind, message, help: None, limit: None, errno: None }))
     }
 
     /// An error of the caller's: [`ErrorKind::InvalidInput`].
@@ -114,6 +115,12 @@ impl Error {
         self.edit(|e| e.help = Some(help.into()))
     }
 
+    /// Names the [limit](Self::limit) that refused.
+    #[must_use]
+    pub fn with_limit(self, limit: &'static str) -> Self {
+        self.edit(|e| e.limit = Some(limit))
+    }
+
     /// Changes the kind.
     #[must_use]
     pub fn with_kind(self, kind: ErrorKind) -> Self {
@@ -134,6 +141,12 @@ impl Error {
     /// What the user can change, where that is known.
     pub fn help(&self) -> Option<&str> {
         self.0.help.as_deref()
+    }
+
+    /// The limit that refused, by the name of its setting, such as `max_sessions` or `allow`. The budget
+    /// is `memory`, an owner's cap is `cap`, and `ulimit -l` is `locked_memory`.
+    pub fn limit(&self) -> Option<&'static str> {
+        self.0.limit
     }
 
     /// The `errno` behind the failure, if a system call caused it or a server gave one.

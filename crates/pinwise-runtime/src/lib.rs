@@ -26,6 +26,7 @@
 //! | Bound its own handshake | [`Handler::has_long_handshakes`], [`RuntimeConfig::default_handshake_timeout`] |
 //! | Admit no other host unless it is asked to | [`RuntimeConfig::this_host_by_default`] |
 //! | Give its users a narrower context of its own | [`Context::reborrow`] |
+//! | Count traffic by peer, and log a refusal | [`traffic::Meter`], [`log::refused`] |
 //!
 //! ```
 #![doc = include_str!("../examples/echo.rs")]
@@ -44,6 +45,7 @@ mod handle;
 mod handler;
 mod heap;
 mod inbox;
+pub mod log;
 mod mailbox;
 mod map;
 mod network;
@@ -53,6 +55,7 @@ mod runtime;
 mod sinks;
 pub mod time;
 mod timers;
+pub mod traffic;
 
 pub use backoff::Backoff;
 pub use blocking::block;

@@ -16,8 +16,25 @@ use super::{
 };
 use crate::{ByteSize, Error, ErrorKind};
 
-pub(super) const RAISE_BUDGET: &str = "raise the budget with `--memory` or `Budget::set_limit`";
-pub(super) const RAISE_CAP: &str = "raise the owner's cap, or free what it holds";
+/// What can refuse a charge.
+#[derive(Clone, Copy)]
+pub(super) enum Limit {
+    Budget,
+    Cap,
+    LockedMemory,
+}
+
+impl Limit {
+    /// An error that names this limit, and says how to lift it.
+    pub(super) fn error(self, kind: ErrorKind, message: String) -> Error {
+        let (name, help) = match self {
+            Self::Budget => ("memory", "raise the budget with `--memory` or `Budget::set_limit`"),
+            Self::Cap => ("cap", "raise the owner's cap, or free what it holds"),
+            Self::LockedMemory => ("locked_memory", RAISE_LOCKED_MEMORY),
+        };
+        Error::new(kind, message).with_limit(name).with_help(help)
+    }
+}
 
 pub(super) struct Account {
     pub(super) name: String,
@@ -238,7 +255,7 @@ impl Accounts {
     pub(super) fn refusal(&self, index: usize, short: Shortfall, attempt: &str) -> Error {
         let account = &self.by_index[index];
         let size = |bytes: usize| ByteSize::from(bytes);
-        let (why, help) = match short {
+        let (why, limit) = match short {
             Shortfall::Cap(_) => (
                 format!(
                     "{:?} is capped at {}, and holds {}",
@@ -246,7 +263,7 @@ impl Accounts {
                     size(account.cap),
                     size(account.held.charged())
                 ),
-                RAISE_CAP,
+                Limit::Cap,
             ),
             Shortfall::Budget(_) => {
                 let mut why = format!(
@@ -258,10 +275,10 @@ impl Accounts {
                 if let Some(largest) = largest.filter(|account| account.committed() > 0) {
                     why += &format!(", {} of it by {:?}", size(largest.committed()), largest.name);
                 }
-                (why, RAISE_BUDGET)
+                (why, Limit::Budget)
             }
-            Shortfall::Locked(refused) => (refused.why(), RAISE_LOCKED_MEMORY),
+            Shortfall::Locked(refused) => (refused.why(), Limit::LockedMemory),
         };
-        Error::new(ErrorKind::OverBudget, format!("cannot {attempt}: {why}")).with_help(help)
+        limit.error(ErrorKind::OverBudget, format!("cannot {attempt}: {why}"))
     }
 }

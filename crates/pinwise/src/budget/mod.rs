@@ -121,7 +121,8 @@ impl Budget {
         lock(&BUDGETS).iter().filter_map(Weak::upgrade).map(Self).collect()
     }
 
-    fn is(&self, other: &Self) -> bool {
+    /// Whether `other` is this budget, or a clone of it.
+    pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 

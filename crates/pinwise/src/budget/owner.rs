@@ -12,11 +12,9 @@ use std::{
     },
 };
 
-use pinwise_base::system::RAISE_LOCKED_MEMORY;
-
 use super::{
     Budget, Charge, Cost, Counter, IdleMemory,
-    accounts::{Account, Addition, RAISE_BUDGET, RAISE_CAP},
+    accounts::{Account, Addition, Limit},
     attempt::{self, Item},
     ledger::AtomicCounters,
     lock,
@@ -247,27 +245,27 @@ impl Owner {
         let accounts = self.budget().accounts();
         let ceiling = accounts.ceiling(self.0.index, lock_limit);
         let cap = accounts.by_index[self.0.index].cap;
-        let (needed, most, help) = if own.charged() > ceiling.bytes {
+        let (needed, most, limit) = if own.charged() > ceiling.bytes {
             (
                 own.charged(),
                 ceiling.bytes,
-                if ceiling.bytes == cap { RAISE_CAP } else { RAISE_BUDGET },
+                if ceiling.bytes == cap { Limit::Cap } else { Limit::Budget },
             )
         } else if in_budget > accounts.limit {
-            (in_budget, accounts.limit, RAISE_BUDGET)
+            (in_budget, accounts.limit, Limit::Budget)
         } else if least.pinned > 0 && own.pinned > ceiling.pinned {
-            (own.pinned, ceiling.pinned, RAISE_LOCKED_MEMORY)
+            (own.pinned, ceiling.pinned, Limit::LockedMemory)
         } else if let Some(limit) =
             lock_limit.filter(|&limit| least.pinned > 0 && in_process > limit)
         {
-            (in_process, limit, RAISE_LOCKED_MEMORY)
+            (in_process, limit, Limit::LockedMemory)
         } else {
             return error;
         };
         let needed = ByteSize::from(needed);
         let most = ByteSize::from(most);
         let message = format!("{error}; in all that needs {needed}, and at most {most} can be had");
-        Error::new(ErrorKind::SystemLimit, message).with_help(help)
+        limit.error(ErrorKind::SystemLimit, message)
     }
 
     /// Notes for a waiter's attempt that `bytes` of idle memory are in use again.
