@@ -10,6 +10,7 @@ pub mod racy;
 pub mod sync;
 pub mod system;
 pub mod text;
+pub mod turns;
 
 pub use byte_size::ByteSize;
 pub use error::{Error, ErrorKind, Result};

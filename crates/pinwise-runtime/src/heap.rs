@@ -30,8 +30,8 @@ const STEP: usize = 16 << 10;
 /// ```
 #[derive(Debug)]
 pub struct HeapAccount {
-    owner: Owner,
-    steps: Vec<Charge>,
+    /// Whole steps.
+    paid: Charge,
     used: usize,
     headroom: usize,
 }
@@ -39,7 +39,7 @@ pub struct HeapAccount {
 impl HeapAccount {
     /// An empty account that charges `owner`.
     pub fn new(owner: &Owner) -> Self {
-        Self { owner: owner.clone(), steps: Vec::new(), used: 0, headroom: 0 }
+        Self { paid: Charge::empty(owner), used: 0, headroom: 0 }
     }
 
     /// Keeps `bytes` paid ahead whenever it can, so that holders can still grow in the moments when
@@ -60,7 +60,10 @@ impl HeapAccount {
         let used = self.used - *charged + bytes;
         if bytes < *charged {
             // A step to spare keeps a size that wavers from charging and refunding each time.
-            self.steps.truncate((used + self.headroom).div_ceil(STEP) + usize::from(used > 0));
+            let most = STEP * ((used + self.headroom).div_ceil(STEP) + usize::from(used > 0));
+            if most < self.paid.bytes() {
+                self.paid.resize(most)?;
+            }
         } else if self.pay_for(used + self.headroom).is_err() {
             // The headroom is for this case, and is paid for again by a later call.
             self.pay_for(used)?;
@@ -75,14 +78,12 @@ impl HeapAccount {
         self.resize(&mut charged, 0).expect("only growth can fail");
     }
 
-    /// Pays for `bytes` in all. A refusal takes nothing, or it would leave the budget empty.
+    /// Pays for `bytes` in all, unless that has been done.
     fn pay_for(&mut self, bytes: usize) -> Result<()> {
-        let paid = self.steps.len();
-        while self.steps.len() * STEP < bytes {
-            let step = self.owner.charge(STEP).inspect_err(|_| self.steps.truncate(paid))?;
-            self.steps.push(step);
+        if bytes <= self.paid.bytes() {
+            return Ok(());
         }
-        Ok(())
+        self.paid.resize(bytes.next_multiple_of(STEP))
     }
 }
 

@@ -18,7 +18,9 @@
 //! | Find a connection's state from a completion, with no hashing | [`ConnectionMap`] |
 //! | Grant credits, each with a receive posted | [`ReceiveConfig::credits`], [`Context::grant`] |
 //! | Take replies from a service's threads | [`Mailbox`] |
-//! | Charge its queues and tables to the budget | [`HeapAccount`], retrying after [`time::MEMORY_RETRY`] |
+//! | Charge its queues and tables to the budget | [`HeapAccount`], [`Context::wait_for_memory`] |
+//! | Refuse newcomers in time, and share memory between peers | [`Admission`] |
+//! | Serve its connections in turn, by bytes | [`Turns`] |
 //! | Take buffers for a server to write with RDMA | [`SinkPool`] |
 //! | Bound an `async` call, under any executor | [`time::within`], [`time::take_within`] |
 //! | Offer that call in a blocking form too | [`block`], [`blocking!`] |
@@ -34,6 +36,7 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod backoff;
 mod blocking;
 mod config;
@@ -48,6 +51,7 @@ mod inbox;
 pub mod log;
 mod mailbox;
 mod map;
+mod memory;
 mod network;
 mod queue;
 mod receives;
@@ -57,6 +61,7 @@ pub mod time;
 mod timers;
 pub mod traffic;
 
+pub use admission::{Admission, AdmissionConfig, Share, Take};
 pub use backoff::Backoff;
 pub use blocking::block;
 pub use config::RuntimeConfig;
@@ -69,6 +74,7 @@ pub use heap::HeapAccount;
 pub use mailbox::Mailbox;
 pub use map::ConnectionMap;
 pub use network::Network;
+pub use pinwise_base::turns::{TurnKey, Turns};
 pub use receives::{Kept, Message, ReceiveConfig, ReceiveStats, Receives};
 pub use runtime::{Runtime, Stopper};
 pub use sinks::SinkPool;

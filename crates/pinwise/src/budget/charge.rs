@@ -61,6 +61,11 @@ pub struct Charge {
 }
 
 impl Charge {
+    /// A charge of no bytes, to [resize](Self::resize).
+    pub fn empty(owner: &Owner) -> Self {
+        Self { owner: owner.clone(), cost: Cost::default() }
+    }
+
     /// How many bytes it stands for.
     pub fn bytes(&self) -> usize {
         self.cost.charged()
@@ -75,12 +80,26 @@ impl Charge {
         (&self.owner, self.cost)
     }
 
+    /// Makes it stand for `bytes`. Only growth can fail, and then changes
+    /// nothing.
+    pub fn resize(&mut self, bytes: usize) -> Result<()> {
+        let change = Cost { other: bytes.abs_diff(self.cost.other), ..Cost::default() };
+        if bytes > self.cost.other {
+            self.add(change, &|| format!("take {}", ByteSize::from(change.other)))
+        } else {
+            drop(self.part_with(change));
+            Ok(())
+        }
+    }
+
     /// Adds `bytes` to a charge for [records](Owner::charge_records).
     pub(crate) fn grow(&mut self, bytes: usize) -> Result<()> {
         let more = Cost { queues: bytes, ..Cost::default() };
-        self.owner.admit(Addition { cost: more, ..Addition::default() }, &|| {
-            format!("take {} for records", ByteSize::from(bytes))
-        })?;
+        self.add(more, &|| format!("take {} for records", ByteSize::from(bytes)))
+    }
+
+    fn add(&mut self, more: Cost, what: &dyn Fn() -> String) -> Result<()> {
+        self.owner.admit(Addition { cost: more, ..Addition::default() }, what)?;
         self.replace(self.cost.combine(more, usize::saturating_add));
         Ok(())
     }
@@ -95,7 +114,10 @@ impl Charge {
 
     /// Parts with up to `bytes` of a charge for queues or records.
     pub(crate) fn split(&mut self, bytes: usize) -> Self {
-        let cost = Cost { queues: bytes.min(self.cost.queues), ..Cost::default() };
+        self.part_with(Cost { queues: bytes.min(self.cost.queues), ..Cost::default() })
+    }
+
+    fn part_with(&mut self, cost: Cost) -> Self {
         self.replace(self.cost.combine(cost, usize::saturating_sub));
         attempt::taken(&self.owner, cost.item());
         Self { owner: self.owner.clone(), cost }

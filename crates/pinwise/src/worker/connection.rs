@@ -5,6 +5,7 @@
 
 use std::{fmt::Write, net::SocketAddr};
 
+use pinwise_base::turns::TurnKey;
 use pinwise_verbs::{Endpoints, Engine, Qp};
 
 use super::{
@@ -209,5 +210,12 @@ impl Conn {
             (None, State::Connecting) => cause.context(format_args!("cannot connect {ends}")),
             (None, _) => cause.context(format_args!("the connection {ends} ended")),
         }
+    }
+}
+
+impl TurnKey for ConnectionId {
+    #[inline]
+    fn index(self) -> usize {
+        self.0.index()
     }
 }

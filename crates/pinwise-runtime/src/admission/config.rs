@@ -1,0 +1,115 @@
+//! What a server has to share out, and what one connection takes of it.
+
+use std::time::Duration;
+
+use pinwise::{ByteSize, Error, ErrorKind, Result};
+use pinwise_base::system::RAISE_LOCKED_MEMORY;
+
+/// What connections must leave of a limit for their work, unless that is more than half of it.
+const KEPT_FOR_WORK: usize = 8 << 20;
+/// More than this in progress makes nothing faster.
+const MOST_IN_PROGRESS: usize = 256 << 20;
+
+/// What one limit left the server when it started.
+#[derive(Clone, Copy, Debug)]
+struct MemoryLimit {
+    /// The limit, as an error names it, and how to raise it.
+    name: &'static str,
+    help: &'static str,
+    /// Its name for [`Error::with_limit`].
+    tag: &'static str,
+    bytes: usize,
+    /// What an idle connection takes of it.
+    each: usize,
+}
+
+impl MemoryLimit {
+    fn check_newcomer(&self, connections: usize, largest: usize) -> Result<()> {
+        let kept = KEPT_FOR_WORK.min(self.bytes / 2).max(largest).min(self.bytes);
+        if (connections + 1).saturating_mul(self.each) <= self.bytes - kept {
+            return Ok(());
+        }
+        let bytes = ByteSize::from(self.bytes);
+        let kept = ByteSize::from(kept);
+        let each = ByteSize::from(self.each);
+        let message = format!(
+            "cannot take another client: {connections} connections take {each} each, and {kept} of the \
+             {} of {bytes} is kept for their calls",
+            self.name
+        );
+        Err(Error::new(ErrorKind::OverBudget, message).with_help(self.help).with_limit(self.tag))
+    }
+
+    fn left_by(&self, connections: usize) -> usize {
+        self.bytes.saturating_sub(connections.saturating_mul(self.each))
+    }
+}
+
+/// The settings of an [`Admission`](crate::Admission).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct AdmissionConfig {
+    budget: MemoryLimit,
+    locked: MemoryLimit,
+    largest: usize,
+    pub(super) small: usize,
+    pub(super) stall_timeout: Duration,
+}
+
+impl AdmissionConfig {
+    /// For a server that has `bytes` of its budget, of which an idle connection takes `each`.
+    pub fn new(bytes: usize, each: usize) -> Self {
+        Self {
+            budget: MemoryLimit {
+                name: "budget",
+                help: "raise the budget",
+                tag: "memory",
+                bytes,
+                each,
+            },
+            locked: MemoryLimit {
+                name: "locked-memory limit",
+                help: RAISE_LOCKED_MEMORY,
+                tag: "locked_memory",
+                bytes: usize::MAX,
+                each: 0,
+            },
+            largest: 0,
+            small: 0,
+            stall_timeout: Duration::from_secs(30),
+        }
+    }
+
+    /// The server may [pin](pinwise::Domain::lockable) `bytes`, of which an idle connection pins `each`.
+    pub fn locked(self, bytes: usize, each: usize) -> Self {
+        Self { locked: MemoryLimit { bytes, each, ..self.locked }, ..self }
+    }
+
+    /// What the largest call takes, with its reply. Connections always leave that much.
+    pub fn largest(self, bytes: usize) -> Self {
+        Self { largest: bytes, ..self }
+    }
+
+    /// Work up to this cost always starts, and is not counted. Credits must bound it. 0 by default.
+    pub fn small(self, cost: usize) -> Self {
+        Self { small: cost, ..self }
+    }
+
+    /// How long a peer may leave its part undone; 30 s by default. While others wait for memory that it
+    /// holds, it has a tenth of this.
+    pub fn stall_timeout(self, stall_timeout: Duration) -> Self {
+        Self { stall_timeout, ..self }
+    }
+
+    pub(super) fn check_newcomer(&self, connections: usize) -> Result<()> {
+        self.budget.check_newcomer(connections, self.largest)?;
+        self.locked.check_newcomer(connections, self.largest)
+    }
+
+    /// A third of what `connections` leave. Rounding to slots and arenas, busy clients' receives and a
+    /// service's own copies take the rest.
+    pub(super) fn limit(&self, connections: usize) -> usize {
+        let left = self.budget.left_by(connections).min(self.locked.left_by(connections));
+        (left / 3).min(MOST_IN_PROGRESS)
+    }
+}
