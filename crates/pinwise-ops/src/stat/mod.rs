@@ -1,4 +1,4 @@
-//! A live process's ledger, beside what the kernel says of it.
+//! A live process's ledger and its traffic by peer, beside what the kernel says of it.
 //!
 //! ```
 //! # fn main() -> pinwise::Result<()> {
@@ -11,13 +11,15 @@
 //! ```
 
 mod metrics;
+mod peers;
 mod table;
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Mutex};
 
+pub(crate) use metrics::encode;
 pub use metrics::prometheus;
-use pinwise::{Budget, Counters, OwnerReport, Result, Usage};
-use pinwise_base::system::ProcessStatus;
+use pinwise::{Budget, Counters, Error, OwnerReport, Result, Usage};
+use pinwise_base::{sync::lock, system::ProcessStatus};
 use serde::{Deserialize, Serialize};
 pub use table::overview;
 
@@ -40,6 +42,22 @@ pub fn serve(budget: &Budget) -> Result<()> {
     channel::offer(KIND, move |(): ()| Ok(Ledger::of(&budget)))
 }
 
+/// Reads one of the program's own counts.
+type ReadCount = fn() -> u64;
+
+static OWN_COUNTERS: Mutex<BTreeMap<&str, ReadCount>> = Mutex::new(BTreeMap::new());
+
+/// Shows a count of the program's own among the process's `counters`, and as the metric
+/// `pinwise_NAME_total`. A name has lower-case letters, digits and underscores.
+pub fn add_counter(name: &'static str, read: fn() -> u64) -> Result<()> {
+    let is_taken = Counters::default().iter().any(|(taken, _)| taken == name);
+    if is_taken || !metrics::is_counter_name(name) {
+        return Err(Error::invalid_input(format!("{name:?} cannot be the name of a counter")));
+    }
+    lock(&OWN_COUNTERS).insert(name, read);
+    Ok(())
+}
+
 /// Whether [`serve`] has been called, so that a library can leave the program's choice of budget alone.
 pub fn is_served() -> bool {
     channel::is_offered(KIND)
@@ -50,16 +68,11 @@ pub fn read(pid: u32) -> Result<Stat> {
     let mut ledger: Ledger = channel::ask(pid, KIND, (), channel::TIMEOUT)?;
     // Root may be reading any user's process, so what it says is not taken to be well formed.
     ledger.owners = condense(ledger.owners);
-    let status = ProcessStatus::of(pid)?;
-    Ok(Stat {
-        pid,
-        command: status.command().into(),
-        ledger,
-        kernel: KernelMemory { vm_pin_bytes: status.pinned(), resident_bytes: status.resident() },
-    })
+    peers::tidy(&mut ledger.peers);
+    Ok(Stat::new(pid, ledger, &ProcessStatus::of(pid)?))
 }
 
-/// One process's memory, for export: it prints as the table of `pinwise stat`, serializes as that
+/// One process's memory and traffic, for export: it prints as the table of `pinwise stat`, serializes as that
 /// command's JSON, and gives [metrics](prometheus). A program reads its own figures from
 /// [`Budget::ledger`].
 #[derive(Clone, Debug, Serialize)]
@@ -74,6 +87,19 @@ pub struct Stat {
     /// What the kernel says.
     #[serde(flatten)]
     kernel: KernelMemory,
+}
+
+impl Stat {
+    fn new(pid: u32, ledger: Ledger, status: &ProcessStatus) -> Self {
+        let kernel =
+            KernelMemory { vm_pin_bytes: status.pinned(), resident_bytes: status.resident() };
+        Self { pid, command: status.command().into(), ledger, kernel }
+    }
+
+    /// This process's, without the channel.
+    pub(crate) fn own(budget: &Budget) -> Result<Self> {
+        Ok(Self::new(std::process::id(), Ledger::of(budget), &ProcessStatus::own()?))
+    }
 }
 
 /// A process's memory as the kernel counts it.
@@ -99,6 +125,8 @@ struct Ledger {
     /// The largest first, with names cut to 200 characters. Beyond 4096, the smallest are summed as
     /// `(others)`.
     owners: Vec<Owners>,
+    /// The traffic that the budget pays for.
+    peers: Vec<peers::Peer>,
 }
 
 /// The owners of one name.
@@ -177,11 +205,15 @@ impl Ledger {
             cap_bytes: owner.cap.map(|cap| cap as u64),
             holding: Holding::new(owner.usage, owner.counters),
         });
+        let mut total = Holding::new(ledger.total, ledger.counters);
+        let own = lock(&OWN_COUNTERS).clone();
+        total.counters.extend(own.into_iter().map(|(name, read)| (name.into(), read())));
         Self {
             budget_bytes: ledger.limit as u64,
             peak_bytes: ledger.peak as u64,
-            total: Holding::new(ledger.total, ledger.counters),
+            total,
             owners: condense(owners),
+            peers: peers::of(budget),
         }
     }
 }

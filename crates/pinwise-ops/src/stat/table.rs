@@ -5,7 +5,7 @@ use std::fmt;
 use pinwise::ByteSize;
 use pinwise_base::text::{columns, printable};
 
-use super::{Holding, Stat};
+use super::{Holding, Stat, peers::Peer};
 
 fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
@@ -16,6 +16,46 @@ fn row(name: String, holding: &Holding) -> Vec<String> {
         .into_iter()
         .chain(Holding::GAUGES.iter().map(|gauge| size((gauge.get)(holding))))
         .collect()
+}
+
+fn traffic(peers: &[Peer]) -> String {
+    let titles = [
+        "peer",
+        "protocol",
+        "connections",
+        "reconnects",
+        "calls",
+        "errors",
+        "received",
+        "sent",
+        "mean",
+        "p50",
+        "p99",
+    ];
+    let bound = |micros: Option<u64>| match micros {
+        Some(micros) => format!("<{}", time(micros as f64)),
+        None => "longer".into(),
+    };
+    let mut rows = vec![titles.map(String::from).to_vec()];
+    for peer in peers {
+        let mut row = vec![peer.name(), printable(&format!("{} {}", peer.protocol, peer.role))];
+        let counts = [peer.connections, peer.reconnects, peer.calls, peer.errors];
+        row.extend(counts.map(|count| count.to_string()));
+        row.extend([peer.received_bytes, peer.sent_bytes].map(size));
+        if let Some(latency) = &peer.latency {
+            row.extend([time(latency.mean_us), bound(latency.p50_us), bound(latency.p99_us)]);
+        }
+        rows.push(row);
+    }
+    columns(&rows, 2..titles.len())
+}
+
+fn time(micros: f64) -> String {
+    match micros {
+        ..1e3 => format!("{micros:.0} us"),
+        1e3..1e6 => format!("{:.1} ms", micros / 1e3),
+        _ => format!("{:.1} s", micros / 1e6),
+    }
 }
 
 impl fmt::Display for Stat {
@@ -48,6 +88,10 @@ impl fmt::Display for Stat {
         }
         rows.push(row("total".into(), &ledger.total));
         writeln!(f, "{}", columns(&rows, 1..Holding::GAUGES.len() + 1))?;
+
+        if !ledger.peers.is_empty() {
+            writeln!(f, "{}", traffic(&ledger.peers))?;
+        }
 
         let pinned = size(kernel.vm_pin_bytes);
         let resident = size(kernel.resident_bytes);
