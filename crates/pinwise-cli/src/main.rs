@@ -12,8 +12,10 @@ mod cli;
 mod devices;
 mod doctor;
 mod latency;
+mod log;
 mod manual;
 mod memory;
+mod metrics;
 mod nfs;
 mod number;
 mod output;
@@ -23,6 +25,7 @@ mod rds;
 mod rpc;
 mod service;
 mod signals;
+mod spool;
 mod stat;
 mod transfer;
 
@@ -39,14 +42,31 @@ fn run() -> Result<ExitCode> {
     if let Some(status) = bench::perftest::stand_in(&words).or_else(|| rds::stand_in(&words)) {
         return Ok(status);
     }
-    let cli = Cli::read(words)?.unwrap_or_else(|usage| usage.exit());
+    let (cli, invocation) = Cli::read(words)?.unwrap_or_else(|usage| usage.exit());
+    if invocation.is_server {
+        output::detach();
+    }
+    // The server of `bench --local` has its client's options, but the log and the port are the client's.
+    let is_helper = bench::is_local_server();
+    if !is_helper {
+        log::start(invocation.log);
+    }
+    use Command::{Completions, Devices, Doctor, Manual, Plan, Stat};
+    let has_budget =
+        !matches!(cli.command, Completions(_) | Devices(_) | Doctor(_) | Manual(_) | Stat(_));
     if let Some(bytes) = cli.memory {
-        use Command::{Completions, Devices, Doctor, Manual, Stat};
-        if matches!(cli.command, Completions(_) | Devices(_) | Doctor(_) | Manual(_) | Stat(_)) {
+        if !has_budget {
             let error = Error::invalid_input("this command has no budget to limit");
             return Err(error.with_help("leave out --memory"));
         }
         Budget::process().set_limit(bytes.try_into().unwrap_or(usize::MAX))?;
+    }
+    if let Some(address) = cli.metrics.as_deref().filter(|_| !is_helper) {
+        if !has_budget || matches!(cli.command, Plan(_)) {
+            let error = Error::invalid_input("this command has no metrics to serve");
+            return Err(error.with_help("leave out --metrics"));
+        }
+        metrics::start(address)?;
     }
     match cli.command {
         Command::Bench(args) => return bench::run(&args),
@@ -65,11 +85,12 @@ fn run() -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    match run() {
-        Ok(status) => status,
-        Err(error) => {
-            output::remark("error", error);
-            ExitCode::FAILURE
-        }
-    }
+    let status = run().unwrap_or_else(|error| {
+        // The counts of repeats belong before the last word.
+        log::finish();
+        output::remark("error", error);
+        ExitCode::FAILURE
+    });
+    output::finish();
+    status
 }

@@ -1,36 +1,82 @@
 //! Standard output and standard error. Results go to the first, and everything else to the second.
 //! Nothing here panics when a reader has gone, as `println!` would.
+//!
+//! A command that has results waits for its readers, as they want every line. A server must go on whatever
+//! its readers do, so it [detaches](detach) from them. The log never waits in either.
 
 use std::{
+    backtrace::{Backtrace, BacktraceStatus},
     fmt::Display,
     io::{self, Write},
+    panic,
     path::Path,
     process,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
 };
 
 use pinwise::Error;
 
+use crate::{log, spool::Spool};
+
 /// The status that a shell shows for a program whose reader has gone.
 pub(crate) const CLOSED_PIPE: u8 = 141;
 
+/// How long the program's end waits for a reader that has fallen behind.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+
+// There is nowhere left to report a failure of standard error.
+pub(crate) static STDERR: Spool = Spool::new(rustix::stdio::stderr, log::loss_line, drop);
+static STDOUT: Spool = Spool::new(rustix::stdio::stdout, |_| String::new(), give_up);
+static IS_DETACHED: AtomicBool = AtomicBool::new(false);
+
+/// From now on no text waits for a stream that is full, a panic's included. While both streams have room,
+/// lines still appear in the order of the calls, and before each returns.
+pub(crate) fn detach() {
+    IS_DETACHED.store(true, Ordering::Relaxed);
+    panic::set_hook(Box::new(|panic| {
+        let mut text = format!("thread {:?} {panic}", thread::current().name().unwrap_or("?"));
+        let backtrace = Backtrace::capture();
+        if backtrace.status() == BacktraceStatus::Captured {
+            text += &format!("\n{backtrace}");
+        }
+        remark("error", text);
+    }));
+}
+
+/// Writes what is still queued, if the readers take it soon. The program calls it as it ends.
+pub(crate) fn finish() {
+    log::finish();
+    STDOUT.flush(LAST_CHANCE);
+    STDERR.flush(LAST_CHANCE);
+}
+
 /// Prints results. If they cannot be written there is no point in going on, so the program ends.
 pub(crate) fn print(text: &str) {
-    print_bytes(text.as_bytes());
+    if IS_DETACHED.load(Ordering::Relaxed) {
+        STDOUT.push(text.into());
+        STDOUT.flush(Duration::ZERO);
+    } else {
+        print_bytes(text.as_bytes());
+    }
 }
 
 /// As [`print()`], for results that are not text.
 pub(crate) fn print_bytes(bytes: &[u8]) {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-        Ok(()) => {}
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
-            process::exit(CLOSED_PIPE.into())
-        }
-        Err(cause) => {
-            remark("error", Error::os("cannot write to standard output", cause));
-            process::exit(1);
-        }
+    if let Err(cause) = stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        give_up(cause);
     }
+}
+
+/// Ends the program, whose standard output has failed.
+fn give_up(cause: io::Error) {
+    if cause.kind() == io::ErrorKind::BrokenPipe {
+        process::exit(CLOSED_PIPE.into());
+    }
+    remark("error", Error::os("cannot write to standard output", cause));
+    process::exit(1);
 }
 
 /// Prints one line of JSON.
@@ -45,8 +91,15 @@ pub(crate) fn show(report: &(impl Display + serde::Serialize), json: bool) {
 
 /// Prints to standard error, after `label`. An [`Error`] comes with its help.
 pub(crate) fn remark(label: &str, text: impl Display) {
-    // There is nowhere left to report a failure of this.
-    let _ = writeln!(io::stderr(), "{label}: {text:#}");
+    let line = log::remark_line(label, text);
+    if IS_DETACHED.load(Ordering::Relaxed) {
+        STDERR.push(line);
+        STDERR.flush(Duration::ZERO);
+    } else {
+        // What was logged earlier goes first.
+        STDERR.flush(Duration::ZERO);
+        let _ = io::stderr().write_all(line.as_bytes());
+    }
 }
 
 /// The error for a file of results that cannot be written.

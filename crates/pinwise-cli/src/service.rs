@@ -116,6 +116,7 @@ impl Serving<'_> {
         }
         fields["device"] = json!(device);
         fields["listening"] = json!(self.addresses);
+        fields["metrics"] = json!(crate::metrics::address());
         fields["allow"] = json!(allow);
         fields["budget_bytes"] = json!(Budget::process().limit());
         common.report(&text, &fields);

@@ -21,6 +21,7 @@ use pinwise::Result;
 use pinwise_bench::Test;
 pub(crate) use print::json::usage_error;
 use print::{Console, Persona, json};
+pub(crate) use run::is_local_server;
 use run::run_and_show;
 
 fn test_name() -> impl TypedValueParser<Value = Test> {

@@ -51,6 +51,9 @@ fn parse(test: Test, mut words: Vec<OsString>) -> Option<Flags> {
 
 fn run(test: Test, words: &[OsString]) -> ExitCode {
     let Some(flags) = parse(test, words.to_vec()) else { return ExitCode::FAILURE };
+    if !super::is_local_server() {
+        crate::log::start(Default::default());
+    }
     // A warning that `pinwise stat` cannot read this process would pass for a failure.
     let _ = pinwise_ops::stat::serve(Budget::process());
     let mut no_device = false;

@@ -2,13 +2,14 @@
 
 #[cfg(test)]
 mod tests;
+mod verbosity;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pinwise::Result;
 
-use crate::{bench, block, devices, doctor, manual, nfs, number, plan, rds, rpc, stat};
+use crate::{bench, block, devices, doctor, log, manual, nfs, number, plan, rds, rpc, stat};
 
 /// RDMA that pins only what it uses
 ///
@@ -24,6 +25,7 @@ use crate::{bench, block, devices, doctor, manual, nfs, number, plan, rds, rpc, 
 /// None of these protocols authenticates or encrypts. Run servers on a network whose hosts you trust.
 #[derive(Debug, Parser)]
 #[command(name = "pinwise", version)]
+#[command(arg = verbosity::arg().short('v'), mut_subcommands = verbosity::offer)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -31,6 +33,39 @@ pub(crate) struct Cli {
     #[arg(long, global = true, value_name = "SIZE", value_parser = number::size)]
     #[arg(display_order = 902)]
     pub memory: Option<u64>,
+    /// How to write the log, and all else on standard error
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    #[arg(display_order = 904)]
+    log_format: log::Format,
+    /// Serve Prometheus's metrics over HTTP, for commands that move data. Anyone who reaches the port can read them
+    #[arg(long, global = true, value_name = "ADDR:PORT", display_order = 905)]
+    pub metrics: Option<String>,
+}
+
+/// What follows from a command line as a whole.
+#[derive(Debug)]
+pub(crate) struct Invocation {
+    pub log: log::Settings,
+    /// Whether the command serves until a signal.
+    pub is_server: bool,
+}
+
+impl Invocation {
+    fn of(cli: &Cli, program: &clap::Command, matches: &ArgMatches) -> Self {
+        let mut command = program;
+        let mut flags = Vec::new();
+        let mut level = matches;
+        loop {
+            flags
+                .extend(command.get_arguments().filter_map(|arg| arg.get_long()).map(String::from));
+            let Some((name, below)) = level.subcommand() else { break };
+            command = command.find_subcommand(name).expect("the parser has found it");
+            level = below;
+        }
+        let verbosity = verbosity::count(matches);
+        let log = log::Settings { verbosity, format: cli.log_format, flags };
+        Self { log, is_server: matches!(command.get_name(), "serve" | "gateway" | "echo") }
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -43,7 +78,7 @@ pub(crate) enum Command {
     Doctor(doctor::Args),
     /// Predict the memory of a workload, and say whether it fits this machine
     Plan(plan::Args),
-    /// Show the memory that a running process holds, by owner
+    /// Show the memory that a running process holds, by owner, and its traffic by peer
     Stat(stat::Args),
     /// Use an NFS server without a mount, or put RDMA in front of one
     Nfs(nfs::Args),
@@ -61,11 +96,14 @@ pub(crate) enum Command {
 
 /// Where the options of a benchmark's test begin, if the command is one.
 fn test_position(words: &[OsString]) -> Option<usize> {
-    let at = match words.get(1)?.to_str()? {
-        "--memory" => 3,
-        word if word.starts_with("--memory=") => 2,
-        _ => 1,
-    };
+    let mut at = 1;
+    loop {
+        at += match words.get(at)?.to_str()? {
+            "--memory" | "--log-format" | "--metrics" => 2,
+            word if word.starts_with('-') => 1,
+            _ => break,
+        };
+    }
     let is_tool = |next: &OsString| next.to_str().is_some_and(bench::Tool::has_subcommand);
     (words.get(at)? == "bench" && !words.get(at + 1).is_some_and(is_tool)).then_some(at + 1)
 }
@@ -73,13 +111,23 @@ fn test_position(words: &[OsString]) -> Option<usize> {
 impl Cli {
     /// Parses the program's name and arguments. The outer error is one of perftest's options that
     /// is refused or ambiguous. The inner one is bad usage, or the help that was asked for.
-    pub(crate) fn read(mut words: Vec<OsString>) -> Result<Result<Self, clap::Error>> {
-        let Some(at) = test_position(&words) else { return Ok(Self::try_parse_from(words)) };
+    pub(crate) fn read(
+        mut words: Vec<OsString>,
+    ) -> Result<Result<(Self, Invocation), clap::Error>> {
+        let Some(at) = test_position(&words) else { return Ok(Self::parse_words(&words)) };
         bench::spell_out(&mut words[at..])?;
-        Ok(Self::try_parse_from(&words).inspect_err(|usage| {
+        Ok(Self::parse_words(&words).inspect_err(|usage| {
             if usage.use_stderr() {
                 bench::usage_error(&words, usage);
             }
         }))
+    }
+
+    fn parse_words(words: &[OsString]) -> Result<(Self, Invocation), clap::Error> {
+        let mut program = Self::command();
+        let matches = program.try_get_matches_from_mut(words)?;
+        let cli = Self::from_arg_matches(&matches).map_err(|error| error.format(&mut program))?;
+        let invocation = Invocation::of(&cli, &program, &matches);
+        Ok((cli, invocation))
     }
 }

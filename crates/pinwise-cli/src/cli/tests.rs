@@ -65,6 +65,31 @@ fn the_definitions_are_consistent() {
 }
 
 #[test]
+fn v_is_the_verbosity_wherever_another_tool_has_not_taken_it() {
+    let read = |line: &str| Cli::read(line.split(' ').map(Into::into).collect());
+    for (line, verbosity, is_server) in [
+        ("pinwise -v rpc -v serve -l ::1 -vv", 4, true),
+        ("pinwise nfs gateway -l ::1 --server ::1 --verbose", 1, true),
+        ("pinwise block serve -l ::1 a=b", 0, true),
+        ("pinwise rds echo -l [::1]:0 -v", 1, true),
+        ("pinwise rds info -I -v", 0, false),
+        ("pinwise -v rds info", 1, false),
+        ("pinwise rds stress -s ::1 -v", 0, false),
+        ("pinwise rds stress --verbose", 1, false),
+        ("pinwise -vv --log-format json bench write-bw --verbose --siz 8", 3, false),
+    ] {
+        let (_, invocation) = read(line).unwrap().unwrap();
+        assert_eq!(
+            (invocation.log.verbosity, invocation.is_server),
+            (verbosity, is_server),
+            "{line}"
+        );
+    }
+    let refusal = read("pinwise -v bench write-bw -v").unwrap_err().to_string();
+    assert!(refusal.contains("--mac_fwd is refused"), "{refusal}");
+}
+
+#[test]
 fn every_command_line_in_the_docs_parses() {
     let mut checked = 0;
     let mut wrong = Vec::new();

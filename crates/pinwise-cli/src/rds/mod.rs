@@ -11,7 +11,7 @@ use std::{ffi::OsString, path::Path, process::ExitCode};
 use clap::Parser;
 use pinwise::{Budget, Result};
 
-use crate::{number, output::remark};
+use crate::{log, number, output::remark};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -55,6 +55,7 @@ fn run_standalone<T: clap::Args>(
             return Ok(ExitCode::from(u8::from(error.print().is_err() || error.use_stderr())));
         }
     };
+    log::start(log::Settings { flags: vec!["memory".into()], ..Default::default() });
     if let Some(bytes) = memory {
         Budget::process().set_limit(bytes.try_into().unwrap_or(usize::MAX))?;
     }

@@ -24,6 +24,11 @@ use crate::{
 /// Set in the child, to the id of its parent.
 const PARENT: &str = "PINWISE_LOCAL_CLIENT";
 
+/// Whether this process was started to be that server.
+pub(crate) fn is_local_server() -> bool {
+    env::var_os(PARENT).is_some()
+}
+
 /// How long the server may take to end after the client has.
 pub(in crate::bench) fn grace(client_succeeded: bool) -> Duration {
     Duration::from_secs(if client_succeeded { 60 } else { 1 })

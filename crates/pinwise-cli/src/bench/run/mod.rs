@@ -5,6 +5,7 @@ pub(super) mod local;
 
 use std::{net::SocketAddr, process::ExitCode};
 
+pub(crate) use local::is_local_server;
 use pinwise::{Device, Error, Result};
 use pinwise_bench::{Bench, DEFAULT_PORT, Settings, Test};
 
