@@ -302,7 +302,7 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
         self.descriptor.as_fd()
     }
 
-    fn listen(&mut self, _: SocketAddr, _: u32) -> Result<(ListenerId, SocketAddr)> {
+    fn listen(&mut self, _: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         unsupported()
     }
 
@@ -319,11 +319,7 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
         unsupported()
     }
 
-    fn accept(&mut self, _: RequestId, _: QpId, _: &[u8], _: &ConnectOptions) -> Result<()> {
-        unsupported()
-    }
-
-    fn reject(&mut self, _: RequestId, _: &[u8]) -> Result<()> {
+    fn accept(&mut self, _: Box<dyn Request>, _: QpId, _: &[u8], _: &ConnectOptions) -> Result<()> {
         unsupported()
     }
 

@@ -70,8 +70,12 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
     let iwarp = transport == Transport::Iwarp;
     caps.max_request_data = if iwarp { IWARP_PRIVATE_DATA } else { IB_REQUEST_DATA };
     caps.max_accept_data = if iwarp { IWARP_PRIVATE_DATA } else { IB_ACCEPT_DATA };
-    caps.max_reject_data = if iwarp { IWARP_PRIVATE_DATA } else { IB_REJECT_DATA };
+    caps.max_reject_data = max_reject_data(iwarp);
     caps
+}
+
+pub(crate) fn max_reject_data(iwarp: bool) -> u16 {
+    if iwarp { IWARP_PRIVATE_DATA } else { IB_REJECT_DATA }
 }
 
 /// Corrects the stated features by trying those that no attribute reports, or that the kernel
@@ -100,13 +104,20 @@ pub(crate) fn tried(context: &Context) -> Features {
             features.set(feature, false);
         }
     }
-    if features.contains(Features::UNRELIABLE_CONNECTED) && lacks(make_uc(context, &pd)) {
+    if features.contains(Features::UNRELIABLE_CONNECTED) && lacks(make_qp(context, &pd, IBV_QPT_UC))
+    {
         features.set(Features::UNRELIABLE_CONNECTED, false);
     }
     features
 }
 
-fn make_uc(context: &Context, pd: &Owned<Pd>) -> io::Result<()> {
+/// Whether the device makes RC queue pairs. A trial that fails for want of room does not deny it.
+pub(crate) fn makes_reliable_qps(context: &Context) -> bool {
+    context.info.transport != Transport::Other
+        && !lacks(context.allocate_pd().and_then(|pd| make_qp(context, &pd, IBV_QPT_RC)))
+}
+
+fn make_qp(context: &Context, pd: &Owned<Pd>, qp_type: u32) -> io::Result<()> {
     let verbs = context.verbs;
     let none = ptr::null_mut();
     // SAFETY: the context and the domain are live, and the queue pair is dropped before its queue.
@@ -123,7 +134,7 @@ fn make_uc(context: &Context, pd: &Owned<Pd>) -> io::Result<()> {
                 max_recv_sge: 1,
                 max_inline_data: 0,
             },
-            qp_type: IBV_QPT_UC,
+            qp_type,
             ..QpInitAttr::default()
         };
         Owned::new((verbs.ibv_create_qp)(pd.raw(), &mut attr), verbs.ibv_destroy_qp).map(drop)

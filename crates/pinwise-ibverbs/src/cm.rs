@@ -2,7 +2,13 @@
 //! manage, as the engine changes its QPs' states itself. Reading events never blocks.
 
 use std::{
-    ffi::c_int, io, net::SocketAddr, os::fd::BorrowedFd, path::Path, ptr, slice, sync::Arc,
+    ffi::c_int,
+    io,
+    net::SocketAddr,
+    os::fd::BorrowedFd,
+    path::Path,
+    ptr, slice,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -14,9 +20,27 @@ use crate::{
     sys::{
         self, Owned, check,
         cm::{self as raw, Cm, ConnParam},
-        verbs::{AhAttr, QpAttr},
+        verbs::{AhAttr, IBV_TRANSPORT_IWARP, QpAttr},
     },
 };
+
+/// librdmacm, once a channel has been opened.
+static IN_USE: OnceLock<&'static Cm> = OnceLock::new();
+
+/// Has librdmacm close the devices that have been removed, as soon as no id is on them.
+///
+/// It opens each device that an id is bound to, and compares its list with the kernel's only when
+/// asked for it. Until then, the removal of a device that cannot be taken from its users waits.
+pub(crate) fn release_removed_devices() {
+    let Some(cm) = IN_USE.get() else { return };
+    // SAFETY: the count may be null, and the list is freed once.
+    unsafe {
+        let list = (cm.rdma_get_devices)(ptr::null_mut());
+        if !list.is_null() {
+            (cm.rdma_free_devices)(list);
+        }
+    }
+}
 
 /// Where the events of a set of ids arrive.
 pub(crate) struct Channel {
@@ -87,6 +111,7 @@ impl Channel {
         // Wrapped first, so that a failure below destroys it. Without `FIONBIO`,
         // `rdma_get_cm_event` would sleep until there is an event.
         let channel = Self { cm, raw };
+        IN_USE.get_or_init(|| cm);
         rustix::io::ioctl_fionbio(channel.descriptor(), true).map_err(|e| Error::os(ATTEMPT, e))?;
         Ok(Arc::new(channel))
     }
@@ -217,8 +242,9 @@ impl Id {
     }
 
     fn fields(&self) -> &raw::Id {
-        // SAFETY: the id is live. librdmacm changes it only in calls made by the one engine that
-        // holds its channel, and no borrow of these fields spans such a call.
+        // SAFETY: the id is live. librdmacm changes it only in its holder's calls, and in reading
+        // its events. The holder does that too: a request has none until it is accepted, by which
+        // time it is on the acceptor's channel. No borrow of these fields spans such a call.
         unsafe { &*self.id.raw() }
     }
 
@@ -226,6 +252,23 @@ impl Id {
     pub(crate) fn device(&self) -> Option<String> {
         // SAFETY: librdmacm keeps a device's context open while an id is bound to it.
         unsafe { self.fields().verbs.as_ref().map(|context| sys::text(&(*context.device).name)) }
+    }
+
+    /// Whether that device speaks iWARP.
+    pub(crate) fn is_iwarp(&self) -> bool {
+        // SAFETY: as for `device`.
+        let transport =
+            unsafe { self.fields().verbs.as_ref().map(|it| (*it.device).transport_type) };
+        transport == Some(IBV_TRANSPORT_IWARP)
+    }
+
+    /// Has its events arrive on `channel` from now on.
+    pub(crate) fn migrate(&mut self, channel: &Arc<Channel>) -> io::Result<()> {
+        if !Arc::ptr_eq(&self.channel, channel) {
+            call!(self.rdma_migrate_id(channel.raw))?;
+            self.channel = channel.clone();
+        }
+        Ok(())
     }
 
     pub(crate) fn local(&self) -> Option<SocketAddr> {

@@ -6,7 +6,7 @@ use std::{
     fmt, fs, io,
     path::PathBuf,
     ptr,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use pinwise_verbs::{
@@ -27,9 +27,9 @@ use crate::{
 };
 
 /// The vendor id of the kernel's software iWARP driver.
-const SIW_VENDOR_ID: u32 = 0x62_6d74;
+pub(crate) const SIW_VENDOR_ID: u32 = 0x62_6d74;
 /// The vendor id of its software RoCE driver.
-const RXE_VENDOR_ID: u32 = 0xff_ffff;
+pub(crate) const RXE_VENDOR_ID: u32 = 0xff_ffff;
 /// The largest message that InfiniBand defines.
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
 
@@ -46,6 +46,9 @@ pub(crate) struct Context {
     /// more.
     pub(crate) inline_limits: Mutex<HashMap<(QpKind, u32, u32), u32>>,
     sysfs: PathBuf,
+    /// The sysfs folder of its verbs node, which goes when its removal begins.
+    pub(crate) node: PathBuf,
+    is_usable: OnceLock<bool>,
     /// On siw, see [`pad_mmap_offsets`].
     offset_padding: Option<Owned<Cq>>,
     raw: Owned<verbs::Context>,
@@ -248,12 +251,16 @@ impl Card {
             mailboxes: Mailboxes::default(),
             inline_limits: Mutex::default(),
             sysfs: sys::text(&identity.ibdev_path).into(),
+            node: sys::text(&identity.dev_path).into(),
+            is_usable: OnceLock::new(),
             offset_padding: None,
             raw,
         };
         if context.is_siw() {
             context.offset_padding = pad_mmap_offsets(&context).ok();
         }
+        // This notes the device, so that its removal is a change.
+        crate::present_devices();
         context.caps.features = capabilities::tried(&context);
         context.caps.max_message_bytes = (1..=context.info.ports)
             .filter_map(|port| Some(context.port_attr(port).ok()?.max_msg_sz))
@@ -279,6 +286,19 @@ unsafe impl Device for Card {
 
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         self.0.gids(port)
+    }
+
+    fn check_usable(&self) -> Result<()> {
+        if *self.0.is_usable.get_or_init(|| capabilities::makes_reliable_qps(&self.0)) {
+            return Ok(());
+        }
+        let message = format!("{} makes no reliable connected (RC) queue pairs", self.0.name());
+        Err(Error::new(ErrorKind::Unsupported, message)
+            .with_help("use another card, or the device `soft`"))
+    }
+
+    fn is_lost(&self) -> bool {
+        self.0.check_lost()
     }
 
     fn create_domain(&self) -> Result<Arc<dyn Domain>> {

@@ -5,6 +5,7 @@
 //!
 //! It is outside the promise of stability, and may change in any version. Programs use `pinwise`.
 
+mod acceptor;
 mod capabilities;
 mod cm;
 mod device;
@@ -13,15 +14,19 @@ mod engine;
 mod fork;
 mod gid;
 mod limits;
+mod listening;
 mod mailbox;
 mod memory;
 mod options;
+mod presence;
 mod sys;
 mod window;
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
-use pinwise_verbs::{Device, Result};
+use pinwise_verbs::{Device, DeviceInfo, QpKind, Result};
+
+pub use self::{acceptor::Acceptor, listening::Arrival, presence::present_devices};
 
 /// The names of this machine's RDMA devices, none of which is opened.
 ///
@@ -44,4 +49,19 @@ pub fn list() -> Result<Vec<String>> {
 /// [`DriverMissing`](pinwise_verbs::ErrorKind::DriverMissing) if it cannot be driven.
 pub fn open(name: &str) -> Result<Arc<dyn Device>> {
     Ok(Arc::new(device::Card::new(discover::open(name)?)?))
+}
+
+/// The name of the card that has a local address, as the connection manager sees it. That takes
+/// one id, and sends nothing. A wildcard or loopback address is no card's.
+pub fn card_of(mut address: SocketAddr) -> Option<String> {
+    address.set_port(0);
+    let id = cm::Channel::open().ok()?.create_id(QpKind::Reliable).ok()?;
+    id.bind(listening::plain(address).ok()?).ok()?;
+    id.device()
+}
+
+/// Whether the kernel does a device's work in software, as for rxe and siw. Such a device states
+/// the rate of its network interface, which it does not reach.
+pub fn is_emulated(info: &DeviceInfo) -> bool {
+    matches!(info.vendor_id, device::RXE_VENDOR_ID | device::SIW_VENDOR_ID)
 }

@@ -8,7 +8,10 @@ use std::{
     ffi::c_void,
     io, mem,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use pinwise_base::sync::lock;
@@ -16,6 +19,7 @@ use pinwise_verbs::DeviceEvent;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{
+    cm,
     device::Context,
     sys::{check, verbs::*},
 };
@@ -86,9 +90,25 @@ impl Mailbox {
     }
 }
 
-/// The mailboxes of a device's engines. The lock also keeps events in order.
+/// The mailboxes of a device's engines.
 #[derive(Debug, Default)]
-pub(crate) struct Mailboxes(Mutex<Vec<Weak<Mailbox>>>);
+pub(crate) struct Mailboxes {
+    /// The lock also keeps events in order.
+    all: Mutex<Vec<Weak<Mailbox>>>,
+    /// The device has failed or been removed. It is set with the lock held.
+    is_lost: AtomicBool,
+}
+
+impl Mailboxes {
+    fn tell_all(&self, all: &[Weak<Mailbox>], event: DeviceEvent) {
+        if event == DeviceEvent::Fatal && !self.is_lost.swap(true, Ordering::Relaxed) {
+            cm::release_removed_devices();
+        }
+        for mailbox in all.iter().filter_map(Weak::upgrade) {
+            mailbox.deliver(RoutedEvent::Device(event));
+        }
+    }
+}
 
 impl Context {
     /// Makes a mailbox for the events from now on.
@@ -96,10 +116,30 @@ impl Context {
         let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let mailbox = Arc::new(Mailbox { notices: Mutex::default(), eventfd });
         self.route_events();
-        let mut mailboxes = lock(&self.mailboxes.0);
+        let mut mailboxes = lock(&self.mailboxes.all);
         mailboxes.retain(|mailbox| mailbox.strong_count() > 0);
         mailboxes.push(Arc::downgrade(&mailbox));
+        if self.mailboxes.is_lost.load(Ordering::Relaxed) {
+            mailbox.deliver(RoutedEvent::Device(DeviceEvent::Fatal));
+        }
         Ok(mailbox)
+    }
+
+    /// Tells every engine that the device is gone, unless they know.
+    pub(crate) fn announce_loss(&self) {
+        let mailboxes = lock(&self.mailboxes.all);
+        if !self.mailboxes.is_lost.load(Ordering::Relaxed) {
+            self.mailboxes.tell_all(&mailboxes, DeviceEvent::Fatal);
+        }
+    }
+
+    /// Looks for a failure or a removal, and says whether there has been one.
+    pub(crate) fn check_lost(&self) -> bool {
+        self.route_events();
+        if (self.is_rxe() || self.is_siw()) && matches!(self.node.try_exists(), Ok(false)) {
+            self.announce_loss();
+        }
+        self.mailboxes.is_lost.load(Ordering::Relaxed)
     }
 
     /// Readable when [`route_events`](Self::route_events) has work, and for ever once the device
@@ -111,12 +151,8 @@ impl Context {
 
     /// Moves the device's events into the mailboxes.
     pub(crate) fn route_events(&self) {
-        let mailboxes = lock(&self.mailboxes.0);
-        let tell_all = |event| {
-            for mailbox in mailboxes.iter().filter_map(Weak::upgrade) {
-                mailbox.deliver(RoutedEvent::Device(event));
-            }
-        };
+        let mailboxes = lock(&self.mailboxes.all);
+        let tell_all = |event| self.mailboxes.tell_all(&mailboxes, event);
         for _ in 0..EVENTS_PER_CALL {
             let mut event = AsyncEvent::default();
             // SAFETY: the context is open, and `event` is writable.

@@ -135,6 +135,7 @@ unsafe impl Device for Soft {
             }
             QueueShape::Completion { entries } => entries as usize * size_of::<Completion>(),
             QueueShape::Engine => SoftEngine::BYTES,
+            QueueShape::ListeningEngine => SoftEngine::LISTENING_BYTES,
             QueueShape::Listener => SoftEngine::LISTENER_BYTES,
         }
     }

@@ -86,20 +86,6 @@ fn markers_are_rejected() {
 }
 
 #[test]
-fn requests_past_the_backlog_wait_their_turn() {
-    let mut end = End::new();
-    let (_, address) = end.engine.listen(([127, 0, 0, 1], 0).into(), 1).unwrap();
-    let mut peers = [Raw::dial(address), Raw::dial(address)];
-    for raw in &mut peers {
-        raw.put(&mut end, &request(false));
-    }
-    let first = end.request();
-    assert!((0..100).all(|_| end.try_event().is_none()));
-    end.engine.reject(first, b"").unwrap();
-    assert_ne!(end.request(), first);
-}
-
-#[test]
 fn a_dial_fails_on_silence_and_on_garbage() {
     let reply = startup("MPA ID Rep Frame", false, true);
     for (answer, kind, words) in [

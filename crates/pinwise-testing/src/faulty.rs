@@ -320,11 +320,10 @@ unsafe impl Engine for FaultyEngine {
         fn flush(&mut self);
         fn take_ran_dry(&mut self, srq: SrqId) -> bool;
         fn arm(&mut self, wake: Wake) -> Result<Option<Instant>>;
-        fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)>;
+        fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)>;
         fn close_listener(&mut self, listener: ListenerId);
         fn connect(&mut self, qp: QpId, source: Option<SocketAddr>, peer: SocketAddr, data: &[u8], options: &ConnectOptions) -> Result<()>;
-        fn accept(&mut self, request: RequestId, qp: QpId, data: &[u8], options: &ConnectOptions) -> Result<()>;
-        fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()>;
+        fn accept(&mut self, request: Box<dyn Request>, qp: QpId, data: &[u8], options: &ConnectOptions) -> Result<()>;
         fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)>;
         fn connect_direct(&mut self, qp: QpId, peer: &Address, options: &ConnectOptions) -> Result<()>;
         fn disconnect(&mut self, qp: QpId);

@@ -2,6 +2,7 @@
 //! connection manager or directly. These are plain values, and nothing here does I/O.
 
 use std::{
+    any::Any,
     fmt,
     net::{IpAddr, SocketAddr},
     time::Duration,
@@ -16,9 +17,24 @@ pub const RNR_RETRY_FOREVER: u8 = 7;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ListenerId(pub u32);
 
-/// A connection request that awaits its answer. An engine never uses one id twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestId(pub u64);
+/// A peer's request to connect that awaits its answer: a CM id or a socket, with no QP yet.
+///
+/// It belongs to no engine, and outlives its listener. Any engine of the card that it came by may
+/// [accept](crate::Engine::accept) it, on any thread. Dropping it rejects it at once.
+pub trait Request: Any + fmt::Debug + Send + Sync {
+    /// Turns it down (`rdma_reject`). If `data` is too long, that is an error and the request is
+    /// rejected without it.
+    #[doc(alias = "rdma_reject")]
+    fn reject(self: Box<Self>, data: &[u8]) -> Result<()>;
+}
+
+impl dyn Request {
+    /// The provider's own form of the request. Another provider's is rejected, and is an error.
+    pub fn downcast<T: Request>(self: Box<Self>) -> Result<Box<T>> {
+        let request: Box<dyn Any> = self;
+        request.downcast().map_err(|_| Error::invalid_input("the request came by another device"))
+    }
+}
 
 /// The settings of one end of a connection (`rdma_conn_param`, and parts of `ibv_qp_attr`).
 ///
@@ -210,15 +226,15 @@ pub struct Endpoints {
 
 /// An event of the connection manager (`rdma_cm_event`) or of the device. Completions are apart.
 #[doc(alias = "rdma_cm_event")]
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub enum Event {
     /// A peer asks to connect. Answer with [`accept`](crate::Engine::accept) or
-    /// [`reject`](crate::Engine::reject).
+    /// [`reject`](Request::reject).
     Request {
         /// Where it arrived.
         listener: ListenerId,
         /// What to answer.
-        request: RequestId,
+        request: Box<dyn Request>,
         /// The address that the peer dialled.
         local: SocketAddr,
         /// The peer's address.

@@ -31,6 +31,17 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
     #[doc(alias = "ibv_query_gid")]
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
 
+    /// Fails unless it makes reliable connected (RC) queue pairs, as EFA and usNIC do not.
+    fn check_usable(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it has failed or is being removed, for good. Once this is true, every engine gets
+    /// [`DeviceEvent::Fatal`]. It may take a few system calls.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     /// About the most memory that a queue takes, in this process and in the kernel, so that it can
     /// be charged before it is made.
     fn queue_bytes(&self, queue: QueueShape) -> usize {
@@ -382,7 +393,8 @@ pub enum DeviceEvent {
     /// This port lost its link (`IBV_EVENT_PORT_ERR`).
     #[doc(alias = "IBV_EVENT_PORT_ERR")]
     PortDown(u8),
-    /// This port's GIDs, LID or partition keys changed.
+    /// This port's GIDs, LID or partition keys changed, or a bond failed over. The connections
+    /// whose address has gone close.
     AddressChanged(u8),
     /// The device failed or was removed (`IBV_EVENT_DEVICE_FATAL`). Every connection on it closes.
     #[doc(alias = "IBV_EVENT_DEVICE_FATAL")]

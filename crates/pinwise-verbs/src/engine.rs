@@ -5,7 +5,7 @@ use std::{fmt, net::SocketAddr, os::fd::BorrowedFd, sync::Arc, time::Instant};
 
 use crate::{
     Address, Binding, Completion, ConnectOptions, Cq, CqId, Domain, Endpoints, Error, ErrorKind,
-    Event, GidEntry, ListenerId, Path, Qp, QpId, QpSpec, RecvRequest, RequestId, Result, Segment,
+    Event, GidEntry, ListenerId, Path, Qp, QpId, QpSpec, RecvRequest, Request, Result, Segment,
     SendFlags, SendRequest, Srq, SrqId, Window,
 };
 
@@ -187,17 +187,13 @@ pub unsafe trait Engine: fmt::Debug + Send {
     fn descriptor(&self) -> BorrowedFd<'_>;
 
     /// Listens through the connection manager (`rdma_listen`), and returns the address with its
-    /// port filled in. At most `backlog` requests await an answer; more wait or are refused.
+    /// port filled in. Each request is reported as it comes, and is then the caller's to bound.
     #[doc(alias = "rdma_listen")]
-    fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)>;
+    fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)>;
 
     /// As [`listen`](Self::listen), for peers that [connect](Self::connect) a UD queue pair. Its
     /// ports are apart from those of connections.
-    fn listen_datagrams(
-        &mut self,
-        address: SocketAddr,
-        _backlog: u32,
-    ) -> Result<(ListenerId, SocketAddr)> {
+    fn listen_datagrams(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         let message = format!("cannot listen on {address}: the device has no UD queue pairs");
         Err(Error::new(ErrorKind::Unsupported, message))
     }
@@ -205,8 +201,7 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// Answers a request for datagrams with the number of a new UD queue pair, which
     /// [`connect_direct`](Self::connect_direct) must still start. After an error the request is
     /// over.
-    fn answer(&mut self, request: RequestId, _qp: QpId) -> Result<()> {
-        self.reject(request, &[])?;
+    fn answer(&mut self, _request: Box<dyn Request>, _qp: QpId) -> Result<()> {
         Err(Error::invalid_input("only a request for datagrams is answered"))
     }
 
@@ -228,21 +223,17 @@ pub unsafe trait Engine: fmt::Debug + Send {
         options: &ConnectOptions,
     ) -> Result<()>;
 
-    /// Accepts a request with a new QP (`rdma_accept`). It ends as [`connect`](Self::connect) does,
-    /// also when the peer has gone since it asked. After an error the request has been rejected.
+    /// Accepts a request with a new QP (`rdma_accept`), whichever listener of this card it came to.
+    /// It ends as [`connect`](Self::connect) does, also when the peer has gone since it asked.
+    /// After an error the request has been rejected.
     #[doc(alias = "rdma_accept")]
     fn accept(
         &mut self,
-        request: RequestId,
+        request: Box<dyn Request>,
         qp: QpId,
         data: &[u8],
         options: &ConnectOptions,
     ) -> Result<()>;
-
-    /// Turns a request down (`rdma_reject`). If `data` is too long, that is an error and the
-    /// request is rejected without it.
-    #[doc(alias = "rdma_reject")]
-    fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()>;
 
     /// Chooses a new queue pair's end of a direct connection, and returns what the peer must be
     /// told, with the GID that was chosen. Needs

@@ -24,7 +24,7 @@ mod queue;
 mod work;
 
 pub use connect::{
-    Address, ConnectOptions, Endpoints, Event, ListenerId, Path, RNR_RETRY_FOREVER, RequestId,
+    Address, ConnectOptions, Endpoints, Event, ListenerId, Path, RNR_RETRY_FOREVER, Request,
     ack_timeout, rnr_delay,
 };
 pub use device::{

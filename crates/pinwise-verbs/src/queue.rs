@@ -158,6 +158,8 @@ pub enum QueueShape {
     },
     /// An engine with no queues, and whatever its peers can make it hold apart from those.
     Engine,
+    /// An engine that only listens, and never makes a queue.
+    ListeningEngine,
     /// A listener, with the unfinished handshakes that peers can make it hold.
     Listener,
 }
@@ -179,7 +181,7 @@ impl QueueShape {
             Self::Completion { entries } => (entries, 64, 0),
             // A card keeps these in the queue pair's own state.
             Self::Responses { .. } => return 0,
-            Self::Engine | Self::Listener => return PAGE as usize,
+            Self::Engine | Self::ListeningEngine | Self::Listener => return PAGE as usize,
         };
         let ring = (u64::from(slots) + 1).next_power_of_two() * slot.next_power_of_two();
         usize::try_from((HEADER + ring).next_multiple_of(PAGE) + object).unwrap_or(usize::MAX)

@@ -5,6 +5,7 @@
 
 use std::{
     fmt,
+    hash::{Hash, Hasher},
     num::NonZeroU64,
     sync::{
         Arc,
@@ -15,18 +16,21 @@ use std::{
 use pinwise_verbs as verbs;
 
 use crate::{
-    Capabilities, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, PortState, Result,
+    Capabilities, Cards, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, Result,
     locked_memory_limit,
 };
 
 /// An open RDMA device (`ibv_context`): a card that rdma-core drives, or `soft`.
 ///
 /// Clones share the device and its [default domain](Self::domain), and may cross threads. The
-/// device stays open while anything made from it lives.
+/// device stays open while anything made from it lives. Two are equal if they come from one opening,
+/// whoever pays for them.
 #[doc(alias("ibv_context", "HCA", "RNIC"))]
 #[derive(Clone)]
 pub struct Device {
     domain: Domain,
+    /// Whether rdma-core drives it, so that the kernel's connection manager knows it.
+    is_card: bool,
 }
 
 impl Device {
@@ -59,30 +63,27 @@ impl Device {
             )
             .with_help(format!("this machine has: {}", names.join(", "))));
         }
-        Self::from_provider(pinwise_ibverbs::open(name)?)
+        Self::open_card(name)
     }
 
-    /// Opens the first card with an active port, or else the first card.
+    pub(crate) fn open_card(name: &str) -> Result<Self> {
+        Ok(Self { is_card: true, ..Self::from_provider(pinwise_ibverbs::open(name)?)? })
+    }
+
+    /// Opens the [best](Cards::usable) card: one that makes reliable connections, with an active
+    /// port if any has, and the fastest of those.
     ///
     /// It opens `soft` only on a machine with no RDMA device at all, so that a broken card is
     /// noticed and not papered over in software.
     pub fn open_default() -> Result<Self> {
-        let mut first = None;
-        for name in pinwise_ibverbs::list()? {
-            match pinwise_ibverbs::open(&name).and_then(Self::from_provider) {
-                Ok(device) if device.is_active() => return Ok(device),
-                other if first.is_none() => first = Some(other),
-                _ => {}
-            }
-        }
-        first.unwrap_or_else(|| Self::open(Self::SOFT))
+        Cards::all(Owner::fallback()).best()
     }
 
     /// A device over any implementation of the provider traits of `pinwise-verbs`, such as one that
     /// wraps `soft` to inject faults in a test.
     pub fn from_provider(device: Arc<dyn verbs::Device>) -> Result<Self> {
         let domain = Domain::new(device, Owner::fallback().clone(), true)?;
-        Ok(Self { domain })
+        Ok(Self { domain, is_card: false })
     }
 
     /// The same device and default domain, with whatever is made from the result charged to
@@ -90,11 +91,17 @@ impl Device {
     /// charging the owner named `program` in the [process's budget](crate::Budget::process).
     #[must_use]
     pub fn charged_to(&self, owner: &Owner) -> Self {
-        Self { domain: self.domain.charged_to(owner) }
+        Self { domain: self.domain.charged_to(owner), is_card: self.is_card }
     }
 
-    fn is_active(&self) -> bool {
-        (1..=self.info().ports).any(|n| self.port(n).is_ok_and(|p| p.state == PortState::Active))
+    /// Whether it has failed or been removed. That is for good: drop all that was made from it, and
+    /// open the card again when it is back. [`Cards`] does the opening.
+    pub fn is_lost(&self) -> bool {
+        self.raw().is_lost()
+    }
+
+    pub(crate) fn is_card(&self) -> bool {
+        self.is_card
     }
 
     /// Its name (`ibv_get_device_name`), such as `mlx5_0` or `soft`.
@@ -174,6 +181,20 @@ impl Device {
             "the domain belongs to another open device ({theirs}) than the worker ({ours})"
         ))
         .with_help("open a device once and clone it: each `Device::open` has keys of its own"))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.domain.id == other.domain.id
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.domain.id.hash(state);
     }
 }
 

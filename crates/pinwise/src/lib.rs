@@ -3,6 +3,7 @@
 //! | Start with | To |
 //! |---|---|
 //! | [`Device`] | open a card through rdma-core, or `soft`, which needs no card, root or library |
+//! | [`Cards`] | use every card of a host: find the one that leads to a peer, or listen on all with an [`Acceptor`] |
 //! | [`Budget`] | set the one hard limit on memory, and see who holds what |
 //! | [`Pool`] | take and return registered buffers of any size, with no system call |
 //! | [`Arena`] | cut many buffers from one mapping, of base or huge pages |
@@ -71,19 +72,25 @@
 
 #![deny(unsafe_code)]
 
+mod acceptor;
 mod budget;
+mod cards;
 mod device;
+mod incoming;
 #[allow(unsafe_code)]
 mod memory;
 mod refused;
 mod sizing;
 mod worker;
 
+pub use acceptor::Acceptor;
 pub use budget::{
     Budget, Charge, Counters, Ledger, Owner, OwnerBuilder, OwnerReport, Usage, locked_memory_limit,
     machine_memory,
 };
+pub use cards::Cards;
 pub use device::{Device, Domain};
+pub use incoming::Incoming;
 pub use memory::{
     Arena, ArenaBuilder, Assembly, Buffer, ClassStats, Exposed, Frozen, Memory, Pages, Part, Pool,
     PoolBuilder, PoolStats, RegionCache, RegionCacheBuilder, RegionOptions, Remote, Sink, Source,
@@ -98,6 +105,6 @@ pub use pinwise_verbs::{
 pub use refused::Refused;
 pub use sizing::Demand;
 pub use worker::{
-    Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Incoming,
-    Listener, Loan, Operation, Request, Series, SharedReceives, Unreturned, Worker,
+    Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Listener, Loan,
+    Operation, Request, Series, SharedReceives, Unreturned, Worker,
 };

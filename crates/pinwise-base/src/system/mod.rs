@@ -15,5 +15,5 @@ pub use limits::{
     locked_memory_limit,
 };
 pub use process::ProcessStatus;
-pub use route::route_source;
+pub use route::{AddressWatch, route_source, routed_address};
 pub use sockets::abstract_sockets;

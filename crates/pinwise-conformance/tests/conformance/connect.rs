@@ -1,8 +1,8 @@
 //! The connection manager.
 
 use std::{
-    collections::HashSet,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -28,26 +28,22 @@ cases! {
     a_port_can_be_listened_on_again_beside_its_connections,
     a_taken_request_outlives_its_listener,
     an_untaken_request_is_refused_with_its_listener,
-    the_backlog_bounds_unanswered_requests,
+    a_dropped_request_is_rejected,
+    another_engine_accepts_on_another_thread,
+    a_request_outlives_its_engine,
     one_listener_serves_many,
 }
 
 /// Connects, and checks that the request and both ends agree on the addresses.
 fn connect_by(listen: IpAddr, dial: IpAddr, source: Option<SocketAddr>) -> SocketAddr {
     let mut rig = Rig::new();
-    let (listener, address) = rig[B].engine.listen((listen, 0).into(), 1).unwrap();
+    let (listener, address) = rig[B].engine.listen((listen, 0).into()).unwrap();
     assert!(address.ip() == listen && address.port() != 0, "{address}");
     let dialled = SocketAddr::new(dial, address.port());
     let qp = rig[A].qp.id;
     rig[A].engine.connect(qp, source, dialled, &[], &options()).unwrap();
-    let (at, request, local, peer) = rig.until("a request", |rig| {
-        rig[B].take(|event| match *event {
-            Event::Request { listener, request, local, peer, .. } => {
-                Some((listener, request, local, peer))
-            }
-            _ => None,
-        })
-    });
+    let event = rig.until("a request", |rig| rig[B].take_request());
+    let Event::Request { listener: at, request, local, peer, .. } = event else { unreachable!() };
     assert_eq!((at, local), (listener, dialled));
     rig.accept(request, &[], &options()).unwrap();
     rig.established(A);
@@ -103,7 +99,7 @@ fn private_data_arrives_up_to_its_limits() {
     }
 }
 
-fn requested() -> (Rig, ListenerId, RequestId) {
+fn requested() -> (Rig, ListenerId, Box<dyn Request>) {
     let mut rig = Rig::new();
     let (listener, address) = rig.listen();
     rig.dial(address, &[], &options()).unwrap();
@@ -122,7 +118,7 @@ fn a_rejection_carries_its_data() {
     for len in [1, capabilities().max_reject_data, 0] {
         let (mut rig, _, request) = requested();
         let reason = pattern(3, len.into());
-        rig[B].engine.reject(request, &reason).unwrap();
+        request.reject(&reason).unwrap();
         assert_rejected(&mut rig, &reason);
     }
 }
@@ -146,7 +142,7 @@ fn too_much_accept_data_rejects() {
 fn too_much_reject_data_rejects_without_it() {
     let (mut rig, _, request) = requested();
     let limit = capabilities().max_reject_data;
-    assert_names_limit(rig[B].engine.reject(request, &pattern(1, usize::from(limit) + 1)), limit);
+    assert_names_limit(request.reject(&pattern(1, usize::from(limit) + 1)), limit);
     assert_rejected(&mut rig, &[]);
 }
 
@@ -198,7 +194,7 @@ fn accepting_a_peer_that_has_gone_closes() {
 fn a_port_has_one_listener() {
     let mut rig = Rig::new();
     let (_, address) = rig.listen();
-    assert_kind(&rig[A].engine.listen(address, 1).unwrap_err(), ErrorKind::AddressInUse);
+    assert_kind(&rig[A].engine.listen(address).unwrap_err(), ErrorKind::AddressInUse);
     rig.connect_to(address, &options(), &options()).unwrap();
 }
 
@@ -210,7 +206,7 @@ fn listen_again(between: impl Fn(&mut Rig)) {
         rig.exchange();
         between(&mut rig);
         rig[B].engine.close_listener(listener);
-        listener = rig[B].engine.listen(address, 1).unwrap().0;
+        listener = rig[B].engine.listen(address).unwrap().0;
         rig[A].next_qp();
         rig[B].next_qp();
     }
@@ -254,18 +250,50 @@ fn an_untaken_request_is_refused_with_its_listener() {
     assert!(rig[B].events.is_empty(), "{:?}", rig[B].events);
 }
 
-fn the_backlog_bounds_unanswered_requests() {
-    let mut rig = Rig::new();
-    let (_, address) = rig[B].engine.listen(any_port(), 2).unwrap();
-    for _ in 0..5 {
-        rig.dial(address, &[], &options()).unwrap();
-        rig[A].next_qp();
-        rig.idle();
-    }
-    rig.request();
-    rig.request();
-    rig.idle();
-    assert!(rig[B].events.is_empty(), "{:?}", rig[B].events);
+/// The listener's engine is not polled meanwhile.
+fn a_dropped_request_is_rejected() {
+    let (mut rig, _, request) = requested();
+    let _idle = rig.split(B);
+    thread::spawn(move || drop(request)).join().unwrap();
+    assert_rejected(&mut rig, &[]);
+}
+
+/// A rig whose A has dialled, and whose B is not the engine that listens, which is returned.
+fn requested_elsewhere() -> (Rig, Rig, Box<dyn Request>) {
+    let (mut rig, _, request) = requested();
+    let listening = rig.split(B);
+    rig.join(Rig::new().split(B));
+    (rig, listening, request)
+}
+
+fn another_engine_accepts_on_another_thread() {
+    let (mut rig, mut listening, request) = requested_elsewhere();
+    let qp = rig[B].qp.id;
+    let engine = &mut rig[B].engine;
+    thread::scope(|scope| {
+        scope.spawn(|| engine.accept(request, qp, b"here", &options()).unwrap());
+    });
+    assert_private_data(&rig.established(A), b"here");
+    rig.established(B);
+    rig.exchange();
+    rig[A].disconnect();
+    assert_kind(&rig.closed(B).0, ErrorKind::Disconnected);
+    listening.idle();
+    assert!(listening[B].events.is_empty(), "{:?}", listening[B].events);
+}
+
+fn a_request_outlives_its_engine() {
+    let (mut rig, listening, request) = requested_elsewhere();
+    drop(listening);
+    rig.accept(request, &[], &options()).unwrap();
+    rig.established(A);
+    rig.established(B);
+    rig.exchange();
+
+    let (mut rig, listening, request) = requested_elsewhere();
+    drop(listening);
+    request.reject(b"no").unwrap();
+    assert_rejected(&mut rig, b"no");
 }
 
 fn one_listener_serves_many() {
@@ -279,11 +307,9 @@ fn one_listener_serves_many() {
         rig.dial(address, &[index], &options()).unwrap();
         connectors.push(rig[A].next_qp());
     }
-    let mut requests = HashSet::new();
     let mut pairs = Vec::new();
     for _ in &connectors {
         let (request, data) = rig.request();
-        assert!(requests.insert(request), "{request:?} came twice");
         rig.accept(request, &[], &options()).unwrap();
         pairs.push((connectors[usize::from(data[0])], rig[B].next_qp()));
     }

@@ -65,7 +65,7 @@ fn tos_and_service_level_reach_the_socket() {
         |tos, level| ConnectOptions { tos: Some(tos), service_level: Some(level), ..options() };
     for ip in [ipv4(), ipv6()] {
         let mut rig = Rig::new();
-        let (_, address) = rig[B].engine.listen((ip, 0).into(), 1).unwrap();
+        let (_, address) = rig[B].engine.listen((ip, 0).into()).unwrap();
         rig.connect_to(address, &marked(0x68, 3), &marked(0x28, 5)).unwrap();
         assert_eq!(socket_marks(&rig[A].endpoints()), Some((0x68, 3)));
         assert_eq!(socket_marks(&rig[B].endpoints()), Some((0x28, 5)));

@@ -2,6 +2,7 @@
 //! caller, a deadline, a failed completion and the device's asynchronous events.
 
 use std::{
+    collections::HashMap,
     mem,
     time::{Duration, Instant},
 };
@@ -148,6 +149,9 @@ impl CardEngine {
                 // A port or its GID table has changed, so the cached choices may be wrong.
                 self.last_choice = None;
                 self.last_gid = None;
+                if let DeviceEvent::AddressChanged(port) = event {
+                    self.close_without_gid(port);
+                }
                 return self.events.push_back(Event::Device(event));
             }
             RoutedEvent::Cq(address) => {
@@ -172,6 +176,21 @@ impl CardEngine {
         let cause = Error::new(ErrorKind::System, format!("{} {what}", self.context.name()));
         for id in affected {
             self.close(id, cause.clone());
+        }
+    }
+
+    /// Ends the connections whose GID has left a port's table. An idle one would never find out.
+    fn close_without_gid(&mut self, port: u8) {
+        let mut table = HashMap::new();
+        for id in self.qps_where(|control| control.port == port) {
+            let Some(used) = &self.qp(id).control.endpoints.gid else { continue };
+            let present =
+                table.entry(used.index).or_insert_with(|| self.context.gid(port, used.index));
+            if present.as_ref().is_none_or(|entry| entry.gid != used.gid) {
+                let reason =
+                    format!("{} no longer has the address {}", self.context.name(), used.gid);
+                self.close(id, Error::new(ErrorKind::Unreachable, reason));
+            }
         }
     }
 

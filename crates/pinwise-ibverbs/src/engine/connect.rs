@@ -5,16 +5,17 @@
 
 use std::{
     io, mem,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
+    slice,
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{ConnectOptions, DeviceEvent, Error, ErrorKind, Mtu, QpId, QpKind, Result};
+use pinwise_verbs::{ConnectOptions, Error, ErrorKind, Mtu, QpId, QpKind, Result};
 
 use super::{CardEngine, Owner, State, close::disconnected};
 use crate::{
     cm::{CmEvent, ConnParams, ReadDepths},
-    mailbox::RoutedEvent,
+    listening::{PORT_ATTEMPTS, bind, plain},
     options,
     options::{ConnectMethod, Settings},
     sys::{cm::*, verbs::*},
@@ -25,10 +26,6 @@ const NO_SUCH_SERVICE: i32 = 8;
 const STALE_CONNECTION: i32 = 10;
 const BY_THE_PROGRAM: i32 = 28;
 
-/// How often to let the kernel pick another port. It picks them without regard to TCP's, which
-/// iWARP drivers then bind.
-pub(super) const PORT_ATTEMPTS: u8 = 8;
-
 /// A request that waits for its route.
 pub(super) struct Dial {
     source: Option<SocketAddr>,
@@ -38,19 +35,6 @@ pub(super) struct Dial {
     settings: Settings,
     limit: Duration,
     attempts: u8,
-}
-
-/// An address as the connection manager takes it: IPv4 in its own form, and a link-local IPv6
-/// address with its interface.
-pub(super) fn plain(address: SocketAddr) -> Result<SocketAddr> {
-    match (address, address.ip().to_canonical()) {
-        (_, v4 @ IpAddr::V4(_)) => Ok(SocketAddr::new(v4, address.port())),
-        (SocketAddr::V6(v6), _) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0 => Err(
-            Error::invalid_input(format!("the link-local address {} names no interface", v6.ip()))
-                .with_help("add the interface's index, as in [fe80::1%2]"),
-        ),
-        _ => Ok(address),
-    }
 }
 
 impl CardEngine {
@@ -115,7 +99,8 @@ impl CardEngine {
             cm.set_tos(tos).map_err(failed)?;
         }
         if let Some(source) = dial.source {
-            self.bind_id(&cm, source, &format!("cannot connect from {source}"))?;
+            let ours = slice::from_ref(&self.context.info.name);
+            bind(&cm, source, ours, &format!("cannot connect from {source}"))?;
         }
         let source = dial.source.and(cm.local());
         let started = cm.resolve_address(source, dial.peer, dial.limit);
@@ -138,7 +123,13 @@ impl CardEngine {
             RDMA_CM_EVENT_DEVICE_REMOVAL
                 if matches!(self.qp(id).control.state, State::Resolving(_)) => {}
             RDMA_CM_EVENT_DEVICE_REMOVAL => {
-                self.on_async_event(RoutedEvent::Device(DeviceEvent::Fatal))
+                self.context.announce_loss();
+                self.read_mailbox();
+            }
+            // The path that was resolved leaves by the bond's former port.
+            RDMA_CM_EVENT_ADDR_CHANGE => {
+                let reason = "the local address moved to another port, as in a bond's failover";
+                return self.close(id, Error::new(ErrorKind::Unreachable, reason));
             }
             ..RDMA_CM_EVENT_DEVICE_REMOVAL => {}
             // The rest tell of changes that leave a connection as it is.
@@ -279,9 +270,10 @@ impl CardEngine {
             self.last_gid = self.context.gid(port, index).map(|entry| (port, entry));
         }
         let gid = self.last_gid.clone().map(|(_, entry)| entry);
-        let endpoints = &mut self.qp_mut(id).control.endpoints;
-        endpoints.gid = gid;
-        endpoints.mtu = mtu;
+        let control = &mut self.qp_mut(id).control;
+        control.port = port;
+        control.endpoints.gid = gid;
+        control.endpoints.mtu = mtu;
     }
 
     fn unroutable(&self, cause: io::Error) -> Error {
@@ -351,18 +343,4 @@ pub(super) fn handshake_error(attempt: &str, cause: io::Error) -> Error {
 
 fn nothing_listens() -> Error {
     Error::new(ErrorKind::Unreachable, "nothing listens for RDMA connections on that port")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_take_the_form_that_the_kernel_needs() {
-        let plain = |text: &str| plain(text.parse().unwrap()).map(|address| address.to_string());
-        assert_eq!(plain("[::ffff:192.0.2.1]:7").unwrap(), "192.0.2.1:7");
-        assert_eq!(plain("[2001:db8::1]:7").unwrap(), "[2001:db8::1]:7");
-        assert_eq!(plain("[fe80::1%2]:7").unwrap(), "[fe80::1%2]:7");
-        assert_eq!(plain("[fe80::1]:7").unwrap_err().kind(), ErrorKind::InvalidInput);
-    }
 }

@@ -1,7 +1,7 @@
 //! Datagrams through the connection manager. It makes no connection for them: one end asks which
 //! queue pair serves a port, and the other answers without learning the asker's.
 
-use pinwise_verbs::{Error, QpId, QpKind, RequestId, Result};
+use pinwise_verbs::{Error, QpId, QpKind, Request, Result};
 
 use super::CardEngine;
 use crate::{
@@ -47,8 +47,8 @@ impl CardEngine {
         Ok(())
     }
 
-    pub(super) fn answer_request(&mut self, request: RequestId, id: QpId) -> Result<()> {
-        let request = self.take_request(request)?;
+    pub(super) fn answer_request(&mut self, request: Box<dyn Request>, id: QpId) -> Result<()> {
+        let request = self.adopt(request)?;
         self.require_new(id)?;
         if request.kind != QpKind::Datagram || self.qp(id).control.kind != QpKind::Datagram {
             return Err(Error::invalid_input(

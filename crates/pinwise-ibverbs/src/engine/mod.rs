@@ -25,7 +25,7 @@ use std::{
 
 use pinwise_verbs::{
     Address, Binding, Completion, ConnectOptions, Cq, CqId, Domain, Endpoints, Engine, Error,
-    Event, Features, GidEntry, ListenerId, Path, Qp, QpId, QpKind, QpSpec, RecvRequest, RequestId,
+    Event, Features, GidEntry, ListenerId, Path, Qp, QpId, QpKind, QpSpec, RecvRequest, Request,
     Result, Segment, SendFlags, SendRequest, Srq, SrqId, Wake, Window,
 };
 use slab::Slab;
@@ -33,13 +33,12 @@ use slab::Slab;
 use self::{
     connect::Dial,
     direct::{GidChoice, LocalEnd},
-    listen::{Listener, Request},
     post::DataPath,
     progress::EventSources,
     queue_pairs::QueuePair,
     queues::{CompletionQueue, SharedQueue},
 };
-use crate::{cm, device::Context, options::Settings};
+use crate::{cm, device::Context, listening::Listening, options::Settings};
 
 /// Where a queue pair is in its life. It only moves down this list, except that a request whose
 /// port was taken goes back to `Resolving`.
@@ -74,8 +73,7 @@ enum Owner {
 
 /// Fields are dropped in order, so everything here comes before what it was made from.
 pub(crate) struct CardEngine {
-    listeners: Slab<Listener>,
-    requests: HashMap<RequestId, Request>,
+    listeners: Slab<Listening>,
     qps: Slab<QueuePair>,
     srqs: Slab<SharedQueue>,
     cqs: Slab<CompletionQueue>,
@@ -90,8 +88,6 @@ pub(crate) struct CardEngine {
     /// Each queue pair's deadline, if it has one, earliest first. The `u32` is its `QpId`.
     timers: BTreeSet<(Instant, u32)>,
     events: VecDeque<Event>,
-    /// Request ids are never used again, so a late answer cannot reach another peer's request.
-    next_request: u64,
     /// The last GID choice for a direct connection, and the port and GID of the last managed one.
     /// Reading GIDs takes system calls, so both are kept until the device reports a change.
     last_choice: Option<GidChoice>,
@@ -126,7 +122,6 @@ impl CardEngine {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         Ok(Self {
             listeners: Slab::new(),
-            requests: HashMap::new(),
             qps: Slab::new(),
             srqs: Slab::new(),
             cqs: Slab::new(),
@@ -137,7 +132,6 @@ impl CardEngine {
             by_number: HashMap::new(),
             timers: BTreeSet::new(),
             events: VecDeque::new(),
-            next_request: 0,
             last_choice: None,
             last_gid: None,
             context: context.clone(),
@@ -267,20 +261,16 @@ unsafe impl Engine for CardEngine {
         self.sources.as_fd()
     }
 
-    fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)> {
-        self.start_listening(address, backlog, QpKind::Reliable)
+    fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        self.start_listening(address, QpKind::Reliable)
     }
 
-    fn listen_datagrams(
-        &mut self,
-        address: SocketAddr,
-        backlog: u32,
-    ) -> Result<(ListenerId, SocketAddr)> {
+    fn listen_datagrams(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         self.context.require(Features::UNRELIABLE_DATAGRAM, "UD queue pairs")?;
-        self.start_listening(address, backlog, QpKind::Datagram)
+        self.start_listening(address, QpKind::Datagram)
     }
 
-    fn answer(&mut self, request: RequestId, qp: QpId) -> Result<()> {
+    fn answer(&mut self, request: Box<dyn Request>, qp: QpId) -> Result<()> {
         self.answer_request(request, qp)
     }
 
@@ -301,16 +291,12 @@ unsafe impl Engine for CardEngine {
 
     fn accept(
         &mut self,
-        request: RequestId,
+        request: Box<dyn Request>,
         qp: QpId,
         data: &[u8],
         options: &ConnectOptions,
     ) -> Result<()> {
         self.accept_request(request, qp, data, options)
-    }
-
-    fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()> {
-        self.reject_request(request, data)
     }
 
     fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)> {

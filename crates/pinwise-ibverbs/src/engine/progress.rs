@@ -28,6 +28,8 @@ use crate::{
 const EVENTS_PER_CALL: usize = 256;
 /// How long after a step of a handshake every call looks for the next.
 const EAGER: Duration = Duration::from_millis(10);
+/// How often an engine that is awake looks whether its device is being removed.
+const PRESENCE_CHECK: Duration = Duration::from_secs(1);
 
 bitflags::bitflags! {
     /// The descriptors behind an engine's own.
@@ -45,6 +47,7 @@ pub(super) struct EventSources {
     /// The tick of the coarse clock during which nothing needs a second look.
     quiet_tick: Duration,
     eager_until: Instant,
+    next_presence_check: Instant,
     epoll: OwnedFd,
     pub(super) channel: Owned<CompChannel>,
     pub(super) mailbox: Arc<Mailbox>,
@@ -65,6 +68,7 @@ impl EventSources {
             let sources = Self {
                 quiet_tick: NEVER,
                 eager_until: Instant::now(),
+                next_presence_check: Instant::now() + PRESENCE_CHECK,
                 epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
                 // SAFETY: the context outlives the channel.
                 channel: unsafe {
@@ -165,20 +169,29 @@ impl CardEngine {
             self.context.route_events();
         }
         if ready.intersects(Ready::DEVICE | Ready::MAILBOX) {
-            for notice in self.sources.mailbox.take() {
-                self.on_async_event(notice);
-            }
+            self.read_mailbox();
         }
         if ready.contains(Ready::CM) {
             self.read_cm_events()?;
         }
         let now = Instant::now();
+        if now >= self.sources.next_presence_check {
+            self.sources.next_presence_check = now + PRESENCE_CHECK;
+            // A loss comes back through the mailbox.
+            self.context.check_lost();
+        }
         while let Some(&(_, id)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
             self.set_deadline(QpId(id), None);
             self.on_deadline(QpId(id));
         }
         self.sources.quiet_tick = if now < self.sources.eager_until { NEVER } else { tick };
         Ok(())
+    }
+
+    pub(super) fn read_mailbox(&mut self) {
+        for notice in self.sources.mailbox.take() {
+            self.on_async_event(notice);
+        }
     }
 
     fn read_cm_events(&mut self) -> Result<()> {
@@ -190,7 +203,7 @@ impl CardEngine {
             match self.owners.get(&event.key) {
                 Some(&Owner::Listener(listener)) => self.on_listener_event(listener, event),
                 Some(&Owner::Qp(id)) => self.on_connection_event(id, event),
-                // An unanswered request's. Answering it will fail, and report that.
+                // The kernel reports nothing of a request until it is accepted.
                 None => {}
             }
         }

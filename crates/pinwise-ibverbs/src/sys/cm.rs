@@ -72,17 +72,21 @@ constants! {
         RDMA_CM_EVENT_ESTABLISHED = 9,
         RDMA_CM_EVENT_DISCONNECTED = 10,
         RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+        RDMA_CM_EVENT_ADDR_CHANGE = 14,
     }
 }
 
 library! {
     Cm "librdmacm.so.1" {
+        fn rdma_get_devices(*mut c_int) -> *mut *mut Context;
+        fn rdma_free_devices(*mut *mut Context);
         fn rdma_create_event_channel() -> *mut Channel;
         fn rdma_destroy_event_channel(*mut Channel);
         fn rdma_get_cm_event(*mut Channel, *mut *mut Event) -> c_int;
         fn rdma_ack_cm_event(*mut Event) -> c_int;
         fn rdma_create_id(*mut Channel, *mut *mut Id, *mut c_void, c_int) -> c_int;
         fn rdma_destroy_id(*mut Id) -> c_int;
+        fn rdma_migrate_id(*mut Id, *mut Channel) -> c_int;
         fn rdma_set_option(*mut Id, c_int, c_int, *mut c_void, usize) -> c_int;
         fn rdma_bind_addr(*mut Id, *const sockaddr) -> c_int;
         fn rdma_listen(*mut Id, c_int) -> c_int;

@@ -25,7 +25,7 @@ fn other_address(port: u16) -> SocketAddr {
 fn pair(device: &dyn Device, address: SocketAddr) -> (End, End, QpId) {
     let mut server = End::new(device);
     let mut client = End::new(device);
-    let qp = client.dial(server.engine.listen(address, 1).unwrap().1);
+    let qp = client.dial(server.engine.listen(address).unwrap().1);
     thread::scope(|scope| {
         scope.spawn(|| server.serve(1));
         client.outcome().unwrap();
@@ -38,7 +38,7 @@ fn connect_and_send(count: usize, at_once: usize) {
     let device = device();
     let mut server = End::new(&*device);
     let mut client = End::new(&*device);
-    let (_, address) = server.engine.listen(any_port(), 64).unwrap();
+    let (_, address) = server.engine.listen(any_port()).unwrap();
     let send = SendRequest { id: 0, op: Op::Send, flags: SendFlags::empty(), segments: 0 };
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -68,8 +68,7 @@ fn connect_and_send(count: usize, at_once: usize) {
 #[test]
 #[ignore = "needs the lab"]
 fn thousands_are_open_together() {
-    // More dial at once than the backlog holds. With thousands at once, a busy emulated guest
-    // outlasts the kernel's own retries of the handshake.
+    // With thousands at once, a busy emulated guest outlasts the kernel's retries of the handshake.
     connect_and_send(2048, 128);
 }
 
@@ -96,7 +95,7 @@ fn a_loopback_listener_admits_no_other_address() {
     // Two siw devices would each try to listen on that address.
     shell("! test -e /sys/class/infiniband/spare0 || rdma link del spare0");
     let mut end = End::new(&*device());
-    let (_, bound) = end.engine.listen(([127, 0, 0, 1], 0).into(), 1).unwrap();
+    let (_, bound) = end.engine.listen(([127, 0, 0, 1], 0).into()).unwrap();
     end.dial(SocketAddr::new(any_port().ip(), bound.port()));
     let kind = end.outcome().unwrap_err().kind();
     assert!(matches!(kind, ErrorKind::Rejected | ErrorKind::Unreachable), "{kind:?}");
@@ -108,11 +107,11 @@ fn another_device_s_addresses_name_both() {
     add_other_device();
     let mut end = End::new(&*device());
     let both = [&name(), "spare0"];
-    assert_error(end.engine.listen(other_address(0), 1), ErrorKind::NotFound, &both);
+    assert_error(end.engine.listen(other_address(0)), ErrorKind::NotFound, &both);
     end.dial(other_address(7));
     assert_error(end.outcome(), ErrorKind::Unreachable, &both);
     let nobody = ([198, 19, 1, 1], 7).into();
-    assert_error(end.engine.listen(nobody, 1), ErrorKind::NotFound, &[&name()]);
+    assert_error(end.engine.listen(nobody), ErrorKind::NotFound, &[&name()]);
     end.dial(nobody);
     assert_error(end.outcome(), ErrorKind::Unreachable, &[&name()]);
 }
@@ -123,7 +122,7 @@ fn a_request_to_another_device_is_rejected() {
     add_other_device();
     let mut server = End::new(&*device());
     let mut client = End::new(&*pinwise_ibverbs::open("spare0").unwrap());
-    let (_, bound) = server.engine.listen(([0, 0, 0, 0], 0).into(), 1).unwrap();
+    let (_, bound) = server.engine.listen(([0, 0, 0, 0], 0).into()).unwrap();
     client.dial(other_address(bound.port()));
     let client = thread::spawn(move || client.outcome());
     while !client.is_finished() {

@@ -54,7 +54,7 @@ fn the_connection_manager_s_library_matters_only_when_it_is_used() {
     let _hidden = hide("librdmacm.so.1");
     let mut end = End::new(&*device());
     end.qp();
-    assert_error(end.engine.listen(any_port(), 1), MISSING, &["librdmacm1"]);
+    assert_error(end.engine.listen(any_port()), MISSING, &["librdmacm1"]);
 }
 
 #[test]
@@ -64,9 +64,5 @@ fn the_connection_manager_s_module() {
     let loader = "/proc/sys/kernel/modprobe";
     let _not_on_demand =
         change(&format!("echo >{loader}"), &format!("echo /sbin/modprobe >{loader}"));
-    assert_error(
-        End::new(&*device()).engine.listen(any_port(), 1),
-        MISSING,
-        &["modprobe rdma_ucm"],
-    );
+    assert_error(End::new(&*device()).engine.listen(any_port()), MISSING, &["modprobe rdma_ucm"]);
 }

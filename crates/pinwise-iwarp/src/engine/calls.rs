@@ -6,11 +6,10 @@ use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc,
 use pinwise_verbs::{
     Address, Binding, Completion, ConnectOptions, Cq, CqId, Domain, Endpoints, Engine, Error,
     ErrorKind, Event, GidEntry, Inline, ListenerId, Op, Path, Qp, QpId, QpKind, QpSizes, QpSpec,
-    RecvRequest, RequestId, Result, Segment, SendFlags, SendRequest, Srq, SrqId, Status, Wake,
-    Window,
+    RecvRequest, Result, Segment, SendFlags, SendRequest, Srq, SrqId, Status, Wake, Window,
 };
 
-use super::{QueuePair, SoftEngine, State};
+use super::{QueuePair, SoftEngine, State, listen::SoftRequest};
 use crate::{
     NAME,
     device::{
@@ -169,6 +168,8 @@ unsafe impl Engine for SoftEngine {
         queues.send_slots += sizes.send_depth as usize;
         queues.receive_slots += sizes.recv_depth as usize;
         queues.reserve(sizes.inline, sizes.send_segments.max(sizes.recv_segments) > 1);
+
+        self.buffers.allocate();
 
         let slot = self.qps.vacant_key() as u32;
         // The high bits differ between users of one slot, so that a late event or completion is not
@@ -337,8 +338,8 @@ unsafe impl Engine for SoftEngine {
         self.poller.descriptor()
     }
 
-    fn listen(&mut self, address: SocketAddr, backlog: u32) -> Result<(ListenerId, SocketAddr)> {
-        let slot = self.add_listener(address, backlog, false)?;
+    fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        let slot = self.add_listener(address, false)?;
         Ok((ListenerId(slot as u32), self.listeners[slot].address))
     }
 
@@ -362,23 +363,23 @@ unsafe impl Engine for SoftEngine {
 
     fn accept(
         &mut self,
-        request: RequestId,
+        request: Box<dyn pinwise_verbs::Request>,
         qp: QpId,
         data: &[u8],
         options: &ConnectOptions,
     ) -> Result<()> {
-        // The request is taken before anything is checked, as an error must also reject it.
-        let incoming = self.take_request(request)?;
-        let checked = self.expect_new(qp.0 as usize).and_then(|()| check_private_data(data));
+        // An error drops the request, which rejects it.
+        let request = request.downcast::<SoftRequest>()?;
+        self.expect_new(qp.0 as usize)?;
+        check_private_data(data)?;
+        // A listener of this engine would have waited, but another's cannot know.
+        if !self.has_room_to_linger() {
+            let message =
+                "cannot take a connection: too many closed ones still deliver their bytes";
+            return Err(Error::new(ErrorKind::SystemLimit, message).with_help("try again"));
+        }
         self.clock.update();
-        self.respond(qp.0 as usize, incoming, data, checked.and_then(|()| Settings::new(options)))
-    }
-
-    fn reject(&mut self, request: RequestId, data: &[u8]) -> Result<()> {
-        let incoming = self.take_request(request)?;
-        let checked = check_private_data(data);
-        self.reject_incoming(incoming, if checked.is_ok() { data } else { &[] });
-        checked
+        self.respond(qp.0 as usize, *request, data, Settings::new(options)?)
     }
 
     fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)> {

@@ -9,7 +9,7 @@ use pinwise_verbs::{Address, ConnectOptions, Error, ErrorKind, GidEntry, Path, R
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
-use super::{SoftEngine, State, listen::Stage};
+use super::{SoftEngine, State};
 use crate::{
     device::HostAddress,
     settings::Settings,
@@ -61,7 +61,7 @@ impl SoftEngine {
         let existing = self.listeners.iter().find(|(_, l)| l.direct && l.address.ip() == ip);
         let listener = match existing {
             Some((listener, _)) => listener,
-            None => self.add_listener(host.reach(ip, 0), 0, true)?,
+            None => self.add_listener(host.reach(ip, 0), true)?,
         };
         let local = self.listeners[listener].address;
         // The nonce travels in the address's PSN, so it has 24 bits.
@@ -133,7 +133,8 @@ impl SoftEngine {
 
     /// Takes a request at a direct listener to the queue pair that it names.
     pub(super) fn route_direct(&mut self, id: u64) {
-        let dial = self.incoming.get(&id).and_then(|i| DirectDial::parse(&i.request.data));
+        let request = self.incoming.get(&id).and_then(|incoming| incoming.call.request.as_ref());
+        let dial = request.and_then(|request| DirectDial::parse(&request.data));
         let Some(dial) = dial else { return self.refuse(id) };
         let Some((slot, qp)) = self.by_number(dial.to.qp_number.get()) else {
             return self.refuse(id);
@@ -145,7 +146,7 @@ impl SoftEngine {
         match direct.expected {
             Some((from, settings)) if from == dial.from => {
                 let Some(incoming) = self.take_incoming(id) else { return };
-                if let Err(cause) = self.respond(slot, incoming, &[], Ok(settings)) {
+                if let Err(cause) = self.respond(slot, incoming, &[], settings) {
                     self.fail(slot, cause);
                 }
             }
@@ -154,7 +155,7 @@ impl SoftEngine {
                 if let Some(earlier) = direct.parked.replace(id) {
                     self.refuse(earlier);
                 }
-                self.promote(id, Stage::Parked);
+                self.park(id);
             }
         }
     }

@@ -1,27 +1,30 @@
 //! Listeners, and the responder's half of the MPA handshake (RFC 5044 section 7.1). An accepted
-//! socket stays here until it has a QP. Anyone can make such sockets, so their number and their
+//! socket stays here until its request is whole. Anyone can make such sockets, so their number and their
 //! time are bounded.
 
 use std::{
-    collections::VecDeque,
     net::{IpAddr, Shutdown, SocketAddr},
     os::fd::AsFd,
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{Error, ErrorKind, Event, ListenerId, RequestId, Result};
+use pinwise_verbs::{Error, ErrorKind, Event, ListenerId, Request, Result};
 use socket2::Socket;
 
-use super::{SoftEngine, dial::read_startup, poller::Token};
+use super::{
+    SoftEngine,
+    dial::read_startup,
+    poller::{Poller, Token},
+};
 use crate::{
-    settings::Settings,
+    settings::{Settings, check_private_data},
     socket,
     stream::Stream,
     wire::mpa::{Enhanced, Kind, MAX_PRIVATE_DATA, Startup},
 };
 
-/// The most sockets of one listener that have not sent their request, or wait for a place in its
-/// backlog. Others stay in the kernel's queue.
+/// The most sockets of one listener that have not sent their request. Others stay in the kernel's
+/// queue.
 const MOST_HANDSHAKES: usize = 128;
 /// What they take at most: each a record, in a tree whose nodes may be half empty, and a request.
 pub(super) const MOST_BYTES: usize =
@@ -43,69 +46,73 @@ pub(super) struct Listener {
     pub(super) address: SocketAddr,
     /// It serves direct connections, not the caller.
     pub(super) direct: bool,
-    /// How many more requests may be announced before one is answered.
-    backlog_room: u32,
-    /// Requests that wait for a place.
-    queued: VecDeque<u64>,
     /// Its sockets that count towards [`MOST_HANDSHAKES`].
     handshakes: usize,
     /// It stopped accepting with connections perhaps left in the kernel's queue.
     paused: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    Reading,
-    Queued,
-    /// The caller has been told, and owes an answer.
-    Announced,
-    /// It has dialled a queue pair whose owner has not yet called `connect_direct`.
-    Parked,
-}
-
-/// An accepted socket with no queue pair.
+/// An accepted socket that the engine still holds.
 #[derive(Debug)]
 pub(super) struct Incoming {
-    socket: Socket,
-    /// `None` once the listener has been closed.
+    /// The listener among whose handshakes it counts. `None` once it has dialled a queue pair whose
+    /// owner has not yet called `connect_direct`: those are bounded by the queue pairs.
     listener: Option<usize>,
-    local: SocketAddr,
-    peer: SocketAddr,
     arrived: Instant,
-    stage: Stage,
+    /// As much of the request as has come.
     bytes: Vec<u8>,
-    pub(super) request: Startup,
+    pub(super) call: SoftRequest,
 }
 
-impl Incoming {
-    fn deadline(&self) -> Option<Instant> {
-        match self.stage {
-            Stage::Reading | Stage::Queued => Some(self.arrived + HANDSHAKE_TIME),
-            // These are bounded in number, by the backlog and by the queue pairs.
-            Stage::Announced | Stage::Parked => None,
-        }
+/// An accepted socket with no queue pair. Dropping it rejects the peer's request.
+#[derive(Debug)]
+pub(super) struct SoftRequest {
+    /// `None` once it has been answered.
+    socket: Option<Socket>,
+    local: SocketAddr,
+    peer: SocketAddr,
+    /// `None` until all of it has come.
+    pub(super) request: Option<Startup>,
+    /// The socket has the process's last descriptor, which the listener kept in reserve.
+    took_reserve: bool,
+}
+
+impl SoftRequest {
+    fn socket(&self) -> &Socket {
+        self.socket.as_ref().expect("answering a request consumes it")
     }
 
     /// Sends a rejection, as far as that works, and closes the socket.
-    pub(super) fn reject(self, data: &[u8]) {
-        let Startup { revision, enhanced, .. } = self.request;
-        let enhanced = enhanced.map(|_| Enhanced::default());
+    fn refuse(&mut self, data: &[u8]) {
+        // A peer that has sent no whole request may not speak MPA at all, so it gets no reply.
+        let (Some(socket), Some(request)) = (self.socket.take(), &self.request) else { return };
+        let revision = request.revision;
+        let enhanced = request.enhanced.map(|_| Enhanced::default());
         let data = data.to_vec();
         let reply = Startup { revision, reject: true, enhanced, data, ..Startup::default() };
-        // A peer that has sent no whole request may not speak MPA at all, so it gets no reply.
-        if self.stage != Stage::Reading {
-            let _ = socket::send(self.socket.as_fd(), &reply.emit(Kind::Reply));
-        }
+        let _ = socket::send(socket.as_fd(), &reply.emit(Kind::Reply));
+    }
+}
+
+impl Request for SoftRequest {
+    fn reject(mut self: Box<Self>, data: &[u8]) -> Result<()> {
+        check_private_data(data)?;
+        self.refuse(data);
+        Ok(())
+    }
+}
+
+impl Drop for SoftRequest {
+    fn drop(&mut self) {
+        self.refuse(&[]);
     }
 }
 
 impl SoftEngine {
-    pub(super) fn add_listener(
-        &mut self,
-        address: SocketAddr,
-        backlog: u32,
-        direct: bool,
-    ) -> Result<usize> {
+    /// An engine that never makes a queue pair, without its listeners.
+    pub(crate) const LISTENING_BYTES: usize = size_of::<Self>() + Poller::BYTES;
+
+    pub(super) fn add_listener(&mut self, address: SocketAddr, direct: bool) -> Result<usize> {
         self.restore_reserve()?;
         let address = socket::canonical(address);
         let socket = socket::open(address)?;
@@ -124,45 +131,23 @@ impl SoftEngine {
         let entry = self.listeners.vacant_entry();
         let slot = entry.key();
         self.poller.watch(socket.as_fd(), Token::Listener(slot))?;
-        let backlog_room = backlog.max(1);
-        let queued = VecDeque::new();
-        entry.insert(Listener {
-            socket,
-            address,
-            direct,
-            backlog_room,
-            queued,
-            handshakes: 0,
-            paused: false,
-        });
+        entry.insert(Listener { socket, address, direct, handshakes: 0, paused: false });
         Ok(slot)
     }
 
     pub(super) fn remove_listener(&mut self, slot: usize) {
+        let unfinished = self.incoming.iter().filter(|(_, it)| it.listener == Some(slot));
+        for id in unfinished.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.refuse(id);
+        }
         let listener = self.listeners.remove(slot);
         // This frees the port even if a forked child has a copy of the descriptor.
         let _ = listener.socket.shutdown(Shutdown::Both);
         self.poller.forget(listener.socket.as_fd());
-        let mut refused = Vec::new();
-        // Requests that the caller has not taken yet are refused. Those that it has taken can still
-        // be answered.
-        self.events.retain(|event| match event {
-            Event::Request { listener, request, .. } if listener.0 as usize == slot => {
-                refused.push(request.0);
-                false
-            }
-            _ => true,
-        });
-        for (&id, incoming) in &mut self.incoming {
-            if incoming.listener.take_if(|&mut owner| owner == slot).is_some()
-                && incoming.stage != Stage::Announced
-            {
-                refused.push(id);
-            }
-        }
-        for id in refused {
-            self.refuse(id);
-        }
+        // Requests that the caller has not taken yet are dropped, which rejects them.
+        let closed = ListenerId(slot as u32);
+        self.events
+            .retain(|it| !matches!(it, Event::Request { listener, .. } if *listener == closed));
     }
 
     /// Makes sure of the descriptor in reserve. If that fails, the process has none to spare.
@@ -176,6 +161,8 @@ impl SoftEngine {
 
     pub(super) fn accept_sockets(&mut self, slot: usize) {
         let now = self.clock.now();
+        // A request that took the reserve may have been answered since, on any thread.
+        let _ = self.restore_reserve();
         for _ in 0..ACCEPTS {
             let Some(listener) = self.listeners.get_mut(slot) else { return };
             listener.paused = false;
@@ -186,10 +173,10 @@ impl SoftEngine {
             let listener = &mut self.listeners[slot];
             let flags = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
             let mut accepted = listener.socket.accept4(flags);
-            if accepted.as_ref().is_err_and(|e| e.raw_os_error() == Some(libc::EMFILE))
-                && self.reserve.take().is_some()
-            {
-                // Accepting this one will fail for want of the reserve, and tell the caller why.
+            let is_short = accepted.as_ref().is_err_and(|e| e.raw_os_error() == Some(libc::EMFILE));
+            let took_reserve = is_short && self.reserve.take().is_some();
+            if took_reserve {
+                // Accepting this one will fail for want of a descriptor, and tell the caller why.
                 accepted = listener.socket.accept4(flags);
             }
             let (socket, peer) = match accepted {
@@ -210,16 +197,9 @@ impl SoftEngine {
                 continue;
             }
             listener.handshakes += 1;
-            let incoming = Incoming {
-                socket,
-                listener: Some(slot),
-                local,
-                peer,
-                arrived: now,
-                stage: Stage::Reading,
-                bytes: Vec::new(),
-                request: Startup::default(),
-            };
+            let call =
+                SoftRequest { socket: Some(socket), local, peer, request: None, took_reserve };
+            let incoming = Incoming { listener: Some(slot), arrived: now, bytes: Vec::new(), call };
             self.incoming.insert(id, incoming);
             self.wake_by(now + HANDSHAKE_TIME);
             self.read_request(id);
@@ -235,11 +215,10 @@ impl SoftEngine {
 
     /// Drops a listener's oldest silent socket, if it has had time enough.
     fn evict(&mut self, slot: usize, now: Instant) -> bool {
-        let oldest = self.incoming.iter().find(|(_, incoming)| {
-            incoming.listener == Some(slot) && incoming.stage == Stage::Reading
-        });
+        let oldest = self.incoming.iter().find(|(_, incoming)| incoming.listener == Some(slot));
         let stale = oldest.filter(|(_, incoming)| {
-            incoming.arrived + EVICTION_AGE <= now || socket::age(&incoming.socket) >= EVICTION_AGE
+            incoming.arrived + EVICTION_AGE <= now
+                || socket::age(incoming.call.socket()) >= EVICTION_AGE
         });
         let Some((&id, _)) = stale else { return false };
         self.refuse(id);
@@ -248,55 +227,36 @@ impl SoftEngine {
 
     pub(super) fn read_request(&mut self, id: u64) {
         let Some(incoming) = self.incoming.get_mut(&id) else { return };
-        let Some(slot) = incoming.listener.filter(|_| incoming.stage == Stage::Reading) else {
-            return;
-        };
-        incoming.request = match read_startup(&incoming.socket, Kind::Request, &mut incoming.bytes)
+        let Some(slot) = incoming.listener else { return };
+        let request = match read_startup(incoming.call.socket(), Kind::Request, &mut incoming.bytes)
         {
-            Ok(Some(request)) => request,
+            Ok(Some(request)) => incoming.call.request.insert(request),
             Ok(None) => return,
             Err(_) => return self.refuse(id),
         };
         incoming.bytes = Vec::new();
-        incoming.stage = Stage::Queued;
         // The peer requires MPA markers in what we send, and we cannot insert them.
-        if incoming.request.markers {
-            self.refuse(id);
-        } else if self.listeners[slot].direct {
-            self.route_direct(id);
-        } else {
-            self.listeners[slot].queued.push_back(id);
-            self.announce(slot);
+        if request.markers {
+            return self.refuse(id);
         }
+        if self.listeners[slot].direct {
+            return self.route_direct(id);
+        }
+        let data = std::mem::take(&mut request.data);
+        let Some(call) = self.take_incoming(id) else { return };
+        self.events.push_back(Event::Request {
+            listener: ListenerId(slot as u32),
+            local: call.local,
+            peer: call.peer,
+            request: Box::new(call),
+            data,
+        });
     }
 
-    /// Tells the caller of as many queued requests as the backlog has places for.
-    fn announce(&mut self, slot: usize) {
-        while self.listeners[slot].backlog_room > 0
-            && let Some(id) = self.listeners[slot].queued.pop_front()
-        {
-            self.listeners[slot].backlog_room -= 1;
-            self.promote(id, Stage::Announced);
-            let Incoming { local, peer, ref request, .. } = self.incoming[&id];
-            let listener = ListenerId(slot as u32);
-            let data = request.data.clone();
-            self.events.push_back(Event::Request {
-                listener,
-                request: RequestId(id),
-                local,
-                peer,
-                data,
-            });
-        }
-    }
-
-    /// Moves a queued socket on to a stage that does not count as a handshake.
-    pub(super) fn promote(&mut self, id: u64, stage: Stage) {
-        if let Some(incoming) = self.incoming.get_mut(&id) {
-            incoming.stage = stage;
-            if let Some(slot) = incoming.listener {
-                self.end_handshake(slot);
-            }
+    /// Keeps a direct peer's socket for its queue pair, no longer as a handshake.
+    pub(super) fn park(&mut self, id: u64) {
+        if let Some(slot) = self.incoming.get_mut(&id).and_then(|it| it.listener.take()) {
+            self.end_handshake(slot);
         }
     }
 
@@ -308,70 +268,42 @@ impl SoftEngine {
         }
     }
 
-    pub(super) fn take_incoming(&mut self, id: u64) -> Option<Incoming> {
+    /// Takes a socket out of the engine.
+    pub(super) fn take_incoming(&mut self, id: u64) -> Option<SoftRequest> {
         let incoming = self.incoming.remove(&id)?;
-        match (incoming.listener, incoming.stage) {
-            (Some(slot), Stage::Reading | Stage::Queued) => {
-                self.listeners[slot].queued.retain(|&queued| queued != id);
-                self.end_handshake(slot);
-            }
-            (Some(slot), Stage::Announced) => {
-                self.listeners[slot].backlog_room += 1;
-                self.announce(slot);
-            }
-            (None, _) | (_, Stage::Parked) => {}
+        self.poller.forget(incoming.call.socket().as_fd());
+        if let Some(slot) = incoming.listener {
+            self.end_handshake(slot);
         }
-        Some(incoming)
-    }
-
-    /// Takes a request that the caller has been told of.
-    pub(super) fn take_request(&mut self, RequestId(id): RequestId) -> Result<Incoming> {
-        let announced = self.incoming.get(&id).is_some_and(|i| i.stage == Stage::Announced);
-        let incoming = if announced { self.take_incoming(id) } else { None };
-        incoming
-            .ok_or_else(|| Error::invalid_input("the connection request has already been answered"))
+        Some(incoming.call)
     }
 
     pub(super) fn refuse(&mut self, id: u64) {
-        if let Some(incoming) = self.take_incoming(id) {
-            self.reject_incoming(incoming, &[]);
-        }
-    }
-
-    pub(super) fn reject_incoming(&mut self, incoming: Incoming, data: &[u8]) {
-        self.poller.forget(incoming.socket.as_fd());
-        incoming.reject(data);
-        if self.reserve.is_none() {
-            // The next connection finds out if this fails.
-            let _ = self.restore_reserve();
-        }
+        drop(self.take_incoming(id));
+        // The next connection finds out if this fails.
+        let _ = self.restore_reserve();
     }
 
     /// Accepts a request. After an error it has been rejected, and the queue pair is as it was.
     pub(super) fn respond(
         &mut self,
         slot: usize,
-        incoming: Incoming,
+        mut call: SoftRequest,
         data: &[u8],
-        settings: Result<Settings>,
+        mut settings: Settings,
     ) -> Result<()> {
-        let prepared = settings.and_then(|settings| {
-            self.restore_reserve()?;
-            settings.apply(&incoming.socket, incoming.peer.is_ipv6())?;
-            self.poller.watch(incoming.socket.as_fd(), Token::Qp(self.qps[slot].attrs.number))?;
-            Ok(settings)
-        });
-        let mut settings = match prepared {
-            Ok(settings) => settings,
-            Err(error) => {
-                self.reject_incoming(incoming, &[]);
-                return Err(error);
-            }
-        };
-        let Incoming { socket, local, peer, request, .. } = incoming;
+        if call.took_reserve {
+            // It is served only if a descriptor has come free, for the listener to keep again.
+            let spare = self.poller.descriptor().try_clone_to_owned();
+            spare.map_err(|cause| socket::failure("cannot take a connection", cause))?;
+        }
+        settings.apply(call.socket(), call.peer.is_ipv6())?;
+        self.poller.watch(call.socket().as_fd(), Token::Qp(self.qps[slot].attrs.number))?;
+        let socket = call.socket.take().expect("answering a request consumes it");
+        let request = call.request.take().unwrap_or_default();
         let endpoints = &mut self.qps[slot].endpoints;
-        endpoints.local = Some(local);
-        endpoints.peer = Some(peer);
+        endpoints.local = Some(call.local);
+        endpoints.peer = Some(call.peer);
         settings.agree(&request);
         let reply = settings.reply(&request, data);
         let bytes = reply.emit(Kind::Reply);
@@ -391,8 +323,8 @@ impl SoftEngine {
     pub(super) fn sweep_listeners(&mut self) {
         let now = self.clock.now();
         let mut expired = Vec::new();
-        for (&id, deadline) in self.incoming.iter().filter_map(|(id, i)| Some((id, i.deadline()?)))
-        {
+        for (&id, incoming) in self.incoming.iter().filter(|(_, it)| it.listener.is_some()) {
+            let deadline = incoming.arrived + HANDSHAKE_TIME;
             if deadline > now {
                 // They are in order of arrival, so this is the earliest.
                 self.wake_by(deadline);

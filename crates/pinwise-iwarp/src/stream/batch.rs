@@ -43,19 +43,29 @@ impl Buffers {
         + PIECES * size_of::<libc::iovec>()
         + FRAME_LIMIT * size_of::<(u32, Cursor)>();
 
+    /// Staging with no memory yet, which is all that an engine needs to listen.
     pub(crate) fn new() -> Self {
         let batch = Batch {
-            bytes: vec![0; BLOCKS * BLOCK_BYTES].into(),
+            bytes: Box::default(),
             room: BLOCKS * BLOCK_BYTES,
             limit: 0,
             staged: 0,
             listed: 0,
             total: 0,
             faulted: false,
-            pieces: Vec::with_capacity(PIECES),
-            marks: Vec::with_capacity(FRAME_LIMIT),
+            pieces: Vec::new(),
+            marks: Vec::new(),
         };
         Self { batch, kept: [false; BLOCKS], leases: Leases::default() }
+    }
+
+    /// Takes its memory, unless it has. This comes before the first queue pair.
+    pub(crate) fn allocate(&mut self) {
+        if self.batch.bytes.is_empty() {
+            self.batch.bytes = vec![0; BLOCKS * BLOCK_BYTES].into();
+            self.batch.pieces.reserve_exact(PIECES);
+            self.batch.marks.reserve_exact(FRAME_LIMIT);
+        }
     }
 
     /// The block for a read. It is 0 only if all the others are kept.

@@ -114,7 +114,7 @@ impl End {
     }
 
     pub fn listen(&mut self) -> SocketAddr {
-        self.engine.listen(([127, 0, 0, 1], 0).into(), 16).unwrap().1
+        self.engine.listen(([127, 0, 0, 1], 0).into()).unwrap().1
     }
 
     pub fn post(&mut self, id: u64, op: Op, segments: &[Segment]) {
@@ -174,7 +174,7 @@ impl End {
     }
 
     #[track_caller]
-    pub fn request(&mut self) -> RequestId {
+    pub fn request(&mut self) -> Box<dyn Request> {
         match until(|| self.try_event()) {
             Event::Request { request, .. } => request,
             other => panic!("expected a request, got {other:?}"),

@@ -31,6 +31,14 @@ use crate::{ByteSize, Error, ErrorKind, Result};
 #[derive(Clone)]
 pub struct Owner(Arc<Entry>);
 
+impl PartialEq for Owner {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Owner {}
+
 struct Entry {
     budget: Budget,
     index: usize,

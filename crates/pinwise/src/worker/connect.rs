@@ -3,23 +3,20 @@
 //! The provider does the handshake. This module checks each call against the connection's state,
 //! and turns the provider's events into the worker's. It posts nothing.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-};
+use std::net::{IpAddr, SocketAddr};
 
 use pinwise_verbs::{self as verbs, Engine, ListenerId, Path};
 
 use super::{
     ConnectionId, Event, Incoming, Listener, Worker, conn_mut,
     connection::{Conn, State},
-    handles::{ConnectRequest, DropGuard, Dropped},
+    handles::{DropGuard, Dropped},
     request::Opcode,
 };
-use crate::{Address, Error, Features, Result};
-
-/// Requests to connect that may await an answer on one listener.
-const BACKLOG: u32 = 1024;
+use crate::{
+    Address, Error, Features, Result,
+    incoming::{Backlog, ConnectRequest},
+};
 
 /// A connection that has not begun to connect.
 fn unused(conns: &mut slab::Slab<Conn>, id: ConnectionId) -> Result<&mut Conn> {
@@ -35,12 +32,13 @@ fn unused(conns: &mut slab::Slab<Conn>, id: ConnectionId) -> Result<&mut Conn> {
 impl Worker {
     /// Listens through the connection manager (`rdma_listen`); port 0 picks a free one.
     ///
-    /// Requests arrive as [`Event::Incoming`], and at most 1024 await an answer. The listener's
+    /// Requests arrive as [`Event::Incoming`], and at most 4096 await an answer. The listener's
     /// [charge](Self::estimate_listener) covers 16 of those. Any more are charged as they come, and
-    /// rejected if the budget has no room.
+    /// rejected if the budget has no room. Requests that come by another card are rejected too: an
+    /// [`Acceptor`](crate::Acceptor) serves several.
     #[doc(alias("rdma_listen", "rdma_bind_addr"))]
     pub fn listen(&mut self, address: SocketAddr) -> Result<Listener> {
-        self.listen_with(|engine| engine.listen(address, BACKLOG))
+        self.listen_with(|engine| engine.listen(address))
     }
 
     /// Listens for UD peers (`rdma_listen` with `RDMA_PS_UDP`).
@@ -51,7 +49,7 @@ impl Worker {
     /// [`listen`](Self::listen).
     #[doc(alias("RDMA_PS_UDP", "SIDR"))]
     pub fn listen_datagrams(&mut self, address: SocketAddr) -> Result<Listener> {
-        self.listen_with(|engine| engine.listen_datagrams(address, BACKLOG))
+        self.listen_with(|engine| engine.listen_datagrams(address))
     }
 
     fn listen_with(
@@ -62,7 +60,7 @@ impl Worker {
         self.handle_drops();
         let charge = self.pay_for_listener()?;
         let (id, address) = listen(&mut *self.engine)?;
-        self.listeners.insert(id, Arc::new(charge));
+        self.listeners.insert(id, Backlog::new(charge));
         Ok(Listener { id, address, guard: DropGuard::new(&self.drop_queue, Dropped::Listener(id)) })
     }
 
@@ -78,9 +76,7 @@ impl Worker {
         connection: impl Into<ConnectionId>,
     ) -> Result<()> {
         let pending = *incoming.0;
-        pending.guard.check_worker(&self.drop_queue, "request")?;
         let conn = unused(&mut self.conns, connection.into())?;
-        pending.guard.disarm();
         self.engine.answer(pending.request, conn.qp.id)
     }
 
@@ -107,7 +103,8 @@ impl Worker {
 
     /// Accepts a peer's request (`rdma_accept`) with a new connection, and shows the peer `data`.
     ///
-    /// It ends as [`connect`](Self::connect) does. After an error the request is rejected.
+    /// The request may come from any listener of this worker's card, on any thread. It ends as
+    /// [`connect`](Self::connect) does. After an error the request is rejected.
     #[doc(alias = "rdma_accept")]
     pub fn accept(
         &mut self,
@@ -116,11 +113,7 @@ impl Worker {
         data: &[u8],
     ) -> Result<()> {
         let pending = *incoming.0;
-        pending.guard.check_worker(&self.drop_queue, "request")?;
         let conn = unused(&mut self.conns, connection.into())?;
-        // Until here an error drops the guard, which rejects the request. From here the engine
-        // does.
-        pending.guard.disarm();
         self.engine.accept(pending.request, conn.qp.id, data, &conn.cold.route.options)?;
         conn.state = State::Connecting;
         conn.cold.peer_data = pending.data;
@@ -129,13 +122,10 @@ impl Worker {
         Ok(())
     }
 
-    /// Turns a peer's request down (`rdma_reject`), and shows the peer `data`.
+    /// Turns a peer's request down, as [`Incoming::reject`] does.
     #[doc(alias = "rdma_reject")]
     pub fn reject(&mut self, incoming: Incoming, data: &[u8]) -> Result<()> {
-        let pending = *incoming.0;
-        pending.guard.check_worker(&self.drop_queue, "request")?;
-        pending.guard.disarm();
-        self.engine.reject(pending.request, data)
+        incoming.reject(data)
     }
 
     /// This end's address (QPN, PSN, and LID or GID), for the peer's
@@ -222,12 +212,13 @@ impl Worker {
     pub(super) fn handle_event(&mut self, event: verbs::Event) {
         match event {
             verbs::Event::Request { listener, request, local, peer, data } => {
-                // Dropping the guard rejects the request.
-                let guard = DropGuard::new(&self.drop_queue, Dropped::Incoming(request));
-                let Some(prepaid) = self.listeners.get(&listener) else { return };
-                let Ok(charge) = self.pay_for_request(prepaid, data.capacity()) else { return };
+                // Returning drops the request, which rejects it.
+                let Some(backlog) = self.listeners.get(&listener) else { return };
+                let Some(place) = backlog.admit(peer, data.capacity()) else { return };
+                let listener = Some(listener);
+                let device = self.device.clone();
                 let pending =
-                    ConnectRequest { listener, request, local, peer, data, guard, _charge: charge };
+                    ConnectRequest { listener, request, local, peer, data, device, _place: place };
                 self.events.push_back(Event::Incoming(Incoming(Box::new(pending))));
             }
             verbs::Event::Established { qp, data } => {

@@ -148,10 +148,6 @@ impl Worker {
                     self.listeners.remove(&id);
                     listeners.push(id);
                 }
-                // With no data to be too long, this fails only if the peer has gone already.
-                Dropped::Incoming(request) => {
-                    let _ = self.engine.reject(request, &[]);
-                }
                 Dropped::Shared(id) => self.leave_shared(id),
             }
         }
@@ -170,7 +166,9 @@ impl Worker {
             Event::Connected(id) | Event::Writable(id) | Event::Closed(id, _) => {
                 orphan(*id).is_none()
             }
-            Event::Incoming(incoming) => !listeners.contains(&incoming.0.listener),
+            Event::Incoming(incoming) => {
+                incoming.0.listener.is_none_or(|id| !listeners.contains(&id))
+            }
             Event::Device(_) => true,
         });
         for id in closed {

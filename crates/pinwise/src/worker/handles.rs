@@ -1,4 +1,4 @@
-//! Handles to what a worker owns: QPs, SRQs, listeners and requests to connect.
+//! Handles to what a worker owns: QPs, SRQs and listeners.
 //!
 //! Handles may cross threads, so none of them touches the device. Dropping one puts a notice in the
 //! worker's [`DropQueue`]. The worker wakes if it sleeps, and acts on the notice when it is next
@@ -13,16 +13,15 @@ use std::{
     },
 };
 
-use pinwise_verbs::{ListenerId, RequestId};
+use pinwise_verbs::ListenerId;
 
 use super::drop_queue::DropQueue;
-use crate::{Charge, Error, Result};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Dropped {
     Connection(ConnectionId),
     Listener(ListenerId),
-    Incoming(RequestId),
     Shared(SharedId),
     Loan {
         connection: ConnectionId,
@@ -161,50 +160,6 @@ impl Listener {
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Listener").field(&self.address).finish()
-    }
-}
-
-/// A peer's request to connect (`RDMA_CM_EVENT_CONNECT_REQUEST`).
-///
-/// [Accept](crate::Worker::accept) or [reject](crate::Worker::reject) it on the worker that
-/// reported it. Dropping it rejects it.
-#[doc(alias("RDMA_CM_EVENT_CONNECT_REQUEST", "rdma_get_request"))]
-pub struct Incoming(pub(super) Box<ConnectRequest>);
-
-pub(super) struct ConnectRequest {
-    pub(super) listener: ListenerId,
-    pub(super) request: RequestId,
-    pub(super) local: SocketAddr,
-    pub(super) peer: SocketAddr,
-    pub(super) data: Vec<u8>,
-    pub(super) _charge: Arc<Charge>,
-    pub(super) guard: DropGuard,
-}
-
-impl Incoming {
-    /// The address that the peer dialled.
-    pub fn local_addr(&self) -> SocketAddr {
-        self.0.local
-    }
-
-    /// The peer's address.
-    pub fn peer_addr(&self) -> SocketAddr {
-        self.0.peer
-    }
-
-    /// The peer's private data. InfiniBand and RoCE pad it with zeros.
-    #[doc(alias = "private_data")]
-    pub fn data(&self) -> &[u8] {
-        &self.0.data
-    }
-}
-
-impl fmt::Debug for Incoming {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Incoming")
-            .field("peer", &self.0.peer)
-            .field("local", &self.0.local)
-            .finish()
     }
 }
 

@@ -50,6 +50,7 @@ use std::{
 use pinwise_verbs::{self as verbs, Engine, ListenerId, QpId};
 use slab::Slab;
 
+pub(crate) use self::wait::sleep_on;
 use self::{
     completion_queues::CompletionQueues, connection::Conn, drop_queue::DropQueue, handles::Dropped,
     keepalive::Keepalive, post::Batch, receive_list::ReceiveList, shared::SharedQueue,
@@ -59,12 +60,12 @@ pub use self::{
     config::ConnectionConfig,
     connection::ConnectionInfo,
     event::{Completion, Event, Operation},
-    handles::{Connection, ConnectionId, Incoming, Listener, SharedReceives},
+    handles::{Connection, ConnectionId, Listener, SharedReceives},
     lend::{Loan, Unreturned},
     request::Request,
     series::Series,
 };
-use crate::{Charge, Device, Error, ErrorKind, Result};
+use crate::{Charge, Device, Error, ErrorKind, Incoming, Result, incoming::Backlog};
 
 /// Completions taken from one queue in one call.
 const POLL_BATCH: usize = 64;
@@ -112,7 +113,7 @@ pub struct Worker {
     by_number: HashMap<u32, ConnectionId>,
     /// The most connections since the tables were last trimmed.
     most_conns: usize,
-    listeners: HashMap<ListenerId, Arc<Charge>>,
+    listeners: HashMap<ListenerId, Backlog>,
     /// For the listener that `soft` opens for direct connections.
     direct_listener: Option<Charge>,
     /// For events that have piled up.

@@ -3,19 +3,18 @@
 //! Tables grow with use, but are charged as if full when a worker, a listener or a queue is made.
 //! So the data path charges nothing, and cannot be refused.
 
-use std::sync::Arc;
-
 use pinwise_verbs::{self as verbs, QpId, QueueShape, RecvRequest, Segment, SendRequest};
 
 use super::{
     ConnectionId, Event, POLL_BATCH, Worker,
     connection::{Conn, ConnCold, RequestInfo},
-    handles::{ConnectRequest, Dropped},
+    handles::Dropped,
     post::{BATCH_BYTES, BATCH_REQUESTS},
 };
 use crate::{
     Charge, Device, Result,
     budget::{Cost, allocation},
+    incoming::Backlog,
     memory::in_flight::{self, SrqInFlight},
 };
 
@@ -25,9 +24,6 @@ const SLACK: usize = 2;
 const CONNECTION_EVENTS: usize = 3;
 /// Events that the worker's own charge covers.
 const SPARE_EVENTS: usize = 64;
-/// Requests to connect that a listener's charge covers, so that a peer is heard however full the
-/// budget.
-const PREPAID_REQUESTS: usize = 16;
 
 /// What a connection takes until its handle is dropped, also after its queue pair has gone.
 ///
@@ -65,10 +61,6 @@ fn flight_bytes(depth: u32, segments: u32) -> usize {
     in_flight::most_bytes(depth, segments.min(64).next_power_of_two())
 }
 
-fn request_bytes(data: usize) -> usize {
-    allocation(size_of::<ConnectRequest>()) + allocation(data) + SLACK * size_of::<Event>()
-}
-
 impl Worker {
     /// What a worker of `device` with no connections is charged: the provider's engine, and its own
     /// tables. It makes nothing.
@@ -84,8 +76,7 @@ impl Worker {
 
     /// What each of its [listeners](Self::listen) is charged.
     pub fn estimate_listener(device: &Device) -> usize {
-        let data = device.capabilities().max_request_data as usize;
-        device.raw().queue_bytes(QueueShape::Listener) + PREPAID_REQUESTS * request_bytes(data)
+        Backlog::estimate(device)
     }
 
     pub(super) fn pay_for_listener(&self) -> Result<Charge> {
@@ -95,23 +86,6 @@ impl Worker {
             let least = Cost { queues: bytes, ..Cost::default() };
             owner.escalate(error, least, &[self.charge.held()])
         })
-    }
-
-    /// Pays for a request to connect with `data`. Those that are prepaid share their listener's
-    /// charge.
-    pub(super) fn pay_for_request(
-        &self,
-        listener: &Arc<Charge>,
-        data: usize,
-    ) -> Result<Arc<Charge>> {
-        // The count is the worker's one reference, and one for each prepaid request that is
-        // unanswered.
-        if Arc::strong_count(listener) <= PREPAID_REQUESTS {
-            return Ok(listener.clone());
-        }
-        // The tuple is the layout of an `Arc<Charge>`: two counts and the value.
-        let bytes = request_bytes(data) + allocation(size_of::<(usize, usize, Charge)>());
-        self.charge.owner().charge_records(bytes, "a request to connect").map(Arc::new)
     }
 
     /// The events that the worker and its queues have paid for.

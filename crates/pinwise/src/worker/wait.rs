@@ -16,6 +16,19 @@ use rustix::{
 use super::{Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State};
 use crate::{Error, ErrorKind, Result, Wake};
 
+/// Sleeps until a descriptor is readable, `until` has come, or a signal arrives.
+pub(crate) fn sleep_on(fd: BorrowedFd<'_>, until: Option<Instant>) -> Result<()> {
+    let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+    if left == Some(Duration::ZERO) {
+        return Ok(());
+    }
+    let left = left.and_then(|left| Timespec::try_from(left).ok());
+    match rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], left.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(errno) => Err(Error::os("cannot wait for the device", errno)),
+    }
+}
+
 impl Worker {
     /// The next event, without waiting. It stands for `ibv_poll_cq` and `rdma_get_cm_event`.
     ///
@@ -117,15 +130,7 @@ impl Worker {
                 return Ok(None);
             }
             let due = self.prepare_to_sleep(Wake::Any)?;
-            let until = [due, deadline].into_iter().flatten().min();
-            let left = until.map(|until| until.saturating_duration_since(Instant::now()));
-            if left != Some(Duration::ZERO) {
-                let left = left.and_then(|left| Timespec::try_from(left).ok());
-                match rustix::event::poll(&mut [PollFd::new(self, PollFlags::IN)], left.as_ref()) {
-                    Ok(_) | Err(Errno::INTR) => {}
-                    Err(errno) => return Err(Error::os("cannot wait for the device", errno)),
-                }
-            }
+            sleep_on(self.as_fd(), [due, deadline].into_iter().flatten().min())?;
         }
     }
 
@@ -152,8 +157,7 @@ impl Worker {
     #[doc(alias = "rdma_get_request")]
     pub fn wait_incoming(&mut self, listener: &Listener, timeout: Duration) -> Result<Incoming> {
         listener.guard.check_worker(&self.drop_queue, "listener")?;
-        let wanted =
-            |event: &Event| matches!(event, Event::Incoming(i) if i.0.listener == listener.id);
+        let wanted = |event: &Event| matches!(event, Event::Incoming(i) if i.0.listener == Some(listener.id));
         match self.wait_for(timeout, |worker| Ok(worker.take_event(wanted)))? {
             Some(Event::Incoming(incoming)) => Ok(incoming),
             _ => {

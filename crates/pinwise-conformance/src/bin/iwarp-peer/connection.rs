@@ -47,7 +47,7 @@ impl Connection {
         // SAFETY: the buffer is never freed, and is reached only by copies.
         let region = unsafe { domain.register(source, BUFFER_BYTES, &options) }?;
         if listens {
-            engine.listen(address, 4)?;
+            engine.listen(address)?;
             println!("listening");
         }
         Ok(Self {

@@ -187,6 +187,12 @@ impl End {
         Some(picked)
     }
 
+    /// Removes the first request to connect.
+    pub(crate) fn take_request(&mut self) -> Option<Event> {
+        let index = self.events.iter().position(|event| matches!(event, Event::Request { .. }))?;
+        Some(self.events.remove(index))
+    }
+
     /// Sleeps on the descriptor, and returns whether it became readable.
     pub(crate) fn is_readable_within(&self, time: Duration) -> bool {
         use rustix::event::{PollFd, PollFlags, poll};

@@ -264,17 +264,15 @@ impl Rig {
 
     /// Waits for a connection request at B, and returns it with its private data.
     #[track_caller]
-    pub(crate) fn request(&mut self) -> (RequestId, Vec<u8>) {
-        self.until("a connection request", |rig| {
-            rig[B].take(|event| match event {
-                Event::Request { request, data, .. } => Some((*request, data.clone())),
-                _ => None,
-            })
+    pub(crate) fn request(&mut self) -> (Box<dyn Request>, Vec<u8>) {
+        self.until("a connection request", |rig| match rig[B].take_request()? {
+            Event::Request { request, data, .. } => Some((request, data)),
+            _ => None,
         })
     }
 
     pub(crate) fn listen(&mut self) -> (ListenerId, SocketAddr) {
-        self[B].engine.listen(any_port(), 16).unwrap()
+        self[B].engine.listen(any_port()).unwrap()
     }
 
     pub(crate) fn dial(
@@ -289,7 +287,7 @@ impl Rig {
 
     pub(crate) fn accept(
         &mut self,
-        request: RequestId,
+        request: Box<dyn Request>,
         data: &[u8],
         options: &ConnectOptions,
     ) -> Result<()> {
