@@ -103,6 +103,21 @@ impl<K: TurnKey> Turns<K> {
         Self::default()
     }
 
+    /// What it keeps for one connection. Its tables grow by doubling, so their entries count twice.
+    pub const BYTES_EACH: usize = 2 * size_of::<(Vec<Entry<K>>, K, (u64, K))>() + size_of::<Entry<K>>() + 16;
+
+    /// Makes room for `connections` whose indices count from 0, so that their turns allocate nothing.
+    pub fn reserve(&mut self, connections: usize) {
+        self.grow(connections);
+        self.light.reserve(connections);
+        self.bulk.reserve(connections);
+    }
+
+    #[cold]
+    fn grow(&mut self, indices: usize) {
+        self.entries.resize_with(indices.max(self.entries.len()), || Vec::with_capacity(1));
+    }
+
     /// Notes that a connection has work, unless that is known. In its own turn, that ends the turn.
     #[inline]
     pub fn push(&mut self, key: K) {
@@ -110,7 +125,7 @@ impl<K: TurnKey> Turns<K> {
             self.end_turn();
         }
         if key.index() >= self.entries.len() {
-            self.entries.resize_with(key.index() + 1, || Vec::with_capacity(1));
+            self.grow(key.index() + 1);
         }
         let entries = &mut self.entries[key.index()];
         let finish = match entries.iter_mut().find(|entry| entry.key == key) {

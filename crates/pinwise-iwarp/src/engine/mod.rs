@@ -10,6 +10,7 @@ mod listen;
 mod poller;
 mod progress;
 mod receive_buffers;
+mod slices;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -18,6 +19,7 @@ use std::{
     time::Instant,
 };
 
+use pinwise_base::turns::Turns;
 use pinwise_verbs::{Endpoints, Error, Event, Path, QpId, QpSizes, Result};
 use slab::Slab;
 
@@ -30,6 +32,7 @@ use self::{
     poller::{Clock, Poller},
     progress::BusyPoll,
     receive_buffers::Allowance,
+    slices::Slices,
 };
 use crate::{
     device::{HostAddress, MAX_QUEUE_PAIRS},
@@ -96,7 +99,8 @@ pub(crate) struct SoftEngine {
     /// Queue pairs with posts that no flush has seen, or that TCP has been asked to hold.
     unflushed: Vec<u32>,
     /// Queue pairs with work to do that their sockets will not announce again.
-    ready: VecDeque<u32>,
+    ready: Turns<usize>,
+    slices: Slices,
     /// Whether a shared queue that Sends wait on has been given receives.
     replenished: bool,
     /// Queue pairs that may have a deadline. An idle one has none.
@@ -131,7 +135,7 @@ impl SoftEngine {
     pub(crate) const LISTENER_BYTES: usize = listen::MOST_BYTES;
 
     /// A queue pair's own state, and the record of its socket once it has closed.
-    pub(crate) const QUEUE_PAIR_BYTES: usize = size_of::<QueuePair>() + size_of::<Lingering>();
+    pub(crate) const QUEUE_PAIR_BYTES: usize = size_of::<QueuePair>() + size_of::<Lingering>() + Turns::<usize>::BYTES_EACH;
 
     pub(crate) fn new(table: Arc<KeyTable>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {
@@ -145,7 +149,8 @@ impl SoftEngine {
             clock: Clock::new(),
             busy_poll: BusyPoll::default(),
             unflushed: Vec::new(),
-            ready: VecDeque::new(),
+            ready: Turns::new(),
+slices: Slices::default(),
             replenished: false,
             timed: Vec::new(),
             next_sweep: None,
@@ -175,7 +180,7 @@ impl SoftEngine {
     #[inline]
     fn make_ready(&mut self, slot: usize) {
         if !std::mem::replace(&mut self.qps[slot].ready, true) {
-            self.ready.push_back(slot as u32);
+            self.ready.push(slot);
         }
     }
 
@@ -222,7 +227,9 @@ impl SoftEngine {
     /// Ends a queue pair's connection and requests, with completions if there is a `failure`.
     fn stop(&mut self, slot: usize, failure: Option<&Failure>) {
         self.busy_poll.forget(slot);
+        self.ready.remove(slot);
         let qp = &mut self.qps[slot];
+        qp.ready = false;
         if let Receives::Shared(index) = qp.attrs.receives
             && std::mem::take(&mut qp.queued_for_receive)
         {

@@ -1,8 +1,10 @@
 //! The event loop. It decides which connection is served when, and runs the timers. Sockets are
 //! edge-triggered, so a connection whose turn ends with work left goes on the `ready` list.
+//! That serves light connections first, and only a few bulk ones between two looks at the sockets.
 
 use std::{os::fd::AsFd, time::Instant};
 
+use pinwise_base::turns::QUANTUM;
 use pinwise_verbs::{Event, QpId, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll::EventFlags};
 
@@ -22,6 +24,8 @@ const MOST_SKIPPED: u32 = 64;
 #[derive(Debug, Default)]
 pub(super) struct BusyPoll {
     hot: Option<usize>,
+    /// Its latest turn that moved anything was a large one.
+    is_bulk: bool,
     empty_reads: u32,
     /// The connection that last brought data.
     last_slot: usize,
@@ -30,6 +34,16 @@ pub(super) struct BusyPoll {
     /// Looks at the epoll set in a row that found nothing, and calls since the last.
     empty_polls: u32,
     skipped: u32,
+}
+
+/// What came of one turn.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Served {
+    has_received: bool,
+    /// Read and sent.
+    bytes: usize,
+    /// It has work left, which its socket will not announce again.
+    has_more: bool,
 }
 
 impl BusyPoll {
@@ -51,6 +65,10 @@ impl SoftEngine {
             let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.unflushed) else { continue };
             qp.unflushed = false;
             if let State::Open(stream) = &mut qp.state {
+                // The new posts stand behind others, which wait for their turn.
+                if stream.has_backlog && qp.ready {
+                    continue;
+                }
                 stream.cork.begin_flush(polling);
             }
             self.serve(slot, false);
@@ -90,19 +108,32 @@ impl SoftEngine {
         if let Some(slot) = self.busy_poll.hot {
             self.serve_hot(slot);
         }
-        // A QP that is made ready meanwhile waits for the next call, which bounds this one.
-        for _ in 0..self.ready.len() {
-            let Some(slot) = self.ready.pop_front().map(|slot| slot as usize) else { break };
-            if self.qps.get_mut(slot).is_some_and(|qp| std::mem::take(&mut qp.ready))
-                && self.serve(slot, true)
-            {
-                self.count_arrival(slot);
-            }
+        if !self.ready.is_empty() {
+            self.serve_ready();
         }
         if self.next_sweep.is_some_and(|at| at <= self.clock.now()) {
             self.sweep();
         }
         Ok(())
+    }
+
+    /// One round of turns. A QP that is made ready meanwhile may have to wait for the next call.
+    fn serve_ready(&mut self) {
+        while let Some(slot) = self.ready.pop() {
+            self.qps[slot].ready = false;
+            let served = self.serve_once(slot, true);
+            self.ready.spend(served.bytes);
+            if served.has_more {
+                self.make_ready(slot);
+            }
+            if served.has_received {
+                self.count_arrival(slot);
+            }
+            // The hot connection has a turn in every call, which is more than its share beside this one.
+            if served.bytes >= QUANTUM && self.busy_poll.is_bulk && self.busy_poll.hot != Some(slot) {
+                self.end_busy_poll();
+            }
+        }
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> Result<Option<Instant>> {
@@ -167,17 +198,27 @@ impl SoftEngine {
         self.adopt_orphans();
     }
 
-    /// Gives a queue pair one turn, and says whether it received anything. Without `receive`, it
+    /// Gives a queue pair one turn, and lines it up for another if it needs that. Without `receive`, it
     /// only sends.
-    pub(super) fn serve(&mut self, slot: usize, receive: bool) -> bool {
+    #[inline]
+    pub(super) fn serve(&mut self, slot: usize, receive: bool) -> Served {
+        let served = self.serve_once(slot, receive);
+        if served.has_more {
+            self.make_ready(slot);
+        }
+        served
+    }
+
+    fn serve_once(&mut self, slot: usize, receive: bool) -> Served {
         let qp = &mut self.qps[slot];
         let State::Open(stream) = &mut qp.state else {
             self.advance_dial(slot);
-            return false;
+            return Served::default();
         };
         let keys = self.keys.guard(qp.attrs.accessor);
         let now = self.clock.now();
         let mut cx = Context { attrs: &mut qp.attrs, queues: &mut self.queues, keys, now };
+        stream.turn_limit = self.slices.limit(slot, now);
         let received = if receive { stream.receive(&mut cx, &mut self.buffers) } else { Ok(false) };
         let outcome = received
             .and_then(|received| Ok((received, stream.transmit(&mut cx, &mut self.buffers)?)));
@@ -192,9 +233,16 @@ impl SoftEngine {
             Ok(outcome) => outcome,
             Err(failure) => {
                 self.close(slot, failure, Vec::new());
-                return false;
+                return Served::default();
             }
         };
+        let bytes = std::mem::take(&mut stream.moved);
+        self.slices.note(slot, &mut stream.bulk_at, bytes, now);
+        stream.has_backlog = unsent;
+        if bytes >= QUANTUM {
+            // That took long enough for the other sockets to be worth a look.
+            self.busy_poll.skipped = MOST_SKIPPED;
+        }
         let stalled = stream.is_stalled();
         let wants_tuning = stream.receive_buffer.bytes_until_tuning == 0;
         let unread = stream.readable && !stalled && self.busy_poll.hot != Some(slot);
@@ -204,14 +252,11 @@ impl SoftEngine {
         {
             self.queues.shared[index].waiting.push_back(slot as u32);
         }
-        if unsent || unread {
-            self.make_ready(slot);
-        }
         if wants_tuning {
             self.tune_receive_buffer(slot);
         }
         self.schedule(slot);
-        received
+        Served { has_received: received, bytes, has_more: unsent || unread }
     }
 
     fn serve_hot(&mut self, slot: usize) {
@@ -224,7 +269,11 @@ impl SoftEngine {
                 stream.blocked = rustix::event::poll(&mut room, Some(&now)) == Ok(0);
             }
         }
-        if self.serve(slot, true) {
+        let served = self.serve(slot, true);
+        if served.bytes > 0 {
+            self.busy_poll.is_bulk = served.bytes >= QUANTUM;
+        }
+        if served.has_received {
             self.busy_poll.empty_reads = 0;
             self.busy_poll.last_slot = slot;
             self.busy_poll.streak = 0;

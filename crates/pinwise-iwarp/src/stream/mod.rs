@@ -90,6 +90,13 @@ pub(crate) struct Stream {
     pub(crate) readable: bool,
     /// The socket has refused bytes, and has not said since that it has room.
     pub(crate) blocked: bool,
+    /// Its last turn ended with more that the socket might take.
+    pub(crate) has_backlog: bool,
+    /// The bytes that it has read and sent in this turn. Each direction stops at `turn_limit`.
+    pub(crate) moved: usize,
+    pub(crate) turn_limit: usize,
+    /// When it last had a large turn.
+    pub(crate) bulk_at: Option<Instant>,
     pub(crate) cork: Cork,
     pub(crate) receive_buffer: ReceiveBuffer,
     /// When the peer was found to have stopped sending.
@@ -127,6 +134,7 @@ impl Stream {
             settings,
             readable: true,
             blocked: false,
+has_backlog: false, moved: 0, turn_limit: usize::MAX, bulk_at: None,
             cork: Cork::default(),
             hung_up: None,
             broken: None,

@@ -154,7 +154,7 @@ impl Stream {
         }
         let mut any = false;
         for _ in 0..ROUNDS {
-            if !self.readable || self.is_stalled() {
+            if !self.readable || self.is_stalled() || self.moved >= self.turn_limit {
                 break;
             }
             match self.read(cx, staging, filled)? {
@@ -237,6 +237,7 @@ impl Stream {
         // Only a read that was filled can have left bytes in the socket. This saves the call that
         // would return `EAGAIN`.
         self.readable = got == direct as usize + ahead;
+        self.moved += got;
         let buffer = &mut self.receive_buffer;
         buffer.bytes_until_tuning = buffer.bytes_until_tuning.saturating_sub(got);
         let reader = &mut self.reader;

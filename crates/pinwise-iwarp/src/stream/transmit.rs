@@ -171,6 +171,7 @@ impl Stream {
         Buffers { batch, leases, .. }: &mut Buffers,
     ) -> Result<bool, Box<Failure>> {
         let mut promised_more = false;
+        let mut bytes_left = self.turn_limit;
         for rounds_left in (0..if self.aligned { 16 * ROUNDS } else { ROUNDS }).rev() {
             // The last batch has been sent, so a revocation need not wait for the whole turn.
             cx.keys.release();
@@ -192,6 +193,7 @@ impl Stream {
                 // The end of a batch would be a short segment, which costs as much as a full one.
                 promised_more = matches!(stop, Stop::Full)
                     && rounds_left > 0
+                    && batch.len() < bytes_left
                     && !self.aligned
                     && (cursor.request != Node::END || cursor.response != Node::END);
                 let mut flags = net::SendFlags::empty();
@@ -218,6 +220,9 @@ impl Stream {
                     // The socket was full, so room in it means that the peer is taking bytes.
                     self.waiting_since = None;
                 }
+                self.moved += sent;
+                // A cut batch counts whole, as the promise above has counted it.
+                bytes_left = bytes_left.saturating_sub(batch.len());
                 let skipped = std::mem::take(&mut out.skip);
                 let end = skipped + sent;
                 // The socket cut the batch. Go back to the frame that holds the first unsent byte.
@@ -248,6 +253,7 @@ impl Stream {
             out.retire(cx);
             match stop {
                 _ if self.blocked => return Ok(false),
+                Stop::Full if bytes_left == 0 => break,
                 Stop::Full => {}
                 Stop::Idle => return Ok(false),
                 Stop::Failed(failure) => return Err(failure),
@@ -281,12 +287,13 @@ impl Stream {
         crc: bool,
     ) -> Stop {
         batch.clear(crc);
+        let longest = if single { 1 } else { self.turn_limit };
         let mut framer = Framer { batch, cursor, limit: self.frame_payload, crc };
         loop {
             if !crc && !single && !framer.cursor.begun && framer.cursor.response == Node::END {
                 framer.small_requests(cx.queues);
             }
-            if framer.batch.is_full() || single && framer.batch.len() > 0 {
+            if framer.batch.is_full() || framer.batch.len() >= longest {
                 return Stop::Full;
             }
             let cursor = &mut *framer.cursor;
