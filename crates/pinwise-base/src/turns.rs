@@ -104,7 +104,8 @@ impl<K: TurnKey> Turns<K> {
     }
 
     /// What it keeps for one connection. Its tables grow by doubling, so their entries count twice.
-    pub const BYTES_EACH: usize = 2 * size_of::<(Vec<Entry<K>>, K, (u64, K))>() + size_of::<Entry<K>>() + 16;
+    pub const BYTES_EACH: usize =
+        2 * size_of::<(Vec<Entry<K>>, K, (u64, K))>() + size_of::<Entry<K>>() + 16;
 
     /// Makes room for `connections` whose indices count from 0, so that their turns allocate nothing.
     pub fn reserve(&mut self, connections: usize) {

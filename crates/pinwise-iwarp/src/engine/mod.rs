@@ -135,7 +135,8 @@ impl SoftEngine {
     pub(crate) const LISTENER_BYTES: usize = listen::MOST_BYTES;
 
     /// A queue pair's own state, and the record of its socket once it has closed.
-    pub(crate) const QUEUE_PAIR_BYTES: usize = size_of::<QueuePair>() + size_of::<Lingering>() + Turns::<usize>::BYTES_EACH;
+    pub(crate) const QUEUE_PAIR_BYTES: usize =
+        size_of::<QueuePair>() + size_of::<Lingering>() + Turns::<usize>::BYTES_EACH;
 
     pub(crate) fn new(table: Arc<KeyTable>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {
@@ -150,7 +151,7 @@ impl SoftEngine {
             busy_poll: BusyPoll::default(),
             unflushed: Vec::new(),
             ready: Turns::new(),
-slices: Slices::default(),
+            slices: Slices::default(),
             replenished: false,
             timed: Vec::new(),
             next_sweep: None,

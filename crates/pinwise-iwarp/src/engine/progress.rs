@@ -130,7 +130,8 @@ impl SoftEngine {
                 self.count_arrival(slot);
             }
             // The hot connection has a turn in every call, which is more than its share beside this one.
-            if served.bytes >= QUANTUM && self.busy_poll.is_bulk && self.busy_poll.hot != Some(slot) {
+            if served.bytes >= QUANTUM && self.busy_poll.is_bulk && self.busy_poll.hot != Some(slot)
+            {
                 self.end_busy_poll();
             }
         }

@@ -33,7 +33,13 @@ impl Slices {
 
     /// Notes a turn that has `moved` so many bytes. `bulk_at` is that connection's latest large turn.
     #[inline]
-    pub(super) fn note(&mut self, slot: usize, bulk_at: &mut Option<Instant>, moved: usize, now: Instant) {
+    pub(super) fn note(
+        &mut self,
+        slot: usize,
+        bulk_at: &mut Option<Instant>,
+        moved: usize,
+        now: Instant,
+    ) {
         if moved >= QUANTUM {
             *bulk_at = Some(now);
         } else if moved > 0 && bulk_at.is_none_or(|at| now >= at + BULK_FOR) {

@@ -18,6 +18,7 @@ pub struct ReceiveConfig {
     pub(super) reserve: u32,
     pub(super) share: u32,
     pub(super) credits: Option<u32>,
+    pub(super) lends: bool,
     /// None leaves the choice to the device.
     shared_queue: Option<bool>,
 }
@@ -34,6 +35,7 @@ impl ReceiveConfig {
             reserve: 8,
             share: 64,
             credits: None,
+            lends: false,
             shared_queue: None,
         }
     }
@@ -65,6 +67,16 @@ impl ReceiveConfig {
     /// less the messages that it has kept, can be granted however short memory is.
     pub fn credits(self, guaranteed: u32) -> Self {
         Self { credits: Some(guaranteed), ..self }
+    }
+
+    /// Lets busy connections have the receives behind the [credits](Self::credits) of quiet ones, when
+    /// the pool is short. Off by default, as it needs peers that retry. It has no effect without an SRQ
+    /// and [`Features::RNR_RETRY`].
+    ///
+    /// A connection is quiet once it has not asked for a grant for 100 ms. Its credits stand, and its
+    /// guaranteed ones keep their receives. If many such peers wake together, some Sends have to retry.
+    pub fn lend_quiet(self, lends: bool) -> Self {
+        Self { lends, ..self }
     }
 
     /// Whether to use a shared receive queue (SRQ) where the device has them. Without one, each

@@ -1,10 +1,14 @@
 //! What each connection may have of a pool: its credits and its kept messages.
 //!
 //! Credits are granted here. Each has a receive posted before it is granted, and none is taken
-//! back. Every change to a member goes through `update`, which keeps the sums of its queue and its
+//! back, though a quiet connection's receives may be lent to others. Every change to a member goes through `update`, which keeps the sums of its queue and its
 //! pool true.
 
-use std::{mem, sync::LazyLock, time::Instant};
+use std::{
+    mem,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use pinwise::{
     Buffer, Connection, ConnectionConfig, ConnectionId, Error, ErrorKind, Result, Worker,
@@ -19,6 +23,9 @@ use super::{
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 10;
 
+/// A connection that has asked for no credit for this long is quiet.
+const QUIET: Duration = Duration::from_millis(100);
+
 /// One connection's part of a pool. It outlives the connection while it has kept messages.
 pub(super) struct Member {
     pub(super) connection: ConnectionId,
@@ -26,8 +33,12 @@ pub(super) struct Member {
     pub(super) queue: Option<usize>,
     /// Buffers that are its own for its whole life, as credits or kept messages.
     guaranteed: u32,
-    /// Granted and not spent.
+    /// Granted and not spent, each with a receive.
     credits: u32,
+    /// Granted and not spent, with no receive set aside.
+    pub(super) lent: u32,
+    /// When it last asked for credits.
+    asked_at: Option<Instant>,
     /// Messages that have spent a credit, which the handler has yet to see and so counts as unspent.
     unseen: u32,
     kept: u32,
@@ -36,6 +47,10 @@ pub(super) struct Member {
 }
 
 impl Member {
+    fn unspent(&self) -> u32 {
+        self.credits + self.lent
+    }
+
     /// The receives that its queue must have for it.
     fn owed(&self) -> u32 {
         self.guaranteed.saturating_sub(self.kept).max(self.credits)
@@ -81,7 +96,7 @@ impl ReceivePool {
         config: &ConnectionConfig,
     ) -> Result<(Connection, usize)> {
         let mut config = config.clone().domain(&self.config.domain);
-        if self.config.credits.is_none() {
+        if self.config.credits.is_none() || self.lends {
             config = config.rnr_retries(RNR_RETRIES).rnr_timer(RNR_TIMER);
         }
         let shared = self.shared.then(|| self.choose_shared(worker)).transpose()?;
@@ -109,6 +124,8 @@ impl ReceivePool {
             queue: Some(index),
             guaranteed: 0,
             credits: 0,
+            lent: 0,
+            asked_at: None,
             unseen: 0,
             kept: 0,
             starved: false,
@@ -119,10 +136,11 @@ impl ReceivePool {
 
     pub(super) fn leave(&mut self, index: usize) {
         // A peer with no credit had no right to be in the middle of a message.
-        let may_have_sent = self.config.credits.is_none() || self.members[index].credits > 0;
+        let may_have_sent = self.config.credits.is_none() || self.members[index].unspent() > 0;
         self.update(index, |member| {
             member.guaranteed = 0;
             member.credits = 0;
+            member.lent = 0;
         });
         let member = &mut self.members[index];
         if member.starved {
@@ -152,10 +170,13 @@ impl ReceivePool {
         if self.config.credits.is_none() || !message.succeeded() {
             return Ok(());
         }
-        if self.members[index].credits == 0 {
+        if self.members[index].unspent() == 0 {
             return Err(Error::protocol("the peer sent more messages than it had credits for"));
         }
-        self.update(index, |member| member.credits -= 1);
+        self.update(index, |member| match member.lent {
+            0 => member.credits -= 1,
+            _ => member.lent -= 1,
+        });
         self.members[index].unseen += 1;
         Ok(())
     }
@@ -172,14 +193,18 @@ impl ReceivePool {
         let Some(queue) = member.queue.map(|queue| &self.queues[queue]) else { return 0 };
         let available = queue.counts.available();
         // Its guaranteed ones may borrow from the floor, as its own buffer may still be with the handler.
-        let own = member.owed().min(available.saturating_sub(queue.credits - member.credits));
+        let mut own = member.owed();
+        // Where lent credits may have drained the queue, peers retry, and the guarantee still holds.
+        if !self.lends {
+            own = own.min(available.saturating_sub(queue.credits - member.credits));
+        }
         let spare = available.saturating_sub(queue.owed - member.owed() + self.floor);
         own.max(spare.min(self.allowance(index).saturating_sub(member.kept))).max(member.credits)
     }
 
     /// Raises a member's unspent credits towards `wanted`, and returns how many it has.
     ///
-    /// Invariant: every unspent credit has a posted receive. So receives are posted first, and only
+    /// Invariant: every unspent credit has a posted receive, unless that was lent. So receives are posted first, and only
     /// what they cover is granted. `wanted` and the result both count the `unseen` messages, whose
     /// credits the handler takes to be unspent.
     ///
@@ -199,6 +224,9 @@ impl ReceivePool {
             return Err(Error::invalid_input(message).with_help("use `ReceiveConfig::credits`"));
         }
         self.collect(worker);
+        if wanted > 0 {
+            self.members[index].asked_at = Some(now);
+        }
         let member = &self.members[index];
         // Unseen messages have used their receives already. They are left out until the result.
         let wanted = wanted.saturating_sub(member.unseen);
@@ -214,7 +242,17 @@ impl ReceivePool {
         // Grant only what posted receives back, but never fewer than it has: the peer may know of
         // those already.
         let credits = allowed.min(self.backed(index)).max(self.members[index].credits);
-        self.update(index, |member| member.credits = credits);
+        self.update(index, |member| {
+            // New receives go behind the credits that it has already, before it gets more.
+            member.lent = member.lent.saturating_sub(credits - member.credits);
+            member.credits = credits;
+        });
+        let member = &self.members[index];
+        let is_short = credits < wanted && credits + member.kept + unseen < self.config.share;
+        let credits = member.unspent();
+        if is_short && self.lends {
+            self.lend_quiet(now);
+        }
         // A peer with no credit can send nothing that would prompt another grant. So it is listed,
         // for `handle_credit` to be called once a receive is there for it.
         if wanted > 0
@@ -224,6 +262,27 @@ impl ReceivePool {
             self.starved.push(index);
         }
         Ok(credits + unseen)
+    }
+
+    /// Frees for others the receives behind all quiet members' credits, save their guaranteed ones.
+    #[cold]
+    fn lend_quiet(&mut self, now: Instant) {
+        // It visits every member, and a pool may be short for long.
+        if self.lent_at.is_some_and(|at| now < at + QUIET / 2) {
+            return;
+        }
+        self.lent_at = Some(now);
+        for index in 0..self.members.capacity() {
+            let Some(member) = self.members.get(index) else { continue };
+            let spare = member.credits.saturating_sub(member.guaranteed);
+            if spare > 0 && member.asked_at.is_none_or(|at| now >= at + QUIET) {
+                self.update(index, |member| {
+                    member.credits -= spare;
+                    member.lent += spare;
+                });
+                self.changed = true;
+            }
+        }
     }
 
     pub(super) fn may_have_credit(&self) -> bool {
@@ -239,7 +298,7 @@ impl ReceivePool {
             let still = self.backed(index) == 0;
             let member = &mut self.members[index];
             member.starved = still;
-            if !still && member.credits == 0 {
+            if !still && member.unspent() == 0 {
                 credited.push(member.connection);
             }
             still
@@ -273,7 +332,8 @@ impl ReceivePool {
         let needed = (queue.owed + margin).saturating_sub(queue.with_handler);
         let goal = (queue.owed + queue.target).saturating_sub(queue.with_handler);
         self.try_fill(worker, now, queue_index, goal);
-        if !own && self.queues[queue_index].counts.available() < needed {
+        // A credit may be kept even if its receive was lent. Others then retry until it is back.
+        if !own && !(paid && self.lends) && self.queues[queue_index].counts.available() < needed {
             self.queues[queue_index].with_handler += 1;
             self.update(index, |member| member.kept -= 1);
             return Err(too_few());

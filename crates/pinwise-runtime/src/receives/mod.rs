@@ -55,6 +55,8 @@ pub struct ReceiveStats {
     pub posted: u32,
     /// Of those, promised to peers as credits.
     pub credits: u32,
+    /// Further credits, whose receives are [lent](ReceiveConfig::lend_quiet) to other connections.
+    pub lent: u32,
     /// Of those posted, at most this many were half filled by connections that have closed. None
     /// unless the device [loses them](pinwise::Features::LOSES_SHARED_RECEIVES).
     pub lost: u32,

@@ -52,6 +52,10 @@ pub(crate) struct ReceivePool {
     pub(super) shared: bool,
     /// A connection that closes may take a receive with it.
     pub(super) lossy: bool,
+    /// Quiet connections' receives may be lent to others.
+    pub(super) lends: bool,
+    /// When it last looked for such connections.
+    pub(super) lent_at: Option<Instant>,
     /// The depth of each queue.
     pub(super) depth: u32,
     /// The receives that each queue keeps posted beyond its credits.
@@ -90,7 +94,10 @@ impl ReceivePool {
         } else {
             (config.share.saturating_add(1).min(config.cap), 1)
         };
+        let lends = config.lends && shared && worker.device().supports(Features::RNR_RETRY);
         let mut pool = Self {
+            lends,
+            lent_at: None,
             config,
             shared,
             lossy: shared && worker.device().supports(Features::LOSES_SHARED_RECEIVES),
@@ -338,6 +345,7 @@ impl ReceivePool {
             shared_queues: if self.shared { self.queues.len() } else { 0 },
             posted: sum(|queue| queue.counts.outstanding()),
             credits: sum(|queue| queue.credits),
+            lent: self.members.iter().map(|(_, member)| member.lent).sum(),
             lost: sum(|queue| queue.counts.lost()),
             kept: self.kept,
             peak: self.peak,

@@ -358,3 +358,32 @@ fn settings_that_cannot_work_are_explained() {
         assert!(error.to_string().contains(words), "{error}");
     }
 }
+
+#[test]
+fn a_newcomer_gets_the_receives_of_quiet_peers_whose_credits_still_stand() {
+    if cannot_oversubscribe() {
+        return;
+    }
+    let mode = Mode { credits: true, shared: true };
+    let server = Server::with(mode, 1024, |it| it.cap(64).reserve(2).lend_quiet(true));
+    let mut clients = Clients::new();
+    // Together they would have far more than the three quarters of the cap that are shared out.
+    let mut quiet = Vec::new();
+    for _ in 0..16 {
+        let id = clients.connect(server.address);
+        until("a whole window", || {
+            clients.check(id, 1);
+            clients.all[&id].limit - clients.all[&id].sent == WINDOW
+        });
+        quiet.push(id);
+    }
+    let stats = server.stats();
+    assert!(stats.credits + stats.lent == 16 * WINDOW && stats.peak <= 64, "{stats:?}");
+
+    // All wake at once and spend every credit, on fewer receives than that.
+    for &id in &quiet {
+        clients.queue(id, CHECK, [1000; 3 * WINDOW as usize]);
+    }
+    clients.finish(&quiet);
+    assert!(clients.all.values().all(|client| client.bad == 0));
+}
