@@ -7,6 +7,7 @@
 //! |---|---|
 //! | [`Client`] | make calls, blocking or `async`, that survive a lost connection |
 //! | [`Service`], [`Server`] | serve programs to many clients within a budget |
+//! | [`IntoServices`] | serve with many workers, or with an `async fn` |
 //! | [`Encode`], [`Decoder`] | write and read arguments and results |
 //! | [`Call::relay`], [`CallHeader`], [`accept_reply`] | write a proxy, or speak the same RPC over TCP |
 
@@ -28,7 +29,9 @@ pub use encoder::Encoder;
 use pinwise::{ByteSize, Error, Result};
 pub use pinwise_runtime::{Network, Ready, RuntimeConfig, Stopper};
 pub use profile::Footprint;
-pub use server::{Call, Context, Peer, Server, ServerConfig, ServerStats, Service};
+pub use server::{
+    Call, Context, IntoServices, Peer, Server, ServerConfig, ServerStats, Service, Services,
+};
 pub use wire::{Auth, CallHeader, Credentials, Decoder, Encode, Refusal, accept_reply};
 
 /// The port of NFS over RDMA.

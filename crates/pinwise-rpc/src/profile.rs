@@ -5,12 +5,16 @@
 
 use pinwise::{Device, Result, Worker};
 use pinwise_plan::{Profile, Workload};
-use pinwise_runtime::ReceiveConfig;
+use pinwise_runtime::{Admission, ReceiveConfig};
 
 use crate::{
     ClientConfig, ServerConfig,
     buffers::{FIRST, RESERVE},
-    server::{admission::Admission, config::SPARE_RECEIVES, credits::LEAST, heap},
+    server::{
+        config::SPARE_RECEIVES,
+        list_bytes,
+        rules::{LEAST, Memory},
+    },
 };
 
 /// The memory of one end, as a [`Profile`]: some of its connections are idle, and the rest have all
@@ -72,7 +76,7 @@ impl Profile for Footprint {
         let size = self.size.max(1);
         match &self.end {
             &End::Server { ref config, receive_cap, shared, ref admission, listener } => {
-                let in_progress = admission.limit(connections);
+                let in_progress = admission.limit_with(connections);
                 let most = config.credits as usize;
                 let reserve = SPARE_RECEIVES as usize;
                 let quiet = most.min(LEAST as usize);
@@ -84,11 +88,13 @@ impl Profile for Footprint {
                 let each = most.min((in_progress / 4 / size).max(1));
                 let calls = busy.saturating_mul(each).min((in_progress / size).max(1));
                 let records = (connections - busy)
-                    .saturating_mul(heap::connection_bytes(quiet + 1))
-                    .saturating_add(busy.saturating_mul(heap::connection_bytes(most + 1)))
+                    .saturating_mul(config.records.of_window(quiet as u32 + 1))
+                    .saturating_add(
+                        busy.saturating_mul(config.records.of_window(config.credits + 1)),
+                    )
                     // Our client has a segment in each of the three lists, and one for the Write chunk itself.
-                    .saturating_add(calls.saturating_mul(heap::chunk_bytes(4)))
-                    .saturating_add(heap::server_bytes(config.inline));
+                    .saturating_add(calls.saturating_mul(list_bytes(4)))
+                    .saturating_add(Memory::estimate(config.inline));
                 Workload::new()
                     .connections(
                         "queues",

@@ -1,7 +1,7 @@
 //! A call as a service sees it.
 //!
 //! A `Call` may go to any thread. Answering it plans the reply there, and posts that to the
-//! server's mailbox: nothing here touches the connection.
+//! worker's mailbox: nothing here touches the connection.
 
 use std::ops::{Deref, Range};
 
@@ -12,6 +12,7 @@ use super::{
     Peer,
     outgoing::{Outgoing, ReplyTo},
     peer::{Outbound, Shared},
+    rules::Ticket,
 };
 use crate::{
     Auth, CallHeader, Decoder, Encoder, Refusal,
@@ -22,14 +23,25 @@ use crate::{
     },
 };
 
-/// The bytes of an RPC message.
+/// The bytes of a message, each kind with where they start.
 #[derive(Debug)]
 pub(super) enum MessageBytes {
     /// A copy, so that the receive can be posted again.
-    Own(Buffer),
-    /// The receive itself, when memory is short, with where the message starts.
+    Own(Buffer, usize),
+    /// The receive itself, when memory is short.
     Kept(Kept, usize),
     Nothing,
+}
+
+impl MessageBytes {
+    /// Leaves out the first `len` bytes.
+    pub(super) fn skip(self, len: usize) -> Self {
+        match self {
+            Self::Own(buffer, at) => Self::Own(buffer, at + len),
+            Self::Kept(kept, at) => Self::Kept(kept, at + len),
+            Self::Nothing => Self::Nothing,
+        }
+    }
 }
 
 impl Deref for MessageBytes {
@@ -38,7 +50,7 @@ impl Deref for MessageBytes {
     #[inline]
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Own(buffer) => buffer,
+            Self::Own(buffer, at) => &buffer[*at..],
             Self::Kept(kept, at) => &kept[*at..],
             Self::Nothing => &[],
         }
@@ -54,27 +66,31 @@ pub struct Call {
     args_at: usize,
     peer: Peer,
     /// None once it is answered.
-    reply_to: Option<ReplyTo>,
+    unanswered: Option<(Ticket, ReplyTo)>,
 }
 
 impl Call {
-    /// The call in `message`, or else what to answer.
+    /// The call in `message`. If that is none, it is answered here.
     #[inline]
     pub(super) fn new(
         peer: &Peer,
+        ticket: Ticket,
         reply_to: ReplyTo,
         message: MessageBytes,
-    ) -> Result<Self, Box<Outgoing>> {
+    ) -> Option<Self> {
         let mut decoder = Decoder::new(&message);
-        match CallHeader::parse(&mut decoder) {
+        let answer = match CallHeader::parse(&mut decoder) {
             Ok(header) if header.xid == reply_to.xid => {
                 let args_at = decoder.position();
-                let peer = peer.clone();
-                Ok(Self { header, message, args_at, peer, reply_to: Some(reply_to) })
+                let unanswered = Some((ticket, reply_to));
+                return Some(Self { header, message, args_at, peer: peer.clone(), unanswered });
             }
-            Ok(_) => Err(reply_to.fault(RdmaError::Chunk).into()),
-            Err(refusal) => Err(reply_to.refusal(refusal, peer.0.inline).into()),
-        }
+            Ok(_) => reply_to.fault(RdmaError::Chunk),
+            Err(refusal) => reply_to.refusal(refusal, peer.0.inline),
+        };
+        drop(message);
+        peer.0.post(Outbound::Reply(ticket, answer));
+        None
     }
 
     /// Its program, version, procedure and XID.
@@ -106,7 +122,7 @@ impl Call {
         self.args_at = 0;
     }
 
-    /// Its connection.
+    /// Its connection, which can say whether the caller [has gone](Peer::gone).
     pub fn peer(&self) -> &Peer {
         &self.peer
     }
@@ -114,7 +130,7 @@ impl Call {
     /// How many Write chunks the client has offered for bulk data. A proxy needs to find no
     /// more bulk fields than this for [`relay`](Self::relay).
     pub fn write_chunks(&self) -> usize {
-        self.reply_to.as_ref().map_or(0, |reply_to| reply_to.offered.writes.len())
+        self.unanswered.as_ref().map_or(0, |(_, reply_to)| reply_to.offered.writes.len())
     }
 
     /// Starts on its results, for [`reply`](Self::reply).
@@ -164,10 +180,11 @@ impl Call {
 
     #[inline]
     fn answer(&mut self, make: impl FnOnce(ReplyTo, &Shared) -> Outgoing) {
-        let (Some(reply_to), peer) = (self.reply_to.take(), &self.peer.0) else { return };
+        let Some((ticket, reply_to)) = self.unanswered.take() else { return };
+        let peer = &self.peer.0;
         // A kept receive has to be back before the reply grants its credit again.
         self.message = MessageBytes::Nothing;
-        peer.mailbox.post((peer.connection, Outbound::Reply(make(reply_to, peer))));
+        peer.post(Outbound::Reply(ticket, make(reply_to, peer)));
     }
 }
 

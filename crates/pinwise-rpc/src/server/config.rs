@@ -5,13 +5,15 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, Demand, Device, Error, Inline, Pool, Result, Worker};
-use pinwise_runtime::{ReceiveConfig, RuntimeConfig};
+use pinwise::{
+    ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Inline, Pool, Result, Worker,
+};
+use pinwise_base::system::RAISE_LOCKED_MEMORY;
+use pinwise_runtime::{Admission, AdmissionConfig, RuntimeConfig};
 
 use super::{
-    admission::{Admission, MemoryLimit},
-    credits::LEAST,
-    heap,
+    driver::client::RECORDS,
+    rules::{LEAST, Records},
 };
 use crate::{
     DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
@@ -19,8 +21,11 @@ use crate::{
     wire::private_data::{DEFAULT_INLINE, check_inline},
 };
 
-/// Receives that each connection holds whatever happens: one credit, and the one to spare.
-pub(crate) const GUARANTEED: u32 = 2;
+/// In longest messages: a call and its reply, for a slow client and for another, and the rest.
+const LEAST_BUDGET: usize = 6;
+/// In longest messages: one call, its reply, and the rest. The locked-memory limit is often not the
+/// user's to raise, so there large calls go one at a time before the server refuses to start.
+const LEAST_LOCKED: usize = 3;
 /// Receives that are posted beyond all credits.
 pub(crate) const SPARE_RECEIVES: u32 = 8;
 const MOST_RECEIVES: usize = 8192;
@@ -34,7 +39,10 @@ pub struct ServerConfig {
     pub(crate) max_message: usize,
     pub(super) stall_timeout: Duration,
     pub(super) pool: Option<Pool>,
-    pub(super) runtime: RuntimeConfig,
+    pub(crate) runtime: RuntimeConfig,
+    /// The server's own and the service's.
+    pub(crate) records: Records,
+    pub(super) protocol: &'static str,
 }
 
 impl Default for ServerConfig {
@@ -46,6 +54,8 @@ impl Default for ServerConfig {
             stall_timeout: Duration::from_secs(30),
             pool: None,
             runtime: RuntimeConfig::new(),
+            records: RECORDS,
+            protocol: "rpc",
         }
     }
 }
@@ -63,7 +73,7 @@ impl ServerConfig {
     }
 
     /// The most credits that a busy client is granted: 1 to 1024, and 64 by default. A quiet one has
-    /// four.
+    /// two to four.
     pub fn credits(self, most: u32) -> Self {
         Self { credits: most, ..self }
     }
@@ -89,10 +99,20 @@ impl ServerConfig {
         Self { pool: Some(pool.clone()), ..self }
     }
 
-    pub(super) fn pool_on(&self, device: &Device) -> Result<Pool> {
-        // Linux writes dirty pages back every 30 s, and each burst should find the last one's buffers.
-        let own = || Pool::builder(device.domain()).ageing(Duration::from_secs(60)).build();
-        self.pool.clone().map_or_else(own, Ok)
+    /// Charges the budget for what the service keeps on the heap: `connection` bytes for each
+    /// connection, and `call` bytes for each call that it has. A credit is granted only once its call is
+    /// paid for, so the service never has to ask. Each use adds to the last.
+    pub fn service_records(self, connection: usize, call: usize) -> Self {
+        let records = Records {
+            connection: self.records.connection.saturating_add(connection),
+            credit: self.records.credit.saturating_add(call),
+        };
+        Self { records, ..self }
+    }
+
+    /// What its [traffic](pinwise_runtime::traffic) is listed under; "rpc" by default.
+    pub fn protocol(self, name: &'static str) -> Self {
+        Self { protocol: name, ..self }
     }
 
     /// The settings of its thread, among them [who may connect](RuntimeConfig::allow).
@@ -116,11 +136,12 @@ impl ServerConfig {
         check_max_message(self.max_message)
     }
 
-    /// A reply takes an entry of the send queue only while it is on the wire, so half of the credits
-    /// need one. RDMA Reads and Writes take turns in the rest. By default that fills a queue of 64.
+    /// A reply takes an entry of the send queue only while it is on the wire, so a quarter of the credits
+    /// need one. RDMA Reads and Writes take turns in the rest. By default that fills a queue of 32, and
+    /// that queue is the largest part of an idle connection.
     pub(crate) fn demand(&self) -> Demand {
-        let demand = Demand::new(self.credits.div_ceil(2)).sends("reply", 1);
-        demand.extra_sends("reads and writes of chunks", 30)
+        let demand = Demand::new(self.credits.div_ceil(4)).sends("reply", 1);
+        demand.extra_sends("reads and writes of chunks", 14)
     }
 
     pub(crate) fn connection(&self) -> ConnectionConfig {
@@ -138,12 +159,6 @@ impl ServerConfig {
             .max(4 * SPARE_RECEIVES as usize) as u32
     }
 
-    pub(super) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
-        let config =
-            ReceiveConfig::new(device.domain(), pool, self.inline).cap(self.receive_cap(device));
-        config.reserve(SPARE_RECEIVES).share(self.credits + 1).credits(GUARANTEED)
-    }
-
     /// How the budget of `device` and the locked-memory limit, as they stand, are shared between
     /// connections and calls.
     pub(crate) fn admission(&self, device: &Device) -> Result<Admission> {
@@ -152,23 +167,35 @@ impl ServerConfig {
         let sample = self.connection().demand(&self.demand()).estimate(device, SAMPLE, Some(1))?;
         let queues = (sample - Worker::estimate(device)) / SAMPLE;
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
-        let one_call = 2 * Pool::slot_size(self.max_message);
-        let budget = MemoryLimit {
-            name: "budget",
-            help: "raise the budget",
-            bytes: device.domain().owner().available(),
-            each: queues + receives + heap::connection_bytes(LEAST as usize + 1),
-            one_call,
-        };
-        let locked = MemoryLimit {
-            name: "locked-memory limit",
-            help: "raise the limit with `ulimit -l unlimited`, or LimitMEMLOCK= in a systemd unit",
-            bytes: device.domain().lockable(),
-            each: if device.pins_queues() { queues + receives } else { receives },
-            one_call,
-        };
-        let admission = Admission::new(budget, locked, 2 * self.inline);
-        admission.check_start(self.max_message)?;
-        Ok(admission)
+        let records = self.records.of_window(LEAST + 1);
+        let pinned = if device.pins_queues() { queues + receives } else { receives };
+
+        let budget = device.domain().owner().available();
+        let lockable = device.domain().lockable();
+        self.check_room("budget", budget, LEAST_BUDGET)
+            .map_err(|error| error.with_help("raise the budget").with_limit("memory"))?;
+        self.check_room("locked-memory limit", lockable, LEAST_LOCKED)
+            .map_err(|error| error.with_help(RAISE_LOCKED_MEMORY).with_limit("locked_memory"))?;
+        let config = AdmissionConfig::new(budget, (queues + receives).saturating_add(records))
+            .locked(lockable, pinned)
+            .largest(2 * Pool::slot_size(self.max_message))
+            // A call and a reply that only just miss the inline size.
+            .small(3 * self.inline)
+            .stall_timeout(self.stall_timeout);
+        Ok(Admission::new(config))
+    }
+
+    /// Fails unless a `limit` that leaves `free` bytes holds this many of the longest `messages`.
+    fn check_room(&self, limit: &str, free: usize, messages: usize) -> Result<()> {
+        if free >= messages * self.max_message {
+            return Ok(());
+        }
+        let message = format!(
+            "cannot serve RPC: calls of up to {} need a {limit} of {}, and {} is free",
+            ByteSize::from(self.max_message),
+            ByteSize::from(messages * self.max_message),
+            ByteSize::from(free)
+        );
+        Err(Error::new(ErrorKind::SystemLimit, message))
     }
 }

@@ -1,16 +1,16 @@
-//! What a service can do on the server's thread.
+//! What a service can do on its worker's thread.
 //!
 //! It is the part of the runtime's context that cannot disturb the server's own connections and
 //! timers.
 
-use std::{net::SocketAddr, os::fd::AsFd, time::Instant};
+use std::{net::SocketAddr, os::fd::AsFd, task::Waker, time::Instant};
 
-use pinwise::{Error, Result};
+use pinwise::{Error, Pool, Result};
 use pinwise_runtime::Ready;
 
-use super::Peer;
+use super::{Peer, driver::Wake};
 
-/// A [`Service`](crate::Service)'s access to the server's thread, for timers and I/O of its own.
+/// A [`Service`](crate::Service)'s access to its worker's thread, for timers and I/O of its own.
 ///
 /// A `token` is any number of the service's choosing, which comes back with the input that it names.
 // The server's own tokens lie above those of 32 bits.
@@ -46,6 +46,17 @@ impl<'a> Context<'a> {
     #[inline]
     pub fn set_timer_by(&mut self, deadline: Instant, token: u32) {
         self.0.set_timer_by(deadline, token.into());
+    }
+
+    /// A waker with which any thread has [`woken`](crate::Service::woken) called.
+    pub fn waker(&self, token: u32) -> Waker {
+        self.0.waker(Wake::Service(token).token())
+    }
+
+    /// Has [`woken`](crate::Service::woken) called once the budget of a client's
+    /// [pool](Peer::pool) may have room, after it has refused something.
+    pub fn wait_for_memory(&mut self, pool: &Pool, token: u32) {
+        self.0.wait_for_memory(pool.owner().budget(), Wake::Service(token).token());
     }
 
     /// Has [`ready`](crate::Service::ready) called for as long as a non-blocking descriptor is ready for

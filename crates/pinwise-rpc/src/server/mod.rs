@@ -1,33 +1,42 @@
 //! The server, as other threads use it.
 //!
-//! `driver` runs the server's thread, and `connection` follows one client's calls there. `credits`,
-//! `admission` and `heap` decide what there is memory for, and `gather` and `scatter` plan the RDMA
-//! Reads and Writes.
+//! `rules` is the life of a connection's calls, with no I/O. `driver` runs them on each worker, and
+//! `gather` and `scatter` plan the RDMA Reads and Writes.
 
-pub(crate) mod admission;
 mod call;
 pub(crate) mod config;
-mod connection;
 mod context;
-pub(crate) mod credits;
 mod driver;
 mod gather;
-pub(crate) mod heap;
 mod outgoing;
 mod peer;
+pub(crate) mod rules;
 mod scatter;
 mod service;
+mod services;
+mod shared;
+#[cfg(feature = "tokio")]
+mod tasks;
 
 use std::{
     net::{SocketAddr, ToSocketAddrs},
+    sync::Arc,
     time::Duration,
 };
 
 use pinwise::{Device, Error, Pool, Result};
 use pinwise_runtime::{Handle, Reply, Runtime, Stopper};
 
-use self::driver::Driver;
-pub use self::{call::Call, config::ServerConfig, context::Context, peer::Peer, service::Service};
+pub(crate) use self::driver::client::list_bytes;
+pub use self::{
+    call::Call,
+    config::ServerConfig,
+    context::Context,
+    peer::Peer,
+    service::Service,
+    services::{IntoServices, Services},
+};
+use self::{driver::Driver, shared::Shared};
 
 /// Serves one [`Service`] to any number of clients, on a thread of its own. Dropping it ends them at
 /// once.
@@ -68,18 +77,20 @@ pub struct ServerStats {
 
 impl Server {
     /// Listens on each of `addresses`, whose port is usually [`PORT`](crate::PORT), and starts to serve.
-    pub fn start(
+    pub fn start<Kind>(
         device: &Device,
         addresses: impl ToSocketAddrs,
         config: ServerConfig,
-        service: impl Service,
+        services: impl IntoServices<Kind>,
     ) -> Result<Self> {
-        config.check()?;
-        let pool = config.pool_on(device)?;
+        let mut services = services.into_services()?;
         let mut runtime = Runtime::new(device, config.runtime.clone());
+        let shared =
+            Arc::new(Shared::new(device, config.service_records(0, services.call_records))?);
+        let pool = shared.buffers_on(device)?.pool.clone();
         let mut bound = Vec::new();
         let handle = runtime.spawn(|cx| {
-            let driver = Driver::new(cx, config, pool.clone(), Box::new(service))?;
+            let driver = Driver::new(cx, shared, (services.make)()?)?;
             bound = cx.listen_on_all(addresses)?;
             Ok(driver)
         })?;

@@ -1,6 +1,6 @@
 //! A reply on its way to the client.
 //!
-//! A reply is planned on the thread that answers the call. The server's thread then posts its RDMA
+//! A reply is planned on the thread that answers the call. The connection's worker then posts its RDMA
 //! Writes and its Send, and can stop and go on wherever the send queue fills.
 
 use pinwise::{ConnectionId, Request, Result, Worker};
@@ -11,7 +11,10 @@ use crate::{
     body::Body,
     buffers::Buffers,
     send::SendRequest,
-    wire::header::{ChunkLists, Header, Kind, RdmaError},
+    wire::{
+        header::{ChunkLists, Header, Kind, RdmaError},
+        rpc::emit_accepted,
+    },
 };
 
 /// What the transport remembers of a call in order to answer it.
@@ -22,10 +25,6 @@ pub(super) struct ReplyTo {
     pub(super) offered: ChunkLists,
     /// The rkey that the reply is to invalidate.
     pub(super) invalidate: Option<u32>,
-    /// What it was [admitted](super::admission) for.
-    pub(super) cost: usize,
-    /// The segments that are [charged](super::heap) for it.
-    pub(super) segments: u32,
 }
 
 #[derive(Debug)]
@@ -33,7 +32,18 @@ enum Content {
     Results(Body, Scatter),
     /// An RPC reply so short that it is made when it is posted.
     Refusal(Refusal, Kind),
+    /// The same, for a [probe](crate::wire::probe).
+    Granted,
     RdmaError(RdmaError),
+}
+
+/// What a reply says, for the counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Results,
+    Refusal,
+    Granted,
+    RdmaError,
 }
 
 #[derive(Debug)]
@@ -43,11 +53,15 @@ pub(super) struct Outgoing {
     /// The writes that are posted.
     written: usize,
     invalidate: Option<u32>,
-    pub(super) cost: usize,
-    pub(super) segments: u32,
 }
 
 impl ReplyTo {
+    /// For a call that has no chunks.
+    #[inline]
+    pub(super) fn inline(xid: u32) -> Self {
+        Self { xid, ..Self::default() }
+    }
+
     /// Plans the reply, so that only its connection can still keep it from being sent.
     ///
     /// If that fails it returns the error, and another answer: `ERR_CHUNK` if the reply does not fit, or
@@ -84,26 +98,43 @@ impl ReplyTo {
         self.with(Content::Refusal(refusal, Kind::Inline(lists)))
     }
 
+    pub(super) fn granted(self) -> Outgoing {
+        self.with(Content::Granted)
+    }
+
     pub(super) fn fault(self, fault: RdmaError) -> Outgoing {
         Self { invalidate: None, ..self }.with(Content::RdmaError(fault))
     }
 
     #[inline]
     fn with(self, content: Content) -> Outgoing {
-        Outgoing {
-            xid: self.xid,
-            content,
-            written: 0,
-            invalidate: self.invalidate,
-            cost: self.cost,
-            segments: self.segments,
-        }
+        Outgoing { xid: self.xid, content, written: 0, invalidate: self.invalidate }
     }
 }
 
 impl Outgoing {
-    pub(super) fn is_rdma_error(&self) -> bool {
-        matches!(self.content, Content::RdmaError(_))
+    #[inline]
+    pub(super) fn outcome(&self) -> Outcome {
+        match self.content {
+            Content::Results(..) => Outcome::Results,
+            Content::Refusal(..) => Outcome::Refusal,
+            Content::Granted => Outcome::Granted,
+            Content::RdmaError(_) => Outcome::RdmaError,
+        }
+    }
+
+    /// The bytes that go to the client's chunks.
+    #[inline]
+    pub(super) fn written_len(&self) -> usize {
+        let Content::Results(_, plan) = &self.content else { return 0 };
+        plan.writes.iter().map(|write| write.range.len()).sum()
+    }
+
+    /// The length of its results, wherever they go.
+    #[inline]
+    pub(super) fn results_len(&self) -> usize {
+        let Content::Results(body, _) = &self.content else { return 0 };
+        body.len(0)
     }
 
     /// Posts the writes that are not posted yet.
@@ -138,6 +169,10 @@ impl Outgoing {
             Content::Refusal(refusal, kind) => {
                 Header::emit(self.xid, credits, kind, head);
                 refusal.emit(self.xid, head);
+            }
+            Content::Granted => {
+                Header::emit(self.xid, credits, &Kind::Inline(ChunkLists::default()), head);
+                emit_accepted(self.xid, 0, head);
             }
             Content::RdmaError(fault) => {
                 Header::emit(self.xid, credits, &Kind::Error(*fault), head)

@@ -1,4 +1,4 @@
-//! A client as a service sees it, and the way back to the server's thread.
+//! A client as a service sees it, and the way back to its worker.
 //!
 //! A `Peer` may be used on any thread. It reaches its connection only through the mailbox.
 
@@ -6,14 +6,16 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
+use event_listener::Event;
 use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Pool, Result};
 
-use super::outgoing::Outgoing;
+use super::{outgoing::Outgoing, rules::Ticket};
 use crate::{
+    Decoder,
     buffers::{Buffers, coarse},
     wire::header::SMALLEST,
 };
@@ -24,12 +26,17 @@ pub(super) const CALLBACKS: usize = 16;
 /// What the service has for a connection.
 #[derive(Debug)]
 pub(super) enum Outbound {
-    Reply(Outgoing),
-    Callback(Buffer),
+    Reply(Ticket, Outgoing),
+    /// With its XID.
+    Callback(ConnectionId, u32, Buffer),
+    Close(ConnectionId, Error),
 }
 
+/// Each item comes with its connection's key in the worker's table. A key stays in use until all of
+/// its replies are back, and other items name their connection, in case it has a new one by then.
+///
 /// It is bounded by the credits, and by [`CALLBACKS`].
-pub(super) type Mailbox = pinwise_runtime::Mailbox<(ConnectionId, Outbound)>;
+pub(super) type Mailbox = pinwise_runtime::Mailbox<(usize, Outbound)>;
 
 /// One connection of a client. Clones name the same one, on any thread.
 #[derive(Clone, Debug)]
@@ -38,12 +45,30 @@ pub struct Peer(pub(super) Arc<Shared>);
 #[derive(Debug)]
 pub(super) struct Shared {
     pub(super) connection: ConnectionId,
+    pub(super) key: usize,
     pub(super) address: SocketAddr,
+    pub(super) max_message: usize,
     /// The longest Send that it takes.
     pub(super) inline: usize,
     pub(super) callbacks: AtomicUsize,
     pub(super) buffers: Arc<Buffers>,
     pub(super) mailbox: Arc<Mailbox>,
+    /// The service has asked for its end.
+    pub(super) is_closing: AtomicBool,
+    pub(super) is_gone: AtomicBool,
+    pub(super) gone: Event,
+}
+
+impl Shared {
+    #[inline]
+    pub(super) fn post(&self, item: Outbound) {
+        self.mailbox.post((self.key, item));
+    }
+
+    pub(super) fn mark_gone(&self) {
+        self.is_gone.store(true, Ordering::Release);
+        self.gone.notify(usize::MAX);
+    }
 }
 
 impl Peer {
@@ -52,17 +77,47 @@ impl Peer {
         self.0.address
     }
 
-    /// Tells it from other connections.
+    /// Tells it from the other connections of its worker.
     pub fn connection(&self) -> ConnectionId {
         self.0.connection
     }
 
-    /// Whether the service has a call of this connection, or a clone of this.
-    pub(super) fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+    /// Whether the connection has ended, or the server has. No reply reaches the client after that.
+    ///
+    /// RPC has no message that cancels one call. A client that gives up on all of its calls ends the
+    /// connection, as does one that is dropped or dies.
+    pub fn is_gone(&self) -> bool {
+        self.0.is_gone.load(Ordering::Acquire)
     }
 
-    /// The server's [pool](crate::Server::pool), to take buffers for replies from.
+    /// Waits until it [is gone](Self::is_gone), under any executor. Race a call's work against this to
+    /// stop what nobody waits for.
+    pub fn gone(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        let peer = self.clone();
+        async move {
+            // It listens first, so that it cannot miss an end that comes after the check.
+            let listener = peer.0.gone.listen();
+            if !peer.is_gone() {
+                listener.await;
+            }
+        }
+    }
+
+    /// Ends the connection, with the `cause` for [`closed`](crate::Service::closed). A call that is
+    /// answered or dropped after this sends no reply. The client will usually connect and send its
+    /// calls again.
+    pub fn close(&self, cause: Error) {
+        if !self.0.is_closing.swap(true, Ordering::Relaxed) {
+            self.0.post(Outbound::Close(self.0.connection, cause));
+        }
+    }
+
+    /// The [longest message](crate::ServerConfig::max_message) of its server.
+    pub fn max_message(&self) -> usize {
+        self.0.max_message
+    }
+
+    /// The [pool](crate::Server::pool) of the card that it came by, to take buffers for replies from.
     pub fn pool(&self) -> &Pool {
         &self.0.buffers.pool
     }
@@ -81,6 +136,7 @@ impl Peer {
                 "a callback takes {len} bytes, and the client takes from 8 to {room}"
             )));
         }
+        let xid = Decoder::new(message).u32()?;
         let mut copy = self.pool().take(coarse(len))?;
         copy.extend_from(message)?;
         let one_more = |waiting| (waiting < CALLBACKS).then_some(waiting + 1);
@@ -88,7 +144,7 @@ impl Peer {
             let what = format!("{CALLBACKS} callbacks are waiting for {}", self.address());
             return Err(Error::new(ErrorKind::QueueFull, what));
         }
-        self.0.mailbox.post((self.0.connection, Outbound::Callback(copy)));
+        self.0.post(Outbound::Callback(self.0.connection, xid, copy));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! What a user implements.
 //!
-//! The server's thread calls a `Service` for each whole call, and for the service's own descriptors
+//! A worker calls its `Service` for each whole call, and for the service's own descriptors
 //! and timers.
 
 use pinwise::{Error, Result};
@@ -10,12 +10,13 @@ use super::{Call, Context, Peer};
 
 /// The programs behind a [`Server`](crate::Server).
 ///
-/// Its methods run one at a time on the server's thread, and must not block. Only
-/// [`call`](Self::call) is required. The rest, and the [`Context`], are for a service that does its own
-/// I/O on that thread.
+/// Its methods run one at a time on a worker's thread, and must not block. Only [`call`](Self::call)
+/// is required. The rest, and the [`Context`], are for a service that does its own I/O on that thread.
+/// An `async fn` [can be a service](crate::IntoServices) too.
 #[expect(unused_variables, reason = "the names document the arguments")]
 pub trait Service: Send + 'static {
     /// A whole call has arrived. Answer it here, or send it to another thread or task that does.
+    /// A panic fails only this call.
     fn call(&mut self, cx: &mut Context<'_>, call: Call);
 
     /// A client asks to connect. An error turns it away.
@@ -35,6 +36,9 @@ pub trait Service: Send + 'static {
 
     /// A [timer](Context::set_timer_by) of its own is due.
     fn timer(&mut self, cx: &mut Context<'_>, token: u32) {}
+
+    /// A [waker](Context::waker) of its own has been woken, or [memory](Context::wait_for_memory) freed.
+    fn woken(&mut self, cx: &mut Context<'_>, token: u32) {}
 
     /// A batch of the inputs above is over: the time to make one system call for many.
     fn turn_end(&mut self, cx: &mut Context<'_>) {}

@@ -3,6 +3,7 @@
 mod auth;
 pub(crate) mod header;
 pub(crate) mod private_data;
+pub(crate) mod probe;
 pub(crate) mod rpc;
 pub(crate) mod xdr;
 

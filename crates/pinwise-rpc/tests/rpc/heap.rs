@@ -146,7 +146,7 @@ fn a_long_chunk_list_is_charged_for_its_own_call_and_only_until_the_reply() {
 
 #[test]
 fn one_client_gets_only_a_share_of_the_budget_for_its_chunk_lists() {
-    let rig = Rig::with(ServerConfig::new(), 16 << 20);
+    let rig = Rig::with(ServerConfig::new().max_message(64 << 10), 4 << 20);
     let mut client = Raw::connect(rig.server.local_addr(), &PLAIN);
     for call in hold_many(&rig, &mut client) {
         answer(call);

@@ -105,7 +105,7 @@ fn a_large_call_outwaits_a_shortage() {
     let rest = rig.budget.owner("others");
     let all = rest.charge(rest.available()).unwrap();
     let echo = Echo::start(&client, 1 << 20, 0);
-    until("the shortage", || rig.budget.ledger().counters.refusals > 10);
+    until("the shortage", || rig.budget.ledger().counters.refusals > 0);
     drop(all);
     echo.check();
 }

@@ -293,10 +293,19 @@ impl Share {
     /// Ends work that was granted at this `cost`.
     #[inline]
     pub fn give_back(&mut self, cost: usize) {
-        if cost > self.admission.0.config.small {
-            self.held -= cost;
+        self.reduce(cost, 0);
+    }
+
+    /// Work that was `granted` at one cost now has only a lower `cost`, which is what to give back.
+    #[inline]
+    pub fn reduce(&mut self, granted: usize, cost: usize) {
+        let small = self.admission.0.config.small;
+        let counted = |cost| if cost > small { cost } else { 0 };
+        let freed = counted(granted).saturating_sub(counted(cost));
+        if freed > 0 {
+            self.held -= freed;
             let mut state = self.admission.state();
-            state.held -= cost;
+            state.held -= freed;
             self.admission.pass_on(state);
         }
     }
