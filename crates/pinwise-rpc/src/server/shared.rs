@@ -46,7 +46,7 @@ impl Shared {
     pub(super) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
         let config = ReceiveConfig::new(device.domain(), pool, self.config.inline);
         let config = config.cap(self.receive_cap).reserve(SPARE_RECEIVES);
-        config.share(self.config.credits + 1).credits(GUARANTEED)
+        config.share(self.config.credits + 1).credits(GUARANTEED).lend_quiet(true)
     }
 }
 
