@@ -8,6 +8,7 @@ use pinwise_runtime::{Network, RuntimeConfig};
 use serde_json::{Value, json};
 
 use crate::{
+    number,
     output::{print, print_json, remark},
     signals::Signals,
 };
@@ -41,6 +42,12 @@ pub(crate) struct Allow {
     /// Admit only these networks or addresses; may be repeated [default: all]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub allow: Vec<Network>,
+    /// The most connections that may be in their handshake at once [default: 1024]
+    #[arg(long, value_name = "N", value_parser = number::count, display_order = 800)]
+    max_handshakes: Option<u32>,
+    /// How long a client may take over its handshake [default: 10s; 30s for disks]
+    #[arg(long, value_name = "TIME", value_parser = number::duration, display_order = 801)]
+    handshake_timeout: Option<Duration>,
     /// Whether the list is empty on a server that then admits only this host.
     #[arg(skip)]
     is_this_host: bool,
@@ -49,7 +56,7 @@ pub(crate) struct Allow {
 impl Allow {
     /// The same list, for a server that admits only this host if the list is empty.
     pub(crate) fn or_this_host(&self) -> Self {
-        Self { allow: self.allow.clone(), is_this_host: self.allow.is_empty() }
+        Self { allow: self.allow.clone(), is_this_host: self.allow.is_empty(), ..*self }
     }
 
     /// None leaves it to the server's default.
@@ -57,7 +64,13 @@ impl Allow {
         Some(&self.allow[..]).filter(|list| !list.is_empty())
     }
 
-    pub(crate) fn restrict(&self, runtime: RuntimeConfig) -> RuntimeConfig {
+    pub(crate) fn restrict(&self, mut runtime: RuntimeConfig) -> RuntimeConfig {
+        if let Some(most) = self.max_handshakes {
+            runtime = runtime.max_handshakes(most as usize);
+        }
+        if let Some(time) = self.handshake_timeout {
+            runtime = runtime.handshake_timeout(time);
+        }
         match self.list() {
             Some(list) => runtime.allow(list.to_vec()),
             None => runtime,

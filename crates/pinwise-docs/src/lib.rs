@@ -36,6 +36,7 @@ macro_rules! doctests {
 doctests! {
     readme: "README.md",
     recipes: "docs/recipes.md",
+    metrics: "docs/reference/metrics.md",
     nfs: "docs/reference/nfs.md",
     pool: "docs/reference/pool.md",
     rds: "docs/reference/rds.md",

@@ -37,10 +37,11 @@ impl Refusal<'_> {
         let errno = cause.raw_os_error().unwrap_or(0);
         let short = matches!(errno, libc::ENOMEM | libc::EAGAIN | libc::ENOSPC);
         let over_lock = usage.may_lock.filter(|&limit| pins > limit.saturating_sub(usage.pinned));
-        let (kind, reason, help) = match (over_lock, usage.may_map) {
+        let (kind, limit, reason, help) = match (over_lock, usage.may_map) {
             // The kernel gives `EPERM` when the limit is 0.
             (Some(limit), _) if short || errno == libc::EPERM => (
                 ErrorKind::SystemLimit,
+                "locked_memory",
                 format!(
                     "that pins {}, this process may lock {}, and {} is in use",
                     ByteSize(pins),
@@ -51,11 +52,13 @@ impl Refusal<'_> {
             ),
             (_, Some(limit)) if short && usage.mappings + MAPPINGS_PER_QUEUE_PAIR > limit => (
                 ErrorKind::SystemLimit,
+                "mappings",
                 format!("this process may have {limit} mappings, and has {}", usage.mappings),
                 RAISE_MAPPINGS,
             ),
             _ if short => (
                 ErrorKind::DeviceLimit,
+                "device",
                 format!(
                     "the device is out of room; it holds at most {stated} {objects} for all \
                      processes, as far as the kernel's memory lasts"
@@ -64,7 +67,10 @@ impl Refusal<'_> {
             ),
             _ => return descriptor_error(&attempt, cause),
         };
-        Error::os(format!("{attempt}: {reason}"), cause).with_kind(kind).with_help(help)
+        Error::os(format!("{attempt}: {reason}"), cause)
+            .with_kind(kind)
+            .with_limit(limit)
+            .with_help(help)
     }
 }
 
@@ -76,6 +82,7 @@ pub(crate) fn descriptor_error(attempt: &str, cause: impl Into<io::Error>) -> Er
         (Some(libc::EMFILE), Some(limit)) => {
             Error::os(format!("{attempt}: this process may have {limit} descriptors"), cause)
                 .with_kind(ErrorKind::SystemLimit)
+                .with_limit("descriptors")
                 .with_help(RAISE_DESCRIPTORS)
         }
         (Some(libc::ENFILE), _) => Error::os(attempt, cause)

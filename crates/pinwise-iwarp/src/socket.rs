@@ -30,7 +30,9 @@ pub(crate) fn failure(attempt: impl fmt::Display, cause: impl Into<io::Error>) -
         "{attempt}: this process has reached its limit of {soft} open file descriptors (hard limit \
          {hard}), and each soft connection takes one"
     );
-    Error::new(ErrorKind::SystemLimit, message).with_help(RAISE_DESCRIPTORS)
+    Error::new(ErrorKind::SystemLimit, message)
+        .with_limit("descriptors")
+        .with_help(RAISE_DESCRIPTORS)
 }
 
 /// A non-blocking TCP socket of `address`'s family.

@@ -51,7 +51,8 @@ fn parse(test: Test, mut words: Vec<OsString>) -> Option<Flags> {
 
 fn run(test: Test, words: &[OsString]) -> ExitCode {
     let Some(flags) = parse(test, words.to_vec()) else { return ExitCode::FAILURE };
-    if !super::is_local_server() {
+    // Scripts take anything on standard error for a failure, so there is a log only on request.
+    if std::env::var_os("RUST_LOG").is_some() && !super::is_local_server() {
         crate::log::start(Default::default());
     }
     // A warning that `pinwise stat` cannot read this process would pass for a failure.

@@ -3,6 +3,7 @@
 //! time are bounded.
 
 use std::{
+    fmt,
     net::{IpAddr, Shutdown, SocketAddr},
     os::fd::AsFd,
     time::{Duration, Instant},
@@ -221,7 +222,7 @@ impl SoftEngine {
                 || socket::age(incoming.call.socket()) >= EVICTION_AGE
         });
         let Some((&id, _)) = stale else { return false };
-        self.refuse(id);
+        self.turn_away(id, "it has sent no request, and made way for a newcomer");
         true
     }
 
@@ -232,12 +233,13 @@ impl SoftEngine {
         {
             Ok(Some(request)) => incoming.call.request.insert(request),
             Ok(None) => return,
-            Err(_) => return self.refuse(id),
+            // A port scan or a health check, which is no refusal.
+            Err(error) if error.kind() == ErrorKind::Disconnected => return self.refuse(id),
+            Err(error) => return self.turn_away(id, error),
         };
         incoming.bytes = Vec::new();
-        // The peer requires MPA markers in what we send, and we cannot insert them.
         if request.markers {
-            return self.refuse(id);
+            return self.turn_away(id, "it requires MPA markers, which soft cannot insert");
         }
         if self.listeners[slot].direct {
             return self.route_direct(id);
@@ -276,6 +278,14 @@ impl SoftEngine {
             self.end_handshake(slot);
         }
         Some(incoming.call)
+    }
+
+    /// Refuses a socket that the program never hears of, and so logs why.
+    fn turn_away(&mut self, id: u64, error: impl fmt::Display) {
+        if let Some(incoming) = self.incoming.get(&id) {
+            tracing::warn!(peer = %incoming.call.peer, %error, "refused a connection");
+        }
+        self.refuse(id);
     }
 
     pub(super) fn refuse(&mut self, id: u64) {
@@ -333,7 +343,7 @@ impl SoftEngine {
             expired.push(id);
         }
         for id in expired {
-            self.refuse(id);
+            self.turn_away(id, format_args!("it has sent no request within {HANDSHAKE_TIME:?}"));
         }
         for (slot, listener) in &mut self.listeners {
             if std::mem::take(&mut listener.paused) {

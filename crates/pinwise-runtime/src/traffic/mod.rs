@@ -70,7 +70,7 @@ impl Role {
 /// The table of one protocol's peers, in one role. Clones are the same table, and its rows end with
 /// the last of them and of its meters.
 ///
-/// It charges the budget as the owner `traffic`, about 400 bytes for a peer and 300 for a connection.
+/// It charges the budget as the owner `traffic`, about 500 bytes for a peer and 350 for a connection.
 /// It never refuses a connection: if the budget has no room, a new peer is counted with the others, and
 /// a new connection shares its peer's counters.
 #[derive(Clone)]

@@ -150,6 +150,14 @@ impl Core {
             made => made,
         };
         let arena = arena?;
+        let bytes = arena.mapped();
+        // The fields are evaluated only for a subscriber, as the name takes the budget's lock.
+        tracing::debug!(
+            owner = self.source.owner.name(),
+            bytes,
+            total = mapped + bytes,
+            "a pool grew"
+        );
         let mut inventory = self.inventory();
         inventory.add(arena);
         Ok(inventory.cut(class, shape.len).expect("the new arena holds a slab"))
