@@ -117,6 +117,11 @@ impl Charge {
         self.part_with(Cost { queues: bytes.min(self.cost.queues), ..Cost::default() })
     }
 
+    /// Parts with all that it has for memory that the library did not map.
+    pub(crate) fn split_foreign(&mut self) -> Self {
+        self.part_with(Cost { other: self.cost.other, ..Cost::default() })
+    }
+
     fn part_with(&mut self, cost: Cost) -> Self {
         self.replace(self.cost.combine(cost, usize::saturating_sub));
         attempt::taken(&self.owner, cost.item());

@@ -31,16 +31,18 @@ use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
 /// races with a peer's write may see old and new bytes mixed.
 ///
 /// Clones and slices share the memory and the key. Access ends with [`revoke`](Self::revoke), or
-/// when the last of them is dropped and no request refers to it.
+/// when the last of them is dropped and no request refers to it. For a further card or PD,
+/// [`expose`](Self::expose) the same bytes again.
 #[doc(alias("MR", "ibv_mr", "rkey", "STag"))]
-// Invariant: the slot's last registration covers `..slot.len()`, and the view lies within that.
+// Invariant: the view lies within `..slot.len()`. With a target, the slot's last registration covers
+// that.
 #[derive(Clone)]
 pub struct Exposed {
     slot: SlotRef,
     offset: usize,
     len: usize,
-    /// Of the slot's first byte.
-    target: verbs::Target,
+    /// Of the slot's first byte. A [shared](Buffer::share) buffer has none.
+    target: Option<verbs::Target>,
 }
 
 impl Exposed {
@@ -84,7 +86,14 @@ impl Exposed {
     pub(super) unsafe fn registered(slot: SlotRef) -> Self {
         let keys = slot.last().expect("the caller has registered it").keys();
         let target = verbs::Target { address: keys.remote_address, key: keys.remote_key };
-        Self { offset: 0, len: slot.len(), target, slot }
+        Self { offset: 0, len: slot.len(), target: Some(target), slot }
+    }
+
+    /// # Safety
+    ///
+    /// Nothing borrows the slot's bytes, and no peer reaches them.
+    pub(super) unsafe fn unregistered(slot: SlotRef) -> Self {
+        Self { offset: 0, len: slot.len(), target: None, slot }
     }
 
     #[inline]
@@ -104,10 +113,11 @@ impl Exposed {
     }
 
     /// The address and rkey that a peer needs. The rkey of a slice opens all of what was exposed.
+    /// A [shared](Buffer::share) buffer has no rkey itself, and gives an empty range.
     #[doc(alias = "rkey")]
     pub fn remote(&self) -> Remote {
-        let address = self.target.address.wrapping_add(self.offset as u64);
-        Remote::new(address, self.target.key, self.len)
+        let Some(target) = self.target else { return Remote::default() };
+        Remote::new(target.address.wrapping_add(self.offset as u64), target.key, self.len)
     }
 
     /// A range of it, sharing its memory and its key.
@@ -125,22 +135,38 @@ impl Exposed {
     /// Deregisters the MR (`ibv_dereg_mr`), and returns the whole buffer that was exposed. The rkey
     /// fails from now on.
     ///
-    /// It is refused while a clone, slice or posted request refers to the memory, and for memory
-    /// that never was a [`Buffer`]: drop that instead.
+    /// It is refused while a clone, slice, further MR or posted request refers to the memory. It is
+    /// also refused for a [further MR](Self::expose), and for memory that never was a [`Buffer`]:
+    /// [`deregister`](Self::deregister) those instead.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(mut self) -> Result<Buffer, Refused<Self>> {
-        let refuse = |why| Err(Error::invalid_input(format!("cannot revoke: {why}")));
-        let ended = match self.slot.get_mut() {
-            None => refuse("a clone, slice or posted request still refers to the memory"),
-            Some(slot) if slot.access_kind != AccessKind::Private => {
-                refuse("the memory never was a buffer")
-            }
-            Some(slot) => slot.pop(),
+        let ended = match self.slot.access_kind {
+            AccessKind::Private => self.end_key(),
+            _ => Err(Error::invalid_input("cannot revoke: the memory never was a buffer")),
         };
         match ended {
             // SAFETY: the slot is unshared and private, and its one key for peers has ended.
             Ok(()) => Ok(unsafe { Buffer::from_slot_unchecked(self.slot) }),
             Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    /// Deregisters the MR (`ibv_dereg_mr`) and drops this handle. Unlike a drop, success proves that
+    /// the rkey fails from now on, and that no byte lands through it any more.
+    ///
+    /// It is refused while a clone, slice or posted request refers to this MR.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn deregister(mut self) -> Result<(), Refused<Self>> {
+        self.end_key().map_err(|error| Refused::new(error, self))
+    }
+
+    fn end_key(&mut self) -> Result<()> {
+        match self.slot.get_mut() {
+            Some(slot) if self.target.is_some() => slot.pop(),
+            Some(_) => Ok(()),
+            None => Err(Error::invalid_input(
+                "cannot revoke: a clone, slice or posted request still refers to the memory",
+            )),
         }
     }
 
@@ -223,7 +249,7 @@ impl Exposed {
     pub fn discard(&self) -> Result<()> {
         let start = self.pointer(0, self.len, true)?;
         let page = page_size();
-        if !self.slot.is_anonymous() || self.slot.registrations().any(|it| it.pins) {
+        if !self.slot.is_anonymous() || self.slot.is_pinned() {
             let message = "cannot discard pages that are pinned, that are from a huge-page pool, \
                            or that pinwise did not map";
             return Err(Error::new(ErrorKind::Unsupported, message));

@@ -7,7 +7,7 @@ use std::{
     cell::UnsafeCell,
     fs::File,
     mem::ManuallyDrop,
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     panic::{self, AssertUnwindSafe},
     ptr::NonNull,
     sync::Arc,
@@ -19,7 +19,7 @@ use pinwise_verbs::Source;
 use super::{
     Buffer, Exposed, Frozen, RegionOptions,
     mapping::Mapping,
-    registration::Registration,
+    registration::Residency,
     slot::{AccessKind, Backing, SlotRef},
 };
 use crate::{Access, Domain, Error, Result, page_size};
@@ -28,7 +28,10 @@ use crate::{Access, Domain, Error, Result, page_size};
 ///
 /// The cell lets its bytes be borrowed mutably through the `Arc`. `ManuallyDrop` lets its drop run
 /// inside `catch_unwind`.
-struct Kept<T>(ManuallyDrop<UnsafeCell<T>>);
+struct Kept<T> {
+    owner: ManuallyDrop<UnsafeCell<T>>,
+    residency: Residency,
+}
 
 impl<T> Drop for Kept<T> {
     /// The last reference often goes while a worker is halfway through a batch of completions,
@@ -36,7 +39,7 @@ impl<T> Drop for Kept<T> {
     /// hook has shown it.
     fn drop(&mut self) {
         // SAFETY: the value is not used again.
-        let drop_owner = AssertUnwindSafe(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+        let drop_owner = AssertUnwindSafe(|| unsafe { ManuallyDrop::drop(&mut self.owner) });
         drop(panic::catch_unwind(drop_owner));
     }
 }
@@ -46,13 +49,26 @@ unsafe impl<T: Send> Sync for Kept<T> {}
 
 impl<T: Send> Backing for Kept<T> {
     // No mapping was charged for these bytes, so registering them is.
-    fn is_foreign(&self) -> bool {
-        true
+    fn residency(&self) -> Option<&Residency> {
+        Some(&self.residency)
+    }
+}
+
+/// A dma-buf has no address in this process. Its descriptor is kept for further MRs.
+struct DmaBuf {
+    fd: OwnedFd,
+    offset: u64,
+}
+
+impl Backing for DmaBuf {
+    fn dma_buf(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        Some((self.fd.as_fd(), self.offset))
     }
 }
 
 fn keep<T: Send>(owner: T) -> Arc<Kept<T>> {
-    Arc::new(Kept(ManuallyDrop::new(UnsafeCell::new(owner))))
+    let owner = ManuallyDrop::new(UnsafeCell::new(owner));
+    Arc::new(Kept { owner, residency: Residency::default() })
 }
 
 /// The only reference to a new slot over `owner`'s bytes.
@@ -60,7 +76,7 @@ fn read_only_slot(owner: impl AsRef<[u8]> + Send + 'static) -> SlotRef {
     let backing = keep(owner);
     // SAFETY: as in `Buffer::from_owner`, for a shared borrow.
     unsafe {
-        let bytes = NonNull::from((*backing.0.get()).as_ref());
+        let bytes = NonNull::from((*backing.owner.get()).as_ref());
         SlotRef::new(bytes.cast(), bytes.len(), AccessKind::ReadOnly, backing)
     }
 }
@@ -75,7 +91,7 @@ impl Buffer {
         // SAFETY: nothing else has the owner. It never moves and is not touched again, so this one
         // borrow of its bytes lasts until the slot drops it.
         unsafe {
-            let bytes = NonNull::from((*backing.0.get()).as_mut());
+            let bytes = NonNull::from((*backing.owner.get()).as_mut());
             Self::from_slot_unchecked(SlotRef::new(
                 bytes.cast(),
                 bytes.len(),
@@ -107,7 +123,7 @@ impl Frozen {
             // SAFETY: the slot is new, and ends the registration before it drops the owner. The
             // device only reads, and peers are granted nothing.
             unsafe {
-                let registration = Registration::new(domain, slot.range(slot.len()), options)?;
+                let registration = slot.register(domain, slot.range(slot.len()), options)?;
                 slot.get_unchecked_mut().push(registration);
             }
         }
@@ -184,7 +200,7 @@ impl Exposed {
     /// The MR covers `len` bytes from `offset`, in memory such as a GPU's memory. Copies, loads and
     /// file I/O fail on it, as the processor may be unable to reach it. Peers name its first byte
     /// by the [chosen address](RegionOptions::address), or else by [`remote`](Self::remote).
-    /// Needs [`Features::DMA_BUF`](crate::Features::DMA_BUF).
+    /// Needs [`Features::DMA_BUF`](crate::Features::DMA_BUF). A copy of the descriptor stays open.
     ///
     /// # Safety
     ///
@@ -203,11 +219,13 @@ impl Exposed {
         options: RegionOptions,
     ) -> Result<Self> {
         let source = Source::DmaBuf { fd: fd.as_fd(), offset };
+        let kept = fd.as_fd().try_clone_to_owned();
+        let kept = kept.map_err(|cause| Error::os("cannot keep the dma-buf open", cause))?;
+        let backing = Arc::new(DmaBuf { fd: kept, offset });
         // SAFETY: the pointer of an `AccessKind::Device` slot is never followed, the region keeps
         // the dma-buf alive, and the caller rules out references.
         Ok(unsafe {
-            // A dma-buf has no address in this process, and no owner to keep.
-            let slot = SlotRef::new(NonNull::dangling(), len, AccessKind::Device, keep(()));
+            let slot = SlotRef::new(NonNull::dangling(), len, AccessKind::Device, backing);
             Self::new(slot, source, domain, access, options)?
         })
     }

@@ -27,6 +27,7 @@ mod pool;
 mod registration;
 mod remote;
 pub(crate) mod segments;
+mod sharing;
 mod slot;
 mod sync;
 mod window;

@@ -5,10 +5,12 @@
 //! `unsafe`.
 
 use std::{
+    ops,
     ptr::NonNull,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock, Weak},
 };
 
+use pinwise_base::sync::lock;
 use pinwise_verbs::{self as verbs, Binding, Region, RegionKeys};
 
 use super::{
@@ -118,6 +120,41 @@ pub(super) struct Registration {
     /// A region cache made it, and wants it back.
     pub(super) cached: bool,
     charge: Charge,
+    /// For foreign memory itself, shared with the other MRs of the same bytes.
+    resident: Option<Arc<Charge>>,
+}
+
+/// The charge for a piece of foreign memory, which lasts while any MR keeps that resident.
+#[derive(Default)]
+pub(super) struct Residency(Mutex<(ops::Range<usize>, Weak<Charge>)>);
+
+impl Residency {
+    /// The charge, if there is one.
+    pub(super) fn charge(&self) -> Option<Arc<Charge>> {
+        lock(&self.0).1.upgrade()
+    }
+
+    /// The charge, if it covers `range`.
+    pub(super) fn covering(&self, range: &Range<'_>) -> Option<Arc<Charge>> {
+        let (paid, charge) = &*lock(&self.0);
+        let start = range.start.addr().get();
+        if paid.start <= start && start + range.len <= paid.end { charge.upgrade() } else { None }
+    }
+
+    /// Has a new MR share the charge that was found to cover it, or else offers its own to later ones.
+    pub(super) fn join(&self, registration: &mut Registration, found: Option<Arc<Charge>>) {
+        let own = registration.charge.split_foreign();
+        if own.bytes() == 0 {
+            registration.resident = found;
+            return;
+        }
+        let own = registration.resident.insert(Arc::new(own));
+        let mut held = lock(&self.0);
+        if held.1.strong_count() == 0 || held.0.len() < registration.len {
+            *held =
+                (registration.start..registration.start + registration.len, Arc::downgrade(own));
+        }
+    }
 }
 
 /// Memory to register.
@@ -198,6 +235,7 @@ impl Registration {
             pins: cost.pinned > 0,
             cached: false,
             charge,
+            resident: None,
         })
     }
 

@@ -7,14 +7,23 @@
 //! reference ends the slot's own MRs and returns it to its backing: a pool, an arena, a cache or a
 //! foreign owner.
 
-use std::{mem, ops::Deref, ptr::NonNull, sync::Arc};
+use std::{
+    mem,
+    ops::Deref,
+    os::fd::BorrowedFd,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+};
 
 use super::{
     Buffer,
     contents::Contents,
     count::Count,
     pool::{OneSlotCache, Slab, ThinPointer},
-    registration::{KEY_RECORDS, LocalKey, Range, Registration, end_all},
+    registration::{KEY_RECORDS, LocalKey, Range, Registration, Residency, end_all},
 };
 use crate::{Charge, Domain, Result, device::DomainId};
 
@@ -30,9 +39,19 @@ pub(super) trait Backing: Send + Sync {
         None
     }
 
-    /// Whether the memory came from outside the library.
-    fn is_foreign(&self) -> bool {
-        false
+    /// The charge for memory that came from outside the library, which its MRs share.
+    fn residency(&self) -> Option<&Residency> {
+        None
+    }
+
+    /// The slot whose bytes these are, if they are [exposed once more](super::sharing).
+    fn origin(&self) -> Option<&SlotRef> {
+        None
+    }
+
+    /// The dma-buf that the memory lies in, and its offset there.
+    fn dma_buf(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        None
     }
 
     /// Whether the memory is private and anonymous, the only kind whose pages the kernel frees and
@@ -91,6 +110,8 @@ pub(super) struct Slot {
     pub(super) access_kind: AccessKind,
     /// A driver must not copy it with the processor, as it does for an inline send.
     pub(super) never_inline: bool,
+    /// The MRs of further slots over its bytes that pin them.
+    pub(super) pinned_by_others: AtomicU32,
     /// The lkey of its first MR, so that the usual post searches nothing.
     key: Option<LocalKey>,
     /// The next buffer of the same request, or of the same free list in a pool.
@@ -147,6 +168,7 @@ impl Slot {
             contents,
             access_kind,
             never_inline: access_kind == AccessKind::Device,
+            pinned_by_others: AtomicU32::new(0),
             key: None,
             next: None,
             own: Vec::new(),
@@ -196,7 +218,32 @@ impl Slot {
 
     /// Its first `len` bytes, to register.
     pub(super) fn range(&self, len: usize) -> Range<'static> {
-        Range { records: KEY_RECORDS, ..Range::host(self.start, len, self.backing.is_foreign()) }
+        let foreign = self.backing.residency().is_some();
+        Range { records: KEY_RECORDS, ..Range::host(self.start, len, foreign) }
+    }
+
+    pub(super) fn backing(&self) -> &dyn Backing {
+        &*self.backing
+    }
+
+    /// Whether a device holds on to its pages, through this slot or another over the same bytes.
+    pub(super) fn is_pinned(&self) -> bool {
+        self.registrations().any(|it| it.pins)
+            || self.pinned_by_others.load(Ordering::Relaxed) > 0
+            || self.backing.origin().is_some_and(|origin| origin.is_pinned())
+    }
+
+    /// Another slot over the same bytes, with none of this one's MRs.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are never borrowed, and the backing keeps them for as long as it lives.
+    pub(super) unsafe fn twin(&self) -> SlotRef {
+        let SlotBacking::Other(backing) = &self.backing else {
+            unreachable!("a pool reclaims its slots");
+        };
+        // SAFETY: the caller's promise.
+        unsafe { SlotRef::new(self.start, self.capacity, self.access_kind, backing.clone()) }
     }
 
     pub(super) fn is_anonymous(&self) -> bool {
@@ -222,16 +269,26 @@ impl Slot {
     pub(super) unsafe fn register(
         &self,
         domain: &Domain,
-        range: Range<'_>,
+        mut range: Range<'_>,
         options: pinwise_verbs::RegionOptions,
     ) -> Result<Registration> {
+        // Foreign memory is charged with its first MR.
+        let residency = self.backing.residency();
+        let paid = residency.and_then(|it| it.covering(&range)).filter(|_| !options.on_demand);
+        range.foreign &= paid.is_none();
         // SAFETY: the caller's promise.
-        unsafe { Registration::new(domain, range, options) }.map_err(|error| {
-            let charges =
-                self.registrations().map(Registration::charge).chain(self.mapping_charge());
-            let beside: Vec<_> = charges.map(Charge::held).collect();
-            domain.owner().escalate(error, range.cost(domain, options.on_demand), &beside)
-        })
+        let mut registration =
+            unsafe { Registration::new(domain, range, options) }.map_err(|error| {
+                let resident = residency.and_then(Residency::charge);
+                let charges = self.registrations().map(Registration::charge);
+                let charges = charges.chain(self.mapping_charge()).chain(resident.as_deref());
+                let beside: Vec<_> = charges.map(Charge::held).collect();
+                domain.owner().escalate(error, range.cost(domain, options.on_demand), &beside)
+            })?;
+        if let Some(residency) = residency {
+            residency.join(&mut registration, paid);
+        }
+        Ok(registration)
     }
 
     pub(super) fn has_own_registrations(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod budget;
 mod cache;
+mod cards;
 mod confinement;
 mod connections;
 mod failures;
