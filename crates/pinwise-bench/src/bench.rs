@@ -9,7 +9,7 @@ use std::{
 };
 
 use pinwise::{
-    ByteSize, Device, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu, Port,
+    ByteSize, Cards, Device, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu, Port,
     PortState, Result, ServiceType, Transport,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -29,6 +29,8 @@ const SPARE_DESCRIPTORS: u64 = 32;
 #[derive(Clone, Debug)]
 pub struct Bench {
     pub(crate) device: Device,
+    /// The cards among which the route to the peer chooses. `device` is one of them.
+    pub(crate) cards: Cards,
     pub(crate) settings: Settings,
     pub(crate) port: Port,
     pub(crate) monitor: Monitor,
@@ -74,23 +76,57 @@ impl Bench {
     /// Checks `settings` against the device. Where each queue pair takes a file descriptor, it
     /// raises the process's limit on those.
     pub fn new(device: Device, settings: Settings) -> Result<Self> {
-        let number = settings.device_port;
-        let port = device.port(number)?;
-        // On Ethernet every packet has a route header, and so a GID.
-        let routed = settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
-        let gid_index = settings.gid_index.or(routed.then_some(0));
-        let gid = gid_index.map(|index| find_gid(&device, number, index));
         let payload = settings.payload_file.as_deref().map(payload::read).transpose()?;
-        let cycles_per_second = settings.cycles.then(usage::cycles_per_second).transpose()?;
         let bench = Self {
             payload,
-            cycles_per_second,
-            gid: gid.transpose()?,
-            port,
-            device,
+            cycles_per_second: settings.cycles.then(usage::cycles_per_second).transpose()?,
+            gid: None,
+            port: Port::default(),
+            cards: Cards::from(&device),
+            device: device.clone(),
             settings,
             monitor: Monitor::default(),
         };
+        bench.moved_to(device)
+    }
+
+    /// As [`new`](Self::new), on the best of `cards`.
+    ///
+    /// Through the connection manager the card follows the peer instead: a client takes that of its
+    /// route, and a server listens on all. A GID's index means one card, so `-x` keeps to the best.
+    pub fn on_cards(cards: &Cards, settings: Settings) -> Result<Self> {
+        if !settings.managed_control || settings.gid_index.is_some() {
+            return Self::new(cards.best()?, settings);
+        }
+        let candidates = match settings.source {
+            Some(ip) => vec![cards.with_address((ip, 0).into())?],
+            None => cards.usable()?,
+        };
+        // The test is refused now only if no card could run it.
+        let mut trials = candidates.into_iter().map(|device| Self::new(device, settings.clone()));
+        let first = trials.next().expect("a set has a usable card");
+        let bench = first.or_else(|error| trials.find_map(Result::ok).ok_or(error))?;
+        Ok(Self { cards: cards.clone(), ..bench })
+    }
+
+    /// The same test on `device`, which is checked unless it is the present one.
+    pub(crate) fn on(&self, device: &Device) -> Result<Self> {
+        if *device == self.device {
+            Ok(self.clone())
+        } else {
+            self.clone().moved_to(device.clone())
+        }
+    }
+
+    fn moved_to(self, device: Device) -> Result<Self> {
+        let number = self.settings.device_port;
+        let port = device.port(number)?;
+        // On Ethernet every packet has a route header, and so a GID.
+        let routed =
+            self.settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
+        let gid_index = self.settings.gid_index.or(routed.then_some(0));
+        let gid = gid_index.map(|index| find_gid(&device, number, index)).transpose()?;
+        let bench = Self { gid, port, device, ..self };
         let test = bench.settings.test;
         let name = bench.device.name();
         bench

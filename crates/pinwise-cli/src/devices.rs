@@ -1,7 +1,7 @@
 //! `pinwise devices`, and opening the device that `--device` names. It queries devices, and creates
 //! no queue on them.
 
-use pinwise::{ByteSize, Capabilities, Device, GidEntry, Port, Result};
+use pinwise::{Budget, ByteSize, Capabilities, Cards, Device, GidEntry, Port, Result};
 use serde_json::{Map, Value, json};
 
 use crate::output::print;
@@ -19,6 +19,11 @@ pub(crate) struct Args {
 /// Opens the device that `--device` names, or the default one.
 pub(crate) fn open(name: Option<&str>) -> Result<Device> {
     name.map_or_else(Device::open_default, |name| Device::open(name.trim()))
+}
+
+/// The device that `--device` names, or else every card, charged to the owner called `owner`.
+pub(crate) fn cards(name: Option<&str>, owner: &str) -> Result<Cards> {
+    Cards::named(name.map(str::trim), &Budget::process().owner(owner))
 }
 
 pub(crate) fn gid_json(entry: &GidEntry) -> Value {

@@ -33,6 +33,11 @@ impl Round {
     /// The longest that a round may wait.
     pub const LONGEST: Duration = Duration::from_secs(600);
 
+    /// The address that its pings come from.
+    pub fn source(&self) -> SocketAddr {
+        self.source
+    }
+
     /// From the address of `source`, with type of service 0, waiting up to 5 s for the answers.
     pub fn new(source: SocketAddr, hosts: impl IntoIterator<Item = IpAddr>) -> Self {
         let hosts = hosts.into_iter().map(|host| host.to_canonical()).collect();

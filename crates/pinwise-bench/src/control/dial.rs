@@ -47,7 +47,7 @@ fn connect_tcp(source: Option<IpAddr>, peer: SocketAddr) -> io::Result<TcpStream
     Ok(socket.into())
 }
 
-fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<Control> {
+fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<(Bench, Control)> {
     if bench.monitor.is_stopped() {
         return Err(stopped());
     }
@@ -55,18 +55,22 @@ fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<Control> {
         let from = bench.settings.source.map_or(String::new(), |ip| format!(" from {ip}"));
         return connect_tcp(bench.settings.source, peer)
             .and_then(|stream| Control::over_tcp(bench, stream, Role::Client))
+            .map(|control| (bench.clone(), control))
             .map_err(|cause| Error::os(format_args!("cannot connect to {peer}{from}"), cause));
     }
-    let mut cm = Box::new(CmChannel::new(bench, Worker::new(&bench.device)?)?);
+    let bench = bench.on(&bench.cards.route(peer, bench.source())?)?;
+    let mut cm = Box::new(CmChannel::new(&bench, Worker::new(&bench.device)?)?);
     cm.worker.connect(&cm.connection, peer, &[])?;
     cm.worker.wait_connected(&cm.connection)?;
     let local = cm.worker.info(&cm.connection)?.local_addr;
     let local = local.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-    Ok(Control::new(bench, Channel::Cm(cm), Role::Client, local, peer))
+    let control = Control::new(&bench, Channel::Cm(cm), Role::Client, local, peer);
+    Ok((bench, control))
 }
 
-/// Connects to the first of `addresses` that answers. Failing that, the error is the first's.
-pub(crate) fn dial(bench: &Bench, addresses: &[SocketAddr]) -> Result<Control> {
+/// Connects to the first of `addresses` that answers, and returns the test on that route's card.
+/// Failing that, the error is the first's.
+pub(crate) fn dial(bench: &Bench, addresses: &[SocketAddr]) -> Result<(Bench, Control)> {
     let ipv6 = bench.settings.ipv6_control;
     let connected = retry(|| {
         let mut attempts = addresses

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Error, ErrorKind, Features, Listener, Result, Worker};
+use pinwise::{Acceptor, Error, ErrorKind, Features, Result, Worker};
 use socket2::{Domain, Socket, Type};
 
 use super::{
@@ -24,12 +24,7 @@ const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Where a server's clients arrive.
 pub(crate) enum ControlListener {
     Tcp(PendingClients),
-    /// A request belongs to the worker that heard it, and its connection takes that worker along.
-    /// So each candidate is followed by a new listener on the same address.
-    Cm {
-        address: SocketAddr,
-        waiting: Option<Box<(Worker, Listener)>>,
-    },
+    Cm(Box<Acceptor>),
 }
 
 /// Says that a connection was dropped before it became a client.
@@ -49,12 +44,6 @@ fn listen_tcp(address: SocketAddr) -> io::Result<PendingClients> {
     PendingClients::new(socket.into(), STEP_TIMEOUT, |version| OUR_VERSION.len() - version.len())
 }
 
-fn listen_cm(bench: &Bench, address: SocketAddr) -> Result<Box<(Worker, Listener)>> {
-    let mut worker = Worker::new(&bench.device)?;
-    let listener = worker.listen(address)?;
-    Ok(Box::new((worker, listener)))
-}
-
 impl ControlListener {
     /// With no address it listens on IPv6 and IPv4 together, or on IPv4 where the machine has no
     /// IPv6. The kernel's connection manager listens on IPv4 unless `--ipv6-addr` or `-x` asks for IPv6.
@@ -64,8 +53,7 @@ impl ControlListener {
         let open = |ip: IpAddr| {
             let address = SocketAddr::new(ip, port);
             if cm {
-                let waiting = listen_cm(bench, address)?;
-                return Ok(Self::Cm { address: waiting.1.local_addr(), waiting: Some(waiting) });
+                return Ok(Self::Cm(Box::new(Acceptor::bind(&bench.cards, address)?)));
             }
             let pending = listen_tcp(address).map_err(|cause| {
                 Error::os(format_args!("cannot listen on {address}"), cause)
@@ -88,25 +76,26 @@ impl ControlListener {
 
     pub(crate) fn address(&self) -> Result<SocketAddr> {
         match self {
-            Self::Cm { address, .. } => Ok(*address),
+            Self::Cm(acceptor) => Ok(acceptor.local_addr()),
             Self::Tcp(pending) => {
                 pending.address().map_err(|cause| Error::os("cannot name the listener", cause))
             }
         }
     }
 
-    /// Waits for a connection that may be a client's.
-    pub(crate) fn next(&mut self, bench: &Bench, out: &mut dyn Observer) -> Result<Control> {
+    /// Waits for a connection that may be a client's, and returns the test on the card that it came by.
+    pub(crate) fn next(
+        &mut self,
+        bench: &Bench,
+        out: &mut dyn Observer,
+    ) -> Result<(Bench, Control)> {
         loop {
             let (peer, candidate) = match self {
                 Self::Tcp(pending) => next_tcp(bench, pending)?,
-                Self::Cm { address, waiting } => {
-                    let listening = waiting.take().map_or_else(|| listen_cm(bench, *address), Ok);
-                    next_cm(bench, *listening?)?
-                }
+                Self::Cm(acceptor) => next_cm(bench, acceptor)?,
             };
             match candidate {
-                Ok(control) => return Ok(control),
+                Ok(found) => return Ok(found),
                 Err(why) => out.turned_away(&dropped(peer, why)),
             }
         }
@@ -114,7 +103,7 @@ impl ControlListener {
 }
 
 /// A connection's origin, and the connection or what was wrong with it.
-type Candidate = (SocketAddr, Result<Control>);
+type Candidate = (SocketAddr, Result<(Bench, Control)>);
 
 fn next_tcp(bench: &Bench, pending: &mut PendingClients) -> Result<Candidate> {
     while !bench.monitor.is_stopped() {
@@ -122,7 +111,7 @@ fn next_tcp(bench: &Bench, pending: &mut PendingClients) -> Result<Candidate> {
             let control = caller.and_then(|Greeted { stream, greeting }| {
                 let mut control = Control::over_tcp(bench, stream, Role::Server).map_err(lost)?;
                 control.unread.extend(greeting);
-                Ok(control)
+                Ok((bench.clone(), control))
             });
             return Ok((peer, control));
         }
@@ -130,21 +119,24 @@ fn next_tcp(bench: &Bench, pending: &mut PendingClients) -> Result<Candidate> {
     Err(stopped())
 }
 
-fn next_cm(bench: &Bench, (mut worker, listener): (Worker, Listener)) -> Result<Candidate> {
+fn next_cm(bench: &Bench, acceptor: &mut Acceptor) -> Result<Candidate> {
     let incoming = loop {
-        match worker.wait_incoming(&listener, STOP_CHECK_INTERVAL) {
+        match acceptor.wait(STOP_CHECK_INTERVAL) {
             _ if bench.monitor.is_stopped() => return Err(stopped()),
             Err(error) if error.kind() == ErrorKind::TimedOut => {}
             other => break other?,
         }
     };
-    drop(listener);
     let local = incoming.local_addr();
     let peer = incoming.peer_addr();
-    let mut cm = Box::new(CmChannel::new(bench, worker)?);
+    let bench = match bench.on(incoming.device()) {
+        Ok(bench) => bench,
+        Err(unfit) => return Ok((peer, Err(unfit))),
+    };
+    let mut cm = Box::new(CmChannel::new(&bench, Worker::new(&bench.device)?)?);
     let accepted = (cm.worker.accept(incoming, &cm.connection, &[]))
         .and_then(|()| cm.worker.wait_connected(&cm.connection));
     let control =
-        accepted.map(|()| Control::new(bench, Channel::Cm(cm), Role::Server, local, peer));
-    Ok((peer, control))
+        accepted.map(|()| Control::new(&bench, Channel::Cm(cm), Role::Server, local, peer));
+    Ok((peer, control.map(|control| (bench, control))))
 }

@@ -225,8 +225,8 @@ impl TestQps {
         self.workers[0].listen(address, bench)
     }
 
-    /// Accepts a request for each queue pair, or answers it for datagrams. A request belongs to the
-    /// worker that heard it, so the workers listen in turn, the first of them on `listener`.
+    /// Accepts a request for each queue pair, or answers it for datagrams. The workers listen in turn,
+    /// the first of them on `listener`, so that each is polled while its connections come up.
     pub(crate) fn accept(&mut self, listener: Listener, bench: &Bench) -> Result<()> {
         let address = listener.local_addr();
         let mut open = Some(listener);

@@ -84,5 +84,5 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     };
     crate::stat::answer();
     let console = &mut Console::new(test, &args.flags, Persona::Pinwise);
-    run_and_show(test, &args.flags, crate::devices::open, console)
+    run_and_show(test, &args.flags, run::cards, console)
 }

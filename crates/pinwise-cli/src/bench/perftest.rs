@@ -3,7 +3,7 @@
 use std::{ffi::OsString, path::Path, process::ExitCode};
 
 use clap::{Args as _, Command, FromArgMatches, error::ErrorKind as Usage};
-use pinwise::{Budget, Device, Error, ErrorKind, Result};
+use pinwise::{Budget, Cards, Device, Error, ErrorKind, Result};
 use pinwise_bench::{Kind, Test, Verb};
 
 use super::{
@@ -17,14 +17,15 @@ use crate::output::{print, remark};
 /// The version whose handshake and output these are.
 const VERSION: &str = "6.06";
 
-/// Opens the device that `-d` names, or else a card: a host whose card has vanished must fail.
-fn open_card(name: Option<&str>) -> Result<Device> {
-    match crate::devices::open(name)? {
+/// Opens the device that `-d` names, or else every card: a host whose card has vanished must fail.
+fn open_card(name: Option<&str>) -> Result<Cards> {
+    let cards = super::run::cards(name)?;
+    match cards.best()? {
         device if name.is_none() && device.name() == Device::SOFT => {
             Err(Error::new(ErrorKind::NotFound, "this machine has no RDMA device")
                 .with_help("check the card and its driver, or give -d soft to run in software"))
         }
-        device => Ok(device),
+        _ => Ok(cards),
     }
 }
 

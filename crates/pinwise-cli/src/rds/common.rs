@@ -2,14 +2,20 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use pinwise::{Budget, Device, Error, Result};
+use pinwise::{Cards, Error, Result};
 use pinwise_rds::{Node, NodeConfig};
 
 use crate::{address, number};
 
-/// A node whose memory `pinwise stat` shows as its own.
-pub(super) fn node(device: &Device, config: NodeConfig) -> Result<Node> {
-    Node::start(&device.charged_to(&Budget::process().owner("rds")), config)
+/// The device that `--device` names, or else every card. `pinwise stat` shows their nodes' memory as
+/// that of `rds`.
+pub(super) fn cards(device: Option<&str>) -> Result<Cards> {
+    crate::devices::cards(device, "rds")
+}
+
+/// A node on the card that has `address`.
+pub(super) fn node(cards: &Cards, address: SocketAddr, config: NodeConfig) -> Result<Node> {
+    Node::start(&cards.with_address(address)?, config)
 }
 
 /// A host with no port. A link-local address keeps its interface.

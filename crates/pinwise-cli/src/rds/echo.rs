@@ -215,7 +215,8 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let common = &args.common;
     let config = NodeConfig::new().runtime(args.allow.restrict(RuntimeConfig::new()));
 
-    let node = common::node(&common.open()?, config.flow_control(args.flow_control))?;
+    let cards = common::cards(common.device.as_deref())?;
+    let node = common::node(&cards, address, config.flow_control(args.flow_control))?;
     let socket = Arc::new(node.bind(address)?);
     if let Some(bytes) = args.receive_buffer {
         socket.set_receive_buffer(bytes);

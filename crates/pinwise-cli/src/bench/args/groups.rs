@@ -45,7 +45,7 @@ fn ip(text: &str) -> Result<IpAddr, std::net::AddrParseError> {
 
 #[derive(Debug, clap::Args)]
 pub(in crate::bench) struct Connection {
-    /// The device [default: the first card with an active port]
+    /// The device [default: the fastest card with an active port; with -R, that of the route]
     #[arg(short, long, visible_alias = "ib-dev", value_name = "NAME")]
     pub device: Option<String>,
     /// The device's port [default: 1]

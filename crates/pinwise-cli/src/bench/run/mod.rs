@@ -6,7 +6,7 @@ pub(super) mod local;
 use std::{net::SocketAddr, process::ExitCode};
 
 pub(crate) use local::is_local_server;
-use pinwise::{Device, Error, Result};
+use pinwise::{Cards, Error, Result};
 use pinwise_bench::{Bench, DEFAULT_PORT, Settings, Test};
 
 use super::{args::Flags, print::Console};
@@ -14,6 +14,11 @@ use crate::{
     address,
     signals::{self, Signals},
 };
+
+/// The device that `-d` names, or else every card.
+pub(super) fn cards(name: Option<&str>) -> Result<Cards> {
+    crate::devices::cards(name, "bench")
+}
 
 /// The addresses of `host`, whose own port must agree with `-p`.
 fn resolve(host: &str, port: Option<u16>) -> Result<Vec<SocketAddr>> {
@@ -32,7 +37,7 @@ fn measure(
     test: Test,
     flags: &Flags,
     is_child: bool,
-    open: impl FnOnce(Option<&str>) -> Result<Device>,
+    open: impl FnOnce(Option<&str>) -> Result<Cards>,
     console: &mut Console<'_>,
 ) -> Result<Option<u8>> {
     let options = flags.options(test)?;
@@ -42,7 +47,7 @@ fn measure(
     // With --local each end gets a core of its own, unless the user has placed them.
     let unplaced = settings.cores.is_empty() && settings.numa_node.is_none();
     let apart = unplaced && settings.threads == 1;
-    let bench = Bench::new(open(flags.connection.device.as_deref())?, settings)?;
+    let bench = Bench::on_cards(&open(flags.connection.device.as_deref())?, settings)?;
     let monitor = bench.monitor();
     let stopped = monitor.clone();
     let signals = Signals::watch(move || stopped.stop())?;
@@ -66,7 +71,7 @@ fn measure(
 pub(super) fn run_and_show(
     test: Test,
     flags: &Flags,
-    open: impl FnOnce(Option<&str>) -> Result<Device>,
+    open: impl FnOnce(Option<&str>) -> Result<Cards>,
     console: &mut Console<'_>,
 ) -> Result<ExitCode> {
     let is_child = flags.local && local::is_server()?;

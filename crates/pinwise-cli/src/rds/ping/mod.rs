@@ -17,7 +17,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Cards, Error, ErrorKind, Result};
 use pinwise_base::text::{columns, printable};
 use pinwise_rds::{Node, NodeConfig, Ping, Round, monitor};
 use serde_json::json;
@@ -100,8 +100,12 @@ struct Owner {
 
 struct Pinger<'a> {
     common: &'a Common,
-    /// Made once there is an address that no other process owns.
-    node: Option<Node>,
+    /// Opened once there is an address that no other process owns.
+    cards: Option<Cards>,
+    /// One for each card that has such an address.
+    nodes: Vec<Node>,
+    /// Which of them each source last went through.
+    node_of: HashMap<IpAddr, usize>,
     /// The last owner of each source.
     owners: HashMap<IpAddr, Owner>,
     /// Of each source, with the process that it last went through.
@@ -148,18 +152,29 @@ impl Pinger<'_> {
         history.add(number, &outcome.pings, |after| match outcome.through {
             // If it has ended, the next round says so.
             Some(pid) => monitor::answers(pid, outcome.source, after).unwrap_or_default(),
-            None => self.node.iter().flat_map(|node| node.answers(after)).collect(),
+            None => self.nodes[self.node_of[&outcome.source]].answers(after),
         })
+    }
+
+    /// This process's node on the card that has `source`.
+    fn node_for(&mut self, source: SocketAddr) -> Result<&Node> {
+        let cards = match &self.cards {
+            Some(cards) => cards,
+            None => self.cards.insert(common::cards(self.common.device.as_deref())?),
+        };
+        let device = cards.with_address(source)?;
+        let known = self.nodes.iter().position(|node| *node.device() == device);
+        let index = known.unwrap_or(self.nodes.len());
+        if known.is_none() {
+            self.nodes.push(Node::start(&device, NodeConfig::new().transient(true))?);
+        }
+        self.node_of.insert(source.ip(), index);
+        Ok(&self.nodes[index])
     }
 
     fn ping_through(&mut self, owner: Option<u32>, round: &Round) -> Result<(String, Vec<Ping>)> {
         let Some(pid) = owner else {
-            let node = match &self.node {
-                Some(node) => node,
-                None => self
-                    .node
-                    .insert(common::node(&self.common.open()?, NodeConfig::new().transient(true))?),
-            };
+            let node = self.node_for(round.source())?;
             return Ok((node.device().name().into(), node.ping(round)?));
         };
         let (device, pings) = monitor::ping(pid, round).map_err(|error| blame_owner(pid, error))?;
@@ -265,7 +280,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     crate::stat::answer();
     let mut pinger = Pinger {
         common: &args.common,
-        node: None,
+        cards: None,
+        nodes: Vec::new(),
+        node_of: HashMap::new(),
         owners: HashMap::new(),
         histories: HashMap::new(),
     };

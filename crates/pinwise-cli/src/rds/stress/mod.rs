@@ -22,7 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Device, Error, ErrorKind, Result};
+use pinwise::{Cards, Device, Error, ErrorKind, Result};
 use pinwise_rds::{NodeConfig, Socket};
 use serde_json::json;
 
@@ -73,7 +73,7 @@ pub(super) struct Args {
     /// Print a line for each message that this end sends
     #[arg(short = 'V', long)]
     trace: bool,
-    /// The device [default: the first; `soft` only if there is no other]
+    /// The device [default: the card of the address; `soft` only if there is no other]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// Print JSON in place of text
@@ -90,9 +90,9 @@ enum Event {
 }
 
 /// The sockets of this end's tasks. Their buffers never fill, as the depth bounds what they hold.
-fn bind(device: &Device, load: &Load, mut local: SocketAddr, port: u16) -> Result<Vec<Socket>> {
+fn bind(cards: &Cards, load: &Load, mut local: SocketAddr, port: u16) -> Result<Vec<Socket>> {
     load.check(port)?;
-    let node = common::node(device, NodeConfig::new().flow_control(load.flow_control))?;
+    let node = common::node(cards, local, NodeConfig::new().flow_control(load.flow_control))?;
     let bind = |task| {
         local.set_port(port + 1 + task as u16);
         let socket = node.bind(local)?;
@@ -238,7 +238,7 @@ fn agree_on_load(args: &Args) -> Result<(Control, Load)> {
 
 fn stress(
     args: &Args,
-    device: &Device,
+    cards: &Cards,
     mut control: Control,
     load: &Load,
     signals: &OnceLock<Sender<Event>>,
@@ -246,7 +246,8 @@ fn stress(
     let local = control.local_addr()?;
     let peer = control.peer_addr()?;
     let mut writer = control.writer()?;
-    let sockets = bind(device, load, local, args.port)?;
+    let sockets = bind(cards, load, local, args.port)?;
+    let device = sockets[0].node().device();
     writer.send(&Message::Ready)?;
     if !matches!(control.receive(Some(STEP_TIMEOUT))?, Message::Ready) {
         return Err(Error::protocol("the other end spoke out of turn"));
@@ -303,7 +304,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     if args.realtime {
         realtime::enter()?;
     }
-    let device = crate::devices::open(args.device.as_deref())?;
+    let cards = common::cards(args.device.as_deref())?;
+    // A host with no usable card fails before it waits for a peer.
+    cards.best()?;
     crate::stat::answer();
     let signals = Arc::new(OnceLock::<Sender<Event>>::new());
     let running = signals.clone();
@@ -315,7 +318,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     })?;
     let (control, load) = agree_on_load(args)?;
     let mut writer = control.writer()?;
-    if let Err(error) = stress(args, &device, control, &load, &signals) {
+    if let Err(error) = stress(args, &cards, control, &load, &signals) {
         // The other end may have gone, which is then the error.
         let _ = writer.send(&Message::Failed(error.to_string()));
         return Err(error);
