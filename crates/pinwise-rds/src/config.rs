@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Transport};
-use pinwise_runtime::{RuntimeConfig, time::FOREVER};
+use pinwise_runtime::{AdmissionConfig, ReceiveConfig, RuntimeConfig, time::FOREVER};
 
 use crate::{
     MAX_MESSAGE,
@@ -31,6 +31,8 @@ const SHARED_CREDITS: u32 = 128;
 const OWN_CREDITS: u32 = 16;
 /// What a connection may have unacknowledged on the wire. One default send buffer holds less.
 const WINDOW: usize = 2 << 20;
+/// One for each service level, however small the budget.
+const LEAST_HISTORIES_PER_HOST: usize = 16;
 /// A socket priority above this takes a privilege.
 const MOST_PRIORITY: u8 = 6;
 
@@ -132,7 +134,9 @@ impl NodeConfig {
         let depth = self.send_depth.unwrap_or(if pins { PINNED_DEPTH } else { FREE_DEPTH });
         let receives = (room / 4 / Pool::slot_size(RECEIVE)).clamp(LEAST_RECEIVES, MOST_RECEIVES);
 
-        Ok(Sizes {
+        let histories = room / 32 / HISTORY_BYTES;
+
+        let mut sizes = Sizes {
             demand: Demand::new(depth).sends("fragment", 1).extra_sends("acknowledgement", 1),
             // A header alone. Any more doubles each entry of rxe's ring.
             inline: if pins { 48 } else { 256 },
@@ -153,11 +157,15 @@ impl NodeConfig {
                 overrun: (room / 2).min(256 << 20),
                 connections: self.max_connections,
                 resting_paths: room / 32 / PATH_BYTES,
-                histories: room / 32 / HISTORY_BYTES,
+                histories,
+                histories_per_host: (histories / 8).max(LEAST_HISTORIES_PER_HOST),
+                admission: AdmissionConfig::new(room, 0),
                 peer_timeout: self.peer_timeout.min(FOREVER),
                 linger: self.linger.min(FOREVER),
             },
-        })
+        };
+        sizes.limits.admission = sizes.admission(device)?;
+        Ok(sizes)
     }
 }
 
@@ -184,6 +192,10 @@ pub(crate) struct Limits {
     pub(crate) resting_paths: usize,
     /// The histories that are kept of paths which have made way.
     pub(crate) histories: usize,
+    /// The part of those that one host may cause.
+    pub(crate) histories_per_host: usize,
+    /// How many connections the budget has room for.
+    pub(crate) admission: AdmissionConfig,
     pub(crate) peer_timeout: Duration,
     pub(crate) linger: Duration,
 }
@@ -200,6 +212,16 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
+    fn admission(&self, device: &Device) -> Result<AdmissionConfig> {
+        let own_receives =
+            self.limits.credits.filter(|_| !ReceiveConfig::shares_queue_by_default(device));
+        let receives =
+            own_receives.map_or(0, |credits| credits as usize + 1) * Pool::slot_size(RECEIVE);
+        let admission =
+            AdmissionConfig::for_device(device, &self.connection(), receives, PATH_BYTES)?;
+        Ok(admission.largest(self.headroom))
+    }
+
     pub(crate) fn connection(&self) -> ConnectionConfig {
         let timeout = self.limits.peer_timeout;
         (ConnectionConfig::new().demand(&self.demand))

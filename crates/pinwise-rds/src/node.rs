@@ -17,7 +17,7 @@ use pinwise_runtime::{Handle, Runtime, Stopper, block_on};
 use crate::{
     Cookie, NodeConfig, NodeInfo, Socket,
     config::{SPARE_HEADERS, SPARE_MAPS},
-    driver::{Command, Driver},
+    driver::{Command, Driver, WORK},
     lock, monitor,
     protocol::Protocol,
     rdma::Lease,
@@ -35,7 +35,7 @@ pub(crate) struct Shared {
     pub(crate) protocol: Mutex<Protocol>,
     pub(crate) device: Device,
     pub(crate) pool: Pool,
-    worker: Waker,
+    pub(crate) worker: Waker,
     pub(crate) unfinished: OnceLock<Unfinished>,
 }
 
@@ -124,7 +124,7 @@ impl Node {
                 protocol: Mutex::new(protocol),
                 device: device.clone(),
                 pool,
-                worker: cx.waker(0),
+                worker: cx.waker(WORK),
                 unfinished: OnceLock::new(),
             }));
             Driver::new(cx, shared.clone(), sizes, [spare, receives], config.port)

@@ -14,10 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Completion, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result};
+use pinwise::{Budget, Completion, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result};
 use pinwise_runtime::{
-    ConnectionMap, Context, Handler, Message, Ready, ReceiveConfig, Receives, Reply,
-    time::MEMORY_RETRY,
+    ConnectionMap, Context, Handler, Message, Ready, ReceiveConfig, Receives, Reply, Turns,
 };
 
 use self::{
@@ -35,8 +34,10 @@ use crate::{
 
 /// The timers' tokens.
 const PROTOCOL: u64 = 0;
+const CLAIMS: u64 = 1;
+/// The wakers' tokens. The first only brings on another turn of the loop.
+pub(crate) const WORK: u64 = 0;
 const MEMORY: u64 = 1;
-const CLAIMS: u64 = 2;
 /// How long the claims go unwatched when there is no descriptor to accept a connection with.
 const CLAIMS_PAUSE: Duration = Duration::from_secs(1);
 
@@ -61,10 +62,13 @@ pub(crate) struct Driver {
 /// The worker's side of the connections.
 struct Io {
     sizes: Sizes,
+    budget: Budget,
     receives: Receives,
     poster: Poster,
     queues: ConnectionMap<Queue>,
     connections: HashMap<PathConnection, ConnectionId>,
+    /// Those that have something to post.
+    turns: Turns<ConnectionId>,
     /// Those that wait for memory.
     starved: Vec<PathConnection>,
 }
@@ -104,19 +108,27 @@ impl Io {
         Ok(())
     }
 
-    fn transmit(&mut self, cx: &mut Context<'_>, protocol: &mut Protocol, conn: PathConnection) {
+    /// Gives a connection its turn. One filling of its send queue counts as one item, since on `soft`
+    /// that is also one system call.
+    fn transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        protocol: &mut Protocol,
+        connection: ConnectionId,
+    ) {
         let now = cx.now();
-        let Some(&connection) = self.connections.get(&conn) else { return };
-        let filled = self.back_credits(cx, connection).and_then(|()| {
-            let Some(queue) = self.queues.get_mut(connection) else { return Ok(true) };
-            self.poster.fill(cx.worker(), now, protocol, queue)
-        });
-        match filled {
+        let backed = self.back_credits(cx, connection);
+        let Some(queue) = self.queues.get_mut(connection) else { return };
+        let conn = queue.conn;
+        match backed
+            .and_then(|()| self.poster.fill(cx.worker(), now, protocol, queue, &mut self.turns))
+        {
             Ok(true) => {}
-            Ok(false) if self.starved.contains(&conn) => {}
             Ok(false) => {
-                cx.set_timer_by(now + MEMORY_RETRY, MEMORY);
-                self.starved.push(conn);
+                cx.wait_for_memory(&self.budget, MEMORY);
+                if !self.starved.contains(&conn) {
+                    self.starved.push(conn);
+                }
             }
             Err(error) => {
                 cx.close(connection, error.clone());
@@ -145,8 +157,10 @@ impl Driver {
             poster: Poster::new([spare_headers, shared.pool.clone()]),
             queues: ConnectionMap::default(),
             connections: HashMap::new(),
+            turns: Turns::new(),
             starved: Vec::new(),
             sizes,
+            budget: shared.pool.owner().budget().clone(),
         };
         Ok(Self { shared, io, addresses: Addresses::new(port)?, wakeups: Vec::new() })
     }
@@ -234,6 +248,7 @@ impl Handler for Driver {
     fn handle_closed(&mut self, cx: &mut Context<'_>, connection: ConnectionId, cause: Error) {
         let Some(Queue { conn, .. }) = self.io.queues.remove(connection) else { return };
         self.io.connections.remove(&conn);
+        self.io.turns.remove(connection);
         lock(&self.shared.protocol).handle_closed(cx.now(), conn, cause);
     }
 
@@ -246,13 +261,16 @@ impl Handler for Driver {
         if token == CLAIMS {
             return self.addresses.watch(cx);
         }
-        let mut protocol = lock(&self.shared.protocol);
+        lock(&self.shared.protocol).handle_timeout(cx.now());
+        Ok(())
+    }
+
+    fn handle_wake(&mut self, _: &mut Context<'_>, token: u64) -> Result<()> {
         if token == MEMORY {
+            let mut protocol = lock(&self.shared.protocol);
             for conn in mem::take(&mut self.io.starved) {
                 protocol.handle_writable(conn);
             }
-        } else {
-            protocol.handle_timeout(cx.now());
         }
         Ok(())
     }
@@ -283,7 +301,11 @@ impl Handler for Driver {
         let mut protocol = lock(&self.shared.protocol);
         while let Some(action) = protocol.poll_action(now) {
             match action {
-                Action::Transmit(conn) => self.io.transmit(cx, &mut protocol, conn),
+                Action::Transmit(conn) => {
+                    if let Some(&connection) = self.io.connections.get(&conn) {
+                        self.io.turns.push(connection);
+                    }
+                }
                 Action::Close(conn, cause) => {
                     if let Some(&connection) = self.io.connections.get(&conn) {
                         cx.close(connection, cause);
@@ -306,6 +328,12 @@ impl Handler for Driver {
                     }
                 }
             }
+        }
+        while let Some(connection) = self.io.turns.pop() {
+            self.io.transmit(cx, &mut protocol, connection);
+        }
+        if protocol.has_work() || !self.io.turns.is_empty() {
+            self.shared.worker.wake_by_ref();
         }
         let deadline = protocol.poll_timeout();
         protocol.poll_wakeups(&mut self.wakeups);

@@ -5,6 +5,7 @@
 use std::time::Instant;
 
 use pinwise::{Buffer, Completion, ConnectionId, Frozen, Pool, Request, Result, Source, Worker};
+use pinwise_runtime::Turns;
 use slab::Slab;
 
 use crate::{
@@ -78,13 +79,14 @@ impl Poster {
     }
 
     /// Posts what a connection has, as far as its queue has room. It is false if there was no
-    /// memory to go on.
+    /// memory to go on. The bytes count against the connection's turn.
     pub(super) fn fill(
         &mut self,
         worker: &mut Worker,
         now: Instant,
         protocol: &mut Protocol,
         queue: &mut Queue,
+        turns: &mut Turns<ConnectionId>,
     ) -> Result<bool> {
         // The fragments of a message mostly have the same header.
         let mut shared: Option<Frozen> = None;
@@ -100,10 +102,14 @@ impl Poster {
                     self.next_header = Some(buffer);
                     break;
                 }
-                Some(Frame::Rdma(work)) => self.transfer(worker, queue, work)?,
+                Some(Frame::Rdma(work)) => {
+                    turns.spend(work.buffer.len());
+                    self.transfer(worker, queue, work)?;
+                }
                 Some(Frame::Send { header, payload, solicited, fenced, ends_burst }) => {
                     let header = header.emit();
                     let bytes = payload.as_deref().unwrap_or_default();
+                    turns.spend(HEADER + bytes.len());
                     let is_inline = HEADER + bytes.len() <= queue.inline;
                     queue.holds_memory |= !is_inline;
                     let signal = ends_burst && (queue.holds_memory || self.is_closing);
@@ -127,7 +133,7 @@ impl Poster {
             }
             self.next_header = Some(buffer);
         }
-        Ok(true)
+        Ok(!protocol.take_shortage())
     }
 
     fn transfer(&mut self, worker: &mut Worker, queue: &mut Queue, work: Work) -> Result<()> {

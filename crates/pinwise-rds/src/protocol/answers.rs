@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::Owner;
+use pinwise::Charge;
 
-use super::{Key, Protocol, records::Growth};
+use super::{Key, Protocol, records};
 use crate::{Answer, Round};
 
 /// A round's own answers, and as many from earlier ones.
@@ -18,16 +18,17 @@ pub(super) struct Answers {
     epoch: Instant,
     /// No two have the same time.
     latest: VecDeque<Answer>,
-    growth: Growth,
+    growth: Charge,
 }
 
 impl Answers {
-    pub(super) fn note(&mut self, now: Instant, key: Key, port: u16, owner: &Owner) {
+    pub(super) fn note(&mut self, now: Instant, key: Key, port: u16) {
         let earliest =
             self.latest.back().map_or(Duration::ZERO, |it| it.at) + Duration::from_nanos(1);
         let len = self.latest.len() + 1;
         let has_room = len <= KEPT
-            && self.growth.reserve(&mut self.latest, len, 0, size_of::<Answer>(), owner).is_ok();
+            && records::reserve(&mut self.latest, &mut self.growth, len, 0, size_of::<Answer>())
+                .is_ok();
         if !has_room && self.latest.pop_front().is_none() {
             return;
         }
@@ -40,7 +41,11 @@ impl Answers {
 impl Protocol {
     /// Keeps answers from now on, and returns the instant that their times count from.
     pub(crate) fn keep_answers(&mut self, now: Instant) -> Instant {
-        let none = || Answers { epoch: now, latest: VecDeque::new(), growth: Growth::default() };
+        let none = || Answers {
+            epoch: now,
+            latest: VecDeque::new(),
+            growth: Charge::empty(self.pool.owner()),
+        };
         self.answers.get_or_insert_with(none).epoch
     }
 

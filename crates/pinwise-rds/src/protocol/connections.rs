@@ -11,6 +11,7 @@ use std::{
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_runtime::Backoff;
+use tracing::debug;
 
 use super::{
     Action, Credits, Key, Outbox, PATH_BYTES, Path, PathConnection, Protocol, Session, State,
@@ -49,9 +50,10 @@ impl Protocol {
             host,
             serial: 0,
             state: State::Down(None),
-            outbox: Outbox::new(self.first_sequence),
+            outbox: Outbox::new(self.first_sequence, self.pool.owner()),
             history: self.archive.take(&key),
             backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE).seed(self.random.u64(..)),
+            share: None,
             is_ready: false,
             connects: 0,
             last_error: None,
@@ -72,7 +74,8 @@ impl Protocol {
         let Some((index, path)) = oldest else {
             let message = format!("all {} RDS connections are in use", self.limits.connections);
             return Err(Error::new(ErrorKind::SystemLimit, message)
-                .with_help("raise `NodeConfig::max_connections`"));
+                .with_help("raise `NodeConfig::max_connections`")
+                .with_limit("max_connections"));
         };
         if needs_too_much(path) {
             return Err(self.archive.full());
@@ -140,12 +143,20 @@ impl Protocol {
                     }));
                 }
                 State::Down(redial) if path.outbox.queue.is_empty() => {
+                    path.share = None;
                     if let Some(redial) = redial {
                         self.wake_at(redial + IDLE_LIFETIME);
                     }
                 }
                 State::Down(Some(time)) if now < time => self.wake_at(time),
                 State::Down(_) => {
+                    if let Some(error) = &path.last_error {
+                        debug!(peer = %path.key.remote, tos = path.key.tos, %error, "dialling again");
+                    }
+                    if path.share.is_none() {
+                        // This node's own sends are not refused for the sake of its peers.
+                        self.paths[index].share = self.free_share().ok();
+                    }
                     let state = State::Dialling { has_won: false };
                     let (conn, private_data) =
                         self.open_connection(index, state, PrivateData::LATEST);
@@ -172,7 +183,7 @@ impl Protocol {
         let host = self.host(key.local).filter(|_| self.host(key.remote).is_none());
         let host = host.ok_or_else(|| peer_sent("a request that is not from it to this node"))?;
         self.check_credits(private_data.credit)?;
-        let index = self.path(host, key)?;
+        let index = self.admit(now, host, key)?;
         let path = &mut self.paths[index];
         match &mut path.state {
             State::Down(_) => {}
@@ -226,6 +237,8 @@ impl Protocol {
             // Linux remembers the last map that it was sent, even by an earlier process.
             map_is_stale: true,
             map_rest: None,
+            active_at: None,
+            meter: self.traffic.meter(path.key.remote),
         }));
         path.connects += 1;
         self.mark_ready(conn.path);
@@ -263,7 +276,10 @@ impl Protocol {
         let is_alive = matches!(path.state, State::Up(_))
             || matches!(cause.kind(), ErrorKind::Rejected | ErrorKind::Disconnected);
         let down = State::Down(Some(now + path.backoff.next_delay()));
-        if let State::Up(session) = mem::replace(&mut path.state, down) {
+        if let State::Up(mut session) = mem::replace(&mut path.state, down) {
+            if cause.kind() != ErrorKind::Disconnected {
+                session.meter.error();
+            }
             self.counters.conn_reset += 1;
             if session.peer_map.is_some() {
                 self.ports.wake_blocked();

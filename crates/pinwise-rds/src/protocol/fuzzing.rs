@@ -331,6 +331,8 @@ pub fn hostile_peers(script: &[u8]) {
         connections: PEERS - 1,
         resting_paths: PEERS,
         histories: PEERS,
+        histories_per_host: PEERS,
+        admission: pinwise_runtime::AdmissionConfig::new(2 * PEERS, 1),
         peer_timeout: Duration::from_secs(10),
         linger: Duration::from_secs(10),
     };

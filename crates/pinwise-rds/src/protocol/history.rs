@@ -3,7 +3,7 @@
 //! A peer repeats whatever it has not seen acknowledged, at any later time, and RDS cannot tell us
 //! whether our last acknowledgement reached it. So a path's history outlives the path.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use pinwise::{Charge, Error, ErrorKind, Owner, Result};
 
@@ -58,6 +58,10 @@ impl Archive {
         self.0.contains_key(key)
     }
 
+    pub(super) fn count(&self, keys: RangeInclusive<Key>) -> usize {
+        self.0.range(keys).count()
+    }
+
     pub(super) fn insert(&mut self, key: Key, history: History, owner: &Owner) -> Result<()> {
         if !history.is_empty() {
             self.0.insert(key, (history, owner.charge(HISTORY_BYTES)?));
@@ -76,6 +80,8 @@ impl Archive {
              remember the messages of another",
             self.len()
         );
-        Error::new(ErrorKind::SystemLimit, message).with_help("raise the memory budget")
+        Error::new(ErrorKind::SystemLimit, message)
+            .with_help("raise the memory budget")
+            .with_limit("memory")
     }
 }

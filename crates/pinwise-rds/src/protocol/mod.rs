@@ -4,6 +4,7 @@
 //! the connections that carry it, one at a time. Inputs are `handle_*`, outputs
 //! are `poll_*`, and time is an argument. Sockets call the methods in [`sockets`].
 
+mod admission;
 mod answers;
 mod connections;
 mod credits;
@@ -28,7 +29,10 @@ use std::{
 };
 
 use pinwise::{Charge, Error, Frozen, Pool};
-use pinwise_runtime::Backoff;
+use pinwise_runtime::{
+    Admission, Backoff, Share,
+    traffic::{Meter, Role, Traffic},
+};
 use slab::Slab;
 
 use self::{
@@ -125,6 +129,9 @@ struct Session {
     map_is_stale: bool,
     /// What is left of the map that is being sent.
     map_rest: Option<Frozen>,
+    /// When a fragment last came or went. The first is this end's map.
+    active_at: Option<Instant>,
+    meter: Meter,
 }
 
 /// A peer's congested ports, as bits.
@@ -156,6 +163,9 @@ struct Path {
     outbox: Outbox,
     history: History,
     backoff: Backoff,
+    /// Its place among the connections, until it is down with nothing to send. One that this end
+    /// dials may do without.
+    share: Option<Share>,
     /// It is in `Protocol::ready`.
     is_ready: bool,
     connects: u64,
@@ -166,8 +176,12 @@ struct Path {
 
 pub(crate) struct Protocol {
     limits: Limits,
+    admission: Admission,
+    traffic: Traffic,
     pool: Pool,
     spare_maps: Pool,
+    /// `poll_frame` found no memory for a congestion map.
+    lacks_map: bool,
     hosts: Vec<Host>,
     ports: Ports,
     paths: Slab<Path>,
@@ -203,6 +217,9 @@ impl Protocol {
     ) -> Self {
         Self {
             limits,
+            admission: Admission::new(limits.admission),
+            traffic: Traffic::new("rds", Role::Node, pool.owner().budget()),
+            lacks_map: false,
             pool,
             spare_maps,
             hosts: Vec::new(),

@@ -5,11 +5,11 @@
 
 use std::{collections::VecDeque, mem, time::Instant};
 
-use pinwise::{Error, Frozen, Owner, Result};
+use pinwise::{Charge, Error, Frozen, Owner, Result};
 
 use super::{
     Frame, PortId, cost,
-    records::{Growth, OUTGOING_BYTES, RESTING_OUTGOING},
+    records::{self, OUTGOING_BYTES, RESTING_OUTGOING},
 };
 use crate::{
     Cookie,
@@ -85,7 +85,6 @@ struct Cursor {
     fence: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Outbox {
     /// By sequence number. The first `sent` are wholly on the present connection.
     pub(super) queue: VecDeque<Outgoing>,
@@ -103,12 +102,23 @@ pub(super) struct Outbox {
     asked: Option<u64>,
     /// The messages from port 0.
     pub(super) replies: usize,
-    growth: Growth,
+    growth: Charge,
 }
 
 impl Outbox {
-    pub(super) fn new(next_sequence: u64) -> Self {
-        Self { next_sequence, ..Self::default() }
+    pub(super) fn new(next_sequence: u64, owner: &Owner) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            sent: 0,
+            in_flight: 0,
+            held: Vec::new(),
+            cursor: None,
+            next_sequence,
+            unasked: 0,
+            asked: None,
+            replies: 0,
+            growth: Charge::empty(owner),
+        }
     }
 
     pub(super) fn messages(&self) -> impl Iterator<Item = &Outgoing> {
@@ -125,9 +135,9 @@ impl Outbox {
     }
 
     /// Makes room for one more message, and for the return of those that are held back.
-    pub(super) fn reserve(&mut self, owner: &Owner) -> Result<()> {
+    pub(super) fn reserve(&mut self) -> Result<()> {
         let len = self.queue.len() + self.held.len() + 1;
-        self.growth.reserve(&mut self.queue, len, RESTING_OUTGOING, OUTGOING_BYTES, owner)
+        records::reserve(&mut self.queue, &mut self.growth, len, RESTING_OUTGOING, OUTGOING_BYTES)
     }
 
     pub(super) fn push(&mut self, mut message: Outgoing) {
@@ -327,7 +337,7 @@ impl Outbox {
     pub(super) fn shrink(&mut self) {
         if self.has_spare_capacity() {
             self.held = Vec::new();
-            self.growth.shrink(&mut self.queue, RESTING_OUTGOING);
+            records::shrink(&mut self.queue, &mut self.growth, RESTING_OUTGOING);
         }
     }
 }

@@ -10,13 +10,13 @@ use std::{
 };
 
 use event_listener::Event;
-use pinwise::{ByteSize, Charge, Error, ErrorKind, Frozen, Owner, Result};
+use pinwise::{ByteSize, Charge, Error, ErrorKind, Frozen, Result};
 use slab::Slab;
 
 use super::{
     cost,
     outbox::{Outgoing, Sender},
-    records::{Growth, RESTING_DATAGRAMS},
+    records::{self, RESTING_DATAGRAMS},
 };
 use crate::Datagram;
 
@@ -92,7 +92,7 @@ pub(crate) struct Port {
     pub(super) wants_message: bool,
     pub(super) wants_room: bool,
     pub(super) is_blocked: bool,
-    pub(super) growth: Growth,
+    pub(super) growth: Charge,
     pub(super) _charge: Charge,
 }
 
@@ -187,9 +187,9 @@ impl Ports {
     }
 
     /// Makes room in a port's queue for one more message.
-    pub(super) fn reserve(&mut self, id: PortId, owner: &Owner) -> Result<()> {
+    pub(super) fn reserve(&mut self, id: PortId) -> Result<()> {
         let Port { queue, growth, .. } = &mut self.table[id.0];
-        growth.reserve(queue, queue.len() + 1, RESTING_DATAGRAMS, size_of::<Datagram>(), owner)
+        records::reserve(queue, growth, queue.len() + 1, RESTING_DATAGRAMS, size_of::<Datagram>())
     }
 
     pub(super) fn is_deep(&self, id: PortId) -> bool {
@@ -199,7 +199,7 @@ impl Ports {
     pub(super) fn shrink(&mut self) {
         let empty = self.table.iter_mut().filter(|(_, port)| port.queue.is_empty());
         for (_, port) in empty {
-            port.growth.shrink(&mut port.queue, RESTING_DATAGRAMS);
+            records::shrink(&mut port.queue, &mut port.growth, RESTING_DATAGRAMS);
         }
     }
 }

@@ -141,6 +141,7 @@ impl Protocol {
         self.take_ack(now, index, header.ack);
         self.counters.ib_rx_credit_updates += u64::from(header.credit > 0);
         let Some(session) = self.session(index) else { return Ok(()) };
+        session.active_at = Some(now);
         session.credits.receive(header.credit);
         // A bare header, which carries only an acknowledgement and credits.
         if (header.source, header.destination) == (0, 0) && payload.is_empty() {
@@ -194,6 +195,10 @@ impl Protocol {
         let path = &mut self.paths[index];
         let mut any = false;
         while let Some(mut message) = path.outbox.pop_acknowledged(ack) {
+            if let State::Up(session) = &mut path.state {
+                session.meter.sent(message.len());
+                session.meter.message();
+            }
             self.ports.release(&mut message, None);
             any = true;
         }
@@ -245,7 +250,7 @@ impl Protocol {
         let port = host.ports.get(&header.destination).copied();
         // The last step that can fail, so it comes before the message counts as delivered.
         if let (Body::Datagram(_), Some(port)) = (&body, port) {
-            self.ports.reserve(port, self.pool.owner())?;
+            self.ports.reserve(port)?;
         }
         // A duplicate is acknowledged too, or the peer would keep it and send it once more.
         let due = if header.flags & ACK_REQUIRED != 0 { now } else { now + ACK_DELAY };
@@ -258,8 +263,10 @@ impl Protocol {
             return Ok(());
         }
         path.history.deliver(header.sequence);
+        session.meter.received(header.len as usize);
+        session.meter.message();
         if let (PING_PORT, Some(answers)) = (header.source, &mut self.answers) {
-            answers.note(now, path.key, header.destination, self.pool.owner());
+            answers.note(now, path.key, header.destination);
         }
         match (body, port) {
             (Body::Ping, _) => {
@@ -267,7 +274,7 @@ impl Protocol {
                 let has_room =
                     self.ports.unacknowledged - self.ports.held < self.limits.unacknowledged / 2;
                 let most = if has_room { MOST_REPLIES } else { SURE_REPLIES };
-                if path.outbox.replies < most && path.outbox.reserve(self.pool.owner()).is_ok() {
+                if path.outbox.replies < most && path.outbox.reserve().is_ok() {
                     let sender = Sender::Until(now + self.limits.linger);
                     let mut reply = Outgoing::new(sender, PING_PORT, header.source);
                     reply.charged = super::cost(0);

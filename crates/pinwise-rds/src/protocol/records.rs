@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use pinwise::{Charge, Owner, Result};
+use pinwise::{Charge, Result};
 
 use super::{Key, Path, cost, history::History, outbox::Outgoing, ports::Port};
 use crate::{Datagram, config::Limits};
@@ -31,32 +31,28 @@ pub(crate) fn port_bytes(limits: &Limits, len: usize) -> usize {
         + entries(limits.receive_buffer) * size_of::<Datagram>()
 }
 
-/// The charge for a queue that has outgrown its resting size.
-#[derive(Default)]
-pub(super) struct Growth(Option<Charge>);
-
-impl Growth {
-    /// Gives `queue` room for `len` entries of `entry_bytes`. The first `resting` are paid for.
-    #[inline]
-    pub(super) fn reserve<T>(
-        &mut self,
-        queue: &mut VecDeque<T>,
-        len: usize,
-        resting: usize,
-        entry_bytes: usize,
-        owner: &Owner,
-    ) -> Result<()> {
-        if len > queue.capacity().max(resting) {
-            let capacity = len.next_power_of_two();
-            self.0 = Some(owner.charge(capacity * entry_bytes)?);
-            queue.reserve_exact(capacity - queue.len());
-        }
-        Ok(())
+/// Gives `queue` room for `len` entries of `entry_bytes`. The first `resting` are paid for, and `growth`
+/// pays for a larger queue.
+#[inline]
+pub(super) fn reserve<T>(
+    queue: &mut VecDeque<T>,
+    growth: &mut Charge,
+    len: usize,
+    resting: usize,
+    entry_bytes: usize,
+) -> Result<()> {
+    if len > queue.capacity().max(resting) {
+        let capacity = len.next_power_of_two();
+        // The old allocation lasts until it has been copied.
+        growth.resize(growth.bytes() + capacity * entry_bytes)?;
+        queue.reserve_exact(capacity - queue.len());
+        growth.resize(capacity * entry_bytes)?;
     }
+    Ok(())
+}
 
-    /// Takes an empty queue back to its resting size.
-    pub(super) fn shrink<T>(&mut self, queue: &mut VecDeque<T>, resting: usize) {
-        queue.shrink_to(resting);
-        self.0 = None;
-    }
+/// Takes an empty queue back to its resting size.
+pub(super) fn shrink<T>(queue: &mut VecDeque<T>, growth: &mut Charge, resting: usize) {
+    queue.shrink_to(resting);
+    growth.resize(0).expect("only growth can fail");
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use pinwise::{Device, Error, ErrorKind, Pool};
+use pinwise_runtime::AdmissionConfig;
 
 use super::{Action, Frame, PathConnection, PortId, Protocol, QueuedMessage};
 use crate::{
@@ -27,6 +28,8 @@ const LIMITS: Limits = Limits {
     connections: 8,
     resting_paths: 8,
     histories: 8,
+    histories_per_host: 8,
+    admission: AdmissionConfig::new(1 << 30, 1),
     peer_timeout: Duration::from_secs(10),
     linger: Duration::from_secs(10),
 };
@@ -585,5 +588,57 @@ fn the_records_of_empty_messages_stay_within_the_budget() {
             assert_eq!(blocked, Some(super::Blocked::Memory));
         });
         assert!(heap.bytes_max <= BUDGET as u64, "messages to {to} took {}", heap.bytes_max);
+    }
+}
+
+/// Connects as the peer on `side`, and stays.
+fn arrive(end: &mut End, now: Instant, side: usize, tos: u8) -> pinwise::Result<PathConnection> {
+    let sender = address(side, 0).ip();
+    let private_data =
+        PrivateData { sender, receiver: address(0, 0).ip(), version: [4, 1], tos, credit: 0 };
+    let (conn, _) = end.protocol.handle_request(now, private_data)?.unwrap();
+    end.protocol.handle_connected(conn, 0)?;
+    headers(end, conn, now);
+    Ok(conn)
+}
+
+#[test]
+fn a_newcomer_is_refused_until_the_host_with_most_idle_connections_can_give_one_up() {
+    // Connections may take half of so small a budget: four.
+    let limits = Limits { admission: AdmissionConfig::new(800, 100), ..LIMITS };
+    let mut end = End::new(&pool(), limits, 0, 100, 0);
+    let start = Instant::now();
+    let modest = arrive(&mut end, start, 1, 0).unwrap();
+    let greedy = [0, 1, 2].map(|tos| arrive(&mut end, start, 2, tos).unwrap());
+    let refusal = arrive(&mut end, start, 3, 0).unwrap_err();
+    assert_eq!((refusal.kind(), refusal.limit()), (ErrorKind::OverBudget, Some("memory")));
+    // An established peer may always replace its connection.
+    let replaced = arrive(&mut end, start, 2, 0).unwrap();
+    assert!(!end.protocol.is_current(greedy[0]));
+
+    let later = start + LIMITS.peer_timeout;
+    end.protocol.handle_fragment(later, replaced, &Header::default().emit()).unwrap();
+    arrive(&mut end, later, 3, 0).unwrap();
+    let are_up = [modest, replaced, greedy[1], greedy[2]].map(|it| end.protocol.is_current(it));
+    assert_eq!(are_up, [true, true, false, true]);
+}
+
+#[test]
+fn one_host_cannot_fill_the_histories() {
+    let limits = Limits { resting_paths: 1, histories_per_host: 3, ..LIMITS };
+    let mut end = End::new(&pool(), limits, 0, 100, 0);
+    let now = Instant::now();
+    let mut call = |side, tos| {
+        let conn = arrive(&mut end, now, side, tos)?;
+        let header = Header { sequence: 1, source: 9, destination: 9, ..Header::default() };
+        end.protocol.handle_fragment(now, conn, &header.emit())?;
+        end.protocol.handle_closed(now, conn, Error::new(ErrorKind::Disconnected, "cut"));
+        while end.protocol.poll_action(now).is_some() {}
+        pinwise::Result::<()>::Ok(())
+    };
+    assert_eq!((0..=u8::MAX).filter(|&tos| call(1, tos).is_ok()).count(), 3);
+    assert!(call(1, 3).unwrap_err().to_string().contains("the most for one host"));
+    for (side, tos) in [(1, 0), (1, 2), (2, 0), (3, 7)] {
+        call(side, tos).unwrap();
     }
 }

@@ -12,13 +12,13 @@ use std::{
     time::Instant,
 };
 
-use pinwise::{Buffer, Error, ErrorKind, Result};
+use pinwise::{Buffer, Charge, Error, ErrorKind, Result};
 
 use super::{
     Key, Path, Protocol, State, cost,
     outbox::{Outgoing, Sender},
     ports::{Host, Port, PortId, Wakers, Wakeup},
-    records::{Growth, PORT_BYTES},
+    records::PORT_BYTES,
 };
 use crate::{
     Cookie, Datagram,
@@ -138,7 +138,7 @@ impl Protocol {
             wants_message: false,
             wants_room: false,
             is_blocked: false,
-            growth: Growth::default(),
+            growth: Charge::empty(self.pool.owner()),
             _charge: charge,
         }));
         ports.insert(number, id);
@@ -320,7 +320,7 @@ impl Protocol {
         if path.state.congested()(request.to.port()) {
             return Ok(Some(self.block(id, Blocked::Congested)));
         }
-        if path.outbox.reserve(self.pool.owner()).is_err() {
+        if path.outbox.reserve().is_err() {
             return Ok(Some(self.block(id, Blocked::Memory)));
         }
         if request.is_draft {
@@ -385,7 +385,7 @@ impl Protocol {
         if target.is_some_and(|target| self.ports.table[target.0].congested) {
             return Some(self.block(id, Blocked::Congested));
         }
-        if target.is_some_and(|target| self.ports.reserve(target, self.pool.owner()).is_err()) {
+        if target.is_some_and(|target| self.ports.reserve(target).is_err()) {
             return Some(self.block(id, Blocked::Memory));
         }
         if request.is_draft {

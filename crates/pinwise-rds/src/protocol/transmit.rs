@@ -3,15 +3,12 @@
 //! Each Send carries the latest acknowledgement and any credits that are owed, so a bare header
 //! goes only when nothing else will.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pinwise::{Frozen, Result};
 
 use super::{Frame, Path, PathConnection, Protocol, State};
 use crate::wire::{self, CONGESTION_MAP, FRAGMENT, Header, MAP};
-
-/// When there was no memory for a map, it is tried again after this.
-const RETRY: Duration = Duration::from_millis(10);
 
 impl Protocol {
     /// Has `poll_action` offer the connection again, now that it has room.
@@ -21,12 +18,18 @@ impl Protocol {
         }
     }
 
+    /// Whether `poll_frame` has lacked memory since the last call. If so, offer its connection again
+    /// once some is freed.
+    pub(crate) fn take_shortage(&mut self) -> bool {
+        std::mem::take(&mut self.lacks_map)
+    }
+
     /// The next request for a connection's send queue, which must have room for it.
     pub(crate) fn poll_frame(&mut self, now: Instant, conn: PathConnection) -> Option<Frame> {
         if !self.is_current(conn) {
             return None;
         }
-        self.start_map(now, conn.path);
+        self.start_map(conn.path);
         let Path { state: State::Up(session), outbox, .. } = &mut self.paths[conn.path] else {
             return None;
         };
@@ -59,6 +62,12 @@ impl Protocol {
             let header = Header::default();
             Frame::Send { header, payload: None, solicited: true, fenced: false, ends_burst: true }
         };
+        session.active_at = Some(now);
+        match &frame {
+            Frame::Rdma(work) if work.write => session.meter.sent(work.buffer.len()),
+            Frame::Rdma(work) => session.meter.received(work.buffer.len()),
+            Frame::Send { .. } => {}
+        }
         if let Frame::Send { header, solicited, .. } = &mut frame {
             header.ack = session.ack.unwrap_or(0);
             session.ack_due = None;
@@ -71,7 +80,7 @@ impl Protocol {
     }
 
     /// Lines up this end's congestion map, if the peer lacks it and no message is half sent.
-    fn start_map(&mut self, now: Instant, index: usize) {
+    fn start_map(&mut self, index: usize) {
         let Path { state: State::Up(session), outbox, host, .. } = &self.paths[index] else {
             return;
         };
@@ -85,7 +94,7 @@ impl Protocol {
                 session.map_rest = Some(map);
                 self.counters.cong_update_queued += 1;
             }
-            _ => self.wake_at(now + RETRY),
+            _ => self.lacks_map = true,
         }
     }
 

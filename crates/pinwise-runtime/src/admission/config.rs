@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pinwise::{ByteSize, Error, ErrorKind, Result};
+use pinwise::{ByteSize, ConnectionConfig, Device, Error, ErrorKind, Result, Worker};
 use pinwise_base::system::RAISE_LOCKED_MEMORY;
 
 /// What connections must leave of a limit for their work, unless that is more than half of it.
@@ -46,7 +46,7 @@ impl MemoryLimit {
 }
 
 /// The settings of an [`Admission`](crate::Admission).
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct AdmissionConfig {
     budget: MemoryLimit,
@@ -58,7 +58,7 @@ pub struct AdmissionConfig {
 
 impl AdmissionConfig {
     /// For a server that has `bytes` of its budget, of which an idle connection takes `each`.
-    pub fn new(bytes: usize, each: usize) -> Self {
+    pub const fn new(bytes: usize, each: usize) -> Self {
         Self {
             budget: MemoryLimit {
                 name: "budget",
@@ -78,6 +78,24 @@ impl AdmissionConfig {
             small: 0,
             stall_timeout: Duration::from_secs(30),
         }
+    }
+
+    /// For what the budget of `device` and the locked-memory limit have left now. An idle connection is
+    /// made with `config`, and also holds `buffers` bytes of registered memory and `heap` bytes of records.
+    pub fn for_device(
+        device: &Device,
+        config: &ConnectionConfig,
+        buffers: usize,
+        heap: usize,
+    ) -> Result<Self> {
+        /// Completion queues are shared, so one connection alone would seem dearer than it is.
+        const SAMPLE: usize = 64;
+        let queues =
+            (config.estimate(device, SAMPLE, Some(1))? - Worker::estimate(device)) / SAMPLE;
+        let pinned = if device.pins_queues() { queues + buffers } else { buffers };
+        let domain = device.domain();
+        Ok(Self::new(domain.owner().available(), queues + buffers + heap)
+            .locked(domain.lockable(), pinned))
     }
 
     /// The server may [pin](pinwise::Domain::lockable) `bytes`, of which an idle connection pins `each`.

@@ -39,7 +39,7 @@ fn idle_connections_leave_room_for_work_in_both_limits() {
     assert_eq!(fill(&admission).len(), 1);
 
     let roomy = AdmissionConfig::new(1 << 30, 100);
-    assert_eq!(fill(&Admission::new(roomy.clone().locked(3000, 20))).len(), 75);
+    assert_eq!(fill(&Admission::new(roomy.locked(3000, 20))).len(), 75);
     assert_eq!(fill(&Admission::new(roomy.locked(3000, 100).largest(2200))).len(), 8);
 }
 
