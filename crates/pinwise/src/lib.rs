@@ -85,8 +85,8 @@ mod worker;
 
 pub use acceptor::Acceptor;
 pub use budget::{
-    Budget, Charge, Counters, Ledger, Owner, OwnerBuilder, OwnerReport, Usage, locked_memory_limit,
-    machine_memory,
+    Budget, Charge, Counters, Ledger, Owner, OwnerBuilder, OwnerReport, Usage, Waiter,
+    locked_memory_limit, machine_memory,
 };
 pub use cards::Cards;
 pub use device::{Device, Domain};

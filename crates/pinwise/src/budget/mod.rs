@@ -30,6 +30,7 @@ pub use self::{
     limits::machine_memory,
     locked::locked_memory_limit,
     owner::{Owner, OwnerBuilder},
+    waiting::Waiter,
 };
 pub(crate) use self::{
     charge::{Cost, allocation},

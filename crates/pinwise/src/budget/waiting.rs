@@ -6,10 +6,12 @@
 
 use std::{
     mem,
+    pin::Pin,
     sync::{
         Arc, Condvar, Mutex, PoisonError, Weak,
         atomic::{AtomicUsize, Ordering},
     },
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -157,6 +159,26 @@ impl Budget {
         }
     }
 
+    /// Runs `make` with its wake-ups held back, and then passes on those that are news. There is no
+    /// record if the thread is ending.
+    fn record<T>(
+        &self,
+        counts: Counts,
+        make: impl FnOnce() -> T,
+        is_refusal: impl FnOnce(&T) -> bool,
+    ) -> (T, Option<Record>) {
+        if !attempt::begin(self, counts) {
+            return (make(), None);
+        }
+        // If `make` panics, the record must still be closed and its held-back wake-ups passed on.
+        let on_panic = Finally(|| settle(&attempt::end(), false));
+        let made = make();
+        mem::forget(on_panic);
+        let record = attempt::end();
+        settle(&record, is_refusal(&made));
+        (made, Some(record))
+    }
+
     /// One attempt. If it is worth another, also what to wait on first.
     fn try_once<T>(
         &self,
@@ -172,16 +194,12 @@ impl Budget {
         let listener = waiters.freed.listen();
         let (turn, counts) = waiters.take_turn(deadline);
         let _turn = Finally(|| waiters.end_turn(turn));
-        if !attempt::begin(self, counts) {
-            return (make(), None);
-        }
-        // If `make` panics, the record must still be closed and its held-back wake-ups passed on.
-        let on_panic = Finally(|| settle(&attempt::end(), false));
-        let result = make();
-        mem::forget(on_panic);
-        let record = attempt::end();
-        let was_refused = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::OverBudget);
-        settle(&record, was_refused);
+        let is_refusal = |result: &Result<T>| {
+            result.as_ref().is_err_and(|it| it.kind() == ErrorKind::OverBudget)
+        };
+        let (result, record) = self.record(counts, make, is_refusal);
+        let Some(record) = record else { return (result, None) };
+        let was_refused = is_refusal(&result);
         if was_refused && record.is_hopeless {
             let never = |error: Error| {
                 let context = "the steps of one attempt can never fit together";
@@ -244,12 +262,57 @@ impl Budget {
     }
 }
 
+/// Waits for memory on behalf of an event loop, which can neither block nor await.
+///
+/// While it exists, whoever frees memory of its budget looks for someone to wake. So make it after a
+/// refusal, [attempt](Self::attempt) again at once, and drop it when that succeeds.
+#[derive(Debug)]
+pub struct Waiter {
+    budget: Budget,
+    listener: Option<EventListener>,
+}
+
+impl Waiter {
+    /// Begins to wait on `budget`.
+    pub fn new(budget: &Budget) -> Self {
+        budget.0.waiters.count.fetch_add(1, Ordering::SeqCst);
+        Self { budget: budget.clone(), listener: None }
+    }
+
+    /// Whether it waits on `budget`.
+    pub fn is_for(&self, budget: &Budget) -> bool {
+        self.budget.is(budget)
+    }
+
+    /// Runs `attempt`, which returns whether it was refused memory, and returns that too. After a
+    /// refusal `waker` is woken once memory is freed or falls idle, even if that happened meanwhile on
+    /// another thread. What the attempt itself took and gave back wakes nobody.
+    pub fn attempt(&mut self, waker: &Waker, attempt: impl FnOnce() -> bool) -> bool {
+        let waiters = &self.budget.0.waiters;
+        self.listener = None;
+        let mut listener = waiters.freed.listen();
+        // It takes no turn, as that could block. The counts show where it has overlapped another.
+        let counts = lock(&waiters.turns).counts;
+        let (was_refused, _) = self.budget.record(counts, attempt, |&was_refused| was_refused);
+        if was_refused {
+            match Pin::new(&mut listener).poll(&mut Context::from_waker(waker)) {
+                Poll::Ready(()) => waker.wake_by_ref(),
+                Poll::Pending => self.listener = Some(listener),
+            }
+        }
+        was_refused
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.budget.0.waiters.count.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use std::{
-        pin::pin,
-        task::{Context, Waker},
-    };
+    use std::pin::pin;
 
     use super::*;
 
