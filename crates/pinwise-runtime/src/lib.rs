@@ -75,7 +75,7 @@ pub use mailbox::Mailbox;
 pub use map::ConnectionMap;
 pub use network::Network;
 pub use pinwise_base::turns::{TurnKey, Turns};
-pub use receives::{Kept, Message, ReceiveConfig, ReceiveStats, Receives};
+pub use receives::{JointCap, Kept, Message, ReceiveConfig, ReceiveStats, Receives};
 pub use runtime::{Runtime, Stopper};
 pub use sinks::SinkPool;
 pub use timers::Timer;

@@ -5,9 +5,7 @@
 
 use std::time::Duration;
 
-use pinwise::{
-    ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Inline, Pool, Result, Worker,
-};
+use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Inline, Pool, Result};
 use pinwise_base::system::RAISE_LOCKED_MEMORY;
 use pinwise_runtime::{Admission, AdmissionConfig, RuntimeConfig};
 
@@ -162,13 +160,9 @@ impl ServerConfig {
     /// How the budget of `device` and the locked-memory limit, as they stand, are shared between
     /// connections and calls.
     pub(crate) fn admission(&self, device: &Device) -> Result<Admission> {
-        /// Completion queues are shared, so one connection alone would seem dearer than it is.
-        const SAMPLE: usize = 64;
-        let sample = self.connection().demand(&self.demand()).estimate(device, SAMPLE, Some(1))?;
-        let queues = (sample - Worker::estimate(device)) / SAMPLE;
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
         let records = self.records.of_window(LEAST + 1);
-        let pinned = if device.pins_queues() { queues + receives } else { receives };
+        let connection = self.connection().demand(&self.demand());
 
         let budget = device.domain().owner().available();
         let lockable = device.domain().lockable();
@@ -176,8 +170,7 @@ impl ServerConfig {
             .map_err(|error| error.with_help("raise the budget").with_limit("memory"))?;
         self.check_room("locked-memory limit", lockable, LEAST_LOCKED)
             .map_err(|error| error.with_help(RAISE_LOCKED_MEMORY).with_limit("locked_memory"))?;
-        let config = AdmissionConfig::new(budget, (queues + receives).saturating_add(records))
-            .locked(lockable, pinned)
+        let config = AdmissionConfig::for_device(device, &connection, receives, records)?
             .largest(2 * Pool::slot_size(self.max_message))
             // A call and a reply that only just miss the inline size.
             .small(3 * self.inline)

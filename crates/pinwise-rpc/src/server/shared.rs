@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use pinwise::{Device, Pool, Result};
 use pinwise_base::sync::lock;
-use pinwise_runtime::{Admission, ReceiveConfig};
+use pinwise_runtime::{Admission, JointCap, ReceiveConfig};
 
 use super::{ServerConfig, config::SPARE_RECEIVES, rules::GUARANTEED};
 use crate::buffers::Buffers;
@@ -17,6 +17,8 @@ pub(super) struct Shared {
     pub(super) admission: Admission,
     /// Of what was free when the server started.
     receive_cap: u32,
+    /// The same number, for the pools of all workers and cards together.
+    joint_cap: JointCap,
     buffers: Mutex<Vec<(Device, Arc<Buffers>)>>,
 }
 
@@ -29,7 +31,7 @@ impl Shared {
         let receive_cap = config.receive_cap(device);
         let buffers = Buffers::new(pool, device.domain()).with_reserve(config.inline)?;
         let buffers = Mutex::new(vec![(device.clone(), Arc::new(buffers))]);
-        Ok(Self { config, admission, receive_cap, buffers })
+        Ok(Self { config, admission, receive_cap, joint_cap: JointCap::new(receive_cap), buffers })
     }
 
     pub(super) fn buffers_on(&self, device: &Device) -> Result<Arc<Buffers>> {
@@ -45,7 +47,8 @@ impl Shared {
 
     pub(super) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
         let config = ReceiveConfig::new(device.domain(), pool, self.config.inline);
-        let config = config.cap(self.receive_cap).reserve(SPARE_RECEIVES);
+        let config =
+            config.cap(self.receive_cap).joint_cap(&self.joint_cap).reserve(SPARE_RECEIVES);
         config.share(self.config.credits + 1).credits(GUARANTEED).lend_quiet(true)
     }
 }

@@ -94,7 +94,7 @@ impl AdmissionConfig {
             (config.estimate(device, SAMPLE, Some(1))? - Worker::estimate(device)) / SAMPLE;
         let pinned = if device.pins_queues() { queues + buffers } else { buffers };
         let domain = device.domain();
-        Ok(Self::new(domain.owner().available(), queues + buffers + heap)
+        Ok(Self::new(domain.owner().available(), (queues + buffers).saturating_add(heap))
             .locked(domain.lockable(), pinned))
     }
 

@@ -4,6 +4,8 @@
 
 use pinwise::{Device, Domain, Error, ErrorKind, Features, Pool, Result};
 
+use super::JointCap;
+
 /// The settings of a pool of [`Receives`](crate::Receives).
 ///
 /// By default the pool is *oversubscribed*: it posts what recent bursts have needed, and a peer that
@@ -15,6 +17,7 @@ pub struct ReceiveConfig {
     pub(super) pool: Pool,
     pub(super) size: usize,
     pub(super) cap: u32,
+    pub(super) joint_cap: Option<JointCap>,
     pub(super) reserve: u32,
     pub(super) share: u32,
     pub(super) credits: Option<u32>,
@@ -32,6 +35,7 @@ impl ReceiveConfig {
             pool: pool.clone(),
             size,
             cap: 1024,
+            joint_cap: None,
             reserve: 8,
             share: 64,
             credits: None,
@@ -45,6 +49,12 @@ impl ReceiveConfig {
     /// up to 200 bytes an entry.
     pub fn cap(self, cap: u32) -> Self {
         Self { cap, ..self }
+    }
+
+    /// Also keeps it under a cap that it has in common with other pools, such as those of a server's
+    /// other workers.
+    pub fn joint_cap(self, cap: &JointCap) -> Self {
+        Self { joint_cap: Some(cap.clone()), ..self }
     }
 
     /// Receives that stay posted on a shared queue, beyond any credits, however short memory is; 8 by

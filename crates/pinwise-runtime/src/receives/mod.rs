@@ -7,6 +7,7 @@
 
 mod config;
 mod counts;
+mod joint;
 mod members;
 mod message;
 mod pool;
@@ -19,6 +20,7 @@ use slab::Slab;
 
 pub use self::{
     config::ReceiveConfig,
+    joint::JointCap,
     message::{Kept, Message},
 };
 use self::{message::Returns, pool::ReceivePool};

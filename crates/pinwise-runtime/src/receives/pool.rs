@@ -152,8 +152,25 @@ impl ReceivePool {
 
     /// Lets go of a queue that has no connections. The worker frees what is posted there.
     pub(super) fn discard(&mut self, index: usize) {
-        self.held -= self.queues.remove(index).counts.outstanding();
+        let outstanding = self.queues.remove(index).counts.outstanding();
+        self.let_go(outstanding);
+    }
+
+    fn let_go(&mut self, buffers: u32) {
+        self.held -= buffers;
         self.changed = true;
+        if let Some(joint) = &self.config.joint_cap {
+            joint.remove(buffers);
+        }
+    }
+
+    /// Whether the cap that it has in common with other pools leaves it another buffer.
+    fn has_joint_room(&self) -> bool {
+        let Some(joint) = &self.config.joint_cap else { return true };
+        let guaranteed = self.members.len() as u32 * self.config.credits.unwrap_or(0);
+        let floors = self.floor * self.queues.len() as u32;
+        let own = self.config.share.saturating_mul(2).min(joint.buffers / 8);
+        self.held < guaranteed + floors + own || joint.held() < joint.buffers
     }
 
     /// Whether an SRQ has lost a quarter of its receives. It then takes no new connections, and is
@@ -208,6 +225,9 @@ impl ReceivePool {
             let buffer = self.take()?;
             self.post(worker, index, buffer)?;
             self.held += 1;
+            if let Some(joint) = &self.config.joint_cap {
+                joint.add(1);
+            }
             self.peak = self.peak.max(self.held);
         }
         Ok(())
@@ -218,6 +238,7 @@ impl ReceivePool {
         while let available = self.queues[index].counts.available()
             && available < goal
             && self.has_room(index)
+            && self.has_joint_room()
             && self.paused_until.is_none_or(|until| now >= until)
         {
             let refusals = self.refusals;
@@ -276,8 +297,7 @@ impl ReceivePool {
             self.post(worker, index, buffer).is_ok()
         });
         if !posted {
-            self.held -= 1;
-            self.changed = true;
+            self.let_go(1);
         }
     }
 
@@ -351,5 +371,11 @@ impl ReceivePool {
             peak: self.peak,
             refusals: self.refusals,
         }
+    }
+}
+
+impl Drop for ReceivePool {
+    fn drop(&mut self) {
+        self.let_go(self.held);
     }
 }

@@ -3,7 +3,7 @@
 use std::{thread, time::Duration};
 
 use pinwise::{Budget, ErrorKind, Features, Pool};
-use pinwise_runtime::{ReceiveConfig, Runtime, RuntimeConfig};
+use pinwise_runtime::{JointCap, ReceiveConfig, Runtime, RuntimeConfig};
 
 use crate::{clients::Clients, server::*};
 
@@ -386,4 +386,23 @@ fn a_newcomer_gets_the_receives_of_quiet_peers_whose_credits_still_stand() {
     }
     clients.finish(&quiet);
     assert!(clients.all.values().all(|client| client.bad == 0));
+}
+
+#[test]
+fn pools_under_a_joint_cap_stay_near_it_and_none_starves() {
+    let joint = JointCap::new(64);
+    let mode = Mode { credits: true, shared: true };
+    let servers = [(); 2].map(|()| Server::with(mode, 1024, |it| it.reserve(1).joint_cap(&joint)));
+    let mut clients = Clients::new();
+    for _ in 0..16 {
+        clients.connect(servers[0].address);
+    }
+    assert!((64..64 + 16).contains(&joint.held()), "{}", joint.held());
+    let late = clients.connect(servers[1].address);
+    assert_eq!(clients.all[&late].limit, WINDOW);
+    clients.check(late, 50);
+    for server in servers {
+        server.runtime.shutdown(PATIENCE).unwrap();
+    }
+    until("the pools have gone", || joint.held() == 0);
 }
