@@ -77,5 +77,5 @@ pub use network::Network;
 pub use pinwise_base::turns::{TurnKey, Turns};
 pub use receives::{JointCap, Kept, Message, ReceiveConfig, ReceiveStats, Receives};
 pub use runtime::{Runtime, Stopper};
-pub use sinks::SinkPool;
+pub use sinks::{PeerSinks, SinkPool};
 pub use timers::Timer;

@@ -10,6 +10,8 @@ use std::{
     slice,
 };
 
+use bytes::buf::UninitSlice;
+
 use super::{
     Assembly, Exposed, Frozen, RegionOptions,
     pool::ThinPointer,
@@ -244,6 +246,33 @@ impl AsRef<[u8]> for Buffer {
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
         self
+    }
+}
+
+/// Appends within its [capacity](Buffer::capacity), which does not grow: `put_slice` panics beyond
+/// it. The spare room can only be written, so nothing is cleared and no stale byte shows.
+// SAFETY: `chunk_mut` is exactly the `remaining_mut` bytes after the length, and `advance_mut` moves
+// the length over them.
+unsafe impl bytes::BufMut for Buffer {
+    #[inline]
+    fn remaining_mut(&self) -> usize {
+        self.capacity() - self.len()
+    }
+
+    #[inline]
+    fn chunk_mut(&mut self) -> &mut UninitSlice {
+        let room = self.remaining_mut();
+        // SAFETY: the range lies in the slot, whose bytes are ours alone. They stay initialised, as
+        // an `UninitSlice` takes only initialised bytes.
+        unsafe { UninitSlice::from_raw_parts_mut(self.0.start.as_ptr().add(self.len()), room) }
+    }
+
+    #[inline]
+    unsafe fn advance_mut(&mut self, count: usize) {
+        let room = self.remaining_mut();
+        assert!(count <= room, "cannot advance by {count} bytes in a buffer with room for {room}");
+        // SAFETY: they fit, and the caller promises to have written them.
+        unsafe { self.slot_mut().contents.advance(count) };
     }
 }
 

@@ -27,7 +27,7 @@ impl Contents {
         Self { len: capacity, clean: capacity }
     }
 
-    /// Of an empty slot whose first `zeros` bytes are known to be zero.
+    /// Of an empty slot whose first `zeros` bytes are known to be zero, or its holder's own.
     #[inline]
     pub(super) fn empty(zeros: usize) -> Self {
         Self { len: 0, clean: zeros }
@@ -71,7 +71,18 @@ impl Contents {
         unsafe {
             start.add(self.len).copy_from_nonoverlapping(NonNull::from(bytes).cast(), bytes.len())
         };
-        self.len += bytes.len();
+        // SAFETY: they have just been written.
+        unsafe { self.advance(bytes.len()) };
+    }
+
+    /// Lengthens it over `count` bytes that the holder has written.
+    ///
+    /// # Safety
+    ///
+    /// They fit the capacity, and the holder has written every one.
+    #[inline]
+    pub(super) unsafe fn advance(&mut self, count: usize) {
+        self.len += count;
         self.clean = self.clean.max(self.len);
     }
 

@@ -190,3 +190,24 @@ fn a_late_write_does_not_reach_the_next_holder_of_a_region() {
     b.closed(&mut a);
     assert_eq!(contents(&next), [0; 100]);
 }
+
+#[test]
+fn kept_contents_stay_within_their_cache() {
+    let device = device();
+    let budget = Budget::new(64 * MIB);
+    let cache = |keeps| RegionCache::builder(&budget.owner("cache")).keep_contents(keeps).build();
+    let swap = |cache: &RegionCache, byte| {
+        let mut buffer = cache.take(device.domain(), 8192, plain()).unwrap();
+        buffer.set_len(8192).unwrap();
+        let found = buffer.to_vec();
+        buffer.fill(byte);
+        found
+    };
+    let keeping = cache(true);
+    assert_eq!(swap(&keeping, 1), [0; 8192]);
+    assert_eq!(swap(&keeping, 2), [1; 8192]);
+    assert_eq!(swap(&cache(true), 3), [0; 8192]);
+
+    let clearing = cache(false);
+    assert_eq!([swap(&clearing, 4), swap(&clearing, 5)], [[0; 8192]; 2]);
+}

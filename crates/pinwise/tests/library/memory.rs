@@ -281,3 +281,24 @@ fn an_assembly_is_a_buffer_again_only_once_every_part_has_landed() {
     }
     assert_eq!(assembly.finish().unwrap()[..], [&bytes[..], &[9; 10]].concat());
 }
+
+#[test]
+fn buf_mut_appends_within_the_capacity_and_uncovers_no_stale_byte() {
+    use bytes::BufMut;
+
+    let device = pinwise::Device::open("soft").unwrap();
+    let pool = pinwise::Pool::builder(device.domain()).fixed(64, 1).build().unwrap();
+    pool.take_zeroed(64).unwrap().fill(9);
+
+    let mut buffer = pool.take(64).unwrap();
+    buffer.put_u16(0x0102);
+    buffer.put_slice(b"abc");
+    assert_eq!((&buffer[..], buffer.remaining_mut()), (&b"\x01\x02abc"[..], 59));
+    buffer.set_len(8).unwrap();
+    assert_eq!(&buffer[5..], [0; 3]);
+    buffer.put_bytes(1, 56);
+    assert!(!buffer.has_remaining_mut());
+    let overflow = std::panic::AssertUnwindSafe(|| buffer.put_u8(1));
+    std::panic::catch_unwind(overflow).unwrap_err();
+    assert_eq!(bytes::Bytes::from(buffer).len(), 64);
+}

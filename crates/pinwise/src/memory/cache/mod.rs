@@ -74,6 +74,7 @@ pub struct RegionCacheBuilder {
     max_regions: usize,
     age: Duration,
     reuse_keys: bool,
+    keep_contents: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -151,6 +152,16 @@ impl RegionCacheBuilder {
         self
     }
 
+    /// Whether all who [take](RegionCache::take) from it count as one holder, so that
+    /// [lengthening](Buffer::set_len) a buffer clears nothing. It is off by default.
+    ///
+    /// A buffer then shows zeros, or what was written to an earlier buffer of this cache, and never
+    /// bytes from elsewhere. Use it for a cache whose buffers only one peer writes.
+    pub fn keep_contents(mut self, on: bool) -> Self {
+        self.keep_contents = on;
+        self
+    }
+
     /// An empty cache.
     pub fn build(self) -> RegionCache {
         let idle_regions = IdleRegions::new(page_size());
@@ -173,6 +184,7 @@ impl RegionCache {
             max_regions: 4096,
             age,
             reuse_keys: false,
+            keep_contents: false,
         }
     }
 
@@ -182,7 +194,11 @@ impl RegionCache {
     /// At the cache's bounds, idle regions are evicted first, and then it fails with
     /// [`ErrorKind::OverBudget`], which can be [waited out](crate::Budget::wait_timeout).
     pub fn take(&self, domain: &Domain, capacity: usize, options: RegionOptions) -> Result<Buffer> {
-        let slot = self.0.find(domain, capacity, Access::empty(), options)?;
+        let mut slot = self.0.find(domain, capacity, Access::empty(), options)?;
+        if self.0.settings.keep_contents {
+            // A region starts as zeros, and leaves this cache only to be freed.
+            slot.contents = Contents::empty(slot.capacity);
+        }
         // SAFETY: the slot is private and unshared, and its one registration grants peers nothing.
         Ok(unsafe { Buffer::from_slot_unchecked(SlotRef::revive(slot)) })
     }
