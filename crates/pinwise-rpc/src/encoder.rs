@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use bytes::BufMut;
 use pinwise::{Buffer, Error, Frozen, Result};
 
 use crate::{
@@ -54,15 +55,42 @@ impl Encoder {
         self
     }
 
+    /// Appends opaque data of at most `max` bytes, which `fill` puts straight into the message, as
+    /// prost's `encode` does. The field is as long as what was put. Putting more panics, as with any
+    /// `BufMut`.
+    ///
+    /// If the message has failed, `fill` is not called.
+    ///
+    /// ```
+    /// # fn write(args: &mut pinwise_rpc::Encoder) {
+    /// args.opaque_with(100, |field| {
+    ///     field.put_u16_le(7);
+    ///     field.put_slice(b"a message in another format");
+    /// });
+    /// # }
+    /// ```
+    pub fn opaque_with(&mut self, max: usize, fill: impl FnOnce(&mut dyn BufMut)) -> &mut Self {
+        self.u32(0);
+        if self.buffer.as_ref().is_ok_and(|buffer| buffer.remaining_mut() < max) {
+            self.grow(max);
+        }
+        let Ok(buffer) = &mut self.buffer else { return self };
+        let start = buffer.len();
+        fill(&mut buffer.limit(max));
+        let len = buffer.len() - start;
+        buffer[start - 4..start].copy_from_slice(&(len as u32).to_be_bytes());
+        self.raw(padding(len))
+    }
+
+    /// Moves the message to a buffer with room for `more` bytes.
     #[cold]
-    fn grow(&mut self, more: &[u8]) {
+    fn grow(&mut self, more: usize) {
         let Ok(full) = &self.buffer else { return };
         // Room for the few fields that follow a large one.
-        let needed = full.len() + more.len() + FIRST;
+        let needed = more.saturating_add(full.len() + FIRST);
         self.buffer =
             self.buffers.pool.take(needed.max(2 * full.capacity())).and_then(|mut larger| {
                 larger.extend_from(full)?;
-                larger.extend_from(more)?;
                 Ok(larger)
             });
     }
@@ -76,12 +104,12 @@ impl Encoder {
 impl Encode for Encoder {
     #[inline]
     fn raw(&mut self, bytes: &[u8]) -> &mut Self {
-        match &mut self.buffer {
-            Ok(buffer) if bytes.len() <= buffer.capacity() - buffer.len() => {
-                // It fits, so this cannot fail.
-                let _ = buffer.extend_from(bytes);
-            }
-            _ => self.grow(bytes),
+        if self.buffer.as_ref().is_ok_and(|buffer| buffer.remaining_mut() < bytes.len()) {
+            self.grow(bytes.len());
+        }
+        if let Ok(buffer) = &mut self.buffer {
+            // It fits, so this cannot fail.
+            let _ = buffer.extend_from(bytes);
         }
         self
     }

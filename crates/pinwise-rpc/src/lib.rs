@@ -22,6 +22,8 @@ pub mod fuzzing;
 mod profile;
 mod send;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod wire;
 
 pub use client::{Client, ClientConfig, ClientStats, Pending, Request, Response};

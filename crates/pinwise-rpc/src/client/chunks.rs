@@ -3,8 +3,8 @@
 //! This is where a call's rkeys are made and revoked. A reply is read only after the rkeys of its
 //! Write and Reply chunks are revoked, so that the server cannot change it under the caller.
 
-use pinwise::{Access, Buffer, ConnectionId, Error, Loan, Remote, Result, Worker};
-use pinwise_runtime::SinkPool;
+use pinwise::{Access, Buffer, ConnectionId, Error, Loan, Pool, Remote, Result, Worker};
+use pinwise_runtime::PeerSinks;
 
 use super::shape::{Form, Shape};
 use crate::{
@@ -14,59 +14,42 @@ use crate::{
     wire::header::{Chunk, ChunkLists, Kind, ReadSegment},
 };
 
-/// What a revocation's completion is for. It travels as the work request's tag.
+/// Data is copied out of a chunk whose buffer is at least this many times as long. A caller that keeps
+/// short replies then holds no more memory under a generous bound than under an exact one.
+const COPY_RATIO: usize = 8;
+
+/// The tag of a revocation that nobody waits for: the server has only read the chunk, or wrote nothing.
+const UNAWAITED: u64 = 0;
+
+/// The chunks that the server writes. The value is the upper half of a revocation's tag, whose lower
+/// half names the call.
 #[derive(Clone, Copy, Debug)]
-enum RevokeTag {
-    /// Nobody waits for it: the server has only read the chunk, or wrote nothing.
-    Unawaited,
-    Write {
-        xid: u32,
-    },
-    Reply {
-        xid: u32,
-    },
-}
-
-impl RevokeTag {
-    fn encode(self) -> u64 {
-        match self {
-            Self::Unawaited => 0,
-            Self::Write { xid } => 1 << 32 | u64::from(xid),
-            Self::Reply { xid } => 2 << 32 | u64::from(xid),
-        }
-    }
-
-    fn decode(tag: u64) -> Self {
-        let xid = tag as u32;
-        match tag >> 32 {
-            1 => Self::Write { xid },
-            2 => Self::Reply { xid },
-            _ => Self::Unawaited,
-        }
-    }
+pub(super) enum Written {
+    Write = 1,
+    Reply = 2,
 }
 
 /// A chunk that the server writes.
 #[derive(Debug, Default)]
 struct Offer {
-    loan: Option<Loan>,
+    /// With the part of it that the server is told of.
+    loan: Option<(Loan, Remote)>,
     /// What the reply says is in it.
     written: usize,
-    /// Once the server can no longer change it.
-    returned: Option<Buffer>,
+    /// Once the server can no longer change it, or its revocation has failed.
+    returned: Option<Result<Buffer>>,
 }
 
 impl Offer {
     fn chunk(&self) -> Option<Chunk> {
-        self.loan.as_ref().map(|loan| vec![loan.remote()])
+        self.loan.as_ref().map(|&(_, offered)| vec![offered])
     }
 
     /// Checks the chunk that a reply hands back against the one that was offered.
     fn note(&mut self, echoed: Option<&Chunk>, name: &str) -> Result<()> {
-        let offered = self.loan.as_ref().map(Loan::remote);
-        self.written = match (echoed.map_or(&[][..], Vec::as_slice), offered) {
+        self.written = match (echoed.map_or(&[][..], Vec::as_slice), &self.loan) {
             ([], _) => 0,
-            ([segment], Some(offered)) if segment.len() <= offered.len() => segment.len(),
+            ([segment], Some((_, offered))) if segment.len() <= offered.len() => segment.len(),
             _ => {
                 return Err(Error::protocol(format!(
                     "the reply's {name} chunk exceeds the one offered"
@@ -76,9 +59,17 @@ impl Offer {
         Ok(())
     }
 
-    fn filled(self) -> Result<Option<Buffer>> {
-        let Some(mut buffer) = self.returned.filter(|_| self.written > 0) else { return Ok(None) };
+    fn filled(self, pool: &Pool) -> Result<Option<Buffer>> {
+        let Some(mut buffer) = self.returned.transpose()? else { return Ok(None) };
         buffer.set_len(self.written)?;
+        let capacity = coarse(self.written);
+        // The copy only saves memory, so a full budget does without it.
+        if capacity <= buffer.capacity() / COPY_RATIO
+            && let Ok(mut copy) = pool.take(capacity)
+        {
+            copy.copy_from(&buffer)?;
+            return Ok(Some(copy));
+        }
         Ok(Some(buffer))
     }
 }
@@ -90,8 +81,6 @@ pub(super) struct Chunks {
     items: [Option<Loan>; MOST_ITEMS],
     write: Offer,
     reply: Offer,
-    /// Offers that are being revoked.
-    awaited: u8,
 }
 
 impl Chunks {
@@ -101,7 +90,7 @@ impl Chunks {
         &mut self,
         worker: &mut Worker,
         connection: ConnectionId,
-        sinks: &SinkPool,
+        sinks: &mut PeerSinks,
         body: &Body,
         shape: Shape,
     ) -> Result<Kind> {
@@ -109,9 +98,9 @@ impl Chunks {
             if let Some(len) = len
                 && offer.loan.is_none()
             {
-                let mut buffer = sinks.take(coarse(len.get()))?;
-                buffer.set_len(len.get())?;
-                offer.loan = Some(worker.lend(connection, buffer, Access::WRITE)?);
+                let loan = worker.lend(connection, sinks.take(len.get())?, Access::WRITE)?;
+                let offered = loan.remote().slice(..len.get())?;
+                offer.loan = Some((loan, offered));
             }
         }
         let mut lend = |source, memory| -> Result<Remote> {
@@ -153,8 +142,9 @@ impl Chunks {
 
     /// Whether the server could invalidate any of the keys without harm.
     pub(super) fn are_windows(&self) -> bool {
-        let loans = self.items.iter().chain([&self.own, &self.write.loan, &self.reply.loan]);
-        loans.flatten().all(Loan::is_window)
+        let offers = [&self.write, &self.reply].into_iter().filter_map(|offer| offer.loan.as_ref());
+        let read = self.items.iter().chain([&self.own]).flatten();
+        read.chain(offers.map(|(loan, _)| loan)).all(Loan::is_window)
     }
 
     /// Takes in a reply's lists. A `long` one is in the Reply chunk.
@@ -171,48 +161,43 @@ impl Chunks {
         }
     }
 
-    /// Ends every loan. Those with something in them are [awaited](Self::are_back).
-    pub(super) fn revoke(&mut self, worker: &mut Worker, xid: u32) -> Result<()> {
+    /// Ends every loan, and says how many have something in them. Those come back with the call's
+    /// `tag`.
+    pub(super) fn revoke(&mut self, worker: &mut Worker, tag: u32) -> Result<u32> {
         for loan in [&mut self.own].into_iter().chain(&mut self.items).filter_map(Option::take) {
-            worker.revoke(loan, RevokeTag::Unawaited.encode())?;
+            worker.revoke(loan, UNAWAITED)?;
         }
-        let offers = [
-            (&mut self.write, RevokeTag::Write { xid }),
-            (&mut self.reply, RevokeTag::Reply { xid }),
-        ];
-        for (offer, tag) in offers {
-            if let Some(loan) = offer.loan.take() {
-                let tag = if offer.written > 0 { tag } else { RevokeTag::Unawaited };
-                worker.revoke(loan, tag.encode())?;
-                self.awaited += u8::from(offer.written > 0);
+        let mut awaited = 0;
+        for (offer, chunk) in [(&mut self.write, Written::Write), (&mut self.reply, Written::Reply)]
+        {
+            let Some((loan, _)) = offer.loan.take() else { continue };
+            if offer.written == 0 {
+                worker.revoke(loan, UNAWAITED)?;
+            } else {
+                worker.revoke(loan, (chunk as u64) << 32 | u64::from(tag))?;
+                awaited += 1;
             }
         }
-        Ok(())
+        Ok(awaited)
     }
 
-    /// The call that awaits the revocation with this tag.
-    pub(super) fn awaiter(tag: u64) -> Option<u32> {
-        match RevokeTag::decode(tag) {
-            RevokeTag::Unawaited => None,
-            RevokeTag::Write { xid } | RevokeTag::Reply { xid } => Some(xid),
-        }
+    /// The tag of the call that awaits this revocation, and which of its chunks that is.
+    pub(super) fn awaiter(revocation: u64) -> Option<(u32, Written)> {
+        let mut chunks = [Written::Write, Written::Reply].into_iter();
+        let chunk = chunks.find(|&chunk| chunk as u64 == revocation >> 32)?;
+        Some((revocation as u32, chunk))
     }
 
-    pub(super) fn take_back(&mut self, tag: u64, buffer: Buffer) {
-        let offer = match RevokeTag::decode(tag) {
-            RevokeTag::Write { .. } => &mut self.write,
-            _ => &mut self.reply,
+    pub(super) fn take_back(&mut self, chunk: Written, buffer: Result<Buffer>) {
+        let offer = match chunk {
+            Written::Write => &mut self.write,
+            Written::Reply => &mut self.reply,
         };
         offer.returned = Some(buffer);
-        self.awaited -= 1;
-    }
-
-    pub(super) fn are_back(&self) -> bool {
-        self.awaited == 0
     }
 
     /// What the server wrote to the Write chunk, and to the Reply chunk.
-    pub(super) fn into_filled(self) -> Result<(Option<Buffer>, Option<Buffer>)> {
-        Ok((self.write.filled()?, self.reply.filled()?))
+    pub(super) fn into_filled(self, pool: &Pool) -> Result<(Option<Buffer>, Option<Buffer>)> {
+        Ok((self.write.filled(pool)?, self.reply.filled(pool)?))
     }
 }

@@ -13,9 +13,6 @@ use crate::{
     wire::private_data::{DEFAULT_INLINE, check_inline},
 };
 
-/// The most calls that wait for a credit.
-pub(super) const WAITING: usize = 4096;
-
 /// The settings of a [`Client`](crate::Client).
 #[derive(Clone, Debug)]
 #[must_use]

@@ -1,47 +1,41 @@
-//! The client's thread: it connects, sends what has a credit, and hands replies back.
+//! The client's handler: it gives the [rules](super::rules) their inputs, and does what they ask.
+//!
+//! Work requests are posted in [`link`](super::link). This module connects, keeps the timer, charges
+//! the calls' records and tells the callers.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     mem,
     net::SocketAddr,
     sync::Arc,
-    time::{Duration, Instant},
 };
 
-use pinwise::{
-    Buffer, ByteSize, Completion, ConnectionId, Error, ErrorKind, Features, Operation, Result,
-    Worker,
-};
+use pinwise::{Completion, ConnectionId, Error, Features, Operation, Owner, Result};
 use pinwise_runtime::{
-    Backoff, Context, Handler, HeapAccount, Reply, SinkPool, time::MEMORY_RETRY,
+    Context, Handler, HeapAccount, PeerSinks, Reply,
+    traffic::{Role, Traffic},
 };
 
 use super::{
     ClientConfig, ClientStats, Response,
-    calls::Calls,
     chunks::Chunks,
-    config::WAITING,
-    job::Job,
-    shape::{Form, Shape, Thresholds},
+    job::{Job, Message, Real},
+    link::{Link, note_reply},
+    rules::{self, Action, Rules, Terms},
+    shape::Thresholds,
     tasks::{Task, Tasks},
 };
 use crate::{
     buffers::Buffers,
-    send::SendRequest,
     wire::{
-        header::{ChunkLists, Header, Kind, RdmaError},
+        header::{Header, Kind},
         private_data::PrivateData,
         rpc::is_reply,
     },
 };
 
-/// The timers' tokens.
-const DIAL: u64 = 0;
-const DEADLINE: u64 = 1;
-const MEMORY: u64 = 2;
-
-/// How long a call that the budget refuses tries again while no other call is in flight. The memory
-/// may be held by its own caller.
-const MEMORY_TIMEOUT: Duration = Duration::from_secs(1);
+/// The token of the one timer, and of the wait for memory.
+const TOKEN: u64 = u64::MAX;
 
 /// The heap of a call: its place in a queue that grows by doubling, and the channel to its caller.
 const CALL_BYTES: usize = 2 * size_of::<Job>() + size_of::<Result<Response>>() + 128;
@@ -49,119 +43,82 @@ const CALL_BYTES: usize = 2 * size_of::<Job>() + size_of::<Result<Response>>() +
 pub(super) enum Command {
     /// Makes the first connection. Its failure is final.
     Connect(Reply<()>),
-    Call(Job),
+    Call(Terms, Reply<Response>, Message),
     Spawn(Task),
     Stats(Reply<ClientStats>),
 }
 
-enum State {
-    /// Nothing is tried until there is a call.
-    Down,
-    /// Waiting to try again.
-    BackingOff,
-    Dialling,
-    Up(Established),
-}
-
-/// What became of a call that met no error.
-enum Outcome {
-    Sent,
-    /// One of its chunks is an MR, and this connection lets the server invalidate keys. That fails on
-    /// some devices, and ruins the MR on others.
-    NeedsNewConnection,
-}
-
-#[derive(Clone, Copy)]
-struct Established {
-    id: ConnectionId,
-    inline: Thresholds,
-    max_inline_data: usize,
-}
-
 pub(super) struct Driver {
+    rules: Rules<Real>,
+    link: Option<Link>,
     server: SocketAddr,
     config: ClientConfig,
     buffers: Arc<Buffers>,
-    sinks: SinkPool,
-    state: State,
-    backoff: Backoff,
+    owner: Owner,
+    traffic: Traffic,
+    /// Who waits for the first connection.
     first: Option<Reply<()>>,
-    /// Why the last connection ended, until a reply has come on another.
-    failure: Option<Error>,
-    calls: Calls<Job>,
+    /// What the server was told of remote invalidation at the last dial.
+    allows_invalidation: bool,
     heap: HeapAccount,
     /// For the most calls that it has had since it was last found idle.
     charged: usize,
-    /// Answered calls whose chunks are being revoked, each with its Send.
-    revoking: Vec<(Job, Option<(Buffer, usize)>)>,
-    /// One for each call in flight, and perhaps one for the next. An idle client has none.
-    receives: usize,
-
-    starved_since: Option<Instant>,
-
     tasks: Tasks,
-    head: Vec<u8>,
-    stats: ClientStats,
+    /// The counters that the rules know nothing of.
+    inline: Thresholds,
+    invalidations: u64,
 }
 
 impl Driver {
     pub(super) fn new(
-        cx: &mut Context<'_>,
         server: SocketAddr,
-        mut config: ClientConfig,
+        config: ClientConfig,
         buffers: Arc<Buffers>,
+        owner: Owner,
     ) -> Self {
-        let device = cx.worker().device().clone();
-        config.invalidation &= device.supports(Features::WINDOWS_TYPE_2);
+        let seed = RandomState::new().hash_one(server);
         Self {
+            rules: Rules::new(server, config.depth, config.invalidation, seed),
+            link: None,
             server,
-            sinks: SinkPool::new(&device, device.domain(), &buffers.pool),
-            buffers,
-            state: State::Down,
-            backoff: Backoff::new(Duration::from_millis(10), Duration::from_secs(2)),
-            first: None,
-            failure: None,
-            calls: Calls::new(config.depth),
-            heap: HeapAccount::new(cx.worker().device().domain().owner()),
-            charged: 0,
-            revoking: Vec::new(),
-            receives: 0,
-
-            starved_since: None,
-
-            tasks: Tasks::default(),
-            head: Vec::new(),
-            stats: ClientStats::default(),
             config,
+            buffers,
+            traffic: Traffic::new("rpc", Role::Client, owner.budget()),
+            first: None,
+            allows_invalidation: false,
+            heap: HeapAccount::new(&owner),
+            owner,
+            charged: 0,
+            tasks: Tasks::default(),
+            inline: Thresholds::default(),
+            invalidations: 0,
         }
     }
 
-    fn dial(&mut self, cx: &mut Context<'_>) {
-        let ClientConfig { invalidation: invalidate, inline, .. } = self.config;
-        match cx.create(&self.config.connection().demand(&self.config.demand()), None) {
-            Ok(id) => {
-                self.state = State::Dialling;
-                let data = PrivateData { invalidate, send: inline, receive: inline };
-                cx.connect(id, self.server, &data.emit());
-            }
-            Err(error) => self.rest(cx, error),
-        }
+    fn dial(&mut self, cx: &mut Context<'_>, allow_invalidation: bool) -> Result<()> {
+        let has_windows = cx.worker().device().supports(Features::WINDOWS_TYPE_2);
+        self.allows_invalidation = allow_invalidation && has_windows;
+        let id = cx.create(&self.config.connection().demand(&self.config.demand()), None)?;
+        let inline = self.config.inline;
+        let data =
+            PrivateData { invalidate: self.allows_invalidation, send: inline, receive: inline };
+        cx.connect(id, self.server, &data.emit());
+        Ok(())
     }
 
-    fn rest(&mut self, cx: &mut Context<'_>, cause: Error) {
+    fn note_closed(&mut self, cx: &Context<'_>, cause: Error) {
         if let Some(first) = self.first.take() {
             first.send(Err(cause.clone()));
         }
-        self.state = State::BackingOff;
-        self.failure = Some(cause);
-        cx.set_timer(cx.now() + self.backoff.next_delay(), DIAL);
+        self.rules.handle_closed(cx.now(), cause);
+        self.link = None;
     }
 
     /// Has the budget cover one more call's records. Those within the depth are taken although it is
     /// full: they are few, and their replies may be what frees memory.
     #[inline]
     fn charge_call(&mut self) -> Result<()> {
-        let calls = self.calls.waiting() + self.calls.in_flight() + 1;
+        let calls = self.rules.calls() + 1;
         if calls * CALL_BYTES <= self.charged {
             return Ok(());
         }
@@ -171,121 +128,29 @@ impl Driver {
         }
     }
 
-    fn expire(&mut self, cx: &mut Context<'_>) {
-        let next = self.calls.expire(cx.now(), |job| {
-            let what = format!("{} did not answer the call within {:?}", self.server, job.timeout);
-            job.fail(match &self.failure {
-                Some(cause) => cause.clone().context(what).with_kind(ErrorKind::TimedOut),
-                None => Error::new(ErrorKind::TimedOut, what),
-            });
-        });
-        if let Some(deadline) = next {
-            cx.set_timer_by(deadline, DEADLINE);
-        }
-        if self.calls.shrink_if_empty() {
-            self.heap.release(mem::take(&mut self.charged));
-        }
-        self.leave_if_stuck(cx);
-    }
-
-    fn leave_if_stuck(&mut self, cx: &mut Context<'_>) {
-        if let State::Up(conn) = self.state
-            && self.calls.is_stuck(cx.now())
-        {
-            let cause = "the server let every call in flight pass its deadline";
-            self.leave(cx, conn, Error::new(ErrorKind::TimedOut, cause));
-        }
-    }
-
-    fn leave(&mut self, cx: &mut Context<'_>, conn: Established, cause: Error) {
-        // While `Dialling`, no call is sent and no connection is begun. `handle_closed` ends that.
-        cx.close(conn.id, cause);
-        self.state = State::Dialling;
-    }
-
-    /// Sends calls for as long as credits, the send queue and memory last.
-    fn send_calls(&mut self, cx: &mut Context<'_>, conn: Established) {
-        let now = cx.now();
-        let mut batch = 0;
-        while let Some(mut job) = self.calls.next() {
-            let error = match self.send(cx.worker(), conn, &mut job) {
-                Ok(Outcome::Sent) => {
-                    self.stats.resent += u64::from(job.attempts > 0);
-                    job.attempts += 1;
-                    self.starved_since = None;
-                    self.calls.sent(job);
-                    batch += 1;
-                    if batch % self.calls.batch() == 0 {
-                        cx.worker().flush();
-                    }
-                    continue;
-                }
-                Ok(Outcome::NeedsNewConnection) => {
-                    // Calls in flight end first, or the server would run them twice.
-                    if self.calls.in_flight() == 0 {
-                        self.config.invalidation = false;
-                        let cause = "a chunk has no window, so remote invalidation has to end";
-                        self.leave(cx, conn, Error::new(ErrorKind::Unsupported, cause));
-                    }
-                    return self.calls.put_back(job);
-                }
-                Err(error) => error,
-            };
-            match error.kind() {
-                ErrorKind::QueueFull => {}
-                ErrorKind::OverBudget if self.may_wait_for_memory(now) => {
-                    cx.set_timer_by(now + MEMORY_RETRY, MEMORY);
-                }
-                // The connection is sound, so the fault is this call's alone.
-                kind if kind == ErrorKind::OverBudget || cx.worker().send_room(conn.id) > 0 => {
-                    job.fail(error.context("cannot send the call"));
-                    continue;
-                }
-                _ => self.leave(cx, conn, error),
-            }
-            return self.calls.put_back(job);
-        }
-    }
-
-    fn may_wait_for_memory(&mut self, now: Instant) -> bool {
-        self.calls.in_flight() + self.revoking.len() > 0
-            || now < *self.starved_since.get_or_insert(now) + MEMORY_TIMEOUT
-    }
-
+    /// Sends for as long as credits, the send queue and memory last.
     #[inline]
-    fn send(&mut self, worker: &mut Worker, conn: Established, job: &mut Job) -> Result<Outcome> {
-        // The reply's receive is posted before the call goes, so that the server always finds one.
-        if self.receives <= self.calls.in_flight() {
-            worker.receive(conn.id, self.buffers.pool.take(self.config.inline)?, 0)?;
-            self.receives += 1;
+    fn transmit(&mut self, cx: &mut Context<'_>) {
+        let Some(link) = &mut self.link else { return };
+        let now = cx.now();
+        let mut unflushed = 0;
+        while let Some(transmit) = self.rules.poll_transmit(now) {
+            let worker = cx.worker();
+            let xid = transmit.xid;
+            let outcome = if transmit.needs_receive {
+                link.post_receive(worker).map(|()| self.rules.handle_receive_posted())
+            } else {
+                unflushed += 1;
+                link.send(worker, transmit).map(|()| self.rules.handle_sent(xid))
+            };
+            if let Err(obstacle) = outcome {
+                self.rules.handle_unsent(now, obstacle);
+            }
+            if unflushed == self.rules.batch() {
+                unflushed = 0;
+                worker.flush();
+            }
         }
-        let shape = Shape::of(&job.body, job.expected, conn.inline);
-        let kind = if shape == (Shape { form: Form::Whole, write: None, reply: None }) {
-            Kind::Inline(ChunkLists::default())
-        } else {
-            if shape.form != Form::Whole {
-                job.body.register(&self.buffers)?;
-            }
-            let chunks = job.chunks.get_or_insert_default();
-            let kind = chunks.lend(worker, conn.id, &self.sinks, &job.body, shape)?;
-            if self.config.invalidation && !chunks.are_windows() {
-                return Ok(Outcome::NeedsNewConnection);
-            }
-            kind
-        };
-        self.head.clear();
-        Header::emit(job.xid, self.config.depth, &kind, &mut self.head);
-        let body = match shape.form {
-            Form::Whole => Some((&job.body, 0)),
-            Form::Reduced => Some((&job.body, job.body.items.len())),
-            Form::Long => None,
-        };
-        let connection = conn.id;
-        let max_inline_data = conn.max_inline_data;
-        let send_request =
-            SendRequest { connection, max_inline_data, body, invalidate: None, tag: None };
-        send_request.post(worker, &self.buffers, &mut self.head)?;
-        Ok(Outcome::Sent)
     }
 
     #[inline]
@@ -296,82 +161,80 @@ impl Driver {
         let (header, rest) = Header::parse(&message).map_err(|malformed| malformed.error)?;
         // This client takes no calls from the server, whose XIDs are its own.
         let is_call = matches!(header.kind, Kind::Inline(_)) && !is_reply(rest);
-        let is_answer = !is_call && header.kind != Kind::Done;
-        let Some(mut job) =
-            is_answer.then(|| self.calls.answered(header.xid, header.credits)).flatten()
-        else {
-            // It answers no call in flight, so its receive is still needed for a reply.
-            return Ok(cx.worker().receive(id, message, 0)?);
+        let reply = if is_call || header.kind == Kind::Done {
+            rules::Reply::Stray
+        } else {
+            self.rules.handle_reply(cx.now(), header.xid, header.credits)
         };
-        self.receives -= 1;
-        self.stats.calls += 1;
-        self.stats.credits = header.credits;
-        self.stats.invalidations += u64::from(invalidated);
-        // Only a reply resets the backoff. Otherwise a server that accepts and then closes would
-        // always be redialled at the shortest interval.
-        if self.failure.take().is_some() {
-            self.backoff.reset();
-        }
+        let mut call = match reply {
+            rules::Reply::Call(call) => call,
+            rules::Reply::Probe => return Ok(()),
+            rules::Reply::Stray => return Ok(cx.worker().receive(id, message, 0)?),
+        };
+        self.invalidations += u64::from(invalidated);
 
         let at = message.len() - rest.len();
-        let outcome = match &header.kind {
-            Kind::Inline(lists) if job.chunks.is_none() && *lists == ChunkLists::default() => {
-                Ok(true)
-            }
-            Kind::Inline(lists) => {
-                job.chunks.get_or_insert_default().note(lists, false).map(|()| true)
-            }
-            Kind::Long(lists) => {
-                job.chunks.get_or_insert_default().note(lists, true).map(|()| false)
-            }
-            Kind::Error(RdmaError::Version { low, high }) => {
-                let what =
-                    format!("the server has versions {low} to {high} of RPC-over-RDMA, not 1");
-                Err(Error::new(ErrorKind::Unsupported, what))
-            }
-            Kind::Error(RdmaError::Chunk) | Kind::Done => Err(chunk_error(&job)),
+        if let Err(error) = note_reply(&mut call, &header.kind, message, at) {
+            self.fail(call.caller.take(), error);
+        }
+        let awaited = match &mut call.loans {
+            Some(chunks) => chunks.revoke(cx.worker(), self.rules.next_tag())?,
+            None => 0,
         };
-        let inline =
-            outcome.map_err(|error| job.fail(error)).unwrap_or(false).then_some((message, at));
-        if let Some(chunks) = &mut job.chunks {
-            chunks.revoke(cx.worker(), job.xid)?;
-        }
-        if job.chunks.as_ref().is_none_or(|chunks| chunks.are_back()) {
-            job.finish(inline)
+        if awaited == 0 {
+            self.finish(cx, call);
         } else {
-            self.revoking.push((job, inline))
+            self.rules.handle_revoking(call, awaited);
         }
-        self.leave_if_stuck(cx);
         Ok(())
     }
 
     /// A chunk is read only once the server can no longer change it.
-    fn handle_revoked(&mut self, done: Completion) {
-        let tag = done.tag();
-        let xid = Chunks::awaiter(done.tag());
-        let Some(index) = self.revoking.iter().position(|(job, _)| Some(job.xid) == xid) else {
-            return;
-        };
-        let job = &mut self.revoking[index].0;
-        let chunks = job.chunks.get_or_insert_default();
-        match done.into_buffer().map(|buffer| chunks.take_back(tag, buffer)) {
-            Ok(()) if !chunks.are_back() => return,
-            Ok(()) => {}
-            Err(error) => job.fail(error),
+    fn take_back(&mut self, cx: &Context<'_>, done: Completion) {
+        let Some((tag, chunk)) = Chunks::awaiter(done.tag()) else { return };
+        let finished = self.rules.handle_revoked(tag, |call| {
+            call.loans.get_or_insert_default().take_back(chunk, done.into_buffer());
+        });
+        if let Some(call) = finished {
+            self.finish(cx, call);
         }
-        let (job, inline) = self.revoking.remove(index);
-        job.finish(inline);
     }
-}
 
-#[cold]
-fn chunk_error(job: &Job) -> Error {
-    let call = ByteSize::from(job.body.len(0));
-    let reply = ByteSize::from(job.expected.whole());
-    Error::protocol(format!(
-        "the server answered ERR_CHUNK: it takes no call of {call}, or its reply is longer than the \
-         {reply} expected"
-    ))
+    #[inline]
+    fn finish(&mut self, cx: &Context<'_>, mut call: Job) {
+        let Some(caller) = call.caller.take() else { return };
+        let latency = cx.now() - call.began;
+        match call.into_response(&self.buffers.pool) {
+            Ok(response) => {
+                if let Some(link) = &mut self.link {
+                    link.meter.received(response.len());
+                    link.meter.call(latency);
+                }
+                caller.send(Ok(response));
+            }
+            Err(error) => self.fail(Some(caller), error),
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, caller: Option<Reply<Response>>, error: Error) {
+        tracing::debug!(peer = %self.server, %error, "a call failed");
+        if let Some(link) = &mut self.link {
+            link.meter.error();
+        }
+        if let Some(caller) = caller {
+            caller.send(Err(error));
+        }
+    }
+
+    fn stats(&self) -> ClientStats {
+        ClientStats {
+            invalidations: self.invalidations,
+            call_inline: self.inline.call,
+            reply_inline: self.inline.reply,
+            ..self.rules.stats().clone()
+        }
+    }
 }
 
 impl Handler for Driver {
@@ -382,29 +245,15 @@ impl Handler for Driver {
         match command {
             Command::Connect(reply) => {
                 self.first = Some(reply);
-                self.dial(cx);
+                self.rules.handle_connect();
             }
-            // Calls are always taken in, so that their deadlines run.
-            Command::Call(mut job) if self.calls.waiting() >= WAITING => {
-                let what =
-                    format!("cannot send the call: {WAITING} are waiting for {}", self.server);
-                job.fail(Error::new(ErrorKind::QueueFull, what));
-            }
-            Command::Call(mut job) => match self.charge_call() {
-                Ok(()) => {
-                    cx.set_timer_by(job.deadline, DEADLINE);
-                    self.calls.push(job);
-                }
-                Err(refusal) => job.fail(refusal.context("cannot queue the call")),
+            Command::Call(terms, caller, message) => match self.charge_call() {
+                Ok(()) => self.rules.handle_call(cx.now(), terms, caller, message),
+                Err(refusal) => self.fail(Some(caller), refusal.context("cannot queue the call")),
             },
             Command::Spawn(task) => self.tasks.start(cx, task),
-            Command::Stats(reply) => reply.send(Ok(self.stats.clone())),
+            Command::Stats(reply) => reply.send(Ok(self.stats())),
         }
-        Ok(())
-    }
-
-    fn handle_wake(&mut self, _: &mut Context<'_>, token: u64) -> Result<()> {
-        self.tasks.poll(token);
         Ok(())
     }
 
@@ -412,11 +261,21 @@ impl Handler for Driver {
         let info = cx.worker().info(id)?;
         let server = PrivateData::parse(&info.peer_data);
         let ours = self.config.inline;
-        let inline = Thresholds { call: ours.min(server.receive), reply: ours.min(server.send) };
-        self.state = State::Up(Established { id, inline, max_inline_data: info.inline as usize });
-        self.stats.reconnects += u64::from(self.first.is_none());
-        self.stats.call_inline = inline.call;
-        self.stats.reply_inline = inline.reply;
+        self.inline = Thresholds { call: ours.min(server.receive), reply: ours.min(server.send) };
+        let device = cx.worker().device();
+        self.link = Some(Link {
+            id,
+            inline: self.inline,
+            max_inline_data: info.inline as usize,
+            receive_size: ours,
+            depth: self.config.depth,
+            allows_invalidation: self.allows_invalidation,
+            sinks: PeerSinks::new(device, device.domain(), &self.buffers.pool),
+            buffers: self.buffers.clone(),
+            meter: self.traffic.meter(self.server.ip()),
+            head: Vec::new(),
+        });
+        self.rules.handle_connected();
         if let Some(first) = self.first.take() {
             first.send(Ok(()));
         }
@@ -430,42 +289,64 @@ impl Handler for Driver {
             Operation::ReceiveWrite => {
                 return Err(Error::protocol("the server sent immediate data"));
             }
-            Operation::Revoke => self.handle_revoked(done),
+            Operation::Revoke => self.take_back(cx, done),
             _ => {}
         }
+        // Whatever completes gives back its slot of the send queue, and its memory.
+        self.rules.handle_room();
+        Ok(())
+    }
+
+    fn handle_writable(&mut self, _: &mut Context<'_>, _: ConnectionId) -> Result<()> {
+        self.rules.handle_room();
+        Ok(())
+    }
+
+    fn handle_wake(&mut self, _: &mut Context<'_>, token: u64) -> Result<()> {
+        self.rules.handle_room();
+        self.tasks.poll(token);
         Ok(())
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, _: ConnectionId, cause: Error) {
-        for job in self.calls.all().filter(|job| job.at_most_once && job.attempts > 0) {
-            let lost = cause.clone().context("the server may or may not have run the call");
-            job.fail(lost.with_kind(ErrorKind::Disconnected));
+        // An idle connection that the server ends has done no harm.
+        if let Some(link) = &mut self.link
+            && self.rules.calls() > 0
+        {
+            link.meter.error();
         }
-        self.calls.disconnected();
-        for job in self.calls.all() {
-            // Chunks are lent to one connection. A call that is sent again lends new ones.
-            job.chunks = None;
-        }
-        self.receives = 0;
-        self.rest(cx, cause);
+        self.note_closed(cx, cause);
     }
 
-    fn handle_timer(&mut self, cx: &mut Context<'_>, token: u64) -> Result<()> {
-        // `MEMORY` needs no arm: any timer is followed by `handle_turn_end`, which sends again.
-        match token {
-            DIAL => self.state = State::Down,
-            DEADLINE => self.expire(cx),
-            _ => {}
+    fn handle_timer(&mut self, cx: &mut Context<'_>, _: u64) -> Result<()> {
+        self.rules.handle_timeout(cx.now());
+        if self.rules.calls() == 0 {
+            self.heap.release(mem::take(&mut self.charged));
         }
         Ok(())
     }
 
     #[inline]
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        match self.state {
-            State::Up(conn) => self.send_calls(cx, conn),
-            State::Down if self.calls.waiting() > 0 => self.dial(cx),
-            _ => {}
+        self.transmit(cx);
+        while let Some(action) = self.rules.poll_action() {
+            match action {
+                Action::Dial { allow_invalidation } => {
+                    if let Err(cause) = self.dial(cx, allow_invalidation) {
+                        self.note_closed(cx, cause);
+                    }
+                }
+                Action::Close(cause) => {
+                    if let Some(link) = &self.link {
+                        cx.close(link.id, cause);
+                    }
+                }
+                Action::Fail(caller, error) => self.fail(Some(caller), error),
+                Action::WaitForMemory => cx.wait_for_memory(self.owner.budget(), TOKEN),
+            }
+        }
+        if let Some(deadline) = self.rules.poll_timeout() {
+            cx.set_timer_by(deadline, TOKEN);
         }
         Ok(())
     }

@@ -1,70 +1,59 @@
-//! A call on the client's thread.
+//! What the client's driver puts in a call: its caller, its message and its chunks.
 //!
-//! A `Job` lives from its submission until its caller is answered. It keeps its message, so that it
-//! can be sent again on a new connection.
+//! The [rules](super::rules) keep these without looking into them.
 
-use std::time::{Duration, Instant};
+use pinwise::{Buffer, Error, Pool, Result};
 
-use pinwise::{Buffer, Error, Result};
-use pinwise_runtime::Reply;
-
-use super::{Response, calls::Tracked, chunks::Chunks, shape::Expected};
+use super::{
+    Response,
+    chunks::Chunks,
+    rules::{Call, Parts},
+    shape::Expected,
+};
 use crate::{Decoder, accept_reply, body::Body};
 
+pub(super) type Job = Call<Real>;
+
+/// The parts of a call on a real connection.
+pub(super) enum Real {}
+
+impl Parts for Real {
+    type Caller = pinwise_runtime::Reply<Response>;
+    type Message = Message;
+    type Loans = Box<Chunks>;
+
+    #[inline]
+    fn has_left(caller: &Self::Caller) -> bool {
+        caller.is_cancelled()
+    }
+}
+
+/// A call as it is sent.
 #[derive(Debug)]
-pub(super) struct Job {
-    pub(super) xid: u32,
+pub(super) struct Message {
+    pub(super) program: u32,
+    pub(super) version: u32,
     pub(super) body: Body,
     pub(super) expected: Expected,
-    pub(super) timeout: Duration,
-    pub(super) deadline: Instant,
-    /// None once the caller has been told.
-    pub(super) caller: Option<Reply<Response>>,
-    /// How often it has been sent.
-    pub(super) attempts: u32,
-    pub(super) at_most_once: bool,
-    /// What it has lent on the present connection.
-    pub(super) chunks: Option<Box<Chunks>>,
+    /// The Send that answered it, with where its RPC message starts, unless that is in the Reply chunk.
+    pub(super) inline_reply: Option<(Buffer, usize)>,
 }
 
 impl Job {
-    pub(super) fn fail(&mut self, error: Error) {
-        if let Some(caller) = self.caller.take() {
-            caller.send(Err(error));
-        }
-    }
-
-    /// Answers the caller, once the chunks are back. `inline` is the Send that came, with where its
-    /// RPC message starts.
+    /// The reply, once the chunks are back. Short data moves from its chunk to a buffer of `pool`.
     #[inline]
-    pub(super) fn finish(mut self, inline: Option<(Buffer, usize)>) {
-        if let Some(caller) = self.caller.take() {
-            caller.send(self.into_response(inline));
-        }
-    }
-
-    #[inline]
-    fn into_response(self, inline: Option<(Buffer, usize)>) -> Result<Response> {
-        let (placed, long) = self.chunks.map_or(Ok((None, None)), |chunks| chunks.into_filled())?;
-        let found = inline.or(long.map(|message| (message, 0)));
+    pub(super) fn into_response(self, pool: &Pool) -> Result<Response> {
+        let resent = self.was_resent();
+        let (placed, long) = match self.loans {
+            Some(chunks) => chunks.into_filled(pool)?,
+            None => (None, None),
+        };
+        let found = self.message.inline_reply.or(long.map(|message| (message, 0)));
         let (message, at) = found.ok_or_else(|| Error::protocol("the reply has no RPC message"))?;
         let mut decoder = Decoder::new(&message[at..]);
-        accept_reply(self.xid, &mut decoder)?;
+        accept_reply(self.terms.xid, &mut decoder)?;
         let results_at = at + decoder.position();
-        Ok(Response { message, results_at, placed, resent: self.attempts > 1 })
-    }
-}
-
-impl Tracked for Job {
-    fn xid(&self) -> u32 {
-        self.xid
-    }
-
-    fn deadline(&self) -> Instant {
-        self.deadline
-    }
-
-    fn is_abandoned(&self) -> bool {
-        self.caller.as_ref().is_none_or(Reply::is_cancelled)
+        let placed = placed.map(Buffer::freeze);
+        Ok(Response { message: message.freeze(), results_at, placed, resent })
     }
 }

@@ -3,12 +3,13 @@
 //! Callers build and check their calls here, and submit them as commands. Only `driver`, on the
 //! client's own thread, touches the connection.
 
-mod calls;
 mod chunks;
 mod config;
 mod driver;
 mod job;
+mod link;
 mod request;
+pub(crate) mod rules;
 mod shape;
 mod tasks;
 
@@ -31,7 +32,8 @@ pub use self::{
 };
 use self::{
     driver::{Command, Driver},
-    job::Job,
+    job::Message,
+    rules::Terms,
     shape::Expected,
 };
 use crate::{CallHeader, Encoder, buffers::Buffers};
@@ -90,8 +92,14 @@ impl Client {
         let pool = config.pool.clone().map_or_else(|| Pool::new(device.domain()), Ok)?;
         let buffers = Arc::new(Buffers::new(pool, device.domain()));
         let mut runtime = Runtime::new(device, config.runtime.clone());
-        let handle =
-            runtime.spawn(|cx| Ok(Driver::new(cx, server, config.clone(), buffers.clone())))?;
+        let handle = runtime.spawn(|_| {
+            Ok(Driver::new(
+                server,
+                config.clone(),
+                buffers.clone(),
+                device.domain().owner().clone(),
+            ))
+        })?;
         handle.call_async(Command::Connect).await?;
         // A server remembers replies by XID, also those to an earlier process.
         let next_xid = AtomicU32::new(RandomState::new().hash_one(server) as u32);
@@ -114,16 +122,17 @@ impl Client {
         let Shared { buffers, config, next_xid, .. } = &*self.0;
         let xid = next_xid.fetch_add(1, Ordering::Relaxed);
         let mut args = Encoder::new(buffers);
-        CallHeader::new(xid, program, version, procedure).emit(&config.auth, &mut args);
+        let header = CallHeader::new(xid, program, version, procedure);
+        header.emit(&config.auth, &mut args);
         let expected = Expected::default();
-        Request { xid, args, expected, timeout: config.timeout, at_most_once: false }
+        Request { header, args, expected, timeout: config.timeout, at_most_once: false }
     }
 
     /// Queues a call and returns without its reply, so that one task can have many in flight. If
     /// 4096 calls are waiting for credits already, it fails with
     /// [`ErrorKind::QueueFull`](pinwise::ErrorKind::QueueFull).
     pub async fn submit_async(&self, request: Request) -> Result<Pending> {
-        let Request { xid, args, expected, timeout, at_most_once } = request;
+        let Request { header, args, expected, timeout, at_most_once } = request;
         let body = args.finish().map_err(|error| error.context("cannot build the call"))?;
         let limit = self.0.config.max_message;
         for (what, len) in [("call", body.len(0)), ("expected reply", expected.whole())] {
@@ -132,19 +141,10 @@ impl Client {
             }
         }
         let deadline = after(Instant::now(), timeout);
-        let command = |caller| {
-            Command::Call(Job {
-                xid,
-                body,
-                expected,
-                timeout,
-                deadline,
-                caller: Some(caller),
-                attempts: 0,
-                at_most_once,
-                chunks: None,
-            })
-        };
+        let CallHeader { xid, program, version, .. } = header;
+        let terms = Terms { xid, timeout, deadline, at_most_once };
+        let message = Message { program, version, body, expected, inline_reply: None };
+        let command = |caller| Command::Call(terms, caller, message);
         self.0.handle.submit_async(command).await.map(Pending)
     }
 

@@ -4,17 +4,18 @@
 
 use std::time::Duration;
 
-use pinwise::{Buffer, Result};
+use bytes::Bytes;
+use pinwise::{Frozen, Result};
 use pinwise_runtime::{Answer, block};
 
 use super::shape::Expected;
-use crate::{Decoder, Encoder};
+use crate::{CallHeader, Decoder, Encoder};
 
 /// A call that is being built, from [`Client::request`](crate::Client::request).
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is called or submitted"]
 pub struct Request {
-    pub(super) xid: u32,
+    pub(super) header: CallHeader,
     pub(super) args: Encoder,
     pub(super) expected: Expected,
     pub(super) timeout: Duration,
@@ -30,7 +31,8 @@ impl Request {
 
     /// The most bytes that the results can take, [bulk data](Self::expect_bulk) aside. RDMA needs the
     /// memory for a reply to be ready before the call is sent, and a longer reply fails the call.
-    /// Results of up to 900 bytes always fit, and need not be announced.
+    /// Results of up to 900 bytes always fit, and need not be announced. A generous bound costs no
+    /// time, and takes its memory only while the call is in flight.
     pub fn expect(&mut self, bytes: usize) -> &mut Self {
         self.expected.results = bytes;
         self
@@ -82,9 +84,9 @@ impl<T> Pending<T> {
 /// A successful reply, in the buffers that it arrived in. Dropping it returns them to the pool.
 #[derive(Debug)]
 pub struct Response {
-    pub(super) message: Buffer,
+    pub(super) message: Frozen,
     pub(super) results_at: usize,
-    pub(super) placed: Option<Buffer>,
+    pub(super) placed: Option<Frozen>,
     pub(super) resent: bool,
 }
 
@@ -93,6 +95,31 @@ impl Response {
     #[inline]
     pub fn results(&self) -> Decoder<'_> {
         Decoder::new(&self.message[self.results_at..]).with_placed(self.placed.as_deref())
+    }
+
+    /// A field that [`results`](Self::results) has given, as `Bytes` that outlive the response. It
+    /// copies nothing: the buffer goes back when the last of them is dropped. Any other slice is copied.
+    ///
+    /// ```
+    /// # fn value(response: pinwise_rpc::Response) -> pinwise::Result<bytes::Bytes> {
+    /// let value = response.share(response.results().bulk(4 << 20)?);
+    /// # Ok(value) }
+    /// ```
+    pub fn share(&self, field: &[u8]) -> Bytes {
+        let field_range = field.as_ptr_range();
+        let holds_field = |buffer: &&Frozen| {
+            let range = buffer.as_ptr_range();
+            range.start <= field_range.start && field_range.end <= range.end
+        };
+        match self.placed.iter().chain([&self.message]).find(holds_field) {
+            Some(buffer) => Bytes::from(buffer.clone()).slice_ref(field),
+            None => Bytes::copy_from_slice(field),
+        }
+    }
+
+    /// The bytes that came, by Send and by RDMA Write.
+    pub(super) fn len(&self) -> usize {
+        self.message.len() + self.placed.as_ref().map_or(0, |placed| placed.len())
     }
 
     /// Whether the call was sent again after a reconnect, so that the server may have run it twice.

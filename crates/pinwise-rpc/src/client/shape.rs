@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The longest messages that a connection carries without chunks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Thresholds {
     pub(super) call: usize,
     pub(super) reply: usize,
@@ -84,6 +84,11 @@ impl Shape {
             Form::Long
         };
         Self { form, write, reply }
+    }
+
+    #[inline]
+    pub(super) fn has_chunks(self) -> bool {
+        self.form != Form::Whole || self.write.is_some() || self.reply.is_some()
     }
 }
 

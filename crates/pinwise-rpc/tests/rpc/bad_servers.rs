@@ -14,7 +14,22 @@ fn pair() -> (Client, Raw) {
     let client =
         thread::spawn(move || Client::connect(&device, address, ClientConfig::new()).unwrap());
     assert_eq!(raw.accept(&PLAIN), expected);
-    (client.join().unwrap(), raw)
+    let client = client.join().unwrap();
+
+    // A connection begins with a probe: procedure 0 of the first call's program, with a demand of 1.
+    let pending = submit(&client, client.request(PROGRAM, 1, WHO));
+    for procedure in [NULL, WHO] {
+        let call = raw.receive();
+        let xid = call[0];
+        assert_eq!(call[1..17], [1, 64, 0, 0, 0, 0, xid, 0, 2, PROGRAM, 1, procedure, 0, 0, 0, 0]);
+        assert_eq!(call.get(18).map(|demand| demand & 0xffff), (procedure == NULL).then_some(1));
+        // Any reply to it will do, also GARBAGE_ARGS.
+        let status = if procedure == NULL { 4 } else { 0 };
+        raw.send(&bytes(&[xid, 1, 8, 0, 0, 0, 0, xid, 1, 0, 0, 0, status]));
+    }
+    raw.worker.flush();
+    wait(pending).unwrap();
+    (client, raw)
 }
 
 /// Makes a call with a Write chunk of 8000 bytes, and has `serve` answer it.
@@ -60,13 +75,13 @@ fn strays_are_ignored_and_a_chunk_shows_only_what_was_written() {
             raw.write(written, chunk);
             let lists = [0, 1, 1, chunk.key(), claimed, 0, 0, 0, 0];
             raw.send(&bytes(
-                &[&[xid, 1, 0, 0][..], &lists, &[xid, 1, 0, 0, 0, 0, claimed]].concat(),
+                &[&[xid, 1, 8, 0][..], &lists, &[xid, 1, 0, 0, 0, 0, claimed]].concat(),
             ));
         };
         read(&client, &mut raw, serve).unwrap().results().bulk(8000).unwrap().to_vec()
     };
+    assert_eq!(reply(b"abc", 6), b"abc\0\0\0");
     assert_eq!(reply(&[9; 8000], 8000), [9; 8000]);
-    assert_eq!(reply(b"abc", 6), b"abc\0\0\0", "an earlier reply's bytes must not show");
 
     let serve = |raw: &mut Raw, xid: u32, _| {
         raw.send(&bytes(&[xid + 1, 1, 8, 0, 0, 0, 0, xid + 1, 1, 0, 0, 0, 0]));

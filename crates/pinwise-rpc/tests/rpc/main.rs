@@ -3,6 +3,7 @@
 
 mod bad_clients;
 mod bad_servers;
+mod bounds;
 mod calls;
 mod chunks;
 mod harness;
@@ -10,4 +11,5 @@ mod heap;
 mod memory;
 mod raw;
 mod recovery;
+mod tasks;
 mod unregistered;

@@ -52,7 +52,7 @@ fn credits_follow_demand() {
         grants.push(credits);
         assert!(grants.len() < 20, "{grants:?}");
     }
-    assert_eq!((grants[0], quiet.stats().unwrap().credits), (4, 4));
+    assert_eq!((grants[0], quiet.stats().unwrap().credits), (2, 2));
     assert!(rig.server.stats().unwrap().receives <= 33 + 5 + 8);
 }
 

@@ -11,7 +11,7 @@ use crate::harness::*;
 fn calls_are_sent_again_to_a_restarted_server() {
     let rig = Rig::new();
     let address = rig.server.local_addr();
-    let client = rig.client();
+    let client = rig.client_with(ClientConfig::new().depth(1));
     let held = submit(&client, client.request(PROGRAM, 1, HOLD));
     let first = rig.next_held();
     // These wait for the one credit.
@@ -34,7 +34,7 @@ fn calls_are_sent_again_to_a_restarted_server() {
 fn a_call_that_is_sent_at_most_once_fails_with_its_connection() {
     let rig = Rig::new();
     let address = rig.server.local_addr();
-    let client = rig.client();
+    let client = rig.client_with(ClientConfig::new().depth(1));
     // The second waits for the one credit, so it has not been sent.
     let [sent, waiting] = [(); 2].map(|()| {
         let mut request = client.request(PROGRAM, 1, HOLD);
@@ -86,7 +86,7 @@ fn a_call_ends_at_its_deadline_and_gives_its_credit_back() {
 #[test]
 fn waiting_calls_are_bounded_and_their_deadlines_run() {
     let rig = Rig::new();
-    let client = rig.client();
+    let client = rig.client_with(ClientConfig::new().depth(1));
     let hold = || submit(&client, client.request(PROGRAM, 1, HOLD));
     let _first = hold();
     let _unanswered = rig.next_held();
@@ -113,7 +113,7 @@ fn a_deadline_without_a_server_says_why() {
 #[test]
 fn a_cancelled_call_is_not_sent_and_a_late_reply_does_no_harm() {
     let rig = Rig::new();
-    let client = rig.client();
+    let client = rig.client_with(ClientConfig::new().depth(1));
     let mut request = client.request(PROGRAM, 1, HOLD);
     request.expect_bulk(100_000);
     let sent = submit(&client, request);
