@@ -21,7 +21,7 @@ use pinwise_base::sync::lock;
 use pinwise_verbs::{Access, WindowKind};
 use slab::Slab;
 
-use crate::wire::terminate::Fault;
+use crate::{gpu::GpuStaging, wire::terminate::Fault};
 
 /// The key that read responses are addressed to. No region has it: a response goes to the oldest
 /// outstanding read, so a read's target needs no remote rights.
@@ -54,7 +54,7 @@ pub(crate) struct Accessor {
 /// What a key allows.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grant {
-    /// Where the first byte is in this process, with exposed provenance.
+    /// Where the first byte is in this process, with exposed provenance. A GPU's address is tagged.
     pub(crate) start: usize,
     /// What peers call that byte.
     pub(crate) address: u64,
@@ -171,6 +171,8 @@ pub(crate) struct KeyTable {
     /// a key gone knows that it is out of use too.
     revoking: Mutex<Caches>,
     state: Mutex<State>,
+    /// What the grants of GPU memory are reached through.
+    pub(crate) gpu_staging: GpuStaging,
 }
 
 impl KeyTable {
@@ -376,6 +378,10 @@ impl<'a> KeyGuard<'a> {
 
     fn hold(&mut self) -> &mut MutexGuard<'a, KeyMap<Grant>> {
         self.held.get_or_insert_with(|| self.cache.cached.lock())
+    }
+
+    pub(crate) fn gpu_staging(&self) -> &'a GpuStaging {
+        &self.cache.table.gpu_staging
     }
 
     /// Whether anything that it has resolved is still protected.

@@ -7,18 +7,21 @@
 //! | Module | Job |
 //! |---|---|
 //! | `wire` | bytes to checked values and back |
-//! | `keys`, `memory` | what peers may reach |
+//! | `keys`, `memory`, `placement` | what peers may reach, and how bytes are put there |
 //! | `queues`, `list` | posted requests and completions, in storage that an engine's connections share |
 //! | `stream` | one connection's sending and receiving |
+//! | `gpu` | copies of a GPU's memory through pinned host memory |
 //! | `engine` | the event loop, handshakes, listeners and closing |
 
 mod device;
 mod engine;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod gpu;
 mod keys;
 mod list;
 mod memory;
+mod placement;
 mod queues;
 mod settings;
 mod socket;

@@ -1,16 +1,19 @@
-//! PDs, MRs and MWs, which on `soft` are handles on entries of the key table. Nothing is pinned.
+//! PDs, MRs and MWs, which on `soft` are handles on entries of the key table. No MR is pinned.
 //! The module's only system calls map a dma-buf.
 
 use std::{any::Any, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use pinwise_base::{ByteSize, racy};
 use pinwise_verbs::{
-    Access, Binding, Domain, Error, ErrorKind, Region, RegionKeys, RegionOptions, Result, Source,
-    Window, WindowKind,
+    Access, Binding, Domain, Error, ErrorKind, Pay, Region, RegionKeys, RegionOptions, Result,
+    Source, Window, WindowKind,
 };
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::keys::{Bind, Grant, KeyTable};
+use crate::{
+    gpu::{self, Lanes},
+    keys::{Bind, Grant, KeyTable},
+};
 
 #[derive(Debug)]
 pub(crate) struct SoftDomain {
@@ -30,6 +33,58 @@ impl SoftDomain {
             _ => Err(Error::invalid_input("the protection domain belongs to another device")),
         }
     }
+
+    /// Issues the key of a region whose first byte is at `start`, and which peers know by `natural`
+    /// unless an address was chosen.
+    fn add_region(
+        &self,
+        start: usize,
+        natural: u64,
+        len: usize,
+        options: &RegionOptions,
+        means: Means,
+    ) -> Result<Box<dyn Region>> {
+        let address = options.address.unwrap_or(natural);
+        if address.checked_add(len as u64 - 1).is_none() {
+            let size = ByteSize::from(len);
+            return Err(Error::invalid_input(format!(
+                "a region of {size} at {address:#x} would wrap around"
+            )));
+        }
+        let access = options.access;
+        let domain = self.id;
+        let grant = Grant { start, address, len: len as u64, access, domain, qp: None };
+        let key = self.table.add_region(grant, options.bindable.then_some(most_rights(options)));
+        let keys = RegionKeys {
+            local_key: key,
+            local_address: start as u64,
+            remote_key: key,
+            remote_address: address,
+        };
+        Ok(Box::new(SoftRegion { table: Arc::clone(&self.table), keys, live: true, means }))
+    }
+}
+
+fn most_rights(options: &RegionOptions) -> Access {
+    if options.read_only { Access::READ } else { Access::all() }
+}
+
+fn check_region(len: usize, options: &RegionOptions) -> Result<()> {
+    if len == 0 {
+        return Err(Error::invalid_input("cannot register an empty range"));
+    }
+    if !most_rights(options).contains(options.access) {
+        let message = "a read-only region cannot grant remote writes or atomics";
+        return Err(Error::invalid_input(message));
+    }
+    Ok(())
+}
+
+/// What a region holds in order to reach its memory.
+#[derive(Debug, Default)]
+struct Means {
+    _mapping: Option<Mapping>,
+    _lanes: Option<Arc<Lanes>>,
 }
 
 // SAFETY: peers reach memory only through `KeyGuard::resolve`, which checks the key, the domain,
@@ -41,15 +96,7 @@ unsafe impl Domain for SoftDomain {
         len: usize,
         options: &RegionOptions,
     ) -> Result<Box<dyn Region>> {
-        let most = if options.read_only { Access::READ } else { Access::all() };
-        if len == 0 {
-            return Err(Error::invalid_input("cannot register an empty range"));
-        }
-        if !most.contains(options.access) {
-            return Err(Error::invalid_input(
-                "a read-only region cannot grant remote writes or atomics",
-            ));
-        }
+        check_region(len, options)?;
         let (start, mapping) = match source {
             Source::Address { start, host_accessible: true } => {
                 (start.as_ptr().expose_provenance(), None)
@@ -58,31 +105,28 @@ unsafe impl Domain for SoftDomain {
                 let message = "the soft device cannot register memory that the processor cannot \
                                reach, as the processor moves its bytes";
                 return Err(Error::new(ErrorKind::Unsupported, message)
-                    .with_help("use an RDMA card, or copy through host memory"));
+                    .with_help("use an RDMA card, or for a GPU `Exposed::from_gpu`"));
             }
             Source::DmaBuf { fd, offset } => {
                 let mapping = Mapping::new(fd, offset, len, options.read_only)?;
                 (mapping.start + mapping.len - len, Some(mapping))
             }
         };
-        let address = options.address.unwrap_or(start as u64);
-        if address.checked_add(len as u64 - 1).is_none() {
-            let size = ByteSize::from(len);
-            return Err(Error::invalid_input(format!(
-                "a region of {size} at {address:#x} would wrap around"
-            )));
-        }
-        let access = options.access;
-        let domain = self.id;
-        let grant = Grant { start, address, len: len as u64, access, domain, qp: None };
-        let key = self.table.add_region(grant, options.bindable.then_some(most));
-        let keys = RegionKeys {
-            local_key: key,
-            local_address: start as u64,
-            remote_key: key,
-            remote_address: address,
-        };
-        Ok(Box::new(SoftRegion { table: Arc::clone(&self.table), keys, live: true, mapping }))
+        let means = Means { _mapping: mapping, _lanes: None };
+        self.add_region(start, start as u64, len, options, means)
+    }
+
+    unsafe fn register_staged(
+        &self,
+        address: u64,
+        len: usize,
+        options: &RegionOptions,
+        pay: Pay<'_>,
+    ) -> Result<Box<dyn Region>> {
+        check_region(len, options)?;
+        let (start, gpu) = gpu::tag(address, len)?;
+        let lanes = self.table.gpu_staging.reserve(gpu, pay)?;
+        self.add_region(start, address, len, options, Means { _mapping: None, _lanes: Some(lanes) })
     }
 
     fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
@@ -136,7 +180,7 @@ struct SoftRegion {
     table: Arc<KeyTable>,
     keys: RegionKeys,
     live: bool,
-    mapping: Option<Mapping>,
+    means: Means,
 }
 
 // SAFETY: `KeyTable::remove_region` returns only when no guard can be using the key, and a frame
@@ -154,8 +198,8 @@ unsafe impl Region for SoftRegion {
                 ))
             })?;
             self.live = false;
-            // Only now is it certain that no engine is using the mapping.
-            self.mapping = None;
+            // Only now is it certain that no engine is using them.
+            self.means = Means::default();
         }
         Ok(())
     }

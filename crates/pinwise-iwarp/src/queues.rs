@@ -9,6 +9,7 @@ use slab::Slab;
 
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
+    gpu::{self, Landing},
     keys::{Accessor, Bind},
     list::{List, Node, Pool},
     wire::rdmap::{AtomicResponse, ReadRequest},
@@ -131,11 +132,13 @@ impl PayloadStore {
         }
     }
 
-    /// Where a payload starts, if it is in one piece. It is for reading, on the terms of `pieces`.
+    /// Where a payload starts, if it is in one piece of the host's memory. It is for reading, on
+    /// the terms of `pieces`.
     #[inline(always)]
     pub(crate) fn only_piece(&self, payload: &Payload) -> Option<*const u8> {
         match payload {
-            Payload::Range(0) | Payload::Ranges(_) => None,
+            Payload::Ranges(_) => None,
+            Payload::Range(start) if *start == 0 || gpu::is_tagged(*start) => None,
             Payload::Range(start) => Some(ptr::with_exposed_provenance(*start)),
             Payload::Short(bytes) => Some(bytes.as_ptr()),
             Payload::Line(index) => Some(self.lines[*index as usize].as_ptr()),
@@ -277,6 +280,7 @@ pub(crate) struct Queues {
     pub(crate) receives: Pool<Receive>,
     pub(crate) responses: Pool<Response>,
     pub(crate) store: PayloadStore,
+    pub(crate) landing: Landing,
     /// The sum of the depths of the send queues.
     pub(crate) send_slots: usize,
     /// The sum of the depths of the receive queues, shared or not.

@@ -143,6 +143,10 @@ flags! {
         /// An access through a memory window is checked against the bounds of the window's region,
         /// and not against the window's own.
         const UNBOUNDED_WINDOWS = 1 << 18;
+        /// The driver has the processor store short messages in their receives, which therefore
+        /// cannot lie in a GPU's memory. That is mlx5's scatter to CQE, which `MLX5_SCATTER_TO_CQE=0`
+        /// in the environment turns off.
+        const COPIES_SHORT_RECEIVES = 1 << 30;
     }
 }
 

@@ -33,7 +33,8 @@ pub use device::{
 };
 pub use engine::{CALLER_TOKEN, Engine, Wake};
 pub use memory::{
-    Access, Binding, Domain, Region, RegionKeys, RegionOptions, Source, Window, WindowKind,
+    Access, Binding, Domain, Pay, Receipt, Region, RegionKeys, RegionOptions, Source, Window,
+    WindowKind,
 };
 pub use pinwise_base::{Error, ErrorKind, Result};
 pub use queue::{

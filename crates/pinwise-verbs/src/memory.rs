@@ -3,7 +3,7 @@
 
 use std::{any::Any, fmt, os::fd::BorrowedFd, ptr::NonNull};
 
-use crate::{Result, flags::flags};
+use crate::{Error, ErrorKind, Result, flags::flags};
 
 flags! {
     /// What peers may do with a range of memory (the remote bits of `ibv_access_flags`).
@@ -81,6 +81,12 @@ pub struct RegionKeys {
     pub remote_address: u64,
 }
 
+/// A charge to the budget, which ends when this is dropped.
+pub type Receipt = Box<dyn Any + Send + Sync>;
+
+/// Charges the budget for so many bytes of a provider's own.
+pub type Pay<'a> = &'a dyn Fn(usize) -> Result<Receipt>;
+
 /// A protection domain (PD): the scope within which keys work.
 ///
 /// # Safety
@@ -104,6 +110,22 @@ pub unsafe trait Domain: Any + fmt::Debug + Send + Sync {
         len: usize,
         options: &RegionOptions,
     ) -> Result<Box<dyn Region>>;
+
+    /// Registers `len` bytes of a GPU's memory, to be copied through host memory that `pay` is asked
+    /// for. Only a device with [`HOST_PROGRESS`](crate::Features::HOST_PROGRESS) does that.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays allocated until [`Region::deregister`] has succeeded.
+    unsafe fn register_staged(
+        &self,
+        _address: u64,
+        _len: usize,
+        _options: &RegionOptions,
+        _pay: Pay<'_>,
+    ) -> Result<Box<dyn Region>> {
+        Err(Error::new(ErrorKind::Unsupported, "the device does not stage a GPU's memory"))
+    }
 
     /// Makes an MW that is bound to nothing (`ibv_alloc_mw`). See
     /// [`Engine::bind`](crate::Engine::bind).

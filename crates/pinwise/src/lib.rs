@@ -76,6 +76,7 @@ mod acceptor;
 mod budget;
 mod cards;
 mod device;
+pub mod gpu;
 mod incoming;
 #[allow(unsafe_code)]
 mod memory;

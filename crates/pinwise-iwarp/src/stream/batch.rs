@@ -4,11 +4,13 @@
 use std::{os::fd::BorrowedFd, ptr};
 
 use pinwise_base::racy;
+use pinwise_verbs::Result;
 use rustix::{io::Errno, net::SendFlags};
 
 use super::{framer::Cursor, receive::BLOCK_BYTES, unsent::Leases};
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
+    gpu::{self, GpuStaging},
     socket,
     wire::frame::{self, Header, MAX_FRAME, MAX_HEADER},
 };
@@ -53,6 +55,7 @@ impl Buffers {
             listed: 0,
             total: 0,
             faulted: false,
+            has_gpu_pieces: false,
             pieces: Vec::new(),
             marks: Vec::new(),
         };
@@ -99,6 +102,8 @@ pub(super) struct Batch {
     total: usize,
     /// A payload could not be read, so the batch must not be sent.
     pub(super) faulted: bool,
+    /// Some of `pieces` are in a GPU's memory. With CRCs they stand for gaps in the staged bytes.
+    pub(super) has_gpu_pieces: bool,
     /// A null base stands for the next staged bytes.
     pieces: Vec<libc::iovec>,
     /// Where each frame starts, and the position from which it would be made again.
@@ -119,6 +124,7 @@ impl Batch {
         self.listed = 0;
         self.total = 0;
         self.faulted = false;
+        self.has_gpu_pieces = false;
         self.pieces.clear();
         self.marks.clear();
     }
@@ -157,11 +163,13 @@ impl Batch {
     ///
     /// # Safety
     ///
-    /// The piece is readable, and if the payload exceeds [`COPY_LIMIT`] stays so until the batch
-    /// has been sent.
+    /// The piece is readable, or a GPU's and registered. If it is a GPU's or the payload exceeds
+    /// [`COPY_LIMIT`], it stays so until the batch has been sent.
     #[inline(always)]
     pub(super) unsafe fn payload(&mut self, header: &Header, crc: bool, at: *const u8, len: usize) {
-        if header.len <= COPY_LIMIT || crc {
+        if gpu::is_tagged(at.addr()) {
+            self.gpu_payload(crc, at, len);
+        } else if header.len <= COPY_LIMIT || crc {
             let room = &mut self.bytes[self.staged..][..len];
             // SAFETY: the caller vouches for the source, and `room` is as long.
             if unsafe { racy::copy(at, room.as_mut_ptr(), len) }.is_err() {
@@ -174,13 +182,40 @@ impl Batch {
         }
     }
 
+    /// Notes a piece that is fetched later, with all the others of the batch.
+    #[cold]
+    fn gpu_payload(&mut self, crc: bool, at: *const u8, len: usize) {
+        self.has_gpu_pieces = true;
+        self.list_staged();
+        self.pieces.push(libc::iovec { iov_base: at.cast_mut().cast(), iov_len: len });
+        if crc {
+            self.staged += len;
+            self.listed = self.staged;
+        }
+    }
+
+    /// Completes a batch with CRCs: fetches its pieces from GPUs, and then seals its frames.
+    #[cold]
+    pub(super) fn fill_gaps(&mut self, staging: &GpuStaging) -> Result<()> {
+        // SAFETY: the caller of `payload` keeps each piece registered until the batch is sent.
+        unsafe { gpu::fetch::fill(staging, &mut self.pieces, &mut self.bytes) }?;
+        self.has_gpu_pieces = false;
+        self.pieces.clear();
+        let mut end = self.total;
+        for &(start, _) in self.marks.iter().rev() {
+            frame::seal(&mut self.bytes[start as usize..end]);
+            end = start as usize;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub(super) fn end(&mut self, header: &Header, crc: bool) {
         // The padding and the CRC field take at most 7 bytes, and one fixed store clears them.
         self.bytes[self.staged..][..8].fill(0);
         self.staged += header.trailer();
         self.total += header.frame_size();
-        if crc {
+        if crc && !self.has_gpu_pieces {
             frame::seal(&mut self.bytes[self.staged - header.frame_size()..self.staged]);
         }
     }
@@ -241,13 +276,35 @@ impl Batch {
     pub(super) fn send(
         &mut self,
         socket: BorrowedFd<'_>,
-        mut skip: usize,
+        skip: usize,
         flags: SendFlags,
     ) -> Result<usize, Errno> {
         if self.pieces.is_empty() {
             let bytes = &self.bytes[skip..self.staged];
             return rustix::net::send(socket, bytes, flags | SendFlags::NOSIGNAL);
         }
+        self.address_pieces(skip);
+        // SAFETY: each piece is staged, or was vouched for by the caller of `payload`.
+        unsafe { socket::send_pieces(socket, &self.pieces, flags) }
+    }
+
+    /// As [`send`](Self::send), for a batch with pieces on GPUs. The outer error is theirs.
+    #[cold]
+    pub(super) fn send_from_gpu(
+        &mut self,
+        staging: &GpuStaging,
+        socket: BorrowedFd<'_>,
+        skip: usize,
+        flags: SendFlags,
+    ) -> Result<Result<usize, Errno>> {
+        self.address_pieces(skip);
+        // SAFETY: as in `send`.
+        unsafe { gpu::fetch::send(staging, socket, &mut self.pieces, flags) }
+    }
+
+    /// Makes `pieces` list all but the first `skip` bytes.
+    #[inline]
+    fn address_pieces(&mut self, mut skip: usize) {
         self.list_staged();
         // Staged pieces get their addresses only now, since writing to `bytes` would have
         // invalidated pointers into it.
@@ -262,7 +319,5 @@ impl Batch {
             piece.iov_len -= cut;
             skip -= cut;
         }
-        // SAFETY: each piece is staged, or was vouched for by the caller of `payload`.
-        unsafe { socket::send_pieces(socket, &self.pieces, flags) }
     }
 }

@@ -3,18 +3,21 @@
 //! never touches the socket.
 
 use std::{
+    ptr,
     sync::atomic::{Ordering, fence},
     time::Instant,
 };
 
-use pinwise_base::{racy, racy::BusError};
+use pinwise_base::racy;
 use pinwise_verbs::{Access, Completion, Extra, Op, Status};
 use zerocopy::FromBytes;
 
 use super::{Context, Failure, Peer, Stream, message_timer::MessageTimer, receive::SMALL_FRAME};
 use crate::{
+    gpu::{self, Piece},
     keys::SINK_KEY,
-    queues::{Receive, Receives, Request, Response, Work},
+    placement::{Targets, copy_end_last},
+    queues::{Payload, Receive, Receives, Request, Response, Work},
     wire::{
         frame::{Header, Place},
         rdmap::{AtomicRequest, AtomicResponse, GREETING, Immediate, ReadRequest, opcode, queue},
@@ -220,9 +223,11 @@ impl Stream {
         cx: &mut Context<'_>,
         header: &Header,
         offset: u32,
-        mut bytes: &[u8],
+        bytes: &[u8],
     ) -> Result<(), Box<Failure>> {
-        let mut faulted = false;
+        let limit = cx.queues.landing.limit();
+        let mut rest = bytes;
+        let mut placed = true;
         self.target(
             cx,
             header,
@@ -230,13 +235,38 @@ impl Stream {
             bytes.len() as u32,
             #[inline(always)]
             |at, len| {
-                let (part, rest) = bytes.split_at(len);
-                bytes = rest;
-                // SAFETY: `target` gives `len` writable bytes, which are not staging's.
-                faulted = faulted || unsafe { copy_end_last(part, at) }.is_err();
+                let (part, later) = rest.split_at(len);
+                rest = later;
+                // SAFETY: `target` gives `len` writable bytes, which are not staging's, and below
+                // the limit they are the host's.
+                placed = placed && limit.admits(at) && unsafe { copy_end_last(part, at) }.is_ok();
             },
         )?;
-        if faulted { Err(BusError.into()) } else { Ok(()) }
+        if placed { Ok(()) } else { self.place_slowly(cx, *header, offset, bytes) }
+    }
+
+    /// Does [`place`](Self::place) over, where a GPU is involved or a page is lost.
+    #[cold]
+    fn place_slowly(
+        &self,
+        cx: &mut Context<'_>,
+        header: Header,
+        offset: u32,
+        bytes: &[u8],
+    ) -> Result<(), Box<Failure>> {
+        let mut targets = Targets::default();
+        self.target(cx, &header, offset, bytes.len() as u32, |at, len| targets.push(at, len))?;
+        // SAFETY: `target` gives memory that the peer may write, as long as `bytes`.
+        unsafe { cx.land(&targets, bytes, self.piece(&header, offset)) }
+    }
+
+    /// What the bytes from `offset` in an admitted frame are, for their order on a GPU.
+    pub(super) fn piece(&self, header: &Header, offset: u32) -> Piece {
+        match (header.opcode, offset, self.inbound.writing) {
+            (opcode::WRITE, 0, 0) => Piece::StartOfWrite,
+            (opcode::WRITE, ..) => Piece::RestOfWrite,
+            _ => Piece::Announced,
+        }
     }
 
     /// Ends an admitted frame whose payload has been placed.
@@ -266,6 +296,7 @@ impl Stream {
                 let mut extra = inbound.immediate.take().map_or(Extra::None, Extra::Immediate);
                 // The key must be gone before the completion says so.
                 if let opcode::SEND_INVALIDATE | opcode::SEND_SOLICITED_INVALIDATE = header.opcode {
+                    cx.settle()?;
                     let outcome = cx.keys.invalidate(invalidate);
                     outcome.map_err(|fault| Failure::refuse(fault, Some(*header)))?;
                     extra = Extra::Invalidated(invalidate);
@@ -375,15 +406,19 @@ impl Stream {
             .filter(|_| response.id == self.outbound.answered.wrapping_add(1))
             .ok_or_else(|| self.bad_response(Fault::STREAM, header))?;
         let value = response.original.get().to_ne_bytes();
-        let mut bytes = &value[..];
-        let mut outcome = Ok(());
-        cx.queues.store.pieces(&request.payload, 0, 8, |at, len| {
-            let (part, rest) = bytes.split_at(len);
-            bytes = rest;
-            // SAFETY: an atomic's segments total 8 bytes, and are ours to write until it completes.
-            outcome = outcome.and(unsafe { copy_end_last(part, at) });
-        });
-        outcome?;
+        let payload = request.payload;
+        match payload {
+            Payload::Range(start) if !gpu::is_tagged(start) => {
+                // SAFETY: an atomic's 8 bytes are ours to write until it completes.
+                unsafe { copy_end_last(&value, ptr::with_exposed_provenance_mut(start)) }?;
+            }
+            _ => {
+                let mut targets = Targets::default();
+                cx.queues.store.pieces(&payload, 0, 8, |at, len| targets.push(at, len));
+                // SAFETY: as above, for segments that total 8 bytes.
+                unsafe { cx.land(&targets, &value, Piece::Announced) }?;
+            }
+        }
         self.outbound.answer(cx);
         Ok(())
     }
@@ -463,6 +498,12 @@ fn run_atomic(
     if !address.is_multiple_of(8) || !word.addr().is_multiple_of(8) {
         return Err(refuse(Fault::STREAM));
     }
+    cx.settle()?;
+    if gpu::is_tagged(word.addr()) {
+        // SAFETY: the word is granted until the key guard is released.
+        let outcome = unsafe { gpu::run_atomic(word.addr(), |former| request.apply(former)) };
+        return outcome.map_err(Failure::new);
+    }
     // RFC 7306's masks have no processor instruction, so every atomic is a compare-and-swap loop.
     let mut former = 0u64;
     // SAFETY: the word is aligned, and granted until the key guard is released.
@@ -478,28 +519,4 @@ fn run_atomic(
     }
     fence(Ordering::Acquire);
     Ok(former)
-}
-
-/// Copies so that whoever watches the last byte or the last word finds the rest there before it.
-///
-/// # Safety
-///
-/// `to` is writable for the length of `bytes`, and does not overlap it.
-#[inline(always)]
-unsafe fn copy_end_last(bytes: &[u8], to: *mut u8) -> Result<(), BusError> {
-    // SAFETY: every write is within the length of `bytes`.
-    unsafe {
-        if let Some((body, end)) = bytes.split_last_chunk::<8>() {
-            if !body.is_empty() {
-                racy::copy(body.as_ptr(), to, body.len())?;
-            }
-            fence(Ordering::Release);
-            racy::copy(end.as_ptr(), to.add(body.len()), 8)?;
-        } else if let Some((end, body)) = bytes.split_last() {
-            racy::copy(body.as_ptr(), to, body.len())?;
-            fence(Ordering::Release);
-            racy::copy(end, to.add(body.len()), 1)?;
-        }
-    }
-    Ok(())
 }

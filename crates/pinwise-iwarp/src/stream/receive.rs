@@ -9,14 +9,14 @@
 //! kept, and while both are, reads only peek. What they could use is then taken from the socket,
 //! and the rest stays in the kernel.
 
-use std::{ops::Range, os::fd::AsFd, ptr};
+use std::{ops::Range, os::fd::AsFd};
 
 use pinwise_base::racy;
 use rustix::io::Errno;
 
 use super::{Buffers, Context, Failure, Stream, inbound::Admission};
 use crate::{
-    device::MAX_SEGMENTS,
+    placement::Targets,
     socket,
     wire::{
         frame::{self, Header, MAX_FRAME},
@@ -117,7 +117,11 @@ impl Stream {
         if !kept && !self.reader.unused.is_empty() {
             staging.bytes[..SMALL_FRAME].copy_from_slice(&self.reader.carry);
         }
-        let outcome = self.receive_into(cx, &mut staging);
+        let mut outcome = self.receive_into(cx, &mut staging);
+        // Even after a failure, no copy to a GPU may outlast the turn.
+        if let Err(failure) = cx.settle() {
+            outcome = Err(failure);
+        }
 
         let reader = &mut self.reader;
         let unused = reader.unused.len();
@@ -203,18 +207,21 @@ impl Stream {
                     // So little can always be kept, which spares a peek.
                     ahead = SMALL_FRAME - filled;
                 }
-                let mut pieces =
-                    [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; MAX_SEGMENTS + 1];
-                let mut count = 0;
-                let mut add = |at: *mut u8, iov_len| {
-                    pieces[count] = libc::iovec { iov_base: at.cast(), iov_len };
-                    count += 1;
-                };
-                self.target(cx, &header, placed, direct, &mut add)?;
-                add(room[..ahead].as_mut_ptr(), ahead);
+                let mut targets = Targets::default();
+                self.target(cx, &header, placed, direct, |at, len| targets.push(at, len))?;
+                let limit = cx.queues.landing.limit();
+                let is_plain = targets.iter().all(|target| limit.admits(target.iov_base.cast()));
+                targets.push(room[..ahead].as_mut_ptr(), ahead);
+                let socket = self.socket.as_fd();
                 // SAFETY: `target` gives memory that the peer may write while the key guard is
                 // held, and the last piece is our own.
-                unsafe { socket::receive_pieces(self.socket.as_fd(), &pieces[..count]) }
+                unsafe {
+                    if is_plain {
+                        socket::receive_pieces(socket, &targets)
+                    } else {
+                        cx.receive_landing(socket, &targets, self.piece(&header, placed))?
+                    }
+                }
             }
             _ if staging.can_keep => socket::receive(self.socket.as_fd(), &mut room[..ahead]),
             _ => {

@@ -180,6 +180,9 @@ impl Stream {
             if batch.faulted {
                 return Err(racy::BusError.into());
             }
+            if batch.has_gpu_pieces && self.settings.crc {
+                batch.fill_gaps(cx.keys.gpu_staging()).map_err(Failure::new)?;
+            }
             let out = &mut self.outbound;
             if batch.len() > 0 {
                 // The first frame was partly sent, and its source may have changed since.
@@ -203,7 +206,14 @@ impl Stream {
                 );
                 // TCP adds nothing later to the segment of a frame that is to have one to itself.
                 flags.set(net::SendFlags::EOR, self.aligned);
-                let sent = match batch.send(self.socket.as_fd(), out.skip, flags) {
+                let socket = self.socket.as_fd();
+                let outcome = if batch.has_gpu_pieces {
+                    let staging = cx.keys.gpu_staging();
+                    batch.send_from_gpu(staging, socket, out.skip, flags).map_err(Failure::new)?
+                } else {
+                    batch.send(socket, out.skip, flags)
+                };
+                let sent = match outcome {
                     Ok(sent) => sent,
                     Err(Errno::AGAIN) => 0,
                     Err(Errno::INTR) => continue,
@@ -272,6 +282,9 @@ impl Stream {
         self.fill(&mut out.cursor.clone(), cx, batch, true, true);
         if batch.faulted || batch.len() <= out.skip {
             return None;
+        }
+        if batch.has_gpu_pieces {
+            batch.fill_gaps(cx.keys.gpu_staging()).ok()?;
         }
         out.sent_crc.reseal(batch.staged(), out.skip);
         Some(batch.staged()[out.skip..].to_vec())

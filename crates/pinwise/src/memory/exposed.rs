@@ -21,7 +21,7 @@ use super::{
     slot::{AccessKind, SlotRef},
     within,
 };
-use crate::{Access, Domain, Error, ErrorKind, Refused, Result};
+use crate::{Access, Domain, Error, ErrorKind, Refused, Result, gpu::GpuMemory};
 
 /// An MR with remote access: memory that peers may read or write at any time, under an rkey of its
 /// own.
@@ -195,9 +195,32 @@ impl Exposed {
         }
     }
 
+    /// Where `len` bytes at `offset` lie in a GPU's memory, which the processor was `refused`.
+    #[cold]
+    fn on_gpu(&self, offset: usize, len: usize, refused: Error) -> Result<(&GpuMemory, usize)> {
+        let on_gpu = self.slot.gpu().ok_or(refused)?;
+        within(offset..offset.saturating_add(len), self.len)?;
+        Ok((&on_gpu.memory, self.offset + offset))
+    }
+
+    #[cold]
+    fn read_gpu(&self, offset: usize, out: &mut [u8], refused: Error) -> Result<()> {
+        let (memory, offset) = self.on_gpu(offset, out.len(), refused)?;
+        memory.read_at(offset, out)
+    }
+
+    #[cold]
+    fn write_gpu(&self, offset: usize, bytes: &[u8], refused: Error) -> Result<()> {
+        let (memory, offset) = self.on_gpu(offset, bytes.len(), refused)?;
+        memory.write_at(offset, bytes)
+    }
+
     /// Copies the bytes at `offset` into `out`.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let from = self.pointer(offset, out.len(), false)?;
+        let from = match self.pointer(offset, out.len(), false) {
+            Ok(from) => from,
+            Err(refused) => return self.read_gpu(offset, out, refused),
+        };
         // SAFETY: `pointer` checked the range, and no reference to exposed bytes exists.
         unsafe { racy::copy(from, out.as_mut_ptr(), out.len()) }?;
         fence(Ordering::Acquire);
@@ -206,7 +229,10 @@ impl Exposed {
 
     /// Copies `bytes` to `offset`.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let to = self.pointer(offset, bytes.len(), true)?;
+        let to = match self.pointer(offset, bytes.len(), true) {
+            Ok(to) => to,
+            Err(refused) => return self.write_gpu(offset, bytes, refused),
+        };
         fence(Ordering::Release);
         // SAFETY: `pointer` checked the range and that it is writable, and no reference to it
         // exists.
@@ -309,7 +335,14 @@ macro_rules! atomic_words {
             #[doc = concat!("Loads the aligned, host-order `", stringify!($int), "` at `offset`, with acquire ordering.")]
             #[inline]
             pub fn $load(&self, offset: usize) -> Result<$int> {
-                let word = self.word::<$int>(offset, false)?;
+                let word = match self.word::<$int>(offset, false) {
+                    Ok(word) => word,
+                    Err(refused) => {
+                        let mut bytes = [0; size_of::<$int>()];
+                        self.read_gpu(offset, &mut bytes, refused)?;
+                        return Ok(<$int>::from_ne_bytes(bytes));
+                    }
+                };
                 let mut value: $int = 0;
                 // SAFETY: `word` checked the range, and no reference to exposed bytes exists.
                 unsafe { racy::copy(word.cast(), (&raw mut value).cast(), size_of::<$int>()) }?;
@@ -320,7 +353,10 @@ macro_rules! atomic_words {
             #[doc = concat!("Stores an aligned, host-order `", stringify!($int), "` at `offset`, with release ordering.")]
             #[inline]
             pub fn $store(&self, offset: usize, value: $int) -> Result<()> {
-                let word = self.word::<$int>(offset, true)?;
+                let word = match self.word::<$int>(offset, true) {
+                    Ok(word) => word,
+                    Err(refused) => return self.write_gpu(offset, &value.to_ne_bytes(), refused),
+                };
                 fence(Ordering::Release);
                 // SAFETY: `word` checked the range and that it is writable, and no reference to it
                 // exists.

@@ -28,7 +28,7 @@ use crate::{Access, Domain, Error, Result, page_size};
 ///
 /// The cell lets its bytes be borrowed mutably through the `Arc`. `ManuallyDrop` lets its drop run
 /// inside `catch_unwind`.
-struct Kept<T> {
+pub(super) struct Kept<T> {
     owner: ManuallyDrop<UnsafeCell<T>>,
     residency: Residency,
 }
@@ -66,7 +66,7 @@ impl Backing for DmaBuf {
     }
 }
 
-fn keep<T: Send>(owner: T) -> Arc<Kept<T>> {
+pub(super) fn keep<T: Send>(owner: T) -> Arc<Kept<T>> {
     let owner = ManuallyDrop::new(UnsafeCell::new(owner));
     Arc::new(Kept { owner, residency: Residency::default() })
 }
@@ -255,7 +255,8 @@ impl Exposed {
     ///
     /// It is as [`from_raw`](Self::from_raw), for an address that a card can reach and the
     /// processor cannot, such as a GPU's with a peer-memory driver. Copies, loads and file I/O fail
-    /// on it, it is never sent inline, and `soft` refuses it.
+    /// on it, it is never sent inline, and `soft` refuses it. For CUDA and ROCm,
+    /// [`from_gpu`](Self::from_gpu) does more.
     ///
     /// # Safety
     ///

@@ -17,6 +17,7 @@ mod exposed;
 mod extents;
 mod foreign;
 mod frozen;
+mod gpu;
 pub(crate) mod grant;
 mod headers;
 pub(crate) mod in_flight;

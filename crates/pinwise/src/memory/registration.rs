@@ -22,6 +22,7 @@ use crate::{
     Access, ByteSize, Charge, Domain, Features, Result,
     budget::{Cost, Counter},
     device::DomainId,
+    gpu::GpuPath,
 };
 
 /// About the most that the records of one MR or memory window take from the heap: ours and the
@@ -82,6 +83,11 @@ impl RegionOptions {
         self
     }
 
+    /// Chooses an address, unless the user has.
+    pub(super) fn or_address(self, address: u64) -> Self {
+        self.address(self.address.unwrap_or(address))
+    }
+
     pub(super) fn resolve(self, access: Access, read_only: bool) -> verbs::RegionOptions {
         verbs::RegionOptions {
             access,
@@ -100,8 +106,8 @@ pub(super) struct LocalKey {
     pub(super) domain: DomainId,
     pub(super) address: u64,
     pub(super) key: u32,
-    /// The address is a chosen one.
-    pub(super) renamed: bool,
+    /// No driver would take the address for a pointer that it cannot follow.
+    pub(super) takes_receives: bool,
 }
 
 #[derive(Debug)]
@@ -115,6 +121,8 @@ pub(super) struct Registration {
     lent: OnceLock<Arc<LentRegions>>,
     region: Box<dyn Region>,
     options: verbs::RegionOptions,
+    /// See [`LocalKey::takes_receives`].
+    takes_receives: bool,
     /// A device holds on to the pages, whatever becomes of their mapping.
     pub(super) pins: bool,
     /// A region cache made it, and wants it back.
@@ -168,6 +176,8 @@ pub(super) struct Range<'a> {
     pub(super) foreign: bool,
     /// What to charge for records. Those of an arena's one MR are nothing beside its mapping.
     pub(super) records: usize,
+    /// How the device is to reach it, if it is a GPU's.
+    pub(super) gpu: Option<GpuPath>,
 }
 
 impl Range<'_> {
@@ -178,6 +188,7 @@ impl Range<'_> {
             len,
             foreign,
             records: 0,
+            gpu: None,
         }
     }
 
@@ -211,8 +222,11 @@ impl Registration {
         mut options: verbs::RegionOptions,
     ) -> Result<Self> {
         // Binding is a local right, which lets a window lend part of memory that peers cannot
-        // reach.
+        // reach. Linux refuses that right for a dma-buf.
+        let kernel_refuses = matches!(range.source, verbs::Source::DmaBuf { .. })
+            && !domain.supports(Features::HOST_PROGRESS);
         options.bindable = options.access.is_empty()
+            && !kernel_refuses
             && !options.read_only
             && domain.supports(Features::WINDOWS_TYPE_2);
         let owner = domain.owner();
@@ -220,8 +234,24 @@ impl Registration {
         let charge = owner.pay(cost, &|| {
             format!("register {} with {}", ByteSize::from(range.len), domain.device_name())
         })?;
+        let pay_for_staging = |bytes| {
+            let what = || format!("stage a GPU's memory on {}", domain.device_name());
+            let charge = owner.pay(Cost { queues: bytes, ..Cost::default() }, &what)?;
+            Ok(Box::new(charge) as verbs::Receipt)
+        };
         // SAFETY: the caller's promise.
-        let register = || unsafe { domain.raw().register(range.source, range.len, &options) };
+        let register = || unsafe {
+            if range.gpu == Some(GpuPath::Staged) {
+                let address = range.start.addr().get() as u64;
+                domain.raw().register_staged(address, range.len, &options, &pay_for_staging)
+            } else {
+                domain.raw().register(range.source, range.len, &options)
+            }
+        };
+        let takes_receives = match range.gpu {
+            Some(_) => !domain.supports(Features::COPIES_SHORT_RECEIVES),
+            None => options.address.is_none(),
+        };
         let region = owner.budget().retry_after_releasing(register)?;
         owner.count(Counter::Registrations, 1);
         Ok(Self {
@@ -232,6 +262,7 @@ impl Registration {
             lent: OnceLock::new(),
             region,
             options,
+            takes_receives,
             pins: cost.pinned > 0,
             cached: false,
             charge,
@@ -296,8 +327,8 @@ impl Registration {
     pub(super) fn key_at(&self, start: NonNull<u8>) -> LocalKey {
         let offset = (start.addr().get() - self.start) as u64;
         let address = self.keys.local_address.wrapping_add(offset);
-        let renamed = self.options.address.is_some();
-        LocalKey { domain: self.domain, address, key: self.keys.local_key, renamed }
+        let takes_receives = self.takes_receives;
+        LocalKey { domain: self.domain, address, key: self.keys.local_key, takes_receives }
     }
 
     /// Deregisters. After an error the memory must never be freed or reused.

@@ -70,7 +70,7 @@ impl Shape {
 /// Appends a list's SGEs, with their lkeys in `domain`. The list's length fits a `u32`.
 ///
 /// If a piece has no lkey there, it appends nothing and returns false. For a receive, an MR at a
-/// chosen address does not count: mlx5's driver would take that address for a pointer.
+/// chosen address or on a GPU may not count: mlx5's driver would take its address for a pointer.
 #[inline(always)]
 #[must_use]
 pub(crate) fn by_key(
@@ -92,7 +92,7 @@ pub(crate) fn by_key(
             }
         };
         if len != 0 {
-            match slot.key(domain).filter(|key| extent == Extent::InUse || !key.renamed) {
+            match slot.key(domain).filter(|key| extent == Extent::InUse || key.takes_receives) {
                 Some(key) => {
                     let address = key.address.wrapping_add(offset as u64);
                     out.push(Segment { address, len: len as u32, key: key.key });

@@ -114,6 +114,11 @@ impl Exposed {
     ) -> Result<Self> {
         let span = self.span();
         let ours = span.slot;
+        if let Some(on_gpu) = ours.gpu() {
+            // Another device may need another path to it.
+            let memory = on_gpu.memory.slice(span.offset..span.offset + span.len)?;
+            return Self::from_gpu(&memory, domain, access, options);
+        }
         let origin = match ours.backing().origin() {
             Some(origin) => origin.clone(),
             None if ours.access_kind == AccessKind::Private => ours.clone(),

@@ -22,6 +22,7 @@ use super::{
     Buffer,
     contents::Contents,
     count::Count,
+    gpu::OnGpu,
     pool::{OneSlotCache, Slab, ThinPointer},
     registration::{KEY_RECORDS, LocalKey, Range, Registration, Residency, end_all},
 };
@@ -51,6 +52,11 @@ pub(super) trait Backing: Send + Sync {
 
     /// The dma-buf that the memory lies in, and its offset there.
     fn dma_buf(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        None
+    }
+
+    /// The memory, if it is a GPU's.
+    fn gpu(&self) -> Option<&OnGpu> {
         None
     }
 
@@ -219,7 +225,12 @@ impl Slot {
     /// Its first `len` bytes, to register.
     pub(super) fn range(&self, len: usize) -> Range<'static> {
         let foreign = self.backing.residency().is_some();
-        Range { records: KEY_RECORDS, ..Range::host(self.start, len, foreign) }
+        let gpu = self.gpu().map(|on_gpu| on_gpu.path);
+        Range { records: KEY_RECORDS, gpu, ..Range::host(self.start, len, foreign) }
+    }
+
+    pub(super) fn gpu(&self) -> Option<&OnGpu> {
+        self.backing.gpu()
     }
 
     pub(super) fn backing(&self) -> &dyn Backing {

@@ -83,7 +83,7 @@ impl Window {
         let own = span.slot.last().filter(|own| own.domain() == domain.id() && own.is_bindable());
         let Some(own) = own.filter(|_| (1..=LONGEST_WINDOW).contains(&span.len)) else {
             let message = "cannot make a window: it needs from 1 byte to 2 GiB of writable memory \
-                           that was exposed in its domain with no rights";
+                           that was exposed in its domain with no rights, and is no dma-buf";
             return Err(Error::invalid_input(message));
         };
         // SAFETY: the last registration of exposed memory covers its slices, and was just checked.

@@ -402,7 +402,8 @@ fn too_many_segments(opcode: Opcode, segments: usize, limit: u32) -> Error {
 pub(super) fn unregistered(opcode: Opcode, len: usize, inline: u32) -> Error {
     let mut why = String::from("its memory is not registered with the connection's domain");
     if opcode == Opcode::Receive {
-        why += ", or has a chosen address there, which takes no receives";
+        why += ", or takes no receives there: it has a chosen address, or is a GPU's and \
+                MLX5_SCATTER_TO_CQE=0 is not in the environment";
     } else if !opcode.fetches() {
         why += &format!(", and its {len} bytes exceed the {inline} that can go inline");
     }
