@@ -11,10 +11,13 @@ pub(crate) const FIRST: usize = 512;
 /// How many of those a reserve has, and how many of the inline size.
 pub(crate) const RESERVE: usize = 8;
 
-/// What to take for `len` bytes, where lengths vary from call to call. With few classes in use, a rare
+/// What to take from a [pool](crate::Peer::pool) for `len` bytes, where lengths vary from call to call:
+/// a power of two, up to 1 MiB.
+///
+/// A pool keeps the most that each of its classes has needed at once. With few classes in use, a rare
 /// length finds a buffer ready and does not make a warm pool grow.
 #[inline]
-pub(crate) fn coarse(len: usize) -> usize {
+pub fn coarse(len: usize) -> usize {
     if len < 1 << 20 { len.max(FIRST).next_power_of_two() } else { len }
 }
 

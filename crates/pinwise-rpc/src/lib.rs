@@ -26,6 +26,7 @@ mod server;
 mod simulation;
 mod wire;
 
+pub use buffers::coarse;
 pub use client::{Client, ClientConfig, ClientStats, Pending, Request, Response};
 pub use encoder::Encoder;
 use pinwise::{ByteSize, Error, Result};

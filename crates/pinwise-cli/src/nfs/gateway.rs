@@ -9,7 +9,7 @@ use crate::{
     address::{resolve, resolve_each},
     number::duration,
     output::remark,
-    rpc::serve::{Sizes, report, serve},
+    rpc::serve::{Limits, serve},
     service::{Allow, Common},
 };
 
@@ -38,7 +38,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "90s")]
     timeout: Duration,
     #[command(flatten)]
-    sizes: Sizes,
+    limits: Limits,
 }
 
 fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
@@ -51,9 +51,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let addresses = resolve_each(&args.listen, pinwise_rpc::PORT)?;
     let server = resolve(&args.server, NFS_OVER_TCP)?;
     let runtime = args.allow.restrict(pinwise_rpc::RuntimeConfig::new());
-    let config = GatewayConfig::new().rpc(args.sizes.config().runtime(runtime));
-    let mut config =
-        config.privileged_port(args.privileged_port).timeout(args.timeout).report(report);
+    let config = GatewayConfig::new().rpc(args.limits.config().runtime(runtime));
+    let mut config = config.privileged_port(args.privileged_port).timeout(args.timeout);
     if let Some(ports) = &args.source_ports {
         config = config.source_ports(ports.clone());
     }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use pinwise::{Error, Result};
-use pinwise_rpc::{ClientConfig, DEFAULT_MAX_MESSAGE, Footprint};
+use pinwise_rpc::{ClientConfig, Footprint};
 
 use super::report::{Common, report};
 use crate::{
@@ -28,13 +28,16 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let Args { sizes, size, .. } = args;
-    if *size > DEFAULT_MAX_MESSAGE {
+    let longest = sizes.max_message;
+    if *size > longest {
         return Err(Error::invalid_input(format!(
-            "--size is {size} bytes, and a call may have {DEFAULT_MAX_MESSAGE}"
+            "--size is {size} bytes, and a call may have {longest}"
         )));
     }
     let footprint = if args.client {
-        Footprint::clients(ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline))?
+        Footprint::clients(
+            ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline).max_message(longest),
+        )?
     } else {
         Footprint::server(&crate::devices::open(common.device.as_deref())?, sizes.config())?
     };

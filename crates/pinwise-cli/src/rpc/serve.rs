@@ -1,16 +1,15 @@
 //! `pinwise rpc serve`, and what it shares with `pinwise nfs gateway`.
 
-use std::{net::SocketAddr, process::ExitCode};
+use std::{process::ExitCode, time::Duration};
 
-use pinwise::{Device, Error, Result};
-use pinwise_rpc::{DEFAULT_MAX_MESSAGE, MOST_CREDITS, PORT, RuntimeConfig, Server, ServerConfig};
+use pinwise::{Device, Result};
+use pinwise_rpc::{MOST_CREDITS, PORT, RuntimeConfig, Server, ServerConfig, Services};
 use serde_json::json;
 
 use super::test_program::TestProgram;
 use crate::{
     address::resolve_each,
-    number::{bytes, integer},
-    output::remark,
+    number::{bytes, duration, integer},
     service::{Allow, Common, Serving},
 };
 
@@ -22,7 +21,7 @@ pub(super) struct Args {
     #[command(flatten)]
     allow: Allow,
     #[command(flatten)]
-    sizes: Sizes,
+    limits: Limits,
 }
 
 /// The sizes of a server.
@@ -34,6 +33,9 @@ pub(crate) struct Sizes {
     /// The longest message without chunks, if the client agrees
     #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "4k")]
     pub inline: usize,
+    /// The longest call or reply, with its chunks
+    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "1088k")]
+    pub max_message: usize,
 }
 
 fn credits(text: &str) -> Result<u32, String> {
@@ -43,13 +45,27 @@ fn credits(text: &str) -> Result<u32, String> {
 
 impl Sizes {
     pub(crate) fn config(&self) -> ServerConfig {
-        ServerConfig::new().credits(self.credits).inline_size(self.inline)
+        ServerConfig::new()
+            .credits(self.credits)
+            .inline_size(self.inline)
+            .max_message(self.max_message)
     }
 }
 
-/// Warns of a client whose connection failed.
-pub(crate) fn report(client: SocketAddr, error: &Error) {
-    remark("warning", format_args!("client {client}: {error:#}"));
+/// The limits of a server.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Limits {
+    #[command(flatten)]
+    sizes: Sizes,
+    /// How long a client may take no replies or serve no reads before it is closed
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "30s")]
+    stall_timeout: Duration,
+}
+
+impl Limits {
+    pub(crate) fn config(&self) -> ServerConfig {
+        self.sizes.config().stall_timeout(self.stall_timeout)
+    }
 }
 
 /// Says where it listens and whom it admits, and serves until a signal.
@@ -68,12 +84,9 @@ pub(crate) fn serve(
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let device = common.open()?;
     let addresses = resolve_each(&args.listen, PORT)?;
-    let config = args.sizes.config().runtime(args.allow.restrict(RuntimeConfig::new()));
-    let server = Server::start(
-        &device,
-        &addresses[..],
-        config,
-        TestProgram::new(DEFAULT_MAX_MESSAGE, report),
-    )?;
+    let config = args.limits.config().runtime(args.allow.restrict(RuntimeConfig::new()));
+    let program = TestProgram::default();
+    let programs = Services::per_worker(move || Ok(program.clone()));
+    let server = Server::start(&device, &addresses[..], config, programs)?;
     serve(server, &device, &args.allow, common)
 }

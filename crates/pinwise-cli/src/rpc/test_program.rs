@@ -1,9 +1,10 @@
 //! The RPC program that `rpc serve` has, and `rpc bench` calls.
 
-use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 
-use pinwise::{Error, ErrorKind, Frozen, Pool, Result};
-use pinwise_rpc::{Call, Context, Encode, Peer, Refusal, Service};
+use pinwise::{Frozen, Pool, Result};
+use pinwise_base::sync::lock;
+use pinwise_rpc::{Call, Context, Encode, Refusal, Service};
 
 /// In the range that RFC 5531 leaves to local use.
 pub(super) const NUMBER: u32 = 0x2070_7769;
@@ -31,24 +32,20 @@ pub(super) fn data(pool: &Pool, len: usize) -> Result<Frozen> {
     Ok(buffer.freeze())
 }
 
+/// Its clones share their data, so that more workers keep no more of it.
+#[derive(Clone, Default)]
 pub(super) struct TestProgram {
-    longest: usize,
     /// The data of the longest read so far. Shorter reads are slices of it.
-    data: Option<Frozen>,
-    /// Is told of a client whose connection failed.
-    report: fn(SocketAddr, &Error),
+    data: Arc<Mutex<Option<Frozen>>>,
 }
 
 impl TestProgram {
-    pub(super) fn new(longest: usize, report: fn(SocketAddr, &Error)) -> Self {
-        Self { longest, data: None, report }
-    }
-
-    fn run(&mut self, call: &Call) -> Result<pinwise_rpc::Encoder, Refusal> {
+    fn run(&self, call: &Call) -> Result<pinwise_rpc::Encoder, Refusal> {
         const PROCEDURES: [Procedure; 4] =
             [Procedure::Null, Procedure::Read, Procedure::Write, Procedure::Echo];
         let header = call.header();
         let pool = call.peer().pool();
+        let longest = call.peer().max_message();
         let mut args = call.args();
         let procedure = match (header.program, header.version) {
             (NUMBER, VERSION) => {
@@ -61,18 +58,17 @@ impl TestProgram {
         match procedure {
             Procedure::Null => {}
             Procedure::Read => {
-                let len =
-                    args.u32().map(|len| len as usize).ok().filter(|&len| len <= self.longest);
+                let len = args.u32().map(|len| len as usize).ok().filter(|&len| len <= longest);
                 results.bulk(
                     self.read(pool, len.ok_or(Refusal::Arguments)?).or(Err(Refusal::System))?,
                 );
             }
             Procedure::Write => {
-                let sent = args.opaque(self.longest).or(Err(Refusal::Arguments))?;
+                let sent = args.opaque(longest).or(Err(Refusal::Arguments))?;
                 results.u32(sent.len() as u32);
             }
             Procedure::Echo => {
-                let sent = args.opaque(self.longest).or(Err(Refusal::Arguments))?;
+                let sent = args.opaque(longest).or(Err(Refusal::Arguments))?;
                 let copy =
                     pool.take(sent.len()).and_then(|mut copy| copy.copy_from(sent).map(|()| copy));
                 results.bulk(copy.or(Err(Refusal::System))?.freeze());
@@ -81,10 +77,11 @@ impl TestProgram {
         Ok(results)
     }
 
-    fn read(&mut self, pool: &Pool, len: usize) -> Result<Frozen> {
-        match &self.data {
+    fn read(&self, pool: &Pool, len: usize) -> Result<Frozen> {
+        let mut longest = lock(&self.data);
+        match &*longest {
             Some(data) if len <= data.len() => data.slice(..len),
-            _ => Ok(self.data.insert(data(pool, len)?).clone()),
+            _ => Ok(longest.insert(data(pool, len)?).clone()),
         }
     }
 }
@@ -97,12 +94,6 @@ impl Service for TestProgram {
                 let _ = call.reply(results);
             }
             Err(refusal) => call.refuse(refusal),
-        }
-    }
-
-    fn closed(&mut self, _: &mut Context<'_>, peer: &Peer, cause: &Error) {
-        if cause.kind() != ErrorKind::Disconnected {
-            (self.report)(peer.address(), cause);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! RDMA in front of an NFS server that has only TCP.
 //!
-//! `relay` is the RPC service, and runs on the server's one thread. It gives each call to an `upstream`,
-//! which is one TCP connection. This file has only the settings.
+//! `relay` is the RPC service of each worker. It gives each call to an `upstream`, which is one TCP
+//! connection. `ports` is what the workers share. This file has only the settings.
 
 mod bulk;
 mod conflicts;
@@ -10,12 +10,12 @@ mod dial;
 pub(crate) mod fuzzing;
 mod origin;
 mod outstanding;
+mod ports;
 mod records;
 mod relay;
 mod upstream;
 
 use std::{
-    fmt,
     net::{SocketAddr, ToSocketAddrs},
     ops::RangeInclusive,
     sync::Arc,
@@ -23,21 +23,22 @@ use std::{
 };
 
 use pinwise::{Device, Error, Result};
-use pinwise_rpc::{Server, ServerConfig};
+use pinwise_rpc::{Server, ServerConfig, Services};
 use pinwise_runtime::HeapAccount;
 
-use self::relay::Relay;
+use self::{
+    dial::SourcePort,
+    ports::Ports,
+    relay::{Gateway, Relay},
+};
 use crate::tcp::PRIVILEGED;
 
 /// Above the ports that Linux hands out by itself.
 const SOURCE_PORTS: RangeInclusive<u16> = 61000..=65535;
 /// One for each host of a /24. Other connections take the privileged ports from the top down.
 const PRIVILEGED_SOURCE_PORTS: RangeInclusive<u16> = PRIVILEGED.start..=PRIVILEGED.start + 255;
-/// What its queues can grow by while buffers fill the budget. Past that, the charge is made as soon as
-/// there is room.
-const HEAP_HEADROOM: usize = 128 << 10;
-
-type Report = Arc<dyn Fn(SocketAddr, &Error) + Send + Sync>;
+/// What each worker pays ahead for the records of calls whose clients go while buffers fill the budget.
+const HEAP_HEADROOM: usize = 64 << 10;
 
 /// A gateway that is yet to [start](Self::start). It takes NFS clients over RDMA, of any version, and
 /// relays their calls over TCP to one server.
@@ -45,14 +46,13 @@ type Report = Arc<dyn Fn(SocketAddr, &Error) + Send + Sync>;
 /// It keeps nothing that matters: after a failure or a restart the client connects and sends its calls
 /// again. Calls that must not run twice always reach the server from the same
 /// [source port](Self::source_ports), so that its duplicate request cache knows them.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct GatewayConfig {
     rpc: ServerConfig,
     privileged_port: bool,
     source_ports: Option<RangeInclusive<u16>>,
     timeout: Duration,
-    report: Report,
 }
 
 impl Default for GatewayConfig {
@@ -62,7 +62,6 @@ impl Default for GatewayConfig {
             privileged_port: false,
             source_ports: None,
             timeout: Duration::from_secs(90),
-            report: Arc::new(|_, _| {}),
         }
     }
 }
@@ -103,11 +102,6 @@ impl GatewayConfig {
         Self { rpc, ..self }
     }
 
-    /// Hears, on the gateway's thread, of each client whose connection or call has failed.
-    pub fn report(self, report: impl Fn(SocketAddr, &Error) + Send + Sync + 'static) -> Self {
-        Self { report: Arc::new(report), ..self }
-    }
-
     /// Warnings to show at the start: one for each way in which other programs on this host have the
     /// [source ports](Self::source_ports) for `server`, or may be given them.
     pub fn port_conflicts(&self, server: SocketAddr) -> Result<Vec<Error>> {
@@ -125,9 +119,25 @@ impl GatewayConfig {
         if *ports.start() < PRIVILEGED.end {
             dial::check_privilege(server)?;
         }
-        let rpc = self.rpc.clone().this_host_by_default();
-        let heap = HeapAccount::new(device.domain().owner()).with_headroom(HEAP_HEADROOM)?;
-        Server::start(device, addresses, rpc, Relay::new(server, ports, heap, self))
+        let gateway = Arc::new(Gateway {
+            server,
+            source_ports: ports,
+            any_port: if self.privileged_port {
+                SourcePort::AnyPrivileged
+            } else {
+                SourcePort::Any
+            },
+            timeout: self.timeout,
+            ports: Ports::default(),
+        });
+        let owner = device.domain().owner().clone();
+        let relays = Services::per_worker(move || {
+            let heap = HeapAccount::new(&owner).with_headroom(HEAP_HEADROOM)?;
+            Ok(Relay::new(gateway.clone(), heap))
+        });
+        let rpc = self.rpc.this_host_by_default().protocol("nfs");
+        let rpc = rpc.service_records(relay::CONNECTION_BYTES, relay::CALL_BYTES);
+        Server::start(device, addresses, rpc, relays)
     }
 
     fn checked_source_ports(&self) -> Result<RangeInclusive<u16>> {
@@ -145,11 +155,5 @@ impl GatewayConfig {
             )));
         }
         Ok(ports)
-    }
-}
-
-impl fmt::Debug for GatewayConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GatewayConfig").field("rpc", &self.rpc).finish_non_exhaustive()
     }
 }

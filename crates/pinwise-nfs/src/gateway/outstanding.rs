@@ -16,6 +16,10 @@ use std::{
 /// gone.
 const RESEND_AFTER: Duration = Duration::from_secs(5);
 
+/// What an XID takes at most. Removals can hide half of a table's room, it grows by doubling, and an
+/// eighth of it is kept free.
+pub(super) const XID_BYTES: usize = 5 * (size_of::<(u32, Sent)>() + 1);
+
 /// What is to be done with a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -117,9 +121,8 @@ impl Outstanding {
         self.0.values().any(|sent| !sent.is_answered)
     }
 
-    /// At most. Removals can hide half of a table's room from its capacity, and an eighth is kept free.
-    pub(super) fn heap_bytes(&self) -> usize {
-        self.0.capacity().next_power_of_two() * 2 * (size_of::<(u32, Sent)>() + 1)
+    pub(super) fn shrink(&mut self) {
+        self.0.shrink_to(self.0.len());
     }
 }
 

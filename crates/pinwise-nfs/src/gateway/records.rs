@@ -5,6 +5,7 @@
 use std::io::{self, Read};
 
 use pinwise::{Buffer, Error, ErrorKind, Pool, Result};
+use pinwise_rpc::coarse;
 
 use crate::tcp::LAST_FRAGMENT;
 
@@ -97,10 +98,10 @@ impl Records {
     fn make_room(&mut self, pool: &Pool, len: usize, longest: usize) -> Result<&mut Buffer> {
         let buffer = match &mut self.buffer {
             Some(buffer) => buffer,
-            none => none.insert(pool.take(len)?),
+            none => none.insert(pool.take(coarse(len))?),
         };
         if buffer.capacity() < len {
-            let mut larger = pool.take(len.max(longest.min(2 * buffer.capacity())))?;
+            let mut larger = pool.take(coarse(len.max(longest.min(2 * buffer.capacity()))))?;
             larger.extend_from(buffer)?;
             *buffer = larger;
         }

@@ -1,139 +1,218 @@
-//! The gateway as an RPC service: it gives each call to one of its TCP connections, and drives those.
+//! One worker's share of the gateway: it gives each call to a TCP connection, and drives those.
 //!
 //! A call that [needs the server's cache](origin::needs_cache) takes the connection from its host's
-//! fixed port. Any other takes one that its RDMA connection has to itself. Each is opened by its first
-//! call.
-//!
-//! It owns the gateway's state: the connections, their timers, and their charge to the budget.
+//! fixed port, which may be [another worker's](super::ports). Any other takes one that its RDMA
+//! connection has to itself. Each is opened by its first call.
 
-use std::{collections::BTreeMap, mem, net::SocketAddr, ops::RangeInclusive, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    net::SocketAddr,
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_rpc::{Call, Context, Peer, Ready, Service};
-use pinwise_runtime::{ConnectionMap, HeapAccount, time::MEMORY_RETRY};
+use pinwise_runtime::{ConnectionMap, HeapAccount};
+use tracing::{debug, warn};
 
 use super::{
-    GatewayConfig,
     dial::{SourcePort, dial},
     origin::{self, Origin},
-    upstream::{Upstream, no_answer},
+    ports::{Inbox, Mail, Ports, gateway_ended},
+    upstream::{self, Upstream, no_answer},
 };
 
-/// The timers' tokens.
+/// The timer's token.
 const SWEEP: u32 = 0;
+/// The wakers' tokens.
+const MAIL: u32 = 0;
 const MEMORY: u32 = 1;
 
 /// How often a busy gateway looks for calls that are overdue, and for ports that have become free.
 const SWEEP_PERIOD: Duration = Duration::from_millis(250);
 
-/// Names an upstream, and is its socket's token: a fixed port, or a connection's index above those.
+/// What the RPC server charges for each client: its own connection, and that of its fixed port.
+pub(super) const CONNECTION_BYTES: usize = 2 * (upstream::IDLE_BYTES + size_of::<Client>());
+/// And for each call, with its place in the two lists of mail. Those grow by doubling.
+pub(super) const CALL_BYTES: usize = upstream::CALL_BYTES + 4 * size_of::<Mail>();
+
+/// What all workers share.
+pub(super) struct Gateway {
+    pub(super) server: SocketAddr,
+    pub(super) source_ports: RangeInclusive<u16>,
+    /// For the connections that can do with any port.
+    pub(super) any_port: SourcePort,
+    pub(super) timeout: Duration,
+    pub(super) ports: Ports,
+}
+
+impl Gateway {
+    /// Ends the connections of `clients`, which makes them connect and send their calls again. Calls
+    /// that are dropped after this send no reply.
+    fn dismiss<'a>(&self, clients: impl Iterator<Item = &'a Peer>, cause: Error) {
+        let server = self.server;
+        let error = cause.context(format_args!("cannot relay to {server}"));
+        let error = error.with_kind(ErrorKind::Unreachable);
+        for client in clients {
+            if client.close(error.clone()) {
+                let peer = client.address();
+                debug!(%peer, %server, %error, "a client is made to send its calls again");
+            }
+        }
+    }
+}
+
+/// Names an upstream, and is its socket's token: a fixed port, or any number above those.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Key(u32);
 
 impl Key {
-    fn shared(port: u16) -> Self {
-        Self(port.into())
-    }
+    const FIRST_OWN: Self = Self(1 << 16);
 
-    fn own(peer: &Peer) -> Self {
-        Self((1 << 16) + peer.connection().index() as u32)
+    fn fixed(port: u16) -> Self {
+        Self(port.into())
     }
 }
 
+/// A connection that has called.
+struct Client {
+    origin: Origin,
+    /// Its own upstream.
+    key: Key,
+    /// The home of its fixed port, once it has used that.
+    home: Option<Arc<Inbox>>,
+}
+
 pub(super) struct Relay {
-    server: SocketAddr,
-    ports: RangeInclusive<u16>,
+    gateway: Arc<Gateway>,
+    /// For the records that no client's credits cover.
     heap: HeapAccount,
-    config: GatewayConfig,
-    /// Of the connections that have called.
-    origins: ConnectionMap<Origin>,
-    /// How many of those have each port.
-    users: BTreeMap<u16, usize>,
+    /// None until the first call.
+    inbox: Option<Arc<Inbox>>,
+    mail: Vec<Mail>,
+    clients: ConnectionMap<Client>,
+    /// Has an entry for each client, whose index makes its [`Key`].
+    keys: slab::Slab<()>,
     upstreams: BTreeMap<Key, Box<Upstream>>,
     /// Those that may have something to write, or other things to watch for. Some may be there twice.
     changed: Vec<Key>,
     /// Those that wait for memory to read a reply into.
-    starved: Vec<Key>,
-}
-
-fn cannot_relay(server: SocketAddr, cause: Error) -> Error {
-    cause.context(format_args!("cannot relay to {server}")).with_kind(ErrorKind::Unreachable)
+    starved: BTreeSet<Key>,
 }
 
 impl Relay {
-    pub(super) fn new(
-        server: SocketAddr,
-        ports: RangeInclusive<u16>,
-        heap: HeapAccount,
-        config: GatewayConfig,
-    ) -> Self {
+    pub(super) fn new(gateway: Arc<Gateway>, heap: HeapAccount) -> Self {
         Self {
-            server,
-            ports,
+            gateway,
             heap,
-            config,
-            origins: ConnectionMap::default(),
-            users: BTreeMap::new(),
+            inbox: None,
+            mail: Vec::new(),
+            clients: ConnectionMap::default(),
+            keys: slab::Slab::new(),
             upstreams: BTreeMap::new(),
             changed: Vec::new(),
-            starved: Vec::new(),
+            starved: BTreeSet::new(),
         }
     }
 
-    /// None if the connection has ended.
-    fn origin(&mut self, cx: &mut Context<'_>, peer: &Peer) -> Option<Origin> {
-        if let Some(origin) = self.origins.get_mut(peer.connection()) {
-            return Some(*origin);
-        }
-        let origin = Origin::new(peer.address().ip(), cx.local_addr(peer)?, &self.ports);
-        self.origins.insert(peer.connection(), origin);
-        *self.users.entry(origin.port).or_default() += 1;
-        Some(origin)
+    /// Makes the record of a client at its first call, unless its connection has ended.
+    fn meet(&mut self, cx: &mut Context<'_>, peer: &Peer) {
+        let Some(local) = cx.local_addr(peer) else { return };
+        let origin = Origin::new(peer.address().ip(), local, &self.gateway.source_ports);
+        let key = Key(Key::FIRST_OWN.0 + self.keys.insert(()) as u32);
+        self.clients.insert(peer.connection(), Client { origin, key, home: None });
     }
 
-    fn remove(&mut self, key: Key) -> Option<Box<Upstream>> {
-        let upstream = self.upstreams.remove(&key)?;
+    fn push_call(&mut self, cx: &mut Context<'_>, key: Key, call: Call, origin: &Origin) {
+        let source = match u16::try_from(key.0) {
+            Ok(port) => SourcePort::Fixed(port),
+            Err(_) => self.gateway.any_port,
+        };
+        let new = || Box::new(Upstream::new(call.peer(), source, self.gateway.server));
+        self.upstreams.entry(key).or_insert_with(new).push_call(call, origin, cx.now());
+        if self.changed.last() != Some(&key) {
+            self.changed.push(key);
+        }
+        sweep_later(cx);
+    }
+
+    /// Takes what concerns a fixed port whose home this is.
+    fn handle_mail(&mut self, cx: &mut Context<'_>, mail: Mail) {
+        match mail {
+            Mail::Call(call, origin) => self.push_call(cx, Key::fixed(origin.port), call, &origin),
+            Mail::Left(port) => {
+                if let Some(upstream) = self.upstreams.get_mut(&Key::fixed(port)) {
+                    upstream.forget_departed();
+                    self.changed.push(Key::fixed(port));
+                    sweep_later(cx);
+                }
+                self.gateway.ports.leave(port);
+                self.close_if_unused(port);
+            }
+        }
+    }
+
+    fn send_home(&mut self, cx: &mut Context<'_>, home: &Arc<Inbox>, mail: Mail) {
+        if self.inbox.as_ref().is_some_and(|own| Arc::ptr_eq(own, home)) {
+            self.handle_mail(cx, mail);
+        } else {
+            home.post(mail);
+        }
+    }
+
+    fn remove(&mut self, key: Key) {
+        let Some(upstream) = self.upstreams.remove(&key) else { return };
         self.heap.release(upstream.charged);
-        Some(upstream)
+        self.starved.remove(&key);
+        if let Some(port) = upstream.borrowed_port {
+            self.gateway.ports.give_back(port);
+        }
     }
 
-    /// Ends the connections of the clients that wait on it too, which makes them connect and send their
-    /// calls again. The calls that are dropped here are answered too late for them to hear.
-    fn fail(&mut self, cx: &mut Context<'_>, key: Key, cause: Error) {
-        let Some(upstream) = self.remove(key) else { return };
-        let cause = cannot_relay(self.server, cause);
-        for peer in upstream.dependents() {
-            cx.close(peer, cause.clone());
+    /// Closes an upstream, and the connections of the clients that wait on it.
+    fn fail(&mut self, key: Key, cause: Error) {
+        let Some(upstream) = self.upstreams.get(&key) else { return };
+        self.gateway.dismiss(upstream.dependents(), cause);
+        let source = upstream.source;
+        self.remove(key);
+        if let SourcePort::Fixed(port) = source {
+            self.gateway.ports.vacate(port);
         }
     }
 
     fn read(&mut self, cx: &mut Context<'_>, key: Key) {
         let Some(upstream) = self.upstreams.get_mut(&key) else { return };
         self.changed.push(key);
-        let was_starved = upstream.starved.is_some();
-        match upstream.read(cx.now(), &*self.config.report) {
-            Err(error) => self.fail(cx, key, error),
-            Ok(()) if upstream.starved.is_some() && !was_starved => self.starved.push(key),
-            Ok(()) => {}
+        if let Err(error) = upstream.read(cx.now()) {
+            return self.fail(key, error);
+        }
+        if upstream.starved.is_some() {
+            self.starved.insert(key);
+            cx.wait_for_memory(upstream.pool(), MEMORY);
         }
     }
 
     /// Connects if it has not, writes, and watches for what comes next.
     fn drive(&mut self, cx: &mut Context<'_>, key: Key) -> Result<()> {
         let Some(upstream) = self.upstreams.get_mut(&key) else { return Ok(()) };
-        let bytes = upstream.heap_bytes();
-        // A refused charge waits for the next sweep, and the calls go on: writing them is what frees
-        // the buffers that fill the budget. Credits bound what is owed meanwhile.
-        let _ = self.heap.resize(&mut upstream.charged, bytes);
+        // Where the budget has no room for these, the reset of the connection frees them.
+        let bytes = upstream.uncovered_bytes();
+        (self.heap.resize(&mut upstream.charged, bytes))
+            .map_err(|error| error.context("cannot keep the calls of clients that have gone"))?;
+        let gateway = &self.gateway;
         if upstream.socket().is_none() {
-            match (dial(self.server, upstream.source, self.config.timeout)?, upstream.source) {
-                (Some(socket), _) => upstream.set_socket(socket),
-                (None, SourcePort::Fixed(port)) => {
-                    self.reclaim_port(cx, port);
-                    return Ok(());
-                }
-                (None, _) => return Ok(()),
+            let Some(socket) = dial(gateway.server, upstream.source, gateway.timeout)? else {
+                self.reclaim_port(key);
+                return Ok(());
+            };
+            if let (Some(client), Ok(local)) = (upstream.client(), socket.local_addr()) {
+                gateway.ports.borrow(local.port(), client);
+                upstream.borrowed_port = Some(local.port());
             }
+            upstream.set_socket(socket);
         }
         upstream.write()?;
         let wants = upstream.wants();
@@ -147,121 +226,117 @@ impl Relay {
         }
     }
 
-    /// Takes a fixed port from a connection of the gateway's own that can do with any. If another
-    /// program has it, the calls wait: from another port the server might run them twice.
-    fn reclaim_port(&mut self, cx: &mut Context<'_>, port: u16) {
-        let key = Key::shared(port);
+    /// Takes a fixed port from a connection of the gateway's own that can do with any, on whichever
+    /// worker. The next sweep finds it free. If another program has it, the calls wait: from another
+    /// port the server might run them twice.
+    fn reclaim_port(&mut self, key: Key) {
         let Some(upstream) = self.upstreams.get_mut(&key) else { return };
-        if mem::replace(&mut upstream.is_reported, true) {
-            return;
-        }
-        let client = upstream.dependents().next().map(Peer::address);
-        let has_port = |upstream: &Upstream| {
-            let address = upstream.socket().and_then(|socket| socket.local_addr().ok());
-            address.is_some_and(|address| address.port() == port)
-        };
-        if let Some((&holder, _)) = self.upstreams.iter().find(|(_, upstream)| has_port(upstream)) {
+        let SourcePort::Fixed(port) = upstream.source else { return };
+        if let Some(borrower) = self.gateway.ports.borrower(port) {
             let cause = format!("its source port, {port}, is another client's");
-            self.fail(cx, holder, Error::new(ErrorKind::AddressInUse, cause));
-            self.changed.push(key);
-        } else if let Some(client) = client {
-            let what = format!("its calls wait for source port {port}, which is in use");
-            let help = "end the program that has it, or give the gateway other source ports";
-            (self.config.report)(
-                client,
-                &Error::new(ErrorKind::AddressInUse, what).with_help(help),
-            );
-        }
-    }
-
-    /// Closes a shared connection that has no client left. One on which calls are running stays, so
-    /// that their replies reach the clients that come back.
-    fn close_if_unused(&mut self, port: u16) {
-        let key = Key::shared(port);
-        let is_unused =
-            |upstream: &Upstream| upstream.socket().is_none() || !upstream.has_unanswered();
-        if !self.users.contains_key(&port)
-            && self.upstreams.get(&key).is_some_and(|it| is_unused(it))
+            self.gateway
+                .dismiss([&borrower].into_iter(), Error::new(ErrorKind::AddressInUse, cause));
+        } else if !mem::replace(&mut upstream.is_reported, true)
+            && let Some(client) = upstream.dependents().next()
         {
-            self.remove(key);
+            let peer = client.address();
+            let server = self.gateway.server;
+            let help = "end the program that has it, or give the gateway other source ports";
+            let limit = "source_ports";
+            warn!(%peer, %server, port, limit, help, "calls wait for their source port, which is in use");
         }
     }
 
-    fn sweep_later(&mut self, cx: &mut Context<'_>) {
-        cx.set_timer_by(cx.now() + SWEEP_PERIOD, SWEEP);
+    /// Closes a fixed port's connection that has no client left. One on which calls are running stays,
+    /// so that their replies reach the clients that come back.
+    fn close_if_unused(&mut self, port: u16) {
+        let key = Key::fixed(port);
+        let upstream = self.upstreams.get(&key);
+        let is_running = upstream.is_some_and(|it| it.socket().is_some() && it.has_unanswered());
+        if !is_running && !self.gateway.ports.has_users(port) {
+            // In this order, so that the next home finds the port free.
+            self.remove(key);
+            self.gateway.ports.vacate(port);
+        }
     }
 
     fn sweep(&mut self, cx: &mut Context<'_>) {
+        let timeout = self.gateway.timeout;
         let mut next = Key(0);
         // By key and not by an iterator, as a step may remove its entry.
         while let Some((&key, upstream)) = self.upstreams.range_mut(next..).next() {
             next = Key(key.0 + 1);
             let source = upstream.source;
-            let timeout = self.config.timeout;
             match upstream.sweep(cx.now(), timeout) {
                 Ok(is_busy) => {
                     // The server answers others, so only these clients start anew.
-                    for peer in upstream.overdue(cx.now(), timeout) {
-                        cx.close(peer, cannot_relay(self.server, no_answer(timeout)));
+                    if upstream.overdue(cx.now(), timeout).next().is_some() {
+                        self.gateway
+                            .dismiss(upstream.overdue(cx.now(), timeout), no_answer(timeout));
                     }
-                    // It may have shrunk, or its charge may have been refused.
-                    if is_busy || upstream.heap_bytes() != upstream.charged {
+                    if is_busy || upstream.uncovered_bytes() != upstream.charged {
                         self.changed.push(key);
-                        self.sweep_later(cx);
+                        sweep_later(cx);
+                    }
+                    if let SourcePort::Fixed(port) = source {
+                        self.close_if_unused(port);
                     }
                 }
-                Err(cause) => self.fail(cx, key, cause),
-            }
-            if let SourcePort::Fixed(port) = source {
-                self.close_if_unused(port);
+                Err(cause) => self.fail(key, cause),
             }
         }
+        // The inbox and this list change places, so both shrink.
+        self.mail = Vec::new();
+        self.take_mail(cx);
+        self.mail = Vec::new();
     }
+
+    fn take_mail(&mut self, cx: &mut Context<'_>) {
+        let Some(inbox) = &self.inbox else { return };
+        let mut mail = mem::take(&mut self.mail);
+        inbox.collect(&mut mail);
+        for item in mail.drain(..) {
+            self.handle_mail(cx, item);
+        }
+        self.mail = mail;
+    }
+}
+
+fn sweep_later(cx: &mut Context<'_>) {
+    cx.set_timer_by(cx.now() + SWEEP_PERIOD, SWEEP);
 }
 
 impl Service for Relay {
     fn call(&mut self, cx: &mut Context<'_>, call: Call) {
-        let peer = call.peer();
-        let Some(origin) = self.origin(cx, peer) else { return };
-        let (key, source) = if origin::needs_cache(call.header(), call.args()) {
-            (Key::shared(origin.port), SourcePort::Fixed(origin.port))
-        } else if self.config.privileged_port {
-            (Key::own(peer), SourcePort::AnyPrivileged)
-        } else {
-            (Key::own(peer), SourcePort::Any)
-        };
-        let upstream =
-            self.upstreams.entry(key).or_insert_with(|| Box::new(Upstream::new(peer, source)));
-        upstream.push_call(call, &origin, cx.now());
-        if self.changed.last() != Some(&key) {
-            self.changed.push(key);
+        let id = call.peer().connection();
+        if self.clients.get_mut(id).is_none() {
+            self.meet(cx, call.peer());
         }
-        self.sweep_later(cx);
+        let Some(client) = self.clients.get_mut(id) else { return };
+        let origin = client.origin;
+        if !origin::needs_cache(call.header(), call.args()) {
+            let key = client.key;
+            return self.push_call(cx, key, call, &origin);
+        }
+        let own = self.inbox.get_or_insert_with(|| Arc::new(Inbox::new(cx.waker(MAIL))));
+        let home = client.home.get_or_insert_with(|| self.gateway.ports.join(origin.port, own));
+        let home = home.clone();
+        self.send_home(cx, &home, Mail::Call(call, origin));
     }
 
     fn called_back(&mut self, _: &mut Context<'_>, peer: &Peer, reply: &[u8]) {
-        let key = Key::own(peer);
-        let Some(upstream) = self.upstreams.get_mut(&key) else { return };
+        let Some(client) = self.clients.get_mut(peer.connection()) else { return };
+        let Some(upstream) = self.upstreams.get_mut(&client.key) else { return };
         upstream.push_callback_reply(reply);
-        self.changed.push(key);
+        self.changed.push(client.key);
     }
 
-    fn closed(&mut self, _: &mut Context<'_>, peer: &Peer, cause: &Error) {
-        self.remove(Key::own(peer));
-        if let Some(Origin { port, .. }) = self.origins.remove(peer.connection()) {
-            if let Some(upstream) = self.upstreams.get_mut(&Key::shared(port)) {
-                upstream.forget(peer.connection());
-            }
-            match self.users.get_mut(&port) {
-                Some(users @ 2..) => *users -= 1,
-                _ => {
-                    self.users.remove(&port);
-                }
-            }
-            self.close_if_unused(port);
-        }
-        if cause.kind() != ErrorKind::Disconnected {
-            (self.config.report)(peer.address(), cause);
+    fn closed(&mut self, cx: &mut Context<'_>, peer: &Peer, _: &Error) {
+        let Some(client) = self.clients.remove(peer.connection()) else { return };
+        self.remove(client.key);
+        self.keys.remove((client.key.0 - Key::FIRST_OWN.0) as usize);
+        if let Some(home) = &client.home {
+            self.send_home(cx, home, Mail::Left(client.origin.port));
         }
     }
 
@@ -273,15 +348,15 @@ impl Service for Relay {
         }
     }
 
-    fn timer(&mut self, cx: &mut Context<'_>, token: u32) {
-        if token == SWEEP {
-            return self.sweep(cx);
-        }
+    fn timer(&mut self, cx: &mut Context<'_>, _: u32) {
+        self.sweep(cx);
+    }
 
+    fn woken(&mut self, cx: &mut Context<'_>, token: u32) {
+        if token == MAIL {
+            return self.take_mail(cx);
+        }
         for key in mem::take(&mut self.starved) {
-            if let Some(upstream) = self.upstreams.get_mut(&key) {
-                upstream.starved = None;
-            }
             self.read(cx, key);
         }
     }
@@ -290,11 +365,26 @@ impl Service for Relay {
         // Writing only here lets one system call carry all of a turn's calls.
         while let Some(key) = self.changed.pop() {
             if let Err(error) = self.drive(cx, key) {
-                self.fail(cx, key, error);
+                self.fail(key, error);
             }
         }
-        if !self.starved.is_empty() {
-            cx.set_timer_by(cx.now() + MEMORY_RETRY, MEMORY);
+    }
+
+    fn is_drained(&self) -> bool {
+        let mut fixed = self.upstreams.range(..Key::FIRST_OWN);
+        fixed.all(|(_, upstream)| upstream.dependents().next().is_none())
+            && self.inbox.as_ref().is_none_or(|inbox| inbox.is_empty())
+    }
+}
+
+/// Other workers may outlive this one for a moment, and their clients must not hear that a call failed.
+impl Drop for Relay {
+    fn drop(&mut self) {
+        if let Some(inbox) = &self.inbox {
+            inbox.close();
+        }
+        for client in self.upstreams.values().flat_map(|upstream| upstream.dependents()) {
+            client.close(gateway_ended());
         }
     }
 }

@@ -12,14 +12,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{ConnectionId, Error, ErrorKind, Frozen, Pool, Result};
-use pinwise_rpc::{Call, DEFAULT_MAX_MESSAGE, Decoder, Peer, Ready};
+use pinwise::{Error, ErrorKind, Frozen, Pool, Result};
+use pinwise_rpc::{Call, Decoder, Peer, Ready};
+use tracing::warn;
 
 use super::{
     bulk,
     dial::SourcePort,
     origin::Origin,
-    outstanding::{Outstanding, Verdict},
+    outstanding::{self, Outstanding, Verdict},
     records::{Record, Records, Step},
 };
 use crate::tcp::{self, mark};
@@ -32,6 +33,12 @@ const STAGING: usize = 2048;
 const FINGERPRINTED: usize = 512;
 /// The most XIDs that a connection keeps with no call waiting for them: about 3 MiB.
 const MAX_ORPHANS: usize = 16 << 10;
+
+/// What a connection with no call keeps, with the gateway's tables of it.
+pub(super) const IDLE_BYTES: usize = 2 * size_of::<Upstream>() + STAGING;
+/// What a call keeps. It may leave room in each of the three queues, which grow by doubling.
+pub(super) const CALL_BYTES: usize =
+    2 * (size_of::<Unsent>() + 2 * size_of::<Relayed>()) + outstanding::XID_BYTES;
 
 /// A call, with the XID that the server sees.
 struct Relayed {
@@ -74,14 +81,18 @@ impl Unsent {
     }
 }
 
-/// Its queues are bounded by its clients' credits, and charged to the budget as they grow.
+/// Its queues are bounded by its clients' credits, and paid for when those are granted.
 pub(super) struct Upstream {
     pub(super) source: SourcePort,
+    /// The port that the kernel gave it, if any would do.
+    pub(super) borrowed_port: Option<u16>,
+    server: SocketAddr,
     /// The client whose own connection this is, and who gets the server's callbacks.
     client: Option<Peer>,
     /// None until its source port is free.
     stream: Option<BufReader<TcpStream>>,
     pool: Pool,
+    max_message: usize,
     unsent: VecDeque<Unsent>,
     /// How much of the first of those, with its mark, is written.
     written: usize,
@@ -95,7 +106,7 @@ pub(super) struct Upstream {
     outstanding: Outstanding,
     fingerprints: RandomState,
     records: Records,
-    /// What the budget is charged for its heap.
+    /// What the budget is charged for its [`uncovered_bytes`](Self::uncovered_bytes).
     pub(super) charged: usize,
     /// Whether it has had a call since the last sweep.
     is_used: bool,
@@ -108,9 +119,12 @@ pub(super) struct Upstream {
 
 impl Upstream {
     /// A fixed source port makes it every client's who has that port, and any other makes it `peer`'s.
-    pub(super) fn new(peer: &Peer, source: SourcePort) -> Self {
+    pub(super) fn new(peer: &Peer, source: SourcePort, server: SocketAddr) -> Self {
         Self {
             source,
+            borrowed_port: None,
+            server,
+            max_message: peer.max_message(),
             client: (!matches!(source, SourcePort::Fixed(_))).then(|| peer.clone()),
             stream: None,
             pool: peer.pool().clone(),
@@ -135,17 +149,27 @@ impl Upstream {
         self.stream.as_ref().map(BufReader::get_ref)
     }
 
+    pub(super) fn client(&self) -> Option<&Peer> {
+        self.client.as_ref()
+    }
+
+    pub(super) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     pub(super) fn set_socket(&mut self, socket: TcpStream) {
         self.stream = Some(BufReader::with_capacity(STAGING, socket));
     }
 
-    /// Nothing while it is starved: the timer that tries again also writes, and a hang-up would be
-    /// reported for ever.
+    /// While it is starved it still writes, as that frees buffers. With nothing to write it is not
+    /// watched at all, or a hang-up would be reported for ever.
     pub(super) fn wants(&self) -> Option<Ready> {
-        if self.starved.is_some() {
-            return None;
+        match (self.starved.is_some(), self.unsent.is_empty()) {
+            (true, true) => None,
+            (true, false) => Some(Ready::WRITE),
+            (false, true) => Some(Ready::READ),
+            (false, false) => Some(Ready::BOTH),
         }
-        Some(if self.unsent.is_empty() { Ready::READ } else { Ready::BOTH })
     }
 
     fn calls(&self) -> impl Iterator<Item = &Relayed> {
@@ -217,27 +241,36 @@ impl Upstream {
         }
     }
 
-    /// Lets go of the calls of a connection that has ended, but not of their XIDs. Those that are queued
+    /// Lets go of the calls whose connections have ended, but not of their XIDs. Those that are queued
     /// are still written: a repeat may be counting on them, and they stay ahead of what comes later.
-    pub(super) fn forget(&mut self, connection: ConnectionId) {
-        let is_another = |relayed: &Relayed| relayed.call.peer().connection() != connection;
-        self.awaiting.retain(is_another);
-        self.held.retain(is_another);
+    pub(super) fn forget_departed(&mut self) {
+        let has_caller = |relayed: &Relayed| !relayed.call.peer().is_gone();
+        self.awaiting.retain(has_caller);
+        self.held.retain(has_caller);
         for unsent in &mut self.unsent {
             if let Unsent::Call(relayed) = unsent {
-                relayed.is_orphan |= !is_another(relayed);
+                relayed.is_orphan = !has_caller(relayed);
             }
         }
+        self.shrink();
     }
 
-    /// Its queues, and itself with the gateway's tables of it and of its client.
-    pub(super) fn heap_bytes(&self) -> usize {
-        2 * size_of::<Self>()
-            + STAGING
-            + self.callback_bytes
-            + self.unsent.capacity() * size_of::<Unsent>()
-            + (self.awaiting.capacity() + self.held.capacity()) * size_of::<Relayed>()
-            + self.outstanding.heap_bytes()
+    /// Frees the room of queues that are less than half full, since the credits that paid for it may
+    /// have ended.
+    fn shrink(&mut self) {
+        self.unsent.shrink_to(2 * self.unsent.len());
+        self.awaiting.shrink_to(2 * self.awaiting.len());
+        self.held.shrink_to(2 * self.held.len());
+        self.outstanding.shrink();
+    }
+
+    /// The heap that no client's credits pay for: callbacks' replies, and XIDs with no call. While it has
+    /// such XIDs it may outlive its clients, so then it pays for itself too.
+    pub(super) fn uncovered_bytes(&self) -> usize {
+        let orphans =
+            self.outstanding.len().saturating_sub(self.unsent.len() + self.awaiting.len());
+        let itself = if orphans > 0 { IDLE_BYTES } else { 0 };
+        self.callback_bytes + orphans * outstanding::XID_BYTES + itself
     }
 
     /// Whether only a new connection to the server can help. One overdue call is no such case.
@@ -263,9 +296,11 @@ impl Upstream {
         self.retry_held(now);
         let was_used = mem::take(&mut self.is_used);
         if was_used || !self.outstanding.is_empty() || !self.unsent.is_empty() {
+            self.shrink();
             return Ok(true);
         }
         self.unsent.shrink_to_fit();
+        self.held.shrink_to_fit();
         self.awaiting.shrink_to_fit();
         self.outstanding = Outstanding::default();
         Ok(false)
@@ -302,8 +337,8 @@ impl Upstream {
         Ok(())
     }
 
-    /// Relays what the server has sent. `failed` hears of each message that cannot be, and of its client.
-    pub(super) fn read(&mut self, now: Instant, failed: &dyn Fn(SocketAddr, &Error)) -> Result<()> {
+    /// Relays what the server has sent.
+    pub(super) fn read(&mut self, now: Instant) -> Result<()> {
         self.starved = None;
         let mut relayed = false;
         for reads in 0.. {
@@ -312,10 +347,10 @@ impl Upstream {
             if reads >= BATCH && stream.buffer().is_empty() {
                 break;
             }
-            match self.records.advance(stream, &self.pool, DEFAULT_MAX_MESSAGE) {
+            match self.records.advance(stream, &self.pool, self.max_message) {
                 Ok(Step::Whole(record)) => {
                     self.last_heard = Some(now);
-                    self.relay(record, failed)?;
+                    self.relay(record)?;
                     relayed = true;
                 }
                 Ok(Step::More) => {}
@@ -333,7 +368,7 @@ impl Upstream {
         Ok(())
     }
 
-    fn relay(&mut self, record: Record, failed: &dyn Fn(SocketAddr, &Error)) -> Result<()> {
+    fn relay(&mut self, record: Record) -> Result<()> {
         let Record { mut bytes, len } = record;
         let mut head = Decoder::new(&bytes);
         let xid = head.u32()?;
@@ -342,7 +377,8 @@ impl Upstream {
             if let Some(client) = &self.client
                 && let Err(error) = check_whole(&bytes, len).and_then(|()| client.call_back(&bytes))
             {
-                failed(client.address(), &error);
+                let peer = client.address();
+                warn!(%peer, server = %self.server, %error, "cannot relay a callback");
             }
             return Ok(());
         }
@@ -354,9 +390,9 @@ impl Upstream {
         let reply = bytes.freeze();
         // Whoever else waits under this XID has sent the very same call.
         while is_repeated && let Some(repeat) = self.take_caller(xid) {
-            answer(repeat, reply.clone(), len, failed);
+            answer(repeat, reply.clone(), len, self.server);
         }
-        answer(first, reply, len, failed);
+        answer(first, reply, len, self.server);
         Ok(())
     }
 
@@ -369,6 +405,7 @@ impl Upstream {
 /// Why a client is made to send its calls again.
 pub(super) fn no_answer(limit: Duration) -> Error {
     Error::new(ErrorKind::TimedOut, format!("a call has had no answer for {limit:?}"))
+        .with_limit("timeout")
 }
 
 /// Fails if only the head of a message of `len` bytes was `kept`.
@@ -377,11 +414,11 @@ fn check_whole(kept: &[u8], len: usize) -> Result<()> {
         return Ok(());
     }
     let what = format!("the NFS server's message takes {len} bytes, more than the gateway relays");
-    Err(Error::protocol(what))
+    Err(Error::protocol(what).with_limit("max_message"))
 }
 
-fn answer(call: Call, reply: Frozen, len: usize, failed: &dyn Fn(SocketAddr, &Error)) {
-    let client = call.peer().address();
+fn answer(call: Call, reply: Frozen, len: usize, server: SocketAddr) {
+    let peer = call.peer().address();
     let outcome = match check_whole(&reply, len) {
         Ok(()) => {
             let bulk = bulk::find(call.header(), &reply, call.write_chunks());
@@ -393,6 +430,6 @@ fn answer(call: Call, reply: Frozen, len: usize, failed: &dyn Fn(SocketAddr, &Er
         }
     };
     if let Err(error) = outcome {
-        failed(client, &error);
+        warn!(%peer, %server, %error, limit = error.limit(), "cannot relay a reply");
     }
 }

@@ -1,16 +1,13 @@
 //! The gateway's queues are charged, by the allocator's own count.
 
-use std::{io::Write, net::TcpListener, sync::mpsc};
+use std::{io::Write, net::TcpListener};
 
 use pinwise::Budget;
 use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::Encode;
-use pinwise_testing::{
-    heap::{Counting, thread_bytes},
-    soft, until,
-};
+use pinwise_testing::{heap::Counting, soft, until};
 
-use crate::{Upstream, WAIT, WRITE, loopback, raw::Raw};
+use crate::{Upstream, WAIT, WRITE, log, loopback, raw::Raw};
 
 #[global_allocator]
 static COUNTING: Counting = Counting;
@@ -24,12 +21,8 @@ fn calls_that_the_server_leaves_unanswered_are_charged() {
     let budget = Budget::new(64 << 20);
     let device = soft().charged_to(&budget.owner("gateway"));
     let listener = TcpListener::bind(loopback()).unwrap();
-    let (report, reports) = mpsc::channel();
-    let config = GatewayConfig::new().timeout(10 * WAIT).report(move |_, error| {
-        if error.to_string().contains("callback") {
-            _ = report.send(thread_bytes());
-        }
-    });
+    let reports = log::listen(&listener);
+    let config = GatewayConfig::new().timeout(10 * WAIT);
     let gateway = config.start(&device, loopback(), listener.local_addr().unwrap()).unwrap();
     let charged = || budget.ledger().total.other.cast_signed();
 
@@ -40,7 +33,7 @@ fn calls_that_the_server_leaves_unanswered_are_charged() {
     gauge_server.answer(&[]);
     let mut heap = || {
         gauge_server.0.write_all(Vec::new().u32(1 << 31 | 2000).raw(&[0; 2000])).unwrap();
-        reports.recv_timeout(WAIT).unwrap()
+        reports.recv_timeout(WAIT).unwrap().heap
     };
     let heap_before = heap();
     let charged_before = charged();

@@ -1,6 +1,7 @@
 //! The gateway on `soft`, between our RPC client and a TCP server that the test plays.
 
 mod heap;
+mod log;
 mod raw;
 mod repeats;
 
@@ -28,7 +29,7 @@ const WRITE: u32 = 7;
 struct Rig {
     client: Client,
     listener: TcpListener,
-    reports: mpsc::Receiver<String>,
+    reports: mpsc::Receiver<log::Event>,
     gateway: Server,
     budget: Budget,
 }
@@ -41,8 +42,7 @@ impl Rig {
     fn new(config: GatewayConfig) -> Result<Self> {
         let device = Device::open("soft")?;
         let listener = TcpListener::bind(loopback()).unwrap();
-        let (report, reports) = mpsc::channel();
-        let config = config.report(move |_, error| _ = report.send(error.to_string()));
+        let reports = log::listen(&listener);
         let budget = Budget::new(256 << 20);
         let charged = device.charged_to(&budget.owner("gateway"));
         let gateway = config.start(&charged, loopback(), listener.local_addr().unwrap())?;
@@ -61,7 +61,7 @@ impl Rig {
     }
 
     fn report(&self) -> String {
-        self.reports.recv_timeout(WAIT).unwrap()
+        self.reports.recv_timeout(WAIT).unwrap().error
     }
 }
 

@@ -3,7 +3,6 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpListener},
-    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
@@ -13,7 +12,7 @@ use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::{Encode, Server};
 use pinwise_testing::{own_host, soft, until};
 
-use crate::{Upstream, WAIT, loopback, raw::Raw};
+use crate::{Upstream, WAIT, log, loopback, raw::Raw};
 
 const HOST: [u8; 4] = [127, 0, 0, 2];
 const COMPOUND: u32 = 1;
@@ -171,12 +170,12 @@ fn a_late_reply_does_not_answer_another_call_with_its_xid() {
 fn a_call_waits_for_its_port_and_takes_no_other() {
     let holder = TcpListener::bind(loopback()).unwrap();
     let port = holder.local_addr().unwrap().port();
-    let (report, reports) = mpsc::channel();
     let config = GatewayConfig::new().source_ports(port..=port);
-    let site = Site::new(config.report(move |_, error| _ = report.send(error.to_string())));
+    let site = Site::new(config);
+    let reports = log::listen(&site.listener);
     let mut client = site.connect(HOST);
     client.call(7, 3, REMOVE, b"file");
-    assert!(reports.recv_timeout(WAIT).unwrap().contains(&format!("source port {port}")));
+    assert!(reports.recv_timeout(WAIT).unwrap().message.contains("wait for their source port"));
 
     drop(holder);
     let mut server = Upstream::accept(&site.listener);
@@ -210,9 +209,9 @@ fn ports_that_others_have_or_may_get_are_told_at_the_start() {
 #[test]
 fn an_overdue_call_ends_only_its_own_client() {
     const TIMEOUT: Duration = Duration::from_secs(2);
-    let (report, reports) = mpsc::channel();
     let config = GatewayConfig::new().timeout(TIMEOUT);
-    let site = Site::new(config.report(move |_, error| _ = report.send(error.to_string())));
+    let site = Site::new(config);
+    let reports = log::listen(&site.listener);
     let mut departed = site.connect(HOST);
     departed.call(1, 3, REMOVE, b"lost");
     let mut server = Upstream::accept(&site.listener);
@@ -232,7 +231,7 @@ fn an_overdue_call_ends_only_its_own_client() {
         server.answer(b"made");
         assert_eq!(healthy.results(xid), b"made");
     }
-    assert!(reports.recv_timeout(WAIT).unwrap().ends_with("no answer for 2s"));
+    assert!(reports.recv_timeout(WAIT).unwrap().error.ends_with("no answer for 2s"));
     until("one client to be left", || site.gateway.stats().unwrap().connections == 1);
 
     // Once nobody would notice, the tombstones go with their connection.
@@ -245,16 +244,15 @@ fn an_overdue_call_ends_only_its_own_client() {
 
 #[test]
 fn a_call_waits_for_another_gateway_to_leave_its_port() {
-    let (report, reports) = mpsc::channel();
     let config = GatewayConfig::new().source_ports(61002..=61002);
     let old = Site::new(config.clone());
-    let config = config.report(move |_, error| _ = report.send(error.kind()));
+    let reports = log::listen(&old.listener);
     let new = Site::start(config, loopback(), old.listener.try_clone().unwrap());
     let mut clients = [old.connect(HOST), new.connect(HOST)];
     clients[0].call(7, 3, REMOVE, b"file");
     let _old_server = Upstream::accept(&old.listener);
     clients[1].call(8, 3, REMOVE, b"file");
-    assert_eq!(reports.recv_timeout(WAIT), Ok(ErrorKind::AddressInUse));
+    assert!(reports.recv_timeout(WAIT).unwrap().message.contains("wait for their source port"));
 
     drop(old);
     Upstream::accept(&new.listener).answer(b"gone");

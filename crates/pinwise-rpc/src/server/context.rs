@@ -5,7 +5,7 @@
 
 use std::{net::SocketAddr, os::fd::AsFd, task::Waker, time::Instant};
 
-use pinwise::{Error, Pool, Result};
+use pinwise::{Pool, Result};
 use pinwise_runtime::Ready;
 
 use super::{Peer, driver::Wake};
@@ -33,12 +33,6 @@ impl<'a> Context<'a> {
     /// until its connection ends.
     pub fn local_addr(&mut self, peer: &Peer) -> Option<SocketAddr> {
         self.0.worker().info(peer.connection()).ok()?.local_addr
-    }
-
-    /// Ends a client's connection, with the `cause` for [`closed`](crate::Service::closed). The client
-    /// will usually connect and send its calls again.
-    pub fn close(&mut self, peer: &Peer, cause: Error) {
-        self.0.close(peer.connection(), cause);
     }
 
     /// Has [`timer`](crate::Service::timer) called no later than `deadline`. However often this is

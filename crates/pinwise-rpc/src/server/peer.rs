@@ -65,6 +65,13 @@ impl Shared {
         self.mailbox.post((self.key, item));
     }
 
+    /// Whether replies may still be posted.
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        // The mailbox's lock orders a reply after the `close` that came before it.
+        !self.is_closing.load(Ordering::Relaxed) && !self.is_gone.load(Ordering::Relaxed)
+    }
+
     pub(super) fn mark_gone(&self) {
         self.is_gone.store(true, Ordering::Release);
         self.gone.notify(usize::MAX);
@@ -105,11 +112,13 @@ impl Peer {
 
     /// Ends the connection, with the `cause` for [`closed`](crate::Service::closed). A call that is
     /// answered or dropped after this sends no reply. The client will usually connect and send its
-    /// calls again.
-    pub fn close(&self, cause: Error) {
-        if !self.0.is_closing.swap(true, Ordering::Relaxed) {
+    /// calls again. Returns false if it has been closed before, and then that cause stands.
+    pub fn close(&self, cause: Error) -> bool {
+        let is_first = !self.0.is_closing.swap(true, Ordering::Relaxed);
+        if is_first {
             self.0.post(Outbound::Close(self.0.connection, cause));
         }
+        is_first
     }
 
     /// The [longest message](crate::ServerConfig::max_message) of its server.

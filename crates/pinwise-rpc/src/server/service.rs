@@ -42,4 +42,10 @@ pub trait Service: Send + 'static {
 
     /// A batch of the inputs above is over: the time to make one system call for many.
     fn turn_end(&mut self, cx: &mut Context<'_>) {}
+
+    /// Whether a shutdown may end this worker once its own clients have their replies. Say no while it
+    /// works on calls that other workers' services have passed to it.
+    fn is_drained(&self) -> bool {
+        true
+    }
 }

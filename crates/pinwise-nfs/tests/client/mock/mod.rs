@@ -142,7 +142,7 @@ fn index(args: &mut pinwise_rpc::Decoder<'_>) -> usize {
 struct Nfs(Arc<Mutex<State>>);
 
 impl Service for Nfs {
-    fn call(&mut self, cx: &mut Context<'_>, call: Call) {
+    fn call(&mut self, _: &mut Context<'_>, call: Call) {
         let mut state = self.0.lock().unwrap();
         let mut results = match call.header().version {
             3 if call.header().program == acl::NFSACL && !state.has_acls => {
@@ -164,7 +164,7 @@ impl Service for Nfs {
                 if fault == Fault::Crash {
                     state.restart();
                 }
-                cx.close(call.peer(), Error::new(ErrorKind::Disconnected, "a fault"));
+                call.peer().close(Error::new(ErrorKind::Disconnected, "a fault"));
                 return state.silenced.push(call);
             }
             Some(Fault::Silence) => return state.silenced.push(call),

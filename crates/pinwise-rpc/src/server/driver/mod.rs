@@ -276,7 +276,7 @@ impl Driver {
     #[inline]
     fn take_turn(&mut self, cx: &mut Context<'_>, key: usize) {
         loop {
-            let Some(client) = self.clients.get_mut(key).filter(|it| !it.peer.is_gone()) else {
+            let Some(client) = self.clients.get_mut(key).filter(|it| it.peer.0.is_open()) else {
                 return;
             };
             let id = client.id();
@@ -449,5 +449,6 @@ impl Handler for Driver {
 
     fn is_drained(&self) -> bool {
         self.clients.iter().all(|(_, client)| client.peer.is_gone() || client.rules.is_idle())
+            && self.core.service.is_drained()
     }
 }
