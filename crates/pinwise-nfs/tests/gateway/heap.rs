@@ -57,7 +57,8 @@ fn calls_that_the_server_leaves_unanswered_are_charged() {
     assert!(grown <= charged() - charged_before, "{grown} bytes, {}", charged() - charged_before);
 
     drop(server);
-    until("the refund", || charged() <= charged_before + (32 << 10));
+    // Two accounts may each keep a step to spare, and the pool its new buffers' headers.
+    until("the refund", || charged() <= charged_before + (64 << 10));
 }
 
 #[test]
