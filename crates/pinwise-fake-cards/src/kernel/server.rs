@@ -1,0 +1,127 @@
+//! The kernel's thread. It sleeps until a process asks something, or a file closes.
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::{self, IoSlice},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{fs::PermissionsExt, net::UnixStream},
+    },
+    path::Path,
+    rc::Rc,
+    sync::{Arc, Mutex},
+};
+
+use rustix::{
+    buffer::spare_capacity,
+    event::epoll::{self, EventData, EventFlags},
+    io::Errno,
+    net::{self, SendAncillaryBuffer, SendAncillaryMessage, SocketAddrUnix, SocketFlags},
+};
+
+use super::{Answer, Kernel, process::Process};
+use crate::{
+    Setup,
+    protocol::{Reply, Request},
+};
+
+// What an event of epoll is for. Smaller numbers are the ids of files.
+const LIFELINE: u64 = 1 << 63;
+const LISTENER: u64 = LIFELINE + 1;
+const FIRST_CONNECTION: u64 = LIFELINE + 2;
+
+pub(crate) fn socket() -> io::Result<OwnedFd> {
+    let kind = net::SocketType::SEQPACKET;
+    Ok(net::socket_with(net::AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?)
+}
+
+pub(crate) fn listen(path: &Path) -> io::Result<OwnedFd> {
+    let listener = socket()?;
+    net::bind(&listener, &SocketAddrUnix::new(path)?)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
+    net::listen(&listener, 1024)?;
+    Ok(listener)
+}
+
+struct Connection {
+    socket: OwnedFd,
+    process: Rc<Process>,
+}
+
+/// Runs a kernel until `lifeline` is shut down.
+pub(crate) fn serve(
+    setup: Setup,
+    faults: Arc<Mutex<Vec<String>>>,
+    listener: &OwnedFd,
+    lifeline: &UnixStream,
+) -> io::Result<()> {
+    let mut kernel = Kernel::new(setup, faults, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+    epoll::add(&kernel.epoll, lifeline, EventData::new_u64(LIFELINE), EventFlags::IN)?;
+    epoll::add(&kernel.epoll, listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
+    let mut connections = HashMap::<u64, Connection>::new();
+    let mut next_connection = FIRST_CONNECTION;
+    let mut events = Vec::with_capacity(4096);
+    loop {
+        events.clear();
+        match epoll::wait(&kernel.epoll, spare_capacity(&mut events), None) {
+            Err(Errno::INTR) => continue,
+            outcome => outcome?,
+        };
+        // Files come first: one that a process closed before it asked must be seen as closed.
+        events.sort_by_key(|event| event.data.u64());
+        for event in &events {
+            match event.data.u64() {
+                LIFELINE => return Ok(()),
+                LISTENER => {
+                    let connection = accept(listener, &connections)?;
+                    let data = EventData::new_u64(next_connection);
+                    epoll::add(&kernel.epoll, &connection.socket, data, EventFlags::IN)?;
+                    connections.insert(next_connection, connection);
+                    next_connection += 1;
+                }
+                id @ FIRST_CONNECTION.. => {
+                    if answer(&mut kernel, &connections[&id]).is_none() {
+                        // A child that has not yet run its program may hold a copy of the socket.
+                        epoll::delete(&kernel.epoll, &connections[&id].socket)?;
+                        connections.remove(&id);
+                    }
+                }
+                file => kernel.close(file),
+            }
+        }
+    }
+}
+
+fn accept(listener: &OwnedFd, others: &HashMap<u64, Connection>) -> io::Result<Connection> {
+    let socket = net::accept_with(listener, SocketFlags::CLOEXEC)?;
+    let pid = net::sockopt::socket_peercred(&socket)?.pid.as_raw_nonzero().get();
+    let process = match others.values().find(|other| other.process.pid == pid) {
+        Some(other) => Rc::clone(&other.process),
+        None => Rc::new(Process::new(pid)?),
+    };
+    Ok(Connection { socket, process })
+}
+
+/// Answers one request, unless the connection has ended.
+fn answer(kernel: &mut Kernel, connection: &Connection) -> Option<()> {
+    let mut request = [0; size_of::<Request>()];
+    let (_, len) = net::recv(&connection.socket, &mut request, net::RecvFlags::DONTWAIT).ok()?;
+    if len != request.len() {
+        return None;
+    }
+    let Answer { reply, file } = kernel
+        .handle(&connection.process, &Request::from_bytes(request))
+        .unwrap_or_else(|errno| Reply { errno: errno.raw_os_error(), ..Reply::default() }.into());
+
+    let files = file.as_ref().map(AsFd::as_fd);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    if files.is_some() {
+        ancillary.push(SendAncillaryMessage::ScmRights(files.as_slice()));
+    }
+    let reply = reply.to_bytes();
+    let flags = net::SendFlags::NOSIGNAL;
+    net::sendmsg(&connection.socket, &[IoSlice::new(&reply)], &mut ancillary, flags).ok().map(drop)
+}

@@ -1,0 +1,19 @@
+#![doc = include_str!("../README.md")]
+
+pub mod canary;
+mod card;
+mod control;
+mod harness;
+mod kernel;
+mod machine;
+#[path = "../../pinwise-fake-preload/src/protocol.rs"]
+mod protocol;
+mod release;
+pub mod state;
+mod sysfs;
+
+pub use card::{Adapter, Card};
+pub use control::{heap_bytes, state, take_faults};
+pub use harness::{on, on_each, on_machine};
+pub use machine::{Machine, Setup};
+pub use release::Release;

@@ -1,0 +1,3 @@
+//! Tests of the fake itself.
+
+mod opening;
