@@ -10,12 +10,12 @@ use std::{
 
 use pinwise::{
     ByteSize, Cards, Device, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu, Port,
-    PortState, Result, ServiceType, Transport,
+    PortState, Result, ServiceType, Transport, gpu::Gpu,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    Kind, Length, Monitor, Settings, Test, Verb, payload,
+    GpuChoice, Kind, Length, Monitor, Settings, Test, Verb, payload,
     usage::{self, Meter},
 };
 
@@ -36,6 +36,7 @@ pub struct Bench {
     pub(crate) monitor: Monitor,
     /// The entry that `-x` names.
     pub(crate) gid: Option<GidEntry>,
+    pub(crate) gpu: Option<Gpu>,
     pub(crate) payload: Option<Vec<u8>>,
     pub(crate) cycles_per_second: Option<f64>,
 }
@@ -79,6 +80,7 @@ impl Bench {
         let payload = settings.payload_file.as_deref().map(payload::read).transpose()?;
         let bench = Self {
             payload,
+            gpu: settings.gpu.as_ref().map(GpuChoice::open).transpose()?,
             cycles_per_second: settings.cycles.then(usage::cycles_per_second).transpose()?,
             gid: None,
             port: Port::default(),

@@ -47,7 +47,7 @@ pub use bench::{Bench, DEFAULT_PORT};
 pub use control::{Greeted, PendingClients};
 pub use monitor::{Monitor, Progress};
 pub use report::{Bandwidth, Bucket, Directions, Interval, Latency, Observer, Row, Setup};
-pub use settings::{Length, Options, Pace, RateUnit, Settings};
+pub use settings::{GpuChoice, Length, Options, Pace, RateUnit, Settings};
 pub use test::{Kind, Role, Test, Verb};
 pub use usage::{Counter, Cpu, Memory, Usage};
 pub use wire::Key;

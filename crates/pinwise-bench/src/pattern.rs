@@ -4,6 +4,8 @@
 use pinwise::{Error, Exposed, Result};
 
 const CHUNK: usize = 1024;
+/// Each copy to or from a GPU takes microseconds, however short it is.
+const GPU_CHUNK: usize = 64 << 10;
 
 /// An endless run of pseudo-random bytes.
 #[derive(Clone, Copy, Debug)]
@@ -33,10 +35,16 @@ impl Pattern {
         Self(self.0.wrapping_add(offset as u64 / 8))
     }
 
-    fn chunks(self, len: usize, mut take: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        let mut words = [[0; 8]; CHUNK / 8];
-        (0..len).step_by(CHUNK).try_for_each(|offset| {
-            let len = CHUNK.min(len - offset);
+    #[inline(never)]
+    fn chunks<const BYTES: usize>(
+        self,
+        len: usize,
+        mut take: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut bytes = [0; BYTES];
+        let (words, _) = bytes.as_chunks_mut::<8>();
+        (0..len).step_by(BYTES).try_for_each(|offset| {
+            let len = BYTES.min(len - offset);
             for (word, n) in words[..len.div_ceil(8)].iter_mut().zip(0..) {
                 *word = mix(self.skip(offset).0.wrapping_add(n)).to_le_bytes();
             }
@@ -45,7 +53,12 @@ impl Pattern {
     }
 
     pub(crate) fn fill(self, memory: &Exposed, at: usize, len: usize) -> Result<()> {
-        self.chunks(len, |offset, bytes| memory.write_at(at + offset, bytes))
+        let write = |offset, bytes: &[u8]| memory.write_at(at + offset, bytes);
+        if len > CHUNK && memory.gpu_path().is_some() {
+            self.chunks::<GPU_CHUNK>(len, write)
+        } else {
+            self.chunks::<CHUNK>(len, write)
+        }
     }
 
     /// With `details`, an error shows the 16 bytes from the first wrong one.
@@ -56,8 +69,23 @@ impl Pattern {
         len: usize,
         details: bool,
     ) -> Result<()> {
-        let mut arrived = [0; CHUNK];
-        self.chunks(len, |offset, expected| {
+        if len > CHUNK && memory.gpu_path().is_some() {
+            self.check_by::<GPU_CHUNK>(memory, at, len, details)
+        } else {
+            self.check_by::<CHUNK>(memory, at, len, details)
+        }
+    }
+
+    #[inline(never)]
+    fn check_by<const BYTES: usize>(
+        self,
+        memory: &Exposed,
+        at: usize,
+        len: usize,
+        details: bool,
+    ) -> Result<()> {
+        let mut arrived = [0; BYTES];
+        self.chunks::<BYTES>(len, |offset, expected| {
             let arrived = &mut arrived[..expected.len()];
             memory.read_at(at + offset, arrived)?;
             if arrived == expected {

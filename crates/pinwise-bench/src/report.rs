@@ -3,7 +3,10 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use pinwise::{Error, GidEntry, LinkLayer, Mtu, Transport};
+use pinwise::{
+    Error, GidEntry, LinkLayer, Mtu, Transport,
+    gpu::{Gpu, GpuPath},
+};
 use serde::Serialize;
 
 use crate::{Key, Role, Settings, Usage};
@@ -57,6 +60,8 @@ pub struct Setup {
     pub mtu: Mtu,
     /// The GID in use, where there is one.
     pub gid: Option<GidEntry>,
+    /// The GPU that holds the buffers, and how the device reaches them.
+    pub gpu: Option<(Gpu, GpuPath)>,
     /// The largest message that is sent inline.
     pub inline: u32,
     /// Reads and atomics that a queue pair may have on the wire.

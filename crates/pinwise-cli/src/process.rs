@@ -1,6 +1,6 @@
 //! What the commands that start this program again have in common.
 
-use std::{env, path::PathBuf};
+use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use pinwise::{Error, Result};
 use rustix::{
@@ -10,6 +10,18 @@ use rustix::{
 
 pub(crate) fn this_program() -> Result<PathBuf> {
     env::current_exe().map_err(|cause| Error::os("cannot find this program", cause))
+}
+
+/// Makes sure that an environment variable has this value, by starting the program over if need be.
+/// To set it in place would not be safe once there are threads.
+pub(crate) fn restart_with(name: &str, value: &str) -> Result<()> {
+    if env::var_os(name).is_some_and(|present| present == value) {
+        return Ok(());
+    }
+    let mut words = env::args_os();
+    let mut again = Command::new(this_program()?);
+    again.arg0(words.next().unwrap_or_default()).args(words).env(name, value);
+    Err(Error::os(format_args!("cannot start again with {name}={value}"), again.exec()))
 }
 
 /// Has the kernel kill this process when its parent ends, however that ends.

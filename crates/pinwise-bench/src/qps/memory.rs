@@ -3,7 +3,11 @@
 
 use std::{fs::File, path::Path};
 
-use pinwise::{Access, Arena, Error, Exposed, Pages, RegionOptions, Result, page_size};
+use pinwise::{
+    Access, Arena, Error, ErrorKind, Exposed, Features, Pages, RegionOptions, Result,
+    gpu::{GpuMemory, GpuPath},
+    page_size,
+};
 
 use super::fence::Fence;
 use crate::{Bench, Verb, layout::Layout, pattern::Pattern};
@@ -34,7 +38,10 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
         (0..count).map(|n| region.slice(n * each..(n + 1) * each)).collect()
     };
     let domain = bench.device.domain();
-    let all = if let Some(path) = &settings.map_file {
+    let all = if let Some(gpu) = bench.gpu {
+        let memory = gpu.allocate(whole)?;
+        regions(&|at, len| expose_gpu(bench, &memory.slice(at..at + len)?, access, options))?
+    } else if let Some(path) = &settings.map_file {
         let file = open(path, settings.map_offset, whole)?;
         regions(&|at, len| {
             let offset = (settings.map_offset + at) as u64;
@@ -49,6 +56,36 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
         prime(bench, layout, index, memory)?;
     }
     Ok(all)
+}
+
+/// As in perftest, the flags choose a card's one way to the GPU, so that a check of that way fails if
+/// it is broken.
+fn expose_gpu(
+    bench: &Bench,
+    memory: &GpuMemory,
+    access: Access,
+    options: RegionOptions,
+) -> Result<Exposed> {
+    let domain = bench.device.domain();
+    let dma_buf = bench.settings.gpu.as_ref().is_some_and(|choice| choice.dma_buf);
+    if bench.device.supports(Features::HOST_PROGRESS) {
+        // The processor cannot map a GPU's dma-buf, so only the driver's half can be tried here.
+        if dma_buf {
+            memory.export()?;
+        }
+        return Exposed::from_gpu(memory, domain, access, options);
+    }
+    if dma_buf {
+        return Exposed::from_gpu_by(memory, GpuPath::DmaBuf, domain, access, options);
+    }
+    Exposed::from_gpu_by(memory, GpuPath::PeerMemory, domain, access, options).map_err(|error| {
+        let Some(remedy) = error.help().filter(|_| error.kind() == ErrorKind::Unsupported) else {
+            return error;
+        };
+        let vendor = memory.gpu().vendor().to_string().to_lowercase();
+        let help = format!("add --use_{vendor}_dmabuf, or {remedy}");
+        error.with_help(help)
+    })
 }
 
 fn open(path: &Path, offset: usize, needed: usize) -> Result<File> {
@@ -68,6 +105,8 @@ fn open(path: &Path, offset: usize, needed: usize) -> Result<File> {
 
 /// Fills `len` bytes from `at` with copies of `bytes`.
 fn repeat(bytes: &[u8], memory: &Exposed, at: usize, len: usize) -> Result<()> {
+    // Each copy to a GPU takes microseconds, however short it is.
+    let bytes = bytes.repeat((len.min(1 << 16) / bytes.len()).max(1));
     (0..len)
         .step_by(bytes.len())
         .try_for_each(|done| memory.write_at(at + done, &bytes[..bytes.len().min(len - done)]))

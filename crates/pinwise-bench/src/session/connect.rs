@@ -102,6 +102,7 @@ impl Session<'_> {
         Ok(Setup {
             role: self.control.role,
             leads: self.leads,
+            gpu: self.bench.gpu.zip(group.qps[0].memory.gpu_path()),
             settings: settings.clone(),
             host: handshake::host_name(),
             peer_host: self.handshake.stated.get("host").map(str::to_owned),

@@ -256,6 +256,7 @@ impl Settings {
             cores: each_within("--pin_cores", &o.cores, rustix::thread::CpuSet::MAX_CPU - 1)?,
             numa_node: within("--numa_node", o.numa_node, 0..=u32::MAX)?,
             follow_device: !o.no_numa,
+            gpu: o.gpu(test)?,
             map_file: o.map_file.clone(),
             map_offset: within("--mmap-offset", o.map_offset, 0..=usize::MAX / 2)?.unwrap_or(0),
             payload_file: o.payload_file.clone(),

@@ -3,6 +3,7 @@
 //! They are plain values, and know nothing of any device.
 
 mod check;
+mod gpu;
 mod options;
 mod refuse;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod tests;
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
+pub use gpu::GpuChoice;
 pub use options::{Options, RateUnit};
 use pinwise::{Error, LinkLayer, Mtu, Result, ServiceType};
 use serde::{Serialize, Serializer};
@@ -173,6 +175,9 @@ pub struct Settings {
     pub numa_node: Option<u32>,
     /// Whether this end otherwise moves to its device's node.
     pub follow_device: bool,
+    /// The GPU that holds the buffers.
+    #[serde(skip)]
+    pub gpu: Option<GpuChoice>,
     /// The file that holds the buffers.
     #[serde(serialize_with = "path_text")]
     pub map_file: Option<PathBuf>,
@@ -305,6 +310,7 @@ impl Settings {
     /// The inline size to ask for when none is demanded.
     pub(crate) fn default_inline(&self) -> u32 {
         match (self.test.kind, self.test.verb) {
+            _ if self.gpu.is_some() => 0,
             (Kind::Latency, Verb::Write) => 220,
             (Kind::Latency, Verb::Send) if self.service == ServiceType::Datagram => 188,
             (Kind::Latency, Verb::Send) => 236,

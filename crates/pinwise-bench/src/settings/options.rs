@@ -151,6 +151,17 @@ pub struct Options {
     /// `--disable_numa`: do not move to the device's node.
     pub no_numa: bool,
 
+    /// `--use_cuda`: the number of the GPU that holds the buffers.
+    pub cuda: Option<u64>,
+    /// `--use_cuda_bus_id`: its PCI address.
+    pub cuda_bus_id: Option<String>,
+    /// `--use_cuda_dmabuf`.
+    pub cuda_dma_buf: bool,
+    /// `--use_rocm`: the number of the GPU that holds the buffers.
+    pub rocm: Option<u64>,
+    /// `--use_rocm_dmabuf`.
+    pub rocm_dma_buf: bool,
+
     /// `--mmap`: the file that holds the buffers.
     pub map_file: Option<PathBuf>,
     /// `--mmap-offset`.

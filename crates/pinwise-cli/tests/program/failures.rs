@@ -124,7 +124,7 @@ fn bad_options_are_refused_before_anything_runs() {
         ("-q 16385", "from 1 to 16384"),
         ("-i 2", "port 2"),
         ("-x 999", "GID 999"),
-        ("--use_cuda=0", "--use_cuda is refused"),
+        ("--use_musa=0", "--use_musa is refused"),
         ("--out", "ambiguous"),
         ("127.0.0.1", "--local"),
     ] {

@@ -9,9 +9,9 @@ use crate::harness::{called, local};
 const REFUSED: &str = "mcg MGID connectionless dualport report-per-port dont_xchg_versions hop_limit \
     source_mac dest_mac dest_ip source_ip dest_port source_port ethertype server client mac_fwd \
     use_rss remote_mac local_mac remote_ip local_ip remote_port local_port tcp typical_pkt_size \
-    raw_ipv6 promiscuous sniffer raw_mcast flows flows_burst reply_every vlan_en vlan_pcp use_cuda \
-    use_cuda_bus_id use_cuda_dmabuf use_cuda_pcie_mapping use_data_direct cuda_mem_type use_musa \
-    use_musa_bus_id use_musa_dmabuf use_musa_pcie_mapping use_rocm use_rocm_dmabuf use_neuron \
+    raw_ipv6 promiscuous sniffer raw_mcast flows flows_burst reply_every vlan_en vlan_pcp \
+    use_cuda_pcie_mapping use_data_direct cuda_mem_type use_musa \
+    use_musa_bus_id use_musa_dmabuf use_musa_pcie_mapping use_neuron \
     use_neuron_dmabuf use_hl use_mlu use_mlu_dmabuf use_opencl opencl_platform_id use_ib_dm_dmabuf \
     gpu_touch no_lock use-null-mr aes_xts encrypt_on_tx sig_before aes_block_size kek_path \
     credentials_path data_enc_keys_number data_enc_key_app_path log_dci_streams \
@@ -105,6 +105,11 @@ const HONOURED: &[(&str, &[Proof])] = &[
     ("data_validation", &[In(HERE, "data validation failed")]),
     ("data_validation_debug", &[Json("read-bw --data_validation", "", "/notes/0", Value::is_string)]),
     ("report-counters", &[Demands("write-bw", "counters/none", "counters/none"), In(LAB, "-W ")]),
+    ("use_cuda", &[In(HERE, "--use_cuda=1")]),
+    ("use_cuda_bus_id", &[In(HERE, "--use_cuda_bus_id=FB:00.0")]),
+    ("use_cuda_dmabuf", &[In(HERE, "--use_cuda=0 --use_cuda_dmabuf")]),
+    ("use_rocm", &[In(HERE, "--use_rocm=1")]),
+    ("use_rocm_dmabuf", &[In(HERE, "--use_rocm=0 --use_rocm_dmabuf")]),
     ("report_gbits", &[In(HERE, "\"--report_gbit\"")]),
     ("output", &[In(HERE, "--output=latency")]),
     ("out_json", &[In(HERE, "perftest_out.json")]),

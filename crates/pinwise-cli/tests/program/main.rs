@@ -6,6 +6,7 @@ mod devices;
 mod docs;
 mod failures;
 mod flags;
+mod gpu;
 mod harness;
 mod interruption;
 mod manual;

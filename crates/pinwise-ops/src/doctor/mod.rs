@@ -1,6 +1,7 @@
 //! Whether this machine is fit for RDMA, and the remedy for whatever is not.
 
 mod counters;
+mod gpu;
 mod host;
 mod link;
 mod sysfs;
@@ -37,7 +38,7 @@ pub enum Level {
 pub struct Finding {
     /// How much it matters.
     pub level: Level,
-    /// A device, a port as `mlx5_0/1`, `process` or `machine`.
+    /// A device, a port as `mlx5_0/1`, a GPU as `cuda:0`, `process` or `machine`.
     pub subject: String,
     /// Which check it was, such as `pcie` or `locked_memory`.
     pub check: &'static str,
@@ -94,12 +95,15 @@ impl Report {
     }
 }
 
-/// Checks `device`, or every device, and this process's limits. Error counters are read twice,
+/// Checks `device`, or every device, each GPU, and this process's limits. Error counters are read twice,
 /// `watch` apart, to tell old errors from new ones.
 pub fn examine(device: Option<&str>, watch: Duration) -> Report {
     let pause = &|| thread::sleep(watch);
-    Machine { root: Node::new("/"), limits: Limits::now(), trial: &trial::run, pause }
-        .examine(device)
+    let machine =
+        Machine { root: Node::new("/"), limits: Limits::now(), trial: &trial::run, pause };
+    let mut report = machine.examine(device);
+    gpu::examine(device, &mut report);
+    report
 }
 
 /// All that the checks learn from outside, so that tests can make it up.

@@ -22,7 +22,7 @@ const PERFTEST: [(Option<&str>, &str); 7] = [
          use_old_post_send mr_per_qp dlid tclass wait_destroy perform_warm_up recv_post_list \
          disable_pcie_relaxed bind_source_ip write_with_imm send_with_imm cqe_poll \
          disable_dynamic_polling data_validation data_validation_debug pin_cores numa_node \
-         disable_numa",
+         disable_numa use_cuda use_cuda_bus_id use_cuda_dmabuf use_rocm use_rocm_dmabuf",
     ),
     (Some("it is for multicast, which pinwise does not test"), "mcg/g MGID/M connectionless"),
     (Some("a test uses one port; run one for each, with -i"), "dualport/O report-per-port"),
@@ -35,11 +35,10 @@ const PERFTEST: [(Option<&str>, &str); 7] = [
          flows_burst reply_every vlan_en vlan_pcp",
     ),
     (
-        Some("it is for an accelerator's memory, and these tests use the host's"),
-        "use_cuda use_cuda_bus_id use_cuda_dmabuf use_cuda_pcie_mapping use_data_direct \
-         cuda_mem_type use_musa use_musa_bus_id use_musa_dmabuf use_musa_pcie_mapping use_rocm \
-         use_rocm_dmabuf use_neuron use_neuron_dmabuf use_hl use_mlu use_mlu_dmabuf use_opencl \
-         opencl_platform_id use_ib_dm_dmabuf gpu_touch",
+        Some("of accelerators' memory, pinwise tests only CUDA's and ROCm's plain kind"),
+        "use_cuda_pcie_mapping use_data_direct cuda_mem_type use_musa use_musa_bus_id \
+         use_musa_dmabuf use_musa_pcie_mapping use_neuron use_neuron_dmabuf use_hl use_mlu \
+         use_mlu_dmabuf use_opencl opencl_platform_id use_ib_dm_dmabuf gpu_touch",
     ),
     (
         Some("it needs an extension of one vendor's cards"),
@@ -164,7 +163,7 @@ mod tests {
 
     #[test]
     fn missing_options_are_refused_by_name() {
-        assert!(spelt("--use_cuda=0").unwrap_err().contains("--use_cuda is refused: it is for an"));
+        assert!(spelt("--use_musa=0").unwrap_err().contains("--use_musa is refused: of acc"));
         assert!(spelt("--promisc").unwrap_err().contains("--promiscuous is refused"));
         assert!(spelt("-FZ").unwrap_err().contains("-Z, --server is refused"));
     }

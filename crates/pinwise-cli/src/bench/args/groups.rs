@@ -348,6 +348,21 @@ pub(super) struct Payload {
     /// Do not let the card reorder its writes over PCIe
     #[arg(long = "disable_pcie_relaxed")]
     disable_pcie_relaxed: bool,
+    /// Put the buffers on this CUDA GPU, which a card reaches as peer memory
+    #[arg(long = "use_cuda", value_name = "NUMBER", value_parser = integer)]
+    use_cuda: Option<u64>,
+    /// The same, by the GPU's PCI address
+    #[arg(long = "use_cuda_bus_id", value_name = "ADDRESS")]
+    use_cuda_bus_id: Option<String>,
+    /// Have the card reach the CUDA GPU through a dma-buf
+    #[arg(long = "use_cuda_dmabuf")]
+    use_cuda_dmabuf: bool,
+    /// Put the buffers on this ROCm GPU, which a card reaches as peer memory
+    #[arg(long = "use_rocm", value_name = "NUMBER", value_parser = integer)]
+    use_rocm: Option<u64>,
+    /// Have the card reach the ROCm GPU through a dma-buf
+    #[arg(long = "use_rocm_dmabuf")]
+    use_rocm_dmabuf: bool,
     /// Put the buffers in this file
     #[arg(long, value_name = "FILE")]
     mmap: Option<PathBuf>,
@@ -371,6 +386,11 @@ impl Payload {
         options.region_per_queue_pair = self.mr_per_qp;
         options.on_demand = self.odp;
         options.strict_ordering = self.disable_pcie_relaxed;
+        options.cuda = self.use_cuda;
+        options.cuda_bus_id = self.use_cuda_bus_id.clone();
+        options.cuda_dma_buf = self.use_cuda_dmabuf;
+        options.rocm = self.use_rocm;
+        options.rocm_dma_buf = self.use_rocm_dmabuf;
         options.map_file = self.mmap.clone();
         options.map_offset = self.mmap_offset;
         options.payload_file = self.payload_file_path.clone();

@@ -51,6 +51,13 @@ impl Report for Json {
             "transport": setup.transport.to_string(),
             "link": setup.link.to_string(),
             "gid": setup.gid.as_ref().map(crate::devices::gid_json),
+            "gpu": setup.gpu.map(|(gpu, path)| json!({
+                "vendor": gpu.vendor().to_string(),
+                "ordinal": gpu.ordinal(),
+                "name": gpu.name(),
+                "bus_id": gpu.bus_id(),
+                "path": path.to_string(),
+            })),
             "mtu": setup.mtu.bytes(),
             "inline": setup.inline,
             "outstanding_reads": setup.reads,

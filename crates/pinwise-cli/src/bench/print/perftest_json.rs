@@ -2,7 +2,7 @@
 
 use std::{fs::OpenOptions, io::Write, os::unix::fs::OpenOptionsExt, path::Path};
 
-use pinwise::Result;
+use pinwise::{Result, gpu::Vendor};
 use pinwise_bench::{Row, Setup};
 use serde_json::json;
 
@@ -18,8 +18,10 @@ fn object(name: &str, members: impl Iterator<Item = (&'static str, String)>) -> 
 pub(super) fn write(path: &Path, setup: &Setup, reporting: &Reporting, row: &Row) -> Result<()> {
     let test = ("test", json!(summary::title(&setup.settings).join("_")));
     let entries = summary::entries(setup).into_iter().filter_map(|e| Some((e.key?, e.value)));
-    let accelerators = ["Use_ROCm_memory", "Use_MUSA_memory"].map(|key| (key, json!("OFF")));
-    let info = [test].into_iter().chain(entries).chain(accelerators);
+    let cuda = summary::ordinal(setup, Vendor::Cuda).map(|number| ("cuda_device", json!(number)));
+    let rocm = if summary::ordinal(setup, Vendor::Rocm).is_some() { "ON" } else { "OFF" };
+    let accelerators = [("Use_ROCm_memory", json!(rocm)), ("Use_MUSA_memory", json!("OFF"))];
+    let info = [test].into_iter().chain(entries).chain(cuda).chain(accelerators);
     let cells = Columns::new(setup, reporting).cells(row).into_iter();
     let text = format!(
         "{{\n{},\n{}\n}}\n",

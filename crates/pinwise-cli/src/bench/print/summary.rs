@@ -1,6 +1,6 @@
 //! The settings as perftest names them, for its table and its JSON file.
 
-use pinwise::{LinkLayer, Transport};
+use pinwise::{LinkLayer, Transport, gpu::Vendor};
 use pinwise_bench::{Kind, Settings, Setup, Verb};
 use serde_json::{Value, json};
 
@@ -33,6 +33,11 @@ pub(super) fn title(settings: &Settings) -> Vec<&'static str> {
         (true, "Test"),
     ];
     words.into_iter().filter_map(|(shown, word)| shown.then_some(word)).collect()
+}
+
+/// The number of the GPU that holds the buffers, if it is this vendor's.
+pub(super) fn ordinal(setup: &Setup, vendor: Vendor) -> Option<u32> {
+    setup.gpu.filter(|(gpu, _)| gpu.vendor() == vendor).map(|(gpu, _)| gpu.ordinal())
 }
 
 /// In the table's order. The first six always apply.
@@ -72,6 +77,8 @@ pub(super) fn entries(setup: &Setup) -> Vec<Entry> {
         (!fetches, "Max inline data", Some("Max_inline_data"), json!(setup.inline)),
         (fetches, "Outstand reads", Some("Outstand_reads"), json!(setup.reads)),
         (true, "rdma_cm QPs", Some("rdma_cm_QPs"), on(s.connection_manager)),
+        (ordinal(setup, Vendor::Rocm).is_some(), "Use ROCm memory", None, on(true)),
+        (true, "GPU memory by", None, json!(setup.gpu.map(|(_, path)| path.to_string()))),
         (s.crc, "CRC32C", None, on(true)),
         (s.validate, "Data validation", None, on(true)),
         (s.threads > 1, "Threads", None, json!(s.threads)),

@@ -1,6 +1,9 @@
 //! perftest's standard output. Scripts depend on its labels and spacing.
 
-use pinwise::ByteSize;
+use pinwise::{
+    ByteSize,
+    gpu::{Gpu, Vendor},
+};
 use pinwise_bench::{Bandwidth, Key, Kind, Length, Row, Setup, Usage, Verb};
 
 use super::{
@@ -31,6 +34,29 @@ fn hex(value: impl Into<u64>, width: usize) -> String {
 /// Rounded to six digits, as by C's `%g`.
 fn six_digits(value: f64) -> f64 {
     format!("{value:.5e}").parse().unwrap_or(value)
+}
+
+/// What perftest says of the GPUs before its table.
+fn gpus(chosen: Gpu) -> String {
+    // A PCI address ends in `bus:device.function`.
+    let slot = |gpu: Gpu| {
+        let (_, rest) = gpu.bus_id().split_once(':').unwrap_or_default();
+        rest.split('.').next().unwrap_or_default()
+    };
+    let number = chosen.ordinal();
+    let name = chosen.name();
+    if chosen.vendor() == Vendor::Rocm {
+        let bus = slot(chosen).split(':').next().unwrap_or_default();
+        return format!("Using ROCm Device with ID: {number}, Name: {name}, PCI Bus ID: 0x{bus}\n");
+    }
+    let mut text = String::from("Listing all CUDA devices in system:\n");
+    for gpu in Gpu::all(Vendor::Cuda).unwrap_or_default() {
+        let slot = slot(gpu).to_uppercase();
+        text += &format!("CUDA device {}: PCIe address is {slot}\n", gpu.ordinal());
+    }
+    let pid = std::process::id();
+    text += &format!("\nPicking device No. {number}\n");
+    text + &format!("[pid = {pid}, dev = {number}] device name = [{name}]\n")
 }
 
 fn settings(setup: &Setup) -> String {
@@ -145,7 +171,8 @@ impl Report for Table<'_> {
         if setup.leads || test.kind == Kind::Bandwidth || test.is_ping_pong() {
             text.extend([RULE, &Columns::new(setup, self.reporting).header()]);
         }
-        self.frame(&[RULE, &settings(setup), RULE, &text]);
+        let gpus = setup.gpu.map(|(gpu, _)| gpus(gpu)).unwrap_or_default();
+        self.frame(&[&gpus, RULE, &settings(setup), RULE, &text]);
     }
 
     fn measured(&mut self, setup: &Setup, row: &Row) {

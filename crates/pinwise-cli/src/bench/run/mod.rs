@@ -12,6 +12,7 @@ use pinwise_bench::{Bench, DEFAULT_PORT, Settings, Test};
 use super::{args::Flags, print::Console};
 use crate::{
     address,
+    process::restart_with,
     signals::{self, Signals},
 };
 
@@ -43,6 +44,10 @@ fn measure(
     let options = flags.options(test)?;
     let port = flags.connection.port;
     let settings = Settings::new(test, &options)?;
+    if settings.gpu.is_some() && settings.is_two_sided() {
+        // mlx5's driver would otherwise have the processor store short messages in the GPU.
+        restart_with("MLX5_SCATTER_TO_CQE", "0")?;
+    }
     let endless = options.endless;
     // With --local each end gets a core of its own, unless the user has placed them.
     let unplaced = settings.cores.is_empty() && settings.numa_node.is_none();
