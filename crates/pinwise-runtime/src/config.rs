@@ -5,7 +5,13 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use crate::{Network, network::is_this_host};
+use pinwise::{Error, Result};
+
+use crate::{Endpoint, Network, network::is_this_host};
+
+/// By default a server has at most one worker for this much of its budget. A worker with its receives
+/// takes up to a tenth of that.
+const BUDGET_PER_WORKER: usize = 16 << 20;
 
 /// Who may connect.
 #[derive(Clone, Debug)]
@@ -19,7 +25,10 @@ enum Allowed {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RuntimeConfig {
-    pub(crate) spin: Duration,
+    /// None adapts to the load of the core.
+    pub(crate) spin: Option<Duration>,
+    workers: Option<usize>,
+    default_workers: usize,
     pub(crate) max_commands: usize,
     pub(crate) cores: Vec<usize>,
     allowed: Allowed,
@@ -30,7 +39,9 @@ pub struct RuntimeConfig {
 impl Default for RuntimeConfig {
     fn default() -> Self {
         Self {
-            spin: Duration::from_micros(50),
+            spin: None,
+            workers: None,
+            default_workers: usize::MAX,
             max_commands: 1024,
             cores: Vec::new(),
             allowed: Allowed::Everyone,
@@ -46,10 +57,55 @@ impl RuntimeConfig {
         Self::default()
     }
 
-    /// How long a worker goes on polling after its last work before it sleeps; 50 µs by default. After an
-    /// idle period, a lone message or timer starts no polling.
+    /// How long a worker goes on polling after its last work before it sleeps, whoever else wants its
+    /// core. By default it polls for 50 µs, and gives way to any other thread that could run there.
+    /// After an idle period, a lone message or timer starts no polling.
     pub fn spin(self, spin: Duration) -> Self {
-        Self { spin, ..self }
+        Self { spin: Some(spin), ..self }
+    }
+
+    /// The most threads that a [server](crate::Runtime::serve) uses, or that
+    /// [clients](crate::Runtime::spawn_shared) share; at least 1.
+    ///
+    /// By default it is the number of [`cores`](Self::cores), or else of the processors that the
+    /// process may use. Without either setting, a server also has at most one for each 16 MiB of its
+    /// budget.
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers: Some(workers), ..self }
+    }
+
+    /// Lowers a server's default for [`workers`](Self::workers), as a transport does that knows what
+    /// each costs it.
+    pub fn default_workers(self, most: usize) -> Self {
+        Self { default_workers: most, ..self }
+    }
+
+    /// The most workers that a server with these settings has on `endpoint`.
+    pub fn worker_limit(&self, endpoint: &Endpoint) -> usize {
+        let default = || {
+            let affordable = endpoint.owner().budget().limit() / BUDGET_PER_WORKER;
+            endpoint.parallelism().min(affordable).min(self.default_workers)
+        };
+        self.chosen_workers().unwrap_or_else(default).max(1)
+    }
+
+    pub(crate) fn chosen_workers(&self) -> Option<usize> {
+        self.workers.or(Some(self.cores.len()).filter(|&cores| cores > 0))
+    }
+
+    /// The processor of the `index`th worker.
+    pub(crate) fn core(&self, index: usize) -> Option<usize> {
+        self.cores.get(index.checked_rem(self.cores.len())?).copied()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.max_commands == 0 {
+            return Err(Error::invalid_input("a worker needs room for at least 1 command"));
+        }
+        if self.workers == Some(0) {
+            return Err(Error::invalid_input("there must be at least 1 worker"));
+        }
+        Ok(())
     }
 
     /// Commands that may wait for one worker, at least 1; 1024 by default. Submitters wait
@@ -72,7 +128,8 @@ impl RuntimeConfig {
         Self { allowed: Allowed::Networks(networks.into_iter().collect()), ..self }
     }
 
-    /// How many of one worker's accepted connections may have an unfinished handshake; 1024 by default.
+    /// How many accepted connections may have an unfinished handshake, on all workers together; 1024 by
+    /// default.
     ///
     /// At the limit, a new request closes the oldest of those if it has had a tenth of the
     /// [timeout](Self::handshake_timeout). Otherwise the request is rejected.

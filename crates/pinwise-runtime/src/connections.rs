@@ -1,23 +1,29 @@
-//! A worker's connections, from their making to their end, and who is let in.
+//! A handler's connections, from their making to their end, and who is let in.
 //!
-//! This is the connection-manager half of `Context`. It owns every `Connection` (QP) and listener
-//! of the worker, times handshakes, and decides which stalled peer is closed when a newcomer finds
+//! This is the connection-manager half of `Context`. It owns every `Connection` (QP) of the
+//! handler, times handshakes, and decides which stalled peer is closed when a newcomer finds
 //! no room. It runs only on the worker's thread.
 
 use std::{
     mem,
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use pinwise::{
-    Connection, ConnectionConfig, ConnectionId, Error, ErrorKind, Incoming, Listener, Result,
-};
+use pinwise::{Connection, ConnectionConfig, ConnectionId, Error, ErrorKind, Incoming, Result};
 
 use crate::{
-    ConnectionMap, Context, Receives, Timer, context::State, receives::Membership, time::after,
+    Affinity, ConnectionMap, Context, Receives, Timer,
+    context::State,
+    count::Unit,
+    receives::Membership,
+    server::{Arrival, Ticket},
+    time::after,
     timers::TimerKind,
 };
+
+/// The longest that a request waits for the room of connections that were closed for it.
+const LONGEST_POSTPONEMENT: Duration = Duration::from_secs(1);
 
 /// Requests to connect that a worker has turned down without [`Context::reject`].
 #[derive(Clone, Debug, Default)]
@@ -42,68 +48,136 @@ impl Rejections {
 
 struct Entry {
     connection: Connection,
+    /// That of its worker.
+    slot: usize,
     /// None if the handler posts its own receives.
     membership: Option<Membership>,
-    /// The timeout of an accepted connection, until its handshake is finished.
-    handshake: Option<Timer>,
+    /// An accepted connection has this until its handshake is finished.
+    handshake: Option<Handshake>,
     accepted: Option<Instant>,
     /// It was accepted, and has yet to show that it is a client. It may be closed for a newcomer.
     unproven: bool,
     /// Why this end closed it.
     cause: Option<Error>,
+    /// The worker has reported its end, which the handler may have yet to hear.
+    is_closed: bool,
+    affinity: Option<Affinity>,
+    /// Counts it in the load of a server's worker.
+    _load: Option<Unit>,
+}
+
+struct Handshake {
+    timeout: Timer,
+    /// Count it among those of the runtime, and of a server's worker.
+    _units: [Option<Unit>; 2],
+}
+
+/// The request that the handler is answering.
+struct Answering {
+    ticket: Ticket,
+    /// Its place among the runtime's handshakes, until it is accepted.
+    handshake: Option<Unit>,
+    /// The connections that were made for it.
+    made: Vec<ConnectionId>,
 }
 
 #[derive(Default)]
 pub(crate) struct Connections {
     entries: ConnectionMap<Entry>,
-    listeners: Vec<Listener>,
-    /// How many entries have a handshake timer.
-    handshakes: usize,
     /// Connections that this end has closed, and whose end is not reported yet.
     closing: usize,
     /// Requests that wait for the room of a connection that has made way.
-    postponed: Vec<Incoming>,
+    postponed: Vec<Arrival>,
     /// When they were first found waiting.
     postponed_since: Option<Instant>,
-    /// While a request is being handled, the connections that were made for it.
-    made: Option<Vec<ConnectionId>>,
+    answering: Option<Box<Answering>>,
     /// Closed ones. They stay until the worker has reported the revocations of their loans.
-    pub(crate) ended: Vec<Connection>,
+    ended: Vec<Connection>,
     rejections: Rejections,
 }
 
 impl Connections {
+    /// The slot of a connection's worker.
     #[inline]
-    pub(crate) fn membership(&mut self, id: ConnectionId) -> Option<Membership> {
-        self.entries.get_mut(id)?.membership
+    pub(crate) fn slot(&self, id: ConnectionId) -> Option<usize> {
+        Some(self.entries.get(id)?.slot)
     }
 
-    /// As [`membership`](Self::membership), for a connection on which a message has arrived. With
-    /// `is_proof`, that shows the peer to be a client.
+    /// That slot, and the connection's place in a pool there.
     #[inline]
-    pub(crate) fn note_message(&mut self, id: ConnectionId, is_proof: bool) -> Option<Membership> {
+    pub(crate) fn membership(&self, id: ConnectionId) -> Option<(usize, Membership)> {
+        let entry = self.entries.get(id)?;
+        Some((entry.slot, entry.membership?))
+    }
+
+    /// The place in a pool of a connection on which a message has arrived. If that `is_proof`, it
+    /// shows the peer to be a client.
+    #[inline]
+    pub(crate) fn note_message(
+        &mut self,
+        id: ConnectionId,
+        is_proof: impl FnOnce() -> bool,
+    ) -> Option<Membership> {
         let entry = self.entries.get_mut(id)?;
-        entry.unproven &= !is_proof;
+        entry.unproven = entry.unproven && !is_proof();
         entry.membership
     }
 
-    /// Whether postponed requests wait only for the loop to go round.
-    pub(crate) fn has_postponed(&self) -> bool {
-        !self.postponed.is_empty() && self.closing == 0
+    pub(crate) fn note_closed(&mut self, id: ConnectionId) {
+        if let Some(entry) = self.entries.get_mut(id) {
+            entry.is_closed = true;
+        }
+    }
+
+    pub(crate) fn all_closed(&self) -> bool {
+        self.entries.values().all(|entry| entry.is_closed)
+    }
+
+    /// Each connection, with the slot of its worker.
+    pub(crate) fn list(&self) -> Vec<(ConnectionId, usize)> {
+        self.entries.values().map(|entry| (entry.connection.id(), entry.slot)).collect()
+    }
+
+    /// Drops what an ended handler still has on a worker.
+    pub(crate) fn drop_all_on(&mut self, slot: usize) {
+        for (id, _) in self.list().into_iter().filter(|&(_, on)| on == slot) {
+            self.entries.remove(id);
+        }
+    }
+
+    /// Drops the connections whose end the handler has heard. It says whether requests wait for their
+    /// memory, which is free after the worker's next poll.
+    #[inline]
+    pub(crate) fn destroy_ended(&mut self) -> bool {
+        let is_awaited = !self.ended.is_empty() && !self.postponed.is_empty();
+        self.ended.clear();
+        is_awaited
     }
 
     /// Takes the postponed requests once the connections that were closed for them are destroyed, so
     /// that their memory is free. If others keep closing, the requests are taken after a second anyway.
-    pub(crate) fn take_postponed(&mut self, now: Instant) -> Vec<Incoming> {
-        const LONGEST: Duration = Duration::from_secs(1);
-        let overdue =
-            !self.postponed.is_empty() && now - *self.postponed_since.get_or_insert(now) >= LONGEST;
-        if overdue || self.has_postponed() && self.ended.is_empty() {
+    #[inline]
+    pub(crate) fn take_postponed(&mut self, now: Instant, is_destroying: bool) -> Vec<Arrival> {
+        if self.postponed.is_empty() {
+            return Vec::new();
+        }
+        let is_overdue = now - *self.postponed_since.get_or_insert(now) >= LONGEST_POSTPONEMENT;
+        if is_overdue || self.closing == 0 && !is_destroying {
             self.postponed_since = None;
             mem::take(&mut self.postponed)
         } else {
             Vec::new()
         }
+    }
+
+    /// When the postponed requests are overdue.
+    pub(crate) fn due(&self) -> Option<Instant> {
+        self.postponed_since.map(|since| since + LONGEST_POSTPONEMENT)
+    }
+
+    pub(crate) fn reject_postponed(&mut self) {
+        self.postponed.clear();
+        self.postponed_since = None;
     }
 
     /// Whether this end has closed it, so that what the peer still says is of no interest.
@@ -115,35 +189,8 @@ impl Connections {
 
 /// Connections.
 impl Context<'_> {
-    /// Listens (`rdma_listen`) until the worker ends, and returns the address with its port filled
-    /// in. Requests go to this worker's [handler](crate::Handler::handle_incoming).
-    #[doc(alias("rdma_listen"))]
-    pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr> {
-        let listener = self.worker.listen(address)?;
-        let address = listener.local_addr();
-        self.state.connections.listeners.push(listener);
-        Ok(address)
-    }
-
-    /// [Listens](Self::listen) on each of `addresses`, of which there must be at least one.
-    pub fn listen_on_all(&mut self, addresses: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-        let found = addresses.to_socket_addrs();
-        let found = found.map_err(|cause| Error::os("cannot resolve the address", cause))?;
-        let bound = found.map(|address| self.listen(address)).collect::<Result<Vec<_>>>()?;
-        if bound.is_empty() {
-            return Err(Error::invalid_input("a server needs an address to listen on"));
-        }
-        Ok(bound)
-    }
-
-    /// Closes every listener of this worker, as a shutdown does. Its connections stay.
-    pub fn stop_listening(&mut self) {
-        self.state.connections.postponed.clear();
-        self.state.connections.listeners.clear();
-    }
-
-    /// Makes a connection (QP) to [`connect`](Self::connect) or [`accept`](Self::accept) with. The
-    /// runtime owns it until [`handle_closed`](crate::Handler::handle_closed).
+    /// Makes a connection (QP) on this card, to [`connect`](Self::connect) or
+    /// [`accept`](Self::accept) with. The runtime owns it until [`handle_closed`](crate::Handler::handle_closed).
     ///
     /// With `receives` it draws on that pool, which sets its domain, its receive queue and its RNR
     /// retries, and fails with [`ErrorKind::OverBudget`] if it cannot cover one more connection.
@@ -154,31 +201,54 @@ impl Context<'_> {
         config: &ConnectionConfig,
         receives: Option<&Receives>,
     ) -> Result<ConnectionId> {
+        let slot = self.slot;
+        if let Some(failure) = self.workers.slots.get(slot).and_then(|it| it.failure.clone()) {
+            return Err(failure);
+        }
+        let (pools, worker) = self.pools();
         let (connection, membership) = match receives {
-            None => (self.worker.create(config)?, None),
+            None => (worker.create(config)?, None),
             Some(receives) => {
-                let (connection, membership) =
-                    self.state.pools.join(self.worker, receives, config)?;
+                let (connection, membership) = pools.join(worker, receives, config)?;
                 (connection, Some(membership))
             }
         };
         let id = connection.id();
-        let table = &mut self.state.connections;
-        table.entries.insert(
-            id,
-            Entry {
-                connection,
-                membership,
-                handshake: None,
-                accepted: None,
-                unproven: false,
-                cause: None,
-            },
-        );
-        if let Some(made) = &mut table.made {
-            made.push(id);
+        let state = &mut *self.state;
+        self.workers.slots[slot].set_route(id, state.inbox.key());
+        let mut affinity = None;
+        if let Some(answering) = &mut state.connections.answering {
+            answering.made.push(id);
+            affinity = answering.ticket.affinity.clone();
         }
+        let entry = Entry {
+            connection,
+            slot,
+            membership,
+            handshake: None,
+            accepted: None,
+            unproven: false,
+            cause: None,
+            is_closed: false,
+            affinity,
+            _load: state.load.count_connection(state.now),
+        };
+        state.connections.entries.insert(id, entry);
         Ok(id)
+    }
+
+    /// What ties the [key](crate::Handler::affinity) of a connection's request to this worker. Keep it
+    /// with a session that may outlive its connections.
+    pub fn affinity(&self, connection: ConnectionId) -> Option<Affinity> {
+        self.state.connections.entries.get(connection)?.affinity.clone()
+    }
+
+    /// The worker of a connection, unless the handler is on no card.
+    fn worker_of(&mut self, connection: ConnectionId) -> Result<&mut pinwise::Worker> {
+        let slot = self.slot_of(connection);
+        let slot = self.workers.slots.get_mut(slot);
+        slot.map(|slot| &mut slot.worker)
+            .ok_or_else(|| Error::invalid_input("the connection has gone with its card"))
     }
 
     /// Starts to connect (`rdma_connect`), with `data` as private data. Every failure, early or
@@ -186,7 +256,7 @@ impl Context<'_> {
     /// try again from.
     #[doc(alias("rdma_connect"))]
     pub fn connect(&mut self, connection: ConnectionId, peer: SocketAddr, data: &[u8]) {
-        if let Err(error) = self.worker.connect(connection, peer, data) {
+        if let Err(error) = self.worker_of(connection).and_then(|it| it.connect(connection, peer, data)) {
             self.close(connection, error);
         }
     }
@@ -195,24 +265,29 @@ impl Context<'_> {
     /// [`connect`](Self::connect) does.
     #[doc(alias("rdma_accept"))]
     pub fn accept(&mut self, incoming: Incoming, connection: ConnectionId, data: &[u8]) {
-        if let Err(error) = self.worker.accept(incoming, connection, data) {
+        if let Err(error) = self.worker_of(connection).and_then(|it| it.accept(incoming, connection, data)) {
             self.close(connection, error);
             return;
         }
         let state = &mut *self.state;
         if let Some(entry) = state.connections.entries.get_mut(connection) {
             let deadline = after(state.now, state.config.effective_handshake_timeout());
-            entry.handshake = Some(state.timers.set(deadline, TimerKind::Handshake(connection)));
+            let answering = state.connections.answering.as_mut();
+            let reserved = answering.and_then(|answering| answering.handshake.take());
+            let place = reserved.or_else(|| state.stopper.handshakes().take());
+            entry.handshake = Some(Handshake {
+                timeout: state.timers.set(deadline, TimerKind::Handshake(connection)),
+                _units: [place, state.load.count_handshake()],
+            });
             entry.accepted = Some(state.now);
             entry.unproven = true;
-            state.connections.handshakes += 1;
         }
     }
 
     /// Turns a request down (`rdma_reject`), with `data` as private data.
     #[doc(alias("rdma_reject"))]
     pub fn reject(&mut self, incoming: Incoming, data: &[u8]) -> Result<()> {
-        self.worker.reject(incoming, data)
+        incoming.reject(data)
     }
 
     /// Turns a request down for a `cause`, shows the peer `data`, and returns that cause for
@@ -228,7 +303,9 @@ impl Context<'_> {
             && self.evict_oldest(|entry| entry.unproven)
         {
             self.close_made(&cause);
-            self.state.connections.postponed.push(incoming);
+            let table = &mut self.state.connections;
+            let ticket = table.answering.take().map(|it| it.ticket).unwrap_or_default();
+            table.postponed.push(Arrival { incoming, ticket });
             return Ok(());
         }
         self.reject(incoming, data).and(Err(cause))
@@ -238,7 +315,7 @@ impl Context<'_> {
     /// handshake is still unfinished. Call it when the peer is known to be a client, as one that joins
     /// an existing session is. The handshake timeout still applies.
     pub fn mark_proven(&mut self, connection: ConnectionId) {
-        self.state.connections.note_message(connection, true);
+        self.state.connections.note_message(connection, || true);
     }
 
     /// Closes the oldest accepted connection among those that `may_go`, if it has had its time.
@@ -268,11 +345,10 @@ impl Context<'_> {
 
     pub(crate) fn end_handshake(&mut self, connection: ConnectionId) {
         let table = &mut self.state.connections;
-        if let Some(timer) =
+        if let Some(handshake) =
             table.entries.get_mut(connection).and_then(|entry| entry.handshake.take())
         {
-            self.state.timers.cancel(timer);
-            table.handshakes -= 1;
+            self.state.timers.cancel(handshake.timeout);
         }
     }
 
@@ -287,47 +363,58 @@ impl Context<'_> {
             table.closing += 1;
         }
         // It fails only for a connection that is gone already.
-        let _ = self.worker.disconnect(connection);
+        let _ = self.worker_of(connection).and_then(|worker| worker.disconnect(connection));
     }
 
-    /// The requests that were turned down so far.
+    /// The requests that this handler has turned down so far. A server's first worker counts all that
+    /// the allow list has.
     pub fn rejections(&self) -> &Rejections {
         &self.state.connections.rejections
     }
 
-    /// Gives a request to `handle` if it may be let in. Dropping it rejects it.
+    /// Whether the allow list admits a request. If not, drop the request, which rejects it.
+    pub(crate) fn is_allowed(&mut self, incoming: &Incoming) -> bool {
+        let peer = incoming.peer_addr().ip();
+        let is_allowed = self.state.config.admits(peer, incoming.local_addr().ip());
+        self.state.connections.rejections.not_allowed += u64::from(!is_allowed);
+        is_allowed
+    }
+
+    /// Gives a request to `handle`, on the request's card, if there is room for its handshake.
     pub(crate) fn filter_incoming(
         &mut self,
-        incoming: Incoming,
+        arrival: Arrival,
         handle: impl FnOnce(&mut Self, Incoming) -> Result<()>,
     ) {
-        let table = &mut self.state.connections;
-        let config = &self.state.config;
-        if !config.admits(incoming.peer_addr().ip(), incoming.local_addr().ip()) {
-            table.rejections.not_allowed += 1;
-            return;
-        }
-        if table.handshakes >= config.max_handshakes {
+        let limit = self.state.config.max_handshakes;
+        let Some(handshake) = self.state.stopper.handshakes().take_below(limit) else {
             if self.evict_oldest(|entry| entry.handshake.is_some()) {
-                self.state.connections.postponed.push(incoming);
+                self.state.connections.postponed.push(arrival);
             } else {
                 self.state.connections.rejections.too_many_handshakes += 1;
             }
             return;
-        }
-        table.made = Some(Vec::new());
-        if let Err(error) = handle(self, incoming) {
+        };
+        let Arrival { incoming, ticket } = arrival;
+        let answering = Answering { ticket, handshake: Some(handshake), made: Vec::new() };
+        self.state.connections.answering = Some(Box::new(answering));
+        let result = self.join(incoming.device()).and_then(|slot| {
+            self.slot = slot;
+            handle(self, incoming)
+        });
+        if let Err(error) = result {
             self.close_made(&error);
             let rejections = &mut self.state.connections.rejections;
             rejections.failed += 1;
             rejections.last_failure = Some(error);
         }
-        self.state.connections.made = None;
+        self.state.connections.answering = None;
     }
 
     /// Closes the connections that were made for the present request, which nobody will accept with.
     fn close_made(&mut self, cause: &Error) {
-        for id in self.state.connections.made.take().unwrap_or_default() {
+        let answering = self.state.connections.answering.as_mut();
+        for id in answering.map(|it| mem::take(&mut it.made)).unwrap_or_default() {
             self.close(id, cause.clone());
         }
     }
@@ -338,7 +425,7 @@ impl Context<'_> {
     }
 
     fn time_out(&mut self, id: ConnectionId, what: std::fmt::Arguments<'_>) {
-        let peer = self.worker.info(id).ok().and_then(|info| info.peer_addr);
+        let peer = self.worker_of(id).and_then(|it| it.info(id)).ok().and_then(|it| it.peer_addr);
         let peer = peer.map_or("the peer".into(), |peer| peer.to_string());
         self.close(id, Error::new(ErrorKind::TimedOut, format!("{peer} {what}")));
     }
@@ -354,7 +441,7 @@ impl Context<'_> {
         table.closing -= usize::from(entry.cause.is_some());
         table.ended.push(entry.connection);
         if let Some(membership) = entry.membership {
-            self.state.pools.leave(membership);
+            self.pools_on(entry.slot).0.leave(membership);
         }
         entry.cause.unwrap_or(cause)
     }

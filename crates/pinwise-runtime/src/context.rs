@@ -1,46 +1,82 @@
 //! What a handler can do.
 //!
-//! `Context` borrows the worker and the loop's `State` for one call of the handler. Its methods for
-//! timers, descriptors and receives are here, and those for connections are in `connections`.
+//! `Context` borrows the loop's workers and the handler's `State` for one call of the handler. Its methods for
+//! timers, descriptors and receives are here, and the others in `connections`, `listeners`,
+//! `devices` and `tasks`.
 
-use std::{fmt, os::fd::AsFd, sync::Arc, task::Waker, time::Instant};
+use std::{fmt, mem, os::fd::AsFd, sync::Arc, task::Waker, time::Instant};
 
 use pinwise::{Buffer, ConnectionId, Error, Result, Worker};
 
 use crate::{
-    Kept, Message, Ready, ReceiveConfig, ReceiveStats, Receives, RuntimeConfig, Stopper, Timer,
+    Endpoint, Kept, Message, Ready, ReceiveConfig, ReceiveStats, Receives, RuntimeConfig, Stopper,
+    Timer,
     connections::Connections,
     descriptors::Descriptors,
+    devices::no_card,
+    event_loop::LoopWorkers,
     inbox::Inbox,
+    listeners::Listeners,
     receives::Pools,
+    runtime::Launcher,
+    server::LoadMeter,
+    tasks::Tasks,
     timers::{TimerKind, Timers},
 };
 
-/// All that a loop keeps beside its worker and its handler.
+/// The slot of a handler that is on no card.
+pub(crate) const NO_WORKER: usize = usize::MAX;
+
+/// All that a loop keeps for one handler. An idle client has one, so its parts start empty.
 pub(crate) struct State {
     pub(crate) now: Instant,
     pub(crate) connections: Connections,
-    pub(crate) pools: Pools,
+    /// The slot of each of the loop's workers that it uses, with its receives there.
+    pub(crate) pools: Vec<(usize, Pools)>,
+    /// The slot for the calls that are about no connection.
+    pub(crate) home: usize,
     pub(crate) timers: Timers,
     pub(crate) descriptors: Descriptors,
+    pub(crate) listeners: Listeners,
+    pub(crate) tasks: Tasks,
     pub(crate) inbox: Arc<Inbox>,
-    pub(crate) config: RuntimeConfig,
+    pub(crate) load: LoadMeter,
+    /// The shutdown's deadline, once that has begun.
+    pub(crate) deadline: Option<Instant>,
+    /// The deadline of a shutdown of this handler alone.
+    pub(crate) own_deadline: Option<Instant>,
+    pub(crate) index: usize,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) config: Arc<RuntimeConfig>,
     pub(crate) stopper: Stopper,
 }
 
 impl State {
-    pub(crate) fn new(config: RuntimeConfig, stopper: Stopper) -> Result<Self> {
-        let inbox = Inbox::new()?;
-        Ok(Self {
+    pub(crate) fn new(launcher: &Launcher, inbox: &Arc<Inbox>, index: usize) -> Self {
+        Self {
             now: Instant::now(),
             connections: Connections::default(),
-            pools: Pools::new(&inbox),
+            pools: Vec::with_capacity(1),
+            home: NO_WORKER,
             timers: Timers::default(),
             descriptors: Descriptors::default(),
-            inbox,
-            config,
-            stopper,
-        })
+            listeners: Listeners::default(),
+            tasks: Tasks::default(),
+            inbox: inbox.clone(),
+            load: LoadMeter::default(),
+            deadline: None,
+            own_deadline: None,
+            index,
+            endpoint: launcher.endpoint.clone(),
+            config: launcher.config.clone(),
+            stopper: launcher.stopper.clone(),
+        }
+    }
+
+    /// Takes what must go with the handler: its inputs, and whatever may hold its user's values.
+    pub(crate) fn take_foreign_parts(&mut self) -> impl Sized + use<> {
+        self.connections.reject_postponed();
+        (mem::take(&mut self.tasks), mem::take(&mut self.listeners), mem::take(&mut self.descriptors))
     }
 }
 
@@ -48,8 +84,42 @@ impl State {
 ///
 /// A `token` is any number of the handler's choosing, which comes back with the input that it names.
 pub struct Context<'a> {
-    pub(crate) worker: &'a mut Worker,
+    pub(crate) workers: &'a mut LoopWorkers,
     pub(crate) state: &'a mut State,
+    /// The worker of the card that it is on.
+    pub(crate) slot: usize,
+}
+
+impl<'a> Context<'a> {
+    pub(crate) fn at_home(workers: &'a mut LoopWorkers, state: &'a mut State) -> Self {
+        Self { slot: state.home, workers, state }
+    }
+
+    #[inline]
+    pub(crate) fn go_home(&mut self) -> &mut Self {
+        self.slot = self.state.home;
+        self
+    }
+
+    /// The handler's receives on this card, and the worker that they are posted on.
+    #[inline]
+    pub(crate) fn pools(&mut self) -> (&mut Pools, &mut Worker) {
+        self.pools_on(self.slot)
+    }
+
+    #[inline]
+    pub(crate) fn pools_on(&mut self, slot: usize) -> (&mut Pools, &mut Worker) {
+        let found = self.state.pools.iter_mut().find(|(on, _)| *on == slot);
+        let (_, pools) = found.unwrap_or_else(|| no_card());
+        (pools, &mut self.workers.slots[slot].worker)
+    }
+
+    /// The slot of a connection's worker. One that the handler made on the worker itself is taken to
+    /// be on this card.
+    #[inline]
+    pub(crate) fn slot_of(&self, connection: ConnectionId) -> usize {
+        self.state.connections.slot(connection).unwrap_or(self.slot)
+    }
 }
 
 /// The loop.
@@ -60,14 +130,26 @@ impl Context<'_> {
     /// `struct MyContext<'a>(Context<'a>)`. Holding a `&mut Context` would take two lifetimes.
     #[inline]
     pub fn reborrow(&mut self) -> Context<'_> {
-        Context { worker: self.worker, state: self.state }
+        Context { workers: self.workers, state: self.state, slot: self.slot }
     }
 
-    /// The worker, to post and lend on. The loop sends what is posted at the end of the turn. Leave
-    /// polling and waiting to the loop, or it misses those events.
+    /// The worker of the [card](Self::device) that this context is on, to post and lend on. The loop
+    /// sends what is posted at the end of the turn. Leave polling and waiting to the loop, or it misses
+    /// those events.
+    ///
+    /// # Panics
+    ///
+    /// If the handler has [carried on](crate::Handler::handle_device_lost) after the loss of its last
+    /// card, and has taken no other since.
     #[inline]
     pub fn worker(&mut self) -> &mut Worker {
-        self.worker
+        &mut self.workers.slots.get_mut(self.slot).unwrap_or_else(|| no_card()).worker
+    }
+
+    /// Which of a server's workers this is, counted from 0. The number of one that has retired is used
+    /// again.
+    pub fn worker_index(&self) -> usize {
+        self.state.index
     }
 
     /// When the loop's present turn began. It costs no reading of the clock.
@@ -121,15 +203,23 @@ impl Context<'_> {
 
 /// Shared receives.
 impl Context<'_> {
-    /// Makes a pool of receives (an SRQ, with its buffers) for this worker's [connections](Self::create).
+    /// Makes a pool of receives (an SRQ, with its buffers) for this handler's [connections](Self::create)
+    /// on this card.
     #[doc(alias("ibv_create_srq", "SRQ"))]
     pub fn create_receives(&mut self, config: &ReceiveConfig) -> Result<Receives> {
-        self.state.pools.create(self.worker, config)
+        let (pools, worker) = self.pools();
+        pools.create(worker, config)
     }
 
     /// A pool's counters.
     pub fn receive_stats(&mut self, receives: &Receives) -> Result<ReceiveStats> {
-        self.state.pools.stats(self.worker, receives)
+        let mut all = self.state.pools.iter_mut();
+        let slot = all.find_map(|(slot, pools)| pools.has(receives).then_some(*slot));
+        let slot = slot.ok_or_else(|| {
+            Error::invalid_input("the pool of receives belongs to another worker")
+        })?;
+        let (pools, worker) = self.pools_on(slot);
+        pools.stats(worker, receives)
     }
 
     /// Tops a connection's unspent [credits](ReceiveConfig::credits) up towards `wanted`, and returns how
@@ -139,16 +229,13 @@ impl Context<'_> {
     /// connection gets what its share, the cap and the budget allow. If it is left with none,
     /// [`handle_credit`](crate::Handler::handle_credit) says when to ask again.
     pub fn grant(&mut self, connection: ConnectionId, wanted: u32) -> Result<u32> {
-        let membership = self.state.connections.membership(connection).ok_or_else(|| {
+        let (slot, membership) = self.state.connections.membership(connection).ok_or_else(|| {
             let message = "cannot grant credits: the connection is closed, or draws on no pool";
             Error::invalid_input(message)
         })?;
-        self.state.pools.at(membership).grant(
-            self.worker,
-            self.state.now,
-            membership.member,
-            wanted,
-        )
+        let now = self.state.now;
+        let (pools, worker) = self.pools_on(slot);
+        pools.at(membership).grant(worker, now, membership.member, wanted)
     }
 
     /// Takes a message's buffer for as long as it is needed. It counts against the pool's cap and its
@@ -158,18 +245,22 @@ impl Context<'_> {
     /// has had its share, or the pool would be left too few receives. A message that spent a credit
     /// can always be kept, before a new one is [granted](Self::grant).
     pub fn keep(&mut self, message: &mut Message) -> Result<Kept> {
-        self.state.pools.at(message.membership()).keep(self.worker, self.state.now, message)
+        let now = self.state.now;
+        let (pools, worker) = self.pools_on(self.slot_of(message.connection()));
+        pools.at(message.membership()).keep(worker, now, message)
     }
 
     /// Takes a message's buffer for good, to post or to freeze, if the budget has room for another in
     /// its place. From then on only the budget counts it. The message is left empty.
     pub fn detach(&mut self, message: &mut Message) -> Result<Buffer> {
-        self.state.pools.at(message.membership()).detach(message)
+        let (pools, _) = self.pools_on(self.slot_of(message.connection()));
+        pools.at(message.membership()).detach(message)
     }
 }
 
 impl fmt::Debug for Context<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Context").field(&self.worker).finish()
+        let worker = self.workers.slots.get(self.slot).map(|slot| &slot.worker);
+        f.debug_tuple("Context").field(&worker).finish()
     }
 }

@@ -6,6 +6,7 @@
 use std::{
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    time::{Duration, Instant},
 };
 
 use pinwise::{Error, Result};
@@ -17,6 +18,10 @@ use rustix::{
     io::Errno,
 };
 
+use crate::event_loop::SourceId;
+
+/// While other work keeps a handler busy, its descriptors are polled this often.
+const BUSY_POLL: Duration = Duration::from_micros(20);
 /// Descriptors that are reported in one turn. The kernel takes the rest in rotation.
 const BATCH: usize = 64;
 
@@ -43,15 +48,17 @@ impl Ready {
 /// The epoll set is made on first use, so a handler that watches nothing pays nothing.
 #[derive(Default)]
 pub(crate) struct Descriptors {
-    set: Option<OwnedFd>,
+    set: Option<(SourceId, OwnedFd)>,
+    /// None if the loop has seen the set readable since the last poll.
+    next_poll: Option<Instant>,
 }
 
 impl Descriptors {
     pub(crate) fn watch(&mut self, fd: BorrowedFd<'_>, token: u64, wanted: Ready) -> Result<()> {
         let failed = |errno| Error::os("cannot watch the descriptor", errno);
-        let set = match &mut self.set {
+        let (_, set) = match &mut self.set {
             Some(set) => set,
-            none => none.insert(epoll::create(CreateFlags::CLOEXEC).map_err(failed)?),
+            none => none.insert((SourceId::new(), epoll::create(CreateFlags::CLOEXEC).map_err(failed)?)),
         };
         let data = EventData::new_u64(token);
         let mut flags = EventFlags::empty();
@@ -65,17 +72,42 @@ impl Descriptors {
     }
 
     pub(crate) fn unwatch(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
-        let removed = self.set.as_ref().map_or(Err(Errno::NOENT), |set| epoll::delete(set, fd));
+        let removed = self.set.as_ref().map_or(Err(Errno::NOENT), |(_, set)| epoll::delete(set, fd));
         removed.map_err(|errno| Error::os("cannot stop watching the descriptor", errno))
     }
 
-    pub(crate) fn set(&self) -> Option<BorrowedFd<'_>> {
-        self.set.as_ref().map(AsFd::as_fd)
+    #[inline]
+    pub(crate) fn set(&self) -> Option<(SourceId, BorrowedFd<'_>)> {
+        self.set.as_ref().map(|(id, set)| (*id, set.as_fd()))
+    }
+
+    pub(crate) fn note_readable(&mut self) {
+        self.next_poll = None;
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.set.is_some() && self.next_poll.is_none()
+    }
+
+    /// As [`poll`](Self::poll). That is a system call, which a handler that `is_busy` cannot afford in
+    /// every turn.
+    #[inline]
+    pub(crate) fn poll_if_due(
+        &mut self,
+        now: Instant,
+        is_busy: bool,
+        found: &mut Vec<(u64, Ready)>,
+    ) -> Result<()> {
+        if self.set.is_none() || is_busy && self.next_poll.is_some_and(|next| now < next) {
+            return Ok(());
+        }
+        self.next_poll = Some(now + BUSY_POLL);
+        self.poll(found)
     }
 
     /// Appends those that are ready now to `found`.
     pub(crate) fn poll(&self, found: &mut Vec<(u64, Ready)>) -> Result<()> {
-        let Some(set) = &self.set else { return Ok(()) };
+        let Some((_, set)) = &self.set else { return Ok(()) };
         let mut room = [MaybeUninit::uninit(); BATCH];
         let events = match epoll::wait(set, &mut room, Some(&Timespec::default())) {
             Ok((events, _)) => events,

@@ -1,14 +1,14 @@
-//! Commands from other threads, and their answers.
+//! Commands from other threads.
 //!
-//! Everything here runs on the callers' threads, apart from `Reply`. It touches only the command
+//! Everything here runs on the callers' threads. It touches only the command
 //! queue and the inbox, never the worker.
 
 use std::{
     fmt,
     future::poll_fn,
-    pin::{Pin, pin},
-    sync::{Arc, Mutex, PoisonError},
-    task::{Context, Poll, Wake, Waker, ready},
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
     time::{Duration, Instant},
 };
@@ -16,7 +16,9 @@ use std::{
 use pinwise::{Error, ErrorKind, Refused, Result};
 
 use crate::{
-    inbox::Inbox,
+    Answer, Reply, answer,
+    event_loop::current,
+    inbox::{EndWatch, Inbox},
     queue::{Queue, Refusal},
     time::after,
 };
@@ -59,25 +61,33 @@ impl<C> Handle<C> {
     /// Queues the command that `make` builds around a [`Reply`], and returns its answer to await later,
     /// so that one thread can have many calls in flight.
     pub async fn submit_async<T>(&self, make: impl FnOnce(Reply<T>) -> C) -> Result<Answer<T>> {
-        let (sender, receiver) = oneshot::channel();
-        self.send_async(make(Reply(Some(sender)))).await?;
-        Ok(Answer { receiver: Mutex::new(receiver.into_future()), inbox: self.inbox.clone() })
+        let (reply, answer) = answer::channel(&self.inbox);
+        self.send_async(make(reply)).await?;
+        Ok(answer)
     }
 
     /// Queues the command that `make` builds around a [`Reply`], and waits for the answer.
     pub async fn call_async<T>(&self, make: impl FnOnce(Reply<T>) -> C) -> Result<T> {
-        self.submit_async(make).await?.wait_async().await
+        self.submit_async(make).await?.await
     }
 
-    /// As [`call_async`](Self::call_async), blocking for up to `timeout`. Never call it from the
-    /// handler itself.
+    /// As [`call_async`](Self::call_async), blocking for up to `timeout`. It fails at once
+    /// on the handler's own thread.
     pub fn call<T>(&self, timeout: Duration, make: impl FnOnce(Reply<T>) -> C) -> Result<T> {
+        if self.inbox.is_served_here() {
+            return Err(would_stop_loop());
+        }
         block_on(timeout, self.call_async(make))
     }
 
     /// Waits for the worker to end, and returns why. A shutdown is [`ErrorKind::Disconnected`].
     pub async fn stopped_async(&self) -> Error {
-        self.inbox.closed().await
+        let mut end = EndWatch::new(&self.inbox);
+        poll_fn(|cx| end.poll(cx.waker())).await
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.inbox.cause().is_none()
     }
 
     fn refusal(&self) -> Error {
@@ -98,80 +108,16 @@ impl<C> fmt::Debug for Handle<C> {
     }
 }
 
-/// The mutexes around an outcome and its receiver are never locked. They make [`Reply`] and [`Answer`]
-/// `Sync` whenever `T` is `Send`.
-type Outcome<T> = Mutex<Result<T>>;
-
-/// Where the answer to one [call](Handle::call) goes. Dropping it fails the call.
-#[derive(Debug)]
-pub struct Reply<T>(Option<oneshot::Sender<Outcome<T>>>);
-
-impl<T> Reply<T> {
-    /// Ends the call.
-    pub fn send(mut self, answer: Result<T>) {
-        if let Some(sender) = self.0.take() {
-            let _ = sender.send(Mutex::new(answer));
-        }
-    }
-
-    /// Whether the caller has given up, so that the work can be skipped.
-    pub fn is_cancelled(&self) -> bool {
-        self.0.as_ref().is_none_or(oneshot::Sender::is_closed)
-    }
-}
-
-/// Unwinding drops a reply before the loop has caught the panic and recorded it.
-impl<T> Drop for Reply<T> {
-    fn drop(&mut self) {
-        if let Some(sender) = self.0.take().filter(|_| thread::panicking()) {
-            let error = Error::new(ErrorKind::System, "the call's handler panicked");
-            let _ = sender.send(Mutex::new(Err(error)));
-        }
-    }
-}
-
-/// The answer to a command that is [submitted](Handle::submit_async). Dropping it cancels the call.
-#[must_use = "dropping an answer cancels its call"]
-pub struct Answer<T> {
-    receiver: Mutex<oneshot::AsyncReceiver<Outcome<T>>>,
-    inbox: Arc<Inbox>,
-}
-
-impl<T> Answer<T> {
-    /// Waits for it. If this future is dropped unfinished, nothing is lost and it can be called again.
-    pub async fn wait_async(&mut self) -> Result<T> {
-        let Self { receiver, inbox } = self;
-        let receiver = receiver.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let mut closed = pin!(inbox.closed());
-        let outcome = poll_fn(|cx| {
-            if let Poll::Ready(outcome) = Pin::new(&mut *receiver).poll(cx) {
-                return Poll::Ready(outcome.ok());
-            }
-            // The reply may be in the hands of a thread that outlives the worker. And an answer may
-            // have come just before the end.
-            ready!(closed.as_mut().poll(cx));
-            match Pin::new(&mut *receiver).poll(cx) {
-                Poll::Ready(outcome) => Poll::Ready(outcome.ok()),
-                Poll::Pending => Poll::Ready(None),
-            }
-        });
-        match outcome.await {
-            Some(outcome) => outcome.into_inner().unwrap_or_else(PoisonError::into_inner),
-            None => Err(inbox.cause().unwrap_or_else(|| {
-                Error::new(ErrorKind::Disconnected, "the handler dropped the call unanswered")
-            })),
-        }
-    }
-}
-
-impl<T> fmt::Debug for Answer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Answer").finish_non_exhaustive()
-    }
+fn would_stop_loop() -> Error {
+    Error::invalid_input("cannot block the thread of an event loop that others wait for")
+        .with_help("await the call's `_async` form, or make the call on another thread")
 }
 
 /// Runs a future on this thread. After `timeout` it drops the future and fails with
 /// [`ErrorKind::TimedOut`].
+///
+/// On a thread that clients share it fails at once, without polling the future: the wait would stop
+/// them all, and perhaps the very one that is to answer.
 pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -> Result<T> {
     struct Unpark(Thread);
     impl Wake for Unpark {
@@ -183,6 +129,9 @@ pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -
         static WAKER: Waker = Arc::new(Unpark(thread::current())).into();
     }
 
+    if current::is_shared() {
+        return Err(would_stop_loop());
+    }
     let deadline = after(Instant::now(), timeout);
     let mut future = pin!(future);
     loop {
@@ -195,6 +144,8 @@ pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -
         if left.is_zero() {
             return Err(Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}")));
         }
+        // A handler that blocks must not hold back the answers that it has sent.
+        current::wake_deferred();
         thread::park_timeout(left);
     }
 }

@@ -4,12 +4,13 @@
 
 use std::time::Instant;
 
-use pinwise::{Completion, ConnectionId, DeviceEvent, Error, Incoming, Result};
+use pinwise::{Completion, ConnectionId, Device, DeviceEvent, Error, Incoming, Result};
 
 use crate::{Context, Message, Ready};
 
 /// One worker's share of a service. Its methods run one at a time on the worker's thread, and must
-/// not block.
+/// not block. One handler serves all the cards of its thread: in a call about a connection or a
+/// request, the context is on the card of that.
 ///
 /// An error from a method that is about one connection closes that connection, and is the cause that
 /// [`handle_closed`](Self::handle_closed) gets. An error from any other, or a panic, ends the runtime.
@@ -24,6 +25,19 @@ pub trait Handler: Send + 'static {
     /// connections that this call made.
     fn handle_incoming(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
         Ok(())
+    }
+
+    /// For a [server](crate::Runtime::serve) with several workers, a key from the request's private
+    /// data. Requests with the same key go to the same worker, while a connection that was made for
+    /// one of them lives, or its [`Affinity`](crate::Affinity). Only the first worker is asked.
+    fn affinity(&self, incoming: &Incoming) -> Option<u128> {
+        None
+    }
+
+    /// Whether a server's extra worker, which has had no connection for 5 s, may be
+    /// [shut down](Self::handle_shutdown). By default it stays, as it may hold what the server needs.
+    fn may_retire(&self) -> bool {
+        false
     }
 
     /// The connection is up, and takes requests.
@@ -64,9 +78,24 @@ pub trait Handler: Send + 'static {
     /// still knows it, and loans that are revoked here still come back.
     fn handle_closed(&mut self, cx: &mut Context<'_>, connection: ConnectionId, cause: Error) {}
 
-    /// A port's state or addresses have changed. A device that fails ends the runtime instead.
+    /// A port's state or addresses have changed, on the card that the context is on.
     fn handle_device(&mut self, cx: &mut Context<'_>, event: DeviceEvent) -> Result<()> {
         Ok(())
+    }
+
+    /// A card has failed or was removed, and each of its connections has had
+    /// [`handle_closed`](Self::handle_closed). Requests that it never completed are gone with it.
+    ///
+    /// To carry on with the other cards, drop all that was made from this one, which the kernel may be
+    /// waiting for, and return `Ok`. By default the runtime ends. It always does, without this call,
+    /// if its endpoint was made from this one `Device`.
+    fn handle_device_lost(
+        &mut self,
+        cx: &mut Context<'_>,
+        device: &Device,
+        cause: Error,
+    ) -> Result<()> {
+        Err(cause)
     }
 
     /// A [timer](Context::set_timer) is due.

@@ -4,7 +4,8 @@
 //!
 //! | Start with | To |
 //! |---|---|
-//! | [`Runtime`] | run each [`Handler`] on a thread and a [`Worker`](pinwise::Worker) of its own |
+//! | [`Endpoint`] | say which cards to use: all of them, some, or one `Device` |
+//! | [`Runtime`] | run a server's [`Handler`]s on as many cores as it needs, or a client's on a shared thread |
 //! | [`Context`] | listen, connect, post, set timers and watch descriptors, from a handler |
 //! | [`ReceiveConfig`] | let many connections draw on one capped pool of receives |
 //! | [`Handle`] | submit work from other threads, and get results by blocking or `async` calls |
@@ -16,6 +17,9 @@
 //! | A transport must | With |
 //! |---|---|
 //! | Find a connection's state from a completion, with no hashing | [`ConnectionMap`] |
+//! | Keep pools and receives for each card | [`DeviceMap`], [`Context::on_connection`] |
+//! | Keep a session's connections on one worker | [`Handler::affinity`] |
+//! | Run its users' futures | [`Context::spawn`] |
 //! | Grant credits, each with a receive posted | [`ReceiveConfig::credits`], [`Context::grant`] |
 //! | Take replies from a service's threads | [`Mailbox`] |
 //! | Charge its queues and tables to the budget | [`HeapAccount`], [`Context::wait_for_memory`] |
@@ -37,17 +41,23 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod answer;
 mod backoff;
 mod blocking;
 mod config;
 mod connections;
 mod context;
+mod count;
 mod descriptors;
+mod devices;
+mod endpoint;
 mod event_loop;
 mod handle;
 mod handler;
 mod heap;
+mod hosted;
 mod inbox;
+mod listeners;
 pub mod log;
 mod mailbox;
 mod map;
@@ -56,19 +66,26 @@ mod network;
 mod queue;
 mod receives;
 mod runtime;
+mod server;
 mod sinks;
+mod stopper;
+mod tasks;
 pub mod time;
 mod timers;
 pub mod traffic;
 
 pub use admission::{Admission, AdmissionConfig, Share, Take};
+pub use answer::{Answer, Reply};
 pub use backoff::Backoff;
 pub use blocking::block;
 pub use config::RuntimeConfig;
 pub use connections::Rejections;
 pub use context::Context;
 pub use descriptors::Ready;
-pub use handle::{Answer, Handle, Reply, block_on};
+pub use devices::DeviceMap;
+pub use endpoint::Endpoint;
+pub use event_loop::current::wake_soon;
+pub use handle::{Handle, block_on};
 pub use handler::Handler;
 pub use heap::HeapAccount;
 pub use mailbox::Mailbox;
@@ -76,6 +93,9 @@ pub use map::ConnectionMap;
 pub use network::Network;
 pub use pinwise_base::turns::{TurnKey, Turns};
 pub use receives::{JointCap, Kept, Message, ReceiveConfig, ReceiveStats, Receives};
-pub use runtime::{Runtime, Stopper};
 pub use sinks::{PeerSinks, SinkPool};
+pub use runtime::Runtime;
+pub use server::{Affinity, Workers};
+pub use stopper::Stopper;
+pub use tasks::Task;
 pub use timers::Timer;

@@ -1,166 +1,201 @@
-//! Starting and stopping workers' threads.
+//! Starting handlers, and waiting for their end.
 //!
-//! This is the only module that makes threads. The `Stopper` is all that a runtime's workers share.
+//! A runtime decides which loop a handler joins. The loops themselves are in `event_loop`, and a
+//! server's workers in `server`.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, Weak, mpsc},
-    thread::{self, JoinHandle},
-    time::{Duration, Instant},
-};
+use std::{fmt, net::ToSocketAddrs, sync::Arc, time::Duration};
 
-use pinwise::{Device, Error, Result, Unreturned, Worker};
-use pinwise_base::sync::lock;
-use rustix::thread::{CpuSet, sched_setaffinity};
+use pinwise::{Device, Error, Result, Unreturned};
 
 use crate::{
-    Context, Handle, Handler, RuntimeConfig, context::State, event_loop::EventLoop, inbox::Inbox,
-    queue::Queue, time::after,
+    Context, Endpoint, Handle, Handler, RuntimeConfig, Stopper, Workers, block,
+    context::State,
+    event_loop::{self, EventLoop, current},
+    hosted::Hosted,
+    inbox::{Bell, Inbox},
+    queue::Queue,
+    server,
 };
 
-/// Workers on one device, each with a thread and a [`Handler`] of its own.
+/// The [`Handler`]s of one server or client, on the cards of an [`Endpoint`].
 ///
-/// They end together: by a shutdown, or when one of them fails. Dropping the runtime ends them without
-/// waiting for work in flight.
+/// | To run | Call |
+/// |---|---|
+/// | One handler on a thread of its own | [`spawn`](Self::spawn) |
+/// | A server, on as many threads as its load needs | [`serve`](Self::serve) |
+/// | A client, on a thread that it shares with the endpoint's other clients | [`spawn_shared`](Self::spawn_shared) |
+///
+/// They end together: by a shutdown, or when one of them fails. Other runtimes on the same threads
+/// carry on. Dropping the runtime ends its handlers without waiting for work in flight.
 pub struct Runtime {
-    device: Device,
-    config: RuntimeConfig,
-    stopper: Stopper,
-    threads: Vec<JoinHandle<Vec<Unreturned>>>,
+    launcher: Launcher,
+    /// Threads that it has started, not counting a server's later ones.
+    started: usize,
+}
+
+/// What every handler of a runtime is started with.
+#[derive(Clone)]
+pub(crate) struct Launcher {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) config: Arc<RuntimeConfig>,
+    pub(crate) stopper: Stopper,
 }
 
 impl Runtime {
-    /// A runtime with no workers yet. They are charged to the device's owner, whose budget the first
-    /// of them [maintains](pinwise::Budget::maintain).
-    pub fn new(device: &Device, config: RuntimeConfig) -> Self {
-        let stopper = Stopper(Arc::default());
-        Self { device: device.clone(), config, stopper, threads: Vec::new() }
+    /// A runtime with no handlers yet. Their workers are charged to the endpoint's owner, whose
+    /// budget they [maintain](pinwise::Budget::maintain).
+    pub fn new(endpoint: impl Into<Endpoint>, config: RuntimeConfig) -> Self {
+        let launcher = Launcher {
+            endpoint: endpoint.into(),
+            config: Arc::new(config),
+            stopper: Stopper::new(),
+        };
+        Self { launcher, started: 0 }
     }
 
-    /// Adds a worker, on the device's next completion vector and the next of the
-    /// [cores](RuntimeConfig::cores). `start` runs on this thread: it listens or connects, and makes
-    /// the handler.
+    /// Adds a handler with a thread and a worker of its own, on the best card's next completion vector
+    /// and the next of the [cores](RuntimeConfig::cores). `start` runs on this thread: it listens or
+    /// connects, and makes the handler.
     pub fn spawn<H: Handler>(
         &mut self,
         start: impl FnOnce(&mut Context<'_>) -> Result<H>,
     ) -> Result<Handle<H::Command>> {
-        let index = self.threads.len();
-        let config = &self.config;
-        if config.max_commands == 0 {
-            return Err(Error::invalid_input("a worker needs room for at least 1 command"));
-        }
-        let vector = index as u32 % self.device.capabilities().completion_vectors;
-        let core = config.cores.iter().copied().cycle().nth(index);
-        let mut worker = Worker::with_vector(&self.device, vector)?;
-        let mut state = State::new(config.clone(), self.stopper.clone())?;
-        let handler = start(&mut Context { worker: &mut worker, state: &mut state })?;
-
-        let commands = Arc::new(Queue::new(config.max_commands));
-        let handle = Handle { queue: commands.clone(), inbox: state.inbox.clone() };
-        lock(&self.stopper.0).inboxes.push(Arc::downgrade(&state.inbox));
-        let budget = (index == 0).then(|| self.device.domain().owner().budget().clone());
-        let event_loop = EventLoop::new(state, handler, commands, budget);
-        // A thread pins itself, and the caller must learn if that fails.
-        let (report, pinned) = mpsc::channel();
-        let run = move || {
-            let result = core.map_or(Ok(()), pin_to);
-            let _ = report.send(result.clone());
-            result.map(|()| event_loop.run(worker)).unwrap_or_default()
-        };
-        let thread = (thread::Builder::new().name(format!("pinwise-{index}")).spawn(run))
-            .map_err(|cause| Error::os("cannot start a worker's thread", cause))?;
-        pinned.recv().unwrap_or(Ok(()))?;
-        self.threads.push(thread);
+        let device = self.launcher.endpoint.device()?;
+        let handle = self.launcher.spawn(self.started, &device, start)?;
+        self.started += 1;
         Ok(handle)
+    }
+
+    /// Adds a handler on `device`, to one of the threads that the endpoint's clients share. There are
+    /// at most [`workers`](RuntimeConfig::workers) of those, and the last handler to leave one ends
+    /// it. Handlers on a thread that have the same card and owner also share a worker, with its CQs.
+    ///
+    /// It does not wait. `start` runs on that thread, and if it fails, so does every call on the
+    /// handle. Such a handler must never block, and must make its connections with
+    /// [`Context::create`].
+    pub fn spawn_shared<H: Handler>(
+        &mut self,
+        device: &Device,
+        start: impl FnOnce(&mut Context<'_>) -> Result<H> + Send + 'static,
+    ) -> Result<Handle<H::Command>> {
+        let launcher = &self.launcher;
+        launcher.config.check()?;
+        let place = event_loop::join_shared(launcher)?;
+        let handle = launcher.handle(place.bell());
+        let state = State::new(launcher, &handle.inbox, place.index());
+        let hosted = Hosted::new(state);
+        let commands = handle.queue.clone();
+        let device = device.clone();
+        place.send(hosted, Box::new(move |hosted, workers| {
+            hosted.start(workers, &device, commands, start)
+        }));
+        Ok(handle)
+    }
+
+    /// Listens on each of `addresses`, on every card, and serves them with up to
+    /// [`workers`](RuntimeConfig::workers) threads.
+    ///
+    /// `make` makes each thread's handler. It runs here for the first, and on the first's thread when
+    /// connections call for another. If it fails there, the running workers take the connection.
+    pub fn serve<H: Handler>(
+        &mut self,
+        addresses: impl ToSocketAddrs,
+        make: impl FnMut(&mut Context<'_>) -> Result<H> + Send + 'static,
+    ) -> Result<Workers<H::Command>> {
+        let workers = server::start(&self.launcher, self.started, addresses, make)?;
+        self.started += 1;
+        Ok(workers)
+    }
+
+    /// The endpoint that it runs on.
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.launcher.endpoint
     }
 
     /// What shuts it down from another thread, such as one that waits for signals.
     pub fn stopper(&self) -> &Stopper {
-        &self.stopper
+        &self.launcher.stopper
     }
 
-    /// [Stops](Stopper::stop) the workers and [waits](Self::join) for them.
+    /// [Stops](Stopper::stop) the handlers and [waits](Self::join) for them.
     pub fn shutdown(self, timeout: Duration) -> Result<Vec<Unreturned>> {
-        self.stopper.stop(timeout);
+        self.stopper().stop(timeout);
         self.join()
     }
 
-    /// Waits until the workers have ended. It returns the first failure, or else the loans that were
-    /// still open at the shutdown's deadline.
-    pub fn join(mut self) -> Result<Vec<Unreturned>> {
-        let unreturned = self.join_threads();
-        lock(&self.stopper.0).failure.clone().map_or(Ok(unreturned), Err)
+    /// As [`shutdown`](Self::shutdown), under any executor.
+    pub async fn shutdown_async(self, timeout: Duration) -> Result<Vec<Unreturned>> {
+        self.stopper().stop(timeout);
+        self.join_async().await
     }
 
-    fn join_threads(&mut self) -> Vec<Unreturned> {
-        // A handler may own its runtime's last reference, and its thread cannot wait for itself.
-        let others = self.threads.drain(..).filter(|t| t.thread().id() != thread::current().id());
-        others.flat_map(|thread| thread.join().unwrap_or_default()).collect()
+    /// Waits until the handlers have ended. It returns the first failure, or else the loans that were
+    /// still open at the shutdown's deadline.
+    pub fn join(self) -> Result<Vec<Unreturned>> {
+        // A handler may own its runtime, and its thread cannot wait for itself.
+        if self.stopper().runs_here() {
+            return self.stopper().failure().map_or(Ok(Vec::new()), Err);
+        }
+        block(self.join_async())
+    }
+
+    /// As [`join`](Self::join), under any executor.
+    pub async fn join_async(self) -> Result<Vec<Unreturned>> {
+        self.stopper().wait_until_ended().await;
+        self.stopper().outcome()
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.stopper.stop(Duration::ZERO);
-        self.join_threads();
+        let stopper = self.stopper();
+        stopper.stop(Duration::ZERO);
+        // A loop must not wait for one, which may be itself or be waiting for it. And a loop that is a
+        // task may need this very thread.
+        if !current::is_loop() && self.endpoint().has_threads() {
+            let _ = block(async {
+                stopper.wait_until_ended().await;
+                stopper.outcome()
+            });
+        }
     }
 }
 
 impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Runtime")
-            .field("device", &self.device)
-            .field("workers", &self.threads.len())
+            .field("endpoint", self.endpoint())
+            .field("handlers", &self.stopper().running())
             .finish()
     }
 }
 
-fn pin_to(core: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    // `set` would panic beyond that. The kernel refuses the empty set instead.
-    if core < CpuSet::MAX_CPU {
-        set.set(core);
+impl Launcher {
+    fn handle<C>(&self, bell: &Arc<Bell>) -> Handle<C> {
+        Handle { queue: Arc::new(Queue::new(self.config.max_commands)), inbox: Inbox::new(bell) }
     }
-    sched_setaffinity(None, &set).map_err(|errno| {
-        Error::os(format_args!("cannot pin a worker to processor {core}"), errno)
-            .with_help("choose among those in Cpus_allowed_list of /proc/self/status")
-    })
+
+    /// Starts a handler on a loop of its own, which is the runtime's `index`th.
+    pub(crate) fn spawn<H: Handler>(
+        &self,
+        index: usize,
+        device: &Device,
+        start: impl FnOnce(&mut Context<'_>) -> Result<H>,
+    ) -> Result<Handle<H::Command>> {
+        self.config.check()?;
+        let mut event_loop = EventLoop::new(self, index, false)?;
+        let handle = self.handle(event_loop.bell());
+        let hosted = Hosted::new(State::new(self, &handle.inbox, index));
+        let commands = handle.queue.clone();
+        event_loop.host(hosted, |hosted, workers| hosted.start(workers, device, commands, start))?;
+        event_loop.launch(self, index)?;
+        Ok(handle)
+    }
 }
 
-/// Shuts a [`Runtime`] down, from any thread.
-#[derive(Clone, Debug)]
-pub struct Stopper(Arc<Mutex<Stop>>);
-
-#[derive(Debug, Default)]
-struct Stop {
-    deadline: Option<Instant>,
-    failure: Option<Error>,
-    inboxes: Vec<Weak<Inbox>>,
-}
-
-impl Stopper {
-    /// Starts a shutdown, and returns at once. Each worker stops listening and taking new commands,
-    /// waits up to `timeout` in all for its handler to [drain](Handler::is_drained) and its loans to
-    /// come back, and then ends its connections. A second call can only bring the deadline forward.
-    pub fn stop(&self, timeout: Duration) {
-        let mut stop = lock(&self.0);
-        let deadline = after(Instant::now(), timeout);
-        stop.deadline = Some(stop.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
-        for inbox in stop.inboxes.iter().filter_map(Weak::upgrade) {
-            inbox.notify();
-        }
-    }
-
-    pub(crate) fn fail(&self, failure: Error) {
-        lock(&self.0).failure.get_or_insert(failure);
-        self.stop(Duration::ZERO);
-    }
-
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        lock(&self.0).deadline
-    }
-
-    pub(crate) fn failure(&self) -> Option<Error> {
-        lock(&self.0).failure.clone()
-    }
+/// The error of a panic in a handler, or in what starts one.
+pub(crate) fn panicked(payload: &(dyn std::any::Any + Send)) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    Error::new(pinwise::ErrorKind::System, format!("a worker's handler panicked: {text}"))
 }

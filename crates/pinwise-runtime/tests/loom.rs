@@ -35,7 +35,12 @@ fn the_loop_finds_whatever_was_left_before_a_notification() {
             while !(word.take_notification()
                 && left.iter().all(|left| left.load(Relaxed) == notifications))
             {
-                word.sleep(thread::park).unwrap_or_else(thread::yield_now);
+                if word.fall_asleep() {
+                    thread::park();
+                    word.wake_up();
+                } else {
+                    thread::yield_now();
+                }
             }
         });
     }

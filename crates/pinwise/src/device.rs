@@ -76,13 +76,13 @@ impl Device {
     /// It opens `soft` only on a machine with no RDMA device at all, so that a broken card is
     /// noticed and not papered over in software.
     pub fn open_default() -> Result<Self> {
-        Cards::all(Owner::fallback()).best()
+        Cards::all(Owner::program()).best()
     }
 
     /// A device over any implementation of the provider traits of `pinwise-verbs`, such as one that
     /// wraps `soft` to inject faults in a test.
     pub fn from_provider(device: Arc<dyn verbs::Device>) -> Result<Self> {
-        let domain = Domain::new(device, Owner::fallback().clone(), true)?;
+        let domain = Domain::new(device, Owner::program().clone(), true)?;
         Ok(Self { domain, is_card: false })
     }
 

@@ -1,122 +1,198 @@
-//! How other threads reach a worker's loop.
+//! How other threads reach a handler.
 //!
-//! A thread first leaves its command, wake-up or buffer, and then notifies the inbox. The inbox
-//! also records why the loop ended, for the calls that still wait.
+//! A thread first leaves its command, wake-up, buffer or request to connect, and then notifies the
+//! handler's inbox, which rings the bell of its loop. The inbox also records why the handler ended,
+//! for the calls that still wait. It has no descriptor, so a loop can have thousands.
 
+mod bell;
 mod word;
 
 use std::{
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    fmt, mem,
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, Mutex, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU8, Ordering},
     },
-    task::{Wake, Waker},
+    task::{Poll, Wake, Waker},
 };
 
-use event_listener::Event;
-use pinwise::{Error, Result};
+use pinwise::{Error, ErrorKind};
 use pinwise_base::sync::lock;
-use rustix::event::{EventfdFlags, eventfd};
+use slab::Slab;
 
-use self::word::WakeWord;
+pub(crate) use self::bell::Bell;
+use crate::{event_loop::current, server::Arrival};
 
-/// Wakes one loop. That takes a write to its eventfd only if the loop sleeps.
+/// Whom a waker wakes.
+#[derive(Clone, Copy)]
+pub(crate) enum Woken {
+    Token(u64),
+    Task(usize),
+}
+
 pub(crate) struct Inbox {
-    word: WakeWord,
-    descriptor: OwnedFd,
-    /// The wakers that have been woken, each at most once.
-    woken: Mutex<Vec<(u64, Arc<AtomicBool>)>>,
-    /// Why the loop has ended.
+    /// Its key is on the bell's list, or the handler has yet to look since it was.
+    is_notified: AtomicBool,
+    bell: Arc<Bell>,
+    /// The handler's place in its loop.
+    key: usize,
+    mail: Mutex<Mail>,
+    /// Why the handler has ended.
     end: OnceLock<Error>,
-    ended: Event,
+    /// Those who wait for that.
+    watchers: Mutex<Slab<Waker>>,
+}
+
+#[derive(Default)]
+struct Mail {
+    /// The wakers that have been woken, each at most once.
+    woken: Vec<Arc<InboxWaker>>,
+    arrivals: Vec<Arrival>,
 }
 
 impl Inbox {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|errno| Error::os("cannot make a worker's wake-up descriptor", errno))?;
-
-        Ok(Arc::new(Self {
-            word: WakeWord::new(),
-            descriptor,
-            woken: Mutex::default(),
+    /// It starts notified, so that the handler's first turn reads it.
+    pub(crate) fn new(bell: &Arc<Bell>) -> Arc<Self> {
+        Arc::new(Self {
+            is_notified: AtomicBool::new(true),
+            bell: bell.clone(),
+            key: bell.take_key(),
+            mail: Mutex::default(),
             end: OnceLock::new(),
-            ended: Event::new(),
-        }))
+            watchers: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn key(&self) -> usize {
+        self.key
+    }
+
+    /// Whether this thread is running the handler's loop.
+    pub(crate) fn is_served_here(&self) -> bool {
+        current::is(&self.bell)
     }
 
     pub(crate) fn notify(&self) {
-        if self.word.notify() {
-            // It fails only if the count is full, and then the descriptor is readable.
-            let _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
+        if !self.is_notified.swap(true, Ordering::AcqRel) {
+            self.bell.ring_for(self.key);
         }
     }
 
     /// Whether it was notified since the last call. If so, what was left before is visible.
     #[inline]
     pub(crate) fn take_notification(&self) -> bool {
-        self.word.take_notification()
-    }
-
-    /// Unless it has been notified, calls `sleep`, which says whether the descriptor became readable.
-    pub(crate) fn sleep(&self, sleep: impl FnOnce(BorrowedFd<'_>) -> Result<bool>) -> Result<()> {
-        if self.word.sleep(|| sleep(self.descriptor.as_fd())).unwrap_or(Ok(false))? {
-            let _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
-        }
-        Ok(())
+        // The load keeps an idle turn from writing to the cache line.
+        self.is_notified.load(Ordering::Relaxed) && self.is_notified.swap(false, Ordering::AcqRel)
     }
 
     pub(crate) fn waker(self: &Arc<Self>, token: u64) -> Waker {
-        Arc::new(TokenWaker { inbox: self.clone(), token, queued: Arc::default() }).into()
+        self.waker_of(Woken::Token(token))
     }
 
-    /// Moves the tokens of the woken to `tokens`, and lets them be woken again.
-    pub(crate) fn take_woken(&self, tokens: &mut Vec<u64>) {
-        tokens.extend(lock(&self.woken).drain(..).map(|(token, queued)| {
+    pub(crate) fn waker_of(self: &Arc<Self>, target: Woken) -> Waker {
+        let inbox = Arc::downgrade(self);
+        Arc::new(InboxWaker { inbox, target, is_queued: AtomicBool::new(false) }).into()
+    }
+
+    /// Gives the handler a request to connect. If it has ended, the request is rejected.
+    pub(crate) fn hand_over(&self, arrival: Arrival) {
+        let mut mail = lock(&self.mail);
+        if self.end.get().is_none() {
+            mail.arrivals.push(arrival);
+        }
+        drop(mail);
+        self.notify();
+    }
+
+    /// Lists the woken, lets them be woken again, and returns the requests to connect.
+    pub(crate) fn take_mail(&self, woken: &mut Vec<Woken>) -> Vec<Arrival> {
+        let mut mail = lock(&self.mail);
+        woken.extend(mail.woken.drain(..).map(|waker| {
             // A swap, so that it acquires what was written before a wake that found the flag set.
-            queued.swap(false, Ordering::AcqRel);
-            token
+            waker.is_queued.swap(false, Ordering::AcqRel);
+            waker.target
         }));
+        mem::take(&mut mail.arrivals)
     }
 
-    /// Records why the loop ends. The first cause stands.
-    pub(crate) fn close(&self, cause: Error) {
-        let _ = self.end.set(cause);
-        self.ended.notify(usize::MAX);
+    /// Records that the handler ends, by a `failure` or a shutdown. The first cause stands.
+    pub(crate) fn close(&self, failure: Option<Error>) {
+        let shut_down = || Error::new(ErrorKind::Disconnected, "the worker has shut down");
+        self.end.get_or_init(|| failure.unwrap_or_else(shut_down));
+        let mail = mem::take(&mut *lock(&self.mail));
+        drop(mail);
+        let watchers: Vec<_> = lock(&self.watchers).iter().map(|(_, it)| it.clone()).collect();
+        for watcher in watchers {
+            watcher.wake();
+        }
     }
 
     pub(crate) fn cause(&self) -> Option<Error> {
         self.end.get().cloned()
     }
+}
 
-    pub(crate) async fn closed(&self) -> Error {
-        loop {
-            // Listen before looking, or a `close` between the two would be missed.
-            event_listener::listener!(self.ended => ended);
-            match self.cause() {
-                Some(cause) => return cause,
-                None => ended.await,
-            }
+impl fmt::Debug for Inbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Inbox").field(&self.key).finish()
+    }
+}
+
+/// Waits for a handler's end.
+pub(crate) struct EndWatch {
+    inbox: Arc<Inbox>,
+    /// Its place among the watchers, once it has had to wait.
+    place: Option<usize>,
+}
+
+impl EndWatch {
+    pub(crate) fn new(inbox: &Arc<Inbox>) -> Self {
+        Self { inbox: inbox.clone(), place: None }
+    }
+
+    pub(crate) fn cause(&self) -> Option<Error> {
+        self.inbox.cause()
+    }
+
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Error> {
+        let mut watchers = lock(&self.inbox.watchers);
+        match self.place {
+            Some(place) => watchers[place].clone_from(waker),
+            None => self.place = Some(watchers.insert(waker.clone())),
+        }
+        drop(watchers);
+        // Only now, or an end between the look and the entry would be missed.
+        self.cause().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for EndWatch {
+    fn drop(&mut self) {
+        if let Some(place) = self.place {
+            // A waker's last reference may own a task, so it is dropped after the lock.
+            let _waker = lock(&self.inbox.watchers).remove(place);
         }
     }
 }
 
-struct TokenWaker {
-    inbox: Arc<Inbox>,
-    token: u64,
-    queued: Arc<AtomicBool>,
+struct InboxWaker {
+    /// Weak, as the inbox holds the wakers that are queued.
+    inbox: Weak<Inbox>,
+    target: Woken,
+    is_queued: AtomicBool,
 }
 
-impl Wake for TokenWaker {
+impl Wake for InboxWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if !self.queued.swap(true, Ordering::AcqRel) {
-            lock(&self.inbox.woken).push((self.token, self.queued.clone()));
-            self.inbox.notify();
+        if !self.is_queued.swap(true, Ordering::AcqRel)
+            && let Some(inbox) = self.inbox.upgrade()
+        {
+            lock(&inbox.mail).woken.push(self.clone());
+            inbox.notify();
         }
     }
 }

@@ -32,14 +32,13 @@ impl WakeWord {
         self.0.load(Relaxed) == NOTIFIED && self.0.swap(AWAKE, AcqRel) == NOTIFIED
     }
 
-    /// Calls `sleep`, unless it has been notified.
-    pub(super) fn sleep<T>(&self, sleep: impl FnOnce() -> T) -> Option<T> {
-        let change = |from, to| self.0.compare_exchange(from, to, AcqRel, Acquire).is_ok();
-        change(AWAKE, ASLEEP).then(|| {
-            let slept = sleep();
-            // This fails if it was notified meanwhile, which the next turn then sees.
-            change(ASLEEP, AWAKE);
-            slept
-        })
+    /// Marks the loop as asleep, unless it has been notified. Only then may it sleep.
+    pub(super) fn fall_asleep(&self) -> bool {
+        self.0.compare_exchange(AWAKE, ASLEEP, AcqRel, Acquire).is_ok()
+    }
+
+    pub(super) fn wake_up(&self) {
+        // This fails if it was notified meanwhile, which the next turn then sees.
+        let _ = self.0.compare_exchange(ASLEEP, AWAKE, AcqRel, Acquire);
     }
 }

@@ -90,6 +90,14 @@ impl Pools {
         Self { table: Slab::new(), touched: Vec::new(), inbox: inbox.clone() }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub(crate) fn has(&mut self, receives: &Receives) -> bool {
+        self.find(receives).is_ok()
+    }
+
     pub(crate) fn create(
         &mut self,
         worker: &mut Worker,

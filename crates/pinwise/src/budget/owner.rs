@@ -112,8 +112,9 @@ impl Owner {
         }))
     }
 
-    /// The owner of whatever is given no other.
-    pub(crate) fn fallback() -> &'static Self {
+    /// The owner of whatever is given no other, named `program`, in the
+    /// [process's budget](Budget::process).
+    pub fn program() -> &'static Self {
         static PROGRAM: LazyLock<Owner> = LazyLock::new(|| Budget::process().owner("program"));
         &PROGRAM
     }

@@ -113,7 +113,7 @@ impl ArenaBuilder {
     /// many are needed and free, and the command that adds them.
     pub fn build(self) -> Result<Arena> {
         let first = self.domains.first().map(|(domain, _)| domain.owner());
-        let owner = self.owner.as_ref().or(first).unwrap_or_else(|| Owner::fallback()).clone();
+        let owner = self.owner.as_ref().or(first).unwrap_or_else(|| Owner::program()).clone();
         let capacity = self.len.checked_next_multiple_of(page_size()).unwrap_or(usize::MAX);
         let pins = |(domain, options): &&(Domain, RegionOptions)| {
             domain.supports(Features::PINS_MEMORY)

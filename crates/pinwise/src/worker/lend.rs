@@ -399,13 +399,17 @@ impl Worker {
                 handle(&mut self, event);
             }
         }
-        let describe = |(conn, lent): (&Conn, &Lent)| Unreturned {
+        Ok(self.unreturned().collect())
+    }
+
+    /// The loans that are open to their peers. It looks at every connection.
+    pub fn unreturned(&self) -> impl Iterator<Item = Unreturned> {
+        self.open_loans().map(|(conn, lent)| Unreturned {
             connection: conn.id,
             peer_addr: conn.endpoints(&*self.engine).peer,
             remote: lent.remote,
             access: lent.access,
-        };
-        Ok(self.open_loans().map(describe).collect())
+        })
     }
 
     /// How many loans are open to their peers. It looks at every connection.

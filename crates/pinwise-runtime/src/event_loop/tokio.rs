@@ -1,0 +1,120 @@
+//! Running a loop as a task of tokio.
+//!
+//! Tokio's reactor watches the loop's descriptors, and its timer the next deadline. The task never
+//! spins: the reactor's own sleep is the only one.
+
+use std::{
+    future::poll_fn,
+    io::{self, ErrorKind::WouldBlock},
+    os::fd::BorrowedFd,
+    pin::{Pin, pin},
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use pinwise::Error;
+use tokio::{
+    net::unix::pipe::Receiver,
+    time::{Sleep, sleep_until},
+};
+
+use super::{
+    EventLoop, current,
+    sleep::{Few, SourceId},
+};
+
+/// After this many turns in a row, the task lets the others run.
+const TURNS: usize = 8;
+
+/// A copy of one of the loop's descriptors. A pipe's reading end is tokio's one safe way to watch any.
+struct Watched {
+    id: SourceId,
+    copy: Receiver,
+    /// The loop still has the original.
+    is_wanted: bool,
+}
+
+struct Reactor<'a> {
+    watched: Vec<Watched>,
+    timer: Pin<&'a mut Sleep>,
+}
+
+impl Reactor<'_> {
+    /// Whether the descriptor has become readable. If not, the task is woken when it does.
+    fn poll(&mut self, cx: &mut Context<'_>, id: SourceId, fd: BorrowedFd<'_>) -> io::Result<bool> {
+        let known = self.watched.iter().position(|it| it.id == id);
+        if known.is_none() {
+            let copy = Receiver::from_owned_fd_unchecked(fd.try_clone_to_owned()?)?;
+            self.watched.push(Watched { id, copy, is_wanted: true });
+        }
+        let at = known.unwrap_or(self.watched.len() - 1);
+        let watched = &mut self.watched[at];
+        watched.is_wanted = true;
+        if watched.copy.poll_read_ready(cx)?.is_pending() {
+            return Ok(false);
+        }
+        // Tokio takes it to be readable until a read says otherwise.
+        let _ = watched.copy.try_io(|| Err::<(), _>(WouldBlock.into()));
+        Ok(true)
+    }
+
+    fn poll_timer(&mut self, cx: &mut Context<'_>, until: Instant) -> Poll<()> {
+        // Setting it takes the runtime's lock, and waking early only costs a turn.
+        if self.timer.is_elapsed() || until < self.timer.deadline().into_std() {
+            self.timer.as_mut().reset(until.into());
+        }
+        self.timer.as_mut().poll(cx)
+    }
+}
+
+impl EventLoop {
+    pub(super) async fn into_task(mut self) {
+        let timer = pin!(sleep_until(self.next_upkeep.into()));
+        let mut reactor = Reactor { watched: Vec::new(), timer };
+        poll_fn(|cx| self.poll(cx, &mut reactor)).await;
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, reactor: &mut Reactor<'_>) -> Poll<()> {
+        let _entered = current::enter(&self.bell, true);
+        self.bell.wake_up();
+        self.poll_sources(cx, reactor);
+        for _ in 0..TURNS {
+            let worked = self.turn();
+            if self.is_over() {
+                return Poll::Ready(());
+            }
+            if worked {
+                continue;
+            }
+            let Some(until) = self.prepare_to_sleep() else { continue };
+            if self.poll_sources(cx, reactor) || reactor.poll_timer(cx, until).is_ready() {
+                continue;
+            }
+            self.bell.set_task(cx.waker());
+            if self.bell.fall_asleep() {
+                return Poll::Pending;
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Acts on the descriptors that the reactor has found readable, and says whether there were any.
+    fn poll_sources(&mut self, cx: &mut Context<'_>, reactor: &mut Reactor<'_>) -> bool {
+        let mut readable = Few::new();
+        let mut failure = None;
+        self.sources(true, |source, id, fd| match reactor.poll(cx, id, fd) {
+            Ok(true) => readable.push(source),
+            Ok(false) => {}
+            Err(cause) => failure = Some(Error::os("cannot wait for the device", cause)),
+        });
+        reactor.watched.retain_mut(|it| std::mem::take(&mut it.is_wanted));
+        if let Some(failure) = &failure {
+            self.fail(failure);
+        }
+        for &source in &readable {
+            self.note_readable(source, self.now);
+        }
+        failure.is_some() || !readable.is_empty()
+    }
+}
