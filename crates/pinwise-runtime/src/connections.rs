@@ -256,7 +256,9 @@ impl Context<'_> {
     /// try again from.
     #[doc(alias("rdma_connect"))]
     pub fn connect(&mut self, connection: ConnectionId, peer: SocketAddr, data: &[u8]) {
-        if let Err(error) = self.worker_of(connection).and_then(|it| it.connect(connection, peer, data)) {
+        if let Err(error) =
+            self.worker_of(connection).and_then(|it| it.connect(connection, peer, data))
+        {
             self.close(connection, error);
         }
     }
@@ -265,7 +267,9 @@ impl Context<'_> {
     /// [`connect`](Self::connect) does.
     #[doc(alias("rdma_accept"))]
     pub fn accept(&mut self, incoming: Incoming, connection: ConnectionId, data: &[u8]) {
-        if let Err(error) = self.worker_of(connection).and_then(|it| it.accept(incoming, connection, data)) {
+        if let Err(error) =
+            self.worker_of(connection).and_then(|it| it.accept(incoming, connection, data))
+        {
             self.close(connection, error);
             return;
         }

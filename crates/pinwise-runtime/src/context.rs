@@ -76,7 +76,11 @@ impl State {
     /// Takes what must go with the handler: its inputs, and whatever may hold its user's values.
     pub(crate) fn take_foreign_parts(&mut self) -> impl Sized + use<> {
         self.connections.reject_postponed();
-        (mem::take(&mut self.tasks), mem::take(&mut self.listeners), mem::take(&mut self.descriptors))
+        (
+            mem::take(&mut self.tasks),
+            mem::take(&mut self.listeners),
+            mem::take(&mut self.descriptors),
+        )
     }
 }
 
@@ -229,10 +233,11 @@ impl Context<'_> {
     /// connection gets what its share, the cap and the budget allow. If it is left with none,
     /// [`handle_credit`](crate::Handler::handle_credit) says when to ask again.
     pub fn grant(&mut self, connection: ConnectionId, wanted: u32) -> Result<u32> {
-        let (slot, membership) = self.state.connections.membership(connection).ok_or_else(|| {
-            let message = "cannot grant credits: the connection is closed, or draws on no pool";
-            Error::invalid_input(message)
-        })?;
+        let (slot, membership) =
+            self.state.connections.membership(connection).ok_or_else(|| {
+                let message = "cannot grant credits: the connection is closed, or draws on no pool";
+                Error::invalid_input(message)
+            })?;
         let now = self.state.now;
         let (pools, worker) = self.pools_on(slot);
         pools.at(membership).grant(worker, now, membership.member, wanted)

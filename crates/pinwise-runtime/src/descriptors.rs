@@ -58,7 +58,9 @@ impl Descriptors {
         let failed = |errno| Error::os("cannot watch the descriptor", errno);
         let (_, set) = match &mut self.set {
             Some(set) => set,
-            none => none.insert((SourceId::new(), epoll::create(CreateFlags::CLOEXEC).map_err(failed)?)),
+            none => {
+                none.insert((SourceId::new(), epoll::create(CreateFlags::CLOEXEC).map_err(failed)?))
+            }
         };
         let data = EventData::new_u64(token);
         let mut flags = EventFlags::empty();
@@ -72,7 +74,8 @@ impl Descriptors {
     }
 
     pub(crate) fn unwatch(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
-        let removed = self.set.as_ref().map_or(Err(Errno::NOENT), |(_, set)| epoll::delete(set, fd));
+        let removed =
+            self.set.as_ref().map_or(Err(Errno::NOENT), |(_, set)| epoll::delete(set, fd));
         removed.map_err(|errno| Error::os("cannot stop watching the descriptor", errno))
     }
 

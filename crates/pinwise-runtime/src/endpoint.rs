@@ -7,7 +7,10 @@ use std::{
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
     net::{IpAddr, SocketAddr},
-    sync::{LazyLock, atomic::{AtomicU64, Ordering}},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
 };
 

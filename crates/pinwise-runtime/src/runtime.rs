@@ -86,9 +86,10 @@ impl Runtime {
         let hosted = Hosted::new(state);
         let commands = handle.queue.clone();
         let device = device.clone();
-        place.send(hosted, Box::new(move |hosted, workers| {
-            hosted.start(workers, &device, commands, start)
-        }));
+        place.send(
+            hosted,
+            Box::new(move |hosted, workers| hosted.start(workers, &device, commands, start)),
+        );
         Ok(handle)
     }
 
@@ -187,7 +188,8 @@ impl Launcher {
         let handle = self.handle(event_loop.bell());
         let hosted = Hosted::new(State::new(self, &handle.inbox, index));
         let commands = handle.queue.clone();
-        event_loop.host(hosted, |hosted, workers| hosted.start(workers, device, commands, start))?;
+        event_loop
+            .host(hosted, |hosted, workers| hosted.start(workers, device, commands, start))?;
         event_loop.launch(self, index)?;
         Ok(handle)
     }

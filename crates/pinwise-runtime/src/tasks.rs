@@ -105,7 +105,11 @@ impl Context<'_> {
         Ok(self.add_task(Box::pin(future), charged))
     }
 
-    fn add_task(&mut self, future: Pin<Box<dyn Future<Output = ()> + Send>>, charged: usize) -> Task {
+    fn add_task(
+        &mut self,
+        future: Pin<Box<dyn Future<Output = ()> + Send>>,
+        charged: usize,
+    ) -> Task {
         let tasks = &mut self.state.tasks;
         let index = tasks.table.vacant_key();
         let waker = self.state.inbox.waker_of(Woken::Task(index));

@@ -231,7 +231,9 @@ impl EventLoop {
             };
             let key = match &event {
                 Event::Completed(done) => slot.route(done.connection()),
-                Event::Connected(id) | Event::Writable(id) | Event::Closed(id, _) => slot.route(*id),
+                Event::Connected(id) | Event::Writable(id) | Event::Closed(id, _) => {
+                    slot.route(*id)
+                }
                 Event::Device(event) => {
                     self.spread(index, *event);
                     None

@@ -15,8 +15,8 @@ use std::{
 use pinwise::{Device, Result};
 use pinwise_base::sync::lock;
 
-use self::placement::Member;
 pub use self::placement::Affinity;
+use self::placement::Member;
 pub(crate) use self::{
     load::LoadMeter,
     placement::{Arrival, Placement, Ticket},

@@ -152,7 +152,9 @@ impl Placement {
         let loads = members.filter_map(|(index, member)| Some((index, &member.as_ref()?.load)));
         if self.stopper.handshakes().get() >= self.max_handshakes {
             // Only a worker with a stalled peer can close one to make way.
-            return loads.max_by_key(|(_, load)| load.handshakes.get()).map_or(0, |(index, _)| index);
+            return loads
+                .max_by_key(|(_, load)| load.handshakes.get())
+                .map_or(0, |(index, _)| index);
         }
         let samples: Vec<_> = loads
             .map(|(index, load)| Sample {
@@ -197,7 +199,8 @@ struct Sample {
 /// Each connection of a fully busy worker weighs as four idle ones. Going by busyness alone would
 /// send a whole burst of newcomers to the one worker that is idle at that moment.
 fn least_loaded(samples: &[Sample]) -> Sample {
-    let weight = |it: &&Sample| it.connections.saturating_add(1).saturating_mul(100 + 3 * it.percent_busy);
+    let weight =
+        |it: &&Sample| it.connections.saturating_add(1).saturating_mul(100 + 3 * it.percent_busy);
     *samples.iter().min_by_key(weight).expect("the first worker never retires")
 }
 
