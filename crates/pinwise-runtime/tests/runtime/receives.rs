@@ -333,7 +333,7 @@ fn a_dropped_pool_is_freed() {
     let server = Server::plain(RuntimeConfig::new());
     server.ask(|service, _| service.receives = None);
     drop(server.pool);
-    let idle = pinwise::Worker::estimate(&device()) + pinwise::Worker::estimate_listener(&device());
+    let idle = pinwise::Worker::estimate(&device()) + pinwise::Acceptor::estimate(&device());
     until("its memory is back", || server.budget.ledger().total.charged == idle);
 }
 
