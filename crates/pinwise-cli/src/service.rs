@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use pinwise::{Budget, Device, Result};
 use pinwise_base::text::printable;
-use pinwise_runtime::{Network, RuntimeConfig};
+use pinwise_runtime::{Endpoint, Network, RuntimeConfig};
 use serde_json::{Value, json};
 
 use crate::{
@@ -18,7 +18,7 @@ pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, clap::Args)]
 pub(crate) struct Common {
-    /// The device [default: the first; `soft` only if there is no other]
+    /// The device, or several with commas [default: all for a server, the route's for a client]
     #[arg(short, long, global = true, value_name = "NAME", display_order = 900)]
     pub device: Option<String>,
     /// Print JSON in place of text
@@ -28,12 +28,33 @@ pub(crate) struct Common {
 
 impl Common {
     pub(crate) fn open(&self) -> Result<Device> {
-        crate::devices::open(self.device.as_deref())
+        self.endpoint()?.device()
+    }
+
+    /// The cards that `--device` names, or else all.
+    pub(crate) fn endpoint(&self) -> Result<Endpoint> {
+        Endpoint::open(self.device.iter().flat_map(|list| list.split(',')).map(str::trim))
     }
 
     /// Prints a result as its `text`, or as its `fields`.
     pub(crate) fn report(&self, text: &str, fields: &Value) {
         if self.json { print_json(fields) } else { print(text) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub(crate) struct WorkerCount {
+    /// The most threads that serve clients; they start as clients come [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = number::count)]
+    workers: Option<u32>,
+}
+
+impl WorkerCount {
+    pub(crate) fn apply(self, runtime: RuntimeConfig) -> RuntimeConfig {
+        match self.workers {
+            Some(workers) => runtime.workers(workers as usize),
+            None => runtime,
+        }
     }
 }
 
@@ -79,13 +100,17 @@ impl Allow {
 }
 
 /// A server that has started.
-pub(crate) struct Serving<'a> {
-    pub device: &'a Device,
+pub(crate) struct Serving<'a, D> {
+    /// Its `Endpoint`, or its one `Device`.
+    pub device: &'a D,
     pub addresses: &'a [SocketAddr],
     pub allow: &'a Allow,
 }
 
-impl Serving<'_> {
+impl<'a, D> Serving<'a, D>
+where
+    &'a D: Into<Endpoint>,
+{
     /// The networks that it admits, or None for all. This host shows as loopback and the addresses listened on.
     fn admitted(&self) -> Option<Vec<String>> {
         if !self.allow.is_this_host {
@@ -111,7 +136,9 @@ impl Serving<'_> {
     ) -> Result<()> {
         crate::stat::answer();
         Signals::watch(move || stop(DRAIN))?;
-        let device = self.device.name();
+        let endpoint: Endpoint = self.device.into();
+        let devices = endpoint.devices()?;
+        let names: Vec<_> = devices.iter().map(Device::name).collect();
         let allow = self.admitted();
         let whom = match &allow {
             _ if self.allow.is_this_host => "this host".into(),
@@ -125,9 +152,15 @@ impl Serving<'_> {
             );
         }
         for address in self.addresses {
-            text += &format!("listening on {address} ({}), for {whom}\n", printable(device));
+            let cards = if address.ip().is_unspecified() {
+                names.join(", ")
+            } else {
+                endpoint.cards().with_address(*address)?.name().to_owned()
+            };
+            text += &format!("listening on {address} ({}), for {whom}\n", printable(&cards));
         }
-        fields["device"] = json!(device);
+        fields["device"] = json!(endpoint.cards().with_address(self.addresses[0])?.name());
+        fields["devices"] = json!(names);
         fields["listening"] = json!(self.addresses);
         fields["metrics"] = json!(crate::metrics::address());
         fields["allow"] = json!(allow);
