@@ -119,7 +119,8 @@ impl Connection {
         timeout: Duration,
         pool: Option<Pool>,
     ) -> Result<Self> {
-        let config = pinwise_rpc::ClientConfig::new().auth(auth).depth(MAX_CALLS).timeout(timeout);
+        let config = pinwise_rpc::ClientConfig::new().protocol("nfs").auth(auth);
+        let config = config.depth(MAX_CALLS).timeout(timeout);
         let mut config = config.connect_timeout(timeout.min(Duration::from_secs(10)));
         if let Some(pool) = &pool {
             config = config.pool(pool);

@@ -16,6 +16,7 @@ use crate::{
     Affinity, ConnectionMap, Context, Receives, Timer,
     context::State,
     count::Unit,
+    log,
     receives::Membership,
     server::{Arrival, Ticket},
     time::after,
@@ -50,6 +51,8 @@ struct Entry {
     connection: Connection,
     /// That of its worker.
     slot: usize,
+    /// Once it has begun to connect or to accept.
+    peer: Option<SocketAddr>,
     /// None if the handler posts its own receives.
     membership: Option<Membership>,
     /// An accepted connection has this until its handshake is finished.
@@ -224,6 +227,7 @@ impl Context<'_> {
         let entry = Entry {
             connection,
             slot,
+            peer: None,
             membership,
             handshake: None,
             accepted: None,
@@ -256,6 +260,7 @@ impl Context<'_> {
     /// try again from.
     #[doc(alias("rdma_connect"))]
     pub fn connect(&mut self, connection: ConnectionId, peer: SocketAddr, data: &[u8]) {
+        self.note_peer(connection, peer);
         if let Err(error) =
             self.worker_of(connection).and_then(|it| it.connect(connection, peer, data))
         {
@@ -267,9 +272,11 @@ impl Context<'_> {
     /// [`connect`](Self::connect) does.
     #[doc(alias("rdma_accept"))]
     pub fn accept(&mut self, incoming: Incoming, connection: ConnectionId, data: &[u8]) {
+        let peer = incoming.peer_addr();
         if let Err(error) =
             self.worker_of(connection).and_then(|it| it.accept(incoming, connection, data))
         {
+            log::refused("a connection", peer, &error);
             self.close(connection, error);
             return;
         }
@@ -285,6 +292,19 @@ impl Context<'_> {
             });
             entry.accepted = Some(state.now);
             entry.unproven = true;
+            entry.peer = Some(peer);
+        }
+    }
+
+    fn note_peer(&mut self, connection: ConnectionId, peer: SocketAddr) {
+        if let Some(entry) = self.state.connections.entries.get_mut(connection) {
+            entry.peer = Some(peer);
+        }
+    }
+
+    pub(crate) fn log_connected(&self, connection: ConnectionId) {
+        if let Some(peer) = self.state.connections.entries.get(connection).and_then(|it| it.peer) {
+            log::connected(peer, self.device());
         }
     }
 
@@ -304,7 +324,7 @@ impl Context<'_> {
     pub fn refuse(&mut self, incoming: Incoming, cause: Error, data: &[u8]) -> Result<()> {
         use ErrorKind::{DeviceLimit, OverBudget, SystemLimit};
         if matches!(cause.kind(), OverBudget | DeviceLimit | SystemLimit)
-            && self.evict_oldest(|entry| entry.unproven)
+            && self.evict_oldest(cause.limit(), |entry| entry.unproven)
         {
             self.close_made(&cause);
             let table = &mut self.state.connections;
@@ -323,7 +343,8 @@ impl Context<'_> {
     }
 
     /// Closes the oldest accepted connection among those that `may_go`, if it has had its time.
-    fn evict_oldest(&mut self, may_go: fn(&Entry) -> bool) -> bool {
+    /// `limit` is the one that the newcomer has met.
+    fn evict_oldest(&mut self, limit: Option<&'static str>, may_go: fn(&Entry) -> bool) -> bool {
         let State { connections, config, now, .. } = &*self.state;
         let open =
             connections.entries.values().filter(|entry| entry.cause.is_none() && may_go(entry));
@@ -336,6 +357,7 @@ impl Context<'_> {
         };
         self.time_out(
             id,
+            limit,
             format_args!("had not begun after {age:.1?}, and made way for a newcomer"),
         );
         true
@@ -380,7 +402,11 @@ impl Context<'_> {
     pub(crate) fn is_allowed(&mut self, incoming: &Incoming) -> bool {
         let peer = incoming.peer_addr().ip();
         let is_allowed = self.state.config.admits(peer, incoming.local_addr().ip());
-        self.state.connections.rejections.not_allowed += u64::from(!is_allowed);
+        if !is_allowed {
+            self.state.connections.rejections.not_allowed += 1;
+            let error = Error::new(ErrorKind::Rejected, "its address is not on the allow list");
+            log::refused("a connection", incoming.peer_addr(), &error.with_limit("allow"));
+        }
         is_allowed
     }
 
@@ -390,12 +416,16 @@ impl Context<'_> {
         arrival: Arrival,
         handle: impl FnOnce(&mut Self, Incoming) -> Result<()>,
     ) {
+        let peer = arrival.incoming.peer_addr();
         let limit = self.state.config.max_handshakes;
         let Some(handshake) = self.state.stopper.handshakes().take_below(limit) else {
-            if self.evict_oldest(|entry| entry.handshake.is_some()) {
+            if self.evict_oldest(Some("max_handshakes"), |entry| entry.handshake.is_some()) {
                 self.state.connections.postponed.push(arrival);
             } else {
                 self.state.connections.rejections.too_many_handshakes += 1;
+                let message = format!("{limit} handshakes are unfinished, which is the limit");
+                let error = Error::new(ErrorKind::Rejected, message).with_limit("max_handshakes");
+                log::refused("a connection", peer, &error);
             }
             return;
         };
@@ -407,6 +437,7 @@ impl Context<'_> {
             handle(self, incoming)
         });
         if let Err(error) = result {
+            log::refused("a connection", peer, &error);
             self.close_made(&error);
             let rejections = &mut self.state.connections.rejections;
             rejections.failed += 1;
@@ -424,14 +455,24 @@ impl Context<'_> {
     }
 
     pub(crate) fn expire_handshake(&mut self, id: ConnectionId) {
-        let limit = self.state.config.effective_handshake_timeout();
-        self.time_out(id, format_args!("did not finish its handshake within {limit:?}"));
+        let time = self.state.config.effective_handshake_timeout();
+        let what = format_args!("did not finish its handshake within {time:?}");
+        self.time_out(id, Some("handshake_timeout"), what);
     }
 
-    fn time_out(&mut self, id: ConnectionId, what: std::fmt::Arguments<'_>) {
-        let peer = self.worker_of(id).and_then(|it| it.info(id)).ok().and_then(|it| it.peer_addr);
+    fn time_out(
+        &mut self,
+        id: ConnectionId,
+        limit: Option<&'static str>,
+        what: std::fmt::Arguments<'_>,
+    ) {
+        let peer = self.state.connections.entries.get(id).and_then(|entry| entry.peer);
         let peer = peer.map_or("the peer".into(), |peer| peer.to_string());
-        self.close(id, Error::new(ErrorKind::TimedOut, format!("{peer} {what}")));
+        let mut error = Error::new(ErrorKind::TimedOut, format!("{peer} {what}"));
+        if let Some(limit) = limit {
+            error = error.with_limit(limit);
+        }
+        self.close(id, error);
     }
 
     /// Removes a closed connection from the table, and returns the cause to report.
@@ -447,6 +488,10 @@ impl Context<'_> {
         if let Some(membership) = entry.membership {
             self.pools_on(entry.slot).0.leave(membership);
         }
-        entry.cause.unwrap_or(cause)
+        let cause = entry.cause.unwrap_or(cause);
+        if let Some(peer) = entry.peer {
+            log::closed(peer, entry.accepted.is_some(), &cause);
+        }
+        cause
     }
 }

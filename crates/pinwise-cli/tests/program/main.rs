@@ -12,6 +12,7 @@ mod interruption;
 mod manual;
 mod names;
 mod nfs;
+mod observing;
 mod operating;
 mod rds;
 mod reporting;

@@ -25,6 +25,7 @@ pub struct ClientConfig {
     pub(super) connect_timeout: Duration,
     pub(super) invalidation: bool,
     pub(super) pool: Option<Pool>,
+    pub(super) protocol: &'static str,
     pub(super) runtime: RuntimeConfig,
 }
 
@@ -39,6 +40,7 @@ impl Default for ClientConfig {
             connect_timeout: Duration::from_secs(10),
             invalidation: true,
             pool: None,
+            protocol: "rpc",
             runtime: RuntimeConfig::new().max_commands(128),
         }
     }
@@ -72,6 +74,11 @@ impl ClientConfig {
     /// unsent.
     pub fn max_message(self, bytes: usize) -> Self {
         Self { max_message: bytes, ..self }
+    }
+
+    /// The name under which its [traffic](pinwise_runtime::traffic) is counted; `rpc` by default.
+    pub fn protocol(self, name: &'static str) -> Self {
+        Self { protocol: name, ..self }
     }
 
     /// How long a call may take in all, with any reconnecting; 60 s by default.

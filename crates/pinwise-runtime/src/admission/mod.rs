@@ -336,7 +336,7 @@ impl Share {
             return Ok(());
         }
         let message = format!("the peer has taken no reply and served no chunk for {limit:?}");
-        Err(Error::new(ErrorKind::TimedOut, message))
+        Err(Error::new(ErrorKind::TimedOut, message).with_limit("stall_timeout"))
     }
 
     /// The connection has ended, and gives up its place. What it holds stays until that is given back.

@@ -169,7 +169,13 @@ impl Hosted {
         self.closing_until = Some(Instant::now() + CLOSING);
         let stopper = self.enrolment.stopper();
         match failure {
-            Some(failure) => stopper.fail(failure),
+            Some(failure) => {
+                // A client's callers get the error. A server may have nobody who waits for it.
+                if !self.state.listeners.is_empty() || self.state.index > 0 {
+                    crate::log::failed(&failure);
+                }
+                stopper.fail(failure);
+            }
             None => self.enrolment.report(self.unreturned(workers)),
         }
         // Before the handler goes, so that the calls whose replies it holds learn the cause.

@@ -163,6 +163,7 @@ impl<H: Handler> Typed<H> {
                     (id, if succeeded { result } else { Ok(()) })
                 }
                 Input::Event(Event::Connected(id)) => {
+                    cx.log_connected(id);
                     if !handler.has_long_handshakes() {
                         cx.end_handshake(id);
                     }
