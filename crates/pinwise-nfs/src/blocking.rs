@@ -6,18 +6,24 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use pinwise::{Device, Result};
+use pinwise::Result;
+use pinwise_rpc::Endpoint;
 
 use crate::{Attributes, Client, ClientConfig, Entry, Reader, Source, Target, waiting::block};
 
 impl Client {
-    /// Connects to `server`, whose port is usually [`PORT`](crate::PORT). Version 3 also asks the same
-    /// host for its exports, over TCP.
+    /// Connects to `server`, whose port is usually [`PORT`](crate::PORT), through the card of the
+    /// endpoint that the route to it uses. A `&Device` is an endpoint with that one card. Version 3 also
+    /// asks the same host for its exports, over TCP.
     ///
     /// The client's transfers will together take up to half of the memory that is free now, under the
-    /// device's budget and the locked-memory limit.
-    pub fn connect(device: &Device, server: SocketAddr, config: ClientConfig) -> Result<Self> {
-        block(Self::connect_async(device, server, config))
+    /// endpoint's budget and the locked-memory limit.
+    pub fn connect(
+        endpoint: impl Into<Endpoint>,
+        server: SocketAddr,
+        config: ClientConfig,
+    ) -> Result<Self> {
+        block(Self::connect_async(endpoint, server, config))
     }
 
     pinwise_runtime::blocking! {

@@ -11,8 +11,8 @@ use std::{
     sync::Arc,
 };
 
-use pinwise::{Device, Error, Result};
-use pinwise_rpc::{Auth, ClientStats};
+use pinwise::{Error, Result};
+use pinwise_rpc::{Auth, ClientStats, Endpoint};
 use rustix::io::Errno;
 
 use crate::{
@@ -58,10 +58,11 @@ pub(crate) async fn attempt<T>(
 impl Client {
     /// As [`connect`](Self::connect), under any runtime.
     pub async fn connect_async(
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         server: SocketAddr,
         config: ClientConfig,
     ) -> Result<Self> {
+        let endpoint = endpoint.into();
         let ClientConfig { version, credentials, timeout, mount_port, pool } = config;
         if version != Version::V3 && mount_port.is_some() {
             let message = format!("a MOUNT port was given, and NFSv{version} has no MOUNT");
@@ -72,7 +73,7 @@ impl Client {
         let user = credentials.uid.to_string();
         let auth = Auth::Sys(credentials);
         let connection =
-            Connection::connect(device, server, version, auth.clone(), timeout, pool).await?;
+            Connection::connect(&endpoint, server, version, auth.clone(), timeout, pool).await?;
         let roots = match &connection.sessions {
             Some(sessions) => Roots::Tree(
                 sessions.root().await.map_err(|e| e.context("cannot find the server's root"))?,

@@ -96,8 +96,9 @@ impl ClientConfig {
         self
     }
 
-    /// Takes its buffers from this pool, which is registered with the device's default domain, so that
-    /// the clients of several servers can share one. By default it makes its own.
+    /// Takes its buffers from this pool, so that the clients of several servers can share one. By
+    /// default it makes its own, as it does on a card with whose default domain this pool is not
+    /// registered.
     pub fn pool(mut self, pool: &Pool) -> Self {
         self.pool = Some(pool.clone());
         self

@@ -8,7 +8,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use async_lock::{RwLock, Semaphore, SemaphoreGuardArc};
 use pinwise::{Device, Error, ErrorKind, Pool, Result};
-use pinwise_rpc::{Auth, Pending, Request, Response};
+use pinwise_rpc::{Auth, Endpoint, Pending, Request, Response};
 
 use crate::{
     Version,
@@ -112,7 +112,7 @@ impl Answer {
 
 impl Connection {
     pub(crate) async fn connect(
-        device: &Device,
+        endpoint: &Endpoint,
         server: SocketAddr,
         version: Version,
         auth: Auth,
@@ -125,7 +125,7 @@ impl Connection {
         if let Some(pool) = &pool {
             config = config.pool(pool);
         }
-        let rpc = pinwise_rpc::Client::connect_async(device, server, config).await?;
+        let rpc = pinwise_rpc::Client::connect_async(endpoint, server, config).await?;
         let sessions = (version == Version::V4_1).then(|| Sessions::new(rpc.clone(), timeout));
         let allowed = match &sessions {
             Some(sessions) => sessions.piece().await?,
@@ -136,7 +136,7 @@ impl Connection {
                 MAX_PIECE
             }
         };
-        let Pipeline { piece, ahead } = Pipeline::of(device, rpc.pool());
+        let Pipeline { piece, ahead } = Pipeline::of(&endpoint.route(None, server)?, &rpc.pool());
         let ahead = Arc::new(Semaphore::new(ahead));
         Ok(Self {
             rpc,
@@ -197,8 +197,8 @@ impl Connection {
         let mut retry = RetryDeadline::new(self.timeout);
         let mut repeated = false;
         loop {
-            let PendingCall { mut pending, mut permit } = sent;
-            let response = pending.wait_async().await?;
+            let PendingCall { pending, mut permit } = sent;
+            let response = pending.await?;
             repeated |= response.was_resent();
             let Some(cause) = retry_cause(&mut permit, &response)? else {
                 return Ok(Answer { response, version: self.version(), repeated });

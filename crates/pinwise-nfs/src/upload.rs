@@ -101,7 +101,7 @@ impl<S: Read + Seek> Upload<'_, S> {
     /// It waits for room only if nothing is in flight.
     async fn reserve(&mut self) -> Result<Option<(Permit, Buffer)>> {
         let connection = self.connection;
-        let pool = self.connection.rpc.pool();
+        let pool = &self.connection.rpc.pool();
         if self.in_flight.is_empty() {
             let buffer = match self.spare.take() {
                 Some(buffer) => buffer,

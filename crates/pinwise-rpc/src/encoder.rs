@@ -31,7 +31,12 @@ pub struct Encoder {
 impl Encoder {
     #[inline]
     pub(crate) fn new(buffers: &Arc<Buffers>) -> Self {
-        Self { buffer: buffers.first(), buffers: buffers.clone(), items: Vec::new() }
+        Self::owning(buffers.clone())
+    }
+
+    #[inline]
+    pub(crate) fn owning(buffers: Arc<Buffers>) -> Self {
+        Self { buffer: buffers.first(), buffers, items: Vec::new() }
     }
 
     /// Appends opaque data that may be placed directly, with no copy: through a Read chunk in a call,

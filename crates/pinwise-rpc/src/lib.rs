@@ -30,7 +30,7 @@ pub use buffers::coarse;
 pub use client::{Client, ClientConfig, ClientStats, Pending, Request, Response};
 pub use encoder::Encoder;
 use pinwise::{ByteSize, Error, Result};
-pub use pinwise_runtime::{Network, Ready, RuntimeConfig, Stopper};
+pub use pinwise_runtime::{Endpoint, Network, Ready, RuntimeConfig, Stopper};
 pub use profile::Footprint;
 pub use server::{
     Call, Context, IntoServices, Peer, Server, ServerConfig, ServerStats, Service, Services,

@@ -63,9 +63,9 @@ impl Url {
         if let Some(port) = self.mount_port {
             config = config.mount_port(port);
         }
-        let device = common.open()?;
-        let client = Client::connect(&device, server, config)?;
-        let device = device.name().to_owned();
+        let endpoint = common.endpoint()?;
+        let device = endpoint.route(None, server)?.name().to_owned();
+        let client = Client::connect(endpoint, server, config)?;
         let json = common.json;
         let mut remote = RemotePath { client, path, device, server, version, json };
         let outcome = work(&mut remote);

@@ -15,7 +15,7 @@ use pinwise_rpc::{Client, ClientConfig, Encode, Request, Response};
 use serde::Serialize;
 
 use super::{
-    target::Target,
+    target::{Connected, Target},
     test_program::{self, Procedure},
 };
 use crate::{
@@ -130,8 +130,8 @@ impl Load {
             in_flight
                 .push_back((Instant::now(), client.submit_async(self.request(&client)).await?));
         }
-        while let Some((sent, mut pending)) = in_flight.pop_front() {
-            self.check(&pending.wait_async().await?)?;
+        while let Some((sent, pending)) = in_flight.pop_front() {
+            self.check(&pending.await?)?;
             let now = Instant::now();
             times.record(now - sent);
             if now < end && self.signals.caught().is_none() {
@@ -169,11 +169,12 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         }
         (procedure, size) => (procedure.unwrap_or(Procedure::Echo), size.unwrap_or(64 << 10)),
     };
-    let device = common.open()?;
-    let (server, clients) = args.target.connect(&device, ClientConfig::new().depth(args.depth))?;
+    let endpoint = common.endpoint()?;
+    let Connected { server, device, clients } =
+        args.target.connect(&endpoint, ClientConfig::new().depth(args.depth))?;
     crate::stat::answer();
     let signals = Signals::watch(|| {})?;
-    let data = test_program::data(clients[0].pool(), size)?;
+    let data = test_program::data(&clients[0].pool(), size)?;
     let load = Arc::new(Load { args: args.clone(), signals, procedure, data });
     let start = Instant::now();
     let times = load.run(&clients).map_err(|error| args.target.explain(error))?;
@@ -182,7 +183,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let calls = times.0.len();
     let stats = clients.iter().map(Client::stats).collect::<Result<Vec<_>>>()?;
     let report = Report {
-        device: device.name().into(),
+        device,
         server,
         procedure,
         size_bytes: size,

@@ -12,7 +12,7 @@ use pinwise::{ErrorKind, Result};
 use pinwise_rpc::ClientConfig;
 use serde::Serialize;
 
-use super::target::Target;
+use super::target::{Connected, Target};
 use crate::{
     latency::{Latency, Times},
     number::{integer, time},
@@ -71,9 +71,9 @@ impl fmt::Display for Report {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let device = common.open()?;
+    let endpoint = common.endpoint()?;
     let target = &args.target;
-    let (server, clients) = target.connect(&device, ClientConfig::new())?;
+    let Connected { server, device, clients } = target.connect(&endpoint, ClientConfig::new())?;
     crate::stat::answer();
     let (stop, stopped) = mpsc::channel();
     let signals = Signals::watch(move || {
@@ -109,7 +109,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let stats = clients[0].stats()?;
     let answered = times.0.len();
     let report = Report {
-        device: device.name().into(),
+        device,
         server,
         calls,
         answered,

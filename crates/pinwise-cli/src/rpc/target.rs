@@ -2,8 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use pinwise::{Device, Error, ErrorKind, Pool, Result};
-use pinwise_rpc::{Client, ClientConfig, PORT, Request};
+use pinwise::{Error, ErrorKind, Pool, Result};
+use pinwise_rpc::{Client, ClientConfig, Endpoint, PORT, Request};
 
 use super::test_program;
 use crate::{
@@ -49,19 +49,25 @@ pub(super) struct Target {
     timeout: Duration,
 }
 
+/// The connections to a server.
+pub(super) struct Connected {
+    pub server: SocketAddr,
+    /// The card that they began on.
+    pub device: String,
+    pub clients: Vec<Client>,
+}
+
 impl Target {
-    pub(super) fn connect(
-        &self,
-        device: &Device,
-        config: ClientConfig,
-    ) -> Result<(SocketAddr, Vec<Client>)> {
+    pub(super) fn connect(&self, endpoint: &Endpoint, config: ClientConfig) -> Result<Connected> {
         let server = resolve(&self.host, PORT)?;
+        let device = endpoint.route(None, server)?;
         let pool = Pool::new(device.domain())?;
         let config = config.pool(&pool).inline_size(self.inline);
         let config = config.timeout(self.timeout).connect_timeout(self.timeout);
         let clients =
-            (0..self.connections).map(|_| Client::connect(device, server, config.clone()));
-        Ok((server, clients.collect::<Result<_>>()?))
+            (0..self.connections).map(|_| Client::connect(endpoint, server, config.clone()));
+        let clients = clients.collect::<Result<_>>()?;
+        Ok(Connected { server, device: device.name().into(), clients })
     }
 
     pub(super) fn request(&self, client: &Client, procedure: u32) -> Request {

@@ -99,13 +99,14 @@ impl ClientConfig {
         Self { invalidation: allowed, ..self }
     }
 
-    /// Takes its buffers from this pool, which is registered with the device's default domain, so that
-    /// several clients can share one. By default it makes its own.
+    /// Takes its buffers from this pool, so that several clients can share one. By default it makes its
+    /// own, as it does on a card with whose default domain this pool is not registered.
     pub fn pool(self, pool: &Pool) -> Self {
         Self { pool: Some(pool.clone()), ..self }
     }
 
-    /// The settings of its thread, such as how long it spins and on which core.
+    /// The settings of its thread, such as how long it spins and on which core. It shares that only
+    /// with clients that agree in those.
     pub fn runtime(self, runtime: RuntimeConfig) -> Self {
         Self { runtime, ..self }
     }

@@ -7,10 +7,10 @@ use std::{
     hash::{BuildHasher, RandomState},
     mem,
     net::SocketAddr,
-    sync::Arc,
+    pin::Pin,
 };
 
-use pinwise::{Completion, ConnectionId, Error, Features, Operation, Owner, Result};
+use pinwise::{Completion, ConnectionId, Device, Error, Features, Operation, Owner, Result};
 use pinwise_runtime::{
     Context, Handler, HeapAccount, PeerSinks, Reply,
     traffic::{Role, Traffic},
@@ -18,24 +18,21 @@ use pinwise_runtime::{
 
 use super::{
     ClientConfig, ClientStats, Response,
+    card::Card,
     chunks::Chunks,
     job::{Job, Message, Real},
     link::{Link, note_reply},
     rules::{self, Action, Rules, Terms},
     shape::Thresholds,
-    tasks::{Task, Tasks},
 };
-use crate::{
-    buffers::Buffers,
-    wire::{
-        header::{Header, Kind},
-        private_data::PrivateData,
-        rpc::is_reply,
-    },
+use crate::wire::{
+    header::{Header, Kind},
+    private_data::PrivateData,
+    rpc::is_reply,
 };
 
 /// The token of the one timer, and of the wait for memory.
-const TOKEN: u64 = u64::MAX;
+const TOKEN: u64 = 0;
 
 /// The heap of a call: its place in a queue that grows by doubling, and the channel to its caller.
 const CALL_BYTES: usize = 2 * size_of::<Job>() + size_of::<Result<Response>>() + 128;
@@ -44,7 +41,7 @@ pub(super) enum Command {
     /// Makes the first connection. Its failure is final.
     Connect(Reply<()>),
     Call(Terms, Reply<Response>, Message),
-    Spawn(Task),
+    Spawn(Pin<Box<dyn Future<Output = ()> + Send>>),
     Stats(Reply<ClientStats>),
 }
 
@@ -53,7 +50,7 @@ pub(super) struct Driver {
     link: Option<Link>,
     server: SocketAddr,
     config: ClientConfig,
-    buffers: Arc<Buffers>,
+    card: Card,
     owner: Owner,
     traffic: Traffic,
     /// Who waits for the first connection.
@@ -63,25 +60,19 @@ pub(super) struct Driver {
     heap: HeapAccount,
     /// For the most calls that it has had since it was last found idle.
     charged: usize,
-    tasks: Tasks,
     /// The counters that the rules know nothing of.
     inline: Thresholds,
     invalidations: u64,
 }
 
 impl Driver {
-    pub(super) fn new(
-        server: SocketAddr,
-        config: ClientConfig,
-        buffers: Arc<Buffers>,
-        owner: Owner,
-    ) -> Self {
+    pub(super) fn new(server: SocketAddr, config: ClientConfig, card: Card, owner: Owner) -> Self {
         let seed = RandomState::new().hash_one(server);
         Self {
             rules: Rules::new(server, config.depth, config.invalidation, seed),
             link: None,
             server,
-            buffers,
+            card,
             traffic: Traffic::new(config.protocol, Role::Client, owner.budget()),
             config,
             first: None,
@@ -89,14 +80,17 @@ impl Driver {
             heap: HeapAccount::new(&owner),
             owner,
             charged: 0,
-            tasks: Tasks::default(),
             inline: Thresholds::default(),
             invalidations: 0,
         }
     }
 
     fn dial(&mut self, cx: &mut Context<'_>, allow_invalidation: bool) -> Result<()> {
-        let has_windows = cx.worker().device().supports(Features::WINDOWS_TYPE_2);
+        // Routes change, and cards come and go.
+        let device = cx.endpoint().route(None, self.server)?;
+        cx.set_device(&device)?;
+        self.card.move_to(&device)?;
+        let has_windows = device.supports(Features::WINDOWS_TYPE_2);
         self.allows_invalidation = allow_invalidation && has_windows;
         let id = cx.create(&self.config.connection().demand(&self.config.demand()), None)?;
         let inline = self.config.inline;
@@ -204,7 +198,7 @@ impl Driver {
     fn finish(&mut self, cx: &Context<'_>, mut call: Job) {
         let Some(caller) = call.caller.take() else { return };
         let latency = cx.now() - call.began;
-        match call.into_response(&self.buffers.pool) {
+        match call.into_response(&self.card.buffers.pool) {
             Ok(response) => {
                 if let Some(link) = &mut self.link {
                     link.meter.received(response.len());
@@ -251,7 +245,9 @@ impl Handler for Driver {
                 Ok(()) => self.rules.handle_call(cx.now(), terms, caller, message),
                 Err(refusal) => self.fail(Some(caller), refusal.context("cannot queue the call")),
             },
-            Command::Spawn(task) => self.tasks.start(cx, task),
+            Command::Spawn(task) => {
+                cx.spawn(task);
+            }
             Command::Stats(reply) => reply.send(Ok(self.stats())),
         }
         Ok(())
@@ -270,8 +266,8 @@ impl Handler for Driver {
             receive_size: ours,
             depth: self.config.depth,
             allows_invalidation: self.allows_invalidation,
-            sinks: PeerSinks::new(device, device.domain(), &self.buffers.pool),
-            buffers: self.buffers.clone(),
+            sinks: PeerSinks::new(device, device.domain(), &self.card.buffers.pool),
+            buffers: self.card.buffers.clone(),
             meter: self.traffic.meter(self.server.ip()),
             head: Vec::new(),
         });
@@ -302,9 +298,8 @@ impl Handler for Driver {
         Ok(())
     }
 
-    fn handle_wake(&mut self, _: &mut Context<'_>, token: u64) -> Result<()> {
+    fn handle_wake(&mut self, _: &mut Context<'_>, _: u64) -> Result<()> {
         self.rules.handle_room();
-        self.tasks.poll(token);
         Ok(())
     }
 
@@ -316,6 +311,11 @@ impl Handler for Driver {
             link.meter.error();
         }
         self.note_closed(cx, cause);
+    }
+
+    /// The calls wait for another card, as they would for a server that restarts.
+    fn handle_device_lost(&mut self, _: &mut Context<'_>, device: &Device, _: Error) -> Result<()> {
+        self.card.forget(device)
     }
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, _: u64) -> Result<()> {

@@ -1,8 +1,9 @@
 //! The client, as other threads use it.
 //!
-//! Callers build and check their calls here, and submit them as commands. Only `driver`, on the
-//! client's own thread, touches the connection.
+//! Callers build and check their calls here, and submit them as commands. Only `driver`, on a
+//! thread that clients share, touches the connection. The life of a call is in `rules`.
 
+mod card;
 mod chunks;
 mod config;
 mod driver;
@@ -11,49 +12,57 @@ mod link;
 mod request;
 pub(crate) mod rules;
 mod shape;
-mod tasks;
 
 use std::{
+    future::poll_fn,
     hash::{BuildHasher, RandomState},
     net::SocketAddr,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering},
     },
+    task::Poll,
     time::{Duration, Instant},
 };
 
-use pinwise::{ByteSize, Device, Error, Pool, Result};
-use pinwise_runtime::{Handle, Runtime, block, block_on, blocking, time::after};
+use pinwise::{ByteSize, Error, Pool, Result};
+use pinwise_runtime::{Endpoint, Handle, Reply, Runtime, block, block_on, blocking, time::after};
 
-pub use self::{
-    config::ClientConfig,
-    request::{Pending, Request, Response},
-};
 use self::{
+    card::{Card, CurrentBuffers},
     driver::{Command, Driver},
     job::Message,
     rules::Terms,
     shape::Expected,
 };
-use crate::{CallHeader, Encoder, buffers::Buffers};
+pub use self::{
+    config::ClientConfig,
+    request::{Pending, Request, Response},
+};
+use crate::{CallHeader, Encoder};
 
-/// One connection to a server, with a thread of its own. Clones share it, and dropping the last ends it.
+/// The heap of a spawned task beside its future: its waker, its place in a table, and the channel to
+/// its caller.
+const TASK_BYTES: usize = 384;
+
+/// One connection to a server. Clones share it, and dropping the last ends it.
 ///
-/// Any number of threads and tasks may call at once, so clone one client for a server rather than
-/// connect many: each costs a thread, a worker and its descriptors. If the connection is lost, the
-/// client makes another and sends the unanswered calls again, each until its deadline.
+/// Any number of threads and tasks may call at once. The clients of one [`Endpoint`], or of one
+/// `&Device`, share a thread for each core at most, with its CQs. If the connection is lost, the client
+/// makes another through the card that its route then uses, and sends the unanswered calls again, each
+/// until its deadline.
 #[derive(Clone, Debug)]
 pub struct Client(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
     handle: Handle<Command>,
-    buffers: Arc<Buffers>,
+    buffers: Arc<CurrentBuffers>,
     config: ClientConfig,
     server: SocketAddr,
     next_xid: AtomicU32,
-    _runtime: Runtime,
+    runtime: Runtime,
 }
 
 /// What a [`Client`] has done, and how its connection stands.
@@ -77,33 +86,35 @@ pub struct ClientStats {
 }
 
 impl Client {
-    /// Connects to `server`, whose port is usually [`PORT`](crate::PORT).
-    pub fn connect(device: &Device, server: SocketAddr, config: ClientConfig) -> Result<Self> {
-        block(Self::connect_async(device, server, config))
+    /// Connects to `server`, whose port is usually [`PORT`](crate::PORT), through the card of the
+    /// endpoint that the route to it uses. A `&Device` is an endpoint with that one card.
+    pub fn connect(
+        endpoint: impl Into<Endpoint>,
+        server: SocketAddr,
+        config: ClientConfig,
+    ) -> Result<Self> {
+        block(Self::connect_async(endpoint, server, config))
     }
 
     /// As [`connect`](Self::connect), under any runtime.
     pub async fn connect_async(
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         server: SocketAddr,
-        config: ClientConfig,
+        mut config: ClientConfig,
     ) -> Result<Self> {
         config.check()?;
-        let pool = config.pool.clone().map_or_else(|| Pool::new(device.domain()), Ok)?;
-        let buffers = Arc::new(Buffers::new(pool, device.domain()));
-        let mut runtime = Runtime::new(device, config.runtime.clone());
-        let handle = runtime.spawn(|_| {
-            Ok(Driver::new(
-                server,
-                config.clone(),
-                buffers.clone(),
-                device.domain().owner().clone(),
-            ))
-        })?;
+        let endpoint = endpoint.into();
+        let device = endpoint.route(None, server)?;
+        // Only the driver keeps the pool, so that it can let go of a card that fails.
+        let card = Card::new(&device, config.pool.take())?;
+        let buffers = card.current.clone();
+        let driver = Driver::new(server, config.clone(), card, endpoint.owner().clone());
+        let mut runtime = Runtime::new(endpoint, config.runtime.clone());
+        let handle = runtime.spawn_shared(&device, |_| Ok(driver))?;
         handle.call_async(Command::Connect).await?;
         // A server remembers replies by XID, also those to an earlier process.
         let next_xid = AtomicU32::new(RandomState::new().hash_one(server) as u32);
-        Ok(Self(Arc::new(Shared { handle, buffers, config, server, next_xid, _runtime: runtime })))
+        Ok(Self(Arc::new(Shared { handle, buffers, config, server, next_xid, runtime })))
     }
 
     /// The server's address.
@@ -111,9 +122,10 @@ impl Client {
         self.0.server
     }
 
-    /// Where to take buffers for [bulk data](Encoder::bulk) from.
-    pub fn pool(&self) -> &Pool {
-        &self.0.buffers.pool
+    /// Where to take buffers for [bulk data](Encoder::bulk) from. It is another pool once the client has
+    /// reconnected through another card, and the old one's buffers then cost a copy.
+    pub fn pool(&self) -> Pool {
+        self.0.buffers.get().pool.clone()
     }
 
     /// Starts on a call.
@@ -121,7 +133,7 @@ impl Client {
     pub fn request(&self, program: u32, version: u32, procedure: u32) -> Request {
         let Shared { buffers, config, next_xid, .. } = &*self.0;
         let xid = next_xid.fetch_add(1, Ordering::Relaxed);
-        let mut args = Encoder::new(buffers);
+        let mut args = Encoder::owning(buffers.get());
         let header = CallHeader::new(xid, program, version, procedure);
         header.emit(&config.auth, &mut args);
         let expected = Expected::default();
@@ -150,7 +162,7 @@ impl Client {
 
     /// Makes a call and waits for its reply. Dropping the future cancels the call.
     pub async fn call_async(&self, request: Request) -> Result<Response> {
-        self.submit_async(request).await?.wait_async().await
+        self.submit_async(request).await?.await
     }
 
     /// As [`call_async`](Self::call_async), blocking.
@@ -159,20 +171,28 @@ impl Client {
         block_on(request.timeout.saturating_add(Duration::from_secs(1)), self.call_async(request))
     }
 
-    /// Runs a task on the client's own thread, where its calls and their replies wake no other. That
+    /// Runs a task on the client's thread, where its calls and their replies wake no other. That
     /// is several times faster for short calls on one core.
     ///
-    /// The task must not block, so it makes the `_async` calls, nor need another runtime's context.
-    /// If the result is dropped, the task is dropped when it is next woken.
+    /// Other clients share that thread, so the task must not block: it makes the `_async` calls. Nor may
+    /// it need another runtime's context. The budget is charged for the future's size while it lives. If
+    /// the result is dropped, the task is dropped when it is next woken.
     pub async fn spawn_async<T: Send + 'static>(
         &self,
         task: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<Pending<T>> {
-        self.0
-            .handle
-            .submit_async(|caller| Command::Spawn(tasks::task(task, caller)))
-            .await
-            .map(Pending)
+        let bytes = size_of_val(&task) + size_of::<Result<T>>() + TASK_BYTES;
+        let charge = self.0.runtime.endpoint().owner().charge(bytes);
+        let charge = charge.map_err(|refusal| refusal.context("cannot spawn the task"))?;
+        // Boxed by itself, or each future around it would keep room for a copy.
+        let task = Box::pin(task);
+        let command = |caller| {
+            Command::Spawn(Box::pin(async move {
+                run_for(caller, task).await;
+                drop(charge);
+            }))
+        };
+        self.0.handle.submit_async(command).await.map(Pending)
     }
 
     /// As [`spawn_async`](Self::spawn_async), blocking while the task cannot be queued.
@@ -190,6 +210,17 @@ impl Client {
     /// Its counters.
     pub fn stats(&self) -> Result<ClientStats> {
         self.0.handle.call(self.0.config.timeout, Command::Stats)
+    }
+}
+
+/// Runs `task` until it ends, or is found to have lost its `caller`.
+async fn run_for<T>(caller: Reply<T>, task: impl Future<Output = Result<T>>) {
+    let mut task = pin!(task);
+    let outcome = poll_fn(|cx| {
+        if caller.is_cancelled() { Poll::Ready(None) } else { task.as_mut().poll(cx).map(Some) }
+    });
+    if let Some(outcome) = outcome.await {
+        caller.send(outcome);
     }
 }
 

@@ -2,7 +2,11 @@
 //!
 //! These types belong to the caller's thread, and touch no connection.
 
-use std::time::Duration;
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use pinwise::{Frozen, Result};
@@ -60,7 +64,8 @@ impl Request {
     }
 }
 
-/// A call that has been [submitted](crate::Client::submit), or a [task](crate::Client::spawn).
+/// A call that has been [submitted](crate::Client::submit), or a [task](crate::Client::spawn). It is a
+/// future, under any runtime.
 ///
 /// Dropping it cancels the call: it is not sent, or not sent again. The server may still run one that
 /// it has, and the call's buffers are freed once the server can no longer reach them.
@@ -76,8 +81,17 @@ impl<T> Pending<T> {
     }
 
     /// As [`wait_async`](Self::wait_async), blocking.
-    pub fn wait(mut self) -> Result<T> {
-        block(self.wait_async())
+    pub fn wait(self) -> Result<T> {
+        block(self)
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        Pin::new(&mut self.0).poll(cx)
     }
 }
 

@@ -144,7 +144,7 @@ pub(crate) struct Echo(Pending, usize, usize);
 impl Echo {
     pub(crate) fn start(client: &Client, bulk: usize, plain: usize) -> Self {
         let mut request = client.request(PROGRAM, 1, ECHO);
-        let data = frozen(client.pool(), &pattern(bulk, bulk)).unwrap();
+        let data = frozen(&client.pool(), &pattern(bulk, bulk)).unwrap();
         request
             .expect(plain + 16)
             .expect_bulk(bulk)

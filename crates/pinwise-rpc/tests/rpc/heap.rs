@@ -209,8 +209,14 @@ fn calls_that_wait_for_credits_are_charged() {
     let others = budget.owner("others");
     budget.release_idle();
     let _all = others.charge(others.available()).unwrap();
-    let mut more: Vec<_> = requests.into_iter().map(|request| submit(&client, request)).collect();
-    assert_eq!(wait(more.pop().unwrap()).unwrap_err().kind(), ErrorKind::OverBudget);
+    let more: Vec<_> = requests.into_iter().map(|request| submit(&client, request)).collect();
+    // A refused call frees its buffer, which may make room for a later one. The client has seen them
+    // all once it has answered this.
+    client.stats().unwrap();
+    let mut kinds = more
+        .into_iter()
+        .map(|call| pinwise_runtime::block_on(std::time::Duration::ZERO, call).unwrap_err().kind());
+    assert!(kinds.any(|kind| kind == ErrorKind::OverBudget));
 }
 
 /// The heap of the client's thread.

@@ -65,7 +65,7 @@ fn chunks_in_flight_survive_many_lost_connections() {
             echo.check();
         }
     }
-    let pool = client.pool().clone();
+    let pool = client.pool();
     drop(client);
     pool.check_returned().unwrap();
 }

@@ -1,6 +1,9 @@
 //! The client from async code: futures, `BufMut` and `Bytes`, and slow calls.
 
-use pinwise_rpc::{Encode, ServerConfig};
+use std::{collections::HashSet, hint::black_box, sync::Arc, thread};
+
+use pinwise::ErrorKind;
+use pinwise_rpc::{Client, ClientConfig, Encode, RuntimeConfig, ServerConfig};
 use pinwise_testing::pattern;
 
 use crate::harness::*;
@@ -53,4 +56,62 @@ fn fields_go_in_by_buf_mut_and_come_out_as_bytes() {
         assert!(shared[0] == pattern(1, bulk) && shared[1] == pattern(2, plain));
     }
     until("the buffers", || client.pool().check_returned().is_ok());
+}
+
+#[tokio::test]
+async fn what_is_pending_is_a_future() {
+    let rig = Rig::new();
+    let device = device(256 << 20).0;
+    let connecting = Client::connect_async(&device, rig.server.local_addr(), ClientConfig::new());
+    let client = connecting.await.unwrap();
+    let pending = client.submit_async(client.request(PROGRAM, 1, NULL)).await.unwrap();
+    tokio::spawn(pending).await.unwrap().unwrap();
+    assert_eq!(client.spawn_async(async { Ok(7) }).await.unwrap().await.unwrap(), 7);
+}
+
+#[test]
+fn clients_share_threads_and_end_apart() {
+    let rig = Rig::new();
+    let device = device(256 << 20).0;
+    let config = ClientConfig::new().runtime(RuntimeConfig::new().workers(2));
+    let connect = |_| Client::connect(&device, rig.server.local_addr(), config.clone()).unwrap();
+    let mut clients = Vec::from_iter((0..40).map(connect));
+    let thread_of = |client: &Client| {
+        client.spawn(async { Ok(thread::current().id()) }).unwrap().wait().unwrap()
+    };
+    assert!(clients.iter().map(thread_of).collect::<HashSet<_>>().len() <= 2);
+
+    let failing = clients.pop().unwrap();
+    let task = failing.spawn::<()>(async { panic!("a task fails") });
+    task.unwrap().wait().unwrap_err();
+    let echoes = Vec::from_iter(clients.iter().map(|client| Echo::start(client, 20_001, 5)));
+    clients.truncate(20);
+    for echo in echoes.into_iter().take(20) {
+        assert!(!echo.check().was_resent());
+    }
+}
+
+#[test]
+fn a_task_is_charged_while_it_lives() {
+    const SIZE: usize = 50 << 10;
+    let rig = Rig::new();
+    let (device, budget) = device(4 << 20);
+    let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
+    let gate = Arc::new(tokio::sync::Semaphore::new(0));
+    let spawn = || {
+        let gate = gate.clone();
+        let state = [0_u8; SIZE];
+        client.spawn(async move {
+            gate.acquire().await.unwrap_err();
+            Ok(black_box(&state).len())
+        })
+    };
+    let tasks = Vec::from_iter((0..100).map_while(|_| spawn().ok()));
+    assert!((40..(4 << 20) / SIZE).contains(&tasks.len()), "{}", tasks.len());
+    assert_eq!(spawn().unwrap_err().kind(), ErrorKind::OverBudget);
+    gate.close();
+    for task in tasks {
+        assert_eq!(task.wait().unwrap(), SIZE);
+    }
+    until("the refund", || budget.ledger().total.other < 1 << 20);
 }

@@ -329,6 +329,11 @@ impl Pool {
         true
     }
 
+    /// Whether its buffers can be posted on `domain`'s connections.
+    pub fn is_registered(&self, domain: &Domain) -> bool {
+        self.core.source.domains.iter().any(|own| own.id() == domain.id())
+    }
+
     /// Who is charged for it.
     pub fn owner(&self) -> &Owner {
         &self.core.source.owner
