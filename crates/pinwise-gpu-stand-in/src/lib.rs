@@ -8,8 +8,12 @@
 //! - A call fails unless the right GPU is current on its thread.
 //! - Freeing memory that a copy is still to use aborts the process.
 //!
-//! It has two GPUs. With `STAND_IN_NO_DMA_BUF` set, they export no dma-buf. Cargo builds the shared
-//! library beside any test that depends on this crate, and [`folder`] and [`StandIn`] find it there.
+//! It has two GPUs. With `STAND_IN_NO_DMA_BUF` set, they export no dma-buf. With
+//! `STAND_IN_PEER_MEMORY` their addresses are accessible, so that a kernel can register them as it
+//! would with a peer-memory module.
+//!
+//! Cargo builds the shared library beside any test that depends on this crate, and [`folder`] and
+//! [`StandIn`] find it there.
 
 mod cuda;
 mod hip;

@@ -166,7 +166,9 @@ impl Machine {
             };
             let bytes = map(sys::PROT_READ_WRITE);
             pointer(bytes).write_bytes(RUBBISH, len);
-            let address = if gpu.is_some() { map(sys::PROT_NONE) } else { bytes };
+            let is_pinnable = env::var_os("STAND_IN_PEER_MEMORY").is_some();
+            let rights = if is_pinnable { sys::PROT_READ_WRITE } else { sys::PROT_NONE };
+            let address = if gpu.is_some() { map(rights) } else { bytes };
             self.allocations.insert(address, Allocation { gpu, len, file, bytes });
             Ok(address)
         }

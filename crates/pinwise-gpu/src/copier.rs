@@ -49,11 +49,11 @@ impl Copier {
     pub fn new(gpu: Gpu, len: usize) -> Result<Self> {
         let streams = vec![Stream::new(gpu)?];
         let mut buffer = ptr::null_mut();
+        let size = ByteSize::from(len);
         // SAFETY: `buffer` is a place for a pointer.
-        gpu.call(
-            format_args!("pin {} of host memory for", ByteSize::from(len)),
-            |driver| unsafe { (driver.allocate_host)(&raw mut buffer, len, HOST_PORTABLE) },
-        )?;
+        gpu.call(format_args!("pin {size} of host memory for"), |driver| unsafe {
+            (driver.allocate_host)(&raw mut buffer, len, HOST_PORTABLE)
+        })?;
         let buffer = NonNull::new(buffer).expect("the driver allocates what is not empty");
         Ok(Self { pinned_by: gpu, buffer, len, streams, busy: None })
     }

@@ -237,7 +237,7 @@ impl Driver {
         // SAFETY: the flags must be 0, and `count` is a place for an `int`.
         let code = unsafe {
             match (self.init)(0) {
-                // With no GPU, `hipInit` says "invalid device", and counting gives the cause.
+                // HIP's count says why it did not start. CUDA's would only say that it has not.
                 code if code != 0 && self.vendor == Vendor::Cuda => code,
                 _ => (self.count)(&raw mut count),
             }

@@ -20,6 +20,13 @@ const IB_REJECT_DATA: u16 = 148;
 /// Private data on iWARP: the kernel counts it in one byte, with 4 bytes of read depths.
 const IWARP_PRIVATE_DATA: u16 = 251;
 
+const MELLANOX: u32 = 0x02c9;
+
+/// Whether mlx5's driver has short messages delivered in their CQEs, and copies them from there.
+fn scatters_to_cqe() -> bool {
+    std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0")
+}
+
 /// The limits and features that follow from a device's attributes.
 pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) -> Capabilities {
     let attr = &ex.orig_attr;
@@ -39,6 +46,7 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
     let mut caps = Capabilities::default();
     for (feature, present) in [
         (Features::PINS_MEMORY, true),
+        (Features::COPIES_SHORT_RECEIVES, attr.vendor_id == MELLANOX && scatters_to_cqe()),
         (infiniband, transport == Transport::InfiniBand),
         (Features::ATOMICS, attr.atomic_cap != IBV_ATOMIC_NONE),
         (Features::SHARED_RECEIVES, attr.max_srq != 0 && attr.max_srq_wr != 0),

@@ -4,6 +4,7 @@
 use std::{fs, os::unix::process::CommandExt, path::Path, process::Command};
 
 use pinwise::gpu::{Gpu, Vendor};
+use pinwise_fake_cards::{Card, Release, on};
 use pinwise_gpu_stand_in as stand_in;
 
 use crate::harness::{PROGRAM, Process, local, pinwise, rows};
@@ -131,4 +132,24 @@ fn doctor_tries_each_gpu() {
     let staged = findings.filter(|it| it["check"] == "staging" && it["level"] == "ok");
     let subjects: Vec<_> = staged.map(|it| it["subject"].as_str().unwrap()).collect();
     assert_eq!(subjects, ["cuda:0", "cuda:1", "rocm:0", "rocm:1"]);
+}
+
+#[test]
+fn doctor_says_in_which_ways_a_card_reaches_a_gpu() {
+    on(Card::Mlx5, Release::System, |_| {
+        for (setting, expected) in [
+            ("STAND_IN_PEER_MEMORY", ["ok", "ok"]),
+            ("STAND_IN_NOTHING", ["ok", "note"]),
+            ("STAND_IN_NO_DMA_BUF", ["warning", "warning"]),
+        ] {
+            let mut doctor = on_stand_in("pinwise doctor --watch 0s --json");
+            let report = Process::spawn(doctor.env(setting, "1")).json();
+            let levels = ["dma_buf", "peer_memory"].map(|check| {
+                let mut findings = report["findings"].as_array().unwrap().iter();
+                let found = findings.find(|it| it["subject"] == "cuda:0" && it["check"] == check);
+                found.unwrap()["level"].as_str().unwrap()
+            });
+            assert_eq!(levels, expected, "{report:#}");
+        }
+    });
 }

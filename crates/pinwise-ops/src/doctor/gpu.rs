@@ -1,6 +1,8 @@
 //! For each GPU: which card is nearest, and in which ways that card reaches its memory. A machine
 //! with no GPU driver gets no finding.
 
+use std::path::Path;
+
 use pinwise::{
     Access, Device, ErrorKind, Exposed, RegionOptions, Result,
     gpu::{Distance, Gpu, GpuPath, NearbyCard, Vendor},
@@ -20,13 +22,19 @@ pub(super) fn examine(only: Option<&str>, report: &mut Report) {
                     examine_one(gpu, &format!("{name}:{}", gpu.ordinal()), only, report);
                 }
             }
-            Err(error) if error.kind() == ErrorKind::DriverMissing => {}
+            Err(error)
+                if error.kind() == ErrorKind::DriverMissing && !has_kernel_driver(vendor) => {}
             Err(error) => {
                 let remedy = error.help().unwrap_or("look for the driver's complaint in `dmesg`");
                 report.check(&name, "gpu").found(Level::Note, error.to_string(), remedy);
             }
         }
     }
+}
+
+/// If so, a missing library is worth a word, as in a container that was given the GPU alone.
+fn has_kernel_driver(vendor: Vendor) -> bool {
+    Path::new(if vendor == Vendor::Cuda { "/dev/nvidiactl" } else { "/dev/kfd" }).exists()
 }
 
 fn examine_one(gpu: Gpu, subject: &str, only: Option<&str>, report: &mut Report) {

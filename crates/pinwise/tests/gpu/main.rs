@@ -1,6 +1,7 @@
 //! GPU memory, on the stand-in for each vendor, or with `PINWISE_TEST_GPU=real` on the machine's own
 //! GPUs.
 
+mod cards;
 mod memory;
 #[allow(dead_code)]
 #[path = "../library/pair.rs"]
