@@ -40,12 +40,12 @@ const _: fn() = || {
     sent(any::<&runtime::Handle<runtime::Reply<()>>>().call_async(|reply| reply));
 
     let client = any::<&rpc::Client>();
-    sent(rpc::Client::connect_async(any(), any(), any()));
+    sent(rpc::Client::connect_async(any::<&pinwise::Device>(), any(), any()));
     sent(client.call_async(any()));
     sent(client.spawn_async(async { Ok(()) }));
 
     let client = any::<&nfs::Client>();
-    sent(nfs::Client::connect_async(any(), any(), any()));
+    sent(nfs::Client::connect_async(any::<&pinwise::Device>(), any(), any()));
     sent(client.stat_async(""));
     sent(client.read_link_async(""));
     sent(client.list_async(""));

@@ -5,12 +5,11 @@
 //! ```no_run
 //! use std::io::Cursor;
 //!
-//! use pinwise::Device;
-//! use pinwise_nfs::{Client, ClientConfig, PORT};
+//! use pinwise_nfs::{Client, ClientConfig, Endpoint, PORT};
 //!
 //! # fn main() -> pinwise::Result<()> {
 //! let server = ([127, 0, 0, 1], PORT).into();
-//! let client = Client::connect(&Device::open_default()?, server, ClientConfig::new())?;
+//! let client = Client::connect(Endpoint::new()?, server, ClientConfig::new())?;
 //! client.put("/export/greeting", Cursor::new("hello"), 0o644)?;
 //! client.get("/export/greeting", "copy")?;
 //! let mut reader = client.open("/export/greeting")?;
@@ -49,7 +48,7 @@ pub use client::Client;
 pub use config::{ClientConfig, Version};
 pub use gateway::GatewayConfig;
 pub use pinwise_files::{Source, Target};
-pub use pinwise_rpc::{ClientStats, Credentials, PORT};
+pub use pinwise_rpc::{ClientStats, Credentials, Endpoint, PORT};
 pub use reader::Reader;
 
 const PROGRAM: u32 = 100_003;
