@@ -38,7 +38,7 @@ pub use info::{ConnectionInfo, ConnectionState, Counters, MessageInfo, NodeInfo,
 pub use node::{Node, Unfinished};
 pub use ping::{Answer, Ping, Round};
 use pinwise_base::sync::lock;
-pub use pinwise_runtime::{Network, RuntimeConfig, Stopper};
+pub use pinwise_runtime::{Endpoint, Network, RuntimeConfig, Stopper};
 pub use plan::Footprint;
 pub use rdma::{Cookie, LendOptions, Notification, Rdma, Region, Transfer};
 pub use socket::{SendOptions, Socket};

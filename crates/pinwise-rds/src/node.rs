@@ -12,7 +12,7 @@ use std::{
 };
 
 use pinwise::{Device, Error, ErrorKind, Pool, Result};
-use pinwise_runtime::{Handle, Runtime, Stopper, block_on};
+use pinwise_runtime::{Endpoint, Handle, Runtime, Stopper, block_on};
 
 use crate::{
     Cookie, NodeConfig, NodeInfo, Socket,
@@ -28,6 +28,9 @@ use crate::{
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a node that is dropped waits for acknowledgements.
 const DROP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The nodes of [`Socket::bind`], one for each card.
+static PROCESS_NODES: Mutex<Vec<Node>> = Mutex::new(Vec::new());
 
 /// What the worker shares with sockets and regions.
 pub(crate) struct Shared {
@@ -98,9 +101,21 @@ impl Drop for Inner {
 pub struct Node(pub(crate) Arc<Inner>);
 
 impl Node {
-    /// Starts a node with no address yet. Its memory is charged to the device's owner, and its sizes
-    /// follow from what that has left. Its buffers lie on the device's NUMA node, if there is one.
-    pub fn start(device: &Device, config: NodeConfig) -> Result<Self> {
+    /// Starts a node with no address yet, on a device or on the best card of an [`Endpoint`].
+    ///
+    /// Its memory is charged to the endpoint's owner, and its sizes follow from what that has left. Its
+    /// buffers lie on the card's NUMA node, if there is one. It always has a thread of its own, and ends
+    /// if its card is lost.
+    pub fn start(endpoint: impl Into<Endpoint>, config: NodeConfig) -> Result<Self> {
+        Self::start_on(&endpoint.into().device()?, config)
+    }
+
+    /// As [`start`](Self::start), on the card that has `address`. It does not [bind](Self::bind) that.
+    pub fn start_for(endpoint: impl Into<Endpoint>, address: SocketAddr, config: NodeConfig) -> Result<Self> {
+        Self::start_on(&endpoint.into().cards().with_address(address)?, config)
+    }
+
+    fn start_on(device: &Device, config: NodeConfig) -> Result<Self> {
         let sizes = config.sizes(device)?;
         let builder = || match device.numa_node() {
             Some(node) => Pool::builder(device.domain()).numa_node(node),
@@ -134,17 +149,31 @@ impl Node {
         Ok(Self(Arc::new(Inner { shared, handle, stopper, runtime: Mutex::new(Some(runtime)) })))
     }
 
-    /// The node of [`Socket::bind`]: on the default device, with the default settings, made by the first
-    /// call and kept until the process ends.
+    /// The process's node on the default device. It has the default settings, is made by the first call,
+    /// and is kept until the process ends. [`Socket::bind`] uses it for that device's addresses.
     pub fn process() -> Result<Self> {
-        static NODE: Mutex<Option<Node>> = Mutex::new(None);
-        let mut node = lock(&NODE);
-        match &*node {
-            Some(node) => Ok(node.clone()),
-            None => {
-                Ok(node.insert(Self::start(&Device::open_default()?, NodeConfig::new())?).clone())
-            }
+        Self::process_on(|endpoint| endpoint.device())
+    }
+
+    /// The process's node on the card that has `address`.
+    pub(crate) fn process_for(address: SocketAddr) -> Result<Self> {
+        let owns = |node: &&Self| {
+            !node.device().is_lost() && lock(&node.0.shared.protocol).host(address.ip()).is_some()
+        };
+        let owner = lock(&PROCESS_NODES).iter().find(owns).cloned();
+        owner.map_or_else(|| Self::process_on(|endpoint| endpoint.cards().with_address(address)), Ok)
+    }
+
+    fn process_on(pick: impl FnOnce(&Endpoint) -> Result<Device>) -> Result<Self> {
+        let device = pick(&Endpoint::new()?)?;
+        let mut nodes = lock(&PROCESS_NODES);
+        nodes.retain(|node| !node.device().is_lost());
+        if let Some(node) = nodes.iter().find(|node| node.device().name() == device.name()) {
+            return Ok(node.clone());
         }
+        let node = Self::start_on(&device, NodeConfig::new())?;
+        nodes.push(node.clone());
+        Ok(node)
     }
 
     /// Opens a socket on one of the device's addresses. Port 0 picks a free one, and port 1 is reserved.

@@ -104,10 +104,11 @@ impl Socket {
         }
     }
 
-    /// [Binds](Node::bind) on the [process's node](Node::process). That ends with the process and waits
-    /// for nothing, so [`flush`](Self::flush) first.
+    /// [Binds](Node::bind) on the [process's node](Node::process) for the card that has the address.
+    /// That ends with the process and waits for nothing, so [`flush`](Self::flush) first.
     pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
-        Node::process()?.bind(address)
+        let address = resolve(address, None)?;
+        Node::process_for(address)?.bind(address)
     }
 
     /// Its node.

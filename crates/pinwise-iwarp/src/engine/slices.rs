@@ -13,7 +13,7 @@ const SLICE: usize = 256 << 10;
 /// that read its requests, are part of its bulk work.
 const BULK_FOR: Duration = Duration::from_millis(100);
 /// How long turns stay short after a light connection's.
-const SLICED_FOR: Duration = Duration::from_secs(1);
+const SLICED_FOR: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default)]
 pub(super) struct Slices {

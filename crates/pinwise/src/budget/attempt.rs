@@ -5,7 +5,8 @@
 //! its end whether it freed anything that it had not taken. It also shows when the steps of an
 //! attempt can never fit together, although each one alone could.
 //!
-//! An attempt is one call of the closure that is given to `Budget::wait_timeout` or `wait_async`.
+//! An attempt is one call of the closure that is given to `Budget::wait_timeout` or `wait_async`,
+//! or to `Waiter::attempt`.
 //! All state here is thread-local.
 
 use std::cell::{Cell, RefCell};
@@ -15,7 +16,7 @@ use super::{Budget, Owner, accounts::Ceiling, waiting::Counts};
 thread_local! {
     /// The length of `RECORDS`. The hot path reads this, which is cheaper than borrowing the list.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    /// One for each budget whose attempt this thread is in, the outermost first.
+    /// One for each attempt that this thread is in, the outermost first.
     static RECORDS: RefCell<Vec<Record>> = const { RefCell::new(Vec::new()) };
     /// This thread is freeing idle memory, which any waiter could have had for the asking.
     static RELEASING: Cell<bool> = const { Cell::new(false) };
@@ -48,7 +49,17 @@ pub(super) struct Watched {
     pub(super) gave_back: bool,
 }
 
+/// Whose attempt it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// One operation's, whose steps leave the waiting to it.
+    Call,
+    /// An event loop's. It may poll unrelated futures, each of which waits for itself.
+    EventLoop,
+}
+
 pub(super) struct Record {
+    kind: Kind,
     /// The waiter's own budget, then those whose locked memory it waits for.
     pub(super) watched: Vec<Watched>,
     /// By the owner's account index: how many more were taken than given back.
@@ -117,7 +128,7 @@ fn with_record<R>(budget: &Budget, visit: impl FnOnce(&mut Record) -> R) -> Opti
         return None;
     }
     RECORDS.with_borrow_mut(|records| {
-        records.iter_mut().find(|record| record.watched[0].budget.is(budget)).map(visit)
+        records.iter_mut().rfind(|record| record.watched[0].budget.is(budget)).map(visit)
     })
 }
 
@@ -125,10 +136,15 @@ pub(super) fn is_running_for(budget: &Budget) -> bool {
     with_record(budget, |_| ()).is_some()
 }
 
+/// Whether this thread is in an attempt that does the waiting for all of its steps.
+pub(super) fn waits_for_caller(budget: &Budget) -> bool {
+    with_record(budget, |record| record.kind) == Some(Kind::Call)
+}
+
 /// Opens a record, unless the thread is ending and has lost its list.
-pub(super) fn begin(budget: &Budget, counts: Counts) -> bool {
+pub(super) fn begin(budget: &Budget, kind: Kind, counts: Counts) -> bool {
     let watched = vec![Watched { budget: budget.clone(), counts, gave_back: false }];
-    let record = Record { watched, balance: Vec::new(), slack: None, is_hopeless: false };
+    let record = Record { kind, watched, balance: Vec::new(), slack: None, is_hopeless: false };
     let begun = RECORDS.try_with(|records| records.borrow_mut().push(record)).is_ok();
     DEPTH.set(DEPTH.get() + usize::from(begun));
     begun

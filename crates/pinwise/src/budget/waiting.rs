@@ -20,7 +20,7 @@ use pinwise_base::sync::lock;
 
 use super::{
     Budget, Shared,
-    attempt::{self, Finally, Record, Watched},
+    attempt::{self, Finally, Kind, Record, Watched},
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -163,11 +163,12 @@ impl Budget {
     /// record if the thread is ending.
     fn record<T>(
         &self,
+        kind: Kind,
         counts: Counts,
         make: impl FnOnce() -> T,
         is_refusal: impl FnOnce(&T) -> bool,
     ) -> (T, Option<Record>) {
-        if !attempt::begin(self, counts) {
+        if !attempt::begin(self, kind, counts) {
             return (make(), None);
         }
         // If `make` panics, the record must still be closed and its held-back wake-ups passed on.
@@ -186,7 +187,7 @@ impl Budget {
         make: impl FnOnce() -> Result<T>,
     ) -> (Result<T>, Option<EventListener>) {
         // A wait within an attempt is part of that attempt, and leaves the waiting to it.
-        if attempt::is_running_for(self) {
+        if attempt::waits_for_caller(self) {
             return (make(), None);
         }
         let waiters = &self.0.waiters;
@@ -197,7 +198,7 @@ impl Budget {
         let is_refusal = |result: &Result<T>| {
             result.as_ref().is_err_and(|it| it.kind() == ErrorKind::OverBudget)
         };
-        let (result, record) = self.record(counts, make, is_refusal);
+        let (result, record) = self.record(Kind::Call, counts, make, is_refusal);
         let Some(record) = record else { return (result, None) };
         let was_refused = is_refusal(&result);
         if was_refused && record.is_hopeless {
@@ -279,11 +280,6 @@ impl Waiter {
         Self { budget: budget.clone(), listener: None }
     }
 
-    /// Whether it waits on `budget`.
-    pub fn is_for(&self, budget: &Budget) -> bool {
-        self.budget.is(budget)
-    }
-
     /// Runs `attempt`, which returns whether it was refused memory, and returns that too. After a
     /// refusal `waker` is woken once memory is freed or falls idle, even if that happened meanwhile on
     /// another thread. What the attempt itself took and gave back wakes nobody.
@@ -293,7 +289,7 @@ impl Waiter {
         let mut listener = waiters.freed.listen();
         // It takes no turn, as that could block. The counts show where it has overlapped another.
         let counts = lock(&waiters.turns).counts;
-        let (was_refused, _) = self.budget.record(counts, attempt, |&was_refused| was_refused);
+        let (was_refused, _) = self.budget.record(Kind::EventLoop, counts, attempt, |&was_refused| was_refused);
         if was_refused {
             match Pin::new(&mut listener).poll(&mut Context::from_waker(waker)) {
                 Poll::Ready(()) => waker.wake_by_ref(),
