@@ -17,6 +17,7 @@ use crate::{
     event_loop::LoopWorkers,
     inbox::Inbox,
     listeners::Listeners,
+    memory::MemoryWait,
     receives::Pools,
     runtime::Launcher,
     server::LoadMeter,
@@ -39,6 +40,7 @@ pub(crate) struct State {
     pub(crate) descriptors: Descriptors,
     pub(crate) listeners: Listeners,
     pub(crate) tasks: Tasks,
+    pub(crate) memory_waits: Vec<MemoryWait>,
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) load: LoadMeter,
     /// The shutdown's deadline, once that has begun.
@@ -62,6 +64,7 @@ impl State {
             descriptors: Descriptors::default(),
             listeners: Listeners::default(),
             tasks: Tasks::default(),
+            memory_waits: Vec::new(),
             inbox: inbox.clone(),
             load: LoadMeter::default(),
             deadline: None,
@@ -78,6 +81,7 @@ impl State {
         self.connections.reject_postponed();
         (
             mem::take(&mut self.tasks),
+            mem::take(&mut self.memory_waits),
             mem::take(&mut self.listeners),
             mem::take(&mut self.descriptors),
         )
@@ -229,7 +233,8 @@ impl Context<'_> {
     /// Tops a connection's unspent [credits](ReceiveConfig::credits) up towards `wanted`, and returns how
     /// many it has now, each with a receive posted. Tell the peer no more than that.
     ///
-    /// Every message spends one, and none is ever taken back. Beyond its guaranteed credits a
+    /// Every message spends one, and none is ever taken back, though the pool may
+    /// [lend](ReceiveConfig::lend_quiet) a quiet connection's receives. Beyond its guaranteed credits a
     /// connection gets what its share, the cap and the budget allow. If it is left with none,
     /// [`handle_credit`](crate::Handler::handle_credit) says when to ask again.
     pub fn grant(&mut self, connection: ConnectionId, wanted: u32) -> Result<u32> {

@@ -17,9 +17,6 @@ use pinwise::{Buffer, Pool, Result};
 /// The longest wait, 136 years. Unlike `Duration::MAX`, it can be added to an `Instant`.
 pub const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// How long a handler should wait before it asks the budget again after a refusal.
-pub const MEMORY_RETRY: Duration = Duration::from_millis(5);
-
 /// The deadline `wait` after `now`. It does not overflow, whatever timeout a user has set.
 #[inline]
 pub fn after(now: Instant, wait: Duration) -> Instant {

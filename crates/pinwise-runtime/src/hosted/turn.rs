@@ -101,6 +101,14 @@ impl<H: Handler> Driver for Typed<H> {
         if worked || cx.state.pools.iter().any(|(_, pools)| pools.may_have_credit()) {
             self.end_turn(cx)?;
         }
+        if !cx.state.memory_waits.is_empty() {
+            worked |= cx.retry_for_memory(|cx, tokens| {
+                for token in tokens {
+                    self.handler.handle_wake(cx.go_home(), token)?;
+                }
+                self.end_turn(cx)
+            })?;
+        }
         // Their notification has been taken, so nothing else would bring a turn for these commands.
         let wants_more = self.commands_left && self.handler.wants_commands();
         Ok(worked || wants_more)

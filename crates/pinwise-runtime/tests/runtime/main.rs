@@ -6,5 +6,6 @@ mod clients;
 mod endings;
 mod halfway;
 mod inputs;
+mod memory;
 mod receives;
 mod server;
