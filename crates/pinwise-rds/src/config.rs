@@ -4,7 +4,9 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Transport};
+use pinwise::{
+    ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Transport, Worker,
+};
 use pinwise_runtime::{AdmissionConfig, ReceiveConfig, RuntimeConfig, time::FOREVER};
 
 use crate::{
@@ -106,13 +108,15 @@ impl NodeConfig {
 
     /// The most connections, up or down; 4096 by default. At the limit one that is down with nothing
     /// to send makes way, and only the numbers of the messages that it delivered are kept. If there is
-    /// none, sends to new peers fail and new peers are rejected.
+    /// none, sends to new peers fail and new peers are rejected. New peers are also rejected while
+    /// connections fill their part of the budget, and none is idle.
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self { max_connections, ..self }
     }
 
     /// How long a peer may take to accept, stay silent, or pause within a message; 10 s by default.
-    /// Then its connection is closed, and made again if there is something to send.
+    /// Then its connection is closed, and made again if there is something to send. A connection that
+    /// has been idle for this long makes way for a newcomer that finds no room.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
         Self { peer_timeout, ..self }
     }
@@ -219,7 +223,11 @@ impl Sizes {
             own_receives.map_or(0, |credits| credits as usize + 1) * Pool::slot_size(RECEIVE);
         let admission =
             AdmissionConfig::for_device(device, &self.connection(), receives, PATH_BYTES)?;
-        Ok(admission.largest(self.headroom))
+        // A largest message in each direction, with the receives at their cap.
+        let busy = Worker::estimate(device)
+            + 2 * self.headroom
+            + self.receives as usize * Pool::slot_size(RECEIVE);
+        Ok(admission.largest(busy.min(device.domain().available() / 4 * 3)))
     }
 
     pub(crate) fn connection(&self) -> ConnectionConfig {

@@ -111,7 +111,11 @@ impl Node {
     }
 
     /// As [`start`](Self::start), on the card that has `address`. It does not [bind](Self::bind) that.
-    pub fn start_for(endpoint: impl Into<Endpoint>, address: SocketAddr, config: NodeConfig) -> Result<Self> {
+    pub fn start_for(
+        endpoint: impl Into<Endpoint>,
+        address: SocketAddr,
+        config: NodeConfig,
+    ) -> Result<Self> {
         Self::start_on(&endpoint.into().cards().with_address(address)?, config)
     }
 
@@ -161,7 +165,8 @@ impl Node {
             !node.device().is_lost() && lock(&node.0.shared.protocol).host(address.ip()).is_some()
         };
         let owner = lock(&PROCESS_NODES).iter().find(owns).cloned();
-        owner.map_or_else(|| Self::process_on(|endpoint| endpoint.cards().with_address(address)), Ok)
+        owner
+            .map_or_else(|| Self::process_on(|endpoint| endpoint.cards().with_address(address)), Ok)
     }
 
     fn process_on(pick: impl FnOnce(&Endpoint) -> Result<Device>) -> Result<Self> {

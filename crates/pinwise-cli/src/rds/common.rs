@@ -15,7 +15,7 @@ pub(super) fn cards(device: Option<&str>) -> Result<Cards> {
 
 /// A node on the card that has `address`.
 pub(super) fn node(cards: &Cards, address: SocketAddr, config: NodeConfig) -> Result<Node> {
-    Node::start(&cards.with_address(address)?, config)
+    Node::start_for(cards.clone(), address, config)
 }
 
 /// A host with no port. A link-local address keeps its interface.

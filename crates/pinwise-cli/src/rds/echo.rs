@@ -51,6 +51,9 @@ pub(super) struct Args {
     /// The socket's receive buffer; as much again may be held for slow clients [default: 4 MiB]
     #[arg(long, value_name = "SIZE", value_parser = number::bytes)]
     receive_buffer: Option<usize>,
+    /// The most connections: one for each peer and type of service [default: 4096]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: Option<u32>,
     #[command(flatten)]
     common: Common,
 }
@@ -166,7 +169,9 @@ impl Echo<'_> {
                 || is_crowded && (since < now || down.contains(&(client.ip(), tos)))
         });
         for client in BTreeSet::from_iter(stuck.map(|(echo, _)| echo.0)) {
-            self.dropped += self.socket.cancel(client) as u64;
+            let echoes = self.socket.cancel(client);
+            tracing::warn!(peer = %client, echoes, "gave up on a client that acknowledges no echo");
+            self.dropped += echoes as u64;
         }
         let is_settled = self.suspects.is_empty() && self.held.is_empty();
         self.next_purge = (!is_settled).then(|| now + PURGE);
@@ -213,7 +218,10 @@ impl Echo<'_> {
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let address = address::resolve(&args.listen, 0)?;
     let common = &args.common;
-    let config = NodeConfig::new().runtime(args.allow.restrict(RuntimeConfig::new()));
+    let mut config = NodeConfig::new().runtime(args.allow.restrict(RuntimeConfig::new()));
+    if let Some(most) = args.max_connections {
+        config = config.max_connections(most as usize);
+    }
 
     let cards = common::cards(common.device.as_deref())?;
     let node = common::node(&cards, address, config.flow_control(args.flow_control))?;

@@ -1,5 +1,6 @@
 //! The gateway on `soft`, between our RPC client and a TCP server that the test plays.
 
+mod fairness;
 mod heap;
 mod log;
 mod raw;

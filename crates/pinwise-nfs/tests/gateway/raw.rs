@@ -43,10 +43,23 @@ impl Raw {
         self.send(call.raw(args));
     }
 
+    /// Calls with a Read chunk of `len` bytes. Nothing serves that while the test leaves this alone.
+    pub(crate) fn call_with_unserved_chunk(&mut self, procedure: u32, len: u32) {
+        let mut call = Vec::new();
+        CallHeader::new(1, NFS, 3, procedure).emit(&Auth::None, &mut call);
+        let mut reads = Vec::new();
+        reads.u32(1).u32(call.len() as u32).u32(1).u32(len).u64(0);
+        self.send_with_reads(&reads, &call);
+    }
+
     /// Sends a whole RPC message.
     pub(crate) fn send(&mut self, message: &[u8]) {
+        self.send_with_reads(&[], message);
+    }
+
+    fn send_with_reads(&mut self, reads: &[u8], message: &[u8]) {
         let mut bytes = Vec::new();
-        bytes.raw(&message[..4]).u32(1).u32(8).raw(&[0; 16]).raw(message);
+        bytes.raw(&message[..4]).u32(1).u32(8).u32(0).raw(reads).raw(&[0; 12]).raw(message);
         let mut buffer = self.pool.take(bytes.len()).unwrap();
         buffer.copy_from(&bytes).unwrap();
         self.worker.post(&self.connection, Request::send(buffer)).unwrap();

@@ -1,6 +1,7 @@
 //! Nodes on `soft`, each with a loopback address of its own.
 
 mod datagrams;
+mod fairness;
 mod hostile;
 mod ownership;
 mod pressure;

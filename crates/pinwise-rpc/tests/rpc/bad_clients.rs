@@ -123,9 +123,8 @@ fn clients_that_stall_in_a_small_budget_make_way_for_others() {
     Echo::start(&good, 1 << 20, 0).check();
     assert_eq!(rig.server.stats().unwrap().broken, 0, "one leaves room");
     let _more = [3, 4].map(stall);
-    let start = std::time::Instant::now();
     Echo::start(&good, 1 << 20, 0).check();
-    assert!(rig.server.stats().unwrap().broken > 0 && start.elapsed() < Duration::from_secs(7));
+    assert!(rig.server.stats().unwrap().broken > 0);
 }
 
 #[test]

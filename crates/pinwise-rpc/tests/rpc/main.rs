@@ -6,6 +6,7 @@ mod bad_servers;
 mod bounds;
 mod calls;
 mod chunks;
+mod fairness;
 mod handlers;
 mod harness;
 mod heap;

@@ -289,7 +289,8 @@ impl Waiter {
         let mut listener = waiters.freed.listen();
         // It takes no turn, as that could block. The counts show where it has overlapped another.
         let counts = lock(&waiters.turns).counts;
-        let (was_refused, _) = self.budget.record(Kind::EventLoop, counts, attempt, |&was_refused| was_refused);
+        let (was_refused, _) =
+            self.budget.record(Kind::EventLoop, counts, attempt, |&was_refused| was_refused);
         if was_refused {
             match Pin::new(&mut listener).poll(&mut Context::from_waker(waker)) {
                 Poll::Ready(()) => waker.wake_by_ref(),
