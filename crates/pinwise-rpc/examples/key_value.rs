@@ -70,5 +70,5 @@ async fn main() -> Result<()> {
     assert_eq!(get(&client, "large").await?, Some(large));
     assert_eq!(get(&client, "absent").await?, None);
     println!("stored and fetched two values through {}", server.local_addr());
-    server.shutdown(Duration::from_secs(1))
+    server.shutdown_async(Duration::from_secs(1)).await
 }

@@ -3,7 +3,7 @@
 //! It computes from the same settings and admission rules that a server uses, and allocates nothing
 //! on the device.
 
-use pinwise::{Device, Result, Worker};
+use pinwise::{Acceptor, Device, Pool, Result};
 use pinwise_plan::{Profile, Workload};
 use pinwise_runtime::{Admission, ReceiveConfig};
 
@@ -35,6 +35,9 @@ enum End {
         shared: bool,
         admission: Admission,
         listener: usize,
+        /// The most workers, and what each takes beyond the first.
+        workers: usize,
+        worker: usize,
     },
     Client(ClientConfig),
 }
@@ -45,13 +48,22 @@ impl Footprint {
         config.check()?;
         let receive_cap = config.receive_cap(device);
         let admission = config.admission(device)?;
+        let shared = ReceiveConfig::shares_queue_by_default(device);
+        let workers = config.runtime.worker_limit(&device.into());
+        // With one connection, for which it also makes its first CQ.
+        let queues = config.connection().demand(&config.demand());
+        let worker = queues.estimate(device, 1, shared.then_some(receive_cap))?
+            + SPARE_RECEIVES as usize * Pool::slot_size(config.inline)
+            + Memory::estimate(config.inline);
         Ok(Self {
             end: End::Server {
                 config,
                 receive_cap,
-                shared: ReceiveConfig::shares_queue_by_default(device),
+                shared,
                 admission,
-                listener: Worker::estimate_listener(device),
+                listener: Acceptor::estimate(device),
+                workers,
+                worker,
             },
             busy: 0,
             size: 0,
@@ -75,7 +87,16 @@ impl Profile for Footprint {
         let busy = self.busy.min(connections);
         let size = self.size.max(1);
         match &self.end {
-            &End::Server { ref config, receive_cap, shared, ref admission, listener } => {
+            &End::Server {
+                ref config,
+                receive_cap,
+                shared,
+                ref admission,
+                listener,
+                workers,
+                worker,
+            } => {
+                let further = workers.min(connections).saturating_sub(1);
                 let in_progress = admission.limit_with(connections);
                 let most = config.credits as usize;
                 let reserve = SPARE_RECEIVES as usize;
@@ -95,7 +116,7 @@ impl Profile for Footprint {
                     // Our client has a segment in each of the three lists, and one for the Write chunk itself.
                     .saturating_add(calls.saturating_mul(list_bytes(4)))
                     .saturating_add(Memory::estimate(config.inline));
-                Workload::new()
+                let workload = Workload::new()
                     .connections(
                         "queues",
                         connections,
@@ -142,7 +163,12 @@ impl Profile for Footprint {
                         records,
                         "for each credit, and each call's chunk lists",
                     )
-                    .records("listener", listener, "handshakes that await an answer")
+                    .records("listener", listener, "handshakes that await an answer");
+                if further == 0 {
+                    return workload;
+                }
+                let why = format!("up to {further} more, each with its queues and spare receives");
+                workload.records("further workers", further.saturating_mul(worker), why)
             }
             End::Client(config) => {
                 let (depth, inline) = config.sizes();

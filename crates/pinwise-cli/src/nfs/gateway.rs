@@ -50,8 +50,7 @@ fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let addresses = resolve_each(&args.listen, pinwise_rpc::PORT)?;
     let server = resolve(&args.server, NFS_OVER_TCP)?;
-    let runtime = args.allow.restrict(pinwise_rpc::RuntimeConfig::new());
-    let config = GatewayConfig::new().rpc(args.limits.config().runtime(runtime));
+    let config = GatewayConfig::new().rpc(args.limits.config(&args.allow));
     let mut config = config.privileged_port(args.privileged_port).timeout(args.timeout);
     if let Some(ports) = &args.source_ports {
         config = config.source_ports(ports.clone());
@@ -59,10 +58,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     for conflict in config.port_conflicts(server)? {
         remark("warning", format_args!("{conflict:#}"));
     }
-    let device = common.open()?;
+    let endpoint = common.endpoint()?;
     serve(
-        config.start(&device, &addresses[..], server)?,
-        &device,
+        config.start(&endpoint, &addresses[..], server)?,
+        &endpoint,
         &args.allow.or_this_host(),
         common,
     )

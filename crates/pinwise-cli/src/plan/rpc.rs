@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use pinwise::{Error, Result};
-use pinwise_rpc::{ClientConfig, Footprint};
+use pinwise_rpc::{ClientConfig, Footprint, RuntimeConfig};
 
 use super::report::{Common, report};
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
     /// Plan the clients' end, with --credits calls in flight on each, in place of the server's
-    #[arg(long)]
+    #[arg(long, conflicts_with = "workers")]
     client: bool,
     #[command(flatten)]
     sizes: Sizes,
@@ -39,7 +39,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
             ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline).max_message(longest),
         )?
     } else {
-        Footprint::server(&crate::devices::open(common.device.as_deref())?, sizes.config())?
+        Footprint::server(
+            &crate::devices::open(common.device.as_deref())?,
+            sizes.config(RuntimeConfig::new()),
+        )?
     };
     let busy = args.busy.and_then(|busy| busy.try_into().ok()).unwrap_or(usize::MAX);
     report(&footprint.busy(busy, *size), common)

@@ -2,15 +2,15 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use pinwise::{Device, Result};
-use pinwise_rpc::{MOST_CREDITS, PORT, RuntimeConfig, Server, ServerConfig, Services};
+use pinwise::Result;
+use pinwise_rpc::{Endpoint, MOST_CREDITS, PORT, RuntimeConfig, Server, ServerConfig, Services};
 use serde_json::json;
 
 use super::test_program::TestProgram;
 use crate::{
     address::resolve_each,
     number::{bytes, duration, integer},
-    service::{Allow, Common, Serving},
+    service::{Allow, Common, Serving, WorkerCount},
 };
 
 #[derive(Debug, clap::Args)]
@@ -36,6 +36,8 @@ pub(crate) struct Sizes {
     /// The longest call or reply, with its chunks
     #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "1088k")]
     pub max_message: usize,
+    #[command(flatten)]
+    workers: WorkerCount,
 }
 
 fn credits(text: &str) -> Result<u32, String> {
@@ -44,8 +46,9 @@ fn credits(text: &str) -> Result<u32, String> {
 }
 
 impl Sizes {
-    pub(crate) fn config(&self) -> ServerConfig {
+    pub(crate) fn config(&self, runtime: RuntimeConfig) -> ServerConfig {
         ServerConfig::new()
+            .runtime(self.workers.apply(runtime))
             .credits(self.credits)
             .inline_size(self.inline)
             .max_message(self.max_message)
@@ -63,30 +66,30 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    pub(crate) fn config(&self) -> ServerConfig {
-        self.sizes.config().stall_timeout(self.stall_timeout)
+    pub(crate) fn config(&self, allow: &Allow) -> ServerConfig {
+        self.sizes.config(allow.restrict(RuntimeConfig::new())).stall_timeout(self.stall_timeout)
     }
 }
 
 /// Says where it listens and whom it admits, and serves until a signal.
 pub(crate) fn serve(
     server: Server,
-    device: &Device,
+    endpoint: &Endpoint,
     allow: &Allow,
     common: &Common,
 ) -> Result<ExitCode> {
-    let serving = Serving { device, addresses: server.local_addrs(), allow };
+    let serving = Serving { device: endpoint, addresses: server.local_addrs(), allow };
     let stopper = server.stopper().clone();
     serving.announce(common, (String::new(), json!({})), move |time| stopper.stop(time))?;
     server.join().map(|()| ExitCode::SUCCESS)
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let device = common.open()?;
+    let endpoint = common.endpoint()?;
     let addresses = resolve_each(&args.listen, PORT)?;
-    let config = args.limits.config().runtime(args.allow.restrict(RuntimeConfig::new()));
+    let config = args.limits.config(&args.allow);
     let program = TestProgram::default();
     let programs = Services::per_worker(move || Ok(program.clone()));
-    let server = Server::start(&device, &addresses[..], config, programs)?;
-    serve(server, &device, &args.allow, common)
+    let server = Server::start(&endpoint, &addresses[..], config, programs)?;
+    serve(server, &endpoint, &args.allow, common)
 }

@@ -1,10 +1,13 @@
 //! The RPC program that `rpc serve` has, and `rpc bench` calls.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
 
-use pinwise::{Frozen, Pool, Result};
+use pinwise::{Error, Frozen, Pool, Result};
 use pinwise_base::sync::lock;
-use pinwise_rpc::{Call, Context, Encode, Refusal, Service};
+use pinwise_rpc::{Call, Context, Encode, Peer, Refusal, Service};
 
 /// In the range that RFC 5531 leaves to local use.
 pub(super) const NUMBER: u32 = 0x2070_7769;
@@ -35,8 +38,9 @@ pub(super) fn data(pool: &Pool, len: usize) -> Result<Frozen> {
 /// Its clones share their data, so that more workers keep no more of it.
 #[derive(Clone, Default)]
 pub(super) struct TestProgram {
-    /// The data of the longest read so far. Shorter reads are slices of it.
-    data: Arc<Mutex<Option<Frozen>>>,
+    /// The data of the longest read so far, of which shorter reads are slices. It goes with the client
+    /// that it was made for, so that it does not hold on to a card that is removed.
+    data: Arc<Mutex<Option<(SocketAddr, Frozen)>>>,
 }
 
 impl TestProgram {
@@ -60,7 +64,8 @@ impl TestProgram {
             Procedure::Read => {
                 let len = args.u32().map(|len| len as usize).ok().filter(|&len| len <= longest);
                 results.bulk(
-                    self.read(pool, len.ok_or(Refusal::Arguments)?).or(Err(Refusal::System))?,
+                    self.read(call.peer(), len.ok_or(Refusal::Arguments)?)
+                        .or(Err(Refusal::System))?,
                 );
             }
             Procedure::Write => {
@@ -77,11 +82,11 @@ impl TestProgram {
         Ok(results)
     }
 
-    fn read(&self, pool: &Pool, len: usize) -> Result<Frozen> {
+    fn read(&self, peer: &Peer, len: usize) -> Result<Frozen> {
         let mut longest = lock(&self.data);
         match &*longest {
-            Some(data) if len <= data.len() => data.slice(..len),
-            _ => Ok(longest.insert(data(pool, len)?).clone()),
+            Some((_, data)) if len <= data.len() => data.slice(..len),
+            _ => Ok(longest.insert((peer.address(), data(peer.pool(), len)?)).1.clone()),
         }
     }
 }
@@ -95,5 +100,13 @@ impl Service for TestProgram {
             }
             Err(refusal) => call.refuse(refusal),
         }
+    }
+
+    fn closed(&mut self, _: &mut Context<'_>, peer: &Peer, _: &Error) {
+        lock(&self.data).take_if(|(client, _)| *client == peer.address());
+    }
+
+    fn may_retire(&self) -> bool {
+        true
     }
 }

@@ -22,8 +22,8 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Device, Error, Result};
-use pinwise_rpc::{Server, ServerConfig, Services};
+use pinwise::{Error, Result};
+use pinwise_rpc::{Endpoint, Server, ServerConfig, Services};
 use pinwise_runtime::HeapAccount;
 
 use self::{
@@ -108,10 +108,11 @@ impl GatewayConfig {
         Ok(conflicts::find(&self.checked_source_ports()?, server))
     }
 
-    /// Listens on each of `addresses`, and relays to the TCP port `server`.
+    /// Listens on each of `addresses`, and relays to the TCP port `server`. It starts
+    /// [workers](pinwise_rpc::RuntimeConfig::workers) as clients come.
     pub fn start(
         self,
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         addresses: impl ToSocketAddrs,
         server: SocketAddr,
     ) -> Result<Server> {
@@ -130,14 +131,15 @@ impl GatewayConfig {
             timeout: self.timeout,
             ports: Ports::default(),
         });
-        let owner = device.domain().owner().clone();
+        let endpoint = endpoint.into();
+        let owner = endpoint.owner().clone();
         let relays = Services::per_worker(move || {
             let heap = HeapAccount::new(&owner).with_headroom(HEAP_HEADROOM)?;
             Ok(Relay::new(gateway.clone(), heap))
         });
         let rpc = self.rpc.this_host_by_default().protocol("nfs");
         let rpc = rpc.service_records(relay::CONNECTION_BYTES, relay::CALL_BYTES);
-        Server::start(device, addresses, rpc, relays)
+        Server::start(endpoint, addresses, rpc, relays)
     }
 
     fn checked_source_ports(&self) -> Result<RangeInclusive<u16>> {

@@ -342,6 +342,10 @@ impl Service for Relay {
 
     fn ready(&mut self, cx: &mut Context<'_>, token: u32, ready: Ready) {
         if ready.read {
+            // A repeat that another worker has passed on shares a reply only if it is here first.
+            if Key(token) < Key::FIRST_OWN {
+                self.take_mail(cx);
+            }
             self.read(cx, Key(token));
         } else {
             self.changed.push(Key(token));
@@ -368,6 +372,11 @@ impl Service for Relay {
                 self.fail(key, error);
             }
         }
+    }
+
+    fn may_retire(&self) -> bool {
+        // A port's home shares its inbox with the table of ports, and with that port's users.
+        self.upstreams.is_empty() && self.inbox.as_ref().is_none_or(|it| Arc::strong_count(it) == 1)
     }
 
     fn is_drained(&self) -> bool {

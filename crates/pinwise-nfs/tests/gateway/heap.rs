@@ -7,7 +7,7 @@ use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::Encode;
 use pinwise_testing::{heap::Counting, soft, until};
 
-use crate::{Upstream, WAIT, WRITE, log, loopback, raw::Raw};
+use crate::{Upstream, WAIT, WRITE, log, loopback, raw::Raw, workers};
 
 #[global_allocator]
 static COUNTING: Counting = Counting;
@@ -22,7 +22,7 @@ fn calls_that_the_server_leaves_unanswered_are_charged() {
     let device = soft().charged_to(&budget.owner("gateway"));
     let listener = TcpListener::bind(loopback()).unwrap();
     let reports = log::listen(&listener);
-    let config = GatewayConfig::new().timeout(10 * WAIT);
+    let config = GatewayConfig::new().timeout(10 * WAIT).rpc(workers(1));
     let gateway = config.start(&device, loopback(), listener.local_addr().unwrap()).unwrap();
     let charged = || budget.ledger().total.other.cast_signed();
 

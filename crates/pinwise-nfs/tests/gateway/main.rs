@@ -39,6 +39,10 @@ fn loopback() -> SocketAddr {
     ([127, 0, 0, 1], 0).into()
 }
 
+fn workers(most: usize) -> pinwise_rpc::ServerConfig {
+    pinwise_rpc::ServerConfig::new().runtime(pinwise_rpc::RuntimeConfig::new().workers(most))
+}
+
 impl Rig {
     fn new(config: GatewayConfig) -> Result<Self> {
         let device = Device::open("soft")?;

@@ -1,7 +1,7 @@
 //! Calls that are repeated: the server must be able to tell, and each reply must reach its own caller.
 
 use std::{
-    io::{Read, Write},
+    io::{self, Read, Write},
     net::{SocketAddr, TcpListener},
     thread,
     time::{Duration, Instant},
@@ -12,7 +12,7 @@ use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::{Encode, Server};
 use pinwise_testing::{own_host, soft, until};
 
-use crate::{Upstream, WAIT, log, loopback, raw::Raw};
+use crate::{Upstream, WAIT, log, loopback, raw::Raw, workers};
 
 const HOST: [u8; 4] = [127, 0, 0, 2];
 const COMPOUND: u32 = 1;
@@ -31,6 +31,8 @@ impl Site {
     }
 
     fn start(config: GatewayConfig, address: SocketAddr, listener: TcpListener) -> Self {
+        // Each of a test's clients then has a worker of its own.
+        let config = config.rpc(workers(4));
         let gateway = config.start(&soft(), address, listener.local_addr().unwrap()).unwrap();
         Self { gateway, listener }
     }
@@ -81,7 +83,7 @@ fn check_that_repeats_look_the_same(config: GatewayConfig) -> u16 {
     assert_eq!(replacement.results(7), b"gone");
 
     drop((client, replacement));
-    site.wait_until_alone();
+    assert!(server.0.read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionReset));
     let _reconnected = remove(&site);
     let mut server = Upstream::accept(&site.listener);
     assert_eq!(key(&mut server), original);
@@ -128,6 +130,42 @@ fn a_call_that_is_still_running_answers_its_repeat() {
     for repeat in &mut repeats {
         assert_eq!(repeat.results(7), b"made");
     }
+}
+
+#[test]
+fn a_port_keeps_its_connection_when_the_client_that_opened_it_goes() {
+    let site = Site::new(GatewayConfig::new());
+    let [mut first, mut second] = [site.connect(HOST), site.connect(HOST)];
+    assert_eq!(site.gateway.stats().unwrap().workers, 2);
+    first.call(1, 3, MKDIR, b"mine");
+    let mut server = Upstream::accept(&site.listener);
+    server.answer(b"made");
+    assert_eq!(first.results(1), b"made");
+    second.call(2, 3, MKDIR, b"ours");
+    let xid = server.call().0;
+
+    drop(first);
+    until("one client to be left", || site.gateway.stats().unwrap().connections == 1);
+    server.reply(xid, b"also");
+    assert_eq!(second.results(2), b"also");
+}
+
+#[test]
+fn a_shutdown_waits_for_calls_that_came_through_another_worker() {
+    let site = Site::new(GatewayConfig::new());
+    let [mut first, mut second] = [site.connect(HOST), site.connect(HOST)];
+    first.call(1, 3, MKDIR, b"mine");
+    let mut server = Upstream::accept(&site.listener);
+    server.answer(b"made");
+    first.results(1);
+    second.call(2, 3, MKDIR, b"ours");
+    let xid = server.call().0;
+
+    site.gateway.stopper().stop(WAIT);
+    until("the shutdown", || site.gateway.stats().is_err());
+    server.reply(xid, b"also");
+    assert_eq!(second.results(2), b"also");
+    site.gateway.join().unwrap();
 }
 
 #[test]
@@ -235,9 +273,7 @@ fn an_overdue_call_ends_only_its_own_client() {
     until("one client to be left", || site.gateway.stats().unwrap().connections == 1);
 
     // Once nobody would notice, the tombstones go with their connection.
-    assert!(
-        server.0.read(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::ConnectionReset)
-    );
+    assert!(server.0.read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionReset));
     assert_eq!(site.gateway.stats().unwrap().connections, 1);
     assert!(reports.try_recv().is_err());
 }

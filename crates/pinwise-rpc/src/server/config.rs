@@ -26,7 +26,7 @@ const LEAST_BUDGET: usize = 6;
 const LEAST_LOCKED: usize = 3;
 /// Receives that are posted beyond all credits.
 pub(crate) const SPARE_RECEIVES: u32 = 8;
-const MOST_RECEIVES: usize = 8192;
+const MOST_RECEIVES: u32 = 8192;
 
 /// The settings of a [`Server`](crate::Server).
 #[derive(Clone, Debug)]
@@ -90,9 +90,9 @@ impl ServerConfig {
         Self { stall_timeout: timeout, ..self }
     }
 
-    /// Takes its buffers from this pool, which is registered with the device's default domain, so
-    /// that the service can be built with it. By default it makes its own, which keeps idle memory
-    /// for a minute.
+    /// Takes its buffers from this pool, which is registered with the default domain of its best card,
+    /// so that the service can be built with it. By default, and for any other card, it makes its own,
+    /// which keeps idle memory for a minute.
     pub fn pool(self, pool: &Pool) -> Self {
         Self { pool: Some(pool.clone()), ..self }
     }
@@ -113,7 +113,8 @@ impl ServerConfig {
         Self { protocol: name, ..self }
     }
 
-    /// The settings of its thread, among them [who may connect](RuntimeConfig::allow).
+    /// The settings of its workers, among them [how many](RuntimeConfig::workers) there may be and
+    /// [who may connect](RuntimeConfig::allow).
     pub fn runtime(self, runtime: RuntimeConfig) -> Self {
         Self { runtime, ..self }
     }
@@ -149,12 +150,16 @@ impl ServerConfig {
     /// The most receives: a quarter of what the budget and the locked-memory limit leave.
     pub(crate) fn receive_cap(&self, device: &Device) -> u32 {
         let affordable = device.domain().available() / 4 / Pool::slot_size(self.inline);
-        let shared =
-            Some(device.capabilities().max_shared_receives as usize).filter(|&most| most > 0);
-        affordable
-            .min(MOST_RECEIVES)
-            .min(shared.unwrap_or(usize::MAX))
-            .max(4 * SPARE_RECEIVES as usize) as u32
+        let most = Self::most_receives(device);
+        (affordable.min(most as usize) as u32).max(4 * SPARE_RECEIVES)
+    }
+
+    /// The depth of an SRQ on `device`, however much memory there is.
+    pub(super) fn most_receives(device: &Device) -> u32 {
+        match device.capabilities().max_shared_receives {
+            0 => MOST_RECEIVES,
+            most => most.clamp(4 * SPARE_RECEIVES, MOST_RECEIVES),
+        }
     }
 
     /// How the budget of `device` and the locked-memory limit, as they stand, are shared between

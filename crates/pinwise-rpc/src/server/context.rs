@@ -32,7 +32,8 @@ impl<'a> Context<'a> {
     /// The address at which a client has reached this server. It is known from the client's first call
     /// until its connection ends.
     pub fn local_addr(&mut self, peer: &Peer) -> Option<SocketAddr> {
-        self.0.worker().info(peer.connection()).ok()?.local_addr
+        let id = peer.connection();
+        self.0.on_connection(id)?.worker().info(id).ok()?.local_addr
     }
 
     /// Has [`timer`](crate::Service::timer) called no later than `deadline`. However often this is

@@ -24,8 +24,9 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Device, Error, Pool, Result};
-use pinwise_runtime::{Handle, Reply, Runtime, Stopper};
+use pinwise::{Error, ErrorKind, Pool, Result};
+use pinwise_base::sync::lock;
+use pinwise_runtime::{Endpoint, Reply, Runtime, Stopper, Workers};
 
 pub(crate) use self::driver::client::list_bytes;
 pub use self::{
@@ -38,23 +39,26 @@ pub use self::{
 };
 use self::{driver::Driver, shared::Shared};
 
-/// Serves one [`Service`] to any number of clients, on a thread of its own. Dropping it ends them at
-/// once.
+/// Serves any number of clients on one port, with [one worker or many](IntoServices), on every card of
+/// its [`Endpoint`]. Dropping it ends them at once.
 ///
-/// It stays within the budget that its device is [charged to](Device::charged_to): its connections
-/// share their receives, and large calls wait their turn for memory.
+/// All its workers together stay within the budget that the endpoint or device is
+/// [charged to](Endpoint::charged_to): connections share their receives, and large calls wait their
+/// turn for memory.
 #[derive(Debug)]
 pub struct Server {
     runtime: Runtime,
-    handle: Handle<Reply<ServerStats>>,
-    addresses: Vec<SocketAddr>,
-    pool: Pool,
+    workers: Workers<Reply<u32>>,
+    endpoint: Endpoint,
+    shared: Arc<Shared>,
 }
 
 /// What a [`Server`] has done, and how it stands.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ServerStats {
+    /// Workers that are running.
+    pub workers: usize,
     /// Connections that are open.
     pub connections: u64,
     /// Connections that it has accepted.
@@ -71,52 +75,75 @@ pub struct ServerStats {
     pub rdma_errors: u64,
     /// Receives that are posted, for all connections.
     pub receives: u32,
-    /// The size of the chunks of the calls in progress.
+    /// What the large calls in progress hold, or may come to.
     pub bytes_in_progress: usize,
 }
 
 impl Server {
     /// Listens on each of `addresses`, whose port is usually [`PORT`](crate::PORT), and starts to serve.
     pub fn start<Kind>(
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         addresses: impl ToSocketAddrs,
         config: ServerConfig,
         services: impl IntoServices<Kind>,
     ) -> Result<Self> {
-        let mut services = services.into_services()?;
-        let mut runtime = Runtime::new(device, config.runtime.clone());
-        let shared =
-            Arc::new(Shared::new(device, config.service_records(0, services.call_records))?);
-        let pool = shared.buffers_on(device)?.pool.clone();
-        let mut bound = Vec::new();
-        let handle = runtime.spawn(|cx| {
-            let driver = Driver::new(cx, shared, (services.make)()?)?;
-            bound = cx.listen_on_all(addresses)?;
-            Ok(driver)
+        let endpoint = endpoint.into();
+        let Services { mut make, is_single, call_records } = services.into_services()?;
+        let mut threads = config.runtime.clone();
+        if is_single {
+            threads = threads.workers(1);
+        }
+        let config = config.service_records(0, call_records);
+        let (shared, _first_card) = Shared::new(&endpoint.device()?, config)?;
+        let shared = Arc::new(shared);
+        let mut runtime = Runtime::new(&endpoint, threads);
+        let workers = runtime.serve(addresses, {
+            let shared = shared.clone();
+            move |cx| Driver::new(cx, shared.clone(), make()?)
         })?;
-        Ok(Self { runtime, handle, addresses: bound, pool })
+        Ok(Self { runtime, workers, endpoint, shared })
     }
 
     /// The first address that it listens on, with the port filled in.
     pub fn local_addr(&self) -> SocketAddr {
-        self.addresses[0]
+        self.local_addrs()[0]
     }
 
     /// All of them.
     pub fn local_addrs(&self) -> &[SocketAddr] {
-        &self.addresses
+        self.workers.local_addrs()
     }
 
-    /// Where to take buffers for [bulk data](crate::Encoder::bulk) from. The server counts on the budget
-    /// that was free at its start, so memory that a service keeps, as a cache does, belongs to an
-    /// [`Owner`](pinwise::Owner) of its own, reserved before then.
-    pub fn pool(&self) -> &Pool {
-        &self.pool
+    /// Where to take buffers for [bulk data](crate::Encoder::bulk) from: the pool that its workers share
+    /// on its best card. A reply on another card, which has [its own](Peer::pool), costs one copy. It
+    /// fails if no card is left.
+    ///
+    /// The server counts on the budget that was free at its start, so memory that a service keeps, as a
+    /// cache does, belongs to an [`Owner`](pinwise::Owner) of its own, reserved before then.
+    pub fn pool(&self) -> Result<Pool> {
+        Ok(self.shared.memory_on(&self.endpoint.device()?)?.buffers.pool.clone())
     }
 
-    /// Its counters. Do not ask from the service's own methods.
+    /// The counters of all its workers together. Do not ask from a [`Service`]'s own methods.
     pub fn stats(&self) -> Result<ServerStats> {
-        self.handle.call(Duration::from_secs(10), |reply| reply)
+        let mut workers = 0;
+        let mut receives = 0;
+        for (index, worker) in self.workers.handles().iter().enumerate() {
+            match worker.call(Duration::from_secs(10), |reply| reply) {
+                Ok(posted) => receives += posted,
+                // It has retired, and left its counters behind.
+                Err(error) if index > 0 && error.kind() == ErrorKind::Disconnected => continue,
+                Err(error) => return Err(error),
+            }
+            workers += 1;
+        }
+        let totals = lock(&self.shared.totals).clone();
+        Ok(ServerStats {
+            workers,
+            receives,
+            bytes_in_progress: self.shared.admission.held(),
+            ..totals
+        })
     }
 
     /// What starts its [shutdown](Self::shutdown) from another thread.
@@ -127,6 +154,12 @@ impl Server {
     /// Takes no more clients or calls, answers those in progress for up to `timeout`, and ends.
     pub fn shutdown(self, timeout: Duration) -> Result<()> {
         self.runtime.shutdown(timeout).map(drop)
+    }
+
+    /// As [`shutdown`](Self::shutdown), under any executor. Use it where that executor has to run the
+    /// calls in progress, as with an `async` service.
+    pub async fn shutdown_async(self, timeout: Duration) -> Result<()> {
+        self.runtime.shutdown_async(timeout).await.map(drop)
     }
 
     /// Waits until it is [stopped](Self::stopper), or fails.

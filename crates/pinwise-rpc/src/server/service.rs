@@ -43,6 +43,12 @@ pub trait Service: Send + 'static {
     /// A batch of the inputs above is over: the time to make one system call for many.
     fn turn_end(&mut self, cx: &mut Context<'_>) {}
 
+    /// Whether this service may be dropped with its worker, once that has had no client for some seconds.
+    /// By default it stays, as it may hold what the server needs. The first worker always stays.
+    fn may_retire(&self) -> bool {
+        false
+    }
+
     /// Whether a shutdown may end this worker once its own clients have their replies. Say no while it
     /// works on calls that other workers' services have passed to it.
     fn is_drained(&self) -> bool {

@@ -35,6 +35,10 @@ where
             }
         });
     }
+
+    fn may_retire(&self) -> bool {
+        true
+    }
 }
 
 impl<F, Answering> IntoServices<fn(Call) -> Answering> for F

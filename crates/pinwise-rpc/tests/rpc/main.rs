@@ -15,3 +15,4 @@ mod raw;
 mod recovery;
 mod tasks;
 mod unregistered;
+mod workers;

@@ -120,7 +120,7 @@ fn a_cancelled_call_is_not_sent_and_a_late_reply_does_no_harm() {
     let call = rig.next_held();
     drop((sent, submit(&client, client.request(PROGRAM, 1, HOLD))));
     let mut results = call.results();
-    results.bulk(frozen(rig.server.pool(), &[1; 100_000]).unwrap());
+    results.bulk(frozen(&rig.server.pool().unwrap(), &[1; 100_000]).unwrap());
     call.reply(results).unwrap();
     ping(&client);
     assert_eq!((rig.server.stats().unwrap().calls, client.stats().unwrap().reconnects), (2, 0));

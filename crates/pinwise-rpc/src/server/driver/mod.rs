@@ -4,14 +4,18 @@
 //! clients in, and gives each connection that has work its turn.
 
 pub(super) mod client;
+mod counts;
 mod post;
 mod receive;
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
-use pinwise::{Budget, Completion, ConnectionId, Error, ErrorKind, Features, Incoming, Result};
+use pinwise::{
+    Budget, Completion, ConnectionId, Device, Error, ErrorKind, Features, Incoming, Result,
+};
+use pinwise_base::sync::lock;
 use pinwise_runtime::{
-    ConnectionMap, Context, Handler, Message, Ready, Receives, Reply, Turns,
+    ConnectionMap, Context, DeviceMap, Handler, Message, Ready, Receives, Reply, Turns,
     time::after,
     traffic::{Role, Traffic},
 };
@@ -20,15 +24,16 @@ use tracing::debug;
 
 use self::{
     client::{Client, ClientRules},
+    counts::Counts,
     receive::Started,
 };
 use super::{
-    Peer, ServerStats, Service,
+    Peer, Service,
     peer::{self, Mailbox, Outbound},
     rules::{Backchannel, GUARANTEED, Memory},
-    shared::Shared,
+    shared::{CardMemory, Shared},
 };
-use crate::{buffers::Buffers, wire::private_data::PrivateData};
+use crate::wire::private_data::PrivateData;
 
 /// The token of the server's own timer. A service's are of 32 bits.
 const SWEEP: u64 = u64::MAX;
@@ -72,7 +77,10 @@ struct Core {
     mailbox: Arc<Mailbox>,
     /// The mailbox knows that it will be emptied in this turn.
     is_expecting: bool,
-    stats: ServerStats,
+    counts: Counts,
+    /// The time, read after the service last ran. The turn's own would give no latency to a call that
+    /// is answered within it.
+    served_at: Option<Instant>,
     /// New calls are dropped, for their clients to send to the next server.
     is_draining: bool,
     /// Scratch for a header.
@@ -89,12 +97,26 @@ impl Core {
     }
 }
 
+/// What a worker has on one card.
+struct Card {
+    memory: Arc<CardMemory>,
+    receives: Receives,
+}
+
+impl Card {
+    fn new(cx: &mut Context<'_>, shared: &Shared) -> Result<Self> {
+        let device = cx.device().clone();
+        let memory = shared.memory_on(&device)?;
+        let receives = cx.create_receives(&shared.receives(&device, &memory.buffers.pool))?;
+        Ok(Self { memory, receives })
+    }
+}
+
 pub(super) struct Driver {
     core: Core,
     shared: Arc<Shared>,
     budget: Budget,
-    buffers: Arc<Buffers>,
-    receives: Receives,
+    cards: DeviceMap<Card>,
     traffic: Traffic,
     /// One that has ended stays until the service has answered its calls.
     clients: Slab<Client>,
@@ -115,24 +137,24 @@ impl Driver {
         shared: Arc<Shared>,
         service: Box<dyn Service>,
     ) -> Result<Self> {
-        let device = cx.worker().device().clone();
-        let owner = device.domain().owner();
+        let mut cards = DeviceMap::default();
+        cards.get_or_try_insert(cx, |cx| Card::new(cx, &shared))?;
+        let owner = cx.endpoint().owner();
         let config = &shared.config;
-        let buffers = shared.buffers_on(&device)?;
         let core = Core {
             service,
             memory: Memory::new(shared.admission.clone(), owner, config.records, config.inline)?,
             mailbox: Mailbox::new(cx),
             is_expecting: false,
-            stats: ServerStats::default(),
+            counts: Counts::default(),
+            served_at: None,
             is_draining: false,
             head: Vec::new(),
         };
         Ok(Self {
             core,
             budget: owner.budget().clone(),
-            receives: cx.create_receives(&shared.receives(&device, &buffers.pool))?,
-            buffers,
+            cards,
             traffic: Traffic::new(config.protocol, Role::Server, owner.budget()),
             clients: Slab::new(),
             keys: ConnectionMap::default(),
@@ -160,7 +182,7 @@ impl Driver {
             .create(cx, key, incoming, inline.min(theirs.receive))
             .inspect_err(|_| rules.handle_closed(&mut self.core.memory))?;
 
-        let invalidate = cx.worker().device().supports(Features::SEND_INVALIDATE);
+        let invalidate = cx.device().supports(Features::SEND_INVALIDATE);
         let id = peer.connection();
         self.keys.insert(id, key);
         self.clients.insert(Client {
@@ -175,8 +197,7 @@ impl Driver {
             takes_empty_reads: false,
             is_starved: false,
         });
-        self.core.stats.accepted += 1;
-        self.core.stats.connections += 1;
+        self.core.counts.accepted += 1;
         self.sweep_later(cx);
         Ok((id, PrivateData { invalidate, send: inline, receive: inline }))
     }
@@ -191,7 +212,8 @@ impl Driver {
     ) -> Result<(Peer, usize)> {
         let config = &self.shared.config;
         let queues = config.connection().demand(&config.demand());
-        let connection = cx.create(&queues, Some(&self.receives))?;
+        let card = self.cards.get_or_try_insert(cx, |cx| Card::new(cx, &self.shared))?;
+        let connection = cx.create(&queues, Some(&card.receives))?;
         cx.grant(connection, GUARANTEED)?;
         let max_inline_data = cx.worker().info(connection)?.inline as usize;
         let peer = Peer(Arc::new(peer::Shared {
@@ -201,7 +223,7 @@ impl Driver {
             max_message: config.max_message,
             inline,
             callbacks: 0.into(),
-            buffers: self.buffers.clone(),
+            buffers: card.memory.buffers.clone(),
             mailbox: self.core.mailbox.clone(),
             is_closing: false.into(),
             is_gone: false.into(),
@@ -241,7 +263,7 @@ impl Driver {
         }
         // The mailbox and this list change places each turn, so both shrink in time.
         self.outbound.shrink_to(self.shared.config.credits as usize);
-        if self.core.stats.connections > 0 {
+        if !self.keys.is_empty() {
             self.sweep_later(cx);
         }
     }
@@ -251,6 +273,7 @@ impl Driver {
     fn collect(&mut self, cx: &mut Context<'_>, current: Option<usize>) {
         self.core.mailbox.collect(&mut self.outbound);
         self.core.is_expecting = false;
+        self.core.served_at = None;
         for (key, item) in self.outbound.drain(..) {
             let Some(client) = self.clients.get_mut(key) else { continue };
             match item {
@@ -280,6 +303,7 @@ impl Driver {
                 return;
             };
             let id = client.id();
+            let Some(cx) = &mut cx.on_connection(id) else { return };
             match client.post(cx, &mut self.core, &mut self.turns) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::OverBudget => return self.starve(cx, key),
@@ -321,7 +345,8 @@ impl Driver {
 }
 
 impl Handler for Driver {
-    type Command = Reply<ServerStats>;
+    /// Asks it to add its counts to the totals, and how many receives it has posted.
+    type Command = Reply<u32>;
 
     fn handle_incoming(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
         match self.admit(cx, &incoming) {
@@ -368,8 +393,8 @@ impl Handler for Driver {
         client.backchannel = Backchannel::new();
 
         let is_broken = cause.kind() != ErrorKind::Disconnected;
-        self.core.stats.connections -= 1;
-        self.core.stats.broken += u64::from(is_broken);
+        self.core.counts.closed += 1;
+        self.core.counts.broken += u64::from(is_broken);
         if let Some(mut meter) = client.meter.take().filter(|_| is_broken) {
             meter.error();
         }
@@ -411,15 +436,10 @@ impl Handler for Driver {
     }
 
     fn handle_command(&mut self, cx: &mut Context<'_>, reply: Self::Command) -> Result<()> {
-        let receives = cx.receive_stats(&self.receives)?;
-        let rejections = cx.rejections();
-        reply.send(Ok(ServerStats {
-            rejected: rejections.total(),
-            last_rejection: rejections.last_failure.clone(),
-            receives: receives.posted,
-            bytes_in_progress: self.core.memory.admission().held(),
-            ..self.core.stats.clone()
-        }));
+        self.core.counts.report(cx.rejections(), &mut lock(&self.shared.totals));
+        let posted =
+            self.cards.iter().map(|(_, card)| Ok(cx.receive_stats(&card.receives)?.posted));
+        reply.send(posted.sum());
         Ok(())
     }
 
@@ -439,12 +459,23 @@ impl Handler for Driver {
         Ok(())
     }
 
-    fn handle_shutdown(&mut self, _: &mut Context<'_>, _: Instant) -> Result<()> {
+    fn handle_shutdown(&mut self, cx: &mut Context<'_>, _: Instant) -> Result<()> {
+        self.core.counts.report(cx.rejections(), &mut lock(&self.shared.totals));
         self.core.is_draining = true;
         for (_, client) in &mut self.clients {
             client.rules.handle_shutdown();
         }
         Ok(())
+    }
+
+    fn handle_device_lost(&mut self, _: &mut Context<'_>, device: &Device, _: Error) -> Result<()> {
+        self.cards.remove(device);
+        Ok(())
+    }
+
+    fn may_retire(&self) -> bool {
+        // A client that has gone stays until the service has answered its calls.
+        self.clients.is_empty() && self.core.service.may_retire()
     }
 
     fn is_drained(&self) -> bool {

@@ -54,8 +54,7 @@ impl Client {
         turns: &mut Turns<usize>,
     ) -> Result<()> {
         let id = self.id();
-        // The turn's own time would give no latency to a call that is answered within it.
-        let now = Instant::now();
+        let now = *core.served_at.get_or_insert_with(Instant::now);
         loop {
             let send_room = || cx.worker().send_room(id);
             if let Some(wanted) = self.rules.poll_receives(&mut core.memory, now, send_room) {
@@ -79,7 +78,7 @@ impl Client {
             let len = reply.results_len();
             let arrived = self.rules.handle_posted(&mut core.memory);
             turns.spend(len);
-            core.stats.rdma_errors += u64::from(outcome == Outcome::RdmaError);
+            core.counts.rdma_errors += u64::from(outcome == Outcome::RdmaError);
             if let Some(meter) = self.meter.as_mut().filter(|_| outcome != Outcome::Granted) {
                 meter.sent(len);
                 meter.call(now.saturating_duration_since(arrived));

@@ -94,7 +94,7 @@ impl Client {
             self.rules.handle_reply(&mut core.memory, ticket, 0, ReplyTo::inline(xid).granted());
             return Ok(());
         }
-        core.stats.calls += 1;
+        core.counts.calls += 1;
         self.count_received(rest.len());
 
         if has_chunks {
