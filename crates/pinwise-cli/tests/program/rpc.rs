@@ -16,10 +16,10 @@ fn listening(line: &str) -> (Process, String, Value) {
 
 #[test]
 fn a_server_answers_pings_and_stat_until_it_is_told_to_end() {
-    let (server, address, _) = listening("rpc serve --listen [::1]:0 --inline 8KiB --credits 3");
+    let (server, address, _) = listening("rpc serve --listen [::1]:0 --inline 8KiB --credits 1");
     let ping = |options| pinwise(&format!("rpc ping {address} -d soft -i 0 {options}"));
     let report = ping("-c 4 --connections 2 --inline 16k --json").json();
-    for (key, value) in [("answered", 8), ("credits", 3), ("call_inline_bytes", 8192)] {
+    for (key, value) in [("answered", 8), ("credits", 1), ("call_inline_bytes", 8192)] {
         assert_eq!(report[key], value, "{report}");
     }
     assert!(report["min_us"].as_f64().unwrap() <= report["median_us"].as_f64().unwrap());
