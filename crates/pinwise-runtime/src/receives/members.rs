@@ -333,7 +333,8 @@ impl ReceivePool {
         let goal = (queue.owed + queue.target).saturating_sub(queue.with_handler);
         self.try_fill(worker, now, queue_index, goal);
         // A credit may be kept even if its receive was lent. Others then retry until it is back.
-        if !own && !(paid && self.lends) && self.queues[queue_index].counts.available() < needed {
+        let is_assured = own || paid && self.lends;
+        if !is_assured && self.queues[queue_index].counts.available() < needed {
             self.queues[queue_index].with_handler += 1;
             self.update(index, |member| member.kept -= 1);
             return Err(too_few());
