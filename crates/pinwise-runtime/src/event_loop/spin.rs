@@ -2,7 +2,10 @@
 //!
 //! Polling saves the wake-up of the next input, which costs more than a short call does. But on a
 //! core that another thread wants, it delays the very work that the loop is waiting for. So by default
-//! the loop offers its core between polls, and stops polling for a while if the offer is taken.
+//! the loop offers its core between polls, which costs nothing if nobody takes it.
+//!
+//! A thread that computes for long keeps an offered core for its whole time slice, whereas it gives
+//! way at once to a loop that wakes from sleep. Beside such a thread the loop does not poll on.
 
 use std::{
     thread,
@@ -19,11 +22,12 @@ const DEFAULT_SPIN: Duration = Duration::from_micros(50);
 const IDLE_PERIOD: Duration = Duration::from_millis(10);
 const WARM_UP: u8 = 3;
 
-/// A yield that takes this long has given the core to a thread that does not soon give it back.
-const LONG_YIELD: Duration = Duration::from_micros(500);
-/// The loop then sleeps at once for this many times as long, which bounds what such yields cost it.
-const ABSTINENCE: u32 = 50;
-const LONGEST_ABSTINENCE: Duration = Duration::from_millis(250);
+/// A yield that takes this long has lost the core for a time slice.
+const LONG_YIELD: Duration = Duration::from_millis(1);
+/// Such yields may take one part in this many of the loop's time.
+const LONG_YIELD_SHARE: u32 = 50;
+/// They may take this much at once, so that a rare one, as a hypervisor causes, changes nothing.
+const LONG_YIELD_BURST: Duration = Duration::from_millis(8);
 
 pub(super) struct Spin {
     /// None for the default policy.
@@ -31,12 +35,13 @@ pub(super) struct Spin {
     until: Instant,
     /// Busy turns that are still to pass before it spins again.
     cold: u8,
-    abstains_until: Instant,
+    /// When the long yields so far will be within their share.
+    repaid_at: Instant,
 }
 
 impl Spin {
     pub(super) fn new(fixed: Option<Duration>, now: Instant) -> Self {
-        Self { fixed, until: now, cold: 0, abstains_until: now }
+        Self { fixed, until: now, cold: 0, repaid_at: now }
     }
 
     pub(super) fn warm_up(&mut self) {
@@ -44,7 +49,8 @@ impl Spin {
     }
 
     pub(super) fn note_work(&mut self, now: Instant) {
-        let may_spin = self.cold == 0 && now >= self.abstains_until;
+        let is_crowded = self.repaid_at > now + LONG_YIELD_BURST * LONG_YIELD_SHARE;
+        let may_spin = self.cold == 0 && !is_crowded;
         let spin = if may_spin { self.fixed.unwrap_or(DEFAULT_SPIN) } else { Duration::ZERO };
         self.until = after(now, spin);
         self.cold = self.cold.saturating_sub(1);
@@ -72,7 +78,59 @@ impl Spin {
     fn note_yield(&mut self, before: Instant, after: Instant) {
         let away = after - before;
         if away >= LONG_YIELD {
-            self.abstains_until = after + (away * ABSTINENCE).min(LONGEST_ABSTINENCE);
+            // A process that was stopped for an hour must not stay without polling for days.
+            let debt = away.min(LONG_YIELD_BURST / 2) * LONG_YIELD_SHARE;
+            self.repaid_at = self.repaid_at.max(after) + debt;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SLICE: Duration = Duration::from_millis(3);
+
+    fn spins(spin: &mut Spin, now: Instant) -> bool {
+        spin.note_work(now);
+        spin.until > now
+    }
+
+    #[test]
+    fn beside_a_busy_thread_little_time_goes_to_yields() {
+        let start = Instant::now();
+        let mut spin = Spin::new(None, start);
+        let mut now = start;
+        let mut lost = Duration::ZERO;
+        while now - start < Duration::from_secs(10) {
+            if spins(&mut spin, now) {
+                spin.note_yield(now, now + SLICE);
+                lost += SLICE;
+                now += SLICE;
+            }
+            now += Duration::from_micros(100);
+        }
+        assert!(lost < Duration::from_millis(220), "{lost:?}");
+        assert!(spins(&mut spin, now + Duration::from_millis(200)));
+    }
+
+    #[test]
+    fn one_long_absence_changes_nothing() {
+        let start = Instant::now();
+        let mut spin = Spin::new(None, start);
+        let back = start + Duration::from_secs(3600);
+        spin.note_yield(start, back);
+        assert!(spins(&mut spin, back));
+    }
+
+    #[test]
+    fn a_lone_input_after_a_lull_starts_no_polling() {
+        let start = Instant::now();
+        let mut spin = Spin::new(None, start);
+        let later = start + 2 * IDLE_PERIOD;
+        spin.note_sleep(later);
+        assert!(!spins(&mut spin, later));
+        spin.warm_up();
+        assert!(spins(&mut spin, later));
     }
 }
