@@ -82,7 +82,7 @@ impl Runtime {
         launcher.config.check()?;
         let place = event_loop::join_shared(launcher)?;
         let handle = launcher.handle(place.bell());
-        let state = State::new(launcher, &handle.inbox, place.index());
+        let state = State::new(launcher, &handle.inbox, 0);
         let hosted = Hosted::new(state);
         let commands = handle.queue.clone();
         let device = device.clone();

@@ -26,6 +26,7 @@ struct Shared {
     /// Notified when the last handler has ended.
     emptied: Event,
     handshakes: Count,
+    unproven: Count,
 }
 
 #[derive(Debug, Default)]
@@ -73,6 +74,16 @@ impl Stopper {
     /// The unfinished handshakes of all handlers.
     pub(crate) fn handshakes(&self) -> &Count {
         &self.0.handshakes
+    }
+
+    /// The accepted connections of all handlers that have yet to show that they are clients.
+    pub(crate) fn unproven(&self) -> &Count {
+        &self.0.unproven
+    }
+
+    pub(crate) fn others_than(&self, own: &Arc<Inbox>) -> Vec<Arc<Inbox>> {
+        let running = &lock(&self.0.stop).running;
+        running.iter().filter(|inbox| !Arc::ptr_eq(inbox, own)).cloned().collect()
     }
 
     /// Counts a handler as running until the result is dropped.

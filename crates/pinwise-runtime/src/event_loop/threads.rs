@@ -114,16 +114,11 @@ static SHARED: Mutex<Vec<SharedLoop>> = Mutex::new(Vec::new());
 /// A place on a shared loop, which keeps that loop running until a handler is [sent](Self::send).
 pub(crate) struct Place {
     bell: Arc<Bell>,
-    index: usize,
 }
 
 impl Place {
     pub(crate) fn bell(&self) -> &Arc<Bell> {
         &self.bell
-    }
-
-    pub(crate) fn index(&self) -> usize {
-        self.index
     }
 
     pub(crate) fn send(self, hosted: Box<Hosted>, start: Start) {
@@ -149,7 +144,7 @@ pub(crate) fn join_shared(launcher: &Launcher) -> Result<Place> {
         let loops = shared.iter_mut().filter(|it| it.kind == kind && it.index < limit);
         let emptiest = loops.min_by_key(|it| it.handlers).expect("the limit is at least 1");
         emptiest.handlers += 1;
-        return Ok(Place { bell: emptiest.bell.clone(), index: emptiest.index });
+        return Ok(Place { bell: emptiest.bell.clone() });
     };
     let event_loop = EventLoop::new(launcher, index, true)?;
     let bell = event_loop.bell.clone();
@@ -157,7 +152,7 @@ pub(crate) fn join_shared(launcher: &Launcher) -> Result<Place> {
     // A loop that cannot start takes itself off the list, and fails those who have joined it since.
     drop(shared);
     event_loop.launch(launcher, index)?;
-    Ok(Place { bell, index })
+    Ok(Place { bell })
 }
 
 /// Gives up a handler's place, and says whether it was the last. Then no other can be taken.

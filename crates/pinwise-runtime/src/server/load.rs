@@ -28,7 +28,6 @@ pub(super) struct Load {
     pub(super) connections: Count,
     /// Its affinities, which may outlive their connections.
     pub(super) affinities: Count,
-    pub(super) handshakes: Count,
     percent_busy: AtomicU32,
     /// When that was measured. A worker that sleeps measures nothing.
     measured: AtomicU64,
@@ -92,10 +91,6 @@ impl LoadMeter {
         let meter = self.0.as_mut()?;
         meter.last_used = now;
         meter.load.connections.take()
-    }
-
-    pub(crate) fn count_handshake(&self) -> Option<Unit> {
-        self.0.as_ref()?.load.handshakes.take()
     }
 
     /// Whether it is an extra worker that has had nobody to serve for `time`. Ask once a second.

@@ -100,7 +100,7 @@ pub(crate) fn start<H: Handler>(
                 Ok(member.expect("a worker that has started has been enlisted"))
             }
         };
-        let placement = Placement::new(launcher, limit, first, Box::new(start_worker));
+        let placement = Placement::new(limit, first, Box::new(start_worker));
         cx.state.listeners.placement = Some(Box::new(placement));
         Ok(handler)
     })?;

@@ -13,7 +13,7 @@ use std::{
 use pinwise::{Device, Incoming, Result};
 
 use super::load::Load;
-use crate::{Context, Stopper, count::Unit, inbox::Inbox, runtime::Launcher};
+use crate::{Context, connections::Search, count::Unit, inbox::Inbox};
 
 /// After a worker has failed to start, no other is tried for this long.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -44,12 +44,14 @@ pub(crate) struct Ticket {
 pub(crate) struct Arrival {
     pub(crate) incoming: Incoming,
     pub(crate) ticket: Ticket,
+    /// It has found no room on its worker, and only visits this one.
+    pub(crate) search: Option<Box<Search>>,
 }
 
 impl Arrival {
     /// A request for the handler that listens, which is the only one.
     pub(crate) fn unplaced(incoming: Incoming) -> Self {
-        Self { incoming, ticket: Ticket::default() }
+        Self { incoming, ticket: Ticket::default(), search: None }
     }
 }
 
@@ -75,17 +77,10 @@ pub(crate) struct Placement {
     affinities: HashMap<u128, Weak<Tie>>,
     /// The size of that table at which its dead entries are removed.
     prune_at: usize,
-    stopper: Stopper,
-    max_handshakes: usize,
 }
 
 impl Placement {
-    pub(super) fn new(
-        launcher: &Launcher,
-        limit: usize,
-        first: Member,
-        start_worker: StartWorker,
-    ) -> Self {
+    pub(super) fn new(limit: usize, first: Member, start_worker: StartWorker) -> Self {
         Self {
             workers: vec![Some(first)],
             limit,
@@ -93,8 +88,6 @@ impl Placement {
             paused_until: None,
             affinities: HashMap::new(),
             prune_at: 0,
-            stopper: launcher.stopper.clone(),
-            max_handshakes: launcher.config.max_handshakes,
         }
     }
 
@@ -119,7 +112,7 @@ impl Placement {
         };
         let tie = tie.or_else(|| Some(self.tie(key?, index)));
         let ticket = Ticket { _unit: Some(unit), affinity: tie.map(|_tie| Affinity { _tie }) };
-        let arrival = Arrival { incoming, ticket };
+        let arrival = Arrival { incoming, ticket, search: None };
         if index == 0 {
             return Some(arrival);
         }
@@ -150,17 +143,12 @@ impl Placement {
         }
         let members = self.workers.iter().enumerate();
         let loads = members.filter_map(|(index, member)| Some((index, &member.as_ref()?.load)));
-        if self.stopper.handshakes().get() >= self.max_handshakes {
-            // Only a worker with a stalled peer can close one to make way.
-            return loads
-                .max_by_key(|(_, load)| load.handshakes.get())
-                .map_or(0, |(index, _)| index);
-        }
         let samples: Vec<_> = loads
-            .map(|(index, load)| Sample {
-                index,
-                connections: load.connections.get(),
-                percent_busy: load.percent_busy(now),
+            .map(|(index, load)| {
+                let connections = load.connections.get();
+                // Whatever kept a worker with no connections busy has gone.
+                let percent_busy = if connections > 0 { load.percent_busy(now) } else { 0 };
+                Sample { index, connections, percent_busy }
             })
             .collect();
         let best = least_loaded(&samples);

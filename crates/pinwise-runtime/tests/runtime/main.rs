@@ -2,6 +2,7 @@
 //! `PINWISE_TEST_ADDRESS`.
 
 mod accepting;
+mod cards;
 mod clients;
 mod endings;
 mod halfway;
@@ -9,3 +10,6 @@ mod inputs;
 mod memory;
 mod receives;
 mod server;
+mod sharing;
+mod tasks;
+mod workers;

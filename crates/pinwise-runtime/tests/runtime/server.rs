@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     io::{self, Write},
     net::SocketAddr,
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     thread,
     time::Instant,
 };
@@ -106,6 +106,10 @@ pub(crate) struct Service {
     pub(crate) paused: bool,
     pub(crate) busy: bool,
     pub(crate) turns: u64,
+    pub(crate) may_retire: bool,
+    /// A peer that "needs room" is refused while this has another reference.
+    pub(crate) room: Option<Arc<()>>,
+    pub(crate) held_until_closed: Option<Arc<()>>,
 }
 
 impl Service {
@@ -129,7 +133,19 @@ impl Handler for Service {
         self.long_handshakes
     }
 
+    fn affinity(&self, incoming: &Incoming) -> Option<u128> {
+        incoming.data().strip_prefix(b"key")?.first().map(|&key| key.into())
+    }
+
+    fn may_retire(&self) -> bool {
+        self.may_retire
+    }
+
     fn handle_incoming(&mut self, cx: &mut Context, incoming: Incoming) -> Result<()> {
+        let is_full = self.room.as_ref().is_some_and(|room| Arc::strong_count(room) > 1);
+        if is_full && incoming.data().get(5..15) == Some(b"needs room") {
+            return cx.refuse(incoming, Error::new(ErrorKind::OverBudget, "no room"), &[]);
+        }
         if incoming.data().starts_with(b"knock") {
             return cx.reject(incoming, b"not today");
         }
@@ -182,6 +198,7 @@ impl Handler for Service {
             cx.worker().revoke(loan, 0).unwrap();
         }
         self.received.remove(&id);
+        self.held_until_closed = None;
         self.closed.push(cause);
     }
 
