@@ -46,7 +46,7 @@ const SIZES: [usize; 13] = [
 ];
 
 fn new_node(config: NodeConfig) -> Node {
-    Node::start(&Device::open("rxe0").unwrap(), config).unwrap()
+    Node::start(Device::open("rxe0").unwrap(), config).unwrap()
 }
 
 static NODE: LazyLock<Node> = LazyLock::new(|| new_node(NodeConfig::new()));

@@ -42,7 +42,7 @@ fn ports_share_a_connection_and_each_type_of_service_has_its_own() {
 #[test]
 fn a_node_delivers_to_itself_in_either_ip_version() {
     let node =
-        Node::start(&soft(), NodeConfig::new().port(20_000 + std::process::id() as u16 % 10_000))
+        Node::start(soft(), NodeConfig::new().port(20_000 + std::process::id() as u16 % 10_000))
             .unwrap();
     let a = bind(&node, "[::1]:0".parse::<SocketAddr>().unwrap());
     let b = bind(&node, "[::1]:0".parse::<SocketAddr>().unwrap());
@@ -89,7 +89,7 @@ fn messages_wait_for_a_peer_that_is_down_unless_they_are_cancelled() {
     // They outlive their socket.
     let node = a.node().clone();
     drop(a);
-    let peer = Node::start(&soft(), NodeConfig::new()).unwrap();
+    let peer = Node::start(soft(), NodeConfig::new()).unwrap();
     let wanted = bind(&peer, (absent, 4000));
     assert_eq!([(); 2].map(|()| wanted.recv().unwrap().to_vec()), [b"one", b"two"]);
     assert_eq!(node.shutdown(PATIENCE).unwrap().messages, 0);
@@ -184,7 +184,7 @@ fn a_round_of_pings_tells_the_living_from_the_absent() {
 #[test]
 fn a_device_that_fails_is_what_every_caller_is_told_of() {
     let faults = Faults::default();
-    let node = Node::start(&Device::from_provider(faults.device(4096)).unwrap(), NodeConfig::new())
+    let node = Node::start(Device::from_provider(faults.device(4096)).unwrap(), NodeConfig::new())
         .unwrap();
     let socket = bind(&node, (own_host(), 0));
     socket.send_to(&[], (own_host(), 4000)).unwrap();

@@ -23,7 +23,7 @@ fn bind(node: &Node, address: impl Into<SocketAddr>) -> Socket {
 
 /// A socket on a node of its own.
 fn lone(config: NodeConfig) -> Socket {
-    bind(&Node::start(&soft(), config).unwrap(), (own_host(), 0))
+    bind(&Node::start(soft(), config).unwrap(), (own_host(), 0))
 }
 
 fn pair() -> [Socket; 2] {

@@ -9,7 +9,7 @@ use crate::{PATIENCE, bind, lone, own_host, pair, soft};
 
 #[test]
 fn thousands_of_binds_ask_about_their_address_once() {
-    let node = Node::start(&soft(), NodeConfig::new()).unwrap();
+    let node = Node::start(soft(), NodeConfig::new()).unwrap();
     let address = own_host();
     // Another program may change this machine's addresses meanwhile, though hardly three times.
     let asked_once = (0..3).any(|round| {
@@ -28,7 +28,7 @@ fn thousands_of_binds_ask_about_their_address_once() {
 fn an_address_has_one_owner_until_that_ends() {
     let first = lone(NodeConfig::new());
     let address = first.local_addr();
-    let second = Node::start(&soft(), NodeConfig::new()).unwrap();
+    let second = Node::start(soft(), NodeConfig::new()).unwrap();
     let error = second.bind((address.ip(), 4000)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::AddressInUse);
     assert!(error.to_string().contains(&format!("process {} (sockets", process::id())), "{error}");
@@ -44,7 +44,7 @@ fn an_address_has_one_owner_until_that_ends() {
 
 #[test]
 fn what_is_no_address_of_this_host_cannot_be_bound() {
-    let node = Node::start(&soft(), NodeConfig::new()).unwrap();
+    let node = Node::start(soft(), NodeConfig::new()).unwrap();
     let kind = |address: &str| node.bind(address).unwrap_err().kind();
     assert_eq!([kind("0.0.0.0:4000"), kind("[ff02::1]:4000")], [ErrorKind::InvalidInput; 2]);
     assert_eq!(kind("192.0.2.77:4000"), ErrorKind::NotFound);
@@ -77,7 +77,7 @@ fn a_transient_owner_leaves_messages_for_the_service() {
     sender.send_to(b"kept", service).unwrap();
     crate::until("a refusal", || tool.node().info().unwrap().counters.recv_refused > 0);
     drop(tool);
-    let service = bind(&Node::start(&soft(), NodeConfig::new()).unwrap(), service);
+    let service = bind(&Node::start(soft(), NodeConfig::new()).unwrap(), service);
     assert_eq!(&*service.recv().unwrap(), b"kept");
 }
 

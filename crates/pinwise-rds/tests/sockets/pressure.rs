@@ -11,7 +11,7 @@ use crate::{MOMENT, beside, bind, lone, own_host, pair, pattern, soft, until};
 #[test]
 fn a_slow_reader_congests_its_own_port_and_stays_within_the_budget() {
     let budget = Budget::new(16 << 20);
-    let node = Node::start(&soft().charged_to(&budget.owner("reader")), NodeConfig::new()).unwrap();
+    let node = Node::start(soft().charged_to(&budget.owner("reader")), NodeConfig::new()).unwrap();
     let slow = bind(&node, (own_host(), 0));
     let sender = lone(NodeConfig::new());
     let quick = beside(&slow);
@@ -81,7 +81,7 @@ fn a_backlog_beyond_the_readers_budget_waits_at_the_sender_while_others_pass() {
 #[test]
 fn a_peers_congestion_map_is_charged_while_it_has_a_bit_set() {
     let budget = Budget::new(16 << 20);
-    let node = Node::start(&soft().charged_to(&budget.owner("sender")), NodeConfig::new()).unwrap();
+    let node = Node::start(soft().charged_to(&budget.owner("sender")), NodeConfig::new()).unwrap();
     let sender = bind(&node, (own_host(), 0));
     let reader = lone(NodeConfig::new());
     let beside_buffers = || {
@@ -100,7 +100,7 @@ fn a_peers_congestion_map_is_charged_while_it_has_a_bit_set() {
 fn a_flood_beyond_the_budget_is_held_off_and_loses_nothing() {
     const COUNT: usize = 200;
     let budget = Budget::new(8 << 20);
-    let node = Node::start(&soft().charged_to(&budget.owner("reader")), NodeConfig::new()).unwrap();
+    let node = Node::start(soft().charged_to(&budget.owner("reader")), NodeConfig::new()).unwrap();
     let flooder = lone(NodeConfig::new());
     let other = lone(NodeConfig::new());
     let address = own_host();
@@ -132,7 +132,7 @@ fn a_flood_beyond_the_budget_is_held_off_and_loses_nothing() {
 #[test]
 fn a_sender_with_no_memory_waits_for_its_acknowledgements() {
     let budget = Budget::new(4 << 20);
-    let node = Node::start(&soft().charged_to(&budget.owner("sender")), NodeConfig::new()).unwrap();
+    let node = Node::start(soft().charged_to(&budget.owner("sender")), NodeConfig::new()).unwrap();
     let sender = bind(&node, (own_host(), 0));
     let reader = lone(NodeConfig::new());
     sender.send_to(&[], (reader.local_addr().ip(), 0)).unwrap();
