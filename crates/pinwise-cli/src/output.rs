@@ -29,12 +29,19 @@ const LAST_CHANCE: Duration = Duration::from_secs(1);
 // There is nowhere left to report a failure of standard error.
 pub(crate) static STDERR: Spool = Spool::new(rustix::stdio::stderr, log::loss_line, drop);
 static STDOUT: Spool = Spool::new(rustix::stdio::stdout, |_| String::new(), give_up);
-static IS_DETACHED: AtomicBool = AtomicBool::new(false);
+static IS_STDERR_DETACHED: AtomicBool = AtomicBool::new(false);
+static IS_STDOUT_DETACHED: AtomicBool = AtomicBool::new(false);
 
 /// From now on no text waits for a stream that is full, a panic's included. While both streams have room,
 /// lines still appear in the order of the calls, and before each returns.
 pub(crate) fn detach() {
-    IS_DETACHED.store(true, Ordering::Relaxed);
+    IS_STDOUT_DETACHED.store(true, Ordering::Relaxed);
+    detach_stderr();
+}
+
+/// As [`detach`], for a command that serves a peer and also has results, which must not be lost.
+pub(crate) fn detach_stderr() {
+    IS_STDERR_DETACHED.store(true, Ordering::Relaxed);
     panic::set_hook(Box::new(|panic| {
         let mut text = format!("thread {:?} {panic}", thread::current().name().unwrap_or("?"));
         let backtrace = Backtrace::capture();
@@ -52,9 +59,15 @@ pub(crate) fn finish() {
     STDERR.flush(LAST_CHANCE);
 }
 
+/// Ends the program from another thread than the first.
+pub(crate) fn exit(status: u8) -> ! {
+    finish();
+    process::exit(status.into())
+}
+
 /// Prints results. If they cannot be written there is no point in going on, so the program ends.
 pub(crate) fn print(text: &str) {
-    if IS_DETACHED.load(Ordering::Relaxed) {
+    if IS_STDOUT_DETACHED.load(Ordering::Relaxed) {
         STDOUT.push(text.into());
         STDOUT.flush(Duration::ZERO);
     } else {
@@ -92,7 +105,7 @@ pub(crate) fn show(report: &(impl Display + serde::Serialize), json: bool) {
 /// Prints to standard error, after `label`. An [`Error`] comes with its help.
 pub(crate) fn remark(label: &str, text: impl Display) {
     let line = log::remark_line(label, text);
-    if IS_DETACHED.load(Ordering::Relaxed) {
+    if IS_STDERR_DETACHED.load(Ordering::Relaxed) {
         STDERR.push(line);
         STDERR.flush(Duration::ZERO);
     } else {

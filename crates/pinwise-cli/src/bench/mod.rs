@@ -82,6 +82,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         Some(Tool::Memory(args)) => return crate::memory::run(args),
         None => args.test.expect("the parser demands a test or a tool"),
     };
+    crate::output::detach_stderr();
     crate::stat::answer();
     let console = &mut Console::new(test, &args.flags, Persona::Pinwise);
     run_and_show(test, &args.flags, run::cards, console)

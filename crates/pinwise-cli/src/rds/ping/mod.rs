@@ -25,7 +25,7 @@ use serde_json::json;
 use self::strays::{History, Stray};
 use crate::{
     number,
-    output::{print, remark},
+    output::{self, print, remark},
     rds::common,
     service::Common,
     signals::Signals,
@@ -276,7 +276,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 
     let passed = Arc::new(AtomicBool::new(false));
     let so_far = passed.clone();
-    Signals::watch(move || process::exit((!so_far.load(Ordering::Relaxed)).into()))?;
+    Signals::watch(move || output::exit((!so_far.load(Ordering::Relaxed)).into()))?;
     crate::stat::answer();
     let mut pinger = Pinger {
         common: &args.common,

@@ -12,7 +12,7 @@ mod task;
 
 use std::{
     net::{SocketAddr, TcpListener},
-    process::{self, ExitCode},
+    process::ExitCode,
     sync::{
         Arc, OnceLock,
         atomic::Ordering::Relaxed,
@@ -34,7 +34,7 @@ use self::{
 };
 use crate::{
     number,
-    output::{print, remark},
+    output::{self, print, remark},
     rds::common,
     service::DRAIN,
     signals::Signals,
@@ -307,6 +307,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let cards = common::cards(args.device.as_deref())?;
     // A host with no usable card fails before it waits for a peer.
     cards.best()?;
+    output::detach_stderr();
     crate::stat::answer();
     let signals = Arc::new(OnceLock::<Sender<Event>>::new());
     let running = signals.clone();
@@ -314,7 +315,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         Some(events) => {
             let _ = events.send(Event::Signal);
         }
-        None => process::exit(0),
+        None => output::exit(0),
     })?;
     let (control, load) = agree_on_load(args)?;
     let mut writer = control.writer()?;
