@@ -21,9 +21,12 @@ pub(crate) fn open(name: Option<&str>) -> Result<Device> {
     name.map_or_else(Device::open_default, |name| Device::open(name.trim()))
 }
 
-/// The device that `--device` names, or else every card, charged to the owner called `owner`.
+/// The devices that `--device` lists, or else every card, charged to the owner called `owner`.
 pub(crate) fn cards(name: Option<&str>, owner: &str) -> Result<Cards> {
-    Cards::named(name.map(str::trim), &Budget::process().owner(owner))
+    Cards::named(
+        name.iter().flat_map(|list| list.split(',')).map(str::trim),
+        &Budget::process().owner(owner),
+    )
 }
 
 pub(crate) fn gid_json(entry: &GidEntry) -> Value {

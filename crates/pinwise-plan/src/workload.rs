@@ -60,6 +60,8 @@ pub struct Workload {
     pub(crate) connections: Vec<Connections>,
     pub(crate) buffers: Vec<Buffers>,
     arenas: Vec<Buffers>,
+    /// The cards beyond the first that each arena is registered with.
+    further_cards: usize,
     records: Vec<Part>,
     pub(crate) limits: Vec<Limit>,
 }
@@ -107,6 +109,12 @@ impl Workload {
         let size = size.next_multiple_of(page_size());
         self.arenas.push(Buffers { name, count, size, reason: reason.into() });
         self
+    }
+
+    /// Has each of the [arenas](Self::arenas) registered with this many cards. It is charged once, and
+    /// pinned for each.
+    pub fn arenas_on_cards(self, cards: usize) -> Self {
+        Self { further_cards: cards.saturating_sub(1), ..self }
     }
 
     /// Adds `bytes` that are [charged](pinwise::Owner::charge) and not registered, such as a protocol's
@@ -174,11 +182,12 @@ impl Workload {
         let records = self.records.iter().fold(0, |sum: u64, part| sum.saturating_add(part.bytes));
         parts.extend(self.records.iter().cloned());
         let charged = [queues_bytes, pool.charged as u64, arenas, records];
-        let pinned = if device.supports(Features::PINS_MEMORY) { arenas } else { 0 };
+        let registered = arenas.saturating_mul(1 + self.further_cards as u64);
+        let pinned = if device.supports(Features::PINS_MEMORY) { registered } else { 0 };
         let totals = Totals {
             charged_bytes: charged.into_iter().fold(0, u64::saturating_add),
             queues_bytes,
-            registered_bytes: arenas.saturating_add(pool.registered as u64),
+            registered_bytes: registered.saturating_add(pool.registered as u64),
             pinned_bytes: pinned.saturating_add(pool.pinned as u64),
         };
         Ok((parts, totals))
@@ -211,8 +220,15 @@ impl Workload {
         let _buffers = takes.collect::<Result<Vec<_>>>()?;
 
         let sizes = self.arenas.iter().flat_map(|kind| (0..kind.count).map(|_| kind.size));
-        let _arenas =
-            sizes.map(|size| Arena::new(device.domain(), size)).collect::<Result<Vec<_>>>()?;
+        // A further MR on this card is counted as one on another is.
+        let arena = |size| {
+            let mut builder = Arena::builder(size);
+            for _ in 0..=self.further_cards {
+                builder = builder.register(device.domain());
+            }
+            builder.build()
+        };
+        let _arenas = sizes.map(arena).collect::<Result<Vec<_>>>()?;
 
         let charges =
             self.records.iter().map(|part| device.domain().owner().charge(part.bytes as usize));

@@ -1,12 +1,13 @@
 //! The server: who may open which disk, and which requests may run.
 //!
-//! It runs on the network's thread, and must not block. The I/O goes to each export's own threads.
+//! It runs on the server's workers, and must not block. The I/O goes to each export's own threads.
 
 use std::{
     collections::HashMap,
     fmt,
+    net::SocketAddr,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use libc::{EINVAL, EIO, ENOENT, ENOTCONN, EOPNOTSUPP, EPERM, EROFS};
@@ -16,7 +17,6 @@ use pinwise_rtrs::{ClientInfo, Direction, Request, Service};
 
 use crate::{
     Backend, DiskInfo, Mode, PAGE, SECTOR,
-    failures::{FailureLog, Reporter},
     first_open::FirstOpen,
     io_threads::{IoThreadPool, Job, WriterSlot},
     wire::{self, Io, LONGEST_NAME, Message, Op},
@@ -34,8 +34,8 @@ struct Export {
     info: DiskInfo,
     read_only: bool,
     write_back: bool,
-    /// Two, for the writers of a migration.
-    writer_slots: [WriterSlot; 2],
+    /// Two, for the writers of a migration. The lock keeps two workers from taking the same.
+    writer_slots: Mutex<[WriterSlot; 2]>,
     io_threads: IoThreadPool,
 }
 
@@ -43,11 +43,13 @@ struct Export {
 /// names, and is never used as a path.
 ///
 /// A write, discard or write-zeroes is acknowledged only once it is durable, unless the disk was added with
-/// [`add_write_back`](Self::add_write_back).
+/// [`add_write_back`](Self::add_write_back). A backend's failure is a `tracing` warning.
 #[derive(Default)]
 pub struct Exports {
-    disks: Vec<Export>,
-    reporter: Reporter,
+    /// Every worker has the same.
+    disks: Vec<Arc<Export>>,
+    /// The disks that this worker has queued jobs for in this turn.
+    to_wake: Vec<u32>,
 }
 
 /// The disks that one session has open.
@@ -55,6 +57,9 @@ pub struct Exports {
 pub struct Opened {
     disks: HashMap<u32, OpenDisk>,
     first_open: FirstOpen,
+    /// For the log.
+    session: String,
+    peer: Option<SocketAddr>,
 }
 
 #[derive(Debug)]
@@ -93,12 +98,6 @@ impl Exports {
         self.insert(name, backend, threads, true)
     }
 
-    /// Has `report` hear of a backend's failures, with the disk's name: of the first with each errno, so
-    /// that a full disk is told once. It runs on that disk's threads.
-    pub fn on_failure(&mut self, report: impl Fn(&str, &Error) + Send + 'static) {
-        *lock(&self.reporter) = Some(Box::new(report));
-    }
-
     fn insert(
         &mut self,
         name: &str,
@@ -125,8 +124,7 @@ impl Exports {
                 "{size} bytes in blocks of {block_size} are not whole blocks of 512 to 4096"
             ));
         }
-        let io_threads =
-            IoThreadPool::start(&backend, threads, FailureLog::new(name, self.reporter.clone()))?;
+        let io_threads = IoThreadPool::start(&backend, threads, name)?;
         let info = DiskInfo {
             size,
             block_size,
@@ -137,7 +135,7 @@ impl Exports {
             write_back: false,
             fua: false,
         };
-        self.disks.push(Export {
+        self.disks.push(Arc::new(Export {
             name: name.into(),
             backend,
             info,
@@ -145,7 +143,7 @@ impl Exports {
             write_back: write_back && !read_only,
             writer_slots: Default::default(),
             io_threads,
-        });
+        }));
         Ok(())
     }
 
@@ -157,10 +155,9 @@ impl Exports {
             .ok_or(ENOENT)?;
         let mut writer_slot = opened.disks.get(&disk).and_then(|open| open.writer_slot.clone());
         if mode != Mode::ReadOnly && writer_slot.is_none() {
-            let mut free = export
-                .writer_slots
-                .iter()
-                .filter(|writer_slot| Arc::strong_count(writer_slot) == 1);
+            let writer_slots = lock(&export.writer_slots);
+            let mut free =
+                writer_slots.iter().filter(|writer_slot| Arc::strong_count(writer_slot) == 1);
             let found = match mode {
                 _ if export.read_only => return Err(EROFS),
                 Mode::Migration => free.next(),
@@ -174,7 +171,7 @@ impl Exports {
         Ok(DiskInfo { write_back, fua: write_back, ..export.info }.emit(disk))
     }
 
-    fn start(&self, opened: &Opened, mut io: Io, request: Request) {
+    fn start(&mut self, opened: &Opened, mut io: Io, request: Request) {
         let Some(OpenDisk { writer_slot, write_back }) = opened.disks.get(&io.disk) else {
             return request.refuse(ENOTCONN);
         };
@@ -195,14 +192,30 @@ impl Exports {
             // A reader has nothing to flush, and may not keep the threads busy with others' writes.
             Ok(_) if io.op == Op::Flush && writer_slot.is_none() => request.respond(Ok(())),
             Ok(offset) if io.op == Op::Read && try_read(offset) => request.respond(Ok(())),
-            Ok(offset) => export.io_threads.push(Job {
-                io,
-                offset,
-                request,
-                writer_slot: writer_slot.clone(),
-            }),
+            Ok(offset) => {
+                export.io_threads.push(Job {
+                    io,
+                    offset,
+                    request,
+                    writer_slot: writer_slot.clone(),
+                });
+                if !self.to_wake.contains(&io.disk) {
+                    self.to_wake.push(io.disk);
+                }
+            }
         }
     }
+}
+
+fn log_refusal(opened: &Opened, name: &[u8], errno: i32) {
+    let error = match errno {
+        ENOENT => "there is no export of that name",
+        EROFS => "it is exported for reading only",
+        _ => "another client has it open for writing",
+    };
+    let peer = opened.peer.map(tracing::field::display);
+    let export = String::from_utf8_lossy(name);
+    tracing::warn!(peer, session = opened.session, export = &*export, error, "refused a disk");
 }
 
 /// The offset of a request that may run, or its errno. `carried` is what RTRS brought or has room for.
@@ -236,20 +249,26 @@ fn check(
 impl Service for Exports {
     type Session = Opened;
 
-    fn open(&mut self, _: &str) -> Opened {
-        Opened::default()
+    fn for_worker(&self) -> Option<Self> {
+        Some(Self { disks: self.disks.clone(), to_wake: Vec::new() })
+    }
+
+    fn open(&mut self, name: &str) -> Opened {
+        Opened { session: name.into(), ..Opened::default() }
     }
 
     fn open_with(&mut self, client: &ClientInfo<'_>) -> Opened {
-        if !self.disks.iter().any(|export| export.write_back) {
-            return Opened::default();
+        let mut opened = self.open(client.name);
+        opened.peer = Some(client.peer);
+        if self.disks.iter().any(|export| export.write_back) {
+            opened.first_open = FirstOpen::new(client);
         }
-        Opened { disks: HashMap::new(), first_open: FirstOpen::new(client) }
+        opened
     }
 
     fn turn_end(&mut self) {
-        for export in &self.disks {
-            export.io_threads.wake();
+        for disk in self.to_wake.drain(..) {
+            self.disks[disk as usize].io_threads.wake();
         }
     }
 
@@ -261,9 +280,9 @@ impl Service for Exports {
                 let written = request.data().write_at(0, &wire::emit_hello_reply(version));
                 return opened.first_open.handle_hello(move || request.respond(written));
             }
-            Some(Message::Open { name, mode }) if room >= wire::OPEN_REPLY_BYTES => {
-                self.open_disk(opened, name, mode)
-            }
+            Some(Message::Open { name, mode }) if room >= wire::OPEN_REPLY_BYTES => self
+                .open_disk(opened, name, mode)
+                .inspect_err(|&errno| log_refusal(opened, name, errno)),
             Some(Message::Close { disk }) => {
                 opened.disks.remove(&disk);
                 Ok(Vec::new())

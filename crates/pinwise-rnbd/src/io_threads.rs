@@ -3,7 +3,7 @@
 //! A change that must be durable goes on from its I/O thread to the syncing one, where a single sync
 //! serves all that have gathered during the last (group commit).
 //!
-//! The network's thread only queues jobs and wakes a thread. Every call that may block is made here.
+//! The server's workers only queue jobs and wake a thread. Every call that may block is made here.
 
 use std::{
     collections::VecDeque,
@@ -23,7 +23,6 @@ use rustix::io::Errno;
 
 use crate::{
     Backend,
-    failures::FailureLog,
     wire::{Io, Op},
 };
 
@@ -54,7 +53,7 @@ struct Syncer {
 }
 
 impl Job {
-    fn run(self, backend: &dyn Backend, syncer: &Syncer, log: &FailureLog) {
+    fn run(self, backend: &dyn Backend, syncer: &Syncer, export: &str) {
         // Before the change begins: see `sync_in_batches`.
         let failures = syncer.failures.load(SeqCst);
         let Self { io, offset, ref request, .. } = self;
@@ -66,7 +65,7 @@ impl Job {
             _ => Ok(()),
         };
         if let Err(error) = &done {
-            log.record(error);
+            log_failure(export, error);
         }
         match done {
             Ok(()) if io.fua && io.op.is_change() => {
@@ -131,27 +130,25 @@ pub(crate) struct IoThreadPool {
 }
 
 impl IoThreadPool {
-    pub(crate) fn start(
-        backend: &Arc<dyn Backend>,
-        threads: usize,
-        log: FailureLog,
-    ) -> Result<Self> {
-        let log = Arc::new(log);
-        let sync_log = log.clone();
+    pub(crate) fn start(backend: &Arc<dyn Backend>, threads: usize, export: &str) -> Result<Self> {
+        let export = Arc::<str>::from(export);
+        let synced_export = export.clone();
         let (sender, waiting) = mpsc::channel();
         let syncer = Syncer { waiting: sender, failures: Arc::default() };
         let synced = backend.clone();
         let failures = syncer.failures.clone();
         let pool = Self { queue: Arc::default(), syncer };
-        spawn("pinwise-sync", move || sync_in_batches(&*synced, &waiting, &failures, &sync_log))?;
+        spawn("pinwise-sync", move || {
+            sync_in_batches(&*synced, &waiting, &failures, &synced_export)
+        })?;
         for _ in 0..threads {
             let queue = pool.queue.clone();
             let syncer = pool.syncer.clone();
             let backend = backend.clone();
-            let log = log.clone();
+            let export = export.clone();
             spawn("pinwise-disk", move || {
                 while let Some(job) = queue.next() {
-                    catch_panic(|| job.run(&*backend, &syncer, &log));
+                    catch_panic(|| job.run(&*backend, &syncer, &export));
                 }
             })?;
         }
@@ -189,7 +186,7 @@ fn sync_in_batches(
     backend: &dyn Backend,
     waiting: &Receiver<Unsynced>,
     failures: &AtomicU64,
-    log: &FailureLog,
+    export: &str,
 ) {
     let mut batch = Vec::new();
     let mut last_failure = Ok(());
@@ -199,7 +196,7 @@ fn sync_in_batches(
         let synced = catch_unwind(AssertUnwindSafe(|| backend.sync()))
             .unwrap_or_else(|_| Err(Error::os("a sync has panicked", Errno::IO)));
         if let Err(error) = &synced {
-            log.record(error);
+            log_failure(export, error);
             last_failure = synced;
             failures.fetch_add(1, SeqCst);
         }
@@ -208,6 +205,10 @@ fn sync_in_batches(
             job.finish(if failures == failed { Ok(()) } else { last_failure.clone() });
         }
     }
+}
+
+fn log_failure(export: &str, error: &Error) {
+    tracing::warn!(export, %error, "a disk has failed");
 }
 
 /// A panic drops the work's requests, which answers them with EIO.

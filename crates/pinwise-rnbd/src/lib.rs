@@ -17,7 +17,6 @@ mod backend;
 mod copy;
 mod disk;
 mod exports;
-mod failures;
 mod file;
 mod first_open;
 mod io_threads;

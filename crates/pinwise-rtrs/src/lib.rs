@@ -23,10 +23,8 @@ mod wire;
 
 pub use client::{Client, ClientConfig, PathAddress, PathId, PathStatus, Policy};
 use pinwise::{Device, Error, ErrorKind, Features, Result};
-pub use pinwise_runtime::{Network, RuntimeConfig, Stopper};
-pub use server::{
-    ClientInfo, Direction, Event, Footprint, Request, Server, ServerConfig, Service, Sizes,
-};
+pub use pinwise_runtime::{Endpoint, Network, RuntimeConfig, Stopper};
+pub use server::{ClientInfo, Direction, Footprint, Request, Server, ServerConfig, Service, Sizes};
 
 /// The port of Linux's RNBD.
 pub const PORT: u16 = 1234;

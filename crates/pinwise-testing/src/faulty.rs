@@ -5,7 +5,7 @@ use std::{
     any::Any,
     collections::{HashMap, VecDeque},
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     ops::Range,
     os::fd::BorrowedFd,
     sync::{Arc, Mutex, MutexGuard},
@@ -36,6 +36,8 @@ pub struct State {
     /// Every window is given this key, as when a card's keys come round again. It stands for the
     /// real key of the latest binding.
     pub repeated_key: Option<u32>,
+    /// Its one GID, so that a set of such devices can tell which has an address.
+    pub address: Option<IpAddr>,
     /// The whole device has failed.
     pub breakdown: Option<Breakdown>,
 
@@ -142,8 +144,14 @@ unsafe impl Device for FaultyDevice {
     forward! {
         fn info(&self) -> &DeviceInfo;
         fn port(&self, number: u8) -> Result<Port>;
-        fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
         fn queue_bytes(&self, queue: QueueShape) -> usize;
+    }
+
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        match self.faults.state().address {
+            Some(ip) => Ok(vec![GidEntry::new(0, ip.into(), GidKind::Iwarp, None)]),
+            None => self.inner.gids(port),
+        }
     }
 
     fn capabilities(&self) -> &Capabilities {

@@ -2,6 +2,7 @@
 
 pub mod faulty;
 pub mod heap;
+pub mod log;
 
 use std::{
     env,

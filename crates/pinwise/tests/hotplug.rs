@@ -147,7 +147,10 @@ fn a_wildcard_port_follows_a_card_that_comes_goes_and_comes_back() {
         let ends = has_connection.then_some(ends);
         let removal = spawn("rdma link del spare0");
         for cause in ends.into_iter().flat_map(|ends| host.causes(ends)) {
-            assert!(cause.contains("spare0 failed or was removed") || cause.contains("peer closed"), "{cause}");
+            assert!(
+                cause.contains("spare0 failed or was removed") || cause.contains("peer closed"),
+                "{cause}"
+            );
         }
         until("the loss", || device.is_lost());
         drop(device);
@@ -193,7 +196,9 @@ fn a_bond_that_fails_over_ends_its_connections_and_is_listened_on_again() {
     let [cause, _] = host.causes(ends);
     assert!(cause.contains("failover") || cause.contains("no longer has the address"), "{cause}");
     host.connect(address, "bonded0");
-    host.let_go(spawn("rdma link del bonded0; ip link del bond; ip link del leg0; ip link del leg1"));
+    host.let_go(spawn(
+        "rdma link del bonded0; ip link del bond; ip link del leg0; ip link del leg1",
+    ));
 }
 
 #[test]

@@ -200,7 +200,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
     let depth = args.depth;
     let rate = requests as f64 / seconds;
     let size = ByteSize(args.size);
-    let device = printable(device.name());
+    let device = printable(device);
     let bytes = rate * args.size as f64;
     let mut text = format!("{requests} requests in {seconds:.2} s on {device}, depth {depth}\n");
     text += &format!("{rate:.0} requests/s of {size}, {}/s\n{latency}\n", ByteSize(bytes as u64));
@@ -208,10 +208,10 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         text += &format!("{verified} reads verified\n");
     }
     let mut path_fields = Vec::new();
-    for PathStatus { address, requests, losses, .. } in &paths {
+    for PathStatus { address, device, requests, losses, .. } in &paths {
         text += &format!("path {address}: {requests} requests, lost {losses} times\n");
         path_fields.push(
-            json!({ "address": address.to_string(), "requests": requests, "losses": losses }),
+            json!({ "address": address.to_string(), "device": device, "requests": requests, "losses": losses }),
         );
     }
     let mut fields = json!({

@@ -55,7 +55,7 @@ fn copied(
 ) -> (String, serde_json::Value) {
     let (words, fields) = summary(file, bytes, began);
     let name = printable(&opened.name);
-    let device = printable(opened.device.name());
+    let device = printable(&opened.device);
     (format!("{verb} {name}: {words}, on {device}\n"), fields)
 }
 

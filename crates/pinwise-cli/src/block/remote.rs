@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{ByteSize, Device, Error, Result};
+use pinwise::{ByteSize, Error, Result};
 use pinwise_base::text::{columns, printable};
 use pinwise_rnbd::{Disk, Mode};
 use pinwise_rtrs::{Client, ClientConfig, PORT, PathAddress};
@@ -58,14 +58,15 @@ fn path(text: &str, port: u16) -> Result<PathAddress> {
 pub(super) struct RemoteDisk {
     pub disk: Disk,
     pub name: String,
-    pub device: Device,
+    /// The card of its first path.
+    pub device: String,
     server: SocketAddr,
 }
 
 impl RemoteDisk {
     /// Prints `text`, or as JSON `fields` with what every command reports.
     pub(super) fn report(&self, common: &Common, text: &str, mut fields: Value) {
-        fields["device"] = json!(self.device.name());
+        fields["device"] = json!(self.device);
         fields["server"] = json!(self.server);
         fields["name"] = json!(self.name);
         common.report(text, &fields);
@@ -74,7 +75,7 @@ impl RemoteDisk {
 
 impl Args {
     pub(super) fn open(&self, common: &Common, mode: Mode) -> Result<RemoteDisk> {
-        let device = common.open()?;
+        let endpoint = common.endpoint()?;
         let (server, name) = address::url(&self.url, "rnbd", PORT)?;
         let further = self.paths.iter().map(|text| path(text, server.port()));
         let further = further.collect::<Result<Vec<_>>>()?;
@@ -89,7 +90,8 @@ impl Args {
             config = config.name(name.trim());
         }
         crate::stat::answer();
-        let session = Client::connect(&device, server, config)?;
+        let session = Client::connect(&endpoint, server, config)?;
+        let device = session.paths()?.swap_remove(0).device.unwrap_or_default();
         for path in further {
             session.add_path(path)?;
         }
@@ -119,7 +121,7 @@ pub(super) fn info(args: &Args, common: &Common) -> Result<()> {
         ("discard", limit(info.max_discard)),
         ("write zeroes", limit(info.max_write_zeroes)),
         ("cache", cache.into()),
-        ("device", printable(device.name())),
+        ("device", printable(device)),
     ];
     let fields = json!({
         "size_bytes": info.size,

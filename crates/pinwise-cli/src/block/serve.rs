@@ -20,7 +20,7 @@ use crate::{
     address,
     number::{bytes, count, duration, size},
     output::remark,
-    service::{Allow, Common, Serving},
+    service::{Allow, Common, Serving, WorkerCount},
 };
 
 /// A constant, so that the same flags give the same sizes on any machine.
@@ -44,15 +44,18 @@ pub(crate) struct Sizing {
     /// Change a buffer's key with every request, so that a client cannot alter data that is being written
     #[arg(long)]
     always_invalidate: bool,
+    #[command(flatten)]
+    workers: WorkerCount,
 }
 
 impl Sizing {
     /// Also sets the budget, unless `--memory` has.
-    pub(crate) fn config(&self) -> Result<ServerConfig> {
+    pub(crate) fn config(&self, runtime: RuntimeConfig) -> Result<ServerConfig> {
         if self.memory.is_none() {
             Budget::process().set_limit(BUDGET)?;
         }
         let mut config = ServerConfig::new()
+            .runtime(self.workers.apply(runtime))
             .max_sessions(self.max_sessions)
             .always_invalidate(self.always_invalidate);
         if let Some(depth) = self.queue_depth {
@@ -112,12 +115,9 @@ fn export(text: OsString) -> Result<(String, PathBuf), &'static str> {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
-    let config = args.sizing.config()?.runtime(args.allow.restrict(RuntimeConfig::new()));
+    let config = args.sizing.config(args.allow.restrict(RuntimeConfig::new()))?;
     let addresses = address::resolve_each(&args.listen, PORT)?;
     let mut exports = Exports::new();
-    exports.on_failure(|name, error| {
-        remark("warning", format_args!("export {name:?}: {error} (told only once)"));
-    });
     let mut files = Vec::new();
     let options = FileOptions::new().read_only(args.read_only).direct(args.direct).raw(args.raw);
     for (name, path) in &args.exports {
@@ -126,15 +126,14 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         add(&mut exports, name, file.clone(), args.threads as usize)?;
         files.push((name, file));
     }
-    let device = common.open()?;
-    let in_budget = config.sizes(Budget::process().limit())?.sessions;
-    let server = Server::start(&device, &addresses[..], config, exports)?;
+    let endpoint = common.endpoint()?;
+    let server = Server::start(&endpoint, &addresses[..], config, exports)?;
 
     let sizes = server.sizes();
     if sizes.sessions < args.sizing.max_sessions {
         let held = sizes.sessions;
         let asked = args.sizing.max_sessions;
-        let limit = if held < in_budget { "`ulimit -l`" } else { "the budget" };
+        let limit = if sizes.limited_by == "locked_memory" { "`ulimit -l`" } else { "the budget" };
         remark("warning", format!("{limit} holds {held} sessions of this size, and not {asked}"));
     }
     let mode = match (args.read_only, args.write_back) {
@@ -161,19 +160,16 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<()> {
         "read_only": args.read_only,
         "write_back": args.write_back,
         "max_sessions": sessions,
+        "max_workers": server.max_workers(),
         "queue_depth": depth,
         "max_io_size_bytes": sizes.max_io_size,
         "chunks_per_session_bytes": sizes.chunk_bytes(),
         "always_invalidate": args.sizing.always_invalidate,
     });
     let allow = args.allow.or_this_host();
-    let serving = Serving { device: &device, addresses: server.local_addrs(), allow: &allow };
+    let serving = Serving { device: &endpoint, addresses: server.local_addrs(), allow: &allow };
     let stopper = server.stopper().clone();
     serving.announce(common, (text, fields), move |time| stopper.stop(time))?;
-    // The events end when the server has stopped.
-    for event in server.events() {
-        remark("note", event);
-    }
 
     // Every export is synced, whatever else has failed.
     let served = server.join();

@@ -2,9 +2,9 @@
 
 use std::{fmt, process::ExitCode};
 
-use pinwise::{Budget, ByteSize, Result};
+use pinwise::{ByteSize, Result};
 use pinwise_ops::plan::Plan;
-use pinwise_rtrs::Footprint;
+use pinwise_rtrs::{Footprint, RuntimeConfig};
 use serde::Serialize;
 
 use super::report::{Common, report_as};
@@ -21,6 +21,9 @@ pub(super) struct Args {
     /// The paths of each session
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=128), default_value = "1")]
     paths: u8,
+    /// The cards that each session's paths come by
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=128), default_value = "1")]
+    cards: u8,
     /// Each client's processors: Linux makes a connection for each, on every path
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..1024), default_value = "2")]
     client_cpus: u16,
@@ -53,10 +56,13 @@ impl fmt::Display for Report {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let config = args.sizing.config()?;
-    let sizes = config.sizes(Budget::process().limit())?;
+    let config = args.sizing.config(RuntimeConfig::new())?;
     let device = crate::devices::open(common.device.as_deref())?;
-    let profile = Footprint::server(&device, config)?.paths(args.paths.into(), args.client_cpus);
+    // Each card takes a path at least.
+    let paths = args.paths.max(args.cards).into();
+    let profile = Footprint::server(&device, config)?;
+    let profile = profile.paths(paths, args.client_cpus).cards(args.cards.into());
+    let sizes = profile.sizes();
     report_as(&profile, common, |plan| Report {
         plan,
         max_sessions: sizes.sessions,

@@ -270,7 +270,8 @@ fn a_write_is_acknowledged_only_after_fdatasync() {
         assert_eq!(error.raw_os_error(), Some(Errno::DQUOT.raw_os_error()), "{error}");
     }
     assert_eq!(fs::read(&image).unwrap()[..4096], [7; 4096]);
-    assert_eq!(server.stderr().matches("a sync has failed").count(), 1, "{}", server.stderr());
+    let line = "a disk has failed export=\"é\" error=\"a sync has failed";
+    wait_for("the log", || server.stderr().contains(line).then_some(()));
 }
 
 #[test]
@@ -359,7 +360,8 @@ fn put_copies_again_what_a_lost_session_left_unflushed() {
 #[test]
 fn an_idle_session_is_charged_in_full_and_hardly_resident() {
     const SESSIONS: u64 = 4;
-    let served = Served::new("--max-sessions 6");
+    // Further workers would count as the sessions' own memory.
+    let served = Served::new("--max-sessions 6 --workers 1");
     let device = soft();
     let server = served.address().parse::<SocketAddr>().unwrap();
     let used = || {
@@ -390,6 +392,12 @@ fn the_plan_has_the_servers_sizes() {
     let planned = plan["charged_bytes"].as_u64().unwrap();
     let made = plan["trial"]["charged_bytes"].as_u64().unwrap();
     assert!(planned.abs_diff(made) < made / 100, "{planned} against {made}");
+    let spread = pinwise("plan rtrs -d soft -c 8 --workers 4 --cards 2 --try --json").json();
+    let parts = spread["parts"].as_array().unwrap();
+    let workers = parts.iter().find(|part| part["name"] == "further workers").unwrap();
+    assert!(workers["reasons"][0].as_str().unwrap().starts_with("7,"), "{workers}");
+    assert_eq!(spread["registered_bytes"], 2 * 8 * (14 << 20));
+    assert_eq!(spread["registered_bytes"], spread["trial"]["registered_bytes"]);
     let mut crowded = pinwise("plan rtrs -d soft -c 33 --max-io-size 4k");
     assert_eq!(crowded.status(), Some(1));
     assert!(crowded.stdout().contains("too low: raise `--max-sessions`"));

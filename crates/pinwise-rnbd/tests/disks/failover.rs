@@ -10,7 +10,7 @@ use std::{
 use futures_util::{FutureExt, future::try_join_all};
 use pinwise::{ErrorKind, Result};
 use pinwise_rnbd::{Disk, Exports, Mode};
-use pinwise_rtrs::{ClientConfig, Event, Policy, ServerConfig};
+use pinwise_rtrs::{ClientConfig, Policy, ServerConfig};
 
 use crate::{
     relay::Relay,
@@ -151,6 +151,7 @@ fn a_restart_loses_nothing_but_unflushed_writes_are_in_doubt() {
 
 #[test]
 fn the_next_writer_waits_for_a_dead_ones_writes() {
+    let log = pinwise_testing::log::Log::follow();
     let (server, memory) = in_memory(ServerConfig::new());
     let disk = open(&server, Mode::ReadWrite).unwrap();
     let stalled = memory.writes.write().unwrap();
@@ -160,8 +161,32 @@ fn the_next_writer_waits_for_a_dead_ones_writes() {
     until("the write to begin", || memory.count("write") == 1);
     drop(write);
     drop(disk);
-    server.events().find(|event| matches!(event, Event::PathDown { .. })).unwrap();
+    log.next("a path is down", "local", server.local_addr());
     assert_eq!(errno(open(&server, Mode::ReadWrite)), libc::EPERM);
     drop(stalled);
     until("the disk to be free", || open(&server, Mode::ReadWrite).is_ok());
+}
+
+#[test]
+fn workers_admit_one_writer_among_them_and_log_what_goes_wrong() {
+    let log = pinwise_testing::log::Log::follow();
+    let runtime = pinwise_rtrs::RuntimeConfig::new().workers(4);
+    let (server, memory) = in_memory(ServerConfig::new().runtime(runtime));
+    let open = || {
+        let config = ClientConfig::new().name("rival");
+        crate::rig::open_with(server.local_addrs(), config, Mode::ReadWrite)
+    };
+    let opens =
+        thread::scope(|scope| [(); 4].map(|()| scope.spawn(open)).map(|it| it.join().unwrap()));
+    let [writer] = &Vec::from_iter(opens.into_iter().flatten())[..] else {
+        panic!("not one writer")
+    };
+    let refusal = log.next("refused a disk", "session", "rival");
+    assert_eq!(refusal["error"], "another client has it open for writing");
+
+    *memory.failing.lock().unwrap() = Some(("write", libc::EDQUOT));
+    let error = writer.write(0, &block(writer, 1, 512)).unwrap_err();
+    assert_eq!(error.raw_os_error(), Some(libc::EDQUOT));
+    let cause = pinwise::Error::os("write", std::io::Error::from_raw_os_error(libc::EDQUOT));
+    assert_eq!(log.next("a disk has failed", "error", cause)["export"], "disk");
 }

@@ -69,6 +69,8 @@ pub struct PathStatus {
     pub id: PathId,
     /// Its ends.
     pub address: PathAddress,
+    /// The card that it was last dialled by.
+    pub device: Option<String>,
     /// Whether it takes requests.
     pub is_up: bool,
     /// The requests that it has been given, repeats included.
@@ -144,7 +146,8 @@ impl ClientConfig {
         Self { timeout, ..self }
     }
 
-    /// The settings of its thread, such as how long it spins and on which core.
+    /// The settings of the threads that it shares with the endpoint's other clients, such as how long
+    /// they spin and on which cores.
     pub fn runtime(self, runtime: RuntimeConfig) -> Self {
         Self { runtime, ..self }
     }

@@ -4,7 +4,8 @@
 use std::time::Instant;
 
 use pinwise::{
-    Access, Buffer, ConnectionId, Error, Exposed, Frozen, Loan, Remote, Request, Result, Worker,
+    Access, Buffer, ConnectionId, Domain, Error, Exposed, Frozen, Loan, Remote, Request, Result,
+    Worker,
 };
 use pinwise_runtime::Reply;
 
@@ -27,12 +28,25 @@ pub(super) enum Data {
     Returning,
 }
 
+/// A chunk, as one path reaches it.
+pub(super) struct Destination<'a> {
+    pub(super) connection: ConnectionId,
+    pub(super) domain: &'a Domain,
+    pub(super) chunk: u16,
+    pub(super) remote: Remote,
+    pub(super) geometry: Geometry,
+    /// The client's own room for each chunk's message.
+    pub(super) slots: &'a Exposed,
+}
+
 pub(super) struct Job {
     message: Box<[u8]>,
     pub(super) data: Data,
     pub(super) since: Instant,
     /// None once it has timed out.
     reply: Option<Reply<Option<Buffer>>>,
+    /// The connection that its buffer was last lent on, and that buffer's length.
+    pub(super) lent: Option<(ConnectionId, usize)>,
     /// The response, while the buffer is still returning.
     pub(super) outcome: Option<Result<()>>,
 }
@@ -44,6 +58,7 @@ impl Job {
             data,
             since: Instant::now(),
             reply: Some(reply),
+            lent: None,
             outcome: None,
         }
     }
@@ -56,9 +71,15 @@ impl Job {
         matches!(self.data, Data::Write(_))
     }
 
-    /// Whether it has a loan, which on some devices pins its buffer a second time.
-    pub(super) fn has_loan(&self) -> bool {
-        matches!(self.data, Data::Lent(_) | Data::Returning)
+    /// The bytes that it takes to the server.
+    pub(super) fn bytes_sent(&self) -> usize {
+        let data = if let Data::Write(Some(data)) = &self.data { data.len() } else { 0 };
+        self.message.len() + data
+    }
+
+    /// The bytes that a response brings, while it awaits one.
+    pub(super) fn bytes_awaited(&self) -> usize {
+        if let Data::Lent(loan) = &self.data { loan.remote().len() } else { 0 }
     }
 
     pub(super) fn is_returning(&self) -> bool {
@@ -71,6 +92,17 @@ impl Job {
         }
     }
 
+    /// Takes the buffer of a read whose loan has ended, or fails for want of one.
+    pub(super) fn set_buffer(&mut self, buffer: Result<Buffer>) {
+        self.data = match buffer {
+            Ok(buffer) => Data::Owned(buffer),
+            Err(error) => {
+                self.fail(&error);
+                Data::Nothing
+            }
+        };
+    }
+
     pub(super) fn finish(self, outcome: Result<()>) {
         let buffer = if let Data::Owned(buffer) = self.data { Some(buffer) } else { None };
         if let Some(reply) = self.reply {
@@ -78,19 +110,15 @@ impl Job {
         }
     }
 
-    /// Writes it into a chunk, which is at `remote`, from that chunk's slot of `slots`.
-    pub(super) fn send(
-        &mut self,
-        worker: &mut Worker,
-        connection: ConnectionId,
-        chunk: u16,
-        remote: Remote,
-        geometry: Geometry,
-        slots: &Exposed,
-    ) -> Result<()> {
+    /// Writes it into a chunk.
+    pub(super) fn send(&mut self, worker: &mut Worker, to: Destination<'_>) -> Result<()> {
+        let Destination { connection, domain, chunk, remote, geometry, slots } = to;
         self.data = match std::mem::replace(&mut self.data, Data::Returning) {
             Data::Owned(buffer) => match worker.lend(connection, buffer, Access::WRITE) {
-                Ok(loan) => Data::Lent(loan),
+                Ok(loan) => {
+                    self.lent = Some((connection, loan.remote().len()));
+                    Data::Lent(loan)
+                }
                 Err(refused) => {
                     self.data = Data::Owned(refused.value);
                     return Err(refused.error);
@@ -103,6 +131,10 @@ impl Job {
             Data::Lent(loan) => (false, None, Some(loan.remote())),
             _ => (false, None, None),
         };
+        // Data that is not from the present pool gets an MR for this once, which the post keeps.
+        let unregistered = source.filter(|data| !data.is_registered(domain));
+        let registered = unregistered.map(|data| data.registered(domain)).transpose()?;
+        let source = registered.as_ref().or(source);
         let start = usize::from(chunk) * SLOT;
         let len = self.message.len();
         let header = &mut [0; LONGEST_HEADER];

@@ -1,6 +1,7 @@
 //! The client as other threads use it: a handle that checks sizes and queues commands for the
-//! session's thread, which runs `driver`.
+//! session's handler, which is in `driver`.
 
+mod cards;
 mod config;
 mod driver;
 mod job;
@@ -10,17 +11,21 @@ mod session;
 
 use std::{fmt, time::Duration};
 
-use pinwise::{Buffer, Device, Error, ErrorKind, Frozen, Pool, Result};
-use pinwise_runtime::{Handle, Runtime, SinkPool, block, blocking, time::take_within};
+use pinwise::{Buffer, Error, ErrorKind, Frozen, Pool, Result};
+use pinwise_runtime::{Endpoint, Handle, Runtime, block, blocking, time::take_within};
 
 pub use self::config::{ClientConfig, PathAddress, PathId, PathStatus, Policy};
 use self::{
+    cards::SharedBuffers,
     driver::{Command, Driver},
     job::{Data, Job, SLOT},
 };
 use crate::wire::{Geometry, LONGEST_HEADER};
 
-/// One RTRS session with a server, on a thread and in a protection domain (PD) of its own.
+/// One RTRS session with a server, in a protection domain (PD) of its own on each card.
+///
+/// Each path takes the card of its route whenever it is dialled. The clients of an [`Endpoint`] share a
+/// few threads.
 ///
 /// Any number of threads and tasks may use it at once. Each call has a blocking form, and an `async` one
 /// that works under any runtime. A request whose future is dropped is not sent any more, but one that has
@@ -32,8 +37,7 @@ use crate::wire::{Geometry, LONGEST_HEADER};
 #[doc(alias = "rtrs_clt_open")]
 pub struct Client {
     handle: Handle<Command>,
-    pool: Pool,
-    sinks: SinkPool,
+    buffers: SharedBuffers,
     geometry: Geometry,
     timeout: Duration,
     _runtime: Runtime,
@@ -45,31 +49,32 @@ impl Client {
     ///
     /// It fails if the budget has no room for the largest request beside the session's queues.
     pub fn connect(
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         server: impl Into<PathAddress>,
         config: ClientConfig,
     ) -> Result<Self> {
-        block(Self::connect_async(device, server, config))
+        block(Self::connect_async(endpoint, server, config))
     }
 
     /// As [`connect`](Self::connect), under any runtime.
     pub async fn connect_async(
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         server: impl Into<PathAddress>,
         config: ClientConfig,
     ) -> Result<Self> {
-        crate::require_immediate_data(device)?;
         config.check()?;
-        let domain = device.create_domain()?;
+        let endpoint = endpoint.into();
         let path = server.into();
+        let device = endpoint.route(path.source, path.server)?;
+        crate::require_immediate_data(&device)?;
         let timeout = config.timeout;
-        let pool = Pool::new(&domain)?;
-        let mut runtime = Runtime::new(device, config.runtime.clone());
-        let sinks = SinkPool::new(device, &domain, &pool);
-        let handle = runtime.spawn(|cx| Driver::new(cx, config, domain))?;
+        let buffers = SharedBuffers::new(endpoint.owner())?;
+        let shared = buffers.clone();
+        let mut runtime = Runtime::new(endpoint, config.runtime.clone());
+        let handle = runtime.spawn_shared(&device, move |cx| Driver::new(cx, config, shared))?;
         handle.call_async(|reply| Command::AddPath(path, reply)).await?;
         let geometry = handle.call_async(Command::Geometry).await?;
-        let client = Self { handle, pool, sinks, geometry, timeout, _runtime: runtime };
+        let client = Self { handle, buffers, geometry, timeout, _runtime: runtime };
         client.check_room()?;
         Ok(client)
     }
@@ -78,11 +83,11 @@ impl Client {
     /// session's queues, where that request would wait in vain. Connecting and adding a path check this.
     /// Check it again after charging the same budget for something that stays.
     pub fn check_room(&self) -> Result<()> {
-        match self.pool.take(self.max_io_size()) {
+        let pool = self.pool();
+        match pool.take(self.max_io_size()) {
             // Requests in flight will give theirs back.
             Err(error)
-                if error.kind() == ErrorKind::OverBudget
-                    && self.pool.stats().bytes_in_use() > 0 =>
+                if error.kind() == ErrorKind::OverBudget && pool.stats().bytes_in_use() > 0 =>
             {
                 Ok(())
             }
@@ -112,9 +117,12 @@ impl Client {
         SLOT.min(self.geometry.max_header as usize) - LONGEST_HEADER
     }
 
-    /// Where the data of writes must come from. On most devices reads take their buffers from it too.
-    pub fn pool(&self) -> &Pool {
-        &self.pool
+    /// Where the data of writes should come from: any other memory is registered for each request. On
+    /// most devices reads take their buffers from it too.
+    ///
+    /// Another pool takes its place when the session gains or loses a card, so ask each time.
+    pub fn pool(&self) -> Pool {
+        self.buffers.get().pool.clone()
     }
 
     /// The longest that a request may take.
@@ -124,7 +132,7 @@ impl Client {
 
     /// A buffer from the pool, waiting for memory up to the timeout.
     pub async fn take_async(&self, len: usize) -> Result<Buffer> {
-        take_within(&self.pool, len, self.timeout).await
+        take_within(&self.pool(), len, self.timeout).await
     }
 
     fn check(&self, message: &[u8], data: usize) -> Result<()> {
@@ -163,7 +171,11 @@ impl Client {
         if len == 0 {
             return Ok(None);
         }
-        let mut buffer = self.sinks.take_within(len, self.timeout).await?;
+        let buffers = self.buffers.get();
+        let mut buffer = match &buffers.sinks {
+            Some(sinks) => sinks.take_within(len, self.timeout).await?,
+            None => take_within(&buffers.pool, len, self.timeout).await?,
+        };
         buffer.set_len(len)?;
         Ok(Some(buffer))
     }

@@ -8,12 +8,12 @@ use std::{
 };
 
 use pinwise::{
-    Access, Buffer, Completion, ConnectionConfig, ConnectionId, Demand, Domain, Error, ErrorKind,
-    Exposed, Operation, Remote, Request, Result, Worker,
+    Access, Buffer, Completion, ConnectionConfig, ConnectionId, Demand, Device, Domain, Error,
+    ErrorKind, Exposed, Operation, Remote, Request, Result, Worker,
 };
-use pinwise_runtime::{Backoff, Context, Reply};
+use pinwise_runtime::{Backoff, Context, Reply, traffic::Meter};
 
-use super::{PathAddress, PathId};
+use super::{PathAddress, PathId, cards::SessionCards};
 use crate::{
     wire,
     wire::{ConnectRequest, ConnectResponse, Immediate, NEW_KEY_BYTES, Rejection, Uuid},
@@ -41,6 +41,15 @@ fn io_demand(depth: u16) -> Demand {
         .receives("response", 1)
 }
 
+/// Heartbeats stand in for the library's keepalive.
+fn settings(address: PathAddress, domain: &Domain, demand: &Demand) -> ConnectionConfig {
+    let config = ConnectionConfig::new().domain(domain).demand(demand).keepalive(false);
+    match address.source {
+        Some(ip) => config.source((ip, 0).into()),
+        None => config,
+    }
+}
+
 /// What a completed receive has brought.
 pub(super) enum Arrival {
     Keys,
@@ -50,6 +59,13 @@ pub(super) enum Arrival {
 /// A path's two QPs, from when it is dialled until both have closed.
 pub(super) struct PathConnections {
     pub(super) since: Instant,
+    /// The card of the route when it was dialled, and the session's PD there.
+    pub(super) device: Device,
+    pub(super) domain: Domain,
+    /// The messages' slots on that card, once the server has accepted it.
+    pub(super) slots: Option<Exposed>,
+    /// Once it has been up.
+    pub(super) meter: Option<Meter>,
     pub(super) join: ConnectRequest,
     pub(super) service: Option<ConnectionId>,
     pub(super) io: Option<ConnectionId>,
@@ -75,6 +91,8 @@ pub(super) struct Path {
     pub(super) requests: u64,
     pub(super) losses: u64,
     pub(super) last_error: Option<Error>,
+    /// The name of the card that it was last dialled by.
+    pub(super) last_card: Option<String>,
     /// Awaits the end of its first dialling.
     pub(super) adding: Option<Reply<PathId>>,
     pub(super) removing: Option<Reply<()>>,
@@ -97,29 +115,27 @@ impl Path {
             requests: 0,
             losses: 0,
             last_error: None,
+            last_card: None,
             adding: Some(adding),
             removing: None,
         }
     }
 
-    /// Heartbeats stand in for the library's keepalive.
-    fn settings(&self, domain: &Domain, demand: &Demand) -> ConnectionConfig {
-        let config = ConnectionConfig::new().domain(domain).demand(demand).keepalive(false);
-        match self.address.source {
-            Some(ip) => config.source((ip, 0).into()),
-            None => config,
-        }
-    }
-
-    /// Dials the service connection. The server's acceptance then sizes the I/O connection.
+    /// Dials the service connection, by the card of the present route. The server's acceptance then
+    /// sizes the I/O connection.
     pub(super) fn dial(
         &mut self,
         cx: &mut Context<'_>,
-        domain: &Domain,
+        cards: &mut SessionCards,
         session: Uuid,
         label: u32,
     ) -> Result<()> {
-        let service = cx.create(&self.settings(domain, &service_demand()), None)?;
+        let device = cx.endpoint().route(self.address.source, self.address.server)?;
+        self.last_card = Some(device.name().into());
+        // The worker comes first: the loss of a card is reported only to those who have one on it.
+        let mut cx = cx.on_device(&device)?;
+        let domain = cards.domain(&device)?;
+        let service = cx.create(&settings(self.address, &domain, &service_demand()), None)?;
         self.dials = self.dials.wrapping_add(1);
         let join = ConnectRequest {
             session,
@@ -133,6 +149,10 @@ impl Path {
         cx.connect(service, self.address.server, &join.emit());
         self.connections = Some(PathConnections {
             since: cx.now(),
+            device,
+            domain,
+            slots: None,
+            meter: None,
             join,
             service: Some(service),
             io: None,
@@ -145,21 +165,23 @@ impl Path {
         Ok(())
     }
 
-    /// The server has accepted the service connection with this `response`.
+    /// The server has accepted the service connection with this `response`, and `cx` is on its card.
     pub(super) fn dial_io(
         &mut self,
         cx: &mut Context<'_>,
-        domain: &Domain,
+        slots: Exposed,
         response: ConnectResponse,
     ) -> Result<()> {
         let depth = response.geometry.depth;
-        let config = self.settings(domain, &io_demand(depth)).send_segments(2);
         let Some(connections) =
             self.connections.as_mut().filter(|connections| connections.cause.is_none())
         else {
             return Ok(());
         };
         let Some(service) = connections.service else { return Ok(()) };
+        let domain = &connections.domain;
+        let config = settings(self.address, domain, &io_demand(depth)).send_segments(2);
+        connections.slots = Some(slots);
         // A server shows that it knows fences by repeating this very label.
         connections.response = Some(ConnectResponse {
             label: response.label.filter(|_| response.label == connections.join.label),
@@ -207,14 +229,9 @@ impl PathConnections {
     }
 
     /// Both connections are up.
-    pub(super) fn ask_for_keys(
-        &self,
-        worker: &mut Worker,
-        domain: &Domain,
-        name: &str,
-    ) -> Result<()> {
+    pub(super) fn ask_for_keys(&self, worker: &mut Worker, name: &str) -> Result<()> {
         let mut request = Buffer::from(wire::emit_info_request(name));
-        request.register(domain)?;
+        request.register(&self.domain)?;
         if let Some(service) = self.service {
             worker.post(service, Request::send(request))?;
         }
@@ -253,15 +270,18 @@ impl PathConnections {
     }
 
     /// Sends `signal` behind those that wait, as far as there is room.
-    pub(super) fn signal(&mut self, worker: &mut Worker, signal: Option<Immediate>) -> Result<()> {
+    pub(super) fn signal(&mut self, cx: &mut Context<'_>, signal: Option<Immediate>) -> Result<()> {
         self.signals.extend(signal);
-        while let Some(service) = self.service.filter(|&service| worker.send_room(service) > 0)
-            && let Some(signal) = self.signals.pop_front()
+        if let Some(service) = self.service
+            && let Some(mut cx) = cx.on_connection(service)
         {
-            worker.post(
-                service,
-                Request::write_with_immediate((), Remote::default(), signal.emit()),
-            )?;
+            let worker = cx.worker();
+            while worker.send_room(service) > 0
+                && let Some(signal) = self.signals.pop_front()
+            {
+                let request = Request::write_with_immediate((), Remote::default(), signal.emit());
+                worker.post(service, request)?;
+            }
         }
         if self.signals.len() > MOST_SIGNALS {
             Err(Error::protocol("the server goes on sending heartbeats, and takes no answers"))

@@ -13,10 +13,10 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, ConnectionId, Demand, Domain, Error, ErrorKind, Result};
+use pinwise::{ConnectionConfig, ConnectionId, Demand, Error, ErrorKind, Result};
 use pinwise_runtime::{Backoff, Context};
 
-use super::PathAddress;
+use super::{PathAddress, path::PathConnections};
 use crate::wire::{ConnectRequest, Rejection};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
@@ -47,15 +47,15 @@ impl Probe {
     pub(super) fn send(
         &mut self,
         cx: &mut Context<'_>,
-        domain: &Domain,
         via: PathAddress,
+        up: &PathConnections,
     ) -> Result<()> {
         let demand = Demand::new(0).extra_sends("unused", 1).extra_receives("unused", 1);
-        let mut config = ConnectionConfig::new().domain(domain).demand(&demand);
+        let mut config = ConnectionConfig::new().domain(&up.domain).demand(&demand);
         if let Some(source) = via.source {
             config = config.source((source, 0).into());
         }
-        let connection = cx.create(&config, None)?;
+        let connection = cx.on_device(&up.device)?.create(&config, None)?;
         cx.connect(connection, via.server, &self.join.emit());
         self.connection = Some(connection);
         self.sent += 1;

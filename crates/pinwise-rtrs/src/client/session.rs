@@ -137,7 +137,7 @@ impl Session {
 
     /// The next chunk to send, and its path among those with room. It stays the next until it is
     /// [sent](Self::handle_sent).
-    pub(super) fn next(&self, has_room: impl Fn(PathId) -> bool) -> Option<(u16, PathId)> {
+    pub(super) fn next(&self, mut has_room: impl FnMut(PathId) -> bool) -> Option<(u16, PathId)> {
         let &chunk = self.unsent.front().filter(|_| self.fences.is_empty())?;
         // Starting after the latest also shares ties out.
         let later = self.paths.range((Bound::Excluded(self.latest), Bound::Unbounded));

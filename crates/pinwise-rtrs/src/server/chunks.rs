@@ -1,7 +1,9 @@
-//! A session's chunks: one MR, in a PD of its own. The client may write them at any time, so they
-//! are only ever copied from, and never borrowed.
+//! A session's chunks: one mapping, with an MR and a PD of their own on each card that a path comes
+//! by. The client may write them at any time, so they are only ever copied from, and never borrowed.
 
-use pinwise::{Access, Arena, Domain, Exposed, RegionOptions, Remote, Result, Window};
+use pinwise::{
+    Access, Arena, Device, Domain, Exposed, Owner, Part, RegionOptions, Remote, Result, Window,
+};
 
 use super::session::Layout;
 use crate::wire::{Geometry, Header, LONGEST_HEADER};
@@ -9,8 +11,31 @@ use crate::wire::{Geometry, Header, LONGEST_HEADER};
 /// Sweeps after which an unused chunk's pages go back.
 const KEPT_FOR: u8 = 3;
 
-pub(super) struct Chunks {
+/// A session's chunks as one card reaches them. It ends with the last path on that card.
+pub(super) struct ChunksOnCard {
+    pub(super) device: Device,
+    /// A PD of its own keeps this session's rkeys from working on another's connections.
     pub(super) domain: Domain,
+    pub(super) memory: Exposed,
+    size: usize,
+}
+
+impl ChunksOnCard {
+    /// The first `len` bytes of a chunk, to post.
+    pub(super) fn part(&self, chunk: u16, len: usize) -> Result<Part<'_, Exposed>> {
+        let start = usize::from(chunk) * self.size;
+        self.memory.part(start..start + len)
+    }
+
+    pub(super) fn windows(&self) -> Result<Vec<Window>> {
+        let window =
+            |start| Window::new(&self.memory.slice(start..start + self.size)?, &self.domain);
+        (0..self.memory.len()).step_by(self.size).map(window).collect()
+    }
+}
+
+pub(super) struct Chunks {
+    owner: Owner,
     pub(super) memory: Exposed,
     size: usize,
     /// The sweeps that each has left, or 0 if it has no pages.
@@ -18,29 +43,26 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    /// With `windows`, the MR grants peers nothing, and they reach the chunks only through those.
-    pub(super) fn new(domain: Domain, geometry: Geometry, windows: bool) -> Result<Self> {
+    pub(super) fn new(owner: Owner, geometry: Geometry) -> Result<Self> {
         let size = geometry.chunk();
         let depth = usize::from(geometry.depth);
-        let buffer = Arena::builder(size * depth)
-            .owner(domain.owner())
-            .build()?
-            .take_zeroed(size * depth)?;
+        let arena = Arena::builder(size * depth).owner(&owner).build()?;
+        let memory = arena.take_zeroed(size * depth)?.share();
+        Ok(Self { owner, memory, size, kept: vec![0; depth] })
+    }
+
+    /// With `windows`, the MR grants peers nothing, and they reach the chunks only through those.
+    pub(super) fn expose(&self, device: &Device, windows: bool) -> Result<ChunksOnCard> {
+        let domain = device.charged_to(&self.owner).create_domain()?;
         let access = if windows { Access::empty() } else { Access::WRITE };
         // A chunk is read only after its request's completion.
-        let memory =
-            buffer.expose_with(&domain, access, RegionOptions::new().relaxed_ordering(true))?;
-        Ok(Self { domain, memory, size, kept: vec![0; depth] })
+        let options = RegionOptions::new().relaxed_ordering(true);
+        let memory = self.memory.expose_with(&domain, access, options)?;
+        Ok(ChunksOnCard { device: device.clone(), domain, memory, size: self.size })
     }
 
     pub(super) fn start(&self, chunk: u16) -> usize {
         usize::from(chunk) * self.size
-    }
-
-    pub(super) fn windows(&self) -> Result<Vec<Window>> {
-        let window =
-            |start| Window::new(&self.memory.slice(start..start + self.size)?, &self.domain);
-        (0..self.memory.len()).step_by(self.size).map(window).collect()
     }
 
     /// Reads a request that has come, from copies that the client cannot change.

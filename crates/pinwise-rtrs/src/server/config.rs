@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use pinwise::{ByteSize, Error, ErrorKind, Result};
-use pinwise_runtime::RuntimeConfig;
+use pinwise::{ByteSize, Error, ErrorKind, Result, Worker};
+use pinwise_runtime::{Endpoint, RuntimeConfig};
 
 use crate::{heartbeat::HeartbeatConfig, wire::Geometry};
 
@@ -61,6 +61,9 @@ pub struct Sizes {
     pub max_io_size: usize,
     /// That, with room for the request's message and header.
     pub chunk_size: usize,
+    /// The [limit](Error::limit) that decides the number of sessions: `max_sessions`, `memory` or
+    /// `locked_memory`.
+    pub limited_by: &'static str,
 }
 
 impl Sizes {
@@ -84,6 +87,14 @@ impl Sizes {
     pub(super) fn budget_for(&self, sessions: usize) -> usize {
         let shares = sessions.saturating_mul(self.chunk_bytes() + self.queue_bytes());
         shares.max(sessions.saturating_mul(self.reserve()).saturating_add(SERVER_BYTES))
+    }
+
+    /// The most workers that `budget` holds beside these sessions, if each takes `worker` bytes. They
+    /// get half of what no session has reserved, and the CQs need the rest.
+    pub(super) fn workers_within(&self, budget: usize, worker: usize) -> usize {
+        let sessions = self.sessions as usize;
+        let spare = budget.saturating_sub(sessions * self.reserve() + SERVER_BYTES);
+        (1 + spare / 2 / worker).min(sessions)
     }
 
     pub(super) fn geometry(&self) -> Geometry {
@@ -124,7 +135,7 @@ impl ServerConfig {
         Self { always_invalidate, ..self }
     }
 
-    /// The settings of its thread, among them [who may connect](RuntimeConfig::allow): by default,
+    /// The settings of its threads, among them how many there are and [who may connect](RuntimeConfig::allow): by default,
     /// only this host. Unless they have a [handshake timeout](RuntimeConfig::handshake_timeout) it is 30 s,
     /// in which Linux's client makes a connection for each of its processors.
     pub fn runtime(self, runtime: RuntimeConfig) -> Self {
@@ -169,7 +180,7 @@ impl ServerConfig {
                 "RTRS cannot address {chunks}: with both rounded up to a power of two, the most is 256 MiB"
             )));
         }
-        let one = Sizes { sessions: 1, queue_depth, max_io_size, chunk_size };
+        let one = Sizes { sessions: 1, queue_depth, max_io_size, chunk_size, limited_by: "memory" };
         let by_shares = budget / (one.chunk_bytes() + one.queue_bytes());
         let by_reserves = budget.saturating_sub(SERVER_BYTES) / one.reserve();
         let sessions = by_shares.min(by_reserves).min(self.max_sessions as usize) as u32;
@@ -183,7 +194,17 @@ impl ServerConfig {
                 "raise the budget with `--memory`, or lower the depth or the I/O size",
             ));
         }
-        Ok(Sizes { sessions, ..one })
+        let limited_by = if sessions == self.max_sessions { "max_sessions" } else { "memory" };
+        Ok(Sizes { sessions, limited_by, ..one })
+    }
+
+    /// The runtime's settings, with the protocol's defaults for sessions of these sizes.
+    pub(super) fn runtime_for(&self, endpoint: &Endpoint, sizes: Sizes) -> Result<RuntimeConfig> {
+        // A thread has a worker for each card that its sessions come by.
+        let worker = endpoint.devices()?.iter().map(Worker::estimate).sum();
+        let workers = sizes.workers_within(endpoint.owner().budget().limit(), worker);
+        let runtime = self.runtime.clone().default_workers(workers).this_host_by_default();
+        Ok(runtime.default_handshake_timeout(HeartbeatConfig::LINUX.timeout))
     }
 
     fn check(&self) -> Result<()> {
@@ -232,7 +253,7 @@ mod tests {
     #[test]
     fn the_server_itself_fits_beside_its_sessions() {
         let device = pinwise::Device::open("soft").unwrap();
-        let own = pinwise::Worker::estimate(&device) + pinwise::Worker::estimate_listener(&device);
+        let own = pinwise::Worker::estimate(&device) + pinwise::Acceptor::estimate(&device);
         assert!(own <= SERVER_BYTES, "{own}");
     }
 

@@ -1,19 +1,28 @@
-//! The server's thread. It admits connections to sessions, and routes each completion and response
-//! to its session. The rules of a session are in `session`, and its QPs in `session_driver`.
+//! One of the server's workers. It admits connections to sessions, and routes each completion and
+//! response to its session. The rules of a session are in `session`, and its QPs in `session_driver`.
+//!
+//! A session stays on one worker, whichever cards its paths come by. Workers share only the count of
+//! sessions.
 
 use std::{
     convert::Infallible,
     net::SocketAddr,
-    sync::{Arc, mpsc::SyncSender},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
-use pinwise::{Completion, ConnectionId, Device, Error, ErrorKind, Features, Incoming, Result};
-use pinwise_runtime::{ConnectionMap, Context, Handler};
+use pinwise::{Budget, Completion, ConnectionId, Device, Error, ErrorKind, Incoming, Result};
+use pinwise_runtime::{
+    ConnectionMap, Context, Handler, Turns,
+    traffic::{Role, Traffic},
+};
 use slab::Slab;
 
 use super::{
-    Event, ServerConfig, Service, Sizes,
+    ServerConfig, Service, Sizes,
     service::{RequestId, Responses},
     session::Route,
     session_driver::SessionDriver,
@@ -26,7 +35,44 @@ use crate::{
 /// Beyond its own share, one session's queues may take this part of the budget, and no more.
 const BORROWED_PART: usize = 4;
 
-/// What all sessions use.
+/// One session's place among those of the whole server.
+pub(super) struct Seat(Arc<AtomicU32>);
+
+impl Seat {
+    fn take(taken: &Arc<AtomicU32>, most: u32) -> Option<Self> {
+        taken.fetch_update(Relaxed, Relaxed, |count| (count < most).then(|| count + 1)).ok()?;
+        Some(Self(taken.clone()))
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Why a request to connect is turned down: the errno that the peer is shown, and the cause.
+struct Refusal(i32, Error);
+
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        Self(rejection.errno, Error::protocol(rejection.reason))
+    }
+}
+
+/// A failure to make a session or a connection.
+impl From<Error> for Refusal {
+    fn from(cause: Error) -> Self {
+        let errno = match cause.kind() {
+            ErrorKind::Protocol => libc::EPROTO,
+            ErrorKind::Unsupported => libc::EOPNOTSUPP,
+            _ => libc::ENOMEM,
+        };
+        Self(errno, cause)
+    }
+}
+
+/// What all of a worker's sessions use.
 pub(super) struct Shared<S> {
     pub(super) service: S,
     pub(super) geometry: Geometry,
@@ -37,14 +83,11 @@ pub(super) struct Shared<S> {
     pub(super) responses: Arc<Responses>,
     /// Scratch for one request's message.
     pub(super) message: Vec<u8>,
-    events: SyncSender<Event>,
-}
-
-impl<S> Shared<S> {
-    /// A reader that has fallen behind misses it.
-    pub(super) fn report(&self, event: Event) {
-        let _ = self.events.try_send(event);
-    }
+    /// The sessions that have requests to start.
+    pub(super) turns: Turns<usize>,
+    pub(super) traffic: Traffic,
+    /// When the present responses were collected.
+    pub(super) answered: Instant,
 }
 
 pub(super) struct Driver<S: Service> {
@@ -52,7 +95,9 @@ pub(super) struct Driver<S: Service> {
     sessions: Slab<SessionDriver<S>>,
     /// Each connection's session, and its place in that.
     routes: ConnectionMap<(usize, Route)>,
-    device: Device,
+    /// The sessions of all workers.
+    seats: Arc<AtomicU32>,
+    budget: Budget,
     sizes: Sizes,
     heartbeats: HeartbeatConfig,
     /// Scratch for one turn.
@@ -65,8 +110,9 @@ impl<S: Service> Driver<S> {
         config: &ServerConfig,
         sizes: Sizes,
         service: S,
-        events: SyncSender<Event>,
+        seats: Arc<AtomicU32>,
     ) -> Self {
+        let budget = cx.endpoint().owner().budget().clone();
         let shared = Shared {
             service,
             geometry: sizes.geometry(),
@@ -75,13 +121,16 @@ impl<S: Service> Driver<S> {
             turn: 0,
             responses: Responses::new(cx),
             message: Vec::new(),
-            events,
+            turns: Turns::new(),
+            traffic: Traffic::new("rtrs", Role::Server, &budget),
+            answered: cx.now(),
         };
         Self {
             shared,
             sessions: Slab::new(),
             routes: ConnectionMap::default(),
-            device: cx.worker().device().clone(),
+            seats,
+            budget,
             sizes,
             heartbeats: config.heartbeats,
             responses: Vec::new(),
@@ -89,50 +138,42 @@ impl<S: Service> Driver<S> {
     }
 
     /// Finds the session that a request to connect names, or starts it.
-    fn session_for(&mut self, join: &ConnectRequest, peer: SocketAddr) -> Result<usize, Rejection> {
-        let most = self.sizes.sessions as usize;
+    fn session_for(&mut self, join: &ConnectRequest, peer: SocketAddr) -> Result<usize, Refusal> {
         if let Some((key, _)) =
             self.sessions.iter().find(|(_, session)| session.first.session == join.session)
         {
             return Ok(key);
         } else if !join.may_start {
-            return Err(Rejection::new(libc::ENXIO, "this server does not hold the session"));
-        } else if self.sessions.len() >= most {
-            return Err(Rejection::new(
-                libc::EUSERS,
-                format!("the server is at its limit of {most} sessions"),
-            ));
+            return Err(Rejection::new(libc::ENXIO, "this server does not hold the session").into());
         }
+        let most = self.sizes.sessions;
+        let seat = Seat::take(&self.seats, most).ok_or_else(|| {
+            let message = format!("the server is at its limit of {most} sessions");
+            let cause = Error::new(ErrorKind::OverBudget, message);
+            Refusal(libc::EUSERS, cause.with_limit(self.sizes.limited_by))
+        })?;
+        let limit = self.budget.limit();
+        let cap = (limit / most as usize).saturating_add(limit / BORROWED_PART);
+        let owner = self.budget.owner_builder(format!("sessions of {}", peer.ip().to_canonical()));
+        let owner = owner.cap(cap).reserve(self.sizes.reserve()).build()?;
         let key = self.sessions.vacant_key();
-        let budget = self.device.domain().owner().budget();
-        let cap = (budget.limit() / most).saturating_add(budget.limit() / BORROWED_PART);
-        let owner =
-            budget.owner_builder(format!("sessions of {}", peer.ip().to_canonical())).cap(cap);
-        let owner = owner.reserve(self.sizes.reserve());
-        // A PD of its own keeps this session's rkeys from working on another's connections.
-        let session = (owner.build())
-            .and_then(|owner| self.device.charged_to(&owner).create_domain())
-            .and_then(|domain| SessionDriver::new(*join, key, domain, &self.shared));
-        session
-            .map(|session| self.sessions.insert(session))
-            .map_err(|error| Rejection::new(libc::ENOMEM, error))
+        Ok(self.sessions.insert(SessionDriver::new(*join, key, owner, seat, &self.shared)?))
     }
 
     fn admit(
         &mut self,
         cx: &mut Context<'_>,
         incoming: &Incoming,
-    ) -> Result<(ConnectionId, ConnectResponse), Rejection> {
-        let join = ConnectRequest::parse(incoming.data())
-            .map_err(|error| Rejection::new(libc::EPROTO, error))?;
+    ) -> Result<(ConnectionId, ConnectResponse), Refusal> {
+        let join = ConnectRequest::parse(incoming.data())?;
         let key = self.session_for(&join, incoming.peer_addr())?;
         let session = &mut self.sessions[key];
-        let admitted = session.state.handle_connect_request(&join).and_then(|route| {
-            let made = session.create(cx, &self.shared, route, &join, incoming.peer_addr());
-            made.map(|id| (id, route)).map_err(|error| {
-                session.handle_closed(route, error.clone(), cx.now());
-                Rejection::new(libc::ENOMEM, error)
-            })
+        let route = session.state.handle_connect_request(&join).map_err(Refusal::from);
+        let admitted = route.and_then(|route| {
+            let made = session.create(cx, &self.shared, route, &join, incoming);
+            let id =
+                made.inspect_err(|cause| session.handle_closed(route, cause.clone(), cx.now()))?;
+            Ok((id, route))
         });
         self.settle(cx, key);
         let (id, route) = admitted?;
@@ -146,6 +187,21 @@ impl<S: Service> Driver<S> {
         self.sessions[key].act(cx, &mut self.shared);
         if self.sessions[key].state.paths() == 0 {
             self.sessions.remove(key);
+            self.shared.turns.remove(key);
+        }
+    }
+
+    /// Gives the sessions one round of turns. What is left waits until new requests have been seen.
+    fn start_requests(&mut self, cx: &mut Context<'_>) {
+        if self.shared.turns.is_empty() {
+            return;
+        }
+        self.shared.responses.expect();
+        while let Some(key) = self.shared.turns.pop() {
+            self.sessions[key].take_turn(&mut self.shared);
+        }
+        if !self.shared.turns.is_empty() {
+            cx.waker(0).wake();
         }
     }
 
@@ -163,6 +219,19 @@ impl<S: Service> Handler for Driver<S> {
         true
     }
 
+    fn affinity(&self, incoming: &Incoming) -> Option<u128> {
+        ConnectRequest::parse(incoming.data()).ok().map(|join| u128::from_ne_bytes(join.session))
+    }
+
+    fn may_retire(&self) -> bool {
+        self.sessions.is_empty()
+    }
+
+    /// Its paths have closed, and each lets go of the card once its last request has ended.
+    fn handle_device_lost(&mut self, _: &mut Context<'_>, _: &Device, _: Error) -> Result<()> {
+        Ok(())
+    }
+
     fn handle_incoming(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
         match self.admit(cx, &incoming) {
             Ok((id, response)) => {
@@ -172,16 +241,9 @@ impl<S: Service> Handler for Driver<S> {
                     cx.mark_proven(id);
                 }
             }
-            Err(refusal) => {
-                let is_full = [libc::EUSERS, libc::ENOMEM].contains(&refusal.errno);
-                let kind = if is_full { ErrorKind::OverBudget } else { ErrorKind::Protocol };
-                let peer = incoming.peer_addr();
-                let data = refusal.emit();
-                cx.refuse(incoming, Error::new(kind, refusal.reason), &data).inspect_err(
-                    |cause| {
-                        self.shared.report(Event::Rejected { peer, cause: cause.clone() });
-                    },
-                )?;
+            Err(Refusal(errno, cause)) => {
+                let data = Rejection::new(errno, &cause).emit();
+                cx.refuse(incoming, cause, &data)?;
             }
         }
         self.keep_ticking(cx);
@@ -209,10 +271,7 @@ impl<S: Service> Handler for Driver<S> {
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, _: u64) -> Result<()> {
         for (_, session) in &mut self.sessions {
-            // A card pins the chunks, so only `soft` can give their pages back.
-            if self.device.supports(Features::HOST_PROGRESS) {
-                session.sweep(cx);
-            }
+            session.sweep(cx);
             session.state.handle_tick(cx.now(), self.heartbeats);
             session.act(cx, &mut self.shared);
         }
@@ -222,8 +281,13 @@ impl<S: Service> Handler for Driver<S> {
     }
 
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        self.start_requests(cx);
         let mut responses = std::mem::take(&mut self.responses);
         self.shared.responses.collect(&mut responses);
+        if !responses.is_empty() {
+            // The loop's own time is that of this turn's start, at which some of these had just come.
+            self.shared.answered = Instant::now();
+        }
         for (request_id, errno) in responses.drain(..) {
             let session = &mut self.sessions[request_id.session].state;
             // If this was a repeat, the first try may lie in a completion queue that was polled just before

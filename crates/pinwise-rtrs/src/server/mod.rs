@@ -1,4 +1,4 @@
-//! The server as its user holds it: the checks at its start, its thread and its events.
+//! The server as its user holds it: the checks at its start, and its workers.
 
 mod chunks;
 mod config;
@@ -12,18 +12,13 @@ mod session_driver;
 mod sizing;
 
 use std::{
-    fmt, iter,
     net::{SocketAddr, ToSocketAddrs},
-    sync::{
-        Mutex,
-        mpsc::{self, Receiver},
-    },
+    sync::Arc,
     time::Duration,
 };
 
 use pinwise::{ByteSize, Device, Error, ErrorKind, Features, Result};
-use pinwise_base::sync::lock;
-use pinwise_runtime::{Runtime, Stopper};
+use pinwise_runtime::{Endpoint, Runtime, Stopper};
 
 use self::driver::Driver;
 pub use self::{
@@ -31,103 +26,63 @@ pub use self::{
     service::{ClientInfo, Direction, Request, Service},
     sizing::Footprint,
 };
-use crate::heartbeat::HeartbeatConfig;
 
-/// Events that wait for their reader.
-const EVENTS: usize = 256;
-
-/// Something for a server's log. Its texts are safe to print.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Event {
-    /// A path takes requests.
-    #[non_exhaustive]
-    PathUp {
-        /// Its session's name.
-        session: String,
-        /// Where it comes from.
-        peer: SocketAddr,
-    },
-    /// A path has ended, or has failed to come up.
-    #[non_exhaustive]
-    PathDown {
-        /// Its session's name, if the client has given one yet.
-        session: String,
-        /// Where it came from.
-        peer: SocketAddr,
-        /// Why.
-        cause: Error,
-    },
-    /// A peer that the allow list admits was turned down.
-    #[non_exhaustive]
-    Rejected {
-        /// Who.
-        peer: SocketAddr,
-        /// Why.
-        cause: Error,
-    },
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::PathUp { session, peer } => {
-                write!(f, "session \"{session}\": the path from {peer} is up")
-            }
-            Self::PathDown { session, peer, cause } => {
-                write!(f, "session \"{session}\": the path from {peer} is down: {cause}")
-            }
-            Self::Rejected { peer, cause } => write!(f, "rejected {peer}: {cause}"),
-        }
-    }
-}
-
-/// Serves sessions on a thread of its own. Dropping it ends them without waiting for their requests.
+/// Serves sessions on threads of its own. Dropping it ends them without waiting for their requests.
+///
+/// A session's paths may come by any of its cards. Each path that comes up or goes down is a `tracing`
+/// event at the level `info`.
 #[derive(Debug)]
 #[doc(alias = "rtrs_srv_open")]
 pub struct Server {
     runtime: Runtime,
     addresses: Vec<SocketAddr>,
     sizes: Sizes,
-    events: Mutex<Receiver<Event>>,
+    workers: usize,
 }
 
 impl Server {
-    /// Listens on `addresses`, with sessions [sized](ServerConfig::sizes) from the whole of the device's
+    /// Listens on `addresses`, with sessions [sized](ServerConfig::sizes) from the whole of the endpoint's
     /// budget. Set that to a constant, so that a restart gives the same sizes. It takes fewer sessions
     /// if the locked-memory limit could not hold them all. It fails if that holds none, or if the machine
     /// could not hold the rest.
     ///
     /// RTRS has no authentication, so only this host is admitted unless the [runtime's
     /// settings](ServerConfig::runtime) name others.
+    ///
+    /// It starts [workers](crate::RuntimeConfig::workers) as sessions call for them, if the service
+    /// [allows that](Service::for_worker). Asking for several with one that does not is an error.
     pub fn start(
-        device: &Device,
+        endpoint: impl Into<Endpoint>,
         addresses: impl ToSocketAddrs,
         config: ServerConfig,
         service: impl Service,
     ) -> Result<Self> {
-        crate::require_immediate_data(device)?;
-        if config.always_invalidate {
-            crate::require(
-                device,
-                Features::WINDOWS_TYPE_1,
-                "invalidation needs type-1 memory windows",
-            )?;
-        }
-        let sizes = config.sizes(device.domain().owner().budget().limit())?;
-        let sizes = fit_sessions(device, sizes, config.always_invalidate)?;
+        let endpoint = endpoint.into();
+        let device = serving_card(&endpoint, config.always_invalidate)?;
+        let sizes = config.sizes(endpoint.owner().budget().limit())?;
+        let sizes = fit_sessions(&device, sizes, config.always_invalidate)?;
 
-        let settings =
-            config.runtime.clone().default_handshake_timeout(HeartbeatConfig::LINUX.timeout);
-        let settings = settings.this_host_by_default();
-        let mut runtime = Runtime::new(device, settings);
-        let mut bound = Vec::new();
-        let (report, events) = mpsc::sync_channel(EVENTS);
-        runtime.spawn(|cx| {
-            bound = cx.listen_on_all(addresses)?;
-            Ok(Driver::new(cx, &config, sizes, service, report))
+        let mut settings = config.runtime_for(&endpoint, sizes)?;
+        // Further workers' services come from this one, which serves no session.
+        let spare = service.for_worker();
+        if spare.is_none() {
+            settings = settings.default_workers(1);
+        }
+        let workers = settings.worker_limit(&endpoint);
+        if workers > 1 && spare.is_none() {
+            let error = Error::invalid_input(format!("the service cannot have {workers} workers"));
+            return Err(error.with_help("implement `Service::for_worker`"));
+        }
+        let mut first = Some(service);
+        let seats = Arc::default();
+        let mut runtime = Runtime::new(endpoint, settings);
+        let started = runtime.serve(addresses, move |cx| {
+            let service = first.take().or_else(|| spare.as_ref()?.for_worker());
+            let service =
+                service.ok_or_else(|| Error::invalid_input("the service gives no more copies"))?;
+            Ok(Driver::new(cx, &config, sizes, service, Arc::clone(&seats)))
         })?;
-        Ok(Self { runtime, addresses: bound, sizes, events: events.into() })
+        Ok(Self { runtime, addresses: started.local_addrs().to_vec(), sizes, workers })
     }
 
     /// The first address that it listens on, with the port filled in.
@@ -145,9 +100,9 @@ impl Server {
         self.sizes
     }
 
-    /// What happens, waiting for each, until the server has ended. While 256 are unread, more are dropped.
-    pub fn events(&self) -> impl Iterator<Item = Event> {
-        iter::from_fn(|| lock(&self.events).recv().ok())
+    /// The most workers that it starts.
+    pub fn max_workers(&self) -> usize {
+        self.workers
     }
 
     /// What shuts it down from another thread. It then starts no more requests, and answers those that run.
@@ -164,6 +119,27 @@ impl Server {
     pub fn join(self) -> Result<()> {
         self.runtime.join().map(drop)
     }
+}
+
+/// Fails unless `device` can serve a path.
+fn check_card(device: &Device, always_invalidate: bool) -> Result<()> {
+    crate::require_immediate_data(device)?;
+    if always_invalidate {
+        crate::require(
+            device,
+            Features::WINDOWS_TYPE_1,
+            "invalidation needs type-1 memory windows",
+        )?;
+    }
+    Ok(())
+}
+
+/// The best card that can serve a path, or else why the best cannot.
+fn serving_card(endpoint: &Endpoint, always_invalidate: bool) -> Result<Device> {
+    let mut devices = endpoint.devices()?;
+    let fit = devices.iter().position(|device| check_card(device, always_invalidate).is_ok());
+    let device = devices.swap_remove(fit.unwrap_or(0));
+    check_card(&device, always_invalidate).map(|()| device)
 }
 
 /// Lowers the number of sessions to what this process may lock. A session's own sizes cannot follow that
@@ -187,7 +163,10 @@ fn fit_sessions(device: &Device, mut sizes: Sizes, has_windows: bool) -> Result<
                 "raise the limit with `ulimit -l unlimited` or LimitMEMLOCK=, or lower `--memory`",
             ));
         }
-        sizes.sessions = (lockable / pinned).min(sizes.sessions as usize) as u32;
+        if lockable / pinned < sizes.sessions as usize {
+            sizes.sessions = (lockable / pinned) as u32;
+            sizes.limited_by = "locked_memory";
+        }
     }
 
     // Taking as many sessions as fit here would let them fill the machine.

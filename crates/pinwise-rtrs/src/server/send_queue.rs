@@ -7,7 +7,7 @@ use pinwise::{
     Access, Buffer, ConnectionId, Error, Features, Remote, Request, Result, Window, Worker,
 };
 
-use super::{chunks::Chunks, session::Post, sizing::longest_answer};
+use super::{chunks::ChunksOnCard, session::Post, sizing::longest_answer};
 use crate::{wire, wire::Immediate};
 
 /// Heartbeats and fences that may wait, beyond two posts for each chunk.
@@ -80,7 +80,7 @@ impl SendQueue {
     pub(super) fn flush(
         &mut self,
         worker: &mut Worker,
-        chunks: &Chunks,
+        chunks: &ChunksOnCard,
         windows: &[Window],
     ) -> Result<()> {
         let id = self.id;
@@ -130,9 +130,8 @@ impl SendQueue {
                     signal = true;
                 }
                 Post::Answer { chunk, errno, target } => {
-                    let start = chunks.start(chunk);
                     let to = target.unwrap_or_default();
-                    let data = chunks.memory.part(start..start + to.len())?;
+                    let data = chunks.part(chunk, to.len())?;
                     let response = Immediate::Response { chunk: chunk.into(), errno }.emit();
                     match windows.get(usize::from(chunk)) {
                         None => worker.post(

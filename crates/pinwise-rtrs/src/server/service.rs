@@ -1,18 +1,28 @@
 //! What a server's user implements, and is given.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, net::SocketAddr, sync::Arc};
 
 use pinwise::{Exposed, Result};
 use pinwise_runtime::Mailbox;
 
 use crate::wire::Immediate;
 
-/// What a [`Server`](crate::Server) does with requests. Its methods run on the network's thread, and must
+/// What a [`Server`](crate::Server) does with requests. Its methods run on a worker's thread, and must
 /// not block: hand slow work to other threads, with its [`Request`].
 pub trait Service: Send + 'static {
     /// What it keeps for a session. It is dropped once the last path has closed and every request has
     /// been answered.
     type Session: Send;
+
+    /// The service of one more worker, if it can have several. A session stays with one of them.
+    ///
+    /// By default there is none, and the server has one worker.
+    fn for_worker(&self) -> Option<Self>
+    where
+        Self: Sized,
+    {
+        None
+    }
 
     /// A client's first path is up. `name` is what it calls itself, with control characters escaped.
     fn open(&mut self, name: &str) -> Self::Session;
@@ -38,6 +48,8 @@ pub trait Service: Send + 'static {
 pub struct ClientInfo<'a> {
     /// What it calls itself, with control characters escaped.
     pub name: &'a str,
+    /// Where its first path comes from.
+    pub peer: SocketAddr,
     /// The session's first path had been dialled before, so the client may hold what an earlier server told
     /// it. One that has replaced all its paths with new ones does not show here.
     pub has_redialled: bool,

@@ -1,15 +1,19 @@
 //! One session's QPs, chunks and windows. It turns completions into inputs of the session's state
 //! machine, carries out what that decides, and calls the service.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Instant};
 
-use pinwise::{Buffer, Completion, ConnectionId, Domain, Error, Operation, Result, Window};
-use pinwise_runtime::Context;
+use pinwise::{
+    Buffer, Completion, ConnectionId, Device, Error, ErrorKind, Features, Incoming, Operation,
+    Owner, Result, Window,
+};
+use pinwise_runtime::{Affinity, Context, traffic::Meter};
+use tracing::info;
 
 use super::{
-    ClientInfo, Direction, Event, Request, Service,
-    chunks::Chunks,
-    driver::Shared,
+    ClientInfo, Direction, Request, Service,
+    chunks::{Chunks, ChunksOnCard},
+    driver::{Seat, Shared},
     send_queue::{InvalidateTag, SendQueue},
     service::RequestId,
     session::{Action, Layout, Post, Route, Session},
@@ -21,11 +25,16 @@ use crate::wire::{self, ConnectRequest, Immediate};
 const INFO_REQUEST: u64 = 1;
 
 struct Path {
+    local: SocketAddr,
     peer: SocketAddr,
+    /// From when it is up until it closes.
+    meter: Option<Meter>,
     /// By their numbers, from joining to closing.
     send_queues: Vec<Option<Box<SendQueue>>>,
     /// One for each chunk, if keys change.
     windows: Vec<Window>,
+    /// Shared with the session's other paths on its card.
+    chunks: Arc<ChunksOnCard>,
 }
 
 pub(super) struct SessionDriver<S: Service> {
@@ -40,6 +49,13 @@ pub(super) struct SessionDriver<S: Service> {
     paths: Vec<Option<Path>>,
     /// The service's own, from when the first path comes up.
     service_state: Option<S::Session>,
+    /// Requests that wait for the session's turn, at most one for each chunk.
+    unstarted: VecDeque<(u16, Layout)>,
+    /// When each chunk's request came.
+    arrivals: Vec<Instant>,
+    /// Brings its later paths to this worker, also while it has no connection.
+    affinity: Option<Affinity>,
+    _seat: Seat,
 }
 
 fn path(paths: &mut [Option<Path>], key: usize) -> &mut Path {
@@ -50,13 +66,14 @@ impl<S: Service> SessionDriver<S> {
     pub(super) fn new(
         first: ConnectRequest,
         key: usize,
-        domain: Domain,
+        owner: Owner,
+        seat: Seat,
         shared: &Shared<S>,
     ) -> Result<Self> {
         let geometry = shared.geometry;
         let windows = shared.always_invalidate;
         let session = Session::new(geometry.depth, windows);
-        let chunks = Chunks::new(domain, geometry, windows)?;
+        let chunks = Chunks::new(owner, geometry)?;
         Ok(Self {
             first,
             key,
@@ -65,7 +82,20 @@ impl<S: Service> SessionDriver<S> {
             chunks,
             paths: Vec::new(),
             service_state: None,
+            unstarted: VecDeque::new(),
+            arrivals: vec![Instant::now(); geometry.depth.into()],
+            affinity: None,
+            _seat: seat,
         })
+    }
+
+    /// The chunks on `device`, which are exposed there unless another path has done that.
+    fn chunks_on(&self, device: &Device, windows: bool) -> Result<Arc<ChunksOnCard>> {
+        let mut exposed = self.paths.iter().flatten().map(|path| &path.chunks);
+        match exposed.find(|chunks| chunks.device == *device) {
+            Some(chunks) => Ok(chunks.clone()),
+            None => self.chunks.expose(device, windows).map(Arc::new),
+        }
     }
 
     /// Makes the queues for a connection that the session has admitted, and posts their receives.
@@ -75,21 +105,33 @@ impl<S: Service> SessionDriver<S> {
         shared: &Shared<S>,
         route: Route,
         join: &ConnectRequest,
-        peer: SocketAddr,
+        incoming: &Incoming,
     ) -> Result<ConnectionId> {
         self.paths.resize_with(self.paths.len().max(route.path + 1), || None);
-        let send_queues = || (0..join.connections).map(|_| None).collect();
-        let path = self.paths[route.path].get_or_insert_with(|| Path {
-            peer,
-            send_queues: send_queues(),
-            windows: Vec::new(),
-        });
         let depth = shared.geometry.depth;
         let invalidate = shared.always_invalidate;
-        let domain = &self.chunks.domain;
-        if invalidate && path.windows.is_empty() {
-            path.windows = self.chunks.windows()?;
+        let device = incoming.device();
+        if self.paths[route.path].is_none() {
+            super::check_card(device, invalidate)?;
+            let chunks = self.chunks_on(device, invalidate)?;
+            self.paths[route.path] = Some(Path {
+                local: incoming.local_addr(),
+                peer: incoming.peer_addr(),
+                meter: None,
+                send_queues: (0..join.connections).map(|_| None).collect(),
+                windows: if invalidate { chunks.windows()? } else { Vec::new() },
+                chunks,
+            });
         }
+        let path = path(&mut self.paths, route.path);
+        // A path has one set of rkeys, and those are one card's.
+        if path.chunks.device != *device {
+            let first = path.chunks.device.name();
+            let message =
+                format!("the path's connections come by both {first} and {}", device.name());
+            return Err(Error::protocol(message));
+        }
+        let domain = &path.chunks.domain;
         // The service connection's first message is the only one that needs a buffer.
         let mut first = None;
         if route.connection == 0 {
@@ -97,6 +139,7 @@ impl<S: Service> SessionDriver<S> {
         }
         let demand = sizing::demand(depth.into(), invalidate, route.connection, join.connections);
         let id = cx.create(&sizing::settings(invalidate).demand(&demand).domain(domain), None)?;
+        self.affinity = self.affinity.take().or_else(|| cx.affinity(id));
         for _ in 0..demand.receive_depth() {
             let tag = if first.is_some() { INFO_REQUEST } else { 0 };
             if let Err(refused) = cx.worker().receive(id, first.take(), tag) {
@@ -168,6 +211,7 @@ impl<S: Service> SessionDriver<S> {
                 if shared.draining {
                     Ok(())
                 } else {
+                    self.count_request(route, chunk, layout, now);
                     self.state.handle_request(route, chunk, layout, target)
                 }
             }
@@ -175,22 +219,34 @@ impl<S: Service> SessionDriver<S> {
         }
     }
 
+    fn count_request(&mut self, route: Route, chunk: u16, layout: Layout, now: Instant) {
+        self.arrivals[usize::from(chunk)] = now;
+        if let Some(meter) = &mut path(&mut self.paths, route.path).meter {
+            let data = if layout.is_write { layout.data as usize } else { 0 };
+            meter.received(usize::from(layout.message) + data);
+        }
+    }
+
     pub(super) fn handle_closed(&mut self, route: Route, cause: Error, now: Instant) {
-        path(&mut self.paths, route.path).send_queues[usize::from(route.connection)] = None;
+        // There is no path if its first connection could not be made.
+        if let Some(path) = &mut self.paths[route.path] {
+            path.send_queues[usize::from(route.connection)] = None;
+        }
         self.chunks.suspect_all();
         self.state.handle_closed(route.path, cause, now);
     }
 
     /// Queues `post`, if there is one, and posts all that the send queue has room for.
     fn post(&mut self, cx: &mut Context<'_>, route: Route, post: Option<Post>) -> Result<()> {
-        let Path { send_queues, windows, .. } = path(&mut self.paths, route.path);
+        let Path { send_queues, windows, chunks, .. } = path(&mut self.paths, route.path);
         let Some(send_queue) = &mut send_queues[usize::from(route.connection)] else {
             return Ok(());
         };
         if let Some(post) = post {
             send_queue.push(post)?;
         }
-        send_queue.flush(cx.worker(), &self.chunks, windows)
+        let Some(mut cx) = cx.on_connection(send_queue.id) else { return Ok(()) };
+        send_queue.flush(cx.worker(), chunks, windows)
     }
 
     /// Does all that the session has decided.
@@ -201,25 +257,46 @@ impl<S: Service> SessionDriver<S> {
                     if post == Post::Keys {
                         self.open(cx, shared, route.path);
                     }
+                    self.count_response(route, post, shared.answered);
                     if let Err(cause) = self.post(cx, route, Some(post)) {
                         self.state.close(route.path, cause);
                     }
                 }
-                Action::Run { chunk, layout } => self.run(shared, chunk, layout),
-                Action::Close { path: key, cause } => {
-                    let path = path(&mut self.paths, key);
-                    for send_queue in path.send_queues.iter().flatten() {
-                        cx.close(send_queue.id, cause.clone());
-                    }
-                    shared.report(Event::PathDown {
-                        session: self.name.clone(),
-                        peer: path.peer,
-                        cause,
-                    });
+                Action::Run { chunk, layout } => {
+                    self.unstarted.push_back((chunk, layout));
+                    shared.turns.push(self.key);
                 }
+                Action::Close { path, cause } => self.close(cx, path, &cause),
                 Action::Retire { path } => self.paths[path] = None,
             }
         }
+    }
+
+    fn count_response(&mut self, route: Route, post: Post, now: Instant) {
+        if let Post::Answer { chunk, errno, target } = post
+            && let Some(meter) = &mut path(&mut self.paths, route.path).meter
+        {
+            meter.sent(target.map_or(0, |target| target.len()));
+            meter.call(now - self.arrivals[usize::from(chunk)]);
+            if errno != 0 {
+                meter.error();
+            }
+        }
+    }
+
+    fn close(&mut self, cx: &mut Context<'_>, key: usize, cause: &Error) {
+        let Some(path) = &mut self.paths[key] else { return };
+        for send_queue in path.send_queues.iter().flatten() {
+            cx.close(send_queue.id, cause.clone());
+        }
+        if let Some(mut meter) = path.meter.take()
+            && cause.kind() != ErrorKind::Disconnected
+        {
+            meter.error();
+        }
+        let Path { local, peer, chunks, .. } = path;
+        let device = chunks.device.name();
+        info!(session = self.name, %peer, %local, device, error = %cause, "a path is down");
     }
 
     /// A path is about to get its rkeys, which ends its handshake.
@@ -230,11 +307,28 @@ impl<S: Service> SessionDriver<S> {
         }
         let client = ClientInfo {
             name: &self.name,
+            peer: path.peer,
             has_redialled: self.first.dials != 1,
             is_pinwise: self.first.label.is_some(),
         };
         self.service_state.get_or_insert_with(|| shared.service.open_with(&client));
-        shared.report(Event::PathUp { session: self.name.clone(), peer: path.peer });
+        path.meter = Some(shared.traffic.meter(path.peer.ip()));
+        let Path { local, peer, chunks, .. } = path;
+        info!(session = self.name, %peer, %local, device = chunks.device.name(), "a path is up");
+    }
+
+    /// Starts requests for as long as the session's turn lasts. The service may do a read at once, so
+    /// this is where a session takes the worker's time.
+    pub(super) fn take_turn(&mut self, shared: &mut Shared<S>) {
+        while shared.turns.has_room()
+            && let Some((chunk, layout)) = self.unstarted.pop_front()
+        {
+            shared.turns.spend(layout.data as usize + usize::from(layout.message));
+            self.run(shared, chunk, layout);
+        }
+        if !self.unstarted.is_empty() {
+            shared.turns.push(self.key);
+        }
     }
 
     /// Gives a request to the service. Its message is a copy, which the client cannot change.
@@ -258,11 +352,12 @@ impl<S: Service> SessionDriver<S> {
     /// Gives idle chunks' pages back, on a device that moves bytes only on this thread and says how many.
     /// While a request is half here or a response half gone, that waits for another time.
     pub(super) fn sweep(&mut self, cx: &mut Context<'_>) {
-        let worker = &*cx.worker();
         let is_settled = |send_queue: &SendQueue| {
-            send_queue.is_quiet()
-                && worker
-                    .info(send_queue.id)
+            let Some(mut cx) = cx.on_connection(send_queue.id) else { return false };
+            // A card pins the chunks, so only `soft` can give their pages back.
+            cx.device().supports(Features::HOST_PROGRESS)
+                && send_queue.is_quiet()
+                && (cx.worker().info(send_queue.id))
                     .is_ok_and(|info| info.peer_written == Some(send_queue.written))
         };
         if self.chunks.has_pages() && self.send_queues().all(is_settled) {

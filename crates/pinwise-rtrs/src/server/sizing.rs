@@ -1,7 +1,8 @@
 //! The sizes of a server's queues, and the plan that follows from them. It makes nothing.
 
-use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Inline, Result, Worker};
+use pinwise::{Acceptor, ByteSize, ConnectionConfig, Demand, Device, Inline, Result};
 use pinwise_plan::{Profile, Workload};
+use pinwise_runtime::Endpoint;
 
 use super::{ServerConfig, Sizes};
 use crate::wire::NEW_KEY_BYTES;
@@ -57,19 +58,28 @@ pub struct Footprint {
     sizes: Sizes,
     max_sessions: u32,
     listener_bytes: usize,
+    /// A further worker, with the CQ that it starts with.
+    worker_bytes: usize,
+    max_workers: usize,
     always_invalidate: bool,
+    cards: usize,
     paths: usize,
     io_connections: u16,
 }
 
 impl Footprint {
-    /// Of a server whose sessions share the budget of `device`.
+    /// Of a server whose sessions share the budget of `device`, and whose service allows several workers.
     pub fn server(device: &Device, config: ServerConfig) -> Result<Self> {
         let sizes = config.sizes(device.domain().owner().budget().limit())?;
+        let endpoint = Endpoint::from(device);
+        let least = settings(false).send_depth(1).receive_depth(1);
         Ok(Self {
             sizes,
             max_sessions: config.max_sessions,
-            listener_bytes: Worker::estimate_listener(device),
+            listener_bytes: Acceptor::estimate(device),
+            worker_bytes: least.estimate(device, 1, None)?,
+            max_workers: config.runtime_for(&endpoint, sizes)?.worker_limit(&endpoint),
+            cards: 1,
             always_invalidate: config.always_invalidate,
             paths: 1,
             io_connections: 1,
@@ -81,11 +91,21 @@ impl Footprint {
     pub fn paths(self, paths: usize, io_connections: u16) -> Self {
         Self { paths, io_connections, ..self }
     }
+
+    /// Each session's paths come by this many cards like the planned one; 1 by default.
+    pub fn cards(self, cards: usize) -> Self {
+        Self { cards: cards.max(1), ..self }
+    }
+
+    /// What every session gets.
+    pub fn sizes(&self) -> Sizes {
+        self.sizes
+    }
 }
 
 impl Profile for Footprint {
     fn workload(&self, sessions: usize) -> Workload {
-        let Self { sizes, max_sessions, listener_bytes, always_invalidate, paths, io_connections } =
+        let Self { sizes, max_sessions, always_invalidate, cards, paths, io_connections, .. } =
             *self;
         let paths = sessions.saturating_mul(paths);
         let all = io_connections.saturating_add(1);
@@ -99,12 +119,22 @@ impl Profile for Footprint {
         } else {
             format!("raise it with `--memory {}M`", sizes.budget_for(sessions).div_ceil(1 << 20))
         };
-        Workload::new()
+        let workload = Workload::new()
             .limit("sessions", sessions, sizes.sessions as usize, &remedy)
-            .records("listener", listener_bytes, "for requests to connect")
+            .records("listener", self.listener_bytes, "for requests to connect")
             .connections("service connections", paths, demand(0), config.clone(), None)
             .connections("I/O connections", for_io, demand(1), config, None)
             .arenas("chunks", sessions, sizes.chunk_bytes(), chunks)
+            .arenas_on_cards(cards);
+        // A thread starts for a session, and has a worker on each of that session's cards.
+        let threads = self.max_workers.min(sessions).max(1);
+        match threads * cards - 1 {
+            0 => workload,
+            further => {
+                let reason = format!("{further}, as threads times cards is {threads} x {cards}");
+                workload.records("further workers", further * self.worker_bytes, reason)
+            }
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::{thread, time::Duration};
 
-use pinwise::{Buffer, ErrorKind, Worker};
-use pinwise_rtrs::{Client, ClientConfig, Event, Policy, RuntimeConfig, ServerConfig};
+use pinwise::{Acceptor, Buffer, ErrorKind, Worker};
+use pinwise_rtrs::{Client, ClientConfig, Policy, RuntimeConfig, ServerConfig};
 
 use crate::rig::{PATIENCE, Rig, assert_round_trip, soft, until};
 
@@ -20,13 +20,11 @@ fn data_and_errors_arrive_in_both_modes() {
         assert_eq!(client.read(b"!\x1c", 100).unwrap_err().raw_os_error(), Some(28));
         client.write(&[0; 488], None).unwrap();
 
-        let stranger = Buffer::from(vec![0; 4096]).freeze();
-        let refused = [
-            client.write(&[0; 489], None),
-            client.read(b"", 126_977).map(drop),
-            client.write(b"", Some(&stranger)),
-        ];
-        assert_eq!(refused.map(|result| result.unwrap_err().kind()), [ErrorKind::InvalidInput; 3]);
+        client.write(b"", Some(&Buffer::from(vec![3; 4096]).freeze())).unwrap();
+        assert_eq!(client.read(b"", 4096).unwrap()[..], [3; 4096]);
+
+        let refused = [client.write(&[0; 489], None), client.read(b"", 126_977).map(drop)];
+        assert_eq!(refused.map(|result| result.unwrap_err().kind()), [ErrorKind::InvalidInput; 2]);
         assert_round_trip(&client, 100);
         assert_eq!(client.paths().unwrap()[0].losses, 0);
     }
@@ -52,7 +50,8 @@ fn requests_beyond_the_depth_wait_their_turn() {
 
 #[test]
 fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
-    let rig = Rig::new(ServerConfig::new().max_sessions(2));
+    let rig =
+        Rig::new(ServerConfig::new().max_sessions(2).runtime(RuntimeConfig::new().workers(1)));
     let first = rig.client();
     let second = rig.client();
     let refusal = || rig.connect(ClientConfig::new()).unwrap_err();
@@ -70,7 +69,7 @@ fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
         assert_round_trip(client, 5000);
     }
     drop(first);
-    let idle = Worker::estimate(&soft()) + Worker::estimate_listener(&soft());
+    let idle = Worker::estimate(&soft()) + Acceptor::estimate(&soft());
     until("all memory", || rig.budget.ledger().total.charged < idle + (64 << 10));
 }
 
@@ -87,7 +86,7 @@ fn a_session_finds_room_for_its_lost_path_in_a_full_budget() {
     let client = rig.client();
     let second = client.add_path(rig.path()).unwrap();
     client.remove_path(second).unwrap();
-    rig.server.events().find(|event| matches!(event, Event::PathDown { .. })).unwrap();
+    rig.next_loss();
     let other = rig.budget.owner("other");
     // All but what the completion queues need.
     let _rest = other.charge(other.available() - (16 << 10)).unwrap();

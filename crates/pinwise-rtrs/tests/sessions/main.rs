@@ -1,6 +1,8 @@
 //! RTRS on `soft`: the client against the server, and the server against a client made of bytes.
 
+mod cards;
 mod clients;
 mod raw;
 mod rig;
 mod untrusted;
+mod workers;

@@ -1,16 +1,22 @@
 //! A server whose service keeps the last write, and does what a message's first byte says.
 
-use std::sync::{
-    Arc, Mutex,
-    mpsc::{self, Receiver, Sender},
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex,
+        mpsc::{self, Receiver, Sender},
+    },
+    thread,
 };
 
 use pinwise::{Budget, Result};
 use pinwise_rtrs::{
-    Client, ClientConfig, Direction, PathAddress, Request, Server, ServerConfig, Service,
+    Client, ClientConfig, Direction, Endpoint, PathAddress, Request, Server, ServerConfig, Service,
 };
+use pinwise_testing::log::Log;
 pub(crate) use pinwise_testing::{PATIENCE, soft, until};
 
+#[derive(Clone)]
 struct Store {
     last: Arc<Mutex<Vec<u8>>>,
     held: Sender<Request>,
@@ -19,6 +25,10 @@ struct Store {
 impl Service for Store {
     type Session = ();
 
+    fn for_worker(&self) -> Option<Self> {
+        Some(self.clone())
+    }
+
     fn open(&mut self, _: &str) {}
 
     fn handle(&mut self, (): &mut (), message: &[u8], request: Request) {
@@ -26,6 +36,8 @@ impl Service for Store {
         let data = request.data();
         let result = match (message, request.direction()) {
             (b"hold", _) => return self.held.send(request).unwrap(),
+            (b"thread", _) => data
+                .write_at(0, format!("{:32}", format!("{:?}", thread::current().id())).as_bytes()),
             ([b'!', errno], _) => return request.refuse((*errno).into()),
             (_, Direction::Read) => data.write_at(0, &last[..data.len()]),
             (_, Direction::Write) => {
@@ -42,17 +54,28 @@ pub(crate) struct Rig {
     pub(crate) budget: Budget,
     pub(crate) last: Arc<Mutex<Vec<u8>>>,
     pub(crate) held: Receiver<Request>,
+    pub(crate) log: Log,
 }
 
 impl Rig {
     pub(crate) fn new(config: ServerConfig) -> Self {
+        Self::on(&soft().into(), &[([127, 0, 0, 1], 0).into()], config)
+    }
+
+    pub(crate) fn on(endpoint: &Endpoint, addresses: &[SocketAddr], config: ServerConfig) -> Self {
+        let log = Log::follow();
         let budget = Budget::new(64 << 20);
         let last = Arc::default();
         let (hold, held) = mpsc::channel();
-        let device = soft().charged_to(&budget.owner("server"));
+        let endpoint = endpoint.charged_to(&budget.owner("server"));
         let store = Store { last: Arc::clone(&last), held: hold };
-        let server = Server::start(&device, "127.0.0.1:0", config, store).unwrap();
-        Self { server, budget, last, held }
+        let server = Server::start(endpoint, addresses, config, store).unwrap();
+        Self { server, budget, last, held, log }
+    }
+
+    /// Why the next path to its first address goes down.
+    pub(crate) fn next_loss(&self) -> String {
+        self.log.next("a path is down", "local", self.server.local_addr())["error"].clone()
     }
 
     pub(crate) fn path(&self) -> PathAddress {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use pinwise::Remote;
-use pinwise_rtrs::{Event, RuntimeConfig, ServerConfig};
+use pinwise_rtrs::{RuntimeConfig, ServerConfig};
 
 use crate::{
     raw::{CHUNK_SHIFT, Raw, join},
@@ -18,11 +18,6 @@ use crate::{
 
 fn config() -> ServerConfig {
     ServerConfig::new().queue_depth(16).max_io_size(124 << 10).max_sessions(4)
-}
-
-fn next_cause(rig: &Rig) -> String {
-    let down = |event| if let Event::PathDown { cause, .. } = event { Some(cause) } else { None };
-    rig.server.events().find_map(down).unwrap().to_string()
 }
 
 #[test]
@@ -49,13 +44,13 @@ fn a_bad_request_fails_its_path_alone() {
         let mut raw = Raw::open(address, 1, path);
         raw.write(&bytes, raw.keys.slice(at..).unwrap(), Some(immediate));
         raw.assert_closed();
-        let cause = next_cause(&rig);
+        let cause = rig.next_loss();
         assert!(cause.contains(words), "{cause}");
         sibling.assert_served();
     }
     sibling.request(b"", b"hold");
     sibling.request(b"", b"hold");
-    assert!(next_cause(&rig).contains("chunk 0 again before its response"));
+    assert!(rig.next_loss().contains("chunk 0 again before its response"));
     assert_round_trip(&other, 5000);
 }
 
@@ -127,9 +122,9 @@ fn silence_ends_a_handshake_and_a_path() {
             .runtime(RuntimeConfig::new().handshake_timeout(ms(500))),
     );
     let _mute = Raw::dial(rig.path().server, &join(1, 0)).unwrap();
-    assert!(next_cause(&rig).contains("did not finish its handshake"));
+    assert!(rig.next_loss().contains("did not finish its handshake"));
     let _deaf = Raw::open(rig.path().server, 2, 0);
-    assert!(next_cause(&rig).contains("answered no heartbeat"));
+    assert!(rig.next_loss().contains("answered no heartbeat"));
     until("their memory", || rig.budget.ledger().total.mapped == 0);
 }
 

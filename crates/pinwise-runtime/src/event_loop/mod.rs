@@ -278,7 +278,12 @@ impl EventLoop {
             let device = slot.worker.device().name();
             tracing::warn!(device, error = %cause, "lost a device");
             // Each step may make the worker report more: flushed requests, then revoked loans.
-            for step in [Hosted::close_all_on, Hosted::forget_all_on, Hosted::abandon] {
+            for step in [
+                Hosted::close_all_on,
+                Hosted::report_closed,
+                Hosted::forget_all_on,
+                Hosted::abandon,
+            ] {
                 for &key in &users {
                     if let Some(hosted) = self.handlers.activate(key) {
                         step(hosted, &mut self.workers, index, &cause);

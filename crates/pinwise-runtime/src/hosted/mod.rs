@@ -304,9 +304,14 @@ impl Hosted {
         }
     }
 
+    /// Reports the ends that the device has. The next turn destroys those connections, so the loans that
+    /// the handler revokes now must be gathered before it.
+    pub(crate) fn report_closed(&mut self, workers: &mut LoopWorkers, _: usize, _: &Error) {
+        self.turn(workers, Instant::now());
+    }
+
     /// Reports the ends that the device has not.
     pub(crate) fn forget_all_on(&mut self, workers: &mut LoopWorkers, slot: usize, cause: &Error) {
-        self.turn(workers, Instant::now());
         for id in self.connections_on(slot) {
             self.admit(workers, slot, Event::Closed(id, cause.clone()));
         }

@@ -2,7 +2,8 @@
 //!
 //! Each further MR has a slot of its own over the same bytes, whose backing keeps the first slot. So
 //! it is counted, posted and ended by itself, and a post finds its lkey with no search. The `unsafe`
-//! code rests on exposed bytes never being borrowed, through any of those slots.
+//! code rests on every such slot being of the first one's kind: exposed bytes are never borrowed, and
+//! frozen ones never written.
 
 use std::{
     os::fd::BorrowedFd,
@@ -13,7 +14,8 @@ use std::{
 use pinwise_verbs::Source;
 
 use super::{
-    Buffer, Exposed, RegionOptions,
+    Buffer, Exposed, Frozen, RegionOptions,
+    parts::Span,
     registration::{Registration, Residency},
     slot::{AccessKind, Backing, SlotRef},
 };
@@ -58,6 +60,66 @@ impl Drop for Origin {
     fn drop(&mut self) {
         if self.pins {
             self.slot.pinned_by_others.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// The address of a span's first byte.
+fn start_of(span: Span<'_>) -> NonNull<u8> {
+    // A device's memory is no allocation of ours, so this wraps.
+    let start = span.slot.start.as_ptr().wrapping_add(span.offset);
+    NonNull::new(start).expect("the offset lies in the slot")
+}
+
+/// A new slot over `span`, which keeps `origin`, for an MR of `domain`.
+///
+/// # Safety
+///
+/// `origin` keeps the span's bytes, which may be used as `access_kind` says while it is shared.
+unsafe fn further_slot(
+    span: Span<'_>,
+    origin: SlotRef,
+    access_kind: AccessKind,
+    domain: &Domain,
+    on_demand: bool,
+) -> Result<SlotRef> {
+    // The origin may be a new slot too, and an `Arc` has two counts.
+    let records = 2 * allocation(size_of_val(&*origin)) + allocation(16 + size_of::<Origin>());
+    let records = domain.owner().charge_records(records, "a further MR")?;
+    let pins = domain.supports(Features::PINS_MEMORY) && !on_demand;
+    if pins {
+        origin.pinned_by_others.fetch_add(1, Ordering::Relaxed);
+    }
+    let backing = Arc::new(Origin { slot: origin, pins, _records: records });
+    // SAFETY: the caller's promise. The backing's registrations cover the bytes, and the new slot is
+    // ours alone.
+    unsafe {
+        let mut slot = SlotRef::new(start_of(span), span.len, access_kind, backing);
+        slot.get_unchecked_mut().never_inline = span.slot.never_inline;
+        Ok(slot)
+    }
+}
+
+impl Frozen {
+    /// The same bytes, to be posted on `domain`'s connections, with no copy.
+    ///
+    /// It is a clone if they [are registered](Self::is_registered) there. Otherwise it has an MR of
+    /// this slice (`ibv_reg_mr`), which ends with it. That is charged as in [`Exposed::expose`].
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn registered(&self, domain: &Domain) -> Result<Self> {
+        if self.is_registered(domain) {
+            return Ok(self.clone());
+        }
+        let span = self.span();
+        let origin = span.slot.backing().origin().unwrap_or(span.slot).clone();
+        let options = RegionOptions::new().resolve(Access::empty(), true);
+        // SAFETY: the origin cannot thaw while the new slot refers to it. That slot is ours alone, and
+        // ends its MR, through which the device only reads, before it lets go.
+        unsafe {
+            let mut slot = further_slot(span, origin, AccessKind::ReadOnly, domain, false)?;
+            let registration = slot.register(domain, slot.range(span.len), options)?;
+            slot.get_unchecked_mut().push(registration);
+            Ok(Self::new(slot))
         }
     }
 }
@@ -125,9 +187,7 @@ impl Exposed {
             // SAFETY: memory that never was a buffer belongs to its backing and not to one slot.
             None => unsafe { ours.twin() },
         };
-        // A device's memory is no allocation of ours, so this wraps.
-        let start = ours.start.as_ptr().wrapping_add(span.offset);
-        let start = NonNull::new(start).expect("the offset lies in the slot");
+        let start = start_of(span);
         let source = match ours.backing().dma_buf() {
             Some((fd, base)) => {
                 let within = start.addr().get() - origin.start.addr().get();
@@ -142,19 +202,10 @@ impl Exposed {
             AccessKind::Private => AccessKind::Shared,
             other => other,
         };
-        let records = 2 * allocation(size_of_val(&**ours)) + allocation(16 + size_of::<Origin>());
-        let records = domain.owner().charge_records(records, "a further MR")?;
-        let pins =
-            domain.supports(Features::PINS_MEMORY) && !options.resolve(access, false).on_demand;
-        if pins {
-            origin.pinned_by_others.fetch_add(1, Ordering::Relaxed);
-        }
-        let backing = Arc::new(Origin { slot: origin, pins, _records: records });
-        // SAFETY: the backing keeps the bytes, and its registrations cover them. They are exposed, so
-        // nothing borrows them, and the new slot is ours alone.
+        let on_demand = options.resolve(access, false).on_demand;
+        // SAFETY: the bytes are exposed, so nothing borrows them, and the new slot is ours alone.
         unsafe {
-            let mut slot = SlotRef::new(start, span.len, access_kind, backing);
-            slot.get_unchecked_mut().never_inline = ours.never_inline;
+            let slot = further_slot(span, origin, access_kind, domain, on_demand)?;
             Ok(Self::new(slot, source, domain, access, options)?)
         }
     }

@@ -154,6 +154,24 @@ fn pooled_and_cached_buffers_are_posted_and_lent_on_each_card() {
     }
 }
 
+#[test]
+fn frozen_bytes_are_registered_with_a_further_card_and_thaw_afterwards() {
+    let [mut first, mut second] = [Pair::new(), Pair::new()];
+    let bytes = pattern(5, 9000);
+    let frozen = first.buffer(&bytes).freeze();
+    let tail = frozen.slice(100..).unwrap().registered(second.device.domain()).unwrap();
+    assert!(!frozen.is_registered(second.device.domain()));
+    for pair in [&mut first, &mut second] {
+        pair.receive(9000);
+        pair.post(Request::send(&tail));
+        pair.done_at_a();
+        assert_eq!(pair.done_at_b().into_buffer().unwrap()[..], bytes[100..]);
+    }
+    let frozen = frozen.thaw().unwrap_err().value;
+    tail.thaw().unwrap_err();
+    assert_eq!(frozen.thaw().unwrap()[..], bytes);
+}
+
 /// Connects on a thread of its own, and returns the peer's private data with the outcome.
 fn dial(address: SocketAddr) -> thread::JoinHandle<(pinwise::Result<()>, Vec<u8>)> {
     thread::spawn(move || {

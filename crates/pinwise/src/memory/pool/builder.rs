@@ -43,8 +43,14 @@ fn cannot_make_pool(why: impl std::fmt::Display) -> Error {
 
 impl PoolBuilder {
     pub(super) fn new(domain: &Domain) -> Self {
-        let owner = domain.owner().clone();
-        let domains = vec![domain.clone()];
+        Self::unregistered(domain.owner()).register(domain)
+    }
+
+    /// A builder for a pool of `owner`'s that has no domain until one is [added](Self::register), as
+    /// for a set of cards that may be empty.
+    pub fn unregistered(owner: &Owner) -> Self {
+        let owner = owner.clone();
+        let domains = Vec::new();
         let source = ArenaSource { owner, domains, pages: Pages::Base, node: None };
         Self { source, largest: None, ageing: None, fixed: Vec::new() }
     }

@@ -1,5 +1,8 @@
-//! The client's thread. It keeps the paths dialled, and moves requests from its queue to chunks and
-//! back. It owns the QPs and the timers, and leaves each choice of chunk and path to `session`.
+//! The client's handler. It owns the QPs and the timers, and leaves each choice of chunk and path to
+//! `session`. `dialling` keeps its paths up, and `requests` moves requests to chunks and back.
+
+mod dialling;
+mod requests;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -7,25 +10,30 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{
-    Access, Arena, Completion, ConnectionId, Domain, Error, ErrorKind, Exposed, Operation, Result,
+use pinwise::{Completion, ConnectionId, Device, Error, ErrorKind, Operation, Result};
+use pinwise_runtime::{
+    Context, Handler, Reply,
+    traffic::{Role, Traffic},
 };
-use pinwise_runtime::{Context, Handler, Reply};
 use rustix::rand::{GetRandomFlags, getrandom};
+use tracing::{debug, info};
 
 use super::{
     ClientConfig, PathAddress, PathId, PathStatus, Policy,
-    job::{Data, Job, SENDS, SLOT},
+    cards::{SessionCards, SharedBuffers},
+    job::Job,
     path::{self, Arrival, Path, PathConnections},
     probe::Probe,
     session::Session,
 };
-use crate::wire::{ConnectResponse, Geometry, Immediate, Uuid};
+use crate::wire::{Geometry, Uuid};
 
 /// Requests that wait here for a chunk. Further callers wait for room.
 const LONGEST_QUEUE: usize = 4096;
 /// As in Linux.
 const MOST_PATHS: usize = 128;
+
+const TAKEN: &str = "a chunk that is taken has a job";
 
 /// What a timer is for. The runtime carries it as a number.
 enum Timer {
@@ -68,7 +76,8 @@ pub(super) struct Driver {
     config: ClientConfig,
     name: String,
     uuid: Uuid,
-    domain: Domain,
+    cards: SessionCards,
+    traffic: Traffic,
     session: Session,
     paths: BTreeMap<PathId, Path>,
     /// One for each path that [lingers](Session::lingers), even after its removal.
@@ -76,8 +85,8 @@ pub(super) struct Driver {
     paths_made: u32,
     /// The label of the latest attempt to connect any path. A fence names an attempt by it.
     last_label: u32,
-    /// What the first path was told, with a slot for each chunk's message.
-    chunks: Option<(Geometry, Exposed)>,
+    /// What the first path was told.
+    geometry: Option<Geometry>,
     /// By chunk.
     jobs: Vec<Option<Job>>,
     queue: VecDeque<Job>,
@@ -98,19 +107,24 @@ fn unknown(id: PathId) -> Error {
 }
 
 impl Driver {
-    pub(super) fn new(cx: &mut Context<'_>, config: ClientConfig, domain: Domain) -> Result<Self> {
+    pub(super) fn new(
+        cx: &mut Context<'_>,
+        config: ClientConfig,
+        buffers: SharedBuffers,
+    ) -> Result<Self> {
         let number = u128::from_le_bytes(uuid()?) as u64;
         cx.set_timer(Instant::now(), Timer::Tick.token());
         Ok(Self {
             name: config.name.clone().unwrap_or_else(|| format!("pinwise-{number:016x}")),
             uuid: uuid()?,
-            domain,
+            cards: SessionCards::new(cx.endpoint().owner(), buffers),
+            traffic: Traffic::new("rtrs", Role::Client, cx.endpoint().owner().budget()),
             session: Session::new(config.policy),
             paths: BTreeMap::new(),
             probes: BTreeMap::new(),
             paths_made: 0,
             last_label: 0,
-            chunks: None,
+            geometry: None,
             jobs: Vec::new(),
             queue: VecDeque::new(),
             stranded: None,
@@ -139,94 +153,21 @@ impl Driver {
         }
     }
 
-    fn dial(&mut self, cx: &mut Context<'_>, id: PathId) {
-        let Some(path) = self.paths.get_mut(&id) else { return };
-        self.last_label = (self.last_label + 1) % Immediate::LABELS;
-        if let Err(cause) = path.dial(cx, &self.domain, self.uuid, self.last_label) {
-            self.handle_path_closed(cx, id, cause);
-        }
-    }
-
-    /// Both of a path's connections have closed. It is dialled again, unless it is being removed or
-    /// has never been up.
-    fn handle_path_closed(&mut self, cx: &mut Context<'_>, id: PathId, cause: Error) {
-        let Some(mut path) = self.paths.remove(&id) else { return };
-        let was_up =
-            path.connections.take().is_some_and(|connections| !connections.keys.is_empty());
-        path.losses += u64::from(was_up);
-        if let Some(reply) = path.removing.take() {
-            reply.send(Ok(()));
-        } else if let Some(reply) = path.adding.take() {
-            reply.send(Err(cause.context(format_args!("cannot open a path to {}", path.address))));
-        } else {
-            path.last_error = Some(cause);
-            cx.set_timer(cx.now() + path.backoff.next_delay(), Timer::Dial(id).token());
-            self.paths.insert(id, path);
-        }
-    }
-
-    /// Asks after a lost path, by way of one that is up.
-    fn probe(&mut self, cx: &mut Context<'_>, lost: PathId) {
-        let Some(probe) = self.probes.get_mut(&lost).filter(|probe| probe.connection.is_none())
-        else {
-            return;
-        };
-        let up = self.paths.iter().filter(|&(&id, _)| self.session.is_up(id));
-        let via = up.cycle().nth(probe.sent % MOST_PATHS);
-        if via.is_none_or(|(_, path)| probe.send(cx, &self.domain, path.address).is_err()) {
-            cx.set_timer_by(cx.now() + probe.backoff.next_delay(), Timer::Probe(lost).token());
-        }
-    }
-
-    fn probe_of(&mut self, connection: ConnectionId) -> Option<(PathId, &mut Probe)> {
-        let mut probes = self.probes.iter_mut().map(|(&lost, probe)| (lost, probe));
-        probes.find(|(_, probe)| probe.connection == Some(connection))
-    }
-
-    /// Ends the probes of the paths that no longer linger.
-    fn end_probes(&mut self, cx: &mut Context<'_>) {
-        for (_, probe) in self.probes.extract_if(.., |&lost, _| !self.session.lingers(lost)) {
-            probe.cancel(cx);
-        }
-    }
-
-    /// The server has accepted a path's service connection with this `data`.
-    fn handle_accepted(&mut self, cx: &mut Context<'_>, id: PathId, data: &[u8]) -> Result<()> {
-        let response @ ConnectResponse { geometry, .. } = ConnectResponse::parse(data)?;
-        match &self.chunks {
-            Some((known, _)) if *known != geometry => {
-                let describe =
-                    |it: &Geometry| format!("{} chunks of {} bytes", it.depth, it.chunk());
-                let was = describe(known);
-                let is = describe(&geometry);
-                return Err(Error::protocol(format!(
-                    "the server offers {is}, and the session began with {was}"
-                )));
-            }
-            Some(_) => {}
-            None => {
-                let len = usize::from(geometry.depth) * SLOT;
-                let slots =
-                    Arena::builder(len).owner(self.domain.owner()).build()?.take_zeroed(len)?;
-                self.chunks = Some((geometry, slots.expose(&self.domain, Access::empty())?));
-                self.session.set_depth(geometry.depth);
-                self.jobs.resize_with(geometry.depth.into(), || None);
-            }
-        }
-        let Some(path) = self.paths.get_mut(&id) else { return Ok(()) };
-        path.dial_io(cx, &self.domain, response)
-    }
-
     fn receive(&mut self, cx: &mut Context<'_>, id: PathId, done: Completion) -> Result<()> {
         let now = cx.now();
-        let Some(Path { connections: Some(connections), adding, backoff, may_start, .. }) =
-            self.paths.get_mut(&id)
+        let Some(Path {
+            connections: Some(connections), address, adding, backoff, may_start, ..
+        }) = self.paths.get_mut(&id)
         else {
             return Ok(());
         };
         match connections.handle_receive(cx.worker(), done)? {
             Arrival::Keys if connections.cause.is_some() => {}
             Arrival::Keys => {
+                self.cards.pool_on(&connections.device)?;
+                connections.meter = Some(self.traffic.meter(address.server.ip()));
+                let device = connections.device.name();
+                info!(session = self.name, peer = %address.server, device, "a path is up");
                 *may_start = true;
                 self.session.handle_up(
                     id,
@@ -246,7 +187,11 @@ impl Driver {
                     let refused = || {
                         Error::os("the server answers", io::Error::from_raw_os_error(errno.into()))
                     };
-                    let job = self.job(chunk);
+                    let job = self.jobs[usize::from(chunk)].as_mut().expect(TAKEN);
+                    if let Some(meter) = &mut connections.meter {
+                        meter.call(now - job.since);
+                        if errno == 0 { meter.received(job.bytes_awaited()) } else { meter.error() }
+                    }
                     job.outcome = Some(if errno == 0 { Ok(()) } else { Err(refused()) });
                     job.recall(cx.worker(), chunk);
                     self.finish_if_done(chunk);
@@ -254,117 +199,6 @@ impl Driver {
             }
         }
         Ok(())
-    }
-
-    fn job(&mut self, chunk: u16) -> &mut Job {
-        self.jobs[usize::from(chunk)].as_mut().expect("a chunk that is taken has a job")
-    }
-
-    /// A request is over once it has its response, and the server's rkey to its buffer has ended.
-    fn finish_if_done(&mut self, chunk: u16) {
-        let is_done = |job: &mut Job| job.outcome.is_some() && !job.is_returning();
-        if let Some(mut job) = self.jobs[usize::from(chunk)].take_if(is_done) {
-            let outcome = job.outcome.take().unwrap_or(Ok(()));
-            job.finish(outcome);
-            self.session.free_chunk(chunk);
-        }
-    }
-
-    /// Frees the chunks of unsent requests that have failed, or whose callers have gone.
-    fn drop_unwanted(&mut self) {
-        self.queue.retain(Job::is_wanted);
-        let is_unwanted = |job: &Job| !job.is_wanted() && !job.is_returning();
-        for chunk in self
-            .session
-            .withdraw(|chunk| self.jobs[usize::from(chunk)].as_ref().is_some_and(is_unwanted))
-        {
-            self.jobs[usize::from(chunk)] = None;
-            self.session.free_chunk(chunk);
-        }
-    }
-
-    /// Sends requests while there are chunks, paths and room.
-    fn send(&mut self, cx: &mut Context<'_>) {
-        while !self.queue.is_empty()
-            && let Some(chunk) = self.session.take_chunk()
-        {
-            self.jobs[usize::from(chunk)] = self.queue.pop_front();
-        }
-        loop {
-            let worker = cx.worker();
-            let paths = &self.paths;
-            let io = |id| {
-                paths.get(&id)?.connections.as_ref()?.io.filter(|&io| worker.send_room(io) >= SENDS)
-            };
-            let Some((chunk, id)) = self.session.next(|id| io(id).is_some()) else { return };
-            let (Some(io), Some((geometry, slots))) = (io(id), &self.chunks) else { return };
-            let Some(Path { connections: Some(connections), requests, .. }) =
-                self.paths.get_mut(&id)
-            else {
-                return;
-            };
-            let Some(job) =
-                self.jobs[usize::from(chunk)].as_mut().filter(|job| !job.is_returning())
-            else {
-                return;
-            };
-            if !job.is_wanted() {
-                self.drop_unwanted();
-                continue;
-            }
-            match job.send(
-                worker,
-                io,
-                chunk,
-                connections.keys[usize::from(chunk)],
-                *geometry,
-                slots,
-            ) {
-                Ok(()) => {
-                    *requests += 1;
-                    self.session.handle_sent(id);
-                }
-                Err(error) => {
-                    // The end of another loan makes room for this one, and starts another turn.
-                    if error.kind() == ErrorKind::OverBudget
-                        && self.jobs.iter().flatten().any(Job::has_loan)
-                    {
-                        return;
-                    }
-                    // The connection is up and has room, so that is the request's own fault.
-                    let job = self.job(chunk);
-                    job.fail(&error);
-                    job.recall(worker, chunk);
-                }
-            }
-        }
-    }
-
-    /// Fails all requests once there has been no path for too long.
-    fn give_up_if_stranded(&mut self, now: Instant) {
-        if self.session.has_path() {
-            self.stranded = None;
-        } else if now - *self.stranded.get_or_insert(now) >= self.config.reconnect_timeout {
-            let causes = self.paths.values().filter_map(|path| {
-                let cause = path
-                    .connections
-                    .as_ref()
-                    .and_then(|connections| connections.cause.as_ref())
-                    .or(path.last_error.as_ref())?;
-                Some(format!("; {}: {cause}", path.address))
-            });
-            let waited = self.config.reconnect_timeout;
-            let causes = causes.collect::<String>();
-            let error = Error::new(
-                ErrorKind::Disconnected,
-                format!("no path has been up for {waited:?}{causes}"),
-            );
-            let unanswered = self.jobs.iter_mut().flatten().filter(|job| job.outcome.is_none());
-            for job in unanswered.chain(&mut self.queue) {
-                job.fail(&error);
-            }
-            self.drop_unwanted();
-        }
     }
 
     fn tick(&mut self, cx: &mut Context<'_>) {
@@ -410,6 +244,7 @@ impl Driver {
         PathStatus {
             id,
             address: path.address,
+            device: path.last_card.clone(),
             is_up: self.session.is_up(id),
             requests: path.requests,
             in_flight: up.map_or(0, |up| up.in_flight),
@@ -462,7 +297,7 @@ impl Handler for Driver {
             }
             Command::Geometry(reply) => {
                 let none = || Error::invalid_input("a session needs at least one path");
-                reply.send(self.chunks.as_ref().map(|(geometry, _)| *geometry).ok_or_else(none));
+                reply.send(self.geometry.ok_or_else(none));
             }
         }
         Ok(())
@@ -479,27 +314,20 @@ impl Handler for Driver {
             return self.handle_accepted(cx, id, &data);
         }
         let Some(connections) = &self.paths[&id].connections else { return Ok(()) };
-        connections.ask_for_keys(cx.worker(), &self.domain, &self.name)
+        connections.ask_for_keys(cx.worker(), &self.name)
     }
 
     fn handle_completion(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
         if done.operation() == Operation::Revoke {
             let chunk = done.tag() as u16;
-            let job = self.job(chunk);
-            job.data = match done.into_buffer() {
-                Ok(buffer) => Data::Owned(buffer),
-                Err(error) => {
-                    job.fail(&error);
-                    Data::Nothing
-                }
-            };
+            self.job(chunk).set_buffer(done.into_buffer());
             self.finish_if_done(chunk);
         } else if let (Ok(()), Some((id, connections))) =
             (done.result(), self.connections_with(done.connection()))
         {
             let result = match done.operation() {
                 Operation::Receive | Operation::ReceiveWrite => self.receive(cx, id, done),
-                _ => connections.signal(cx.worker(), None),
+                _ => connections.signal(cx, None),
             };
             self.check(cx, id, result);
         }
@@ -528,7 +356,15 @@ impl Handler for Driver {
         if was_io {
             let is_write =
                 |chunk| self.jobs[usize::from(chunk)].as_ref().is_some_and(Job::is_write);
-            for chunk in self.session.handle_lost(id, is_write) {
+            let repeats = self.session.handle_lost(id, is_write);
+            if !repeats.is_empty() {
+                debug!(
+                    session = self.name,
+                    requests = repeats.len(),
+                    "repeating a lost path's requests"
+                );
+            }
+            for chunk in repeats {
                 self.job(chunk).recall(cx.worker(), chunk);
             }
             if self.session.lingers(id) && !self.probes.contains_key(&id) {
@@ -539,6 +375,17 @@ impl Handler for Driver {
         if let Some(cause) = ended {
             self.handle_path_closed(cx, id, cause);
         }
+    }
+
+    fn handle_device_lost(
+        &mut self,
+        cx: &mut Context<'_>,
+        device: &Device,
+        cause: Error,
+    ) -> Result<()> {
+        self.cards.remove(device)?;
+        self.replace_lost_buffers(cx, &cause);
+        Ok(())
     }
 
     fn handle_timer(&mut self, cx: &mut Context<'_>, token: u64) -> Result<()> {
@@ -553,7 +400,7 @@ impl Handler for Driver {
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
         while let Some((id, signal)) = self.session.poll_immediate() {
             let Some(connections) = self.connections(id) else { continue };
-            let result = connections.signal(cx.worker(), Some(signal));
+            let result = connections.signal(cx, Some(signal));
             self.check(cx, id, result);
         }
         self.send(cx);
