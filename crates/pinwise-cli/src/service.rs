@@ -27,10 +27,6 @@ pub(crate) struct Common {
 }
 
 impl Common {
-    pub(crate) fn open(&self) -> Result<Device> {
-        self.endpoint()?.device()
-    }
-
     /// The cards that `--device` names, or else all.
     pub(crate) fn endpoint(&self) -> Result<Endpoint> {
         Endpoint::open(self.device.iter().flat_map(|list| list.split(',')).map(str::trim))
