@@ -15,7 +15,8 @@ const fn sent<T: Send + 'static>() {}
 const fn shared<T: Send + Sync + 'static>() {}
 
 const _: () = {
-    sent::<Worker>();
+    sent::<(Worker, Acceptor)>();
+    shared::<(Cards, Incoming)>();
     shared::<(Device, Domain, Budget, Owner, Charge, Error, Refused<Buffer>)>();
     shared::<(Arena, Pool, RegionCache, Buffer, Frozen, Exposed, Assembly, Window)>();
     shared::<(ConnectionConfig, Connection, Listener, SharedReceives, Loan, Event)>();
@@ -59,7 +60,7 @@ const _: fn() = || {
     sent(any::<&mut nfs::Reader>().read_async());
 
     let client = any::<&rtrs::Client>();
-    sent(rtrs::Client::connect_async(any(), any::<SocketAddr>(), any()));
+    sent(rtrs::Client::connect_async(any::<&Device>(), any::<SocketAddr>(), any()));
     sent(client.read_async(any(), any()));
     sent(client.write_async(any(), any()));
     sent(client.add_path_async(any::<SocketAddr>()));
