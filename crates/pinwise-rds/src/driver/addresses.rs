@@ -10,16 +10,11 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Features, Result, Transport};
+use pinwise_base::system::AddressWatch;
 use pinwise_runtime::{Context, Ready};
-use rustix::{
-    io::Errno,
-    net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, netlink::SocketAddrNetlink},
-};
 
 use crate::{ownership, wire};
 
-/// `RTMGRP_IPV4_IFADDR` and `RTMGRP_IPV6_IFADDR`.
-const ADDRESS_CHANGES: u32 = 0x10 | 0x100;
 /// The answers that are remembered. Beyond that, the refusals are forgotten.
 const MOST_ANSWERS: usize = 1024;
 
@@ -28,7 +23,7 @@ pub(super) struct Addresses {
     /// Whether each is the device's.
     answers: HashMap<IpAddr, Result<()>>,
     /// The kernel puts a message here before a change of address returns. Nothing waits on it.
-    changes: OwnedFd,
+    changes: AddressWatch,
     /// By the token that each is watched with.
     claims: Vec<(IpAddr, OwnedFd)>,
     pub(super) checks: u64,
@@ -36,10 +31,7 @@ pub(super) struct Addresses {
 
 impl Addresses {
     pub(super) fn new(port: Option<u16>) -> Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let changes = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)
-            .and_then(|it| net::bind(&it, &SocketAddrNetlink::new(0, ADDRESS_CHANGES)).map(|()| it))
-            .map_err(|errno| Error::os("cannot watch this host's addresses", errno))?;
+        let changes = AddressWatch::new()?;
         Ok(Self { port, answers: HashMap::new(), changes, claims: Vec::new(), checks: 0 })
     }
 
@@ -68,10 +60,7 @@ impl Addresses {
 
     /// Makes sure that an address is the device's, and that this node owns it and listens there.
     pub(super) fn take(&mut self, cx: &mut Context<'_>, address: SocketAddr) -> Result<()> {
-        // `NOBUFS` stands for changes that did not fit.
-        while let Ok(_) | Err(Errno::NOBUFS) =
-            net::recv(&self.changes, &mut [0; 1], RecvFlags::empty())
-        {
+        if self.changes.take_any() {
             self.forget();
         }
         if let Some(answer) = self.answers.get(&address.ip()) {
