@@ -125,6 +125,54 @@ fn every_refusal_is_shown_or_counted_with_the_flag_that_would_lift_it() {
 }
 
 #[test]
+fn the_limits_on_handshakes_are_set_by_the_flags_that_their_refusals_name() {
+    for (options, flag) in [
+        ("--max-handshakes 1 --handshake-timeout 3600", "flag=--max-handshakes"),
+        (
+            "--handshake-timeout 10ms",
+            "within 10ms\" limit=handshake_timeout flag=--handshake-timeout",
+        ),
+    ] {
+        let server = Server::new("rtrs");
+        let (mut process, _) = server.start(options);
+        let mut worker = Worker::new(&soft()).unwrap();
+        // Requests of two sessions that are in good order, and after which nothing is sent.
+        let _stalled = [1, 2].map(|session| {
+            let request = [&b"\0\0\xbd\x1b\0\x02\0\0\x01\0\x01\0"[..], &[session; 32], &[1; 12]];
+            let connection = worker.create(&ConnectionConfig::new()).unwrap();
+            worker.connect(&connection, server.port, &request.concat()).unwrap();
+            // Either outcome shows that the server has dealt with it.
+            let _ = worker.wait_connected(&connection);
+            connection
+        });
+        process.wait_for(flag);
+    }
+}
+
+#[test]
+fn an_rds_peer_beyond_the_limit_is_refused_with_its_flag() {
+    let server = Server::new("rds");
+    let (mut process, _) = server.start("--max-connections 1");
+    let staying = format!("rds ping -d soft -i 0.1 -I {} {}", own_host(), server.port.ip());
+    let mut staying = pinwise(&staying);
+    staying.wait_for("usec");
+    let _newcomer = pinwise(&server.visit);
+    process.wait_for("limit=max_connections");
+    process.wait_for("flag=--max-connections");
+}
+
+#[test]
+fn a_name_that_a_peer_sends_cannot_forge_a_line() {
+    let server = Server::new("rtrs");
+    let (mut process, _) = server.start("");
+    let url = format!("rnbd://{}/a\nerror: forged\x1b[2J", server.port);
+    Process::spawn(Command::new(PROGRAM).args(["block", "info", "-d", "soft", &url])).fails(&[]);
+    process.wait_for(r#"export="a\nerror: forged\u{1b}[2J""#);
+    let log = process.stderr();
+    assert!(!log.contains("\nerror") && !log.contains('\x1b'), "{log}");
+}
+
+#[test]
 fn connections_are_logged_only_when_asked_for() {
     for (flag, variable, is_shown) in
         [("", "", false), ("-v", "", true), ("", "pinwise_runtime=info", true)]
@@ -221,7 +269,7 @@ fn lines_that_a_stalled_reader_has_lost_are_counted_and_reported() {
 
 #[test]
 fn a_server_counts_a_peers_traffic_for_stat_and_for_a_scraper() {
-    each_server(&["rpc", "rds"], |protocol, server| {
+    each_server(&["rpc", "rtrs", "rds"], |protocol, server| {
         let (process, said) = server.start("--metrics 127.0.0.1:0");
         pinwise(&server.visit).succeeds();
         let peer = wait_for("a call to be counted", || {
