@@ -32,6 +32,8 @@ fn every_test_validates_its_bytes_in_a_gpus_memory() {
         let mut tests = vec![
             "ib_write_bw",
             "ib_write_bw --crc -b -q 2 --mr_per_qp",
+            // More workers than `soft` has pinned buffers.
+            "ib_read_bw -q 6 --threads 6",
             "ib_read_bw",
             "ib_send_bw",
             "ib_atomic_bw",

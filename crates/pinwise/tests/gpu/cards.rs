@@ -49,6 +49,22 @@ fn a_dma_buf_comes_first_and_needs_no_rights() {
 }
 
 #[test]
+fn any_dma_buf_can_be_registered_with_no_rights() {
+    on(Card::Mlx5, Release::System, |setup| {
+        let device = Device::open(setup.device()).unwrap();
+        let fd = rustix::fs::memfd_create("dma-buf", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&fd, 4096).unwrap();
+        let options = RegionOptions::new();
+        // SAFETY: nothing maps it.
+        let memory = unsafe {
+            Exposed::from_dma_buf(fd, 0, 4096, device.domain(), Access::empty(), options)
+        };
+        let _memory = memory.unwrap();
+        assert_eq!(state().regions[0].access & IBV_ACCESS_MW_BIND, 0);
+    });
+}
+
+#[test]
 fn peer_memory_comes_second() {
     // The oldest rdma-core cannot register a dma-buf. With the others, the GPU exports none.
     for release in Release::ALL {

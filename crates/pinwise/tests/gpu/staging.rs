@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use pinwise::{Access, ConnectionConfig, Event, Request, Status};
+use pinwise::{Access, ConnectionConfig, Event, Request, Status, Window};
 use pinwise_testing::{PATIENCE, soft};
 
 use crate::{
@@ -134,6 +134,22 @@ fn a_copy_that_fails_fails_its_request() {
             stand_in.fail_copies(false);
             assert_ne!(status, Status::Success);
         }
+    }
+}
+
+#[test]
+fn a_window_opens_a_range_of_a_gpus_memory() {
+    for gpu in gpus() {
+        let mut pair = pair(false);
+        let memory = pair.on_gpu(gpu, &[0; 12], Access::empty());
+        let window = Window::new(&memory.slice(4..8).unwrap(), pair.device.domain()).unwrap();
+        let remote =
+            pair.b.worker.bind_window(&pair.to_a, &window, Access::WRITE, Some(0)).unwrap();
+        pair.done_at_b();
+        pair.post(Request::write(pair.buffer(b"page"), remote));
+        pair.done_at_a();
+        pair.fence();
+        assert_eq!(contents(&memory), b"\0\0\0\0page\0\0\0\0");
     }
 }
 
