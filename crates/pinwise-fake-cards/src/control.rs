@@ -22,6 +22,28 @@ pub(crate) enum Control {
     State,
     Ring(RingId),
     TakeFaults,
+    Inject(Incident),
+}
+
+/// Something that happens to the card with this [index](crate::Adapter::index).
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub enum Incident {
+    /// Its port goes down. No packet leaves or reaches it, so requests run out of retries.
+    LinkDown(usize),
+    /// Its port comes up.
+    LinkUp(usize),
+    /// Its bond fails over: the connection manager tells each id on it of `ADDR_CHANGE`.
+    Failover(usize),
+    /// It stops taking requests from its send queues, as if they were long on their way.
+    Stall(usize),
+    /// It carries out what was posted meanwhile.
+    Resume(usize),
+}
+
+/// Makes something happen to a card of this process's machine.
+pub fn inject(incident: Incident) {
+    ask(&Control::Inject(incident));
 }
 
 /// The objects of this process. Like the other functions here, it panics outside a machine.
@@ -50,7 +72,7 @@ pub(crate) fn ask(control: &Control) -> Vec<u8> {
     exchange(Path::new(&root), control).unwrap_or_else(|error| panic!("{control:?}: {error}"))
 }
 
-fn exchange(root: &Path, control: &Control) -> io::Result<Vec<u8>> {
+pub(crate) fn exchange(root: &Path, control: &Control) -> io::Result<Vec<u8>> {
     let socket = kernel::socket()?;
     net::connect(&socket, &SocketAddrUnix::new(root.join(protocol::SOCKET))?)?;
     let question = serde_json::to_vec(control)?;

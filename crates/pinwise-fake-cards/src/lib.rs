@@ -13,7 +13,7 @@ pub mod state;
 mod sysfs;
 
 pub use card::{Adapter, Card};
-pub use control::{heap_bytes, state, take_faults};
+pub use control::{Incident, heap_bytes, inject, state, take_faults};
 pub use harness::{on, on_each, on_machine};
 pub use machine::{Machine, Setup};
 pub use release::Release;

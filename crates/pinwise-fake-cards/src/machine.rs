@@ -12,7 +12,11 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::{Adapter, Card, Release, kernel, protocol, sysfs};
+use crate::{
+    Adapter, Card, Incident, Release,
+    control::{self, Control},
+    kernel, protocol, sysfs,
+};
 
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libfake_preload.so"));
 const PRELOAD_NAME: &str = "libfake_preload.so";
@@ -122,6 +126,11 @@ impl Machine {
             command.env("PATH", prepended(prefix.join("bin"), "PATH"));
         }
         command
+    }
+
+    /// Makes something happen to one of its cards.
+    pub fn inject(&self, incident: Incident) -> io::Result<()> {
+        control::exchange(self.root.path(), &Control::Inject(incident)).map(drop)
     }
 
     /// What programs have done since the last call that would corrupt memory or stop a real card,

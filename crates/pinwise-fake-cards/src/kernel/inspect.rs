@@ -28,6 +28,9 @@ impl Kernel {
         let answer = match serde_json::from_slice(question).map_err(|_| Errno::INVAL)? {
             Control::State => json(&self.state(process)),
             Control::Ring(id) => self.ring(id).ok_or(Errno::NOENT)?.read()?,
+            Control::Inject(incident) => {
+                self.inject(incident).map(|()| Vec::new()).ok_or(Errno::NODEV)?
+            }
             Control::TakeFaults => {
                 let mut faults = self.faults.lock().unwrap_or_else(PoisonError::into_inner);
                 json(&std::mem::take(&mut *faults))

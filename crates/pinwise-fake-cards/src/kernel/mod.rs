@@ -1,13 +1,16 @@
 //! The fake kernel: the state of one machine, and the requests of its processes.
 //!
 //! One thread does everything, one request at a time. `verbs` has the commands of a device, and
-//! `drivers` what each vendor adds to them.
+//! `drivers` what each vendor adds to them. `cm` is the connection manager, and `nic` the mlx5 card.
 
 #[macro_use]
 mod abi;
+mod cm;
 pub(crate) mod drivers;
+mod fabric;
 mod inspect;
 mod netlink;
+mod nic;
 mod pipe;
 mod process;
 mod server;
@@ -15,11 +18,12 @@ mod table;
 mod verbs;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap, VecDeque},
     env, fmt, io,
     os::fd::OwnedFd,
     rc::Rc,
     sync::{Arc, Mutex, PoisonError},
+    time::Instant,
 };
 
 use rustix::{event::epoll, io::Errno};
@@ -80,11 +84,23 @@ struct Kernel {
     cqs: Table<Cq>,
     srqs: Table<Srq>,
     qps: Table<Qp>,
+
+    channels: HashMap<FileId, cm::Channel>,
+    ids: Table<cm::Id>,
+    next_port: u16,
+
+    /// Of each card.
+    conditions: Vec<fabric::Condition>,
+    /// When QPs try a request again.
+    timers: BTreeSet<(Instant, u32)>,
+    /// The QPs that have failed, and are still to be flushed.
+    stopped: VecDeque<u32>,
 }
 
 impl Kernel {
     fn new(setup: Setup, faults: Arc<Mutex<Vec<String>>>, epoll: OwnedFd) -> Self {
         Self {
+            conditions: vec![fabric::Condition::default(); setup.adapters.len()],
             setup,
             faults,
             is_logging: env::var_os("PINWISE_FAKE_LOG").is_some_and(|value| value == "1"),
@@ -97,6 +113,11 @@ impl Kernel {
             cqs: Table::new(1..1 << 16),
             srqs: Table::new(1..1 << 16),
             qps: Table::new(0x100..1 << 16),
+            channels: HashMap::new(),
+            ids: Table::new(1..1 << 24),
+            next_port: 0,
+            timers: BTreeSet::new(),
+            stopped: VecDeque::new(),
         }
     }
 
@@ -107,7 +128,7 @@ impl Kernel {
     }
 
     /// Notes what would corrupt memory or stop a real card.
-    #[expect(dead_code)]
+
     fn fault(&self, message: String) {
         eprintln!("fake kernel: fault: {message}");
         self.faults.lock().unwrap_or_else(PoisonError::into_inner).push(message);
@@ -124,6 +145,7 @@ impl Kernel {
     fn close(&mut self, file: FileId) {
         self.completion_channels.remove(&file);
         self.close_context(file);
+        self.close_channel(file);
     }
 
     fn handle(&mut self, process: &Rc<Process>, request: &Request) -> Result<Answer> {
@@ -138,6 +160,9 @@ impl Kernel {
                 Ok(OwnedFd::from(process.doorbells.try_clone().map_err(errno)?).into())
             }
             protocol::OPEN => self.open(process, &String::from_utf8_lossy(&data()?)),
+            protocol::WRITE if self.channels.contains_key(&request.file) => {
+                self.cm_command(process, request.file, &data()?)
+            }
             protocol::WRITE => self.verbs_command(process, request, &data()?),
             protocol::IOCTL => self.verbs_ioctl(process, request),
             protocol::MMAP => self.map(process, request),
@@ -147,13 +172,23 @@ impl Kernel {
                 process.memory().write(request.argument, &answer)?;
                 Ok(Reply { len: answer.len() as u64, ..Reply::default() }.into())
             }
-            protocol::DOORBELL | protocol::UNLOCKED => Ok(Answer::default()),
+            protocol::DOORBELL => {
+                self.ring_doorbell(process, request.argument as u32);
+                Ok(Answer::default())
+            }
+            protocol::UNLOCKED => {
+                self.on_unlock(process, request.address);
+                Ok(Answer::default())
+            }
             protocol::CONTROL => self.control(process, &data()?),
             _ => Err(Errno::INVAL),
         }
     }
 
     fn open(&mut self, process: &Rc<Process>, node: &str) -> Result<Answer> {
+        if node == "rdma_cm" {
+            return self.open_channel().map(Answer::from);
+        }
         let index = node.strip_prefix("uverbs").and_then(|index| index.parse::<usize>().ok());
         let adapter = index.and_then(|index| self.setup.adapters.get(index)).ok_or(Errno::NOENT)?;
         self.open_context(process, adapter.clone()).map(Answer::from)

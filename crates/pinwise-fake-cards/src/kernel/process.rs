@@ -5,6 +5,7 @@ use std::{
     collections::HashMap,
     fs::{self, File},
     io, mem,
+    ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
     ptr,
     rc::{Rc, Weak},
@@ -14,7 +15,7 @@ use rustix::{fs::MemfdFlags, io::Errno, param::page_size};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Result, errno};
-use crate::protocol::Doorbells;
+use crate::protocol::{Doorbells, WATCH_GRAIN, watch_bucket};
 
 const CAP_IPC_LOCK: u32 = 14;
 
@@ -27,6 +28,8 @@ pub(crate) struct Process {
     pub(crate) registrations: Cell<u64>,
     /// The pages of doorbell records, by address. Each is pinned once for all its queues.
     record_pages: RefCell<HashMap<u64, Weak<Pin>>>,
+    /// How many watches each bucket of [`Doorbells::watched`] is in.
+    watches: RefCell<HashMap<usize, u32>>,
 }
 
 /// Zeroed memory that a process can map.
@@ -52,6 +55,7 @@ impl Process {
             pinned_bytes: Cell::default(),
             registrations: Cell::default(),
             record_pages: RefCell::default(),
+            watches: RefCell::default(),
         })
     }
 
@@ -101,6 +105,13 @@ impl Process {
         Ok(pin)
     }
 
+    /// Has it report the release of any spin lock within `addresses`.
+    pub(crate) fn watch(self: &Rc<Self>, addresses: Range<u64>) -> Watch {
+        let watch = Watch { process: Rc::clone(self), addresses };
+        watch.count(1);
+        watch
+    }
+
     fn locked_memory_limit(&self) -> u64 {
         let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
         // SAFETY: `limit` is writable, and no new one is given.
@@ -126,6 +137,38 @@ pub(crate) struct Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         self.process.pinned_bytes.update(|total| total - self.bytes);
+    }
+}
+
+/// Addresses that are watched until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Watch {
+    process: Rc<Process>,
+    addresses: Range<u64>,
+}
+
+impl Watch {
+    pub(crate) fn covers(&self, process: &Process, address: u64) -> bool {
+        self.process.pid == process.pid && self.addresses.contains(&address)
+    }
+
+    fn count(&self, change: i32) {
+        let mut watches = self.process.watches.borrow_mut();
+        // A last grain that the range does not fill belongs to whatever follows.
+        for grain in self.addresses.start / WATCH_GRAIN..self.addresses.end / WATCH_GRAIN {
+            let bucket = watch_bucket(grain * WATCH_GRAIN);
+            let count = watches.entry(bucket).or_default();
+            *count = count.strict_add_signed(change);
+            let offset = (mem::offset_of!(Doorbells, watched) + bucket) as u64;
+            let written = self.process.doorbells.write_all_at(&[(*count != 0).into()], offset);
+            written.expect("the doorbells are in memory");
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.count(-1);
     }
 }
 

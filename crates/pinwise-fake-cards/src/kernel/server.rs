@@ -1,4 +1,4 @@
-//! The kernel's thread. It sleeps until a process asks something, or a file closes.
+//! The kernel's thread. It sleeps until a process asks something, a file closes or a retry is due.
 
 use std::{
     collections::HashMap,
@@ -12,6 +12,7 @@ use std::{
     path::Path,
     rc::Rc,
     sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -31,6 +32,8 @@ use crate::{
 const LIFELINE: u64 = 1 << 63;
 const LISTENER: u64 = LIFELINE + 1;
 const FIRST_CONNECTION: u64 = LIFELINE + 2;
+
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 pub(crate) fn socket() -> io::Result<OwnedFd> {
     let kind = net::SocketType::SEQPACKET;
@@ -64,8 +67,13 @@ pub(crate) fn serve(
     let mut next_connection = FIRST_CONNECTION;
     let mut events = Vec::with_capacity(4096);
     loop {
+        kernel.run_timers();
+        kernel.flush_stopped();
+        let pause = kernel.next_timer().map(|time| time.saturating_duration_since(Instant::now()));
+        // Waking early is harmless, and `epoll_wait` counts in 32 bits.
+        let pause = pause.and_then(|pause| pause.min(LONGEST_SLEEP).try_into().ok());
         events.clear();
-        match epoll::wait(&kernel.epoll, spare_capacity(&mut events), None) {
+        match epoll::wait(&kernel.epoll, spare_capacity(&mut events), pause.as_ref()) {
             Err(Errno::INTR) => continue,
             outcome => outcome?,
         };
@@ -114,6 +122,8 @@ fn answer(kernel: &mut Kernel, connection: &Connection) -> Option<()> {
     let Answer { reply, file } = kernel
         .handle(&connection.process, &Request::from_bytes(request))
         .unwrap_or_else(|errno| Reply { errno: errno.raw_os_error(), ..Reply::default() }.into());
+
+    kernel.flush_stopped();
 
     let files = file.as_ref().map(AsFd::as_fd);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

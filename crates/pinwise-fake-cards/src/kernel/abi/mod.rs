@@ -1,4 +1,4 @@
-//! The structs that rdma-core and Linux exchange, under the names that their headers use.
+//! The structs that rdma-core exchanges with Linux and with mlx5, under the names that their headers use.
 //!
 //! A test has the C compiler compare each with the system's header.
 
@@ -44,7 +44,9 @@ macro_rules! structs {
     };
 }
 
+pub(crate) mod cm;
 pub(crate) mod drivers;
+pub(crate) mod mlx5;
 pub(crate) mod verbs;
 
 #[cfg(test)]
@@ -56,7 +58,8 @@ mod tests {
         process::{Command, Stdio},
     };
 
-    const HEADERS: [&str; 7] = [
+    const HEADERS: [&str; 8] = [
+        "rdma/rdma_user_cm.h",
         "rdma/ib_user_verbs.h",
         "rdma/rdma_user_ioctl_cmds.h",
         "rdma/mlx5-abi.h",
@@ -89,6 +92,12 @@ mod tests {
 
     #[test]
     fn the_kernel_s_structs_are_those_of_the_headers() {
-        assert_in_c(&HEADERS, &[super::verbs::layouts(), super::drivers::layouts()]);
+        let claims = [super::verbs::layouts(), super::drivers::layouts(), super::cm::layouts()];
+        assert_in_c(&HEADERS, &claims);
+    }
+
+    #[test]
+    fn the_card_s_structs_are_those_of_mlx5dv() {
+        assert_in_c(&["infiniband/mlx5dv.h"], &[super::mlx5::layouts()]);
     }
 }

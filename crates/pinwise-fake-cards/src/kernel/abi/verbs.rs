@@ -85,6 +85,18 @@ pub(crate) mod mask {
     pub(crate) const DEST_QPN: u32 = 1 << 20;
 }
 
+/// `ibv_event_type`.
+pub(crate) mod async_event {
+    pub(crate) const CQ_ERR: u32 = 0;
+    pub(crate) const QP_FATAL: u32 = 1;
+    pub(crate) const QP_REQ_ERR: u32 = 2;
+    pub(crate) const QP_ACCESS_ERR: u32 = 3;
+    pub(crate) const PORT_ACTIVE: u32 = 9;
+    pub(crate) const PORT_ERR: u32 = 10;
+    pub(crate) const SRQ_LIMIT_REACHED: u32 = 15;
+    pub(crate) const QP_LAST_WQE_REACHED: u32 = 16;
+}
+
 /// The flag of `ibv_modify_srq` for its limit.
 pub(crate) const SRQ_LIMIT: u32 = 1 << 1;
 

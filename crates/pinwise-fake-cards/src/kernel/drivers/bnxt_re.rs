@@ -94,6 +94,6 @@ impl Driver for BnxtRe {
             creation.pin(&mut footprint, rings.qpsva, sends * (WQE_BYTES + PSN_RECORD_BYTES))?;
         let receive = creation.pin(&mut footprint, rings.qprva, receives * WQE_BYTES)?;
         creation.call.driver_respond(creation.number);
-        Ok(QpLayout { send: send.part(0, sends * WQE_BYTES), receive, footprint })
+        Ok(QpLayout { send: send.part(0, sends * WQE_BYTES), receive, mlx5: None, footprint })
     }
 }

@@ -100,7 +100,7 @@ impl Driver for Efa {
             ..Default::default()
         });
         let footprint = Footprint { bytes: ring.len, pins: Vec::new() };
-        Ok(QueueLayout { entries, ring, footprint })
+        Ok(QueueLayout { entries, ring, record: 0, footprint })
     }
 
     fn create_qp(&self, request: &CreateQp, mut creation: Creation<'_, '_>) -> Result<QpLayout> {
@@ -118,6 +118,6 @@ impl Driver for Efa {
         });
         // The send ring is on the card.
         let footprint = Footprint { bytes: receive.len, pins: Vec::new() };
-        Ok(QpLayout { send, receive, footprint })
+        Ok(QpLayout { send, receive, mlx5: None, footprint })
     }
 }

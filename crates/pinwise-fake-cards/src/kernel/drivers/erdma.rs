@@ -90,6 +90,6 @@ impl Driver for Erdma {
         let rq_offset = receive_offset as u32;
         creation.call.driver_respond(ErdmaQpResponse { qp_id, num_sqe, num_rqe, rq_offset });
         let receive = both.part(receive_offset, receive_len);
-        Ok(QpLayout { send: both.part(0, send_len), receive, footprint })
+        Ok(QpLayout { send: both.part(0, send_len), receive, mlx5: None, footprint })
     }
 }

@@ -91,7 +91,12 @@ impl Driver for Irdma {
         let ring = rings(&creation, request.user_cq_buf)?;
         let shadow = rings(&creation, request.user_shadow_area)?;
         creation.call.driver_respond([creation.number, entries]);
-        Ok(QueueLayout { entries, ring: ring.span.clone(), footprint: footprint(&[ring, shadow]) })
+        Ok(QueueLayout {
+            entries,
+            ring: ring.span.clone(),
+            record: 0,
+            footprint: footprint(&[ring, shadow]),
+        })
     }
 
     fn create_qp(&self, request: &CreateQp, creation: Creation<'_, '_>) -> Result<QpLayout> {
@@ -114,6 +119,7 @@ impl Driver for Irdma {
         Ok(QpLayout {
             send: rings.span.part(0, send_len),
             receive: rings.span.part(send_len, receive_len),
+            mlx5: None,
             footprint: footprint(&[rings]),
         })
     }

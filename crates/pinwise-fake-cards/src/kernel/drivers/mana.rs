@@ -60,6 +60,6 @@ impl Driver for Mana {
         }
         creation.call.driver_respond([creation.number; 4]);
         let receive = rings[RECEIVE_RING].clone();
-        Ok(QpLayout { send: rings[SEND_RING].clone(), receive, footprint })
+        Ok(QpLayout { send: rings[SEND_RING].clone(), receive, mlx5: None, footprint })
     }
 }

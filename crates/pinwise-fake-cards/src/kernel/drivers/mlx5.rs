@@ -8,6 +8,7 @@ use crate::{
         Result,
         abi::{
             drivers::{Mlx5AhResponse, Mlx5Context, Mlx5ContextResponse, Mlx5Cq, Mlx5Qp, Mlx5Srq},
+            mlx5::BLOCK_BYTES,
             verbs::{CreateQp, CreateSrq, ExtendedLimits, Limits, capability::*, kind},
         },
         verbs::{Call, Context},
@@ -17,8 +18,8 @@ use crate::{
 
 /// The most blocks of a send queue, and the most receives of a QP or an SRQ.
 const MAX_RING_ENTRIES: u32 = 1 << 15;
-/// The unit of a send queue.
-const BLOCK_BYTES: u64 = 64;
+/// Where in a CQ's doorbell record the library arms it.
+pub(crate) const CQ_ARM_RECORD: u64 = 4;
 /// The driver answers the extended query, and finds the neighbour of an address handle.
 const COMMANDS_WITH_DRIVER_DATA: u8 = 0b11;
 
@@ -96,6 +97,10 @@ impl Driver for Mlx5 {
         let len = u64::from(slots * request.cqe_size);
         let mut layout = creation.queue(slots - 1, request.buf_addr, len)?;
         creation.pin_record(&mut layout.footprint, request.db_addr)?;
+        layout.record = request.db_addr;
+        // The record starts as 0, which is also how the library first arms the CQ. This count of
+        // events is not the next one, so it means that the CQ is not armed.
+        layout.ring.memory.put(layout.record + CQ_ARM_RECORD, (3_u32 << 28).to_be_bytes())?;
         creation.call.driver_respond(creation.number);
         Ok(layout)
     }
@@ -108,6 +113,7 @@ impl Driver for Mlx5 {
         let len = u64::from(slots * slot_bytes);
         let mut layout = creation.queue(slots - 1, addresses.buf_addr, len)?;
         creation.pin_record(&mut layout.footprint, addresses.db_addr)?;
+        layout.record = addresses.db_addr;
         creation.call.driver_respond(creation.number);
         Ok(layout)
     }
@@ -127,6 +133,11 @@ impl Driver for Mlx5 {
         creation.pin_record(&mut footprint, rings.db_addr)?;
         creation.call.driver_respond(protocol::REGISTER);
         let receive = both.part(0, receive_len);
-        Ok(QpLayout { send: both.part(receive_len, send_len), receive, footprint })
+        Ok(QpLayout {
+            send: both.part(receive_len, send_len),
+            receive,
+            mlx5: Some(rings),
+            footprint,
+        })
     }
 }

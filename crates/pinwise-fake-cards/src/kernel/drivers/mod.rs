@@ -12,11 +12,15 @@ mod mlx5;
 
 use std::rc::Rc;
 
+pub(crate) use mlx5::CQ_ARM_RECORD;
 use rustix::io::Errno;
 
 use super::{
     Result,
-    abi::verbs::{CreateQp, CreateSrq, ExtendedLimits, Limits},
+    abi::{
+        drivers::Mlx5Qp,
+        verbs::{CreateQp, CreateSrq, ExtendedLimits, Limits},
+    },
     process::{Pin, Span, pages},
     table::Table,
     verbs::{Call, Context, Key},
@@ -49,12 +53,23 @@ pub(crate) struct QueueLayout {
     /// What the library is told.
     pub(crate) entries: u32,
     pub(crate) ring: Span,
+    /// The address of its doorbell record, if it has one.
+    pub(crate) record: u64,
     pub(crate) footprint: Footprint,
+}
+
+impl QueueLayout {
+    /// On mlx5, whose rings have one slot more than they report.
+    pub(crate) fn slot_bytes(&self) -> u64 {
+        self.ring.len / u64::from(self.entries + 1)
+    }
 }
 
 pub(crate) struct QpLayout {
     pub(crate) send: Span,
     pub(crate) receive: Span,
+    /// What the data path needs, on the card that has one.
+    pub(crate) mlx5: Option<Mlx5Qp>,
     pub(crate) footprint: Footprint,
 }
 
@@ -96,7 +111,7 @@ impl Creation<'_, '_> {
     fn queue(&self, entries: u32, address: u64, len: u64) -> Result<QueueLayout> {
         let mut footprint = Footprint::default();
         let ring = self.pin(&mut footprint, address, len)?;
-        Ok(QueueLayout { entries, ring, footprint })
+        Ok(QueueLayout { entries, ring, record: 0, footprint })
     }
 }
 

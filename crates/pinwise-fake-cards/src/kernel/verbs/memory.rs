@@ -13,6 +13,7 @@ use crate::{
             capability, dma_buf,
         },
         drivers::OwnRings,
+        nic::Binding,
         pipe::FileId,
         process::{Memory, Pin, Process, Span, pages},
     },
@@ -30,7 +31,7 @@ pub(crate) struct Key {
 
 pub(crate) enum KeyKind {
     Region(Region),
-    #[expect(dead_code)]
+
     Window(Window),
     /// An MR by which a library pins its own rings.
     Rings(OwnRings),
@@ -43,9 +44,9 @@ pub(crate) struct Region {
     _pin: Option<Pin>,
 }
 
-#[expect(dead_code)]
 pub(crate) struct Window {
     pub(crate) is_type_2: bool,
+    pub(crate) binding: Option<Binding>,
 }
 
 impl Owned for Key {
@@ -169,7 +170,7 @@ impl Kernel {
         if !matches!(request.mw_type, 1 | 2) {
             return Err(Errno::INVAL);
         }
-        let window = Window { is_type_2: request.mw_type == 2 };
+        let window = Window { is_type_2: request.mw_type == 2, binding: None };
         let key = self.add_key(id, request.pd_handle, KeyKind::Window(window))?;
         call.respond(AllocMwResponse { mw_handle: key >> 8, rkey: key });
         Ok(())

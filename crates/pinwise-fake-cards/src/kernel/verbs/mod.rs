@@ -10,7 +10,7 @@ mod queues;
 
 use std::{collections::HashMap, fs::File, mem, os::fd::OwnedFd, rc::Rc};
 
-pub(crate) use call::Call;
+pub(crate) use call::{Call, prefix};
 pub(crate) use memory::{Key, KeyKind};
 pub(crate) use queue_pairs::{AddressHandle, Qp};
 pub(crate) use queues::{Cq, Srq};
@@ -217,6 +217,7 @@ impl Kernel {
         }
         let adapter = &self.contexts[&id].adapter;
         let link = adapter.card.link();
+        let is_down = self.conditions[adapter.index].is_down;
         call.respond(PortResponse {
             port_cap_flags: if link == Link::Roce { IP_BASED_GIDS } else { 0 },
             max_msg_sz: drivers::max_message_bytes(adapter.card),
@@ -224,9 +225,9 @@ impl Kernel {
             pkey_tbl_len: 1,
             lid: adapter.lid(),
             sm_lid: (link == Link::InfiniBand).into(),
-            // Active, on four lanes of 25 Gb/s.
-            state: 4,
-            phys_state: 5,
+            // Down and disabled, or active and up, on four lanes of 25 Gb/s.
+            state: if is_down { 1 } else { 4 },
+            phys_state: if is_down { 3 } else { 5 },
             active_width: 2,
             active_speed: 32,
             max_mtu: drivers::MTU_4096,

@@ -12,6 +12,7 @@ use crate::{
             QueryQpResponse, kind, mask::*, qp_state::*,
         },
         drivers::{self, QpLayout},
+        nic::QpProgress,
         pipe::FileId,
     },
     state::{Attributes, Route, Sizes},
@@ -22,6 +23,7 @@ const LOW_24: u32 = 0xff_ffff;
 
 pub(crate) struct Qp {
     pub(crate) context: FileId,
+    pub(crate) card: usize,
     pub(crate) pd: u32,
     pub(crate) kind: u8,
     pub(crate) send_cq: u32,
@@ -31,6 +33,7 @@ pub(crate) struct Qp {
     pub(crate) asked: Sizes,
     pub(crate) attributes: Attributes,
     pub(crate) layout: QpLayout,
+    pub(crate) progress: QpProgress,
     pub(crate) async_events: Events,
 }
 
@@ -191,6 +194,8 @@ impl Kernel {
         self.log(format_args!("QP {number:#x}: {asked:?}, {} bytes", layout.footprint.bytes));
         let qp = Qp {
             context: id,
+            card: self.contexts[&id].adapter.index,
+            progress: QpProgress::default(),
             pd: request.pd_handle,
             kind: request.qp_type,
             send_cq: request.send_cq_handle,
@@ -222,9 +227,16 @@ impl Kernel {
             check_attributes(context, request)?;
         }
         self.log(format_args!("QP {number:#x}: from state {from} to {to}"));
-        let attributes = &mut self.qps[number].attributes;
-        apply(request, attributes);
-        attributes.state = to;
+        let qp = &mut self.qps[number];
+        apply(request, &mut qp.attributes);
+        match to {
+            ERR => self.stop(number),
+            RESET => {
+                qp.attributes = Attributes::default();
+                qp.progress = QpProgress::default();
+            }
+            _ => qp.attributes.state = to,
+        }
         Ok(())
     }
 

@@ -3,8 +3,9 @@
 use std::rc::Rc;
 
 use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
-use super::{COMPLETION_VECTORS, Call, Owned, owned};
+use super::{COMPLETION_VECTORS, Call, Context, Owned, owned};
 use crate::kernel::{
     Kernel, Result,
     abi::verbs::{
@@ -12,6 +13,7 @@ use crate::kernel::{
         CreateXsrq, DestroyCqResponse, ModifySrq, QuerySrqResponse,
     },
     drivers::{Creation, QueueLayout},
+    nic::{CqProgress, SrqProgress},
     pipe::{FileId, Pipe},
 };
 
@@ -29,6 +31,13 @@ impl Events {
         Self { element, raised: 0 }
     }
 
+    fn raise(&mut self, context: &Context, event_type: u32) {
+        let event = AsyncEvent { element: self.element, event_type, ..Default::default() };
+        if context.async_events.as_ref().is_some_and(|channel| channel.push(event.as_bytes())) {
+            self.raised += 1;
+        }
+    }
+
     fn reported(&self, channel: Option<&Pipe>, record_len: usize) -> u32 {
         match channel {
             Some(channel) if self.raised != 0 => {
@@ -44,6 +53,7 @@ pub(crate) struct Cq {
     pub(crate) asked: u32,
     pub(crate) layout: QueueLayout,
     pub(crate) channel: Option<Rc<Pipe>>,
+    pub(crate) progress: CqProgress,
     pub(crate) completion_events: Events,
     pub(crate) async_events: Events,
 }
@@ -54,6 +64,7 @@ pub(crate) struct Srq {
     pub(crate) asked: u32,
     pub(crate) max_sge: u32,
     pub(crate) layout: QueueLayout,
+    pub(crate) progress: SrqProgress,
     /// The number of receives below which it raises an event, or 0.
     pub(crate) limit: u32,
     pub(crate) async_events: Events,
@@ -72,6 +83,28 @@ impl Owned for Srq {
 }
 
 impl Kernel {
+    pub(in crate::kernel) fn raise_on_qp(&mut self, number: u32, event: u32) {
+        let qp = &mut self.qps[number];
+        qp.async_events.raise(&self.contexts[&qp.context], event);
+    }
+
+    pub(in crate::kernel) fn raise_on_cq(&mut self, number: u32, event: u32) {
+        let cq = &mut self.cqs[number];
+        cq.async_events.raise(&self.contexts[&cq.context], event);
+    }
+
+    pub(in crate::kernel) fn raise_on_srq(&mut self, number: u32, event: u32) {
+        let srq = &mut self.srqs[number];
+        srq.async_events.raise(&self.contexts[&srq.context], event);
+    }
+
+    pub(in crate::kernel) fn raise_on_port(&self, card: usize, event: u32) {
+        for context in self.contexts.values().filter(|context| context.adapter.index == card) {
+            // A port's event names it by its number.
+            Events::new(1).raise(context, event);
+        }
+    }
+
     pub(super) fn async_events_reported(&self, id: FileId, events: &Events) -> u32 {
         events.reported(self.contexts[&id].async_events.as_ref(), size_of::<AsyncEvent>())
     }
@@ -115,6 +148,7 @@ impl Kernel {
             asked: request.cqe,
             layout,
             channel,
+            progress: CqProgress::default(),
             completion_events: Events::new(request.user_handle),
             async_events: Events::new(request.user_handle),
         };
@@ -172,6 +206,7 @@ impl Kernel {
             asked: request.max_wr,
             max_sge: request.max_sge,
             layout,
+            progress: SrqProgress::default(),
             limit: 0,
             async_events: Events::new(request.user_handle),
         };
