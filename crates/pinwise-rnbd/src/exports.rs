@@ -19,6 +19,7 @@ use crate::{
     Backend, DiskInfo, Mode, PAGE, SECTOR,
     first_open::FirstOpen,
     io_threads::{IoThreadPool, Job, WriterSlot},
+    session_queues::SessionKey,
     wire::{self, Io, LONGEST_NAME, Message, Op},
 };
 
@@ -57,6 +58,7 @@ pub struct Exports {
 pub struct Opened {
     disks: HashMap<u32, OpenDisk>,
     first_open: FirstOpen,
+    key: SessionKey,
     /// For the log.
     session: String,
     peer: Option<SocketAddr>,
@@ -193,12 +195,10 @@ impl Exports {
             Ok(_) if io.op == Op::Flush && writer_slot.is_none() => request.respond(Ok(())),
             Ok(offset) if io.op == Op::Read && try_read(offset) => request.respond(Ok(())),
             Ok(offset) => {
-                export.io_threads.push(Job {
-                    io,
-                    offset,
-                    request,
-                    writer_slot: writer_slot.clone(),
-                });
+                export.io_threads.push(
+                    opened.key,
+                    Job { io, offset, request, writer_slot: writer_slot.clone() },
+                );
                 if !self.to_wake.contains(&io.disk) {
                     self.to_wake.push(io.disk);
                 }

@@ -6,7 +6,6 @@
 //! The server's workers only queue jobs and wake a thread. Every call that may block is made here.
 
 use std::{
-    collections::VecDeque,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
@@ -23,6 +22,7 @@ use rustix::io::Errno;
 
 use crate::{
     Backend,
+    session_queues::{SessionKey, SessionQueues},
     wire::{Io, Op},
 };
 
@@ -85,7 +85,7 @@ impl Job {
 #[derive(Default)]
 struct State {
     /// At most one for each of the server's chunks.
-    jobs: VecDeque<Job>,
+    jobs: SessionQueues<Job>,
     asleep: usize,
     /// A thread has been woken, and has yet to look.
     is_waking: bool,
@@ -117,7 +117,7 @@ impl Queue {
             state.asleep -= 1;
             state.is_waking = false;
         }
-        let job = state.jobs.pop_front();
+        let job = state.jobs.pop();
         self.wake_one(state);
         job
     }
@@ -156,13 +156,16 @@ impl IoThreadPool {
     }
 
     /// Queues a job, for the next [`wake`](Self::wake).
-    pub(crate) fn push(&self, job: Job) {
+    pub(crate) fn push(&self, session: SessionKey, job: Job) {
         match job.io.op {
             Op::Flush => {
                 let failures = self.syncer.failures.load(SeqCst);
                 let _ = self.syncer.waiting.send(Unsynced { job, failures });
             }
-            _ => lock(&self.queue.state).jobs.push_back(job),
+            _ => {
+                let bytes = job.io.len as usize;
+                lock(&self.queue.state).jobs.push(session, job, bytes);
+            }
         }
     }
 

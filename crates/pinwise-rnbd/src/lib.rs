@@ -21,6 +21,7 @@ mod file;
 mod first_open;
 mod io_threads;
 mod locks;
+mod session_queues;
 #[allow(unsafe_code)]
 mod sys;
 mod wire;

@@ -2,6 +2,7 @@
 
 mod cards;
 mod clients;
+mod fairness;
 mod raw;
 mod rig;
 mod untrusted;
