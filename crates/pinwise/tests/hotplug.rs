@@ -1,7 +1,7 @@
 //! A second card that comes and goes, beside one that stays.
 //!
 //! These tests change the machine that they run on. The lab's `two-cards` scenario runs them in a
-//! guest that has `rxe0`, one at a time; elsewhere they are skipped.
+//! guest that has `rxe0`, each in a process of its own; elsewhere they are skipped.
 
 use std::{
     env,
