@@ -21,6 +21,7 @@ const _: () = {
     shared::<(Arena, Pool, RegionCache, Buffer, Frozen, Exposed, Assembly, Window)>();
     shared::<(ConnectionConfig, Connection, Listener, SharedReceives, Loan, Event)>();
     shared::<(runtime::Runtime, runtime::Stopper, runtime::Receives, runtime::Kept)>();
+    shared::<(runtime::Endpoint, runtime::Workers<()>, runtime::Affinity)>();
     shared::<(runtime::Handle<()>, runtime::Reply<()>, runtime::Answer<()>)>();
     shared::<(rpc::Client, rpc::Request, rpc::Pending, rpc::Response)>();
     shared::<(rpc::Server, rpc::Call, rpc::Peer, rpc::Encoder)>();

@@ -125,8 +125,11 @@ pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -
             self.0.unpark();
         }
     }
+    fn unparker() -> Waker {
+        Arc::new(Unpark(thread::current())).into()
+    }
     thread_local! {
-        static WAKER: Waker = Arc::new(Unpark(thread::current())).into();
+        static WAKER: Waker = unparker();
     }
 
     if current::is_shared() {
@@ -135,8 +138,9 @@ pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -
     let deadline = after(Instant::now(), timeout);
     let mut future = pin!(future);
     loop {
-        if let Poll::Ready(result) =
-            WAKER.with(|w| future.as_mut().poll(&mut Context::from_waker(w)))
+        let mut poll = |waker: &Waker| future.as_mut().poll(&mut Context::from_waker(waker));
+        // A client that lives in a thread-local variable may be dropped after this one.
+        if let Poll::Ready(result) = WAKER.try_with(&mut poll).unwrap_or_else(|_| poll(&unparker()))
         {
             return result;
         }

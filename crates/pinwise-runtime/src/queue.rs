@@ -91,6 +91,11 @@ impl<C> Queue<C> {
         Some(command)
     }
 
+    /// Frees the room that a burst has left.
+    pub(crate) fn trim(&self) {
+        lock(&self.state).commands.shrink_to_fit();
+    }
+
     /// Refuses commands from now on. Those that are queued stay.
     pub(crate) fn close(&self) {
         lock(&self.state).closed = true;

@@ -11,7 +11,7 @@ use crate::{
     Context, Endpoint, Handle, Handler, RuntimeConfig, Stopper, Workers, block,
     context::State,
     event_loop::{self, EventLoop, current},
-    hosted::Hosted,
+    hosted::{Commands, Hosted},
     inbox::{Bell, Inbox},
     queue::Queue,
     server,
@@ -84,7 +84,7 @@ impl Runtime {
         let handle = launcher.handle(place.bell());
         let state = State::new(launcher, &handle.inbox, 0);
         let hosted = Hosted::new(state);
-        let commands = handle.queue.clone();
+        let commands = Commands::of(&handle);
         let device = device.clone();
         place.send(
             hosted,
@@ -187,7 +187,7 @@ impl Launcher {
         let mut event_loop = EventLoop::new(self, index, false)?;
         let handle = self.handle(event_loop.bell());
         let hosted = Hosted::new(State::new(self, &handle.inbox, index));
-        let commands = handle.queue.clone();
+        let commands = Commands::of(&handle);
         event_loop
             .host(hosted, |hosted, workers| hosted.start(workers, device, commands, start))?;
         event_loop.launch(self, index)?;

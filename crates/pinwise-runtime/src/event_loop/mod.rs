@@ -62,6 +62,8 @@ struct Handlers {
     alarms: BTreeSet<(Instant, usize)>,
     /// Those that have listeners, descriptors or receives, which a sleep must see to.
     attended: BTreeSet<usize>,
+    /// Those that have had work since they were last trimmed.
+    untrimmed: Vec<usize>,
 }
 
 impl Handlers {
@@ -97,6 +99,17 @@ impl Handlers {
         }
     }
 
+    /// Trims those that have been quiet for a while, so that an idle one is small whatever its past.
+    fn trim_quiet(&mut self, now: Instant) {
+        self.untrimmed.retain(|&key| {
+            let Some(hosted) = &mut self.table[key] else { return false };
+            if hosted.worked_at.take_if(|at| now >= *at + UPKEEP).is_some() {
+                hosted.trim();
+            }
+            hosted.worked_at.is_some()
+        });
+    }
+
     fn insert(&mut self, hosted: Box<Hosted>) {
         let key = hosted.key();
         self.table.resize_with(self.table.len().max(key + 1), || None);
@@ -109,6 +122,7 @@ impl Handlers {
         let hosted = self.table.get_mut(key)?.take()?;
         self.count -= 1;
         self.attended.remove(&key);
+        self.untrimmed.retain(|&other| other != key);
         if let Some(alarm) = hosted.alarm {
             self.alarms.remove(&(alarm, key));
         }
@@ -308,6 +322,9 @@ impl EventLoop {
             };
             let had_work = hosted.turn(&mut self.workers, self.now);
             worked |= had_work;
+            if had_work && hosted.worked_at.replace(self.now).is_none() {
+                self.handlers.untrimmed.push(key);
+            }
             if !hosted.is_attended && hosted.needs_attention() {
                 hosted.is_attended = true;
                 self.handlers.attended.insert(key);
@@ -347,6 +364,7 @@ impl EventLoop {
     /// Does what is due once a second.
     fn upkeep(&mut self) {
         self.next_upkeep = self.now + UPKEEP;
+        self.handlers.trim_quiet(self.now);
         for key in self.handlers.attended.clone() {
             if let Some(hosted) = self.handlers.activate(key) {
                 hosted.upkeep(&mut self.workers, self.now);

@@ -7,18 +7,17 @@ mod turn;
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use pinwise::{ConnectionId, Device, Error, Event, Result, Unreturned};
 
+pub(crate) use self::turn::Commands;
 use self::turn::{Driver, Input, Typed};
 use crate::{
     Context, Handler, Message,
     context::{NO_WORKER, State},
     event_loop::LoopWorkers,
-    queue::Queue,
     runtime::panicked,
     stopper::Enrolment,
 };
@@ -42,6 +41,8 @@ pub(crate) struct Hosted {
     pub(crate) is_active: bool,
     pub(crate) is_attended: bool,
     pub(crate) alarm: Option<Instant>,
+    /// When it last had work, unless it has been trimmed since.
+    pub(crate) worked_at: Option<Instant>,
     /// Last, so that the runtime learns of the end when all else has been freed.
     enrolment: Enrolment,
 }
@@ -55,6 +56,7 @@ impl Hosted {
             is_active: false,
             is_attended: false,
             alarm: None,
+            worked_at: None,
             enrolment: state.stopper.enrol(&state.inbox),
             state,
         })
@@ -70,11 +72,9 @@ impl Hosted {
         &mut self,
         workers: &mut LoopWorkers,
         device: &Device,
-        commands: Arc<Queue<H::Command>>,
+        commands: Commands<H::Command>,
         start: impl FnOnce(&mut Context<'_>) -> Result<H>,
     ) -> Result<()> {
-        // From here on, whatever happens, the commands are refused in the end.
-        let commands = turn::Commands::new(commands, &self.state);
         let cx = &mut Context::at_home(workers, &mut self.state);
         let handler = cx.set_device(device).and_then(|()| start(cx));
         let handler = handler.inspect_err(|error| self.state.inbox.close(Some(error.clone())))?;
@@ -262,10 +262,17 @@ impl Hosted {
         next
     }
 
+    /// Frees the room that its last burst has left.
+    pub(crate) fn trim(&mut self) {
+        self.inputs.shrink_to_fit();
+        if let Some(driver) = &mut self.driver {
+            driver.trim();
+        }
+    }
+
     /// Does what is due once a second.
     pub(crate) fn upkeep(&mut self, workers: &mut LoopWorkers, now: Instant) {
         self.state.now = now;
-        self.inputs.shrink_to(0);
         self.call(workers, |driver, cx, _| {
             for at in 0..cx.state.pools.len() {
                 cx.slot = cx.state.pools[at].0;

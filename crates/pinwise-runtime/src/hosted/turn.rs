@@ -8,8 +8,7 @@ use std::{mem, sync::Arc, thread};
 use pinwise::{Device, Error, Event, Result};
 
 use crate::{
-    Context, Handler, Message, Ready,
-    context::State,
+    Context, Handle, Handler, Message, Ready,
     inbox::{Inbox, Woken},
     queue::Queue,
     server::Arrival,
@@ -36,17 +35,18 @@ pub(super) trait Driver: Send {
     fn has_long_handshakes(&self) -> bool;
     fn is_drained(&self) -> bool;
     fn may_retire(&self) -> bool;
+    fn trim(&mut self);
 }
 
-/// The loop's end of a command queue.
-pub(super) struct Commands<C> {
+/// The loop's end of a command queue. Dropping it closes the queue, even if the handler never started.
+pub(crate) struct Commands<C> {
     queue: Arc<Queue<C>>,
     inbox: Arc<Inbox>,
 }
 
 impl<C> Commands<C> {
-    pub(super) fn new(queue: Arc<Queue<C>>, state: &State) -> Self {
-        Self { queue, inbox: state.inbox.clone() }
+    pub(crate) fn of(handle: &Handle<C>) -> Self {
+        Self { queue: handle.queue.clone(), inbox: handle.inbox.clone() }
     }
 }
 
@@ -134,6 +134,12 @@ impl<H: Handler> Driver for Typed<H> {
 
     fn may_retire(&self) -> bool {
         self.handler.may_retire()
+    }
+
+    fn trim(&mut self) {
+        self.commands.queue.trim();
+        self.woken.shrink_to_fit();
+        self.ready.shrink_to_fit();
     }
 }
 

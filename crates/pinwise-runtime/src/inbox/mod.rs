@@ -11,7 +11,7 @@ use std::{
     fmt, mem,
     sync::{
         Arc, Mutex, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicU8, Ordering},
+        atomic::{AtomicBool, AtomicU8},
     },
     task::{Poll, Wake, Waker},
 };
@@ -21,6 +21,7 @@ use pinwise_base::sync::lock;
 use slab::Slab;
 
 pub(crate) use self::bell::Bell;
+use self::word::Flag;
 use crate::{event_loop::current, server::Arrival};
 
 /// Whom a waker wakes.
@@ -32,7 +33,7 @@ pub(crate) enum Woken {
 
 pub(crate) struct Inbox {
     /// Its key is on the bell's list, or the handler has yet to look since it was.
-    is_notified: AtomicBool,
+    notified: Flag,
     bell: Arc<Bell>,
     /// The handler's place in its loop.
     key: usize,
@@ -54,7 +55,7 @@ impl Inbox {
     /// It starts notified, so that the handler's first turn reads it.
     pub(crate) fn new(bell: &Arc<Bell>) -> Arc<Self> {
         Arc::new(Self {
-            is_notified: AtomicBool::new(true),
+            notified: Flag::new(true),
             bell: bell.clone(),
             key: bell.take_key(),
             mail: Mutex::default(),
@@ -73,7 +74,7 @@ impl Inbox {
     }
 
     pub(crate) fn notify(&self) {
-        if !self.is_notified.swap(true, Ordering::AcqRel) {
+        if self.notified.raise() {
             self.bell.ring_for(self.key);
         }
     }
@@ -81,8 +82,7 @@ impl Inbox {
     /// Whether it was notified since the last call. If so, what was left before is visible.
     #[inline]
     pub(crate) fn take_notification(&self) -> bool {
-        // The load keeps an idle turn from writing to the cache line.
-        self.is_notified.load(Ordering::Relaxed) && self.is_notified.swap(false, Ordering::AcqRel)
+        self.notified.take()
     }
 
     pub(crate) fn waker(self: &Arc<Self>, token: u64) -> Waker {
@@ -91,7 +91,7 @@ impl Inbox {
 
     pub(crate) fn waker_of(self: &Arc<Self>, target: Woken) -> Waker {
         let inbox = Arc::downgrade(self);
-        Arc::new(InboxWaker { inbox, target, is_queued: AtomicBool::new(false) }).into()
+        Arc::new(InboxWaker { inbox, target, queued: Flag::new(false) }).into()
     }
 
     /// Gives the handler a request to connect. If it has ended, the request is rejected.
@@ -108,8 +108,7 @@ impl Inbox {
     pub(crate) fn take_mail(&self, woken: &mut Vec<Woken>) -> Vec<Arrival> {
         let mut mail = lock(&self.mail);
         woken.extend(mail.woken.drain(..).map(|waker| {
-            // A swap, so that it acquires what was written before a wake that found the flag set.
-            waker.is_queued.swap(false, Ordering::AcqRel);
+            waker.queued.take();
             waker.target
         }));
         mem::take(&mut mail.arrivals)
@@ -179,7 +178,7 @@ struct InboxWaker {
     /// Weak, as the inbox holds the wakers that are queued.
     inbox: Weak<Inbox>,
     target: Woken,
-    is_queued: AtomicBool,
+    queued: Flag,
 }
 
 impl Wake for InboxWaker {
@@ -188,7 +187,7 @@ impl Wake for InboxWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if !self.is_queued.swap(true, Ordering::AcqRel)
+        if self.queued.raise()
             && let Some(inbox) = self.inbox.upgrade()
         {
             lock(&inbox.mail).woken.push(self.clone());

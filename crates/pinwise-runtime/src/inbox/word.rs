@@ -1,11 +1,11 @@
-//! The atomic state that says whether a loop is awake, asleep or notified.
+//! The atomic state that says whether a loop is awake, asleep or notified, and which of its handlers is.
 //!
 //! It makes no system call itself, so that loom can check every interleaving.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 // `tests/loom.rs` puts loom's in its place.
-use super::AtomicU8;
+use super::{AtomicBool, AtomicU8};
 
 const AWAKE: u8 = 0;
 const NOTIFIED: u8 = 1;
@@ -40,5 +40,26 @@ impl WakeWord {
     pub(super) fn wake_up(&self) {
         // This fails if it was notified meanwhile, which the next turn then sees.
         let _ = self.0.compare_exchange(ASLEEP, AWAKE, AcqRel, Acquire);
+    }
+}
+
+/// A flag that any thread raises and one takes. Only the first of several raisers has to tell the taker.
+pub(super) struct Flag(AtomicBool);
+
+impl Flag {
+    pub(super) fn new(is_raised: bool) -> Self {
+        Self(AtomicBool::new(is_raised))
+    }
+
+    /// Raises it, and says whether it was down.
+    pub(super) fn raise(&self) -> bool {
+        !self.0.swap(true, AcqRel)
+    }
+
+    /// Lowers it, and says whether it was raised. If so, what every raiser left before is visible.
+    #[inline]
+    pub(super) fn take(&self) -> bool {
+        // The load keeps an idle turn from writing to the cache line.
+        self.0.load(Relaxed) && self.0.swap(false, AcqRel)
     }
 }

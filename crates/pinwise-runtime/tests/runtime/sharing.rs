@@ -1,6 +1,7 @@
 //! Clients that share threads and workers, and loops that are tasks of tokio.
 
 use std::{
+    cell::RefCell,
     collections::{HashSet, VecDeque},
     net::SocketAddr,
     sync::mpsc,
@@ -151,7 +152,7 @@ fn many_clients_share_a_few_threads_and_the_last_ends_them() {
 
     /// Says when its thread exits.
     struct Exit(#[expect(dead_code)] mpsc::Sender<()>);
-    thread_local!(static EXIT: std::cell::RefCell<Option<Exit>> = const { std::cell::RefCell::new(None) });
+    thread_local!(static EXIT: RefCell<Option<Exit>> = const { RefCell::new(None) });
     let (alive, exits) = mpsc::channel();
     for client in &clients {
         let alive = alive.clone();
@@ -283,6 +284,17 @@ fn a_thread_of_its_own_may_block_on_another_but_not_on_itself() {
     assert_eq!(refusal.kind(), ErrorKind::InvalidInput);
 }
 
+#[test]
+fn a_client_may_live_in_a_thread_local_variable() {
+    thread_local!(static CLIENT: RefCell<Option<Client>> = const { RefCell::new(None) });
+    let server = Server::plain(RuntimeConfig::new());
+    let budget = Budget::new(64 << 20);
+    let client = Client::new(charged(&budget), 1, server.address);
+    let user = thread::spawn(|| CLIENT.with_borrow_mut(|slot| slot.insert(client).check(1)));
+    user.join().unwrap();
+    assert_eq!(budget.ledger().total, Default::default());
+}
+
 fn tokio_runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
@@ -340,6 +352,7 @@ fn the_end_of_a_tokio_runtime_ends_its_loops() {
     for client in [used, unused] {
         let refusal = block_on(PATIENCE, client.echo_async(2)).unwrap_err();
         assert_eq!(refusal.to_string(), "the worker's loop has gone");
+        assert!(client.handle.try_send(Box::new(|_, _| Ok(()))).is_err());
         client.runtime.join().unwrap_err();
     }
     assert_eq!(budget.ledger().total, Default::default());
