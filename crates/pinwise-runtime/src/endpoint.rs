@@ -60,9 +60,9 @@ impl Endpoint {
     /// The same cards, with each loop run as a task of the current tokio runtime in place of a
     /// thread. It needs this crate's `tokio` feature.
     ///
-    /// A call then wakes no other thread. Such a loop never spins, and ignores
-    /// [`cores`](crate::RuntimeConfig::cores). Use only the `async` calls on it from the runtime's own
-    /// threads: a blocking one would stop the loop that it waits for.
+    /// A call then wakes no other thread. Such a loop ignores [`cores`](crate::RuntimeConfig::cores).
+    /// Use only the `async` calls on it from the runtime's own threads: a blocking one would stop the
+    /// loop that it waits for.
     ///
     /// # Panics
     ///

@@ -9,6 +9,7 @@ use pinwise::{Device, Error, Event, Result};
 
 use crate::{
     Context, Handle, Handler, Message, Ready,
+    event_loop::current,
     inbox::{Inbox, Woken},
     queue::Queue,
     server::Arrival,
@@ -82,6 +83,10 @@ impl<H: Handler> Driver for Typed<H> {
         if !inputs.is_empty() {
             worked = true;
             self.dispatch(cx, inputs)?;
+            // The handler's own tasks may be among those that it has answered.
+            if !cx.state.tasks.is_empty() {
+                current::wake_deferred();
+            }
         }
         if cx.state.inbox.take_notification() {
             worked |= self.read_inbox(cx)?;
@@ -97,7 +102,14 @@ impl<H: Handler> Driver for Typed<H> {
             worked = true;
             self.handler.handle_ready(cx.go_home(), token, ready)?;
         }
-        worked |= cx.state.tasks.poll_ready();
+        if cx.state.tasks.poll_ready() {
+            worked = true;
+            // What they have submitted goes out in this turn, and not after another poll of the device.
+            if cx.state.inbox.take_notification() {
+                self.read_inbox(cx)?;
+                self.take_commands(cx)?;
+            }
+        }
         if worked || cx.state.pools.iter().any(|(_, pools)| pools.may_have_credit()) {
             self.end_turn(cx)?;
         }

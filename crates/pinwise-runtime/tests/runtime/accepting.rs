@@ -127,7 +127,7 @@ fn a_client_comes_back_after_refusals_and_a_loss() {
     let hog = server.exhaust(1024);
     let (news, heard) = mpsc::channel();
     let backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(100)).seed(1);
-    let mut runtime = Runtime::new(&device(), RuntimeConfig::new());
+    let mut runtime = Runtime::new(device(), RuntimeConfig::new());
     let start = |cx: &mut Context| {
         cx.set_timer(Instant::now(), 0);
         Ok(Redialler { peer: server.address, backoff, news })

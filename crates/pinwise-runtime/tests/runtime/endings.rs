@@ -125,7 +125,7 @@ fn an_error_ends_the_runtime_with_its_cause() {
             Err(Error::new(ErrorKind::System, "the disk is gone"))
         }
     }
-    let mut runtime = Runtime::new(&device(), RuntimeConfig::new().max_commands(1));
+    let mut runtime = Runtime::new(device(), RuntimeConfig::new().max_commands(1));
     let mut waker = None;
     let handle = runtime.spawn(|cx| {
         waker = Some(cx.waker(0));

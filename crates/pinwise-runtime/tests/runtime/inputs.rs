@@ -55,7 +55,7 @@ fn a_timer_that_is_always_overdue_starves_no_other() {
             Ok(())
         }
     }
-    let mut runtime = Runtime::new(&device(), RuntimeConfig::new());
+    let mut runtime = Runtime::new(device(), RuntimeConfig::new());
     let start = Instant::now();
     let handle = runtime.spawn(|cx| {
         cx.set_timer(start, 0);
@@ -219,7 +219,7 @@ fn workers_are_pinned_in_turn() {
         |set: CpuSet| (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect::<Vec<_>>();
     let mut ours = cores(sched_getaffinity(None).unwrap());
     ours.truncate(2);
-    let mut runtime = Runtime::new(&device(), RuntimeConfig::new().cores(ours.clone()));
+    let mut runtime = Runtime::new(device(), RuntimeConfig::new().cores(ours.clone()));
     for &core in ours.iter().cycle().take(3) {
         let handle = runtime.spawn(|_| Ok(Service::default())).unwrap();
         assert_eq!(
@@ -227,7 +227,7 @@ fn workers_are_pinned_in_turn() {
             [core]
         );
     }
-    let mut runtime = Runtime::new(&device(), RuntimeConfig::new().cores([99_999]));
+    let mut runtime = Runtime::new(device(), RuntimeConfig::new().cores([99_999]));
     let error = runtime.spawn(|_| Ok(Service::default())).unwrap_err();
     assert!(error.to_string().starts_with("cannot pin a worker to processor 99999"), "{error}");
 }

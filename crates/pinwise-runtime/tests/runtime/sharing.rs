@@ -173,10 +173,10 @@ fn each_owner_pays_for_its_own_worker_and_an_idle_one_still_hears() {
     let mut clients =
         Vec::from(budgets.each_ref().map(|it| Client::new(on(it), 1, server.address)));
     assert_eq!(clients.iter().map(Client::thread).collect::<HashSet<_>>().len(), 1);
-    for round in 0..3 {
+    for client in &clients {
         // Long enough for the other workers to be parked.
         thread::sleep(Duration::from_millis(20));
-        clients[round].check(round as u32);
+        client.check(1);
     }
     drop(clients.remove(0));
     assert_eq!(budgets[0].ledger().total, Default::default());
