@@ -22,6 +22,7 @@ pub(crate) enum Control {
     State,
     Ring(RingId),
     TakeFaults,
+    Listeners,
     Inject(Incident),
 }
 

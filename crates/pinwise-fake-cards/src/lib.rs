@@ -15,5 +15,5 @@ mod sysfs;
 pub use card::{Adapter, Card};
 pub use control::{Incident, heap_bytes, inject, state, take_faults};
 pub use harness::{on, on_each, on_machine};
-pub use machine::{Machine, Setup};
+pub use machine::{Machine, Meter, Setup};
 pub use release::Release;

@@ -4,6 +4,7 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     fmt, fs, io,
+    net::SocketAddr,
     os::unix::{fs::PermissionsExt, net::UnixStream},
     process::Command,
     sync::{Arc, Mutex, PoisonError},
@@ -32,13 +33,26 @@ pub struct Setup {
     pub release: Release,
     /// Whether its kernel says that it copies pinned pages at a `fork`, as Linux does from 5.12.
     pub copy_on_fork: bool,
+    /// How its programs are paced, if their instructions are being counted.
+    pub meter: Option<Meter>,
+}
+
+/// Paces the programs of a machine so that none spins, and marks a part of their run.
+///
+/// A post returns only once the send queue is empty, so a sender never waits for a slow receiver.
+#[derive(Clone, Copy, Debug)]
+pub struct Meter {
+    /// At these two of its doorbells, counted from 1, a process calls the function `fake_card_mark`.
+    pub marks: [u64; 2],
+    /// For a ping-pong: a post also waits until another process has posted.
+    pub takes_turns: bool,
 }
 
 impl Setup {
     /// A machine with these cards, in this order.
     pub fn new(cards: &[Card], release: Release) -> Self {
         let adapters = cards.iter().enumerate().map(|(index, &card)| Adapter::new(card, index));
-        Self { adapters: adapters.collect(), release, copy_on_fork: true }
+        Self { adapters: adapters.collect(), release, copy_on_fork: true, meter: None }
     }
 
     /// The kind of its first card.
@@ -126,6 +140,11 @@ impl Machine {
             command.env("PATH", prepended(prefix.join("bin"), "PATH"));
         }
         command
+    }
+
+    /// The addresses that its programs listen on through the connection manager.
+    pub fn listeners(&self) -> io::Result<Vec<SocketAddr>> {
+        Ok(serde_json::from_slice(&control::exchange(self.root.path(), &Control::Listeners)?)?)
     }
 
     /// Makes something happen to one of its cards.

@@ -56,8 +56,16 @@ fn take_doorbell(doorbells: &Doorbells) -> Option<u32> {
 fn tell(request: Request) {
     let errno = sys::errno();
     // Without a kernel the request is never carried out, as on a card that has gone.
-    let _ = kernel::call(request);
+    if kernel::call(request).is_ok_and(|(reply, _)| reply.action == protocol::MARK) {
+        fake_card_mark();
+    }
     sys::set_errno(errno);
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn fake_card_mark() {
+    std::hint::black_box(());
 }
 
 #[unsafe(no_mangle)]

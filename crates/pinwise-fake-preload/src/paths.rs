@@ -38,26 +38,33 @@ unsafe fn diverted<T>(path: *const c_char, call: impl FnOnce(*const c_char) -> T
     }
 }
 
-/// Opens `path` if it is a device node, and else has `call` open what stands for it.
+/// The request that opens `path`, if the fake kernel makes that file.
+fn request_for(path: &CStr) -> Option<Request> {
+    if let Some(node) = path.to_bytes().strip_prefix(NODES).filter(|node| !node.is_empty()) {
+        let address = node.as_ptr() as u64;
+        let len = node.len() as u64;
+        return Some(Request { kind: protocol::OPEN, address, len, ..Request::default() });
+    }
+    let pid = match path.to_str().ok()?.strip_prefix("/proc/")?.strip_suffix("/status")? {
+        "self" => std::process::id(),
+        pid => pid.parse().ok()?,
+    };
+    Some(Request { kind: protocol::STATUS, argument: pid.into(), ..Request::default() })
+}
+
+/// Has the fake kernel open `path` if it makes that file, and else `call` open what stands for it.
 ///
 /// # Safety
 ///
 /// As for [`diverted`].
 unsafe fn opened(path: *const c_char, call: impl FnOnce(*const c_char) -> c_int) -> c_int {
     // SAFETY: the caller's promise.
-    let node = unsafe { path.as_ref().map(|path| CStr::from_ptr(path)) };
-    let node = node.and_then(|path| path.to_bytes().strip_prefix(NODES));
-    let Some(node) = node.filter(|node| !node.is_empty() && kernel::root().is_some()) else {
+    let name = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) });
+    let Some(request) = name.and_then(request_for).filter(|_| kernel::root().is_some()) else {
         // SAFETY: the caller's promise.
         return unsafe { diverted(path, call) };
     };
-    let reply = kernel::call(Request {
-        kind: protocol::OPEN,
-        address: node.as_ptr() as u64,
-        len: node.len() as u64,
-        ..Request::default()
-    });
-    let fd = reply.and_then(|(_, fd)| fd.ok_or(sys::EIO));
+    let fd = kernel::call(request).and_then(|(_, fd)| fd.ok_or(sys::EIO));
     sys::returned(fd.map(IntoRawFd::into_raw_fd), -1)
 }
 

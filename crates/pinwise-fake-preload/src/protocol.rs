@@ -28,6 +28,8 @@ pub(crate) const DOORBELL: u32 = 7;
 pub(crate) const UNLOCKED: u32 = 8;
 /// A test's question or order, as JSON at `address`. The reply has a file with the answer.
 pub(crate) const CONTROL: u32 = 9;
+/// Opens `/proc/PID/status` of the process `argument`, with the fake's count as its `VmPin`.
+pub(crate) const STATUS: u32 = 10;
 
 pub(crate) const NETLINK_BYTES: usize = 4096;
 
@@ -52,6 +54,8 @@ pub(crate) const POPULATE: u32 = 2;
 pub(crate) const POPULATE_WRITABLE: u32 = 3;
 /// Unless the file is non-blocking, wait until it is readable, and ask again.
 pub(crate) const WAIT: u32 = 4;
+/// Call `fake_card_mark`, at which a profiler can cut its profile.
+pub(crate) const MARK: u32 = 5;
 
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]

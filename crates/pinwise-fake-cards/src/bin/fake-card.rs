@@ -8,7 +8,7 @@ use std::{
 };
 
 use clap::{Parser, ValueEnum};
-use pinwise_fake_cards::{Card, Machine, Release, Setup};
+use pinwise_fake_cards::{Card, Machine, Meter, Release, Setup};
 
 /// The status when the launcher fails, or the command succeeds but has caused a fault.
 const FAILED: u8 = 125;
@@ -22,6 +22,13 @@ struct Arguments {
     /// The release of rdma-core.
     #[arg(short, long, default_value = "system")]
     release: Release,
+    /// For callgrind: each process calls fake_card_mark at these two of its doorbells, and is held
+    /// in a post until its send queue is empty.
+    #[arg(long, num_args = 2, value_names = ["FIRST", "LAST"])]
+    mark: Vec<u64>,
+    /// For a ping-pong: also hold a process in a post until another has posted.
+    #[arg(long, requires = "mark")]
+    take_turns: bool,
     /// The cards, with commas between them: mlx5, mlx5_ib, bnxt_re, irdma, irdma_iwarp, erdma, mana
     /// or efa. CARD=ADDRESS gives one another address than 127.0.0.1, 127.0.0.2 and so on.
     #[arg(value_name = "CARDS", value_parser = parse_cards)]
@@ -53,6 +60,8 @@ fn run(arguments: Arguments) -> Result<u8, String> {
             adapter.addresses = vec![address];
         }
     }
+    let takes_turns = arguments.take_turns;
+    setup.meter = arguments.mark.first_chunk().map(|&marks| Meter { marks, takes_turns });
     let machine = Machine::start(setup).map_err(|error| error.to_string())?;
 
     let program = &arguments.command[0];

@@ -1,6 +1,7 @@
 //! Answers what tests ask about the kernel's state.
 
 use std::{
+    fs,
     os::{fd::OwnedFd, unix::fs::FileExt},
     rc::Rc,
     sync::PoisonError,
@@ -23,6 +24,12 @@ fn json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("the state is plain data")
 }
 
+fn file_of(bytes: &[u8]) -> Result<Answer> {
+    let file = shared_memory(0)?;
+    file.write_all_at(bytes, 0).map_err(errno)?;
+    Ok(OwnedFd::from(file).into())
+}
+
 impl Kernel {
     pub(super) fn control(&mut self, process: &Rc<Process>, question: &[u8]) -> Result<Answer> {
         let answer = match serde_json::from_slice(question).map_err(|_| Errno::INVAL)? {
@@ -31,14 +38,27 @@ impl Kernel {
             Control::Inject(incident) => {
                 self.inject(incident).map(|()| Vec::new()).ok_or(Errno::NODEV)?
             }
+            Control::Listeners => json(&self.listeners()),
             Control::TakeFaults => {
                 let mut faults = self.faults.lock().unwrap_or_else(PoisonError::into_inner);
                 json(&std::mem::take(&mut *faults))
             }
         };
-        let file = shared_memory(0)?;
-        file.write_all_at(&answer, 0).map_err(errno)?;
-        Ok(OwnedFd::from(file).into())
+        file_of(&answer)
+    }
+
+    /// A process's `/proc/PID/status`, as it would be if its memory were pinned.
+    pub(super) fn status(&self, pid: i32) -> Result<Answer> {
+        let real = fs::read(format!("/proc/{pid}/status")).map_err(errno)?;
+        let mut processes = self.contexts.values().map(|context| &context.process);
+        let pinned = processes
+            .find(|process| process.pid == pid)
+            .map_or(0, |process| process.pinned_bytes.get());
+        let own_line = format!("VmPin:\t{:8} kB\n", pinned >> 10);
+        let lines = real.split_inclusive(|&byte| byte == b'\n');
+        let lines =
+            lines.map(|line| if line.starts_with(b"VmPin:") { own_line.as_bytes() } else { line });
+        file_of(&lines.collect::<Vec<_>>().concat())
     }
 
     fn ring(&self, id: RingId) -> Option<&Span> {

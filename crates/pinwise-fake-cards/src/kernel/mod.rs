@@ -9,6 +9,7 @@ mod cm;
 pub(crate) mod drivers;
 mod fabric;
 mod inspect;
+mod meter;
 mod netlink;
 mod nic;
 mod pipe;
@@ -95,6 +96,7 @@ struct Kernel {
     timers: BTreeSet<(Instant, u32)>,
     /// The QPs that have failed, and are still to be flushed.
     stopped: VecDeque<u32>,
+    tally: meter::Tally,
 }
 
 impl Kernel {
@@ -118,6 +120,7 @@ impl Kernel {
             next_port: 0,
             timers: BTreeSet::new(),
             stopped: VecDeque::new(),
+            tally: meter::Tally::default(),
         }
     }
 
@@ -174,12 +177,13 @@ impl Kernel {
             }
             protocol::DOORBELL => {
                 self.ring_doorbell(process, request.argument as u32);
-                Ok(Answer::default())
+                Ok(self.count_doorbell(process.pid).into())
             }
             protocol::UNLOCKED => {
                 self.on_unlock(process, request.address);
                 Ok(Answer::default())
             }
+            protocol::STATUS => self.status(request.argument as i32),
             protocol::CONTROL => self.control(process, &data()?),
             _ => Err(Errno::INVAL),
         }

@@ -25,7 +25,7 @@ use rustix::{
 use super::{Answer, Kernel, process::Process};
 use crate::{
     Setup,
-    protocol::{Reply, Request},
+    protocol::{self, Reply, Request},
 };
 
 // What an event of epoll is for. Smaller numbers are the ids of files.
@@ -51,6 +51,8 @@ pub(crate) fn listen(path: &Path) -> io::Result<OwnedFd> {
 struct Connection {
     socket: OwnedFd,
     process: Rc<Process>,
+    /// On a metered machine, the QP of a doorbell and its answer, while that is withheld.
+    held: Option<(u32, Answer)>,
 }
 
 /// Runs a kernel until `lifeline` is shut down.
@@ -69,6 +71,9 @@ pub(crate) fn serve(
     loop {
         kernel.run_timers();
         kernel.flush_stopped();
+        for connection in connections.values_mut() {
+            connection.release(&kernel);
+        }
         let pause = kernel.next_timer().map(|time| time.saturating_duration_since(Instant::now()));
         // Waking early is harmless, and `epoll_wait` counts in 32 bits.
         let pause = pause.and_then(|pause| pause.min(LONGEST_SLEEP).try_into().ok());
@@ -90,9 +95,10 @@ pub(crate) fn serve(
                     next_connection += 1;
                 }
                 id @ FIRST_CONNECTION.. => {
-                    if answer(&mut kernel, &connections[&id]).is_none() {
+                    let connection = connections.get_mut(&id).expect("it is watched");
+                    if connection.serve(&mut kernel).is_none() {
                         // A child that has not yet run its program may hold a copy of the socket.
-                        epoll::delete(&kernel.epoll, &connections[&id].socket)?;
+                        epoll::delete(&kernel.epoll, &connection.socket)?;
                         connections.remove(&id);
                     }
                 }
@@ -109,29 +115,45 @@ fn accept(listener: &OwnedFd, others: &HashMap<u64, Connection>) -> io::Result<C
         Some(other) => Rc::clone(&other.process),
         None => Rc::new(Process::new(pid)?),
     };
-    Ok(Connection { socket, process })
+    Ok(Connection { socket, process, held: None })
 }
 
-/// Answers one request, unless the connection has ended.
-fn answer(kernel: &mut Kernel, connection: &Connection) -> Option<()> {
-    let mut request = [0; size_of::<Request>()];
-    let (_, len) = net::recv(&connection.socket, &mut request, net::RecvFlags::DONTWAIT).ok()?;
-    if len != request.len() {
-        return None;
+impl Connection {
+    /// Takes one request and answers it, unless the connection has ended.
+    fn serve(&mut self, kernel: &mut Kernel) -> Option<()> {
+        let mut bytes = [0; size_of::<Request>()];
+        let (_, len) = net::recv(&self.socket, &mut bytes, net::RecvFlags::DONTWAIT).ok()?;
+        let request = (len == bytes.len()).then(|| Request::from_bytes(bytes))?;
+        let answer = kernel.handle(&self.process, &request).unwrap_or_else(|errno| {
+            Reply { errno: errno.raw_os_error(), ..Reply::default() }.into()
+        });
+        kernel.flush_stopped();
+        let qp = request.argument as u32;
+        if request.kind == protocol::DOORBELL && kernel.should_hold(self.process.pid, qp) {
+            self.held = Some((qp, answer));
+            return Some(());
+        }
+        self.send(&answer)
     }
-    let Answer { reply, file } = kernel
-        .handle(&connection.process, &Request::from_bytes(request))
-        .unwrap_or_else(|errno| Reply { errno: errno.raw_os_error(), ..Reply::default() }.into());
 
-    kernel.flush_stopped();
-
-    let files = file.as_ref().map(AsFd::as_fd);
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut ancillary = SendAncillaryBuffer::new(&mut space);
-    if files.is_some() {
-        ancillary.push(SendAncillaryMessage::ScmRights(files.as_slice()));
+    /// Sends the answer that has been held, if its time has come.
+    fn release(&mut self, kernel: &Kernel) {
+        let pid = self.process.pid;
+        if let Some((_, answer)) = self.held.take_if(|(qp, _)| !kernel.should_hold(pid, *qp)) {
+            // A connection that has ended is seen as readable.
+            self.send(&answer);
+        }
     }
-    let reply = reply.to_bytes();
-    let flags = net::SendFlags::NOSIGNAL;
-    net::sendmsg(&connection.socket, &[IoSlice::new(&reply)], &mut ancillary, flags).ok().map(drop)
+
+    fn send(&self, answer: &Answer) -> Option<()> {
+        let file = answer.file.as_ref().map(AsFd::as_fd);
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            ancillary.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        let reply = answer.reply.to_bytes();
+        let flags = net::SendFlags::NOSIGNAL;
+        net::sendmsg(&self.socket, &[IoSlice::new(&reply)], &mut ancillary, flags).ok().map(drop)
+    }
 }

@@ -82,6 +82,11 @@ impl Kernel {
             .pop()
     }
 
+    pub(in crate::kernel) fn listeners(&self) -> Vec<SocketAddr> {
+        let listening = self.ids.values().filter(|id| matches!(id.state, State::Listening { .. }));
+        listening.filter_map(|id| id.local).collect()
+    }
+
     fn is_taken(&self, number: u32, address: SocketAddr) -> bool {
         let id = &self.ids[number];
         self.ids.iter().any(|(other, holder)| other != number && holder.conflicts(id, address))

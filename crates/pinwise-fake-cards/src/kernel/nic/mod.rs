@@ -56,6 +56,12 @@ pub(crate) struct QpProgress {
     watch: Option<Watch>,
 }
 
+impl QpProgress {
+    pub(super) fn is_paused(&self) -> bool {
+        self.pause.is_some()
+    }
+}
+
 /// Why a request has not completed.
 #[derive(Clone, Copy, Debug)]
 enum Setback {
@@ -150,7 +156,7 @@ impl Kernel {
         while self.qps[number].progress.sends != posted {
             let qp = &self.qps[number];
             let is_flushing = matches!(qp.attributes.state, qp_state::SQE | qp_state::ERR);
-            let is_held = qp.progress.pause.is_some() || self.conditions[qp.card].is_stalled;
+            let is_held = qp.progress.is_paused() || self.conditions[qp.card].is_stalled;
             if !is_flushing && (is_held || qp.attributes.state != qp_state::RTS) {
                 return;
             }
