@@ -1,0 +1,144 @@
+//! The benchmarks through the real libmlx5 and librdmacm, over a fake card. Stock perftest also runs
+//! against itself, which shows that the fake suits more than pinwise.
+
+use std::{
+    env, fs,
+    io::Write,
+    net::{Ipv6Addr, TcpListener},
+    path::Path,
+    process::{self, Child, Command, Output, Stdio},
+    sync::atomic::{AtomicU16, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use pinwise_fake_cards::{Card, Machine, Release, Setup};
+
+const TESTS: [&str; 8] = [
+    "write-bw", "read-bw", "send-bw", "atomic-bw", "write-lat", "read-lat", "send-lat", "atomic-lat",
+];
+/// Every run has 20 requests of 8 bytes.
+const SIZE: [&str; 5] = ["-F", "-s", "8", "-n", "20"];
+
+#[derive(Clone, Copy, Debug)]
+enum Program {
+    Pinwise,
+    Stock,
+}
+
+/// A machine, unless a part of it is not installed.
+fn machine(card: Card, release: Release) -> Option<Machine> {
+    let lacks_perftest = !Path::new("/usr/bin/ib_write_bw").exists();
+    if let Some(remedy) = release.missing().or(lacks_perftest.then_some("install perftest")) {
+        assert!(env::var("PINWISE_REQUIRE_TESTS").as_deref() != Ok("1"), "{remedy}");
+        let _ = writeln!(std::io::stderr(), "skipped a run on a fake card: {remedy}");
+        return None;
+    }
+    Some(Machine::start(Setup::new(&[card], release)).unwrap())
+}
+
+/// `line` is a test and its options.
+fn command(machine: &Machine, program: Program, line: &str) -> Command {
+    let mut words = line.split(' ');
+    let test = words.next().unwrap();
+    let mut command = machine.command("timeout");
+    command.arg("120");
+    match program {
+        Program::Pinwise => command.args([env!("CARGO_BIN_EXE_pinwise"), "bench", test]),
+        Program::Stock => command.arg(format!("ib_{}", test.replace('-', "_"))),
+    };
+    command.args(SIZE).args(words).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// Stock perftest cannot be given port 0. The system hands out none of these by itself.
+fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    loop {
+        let offset = (process::id() as u16).wrapping_mul(128);
+        let port = 22_000 + offset.wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed)) % 8192;
+        if TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).is_ok()
+            || TcpListener::bind(("0.0.0.0", port)).is_ok()
+        {
+            return port;
+        }
+    }
+}
+
+fn wait_until_listening(machine: &Machine, server: &mut Child, port: u16) {
+    let deadline = Instant::now() + Duration::from_secs(100);
+    let suffix = format!(":{port:04X}");
+    let is_listening = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        fields[1].ends_with(&suffix) && fields[3] == "0A"
+    };
+    while server.try_wait().unwrap().is_none() && Instant::now() < deadline {
+        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+        if tables.iter().flatten().any(|table| table.lines().any(is_listening))
+            || machine.listeners().unwrap().iter().any(|address| address.port() == port)
+        {
+            return;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn has_result(output: &Output) -> bool {
+    let text = String::from_utf8_lossy(&output.stdout);
+    output.status.success() && text.lines().any(|row| row.split_whitespace().take(2).eq(["8", "20"]))
+}
+
+fn run_pairs(card: Card, [server, client]: [Program; 2], lines: &[&str]) {
+    let Some(machine) = machine(card, Release::System) else { return };
+    for line in lines {
+        let port = free_port();
+        let line = format!("{line} -p {port}");
+        let mut serving = command(&machine, server, &line).spawn().unwrap();
+        wait_until_listening(&machine, &mut serving, port);
+        let asked = command(&machine, client, &line).arg("127.0.0.1").output().unwrap();
+        let served = serving.wait_with_output().unwrap();
+        assert!(has_result(&asked) && served.status.success(), "{line}\n{asked:?}\n{served:?}");
+    }
+    assert_eq!(machine.take_faults(), [""; 0]);
+}
+
+#[test]
+fn stock_perftest_runs_against_itself() {
+    let both = [Program::Stock; 2];
+    run_pairs(Card::Mlx5, both, &["write-lat", "read-bw -R", "send-bw --use-srq", "send-lat -c UD -R"]);
+    run_pairs(Card::Mlx5Ib, both, &["write-bw -c UC", "atomic-lat", "send-lat -c UD", "read-lat -e"]);
+}
+
+#[test]
+fn stock_perftest_is_served_on_roce_and_serves_on_infiniband() {
+    run_pairs(Card::Mlx5, [Program::Pinwise, Program::Stock], &TESTS);
+    run_pairs(Card::Mlx5Ib, [Program::Stock, Program::Pinwise], &TESTS);
+}
+
+#[test]
+fn stock_perftest_is_met_in_the_other_ways() {
+    let lines = ["write-bw -R", "send-lat -c UD", "send-lat -c UD -R", "write-lat -c UC"];
+    run_pairs(Card::Mlx5, [Program::Stock, Program::Pinwise], &lines);
+    run_pairs(Card::Mlx5Ib, [Program::Pinwise, Program::Stock], &lines);
+}
+
+#[test]
+fn every_test_runs_locally_with_every_release() {
+    let others = [
+        "write-bw --data_validation",
+        "read-bw --data_validation -R",
+        "send-bw --data_validation --use-srq",
+        "send-lat -c UD",
+        "send-lat -e",
+    ];
+    let machines = Release::ALL.map(|release| (Card::Mlx5, release));
+    for (card, release) in machines.into_iter().chain([(Card::Mlx5Ib, Release::System)]) {
+        let Some(machine) = machine(card, release) else { continue };
+        for line in TESTS.iter().chain(&others) {
+            let output = command(&machine, Program::Pinwise, line).arg("--local").output().unwrap();
+            let is_on_card = String::from_utf8_lossy(&output.stdout).contains(machine.setup().device());
+            assert!(has_result(&output) && is_on_card, "{line} on {}: {output:?}", machine.setup());
+        }
+        assert_eq!(machine.take_faults(), [""; 0]);
+    }
+}
