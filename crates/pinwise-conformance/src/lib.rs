@@ -10,7 +10,7 @@
 //! | `PINWISE_TEST_LINK` | Its network interface. Adds a case that takes it down and up | |
 //!
 //! A case is skipped only if the device lacks a feature that it needs, and the output names the
-//! feature. For `soft`, rxe and siw, `tests/conformance/skips/` pins those cases.
+//! feature. For `soft`, rxe, siw and the fake mlx5, `tests/conformance/skips/` pins those cases.
 //! `tests/conformance/faults.rs` lists the promises that rxe and siw themselves break.
 
 pub mod null;

@@ -144,8 +144,9 @@ pub unsafe trait Region: Any + fmt::Debug + Send + Sync {
     /// Its keys and addresses.
     fn keys(&self) -> RegionKeys;
 
-    /// Ends the registration (`ibv_dereg_mr`). It fails while a window is bound to it, and then the
-    /// memory must stay. After one success, further calls do nothing.
+    /// Ends the registration (`ibv_dereg_mr`). While a window is bound to it, a device either
+    /// refuses, and then the memory must stay, or leaves the window open to nothing. After one
+    /// success, further calls do nothing.
     #[doc(alias = "ibv_dereg_mr")]
     fn deregister(&mut self) -> Result<()>;
 }

@@ -15,7 +15,14 @@ use std::{
 use pinwise_fake_cards::{Card, Machine, Release, Setup};
 
 const TESTS: [&str; 8] = [
-    "write-bw", "read-bw", "send-bw", "atomic-bw", "write-lat", "read-lat", "send-lat", "atomic-lat",
+    "write-bw",
+    "read-bw",
+    "send-bw",
+    "atomic-bw",
+    "write-lat",
+    "read-lat",
+    "send-lat",
+    "atomic-lat",
 ];
 /// Every run has 20 requests of 8 bytes.
 const SIZE: [&str; 5] = ["-F", "-s", "8", "-n", "20"];
@@ -85,7 +92,8 @@ fn wait_until_listening(machine: &Machine, server: &mut Child, port: u16) {
 
 fn has_result(output: &Output) -> bool {
     let text = String::from_utf8_lossy(&output.stdout);
-    output.status.success() && text.lines().any(|row| row.split_whitespace().take(2).eq(["8", "20"]))
+    output.status.success()
+        && text.lines().any(|row| row.split_whitespace().take(2).eq(["8", "20"]))
 }
 
 fn run_pairs(card: Card, [server, client]: [Program; 2], lines: &[&str]) {
@@ -105,8 +113,16 @@ fn run_pairs(card: Card, [server, client]: [Program; 2], lines: &[&str]) {
 #[test]
 fn stock_perftest_runs_against_itself() {
     let both = [Program::Stock; 2];
-    run_pairs(Card::Mlx5, both, &["write-lat", "read-bw -R", "send-bw --use-srq", "send-lat -c UD -R"]);
-    run_pairs(Card::Mlx5Ib, both, &["write-bw -c UC", "atomic-lat", "send-lat -c UD", "read-lat -e"]);
+    run_pairs(
+        Card::Mlx5,
+        both,
+        &["write-lat", "read-bw -R", "send-bw --use-srq", "send-lat -c UD -R"],
+    );
+    run_pairs(
+        Card::Mlx5Ib,
+        both,
+        &["write-bw -c UC", "atomic-lat", "send-lat -c UD", "read-lat -e"],
+    );
 }
 
 #[test]
@@ -136,7 +152,8 @@ fn every_test_runs_locally_with_every_release() {
         let Some(machine) = machine(card, release) else { continue };
         for line in TESTS.iter().chain(&others) {
             let output = command(&machine, Program::Pinwise, line).arg("--local").output().unwrap();
-            let is_on_card = String::from_utf8_lossy(&output.stdout).contains(machine.setup().device());
+            let is_on_card =
+                String::from_utf8_lossy(&output.stdout).contains(machine.setup().device());
             assert!(has_result(&output) && is_on_card, "{line} on {}: {output:?}", machine.setup());
         }
         assert_eq!(machine.take_faults(), [""; 0]);

@@ -5,6 +5,7 @@ mod consumers;
 mod devices;
 mod docs;
 mod failures;
+mod fake_mlx5;
 mod flags;
 mod gpu;
 mod harness;

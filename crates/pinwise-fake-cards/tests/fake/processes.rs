@@ -76,7 +76,8 @@ fn an_idle_card_never_wakes() {
         let kernels = || {
             let tasks = fs::read_dir(&tasks).unwrap().flatten().map(|task| task.path());
             let read = |task: &std::path::Path, name| fs::read_to_string(task.join(name)).ok();
-            let kernels = tasks.filter(|task| read(task, "comm").as_deref() == Some("fake kernel\n"));
+            let kernels =
+                tasks.filter(|task| read(task, "comm").as_deref() == Some("fake kernel\n"));
             kernels.map(|task| read(&task, "schedstat")).collect::<Vec<_>>()
         };
         until(|| {

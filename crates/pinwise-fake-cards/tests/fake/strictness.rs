@@ -22,7 +22,8 @@ fn a_local_segment_needs_its_key_its_range_and_its_domain() {
             &|_, good| (None, Segment { address: good.address + 1, ..good }),
             &|end, _| (None, end.memory(1).segment()),
             &|end, _| {
-                let other = Memory::new(&end.device.create_domain().unwrap(), 1, Default::default());
+                let other =
+                    Memory::new(&end.device.create_domain().unwrap(), 1, Default::default());
                 let segment = other.segment();
                 (Some(other), segment)
             },

@@ -347,7 +347,11 @@ impl Rig {
     /// Connects the current queue pairs directly, unless a call refuses.
     #[track_caller]
     pub(crate) fn connect_directly(&mut self, options: &ConnectOptions) -> Result<()> {
-        let [a, b] = self.addresses(&Path { peer: Some(ipv4()), ..Path::default() });
+        // These settings are fields of the route header, which InfiniBand has only on request.
+        let needs_header = options.tos.is_some() || options.flow_label.is_some();
+        let is_by_lid = device().port(1).unwrap().link == LinkLayer::InfiniBand;
+        let gid_index = (needs_header && is_by_lid).then_some(0);
+        let [a, b] = self.addresses(&Path { peer: Some(ipv4()), gid_index, ..Path::default() });
         self.aim(A, &b, options)?;
         self.aim(B, &a, options)?;
         self.established(A);
