@@ -27,6 +27,8 @@ pub struct State {
     pub queue_pairs: Vec<QueuePair>,
     /// What Linux would count as `VmPin`: the pages of MRs, rings and doorbell records.
     pub pinned_bytes: u64,
+    /// How often the fake kernel has woken, for this process or any other.
+    pub wakeups: u64,
 }
 
 /// An MR.

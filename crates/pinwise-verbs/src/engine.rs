@@ -101,6 +101,27 @@ pub unsafe trait Engine: fmt::Debug + Send {
         segments: &[Segment],
     ) -> Result<()>;
 
+    /// Queues requests of one segment each, as if by a [`post_send`](Self::post_send) for each. On
+    /// a card each then rings a doorbell.
+    ///
+    /// # Safety
+    ///
+    /// As for `post_send`.
+    unsafe fn post_send_singly(
+        &mut self,
+        qp: QpId,
+        requests: &[SendRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        for (request, segment) in requests.iter().zip(segments) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.post_send(qp, std::slice::from_ref(request), std::slice::from_ref(segment))
+            }?;
+        }
+        Ok(())
+    }
+
     /// Queues receives on a QP's own queue (`ibv_post_recv`). Errors as in
     /// [`post_send`](Self::post_send).
     ///

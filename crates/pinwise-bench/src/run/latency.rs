@@ -24,6 +24,8 @@ const LOOKS_PER_POLL: u32 = 64;
 struct LatencyLoop<'r, 'a> {
     run: &'r mut Run<'a>,
     verb: Verb,
+    /// Whether a write arrives without this end's polling.
+    is_on_card: bool,
     quota: u64,
     deadline: Option<Instant>,
     sent: u64,
@@ -97,10 +99,10 @@ impl LatencyLoop<'_, '_> {
             _ => {
                 let memory = &self.run.qps[0].memory;
                 let last = self.run.layout.target() + size - 1;
-                let by_itself = !self.run.is_in_software();
+
                 self.wait(|this| {
                     let looks =
-                        if by_itself && this.done == this.sent { LOOKS_PER_POLL } else { 1 };
+                        if this.is_on_card && this.done == this.sent { LOOKS_PER_POLL } else { 1 };
                     for _ in 0..looks {
                         if memory.load_u8(last)? == (number + 1) as u8 {
                             return Ok(true);
@@ -231,6 +233,7 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
     };
     let mut round_trips = LatencyLoop {
         verb,
+        is_on_card: !run.is_in_software(),
         quota: settings.quota().unwrap_or(u64::MAX),
         deadline,
         sent: 0,

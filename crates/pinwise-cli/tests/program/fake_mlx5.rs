@@ -143,7 +143,8 @@ fn every_test_runs_locally_with_every_release() {
     let others = [
         "write-bw --data_validation",
         "read-bw --data_validation -R",
-        "send-bw --data_validation --use-srq",
+        "send-bw --data_validation",
+        "send-bw --use-srq",
         "send-lat -c UD",
         "send-lat -e",
     ];

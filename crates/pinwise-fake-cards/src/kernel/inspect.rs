@@ -78,6 +78,7 @@ impl Kernel {
             domains: self.domains.values().filter(|&&context| is_own(context)).count(),
             registrations: process.registrations.get(),
             pinned_bytes: process.pinned_bytes.get(),
+            wakeups: self.wakeups,
             ..State::default()
         };
         for key in self.keys.values().filter(|key| is_own(key.context)) {

@@ -73,6 +73,7 @@ struct Kernel {
     setup: Setup,
     faults: Arc<Mutex<Vec<String>>>,
     is_logging: bool,
+    wakeups: u64,
     epoll: OwnedFd,
 
     contexts: HashMap<FileId, Context>,
@@ -107,6 +108,7 @@ impl Kernel {
             faults,
             is_logging: env::var_os("PINWISE_FAKE_LOG").is_some_and(|value| value == "1"),
             epoll,
+            wakeups: 0,
             contexts: HashMap::new(),
             completion_channels: HashMap::new(),
             domains: Table::new(1..1 << 16),

@@ -82,6 +82,7 @@ pub(crate) fn serve(
             Err(Errno::INTR) => continue,
             outcome => outcome?,
         };
+        kernel.wakeups += 1;
         // Files come first: one that a process closed before it asked must be seen as closed.
         events.sort_by_key(|event| event.data.u64());
         for event in &events {

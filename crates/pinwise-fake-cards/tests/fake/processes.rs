@@ -1,18 +1,17 @@
 //! The card works for a process that is stopped, and notices one that has ended.
 
 use std::{
-    fs,
     io::{Read, Write},
     os::unix::net::UnixStream,
     thread,
     time::Duration,
 };
 
-use pinwise_fake_cards::{Card, Release, Setup, on_machine};
+use pinwise_fake_cards::{Card, Release, Setup, on_machine, state};
 use pinwise_verbs::*;
-use rustix::process::{Pid, Signal, WaitOptions, getppid, kill_process, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::end::{End, until};
+use crate::end::{End, pair};
 
 fn swap<const N: usize>(socket: &mut UnixStream, mut bytes: [u8; N]) -> [u8; N] {
     socket.write_all(&bytes).unwrap();
@@ -64,26 +63,16 @@ fn a_stopped_peer_is_written_to_and_a_dead_one_is_not() {
 #[test]
 fn an_idle_card_never_wakes() {
     on_machine(Setup::new(&[Card::Mlx5], Release::System), |setup| {
-        let (mut a, b) = crate::end::pair(setup.device());
+        let (mut a, b) = pair(setup.device());
         let source = a.memory(1);
         let sink = b.memory(0);
         // It leaves a failed QP, and no retry.
         assert_eq!(a.run(Op::Send, source.segment()), Status::ReceiverNotReady);
         assert!(sink.is_all(0));
 
-        // Other tests' kernels are threads of the same parent, and end with their tests.
-        let tasks = format!("/proc/{}/task", getppid().unwrap().as_raw_nonzero());
-        let kernels = || {
-            let tasks = fs::read_dir(&tasks).unwrap().flatten().map(|task| task.path());
-            let read = |task: &std::path::Path, name| fs::read_to_string(task.join(name)).ok();
-            let kernels =
-                tasks.filter(|task| read(task, "comm").as_deref() == Some("fake kernel\n"));
-            kernels.map(|task| read(&task, "schedstat")).collect::<Vec<_>>()
-        };
-        until(|| {
-            let before = kernels();
-            thread::sleep(Duration::from_millis(300));
-            (before.len() == 1 && kernels() == before).then_some(())
-        });
+        let before = state().wakeups;
+        thread::sleep(Duration::from_millis(300));
+        // Asking wakes it: as the first connection ends, the second starts, and for the question.
+        assert!(state().wakeups - before <= 3);
     });
 }

@@ -251,16 +251,20 @@ fn a_short_message_lands_only_when_the_library_polls_its_completion() {
 }
 
 #[test]
-#[should_panic(expected = "faults on fake_mlx5_0")]
 fn a_fault_that_is_not_taken_fails_its_test() {
-    assert!(Release::System.missing().is_none(), "skipped: no faults on fake_mlx5_0");
-    on_mlx5(|device| {
-        let mut a = End::new(device, QpKind::Reliable, 1);
-        let mut b = End::reliable(device);
-        a.connect(&mut b);
-        let sink = b.memory(0);
-        for _ in 0..3 {
-            a.post(Op::Write(sink.target()), &[]);
-        }
+    let outcome = std::panic::catch_unwind(|| {
+        on_mlx5(|device| {
+            let mut a = End::new(device, QpKind::Reliable, 1);
+            let mut b = End::reliable(device);
+            a.connect(&mut b);
+            let sink = b.memory(0);
+            for _ in 0..3 {
+                a.post(Op::Write(sink.target()), &[]);
+            }
+        })
     });
+    if Release::System.missing().is_none() {
+        let message = outcome.unwrap_err().downcast::<String>().unwrap();
+        assert!(message.starts_with("faults on fake_mlx5_0"), "{message}");
+    }
 }

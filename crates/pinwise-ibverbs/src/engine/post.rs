@@ -260,6 +260,35 @@ impl CardEngine {
 
     /// # Safety
     ///
+    /// As for [`pinwise_verbs::Engine::post_send_singly`].
+    #[inline]
+    pub(super) unsafe fn send_singly(
+        &mut self,
+        id: QpId,
+        requests: &[SendRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        let qp = &self.qps[id.0 as usize];
+        let raw = qp.raw;
+        let mut each = requests.chunks_exact(1).zip(segments.chunks_exact(1));
+        if qp.posting != Posting::Plain {
+            // SAFETY: the caller's promise.
+            return each.try_for_each(|(request, segment)| unsafe {
+                self.send_adjusted(id, request, segment)
+            });
+        }
+        for (request, segment) in each {
+            // SAFETY: the queue pair is live, and the rest is the caller's promise.
+            let code = unsafe { self.data.send(raw, request, segment, |_, _| ()) };
+            if code != 0 {
+                return self.posted(id, code);
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
     /// As for [`pinwise_verbs::Engine::post_send`].
     #[inline(never)]
     unsafe fn send_adjusted(

@@ -3,7 +3,7 @@
 //! This is part of the memory core, and the loop that a benchmark runs. Its `unsafe` calls rest on
 //! checks that are made once for the whole series.
 
-use pinwise_verbs::{Engine, Op, QpId, Segment, SendFlags, SendRequest};
+use pinwise_verbs::{Op, Segment, SendFlags, SendRequest};
 
 use super::{
     ConnectionId, Request, Worker, conn_mut,
@@ -18,6 +18,9 @@ use crate::{
         segments::{self, Extent, Shape},
     },
 };
+
+/// How many messages that each ring a doorbell are prepared at once. The first waits for them all.
+const SINGLES_PER_CALL: usize = 32;
 
 /// A post list (chained WRs): how one range of memory is cut into many like work requests.
 ///
@@ -132,32 +135,6 @@ impl Cursor {
             self.offset = 0;
         }
     }
-
-    /// Posts `count` messages, each by itself, made from `request`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Engine::post_send`], for each of them.
-    #[inline(never)]
-    unsafe fn post_singly(
-        &mut self,
-        engine: &mut dyn Engine,
-        qp: QpId,
-        request: SendRequest,
-        count: u32,
-    ) -> Result<()> {
-        let mut request = [request];
-        let mut segment = [self.segment];
-        // A copy that the provider cannot reach need not be stored before each call.
-        let mut cursor = *self;
-        for _ in 0..count {
-            cursor.advance(&mut request[0], &mut segment[0]);
-            // SAFETY: the caller's promise.
-            unsafe { engine.post_send(qp, &request, &segment) }?;
-        }
-        *self = cursor;
-        Ok(())
-    }
 }
 
 impl Worker {
@@ -260,14 +237,10 @@ impl Worker {
         let template = SendRequest { id: 0, op, flags, segments: 1 };
         let mut left = count as usize;
         let mut posted = Ok(());
-        if list == 1 {
-            // SAFETY: as below.
-            posted = unsafe { cursor.post_singly(engine, qp, template, count - 1) };
-            left = 1;
-        }
+        let step = if list == 1 { SINGLES_PER_CALL } else { list };
         while left > 0 && posted.is_ok() {
-            batch.requests.resize(list.min(left), template);
-            batch.segments.resize(list.min(left), segment);
+            batch.requests.resize(step.min(left), template);
+            batch.segments.resize(step.min(left), segment);
             for (request, segment) in batch.requests.iter_mut().zip(&mut batch.segments) {
                 cursor.advance(request, segment);
             }
@@ -282,7 +255,13 @@ impl Worker {
             // which is keyed in the domain, or inline and readable. `conn.sends` holds it until the
             // last message is retired, and only a `Sink`, which nobody can borrow meanwhile, is
             // written.
-            posted = unsafe { engine.post_send(qp, &batch.requests, &batch.segments) };
+            posted = unsafe {
+                if list == 1 {
+                    engine.post_send_singly(qp, &batch.requests, &batch.segments)
+                } else {
+                    engine.post_send(qp, &batch.requests, &batch.segments)
+                }
+            };
         }
         batch.requests.clear();
         batch.segments.clear();
