@@ -33,6 +33,10 @@ pub struct Setup {
     pub release: Release,
     /// Whether its kernel says that it copies pinned pages at a `fork`, as Linux does from 5.12.
     pub copy_on_fork: bool,
+    /// Whether its ports have a second P_Key, which the connection manager's paths then use.
+    pub partitioned: bool,
+    /// Whether its ports run at XDR. Only sysfs says so: the older query has no such speed.
+    pub xdr: bool,
     /// How its programs are paced, if their instructions are being counted.
     pub meter: Option<Meter>,
 }
@@ -52,7 +56,14 @@ impl Setup {
     /// A machine with these cards, in this order.
     pub fn new(cards: &[Card], release: Release) -> Self {
         let adapters = cards.iter().enumerate().map(|(index, &card)| Adapter::new(card, index));
-        Self { adapters: adapters.collect(), release, copy_on_fork: true, meter: None }
+        Self {
+            adapters: adapters.collect(),
+            release,
+            copy_on_fork: true,
+            partitioned: false,
+            xdr: false,
+            meter: None,
+        }
     }
 
     /// The kind of its first card.
@@ -63,6 +74,11 @@ impl Setup {
     /// The name of its first card.
     pub fn device(&self) -> &str {
         &self.adapters[0].name
+    }
+
+    /// The P_Key table of each port. The connection manager uses the last entry.
+    pub(crate) fn pkeys(&self) -> &'static [u16] {
+        if self.partitioned { &[0xffff, 0x8001] } else { &[0xffff] }
     }
 
     fn check(&self) -> Result<(), String> {
@@ -108,7 +124,7 @@ impl Machine {
         // A test may run a program as another user.
         fs::set_permissions(root.path(), fs::Permissions::from_mode(0o755))?;
         fs::write(root.path().join(PRELOAD_NAME), PRELOAD)?;
-        sysfs::create(root.path(), &setup.adapters)?;
+        sysfs::create(root.path(), &setup)?;
 
         let listener = kernel::listen(&root.path().join(protocol::SOCKET))?;
         let (lifeline, watched) = UnixStream::pair()?;

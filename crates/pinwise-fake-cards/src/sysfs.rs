@@ -3,7 +3,7 @@
 use std::{fs, io, os::unix::fs::symlink, path::Path};
 
 use crate::{
-    Adapter,
+    Adapter, Setup,
     card::{GID_TABLE_LEN, Link},
     kernel::drivers,
 };
@@ -20,14 +20,14 @@ fn groups(bytes: &[u8]) -> String {
     groups.join(":")
 }
 
-pub(crate) fn create(root: &Path, adapters: &[Adapter]) -> io::Result<()> {
+pub(crate) fn create(root: &Path, setup: &Setup) -> io::Result<()> {
     write(root, "sys/class/infiniband_verbs/abi_version", "6")?;
     write(root, "sys/class/misc/rdma_cm/abi_version", "4")?;
     write(root, "dev/infiniband/rdma_cm", "")?;
-    adapters.iter().try_for_each(|adapter| add(root, adapter))
+    setup.adapters.iter().try_for_each(|adapter| add(root, setup, adapter))
 }
 
-fn add(root: &Path, adapter: &Adapter) -> io::Result<()> {
+fn add(root: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
     let identity = drivers::of(adapter.card).identity();
     let node = format!("uverbs{}", adapter.index);
     write(root, &format!("dev/infiniband/{node}"), "")?;
@@ -60,10 +60,10 @@ fn add(root: &Path, adapter: &Adapter) -> io::Result<()> {
     write(&device, "board_id", "FAKE")?;
     write(&device, "fw_ver", "0.0.0")?;
     symlink(&function, device.join("device"))?;
-    add_port(&device.join("ports/1"), adapter)
+    add_port(&device.join("ports/1"), setup, adapter)
 }
 
-fn add_port(port: &Path, adapter: &Adapter) -> io::Result<()> {
+fn add_port(port: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
     let link = adapter.card.link();
     let layer = match link {
         Link::InfiniBand => "InfiniBand",
@@ -73,9 +73,11 @@ fn add_port(port: &Path, adapter: &Adapter) -> io::Result<()> {
     write(port, "link_layer", layer)?;
     write(port, "state", "4: ACTIVE")?;
     write(port, "phys_state", "5: LinkUp")?;
-    write(port, "rate", "100 Gb/sec (4X EDR)")?;
+    write(port, "rate", if setup.xdr { "800 Gb/sec (4X XDR)" } else { "100 Gb/sec (4X EDR)" })?;
     write(port, "lid", format!("{:#x}", adapter.lid()))?;
-    write(port, "pkeys/0", "0xffff")?;
+    for (index, pkey) in setup.pkeys().iter().enumerate() {
+        write(port, &format!("pkeys/{index}"), format!("{pkey:#06x}"))?;
+    }
     let gids = adapter.gids();
     for index in 0..GID_TABLE_LEN {
         let Some(entry) = gids.get(index) else {

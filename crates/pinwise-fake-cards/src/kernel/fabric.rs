@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Kernel, abi::verbs::async_event};
+use super::{Kernel, abi::verbs::async_event, verbs::Qp};
 use crate::{Incident, card::Link, state::Route};
 
 /// What a test has done to a card.
@@ -23,6 +23,11 @@ impl Kernel {
         let adapters = &self.setup.adapters;
         let are_up = !self.conditions[a].is_down && !self.conditions[b].is_down;
         are_up && adapters[a].card.link() == adapters[b].card.link()
+    }
+
+    /// Whether two QPs are in one partition.
+    pub(super) fn share_partition(a: &Qp, b: &Qp) -> bool {
+        a.attributes.pkey_index == b.attributes.pkey_index
     }
 
     /// Whether packets that card `from` sends along `route` arrive at card `to`.

@@ -72,11 +72,10 @@ impl Process {
         Ok(fs::metadata(self.descriptor_path(fd)).map_err(|_| Errno::BADF)?.ino())
     }
 
-    /// The dma-buf behind one of its descriptors. A memfd stands for one.
+    /// The dma-buf behind one of its descriptors. A memfd, or any plain file, stands for one.
     pub(crate) fn dma_buf(&self, fd: i32) -> Result<File> {
         let path = self.descriptor_path(fd);
-        let target = fs::read_link(&path).map_err(|_| Errno::BADF)?;
-        if !target.to_string_lossy().starts_with("/memfd:") {
+        if !fs::metadata(&path).map_err(|_| Errno::BADF)?.is_file() {
             return Err(Errno::INVAL);
         }
         File::options().read(true).write(true).open(path).map_err(errno)

@@ -29,6 +29,10 @@ impl Kernel {
         Some(self.setup.adapters[id.card?].card.link())
     }
 
+    fn pkey_index(&self) -> u16 {
+        self.setup.pkeys().len() as u16 - 1
+    }
+
     /// The way to an id's peer, once that has been resolved.
     pub(super) fn path(&self, id: &Id) -> Option<AhAttributes> {
         let (remote, target) = id.remote?;
@@ -72,7 +76,7 @@ impl Kernel {
             slid: adapter.lid().to_be_bytes(),
             reversible: 1,
             mtu: active_mtu(adapter.card).into(),
-            pkey: 0xffff,
+            pkey: self.setup.pkeys()[usize::from(self.pkey_index())].to_be_bytes(),
             hop_limit: path.grh.hop_limit,
             traffic_class: path.grh.traffic_class,
             numb_path: 1,
@@ -92,7 +96,12 @@ impl Kernel {
             id.state,
             State::Confirming | State::Requested | State::Accepting | State::Established
         );
-        let mut set = QpAttributes { qp_state: state.into(), port_num: 1, ..Default::default() };
+        let mut set = QpAttributes {
+            qp_state: state.into(),
+            pkey_index: self.pkey_index(),
+            port_num: 1,
+            ..Default::default()
+        };
         set.qp_attr_mask = match state {
             _ if card.link() == Link::Iwarp => {
                 set.qp_access_flags = access::REMOTE_WRITE | access::REMOTE_READ;

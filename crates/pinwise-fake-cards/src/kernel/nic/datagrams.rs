@@ -103,6 +103,7 @@ impl Kernel {
         let arrives = self.qps.get(target).is_some_and(|peer| {
             peer.kind == kind::UD
                 && peer.is_receiving()
+                && Self::share_partition(qp, peer)
                 && peer.attributes.qkey == qkey
                 && self.leads(qp.card, &route, peer.card)
         });

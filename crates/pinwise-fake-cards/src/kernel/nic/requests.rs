@@ -161,6 +161,7 @@ impl Kernel {
         let is_in_sequence = qp.kind == kind::UC || (sent ^ expected) & PSN_MASK == 0;
         let is_connected = peer.kind == qp.kind
             && peer.is_receiving()
+            && Self::share_partition(qp, peer)
             && peer.attributes.dest_qp_num == number
             && self.leads(qp.card, &qp.attributes.route, peer.card)
             && self.leads(peer.card, &peer.attributes.route, qp.card);

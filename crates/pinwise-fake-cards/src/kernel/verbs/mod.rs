@@ -82,7 +82,7 @@ impl Kernel {
             node_guid: adapter.guid(),
             sys_image_guid: adapter.guid(),
             page_size_cap: !0xfff,
-            max_pkeys: 1,
+            max_pkeys: self.setup.pkeys().len() as u16,
             phys_port_cnt: 1,
             ..driver.limits()
         };
@@ -222,14 +222,14 @@ impl Kernel {
             port_cap_flags: if link == Link::Roce { IP_BASED_GIDS } else { 0 },
             max_msg_sz: drivers::max_message_bytes(adapter.card),
             gid_tbl_len: GID_TABLE_LEN as u32,
-            pkey_tbl_len: 1,
+            pkey_tbl_len: self.setup.pkeys().len() as u16,
             lid: adapter.lid(),
             sm_lid: (link == Link::InfiniBand).into(),
-            // Down and disabled, or active and up, on four lanes of 25 Gb/s.
+            // Down and disabled, or active and up, on four lanes of NDR or of EDR.
             state: if is_down { 1 } else { 4 },
             phys_state: if is_down { 3 } else { 5 },
             active_width: 2,
-            active_speed: 32,
+            active_speed: if self.setup.xdr { 128 } else { 32 },
             max_mtu: drivers::MTU_4096,
             active_mtu: drivers::active_mtu(adapter.card),
             max_vl_num: 1,
