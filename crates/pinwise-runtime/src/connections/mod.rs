@@ -125,8 +125,8 @@ impl Context<'_> {
     /// [`accept`](Self::accept) with. The runtime owns it until [`handle_closed`](crate::Handler::handle_closed).
     ///
     /// With `receives` it draws on that pool, which sets its domain, its receive queue and its RNR
-    /// retries, and fails with [`ErrorKind::OverBudget`] if it cannot cover one more connection.
-    /// Without, the handler posts its receives.
+    /// retries, and fails with [`OverBudget`](pinwise::ErrorKind::OverBudget)
+    /// if it cannot cover one more connection. Without, the handler posts its receives.
     #[doc(alias("ibv_create_qp", "rdma_create_qp", "QP"))]
     pub fn create(
         &mut self,
