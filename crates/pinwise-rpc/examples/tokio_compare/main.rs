@@ -17,7 +17,9 @@ use std::{
 };
 
 use pinwise::{Device, Frozen, Pool};
-use pinwise_rpc::{Call, Client, ClientConfig, Context, Encode, Server, ServerConfig, Service};
+use pinwise_rpc::{
+    Call, Client, ClientConfig, Context, Encode, Endpoint, Server, ServerConfig, Service,
+};
 use tokio::{net::TcpListener, task::JoinSet};
 
 type Outcome = Result<(), Box<dyn Error>>;
@@ -125,18 +127,28 @@ async fn measure(rounds: usize, time: Duration, word: &str) -> Outcome {
     let mut servers = command.arg("serve").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut lines = BufReader::new(servers.stdout.take().ok_or("no pipe")?).lines();
     let mut address = || lines.next().ok_or("the servers did not start");
-    let tcp = Caller::Tcp(tcp::Client::connect(address()??.parse()?).await?);
+    let tcp_server = address()??.parse()?;
+    let plain = Caller::Tcp(tcp::Client::connect(tcp_server, false).await?);
+    let tcp = Caller::Tcp(tcp::Client::connect(tcp_server, true).await?);
     let server = address()??.parse()?;
 
     let device = Device::open("soft")?;
     let config = ClientConfig::new().max_message(MAX_MESSAGE);
+    let on_tokio = Endpoint::from(&device).on_tokio();
+    let client = Client::connect_async(on_tokio, server, config.clone()).await?;
+    let in_task = Caller::Rpc { client, bound: REPLY };
     let client = Client::connect_async(&device, server, config).await?;
     let exact = Caller::Rpc { client: client.clone(), bound: REPLY };
     let generous = Caller::Rpc { client: client.clone(), bound: BOUND };
     for (name, tasks, len, ours, theirs) in [
-        ("null calls from 64 tasks, over TCP", TASKS, 0, &exact, &tcp),
-        ("4 KiB replies to 64 tasks, over TCP", TASKS, REPLY, &exact, &tcp),
-        ("null calls from 1 task, over TCP", 1, 0, &exact, &tcp),
+        ("null calls from 64 tasks, over batched TCP", TASKS, 0, &exact, &tcp),
+        ("4 KiB replies to 64 tasks, over batched TCP", TASKS, REPLY, &exact, &tcp),
+        ("null calls from 1 task, over batched TCP", 1, 0, &exact, &tcp),
+        ("null calls from 64 tasks, over plain TCP", TASKS, 0, &exact, &plain),
+        ("4 KiB replies to 64 tasks, over plain TCP", TASKS, REPLY, &exact, &plain),
+        ("on_tokio: null calls from 64 tasks, over batched TCP", TASKS, 0, &in_task, &tcp),
+        ("on_tokio: 4 KiB replies to 64 tasks, over batched TCP", TASKS, REPLY, &in_task, &tcp),
+        ("on_tokio: null calls from 1 task, over batched TCP", 1, 0, &in_task, &tcp),
         ("a 4 MiB bound in 1 task, over an exact one", 1, REPLY, &generous, &exact),
         ("a 4 MiB bound in 64 tasks, over an exact one", TASKS, REPLY, &generous, &exact),
     ] {
