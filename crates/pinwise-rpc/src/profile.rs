@@ -3,7 +3,7 @@
 //! It computes from the same settings and admission rules that a server uses, and allocates nothing
 //! on the device.
 
-use pinwise::{Acceptor, Device, Pool, Result};
+use pinwise::{Acceptor, Demand, Device, Pool, Result};
 use pinwise_plan::{Profile, Workload};
 use pinwise_runtime::{Admission, ReceiveConfig};
 
@@ -39,7 +39,7 @@ enum End {
         workers: usize,
         worker: usize,
     },
-    Client(ClientConfig),
+    Client(ClientConfig, Demand),
 }
 
 impl Footprint {
@@ -70,10 +70,11 @@ impl Footprint {
         })
     }
 
-    /// Of clients that share a [pool](ClientConfig::pool).
-    pub fn clients(config: ClientConfig) -> Result<Self> {
+    /// Of clients on `device` that share a [pool](ClientConfig::pool).
+    pub fn clients(device: &Device, config: ClientConfig) -> Result<Self> {
         config.check()?;
-        Ok(Self { end: End::Client(config), busy: 0, size: 0 })
+        let demand = config.demand(device);
+        Ok(Self { end: End::Client(config, demand), busy: 0, size: 0 })
     }
 
     /// Up to `connections` are busy, with calls that each move `size` bytes. By default none is.
@@ -170,12 +171,12 @@ impl Profile for Footprint {
                 let why = format!("up to {further} more, each with its queues and spare receives");
                 workload.records("further workers", further.saturating_mul(worker), why)
             }
-            End::Client(config) => {
+            End::Client(config, demand) => {
                 let (depth, inline) = config.sizes();
                 let calls = busy * depth as usize;
                 let why = format!("{depth} for each of {busy} busy connections");
                 Workload::new()
-                    .connections("queues", connections, config.demand(), config.connection(), None)
+                    .connections("queues", connections, demand.clone(), config.connection(), None)
                     .buffers("receive buffers", calls, inline, &why)
                     .buffers("call buffers", calls, size, why)
             }

@@ -36,6 +36,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     }
     let footprint = if args.client {
         Footprint::clients(
+            &crate::devices::open(common.device.as_deref())?,
             ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline).max_message(longest),
         )?
     } else {

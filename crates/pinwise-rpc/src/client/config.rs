@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use pinwise::{ConnectionConfig, Demand, Error, Inline, Pool, Result};
+use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result};
 use pinwise_runtime::RuntimeConfig;
 
 use crate::{
@@ -122,10 +122,17 @@ impl ClientConfig {
         check_max_message(self.max_message)
     }
 
-    /// Work requests end long before their call does, so not every call needs its own for chunks.
-    pub(crate) fn demand(&self) -> Demand {
-        let demand = Demand::new(self.depth).sends("call", 1).receives("reply", 1);
-        demand.extra_sends("opening and closing chunks", 56)
+    /// Work requests end long before their call does, so they take turns in the send queue. A device's
+    /// queue is most of an idle client's memory, and by default it has 32 entries. One that moves data
+    /// only while the program runs sends whole batches, and needs room for them.
+    pub(crate) fn demand(&self, device: &Device) -> Demand {
+        let chunks = "opening and closing chunks";
+        let demand = Demand::new(self.depth).receives("reply", 1);
+        if device.supports(Features::HOST_PROGRESS) {
+            demand.sends("call", 1).extra_sends(chunks, 56)
+        } else {
+            demand.extra_sends("calls on the wire", self.depth.div_ceil(4)).extra_sends(chunks, 14)
+        }
     }
 
     pub(crate) fn connection(&self) -> ConnectionConfig {
