@@ -56,6 +56,7 @@ impl Relayed {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are calls, which must not allocate")]
 enum Unsent {
     Call(Relayed),
     CallbackReply(Box<[u8]>),

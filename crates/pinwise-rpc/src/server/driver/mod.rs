@@ -318,7 +318,9 @@ impl Driver {
             if client.rules.next_waiting().is_none() {
                 return;
             }
-            if !self.turns.has_room() {
+            // Short turns cost system calls, and a worker's only client stands in nobody's way. Its
+            // send queue still ends the turn.
+            if !self.turns.has_room() && self.keys.len() > 1 {
                 return self.turns.push(key);
             }
             self.needs_sweep = true;
