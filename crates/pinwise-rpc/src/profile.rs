@@ -11,7 +11,7 @@ use crate::{
     ClientConfig, ServerConfig,
     buffers::{FIRST, RESERVE},
     server::{
-        config::{MOST_FURTHER_RECEIVES, SPARE_RECEIVES},
+        config::SPARE_RECEIVES,
         list_bytes,
         rules::{LEAST, Memory},
     },
@@ -52,8 +52,7 @@ impl Footprint {
         let workers = config.runtime.worker_limit(&device.into());
         // With one connection, for which it also makes its first CQ.
         let queues = config.connection().demand(&config.demand());
-        let depth = receive_cap.min(MOST_FURTHER_RECEIVES);
-        let worker = queues.estimate(device, 1, shared.then_some(depth))?
+        let worker = queues.estimate(device, 1, shared.then_some(receive_cap))?
             + SPARE_RECEIVES as usize * Pool::slot_size(config.inline)
             + Memory::estimate(config.inline);
         Ok(Self {
