@@ -20,7 +20,7 @@ fn config(mock: &Mock, version: Version) -> ClientConfig {
 }
 
 fn connect_with(mock: &Mock, config: ClientConfig) -> Client {
-    Client::connect(&Device::open("soft").unwrap(), mock.address, config).unwrap()
+    Client::connect(Device::open("soft").unwrap(), mock.address, config).unwrap()
 }
 
 fn connect(mock: &Mock, version: Version) -> Client {

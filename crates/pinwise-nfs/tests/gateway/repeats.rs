@@ -33,7 +33,7 @@ impl Site {
     fn start(config: GatewayConfig, address: SocketAddr, listener: TcpListener) -> Self {
         // Each of a test's clients then has a worker of its own.
         let config = config.rpc(workers(4));
-        let gateway = config.start(&soft(), address, listener.local_addr().unwrap()).unwrap();
+        let gateway = config.start(soft(), address, listener.local_addr().unwrap()).unwrap();
         Self { gateway, listener }
     }
 
@@ -103,7 +103,7 @@ fn a_repeat_looks_the_same_after_a_reconnect_and_a_restart() {
 #[test]
 fn a_repeat_looks_the_same_from_a_privileged_port() {
     let config = GatewayConfig::new().privileged_port(true);
-    if let Err(error) = config.clone().start(&soft(), loopback(), loopback()) {
+    if let Err(error) = config.clone().start(soft(), loopback(), loopback()) {
         assert!(error.to_string().contains("cannot take a source port"), "{error}");
         return eprintln!("skipped: it needs CAP_NET_BIND_SERVICE");
     }
@@ -344,7 +344,7 @@ fn each_connection_of_a_session_has_its_own_with_its_backchannel() {
 fn source_ports_must_be_a_range_of_the_right_kind() {
     for (privileged, first, last) in [(false, 0, 9), (false, 2000, 1999), (true, 1000, 1024)] {
         let config = GatewayConfig::new().privileged_port(privileged).source_ports(first..=last);
-        let error = config.start(&soft(), loopback(), loopback()).unwrap_err();
+        let error = config.start(soft(), loopback(), loopback()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
     }
 }
