@@ -290,6 +290,23 @@ impl Share {
         if fits { Take::Granted } else { Take::Wait }
     }
 
+    /// As [`take`](Self::take), for work that only gains by the memory: it takes no place in line, and
+    /// gets at most half of what the other connections leave.
+    pub fn try_take(&mut self, cost: usize) -> bool {
+        if cost <= self.admission.0.config.small {
+            return true;
+        }
+        let mut state = self.admission.state();
+        let left =
+            self.admission.limit_with(state.connections).saturating_sub(state.held - self.held);
+        let fits = state.line.is_empty() && self.held + cost <= left / 2;
+        if fits {
+            state.held += cost;
+            self.held += cost;
+        }
+        fits
+    }
+
     /// Ends work that was granted at this `cost`.
     #[inline]
     pub fn give_back(&mut self, cost: usize) {

@@ -1,11 +1,12 @@
 //! Running a loop as a task of tokio.
 //!
-//! Tokio's reactor watches the loop's descriptors, and its timer the next deadline. The task never
-//! spins: the reactor's own sleep is the only one.
+//! Tokio's reactor watches the loop's descriptors, and its timer the next deadline. The task takes one
+//! turn at a time, and spins by yielding, so the runtime's other tasks and sockets go first.
 
 use std::{
     future::poll_fn,
     io::{self, ErrorKind::WouldBlock},
+    mem,
     os::fd::BorrowedFd,
     pin::{Pin, pin},
     task::{Context, Poll},
@@ -15,6 +16,7 @@ use std::{
 use pinwise::Error;
 use tokio::{
     net::unix::pipe::Receiver,
+    task::yield_now,
     time::{Sleep, sleep_until},
 };
 
@@ -22,9 +24,6 @@ use super::{
     EventLoop, current,
     sleep::{Few, SourceId},
 };
-
-/// After this many turns in a row, the task lets the others run.
-const TURNS: usize = 8;
 
 /// A copy of one of the loop's descriptors. A pipe's reading end is tokio's one safe way to watch any.
 struct Watched {
@@ -37,6 +36,8 @@ struct Watched {
 struct Reactor<'a> {
     watched: Vec<Watched>,
     timer: Pin<&'a mut Sleep>,
+    /// The task last returned to sleep, and not only to yield.
+    has_slept: bool,
 }
 
 impl Reactor<'_> {
@@ -70,7 +71,7 @@ impl Reactor<'_> {
 impl EventLoop {
     pub(super) async fn into_task(mut self) {
         let timer = pin!(sleep_until(self.next_upkeep.into()));
-        let mut reactor = Reactor { watched: Vec::new(), timer };
+        let mut reactor = Reactor { watched: Vec::new(), timer, has_slept: false };
         poll_fn(|cx| self.poll(cx, &mut reactor)).await;
     }
 
@@ -78,25 +79,33 @@ impl EventLoop {
         let _entered = current::enter(&self.bell, true);
         self.bell.wake_up();
         self.poll_sources(cx, reactor);
-        for _ in 0..TURNS {
-            let worked = self.turn();
-            if self.is_over() {
-                return Poll::Ready(());
-            }
-            if worked {
-                continue;
-            }
-            let Some(until) = self.prepare_to_sleep() else { continue };
-            if self.poll_sources(cx, reactor) || reactor.poll_timer(cx, until).is_ready() {
-                continue;
-            }
-            self.bell.set_task(cx.waker());
-            if self.bell.fall_asleep() {
-                return Poll::Pending;
-            }
+        let worked = self.turn();
+        if self.is_over() {
+            return Poll::Ready(());
         }
-        cx.waker().wake_by_ref();
+        if mem::take(&mut reactor.has_slept) {
+            self.spin.note_sleep(self.now);
+        }
+        if worked {
+            self.spin.note_work(Instant::now());
+        }
+        reactor.has_slept = !worked && !self.spin.goes_on(self.now) && self.may_sleep(cx, reactor);
+        // Also when it only yields: a task that rings then does not wait for the reactor's next poll.
+        self.bell.set_task(cx.waker());
+        if !self.bell.fall_asleep() {
+            cx.waker().wake_by_ref();
+        } else if !reactor.has_slept {
+            // Its first poll has the task woken once the runtime has nothing else to do.
+            let _ = pin!(yield_now()).poll(cx);
+        }
         Poll::Pending
+    }
+
+    /// Has the reactor wake the task for its next input or deadline, unless one has come already.
+    fn may_sleep(&mut self, cx: &mut Context<'_>, reactor: &mut Reactor<'_>) -> bool {
+        self.prepare_to_sleep().is_some_and(|until| {
+            !self.poll_sources(cx, reactor) && reactor.poll_timer(cx, until).is_pending()
+        })
     }
 
     /// Acts on the descriptors that the reactor has found readable, and says whether there were any.
@@ -108,7 +117,7 @@ impl EventLoop {
             Ok(false) => {}
             Err(cause) => failure = Some(Error::os("cannot wait for the device", cause)),
         });
-        reactor.watched.retain_mut(|it| std::mem::take(&mut it.is_wanted));
+        reactor.watched.retain_mut(|it| mem::take(&mut it.is_wanted));
         if let Some(failure) = &failure {
             self.fail(failure);
         }
