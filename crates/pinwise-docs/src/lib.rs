@@ -41,6 +41,7 @@ doctests! {
     pool: "docs/reference/pool.md",
     rds: "docs/reference/rds.md",
     stat: "docs/reference/stat.md",
+    stream: "docs/reference/stream.md",
 }
 
 /// The page whose Rust blocks are the parts of one program, and so no doctests.

@@ -10,6 +10,7 @@ use pinwise_rnbd as rnbd;
 use pinwise_rpc as rpc;
 use pinwise_rtrs as rtrs;
 use pinwise_runtime as runtime;
+use pinwise_stream as stream;
 
 const fn sent<T: Send + 'static>() {}
 const fn shared<T: Send + Sync + 'static>() {}
@@ -28,6 +29,7 @@ const _: () = {
     shared::<(nfs::Client, nfs::Reader, nfs::GatewayConfig)>();
     shared::<(rtrs::Client, rtrs::Server, rtrs::Request, rnbd::Disk, rnbd::Exports)>();
     shared::<(rds::Node, rds::Socket, rds::Datagram, rds::Region, rds::Transfer)>();
+    shared::<(stream::Listener, stream::Connector, stream::Stream)>();
 };
 
 /// Stands for an argument, in code that is never run.
@@ -40,6 +42,10 @@ const _: fn() = || {
 
     sent(any::<&Pool>().take_async(any()));
     sent(any::<&runtime::Handle<runtime::Reply<()>>>().call_async(|reply| reply));
+
+    sent(stream::Listener::bind(any::<&pinwise::Device>(), "", any()));
+    sent(any::<&stream::Listener>().accept());
+    sent(stream::Stream::connect(any::<&pinwise::Device>(), "", any()));
 
     let client = any::<&rpc::Client>();
     sent(rpc::Client::connect_async(any::<&pinwise::Device>(), any(), any()));

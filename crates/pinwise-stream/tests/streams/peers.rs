@@ -1,0 +1,105 @@
+//! A listener beside peers that are idle, stopped, greedy or wrong.
+
+use std::net::SocketAddr;
+
+use pinwise::{ConnectionConfig, Error, ErrorKind, Event, Pool, Request, Worker};
+use pinwise_testing::{PATIENCE, pattern};
+use tokio::{io::AsyncReadExt, task::spawn_blocking};
+
+use crate::harness::{Rig, config, device, fill, pass};
+
+#[tokio::test]
+async fn stopped_readers_and_greedy_writers_leave_a_healthy_stream_its_service() {
+    let rig = Rig::with(8 << 20, config()).await;
+    let bytes = pattern(1, 5 << 20);
+    let mut stuck = Vec::new();
+    for _ in 0..12 {
+        let (mut client, mut server) = rig.pair().await;
+        tokio::join!(fill(&mut client, &bytes, 1 << 20), fill(&mut server, &bytes, 1 << 20));
+        stuck.push((client, server));
+    }
+    let (mut client, mut server) = rig.pair().await;
+    pass(&mut client, &mut server, &bytes).await;
+    pass(&mut server, &mut client, &bytes).await;
+}
+
+#[tokio::test]
+async fn a_full_listener_refuses_newcomers_and_serves_those_that_it_has() {
+    let rig = Rig::with(4 << 20, config()).await;
+    let mut pairs = Vec::new();
+    let refusal = loop {
+        match rig.connector.connect(rig.listener.local_addr()).await {
+            Ok(client) => pairs.push((client, rig.listener.accept().await.unwrap().0)),
+            Err(error) => break error,
+        }
+        assert!(pairs.len() < 64, "the budget bounds nothing");
+    };
+    assert_eq!(refusal.kind(), ErrorKind::Rejected, "{refusal}");
+    assert!(pairs.len() >= 8, "only {} fit", pairs.len());
+    for (client, server) in &mut pairs {
+        pass(client, server, &pattern(2, 100_000)).await;
+        pass(server, client, &pattern(3, 100_000)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_full_backlog_refuses_until_a_stream_is_accepted() {
+    let rig = Rig::with(64 << 20, config().backlog(1)).await;
+    let address = rig.listener.local_addr();
+    let _first = rig.connector.connect(address).await.unwrap();
+    assert_eq!(rig.connector.connect(address).await.unwrap_err().kind(), ErrorKind::Rejected);
+    let _accepted = rig.listener.accept().await.unwrap();
+    rig.connector.connect(address).await.unwrap();
+}
+
+/// Connects with `hello`, sends `messages`, and returns why the connection ended.
+fn misbehave(address: SocketAddr, hello: &[u8], messages: Vec<Vec<u8>>) -> Error {
+    let (device, _) = device(64 << 20);
+    let pool = Pool::new(device.domain()).unwrap();
+    let mut worker = Worker::new(&device).unwrap();
+    let connection = worker.create(&ConnectionConfig::new()).unwrap();
+    for _ in 0..8 {
+        worker.receive(&connection, pool.take(8192).unwrap(), 0).unwrap();
+    }
+    worker.connect(&connection, address, hello).unwrap();
+    loop {
+        match worker.wait(PATIENCE).unwrap().expect("the listener put up with it") {
+            Event::Connected(_) => {
+                for message in &messages {
+                    let mut buffer = pool.take(message.len()).unwrap();
+                    buffer.extend_from(message).unwrap();
+                    worker.post(&connection, Request::send(buffer)).unwrap();
+                }
+            }
+            Event::Closed(_, cause) => return cause,
+            _ => {}
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_peer_that_breaks_the_protocol_loses_only_its_own_stream() {
+    let rig = Rig::new().await;
+    let address = rig.listener.local_addr();
+    let (mut client, mut server) = rig.pair().await;
+    let stranger = spawn_blocking(move || misbehave(address, b"GET /", Vec::new()));
+    assert_eq!(stranger.await.unwrap().kind(), ErrorKind::Rejected);
+
+    let message =
+        |words: [u32; 4], body: &[u8]| [&words.map(u32::to_be_bytes).concat(), body].concat();
+    let window = 32 << 10;
+    for (messages, complaint) in [
+        (vec![vec![0; 15]], "no stream header"),
+        (vec![message([16, 3, window, 0], b"")], "unknown flags"),
+        (vec![message([1, 3, window, 0], &[0; 20])], "names no memory"),
+        (vec![message([0, 2, window, 0], b"")], "took back credits"),
+        (vec![message([0, 3, window, 1], b"")], "fetched more than was offered"),
+    ] {
+        let peer = spawn_blocking(move || misbehave(address, b"pwstream\x01", messages));
+        let mut victim = rig.listener.accept().await.unwrap().0;
+        let error = victim.read_to_end(&mut Vec::new()).await.unwrap_err();
+        assert!(error.to_string().contains(complaint), "{error}");
+        peer.await.unwrap();
+    }
+    pass(&mut client, &mut server, b"unharmed").await;
+}
