@@ -36,6 +36,7 @@ macro_rules! doctests {
 doctests! {
     readme: "README.md",
     recipes: "docs/recipes.md",
+    cards: "docs/reference/cards.md",
     metrics: "docs/reference/metrics.md",
     nfs: "docs/reference/nfs.md",
     pool: "docs/reference/pool.md",

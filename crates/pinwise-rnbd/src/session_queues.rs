@@ -96,9 +96,9 @@ mod tests {
     fn a_small_job_passes_others_backlogs_and_each_session_keeps_its_order() {
         let sessions = [(); 3].map(|()| SessionKey::default());
         let mut queues = SessionQueues::default();
-        for session in 0..2 {
+        for (session, &key) in sessions[..2].iter().enumerate() {
             for number in 0..100 {
-                queues.push(sessions[session], (session, number), 124 << 10);
+                queues.push(key, (session, number), 124 << 10);
             }
         }
         let mut order = Vec::from_iter((0..10).filter_map(|_| queues.pop()));
@@ -107,7 +107,7 @@ mod tests {
 
         assert!(order[10..14].contains(&(2, 0)), "{order:?}");
         assert_eq!(order[..100].iter().filter(|job| job.0 == 0).count(), 50);
-        for session in 0..2 {
+        for (session, &key) in sessions[..2].iter().enumerate() {
             assert!(order.iter().filter(|job| job.0 == session).map(|job| job.1).eq(0..100));
         }
         assert!(queues.is_empty() && queues.queues.len() <= 1);

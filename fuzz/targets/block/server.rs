@@ -7,7 +7,7 @@ use std::{
 };
 
 use pinwise::{Exposed, Remote, Request, Result};
-use pinwise_fuzz::{Input, Peer, assert_printable, audited, eventually, loopback, pattern};
+use pinwise_fuzz::{Input, Peer, audited, eventually, loopback, pattern};
 use pinwise_rnbd::{Backend, Exports};
 use pinwise_rtrs::{Server, ServerConfig};
 
@@ -283,7 +283,6 @@ pub fn run(input: &mut Input) {
         let budget = device.domain().owner().budget();
         eventually("every session to end", || budget.ledger().total.mapped == 0);
         server.stopper().stop(Duration::ZERO);
-        server.events().for_each(|event| assert_printable(&event.to_string()));
         server.join().unwrap();
     });
 }

@@ -67,7 +67,7 @@ impl Talk {
         let mut key = b"MPA ID Req Frame";
         let mut data = vec![7; input.size(508)];
         let socket = match role {
-            0 => TcpStream::connect(end.engine.listen(loopback(), 1).unwrap().1),
+            0 => TcpStream::connect(end.engine.listen(loopback()).unwrap().1),
             1 => {
                 let listener = TcpListener::bind(loopback()).unwrap();
                 let address = listener.local_addr().unwrap();

@@ -263,7 +263,7 @@ fn a_write_is_acknowledged_only_after_fdatasync() {
     server.wait_for("}\n");
     let started: Value = serde_json::from_str(&server.stdout()).unwrap();
     let address: SocketAddr = started["listening"][0].as_str().unwrap().parse().unwrap();
-    let session = Client::connect(&soft(), address, ClientConfig::new()).unwrap();
+    let session = Client::connect(soft(), address, ClientConfig::new()).unwrap();
     let disk = Disk::open(session, "é", Mode::ReadWrite).unwrap();
     for _ in 0..2 {
         let error = disk.write_at(0, &[7; 4096]).unwrap_err();

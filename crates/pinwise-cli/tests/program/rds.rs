@@ -22,7 +22,7 @@ fn echo(options: &str) -> (Process, IpAddr) {
 }
 
 fn client() -> Socket {
-    let socket = Node::start(&Device::open("soft").unwrap(), NodeConfig::new())
+    let socket = Node::start(Device::open("soft").unwrap(), NodeConfig::new())
         .unwrap()
         .bind((own_host(), 0))
         .unwrap();

@@ -129,14 +129,13 @@ impl Server {
         match self.kind {
             Kind::Rpc | Kind::Gateway => {
                 let client =
-                    pinwise_rpc::Client::connect(&soft(), self.address, Default::default())
-                        .unwrap();
+                    pinwise_rpc::Client::connect(soft(), self.address, Default::default()).unwrap();
                 client.call(client.request(0x2070_7769, 1, 0)).unwrap();
                 Box::new(client)
             }
             Kind::Block => {
                 let session =
-                    pinwise_rtrs::Client::connect(&soft(), self.address, Default::default());
+                    pinwise_rtrs::Client::connect(soft(), self.address, Default::default());
                 let disk = pinwise_rnbd::Disk::open(
                     session.unwrap(),
                     "disk",
@@ -148,7 +147,7 @@ impl Server {
             }
             Kind::Echo => {
                 let socket =
-                    Node::start(&soft(), NodeConfig::new()).unwrap().bind((own_host(), 0)).unwrap();
+                    Node::start(soft(), NodeConfig::new()).unwrap().bind((own_host(), 0)).unwrap();
                 socket.set_read_timeout(Some(PATIENCE));
                 socket.send_to(b"hello", self.address).and_then(|_| socket.recv()).unwrap();
                 Box::new(socket)

@@ -108,7 +108,7 @@ pub(crate) fn in_memory_with_write_back(config: ServerConfig) -> (Server, Arc<Me
 }
 
 pub(crate) fn open_with(paths: &[SocketAddr], config: ClientConfig, mode: Mode) -> Result<Disk> {
-    let session = Client::connect(&soft(), paths[0], config)?;
+    let session = Client::connect(soft(), paths[0], config)?;
     paths[1..].iter().try_for_each(|&path| session.add_path(path).map(drop))?;
     Disk::open(session, "disk", mode)
 }

@@ -100,7 +100,7 @@ fn the_allow_list_goes_by_the_source() {
     );
     assert_eq!(rig.connect(ClientConfig::new()).unwrap_err().kind(), ErrorKind::Rejected);
     let path = rig.path().source([127, 0, 0, 2].into());
-    assert_round_trip(&Client::connect(&soft(), path, ClientConfig::new()).unwrap(), 100);
+    assert_round_trip(&Client::connect(soft(), path, ClientConfig::new()).unwrap(), 100);
 }
 
 #[test]

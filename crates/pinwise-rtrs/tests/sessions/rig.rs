@@ -83,7 +83,7 @@ impl Rig {
     }
 
     pub(crate) fn connect(&self, config: ClientConfig) -> Result<Client> {
-        Client::connect(&soft(), self.path(), config)
+        Client::connect(soft(), self.path(), config)
     }
 
     pub(crate) fn client(&self) -> Client {

@@ -63,7 +63,7 @@ fn a_service_that_cannot_be_copied_has_one_worker() {
         fn open(&mut self, _: &str) {}
         fn handle(&mut self, (): &mut (), _: &[u8], _: Request) {}
     }
-    let start = |config| Server::start(&soft(), "127.0.0.1:0", config, Lone);
+    let start = |config| Server::start(soft(), "127.0.0.1:0", config, Lone);
     assert_eq!(start(ServerConfig::new().queue_depth(16)).unwrap().max_workers(), 1);
     assert_eq!(start(with_workers(2)).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
