@@ -209,7 +209,7 @@ fn run(device: &Device, input: &mut Input) {
     socket.set_receive_buffer(input.pick(&[1 << 20, 5000]));
     socket.set_send_buffer(input.pick(&[1 << 20, 5000]));
     let bystander =
-        bind(&Node::start(&Device::open("soft").unwrap(), config).unwrap(), BYSTANDER, PORT);
+        bind(&Node::start(Device::open("soft").unwrap(), config).unwrap(), BYSTANDER, PORT);
     let confide = || {
         bystander.send_to(&SECRET.repeat(300), private.local_addr()).unwrap();
         let mut heard = std::iter::repeat_with(|| private.recv().unwrap());
