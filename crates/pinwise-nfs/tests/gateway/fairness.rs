@@ -56,7 +56,7 @@ fn gateway() -> Server {
 }
 
 fn connect(gateway: &Server) -> pinwise::Result<Client> {
-    Client::connect(&soft(), gateway.local_addr(), ClientConfig::new())
+    Client::connect(soft(), gateway.local_addr(), ClientConfig::new())
 }
 
 fn read(client: &Client, argument: u32) -> Pending {

@@ -343,6 +343,9 @@ impl Share {
             return Ok(());
         }
         let stalled = now.saturating_duration_since(*self.stalled_since.get_or_insert(now));
+        if stalled >= SILENCE {
+            self.step_aside();
+        }
         let state = self.admission.state();
         let is_in_the_way = self.held > 0 && !state.line.is_empty()
             || awaits_peer && state.short_until.is_some_and(|until| now < until);
@@ -354,6 +357,17 @@ impl Share {
         }
         let message = format!("the peer has taken no reply and served no chunk for {limit:?}");
         Err(Error::new(ErrorKind::TimedOut, message).with_limit("stall_timeout"))
+    }
+
+    /// Leaves the line, but keeps its ticket. A stalled connection may be unable to ask again, as when
+    /// its send queue is full, and must not hold up those behind it. It is woken in case it can.
+    fn step_aside(&self) {
+        let Some(place) = self.place else { return };
+        let mut state = self.admission.state();
+        if state.leave_lines(place.ticket) {
+            self.admission.pass_on(state);
+            self.waker.wake_by_ref();
+        }
     }
 
     /// The connection has ended, and gives up its place. What it holds stays until that is given back.

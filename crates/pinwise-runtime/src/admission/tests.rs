@@ -126,3 +126,20 @@ fn a_slow_peer_keeps_its_connection_while_nobody_waits() {
     admission.note_shortage(later);
     assert_eq!(slow.check_progress(later, true).unwrap_err().kind(), ErrorKind::TimedOut);
 }
+
+#[test]
+fn a_stalled_connection_that_never_asks_again_does_not_block_the_line() {
+    let start = Instant::now();
+    let admission = admission();
+    let [mut holder, mut stalled, mut behind] = [(); 3].map(|()| join(&admission));
+    assert_eq!(holder.take(start, 1500), Take::Granted);
+    assert_eq!([stalled.take(start, 1000), behind.take(start, 1000)], [Take::Wait; 2]);
+    holder.give_back(1500);
+    assert_eq!(behind.take(start, 1000), Take::Wait);
+
+    let later = start + admission.sweep_period();
+    stalled.check_progress(start, true).unwrap();
+    stalled.check_progress(later, true).unwrap();
+    behind.note_progress();
+    assert_eq!(behind.take(later, 1000), Take::Granted);
+}
