@@ -16,6 +16,7 @@ use std::{
 use pinwise::Error;
 use tokio::{
     net::unix::pipe::Receiver,
+    runtime::{Handle, RuntimeFlavor},
     task::yield_now,
     time::{Sleep, sleep_until},
 };
@@ -38,6 +39,10 @@ struct Reactor<'a> {
     timer: Pin<&'a mut Sleep>,
     /// The task last returned to sleep, and not only to yield.
     has_slept: bool,
+    /// The runtime runs a task that was just woken before those that were waiting (its LIFO slot).
+    has_lifo_slot: bool,
+    /// A ring would put the task there.
+    may_be_early: bool,
 }
 
 impl Reactor<'_> {
@@ -71,13 +76,26 @@ impl Reactor<'_> {
 impl EventLoop {
     pub(super) async fn into_task(mut self) {
         let timer = pin!(sleep_until(self.next_upkeep.into()));
-        let mut reactor = Reactor { watched: Vec::new(), timer, has_slept: false };
+        let has_lifo_slot = Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread;
+        let mut reactor = Reactor {
+            watched: Vec::new(),
+            timer,
+            has_slept: false,
+            has_lifo_slot,
+            may_be_early: false,
+        };
         poll_fn(|cx| self.poll(cx, &mut reactor)).await;
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, reactor: &mut Reactor<'_>) -> Poll<()> {
         let _entered = current::enter(&self.bell, true);
-        self.bell.wake_up();
+        let was_rung = self.bell.wake_up();
+        // The task that rang may be the first of many that are about to. Going to the back of the queue
+        // gives them all one turn and one send, where each would have had its own.
+        if mem::take(&mut reactor.may_be_early) && was_rung {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         self.poll_sources(cx, reactor);
         let worked = self.turn();
         if self.is_over() {
@@ -94,7 +112,10 @@ impl EventLoop {
         self.bell.set_task(cx.waker());
         if !self.bell.fall_asleep() {
             cx.waker().wake_by_ref();
-        } else if !reactor.has_slept {
+            return Poll::Pending;
+        }
+        reactor.may_be_early = reactor.has_lifo_slot;
+        if !reactor.has_slept {
             // Its first poll has the task woken once the runtime has nothing else to do.
             let _ = pin!(yield_now()).poll(cx);
         }

@@ -113,8 +113,9 @@ impl Bell {
         self.word.fall_asleep()
     }
 
-    pub(crate) fn wake_up(&self) {
-        self.word.wake_up();
+    /// Says that the loop is awake, and returns whether the bell has been rung.
+    pub(crate) fn wake_up(&self) -> bool {
+        self.word.wake_up()
     }
 
     pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {

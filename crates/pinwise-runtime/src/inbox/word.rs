@@ -37,9 +37,9 @@ impl WakeWord {
         self.0.compare_exchange(AWAKE, ASLEEP, AcqRel, Acquire).is_ok()
     }
 
-    pub(super) fn wake_up(&self) {
-        // This fails if it was notified meanwhile, which the next turn then sees.
-        let _ = self.0.compare_exchange(ASLEEP, AWAKE, AcqRel, Acquire);
+    /// Marks the loop as awake, and says whether a notification waits, which the next turn then takes.
+    pub(super) fn wake_up(&self) -> bool {
+        self.0.compare_exchange(ASLEEP, AWAKE, AcqRel, Acquire) == Err(NOTIFIED)
     }
 }
 
