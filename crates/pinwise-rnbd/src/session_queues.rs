@@ -107,7 +107,7 @@ mod tests {
 
         assert!(order[10..14].contains(&(2, 0)), "{order:?}");
         assert_eq!(order[..100].iter().filter(|job| job.0 == 0).count(), 50);
-        for (session, &key) in sessions[..2].iter().enumerate() {
+        for session in 0..2 {
             assert!(order.iter().filter(|job| job.0 == session).map(|job| job.1).eq(0..100));
         }
         assert!(queues.is_empty() && queues.queues.len() <= 1);
