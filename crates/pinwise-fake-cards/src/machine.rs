@@ -144,11 +144,12 @@ impl Machine {
 
     /// A command that runs on this machine, as do the programs that it starts.
     ///
-    /// `PINWISE_TEST_DEVICE` names the first card.
+    /// `PINWISE_TEST_DEVICE` names the first card, and `PINWISE_FAKE_RELEASE` the release.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env(protocol::ROOT_VARIABLE, self.root.path());
         command.env("PINWISE_TEST_DEVICE", self.setup.device());
+        command.env("PINWISE_FAKE_RELEASE", self.setup.release.to_string());
         command.env("LD_PRELOAD", prepended(self.root.path().join(PRELOAD_NAME), "LD_PRELOAD"));
         if let Some(prefix) = self.setup.release.prefix() {
             command.env("LD_LIBRARY_PATH", prepended(prefix.join("lib"), "LD_LIBRARY_PATH"));

@@ -101,7 +101,10 @@ fn pinned_skips() -> Option<Trial> {
         "soft" => include_str!("skips/soft.txt"),
         "rxe" => include_str!("skips/rxe.txt"),
         "siw" => include_str!("skips/siw.txt"),
-        "fake_mlx5_" | "fake_mlx5_ib_" => include_str!("skips/mlx5.txt"),
+        "fake_mlx5_" | "fake_mlx5_ib_" => match env::var("PINWISE_FAKE_RELEASE").as_deref() {
+            Ok("oldest") => include_str!("skips/mlx5-oldest.txt"),
+            _ => include_str!("skips/mlx5.txt"),
+        },
         _ => return None,
     };
     Some(Trial::test("the_skips_are_the_pinned_ones", move || {

@@ -56,7 +56,10 @@ fn a_carried_address_connects_and_names_the_chosen_gid() {
     let early = pair.a.worker.connect_direct(&pair.to_b, &Address::default());
     assert_eq!(early.unwrap_err().kind(), ErrorKind::InvalidInput);
     connect_directly(&mut pair.a, &pair.to_b, &mut pair.b, &pair.to_a);
-    assert_eq!(pair.a.worker.info(&pair.to_b).unwrap().gid.unwrap().gid.ip(), local_ip());
+    let chosen = pair.a.worker.info(&pair.to_b).unwrap().gid.map(|entry| entry.gid.ip());
+    // Within its subnet, InfiniBand goes by LIDs.
+    let has_lid = pair.device.port(1).unwrap().lid != 0;
+    assert_eq!(chosen, (!has_lid).then(local_ip));
     pair.receive(64);
     pair.post(Request::send(b"direct"));
     assert_eq!(&pair.done_at_b().into_buffer().unwrap()[..], b"direct");

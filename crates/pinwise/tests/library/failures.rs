@@ -169,5 +169,9 @@ fn a_killed_peer_ends_a_wait_on_a_direct_connection() {
     drop(victim);
     let error = worker.wait_completion(&connection, TIMEOUT).unwrap_err().to_string();
     assert!(error.starts_with("receive flushed"), "{error}");
-    assert_eq!(error.matches(&local_ip().to_string()).count(), 2, "{error}");
+    let host = match parse(&ours).lid {
+        0 => local_ip().to_string(),
+        lid => format!("LID {lid:#x} "),
+    };
+    assert_eq!(error.matches(&host).count(), 2, "{error}");
 }
