@@ -46,7 +46,7 @@ pub struct Setup {
 /// A post returns only once the send queue is empty, so a sender never waits for a slow receiver.
 #[derive(Clone, Copy, Debug)]
 pub struct Meter {
-    /// At these two of its doorbells, counted from 1, a process calls the function `fake_card_mark`.
+    /// At these two of its doorbells, counted from 1, a process calls `fake_card_mark`.
     pub marks: [u64; 2],
     /// For a ping-pong: a post also waits until another process has posted.
     pub takes_turns: bool,

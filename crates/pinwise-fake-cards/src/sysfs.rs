@@ -39,6 +39,8 @@ fn add(root: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
     write(&function, "numa_node", "-1")?;
     let alias = format!("pci:v{vendor:08X}d{part:08X}sv00000000sd00000000bc02sc00i00");
     write(&function, "modalias", alias)?;
+    // On InfiniBand this stands for the interface of IPoIB.
+    fs::create_dir_all(function.join("net/lo"))?;
     let module = root.join("sys/bus/pci/drivers").join(identity.module);
     fs::create_dir_all(&module)?;
     symlink(module, function.join("driver"))?;

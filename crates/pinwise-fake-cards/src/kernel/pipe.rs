@@ -1,6 +1,6 @@
 //! The files that the fake hands to programs: device nodes, and channels of events.
 //!
-//! Each is the reading end of a pipe. The fake keeps the other end, on which it sees the file close.
+//! Each is the reading end of a pipe. The fake keeps the other end, where it sees the file close.
 
 use std::{
     fs::File,

@@ -85,8 +85,8 @@ structs! {
     QpAttributes "ib_uverbs_qp_attr" {
         qp_attr_mask: u32, qp_state: u32, _cur_qp_state: u32, path_mtu: u32, _path_mig_state: u32,
         qkey: u32, rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32,
-        ah_attr: AhAttributes, _alt_ah_attr: AhAttributes, _sizes: [u32; 5], pkey_index: u16, _alt_pkey_index: u16,
-        _draining: [u8; 2], max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8,
-        port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8, _rest: [u8; 7],
+        ah_attr: AhAttributes, _alt_ah_attr: AhAttributes, _sizes: [u32; 5], pkey_index: u16,
+        _alt_pkey_index: u16, _draining: [u8; 2], max_rd_atomic: u8, max_dest_rd_atomic: u8,
+        min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8, _rest: [u8; 7],
     }
 }

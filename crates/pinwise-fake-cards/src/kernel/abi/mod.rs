@@ -1,4 +1,4 @@
-//! The structs that rdma-core exchanges with Linux and with mlx5, under the names that their headers use.
+//! The structs that rdma-core exchanges with Linux and with mlx5, under their headers' names.
 //!
 //! A test has the C compiler compare each with the system's header.
 

@@ -245,7 +245,7 @@ impl Kernel {
         Ok(())
     }
 
-    /// Asks the peer to disconnect, or replies to its asking. The asker's event waits for the reply.
+    /// Asks the peer to disconnect, or replies to its asking. The asker's event awaits that.
     fn hang_up(&mut self, number: u32) {
         let is_reply = self.ids[number].state == State::Disconnected;
         self.ids[number].state = if is_reply { State::Ended } else { State::Disconnecting };

@@ -1,4 +1,4 @@
-//! Intel's irdma, as an E810. Its library registers each queue's memory before it creates the queue.
+//! Intel's irdma, as an E810. Its library registers each queue's memory before it creates that.
 
 use rustix::io::Errno;
 

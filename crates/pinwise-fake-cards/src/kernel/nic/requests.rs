@@ -122,7 +122,7 @@ impl Kernel {
         }
     }
 
-    /// Has the connection's other end carry out an operation of `len` bytes, and returns its answer.
+    /// Has the other end carry out an operation of `len` bytes, and returns its answer.
     fn transmit(
         &mut self,
         number: u32,
