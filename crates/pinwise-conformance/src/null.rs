@@ -107,6 +107,10 @@ unsafe impl<W: Fn(Call) + Clone + Send + Sync + 'static> Device for NullDevice<W
         Ok(Vec::new())
     }
 
+    fn queue_bytes(&self, queue: QueueShape) -> usize {
+        queue.ring_bytes(rustix::param::page_size())
+    }
+
     fn create_domain(&self) -> Result<Arc<dyn Domain>> {
         Ok(Arc::new(NullDomain(self.watch.clone())))
     }

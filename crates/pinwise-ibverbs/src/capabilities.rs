@@ -1,13 +1,15 @@
 //! Works out a device's features and limits. Some come from its attributes. Others are tried when
-//! the device is opened, on objects that are destroyed at once.
+//! the device is opened, on objects that are destroyed at once. The rest is in
+//! [`drivers`](crate::drivers).
 
-use std::{ffi::c_int, io, ptr};
+use std::{ffi::c_int, io};
 
-use pinwise_verbs::{Capabilities, Features, Transport, WindowKind};
+use pinwise_verbs::{Capabilities, Features, PagingGaps, Transport, WindowKind};
 
 use crate::{
     device::Context,
-    sys::{Owned, verbs::*},
+    drivers::Driver,
+    sys::{Owned, is_unsupported, verbs::*},
     window::allocate_window,
 };
 
@@ -20,15 +22,13 @@ const IB_REJECT_DATA: u16 = 148;
 /// Private data on iWARP: the kernel counts it in one byte, with 4 bytes of read depths.
 const IWARP_PRIVATE_DATA: u16 = 251;
 
-const MELLANOX: u32 = 0x02c9;
-
-/// Whether mlx5's driver has short messages delivered in their CQEs, and copies them from there.
-fn scatters_to_cqe() -> bool {
-    std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|value| value != "0")
-}
-
 /// The limits and features that follow from a device's attributes.
-pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) -> Capabilities {
+pub(crate) fn stated(
+    ex: &DeviceAttrEx,
+    driver: &Driver,
+    transport: Transport,
+    vectors: c_int,
+) -> Capabilities {
     let attr = &ex.orig_attr;
     // Some drivers keep their limits unsigned, so the largest arrive negative.
     let count = c_int::cast_unsigned;
@@ -46,13 +46,11 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
     let mut caps = Capabilities::default();
     for (feature, present) in [
         (Features::PINS_MEMORY, true),
-        (Features::COPIES_SHORT_RECEIVES, attr.vendor_id == MELLANOX && scatters_to_cqe()),
         (infiniband, transport == Transport::InfiniBand),
         (Features::ATOMICS, attr.atomic_cap != IBV_ATOMIC_NONE),
         (Features::SHARED_RECEIVES, attr.max_srq != 0 && attr.max_srq_wr != 0),
         (Features::WINDOWS_TYPE_1, attr.max_mw != 0 && has(IBV_DEVICE_MEM_WINDOW)),
         (Features::WINDOWS_TYPE_2, attr.max_mw != 0 && type_2),
-        (Features::SEND_INVALIDATE, type_2 || has(IBV_DEVICE_MEM_MGT_EXTENSIONS)),
         (
             Features::ON_DEMAND_PAGING,
             ex.odp_general & IBV_ODP_SUPPORT != 0 && ex.odp_rc & paged == paged,
@@ -60,10 +58,15 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
     ] {
         caps.features.set(feature, present);
     }
+    if caps.features.contains(Features::ON_DEMAND_PAGING) {
+        caps.paging_gaps = paging_gaps(ex);
+    }
     caps.max_queue_pairs = count(attr.max_qp);
     caps.max_queue_depth = count(attr.max_qp_wr);
-    caps.max_segments = count(attr.max_sge);
-    caps.max_read_segments = count(attr.max_sge_rd).clamp(1, caps.max_segments.max(1));
+    caps.max_segments = driver.send_segments.unwrap_or(count(attr.max_sge));
+    // Where reads have little room, one with more segments would take that of several.
+    let read_segments = if driver.most_reads.is_some() { 1 } else { count(attr.max_sge_rd) };
+    caps.max_read_segments = read_segments.clamp(1, caps.max_segments.max(1));
     caps.max_completion_queues = count(attr.max_cq);
     caps.max_completion_entries = count(attr.max_cqe);
     caps.completion_vectors = count(vectors.max(1));
@@ -82,6 +85,21 @@ pub(crate) fn stated(ex: &DeviceAttrEx, transport: Transport, vectors: c_int) ->
     caps
 }
 
+fn paging_gaps(ex: &DeviceAttrEx) -> PagingGaps {
+    let unreliable = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_WRITE;
+    let mut gaps = PagingGaps::empty();
+    for (gap, stated, needed) in [
+        (PagingGaps::ATOMICS, ex.odp_rc, IBV_ODP_SUPPORT_ATOMIC),
+        (PagingGaps::SHARED_RECEIVES, ex.odp_rc, IBV_ODP_SUPPORT_SRQ_RECV),
+        (PagingGaps::UNRELIABLE_CONNECTED, ex.odp_uc, unreliable),
+        (PagingGaps::DATAGRAM_SENDS, ex.odp_ud, IBV_ODP_SUPPORT_SEND),
+        (PagingGaps::DATAGRAM_RECEIVES, ex.odp_ud, IBV_ODP_SUPPORT_RECV),
+    ] {
+        gaps.set(gap, stated & needed != needed);
+    }
+    gaps
+}
+
 pub(crate) fn max_reject_data(iwarp: bool) -> u16 {
     if iwarp { IWARP_PRIVATE_DATA } else { IB_REJECT_DATA }
 }
@@ -91,15 +109,13 @@ pub(crate) fn max_reject_data(iwarp: bool) -> u16 {
 pub(crate) fn tried(context: &Context) -> Features {
     let verbs = context.verbs;
     let mut features = context.caps.features;
-    // siw takes an address and then goes by the mapping's.
-    features.set(Features::CHOSEN_ADDRESS, verbs.ibv_reg_mr_iova2.is_some() && !context.is_siw());
-    features.set(Features::LOSES_SHARED_RECEIVES, context.is_rxe());
-    features.set(Features::UNBOUNDED_WINDOWS, context.is_rxe());
+    features.set(Features::CHOSEN_ADDRESS, verbs.ibv_reg_mr_iova2.is_some());
     let Ok(pd) = context.allocate_pd() else { return features };
 
     if let Some(register) = verbs.ibv_reg_dmabuf_mr {
         // SAFETY: the domain is live, and no descriptor is -1, so nothing is registered.
-        let region = unsafe { Owned::new(register(pd.raw(), 0, 1, 0, -1, 0), verbs.ibv_dereg_mr) };
+        let region =
+            unsafe { Owned::create(|| register(pd.raw(), 0, 1, 0, -1, 0), verbs.ibv_dereg_mr) };
         // Only a driver that takes dma-bufs gets as far as looking at the descriptor.
         let looked = region.is_err_and(|cause| cause.raw_os_error() == Some(libc::EBADF));
         features.set(Features::DMA_BUF, looked);
@@ -112,9 +128,15 @@ pub(crate) fn tried(context: &Context) -> Features {
             features.set(feature, false);
         }
     }
-    if features.contains(Features::UNRELIABLE_CONNECTED) && lacks(make_qp(context, &pd, IBV_QPT_UC))
+    // The kernel's flags tell what its own users can post. A library that has type-2 windows must
+    // also be able to end them.
+    features.set(Features::SEND_INVALIDATE, features.contains(Features::WINDOWS_TYPE_2));
+    for (feature, qp_type) in
+        [(Features::UNRELIABLE_CONNECTED, IBV_QPT_UC), (Features::UNRELIABLE_DATAGRAM, IBV_QPT_UD)]
     {
-        features.set(Features::UNRELIABLE_CONNECTED, false);
+        if features.contains(feature) && lacks(make_qp(context, &pd, qp_type)) {
+            features.set(feature, false);
+        }
     }
     features
 }
@@ -127,11 +149,9 @@ pub(crate) fn makes_reliable_qps(context: &Context) -> bool {
 
 fn make_qp(context: &Context, pd: &Owned<Pd>, qp_type: u32) -> io::Result<()> {
     let verbs = context.verbs;
-    let none = ptr::null_mut();
+    let (cq, _) = context.plain_cq(2)?;
     // SAFETY: the context and the domain are live, and the queue pair is dropped before its queue.
     unsafe {
-        let cq = (verbs.ibv_create_cq)(context.raw(), 2, none, ptr::null_mut(), 0);
-        let cq = Owned::new(cq, verbs.ibv_destroy_cq)?;
         let mut attr = QpInitAttr {
             send_cq: cq.raw(),
             recv_cq: cq.raw(),
@@ -145,26 +165,26 @@ fn make_qp(context: &Context, pd: &Owned<Pd>, qp_type: u32) -> io::Result<()> {
             qp_type,
             ..QpInitAttr::default()
         };
-        Owned::new((verbs.ibv_create_qp)(pd.raw(), &mut attr), verbs.ibv_destroy_qp).map(drop)
+        Owned::create(|| (verbs.ibv_create_qp)(pd.raw(), &mut attr), verbs.ibv_destroy_qp).map(drop)
     }
 }
 
 fn lacks<T>(trial: io::Result<T>) -> bool {
-    let errno = trial.err().and_then(|cause| cause.raw_os_error());
-    matches!(errno, Some(libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT | libc::EINVAL))
+    trial.is_err_and(|cause| is_unsupported(&cause) || cause.raw_os_error() == Some(libc::EINVAL))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::drivers::UNKNOWN;
 
     #[test]
     fn iwarp_lacks_what_only_infiniband_s_transport_has() {
         let attr = DeviceAttrEx::default();
-        let iwarp = stated(&attr, Transport::Iwarp, 0);
+        let iwarp = stated(&attr, &UNKNOWN, Transport::Iwarp, 0);
         assert_eq!(iwarp.features, Features::PINS_MEMORY);
         assert_eq!((iwarp.max_request_data, iwarp.completion_vectors), (251, 1));
-        let roce = stated(&attr, Transport::InfiniBand, 4);
+        let roce = stated(&attr, &UNKNOWN, Transport::InfiniBand, 4);
         assert!(roce.features.contains(Features::DIRECT_CONNECT | Features::RNR_RETRY));
         assert_eq!((roce.max_request_data, roce.completion_vectors), (56, 4));
     }
@@ -173,9 +193,23 @@ mod tests {
     fn paging_counts_only_if_every_basic_operation_has_it() {
         let paging = |odp_rc| {
             let attr = DeviceAttrEx { odp_general: IBV_ODP_SUPPORT, odp_rc, ..Default::default() };
-            stated(&attr, Transport::InfiniBand, 1).features.contains(Features::ON_DEMAND_PAGING)
+            stated(&attr, &UNKNOWN, Transport::InfiniBand, 1)
+                .features
+                .contains(Features::ON_DEMAND_PAGING)
         };
         assert!(paging(0b1111));
         assert!(!paging(IBV_ODP_SUPPORT_SEND));
+    }
+
+    #[test]
+    fn each_other_use_of_paging_is_judged_by_its_own_bit() {
+        let gaps = |odp_rc, odp_uc, odp_ud| {
+            paging_gaps(&DeviceAttrEx { odp_rc, odp_uc, odp_ud, ..Default::default() })
+        };
+        assert_eq!(gaps(0b11_1111, 0b111, 0b11), PagingGaps::empty());
+        assert_eq!(gaps(0b10_1111, 0b111, 0b11), PagingGaps::ATOMICS);
+        assert_eq!(gaps(0b01_1111, 0b111, 0b11), PagingGaps::SHARED_RECEIVES);
+        assert_eq!(gaps(0b11_1111, 0b011, 0b11), PagingGaps::UNRELIABLE_CONNECTED);
+        assert_eq!(gaps(0b11_1111, 0b111, 0b01), PagingGaps::DATAGRAM_RECEIVES);
     }
 }

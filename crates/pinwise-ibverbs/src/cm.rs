@@ -138,7 +138,7 @@ impl Channel {
     /// `id` is a new id of this channel that nothing else owns.
     unsafe fn adopt(self: &Arc<Self>, id: *mut raw::Id) -> io::Result<Id> {
         // SAFETY: the caller's promise.
-        let id = unsafe { Owned::new(id, self.cm.rdma_destroy_id) }?;
+        let id = unsafe { Owned::create(|| id, self.cm.rdma_destroy_id) }?;
         Ok(Id { id, channel: self.clone() })
     }
 

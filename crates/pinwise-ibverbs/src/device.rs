@@ -1,5 +1,5 @@
 //! An open device (`ibv_context`), its ports and its GID tables. The [`Context`] is shared by all
-//! threads, and knows which driver's workarounds apply.
+//! threads, and has the device's row of [`drivers`](crate::drivers).
 
 use std::{
     collections::HashMap,
@@ -11,13 +11,14 @@ use std::{
 
 use pinwise_verbs::{
     Capabilities, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid, GidEntry,
-    GidKind, LinkLayer, Mtu, Port, PortState, QpKind, Result, Transport,
+    GidKind, LinkLayer, Mtu, Port, PortState, QpKind, QueueShape, Result, Transport,
 };
 
 use crate::{
     capabilities,
     discover::Opened,
-    engine::CardEngine,
+    drivers::{Driver, QueueMemory, RXE_VENDOR_ID, Rings, SIW_VENDOR_ID},
+    engine::{CardEngine, MOST_COPIED_BYTES},
     mailbox::Mailboxes,
     memory::CardDomain,
     sys::{
@@ -26,12 +27,10 @@ use crate::{
     },
 };
 
-/// The vendor id of the kernel's software iWARP driver.
-pub(crate) const SIW_VENDOR_ID: u32 = 0x62_6d74;
-/// The vendor id of its software RoCE driver.
-pub(crate) const RXE_VENDOR_ID: u32 = 0xff_ffff;
 /// The largest message that InfiniBand defines.
 const MAX_MESSAGE_BYTES: u32 = 1 << 31;
+/// The code of NDR, which is also reported for every faster lane.
+const FASTEST_SPEED: u8 = 128;
 
 /// What a device's domains and engines share.
 pub(crate) struct Context {
@@ -39,6 +38,9 @@ pub(crate) struct Context {
     pub(crate) ops: Ops,
     pub(crate) info: DeviceInfo,
     pub(crate) caps: Capabilities,
+    pub(crate) driver: Driver,
+    /// The segments in one receive, which may be fewer than in a send.
+    pub(crate) max_receive_segments: u32,
     /// The shared receive queues that the device says it holds.
     pub(crate) max_srqs: u32,
     pub(crate) mailboxes: Mailboxes,
@@ -91,7 +93,40 @@ impl Context {
 
     pub(crate) fn allocate_pd(&self) -> io::Result<Owned<Pd>> {
         // SAFETY: the context is open.
-        unsafe { Owned::new((self.verbs.ibv_alloc_pd)(self.raw()), self.verbs.ibv_dealloc_pd) }
+        unsafe {
+            Owned::create(|| (self.verbs.ibv_alloc_pd)(self.raw()), self.verbs.ibv_dealloc_pd)
+        }
+    }
+
+    /// Makes a CQ that announces nothing, and returns it with its entries.
+    pub(crate) fn plain_cq(&self, entries: u32) -> io::Result<(Owned<Cq>, u32)> {
+        let create = self.verbs.ibv_create_cq;
+        // SAFETY: the context is open, and the caller drops the queue before it closes.
+        unsafe {
+            let call = || create(self.raw(), entries as _, ptr::null_mut(), ptr::null_mut(), 0);
+            let cq = Owned::create(call, self.verbs.ibv_destroy_cq)?;
+            let granted = (*cq.raw()).cqe as u32;
+            Ok((cq, granted))
+        }
+    }
+
+    /// What a queue takes, with the copies that stand in for inline data.
+    pub(crate) fn queue_memory(&self, queue: QueueShape) -> QueueMemory {
+        let page = rustix::param::page_size() as u64;
+        let mut memory = self.driver.rings.memory(queue, page);
+        if let QueueShape::QueuePair(qp) = queue
+            && self.driver.ignores_inline
+        {
+            let copies = u64::from(qp.send.depth) * u64::from(qp.inline.min(MOST_COPIED_BYTES));
+            memory.pinned += copies.next_multiple_of(page);
+        }
+        memory
+    }
+
+    /// A port's rate in Mb/s as sysfs has it, such as `800 Gb/sec (4X XDR)`.
+    fn rate_in_sysfs(&self, port: u8) -> Option<u32> {
+        let text = fs::read_to_string(self.sysfs.join(format!("ports/{port}/rate"))).ok()?;
+        text.split_once(" Gb/sec")?.0.parse::<u32>().ok()?.checked_mul(1000)
     }
 
     pub(crate) fn require_port(&self, number: u8) -> Result<()> {
@@ -151,19 +186,8 @@ impl Context {
 /// the offset 0x90000 for an error, and the kernel offers the lowest free one every time: once
 /// queues reach exactly that far, no more could be made.
 fn pad_mmap_offsets(context: &Context) -> io::Result<Owned<Cq>> {
-    const ENTRIES_IN_A_MIB: i32 = 1 << 15;
-    let Context { verbs, .. } = context;
-    // SAFETY: the context is open, and drops the queue before it closes.
-    unsafe {
-        let cq = (verbs.ibv_create_cq)(
-            context.raw(),
-            ENTRIES_IN_A_MIB,
-            ptr::null_mut(),
-            ptr::null_mut(),
-            0,
-        );
-        Owned::new(cq, verbs.ibv_destroy_cq)
-    }
+    const ENTRIES_IN_A_MIB: u32 = 1 << 15;
+    Ok(context.plain_cq(ENTRIES_IN_A_MIB)?.0)
 }
 
 /// The contract's view of a port's attributes.
@@ -184,7 +208,7 @@ pub(crate) fn describe_port(number: u8, attr: &PortAttr, transport: Transport) -
         16 => Some(14_000),
         32 => Some(25_000),
         64 => Some(50_000),
-        128 => Some(100_000),
+        FASTEST_SPEED => Some(100_000),
         _ => None,
     };
     let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
@@ -213,15 +237,17 @@ impl Card {
     pub(crate) fn new(Opened { verbs, context: raw, identity }: Opened) -> Result<Self> {
         let name = sys::text(&identity.name);
         let failed = |cause| Error::os(format!("cannot query {name}"), cause);
-        let mut attr = DeviceAttrEx::default();
-        // SAFETY: the context is open, and the driver fills no more of `attr` than it is told of.
+        let mut padded = PaddedAttrEx::default();
+        // SAFETY: the context is open, and `padded` holds all that any release fills.
         let (ops, vectors) = unsafe {
+            let whole = (&raw mut padded).cast();
             let extended = query_device_ex(raw.raw())
-                .map(|query| query(raw.raw(), ptr::null(), &mut attr, size_of::<DeviceAttrEx>()));
+                .map(|query| query(raw.raw(), ptr::null(), whole, size_of::<DeviceAttrEx>()));
             // A driver may lack the extended query. Then on-demand paging counts as absent.
             if extended != Some(0) {
-                attr = DeviceAttrEx::default();
-                check((verbs.ibv_query_device)(raw.raw(), &mut attr.orig_attr)).map_err(failed)?;
+                padded = PaddedAttrEx::default();
+                check((verbs.ibv_query_device)(raw.raw(), &mut padded.known.orig_attr))
+                    .map_err(failed)?;
             }
             // Several engines watch this descriptor, and all but the first to read it find it
             // empty.
@@ -229,6 +255,7 @@ impl Card {
             ((*raw.raw()).ops, (*raw.raw()).num_comp_vectors)
         };
 
+        let attr = padded.known;
         let mut info = DeviceInfo::default();
         info.name = name;
         info.transport = match identity.transport_type {
@@ -242,15 +269,19 @@ impl Card {
         info.firmware = sys::text(&attr.orig_attr.fw_ver);
         info.ports = attr.orig_attr.phys_port_cnt;
 
+        let sysfs = PathBuf::from(sys::text(&identity.ibdev_path));
+        let driver = Driver::of(&info, &sysfs);
         let mut context = Context {
             verbs,
             ops,
-            caps: capabilities::stated(&attr, info.transport, vectors),
+            caps: capabilities::stated(&attr, &driver, info.transport, vectors),
+            driver,
+            max_receive_segments: attr.orig_attr.max_sge.cast_unsigned(),
             info,
             max_srqs: attr.orig_attr.max_srq.cast_unsigned(),
             mailboxes: Mailboxes::default(),
             inline_limits: Mutex::default(),
-            sysfs: sys::text(&identity.ibdev_path).into(),
+            sysfs,
             node: sys::text(&identity.dev_path).into(),
             is_usable: OnceLock::new(),
             offset_padding: None,
@@ -261,7 +292,10 @@ impl Card {
         }
         // This notes the device, so that its removal is a change.
         crate::present_devices();
-        context.caps.features = capabilities::tried(&context);
+        context.caps.features =
+            driver.correct(capabilities::tried(&context), context.info.transport);
+        context.driver.rings =
+            driver.rings.given_trial_cq(|| Some(context.plain_cq(Rings::TRIAL_ENTRIES).ok()?.1));
         context.caps.max_message_bytes = (1..=context.info.ports)
             .filter_map(|port| Some(context.port_attr(port).ok()?.max_msg_sz))
             .filter(|&bytes| bytes != 0)
@@ -281,7 +315,12 @@ unsafe impl Device for Card {
     }
 
     fn port(&self, number: u8) -> Result<Port> {
-        Ok(describe_port(number, &self.0.port_attr(number)?, self.0.info.transport))
+        let attr = self.0.port_attr(number)?;
+        let mut port = describe_port(number, &attr, self.0.info.transport);
+        if attr.active_speed == FASTEST_SPEED {
+            port.megabits_per_second = port.megabits_per_second.max(self.0.rate_in_sysfs(number));
+        }
+        Ok(port)
     }
 
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
@@ -299,6 +338,10 @@ unsafe impl Device for Card {
 
     fn is_lost(&self) -> bool {
         self.0.check_lost()
+    }
+
+    fn queue_bytes(&self, queue: QueueShape) -> usize {
+        self.0.queue_memory(queue).total()
     }
 
     fn create_domain(&self) -> Result<Arc<dyn Domain>> {

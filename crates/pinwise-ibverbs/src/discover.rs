@@ -38,8 +38,9 @@ pub(crate) fn open(name: &str) -> Result<Opened> {
     // This must come before the first MR or queue, and opening a device makes some to try features.
     crate::fork::protect(verbs)?;
     // SAFETY: the list keeps the device alive until the context does.
-    let (identity, context) =
-        unsafe { (*device, Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device)) };
+    let (identity, context) = unsafe {
+        (*device, Owned::create(|| (verbs.ibv_open_device)(device), verbs.ibv_close_device))
+    };
     let context = context.map_err(|cause| unopened(name, &sys::text(&identity.dev_name), cause))?;
     Ok(Opened { verbs, context, identity })
 }

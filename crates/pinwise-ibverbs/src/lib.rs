@@ -10,6 +10,7 @@ mod capabilities;
 mod cm;
 mod device;
 mod discover;
+mod drivers;
 mod engine;
 mod fork;
 mod gid;
@@ -63,5 +64,5 @@ pub fn card_of(mut address: SocketAddr) -> Option<String> {
 /// Whether the kernel does a device's work in software, as for rxe and siw. Such a device states
 /// the rate of its network interface, which it does not reach.
 pub fn is_emulated(info: &DeviceInfo) -> bool {
-    matches!(info.vendor_id, device::RXE_VENDOR_ID | device::SIW_VENDOR_ID)
+    matches!(info.vendor_id, drivers::RXE_VENDOR_ID | drivers::SIW_VENDOR_ID)
 }

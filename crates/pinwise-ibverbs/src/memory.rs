@@ -5,8 +5,8 @@ use std::{any::Any, fmt, os::fd::AsRawFd, sync::Arc};
 
 use pinwise_base::ByteSize;
 use pinwise_verbs::{
-    Access, Domain, Error, ErrorKind, Features, Region, RegionKeys, RegionOptions, Result, Source,
-    Window, WindowKind,
+    Access, Domain, Error, ErrorKind, Features, PagingGaps, Region, RegionKeys, RegionOptions,
+    Result, Source, Window, WindowKind,
 };
 use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
@@ -84,6 +84,12 @@ impl CardDomain {
         }
         if options.on_demand {
             context.require(Features::ON_DEMAND_PAGING, "on-demand paging")?;
+            if options.access.contains(Access::ATOMIC)
+                && context.caps.paging_gaps.contains(PagingGaps::ATOMICS)
+            {
+                let message = "the device has no on-demand paging for atomics";
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
         }
         if let Some(address) = options.address {
             context.require(Features::CHOSEN_ADDRESS, "regions at a chosen address")?;
@@ -142,7 +148,7 @@ unsafe impl Domain for CardDomain {
         let address = options.address.unwrap_or(start);
         // SAFETY: the domain is live, and the caller keeps the memory until it is deregistered.
         let registered = unsafe {
-            let mr = match (source, verbs.ibv_reg_mr_iova2, verbs.ibv_reg_dmabuf_mr) {
+            let call = || match (source, verbs.ibv_reg_mr_iova2, verbs.ibv_reg_dmabuf_mr) {
                 (Source::Address { start, .. }, Some(register), _) => {
                     register(pd.raw(), start.as_ptr().cast(), len, address, access)
                 }
@@ -154,7 +160,10 @@ unsafe impl Domain for CardDomain {
                     register(pd.raw(), offset, len, address, fd.as_raw_fd(), access)
                 }
             };
-            Owned::new(mr, verbs.ibv_dereg_mr).map(|owned| (owned, (*mr).lkey, (*mr).rkey))
+            Owned::create(call, verbs.ibv_dereg_mr).map(|mr| {
+                let Mr { lkey, rkey, .. } = *mr.raw();
+                (mr, lkey, rkey)
+            })
         };
         let (mr, local_key, remote_key) = registered.map_err(|cause| {
             if cause.raw_os_error() == Some(libc::EFAULT) {

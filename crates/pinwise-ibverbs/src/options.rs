@@ -5,14 +5,7 @@ use pinwise_verbs::{ConnectOptions, Error, ErrorKind, QpKind, RNR_RETRY_FOREVER,
 
 use crate::{cm::ReadDepths, device::Context, sys::verbs::QpAttr};
 
-/// About 67 ms.
-const DEFAULT_ACK_TIMEOUT: u8 = 14;
 const DEFAULT_RETRIES: u8 = 7;
-/// rxe takes 7 retries to mean no limit, so that a request to a dead peer would never end.
-const RXE_MAX_RETRIES: u8 = 6;
-/// About 0.5 s, as the connection manager has it on RoCE. rxe acknowledges only when its host has a
-/// processor to spare, and a busy host must not pass for a dead one.
-const RXE_ACK_TIMEOUT: u8 = 17;
 /// 0.64 ms. The connection manager would leave it at 655 ms.
 const DEFAULT_RNR_TIMER: u8 = 12;
 
@@ -102,25 +95,22 @@ pub(crate) struct Settings {
     pub(crate) retries: u8,
     pub(crate) rnr_retries: u8,
     service_level: Option<u8>,
-    ack_timeout: u8,
+    ack_timeout: Option<u8>,
+    least_ack_timeout: u8,
     rnr_timer: u8,
 }
 
 impl Settings {
     pub(crate) fn new(options: &ConnectOptions, context: &Context) -> Self {
         let caps = &context.caps;
-        let (ack_timeout, most_retries) = if context.is_rxe() {
-            (RXE_ACK_TIMEOUT, RXE_MAX_RETRIES)
-        } else {
-            (DEFAULT_ACK_TIMEOUT, DEFAULT_RETRIES)
-        };
         Self {
             initiator_depth: options.initiator_depth.min(caps.max_initiator_depth),
             responder_depth: options.responder_depth.min(caps.max_responder_depth),
-            retries: options.retries.unwrap_or(DEFAULT_RETRIES).min(most_retries),
+            retries: options.retries.unwrap_or(DEFAULT_RETRIES).min(context.driver.most_retries),
             rnr_retries: options.rnr_retries.unwrap_or(RNR_RETRY_FOREVER),
             service_level: options.service_level,
-            ack_timeout: options.ack_timeout.unwrap_or(ack_timeout),
+            ack_timeout: options.ack_timeout,
+            least_ack_timeout: context.driver.least_ack_timeout,
             rnr_timer: options.rnr_timer.unwrap_or(DEFAULT_RNR_TIMER),
         }
     }
@@ -137,7 +127,8 @@ impl Settings {
         attr.max_rd_atomic = self.initiator_depth;
         attr.max_dest_rd_atomic = self.responder_depth;
         attr.retry_cnt = self.retries;
-        attr.timeout = self.ack_timeout;
+        // The connection manager's follows from the path's packet lifetime. A direct path has none.
+        attr.timeout = self.ack_timeout.unwrap_or(attr.timeout.max(self.least_ack_timeout));
         attr.min_rnr_timer = self.rnr_timer;
         attr.ah_attr.sl = self.service_level.unwrap_or(attr.ah_attr.sl);
     }

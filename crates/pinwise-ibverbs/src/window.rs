@@ -66,7 +66,7 @@ pub(crate) fn allocate_window(
         WindowKind::Type2 => IBV_MW_TYPE_2,
     };
     // SAFETY: the domain is live, and these are its driver's functions.
-    unsafe { Owned::new(allocate(pd.raw(), kind), free) }
+    unsafe { Owned::create(|| allocate(pd.raw(), kind), free) }
 }
 
 pub(crate) struct CardWindow {

@@ -12,7 +12,8 @@ use std::{
 use pinwise_base::system::route_source;
 use pinwise_verbs::{
     Capabilities, Completion, Device, DeviceInfo, Domain, Engine, Error, ErrorKind, Features, Gid,
-    GidEntry, GidKind, LinkLayer, Mtu, Path, Port, PortState, QueueShape, Result, Transport,
+    GidEntry, GidKind, LinkLayer, Mtu, Path, Port, PortState, QpShape, QueueShape, QueueSize,
+    Result, Transport,
 };
 
 use crate::{
@@ -121,15 +122,18 @@ unsafe impl Device for Soft {
     /// What a queue takes when it is full. Its storage is shared, and resident only once used.
     fn queue_bytes(&self, queue: QueueShape) -> usize {
         let list = |segments| if segments > 1 { PayloadStore::LIST_BYTES } else { 0 };
+        let receives = |QueueSize { depth, segments }| {
+            depth as usize * (Pool::<Receive>::NODE_BYTES + list(segments))
+        };
         match queue {
-            QueueShape::Send { depth, segments, inline } => {
+            QueueShape::QueuePair(QpShape { send, receive, inline, .. }) => {
                 let each = Pool::<Request>::NODE_BYTES
-                    + list(segments).max(PayloadStore::inline_bytes(inline));
-                SoftEngine::QUEUE_PAIR_BYTES + depth as usize * each
+                    + list(send.segments).max(PayloadStore::inline_bytes(inline));
+                SoftEngine::QUEUE_PAIR_BYTES
+                    + send.depth as usize * each
+                    + receive.map_or(0, receives)
             }
-            QueueShape::Receive { depth, segments } => {
-                depth as usize * (Pool::<Receive>::NODE_BYTES + list(segments))
-            }
+            QueueShape::SharedReceives(size) => receives(size),
             QueueShape::Responses { depth } => {
                 usize::from(depth.clamp(1, MAX_READ_DEPTH)) * Pool::<Response>::NODE_BYTES
             }

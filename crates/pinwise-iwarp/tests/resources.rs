@@ -166,7 +166,9 @@ fn an_engine_and_a_listener_are_small() {
     let device = pinwise_iwarp::open().unwrap();
     assert!(device.queue_bytes(QueueShape::Engine) <= 240 << 10);
     assert!(device.queue_bytes(QueueShape::Listener) <= 128 << 10);
-    let bytes = device.queue_bytes(QueueShape::Send { depth: 2, segments: 1, inline: 64 });
+    let send = QueueSize { depth: 2, segments: 1 };
+    let qp = QpShape { kind: QpKind::Reliable, send, receive: None, inline: 64 };
+    let bytes = device.queue_bytes(QueueShape::QueuePair(qp));
     assert!(bytes <= 2048, "{bytes}");
 }
 

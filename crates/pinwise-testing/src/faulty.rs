@@ -119,19 +119,6 @@ impl Faults {
     }
 }
 
-macro_rules! forward {
-    ($(fn $name:ident(&mut self $(, $arg:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
-        fn $name(&mut self $(, $arg: $type)*) $(-> $result)? {
-            self.inner.$name($($arg),*)
-        }
-    )*};
-    ($(fn $name:ident(&self $(, $arg:ident: $type:ty)*) -> $result:ty;)*) => {$(
-        fn $name(&self $(, $arg: $type)*) -> $result {
-            self.inner.$name($($arg),*)
-        }
-    )*};
-}
-
 #[derive(Debug)]
 struct FaultyDevice {
     inner: Arc<dyn Device>,

@@ -1,8 +1,23 @@
 //! What the tests of pinwise's crates share. It is not published.
 
+/// Implements a wrapper's methods by calling those of its `inner`.
+macro_rules! forward {
+    ($(fn $name:ident(&mut self $(, $arg:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
+        fn $name(&mut self $(, $arg: $type)*) $(-> $result)? {
+            self.inner.$name($($arg),*)
+        }
+    )*};
+    ($(fn $name:ident(&self $(, $arg:ident: $type:ty)*) -> $result:ty;)*) => {$(
+        fn $name(&self $(, $arg: $type)*) -> $result {
+            self.inner.$name($($arg),*)
+        }
+    )*};
+}
+
 pub mod faulty;
 pub mod heap;
 pub mod log;
+pub mod restricted;
 
 use std::{
     env,
@@ -27,14 +42,18 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The software device.
+/// The software device, with the [restriction](restricted) that `PINWISE_TEST_PROFILE` names.
 pub fn soft() -> Device {
-    Device::open("soft").unwrap()
+    restricted::open("soft")
 }
 
-/// The device that `PINWISE_TEST_DEVICE` names, or else `soft`.
+/// The device that `PINWISE_TEST_DEVICE` names, or else `soft`, with that restriction.
 pub fn device() -> Device {
-    env::var("PINWISE_TEST_DEVICE").map_or_else(|_| soft(), |name| Device::open(&name).unwrap())
+    restricted::open(&device_name())
+}
+
+fn device_name() -> String {
+    env::var("PINWISE_TEST_DEVICE").unwrap_or_else(|_| Device::SOFT.into())
 }
 
 /// Port 0 of `PINWISE_TEST_ADDRESS`, or else of loopback.
@@ -43,9 +62,14 @@ pub fn any_port() -> SocketAddr {
     SocketAddr::new(ip.parse().unwrap(), 0)
 }
 
-/// A loopback address that no other test has, in this process or another.
+/// A loopback address that no other test has, in this process or another. With
+/// `PINWISE_TEST_HOSTS`, which lists a card's addresses, it is the next of those.
 pub fn own_host() -> IpAddr {
     static NEXT: AtomicU8 = AtomicU8::new(1);
+    if let Ok(hosts) = env::var("PINWISE_TEST_HOSTS") {
+        let taken = usize::from(NEXT.fetch_add(1, Ordering::Relaxed)) - 1;
+        return hosts.split(' ').nth(taken).expect("there are enough hosts").parse().unwrap();
+    }
     let [.., high, low] = std::process::id().to_be_bytes();
     [127, high | 128, low, NEXT.fetch_add(1, Ordering::Relaxed)].into()
 }

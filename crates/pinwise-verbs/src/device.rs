@@ -44,9 +44,7 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
 
     /// About the most memory that a queue takes, in this process and in the kernel, so that it can
     /// be charged before it is made.
-    fn queue_bytes(&self, queue: QueueShape) -> usize {
-        queue.ring_bytes()
-    }
+    fn queue_bytes(&self, queue: QueueShape) -> usize;
 
     /// Makes a protection domain (`ibv_alloc_pd`).
     #[doc(alias = "ibv_alloc_pd")]
@@ -138,11 +136,18 @@ flags! {
         /// The processor moves the bytes, and only while the connection's owner polls. Each
         /// connection takes a file descriptor.
         const HOST_PROGRESS = 1 << 16;
-        /// A shared receive that is half filled when its connection ends never completes.
+        /// A shared receive that a connection has taken, and not filled when it ends, never completes.
         const LOSES_SHARED_RECEIVES = 1 << 17;
         /// An access through a memory window is checked against the bounds of the window's region,
         /// and not against the window's own.
         const UNBOUNDED_WINDOWS = 1 << 18;
+        /// Writes can carry immediate data, though Sends cannot. See
+        /// [`has_immediate_writes`](Self::has_immediate_writes).
+        const IMMEDIATE_WRITES_ONLY = 1 << 19;
+        /// The answer to an RDMA Read arrives as a write, as iWARP defines it, so its target needs an
+        /// MR with remote write access. A worker makes one for the length of each read, unless the
+        /// target is exposed with that right. The target is pinned a second time meanwhile.
+        const READS_NEED_REMOTE_WRITE = 1 << 20;
         /// The driver has the processor store short messages in their receives, which therefore
         /// cannot lie in a GPU's memory. That is mlx5's scatter to CQE, which `MLX5_SCATTER_TO_CQE=0`
         /// in the environment turns off.
@@ -150,7 +155,30 @@ flags! {
     }
 }
 
+flags! {
+    /// The uses of paged memory for which a device with on-demand paging cannot fault pages in
+    /// (what `ibv_odp_caps` lacks). They are refused, as they would end the connection.
+    #[doc(alias = "ibv_odp_caps")]
+    pub struct PagingGaps: u8 {
+        /// Atomics, at either end.
+        const ATOMICS = 1 << 0;
+        /// Receives on an SRQ.
+        const SHARED_RECEIVES = 1 << 1;
+        /// Every request of a UC queue pair.
+        const UNRELIABLE_CONNECTED = 1 << 2;
+        /// Sends of a UD queue pair.
+        const DATAGRAM_SENDS = 1 << 3;
+        /// Receives of a UD queue pair.
+        const DATAGRAM_RECEIVES = 1 << 4;
+    }
+}
+
 impl Features {
+    /// Whether writes can carry immediate data, whether or not Sends can.
+    pub fn has_immediate_writes(self) -> bool {
+        self.intersects(Self::IMMEDIATE | Self::IMMEDIATE_WRITES_ONLY)
+    }
+
     /// Whether a loan of registered memory takes an MR of its own, which pins it a second time.
     /// What is lent then counts twice against the locked-memory limit.
     pub fn loans_pin(self) -> bool {
@@ -170,13 +198,15 @@ impl Features {
 pub struct Capabilities {
     /// The optional things that it can do.
     pub features: Features,
+    /// What its [on-demand paging](Features::ON_DEMAND_PAGING) does not cover.
+    pub paging_gaps: PagingGaps,
     /// Queue pairs (`max_qp`).
     #[doc(alias = "max_qp")]
     pub max_queue_pairs: u32,
     /// Work requests in one send or receive queue (`max_qp_wr`).
     #[doc(alias = "max_qp_wr")]
     pub max_queue_depth: u32,
-    /// SGEs in one send, write or receive (`max_sge`).
+    /// SGEs in one send, write or receive (`max_sge`). A receive on erdma has only one.
     #[doc(alias = "max_sge")]
     pub max_segments: u32,
     /// SGEs in one read (`max_sge_rd`).

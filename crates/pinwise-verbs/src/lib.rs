@@ -29,7 +29,7 @@ pub use connect::{
 };
 pub use device::{
     Capabilities, Device, DeviceEvent, DeviceInfo, Features, Gid, GidEntry, GidKind, LinkLayer,
-    Mtu, Port, PortState, Transport,
+    Mtu, PagingGaps, Port, PortState, Transport,
 };
 pub use engine::{CALLER_TOKEN, Engine, Wake};
 pub use memory::{
@@ -38,7 +38,8 @@ pub use memory::{
 };
 pub use pinwise_base::{Error, ErrorKind, Result};
 pub use queue::{
-    Cq, CqId, Inline, Qp, QpId, QpKind, QpSizes, QpSpec, QueueShape, Srq, SrqId, UD_HEADER_BYTES,
+    Cq, CqId, Inline, Qp, QpId, QpKind, QpShape, QpSizes, QpSpec, QueueShape, QueueSize, Srq,
+    SrqId, UD_HEADER_BYTES,
 };
 pub use work::{
     Completion, Extra, Op, RecvRequest, Segment, SendFlags, SendRequest, Status, Target,

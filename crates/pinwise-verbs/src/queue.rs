@@ -70,6 +70,14 @@ pub enum Inline {
     Require(u32),
 }
 
+impl Inline {
+    /// The bytes that it asks for.
+    pub fn bytes(self) -> u32 {
+        let (Self::UpTo(bytes) | Self::Require(bytes)) = self;
+        bytes
+    }
+}
+
 /// What a QP is asked to be (`ibv_qp_init_attr`).
 #[doc(alias = "ibv_qp_init_attr")]
 #[derive(Clone, Debug)]
@@ -127,25 +135,35 @@ pub struct Qp {
     pub sizes: QpSizes,
 }
 
+/// The size of a send or receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueSize {
+    /// Requests.
+    pub depth: u32,
+    /// Segments in one.
+    pub segments: u32,
+}
+
+/// A queue pair, as far as its memory goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpShape {
+    /// Its service.
+    pub kind: QpKind,
+    /// Its send queue.
+    pub send: QueueSize,
+    /// Its own receive queue, unless it is on a shared one.
+    pub receive: Option<QueueSize>,
+    /// Inline bytes in one request, as asked.
+    pub inline: u32,
+}
+
 /// A queue, as far as its memory goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QueueShape {
-    /// A send queue, with the rest of its queue pair.
-    Send {
-        /// Requests.
-        depth: u32,
-        /// Segments in one.
-        segments: u32,
-        /// Inline bytes in one, as asked.
-        inline: u32,
-    },
-    /// A receive queue, shared or not.
-    Receive {
-        /// Requests.
-        depth: u32,
-        /// Segments in one.
-        segments: u32,
-    },
+    /// A queue pair.
+    QueuePair(QpShape),
+    /// A shared receive queue.
+    SharedReceives(QueueSize),
     /// The responses to reads and atomics that a queue pair may owe its peer.
     Responses {
         /// Its [`responder_depth`](crate::ConnectOptions::responder_depth), as asked.
@@ -165,26 +183,31 @@ pub enum QueueShape {
 }
 
 impl QueueShape {
-    /// The bytes of the queue as a driver's ring. The ring has a header and one spare slot, and
-    /// takes whole pages. The count and the size of its slots are powers of two. The constants are
-    /// rxe's, whose slots are larger than a card's.
-    pub fn ring_bytes(self) -> usize {
-        const PAGE: u64 = 4096;
+    /// The bytes of the queue as rxe's rings, which stand in for those of a driver that is not
+    /// known. A ring has a header and one spare slot, and takes whole pages of `page` bytes. The
+    /// count and the size of its slots are powers of two.
+    pub fn ring_bytes(self, page: usize) -> usize {
+        const OBJECT: u64 = 4096;
         const HEADER: u64 = 384;
         const MOST_INLINE: u32 = 1024;
-        let list = |segments: u32| u64::from(segments) * size_of::<crate::Segment>() as u64;
-        let (slots, slot, object) = match self {
-            Self::Send { depth, segments, inline } => {
-                (depth, 176 + list(segments.min(64)).max(inline.min(MOST_INLINE).into()), PAGE)
-            }
-            Self::Receive { depth, segments } => (depth, 48 + list(segments.min(64)), 0),
-            Self::Completion { entries } => (entries, 64, 0),
-            // A card keeps these in the queue pair's own state.
-            Self::Responses { .. } => return 0,
-            Self::Engine | Self::ListeningEngine | Self::Listener => return PAGE as usize,
+        let list = |segments: u32| u64::from(segments.min(64)) * size_of::<crate::Segment>() as u64;
+        let ring = |slots: u32, slot: u64| {
+            let bytes = (u64::from(slots) + 1).next_power_of_two() * slot.next_power_of_two();
+            (HEADER + bytes).next_multiple_of(page as u64)
         };
-        let ring = (u64::from(slots) + 1).next_power_of_two() * slot.next_power_of_two();
-        usize::try_from((HEADER + ring).next_multiple_of(PAGE) + object).unwrap_or(usize::MAX)
+        let receives = |size: QueueSize| ring(size.depth, 48 + list(size.segments));
+        let bytes = match self {
+            Self::QueuePair(QpShape { send, receive, inline, .. }) => {
+                let payload = list(send.segments).max(inline.min(MOST_INLINE).into());
+                OBJECT + ring(send.depth, 176 + payload) + receive.map_or(0, receives)
+            }
+            Self::SharedReceives(size) => receives(size),
+            Self::Completion { entries } => ring(entries, 64),
+            // A card keeps these in the queue pair's own state.
+            Self::Responses { .. } => 0,
+            Self::Engine | Self::ListeningEngine | Self::Listener => OBJECT,
+        };
+        usize::try_from(bytes).unwrap_or(usize::MAX)
     }
 }
 
@@ -196,7 +219,11 @@ mod tests {
     /// takes 17, 74 and 138 KiB at these depths.
     #[test]
     fn rings_match_what_rxe_takes() {
-        let kib = |depth| QueueShape::Send { depth, segments: 1, inline: 0 }.ring_bytes() >> 10;
+        let kib = |depth| {
+            let send = QueueSize { depth, segments: 1 };
+            let qp = QpShape { kind: QpKind::Reliable, send, receive: None, inline: 0 };
+            QueueShape::QueuePair(qp).ring_bytes(4096) >> 10
+        };
         assert_eq!([31, 128, 256].map(kib), [16, 72, 136]);
     }
 }

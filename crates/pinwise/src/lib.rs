@@ -100,8 +100,8 @@ pub use memory::{
 pub use pinwise_base::ByteSize;
 pub use pinwise_verbs::{
     Access, Address, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features, Gid,
-    GidEntry, GidKind, Inline, LinkLayer, Mtu, Port, PortState, QpKind as ServiceType, Result,
-    Status, Transport, Wake,
+    GidEntry, GidKind, Inline, LinkLayer, Mtu, PagingGaps, Port, PortState, QpKind as ServiceType,
+    Result, Status, Transport, Wake,
 };
 pub use refused::Refused;
 pub use sizing::Demand;

@@ -7,7 +7,6 @@ use std::{
     io, mem,
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
-    ptr,
     rc::{Rc, Weak},
 };
 
@@ -112,10 +111,11 @@ impl Process {
     }
 
     fn locked_memory_limit(&self) -> u64 {
-        let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
-        // SAFETY: `limit` is writable, and no new one is given.
-        unsafe { libc::prlimit(self.pid, libc::RLIMIT_MEMLOCK, ptr::null(), &mut limit) };
-        limit.rlim_cur
+        // `prlimit` would refuse a process that has changed its user.
+        let limits = fs::read_to_string(format!("/proc/{}/limits", self.pid)).unwrap_or_default();
+        let values = limits.lines().find_map(|line| line.strip_prefix("Max locked memory"));
+        let soft = values.and_then(|values| values.split_whitespace().next()?.parse().ok());
+        soft.unwrap_or(u64::MAX)
     }
 
     fn may_lock_anything(&self) -> bool {

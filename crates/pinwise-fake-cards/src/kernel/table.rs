@@ -24,8 +24,14 @@ impl<T> Table<T> {
 
     /// A number for [`insert`](Self::insert).
     pub(crate) fn vacant(&mut self) -> Result<u32> {
+        self.vacant_multiple_of(1)
+    }
+
+    /// Such a number that `step` divides.
+    pub(crate) fn vacant_multiple_of(&mut self, step: u32) -> Result<u32> {
         let mut numbers = (self.next..self.numbers.end).chain(self.numbers.start..self.next);
-        let number = numbers.find(|number| !self.items.contains_key(number)).ok_or(Errno::NOMEM)?;
+        let suits = |number: &u32| number.is_multiple_of(step) && !self.items.contains_key(number);
+        let number = numbers.find(suits).ok_or(Errno::NOMEM)?;
         self.next = number + 1;
         Ok(number)
     }

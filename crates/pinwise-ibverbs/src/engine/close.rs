@@ -12,7 +12,7 @@ use pinwise_verbs::{CqId, DeviceEvent, Error, ErrorKind, Event, QpId, SrqId, Sta
 use super::{CardEngine, State, post::Posting};
 use crate::{
     mailbox::RoutedEvent,
-    sys::{check, verbs::*},
+    sys::{check, is_unsupported, verbs::*},
 };
 
 /// How long to wait for a device to say that it has completed a queue pair's last shared receive.
@@ -93,9 +93,12 @@ impl CardEngine {
         let mut init = QpInitAttr::default();
         let query = self.context.verbs.ibv_query_qp;
         // SAFETY: the queue pair is live, and both structs are writable.
-        // The states above RTS are the drained and the error states.
-        check(unsafe { query(self.qp(id).raw, &mut attr, IBV_QP_STATE, &mut init) }).is_err()
-            || attr.qp_state > IBV_QPS_RTS
+        match check(unsafe { query(self.qp(id).raw, &mut attr, IBV_QP_STATE, &mut init) }) {
+            // The states above RTS are the drained and the error states.
+            Ok(()) => attr.qp_state > IBV_QPS_RTS,
+            // A driver that has no such query, as MANA's, has said nothing.
+            Err(cause) => !is_unsupported(&cause),
+        }
     }
 
     /// A request of this queue pair has failed.

@@ -290,11 +290,11 @@ impl CardEngine {
     }
 
     fn rejection(&self, status: i32) -> Error {
-        // siw's sockets turn a rejection into a reset; cards do the opposite.
-        let (refused, absent) = match (self.context.is_siw(), self.context.is_iwarp()) {
-            (true, _) => (-libc::ECONNRESET, -libc::ECONNREFUSED),
-            (_, true) => (-libc::ECONNREFUSED, -libc::ECONNRESET),
-            _ => (BY_THE_PROGRAM, NO_SUCH_SERVICE),
+        let by_reset = self.context.driver.rejects_by_reset;
+        let (refused, absent) = match (self.context.is_iwarp(), by_reset) {
+            (true, true) => (-libc::ECONNRESET, -libc::ECONNREFUSED),
+            (true, false) => (-libc::ECONNREFUSED, -libc::ECONNRESET),
+            (false, _) => (BY_THE_PROGRAM, NO_SUCH_SERVICE),
         };
         match status {
             _ if status == refused => {

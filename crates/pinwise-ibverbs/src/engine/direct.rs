@@ -138,6 +138,7 @@ impl CardEngine {
             self.context.name(),
         )?;
         let (mut attr, mtu) = path_attributes(local, peer, options)?;
+        attr.pkey_index = options.pkey_index.unwrap_or(control.pkey_index);
         let settings = Settings::new(options, &self.context);
         settings.apply(&mut attr);
         // `apply` leaves this to the peer's CM message, and a direct connection has none.
@@ -173,8 +174,8 @@ impl CardEngine {
             QpKind::Datagram => {
                 // SAFETY: the domain outlives the handle.
                 let ah = unsafe {
-                    Owned::new(
-                        (verbs.ibv_create_ah)(qp.control.domain.pd.raw(), &mut attr.ah_attr),
+                    Owned::create(
+                        || (verbs.ibv_create_ah)(qp.control.domain.pd.raw(), &mut attr.ah_attr),
                         verbs.ibv_destroy_ah,
                     )
                 }?;
@@ -257,7 +258,6 @@ fn path_attributes(
         dest_qp_num: peer.qp_number,
         rq_psn: peer.psn,
         sq_psn: local.psn,
-        pkey_index,
         ah_attr,
         ..QpAttr::default()
     };

@@ -3,6 +3,7 @@
 
 mod close;
 mod connect;
+mod copies;
 mod datagrams;
 mod direct;
 mod listen;
@@ -30,6 +31,7 @@ use pinwise_verbs::{
 };
 use slab::Slab;
 
+pub(crate) use self::copies::MOST_COPIED_BYTES;
 use self::{
     connect::Dial,
     direct::{GidChoice, LocalEnd},

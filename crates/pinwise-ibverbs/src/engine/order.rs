@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn a_failure_is_reported_in_its_place_even_if_unsignalled() {
         let mut order = order("uS");
-        assert_eq!(complete(&mut order, 1, Status::Success), []);
+        assert!(complete(&mut order, 1, Status::Success).is_empty());
         assert!(order.complete(wr_id(0), Status::RemoteAccess));
         assert_eq!(order.release(), Some((0, Status::RemoteAccess)));
         assert_eq!(order.release(), Some((1, Status::Success)));

@@ -1,6 +1,6 @@
 //! Translates and posts work requests (`ibv_post_send`, `ibv_post_recv`, `ibv_post_srq_recv`). This
-//! is the hot path: it calls the driver directly and does not allocate. What UD and siw need
-//! besides is kept out of line.
+//! is the hot path: it calls the driver directly and does not allocate. What UD, siw and
+//! copied inline data need besides is kept out of line.
 
 use std::{ffi::c_int, io, ptr};
 
@@ -22,8 +22,8 @@ pub(super) const BATCH: usize = 64;
 /// The kernel's own flag for an invalidation, which rxe passes on in place of rdma-core's.
 const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
 
-/// What siw is given in place of an empty list. Its library refuses a receive with no segment, and
-/// a read with none goes to whichever segment the queue's slot held last.
+/// What an empty list points at. irdma's and erdma's libraries read a first segment whatever the
+/// count. siw is told of it too, or a read would go to whichever segment its slot held last.
 pub(super) static EMPTY: Segment = Segment { address: 0, len: 0, key: 0 };
 
 /// What a queue pair's requests need beyond translation.
@@ -33,6 +33,10 @@ pub(super) enum Posting {
     /// Each send names its destination.
     Datagram,
     Siw,
+    /// The card has no inline data, so that is copied to registered memory.
+    Copying,
+    /// The library reads the first segment of an empty list.
+    Padding,
     /// They are dropped: the queue pair has stopped.
     Stopped,
 }
@@ -42,6 +46,8 @@ impl Posting {
         match kind {
             QpKind::Datagram => Self::Datagram,
             _ if context.is_siw() => Self::Siw,
+            _ if context.driver.ignores_inline => Self::Copying,
+            _ if context.driver.reads_empty_lists => Self::Padding,
             _ => Self::Plain,
         }
     }
@@ -59,6 +65,8 @@ pub(super) struct DataPath {
     /// The flags of a completion that names an invalidated key.
     pub(super) invalidated: u32,
     pub(super) siw: bool,
+    /// The count to give a receive that has no segment.
+    empty_receive_segments: c_int,
     /// The serial number of the next [`SiwWrId`].
     pub(super) serial: u64,
 }
@@ -84,6 +92,7 @@ impl DataPath {
             invalidated: IBV_WC_WITH_INV
                 | if context.is_rxe() { KERNEL_WITH_INVALIDATE } else { 0 },
             siw: context.is_siw(),
+            empty_receive_segments: context.driver.needs_receive_segment.into(),
             serial: 0,
         })
     }
@@ -131,15 +140,15 @@ impl DataPath {
         post: PostRecv<Q>,
         requests: &[RecvRequest],
         segments: &[Segment],
-        siw: bool,
     ) -> c_int {
+        let for_empty = &self.empty_receive_segments;
         let mut list = segments.as_ptr();
         let fill = |wr: &mut RecvWr, request: &RecvRequest, next| {
             *wr =
                 RecvWr { wr_id: request.id, next, sg_list: list, num_sge: request.segments.into() };
-            if request.segments == 0 && siw {
+            if request.segments == 0 {
                 wr.sg_list = &EMPTY;
-                wr.num_sge = 1;
+                wr.num_sge = *for_empty;
             }
             list = list.wrapping_add(request.segments.into());
         };
@@ -184,6 +193,13 @@ fn post_lists<W, R>(
         }
     }
     0
+}
+
+/// Gives an empty list a first segment to read.
+fn pad(wr: &mut SendWr) {
+    if wr.num_sge == 0 {
+        wr.sg_list = &EMPTY;
+    }
 }
 
 /// Writes the fields that `op` gives a meaning to, and leaves the others as they were.
@@ -303,11 +319,37 @@ impl CardEngine {
             (_, Some(destination)) => {
                 check_datagrams(requests, segments, destination.mtu.bytes())?;
                 let ud = destination.ud();
+                let adjust = |wr: &mut SendWr, _: &SendRequest| {
+                    wr.wr.ud = ud;
+                    pad(wr);
+                };
                 // SAFETY: the queue pair and its address handle are live; the rest is promised.
-                unsafe { self.data.send(qp.raw, requests, segments, |wr, _| wr.wr.ud = ud) }
+                unsafe { self.data.send(qp.raw, requests, segments, adjust) }
             }
             (Posting::Datagram, None) => {
                 return Err(Error::invalid_input("the datagrams have no destination"));
+            }
+            // SAFETY: the queue pair is live, and the rest is the caller's promise.
+            (Posting::Padding, None) => unsafe {
+                self.data.send(qp.raw, requests, segments, |wr, _| pad(wr))
+            },
+            (Posting::Copying, None) => {
+                let mut copies = qp.control.copies.as_mut();
+                if let Some(copies) = &mut copies {
+                    copies.begin(requests.len());
+                }
+                let adjust = |wr: &mut SendWr, request: &SendRequest| {
+                    wr.send_flags = (request.flags - SendFlags::INLINE).bits().into();
+                    pad(wr);
+                    if let Some(copies) = &mut copies
+                        && request.flags.contains(SendFlags::INLINE)
+                    {
+                        // SAFETY: the caller's promise.
+                        unsafe { copies.copy(wr) };
+                    }
+                };
+                // SAFETY: the queue pair is live, and the rest is the caller's promise.
+                unsafe { self.data.send(qp.raw, requests, segments, adjust) }
             }
             (_, None) => {
                 // Only siw is left. Every request is signalled, under an id of ours: see `order`.
@@ -350,9 +392,7 @@ impl CardEngine {
         }
         let post = self.data.post_recv;
         // SAFETY: the queue pair is live, and the rest is the caller's promise.
-        let code = unsafe {
-            self.data.receive(qp.raw, post, requests, segments, qp.posting == Posting::Siw)
-        };
+        let code = unsafe { self.data.receive(qp.raw, post, requests, segments) };
         self.posted(id, code)
     }
 
@@ -370,7 +410,7 @@ impl CardEngine {
             self.context.ops.post_srq_recv.expect("a driver that makes a queue can post to it");
         let queue = self.srqs[id.0 as usize].srq.raw();
         // SAFETY: the queue is live, and the rest is the caller's promise.
-        let code = unsafe { self.data.receive(queue, post, requests, segments, self.data.siw) };
+        let code = unsafe { self.data.receive(queue, post, requests, segments) };
         check(code).map_err(|cause| self.refused(cause))
     }
 

@@ -72,8 +72,8 @@ impl EventSources {
                 epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
                 // SAFETY: the context outlives the channel.
                 channel: unsafe {
-                    Owned::new(
-                        (verbs.ibv_create_comp_channel)(context.raw()),
+                    Owned::create(
+                        || (verbs.ibv_create_comp_channel)(context.raw()),
                         verbs.ibv_destroy_comp_channel,
                     )?
                 },
@@ -256,8 +256,7 @@ impl CardEngine {
     }
 
     fn arm_cqs(&mut self, wake: Wake) -> Result<()> {
-        // siw takes no receive for a solicited one.
-        let wake = if self.data.siw { Wake::Any } else { wake };
+        let wake = if self.context.driver.arms_for_solicited { wake } else { Wake::Any };
         let solicited_only = wake == Wake::Solicited;
         for (_, queue) in &mut self.cqs {
             // A CQ stays armed until its event, and arming it again would cost a doorbell or a

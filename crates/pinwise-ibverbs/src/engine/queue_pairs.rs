@@ -6,13 +6,18 @@ use std::{ffi::c_int, io, ptr, sync::Arc, time::Instant};
 use pinwise_base::sync::lock;
 use pinwise_verbs as contract;
 use pinwise_verbs::{
-    CqId, Endpoints, Error, ErrorKind, Event, Features, Inline, QpId, QpKind, QpSizes, QpSpec,
-    Result, SrqId,
+    CqId, Endpoints, Error, ErrorKind, Event, Features, Inline, QpId, QpKind, QpShape, QpSizes,
+    QpSpec, QueueShape, QueueSize, Result, SrqId,
 };
 
 use super::{
-    CardEngine, State, close::disconnected, direct::Destination, nudge::NUDGES,
-    order::CompletionOrder, post::Posting,
+    CardEngine, State,
+    close::disconnected,
+    copies::{InlineCopies, MOST_COPIED_BYTES},
+    direct::Destination,
+    nudge::NUDGES,
+    order::CompletionOrder,
+    post::Posting,
 };
 use crate::{
     cm,
@@ -42,6 +47,8 @@ pub(super) struct QpControl {
     pub(super) id: Option<cm::Id>,
     qp: Owned<Qp>,
     pub(super) destination: Option<Destination>,
+    /// Its inline data, on a card that has none.
+    pub(super) copies: Option<InlineCopies>,
     _counted: Arc<()>,
     pub(super) domain: Arc<SharedPd>,
     pub(super) state: State,
@@ -61,6 +68,8 @@ pub(super) struct QpControl {
     pub(super) number: u32,
     pub(super) kind: QpKind,
     pub(super) qkey: u32,
+    /// The partition that the connection manager found for its datagrams, or else 0.
+    pub(super) pkey_index: u16,
     pub(super) port: u8,
     pub(super) send_cq: CqId,
     pub(super) recv_cq: CqId,
@@ -134,11 +143,15 @@ impl CardEngine {
                 QpInitAttr { cap: QpCap { max_inline_data: inline, ..attr.cap }, ..attr };
             // SAFETY: the domain, the queues and the mailbox all outlive the queue pair.
             let qp = unsafe {
-                let qp = (context.verbs.ibv_create_qp)(domain.pd.raw(), &mut attr);
-                Owned::new(qp, context.verbs.ibv_destroy_qp)
+                let call = || (context.verbs.ibv_create_qp)(domain.pd.raw(), &mut attr);
+                Owned::create(call, context.verbs.ibv_destroy_qp)
             };
             Ok((qp?, attr.cap))
         })?;
+        let copies = (context.driver.ignores_inline && granted.max_inline_data > 0)
+            .then(|| InlineCopies::new(&domain, granted.max_send_wr, granted.max_inline_data))
+            .transpose()
+            .map_err(|cause| refused(context, spec, cause))?;
 
         // SAFETY: the queue pair is live.
         let number = unsafe { (*qp.raw()).qp_num };
@@ -149,6 +162,7 @@ impl CardEngine {
                 id: None,
                 qp,
                 destination: None,
+                copies,
                 _counted: domain.queue_pairs.clone(),
                 domain,
                 state: State::New,
@@ -166,6 +180,7 @@ impl CardEngine {
                 number,
                 kind: spec.kind,
                 qkey: QKEY,
+                pkey_index: 0,
                 port: spec.port,
                 send_cq: spec.send_cq,
                 recv_cq: spec.recv_cq,
@@ -247,7 +262,11 @@ fn check_spec(context: &Context, spec: &QpSpec) -> Result<u32> {
     within(name, "requests in a send queue", spec.send_depth, caps.max_queue_depth)?;
     within(name, "requests in a receive queue", spec.recv_depth, caps.max_queue_depth)?;
     within(name, "segments in a send", spec.send_segments, caps.max_segments)?;
-    within(name, "segments in a receive", spec.recv_segments, caps.max_segments)?;
+    within(name, "segments in a receive", spec.recv_segments, context.max_receive_segments)?;
+    if let Some(most) = context.driver.most_reads {
+        // Any of them may be a read, which the library would refuse beyond these.
+        within(name, "requests in a send queue", spec.send_depth, most)?;
+    }
     match spec.kind {
         QpKind::Reliable => Ok(IBV_QPT_RC),
         QpKind::Unreliable => {
@@ -276,7 +295,8 @@ fn create_with_inline(
     };
     let shape = (spec.kind, spec.send_depth, spec.send_segments);
     let known = lock(&context.inline_limits).get(&shape).copied();
-    let asked = wanted.min(known.unwrap_or(INLINE_CEILING));
+    let ceiling = if context.driver.ignores_inline { MOST_COPIED_BYTES } else { INLINE_CEILING };
+    let asked = wanted.min(known.unwrap_or(ceiling));
     let outcome = create(asked).or_else(|cause| {
         if asked == 0 || cause.raw_os_error() != Some(libc::EINVAL) {
             return Err(cause);
@@ -287,15 +307,20 @@ fn create_with_inline(
         lock(&context.inline_limits).insert(shape, limit);
         create(limit)
     });
-    let (qp, granted) = outcome.map_err(|cause| {
-        let sends = spec.send_depth;
-        let receives = spec.recv_depth;
-        let what = format!("a queue pair of {sends} sends and {receives} receives");
-        let entries = u64::from(sends) + u64::from(receives);
-        context.refusal(&what, entries, "queue pairs", context.caps.max_queue_pairs, cause)
-    })?;
+    let (qp, granted) = outcome.map_err(|cause| refused(context, spec, cause))?;
     within(context.name(), "bytes of inline data", required, granted.max_inline_data)?;
     Ok((qp, granted))
+}
+
+/// The error for a queue pair that was refused though within the stated limits.
+fn refused(context: &Context, spec: &QpSpec, cause: io::Error) -> Error {
+    let send = QueueSize { depth: spec.send_depth, segments: spec.send_segments };
+    let receive = QueueSize { depth: spec.recv_depth, segments: spec.recv_segments };
+    let what = format!("a queue pair of {} sends and {} receives", send.depth, receive.depth);
+    let receive = spec.srq.is_none().then_some(receive);
+    let shape = QpShape { kind: spec.kind, send, receive, inline: spec.inline.bytes() };
+    let stated = context.caps.max_queue_pairs;
+    context.refusal(&what, QueueShape::QueuePair(shape), "queue pairs", stated, cause)
 }
 
 /// The largest number that `fits`, given that 0 does and `refused` does not.

@@ -4,19 +4,18 @@
 use std::{ffi::c_int, io, sync::Arc};
 
 use pinwise_verbs as contract;
-use pinwise_verbs::{CqId, Domain, Error, ErrorKind, Features, QpId, Result, SrqId, Wake};
+use pinwise_verbs::{
+    CqId, Domain, Error, ErrorKind, Features, QpId, QueueShape, QueueSize, Result, SrqId, Wake,
+};
 
 use super::CardEngine;
 use crate::{
     device::Context,
-    limits::{self, Refusal, within},
+    limits::{Refusal, within},
     mailbox::RoutedEvent,
     memory::SharedPd,
     sys::{Owned, verbs::*},
 };
-
-/// The smallest entry that cards have in their rings, to estimate what a queue pins.
-const ENTRY_BYTES: u64 = 64;
 
 pub(super) struct CompletionQueue {
     pub(super) cq: Owned<Cq>,
@@ -35,11 +34,11 @@ pub(super) struct SharedQueue {
 }
 
 impl Context {
-    /// The error for a queue of `entries` that was refused though within the stated limits.
+    /// The error for a queue that was refused though within the stated limits.
     pub(super) fn refusal(
         &self,
         what: &str,
-        entries: u64,
+        shape: QueueShape,
         objects: &str,
         stated: u32,
         cause: io::Error,
@@ -51,7 +50,7 @@ impl Context {
                 .with_kind(ErrorKind::DeviceLimit)
                 .with_help("ask for fewer or smaller queues");
         }
-        let pins = limits::pinned_bytes(0, entries * ENTRY_BYTES);
+        let pins = self.queue_memory(shape).pinned;
         Refusal { attempt, pins, objects, stated }.explain(cause)
     }
 }
@@ -75,25 +74,28 @@ impl CardEngine {
             let mailbox = self.sources.mailbox.as_context();
             let channel = self.sources.channel.raw();
             let size = entries.max(1) as c_int;
-            let cq = (context.verbs.ibv_create_cq)(
-                context.raw(),
-                size,
-                mailbox,
-                channel,
-                vector as c_int,
-            );
-            Owned::new(cq, context.verbs.ibv_destroy_cq).map(|owned| (owned, (*cq).cqe as u32))
+            let call = || {
+                (context.verbs.ibv_create_cq)(
+                    context.raw(),
+                    size,
+                    mailbox,
+                    channel,
+                    vector as c_int,
+                )
+            };
+            Owned::create(call, context.verbs.ibv_destroy_cq).map(|cq| ((*cq.raw()).cqe as u32, cq))
         };
-        let (cq, granted) = made.map_err(|cause| {
+        let (reported, cq) = made.map_err(|cause| {
             let what = format!("a completion queue of {entries} entries");
             context.refusal(
                 &what,
-                entries.into(),
+                QueueShape::Completion { entries },
                 "completion queues",
                 caps.max_completion_queues,
                 cause,
             )
         })?;
+        let granted = if context.driver.overstates_cqs { entries.max(1) } else { reported };
         let id = CqId(self.cqs.insert(CompletionQueue { cq, armed: None, releasing: None }) as u32);
         Ok(contract::Cq { id, entries: granted })
     }
@@ -138,12 +140,13 @@ impl CardEngine {
             SrqInitAttr { srq_context, max_wr: depth, max_sge: segments, _limit: [0; 2] };
         // SAFETY: the domain and the mailbox outlive the queue.
         let srq = unsafe {
-            let srq = (context.verbs.ibv_create_srq)(domain.pd.raw(), &mut attr);
-            Owned::new(srq, context.verbs.ibv_destroy_srq)
+            let call = || (context.verbs.ibv_create_srq)(domain.pd.raw(), &mut attr);
+            Owned::create(call, context.verbs.ibv_destroy_srq)
         };
         let srq = srq.map_err(|cause| {
             let what = format!("a shared receive queue of {depth} requests");
-            context.refusal(&what, depth.into(), "shared receive queues", context.max_srqs, cause)
+            let shape = QueueShape::SharedReceives(QueueSize { depth, segments });
+            context.refusal(&what, shape, "shared receive queues", context.max_srqs, cause)
         })?;
         let queue = SharedQueue { srq, watched: false, ran_dry: false, _domain: domain };
         let id = SrqId(self.srqs.insert(queue) as u32);

@@ -96,6 +96,8 @@ macro_rules! library {
     };
 }
 
+#[cfg(test)]
+mod canaries;
 pub(crate) mod cm;
 #[cfg(test)]
 mod layout;
@@ -109,6 +111,11 @@ pub(crate) fn check(code: c_int) -> io::Result<()> {
         -1 => Err(io::Error::last_os_error()),
         _ => Err(io::Error::from_raw_os_error(code.wrapping_abs())),
     }
+}
+
+/// Whether a library or the kernel has said that it lacks a call, or a kind of object.
+pub(crate) fn is_unsupported(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT))
 }
 
 /// The text in a fixed C array.
@@ -142,16 +149,24 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Takes what a creating call has just returned: an object, or null with `errno` set.
+    /// Takes what a creating `call` returns: an object, or null with `errno` set. Some libraries
+    /// leave `errno` alone when they refuse a size, which counts as `EINVAL`.
     ///
     /// # Safety
     ///
     /// `destroy` is the call that frees such an object, and nothing else will free this one.
-    pub(crate) unsafe fn new(
-        raw: *mut T,
+    pub(crate) unsafe fn create(
+        call: impl FnOnce() -> *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
-        if raw.is_null() { Err(io::Error::last_os_error()) } else { Ok(Self { raw, destroy }) }
+        // SAFETY: this is the thread's own `errno`.
+        unsafe { *libc::__errno_location() = 0 };
+        let raw = call();
+        if !raw.is_null() {
+            return Ok(Self { raw, destroy });
+        }
+        let errno = io::Error::last_os_error().raw_os_error().filter(|&errno| errno != 0);
+        Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINVAL)))
     }
 
     /// The object, or null once it has been destroyed.
@@ -163,7 +178,7 @@ impl<T> Owned<T> {
     /// Destroys the object, unless that has been done.
     pub(crate) fn destroy(&mut self) -> io::Result<()> {
         if !self.raw.is_null() {
-            // SAFETY: the object is live, and `new`'s caller vouched for the function.
+            // SAFETY: the object is live, and `create`'s caller vouched for the function.
             match check(unsafe { (self.destroy)(self.raw) }) {
                 // EIO: the device is gone, and the kernel destroyed its objects as it went.
                 Err(cause) if cause.raw_os_error() != Some(libc::EIO) => return Err(cause),

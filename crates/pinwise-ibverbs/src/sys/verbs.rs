@@ -87,7 +87,8 @@ structs! {
         comp_mask: u32,
         odp_general "odp_caps.general_caps": u64,
         odp_rc "odp_caps.per_transport_caps.rc_odp_caps": u32,
-        _odp_others "odp_caps.per_transport_caps.uc_odp_caps": [u32; 2],
+        odp_uc "odp_caps.per_transport_caps.uc_odp_caps": u32,
+        odp_ud "odp_caps.per_transport_caps.ud_odp_caps": u32,
     }
     // The exported `ibv_query_port` fills these fields and no later ones, in every release.
     PortAttr [>=] "ibv_port_attr" {
@@ -273,6 +274,20 @@ structs! {
     }
 }
 
+/// Room for the extended query. Up to release 32, mlx4's and mlx5's libraries fill their whole
+/// struct, whatever size they are told.
+#[repr(C)]
+pub(crate) struct PaddedAttrEx {
+    pub(crate) known: DeviceAttrEx,
+    _spare: [u64; 96],
+}
+
+impl Default for PaddedAttrEx {
+    fn default() -> Self {
+        Self { known: DeviceAttrEx::default(), _spare: [0; _] }
+    }
+}
+
 /// `union ibv_gid`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -388,7 +403,6 @@ constants! {
     }
     u32 {
         IBV_DEVICE_MEM_WINDOW = 1 << 17,
-        IBV_DEVICE_MEM_MGT_EXTENSIONS = 1 << 21,
         IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
         IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
         IBV_ATOMIC_NONE = 0,
@@ -396,6 +410,8 @@ constants! {
         IBV_ODP_SUPPORT_RECV = 1 << 1,
         IBV_ODP_SUPPORT_WRITE = 1 << 2,
         IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ODP_SUPPORT_ATOMIC = 1 << 4,
+        IBV_ODP_SUPPORT_SRQ_RECV = 1 << 5,
 
         IBV_PORT_INIT = 2,
         IBV_PORT_ARMED = 3,

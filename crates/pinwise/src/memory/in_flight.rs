@@ -1,13 +1,15 @@
 //! The memory of posted work requests, kept out of everyone's reach until the device is done.
 //!
 //! Each send or receive queue has a [`InFlight`]. It is on the hot path, and takes no lock and
-//! calls no device. Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste
+//! calls no device, except for [`read_targets`]. Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste
 //! memory, but cannot free it under the device.
 
+mod read_targets;
 mod srq;
 
 use std::{collections::VecDeque, mem};
 
+use self::read_targets::ReadTargets;
 pub(crate) use self::srq::SrqInFlight;
 use super::{
     Buffer,
@@ -157,11 +159,18 @@ pub(crate) struct InFlight<T> {
     records: VecDeque<Record<T>>,
     /// In the order of their last requests.
     holds: VecDeque<Hold>,
+    targets: Option<Box<ReadTargets>>,
 }
 
 impl<T> Default for InFlight<T> {
     fn default() -> Self {
-        Self { posted: 0, retired: 0, records: VecDeque::new(), holds: VecDeque::new() }
+        Self {
+            posted: 0,
+            retired: 0,
+            records: VecDeque::new(),
+            holds: VecDeque::new(),
+            targets: None,
+        }
     }
 }
 
@@ -259,7 +268,10 @@ impl<T> InFlight<T> {
         let before = self.retired;
         let count = last.wrapping_sub(self.retired);
         // Numbers wrap, so they are compared by their distance from the last retired one.
-        let covered = |number: u32| number.wrapping_sub(before) <= count;
+        let covered = move |number: u32| number.wrapping_sub(before) <= count;
+        if self.targets.is_some() {
+            self.close_targets(covered);
+        }
         while let Some(record) = self.records.pop_front_if(|record| covered(record.number)) {
             each(record.number, record.note, record.buffers);
         }

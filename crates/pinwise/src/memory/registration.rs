@@ -228,7 +228,8 @@ impl Registration {
         options.bindable = options.access.is_empty()
             && !kernel_refuses
             && !options.read_only
-            && domain.supports(Features::WINDOWS_TYPE_2);
+            && (domain.supports(Features::WINDOWS_TYPE_2)
+                || domain.supports(Features::WINDOWS_TYPE_1));
         let owner = domain.owner();
         let cost = range.cost(domain, options.on_demand);
         let charge = owner.pay(cost, &|| {
@@ -268,6 +269,18 @@ impl Registration {
             charge,
             resident: None,
         })
+    }
+
+    pub(super) fn options(&self) -> verbs::RegionOptions {
+        self.options
+    }
+
+    /// Whether its key lets a peer write `len` bytes at `start`.
+    pub(super) fn takes_remote_writes(&self, start: NonNull<u8>, len: usize) -> bool {
+        let start = start.addr().get();
+        self.options.access.contains(Access::WRITE)
+            && self.start <= start
+            && start + len <= self.start + self.len
     }
 
     /// Whether windows may be bound to it.

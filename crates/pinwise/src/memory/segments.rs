@@ -107,6 +107,24 @@ pub(crate) fn by_key(
     keyed
 }
 
+/// Whether the lkey of any piece in `domain` is of an MR with on-demand paging.
+#[inline(always)]
+pub(crate) fn is_paged(list: &impl Memory, domain: DomainId) -> bool {
+    #[cold]
+    fn slot_is_paged(slot: &Slot, domain: DomainId) -> bool {
+        slot.registrations()
+            .find(|it| it.domain() == domain)
+            .is_some_and(|it| it.options().on_demand)
+    }
+    let mut found = false;
+    list.visit(&mut |Piece(kind)| match kind {
+        Kind::Owned(slot) => found |= slot_is_paged(slot, domain),
+        Kind::Shared(span) => found |= slot_is_paged(span.slot, domain),
+        Kind::Borrowed(_) => {}
+    });
+    found
+}
+
 /// Appends the segments of an inline request, which are plain pointers. Borrowed bytes are copied
 /// to `copies`, which must have the room: segments point into it, so it may not move.
 #[inline(always)]

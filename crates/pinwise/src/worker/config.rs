@@ -13,8 +13,8 @@ use crate::{Demand, Domain, Inline, Mtu, ServiceType};
 /// power of two, some to one less.
 const DEFAULT_DEPTH: u32 = 62;
 
-/// One cache line, which cards carry in a request of the usual size.
-const DEFAULT_INLINE: u32 = 64;
+/// The most that fits mlx5's smallest slot, of 256 bytes. Any more would double its default ring.
+const DEFAULT_INLINE: u32 = 60;
 
 /// The attributes of a QP (`ibv_qp_init_attr`, `ibv_qp_attr`): the settings of one end of a
 /// connection.
@@ -124,7 +124,7 @@ impl ConnectionConfig {
         port(number: u8) port = number;
 
         /// `max_send_wr`: sends, writes, reads and atomics that may be outstanding; 62 by default.
-        /// On a card each takes pinned memory from the start: 64 bytes or more for itself, more
+        /// On a card each takes pinned memory from the start: 32 to 256 bytes for itself, more
         /// with segments or inline data, and about 64 for its completion.
         #[doc(alias("max_send_wr"))]
         send_depth(requests: u32) send_depth = Depth::exactly(requests);
@@ -144,8 +144,9 @@ impl ConnectionConfig {
         receive_segments(pieces: u32) receive_segments = pieces;
 
         /// `max_inline_data`: sends and writes up to this size travel in the request itself, which
-        /// saves a card one trip over the bus and needs no registration. By default up to 64 bytes.
-        /// On a card every slot of the send queue grows to hold it.
+        /// saves a card one trip over the bus and needs no registration. By default up to 60 bytes.
+        /// On a card every slot of the send queue grows to hold it. For a card that has no inline
+        /// data, up to 256 bytes are copied to registered memory instead.
         #[doc(alias("max_inline_data", "IBV_SEND_INLINE"))]
         inline(bytes: Inline) inline = bytes;
 
@@ -172,9 +173,9 @@ impl ConnectionConfig {
         service_level(level: u8) route.options.service_level = Some(level);
 
         /// The QP's `timeout`: the wait for an acknowledgement before a retry, as InfiniBand's
-        /// code: 4.096 µs × 2<sup>code</sup>, with 0 for no limit. Cards default to 14 (67 ms). On
-        /// `soft` it is not set by default; if it is, it and the retries replace the [peer
-        /// timeout](Self::peer_timeout) for posted work.
+        /// code: 4.096 µs × 2<sup>code</sup>, with 0 for no limit. Cards default to the route's,
+        /// and to at least 14 (67 ms). On `soft` it is not set by default; if it is, it and the
+        /// retries replace the [peer timeout](Self::peer_timeout) for posted work.
         #[doc(alias("timeout"))]
         ack_timeout(code: u8) route.options.ack_timeout = Some(code);
 

@@ -77,6 +77,10 @@ pub(super) struct Conn {
     pub(super) domain: DomainId,
     /// The [`Opcode::bit`]s that may be posted: none unless it is open.
     pub(super) allowed: u16,
+    /// Those for which the device cannot page memory in on demand.
+    pub(super) unpaged: u16,
+    /// The target of a read needs an MR that allows remote writes.
+    pub(super) opens_targets: bool,
     /// Its service is [`ServiceType::Datagram`], which every receive has to know.
     pub(super) datagrams: bool,
     /// A post was refused for want of room, and `Writable` is owed.

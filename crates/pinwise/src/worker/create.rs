@@ -3,7 +3,7 @@
 //! The estimate uses the same arithmetic, and makes nothing. The QP is destroyed in
 //! [`retire`](super::retire).
 
-use pinwise_verbs::{Endpoints, Qp, QpSpec, QueueShape, SrqId};
+use pinwise_verbs::{Endpoints, Qp, QpShape, QpSpec, QueueShape, QueueSize, SrqId};
 
 use super::{
     Connection, ConnectionConfig, ConnectionId, Worker,
@@ -12,10 +12,12 @@ use super::{
     connection::{Conn, ConnCold, State},
     handles::{DropGuard, Dropped, Serial},
     keepalive::Liveness,
-    records, shared,
+    records,
+    request::Opcode,
+    shared,
 };
 use crate::{
-    ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Inline, Result, ServiceType,
+    ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Result, ServiceType,
     budget::Cost, memory::in_flight::InFlight,
 };
 
@@ -64,31 +66,18 @@ impl Sizes {
 
     /// The bytes of a full queue pair: the device's, and the worker's own records.
     fn bytes(self, device: &Device, config: &ConnectionConfig) -> usize {
-        let send = QueueShape::Send {
-            depth: self.send,
-            segments: config.send_segments,
-            inline: asked_inline(config),
-        };
-        let responses = QueueShape::Responses { depth: config.route.options.responder_depth };
         let most_segments = device.capabilities().max_segments;
-        let mut bytes = device.raw().queue_bytes(send)
+        let send = QueueSize { depth: self.send, segments: config.send_segments };
+        let segments = config.receive_segments.min(most_segments);
+        let receive =
+            config.shared.is_none().then_some(QueueSize { depth: self.receive, segments });
+        let qp = QpShape { kind: config.service, send, receive, inline: config.inline.bytes() };
+        let responses = QueueShape::Responses { depth: config.route.options.responder_depth };
+        device.raw().queue_bytes(QueueShape::QueuePair(qp))
             + device.raw().queue_bytes(responses)
-            + records::send_bytes(self.send, config.send_segments.min(most_segments))
-            + records::CONNECTION_BYTES;
-        if config.shared.is_none() {
-            let depth = self.receive;
-            let segments = config.receive_segments.min(most_segments);
-            bytes += device.raw().queue_bytes(QueueShape::Receive { depth, segments });
-            bytes += records::receive_bytes(depth, segments);
-        }
-        bytes
-    }
-}
-
-fn asked_inline(config: &ConnectionConfig) -> u32 {
-    match config.inline {
-        Inline::UpTo(bytes) | Inline::Require(bytes) => bytes,
-        _ => 0,
+            + records::send_bytes(send.depth, send.segments.min(most_segments))
+            + receive.map_or(0, |it| records::receive_bytes(it.depth, it.segments))
+            + records::CONNECTION_BYTES
     }
 }
 
@@ -176,6 +165,8 @@ impl Worker {
             qp,
             domain: domain.id(),
             allowed: 0,
+            unpaged: Opcode::unpaged(capabilities.paging_gaps, config.service),
+            opens_targets: capabilities.features.contains(Features::READS_NEED_REMOTE_WRITE),
             datagrams: config.service == ServiceType::Datagram,
             owes_writable: false,
             orphaned: false,
@@ -185,7 +176,7 @@ impl Worker {
             longest_run: send_depth,
             receive_depth: sizes.receive,
             read_segments: qp.sizes.send_segments.min(capabilities.max_read_segments),
-            inline: asked_inline(config).min(qp.sizes.inline),
+            inline: config.inline.bytes().min(qp.sizes.inline),
             max_message: capabilities.max_message_bytes,
             last_signalled: 0,
             sends: InFlight::new(sizes.send, config.send_segments),

@@ -29,7 +29,7 @@ use super::{
     windows::WindowPools,
 };
 use crate::{
-    Access, Buffer, Error, Frozen, Refused, Remote, Result, Status,
+    Access, Buffer, Error, Features, Frozen, Refused, Remote, Result, Status,
     budget::Counter,
     memory::{
         KEY_RECORDS,
@@ -221,7 +221,8 @@ impl Worker {
             Ok(conn) => conn,
             Err(error) => return Err((error, memory)),
         };
-        let takes_window = memory.takes_window(conn.domain);
+        let takes_window =
+            self.device.supports(Features::WINDOWS_TYPE_2) && memory.takes_window(conn.domain);
         if takes_window && conn.sends.outstanding() >= conn.send_depth {
             conn.owes_writable = true;
             return Err((queue_full(), memory));

@@ -91,7 +91,7 @@ impl Worker {
             conn.owes_writable = true;
             return Err(Refused::new(queue_full(), request));
         }
-        if let Err(error) = check(conn, opcode, &request.op, request.remote_len, shape) {
+        if let Err(error) = check(conn, opcode, &request, shape) {
             return Err(Refused::new(error, request));
         }
 
@@ -108,6 +108,18 @@ impl Worker {
             }
             flags |= SendFlags::INLINE;
             segments::by_pointer(&request.memory, &mut batch.copies, &mut batch.segments);
+        }
+
+        if opcode == Opcode::Read && conn.opens_targets {
+            let first = batch.segments.len() - shape.segments;
+            let own = &mut batch.segments[first..];
+            // SAFETY: a read's memory is a sink. It has just been keyed, and is added next.
+            let opened =
+                unsafe { conn.sends.open_targets(&request.memory, &conn.cold.domain, 1, own) };
+            if let Err(error) = opened {
+                batch.segments.truncate(first);
+                return Err(Refused::new(error, request));
+            }
         }
 
         // Nothing can refuse the request from here on, so its memory is taken.
@@ -204,7 +216,7 @@ impl Worker {
             if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
                 return Err(cannot_receive(conn));
             }
-            describe_receive(&sink, conn.domain, conn.qp.sizes.recv_segments, list)?;
+            describe_receive(&sink, conn.receive_rules(), list)?;
             Ok(conn)
         });
         let conn = match checked {
@@ -235,7 +247,7 @@ impl Worker {
         let list = &mut self.batch.receive;
         let checked = super::shared::find(&mut self.shared, queue.id()).and_then(|shared| {
             shared.broken.clone().map_or(Ok(()), Err)?;
-            describe_receive(&sink, shared.domain.id(), shared.srq.segments, list)?;
+            describe_receive(&sink, shared.receive_rules(), list)?;
             Ok((shared.in_flight.vacant().ok_or_else(queue_full)?, shared))
         });
         let (entry, shared) = match checked {
@@ -255,7 +267,28 @@ impl Worker {
     }
 }
 
+/// What a receive queue asks of the memory that is posted to it.
+#[derive(Clone, Copy)]
+pub(super) struct ReceiveRules {
+    pub(super) domain: crate::device::DomainId,
+    /// The most segments.
+    pub(super) limit: u32,
+    /// The memory may be paged on demand.
+    pub(super) pages_in: bool,
+}
+
 impl Conn {
+    #[inline(always)]
+    fn pages_in(&self, opcode: Opcode) -> bool {
+        self.unpaged & opcode.bit() == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn receive_rules(&self) -> ReceiveRules {
+        let pages_in = self.pages_in(Opcode::Receive);
+        ReceiveRules { domain: self.domain, limit: self.qp.sizes.recv_segments, pages_in }
+    }
+
     /// Whether the latest request is signalled: if `asked`, or if it ends a queue's worth of
     /// unsignalled ones, which would never free a slot.
     #[inline(always)]
@@ -281,13 +314,13 @@ impl Conn {
 
 /// Refuses what the device would fail, since a failed work request ends the whole connection.
 #[inline(always)]
-pub(super) fn check(
+pub(super) fn check<M: Memory>(
     conn: &Conn,
     opcode: Opcode,
-    op: &Op,
-    remote_len: usize,
+    request: &Request<M>,
     shape: Shape,
 ) -> Result<()> {
+    let remote_len = request.remote_len;
     let Shape { len, segments, .. } = shape;
     if len > conn.max_message as usize {
         return Err(too_long(opcode, len, conn.max_message as usize));
@@ -305,7 +338,10 @@ pub(super) fn check(
     if opcode.fetches() && shape.read_only {
         return Err(cannot_post(opcode, "its memory is read-only"));
     }
-    match *op {
+    if !conn.pages_in(opcode) && segments::is_paged(&request.memory, conn.domain) {
+        return Err(unpaged(opcode));
+    }
+    match request.op {
         Op::FetchAdd(Target { address, .. }, _) | Op::CompareSwap(Target { address, .. }, ..)
             if len != 8 || segments != 1 || address % 8 != 0 =>
         {
@@ -322,8 +358,7 @@ pub(super) fn check(
 #[inline(always)]
 pub(super) fn describe_receive(
     sink: &impl Memory,
-    domain: crate::device::DomainId,
-    limit: u32,
+    ReceiveRules { domain, limit, pages_in }: ReceiveRules,
     out: &mut Vec<Segment>,
 ) -> Result<()> {
     let shape = Shape::of(sink, Extent::Capacity);
@@ -334,6 +369,8 @@ pub(super) fn describe_receive(
         Err(too_many_segments(Opcode::Receive, shape.segments, limit))
     } else if shape.read_only {
         Err(cannot_post(Opcode::Receive, "its memory is read-only"))
+    } else if !pages_in && segments::is_paged(sink, domain) {
+        Err(unpaged(Opcode::Receive))
     } else if !segments::by_key(sink, Extent::Capacity, domain, out) {
         Err(unregistered(Opcode::Receive, shape.len, 0))
     } else {
@@ -379,6 +416,13 @@ pub(super) fn cannot_receive(conn: &Conn) -> Error {
         }
         _ => queue_full(),
     }
+}
+
+#[cold]
+fn unpaged(opcode: Opcode) -> Error {
+    cannot_post(opcode, "the device has no on-demand paging for it on this kind of queue")
+        .with_kind(ErrorKind::Unsupported)
+        .with_help("register the memory without on-demand paging")
 }
 
 #[cold]

@@ -58,7 +58,7 @@ impl Worker {
                 if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
                     return Err(cannot_receive(conn));
                 }
-                describe_receive(&sink, conn.domain, conn.qp.sizes.recv_segments, &mut list.one)?;
+                describe_receive(&sink, conn.receive_rules(), &mut list.one)?;
                 Ok(conn)
             });
             let conn = match checked {
@@ -106,7 +106,7 @@ impl Worker {
         {
             return Err(cannot_receive(conn));
         }
-        describe_receive(&sink, conn.domain, conn.qp.sizes.recv_segments, &mut list.one)?;
+        describe_receive(&sink, conn.receive_rules(), &mut list.one)?;
         let whole = match list.one[..] {
             [whole] if len > 0 && start.saturating_add(len) <= whole.len as usize => whole,
             _ => {
@@ -177,7 +177,7 @@ impl Worker {
         let outcome = take_each(sinks, |(sink, tag)| {
             let checked = shared::find(&mut self.shared, id).and_then(|shared| {
                 shared.broken.clone().map_or(Ok(()), Err)?;
-                describe_receive(&sink, shared.domain.id(), shared.srq.segments, &mut list.one)?;
+                describe_receive(&sink, shared.receive_rules(), &mut list.one)?;
                 Ok((shared.in_flight.vacant().ok_or_else(queue_full)?, shared))
             });
             let (entry, shared) = match checked {

@@ -8,7 +8,7 @@ use std::fmt;
 use pinwise_verbs::{Op, SendFlags};
 
 use super::Operation;
-use crate::{Features, Remote, ServiceType, Sink, Source};
+use crate::{Features, PagingGaps, Remote, ServiceType, Sink, Source};
 
 /// A work request (WR): a send, write, read or atomic on memory of type `M`, to
 /// [post](crate::Worker::post).
@@ -60,7 +60,7 @@ impl<M: Source> Request<M> {
     }
 
     /// A write (`IBV_WR_RDMA_WRITE_WITH_IMM`) that then completes one of the peer's receives with a
-    /// number. Needs [`Features::IMMEDIATE`] at both ends.
+    /// number. Needs [`Features::has_immediate_writes`] at both ends.
     #[doc(alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
     #[inline]
     pub fn write_with_immediate(source: M, to: Remote, immediate: u32) -> Self {
@@ -77,6 +77,9 @@ impl<M: Sink> Request<M> {
     /// `Request::read((), Remote::default())` reads nothing and needs no key, and completes once
     /// the peer has placed all earlier writes; but Linux's siw may answer it wrongly while it is
     /// sending, so read one byte from a peer that may be siw.
+    ///
+    /// With [`Features::READS_NEED_REMOTE_WRITE`], posting it may register `sink` once more, which
+    /// the locked-memory limit or the budget can refuse.
     #[doc(alias = "IBV_WR_RDMA_READ")]
     #[inline]
     pub fn read(sink: M, from: Remote) -> Self {
@@ -268,9 +271,23 @@ impl Opcode {
         supported.fold(0, |bits, opcode| bits | opcode.bit())
     }
 
+    /// The bits of those for which a connection of `service` cannot use paged memory.
+    pub(super) fn unpaged(gaps: PagingGaps, service: ServiceType) -> u16 {
+        let gap = |opcode| match (service, opcode) {
+            (ServiceType::Unreliable, _) => PagingGaps::UNRELIABLE_CONNECTED,
+            (ServiceType::Datagram, Self::Receive) => PagingGaps::DATAGRAM_RECEIVES,
+            (ServiceType::Datagram, _) => PagingGaps::DATAGRAM_SENDS,
+            (_, Self::FetchAdd | Self::CompareSwap) => PagingGaps::ATOMICS,
+            _ => PagingGaps::empty(),
+        };
+        let unpaged = Self::ALL.into_iter().filter(|&opcode| gaps.intersects(gap(opcode)));
+        unpaged.fold(0, |bits, opcode| bits | opcode.bit())
+    }
+
     /// What a device with `features`, or a connection of `service`, lacks for it.
     pub(super) fn lacks(self, features: Features, service: ServiceType) -> Option<&'static str> {
         let (needs, name) = match self {
+            Self::WriteImmediate if features.has_immediate_writes() => (Features::empty(), ""),
             Self::SendImmediate | Self::WriteImmediate => (Features::IMMEDIATE, "immediate data"),
             Self::SendInvalidate => (Features::SEND_INVALIDATE, "remote invalidation"),
             Self::FetchAdd | Self::CompareSwap => (Features::ATOMICS, "atomics"),

@@ -190,7 +190,7 @@ impl Worker {
                 "the first message of the series is empty, or does not fit",
             ));
         };
-        check(conn, opcode, &op, remote_len, Shape { len, ..whole })?;
+        check(conn, opcode, &request, Shape { len, ..whole })?;
         if matches!(opcode, Opcode::FetchAdd | Opcode::CompareSwap) && (start | stride) % 8 != 0 {
             return Err(cannot_post(opcode, "it needs offsets that 8 divides"));
         }
@@ -204,8 +204,13 @@ impl Worker {
         } else if !segments::by_key(&memory, Extent::InUse, conn.domain, &mut batch.segments) {
             return Err(unregistered(opcode, len, conn.inline));
         }
-        let segment = Segment { len: len as u32, ..batch.segments[0] };
+        let mut segment = [Segment { len: len as u32, ..batch.segments[0] }];
         batch.segments.clear();
+        if opcode == Opcode::Read && conn.opens_targets {
+            // SAFETY: a read's memory is a sink. It has just been keyed, and is added next.
+            unsafe { conn.sends.open_targets(&memory, &conn.cold.domain, count, &mut segment)? };
+        }
+        let [segment] = segment;
 
         // No queue is this deep, and so the distances between numbers cannot wrap.
         let far = 1 << 30;

@@ -3,17 +3,18 @@
 //! This module sizes, charges and creates them. Posting and retiring their receives is the memory
 //! core's.
 
-use pinwise_verbs::{QueueShape, Srq};
+use pinwise_verbs::{QueueShape, QueueSize, Srq};
 use slab::Slab;
 
 use super::{
     SharedReceives, Worker,
     connection::{Failure, RequestInfo},
     handles::{DropGuard, Dropped, Serial, SharedId},
+    post::ReceiveRules,
     records,
 };
 use crate::{
-    ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, Result, budget::Cost,
+    ByteSize, Charge, Device, Domain, Error, ErrorKind, Features, PagingGaps, Result, budget::Cost,
     memory::in_flight::SrqInFlight,
 };
 
@@ -23,6 +24,8 @@ pub(super) struct SharedQueue {
     pub(super) domain: Domain,
     /// As asked, which is what completion queues set aside.
     pub(super) depth: u32,
+    /// The device can page memory in on demand for its receives.
+    pub(super) pages_in: bool,
     pub(super) in_flight: SrqInFlight<RequestInfo>,
     /// Its handle and its connections.
     pub(super) users: usize,
@@ -32,6 +35,13 @@ pub(super) struct SharedQueue {
     /// charged.
     pub(super) unpaid: usize,
     pub(super) charge: Charge,
+}
+
+impl SharedQueue {
+    #[inline(always)]
+    pub(super) fn receive_rules(&self) -> ReceiveRules {
+        ReceiveRules { domain: self.domain.id(), limit: self.srq.segments, pages_in: self.pages_in }
+    }
 }
 
 /// What a full SRQ is charged.
@@ -52,7 +62,7 @@ pub(super) fn bytes(device: &Device, depth: u32, segments: u32) -> SrqBytes {
     // A size past the device's limit is the device's to refuse, not the budget's.
     let depth = depth.min(device.capabilities().max_shared_receives);
     let segments = segments.min(device.capabilities().max_segments);
-    let ring = device.raw().queue_bytes(QueueShape::Receive { depth, segments });
+    let ring = device.raw().queue_bytes(QueueShape::SharedReceives(QueueSize { depth, segments }));
     let own = 2 * size_of::<SharedQueue>() + records::shared_receive_bytes(depth, segments);
     SrqBytes { at_once: ring + own, once_used: records::receives_in_passing(depth, segments) }
 }
@@ -127,6 +137,7 @@ impl Worker {
             srq,
             domain: domain.clone(),
             depth,
+            pages_in: !self.device.capabilities().paging_gaps.contains(PagingGaps::SHARED_RECEIVES),
             in_flight: SrqInFlight::new(depth, srq.segments),
             users: 1,
             broken: None,

@@ -174,7 +174,8 @@ impl Kernel {
             owned(self.srqs.get(srq), id)?;
         }
         let driver = self.contexts[&id].driver;
-        let number = self.qps.vacant()?;
+        // MANA's library takes the two low bits of a queue's number for its type.
+        let number = self.qps.vacant_multiple_of(4)?;
         let layout = driver.create_qp(&request, self.creation(id, number, call))?;
 
         let CreateQp {

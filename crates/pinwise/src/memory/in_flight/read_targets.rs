@@ -1,0 +1,137 @@
+//! The MRs that open the targets of RDMA Reads, on a device that
+//! [needs them](crate::Features::READS_NEED_REMOTE_WRITE).
+//!
+//! There a read's answer is a remote write to the target's key. A pool with that right would be open
+//! to every peer that has answered one read. So each target gets an MR of its own bytes alone, which
+//! ends before the memory comes back.
+
+use std::{collections::VecDeque, mem, ptr::NonNull};
+
+use pinwise_verbs::{Segment, Source};
+
+use super::InFlight;
+use crate::{
+    Access, Domain, Result,
+    memory::{
+        parts::{Kind, Memory, Piece},
+        registration::{LocalKey, Range, Registration},
+        slot::{AccessKind, Slot},
+    },
+};
+
+/// An MR that lasts up to and including request number `until`.
+struct ReadTarget {
+    until: u32,
+    registration: Registration,
+}
+
+/// Registers `len` bytes at `start` for remote writes, and otherwise as `around` is.
+///
+/// # Safety
+///
+/// They lie in `slot`. Until the MR has ended they stay mapped, and nothing borrows them.
+unsafe fn register(
+    slot: &Slot,
+    around: &Registration,
+    domain: &Domain,
+    start: NonNull<u8>,
+    len: usize,
+) -> Result<Registration> {
+    let source = match slot.backing().dma_buf() {
+        Some((fd, base)) => {
+            let first = slot.backing().origin().map_or(slot.start, |origin| origin.start);
+            Source::DmaBuf { fd, offset: base + (start.addr().get() - first.addr().get()) as u64 }
+        }
+        None => Source::Address { start, host_accessible: slot.access_kind != AccessKind::Device },
+    };
+    let range = Range { source, start, ..slot.range(len) };
+    let options =
+        pinwise_verbs::RegionOptions { access: Access::WRITE, address: None, ..around.options() };
+    // SAFETY: the caller's promise.
+    unsafe { slot.register(domain, range, options) }.map_err(|error| {
+        error.context("cannot post the read, whose target this card needs open to remote writes")
+    })
+}
+
+impl<T> InFlight<T> {
+    /// Gives the `segments` of `list` keys that allow remote writes, for the next `count` requests.
+    ///
+    /// # Safety
+    ///
+    /// `list` is a sink that is keyed in `domain`. If this succeeds, it is added next, for that many
+    /// requests.
+    #[inline(never)]
+    pub(crate) unsafe fn open_targets(
+        &mut self,
+        list: &impl Memory,
+        domain: &Domain,
+        count: u32,
+        segments: &mut [Segment],
+    ) -> Result<()> {
+        let until = self.posted.wrapping_add(count);
+        let mut made = VecDeque::new();
+        let mut open = |slot: &Slot, offset: usize, len: usize| -> Result<LocalKey> {
+            // A device's memory is no allocation of ours, so this wraps.
+            let start =
+                NonNull::new(slot.start.as_ptr().wrapping_add(offset)).expect("in the slot");
+            let in_domain = || slot.registrations().filter(|it| it.domain() == domain.id());
+            if let Some(exposed) = in_domain().find(|it| it.takes_remote_writes(start, len)) {
+                return Ok(exposed.key_at(start));
+            }
+            let around = in_domain().next().expect("the list is keyed");
+            // SAFETY: nobody can borrow a posted sink, and `retire` ends the MR before it lets go.
+            // If the list is not posted, no peer has been told the key, and it is dropped here.
+            let registration = unsafe { register(slot, around, domain, start, len)? };
+            let key = registration.key_at(start);
+            made.push_back(ReadTarget { until, registration });
+            Ok(key)
+        };
+        let mut segments = segments.iter_mut();
+        let mut outcome = Ok(());
+        list.visit(&mut |Piece(kind)| {
+            let (slot, offset, len) = match kind {
+                Kind::Owned(slot) => (slot, 0, slot.len()),
+                Kind::Shared(span) => (&**span.slot, span.offset, span.len),
+                Kind::Borrowed(_) => return,
+            };
+            if len != 0 && outcome.is_ok() {
+                let segment = segments.next().expect("each piece has one");
+                outcome = open(slot, offset, len).map(|LocalKey { address, key, .. }| {
+                    *segment = Segment { address, key, ..*segment };
+                });
+            }
+        });
+        outcome?;
+        if !made.is_empty() {
+            self.targets.get_or_insert_default().0.append(&mut made);
+        }
+        Ok(())
+    }
+
+    /// Ends the MRs of the requests that are `covered`.
+    #[inline(never)]
+    pub(super) fn close_targets(&mut self, covered: impl Fn(u32) -> bool) {
+        let Some(targets) = &mut self.targets else { return };
+        while let Some(mut target) = targets.0.pop_front_if(|target| covered(target.until)) {
+            if target.registration.end().is_ok() {
+                continue;
+            }
+            // The peer may still write to that memory, so it never comes back.
+            for record in self.records.iter_mut().filter(|record| record.number == target.until) {
+                mem::forget(mem::take(&mut record.buffers.chain));
+            }
+            for hold in &self.holds {
+                mem::forget(hold.slot.clone());
+            }
+            mem::forget(target);
+        }
+        // The list's room is charged only with its MRs.
+        if targets.0.is_empty() {
+            self.targets = None;
+        }
+    }
+}
+
+/// A queue's MRs, in the order of their requests.
+#[derive(Default)]
+pub(super) struct ReadTargets(VecDeque<ReadTarget>);
