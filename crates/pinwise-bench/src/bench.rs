@@ -150,6 +150,8 @@ impl Bench {
             let why = format!("port {} is {}", self.port.number, self.port.state);
             return refuse(ErrorKind::Unreachable, why, "check the link, or choose with -d and -i");
         }
+        let has_immediate_writes = settings.test.verb == Verb::Write
+            && self.device.capabilities().features.has_immediate_writes();
         for (wanted, feature, what, help) in [
             (
                 settings.test.verb == Verb::Atomic,
@@ -158,7 +160,7 @@ impl Bench {
                 "choose another test",
             ),
             (
-                settings.immediate,
+                settings.immediate && !has_immediate_writes,
                 Features::IMMEDIATE,
                 "immediate data",
                 "leave out --write_with_imm or --send_with_imm",

@@ -5,7 +5,8 @@
 use std::time::Duration;
 
 use pinwise::{
-    ConnectionConfig, Demand, Device, Error, Features, Inline, Pool, Result, Transport, Worker,
+    ConnectionConfig, Demand, Device, Error, ErrorKind, Features, Inline, Pool, Result, Transport,
+    Worker,
 };
 use pinwise_runtime::{AdmissionConfig, ReceiveConfig, RuntimeConfig, time::FOREVER};
 
@@ -131,6 +132,11 @@ impl NodeConfig {
         if self.send_depth == Some(0) || self.port == Some(0) || self.peer_timeout.is_zero() {
             let message = "an RDS node's send depth, port and peer timeout must be above 0";
             return Err(Error::invalid_input(message));
+        }
+        if device.capabilities().max_segments < 2 {
+            let message =
+                format!("RDS needs two segments in a Send, which {} lacks", device.name());
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let room = device.domain().available();
         let pins = device.supports(Features::PINS_MEMORY);

@@ -3,7 +3,7 @@
 //! It computes from the same settings and admission rules that a server uses, and allocates nothing
 //! on the device.
 
-use pinwise::{Acceptor, Demand, Device, Pool, Result};
+use pinwise::{Acceptor, ConnectionConfig, Demand, Device, Pool, Result};
 use pinwise_plan::{Profile, Workload};
 use pinwise_runtime::{Admission, ReceiveConfig};
 
@@ -39,7 +39,7 @@ enum End {
         workers: usize,
         worker: usize,
     },
-    Client(ClientConfig, Demand),
+    Client(ClientConfig, Demand, ConnectionConfig),
 }
 
 impl Footprint {
@@ -74,7 +74,8 @@ impl Footprint {
     pub fn clients(device: &Device, config: ClientConfig) -> Result<Self> {
         config.check()?;
         let demand = config.demand(device);
-        Ok(Self { end: End::Client(config, demand), busy: 0, size: 0 })
+        let queues = config.connection(device);
+        Ok(Self { end: End::Client(config, demand, queues), busy: 0, size: 0 })
     }
 
     /// Up to `connections` are busy, with calls that each move `size` bytes. By default none is.
@@ -171,12 +172,12 @@ impl Profile for Footprint {
                 let why = format!("up to {further} more, each with its queues and spare receives");
                 workload.records("further workers", further.saturating_mul(worker), why)
             }
-            End::Client(config, demand) => {
+            End::Client(config, demand, queues) => {
                 let (depth, inline) = config.sizes();
                 let calls = busy * depth as usize;
                 let why = format!("{depth} for each of {busy} busy connections");
                 Workload::new()
-                    .connections("queues", connections, demand.clone(), config.connection(), None)
+                    .connections("queues", connections, demand.clone(), queues.clone(), None)
                     .buffers("receive buffers", calls, inline, &why)
                     .buffers("call buffers", calls, size, why)
             }

@@ -22,23 +22,32 @@ mod server;
 mod wire;
 
 pub use client::{Client, ClientConfig, PathAddress, PathId, PathStatus, Policy};
-use pinwise::{Device, Error, ErrorKind, Features, Result};
+use pinwise::{Device, Error, ErrorKind, Result};
 pub use pinwise_runtime::{Endpoint, Network, RuntimeConfig, Stopper};
 pub use server::{ClientInfo, Direction, Footprint, Request, Server, ServerConfig, Service, Sizes};
 
 /// The port of Linux's RNBD.
 pub const PORT: u16 = 1234;
 
-fn require(device: &Device, feature: Features, need: &str) -> Result<()> {
-    if device.supports(feature) {
+/// Fails unless `device` `has` what there is a `need` of.
+fn require(device: &Device, has: bool, need: &str) -> Result<()> {
+    if has {
         return Ok(());
     }
     Err(Error::new(ErrorKind::Unsupported, format!("{need}, which {} lacks", device.name())))
 }
 
 fn require_immediate_data(device: &Device) -> Result<()> {
-    require(device, Features::IMMEDIATE, "RTRS needs writes with immediate data")
+    let has = device.capabilities().features.has_immediate_writes();
+    require(device, has, "RTRS needs writes with immediate data")
         .map_err(|error| error.with_help("use InfiniBand, RoCE, or `soft` at both ends"))
+}
+
+/// Fails unless `device` can carry a client's path.
+fn check_client_card(device: &Device) -> Result<()> {
+    require_immediate_data(device)?;
+    let gathers = device.capabilities().max_segments >= 2;
+    require(device, gathers, "an RTRS client needs two segments in a write")
 }
 
 /// For the targets in `fuzz/`.

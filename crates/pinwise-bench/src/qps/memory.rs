@@ -20,6 +20,10 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
     let access = match settings.test.verb {
         _ if fence == Fence::Byte || settings.reads_back() => Access::WRITE | Access::READ,
         Verb::Write => Access::WRITE,
+        // Otherwise each read would register its target.
+        Verb::Read if bench.device.supports(Features::READS_NEED_REMOTE_WRITE) => {
+            Access::READ | Access::WRITE
+        }
         Verb::Read => Access::READ,
         Verb::Atomic => Access::ATOMIC,
         Verb::Send if bench.credit_step().is_some() => Access::WRITE,

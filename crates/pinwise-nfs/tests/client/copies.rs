@@ -246,8 +246,7 @@ fn a_listing_keeps_to_the_budget() {
         for number in 0..1000 {
             mock.add("/many", format!("{number:01000}"), FILE, b"");
         }
-        let device =
-            Device::open("soft").unwrap().charged_to(&Budget::new(1 << 20).owner("client"));
+        let device = pinwise_testing::device().charged_to(&Budget::new(1 << 20).owner("client"));
         let client = Client::connect(&device, mock.address, config(mock, version)).unwrap();
         assert_eq!(client.list("/many").unwrap_err().kind(), ErrorKind::OverBudget);
         assert_eq!(client.remove_all("/many").unwrap_err().kind(), ErrorKind::OverBudget);

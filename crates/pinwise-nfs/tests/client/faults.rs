@@ -236,7 +236,7 @@ fn a_reply_that_ends_early_fails_that_call_only() {
 #[test]
 fn a_server_that_cannot_serve_is_refused_at_once() {
     let mock = Mock::start();
-    let device = Device::open("soft").unwrap();
+    let device = pinwise_testing::device();
     let connect = |config| Client::connect(&device, mock.address, config);
     mock.state().on("EXCHANGE_ID", 0..1, Fault::Status(10021));
     fails_saying(connect(ClientConfig::new()), "try version 3");

@@ -4,11 +4,12 @@ mod copies;
 mod faults;
 mod mock;
 mod names;
+mod profiles;
 mod transfers;
 
 use std::{fmt::Debug, time::Duration};
 
-use pinwise::{Device, Error, Result};
+use pinwise::{Error, Result};
 use pinwise_nfs::{Client, ClientConfig, Version};
 use rustix::io::Errno;
 
@@ -20,7 +21,7 @@ fn config(mock: &Mock, version: Version) -> ClientConfig {
 }
 
 fn connect_with(mock: &Mock, config: ClientConfig) -> Client {
-    Client::connect(Device::open("soft").unwrap(), mock.address, config).unwrap()
+    Client::connect(pinwise_testing::device(), mock.address, config).unwrap()
 }
 
 fn connect(mock: &Mock, version: Version) -> Client {

@@ -80,7 +80,7 @@ fn a_small_budget_only_narrows_the_pipeline() {
     each_version(|mock, version| {
         mock.state().largest = 1 << 20;
         for limit in [240 << 10, 1 << 20] {
-            let device = Device::open("soft").unwrap();
+            let device = pinwise_testing::device();
             let budget = Budget::new(limit + pinwise::Worker::estimate(&device));
             let device = device.charged_to(&budget.owner("client"));
             let client = Client::connect(&device, mock.address, config(mock, version)).unwrap();
@@ -168,7 +168,7 @@ async fn every_call_can_be_spawned_under_tokio() {
     let address = mock.address;
     let config = config(&mock, Version::V3);
     let task = tokio::spawn(async move {
-        let client = Client::connect_async(&Device::open("soft")?, address, config).await?;
+        let client = Client::connect_async(&pinwise_testing::device(), address, config).await?;
         client.create_dir_async("/a", 0o755).await?;
         client.create_dir_all_async("/a/b", 0o755).await?;
         client.put_async("/a/file", Cursor::new("async"), 0o644).await?;

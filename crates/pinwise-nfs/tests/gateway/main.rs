@@ -3,6 +3,7 @@
 mod fairness;
 mod heap;
 mod log;
+mod profiles;
 mod raw;
 mod repeats;
 
@@ -13,13 +14,13 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Budget, Device, ErrorKind, Result};
+use pinwise::{Budget, ErrorKind, Result};
 use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::{
     CallHeader, Client, ClientConfig, Decoder, Encode, Pending, Request, Response, Server,
 };
 use pinwise_runtime::block_on;
-use pinwise_testing::{pattern, until};
+use pinwise_testing::{any_port, device, pattern, until};
 use socket2::SockRef;
 
 const WAIT: Duration = Duration::from_secs(60);
@@ -45,12 +46,12 @@ fn workers(most: usize) -> pinwise_rpc::ServerConfig {
 
 impl Rig {
     fn new(config: GatewayConfig) -> Result<Self> {
-        let device = Device::open("soft")?;
+        let device = device();
         let listener = TcpListener::bind(loopback()).unwrap();
         let reports = log::listen(&listener);
         let budget = Budget::new(256 << 20);
         let charged = device.charged_to(&budget.owner("gateway"));
-        let gateway = config.start(&charged, loopback(), listener.local_addr().unwrap())?;
+        let gateway = config.start(&charged, any_port(), listener.local_addr().unwrap())?;
         let client = Client::connect(&device, gateway.local_addr(), ClientConfig::new())?;
         Ok(Self { client, listener, reports, gateway, budget })
     }

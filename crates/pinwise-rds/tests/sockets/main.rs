@@ -5,12 +5,13 @@ mod fairness;
 mod hostile;
 mod ownership;
 mod pressure;
+mod profiles;
 mod rdma;
 
 use std::{net::SocketAddr, time::Duration};
 
 use pinwise_rds::{Node, NodeConfig, Socket};
-use pinwise_testing::{PATIENCE, own_host, pattern, soft, until};
+use pinwise_testing::{PATIENCE, device, own_host, pattern, soft, until};
 
 const MOMENT: Duration = Duration::from_millis(50);
 
@@ -23,7 +24,7 @@ fn bind(node: &Node, address: impl Into<SocketAddr>) -> Socket {
 
 /// A socket on a node of its own.
 fn lone(config: NodeConfig) -> Socket {
-    bind(&Node::start(soft(), config).unwrap(), (own_host(), 0))
+    bind(&Node::start(device(), config).unwrap(), (own_host(), 0))
 }
 
 fn pair() -> [Socket; 2] {

@@ -5,5 +5,6 @@ mod copies;
 mod durability;
 mod failover;
 mod linux;
+mod profiles;
 mod relay;
 mod rig;

@@ -3,15 +3,15 @@
 use std::{
     collections::HashMap,
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::SocketAddr,
     sync::{Arc, Mutex, RwLock},
 };
 
 use pinwise::{Budget, Error, Exposed, Frozen, Result};
 use pinwise_rnbd::{Backend, Disk, Exports, Mode};
 use pinwise_rtrs::{Client, ClientConfig, Server, ServerConfig};
-use pinwise_testing::soft;
-pub(crate) use pinwise_testing::{PATIENCE, until};
+use pinwise_testing::device;
+pub(crate) use pinwise_testing::{PATIENCE, any_port, until};
 
 pub(crate) const SIZE: u64 = 4 << 20;
 
@@ -79,8 +79,6 @@ impl Backend for Memory {
 /// [`Exports::add`] or [`Exports::add_write_back`].
 pub(crate) type Add = fn(&mut Exports, &str, Arc<dyn Backend>, usize) -> Result<()>;
 
-pub(crate) const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
-
 pub(crate) fn serve_on(
     address: SocketAddr,
     add: Add,
@@ -89,12 +87,12 @@ pub(crate) fn serve_on(
 ) -> Server {
     let mut exports = Exports::new();
     add(&mut exports, "disk", backend, 4).unwrap();
-    let device = soft().charged_to(&Budget::new(128 << 20).owner("server"));
+    let device = device().charged_to(&Budget::new(128 << 20).owner("server"));
     Server::start(&device, address, config, exports).unwrap()
 }
 
 pub(crate) fn serve(backend: Arc<dyn Backend>, config: ServerConfig) -> Server {
-    serve_on(ANY_PORT, Exports::add, backend, config)
+    serve_on(any_port(), Exports::add, backend, config)
 }
 
 pub(crate) fn in_memory(config: ServerConfig) -> (Server, Arc<Memory>) {
@@ -104,11 +102,11 @@ pub(crate) fn in_memory(config: ServerConfig) -> (Server, Arc<Memory>) {
 
 pub(crate) fn in_memory_with_write_back(config: ServerConfig) -> (Server, Arc<Memory>) {
     let memory = Arc::<Memory>::default();
-    (serve_on(ANY_PORT, Exports::add_write_back, memory.clone(), config), memory)
+    (serve_on(any_port(), Exports::add_write_back, memory.clone(), config), memory)
 }
 
 pub(crate) fn open_with(paths: &[SocketAddr], config: ClientConfig, mode: Mode) -> Result<Disk> {
-    let session = Client::connect(soft(), paths[0], config)?;
+    let session = Client::connect(device(), paths[0], config)?;
     paths[1..].iter().try_for_each(|&path| session.add_path(path).map(drop))?;
     Disk::open(session, "disk", mode)
 }

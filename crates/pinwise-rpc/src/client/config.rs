@@ -135,10 +135,13 @@ impl ClientConfig {
         }
     }
 
-    pub(crate) fn connection(&self) -> ConnectionConfig {
-        ConnectionConfig::new()
-            .inline(Inline::UpTo(MAX_INLINE_DATA))
-            .connect_timeout(self.connect_timeout)
+    pub(crate) fn connection(&self, device: &Device) -> ConnectionConfig {
+        let config = ConnectionConfig::new().connect_timeout(self.connect_timeout);
+        // At the default depth, more than the default inline size would double mlx5's ring.
+        if device.supports(Features::PINS_MEMORY) {
+            return config;
+        }
+        config.inline(Inline::UpTo(MAX_INLINE_DATA))
     }
 
     pub(crate) fn sizes(&self) -> (u32, usize) {

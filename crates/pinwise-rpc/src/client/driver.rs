@@ -92,7 +92,8 @@ impl Driver {
         self.card.move_to(&device)?;
         let has_windows = device.supports(Features::WINDOWS_TYPE_2);
         self.allows_invalidation = allow_invalidation && has_windows;
-        let id = cx.create(&self.config.connection().demand(&self.config.demand(&device)), None)?;
+        let id =
+            cx.create(&self.config.connection(&device).demand(&self.config.demand(&device)), None)?;
         let inline = self.config.inline;
         let data =
             PrivateData { invalidate: self.allows_invalidation, send: inline, receive: inline };

@@ -70,7 +70,8 @@ fn many_segments_of_odd_lengths_are_gathered_and_scattered() {
 #[test]
 fn a_key_is_invalidated_only_where_that_is_safe() {
     let rig = Rig::new();
-    let windows = device(1 << 20).0.supports(Features::WINDOWS_TYPE_2);
+    let needs = Features::WINDOWS_TYPE_2 | Features::SEND_INVALIDATE;
+    let is_able = device(1 << 20).0.supports(needs);
     for allowed in [true, false] {
         let client = rig.client_with(ClientConfig::new().remote_invalidation(allowed));
         let mut request = client.request(PROGRAM, 1, READ);
@@ -78,7 +79,7 @@ fn a_key_is_invalidated_only_where_that_is_safe() {
         assert!(client.call(request).unwrap().results().bulk(9000).unwrap() == pattern(1, 9000));
         // This call has two keys.
         Echo::start(&client, 9000, 0).check();
-        assert_eq!(client.stats().unwrap().invalidations, u64::from(allowed && windows));
+        assert_eq!(client.stats().unwrap().invalidations, u64::from(allowed && is_able));
     }
 
     // Read-only memory is lent by a registration, whose key must not be invalidated.

@@ -11,6 +11,7 @@ mod handlers;
 mod harness;
 mod heap;
 mod memory;
+mod profiles;
 mod raw;
 mod recovery;
 mod tasks;

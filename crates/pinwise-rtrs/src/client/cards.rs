@@ -59,7 +59,7 @@ impl SessionCards {
         if let Some(at) = self.cards.iter().position(|card| card.device == *device) {
             return Ok(at);
         }
-        crate::require_immediate_data(device)?;
+        crate::check_client_card(device)?;
         let domain = device.create_domain()?;
         self.cards.push(Card { device: device.clone(), domain, slots: None, is_pooled: false });
         Ok(self.cards.len() - 1)

@@ -66,7 +66,7 @@ impl Client {
         let endpoint = endpoint.into();
         let path = server.into();
         let device = endpoint.route(path.source, path.server)?;
-        crate::require_immediate_data(&device)?;
+        crate::check_client_card(&device)?;
         let timeout = config.timeout;
         let buffers = SharedBuffers::new(endpoint.owner())?;
         let shared = buffers.clone();

@@ -125,11 +125,12 @@ impl Server {
 fn check_card(device: &Device, always_invalidate: bool) -> Result<()> {
     crate::require_immediate_data(device)?;
     if always_invalidate {
-        crate::require(
-            device,
-            Features::WINDOWS_TYPE_1,
-            "invalidation needs type-1 memory windows",
-        )?;
+        for (feature, need) in [
+            (Features::WINDOWS_TYPE_1, "invalidation needs type-1 memory windows"),
+            (Features::IMMEDIATE, "invalidation needs Sends with immediate data"),
+        ] {
+            crate::require(device, device.supports(feature), need)?;
+        }
     }
     Ok(())
 }

@@ -4,12 +4,17 @@ use std::{thread, time::Duration};
 
 use pinwise::{Acceptor, Buffer, ErrorKind, Worker};
 use pinwise_rtrs::{Client, ClientConfig, Policy, RuntimeConfig, ServerConfig};
+use pinwise_testing::restricted::Profile;
 
 use crate::rig::{PATIENCE, Rig, assert_round_trip, soft, until};
 
 #[test]
 fn data_and_errors_arrive_in_both_modes() {
     for always_invalidate in [false, true] {
+        // There the server does not start, as `profiles` checks.
+        if always_invalidate && Profile::current() == Some(Profile::NoWindows) {
+            continue;
+        }
         let rig =
             Rig::new(ServerConfig::new().max_sessions(2).always_invalidate(always_invalidate));
         let client = rig.client();

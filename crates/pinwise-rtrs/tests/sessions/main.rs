@@ -3,6 +3,7 @@
 mod cards;
 mod clients;
 mod fairness;
+mod profiles;
 mod raw;
 mod rig;
 mod untrusted;

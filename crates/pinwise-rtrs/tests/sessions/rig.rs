@@ -13,8 +13,8 @@ use pinwise::{Budget, Result};
 use pinwise_rtrs::{
     Client, ClientConfig, Direction, Endpoint, PathAddress, Request, Server, ServerConfig, Service,
 };
-use pinwise_testing::log::Log;
 pub(crate) use pinwise_testing::{PATIENCE, soft, until};
+use pinwise_testing::{any_port, device, log::Log};
 
 #[derive(Clone)]
 struct Store {
@@ -59,7 +59,7 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn new(config: ServerConfig) -> Self {
-        Self::on(&soft().into(), &[([127, 0, 0, 1], 0).into()], config)
+        Self::on(&device().into(), &[any_port()], config)
     }
 
     pub(crate) fn on(endpoint: &Endpoint, addresses: &[SocketAddr], config: ServerConfig) -> Self {
@@ -83,7 +83,7 @@ impl Rig {
     }
 
     pub(crate) fn connect(&self, config: ClientConfig) -> Result<Client> {
-        Client::connect(soft(), self.path(), config)
+        Client::connect(device(), self.path(), config)
     }
 
     pub(crate) fn client(&self) -> Client {

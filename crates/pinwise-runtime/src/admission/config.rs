@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pinwise::{ByteSize, ConnectionConfig, Device, Error, ErrorKind, Result, Worker};
+use pinwise::{ByteSize, ConnectionConfig, Device, Error, ErrorKind, Features, Result, Worker};
 use pinwise_base::system::RAISE_LOCKED_MEMORY;
 
 /// What connections must leave of a limit for their work, unless that is more than half of it.
@@ -94,8 +94,10 @@ impl AdmissionConfig {
             (config.estimate(device, SAMPLE, Some(1))? - Worker::estimate(device)) / SAMPLE;
         let pinned = if device.pins_queues() { queues + buffers } else { buffers };
         let domain = device.domain();
+        // Whatever is admitted may be fetched by a read, which then pins it a second time.
+        let times_pinned = if device.supports(Features::READS_NEED_REMOTE_WRITE) { 2 } else { 1 };
         Ok(Self::new(domain.owner().available(), (queues + buffers).saturating_add(heap))
-            .locked(domain.lockable(), pinned))
+            .locked(domain.lockable() / times_pinned, pinned))
     }
 
     /// The server may [pin](pinwise::Domain::lockable) `bytes`, of which an idle connection pins `each`.

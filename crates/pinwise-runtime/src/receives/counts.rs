@@ -1,11 +1,11 @@
 //! How many of a queue's receives a peer can still count on.
 //!
-//! A message takes its receive when it begins, and the completion comes when it ends. On rxe none
+//! A message takes its receive when it begins, and the completion comes when it ends. On rxe and bnxt_re none
 //! comes if the connection stops in between, so that receive is lost until its queue is destroyed, and
 //! nothing says so. But receives are taken in the order of posting. So they are numbered: any that is
 //! older than one that has completed is spoken for, whether its message is slow or dead. And until the
-//! next completion, each connection that has closed may have taken one more. Other devices complete
-//! every receive, so there no close is counted.
+//! next completion, each connection that has closed may have taken one more. A device that does not
+//! [lose them](pinwise::Features::LOSES_SHARED_RECEIVES) completes every receive, so there no close is counted.
 
 #[derive(Debug, Default)]
 pub(super) struct ReceiveCounts {

@@ -4,3 +4,4 @@ mod bytes;
 mod endings;
 mod harness;
 mod peers;
+mod profiles;

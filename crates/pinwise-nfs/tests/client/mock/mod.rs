@@ -14,7 +14,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use pinwise::{Budget, Device, Error, ErrorKind};
+use pinwise::{Budget, Error, ErrorKind};
 use pinwise_rpc::{Call, Context, Encode, Refusal, Server, ServerConfig, Service};
 
 use self::tree::Outcome;
@@ -213,9 +213,9 @@ impl Mock {
             struck: None,
             silenced: Vec::new(),
         }));
-        let device = Device::open("soft").unwrap().charged_to(&Budget::new(1 << 30).owner("mock"));
+        let device = pinwise_testing::device().charged_to(&Budget::new(1 << 30).owner("mock"));
         let service = Nfs(state.clone());
-        let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
+        let any_port = pinwise_testing::any_port();
         let server = Server::start(&device, any_port, ServerConfig::new(), service).unwrap();
         let mount_port = mount::start(Arc::downgrade(&state));
         Self { address: server.local_addr(), mount_port, state, _server: server }

@@ -11,7 +11,7 @@ use super::{State, handle};
 
 /// Its thread lasts as long as the process.
 pub(super) fn start(state: Weak<Mutex<State>>) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let listener = TcpListener::bind(pinwise_testing::any_port()).unwrap();
     let port = listener.local_addr().unwrap().port();
     thread::spawn(move || {
         for mut socket in listener.incoming().flatten() {
