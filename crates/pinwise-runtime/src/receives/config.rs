@@ -4,7 +4,7 @@
 
 use pinwise::{Device, Domain, Error, ErrorKind, Features, Pool, Result};
 
-use super::JointCap;
+use super::{JointCap, depths::Depths};
 
 /// The settings of a pool of [`Receives`](crate::Receives).
 ///
@@ -45,8 +45,9 @@ impl ReceiveConfig {
     }
 
     /// The most buffers that it holds, posted or [kept](crate::Context::keep); 1024 by default. At
-    /// worst it takes that many of the receives' size. A shared queue is this deep from the start, at
-    /// up to 200 bytes an entry.
+    /// worst it takes that many of the receives' size. An SRQ takes up to 200 bytes an entry. It is
+    /// this deep from the start, unless the pool has [credits](Self::credits): then it has about 1024
+    /// entries, and deeper ones are added as connections come.
     pub fn cap(self, cap: u32) -> Self {
         Self { cap, ..self }
     }
@@ -105,6 +106,12 @@ impl ReceiveConfig {
     /// delays the others for a moment. Without them, it would end their connections.
     pub fn shares_queue_by_default(device: &Device) -> bool {
         device.supports(Features::SHARED_RECEIVES) && device.supports(Features::RNR_RETRY)
+    }
+
+    /// The entries of all SRQs that a pool with this [`cap`](Self::cap), [`share`](Self::share) and
+    /// `guaranteed` [credits](Self::credits) has for so many connections. It makes nothing.
+    pub fn estimate_shared_depth(cap: u32, share: u32, guaranteed: u32, connections: usize) -> u32 {
+        Depths::growing(cap, guaranteed, share).total(connections)
     }
 
     pub(super) fn shares_queue(&self, device: &Device) -> bool {

@@ -85,7 +85,14 @@ impl ReceivePool {
         let member = &self.members[index];
         let cap = self.config.cap;
         let others = self.claimed - member.claim() + self.floor * self.queues.len() as u32;
-        let free = (cap - cap / 4).saturating_sub(others);
+        let mut free = (cap - cap / 4).saturating_sub(others);
+        // The same holds of an SRQ that is smaller than the cap.
+        if let Some(queue) = member.queue.map(|queue| &self.queues[queue])
+            && queue.depth < self.depths.most
+        {
+            let others = queue.owed - member.owed() + self.floor;
+            free = free.min((queue.depth - queue.depth / 4).saturating_sub(others));
+        }
         (free / 2).min(self.config.share).max(member.guaranteed)
     }
 
@@ -102,9 +109,10 @@ impl ReceivePool {
         let shared = self.shared.then(|| self.choose_shared(worker)).transpose()?;
         let connection = worker.create(&match shared.map(|index| &self.queues[index].kind) {
             Some(QueueKind::Shared(queue)) => config.shared_receives(queue),
-            _ => config.receive_depth(self.depth),
+            _ => config.receive_depth(self.depths.most),
         })?;
-        let index = shared.unwrap_or_else(|| self.open(QueueKind::Own(connection.id())));
+        let index =
+            shared.unwrap_or_else(|| self.open(QueueKind::Own(connection.id()), self.depths.most));
 
         let guaranteed = self.config.credits.unwrap_or(0);
         let queue = &self.queues[index];

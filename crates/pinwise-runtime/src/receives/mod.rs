@@ -7,6 +7,7 @@
 
 mod config;
 mod counts;
+mod depths;
 mod joint;
 mod members;
 mod message;

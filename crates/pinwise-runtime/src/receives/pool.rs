@@ -14,8 +14,8 @@ use pinwise::{Buffer, ConnectionId, Error, ErrorKind, Features, Result, SharedRe
 use slab::Slab;
 
 use super::{
-    Message, ReceiveConfig, ReceiveStats, counts::ReceiveCounts, members::Member, message::Returns,
-    refill::Refill,
+    Message, ReceiveConfig, ReceiveStats, counts::ReceiveCounts, depths::Depths, members::Member,
+    message::Returns, refill::Refill,
 };
 
 /// After memory is refused, the pool does not ask for any that it can do without for this long.
@@ -28,6 +28,7 @@ pub(super) enum QueueKind {
 
 pub(super) struct Queue {
     pub(super) kind: QueueKind,
+    pub(super) depth: u32,
     pub(super) counts: ReceiveCounts,
     /// Buffers of messages that the handler has yet to finish with.
     pub(super) with_handler: u32,
@@ -56,8 +57,7 @@ pub(crate) struct ReceivePool {
     pub(super) lends: bool,
     /// When it last looked for such connections.
     pub(super) lent_at: Option<Instant>,
-    /// The depth of each queue.
-    pub(super) depth: u32,
+    pub(super) depths: Depths,
     /// The receives that each queue keeps posted beyond its credits.
     pub(super) floor: u32,
     pub(super) queues: Slab<Queue>,
@@ -88,11 +88,14 @@ impl ReceivePool {
     ) -> Result<Self> {
         let shared = config.shares_queue(worker.device());
         let limits = worker.device().capabilities();
-        let (depth, floor) = if shared {
+        let (depths, floor) = if shared {
             let limit = limits.max_shared_receives.min(limits.max_completion_entries);
-            (config.cap.min(limit), config.reserve)
+            let most = config.cap.min(limit);
+            let share = config.share.max(config.reserve);
+            let growing = config.credits.map(|credits| Depths::growing(most, credits, share));
+            (growing.unwrap_or(Depths::fixed(most)), config.reserve)
         } else {
-            (config.share.saturating_add(1).min(config.cap), 1)
+            (Depths::fixed(config.share.saturating_add(1).min(config.cap)), 1)
         };
         let lends = config.lends && shared && worker.device().supports(Features::RNR_RETRY);
         let mut pool = Self {
@@ -101,7 +104,7 @@ impl ReceivePool {
             config,
             shared,
             lossy: shared && worker.device().supports(Features::LOSES_SHARED_RECEIVES),
-            depth,
+            depths,
             floor,
             queues: Slab::new(),
             members: Slab::new(),
@@ -123,9 +126,10 @@ impl ReceivePool {
         Ok(pool)
     }
 
-    pub(super) fn open(&mut self, kind: QueueKind) -> usize {
+    pub(super) fn open(&mut self, kind: QueueKind, depth: u32) -> usize {
         self.queues.insert(Queue {
             kind,
+            depth,
             counts: ReceiveCounts::default(),
             with_handler: 0,
             credits: 0,
@@ -140,12 +144,14 @@ impl ReceivePool {
     }
 
     fn open_shared(&mut self, worker: &mut Worker) -> Result<usize> {
-        let queue = worker.create_shared_receives(&self.config.domain, self.depth, 1)?;
+        let sound = self.queues.iter().filter(|&(index, _)| !self.is_depleted(index));
+        let depth = self.depths.after(sound.map(|(_, queue)| queue.depth).max());
+        let queue = worker.create_shared_receives(&self.config.domain, depth, 1)?;
         if self.config.credits.is_none() {
             // A card tells only of what happens after the first question.
             worker.shared_receives_ran_dry(&queue)?;
         }
-        let index = self.open(QueueKind::Shared(queue));
+        let index = self.open(QueueKind::Shared(queue), depth);
         self.fill(worker, index, self.floor).inspect_err(|_| self.discard(index))?;
         Ok(index)
     }
@@ -176,15 +182,19 @@ impl ReceivePool {
     /// Whether an SRQ has lost a quarter of its receives. It then takes no new connections, and is
     /// destroyed with its last one.
     pub(super) fn is_depleted(&self, index: usize) -> bool {
-        self.queues[index].counts.lost() >= self.depth.div_ceil(4)
+        let queue = &self.queues[index];
+        queue.counts.lost() >= queue.depth.div_ceil(4)
     }
 
     /// The shared queue for a new connection.
     pub(super) fn choose_shared(&mut self, worker: &mut Worker) -> Result<usize> {
-        let least_depleted = self.queues.iter().min_by_key(|(_, queue)| queue.counts.lost());
-        match least_depleted.map(|(index, _)| index) {
-            Some(index) if self.is_depleted(index) => self.open_shared(worker).or(Ok(index)),
-            Some(index) => Ok(index),
+        let choices = self.queues.iter().map(|(index, queue)| {
+            let is_full = queue.connections >= self.depths.seats(queue.depth);
+            (is_full || self.is_depleted(index), queue.counts.lost(), index)
+        });
+        match choices.min() {
+            Some((false, _, index)) => Ok(index),
+            Some((true, _, index)) => self.open_shared(worker).or(Ok(index)),
             None => self.open_shared(worker),
         }
     }
@@ -206,7 +216,7 @@ impl ReceivePool {
 
     fn has_room(&self, index: usize) -> bool {
         let queue = &self.queues[index];
-        self.held < self.config.cap && queue.counts.outstanding() + queue.with_handler < self.depth
+        self.held < self.config.cap && queue.counts.outstanding() + queue.with_handler < queue.depth
     }
 
     /// Posts new buffers until `goal` receives are available.
@@ -275,7 +285,7 @@ impl ReceivePool {
             // The rest of the cap is for kept messages, and for queues to come: what is posted on one
             // queue can never be moved to another.
             let most = if self.shared {
-                self.depth - self.depth / 4
+                queue.depth - queue.depth / 4
             } else {
                 self.config.share.min(queue.target + (cap / 2).saturating_sub(self.held) / 2)
             };
@@ -335,16 +345,13 @@ impl ReceivePool {
             let goal = if in_doubt { 1 } else { queue.owed + self.floor };
             self.try_fill(worker, now, index, goal);
 
-            let counts = &self.queues[index].counts;
+            let Queue { counts, depth, .. } = &self.queues[index];
             let waste = counts.lost() + counts.doubtful();
             let dry = counts.available() == 0;
-            let stuck = dry && !self.has_room(index) && waste >= self.depth / 4;
-            if self.shared
-                && (stuck || full && (self.is_depleted(index) || waste >= self.depth / 2))
-            {
+            let stuck = dry && !self.has_room(index) && waste >= depth / 4;
+            if self.shared && (stuck || full && (self.is_depleted(index) || waste >= depth / 2)) {
                 let message = format!(
-                    "the shared receive queue must be replaced: connections that closed may have taken {waste} of its {} receives with them",
-                    self.depth
+                    "the shared receive queue must be replaced: connections that closed may have taken {waste} of its {depth} receives with them"
                 );
                 let error = Error::new(ErrorKind::Disconnected, message);
                 let on_it = self.members.iter().filter(|(_, member)| member.queue == Some(index));

@@ -406,3 +406,27 @@ fn pools_under_a_joint_cap_stay_near_it_and_none_starves() {
     }
     until("the pools have gone", || joint.held() == 0);
 }
+
+#[test]
+fn a_pool_with_credits_adds_srqs_as_connections_come_and_frees_them_as_they_go() {
+    let mode = Mode { credits: true, shared: true };
+    let server = Server::with(mode, 64, |receives| receives.cap(8191).share(WINDOW).credits(4));
+    let mut clients = Clients::new();
+    let mut ids = Vec::new();
+    // With 4 credits each, the first SRQ takes 63 connections and the second 127.
+    for (connections, queues) in [(63, 1), (64, 2), (190, 2), (191, 3)] {
+        ids.extend(
+            (ids.len()..connections).map(|_| clients.dial(server.address, &[])).collect::<Vec<_>>(),
+        );
+        clients.finish(&ids);
+        assert_eq!(server.stats().shared_queues, queues, "for {connections} connections");
+    }
+    assert_eq!(ReceiveConfig::estimate_shared_depth(8191, WINDOW, 4, 191), 1023 + 2047 + 4095);
+    for &id in &ids {
+        clients.queue(id, CHECK, [64; 2 * WINDOW as usize]);
+    }
+    clients.finish(&ids);
+    assert!(clients.all.values().all(|client| client.good == 2 * WINDOW));
+    drop(clients);
+    until("the SRQs are freed", || server.stats().shared_queues <= 1);
+}
