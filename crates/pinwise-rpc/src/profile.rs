@@ -13,7 +13,7 @@ use crate::{
     server::{
         config::SPARE_RECEIVES,
         list_bytes,
-        rules::{LEAST, Memory},
+        rules::{GUARANTEED, LEAST, Memory},
     },
 };
 
@@ -52,7 +52,8 @@ impl Footprint {
         let workers = config.runtime.worker_limit(&device.into());
         // With one connection, for which it also makes its first CQ.
         let queues = config.connection().demand(&config.demand());
-        let worker = queues.estimate(device, 1, shared.then_some(receive_cap))?
+        let depth = shared_depth(&config, receive_cap, 1);
+        let worker = queues.estimate(device, 1, shared.then_some(depth))?
             + SPARE_RECEIVES as usize * Pool::slot_size(config.inline)
             + Memory::estimate(config.inline);
         Ok(Self {
@@ -84,6 +85,11 @@ impl Footprint {
     }
 }
 
+/// The entries of the SRQs of a worker that has so many connections.
+fn shared_depth(config: &ServerConfig, cap: u32, connections: usize) -> u32 {
+    ReceiveConfig::estimate_shared_depth(cap, config.credits + 1, GUARANTEED, connections)
+}
+
 impl Profile for Footprint {
     fn workload(&self, connections: usize) -> Workload {
         let busy = self.busy.min(connections);
@@ -108,6 +114,11 @@ impl Profile for Footprint {
                 // Past the cap clients get fewer credits, and past two receives each they are refused.
                 let least = connections.saturating_mul(2).saturating_add(reserve);
                 let receives = wanted.min(receive_cap as usize).max(least);
+                // Each further worker's first SRQ is counted with that worker.
+                let each_depth =
+                    shared_depth(config, receive_cap, connections.div_ceil(further + 1));
+                let added = each_depth - shared_depth(config, receive_cap, 1);
+                let depth = each_depth.saturating_add(added.saturating_mul(further as u32));
                 let each = most.min((in_progress / 4 / size).max(1));
                 let calls = busy.saturating_mul(each).min((in_progress / size).max(1));
                 let records = (connections - busy)
@@ -130,7 +141,7 @@ impl Profile for Footprint {
                                 .extra_receives("credits, and two to spare", config.credits + 2)
                         },
                         config.connection(),
-                        shared.then_some(receive_cap.max(receives as u32)),
+                        shared.then_some(depth.max(receives as u32)),
                     )
                     .buffers(
                         "receive buffers",

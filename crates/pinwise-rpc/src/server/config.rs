@@ -28,9 +28,6 @@ const LEAST_LOCKED: usize = 3;
 pub(crate) const SPARE_RECEIVES: u32 = 8;
 /// A device keeps one entry more than it is asked for, and rounds that up to a power of two.
 const MOST_RECEIVES: u32 = 8191;
-/// The most on a worker other than the first. Workers share the clients, and an SRQ takes its whole
-/// depth in memory from the start: 1 MiB on rxe at the first's depth.
-pub(crate) const MOST_FURTHER_RECEIVES: u32 = 4095;
 
 /// The settings of a [`Server`](crate::Server).
 #[derive(Clone, Debug)]

@@ -12,11 +12,7 @@ use pinwise::{Device, Pool, Result};
 use pinwise_base::sync::lock;
 use pinwise_runtime::{Admission, JointCap, ReceiveConfig};
 
-use super::{
-    ServerConfig, ServerStats,
-    config::{MOST_FURTHER_RECEIVES, SPARE_RECEIVES},
-    rules::GUARANTEED,
-};
+use super::{ServerConfig, ServerStats, config::SPARE_RECEIVES, rules::GUARANTEED};
 use crate::buffers::Buffers;
 
 /// What the workers on one card share.
@@ -82,12 +78,9 @@ impl Shared {
         Ok(card)
     }
 
-    /// For the connections that the worker with this index has on `device`.
-    pub(super) fn receives(&self, worker: usize, device: &Device, pool: &Pool) -> ReceiveConfig {
-        let mut cap = self.receive_cap.min(ServerConfig::most_receives(device));
-        if worker > 0 {
-            cap = cap.min(MOST_FURTHER_RECEIVES);
-        }
+    /// For the connections that one worker has on `device`.
+    pub(super) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
+        let cap = self.receive_cap.min(ServerConfig::most_receives(device));
         let config = ReceiveConfig::new(device.domain(), pool, self.config.inline);
         let config = config.cap(cap).joint_cap(&self.joint_cap).reserve(SPARE_RECEIVES);
         config.share(self.config.credits + 1).credits(GUARANTEED).lend_quiet(true)

@@ -107,7 +107,7 @@ impl Card {
     fn new(cx: &mut Context<'_>, shared: &Shared) -> Result<Self> {
         let device = cx.device().clone();
         let memory = shared.memory_on(&device)?;
-        let config = shared.receives(cx.worker_index(), &device, &memory.buffers.pool);
+        let config = shared.receives(&device, &memory.buffers.pool);
         let receives = cx.create_receives(&config)?;
         Ok(Self { memory, receives })
     }
