@@ -162,8 +162,9 @@ impl RuntimeConfig {
         }
     }
 
-    /// Whether `peer`, which has dialled the address `local`, may connect.
-    pub(crate) fn admits(&self, peer: IpAddr, local: IpAddr) -> bool {
+    /// Whether `peer`, which has dialled the address `local`, may connect. A server asks this for a
+    /// port that the runtime does not listen on.
+    pub fn admits(&self, peer: IpAddr, local: IpAddr) -> bool {
         match &self.allowed {
             Allowed::Everyone => true,
             Allowed::ThisHost => is_this_host(peer, local),
