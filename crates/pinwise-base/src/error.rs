@@ -45,6 +45,10 @@ pub enum ErrorKind {
     Protocol,
     /// A posted request completed with an error status.
     Request,
+    /// A ticket no longer works: its lease was revoked or has expired, or its owner has restarted.
+    Stale,
+    /// This program ended the work before it was done.
+    Cancelled,
     /// Any other failure of the system or the device. A later version may give some of these a kind
     /// of their own.
     System,
@@ -119,6 +123,12 @@ impl Error {
     #[must_use]
     pub fn with_limit(self, limit: &'static str) -> Self {
         self.edit(|e| e.limit = Some(limit))
+    }
+
+    /// Sets the [`errno`](Self::raw_os_error) that stands for the failure.
+    #[must_use]
+    pub fn with_errno(self, errno: i32) -> Self {
+        self.edit(|e| e.errno = Some(errno))
     }
 
     /// Changes the kind.

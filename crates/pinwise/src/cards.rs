@@ -33,6 +33,7 @@ const ANSWER_LIFE: Duration = Duration::from_secs(1);
 pub struct Cards {
     set: Arc<Set>,
     owner: Owner,
+    is_fallback: bool,
 }
 
 enum Set {
@@ -63,7 +64,8 @@ impl Cards {
             }
             _ => Set::Host { names: Vec::new(), state: Mutex::default() },
         };
-        Self { set: Arc::new(set), owner: owner.clone() }
+        let is_fallback = matches!(set, Set::Given(_));
+        Self { set: Arc::new(set), owner: owner.clone(), is_fallback }
     }
 
     /// The cards of these names, which must exist now, or [all](Self::all) if there is no name.
@@ -86,7 +88,7 @@ impl Cards {
         } else {
             return Err(Error::invalid_input("`soft` cannot be used together with a card"));
         };
-        Ok(Self { set: Arc::new(set), owner: owner.clone() })
+        Ok(Self { set: Arc::new(set), owner: owner.clone(), is_fallback: false })
     }
 
     /// Exactly these open devices, in this order, charged to the first one's owner. One that is lost
@@ -99,13 +101,22 @@ impl Cards {
         if devices.iter().any(|device| device.is_card() != first.is_card()) {
             return Err(Error::invalid_input("`soft` cannot be used together with a card"));
         }
-        Ok(Self { owner: first.domain().owner().clone(), set: Arc::new(Set::Given(devices)) })
+        Ok(Self {
+            owner: first.domain().owner().clone(),
+            set: Arc::new(Set::Given(devices)),
+            is_fallback: false,
+        })
     }
 
     /// The same cards and open devices, with whatever is made from them charged to `owner`.
     #[must_use]
     pub fn charged_to(&self, owner: &Owner) -> Self {
-        Self { set: self.set.clone(), owner: owner.clone() }
+        Self { owner: owner.clone(), ..self.clone() }
+    }
+
+    /// Whether it is `soft` because the machine has no RDMA device, and not because that was named.
+    pub fn is_fallback(&self) -> bool {
+        self.is_fallback
     }
 
     /// Who is charged for what is made from its devices.
@@ -153,6 +164,17 @@ impl Cards {
     /// The card that has a local address, or else the [best](Self::best) one.
     pub fn with_address(&self, local: SocketAddr) -> Result<Device> {
         self.find(|| Some(local))
+    }
+
+    /// Whether one of its cards has a local address. `soft` has them all.
+    pub fn has_address(&self, local: IpAddr) -> bool {
+        let local = SocketAddr::new(local, 0);
+        match &*self.set {
+            Set::Given(devices) => holder(devices, local).is_some(),
+            Set::Host { names, .. } => pinwise_ibverbs::card_of(local)
+                .is_some_and(|card| names.is_empty() || names.contains(&card)),
+            Set::Failed(_) => false,
+        }
     }
 
     fn find(&self, local: impl FnOnce() -> Option<SocketAddr>) -> Result<Device> {
@@ -278,7 +300,11 @@ fn rank(device: &Device) -> impl Ord + use<> {
 /// Exactly that open device, which is not opened again if it is lost.
 impl From<Device> for Cards {
     fn from(device: Device) -> Self {
-        Self { owner: device.domain().owner().clone(), set: Arc::new(Set::Given(vec![device])) }
+        Self {
+            owner: device.domain().owner().clone(),
+            set: Arc::new(Set::Given(vec![device])),
+            is_fallback: false,
+        }
     }
 }
 

@@ -251,6 +251,31 @@ impl Exposed {
         unsafe { Self::adopt(memory, AccessKind::Shared, keep(owner), domain, access, options) }
     }
 
+    /// Takes on memory by its address with no MR yet, as [`Buffer::share`] does for a buffer.
+    /// [Expose](Self::expose) it through any number of cards. Unless it `is_writable`, neither the
+    /// processor nor a device writes it.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, `memory` stays mapped and initialised. If it `is_writable`, it may be
+    /// written and no Rust reference to it exists. Otherwise no mutable one does.
+    pub unsafe fn share_raw(
+        memory: NonNull<[u8]>,
+        is_writable: bool,
+        owner: impl Send + 'static,
+    ) -> Self {
+        let access_kind = if is_writable { AccessKind::Shared } else { AccessKind::ReadOnly };
+        // SAFETY: the caller's promise, and the new slot has no MR through which a peer reaches it.
+        unsafe {
+            Self::unregistered(SlotRef::new(memory.cast(), memory.len(), access_kind, keep(owner)))
+        }
+    }
+
+    /// Whether it may be written. A file that was opened read-only may not, for one.
+    pub fn is_writable(&self) -> bool {
+        self.span().slot.access_kind != AccessKind::ReadOnly
+    }
+
     /// Exposes a device's memory by its address, as an MR (`ibv_reg_mr`).
     ///
     /// It is as [`from_raw`](Self::from_raw), for an address that a card can reach and the
