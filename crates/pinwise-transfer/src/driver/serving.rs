@@ -1,0 +1,156 @@
+//! The target's rules on real cards: accepting, and the keys that peers get.
+
+use std::collections::HashMap;
+
+use pinwise::{Error, ErrorKind, Exposed, Incoming, Owner, Result};
+use pinwise_runtime::{Context, log};
+
+use super::{Role, State, link::Link};
+use crate::{
+    lease::Lent,
+    region::Keying,
+    rules::target::{Ending, TargetIo},
+    wire::{Hello, Key, LeaseId, PathId, REQUEST_BYTES, Refusal, Reply},
+};
+
+/// What newcomers leave of the budget, so that those who are connected can go on.
+const HEADROOM: usize = 1 << 20;
+
+/// What keeps a peer's key alive.
+pub(super) enum LiveKey {
+    Registration(Exposed),
+    /// The region's own, which lasts until that is unregistered.
+    Standing,
+}
+
+/// The connections that were accepted.
+pub(super) struct Serving {
+    pub(super) links: HashMap<PathId, Link>,
+    owner: Owner,
+    scratch: Vec<u8>,
+}
+
+impl Serving {
+    pub(super) fn new(owner: &Owner) -> Self {
+        Self { links: HashMap::new(), owner: owner.clone(), scratch: Vec::new() }
+    }
+
+    pub(super) fn io<'a, 'b>(&'a mut self, cx: &'a mut Context<'b>) -> Io<'a, 'b> {
+        Io { serving: self, cx }
+    }
+}
+
+impl State {
+    pub(super) fn answer(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
+        let hello = match Hello::decode(incoming.data()) {
+            Ok(hello) => hello,
+            Err(error) => return cx.refuse(incoming, error, &Refusal::Version.to_rejection()),
+        };
+        if let Err(refusal) = self.target.admit(&hello) {
+            let why = match refusal {
+                Refusal::Gone => "its ticket is of no lease that is open",
+                Refusal::Restarted => "its ticket is of another engine, or of an earlier run",
+                Refusal::NeedsTicket => "it has no ticket",
+                _ => "its path exists already",
+            };
+            return cx.refuse(
+                incoming,
+                Error::new(ErrorKind::Rejected, why),
+                &refusal.to_rejection(),
+            );
+        }
+        let link = match self.create_accepted(cx, &incoming) {
+            Ok(link) => link,
+            Err(error) => {
+                if error.kind() != ErrorKind::NotFound {
+                    self.target.make_room(cx.now(), &mut self.serving.io(cx));
+                }
+                return cx.refuse(incoming, error, &Refusal::Busy.to_rejection());
+            }
+        };
+        cx.accept(incoming, link.connection, &[]);
+        self.roles.insert(link.connection, Role::Accepted(hello.path));
+        self.serving.links.insert(hello.path, link);
+        self.target.handle_accepted(cx.now(), hello.path);
+        Ok(())
+    }
+
+    fn create_accepted(&mut self, cx: &mut Context<'_>, incoming: &Incoming) -> Result<Link> {
+        let card = self.shared.registry.card(incoming.device())?;
+        let owner = &self.serving.owner;
+        let _headroom = owner.charge(HEADROOM.min(owner.budget().limit() / 16))?;
+        let peer = incoming.peer_addr();
+        let meter = || self.served_traffic.meter(peer.ip());
+        Link::create(cx, card, self.config.accepting(), REQUEST_BYTES, peer, meter)
+    }
+}
+
+pub(super) struct Io<'a, 'b> {
+    serving: &'a mut Serving,
+    cx: &'a mut Context<'b>,
+}
+
+impl TargetIo for Io<'_, '_> {
+    type Lease = Lent;
+    type Key = LiveKey;
+
+    fn send(&mut self, path: PathId, reply: &Reply) {
+        let Serving { links, scratch, .. } = self.serving;
+        scratch.clear();
+        reply.encode(scratch);
+        if let Some(link) = links.get_mut(&path) {
+            link.send(self.cx, scratch);
+        }
+    }
+
+    fn close(&mut self, path: PathId, cause: Error) {
+        if let Some(link) = self.serving.links.get(&path) {
+            self.cx.close(link.connection, cause);
+        }
+    }
+
+    fn open_key(&mut self, path: PathId, lease: &Lent) -> Result<(Key, LiveKey), Refusal> {
+        let link = &self.serving.links[&path];
+        let span = lease.span.start as usize..lease.span.end as usize;
+        let opened = lease.region.with_mr(&link.card, |mr| {
+            let memory = mr.memory.slice(span)?;
+            let (remote, live) = match mr.keying {
+                Keying::Standing => (memory.remote(), LiveKey::Standing),
+                Keying::Registration => {
+                    let own = memory.expose(&link.card.domain, lease.access)?;
+                    (own.remote(), LiveKey::Registration(own))
+                }
+            };
+            let key = Key {
+                address: remote.address().wrapping_sub(lease.span.start),
+                rkey: remote.key(),
+                needs_flush: mr.needs_flush,
+                distance: mr.distance,
+            };
+            Ok((key, live))
+        });
+        opened.map_err(|error| {
+            if error.kind() == ErrorKind::QueueFull {
+                return Refusal::Busy;
+            }
+            log::refused("a key", link.peer, &error);
+            if error.kind() == ErrorKind::OverBudget { Refusal::Busy } else { Refusal::Failed }
+        })
+    }
+
+    fn end_key(&mut self, _: PathId, _: LeaseId, key: LiveKey) -> bool {
+        match key {
+            // If this fails, the lease stays until its path is destroyed.
+            LiveKey::Registration(own) => own.deregister().is_ok(),
+            LiveKey::Standing => true,
+        }
+    }
+
+    fn deliver(&mut self, lease: &Lent, message: Vec<u8>) -> Result<(), Refusal> {
+        lease.deliver(message, &self.serving.owner)
+    }
+
+    fn ended(&mut self, mut lease: Lent, ending: Ending) {
+        lease.ending = ending;
+    }
+}
