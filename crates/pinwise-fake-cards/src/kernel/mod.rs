@@ -1,7 +1,7 @@
 //! The fake kernel: the state of one machine, and the requests of its processes.
 //!
 //! One thread does everything, one request at a time. `verbs` has the commands of a device, and
-//! `drivers` what each vendor adds to them. `cm` is the connection manager, and `nic` the mlx5 card.
+//! `drivers` what each vendor adds to them. `cm` is the connection manager, and `nic` is mlx5.
 
 #[macro_use]
 mod abi;
@@ -133,7 +133,6 @@ impl Kernel {
     }
 
     /// Notes what would corrupt memory or stop a real card.
-
     fn fault(&self, message: String) {
         eprintln!("fake kernel: fault: {message}");
         self.faults.lock().unwrap_or_else(PoisonError::into_inner).push(message);

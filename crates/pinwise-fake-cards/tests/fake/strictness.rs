@@ -7,6 +7,9 @@ use pinwise_verbs::*;
 
 use crate::end::{End, LEN, Memory, pair, until};
 
+/// Spoils a good segment. The result may name a region, which must be kept.
+type Mistake = fn(&End, Segment) -> (Option<Memory>, Segment);
+
 #[track_caller]
 fn on_mlx5(body: impl FnOnce(&str)) {
     on(Card::Mlx5, Release::System, |setup| body(setup.device()));
@@ -16,12 +19,12 @@ fn on_mlx5(body: impl FnOnce(&str)) {
 fn a_local_segment_needs_its_key_its_range_and_its_domain() {
     on_each(&[Card::Mlx5], |setup| {
         let stranger = End::reliable(setup.device());
-        let mistakes: [&dyn Fn(&End, Segment) -> (Option<Memory>, Segment); 5] = [
-            &|_, good| (None, Segment { key: good.key ^ 1, ..good }),
-            &|_, good| (None, Segment { address: good.address - 1, ..good }),
-            &|_, good| (None, Segment { address: good.address + 1, ..good }),
-            &|end, _| (None, end.memory(1).segment()),
-            &|end, _| {
+        let mistakes: [Mistake; 5] = [
+            |_, good| (None, Segment { key: good.key ^ 1, ..good }),
+            |_, good| (None, Segment { address: good.address - 1, ..good }),
+            |_, good| (None, Segment { address: good.address + 1, ..good }),
+            |end, _| (None, end.memory(1).segment()),
+            |end, _| {
                 let other =
                     Memory::new(&end.device.create_domain().unwrap(), 1, Default::default());
                 let segment = other.segment();
