@@ -38,7 +38,11 @@ pub(crate) fn gid_json(entry: &GidEntry) -> Value {
     })
 }
 
-fn limits(limits: &Capabilities) -> [(&'static str, u64); 19] {
+pub(crate) fn features(limits: &Capabilities) -> Vec<String> {
+    limits.features.names().map(str::to_ascii_lowercase).collect()
+}
+
+pub(crate) fn limits(limits: &Capabilities) -> [(&'static str, u64); 19] {
     [
         ("queue_pairs", limits.max_queue_pairs.into()),
         ("queue_depth", limits.max_queue_depth.into()),
@@ -76,7 +80,7 @@ impl Snapshot {
     }
 
     fn features(&self) -> Vec<String> {
-        self.device.capabilities().features.names().map(str::to_ascii_lowercase).collect()
+        features(self.device.capabilities())
     }
 
     fn json(&self) -> Value {

@@ -73,7 +73,7 @@ fn run() -> Result<ExitCode> {
         Command::Block(args) => return block::run(&args),
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Devices(args) => devices::run(&args)?,
-        Command::Doctor(args) => return Ok(doctor::run(&args)),
+        Command::Doctor(args) => return doctor::run(&args),
         Command::Manual(args) => manual::pages(&args, Cli::command())?,
         Command::Nfs(args) => return nfs::run(&args),
         Command::Plan(args) => return plan::run(&args),

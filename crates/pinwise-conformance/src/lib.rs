@@ -1,4 +1,4 @@
-//! One test suite for every pinwise provider, written against the contract in `pinwise-verbs`.
+//! One test suite for every pinwise provider: the cases of `pinwise-suite`, as tests.
 //!
 //! `cargo test -p pinwise-conformance` runs it. Both ends of every connection are on one device:
 //!

@@ -40,6 +40,8 @@ pub struct State {
     pub address: Option<IpAddr>,
     /// The whole device has failed.
     pub breakdown: Option<Breakdown>,
+    /// What silently goes wrong with requests that it accepts.
+    pub damage: Option<Damage>,
 
     /// How often it has refused.
     pub refusals: usize,
@@ -66,6 +68,15 @@ pub enum Breakdown {
     Announced,
     /// Making progress fails with `EIO`.
     Silent,
+}
+
+/// A fault of a data path, which no call reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Damage {
+    /// Each write lands one byte further on.
+    ShiftsWrites,
+    /// Nothing that is posted to a send queue runs or completes.
+    LosesRequests,
 }
 
 impl State {
@@ -97,6 +108,13 @@ impl State {
         }
         sum
     }
+}
+
+fn shift_write(mut request: SendRequest) -> SendRequest {
+    if let Op::Write(target) = &mut request.op {
+        target.address += 1;
+    }
+    request
 }
 
 /// The controls of a faulty device. Clones share them.
@@ -400,7 +418,17 @@ unsafe impl Engine for FaultyEngine {
             }
         }
         let requests = if state.repeated_key.is_some() { &renamed } else { requests };
+        let damage = state.damage;
         drop(state);
+        let shifted: Vec<_>;
+        let requests = match damage {
+            None => requests,
+            Some(Damage::LosesRequests) => return Ok(()),
+            Some(Damage::ShiftsWrites) => {
+                shifted = requests.iter().copied().map(shift_write).collect();
+                &shifted
+            }
+        };
         // SAFETY: the caller's promise.
         unsafe { self.inner.post_send(qp, requests, segments) }
     }

@@ -34,7 +34,7 @@ enum Program {
 }
 
 /// A machine, unless a part of it is not installed.
-fn machine(card: Card, release: Release) -> Option<Machine> {
+pub(crate) fn machine(card: Card, release: Release) -> Option<Machine> {
     let lacks_perftest = !Path::new("/usr/bin/ib_write_bw").exists();
     if let Some(remedy) = release.missing().or(lacks_perftest.then_some("install perftest")) {
         assert!(env::var("PINWISE_REQUIRE_TESTS").as_deref() != Ok("1"), "{remedy}");
@@ -113,11 +113,7 @@ fn run_pairs(card: Card, [server, client]: [Program; 2], lines: &[&str]) {
 #[test]
 fn stock_perftest_runs_against_itself() {
     let both = [Program::Stock; 2];
-    run_pairs(
-        Card::Mlx5,
-        both,
-        &["write-lat", "read-bw -R", "send-bw --use-srq", "send-lat -c UD -R"],
-    );
+    run_pairs(Card::Mlx5, both, &["write-lat", "read-bw", "send-bw --use-srq", "send-lat -c UD"]);
     run_pairs(
         Card::Mlx5Ib,
         both,

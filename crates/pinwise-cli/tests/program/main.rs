@@ -19,6 +19,7 @@ mod rds;
 mod reporting;
 mod rpc;
 mod runs;
+mod self_test;
 mod servers;
 mod soak;
 mod validation;

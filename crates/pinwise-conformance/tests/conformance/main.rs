@@ -1,102 +1,62 @@
 //! The conformance suite. The crate's documentation says how to choose the device.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 
-/// Defines a module's `CASES` from its functions, each with the features that it needs.
-macro_rules! cases {
-    ($($name:ident $(: $($feature:ident)|+)?,)*) => {
-        pub(crate) const CASES: &[crate::Case] = &[$(crate::Case {
-            path: concat!(module_path!(), "::", stringify!($name)),
-            needs: Features::empty()$($(.union(Features::$feature))+)?,
-            run: $name,
-        }),*];
-    };
-}
-
-mod access;
-mod closing;
-mod connect;
-mod device;
-mod direct;
 mod faults;
-mod harness;
-mod queues;
-mod receives;
-mod regions;
-mod settings;
-mod sleep;
-mod threads;
-mod transfer;
-mod windows;
 
-use std::{env, panic, process::ExitCode};
+use std::{env, panic, process::ExitCode, time::Duration};
 
 use libtest_mimic::{Arguments, Completion, Trial};
+use pinwise_suite::{Case, Subject};
 use pinwise_verbs::Features;
 
-struct Case {
-    path: &'static str,
-    needs: Features,
-    run: fn(),
+fn setting(name: &str, default: &str) -> String {
+    env::var(name).unwrap_or_else(|_| default.into())
 }
 
-impl Case {
-    fn name(&self) -> &'static str {
-        self.path.trim_start_matches("conformance::")
-    }
-
-    /// The features that it needs and the device lacks, if any.
-    fn lacking(&self) -> Option<String> {
-        let lacking = self.needs - harness::capabilities().features;
-        let names: Vec<_> = lacking.names().collect();
-        (!names.is_empty()).then(|| names.join(", "))
-    }
-
-    fn trial(&'static self) -> Trial {
-        Trial::ignorable_test(self.name(), || {
-            if let Some(features) = self.lacking() {
-                return Ok(Completion::ignored_with(format!("the device lacks {features}")));
-            }
-            let Err(panic) = panic::catch_unwind(self.run) else {
-                return Ok(Completion::Completed);
-            };
-            let message = panic.downcast_ref::<String>().map(String::as_str);
-            let message = message.or(panic.downcast_ref().copied()).unwrap_or_default();
-            match faults::find(&driver(), self.name(), message) {
-                Some(fault) => Ok(Completion::ignored_with(format!("failed: {}", fault.cause))),
-                None => Err(message.into()),
-            }
-        })
-    }
+fn device_name() -> String {
+    setting("PINWISE_TEST_DEVICE", "soft")
 }
 
 /// The device's name without its number.
 fn driver() -> String {
-    harness::device_name().trim_end_matches(char::is_numeric).into()
+    device_name().trim_end_matches(char::is_numeric).into()
 }
 
-fn cases() -> impl Iterator<Item = &'static Case> {
-    [
-        device::CASES,
-        queues::CASES,
-        connect::CASES,
-        direct::CASES,
-        settings::CASES,
-        transfer::CASES,
-        receives::CASES,
-        regions::CASES,
-        access::CASES,
-        windows::CASES,
-        sleep::CASES,
-        closing::CASES,
-        threads::CASES,
-    ]
-    .into_iter()
-    .flatten()
+fn subject() -> Subject {
+    let address = |name, default| Some(setting(name, default).parse().expect(name));
+    let device = pinwise_suite::open(&device_name()).expect("PINWISE_TEST_DEVICE");
+    assert_eq!(device.info().name, device_name());
+    Subject {
+        device,
+        port: 1,
+        ipv4: address("PINWISE_TEST_ADDRESS", "127.0.0.1"),
+        ipv6: address("PINWISE_TEST_ADDRESS6", "::1"),
+        // Generous, for emulated and loaded machines.
+        patience: Duration::from_secs(20),
+        largest_message: (4 << 20) + 5,
+    }
+}
+
+fn trial(case: &'static Case, features: Features) -> Trial {
+    Trial::ignorable_test(case.name(), move || {
+        if let Some(features) = case.lacking(features) {
+            return Ok(Completion::ignored_with(format!("the device lacks {features}")));
+        }
+        let Err(panic) = panic::catch_unwind(|| case.run()) else {
+            return Ok(Completion::Completed);
+        };
+        let message = panic.downcast_ref::<String>().map(String::as_str);
+        let message = message.or(panic.downcast_ref().copied()).unwrap_or_default();
+        match faults::find(&driver(), case.name(), message) {
+            Some(fault) => Ok(Completion::ignored_with(format!("failed: {}", fault.cause))),
+            None => Err(message.into()),
+        }
+    })
 }
 
 /// Keeps a provider from passing by claiming fewer features than it used to.
-fn pinned_skips() -> Option<Trial> {
+fn pinned_skips(features: Features) -> Option<Trial> {
     let pinned = match &*driver() {
         "soft" => include_str!("skips/soft.txt"),
         "rxe" => include_str!("skips/rxe.txt"),
@@ -108,8 +68,8 @@ fn pinned_skips() -> Option<Trial> {
         _ => return None,
     };
     Some(Trial::test("the_skips_are_the_pinned_ones", move || {
-        let skips: Vec<_> = cases()
-            .filter_map(|case| Some(format!("{}: {}", case.name(), case.lacking()?)))
+        let skips: Vec<_> = pinwise_suite::all()
+            .filter_map(|case| Some(format!("{}: {}", case.name(), case.lacking(features)?)))
             .collect();
         if skips.iter().eq(pinned.lines()) {
             return Ok(());
@@ -120,12 +80,14 @@ fn pinned_skips() -> Option<Trial> {
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    let mut trials: Vec<_> = cases().map(Case::trial).chain(pinned_skips()).collect();
+    let features = subject().install().device.capabilities().features;
+    let cases = pinwise_suite::all().map(|case| trial(case, features));
+    let mut trials: Vec<_> = cases.chain(pinned_skips(features)).collect();
     if let Ok(link) = env::var("PINWISE_TEST_LINK") {
         // Last and alone, because it ends every connection of the device.
         arguments.test_threads = Some(1);
         trials.push(Trial::test("device::every_engine_hears_of_the_link", move || {
-            device::every_engine_hears_of_the_link(&link);
+            pinwise_suite::every_engine_hears_of_the_link(&link);
             Ok(())
         }));
     }

@@ -103,7 +103,8 @@ impl Rig {
         what: &str,
         mut ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> T {
-        let deadline = Instant::now() + PATIENCE;
+        let patience = subject().patience;
+        let deadline = Instant::now() + patience;
         let mut wake_at = None;
         for round in 0.. {
             if let Some(value) = ready(self) {
@@ -124,7 +125,7 @@ impl Rig {
         }
         let state = |end: &End| format!("{:?} {:?} {:?}", end.events, end.sent, end.received);
         let [a, b] = self.ends.each_ref().map(|end| end.as_ref().map(state).unwrap_or_default());
-        panic!("waited {PATIENCE:?} for {what}\nA has: {a}\nB has: {b}");
+        panic!("waited {patience:?} for {what}\nA has: {a}\nB has: {b}");
     }
 
     fn arm(&mut self) -> impl Iterator<Item = Instant> {
@@ -295,9 +296,13 @@ impl Rig {
         self[B].engine.accept(request, qp, data, options)
     }
 
+    /// Connects the current queue pairs: through the connection manager, if there is an address.
     #[track_caller]
     pub(crate) fn connect(&mut self) {
-        self.connect_with(&options(), &options()).unwrap();
+        match subject().address() {
+            Some(_) => self.connect_with(&options(), &options()).unwrap(),
+            None => self.connect_directly(&options()).unwrap(),
+        }
     }
 
     /// Connects the current queue pairs through the connection manager, unless a call refuses.
@@ -349,9 +354,10 @@ impl Rig {
     pub(crate) fn connect_directly(&mut self, options: &ConnectOptions) -> Result<()> {
         // These settings are fields of the route header, which InfiniBand has only on request.
         let needs_header = options.tos.is_some() || options.flow_label.is_some();
-        let is_by_lid = device().port(1).unwrap().link == LinkLayer::InfiniBand;
+        let is_by_lid = port().link == LinkLayer::InfiniBand;
         let gid_index = (needs_header && is_by_lid).then_some(0);
-        let [a, b] = self.addresses(&Path { peer: Some(ipv4()), gid_index, ..Path::default() });
+        let [a, b] =
+            self.addresses(&Path { peer: subject().address(), gid_index, ..Path::default() });
         self.aim(A, &b, options)?;
         self.aim(B, &a, options)?;
         self.established(A);
@@ -377,7 +383,10 @@ impl Rig {
             (status, _) => panic!("{op:?} ended in {status:?}"),
         }
         self.closed(A);
-        self.closed(B);
+        // Without the connection manager, B hears of it only if its card raises an event.
+        if subject().address().is_some() {
+            self.closed(B);
+        }
     }
 }
 

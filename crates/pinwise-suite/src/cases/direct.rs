@@ -48,8 +48,8 @@ fn the_gid_follows_the_route_or_the_choice() {
         assert_eq!(rig[A].endpoints().gid, chosen);
         chosen
     };
-    let gids = device().gids(1).unwrap();
-    if device().port(1).unwrap().link == LinkLayer::Ethernet {
+    let gids = gids();
+    if port().link == LinkLayer::Ethernet {
         for ip in [ipv4(), ipv6()] {
             let routed = connect(Path { peer: Some(ip), ..Path::default() }).unwrap();
             assert!(routed.gid.ip() == ip && gids.contains(&routed), "{routed:?} for {ip}");
@@ -121,7 +121,7 @@ fn unreliable_connections_send_and_write() {
 
 fn datagrams_arrive_behind_a_header() {
     let mut rig = unreliable(QpKind::Datagram, Some(0x68));
-    let mtu = device().port(1).unwrap().mtu.bytes() as usize;
+    let mtu = port().mtu.bytes() as usize;
     for (from, len) in [(A, 1), (B, 100), (A, mtu), (B, 0)] {
         let bytes = pattern(1, mtu);
         let total = UD_HEADER_BYTES + len;

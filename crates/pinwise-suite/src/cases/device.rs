@@ -2,7 +2,8 @@
 
 use std::{collections::HashSet, os::fd::AsFd, process::Command};
 
-use crate::{harness::*, regions};
+use super::regions;
+use crate::harness::*;
 
 cases! {
     states_its_identity_and_limits,
@@ -13,7 +14,7 @@ cases! {
 fn states_its_identity_and_limits() {
     let info = device().info();
     let limits = capabilities();
-    assert_eq!(info.name, device_name());
+    assert!(!info.name.is_empty());
     assert_ne!(info.transport, Transport::Other);
     assert!(info.ports >= 1);
     for limit in [
@@ -54,8 +55,8 @@ fn lists_its_ports_and_gids() {
         assert_kind(&device().gids(number).unwrap_err(), ErrorKind::NotFound);
     }
 
-    let port = device().port(1).unwrap();
-    let gids = device().gids(1).unwrap();
+    let port = port();
+    let gids = gids();
     assert_eq!(port.state, PortState::Active);
     assert!(!gids.is_empty() && gids.iter().all(|entry| entry.gid != Gid::default()), "{gids:?}");
     assert_eq!(gids.iter().map(|entry| entry.index).collect::<HashSet<_>>().len(), gids.len());
@@ -112,7 +113,9 @@ fn what_it_lacks_is_unsupported() {
     }
 }
 
-pub(crate) fn every_engine_hears_of_the_link(link: &str) {
+/// A case apart from the others: it takes the network interface `link` of port 1 down and up, which
+/// ends every connection of the device.
+pub fn every_engine_hears_of_the_link(link: &str) {
     let mut rig = Rig::new();
     rig.sleep_in_waits();
     for (word, event, state) in [
@@ -125,6 +128,6 @@ pub(crate) fn every_engine_hears_of_the_link(link: &str) {
                 rig[side].take(|seen| matches!(seen, Event::Device(e) if *e == event).then_some(()))
             });
         }
-        assert_eq!(device().port(1).unwrap().state, state);
+        assert_eq!(port().state, state);
     }
 }

@@ -59,7 +59,7 @@ impl End {
         let mut spec = QpSpec {
             domain: device().create_domain().unwrap(),
             kind: QpKind::Reliable,
-            port: 1,
+            port: subject().port,
             send_cq: engine.create_cq(1000, 0).unwrap().id,
             recv_cq: engine.create_cq(1000, 0).unwrap().id,
             srq: None,

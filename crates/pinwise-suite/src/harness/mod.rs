@@ -6,40 +6,46 @@ mod memory;
 mod rig;
 
 use std::{
-    env,
     fmt::Debug,
     net::{IpAddr, SocketAddr},
-    sync::{Arc, LazyLock},
     time::Duration,
 };
 
 pub(crate) use end::{End, Work};
 pub(crate) use memory::{Memory, Span, export_as_dma_buf, socket_marks};
 use pinwise_base::ByteSize;
-pub(crate) use pinwise_testing::pattern;
 pub(crate) use pinwise_verbs::*;
 pub(crate) use rig::{A, B, Rig, Side};
+
+pub(crate) use crate::subject::installed as subject;
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
 
-/// The longest wait for anything; generous, for emulated and loaded machines.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
-
-fn setting(name: &str, default: &str) -> String {
-    env::var(name).unwrap_or_else(|_| default.into())
-}
-
-pub(crate) fn device_name() -> String {
-    setting("PINWISE_TEST_DEVICE", "soft")
-}
-
 pub(crate) fn device() -> &'static dyn Device {
-    static DEVICE: LazyLock<Result<Arc<dyn Device>>> = LazyLock::new(|| match &*device_name() {
-        "soft" => pinwise_iwarp::open(),
-        name => pinwise_ibverbs::open(name),
-    });
-    &**DEVICE.as_ref().expect("PINWISE_TEST_DEVICE must name a device")
+    &*subject().device
+}
+
+pub(crate) fn port() -> Port {
+    device().port(subject().port).unwrap()
+}
+
+pub(crate) fn gids() -> Vec<GidEntry> {
+    device().gids(subject().port).unwrap()
+}
+
+/// Bytes that differ by `seed`, so that a misplaced piece shows. A shorter pattern is the start of
+/// a longer one. They repeat at a prime period, as copying is quick even in an emulated debug build.
+pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    const PERIOD: usize = 70_001;
+    let mut random = fastrand::Rng::with_seed(seed as u64);
+    let words = 0..len.min(PERIOD).div_ceil(8);
+    // The first byte is never 0, which fresh memory holds.
+    let mut bytes = words.map(|_| (random.u64(..) | 1).to_le_bytes()).collect::<Vec<_>>().concat();
+    bytes.truncate(PERIOD);
+    let mut bytes = bytes.repeat(len.div_ceil(PERIOD));
+    bytes.truncate(len);
+    bytes
 }
 
 pub(crate) fn capabilities() -> &'static Capabilities {
@@ -57,23 +63,23 @@ pub(crate) fn is_infiniband() -> bool {
 }
 
 pub(crate) fn ipv4() -> IpAddr {
-    setting("PINWISE_TEST_ADDRESS", "127.0.0.1").parse().expect("PINWISE_TEST_ADDRESS")
+    subject().ipv4.expect("the case needs an IPv4 address")
 }
 
 pub(crate) fn ipv6() -> IpAddr {
-    setting("PINWISE_TEST_ADDRESS6", "::1").parse().expect("PINWISE_TEST_ADDRESS6")
+    subject().ipv6.expect("the case needs an IPv6 address")
 }
 
 pub(crate) fn any_port() -> SocketAddr {
-    (ipv4(), 0).into()
+    (subject().address().expect("the case needs an address"), 0).into()
 }
 
 /// The default options, with timeouts that a stalled processor does not reach.
 pub(crate) fn options() -> ConnectOptions {
     ConnectOptions {
         ack_timeout: is_infiniband().then_some(18),
-        connect_timeout: PATIENCE,
-        peer_timeout: 3 * PATIENCE,
+        connect_timeout: subject().patience,
+        peer_timeout: 3 * subject().patience,
         ..ConnectOptions::default()
     }
 }

@@ -26,22 +26,23 @@ cases! {
     flushing_is_enough_to_send,
 }
 
-const LARGEST: usize = 4 * MIB + 5;
 const BLANK: u8 = 0xee;
 
 /// Sizes around padding, every MTU, an Ethernet segment and the largest iWARP frames.
 fn sizes() -> impl Iterator<Item = usize> {
     let edges = [1, 4, 8, 64, 256, 512, 1024, 2048, 4096, 8192, 32 * KIB, 64 * KIB, 128 * KIB];
     let headers = [1460, 64 * KIB].into_iter().flat_map(|size| (size - 32..size - 12).step_by(3));
-    edges.into_iter().flat_map(|edge| edge - 1..=edge + 1).chain(headers).chain([MIB, LARGEST])
+    let largest = subject().largest_message;
+    edges.into_iter().flat_map(|edge| edge - 1..=edge + 1).chain(headers).chain([MIB, largest])
 }
 
 /// Moves each size between odd offsets, and checks that exactly those bytes changed.
 fn every_size(from: Side, transfer: impl Fn(&mut Rig, &Memory, &Memory, usize)) {
     let mut rig = Rig::connected();
-    let bytes = pattern(1, LARGEST + 64);
+    let room = subject().largest_message + 64;
+    let bytes = pattern(1, room);
     let source = rig[from].exposed(&bytes, Access::READ);
-    let sink = rig[1 - from].exposed(&vec![BLANK; LARGEST + 64], Access::WRITE);
+    let sink = rig[1 - from].exposed(&vec![BLANK; room], Access::WRITE);
     for len in sizes() {
         transfer(&mut rig, &source, &sink, len);
         let expected = [&[BLANK; 3], &bytes[1..1 + len], &[BLANK; 32]].concat();
