@@ -6,6 +6,7 @@
 
 mod byte_size;
 mod error;
+pub mod number;
 pub mod racy;
 pub mod sync;
 pub mod system;

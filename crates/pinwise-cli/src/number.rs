@@ -3,16 +3,7 @@
 
 use std::time::Duration;
 
-/// A whole number: decimal, hexadecimal after `0x`, or, as in C, octal after `0`.
-pub(crate) fn integer(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let (digits, radix) = match text.as_bytes() {
-        [b'0', b'x', ..] => (&text[2..], 16),
-        [b'0', _, ..] => (&text[1..], 8),
-        _ => (&text[..], 10),
-    };
-    u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))
-}
+pub(crate) use pinwise_base::number::{integer, size};
 
 /// A whole number of at least 1.
 pub(crate) fn count(text: &str) -> Result<u32, String> {
@@ -72,24 +63,6 @@ pub(crate) fn list(text: &str) -> Result<List, String> {
 /// A TCP or connection manager port.
 pub(crate) fn port(text: &str) -> Result<u16, String> {
     integer(text)?.try_into().map_err(|_| "a port is at most 65535".to_owned())
-}
-
-/// A number of bytes. `8k`, `8K`, `8KB` and `8KiB` are all 8192.
-pub(crate) fn size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_ascii_lowercase();
-    if let Ok(bytes) = integer(&text) {
-        return Ok(bytes);
-    }
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let shift = match &text[digits.len()..] {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
-        _ => return Err("not a size such as 4096, 8k or 1MiB".to_owned()),
-    };
-    integer(digits)?.checked_mul(1 << shift).ok_or_else(|| "too large".to_owned())
 }
 
 /// A [`size`] of something in memory.

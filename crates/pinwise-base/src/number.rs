@@ -1,0 +1,31 @@
+//! Whole numbers and sizes as people type them, on the command line and in Python. An error says
+//! what is wrong, and the caller puts the setting's name before it.
+
+/// A whole number: decimal, hexadecimal after `0x`, or, as in C, octal after `0`.
+pub fn integer(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, radix) = match text.as_bytes() {
+        [b'0', b'x', ..] => (&text[2..], 16),
+        [b'0', _, ..] => (&text[1..], 8),
+        _ => (&text[..], 10),
+    };
+    u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))
+}
+
+/// A number of bytes. `8k`, `8K`, `8KB` and `8KiB` are all 8192.
+pub fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_ascii_lowercase();
+    if let Ok(bytes) = integer(&text) {
+        return Ok(bytes);
+    }
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let shift = match &text[digits.len()..] {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return Err("not a size such as 4096, 8k or 1MiB".to_owned()),
+    };
+    integer(digits)?.checked_mul(1 << shift).ok_or_else(|| "too large".to_owned())
+}
