@@ -2,13 +2,10 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Pool, Result, Worker};
+use pinwise::{ConnectionConfig, Demand, Device, Error, Features, Result};
 use pinwise_runtime::{Network, RuntimeConfig, time::FOREVER};
 
-use crate::{
-    rules::initiator::Timeouts,
-    wire::{REPLY_BYTES, REQUEST_BYTES, WINDOW},
-};
+use crate::{rules::initiator::Timeouts, wire::WINDOW};
 
 /// The send queue of a dialled path, and that of the first [`DEEP_PATHS`] while memory is plentiful.
 const SHALLOW: u32 = 46;
@@ -95,28 +92,6 @@ impl Config {
         Self { runtime, ..self }
     }
 
-    /// About the bytes of budget that an engine takes on one card, with connections from `accepted` peers
-    /// and to `dialled` ones. A lease in use adds 8 bytes for each page at its initiator.
-    pub fn estimate(device: &Device, accepted: usize, dialled: usize) -> Result<usize> {
-        let config = Self::default();
-        let deep = dialled.min(DEEP_PATHS);
-        let kinds = [
-            (config.accepting(), accepted, REQUEST_BYTES),
-            (config.dialling(device, true), deep, REPLY_BYTES),
-            (config.dialling(device, false), dialled - deep, REPLY_BYTES),
-        ];
-        let worker = Worker::estimate(device);
-        let mut bytes = worker + Worker::estimate_listener(device);
-        let mut buffers = Vec::new();
-        for (connection, count, receive_bytes) in kinds.into_iter().filter(|kind| kind.1 > 0) {
-            bytes = bytes.saturating_add(connection.estimate(device, count, None)? - worker);
-            bytes = bytes.saturating_add(count.saturating_mul(PATH_BYTES));
-            buffers.push((receive_bytes, count.saturating_mul(RECEIVES)));
-        }
-        let pool = Pool::builder(device.domain()).estimate(&buffers)?;
-        Ok(bytes.saturating_add(pool.charged))
-    }
-
     pub(crate) fn check(&self) -> Result<()> {
         if self.is_ticketless && self.listen.is_empty() {
             return Err(Error::invalid_input("a ticketless engine needs an address to listen on"));
@@ -140,24 +115,37 @@ impl Config {
         Timeouts { stall: self.peer_timeout / 10, idle: self.idle_timeout }
     }
 
-    fn connection(&self, demand: Demand) -> ConnectionConfig {
+    fn connection(&self, demand: &Demand) -> ConnectionConfig {
         ConnectionConfig::new()
-            .demand(&demand.extra_receives("message", RECEIVES as u32))
+            .demand(demand)
             .peer_timeout(self.peer_timeout)
             .connect_timeout(self.peer_timeout)
     }
 
     pub(crate) fn accepting(&self) -> ConnectionConfig {
-        let demand = Demand::new(WINDOW as u32).sends("reply", 1).sends("window", 2);
-        self.connection(demand.extra_sends("recall", 1)).initiator_depth(1).responder_depth(128)
+        self.connection(&accepted_demand()).initiator_depth(1).responder_depth(128)
     }
 
     pub(crate) fn dialling(&self, device: &Device, is_deep: bool) -> ConnectionConfig {
-        const SLICE: u32 = 24;
-        let depth = if is_deep { DEEP } else { SHALLOW };
-        let demand = Demand::new(depth - SLICE).sends("range", 1).extra_sends("least slice", SLICE);
         // A card keeps state for each read on the wire, and 16 fill its link.
         let reads = if device.supports(Features::HOST_PROGRESS) { 128 } else { 16 };
-        self.connection(demand).initiator_depth(reads).responder_depth(1)
+        self.connection(&dialled_demand(is_deep)).initiator_depth(reads).responder_depth(1)
     }
+}
+
+pub(crate) fn accepted_demand() -> Demand {
+    Demand::new(WINDOW as u32)
+        .sends("reply", 1)
+        .sends("window", 2)
+        .extra_sends("recall", 1)
+        .extra_receives("message", RECEIVES as u32)
+}
+
+pub(crate) fn dialled_demand(is_deep: bool) -> Demand {
+    const SLICE: u32 = 24;
+    let depth = if is_deep { DEEP } else { SHALLOW };
+    Demand::new(depth - SLICE)
+        .sends("range", 1)
+        .extra_sends("least slice", SLICE)
+        .extra_receives("message", RECEIVES as u32)
 }

@@ -31,6 +31,7 @@ pub struct Engine(Arc<Handle>);
 struct Handle {
     shared: Arc<Shared>,
     addresses: Addresses,
+    listening: Vec<SocketAddr>,
 }
 
 /// What an [`Engine`] is doing, and has done.
@@ -86,12 +87,14 @@ impl Engine {
         let shared = Arc::new(Shared::new(registry, config.is_ticketless)?);
         let mut runtime = Runtime::new(endpoint, config.runtime_config());
         let mut addresses = Vec::new();
+        let mut listening = Vec::new();
         runtime.spawn(|cx| {
             let wildcard = [host.wildcard()];
             for &address in if config.listen.is_empty() { &wildcard[..] } else { &config.listen } {
                 addresses.extend(host.expand(cx.listen(address)?)?);
             }
             host.sources = addresses.iter().map(SocketAddr::ip).collect();
+            listening.clone_from(&addresses);
             if !config.advertise.is_empty() {
                 addresses.clone_from(&config.advertise);
             }
@@ -99,7 +102,7 @@ impl Engine {
             Driver::new(cx, &shared, config, host)
         })?;
         *lock(&shared.runtime) = Some(runtime);
-        Ok(Self(Arc::new(Handle { shared, addresses: addresses.into() })))
+        Ok(Self(Arc::new(Handle { shared, addresses: addresses.into(), listening })))
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -113,6 +116,11 @@ impl Engine {
     /// The addresses that its tickets name, of which there is at least one.
     pub fn addresses(&self) -> &[SocketAddr] {
         &self.0.addresses
+    }
+
+    /// The addresses that it listens on. Only [`Config::advertise`] makes them differ from those in tickets.
+    pub fn local_addrs(&self) -> &[SocketAddr] {
+        &self.0.listening
     }
 
     /// The cards that it uses at present.

@@ -44,6 +44,7 @@ mod cards;
 mod config;
 mod driver;
 mod engine;
+mod footprint;
 mod lease;
 #[allow(unsafe_code)]
 mod memory;
@@ -61,6 +62,7 @@ mod wire;
 pub use batch::Batch;
 pub use config::Config;
 pub use engine::{Engine, PathStats, Stats};
+pub use footprint::Footprint;
 pub use lease::Lease;
 pub use memory::Memory;
 pub use pinwise::{Access, Error, ErrorKind, Result};

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// About the most heap that a grant takes, in tables that may be half empty.
-const GRANT_BYTES: usize = 384;
+pub(crate) const GRANT_BYTES: usize = 384;
 
 /// What a target does to its device and its users. No call comes back into the rules.
 pub(crate) trait TargetIo {

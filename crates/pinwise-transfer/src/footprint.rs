@@ -1,0 +1,63 @@
+//! An engine's memory, for `pinwise plan`.
+//!
+//! It computes from the same sizes that an engine connects with, and allocates nothing on the device.
+
+use pinwise::{Device, Worker};
+use pinwise_plan::{Profile, Workload};
+
+use crate::{
+    Config,
+    config::{DEEP_PATHS, PATH_BYTES, RECEIVES, accepted_demand, dialled_demand},
+    rules::target::GRANT_BYTES,
+    wire::{REPLY_BYTES, REQUEST_BYTES},
+};
+
+/// What an engine takes of its budget on one card, with a connection for each peer.
+///
+/// Registered memory is not part of that. Nor is an initiator's copy of a lease's pages, which takes 8
+/// bytes for each while the lease is in use.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Footprint {
+    device: Device,
+    is_initiator: bool,
+}
+
+impl Footprint {
+    /// Of an engine whose peers each hold one of its leases.
+    pub fn target(device: &Device) -> Self {
+        Self { device: device.clone(), is_initiator: false }
+    }
+
+    /// Of an engine that starts transfers to each of its peers.
+    pub fn initiator(device: &Device) -> Self {
+        Self { device: device.clone(), is_initiator: true }
+    }
+}
+
+impl Profile for Footprint {
+    fn workload(&self, peers: usize) -> Workload {
+        let config = Config::new();
+        let mut workload = Workload::new()
+            .records("listener", Worker::estimate_listener(&self.device), "for one address")
+            .records("paths", peers.saturating_mul(PATH_BYTES), "one for each peer");
+        let receives = peers.saturating_mul(RECEIVES);
+        let why = format!("{RECEIVES} for each peer");
+        if !self.is_initiator {
+            return workload
+                .connections("queues", peers, accepted_demand(), config.accepting(), None)
+                .buffers("receives", receives, REQUEST_BYTES, why)
+                .records("keys", peers.saturating_mul(GRANT_BYTES), "one lease for each peer");
+        }
+        let deep = peers.min(DEEP_PATHS);
+        for (name, count, is_deep) in [("deep queues", deep, true), ("queues", peers - deep, false)]
+        {
+            if count > 0 {
+                let connection = config.dialling(&self.device, is_deep);
+                workload =
+                    workload.connections(name, count, dialled_demand(is_deep), connection, None);
+            }
+        }
+        workload.buffers("receives", receives, REPLY_BYTES, why)
+    }
+}
