@@ -4,10 +4,14 @@
 //! queue and the inbox, never the worker.
 
 use std::{
+    cell::Cell,
     fmt,
     future::poll_fn,
     pin::pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
     time::{Duration, Instant},
@@ -17,7 +21,7 @@ use pinwise::{Error, ErrorKind, Refused, Result};
 
 use crate::{
     Answer, Reply, answer,
-    event_loop::current,
+    event_loop::{Spin, current},
     inbox::{EndWatch, Inbox},
     queue::{Queue, Refusal},
     time::after,
@@ -38,8 +42,10 @@ impl<C> Handle<C> {
     /// Queues a command, or gives it back with [`ErrorKind::QueueFull`] or the worker's end.
     pub fn try_send(&self, command: C) -> Result<(), Refused<C>> {
         match self.queue.try_push(command) {
-            Ok(()) => {
-                self.inbox.notify();
+            Ok(is_first) => {
+                if is_first {
+                    self.inbox.notify();
+                }
                 Ok(())
             }
             Err(Refusal::Full(command)) => {
@@ -53,8 +59,10 @@ impl<C> Handle<C> {
 
     /// Queues a command, waiting for room.
     pub async fn send_async(&self, command: C) -> Result<()> {
-        self.queue.push(command).await.map_err(|_| self.refusal())?;
-        self.inbox.notify();
+        let is_first = self.queue.push(command).await.map_err(|_| self.refusal())?;
+        if is_first {
+            self.inbox.notify();
+        }
         Ok(())
     }
 
@@ -113,43 +121,77 @@ fn would_stop_loop() -> Error {
         .with_help("await the call's `_async` form, or make the call on another thread")
 }
 
+/// A thread that waits for a future.
+struct Caller {
+    thread: Thread,
+    is_woken: AtomicBool,
+}
+
+impl Caller {
+    fn new() -> Arc<Self> {
+        Arc::new(Self { thread: thread::current(), is_woken: AtomicBool::new(false) })
+    }
+
+    fn take_wake(&self) -> bool {
+        self.is_woken.load(Ordering::Relaxed) && self.is_woken.swap(false, Ordering::Acquire)
+    }
+}
+
+impl Wake for Caller {
+    fn wake(self: Arc<Self>) {
+        self.is_woken.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
+}
+
 /// Runs a future on this thread. After `timeout` it drops the future and fails with
 /// [`ErrorKind::TimedOut`].
+///
+/// If the thread's last wait was short, it polls for up to 50 µs before it sleeps, and gives way to any
+/// other thread meanwhile.
 ///
 /// On a thread that clients share it fails at once, without polling the future: the wait would stop
 /// them all, and perhaps the very one that is to answer.
 pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -> Result<T> {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    fn unparker() -> Waker {
-        Arc::new(Unpark(thread::current())).into()
-    }
     thread_local! {
-        static WAKER: Waker = unparker();
+        static CALLER: Arc<Caller> = Caller::new();
+        static SPIN: Cell<Option<Spin>> = const { Cell::new(None) };
     }
 
     if current::is_shared() {
         return Err(would_stop_loop());
     }
-    let deadline = after(Instant::now(), timeout);
+    let began = Instant::now();
+    let deadline = after(began, timeout);
+    let mut spin = SPIN.take().unwrap_or_else(|| Spin::for_caller(began));
+    spin.note_work(began);
+    // A client that lives in a thread-local variable may be dropped after this one.
+    let caller = CALLER.try_with(Arc::clone).unwrap_or_else(|_| Caller::new());
+    let waker = Waker::from(caller.clone());
     let mut future = pin!(future);
-    loop {
-        let mut poll = |waker: &Waker| future.as_mut().poll(&mut Context::from_waker(waker));
-        // A client that lives in a thread-local variable may be dropped after this one.
-        if let Poll::Ready(result) = WAKER.try_with(&mut poll).unwrap_or_else(|_| poll(&unparker()))
-        {
-            return result;
+    let mut has_waited = false;
+    let result = loop {
+        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            break result;
         }
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Err(Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}")));
+        let now = Instant::now();
+        if now >= deadline {
+            break Err(Error::new(ErrorKind::TimedOut, format!("no answer within {timeout:?}")));
         }
+        has_waited = true;
         // A handler that blocks must not hold back the answers that it has sent.
         current::wake_deferred();
-        thread::park_timeout(left);
+        while !caller.take_wake() {
+            if !spin.goes_on(Instant::now()) {
+                thread::park_timeout(deadline - now);
+                caller.take_wake();
+                break;
+            }
+        }
+    };
+    if has_waited {
+        spin.note_wait(began.elapsed());
     }
+    SPIN.set(Some(spin));
+    result
 }

@@ -1,7 +1,7 @@
 //! The bounded queue of a worker's commands. The loop never waits on it, so only senders are ever
 //! notified, and only while one waits.
 
-use std::{collections::VecDeque, sync::Mutex};
+use std::{collections::VecDeque, mem, sync::Mutex};
 
 use event_listener::Event;
 use pinwise_base::sync::lock;
@@ -15,6 +15,8 @@ pub(crate) struct Queue<C> {
 
 struct State<C> {
     commands: VecDeque<C>,
+    /// Commands that the loop has [taken](Queue::take_all), which still count against the depth.
+    taken: usize,
     /// Senders that wait for room.
     waiting: usize,
     closed: bool,
@@ -37,7 +39,7 @@ impl<C> Drop for Waiting<'_, C> {
 
 impl<C> Queue<C> {
     pub(crate) fn new(depth: usize) -> Self {
-        let state = State { commands: VecDeque::new(), waiting: 0, closed: false };
+        let state = State { commands: VecDeque::new(), taken: 0, waiting: 0, closed: false };
         Self { state: Mutex::new(state), depth, room: Event::new() }
     }
 
@@ -46,23 +48,26 @@ impl<C> Queue<C> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        lock(&self.state).commands.len()
+        let state = lock(&self.state);
+        state.commands.len() + state.taken
     }
 
-    pub(crate) fn try_push(&self, command: C) -> Result<(), Refusal<C>> {
+    /// Queues a command, and says whether it is the first in line. The loop need be told only of that
+    /// one, as it goes on until it finds the queue empty.
+    pub(crate) fn try_push(&self, command: C) -> Result<bool, Refusal<C>> {
         let mut state = lock(&self.state);
         if state.closed {
             return Err(Refusal::Closed(command));
         }
-        if state.commands.len() == self.depth {
+        if state.commands.len() + state.taken == self.depth {
             return Err(Refusal::Full(command));
         }
         state.commands.push_back(command);
-        Ok(())
+        Ok(state.commands.len() == 1)
     }
 
     /// Waits for room, so it is refused only once the queue is closed.
-    pub(crate) async fn push(&self, command: C) -> Result<(), Refusal<C>> {
+    pub(crate) async fn push(&self, command: C) -> Result<bool, Refusal<C>> {
         let mut command = match self.try_push(command) {
             Err(Refusal::Full(command)) => command,
             done => return done,
@@ -80,15 +85,23 @@ impl<C> Queue<C> {
         }
     }
 
-    pub(crate) fn pop(&self) -> Option<C> {
+    /// Swaps all commands with an `empty` list. They keep their room until they are
+    /// [released](Self::release). Taking them singly would pull the lock from the senders' cores for each.
+    pub(crate) fn take_all(&self, empty: &mut VecDeque<C>) {
         let mut state = lock(&self.state);
-        let command = state.commands.pop_front()?;
+        mem::swap(&mut state.commands, empty);
+        state.taken += empty.len();
+    }
+
+    /// Gives senders the room of `count` commands that were taken.
+    pub(crate) fn release(&self, count: usize) {
+        let mut state = lock(&self.state);
+        state.taken -= count;
         let is_awaited = state.waiting > 0;
         drop(state);
         if is_awaited {
-            self.room.notify_additional(1);
+            self.room.notify_additional(count);
         }
-        Some(command)
     }
 
     /// Frees the room that a burst has left.
@@ -118,12 +131,17 @@ mod tests {
         assert!(senders.iter_mut().all(|sender| sender.as_mut().poll(cx).is_pending()));
         let [first, mut second, mut third] = senders;
 
-        assert_eq!(queue.pop(), Some(0));
+        let mut taken = VecDeque::new();
+        queue.take_all(&mut taken);
+        assert_eq!(taken.pop_front(), Some(0));
+        assert!(third.as_mut().poll(cx).is_pending());
+        queue.release(1);
         drop(first);
-        assert!(matches!(second.as_mut().poll(cx), Poll::Ready(Ok(()))));
+        assert!(matches!(second.as_mut().poll(cx), Poll::Ready(Ok(true))));
         assert!(third.as_mut().poll(cx).is_pending());
         queue.close();
         assert!(matches!(third.as_mut().poll(cx), Poll::Ready(Err(Refusal::Closed(3)))));
-        assert_eq!((queue.pop(), queue.pop(), lock(&queue.state).waiting), (Some(2), None, 0));
+        queue.take_all(&mut taken);
+        assert_eq!((taken, lock(&queue.state).waiting), ([2].into(), 0));
     }
 }

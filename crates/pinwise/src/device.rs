@@ -205,7 +205,7 @@ impl fmt::Debug for Device {
 }
 
 /// Tells domains apart for the life of the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct DomainId(NonZeroU64);
 
 /// A protection domain (PD): the scope within which lkeys and rkeys work.

@@ -29,8 +29,8 @@ use std::{
 
 use pinwise::{DeviceEvent, Error, ErrorKind, Event, Result};
 
-pub(crate) use self::{sleep::SourceId, threads::join_shared, workers::LoopWorkers};
-use self::{spin::Spin, threads::Thread};
+use self::threads::Thread;
+pub(crate) use self::{sleep::SourceId, spin::Spin, threads::join_shared, workers::LoopWorkers};
 use crate::{
     hosted::Hosted,
     inbox::Bell,

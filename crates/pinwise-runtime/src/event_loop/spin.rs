@@ -17,6 +17,9 @@ use crate::time::after;
 /// How long the default policy polls after the last work.
 const DEFAULT_SPIN: Duration = Duration::from_micros(50);
 
+/// A wait of this long, with its wake-ups, would have ended within the polling.
+const SHORT_WAIT: Duration = Duration::from_micros(150);
+
 /// After this long with no work, the loop spins again only once it has had [`WARM_UP`] busy turns, or
 /// a command. A lone heartbeat and its answer would cost more in spinning than in work.
 const IDLE_PERIOD: Duration = Duration::from_millis(10);
@@ -29,7 +32,7 @@ const LONG_YIELD_SHARE: u32 = 50;
 /// They may take this much at once, so that a rare one, as a hypervisor causes, changes nothing.
 const LONG_YIELD_BURST: Duration = Duration::from_millis(8);
 
-pub(super) struct Spin {
+pub(crate) struct Spin {
     /// None for the default policy.
     fixed: Option<Duration>,
     until: Instant,
@@ -44,11 +47,21 @@ impl Spin {
         Self { fixed, until: now, cold: 0, repaid_at: now }
     }
 
+    /// For a thread that waits for answers. It polls only once one has come quickly.
+    pub(crate) fn for_caller(now: Instant) -> Self {
+        Self { cold: 1, ..Self::new(None, now) }
+    }
+
+    /// Notes how long a caller has waited, which is the best guess of its next wait.
+    pub(crate) fn note_wait(&mut self, wait: Duration) {
+        self.cold = u8::from(wait > SHORT_WAIT);
+    }
+
     pub(super) fn warm_up(&mut self) {
         self.cold = 0;
     }
 
-    pub(super) fn note_work(&mut self, now: Instant) {
+    pub(crate) fn note_work(&mut self, now: Instant) {
         let is_crowded = self.repaid_at > now + LONG_YIELD_BURST * LONG_YIELD_SHARE;
         let may_spin = self.cold == 0 && !is_crowded;
         let spin = if may_spin { self.fixed.unwrap_or(DEFAULT_SPIN) } else { Duration::ZERO };
@@ -63,7 +76,7 @@ impl Spin {
     }
 
     /// Whether to poll again after a turn without work, which began at `now`.
-    pub(super) fn goes_on(&mut self, now: Instant) -> bool {
+    pub(crate) fn goes_on(&mut self, now: Instant) -> bool {
         if now >= self.until {
             return false;
         }

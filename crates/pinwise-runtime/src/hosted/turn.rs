@@ -3,7 +3,7 @@
 //! This is the only caller of a `Handler`. It is compiled for each handler's type, so the loop makes
 //! one indirect call for a turn, not one for each input.
 
-use std::{mem, sync::Arc, thread};
+use std::{collections::VecDeque, mem, sync::Arc, thread};
 
 use pinwise::{Device, Error, Event, Result};
 
@@ -58,13 +58,15 @@ impl<C> Drop for Commands<C> {
             self.inbox.close(Some(crate::runtime::panicked(&"it failed to start")));
         }
         self.queue.close();
-        while self.queue.pop().is_some() {}
+        self.queue.take_all(&mut VecDeque::new());
     }
 }
 
 pub(super) struct Typed<H: Handler> {
     handler: H,
     commands: Commands<H::Command>,
+    /// Those that have been taken from the queue, and not handled yet.
+    batch: VecDeque<H::Command>,
     /// There may be commands, although the notification has been taken.
     commands_left: bool,
     /// Scratch for one turn.
@@ -150,6 +152,7 @@ impl<H: Handler> Driver for Typed<H> {
 
     fn trim(&mut self) {
         self.commands.queue.trim();
+        self.batch.shrink_to_fit();
         self.woken.shrink_to_fit();
         self.ready.shrink_to_fit();
     }
@@ -157,7 +160,14 @@ impl<H: Handler> Driver for Typed<H> {
 
 impl<H: Handler> Typed<H> {
     pub(super) fn new(handler: H, commands: Commands<H::Command>) -> Self {
-        Self { handler, commands, commands_left: false, woken: Vec::new(), ready: Vec::new() }
+        Self {
+            handler,
+            commands,
+            batch: VecDeque::new(),
+            commands_left: false,
+            woken: Vec::new(),
+            ready: Vec::new(),
+        }
     }
 
     fn dispatch(&mut self, cx: &mut Context<'_>, inputs: &mut Vec<(usize, Input)>) -> Result<()> {
@@ -285,17 +295,23 @@ impl<H: Handler> Typed<H> {
     }
 
     fn take_commands(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        let mut taken = 0;
-        while self.commands_left && taken < COMMANDS && self.handler.wants_commands() {
-            match self.commands.queue.pop() {
+        let mut handled = 0;
+        while self.commands_left && handled < COMMANDS && self.handler.wants_commands() {
+            if self.batch.is_empty() {
+                self.commands.queue.take_all(&mut self.batch);
+            }
+            match self.batch.pop_front() {
                 Some(command) => {
-                    taken += 1;
+                    handled += 1;
                     self.handler.handle_command(cx.go_home(), command)?;
                 }
                 None => self.commands_left = false,
             }
         }
-        Ok(taken > 0)
+        if handled > 0 {
+            self.commands.queue.release(handled);
+        }
+        Ok(handled > 0)
     }
 
     fn fire_timers(&mut self, cx: &mut Context<'_>) -> Result<bool> {

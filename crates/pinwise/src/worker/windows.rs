@@ -5,7 +5,7 @@
 //! idle ones from whichever thread is short of memory, so each pool has a lock.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     mem,
     sync::{
         Arc, Mutex,
@@ -38,7 +38,7 @@ const AGE: Duration = Duration::from_secs(30);
 const LOANS_IN_AN_EPOCH: u64 = 128;
 
 /// Windows of two owners never mix, so that the budget finds them under the owner who pays.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct PoolId {
     domain: DomainId,
     owner: usize,
@@ -111,7 +111,8 @@ impl WindowPool {
 
 #[derive(Default)]
 pub(super) struct WindowPools {
-    pools: HashMap<PoolId, WindowPool>,
+    /// A tree, as there is usually one, which a comparison finds sooner than a hash.
+    pools: BTreeMap<PoolId, WindowPool>,
     idle: Arc<AtomicUsize>,
     /// Pools that have fallen below the low mark.
     low: Vec<PoolId>,
