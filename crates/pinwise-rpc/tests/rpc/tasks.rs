@@ -5,6 +5,7 @@ use std::{collections::HashSet, hint::black_box, sync::Arc, thread};
 use pinwise::ErrorKind;
 use pinwise_rpc::{Client, ClientConfig, Encode, RuntimeConfig, ServerConfig};
 use pinwise_testing::pattern;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::harness::*;
 
@@ -89,6 +90,25 @@ fn clients_share_threads_and_end_apart() {
     for echo in echoes.into_iter().take(20) {
         assert!(!echo.check().was_resent());
     }
+}
+
+#[test]
+fn a_thousand_clients_take_a_thread_for_each_core_and_leave_nothing() {
+    // On `soft` each end of a connection is a socket.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let rig = Rig::new();
+    let (device, budget) = device(256 << 20);
+    let connect = |_| Client::connect(&device, rig.server.local_addr(), ClientConfig::new());
+    let clients = (0..1000).map(connect).collect::<Result<Vec<_>, _>>().unwrap();
+    let mut threads = HashSet::new();
+    for client in &clients {
+        ping(client);
+        threads.insert(client.spawn(async { Ok(thread::current().id()) }).unwrap().wait().unwrap());
+    }
+    assert!(threads.len() <= thread::available_parallelism().unwrap().get(), "{threads:?}");
+    drop(clients);
+    assert_eq!(budget.ledger().total, Default::default());
 }
 
 #[test]
