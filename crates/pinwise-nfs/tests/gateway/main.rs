@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Budget, ErrorKind, Result};
+use pinwise::{Budget, ErrorKind, Features, Result};
 use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::{
     CallHeader, Client, ClientConfig, Decoder, Encode, Pending, Request, Response, Server,
@@ -150,6 +150,7 @@ fn chunks_become_plain_records_and_back() {
 
 #[test]
 fn a_warm_gateway_maps_and_registers_nothing() {
+    let registers_reads = device().supports(Features::READS_NEED_REMOTE_WRITE);
     let rig = Rig::new(GatewayConfig::new()).unwrap();
     let mut writes = None;
     let mut reads = None;
@@ -169,7 +170,8 @@ fn a_warm_gateway_maps_and_registers_nothing() {
             settle();
         }
         let counters = rig.budget.ledger().counters;
-        (counters.mappings, counters.registrations, counters.hard_way_calls)
+        let registrations = (!registers_reads).then_some(counters.registrations);
+        (counters.mappings, registrations, counters.hard_way_calls)
     };
     mix();
     let warm = mix();

@@ -1,6 +1,6 @@
 //! What calls and connections take, by the ledger.
 
-use pinwise::ErrorKind;
+use pinwise::{ErrorKind, Features};
 use pinwise_rpc::{Client, ClientConfig, Encode, ServerConfig};
 
 use crate::harness::*;
@@ -17,12 +17,10 @@ fn a_warm_pair_maps_and_registers_nothing() {
         }
         [&budget, &rig.budget].map(|budget| {
             let counters = budget.ledger().counters;
-            // A device without windows registers each loan, as it must.
-            (
-                counters.mappings,
-                counters.registrations - counters.registration_loans,
-                counters.hard_way_calls,
-            )
+            // A device without windows registers each loan, as it must, and iWARP each read's target.
+            let others = counters.registrations - counters.registration_loans;
+            let registers_reads = device.supports(Features::READS_NEED_REMOTE_WRITE);
+            (counters.mappings, (!registers_reads).then_some(others), counters.hard_way_calls)
         })
     };
     let warm = [mix(), mix()][1];

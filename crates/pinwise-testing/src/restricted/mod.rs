@@ -26,6 +26,8 @@ pub enum Profile {
     NoInvalidation,
     /// One segment in every request, as erdma states and has in reads and receives.
     OneSegment,
+    /// No SRQs, as on irdma, erdma and MANA.
+    NoSharedReceives,
     /// A shared receive that is flushed gets no completion, as on bnxt_re.
     LostSharedReceives,
     /// A read's target must allow remote writes, as on iWARP cards.
@@ -34,11 +36,12 @@ pub enum Profile {
 
 impl Profile {
     /// Each with its value of `PINWISE_TEST_PROFILE`.
-    pub const ALL: [(Self, &str); 6] = [
+    pub const ALL: [(Self, &str); 7] = [
         (Self::NoWindows, "no-windows"),
         (Self::Type1Only, "type-1-only"),
         (Self::NoInvalidation, "no-invalidation"),
         (Self::OneSegment, "one-segment"),
+        (Self::NoSharedReceives, "no-shared-receives"),
         (Self::LostSharedReceives, "lost-shared-receives"),
         (Self::WritableReadTargets, "writable-read-targets"),
     ];

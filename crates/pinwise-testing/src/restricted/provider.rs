@@ -54,6 +54,11 @@ impl RestrictedDevice {
                 capabilities.max_read_segments = 1;
                 capabilities.max_shared_segments = 1;
             }
+            Some(Profile::NoSharedReceives) => {
+                features.set(Features::SHARED_RECEIVES | Features::LOSES_SHARED_RECEIVES, false);
+                capabilities.max_shared_receives = 0;
+                capabilities.max_shared_segments = 0;
+            }
             Some(Profile::LostSharedReceives) => *features |= Features::LOSES_SHARED_RECEIVES,
             Some(Profile::WritableReadTargets) => *features |= Features::READS_NEED_REMOTE_WRITE,
         }

@@ -15,6 +15,7 @@ mod panics;
 mod pool;
 mod pool_limits;
 mod pool_pressure;
+mod read_targets;
 mod remapping;
 mod series;
 mod steady_state;
