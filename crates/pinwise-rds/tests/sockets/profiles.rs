@@ -6,7 +6,7 @@ use pinwise_testing::restricted::{Profile, rerun_with_each};
 #[test]
 fn it_works_with_each_restriction() {
     let tests = [
-        "datagrams::ports_share_a_connection_and_each_type_of_service_has_its_own",
+        "datagrams::every_size_arrives_whole_with_credits_at_neither_end_one_or_both",
         "rdma::a_region_is_read_and_written_from_another_node_and_from_its_own",
     ];
     rerun_with_each(&tests, &[Profile::OneSegment]);

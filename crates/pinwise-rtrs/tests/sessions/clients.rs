@@ -12,7 +12,7 @@ use crate::rig::{PATIENCE, Rig, assert_round_trip, soft, until};
 fn data_and_errors_arrive_in_both_modes() {
     for always_invalidate in [false, true] {
         // There the server does not start, as `profiles` checks.
-        if always_invalidate && Profile::current() == Some(Profile::NoWindows) {
+        if always_invalidate && Profile::NoWindows.is_set() {
             continue;
         }
         let rig =
@@ -62,8 +62,10 @@ fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
     let refusal = || rig.connect(ClientConfig::new()).unwrap_err();
     assert!(refusal().to_string().ends_with("the server is at its limit of 2 sessions"));
     drop(second);
-    until("its memory", || rig.budget.ledger().total.charged < 32 << 20);
-    let other = rig.budget.owner("other").charge(16 << 20).unwrap();
+    // Its reserve goes a moment after its charges.
+    let owner = rig.budget.owner("other");
+    until("its memory", || owner.charge(16 << 20).is_ok());
+    let other = owner.charge(16 << 20).unwrap();
     let error = refusal();
     assert!(
         error.kind() == ErrorKind::Rejected && error.to_string().contains("cannot reserve 30 MiB"),

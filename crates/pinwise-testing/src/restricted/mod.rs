@@ -1,7 +1,7 @@
 //! Gives a device that moves data, such as `soft` or rxe, a restriction that some card has.
 //!
 //! The fake cards other than mlx5 complete nothing, so this is how transports meet what those lack.
-//! `PINWISE_TEST_PROFILE` names a [`Profile`] for [`device`](crate::device) and
+//! `PINWISE_TEST_PROFILE` names [`Profile`]s, with commas between, for [`device`](crate::device) and
 //! [`soft`](crate::soft). A request that the card would fail aborts the process, because a transport
 //! could hide a failed connection by making another.
 
@@ -46,61 +46,77 @@ impl Profile {
         (Self::WritableReadTargets, "writable-read-targets"),
     ];
 
-    /// The one that the environment names, if any.
-    pub fn current() -> Option<Self> {
-        let wanted = env::var(VARIABLE).ok()?;
-        let found = Self::ALL.into_iter().find(|(_, name)| *name == wanted);
-        Some(found.unwrap_or_else(|| panic!("{VARIABLE} is none of {:?}", Self::ALL)).0)
+    /// Those that can be had together, much as bnxt_re and an iWARP card have them.
+    const TOGETHER: [&[Self]; 2] = [
+        &[Self::NoWindows, Self::NoInvalidation, Self::LostSharedReceives],
+        &[Self::Type1Only, Self::OneSegment, Self::NoSharedReceives, Self::WritableReadTargets],
+    ];
+
+    /// Whether the environment names it.
+    pub fn is_set(self) -> bool {
+        current().contains(&self)
     }
 
-    /// The [tests' device](crate::device) with this restriction.
+    /// The [tests' device](crate::device) with this restriction alone.
     pub fn device(self) -> pinwise::Device {
-        self.open(&crate::device_name())
-    }
-
-    fn open(self, name: &str) -> pinwise::Device {
-        let inner = match name {
-            pinwise::Device::SOFT => pinwise_iwarp::open(),
-            _ => pinwise_ibverbs::open(name),
-        };
-        let device = RestrictedDevice::new(inner.unwrap(), Some(self));
-        pinwise::Device::from_provider(Arc::new(device)).unwrap()
-    }
-
-    /// Runs the `tests` of this program again, by their full names, with this restriction.
-    #[track_caller]
-    fn rerun(self, tests: &[&str]) {
-        // The whole program is already being run with one.
-        if Self::current().is_some() {
-            return;
-        }
-        let (_, name) = Self::ALL[self as usize];
-        let mut command = Command::new(env::current_exe().unwrap());
-        let output = command.env(VARIABLE, name).arg("--exact").args(tests).output().unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        let errors = String::from_utf8_lossy(&output.stderr);
-        let all_passed = format!("test result: ok. {} passed", tests.len());
-        assert!(report.contains(&all_passed), "with {name}:\n{report}{errors}");
+        open_with(&crate::device_name(), &[self])
     }
 }
 
-/// Runs the `tests` of this program again with each restriction, except those that the transport
-/// has `refused`.
+fn current() -> Vec<Profile> {
+    let find = |wanted| {
+        let found = Profile::ALL.into_iter().find(|(_, name)| *name == wanted);
+        found.unwrap_or_else(|| panic!("{VARIABLE} has none of {:?}", Profile::ALL)).0
+    };
+    env::var(VARIABLE).unwrap_or_default().split_terminator(',').map(find).collect()
+}
+
+/// Opens a device with the environment's restrictions.
+pub(crate) fn open(name: &str) -> pinwise::Device {
+    open_with(name, &current())
+}
+
+fn open_with(name: &str, profiles: &[Profile]) -> pinwise::Device {
+    let mut device = match name {
+        _ if profiles.is_empty() => return pinwise::Device::open(name).unwrap(),
+        pinwise::Device::SOFT => pinwise_iwarp::open().unwrap(),
+        _ => pinwise_ibverbs::open(name).unwrap(),
+    };
+    for &profile in profiles {
+        device = Arc::new(RestrictedDevice::new(device, Some(profile)));
+    }
+    pinwise::Device::from_provider(device).unwrap()
+}
+
+/// Runs the `tests` of this program again, by their full names, with every restriction that the
+/// transport has not `refused`. On `soft` each has a run of its own. Other devices are emulated and
+/// slow, so there they share two runs.
 #[track_caller]
 pub fn rerun_with_each(tests: &[&str], refused: &[Profile]) {
-    for (profile, _) in Profile::ALL {
-        if !refused.contains(&profile) {
-            profile.rerun(tests);
+    // The whole program is already being run with some.
+    if !current().is_empty() {
+        return;
+    }
+    let singly = Profile::ALL.map(|(profile, _)| vec![profile]);
+    let together = Profile::TOGETHER.map(<[_]>::to_vec);
+    let runs = if crate::device_name() == pinwise::Device::SOFT { &singly[..] } else { &together };
+    for run in runs {
+        let taken = run.iter().filter(|profile| !refused.contains(profile));
+        let names: Vec<_> = taken.map(|&profile| Profile::ALL[profile as usize].1).collect();
+        if !names.is_empty() {
+            rerun(&names.join(","), tests);
         }
     }
 }
 
-/// Opens a device with the environment's restriction, if it names one.
-pub(crate) fn open(name: &str) -> pinwise::Device {
-    match Profile::current() {
-        Some(profile) => profile.open(name),
-        None => pinwise::Device::open(name).unwrap(),
-    }
+#[track_caller]
+fn rerun(profiles: &str, tests: &[&str]) {
+    let mut command = Command::new(env::current_exe().unwrap());
+    let output = command.env(VARIABLE, profiles).arg("--exact").args(tests).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let all_passed = format!("test result: ok. {} passed", tests.len());
+    assert!(report.contains(&all_passed), "with {profiles}:\n{report}{errors}");
 }
 
 /// The same device, but for saying that its queues take no memory.
