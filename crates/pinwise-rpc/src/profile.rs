@@ -39,7 +39,7 @@ enum End {
         workers: usize,
         worker: usize,
     },
-    Client(ClientConfig, Demand, ConnectionConfig),
+    Client(ClientConfig, Demand, Box<ConnectionConfig>),
 }
 
 impl Footprint {
@@ -75,7 +75,7 @@ impl Footprint {
     pub fn clients(device: &Device, config: ClientConfig) -> Result<Self> {
         config.check()?;
         let demand = config.demand(device);
-        let queues = config.connection(device);
+        let queues = Box::new(config.connection(device));
         Ok(Self { end: End::Client(config, demand, queues), busy: 0, size: 0 })
     }
 
@@ -188,7 +188,7 @@ impl Profile for Footprint {
                 let calls = busy * depth as usize;
                 let why = format!("{depth} for each of {busy} busy connections");
                 Workload::new()
-                    .connections("queues", connections, demand.clone(), queues.clone(), None)
+                    .connections("queues", connections, demand.clone(), (**queues).clone(), None)
                     .buffers("receive buffers", calls, inline, &why)
                     .buffers("call buffers", calls, size, why)
             }
