@@ -4,7 +4,10 @@
 use pinwise_verbs::{Features, LinkLayer};
 
 use self::Needs::*;
-use crate::{Case, Subject, all};
+use crate::{
+    Case, all,
+    harness::{End, capabilities, port, subject},
+};
 
 /// What a case needs besides its features.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +18,8 @@ enum Needs {
     Ipv4,
     Ipv6,
     FourSegments,
+    /// Inline requests, of two segments.
+    InlineData,
     BoundedWindows,
 }
 
@@ -34,7 +39,7 @@ const LIST: &[(&str, Needs)] = &[
     ("transfer::reads_of_every_size", Nothing),
     ("transfer::sends_gather_and_scatter", FourSegments),
     ("transfer::writes_gather_and_reads_scatter", FourSegments),
-    ("transfer::inline_bytes_are_copied_by_the_post", FourSegments),
+    ("transfer::inline_bytes_are_copied_by_the_post", InlineData),
     ("transfer::sends_carry_immediate_data", Nothing),
     ("transfer::writes_carry_immediate_data", Nothing),
     ("transfer::fetch_and_add_wraps", Nothing),
@@ -84,21 +89,24 @@ pub fn short() -> impl Iterator<Item = ShortCase> {
 }
 
 impl ShortCase {
-    /// Why it cannot run on `subject`, if it cannot.
-    pub fn obstacle(&self, subject: &Subject) -> Option<String> {
-        let limits = subject.device.capabilities();
+    /// Why it cannot run on the installed [`Subject`](crate::Subject), if it cannot.
+    pub fn obstacle(&self) -> Option<String> {
+        let subject = subject();
+        let limits = capabilities();
         if let Some(features) = self.case.lacking(limits.features) {
             return Some(format!("the device lacks {}", features.to_ascii_lowercase()));
         }
-        let link = subject.device.port(subject.port).map(|port| port.link);
         let reason = match self.needs {
-            Manager | Ipv4 | Ipv6 if matches!(link, Ok(LinkLayer::InfiniBand)) => {
+            Manager | Ipv4 | Ipv6 if port().link == LinkLayer::InfiniBand => {
                 "the connection manager would query the subnet manager"
             }
             Manager if subject.address().is_none() => "the connection manager finds no IP address",
             Ipv4 if subject.ipv4.is_none() => "the connection manager finds no IPv4 address",
             Ipv6 if subject.ipv6.is_none() => "the connection manager finds no IPv6 address",
             FourSegments if limits.max_segments < 4 => "the device takes fewer than 4 segments",
+            InlineData if limits.max_segments < 2 || End::new(|_, _| {}).qp.sizes.inline == 0 => {
+                "the device sends nothing inline, or not from 2 segments"
+            }
             BoundedWindows if limits.features.contains(Features::UNBOUNDED_WINDOWS) => {
                 "the device is known not to check a window's bounds"
             }

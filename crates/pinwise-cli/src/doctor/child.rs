@@ -18,14 +18,15 @@ pub(super) const DESCRIBE: &str = "describe";
 pub(super) enum Answer {
     Described(Box<Description>, Plan),
     Passed,
+    Skipped(String),
     Failed(String),
 }
 
 /// What can be run on a device that opens.
 #[derive(Debug, Deserialize, Serialize)]
 pub(super) enum Plan {
-    /// Each case, with the reason to skip it if there is one.
-    Cases(Vec<(String, Option<String>)>),
+    /// The short list.
+    Cases,
     /// Nothing, as it is not set up for use.
     Unusable(String),
     /// Nothing, as it does not answer queries.
@@ -65,6 +66,9 @@ fn run_case(device: &str, name: &str, timeout: Duration) -> Result<Answer> {
         return Ok(Answer::Failed(format!("there is no case named {name:?}")));
     };
     Subject::find(open(device)?, patience(timeout))?.install();
+    if let Some(reason) = short.obstacle() {
+        return Ok(Answer::Skipped(reason));
+    }
     short.case.run();
     Ok(Answer::Passed)
 }
@@ -93,8 +97,7 @@ fn describe(name: &str, timeout: Duration) -> Result<Answer> {
                 megabits_per_second: port.megabits_per_second,
                 connects_directly: subject.address().is_none(),
             });
-            let cases = short().map(|short| (short.case.name().into(), short.obstacle(&subject)));
-            Plan::Cases(cases.collect())
+            Plan::Cases
         }
         Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Unreachable) => {
             Plan::Unusable(format!("{error:#}"))

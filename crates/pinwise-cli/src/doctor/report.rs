@@ -63,7 +63,7 @@ pub(super) struct Port {
 
 #[derive(Debug, Serialize)]
 pub(super) struct CaseReport {
-    pub(super) name: String,
+    pub(super) name: &'static str,
     pub(super) result: Outcome,
     pub(super) reason: Option<String>,
 }
@@ -167,7 +167,11 @@ impl fmt::Display for Description {
         let Self { transport, vendor_id, part_id, .. } = self;
         field(f, "rdma-core", self.rdma_core.as_deref().unwrap_or_default())?;
         field(f, "firmware", self.firmware.as_deref().unwrap_or_default())?;
-        field(f, "device", &format!("{transport}, vendor {vendor_id:#x}, part {part_id:#x}"))?;
+        field(
+            f,
+            "device",
+            &format!("{transport} transport, vendor {vendor_id:#x}, part {part_id:#x}"),
+        )?;
         if let Some(Port { number, link, mtu, megabits_per_second, connects_directly }) = &self.port
         {
             let mut text = format!("{link}, MTU {mtu}");

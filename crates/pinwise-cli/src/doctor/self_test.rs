@@ -68,7 +68,7 @@ impl Tester {
                 plan
             }
             Answer::Failed(cause) => Plan::Broken(cause),
-            Answer::Passed => unreachable!("only a case passes"),
+            Answer::Passed | Answer::Skipped(_) => unreachable!("only a case answers so"),
         };
         match plan {
             Plan::Broken(cause) => report.reason = Some(self.redactor.apply(&cause)),
@@ -76,8 +76,8 @@ impl Tester {
                 report.result = Outcome::Skipped;
                 report.reason = Some(self.redactor.apply(&reason));
             }
-            Plan::Cases(cases) => {
-                report.cases = self.run_cases(name, cases)?;
+            Plan::Cases => {
+                report.cases = self.run_cases(name)?;
                 if report.cases.iter().all(|case| case.result != Outcome::Failed) {
                     report.result = Outcome::Passed;
                 }
@@ -86,24 +86,24 @@ impl Tester {
         Ok(report)
     }
 
-    fn run_cases(
-        &self,
-        device: &str,
-        cases: Vec<(String, Option<String>)>,
-    ) -> Result<Vec<CaseReport>> {
+    fn run_cases(&self, device: &str) -> Result<Vec<CaseReport>> {
         let mut reports = Vec::new();
         let mut timeouts = 0;
-        for (name, obstacle) in cases {
+        for name in pinwise_suite::short().map(|short| short.case.name()) {
             let start = Instant::now();
-            let (result, reason) = if obstacle.is_some() {
-                (Outcome::Skipped, obstacle)
-            } else if timeouts == MAX_TIMEOUTS {
-                (Outcome::Skipped, Some(format!("{MAX_TIMEOUTS} cases have run out of time")))
-            } else if let Answer::Failed(cause) = self.step(device, &name)? {
-                timeouts += usize::from(start.elapsed() >= patience(self.timeout));
-                (Outcome::Failed, Some(cause))
+            let answer = if timeouts < MAX_TIMEOUTS {
+                self.step(device, name)?
             } else {
-                (Outcome::Passed, None)
+                Answer::Skipped(format!("{MAX_TIMEOUTS} cases have run out of time"))
+            };
+            let (result, reason) = match answer {
+                Answer::Passed => (Outcome::Passed, None),
+                Answer::Skipped(reason) => (Outcome::Skipped, Some(reason)),
+                Answer::Failed(cause) => {
+                    timeouts += usize::from(start.elapsed() >= patience(self.timeout));
+                    (Outcome::Failed, Some(cause))
+                }
+                Answer::Described(..) => unreachable!("a case describes nothing"),
             };
             reports.push(CaseReport { name, result, reason });
         }

@@ -124,7 +124,7 @@ fn a_refusal_ends_one_connection_only() {
 
 fn nothing_runs_after_a_refusal() {
     let mut rig = Rig::connected();
-    let closed = rig[B].local(&[0; 8]);
+    let closed = rig[B].exposed(&[0; 8], Access::empty());
     let open = rig[B].exposed(&[0; 8], Access::WRITE);
     let source = rig[A].local(&[1; 8]);
     rig[A].post_all([&closed, &open].map(|to| Work::new(Op::Write(to.target(0)), source.all())));

@@ -117,9 +117,10 @@ impl End {
         Memory::new(&*self.spec.domain, bytes, &options).unwrap()
     }
 
-    /// Memory that no peer may reach.
+    /// Memory for this end's own requests, with no more rights than a read into it needs.
     pub(crate) fn local(&self, bytes: &[u8]) -> Memory {
-        self.exposed(bytes, Access::empty())
+        let needs_write = has(Features::READS_NEED_REMOTE_WRITE);
+        self.exposed(bytes, if needs_write { Access::WRITE } else { Access::empty() })
     }
 
     pub(crate) fn exposed(&self, bytes: &[u8], access: Access) -> Memory {
