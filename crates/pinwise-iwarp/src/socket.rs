@@ -82,7 +82,8 @@ pub(crate) fn receive_memory(socket: &Socket) -> Option<ReceiveMemory> {
         let at = (&raw mut memory).cast();
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, at, &mut len)
     };
-    (status == 0).then_some(memory)
+    // qemu-user gives only the first word. A limit of 0 would shrink the buffer until TCP stalls.
+    (status == 0 && len as usize == size_of_val(&memory)).then_some(memory)
 }
 
 /// Locks the receive buffer at about `bytes`, and returns the size that the kernel has set.
