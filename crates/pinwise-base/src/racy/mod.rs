@@ -97,11 +97,12 @@ mod tests {
     fn truncated_page() -> *mut u8 {
         catch_bus_errors().unwrap();
         let file = memfd_create("truncated", MemfdFlags::CLOEXEC).unwrap();
-        ftruncate(&file, page_size() as u64).unwrap();
+        ftruncate(&file, 2 * page_size() as u64).unwrap();
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address.
         let start =
             unsafe { mmap(ptr::null_mut(), 2 * page_size(), rights, MapFlags::SHARED, &file, 0) };
+        ftruncate(&file, page_size() as u64).unwrap();
         start.unwrap().cast::<u8>().wrapping_add(page_size())
     }
 

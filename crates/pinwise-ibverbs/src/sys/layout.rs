@@ -18,7 +18,9 @@ fn compile(claims: &[String]) -> io::Result<Output> {
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
     let file = tempfile::Builder::new().suffix(".c").tempfile()?;
     fs::write(&file, source)?;
-    Command::new("cc").arg("-fsyntax-only").arg(file.path()).output()
+    // A run under an emulator names the compiler for its target.
+    let compiler = env::var("CC").unwrap_or_else(|_| "cc".into());
+    Command::new(compiler).arg("-fsyntax-only").arg(file.path()).output()
 }
 
 /// The unions, and the contract's types that are passed to rdma-core as they are.

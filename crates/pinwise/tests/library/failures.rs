@@ -170,8 +170,9 @@ fn a_killed_peer_ends_a_wait_on_a_direct_connection() {
     let error = worker.wait_completion(&connection, TIMEOUT).unwrap_err().to_string();
     assert!(error.starts_with("receive flushed"), "{error}");
     let host = match parse(&ours).lid {
-        0 => local_ip().to_string(),
-        lid => format!("LID {lid:#x} "),
+        // On `soft` that field is a TCP port.
+        lid if lid != 0 && !device().supports(Features::HOST_PROGRESS) => format!("LID {lid:#x} "),
+        _ => local_ip().to_string(),
     };
     assert_eq!(error.matches(&host).count(), 2, "{error}");
 }
