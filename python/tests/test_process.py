@@ -16,13 +16,19 @@ INTERRUPTED = """
     lease = region.lease(access="write", timeout=None)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+    # From here on, another thread runs only while this one blocks.
+    sys.setswitchinterval(1000)
+    is_calling = False
+
     def interrupt():
-        while not engine.stats()["transfers"] and sys.argv[2] == "transfer":
+        while not is_calling or sys.argv[2] == "transfer" and not engine.stats()["transfers"]:
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGINT)
 
     try:
-        threading.Timer(0.2, interrupt).start()
+        threading.Thread(target=interrupt).start()
+        {before}
+        is_calling = True
         {call}
     except KeyboardInterrupt:
         print("transfers:", engine.stats()["transfers"])
@@ -30,18 +36,18 @@ INTERRUPTED = """
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("kind", "before", "call"),
     [
-        "engine.read_blocking(sys.argv[1], region)",
-        "(kept := engine.start_read(sys.argv[1], region)).wait()",
-        "asyncio.run(engine.read(sys.argv[1], region))",
-        "lease.completed_blocking()",
+        ("transfer", "", "engine.read_blocking(sys.argv[1], region)"),
+        ("transfer", "kept = engine.start_read(sys.argv[1], region)", "kept.wait()"),
+        ("transfer", "", "asyncio.run(engine.read(sys.argv[1], region))"),
+        ("notice", "", "lease.completed_blocking()"),
     ],
 )
-def test_ctrl_c_ends_a_wait_and_its_transfer(peer, call):
+def test_ctrl_c_ends_a_wait_and_its_transfer(peer, kind, before, call):
     peer.stop()
-    kind = "transfer" if "read" in call else "notice"
-    assert run(INTERRUPTED.format(call=call), peer.ticket, kind) == "transfers: 0\n"
+    script = INTERRUPTED.format(before=before, call=call)
+    assert run(script, peer.ticket, kind) == "transfers: 0\n"
 
 
 def test_exit_with_everything_alive():
