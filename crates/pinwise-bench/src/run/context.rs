@@ -47,6 +47,18 @@ impl Operation {
         }
     }
 
+    /// Whether the peer's card answers it, and not the peer.
+    #[inline(always)]
+    pub(super) fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::Add | Self::Swap)
+    }
+
+    /// Whether it uses up one of the peer's receives.
+    #[inline(always)]
+    pub(super) fn takes_receive(self) -> bool {
+        matches!(self, Self::WriteImmediate | Self::Send | Self::SendImmediate)
+    }
+
     /// `number` is the immediate data. With validation, `held` is the value that the remote word
     /// must hold, and a swap adds 1 to it. Otherwise a swap replaces 0 with 0.
     #[inline(always)]

@@ -1,15 +1,21 @@
 //! The loop of the latency tests, which have one queue pair and one message in flight. It reads the
 //! clock once for each round trip.
+//!
+//! It is compiled once for each operation, so that a round trip does not ask which test it is in.
 
 use std::time::{Duration, Instant};
 
-use pinwise::{Error, ErrorKind, Operation, Result};
+use pinwise::{Completion, Error, ErrorKind, Event, Exposed, Part, Result, Status};
 
 use super::{
-    context::{Run, seconds},
+    context::{Operation, Run, seconds},
     tally::ThreadResult,
 };
-use crate::{Length, Verb, qps::completion, stats::Samples};
+use crate::{
+    Length, Verb,
+    qps::{TestQp, completion},
+    stats::Samples,
+};
 
 /// How much sooner than this end a stock peer may finish a timed `write-lat`, which it ends without
 /// a word.
@@ -21,9 +27,18 @@ const WARM_UP: u64 = 100;
 /// How often `write-lat` looks at its memory between polls of a card that owes it no completion.
 const LOOKS_PER_POLL: u32 = 64;
 
+/// The longest run that only notes the time of each post, and leaves its statistics until it has
+/// ended. That takes 1 MiB. Any other run records each sample while the next message is in flight.
+const MOST_STAMPS: u64 = 1 << 16;
+
 struct LatencyLoop<'r, 'a> {
     run: &'r mut Run<'a>,
-    verb: Verb,
+    qp: &'a TestQp,
+    /// The memory of every request.
+    local: Part<'a, Exposed>,
+    /// The offset of the last byte of the peer's writes.
+    last_byte: usize,
+    validate: bool,
     /// Whether a write arrives without this end's polling.
     is_on_card: bool,
     quota: u64,
@@ -37,9 +52,18 @@ struct LatencyLoop<'r, 'a> {
     answered: u64,
     receives_posted: u64,
     unsignalled: u32,
-    gap: Duration,
+    gap: Option<Duration>,
     /// The pauses within the current round trip.
     paused: Duration,
+    /// The time of each post, with room for the whole run or for none of it.
+    stamps: Vec<Instant>,
+    samples: Samples,
+    /// The posts of the warm-up.
+    untimed: u64,
+    /// The part of a timed run that counts.
+    window: Option<(Instant, Instant)>,
+    /// When the current sample began.
+    previous: Option<Instant>,
 }
 
 impl LatencyLoop<'_, '_> {
@@ -70,54 +94,61 @@ impl LatencyLoop<'_, '_> {
     /// Takes an event, and says whether there was one.
     #[inline(always)]
     fn poll(&mut self) -> Result<bool> {
-        let Some(event) = self.run.worker.poll()? else { return Ok(false) };
-        match completion(event)? {
-            Some(done)
-                if matches!(done.operation(), Operation::Receive | Operation::ReceiveWrite) =>
-            {
-                self.run.check_immediate(&done)?;
-                if self.run.settings.validate {
-                    self.run.verify_arrived(0, self.arrived, done.bytes(), done.bytes())?;
-                }
-                self.arrived += 1;
+        match self.run.worker.poll() {
+            Ok(Some(Event::Completed(ref done))) if done.status() == Status::Success => {
+                self.count(done).map(|()| true)
             }
-            Some(done) => self.done = done.tag(),
-            None => {}
+            Ok(None) => Ok(false),
+            other => unusual(other),
+        }
+    }
+
+    #[inline(always)]
+    fn count(&mut self, done: &Completion) -> Result<()> {
+        use pinwise::Operation::{Receive, ReceiveWrite};
+        if matches!(done.operation(), Receive | ReceiveWrite) {
+            self.run.check_immediate(done)?;
+            if self.validate {
+                self.run.verify_arrived(0, self.arrived, done.bytes(), done.bytes())?;
+            }
+            self.arrived += 1;
+        } else {
+            self.done = done.tag();
+        }
+        Ok(())
+    }
+
+    /// Whether the peer's next write has landed. It is seen by its last byte, which counts from 1.
+    #[inline(always)]
+    fn is_written(&self) -> Result<bool> {
+        let mut looks = 0;
+        while self.qp.memory.load_u8(self.last_byte)? != (self.answered + 1) as u8 {
+            looks += 1;
+            if looks == LOOKS_PER_POLL || !self.is_on_card || self.done != self.sent {
+                return Ok(false);
+            }
         }
         Ok(true)
     }
 
     /// Waits for the peer's next message, or for the answer to this end's fetch.
     #[inline(always)]
-    fn await_peer(&mut self) -> Result<bool> {
-        let number = self.answered;
-        let size = self.run.size;
-        let came = match self.verb {
-            Verb::Read | Verb::Atomic => self.wait(|this| Ok(this.done > number))?,
-            _ if self.run.settings.is_two_sided() => self.wait(|this| Ok(this.arrived > number))?,
-            // A write is seen by its last byte, which counts from 1.
-            _ => {
-                let memory = &self.run.qps[0].memory;
-                let last = self.run.layout.target() + size - 1;
-
-                self.wait(|this| {
-                    let looks =
-                        if this.is_on_card && this.done == this.sent { LOOKS_PER_POLL } else { 1 };
-                    for _ in 0..looks {
-                        if memory.load_u8(last)? == (number + 1) as u8 {
-                            return Ok(true);
-                        }
-                    }
-                    Ok(false)
-                })?
-            }
+    fn await_peer(&mut self, operation: Operation) -> Result<bool> {
+        let came = if operation.fetches() {
+            self.wait(|this| Ok(this.done > this.answered))?
+        } else if operation.takes_receive() {
+            self.wait(|this| Ok(this.arrived > this.answered))?
+        } else {
+            self.wait(
+                #[inline(always)]
+                |this| this.is_written(),
+            )?
         };
-        if came && self.run.settings.validate {
-            match self.verb {
-                _ if self.run.settings.watches_memory() => {
-                    self.run.verify_arrived(0, number, size, size - 1)?
-                }
-                _ => self.run.verify_completed(0, number)?,
+        if came && self.validate {
+            let size = self.run.size;
+            match operation {
+                Operation::Write => self.run.verify_arrived(0, self.answered, size, size - 1)?,
+                _ => self.run.verify_completed(0, self.answered)?,
             }
         }
         self.answered += u64::from(came);
@@ -129,10 +160,10 @@ impl LatencyLoop<'_, '_> {
     fn replenish(&mut self) -> Result<()> {
         let run = &mut self.run;
         let wanted = (self.arrived + u64::from(run.settings.rx_depth)).min(self.quota);
-        if run.settings.is_two_sided() && self.receives_posted < wanted {
+        if self.receives_posted < wanted {
             run.receive_slots.post(
                 run.worker,
-                &run.qps[0],
+                self.qp,
                 0,
                 &mut 0,
                 wanted - self.receives_posted,
@@ -144,83 +175,135 @@ impl LatencyLoop<'_, '_> {
 
     /// Waits out `--latency_gap`. In a ping-pong the peer does the same within each round trip.
     #[cold]
-    fn pause(&mut self) {
+    fn pause(&mut self, gap: Duration) {
         let start = Instant::now();
-        while start.elapsed() < self.gap {
+        while start.elapsed() < gap {
             std::hint::spin_loop();
         }
-        self.paused = start.elapsed() + self.gap * u32::from(!self.verb.fetches());
+        self.paused = start.elapsed() + gap * u32::from(!self.run.operation.fetches());
     }
 
     /// Sends the next message, once the queue has room, and returns the time just before.
     #[inline(always)]
-    fn post(&mut self) -> Result<Option<Instant>> {
+    fn post(&mut self, operation: Operation) -> Result<Option<Instant>> {
         let settings = self.run.settings;
         if !self.wait(|this| Ok(this.sent - this.done < settings.tx_depth.into()))? {
             return Ok(None);
         }
         // The answer needs a receive. If one is still posted, replacing the used ones can wait until
         // the message is on its way.
-        if self.receives_posted == self.arrived {
+        if operation.takes_receive() && self.receives_posted == self.arrived {
             self.replenish()?;
         }
-        if !self.gap.is_zero() {
-            self.pause();
+        if let Some(gap) = self.gap {
+            self.pause(gap);
         }
-        let held = settings.validate.then(|| self.run.prepare(0, self.sent)).transpose()?;
+        let held = if self.validate { Some(self.run.prepare(0, self.sent)?) } else { None };
         self.sent += 1;
         self.unsignalled += 1;
         let signal = self.unsignalled == settings.signal_every || self.sent == self.quota;
         if signal {
             self.unsignalled = 0;
         }
-        let qp = &self.run.qps[0];
-        let size = self.run.size;
-        if settings.watches_memory() {
-            qp.memory.store_u8(size - 1, self.sent as u8)?;
+        if matches!(operation, Operation::Write) {
+            self.qp.memory.store_u8(self.run.size - 1, self.sent as u8)?;
         }
-        let local = qp.memory.part(..size)?;
-        let request = self.run.operation.request(local, qp.remote, self.sent as u32, held);
         // The clock is read before the post. If it were read after, a delay between the two would
         // make the next sample shorter than any round trip.
         let now = Instant::now();
-        self.run.worker.post(&qp.connection, request.tag(self.sent).signalled(signal))?;
-        self.run.worker.flush();
+        let request = operation.request(self.local, self.qp.remote, self.sent as u32, held);
+        let worker = &mut *self.run.worker;
+        worker.post(&self.qp.connection, request.tag(self.sent).signalled(signal))?;
+        worker.flush();
         Ok(Some(now))
     }
 
-    /// A sample runs from one post to the next. It is recorded while the message is in flight.
-    fn measure(&mut self, samples: &mut Samples, window: Option<(Instant, Instant)>) -> Result<()> {
-        // The server writes first; in the other tests the client leads.
-        let leads = self.run.leads != (self.verb == Verb::Write);
-        let untimed =
-            if self.run.settings.warm_up { (self.quota / 10).clamp(1, WARM_UP) } else { 0 };
-        let mut previous = None;
-        while self.sent < self.quota
-            && (leads || self.await_peer()?)
-            && let Some(now) = self.post()?
+    /// Records the sample that ends with post `number`. A sample runs from one post to the next.
+    fn record(&mut self, number: u64, now: Instant) {
+        if let Some(previous) = self.previous
+            && self.window.is_none_or(|(from, to)| from <= previous && now <= to)
         {
-            if let Some(previous) = previous
-                && window.is_none_or(|(from, to)| from <= previous && now <= to)
-            {
-                samples.record(previous, (now - previous).saturating_sub(self.paused));
+            self.samples.record(previous, (now - previous).saturating_sub(self.paused));
+        }
+        self.previous = (number > self.untimed).then_some(now);
+    }
+
+    /// Takes the time of the latest post, and says whether the run goes on.
+    #[inline(always)]
+    fn note(&mut self, now: Instant) -> Result<bool> {
+        if self.stamps.len() < self.stamps.capacity() {
+            self.stamps.push(now);
+            return Ok(true);
+        }
+        self.record(self.sent, now);
+        self.run.watchdog.at(now, self.sent, 0)?;
+        Ok(!self.run.watchdog.halted && self.deadline.is_none_or(|end| now < end))
+    }
+
+    /// `operation` gives a constant. It is a closure so that each has a loop of its own.
+    #[inline(never)]
+    fn ping_pong(&mut self, operation: impl Fn() -> Operation) -> Result<()> {
+        let operation = operation();
+        // The server writes first; in the other tests the client leads.
+        let leads = self.run.leads != (self.run.settings.test.verb == Verb::Write);
+        while self.sent < self.quota
+            && (leads || self.await_peer(operation)?)
+            && let Some(now) = self.post(operation)?
+        {
+            if operation.takes_receive() {
+                self.replenish()?;
             }
-            self.replenish()?;
-            self.run.watchdog.at(now, self.sent, 0)?;
-            previous = (self.sent > untimed).then_some(now);
-            let over = self.run.watchdog.halted || self.deadline.is_some_and(|end| now >= end);
-            if over || (leads && !self.await_peer()?) {
+            if !self.note(now)? || (leads && !self.await_peer(operation)?) {
                 return Ok(());
             }
         }
-        self.wait(|this| Ok(this.done == this.sent || this.deadline.is_some())).map(drop)
+        self.finish()
     }
+
+    /// Waits for the last requests of a counted run that was not halted.
+    #[inline(never)]
+    fn finish(&mut self) -> Result<()> {
+        if self.deadline.is_none() && !self.run.watchdog.halted {
+            self.wait(|this| Ok(this.done == this.sent))?;
+        }
+        Ok(())
+    }
+
+    fn measure(&mut self) -> Result<()> {
+        let measured = match self.run.operation {
+            Operation::Write => self.ping_pong(|| Operation::Write),
+            Operation::WriteImmediate => self.ping_pong(|| Operation::WriteImmediate),
+            Operation::Read => self.ping_pong(|| Operation::Read),
+            Operation::Send => self.ping_pong(|| Operation::Send),
+            Operation::SendImmediate => self.ping_pong(|| Operation::SendImmediate),
+            Operation::Add => self.ping_pong(|| Operation::Add),
+            Operation::Swap => self.ping_pong(|| Operation::Swap),
+        };
+        for (number, stamp) in (1..).zip(std::mem::take(&mut self.stamps)) {
+            self.record(number, stamp);
+        }
+        measured
+    }
+}
+
+/// Takes what a poll gave, other than a request that succeeded.
+#[cold]
+fn unusual(polled: Result<Option<Event>>) -> Result<bool> {
+    polled?.map_or(Ok(false), |event| completion(event).map(|_| true))
 }
 
 pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
     let settings = run.settings;
     let size = run.size as u32;
-    let mut samples = Samples::new(settings.quota().filter(|_| settings.keep_samples));
+    let samples = Samples::new(settings.quota().filter(|_| settings.keep_samples));
+    let quota = settings.quota().unwrap_or(u64::MAX);
+    let gap =
+        Some(Duration::from_micros(settings.latency_gap_us.into())).filter(|gap| !gap.is_zero());
+    // A pause belongs to one sample, and a stamp does not tell of it.
+    let room = if quota <= MOST_STAMPS && gap.is_none() { quota } else { 0 };
+    // Written once, so that no page fault falls into a sample.
+    let mut stamps = vec![run.start; room as usize];
+    stamps.clear();
     let start = Instant::now();
     let verb = settings.test.verb;
     let (window, deadline) = match settings.length {
@@ -231,10 +314,14 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
         }
         _ => (None, None),
     };
+    let qp = &run.qps[0];
     let mut round_trips = LatencyLoop {
-        verb,
+        qp,
+        local: qp.memory.part(..run.size)?,
+        last_byte: (run.layout.target() + run.size).saturating_sub(1),
+        validate: settings.validate,
         is_on_card: !run.is_in_software(),
-        quota: settings.quota().unwrap_or(u64::MAX),
+        quota,
         deadline,
         sent: 0,
         done: 0,
@@ -242,11 +329,16 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
         answered: 0,
         receives_posted: settings.rx_depth.into(),
         unsignalled: 0,
-        gap: Duration::from_micros(settings.latency_gap_us.into()),
+        gap,
         paused: Duration::ZERO,
+        stamps,
+        samples,
+        untimed: if settings.warm_up { (quota / 10).clamp(1, WARM_UP) } else { 0 },
+        window,
+        previous: None,
         run,
     };
-    let measured = round_trips.measure(&mut samples, window);
+    let measured = round_trips.measure();
     let may_have_left = verb == Verb::Write && !round_trips.run.peer_is_pinwise;
     if !(may_have_left && deadline.is_some_and(|end| Instant::now() + CLOCK_SKEW >= end)) {
         measured?;
@@ -254,7 +346,7 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
     // Sends and writes are reported as half a round trip, as perftest reports them.
     let legs = if verb.fetches() { 1 } else { 2 };
     let cut_short = round_trips.run.watchdog.halted && round_trips.sent < round_trips.quota;
-    let Some(mut row) = samples.summary(size, legs, start) else {
+    let Some(mut row) = round_trips.samples.summary(size, legs, start) else {
         let none = Error::new(ErrorKind::TimedOut, "no round trip could be timed");
         return if cut_short {
             Ok(ThreadResult::Latency(None))
