@@ -12,42 +12,66 @@ impl CardEngine {
     #[inline]
     pub(super) fn completions(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
         if self.data.siw {
-            return self.completions_in_order(id, out);
+            self.completions_in_order(id, out)
+        } else if out.len() > BATCH {
+            self.completions_in_batches(id, out)
+        } else {
+            self.poll_batch(id, out)
         }
+    }
+
+    /// Calls the driver once, for at most a [`BATCH`].
+    #[inline(always)]
+    fn poll_batch(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
         let cq = self.cqs[id.0 as usize].cq.raw();
+        let room = out.len().min(BATCH) as c_int;
+        // SAFETY: the queue is live, and the driver writes at most `room` entries.
+        match unsafe { (self.data.poll_cq)(cq, room, self.data.completions.as_mut_ptr()) } {
+            0 => Ok(0),
+            // With one request in flight, this spares it the loop's set-up.
+            1 if self.data.completions[0].status == IBV_WC_SUCCESS => {
+                out[0] = succeeded(&self.data.completions[0], self.data.invalidated);
+                Ok(1)
+            }
+            code @ ..0 => Err(self.unpollable(code)),
+            count => {
+                self.translate_polled(&mut out[..count as usize]);
+                Ok(count as usize)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn translate_polled(&mut self, fresh: &mut [Completion]) {
         let invalidated = self.data.invalidated;
+        // `IBV_WC_SUCCESS` is 0, so one test after the loop covers the whole batch.
+        let mut failures = 0;
+        for (completion, wc) in fresh.iter_mut().zip(self.data.completions.iter()) {
+            failures |= wc.status;
+            *completion = succeeded(wc, invalidated);
+        }
+        if failures != IBV_WC_SUCCESS {
+            self.mark_failures(fresh);
+        }
+    }
+
+    #[inline(never)]
+    fn completions_in_batches(&mut self, id: CqId, out: &mut [Completion]) -> Result<usize> {
         let mut taken = 0;
-        loop {
-            let room = (out.len() - taken).min(BATCH);
-            // SAFETY: the queue is live, and the driver writes at most `room` entries.
-            let count = unsafe {
-                (self.data.poll_cq)(cq, room as c_int, self.data.completions.as_mut_ptr())
-            };
-            if count <= 0 {
+        for batch in out.chunks_mut(BATCH) {
+            let count = match self.poll_batch(id, batch) {
                 // Completions that were taken must not be lost. The next call meets the error
                 // again.
-                return if count == 0 || taken > 0 {
-                    Ok(taken)
-                } else {
-                    Err(self.unpollable(count))
-                };
-            }
-            let fresh = &mut out[taken..][..count as usize];
-            // `IBV_WC_SUCCESS` is 0, so one test after the loop covers the whole batch.
-            let mut failures = 0;
-            for (completion, wc) in fresh.iter_mut().zip(self.data.completions.iter()) {
-                failures |= wc.status;
-                *completion = succeeded(wc, invalidated);
-            }
-            if failures != IBV_WC_SUCCESS {
-                self.mark_failures(fresh);
-            }
-            taken += count as usize;
+                Err(_) if taken > 0 => break,
+                polled => polled?,
+            };
+            taken += count;
             // A short batch has emptied the CQ, which saves a call that would find nothing.
-            if count < BATCH as c_int || taken == out.len() {
-                return Ok(taken);
+            if count < BATCH {
+                break;
             }
         }
+        Ok(taken)
     }
 
     /// Polls one entry at a time, as each may release any number of those that were held back.

@@ -266,7 +266,8 @@ impl CardEngine {
         let qp = &self.qps[id.0 as usize];
         // SAFETY: the queue pair is live, and the rest is the caller's promise.
         let code = unsafe {
-            if qp.posting != Posting::Plain {
+            // Lists are out of line too, so that a single request saves no registers for a loop.
+            if qp.posting != Posting::Plain || requests.len() != 1 {
                 return self.send_adjusted(id, requests, segments);
             }
             self.data.send(qp.raw, requests, segments, |_, _| ())
@@ -315,6 +316,8 @@ impl CardEngine {
     ) -> Result<()> {
         let qp = &mut self.qps[id.0 as usize];
         let code = match (qp.posting, &qp.control.destination) {
+            // SAFETY: the queue pair is live, and the rest is the caller's promise.
+            (Posting::Plain, _) => unsafe { self.data.send(qp.raw, requests, segments, |_, _| ()) },
             (Posting::Stopped, _) => return Ok(()),
             (_, Some(destination)) => {
                 check_datagrams(requests, segments, destination.mtu.bytes())?;

@@ -265,16 +265,46 @@ impl<T> InFlight<T> {
         last: u32,
         mut each: impl FnMut(u32, T, RetiredBuffers),
     ) {
-        let before = self.retired;
-        let count = last.wrapping_sub(self.retired);
-        // Numbers wrap, so they are compared by their distance from the last retired one.
-        let covered = move |number: u32| number.wrapping_sub(before) <= count;
+        let covered = self.up_to(last);
         if self.targets.is_some() {
             self.close_targets(covered);
         }
         while let Some(record) = self.records.pop_front_if(|record| covered(record.number)) {
             each(record.number, record.note, record.buffers);
         }
+        self.end_holds(last);
+    }
+
+    /// As [`retire`](Self::retire), if the oldest record is of request `last` alone, and no read
+    /// has a target open. Otherwise it does nothing.
+    ///
+    /// # Safety
+    ///
+    /// If `last` is outstanding, the device is done with it and with all before it.
+    #[inline(always)]
+    pub(crate) unsafe fn retire_oldest(&mut self, last: u32) -> Option<(T, RetiredBuffers)> {
+        // Targets must be closed while their records are here, in case that fails.
+        if self.targets.is_some() {
+            return None;
+        }
+        let record = self.records.pop_front_if(|it| it.number == last && it.earlier == 0)?;
+        self.end_holds(last);
+        Some((record.note, record.buffers))
+    }
+
+    /// Whether an outstanding request is `last` or comes before it.
+    #[inline(always)]
+    fn up_to(&self, last: u32) -> impl Fn(u32) -> bool + Copy + use<T> {
+        let before = self.retired;
+        let count = last.wrapping_sub(before);
+        // Numbers wrap, so they are compared by their distance from the last retired one.
+        move |number| number.wrapping_sub(before) <= count
+    }
+
+    /// The last step of retiring all up to `last`.
+    #[inline(always)]
+    fn end_holds(&mut self, last: u32) {
+        let covered = self.up_to(last);
         while self.holds.pop_front_if(|hold| covered(hold.until)).is_some() {}
         self.retired = last;
     }
@@ -314,6 +344,23 @@ mod tests {
         let frozen = frozen.thaw().unwrap_err().value;
         assert_eq!(retire(&mut in_flight, 2), [3]);
         assert!(frozen.thaw().is_ok());
+    }
+
+    #[test]
+    fn only_the_oldest_record_of_one_request_is_retired_by_itself() {
+        let mut in_flight = InFlight::default();
+        let frozen = Buffer::from(vec![1; 8]).freeze();
+        in_flight.add(&frozen, Extent::InUse, 1, false);
+        in_flight.add((), Extent::InUse, 2, true);
+        in_flight.add((), Extent::InUse, 3, true);
+        in_flight.add_series((), 2, 5);
+        // SAFETY: no device has seen these requests.
+        let mut oldest = |last| unsafe { in_flight.retire_oldest(last) }.map(|(note, _)| note);
+        assert_eq!([1, 3, 9].map(&mut oldest), [None; 3]);
+        let frozen = frozen.thaw().unwrap_err().value;
+        assert_eq!([2, 2, 3, 4, 5].map(oldest), [Some(2), None, Some(3), None, None]);
+        assert!(frozen.thaw().is_ok());
+        assert_eq!(in_flight.outstanding(), 2);
     }
 
     /// What buffers that were full of ones hold after a receive, once they are grown again.

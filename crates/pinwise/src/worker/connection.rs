@@ -130,6 +130,7 @@ pub(super) struct ConnCold {
 }
 
 impl Conn {
+    #[inline]
     pub(super) fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed(_))
     }

@@ -204,7 +204,7 @@ impl Worker {
     /// On a datagram connection the message starts 40 bytes in, behind room for a route header. In
     /// a `Buffer` that room reads as zeros.
     #[doc(alias = "ibv_post_recv")]
-    #[inline]
+    #[inline(always)]
     pub fn receive<M: Sink>(
         &mut self,
         connection: impl Into<ConnectionId>,

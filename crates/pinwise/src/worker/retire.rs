@@ -10,6 +10,7 @@
 use std::{collections::VecDeque, mem};
 
 use pinwise_verbs::{self as verbs, CqId, Extra};
+use slab::Slab;
 
 use super::{
     Completion, ConnectionId, Event, Operation, POLL_BATCH, Worker,
@@ -25,9 +26,23 @@ impl Worker {
     #[inline]
     pub(super) fn collect(&mut self, cq: CqId) -> Result<usize> {
         let count = self.engine.poll(cq, &mut self.polled[..])?;
-        let mut next = 0;
+        if count > 0 {
+            self.retire_polled(0, count);
+        }
+        Ok(count)
+    }
+
+    /// Turns the polled completions from `next` up to `count` into events.
+    pub(super) fn retire_polled(&mut self, mut next: usize, count: usize) {
         while next < count {
             let rest = &self.polled[next..count];
+            if WrId::unpack(rest[0].id).is_some_and(|id| id.opcode == Opcode::Receive)
+                && let Some(completion) = retire_plain(&mut self.conns, &rest[0])
+            {
+                self.events.push_back(Event::Completed(completion));
+                next += 1;
+                continue;
+            }
             // A send queue completes in order, so the last of a run retires the whole run in one
             // step.
             let taken = 1 + implied(rest);
@@ -58,7 +73,6 @@ impl Worker {
                 }
             }
         }
-        Ok(count)
     }
 
     /// What a successful completion means for its connection's loans.
@@ -251,6 +265,39 @@ fn implied(completions: &[verbs::Completion]) -> usize {
     }
 }
 
+/// Retires the request of a completion that the device has just given, if that makes exactly one
+/// event and has no other consequence. Otherwise it does nothing.
+#[inline(always)]
+pub(super) fn retire_plain(conns: &mut Slab<Conn>, done: &verbs::Completion) -> Option<Completion> {
+    let id = WrId::unpack(done.id).filter(|_| done.status == Status::Success)?;
+    let conn = conns.get_mut(id.owner)?;
+    if !matches!(conn.state, State::Open) || conn.orphaned || conn.loans.is_some() {
+        return None;
+    }
+    if id.opcode == Opcode::Receive {
+        return retire_receive(conn, id.number, done);
+    }
+    let special = id.opcode.is_internal() || id.opcode == Opcode::SharedReceive;
+    if special || conn.send_failed || conn.owes_writable {
+        return None;
+    }
+    // SAFETY: a send queue completes in order, so the device is done with all up to this one.
+    let (info, buffers) = unsafe { conn.sends.retire_oldest(id.number) }?;
+    Some(succeeded(conn.id, info, buffers))
+}
+
+/// Retires a receive that succeeded, unless it is one of a series.
+#[inline(always)]
+fn retire_receive(conn: &mut Conn, number: u32, done: &verbs::Completion) -> Option<Completion> {
+    // Every receive is reported, and in order, so this can only be the oldest.
+    if number != conn.receives.retired().wrapping_add(1) {
+        return None;
+    }
+    // SAFETY: this is its completion, and none is outstanding before it.
+    let (info, buffers) = unsafe { conn.receives.retire_oldest(number) }?;
+    Some(received(conn, info, buffers, done))
+}
+
 /// Retires a connection's request that succeeded, and all before it in its queue.
 #[inline(always)]
 fn retire_through(
@@ -261,16 +308,8 @@ fn retire_through(
 ) {
     let connection = conn.id;
     if id.opcode == Opcode::Receive {
-        let mut ended = None;
-        // Every receive is reported, and in order, so this can only be the oldest.
-        if id.number == conn.receives.retired().wrapping_add(1) && conn.receives.outstanding() > 0 {
-            // SAFETY: this is its completion.
-            unsafe {
-                conn.receives.retire(id.number, |_, info, buffers| ended = Some((info, buffers)))
-            };
-        }
-        if let Some((info, buffers)) = ended {
-            report_receive(conn, received(conn, info, buffers, done), events);
+        if let Some(completion) = retire_receive(conn, id.number, done) {
+            report_receive(conn, completion, events);
         }
         return;
     }

@@ -13,7 +13,10 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State};
+use super::{
+    Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State,
+    retire::retire_plain,
+};
 use crate::{Error, ErrorKind, Result, Wake};
 
 /// Sleeps until a descriptor is readable, `until` has come, or a signal arrives.
@@ -40,8 +43,31 @@ impl Worker {
     pub fn poll(&mut self) -> Result<Option<Event>> {
         self.handle_drops();
         if self.events.is_empty() {
-            self.advance()?;
+            return self.poll_device();
         }
+        Ok(self.events.pop_front())
+    }
+
+    /// The next event, when none is queued. Where there is one CQ, its first completion usually
+    /// goes straight to the caller.
+    fn poll_device(&mut self) -> Result<Option<Event>> {
+        self.progress()?;
+        if self.queues.len() != 1 {
+            self.gather()?;
+            return Ok(self.events.pop_front());
+        }
+        let count = self.engine.poll(self.queues.id(0), &mut self.polled[..])?;
+        if count > 0 {
+            if let Some(first) = retire_plain(&mut self.conns, &self.polled[0]) {
+                if count > 1 {
+                    self.retire_polled(1, count);
+                }
+                self.gather_rare();
+                return Ok(Some(Event::Completed(first)));
+            }
+            self.retire_polled(0, count);
+        }
+        self.gather_rare();
         Ok(self.events.pop_front())
     }
 
@@ -52,34 +78,49 @@ impl Worker {
         self.events.len()
     }
 
-    fn advance(&mut self) -> Result<()> {
+    /// Sends what is due, and lets the device work. It queues no event.
+    #[inline(always)]
+    fn progress(&mut self) -> Result<()> {
         self.drop_queue.disarm();
         self.submit();
         if self.keepalive.is_due() {
             self.send_keepalives();
         }
-        self.engine.progress()?;
-        self.gather()?;
-        Ok(())
+        self.engine.progress()
     }
 
     /// Takes in what the device has to report, and says whether there was anything.
-    #[inline]
     fn gather(&mut self) -> Result<bool> {
         let mut found = false;
         for index in 0..self.queues.len() {
             found |= self.collect(self.queues.id(index))? > 0;
         }
-        while let Some(event) = self.engine.next_event() {
+        Ok(found | self.gather_rare())
+    }
+
+    /// Takes in all but completions, and says whether the device had any event.
+    #[inline(always)]
+    fn gather_rare(&mut self) -> bool {
+        match self.engine.next_event() {
+            None if self.pending_revocations.is_empty() => false,
+            first => self.handle_rare(first),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn handle_rare(&mut self, mut next: Option<pinwise_verbs::Event>) -> bool {
+        let found = next.is_some();
+        while let Some(event) = next {
             self.handle_event(event);
-            found = true;
+            next = self.engine.next_event();
         }
         // Only now, as no connection may close while a request is staged.
         while let Some(id) = self.pending_revocations.pop() {
             self.post_revocations(id);
             self.submit();
         }
-        Ok(found)
+        found
     }
 
     /// Sends what was posted and arms the CQs (`ibv_req_notify_cq`), for a sleep in your own event
@@ -122,7 +163,8 @@ impl Worker {
         loop {
             self.handle_drops();
             self.pay_for_backlog()?;
-            self.advance()?;
+            self.progress()?;
+            self.gather()?;
             if let Some(found) = pick(self)? {
                 return Ok(Some(found));
             }
