@@ -46,6 +46,14 @@ impl Card {
         self.device.supports(Features::HOST_PROGRESS)
     }
 
+    /// Whether a window confines a peer at no more cost than a work request. rxe's need an MR each, and
+    /// on iWARP a write is confirmed by a read, which a window for writing does not allow.
+    pub(crate) fn has_windows(&self) -> bool {
+        self.device.supports(Features::WINDOWS_TYPE_2)
+            && !self.device.supports(Features::UNBOUNDED_WINDOWS)
+            && !self.completes_early()
+    }
+
     /// Whether a write's completion shows only that it has left.
     pub(crate) fn completes_early(&self) -> bool {
         self.device.info().transport != Transport::InfiniBand

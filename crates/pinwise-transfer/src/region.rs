@@ -24,11 +24,16 @@ use crate::{
     transfer::Outcome,
 };
 
+/// The most that mlx5 binds a window to.
+const LONGEST_WINDOW: usize = 1 << 31;
+
 /// How a lease's peer gets a key on one card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Keying {
     /// An MR for each lease and path, where registering costs next to nothing.
     Registration,
+    /// A type-2 window for each lease and path.
+    Window,
     /// The rkey of the region's own MR, for all leases. Only destroying a QP shuts its peer out.
     Standing,
 }
@@ -108,7 +113,17 @@ impl Mr {
             Source::Host(memory) => memory.gpu_path().is_some(),
             Source::Gpu(_) => true,
         };
-        let keying = if card.is_software() { Keying::Registration } else { Keying::Standing };
+        let takes_windows = match source {
+            Source::Host(memory) => memory.is_writable() && memory.len() <= LONGEST_WINDOW,
+            Source::Gpu(_) => false,
+        };
+        let keying = if card.is_software() {
+            Keying::Registration
+        } else if card.has_windows() && takes_windows && !is_gpu {
+            Keying::Window
+        } else {
+            Keying::Standing
+        };
         // A message to the host can overtake writes on their way to a GPU. And siw mishandles the empty
         // read that would otherwise confirm writes on iWARP.
         let needs_flush = !card.is_software()

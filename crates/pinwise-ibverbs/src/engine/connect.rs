@@ -343,4 +343,5 @@ pub(super) fn handshake_error(attempt: &str, cause: io::Error) -> Error {
 
 fn nothing_listens() -> Error {
     Error::new(ErrorKind::Unreachable, "nothing listens for RDMA connections on that port")
+        .with_errno(libc::ECONNREFUSED)
 }

@@ -266,6 +266,9 @@ impl Handler for Driver {
 
     fn handle_completion(&mut self, cx: &mut Context<'_>, done: Completion) -> Result<()> {
         let state = self.state();
+        if done.operation() == Operation::Revoke {
+            state.handle_revoked(cx, &done);
+        }
         done.result()?;
         match state.roles.get(done.connection()).copied() {
             _ if done.operation() == Operation::ReceiveWrite => {

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use pinwise::{Error, ErrorKind, Exposed, Incoming, Owner, Result};
+use pinwise::{Completion, Error, ErrorKind, Exposed, Incoming, Loan, Owner, Result};
 use pinwise_runtime::{Context, log};
+use slab::Slab;
 
 use super::{Role, State, link::Link};
 use crate::{
@@ -19,6 +20,7 @@ const HEADROOM: usize = 1 << 20;
 /// What keeps a peer's key alive.
 pub(super) enum LiveKey {
     Registration(Exposed),
+    Window(Loan),
     /// The region's own, which lasts until that is unregistered.
     Standing,
 }
@@ -26,13 +28,15 @@ pub(super) enum LiveKey {
 /// The connections that were accepted.
 pub(super) struct Serving {
     pub(super) links: HashMap<PathId, Link>,
+    /// The windows that are being invalidated, by the tags of their completions.
+    revoking: Slab<(PathId, LeaseId)>,
     owner: Owner,
     scratch: Vec<u8>,
 }
 
 impl Serving {
     pub(super) fn new(owner: &Owner) -> Self {
-        Self { links: HashMap::new(), owner: owner.clone(), scratch: Vec::new() }
+        Self { links: HashMap::new(), revoking: Slab::new(), owner: owner.clone(), scratch: Vec::new() }
     }
 
     pub(super) fn io<'a, 'b>(&'a mut self, cx: &'a mut Context<'b>) -> Io<'a, 'b> {
@@ -41,6 +45,15 @@ impl Serving {
 }
 
 impl State {
+    /// A window's revocation has completed. If it has failed, the lease stays until its path is destroyed.
+    pub(super) fn handle_revoked(&mut self, cx: &mut Context<'_>, done: &Completion) {
+        if let Some((path, lease)) = self.serving.revoking.try_remove(done.tag() as usize)
+            && done.result().is_ok()
+        {
+            self.target.handle_key_ended(path, lease, &mut self.serving.io(cx));
+        }
+    }
+
     pub(super) fn answer(&mut self, cx: &mut Context<'_>, incoming: Incoming) -> Result<()> {
         let hello = match Hello::decode(incoming.data()) {
             Ok(hello) => hello,
@@ -116,6 +129,10 @@ impl TargetIo for Io<'_, '_> {
             let memory = mr.memory.slice(span)?;
             let (remote, live) = match mr.keying {
                 Keying::Standing => (memory.remote(), LiveKey::Standing),
+                Keying::Window => {
+                    let loan = self.cx.worker().lend_exposed(link.connection, &memory, lease.access)?;
+                    (loan.remote(), LiveKey::Window(loan))
+                }
                 Keying::Registration => {
                     let own = memory.expose(&link.card.domain, lease.access)?;
                     (own.remote(), LiveKey::Registration(own))
@@ -138,10 +155,18 @@ impl TargetIo for Io<'_, '_> {
         })
     }
 
-    fn end_key(&mut self, _: PathId, _: LeaseId, key: LiveKey) -> bool {
+    fn end_key(&mut self, path: PathId, lease: LeaseId, key: LiveKey) -> bool {
         match key {
             // If this fails, the lease stays until its path is destroyed.
             LiveKey::Registration(own) => own.deregister().is_ok(),
+            // Keys end only in a call about their connection, so the context is on its card.
+            LiveKey::Window(loan) => {
+                let tag = self.serving.revoking.insert((path, lease));
+                if self.cx.worker().revoke(loan, tag as u64).is_err() {
+                    self.serving.revoking.remove(tag);
+                }
+                false
+            }
             LiveKey::Standing => true,
         }
     }

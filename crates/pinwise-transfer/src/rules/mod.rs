@@ -7,6 +7,8 @@
 
 pub(crate) mod initiator;
 mod notices;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod simulation;
 pub(crate) mod table;
 pub(crate) mod target;
 pub(crate) mod walk;

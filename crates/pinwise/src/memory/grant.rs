@@ -9,7 +9,7 @@ use std::mem;
 use pinwise_verbs::{Binding, Window};
 
 use super::{
-    Buffer, Frozen, RegionOptions, Remote,
+    Buffer, Exposed, Frozen, RegionOptions, Remote,
     cache::Lease,
     in_flight::BufferChain,
     registration::{Range, Registration},
@@ -28,6 +28,8 @@ pub(crate) enum LentMemory {
     Buffer(Buffer),
     /// For reading only.
     Frozen(Frozen),
+    /// Through a window only.
+    Exposed(Exposed),
 }
 
 impl LentMemory {
@@ -37,6 +39,10 @@ impl LentMemory {
             Self::Buffer(buffer) => (buffer.slot(), 0, buffer.len()),
             Self::Frozen(frozen) => {
                 let span = frozen.span();
+                (span.slot, span.offset, span.len)
+            }
+            Self::Exposed(exposed) => {
+                let span = exposed.span();
                 (span.slot, span.offset, span.len)
             }
         }
@@ -49,7 +55,7 @@ impl LentMemory {
     /// Frozen memory is never writable, whatever was asked.
     fn rights(&self, access: Access) -> Access {
         match self {
-            Self::Buffer(_) => access,
+            Self::Buffer(_) | Self::Exposed(_) => access,
             Self::Frozen(_) => access & Access::READ,
         }
     }
@@ -76,12 +82,14 @@ impl LentMemory {
         // An MR of the whole slot serves the next loan too, whatever its length. That will do where
         // all the rest of the slot is zeros, or can be made so.
         let is_whole = offset == 0
+            && !matches!(self, Self::Exposed(_))
             && slot.capacity - len <= len.max(LONGEST_SLACK)
             // SAFETY: the bytes are frozen, or those of our buffer.
             && unsafe { slot.contents.is_blank_from(slot.start, len) };
         let reach = if is_whole { slot.capacity } else { len };
         let around = self.bindable(domain.id()).expect("the memory takes a window");
-        // SAFETY: a bindable registration of a buffer, frozen or not, covers its capacity.
+        // SAFETY: a bindable registration of a buffer, frozen or not, covers its capacity, and
+        // one of exposed memory covers its slices.
         let lease = unsafe { around.confine(slot, domain, slot.start.add(offset), reach)? };
         if is_whole {
             // SAFETY: only writable memory is bindable.

@@ -29,7 +29,7 @@ use super::{
     windows::WindowPools,
 };
 use crate::{
-    Access, Buffer, Error, Features, Frozen, Refused, Remote, Result, Status,
+    Access, Buffer, Error, ErrorKind, Exposed, Features, Frozen, Refused, Remote, Result, Status,
     budget::Counter,
     memory::{
         KEY_RECORDS,
@@ -183,7 +183,7 @@ impl Worker {
         self.grant(connection.into(), LentMemory::Buffer(buffer), access).map_err(
             |(error, memory)| match memory {
                 LentMemory::Buffer(buffer) => Refused::new(error, buffer),
-                LentMemory::Frozen(_) => unreachable!("the memory comes back as it went"),
+                _ => unreachable!("the memory comes back as it went"),
             },
         )
     }
@@ -197,6 +197,22 @@ impl Worker {
         memory: &Frozen,
     ) -> Result<Loan> {
         self.grant(connection.into(), LentMemory::Frozen(memory.clone()), Access::READ)
+            .map_err(|(error, _)| error)
+    }
+
+    /// Binds a type-2 MW (`IBV_WR_BIND_MW`) over exposed memory, for this connection's peer alone.
+    ///
+    /// The memory must be writable, at most 2 GiB long, no dma-buf, and [exposed](Exposed::expose) in
+    /// the connection's domain with no rights. Unlike [`lend`](Self::lend) this never registers it in
+    /// place of a window, and fails with [`Unsupported`](ErrorKind::Unsupported) if there is none.
+    #[doc(alias("IBV_WR_BIND_MW", "MW"))]
+    pub fn lend_exposed(
+        &mut self,
+        connection: impl Into<ConnectionId>,
+        memory: &Exposed,
+        access: Access,
+    ) -> Result<Loan> {
+        self.grant(connection.into(), LentMemory::Exposed(memory.clone()), access)
             .map_err(|(error, _)| error)
     }
 
@@ -230,6 +246,10 @@ impl Worker {
         let window = if takes_window { self.windows.take(&conn.cold.domain) } else { Ok(None) };
         let (grant, remote) = match window {
             Ok(Some(window)) => self.bind_loan(id, memory, window, access)?,
+            Ok(None) if matches!(memory, LentMemory::Exposed(_)) => {
+                let message = "cannot lend exposed memory: the device has no window for it";
+                return Err((Error::new(ErrorKind::Unsupported, message), memory));
+            }
             Ok(None) => Grant::by_registration(memory, &conn.cold.domain, access, LOAN_RECORDS)?,
             Err(error) => return Err((error, memory)),
         };
