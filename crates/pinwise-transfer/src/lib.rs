@@ -45,6 +45,11 @@ mod config;
 mod driver;
 mod engine;
 mod footprint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+#[expect(unreachable_pub)]
+mod fuzzing;
 mod lease;
 #[allow(unsafe_code)]
 mod memory;

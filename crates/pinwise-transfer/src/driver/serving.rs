@@ -36,7 +36,12 @@ pub(super) struct Serving {
 
 impl Serving {
     pub(super) fn new(owner: &Owner) -> Self {
-        Self { links: HashMap::new(), revoking: Slab::new(), owner: owner.clone(), scratch: Vec::new() }
+        Self {
+            links: HashMap::new(),
+            revoking: Slab::new(),
+            owner: owner.clone(),
+            scratch: Vec::new(),
+        }
     }
 
     pub(super) fn io<'a, 'b>(&'a mut self, cx: &'a mut Context<'b>) -> Io<'a, 'b> {
@@ -130,7 +135,8 @@ impl TargetIo for Io<'_, '_> {
             let (remote, live) = match mr.keying {
                 Keying::Standing => (memory.remote(), LiveKey::Standing),
                 Keying::Window => {
-                    let loan = self.cx.worker().lend_exposed(link.connection, &memory, lease.access)?;
+                    let loan =
+                        self.cx.worker().lend_exposed(link.connection, &memory, lease.access)?;
                     (loan.remote(), LiveKey::Window(loan))
                 }
                 Keying::Registration => {

@@ -85,14 +85,17 @@ fn many_threads_share_an_engine_and_each_notice_comes_once() {
             scope.spawn(move || {
                 let submit = |number: u8| {
                     let page = Ranges::pages([number.into()], PAGE);
-                    pair.initiator.submit(pair.write(lease, &page).at(&page).notice(&[number])).unwrap()
+                    pair.initiator
+                        .submit(pair.write(lease, &page).at(&page).notice(&[number]))
+                        .unwrap()
                 };
                 let transfers: Vec<_> = (20 * thread..20 * thread + 20).map(submit).collect();
                 transfers.iter().for_each(|transfer| transfer.wait().unwrap());
             });
         }
     });
-    let mut notices = std::iter::from_fn(|| lease.try_completed().unwrap()).collect::<Vec<_>>().concat();
+    let mut notices =
+        std::iter::from_fn(|| lease.try_completed().unwrap()).collect::<Vec<_>>().concat();
     notices.sort_unstable();
     assert_eq!(notices, Vec::from_iter(0..200));
     assert!(contents(&pair.cache) == contents(&pair.source));
@@ -102,7 +105,8 @@ fn many_threads_share_an_engine_and_each_notice_comes_once() {
 fn unread_notices_hold_their_sender_up_and_none_is_lost() {
     let pair = Pair::new(1);
     let lease = pair.lease(0..0);
-    let submit = |n: u16| pair.initiator.submit(pair.write(&lease, 0..0).notice(&n.to_be_bytes())).unwrap();
+    let submit =
+        |n: u16| pair.initiator.submit(pair.write(&lease, 0..0).notice(&n.to_be_bytes())).unwrap();
     Vec::from_iter((0..1024).map(submit)).iter().for_each(|transfer| transfer.wait().unwrap());
     let held = submit(1024);
     assert!(held.wait_timeout(std::time::Duration::from_millis(30)).is_none());

@@ -106,8 +106,10 @@ fn revoking_under_a_running_writer_leaves_the_pattern_alone() {
     for round in 0..20 {
         let lease = pair.lease(0..BYTES);
         thread::scope(|scope| {
-            let writer = scope.spawn(|| loop {
-                pair.run(pair.write(&lease, 0..BYTES))?;
+            let writer = scope.spawn(|| {
+                loop {
+                    pair.run(pair.write(&lease, 0..BYTES))?;
+                }
             });
             lease.completed(PATIENCE).unwrap();
             lease.revoke();
@@ -144,7 +146,9 @@ fn no_response_lands_after(timeout: Duration, end: impl FnOnce(Transfer)) {
     pair.warm(&lease);
     relay.hold_after(BACK, 100_000);
     let transfer = pair.initiator.submit(pair.read(&lease, 0..BYTES).timeout(timeout)).unwrap();
-    until("the read to be held or over", || transfer.outcome().is_some() || contents(&pair.source)[..64] == [0; 64]);
+    until("the read to be held or over", || {
+        transfer.outcome().is_some() || contents(&pair.source)[..64] == [0; 64]
+    });
     end(transfer);
     let next_request = pattern(2, BYTES as usize);
     pair.source.write_at(0, &next_request).unwrap();
@@ -160,7 +164,9 @@ fn no_response_lands_after_any_end_of_a_transfer() {
     no_response_lands_after(PATIENCE, drop);
     no_response_lands_after(PATIENCE, |it| _ = fails(it.cancel(), Cancelled, "cancelled"));
     no_response_lands_after(PATIENCE, |it| drop(it.into_future()));
-    no_response_lands_after(Duration::from_millis(50), |it| _ = fails(it.wait(), TimedOut, "timed out"));
+    no_response_lands_after(Duration::from_millis(50), |it| {
+        _ = fails(it.wait(), TimedOut, "timed out")
+    });
 }
 
 #[test]
@@ -176,7 +182,8 @@ fn a_raw_pointers_owner_goes_last_and_on_the_callers_thread() {
     let mut bytes = vec![1; BYTES as usize];
     let address = bytes.as_mut_ptr() as u64;
     // SAFETY: the owner keeps the vector, and nothing else reaches it.
-    let memory = unsafe { Memory::from_raw(address, bytes.len(), Owner(bytes, dropped_by.clone())) };
+    let memory =
+        unsafe { Memory::from_raw(address, bytes.len(), Owner(bytes, dropped_by.clone())) };
     let region = pair.initiator.register(memory.unwrap()).unwrap();
     assert_eq!(region.address(), address);
     let lease = pair.lease(0..BYTES);

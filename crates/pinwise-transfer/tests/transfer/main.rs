@@ -2,6 +2,7 @@
 //! `soft`.
 
 mod bytes;
+mod cards;
 mod endings;
 mod gpu;
 mod pair;

@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 
 use pinwise::{Budget, Device};
 use pinwise_testing::{PATIENCE, any_port, device, pattern, soft};
-use pinwise_transfer::{Access, Batch, Config, Engine, Error, ErrorKind, Lease, Ranges, Region, Result};
+use pinwise_transfer::{
+    Access, Batch, Config, Engine, Error, ErrorKind, Lease, Ranges, Region, Result,
+};
 
 use crate::relay::Relay;
 
@@ -59,7 +61,12 @@ impl Pair {
     pub(crate) fn relayed<const N: usize>(bytes: u64, initiator: Config) -> (Self, [Relay; N]) {
         let relays = [(); N].map(|()| Relay::new());
         let ip = pinwise_testing::own_host();
-        let owner = start_on(&soft(), config().listen([SocketAddr::new(ip, 7000)]).advertise(relays.each_ref().map(Relay::address)));
+        let owner = start_on(
+            &soft(),
+            config()
+                .listen([SocketAddr::new(ip, 7000)])
+                .advertise(relays.each_ref().map(Relay::address)),
+        );
         for relay in &relays {
             relay.lead_to(SocketAddr::new(ip, 7000));
         }
@@ -86,6 +93,7 @@ impl Pair {
     /// Connects, and fetches the lease's key, by reading its first byte.
     pub(crate) fn warm(&self, lease: &Lease) {
         let scratch = self.initiator.register(vec![0]).unwrap();
-        self.run(Batch::read(lease.ticket(), &scratch, 0..1).at(0..1).silent().timeout(PATIENCE)).unwrap();
+        self.run(Batch::read(lease.ticket(), &scratch, 0..1).at(0..1).silent().timeout(PATIENCE))
+            .unwrap();
     }
 }

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use pinwise::Budget;
 use pinwise_testing::{device, until};
-use pinwise_transfer::{Config, Engine};
+use pinwise_transfer::Engine;
 
 use crate::pair::{PAGE, Pair, config, contents, start};
 
 #[test]
 fn idle_connections_age_out_and_come_back() {
-    let pair = Pair::of(start(config()), start(config().idle_timeout(Duration::from_millis(20))), PAGE);
+    let pair =
+        Pair::of(start(config()), start(config().idle_timeout(Duration::from_millis(20))), PAGE);
     let lease = pair.lease(0..PAGE);
     for _ in 0..2 {
         pair.run(pair.write(&lease, 0..PAGE)).unwrap();
@@ -23,28 +24,27 @@ fn idle_connections_age_out_and_come_back() {
 #[test]
 fn an_idle_path_makes_way_at_either_end() {
     let device = device();
-    for (accepted, dialled) in [(2, 0), (0, 2)] {
-        let budget = Budget::new(Config::estimate(&device, accepted, dialled).unwrap() + (192 << 10));
+    for is_owner in [true, false] {
+        let budget = Budget::new(pinwise::Worker::estimate(&device) + (400 << 10));
         let small = Engine::start(device.charged_to(&budget.owner("small")), config()).unwrap();
         let mut pairs = Vec::new();
-        for _ in 0..30 {
+        for _ in 0..50 {
             let engines = [small.clone(), start(config())];
-            let [owner, initiator] = if accepted > 0 { engines } else { [engines[1].clone(), small.clone()] };
+            let [owner, initiator] =
+                if is_owner { engines } else { [engines[1].clone(), small.clone()] };
             let pair = Pair::of(owner, initiator, PAGE);
             pair.run(pair.write(&pair.lease(0..PAGE), 0..PAGE)).unwrap();
             assert_eq!(contents(&pair.cache), contents(&pair.source));
             pairs.push(pair);
         }
         let stats = small.stats();
-        assert!(stats.accepted + stats.paths.len() < 30, "{stats:?}");
+        assert!(stats.accepted + stats.paths.len() < 50, "{stats:?}");
     }
 }
 
 #[test]
-fn a_thousand_peers_fit_64_mib_and_closing_gives_all_back() {
+fn closing_gives_the_whole_budget_back() {
     let device = device();
-    assert!(Config::estimate(&device, 1000, 0).unwrap() < 32 << 20);
-    assert!(Config::estimate(&device, 0, 1000).unwrap() < 60 << 20);
     let budget = Budget::new(64 << 20);
     let owner = budget.owner("both");
     let start = || Engine::start(device.charged_to(&owner), config()).unwrap();

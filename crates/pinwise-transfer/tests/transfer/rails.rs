@@ -69,10 +69,12 @@ fn reads_and_writes_survive_cut_connections() {
     let (pair, relays) = Pair::relayed::<2>(BYTES, config());
     let lease = pair.lease(0..BYTES);
     for (way, seed) in [(OUT, 2), (BACK, 3)] {
-        let (from, to) = if way == OUT { (&pair.source, &pair.cache) } else { (&pair.cache, &pair.source) };
+        let (from, to) =
+            if way == OUT { (&pair.source, &pair.cache) } else { (&pair.cache, &pair.source) };
         from.write_at(0, &pattern(seed, BYTES as usize)).unwrap();
         relays.iter().for_each(|relay| relay.hold_after(way, 300_000));
-        let batch = if way == OUT { pair.write(&lease, 0..BYTES) } else { pair.read(&lease, 0..BYTES) };
+        let batch =
+            if way == OUT { pair.write(&lease, 0..BYTES) } else { pair.read(&lease, 0..BYTES) };
         let transfer = pair.initiator.submit(batch).unwrap();
         until("held bytes", || relays.iter().any(|relay| relay.is_holding(way)));
         relays.iter().for_each(|relay| relay.cut());
@@ -112,6 +114,8 @@ fn a_timeout_says_what_was_in_the_way() {
     relay.hold_after(OUT, 0);
     until("a dial to fail within the transfer's time", || {
         let write = pair.write(&lease, 0..1).timeout(Duration::from_millis(100));
-        fails(pair.run(write), ErrorKind::TimedOut, "timed out").to_string().contains("cannot connect")
+        fails(pair.run(write), ErrorKind::TimedOut, "timed out")
+            .to_string()
+            .contains("cannot connect")
     });
 }

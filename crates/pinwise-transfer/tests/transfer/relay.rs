@@ -92,7 +92,9 @@ impl Relay {
     /// Resumes, and waits until all that was held has been offered and every connection has ended.
     pub(crate) fn drain(&self) {
         self.resume();
-        pinwise_testing::until("the connections' ends", || self.shared.0.lock().unwrap().running == 0);
+        pinwise_testing::until("the connections' ends", || {
+            self.shared.0.lock().unwrap().running == 0
+        });
     }
 
     /// Ends the present connections, and loses what is held.

@@ -47,7 +47,11 @@ fn a_bad_entry_keeps_the_whole_batch_from_moving() {
     let theirs = pair.cache.address();
     fails(write(&pair, &[ours], &[theirs], &[1, 1]), InvalidInput, "unequal length");
     fails(write(&pair, &[ours, ours], &[theirs, theirs + 1], &[2, 2]), InvalidInput, "overlap");
-    fails(write(&pair, &[ours, ours + PAGE], &[theirs, theirs + 1], &[1, 1]), InvalidInput, "this end");
+    fails(
+        write(&pair, &[ours, ours + PAGE], &[theirs, theirs + 1], &[1, 1]),
+        InvalidInput,
+        "this end",
+    );
     fails(write(&pair, &[ours, ours], &[theirs, theirs + 1], &[1, PAGE]), InvalidInput, "entry 1");
     fails(write(&pair, &[ours], &[u64::MAX], &[2]), InvalidInput, "out of bounds");
     assert!(contents(&pair.cache).iter().all(|&byte| byte == 0));
@@ -62,7 +66,11 @@ fn it_is_off_unless_asked_for() {
     // Nor does a connection that a ticket has opened serve.
     pair.warm(&pair.lease(0..1));
     fails(attempt(), Rejected, "serves only tickets");
-    fails(Engine::start(device(), Config::new().ticketless(true)), InvalidInput, "needs an address");
+    fails(
+        Engine::start(device(), Config::new().ticketless(true)),
+        InvalidInput,
+        "needs an address",
+    );
 }
 
 #[test]

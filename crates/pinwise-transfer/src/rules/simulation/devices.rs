@@ -129,7 +129,11 @@ impl Devices {
         self.initiator_io(0, oracle)
     }
 
-    pub(super) fn initiator_io<'a>(&'a mut self, initiator: usize, oracle: &'a mut Oracle) -> Io<'a> {
+    pub(super) fn initiator_io<'a>(
+        &'a mut self,
+        initiator: usize,
+        oracle: &'a mut Oracle,
+    ) -> Io<'a> {
         Io { devices: self, oracle, initiator }
     }
 

@@ -29,7 +29,8 @@ use super::{
 use crate::{Ranges, wire::Claim};
 
 const BUDGET: usize = 1 << 20;
-const TIMEOUTS: Timeouts = Timeouts { stall: Duration::from_millis(8), idle: Duration::from_millis(70) };
+const TIMEOUTS: Timeouts =
+    Timeouts { stall: Duration::from_millis(8), idle: Duration::from_millis(70) };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(test), expect(dead_code, reason = "a fuzzer plants none"))]
@@ -179,7 +180,8 @@ impl<'a> World<'a> {
                 self.lease(lifetime);
             }
             4..16 if is_running => {
-                let lease = self.recent(self.oracle.leases.len()).unwrap_or_else(|| self.lease(None));
+                let lease =
+                    self.recent(self.oracle.leases.len()).unwrap_or_else(|| self.lease(None));
                 let timeout = self.choices.pick(&[millis(3), millis(200), millis(200)]);
                 self.submit(initiator, lease, timeout);
             }
@@ -191,7 +193,9 @@ impl<'a> World<'a> {
             19..21 if is_running => {
                 let transfer = self.recent(self.oracle.transfers.len());
                 let cause = Error::new(ErrorKind::Cancelled, "cancelled");
-                self.initiators[initiator].rules.cancel(self.now, &cause, |&it| Some(it) == transfer);
+                self.initiators[initiator]
+                    .rules
+                    .cancel(self.now, &cause, |&it| Some(it) == transfer);
                 self.run_initiator(initiator, true);
             }
             21..24 => self.devices.stall_or_resume(&mut self.choices),
@@ -214,7 +218,9 @@ impl<'a> World<'a> {
 
     /// Gives an initiator its inputs, its timer and a pump, as the driver does in a turn.
     fn run_initiator(&mut self, index: usize, is_touched: bool) {
-        let Initiator { rules, is_stopped: false, inputs } = &mut self.initiators[index] else { return };
+        let Initiator { rules, is_stopped: false, inputs } = &mut self.initiators[index] else {
+            return;
+        };
         let is_due = rules.alarm().is_some_and(|alarm| alarm <= self.now);
         if !is_touched && !is_due && inputs.is_empty() {
             return;

@@ -67,7 +67,13 @@ impl Oracle {
     }
 
     /// No local range of `plan` spans two of the lease's.
-    pub(super) fn add_transfer(&mut self, initiator: usize, lease: usize, plan: &Plan, has_notice: bool) -> usize {
+    pub(super) fn add_transfer(
+        &mut self,
+        initiator: usize,
+        lease: usize,
+        plan: &Plan,
+        has_notice: bool,
+    ) -> usize {
         let piece = |(index, (local, len))| {
             let at = offset(&plan.remote, index as u64 * len);
             Piece { local, remote: offset(&self.leases[lease].ranges, at), len }
@@ -121,7 +127,8 @@ impl Oracle {
                 let after = transfer.expected.partition_point(|it| it.local <= local);
                 let expected = transfer.expected[after - 1];
                 let within = local - expected.local;
-                let is_right = within < expected.len && expected.remote + within == piece.remote + done;
+                let is_right =
+                    within < expected.len && expected.remote + within == piece.remote + done;
                 assert!(is_right, "a byte went to the wrong place");
                 done += expected.len - within;
             }
