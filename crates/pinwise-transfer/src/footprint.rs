@@ -8,7 +8,7 @@ use pinwise_plan::{Profile, Workload};
 use crate::{
     Config,
     config::{DEEP_PATHS, PATH_BYTES, RECEIVES, accepted_demand, dialled_demand},
-    rules::target::GRANT_BYTES,
+    rules::target::HOLDER_BYTES,
     wire::{REPLY_BYTES, REQUEST_BYTES},
 };
 
@@ -47,7 +47,11 @@ impl Profile for Footprint {
             return workload
                 .connections("queues", peers, accepted_demand(), config.accepting(), None)
                 .buffers("receives", receives, REQUEST_BYTES, why)
-                .records("keys", peers.saturating_mul(GRANT_BYTES), "one lease for each peer");
+                .records(
+                    "keys and notices",
+                    peers.saturating_mul(HOLDER_BYTES),
+                    "one lease for each peer",
+                );
         }
         let deep = peers.min(DEEP_PATHS);
         for (name, count, is_deep) in [("deep queues", deep, true), ("queues", peers - deep, false)]

@@ -10,7 +10,7 @@ use pinwise::{Charge, Owner};
 use crate::wire::{NoticeId, Refusal};
 
 /// About the most heap that a sender's record takes, and a number in it.
-const SENDER_BYTES: usize = 1024;
+pub(super) const SENDER_BYTES: usize = 1024;
 const NUMBER_BYTES: usize = 32;
 
 #[derive(Default)]

@@ -24,7 +24,10 @@ use crate::{
 };
 
 /// About the most heap that a grant takes, in tables that may be half empty.
-pub(crate) const GRANT_BYTES: usize = 384;
+const GRANT_BYTES: usize = 384;
+
+/// What a peer takes once it holds a lease, and has sent a notice to it.
+pub(crate) const HOLDER_BYTES: usize = GRANT_BYTES + super::notices::SENDER_BYTES;
 
 /// What a target does to its device and its users. No call comes back into the rules.
 pub(crate) trait TargetIo {
