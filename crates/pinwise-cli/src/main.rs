@@ -9,6 +9,7 @@ mod address;
 mod bench;
 mod block;
 mod cli;
+mod copying;
 mod devices;
 mod doctor;
 mod latency;
@@ -80,6 +81,7 @@ fn run() -> Result<ExitCode> {
         Command::Rds(args) => return rds::run(&args),
         Command::Rpc(args) => return rpc::run(&args),
         Command::Stat(args) => stat::run(&args)?,
+        Command::Transfer(args) => return transfer::run(&args),
     }
     Ok(ExitCode::SUCCESS)
 }

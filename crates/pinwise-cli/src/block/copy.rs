@@ -13,13 +13,13 @@ use pinwise_rnbd::{Disk, Mode, Progress, Readings};
 
 use super::remote::{self, RemoteDisk};
 use crate::{
-    output::remark,
-    service::Common,
-    signals::Interruption,
-    transfer::{
+    copying::{
         Once, check_uninterrupted, destination, exit_status, open_source, open_target, progress,
         run_copy, summary,
     },
+    output::remark,
+    service::Common,
+    signals::Interruption,
 };
 
 #[derive(Debug, clap::Args)]

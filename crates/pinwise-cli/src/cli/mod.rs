@@ -9,7 +9,9 @@ use std::ffi::OsString;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pinwise::Result;
 
-use crate::{bench, block, devices, doctor, log, manual, nfs, number, plan, rds, rpc, stat};
+use crate::{
+    bench, block, devices, doctor, log, manual, nfs, number, plan, rds, rpc, stat, transfer,
+};
 
 /// RDMA that pins only what it uses
 ///
@@ -80,6 +82,8 @@ pub(crate) enum Command {
     Plan(plan::Args),
     /// Show the memory that a running process holds, by owner, and its traffic by peer
     Stat(stat::Args),
+    /// Measure transfers of pages under leases, or serve them
+    Transfer(transfer::Args),
     /// Use an NFS server without a mount, or put RDMA in front of one
     Nfs(nfs::Args),
     /// Serve disks that Linux's RNBD can map, or read and write one

@@ -12,12 +12,12 @@ use super::{
     remote::{RemotePath, Url},
 };
 use crate::{
-    service::Common,
-    signals::Interruption,
-    transfer::{
+    copying::{
         Once, check_no_json, check_uninterrupted, destination, exit_status, open_source,
         open_target, progress, run_copy, summary,
     },
+    service::Common,
+    signals::Interruption,
 };
 
 /// With `-` for the file this is `cat`.

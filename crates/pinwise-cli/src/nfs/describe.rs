@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use serde_json::{Value, json};
 
 use super::remote::RemotePath;
-use crate::transfer::put_name;
+use crate::copying::put_name;
 
 /// The start of the year 10000, from which RFC 3339 cannot write a time.
 const END_OF_DATES: Duration = Duration::from_secs(253_402_300_800);

@@ -12,7 +12,7 @@ use pinwise_files::rules::umask;
 use serde_json::json;
 
 use self::remote::Url;
-use crate::{service::Common, transfer::Once};
+use crate::{copying::Once, service::Common};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {

@@ -13,10 +13,11 @@ use pinwise_nfs::{Client, ClientConfig, PORT, Version};
 use serde_json::{Value, json};
 
 use crate::{
-    address, number,
+    address,
+    copying::put_name,
+    number,
     output::{print, print_json, remark},
     service::Common,
-    transfer::put_name,
 };
 
 #[derive(Debug, clap::Args)]

@@ -5,6 +5,7 @@ mod rds;
 mod report;
 mod rpc;
 mod rtrs;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,8 @@ enum Transport {
     Rpc(rpc::Args),
     /// Predict the memory of an RTRS server, such as `block serve`, with -c sessions
     Rtrs(rtrs::Args),
+    /// Predict the memory of a transfer engine on one card, with -c peers
+    Transfer(transfer::Args),
 }
 
 /// The options of plain sends and receives.
@@ -58,6 +61,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         Some(Transport::Rds(profile)) => return rds::run(profile, &args.common),
         Some(Transport::Rpc(profile)) => return rpc::run(profile, &args.common),
         Some(Transport::Rtrs(profile)) => return rtrs::run(profile, &args.common),
+        Some(Transport::Transfer(profile)) => return transfer::run(profile, &args.common),
         None => {}
     }
     let MessageArgs { depth, size, shared_receives, busy } = args.messages;

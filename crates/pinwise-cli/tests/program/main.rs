@@ -22,4 +22,5 @@ mod runs;
 mod self_test;
 mod servers;
 mod soak;
+mod transfer;
 mod validation;
