@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use pinwise::{ConnectionConfig, Demand, Device, Error, Pool, Result};
-use pinwise_runtime::{Admission, AdmissionConfig, Endpoint, ReceiveConfig, RuntimeConfig};
+use pinwise_runtime::{
+    Admission, AdmissionConfig, Endpoint, JointCap, ReceiveConfig, RuntimeConfig,
+};
 
 use crate::wire::{CREDITS, MESSAGE, OFFERS, WINDOW};
 
@@ -107,7 +109,11 @@ impl StreamConfig {
         let queues = connection.estimate(&device, 2, Some(receives))? - first;
         let config = AdmissionConfig::new(available.saturating_sub(first), queues + pinned + HEAP)
             .locked(device.domain().lockable(), pinned);
-        Ok(Limits { admission: Admission::new(config), receives })
+        Ok(Limits {
+            admission: Admission::new(config),
+            receives,
+            joint_cap: JointCap::new(receives),
+        })
     }
 }
 
@@ -117,11 +123,14 @@ pub(crate) struct Limits {
     pub(crate) admission: Admission,
     /// The cap of each driver's receives on one card.
     receives: u32,
+    /// The same number, for all drivers and cards together.
+    joint_cap: JointCap,
 }
 
 impl Limits {
     pub(crate) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
         let config = ReceiveConfig::new(device.domain(), pool, MESSAGE);
-        config.credits(CREDITS).share(BUSY_CREDITS).cap(self.receives)
+        let config = config.cap(self.receives).joint_cap(&self.joint_cap);
+        config.credits(CREDITS).share(BUSY_CREDITS).lend_quiet(true)
     }
 }

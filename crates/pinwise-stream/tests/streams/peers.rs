@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use pinwise::{ConnectionConfig, Error, ErrorKind, Event, Pool, Request, Worker};
+use pinwise_runtime::{RuntimeConfig, traffic};
 use pinwise_testing::{PATIENCE, pattern};
 use tokio::{io::AsyncReadExt, task::spawn_blocking};
 
@@ -102,4 +103,42 @@ async fn a_peer_that_breaks_the_protocol_loses_only_its_own_stream() {
         peer.await.unwrap();
     }
     pass(&mut client, &mut server, b"unharmed").await;
+}
+
+#[tokio::test]
+async fn streams_that_were_busy_once_leave_the_budget_room_on_any_number_of_workers() {
+    const BUDGET: usize = 32 << 20;
+    let rig = Rig::with(BUDGET, config().runtime(RuntimeConfig::new().workers(4))).await;
+    // These bytes go in Sends, and need more of those than an idle stream has credits.
+    let burst = pattern(4, 32 << 10);
+    let mut pairs = Vec::new();
+    while let Ok(mut client) = rig.connector.connect(rig.listener.local_addr()).await {
+        let mut server = rig.listener.accept().await.unwrap().0;
+        pass(&mut client, &mut server, &burst).await;
+        pairs.push((client, server));
+    }
+    assert!(pairs.len() >= 50, "only {} fit", pairs.len());
+    for (client, server) in &mut pairs {
+        pass(server, client, &burst).await;
+        pass(client, server, &burst).await;
+    }
+    let charged = rig.server_budget.ledger().total.charged;
+    assert!(charged <= BUDGET - (2 << 20), "{} idle streams hold {charged} bytes", pairs.len());
+}
+
+#[tokio::test]
+async fn each_end_counts_its_peers_bytes() {
+    let rig = Rig::new().await;
+    let (mut client, mut server) = rig.pair().await;
+    // The first is fetched, and the second comes in a Send.
+    pass(&mut client, &mut server, &pattern(5, 300_000)).await;
+    pass(&mut server, &mut client, b"thanks").await;
+    for (budget, role, bytes) in [
+        (&rig.client_budget, traffic::Role::Client, (300_000, 6)),
+        (&rig.server_budget, traffic::Role::Server, (6, 300_000)),
+    ] {
+        let [row] = &traffic::report(budget)[..] else { panic!("not one peer") };
+        assert_eq!((row.protocol, row.role, row.connections), ("stream", role, 1));
+        assert_eq!((row.counts.sent_bytes, row.counts.received_bytes), bytes);
+    }
 }
