@@ -159,6 +159,10 @@ unsafe impl Device for FaultyDevice {
         }
     }
 
+    fn is_lost(&self) -> bool {
+        self.faults.state().breakdown == Some(Breakdown::Announced)
+    }
+
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }

@@ -130,10 +130,13 @@ impl Cards {
     /// before a slower one, and the rest is by name. If there is none, the error says why not.
     pub fn usable(&self) -> Result<Vec<Device>> {
         let devices = match &*self.set {
-            Set::Given(devices) => devices.clone(),
+            Set::Given(devices) => devices.iter().filter(|it| !it.is_lost()).cloned().collect(),
             Set::Host { names, state } => lock(state).usable(names)?,
             Set::Failed(error) => return Err(error.clone()),
         };
+        if devices.is_empty() {
+            return Err(all_removed());
+        }
         Ok(devices.iter().map(|device| device.charged_to(&self.owner)).collect())
     }
 
@@ -185,8 +188,9 @@ impl Cards {
         };
         let device = match &*self.set {
             Set::Given(devices) if devices.len() == 1 => devices[0].clone(),
-            Set::Given(devices) => {
-                local().and_then(|local| holder(devices, local)).unwrap_or(&devices[0]).clone()
+            Set::Given(_) => {
+                let usable = self.usable()?;
+                local().and_then(|local| holder(&usable, local)).unwrap_or(&usable[0]).clone()
             }
             Set::Host { names, state } => lock(state).find(names, local())?,
             Set::Failed(error) => return Err(error.clone()),
@@ -255,8 +259,7 @@ impl HostState {
             }
         }
         if usable.is_empty() {
-            let gone = || Error::new(ErrorKind::NotFound, "every RDMA device has been removed");
-            return Err(first_failure.unwrap_or_else(gone));
+            return Err(first_failure.unwrap_or_else(all_removed));
         }
         usable.sort_by_cached_key(rank);
         Ok(usable)
@@ -277,6 +280,10 @@ impl HostState {
         self.answers.insert(local, (device.name().to_owned(), Instant::now()));
         Ok(device)
     }
+}
+
+fn all_removed() -> Error {
+    Error::new(ErrorKind::NotFound, "every RDMA device has been removed")
 }
 
 /// The one of `devices` that has a local address.

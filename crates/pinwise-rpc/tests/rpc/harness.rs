@@ -34,9 +34,16 @@ pub(crate) fn frozen(pool: &Pool, bytes: &[u8]) -> Result<Frozen> {
     Ok(buffer.freeze())
 }
 
-struct Program {
-    held: mpsc::Sender<Call>,
-    callbacks: mpsc::Sender<Vec<u8>>,
+pub(crate) struct Program {
+    pub(crate) held: mpsc::Sender<Call>,
+    pub(crate) callbacks: mpsc::Sender<Vec<u8>>,
+}
+
+impl Program {
+    /// For a test that holds no call, and makes no callback.
+    pub(crate) fn unheard() -> Self {
+        Self { held: mpsc::channel().0, callbacks: mpsc::channel().0 }
+    }
 }
 
 impl Service for Program {
