@@ -67,6 +67,8 @@ struct Link {
     outstanding: u32,
     grant: u32,
     is_queue_full: bool,
+    /// The order that was last on offer, if only the calls in flight held it back.
+    awaits_replies: Option<usize>,
 }
 
 pub(super) struct Client {
@@ -196,6 +198,7 @@ impl Client {
             self.waits_for_memory = false;
             self.rules.handle_room();
         }
+        self.check_nothing_is_forgotten(world);
         if let Some(at) = self.rules.poll_timeout()
             && self.timer.is_none_or(|timer| at < timer)
         {
@@ -205,10 +208,22 @@ impl Client {
         }
     }
 
+    /// A call that waited for the last reply must not be left to its deadline, which would pass for
+    /// a timeout like any other.
+    fn check_nothing_is_forgotten(&self, world: &World) {
+        let Some(link) = &self.link else { return };
+        let Some(order) = link.awaits_replies else { return };
+        let record = &world.records[order];
+        let is_wanted = record.outcome.is_none() && !record.caller.as_ref().unwrap().has_left();
+        let is_free = link.outstanding == 0 && !world.wires[link.wire].is_broken;
+        assert!(!(is_wanted && is_free), "a call still waits, although every reply has come");
+    }
+
     fn transmit(&mut self, world: &mut World) {
         while let Some(transmit) = self.rules.poll_transmit(world.now) {
             let link = self.link.as_mut().filter(|link| link.is_up).expect("it is connected");
             let xid = transmit.xid;
+            link.awaits_replies = None;
             let outcome = if transmit.needs_receive {
                 self.memory.check_room(0).map_err(Obstacle::Memory).map(|()| {
                     link.receives += 1;
@@ -241,6 +256,7 @@ impl Client {
                     outstanding: 0,
                     grant: 1,
                     is_queue_full: false,
+                    awaits_replies: None,
                 });
             }
             Action::Close(_) => {
@@ -294,6 +310,7 @@ impl Link {
                 call.loans = Some(memory.lend(self.wire, chunk).map_err(Obstacle::Memory)?);
             }
             if needs_region && self.allows_invalidation {
+                self.awaits_replies = Some(order);
                 return Err(Obstacle::Invalidation);
             }
         }
