@@ -14,7 +14,7 @@ use pinwise::{
     Request, Result,
 };
 use pinwise_runtime::{
-    Context, Endpoint, Handle, Handler, Reply, Runtime, RuntimeConfig, block_on,
+    Context, Endpoint, Handle, Handler, Reply, Runtime, RuntimeConfig, Stopper, block_on,
 };
 
 use crate::server::*;
@@ -356,4 +356,46 @@ fn the_end_of_a_tokio_runtime_ends_its_loops() {
         client.runtime.join().unwrap_err();
     }
     assert_eq!(budget.ledger().total, Default::default());
+}
+
+/// It ends in the very turn in which it revokes a loan of its closed connection.
+struct Leaver {
+    caller: Caller,
+    stopper: Stopper,
+}
+
+impl Handler for Leaver {
+    type Command = ();
+
+    fn handle_command(&mut self, _: &mut Context, (): ()) -> Result<()> {
+        Ok(())
+    }
+
+    fn handle_connected(&mut self, cx: &mut Context, id: ConnectionId) -> Result<()> {
+        let buffer = self.caller.pool.take_zeroed(100)?;
+        self.caller.loans.push(cx.worker().lend(id, buffer, Access::READ)?);
+        cx.close(id, Error::new(ErrorKind::Disconnected, "it leaves"));
+        Ok(())
+    }
+
+    fn handle_closed(&mut self, cx: &mut Context, _: ConnectionId, _: Error) {
+        cx.worker().revoke(self.caller.loans.pop().unwrap(), 7).unwrap();
+        self.stopper.stop(Duration::ZERO);
+    }
+}
+
+#[test]
+fn the_last_completions_of_a_client_that_has_ended_reach_no_other() {
+    let server = Server::plain(RuntimeConfig::new());
+    let device = device();
+    let staying = Client::new(&device, 1, server.address);
+    staying.check(1);
+
+    let mut runtime = Runtime::new(&device, RuntimeConfig::new().workers(1));
+    let stopper = runtime.stopper().clone();
+    let address = server.address;
+    let start = move |cx: &mut Context| Ok(Leaver { caller: Caller::dial(cx, address)?, stopper });
+    let _handle = runtime.spawn_shared(&device, start).unwrap();
+    runtime.join().unwrap();
+    staying.check(2);
 }
