@@ -96,6 +96,8 @@ pub struct Adapter {
     pub name: String,
     /// The addresses of its network interface.
     pub addresses: Vec<IpAddr>,
+    /// Whether its port runs at XDR. Only sysfs says so: the older query has no such speed.
+    pub xdr: bool,
 }
 
 /// An entry of a port's GID table.
@@ -115,7 +117,7 @@ impl Adapter {
         if index == 0 {
             addresses.push(Ipv6Addr::LOCALHOST.into());
         }
-        Self { card, index, name: format!("fake_{card}_{index}"), addresses }
+        Self { card, index, name: format!("fake_{card}_{index}"), addresses, xdr: false }
     }
 
     /// The local identifier of its port on InfiniBand, and else 0.

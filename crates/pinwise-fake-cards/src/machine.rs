@@ -35,8 +35,6 @@ pub struct Setup {
     pub copy_on_fork: bool,
     /// Whether its ports have a second P_Key, which the connection manager's paths then use.
     pub partitioned: bool,
-    /// Whether its ports run at XDR. Only sysfs says so: the older query has no such speed.
-    pub xdr: bool,
     /// How its programs are paced, if their instructions are being counted.
     pub meter: Option<Meter>,
 }
@@ -61,7 +59,6 @@ impl Setup {
             release,
             copy_on_fork: true,
             partitioned: false,
-            xdr: false,
             meter: None,
         }
     }

@@ -75,7 +75,7 @@ fn add_port(port: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
     write(port, "link_layer", layer)?;
     write(port, "state", "4: ACTIVE")?;
     write(port, "phys_state", "5: LinkUp")?;
-    write(port, "rate", if setup.xdr { "800 Gb/sec (4X XDR)" } else { "100 Gb/sec (4X EDR)" })?;
+    write(port, "rate", if adapter.xdr { "800 Gb/sec (4X XDR)" } else { "100 Gb/sec (4X EDR)" })?;
     write(port, "lid", format!("{:#x}", adapter.lid()))?;
     for (index, pkey) in setup.pkeys().iter().enumerate() {
         write(port, &format!("pkeys/{index}"), format!("{pkey:#06x}"))?;

@@ -81,7 +81,7 @@ fn datagrams_use_the_partition_of_their_route() {
 fn an_xdr_link_has_its_own_rate() {
     for release in Release::ALL {
         let mut setup = Setup::new(&[Card::Mlx5Ib], release);
-        setup.xdr = true;
+        setup.adapters[0].xdr = true;
         on_machine(setup, |setup| {
             assert_eq!(open(setup).port(1).unwrap().megabits_per_second, Some(800_000));
         });

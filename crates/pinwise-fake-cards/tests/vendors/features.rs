@@ -94,3 +94,21 @@ fn the_default_is_a_card_whose_link_is_up_whatever_its_name() {
         assert_eq!(Device::open_default().unwrap().name(), setup.adapters[1].name);
     });
 }
+
+#[test]
+fn a_faster_card_goes_first_unless_it_is_efa_or_its_link_is_down() {
+    let cards = [Card::Efa, Card::Mlx5Ib, Card::Mlx5Ib, Card::Mlx5Ib];
+    let mut setup = Setup::new(&cards, Release::System);
+    setup.adapters[0].xdr = true;
+    setup.adapters[2].xdr = true;
+    on_machine(setup, |setup| {
+        let assert_order = |order: [usize; 3]| {
+            let usable = Cards::all(Owner::program()).usable().unwrap();
+            let names = Vec::from_iter(usable.iter().map(Device::name));
+            assert_eq!(names, order.map(|index| &*setup.adapters[index].name));
+        };
+        assert_order([2, 1, 3]);
+        pinwise_fake_cards::inject(pinwise_fake_cards::Incident::LinkDown(2));
+        assert_order([1, 3, 2]);
+    });
+}

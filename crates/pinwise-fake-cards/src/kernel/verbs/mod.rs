@@ -229,7 +229,7 @@ impl Kernel {
             state: if is_down { 1 } else { 4 },
             phys_state: if is_down { 3 } else { 5 },
             active_width: 2,
-            active_speed: if self.setup.xdr { 128 } else { 32 },
+            active_speed: if adapter.xdr { 128 } else { 32 },
             max_mtu: drivers::MTU_4096,
             active_mtu: drivers::active_mtu(adapter.card),
             max_vl_num: 1,
