@@ -265,6 +265,12 @@ impl Socket {
         }
     }
 
+    /// Ends when a [`try_send`](Self::try_send) that is refused after this call is worth another try. So
+    /// call this first. It does not tell of memory that others free, as the budget does.
+    pub fn sendable(&self) -> impl Future<Output = ()> + Send + Unpin + use<> {
+        self.wakers.writable.listen()
+    }
+
     /// As [`send_to`](Self::send_to).
     pub async fn send_to_async(&self, bytes: &[u8], to: SocketAddr) -> Result<usize> {
         self.send_with_async(bytes, to, SendOptions::new()).await

@@ -7,13 +7,15 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     net::SocketAddr,
+    pin::{Pin, pin},
     process::ExitCode,
     sync::{Arc, OnceLock},
-    thread,
+    task::{Context, Poll, Wake, Waker},
+    thread::{self, Thread},
     time::{Duration, Instant},
 };
 
-use pinwise::{Budget, ErrorKind, Result};
+use pinwise::{Budget, ErrorKind, Result, Waiter};
 use pinwise_rds::{ConnectionState, Datagram, NodeConfig, SendOptions, Socket};
 use pinwise_runtime::{HeapAccount, RuntimeConfig};
 use serde_json::json;
@@ -25,7 +27,7 @@ use crate::{
     service::{Allow, Common, DRAIN, Serving},
 };
 
-/// While echoes are held up, they are tried again this often.
+/// Echoes that are held up are tried again when there may be room, but no more often than this.
 const RETRY: Duration = Duration::from_millis(1);
 /// A client loses its echoes if it takes none for this long, or leaves one unacknowledged.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -84,6 +86,14 @@ struct Echo<'a> {
     suspects: BTreeMap<(SocketAddr, u8, u64), Instant>,
     echoed: u64,
     dropped: u64,
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
 }
 
 /// Whether the echo was queued.
@@ -178,36 +188,51 @@ impl Echo<'_> {
         Ok(())
     }
 
-    /// Serves until `ending` is set, and then until it has nothing left or that time has come.
-    fn serve(&mut self, ending: &OnceLock<Instant>) -> Result<()> {
+    /// Serves until `ending` is set, and then until it has nothing left or that time has come. The
+    /// `waker` unparks this thread.
+    fn serve(&mut self, ending: &OnceLock<Instant>, waker: &Waker) -> Result<()> {
+        let cx = &mut Context::from_waker(waker);
+        let socket = self.socket;
+        let mut memory = None;
         let mut next_retry = Instant::now();
         while ending.get().is_none_or(|&deadline| Instant::now() < deadline) {
-            if !self.held.is_empty() && Instant::now() >= next_retry {
-                self.retry()?;
-                next_retry = Instant::now() + RETRY;
-            }
             let now = Instant::now();
             if self.next_purge.is_some_and(|due| due <= now) {
                 self.purge(now)?;
             }
-            if !self.has_room() {
-                thread::sleep(RETRY);
-                continue;
+            let ending = ending.get().copied();
+            let mut sendable = None;
+            let mut retry_at = None;
+            if !self.held.is_empty() && now < next_retry {
+                retry_at = Some(next_retry);
+            } else if !self.held.is_empty() {
+                sendable = Some(socket.sendable());
+                let mut outcome = Ok(());
+                memory.get_or_insert_with(|| Waiter::new(Budget::process())).attempt(waker, || {
+                    outcome = self.retry();
+                    !self.held.is_empty()
+                });
+                outcome?;
+                next_retry = Instant::now() + RETRY;
             }
-            let is_last = ending.get().is_some() && self.held.is_empty();
-            let limit = if is_last {
-                Some(Duration::ZERO)
-            } else if self.held.is_empty() {
-                self.next_purge.map(|due| due - now)
-            } else {
-                Some(RETRY)
-            };
-            self.socket.set_read_timeout(limit);
-            match self.socket.recv() {
-                Ok(message) => self.answer(message)?,
-                Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error),
-                Err(_) if is_last => break,
-                Err(_) => {}
+            if self.held.is_empty() {
+                memory = None;
+            }
+
+            let mut received = pin!(socket.recv_async());
+            if self.has_room()
+                && let Poll::Ready(message) = received.as_mut().poll(cx)
+            {
+                self.answer(message?)?;
+            } else if ending.is_some() && self.held.is_empty() {
+                break;
+            } else if sendable.as_mut().is_none_or(|it| Pin::new(it).poll(cx).is_pending()) {
+                match [self.next_purge, retry_at, ending].into_iter().flatten().min() {
+                    Some(due) => {
+                        thread::park_timeout(due.saturating_duration_since(Instant::now()))
+                    }
+                    None => thread::park(),
+                }
             }
         }
         self.dropped += self.held.values().map(|held| held.messages.len() as u64).sum::<u64>();
@@ -225,7 +250,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
 
     let cards = common::cards(common.device.as_deref())?;
     let node = common::node(&cards, address, config.flow_control(args.flow_control))?;
-    let socket = Arc::new(node.bind(address)?);
+    let socket = node.bind(address)?;
     if let Some(bytes) = args.receive_buffer {
         socket.set_receive_buffer(bytes);
     }
@@ -235,14 +260,15 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let address = socket.local_addr();
     let device = node.device().name();
     let signalled = ending.clone();
-    let sleeper = socket.clone();
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let sleeper = waker.clone();
+    let listening = node.clone();
     let serving = Serving { device: node.device(), addresses: &[address], allow: &args.allow };
     serving.announce(common, (String::new(), json!({})), move |time| {
         signalled.get_or_init(|| Instant::now() + time);
-        // These fail only once the node has ended.
-        let _ = sleeper.node().stop_listening();
-        // The answer to its own ping wakes the reader. If the port is congested, that is awake.
-        let _ = sleeper.try_send(&[], SocketAddr::new(address.ip(), 0), SendOptions::new());
+        // It fails only once the node has ended.
+        let _ = listening.stop_listening();
+        sleeper.wake_by_ref();
     })?;
     // Most of the budget stays with the node, which needs it to send what is held.
     let budget = Budget::process();
@@ -261,7 +287,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         echoed: 0,
         dropped: 0,
     };
-    echo.serve(&ending)?;
+    echo.serve(&ending, &waker)?;
     let left =
         ending.get().map_or(DRAIN, |deadline| deadline.saturating_duration_since(Instant::now()));
     let unacknowledged = node.shutdown(left)?.messages;

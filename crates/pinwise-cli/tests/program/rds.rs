@@ -193,6 +193,18 @@ fn echo_holds_empty_messages_within_its_budget() {
     assert!(sent > 5000, "only {sent} were sent");
     let grown = resident().saturating_sub(before);
     assert!(grown <= BUDGET + BUDGET / 10, "{sent} messages took {grown} bytes");
+
+    // While nothing moves it sleeps, save for the upkeep of each second.
+    let sleeps = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", echo.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        line.unwrap().trim().parse::<u64>().unwrap()
+    };
+    pinwise_testing::until("it rests", || {
+        let before = sleeps();
+        std::thread::sleep(Duration::from_millis(300));
+        sleeps() <= before + 1
+    });
 }
 
 #[test]
