@@ -12,8 +12,10 @@ pub fn integer(text: &str) -> Result<u64, String> {
     u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))
 }
 
-/// A number of bytes. `8k`, `8K`, `8KB` and `8KiB` are all 8192.
+/// A number of bytes. `8k`, `8K`, `8Ki`, `8KB` and `8KiB` are all 8192. With such a unit it may have a
+/// fraction, as the sizes in messages do, and is then rounded to a byte.
 pub fn size(text: &str) -> Result<u64, String> {
+    let refusal = || "not a size such as 4096, 8k or 1MiB".to_owned();
     let text = text.trim().to_ascii_lowercase();
     if let Ok(bytes) = integer(&text) {
         return Ok(bytes);
@@ -21,11 +23,18 @@ pub fn size(text: &str) -> Result<u64, String> {
     let digits = text.trim_end_matches(char::is_alphabetic);
     let shift = match &text[digits.len()..] {
         "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
-        _ => return Err("not a size such as 4096, 8k or 1MiB".to_owned()),
+        "k" | "ki" | "kb" | "kib" => 10,
+        "m" | "mi" | "mb" | "mib" => 20,
+        "g" | "gi" | "gb" | "gib" => 30,
+        "t" | "ti" | "tb" | "tib" => 40,
+        _ => return Err(refusal()),
     };
-    integer(digits)?.checked_mul(1 << shift).ok_or_else(|| "too large".to_owned())
+    let bytes = if shift > 0 && digits.contains('.') {
+        let number = digits.trim().parse().ok().filter(|number: &f64| number.is_sign_positive());
+        let bytes = number.ok_or_else(refusal)? * (1_u64 << shift) as f64;
+        (bytes < u64::MAX as f64).then_some(bytes.round() as u64)
+    } else {
+        integer(digits)?.checked_mul(1 << shift)
+    };
+    bytes.ok_or_else(|| "too large".to_owned())
 }

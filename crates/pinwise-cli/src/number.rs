@@ -11,7 +11,7 @@ pub(crate) fn count(text: &str) -> Result<u32, String> {
     count.ok_or_else(|| format!("not from 1 to {}", u32::MAX))
 }
 
-/// A time that may be zero: seconds, or a number with `us`, `ms`, `s` or `m`. rds-ping writes `sec` for `s`.
+/// A time that may be zero: seconds, or a number with `us`, `ms`, `s`, `m` or `h`. rds-ping writes `sec` for `s`.
 pub(crate) fn time(text: &str) -> Result<Duration, String> {
     let refusal = || "not a time such as 30, 2.5s or 100ms".to_owned();
     let text = text.trim().to_ascii_lowercase();
@@ -21,6 +21,7 @@ pub(crate) fn time(text: &str) -> Result<Duration, String> {
         "ms" | "msec" => 1e-3,
         "" | "s" | "sec" => 1.0,
         "m" | "min" => 60.0,
+        "h" => 3600.0,
         _ => return Err(refusal()),
     };
     let seconds = decimal(number).ok().map(|number| number * unit);
@@ -80,6 +81,10 @@ mod tests {
             assert_eq!(size(text), Ok(8192), "{text}");
         }
         assert_eq!((size("0x1b"), size("1G"), size("0")), (Ok(27), Ok(1 << 30), Ok(0)));
+        for text in ["1536Mi", "1.5G", "1.50 GiB", "1.5Gi"] {
+            assert_eq!(size(text), Ok(3 << 29), "{text}");
+        }
+        assert_eq!(size("6.38 MiB"), Ok(6_689_915));
         assert_eq!(list("0, 4-6,0x10\r"), Ok(List(vec![0, 4, 5, 6, 16])));
     }
 
@@ -89,12 +94,16 @@ mod tests {
             assert_eq!(duration(text), Ok(Duration::from_millis(250)), "{text}");
         }
         assert!(time("0ms") == Ok(Duration::ZERO) && duration("0ms").is_err());
-        assert!(["", "-1", "soon", "1h", "0h"].iter().all(|text| time(text).is_err()));
+        assert_eq!(duration("1.5h"), duration("90m"));
+        assert!(["", "-1", "soon", "1x", "0x"].iter().all(|text| time(text).is_err()));
     }
 
     #[test]
     fn nothing_is_dropped_silently() {
-        for text in ["", "k", "8x", "1.5k", "-1", "09", "99999999999T", "8é"] {
+        for text in ["", "k", "8x", "-1", "09", "99999999999T", "8é"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+        for text in ["1.5", "1.5B", "-1.5k", ".k", "1.2.3k", "1,5k", "99999999999.5T"] {
             assert!(size(text).is_err(), "{text}");
         }
         assert!(integer("1K").is_err());

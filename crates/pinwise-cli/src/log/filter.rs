@@ -12,7 +12,7 @@ pub(super) fn filter(verbosity: u8, rust_log: &str) -> (Targets, Vec<&str>) {
     let mut named = Vec::new();
     let mut unread = Vec::new();
     for directive in rust_log.split(',').map(str::trim).filter(|it| !it.is_empty()) {
-        match directive.replace(' ', "").parse::<Targets>() {
+        match respelled(directive).parse::<Targets>() {
             // Spans, fields and patterns are another filter's syntax.
             Ok(parsed) if !directive.contains(['[', '/']) => {
                 level = parsed.default_level().or(level);
@@ -34,6 +34,17 @@ pub(super) fn filter(verbosity: u8, rust_log: &str) -> (Targets, Vec<&str>) {
         targets = targets.with_target(PATHS, LevelFilter::INFO);
     }
     (targets.with_targets(named), unread)
+}
+
+/// `directive` as `tracing` spells it. People write a crate's name with hyphens, and the level `warning` as
+/// the log prints it.
+fn respelled(directive: &str) -> String {
+    let mut directive = directive.replace(' ', "").replace('-', "_");
+    let level = directive.rfind('=').map_or(0, |at| at + 1);
+    if directive[level..].eq_ignore_ascii_case("warning") {
+        directive.replace_range(level.., "warn");
+    }
+    directive
 }
 
 #[cfg(test)]
@@ -61,6 +72,9 @@ mod tests {
             (0, "off", [None, None]),
             (0, " ERROR, pinwise_runtime = debug,\r", [debug, error]),
             (0, "pinwise=debug", [debug, debug]),
+            (0, "pinwise-runtime=debug", [debug, info]),
+            (0, "WARNING", [warn, warn]),
+            (0, "debug,pinwise-rtrs=warning", [debug, warn]),
             (1, "off", [info, info]),
             (1, "debug", [debug, debug]),
             (2, "pinwise_rtrs=warn", [debug, warn]),
