@@ -19,7 +19,7 @@ use pinwise_nfs::GatewayConfig;
 use pinwise_rpc::{
     CallHeader, Client, ClientConfig, Decoder, Encode, Pending, Request, Response, Server,
 };
-use pinwise_runtime::block_on;
+use pinwise_runtime::{block_on, traffic};
 use pinwise_testing::{any_port, device, pattern, until};
 use socket2::SockRef;
 
@@ -219,4 +219,21 @@ fn only_allowed_networks_are_admitted() {
     let rpc = pinwise_rpc::ServerConfig::new().runtime(runtime);
     let refused = Rig::new(GatewayConfig::new().rpc(rpc)).err();
     assert_eq!(refused.unwrap().kind(), ErrorKind::Rejected);
+}
+
+#[test]
+fn the_gateway_counts_its_clients_traffic_as_nfs() {
+    let rig = Rig::new(GatewayConfig::new()).unwrap();
+    let write = rig.submit(WRITE, |request| _ = request.args().opaque(&[7; 100_000]));
+    let mut server = rig.accept();
+    server.answer(&[1; 1000]);
+    wait(write).unwrap();
+    // Its worker may count a reply just after the client has it.
+    until("the call is counted", || {
+        let [row] = &traffic::report(&rig.budget)[..] else { panic!("not one peer") };
+        assert_eq!((row.protocol, row.role, row.counts.errors), ("nfs", traffic::Role::Server, 0));
+        row.counts.calls == 1
+            && (100_000..101_000).contains(&row.counts.received_bytes)
+            && (1000..2000).contains(&row.counts.sent_bytes)
+    });
 }
