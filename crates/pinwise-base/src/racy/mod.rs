@@ -67,6 +67,22 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusEr
     if unsafe { native::copy(to, from, len) } { Ok(()) } else { Err(BusError) }
 }
 
+/// As [`copy`], for one `T`. A byte, such as a flag that a loop watches, takes no call.
+///
+/// # Safety
+///
+/// As for `copy`.
+#[inline(always)]
+pub unsafe fn copy_one<T>(from: *const T, to: *mut T) -> Result<(), BusError> {
+    if size_of::<T>() == 1 && !may_fault() {
+        // SAFETY: the caller's promise.
+        unsafe { native::copy_byte(to.cast(), from.cast()) };
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy(from.cast(), to.cast(), size_of::<T>()) }
+}
+
 /// Stores `new` if the word holds `expected`, as one sequentially consistent step. Returns what the
 /// word held.
 ///
@@ -142,6 +158,7 @@ mod tests {
                 assert_eq!(copy(gone.sub(len - 1), own.as_mut_ptr(), len), Err(BusError));
                 assert_eq!(copy(own.as_ptr(), gone.sub(len - 1), len), Err(BusError));
             }
+            assert_eq!(copy_one(gone, own.as_mut_ptr()), Err(BusError));
             assert_eq!(compare_swap(gone.cast(), 0, 1), Err(BusError));
         }
     }

@@ -58,6 +58,18 @@ pub(super) unsafe fn copy_word(to: *mut u8, from: *const u8) {
     }
 }
 
+/// Copies a byte in line, where no fault is caught.
+#[inline(always)]
+pub(super) unsafe fn copy_byte(to: *mut u8, from: *const u8) {
+    // SAFETY: the caller vouches for both bytes.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("movzx {0:e}, byte ptr [{1}]", "mov [{2}], {0:l}", out(reg) _, in(reg) from, in(reg) to, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldrb {0:w}, [{1}]", "strb {0:w}, [{2}]", out(reg) _, in(reg) from, in(reg) to, options(nostack));
+    }
+}
+
 // A length that is no multiple of a step is covered by a last step that overlaps the one before.
 #[cfg(target_arch = "x86_64")]
 global_asm!(

@@ -42,6 +42,11 @@ pub(super) unsafe fn copy_word(to: *mut u8, from: *const u8) {
     unsafe { copy(to, from, 8) };
 }
 
+pub(super) unsafe fn copy_byte(to: *mut u8, from: *const u8) {
+    // SAFETY: the caller vouches for both bytes.
+    unsafe { copy(to, from, 1) };
+}
+
 pub(super) unsafe fn compare_swap(word: *mut u64, held: &mut u64, new: u64) -> bool {
     // SAFETY: the caller vouches for the word.
     let word = unsafe { AtomicU64::from_ptr(word) };

@@ -345,7 +345,7 @@ macro_rules! atomic_words {
                 };
                 let mut value: $int = 0;
                 // SAFETY: `word` checked the range, and no reference to exposed bytes exists.
-                unsafe { racy::copy(word.cast(), (&raw mut value).cast(), size_of::<$int>()) }?;
+                unsafe { racy::copy_one(word, &raw mut value) }?;
                 fence(Ordering::Acquire);
                 Ok(value)
             }
@@ -360,7 +360,7 @@ macro_rules! atomic_words {
                 fence(Ordering::Release);
                 // SAFETY: `word` checked the range and that it is writable, and no reference to it
                 // exists.
-                unsafe { racy::copy((&raw const value).cast(), word.cast(), size_of::<$int>()) }?;
+                unsafe { racy::copy_one(&raw const value, word) }?;
                 Ok(())
             }
         )*}

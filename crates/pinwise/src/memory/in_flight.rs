@@ -287,9 +287,10 @@ impl<T> InFlight<T> {
         if self.targets.is_some() {
             return None;
         }
-        let record = self.records.pop_front_if(|it| it.number == last && it.earlier == 0)?;
+        self.records.front().filter(|it| it.number == last && it.earlier == 0)?;
+        let Record { note, buffers, .. } = self.records.pop_front()?;
         self.end_holds(last);
-        Some((record.note, record.buffers))
+        Some((note, buffers))
     }
 
     /// Whether an outstanding request is `last` or comes before it.
@@ -305,7 +306,12 @@ impl<T> InFlight<T> {
     #[inline(always)]
     fn end_holds(&mut self, last: u32) {
         let covered = self.up_to(last);
-        while self.holds.pop_front_if(|hold| covered(hold.until)).is_some() {}
+        // `pop_front_if` is not inlined here, and costs twice as much.
+        while self.holds.front().is_some_and(|hold| covered(hold.until))
+            && let Some(Hold { slot, .. }) = self.holds.pop_front()
+        {
+            drop(slot);
+        }
         self.retired = last;
     }
 }

@@ -212,17 +212,16 @@ impl Worker {
         tag: u64,
     ) -> Result<(), Refused<M>> {
         let list = &mut self.batch.receive;
-        let checked = conn_mut(&mut self.conns, connection.into()).and_then(|conn| {
-            if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
-                return Err(cannot_receive(conn));
-            }
-            describe_receive(&sink, conn.receive_rules(), list)?;
-            Ok(conn)
-        });
-        let conn = match checked {
+        let conn = match conn_mut(&mut self.conns, connection.into()) {
             Ok(conn) => conn,
             Err(error) => return Err(Refused::new(error, sink)),
         };
+        if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
+            return Err(Refused::new(cannot_receive(conn), sink));
+        }
+        if let Err(error) = describe_receive(&sink, conn.receive_rules(), list) {
+            return Err(Refused::new(error, sink));
+        }
         let opcode = Opcode::Receive;
         conn.receives.add(sink, Extent::Capacity, RequestInfo { tag, len: 0, opcode }, true);
         let id = WrId { owner: conn.id.index(), opcode, number: conn.receives.posted() }.pack();

@@ -103,7 +103,8 @@ impl Worker {
     fn gather_rare(&mut self) -> bool {
         match self.engine.next_event() {
             None if self.pending_revocations.is_empty() => false,
-            first => self.handle_rare(first),
+            None => self.handle_rare(None),
+            Some(first) => self.handle_rare(Some(first)),
         }
     }
 
