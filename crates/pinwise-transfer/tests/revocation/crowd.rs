@@ -57,7 +57,7 @@ fn an_initiator_takes_what_its_plan_says() {
     let source = engine.register(vec![1; 8]).unwrap();
     let mut caches = Vec::new();
     for _ in 0..PEERS {
-        let peer = Engine::start(&device(), config.clone()).unwrap();
+        let peer = Engine::start(device(), config.clone()).unwrap();
         let cache = peer.register(vec![0; 8]).unwrap();
         let lease = cache.lease(0..8, Access::WRITE, Duration::MAX).unwrap();
         engine.write(lease.ticket(), &source, 0..8).unwrap();
