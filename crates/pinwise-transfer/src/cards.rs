@@ -165,6 +165,14 @@ impl Registry {
         }
     }
 
+    /// [Forgets](Self::forget) the cards that have failed. The runtime reports only those that have had a
+    /// connection.
+    pub(crate) fn forget_lost(&self) {
+        for card in self.cards().iter().filter(|card| card.device.is_lost()) {
+            self.forget(&card.device);
+        }
+    }
+
     fn prune(&self) {
         let cards = self.cards();
         for region in self.regions().iter() {

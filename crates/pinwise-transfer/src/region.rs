@@ -184,9 +184,15 @@ impl Region {
         shared.check_running()?;
         let registry = &shared.registry;
         let changing = registry.begin_change();
-        let mrs = (registry.cards().iter())
-            .map(|card| Mr::new(&source, access, card, &registry.regions_owner))
-            .collect::<Result<Vec<_>>>()?;
+        let mut mrs = Vec::new();
+        for card in &registry.cards() {
+            match Mr::new(&source, access, card, &registry.regions_owner) {
+                Ok(mr) => mrs.push(mr),
+                // The engine's thread may not have heard of it yet.
+                Err(_) if card.device.is_lost() => registry.forget(&card.device),
+                Err(error) => return Err(error),
+            }
+        }
         let address = match (&source, mrs.first()) {
             (Source::Gpu(memory), _) => memory.address(),
             (_, Some(mr)) => mr.memory.remote().address(),

@@ -12,7 +12,12 @@ mod link;
 mod peers;
 mod serving;
 
-use std::{mem, sync::Arc, thread, time::Instant};
+use std::{
+    mem,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use pinwise::{Completion, ConnectionId, Device, Error, ErrorKind, Incoming, Operation, Result};
 use pinwise_base::sync::lock;
@@ -40,6 +45,9 @@ use crate::{
 /// Its name in the reports of traffic.
 const PROTOCOL: &str = "transfer";
 
+/// How often to look for lost cards. The removal of one waits until its MRs have gone.
+const CARD_CHECK: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy)]
 enum Role {
     Accepted(PathId),
@@ -63,6 +71,8 @@ struct State {
     withdrawals: Vec<(u64, Part)>,
     /// When to take commands, even if nobody wakes the thread.
     next_look: Option<Instant>,
+    /// None where the one card is `soft`.
+    next_card_check: Option<Instant>,
     commands: Vec<Command>,
     lost_paths: u64,
     is_closing: bool,
@@ -75,8 +85,11 @@ impl Driver {
         config: Config,
         host: Host,
     ) -> Result<Self> {
-        shared.waker.get_or_init(|| cx.waker(0));
+        let waker = shared.waker.get_or_init(|| cx.waker(0));
+        // The end of the first turn sets the timer.
+        waker.wake_by_ref();
         let owner = cx.endpoint().owner();
+        let is_soft = matches!(&shared.registry.cards()[..], [card] if card.is_software());
         Ok(Self(Some(Box::new(State {
             shared: shared.clone(),
             host,
@@ -89,6 +102,7 @@ impl Driver {
             config,
             withdrawals: Vec::new(),
             next_look: None,
+            next_card_check: (!is_soft).then(|| cx.now() + CARD_CHECK),
             commands: Vec::new(),
             lost_paths: 0,
             is_closing: false,
@@ -313,6 +327,10 @@ impl Handler for Driver {
         state.take_commands(cx);
         state.target.handle_timer(cx.now(), &mut state.serving.io(cx));
         state.ring_peers(cx);
+        if state.next_card_check.is_some_and(|check| check <= cx.now()) {
+            state.next_card_check = Some(cx.now() + CARD_CHECK);
+            state.shared.registry.forget_lost();
+        }
         Ok(())
     }
 
@@ -325,7 +343,8 @@ impl Handler for Driver {
         let state = self.state();
         state.pump_peers(cx);
         state.finish_withdrawals();
-        let alarms = [state.target.alarm(), state.peers.alarm(), state.next_look];
+        let alarms =
+            [state.target.alarm(), state.peers.alarm(), state.next_look, state.next_card_check];
         if let Some(alarm) = alarms.into_iter().flatten().min() {
             cx.set_timer_by(alarm, 0);
         }

@@ -83,8 +83,8 @@ fn reads_and_writes_survive_cut_connections() {
     }
 }
 
-#[test]
-fn a_failed_card_leaves_the_work_to_the_other() {
+/// An initiator with two cards that can fail, and an owner that both reach.
+fn on_faulty_cards() -> (Pair, [Faults; 2]) {
     let ips = [own_host(), own_host()];
     let faults = [Faults::default(), Faults::default()];
     let devices = [0, 1].map(|card| {
@@ -94,7 +94,28 @@ fn a_failed_card_leaves_the_work_to_the_other() {
     let cards = Cards::of(devices).unwrap().charged_to(&Budget::new(64 << 20).owner("cards"));
     let listen = config().listen(ips.map(|ip| SocketAddr::new(ip, 0)));
     let owner = crate::pair::start_on(&pinwise_testing::soft(), listen.clone());
-    let pair = Pair::of(owner, Engine::start(cards, listen).unwrap(), BYTES);
+    (Pair::of(owner, Engine::start(cards, listen).unwrap(), BYTES), faults)
+}
+
+#[test]
+fn a_card_that_fails_unused_is_let_go_and_keeps_nothing_from_being_registered() {
+    for registers_at_once in [false, true] {
+        let (pair, faults) = on_faulty_cards();
+        faults[1].state().breakdown = Some(Breakdown::Announced);
+        faults[1].state().max_regions = Some(0);
+        if registers_at_once {
+            pair.initiator.register(vec![0]).unwrap();
+        }
+        until("the card's MRs to go", || faults[1].state().regions.is_empty());
+        assert_eq!(pair.initiator.devices().len(), 1);
+        pair.run(pair.write(&pair.lease(0..BYTES), 0..BYTES)).unwrap();
+        assert!(contents(&pair.cache) == pattern(1, BYTES as usize));
+    }
+}
+
+#[test]
+fn a_failed_card_leaves_the_work_to_the_other() {
+    let (pair, faults) = on_faulty_cards();
     let lease = pair.lease(0..BYTES);
     use_both(&pair, &lease);
     pair.source.write_at(0, &pattern(2, BYTES as usize)).unwrap();
