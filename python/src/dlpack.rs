@@ -126,10 +126,21 @@ pub(crate) fn export(object: &Bound<'_, PyAny>) -> PyResult<Exported> {
     if unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used_name.as_ptr()) } != 0 {
         return Err(PyErr::fetch(object.py()));
     }
-    describe(tensor, flags, Owner { managed, deleter })
+    // Dropping it frees `tensor`, so it must outlast every call that borrows that.
+    let owner = Owner { managed, deleter };
+    let (address, len) = locate(tensor, flags)?;
+    let shape = tensor.each_axis(tensor.shape);
+    Ok(Exported {
+        address,
+        len,
+        rows: shape.first().filter(|_| shape.len() > 1).map(|&rows| rows as usize),
+        is_writable: flags & READ_ONLY == 0,
+        owner: Box::new(owner),
+    })
 }
 
-fn describe(tensor: &Tensor, flags: u64, owner: Owner) -> PyResult<Exported> {
+/// The address and the length of a tensor that can be registered.
+fn locate(tensor: &Tensor, flags: u64) -> PyResult<(u64, usize)> {
     if flags & IS_COPIED != 0 {
         return Err(invalid("the tensor's library exported a copy of it"));
     }
@@ -150,13 +161,7 @@ fn describe(tensor: &Tensor, flags: u64, owner: Owner) -> PyResult<Exported> {
             "pinwise takes the memory of the host, of CUDA and of ROCm",
         ));
     }
-    Ok(Exported {
-        address,
-        len,
-        rows: shape.first().filter(|_| shape.len() > 1).map(|&rows| rows as usize),
-        is_writable: flags & READ_ONLY == 0,
-        owner: Box::new(owner),
-    })
+    Ok((address, len))
 }
 
 impl Tensor {
