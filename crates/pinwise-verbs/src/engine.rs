@@ -179,6 +179,12 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// but the first call after [`arm`](Self::arm) puts off nothing.
     fn progress(&mut self) -> Result<()>;
 
+    /// Whether [`progress`](Self::progress) has moved bytes with the processor since the last call. No
+    /// completion tells of a peer's reads and writes, and they are a reason to go on polling.
+    fn take_served(&mut self) -> bool {
+        false
+    }
+
     /// Moves completions into `out` and returns how many (`ibv_poll_cq`). It makes no progress by
     /// itself.
     ///

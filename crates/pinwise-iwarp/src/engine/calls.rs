@@ -310,6 +310,10 @@ unsafe impl Engine for SoftEngine {
         self.turn()
     }
 
+    fn take_served(&mut self) -> bool {
+        std::mem::take(&mut self.has_served)
+    }
+
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let entries = &mut self.queues.completions[cq.0 as usize].entries;
         let count = entries.len().min(out.len());

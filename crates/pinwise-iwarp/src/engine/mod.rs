@@ -103,6 +103,8 @@ pub(crate) struct SoftEngine {
     slices: Slices,
     /// Whether a shared queue that Sends wait on has been given receives.
     replenished: bool,
+    /// A turn has moved bytes since the caller last asked.
+    has_served: bool,
     /// Queue pairs that may have a deadline. An idle one has none.
     timed: Vec<u32>,
     /// No deadline of anything is earlier than this.
@@ -153,6 +155,7 @@ impl SoftEngine {
             ready: Turns::new(),
             slices: Slices::default(),
             replenished: false,
+            has_served: false,
             timed: Vec::new(),
             next_sweep: None,
             listeners: Slab::new(),

@@ -240,6 +240,7 @@ impl SoftEngine {
         let bytes = std::mem::take(&mut stream.moved);
         self.slices.note(slot, &mut stream.bulk_at, bytes, now);
         stream.has_backlog = unsent;
+        self.has_served |= receive && bytes > 0;
         if bytes >= QUANTUM {
             // That took long enough for the other sockets to be worth a look.
             self.busy_poll.skipped = MOST_SKIPPED;

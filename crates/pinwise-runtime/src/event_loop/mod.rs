@@ -194,12 +194,14 @@ impl EventLoop {
         self.last.is_some()
     }
 
-    /// Takes each kind of input once, and says whether any handler was given any.
+    /// Takes each kind of input once, and says whether a handler was given any, or a peer was served.
     fn turn(&mut self) -> bool {
         let mut has_failed = false;
+        let mut has_served = false;
         for at in 0..self.workers.hot.len() {
             let slot = self.workers.hot[at];
             self.gather(slot);
+            has_served |= self.workers.slots[slot].worker.take_served();
             has_failed |= self.workers.slots[slot].failure.is_some();
         }
         let now = Instant::now();
@@ -221,7 +223,7 @@ impl EventLoop {
         if now >= self.next_glance {
             self.glance();
         }
-        let worked = self.run_active();
+        let worked = self.run_active() || has_served;
         current::wake_deferred();
         worked
     }

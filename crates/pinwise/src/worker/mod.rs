@@ -181,6 +181,13 @@ impl Worker {
         &self.device
     }
 
+    /// Whether polls have moved bytes since the last call, as they do on `soft`. No event tells of a peer's
+    /// reads and writes, so a loop that spins after its work asks this too.
+    #[inline]
+    pub fn take_served(&mut self) -> bool {
+        self.engine.take_served()
+    }
+
     /// How many CQs it has at present. Every poll visits each of them.
     pub fn completion_queues(&self) -> usize {
         self.queues.len()
