@@ -99,7 +99,7 @@ pub fn hostile_initiators(script: &[u8]) {
     let mut target = Target::new(1, false, SECOND, &owner);
     let io = &mut Recorder::default();
     let ranges = Ranges::pages(vec![u64::MAX; 500], 1);
-    target.offer(now, Offer { id: SECRET, ranges, expiry: None, listed_at: None, user: () }, io);
+    target.offer(now, Offer { id: SECRET, ranges, expiry: None, listing: None, user: () }, io);
     for &[kind, a, b, c] in script.as_chunks().0 {
         let path = PathId::from(a % 4);
         let claim = Claim {

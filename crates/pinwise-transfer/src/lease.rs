@@ -20,7 +20,7 @@ use crate::{
     },
     shared::{Command, closed, random},
     wait::Signal,
-    wire::{Claim, LeaseId, Refusal},
+    wire::{Claim, LeaseId, Listing, Refusal},
 };
 
 /// The most notices that wait for a lease's owner. Equal ones in a row count as one.
@@ -97,7 +97,12 @@ pub(crate) fn listing(region: &Arc<Registration>) -> Offer<Lent> {
         id: region.id.into(),
         ranges: (0..region.len).into(),
         expiry: None,
-        listed_at: Some(region.address),
+        listing: Some(Listing {
+            address: region.address,
+            len: region.len,
+            lease: region.id,
+            access: region.access,
+        }),
         user,
     }
 }
@@ -151,7 +156,7 @@ impl Lease {
             ending: Ending::Closed,
             watched: Some(watched.clone()),
         };
-        let offer = Offer { id, ranges, expiry, listed_at: None, user };
+        let offer = Offer { id, ranges, expiry, listing: None, user };
         engine.shared().send_by(Command::Offer(offer), expiry)?;
         Ok(Self { ticket, watched, engine: engine.clone() })
     }

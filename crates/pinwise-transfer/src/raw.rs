@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Access, Error, ErrorKind, Result};
 use pinwise_runtime::time::after;
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
     region::Registration,
     rules::{Direction, initiator::Order, table::Table, walk::Plan},
     shared::Command,
-    wire::Claim,
+    wire::{Claim, Listing},
 };
 
 /// Ranges to move by their addresses at both ends, to [submit](Engine::submit_raw). The peer must be
@@ -163,21 +163,32 @@ impl RawOrder {
     /// The transfers that carry it out, each with its local region.
     pub(crate) fn split(&self, directory: &Table) -> Result<Vec<(Order, Arc<Registration>)>> {
         let Some(entries) = &self.entries else { return Ok(Vec::new()) };
-        let listed: &[[u64; 3]] = directory.words().as_chunks().0;
+        let listed: &[[u64; 4]] = directory.words().as_chunks().0;
+        let (right, purpose) = match entries.direction {
+            Direction::Write => (Access::WRITE, "writing"),
+            Direction::Read => (Access::READ, "reading"),
+        };
         let mut pairs = BTreeMap::<(usize, usize), [Vec<u64>; 3]>::new();
         for (index, (local, len)) in entries.local.iter().enumerate().filter(|(_, it)| it.1 > 0) {
             let (remote, _) = entries.remote.get(index);
             let ours = entries.local_region(local, len).expect("it has been checked");
-            let theirs = holder(listed, |&[address, len, _]| (address, len), remote, len);
+            let theirs = holder(listed, |&[address, len, ..]| (address, len), remote, len);
             let theirs = theirs.ok_or_else(|| outside(index, remote, len, "the peer"))?;
+            let listing = Listing::from_words(listed[theirs]);
+            if !listing.access.contains(right) {
+                let message = format!(
+                    "entry {index} is in a region that the peer has not opened for {purpose}"
+                );
+                return Err(Error::invalid_input(message));
+            }
             let [locals, remotes, lengths] = pairs.entry((ours, theirs)).or_default();
             locals.push(local - entries.regions[ours].address);
-            remotes.push(remote - listed[theirs][0]);
+            remotes.push(remote - listing.address);
             lengths.push(len);
         }
         let mut transfers = Vec::new();
         for ((ours, theirs), [locals, remotes, lengths]) in pairs {
-            let [_, lease_bytes, lease] = listed[theirs];
+            let Listing { len: lease_bytes, lease, .. } = Listing::from_words(listed[theirs]);
             let lengths = Arc::<[u64]>::from(lengths);
             let plan = Plan {
                 direction: entries.direction,

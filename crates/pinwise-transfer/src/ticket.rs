@@ -9,7 +9,7 @@ use std::{
 
 use pinwise::{Access, Error, Result};
 
-use crate::wire::{Claim, Reader, put_claim};
+use crate::wire::{Claim, Reader, access_from_bits, access_to_bits, put_claim};
 
 const VERSION: u8 = 1;
 const PREFIX: &str = "pinwise:";
@@ -59,9 +59,7 @@ impl Ticket {
 
     /// Its binary form, which ends in a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let reads = u8::from(self.access.contains(Access::READ));
-        let writes = u8::from(self.access.contains(Access::WRITE));
-        let mut out = vec![VERSION, reads | writes << 1];
+        let mut out = vec![VERSION, access_to_bits(self.access)];
         put_claim(&mut out, self.claim);
         out.extend(self.len.to_be_bytes());
         for address in self.addresses.iter() {
@@ -100,9 +98,7 @@ impl Ticket {
         let malformed = || Error::protocol("malformed");
         let mut reader = Reader(bytes);
         let access = match reader.u8()? {
-            1 => Access::READ,
-            2 => Access::WRITE,
-            3 => Access::READ | Access::WRITE,
+            bits @ 1..=3 => access_from_bits(bits),
             _ => return Err(malformed()),
         };
         let claim = reader.claim()?;

@@ -3,7 +3,7 @@
 //! Integers are big-endian. Decoding checks every length, and allocates in proportion to its input.
 //! `docs/contributing/wire.md` has the layouts.
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Access, Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"pwtx";
 const VERSION: u8 = 1;
@@ -48,6 +48,37 @@ impl Claim {
     /// Whether it rests on a ticket.
     pub(crate) fn is_secret(self) -> bool {
         self.lease >> 127 == 1
+    }
+}
+
+/// Bit 0 is for reading, and bit 1 for writing.
+pub(crate) fn access_to_bits(access: Access) -> u8 {
+    u8::from(access.contains(Access::READ)) | u8::from(access.contains(Access::WRITE)) << 1
+}
+
+pub(crate) fn access_from_bits(bits: u8) -> Access {
+    let mut access = Access::empty();
+    access.set(Access::READ, bits & 1 != 0);
+    access.set(Access::WRITE, bits & 2 != 0);
+    access
+}
+
+/// A region in a ticketless engine's directory, whose table has four words for each.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Listing {
+    pub(crate) address: u64,
+    pub(crate) len: u64,
+    pub(crate) lease: u64,
+    pub(crate) access: Access,
+}
+
+impl Listing {
+    pub(crate) fn to_words(self) -> [u64; 4] {
+        [self.address, self.len, self.lease, access_to_bits(self.access).into()]
+    }
+
+    pub(crate) fn from_words([address, len, lease, access]: [u64; 4]) -> Self {
+        Self { address, len, lease, access: access_from_bits(access as u8) }
     }
 }
 

@@ -18,8 +18,8 @@ use super::{GRACE, notices::Seen};
 use crate::{
     Ranges,
     wire::{
-        Claim, Hello, Key, LeaseId, MAX_RECALL, Opened, PathId, Refusal, Reply, Request, WINDOW,
-        WORDS_BYTES, word_bytes,
+        Claim, Hello, Key, LeaseId, Listing, MAX_RECALL, Opened, PathId, Refusal, Reply, Request,
+        WINDOW, WORDS_BYTES, word_bytes,
     },
 };
 
@@ -68,14 +68,14 @@ pub(crate) struct Offer<L> {
     pub(crate) ranges: Ranges,
     /// When to start revoking it.
     pub(crate) expiry: Option<Instant>,
-    /// The address under which the directory lists it, if it needs no ticket.
-    pub(crate) listed_at: Option<u64>,
+    /// What the directory says of it, if it needs no ticket.
+    pub(crate) listing: Option<Listing>,
     pub(crate) user: L,
 }
 
 struct Lease<L> {
     ranges: Ranges,
-    listed_at: Option<u64>,
+    listing: Option<Listing>,
     /// A directory has none.
     user: Option<L>,
     /// Its expiry, and once it is ending, when its paths are destroyed.
@@ -162,10 +162,10 @@ impl<L, K> Target<L, K> {
         offer: Offer<L>,
         io: &mut impl TargetIo<Lease = L, Key = K>,
     ) {
-        let Offer { id, ranges, expiry, listed_at, user } = offer;
+        let Offer { id, ranges, expiry, listing, user } = offer;
         self.due.extend(expiry.map(|expiry| (expiry, id)));
-        self.leases.insert(id, Lease { listed_at, due: expiry, ..Lease::new(ranges, Some(user)) });
-        if listed_at.is_some() {
+        self.leases.insert(id, Lease { listing, due: expiry, ..Lease::new(ranges, Some(user)) });
+        if listing.is_some() {
             self.outdate_directory(now, io);
         }
     }
@@ -191,7 +191,7 @@ impl<L, K> Target<L, K> {
             path.to_recall.push(id);
             path.recall(holder, self.engine, io);
         }
-        if lease.listed_at.is_some() {
+        if lease.listing.is_some() {
             self.outdate_directory(now, io);
         }
         self.end_if_free(id, io);
@@ -342,11 +342,8 @@ impl<L, K> Target<L, K> {
     fn directory(&mut self) -> LeaseId {
         *self.directory.get_or_insert_with(|| {
             let live = self.leases.iter().filter(|(_, lease)| lease.ending.is_none());
-            let mut entries: Vec<_> = live
-                .filter_map(|(&id, lease)| {
-                    Some([lease.listed_at?, lease.ranges.bytes(), id as u64])
-                })
-                .collect();
+            let listings = live.filter_map(|(_, lease)| lease.listing);
+            let mut entries: Vec<_> = listings.map(Listing::to_words).collect();
             entries.sort_unstable();
             // Pages of one byte are plain numbers. Regions have the ids below 2^64.
             let ranges = Ranges::pages(entries.as_flattened(), 1);
@@ -465,7 +462,7 @@ impl<L> Lease<L> {
     fn new(ranges: Ranges, user: Option<L>) -> Self {
         Self {
             ranges,
-            listed_at: None,
+            listing: None,
             user,
             due: None,
             ending: None,

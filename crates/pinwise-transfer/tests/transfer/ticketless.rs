@@ -1,7 +1,7 @@
 //! Transfers by raw addresses.
 
 use pinwise_testing::{PATIENCE, device, pattern};
-use pinwise_transfer::{Config, Engine, ErrorKind::*, RawBatch, Result, resolve};
+use pinwise_transfer::{Access, Config, Engine, ErrorKind::*, Memory, RawBatch, Result, resolve};
 
 use crate::pair::{PAGE, Pair, config, contents, fails, start};
 
@@ -54,6 +54,9 @@ fn a_bad_entry_keeps_the_whole_batch_from_moving() {
     );
     fails(write(&pair, &[ours, ours], &[theirs, theirs + 1], &[1, PAGE]), InvalidInput, "entry 1");
     fails(write(&pair, &[ours], &[u64::MAX], &[2]), InvalidInput, "out of bounds");
+    let readable = pair.owner.register(Memory::from(vec![0]).access(Access::READ)).unwrap();
+    let remote = [theirs, readable.address()];
+    fails(write(&pair, &[ours, ours], &remote, &[1, 1]), InvalidInput, "not opened for writing");
     assert!(contents(&pair.cache).iter().all(|&byte| byte == 0));
 }
 

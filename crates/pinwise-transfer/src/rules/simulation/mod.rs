@@ -134,7 +134,7 @@ impl<'a> World<'a> {
         self.oracle.add_lease(Claim { engine: self.engine, lease: id }, &ranges);
         let expiry = lifetime.map(|lifetime| self.now + lifetime);
         let io = &mut self.devices.target_io(&mut self.oracle);
-        self.target.offer(self.now, Offer { id, ranges, expiry, listed_at: None, user }, io);
+        self.target.offer(self.now, Offer { id, ranges, expiry, listing: None, user }, io);
         user
     }
 
