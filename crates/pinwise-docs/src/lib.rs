@@ -43,6 +43,7 @@ doctests! {
     rds: "docs/reference/rds.md",
     stat: "docs/reference/stat.md",
     stream: "docs/reference/stream.md",
+    transfer: "docs/reference/transfer.md",
 }
 
 /// The page whose Rust blocks are the parts of one program, and so no doctests.

@@ -11,6 +11,7 @@ use pinwise_rpc as rpc;
 use pinwise_rtrs as rtrs;
 use pinwise_runtime as runtime;
 use pinwise_stream as stream;
+use pinwise_transfer as transfer;
 
 const fn sent<T: Send + 'static>() {}
 const fn shared<T: Send + Sync + 'static>() {}
@@ -30,6 +31,7 @@ const _: () = {
     shared::<(rtrs::Client, rtrs::Server, rtrs::Request, rnbd::Disk, rnbd::Exports)>();
     shared::<(rds::Node, rds::Socket, rds::Datagram, rds::Region, rds::Transfer)>();
     shared::<(stream::Listener, stream::Connector, stream::Stream)>();
+    shared::<(transfer::Engine, transfer::Region, transfer::Lease, transfer::Transfer)>();
 };
 
 /// Stands for an argument, in code that is never run.
@@ -46,6 +48,10 @@ const _: fn() = || {
     sent(stream::Listener::bind(any::<&pinwise::Device>(), "", any()));
     sent(any::<&stream::Listener>().accept());
     sent(stream::Stream::connect(any::<&pinwise::Device>(), "", any()));
+
+    sent(any::<&transfer::Engine>().write_async(any(), any(), 0..1));
+    sent(any::<&transfer::Lease>().completed_async());
+    sent(any::<&transfer::Lease>().revoke_async());
 
     let client = any::<&rpc::Client>();
     sent(rpc::Client::connect_async(any::<&pinwise::Device>(), any(), any()));

@@ -3,7 +3,7 @@
 //! Each notice says below which number its sender has settled them all. So a sender takes one record,
 //! and one number for each notice that it has under way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use pinwise::{Charge, Owner};
 
@@ -40,11 +40,13 @@ impl Seen {
         if self.contains(id) {
             return Ok(());
         }
-        if !self.0.contains_key(&id.sender) {
-            let charge = owner.charge(SENDER_BYTES).map_err(|_| Refusal::Busy)?;
-            self.0.insert(id.sender, Sender { floor, numbers: BTreeSet::new(), charge });
-        }
-        let sender = self.0.get_mut(&id.sender).expect("it has just been made");
+        let sender = match self.0.entry(id.sender) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let charge = owner.charge(SENDER_BYTES).map_err(|_| Refusal::Busy)?;
+                new.insert(Sender { floor, numbers: BTreeSet::new(), charge })
+            }
+        };
         sender.floor = sender.floor.max(floor);
         while sender.numbers.first().is_some_and(|&first| first < sender.floor) {
             sender.numbers.pop_first();

@@ -6,7 +6,7 @@
 //! with its last grant, and only then is its owner told.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     mem,
     time::{Duration, Instant},
 };
@@ -313,7 +313,7 @@ impl<L, K> Target<L, K> {
         let lease = self.leases.get_mut(&claim.lease).filter(|lease| lease.ending.is_none());
         let lease = lease.ok_or(Refusal::Gone)?;
         let grants = &mut self.paths.get_mut(&id).expect("the request came on it").grants;
-        if !grants.contains_key(&claim.lease) {
+        if let Entry::Vacant(new) = grants.entry(claim.lease) {
             let charge = self.owner.charge(GRANT_BYTES).map_err(|_| Refusal::Busy)?;
             let mut grant = Grant { key: Key::default(), live: None, _charge: charge };
             if let Some(user) = lease.user.as_ref().filter(|_| lease.ranges.bytes() > 0) {
@@ -321,7 +321,7 @@ impl<L, K> Target<L, K> {
                 grant.key = key;
                 grant.live = Some(live);
             }
-            grants.insert(claim.lease, grant);
+            new.insert(grant);
             lease.holders.push(id);
         }
         let count = lease.ranges.word_count();

@@ -17,6 +17,8 @@ mod inputs;
 mod job;
 mod path;
 mod pump;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},

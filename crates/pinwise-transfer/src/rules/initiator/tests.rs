@@ -1,0 +1,149 @@
+//! How slices are cut and spread, over links of fixed rates in virtual time.
+
+use pinwise::Budget;
+
+use super::*;
+use crate::{
+    Ranges,
+    rules::walk::Plan,
+    wire::{Opened, Reply},
+};
+
+const CLAIM: Claim = Claim { engine: 1, lease: 1 << 127 };
+const MIB: u64 = 1 << 20;
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// A path's id is its rail's index.
+struct Links {
+    now: Instant,
+    /// Each rail's MiB a second, and its distance.
+    rails: Vec<(u64, u8)>,
+    /// When each slice in flight ends, and its path.
+    completions: BTreeSet<(Instant, PathId)>,
+    opens: Vec<(PathId, u8)>,
+    posted: Vec<(PathId, Piece)>,
+    is_done: bool,
+}
+
+impl InitiatorIo for Links {
+    type User = ();
+
+    fn dial(&mut self, rail: usize, _: Claim) -> Result<PathId> {
+        Ok(rail as PathId)
+    }
+
+    fn close(&mut self, _: PathId, cause: Error) {
+        panic!("{cause}");
+    }
+
+    fn send(&mut self, path: PathId, request: &Request) {
+        let &Request::Open { tag, .. } = request else { panic!("{request:?}") };
+        self.opens.push((path, tag));
+    }
+
+    fn room(&mut self, _: PathId) -> usize {
+        256
+    }
+
+    fn distance(&self, path: PathId, (): &()) -> u8 {
+        self.rails[path as usize].1
+    }
+
+    fn post(&mut self, path: PathId, (): &(), post: Post<'_>) -> Result<()> {
+        let bytes: u64 = post.pieces.iter().map(|piece| piece.len).sum();
+        let last = self.completions.iter().rev().find(|&&(_, on)| on == path);
+        let start = last.map_or(self.now, |&(end, _)| end);
+        let seconds = bytes as f64 / (self.rails[path as usize].0 * MIB) as f64;
+        self.completions.insert((start + Duration::from_secs_f64(seconds), path));
+        self.posted.extend(post.pieces.iter().map(|&piece| (path, piece)));
+        Ok(())
+    }
+
+    fn notice_id(&mut self) -> NoticeId {
+        unreachable!("the transfers are silent")
+    }
+
+    fn finish(&mut self, (): (), outcome: Result<Option<Arc<Table>>>) {
+        self.is_done = outcome.is_ok();
+    }
+}
+
+/// Writes `local` to a lease of the `pages`, twice. Returns the second write's seconds and pieces.
+fn write(rails: &[(u64, u8)], local: &Ranges, pages: &[u64]) -> (f64, Vec<(PathId, Piece)>) {
+    let io = &mut Links {
+        now: Instant::now(),
+        rails: rails.to_vec(),
+        completions: BTreeSet::new(),
+        opens: Vec::new(),
+        posted: Vec::new(),
+        is_done: false,
+    };
+    let timeouts = Timeouts { stall: HOUR, idle: HOUR };
+    let mut peer = Peer::new(io.now, rails.len(), timeouts, 0, &Budget::new(1 << 20).owner("test"));
+    let lease_bytes = local.bytes();
+    let remote = (0..lease_bytes).into();
+    let plan =
+        Some(Plan { direction: Direction::Write, local: local.clone(), remote, lease_bytes });
+    let order =
+        Order { claim: CLAIM, plan, is_fresh: false, notice: None, deadline: io.now + HOUR };
+    let opened = Opened {
+        claim: CLAIM,
+        key: Key::default(),
+        page_bytes: lease_bytes / pages.len() as u64,
+        count: pages.len() as u32,
+        words: pages.to_vec(),
+    };
+    let mut start = io.now;
+    for _ in 0..2 {
+        start = io.now;
+        io.posted.clear();
+        io.is_done = false;
+        peer.start(io.now, order.clone(), ());
+        peer.pump(io.now, io);
+        for path in 0..rails.len() {
+            peer.handle_connected(path as PathId);
+        }
+        peer.pump(io.now, io);
+        while !io.is_done {
+            if let Some((path, tag)) = io.opens.pop() {
+                peer.handle_reply(io.now, path, Reply::Opened { tag, opened: opened.clone() })
+                    .unwrap();
+            } else {
+                let (end, path) = io.completions.pop_first().expect("it is under way");
+                io.now = end;
+                peer.handle_completion(end, path);
+            }
+            peer.pump(io.now, io);
+        }
+    }
+    ((io.now - start).as_secs_f64(), io.posted.clone())
+}
+
+#[test]
+fn ranges_merge_where_they_are_neighbours_at_both_ends() {
+    let (_, posted) =
+        write(&[(100, 0)], &Ranges::pages([0, 1, 2, 3, 8, 9], 10), &[4, 5, 6, 0, 1, 2]);
+    let pieces: Vec<_> = posted.iter().map(|(_, it)| [it.local, it.remote, it.len]).collect();
+    assert_eq!(pieces, [[0, 40, 30], [30, 0, 10], [80, 10, 20]]);
+}
+
+#[test]
+fn rails_of_any_rates_add_up() {
+    for rates in [&[100, 100][..], &[300, 100], &[10, 1000], &[50, 100, 200, 400]] {
+        let rails: Vec<_> = rates.iter().map(|&rate| (rate, 0)).collect();
+        let (seconds, _) = write(&rails, &(0..32 * MIB).into(), &[0]);
+        let share = 32.0 / seconds / rates.iter().sum::<u64>() as f64;
+        assert!(share > 0.97, "{rates:?} gave {share}");
+    }
+}
+
+#[test]
+fn a_far_card_gets_only_what_the_near_one_has_no_room_for() {
+    let rails = [(100, 3), (100, 0)];
+    let far_bytes = |bytes| {
+        let (_, posted) = write(&rails, &(0..bytes).into(), &[0]);
+        posted.iter().filter(|(path, _)| *path == 0).map(|(_, piece)| piece.len).sum::<u64>()
+    };
+    assert_eq!([far_bytes(64), far_bytes(MIB / 2)], [0, 0]);
+    assert!(far_bytes(32 * MIB) > 14 * MIB);
+}
