@@ -33,7 +33,6 @@ const TIMEOUTS: Timeouts =
     Timeouts { stall: Duration::from_millis(8), idle: Duration::from_millis(70) };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(test), expect(dead_code, reason = "a fuzzer plants none"))]
 enum Bug {
     /// The owner hears of a QP's end while bytes can still land through it.
     OwnerClosesEarly,
