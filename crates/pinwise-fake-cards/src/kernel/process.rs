@@ -71,13 +71,20 @@ impl Process {
         Ok(fs::metadata(self.descriptor_path(fd)).map_err(|_| Errno::BADF)?.ino())
     }
 
-    /// The dma-buf behind one of its descriptors. A memfd, or any plain file, stands for one.
-    pub(crate) fn dma_buf(&self, fd: i32) -> Result<File> {
+    /// The dma-buf behind one of its descriptors. A memfd, or any plain file, stands for one. It
+    /// comes with where in the file it begins, which the stand-in for a GPU gives as the position.
+    pub(crate) fn dma_buf(&self, fd: i32) -> Result<(File, u64)> {
         let path = self.descriptor_path(fd);
         if !fs::metadata(&path).map_err(|_| Errno::BADF)?.is_file() {
             return Err(Errno::INVAL);
         }
-        File::options().read(true).write(true).open(path).map_err(errno)
+        let file = File::options().read(true).write(true).open(&path).map_err(errno)?;
+        if !fs::read_link(path).map_err(errno)?.to_string_lossy().contains("memfd:gpu-stand-in") {
+            return Ok((file, 0));
+        }
+        let info = fs::read_to_string(format!("/proc/{}/fdinfo/{fd}", self.pid)).map_err(errno)?;
+        let position = info.lines().find_map(|line| line.strip_prefix("pos:")?.trim().parse().ok());
+        Ok((file, position.ok_or(Errno::INVAL)?))
     }
 
     /// Counts the pages of a range against the locked-memory limit.

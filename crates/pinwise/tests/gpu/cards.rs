@@ -3,13 +3,17 @@
 use std::{env, ffi::OsStr};
 
 use pinwise::{
-    Access, ConnectionConfig, Device, ErrorKind, Exposed, RegionOptions, Worker,
+    Access, ConnectionConfig, Device, ErrorKind, Exposed, RegionOptions, Remote, Request, Worker,
     gpu::{Gpu, GpuPath},
 };
-use pinwise_fake_cards::{Card, Release, on, state};
+use pinwise_fake_cards::{Card, Release, Setup, on, state};
 
-use crate::{pair::contents, stand_ins};
+use crate::{
+    pair::{Pair, contents, pattern},
+    stand_ins,
+};
 
+const IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
 const IBV_ACCESS_MW_BIND: u32 = 1 << 4;
 
 fn set(name: &str, value: impl AsRef<OsStr>) {
@@ -24,6 +28,72 @@ fn gpus() -> impl Iterator<Item = Gpu> {
 fn register(gpu: Gpu, device: &Device, access: Access) -> pinwise::Result<Exposed> {
     let memory = gpu.allocate(1 << 20)?.slice(70_001..900_000)?;
     Exposed::from_gpu(&memory, device.domain(), access, RegionOptions::new())
+}
+
+fn connected(setup: &Setup) -> Pair {
+    set("PINWISE_TEST_ADDRESS", setup.adapters[0].addresses[0].to_string());
+    Pair::on(&Device::open(setup.device()).unwrap(), &ConnectionConfig::new())
+}
+
+/// Writes, reads and sends between slices of allocations, which start in the middle of a page.
+fn move_bytes(setup: &Setup, path: GpuPath) {
+    const LEN: usize = 300_007;
+    set("MLX5_SCATTER_TO_CQE", "0");
+    let mut pair = connected(setup);
+    for gpu in gpus() {
+        let bytes = pattern(1, LEN);
+        let offsets = [70_001, 5, 131_072, 9_999];
+        let allocations = offsets.map(|_| gpu.allocate(1 << 19).unwrap());
+        let [source, written, read, received] = std::array::from_fn(|n| {
+            let slice = allocations[n].slice(offsets[n]..offsets[n] + LEN).unwrap();
+            let access = Access::READ | Access::WRITE;
+            Exposed::from_gpu(&slice, pair.device.domain(), access, RegionOptions::new()).unwrap()
+        });
+        assert_eq!(source.gpu_path(), Some(path));
+        source.write_at(0, &bytes).unwrap();
+
+        pair.post(Request::write(&source, written.remote()));
+        pair.done_at_a();
+        pair.post(Request::read(&read, written.remote()));
+        pair.done_at_a();
+        pair.b.worker.receive(&pair.to_a, &received, 0).unwrap();
+        pair.post(Request::send(&read));
+        pair.done_at_a();
+        assert_eq!(pair.done_at_b().bytes(), LEN);
+
+        for (allocation, offset) in allocations.iter().zip(offsets) {
+            let mut expected = vec![0; allocation.len()];
+            expected[offset..][..LEN].copy_from_slice(&bytes);
+            let mut found = vec![1; allocation.len()];
+            allocation.read_at(0, &mut found).unwrap();
+            assert!(found == expected, "the slice at {offset} on {gpu}");
+        }
+    }
+}
+
+#[test]
+fn bytes_move_through_libmlx5_by_each_path() {
+    on(Card::Mlx5, Release::System, |setup| move_bytes(setup, GpuPath::DmaBuf));
+    on(Card::Mlx5, Release::System, |setup| {
+        set("STAND_IN_PEER_MEMORY", "1");
+        set("STAND_IN_NO_DMA_BUF", "1");
+        move_bytes(setup, GpuPath::PeerMemory);
+    });
+}
+
+#[test]
+fn on_iwarp_the_target_of_a_read_is_opened_as_a_dma_buf_too() {
+    on(Card::IrdmaIwarp, Release::Newest, |setup| {
+        let mut pair = connected(setup);
+        for gpu in gpus() {
+            let memory = register(gpu, &pair.device, Access::empty()).unwrap();
+            pair.post(Request::read(memory.part(5000..6000).unwrap(), Remote::new(4096, 7, 1000)));
+            let target = state().regions.pop().unwrap();
+            assert!(target.is_dma_buf && target.access & IBV_ACCESS_REMOTE_WRITE != 0);
+            // Its offset in the allocation.
+            assert_eq!((target.address, target.len), (75_001, 1000));
+        }
+    });
 }
 
 #[test]

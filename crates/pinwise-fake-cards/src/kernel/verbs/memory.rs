@@ -223,7 +223,8 @@ impl Kernel {
         if flags & !(access::LOCAL_WRITE | remote | access::RELAXED_ORDERING) != 0 {
             return Err(Errno::INVAL);
         }
-        let file = process.dma_buf(value(dma_buf::FD)? as i32)?;
+        let (file, start) = process.dma_buf(value(dma_buf::FD)? as i32)?;
+        let offset = start + offset;
         if !file.metadata().is_ok_and(|metadata| offset + len <= metadata.len()) {
             return Err(Errno::INVAL);
         }

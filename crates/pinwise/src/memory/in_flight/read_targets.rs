@@ -5,13 +5,14 @@
 //! to every peer that has answered one read. So each target gets an MR of its own bytes alone, which
 //! ends before the memory comes back.
 
-use std::{collections::VecDeque, mem, ptr::NonNull};
+use std::{collections::VecDeque, mem, os::fd::AsFd, ptr::NonNull};
 
 use pinwise_verbs::{Segment, Source};
 
 use super::InFlight;
 use crate::{
     Access, Domain, Result,
+    gpu::GpuPath,
     memory::{
         parts::{Kind, Memory, Piece},
         registration::{LocalKey, Range, Registration},
@@ -37,12 +38,19 @@ unsafe fn register(
     start: NonNull<u8>,
     len: usize,
 ) -> Result<Registration> {
-    let source = match slot.backing().dma_buf() {
-        Some((fd, base)) => {
+    // A GPU's slot keeps no descriptor, and its address means nothing to a card that took a dma-buf.
+    let on_gpu = slot.gpu().filter(|it| it.path == GpuPath::DmaBuf);
+    let offset = start.addr().get() - slot.start.addr().get();
+    let exported = on_gpu.map(|it| it.memory.slice(offset..offset + len)?.export()).transpose()?;
+    let source = match (&exported, slot.backing().dma_buf()) {
+        (Some(dma_buf), _) => Source::DmaBuf { fd: dma_buf.fd.as_fd(), offset: dma_buf.offset },
+        (None, Some((fd, base))) => {
             let first = slot.backing().origin().map_or(slot.start, |origin| origin.start);
             Source::DmaBuf { fd, offset: base + (start.addr().get() - first.addr().get()) as u64 }
         }
-        None => Source::Address { start, host_accessible: slot.access_kind != AccessKind::Device },
+        (None, None) => {
+            Source::Address { start, host_accessible: slot.access_kind != AccessKind::Device }
+        }
     };
     let range = Range { source, start, ..slot.range(len) };
     let options =
