@@ -108,7 +108,7 @@ impl StreamConfig {
         let first = connection.estimate(&device, 1, Some(receives))?;
         let queues = connection.estimate(&device, 2, Some(receives))? - first;
         let config = AdmissionConfig::new(available.saturating_sub(first), queues + pinned + HEAP)
-            .locked(device.domain().lockable(), pinned);
+            .locked_on(&device, pinned);
         Ok(Limits {
             admission: Admission::new(config),
             receives,

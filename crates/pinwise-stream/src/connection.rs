@@ -51,8 +51,17 @@ pub(crate) struct Qp {
     busy_until: Option<Instant>,
     /// When a dropped stream gives up. The peer's progress clears it.
     linger_until: Option<Instant>,
+    /// A read whose target there was no room to register. It goes before any other.
+    refused_read: Option<Box<RefusedRead>>,
     /// Some once the connection is up.
     pub(crate) meter: Option<Meter>,
+}
+
+#[derive(Debug)]
+struct RefusedRead {
+    target: Buffer,
+    source: Remote,
+    since: Instant,
 }
 
 impl Connection {
@@ -67,6 +76,7 @@ impl Connection {
             has_sent_dropped: false,
             busy_until: None,
             linger_until: None,
+            refused_read: None,
             meter: None,
         };
         Self { pipe: Arc::new(Mutex::new(pipe)), qp }
@@ -133,7 +143,16 @@ impl Connection {
         match qp.post(cx, &mut pipe, &mut bytes) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::OverBudget => {
-                cx.wait_for_memory(pipe.pool.owner().budget(), token);
+                // Streams that each hold a target could wait for one another for ever.
+                match qp.refused_read.as_ref().map(|read| after(read.since, timeout)) {
+                    Some(deadline) if cx.now() >= deadline => cx.close(qp.id, error),
+                    deadline => {
+                        if let Some(deadline) = deadline {
+                            cx.set_timer_by(deadline, token);
+                        }
+                        cx.wait_for_memory(pipe.pool.owner().budget(), token);
+                    }
+                }
             }
             Err(error) => cx.close(qp.id, error),
         }
@@ -181,16 +200,19 @@ impl Qp {
             *bytes += len;
         }
         while matches!(pipe.holder, Holder::User) && cx.worker().send_room(self.id) > 0 {
-            let Some((target, source)) = pipe.inbound.start_fetch(&pipe.pool, &mut pipe.share)?
-            else {
-                break;
+            let (target, source, since) = match self.refused_read.take() {
+                Some(read) => (read.target, read.source, read.since),
+                None => match pipe.inbound.start_fetch(&pipe.pool, &mut pipe.share)? {
+                    Some((target, source)) => (target, source, cx.now()),
+                    None => break,
+                },
             };
-            *bytes += source.len();
-            // The run counts as being fetched now, so there is no trying again.
             if let Err(refused) = cx.worker().post(self.id, Request::read(target, source)) {
-                cx.close(self.id, refused.error);
-                break;
+                let target = refused.value.into_memory();
+                self.refused_read = Some(Box::new(RefusedRead { target, source, since }));
+                return Err(refused.error);
             }
+            *bytes += source.len();
         }
         Ok(())
     }

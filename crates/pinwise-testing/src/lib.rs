@@ -16,6 +16,7 @@ macro_rules! forward {
 
 pub mod faulty;
 pub mod heap;
+pub mod locked;
 pub mod log;
 pub mod restricted;
 

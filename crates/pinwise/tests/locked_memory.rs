@@ -2,21 +2,16 @@
 //! process's, so these tests have a program to themselves, and take turns.
 
 use std::{
-    io::{Write, stderr},
     sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
 use pinwise::{
     Access, Arena, Budget, Buffer, ConnectionConfig, Device, ErrorKind, Features, Pool, Window,
-    Worker, locked_memory_limit,
+    Worker,
 };
 use pinwise_base::sync::lock;
-use pinwise_testing::faulty::Faults;
-use rustix::{
-    process::{Resource, Rlimit, getrlimit, setrlimit},
-    thread::{CapabilitySet, capabilities, set_capabilities},
-};
+use pinwise_testing::locked::{self, card};
 
 /// The tests' limit is 8 of these. It is small, as only root may raise a limit.
 const UNIT: usize = 64 << 10;
@@ -25,22 +20,7 @@ const UNIT: usize = 64 << 10;
 fn limited() -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = lock(&TURN);
-    let mut sets = capabilities(None).unwrap();
-    sets.effective -= CapabilitySet::IPC_LOCK;
-    set_capabilities(None, sets).unwrap();
-    let limit = Rlimit { current: Some(8 * UNIT as u64), ..getrlimit(Resource::Memlock) };
-    if setrlimit(Resource::Memlock, limit).is_err() || locked_memory_limit() != Some(8 * UNIT) {
-        // Past the harness's capture.
-        stderr().write_all(b"\nskipped a test: cannot set the locked-memory limit\n").unwrap();
-        return None;
-    }
-    Some(turn)
-}
-
-fn card(features: Features) -> Device {
-    let faults = Faults::default();
-    faults.state().extra_features = Features::PINS_MEMORY | features;
-    Device::from_provider(faults.device(4096)).unwrap()
+    locked::limit(8 * UNIT).then_some(turn)
 }
 
 #[test]

@@ -4,7 +4,10 @@
 
 use std::time::Instant;
 
-use pinwise::{Buffer, Completion, ConnectionId, Frozen, Pool, Request, Result, Source, Worker};
+use pinwise::{
+    Buffer, Completion, ConnectionId, Error, ErrorKind, Frozen, Pool, Request, Result, Source,
+    Worker,
+};
 use pinwise_runtime::Turns;
 use slab::Slab;
 
@@ -30,6 +33,18 @@ pub(super) struct Queue {
     holds_memory: bool,
     /// Completions that are to come.
     pub(super) awaited: u32,
+    /// A read whose target can be registered only once another read has ended. Nothing may pass it.
+    refused_read: Option<Box<Work>>,
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Some(read) = self.refused_read.take() {
+            let message = "the connection ended before the read could be posted";
+            read.in_flight
+                .complete(Some(read.buffer), Err(Error::new(ErrorKind::Disconnected, message)));
+        }
+    }
 }
 
 impl Queue {
@@ -42,6 +57,7 @@ impl Queue {
             unsignalled: 0,
             holds_memory: false,
             awaited: 0,
+            refused_read: None,
         }
     }
 
@@ -68,7 +84,8 @@ pub(super) struct Poster {
     pools: [Pool; 2],
     /// Taken before a frame is, as a frame cannot be put back.
     next_header: Option<Buffer>,
-    transfers: Slab<InFlight>,
+    /// Each with whether it is a write.
+    transfers: Slab<(InFlight, bool)>,
     /// A shutdown must know when each acknowledgement has left.
     pub(super) is_closing: bool,
 }
@@ -88,6 +105,11 @@ impl Poster {
         queue: &mut Queue,
         turns: &mut Turns<ConnectionId>,
     ) -> Result<bool> {
+        if let Some(read) = queue.refused_read.take()
+            && !self.transfer(worker, queue, *read)?
+        {
+            return Ok(false);
+        }
         // The fragments of a message mostly have the same header.
         let mut shared: Option<Frozen> = None;
         for _ in 0..worker.send_room(queue.connection) {
@@ -104,7 +126,9 @@ impl Poster {
                 }
                 Some(Frame::Rdma(work)) => {
                     turns.spend(work.buffer.len());
-                    self.transfer(worker, queue, work)?;
+                    if !self.transfer(worker, queue, work)? {
+                        return Ok(false);
+                    }
                 }
                 Some(Frame::Send { header, payload, solicited, fenced, ends_burst }) => {
                     let header = header.emit();
@@ -136,15 +160,25 @@ impl Poster {
         Ok(!protocol.take_shortage())
     }
 
-    fn transfer(&mut self, worker: &mut Worker, queue: &mut Queue, work: Work) -> Result<()> {
+    /// It is false if the queue keeps the work until there is memory.
+    fn transfer(&mut self, worker: &mut Worker, queue: &mut Queue, work: Work) -> Result<bool> {
         let Work { buffer, remote, write, in_flight } = work;
         let request =
             if write { Request::write(buffer, remote) } else { Request::read(buffer, remote) };
         match worker.post(queue.connection, request.tag(self.transfers.vacant_key() as u64)) {
             Ok(()) => {
-                self.transfers.insert(in_flight);
+                self.transfers.insert((in_flight, write));
                 queue.awaited += 1;
-                Ok(())
+                Ok(true)
+            }
+            // Some cards pin a read's target a second time, until that read ends.
+            Err(refused)
+                if refused.error.kind() == ErrorKind::OverBudget
+                    && self.transfers.iter().any(|(_, &(_, is_write))| !is_write) =>
+            {
+                let buffer = refused.value.into_memory();
+                queue.refused_read = Some(Box::new(Work { buffer, remote, write, in_flight }));
+                Ok(false)
             }
             Err(refused) => {
                 in_flight.complete(Some(refused.value.into_memory()), Err(refused.error.clone()));
@@ -154,7 +188,7 @@ impl Poster {
     }
 
     pub(super) fn complete(&mut self, mut completion: Completion) {
-        if let Some(in_flight) = self.transfers.try_remove(completion.tag() as usize) {
+        if let Some((in_flight, _)) = self.transfers.try_remove(completion.tag() as usize) {
             in_flight.complete(completion.take_buffer(), completion.result());
         }
     }

@@ -93,11 +93,15 @@ impl AdmissionConfig {
         let queues =
             (config.estimate(device, SAMPLE, Some(1))? - Worker::estimate(device)) / SAMPLE;
         let pinned = if device.pins_queues() { queues + buffers } else { buffers };
-        let domain = device.domain();
-        // Whatever is admitted may be fetched by a read, which then pins it a second time.
+        let available = device.domain().owner().available();
+        Ok(Self::new(available, (queues + buffers).saturating_add(heap)).locked_on(device, pinned))
+    }
+
+    /// The server may pin what the locked-memory limit now leaves `device`, of which an idle connection
+    /// pins `each`. It is half of that where the target of a read is pinned a second time.
+    pub fn locked_on(self, device: &Device, each: usize) -> Self {
         let times_pinned = if device.supports(Features::READS_NEED_REMOTE_WRITE) { 2 } else { 1 };
-        Ok(Self::new(domain.owner().available(), (queues + buffers).saturating_add(heap))
-            .locked(domain.lockable() / times_pinned, pinned))
+        self.locked(device.domain().lockable() / times_pinned, each)
     }
 
     /// The server may [pin](pinwise::Domain::lockable) `bytes`, of which an idle connection pins `each`.

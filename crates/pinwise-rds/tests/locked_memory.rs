@@ -1,0 +1,31 @@
+//! A node on a card that pins the target of a read a second time, under a tight `ulimit -l`.
+
+use pinwise::{Access, Buffer, Device, Features};
+use pinwise_rds::{LendOptions, Node, NodeConfig, Rdma};
+use pinwise_testing::{PATIENCE, locked, pattern};
+
+#[test]
+fn reads_take_turns_at_what_can_be_pinned() {
+    const LEN: usize = 256 << 10;
+    if !locked::limit(8 << 20) {
+        return;
+    }
+    let card = locked::card(Features::READS_NEED_REMOTE_WRITE);
+    let [lender, user] = [Device::open("soft").unwrap(), card.clone()].map(|device| {
+        let node = Node::start(device, NodeConfig::new()).unwrap();
+        node.bind((pinwise_testing::own_host(), 0)).unwrap()
+    });
+    lender.set_read_timeout(Some(PATIENCE));
+    let bytes = pattern(1, LEN);
+    let region = lender.lend(Buffer::from(bytes.clone()), LendOptions::new(Access::READ)).unwrap();
+    let to = lender.local_addr();
+    user.send_to(b"hello", to).unwrap();
+    lender.recv().unwrap();
+
+    let targets = [(); 8].map(|()| user.node().pool().take_zeroed(LEN).unwrap());
+    let _taken = locked::leave(&card, 2 * LEN);
+    let reads = targets.map(|it| user.send_rdma(Rdma::read(region.cookie(), 0, it), b"", to));
+    for read in reads {
+        assert!(*read.unwrap().wait(PATIENCE).unwrap().into_buffer().unwrap() == bytes);
+    }
+}
