@@ -2,7 +2,9 @@
 
 use std::{
     io::{self, Read, Write},
+    mem,
     net::{SocketAddr, TcpListener},
+    panic::{self, AssertUnwindSafe},
     thread,
     time::{Duration, Instant},
 };
@@ -244,31 +246,59 @@ fn ports_that_others_have_or_may_get_are_told_at_the_start() {
     }
 }
 
+/// Runs `steps`, which calls its argument after each step, until none of them has taken `longest`.
+/// What a run shows in which the machine stood still for that long, even a panic, does not count.
+fn without_a_stall<T>(longest: Duration, steps: impl Fn(&mut dyn FnMut()) -> T) -> T {
+    for _ in 0..10 {
+        let mut since = Instant::now();
+        let mut has_stalled = false;
+        let mut end_step = || {
+            let now = Instant::now();
+            has_stalled |= now - mem::replace(&mut since, now) >= longest;
+        };
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| steps(&mut end_step)));
+        end_step();
+        if !has_stalled {
+            return outcome.unwrap_or_else(|cause| panic::resume_unwind(cause));
+        }
+    }
+    panic!("a step took {longest:?} in every run");
+}
+
 #[test]
 fn an_overdue_call_ends_only_its_own_client() {
     const TIMEOUT: Duration = Duration::from_secs(2);
-    let config = GatewayConfig::new().timeout(TIMEOUT);
-    let site = Site::new(config);
-    let reports = log::listen(&site.listener);
-    let mut departed = site.connect(HOST);
-    departed.call(1, 3, REMOVE, b"lost");
-    let mut server = Upstream::accept(&site.listener);
-    server.call();
-    drop(departed);
-    let mut unanswered = site.connect(HOST);
-    unanswered.call(2, 3, REMOVE, b"slow");
-    server.call();
+    // The server is silent for at most two steps. If those took the timeout, it would be right to
+    // end every client.
+    let (site, reports, mut server, _clients) = without_a_stall(TIMEOUT / 2, |end_step| {
+        let site = Site::new(GatewayConfig::new().timeout(TIMEOUT));
+        let reports = log::listen(&site.listener);
+        let mut departed = site.connect(HOST);
+        end_step();
+        departed.call(1, 3, REMOVE, b"lost");
+        let mut server = Upstream::accept(&site.listener);
+        server.call();
+        drop(departed);
+        site.wait_until_alone();
+        end_step();
+        let mut unanswered = site.connect(HOST);
+        let mut healthy = site.connect(HOST);
+        unanswered.call(2, 3, REMOVE, b"slow");
+        server.call();
+        end_step();
 
-    // Another client always has a call in flight on the same connection to the server.
-    let began = Instant::now();
-    let mut healthy = site.connect(HOST);
-    for xid in (3..).take_while(|_| began.elapsed() < TIMEOUT * 3) {
-        healthy.post_receive();
-        healthy.call(xid, 3, MKDIR, b"good");
-        thread::sleep(TIMEOUT / 20);
-        server.answer(b"made");
-        assert_eq!(healthy.results(xid), b"made");
-    }
+        // Another client always has a call in flight on the same connection to the server.
+        let began = Instant::now();
+        for xid in (3..).take_while(|_| began.elapsed() < TIMEOUT * 3) {
+            healthy.post_receive();
+            healthy.call(xid, 3, MKDIR, b"good");
+            thread::sleep(TIMEOUT / 20);
+            server.answer(b"made");
+            assert_eq!(healthy.results(xid), b"made");
+            end_step();
+        }
+        (site, reports, server, [unanswered, healthy])
+    });
     assert!(reports.recv_timeout(WAIT).unwrap().error.ends_with("no answer for 2s"));
     until("one client to be left", || site.gateway.stats().unwrap().connections == 1);
 
