@@ -8,7 +8,8 @@ use pinwise::{
 use pinwise_fake_cards::{Card, Release, heap_bytes, on, on_each, state};
 use pinwise_plan::{Profile, Workload, predict};
 use pinwise_testing::{heap, restricted};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use pinwise_verbs::{QpKind, QpSpec};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::rig::{RELIABLE, Rig};
 
@@ -128,5 +129,44 @@ fn a_ring_beyond_the_locked_memory_limit_is_not_blamed_on_the_card() {
         let error = worker.create(&config).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::SystemLimit, "{error:#}");
         assert!(format!("{error:#}").contains("ulimit -l"), "{error:#}");
+    });
+}
+
+/// This goes past the budget, which would refuse most of these queues before the card is asked.
+#[test]
+fn the_locked_memory_limit_is_blamed_whichever_page_is_beyond_it() {
+    on_each(RELIABLE, |setup| {
+        let device = pinwise_ibverbs::open(setup.device()).unwrap();
+        let domain = device.create_domain().unwrap();
+        let mut engine = device.create_engine().unwrap();
+        let mut make_queues = || {
+            let cq = engine.create_cq(200, 0)?.id;
+            let spec = QpSpec {
+                domain: domain.clone(),
+                kind: QpKind::Reliable,
+                port: 1,
+                send_cq: cq,
+                recv_cq: cq,
+                srq: None,
+                send_depth: 100,
+                recv_depth: 100,
+                send_segments: 1,
+                recv_segments: 1,
+                inline: Inline::UpTo(0),
+            };
+            engine.create_qp(&spec).inspect_err(|_| engine.destroy_cq(cq).unwrap())
+        };
+        // SAFETY: as above.
+        unsafe { libc::seteuid(NOBODY) };
+        let former = getrlimit(Resource::Memlock);
+        for pages in 1..128 {
+            let current = Some(pages * page_size() as u64);
+            setrlimit(Resource::Memlock, Rlimit { current, ..former }).unwrap();
+            match make_queues() {
+                Ok(_) => return assert!(pages > 4, "the limit is not applied"),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::SystemLimit, "{pages}: {error}"),
+            }
+        }
+        panic!("no limit is high enough");
     });
 }

@@ -50,7 +50,8 @@ impl Context {
                 .with_kind(ErrorKind::DeviceLimit)
                 .with_help("ask for fewer or smaller queues");
         }
-        let pins = self.queue_memory(shape).pinned;
+        // Its doorbell record may be the first of a new page.
+        let pins = self.queue_memory(shape).pinned + rustix::param::page_size() as u64;
         Refusal { attempt, pins, objects, stated }.explain(cause)
     }
 }
