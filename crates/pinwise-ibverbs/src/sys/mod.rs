@@ -55,7 +55,7 @@ macro_rules! constants {
 
         /// The values as C expressions that must be true.
         #[cfg(test)]
-        pub(super) fn values() -> Vec<String> {
+        pub(in crate::sys) fn values() -> Vec<String> {
             vec![$($(format!("{} == {}", stringify!($name), $name),)*)*]
         }
     };
