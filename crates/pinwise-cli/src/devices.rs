@@ -113,7 +113,7 @@ impl Snapshot {
 
     fn table(&self) -> String {
         let info = self.device.info();
-        let mut text = format!("{}: {}", info.name, info.transport);
+        let mut text = format!("{}: {} transport", info.name, info.transport);
         if info.guid != 0 {
             let guid = info.guid;
             let vendor = info.vendor_id;

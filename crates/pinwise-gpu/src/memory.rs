@@ -174,7 +174,8 @@ impl GpuMemory {
         let mut offset = 0;
         let unsupported = |why| {
             let message = format!("cannot export a dma-buf of {gpu}: {why}");
-            Err(Error::new(ErrorKind::Unsupported, message))
+            Err(Error::new(ErrorKind::Unsupported, message)
+                .with_help("use a later driver; ROCm also needs a kernel with CONFIG_PCI_P2PDMA"))
         };
         match gpu.driver().specific {
             Specific::Cuda { export: Some(export), .. } => {

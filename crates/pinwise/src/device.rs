@@ -100,6 +100,11 @@ impl Device {
         self.raw().is_lost()
     }
 
+    /// Fails if it makes no RC queue pairs, as EFA does not.
+    pub fn check_usable(&self) -> Result<()> {
+        self.raw().check_usable()
+    }
+
     pub(crate) fn is_card(&self) -> bool {
         self.is_card
     }

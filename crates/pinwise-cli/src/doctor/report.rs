@@ -136,8 +136,10 @@ impl fmt::Display for Report {
             let name = printable(name);
             writeln!(f, "{name} {result}: {passed} passed, {failed} failed, {skipped} skipped")?;
         }
-        if self.devices.iter().all(|device| device.result == Outcome::Skipped) {
+        if self.devices.is_empty() {
             writeln!(f, "found no card to test: `pinwise doctor` says why")?;
+        } else if self.devices.iter().all(|device| device.result == Outcome::Skipped) {
+            writeln!(f, "found no card to test: each was skipped, for the reason above")?;
         }
         Ok(())
     }

@@ -50,7 +50,7 @@ pub(super) fn state(port: &Node, mut check: Check<'_>) -> bool {
 }
 
 /// Whether an active port has an address.
-pub(super) fn gids(port: &Node, mut check: Check<'_>) -> bool {
+pub(super) fn gids(device: &Node, port: &Node, mut check: Check<'_>) -> bool {
     let entry = |file: &Node| {
         let gid = file.text().parse::<Ipv6Addr>().ok()?;
         // An unused entry is zero, on some cards behind the default subnet prefix.
@@ -64,7 +64,10 @@ pub(super) fn gids(port: &Node, mut check: Check<'_>) -> bool {
         return false;
     };
     let count = entries.len();
-    let is_roce = !is_infiniband(port) && entries.iter().any(|(.., kind)| kind.contains("RoCE"));
+    // The kernel gives the type `IB/RoCE v1` to the GIDs of InfiniBand, iWARP and EFA too.
+    let is_roce = port.at("link_layer").text() == "Ethernet"
+        && label(&device.at("node_type")) != "RNIC"
+        && entries.iter().any(|(.., kind)| kind.contains("RoCE"));
     let routable =
         entries.iter().filter(|(_, gid, kind)| kind == "RoCE v2" && !gid.is_unicast_link_local());
     match routable.min_by_key(|(_, gid, _)| gid.to_ipv4_mapped().is_none()) {

@@ -147,7 +147,7 @@ impl Machine<'_> {
             for sample in samples {
                 let subject = format!("{name}/{}", sample.port.name());
                 reachable |= link::state(&sample.port, report.check(&subject, "port"))
-                    && link::gids(&sample.port, report.check(&subject, "gids"));
+                    && link::gids(device, &sample.port, report.check(&subject, "gids"));
                 sample.compare(report.check(&subject, "errors"));
             }
             if works && reachable {

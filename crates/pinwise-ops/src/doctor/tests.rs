@@ -85,6 +85,14 @@ fn a_healthy_card_has_nothing_to_mend() {
 }
 
 #[test]
+fn only_roce_is_asked_for_a_routable_gid() {
+    for other in [("node_type", "4: RNIC"), ("ports/1/link_layer", "Unknown")] {
+        let report = Tree::healthy().card(&[("ports/1/gids/3", "::"), other]).report();
+        assert!(report.findings.iter().all(|finding| finding.level == Level::Ok), "{report}");
+    }
+}
+
+#[test]
 fn a_narrow_or_slow_pcie_link_warns_and_stays_usable() {
     let report = Tree::healthy().card(&[("device/current_link_width", "4")]).report();
     assert_finds(

@@ -7,6 +7,7 @@ pub(super) const BYTES: usize = 4096;
 
 pub(super) fn run(name: &str) -> Result<()> {
     let device = Device::open(name)?;
+    device.check_usable()?;
     let _registered = Arena::new(device.domain(), BYTES)?;
     let active = |&port: &u8| device.port(port).is_ok_and(|port| port.state == PortState::Active);
     let port = (1..=device.info().ports).find(active).unwrap_or(1);

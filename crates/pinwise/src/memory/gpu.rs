@@ -32,12 +32,13 @@ impl Backing for OnGpu {
 fn remedy(vendor: Vendor, path: GpuPath) -> &'static str {
     match (path, vendor) {
         (GpuPath::DmaBuf, Vendor::Cuda) => {
-            "for dma-buf, use NVIDIA's open kernel modules, CUDA 11.7, Linux 5.12 and rdma-core 34, \
-             or later ones"
+            "for dma-buf, use NVIDIA's open kernel modules, CUDA 11.7 and Linux 5.12 or later ones, \
+             and an rdma-core whose library for this card has it: 34 for mlx5, later for others"
         }
         (GpuPath::DmaBuf, _) => {
-            "for dma-buf, use a recent ROCm, rdma-core 34 or later, and a kernel with \
-             CONFIG_PCI_P2PDMA and CONFIG_DMABUF_MOVE_NOTIFY"
+            "for dma-buf, use a recent ROCm, a kernel with CONFIG_PCI_P2PDMA and \
+             CONFIG_DMABUF_MOVE_NOTIFY, and an rdma-core whose library for this card has it: 34 for \
+             mlx5, later for others"
         }
         (GpuPath::PeerMemory, Vendor::Cuda) => {
             "for peer memory, run `modprobe nvidia-peermem`, which needs the RDMA modules of \
