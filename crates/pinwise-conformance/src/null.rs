@@ -76,6 +76,7 @@ impl<W: Fn(Call)> NullDevice<W> {
             *limit = 1 << 20;
         }
         limits.max_segments = 1;
+        limits.max_receive_segments = 1;
         limits.max_read_segments = 1;
         limits.completion_vectors = 1;
         limits.max_initiator_depth = 16;

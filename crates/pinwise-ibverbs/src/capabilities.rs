@@ -64,6 +64,7 @@ pub(crate) fn stated(
     caps.max_queue_pairs = count(attr.max_qp);
     caps.max_queue_depth = count(attr.max_qp_wr);
     caps.max_segments = driver.send_segments.unwrap_or(count(attr.max_sge));
+    caps.max_receive_segments = count(attr.max_sge);
     // Where reads have little room, one with more segments would take that of several.
     let read_segments = if driver.most_reads.is_some() { 1 } else { count(attr.max_sge_rd) };
     caps.max_read_segments = read_segments.clamp(1, caps.max_segments.max(1));

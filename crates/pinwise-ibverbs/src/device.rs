@@ -39,8 +39,6 @@ pub(crate) struct Context {
     pub(crate) info: DeviceInfo,
     pub(crate) caps: Capabilities,
     pub(crate) driver: Driver,
-    /// The segments in one receive, which may be fewer than in a send.
-    pub(crate) max_receive_segments: u32,
     /// The shared receive queues that the device says it holds.
     pub(crate) max_srqs: u32,
     pub(crate) mailboxes: Mailboxes,
@@ -276,7 +274,6 @@ impl Card {
             ops,
             caps: capabilities::stated(&attr, &driver, info.transport, vectors),
             driver,
-            max_receive_segments: attr.orig_attr.max_sge.cast_unsigned(),
             info,
             max_srqs: attr.orig_attr.max_srq.cast_unsigned(),
             mailboxes: Mailboxes::default(),

@@ -73,6 +73,7 @@ impl Soft {
         caps.max_queue_pairs = MAX_QUEUE_PAIRS;
         caps.max_queue_depth = MAX_QUEUE_DEPTH;
         caps.max_segments = MAX_SEGMENTS as u32;
+        caps.max_receive_segments = MAX_SEGMENTS as u32;
         caps.max_read_segments = MAX_SEGMENTS as u32;
         caps.max_shared_segments = MAX_SEGMENTS as u32;
         caps.max_completion_queues = 1 << 20;

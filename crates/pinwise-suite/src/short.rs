@@ -17,7 +17,9 @@ enum Needs {
     Manager,
     Ipv4,
     Ipv6,
+    /// In a send, and in a receive.
     FourSegments,
+    FourSendSegments,
     /// Inline requests, of two segments.
     InlineData,
     BoundedWindows,
@@ -38,7 +40,7 @@ const LIST: &[(&str, Needs)] = &[
     ("transfer::writes_of_every_size", Nothing),
     ("transfer::reads_of_every_size", Nothing),
     ("transfer::sends_gather_and_scatter", FourSegments),
-    ("transfer::writes_gather_and_reads_scatter", FourSegments),
+    ("transfer::writes_gather_and_reads_scatter", FourSendSegments),
     ("transfer::inline_bytes_are_copied_by_the_post", InlineData),
     ("transfer::sends_carry_immediate_data", Nothing),
     ("transfer::writes_carry_immediate_data", Nothing),
@@ -103,7 +105,12 @@ impl ShortCase {
             Manager if subject.address().is_none() => "the connection manager finds no IP address",
             Ipv4 if subject.ipv4.is_none() => "the connection manager finds no IPv4 address",
             Ipv6 if subject.ipv6.is_none() => "the connection manager finds no IPv6 address",
-            FourSegments if limits.max_segments < 4 => "the device takes fewer than 4 segments",
+            FourSegments | FourSendSegments if limits.max_segments < 4 => {
+                "the device takes fewer than 4 segments"
+            }
+            FourSegments if limits.max_receive_segments < 4 => {
+                "a receive has fewer than 4 segments"
+            }
             InlineData if limits.max_segments < 2 || End::new(|_, _| {}).qp.sizes.inline == 0 => {
                 "the device sends nothing inline, or not from 2 segments"
             }

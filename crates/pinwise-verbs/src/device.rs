@@ -206,9 +206,11 @@ pub struct Capabilities {
     /// Work requests in one send or receive queue (`max_qp_wr`).
     #[doc(alias = "max_qp_wr")]
     pub max_queue_depth: u32,
-    /// SGEs in one send, write or receive (`max_sge`). A receive on erdma has only one.
+    /// SGEs in one send or write (`max_sge`, or more where receives are what limits that).
     #[doc(alias = "max_sge")]
     pub max_segments: u32,
+    /// SGEs in one receive of a QP's own (`max_sge`).
+    pub max_receive_segments: u32,
     /// SGEs in one read (`max_sge_rd`).
     #[doc(alias = "max_sge_rd")]
     pub max_read_segments: u32,

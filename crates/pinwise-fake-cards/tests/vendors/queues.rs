@@ -58,13 +58,15 @@ fn the_stated_segments_are_granted_and_no_more() {
     on_each(RELIABLE, |setup| {
         let mut rig = Rig::new(setup);
         let most = rig.device.capabilities().max_segments;
+        let most_in = rig.device.capabilities().max_receive_segments;
         assert!(most >= 6, "{most}");
         let mut create = |config| rig.worker.create(&config).map(drop).map_err(|e| e.kind());
         assert_eq!(create(ConnectionConfig::new().send_segments(most)), Ok(()));
         let refused = Err(ErrorKind::DeviceLimit);
         assert_eq!(create(ConnectionConfig::new().send_segments(most + 1)), refused);
-        let two_in = if setup.card() == Card::Erdma { refused } else { Ok(()) };
-        assert_eq!(create(ConnectionConfig::new().receive_segments(2)), two_in);
+        assert_eq!(most_in == 1, setup.card() == Card::Erdma);
+        assert_eq!(create(ConnectionConfig::new().receive_segments(most_in)), Ok(()));
+        assert_eq!(create(ConnectionConfig::new().receive_segments(most_in + 1)), refused);
     });
 }
 

@@ -262,7 +262,7 @@ fn check_spec(context: &Context, spec: &QpSpec) -> Result<u32> {
     within(name, "requests in a send queue", spec.send_depth, caps.max_queue_depth)?;
     within(name, "requests in a receive queue", spec.recv_depth, caps.max_queue_depth)?;
     within(name, "segments in a send", spec.send_segments, caps.max_segments)?;
-    within(name, "segments in a receive", spec.recv_segments, context.max_receive_segments)?;
+    within(name, "segments in a receive", spec.recv_segments, caps.max_receive_segments)?;
     if let Some(most) = context.driver.most_reads {
         // Any of them may be a read, which the library would refuse beyond these.
         within(name, "requests in a send queue", spec.send_depth, most)?;

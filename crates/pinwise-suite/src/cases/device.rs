@@ -21,6 +21,7 @@ fn states_its_identity_and_limits() {
         limits.max_queue_pairs,
         limits.max_queue_depth,
         limits.max_segments,
+        limits.max_receive_segments,
         limits.max_read_segments,
         limits.max_completion_queues,
         limits.max_completion_entries,

@@ -23,16 +23,20 @@ fn grants_at_least_what_is_asked() {
     }
     let mut numbers = HashSet::from([qp.number]);
     for (depth, segments) in [(1, 1), (2, 2), (127, 1), (128, capabilities().max_segments)] {
+        let recv_segments = segments.min(capabilities().max_receive_segments);
         let spec = QpSpec {
             send_depth: depth,
             recv_depth: depth + 1,
             send_segments: segments,
-            recv_segments: segments,
+            recv_segments,
             ..spec.clone()
         };
         let Qp { number, sizes, .. } = engine.create_qp(&spec).unwrap();
         assert!(sizes.send_depth >= depth && sizes.recv_depth > depth, "{sizes:?}");
-        assert!(sizes.send_segments >= segments && sizes.recv_segments >= segments, "{sizes:?}");
+        assert!(
+            sizes.send_segments >= segments && sizes.recv_segments >= recv_segments,
+            "{sizes:?}"
+        );
         assert!(number < 1 << 24 && numbers.insert(number), "number {number}");
     }
 }
@@ -42,12 +46,13 @@ fn a_size_over_the_limit_names_it() {
     let limits = capabilities();
     let depth = limits.max_queue_depth;
     let segments = limits.max_segments;
+    let recv_segments = limits.max_receive_segments;
     let too_large = [
         (depth, QpSpec { send_depth: depth + 1, ..spec.clone() }),
         (depth, QpSpec { recv_depth: depth + 1, ..spec.clone() }),
         (depth, QpSpec { send_depth: u32::MAX, ..spec.clone() }),
         (segments, QpSpec { send_segments: segments + 1, ..spec.clone() }),
-        (segments, QpSpec { recv_segments: segments + 1, ..spec.clone() }),
+        (recv_segments, QpSpec { recv_segments: recv_segments + 1, ..spec.clone() }),
     ];
     for (limit, spec) in too_large {
         let result = engine.create_qp(&spec);

@@ -66,7 +66,7 @@ impl End {
             send_depth: 100,
             recv_depth: 100,
             send_segments: capabilities().max_segments.min(4),
-            recv_segments: capabilities().max_segments.min(4),
+            recv_segments: capabilities().max_receive_segments.min(4),
             inline: Inline::UpTo(64),
         };
         adjust(&mut *engine, &mut spec);

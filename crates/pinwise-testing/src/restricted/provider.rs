@@ -51,6 +51,7 @@ impl RestrictedDevice {
             Some(Profile::NoInvalidation) => features.set(Features::SEND_INVALIDATE, false),
             Some(Profile::OneSegment) => {
                 capabilities.max_segments = 1;
+                capabilities.max_receive_segments = 1;
                 capabilities.max_read_segments = 1;
                 capabilities.max_shared_segments = 1;
             }
