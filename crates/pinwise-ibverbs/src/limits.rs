@@ -38,9 +38,9 @@ impl Refusal<'_> {
         let short = matches!(errno, libc::ENOMEM | libc::EAGAIN | libc::ENOSPC);
         let over_lock = usage.may_lock.filter(|&limit| pins > limit.saturating_sub(usage.pinned));
         let (kind, limit, reason, help) = match (over_lock, usage.may_map) {
-            // Whatever the errno: it is `EPERM` when the limit is 0, and libraries overwrite it as
-            // they undo their earlier steps.
-            (Some(limit), _) => (
+            // The errno is `EPERM` when the limit is 0, and libraries overwrite it as they undo
+            // their earlier steps. Only a bad address is surely another matter.
+            (Some(limit), _) if errno != libc::EFAULT => (
                 ErrorKind::SystemLimit,
                 "locked_memory",
                 format!(
