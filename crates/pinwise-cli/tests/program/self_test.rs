@@ -82,14 +82,17 @@ fn mlx5_passes_within_4_mib_and_without_an_address_on_infiniband() {
 
 #[test]
 fn a_card_that_moves_nothing_fails_and_is_given_up() {
-    let Some(machine) = machine(Card::BnxtRe, Release::System) else { return };
+    // It has the fewest segments, and no case may ask it for more.
+    let Some(machine) = machine(Card::Erdma, Release::System) else { return };
     let report = failed_report(start(&machine, 4096, "--json --timeout 3"));
     // On a stalled machine, even describing the card may run out of time.
     if report["devices"][0]["reason"].is_null() {
         assert!(reasons(&report, "failed").len() >= 3, "{report}");
         assert!(reasons(&report, "skipped").contains(&"3 cases have run out of time"), "{report}");
     }
-    assert!(!report.to_string().contains("127.0.0.1"), "{report}");
+    for words in ["127.0.0.1", "allows at most"] {
+        assert!(!report.to_string().contains(words), "{report}");
+    }
 }
 
 #[test]
