@@ -2,11 +2,12 @@
 //!
 //! It is kept after a transfer, until the target recalls it, so that the next needs no round trip.
 
-use std::{mem, sync::Arc};
+use std::{collections::BTreeSet, mem, sync::Arc};
 
 use pinwise::{Owner, Result};
 use smallvec::SmallVec;
 
+use super::job::JobId;
 use crate::{
     rules::table::Table,
     wire::{Claim, Key, Opened, PathId},
@@ -23,7 +24,7 @@ enum Fetch {
 #[derive(Default)]
 pub(super) struct Hold {
     /// The jobs that name it.
-    pub(super) users: usize,
+    pub(super) users: BTreeSet<JobId>,
     fetch: Fetch,
     /// The request for the next part of the table, by its path and tag.
     pub(super) fetching: Option<(PathId, u8)>,
@@ -33,7 +34,7 @@ pub(super) struct Hold {
 
 impl Hold {
     pub(super) fn is_unused(&self) -> bool {
-        self.users == 0 && self.keys.is_empty()
+        self.users.is_empty() && self.keys.is_empty()
     }
 
     pub(super) fn table(&self) -> Option<&Arc<Table>> {
@@ -75,6 +76,11 @@ impl Hold {
         let is_whole = table.extend(opened)?;
         self.fetch = if is_whole { Fetch::Whole(table.into()) } else { Fetch::Partial(table) };
         Ok(())
+    }
+
+    /// Whether nothing can move until a request that has not been made is answered.
+    pub(super) fn must_ask(&self) -> bool {
+        self.keys.is_empty() || self.table().is_none() && self.fetching.is_none()
     }
 
     pub(super) fn has_paths(&self) -> bool {

@@ -148,10 +148,10 @@ impl<U> Peer<U> {
         }
         let Err(error) = hold.extend_table(opened, &self.owner) else { return };
         if error.kind() != ErrorKind::OverBudget {
-            return self.stop_all(now, &error, |job| job.claim == claim);
+            return self.stop_lease(now, claim, &error);
         }
         // Tables that no job uses can be fetched again.
-        self.holds.retain(|_, hold| hold.users > 0);
+        self.holds.retain(|_, hold| !hold.users.is_empty());
         self.postpone(now, claim, error);
     }
 
@@ -160,13 +160,14 @@ impl<U> Peer<U> {
         if refusal.is_passing() || claim == Claim::DIRECTORY && refusal == Refusal::Gone {
             self.postpone(now, claim, refusal.error());
         } else {
-            self.stop_all(now, &refusal.error(), |job| job.claim == claim);
+            self.stop_lease(now, claim, &refusal.error());
         }
     }
 
     fn postpone(&mut self, now: Instant, claim: Claim, obstacle: Error) {
         self.obstacle = Some(obstacle);
-        for job in self.jobs.values_mut().filter(|job| job.claim == claim) {
+        for id in self.users_of(claim) {
+            let job = self.jobs.get_mut(&id).expect("a job leaves its hold when it ends");
             job.retry_at = Some(now + RETRY);
         }
     }
@@ -212,7 +213,7 @@ impl<U> Peer<U> {
         match (path.dialled_for, refusal) {
             (Some(claim), Some(refusal)) if !refusal.is_passing() => {
                 // The rail is sound, and is dialled again at once if another lease needs it.
-                self.stop_all(now, &refusal.error(), |job| job.claim == claim);
+                self.stop_lease(now, claim, &refusal.error());
             }
             (Some(_), _) => {
                 self.handle_dial_failure(now, index, refusal.map_or(cause, Refusal::error))

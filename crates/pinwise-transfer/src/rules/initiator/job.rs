@@ -57,6 +57,8 @@ pub(super) struct Job<U> {
     /// When it times out, and after a failure, when the paths that still carry it are destroyed.
     pub(super) deadline: Instant,
     pub(super) is_ready: bool,
+    /// How often it has gone to the front of the queue. Only its latest place there counts.
+    pub(super) hurries: u32,
 }
 
 impl<U> Job<U> {
@@ -77,6 +79,7 @@ impl<U> Job<U> {
             failure: None,
             deadline: order.deadline,
             is_ready: false,
+            hurries: 0,
         }
     }
 

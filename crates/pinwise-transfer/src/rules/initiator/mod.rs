@@ -99,8 +99,8 @@ pub(crate) struct Peer<U> {
     rails: Vec<Rail>,
     jobs: BTreeMap<JobId, Box<Job<U>>>,
     next_job: JobId,
-    /// The jobs that may have something to do, in the order of their turns.
-    ready: VecDeque<JobId>,
+    /// The jobs that may have something to do, in the order of their turns, each with its `hurries`.
+    ready: VecDeque<(JobId, u32)>,
     holds: BTreeMap<Claim, Hold>,
     unfenced: Vec<Unfenced>,
     /// The numbers of the notices whose jobs have not ended.
@@ -169,13 +169,13 @@ impl<U> Peer<U> {
                 rail.forgive(now);
             }
         }
+        self.next_job += 1;
         let hold = self.holds.entry(order.claim).or_default();
-        hold.users += 1;
+        hold.users.insert(self.next_job);
         if order.is_fresh {
             hold.forget_table();
         }
         self.alarm.set_by(order.deadline);
-        self.next_job += 1;
         self.jobs.insert(self.next_job, Box::new(Job::new(order, user)));
         self.wake(self.next_job);
     }
@@ -200,6 +200,16 @@ impl<U> Peer<U> {
         }
     }
 
+    fn stop_lease(&mut self, now: Instant, claim: Claim, cause: &Error) {
+        for id in self.users_of(claim) {
+            self.stop(now, id, cause.clone());
+        }
+    }
+
+    fn users_of(&self, claim: Claim) -> Vec<JobId> {
+        self.holds.get(&claim).into_iter().flat_map(|hold| &hold.users).copied().collect()
+    }
+
     /// Posts no more of a job. It ends once what it has in flight has drained or been destroyed.
     fn stop(&mut self, now: Instant, id: JobId, cause: Error) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.failure.is_none()) {
@@ -214,18 +224,16 @@ impl<U> Peer<U> {
     fn wake(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_ready) {
             job.is_ready = true;
-            self.ready.push_back(id);
+            self.ready.push_back((id, job.hurries));
         }
     }
 
     /// Gives a job a turn before the others, as it may be about to end.
     fn hurry(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id) {
-            if job.is_ready {
-                self.ready.retain(|&ready| ready != id);
-            }
             job.is_ready = true;
-            self.ready.push_front(id);
+            job.hurries = job.hurries.wrapping_add(1);
+            self.ready.push_front((id, job.hurries));
         }
     }
 

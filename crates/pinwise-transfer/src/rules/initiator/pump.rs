@@ -69,18 +69,21 @@ impl<U> Peer<U> {
         self.dial(now, io);
         self.ask_for_fences(now, io);
 
-        let mut waiting: SmallVec<[JobId; MOST_CROWDED]> = SmallVec::new();
+        let mut waiting: SmallVec<[(JobId, u32); MOST_CROWDED]> = SmallVec::new();
         let mut crowded = 0;
         while crowded < MOST_CROWDED
-            && let Some(id) = self.ready.pop_front()
+            && let Some(place @ (id, hurries)) = self.ready.pop_front()
         {
+            if self.jobs.get(&id).is_none_or(|job| job.hurries != hurries) {
+                continue;
+            }
             match self.take_turn(now, id, io) {
-                Turn::Again => self.ready.push_back(id),
+                Turn::Again => self.ready.push_back(place),
                 Turn::Crowded => {
                     crowded += 1;
-                    waiting.push(id);
+                    waiting.push(place);
                 }
-                Turn::Blocked => waiting.push(id),
+                Turn::Blocked => waiting.push(place),
                 Turn::Over => {
                     if let Some(job) = self.jobs.get_mut(&id) {
                         job.is_ready = false;
@@ -88,8 +91,8 @@ impl<U> Peer<U> {
                 }
             }
         }
-        for id in waiting.into_iter().rev() {
-            self.ready.push_front(id);
+        for place in waiting.into_iter().rev() {
+            self.ready.push_front(place);
         }
         self.set_alarms(now);
     }
@@ -149,7 +152,7 @@ impl<U> Peer<U> {
     }
 
     fn take_turn(&mut self, now: Instant, id: JobId, io: &mut impl InitiatorIo<User = U>) -> Turn {
-        let job = self.jobs.get_mut(&id).expect("a job leaves the queue before it ends");
+        let job = self.jobs.get_mut(&id).expect("it is its turn");
         let is_found = job.plan.is_none() && self.holds[&job.claim].table().is_some();
         if job.is_quiet() && (job.has_succeeded() || job.failure.is_some() || is_found) {
             self.finish(now, id, io);
@@ -177,11 +180,13 @@ impl<U> Peer<U> {
         }
         self.open(now, id, io);
         let job = self.jobs.get_mut(&id).expect("it is its turn");
-        match (&job.plan, self.holds[&job.claim].table()) {
+        let hold = &self.holds[&job.claim];
+        match (&job.plan, hold.table()) {
             (Some(plan), Some(table)) if plan.lease_bytes != table.bytes() => {
                 job.failure = Some(Error::protocol("the lease is not as long as its ticket says"));
                 Turn::Again
             }
+            _ if hold.must_ask() => self.lacks_path(),
             (Some(_), Some(_)) if is_fenced => self.post_slice(now, id, io),
             _ => Turn::Blocked,
         }
@@ -190,7 +195,7 @@ impl<U> Peer<U> {
     fn finish(&mut self, now: Instant, id: JobId, io: &mut impl InitiatorIo<User = U>) {
         let job = self.jobs.remove(&id).expect("it is its turn");
         let hold = self.holds.get_mut(&job.claim).expect("a job keeps its hold");
-        hold.users -= 1;
+        hold.users.remove(&id);
         let outcome = match &job.failure {
             _ if job.has_succeeded() => Ok(None),
             Some(cause) => Err(cause.clone()),

@@ -25,6 +25,22 @@ struct Links {
     is_done: bool,
 }
 
+impl Links {
+    fn with_peer(rails: &[(u64, u8)]) -> (Self, Peer<()>) {
+        let now = Instant::now();
+        let links = Self {
+            now,
+            rails: rails.to_vec(),
+            completions: BTreeSet::new(),
+            opens: Vec::new(),
+            posted: Vec::new(),
+            is_done: false,
+        };
+        let timeouts = Timeouts { stall: HOUR, idle: HOUR };
+        (links, Peer::new(now, rails.len(), timeouts, 0, &Budget::new(1 << 20).owner("test")))
+    }
+}
+
 impl InitiatorIo for Links {
     type User = ();
 
@@ -70,16 +86,7 @@ impl InitiatorIo for Links {
 
 /// Writes `local` to a lease of the `pages`, twice. Returns the second write's seconds and pieces.
 fn write(rails: &[(u64, u8)], local: &Ranges, pages: &[u64]) -> (f64, Vec<(PathId, Piece)>) {
-    let io = &mut Links {
-        now: Instant::now(),
-        rails: rails.to_vec(),
-        completions: BTreeSet::new(),
-        opens: Vec::new(),
-        posted: Vec::new(),
-        is_done: false,
-    };
-    let timeouts = Timeouts { stall: HOUR, idle: HOUR };
-    let mut peer = Peer::new(io.now, rails.len(), timeouts, 0, &Budget::new(1 << 20).owner("test"));
+    let (io, peer) = &mut Links::with_peer(rails);
     let lease_bytes = local.bytes();
     let remote = (0..lease_bytes).into();
     let plan =
@@ -146,4 +153,25 @@ fn a_far_card_gets_only_what_the_near_one_has_no_room_for() {
     };
     assert_eq!([far_bytes(64), far_bytes(MIB / 2)], [0, 0]);
     assert!(far_bytes(32 * MIB) > 14 * MIB);
+}
+
+#[test]
+fn a_pump_visits_few_of_the_jobs_that_wait_to_open_their_leases() {
+    let (io, peer) = &mut Links::with_peer(&[(100, 0)]);
+    for lease in 0..1000 {
+        let claim = Claim { lease, ..CLAIM };
+        let deadline = io.now + HOUR;
+        peer.start(
+            io.now,
+            Order { claim, plan: None, is_fresh: false, notice: None, deadline },
+            (),
+        );
+    }
+    peer.pump(io.now, io);
+    peer.handle_connected(0);
+    // A turn clears a pause that is over, which shows who has had one.
+    peer.jobs.values_mut().for_each(|job| job.retry_at = Some(io.now));
+    peer.pump(io.now, io);
+    let visited = peer.jobs.values().filter(|job| job.retry_at.is_none()).count();
+    assert!((io.opens.len()..50).contains(&visited) && !io.opens.is_empty(), "{visited}");
 }
