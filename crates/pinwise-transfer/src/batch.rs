@@ -51,7 +51,8 @@ impl<'a> Batch<'a> {
     }
 
     /// Where in the lease, counted from its first byte. By default it is all of the lease. There must be
-    /// as many bytes as in the region's ranges.
+    /// as many bytes as in the region's ranges. If these are pages and so is the lease, they must be of
+    /// one size.
     pub fn at(self, ranges: impl Into<Ranges>) -> Self {
         Self { remote: Some(ranges.into()), ..self }
     }

@@ -125,3 +125,14 @@ fn a_closed_port_and_the_allow_list_fail_without_waiting_for_the_deadline() {
     let pair = Pair::of(on_soft(local.clone().advertise([nowhere])), on_soft(local), 1);
     fails(pair.run(pair.write(&pair.lease(0..1), 0..1)), Unreachable, "refused");
 }
+
+#[test]
+fn pages_of_another_size_than_the_leases_move_nothing() {
+    let pair = Pair::new(4 * PAGE);
+    let lease = pair.lease(Ranges::pages([3, 1], PAGE));
+    let page = Ranges::pages([0], 2 * PAGE);
+    let text = "pages of 8192 bytes, and the lease's have 4096";
+    fails(pair.run(pair.write(&lease, &page).at(&page)), InvalidInput, text);
+    assert!(contents(&pair.cache).iter().all(|&byte| byte == 0));
+    pair.run(pair.write(&lease, &page).at(0..2 * PAGE)).unwrap();
+}
