@@ -445,11 +445,14 @@ impl<L, K> Target<L, K> {
         }
     }
 
-    /// Closes the path that has been quiet for longest and holds no lease, for a newcomer.
+    /// Closes the path that has been quiet for longest and holds no lease, for a newcomer. Without
+    /// tickets every path holds some for good, so there any will do: one that was busy resumes.
     pub(crate) fn make_room(&mut self, now: Instant, io: &mut impl TargetIo<Lease = L, Key = K>) {
         const LEAST_IDLE: Duration = Duration::from_secs(1);
         let idle = self.paths.iter_mut().filter(|(_, path)| {
-            path.grants.is_empty() && !path.is_closing && now >= path.heard + LEAST_IDLE
+            (self.is_ticketless || path.grants.is_empty())
+                && !path.is_closing
+                && now >= path.heard + LEAST_IDLE
         });
         if let Some((&id, path)) = idle.min_by_key(|(_, path)| path.heard) {
             let why = "the path was idle, and made way for a newcomer";

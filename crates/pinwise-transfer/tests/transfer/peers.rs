@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pinwise::Budget;
-use pinwise_testing::{device, until};
+use pinwise_testing::{PATIENCE, device, until};
 use pinwise_transfer::Engine;
 
 use crate::pair::{PAGE, Pair, config, contents, start};
@@ -40,6 +40,19 @@ fn an_idle_path_makes_way_at_either_end() {
         let stats = small.stats();
         assert!(stats.accepted + stats.paths.len() < 50, "{stats:?}");
     }
+}
+
+#[test]
+fn an_idle_path_makes_way_without_tickets() {
+    let device = device();
+    let budget = Budget::new(pinwise::Worker::estimate(&device) + (400 << 10));
+    let small = Engine::start(device.charged_to(&budget.owner("small")), config().ticketless(true));
+    let small = small.unwrap();
+    let peers: Vec<_> = (0..50).map(|_| start(config())).collect();
+    for peer in &peers {
+        peer.probe(small.addresses()[0], PATIENCE).unwrap().wait().unwrap();
+    }
+    assert!(small.stats().accepted < 50);
 }
 
 #[test]
