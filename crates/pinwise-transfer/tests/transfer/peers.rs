@@ -1,10 +1,10 @@
-//! Idle peers, and more peers than the budget holds.
+//! Idle peers, more peers than the budget holds, and many leases.
 
 use std::time::Duration;
 
 use pinwise::Budget;
 use pinwise_testing::{PATIENCE, device, until};
-use pinwise_transfer::Engine;
+use pinwise_transfer::{Engine, Ranges};
 
 use crate::pair::{PAGE, Pair, config, contents, start};
 
@@ -65,4 +65,19 @@ fn closing_gives_the_whole_budget_back() {
     pair.run(pair.write(&pair.lease(0..PAGE), 0..PAGE)).unwrap();
     drop(pair);
     until("the budget to be empty", || owner.available() == 64 << 20);
+}
+
+#[test]
+fn thousands_of_leases_are_written_at_once() {
+    const COUNT: u64 = 2000;
+    let pair = Pair::new(COUNT * 8);
+    let page = |index| Ranges::pages([index], 8);
+    let leases: Vec<_> = (0..COUNT).map(|index| pair.lease(page(index))).collect();
+    let submit = |(index, lease)| pair.initiator.submit(pair.write(lease, page(index))).unwrap();
+    for transfer in (0..).zip(&leases).map(submit).collect::<Vec<_>>() {
+        transfer.wait().unwrap();
+    }
+    assert!(contents(&pair.cache) == contents(&pair.source));
+    assert!(leases.iter().all(|lease| lease.try_completed().unwrap().is_some()));
+    pair.cache.unregister();
 }
