@@ -90,7 +90,12 @@ pub(crate) fn ticket(value: &Bound<'_, PyAny>) -> PyResult<Ticket> {
     let parsed = if let Ok(text) = value.cast::<PyString>() {
         text.to_str()?.trim().parse()
     } else if View::is_offered_by(value) {
-        Ticket::from_bytes(&View::of(value)?.to_vec(value.py())?)
+        // Many channels give a text back as bytes. The binary form never starts as the text does.
+        let bytes = View::of(value)?.to_vec(value.py())?;
+        match str::from_utf8(&bytes) {
+            Ok(text) if text.trim_start().starts_with("pinwise:") => text.parse(),
+            _ => Ticket::from_bytes(&bytes),
+        }
     } else {
         let kind = value.get_type().name()?;
         return Err(PyTypeError::new_err(format!("a ticket is bytes or a str, not {kind}")));

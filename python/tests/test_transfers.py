@@ -31,6 +31,12 @@ def test_a_read_chooses_pages_within_a_lease(pair):
     assert lease.try_completed() is None
 
 
+def test_a_tickets_text_may_come_as_bytes(pair):
+    lease = pair.remote.lease(access="write")
+    pair.engine.write_blocking(lease.ticket_text.encode() + b"\r\n", pair.local)
+    assert np.array_equal(pair.target, pair.source)
+
+
 def test_ranges_of_any_length(pair):
     lease = pair.remote.lease(pinwise.Ranges([5, 100], [3, 7]), access="write")
     pair.engine.write_blocking(bytearray(lease.ticket), pair.local, pinwise.Ranges([1], [10]))
