@@ -11,7 +11,10 @@ use std::{
 
 use pinwise::{Error, Result};
 use pinwise_base::sync::lock;
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::{
+    io::Errno,
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
 
 use super::{EventLoop, Newcomer, Start, current};
 use crate::{hosted::Hosted, inbox::Bell, runtime::Launcher, stopper::Enrolment};
@@ -43,12 +46,14 @@ impl EventLoop {
             return Ok(());
         }
         let core = launcher.config.core(index);
+        // Later workers start under load, when nobody is there to be told. So the first checks for all.
+        let to_check = if index == 0 { launcher.config.cores.clone() } else { Vec::new() };
         let name = format!("pinwise-{}{index}", if self.is_shared { "c" } else { "" });
         // The thread pins itself, and gets the loop only if it could.
         let (report, pinned) = mpsc::channel();
         let (give, given) = mpsc::channel::<Self>();
         let run = move || {
-            let _ = report.send(core.map_or(Ok(()), pin_to));
+            let _ = report.send(confine(&to_check).and_then(|()| confine(core.as_slice())));
             if let Ok(event_loop) = given.recv() {
                 event_loop.run();
             }
@@ -78,16 +83,30 @@ impl EventLoop {
     }
 }
 
-fn pin_to(core: usize) -> Result<()> {
-    let mut set = CpuSet::new();
-    // `set` would panic beyond that. The kernel refuses the empty set instead.
-    if core < CpuSet::MAX_CPU {
-        set.set(core);
-    }
-    sched_setaffinity(None, &set).map_err(|errno| {
+/// Confines this thread to `cores`, if there are any, and fails unless it may run on each of them.
+///
+/// Only trying tells: a core that is outside the inherited mask, as an isolated one is, may be allowed.
+fn confine(cores: &[usize]) -> Result<()> {
+    let Some(&first) = cores.first() else { return Ok(()) };
+    let refusal = |core: usize, errno: Errno| {
         Error::os(format_args!("cannot pin a worker to processor {core}"), errno)
             .with_help("choose among those in Cpus_allowed_list of /proc/self/status")
-    })
+    };
+    let mut set = CpuSet::new();
+    for &core in cores {
+        // `set` would panic.
+        if core >= CpuSet::MAX_CPU {
+            return Err(refusal(core, Errno::INVAL));
+        }
+        set.set(core);
+    }
+    // The kernel leaves out those that it does not allow, and fails only if none is left.
+    let granted = sched_setaffinity(None, &set).and_then(|()| sched_getaffinity(None));
+    let granted = granted.map_err(|errno| refusal(first, errno))?;
+    match cores.iter().find(|&&core| !granted.is_set(core)) {
+        Some(&core) => Err(refusal(core, Errno::INVAL)),
+        None => Ok(()),
+    }
 }
 
 /// Clients share a loop only if they agree on all of this.

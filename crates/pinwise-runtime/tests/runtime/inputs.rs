@@ -231,3 +231,17 @@ fn workers_are_pinned_in_turn() {
     let error = runtime.spawn(|_| Ok(Service::default())).unwrap_err();
     assert!(error.to_string().starts_with("cannot pin a worker to processor 99999"), "{error}");
 }
+
+#[test]
+fn every_core_is_checked_at_the_start() {
+    let ours = sched_getaffinity(None).unwrap();
+    let good = (0..CpuSet::MAX_CPU).find(|&core| ours.is_set(core)).unwrap();
+    for bad in [CpuSet::MAX_CPU - 1, 99_999] {
+        let mut runtime = Runtime::new(device(), RuntimeConfig::new().cores([good, bad]));
+        let server = runtime.serve(any_port(), |_| Ok(Service::default())).unwrap_err();
+        let client = runtime.spawn_shared(&device(), |_| Ok(Service::default())).unwrap_err();
+        for error in [server, client] {
+            assert!(error.to_string().contains(&format!("processor {bad}:")), "{error}");
+        }
+    }
+}
