@@ -119,6 +119,7 @@ impl<T> Future for Answer<T> {
         if let Poll::Ready(outcome) = self.poll_reply(cx.waker()) {
             return Poll::Ready(outcome);
         }
+        self.end.executor().check_wait()?;
         // The reply may be in the hands of a thread that outlives the handler. And an answer may have
         // come just before the end.
         let cause = ready!(self.end.poll(cx.waker()));

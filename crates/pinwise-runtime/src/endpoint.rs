@@ -61,8 +61,8 @@ impl Endpoint {
     /// thread. It needs this crate's `tokio` feature.
     ///
     /// A call then wakes no other thread. Such a loop ignores [`cores`](crate::RuntimeConfig::cores).
-    /// Use only the `async` calls on it from the runtime's own threads: a blocking one would stop the
-    /// loop that it waits for.
+    /// Use only the `async` calls on it from the runtime's own threads. A blocking one would stop the
+    /// loop that it waits for, so it fails at once.
     ///
     /// # Panics
     ///
@@ -71,6 +71,19 @@ impl Endpoint {
     #[must_use]
     pub fn on_tokio(&self) -> Self {
         Self { tokio: Some(tokio::runtime::Handle::current()), ..self.clone() }
+    }
+
+    /// The same cards, with each loop on a thread, which undoes `on_tokio`. It is for a transport that
+    /// must be able to wait for its loop from any thread.
+    #[must_use]
+    pub fn on_threads(&self) -> Self {
+        Self {
+            cards: self.cards.clone(),
+            group: self.group,
+            is_fixed: self.is_fixed,
+            #[cfg(feature = "tokio")]
+            tokio: None,
+        }
     }
 
     /// The cards that are usable now, best first.

@@ -22,6 +22,7 @@ use pinwise::{Error, ErrorKind, Refused, Result};
 use crate::{
     Answer, Reply, answer,
     event_loop::{Spin, current},
+    executor::Blocking,
     inbox::{EndWatch, Inbox},
     queue::{Queue, Refusal},
     time::after,
@@ -59,6 +60,8 @@ impl<C> Handle<C> {
 
     /// Queues a command, waiting for room.
     pub async fn send_async(&self, command: C) -> Result<()> {
+        // Before it is queued, so that a call that fails here has done nothing.
+        self.inbox.executor.check_wait()?;
         let is_first = self.queue.push(command).await.map_err(|_| self.refusal())?;
         if is_first {
             self.inbox.notify();
@@ -151,7 +154,8 @@ impl Wake for Caller {
 /// other thread meanwhile.
 ///
 /// On a thread that clients share it fails at once, without polling the future: the wait would stop
-/// them all, and perhaps the very one that is to answer.
+/// them all, and perhaps the very one that is to answer. Likewise, a call on a loop that is a task of tokio
+/// fails on the threads that run that runtime's tasks.
 pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -> Result<T> {
     thread_local! {
         static CALLER: Arc<Caller> = Caller::new();
@@ -161,6 +165,7 @@ pub fn block_on<T>(timeout: Duration, future: impl Future<Output = Result<T>>) -
     if current::is_shared() {
         return Err(would_stop_loop());
     }
+    let _blocking = Blocking::begin();
     let began = Instant::now();
     let deadline = after(began, timeout);
     let mut spin = SPIN.take().unwrap_or_else(|| Spin::for_caller(began));

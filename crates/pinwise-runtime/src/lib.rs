@@ -52,6 +52,7 @@ mod descriptors;
 mod devices;
 mod endpoint;
 mod event_loop;
+mod executor;
 mod handle;
 mod handler;
 mod heap;

@@ -11,6 +11,7 @@ use crate::{
     Context, Endpoint, Handle, Handler, RuntimeConfig, Stopper, Workers, block,
     context::State,
     event_loop::{self, EventLoop, current},
+    executor::Executor,
     hosted::{Commands, Hosted},
     inbox::{Bell, Inbox},
     queue::Queue,
@@ -142,6 +143,9 @@ impl Runtime {
 
     /// As [`join`](Self::join), under any executor.
     pub async fn join_async(self) -> Result<Vec<Unreturned>> {
+        if self.stopper().running() > 0 {
+            Executor::of(self.endpoint()).check_wait()?;
+        }
         self.stopper().wait_until_ended().await;
         self.stopper().outcome()
     }
@@ -173,7 +177,8 @@ impl fmt::Debug for Runtime {
 
 impl Launcher {
     fn handle<C>(&self, bell: &Arc<Bell>) -> Handle<C> {
-        Handle { queue: Arc::new(Queue::new(self.config.max_commands)), inbox: Inbox::new(bell) }
+        let inbox = Inbox::new(bell, Executor::of(&self.endpoint));
+        Handle { queue: Arc::new(Queue::new(self.config.max_commands)), inbox }
     }
 
     /// Starts a handler on a loop of its own, which is the runtime's `index`th.

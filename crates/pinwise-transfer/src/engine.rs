@@ -85,7 +85,8 @@ impl Engine {
         let has_cards = registry.cards().iter().any(|card| !card.is_software());
         let mut host = Host::survey(endpoint.cards(), has_cards)?;
         let shared = Arc::new(Shared::new(registry, config.is_ticketless)?);
-        let mut runtime = Runtime::new(endpoint, config.runtime_config());
+        // Dropping a lease waits for the loop, which a task of tokio could not then run.
+        let mut runtime = Runtime::new(endpoint.on_threads(), config.runtime_config());
         let mut addresses = Vec::new();
         let mut listening = Vec::new();
         runtime.spawn(|cx| {

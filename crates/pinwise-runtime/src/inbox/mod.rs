@@ -22,7 +22,7 @@ use slab::Slab;
 
 pub(crate) use self::bell::Bell;
 use self::word::Flag;
-use crate::{event_loop::current, server::Arrival};
+use crate::{event_loop::current, executor::Executor, server::Arrival};
 
 /// Whom a waker wakes.
 #[derive(Clone, Copy)]
@@ -32,6 +32,7 @@ pub(crate) enum Woken {
 }
 
 pub(crate) struct Inbox {
+    pub(crate) executor: Executor,
     /// Its key is on the bell's list, or the handler has yet to look since it was.
     notified: Flag,
     bell: Arc<Bell>,
@@ -53,8 +54,9 @@ struct Mail {
 
 impl Inbox {
     /// It starts notified, so that the handler's first turn reads it.
-    pub(crate) fn new(bell: &Arc<Bell>) -> Arc<Self> {
+    pub(crate) fn new(bell: &Arc<Bell>, executor: Executor) -> Arc<Self> {
         Arc::new(Self {
+            executor,
             notified: Flag::new(true),
             bell: bell.clone(),
             key: bell.take_key(),
@@ -151,6 +153,10 @@ impl EndWatch {
 
     pub(crate) fn cause(&self) -> Option<Error> {
         self.inbox.cause()
+    }
+
+    pub(crate) fn executor(&self) -> Executor {
+        self.inbox.executor
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Error> {
