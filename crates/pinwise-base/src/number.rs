@@ -1,12 +1,11 @@
 //! Whole numbers and sizes as people type them, on the command line and in Python. An error says
 //! what is wrong, and the caller puts the setting's name before it.
 
-/// A whole number: decimal, hexadecimal after `0x`, or, as in C, octal after `0`.
+/// A whole number: decimal, with leading zeros too, or hexadecimal after `0x`.
 pub fn integer(text: &str) -> Result<u64, String> {
     let text = text.trim().to_ascii_lowercase();
     let (digits, radix) = match text.as_bytes() {
         [b'0', b'x', ..] => (&text[2..], 16),
-        [b'0', _, ..] => (&text[1..], 8),
         _ => (&text[..], 10),
     };
     u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))

@@ -71,13 +71,51 @@ pub(crate) fn bytes(text: &str) -> Result<usize, String> {
     size(text)?.try_into().map_err(|_| "too large".to_owned())
 }
 
+/// The same for the flags of a benchmark's test, where a leading zero means octal, as it does in perftest.
+pub(crate) mod perftest {
+    use super::List;
+
+    /// Rewrites a number that is in octal, and keeps what follows it.
+    fn in_decimal(text: &str) -> Result<String, String> {
+        let text = text.trim();
+        let rest = text.trim_start_matches(|it: char| it.is_ascii_digit());
+        let digits = &text[..text.len() - rest.len()];
+        if digits.len() < 2 || !digits.starts_with('0') || rest.starts_with('.') {
+            return Ok(text.into());
+        }
+        match u64::from_str_radix(digits, 8) {
+            Ok(number) => Ok(format!("{number}{rest}")),
+            Err(cause) => Err(format!("not an octal number, which a leading 0 means: {cause}")),
+        }
+    }
+
+    pub(crate) fn integer(text: &str) -> Result<u64, String> {
+        super::integer(&in_decimal(text)?)
+    }
+
+    pub(crate) fn size(text: &str) -> Result<u64, String> {
+        super::size(&in_decimal(text)?)
+    }
+
+    pub(crate) fn port(text: &str) -> Result<u16, String> {
+        super::port(&in_decimal(text)?)
+    }
+
+    pub(crate) fn list(text: &str) -> Result<List, String> {
+        let numbers = text.split_inclusive([',', '-']).map(in_decimal);
+        super::list(&numbers.collect::<Result<String, _>>()?)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn ordinary_spellings_agree() {
-        for text in ["8192", "8k", "8K", "8KB", "8KiB", "8 KiB", "0x2000", "020000", "8192B\r"] {
+        for text in
+            ["8192", "8k", "8K", "8KB", "8KiB", "8 KiB", "0x2000", "08192", "008k", "8192B\r"]
+        {
             assert_eq!(size(text), Ok(8192), "{text}");
         }
         assert_eq!((size("0x1b"), size("1G"), size("0")), (Ok(27), Ok(1 << 30), Ok(0)));
@@ -86,6 +124,16 @@ mod tests {
         }
         assert_eq!(size("6.38 MiB"), Ok(6_689_915));
         assert_eq!(list("0, 4-6,0x10\r"), Ok(List(vec![0, 4, 5, 6, 16])));
+    }
+
+    #[test]
+    fn a_leading_zero_is_octal_only_for_perftest() {
+        assert_eq!((size("010M"), integer("09"), port("080")), (Ok(10 << 20), Ok(9), Ok(80)));
+        for text in ["8192", "020000", "010k", "0x2000", "08.0k"] {
+            assert_eq!(perftest::size(text), Ok(8192), "{text}");
+        }
+        assert_eq!(perftest::list("0, 010-011,0x10"), Ok(List(vec![0, 8, 9, 16])));
+        assert!(perftest::integer("09").is_err());
     }
 
     #[test]
@@ -100,7 +148,7 @@ mod tests {
 
     #[test]
     fn nothing_is_dropped_silently() {
-        for text in ["", "k", "8x", "-1", "09", "99999999999T", "8é"] {
+        for text in ["", "k", "8x", "-1", "99999999999T", "8é"] {
             assert!(size(text).is_err(), "{text}");
         }
         for text in ["1.5", "1.5B", "-1.5k", ".k", "1.2.3k", "1,5k", "99999999999.5T"] {

@@ -18,15 +18,24 @@ pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, clap::Args)]
 pub(crate) struct Common {
-    /// The device, or several with commas [default: all for a server, the route's for a client]
+    /// The device, or several, repeated or with commas [default: all for a server, the route's for a client]
     #[arg(short, long, global = true, value_name = "NAME", display_order = 900)]
-    pub device: Option<String>,
+    device: Vec<String>,
     /// Print JSON in place of text
     #[arg(long, global = true, display_order = 901)]
     pub json: bool,
 }
 
+/// All that a repeated `--device` was given, as one list with commas.
+pub(crate) fn device_list(values: &[String]) -> Option<String> {
+    (!values.is_empty()).then(|| values.join(","))
+}
+
 impl Common {
+    pub(crate) fn device(&self) -> Option<String> {
+        device_list(&self.device)
+    }
+
     /// The cards that `--device` names, or else all.
     pub(crate) fn endpoint(&self) -> Result<Endpoint> {
         Endpoint::open(self.device.iter().flat_map(|list| list.split(',')).map(str::trim))

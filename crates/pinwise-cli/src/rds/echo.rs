@@ -248,7 +248,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         config = config.max_connections(most as usize);
     }
 
-    let cards = common::cards(common.device.as_deref())?;
+    let cards = common::cards(common.device().as_deref())?;
     let node = common::node(&cards, address, config.flow_control(args.flow_control))?;
     let socket = node.bind(address)?;
     if let Some(bytes) = args.receive_buffer {

@@ -264,7 +264,7 @@ impl Tables<'_> {
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let mut nodes = ask(args.pid, monitor::info)?.concat();
-    if let Some(device) = args.common.device.as_deref().map(str::trim) {
+    if let Some(device) = args.common.device().as_deref().map(str::trim) {
         nodes.retain(|node| node.device == device);
         if nodes.is_empty() {
             return Err(Error::new(ErrorKind::NotFound, format!("no RDS node runs on {device:?}")));

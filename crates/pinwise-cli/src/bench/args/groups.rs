@@ -9,7 +9,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pinwise::{LinkLayer, ServiceType};
 use pinwise_bench::{Options, RateUnit};
 
-use crate::number::{List, decimal, integer, list, port, size};
+use crate::number::{
+    List, decimal,
+    perftest::{integer, list, port, size},
+};
 
 /// Parses one of these words, in any case, to its meaning.
 pub(super) fn words<T: Copy + Send + Sync + 'static, const N: usize>(

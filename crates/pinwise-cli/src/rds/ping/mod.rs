@@ -160,7 +160,7 @@ impl Pinger<'_> {
     fn node_for(&mut self, source: SocketAddr) -> Result<&Node> {
         let cards = match &self.cards {
             Some(cards) => cards,
-            None => self.cards.insert(common::cards(self.common.device.as_deref())?),
+            None => self.cards.insert(common::cards(self.common.device().as_deref())?),
         };
         let device = cards.with_address(source)?;
         let known = self.nodes.iter().position(|node| *node.device() == device);
@@ -178,7 +178,7 @@ impl Pinger<'_> {
             return Ok((node.device().name().into(), node.ping(round)?));
         };
         let (device, pings) = monitor::ping(pid, round).map_err(|error| blame_owner(pid, error))?;
-        match self.common.device.as_deref().map(str::trim).filter(|&wanted| wanted != device) {
+        match self.common.device().as_deref().map(str::trim).filter(|&wanted| wanted != device) {
             None => Ok((device, pings)),
             Some(wanted) => {
                 let device = printable(&device);

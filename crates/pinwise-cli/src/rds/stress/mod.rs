@@ -36,7 +36,7 @@ use crate::{
     number,
     output::{self, print, remark},
     rds::common,
-    service::DRAIN,
+    service::{DRAIN, device_list},
     signals::Signals,
 };
 
@@ -75,7 +75,7 @@ pub(super) struct Args {
     trace: bool,
     /// The device [default: the card of the address; `soft` only if there is no other]
     #[arg(long, value_name = "NAME")]
-    device: Option<String>,
+    device: Vec<String>,
     /// Print JSON in place of text
     #[arg(long)]
     json: bool,
@@ -304,7 +304,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     if args.realtime {
         realtime::enter()?;
     }
-    let cards = common::cards(args.device.as_deref())?;
+    let cards = common::cards(device_list(&args.device).as_deref())?;
     // A host with no usable card fails before it waits for a peer.
     cards.best()?;
     output::detach_stderr();
