@@ -44,6 +44,7 @@ fn run() -> Result<ExitCode> {
         return Ok(status);
     }
     let (cli, invocation) = Cli::read(words)?.unwrap_or_else(|usage| usage.exit());
+    pinwise_ops::stat::set_subcommand(&invocation.subcommand);
     if invocation.is_server {
         output::detach();
     }
@@ -90,7 +91,7 @@ fn main() -> ExitCode {
     let status = run().unwrap_or_else(|error| {
         // The counts of repeats belong before the last word.
         log::finish();
-        output::remark("error", error);
+        output::remark("error", log::name_flag(error));
         ExitCode::FAILURE
     });
     output::finish();

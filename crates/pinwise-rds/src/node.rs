@@ -139,6 +139,7 @@ impl Node {
         let mut runtime = Runtime::new(device, config.runtime);
         let mut made = None;
         let handle = runtime.spawn(|cx| {
+            cx.count_refusals(&protocol.traffic, &["max_connections"]);
             let shared = made.insert(Arc::new(Shared {
                 protocol: Mutex::new(protocol),
                 device: device.clone(),

@@ -64,17 +64,21 @@ pub(crate) struct Driver {
 impl Driver {
     /// With a `backlog` it is a listener's.
     pub(crate) fn new(
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
         config: StreamConfig,
         limits: Limits,
         backlog: Option<mpsc::Sender<Stream>>,
     ) -> Self {
         let role = if backlog.is_some() { Role::Server } else { Role::Client };
+        let traffic = Traffic::new("stream", role, cx.endpoint().owner().budget());
+        if role == Role::Server {
+            cx.count_refusals(&traffic, &["backlog"]);
+        }
         Self {
             config,
             limits,
             backlog,
-            traffic: Traffic::new("stream", role, cx.endpoint().owner().budget()),
+            traffic,
             cards: DeviceMap::default(),
             entries: Slab::new(),
             keys: ConnectionMap::default(),

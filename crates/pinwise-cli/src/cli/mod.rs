@@ -50,23 +50,28 @@ pub(crate) struct Invocation {
     pub log: log::Settings,
     /// Whether the command serves until a signal.
     pub is_server: bool,
+    /// The names of the subcommands, such as `nfs gateway`, with none of their arguments.
+    pub subcommand: String,
 }
 
 impl Invocation {
     fn of(cli: &Cli, program: &clap::Command, matches: &ArgMatches) -> Self {
         let mut command = program;
         let mut flags = Vec::new();
+        let mut names = Vec::new();
         let mut level = matches;
         loop {
             flags
                 .extend(command.get_arguments().filter_map(|arg| arg.get_long()).map(String::from));
             let Some((name, below)) = level.subcommand() else { break };
             command = command.find_subcommand(name).expect("the parser has found it");
+            names.push(command.get_name());
             level = below;
         }
         let verbosity = verbosity::count(matches);
         let log = log::Settings { verbosity, format: cli.log_format, flags };
-        Self { log, is_server: matches!(command.get_name(), "serve" | "gateway" | "echo") }
+        let is_server = matches!(command.get_name(), "serve" | "gateway" | "echo");
+        Self { log, is_server, subcommand: names.join(" ") }
     }
 }
 

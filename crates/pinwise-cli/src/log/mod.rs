@@ -15,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use pinwise::Error;
 use pinwise_base::sync::lock;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};
@@ -37,6 +38,7 @@ pub(crate) struct Settings {
     pub flags: Vec<String>,
 }
 
+static FLAGS: OnceLock<Vec<String>> = OnceLock::new();
 static FORMAT: OnceLock<Format> = OnceLock::new();
 static FOLDER: LazyLock<Mutex<Folder>> = LazyLock::new(Mutex::default);
 
@@ -74,16 +76,13 @@ fn await_end_of_period() {
     }
 }
 
-struct Log {
-    flags: Vec<String>,
-}
+struct Log;
 
 impl<S: Subscriber> Layer<S> for Log {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut record = Record::of(event);
-        let flag = record.text_of("limit").map(|limit| limit.replace('_', "-"));
-        if let Some(flag) = flag.filter(|flag| self.flags.contains(flag)) {
-            record = record.with("flag", format!("--{flag}"));
+        if let Some(flag) = record.text_of("limit").and_then(flag_of) {
+            record = record.with("flag", flag);
         }
 
         let mut folder = lock(&FOLDER);
@@ -111,7 +110,8 @@ pub(crate) fn start(Settings { verbosity, format, flags }: Settings) {
     let rust_log = env::var_os("RUST_LOG").unwrap_or_default();
     let rust_log = rust_log.to_string_lossy();
     let (targets, unread) = filter::filter(verbosity, &rust_log);
-    let subscriber = tracing_subscriber::registry().with(Log { flags }).with(targets);
+    FLAGS.get_or_init(|| flags);
+    let subscriber = tracing_subscriber::registry().with(Log).with(targets);
     tracing::subscriber::set_global_default(subscriber).expect("the log is started once");
     for directive in unread {
         let text = format!("RUST_LOG's {directive:?} is left out: write LEVEL or TARGET=LEVEL");
@@ -125,6 +125,23 @@ pub(crate) fn start(Settings { verbosity, format, flags }: Settings) {
 /// Queues the counts of repeats that are still to be shown.
 pub(crate) fn finish() {
     lock(&FOLDER).end_period();
+}
+
+/// The flag that sets a limit, if the command has one.
+fn flag_of(limit: &str) -> Option<String> {
+    let name = limit.replace('_', "-");
+    FLAGS.get()?.contains(&name).then(|| format!("--{name}"))
+}
+
+/// Adds the flag of an error's limit to its help. The libraries know only the limit's name.
+pub(crate) fn name_flag(error: Error) -> Error {
+    let Some(flag) = error.limit().and_then(flag_of) else { return error };
+    let help = match error.help() {
+        Some(help) if help.contains(&flag) => return error,
+        Some(help) => format!("{help}, which `{flag}` sets"),
+        None => format!("`{flag}` sets that limit"),
+    };
+    error.with_help(help)
 }
 
 fn format() -> Format {

@@ -81,7 +81,7 @@ pub(crate) fn stand_in(words: &[OsString]) -> Option<ExitCode> {
         _ => return None,
     };
     Some(status.unwrap_or_else(|error| {
-        remark("error", error);
+        remark("error", log::name_flag(error));
         ExitCode::FAILURE
     }))
 }

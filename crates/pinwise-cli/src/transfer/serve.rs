@@ -10,7 +10,10 @@ use std::{
 };
 
 use pinwise::{Error, Result, gpu::Gpu};
-use pinwise_runtime::RuntimeConfig;
+use pinwise_runtime::{
+    RuntimeConfig,
+    traffic::{Role, Traffic},
+};
 use pinwise_transfer::{Access, Config, Endpoint, Engine};
 use serde_json::json;
 
@@ -69,14 +72,17 @@ impl Server {
         let mut control = Control::new(socket)?;
         let place = self.clients.clone();
         let refusal = if !self.admission.admits(peer.ip(), local.ip()) {
-            Some(format!("{} is not admitted: the server needs --allow", peer.ip()))
+            Some(("allow", format!("{} is not admitted: the server needs --allow", peer.ip())))
         } else if Arc::strong_count(&place) - 1 > self.max_clients {
-            Some(format!("it has the {} clients that --max-clients allows", self.max_clients))
+            let most = self.max_clients;
+            Some(("max_clients", format!("it has the {most} clients that --max-clients allows")))
         } else {
             None
         };
-        if let Some(reason) = refusal {
-            tracing::warn!(%peer, %reason, "refused a client");
+        if let Some((limit, reason)) = refusal {
+            Traffic::new("transfer", Role::Server, self.endpoint.owner().budget())
+                .refused(Some(limit));
+            tracing::warn!(%peer, %reason, limit, "refused a client");
             return control.send(&Answer::Err(reason));
         }
         control.send(&Answer::Ok(String::new()))?;

@@ -14,7 +14,7 @@ use rustix::{
     fs::{OFlags, fcntl_setfl},
     process::{Pid, Signal, kill_process},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::harness::{PROGRAM, Process, pinwise, wait_for};
@@ -125,6 +125,59 @@ fn every_refusal_is_shown_or_counted_with_the_flag_that_would_lift_it() {
 }
 
 #[test]
+fn refused_connections_are_counted_by_protocol_and_limit_from_zero() {
+    each_server(ALL, |protocol, server| {
+        let (process, said) = server.start(&format!("--allow {OTHERS} --metrics 127.0.0.1:0"));
+        let metrics = said["metrics"].as_str().unwrap();
+        let labels = format!("protocol=\"{protocol}\",limit=\"allow\"");
+        let series = |count| format!("\npinwise_refused_connections_total{{{labels}}} {count}\n");
+        assert!(get(metrics, "/metrics").contains(&series(0)));
+        let stranger = own_host();
+        for _ in 0..3 {
+            server.be_refused(stranger);
+        }
+        // A page may be sent again for a while.
+        until("the count", || get(metrics, "/metrics").contains(&series(3)));
+
+        let stat = pinwise(&format!("stat {} --json", process.pid())).json();
+        let mut rows = stat["refused_connections"].as_array().unwrap().clone();
+        rows.retain(|row| row["count"] != 0);
+        assert_eq!(rows, [json!({ "protocol": protocol, "limit": "allow", "count": 3 })]);
+        let table = pinwise(&format!("stat {}", process.pid())).succeeds();
+        assert!(table.contains(&format!("refused connections: 3 ({protocol}, limit allow)")));
+    });
+}
+
+#[test]
+fn stat_names_a_servers_subcommand_and_none_of_its_arguments() {
+    each_server(ALL, |_, server| {
+        let (process, _) = server.start("");
+        let subcommand = server.line.split_once(" -l ").unwrap().0;
+        let stat = pinwise(&format!("stat {} --json", process.pid())).json();
+        assert_eq!([&stat["command"], &stat["subcommand"]], ["pinwise", subcommand]);
+        let table = pinwise(&format!("stat {}", process.pid())).succeeds();
+        assert!(table.contains(&format!(" (pinwise {subcommand}): ")), "{table}");
+    });
+}
+
+#[test]
+fn a_server_whose_budget_is_too_small_names_the_flag() {
+    for protocol in ["rpc", "nfs"] {
+        let line = format!("{} --memory 2M", Server::new(protocol).line);
+        pinwise(&line).fails(&["help: raise the budget", "`--memory`"]);
+    }
+}
+
+#[test]
+fn a_repeated_device_is_as_a_list_of_them() {
+    let server = Server::new("rpc");
+    assert_eq!(server.start("-d soft").1["devices"], json!(["soft"]));
+    let serve = format!("rpc serve -l {}", own_host());
+    let listed = pinwise(&format!("{serve} -d absent,soft")).fails(&["absent"]);
+    assert_eq!(pinwise(&format!("{serve} -d absent -d soft")).fails(&[]), listed);
+}
+
+#[test]
 fn the_limits_on_handshakes_are_set_by_the_flags_that_their_refusals_name() {
     for (options, flag) in [
         ("--max-handshakes 1 --handshake-timeout 3600", "flag=--max-handshakes"),
@@ -159,6 +212,8 @@ fn an_rds_peer_beyond_the_limit_is_refused_with_its_flag() {
     let _newcomer = pinwise(&server.visit);
     process.wait_for("limit=max_connections");
     process.wait_for("flag=--max-connections");
+    let table = pinwise(&format!("stat {}", process.pid())).succeeds();
+    assert!(table.contains(" (rds, limit max_connections)"), "{table}");
 }
 
 #[test]

@@ -13,6 +13,8 @@ use prometheus_client::{
 
 use super::{Holding, Owners, Stat, peers::Peer};
 
+const REFUSED: &str = "refused_connections";
+
 type Labels = Vec<(&'static str, String)>;
 
 /// The processes' figures as metrics, labelled with `pid`; in `pinwise_owner_*` also with `owner`, and in
@@ -89,6 +91,7 @@ impl Collector for Processes {
         let mut processes = Series(Vec::new());
         let mut owners = Series(Vec::new());
         let mut peers = Series(Vec::new());
+        let mut refusals = Series(Vec::new());
         for (labels, stat) in &self.0 {
             processes.0.push((labels.clone(), stat));
             for owner in &stat.ledger.owners {
@@ -103,9 +106,16 @@ impl Collector for Processes {
                 ];
                 peers.0.push(([labels, &more[..]].concat(), peer));
             }
+            for row in &stat.ledger.refused_connections {
+                let more =
+                    [("protocol", printable(&row.protocol)), ("limit", printable(&row.limit))];
+                refusals.0.push(([labels, &more[..]].concat(), row));
+            }
         }
         encode_processes(&mut encoder, &processes)?;
         encode_owners(&mut encoder, &owners)?;
+        let meaning = "Requests to connect that were refused.";
+        refusals.counter(&mut encoder, REFUSED, meaning, |it| it.count)?;
         encode_peers(&mut encoder, &peers)
     }
 }
@@ -131,10 +141,11 @@ fn encode_processes(to: &mut DescriptorEncoder<'_>, all: &Series<'_, Stat>) -> f
     Ok(())
 }
 
-/// Whether a name, which may come from another process, makes a valid metric that is no peer's.
+/// Whether a name, which may come from another process, makes a valid metric that is not taken.
 pub(super) fn is_counter_name(name: &str) -> bool {
     let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-    is_plain && !name.is_empty() && !name.starts_with("peer_") && !name.ends_with("_total")
+    let is_taken = name.starts_with("peer_") || name == REFUSED;
+    is_plain && !name.is_empty() && !is_taken && !name.ends_with("_total")
 }
 
 fn encode_owners(to: &mut DescriptorEncoder<'_>, all: &Series<'_, Owners>) -> fmt::Result {

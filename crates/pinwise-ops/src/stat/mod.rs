@@ -12,6 +12,7 @@
 
 mod metrics;
 mod peers;
+mod refusals;
 mod table;
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Mutex};
@@ -58,6 +59,14 @@ pub fn add_counter(name: &'static str, read: fn() -> u64) -> Result<()> {
     Ok(())
 }
 
+static SUBCOMMAND: Mutex<Option<String>> = Mutex::new(None);
+
+/// Says what this process does, such as `nfs gateway`, for a program that has several jobs. Tables show
+/// it after the process's name. Its arguments are never shown, as they may be private.
+pub fn set_subcommand(subcommand: &str) {
+    *lock(&SUBCOMMAND) = Some(subcommand.into());
+}
+
 /// Whether [`serve`] has been called, so that a library can leave the program's choice of budget alone.
 pub fn is_served() -> bool {
     channel::is_offered(KIND)
@@ -69,7 +78,15 @@ pub fn read(pid: u32) -> Result<Stat> {
     // Root may be reading any user's process, so what it says is not taken to be well formed.
     ledger.owners = condense(ledger.owners);
     peers::tidy(&mut ledger.peers);
+    refusals::tidy(&mut ledger.refused_connections);
+    if let Some(subcommand) = &mut ledger.subcommand {
+        shorten(subcommand);
+    }
     Ok(Stat::new(pid, ledger, &ProcessStatus::of(pid)?))
+}
+
+fn shorten(name: &mut String) {
+    name.truncate(name.floor_char_boundary(MAX_NAME));
 }
 
 /// One process's memory and traffic, for export: it prints as the table of `pinwise stat`, serializes as that
@@ -115,6 +132,8 @@ struct KernelMemory {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Ledger {
+    /// What the process [says that it does](set_subcommand).
+    subcommand: Option<String>,
     /// The budget's limit.
     budget_bytes: u64,
     /// The most that was ever charged at once.
@@ -127,6 +146,7 @@ struct Ledger {
     owners: Vec<Owners>,
     /// The traffic that the budget pays for.
     peers: Vec<peers::Peer>,
+    refused_connections: Vec<refusals::Refusals>,
 }
 
 /// The owners of one name.
@@ -209,11 +229,13 @@ impl Ledger {
         let own = lock(&OWN_COUNTERS).clone();
         total.counters.extend(own.into_iter().map(|(name, read)| (name.into(), read())));
         Self {
+            subcommand: lock(&SUBCOMMAND).clone(),
             budget_bytes: ledger.limit as u64,
             peak_bytes: ledger.peak as u64,
             total,
             owners: condense(owners),
             peers: peers::of(budget),
+            refused_connections: refusals::of(budget),
         }
     }
 }

@@ -6,7 +6,7 @@ use pinwise::Budget;
 use pinwise_runtime::traffic::{self, PeerTraffic};
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_NAME, OTHERS};
+use super::{OTHERS, shorten};
 
 /// One peer of one protocol.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -93,9 +93,8 @@ pub(super) fn of(budget: &Budget) -> Vec<Peer> {
 /// Holds another process's rows to what one of ours would send: short names, and each row once.
 pub(super) fn tidy(peers: &mut Vec<Peer>) {
     for peer in peers.iter_mut() {
-        for name in [&mut peer.protocol, &mut peer.role] {
-            name.truncate(name.floor_char_boundary(MAX_NAME));
-        }
+        shorten(&mut peer.protocol);
+        shorten(&mut peer.role);
     }
     peers.sort_by(|a, b| a.key().cmp(&b.key()));
     peers.dedup_by(|a, b| a.key() == b.key());

@@ -58,13 +58,21 @@ fn time(micros: f64) -> String {
     }
 }
 
+/// The process's name, with its subcommand.
+fn command(stat: &Stat) -> String {
+    match &stat.ledger.subcommand {
+        Some(subcommand) => printable(&format!("{} {subcommand}", stat.command)),
+        None => printable(&stat.command),
+    }
+}
+
 impl fmt::Display for Stat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { pid, command, ledger, kernel } = self;
+        let Self { pid, ledger, kernel, .. } = self;
         let charged = size(ledger.total.charged_bytes);
         let budget = size(ledger.budget_bytes);
         let peak = size(ledger.peak_bytes);
-        let command = printable(command);
+        let command = command(self);
         writeln!(
             f,
             "process {pid} ({command}): {charged} of a budget of {budget}, at most {peak} so far\n"
@@ -93,6 +101,12 @@ impl fmt::Display for Stat {
             writeln!(f, "{}", traffic(&ledger.peers))?;
         }
 
+        for row in ledger.refused_connections.iter().filter(|row| row.count > 0) {
+            let protocol = printable(&row.protocol);
+            let limit = printable(&row.limit);
+            writeln!(f, "refused connections: {} ({protocol}, limit {limit})", row.count)?;
+        }
+
         let pinned = size(kernel.vm_pin_bytes);
         let resident = size(kernel.resident_bytes);
         writeln!(f, "kernel: VmPin {pinned}, resident {resident}")?;
@@ -107,7 +121,8 @@ impl fmt::Display for Stat {
 pub fn overview(stats: &[Stat]) -> String {
     let titles =
         ["pid", "budget", "charged", "in use", "registered", "VmPin", "resident", "command"];
-    let line = |Stat { pid, command, ledger, kernel }: &Stat| {
+    let line = |stat: &Stat| {
+        let Stat { pid, ledger, kernel, .. } = stat;
         let sizes = [
             ledger.budget_bytes,
             ledger.total.charged_bytes,
@@ -116,7 +131,7 @@ pub fn overview(stats: &[Stat]) -> String {
             kernel.vm_pin_bytes,
             kernel.resident_bytes,
         ];
-        [pid.to_string()].into_iter().chain(sizes.map(size)).chain([printable(command)]).collect()
+        [pid.to_string()].into_iter().chain(sizes.map(size)).chain([command(stat)]).collect()
     };
     let rows = [titles.map(String::from).to_vec()].into_iter().chain(stats.iter().map(line));
     columns(&rows.collect::<Vec<_>>(), 0..titles.len() - 1)

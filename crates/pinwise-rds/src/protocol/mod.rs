@@ -177,7 +177,7 @@ struct Path {
 pub(crate) struct Protocol {
     limits: Limits,
     admission: Admission,
-    traffic: Traffic,
+    pub(crate) traffic: Traffic,
     pool: Pool,
     spare_maps: Pool,
     /// `poll_frame` found no memory for a congestion map.

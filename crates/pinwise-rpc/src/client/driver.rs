@@ -102,6 +102,10 @@ impl Driver {
     }
 
     fn note_closed(&mut self, cx: &Context<'_>, cause: Error) {
+        // A dial has failed, or calls were under way. An idle connection that ends has done no harm.
+        if self.link.is_none() || self.rules.calls() > 0 {
+            self.count_error();
+        }
         if let Some(first) = self.first.take() {
             first.send(Err(cause.clone()));
         }
@@ -214,11 +218,16 @@ impl Driver {
     #[cold]
     fn fail(&mut self, caller: Option<Reply<Response>>, error: Error) {
         tracing::debug!(peer = %self.server, %error, "a call failed");
-        if let Some(link) = &mut self.link {
-            link.meter.error();
-        }
+        self.count_error();
         if let Some(caller) = caller {
             caller.send(Err(error));
+        }
+    }
+
+    fn count_error(&mut self) {
+        match &mut self.link {
+            Some(link) => link.meter.error(),
+            None => self.traffic.error(self.server.ip()),
         }
     }
 
@@ -305,12 +314,6 @@ impl Handler for Driver {
     }
 
     fn handle_closed(&mut self, cx: &mut Context<'_>, _: ConnectionId, cause: Error) {
-        // An idle connection that the server ends has done no harm.
-        if let Some(link) = &mut self.link
-            && self.rules.calls() > 0
-        {
-            link.meter.error();
-        }
         self.note_closed(cx, cause);
     }
 

@@ -159,4 +159,8 @@ fn chunk_error(call: &Job) -> Error {
         "the server answered ERR_CHUNK: it takes no call of {sent}, or its reply is longer than the \
          {reply} expected"
     ))
+    .with_help(
+        "say how long the reply can be, with `expect` or `expect_bulk` on the request; if that is \
+         right, raise the server's longest message (`--max-message`)",
+    )
 }

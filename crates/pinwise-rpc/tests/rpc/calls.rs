@@ -140,7 +140,9 @@ fn what_is_too_large_names_both_sizes() {
     results.fixed(&[0; 6000]);
     let error = held.reply(results).unwrap_err().to_string();
     assert!(error.contains("6024 bytes") && error.contains("holds 5040"), "{error}");
-    assert!(wait(pending).unwrap_err().to_string().contains("ERR_CHUNK"));
+    let error = wait(pending).unwrap_err();
+    assert!(error.to_string().contains("ERR_CHUNK"), "{error}");
+    assert!(error.help().unwrap().contains("`expect` or `expect_bulk`"), "{error:#}");
     ping(&client);
     assert_eq!(
         (client.stats().unwrap().reconnects, rig.server.stats().unwrap().rdma_errors),

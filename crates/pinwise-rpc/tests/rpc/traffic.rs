@@ -1,8 +1,11 @@
 //! What a client counts of its server.
 
+use std::time::Duration;
+
 use pinwise::{Error, ErrorKind};
-use pinwise_rpc::{Client, ClientConfig};
+use pinwise_rpc::{Client, ClientConfig, Server, ServerConfig};
 use pinwise_runtime::traffic::{self, Role};
+use pinwise_testing::{any_port, own_host, until};
 
 use crate::harness::*;
 
@@ -26,4 +29,36 @@ fn a_client_counts_calls_bytes_errors_and_reconnects() {
     for bytes in [row.counts.sent_bytes, row.counts.received_bytes] {
         assert!((100_000..101_000).contains(&bytes), "{row:?}");
     }
+}
+
+#[test]
+fn a_client_without_a_connection_counts_failed_dials_and_calls() {
+    let (servers, _) = device(256 << 20);
+    // No other test's server can take over an address of this test's own. A card has none to spare.
+    let address = if any_port().ip().is_loopback() { (own_host(), 0).into() } else { any_port() };
+    let server = Server::start(&servers, address, ServerConfig::new(), Program::unheard()).unwrap();
+    let (device, budget) = device(256 << 20);
+    let client = Client::connect(&device, server.local_addr(), ClientConfig::new()).unwrap();
+    let row = || traffic::report(&budget).remove(0);
+    drop(server);
+    until("the connection's end", || row().connections == 0);
+
+    // Far more than the dials that the backoff allows meanwhile.
+    const CALLS: u64 = 500;
+    let calls = (0..CALLS).map(|_| {
+        let mut request = client.request(PROGRAM, 1, NULL);
+        request.timeout(Duration::from_millis(20));
+        submit(&client, request)
+    });
+    for pending in Vec::from_iter(calls) {
+        wait(pending).unwrap_err();
+    }
+    let errors = row().counts.errors;
+    assert!(errors >= CALLS, "{errors}");
+
+    let mut request = client.request(PROGRAM, 1, NULL);
+    request.timeout(Duration::from_secs(3600));
+    let _waiting = submit(&client, request);
+    until("a failed dial", || row().counts.errors > errors);
+    assert_eq!((row().connections, row().reconnects, row().counts.calls), (0, 0, 0));
 }

@@ -125,6 +125,7 @@ impl<S: Service> Driver<S> {
             traffic: Traffic::new("rtrs", Role::Server, &budget),
             answered: cx.now(),
         };
+        cx.count_refusals(&shared.traffic, &["max_sessions"]);
         Self {
             shared,
             sessions: Slab::new(),

@@ -24,6 +24,7 @@ use crate::{
     server::{Arrival, Ticket},
     time::after,
     timers::TimerKind,
+    traffic::Traffic,
 };
 
 /// The longest that a request waits for the room of connections that were closed for it.
@@ -131,7 +132,7 @@ impl Context<'_> {
         if let Err(error) =
             self.worker_of(connection).and_then(|it| it.accept(incoming, connection, data))
         {
-            log::refused("a connection", peer, &error);
+            self.report_refusal(peer, &error);
             self.close(connection, error);
             return;
         }
@@ -228,8 +229,24 @@ impl Context<'_> {
         }
     }
 
+    /// Has the connections that are refused for this handler counted in `traffic`, by
+    /// [limit](Error::limit), for `pinwise stat` and the metrics. Call it when the handler starts.
+    /// `limits` are the protocol's own, whose counts then show from 0 as the runtime's do.
+    pub fn count_refusals(&mut self, traffic: &Traffic, limits: &[&'static str]) {
+        traffic.list_limits(limits);
+        self.state.connections.traffic = Some(traffic.clone());
+    }
+
+    /// Every refusal comes here once, so that the counts agree with the log.
+    fn report_refusal(&self, peer: SocketAddr, cause: &Error) {
+        if let Some(traffic) = &self.state.connections.traffic {
+            traffic.refused(cause.limit());
+        }
+        log::refused("a connection", peer, cause);
+    }
+
     fn note_refusal(&mut self, peer: SocketAddr, lack: Lack, cause: Error) {
-        log::refused("a connection", peer, &cause);
+        self.report_refusal(peer, &cause);
         let rejections = &mut self.state.connections.rejections;
         match lack {
             Lack::Handshakes => rejections.too_many_handshakes += 1,
@@ -298,7 +315,7 @@ impl Context<'_> {
         if !is_allowed {
             self.state.connections.rejections.not_allowed += 1;
             let error = Error::new(ErrorKind::Rejected, "its address is not on the allow list");
-            log::refused("a connection", incoming.peer_addr(), &error.with_limit("allow"));
+            self.report_refusal(incoming.peer_addr(), &error.with_limit("allow"));
         }
         is_allowed
     }

@@ -14,7 +14,7 @@ pub(crate) use self::accepting::Search;
 use self::accepting::{Answering, Handshake};
 use crate::{
     Affinity, ConnectionMap, Context, Receives, count::Unit, log, receives::Membership,
-    server::Arrival,
+    server::Arrival, traffic::Traffic,
 };
 
 struct Entry {
@@ -52,6 +52,8 @@ pub(crate) struct Connections {
     /// Closed ones. They stay until the worker has reported the revocations of their loans.
     ended: Vec<Connection>,
     rejections: Rejections,
+    /// Where refusals are counted.
+    traffic: Option<Traffic>,
 }
 
 impl Connections {

@@ -1,4 +1,4 @@
-//! Traffic by peer: calls, bytes, errors, reconnects and latency.
+//! Traffic by peer: calls, bytes, errors, reconnects and latency. And [`refusals`] by limit.
 //!
 //! A transport keeps a [`Meter`] with each connection. Only that connection's thread writes to it,
 //! so counting takes no lock, no atomic read-modify-write and no shared cache line. A [`report`] sums
@@ -43,6 +43,14 @@ use self::{
 
 /// The peers of one [`Traffic`] that have a row each. The rest share one.
 pub const MAX_PEERS: usize = 1024;
+
+/// The limits of one [`Traffic`] whose refusals are counted apart.
+const MAX_LIMITS: usize = 32;
+/// Stands for any more limits, and for a cause that is no limit.
+const OTHER_LIMIT: &str = "other";
+/// What can refuse a connection of any protocol.
+const COMMON_LIMITS: [&str; 6] =
+    ["allow", "descriptors", "locked_memory", "max_handshakes", "memory", OTHER_LIMIT];
 
 /// Which end of its connections this process is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -110,6 +118,29 @@ impl Traffic {
     pub fn meter(&self, peer: IpAddr) -> Meter {
         let (place, cells) = lock(&self.0.table).open(peer.to_canonical(), Instant::now());
         Meter { cells, place, traffic: self.clone() }
+    }
+
+    /// Counts a failure while `peer` has no connection, and so no meter: a dial, or a call that waited
+    /// for one. It takes the table's lock.
+    #[cold]
+    pub fn error(&self, peer: IpAddr) {
+        lock(&self.0.table).add_error(peer.to_canonical(), Instant::now());
+    }
+
+    /// Counts a connection that `limit` has refused on a port that the runtime does not listen on. For
+    /// the others, see [`Context::count_refusals`](crate::Context::count_refusals).
+    #[cold]
+    pub fn refused(&self, limit: Option<&'static str>) {
+        lock(&self.0.table).add_refusals(limit.unwrap_or(OTHER_LIMIT), 1);
+    }
+
+    /// Lists the common limits and these from now on. A scraper sees no increase in a count that first
+    /// appears with its first refusals.
+    pub(crate) fn list_limits(&self, own: &[&'static str]) {
+        let mut table = lock(&self.0.table);
+        for limit in COMMON_LIMITS.iter().chain(own) {
+            table.add_refusals(limit, 0);
+        }
     }
 }
 
@@ -186,11 +217,40 @@ pub struct PeerTraffic {
 
 /// The traffic of every table that `budget` pays for, by protocol, role and address.
 pub fn report(budget: &Budget) -> Vec<PeerTraffic> {
-    let tables = Vec::from_iter(lock(&TABLES).iter().filter_map(Weak::upgrade));
     let mut peers = Vec::new();
-    for shared in tables.iter().filter(|shared| shared.budget.is(budget)) {
+    for shared in tables_of(budget) {
         peers.extend(lock(&shared.table).report(shared.protocol, shared.role));
     }
     peers.sort_by_key(|row| (row.protocol, row.role, row.peer.is_none(), row.peer));
     peers
+}
+
+/// The connections of one protocol that one limit has refused.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Refusals {
+    /// The name that its [`Traffic`] was given.
+    pub protocol: &'static str,
+    /// The [limit](pinwise::Error::limit), or `other` for any other cause.
+    pub limit: &'static str,
+    /// How many they are.
+    pub count: u64,
+}
+
+/// The refused connections of every table that `budget` pays for, by protocol and limit.
+pub fn refusals(budget: &Budget) -> Vec<Refusals> {
+    let mut rows = Vec::new();
+    for shared in tables_of(budget) {
+        for (&limit, &count) in &lock(&shared.table).refusals {
+            rows.push(Refusals { protocol: shared.protocol, limit, count });
+        }
+    }
+    rows.sort_by_key(|row| (row.protocol, row.limit));
+    rows
+}
+
+fn tables_of(budget: &Budget) -> Vec<Arc<Shared>> {
+    let mut tables = Vec::from_iter(lock(&TABLES).iter().filter_map(Weak::upgrade));
+    tables.retain(|shared| shared.budget.is(budget));
+    tables
 }

@@ -9,7 +9,7 @@ use std::{
 
 use pinwise::{Charge, Owner};
 
-use super::{MAX_PEERS, PeerTraffic, Role, counts::Cells};
+use super::{MAX_LIMITS, MAX_PEERS, OTHER_LIMIT, PeerTraffic, Role, counts::Cells};
 
 /// The budget is asked for this much at a time. The first step stays while the table does.
 const STEP: usize = 4 << 10;
@@ -44,6 +44,8 @@ pub(super) struct Table {
     /// The cells of open connections, so ordered that those of one row are together.
     meters: BTreeMap<Place, Arc<Cells>>,
     next_serial: u64,
+    /// Refused connections, by the limit's name.
+    pub(super) refusals: BTreeMap<&'static str, u64>,
     owner: Owner,
     steps: Vec<Charge>,
 }
@@ -51,7 +53,14 @@ pub(super) struct Table {
 impl Table {
     pub(super) fn new(owner: Owner) -> Self {
         let steps = Vec::from_iter(owner.charge(STEP));
-        Self { rows: BTreeMap::new(), meters: BTreeMap::new(), next_serial: 0, owner, steps }
+        Self {
+            rows: BTreeMap::new(),
+            meters: BTreeMap::new(),
+            next_serial: 0,
+            refusals: BTreeMap::new(),
+            owner,
+            steps,
+        }
     }
 
     fn bytes(&self) -> usize {
@@ -79,20 +88,39 @@ impl Table {
         }
     }
 
-    pub(super) fn open(&mut self, peer: IpAddr, now: Instant) -> (Place, Arc<Cells>) {
+    /// The row that counts `peer`, with its key. It is made if there is none.
+    fn row(&mut self, peer: IpAddr, now: Instant) -> (Option<IpAddr>, &mut Row) {
         let has_row = self.rows.contains_key(&Some(peer)) || self.make_room(now);
-        let place = Place { row: has_row.then_some(peer), serial: self.next_serial };
-        self.next_serial += 1;
-        let row = self.rows.entry(place.row).or_insert_with(|| Row {
+        let key = has_row.then_some(peer);
+        let row = self.rows.entry(key).or_insert_with(|| Row {
             base: Arc::new(Cells::shared()),
             connections: 0,
             vacant: 0,
             reconnects: 0,
             last_change: now,
         });
+        (key, row)
+    }
+
+    pub(super) fn add_error(&mut self, peer: IpAddr, now: Instant) {
+        let (_, row) = self.row(peer, now);
+        row.base.add(&row.base.errors, 1);
+        row.last_change = now;
+    }
+
+    pub(super) fn add_refusals(&mut self, limit: &'static str, count: u64) {
+        let has_row = self.refusals.contains_key(limit) || self.refusals.len() < MAX_LIMITS;
+        *self.refusals.entry(if has_row { limit } else { OTHER_LIMIT }).or_default() += count;
+    }
+
+    pub(super) fn open(&mut self, peer: IpAddr, now: Instant) -> (Place, Arc<Cells>) {
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        let (key, row) = self.row(peer, now);
+        let place = Place { row: key, serial };
         row.connections += 1;
         // Among the others, nobody knows whether it is the same peer that returns.
-        if has_row && row.vacant > 0 {
+        if key.is_some() && row.vacant > 0 {
             row.vacant -= 1;
             row.reconnects += 1;
         }

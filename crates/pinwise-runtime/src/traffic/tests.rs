@@ -89,3 +89,18 @@ fn with_no_room_in_the_budget_nothing_is_lost() {
     let [others] = &report(&budget)[..] else { panic!("not one row") };
     assert_eq!((others.peer, others.counts.sent_bytes), (None, 40_000));
 }
+
+#[test]
+fn refusals_beyond_the_most_limits_are_counted_together() {
+    let budget = Budget::new(1 << 20);
+    let traffic = Traffic::new("test", Role::Server, &budget);
+    traffic.list_limits(&[]);
+    traffic.refused(None);
+    for n in 0..100 {
+        traffic.refused(Some(format!("limit_{n}").leak()));
+    }
+    let rows = refusals(&budget);
+    assert_eq!(rows.len(), MAX_LIMITS);
+    assert_eq!(rows.iter().map(|row| row.count).sum::<u64>(), 101);
+    assert!(rows.iter().any(|row| (row.limit, row.count) == ("memory", 0)));
+}

@@ -88,6 +88,9 @@ impl Driver {
         let waker = shared.waker.get_or_init(|| cx.waker(0));
         // The end of the first turn sets the timer.
         waker.wake_by_ref();
+        let served_traffic =
+            Traffic::new(PROTOCOL, TrafficRole::Server, cx.endpoint().owner().budget());
+        cx.count_refusals(&served_traffic, &[]);
         let owner = cx.endpoint().owner();
         let is_soft = matches!(&shared.registry.cards()[..], [card] if card.is_software());
         Ok(Self(Some(Box::new(State {
@@ -96,7 +99,7 @@ impl Driver {
             roles: ConnectionMap::default(),
             target: Target::new(shared.id, config.is_ticketless, config.idle_timeout, owner),
             serving: Serving::new(owner),
-            served_traffic: Traffic::new(PROTOCOL, TrafficRole::Server, owner.budget()),
+            served_traffic,
             peers: Peers::default(),
             dialling: Dialling::new(cx, &shared.registry, &config)?,
             config,

@@ -152,11 +152,14 @@ impl Driver {
             is_draining: false,
             head: Vec::new(),
         };
+        let budget = owner.budget().clone();
+        let traffic = Traffic::new(config.protocol, Role::Server, &budget);
+        cx.count_refusals(&traffic, &[]);
         Ok(Self {
             core,
-            budget: owner.budget().clone(),
+            budget,
             cards,
-            traffic: Traffic::new(config.protocol, Role::Server, owner.budget()),
+            traffic,
             clients: Slab::new(),
             keys: ConnectionMap::default(),
             turns: Turns::new(),
