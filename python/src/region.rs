@@ -92,12 +92,16 @@ impl Region {
         page_bytes: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<pinwise_transfer::Ranges> {
         let page_bytes = page_bytes.map(|it| arguments::size("page_bytes", it)).transpose()?;
-        let Some(pages) = pages else { return Ok((0..self.inner.get()?.len() as u64).into()) };
+        let page_bytes = page_bytes.or(self.page_bytes);
+        let Some(pages) = pages else {
+            let all = 0..self.inner.get()?.len() as u64;
+            return Ok(pinwise_transfer::Ranges::paged(all, page_bytes.unwrap_or(0)));
+        };
         if let Ok(ranges) = pages.cast::<Ranges>() {
             return Ok(ranges.get().0.clone());
         }
         let indices = integers(name, pages)?;
-        let Some(page_bytes) = page_bytes.or(self.page_bytes) else {
+        let Some(page_bytes) = page_bytes else {
             return Err(invalid_with_help(
                 "the size of a page is not known, as the array has only one axis",
                 "give page_bytes, here or to register",

@@ -116,6 +116,14 @@ def test_a_place_beyond_the_lease_moves_nothing(pair):
     pair.assert_nothing_moved()
 
 
+@pytest.mark.parametrize("pages", [[0, 1], None])
+def test_a_place_in_pages_of_another_size_moves_nothing(pair, pages):
+    lease = pair.remote.lease(pages, access="write")
+    with pytest.raises(pinwise.InvalidInput, match="pages of 8192 bytes"):
+        pair.engine.write_blocking(lease.ticket, pair.local, [1], at=[0], page_bytes=2 * PAGE)
+    pair.assert_nothing_moved()
+
+
 def test_overlapping_targets_move_nothing(pair):
     with pytest.raises(pinwise.InvalidInput, match="overlap|twice"):
         pair.remote.lease([3, 4, 3], access="write")

@@ -114,6 +114,16 @@ impl<'a> Batch<'a> {
         let lease_bytes = self.ticket.len;
         let local = self.local.clone();
         let remote = self.remote.clone().unwrap_or_else(|| (0..lease_bytes).into());
+        // The indices would name other bytes than the pages that the caller means.
+        let ours = remote.page_bytes();
+        let theirs = self.ticket.page_bytes;
+        if ours != theirs && ours.min(theirs) > 0 {
+            let message =
+                format!("`at` counts pages of {ours} bytes, and the lease's have {theirs}");
+            return Err(Error::invalid_input(message).with_help(
+                "use one size of page at both ends, or give `at` as offsets and lengths",
+            ));
+        }
         local.check_within(region.len, "the region")?;
         remote.check_within(lease_bytes, "the lease")?;
         if local.bytes() != remote.bytes() {

@@ -144,7 +144,13 @@ impl Lease {
         }
         let id = LeaseId::from_ne_bytes(random()?) | 1 << 127;
         let claim = Claim { engine: engine.shared().id, lease: id };
-        let ticket = Ticket { claim, len: ranges.bytes(), access, addresses: engine.advertised() };
+        let ticket = Ticket {
+            claim,
+            len: ranges.bytes(),
+            page_bytes: ranges.unit(),
+            access,
+            addresses: engine.advertised(),
+        };
         // Revoking starts early enough for a peer that does not answer to be fenced in time.
         let lead = (GRACE * 5 / 2).min(timeout / 2);
         let expiry = Instant::now().checked_add(timeout - lead);

@@ -14,9 +14,17 @@ pub struct Ranges(Kind);
 
 #[derive(Clone)]
 enum Kind {
-    One(Range<u64>),
-    Pages { indices: Arc<[u64]>, page_bytes: u64 },
-    List { offsets: Arc<[u64]>, lengths: Arc<[u64]>, bytes: u64 },
+    /// With the size of its pages, or 0.
+    One(Range<u64>, u64),
+    Pages {
+        indices: Arc<[u64]>,
+        page_bytes: u64,
+    },
+    List {
+        offsets: Arc<[u64]>,
+        lengths: Arc<[u64]>,
+        bytes: u64,
+    },
 }
 
 impl Ranges {
@@ -26,6 +34,12 @@ impl Ranges {
     /// Pages by their indices: page `i` starts at `i × page_bytes`.
     pub fn pages(indices: impl Into<Arc<[u64]>>, page_bytes: u64) -> Self {
         Self(Kind::Pages { indices: indices.into(), page_bytes })
+    }
+
+    /// One range of bytes that consists of pages. A lease of it refuses a batch that counts pages of
+    /// another size, as a lease of [`pages`](Self::pages) does.
+    pub fn paged(range: Range<u64>, page_bytes: u64) -> Self {
+        Self(Kind::One(range, page_bytes))
     }
 
     /// Ranges by their offsets and lengths, of which there must be as many. A length may be 0.
@@ -46,7 +60,7 @@ impl Ranges {
     /// The sum of their lengths.
     pub fn bytes(&self) -> u64 {
         match &self.0 {
-            Kind::One(range) => range.end.saturating_sub(range.start),
+            Kind::One(range, _) => range.end.saturating_sub(range.start),
             Kind::Pages { indices, page_bytes } => page_bytes.saturating_mul(indices.len() as u64),
             Kind::List { bytes, .. } => *bytes,
         }
@@ -54,7 +68,7 @@ impl Ranges {
 
     pub(crate) fn count(&self) -> usize {
         match &self.0 {
-            Kind::One(_) => 1,
+            Kind::One(..) => 1,
             Kind::Pages { indices, .. } => indices.len(),
             Kind::List { offsets, .. } => offsets.len(),
         }
@@ -64,7 +78,7 @@ impl Ranges {
     #[inline]
     pub(crate) fn get(&self, index: usize) -> (u64, u64) {
         match &self.0 {
-            Kind::One(range) => (range.start, self.bytes()),
+            Kind::One(range, _) => (range.start, self.bytes()),
             Kind::Pages { indices, page_bytes } => {
                 (indices[index].saturating_mul(*page_bytes), *page_bytes)
             }
@@ -76,7 +90,15 @@ impl Ranges {
         (0..self.count()).map(|index| self.get(index))
     }
 
-    /// The size of a page, or 0 if they are not pages.
+    /// The size of the pages that their maker thinks in, or 0.
+    pub(crate) fn unit(&self) -> u64 {
+        match &self.0 {
+            Kind::One(_, page_bytes) => *page_bytes,
+            _ => self.page_bytes(),
+        }
+    }
+
+    /// The size of a page, or 0 if they are not a list of pages.
     pub(crate) fn page_bytes(&self) -> u64 {
         match &self.0 {
             Kind::Pages { page_bytes, .. } => *page_bytes,
@@ -122,7 +144,7 @@ impl Ranges {
 
     fn check_form(&self) -> Result<()> {
         let why = match &self.0 {
-            Kind::One(range) if range.end < range.start => {
+            Kind::One(range, _) if range.end < range.start => {
                 format!("the range {range:?} ends before it starts")
             }
             Kind::Pages { page_bytes: 0, .. } => "a page must have at least 1 byte".into(),
@@ -181,7 +203,7 @@ impl Ranges {
     fn describe(&self, index: usize) -> String {
         let (offset, len) = self.get(index);
         match &self.0 {
-            Kind::One(range) => format!("the range {range:?}"),
+            Kind::One(range, _) => format!("the range {range:?}"),
             Kind::Pages { indices, .. } => {
                 format!("page {} (entry {index}, of {len} bytes)", indices[index])
             }
@@ -192,7 +214,7 @@ impl Ranges {
 
 impl From<Range<u64>> for Ranges {
     fn from(range: Range<u64>) -> Self {
-        Self(Kind::One(range))
+        Self(Kind::One(range, 0))
     }
 }
 

@@ -18,7 +18,7 @@ const PREFIX: &str = "pinwise:";
 pub(crate) const MAX_ADDRESSES: usize = 32;
 
 /// The longest ticket: its fixed part, IPv6 addresses, and the checksum.
-const MAX_BYTES: usize = 34 + MAX_ADDRESSES * 19 + 4;
+const MAX_BYTES: usize = 42 + MAX_ADDRESSES * 19 + 4;
 
 /// The addresses of an engine, which also tell it from other peers.
 pub(crate) type Addresses = Arc<[SocketAddr]>;
@@ -26,12 +26,14 @@ pub(crate) type Addresses = Arc<[SocketAddr]>;
 /// All that a peer needs to reach a [`Lease`](crate::Lease): the owner's addresses, and a secret of 127
 /// random bits. Whoever has it may use the lease.
 ///
-/// Carry it as [bytes](Self::to_bytes), 45 with one IPv4 address, or as the text of `to_string` and
+/// Carry it as [bytes](Self::to_bytes), 53 with one IPv4 address, or as the text of `to_string` and
 /// `parse`. `Debug` leaves the secret out.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Ticket {
     pub(crate) claim: Claim,
     pub(crate) len: u64,
+    /// The size of the lease's pages, or 0 if it has none.
+    pub(crate) page_bytes: u64,
     pub(crate) access: Access,
     pub(crate) addresses: Addresses,
 }
@@ -62,6 +64,7 @@ impl Ticket {
         let mut out = vec![VERSION, access_to_bits(self.access)];
         put_claim(&mut out, self.claim);
         out.extend(self.len.to_be_bytes());
+        out.extend(self.page_bytes.to_be_bytes());
         for address in self.addresses.iter() {
             match address.ip() {
                 IpAddr::V4(ip) => out.extend([4].into_iter().chain(ip.octets())),
@@ -103,6 +106,7 @@ impl Ticket {
         };
         let claim = reader.claim()?;
         let len = reader.u64()?;
+        let page_bytes = reader.u64()?;
         let addresses = reader.rest(|reader| {
             let ip = match reader.u8()? {
                 4 => IpAddr::from(reader.array::<4>()?),
@@ -114,7 +118,7 @@ impl Ticket {
         if !claim.is_secret() || !(1..=MAX_ADDRESSES).contains(&addresses.len()) {
             return Err(malformed());
         }
-        Ok(Self { claim, len, access, addresses: addresses.into() })
+        Ok(Self { claim, len, page_bytes, access, addresses: addresses.into() })
     }
 }
 

@@ -5,7 +5,6 @@
 
 use pinwise::{Charge, Error, Owner, Result};
 
-use super::walk::Plan;
 use crate::{
     Ranges,
     wire::{Claim, Opened},
@@ -71,21 +70,8 @@ impl Table {
         &self.words
     }
 
-    /// Checks a plan against the lease that it is for.
-    pub(super) fn check(&self, plan: &Plan) -> Result<()> {
-        if plan.lease_bytes != self.bytes {
-            return Err(Error::protocol("the lease is not as long as its ticket says"));
-        }
-        // The indices would name other bytes than the pages that the caller means.
-        let (ours, theirs) = (plan.remote.page_bytes(), self.page_bytes);
-        if ours != theirs && ours.min(theirs) > 0 {
-            let message =
-                format!("`at` counts pages of {ours} bytes, and the lease's have {theirs}");
-            return Err(Error::invalid_input(message).with_help(
-                "use one size of page at both ends, or give `at` as offsets and lengths",
-            ));
-        }
-        Ok(())
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     /// The offset in the region of the lease's byte `at`, and how many bytes follow on from it there.

@@ -128,11 +128,14 @@ fn a_closed_port_and_the_allow_list_fail_without_waiting_for_the_deadline() {
 
 #[test]
 fn pages_of_another_size_than_the_leases_move_nothing() {
-    let pair = Pair::new(4 * PAGE);
-    let lease = pair.lease(Ranges::pages([3, 1], PAGE));
-    let page = Ranges::pages([0], 2 * PAGE);
-    let text = "pages of 8192 bytes, and the lease's have 4096";
-    fails(pair.run(pair.write(&lease, &page).at(&page)), InvalidInput, text);
-    assert!(contents(&pair.cache).iter().all(|&byte| byte == 0));
-    pair.run(pair.write(&lease, &page).at(0..2 * PAGE)).unwrap();
+    for ranges in [Ranges::pages([3, 1], PAGE), Ranges::paged(0..4 * PAGE, PAGE)] {
+        let pair = Pair::new(4 * PAGE);
+        let lease = pair.lease(ranges);
+        let ticket = Ticket::from_bytes(&lease.ticket().to_bytes()).unwrap();
+        let page = Ranges::pages([0], 2 * PAGE);
+        let write = Batch::write(&ticket, &pair.source, &page).timeout(PATIENCE);
+        let text = "pages of 8192 bytes, and the lease's have 4096";
+        fails(pair.initiator.submit(write.clone().at(&page)), InvalidInput, text);
+        pair.run(write.at(0..2 * PAGE)).unwrap();
+    }
 }

@@ -5,6 +5,7 @@
 
 use std::{mem, time::Instant};
 
+use pinwise::Error;
 use smallvec::SmallVec;
 
 use super::{
@@ -180,13 +181,13 @@ impl<U> Peer<U> {
         self.open(now, id, io);
         let job = self.jobs.get_mut(&id).expect("it is its turn");
         let hold = &self.holds[&job.claim];
-        match job.plan.as_ref().zip(hold.table()).map(|(plan, table)| table.check(plan)) {
-            Some(Err(error)) => {
-                job.failure = Some(error);
+        match (&job.plan, hold.table()) {
+            (Some(plan), Some(table)) if plan.lease_bytes != table.bytes() => {
+                job.failure = Some(Error::protocol("the lease is not as long as its ticket says"));
                 Turn::Again
             }
             _ if hold.must_ask() => self.lacks_path(),
-            Some(Ok(())) if is_fenced => self.post_slice(now, id, io),
+            (Some(_), Some(_)) if is_fenced => self.post_slice(now, id, io),
             _ => Turn::Blocked,
         }
     }
