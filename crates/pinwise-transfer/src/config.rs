@@ -58,7 +58,8 @@ impl Config {
         Self { listen: addresses.into_iter().collect(), ..self }
     }
 
-    /// What tickets name in place of the addresses that it listens on, as behind NAT.
+    /// What tickets name in place of the addresses that it listens on, as behind NAT. Port 0 stands for
+    /// the port that it listens on, if there is only one.
     pub fn advertise(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
         Self { advertise: addresses.into_iter().collect(), ..self }
     }
@@ -100,6 +101,17 @@ impl Config {
             return Err(Error::invalid_input("the peer and idle timeouts must be at least 10 ms"));
         }
         Ok(())
+    }
+
+    /// What [`advertise`](Self::advertise) names, once the engine is `listening`.
+    pub(crate) fn advertised(&self, listening: &[SocketAddr]) -> Vec<SocketAddr> {
+        let port = listening.first().map(SocketAddr::port);
+        let only = port.filter(|&port| listening.iter().all(|it| it.port() == port));
+        let mut addresses = self.advertise.clone();
+        for address in addresses.iter_mut().filter(|it| it.port() == 0) {
+            address.set_port(only.unwrap_or(0));
+        }
+        addresses
     }
 
     pub(crate) fn runtime_config(&self) -> RuntimeConfig {

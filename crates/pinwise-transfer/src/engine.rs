@@ -97,7 +97,7 @@ impl Engine {
             host.sources = addresses.iter().map(SocketAddr::ip).collect();
             listening.clone_from(&addresses);
             if !config.advertise.is_empty() {
-                addresses.clone_from(&config.advertise);
+                addresses = config.advertised(&listening);
             }
             check_addresses(&addresses)?;
             Driver::new(cx, &shared, config, host)

@@ -56,6 +56,12 @@ fn an_idle_path_makes_way_without_tickets() {
 }
 
 #[test]
+fn an_advertised_host_gets_the_port_that_is_listened_on() {
+    let engine = start(config().advertise([pinwise_testing::any_port()]));
+    assert_eq!(engine.addresses(), engine.local_addrs());
+}
+
+#[test]
 fn closing_gives_the_whole_budget_back() {
     let device = device();
     let budget = Budget::new(64 << 20);
