@@ -103,9 +103,10 @@ impl<K: TurnKey> Turns<K> {
         Self::default()
     }
 
-    /// What it keeps for one connection. Its tables grow by doubling, so their entries count twice.
+    /// What it keeps for one connection. A ring's spare room comes to be touched, so its entry counts
+    /// twice. A list's does not.
     pub const BYTES_EACH: usize =
-        2 * size_of::<(Vec<Entry<K>>, K, (u64, K))>() + size_of::<Entry<K>>() + 16;
+        size_of::<(Vec<Entry<K>>, [K; 2], (u64, K))>() + size_of::<Entry<K>>() + 16;
 
     /// Makes room for `connections` whose indices count from 0, so that their turns allocate nothing.
     pub fn reserve(&mut self, connections: usize) {
