@@ -15,6 +15,11 @@ pub(crate) fn exception(error: Error) -> PyErr {
         ErrorKind::OverBudget => "OverBudget",
         _ => "Error",
     };
+    // The library's remedy names a flag and a Rust method.
+    let error = match error.limit() {
+        Some("memory") => error.with_help("raise the budget with `Engine(memory=...)`"),
+        _ => error,
+    };
     let built = Python::attach(|py| {
         let value = py.import("pinwise._errors")?.getattr(class)?.call1((format!("{error:#}"),))?;
         value.setattr("help", error.help())?;

@@ -285,4 +285,5 @@ def test_a_budget_that_is_too_small_is_named():
     with pytest.raises(pinwise.Error) as caught:
         new_engine(memory="1KiB")
     assert caught.value.limit == "memory"
+    assert "Engine(memory=" in caught.value.help
     assert caught.value.help in str(caught.value)
