@@ -173,8 +173,9 @@ impl Handler for Driver {
         let stream = Stream { pipe: entry.connection.pipe.clone(), runtime: None, local, peer };
         match entry.destination.take() {
             Some(Destination::Backlog(permit)) => {
-                // If the listener went during the handshake, nothing will ever empty the backlog.
-                if permit.send(stream).is_closed() {
+                let backlog = permit.send(stream);
+                // If the listener went during the handshake, nothing will ever empty that.
+                if backlog.is_closed() {
                     return Err(Error::new(ErrorKind::Disconnected, "the listener was dropped"));
                 }
             }

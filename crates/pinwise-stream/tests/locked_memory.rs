@@ -20,7 +20,7 @@ async fn a_read_waits_until_its_target_can_be_pinned() {
     }
     let card = locked::card(Features::READS_NEED_REMOTE_WRITE);
     let listener = Listener::bind(&card, "127.0.0.1:0", config()).await.unwrap();
-    let connector = Connector::new(&Device::open("soft").unwrap(), config()).unwrap();
+    let connector = Connector::new(Device::open("soft").unwrap(), config()).unwrap();
     let mut client = connector.connect(listener.local_addr()).await.unwrap();
     let mut server = listener.accept().await.unwrap().0;
 

@@ -342,13 +342,13 @@ fn a_blocking_call_fails_only_where_it_would_stop_its_own_task() {
     let server = Server::plain(RuntimeConfig::new());
     let address = server.address;
     let task = move || async move {
-        let client = Client::new(&Endpoint::from(device()).on_tokio(), 1, address);
+        let client = Client::new(Endpoint::from(device()).on_tokio(), 1, address);
         // The loop may not have had its first turn yet.
         let early = block_on(PATIENCE, client.echo_async(1)).unwrap_err();
         assert_eq!(client.echo_async(2).await.unwrap(), 2);
         let late = block_on(PATIENCE, client.echo_async(3)).unwrap_err();
 
-        let threaded = Client::new(&Endpoint::from(device()).on_tokio().on_threads(), 1, address);
+        let threaded = Client::new(Endpoint::from(device()).on_tokio().on_threads(), 1, address);
         assert_eq!(block_on(PATIENCE, threaded.echo_async(4)).unwrap(), 4);
         let aside = tokio::task::spawn_blocking(move || {
             assert_eq!(block_on(PATIENCE, client.echo_async(5)).unwrap(), 5);
