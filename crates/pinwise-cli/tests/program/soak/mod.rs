@@ -33,6 +33,9 @@ const BUDGET: u64 = 16 << 20;
 const HEAP: u64 = 4 << 20;
 /// The one small completion queue that a worker keeps.
 const LAST_QUEUE: u64 = 8 << 10;
+/// An SRQ of 512 that is down to its reserve is kept, and its first connection has had it charged for
+/// its completions.
+const USED_SRQ: u64 = 40 << 10;
 /// The most seconds for which a pool keeps idle memory. Only a soak that is longer waits for that to go.
 const AGEING: u64 = 60;
 const TIMEOUT: Duration = Duration::from_secs(100);
@@ -241,9 +244,9 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
         let now = Holding::of(&server);
         assert!(began.elapsed() < TIMEOUT, "it held {at_first:?}, and now {now:?}");
         let is_back = now.descriptors <= at_first.descriptors
-            && now.queues <= at_first.queues + LAST_QUEUE
+            && now.queues <= at_first.queues + LAST_QUEUE + USED_SRQ
             && now.in_use <= at_first.in_use + kept;
-        let has_aged = now.charged <= at_first.charged + LAST_QUEUE
+        let has_aged = now.charged <= at_first.charged + LAST_QUEUE + USED_SRQ
             && now.resident <= at_first.resident + HEAP;
         (is_back && (has_aged || seconds < AGEING)).then_some(now)
     });
