@@ -46,6 +46,7 @@ mod wire;
 pub use bench::{Bench, DEFAULT_PORT};
 pub use control::{Greeted, PendingClients};
 pub use monitor::{Monitor, Progress};
+pub use pattern::Pattern;
 pub use report::{Bandwidth, Bucket, Directions, Interval, Latency, Observer, Row, Setup};
 pub use settings::{GpuChoice, Length, Options, Pace, RateUnit, Settings};
 pub use test::{Kind, Role, Test, Verb};

@@ -9,7 +9,7 @@ const GPU_CHUNK: usize = 64 << 10;
 
 /// An endless run of pseudo-random bytes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pattern(u64);
+pub struct Pattern(u64);
 
 /// SplitMix64's output function.
 fn mix(n: u64) -> u64 {
@@ -21,7 +21,7 @@ fn mix(n: u64) -> u64 {
 
 impl Pattern {
     /// What a queue pair's buffers hold before any message.
-    pub(crate) fn initial(qp: usize) -> Self {
+    pub fn initial(qp: usize) -> Self {
         Self(mix(qp as u64))
     }
 
@@ -52,7 +52,8 @@ impl Pattern {
         })
     }
 
-    pub(crate) fn fill(self, memory: &Exposed, at: usize, len: usize) -> Result<()> {
+    /// Writes its first `len` bytes to `memory`, from `at` on.
+    pub fn fill(self, memory: &Exposed, at: usize, len: usize) -> Result<()> {
         let write = |offset, bytes: &[u8]| memory.write_at(at + offset, bytes);
         if len > CHUNK && memory.gpu_path().is_some() {
             self.chunks::<GPU_CHUNK>(len, write)
@@ -61,14 +62,8 @@ impl Pattern {
         }
     }
 
-    /// With `details`, an error shows the 16 bytes from the first wrong one.
-    pub(crate) fn check(
-        self,
-        memory: &Exposed,
-        at: usize,
-        len: usize,
-        details: bool,
-    ) -> Result<()> {
+    /// Compares `len` bytes from `at` on. With `details`, an error shows the 16 bytes from the first wrong one.
+    pub fn check(self, memory: &Exposed, at: usize, len: usize, details: bool) -> Result<()> {
         if len > CHUNK && memory.gpu_path().is_some() {
             self.check_by::<GPU_CHUNK>(memory, at, len, details)
         } else {

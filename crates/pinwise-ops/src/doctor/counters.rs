@@ -40,7 +40,31 @@ fn remedy(counter: &str) -> Option<&'static str> {
     known.map(|(_, remedy)| *remedy)
 }
 
+/// The counters of one port that speak of trouble, to be read again and again.
+#[derive(Debug)]
+pub struct ErrorCounters(Sample);
+
+impl ErrorCounters {
+    /// Reads them for the first time. A device that `/sys` does not show has none.
+    pub fn of(device: &str, port: u8) -> Self {
+        Self(Sample::take(Node::new(format!("/sys/class/infiniband/{device}/ports/{port}"))))
+    }
+
+    /// Those that have risen since the last reading, each with its rise.
+    pub fn take_rises(&mut self) -> Vec<(String, u64)> {
+        let earlier = std::mem::take(&mut self.0.counts);
+        self.0 = Sample::take(self.0.port.clone());
+        let rises = self.0.counts.iter().filter_map(|(name, count)| {
+            // One that was reset in between has not risen.
+            let rise = count.checked_sub(*earlier.get(name)?)?;
+            (rise > 0).then(|| (name.clone(), rise))
+        });
+        rises.collect()
+    }
+}
+
 /// A port's counts of trouble at one moment.
+#[derive(Debug)]
 pub(super) struct Sample {
     pub(super) port: Node,
     counts: BTreeMap<String, u64>,
@@ -87,5 +111,29 @@ impl Sample {
                 count => format!("all {count} error counters are zero"),
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn each_rise_of_an_error_counter_is_taken_once() {
+        let port = tempfile::tempdir().unwrap();
+        let folder = port.path().join("counters");
+        fs::create_dir(&folder).unwrap();
+        let set = |name: &str, count: u64| fs::write(folder.join(name), count.to_string()).unwrap();
+        set("symbol_error", 5);
+        set("link_downed", 2);
+        set("port_xmit_data", 1);
+        let mut counters = ErrorCounters(Sample::take(Node::new(port.path())));
+        set("symbol_error", 8);
+        set("link_downed", 0);
+        set("port_xmit_data", 900);
+        assert_eq!(counters.take_rises(), [("symbol_error".to_owned(), 3)]);
+        assert_eq!(counters.take_rises(), []);
     }
 }

@@ -15,6 +15,7 @@ use pinwise::{ByteSize, Device, Error, Result};
 use pinwise_base::text::{columns, printable};
 use serde::Serialize;
 
+pub use self::counters::ErrorCounters;
 use self::{counters::Sample, host::Limits, sysfs::Node};
 
 /// How much a [`Finding`] matters.
