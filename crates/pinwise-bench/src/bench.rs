@@ -9,13 +9,14 @@ use std::{
 };
 
 use pinwise::{
-    ByteSize, Cards, Device, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu, Port,
-    PortState, Result, ServiceType, Transport, gpu::Gpu,
+    ByteSize, Cards, Device, Domain, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu,
+    Port, PortState, Result, ServiceType, Transport, gpu::Gpu,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     GpuChoice, Kind, Length, Monitor, Settings, Test, Verb, payload,
+    server::Confinement,
     usage::{self, Meter},
 };
 
@@ -23,12 +24,16 @@ use crate::{
 pub const DEFAULT_PORT: u16 = 18515;
 
 /// Descriptors besides the queue pairs' own: the standard streams, listeners and pollers.
-const SPARE_DESCRIPTORS: u64 = 32;
+const SPARE_DESCRIPTORS: usize = 32;
 
 /// A test that a device is able to run.
 #[derive(Clone, Debug)]
 pub struct Bench {
     pub(crate) device: Device,
+    /// The PD of the queue pairs under test.
+    pub(crate) domain: Domain,
+    /// Only a server that stays up has one.
+    pub(crate) confinement: Option<Confinement>,
     /// The cards among which the route to the peer chooses. `device` is one of them.
     pub(crate) cards: Cards,
     pub(crate) settings: Settings,
@@ -41,24 +46,26 @@ pub struct Bench {
     pub(crate) cycles_per_second: Option<f64>,
 }
 
-/// Raises this process's limit on descriptors as far as is allowed, which must be enough.
-fn allow_descriptors(queue_pairs: u32) -> Result<()> {
+/// Raises this process's limit on descriptors as far as is allowed, and returns it.
+pub(crate) fn raise_descriptor_limit() -> usize {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let needed = u64::from(queue_pairs) + SPARE_DESCRIPTORS;
-    match if raised.is_ok() { maximum } else { current } {
-        Some(limit) if limit < needed => {
-            let message = format!(
-                "{queue_pairs} queue pairs need {needed} file descriptors, and this process may \
-                 open {limit}"
-            );
-            Err(Error::new(ErrorKind::SystemLimit, message).with_help(format!(
-                "raise the hard limit with `ulimit -n {needed}` as root, or LimitNOFILE= in a \
-                 systemd unit"
-            )))
-        }
-        _ => Ok(()),
+    let limit = if raised.is_ok() { maximum } else { current };
+    limit.map_or(usize::MAX, |limit| limit as usize)
+}
+
+fn allow_descriptors(queue_pairs: u32) -> Result<()> {
+    let limit = raise_descriptor_limit();
+    let needed = queue_pairs as usize + SPARE_DESCRIPTORS;
+    if limit >= needed {
+        return Ok(());
     }
+    let message = format!(
+        "{queue_pairs} queue pairs need {needed} file descriptors, and this process may open {limit}"
+    );
+    Err(Error::new(ErrorKind::SystemLimit, message).with_help(format!(
+        "raise the hard limit with `ulimit -n {needed}` as root, or LimitNOFILE= in a systemd unit"
+    )))
 }
 
 fn find_gid(device: &Device, port: u8, index: u16) -> Result<GidEntry> {
@@ -85,6 +92,8 @@ impl Bench {
             gid: None,
             port: Port::default(),
             cards: Cards::from(&device),
+            domain: device.domain().clone(),
+            confinement: None,
             device: device.clone(),
             settings,
             monitor: Monitor::default(),
@@ -128,7 +137,7 @@ impl Bench {
             self.settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
         let gid_index = self.settings.gid_index.or(routed.then_some(0));
         let gid = gid_index.map(|index| find_gid(&device, number, index)).transpose()?;
-        let bench = Self { gid, port, device, ..self };
+        let bench = Self { gid, port, domain: device.domain().clone(), device, ..self };
         let test = bench.settings.test;
         let name = bench.device.name();
         bench

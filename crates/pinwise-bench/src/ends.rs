@@ -19,7 +19,7 @@ use crate::{
 type Meeting = (Bench, Control, Handshake);
 
 impl Bench {
-    fn place(&self) -> Result<(Placement, AffinityGuard)> {
+    pub(crate) fn place(&self) -> Result<(Placement, AffinityGuard)> {
         let placement = Placement::choose(&self.settings, self.device.name())?;
         let guard = placement::confine(&placement.cores)?;
         Ok((placement, guard))
@@ -34,10 +34,11 @@ impl Bench {
     ) -> Result<()> {
         // Cores that cannot be had must fail before the wait for a peer.
         let waiting = self.place()?;
-        let outcome = meet(out).and_then(|(bench, control, handshake)| {
+        let outcome = meet(out).and_then(|(bench, mut control, handshake)| {
             drop(waiting);
             let (placement, _placed) = bench.place()?;
-            session::run(&bench, control, handshake, placement, out)
+            session::run(&bench, &mut control, handshake, placement, out)
+                .map_err(|error| control.blame(self.settings.test, error))
         });
         self.monitor.end();
         outcome.or_else(|error| {

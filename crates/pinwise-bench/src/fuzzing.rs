@@ -8,7 +8,8 @@ use crate::{
     Bandwidth, Bench, Key, Options, Role, Settings,
     control::Control,
     handshake,
-    wire::{KeyForm, PeerSettings},
+    request::Request,
+    wire::{self, KeyForm, PeerSettings},
 };
 
 /// Whatever parses is written as it was read, and is safe to print and to compute with.
@@ -29,12 +30,32 @@ pub fn records(bytes: &[u8]) {
     for (name, value) in PeerSettings::parse(bytes).0 {
         assert!(!(name + &value).contains(char::is_control));
     }
+    assert!(!wire::parse_refusal(bytes).to_string().contains(char::is_control));
+    request(bytes);
     if let Some(words) = bytes.as_chunks().0.first_chunk()
         && let Some(row) = Bandwidth::from_words(words.map(u64::from_be_bytes))
     {
         let peak = row.peak_bytes_per_second.unwrap_or(0.0);
         for figure in [row.seconds, row.bytes_per_second, row.messages_per_second, peak] {
             assert!(figure.is_finite() && figure >= 0.0, "{row:?}");
+        }
+    }
+}
+
+/// A request is refused in plain text, or gives settings that name nothing of the server's own.
+fn request(bytes: &[u8]) {
+    // The bytes as they are, and as the options of a good request.
+    let head =
+        br#"..{"test":"send-bw","device":"","is_routed":true,"forces_ethernet":false,"options":"#;
+    for bytes in [bytes, &[head, bytes, b"}"].concat()] {
+        assert!(Request::bytes_missing(bytes) <= crate::request::MAX_REQUEST);
+        match Request::parse(bytes).and_then(|request| request.settings()) {
+            Ok(settings) => {
+                assert!(settings.map_file.is_none() && settings.payload_file.is_none());
+                assert!(settings.counters.is_empty() && settings.cores.is_empty());
+                assert!(settings.connect_timeout() <= settings.peer_timeout());
+            }
+            Err(error) => assert!(!error.to_string().contains(char::is_control)),
         }
     }
 }
@@ -49,7 +70,7 @@ pub fn handshake(stream: TcpStream, choice: u8) -> Result<()> {
     });
     let bench = &BENCHES[usize::from(choice & 1)];
     let role = if choice & 2 == 0 { Role::Server } else { Role::Client };
-    let mut control = Control::over_tcp(bench, stream, role).unwrap();
+    let mut control = Control::over_tcp(bench.monitor(), stream, role).unwrap();
     let handshake = handshake::exchange(bench, &mut control)?;
     assert!(handshake.page <= 256 << 10 && handshake.line <= 1024 && handshake.mtu <= bench.mtu());
     handshake.settle(bench, &mut control).map(drop)

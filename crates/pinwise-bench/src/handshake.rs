@@ -3,13 +3,14 @@
 //! It blocks on the control connection. The peer's sizes are bounded here, before any memory is
 //! laid out by them.
 
-use pinwise::{Error, ErrorKind, Mtu, Result, page_size};
+use pinwise::{Cards, Error, ErrorKind, Mtu, Result, page_size};
 
 use crate::{
     Bench, Length, Role, Settings,
     control::Control,
     parameters,
-    wire::{self, OUR_VERSION, PeerSettings, Version},
+    request::Request,
+    wire::{self, PeerSettings, Version},
 };
 
 const CACHE_LINE: u32 = 64;
@@ -75,11 +76,22 @@ pub(crate) fn host_name() -> String {
 
 /// Runs the exchanges. It fails only for a peer that does not speak the protocol.
 pub(crate) fn exchange(bench: &Bench, control: &mut Control) -> Result<Handshake> {
+    let peer = control.exchange_versions()?;
+    if control.has_resident_server() {
+        let is_routed = Cards::from(&bench.device).has_address(control.local.ip());
+        let gpu = bench.gpu.map(|gpu| gpu.ordinal());
+        control
+            .send(&Request::new(&bench.settings, bench.device.name(), is_routed, gpu).emit()?)?;
+    }
+    agree(bench, control, peer)
+}
+
+/// The exchanges that follow the versions and any request.
+pub(crate) fn agree(bench: &Bench, control: &mut Control, peer: Version) -> Result<Handshake> {
     let size = |control: &mut Control, what, ours: u32, most| {
         let parse = |bytes: &[u8]| wire::parse_size(what, bytes, most);
         Ok::<_, Error>(control.exchange(what, &ours.to_be_bytes(), parse)?.max(ours) as usize)
     };
-    let peer = control.exchange("version", &OUR_VERSION, Version::parse)?;
     let page = size(control, "page size", page_size() as u32, MAX_PAGE)?;
     let line = size(control, "cache line size", CACHE_LINE, MAX_LINE)?;
     let mtu = control.exchange("MTU", &wire::emit_mtu(bench.mtu()), wire::parse_mtu)?;

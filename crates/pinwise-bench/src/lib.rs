@@ -1,12 +1,14 @@
 //! RDMA benchmarks that speak perftest's protocol, so that either end may be stock perftest.
 //!
 //! [`Settings`] checks a test's [`Options`]. A [`Bench`] then [serves](Bench::serve) one client or
-//! [connects](Bench::connect) to a server, and tells an [`Observer`] what it measures.
+//! [connects](Bench::connect) to a server, and tells an [`Observer`] what it measures. A
+//! [`Server`] stays up, and runs whatever tests its clients ask for.
 //!
 //! The modules depend one way, from the top down:
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `server` | Admits clients, and gives each a thread and a share |
 //! | `ends` | Serves or connects |
 //! | `session` | Takes perftest's steps in order |
 //! | `run` | Measures, on threads of its own |
@@ -14,7 +16,7 @@
 //! | `handshake` | Agrees on versions, sizes and settings |
 //! | `control` | Carries the records between the ends |
 //! | `bench` | Checks the settings against the device |
-//! | `settings`, `wire`, `report`, `stats` | Plain values, with no I/O |
+//! | `settings`, `request`, `wire`, `report`, `stats` | Plain values, with no I/O |
 //!
 //! This crate serves the `pinwise` program. It is outside the promise of stability, and may change in
 //! any version.
@@ -35,7 +37,9 @@ mod payload;
 mod placement;
 mod qps;
 mod report;
+mod request;
 mod run;
+mod server;
 mod session;
 mod settings;
 mod stats;
@@ -48,6 +52,7 @@ pub use control::{Greeted, PendingClients};
 pub use monitor::{Monitor, Progress};
 pub use pattern::Pattern;
 pub use report::{Bandwidth, Bucket, Directions, Interval, Latency, Observer, Row, Setup};
+pub use server::{Guest, Server, ServerConfig, Stopper, parse_refusal};
 pub use settings::{GpuChoice, Length, Options, Pace, RateUnit, Settings};
 pub use test::{Kind, Role, Test, Verb};
 pub use usage::{Counter, Cpu, Memory, Usage};

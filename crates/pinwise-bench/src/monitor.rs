@@ -5,12 +5,13 @@
 
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Instant,
 };
 
+use pinwise::{Error, Result};
 use pinwise_base::sync::lock;
 
 use crate::{Length, Settings};
@@ -19,6 +20,8 @@ use crate::{Length, Settings};
 #[derive(Clone, Debug, Default)]
 pub struct Monitor {
     stop: Arc<AtomicBool>,
+    /// Why a server has cut the test off.
+    aborted: Arc<OnceLock<Error>>,
     messages: Arc<AtomicU64>,
     stage: Arc<Mutex<Option<Stage>>>,
 }
@@ -56,6 +59,16 @@ impl Monitor {
     /// Whether this end was told to stop.
     pub fn is_stopped(&self) -> bool {
         self.stop.load(Relaxed)
+    }
+
+    /// Makes the test fail with `why`, whatever its peer does.
+    pub(crate) fn abort(&self, why: Error) {
+        self.aborted.get_or_init(|| why);
+    }
+
+    /// Fails once the test has been [aborted](Self::abort).
+    pub(crate) fn check(&self) -> Result<()> {
+        self.aborted.get().cloned().map_or(Ok(()), Err)
     }
 
     /// The progress, while this end measures. It takes no lock that a measuring thread does.

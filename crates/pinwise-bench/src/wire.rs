@@ -4,7 +4,7 @@
 
 use std::fmt::Write;
 
-use pinwise::{Error, Gid, Mtu, Result};
+use pinwise::{Error, ErrorKind, Gid, Mtu, Result};
 
 /// The longest record.
 pub(crate) const MAX_RECORD: usize = 512;
@@ -18,12 +18,47 @@ pub(crate) const HEARTBEAT: u8 = 0xff;
 pub(crate) const STOP: u8 = 0xfe;
 /// This end has sent its last message.
 pub(crate) const DONE: u8 = 0xfd;
+/// A server that stays up gives up on this client. Its reason follows, and then the end of the stream.
+/// This byte may take the place of any record after the versions.
+pub(crate) const REFUSAL: u8 = 0xfc;
+/// The longest reason.
+pub(crate) const MAX_REFUSAL: usize = 1024;
+
+// The bits of the byte that follows pinwise's name in its version record.
+
+/// It can send a request, and as the end that follows it takes the work of the one that leads.
+const ADAPTS: u8 = 1;
+/// It is a server that stays up, and awaits a request.
+const RESIDENT: u8 = 2;
 
 /// The version record that pinwise sends.
 ///
 /// It claims 6.06, as later versions add a parameter record whose length depends on how the peer was
 /// built. Stock perftest stops reading at the first zero byte. A pinwise peer reads on, and finds its name.
-pub(crate) const OUR_VERSION: [u8; 16] = *b"6.06\0pinwise\0\0\0\0";
+pub(crate) const OUR_VERSION: [u8; 16] = *b"6.06\0pinwise\0\x01\0\0";
+/// The same, from a server that stays up.
+pub(crate) const RESIDENT_VERSION: [u8; 16] = *b"6.06\0pinwise\0\x03\0\0";
+
+/// [`REFUSAL`], the message, and on a second line the help.
+pub(crate) fn emit_refusal(error: &Error) -> Vec<u8> {
+    let mut text = error.to_string().replace('\n', " ");
+    if let Some(help) = error.help() {
+        text = format!("{text}\n{help}");
+    }
+    [&[REFUSAL], &text.as_bytes()[..text.len().min(MAX_REFUSAL)]].concat()
+}
+
+/// Reads what follows [`REFUSAL`].
+pub(crate) fn parse_refusal(bytes: &[u8]) -> Error {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_REFUSAL)]);
+    let mut lines = text.splitn(2, '\n').map(pinwise_base::text::printable);
+    let reason = lines.next().unwrap_or_default();
+    let error = Error::new(ErrorKind::Rejected, format!("the server says: {reason}"));
+    match lines.next() {
+        Some(help) => error.with_help(help),
+        None => error,
+    }
+}
 
 /// A peer's bytes as text that is safe to print.
 pub(crate) fn printable(bytes: &[u8]) -> String {
@@ -42,6 +77,10 @@ pub(crate) struct Version {
     /// 606 for 6.06.
     pub hundredths: u16,
     pub pinwise: bool,
+    /// See [`ADAPTS`].
+    pub adapts: bool,
+    /// See [`RESIDENT`].
+    pub is_resident: bool,
 }
 
 impl Version {
@@ -52,7 +91,14 @@ impl Version {
             return Err(malformed("version", bytes));
         };
         let hundredths = [units, tenths, last].iter().fold(0, |n, d| n * 10 + u16::from(d - b'0'));
-        Ok(Self { hundredths, pinwise: rest.starts_with(b"pinwise\0") })
+        let after_name = rest.strip_prefix(b"pinwise\0");
+        let flags = after_name.and_then(<[u8]>::first).copied().unwrap_or(0);
+        Ok(Self {
+            hundredths,
+            pinwise: after_name.is_some(),
+            adapts: flags & ADAPTS != 0,
+            is_resident: flags & RESIDENT != 0,
+        })
     }
 
     /// The form of its key records through the connection manager.
@@ -272,6 +318,13 @@ mod tests {
         assert_eq!(stock.binary_form(), KeyForm::LongBinary);
         let error = Version::parse(b"GET /\x1b[2J\r\n").unwrap_err().to_string();
         assert!(error.ends_with(r#""GET /\x1b[2J\r\n""#), "{error}");
+    }
+
+    #[test]
+    fn a_refusal_keeps_its_help_and_stays_text() {
+        let sent = Error::protocol("two\nlines").with_help("\x1b[2J");
+        let heard = parse_refusal(&emit_refusal(&sent)[1..]);
+        assert_eq!(format!("{heard:#}"), "the server says: two lines\nhelp: \\u{1b}[2J");
     }
 
     #[test]

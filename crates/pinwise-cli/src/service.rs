@@ -70,10 +70,10 @@ pub(crate) struct Allow {
     pub allow: Vec<Network>,
     /// The most connections that may be in their handshake at once [default: 1024]
     #[arg(long, value_name = "N", value_parser = number::count, display_order = 800)]
-    max_handshakes: Option<u32>,
+    pub max_handshakes: Option<u32>,
     /// How long a client may take over its handshake [default: 10s; 30s for disks]
     #[arg(long, value_name = "TIME", value_parser = number::duration, display_order = 801)]
-    handshake_timeout: Option<Duration>,
+    pub handshake_timeout: Option<Duration>,
     /// Whether the list is empty on a server that then admits only this host.
     #[arg(skip)]
     is_this_host: bool,

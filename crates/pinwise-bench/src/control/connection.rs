@@ -4,7 +4,7 @@
 
 use std::{
     io::{self, Read, Write},
-    net::{SocketAddr, TcpStream},
+    net::{Shutdown, SocketAddr, TcpStream},
     time::{Duration, Instant},
 };
 
@@ -17,14 +17,16 @@ use super::{
     wait::{lost, sleep_on, stopped},
 };
 use crate::{
-    Bench, Monitor, Role, Test,
-    wire::{DONE, HEARTBEAT, MAX_RECORD, STOP},
+    Monitor, Role, Test,
+    wire::{self, DONE, HEARTBEAT, MAX_RECORD, MAX_REFUSAL, REFUSAL, STOP, Version},
 };
 
 /// The longest that one step of the handshake may take, and a vanished host may go unnoticed.
 pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The longest that an end which has finished waits for its peer to leave.
 const LINGER: Duration = Duration::from_secs(2);
+/// The longest that a client which has failed waits to hear whether its server knows why.
+const REASON_DELAY: Duration = Duration::from_millis(500);
 
 pub(super) enum Channel {
     Tcp(TcpStream),
@@ -56,6 +58,10 @@ pub(crate) struct Control {
     pub heartbeats: bool,
     /// Whether the peer will soon answer once this end is stopped. If not, a stop ends any wait.
     pub stops_gently: bool,
+    /// The peer's version, once it has been read.
+    pub version: Option<Version>,
+    /// What has come of a server's reason for giving up.
+    reason: Option<Vec<u8>>,
     monitor: Monitor,
     told_stop: bool,
     peer_stopped: bool,
@@ -66,7 +72,7 @@ pub(crate) struct Control {
 }
 
 /// Turns the IPv4-mapped addresses of a dual-stack listener back into IPv4 ones.
-fn canonical(address: SocketAddr) -> SocketAddr {
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
         _ => address,
@@ -75,7 +81,7 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 
 impl Control {
     pub(super) fn new(
-        bench: &Bench,
+        monitor: Monitor,
         channel: Channel,
         role: Role,
         local: SocketAddr,
@@ -93,7 +99,9 @@ impl Control {
             peer_timeout,
             heartbeats: false,
             stops_gently: false,
-            monitor: bench.monitor(),
+            version: None,
+            reason: None,
+            monitor,
             told_stop: false,
             peer_stopped: false,
             peer_done: false,
@@ -102,7 +110,11 @@ impl Control {
         }
     }
 
-    pub(crate) fn over_tcp(bench: &Bench, stream: TcpStream, role: Role) -> io::Result<Self> {
+    pub(crate) fn over_tcp(monitor: Monitor, stream: TcpStream, role: Role) -> Result<Self> {
+        Self::prepare_tcp(monitor, stream, role).map_err(lost)
+    }
+
+    fn prepare_tcp(monitor: Monitor, stream: TcpStream, role: Role) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
         // Stock perftest sends no heartbeats. These probes notice a vanished host within `STEP_TIMEOUT`.
@@ -111,17 +123,58 @@ impl Control {
         SockRef::from(&stream).set_tcp_keepalive(&probes.with_retries(5))?;
         let local = stream.local_addr()?;
         let peer = stream.peer_addr()?;
-        Ok(Self::new(bench, Channel::Tcp(stream), role, local, peer))
+        Ok(Self::new(monitor, Channel::Tcp(stream), role, local, peer))
+    }
+
+    /// Whether this is the client of a server that stays up.
+    pub(crate) fn has_resident_server(&self) -> bool {
+        self.role == Role::Client && self.version.is_some_and(|version| version.is_resident)
+    }
+
+    /// Whether the records go over a queue pair.
+    pub(crate) fn is_managed(&self) -> bool {
+        matches!(self.channel, Channel::Cm(_))
+    }
+
+    /// Tells a client why its server gives up. The client can read that even if closing resets the
+    /// connection, as what has arrived before a reset stays readable.
+    pub(crate) fn refuse(&mut self, why: &Error) {
+        let _ = self.send(&wire::emit_refusal(why));
+        if let Channel::Tcp(stream) = &self.channel {
+            let _ = stream.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// The server's reason for giving up, if it gives one soon. That explains `error`.
+    fn explain(&mut self, error: Error) -> Error {
+        let start = Instant::now();
+        while self.ended.is_none() && start.elapsed() < REASON_DELAY {
+            if !self.read(REASON_DELAY / 10) && self.unread.len() >= MAX_RECORD {
+                break;
+            }
+        }
+        let Some(reason) = self.reason.as_deref().map(wire::parse_refusal) else { return error };
+        match error.kind() {
+            ErrorKind::Disconnected | ErrorKind::Rejected => reason,
+            // Wrong bytes must stay a failure of their own kind.
+            _ => error.context(format_args!("{reason}; this end saw")),
+        }
     }
 
     /// Says which test, between which addresses, met with `error`.
-    pub(crate) fn blame(&self, test: Test, error: Error) -> Error {
+    pub(crate) fn blame(&mut self, test: Test, mut error: Error) -> Error {
+        if self.has_resident_server() && !self.monitor.is_stopped() {
+            error = self.explain(error);
+        }
         error.context(format_args!("{test} between {} and {} failed", self.local, self.peer))
     }
 
     /// Reads what arrives within `timeout`, and says whether anything did.
     pub(crate) fn read(&mut self, timeout: Duration) -> bool {
         self.take_status_bytes();
+        if let Err(why) = self.monitor.check() {
+            self.ended.get_or_insert(why);
+        }
         if self.ended.is_some() || self.unread.len() >= MAX_RECORD {
             return false;
         }
@@ -149,6 +202,19 @@ impl Control {
         for status in self.unread.drain(..count) {
             self.peer_stopped |= status == STOP;
             self.peer_done |= status == DONE;
+        }
+        if self.reason.is_none()
+            && self.unread.first() == Some(&REFUSAL)
+            && self.has_resident_server()
+        {
+            self.unread.remove(0);
+            self.reason = Some(Vec::new());
+        }
+        if let Some(reason) = &mut self.reason {
+            reason.append(&mut self.unread);
+            if reason.len() >= MAX_REFUSAL || self.ended.is_some() {
+                self.ended = Some(wire::parse_refusal(reason));
+            }
         }
     }
 
@@ -199,7 +265,7 @@ impl Control {
         }
     }
 
-    fn send(&mut self, record: &[u8]) -> Result<()> {
+    pub(crate) fn send(&mut self, record: &[u8]) -> Result<()> {
         match &mut self.channel {
             // Stock perftest reads a record with one call, so it must leave in one.
             Channel::Tcp(stream) => stream.write_all(record).map_err(lost),
@@ -260,6 +326,15 @@ impl Control {
             self.send(ours).map_err(context)?;
         }
         Ok(theirs)
+    }
+
+    /// Exchanges the versions, unless that has been done.
+    pub(crate) fn exchange_versions(&mut self) -> Result<Version> {
+        let version = match self.version {
+            Some(version) => version,
+            None => self.exchange("version", &wire::OUR_VERSION, Version::parse)?,
+        };
+        Ok(*self.version.insert(version))
     }
 
     /// Exchanges a record that comes whole, in at least `least` bytes. A server answers with as

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     thread,
     time::{Duration, Instant},
 };
@@ -19,6 +19,8 @@ use crate::{Bench, Role};
 
 /// How long a client keeps trying an address where nothing listens yet.
 const RETRY_FOR: Duration = Duration::from_secs(3);
+/// How long a client of the connection manager waits to learn whether the port takes TCP.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Repeats `attempt` for a while if the server is not listening yet. A listener that is closing
 /// rejects the requests that it has read, and TCP resets those that it has not.
@@ -38,13 +40,51 @@ pub(crate) fn retry<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     }
 }
 
-fn connect_tcp(source: Option<IpAddr>, peer: SocketAddr) -> io::Result<TcpStream> {
-    let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
-    if let Some(ip) = source {
-        socket.bind(&SocketAddr::new(ip, 0).into())?;
+fn dial_tcp(
+    bench: &Bench,
+    source: Option<IpAddr>,
+    peer: SocketAddr,
+    timeout: Duration,
+) -> Result<Control> {
+    let connect = || {
+        let socket = Socket::new(Domain::for_address(peer), Type::STREAM, None)?;
+        if let Some(ip) = source {
+            socket.bind(&SocketAddr::new(ip, 0).into())?;
+        }
+        socket.connect_timeout(&peer.into(), timeout)?;
+        Ok(socket.into())
+    };
+    let stream = connect().map_err(|cause: io::Error| {
+        let from = source.map_or(String::new(), |ip| format!(" from {ip}"));
+        Error::os(format_args!("cannot connect to {peer}{from}"), cause)
+    })?;
+    Control::over_tcp(bench.monitor(), stream, Role::Client)
+}
+
+fn dial_managed(bench: &Bench, peer: SocketAddr) -> Result<Control> {
+    let mut cm = Box::new(CmChannel::new(bench, Worker::new(&bench.device)?)?);
+    cm.worker.connect(&cm.connection, peer, &[])?;
+    cm.worker.wait_connected(&cm.connection)?;
+    let local = cm.worker.info(&cm.connection)?.local_addr;
+    let local = local.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+    Ok(Control::new(bench.monitor(), Channel::Cm(cm), Role::Client, local, peer))
+}
+
+/// After the connection manager's `failure`, looks for a server that stays up. Such a one listens only
+/// on TCP, as on iWARP the two cannot share a port.
+fn dial_resident(bench: &Bench, peer: SocketAddr, failure: Error) -> Result<Control> {
+    if bench.is_iwarp() && failure.kind() == ErrorKind::Unreachable {
+        return Err(failure);
     }
-    socket.connect_timeout(&peer.into(), STEP_TIMEOUT)?;
-    Ok(socket.into())
+    let Ok(mut control) = dial_tcp(bench, bench.source(), peer, PROBE_TIMEOUT) else {
+        return Err(failure);
+    };
+    match control.exchange_versions() {
+        Ok(version) if version.is_resident => Ok(control),
+        Ok(_) => Err(Error::invalid_input(format!("the server at {peer} runs without -R and -z"))
+            .with_help("give that option to both ends, or to neither")),
+        Err(_) => Err(failure),
+    }
 }
 
 fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<(Bench, Control)> {
@@ -52,19 +92,12 @@ fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<(Bench, Control)> {
         return Err(stopped());
     }
     if !bench.settings.managed_control {
-        let from = bench.settings.source.map_or(String::new(), |ip| format!(" from {ip}"));
-        return connect_tcp(bench.settings.source, peer)
-            .and_then(|stream| Control::over_tcp(bench, stream, Role::Client))
-            .map(|control| (bench.clone(), control))
-            .map_err(|cause| Error::os(format_args!("cannot connect to {peer}{from}"), cause));
+        let control = dial_tcp(bench, bench.settings.source, peer, STEP_TIMEOUT)?;
+        return Ok((bench.clone(), control));
     }
     let bench = bench.on(&bench.cards.route(peer, bench.source())?)?;
-    let mut cm = Box::new(CmChannel::new(&bench, Worker::new(&bench.device)?)?);
-    cm.worker.connect(&cm.connection, peer, &[])?;
-    cm.worker.wait_connected(&cm.connection)?;
-    let local = cm.worker.info(&cm.connection)?.local_addr;
-    let local = local.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-    let control = Control::new(&bench, Channel::Cm(cm), Role::Client, local, peer);
+    let control =
+        dial_managed(&bench, peer).or_else(|failure| dial_resident(&bench, peer, failure))?;
     Ok((bench, control))
 }
 

@@ -3,7 +3,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     time::Duration,
 };
 
@@ -14,12 +14,13 @@ use super::{
     cm::CmChannel,
     connection::{Channel, Control, STEP_TIMEOUT},
     pending::{Greeted, PendingClients},
-    wait::{lost, stopped},
+    wait::stopped,
 };
 use crate::{Bench, Observer, Role, wire::OUR_VERSION};
 
 /// How often a server that waits for its client looks at the stop flag.
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const BACKLOG: i32 = 1024;
 
 /// Where a server's clients arrive.
 pub(crate) enum ControlListener {
@@ -32,16 +33,37 @@ pub(crate) fn dropped(peer: SocketAddr, why: Error) -> Error {
     Error::new(why.kind(), format!("dropped the connection from {peer}: {why}"))
 }
 
-fn listen_tcp(address: SocketAddr) -> io::Result<PendingClients> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(128)?;
-    // A client speaks first, and its first record is its version.
-    PendingClients::new(socket.into(), STEP_TIMEOUT, |version| OUR_VERSION.len() - version.len())
+/// An IPv6 listener takes IPv4 too.
+pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let open = || {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(socket.into())
+    };
+    open().map_err(|cause: io::Error| {
+        let error = Error::os(format_args!("cannot listen on {address}"), cause);
+        match error.kind() {
+            ErrorKind::NotFound => error.with_help("give an address of this machine"),
+            _ => error.with_help("choose another port with -p"),
+        }
+    })
+}
+
+/// Opens on every IPv6 and IPv4 address, or on every IPv4 one where the machine has no IPv6.
+fn on_both_versions<T>(open: impl Fn(IpAddr) -> Result<T>) -> Result<T> {
+    open(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| match error.kind() {
+        ErrorKind::AddressInUse => Err(error),
+        _ => open(Ipv4Addr::UNSPECIFIED.into()),
+    })
+}
+
+pub(crate) fn listen_everywhere(port: u16) -> Result<TcpListener> {
+    on_both_versions(|ip| listen(SocketAddr::new(ip, port)))
 }
 
 impl ControlListener {
@@ -55,11 +77,11 @@ impl ControlListener {
             if cm {
                 return Ok(Self::Cm(Box::new(Acceptor::bind(&bench.cards, address)?)));
             }
-            let pending = listen_tcp(address).map_err(|cause| {
-                Error::os(format_args!("cannot listen on {address}"), cause)
-                    .with_help("choose another port with -p")
-            })?;
-            Ok(Self::Tcp(pending))
+            // A client speaks first, and its first record is its version.
+            let version_missing = |start: &[u8]| OUR_VERSION.len() - start.len();
+            PendingClients::new(listen(address)?, STEP_TIMEOUT, version_missing)
+                .map(Self::Tcp)
+                .map_err(|cause| Error::os("cannot listen", cause))
         };
         match address.or(if cm { bench.source() } else { settings.source }) {
             Some(ip) => open(ip),
@@ -67,19 +89,14 @@ impl ControlListener {
             None if cm && !bench.device.supports(Features::HOST_PROGRESS) => {
                 open(Ipv4Addr::UNSPECIFIED.into())
             }
-            None => open(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: Error| match error.kind() {
-                ErrorKind::AddressInUse => Err(error),
-                _ => open(Ipv4Addr::UNSPECIFIED.into()),
-            }),
+            None => on_both_versions(open),
         }
     }
 
     pub(crate) fn address(&self) -> Result<SocketAddr> {
         match self {
             Self::Cm(acceptor) => Ok(acceptor.local_addr()),
-            Self::Tcp(pending) => {
-                pending.address().map_err(|cause| Error::os("cannot name the listener", cause))
-            }
+            Self::Tcp(pending) => Ok(pending.addresses()?[0]),
         }
     }
 
@@ -109,7 +126,7 @@ fn next_tcp(bench: &Bench, pending: &mut PendingClients) -> Result<Candidate> {
     while !bench.monitor.is_stopped() {
         if let Some((peer, caller)) = pending.poll(STOP_CHECK_INTERVAL)? {
             let control = caller.and_then(|Greeted { stream, greeting }| {
-                let mut control = Control::over_tcp(bench, stream, Role::Server).map_err(lost)?;
+                let mut control = Control::over_tcp(bench.monitor(), stream, Role::Server)?;
                 control.unread.extend(greeting);
                 Ok((bench.clone(), control))
             });
@@ -136,7 +153,7 @@ fn next_cm(bench: &Bench, acceptor: &mut Acceptor) -> Result<Candidate> {
     let mut cm = Box::new(CmChannel::new(&bench, Worker::new(&bench.device)?)?);
     let accepted = (cm.worker.accept(incoming, &cm.connection, &[]))
         .and_then(|()| cm.worker.wait_connected(&cm.connection));
-    let control =
-        accepted.map(|()| Control::new(&bench, Channel::Cm(cm), Role::Server, local, peer));
+    let control = accepted
+        .map(|()| Control::new(bench.monitor(), Channel::Cm(cm), Role::Server, local, peer));
     Ok((peer, control.map(|control| (bench, control))))
 }

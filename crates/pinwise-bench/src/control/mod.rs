@@ -11,8 +11,8 @@ mod listener;
 mod pending;
 mod wait;
 
-pub(crate) use connection::{Background, Control};
+pub(crate) use connection::{Background, Control, canonical};
 pub(crate) use dial::{dial, retry};
-pub(crate) use listener::{ControlListener, dropped};
+pub(crate) use listener::{ControlListener, dropped, listen, listen_everywhere};
 pub use pending::{Greeted, PendingClients};
 pub(crate) use wait::sleep_on;

@@ -13,16 +13,20 @@ use std::{
 use pinwise::{Error, ErrorKind, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::wait::{lost, sleep_on};
+use super::{
+    connection::canonical,
+    wait::{lost, sleep_on},
+};
 
-/// The clients that may wait. A further one ends the oldest.
+/// The clients that may wait, by default. A further one ends the oldest.
 const MOST_WAITING: usize = 16;
 
 /// A listener that hands over each client once its greeting is whole. A client that is silent or
 /// stalls holds up no other.
 #[derive(Debug)]
 pub struct PendingClients {
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
+    most_waiting: usize,
     greeting_timeout: Duration,
     bytes_missing: fn(&[u8]) -> usize,
     waiting: VecDeque<PendingClient>,
@@ -42,6 +46,7 @@ struct PendingClient {
     peer: SocketAddr,
     deadline: Instant,
     so_far: Greeted,
+    bytes_missing: fn(&[u8]) -> usize,
 }
 
 impl Greeted {
@@ -71,28 +76,66 @@ impl PendingClients {
         greeting_timeout: Duration,
         bytes_missing: fn(&[u8]) -> usize,
     ) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        Ok(Self { listener, greeting_timeout, bytes_missing, waiting: VecDeque::new() })
+        Self::on_all(vec![listener], MOST_WAITING, greeting_timeout, bytes_missing)
     }
 
-    pub(super) fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
+    pub(crate) fn on_all(
+        listeners: Vec<TcpListener>,
+        most_waiting: usize,
+        greeting_timeout: Duration,
+        bytes_missing: fn(&[u8]) -> usize,
+    ) -> io::Result<Self> {
+        for listener in &listeners {
+            listener.set_nonblocking(true)?;
+        }
+        let waiting = VecDeque::new();
+        Ok(Self { listeners, most_waiting, greeting_timeout, bytes_missing, waiting })
+    }
+
+    /// In the order in which they were given, until the first poll.
+    pub(crate) fn addresses(&self) -> Result<Vec<SocketAddr>> {
+        let addresses = self.listeners.iter().map(TcpListener::local_addr);
+        let addresses = addresses.collect::<io::Result<_>>();
+        addresses.map_err(|cause| Error::os("cannot name the listener", cause))
+    }
+
+    /// Takes a client back until `bytes_missing` is content with its greeting, for a new timeout.
+    pub(crate) fn wait_for_more(
+        &mut self,
+        peer: SocketAddr,
+        so_far: Greeted,
+        bytes_missing: fn(&[u8]) -> usize,
+    ) {
+        let deadline = Instant::now() + self.greeting_timeout;
+        self.waiting.push_back(PendingClient { peer, deadline, so_far, bytes_missing });
     }
 
     /// Waits for at most `timeout`. It may then return a client's address, with its greeting or the
     /// reason why it was dropped.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<(SocketAddr, Result<Greeted>)>> {
+        self.poll_admitted(timeout, |_, _| true)
+    }
+
+    /// As [`poll`](Self::poll), but closes a new connection at once unless it `is_admitted`.
+    pub(crate) fn poll_admitted(
+        &mut self,
+        timeout: Duration,
+        is_admitted: impl FnOnce(&TcpStream, SocketAddr) -> bool,
+    ) -> Result<Option<(SocketAddr, Result<Greeted>)>> {
         let now = Instant::now();
-        let crowded = self.waiting.len() > MOST_WAITING;
+        let crowded = self.waiting.len() > self.most_waiting;
         if let Some(oldest) = self.waiting.pop_front_if(|it| crowded || it.deadline <= now) {
             let why = match oldest.so_far.greeting.len() {
                 0 => "it sent nothing".into(),
                 len => format!("it stalled after {len} bytes"),
             };
-            return Ok(Some((oldest.peer, Err(Error::new(ErrorKind::TimedOut, why)))));
+            let limit = if crowded { "max_handshakes" } else { "handshake_timeout" };
+            let error = Error::new(ErrorKind::TimedOut, why).with_limit(limit);
+            return Ok(Some((oldest.peer, Err(error))));
         }
         let streams = self.waiting.iter().map(|it| PollFd::new(&it.so_far.stream, PollFlags::IN));
-        let mut waits = Vec::from_iter(streams.chain([PollFd::new(&self.listener, PollFlags::IN)]));
+        let listeners = self.listeners.iter().map(|it| PollFd::new(it, PollFlags::IN));
+        let mut waits = Vec::from_iter(streams.chain(listeners));
         sleep_on(
             &mut waits,
             self.waiting.front().map_or(timeout, |it| timeout.min(it.deadline - now)),
@@ -100,25 +143,34 @@ impl PendingClients {
         let Some(first) = waits.iter().position(|it| !it.revents().is_empty()) else {
             return Ok(None);
         };
-        // The listener is last in `waits`, just past the end of `waiting`.
-        let Some(client) = self.waiting.get_mut(first) else {
-            return self.accept().map(|()| None);
-        };
-        Ok(match client.so_far.read(self.bytes_missing) {
+        // The listeners follow the clients in `waits`.
+        if let Some(listener) = first.checked_sub(self.waiting.len()) {
+            return self.accept(listener, is_admitted).map(|()| None);
+        }
+        let client = &mut self.waiting[first];
+        Ok(match client.so_far.read(client.bytes_missing) {
             Ok(false) => None,
             end => self.waiting.remove(first).map(|it| (it.peer, end.map(|_| it.so_far))),
         })
     }
 
-    fn accept(&mut self) -> Result<()> {
+    fn accept(
+        &mut self,
+        listener: usize,
+        is_admitted: impl FnOnce(&TcpStream, SocketAddr) -> bool,
+    ) -> Result<()> {
         use io::ErrorKind::{ConnectionAborted, WouldBlock};
-        let accepted = self.listener.accept();
+        let accepted = self.listeners[listener].accept();
+        // A busy listener goes to the back, so that it cannot starve another.
+        self.listeners.rotate_left(listener + 1);
         match accepted.and_then(|it| it.0.set_nonblocking(true).map(|()| it)) {
-            Ok((stream, peer)) => self.waiting.push_back(PendingClient {
-                peer,
-                deadline: Instant::now() + self.greeting_timeout,
-                so_far: Greeted { stream, greeting: Vec::new() },
-            }),
+            Ok((stream, peer)) => {
+                let peer = canonical(peer);
+                if is_admitted(&stream, peer) {
+                    let so_far = Greeted { stream, greeting: Vec::new() };
+                    self.wait_for_more(peer, so_far, self.bytes_missing);
+                }
+            }
             Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => {}
             Err(cause) => return Err(Error::os("cannot accept a client", cause)),
         }
@@ -140,7 +192,7 @@ mod tests {
     }
 
     fn call(pending: &PendingClients, bytes: &[u8]) -> TcpStream {
-        let mut stream = TcpStream::connect(pending.address().unwrap()).unwrap();
+        let mut stream = TcpStream::connect(pending.addresses().unwrap()[0]).unwrap();
         stream.write_all(bytes).unwrap();
         stream
     }

@@ -24,6 +24,7 @@ pub(super) fn config(
     };
     let inline = settings.inline.map_or(Inline::UpTo(settings.default_inline()), Inline::Require);
     let mut config = ConnectionConfig::new()
+        .domain(&bench.domain)
         .port(bench.port.number)
         .service(settings.service)
         .send_depth(send_depth)
@@ -33,7 +34,7 @@ pub(super) fn config(
         .responder_depth(bench.read_depth())
         .crc(settings.crc)
         .prefer_ipv6(settings.prefer_ipv6)
-        .connect_timeout(settings.peer_timeout())
+        .connect_timeout(settings.connect_timeout())
         .peer_timeout(settings.peer_timeout())
         // The control connection watches the peer, and a stock queue pair may refuse the probe.
         .keepalive(false);

@@ -41,7 +41,7 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
         let region = expose(0, whole)?;
         (0..count).map(|n| region.slice(n * each..(n + 1) * each)).collect()
     };
-    let domain = bench.device.domain();
+    let domain = &bench.domain;
     let all = if let Some(gpu) = bench.gpu {
         let memory = gpu.allocate(whole)?;
         regions(&|at, len| expose_gpu(bench, &memory.slice(at..at + len)?, access, options))?
@@ -53,7 +53,7 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
         })?
     } else {
         let pages = if settings.huge_pages { Pages::Huge } else { Pages::Base };
-        let arena = Arena::builder(whole).pages(pages).build()?;
+        let arena = Arena::builder(whole).pages(pages).owner(domain.owner()).build()?;
         regions(&|_, len| Ok(arena.take_zeroed(len)?.expose_with(domain, access, options)?))?
     };
     for (index, memory) in all.iter().enumerate() {
@@ -70,7 +70,7 @@ fn expose_gpu(
     access: Access,
     options: RegionOptions,
 ) -> Result<Exposed> {
-    let domain = bench.device.domain();
+    let domain = &bench.domain;
     let dma_buf = bench.settings.gpu.as_ref().is_some_and(|choice| choice.dma_buf);
     if bench.device.supports(Features::HOST_PROGRESS) {
         // The processor cannot map a GPU's dma-buf, so only the driver's half can be tried here.

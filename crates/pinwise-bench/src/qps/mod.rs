@@ -7,6 +7,7 @@
 mod config;
 mod fence;
 mod memory;
+mod needs;
 
 use std::{
     cell::Cell,
@@ -17,9 +18,10 @@ use std::{
 };
 
 pub(crate) use fence::Fence;
+pub(crate) use needs::Needs;
 use pinwise::{
     Address, Completion, Connection, ConnectionConfig, Error, Event, Exposed, Features, GidEntry,
-    Listener, Mtu, Remote, Request, Result, ServiceType, SharedReceives, Worker,
+    Incoming, Listener, Mtu, Remote, Request, Result, ServiceType, SharedReceives, Worker,
 };
 
 use crate::{
@@ -100,6 +102,26 @@ impl WorkerQps {
         }
     }
 
+    /// Waits for a request to connect. A server that stays up rejects those of strangers.
+    fn wait_admitted(&mut self, listener: &Listener, bench: &Bench) -> Result<Incoming> {
+        let deadline = Instant::now() + bench.settings.connect_timeout();
+        let mut stranger = None;
+        loop {
+            bench.monitor.check()?;
+            let left = deadline.saturating_duration_since(Instant::now());
+            let incoming = match self.worker.wait_incoming(listener, left) {
+                Ok(incoming) => incoming,
+                Err(error) => return Err(stranger.unwrap_or(error)),
+            };
+            let peer = incoming.peer_addr().ip();
+            match bench.confinement.as_ref().map_or(Ok(()), |it| it.check(peer)) {
+                Ok(()) => return Ok(incoming),
+                Err(error) if left.is_zero() => return Err(error),
+                Err(error) => stranger = Some(error),
+            }
+        }
+    }
+
     fn wait_connected(&mut self) -> Result<()> {
         self.qps.iter().try_for_each(|qp| self.worker.wait_connected(&qp.connection))
     }
@@ -149,22 +171,26 @@ impl WorkerQps {
     }
 }
 
+/// How arrivals are proven, and the memory of one queue pair, which has room for that.
+fn shape(bench: &Bench, handshake: &Handshake) -> (Fence, Layout) {
+    let settings = &bench.settings;
+    let fenced = bench.completes_early() && settings.test.kind == Kind::Bandwidth;
+    let fence = match handshake.stated.get("device") {
+        Some(name) if fenced && name == pinwise::Device::SOFT && bench.device.name() == name => {
+            Fence::Empty
+        }
+        _ if fenced && handshake.peer.pinwise => Fence::Byte,
+        _ => Fence::None,
+    };
+    let scratch = bench.credit_step().is_some() || fence == Fence::Byte;
+    (fence, Layout::new(settings, scratch, handshake.page, handshake.line))
+}
+
 impl TestQps {
     /// Makes the memory and the queue pairs, which are not connected yet.
     pub(crate) fn new(bench: &Bench, leads: bool, handshake: &Handshake) -> Result<Self> {
         let settings = &bench.settings;
-        let fenced = bench.completes_early() && settings.test.kind == Kind::Bandwidth;
-        let fence = match handshake.stated.get("device") {
-            Some(name)
-                if fenced && name == pinwise::Device::SOFT && bench.device.name() == name =>
-            {
-                Fence::Empty
-            }
-            _ if fenced && handshake.peer.pinwise => Fence::Byte,
-            _ => Fence::None,
-        };
-        let scratch = bench.credit_step().is_some() || fence == Fence::Byte;
-        let layout = Layout::new(settings, scratch, handshake.page, handshake.line);
+        let (fence, layout) = shape(bench, handshake);
         let mut memory = memory::memory(bench, layout, fence)?.into_iter();
 
         let count = settings.queue_pairs as usize;
@@ -174,7 +200,7 @@ impl TestQps {
             let mut worker = Worker::with_vector(&bench.device, settings.vector)?;
             let depth = bench.receives_each() * range.len() as u32;
             let shared = (settings.shared_receives && bench.receives(leads))
-                .then(|| worker.create_shared_receives(bench.device.domain(), depth, 1))
+                .then(|| worker.create_shared_receives(&bench.domain, depth, 1))
                 .transpose()?;
             let first = range.start;
             let mut qps = Vec::new();
@@ -234,8 +260,7 @@ impl TestQps {
         for group in &mut self.workers {
             for index in 0..group.qps.len() {
                 let listener = open.take().map_or_else(|| group.listen(address, bench), Ok)?;
-                let incoming =
-                    group.worker.wait_incoming(&listener, bench.settings.peer_timeout())?;
+                let incoming = group.wait_admitted(&listener, bench)?;
                 open = (index + 1 < group.qps.len()).then_some(listener);
                 let connection = &group.qps[index].connection;
                 if datagrams {

@@ -4,7 +4,7 @@
 use pinwise::{LinkLayer, Result, ServiceType};
 
 use crate::{
-    Bench, Key, Kind, Role, Setup, Verb,
+    Bench, Key, Kind, Role, Settings, Setup, Verb,
     control::Control,
     handshake::{self, Handshake},
     placement::Placement,
@@ -41,13 +41,24 @@ impl Session<'_> {
 
     fn connect_managed(&mut self) -> Result<()> {
         const WHAT: &str = "peer to be ready to connect";
+        // A server that stays up takes a free port for each client, and names it in place of a LID.
         if self.control.role == Role::Client {
-            self.barrier(WHAT)?;
-            self.qps.dial(self.control.peer, self.bench)?;
+            let named = self.exchange(WHAT, &Key::default())?.lid;
+            let mut server = self.control.peer;
+            if self.control.has_resident_server() {
+                server.set_port(named);
+            }
+            self.qps.dial(server, self.bench)?;
         } else {
+            let is_resident = self.bench.confinement.is_some();
+            let mut address = self.control.local;
+            if is_resident {
+                address.set_port(0);
+            }
             // The server listens before the barrier, so that the client finds it there.
-            let listener = self.qps.listen(self.control.local, self.bench)?;
-            self.barrier(WHAT)?;
+            let listener = self.qps.listen(address, self.bench)?;
+            let lid = if is_resident { listener.local_addr().port() } else { 0 };
+            self.exchange(WHAT, &Key { lid, ..Key::default() })?;
             self.qps.accept(listener, self.bench)?;
         }
         self.barrier("peer to connect")
@@ -89,6 +100,9 @@ impl Session<'_> {
             }
         }
         if direct {
+            if let Some(confinement) = &bench.confinement {
+                remote_keys.iter().try_for_each(|key| confinement.check_key(bench, key))?;
+            }
             self.qps.connect_direct(&remote_keys, &self.handshake)?;
         }
         // perftest sends every key again and one more as a barrier. Where it has a barrier first,
@@ -103,7 +117,7 @@ impl Session<'_> {
             role: self.control.role,
             leads: self.leads,
             gpu: self.bench.gpu.zip(group.qps[0].memory.gpu_path()),
-            settings: settings.clone(),
+            settings: Settings { managed_control: self.control.is_managed(), ..settings.clone() },
             host: handshake::host_name(),
             peer_host: self.handshake.stated.get("host").map(str::to_owned),
             numa_node: placement.node,

@@ -17,34 +17,31 @@ use crate::{
 /// Runs the test with a peer that has been through the handshake.
 pub(crate) fn run(
     bench: &Bench,
-    mut control: Control,
+    control: &mut Control,
     handshake: Handshake,
     placement: Placement,
     out: &mut dyn Observer,
 ) -> Result<()> {
     let is_stock = !handshake.peer.pinwise;
-    let attempt = || {
-        let bench = &Bench { settings: handshake.settle(bench, &mut control)?, ..bench.clone() };
-        control.peer_timeout = Some(bench.settings.peer_timeout());
-        let leads = (control.role == Role::Client) != bench.settings.reversed;
-        let qps = TestQps::new(bench, leads, &handshake)?;
-        let form = handshake.peer.binary_form();
-        let control = &mut control;
-        let barrier_key = Key::default();
-        let mut session = Session { bench, control, handshake, qps, leads, form, barrier_key };
-        let setup = session.connect(placement)?;
-        out.connected(&setup);
-        measure::measure(&mut session, out).map_err(|error| {
-            // A queue pair that failed first is the likelier cause of the control connection's failure.
-            match session.qps.workers.iter_mut().find_map(|group| group.failure.take()) {
-                Some(first) if error.kind() != ErrorKind::Protocol => {
-                    Error::new(first.kind(), format!("{first}; then {error:#}"))
-                }
-                _ => error,
+    let bench = &Bench { settings: handshake.settle(bench, control)?, ..bench.clone() };
+    control.peer_timeout = Some(bench.settings.peer_timeout());
+    let leads = (control.role == Role::Client) != bench.settings.reversed;
+    let qps = TestQps::new(bench, leads, &handshake)?;
+    let form = handshake.peer.binary_form();
+    let barrier_key = Key::default();
+    let mut session = Session { bench, control, handshake, qps, leads, form, barrier_key };
+    let setup = session.connect(placement)?;
+    out.connected(&setup);
+    measure::measure(&mut session, out).map_err(|error| {
+        // A queue pair that failed first is the likelier cause of the control connection's failure.
+        match session.qps.workers.iter_mut().find_map(|group| group.failure.take()) {
+            Some(first) if error.kind() != ErrorKind::Protocol => {
+                Error::new(first.kind(), format!("{first}; then {error:#}"))
             }
-        })
-    };
-    attempt().map_err(|error| control.blame(bench.settings.test, error))?;
+            _ => error,
+        }
+    })?;
+    drop(session);
     // Stock perftest fails if its last record does, and siw may fail a send whose connection closes
     // as soon as it has arrived. The other queue pairs have gone, as perftest waits for that.
     if is_stock && bench.settings.managed_control {

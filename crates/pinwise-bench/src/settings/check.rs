@@ -260,6 +260,7 @@ impl Settings {
             map_file: o.map_file.clone(),
             map_offset: within("--mmap-offset", o.map_offset, 0..=usize::MAX / 2)?.unwrap_or(0),
             payload_file: o.payload_file.clone(),
+            options: o.clone(),
         })
     }
 }

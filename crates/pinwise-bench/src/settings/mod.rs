@@ -192,6 +192,9 @@ pub struct Settings {
     /// `-n` as perftest 6.28 states it: 0 with `-D`, but kept by `--run_infinitely` alone.
     #[serde(skip)]
     pub(crate) stated_iterations: u64,
+    /// What these were made from.
+    #[serde(skip)]
+    pub(crate) options: Options,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -279,6 +282,12 @@ impl Settings {
             + Duration::from_millis(10) * self.queue_pairs
             + Duration::from_secs_f64(burst) * 2 * self.queue_pairs
             + Duration::from_micros(self.latency_gap_us.into()) * 2
+    }
+
+    /// The longest that connecting a queue pair may take. No message is in flight yet.
+    pub(crate) fn connect_timeout(&self) -> Duration {
+        let idle = Duration::from_secs(10) + Duration::from_millis(10) * self.queue_pairs;
+        idle.min(self.peer_timeout())
     }
 
     /// Whether a message's arrival is seen only in memory.

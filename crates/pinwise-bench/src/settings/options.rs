@@ -3,15 +3,17 @@
 use std::{net::IpAddr, path::PathBuf};
 
 use pinwise::{LinkLayer, Result, ServiceType};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::refuse::refuse_if;
 use crate::{Kind, Test, Verb};
 
 /// A test's options as given. `None` takes the default. The names in errors are perftest's flags.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Options {
+    /// Whether to run whatever perftest runs: what that overlooks or lowers is then not refused.
+    pub like_perftest: bool,
     /// `-i`: the device's port.
     pub device_port: Option<u64>,
     /// `-s`: bytes in a message.
@@ -171,7 +173,7 @@ pub struct Options {
 }
 
 /// What [`Options::rate_limit`] counts in a second.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RateUnit {
     /// `g`: 10⁹ bits.

@@ -118,7 +118,9 @@ fn the_peer_timeout_grows_with_the_work_in_flight() {
 #[test]
 fn what_perftest_overlooks_changes_nothing() {
     let same = |test, with: fn(&mut Options), without: fn(&mut Options)| {
-        assert_eq!(settings(test, with).unwrap(), settings(test, without).unwrap());
+        let plain =
+            |change| Settings { options: Options::default(), ..settings(test, change).unwrap() };
+        assert_eq!(plain(with), plain(without));
     };
     same("write-bw", |o| o.rx_depth = Some(9), |_| ());
     same("write-bw", |o| o.margin = Some(9), |_| ());

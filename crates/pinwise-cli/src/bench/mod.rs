@@ -2,13 +2,14 @@
 //!
 //! The parts depend one way. `args` parses a test's options. `print` shows results in the forms
 //! that those ask for. `run` runs the test and feeds `print`. The entry points use all three: they
-//! are this module, `perftest` and `links`.
+//! are this module, `perftest`, `links` and `serve`.
 
 mod args;
 mod links;
 pub(crate) mod perftest;
 mod print;
 mod run;
+mod serve;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -35,8 +36,8 @@ fn test_name() -> impl TypedValueParser<Value = Test> {
     disable_help_subcommand = true,
     override_usage = "pinwise bench <TEST> [OPTIONS] [HOST]\n       pinwise bench <COMMAND>",
     after_long_help = "Start a test with no HOST on one machine, and then with that machine as HOST \
-                       on another. Give both ends the same options. They are perftest's, and a long \
-                       one may be cut to any prefix that is unambiguous there."
+                       on another. Give both ends the same options, or run `pinwise bench serve` as \
+                       the server. They are perftest's, and a long one may be cut to any prefix that is unambiguous there."
 )]
 pub(crate) struct Args {
     #[command(subcommand)]
@@ -51,6 +52,8 @@ pub(crate) struct Args {
 // These take none of perftest's options.
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Tool {
+    /// Stay up, and run whatever tests clients ask for, several at once
+    Serve(serve::Args),
     /// Make links by which this program stands in for perftest's
     Links(links::Args),
     /// Measure what the memory manager costs, in time and in bytes
@@ -78,6 +81,7 @@ pub(crate) fn spell_out(words: &mut [OsString]) -> Result<()> {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let test = match &args.tool {
+        Some(Tool::Serve(args)) => return serve::run(args),
         Some(Tool::Links(args)) => return links::run(args).map(|()| ExitCode::SUCCESS),
         Some(Tool::Memory(args)) => return crate::memory::run(args),
         None => args.test.expect("the parser demands a test or a tool"),

@@ -21,6 +21,7 @@ mod rpc;
 mod runs;
 mod self_test;
 mod servers;
+mod serving;
 mod soak;
 mod transfer;
 mod validation;

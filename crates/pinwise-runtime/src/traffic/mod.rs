@@ -136,7 +136,7 @@ impl Traffic {
 
     /// Lists the common limits and these from now on. A scraper sees no increase in a count that first
     /// appears with its first refusals.
-    pub(crate) fn list_limits(&self, own: &[&'static str]) {
+    pub fn list_limits(&self, own: &[&'static str]) {
         let mut table = lock(&self.0.table);
         for limit in COMMON_LIMITS.iter().chain(own) {
             table.add_refusals(limit, 0);

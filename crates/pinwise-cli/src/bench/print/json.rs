@@ -92,9 +92,14 @@ impl Report for Json {
     }
 }
 
-/// As [`refusal`], for a command line that does not parse.
-pub(crate) fn usage_error(words: &[OsString], error: &clap::Error) {
+/// Why a command line does not parse, without the usage that follows.
+pub(in crate::bench) fn usage_cause(error: &clap::Error) -> Error {
     let text = error.to_string();
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-    refusal(words, &Error::invalid_input(cause));
+    Error::invalid_input(cause)
+}
+
+/// As [`refusal`], for a command line that does not parse.
+pub(crate) fn usage_error(words: &[OsString], error: &clap::Error) {
+    refusal(words, &usage_cause(error));
 }
