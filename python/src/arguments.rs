@@ -1,9 +1,6 @@
 //! Times, sizes, addresses and tickets, in the forms that Python's callers give them.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
 use pinwise::{Access, Error, Result};
 use pinwise_transfer::{Network, Ticket};
@@ -57,12 +54,12 @@ pub(crate) fn split(text: &str) -> Vec<String> {
 
 /// `host:port`, or a host alone for port 0. It blocks to look a name up.
 pub(crate) fn address(text: &str) -> Result<SocketAddr> {
-    let text = text.trim();
-    match text.trim_matches(['[', ']']).parse::<IpAddr>() {
-        Ok(host) => Ok(SocketAddr::new(host, 0)),
-        Err(_) if text.contains(':') => pinwise_transfer::resolve(text),
-        Err(_) => pinwise_transfer::resolve(&format!("{text}:0")),
-    }
+    pinwise_base::address::resolve(text, 0)
+}
+
+/// The same, or a port alone for every address.
+pub(crate) fn local_address(text: &str) -> Result<SocketAddr> {
+    pinwise_base::address::resolve_local(text, Some(0))
 }
 
 /// An allow-list. An empty one is refused, as it could mean nobody or the default.

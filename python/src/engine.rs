@@ -115,10 +115,10 @@ methods! {
         let memory = memory.map(|memory| arguments::size("memory", memory)).transpose()?;
         let mut config = Config::new();
         if let Some(listen) = listen {
-            config = config.listen(addresses("listen", listen)?);
+            config = config.listen(addresses("listen", listen, arguments::local_address)?);
         }
         if let Some(advertise) = advertise {
-            config = config.advertise(addresses("advertise", advertise)?);
+            config = config.advertise(addresses("advertise", advertise, arguments::address)?);
         }
         if allow.is_some() {
             let networks = arguments::networks(&arguments::words(allow)?);
@@ -205,11 +205,15 @@ methods! {
     }
 }
 
-fn addresses(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<std::net::SocketAddr>> {
+fn addresses(
+    name: &str,
+    value: &Bound<'_, PyAny>,
+    read: fn(&str) -> Result<std::net::SocketAddr>,
+) -> PyResult<Vec<std::net::SocketAddr>> {
     let words = arguments::words(Some(value))?;
     if words.is_empty() {
         return Err(invalid(format!("{name} names no address")));
     }
-    let resolve = || words.iter().map(|word| arguments::address(word)).collect::<Result<_>>();
+    let resolve = || words.iter().map(|word| read(word)).collect::<Result<_>>();
     value.py().detach(resolve).map_err(exception)
 }

@@ -4,6 +4,7 @@
 //! Programs use `pinwise`, which exports [`Error`], [`ErrorKind`], [`Result`] and [`ByteSize`]
 //! again. The rest may change in any version.
 
+pub mod address;
 mod byte_size;
 mod error;
 pub mod number;

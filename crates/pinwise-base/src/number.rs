@@ -11,6 +11,11 @@ pub fn integer(text: &str) -> Result<u64, String> {
     u64::from_str_radix(digits, radix).map_err(|cause| format!("not a whole number: {cause}"))
 }
 
+/// A TCP or connection manager port.
+pub fn port(text: &str) -> Result<u16, String> {
+    integer(text)?.try_into().map_err(|_| "a port is at most 65535".to_owned())
+}
+
 /// A number of bytes. `8k`, `8K`, `8Ki`, `8KB` and `8KiB` are all 8192. With such a unit it may have a
 /// fraction, as the sizes in messages do, and is then rounded to a byte.
 pub fn size(text: &str) -> Result<u64, String> {

@@ -1,34 +1,13 @@
 //! Hosts and URLs as people type them. Resolving a name may block on DNS.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 
-use pinwise::{Error, ErrorKind, Result};
+use pinwise::{Error, Result};
+pub(crate) use pinwise_base::address::{port_alone, resolve, resolve_all, resolve_local};
 
-/// The addresses of `HOST`, `HOST:PORT`, `IPV6`, `[IPV6]` or `[IPV6]:PORT`, IPv4 first.
-pub(crate) fn resolve_all(host: &str, default_port: u16) -> Result<Vec<SocketAddr>> {
-    let host = host.trim();
-    let unbracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-    let has_port = host.contains("]:") || host.matches(':').count() == 1;
-    let found = if has_port {
-        host.to_socket_addrs()
-    } else {
-        (unbracketed.unwrap_or(host), default_port).to_socket_addrs()
-    };
-    let mut addresses: Vec<_> =
-        found.map_err(|cause| Error::os(format_args!("cannot resolve {host:?}"), cause))?.collect();
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    Ok(addresses)
-}
-
-/// The first of [`resolve_all`].
-pub(crate) fn resolve(host: &str, default_port: u16) -> Result<SocketAddr> {
-    let first = resolve_all(host, default_port)?.into_iter().next();
-    first.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("{host:?} has no address")))
-}
-
-/// One address for each of `hosts`.
-pub(crate) fn resolve_each(hosts: &[String], default_port: u16) -> Result<Vec<SocketAddr>> {
-    hosts.iter().map(|host| resolve(host, default_port)).collect()
+/// The addresses of a repeated `--listen`.
+pub(crate) fn resolve_each(texts: &[String], default_port: u16) -> Result<Vec<SocketAddr>> {
+    texts.iter().map(|text| resolve_local(text, Some(default_port))).collect()
 }
 
 /// The server of `SCHEME://HOST[:PORT]/PATH`, and what follows the slash, as it was typed.
@@ -54,9 +33,6 @@ mod tests {
 
     #[test]
     fn ordinary_spellings_agree() {
-        for host in ["::1", "[::1]", "[::1]:20049", " [::1]:20049\r\n"] {
-            assert_eq!(resolve(host, 20049).unwrap().to_string(), "[::1]:20049", "{host}");
-        }
         for text in ["nfs://127.0.0.1/a/é b", " NFS://127.0.0.1:9/a/é b"] {
             assert_eq!(url(text, "nfs", 9).unwrap(), (([127, 0, 0, 1], 9).into(), "a/é b"));
         }

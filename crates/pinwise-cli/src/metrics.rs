@@ -2,7 +2,8 @@
 
 use std::{net::SocketAddr, sync::OnceLock};
 
-use pinwise::{Budget, Error, Result};
+use pinwise::{Budget, Result};
+use pinwise_base::system::explain_unbound;
 use pinwise_ops::metrics::Server;
 
 use crate::{address, output::remark};
@@ -10,18 +11,10 @@ use crate::{address, output::remark};
 static SERVER: OnceLock<Server> = OnceLock::new();
 
 pub(crate) fn start(text: &str) -> Result<()> {
-    let no_port = || {
-        Error::invalid_input(format!("--metrics {text:?} is not ADDR:PORT"))
-            .with_help("give both, as in 127.0.0.1:9464, or 0.0.0.0:9464 for every address")
-    };
-    let (host, _) = text.trim().rsplit_once(':').ok_or_else(no_port)?;
-    // Without brackets, all of an IPv6 address's colons are its own.
-    if host.is_empty() || host.contains(':') && !host.ends_with(']') {
-        return Err(no_port());
-    }
-    let address = address::resolve(text, 0)?;
-    let server = Server::start(address, Budget::process())
-        .map_err(|error| error.context(format_args!("--metrics {address}")))?;
+    let address = address::resolve_local(text, None).map_err(|error| error.context("--metrics"))?;
+    let server = Server::start(address, Budget::process()).map_err(|error| {
+        explain_unbound(error, address.ip()).context(format_args!("--metrics {address}"))
+    })?;
     remark("note", format_args!("metrics are at http://{}/metrics", server.local_addr()));
     SERVER.get_or_init(|| server);
     Ok(())

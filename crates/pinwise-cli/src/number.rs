@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-pub(crate) use pinwise_base::number::{integer, size};
+pub(crate) use pinwise_base::number::{integer, port, size};
 
 /// A whole number of at least 1.
 pub(crate) fn count(text: &str) -> Result<u32, String> {
@@ -11,22 +11,19 @@ pub(crate) fn count(text: &str) -> Result<u32, String> {
     count.ok_or_else(|| format!("not from 1 to {}", u32::MAX))
 }
 
-/// A time that may be zero: seconds, or a number with `us`, `ms`, `s`, `m` or `h`. rds-ping writes `sec` for `s`.
+/// A time that may be zero: seconds, or numbers with units, as in `100ms`, `1.5h` or `1m30s`.
 pub(crate) fn time(text: &str) -> Result<Duration, String> {
-    let refusal = || "not a time such as 30, 2.5s or 100ms".to_owned();
+    /// About 30 years, which can be added to any instant.
+    const LONGEST: Duration = Duration::from_secs(1_000_000_000);
+    // In lower case `1M` is a minute and not a month. humantime wants a digit before a point.
     let text = text.trim().to_ascii_lowercase();
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit = match &text[number.len()..] {
-        "us" | "usec" | "µs" => 1e-6,
-        "ms" | "msec" => 1e-3,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        "h" => 3600.0,
-        _ => return Err(refusal()),
+    let text = if text.starts_with('.') { format!("0{text}") } else { text };
+    let time = match decimal(&text) {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
     };
-    let seconds = decimal(number).ok().map(|number| number * unit);
-    let seconds = seconds.filter(|&seconds| seconds == 0.0 || (1e-9..=1e9).contains(&seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(refusal)
+    time.filter(|&time| time <= LONGEST)
+        .ok_or_else(|| "not a time such as 30, 2.5s, 100ms or 1m30s".to_owned())
 }
 
 /// A [`time`] that is more than zero.
@@ -59,11 +56,6 @@ pub(crate) fn list(text: &str) -> Result<List, String> {
         }
     }
     Ok(List(numbers))
-}
-
-/// A TCP or connection manager port.
-pub(crate) fn port(text: &str) -> Result<u16, String> {
-    integer(text)?.try_into().map_err(|_| "a port is at most 65535".to_owned())
 }
 
 /// A [`size`] of something in memory.
@@ -143,7 +135,10 @@ mod tests {
         }
         assert!(time("0ms") == Ok(Duration::ZERO) && duration("0ms").is_err());
         assert_eq!(duration("1.5h"), duration("90m"));
-        assert!(["", "-1", "soon", "1x", "0x"].iter().all(|text| time(text).is_err()));
+        for text in ["90", "1.5m", "1m30s", "1m 30s", "1.5 MIN", "90 seconds", ".025h"] {
+            assert_eq!(duration(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        assert!(["", "s", "-1", "soon", "1x", "0x"].iter().all(|text| time(text).is_err()));
     }
 
     #[test]

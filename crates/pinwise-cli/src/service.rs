@@ -156,6 +156,9 @@ where
                 "only this host is admitted, as there is no --allow: admit others by their network, as in `--allow 192.0.2.0/24`",
             );
         }
+        for error in devices.iter().filter_map(|device| device.check_active().err()) {
+            remark("warning", error);
+        }
         for address in self.addresses {
             let cards = if address.ip().is_unspecified() {
                 names.join(", ")

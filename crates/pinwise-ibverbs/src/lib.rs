@@ -25,7 +25,7 @@ mod window;
 
 use std::{net::SocketAddr, sync::Arc};
 
-use pinwise_verbs::{Device, DeviceInfo, QpKind, Result};
+use pinwise_verbs::{Device, DeviceInfo, Error, QpKind, Result};
 
 pub use self::{acceptor::Acceptor, listening::Arrival, presence::present_devices};
 
@@ -50,6 +50,16 @@ pub fn list() -> Result<Vec<String>> {
 /// [`DriverMissing`](pinwise_verbs::ErrorKind::DriverMissing) if it cannot be driven.
 pub fn open(name: &str) -> Result<Arc<dyn Device>> {
     Ok(Arc::new(device::Card::new(discover::open(name)?)?))
+}
+
+/// Whether this process can use the connection manager. That takes one id, and sends nothing.
+///
+/// # Errors
+///
+/// [`DriverMissing`](pinwise_verbs::ErrorKind::DriverMissing), naming what to install, load or permit.
+pub fn check_connection_manager() -> Result<()> {
+    let id = cm::Channel::open()?.create_id(QpKind::Reliable);
+    id.map(drop).map_err(|cause| Error::os("cannot use the RDMA connection manager", cause))
 }
 
 /// The name of the card that has a local address, as the connection manager sees it. That takes

@@ -12,6 +12,7 @@ use std::{
     sync::Arc,
 };
 
+use pinwise_base::system::explain_unbound;
 use pinwise_verbs::{Error, ErrorKind, QpKind, Request, Result};
 
 use crate::{
@@ -63,8 +64,8 @@ pub(crate) fn bind(
                 Error::os(attempt, rustix::io::Errno::ADDRINUSE)
             }
             Some(libc::ENODEV | libc::EADDRNOTAVAIL) => {
-                Error::os(format!("{attempt}: that is not an address of {}", ours()), cause)
-                    .with_kind(ErrorKind::NotFound)
+                let error = Error::os(format!("that is not an address of {}", ours()), cause);
+                explain_unbound(error, address.ip()).context(attempt).with_kind(ErrorKind::NotFound)
             }
             _ => Error::os(attempt, cause),
         }

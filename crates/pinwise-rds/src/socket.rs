@@ -442,13 +442,13 @@ impl Socket {
     }
 
     /// A timeout, with the failure of a connection that holds this socket's messages up.
-    pub(crate) fn timed_out(&self, mut message: String, peer: Option<IpAddr>) -> Error {
-        if let Some((peer, cause)) =
-            self.with(|protocol| protocol.connection_failure(self.id, peer))
-        {
-            message += &format!("; the connection to {peer} is down: {cause}");
+    pub(crate) fn timed_out(&self, message: String, peer: Option<IpAddr>) -> Error {
+        match self.with(|protocol| protocol.connection_failure(self.id, peer)) {
+            Some((peer, cause)) => cause
+                .context(format_args!("{message}; the connection to {peer} is down"))
+                .with_kind(ErrorKind::TimedOut),
+            None => Error::new(ErrorKind::TimedOut, message),
         }
-        Error::new(ErrorKind::TimedOut, message)
     }
 }
 

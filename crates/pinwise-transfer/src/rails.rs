@@ -2,10 +2,11 @@
 //!
 //! Only [`Host::survey`] does I/O: it lists the host's interfaces.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use if_addrs::IfAddr;
 use pinwise::{Cards, Error, ErrorKind, Result};
+use pinwise_base::system::{outward, wildcard_of};
 use pinwise_runtime::Network;
 
 /// A way to a peer.
@@ -33,6 +34,7 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn survey(cards: &Cards, has_cards: bool) -> Result<Self> {
+        cards.check_connection_manager()?;
         let found = if_addrs::get_if_addrs();
         let found = found.map_err(|cause| Error::os("cannot list the host's addresses", cause))?;
         let mut interfaces = Vec::new();
@@ -52,11 +54,7 @@ impl Host {
 
     /// The wildcard to listen on by default: IPv4's, unless only IPv6 leads off the host.
     pub(crate) fn wildcard(&self) -> SocketAddr {
-        let leads_off = |is_ipv4| self.usable(is_ipv4).any(|ip| !ip.is_loopback());
-        let is_ipv6 = !leads_off(true) && leads_off(false);
-        let ip: IpAddr =
-            if is_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-        SocketAddr::new(ip, 0)
+        SocketAddr::new(wildcard_of(self.usable(true).chain(self.usable(false))), 0)
     }
 
     fn usable(&self, is_ipv4: bool) -> impl Iterator<Item = IpAddr> {
@@ -69,10 +67,7 @@ impl Host {
         if !bound.ip().is_unspecified() {
             return Ok(vec![bound]);
         }
-        let mut ips: Vec<_> = self.usable(bound.is_ipv4()).collect();
-        if ips.iter().any(|ip| !ip.is_loopback()) {
-            ips.retain(|ip| !ip.is_loopback());
-        }
+        let ips = outward(self.usable(bound.is_ipv4()));
         if ips.is_empty() {
             let message = format!("cannot listen on {}: no card has such an address", bound.ip());
             return Err(Error::new(ErrorKind::NotFound, message).with_help(

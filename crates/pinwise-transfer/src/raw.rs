@@ -5,12 +5,13 @@
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use pinwise::{Access, Error, ErrorKind, Result};
+use pinwise::{Access, Error, Result};
+use pinwise_base::address::look_up;
 use pinwise_runtime::time::after;
 
 use crate::{
@@ -205,17 +206,11 @@ impl RawOrder {
 }
 
 /// The address of a peer that is named `host:port`. An IPv6 address may be with or without brackets. A
-/// host's name is looked up, which blocks, and its IPv4 address is preferred.
+/// host's name is looked up, which blocks, and IPv4 is preferred where this host has a route for it.
 pub fn resolve(name: &str) -> Result<SocketAddr> {
     let malformed = || Error::invalid_input(format!("{name:?} is not of the form host:port"));
     let (host, port) = name.trim().rsplit_once(':').ok_or_else(malformed)?;
     let port = port.parse::<u16>().map_err(|_| malformed())?;
     let host = host.trim_start_matches('[').trim_end_matches(']');
-    if let Ok(ip) = host.parse::<IpAddr>() {
-        return Ok(SocketAddr::new(ip, port));
-    }
-    let failed = |cause| Error::os(format_args!("cannot resolve {name:?}"), cause);
-    let found =
-        (host, port).to_socket_addrs().map_err(|e| failed(e).with_kind(ErrorKind::NotFound))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(malformed)
+    Ok(look_up(host, port)?[0])
 }

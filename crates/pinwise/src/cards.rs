@@ -180,6 +180,16 @@ impl Cards {
         }
     }
 
+    /// Whether this process can use the connection manager (`rdma_cm`), which its cards need in order
+    /// to listen, and to connect by an IP address. `soft` needs none.
+    pub fn check_connection_manager(&self) -> Result<()> {
+        match &*self.set {
+            Set::Given(devices) if !devices[0].is_card() => Ok(()),
+            Set::Given(_) | Set::Host { .. } => pinwise_ibverbs::check_connection_manager(),
+            Set::Failed(error) => Err(error.clone()),
+        }
+    }
+
     fn find(&self, local: impl FnOnce() -> Option<SocketAddr>) -> Result<Device> {
         let local = || {
             let mut address = local()?;

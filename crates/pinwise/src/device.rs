@@ -16,8 +16,8 @@ use std::{
 use pinwise_verbs as verbs;
 
 use crate::{
-    Capabilities, Cards, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, Result,
-    locked_memory_limit,
+    Capabilities, Cards, DeviceInfo, Error, ErrorKind, Features, GidEntry, Owner, Port, PortState,
+    Result, locked_memory_limit,
 };
 
 /// An open RDMA device (`ibv_context`): a card that rdma-core drives, or `soft`.
@@ -103,6 +103,18 @@ impl Device {
     /// Fails if it makes no RC queue pairs, as EFA does not.
     pub fn check_usable(&self) -> Result<()> {
         self.raw().check_usable()
+    }
+
+    /// Fails with [`ErrorKind::Unreachable`] if none of its ports is active.
+    pub fn check_active(&self) -> Result<()> {
+        let is_active = |number| self.port(number).is_ok_and(|it| it.state == PortState::Active);
+        if (1..=self.info().ports).any(is_active) {
+            return Ok(());
+        }
+        let message = format!("{} has no active port", self.name());
+        Err(Error::new(ErrorKind::Unreachable, message).with_help(
+            "`pinwise doctor` tells a link that is down from one that awaits a subnet manager",
+        ))
     }
 
     pub(crate) fn is_card(&self) -> bool {

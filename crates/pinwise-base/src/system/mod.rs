@@ -3,6 +3,7 @@
 
 mod clock;
 mod cpu;
+mod interfaces;
 mod limits;
 mod process;
 mod route;
@@ -10,6 +11,9 @@ mod sockets;
 
 pub use clock::{NEVER, coarse_time};
 pub use cpu::CpuTicks;
+pub use interfaces::{
+    explain_unbound, explain_unreachable, host_addresses, loopback, outward, wildcard, wildcard_of,
+};
 pub use limits::{
     MAPPINGS_PER_QUEUE_PAIR, RAISE_DESCRIPTORS, RAISE_LOCKED_MEMORY, RAISE_MAPPINGS,
     locked_memory_limit,

@@ -76,7 +76,7 @@ pub(super) struct Args {
     /// The files or block devices, each with the name that clients ask for
     #[arg(required = true, value_name = "NAME=FILE", value_parser = OsStringValueParser::new().try_map(export))]
     exports: Vec<(String, PathBuf)>,
-    /// Where to listen, by default on port 1234; may be repeated
+    /// Where to listen, by default on port 1234; a PORT alone is on every address; may be repeated
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]
     listen: Vec<String>,
     #[command(flatten)]

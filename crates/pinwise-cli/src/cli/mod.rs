@@ -40,7 +40,7 @@ pub(crate) struct Cli {
     #[arg(display_order = 904)]
     log_format: log::Format,
     /// Serve Prometheus's metrics over HTTP, for commands that move data. Anyone who reaches the port can read them
-    #[arg(long, global = true, value_name = "ADDR:PORT", display_order = 905)]
+    #[arg(long, global = true, value_name = "[ADDR:]PORT", display_order = 905)]
     pub metrics: Option<String>,
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     io,
-    net::{Ipv4Addr, SocketAddr},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -11,6 +11,7 @@ use pinwise::{
     Buffer, Completion, Connection, ConnectionConfig, Device, Error, ErrorKind, Event, Operation,
     Pool, Request, Result, SharedReceives, Worker,
 };
+use pinwise_base::system::loopback;
 use serde::{Deserialize, Serialize};
 
 use super::child::answer;
@@ -75,7 +76,7 @@ impl End {
 /// Answers with its address, and echoes until it is ended.
 pub(super) fn serve(device: &Device, size: usize) -> Result<()> {
     let mut end = End::new(device, size)?;
-    let listener = end.worker.listen((Ipv4Addr::LOCALHOST, 0).into())?;
+    let listener = end.worker.listen(SocketAddr::new(loopback(), 0))?;
     answer(listener.local_addr());
     let mut connections = HashMap::new();
     loop {

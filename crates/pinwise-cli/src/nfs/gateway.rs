@@ -7,7 +7,7 @@ use pinwise_nfs::GatewayConfig;
 
 use crate::{
     address::{resolve, resolve_each},
-    number::duration,
+    number::{duration, port},
     output::remark,
     rpc::serve::{Limits, serve},
     service::{Allow, Common},
@@ -20,7 +20,7 @@ const ALLOW: &str = "Admit only these networks or addresses; may be repeated. Th
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("allow", |allow| allow.help(ALLOW)))]
 pub(super) struct Args {
-    /// Where to take RDMA mounts, by default on port 20049; may be repeated
+    /// Where to take RDMA mounts, by default on port 20049; a PORT alone is on every address; may be repeated
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]
     listen: Vec<String>,
     /// The NFS server to relay to over TCP; the port is 2049 by default
@@ -43,7 +43,6 @@ pub(super) struct Args {
 
 fn ports(text: &str) -> Result<RangeInclusive<u16>, String> {
     let (first, last) = text.split_once('-').ok_or("not two ports, as in 61000-65535")?;
-    let port = |text: &str| text.parse().map_err(|_| format!("{text:?} is not a port"));
     Ok(port(first)?..=port(last)?)
 }
 

@@ -42,8 +42,8 @@ const SUSPECT: usize = 2 * size_of::<((SocketAddr, u8, u64), Instant)>();
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
-    /// The socket to answer on; port 0 picks one
-    #[arg(short, long, value_name = "ADDR:PORT")]
+    /// The socket to answer on; port 0 picks one; a PORT alone is on the cards' only address
+    #[arg(short, long, value_name = "[ADDR:]PORT")]
     listen: String,
     #[command(flatten)]
     allow: Allow,
@@ -241,7 +241,7 @@ impl Echo<'_> {
 }
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
-    let address = address::resolve(&args.listen, 0)?;
+    let mut address = address::resolve_local(&args.listen, Some(0))?;
     let common = &args.common;
     let mut config = NodeConfig::new().runtime(args.allow.restrict(RuntimeConfig::new()));
     if let Some(most) = args.max_connections {
@@ -249,6 +249,9 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     }
 
     let cards = common::cards(common.device().as_deref())?;
+    if address::port_alone(&args.listen)?.is_some() {
+        address.set_ip(common::only_address(&cards, address.ip())?);
+    }
     let node = common::node(&cards, address, config.flow_control(args.flow_control))?;
     let socket = node.bind(address)?;
     if let Some(bytes) = args.receive_buffer {

@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
-    /// Where to listen, by default on port 20049; may be repeated
+    /// Where to listen, by default on port 20049; a PORT alone is on every address; may be repeated
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]
     listen: Vec<String>,
     #[command(flatten)]

@@ -12,6 +12,7 @@ use std::{
 };
 
 use pinwise::{ByteSize, Error, Result, gpu::Gpu};
+use pinwise_base::system::explain_unreachable;
 use pinwise_base::text::printable;
 use pinwise_transfer::{Batch, Config, Engine, Ranges, Ticket, Transfer};
 use serde::Serialize;
@@ -202,8 +203,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let cache = Cache::new(&engine, &endpoint, gpu, shape)?;
 
     let socket = TcpStream::connect_timeout(&server, args.timeout).map_err(|cause| {
-        Error::os(format_args!("cannot connect to {server}"), cause)
-            .with_help("start `pinwise transfer serve` there")
+        let error = Error::os(format_args!("cannot connect to {server}"), cause);
+        explain_unreachable(error, server, "start `pinwise transfer serve` there")
     })?;
     let mut control = Control::new(socket)?;
     // The server speaks first, to admit or refuse.

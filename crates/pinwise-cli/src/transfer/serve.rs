@@ -10,6 +10,7 @@ use std::{
 };
 
 use pinwise::{Error, Result, gpu::Gpu};
+use pinwise_base::system::explain_unbound;
 use pinwise_runtime::{
     RuntimeConfig,
     traffic::{Role, Traffic},
@@ -30,7 +31,7 @@ use crate::{
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("allow", |arg| arg.help("Give tickets only to these networks or addresses; may be repeated [default: this host]")))]
 pub(super) struct Args {
-    /// Where to hand out tickets, by default on TCP port 18520; may be repeated. Pages travel to the same addresses
+    /// Where to hand out tickets, by default on TCP port 18520; a PORT alone is on every address; may be repeated. Pages travel to the same addresses
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]
     listen: Vec<String>,
     /// The port that pages travel to [default: a free one]
@@ -148,7 +149,12 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let mut listeners = Vec::new();
     let mut addresses = Vec::new();
     for address in resolve_each(&args.listen, PORT)? {
-        let failed = |cause| Error::os(format_args!("cannot listen on {address}"), cause);
+        let failed = |cause| {
+            explain_unbound(
+                Error::os(format_args!("cannot listen on {address}"), cause),
+                address.ip(),
+            )
+        };
         let listener = TcpListener::bind(address).map_err(failed)?;
         addresses.push(listener.local_addr().map_err(failed)?);
         listeners.push(listener);

@@ -20,7 +20,7 @@ await() { until grep -qs listening "$1"; do kill -0 $!; sleep 0.02; done; }
 set -v
 "#;
 
-fn isolated(script: &str, home: &Path) -> Command {
+pub(crate) fn isolated(script: &str, home: &Path) -> Command {
     let programs = Path::new(PROGRAM).parent().unwrap().display();
     let path = format!("{programs}:{}:/usr/sbin", env::var("PATH").unwrap());
     let mut command = Command::new("unshare");
@@ -39,8 +39,8 @@ fn can_run(probe: &mut Command, lack: &str) -> bool {
     works
 }
 
-fn can_isolate() -> bool {
-    let lack = "the docs' examples need `ip`, and `unshare` with user namespaces";
+pub(crate) fn can_isolate() -> bool {
+    let lack = "tests in a network of their own need `ip`, and `unshare` with user namespaces";
     can_run(&mut isolated("", Path::new("/")), lack)
 }
 

@@ -1,5 +1,6 @@
 //! Drives the real program, on `soft`.
 
+mod addresses;
 mod block;
 mod consumers;
 mod devices;

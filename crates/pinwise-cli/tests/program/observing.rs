@@ -350,8 +350,8 @@ fn metrics_are_off_unless_asked_for_and_a_bad_address_is_refused() {
     assert!(get(taken, "/metrics").contains("\npinwise_log_lines_dropped_total 0\n"));
     let second = Server::new("rpc").line;
     pinwise(&format!("{second} --metrics {taken}")).fails(&["--metrics", "in use"]);
-    for bad in ["9464", ":9464", "127.0.0.1", "::1", "[::1]"] {
-        pinwise(&format!("{second} --metrics {bad}")).fails(&["is not ADDR:PORT"]);
+    for bad in ["127.0.0.1", "::1", "[::1]"] {
+        pinwise(&format!("{second} --metrics {bad}")).fails(&["has no port"]);
     }
     pinwise("devices --metrics 127.0.0.1:0").fails(&["no metrics to serve"]);
 }

@@ -3,6 +3,7 @@
 
 use std::{net::SocketAddr, os::fd::AsFd};
 
+use pinwise_base::system::explain_unbound;
 use pinwise_verbs::{Error, ErrorKind, Result};
 use rustix::io::Errno;
 use socket2::Socket;
@@ -104,8 +105,12 @@ impl SoftEngine {
                 )));
             }
             socket::defer_port(&socket);
-            (socket.set_reuse_address(true).and_then(|()| socket.bind(&source.into())))
-                .map_err(|cause| Error::os(format_args!("cannot connect from {source}"), cause))?;
+            (socket.set_reuse_address(true).and_then(|()| socket.bind(&source.into()))).map_err(
+                |cause| {
+                    let error = Error::os(format_args!("cannot connect from {source}"), cause);
+                    explain_unbound(error, source.ip())
+                },
+            )?;
         }
         // A refusal by the network is reported as a `Closed` event, even if it is known at once.
         let refusal = socket

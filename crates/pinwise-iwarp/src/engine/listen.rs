@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use pinwise_base::system::explain_unbound;
 use pinwise_verbs::{Error, ErrorKind, Event, ListenerId, Request, Result};
 use socket2::Socket;
 
@@ -127,7 +128,10 @@ impl SoftEngine {
             // The kernel cuts this to `net.core.somaxconn`.
             socket.listen(i32::MAX)
         };
-        start().map_err(|cause| Error::os(format_args!("cannot listen on {address}"), cause))?;
+        start().map_err(|cause| {
+            let error = Error::os(format_args!("cannot listen on {address}"), cause);
+            explain_unbound(error, address.ip())
+        })?;
         let address = socket::ip_address(socket.local_addr()).unwrap_or(address);
         let entry = self.listeners.vacant_entry();
         let slot = entry.key();

@@ -14,6 +14,7 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
+use pinwise_base::system::explain_unreachable;
 use pinwise_rpc::{Call, Context, Peer, Ready, Service};
 use pinwise_runtime::{ConnectionMap, HeapAccount};
 use tracing::{debug, warn};
@@ -54,6 +55,8 @@ impl Gateway {
     /// that are dropped after this send no reply.
     fn dismiss<'a>(&self, clients: impl Iterator<Item = &'a Peer>, cause: Error) {
         let server = self.server;
+        let cause =
+            explain_unreachable(cause, server, "start the NFS server, or correct its address");
         let error = cause.context(format_args!("cannot relay to {server}"));
         let error = error.with_kind(ErrorKind::Unreachable);
         for client in clients {

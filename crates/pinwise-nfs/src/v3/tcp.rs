@@ -7,6 +7,7 @@ use std::{
 };
 
 use pinwise::{ByteSize, Error, ErrorKind, Result};
+use pinwise_base::system::explain_unreachable;
 use pinwise_rpc::{Auth, CallHeader, Decoder, Encode, accept_reply};
 use socket2::{Domain, Socket, Type};
 
@@ -54,8 +55,10 @@ impl Stream {
         reserved: bool,
         timeout: Duration,
     ) -> Result<Self> {
-        let socket =
-            connect(server, reserved, timeout).map_err(|e| Error::os("cannot connect", e))?;
+        let socket = connect(server, reserved, timeout).map_err(|cause| {
+            let if_refused = "check that rpcbind and mountd run there";
+            explain_unreachable(Error::os("cannot connect", cause), server, if_refused)
+        })?;
         Ok(Self { socket, program, auth, timeout })
     }
 

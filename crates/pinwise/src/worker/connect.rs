@@ -5,6 +5,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use pinwise_base::system::explain_unreachable;
 use pinwise_verbs::{self as verbs, Engine, ListenerId, Path};
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
     request::Opcode,
 };
 use crate::{
-    Address, Error, Features, Result,
+    Address, Error, ErrorKind, Features, Result,
     incoming::{Backlog, ConnectRequest},
 };
 
@@ -238,10 +239,30 @@ impl Worker {
             }
             verbs::Event::Closed { qp, cause, data } => {
                 if let Some(index) = self.conn_of(qp, data) {
+                    let cause = self.explain(index, cause);
                     self.close(index, cause);
                 }
             }
             verbs::Event::Device(event) => self.events.push_back(Event::Device(event)),
+        }
+    }
+
+    /// Adds the cause and the remedy, if it is the failure of an attempt to reach the peer.
+    fn explain(&self, index: usize, cause: Error) -> Error {
+        let conn = &self.conns[index];
+        let (State::Connecting, Some(peer)) = (&conn.state, conn.cold.endpoints.peer) else {
+            return cause;
+        };
+        if !matches!(cause.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut) {
+            return cause;
+        }
+        let if_refused = "start the server there first, and check its address and port";
+        let cause = explain_unreachable(cause, peer, if_refused);
+        match self.device.check_active() {
+            Ok(()) => cause,
+            Err(inactive) => {
+                cause.context(&inactive).with_help(inactive.help().unwrap_or_default())
+            }
         }
     }
 

@@ -18,6 +18,7 @@ use std::{
 };
 
 use pinwise::{Cards, Error, ErrorKind, Result};
+use pinwise_base::system::explain_unreachable;
 use pinwise_base::text::{columns, printable};
 use pinwise_rds::{Node, NodeConfig, Ping, Round, monitor};
 use serde_json::json;
@@ -68,8 +69,9 @@ fn source_for(mut host: SocketAddr) -> Result<SocketAddr> {
     let any = if host.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
     let found = UdpSocket::bind(any).and_then(|it| it.connect(host).and_then(|()| it.local_addr()));
     let mut source = found.map_err(|cause| {
-        Error::os(format_args!("cannot find a source address for {}", host.ip()), cause)
-            .with_help("give one with -I")
+        let error =
+            Error::os(format_args!("cannot find a source address for {}", host.ip()), cause);
+        explain_unreachable(error.with_help("give one with -I"), host, "check the address")
     })?;
     source.set_port(0);
     Ok(source)

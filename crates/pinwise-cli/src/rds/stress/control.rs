@@ -7,9 +7,15 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result};
-use pinwise_base::text::printable;
+use pinwise_base::{
+    system::{explain_unbound, explain_unreachable},
+    text::printable,
+};
 use pinwise_bench::PendingClients;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::{
+    io::Errno,
+    net::{self, AddressFamily, SocketFlags, SocketType, sockopt},
+};
 use serde::{Deserialize, Serialize};
 
 use super::load::Load;
@@ -61,18 +67,27 @@ fn parse(line: &[u8]) -> Result<Message> {
 impl Control {
     pub(super) fn connect(source: Option<SocketAddr>, peer: SocketAddr) -> Result<Self> {
         let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let connected = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)
-            .and_then(|socket| {
-                if let Some(source) = source {
-                    net::bind(&socket, &source)?;
-                }
-                sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(STEP_TIMEOUT))?;
-                net::connect(&socket, &peer).map(|()| socket)
-            });
-        let socket = connected.map_err(|errno| {
-            Error::os(format_args!("cannot reach {peer} by TCP"), errno)
-                .with_help("start `pinwise rds stress` there first, with the same -p")
-        })?;
+        let unreachable = |errno| {
+            // That is how `connect` reports the timeout of a socket that blocks.
+            let errno = if errno == Errno::INPROGRESS { Errno::TIMEDOUT } else { errno };
+            let error = Error::os(format_args!("cannot reach {peer} by TCP"), errno);
+            explain_unreachable(
+                error,
+                peer,
+                "start `pinwise rds stress` there first, with the same -p",
+            )
+        };
+        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+            .map_err(unreachable)?;
+        if let Some(source) = source {
+            net::bind(&socket, &source).map_err(|errno| {
+                let ip = source.ip();
+                explain_unbound(Error::os(format_args!("cannot connect from {ip}"), errno), ip)
+            })?;
+        }
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(STEP_TIMEOUT))
+            .and_then(|()| net::connect(&socket, &peer))
+            .map_err(unreachable)?;
         Ok(Self(BufReader::new(socket.into())))
     }
 

@@ -23,6 +23,7 @@ use std::{
 };
 
 use pinwise::{Cards, Device, Error, ErrorKind, Result};
+use pinwise_base::system::{explain_unbound, wildcard};
 use pinwise_rds::{NodeConfig, Socket};
 use serde_json::json;
 
@@ -228,10 +229,11 @@ fn agree_on_load(args: &Args) -> Result<(Control, Load)> {
         control.send(&Message::Load(args.load.clone()))?;
         return Ok((control, args.load.clone()));
     }
-    let mut local = local.unwrap_or(([0; 4], 0).into());
+    let mut local = local.unwrap_or_else(|| SocketAddr::new(wildcard(), 0));
     local.set_port(args.port);
-    let listener = TcpListener::bind(local)
-        .map_err(|cause| Error::os(format_args!("cannot listen on {local}"), cause))?;
+    let listener = TcpListener::bind(local).map_err(|cause| {
+        explain_unbound(Error::os(format_args!("cannot listen on {local}"), cause), local.ip())
+    })?;
     remark("waiting", format_args!("for the other end on {local}"));
     Control::accept(listener)
 }
