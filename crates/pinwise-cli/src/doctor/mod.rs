@@ -19,7 +19,7 @@ use crate::{
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "The exit status is 0 if a device other than `soft` is usable, and 1 if not. \
-    With --self-test, it is 0 if a device was tested and none failed."
+    With --strict, it is also 1 for any failure or warning. With --self-test, it is 0 if a device was tested and none failed."
 )]
 pub(crate) struct Args {
     /// Check this device alone
@@ -28,6 +28,9 @@ pub(crate) struct Args {
     /// How long to watch the error counters for a rise
     #[arg(long, value_name = "TIME", value_parser = time, default_value = "1s")]
     watch: Duration,
+    /// Fail on any failure or warning, such as a dead port beside a good one
+    #[arg(long, conflicts_with = "self_test")]
+    strict: bool,
     /// Test each card against itself, and print a report for a bug, in place of the checks
     #[arg(long, conflicts_with = "watch")]
     self_test: bool,
@@ -55,7 +58,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     } else {
         let report = pinwise_ops::doctor::examine(device, args.watch);
         show(&report, args.json);
-        report.usable
+        if args.strict { report.healthy } else { report.usable }
     };
     Ok(ExitCode::from(u8::from(!is_well)))
 }

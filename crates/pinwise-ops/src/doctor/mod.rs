@@ -56,8 +56,14 @@ pub struct Report {
     /// Whether there is a usable device other than `soft`.
     pub usable: bool,
     /// Those devices. Each has an active port with an address, and this process could open it, register
-    /// memory and make a queue pair.
+    /// memory, make a queue pair and use the connection manager.
     pub usable_devices: Vec<String>,
+    /// Whether a device is usable, and no finding is a failure or a warning.
+    pub healthy: bool,
+    /// The subjects that have a failure, such as a dead port beside a good one.
+    pub failed: Vec<String>,
+    /// The subjects that have a warning.
+    pub warned: Vec<String>,
     /// Every check's result.
     pub findings: Vec<Finding>,
 }
@@ -94,16 +100,41 @@ impl Report {
     fn check<'a>(&'a mut self, subject: &'a str, name: &'static str) -> Check<'a> {
         Check { findings: &mut self.findings, subject, name }
     }
+
+    /// The subjects that have a finding of this level, each once.
+    fn subjects(&self, level: Level) -> Vec<String> {
+        let mut subjects = Vec::new();
+        for finding in self.findings.iter().filter(|finding| finding.level == level) {
+            if !subjects.contains(&finding.subject) {
+                subjects.push(finding.subject.clone());
+            }
+        }
+        subjects
+    }
+
+    /// Brings the verdict up to date with the findings.
+    fn sum_up(&mut self) {
+        self.usable = !self.usable_devices.is_empty();
+        self.failed = self.subjects(Level::Failure);
+        self.warned = self.subjects(Level::Warning);
+        self.healthy = self.usable && self.failed.is_empty() && self.warned.is_empty();
+    }
 }
 
 /// Checks `device`, or every device, each GPU, and this process's limits. Error counters are read twice,
 /// `watch` apart, to tell old errors from new ones.
 pub fn examine(device: Option<&str>, watch: Duration) -> Report {
     let pause = &|| thread::sleep(watch);
-    let machine =
-        Machine { root: Node::new("/"), limits: Limits::now(), trial: &trial::run, pause };
+    let machine = Machine {
+        root: Node::new("/"),
+        limits: Limits::now(),
+        trial: &trial::run,
+        connection_manager: &trial::connection_manager,
+        pause,
+    };
     let mut report = machine.examine(device);
     gpu::examine(device, &mut report);
+    report.sum_up();
     report
 }
 
@@ -112,6 +143,7 @@ struct Machine<'a> {
     root: Node,
     limits: Limits,
     trial: &'a dyn Fn(&str) -> Result<()>,
+    connection_manager: &'a dyn Fn() -> Result<()>,
     pause: &'a dyn Fn(),
 }
 
@@ -155,7 +187,9 @@ impl Machine<'_> {
                 report.usable_devices.push(name);
             }
         }
-        report.usable = !report.usable_devices.is_empty();
+        if !devices.is_empty() && !self.try_connection_manager(&mut report) {
+            report.usable_devices.clear();
+        }
         if only.is_none() {
             self.try_out(Device::SOFT, &mut report);
         }
@@ -164,7 +198,18 @@ impl Machine<'_> {
         self.limits.descriptors(report.check("process", "descriptors"));
         host::mappings(&self.root, report.check("process", "mappings"));
         host::huge_pages(&self.root, report.check("machine", "huge_pages"));
+        report.sum_up();
         report
+    }
+
+    fn try_connection_manager(&self, report: &mut Report) -> bool {
+        let outcome = (self.connection_manager)();
+        let mut check = report.check("machine", "connection_manager");
+        match &outcome {
+            Ok(()) => check.ok("opened it and made an id"),
+            Err(error) => check.failed(error),
+        }
+        outcome.is_ok()
     }
 
     fn try_out(&self, device: &str, report: &mut Report) -> bool {
@@ -192,9 +237,18 @@ impl fmt::Display for Report {
         }
         writeln!(f, "{}", columns(&rows, 0..0))?;
         if self.usable {
-            writeln!(f, "usable: {}", printable(&self.usable_devices.join(", ")))
+            writeln!(f, "usable: {}", printable(&self.usable_devices.join(", ")))?;
         } else {
-            writeln!(f, "found no usable RDMA device other than soft")
+            writeln!(f, "found no usable RDMA device other than soft")?;
         }
+        for (label, level) in [("warnings", Level::Warning), ("FAILED", Level::Failure)] {
+            let found = self.findings.iter().filter(|finding| finding.level == level);
+            let name = |it: &Finding| format!("{} ({})", it.subject, it.check.replace('_', " "));
+            let names: Vec<_> = found.map(name).collect();
+            if !names.is_empty() {
+                writeln!(f, "{label}: {}", printable(&names.join(", ")))?;
+            }
+        }
+        Ok(())
     }
 }

@@ -55,7 +55,13 @@ impl Tree {
 
     fn machine(&self) -> Machine<'static> {
         let limits = Limits { locked: None, memory: 64 << 30, descriptors: Some(65536) };
-        Machine { root: Node::new(self.0.path()), limits, trial: &|_| Ok(()), pause: &|| {} }
+        Machine {
+            root: Node::new(self.0.path()),
+            limits,
+            trial: &|_| Ok(()),
+            connection_manager: &|| Ok(()),
+            pause: &|| {},
+        }
     }
 
     fn report(&self) -> Report {
@@ -127,7 +133,34 @@ fn a_port_that_is_not_active_is_not_usable() {
         assert_finds(&report, Level::Failure, message, remedy);
         assert!(!report.usable);
     }
-    assert!(Tree::healthy().card(&[("ports/2/state", "1: DOWN")]).report().usable);
+}
+
+#[test]
+fn a_dead_port_beside_a_good_one_is_in_the_summary() {
+    let report = Tree::healthy().card(&[("ports/2/state", "1: DOWN")]).report();
+    assert!(report.usable && !report.healthy);
+    assert_eq!(report.failed, ["mlx5_0/2"]);
+    assert!(report.to_string().ends_with("usable: mlx5_0\nFAILED: mlx5_0/2 (port)\n"), "{report}");
+}
+
+#[test]
+fn a_warning_spoils_the_health_and_a_note_does_not() {
+    let report = Tree::healthy().card(&[("device/current_link_width", "4")]).report();
+    assert!(!report.healthy && report.failed.is_empty());
+    assert_eq!(report.warned, ["mlx5_0"]);
+    assert!(report.to_string().ends_with("warnings: mlx5_0 (pcie)\n"), "{report}");
+    let report = Tree::healthy().card(&[("ports/1/counters/symbol_error", "7")]).report();
+    assert!(report.healthy && report.to_string().ends_with("usable: mlx5_0\n"), "{report}");
+}
+
+#[test]
+fn no_card_is_usable_without_the_connection_manager() {
+    let connection_manager =
+        &|| Err(Error::new(ErrorKind::DriverMissing, "no rdma_cm").with_help("load it"));
+    let tree = Tree::healthy();
+    let report = Machine { connection_manager, ..tree.machine() }.examine(None);
+    assert_finds(&report, Level::Failure, "no rdma_cm", "load it");
+    assert!(!report.usable && report.usable_devices.is_empty());
 }
 
 #[test]

@@ -1,10 +1,15 @@
-//! The one check that uses a device: it opens it, registers an MR and creates a QP. Nothing is sent.
+//! The checks that use a device and the connection manager, and do not only read. Nothing is sent.
 
-use pinwise::{Arena, ConnectionConfig, Device, PortState, Result, Worker};
+use pinwise::{Arena, Budget, Cards, ConnectionConfig, Device, PortState, Result, Worker};
 
 /// Small enough for the least locked-memory limit in use, 64 KiB, to leave room for a card's queues.
 pub(super) const BYTES: usize = 4096;
 
+pub(super) fn connection_manager() -> Result<()> {
+    Cards::all(&Budget::process().owner("doctor")).check_connection_manager()
+}
+
+/// Opens the device, registers an MR and creates a QP.
 pub(super) fn run(name: &str) -> Result<()> {
     let device = Device::open(name)?;
     device.check_usable()?;
