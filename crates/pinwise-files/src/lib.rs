@@ -8,6 +8,7 @@
 //! | [`Source`] | read a file, a device or a pipe, and fail if it changes meanwhile |
 //! | [`Target`] | replace a file whole or not at all, or write a device or a pipe |
 //! | [`Reread`], [`Checksum`] | show that any other source has not changed |
+//! | [`holes`] | find the zeros that a copy need not move |
 //! | [`rules`] | judge a target on a server as a local one is judged |
 //!
 //! ```no_run
@@ -28,8 +29,10 @@
 
 #![deny(unsafe_code)]
 
+mod checksum;
 mod device;
 mod draft;
+pub mod holes;
 mod locks;
 mod place;
 mod reread;
@@ -39,7 +42,10 @@ mod source;
 #[allow(unsafe_code)]
 mod stdio;
 mod target;
+#[allow(unsafe_code)]
+mod writeback;
 
-pub use reread::{Checksum, Reread};
+pub use checksum::Checksum;
+pub use reread::Reread;
 pub use source::Source;
 pub use target::Target;

@@ -7,33 +7,10 @@
 
 use std::io::{self, Read, Seek, SeekFrom};
 
-use crc_fast::{CrcAlgorithm, Digest};
+use crate::Checksum;
 
 /// The most that the second reading takes at once.
 const PIECE: usize = 64 << 10;
-
-/// Tells two readings of the same source apart.
-#[derive(Debug)]
-pub struct Checksum(Digest);
-
-impl Default for Checksum {
-    fn default() -> Self {
-        Self(Digest::new(CrcAlgorithm::Crc64Nvme))
-    }
-}
-
-impl Checksum {
-    /// Takes in the next bytes.
-    pub fn update(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-    }
-}
-
-impl PartialEq for Checksum {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.finalize() == other.0.finalize()
-    }
-}
 
 pub(crate) fn changed() -> io::Error {
     io::Error::other("it changed during the copy")
@@ -52,6 +29,9 @@ pub struct Reread<S> {
     /// The checksum covers the bytes from the origin to here.
     furthest: u64,
     checksum: Checksum,
+    /// Moves the source past some of the zeros that it stands at, by a multiple of the given size. It
+    /// returns how far.
+    pub(crate) pass_hole: fn(&mut S, u64) -> io::Result<u64>,
 }
 
 impl<S: Read + Seek> Reread<S> {
@@ -59,7 +39,24 @@ impl<S: Read + Seek> Reread<S> {
     pub fn new(mut source: S) -> Self {
         let origin = source.stream_position().ok();
         let position = origin.unwrap_or(0);
-        Self { source, origin, position, furthest: position, checksum: Checksum::default() }
+        Self {
+            source,
+            origin,
+            position,
+            furthest: position,
+            checksum: Checksum::default(),
+            pass_hole: |_, _| Ok(0),
+        }
+    }
+
+    pub(crate) fn skip_hole(&mut self, block: u64) -> io::Result<u64> {
+        let len = (self.pass_hole)(&mut self.source, block)?;
+        self.position += len;
+        if self.position > self.furthest {
+            self.checksum.skip(self.position - self.furthest);
+            self.furthest = self.position;
+        }
+        Ok(len)
     }
 
     fn compare(&mut self, origin: u64) -> io::Result<()> {
@@ -76,12 +73,18 @@ impl<S: Read + Seek> Reread<S> {
                 Ok(count) => {
                     again.update(&piece[..count]);
                     self.position += count as u64;
+                    // Dense data is spared the system call.
+                    if piece[count - 1] == 0 {
+                        let len = (self.pass_hole)(&mut self.source, 1)?;
+                        again.skip(len);
+                        self.position += len;
+                    }
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 Err(cause) => return Err(cause),
             }
         }
-        if self.position == self.furthest && again == self.checksum {
+        if self.position == self.furthest && again.value() == self.checksum.value() {
             Ok(())
         } else {
             Err(changed())

@@ -6,6 +6,7 @@ use std::{
     fmt,
     fs::{File, Metadata},
     io::{self, Read, Seek, SeekFrom},
+    num::NonZeroU64,
     os::unix::fs::{FileExt, FileTypeExt, MetadataExt},
     path::{Path, PathBuf},
 };
@@ -19,6 +20,7 @@ use rustix::{
 
 use crate::{
     device::{self, DirectReader},
+    holes,
     place::Place,
     reread::{Reread, changed},
     rules, stdio,
@@ -108,6 +110,15 @@ impl Input {
         }
     }
 
+    /// The next read notices if the file has changed meanwhile.
+    fn pass_hole(&mut self, block: u64) -> io::Result<u64> {
+        let Some(len) = self.len.filter(|_| self.metadata.is_file()) else { return Ok(0) };
+        let data = holes::next_data(&self.file, self.position)?.min(self.origin + len);
+        let skipped = data.saturating_sub(self.position) / block * block;
+        self.position = self.file.seek(SeekFrom::Start(self.position + skipped))?;
+        Ok(skipped)
+    }
+
     fn report(&mut self) -> io::Result<()> {
         (self.watcher)(self.position.saturating_sub(self.origin))
     }
@@ -190,7 +201,9 @@ impl Source {
     fn new(file: io::Result<File>, path: &Path) -> Result<Self> {
         let input = (file.and_then(Input::new))
             .map_err(|cause| Error::os(format_args!("cannot read {path:?}"), cause))?;
-        Ok(Self { path: path.into(), input: Reread::new(input) })
+        let mut input = Reread::new(input);
+        input.pass_hole = Input::pass_hole;
+        Ok(Self { path: path.into(), input })
     }
 
     /// Leaves out the second reading. A change to a device then goes unnoticed, as does one that leaves
@@ -208,6 +221,12 @@ impl Source {
     pub fn watch(mut self, watcher: impl FnMut(u64) -> io::Result<()> + Send + 'static) -> Self {
         self.input.source.watcher = Box::new(watcher);
         self
+    }
+
+    /// If it stands in a file's hole, moves on by as many whole blocks of this size as lie in that, and
+    /// returns their bytes. They count as zeros that were read.
+    pub fn skip_hole(&mut self, block: NonZeroU64) -> io::Result<u64> {
+        self.input.skip_hole(block.get())
     }
 
     /// The path that it was opened by.

@@ -11,16 +11,24 @@ use std::{
 
 use pinwise::{Error, Result};
 use rustix::{
-    fs::{OFlags, fsync},
+    fs::{FallocateFlags, OFlags, fallocate, fsync},
     io::Errno,
 };
 
 use crate::{
     device,
     draft::{Draft, sync_error},
+    holes::{self, BLOCK, ZEROS},
     place::Place,
-    rules, stdio,
+    rules, stdio, writeback,
 };
+
+/// How much is written before the storage is told to start on it.
+const WRITEBACK_BATCH: usize = 2 << 20;
+/// Fewer zeros amid data are written, as each hole costs a system call, an extent and a request to the storage.
+const LEAST_HOLE: usize = 32 << 10;
+/// A device zeroes a range while the caller waits, so fewer zeros go faster through the page cache.
+const LEAST_DEVICE_HOLE: u64 = 1 << 20;
 
 /// The local end of a `get`.
 ///
@@ -34,6 +42,8 @@ pub struct Target {
     label: String,
     draft: Option<Draft>,
     written: u64,
+    /// The bytes since writeback was last started.
+    dirty: usize,
 }
 
 fn is_standard_output(found: &Metadata) -> bool {
@@ -76,13 +86,13 @@ impl Target {
         let label = format!("{:?}", path.as_ref());
         let (draft, file) =
             open(path.as_ref(), mode).map_err(|error| cannot_write(&label, error))?;
-        Ok(Self { file, label, draft, written: 0 })
+        Ok(Self { file, label, draft, written: 0, dirty: 0 })
     }
 
     /// Standard output, from where it stands. It fails if the process was started with that closed.
     pub fn stdout() -> Result<Self> {
         let file = stdio::output().map_err(|e| Error::os("cannot write to standard output", e))?;
-        Ok(Self { file, label: "to standard output".into(), draft: None, written: 0 })
+        Ok(Self { file, label: "to standard output".into(), draft: None, written: 0, dirty: 0 })
     }
 
     /// Whether the bytes go to a draft, so that a failure leaves the target as it was.
@@ -131,23 +141,66 @@ impl Target {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).map_err(|cause| self.failed(cause))?;
         self.written += bytes.len() as u64;
+        self.dirty += bytes.len();
+        if self.dirty >= WRITEBACK_BATCH {
+            writeback::start(&self.file);
+            self.dirty = 0;
+        }
         Ok(())
     }
 
-    /// As [`write`](Self::write), but in a draft a piece that is all zeros becomes a hole.
+    /// As [`write`](Self::write), but in a draft runs of zeros become holes: those of 32 KiB or more, and
+    /// whole blocks at either end of `bytes`, which may be part of a longer run.
     pub fn write_sparse(&mut self, bytes: &[u8]) -> Result<()> {
-        if self.draft.is_none() || bytes.iter().any(|&byte| byte != 0) {
+        if self.draft.is_none() {
             return self.write(bytes);
         }
-        self.file.seek_relative(bytes.len() as i64).map_err(|cause| self.failed(cause))?;
-        self.written += bytes.len() as u64;
+        let mut done = 0;
+        for run in holes::runs(bytes, BLOCK).filter(|run| run.is_zero) {
+            let zeros = run.range;
+            if zeros.len() >= LEAST_HOLE || zeros.start == 0 || zeros.end == bytes.len() {
+                self.write(&bytes[done..zeros.start])?;
+                self.write_zeros(zeros.len() as u64)?;
+                done = zeros.end;
+            }
+        }
+        self.write(&bytes[done..])
+    }
+
+    /// Appends `len` zeros. In a draft they are a hole, and a block device may free their storage.
+    pub fn write_zeros(&mut self, len: u64) -> Result<()> {
+        if self.skip(len).map_err(|cause| self.failed(cause))? {
+            self.written += len;
+            return Ok(());
+        }
+        for at in (0..len).step_by(ZEROS.len()) {
+            self.write(&ZEROS[..(len - at).min(ZEROS.len() as u64) as usize])?;
+        }
         Ok(())
+    }
+
+    /// Moves past `len` bytes if they can be made zeros without writing them, and says whether it did.
+    fn skip(&mut self, len: u64) -> io::Result<bool> {
+        if self.draft.is_none() {
+            if len < LEAST_DEVICE_HOLE || !self.is_block_device() {
+                return Ok(false);
+            }
+            // Unlike a discard, this succeeds only if the device promises zeros. After any failure they
+            // are written, which shows a real fault.
+            let how = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let position = self.file.stream_position()?;
+            if fallocate(&self.file, how, position, len).is_err() {
+                return Ok(false);
+            }
+        }
+        self.file.seek_relative(i64::try_from(len).map_err(|_| Errno::FBIG)?)?;
+        Ok(true)
     }
 
     /// Makes the bytes durable and gives their number. A draft takes the file's place, and the
     /// directory is synced.
     pub fn finish(self) -> Result<u64> {
-        let Self { file, label, draft, written } = self;
+        let Self { file, label, draft, written, .. } = self;
         let finished = match draft {
             Some(draft) => complete(&file, written).and_then(|()| draft.publish(&file)),
             None => sync_in_place(&file),

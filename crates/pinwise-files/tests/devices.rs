@@ -98,3 +98,17 @@ fn a_locked_device_is_not_written() {
     let error = Target::create(&device.path, 0).unwrap_err();
     assert!(error.to_string().contains("has locked it"), "{error}");
 }
+
+#[test]
+fn zeros_replace_what_a_device_held() {
+    let Some(device) = Loop::new() else { return };
+    let mut target = Target::create(&device.path, 0).unwrap();
+    // Whole blocks, which it can free, and then a range that it cannot.
+    target.write(&[2; 512]).unwrap();
+    target.write_zeros(1 << 20).unwrap();
+    target.write(&[3]).unwrap();
+    target.write_zeros((1 << 20) - 2).unwrap();
+    target.finish().unwrap();
+    let expected = [vec![2; 512], vec![0; 1 << 20], vec![3], vec![0; (1 << 20) - 2], vec![1]];
+    assert!(fs::read(&device.backing).unwrap() == expected.concat());
+}

@@ -1,6 +1,7 @@
 //! The trait for where a disk's bytes are kept. It is all that the server knows of storage.
 
-use pinwise::{Exposed, Result};
+use pinwise::{Error, Exposed, Result};
+use rustix::io::Errno;
 
 use crate::SECTOR;
 
@@ -32,6 +33,21 @@ pub trait Backend: Send + Sync + 'static {
         false
     }
 
+    /// As [`read`](Self::read), into plain memory that starts on a page. With this the server does the second
+    /// reading of a [`get`](crate::Disk::get) itself, and sends only checksums.
+    ///
+    /// By default it fails with `EOPNOTSUPP`, and the client fetches the bytes again.
+    fn read_slice(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let _ = (offset, into);
+        Err(Error::os("the disk has no checksums", Errno::OPNOTSUPP))
+    }
+
+    /// An offset up to which all from `offset` reads as zeros, so that a [`get`](crate::Disk::get) need not
+    /// read that. By default it is `offset` itself, which is always right.
+    fn next_data(&self, offset: u64) -> Result<u64> {
+        Ok(offset)
+    }
+
     /// Stores all of `from`, so that later reads find it.
     fn write(&self, offset: u64, from: &Exposed) -> Result<()>;
 
@@ -43,6 +59,12 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Has the range read as zeros.
     fn write_zeroes(&self, offset: u64, len: u64) -> Result<()>;
+
+    /// Has the range read as zeros, and takes no new storage for that if it can. A [`put`](crate::Disk::put)
+    /// asks this for its source's holes. By default it is [`write_zeroes`](Self::write_zeroes).
+    fn zero_thinly(&self, offset: u64, len: u64) -> Result<()> {
+        self.write_zeroes(offset, len)
+    }
 
     /// Learns that the range is no longer needed. It may read as anything afterwards.
     fn discard(&self, offset: u64, len: u64) -> Result<()> {

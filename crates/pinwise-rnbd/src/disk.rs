@@ -14,11 +14,14 @@ use pinwise::{Buffer, Error, ErrorKind, Frozen, Result};
 use pinwise_base::sync::lock;
 use pinwise_rtrs::Client;
 use pinwise_runtime::{block, blocking, time::within};
-use rustix::io::Errno;
+use rustix::{
+    io::Errno,
+    rand::{GetRandomFlags, getrandom},
+};
 
 use crate::{
     DiskInfo, Mode, SECTOR,
-    wire::{self, Io, LONGEST_NAME, Message, Op},
+    wire::{self, Extent, Io, LONGEST_NAME, Message, Nonce, Op},
 };
 
 /// The requests that a long transfer has in flight.
@@ -44,6 +47,8 @@ pub struct Disk {
     block_size: u32,
     /// From the latest open. It changes only while `state` is locked for writing.
     info: Mutex<DiskInfo>,
+    /// Whether that open's server has pinwise's extension. It changes with `info`.
+    has_extension: AtomicBool,
     /// Each request holds this for reading until it is answered. So none is on its way while the disk is
     /// opened again, when it could reach a disk that has yet to be checked.
     state: RwLock<State>,
@@ -80,8 +85,17 @@ enum Attempt {
     Forgotten(u64),
 }
 
+/// Says whether the server has pinwise's extension.
+async fn greet(client: &Client) -> Result<bool> {
+    let mut nonce = Nonce::default();
+    getrandom(&mut nonce, GetRandomFlags::empty())
+        .map_err(|errno| Error::os("cannot draw a nonce", errno))?;
+    let offer = Some(nonce).filter(|_| client.max_io_size() >= wire::MAP_BYTES);
+    let reply = client.read_async(&Message::hello(offer).emit(), wire::HELLO_BYTES).await?;
+    Ok(wire::parse_hello_reply(&reply)? == Some(nonce))
+}
+
 async fn open(client: &Client, name: &str, mode: Mode) -> Result<(DiskInfo, u32)> {
-    wire::check_hello_reply(&client.read_async(&Message::HELLO.emit(), wire::HELLO_BYTES).await?)?;
     let message = Message::Open { name: name.as_bytes(), mode }.emit();
     let reply = client.read_async(&message, wire::OPEN_REPLY_BYTES).await.map_err(|error| {
         let help = match error.raw_os_error() {
@@ -110,6 +124,7 @@ impl Disk {
             )));
         }
         let client = session;
+        let has_extension = greet(&client).await?;
         let (info, id) = open(&client, name, mode).await?;
         if client.max_io_size() < info.block_size as usize {
             let most = client.max_io_size();
@@ -126,6 +141,7 @@ impl Disk {
             mode,
             block_size: info.block_size,
             info: info.into(),
+            has_extension: has_extension.into(),
             state: RwLock::new(State::Open { id, generation: 0 }),
             closed: false.into(),
             cached: 0.into(),
@@ -170,15 +186,17 @@ impl Disk {
         fua: bool,
     ) -> Result<Done> {
         let verb = match op {
-            Op::Read => "read",
+            Op::Read | Op::Checksum => "read",
+            Op::Map => "map",
             Op::Write => "write",
             Op::Flush => "flush",
             Op::Discard | Op::SecureErase => "discard",
-            Op::WriteZeroes => "zero",
+            Op::WriteZeroes | Op::ZeroThinly => "zero",
         };
         self.check(verb, offset, len as u64)?;
         let failed = |error: Error| match op {
             Op::Flush => error.context(format_args!("cannot flush {:?}", self.name)),
+            Op::Map => error.context(format_args!("cannot find the holes of {:?}", self.name)),
             _ => error
                 .context(format_args!("cannot {verb} {len} bytes at {offset} of {:?}", self.name)),
         };
@@ -210,7 +228,7 @@ impl Disk {
         fua: bool,
     ) -> Result<Attempt> {
         // Before the lock, since requests that wait for the lock may hold the memory.
-        let room = if op == Op::Read { self.client.room_async(len).await? } else { None };
+        let room = self.client.room_async(op.reply_len(len)).await?;
         let state = self.within_timeout(self.state.read()).await?;
         let (id, generation) = match &*state {
             State::Replaced(error) => return Err(error.clone()),
@@ -218,6 +236,10 @@ impl Disk {
             State::Forgotten { generation } => return Ok(Attempt::Forgotten(*generation)),
             State::Open { id, generation } => (*id, *generation),
         };
+        // Under the lock, as another server may have taken over.
+        if op.is_extension() && !self.has_extension() {
+            return Err(Error::os("the server lacks pinwise's extension", Errno::OPNOTSUPP));
+        }
         let info = self.info();
         if op == Op::Flush && !info.write_back {
             return Ok(Attempt::Done(Done::default()));
@@ -266,6 +288,7 @@ impl Disk {
         if self.flushed.fetch_max(cached, SeqCst) < cached {
             self.has_unflushed_loss.store(true, SeqCst);
         }
+        let has_extension = greet(&self.client).await?;
         let (info, id) = open(&self.client, &self.name, self.mode).await?;
         let known = self.info();
         if info.size != known.size || info.block_size != known.block_size {
@@ -279,6 +302,7 @@ impl Disk {
             return Err(error);
         }
         *lock(&self.info) = info;
+        self.has_extension.store(has_extension, SeqCst);
         *state = State::Open { id, generation: forgotten + 1 };
         Ok(())
     }
@@ -380,6 +404,26 @@ impl Disk {
             self.run(op, (at, most.min(offset + len - at) as usize), None, false).await?;
         }
         Ok(())
+    }
+
+    pub(crate) fn has_extension(&self) -> bool {
+        self.has_extension.load(SeqCst)
+    }
+
+    /// The extents from `offset`, as far as the server cares to go.
+    pub(crate) async fn map(&self, offset: u64) -> Result<Vec<Extent>> {
+        let done = self.run(Op::Map, (offset, 0), None, false).await?;
+        wire::parse_map(&done.read.expect("a map gives a buffer"), self.info().size - offset)
+    }
+
+    pub(crate) async fn checksum(&self, offset: u64, len: usize) -> Result<u64> {
+        let done = self.run(Op::Checksum, (offset, len), None, false).await?;
+        let reply = done.read.expect("a checksum gives a buffer");
+        Ok(u64::from_le_bytes(reply[..].try_into().expect("a reply is as long as its room")))
+    }
+
+    pub(crate) async fn zero_thinly(&self, offset: u64, len: usize) -> Result<()> {
+        self.run(Op::ZeroThinly, (offset, len), None, false).await.map(drop)
     }
 
     /// Closes it without a flush, so that another writer can open it on return. Dropping it does that too,

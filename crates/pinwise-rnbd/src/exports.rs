@@ -20,12 +20,11 @@ use crate::{
     first_open::FirstOpen,
     io_threads::{IoThreadPool, Job, WriterSlot},
     session_queues::SessionKey,
-    wire::{self, Io, LONGEST_NAME, Message, Op},
+    wire::{self, Io, LONGEST_NAME, MAX_CHECKSUM, MAX_WRITE_ZEROES, Message, Op},
 };
 
 /// What one request may clear, so that it does not hold a thread for long.
 const MAX_DISCARD: u64 = 1 << 30;
-const MAX_WRITE_ZEROES: u64 = 32 << 20;
 const MAX_THREADS: usize = 256;
 
 struct Export {
@@ -126,7 +125,7 @@ impl Exports {
                 "{size} bytes in blocks of {block_size} are not whole blocks of 512 to 4096"
             ));
         }
-        let io_threads = IoThreadPool::start(&backend, threads, name)?;
+        let io_threads = IoThreadPool::start(&backend, size, threads, name)?;
         let info = DiskInfo {
             size,
             block_size,
@@ -227,14 +226,17 @@ fn check(
 ) -> Result<u64, i32> {
     let (_, carried_len) = carried;
     let len = u64::from(io.len);
+    let has_room = carried == (Direction::Read, io.op.reply_len(io.len as usize));
     let fits = match io.op {
         Op::Flush => return if carried_len == 0 { Ok(0) } else { Err(EINVAL) },
         Op::SecureErase => return Err(EOPNOTSUPP),
-        Op::Read => carried == (Direction::Read, io.len as usize),
+        Op::Read => has_room,
+        Op::Map => has_room && len == 0,
+        Op::Checksum => has_room && len <= MAX_CHECKSUM as u64,
         _ if !may_write => return Err(EROFS),
         Op::Write => carried == (Direction::Write, io.len as usize),
         Op::Discard => carried_len == 0 && len <= info.max_discard,
-        Op::WriteZeroes => carried_len == 0 && len <= info.max_write_zeroes,
+        Op::WriteZeroes | Op::ZeroThinly => carried_len == 0 && len <= info.max_write_zeroes,
     };
     // Linux's block layer answers a request past the end with EIO.
     let inside = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= info.size);
@@ -276,8 +278,8 @@ impl Service for Exports {
         let room = if request.direction() == Direction::Read { request.data().len() } else { 0 };
         let reply = match Message::parse(message) {
             Some(Message::Io(io)) => return self.start(opened, io, request),
-            Some(Message::Hello { version }) if room >= wire::HELLO_BYTES => {
-                let written = request.data().write_at(0, &wire::emit_hello_reply(version));
+            Some(Message::Hello { version, nonce }) if room >= wire::HELLO_BYTES => {
+                let written = request.data().write_at(0, &wire::emit_hello_reply(version, nonce));
                 return opened.first_open.handle_hello(move || request.respond(written));
             }
             Some(Message::Open { name, mode }) if room >= wire::OPEN_REPLY_BYTES => self
@@ -332,11 +334,22 @@ mod tests {
             (Op::Flush, u64::MAX, 0, (read, 0), Ok(0)),
             (Op::Discard, 0, 8192, (write, 0), Ok(0)),
             (Op::WriteZeroes, 0, 8192, (write, 0), Err(EINVAL)),
+            (Op::Map, 8, 0, (read, 4096), Ok(4096)),
+            (Op::Map, 8, 0, (read, 512), Err(EINVAL)),
+            (Op::Map, 4096, 0, (read, 4096), Err(EIO)),
+            (Op::Checksum, 0, 1 << 20, (read, 8), Ok(0)),
+            (Op::Checksum, 0, 4096, (write, 8), Err(EINVAL)),
+            (Op::Checksum, 8, 1 << 20, (read, 8), Err(EIO)),
+            (Op::ZeroThinly, 0, 4096, (write, 0), Ok(0)),
+            (Op::ZeroThinly, 0, 8192, (write, 0), Err(EINVAL)),
             (Op::SecureErase, 0, 4096, (write, 0), Err(EOPNOTSUPP)),
         ];
         for (op, sector, len, carried, expected) in cases {
             let io = Io { disk: 0, op, sector, len, fua: false };
             assert_eq!(check(&info, true, io, carried), expected, "{io:?}");
+            if op.is_change() && expected.is_ok() {
+                assert_eq!(check(&info, false, io, carried), Err(EROFS), "{io:?}");
+            }
         }
     }
 }

@@ -5,13 +5,14 @@
 use std::{
     fs::File,
     io::{self, Seek, SeekFrom},
-    os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt},
     path::Path,
     sync::Mutex,
 };
 
 use pinwise::{Error, Exposed, Result};
 use pinwise_base::sync::lock;
+use pinwise_files::holes::{self, Aligned, BLOCK, ZEROS};
 use rustix::{
     fs::{
         AtFlags, FallocateFlags, OFlags, Statx, StatxFlags, fallocate, fcntl_setfl,
@@ -20,7 +21,10 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{Backend, PAGE, SECTOR, locks, sys};
+use crate::{Backend, PAGE, SECTOR, copy::pieces, locks, sys};
+
+/// In a preallocated file, fewer zeros are written. `ZERO_RANGE` would split an extent for them.
+const LEAST_ZERO_RANGE: u64 = 256 << 10;
 
 /// A file or a block device.
 ///
@@ -29,6 +33,9 @@ use crate::{Backend, PAGE, SECTOR, locks, sys};
 ///
 /// A block device is always read and written directly (`O_DIRECT`), because its page cache misses what a
 /// mounted file system or another host writes.
+///
+/// The holes of a [`put`](crate::Disk::put) free storage, unless the file was fully allocated when it was
+/// opened. Then it stays so, and later writes still find room.
 ///
 /// **Once a sync has failed, every later one fails too.** Linux reports lost pages once and then counts them
 /// as written, so a sync that succeeded afterwards would be a lie.
@@ -39,6 +46,8 @@ pub struct FileBackend {
     block_size: u32,
     read_only: bool,
     is_device: bool,
+    /// It is a file that had storage for all its bytes when it was opened.
+    is_preallocated: bool,
     /// Whether a read can be told not to wait.
     quick_reads: bool,
     syncs: Syncs,
@@ -94,10 +103,6 @@ impl Syncs {
 }
 
 const CONVERT: &str = "convert it with `qemu-img convert -O raw`";
-
-/// A buffer that `O_DIRECT` takes.
-#[repr(align(4096))]
-struct Aligned<const LEN: usize>([u8; LEN]);
 
 /// A first block that cannot be read is left for the clients to find.
 fn starts_as_qcow2(file: &File) -> bool {
@@ -166,12 +171,14 @@ impl FileBackend {
         // A direct read always waits for the storage, and noting a read's time may wait for a journal. Only a
         // file's owner can turn that off.
         let quick_reads = !direct && fcntl_setfl(&file, OFlags::NOATIME).is_ok();
+        let allocated = file.metadata().map_err(failed)?.blocks() * 512;
         Ok(Self {
             file,
             size,
             block_size,
             read_only,
             is_device,
+            is_preallocated: !is_device && allocated >= size,
             quick_reads,
             syncs: Syncs::default(),
         })
@@ -186,6 +193,32 @@ impl FileBackend {
                 Err(Error::os(format_args!("cannot clear {len} bytes at {offset}"), errno))
             }
         }
+    }
+
+    fn overwrite(&self, offset: u64, len: u64) -> Result<()> {
+        for (at, len) in pieces(offset..offset + len, ZEROS.len()) {
+            self.file.write_all_at(&ZEROS[..len], at).map_err(|cause| {
+                Error::os(format_args!("cannot zero {len} bytes at {at}"), cause)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Writes zeros over the blocks that hold anything else. Storage may be thin though it cannot punch holes
+    /// or show them, as NFSv3 and dm-thin are.
+    fn overwrite_data(&self, offset: u64, len: u64) -> Result<()> {
+        let mut buffer = Aligned([0; 128 << 10]);
+        for (at, len) in pieces(offset..offset + len, buffer.0.len()) {
+            if self.next_data(at)? >= at + len as u64 {
+                continue;
+            }
+            let piece = &mut buffer.0[..len];
+            self.read_slice(at, piece)?;
+            for run in holes::runs(piece, BLOCK).filter(|run| !run.is_zero) {
+                self.overwrite(at + run.range.start as u64, run.range.len() as u64)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -210,6 +243,20 @@ impl Backend for FileBackend {
         self.quick_reads && into.try_read_from_file(&self.file, offset).unwrap_or(false)
     }
 
+    fn read_slice(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let len = into.len();
+        (self.file.read_exact_at(into, offset))
+            .map_err(|cause| Error::os(format_args!("cannot read {len} bytes at {offset}"), cause))
+    }
+
+    fn next_data(&self, offset: u64) -> Result<u64> {
+        if self.is_device {
+            return Ok(offset);
+        }
+        holes::next_data(&self.file, offset)
+            .map_err(|cause| Error::os(format_args!("cannot look for data at {offset}"), cause))
+    }
+
     fn write(&self, offset: u64, from: &Exposed) -> Result<()> {
         from.write_to_file(&self.file, offset)
     }
@@ -219,17 +266,23 @@ impl Backend for FileBackend {
     }
 
     fn write_zeroes(&self, offset: u64, len: u64) -> Result<()> {
-        const ZEROS: &[u8] = &Aligned([0; 64 << 10]).0;
         if self.allocate(FallocateFlags::ZERO_RANGE, offset, len)? {
             return Ok(());
         }
-        for at in (offset..offset + len).step_by(ZEROS.len()) {
-            let zeros = &ZEROS[..ZEROS.len().min((offset + len - at) as usize)];
-            self.file.write_all_at(zeros, at).map_err(|cause| {
-                Error::os(format_args!("cannot zero {len} bytes at {offset}"), cause)
-            })?;
+        self.overwrite(offset, len)
+    }
+
+    fn zero_thinly(&self, offset: u64, len: u64) -> Result<()> {
+        if self.next_data(offset)? >= offset + len {
+            return Ok(());
         }
-        Ok(())
+        let is_done = if self.is_preallocated {
+            len >= LEAST_ZERO_RANGE && self.allocate(FallocateFlags::ZERO_RANGE, offset, len)?
+        } else {
+            // On a device this is no discard: it succeeds only if the device promises zeros.
+            self.allocate(FallocateFlags::PUNCH_HOLE, offset, len)?
+        };
+        if is_done { Ok(()) } else { self.overwrite_data(offset, len) }
     }
 
     fn discard(&self, offset: u64, len: u64) -> Result<()> {

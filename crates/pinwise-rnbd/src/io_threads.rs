@@ -23,7 +23,8 @@ use rustix::io::Errno;
 use crate::{
     Backend,
     session_queues::{SessionKey, SessionQueues},
-    wire::{Io, Op},
+    thin,
+    wire::{self, Io, Op},
 };
 
 /// The right to write an export. It is taken while it has clones: the session holds one, and so does each of
@@ -53,7 +54,7 @@ struct Syncer {
 }
 
 impl Job {
-    fn run(self, backend: &dyn Backend, syncer: &Syncer, export: &str) {
+    fn run(self, backend: &dyn Backend, size: u64, syncer: &Syncer, export: &str) {
         // Before the change begins: see `sync_in_batches`.
         let failures = syncer.failures.load(SeqCst);
         let Self { io, offset, ref request, .. } = self;
@@ -62,10 +63,19 @@ impl Job {
             Op::Write => backend.write(offset, request.data()),
             Op::Discard if io.len > 0 => backend.discard(offset, io.len.into()),
             Op::WriteZeroes if io.len > 0 => backend.write_zeroes(offset, io.len.into()),
+            Op::ZeroThinly if io.len > 0 => backend.zero_thinly(offset, io.len.into()),
+            Op::Map => thin::map(backend, offset, size)
+                .and_then(|extents| request.data().write_at(0, &wire::emit_map(&extents))),
+            Op::Checksum => thin::checksum(backend, offset, io.len as usize)
+                .and_then(|sum| request.data().write_at(0, &sum.to_le_bytes())),
             _ => Ok(()),
         };
-        if let Err(error) = &done {
-            log_failure(export, error);
+        match &done {
+            // A backend need not have checksums.
+            Err(error)
+                if io.op == Op::Checksum && error.raw_os_error() == Some(libc::EOPNOTSUPP) => {}
+            Err(error) => log_failure(export, error),
+            Ok(()) => {}
         }
         match done {
             Ok(()) if io.fua && io.op.is_change() => {
@@ -130,7 +140,12 @@ pub(crate) struct IoThreadPool {
 }
 
 impl IoThreadPool {
-    pub(crate) fn start(backend: &Arc<dyn Backend>, threads: usize, export: &str) -> Result<Self> {
+    pub(crate) fn start(
+        backend: &Arc<dyn Backend>,
+        size: u64,
+        threads: usize,
+        export: &str,
+    ) -> Result<Self> {
         let export = Arc::<str>::from(export);
         let synced_export = export.clone();
         let (sender, waiting) = mpsc::channel();
@@ -148,7 +163,7 @@ impl IoThreadPool {
             let export = export.clone();
             spawn("pinwise-disk", move || {
                 while let Some(job) = queue.next() {
-                    catch_panic(|| job.run(&*backend, &syncer, &export));
+                    catch_panic(|| job.run(&*backend, size, &syncer, &export));
                 }
             })?;
         }
@@ -163,7 +178,8 @@ impl IoThreadPool {
                 let _ = self.syncer.waiting.send(Unsynced { job, failures });
             }
             _ => {
-                let bytes = job.io.len as usize;
+                // A map names no length, and may take as long as the largest request.
+                let bytes = if job.io.op == Op::Map { usize::MAX } else { job.io.len as usize };
                 lock(&self.queue.state).jobs.push(session, job, bytes);
             }
         }

@@ -19,18 +19,22 @@ mod disk;
 mod exports;
 mod file;
 mod first_open;
+mod get;
 mod io_threads;
 mod locks;
+mod put;
 mod session_queues;
 #[allow(unsafe_code)]
 mod sys;
+mod thin;
 mod wire;
 
 pub use backend::Backend;
-pub use copy::{Progress, Readings};
+pub use copy::Progress;
 pub use disk::Disk;
 pub use exports::Exports;
 pub use file::{FileBackend, FileOptions};
+pub use get::Readings;
 pub use pinwise_files::{Source, Target};
 pub use wire::{DiskInfo, Mode};
 

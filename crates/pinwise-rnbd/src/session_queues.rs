@@ -12,7 +12,7 @@ use pinwise_runtime::{TurnKey, Turns};
 
 /// Any job costs a disk about as much as this many bytes.
 const LEAST_COST: usize = 4096;
-/// Only a discard or a zeroing is longer than this, and those move no data.
+/// Only a discard, a zeroing or a map is longer than this, and those move no data.
 const MOST_COST: usize = 1 << 20;
 
 /// Tells a session from all others, on any worker. Each default is a new one.

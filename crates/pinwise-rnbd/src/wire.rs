@@ -1,6 +1,8 @@
 //! RNBD 2 on the wire: bytes to checked values, and back. Everything is little-endian, and Linux leaves
 //! anything in the padding.
 //!
+//! pinwise extends it for copies of thin disks, once both ends have agreed in the hello.
+//!
 //! It has no state, and does no I/O.
 
 use pinwise::{Error, Result};
@@ -9,7 +11,7 @@ use zerocopy::{
     little_endian::{U16, U32, U64},
 };
 
-use crate::SECTOR;
+use crate::{PAGE, SECTOR};
 
 const VERSION: u8 = 2;
 const HELLO: u16 = 0;
@@ -22,10 +24,21 @@ const SYNC: u32 = 0x100;
 const FUA: u32 = 0x200;
 const CACHE_FUA: u8 = 1;
 const CACHE_WRITE_BACK: u8 = 2;
+const EXTENSION: [u8; 4] = *b"pin1";
 
 pub(crate) const LONGEST_NAME: usize = 254;
 pub(crate) const HELLO_BYTES: usize = size_of::<RawHello>();
 pub(crate) const OPEN_REPLY_BYTES: usize = size_of::<RawOpenReply>();
+pub(crate) const MOST_EXTENTS: usize = 256;
+pub(crate) const MAP_BYTES: usize = MOST_EXTENTS * size_of::<RawExtent>();
+pub(crate) const CHECKSUM_BYTES: usize = size_of::<U64>();
+/// What one request may cover, so that it does not hold a thread for long.
+pub(crate) const MAX_CHECKSUM: usize = 1 << 20;
+pub(crate) const MAX_WRITE_ZEROES: u64 = 32 << 20;
+
+/// What a client offers the extension with, and a server that has it repeats. It is random, because Linux's
+/// server leaves in its reply whatever the chunk held before.
+pub(crate) type Nonce = [u8; 16];
 
 fn prefix<T: FromBytes>(bytes: &[u8]) -> Option<T> {
     T::read_from_prefix(bytes).ok().map(|(value, _)| value)
@@ -51,11 +64,44 @@ pub(crate) enum Op {
     Discard = 3,
     SecureErase = 4,
     WriteZeroes = 5,
+    /// Of the extension: the [`Extent`]s from the sector on. Its length is 0.
+    Map = 0x80,
+    /// Of the extension: the range's [checksum](pinwise_files::Checksum).
+    Checksum = 0x81,
+    /// Of the extension: write-zeroes that leaves holes where it can.
+    ZeroThinly = 0x82,
 }
 
 impl Op {
+    const ALL: [Self; 9] = [
+        Self::Read,
+        Self::Write,
+        Self::Flush,
+        Self::Discard,
+        Self::SecureErase,
+        Self::WriteZeroes,
+        Self::Map,
+        Self::Checksum,
+        Self::ZeroThinly,
+    ];
+
     pub(crate) fn is_change(self) -> bool {
-        !matches!(self, Self::Read | Self::Flush)
+        !matches!(self, Self::Read | Self::Flush | Self::Map | Self::Checksum)
+    }
+
+    /// Linux's server would take such a request for a read, with a warning in its log.
+    pub(crate) fn is_extension(self) -> bool {
+        matches!(self, Self::Map | Self::Checksum | Self::ZeroThinly)
+    }
+
+    /// The bytes that come back for a request of this length.
+    pub(crate) fn reply_len(self, len: usize) -> usize {
+        match self {
+            Self::Read => len,
+            Self::Map => MAP_BYTES,
+            Self::Checksum => CHECKSUM_BYTES,
+            _ => 0,
+        }
     }
 }
 
@@ -75,7 +121,10 @@ struct RawHello {
     kind: U16,
     padding: U16,
     version: u8,
-    reserved: [u8; 31],
+    reserved: [u8; 11],
+    /// This and the nonce are reserved bytes to Linux.
+    extension: [u8; 4],
+    nonce: Nonce,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -103,8 +152,19 @@ struct RawIo {
 /// What follows a [`RawIo`]: a priority, which is not used here, and padding.
 const IO_TAIL: [u8; 8] = [0; 8];
 
-fn hello(kind: u16, version: u8) -> RawHello {
-    RawHello { kind: kind.into(), version, ..RawHello::new_zeroed() }
+impl RawHello {
+    fn new(kind: u16, version: u8, nonce: Option<Nonce>) -> Self {
+        let mut raw = Self { kind: kind.into(), version, ..Self::new_zeroed() };
+        if let Some(nonce) = nonce {
+            raw.extension = EXTENSION;
+            raw.nonce = nonce;
+        }
+        raw
+    }
+
+    fn nonce(&self) -> Option<Nonce> {
+        (self.extension == EXTENSION).then_some(self.nonce)
+    }
 }
 
 /// What a client sends.
@@ -112,6 +172,7 @@ fn hello(kind: u16, version: u8) -> RawHello {
 pub(crate) enum Message<'a> {
     Hello {
         version: u8,
+        nonce: Option<Nonce>,
     },
     /// The name has at most [`LONGEST_NAME`] bytes.
     Open {
@@ -125,12 +186,17 @@ pub(crate) enum Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    pub(crate) const HELLO: Self = Self::Hello { version: VERSION };
+    pub(crate) fn hello(nonce: Option<Nonce>) -> Self {
+        Self::Hello { version: VERSION, nonce }
+    }
 
     /// None if it is cut short, or holds a number that means nothing.
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         Some(match prefix::<U16>(bytes)?.get() {
-            HELLO => Self::Hello { version: prefix::<RawHello>(bytes)?.version },
+            HELLO => {
+                let raw = prefix::<RawHello>(bytes)?;
+                Self::Hello { version: raw.version, nonce: raw.nonce() }
+            }
             OPEN => {
                 let modes = [Mode::ReadOnly, Mode::ReadWrite, Mode::Migration];
                 let mode = *modes.get(usize::from(prefix::<RawOpen>(bytes)?.mode))?;
@@ -139,11 +205,9 @@ impl<'a> Message<'a> {
             }
             IO => {
                 let RawIo { disk, sector, op, len, .. } = prefix(bytes)?;
-                let ops =
-                    [Op::Read, Op::Write, Op::Flush, Op::Discard, Op::SecureErase, Op::WriteZeroes];
                 let fua = op.get() & FUA != 0;
                 // The low byte is the operation, and flags are above it.
-                let op = *ops.get(op.get() as usize & 0xff)?;
+                let op = Op::ALL.into_iter().find(|&known| known as u32 == op.get() & 0xff)?;
                 Self::Io(Io { disk: disk.get(), op, sector: sector.get(), len: len.get(), fua })
             }
             CLOSE => Self::Close { disk: prefix::<[U32; 2]>(bytes)?[1].get() },
@@ -153,7 +217,9 @@ impl<'a> Message<'a> {
 
     pub(crate) fn emit(&self) -> Vec<u8> {
         match *self {
-            Self::Hello { version } => hello(HELLO, version).as_bytes().to_vec(),
+            Self::Hello { version, nonce } => {
+                RawHello::new(HELLO, version, nonce).as_bytes().to_vec()
+            }
             Self::Open { name, mode } => {
                 let mut raw =
                     RawOpen { kind: OPEN.into(), mode: mode as u8, ..RawOpen::new_zeroed() };
@@ -177,18 +243,60 @@ impl<'a> Message<'a> {
     }
 }
 
-pub(crate) fn emit_hello_reply(version: u8) -> Vec<u8> {
-    hello(HELLO_REPLY, version.min(VERSION)).as_bytes().to_vec()
+pub(crate) fn emit_hello_reply(version: u8, nonce: Option<Nonce>) -> Vec<u8> {
+    RawHello::new(HELLO_REPLY, version.min(VERSION), nonce).as_bytes().to_vec()
 }
 
-pub(crate) fn check_hello_reply(bytes: &[u8]) -> Result<()> {
-    match prefix::<RawHello>(bytes).filter(|raw| raw.kind == HELLO_REPLY).map(|raw| raw.version) {
-        Some(VERSION) => Ok(()),
-        Some(version) => {
+/// Gives the nonce, if it has one.
+pub(crate) fn parse_hello_reply(bytes: &[u8]) -> Result<Option<Nonce>> {
+    match prefix::<RawHello>(bytes).filter(|raw| raw.kind == HELLO_REPLY) {
+        Some(raw @ RawHello { version: VERSION, .. }) => Ok(raw.nonce()),
+        Some(RawHello { version, .. }) => {
             Err(Error::protocol(format!("the server speaks RNBD version {version}, and not 2")))
         }
         None => Err(Error::protocol("the server speaks RTRS, but not RNBD")),
     }
+}
+
+/// So many bytes of zeros, and then so many that may be anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub(crate) hole: u64,
+    pub(crate) data: u64,
+}
+
+type RawExtent = [U64; 2];
+
+/// At most [`MOST_EXTENTS`]. Empty ones fill the rest.
+pub(crate) fn emit_map(extents: &[Extent]) -> Vec<u8> {
+    let raw = Vec::from_iter(extents.iter().map(|it| [it.hole, it.data].map(U64::new)));
+    let mut bytes = raw.as_bytes().to_vec();
+    bytes.resize(MAP_BYTES, 0);
+    bytes
+}
+
+/// One or more extents within the `left` bytes of the disk, in whole pages but at its end.
+pub(crate) fn parse_map(bytes: &[u8], mut left: u64) -> Result<Vec<Extent>> {
+    let mut extents = Vec::new();
+    for [hole, data] in bytes.chunks(size_of::<RawExtent>()).map_while(prefix::<RawExtent>) {
+        let extent = Extent { hole: hole.get(), data: data.get() };
+        if extent == (Extent { hole: 0, data: 0 }) {
+            break;
+        }
+        for len in [extent.hole, extent.data] {
+            if len > left || (len < left && !len.is_multiple_of(PAGE.into())) {
+                return Err(Error::protocol(format!(
+                    "the server's map has an extent of {len} bytes, where {left} are left"
+                )));
+            }
+            left -= len;
+        }
+        extents.push(extent);
+    }
+    if extents.is_empty() {
+        return Err(Error::protocol("the server's map is empty"));
+    }
+    Ok(extents)
 }
 
 /// What a server says of a disk. Sizes are in bytes.
@@ -297,7 +405,11 @@ mod tests {
         let flush = Io { disk: 3, op: Op::Flush, sector: u64::MAX, len: 0, fua: true };
         let io = [&b"\x04\0\0\0\x03\0\0\0"[..], &[0xff; 8], b"\x02\x03\0\0", &[0; 12]].concat();
         let golden = [
-            (Message::HELLO, [&[0, 0, 0, 0, 2][..], &[0; 31]].concat()),
+            (Message::hello(None), [&[0, 0, 0, 0, 2][..], &[0; 31]].concat()),
+            (
+                Message::hello(Some([7; 16])),
+                [&[0, 0, 0, 0, 2][..], &[0; 11], b"pin1", &[7; 16]].concat(),
+            ),
             (
                 Message::Open { name: b"ab", mode: Mode::Migration },
                 [&b"\x02\0\0\0\x02\0ab"[..], &[0; 256]].concat(),
@@ -313,6 +425,20 @@ mod tests {
         }
         let endless = [&[2, 0, 0, 0, 0, 0][..], &[b'a'; 258]].concat();
         assert_eq!(Message::parse(&endless), None);
+    }
+
+    #[test]
+    fn a_map_must_advance_and_stay_on_the_disk() {
+        let parse = |extents: &[(u64, u64)]| {
+            let extents = Vec::from_iter(extents.iter().map(|&(hole, data)| Extent { hole, data }));
+            parse_map(&emit_map(&extents), 8192 + 512).map(|found| assert_eq!(found, extents))
+        };
+        for good in [&[(4096, 0)][..], &[(0, 4096), (4096, 512)], &[(8192 + 512, 0)]] {
+            parse(good).unwrap();
+        }
+        for bad in [&[][..], &[(512, 4096)], &[(8192, 4096)], &[(4096, 0u64.wrapping_sub(4096))]] {
+            assert!(parse(bad).is_err(), "{bad:?}");
+        }
     }
 
     #[test]

@@ -8,3 +8,4 @@ mod linux;
 mod profiles;
 mod relay;
 mod rig;
+mod thin;
