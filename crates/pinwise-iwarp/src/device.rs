@@ -1,5 +1,5 @@
-//! The `soft` device: its limits, its one port, and the host's addresses as its GID table. Its only
-//! `unsafe` code reads the list of interfaces.
+//! `soft` and `shm` as devices: their limits, their one port, and the host's addresses as the GID
+//! table. The only `unsafe` code reads the list of interfaces.
 
 use std::{
     ffi::CStr,
@@ -17,12 +17,13 @@ use pinwise_verbs::{
 };
 
 use crate::{
-    NAME,
+    NAME, SHM_NAME,
     engine::{Orphans, SoftEngine},
     keys::KeyTable,
     list::Pool,
     memory::SoftDomain,
     queues::{PayloadStore, Receive, Request, Response},
+    shm::{self, Users},
     socket,
     wire::mpa::MAX_PRIVATE_DATA,
 };
@@ -39,8 +40,37 @@ pub(crate) const MAX_MESSAGE: u32 = 1 << 31;
 /// Reads and atomics on the wire, each way. Linux's siw refuses a peer that states more.
 pub(crate) const MAX_READ_DEPTH: u8 = 128;
 
+/// What carries a device's frames.
+#[derive(Clone, Debug)]
+pub(crate) enum Medium {
+    Tcp,
+    /// Rings in shared memory, to these users.
+    Shm(Arc<Users>),
+}
+
+impl Medium {
+    /// The device's name.
+    pub(crate) fn name(&self) -> &'static str {
+        if self.is_shm() { SHM_NAME } else { NAME }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_shm(&self) -> bool {
+        matches!(self, Self::Shm(_))
+    }
+
+    pub(crate) fn check_port(&self, number: u8) -> Result<()> {
+        if number == 1 {
+            return Ok(());
+        }
+        let message = format!("{} has no port {number}: its only port is 1", self.name());
+        Err(Error::new(ErrorKind::NotFound, message))
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Soft {
+    medium: Medium,
     info: DeviceInfo,
     capabilities: Capabilities,
     table: Arc<KeyTable>,
@@ -48,9 +78,9 @@ pub(crate) struct Soft {
 }
 
 impl Soft {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(medium: Medium) -> Self {
         let mut info = DeviceInfo::default();
-        info.name = NAME.into();
+        info.name = medium.name().into();
         info.transport = Transport::Iwarp;
         info.firmware = env!("CARGO_PKG_VERSION").into();
         info.ports = 1;
@@ -67,9 +97,9 @@ impl Soft {
             | Features::DMA_BUF
             | Features::DIRECT_CONNECT
             | Features::RNR_RETRY
-            | Features::OPTIONAL_CRC
             | Features::KEEPALIVE
-            | Features::HOST_PROGRESS;
+            | Features::HOST_PROGRESS
+            | if medium.is_shm() { Features::SHARED_MEMORY } else { Features::OPTIONAL_CRC };
         caps.max_queue_pairs = MAX_QUEUE_PAIRS;
         caps.max_queue_depth = MAX_QUEUE_DEPTH;
         caps.max_segments = MAX_SEGMENTS as u32;
@@ -90,7 +120,7 @@ impl Soft {
         caps.max_request_data = MAX_PRIVATE_DATA as u16;
         caps.max_accept_data = MAX_PRIVATE_DATA as u16;
         caps.max_reject_data = MAX_PRIVATE_DATA as u16;
-        Self { info, capabilities: caps, table: Arc::default(), orphans: Arc::default() }
+        Self { medium, info, capabilities: caps, table: Arc::default(), orphans: Arc::default() }
     }
 }
 
@@ -105,7 +135,7 @@ unsafe impl Device for Soft {
     }
 
     fn port(&self, number: u8) -> Result<Port> {
-        check_port(number)?;
+        self.medium.check_port(number)?;
         let mut port = Port::default();
         port.number = number;
         port.state = PortState::Active;
@@ -116,7 +146,7 @@ unsafe impl Device for Soft {
     }
 
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
-        check_port(port)?;
+        self.medium.check_port(port)?;
         Ok(host_addresses()?.into_iter().map(|address| address.entry).collect())
     }
 
@@ -130,7 +160,9 @@ unsafe impl Device for Soft {
             QueueShape::QueuePair(QpShape { send, receive, inline, .. }) => {
                 let each = Pool::<Request>::NODE_BYTES
                     + list(send.segments).max(PayloadStore::inline_bytes(inline));
+                let rings = if self.medium.is_shm() { shm::connection_bytes() } else { 0 };
                 SoftEngine::QUEUE_PAIR_BYTES
+                    + rings
                     + send.depth as usize * each
                     + receive.map_or(0, receives)
             }
@@ -150,15 +182,9 @@ unsafe impl Device for Soft {
     }
 
     fn create_engine(&self) -> Result<Box<dyn Engine>> {
-        Ok(Box::new(SoftEngine::new(Arc::clone(&self.table), Arc::clone(&self.orphans))?))
+        let table = Arc::clone(&self.table);
+        Ok(Box::new(SoftEngine::new(self.medium.clone(), table, Arc::clone(&self.orphans))?))
     }
-}
-
-pub(crate) fn check_port(number: u8) -> Result<()> {
-    if number == 1 {
-        return Ok(());
-    }
-    Err(Error::new(ErrorKind::NotFound, format!("{NAME} has no port {number}: its only port is 1")))
 }
 
 /// An entry of the GID table.
@@ -184,7 +210,7 @@ impl HostAddress {
         let table = host_addresses()?;
         if let Some(index) = path.gid_index {
             return table.get(usize::from(index)).cloned().ok_or_else(|| {
-                let message = format!("{NAME} has no GID {index}: it has {}", table.len());
+                let message = format!("the device has no GID {index}: it has {}", table.len());
                 Error::new(ErrorKind::NotFound, message)
                     .with_help("`pinwise devices` lists the GIDs")
             });
@@ -213,6 +239,12 @@ impl HostAddress {
                 .with_help("bring one up, such as with `ip link set lo up`")
         })
     }
+}
+
+/// Whether an address is one of this network namespace.
+pub(crate) fn is_host_address(ip: IpAddr) -> bool {
+    let has_it = |table: Vec<HostAddress>| table.iter().any(|address| address.entry.gid.ip() == ip);
+    ip.is_loopback() || host_addresses().is_ok_and(has_it)
 }
 
 /// The addresses of the interfaces that are up, in the kernel's order.

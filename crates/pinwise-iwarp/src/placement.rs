@@ -1,6 +1,7 @@
 //! Where a payload goes, and the copy that puts it in the host's memory.
 
 use std::{
+    marker::PhantomData,
     ops::Deref,
     ptr,
     sync::atomic::{Ordering, fence},
@@ -41,25 +42,75 @@ impl Deref for Targets {
     }
 }
 
+/// Bytes that have arrived: in staging, or in a peer's ring. The peer may be changing those, so they
+/// can only be copied.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arrived<'a> {
+    start: *const u8,
+    len: usize,
+    lifetime: PhantomData<&'a [u8]>,
+}
+
+impl<'a> From<&'a [u8]> for Arrived<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), lifetime: PhantomData }
+    }
+}
+
+impl Arrived<'_> {
+    /// # Safety
+    ///
+    /// The bytes stay mapped for reading while it is used.
+    #[inline(always)]
+    pub(crate) unsafe fn from_raw(start: *const u8, len: usize) -> Self {
+        Self { start, len, lifetime: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    /// Takes the first `len` bytes off.
+    #[inline(always)]
+    pub(crate) fn split_off(&mut self, len: usize) -> Self {
+        assert!(len <= self.len);
+        let first = Self { len, ..*self };
+        self.start = self.start.wrapping_add(len);
+        self.len -= len;
+        first
+    }
+
+    /// A copy that can be checked, unless `buffer` is too short.
+    pub(crate) fn copy_into(self, buffer: &mut [u8]) -> Option<&[u8]> {
+        let copy = buffer.get_mut(..self.len)?;
+        // SAFETY: the bytes are readable, and `copy` is as long.
+        unsafe { racy::copy(self.start, copy.as_mut_ptr(), self.len) }.ok()?;
+        Some(copy)
+    }
+}
+
 /// Copies so that whoever watches the last byte or the last word finds the rest there before it.
 ///
 /// # Safety
 ///
 /// `to` is writable for the length of `bytes`, and does not overlap it.
 #[inline(always)]
-pub(crate) unsafe fn copy_end_last(bytes: &[u8], to: *mut u8) -> Result<(), BusError> {
-    // SAFETY: every write is within the length of `bytes`.
+pub(crate) unsafe fn copy_end_last(bytes: Arrived<'_>, to: *mut u8) -> Result<(), BusError> {
+    let Arrived { start: from, len, .. } = bytes;
+    // SAFETY: every access is within the length of `bytes`.
     unsafe {
-        if let Some((body, end)) = bytes.split_last_chunk::<8>() {
-            if !body.is_empty() {
-                racy::copy(body.as_ptr(), to, body.len())?;
+        if let Some(body) = len.checked_sub(8) {
+            if body > 0 {
+                racy::copy(from, to, body)?;
             }
             fence(Ordering::Release);
-            racy::copy(end.as_ptr(), to.add(body.len()), 8)?;
-        } else if let Some((end, body)) = bytes.split_last() {
-            racy::copy(body.as_ptr(), to, body.len())?;
+            racy::copy(from.add(body), to.add(body), 8)?;
+        } else if let Some(body) = len.checked_sub(1) {
+            racy::copy(from, to, body)?;
             fence(Ordering::Release);
-            racy::copy(end, to.add(body.len()), 1)?;
+            racy::copy(from.add(body), to.add(body), 1)?;
         }
     }
     Ok(())

@@ -9,8 +9,7 @@ use pinwise_verbs::{
 use socket2::{Socket, TcpKeepalive};
 
 use crate::{
-    NAME,
-    device::MAX_READ_DEPTH,
+    device::{MAX_READ_DEPTH, Medium},
     stream::LOW_LIMIT,
     wire::mpa::{Enhanced, MAX_PRIVATE_DATA, Startup},
 };
@@ -40,7 +39,7 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn new(options: &ConnectOptions) -> Result<Self> {
+    pub(crate) fn new(options: &ConnectOptions, medium: &Medium) -> Result<Self> {
         for (name, value, most) in [
             ("service level", options.service_level, 15),
             ("acknowledgement timeout", options.ack_timeout, 31),
@@ -54,12 +53,18 @@ impl Settings {
                 )));
             }
         }
-        for (name, given) in [
-            ("partition key", options.pkey_index.is_some()),
-            ("flow label", options.flow_label.is_some()),
+        let is_shm = medium.is_shm();
+        let for_cards = "it is for InfiniBand and RoCE";
+        let for_packets = "it sends no packets";
+        for (name, given, why) in [
+            ("partition key", options.pkey_index.is_some(), for_cards),
+            ("flow label", options.flow_label.is_some(), for_cards),
+            ("type of service", is_shm && options.tos.is_some(), for_packets),
+            ("service level", is_shm && options.service_level.is_some(), for_packets),
+            ("CRC", is_shm && options.crc, for_packets),
         ] {
             if given {
-                let message = format!("{NAME} has no {name}: it is for InfiniBand and RoCE");
+                let message = format!("{} has no {name}: {why}", medium.name());
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
         }
@@ -87,7 +92,7 @@ impl Settings {
         })
     }
 
-    /// Sets a connection's socket up. `ipv6` says which IP header its packets have.
+    /// Sets a connection's TCP socket up. `ipv6` says which IP header its packets have.
     pub(crate) fn apply(&self, socket: &Socket, ipv6: bool) -> Result<()> {
         let set = |what: &str, result: std::io::Result<()>| {
             result.map_err(|cause| Error::os(format_args!("cannot set {what}"), cause))
@@ -171,6 +176,6 @@ pub(crate) fn check_private_data(data: &[u8]) -> Result<()> {
     }
     let len = data.len();
     Err(Error::invalid_input(format!(
-        "{len} bytes of private data exceed {NAME}'s limit of {MAX_PRIVATE_DATA}"
+        "{len} bytes of private data exceed the device's limit of {MAX_PRIVATE_DATA}"
     )))
 }

@@ -28,7 +28,7 @@ pub(crate) fn failure(attempt: impl fmt::Display, cause: impl Into<io::Error>) -
     let hard = limit.maximum.unwrap_or(u64::MAX);
     let message = format!(
         "{attempt}: this process has reached its limit of {soft} open file descriptors (hard limit \
-         {hard}), and each soft connection takes one"
+         {hard}), and each connection takes one"
     );
     Error::new(ErrorKind::SystemLimit, message)
         .with_limit("descriptors")

@@ -31,10 +31,11 @@ pub struct Subject {
     pub largest_message: usize,
 }
 
-/// Opens `soft` or a card. No other device ever stands in for the one that is named.
+/// Opens `soft`, `shm` or a card. No other device ever stands in for the one that is named.
 pub fn open(name: &str) -> Result<Arc<dyn Device>> {
     match name {
         "soft" => pinwise_iwarp::open(),
+        "shm" => pinwise_iwarp::open_shm(None),
         card => pinwise_ibverbs::open(card),
     }
 }

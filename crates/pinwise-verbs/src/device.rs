@@ -148,6 +148,9 @@ flags! {
         /// MR with remote write access. A worker makes one for the length of each read, unless the
         /// target is exposed with that right. The target is pinned a second time meanwhile.
         const READS_NEED_REMOTE_WRITE = 1 << 20;
+        /// Its peers are processes on this host, and the bytes go through memory that both ends map.
+        /// There are no packets, so a type of service or a service level is refused.
+        const SHARED_MEMORY = 1 << 21;
         /// The driver has the processor store short messages in their receives, which therefore
         /// cannot lie in a GPU's memory. That is mlx5's scatter to CQE, which `MLX5_SCATTER_TO_CQE=0`
         /// in the environment turns off.

@@ -20,7 +20,7 @@ use crate::{
     Result, locked_memory_limit,
 };
 
-/// An open RDMA device (`ibv_context`): a card that rdma-core drives, or `soft`.
+/// An open RDMA device (`ibv_context`): a card that rdma-core drives, `soft` or `shm`.
 ///
 /// Clones share the device and its [default domain](Self::domain), and may cross threads. The
 /// device stays open while anything made from it lives. Two are equal if they come from one opening,
@@ -38,7 +38,12 @@ impl Device {
     /// descriptor, so about a thousand of them need a higher `ulimit -n` than the usual one.
     pub const SOFT: &str = pinwise_iwarp::NAME;
 
-    /// The names of this machine's devices (`ibv_get_device_list`), with `soft` last.
+    /// The name of the built-in device for processes on one host, which runs `soft`'s engine over
+    /// shared memory. It is used only where it is named.
+    pub const SHM: &str = pinwise_iwarp::SHM_NAME;
+
+    /// The names of this machine's devices (`ibv_get_device_list`), with `soft` last. `shm` reaches
+    /// no other host, and is not among them.
     ///
     /// A machine without rdma-core or kernel support has `soft` alone. But if the kernel shows a
     /// device that rdma-core cannot drive, that is an error naming what to install.
@@ -55,6 +60,9 @@ impl Device {
         if name == Self::SOFT {
             return Self::from_provider(pinwise_iwarp::open()?);
         }
+        if name == Self::SHM {
+            return Self::from_provider(pinwise_iwarp::open_shm(None)?);
+        }
         let names = Self::list()?;
         if !names.iter().any(|known| known == name) {
             return Err(Error::new(
@@ -64,6 +72,13 @@ impl Device {
             .with_help(format!("this machine has: {}", names.join(", "))));
         }
         Self::open_card(name)
+    }
+
+    /// Opens `shm` for peers of this process's user and of `users`: names or ids with commas between
+    /// them, or `*` for everyone. [`open`](Self::open) takes that list from `PINWISE_SHM_USERS`.
+    /// Each end of a connection must admit the other.
+    pub fn open_shm(users: &str) -> Result<Self> {
+        Self::from_provider(pinwise_iwarp::open_shm(Some(users))?)
     }
 
     pub(crate) fn open_card(name: &str) -> Result<Self> {

@@ -59,6 +59,7 @@ fn trial(case: &'static Case, features: Features) -> Trial {
 fn pinned_skips(features: Features) -> Option<Trial> {
     let pinned = match &*driver() {
         "soft" => include_str!("skips/soft.txt"),
+        "shm" => include_str!("skips/shm.txt"),
         "rxe" => include_str!("skips/rxe.txt"),
         "siw" => include_str!("skips/siw.txt"),
         "fake_mlx5_" | "fake_mlx5_ib_" => match env::var("PINWISE_FAKE_RELEASE").as_deref() {

@@ -1,5 +1,5 @@
 //! The engine's side of the provider contract. Arguments are checked here, and posts are only
-//! queued: the sockets are written in `progress`.
+//! queued: the sockets are written in `progress`. On `shm`, a plain one goes straight into the ring.
 
 use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc, time::Instant};
 
@@ -11,10 +11,9 @@ use pinwise_verbs::{
 
 use super::{QueuePair, SoftEngine, State, listen::SoftRequest};
 use crate::{
-    NAME,
     device::{
         MAX_COMPLETION_ENTRIES, MAX_INLINE, MAX_QUEUE_DEPTH, MAX_QUEUE_PAIRS, MAX_SEGMENTS,
-        MAX_SHARED_RECEIVES, check_port,
+        MAX_SHARED_RECEIVES, Medium,
     },
     keys::Accessor,
     list::List,
@@ -23,19 +22,22 @@ use crate::{
     settings::{Settings, check_private_data},
 };
 
-#[inline]
-fn within(what: &str, asked: u64, limit: u64) -> Result<()> {
+impl Medium {
+    #[inline]
+    fn within(&self, what: &str, asked: u64, limit: u64) -> Result<()> {
+        if asked <= limit { Ok(()) } else { Err(self.refuse(what, asked, limit)) }
+    }
+
     #[cold]
-    fn refuse(what: &str, asked: u64, limit: u64) -> Error {
-        let message = format!("cannot have {asked} {what}: {NAME} allows at most {limit}");
+    fn refuse(&self, what: &str, asked: u64, limit: u64) -> Error {
+        let message = format!("cannot have {asked} {what}: {} allows at most {limit}", self.name());
         Error::new(ErrorKind::DeviceLimit, message)
     }
-    if asked <= limit { Ok(()) } else { Err(refuse(what, asked, limit)) }
-}
 
-#[inline]
-fn check_segments(count: impl Into<u64>) -> Result<()> {
-    within("segments in a request", count.into(), MAX_SEGMENTS as u64)
+    #[inline]
+    fn check_segments(&self, count: impl Into<u64>) -> Result<()> {
+        self.within("segments in a request", count.into(), MAX_SEGMENTS as u64)
+    }
 }
 
 impl SoftEngine {
@@ -67,10 +69,15 @@ impl SoftEngine {
 // Only receives, reads and atomics are written to, within the lengths checked in `stream::inbound`.
 unsafe impl Engine for SoftEngine {
     fn create_cq(&mut self, entries: u32, vector: u32) -> Result<Cq> {
-        within("entries in a completion queue", entries.into(), MAX_COMPLETION_ENTRIES.into())?;
+        self.medium.within(
+            "entries in a completion queue",
+            entries.into(),
+            MAX_COMPLETION_ENTRIES.into(),
+        )?;
         if vector != 0 {
             return Err(Error::invalid_input(format!(
-                "{NAME} has no completion vector {vector}: it has 1"
+                "{} has no completion vector {vector}: it has 1",
+                self.medium.name()
             )));
         }
         let entries = entries.max(1);
@@ -89,8 +96,12 @@ unsafe impl Engine for SoftEngine {
     }
 
     fn create_srq(&mut self, domain: &Arc<dyn Domain>, depth: u32, segments: u32) -> Result<Srq> {
-        within("receives in a shared queue", depth.into(), MAX_SHARED_RECEIVES.into())?;
-        check_segments(segments)?;
+        self.medium.within(
+            "receives in a shared queue",
+            depth.into(),
+            MAX_SHARED_RECEIVES.into(),
+        )?;
+        self.medium.check_segments(segments)?;
         SoftDomain::id_of(&**domain, self.keys.table())?;
         let receives = List::default();
         let waiting = VecDeque::new();
@@ -124,14 +135,27 @@ unsafe impl Engine for SoftEngine {
 
     fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
         if spec.kind != QpKind::Reliable {
-            let message = format!("{NAME} has only reliable connected (RC) queue pairs");
+            let message =
+                format!("{} has only reliable connected (RC) queue pairs", self.medium.name());
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        check_port(spec.port)?;
-        within("queue pairs in a worker", self.qps.len() as u64 + 1, MAX_QUEUE_PAIRS.into())?;
-        within("requests in a send queue", spec.send_depth.into(), MAX_QUEUE_DEPTH.into())?;
-        within("requests in a receive queue", spec.recv_depth.into(), MAX_QUEUE_DEPTH.into())?;
-        check_segments(spec.send_segments.max(spec.recv_segments))?;
+        self.medium.check_port(spec.port)?;
+        self.medium.within(
+            "queue pairs in a worker",
+            self.qps.len() as u64 + 1,
+            MAX_QUEUE_PAIRS.into(),
+        )?;
+        self.medium.within(
+            "requests in a send queue",
+            spec.send_depth.into(),
+            MAX_QUEUE_DEPTH.into(),
+        )?;
+        self.medium.within(
+            "requests in a receive queue",
+            spec.recv_depth.into(),
+            MAX_QUEUE_DEPTH.into(),
+        )?;
+        self.medium.check_segments(spec.send_segments.max(spec.recv_segments))?;
         let mut sizes = QpSizes::default();
         sizes.send_depth = spec.send_depth.max(1);
         sizes.recv_depth = if spec.srq.is_some() { 0 } else { spec.recv_depth };
@@ -140,7 +164,7 @@ unsafe impl Engine for SoftEngine {
         sizes.inline = match spec.inline {
             Inline::UpTo(bytes) => bytes.min(MAX_INLINE as u32),
             Inline::Require(bytes) => {
-                within("bytes of inline data", bytes.into(), MAX_INLINE as u64)?;
+                self.medium.within("bytes of inline data", bytes.into(), MAX_INLINE as u64)?;
                 bytes
             }
             _ => 0,
@@ -182,6 +206,7 @@ unsafe impl Engine for SoftEngine {
             ready: false,
             timed: false,
             queued_for_receive: false,
+            polled_until: None,
             unannounced: None,
             sizes,
             endpoints: Endpoints::default(),
@@ -189,6 +214,7 @@ unsafe impl Engine for SoftEngine {
         // Any QP may come to be on these lists, and the data path must not allocate. A sweep
         // appends to `timed` before it drops the old entries.
         self.unflushed.reserve(self.qps.len());
+        self.polled.slots.reserve(self.qps.len());
         self.ready.reserve(self.qps.len());
         self.timed.reserve(2 * self.qps.len());
         Ok(Qp { id: QpId(slot), number, sizes })
@@ -219,14 +245,27 @@ unsafe impl Engine for SoftEngine {
         mut segments: &[Segment],
     ) -> Result<()> {
         if self.begin_posts(qp.0 as usize, requests.iter().map(|request| request.id))?
-            && let State::Open(stream) = &mut self.qps[qp.0 as usize].state
+            && let QueuePair { state: State::Open(stream), attrs, .. } =
+                &mut self.qps[qp.0 as usize]
         {
-            for &SendRequest { id, op, flags, segments: count } in requests {
-                check_segments(count)?;
+            for request in requests {
+                let &SendRequest { id, op, flags, segments: count } = request;
+                self.medium.check_segments(count)?;
                 let (own, rest) = segments.split_at(count.into());
                 segments = rest;
-                let (payload, len) = if flags.contains(SendFlags::INLINE) {
-                    within("bytes of inline data", total(own), MAX_INLINE as u64)?;
+                let is_inline = flags.contains(SendFlags::INLINE);
+                if let [only] = own
+                    && !(is_inline && only.len as usize > MAX_INLINE)
+                    // SAFETY: the caller promises that the segment is registered or readable.
+                    && unsafe { stream.post_to_ring(request, only) }
+                {
+                    if flags.contains(SendFlags::SIGNALLED) {
+                        self.queues.end(attrs.send_cq, attrs, id, Status::Success);
+                    }
+                    continue;
+                }
+                let (payload, len) = if is_inline {
+                    self.medium.within("bytes of inline data", total(own), MAX_INLINE as u64)?;
                     if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
                         return Err(Error::invalid_input("a read or an atomic cannot be inline"));
                     }
@@ -247,7 +286,7 @@ unsafe impl Engine for SoftEngine {
         requests: &[RecvRequest],
         segments: &[Segment],
     ) -> Result<()> {
-        requests.iter().try_for_each(|request| check_segments(request.segments))?;
+        requests.iter().try_for_each(|request| self.medium.check_segments(request.segments))?;
         let slot = qp.0 as usize;
         let qp = &mut self.qps[slot];
         let queues = &mut self.queues;
@@ -272,7 +311,7 @@ unsafe impl Engine for SoftEngine {
         requests: &[RecvRequest],
         segments: &[Segment],
     ) -> Result<()> {
-        requests.iter().try_for_each(|request| check_segments(request.segments))?;
+        requests.iter().try_for_each(|request| self.medium.check_segments(request.segments))?;
         let Queues { shared, receives, store, .. } = &mut self.queues;
         let shared = &mut shared[srq.0 as usize];
         Queues::post_receives(receives, store, &mut shared.receives, requests, segments);
@@ -362,7 +401,7 @@ unsafe impl Engine for SoftEngine {
         self.expect_new(qp.0 as usize)?;
         check_private_data(data)?;
         self.clock.update();
-        self.dial(qp.0 as usize, source, peer, data, Settings::new(options)?)
+        self.dial(qp.0 as usize, source, peer, data, Settings::new(options, &self.medium)?)
     }
 
     fn accept(
@@ -383,7 +422,7 @@ unsafe impl Engine for SoftEngine {
             return Err(Error::new(ErrorKind::SystemLimit, message).with_help("try again"));
         }
         self.clock.update();
-        self.respond(qp.0 as usize, *request, data, Settings::new(options)?)
+        self.respond(qp.0 as usize, *request, data, Settings::new(options, &self.medium)?)
     }
 
     fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)> {

@@ -1,7 +1,7 @@
 //! The initiator's half of the MPA handshake (RFC 5044 section 7.1). A dial owns its socket until
 //! the reply is whole, and then hands it to a [`Stream`].
 
-use std::{net::SocketAddr, os::fd::AsFd};
+use std::{io, net::SocketAddr, os::fd::AsFd};
 
 use pinwise_base::system::explain_unbound;
 use pinwise_verbs::{Error, ErrorKind, Result};
@@ -10,7 +10,9 @@ use socket2::Socket;
 
 use super::{SoftEngine, State, poller::Token};
 use crate::{
+    device::Medium,
     settings::Settings,
+    shm::{self, Exchange, Users},
     socket,
     stream::{Failure, Stream},
     wire::mpa::{Kind, Parsed, Startup},
@@ -20,6 +22,8 @@ use crate::{
 pub(super) struct Dial {
     pub(super) socket: Socket,
     pub(super) settings: Settings,
+    /// On `shm`, the rings that go with the request and the reply.
+    exchange: Option<Exchange>,
     /// What is left of the request.
     unsent: Vec<u8>,
     reply: Vec<u8>,
@@ -32,7 +36,7 @@ impl Dial {
     /// Goes as far as the socket allows, and returns the reply once it is whole.
     fn advance(&mut self) -> Result<Option<Startup>> {
         while !self.unsent.is_empty() {
-            match socket::send(self.socket.as_fd(), &self.unsent) {
+            match send_startup(&self.socket, self.exchange.as_mut(), &self.unsent) {
                 Ok(sent) => {
                     self.unsent.drain(..sent);
                 }
@@ -41,7 +45,7 @@ impl Dial {
                 Err(cause) => return Err(Error::os("cannot connect", cause)),
             }
         }
-        read_startup(&self.socket, Kind::Reply, &mut self.reply)
+        read_startup(&self.socket, self.exchange.as_mut(), Kind::Reply, &mut self.reply)
     }
 
     pub(super) fn timeout_error(&self) -> Error {
@@ -55,9 +59,22 @@ impl Dial {
     }
 }
 
+/// Sends bytes of a start-up frame, and on `shm` our ring with them.
+pub(super) fn send_startup(
+    socket: &Socket,
+    exchange: Option<&mut Exchange>,
+    bytes: &[u8],
+) -> Result<usize, Errno> {
+    match exchange {
+        Some(exchange) => exchange.send(socket.as_fd(), bytes),
+        None => socket::send(socket.as_fd(), bytes),
+    }
+}
+
 /// Reads more of a start-up frame into `bytes`, and not a byte past its end.
 pub(super) fn read_startup(
     socket: &Socket,
+    mut exchange: Option<&mut Exchange>,
     kind: Kind,
     bytes: &mut Vec<u8>,
 ) -> Result<Option<Startup>> {
@@ -70,7 +87,10 @@ pub(super) fn read_startup(
         // Frames may follow at once, and must stay in the socket for the stream.
         let had = bytes.len();
         bytes.resize(had + needed, 0);
-        let outcome = socket::receive(socket.as_fd(), &mut bytes[had..]);
+        let outcome = match &mut exchange {
+            Some(exchange) => exchange.receive(socket.as_fd(), &mut bytes[had..]),
+            None => socket::receive(socket.as_fd(), &mut bytes[had..]),
+        };
         bytes.truncate(had + outcome.unwrap_or(0));
         match outcome {
             Ok(0) => {
@@ -81,6 +101,58 @@ pub(super) fn read_startup(
             Err(Errno::AGAIN) => return Ok(None),
             Err(cause) => return Err(Error::os("the MPA handshake failed", cause)),
         }
+    }
+}
+
+/// What a peer's start-up frame requires that this device lacks.
+pub(super) fn unmet_demand(frame: &Startup, medium: &Medium) -> Option<&'static str> {
+    if frame.markers {
+        Some("MPA markers")
+    } else {
+        (frame.crc && medium.is_shm()).then_some("CRCs")
+    }
+}
+
+/// A socket that has begun to connect.
+struct Attempt {
+    socket: Socket,
+    local: Option<SocketAddr>,
+    exchange: Option<Exchange>,
+    /// A refusal by the network is reported as a `Closed` event, even if it is known at once.
+    refusal: Option<Error>,
+}
+
+fn bad_source(source: SocketAddr, cause: io::Error) -> Error {
+    explain_unbound(Error::os(format_args!("cannot connect from {source}"), cause), source.ip())
+}
+
+impl Attempt {
+    fn on_tcp(source: Option<SocketAddr>, peer: SocketAddr, settings: &Settings) -> Result<Self> {
+        let socket = socket::open(peer)?;
+        settings.apply(&socket, peer.is_ipv6())?;
+        if let Some(source) = source {
+            socket::defer_port(&socket);
+            (socket.set_reuse_address(true).and_then(|()| socket.bind(&source.into())))
+                .map_err(|cause| bad_source(source, cause))?;
+        }
+        let refusal = socket.connect(&peer.into()).err();
+        let refusal = refusal.filter(|cause| cause.raw_os_error() != Some(libc::EINPROGRESS));
+        let refusal = refusal.map(|cause| Error::os("cannot connect", cause));
+        let local = socket::ip_address(socket.local_addr());
+        Ok(Self { socket, local, exchange: None, refusal })
+    }
+
+    fn on_shm(source: Option<SocketAddr>, peer: SocketAddr, users: &Users) -> Result<Self> {
+        let socket = shm::address::open()?;
+        let mut exchange = Exchange::default();
+        exchange.offer()?;
+        let bound = shm::address::bind_source(&socket, source, peer);
+        let (local, target) = bound.map_err(|cause| match source {
+            Some(source) => bad_source(source, cause),
+            None => Error::os("cannot find a port to connect from", cause),
+        })?;
+        let refusal = shm::address::connect(&socket, target, users).err();
+        Ok(Self { socket, local: Some(local), exchange: Some(exchange), refusal })
     }
 }
 
@@ -96,41 +168,29 @@ impl SoftEngine {
     ) -> Result<()> {
         let source = source.map(socket::canonical);
         let peer = socket::canonical(peer);
-        let socket = socket::open(peer)?;
-        settings.apply(&socket, peer.is_ipv6())?;
-        if let Some(source) = source {
-            if source.is_ipv6() != peer.is_ipv6() {
-                return Err(Error::invalid_input(format!(
-                    "cannot reach {peer} from {source}: the IP versions differ"
-                )));
-            }
-            socket::defer_port(&socket);
-            (socket.set_reuse_address(true).and_then(|()| socket.bind(&source.into()))).map_err(
-                |cause| {
-                    let error = Error::os(format_args!("cannot connect from {source}"), cause);
-                    explain_unbound(error, source.ip())
-                },
-            )?;
+        if let Some(source) = source.filter(|source| source.is_ipv6() != peer.is_ipv6()) {
+            return Err(Error::invalid_input(format!(
+                "cannot reach {peer} from {source}: the IP versions differ"
+            )));
         }
-        // A refusal by the network is reported as a `Closed` event, even if it is known at once.
-        let refusal = socket
-            .connect(&peer.into())
-            .err()
-            .filter(|e| e.raw_os_error() != Some(libc::EINPROGRESS));
+        let Attempt { socket, local, exchange, refusal } = match &self.medium {
+            Medium::Tcp => Attempt::on_tcp(source, peer, &settings)?,
+            Medium::Shm(users) => Attempt::on_shm(source, peer, users)?,
+        };
         let delayed = !self.has_room_to_linger();
         let qp = &mut self.qps[slot];
         self.poller.watch(socket.as_fd(), Token::Qp(qp.attrs.number))?;
-        qp.endpoints.local = socket::ip_address(socket.local_addr());
+        qp.endpoints.local = local;
         qp.endpoints.peer = Some(peer);
         let unsent = settings.request(data).emit(Kind::Request);
         let direct = matches!(qp.state, State::Direct(_));
-        let dial = Dial { socket, settings, unsent, reply: Vec::new(), direct, delayed };
+        let dial = Dial { socket, settings, exchange, unsent, reply: Vec::new(), direct, delayed };
         if let State::Direct(direct) = std::mem::replace(&mut qp.state, State::Dialing(dial.into()))
         {
             self.abandon_direct(&direct);
         }
         match refusal {
-            Some(cause) => self.fail(slot, Error::os("cannot connect", cause)),
+            Some(cause) => self.fail(slot, cause),
             None => self.advance_dial(slot),
         }
         self.schedule(slot);
@@ -149,6 +209,12 @@ impl SoftEngine {
         let reply = match dial.advance() {
             Ok(Some(reply)) => reply,
             Ok(None) => return,
+            // A listener closes the socket of a user whom it does not admit, unread.
+            Err(cause) if dial.exchange.is_some() && cause.kind() == ErrorKind::Disconnected => {
+                let help =
+                    "if the peer runs as another user, name this one in its PINWISE_SHM_USERS";
+                return self.fail(slot, cause.with_help(help));
+            }
             Err(cause) => return self.fail(slot, cause),
         };
         if reply.reject {
@@ -161,16 +227,21 @@ impl SoftEngine {
             let failure = Failure::new(Error::new(ErrorKind::Rejected, message));
             return self.close(slot, failure, reply.data);
         }
-        if reply.markers {
-            let message = "the peer requires MPA markers, which soft does not send";
+        if let Some(demand) = unmet_demand(&reply, &self.medium) {
+            let message =
+                format!("the peer requires {demand}, which {} does not send", self.medium.name());
             return self.fail(slot, Error::new(ErrorKind::Unsupported, message));
         }
+        let rings = match dial.exchange.as_mut().map(Exchange::finish).transpose() {
+            Ok(rings) => rings,
+            Err(cause) => return self.fail(slot, cause),
+        };
         if let State::Dialing(dial) = std::mem::replace(&mut qp.state, State::New) {
             let Dial { socket, mut settings, .. } = *dial;
             settings.agree(&reply);
             // Our IRD stays as we offered it, since only that many responses are charged. A
             // responder that states a higher ORD is terminated if it ever exceeds our IRD.
-            let stream = Stream::initiate(socket, settings, &mut self.queues);
+            let stream = Stream::initiate(socket, rings, settings, &mut self.queues);
             self.open(slot, stream, reply.data);
         }
     }

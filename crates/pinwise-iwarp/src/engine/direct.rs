@@ -100,20 +100,20 @@ impl SoftEngine {
                 ));
             }
         };
-        let settings = Settings::new(options)?;
+        let settings = Settings::new(options, &self.medium)?;
         let Some(gid) =
             peer.gid.filter(|_| peer.lid != 0 && (peer.qp_number | peer.psn) >> 24 == 0)
         else {
-            let message = format!("{peer} is no address of a soft queue pair");
-            return Err(
-                Error::invalid_input(message).with_help("both ends must use the soft device")
-            );
+            let name = self.medium.name();
+            let message = format!("{peer} is no address of a {name} queue pair");
+            return Err(Error::invalid_input(message)
+                .with_help(format!("both ends must use the {name} device")));
         };
         let own = direct.address;
         let rank = |address: &Address| (address.gid, address.lid, address.qp_number);
         let remote = direct.host.reach(gid.ip(), peer.lid);
         if rank(&own) == rank(peer) {
-            return Err(Error::invalid_input("a soft queue pair cannot be connected to itself"));
+            return Err(Error::invalid_input("the queue pair cannot be connected to itself"));
         }
         // Both ends compare the same two addresses, so exactly one of them dials.
         if rank(&own) < rank(peer) {

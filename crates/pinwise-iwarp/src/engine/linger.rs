@@ -71,6 +71,12 @@ impl SoftEngine {
     /// Closes a socket once what was sent on it has arrived, or after `timeout`.
     pub(super) fn linger(&mut self, closed: ClosedSocket, timeout: Duration) {
         let ClosedSocket { socket, lease } = closed;
+        if self.medium.is_shm() {
+            // What was sent is in a ring, which lasts while the peer maps it. This tells the peer
+            // even if a forked child has a copy of the descriptor.
+            let _ = socket.shutdown(Shutdown::Both);
+            return self.poller.forget(socket.as_fd());
+        }
         // If this fails the connection has gone, as the first read finds.
         // The peer sees the end of the stream right behind the last bytes.
         let _ = socket.shutdown(Shutdown::Write);

@@ -3,7 +3,7 @@
 //! time are bounded.
 
 use std::{
-    fmt,
+    fmt, io,
     net::{IpAddr, Shutdown, SocketAddr},
     os::fd::AsFd,
     time::{Duration, Instant},
@@ -11,15 +11,17 @@ use std::{
 
 use pinwise_base::system::explain_unbound;
 use pinwise_verbs::{Error, ErrorKind, Event, ListenerId, Request, Result};
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 
 use super::{
     SoftEngine,
-    dial::read_startup,
+    dial::{read_startup, send_startup, unmet_demand},
     poller::{Poller, Token},
 };
 use crate::{
+    device::Medium,
     settings::{Settings, check_private_data},
+    shm::{self, Exchange},
     socket,
     stream::Stream,
     wire::mpa::{Enhanced, Kind, MAX_PRIVATE_DATA, Startup},
@@ -73,6 +75,8 @@ pub(super) struct SoftRequest {
     socket: Option<Socket>,
     local: SocketAddr,
     peer: SocketAddr,
+    /// On `shm`, the peer's ring once that has come.
+    exchange: Option<Box<Exchange>>,
     /// `None` until all of it has come.
     pub(super) request: Option<Startup>,
     /// The socket has the process's last descriptor, which the listener kept in reserve.
@@ -110,6 +114,21 @@ impl Drop for SoftRequest {
     }
 }
 
+/// Returns the socket, and its address with its port.
+fn listen_on_tcp(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    // The IPv6 wildcard takes IPv4 too, whatever `net.ipv6.bindv6only` says.
+    if address.ip() == IpAddr::from([0; 16]) {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    // The kernel cuts this to `net.core.somaxconn`.
+    socket.listen(i32::MAX)?;
+    let address = socket::ip_address(socket.local_addr()).unwrap_or(address);
+    Ok((socket, address))
+}
+
 impl SoftEngine {
     /// An engine that never makes a queue pair, without its listeners.
     pub(crate) const LISTENING_BYTES: usize = size_of::<Self>() + Poller::BYTES;
@@ -117,22 +136,14 @@ impl SoftEngine {
     pub(super) fn add_listener(&mut self, address: SocketAddr, direct: bool) -> Result<usize> {
         self.restore_reserve()?;
         let address = socket::canonical(address);
-        let socket = socket::open(address)?;
-        let start = || {
-            socket.set_reuse_address(true)?;
-            // The IPv6 wildcard takes IPv4 too, whatever `net.ipv6.bindv6only` says.
-            if address.ip() == IpAddr::from([0; 16]) {
-                socket.set_only_v6(false)?;
-            }
-            socket.bind(&address.into())?;
-            // The kernel cuts this to `net.core.somaxconn`.
-            socket.listen(i32::MAX)
+        let bound = match self.medium {
+            Medium::Tcp => listen_on_tcp(address),
+            Medium::Shm(_) => shm::address::listen(address),
         };
-        start().map_err(|cause| {
-            let error = Error::os(format_args!("cannot listen on {address}"), cause);
+        let (socket, address) = bound.map_err(|cause| {
+            let error = socket::failure(format_args!("cannot listen on {address}"), cause);
             explain_unbound(error, address.ip())
         })?;
-        let address = socket::ip_address(socket.local_addr()).unwrap_or(address);
         let entry = self.listeners.vacant_entry();
         let slot = entry.key();
         self.poller.watch(socket.as_fd(), Token::Listener(slot))?;
@@ -186,7 +197,7 @@ impl SoftEngine {
             }
             let (socket, peer) = match accepted {
                 Ok(accepted) => accepted,
-                Err(cause) if cause.kind() == std::io::ErrorKind::WouldBlock => {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
                     // The next connection finds out if this fails.
                     let _ = self.restore_reserve();
                     return;
@@ -194,7 +205,16 @@ impl SoftEngine {
                 Err(cause) if cause.raw_os_error() == Some(libc::ECONNABORTED) => continue,
                 Err(_) => return self.pause(slot),
             };
-            let ends = socket::ip_address(socket.local_addr()).zip(socket::ip_address(Ok(peer)));
+            let ends = match &self.medium {
+                Medium::Tcp => {
+                    socket::ip_address(socket.local_addr()).zip(socket::ip_address(Ok(peer)))
+                }
+                Medium::Shm(users) => shm::address::admit(&socket, &peer, listener.address, users)
+                    .inspect_err(
+                        |error| tracing::warn!(%error, help = error.help(), "refused a connection"),
+                    )
+                    .ok(),
+            };
             self.arrivals += 1;
             let id = self.arrivals;
             let Some((local, peer)) = ends else { continue };
@@ -202,8 +222,15 @@ impl SoftEngine {
                 continue;
             }
             listener.handshakes += 1;
-            let call =
-                SoftRequest { socket: Some(socket), local, peer, request: None, took_reserve };
+            let exchange = self.medium.is_shm().then(Box::default);
+            let call = SoftRequest {
+                socket: Some(socket),
+                local,
+                peer,
+                exchange,
+                request: None,
+                took_reserve,
+            };
             let incoming = Incoming { listener: Some(slot), arrived: now, bytes: Vec::new(), call };
             self.incoming.insert(id, incoming);
             self.wake_by(now + HANDSHAKE_TIME);
@@ -233,17 +260,26 @@ impl SoftEngine {
     pub(super) fn read_request(&mut self, id: u64) {
         let Some(incoming) = self.incoming.get_mut(&id) else { return };
         let Some(slot) = incoming.listener else { return };
-        let request = match read_startup(incoming.call.socket(), Kind::Request, &mut incoming.bytes)
-        {
-            Ok(Some(request)) => incoming.call.request.insert(request),
+        let SoftRequest { socket: Some(socket), exchange, request, .. } = &mut incoming.call else {
+            return;
+        };
+        let read =
+            read_startup(socket, exchange.as_deref_mut(), Kind::Request, &mut incoming.bytes);
+        let request = match read {
+            Ok(Some(whole)) => request.insert(whole),
             Ok(None) => return,
             // A port scan or a health check, which is no refusal.
             Err(error) if error.kind() == ErrorKind::Disconnected => return self.refuse(id),
             Err(error) => return self.turn_away(id, error),
         };
         incoming.bytes = Vec::new();
-        if request.markers {
-            return self.turn_away(id, "it requires MPA markers, which soft cannot insert");
+        if let Some(demand) = unmet_demand(request, &self.medium) {
+            let name = self.medium.name();
+            return self
+                .turn_away(id, format_args!("it requires {demand}, which {name} cannot insert"));
+        }
+        if let Some(Err(error)) = exchange.as_deref().map(Exchange::check_peer) {
+            return self.turn_away(id, error);
         }
         if self.listeners[slot].direct {
             return self.route_direct(id);
@@ -306,12 +342,21 @@ impl SoftEngine {
         data: &[u8],
         mut settings: Settings,
     ) -> Result<()> {
+        if call.exchange.is_some() != self.medium.is_shm() {
+            return Err(Error::invalid_input("the request came by another device"));
+        }
         if call.took_reserve {
             // It is served only if a descriptor has come free, for the listener to keep again.
             let spare = self.poller.descriptor().try_clone_to_owned();
             spare.map_err(|cause| socket::failure("cannot take a connection", cause))?;
         }
-        settings.apply(call.socket(), call.peer.is_ipv6())?;
+        let mut rings = None;
+        if let Some(exchange) = &mut call.exchange {
+            exchange.offer()?;
+            rings = Some(exchange.finish()?);
+        } else {
+            settings.apply(call.socket(), call.peer.is_ipv6())?;
+        }
         self.poller.watch(call.socket().as_fd(), Token::Qp(self.qps[slot].attrs.number))?;
         let socket = call.socket.take().expect("answering a request consumes it");
         let request = call.request.take().unwrap_or_default();
@@ -322,9 +367,9 @@ impl SoftEngine {
         let reply = settings.reply(&request, data);
         let bytes = reply.emit(Kind::Reply);
         // A new socket's buffer has room for far more than this.
-        match socket::send(socket.as_fd(), &bytes) {
+        match send_startup(&socket, call.exchange.as_deref_mut(), &bytes) {
             Ok(sent) if sent == bytes.len() => {
-                self.open(slot, Stream::respond(socket, settings, &reply), Vec::new());
+                self.open(slot, Stream::respond(socket, rings, settings, &reply), Vec::new());
             }
             Ok(_) => {
                 self.fail(slot, Error::new(ErrorKind::System, "cannot send the whole MPA reply"))

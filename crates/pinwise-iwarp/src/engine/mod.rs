@@ -10,6 +10,7 @@ mod listen;
 mod poller;
 mod progress;
 mod receive_buffers;
+mod rings;
 mod slices;
 
 use std::{
@@ -32,10 +33,11 @@ use self::{
     poller::{Clock, Poller},
     progress::BusyPoll,
     receive_buffers::Allowance,
+    rings::PolledRings,
     slices::Slices,
 };
 use crate::{
-    device::{HostAddress, MAX_QUEUE_PAIRS},
+    device::{HostAddress, MAX_QUEUE_PAIRS, Medium},
     keys::{KeyCache, KeyTable},
     queues::{QpAttrs, Queues, Receives},
     stream::{Buffers, Context, Failure, Stream, earliest},
@@ -66,6 +68,8 @@ struct QueuePair {
     ready: bool,
     timed: bool,
     queued_for_receive: bool,
+    /// On `shm`, how long its rings stay polled without work, in the engine's count of looks.
+    polled_until: Option<u64>,
     /// The private data of an `Established` event that has yet to be queued.
     unannounced: Option<Vec<u8>>,
     sizes: QpSizes,
@@ -86,6 +90,7 @@ impl QueuePair {
 
 #[derive(Debug)]
 pub(crate) struct SoftEngine {
+    medium: Medium,
     qps: Slab<QueuePair>,
     queues: Queues,
     buffers: Buffers,
@@ -96,6 +101,7 @@ pub(crate) struct SoftEngine {
     poller: Poller,
     clock: Clock,
     busy_poll: BusyPoll,
+    polled: PolledRings,
     /// Queue pairs with posts that no flush has seen, or that TCP has been asked to hold.
     unflushed: Vec<u32>,
     /// Queue pairs with work to do that their sockets will not announce again.
@@ -140,17 +146,19 @@ impl SoftEngine {
     pub(crate) const QUEUE_PAIR_BYTES: usize =
         size_of::<QueuePair>() + size_of::<Lingering>() + Turns::<usize>::BYTES_EACH;
 
-    pub(crate) fn new(table: Arc<KeyTable>, orphans: Arc<Orphans>) -> Result<Self> {
+    pub(crate) fn new(medium: Medium, table: Arc<KeyTable>, orphans: Arc<Orphans>) -> Result<Self> {
         Ok(Self {
+            poller: Poller::new(&medium)?,
+            medium,
             qps: Slab::new(),
             queues: Queues::default(),
             buffers: Buffers::new(),
             allowance: Allowance::default(),
             keys: KeyCache::new(table),
             events: VecDeque::new(),
-            poller: Poller::new()?,
             clock: Clock::new(),
             busy_poll: BusyPoll::default(),
+            polled: PolledRings::default(),
             unflushed: Vec::new(),
             ready: Turns::new(),
             slices: Slices::default(),
@@ -234,6 +242,9 @@ impl SoftEngine {
         self.ready.remove(slot);
         let qp = &mut self.qps[slot];
         qp.ready = false;
+        if qp.polled_until.take().is_some() {
+            self.polled.forget(slot);
+        }
         if let Receives::Shared(index) = qp.attrs.receives
             && std::mem::take(&mut qp.queued_for_receive)
         {

@@ -17,7 +17,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::socket;
+use crate::{device::Medium, socket};
 
 /// The most events that one look takes.
 const BATCH: usize = 256;
@@ -56,6 +56,7 @@ impl Token {
 
 pub(super) struct Poller {
     epoll: OwnedFd,
+    interest: EventFlags,
     found: Vec<epoll::Event>,
     /// Sockets other than queue pairs' that have news, and have not been attended to.
     pub(super) due: Vec<Token>,
@@ -73,10 +74,14 @@ impl std::fmt::Debug for Poller {
 impl Poller {
     pub(super) const BYTES: usize = BATCH * (size_of::<epoll::Event>() + size_of::<Token>());
 
-    pub(super) fn new() -> Result<Self> {
+    pub(super) fn new(medium: &Medium) -> Result<Self> {
+        let mut interest = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        // A doorbell never waits for room, and each clearing of one would wake its ringer.
+        interest.set(EventFlags::OUT, !medium.is_shm());
         let epoll = epoll::create(CreateFlags::CLOEXEC)
             .map_err(|cause| socket::failure("cannot create an epoll instance", cause))?;
-        Ok(Self { epoll, found: Vec::with_capacity(BATCH), due: Vec::with_capacity(BATCH) })
+        let found = Vec::with_capacity(BATCH);
+        Ok(Self { epoll, interest, found, due: Vec::with_capacity(BATCH) })
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
@@ -85,7 +90,7 @@ impl Poller {
 
     /// Watches a socket, or gives a watched one a new token. Its present state is reported.
     pub(super) fn watch(&self, socket: BorrowedFd<'_>, token: Token) -> Result<()> {
-        let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+        let flags = self.interest;
         match epoll::add(&self.epoll, socket, token.encode(), flags) {
             Err(Errno::EXIST) => epoll::modify(&self.epoll, socket, token.encode(), flags),
             other => other,

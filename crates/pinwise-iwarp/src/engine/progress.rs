@@ -17,6 +17,8 @@ const HOT_AFTER: u32 = 16;
 const COLD_AFTER: u32 = 4096;
 /// The most calls that may pass between looks at the other sockets, if the clock does not tick.
 const MOST_SKIPPED: u32 = 64;
+/// The same on `shm`, whose calls are far shorter. There each cache line that is moved counts as a call.
+const MOST_SKIPPED_ON_SHM: u32 = 1024;
 
 /// A caller that spins on one busy connection is best served by reading that socket directly. It
 /// then leaves the epoll set, whose wake-up would cost the sender time on every message, and the
@@ -65,6 +67,11 @@ impl SoftEngine {
             let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.unflushed) else { continue };
             qp.unflushed = false;
             if let State::Open(stream) = &mut qp.state {
+                if stream.needs_only_flush() {
+                    stream.flush_ring();
+                    self.keep_polling(slot);
+                    continue;
+                }
                 // The new posts stand behind others, which wait for their turn.
                 if stream.has_backlog && qp.ready {
                     continue;
@@ -88,14 +95,8 @@ impl SoftEngine {
         self.clock.update();
         self.flush_posts(true);
 
-        let busy_poll = &mut self.busy_poll;
-        busy_poll.skipped += 1;
-        // While one socket is read directly, epoll is asked less often the longer it has had
-        // nothing. It is still asked in every tick.
-        let polls_epoll = std::mem::take(&mut self.clock.ticked)
-            || busy_poll.hot.is_none()
-            || busy_poll.skipped > (busy_poll.empty_polls / 4).min(MOST_SKIPPED);
-        if polls_epoll {
+        self.busy_poll.skipped = self.busy_poll.skipped.saturating_add(1);
+        if std::mem::take(&mut self.clock.ticked) || self.is_epoll_due() {
             let (count, _) = self.poll_events()?;
             self.busy_poll.skipped = 0;
             self.busy_poll.empty_polls =
@@ -108,6 +109,7 @@ impl SoftEngine {
         if let Some(slot) = self.busy_poll.hot {
             self.serve_hot(slot);
         }
+        self.poll_rings();
         if !self.ready.is_empty() {
             self.serve_ready();
         }
@@ -115,6 +117,19 @@ impl SoftEngine {
             self.sweep();
         }
         Ok(())
+    }
+
+    /// Whether to ask epoll before the clock's next tick. While a socket is read directly or rings
+    /// are polled, it is asked less often the longer it has had nothing.
+    #[inline(always)]
+    fn is_epoll_due(&self) -> bool {
+        let BusyPoll { hot, skipped, empty_polls, .. } = self.busy_poll;
+        match self.polled.slots.len() {
+            0 => hot.is_none() || skipped > (empty_polls / 4).min(MOST_SKIPPED),
+            // No connection has a doorbell to ring.
+            polled if polled == self.qps.len() => false,
+            _ => skipped > empty_polls.saturating_mul(16).min(MOST_SKIPPED_ON_SHM),
+        }
     }
 
     /// One round of turns. A QP that is made ready meanwhile may have to wait for the next call.
@@ -126,7 +141,7 @@ impl SoftEngine {
             if served.has_more {
                 self.make_ready(slot);
             }
-            if served.has_received {
+            if served.has_received && !self.medium.is_shm() {
                 self.count_arrival(slot);
             }
             // The hot connection has a turn in every call, which is more than its share beside this one.
@@ -143,6 +158,7 @@ impl SoftEngine {
         // The hot socket is out of the epoll set, and could not end the sleep.
         self.end_busy_poll();
         self.busy_poll = BusyPoll::default();
+        self.stop_polling_all();
         // A sleep that ends at a deadline must find that deadline passed, even within the same
         // tick.
         self.clock.expire();
@@ -174,7 +190,13 @@ impl SoftEngine {
                 // A stalled stream cannot use new bytes. Posting a receive makes it ready.
                 let unblocked =
                     flags.contains(EventFlags::OUT) && std::mem::take(&mut stream.blocked);
-                if !(ended || unblocked || stream.readable && !stream.is_stalled()) {
+                // A doorbell may mean room, which a stalled stream can use.
+                stream.has_rung = stream.rings.is_some();
+                if !(ended
+                    || unblocked
+                    || stream.has_rung
+                    || stream.readable && !stream.is_stalled())
+                {
                     continue;
                 }
             }
@@ -241,7 +263,10 @@ impl SoftEngine {
         self.slices.note(slot, &mut stream.bulk_at, bytes, now);
         stream.has_backlog = unsent;
         self.has_served |= receive && bytes > 0;
-        if bytes >= QUANTUM {
+        let is_shm = stream.rings.is_some();
+        if is_shm {
+            self.busy_poll.skipped = self.busy_poll.skipped.saturating_add((bytes / 64) as u32);
+        } else if bytes >= QUANTUM {
             // That took long enough for the other sockets to be worth a look.
             self.busy_poll.skipped = MOST_SKIPPED;
         }
@@ -256,6 +281,9 @@ impl SoftEngine {
         }
         if wants_tuning {
             self.tune_receive_buffer(slot);
+        }
+        if is_shm {
+            self.keep_polling(slot);
         }
         self.schedule(slot);
         Served { has_received: received, bytes, has_more: unsent || unread }
@@ -343,6 +371,7 @@ impl SoftEngine {
         self.timed.drain(..count);
         self.sweep_listeners();
         self.sweep_lingering();
+        self.sweep_rings();
     }
 
     fn expire(&mut self, slot: usize) {

@@ -1,9 +1,10 @@
-//! From a GPU to the socket. A batch lists GPU memory among its pieces by tagged addresses, which
+//! From a GPU to the socket or the ring. A batch lists GPU memory among its pieces by tagged addresses, which
 //! are replaced here by those of copies in a lane.
 
 use std::os::fd::BorrowedFd;
 
 use libc::iovec;
+use pinwise_base::racy;
 use pinwise_gpu::Direction;
 use pinwise_verbs::Result;
 use rustix::{io::Errno, net::SendFlags};
@@ -97,6 +98,24 @@ pub(crate) unsafe fn fill(
                 part.as_mut_ptr().copy_from_nonoverlapping(piece.iov_base.cast(), part.len())
             };
         }
+    }
+    Ok(())
+}
+
+/// Fills gaps in a ring, with one wait. In `pairs`, each tagged piece is followed by its place.
+///
+/// # Safety
+///
+/// The tagged pieces are registered, and each place is writable and as long as its piece.
+pub(crate) unsafe fn scatter(staging: &GpuStaging, pairs: &mut [iovec]) -> Result<()> {
+    let mut lane = staging.lane();
+    // SAFETY: the caller's promise.
+    let count = unsafe { start(&mut lane, pairs) }?;
+    assert_eq!(count, pairs.len(), "half a lane holds a ring's records");
+    lane.wait()?;
+    for [piece, place] in pairs.as_chunks().0 {
+        // SAFETY: the piece has been fetched into the lane, and the caller vouches for its place.
+        unsafe { racy::copy(piece.iov_base.cast(), place.iov_base.cast(), piece.iov_len) }?;
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use super::{Lane, TAG, is_tagged, untag};
 use crate::{
-    placement::{Targets, copy_end_last},
+    placement::{Arrived, Targets, copy_end_last},
     socket,
     stream::{Context, Failure},
 };
@@ -147,14 +147,13 @@ impl Context<'_> {
     pub(crate) unsafe fn land(
         &mut self,
         targets: &[iovec],
-        bytes: &[u8],
+        bytes: Arrived<'_>,
         piece: Piece,
     ) -> Result<(), Box<Failure>> {
         let mut room = self.make_room(targets, piece)?;
         let mut rest = bytes;
         for target in targets {
-            let (part, later) = rest.split_at(target.iov_len);
-            rest = later;
+            let part = rest.split_off(target.iov_len);
             let to = stage(target, &mut room);
             // SAFETY: `to` is the caller's target, or as much room in the lane.
             unsafe { copy_end_last(part, to) }?;

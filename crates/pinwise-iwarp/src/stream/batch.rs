@@ -7,7 +7,11 @@ use pinwise_base::racy;
 use pinwise_verbs::Result;
 use rustix::{io::Errno, net::SendFlags};
 
-use super::{framer::Cursor, receive::BLOCK_BYTES, unsent::Leases};
+use super::{
+    framer::{Cursor, Sink},
+    receive::BLOCK_BYTES,
+    unsent::Leases,
+};
 use crate::{
     device::{MAX_INLINE, MAX_SEGMENTS},
     gpu::{self, GpuStaging},
@@ -23,7 +27,7 @@ const STAGED_LIMIT: usize = 128 << 10;
 const TOTAL_LIMIT: usize = 1 << 20;
 const FRAME_LIMIT: usize = 512;
 const PIECE_LIMIT: usize = PIECES - MAX_SEGMENTS - 2;
-const PIECES: usize = 512;
+pub(super) const PIECES: usize = 512;
 /// The blocks of staging, each of which holds any frame.
 const BLOCKS: usize = 3;
 
@@ -51,6 +55,8 @@ impl Buffers {
             bytes: Box::default(),
             room: BLOCKS * BLOCK_BYTES,
             limit: 0,
+            total_limit: 0,
+            crc: false,
             staged: 0,
             listed: 0,
             total: 0,
@@ -96,6 +102,10 @@ pub(super) struct Batch {
     /// How much of `bytes` it may use, and from how many staged bytes on it is full.
     room: usize,
     limit: usize,
+    /// From how many bytes in all it is full.
+    total_limit: usize,
+    /// Its frames have CRCs, and so are staged whole.
+    crc: bool,
     staged: usize,
     /// How many of the staged bytes `pieces` covers.
     listed: usize,
@@ -114,9 +124,11 @@ pub(super) struct Batch {
 unsafe impl Send for Batch {}
 
 impl Batch {
-    /// Starts a new batch. With `crc`, its frames are staged whole.
+    /// Starts a new batch, which takes no more frames once it has `longest` bytes.
     #[inline]
-    pub(super) fn clear(&mut self, crc: bool) {
+    pub(super) fn clear(&mut self, crc: bool, longest: usize) {
+        self.crc = crc;
+        self.total_limit = longest.min(TOTAL_LIMIT);
         let frame = if crc { MAX_FRAME } else { MAX_HEADER + COPY_LIMIT as usize };
         // A batch that is not full must have room for one more frame of any size.
         self.limit = STAGED_LIMIT.min(self.room - frame - 8);
@@ -140,55 +152,20 @@ impl Batch {
         self.pieces.is_empty().then_some(self.marks.len())
     }
 
-    #[inline(always)]
-    pub(super) fn is_full(&self) -> bool {
-        self.staged >= self.limit
-            || self.total >= TOTAL_LIMIT
-            || self.marks.len() >= FRAME_LIMIT
-            || self.pieces.len() >= PIECE_LIMIT
-    }
-
-    /// Starts the frame that `cursor` stands at. Its payload and [`end`](Self::end) follow.
-    #[inline(always)]
-    pub(super) fn begin(&mut self, cursor: &Cursor, header: &Header) {
-        self.marks.push((self.total as u32, *cursor));
-        let room = self.bytes[self.staged..].first_chunk_mut::<MAX_HEADER>();
-        self.staged += header.emit(room.expect("a batch that is not full has room for a frame"));
-    }
-
-    /// Adds a piece of the payload of the frame with this header.
-    ///
-    /// With `crc` it is always copied: others may be changing it, and the CRC must be that of the
-    /// bytes that are sent.
-    ///
-    /// # Safety
-    ///
-    /// The piece is readable, or a GPU's and registered. If it is a GPU's or the payload exceeds
-    /// [`COPY_LIMIT`], it stays so until the batch has been sent.
-    #[inline(always)]
-    pub(super) unsafe fn payload(&mut self, header: &Header, crc: bool, at: *const u8, len: usize) {
-        if gpu::is_tagged(at.addr()) {
-            self.gpu_payload(crc, at, len);
-        } else if header.len <= COPY_LIMIT || crc {
-            let room = &mut self.bytes[self.staged..][..len];
-            // SAFETY: the caller vouches for the source, and `room` is as long.
-            if unsafe { racy::copy(at, room.as_mut_ptr(), len) }.is_err() {
-                self.faulted = true;
-            }
-            self.staged += len;
-        } else {
-            self.list_staged();
-            self.pieces.push(libc::iovec { iov_base: at.cast_mut().cast(), iov_len: len });
-        }
+    /// Its list of pieces, emptied, for a turn that makes no batch.
+    #[inline]
+    pub(super) fn spare_pieces(&mut self) -> &mut Vec<libc::iovec> {
+        self.pieces.clear();
+        &mut self.pieces
     }
 
     /// Notes a piece that is fetched later, with all the others of the batch.
     #[cold]
-    fn gpu_payload(&mut self, crc: bool, at: *const u8, len: usize) {
+    fn gpu_payload(&mut self, at: *const u8, len: usize) {
         self.has_gpu_pieces = true;
         self.list_staged();
         self.pieces.push(libc::iovec { iov_base: at.cast_mut().cast(), iov_len: len });
-        if crc {
+        if self.crc {
             self.staged += len;
             self.listed = self.staged;
         }
@@ -207,48 +184,6 @@ impl Batch {
             end = start as usize;
         }
         Ok(())
-    }
-
-    #[inline(always)]
-    pub(super) fn end(&mut self, header: &Header, crc: bool) {
-        // The padding and the CRC field take at most 7 bytes, and one fixed store clears them.
-        self.bytes[self.staged..][..8].fill(0);
-        self.staged += header.trailer();
-        self.total += header.frame_size();
-        if crc && !self.has_gpu_pieces {
-            frame::seal(&mut self.bytes[self.staged - header.frame_size()..self.staged]);
-        }
-    }
-
-    /// Adds a whole frame with no CRC, whose payload of at most [`COPY_LIMIT`] is in one piece.
-    ///
-    /// # Safety
-    ///
-    /// The payload is readable.
-    #[inline(always)]
-    pub(super) unsafe fn small(&mut self, cursor: Cursor, header: &Header, payload: *const u8) {
-        let len = header.len as usize;
-        let room = &mut self.bytes[self.staged..][..MAX_HEADER + COPY_LIMIT as usize + 8];
-        let size = header.emit(room.first_chunk_mut().expect("the room exceeds a header"));
-        let to = room[size..][..len + 8].as_mut_ptr();
-        // SAFETY: the caller vouches for the source, and `to` has room for 8 bytes more.
-        unsafe {
-            if racy::copy(payload, to, len).is_err() {
-                self.faulted = true;
-            }
-            to.add(len).write_bytes(0, 8);
-        }
-        self.marks.push((self.total as u32, cursor));
-        self.staged += header.frame_size();
-        self.total += header.frame_size();
-    }
-
-    /// Adds a whole frame whose payload is a small message of the protocol's own.
-    pub(super) fn control(&mut self, cursor: &Cursor, header: &Header, body: &[u8], crc: bool) {
-        self.begin(cursor, header);
-        self.bytes[self.staged..][..body.len()].copy_from_slice(body);
-        self.staged += body.len();
-        self.end(header, crc);
     }
 
     fn list_staged(&mut self) {
@@ -319,5 +254,75 @@ impl Batch {
             piece.iov_len -= cut;
             skip -= cut;
         }
+    }
+}
+
+impl Sink for Batch {
+    #[inline(always)]
+    fn takes_small(&self) -> bool {
+        !self.crc
+    }
+
+    #[inline(always)]
+    fn is_full(&mut self) -> bool {
+        self.staged >= self.limit
+            || self.total >= self.total_limit
+            || self.marks.len() >= FRAME_LIMIT
+            || self.pieces.len() >= PIECE_LIMIT
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, cursor: &Cursor, header: &Header) {
+        self.marks.push((self.total as u32, *cursor));
+        let room = self.bytes[self.staged..].first_chunk_mut::<MAX_HEADER>();
+        self.staged += header.emit(room.expect("a batch that is not full has room for a frame"));
+    }
+
+    #[inline(always)]
+    unsafe fn payload(&mut self, header: &Header, at: *const u8, len: usize) {
+        if gpu::is_tagged(at.addr()) {
+            self.gpu_payload(at, len);
+        // With CRCs a payload is always copied: others may be changing it, and the CRC must be that
+        // of the bytes that are sent.
+        } else if header.len <= COPY_LIMIT || self.crc {
+            let room = &mut self.bytes[self.staged..][..len];
+            // SAFETY: the caller vouches for the source, and `room` is as long.
+            if unsafe { racy::copy(at, room.as_mut_ptr(), len) }.is_err() {
+                self.faulted = true;
+            }
+            self.staged += len;
+        } else {
+            self.list_staged();
+            self.pieces.push(libc::iovec { iov_base: at.cast_mut().cast(), iov_len: len });
+        }
+    }
+
+    #[inline(always)]
+    fn end(&mut self, header: &Header) {
+        // The padding and the CRC field take at most 7 bytes, and one fixed store clears them.
+        self.bytes[self.staged..][..8].fill(0);
+        self.staged += header.trailer();
+        self.total += header.frame_size();
+        if self.crc && !self.has_gpu_pieces {
+            frame::seal(&mut self.bytes[self.staged - header.frame_size()..self.staged]);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn small(&mut self, cursor: Cursor, header: &Header, payload: *const u8) {
+        let len = header.len as usize;
+        let room = &mut self.bytes[self.staged..][..MAX_HEADER + COPY_LIMIT as usize + 8];
+        let size = header.emit(room.first_chunk_mut().expect("the room exceeds a header"));
+        let to = room[size..][..len + 8].as_mut_ptr();
+        // SAFETY: the caller vouches for the source, and `to` has room for 8 bytes more.
+        unsafe {
+            if racy::copy(payload, to, len).is_err() {
+                self.faulted = true;
+            }
+            to.add(len).write_bytes(0, 8);
+        }
+        self.marks.push((self.total as u32, cursor));
+        self.staged += header.frame_size();
+        self.total += header.frame_size();
     }
 }

@@ -177,7 +177,10 @@ impl Stream {
         } else if self.blocked {
             ("it is taking no data", "the peer must keep polling, and keep receives posted")
         } else {
-            ("a read or atomic awaits its answer", "a soft peer answers only while it polls")
+            (
+                "a read or atomic awaits its answer",
+                "a peer on soft or shm answers only while it polls",
+            )
         };
         let message = format!("the peer has been silent for {time:?}: {what}");
         let cause = Error::new(ErrorKind::TimedOut, message).with_help(help);
@@ -310,9 +313,11 @@ impl Stream {
             if request.is_none() && self.outbound.owed > 0 {
                 let _ = self.transmit(cx, buffers);
             }
-            // A Terminate must start at a frame boundary, so a frame that was cut is finished
-            // first.
-            if let Some(mut last_bytes) = self.rest_of_frame(cx, &mut buffers.batch) {
+            if let Some(rings) = &mut self.rings {
+                Self::send_terminate_record(rings, terminate);
+            } else if let Some(mut last_bytes) = self.rest_of_frame(cx, &mut buffers.batch) {
+                // A Terminate must start at a frame boundary, so a frame that was cut is finished
+                // first.
                 terminate.append(&mut last_bytes, self.settings.crc);
                 // The kernel gets it now or never, so that a closed connection holds none of our
                 // memory. If that fails, the peer sees the end without its cause.
@@ -320,6 +325,7 @@ impl Stream {
                 let _ = socket::send(self.socket.as_fd(), &last_bytes);
             }
         }
+        self.flush_ring();
         let out = &mut self.outbound;
         loop {
             let node = out.requests.head();

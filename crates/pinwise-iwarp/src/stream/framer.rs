@@ -1,13 +1,10 @@
-//! Cuts work requests and responses into DDP segments, and adds those to a batch. It moves a
-//! [`Cursor`], and makes no system call.
+//! Cuts work requests and responses into DDP segments, and adds those to a batch or a ring. It
+//! moves a [`Cursor`], and makes no system call.
 
-use pinwise_verbs::{Access, Op, SendFlags, Target};
+use pinwise_verbs::{Access, Op, SendFlags, Status, Target};
 use zerocopy::IntoBytes;
 
-use super::{
-    Context, Failure,
-    batch::{Batch, COPY_LIMIT},
-};
+use super::{Context, Failure, batch::COPY_LIMIT};
 use crate::{
     keys::SINK_KEY,
     list::Node,
@@ -58,6 +55,12 @@ impl Cursor {
         begun: false,
     };
 
+    /// Whether any request or response is still to be sent.
+    #[inline(always)]
+    pub(super) fn has_more(&self) -> bool {
+        self.request != Node::END || self.response != Node::END
+    }
+
     #[inline(always)]
     fn next_step(&mut self) {
         self.step += 1;
@@ -73,48 +76,145 @@ impl Cursor {
     }
 }
 
-/// Adds the frame at a cursor to a batch, and moves the cursor on.
-pub(super) struct Framer<'a> {
-    pub(super) batch: &'a mut Batch,
-    pub(super) cursor: &'a mut Cursor,
-    pub(super) limit: u32,
-    pub(super) crc: bool,
+/// Where frames go: a batch for the socket, or a ring.
+pub(super) trait Sink {
+    /// Whether it takes no more frames. If not, it takes one of any size.
+    fn is_full(&mut self) -> bool;
+
+    /// Starts the frame that `cursor` stands at. Its payload and [`end`](Self::end) follow.
+    fn begin(&mut self, cursor: &Cursor, header: &Header);
+
+    /// Adds a piece of the payload of the frame with this header.
+    ///
+    /// # Safety
+    ///
+    /// The pieces total the header's length. Each is readable, or a GPU's and registered. If it is
+    /// a GPU's or the payload exceeds [`COPY_LIMIT`], it stays so until the frames have been sent.
+    unsafe fn payload(&mut self, header: &Header, at: *const u8, len: usize);
+
+    fn end(&mut self, header: &Header);
+
+    /// Whether [`small`](Self::small) may be called.
+    #[inline(always)]
+    fn takes_small(&self) -> bool {
+        true
+    }
+
+    /// Adds a whole frame, whose payload of at most [`COPY_LIMIT`] is in one piece of the host's memory.
+    ///
+    /// # Safety
+    ///
+    /// The payload is readable.
+    #[inline(always)]
+    unsafe fn small(&mut self, cursor: Cursor, header: &Header, payload: *const u8) {
+        self.begin(&cursor, header);
+        // SAFETY: the caller's promise.
+        unsafe { self.payload(header, payload, header.len as usize) };
+        self.end(header);
+    }
 }
 
-impl Framer<'_> {
+/// Why the making of frames ends.
+pub(super) enum Stop {
+    Full,
+    /// Nothing more may be sent now.
+    Idle,
+    /// The next message cannot be sent, ever.
+    Failed(Box<Failure>),
+}
+
+/// The header of a plain Write or Send that fits in one frame. A Send is counted in `sends`.
+#[inline(always)]
+pub(super) fn plain_header(op: &Op, solicited: bool, len: u32, sends: &mut u32) -> Option<Header> {
+    let (opcode, place) = match *op {
+        Op::Write(Target { key, address }) => (opcode::WRITE, Place::Tagged { key, address }),
+        Op::Send => {
+            *sends = sends.wrapping_add(1);
+            let opcode = if solicited { opcode::SEND_SOLICITED } else { opcode::SEND };
+            (opcode, Place::Untagged { queue: queue::SEND, msn: *sends, offset: 0, invalidate: 0 })
+        }
+        _ => return None,
+    };
+    Some(Header { opcode, last: true, len, place })
+}
+
+/// Adds the frames at a cursor to a sink, and moves the cursor on.
+pub(super) struct Framer<'a, S> {
+    pub(super) sink: &'a mut S,
+    pub(super) cursor: &'a mut Cursor,
+    /// The most payload in a frame.
+    pub(super) limit: u32,
+}
+
+impl<S: Sink> Framer<'_, S> {
+    /// Makes frames while it may. `answered` reads and atomics have had their responses, and `ord`
+    /// may await theirs.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, cx: &mut Context<'_>, answered: u32, ord: u8) -> Stop {
+        loop {
+            if self.sink.takes_small() && !self.cursor.begun && self.cursor.response == Node::END {
+                self.small_requests(cx.queues);
+            }
+            if self.sink.is_full() {
+                return Stop::Full;
+            }
+            let cursor = &mut *self.cursor;
+            if !cursor.begun {
+                // A fenced request waits for every response. A read or atomic waits while the ORD
+                // is used up.
+                let awaited = cursor.read_requests.wrapping_sub(answered);
+                let request = cx.queues.requests.get(cursor.request).is_some_and(|request| {
+                    let fenced = request.flags.contains(SendFlags::FENCE)
+                        || matches!(request.work, Work::Impossible(..));
+                    awaited == 0 || !fenced && (!request.awaits || awaited < ord.into())
+                });
+                match (request, cursor.response != Node::END) {
+                    (false, false) => return Stop::Idle,
+                    (true, false) => cursor.source = Source::Requests,
+                    (false, true) => cursor.source = Source::Responses,
+                    // Both have work, so they alternate and neither can starve the other.
+                    (true, true) => {}
+                }
+                cursor.begun = true;
+            }
+            let node = cursor.request;
+            if cursor.source == Source::Responses {
+                if let Err(failure) = self.response(cx) {
+                    return Stop::Failed(failure);
+                }
+            } else if let request @ Request { work: Work::Op(op), .. } = &cx.queues.requests[node]
+                && !matches!(op, Op::LocalInvalidate(_))
+            {
+                if self.request(cx.queues, request, op) {
+                    self.cursor.request = cx.queues.requests.next(node);
+                    self.cursor.end_turn(Source::Responses);
+                }
+            } else if let Some(stop) = local_work(cursor, cx) {
+                return stop;
+            }
+        }
+    }
+
     /// Frames a run of plain small writes and sends. It does nothing that
     /// [`request`](Self::request) would not, but keeps the position in registers, which the message
     /// rate depends on.
     #[inline(never)]
-    pub(super) fn small_requests(&mut self, queues: &Queues) {
+    fn small_requests(&mut self, queues: &Queues) {
         let start = Cursor { source: Source::Requests, begun: true, ..*self.cursor };
         let mut node = start.request;
         let mut sends = start.sends;
         let limit = self.limit.min(COPY_LIMIT);
-        while !self.batch.is_full()
+        while !self.sink.is_full()
             && let Some(request) = queues.requests.get(node)
             && request.len <= limit
             && !request.flags.intersects(SendFlags::FENCE | SendFlags::SOLICITED)
             && let Some(payload) = queues.store.only_piece(&request.payload)
         {
             let cursor = Cursor { request: node, sends, ..start };
-            let len = request.len;
-            let (opcode, place) = match request.work {
-                Work::Op(Op::Write(Target { key, address })) => {
-                    (opcode::WRITE, Place::Tagged { key, address })
-                }
-                Work::Op(Op::Send) => {
-                    sends = sends.wrapping_add(1);
-                    let queue = queue::SEND;
-                    let msn = sends;
-                    (opcode::SEND, Place::Untagged { queue, msn, offset: 0, invalidate: 0 })
-                }
-                _ => break,
-            };
+            let Work::Op(op) = &request.work else { break };
+            let Some(header) = plain_header(op, false, request.len, &mut sends) else { break };
             // SAFETY: the poster keeps the segment readable until the request completes.
-            unsafe {
-                self.batch.small(cursor, &Header { opcode, last: true, len, place }, payload)
-            };
+            unsafe { self.sink.small(cursor, &header, payload) };
             node = queues.requests.next(node);
         }
         if node != start.request {
@@ -126,7 +226,7 @@ impl Framer<'_> {
 
     /// Says whether that was the request's last frame.
     #[inline(always)]
-    pub(super) fn request(&mut self, queues: &Queues, request: &Request, op: &Op) -> bool {
+    fn request(&mut self, queues: &Queues, request: &Request, op: &Op) -> bool {
         let solicited = request.flags.contains(SendFlags::SOLICITED);
         let id = self.cursor.read_requests.wrapping_add(1);
         match (*op, self.cursor.step) {
@@ -196,13 +296,13 @@ impl Framer<'_> {
     #[inline(always)]
     fn data(&mut self, queues: &Queues, request: &Request, opcode: u8, place: Place) -> bool {
         let header = self.next_segment(opcode, request.len, place);
-        self.batch.begin(self.cursor, &header);
+        self.sink.begin(self.cursor, &header);
         queues.store.pieces(&request.payload, self.cursor.offset, header.len, |at, len| {
             // SAFETY: the poster keeps the segments readable until the request completes, which is
             // after its batch has been sent; inline data is short enough to be copied now.
-            unsafe { self.batch.payload(&header, self.crc, at, len) }
+            unsafe { self.sink.payload(&header, at, len) }
         });
-        self.batch.end(&header, self.crc);
+        self.sink.end(&header);
         self.cursor.offset += header.len;
         header.last
     }
@@ -214,7 +314,11 @@ impl Framer<'_> {
     }
 
     fn control(&mut self, opcode: u8, queue: u32, msn: u32, body: &[u8]) {
-        self.batch.control(self.cursor, &whole(opcode, queue, msn, body), body, self.crc);
+        let header = whole(opcode, queue, msn, body);
+        self.sink.begin(self.cursor, &header);
+        // SAFETY: a message of the protocol's own is short enough to be copied now.
+        unsafe { self.sink.payload(&header, body.as_ptr(), body.len()) };
+        self.sink.end(&header);
     }
 
     fn immediate(&mut self, value: u32, purpose: [u8; 4], solicited: bool) {
@@ -248,7 +352,7 @@ impl Framer<'_> {
         self.cursor.read_requests = msn;
     }
 
-    pub(super) fn response(&mut self, cx: &mut Context<'_>) -> Result<(), Box<Failure>> {
+    fn response(&mut self, cx: &mut Context<'_>) -> Result<(), Box<Failure>> {
         let node = self.cursor.response;
         match cx.queues.responses[node] {
             Response::Atomic(body) => {
@@ -283,13 +387,13 @@ impl Framer<'_> {
         let source = (header.len > 0)
             .then(|| cx.keys.resolve(key, address, header.len, Access::READ))
             .transpose()?;
-        self.batch.begin(self.cursor, &header);
+        self.sink.begin(self.cursor, &header);
         if let Some(source) = source {
             // SAFETY: the range is granted, and the key guard stays held until the batch has been
             // sent.
-            unsafe { self.batch.payload(&header, self.crc, source, header.len as usize) };
+            unsafe { self.sink.payload(&header, source, header.len as usize) };
         }
-        self.batch.end(&header, self.crc);
+        self.sink.end(&header);
         self.cursor.offset += header.len;
         Ok(header.last)
     }
@@ -299,4 +403,31 @@ impl Framer<'_> {
 fn whole(opcode: u8, queue: u32, msn: u32, body: &[u8]) -> Header {
     let place = Place::Untagged { queue, msn, offset: 0, invalidate: 0 };
     Header { opcode, last: true, len: body.len() as u32, place }
+}
+
+/// Takes one step with a request that puts nothing on the wire.
+fn local_work(cursor: &mut Cursor, cx: &mut Context<'_>) -> Option<Stop> {
+    let node = cursor.request;
+    let outcome = match cx.queues.requests[node].work {
+        Work::Impossible(status, why) => {
+            return Some(Stop::Failed(Failure::impossible(node, status, why)));
+        }
+        // The batch points at granted memory, which binding would stop protecting.
+        Work::Bind(_) | Work::Op(_) if cx.keys.is_held() => return Some(Stop::Full),
+        Work::Bind(bind) => cx.keys.bind(&bind),
+        Work::Op(Op::LocalInvalidate(key)) => {
+            let outcome = cx.keys.invalidate(key);
+            cx.keys.release();
+            outcome.map_err(|_| "the key is not that of a type-2 window bound on this connection")
+        }
+        Work::Op(_) | Work::Done => {
+            cursor.request = cx.queues.requests.next(node);
+            cursor.end_turn(Source::Responses);
+            return None;
+        }
+    };
+    cursor.begun = false;
+    cx.queues.requests[node].work =
+        outcome.map_or_else(|why| Work::Impossible(Status::Bind, why), |()| Work::Done);
+    None
 }

@@ -16,7 +16,7 @@ use super::{Context, Failure, Peer, Stream, message_timer::MessageTimer, receive
 use crate::{
     gpu::{self, Piece},
     keys::SINK_KEY,
-    placement::{Targets, copy_end_last},
+    placement::{Arrived, Targets, copy_end_last},
     queues::{Payload, Receive, Receives, Request, Response, Work},
     wire::{
         frame::{Header, Place},
@@ -67,13 +67,29 @@ impl Stream {
         self.inbound.admitted
     }
 
+    /// Checks a whole frame and carries it out, unless it must wait for a receive.
+    #[inline(always)]
+    pub(super) fn handle_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        payload: Arrived<'_>,
+    ) -> Result<Admission, Box<Failure>> {
+        let admission = self.admit(cx, header, Some(payload))?;
+        if admission == Admission::Data {
+            self.place(cx, header, 0, payload)?;
+            self.finish(cx, header)?;
+        }
+        Ok(admission)
+    }
+
     /// Checks a frame. `payload` is given if the frame is whole, as small ones always are.
     #[inline(always)]
     pub(super) fn admit(
         &mut self,
         cx: &mut Context<'_>,
         header: &Header,
-        payload: Option<&[u8]>,
+        payload: Option<Arrived<'_>>,
     ) -> Result<Admission, Box<Failure>> {
         if self.peer == Peer::Unknown {
             let greeting = matches!(header.place, Place::Tagged { address: GREETING, .. });
@@ -223,7 +239,7 @@ impl Stream {
         cx: &mut Context<'_>,
         header: &Header,
         offset: u32,
-        bytes: &[u8],
+        bytes: Arrived<'_>,
     ) -> Result<(), Box<Failure>> {
         let limit = cx.queues.landing.limit();
         let mut rest = bytes;
@@ -235,9 +251,8 @@ impl Stream {
             bytes.len() as u32,
             #[inline(always)]
             |at, len| {
-                let (part, later) = rest.split_at(len);
-                rest = later;
-                // SAFETY: `target` gives `len` writable bytes, which are not staging's, and below
+                let part = rest.split_off(len);
+                // SAFETY: `target` gives `len` writable bytes, which are not those that arrived, and below
                 // the limit they are the host's.
                 placed = placed && limit.admits(at) && unsafe { copy_end_last(part, at) }.is_ok();
             },
@@ -252,7 +267,7 @@ impl Stream {
         cx: &mut Context<'_>,
         header: Header,
         offset: u32,
-        bytes: &[u8],
+        bytes: Arrived<'_>,
     ) -> Result<(), Box<Failure>> {
         let mut targets = Targets::default();
         self.target(cx, &header, offset, bytes.len() as u32, |at, len| targets.push(at, len))?;
@@ -318,7 +333,7 @@ impl Stream {
         cx: &mut Context<'_>,
         header: &Header,
         position: Position,
-        payload: Option<&[u8]>,
+        payload: Option<Arrived<'_>>,
     ) -> Result<Admission, Box<Failure>> {
         let refuse = |fault| Failure::refuse(fault, Some(*header));
         let inbound = &mut self.inbound;
@@ -334,7 +349,9 @@ impl Stream {
         position.check(queue, ended, 0).map_err(refuse)?;
         let malformed = || refuse(Fault::UNSPECIFIED);
         let small = header.last && header.frame_size() <= SMALL_FRAME;
-        let payload = payload.filter(|_| small).ok_or_else(malformed)?;
+        let mut copy = [0; SMALL_FRAME];
+        let payload = payload.filter(|_| small).and_then(|payload| payload.copy_into(&mut copy));
+        let payload = payload.ok_or_else(malformed)?;
         let msn = position.msn;
         if queue == queue::REQUEST {
             // The IRD bounds the responses that a peer can make us hold.
@@ -406,17 +423,18 @@ impl Stream {
             .filter(|_| response.id == self.outbound.answered.wrapping_add(1))
             .ok_or_else(|| self.bad_response(Fault::STREAM, header))?;
         let value = response.original.get().to_ne_bytes();
+        let value = Arrived::from(&value[..]);
         let payload = request.payload;
         match payload {
             Payload::Range(start) if !gpu::is_tagged(start) => {
                 // SAFETY: an atomic's 8 bytes are ours to write until it completes.
-                unsafe { copy_end_last(&value, ptr::with_exposed_provenance_mut(start)) }?;
+                unsafe { copy_end_last(value, ptr::with_exposed_provenance_mut(start)) }?;
             }
             _ => {
                 let mut targets = Targets::default();
                 cx.queues.store.pieces(&payload, 0, 8, |at, len| targets.push(at, len));
                 // SAFETY: as above, for segments that total 8 bytes.
-                unsafe { cx.land(&targets, &value, Piece::Announced) }?;
+                unsafe { cx.land(&targets, value, Piece::Announced) }?;
             }
         }
         self.outbound.answer(cx);
@@ -466,7 +484,7 @@ struct Position {
 
 impl Position {
     /// Checks it against the `queue` that its opcode uses, the messages that have `ended` there,
-    /// and the bytes that its message has `received`. TCP delivers in order, so only one position
+    /// and the bytes that its message has `received`. Frames come in order, so only one position
     /// is valid.
     #[inline(always)]
     fn check(self, queue: u32, ended: u32, received: u32) -> Result<(), Fault> {

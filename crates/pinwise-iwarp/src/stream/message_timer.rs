@@ -60,7 +60,7 @@ impl Stream {
             ByteSize::from(LEAST_PROGRESS as usize),
             self.message_timeout()
         );
-        let help = "a soft peer sends only while it polls; on a slow path, raise the peer timeout";
+        let help = "a peer on soft or shm sends only while it polls; on a slow path, raise the peer timeout";
         Failure::new(Error::new(ErrorKind::TimedOut, message).with_help(help))
     }
 }

@@ -1,7 +1,7 @@
-//! One connection after its MPA handshake: an RDMAP stream over a TCP socket.
+//! One connection after its MPA handshake: an RDMAP stream over a TCP socket, or over rings.
 //!
-//! A stream keeps only positions. The bytes in transit are in the kernel, in the caller's memory,
-//! or in the engine's [`Buffers`], which never grow.
+//! A stream keeps only positions. The bytes in transit are in the kernel or the rings, in the
+//! caller's memory, or in the engine's [`Buffers`], which never grow.
 
 mod batch;
 mod cork;
@@ -11,6 +11,7 @@ mod inbound;
 mod message_timer;
 mod receive;
 mod receive_buffer;
+mod rings;
 mod transmit;
 mod unsent;
 
@@ -32,6 +33,7 @@ use crate::{
     keys::KeyGuard,
     queues::{Payload, QpAttrs, Queues, Request, UNREADABLE, Work},
     settings::Settings,
+    shm::{self, Rings},
     wire::{
         frame::{CRC_BYTES, MAX_HEADER, MAX_PAYLOAD},
         mpa::Startup,
@@ -85,6 +87,12 @@ enum Opening {
 #[derive(Debug)]
 pub(crate) struct Stream {
     pub(crate) socket: Socket,
+    /// On `shm`, these carry the frames. The socket is then only their doorbell.
+    pub(crate) rings: Option<Rings>,
+    /// The doorbell has rung since it was last cleared.
+    pub(crate) has_rung: bool,
+    /// Its last turn of sending ended at a full ring.
+    was_blocked: bool,
     pub(crate) settings: Settings,
     /// The socket may have bytes, or its end, to read.
     pub(crate) readable: bool,
@@ -124,13 +132,21 @@ pub(crate) struct Stream {
 impl Stream {
     fn new(
         socket: Socket,
+        rings: Option<Rings>,
         settings: Settings,
         opening: Opening,
         expects_first_frame: bool,
     ) -> Self {
+        let (receive_buffer, largest) = match rings {
+            Some(_) => (ReceiveBuffer::unused(), shm::MAX_PAYLOAD),
+            None => (ReceiveBuffer::lock(&socket), MAX_PAYLOAD),
+        };
         Self {
-            receive_buffer: ReceiveBuffer::lock(&socket),
+            receive_buffer,
             socket,
+            rings,
+            has_rung: false,
+            was_blocked: false,
             settings,
             readable: true,
             blocked: false,
@@ -146,7 +162,7 @@ impl Stream {
             responder: matches!(opening, Opening::Holding { .. }),
             peer: Peer::Unknown,
             opening,
-            frame_payload: settings.mtu.map_or(MAX_PAYLOAD, |mtu| mtu.bytes()),
+            frame_payload: settings.mtu.map_or(largest, |mtu| mtu.bytes()),
             aligned: false,
             lease: None,
             outbound: Outbound::default(),
@@ -157,9 +173,14 @@ impl Stream {
 
     /// The stream of an initiator that has its reply. The greeting is its "ready" message (RFC 6581
     /// section 9.2), and an empty Read behind it makes any peer answer.
-    pub(crate) fn initiate(socket: Socket, settings: Settings, queues: &mut Queues) -> Self {
+    pub(crate) fn initiate(
+        socket: Socket,
+        rings: Option<Rings>,
+        settings: Settings,
+        queues: &mut Queues,
+    ) -> Self {
         let opening = Opening::Nudging { at: Instant::now() + FIRST_NUDGE, sent: 0 };
-        let mut stream = Self::new(socket, settings, opening, settings.ord > 0);
+        let mut stream = Self::new(socket, rings, settings, opening, settings.ord > 0);
         stream.post_empty(queues, Op::Write, GREETING);
         if stream.expects_first_frame {
             stream.post_empty(queues, Op::Read, 0);
@@ -170,10 +191,15 @@ impl Stream {
     }
 
     /// The stream of a responder that has sent `reply`.
-    pub(crate) fn respond(socket: Socket, settings: Settings, reply: &Startup) -> Self {
+    pub(crate) fn respond(
+        socket: Socket,
+        rings: Option<Rings>,
+        settings: Settings,
+        reply: &Startup,
+    ) -> Self {
         let promised = reply.enhanced.is_some_and(|enhanced| enhanced.peer_to_peer);
         let until = (!promised).then(|| Instant::now() + HOLD);
-        let mut stream = Self::new(socket, settings, Opening::Holding { until }, promised);
+        let mut stream = Self::new(socket, rings, settings, Opening::Holding { until }, promised);
         if !promised {
             stream.align_frames_if_crc();
         }

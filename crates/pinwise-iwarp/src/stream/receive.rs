@@ -101,7 +101,7 @@ enum Arrival {
 impl Stream {
     /// Reads and handles what has arrived, and says whether there was anything. If its turn ends
     /// first, the stream stays [`readable`](Self::readable).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         cx: &mut Context<'_>,
@@ -110,6 +110,15 @@ impl Stream {
         if self.is_stalled() && cx.queues.next_receives(cx.attrs).next().is_none() {
             return Ok(false);
         }
+        if self.rings.is_some() { self.receive_records(cx) } else { self.read_socket(cx, buffers) }
+    }
+
+    #[inline(never)]
+    fn read_socket(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut Buffers,
+    ) -> Result<bool, Box<Failure>> {
         let kept = self.reader.block.is_some();
         let block = self.reader.block.unwrap_or_else(|| buffers.free_block());
         // Block 0 is the one that batches are always made in, so no connection may keep it.
@@ -349,13 +358,8 @@ impl Stream {
                     return Err(Failure::refuse(Fault::CRC, None));
                 }
                 let payload = &body[..header.len as usize];
-                match self.admit(cx, &header, Some(payload))? {
-                    Admission::Stalled => break,
-                    Admission::Handled => {}
-                    Admission::Data => {
-                        self.place(cx, &header, 0, payload)?;
-                        self.finish(cx, &header)?;
-                    }
+                if self.handle_frame(cx, &header, payload.into())? == Admission::Stalled {
+                    break;
                 }
                 rest = &rest[size..];
             } else if self.settings.crc
@@ -385,13 +389,13 @@ impl Stream {
     ) -> Result<&'a [u8], Box<Failure>> {
         let left = (header.len - placed) as usize;
         if let Some(rest) = input.get(left + header.trailer()..) {
-            self.place(cx, header, placed, &input[..left])?;
+            self.place(cx, header, placed, input[..left].into())?;
             self.finish(cx, header)?;
             return Ok(rest);
         }
         // The last word is held back until the frame is whole: see `LAST_WORD`.
         let (part, rest) = input.split_at(input.len().min(left.saturating_sub(LAST_WORD as usize)));
-        self.place(cx, header, placed, part)?;
+        self.place(cx, header, placed, part.into())?;
         self.reader.open = Some((*header, placed + part.len() as u32));
         Ok(rest)
     }

@@ -32,7 +32,10 @@ impl ReceiveBuffer {
     /// also fixes the window scale, and then the window could never grow.
     pub(super) fn lock(socket: &Socket) -> Self {
         let default = socket::receive_memory(socket).map_or(USUAL_SIZE, |memory| memory.limit);
-        let size = socket::set_receive_buffer(socket, default).unwrap_or(default);
+        Self::of_size(socket::set_receive_buffer(socket, default).unwrap_or(default))
+    }
+
+    fn of_size(size: u32) -> Self {
         Self {
             initial: size,
             size,
@@ -41,6 +44,11 @@ impl ReceiveBuffer {
             tuned_at: None,
             busy_at: Instant::now(),
         }
+    }
+
+    /// For a stream whose bytes do not go through its socket. It never asks to be tuned.
+    pub(super) fn unused() -> Self {
+        Self { bytes_until_tuning: usize::MAX, ..Self::of_size(0) }
     }
 
     /// How much of the engine's allowance it holds.

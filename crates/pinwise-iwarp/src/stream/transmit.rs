@@ -13,7 +13,7 @@ use super::{
     Buffers, Context, Failure, Opening, Stream,
     batch::Batch,
     cork,
-    framer::{Cursor, Framer, Source},
+    framer::{Cursor, Framer, Stop},
 };
 use crate::{
     list::{List, Node},
@@ -121,9 +121,9 @@ impl Outbound {
         }
     }
 
-    /// Lets go of what the kernel has taken in full.
+    /// Lets go of what has been sent in full.
     #[inline]
-    fn retire(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn retire(&mut self, cx: &mut Context<'_>) {
         // Completions are in order, so a request that awaits its response holds back those behind
         // it.
         while self.requests.head() != self.cursor.request
@@ -138,29 +138,23 @@ impl Outbound {
     }
 }
 
-/// Why a batch ends.
-enum Stop {
-    Full,
-    /// Nothing more may be sent now.
-    Idle,
-    /// The next message cannot be sent, ever.
-    Failed(Box<Failure>),
-}
-
 impl Stream {
     /// Sends what it can, and says whether its turn ended with more that the socket might take.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn transmit(
         &mut self,
         cx: &mut Context<'_>,
         buffers: &mut Buffers,
     ) -> Result<bool, Box<Failure>> {
-        let Cursor { request, response, .. } = self.outbound.cursor;
-        let more = (request != Node::END || response != Node::END)
+        let more = self.outbound.cursor.has_more()
             && !self.blocked
             && self.broken.is_none()
             && !matches!(self.opening, Opening::Holding { .. })
-            && self.send_batches(cx, buffers)?;
+            && match self.rings {
+                Some(_) => self.send_records(cx, buffers)?,
+                None => self.send_batches(cx, buffers)?,
+            };
+        self.flush_ring();
         self.watch_peer(cx.now);
         Ok(more)
     }
@@ -198,7 +192,7 @@ impl Stream {
                     && rounds_left > 0
                     && batch.len() < bytes_left
                     && !self.aligned
-                    && (cursor.request != Node::END || cursor.response != Node::END);
+                    && cursor.has_more();
                 let mut flags = net::SendFlags::empty();
                 flags.set(
                     net::SendFlags::MORE,
@@ -290,7 +284,7 @@ impl Stream {
         Some(batch.staged()[out.skip..].to_vec())
     }
 
-    /// Makes the frames from `cursor` on, or just one if `single`.
+    /// Makes a batch of the frames from `cursor` on, or of just one if `single`.
     fn fill(
         &self,
         cursor: &mut Cursor,
@@ -299,78 +293,8 @@ impl Stream {
         single: bool,
         crc: bool,
     ) -> Stop {
-        batch.clear(crc);
-        let longest = if single { 1 } else { self.turn_limit };
-        let mut framer = Framer { batch, cursor, limit: self.frame_payload, crc };
-        loop {
-            if !crc && !single && !framer.cursor.begun && framer.cursor.response == Node::END {
-                framer.small_requests(cx.queues);
-            }
-            if framer.batch.is_full() || framer.batch.len() >= longest {
-                return Stop::Full;
-            }
-            let cursor = &mut *framer.cursor;
-            if !cursor.begun {
-                // A fenced request waits for every response. A read or atomic waits while the ORD
-                // is used up.
-                let awaited = cursor.read_requests.wrapping_sub(self.outbound.answered);
-                let request = cx.queues.requests.get(cursor.request).is_some_and(|request| {
-                    let fenced = request.flags.contains(SendFlags::FENCE)
-                        || matches!(request.work, Work::Impossible(..));
-                    awaited == 0
-                        || !fenced && (!request.awaits || awaited < self.settings.ord.into())
-                });
-                match (request, cursor.response != Node::END) {
-                    (false, false) => return Stop::Idle,
-                    (true, false) => cursor.source = Source::Requests,
-                    (false, true) => cursor.source = Source::Responses,
-                    // Both have work, so they alternate and neither can starve the other.
-                    (true, true) => {}
-                }
-                cursor.begun = true;
-            }
-            let node = cursor.request;
-            if cursor.source == Source::Responses {
-                if let Err(failure) = framer.response(cx) {
-                    return Stop::Failed(failure);
-                }
-            } else if let request @ Request { work: Work::Op(op), .. } = &cx.queues.requests[node]
-                && !matches!(op, Op::LocalInvalidate(_))
-            {
-                if framer.request(cx.queues, request, op) {
-                    framer.cursor.request = cx.queues.requests.next(node);
-                    framer.cursor.end_turn(Source::Responses);
-                }
-            } else if let Some(stop) = local_work(cursor, cx) {
-                return stop;
-            }
-        }
+        batch.clear(crc, if single { 1 } else { self.turn_limit });
+        let mut framer = Framer { sink: batch, cursor, limit: self.frame_payload };
+        framer.fill(cx, self.outbound.answered, self.settings.ord)
     }
-}
-
-/// Takes one step with a request that puts nothing on the wire.
-fn local_work(cursor: &mut Cursor, cx: &mut Context<'_>) -> Option<Stop> {
-    let node = cursor.request;
-    let outcome = match cx.queues.requests[node].work {
-        Work::Impossible(status, why) => {
-            return Some(Stop::Failed(Failure::impossible(node, status, why)));
-        }
-        // The batch points at granted memory, which binding would stop protecting.
-        Work::Bind(_) | Work::Op(_) if cx.keys.is_held() => return Some(Stop::Full),
-        Work::Bind(bind) => cx.keys.bind(&bind),
-        Work::Op(Op::LocalInvalidate(key)) => {
-            let outcome = cx.keys.invalidate(key);
-            cx.keys.release();
-            outcome.map_err(|_| "the key is not that of a type-2 window bound on this connection")
-        }
-        Work::Op(_) | Work::Done => {
-            cursor.request = cx.queues.requests.next(node);
-            cursor.end_turn(Source::Responses);
-            return None;
-        }
-    };
-    cursor.begun = false;
-    cx.queues.requests[node].work =
-        outcome.map_or_else(|why| Work::Impossible(Status::Bind, why), |()| Work::Done);
-    None
 }

@@ -140,6 +140,12 @@ impl Terminate {
 
     /// Appends its frame to `out`.
     pub(crate) fn append(&self, out: &mut Vec<u8>, crc: bool) {
+        let (header, payload) = self.frame();
+        frame::append(out, &header, &payload, crc);
+    }
+
+    /// Its header and payload.
+    pub(crate) fn frame(&self) -> (Header, Vec<u8>) {
         let mut payload = vec![self.fault.0, self.fault.1, 0, 0];
         if let Some(header) = self.header {
             let mut bytes = [0; MAX_HEADER];
@@ -153,7 +159,6 @@ impl Terminate {
         }
         let place = Place::Untagged { queue: queue::TERMINATE, msn: 1, offset: 0, invalidate: 0 };
         let len = payload.len() as u32;
-        let header = Header { opcode: opcode::TERMINATE, last: true, len, place };
-        frame::append(out, &header, &payload, crc);
+        (Header { opcode: opcode::TERMINATE, last: true, len, place }, payload)
     }
 }

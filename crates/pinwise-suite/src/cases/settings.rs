@@ -21,10 +21,11 @@ fn try_each(direct: bool) {
     // A kernel iWARP device leaves timers and priorities to its TCP.
     let own_transport = is_infiniband() || has(Features::HOST_PROGRESS);
     let direct_card = direct && is_infiniband();
+    let has_packets = !has(Features::SHARED_MEMORY);
     let settings = [
-        (own_transport, ConnectOptions { tos: Some(0x68), ..options() }),
+        (own_transport && has_packets, ConnectOptions { tos: Some(0x68), ..options() }),
         (
-            direct_card || has(Features::HOST_PROGRESS),
+            direct_card || has(Features::HOST_PROGRESS) && has_packets,
             ConnectOptions { service_level: Some(3), ..options() },
         ),
         (own_transport, ConnectOptions { ack_timeout: Some(20), ..options() }),
@@ -66,7 +67,13 @@ fn tos_and_service_level_reach_the_socket() {
     for ip in [ipv4(), ipv6()] {
         let mut rig = Rig::new();
         let (_, address) = rig[B].engine.listen((ip, 0).into()).unwrap();
-        rig.connect_to(address, &marked(0x68, 3), &marked(0x28, 5)).unwrap();
+        let connected = rig.connect_to(address, &marked(0x68, 3), &marked(0x28, 5));
+        if has(Features::SHARED_MEMORY) {
+            // With no packet to mark, they must not be taken and ignored.
+            assert_kind(&connected.unwrap_err(), ErrorKind::Unsupported);
+            continue;
+        }
+        connected.unwrap();
         assert_eq!(socket_marks(&rig[A].endpoints()), Some((0x68, 3)));
         assert_eq!(socket_marks(&rig[B].endpoints()), Some((0x28, 5)));
     }

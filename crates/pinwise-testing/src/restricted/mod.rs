@@ -80,6 +80,7 @@ fn open_with(name: &str, profiles: &[Profile]) -> pinwise::Device {
     let mut device = match name {
         _ if profiles.is_empty() => return pinwise::Device::open(name).unwrap(),
         pinwise::Device::SOFT => pinwise_iwarp::open().unwrap(),
+        pinwise::Device::SHM => pinwise_iwarp::open_shm(None).unwrap(),
         _ => pinwise_ibverbs::open(name).unwrap(),
     };
     for &profile in profiles {
