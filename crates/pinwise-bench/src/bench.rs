@@ -47,7 +47,7 @@ pub struct Bench {
 }
 
 /// Raises this process's limit on descriptors as far as is allowed, and returns it.
-pub(crate) fn raise_descriptor_limit() -> usize {
+pub fn raise_descriptor_limit() -> usize {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let raised = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let limit = if raised.is_ok() { maximum } else { current };

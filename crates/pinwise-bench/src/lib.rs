@@ -47,7 +47,7 @@ mod test;
 mod usage;
 mod wire;
 
-pub use bench::{Bench, DEFAULT_PORT};
+pub use bench::{Bench, DEFAULT_PORT, raise_descriptor_limit};
 pub use control::{Greeted, PendingClients};
 pub use monitor::{Monitor, Progress};
 pub use pattern::Pattern;

@@ -12,6 +12,7 @@ mod cli;
 mod copying;
 mod devices;
 mod doctor;
+mod fabric;
 mod latency;
 mod log;
 mod manual;
@@ -76,6 +77,7 @@ fn run() -> Result<ExitCode> {
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Devices(args) => devices::run(&args)?,
         Command::Doctor(args) => return doctor::run(&args),
+        Command::Fabric(args) => return fabric::run(&args),
         Command::Manual(args) => manual::pages(&args, Cli::command())?,
         Command::Nfs(args) => return nfs::run(&args),
         Command::Plan(args) => return plan::run(&args),

@@ -84,7 +84,7 @@ pub(crate) fn print_bytes(bytes: &[u8]) {
 }
 
 /// Ends the program, whose standard output has failed.
-fn give_up(cause: io::Error) {
+pub(crate) fn give_up(cause: io::Error) {
     if cause.kind() == io::ErrorKind::BrokenPipe {
         process::exit(CLOSED_PIPE.into());
     }

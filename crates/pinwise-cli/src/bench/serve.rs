@@ -87,6 +87,10 @@ impl Args {
         config.gpus = self.allow_gpus;
         let perftest = self.perftest.as_deref().map(preset).transpose();
         config.perftest = perftest.map_err(|error| error.context("--perftest"))?;
+        let gpus = self.allow_gpus;
+        config.add_protocol(pinwise_fabric::GREETING_PREFIX, move |stream, greeting, guest| {
+            pinwise_fabric::serve_guest(stream, greeting, guest, gpus)
+        });
         Ok(config)
     }
 }

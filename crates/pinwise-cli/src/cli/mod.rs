@@ -10,7 +10,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pinwise::Result;
 
 use crate::{
-    bench, block, devices, doctor, log, manual, nfs, number, plan, rds, rpc, stat, transfer,
+    bench, block, devices, doctor, fabric, log, manual, nfs, number, plan, rds, rpc, stat, transfer,
 };
 
 /// RDMA that pins only what it uses
@@ -83,6 +83,8 @@ pub(crate) enum Command {
     Devices(devices::Args),
     /// Check the devices and this process's limits, and say how to mend what is wrong
     Doctor(doctor::Args),
+    /// Test every link between many hosts, and name the host, card or pair that is bad
+    Fabric(fabric::Args),
     /// Predict the memory of a workload, and say whether it fits this machine
     Plan(plan::Args),
     /// Show the memory that a running process holds, by owner, and its traffic by peer

@@ -75,6 +75,7 @@ struct Room {
 pub struct ArenaBuilder {
     len: usize,
     pages: Pages,
+    node: Option<u32>,
     domains: Vec<(Domain, RegionOptions)>,
     owner: Option<Owner>,
 }
@@ -84,6 +85,12 @@ impl ArenaBuilder {
     /// for all of its buffers.
     pub fn pages(mut self, pages: Pages) -> Self {
         self.pages = pages;
+        self
+    }
+
+    /// Takes its pages from this NUMA node, and from others only when that one is full.
+    pub fn numa_node(mut self, node: u32) -> Self {
+        self.node = Some(node);
         self
     }
 
@@ -121,7 +128,7 @@ impl ArenaBuilder {
         };
         let pinned = capacity.saturating_mul(self.domains.iter().filter(pins).count());
         let escalate = |error| owner.escalate(error, Cost { pinned, ..Cost::default() }, &[]);
-        let mapping = Mapping::new(self.len, self.pages, &owner).map_err(escalate)?;
+        let mapping = Mapping::new(self.len, self.pages, self.node, &owner).map_err(escalate)?;
         Arena::assemble(mapping, capacity, self.domains, owner.clone()).map_err(escalate)
     }
 }
@@ -220,7 +227,7 @@ impl Arena {
 
     /// A builder for an arena of at least `len` bytes.
     pub fn builder(len: usize) -> ArenaBuilder {
-        ArenaBuilder { len, pages: Pages::Base, domains: Vec::new(), owner: None }
+        ArenaBuilder { len, node: None, pages: Pages::Base, domains: Vec::new(), owner: None }
     }
 
     /// The room that a buffer of `len` bytes takes: whole cache lines, or from a page up, whole

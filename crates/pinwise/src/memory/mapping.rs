@@ -42,8 +42,8 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// At least `len` bytes of zeros, charged to `owner`.
-    pub(super) fn new(len: usize, pages: Pages, owner: &Owner) -> Result<Self> {
-        Self::laid_out(System::read(pages).layout(len, pages)?, None, owner)
+    pub(super) fn new(len: usize, pages: Pages, node: Option<u32>, owner: &Owner) -> Result<Self> {
+        Self::laid_out(System::read(pages).layout(len, pages)?, node, owner)
     }
 
     /// Zeros as `layout` says, on the NUMA `node` while that has room.

@@ -1,0 +1,188 @@
+//! Measures one direction of a link, with RDMA Reads and Writes alone, so the peer only has to be there.
+//!
+//! Links run from a few Mbit/s to 400 Gbit/s, so everything is done for a time and not for a count.
+//! Writes go in *slices*. A small read ends each, because on iWARP a write completes before its bytes
+//! arrive.
+
+use std::{
+    collections::VecDeque,
+    thread,
+    time::{Duration, Instant},
+};
+
+use pinwise::{Error, ErrorKind, Event, Operation, Request, Result};
+
+use super::{control::Control, link::Link};
+use crate::wire::{Measured, Pace, Trouble, explain};
+
+/// The part of a buffer that is written and compared, and the largest message.
+pub(super) const AREA_BYTES: usize = 512 << 10;
+/// The small message, which follows the area.
+const PROBE_BYTES: usize = 8;
+pub(super) const BUFFER_BYTES: usize = AREA_BYTES + PROBE_BYTES;
+
+/// More than a jumbo frame, so the first slice already tries the path's MTU.
+const LEAST_SLICE: usize = 16 << 10;
+const MOST_SLICE: usize = 8 * AREA_BYTES;
+const SLICES_IN_FLIGHT: usize = 8;
+/// A slice has its writes, one more where it wraps around the area, and its read.
+pub(super) const SEND_DEPTH: u32 = (SLICES_IN_FLIGHT * (MOST_SLICE / AREA_BYTES + 2)) as u32;
+/// Slices grow until one takes this long to complete, and shrink at eight times that. So the link
+/// stays busy while this thread sleeps, and a window ends soon after its last post.
+const SLICE_TIME: Duration = Duration::from_millis(4);
+
+/// The bandwidth is the median of this many windows, so one stall of a processor does not count.
+const WINDOWS: u32 = 5;
+const LEAST_PROBES: usize = 3;
+const MOST_PROBES: usize = 1000;
+
+/// The longest that [`run`] can take.
+pub(crate) fn longest(pace: Pace) -> Duration {
+    let waits = (WINDOWS + 1) * (SLICES_IN_FLIGHT as u32 + 1) + LEAST_PROBES as u32 + 1;
+    pace.duration * 2 + pace.patience * waits
+}
+
+struct Sender<'a, 'c> {
+    link: &'a mut Link,
+    control: &'a mut Control<'c>,
+    pace: Pace,
+    slice_bytes: usize,
+    /// Where in the area the next write goes.
+    offset: usize,
+    /// The bytes that are known to have arrived.
+    arrived: u64,
+}
+
+/// With `spins` it polls for the answers to small messages, which keeps interrupts out of the latency.
+pub(super) fn run(
+    link: &mut Link,
+    control: &mut Control<'_>,
+    pace: Pace,
+    spins: bool,
+) -> Result<Measured, Trouble> {
+    let unreachable = |error: Error| Trouble::Unreachable(explain(&error));
+    let mut sender =
+        Sender { link, control, pace, slice_bytes: LEAST_SLICE, offset: 0, arrived: 0 };
+    // No bulk is sent before the peer has answered, which only the real one can.
+    let latency_us = sender.latency_us(spins).map_err(unreachable)?;
+    let start = Instant::now();
+    let bytes_per_second = match sender.bandwidth() {
+        Ok(rate) => rate,
+        Err(_) if sender.arrived == 0 => return Err(Trouble::LargeLost),
+        // A link that moves and then stalls is slow.
+        Err(error) if error.kind() == ErrorKind::TimedOut => {
+            sender.arrived as f64 / start.elapsed().as_secs_f64()
+        }
+        Err(error) => return Err(unreachable(error)),
+    };
+    let written = sender.arrived.min(AREA_BYTES as u64) as u32;
+    Ok(Measured { bytes_per_second, latency_us, written })
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+impl Sender<'_, '_> {
+    fn latency_us(&mut self, spins: bool) -> Result<f64> {
+        let mut halves = Vec::with_capacity(MOST_PROBES);
+        let end = Instant::now() + self.pace.duration / 20;
+        while halves.len() < LEAST_PROBES || halves.len() < MOST_PROBES && Instant::now() < end {
+            let start = Instant::now();
+            self.post_read()?;
+            self.await_read(spins)?;
+            halves.push(start.elapsed().as_secs_f64() * 1e6 / 2.0);
+        }
+        Ok(median(halves))
+    }
+
+    fn bandwidth(&mut self) -> Result<f64> {
+        let length = self.pace.duration / WINDOWS;
+        // The first window finds the size of a slice, and uses up a shaper's burst.
+        self.window(length)?;
+        let rates = (0..WINDOWS).map(|_| self.window(length));
+        Ok(median(rates.collect::<Result<_>>()?))
+    }
+
+    /// Bytes a second, from the first post to the last arrival. Nothing is in flight before or after,
+    /// so a late wake-up can lower the figure and never raise it.
+    fn window(&mut self, length: Duration) -> Result<f64> {
+        let start = Instant::now();
+        let before = self.arrived;
+        let mut in_flight = VecDeque::with_capacity(SLICES_IN_FLIGHT);
+        let mut is_open = true;
+        loop {
+            while is_open && in_flight.len() < SLICES_IN_FLIGHT {
+                in_flight.push_back((Instant::now(), self.slice_bytes));
+                self.post_slice()?;
+            }
+            let Some((posted, bytes)) = in_flight.pop_front() else { break };
+            self.await_read(false)?;
+            self.arrived += bytes as u64;
+            self.resize(bytes, posted.elapsed());
+            is_open = start.elapsed() < length;
+        }
+        Ok((self.arrived - before) as f64 / start.elapsed().as_secs_f64())
+    }
+
+    fn resize(&mut self, bytes: usize, took: Duration) {
+        if bytes != self.slice_bytes {
+            return;
+        }
+        if took < SLICE_TIME {
+            self.slice_bytes = (bytes * 2).min(MOST_SLICE);
+        } else if took > SLICE_TIME * 8 {
+            self.slice_bytes = (bytes / 2).max(LEAST_SLICE);
+        }
+    }
+
+    fn post_slice(&mut self) -> Result<()> {
+        let Link { worker, connection, buffer, remote, .. } = &mut *self.link;
+        let mut left = self.slice_bytes;
+        while left > 0 {
+            let range = self.offset..AREA_BYTES.min(self.offset + left);
+            left -= range.len();
+            self.offset = range.end % AREA_BYTES;
+            let write = Request::write(buffer.part(range.clone())?, remote.slice(range)?);
+            worker.post(&*connection, write.signalled(false))?;
+        }
+        self.post_read()
+    }
+
+    fn post_read(&mut self) -> Result<()> {
+        let Link { worker, connection, buffer, remote, .. } = &mut *self.link;
+        let probe = AREA_BYTES..BUFFER_BYTES;
+        worker
+            .post(&*connection, Request::read(buffer.part(probe.clone())?, remote.slice(probe)?))?;
+        Ok(())
+    }
+
+    /// Waits for the oldest read.
+    fn await_read(&mut self, spins: bool) -> Result<()> {
+        let patience = self.pace.patience;
+        let deadline = Instant::now() + patience;
+        loop {
+            // The clock is read first, so an answer that came while this thread was paused counts.
+            let now = Instant::now();
+            self.control.attend(now)?;
+            match self.link.worker.poll()? {
+                Some(Event::Completed(done)) => {
+                    done.result()?;
+                    if done.operation() == Operation::Read {
+                        return Ok(());
+                    }
+                }
+                Some(Event::Closed(_, cause)) => return Err(cause),
+                Some(_) => {}
+                None if now >= deadline => {
+                    let message = format!("a read had no answer within {patience:?}");
+                    return Err(Error::new(ErrorKind::TimedOut, message));
+                }
+                // rxe and siw do their work in the kernel's threads, which may need this core.
+                None if spins => thread::yield_now(),
+                None => self.control.sleep([&mut self.link.worker], Some(deadline))?,
+            }
+        }
+    }
+}
