@@ -111,8 +111,7 @@ impl Blame<'_> {
             partners.entry(b).or_default().insert(a);
         }
         if self.retests.bad_rails.contains(&rail) {
-            let cards = self.layout.ports_on(rail).map(|port| self.layout.owner(port));
-            let cards: BTreeSet<Port> = cards.collect();
+            let cards = self.layout.cards_on(rail);
             if cards.len() > 2 {
                 let detail = format!("no host has a good link on it: {}", links[0].detail);
                 self.add_group(Scope::Rail, reason, cards, detail);

@@ -1,6 +1,6 @@
 //! Findings that need no measurement: lost ranks, cards that are missing, down or at a low rate, and counters.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use super::{
     CounterRise, Finding, Loss, Reason, Scope, Suspect,
@@ -123,8 +123,7 @@ pub(super) fn counters(layout: &Layout, log: &Log, rises: &[CounterRise]) -> Vec
         }
     }
 
-    let cards = layout.rail_ids().flat_map(|rail| layout.ports_on(rail));
-    let cards = cards.map(|port| layout.owner(port)).collect::<BTreeSet<_>>().len();
+    let cards = layout.rail_ids().map(|rail| layout.cards_on(rail).len()).sum();
     let mut rising = BTreeMap::<(Port, Reason), Vec<String>>::new();
     for (counter, ports) in by_counter {
         let is_link = LINK_COUNTERS.iter().any(|part| counter.to_lowercase().contains(part));

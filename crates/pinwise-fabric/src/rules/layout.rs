@@ -1,6 +1,6 @@
 //! Which cards form a rail, which ranks share cards, and which links are alike.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{Card, Host, Loss, Pair, schedule::Job};
 
@@ -153,6 +153,11 @@ impl Layout {
     pub(super) fn ports_on(&self, rail: u16) -> impl Iterator<Item = Port> {
         let ports = (0..self.hosts.len() as u32).map(move |rank| Port { rank, rail });
         ports.filter(|&port| self.is_usable(port))
+    }
+
+    /// The usable ports of a rail, with one for all that are the same physical card.
+    pub(super) fn cards_on(&self, rail: u16) -> BTreeSet<Port> {
+        self.ports_on(rail).map(|port| self.owner(port)).collect()
     }
 
     /// The rails on which all of `ranks` have a usable port.

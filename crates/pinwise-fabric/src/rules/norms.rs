@@ -18,6 +18,8 @@ const LOCAL_MARGIN: f32 = 0.6;
 const LATENCY_FACTORS: [f32; 2] = [2.0, 8.0];
 /// What waking a thread may add to the latency of a software device.
 const SOFTWARE_SLACK_US: f32 = 500.0;
+/// A link within one switch has at most this many times the latency that ports have to their nearest.
+const NEAR: f32 = 1.25;
 /// With fewer figures than this, one bad pair could be a whole quarter, so the median is the yardstick.
 const FEW: usize = 40;
 
@@ -57,6 +59,10 @@ impl Norm {
 
     pub(super) fn relative_ceiling(&self, yardstick: f32) -> f32 {
         yardstick * self.latency_factor + self.latency_slack_us
+    }
+
+    pub(super) fn is_near(&self, latency_us: f32) -> bool {
+        latency_us <= self.near_latency_us * NEAR
     }
 
     /// Whether many links between good ports are slower than a good port can be.

@@ -52,10 +52,12 @@ pub(super) struct Survey {
 impl Survey {
     pub(super) fn new(layout: &Layout, all_pairs: bool) -> Self {
         let ranks = 0..layout.hosts.len() as u32;
-        let ranks: Vec<u32> =
+        let mut ranks: Vec<u32> =
             ranks.filter(|&rank| !layout.common_rails(&[rank]).is_empty()).collect();
         let is_sample = !all_pairs && ranks.len() > ALL_PAIRS_UP_TO;
         let steps = if is_sample {
+            // An absent rank keeps its place, so that those after it keep their neighbours.
+            ranks = (0..layout.hosts.len() as u32).collect();
             2 * ranks.len().next_power_of_two().ilog2() as usize
         } else {
             ranks.len().next_multiple_of(2).saturating_sub(1)

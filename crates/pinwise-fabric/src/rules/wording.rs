@@ -51,7 +51,8 @@ pub(super) fn evidence(case: &Case, norm: &Norm, log: &Log) -> String {
     match case.retests.len() {
         0 => format!("{seen} (not retested)"),
         1 => format!("{seen} (retested once)"),
-        count => format!("{seen} (best of {count} retests)"),
+        count if case.reason.is_a_figure() => format!("{seen} (best of {count} retests)"),
+        count => format!("{seen} (retested {count} times)"),
     }
 }
 

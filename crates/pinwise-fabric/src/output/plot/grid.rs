@@ -1,5 +1,7 @@
 //! The cells of the heat maps. With many hosts a cell is a block of them, and shows the worst that is in it.
 
+use std::{collections::HashMap, iter};
+
 use crate::rules::{Measurement, Reason, Report, Status};
 
 /// The most rows of a map. More would be too thin to point at.
@@ -39,7 +41,7 @@ impl Cell {
     /// No success outweighs wrong bytes.
     fn keep_better(&mut self, other: Self) {
         let wrong = Self::Failed(Status::WrongBytes);
-        let is_better = other != Self::Untested && other.merit() > self.merit() && *self != wrong;
+        let is_better = other.merit() > self.merit() && *self != wrong;
         if is_better || *self == Self::Untested || other == wrong {
             *self = other;
         }
@@ -53,6 +55,23 @@ pub(super) enum Metric {
 }
 
 impl Metric {
+    /// Every measurement with its cell. A round trip crosses both directions, so both show the lower latency.
+    fn cells(self, report: &Report) -> impl Iterator<Item = (Measurement<'_>, Cell)> {
+        let mut measurements = report.measurements().peekable();
+        let links = iter::from_fn(move || {
+            let first = measurements.next()?;
+            let reverse = (first.round, first.rail, first.to);
+            let second = measurements.next_if(|it| (it.round, it.rail, it.from) == reverse);
+            Some([Some(first), second])
+        });
+        links.flat_map(move |link| {
+            let lowest = link.iter().flatten().filter_map(|it| it.latency_us).reduce(f32::min);
+            link.into_iter()
+                .flatten()
+                .map(move |it| (it, self.cell(&Measurement { latency_us: lowest, ..it }, report)))
+        })
+    }
+
     fn cell(self, measurement: &Measurement<'_>, report: &Report) -> Cell {
         let like = &report.likes[usize::from(measurement.like)];
         let (Some(bandwidth), Some(latency)) =
@@ -88,19 +107,21 @@ impl Grid {
 
         // A link that was tested again counts at its best, so that noise which was cleared does not show.
         let key = |it: &Measurement<'_>| (it.from, it.to, it.rail);
-        let mut retested = std::collections::HashMap::<_, Cell>::new();
-        for measurement in report.measurements().filter(|it| it.retest) {
-            let cell = metric.cell(&measurement, report);
-            retested.entry(key(&measurement)).or_default().keep_better(cell);
+        let retests = report.measurements().filter(|it| it.retest);
+        let mut retested: HashMap<_, _> = retests.map(|it| (key(&it), Cell::Untested)).collect();
+        for (measurement, cell) in metric.cells(report) {
+            if let Some(best) = retested.get_mut(&key(&measurement)) {
+                best.keep_better(cell);
+            }
         }
+
         let mut pairs = vec![vec![Cell::Untested; rows]; rows];
         let mut ports = vec![vec![[Cell::Untested; 2]; rails]; hosts];
-        for measurement in report.measurements() {
+        for (measurement, cell) in metric.cells(report) {
             let Measurement { from, to, rail, .. } = measurement;
-            let mut cell = metric.cell(&measurement, report);
-            cell.keep_better(retested.get(&key(&measurement)).copied().unwrap_or_default());
+            let cell = retested.get(&key(&measurement)).copied().unwrap_or(cell);
             pairs[row(from)][row(to)].keep_worse(cell);
-            // A card at its best says nothing of a link within its host, nor of a partner's wrong bytes.
+            // A link within a host would hide a bad cable.
             let is_local = report.likes[usize::from(measurement.like)].same_host;
             if !is_local || report.likes.iter().all(|like| like.same_host) {
                 for (side, rank) in [from, to].into_iter().enumerate() {

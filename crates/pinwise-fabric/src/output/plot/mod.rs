@@ -219,7 +219,10 @@ impl Canvas<'_> {
         self.text(&title, (MARGIN, top + 12), 16, INK, HPos::Left)?;
         let mut guide = String::from("From each row to each column, on its worst rail. ");
         if grid.hosts_per_row > 1 {
-            guide += &format!("A row is the worst of {} hosts. ", grid.hosts_per_row);
+            guide += &format!(
+                "A row is the worst of {} hosts, from the one named. ",
+                grid.hosts_per_row
+            );
         }
         guide += "On the right, each card at its best: sending, then receiving.";
         self.text(&guide, (MARGIN, top + 33), 12, GREY, HPos::Left)?;
@@ -248,7 +251,9 @@ impl Canvas<'_> {
             let offset = index as i32 * size;
             let y = top + offset;
             let middle = y + size / 2;
-            let colour = if row.findings.is_empty() { INK } else { ALARM };
+            // A block goes by the name of its first host, which may be a good one.
+            let is_culprit = grid.hosts_per_row == 1 && !row.findings.is_empty();
+            let colour = if is_culprit { ALARM } else { INK };
             self.text(&row.name, (self.left - 6, middle), 11, colour, HPos::Right)?;
             self.upright(&row.name, (self.left + offset + size / 2, top - 6), colour)?;
             if !row.findings.is_empty() {

@@ -8,12 +8,13 @@ use crate::rules::{
     screen::{Lead, Subject},
 };
 
-/// How many retests in a row confirm a failure, a steady figure, and a figure that wanders as noise does.
+/// How many retests in a row confirm a failure, a figure that is plainly bad, and one that noise might explain.
 const FAILURES: usize = 2;
-const STEADY_FIGURES: usize = 3;
-const UNSTEADY_FIGURES: usize = 5;
-/// Figures are steady if the highest is within this many times the lowest.
-const STEADY: f32 = 1.1;
+const PLAIN_FIGURES: usize = 3;
+const DOUBTFUL_FIGURES: usize = 5;
+/// Figures are plainly bad if they miss by this share of the yardstick, and by this many times their own spread.
+const PLAIN_MISS: f32 = 1.0 / 3.0;
+const PLAIN_SPREADS: f32 = 4.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::rules) enum State {
@@ -81,15 +82,8 @@ impl Case {
         }
     }
 
-    /// Takes the result of a retest. `is_last` says that there will be no more.
-    pub(super) fn add(
-        &mut self,
-        entry: Entry,
-        norm: &Norm,
-        yardsticks: Yardsticks,
-        is_last: bool,
-        log: &Log,
-    ) {
+    /// Takes the result of a retest.
+    pub(super) fn add(&mut self, entry: Entry, norm: &Norm, yardsticks: Yardsticks, log: &Log) {
         self.retests.push(entry);
         let subject = self.subject;
         let figures = self.retests.iter().filter_map(|&it| Some((subject.figure(it, log)?, it)));
@@ -113,8 +107,11 @@ impl Case {
                 best >= norm.floor(yardstick)
             }
         };
-        let is_steady = figures[figures.len() - 1].0 <= figures[0].0 * STEADY;
-        let needed = if is_steady || is_last { STEADY_FIGURES } else { UNSTEADY_FIGURES };
+        let miss = (best - yardsticks.fair).abs();
+        let spread = figures[figures.len() - 1].0 - figures[0].0;
+        let is_plain = miss >= PLAIN_MISS * yardsticks.fair && miss >= PLAIN_SPREADS * spread;
+        let needed = if is_plain { PLAIN_FIGURES } else { DOUBTFUL_FIGURES };
+
         let is_enough = self.retests.len() >= needed;
         if meets(yardsticks.strict) || meets(yardsticks.fair) && is_enough {
             self.state = State::Cleared;

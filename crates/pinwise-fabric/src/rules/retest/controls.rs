@@ -10,9 +10,6 @@ use crate::rules::{
     schedule::Jobs,
 };
 
-/// A port whose lowest latency is over this many times its like's has no partner on its own switch.
-const NEAR: f32 = 1.25;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
     /// Links as fast as a port can be.
@@ -99,7 +96,7 @@ impl Controls {
         self.bystanders.entry(class).or_default().push(bandwidth);
     }
 
-    /// `nearest` is the lowest latency that the case's port had in the survey.
+    /// `nearest` is the lowest latency of the case's retests.
     pub(super) fn yardsticks(
         &mut self,
         case: &Case,
@@ -111,13 +108,15 @@ impl Controls {
             let fair = groups.map(|(_, group)| group.latency_us).fold(norm.latency_us, f32::max);
             return Yardsticks { strict: norm.latency_us, fair };
         }
-        // A port that is alone on its switch reaches only what links between switches do.
-        let is_alone = nearest > Some(norm.near_latency_us * NEAR);
+        // A port that has no good partner on its switch reaches only what links between switches do.
+        let is_alone = nearest.is_some_and(|latency| !norm.is_near(latency));
         let is_port = case.subject.is_port();
         let tier =
             if norm.has_tiers() && (is_alone || !is_port) { Tier::Usual } else { Tier::Best };
         let surveyed = if is_port && tier == Tier::Best { norm.best } else { norm.usual };
 
+        // If no link was usual in both directions, the survey's slow quarter was noise and no tier.
+        let tier = if self.groups.contains_key(&(case.class, tier)) { tier } else { Tier::Best };
         let group = self.groups.get_mut(&(case.class, tier));
         let mut measured = group.and_then(|group| quantile(&mut group.bandwidths, 0.49));
         if measured.is_none() && !norm.has_tiers() {

@@ -56,10 +56,8 @@ impl Retests {
             norms,
             ..Self::default()
         };
-        for rail in layout.rail_ids() {
-            let good = layout.ports_on(rail).filter(|port| !suspect.contains(port));
-            retests.good.push(good.collect());
-        }
+        let subjects: HashSet<Subject> = ports.iter().map(|lead| lead.subject).collect();
+        retests.good = layout.rail_ids().map(|rail| good_ports(rail, &subjects, layout)).collect();
 
         let mut sample = Vec::new();
         for lead in ports {
@@ -172,7 +170,18 @@ impl Retests {
             let sides = [Subject::Sending(other), Subject::Receiving(other)];
             // A port that was good in the survey may have broken since.
             let has_broken = sides.iter().filter_map(|&side| self.case(side)).any(Case::is_failing);
-            rank != port.rank
+            // A link that is bad by itself says nothing of either port.
+            let links = [
+                Subject::Link([port, other]),
+                Subject::Link([other, port]),
+                Subject::LinkLatency([port.min(other), port.max(other)]),
+            ];
+            let is_bad_link = links
+                .iter()
+                .filter_map(|&link| self.case(link))
+                .any(|link| link.state != State::Cleared && !link.retests.is_empty());
+            !is_bad_link
+                && rank != port.rank
                 && layout.is_alive(rank)
                 && good.binary_search(&other).is_ok()
                 && layout.class([port.rank, rank], port.rail)
@@ -184,13 +193,25 @@ impl Retests {
             if a == port.rank { b } else { a }
         };
         let surveyed = screen::ranked(case.subject, layout, log, &self.norms);
+        let is_new = |rank: &u32| case.retests.iter().all(|entry| other_end(entry.link) != *rank);
+        let pick = |ranks: Vec<u32>| ranks.iter().copied().find(is_new).or(ranks.first().copied());
+
+        // Where links between switches are slower, only a partner on its own switch shows what a port can do.
+        let norm = self.norms.of(case.class);
+        if norm.has_tiers() && case.reason == Reason::Slow {
+            let near = surveyed.iter().filter(|&&entry| {
+                log.links[entry.link].latency().is_some_and(|latency| norm.is_near(latency))
+            });
+            let near: Vec<u32> = near.map(|entry| other_end(entry.link)).filter(is_good).collect();
+            if !near.is_empty() {
+                return pick(near);
+            }
+        }
+
         let surveyed = surveyed.iter().map(|entry| other_end(entry.link));
         let (before, after) = good.split_at(good.partition_point(|other| *other < port));
         let neighbours = after.iter().chain(before).take(16).map(|other| other.rank);
-        let candidates = chosen.into_iter().chain(surveyed).chain(neighbours).filter(is_good);
-
-        let is_new = |rank: &u32| case.retests.iter().all(|entry| other_end(entry.link) != *rank);
-        candidates.clone().find(is_new).or_else(|| candidates.clone().next())
+        pick(chosen.into_iter().chain(surveyed).chain(neighbours).filter(is_good).collect())
     }
 
     /// Gives each case of the pass its result.
@@ -206,7 +227,6 @@ impl Retests {
         self.controls.learn(log, find);
         self.learn_from_bystanders(log);
 
-        let is_last = self.passes == MOST_PASSES;
         let mut doubtful = Vec::new();
         for (index, ranks) in std::mem::take(&mut self.trials) {
             let case = &mut self.cases[index];
@@ -219,9 +239,10 @@ impl Retests {
                 continue;
             }
             let norm = self.norms.of(case.class);
-            let nearest = self.norms.records[layout.index(port)].latency_us;
+            let tried = case.retests.iter().map(|entry| entry.link).chain([link]);
+            let nearest = tried.filter_map(|link| log.links[link].latency()).reduce(f32::min);
             let yardsticks = self.controls.yardsticks(case, &norm, nearest);
-            case.add(entry, &norm, yardsticks, is_last, log);
+            case.add(entry, &norm, yardsticks, log);
             if case.state != State::Cleared && !self.bad_rails.contains(&port.rail) {
                 doubtful.push(case.subject);
             }
@@ -248,6 +269,21 @@ impl Retests {
             }
         }
     }
+}
+
+/// The ports of a rail that can serve as partners for the `suspects`.
+fn good_ports(rail: u16, suspects: &HashSet<Subject>, layout: &Layout) -> Vec<Port> {
+    let good_in = |directions: usize| {
+        let ports = layout.ports_on(rail).filter(|&port| {
+            let sides = [Subject::Sending(port), Subject::Receiving(port)];
+            let good = sides.iter().filter(|side| !suspects.contains(side)).count();
+            good >= directions && !suspects.contains(&Subject::PortLatency(port))
+        });
+        ports.collect::<Vec<Port>>()
+    };
+    let good = good_in(2);
+    // Beside one bad host of three, one disturbed figure makes the other two suspect in a direction each.
+    if good.is_empty() && layout.cards_on(rail).len() > 2 { good_in(1) } else { good }
 }
 
 impl Reason {
