@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use pinwise_base::address::look_up;
 use pinwise_fabric::{Config, Gpus, Plan, rules::Settings};
 use pinwise_runtime::Network;
 
@@ -67,7 +68,8 @@ pub(super) struct TestArgs {
     #[arg(short, long, value_parser = known_port, help_heading = "Meeting")]
     pub port: Option<u16>,
     /// The host of rank 0 [default: from the launcher]
-    #[arg(long, value_name = "HOST", conflicts_with = "servers", help_heading = "Meeting")]
+    #[arg(long, value_name = "HOST", value_parser = host, conflicts_with = "servers")]
+    #[arg(help_heading = "Meeting")]
     pub leader: Option<String>,
     /// What the report calls this rank's host [default: its Slurm node, or its host name]
     #[arg(long, conflicts_with = "servers", help_heading = "Meeting")]
@@ -108,6 +110,17 @@ impl TestArgs {
 
 fn narrow<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     integer(text)?.try_into().map_err(|_| "too large".to_owned())
+}
+
+/// A name is not looked up yet, as it may appear later. What is all numbers must be an address now.
+fn host(text: &str) -> Result<String, String> {
+    if text.trim().chars().all(|letter| letter.is_ascii_digit() || letter == '.') {
+        look_up(text.trim(), 0).map_err(|error| error.to_string())?;
+    }
+    if text.contains("]:") || text.matches(':').count() == 1 {
+        return Err("give the port with --port".to_owned());
+    }
+    Ok(text.to_owned())
 }
 
 fn known_port(text: &str) -> Result<u16, String> {

@@ -32,10 +32,11 @@ const CLIENTS: [&str; 8] = [
 ];
 
 /// The other places for an address.
-const OTHERS: [&str; 8] = [
+const OTHERS: [&str; 9] = [
     "bench write-bw {}",
     "bench write-bw --bind_source_ip {} ::1",
     "block info rnbd://[::1]/a --path {}",
+    "fabric test --leader {}",
     "nfs gateway --listen ::1 --server {}",
     "rds ping --source {} ::1",
     "rds stress --recv-addr {}",

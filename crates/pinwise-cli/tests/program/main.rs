@@ -5,6 +5,7 @@ mod block;
 mod consumers;
 mod devices;
 mod docs;
+mod fabric;
 mod failures;
 mod fake_mlx5;
 mod flags;
