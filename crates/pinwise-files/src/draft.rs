@@ -76,7 +76,7 @@ impl Draft {
         Ok(file.into())
     }
 
-    /// Puts `file`, whose bytes are synced, in the target's place.
+    /// Puts `file`, whose bytes are written back, in the target's place.
     pub(crate) fn publish(mut self, file: &File) -> Result<()> {
         // The target may have been protected, linked or made during the copy.
         if let Some(rights) = Rights::of_replaceable(&self.place)?.or(self.rights.take()) {
@@ -93,7 +93,7 @@ impl Draft {
                 self.name.insert(name)
             }
         };
-        // Its rights and its link count must be durable before the rename is.
+        // Its bytes, its rights and its link count must be durable before the rename is.
         file.sync_all().map_err(sync_error)?;
         renameat(directory, name, directory, &self.place.name)
             .map_err(|errno| Error::os("the draft cannot take its place", errno))?;

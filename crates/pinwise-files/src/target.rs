@@ -23,8 +23,10 @@ use crate::{
     rules, stdio, writeback,
 };
 
-/// How much is written before the storage is told to start on it.
-const WRITEBACK_BATCH: usize = 2 << 20;
+/// How much is written before the storage is told to start on it: a quarter of the copy so far, within these
+/// bounds. So a small copy overlaps with its writeback too.
+const LEAST_BATCH: u64 = 256 << 10;
+const MOST_BATCH: u64 = 2 << 20;
 /// Fewer zeros amid data are written, as each hole costs a system call, an extent and a request to the storage.
 const LEAST_HOLE: usize = 32 << 10;
 /// A device zeroes a range while the caller waits, so fewer zeros go faster through the page cache.
@@ -43,7 +45,7 @@ pub struct Target {
     draft: Option<Draft>,
     written: u64,
     /// The bytes since writeback was last started.
-    dirty: usize,
+    dirty: u64,
 }
 
 fn is_standard_output(found: &Metadata) -> bool {
@@ -141,8 +143,8 @@ impl Target {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).map_err(|cause| self.failed(cause))?;
         self.written += bytes.len() as u64;
-        self.dirty += bytes.len();
-        if self.dirty >= WRITEBACK_BATCH {
+        self.dirty += bytes.len() as u64;
+        if self.dirty >= (self.written / 4).clamp(LEAST_BATCH, MOST_BATCH) {
             writeback::start(&self.file);
             self.dirty = 0;
         }
@@ -213,7 +215,8 @@ impl Target {
 fn complete(draft: &File, len: u64) -> Result<()> {
     // It may end in a hole.
     draft.set_len(len).map_err(|cause| Error::os("its size cannot be set", cause))?;
-    draft.sync_all().map_err(sync_error)
+    // Before it gets a name, so that the sync which follows that is short.
+    writeback::complete(draft).map_err(sync_error)
 }
 
 /// Only the sync tells of a device's failed writes, as they go through the page cache.

@@ -8,7 +8,10 @@ use pinwise::{Error, Pool};
 
 use crate::Disk;
 
-const MAX_IN_FLIGHT: usize = 32;
+const MIN_IN_FLIGHT: u64 = 4;
+const MAX_IN_FLIGHT: u64 = 32;
+/// How often a copy uses each buffer, if it is long enough. The first use costs page faults at both ends.
+const USES_OF_A_BUFFER: u64 = 16;
 
 /// How far a copy has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +26,14 @@ pub enum Progress {
 }
 
 impl Disk {
-    /// Requests in flight: few enough that the oldest never waits for memory that later ones hold.
-    pub(crate) fn window(&self) -> usize {
+    /// The largest requests in flight in a copy of `len` bytes: few enough that the oldest never waits for
+    /// memory that later ones hold.
+    pub(crate) fn window(&self, len: u64) -> usize {
+        let requests = len / self.max_io_size() as u64;
+        let wanted = (requests / USES_OF_A_BUFFER).clamp(MIN_IN_FLIGHT, MAX_IN_FLIGHT);
         // On some devices a buffer that is lent is pinned twice.
         let room = self.session().pool().available() / 3;
-        (room / Pool::slot_size(self.max_io_size())).clamp(1, MAX_IN_FLIGHT)
+        (room / Pool::slot_size(self.max_io_size())).clamp(1, wanted as usize)
     }
 }
 

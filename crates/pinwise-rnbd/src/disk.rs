@@ -388,6 +388,8 @@ impl Disk {
     }
 
     /// Has a range read as zeros, without sending them.
+    ///
+    /// Do not call it against Linux's server before 5.18, which takes the request for *write same*.
     pub async fn write_zeroes_async(&self, offset: u64, len: u64) -> Result<()> {
         self.clear(Op::WriteZeroes, (offset, len), self.info().max_write_zeroes, "zero").await
     }

@@ -51,7 +51,7 @@ impl Disk {
     ) -> Result<u64> {
         target.check_room(self.info().size)?;
         // Once, as the buffers of the first reading serve the second.
-        let window = self.window();
+        let window = self.window(self.info().size);
         let mut first = (readings == Readings::Two).then(Checksum::default);
         self.copy_to(&mut target, window, first.as_mut(), &mut progress).await?;
         if let Some(first) = first

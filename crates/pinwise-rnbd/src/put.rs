@@ -34,12 +34,22 @@ enum Change {
     Zero(Range<u64>),
 }
 
+impl Change {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Write(_, data) => data.len() as u64,
+            Self::Zero(zeros) => zeros.end - zeros.start,
+        }
+    }
+}
+
 /// What has been read of a source, and has yet to be sent.
 #[derive(Default)]
 struct Changes {
-    /// Neighbouring zeros are one entry.
-    queue: VecDeque<Change>,
-    /// Where the last entry ends.
+    writes: VecDeque<(u64, Frozen)>,
+    /// Neighbours are one entry.
+    zeros: VecDeque<Range<u64>>,
+    /// How far the source has been read.
     end: u64,
 }
 
@@ -47,9 +57,9 @@ impl Changes {
     fn push_zeros(&mut self, len: u64) {
         let start = self.end;
         self.end += len;
-        match self.queue.back_mut() {
-            Some(Change::Zero(zeros)) => zeros.end = self.end,
-            _ if len > 0 => self.queue.push_back(Change::Zero(start..self.end)),
+        match self.zeros.back_mut() {
+            Some(zeros) if zeros.end == start => zeros.end = self.end,
+            _ if len > 0 => self.zeros.push_back(start..self.end),
             _ => {}
         }
     }
@@ -60,28 +70,32 @@ impl Changes {
             if run.is_zero {
                 self.push_zeros(len);
             } else {
-                self.queue.push_back(Change::Write(self.end, piece.slice(run.range)?));
+                self.writes.push_back((self.end, piece.slice(run.range)?));
                 self.end += len;
             }
         }
         Ok(())
     }
 
-    /// Zeros at the end wait for those that may follow, until they fill a request or the source has ended.
+    /// Writes go first, as zeroing may need their memory. Zeros at the end wait for those that may follow,
+    /// until they fill a request or the source has ended.
     fn pop(&mut self, most_zeros: u64, has_ended: bool) -> Option<Change> {
-        let may_grow = self.queue.len() == 1 && !has_ended;
-        match self.queue.front_mut()? {
-            Change::Zero(zeros) if zeros.end - zeros.start > most_zeros => {
-                zeros.start += most_zeros;
-                Some(Change::Zero(zeros.start - most_zeros..zeros.start))
-            }
-            Change::Zero(_) if may_grow => None,
-            _ => self.queue.pop_front(),
+        if let Some((offset, data)) = self.writes.pop_front() {
+            return Some(Change::Write(offset, data));
+        }
+        let zeros = self.zeros.front_mut()?;
+        if zeros.end - zeros.start > most_zeros {
+            zeros.start += most_zeros;
+            Some(Change::Zero(zeros.start - most_zeros..zeros.start))
+        } else if zeros.end == self.end && !has_ended {
+            None
+        } else {
+            self.zeros.pop_front().map(Change::Zero)
         }
     }
 
     fn ends_in_zeros(&self) -> bool {
-        matches!(self.queue.back(), Some(Change::Zero(_)))
+        self.zeros.back().is_some_and(|zeros| zeros.end == self.end)
     }
 }
 
@@ -143,17 +157,21 @@ impl Disk {
         len: u64,
         progress: &mut impl FnMut(Progress),
     ) -> Result<()> {
-        let window = self.window();
         let max_io = self.max_io_size() as u64;
+        // In bytes, so that a fragmented image has more requests in flight, which share the server's syncs.
+        let window = self.window(len) as u64 * max_io;
+        let depth = self.session().queue_depth() as usize;
+        let mut in_flight = 0;
         let most_zeros = if self.has_extension() { MAX_WRITE_ZEROES } else { max_io };
         let mut changes = Changes::default();
         let mut requests = FuturesUnordered::new();
         let mut copied = 0;
         let copy = async {
             loop {
-                while requests.len() < window {
+                while in_flight < window && requests.len() < depth {
                     let has_ended = changes.end >= len;
                     if let Some(change) = changes.pop(most_zeros, has_ended) {
+                        in_flight += change.len().min(max_io);
                         requests.push(self.apply(change));
                     } else if has_ended
                         || !self.read_more(source, len, &mut changes, requests.is_empty()).await?
@@ -162,7 +180,9 @@ impl Disk {
                     }
                 }
                 let Some(done) = requests.next().await else { return check_end(source) };
-                copied += done?;
+                let done = done?;
+                in_flight -= done.min(max_io);
+                copied += done;
                 // The last block may reach past the source's end.
                 progress(Progress::Copied(len.min(copied)));
             }
@@ -222,20 +242,15 @@ impl Disk {
 
     /// Gives the bytes that it has covered.
     async fn apply(&self, change: Change) -> Result<u64> {
+        let len = change.len();
         match change {
-            Change::Write(offset, data) => {
-                self.write_async(offset, &data).await?;
-                Ok(data.len() as u64)
-            }
-            Change::Zero(zeros) => {
-                let len = zeros.end - zeros.start;
-                match self.zero_thinly(zeros.start, len as usize).await {
-                    Err(error) if is_unsupported(&error) => self.overwrite_data(zeros).await?,
-                    outcome => outcome?,
-                }
-                Ok(len)
-            }
+            Change::Write(offset, data) => self.write_async(offset, &data).await?,
+            Change::Zero(zeros) => match self.zero_thinly(zeros.start, len as usize).await {
+                Err(error) if is_unsupported(&error) => self.overwrite_data(zeros).await?,
+                outcome => outcome?,
+            },
         }
+        Ok(len)
     }
 
     /// Writes zeros over the blocks that hold anything else, so holes stay as they are.

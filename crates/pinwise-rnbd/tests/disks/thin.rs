@@ -18,13 +18,14 @@ use std::{
     time::Duration,
 };
 
+use pinwise::Budget;
 use pinwise_rnbd::{Disk, Exports, FileBackend, Mode, Progress, Readings, Source, Target};
-use pinwise_rtrs::{Direction, Request, Server, ServerConfig, Service};
+use pinwise_rtrs::{Client, ClientConfig, Direction, Request, Server, ServerConfig, Service};
 use pinwise_testing::{device, pattern};
 use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::NamedTempFile;
 
-use crate::rig::{any_port, open, serve};
+use crate::rig::{PATIENCE, any_port, open, serve};
 
 const MIB: u64 = 1 << 20;
 /// No multiple of a page.
@@ -253,6 +254,27 @@ fn zeros_take_no_storage_and_with_the_extension_free_it() {
         served(&export, has_extension).disk.put(dense.path()).unwrap();
         assert!(fs::read(&export).unwrap().starts_with(&fs::read(&dense).unwrap()));
         assert!(allocated(&export) < most, "{}", allocated(&export));
+    }
+}
+
+#[test]
+fn the_least_budget_that_opens_a_disk_copies_it_both_ways() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for has_extension in [true, false] {
+        let [export, source, copy] = [(); 3].map(|()| image(SIZE, &scattered(&mut rng, SIZE)));
+        let file = Arc::new(FileBackend::open(&export).unwrap());
+        let (server, _) = observe(file, any_port(), has_extension);
+        let open_within = |limit| {
+            let device = device().charged_to(&Budget::new(limit).owner("client"));
+            let config = ClientConfig::new().timeout(PATIENCE);
+            let session = Client::connect(&device, server.local_addr(), config)?;
+            Disk::open(session, "disk", Mode::ReadWrite)
+        };
+        let mut limits = (256 << 10..8 << 20).step_by(32 << 10);
+        let disk = limits.find_map(|limit| open_within(limit).ok()).unwrap();
+        disk.put(source.path()).unwrap();
+        disk.get(copy.path()).unwrap();
+        assert!(fs::read(&copy).unwrap() == fs::read(&source).unwrap());
     }
 }
 
