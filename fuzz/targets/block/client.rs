@@ -8,8 +8,9 @@ use std::{
 };
 
 use pinwise::{Exposed, Remote, Request, Result};
+use pinwise_files::Checksum;
 use pinwise_fuzz::{Input, PATIENCE, Peer, assert_printable, audited, pattern};
-use pinwise_rnbd::{Disk, Mode};
+use pinwise_rnbd::{Disk, Mode, Readings, Target};
 use pinwise_rtrs::{Client, ClientConfig};
 
 use crate::*;
@@ -23,6 +24,7 @@ struct Server<'a> {
     chunks: Exposed,
     has_new_keys: bool,
     has_fences: bool,
+    has_extension: bool,
     conns: Vec<usize>,
     /// Each with its connection and its immediate data.
     requests: VecDeque<(usize, u32)>,
@@ -91,6 +93,7 @@ impl Server<'_> {
             bytes[..offset].split_at(offset.checked_sub(number(&header[2..4]) as usize)?);
         let at = number(message.get(8..16).unwrap_or_default()) as usize % DISK * 512;
         let mut reply = match (*message.first()?, header[0]) {
+            (0, _) if self.has_extension => [&[1], &message[1..]].concat(),
             (0, _) => [&[1, 0, 0, 0, 2][..], &[0; 31]].concat(),
             (2, _) => {
                 let mut reply = fields(&[
@@ -111,6 +114,21 @@ impl Server<'_> {
                     (0, 2),
                 ]));
                 reply
+            }
+            (4, 3) if message.get(16) == Some(&0x80) => {
+                assert!(self.has_extension || self.input.faults > 0, "a map that was not offered");
+                // The disk has no holes, so each is a lie.
+                let left = DISK.saturating_sub(at) as u64;
+                let data = left.min(self.input.pick(&[u64::MAX, 4096, 3 * 4096]));
+                let mut map = fields(&[(self.input.or(0), 8), (self.input.or(data), 8)]);
+                map.resize(MAX_IO, 0);
+                map
+            }
+            (4, 3) if message.get(16) == Some(&0x81) => {
+                let mut checksum = Checksum::default();
+                checksum.skip(at as u64);
+                checksum.update(&pattern(at, DISK.min(number(message.get(20..24)?) as usize)));
+                fields(&[(checksum.value(), 8)])
             }
             (_, 3) => pattern(at, data.len()),
             _ => {
@@ -187,7 +205,11 @@ async fn operate(disk: &Disk, step: u8, offset: u64, len: usize) -> Result<bool>
         2 => disk.write_at_async(offset, &bytes).await?,
         3 => disk.flush_async().await?,
         4 => disk.write_zeroes_async(offset, len as u64).await?,
-        _ => disk.discard_async(offset, len as u64).await?,
+        5 => disk.discard_async(offset, len as u64).await?,
+        _ => {
+            let nowhere = Target::create("/dev/null", 0)?;
+            disk.get_into_async(nowhere, Readings::Two, |_| {}).await?;
+        }
     }
     Ok(bytes == pattern(offset as usize, len))
 }
@@ -200,12 +222,14 @@ pub fn run(input: &mut Input) {
         let chunks = peer.expose(vec![0; 4 * CHUNK]);
         let has_new_keys = input.flag();
         let has_fences = input.flag();
+        let has_extension = input.flag();
         let mut server = Server {
             peer,
             input,
             chunks,
             has_new_keys,
             has_fences,
+            has_extension,
             conns: Default::default(),
             requests: Default::default(),
         };
@@ -221,7 +245,7 @@ pub fn run(input: &mut Input) {
             let Some(count) = server.input.step(4) else { break };
             let mut calls: Vec<Pin<Box<dyn Future<Output = _>>>> = Vec::new();
             for _ in 0..=count {
-                let [step, sector, sectors] = [6, 64, 32].map(|most| server.input.byte() % most);
+                let [step, sector, sectors] = [7, 64, 32].map(|most| server.input.byte() % most);
                 calls.push(Box::pin(operate(
                     &disk,
                     step,

@@ -52,6 +52,15 @@ impl Backend for Disk {
         offset & 512 == 0 && self.read(offset, into).is_ok()
     }
 
+    fn read_slice(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.with(offset, into.len(), |bytes| into.copy_from_slice(bytes))
+    }
+
+    fn next_data(&self, offset: u64) -> Result<u64> {
+        let bytes = &self.bytes.lock().unwrap()[offset as usize..];
+        Ok(offset + bytes.iter().take_while(|&&byte| byte == 0).count() as u64)
+    }
+
     fn write(&self, offset: u64, from: &Exposed) -> Result<()> {
         self.change(offset, from.len(), |bytes| from.read_at(0, bytes).unwrap())
     }
@@ -207,7 +216,8 @@ impl Path {
                 peer,
                 false,
                 &[0; 36],
-                [&[0, 0, 0, 0, 2][..], &[0; 31]].concat(),
+                [&[0, 0, 0, 0, 2][..], &[0; 11], input.pick(&[b"pin1", &[0; 4]]), &[7; 16]]
+                    .concat(),
                 input,
             ),
             1 | 2 => self.request(peer, false, &[0; 56], open(disk, sector % 3), input),
@@ -219,7 +229,7 @@ impl Path {
                 io(input.pick(&[1, 0x301]), input),
                 input,
             ),
-            7 => self.request(peer, true, &[], io(input.pick(&[2, 3, 4, 5]), input), input),
+            7 => self.request(peer, true, &[], io(input.pick(&[2, 3, 4, 5, 0x82]), input), input),
             8 => self.request(peer, true, &[], fields(&[(5, 4), (disk.into(), 4)]), input),
             9 => {
                 let signal = input.pick(&[HEARTBEAT, 9 << 28, FENCE | u32::from(sector % 12)]);
@@ -232,6 +242,11 @@ impl Path {
             }
             10 => peer.close(self.conns[usize::from(disk) % self.conns.len()]),
             11 if input.misbehaves() => peer.send(self.conns[0], &input.bytes()),
+            12 => {
+                let map = self::io(disk.into(), 0x80, input.or(sector.into()), input.or(0));
+                self.request(peer, false, &[0; MAX_IO], map, input);
+            }
+            13 => self.request(peer, false, &[0; 8], io(0x81, input), input),
             _ => peer.settle(),
         }
     }
