@@ -15,10 +15,12 @@
 //! This crate serves the `pinwise` program. It is outside the promise of stability, and may change in
 //! any version.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod agent;
 mod config;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 pub mod hosts;
 mod job;
 mod leader;

@@ -85,8 +85,9 @@ fn settled(job: Option<Job>, args: &TestArgs) -> Result<Job> {
         return Err(Error::invalid_input("a test needs two ranks or more, and the job has one")
             .with_help(help));
     }
-    if let Some(host) = &args.leader {
-        job.set_leader(host);
+    match &args.leader {
+        Some(host) => job.set_leader(host),
+        None => job.ask_launcher(),
     }
     if let Some(port) = args.port {
         job.set_port(port);

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Event, Operation, Request, Result};
+use pinwise::{Error, ErrorKind, Event, Features, Operation, Request, Result};
 
 use super::{control::Control, link::Link};
 use crate::wire::{Measured, Pace, Trouble, explain};
@@ -36,15 +36,16 @@ const WINDOWS: u32 = 5;
 const LEAST_PROBES: usize = 3;
 const MOST_PROBES: usize = 1000;
 
-/// The longest that [`run`] can take.
+/// The longest that [`run`] can take for each link.
 pub(crate) fn longest(pace: Pace) -> Duration {
-    let waits = (WINDOWS + 1) * (SLICES_IN_FLIGHT as u32 + 1) + LEAST_PROBES as u32 + 1;
-    pace.duration * 2 + pace.patience * waits
+    // The probes, the time by which windows may overrun, and the slices of the last window.
+    let waits = (LEAST_PROBES + 3) + 1 + (SLICES_IN_FLIGHT + 1);
+    pace.duration * 2 + pace.patience * waits as u32
 }
 
-struct Sender<'a, 'c> {
+/// The sending end of one link.
+struct Sender<'a> {
     link: &'a mut Link,
-    control: &'a mut Control<'c>,
     pace: Pace,
     slice_bytes: usize,
     /// Where in the area the next write goes.
@@ -53,30 +54,51 @@ struct Sender<'a, 'c> {
     arrived: u64,
 }
 
-/// With `spins` it polls for the answers to small messages, which keeps interrupts out of the latency.
-pub(super) fn run(
-    link: &mut Link,
+fn unreachable(error: Error) -> Trouble {
+    Trouble::Unreachable(explain(&error))
+}
+
+/// Measures `links` one after another. With `spins` it polls for the answers to small messages, which
+/// keeps interrupts out of the latency.
+pub(super) fn run<'a>(
+    links: impl Iterator<Item = Result<&'a mut Link, Trouble>>,
     control: &mut Control<'_>,
     pace: Pace,
     spins: bool,
-) -> Result<Measured, Trouble> {
-    let unreachable = |error: Error| Trouble::Unreachable(explain(&error));
-    let mut sender =
-        Sender { link, control, pace, slice_bytes: LEAST_SLICE, offset: 0, arrived: 0 };
+) -> Vec<Result<Measured, Trouble>> {
+    let start = |link| Sender { link, pace, slice_bytes: LEAST_SLICE, offset: 0, arrived: 0 };
+    let mut senders: Vec<_> = links.map(|link| link.map(start)).collect();
     // No bulk is sent before the peer has answered, which only the real one can.
-    let latency_us = sender.latency_us(spins).map_err(unreachable)?;
-    let start = Instant::now();
-    let bytes_per_second = match sender.bandwidth() {
-        Ok(rate) => rate,
-        Err(_) if sender.arrived == 0 => return Err(Trouble::LargeLost),
-        // A link that moves and then stalls is slow.
-        Err(error) if error.kind() == ErrorKind::TimedOut => {
-            sender.arrived as f64 / start.elapsed().as_secs_f64()
-        }
-        Err(error) => return Err(unreachable(error)),
+    try_together(&mut senders, control, pace, Sender::post_read, unreachable);
+    try_together(&mut senders, control, pace, Sender::post_slice, |_| Trouble::LargeLost);
+    let measure = |sender: Result<Sender<'_>, Trouble>| {
+        let mut sender = sender?;
+        sender.arrived = LEAST_SLICE as u64;
+        sender.measure(control, spins).map_err(unreachable)
     };
-    let written = sender.arrived.min(AREA_BYTES as u64) as u32;
-    Ok(Measured { bytes_per_second, latency_us, written })
+    senders.into_iter().map(measure).collect()
+}
+
+/// Posts on all links and then waits for all, so a host with eight dead rails costs one wait and not eight.
+fn try_together<'a>(
+    senders: &mut [Result<Sender<'a>, Trouble>],
+    control: &mut Control<'_>,
+    pace: Pace,
+    post: fn(&mut Sender<'a>) -> Result<()>,
+    trouble: fn(Error) -> Trouble,
+) {
+    let mut each = |step: &mut dyn FnMut(&mut Sender<'a>) -> Result<()>| {
+        for slot in senders.iter_mut() {
+            if let Ok(sender) = slot
+                && let Err(error) = step(sender)
+            {
+                *slot = Err(trouble(error));
+            }
+        }
+    };
+    each(&mut |sender| post(sender).map(|()| sender.link.worker.flush()));
+    let deadline = Instant::now() + pace.patience;
+    each(&mut |sender| sender.await_read(control, deadline, false));
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -84,30 +106,51 @@ fn median(mut samples: Vec<f64>) -> f64 {
     samples[samples.len() / 2]
 }
 
-impl Sender<'_, '_> {
-    fn latency_us(&mut self, spins: bool) -> Result<f64> {
+impl Sender<'_> {
+    fn measure(&mut self, control: &mut Control<'_>, spins: bool) -> Result<Measured> {
+        let latency_us = self.latency_us(control, spins)?;
+        let start = Instant::now();
+        let bytes_per_second = match self.bandwidth(control) {
+            // A link that moves and then stalls is slow.
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                self.arrived as f64 / start.elapsed().as_secs_f64()
+            }
+            outcome => outcome?,
+        };
+        let written = self.arrived.min(AREA_BYTES as u64) as u32;
+        Ok(Measured { bytes_per_second, latency_us, written })
+    }
+
+    fn latency_us(&mut self, control: &mut Control<'_>, spins: bool) -> Result<f64> {
+        // On `soft` the peer's processor answers, and that sleeps anyway.
+        let spins = spins && !self.link.worker.device().supports(Features::HOST_PROGRESS);
         let mut halves = Vec::with_capacity(MOST_PROBES);
         let end = Instant::now() + self.pace.duration / 20;
         while halves.len() < LEAST_PROBES || halves.len() < MOST_PROBES && Instant::now() < end {
             let start = Instant::now();
             self.post_read()?;
-            self.await_read(spins)?;
+            self.await_read(control, start + self.pace.patience, spins)?;
             halves.push(start.elapsed().as_secs_f64() * 1e6 / 2.0);
         }
         Ok(median(halves))
     }
 
-    fn bandwidth(&mut self) -> Result<f64> {
+    fn bandwidth(&mut self, control: &mut Control<'_>) -> Result<f64> {
         let length = self.pace.duration / WINDOWS;
+        // On a link that only trickles, each window overruns. The whole round would wait for that.
+        let latest = Instant::now() + self.pace.duration + self.pace.patience;
         // The first window finds the size of a slice, and uses up a shaper's burst.
-        self.window(length)?;
-        let rates = (0..WINDOWS).map(|_| self.window(length));
-        Ok(median(rates.collect::<Result<_>>()?))
+        let first = self.window(control, length)?;
+        let mut rates = Vec::new();
+        while rates.len() < WINDOWS as usize && Instant::now() < latest {
+            rates.push(self.window(control, length)?);
+        }
+        Ok(if rates.is_empty() { first } else { median(rates) })
     }
 
     /// Bytes a second, from the first post to the last arrival. Nothing is in flight before or after,
     /// so a late wake-up can lower the figure and never raise it.
-    fn window(&mut self, length: Duration) -> Result<f64> {
+    fn window(&mut self, control: &mut Control<'_>, length: Duration) -> Result<f64> {
         let start = Instant::now();
         let before = self.arrived;
         let mut in_flight = VecDeque::with_capacity(SLICES_IN_FLIGHT);
@@ -118,7 +161,7 @@ impl Sender<'_, '_> {
                 self.post_slice()?;
             }
             let Some((posted, bytes)) = in_flight.pop_front() else { break };
-            self.await_read(false)?;
+            self.await_read(control, Instant::now() + self.pace.patience, false)?;
             self.arrived += bytes as u64;
             self.resize(bytes, posted.elapsed());
             is_open = start.elapsed() < length;
@@ -159,13 +202,16 @@ impl Sender<'_, '_> {
     }
 
     /// Waits for the oldest read.
-    fn await_read(&mut self, spins: bool) -> Result<()> {
-        let patience = self.pace.patience;
-        let deadline = Instant::now() + patience;
+    fn await_read(
+        &mut self,
+        control: &mut Control<'_>,
+        deadline: Instant,
+        spins: bool,
+    ) -> Result<()> {
         loop {
             // The clock is read first, so an answer that came while this thread was paused counts.
             let now = Instant::now();
-            self.control.attend(now)?;
+            control.attend(now)?;
             match self.link.worker.poll()? {
                 Some(Event::Completed(done)) => {
                     done.result()?;
@@ -176,12 +222,12 @@ impl Sender<'_, '_> {
                 Some(Event::Closed(_, cause)) => return Err(cause),
                 Some(_) => {}
                 None if now >= deadline => {
-                    let message = format!("a read had no answer within {patience:?}");
+                    let message = format!("a read had no answer within {:?}", self.pace.patience);
                     return Err(Error::new(ErrorKind::TimedOut, message));
                 }
                 // rxe and siw do their work in the kernel's threads, which may need this core.
                 None if spins => thread::yield_now(),
-                None => self.control.sleep([&mut self.link.worker], Some(deadline))?,
+                None => control.sleep([&mut self.link.worker], Some(deadline))?,
             }
         }
     }

@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Cards, Error, ErrorKind, Features, Result};
+use pinwise::{Cards, Error, ErrorKind, Result};
 use pinwise_bench::{Guest, Pattern};
 
 pub(crate) use self::measure::longest;
@@ -256,19 +256,14 @@ impl<'a, 'c> Agent<'a, 'c> {
 
     fn send(&mut self, wanted: &[bool], spins: bool) -> Result<Reply> {
         self.expect_links(wanted.len())?;
-        let mut results = Vec::new();
-        for ((_, link), &is_wanted) in self.links.iter_mut().zip(wanted) {
-            results.push(match link {
-                Ok(link) if is_wanted => {
-                    // On `soft` the peer's processor answers, and that sleeps anyway.
-                    let spins = spins && !link.worker.device().supports(Features::HOST_PROGRESS);
-                    measure::run(link, self.control, self.pace, spins)
-                }
-                Ok(_) => Err(Trouble::Unreachable("it is not connected".to_owned())),
-                Err(error) => Err(Trouble::Unreachable(explain(error))),
-            });
-            self.control.attend(Instant::now())?;
-        }
+        let links = self.links.iter_mut().zip(wanted).map(|((_, link), is_wanted)| match link {
+            Ok(link) if *is_wanted => Ok(link),
+            Ok(_) => Err(Trouble::Unreachable("it is not connected".to_owned())),
+            Err(error) => Err(Trouble::Unreachable(explain(error))),
+        });
+        let results = measure::run(links, self.control, self.pace, spins);
+        // The end of the control connection has failed the links too, and is what counts.
+        self.control.attend(Instant::now())?;
         Ok(Reply::Sent(results, self.close()))
     }
 

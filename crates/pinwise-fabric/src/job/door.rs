@@ -182,8 +182,7 @@ impl Door {
         let refuse =
             |why| Err(format!("{ip} {why}; set {TOKEN_VARIABLE} for all ranks, or give --allow"));
         if !self.job.nodes.is_empty() {
-            let named = claim.name.as_ref().filter(|name| self.job.nodes.contains(name));
-            let Some(node) = named.map(String::as_str).or(self.job.name_of(claim.rank as usize))
+            let Some(node) = claim.node.as_ref().filter(|node| self.job.nodes.contains(node))
             else {
                 return refuse("is no node of the step");
             };

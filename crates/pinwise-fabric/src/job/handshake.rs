@@ -35,6 +35,8 @@ pub(super) struct Challenge {
 pub(crate) struct Claim {
     pub rank: u32,
     pub name: Option<String>,
+    /// Its node in a Slurm step.
+    pub node: Option<String>,
     pub nonce: Nonce,
     pub proof: [u8; 32],
 }

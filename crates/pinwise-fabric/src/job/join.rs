@@ -57,11 +57,7 @@ impl Job {
             return Ok(());
         }
         let error = Error::invalid_input("the launcher does not tell the ranks where rank 0 is");
-        Err(error.with_help(if self.identity.starts_with("mpirun") {
-            "run mpirun on the first of its hosts, or name that host with --leader"
-        } else {
-            "set MASTER_ADDR, or name rank 0's host with --leader"
-        }))
+        Err(error.with_help("name rank 0's host with --leader, or beside RANK in MASTER_ADDR"))
     }
 }
 
@@ -155,7 +151,8 @@ impl Job {
 async fn claim(job: &Job, stream: &mut TcpStream, challenge: Challenge) -> Result<bool> {
     wire::check_version(challenge.greeting)?;
     let name = job.name.as_deref().map(wire::clip);
-    let mut claim = Claim { rank: job.rank, name, nonce: nonce()?, proof: [0; 32] };
+    let node = job.node.clone();
+    let mut claim = Claim { rank: job.rank, name, node, nonce: nonce()?, proof: [0; 32] };
     claim.proof = job.prove(Prover::Rank, &challenge.nonce, &claim);
     handshake::send(stream, &claim).await?;
     match handshake::receive(stream).await? {

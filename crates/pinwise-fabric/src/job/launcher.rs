@@ -1,9 +1,11 @@
-//! Reads a rank's place in its job from the variables that its launcher sets. Nothing here does I/O.
+//! Reads a rank's place in its job from the variables that its launcher sets. Only `ask_launcher` does
+//! I/O.
 
 use std::{net::IpAddr, str::FromStr};
 
 use pinwise::{Error, Result};
 
+use super::pmix;
 use crate::hosts::{self, MAX_HOSTS};
 
 /// The variable that holds a job's secret.
@@ -13,6 +15,8 @@ pub const TOKEN_VARIABLE: &str = "PINWISE_FABRIC_TOKEN";
 const DERIVED_PORTS: std::ops::Range<u16> = 21_000..29_000;
 /// Rank 0 takes the first of this many ports in a row that is free.
 const PORT_CHOICES: u16 = 4;
+/// The most hosts on which ranks look for a rank 0 that may be anywhere.
+const MOST_SEARCHED: usize = 16;
 
 /// One process's place in a launcher's job.
 #[derive(Clone, PartialEq)]
@@ -31,6 +35,11 @@ pub struct Job {
     pub(crate) secret: Option<String>,
     /// The nodes of a Slurm step.
     pub(crate) nodes: Vec<String>,
+    /// The one of them that this rank is on.
+    pub(crate) node: Option<String>,
+    /// Whether ranks are dealt to the nodes in the order of that list.
+    is_in_order: bool,
+    needs_pmix: bool,
 }
 
 impl std::fmt::Debug for Job {
@@ -112,6 +121,9 @@ impl Variables<'_> {
             identity: String::new(),
             secret: None,
             nodes: Vec::new(),
+            node: None,
+            is_in_order: false,
+            needs_pmix: false,
         })
     }
 }
@@ -149,6 +161,15 @@ impl Job {
         Ok(Some(job))
     }
 
+    /// Asks the launcher where rank 0 is, if its variables leave that open. Every rank must do the same.
+    pub fn ask_launcher(&mut self) {
+        if self.needs_pmix {
+            let folder = std::env::var("OMPI_LIBDIR_LOC").ok();
+            let host = pmix::host_of_rank_0(folder.as_deref());
+            self.leaders.splice(0..0, host.map(Place::Host));
+        }
+    }
+
     /// Looks for rank 0 on this host alone.
     pub fn set_leader(&mut self, host: &str) {
         self.leaders = vec![Place::Host(host.trim().to_owned())];
@@ -161,7 +182,8 @@ impl Job {
 
     /// The name of a rank's host, where the launcher gives each rank a host of its own.
     pub(crate) fn name_of(&self, rank: usize) -> Option<&str> {
-        (self.nodes.len() == self.size as usize).then(|| self.nodes[rank].as_str())
+        (self.is_in_order && self.nodes.len() == self.size as usize)
+            .then(|| self.nodes[rank].as_str())
     }
 }
 
@@ -191,9 +213,16 @@ fn by_slurm(variables: &Variables<'_>) -> Result<Job> {
     let mut job = variables.ranked("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
     let list = variables.get("SLURM_STEP_NODELIST").unwrap_or_default();
     job.nodes = hosts::expand(&list).map_err(|error| error.context("SLURM_STEP_NODELIST"))?;
-    job.name = variables.get("SLURMD_NODENAME");
+    job.node = variables.get("SLURMD_NODENAME");
+    job.name = job.node.clone();
+    job.is_in_order = !variables.joined(&["SLURM_DISTRIBUTION"]).starts_with("arbitrary");
     if job.nodes.len() == 1 {
         job.leaders.push(Place::loopback());
+    } else if !job.is_in_order {
+        // The list is sorted, and rank 0 may be on any of it. Only a few can be searched.
+        if job.nodes.len() <= MOST_SEARCHED {
+            job.leaders.extend(job.nodes.iter().cloned().map(Place::SlurmNode));
+        }
     } else {
         job.leaders.extend(job.nodes.first().cloned().map(Place::SlurmNode));
         // Where srun runs, which in a batch job is the first node.
@@ -205,7 +234,7 @@ fn by_slurm(variables: &Variables<'_>) -> Result<Job> {
 }
 
 /// Open MPI's variables say where mpirun is, and not where rank 0 is. Its daemons are numbered, with
-/// mpirun as 0. Rank 0 is under mpirun if that host takes part, and otherwise under daemon 1.
+/// mpirun as 0. By default rank 0 is under mpirun if that host takes part, and otherwise under daemon 1.
 fn by_open_mpi(variables: &Variables<'_>) -> Result<Job> {
     let mut job = variables.ranked("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
     job.identity = format!("mpirun {}", variables.joined(&["PMIX_NAMESPACE"]));
@@ -215,6 +244,8 @@ fn by_open_mpi(variables: &Variables<'_>) -> Result<Job> {
         job.leaders.push(Place::loopback());
         return Ok(job);
     }
+    // Open MPI 4 often has its PMIx built in, where no other program can load it.
+    job.needs_pmix = !variables.has("OMPI_MCA_orte_hnp_uri");
     let mut at_mpirun = variables.get("OMPI_MCA_orte_hnp_uri").map_or(Vec::new(), addresses_in);
     at_mpirun.extend(variables.get("PMIX_NAMESPACE").and_then(|space| host_in(&space)));
     let mut at_first = Vec::new();
@@ -307,6 +338,11 @@ mod tests {
         assert_eq!((step.rank, step.size, step.name_of(1)), (2, 3, Some("n09")));
         assert_eq!(leaders(SLURM), "n08");
         assert_ne!(step.identity, job(&format!("{SLURM} SLURM_STEP_ID=1")).identity);
+        let arbitrary = format!("{SLURM} SLURM_DISTRIBUTION=arbitrary");
+        assert_eq!(
+            (leaders(&arbitrary).as_str(), job(&arbitrary).name_of(1)),
+            ("n08 n09 n10", None)
+        );
         // A batch script itself is no step.
         assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_NODELIST=n[1-4]").unwrap(), None);
     }

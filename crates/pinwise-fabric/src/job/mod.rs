@@ -4,13 +4,15 @@ mod door;
 mod handshake;
 mod join;
 mod launcher;
+#[allow(unsafe_code)]
+mod pmix;
 
 use std::{net::SocketAddr, process::Command};
 
 use pinwise::Result;
 use pinwise_base::address::resolve_all;
 
-#[cfg(fuzzing)]
+#[cfg(any(fuzzing, test))]
 pub(crate) use self::handshake::{Answer, Claim};
 pub(crate) use self::{door::Door, handshake::nonce, launcher::Place};
 pub use self::{
