@@ -39,6 +39,7 @@ doctests! {
     cards: "docs/reference/cards.md",
     metrics: "docs/reference/metrics.md",
     nfs: "docs/reference/nfs.md",
+    nfs_folders: "docs/reference/nfs-folders.md",
     pool: "docs/reference/pool.md",
     rds: "docs/reference/rds.md",
     stat: "docs/reference/stat.md",

@@ -69,6 +69,8 @@ const _: fn() = || {
     sent(client.get_async("", ""));
     sent(client.create_dir_all_async("", any()));
     sent(client.remove_all_async(""));
+    sent(client.get_tree_async(any::<&[&str]>(), "", any()));
+    sent(client.put_tree_async(any::<&[&str]>(), "", any()));
     sent(any::<nfs::Client>().close_async());
     sent(any::<&mut nfs::Reader>().read_async());
 

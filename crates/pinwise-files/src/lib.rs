@@ -9,6 +9,7 @@
 //! | [`Target`] | replace a file whole or not at all, or write a device or a pipe |
 //! | [`Reread`], [`Checksum`] | show that any other source has not changed |
 //! | [`holes`] | find the zeros that a copy need not move |
+//! | [`Folder`], [`Unsynced`], [`Maker`] | copy a tree, sync its files together, and clear the drafts of a dead copy |
 //! | [`rules`] | judge a target on a server as a local one is judged |
 //!
 //! ```no_run
@@ -32,8 +33,10 @@
 mod checksum;
 mod device;
 mod draft;
+mod folder;
 pub mod holes;
 mod locks;
+mod maker;
 mod place;
 mod reread;
 mod rights;
@@ -42,10 +45,14 @@ mod source;
 #[allow(unsafe_code)]
 mod stdio;
 mod target;
+mod unsynced;
 #[allow(unsafe_code)]
 mod writeback;
 
 pub use checksum::Checksum;
+pub use folder::{Folder, Times};
+pub use maker::Maker;
 pub use reread::Reread;
 pub use source::Source;
 pub use target::Target;
+pub use unsynced::Unsynced;

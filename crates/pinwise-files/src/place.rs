@@ -10,6 +10,7 @@ use std::{
     io,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::Path,
+    sync::Arc,
 };
 
 use pinwise::{Error, Result};
@@ -28,7 +29,7 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Place {
     /// Open with `O_PATH`, so renaming what is above it changes nothing.
-    pub directory: File,
+    pub directory: Arc<File>,
     pub name: OsString,
     /// The name is a link in `/proc`, such as `/dev/stdout` leads to. It stands for an open file,
     /// which may have no name.
@@ -47,8 +48,8 @@ fn names(path: &[u8]) -> Vec<OsString> {
     names
 }
 
-fn start(path: &str) -> io::Result<File> {
-    Ok(openat(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into())
+fn start(path: &str) -> io::Result<Arc<File>> {
+    Ok(Arc::new(openat(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?.into()))
 }
 
 fn path_error(cause: impl Into<io::Error>) -> Error {
@@ -92,7 +93,7 @@ impl Place {
             if left.is_empty() {
                 return Ok(place);
             }
-            place.directory = found;
+            place.directory = Arc::new(found);
         }
         Err(path_error(Errno::NOENT))
     }

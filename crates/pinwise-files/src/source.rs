@@ -198,7 +198,7 @@ impl Source {
         Self::new(stdio::input(), "-".as_ref())
     }
 
-    fn new(file: io::Result<File>, path: &Path) -> Result<Self> {
+    pub(crate) fn new(file: io::Result<File>, path: &Path) -> Result<Self> {
         let input = (file.and_then(Input::new))
             .map_err(|cause| Error::os(format_args!("cannot read {path:?}"), cause))?;
         let mut input = Reread::new(input);

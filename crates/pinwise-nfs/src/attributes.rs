@@ -6,8 +6,9 @@ use std::{
 };
 
 use pinwise::Result;
+use pinwise_files::Times;
 
-use crate::status::server_sent;
+use crate::{operation::Handle, status::server_sent};
 
 /// The type of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +79,10 @@ pub struct Attributes {
 }
 
 impl Attributes {
+    pub(crate) fn times(&self) -> Times {
+        Times { accessed: self.accessed, modified: self.modified }
+    }
+
     /// Whether the file may have been written between `earlier` and these. A writer can set the time of
     /// modification back, so a change of attributes alone counts too.
     pub(crate) fn differ_from(&self, earlier: &Self) -> bool {
@@ -94,6 +99,8 @@ pub struct Entry {
     pub name: OsString,
     /// `None` if the server lists the name and refuses to say more.
     pub attributes: Option<Attributes>,
+    /// If it was asked for, and the server gave it.
+    pub(crate) handle: Option<Handle>,
 }
 
 pub(crate) fn time(seconds: i64, nanoseconds: u32) -> Result<SystemTime> {

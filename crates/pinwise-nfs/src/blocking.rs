@@ -9,7 +9,10 @@ use std::{
 use pinwise::Result;
 use pinwise_rpc::Endpoint;
 
-use crate::{Attributes, Client, ClientConfig, Entry, Reader, Source, Target, waiting::block};
+use crate::{
+    Attributes, Client, ClientConfig, Entry, Reader, Source, Target, TreeOptions, TreeTotals,
+    waiting::block,
+};
 
 impl Client {
     /// Connects to `server`, whose port is usually [`PORT`](crate::PORT), through the card of the
@@ -61,6 +64,21 @@ impl Client {
         /// As [`put`](Self::put), from a local file, device or pipe. A new file gets the source's
         /// [mode](Source::mode).
         put_from = put_from_async(path: impl AsRef<Path>, source: Source) -> u64;
+
+        /// Copies files, links and whole folders from the server, as `cp -r` does, several files at a time and
+        /// with their times. Each file is copied by the rules of [`get`](Self::get).
+        ///
+        /// If `destination` is a folder, each source lands in it under its own name, and one that ends in `/.`
+        /// gives its contents. Otherwise there must be one source, whose copy gets that name. The same call
+        /// again finds that copy, and skips the files that are up to date.
+        ///
+        /// What cannot be copied is told to the [watcher](TreeOptions::watch), and the rest goes on. The call
+        /// then fails at its end, with the first cause. So success means that all is durable at the target.
+        get_tree = get_tree_async(sources: &[impl AsRef<Path>], destination: impl AsRef<Path>, options: TreeOptions) -> TreeTotals;
+
+        /// As [`get_tree`](Self::get_tree), to the server. Each file is copied by the rules of
+        /// [`put_from`](Self::put_from).
+        put_tree = put_tree_async(sources: &[impl AsRef<Path>], destination: impl AsRef<Path>, options: TreeOptions) -> TreeTotals;
 
         /// Makes a directory with `mode`, and no umask. It fails if the name is taken, also when a lost
         /// reply hides whether this call took it.

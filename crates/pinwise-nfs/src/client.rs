@@ -63,13 +63,18 @@ impl Client {
         config: ClientConfig,
     ) -> Result<Self> {
         let endpoint = endpoint.into();
-        let ClientConfig { version, credentials, timeout, mount_port, pool } = config;
+        let ClientConfig { version, credentials, uid, gid, timeout, mount_port, pool } = config;
         if version != Version::V3 && mount_port.is_some() {
             let message = format!("a MOUNT port was given, and NFSv{version} has no MOUNT");
             let error = Error::invalid_input(message);
             return Err(error.with_help("choose version 3, or give no such port"));
         }
-        let credentials = credentials.map_or_else(own_credentials, Ok)?;
+        let mut credentials = credentials.map_or_else(own_credentials, Ok)?;
+        if uid.is_some() || gid.is_some() {
+            credentials.uid = uid.unwrap_or(credentials.uid);
+            credentials.gid = gid.unwrap_or(credentials.gid);
+            credentials.groups.clear();
+        }
         let user = credentials.uid.to_string();
         let auth = Auth::Sys(credentials);
         let connection =
@@ -128,7 +133,7 @@ impl Client {
 
     /// As [`close`](Self::close), under any runtime.
     pub async fn close_async(self) -> Result<()> {
-        // Waits for the threads that remove drafts.
+        // Waits for the threads that remove or publish drafts.
         drop(self.connection().cleaning.write().await);
         match Arc::into_inner(self.0).and_then(|shared| shared.connection.sessions) {
             Some(sessions) => sessions.end().await.map_err(|e| e.context("cannot end the session")),

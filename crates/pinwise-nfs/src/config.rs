@@ -47,6 +47,8 @@ impl fmt::Display for Version {
 pub struct ClientConfig {
     pub(crate) version: Version,
     pub(crate) credentials: Option<Credentials>,
+    pub(crate) uid: Option<u32>,
+    pub(crate) gid: Option<u32>,
     pub(crate) timeout: Duration,
     pub(crate) mount_port: Option<u16>,
     pub(crate) pool: Option<Pool>,
@@ -65,6 +67,8 @@ impl ClientConfig {
         Self {
             version: Version::default(),
             credentials: None,
+            uid: None,
+            gid: None,
             timeout,
             mount_port: None,
             pool: None,
@@ -80,6 +84,18 @@ impl ClientConfig {
     /// Who the calls are from. The default is this process's user, group and first 16 further groups.
     pub fn credentials(mut self, credentials: Credentials) -> Self {
         self.credentials = Some(credentials);
+        self
+    }
+
+    /// Claims this user in place of the one in the credentials, and none of their further groups.
+    pub fn uid(mut self, uid: u32) -> Self {
+        self.uid = Some(uid);
+        self
+    }
+
+    /// Claims this group in place of the one in the credentials, and none of their further groups.
+    pub fn gid(mut self, gid: u32) -> Self {
+        self.gid = Some(gid);
         self
     }
 

@@ -51,12 +51,12 @@ impl Pipeline {
         let piece = 1 << (room / 8).clamp(MIN_PIECE, MAX_PIECE).ilog2();
         Self { piece, ahead: (room / 2 / piece).clamp(1, MAX_CALLS as usize) - 1 }
     }
+}
 
-    fn of(device: &Device, pool: &Pool) -> Self {
-        // Where a loan registers an MR of its own, its pages count twice against the locked-memory limit.
-        let times_pinned = if device.capabilities().features.loans_pin() { 2 } else { 1 };
-        Self::within(pool.available().min(device.domain().lockable() / times_pinned))
-    }
+fn free_memory(device: &Device, pool: &Pool) -> usize {
+    // Where a loan registers an MR of its own, its pages count twice against the locked-memory limit.
+    let times_pinned = if device.capabilities().features.loans_pin() { 2 } else { 1 };
+    pool.available().min(device.domain().lockable() / times_pinned)
 }
 
 /// A client's RPC connection, with its session in version 4.1.
@@ -67,9 +67,11 @@ pub(crate) struct Connection {
     pub sessions: Option<Sessions>,
     /// The most data in one call, for all that the budget and the session allow.
     pub piece: usize,
+    /// The memory that was free when the client connected.
+    pub room: usize,
     /// A permit for each piece in flight beyond a transfer's first.
     ahead: Arc<Semaphore>,
-    /// Each removal of a draft in the background holds it for reading.
+    /// Each thread that removes or publishes drafts holds it for reading.
     pub cleaning: Arc<RwLock<()>>,
 }
 
@@ -136,13 +138,15 @@ impl Connection {
                 MAX_PIECE
             }
         };
-        let Pipeline { piece, ahead } = Pipeline::of(&endpoint.route(None, server)?, &rpc.pool());
+        let room = free_memory(&endpoint.route(None, server)?, &rpc.pool());
+        let Pipeline { piece, ahead } = Pipeline::within(room);
         let ahead = Arc::new(Semaphore::new(ahead));
         Ok(Self {
             rpc,
             timeout,
             sessions,
             piece: piece.min(allowed),
+            room,
             ahead,
             cleaning: Arc::default(),
         })

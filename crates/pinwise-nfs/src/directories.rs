@@ -10,8 +10,8 @@ use rustix::io::Errno;
 use crate::{
     Client, Entry, Kind,
     client::attempt,
-    listing::{Listing, MAX_LISTED},
-    operation::{Handle, MAX_PATH, MakeDirectory, Name, Remove},
+    listing::{Listing, Room},
+    operation::{Detail, Handle, MAX_PATH, MakeDirectory, Name, Remove},
     paths::{Last, not_a_directory, shown},
     status::{self, unless_missing},
     waiting::{RetryDeadline, lost_reply},
@@ -137,11 +137,14 @@ impl Client {
 
     /// It goes by handles, so a directory that is swapped for a link meanwhile leads nowhere else.
     async fn empty(&self, top: &[u8]) -> Result<()> {
-        let left = self.listing(top, MAX_LISTED).await?;
+        let room = self.room();
+        let left = self.listing(top, Detail::Attributes, &room).await?;
         let mut levels = vec![Level { name: Vec::new(), handle: top.to_vec(), left }];
         while let Some(level) = levels.last_mut() {
             let (name, outcome) = match level.left.entries.pop() {
-                Some(entry) => (entry.name.clone(), self.remove_or_enter(&mut levels, entry).await),
+                Some(entry) => {
+                    (entry.name.clone(), self.remove_or_enter(&mut levels, entry, &room).await)
+                }
                 None => {
                     let (Some(done), Some(parent)) = (levels.pop(), levels.last()) else { break };
                     let at = Name { directory: &parent.handle, name: &done.name };
@@ -158,7 +161,12 @@ impl Client {
         Ok(())
     }
 
-    async fn remove_or_enter(&self, levels: &mut Vec<Level>, entry: Entry) -> Result<()> {
+    async fn remove_or_enter(
+        &self,
+        levels: &mut Vec<Level>,
+        entry: Entry,
+        room: &Room,
+    ) -> Result<()> {
         let depth = levels.len();
         let name = entry.name.as_bytes();
         let at = Name { directory: &levels[depth - 1].handle, name };
@@ -169,7 +177,7 @@ impl Client {
         if depth > MAX_DEPTH {
             return Err(Error::os(format_args!("it is more than {MAX_DEPTH} deep"), Errno::LOOP));
         }
-        let left = self.listing(&node.handle, levels[depth - 1].left.room).await?;
+        let left = self.listing(&node.handle, Detail::Attributes, room).await?;
         levels.push(Level { name: name.to_vec(), handle: node.handle, left });
         Ok(())
     }

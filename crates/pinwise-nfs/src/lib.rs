@@ -38,6 +38,7 @@ mod reader;
 mod rights;
 mod status;
 mod tcp;
+mod tree;
 mod upload;
 mod v3;
 mod v4;
@@ -50,6 +51,7 @@ pub use gateway::GatewayConfig;
 pub use pinwise_files::{Source, Target};
 pub use pinwise_rpc::{ClientStats, Credentials, Endpoint, PORT};
 pub use reader::Reader;
+pub use tree::{TreeEvent, TreeOptions, TreeTotals};
 
 const PROGRAM: u32 = 100_003;
 

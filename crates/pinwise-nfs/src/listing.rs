@@ -2,7 +2,15 @@
 //!
 //! It only asks the server. A listing's length is the server's choice, so each page is charged and bounded.
 
-use std::{collections::HashSet, os::unix::ffi::OsStrExt, path::Path};
+use std::{
+    collections::HashSet,
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use pinwise::{ByteSize, Charge, Error, ErrorKind, Owner, Result};
 use rustix::io::Errno;
@@ -10,46 +18,84 @@ use rustix::io::Errno;
 use crate::{
     Client, Entry, Kind,
     client::attempt,
-    operation::{Name, ReadDirectory},
+    operation::{Detail, Name, ReadDirectory},
     paths::Last,
     status::{self, is_refusal, server_sent},
 };
 
 /// The most that one call lists.
-const PAGE: usize = 64 << 10;
-/// The most memory for a listing, or for all those of a tree that is being removed.
-pub(crate) const MAX_LISTED: usize = 1 << 30;
+pub(crate) const PAGE: usize = 64 << 10;
+/// The most memory for a listing, or for all that a walk of a tree holds at once.
+const MAX_LISTED: usize = 1 << 30;
 /// What the allocator adds to an entry's texts, and what a page's cookie takes.
 const OVERHEAD: usize = 64;
+
+/// The memory that the listings of one call share.
+#[derive(Clone)]
+pub(crate) struct Room {
+    owner: Owner,
+    used: Arc<AtomicUsize>,
+}
 
 /// A directory's entries. Their memory is charged until this is dropped.
 pub(crate) struct Listing {
     pub entries: Vec<Entry>,
-    /// What it and the listings above it have left of [`MAX_LISTED`].
-    pub room: usize,
-    owner: Owner,
+    room: Room,
+    spent: usize,
     charges: Vec<Charge>,
 }
 
 impl Listing {
+    pub(crate) fn new(room: &Room) -> Self {
+        Self { entries: Vec::new(), room: room.clone(), spent: 0, charges: Vec::new() }
+    }
+
     fn spend(&mut self, bytes: usize) -> Result<()> {
         let bytes = bytes + OVERHEAD + size_of::<Charge>();
-        self.room = self.room.checked_sub(bytes).ok_or_else(|| {
+        self.spent += bytes;
+        if self.room.used.fetch_add(bytes, Relaxed) + bytes > MAX_LISTED {
             let limit = ByteSize::from(MAX_LISTED);
-            Error::new(ErrorKind::SystemLimit, format!("its entries pass the limit of {limit}"))
-        })?;
-        let charge = self.owner.charge(bytes).map_err(|e| e.context("cannot hold its entries"))?;
-        self.charges.push(charge);
+            let message = format!("its entries pass the limit of {limit}");
+            return Err(Error::new(ErrorKind::SystemLimit, message));
+        }
+        let charge = self.room.owner.charge(bytes);
+        self.charges.push(charge.map_err(|error| error.context("cannot hold its entries"))?);
         Ok(())
+    }
+
+    /// Adds a page, without `.` and `..`. A name that would lead out of the directory fails it.
+    pub(crate) fn extend(&mut self, page: Vec<Entry>) -> Result<()> {
+        self.spend(page.iter().map(cost).sum())?;
+        for entry in page {
+            match entry.name.as_bytes() {
+                b"." | b".." => {}
+                name if name.is_empty() || name.contains(&b'/') || name.contains(&0) => {
+                    return Err(server_sent(format_args!("the name {:?}", entry.name)));
+                }
+                _ => self.entries.push(entry),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.room.used.fetch_sub(self.spent, Relaxed);
     }
 }
 
 fn cost(entry: &Entry) -> usize {
     let owners = entry.attributes.as_ref().map_or(0, |found| found.owner.len() + found.group.len());
-    OVERHEAD + size_of::<Entry>() + entry.name.len() + owners
+    let handle = entry.handle.as_ref().map_or(0, Vec::len);
+    OVERHEAD + size_of::<Entry>() + entry.name.len() + owners + handle
 }
 
 impl Client {
+    pub(crate) fn room(&self) -> Room {
+        Room { owner: self.connection().rpc.pool().owner().clone(), used: Arc::default() }
+    }
+
     /// As [`list`](Self::list), under any runtime.
     pub async fn list_async(&self, path: impl AsRef<Path>) -> Result<Vec<Entry>> {
         let path = path.as_ref();
@@ -59,9 +105,9 @@ impl Client {
             if node.attributes.kind != Kind::Directory {
                 return Err(Error::os("it has no entries", Errno::NOTDIR));
             }
-            let mut listing = self.listing(&node.handle, MAX_LISTED).await?;
+            let mut listing = self.listing(&node.handle, Detail::Attributes, &self.room()).await?;
             self.fill_in(&node.handle, &mut listing).await?;
-            Ok(listing.entries)
+            Ok(std::mem::take(&mut listing.entries))
         })
         .await
     }
@@ -91,33 +137,29 @@ impl Client {
     }
 
     /// The entries as the server lists them, which may be without attributes.
-    pub(crate) async fn listing(&self, directory: &[u8], room: usize) -> Result<Listing> {
+    pub(crate) async fn listing(
+        &self,
+        directory: &[u8],
+        detail: Detail,
+        room: &Room,
+    ) -> Result<Listing> {
         // With its headers, a page still fits a buffer of its size.
         let bytes = (self.connection().piece.min(PAGE) - 1024) as u32;
-        let mut call =
-            ReadDirectory { directory, cookie: 0, verifier: [0; 8], bytes, with_attributes: true };
-        let owner = self.connection().rpc.pool().owner().clone();
-        let mut listing = Listing { entries: Vec::new(), room, owner, charges: Vec::new() };
+        let mut call = ReadDirectory { directory, cookie: 0, verifier: [0; 8], bytes, detail };
+        let mut listing = Listing::new(room);
         let mut cookies = HashSet::from([0]);
         loop {
             let page = match self.connection().run(&call).await {
                 // READDIRPLUS is optional.
-                Err(error) if call.with_attributes && status::is(&error, Errno::OPNOTSUPP) => {
-                    call.with_attributes = false;
+                Err(error)
+                    if call.detail > Detail::Name && status::is(&error, Errno::OPNOTSUPP) =>
+                {
+                    call.detail = Detail::Name;
                     continue;
                 }
                 page => page?,
             };
-            listing.spend(page.entries.iter().map(cost).sum())?;
-            for entry in page.entries {
-                match entry.name.as_bytes() {
-                    b"." | b".." => {}
-                    name if name.is_empty() || name.contains(&b'/') || name.contains(&0) => {
-                        return Err(server_sent(format_args!("the name {:?}", entry.name)));
-                    }
-                    _ => listing.entries.push(entry),
-                }
-            }
+            listing.extend(page.entries)?;
             if page.is_last {
                 return Ok(listing);
             }

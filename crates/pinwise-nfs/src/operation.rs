@@ -1,6 +1,7 @@
 //! What the client asks of a server, whatever the version. `v3` and `v4` put each on the wire.
 
 use pinwise::Frozen;
+use pinwise_files::Times;
 
 use crate::{Attributes, Entry, acl::Acl};
 
@@ -68,7 +69,15 @@ pub(crate) struct ReadDirectory<'a> {
     pub cookie: u64,
     pub verifier: Verifier,
     pub bytes: u32,
-    pub with_attributes: bool,
+    pub detail: Detail,
+}
+
+/// What a listing says of each entry. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Detail {
+    Name,
+    Attributes,
+    Handle,
 }
 
 pub(crate) struct Page {
@@ -93,6 +102,13 @@ pub(crate) struct Read<'a> {
 impl Operation for Read<'_> {
     /// How many bytes came.
     type Output = usize;
+}
+
+/// As [`Read`], with the file's size and times after the data has left it, where one call can give both.
+pub(crate) struct ReadAndCheck<'a>(pub Read<'a>);
+
+impl Operation for ReadAndCheck<'_> {
+    type Output = (usize, Option<Attributes>);
 }
 
 pub(crate) struct Write<'a> {
@@ -146,6 +162,16 @@ impl Operation for MakeDirectory<'_> {
     const ONCE: bool = true;
 }
 
+pub(crate) struct MakeLink<'a> {
+    pub at: Name<'a>,
+    pub target: &'a [u8],
+}
+
+impl Operation for MakeLink<'_> {
+    type Output = ();
+    const ONCE: bool = true;
+}
+
 pub(crate) struct Remove<'a> {
     pub at: Name<'a>,
     pub is_directory: bool,
@@ -172,6 +198,7 @@ pub(crate) enum Setting<'a> {
     /// As the server gave it in [`Attributes`].
     Owner(&'a str),
     Group(&'a str),
+    Times(Times),
 }
 
 pub(crate) struct SetAttribute<'a>(pub &'a [u8], pub Setting<'a>);

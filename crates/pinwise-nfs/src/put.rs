@@ -10,26 +10,36 @@ use std::{
 };
 
 use pinwise::{Error, Result};
-use pinwise_files::{Reread, Source, rules};
+use pinwise_files::{Reread, Source, Times, rules};
 use rustix::io::Errno;
 
 use crate::{
     Client,
     client::attempt,
-    operation::{Create, Handle, Name, Remove, Rename},
+    operation::{Create, Handle, Name, Node, Remove, Rename, SetAttribute, Setting},
     paths::{Last, ends_as_directory},
+    reader::check_regular,
     rights::{self, Rights},
     status::{self, is_refusal, unless_missing},
-    upload::upload,
+    upload::{Pieces, upload},
     waiting::{RetryDeadline, block, lost_reply, on_thread, within},
 };
 
 /// How long a `put` that has failed goes on trying to remove its draft.
 const CLEAN_UP: Duration = Duration::from_secs(5);
 
+/// What a new file gets besides its bytes, and how they are written.
+pub(crate) struct Plan {
+    pub mode: u32,
+    pub times: Option<Times>,
+    pub pieces: Pieces,
+    /// This copy made the directory, and no other user may write it. So nobody takes the name meanwhile.
+    pub is_private: bool,
+}
+
 /// A name for the new contents. Dropped, it is removed.
 #[derive(Clone)]
-struct Draft {
+pub(crate) struct Draft {
     /// `None` once there is nothing to remove.
     client: Option<Client>,
     directory: Handle,
@@ -37,12 +47,21 @@ struct Draft {
 }
 
 impl Draft {
-    fn at(&self) -> Name<'_> {
+    pub(crate) fn new(client: &Client, directory: &[u8], name: String) -> Self {
+        Self { client: Some(client.clone()), directory: directory.to_vec(), name }
+    }
+
+    /// It has been renamed.
+    pub(crate) fn forget(mut self) {
+        self.client = None;
+    }
+
+    pub(crate) fn at(&self) -> Name<'_> {
         Name { directory: &self.directory, name: self.name.as_bytes() }
     }
 
     /// Whether it is gone.
-    async fn remove(&mut self) -> bool {
+    pub(crate) async fn remove(&mut self) -> bool {
         let Some(client) = &self.client else { return true };
         // No other file ever has this name, so the call may be sent twice.
         let call = Remove { at: self.at(), is_directory: false };
@@ -90,20 +109,38 @@ impl Client {
 
     async fn replace(&self, path: &Path, source: impl Read + Seek, mode: u32) -> Result<u64> {
         let place = self.locate(path, Last::Follow).await?;
-        let old = match &place.node {
-            Some(node) => Some(Rights::of_replaceable(self.connection(), node.clone()).await?),
+        match &place.node {
+            Some(node) => check_regular(&node.attributes)?,
             None if place.is_link_target => return Err(rules::dangling()),
-            None => None,
-        };
+            None => {}
+        }
         if ends_as_directory(path) {
             return Err(Error::os("the path ends as a directory's does", Errno::ISDIR));
         }
         let target = place.name()?;
-        let directory = target.directory.to_vec();
-        let mut draft = Draft { client: Some(self.clone()), directory, name: rules::draft_name() };
-        let outcome = self.publish(draft.at(), target, old, source, mode).await;
+        let size = self.connection().piece_for(target.directory, |limits| limits.write).await?;
+        let pieces = Pieces { size, stable: false };
+        let plan = Plan { mode, times: None, pieces, is_private: false };
+        self.replace_at(target, place.node.clone(), rules::draft_name(), source, &plan).await
+    }
+
+    /// Puts `source` in the place of `old`, which has the name `target`, by way of the name `draft`.
+    pub(crate) async fn replace_at(
+        &self,
+        target: Name<'_>,
+        old: Option<Node>,
+        draft: String,
+        source: impl Read + Seek,
+        plan: &Plan,
+    ) -> Result<u64> {
+        let old = match old {
+            Some(node) => Some(Rights::of_replaceable(self.connection(), node).await?),
+            None => None,
+        };
+        let mut draft = Draft::new(self, target.directory, draft);
+        let outcome = self.publish(draft.at(), target, old, source, plan).await;
         match outcome {
-            Ok(_) => draft.client = None,
+            Ok(_) => draft.forget(),
             Err(error) if !draft.remove().await && !is_refusal(&error) => {
                 return Err(error.context(format_args!("{:?} may be left", draft.name)));
             }
@@ -119,18 +156,20 @@ impl Client {
         target: Name<'_>,
         old: Option<Rights>,
         source: impl Read + Seek,
-        mode: u32,
+        plan: &Plan,
     ) -> Result<u64> {
         let connection = self.connection();
+        let mode = plan.mode;
         // A new file's mode is given here, where the server holds it to the directory's default ACL.
         let first_mode = rules::PRIVATE | if old.is_some() { 0 } else { mode & 0o777 };
         let file = self.create(&Create { at: draft, mode: first_mode }).await?;
         if let Some(old) = &old {
             old.give_owners(connection, &file).await?;
         }
-        let size = upload(connection, &file, source).await?;
+        let size = upload(connection, &file, source, plan.pieces).await?;
         // The target may have been protected, linked or made during the upload.
-        let latest = match unless_missing(self.lookup(target).await)? {
+        let found = if plan.is_private { None } else { unless_missing(self.lookup(target).await)? };
+        let latest = match found {
             Some(node) => Some(Rights::of_replaceable(connection, node).await?),
             None => None,
         };
@@ -139,9 +178,17 @@ impl Client {
             None if mode != first_mode => rights::finish_new(connection, &file, mode).await?,
             None => {}
         }
+        if let Some(times) = plan.times {
+            self.set_times(&file, times).await?;
+        }
         let replaced = latest.as_ref().map(Rights::handle);
         self.rename(Rename { from: draft, to: target }, &file, replaced).await?;
         Ok(size)
+    }
+
+    pub(crate) async fn set_times(&self, file: &[u8], times: Times) -> Result<()> {
+        let set = self.connection().run(&SetAttribute(file, Setting::Times(times))).await;
+        set.map_err(|error| error.context("its times cannot be set"))
     }
 
     async fn create(&self, call: &Create<'_>) -> Result<Handle> {
@@ -155,7 +202,12 @@ impl Client {
     }
 
     /// Puts `file` in the place of `replaced`. After a lost reply, any other file there is left alone.
-    async fn rename(&self, call: Rename<'_>, file: &[u8], replaced: Option<&[u8]>) -> Result<()> {
+    pub(crate) async fn rename(
+        &self,
+        call: Rename<'_>,
+        file: &[u8],
+        replaced: Option<&[u8]>,
+    ) -> Result<()> {
         let mut retry = RetryDeadline::new(self.connection().timeout);
         while self.connection().run_once(&call).await?.is_none() {
             retry.pause(lost_reply()).await?;

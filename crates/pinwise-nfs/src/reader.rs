@@ -17,9 +17,12 @@ use crate::{
     Attributes, Client, Kind,
     client::attempt,
     connection::{Answer, DEPTH, PendingCall},
-    operation::{GetAttributes, Node, Read},
+    operation::{GetAttributes, Node, Read, ReadAndCheck},
     paths::Last,
 };
+
+/// A file of up to this size is read and checked in one call. That costs the server a copy.
+const SMALL: u64 = 64 << 10;
 
 /// Gives the bytes of one file in order. If the file has changed since it was [opened](Client::open), an
 /// error comes in place of its last bytes, so trust none of them before the end.
@@ -58,17 +61,8 @@ impl Client {
         attempt("read", path, async {
             let node = self.locate(path, Last::Follow).await?.existing()?.clone();
             check_regular(&node.attributes)?;
-            Ok(Reader {
-                client: self.clone(),
-                path: path.into(),
-                piece: self.connection().piece_for(&node.handle, |limits| limits.read).await?,
-                node,
-                depth: DEPTH,
-                position: 0,
-                in_flight: VecDeque::new(),
-                frontier: 0,
-                current: None,
-            })
+            let piece = self.connection().piece_for(&node.handle, |limits| limits.read).await?;
+            Ok(Reader::new(self, path, node, piece))
         })
         .await
     }
@@ -83,6 +77,20 @@ impl Client {
 }
 
 impl Reader {
+    pub(crate) fn new(client: &Client, path: &Path, node: Node, piece: usize) -> Self {
+        Self {
+            client: client.clone(),
+            path: path.into(),
+            node,
+            piece,
+            depth: DEPTH,
+            position: 0,
+            in_flight: VecDeque::new(),
+            frontier: 0,
+            current: None,
+        }
+    }
+
     /// The file's attributes when it was opened.
     pub fn attributes(&self) -> &Attributes {
         &self.node.attributes
@@ -106,6 +114,19 @@ impl Reader {
 
     /// As [`read`](Self::read), under any runtime. If the future is dropped, nothing is skipped.
     pub async fn read_async(&mut self) -> Result<Option<&[u8]>> {
+        if let Err(error) = self.advance().await {
+            let Self { path, position, .. } = self;
+            return Err(error.context(format_args!("cannot read {path:?} at {position}")));
+        }
+        self.current()
+    }
+
+    /// What [`advance`](Self::advance) has brought.
+    pub(crate) fn current(&self) -> Result<Option<&[u8]>> {
+        self.current.as_ref().map(Answer::data).transpose()
+    }
+
+    pub(crate) async fn advance(&mut self) -> Result<()> {
         self.current = None;
         while self.current.is_none() && self.position < self.node.attributes.size {
             match self.next_piece().await {
@@ -115,17 +136,45 @@ impl Reader {
                     self.depth /= 2;
                     self.in_flight.clear();
                 }
-                Err(error) => {
-                    let path = &self.path;
-                    let position = self.position;
-                    return Err(error.context(format_args!("cannot read {path:?} at {position}")));
-                }
+                Err(error) => return Err(error),
             }
         }
-        self.current.as_ref().map(Answer::data).transpose()
+        Ok(())
     }
 
     async fn next_piece(&mut self) -> Result<Answer> {
+        let size = self.node.attributes.size;
+        let (answer, count, after) = if self.position == 0 && size <= SMALL.min(self.piece as u64) {
+            let call =
+                ReadAndCheck(Read { file: &self.node.handle, offset: 0, count: size as u32 });
+            let answer = self.client.connection().call(&call).await?;
+            let (count, after) = answer.decode(&call)?;
+            (answer, count, after)
+        } else {
+            let (answer, count) = self.read_with_others_ahead().await?;
+            (answer, count, None)
+        };
+        if count == 0 {
+            let message = format!("the file had {size} bytes, and has been cut short");
+            return Err(Error::new(ErrorKind::System, message));
+        }
+        let end = self.position + count as u64;
+        // Before the last piece is given out, so that a caller who sees it can trust them all.
+        if end == size {
+            let after = match after {
+                Some(after) => after,
+                None => self.client.connection().run(&GetAttributes(&self.node.handle)).await?,
+            };
+            if after.differ_from(&self.node.attributes) {
+                return Err(Error::new(ErrorKind::System, "the file changed while it was read"));
+            }
+        }
+        self.position = end;
+        Ok(answer)
+    }
+
+    /// The answer for the bytes at the position, and how many it has.
+    async fn read_with_others_ahead(&mut self) -> Result<(Answer, usize)> {
         let Self { client, node, piece, depth, position, in_flight, frontier, .. } = self;
         let connection = client.connection();
         let size = node.attributes.size;
@@ -149,29 +198,8 @@ impl Reader {
             *frontier += u64::from(next.count);
         }
         let answer = connection.finish(sent, &first).await?;
-        match answer.decode(&first)? {
-            0 => {
-                let message = format!("the file had {size} bytes, and has been cut short");
-                Err(Error::new(ErrorKind::System, message))
-            }
-            count => {
-                let end = *position + count as u64;
-                // Before the last piece is given out, so that a caller who sees it can trust them all.
-                if end == size
-                    && connection
-                        .run(&GetAttributes(&node.handle))
-                        .await?
-                        .differ_from(&node.attributes)
-                {
-                    return Err(Error::new(
-                        ErrorKind::System,
-                        "the file changed while it was read",
-                    ));
-                }
-                *position = end;
-                Ok(answer)
-            }
-        }
+        let count = answer.decode(&first)?;
+        Ok((answer, count))
     }
 }
 

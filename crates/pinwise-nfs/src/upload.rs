@@ -9,12 +9,12 @@ use std::{
 };
 
 use pinwise::{Buffer, Error, ErrorKind, Result};
+use pinwise_runtime::time::take_within;
 
 use crate::{
     connection::{Connection, DEPTH, PendingCall, Permit},
     operation::{Commit, Verifier, Write},
     status::server_sent,
-    waiting::within,
 };
 
 /// A COMMIT follows this many bytes, so a restart of the server costs no more.
@@ -27,7 +27,7 @@ struct Upload<'a, S> {
     file: &'a [u8],
     source: S,
     piece: usize,
-    /// Where the source stood at first. Without one it cannot be read twice, so each write is stable.
+    /// Where the source stood at first. Without one it is not read twice, so each write is stable.
     origin: Option<u64>,
     /// The first byte that has not been taken from the source.
     position: u64,
@@ -41,18 +41,26 @@ struct Upload<'a, S> {
     spare: Option<Buffer>,
 }
 
+/// How a file is written.
+#[derive(Clone, Copy)]
+pub(crate) struct Pieces {
+    pub size: usize,
+    /// Each is written through to the server's disk. For a file of one piece that saves the COMMIT.
+    pub stable: bool,
+}
+
 /// It gives the number of bytes.
 pub(crate) async fn upload(
     connection: &Connection,
     file: &[u8],
     mut source: impl Read + Seek,
+    pieces: Pieces,
 ) -> Result<u64> {
-    let piece = connection.piece_for(file, |limits| limits.write).await?;
     let mut upload = Upload {
         connection,
         file,
-        piece,
-        origin: source.stream_position().ok(),
+        piece: pieces.size,
+        origin: if pieces.stable { None } else { source.stream_position().ok() },
         source,
         position: 0,
         at_end: false,
@@ -85,6 +93,22 @@ fn read_error(cause: io::Error) -> Error {
     Error::os("cannot read the source", cause)
 }
 
+/// Reads up to `most` bytes into `buffer`, and says whether the source has ended.
+pub(crate) fn fill(buffer: &mut Buffer, most: usize, source: &mut impl Read) -> Result<bool> {
+    buffer.set_len(most)?;
+    let mut len = 0;
+    while len < most {
+        match source.read(&mut buffer[len..]) {
+            Ok(0) => break,
+            Ok(count) => len += count,
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) => return Err(read_error(cause)),
+        }
+    }
+    buffer.truncate(len);
+    Ok(len < most)
+}
+
 impl<S: Read + Seek> Upload<'_, S> {
     async fn write_span(&mut self) -> Result<()> {
         let end = self.position + SPAN;
@@ -105,8 +129,7 @@ impl<S: Read + Seek> Upload<'_, S> {
         if self.in_flight.is_empty() {
             let buffer = match self.spare.take() {
                 Some(buffer) => buffer,
-                None => (within(connection.timeout, pool.take_async(self.piece)).await)
-                    .unwrap_or_else(|| pool.take(self.piece))?,
+                None => take_within(pool, self.piece, connection.timeout).await?,
             };
             return Ok(Some((connection.permit().await?, buffer)));
         }
@@ -118,20 +141,9 @@ impl<S: Read + Seek> Upload<'_, S> {
     }
 
     async fn send(&mut self, permit: Permit, mut buffer: Buffer) -> Result<()> {
-        buffer.set_len(self.piece)?;
-        let mut len = 0;
-        while len < self.piece && !self.at_end {
-            match self.source.read(&mut buffer[len..]) {
-                Ok(count) => {
-                    len += count;
-                    self.at_end = count == 0;
-                }
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(read_error(cause)),
-            }
-        }
+        self.at_end = fill(&mut buffer, self.piece, &mut self.source)?;
+        let len = buffer.len();
         if len > 0 {
-            buffer.truncate(len);
             let file = self.file;
             let offset = self.position;
             let stable = self.origin.is_none();
@@ -176,6 +188,9 @@ impl<S: Read + Seek> Upload<'_, S> {
         let written = self.verifier.take();
         if std::mem::take(&mut self.lost) {
             return Ok(false);
+        }
+        if self.origin.is_none() {
+            return Ok(true);
         }
         let committed = self.connection.run(&Commit(self.file)).await?;
         Ok(written.is_none_or(|written| written == committed))

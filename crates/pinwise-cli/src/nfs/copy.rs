@@ -1,15 +1,16 @@
 //! `pinwise nfs cat`, `get` and `put`. `pinwise_nfs` copies; this adds signals, progress and the report.
 
-use std::{path::Path, process::ExitCode, time::Instant};
+use std::{ffi::OsString, path::Path, process::ExitCode, time::Instant};
 
 use indicatif::ProgressBar;
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_nfs::Kind;
-use serde_json::json;
+use rustix::io::Errno;
+use serde_json::{Value, json};
 
 use super::{
     describe::text,
-    remote::{RemotePath, Url},
+    remote::{RemotePath, Server, Url},
 };
 use crate::{
     copying::{
@@ -21,14 +22,20 @@ use crate::{
 };
 
 /// With `-` for the file this is `cat`.
-pub(super) fn get(url: &Url, common: &Common, file: &Path) -> Result<ExitCode> {
+pub(super) fn get(
+    server: &Server,
+    url: &OsString,
+    common: &Common,
+    file: &Path,
+) -> Result<ExitCode> {
     if file == "-" {
         check_no_json(common)?;
     }
     let interruption = Interruption::default();
-    let outcome = url.with(common, |remote| {
+    let outcome = server.with_all(std::slice::from_ref(url), common, |remote, _| {
         let began = Instant::now();
-        let reader = remote.client.open(&remote.path)?;
+        let reader = remote.client.open(&remote.path);
+        let reader = if file == "-" { reader } else { reader.map_err(suggest_recursion) }?;
         let file = destination(file, &remote.path);
         let local = open_target(&file, reader.attributes().mode, common, &interruption)?;
         crate::stat::answer();
@@ -38,13 +45,13 @@ pub(super) fn get(url: &Url, common: &Common, file: &Path) -> Result<ExitCode> {
         let in_place = local.is_block_device();
         let copy = reader.save_async(local, move |done| bar.set_position(done));
         let size = run_copy(&interruption, in_place, copy)?;
-        if is_stdout { Ok(()) } else { report(remote, "got", &file, size, began) }
+        if is_stdout { Ok(()) } else { report_one(remote, "got", &file, size, began) }
     });
     exit_status(outcome, &interruption)
 }
 
 pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result<ExitCode> {
-    let source = open_source(path, once)?;
+    let source = open_source(path, once).map_err(suggest_recursion)?;
     let interruption = Interruption::default();
     let outcome = url.with(common, |remote| {
         let began = Instant::now();
@@ -69,9 +76,14 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
             check_uninterrupted(&watched)
         });
         let size = interruption.run(remote.client.put_from_async(&remote.path, source))?;
-        report(remote, "put", path, size, began)
+        report_one(remote, "put", path, size, began)
     });
     exit_status(outcome, &interruption)
+}
+
+fn suggest_recursion(error: Error) -> Error {
+    let is_folder = error.raw_os_error() == Some(Errno::ISDIR.raw_os_error());
+    if is_folder { error.with_help("copy recursively, with `-r`") } else { error }
 }
 
 fn endless_progress() -> ProgressBar {
@@ -79,13 +91,33 @@ fn endless_progress() -> ProgressBar {
     progress(u64::MAX).with_style(style.expect("the template is valid"))
 }
 
-fn report(remote: &RemotePath, verb: &str, file: &Path, bytes: u64, began: Instant) -> Result<()> {
-    let (words, mut fields) = summary(file, bytes, began);
+fn report_one(
+    remote: &RemotePath,
+    verb: &str,
+    file: &Path,
+    bytes: u64,
+    began: Instant,
+) -> Result<()> {
+    report(remote, &format!("{verb} {}", text(&remote.path)), file, bytes, began, json!({}))
+}
+
+/// Says `what` was done, or prints `fields`, with what every copy reports.
+pub(super) fn report(
+    remote: &RemotePath,
+    what: &str,
+    file: &Path,
+    bytes: u64,
+    began: Instant,
+    mut fields: Value,
+) -> Result<()> {
+    let (words, common) = summary(file, bytes, began);
+    for (key, value) in common.as_object().into_iter().flatten() {
+        fields[key] = value.clone();
+    }
     let stats = remote.client.stats()?;
-    let RemotePath { path, version, device, .. } = remote;
-    let line = format!("{verb} {}: {words}, NFSv{version} on {device}\n", text(path));
     fields["reconnects"] = json!(stats.reconnects);
     fields["resent_calls"] = json!(stats.resent);
-    remote.report(line, fields);
+    let RemotePath { version, device, .. } = remote;
+    remote.report(format!("{what}: {words}, NFSv{version} on {device}\n"), fields);
     Ok(())
 }

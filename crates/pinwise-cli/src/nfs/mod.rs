@@ -4,14 +4,16 @@ mod copy;
 mod describe;
 mod gateway;
 mod remote;
+mod tree;
+mod url;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
 
 use pinwise::Result;
 use pinwise_files::rules::umask;
 use serde_json::json;
 
-use self::remote::Url;
+use self::remote::{Server, Url};
 use crate::{copying::Once, service::Common};
 
 #[derive(Debug, clap::Args)]
@@ -36,23 +38,36 @@ enum Command {
     Stat(Url),
     /// Write a file to standard output
     Cat(Url),
-    /// Copy a file from the server
+    /// Copy files or folders from the server
     ///
-    /// A failure leaves FILE as it was.
+    /// A failure leaves each file whole, or as it was. With -r or several sources, times are kept, and the
+    /// same command again copies only what is missing or has changed.
     Get {
-        #[command(flatten)]
-        url: Url,
+        /// What to copy, as nfs://HOST[:PORT]/PATH or HOST:/PATH; the port is 20049 by default
+        #[arg(value_name = "URL", required = true)]
+        urls: Vec<OsString>,
         /// The local file, a directory for it, or `-` for standard output
         file: PathBuf,
+        #[command(flatten)]
+        server: Server,
+        /// Copy folders with all that they hold, and links as links
+        #[arg(short, long, short_alias = 'R')]
+        recursive: bool,
     },
-    /// Copy a file to the server
+    /// Copy files or folders to the server
     ///
-    /// It replaces the old one only once the server has committed all of it. URL may be a directory.
+    /// A file replaces the old one only once the server has committed all of it. URL may be a directory. With
+    /// -r or several sources, times are kept, and the same command again copies only what is missing or has
+    /// changed.
     Put {
-        /// The local file, or `-` for standard input
-        file: PathBuf,
+        /// What to copy, or `-` for standard input
+        #[arg(value_name = "FILE", required = true)]
+        files: Vec<PathBuf>,
         #[command(flatten)]
         url: Url,
+        /// Copy folders with all that they hold, and links as links
+        #[arg(short, long, short_alias = 'R')]
+        recursive: bool,
         #[command(flatten)]
         once: Once,
     },
@@ -81,9 +96,19 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     match &args.command {
         Command::Ls { url, long } => url.with(common, |remote| describe::list(remote, *long)),
         Command::Stat(url) => url.with(common, describe::stat),
-        Command::Cat(url) => return copy::get(url, common, "-".as_ref()),
-        Command::Get { url, file } => return copy::get(url, common, file),
-        Command::Put { file, url, once } => return copy::put(url, common, file, *once),
+        Command::Cat(Url { url, server }) => return copy::get(server, url, common, "-".as_ref()),
+        Command::Get { urls, file, server, recursive } => {
+            return match &urls[..] {
+                [url] if !recursive => copy::get(server, url, common, file),
+                _ => tree::get(server, urls, common, file, *recursive),
+            };
+        }
+        Command::Put { files, url, recursive, once } => {
+            return match &files[..] {
+                [file] if !recursive => copy::put(url, common, file, *once),
+                _ => tree::put(url, common, files, *recursive, *once),
+            };
+        }
         Command::Mkdir { url, parents } => url.with(common, |remote| {
             let client = &remote.client;
             let mode = 0o777 & !umask();

@@ -1,19 +1,13 @@
 //! The server and the path that a command works on.
 
-use std::{
-    ffi::{OsStr, OsString},
-    net::SocketAddr,
-    os::unix::ffi::OsStrExt,
-    path::PathBuf,
-    time::Duration,
-};
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf, time::Duration};
 
 use pinwise::{ErrorKind, Result};
-use pinwise_nfs::{Client, ClientConfig, PORT, Version};
+use pinwise_nfs::{Client, ClientConfig, Version};
 use serde_json::{Value, json};
 
+use super::url;
 use crate::{
-    address,
     copying::put_name,
     number,
     output::{print, print_json, remark},
@@ -22,8 +16,15 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Url {
-    /// The place on the server, as nfs://HOST[:PORT]/PATH; the port is 20049 by default
-    url: OsString,
+    /// The place on the server, as nfs://HOST[:PORT]/PATH or HOST:/PATH; the port is 20049 by default
+    pub url: OsString,
+    #[command(flatten)]
+    pub server: Server,
+}
+
+// How to talk to the server. A doc comment would become the help of each command.
+#[derive(Debug, clap::Args)]
+pub(super) struct Server {
     /// The protocol's version: 3 or 4.1
     #[arg(long, value_name = "VERSION", default_value_t)]
     nfs_version: Version,
@@ -33,6 +34,12 @@ pub(super) struct Url {
     /// How long to wait for a server that falls silent or restarts
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = number::duration)]
     timeout: Duration,
+    /// Act as this user, with no further groups [default: this process's]
+    #[arg(long, value_name = "NUMBER")]
+    uid: Option<u32>,
+    /// Act as this group, with no further groups [default: this process's]
+    #[arg(long, value_name = "NUMBER")]
+    gid: Option<u32>,
 }
 
 pub(super) struct RemotePath {
@@ -45,31 +52,42 @@ pub(super) struct RemotePath {
 }
 
 impl Url {
-    /// A path is bytes, so it is taken from the URL as it was given.
-    fn parse(&self) -> Result<(SocketAddr, PathBuf)> {
-        let (server, _) = address::url(&self.url.to_string_lossy(), "nfs", PORT)?;
-        let path = self.url.as_bytes().splitn(4, |&byte| byte == b'/').nth(3).unwrap_or(b"");
-        Ok((server, OsStr::from_bytes(&[b"/", path].concat()).into()))
-    }
-
-    /// Connects, does `work`, and ends the session.
     pub(super) fn with(
         &self,
         common: &Common,
         work: impl FnOnce(&mut RemotePath) -> Result<()>,
     ) -> Result<()> {
-        let (server, path) = self.parse()?;
+        self.server.with_all(std::slice::from_ref(&self.url), common, |remote, _| work(remote))
+    }
+}
+
+impl Server {
+    /// Connects, does `work` with the paths of `urls`, and ends the session. The first path is the report's.
+    pub(super) fn with_all(
+        &self,
+        urls: &[OsString],
+        common: &Common,
+        work: impl FnOnce(&mut RemotePath, &[PathBuf]) -> Result<()>,
+    ) -> Result<()> {
+        let (server, paths) = url::parse(urls)?;
         let version = self.nfs_version;
         let mut config = ClientConfig::new().version(version).timeout(self.timeout);
         if let Some(port) = self.mount_port {
             config = config.mount_port(port);
         }
+        if let Some(uid) = self.uid {
+            config = config.uid(uid);
+        }
+        if let Some(gid) = self.gid {
+            config = config.gid(gid);
+        }
         let endpoint = common.endpoint()?;
         let device = endpoint.route(None, server)?.name().to_owned();
         let client = Client::connect(endpoint, server, config)?;
         let json = common.json;
+        let path = paths[0].clone();
         let mut remote = RemotePath { client, path, device, server, version, json };
-        let outcome = work(&mut remote);
+        let outcome = work(&mut remote, &paths).map_err(|error| url::explain(error, &paths));
         // A server that has fallen silent is not waited for twice.
         if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
             let closing = remote.client.close_async();

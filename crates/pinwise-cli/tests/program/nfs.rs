@@ -191,7 +191,7 @@ fn an_interrupted_put_leaves_the_old_file() {
 #[test]
 fn bad_arguments_name_their_fault() {
     let rig = Rig::new("4.1");
-    pinwise("nfs ls -d soft 127.0.0.1:/export").fails(&["not a URL such as nfs://"]);
+    pinwise("nfs ls -d soft 127.0.0.1/export").fails(&["not a URL such as nfs://"]);
     Rig::new("4.2").run("ls :/").fails(&["3 or 4.1"]);
     rig.run("ls :/ --mount-port 9").fails(&["NFSv4.1 has no MOUNT"]);
     rig.run("cat :/file --json").fails(&["no JSON"]);
@@ -281,4 +281,113 @@ fn a_listing_that_the_budget_cannot_print_is_refused() {
     }
     assert_eq!(rig.run("ls :/ --memory 2M").succeeds().lines().count(), 300);
     rig.run("ls :/ --json --memory 1M").fails(&["cannot hold the listing"]);
+}
+
+#[test]
+fn urls_have_several_spellings_and_others_get_a_hint() {
+    let rig = Rig::new("4.1");
+    rig.mock.add("/", "a b", FILE, b"spaced");
+    rig.mock.add("/", "100%25", FILE, b"plain");
+    let address = rig.mock.address;
+    for url in [format!("{address}:/a b"), format!("nfs://{address}:/a b")] {
+        assert_eq!(Process::spawn(rig.command("cat").arg(url)).succeeds(), "spaced");
+    }
+    assert_eq!(rig.run("cat :/100%25").succeeds(), "plain");
+    for line in ["cat :/a%20b", "get -r :/a%20b .", "get :/a%20b :/100%25 .", "ls :/a%20b/c"] {
+        rig.run(line).fails(&["No such file", "no `%` escapes"]);
+    }
+    rig.run("ls :/?uid=0&gid=0").fails(&["No such file", "--uid"]);
+    rig.run("ls :/ --uid 1234 --gid 5678").succeeds();
+    let caller = rig.mock.state().caller.clone().unwrap();
+    assert_eq!((caller.uid, caller.gid, caller.groups), (1234, 5678, vec![]));
+}
+
+impl Rig {
+    /// Makes `tree`, with 10 folders of 10 files each.
+    fn plant_tree(&self) {
+        for number in 0..100 {
+            let folder = format!("tree/{}", number / 10);
+            fs::create_dir_all(self.folder.path().join(&folder)).unwrap();
+            self.write(&format!("{folder}/{number}"), &pattern(number, 1000));
+        }
+    }
+}
+
+#[test]
+fn folders_are_copied_with_few_descriptors_and_failures_are_summed_up() {
+    for rig in ["3", "4.1"].map(Rig::new) {
+        rig.plant_tree();
+        rig.run("put tree :/").fails(&["Is a directory", "`-r`"]);
+        rig.run("put -r - :/").fails(&["neither -r"]);
+        let few = ["sh", "-c", "ulimit -n 40 && exec \"$0\" \"$@\""];
+        let line = Process::spawn(&mut rig.under(&few, "put -r tree :/")).succeeds();
+        assert!(line.starts_with("put 100 files, 11 folders to /tree: 97.66 KiB in "), "{line}");
+        rig.run("get :/tree .").fails(&["Is a directory", "`-r`"]);
+        let report = Process::spawn(&mut rig.under(&few, "get -r :/tree back --json")).json();
+        assert_eq!((&report["files"], &report["bytes"]), (&json!(100), &json!(100_000)));
+        assert_eq!(report["targets"], json!(["back"]));
+        assert!(rig.read("back/4/42") == pattern(42, 1000));
+
+        rig.mock.add("/tree", b"pipe\x1b", 7, b"");
+        let mut get = rig.run("get -r :/tree back --json");
+        assert_eq!(get.status(), Some(1));
+        let report: serde_json::Value = serde_json::from_str(&get.stdout()).unwrap();
+        assert_eq!(report["failures"][0]["path"], "/tree/pipe\x1b");
+        let said = get.stderr();
+        assert!(said.contains("pipe\\u{1b}\": it is a named pipe"), "{said}");
+        assert!(said.contains("1 entry was not copied"), "{said}");
+    }
+}
+
+#[test]
+fn a_second_run_clears_the_drafts_of_a_dead_one_and_no_others() {
+    let rig = Rig::new("3");
+    rig.write("first", b"1");
+    rig.write("second", b"2");
+    rig.mock.add("/", ".pinwise-0123456789abcdef", FILE, b"a user's");
+    let drafts = || rig.mock.names("/").iter().filter(|name| name.starts_with(".pinwise-")).count();
+    let hold_up = |line| {
+        let before = rig.mock.state().count("WRITE");
+        rig.mock.state().on("WRITE", 0..1, Fault::Silence);
+        let put = rig.run(line);
+        wait_for("a write", || (rig.mock.state().count("WRITE") > before).then_some(()));
+        put
+    };
+    let mut killed = hold_up("put -r first :/");
+    let mut alive = hold_up("put -r second :/");
+    killed.signal(Signal::KILL);
+    killed.status();
+    assert_eq!(drafts(), 3);
+    assert_eq!(rig.run("put -r first :/ --json").json()["stale_drafts"], 1);
+    assert_eq!(drafts(), 2);
+    alive.signal(Signal::INT);
+    assert_eq!(alive.status(), Some(130), "{}", alive.stderr());
+    assert_eq!(rig.mock.names("/"), [".pinwise-0123456789abcdef", "first"]);
+}
+
+#[test]
+fn a_folders_files_are_synced_before_they_get_their_names_and_it_afterwards() {
+    if !Command::new("strace").arg("true").output().is_ok_and(|output| output.status.success()) {
+        return eprintln!("skipped: strace does not run here");
+    }
+    let rig = Rig::new("4.1");
+    rig.mock.add("/", "folder", DIRECTORY, b"");
+    rig.mock.state().tree.at("folder").mode = 0o700;
+    for number in 0..20 {
+        rig.mock.add("/folder", number.to_string(), FILE, b"bytes");
+    }
+    let strace = ["strace", "-fy", "-o", "calls", "-e", "trace=/^(fsync|syncfs|linkat|rename.*)$"];
+    Process::spawn(&mut rig.under(&strace, "get -r :/folder .")).succeeds();
+    let calls = String::from_utf8(rig.read("calls")).unwrap();
+    let first = calls.find("linkat(").or(calls.find("rename")).unwrap();
+    let last = calls.rfind("rename").or(calls.rfind("linkat(")).unwrap();
+    assert!(calls[..first].contains("sync"), "{calls}");
+    let top = rig.folder.path().canonicalize().unwrap();
+    for folder in [top.join("folder"), top] {
+        let name = format!("<{}>", folder.display());
+        assert!(
+            calls[last..].lines().any(|it| it.contains("fsync(") && it.contains(&name)),
+            "{calls}"
+        );
+    }
 }

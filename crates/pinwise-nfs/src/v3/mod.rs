@@ -11,6 +11,7 @@ mod tcp;
 use std::{ffi::OsString, os::unix::ffi::OsStringExt, time::SystemTime};
 
 use pinwise::Result;
+use pinwise_files::Times;
 use pinwise_rpc::{Decoder, Encode, Encoder, Request};
 
 use crate::{Attributes, Entry, Kind, attributes, operation::*, status};
@@ -20,6 +21,8 @@ const MAX_HANDLE: usize = 64;
 /// Covers every result but for its data, names or link. CREATE's is the longest, at 280 bytes.
 const MAX_RESULT: usize = 320;
 const GUARDED: u32 = 1;
+const DONT_CHANGE: u32 = 0;
+const SET_TO_CLIENT_TIME: u32 = 2;
 
 pub(crate) trait Procedure: Operation {
     const PROGRAM: u32 = crate::PROGRAM;
@@ -125,6 +128,7 @@ fn put_setting<'a>(arguments: &'a mut Encoder, setting: Setting<'_>) -> &'a mut 
         Setting::Mode(mode) => [Some(mode), None, None],
         Setting::Owner(owner) => [None, owner.parse().ok(), None],
         Setting::Group(group) => [None, None, group.parse().ok()],
+        Setting::Times(_) => [None; 3],
     };
     for value in values {
         match value {
@@ -132,8 +136,18 @@ fn put_setting<'a>(arguments: &'a mut Encoder, setting: Setting<'_>) -> &'a mut 
             None => arguments.bool(false),
         };
     }
-    // The size and both times stay.
-    arguments.bool(false).u32(0).u32(0)
+    // The size stays.
+    arguments.bool(false);
+    match setting {
+        Setting::Times(times) => put_time(put_time(arguments, times.accessed), times.modified),
+        _ => arguments.u32(DONT_CHANGE).u32(DONT_CHANGE),
+    }
+}
+
+/// `set_atime` or `set_mtime`. This version has only the years 1970 to 2106.
+fn put_time(arguments: &mut Encoder, time: SystemTime) -> &mut Encoder {
+    let (seconds, nanoseconds) = Times::split(time);
+    arguments.u32(SET_TO_CLIENT_TIME).u32(seconds.clamp(0, u32::MAX.into()) as u32).u32(nanoseconds)
 }
 
 impl Procedure for GetAttributes<'_> {
@@ -225,6 +239,22 @@ impl Procedure for Read<'_> {
     }
 }
 
+/// READ's own attributes will not do: Linux takes them before it sends the file's pages, which a write
+/// may change in between.
+impl Procedure for ReadAndCheck<'_> {
+    fn number(&self) -> u32 {
+        self.0.number()
+    }
+
+    fn arguments(&self, request: &mut Request) {
+        self.0.arguments(request);
+    }
+
+    fn results(&self, results: &mut Decoder<'_>) -> Result<Self::Output> {
+        Ok((self.0.results(results)?, None))
+    }
+}
+
 impl Procedure for Write<'_> {
     fn number(&self) -> u32 {
         7
@@ -271,6 +301,21 @@ impl Procedure for MakeDirectory<'_> {
     }
 }
 
+/// SYMLINK.
+impl Procedure for MakeLink<'_> {
+    fn number(&self) -> u32 {
+        10
+    }
+
+    fn arguments(&self, request: &mut Request) {
+        put_setting(put_name(request.args(), self.at), Setting::Mode(0o777)).opaque(self.target);
+    }
+
+    fn results(&self, _: &mut Decoder<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
 impl Procedure for Remove<'_> {
     fn number(&self) -> u32 {
         if self.is_directory { 13 } else { 12 }
@@ -302,13 +347,13 @@ impl Procedure for Rename<'_> {
 /// READDIRPLUS, or READDIR.
 impl Procedure for ReadDirectory<'_> {
     fn number(&self) -> u32 {
-        if self.with_attributes { 17 } else { 16 }
+        if self.detail > Detail::Name { 17 } else { 16 }
     }
 
     fn arguments(&self, request: &mut Request) {
         let arguments = request.args().opaque(self.directory).u64(self.cookie);
         arguments.fixed(&self.verifier).u32(self.bytes);
-        if self.with_attributes {
+        if self.detail > Detail::Name {
             arguments.u32(self.bytes);
         }
         request.expect(MAX_RESULT + self.bytes as usize);
@@ -323,10 +368,10 @@ impl Procedure for ReadDirectory<'_> {
             let _file_id = results.u64()?;
             let name = OsString::from_vec(results.opaque(MAX_NAME)?.to_vec());
             cookie = results.u64()?;
-            let mut entry = Entry { name, attributes: None };
-            if self.with_attributes {
+            let mut entry = Entry { name, attributes: None, handle: None };
+            if self.detail > Detail::Name {
                 entry.attributes = optional(results, attributes)?;
-                optional(results, handle)?;
+                entry.handle = optional(results, handle)?.filter(|_| self.detail == Detail::Handle);
             }
             entries.push(entry);
         }

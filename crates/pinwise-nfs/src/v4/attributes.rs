@@ -3,12 +3,14 @@
 use std::time::SystemTime;
 
 use pinwise::Result;
+use pinwise_files::Times;
 use pinwise_rpc::{Decoder, Encode, Encoder};
 
+use super::MAX_HANDLE;
 use crate::{
     Attributes, Kind,
     attributes::time,
-    operation::{Limits, Setting},
+    operation::{Handle, Limits, Setting},
     status::{OK, server_sent},
 };
 
@@ -16,6 +18,7 @@ const TYPE: u64 = 1 << 1;
 const CHANGE: u64 = 1 << 3;
 const SIZE: u64 = 1 << 4;
 const RDATTR_ERROR: u64 = 1 << 11;
+const FILEHANDLE: u64 = 1 << 19;
 const FILEID: u64 = 1 << 20;
 const MAXREAD: u64 = 1 << 30;
 const MAXWRITE: u64 = 1 << 31;
@@ -25,18 +28,23 @@ const OWNER: u64 = 1 << 36;
 const OWNER_GROUP: u64 = 1 << 37;
 const SPACE_USED: u64 = 1 << 45;
 const TIME_ACCESS: u64 = 1 << 47;
+const TIME_ACCESS_SET: u64 = 1 << 48;
 const TIME_METADATA: u64 = 1 << 52;
 const TIME_MODIFY: u64 = 1 << 53;
+const TIME_MODIFY_SET: u64 = 1 << 54;
 
 const TIMES: u64 = TIME_ACCESS | TIME_METADATA | TIME_MODIFY;
 pub(super) const OF_FILE: u64 =
     TYPE | CHANGE | SIZE | FILEID | MODE | NUMLINKS | OWNER | OWNER_GROUP | SPACE_USED | TIMES;
 pub(super) const OF_ENTRY: u64 = OF_FILE | RDATTR_ERROR;
+pub(super) const OF_ENTRY_AND_HANDLE: u64 = OF_ENTRY | FILEHANDLE;
+/// Those that show a change. They have a fixed length, so they leave a reply's room to its data.
+pub(super) const OF_STAMP: u64 = TYPE | CHANGE | SIZE | TIME_METADATA | TIME_MODIFY;
 pub(super) const OF_LIMITS: u64 = MAXREAD | MAXWRITE;
 
 const MAX_OWNER: usize = 1024;
-/// The values of [`OF_ENTRY`] at their longest.
-pub(super) const MAX_VALUES: usize = 96 + 2 * MAX_OWNER;
+/// The values of [`OF_ENTRY_AND_HANDLE`] at their longest.
+pub(super) const MAX_VALUES: usize = 100 + MAX_HANDLE + 2 * MAX_OWNER;
 const MAX_BITMAP_WORDS: u32 = 8;
 
 pub(super) fn put_bitmap(arguments: &mut Encoder, bits: u64) -> &mut Encoder {
@@ -59,8 +67,23 @@ pub(super) fn put_setting<'a>(arguments: &'a mut Encoder, setting: Setting<'_>) 
         Setting::Mode(mode) => (MODE, value.u32(mode)),
         Setting::Owner(owner) => (OWNER, value.opaque(owner.as_bytes())),
         Setting::Group(group) => (OWNER_GROUP, value.opaque(group.as_bytes())),
+        Setting::Times(times) => {
+            let both = put_time(put_time(&mut value, times.accessed), times.modified);
+            (TIME_ACCESS_SET | TIME_MODIFY_SET, both)
+        }
     };
     put_bitmap(arguments, bit).opaque(value)
+}
+
+/// `settime4`.
+fn put_time(value: &mut Vec<u8>, time: SystemTime) -> &mut Vec<u8> {
+    const SET_TO_CLIENT_TIME: u32 = 1;
+    let (seconds, nanoseconds) = Times::split(time);
+    value.u32(SET_TO_CLIENT_TIME).u64(seconds.cast_unsigned()).u32(nanoseconds)
+}
+
+pub(super) fn put_size(arguments: &mut Encoder, size: u64) -> &mut Encoder {
+    put_bitmap(arguments, SIZE).opaque(&size.to_be_bytes())
 }
 
 struct Values<'a> {
@@ -97,14 +120,15 @@ impl<'a> Values<'a> {
 }
 
 /// `None` if the server could not get at them.
-pub(super) fn of_entry(results: &mut Decoder<'_>) -> Result<Option<Attributes>> {
-    let mut values = Values::new(results, OF_ENTRY)?;
+pub(super) fn of_entry(results: &mut Decoder<'_>) -> Result<Option<(Attributes, Option<Handle>)>> {
+    let mut values = Values::new(results, OF_ENTRY_AND_HANDLE)?;
     let kind = values.take(TYPE, Decoder::u32)?;
     let change = values.take(CHANGE, Decoder::u64)?.unwrap_or(0);
     let size = values.take(SIZE, Decoder::u64)?;
     let status = values.take(RDATTR_ERROR, Decoder::u32)?.unwrap_or(OK);
     let (Some(kind), Some(size), OK) = (kind, size, status) else { return Ok(None) };
-    Ok(Some(Attributes {
+    let handle = values.take(FILEHANDLE, |values| values.opaque(MAX_HANDLE))?;
+    let attributes = Attributes {
         kind: Kind::from_wire(kind),
         size,
         change,
@@ -117,11 +141,13 @@ pub(super) fn of_entry(results: &mut Decoder<'_>) -> Result<Option<Attributes>> 
         accessed: values.time(TIME_ACCESS)?,
         changed: values.time(TIME_METADATA)?,
         modified: values.time(TIME_MODIFY)?,
-    }))
+    };
+    Ok(Some((attributes, handle.map(<[u8]>::to_vec))))
 }
 
 pub(super) fn of_file(results: &mut Decoder<'_>) -> Result<Attributes> {
-    of_entry(results)?.ok_or_else(|| server_sent("attributes without a type or a size"))
+    let found = of_entry(results)?.map(|(attributes, _)| attributes);
+    found.ok_or_else(|| server_sent("attributes without a type or a size"))
 }
 
 pub(super) fn limits(results: &mut Decoder<'_>) -> Result<Limits> {

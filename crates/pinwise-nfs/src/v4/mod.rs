@@ -6,13 +6,16 @@
 mod acl;
 mod attributes;
 pub(crate) mod session;
+pub(crate) mod store;
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
 use pinwise::Result;
 use pinwise_rpc::{Decoder, Encode, Encoder, Request};
 
-use self::attributes::{OF_ENTRY, OF_FILE, OF_LIMITS, put_bitmap, put_setting};
+use self::attributes::{
+    OF_ENTRY, OF_ENTRY_AND_HANDLE, OF_FILE, OF_LIMITS, OF_STAMP, put_bitmap, put_setting,
+};
 use crate::{
     Attributes, Entry,
     operation::*,
@@ -39,8 +42,10 @@ const READDIR: u32 = 26;
 const READLINK: u32 = 27;
 const REMOVE: u32 = 28;
 const RENAME: u32 = 29;
+const RESTOREFH: u32 = 31;
 const SAVEFH: u32 = 32;
 const SETATTR: u32 = 34;
+const VERIFY: u32 = 37;
 const WRITE: u32 = 38;
 
 const MAX_HANDLE: usize = 128;
@@ -274,6 +279,20 @@ impl Compound for Read<'_> {
     }
 }
 
+/// Linux copies the data if another operation follows, so it is that of the time before the attributes.
+impl Compound for ReadAndCheck<'_> {
+    const COUNT: u32 = 3;
+
+    fn arguments(&self, request: &mut Request) {
+        self.0.arguments(request);
+        put_bitmap(request.args().u32(GETATTR), OF_STAMP);
+    }
+
+    fn results(&self, results: &mut Decoder<'_>) -> Result<Self::Output> {
+        Ok((self.0.results(results)?, Some(file_attributes(results)?)))
+    }
+}
+
 impl Compound for Write<'_> {
     const COUNT: u32 = 2;
 
@@ -283,11 +302,16 @@ impl Compound for Write<'_> {
     }
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Written> {
-        past(results, &[PUTFH, WRITE])?;
-        let count = results.u32()?;
-        let stable = results.u32()? != 0;
-        Ok(Written { count, stable, verifier: verifier(results)? })
+        past(results, &[PUTFH])?;
+        written(results)
     }
+}
+
+fn written(results: &mut Decoder<'_>) -> Result<Written> {
+    past(results, &[WRITE])?;
+    let count = results.u32()?;
+    let stable = results.u32()? != 0;
+    Ok(Written { count, stable, verifier: verifier(results)? })
 }
 
 impl Compound for Commit<'_> {
@@ -303,37 +327,52 @@ impl Compound for Commit<'_> {
     }
 }
 
+/// Appends an OPEN that makes a file in the current directory.
+fn put_open<'a>(arguments: &'a mut Encoder, name: &[u8], mode: u32) -> &'a mut Encoder {
+    const WRITE_WITH_NO_DELEGATION: u32 = 0x402;
+    const OPEN4_CREATE: u32 = 1;
+    const GUARDED: u32 = 1;
+    const CLAIM_NULL: u32 = 0;
+    // Version 4.1 ignores the sequence numbers of OPEN and CLOSE, and the owner's client id.
+    let open = arguments.u32(OPEN).u32(0).u32(WRITE_WITH_NO_DELEGATION).u32(0);
+    open.u64(0).opaque(b"pinwise").u32(OPEN4_CREATE).u32(GUARDED);
+    put_setting(open, Setting::Mode(mode)).u32(CLAIM_NULL).opaque(name)
+}
+
+fn put_close(arguments: &mut Encoder) -> &mut Encoder {
+    arguments.u32(CLOSE).u32(0).fixed(&CURRENT_STATEID)
+}
+
+fn past_open(results: &mut Decoder<'_>) -> Result<()> {
+    const DELEGATE_NONE: u32 = 0;
+    const DELEGATE_NONE_EXT: u32 = 3;
+    past(results, &[OPEN])?;
+    results.fixed(CURRENT_STATEID.len() + CHANGE_INFO + 4)?;
+    attributes::bitmap(results)?;
+    match results.u32()? {
+        DELEGATE_NONE => {}
+        // Of the reasons, contention and lack of resources come with a flag.
+        DELEGATE_NONE_EXT => {
+            if matches!(results.u32()?, 1 | 2) {
+                results.bool()?;
+            }
+        }
+        _ => return Err(server_sent("a delegation that was not wanted")),
+    }
+    Ok(())
+}
+
 impl Compound for Create<'_> {
     const COUNT: u32 = 4;
 
     fn arguments(&self, request: &mut Request) {
-        const WRITE_WITH_NO_DELEGATION: u32 = 0x402;
-        const OPEN4_CREATE: u32 = 1;
-        const GUARDED: u32 = 1;
-        const CLAIM_NULL: u32 = 0;
-        // Version 4.1 ignores the sequence numbers of OPEN and CLOSE, and the owner's client id.
-        let open = on(request, self.at.directory, OPEN).u32(0).u32(WRITE_WITH_NO_DELEGATION).u32(0);
-        open.u64(0).opaque(b"pinwise").u32(OPEN4_CREATE).u32(GUARDED);
-        put_setting(open, Setting::Mode(self.mode)).u32(CLAIM_NULL).opaque(self.at.name);
-        request.args().u32(GETFH).u32(CLOSE).u32(0).fixed(&CURRENT_STATEID);
+        let arguments = request.args().u32(PUTFH).opaque(self.at.directory);
+        put_close(put_open(arguments, self.at.name, self.mode).u32(GETFH));
     }
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<Option<Handle>> {
-        const DELEGATE_NONE: u32 = 0;
-        const DELEGATE_NONE_EXT: u32 = 3;
-        past(results, &[PUTFH, OPEN])?;
-        results.fixed(CURRENT_STATEID.len() + CHANGE_INFO + 4)?;
-        attributes::bitmap(results)?;
-        match results.u32()? {
-            DELEGATE_NONE => {}
-            // Of the reasons, contention and lack of resources come with a flag.
-            DELEGATE_NONE_EXT => {
-                if matches!(results.u32()?, 1 | 2) {
-                    results.bool()?;
-                }
-            }
-            _ => return Err(server_sent("a delegation that was not wanted")),
-        }
+        past(results, &[PUTFH])?;
+        past_open(results)?;
         handle(results).map(Some)
     }
 }
@@ -345,6 +384,20 @@ impl Compound for MakeDirectory<'_> {
         const DIRECTORY: u32 = 2;
         let create = on(request, self.at.directory, CREATE).u32(DIRECTORY).opaque(self.at.name);
         put_setting(create, Setting::Mode(self.mode));
+    }
+
+    fn results(&self, results: &mut Decoder<'_>) -> Result<()> {
+        past(results, &[PUTFH, CREATE])
+    }
+}
+
+impl Compound for MakeLink<'_> {
+    const COUNT: u32 = 2;
+
+    fn arguments(&self, request: &mut Request) {
+        const LINK: u32 = 5;
+        let create = on(request, self.at.directory, CREATE).u32(LINK).opaque(self.target);
+        put_setting(create.opaque(self.at.name), Setting::Mode(0o777));
     }
 
     fn results(&self, results: &mut Decoder<'_>) -> Result<()> {
@@ -382,7 +435,11 @@ impl Compound for ReadDirectory<'_> {
 
     fn arguments(&self, request: &mut Request) {
         let arguments = on(request, self.directory, READDIR).u64(self.cookie).fixed(&self.verifier);
-        let bits = if self.with_attributes { OF_ENTRY } else { 0 };
+        let bits = match self.detail {
+            Detail::Name => 0,
+            Detail::Attributes => OF_ENTRY,
+            Detail::Handle => OF_ENTRY_AND_HANDLE,
+        };
         put_bitmap(arguments.u32(self.bytes).u32(self.bytes), bits);
         request.expect(MAX_RESULT + self.bytes as usize);
     }
@@ -395,7 +452,8 @@ impl Compound for ReadDirectory<'_> {
         while results.bool()? {
             cookie = results.u64()?;
             let name = OsString::from_vec(results.opaque(MAX_NAME)?.to_vec());
-            entries.push(Entry { name, attributes: attributes::of_entry(results)? });
+            let (attributes, handle) = attributes::of_entry(results)?.unzip();
+            entries.push(Entry { name, attributes, handle: handle.flatten() });
         }
         Ok(Page { entries, cookie, verifier, is_last: results.bool()? })
     }

@@ -39,8 +39,8 @@ pub(super) const SEQUENCE_RESULT: usize = 36;
 const MAX_EXCHANGE_ID_RESULT: usize = 4352;
 const USE_NON_PNFS: u32 = 0x1_0000;
 
-const MAX_OPERATIONS: u32 = 8;
-/// The server keeps this much for each slot. The longest reply to be kept is OPEN's, with a handle.
+const MAX_OPERATIONS: u32 = 16;
+/// The server keeps this much for each slot. The longest reply to be kept is that which stores a whole file.
 const MAX_KEPT_REPLY: u32 = 1024;
 /// What a READ or a WRITE takes besides its data, with RPC's header.
 const OVERHEAD: usize = 1024;
@@ -51,6 +51,8 @@ struct Session {
     slots: u32,
     /// The most data in one call or reply.
     piece: usize,
+    /// The most operations in one compound.
+    operations: u32,
     /// The two ends of a queue of the slots that are free.
     released: Sender<SlotState>,
     free: Receiver<SlotState>,
@@ -147,6 +149,24 @@ impl Sessions {
     /// The most data in one call or reply.
     pub(crate) async fn piece(&self) -> Result<usize> {
         Ok(self.session().await?.piece)
+    }
+
+    /// Makes a call once, and never again unless the session answers for that. `None` says that it was put
+    /// off, or its reply was lost, or it is longer than the server allows. Some of it may have been done.
+    pub(crate) async fn try_once<C: Compound>(&self, compound: &C) -> Result<Option<C::Output>> {
+        let mut slot = self.slot().await?;
+        if C::COUNT >= slot.session.operations {
+            return Ok(None);
+        }
+        let mut retry = RetryDeadline::new(self.timeout);
+        loop {
+            let response = self.rpc.call_async(slot.request(&self.rpc, compound)).await?;
+            match slot.handle_reply(&response)? {
+                None => return decode(compound, response.results()).map(Some),
+                Some(cause) if slot.is_being_served() => retry.pause(cause).await?,
+                Some(_) => return Ok(None),
+            }
+        }
     }
 
     /// The root of the server's namespace.
@@ -312,7 +332,7 @@ fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
     let _padding = results.u32()?;
     let message = results.u32()?.min(results.u32()?) as usize;
     let _kept = results.u32()?;
-    let _operations = results.u32()?;
+    let operations = results.u32()?;
     let slots = results.u32()?.min(MAX_CALLS);
     if slots == 0 || message < MIN_PIECE + OVERHEAD {
         let message = format!(
@@ -326,5 +346,14 @@ fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
         let _ = released.try_send(SlotState { index, sequence: 1, unsure: false });
     }
     let piece = (message - OVERHEAD) / MIN_PIECE * MIN_PIECE;
-    Ok(Session { id, client, slots, piece, released, free, lost: AtomicBool::new(false) })
+    Ok(Session {
+        id,
+        client,
+        slots,
+        piece,
+        operations,
+        released,
+        free,
+        lost: AtomicBool::new(false),
+    })
 }

@@ -6,6 +6,7 @@ mod mock;
 mod names;
 mod profiles;
 mod transfers;
+mod trees;
 
 use std::{fmt::Debug, time::Duration};
 

@@ -15,7 +15,9 @@ use std::{
 };
 
 use pinwise::{Budget, Error, ErrorKind};
-use pinwise_rpc::{Call, Context, Encode, Refusal, Server, ServerConfig, Service};
+use pinwise_rpc::{
+    Auth, Call, Context, Credentials, Encode, Refusal, Server, ServerConfig, Service,
+};
 
 use self::tree::Outcome;
 #[allow(unused_imports)]
@@ -54,12 +56,16 @@ pub(crate) struct State {
     pub slots: u32,
     /// It gives no attributes with a listing, a lookup or a new file.
     pub terse: bool,
+    /// Each READ changes every file.
+    pub is_restless: bool,
     /// Every page of a listing leads to the first.
     pub circular: bool,
-    /// How often each operation has been run, by its name in version 3.
+    /// How often each operation has been run, by its name in version 3. `calls` counts the RPCs.
     pub counts: HashMap<&'static str, usize>,
     pub sessions: v4::Sessions,
     pub has_acls: bool,
+    /// Who the latest call was from.
+    pub caller: Option<Credentials>,
     /// What another client does just after the next fault.
     meanwhile: Option<Interference>,
     verifier: u64,
@@ -98,6 +104,9 @@ impl State {
     fn begin(&mut self, operation: &'static str) -> Outcome<()> {
         let number = self.count(operation);
         self.counts.insert(operation, number + 1);
+        if self.is_restless && operation == "READ" {
+            self.tree.0.iter_mut().for_each(|file| file.changes += 1);
+        }
         let fault = self.faults.iter().find(|f| f.0 == operation && f.1.contains(&number));
         match fault.map(|fault| fault.2) {
             Some(Fault::Status(status)) => return Err(status),
@@ -124,11 +133,12 @@ impl State {
     }
 }
 
-/// Results, of which only READ's end in data.
+/// Results, with the data of a READ and what follows that.
 #[derive(Clone, Default)]
 pub(crate) struct Results {
     head: Vec<u8>,
     data: Option<Vec<u8>>,
+    tail: Vec<u8>,
 }
 
 fn handle(index: usize) -> [u8; 8] {
@@ -144,6 +154,10 @@ struct Nfs(Arc<Mutex<State>>);
 impl Service for Nfs {
     fn call(&mut self, _: &mut Context<'_>, call: Call) {
         let mut state = self.0.lock().unwrap();
+        *state.counts.entry("calls").or_default() += 1;
+        if let Ok(Auth::Sys(credentials)) = call.auth() {
+            state.caller = Some(credentials);
+        }
         let mut results = match call.header().version {
             3 if call.header().program == acl::NFSACL && !state.has_acls => {
                 return call.refuse(Refusal::Program);
@@ -171,6 +185,7 @@ impl Service for Nfs {
             Some(Fault::Truncate(len)) => {
                 results.head.truncate(len);
                 results.data = None;
+                results.tail.clear();
             }
             _ => {}
         }
@@ -179,7 +194,7 @@ impl Service for Nfs {
         if let Some(data) = results.data {
             let mut buffer = call.peer().pool().take(data.len()).unwrap();
             buffer.extend_from(&data).unwrap();
-            encoder.bulk(buffer.freeze());
+            encoder.bulk(buffer.freeze()).raw(&results.tail);
         }
         call.reply(encoder).unwrap();
     }
@@ -203,10 +218,12 @@ impl Mock {
             largest: 64 << 10,
             slots: 16,
             terse: false,
+            is_restless: false,
             circular: false,
             counts: HashMap::new(),
             sessions: v4::Sessions::default(),
             has_acls: true,
+            caller: None,
             meanwhile: None,
             verifier: 1,
             faults: Vec::new(),

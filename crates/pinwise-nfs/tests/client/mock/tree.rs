@@ -25,10 +25,25 @@ pub(crate) struct File {
     pub named: Vec<u32>,
     /// Version 4's change attribute, and the nanoseconds of version 3's `ctime`.
     pub changes: u32,
+    /// Seconds and nanoseconds of its last reading, writing and change, once a client has set the first two.
+    pub times: Option<[(u64, u32); 3]>,
     pub data: Vec<u8>,
     /// What a restart leaves of `data`.
     pub durable: Vec<u8>,
     pub names: BTreeMap<Vec<u8>, usize>,
+    /// What a listing shows after its names, such as one of them again.
+    pub also_listed: Vec<(Vec<u8>, usize)>,
+}
+
+impl File {
+    pub(crate) fn times(&self) -> [(u64, u32); 3] {
+        self.times.unwrap_or([(1, 0), (86400, 5), (3, 0)])
+    }
+
+    pub(crate) fn set_times(&mut self, accessed: (u64, u32), modified: (u64, u32)) {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap();
+        self.times = Some([accessed, modified, (now.as_secs(), now.subsec_nanos())]);
+    }
 }
 
 pub(crate) struct Tree(pub Vec<File>);
@@ -87,6 +102,13 @@ impl Tree {
         Ok(index)
     }
 
+    pub(super) fn link(&mut self, at: usize, name: &[u8], target: &[u8]) -> Outcome<()> {
+        let index = self.create(at, name, LINK, 0o777)?;
+        self.0[index].data = target.to_vec();
+        self.commit(index);
+        Ok(())
+    }
+
     pub(super) fn remove(&mut self, directory: usize, name: &[u8]) -> Outcome<()> {
         if !self.0[self.lookup(directory, name)?].names.is_empty() {
             return Err(66);
@@ -122,7 +144,10 @@ impl Tree {
     /// Up to 10 entries after `cookie`, and whether they are the last.
     pub(super) fn page(&self, directory: usize, cookie: u64) -> (Vec<Listed<'_>>, bool) {
         let names = &self.0[directory].names;
-        let entries = (1..).zip(names).map(|(cookie, (name, &index))| (cookie, &name[..], index));
-        (entries.skip(cookie as usize).take(10).collect(), cookie as usize + 10 >= names.len())
+        let also = &self.0[directory].also_listed;
+        let all = names.iter().chain(also.iter().map(|(name, index)| (name, index)));
+        let entries = (1..).zip(all).map(|(cookie, (name, &index))| (cookie, &name[..], index));
+        let is_last = cookie as usize + 10 >= names.len() + also.len();
+        (entries.skip(cookie as usize).take(10).collect(), is_last)
     }
 }

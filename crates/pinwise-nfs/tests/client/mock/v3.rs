@@ -17,7 +17,9 @@ fn attributes<'a>(out: &'a mut Vec<u8>, state: &State, index: usize) -> &'a mut 
     let File { kind, mode, owner, group, data, extra_links, changes, .. } = &state.tree.0[index];
     out.u32(*kind).u32(*mode).u32(1 + extra_links).u32(owner.parse().unwrap_or(0)).u32(*group);
     out.u64(data.len() as u64).u64(4096).u64(0).u64(0).u64(index as u64);
-    out.u32(1).u32(0).u32(86400).u32(5).u32(3).u32(*changes)
+    let [accessed, modified, changed] = state.tree.0[index].times();
+    out.u32(accessed.0 as u32).u32(accessed.1).u32(modified.0 as u32).u32(modified.1);
+    out.u32(changed.0 as u32).u32(changed.1 + changes)
 }
 
 fn perhaps_attributes<'a>(out: &'a mut Vec<u8>, state: &State, index: usize) -> &'a mut Vec<u8> {
@@ -27,6 +29,14 @@ fn perhaps_attributes<'a>(out: &'a mut Vec<u8>, state: &State, index: usize) -> 
 /// The mode, owner and group of an `sattr3`.
 fn settings(args: &mut Decoder<'_>) -> [Option<u32>; 3] {
     [(); 3].map(|()| args.bool().unwrap().then(|| args.u32().unwrap()))
+}
+
+/// The rest of an `sattr3`.
+fn times(args: &mut Decoder<'_>) -> [Option<(u64, u32)>; 2] {
+    assert!(!args.bool().unwrap(), "no size is set");
+    [(); 2].map(|()| {
+        (args.u32().unwrap() == 2).then(|| (args.u32().unwrap().into(), args.u32().unwrap()))
+    })
 }
 
 fn run(
@@ -47,6 +57,9 @@ fn run(
             state.begin("SETATTR")?;
             let [mode, owner, group] = settings(args);
             let file = &mut state.tree.0[file];
+            if let [Some(accessed), Some(modified)] = times(args) {
+                file.set_times(accessed, modified);
+            }
             file.mode = mode.unwrap_or(file.mode);
             file.group = group.unwrap_or(file.group);
             owner.inspect(|owner| file.owner = owner.to_string());
@@ -95,6 +108,14 @@ fn run(
                 out.bool(true).opaque(&handle(made))
             };
             out.bool(false).fixed(&no_change);
+        }
+        10 => {
+            state.begin("SYMLINK")?;
+            let name = args.opaque(1024).unwrap();
+            settings(args);
+            times(args);
+            state.tree.link(file, name, args.opaque(4096).unwrap())?;
+            out.bool(false).bool(false).fixed(&no_change);
         }
         12 | 13 => {
             state.begin("REMOVE")?;

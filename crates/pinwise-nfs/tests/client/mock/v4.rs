@@ -63,8 +63,9 @@ pub(super) fn serve(state: &mut State, args: &mut Decoder<'_>) -> Results {
         };
         status = outcome.err().unwrap_or(0);
         done += 1;
-        body.head.u32(operation).u32(status).fixed(if status == 0 { &results.head } else { &[] });
-        body.data = results.data;
+        let out = if body.data.is_some() { &mut body.tail } else { &mut body.head };
+        out.u32(operation).u32(status).fixed(if status == 0 { &results.head } else { &[] });
+        body.data = body.data.or(results.data);
     }
     let reply = compound(status, done, body);
     if let Some((id, slot)) = keep
@@ -85,6 +86,7 @@ fn attributes(out: &mut Vec<u8>, state: &State, index: usize, mut asked: u64) {
         asked &= !(1 << 12);
     }
     let File { kind, mode, owner, group, data, extra_links, changes, .. } = &state.tree.0[index];
+    let [accessed, modified, changed] = state.tree.0[index].times();
     let mut values = Vec::new();
     for bit in (0..64).filter(|bit| asked >> bit & 1 == 1) {
         match bit {
@@ -93,6 +95,7 @@ fn attributes(out: &mut Vec<u8>, state: &State, index: usize, mut asked: u64) {
             4 => values.u64(data.len() as u64),
             11 => values.u32(if state.terse { 13 } else { 0 }),
             12 => values.raw(&acl::emit_4(&state.tree.0[index])),
+            19 => values.opaque(&handle(index)),
             20 => values.u64(index as u64),
             30 | 31 => values.u64(state.largest.into()),
             33 => values.u32(*mode),
@@ -100,16 +103,16 @@ fn attributes(out: &mut Vec<u8>, state: &State, index: usize, mut asked: u64) {
             36 => values.opaque(owner.as_bytes()),
             37 => values.opaque(group.to_string().as_bytes()),
             45 => values.u64(4096),
-            47 => values.u64(1).u32(0),
-            52 => values.u64(3).u32(0),
-            53 => values.u64(86400).u32(5),
+            47 => values.u64(accessed.0).u32(accessed.1),
+            52 => values.u64(changed.0).u32(changed.1),
+            53 => values.u64(modified.0).u32(modified.1),
             _ => panic!("attribute {bit}"),
         };
     }
     out.u32(2).u64(asked.rotate_left(32)).opaque(&values);
 }
 
-/// The one attribute of a `fattr4`, and its value.
+/// The last attribute of a `fattr4`, and the values.
 fn setting<'a>(args: &mut Decoder<'a>) -> (u32, Decoder<'a>) {
     (bitmap(args).ilog2(), Decoder::new(args.opaque(32 << 10).unwrap()))
 }
@@ -136,11 +139,15 @@ fn run(
             out.u64(state.verifier);
         }
         6 => {
-            state.begin("MKDIR")?;
-            let kind = args.u32().unwrap();
-            let name = args.opaque(1024).unwrap();
-            assert_eq!(kind, DIRECTORY);
-            state.tree.create(*file, name, kind, setting(args).1.u32().unwrap())?;
+            if args.u32().unwrap() == DIRECTORY {
+                state.begin("MKDIR")?;
+                let name = args.opaque(1024).unwrap();
+                state.tree.create(*file, name, DIRECTORY, setting(args).1.u32().unwrap())?;
+            } else {
+                state.begin("SYMLINK")?;
+                let target = args.opaque(4096).unwrap();
+                state.tree.link(*file, args.opaque(1024).unwrap(), target)?;
+            }
             out.fixed(&CHANGE_INFO).u32(0);
         }
         9 => {
@@ -209,6 +216,7 @@ fn run(
             state.tree.rename(from, (*file, args.opaque(1024).unwrap()))?;
             out.fixed(&CHANGE_INFO).fixed(&CHANGE_INFO);
         }
+        31 => *file = *saved,
         32 => *saved = *file,
         34 => {
             let _stateid = args.fixed(16).unwrap();
@@ -219,11 +227,25 @@ fn run(
                 (12, mut value) => acl::set_4(file, &mut value),
                 (37, mut group) => file.group = acl::number(group.opaque(1024).unwrap()),
                 (33, mut mode) => file.mode = mode.u32().unwrap(),
+                (54, mut values) => {
+                    let [accessed, modified] = [(); 2].map(|()| {
+                        assert_eq!(values.u32().unwrap(), 1, "a time is the client's");
+                        (values.u64().unwrap(), values.u32().unwrap())
+                    });
+                    file.set_times(accessed, modified);
+                }
                 (_, mut owner) => {
                     file.owner = String::from_utf8_lossy(owner.opaque(1024).unwrap()).into()
                 }
             }
             out.u32(0);
+        }
+        37 => {
+            let (bit, mut size) = setting(args);
+            assert_eq!(bit, 4);
+            if size.u64().unwrap() != state.tree.0[*file].data.len() as u64 {
+                return Err(10027);
+            }
         }
         38 => {
             state.begin("WRITE")?;
@@ -246,7 +268,7 @@ fn run(
             state.sessions.live.insert(id.to_vec(), vec![(0, None); state.slots as usize]);
             out.fixed(&id).u32(1).u32(0);
             for _channel in 0..2 {
-                out.u32(0).u32(2 << 20).u32(2 << 20).u32(1024).u32(8).u32(state.slots).u32(0);
+                out.u32(0).u32(2 << 20).u32(2 << 20).u32(1024).u32(16).u32(state.slots).u32(0);
             }
         }
         44 => {

@@ -1,0 +1,124 @@
+//! Making many drafts and folders durable together.
+//!
+//! A sync for each small file costs a commit of the journal and a flush of the disk. One `syncfs` does
+//! that for a whole batch. The order is that of a single copy: no name leads to bytes that are not durable.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::unix::fs::MetadataExt,
+    sync::LazyLock,
+    time::Instant,
+};
+
+use pinwise::{Error, Result};
+use rustix::{
+    fs::{fstatfs, fsync, futimens, syncfs},
+    io::Errno,
+    system::uname,
+};
+
+use crate::{
+    Times,
+    draft::{Draft, sync_error},
+    folder::times_error,
+};
+
+/// Fewer files are synced one by one, as `syncfs` also waits for what other programs have written.
+const MANY: usize = 8;
+/// ext4, XFS, Btrfs, F2FS and tmpfs. On others, such as FUSE, `syncfs` may not reach the storage.
+const WHOLLY_SYNCED: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
+
+/// Before Linux 5.17, `syncfs` reports success after some failures.
+static SYNCFS_REPORTS_ERRORS: LazyLock<bool> = LazyLock::new(|| {
+    let system = uname();
+    let release = system.release().to_string_lossy();
+    let numbers = release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
+    numbers.ge([5, 17])
+});
+
+/// A file system.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Volume {
+    device: u64,
+    /// A `syncfs` that succeeds says as much as an `fsync` of each file.
+    trusts_syncfs: bool,
+}
+
+impl Volume {
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
+        let is_known = WHOLLY_SYNCED.contains(&(fstatfs(file)?.f_type as u32));
+        let trusts_syncfs = is_known && *SYNCFS_REPORTS_ERRORS;
+        Ok(Self { device: file.metadata()?.dev(), trusts_syncfs })
+    }
+}
+
+/// A draft or a changed folder that is not durable yet. It holds a descriptor. A draft that is dropped
+/// leaves nothing.
+#[derive(Debug)]
+pub struct Unsynced {
+    file: File,
+    draft: Option<Draft>,
+    volume: Volume,
+    opened: Instant,
+    outcome: Result<()>,
+}
+
+impl Unsynced {
+    pub(crate) fn new(file: File, draft: Option<Draft>, volume: Volume) -> Self {
+        Self { file, draft, volume, opened: Instant::now(), outcome: Ok(()) }
+    }
+
+    /// Appends all of `bytes` to a draft.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|cause| Error::os("the copy cannot be written", cause))
+    }
+
+    /// Sets a draft's times, after its last write.
+    pub fn set_times(&mut self, times: Times) -> Result<()> {
+        futimens(&self.file, &times.stamps()).map_err(times_error)
+    }
+
+    /// Syncs them all, puts the drafts in their places, and says what became of each. A draft's new name is
+    /// durable once its [folder](crate::Folder::unsynced) has been in a later batch.
+    pub fn publish_all(mut batch: Vec<Self>) -> Vec<Result<()>> {
+        sync(batch.iter_mut().collect());
+        let mut drafts: Vec<_> = batch.iter_mut().filter(|it| it.draft.is_some()).collect();
+        for Self { file, draft, outcome, .. } in &mut drafts {
+            if let (Some(named), Ok(())) = (&mut *draft, &outcome) {
+                if named.link_if_new(file) {
+                    *draft = None;
+                } else {
+                    *outcome = named.prepare(file);
+                }
+            }
+        }
+        // For their rights and their link counts.
+        sync(drafts);
+        let finish = |Self { draft, outcome, .. }| {
+            outcome?;
+            draft.map_or(Ok(()), |mut draft| draft.rename())
+        };
+        batch.into_iter().map(finish).collect()
+    }
+}
+
+fn sync(mut batch: Vec<&mut Unsynced>) {
+    batch.retain(|it| it.outcome.is_ok());
+    batch.sort_by_key(|it| (it.volume.device, it.opened));
+    for group in batch.chunk_by_mut(|a, b| a.volume == b.volume) {
+        // A descriptor is told of the failures since it was opened, so this is the oldest.
+        let oldest = &group[0];
+        if group.len() >= MANY && syncfs(&oldest.file).is_ok() && oldest.volume.trusts_syncfs {
+            continue;
+        }
+        // After a `syncfs` these have little left to do, and tell which file a failure has met.
+        for it in group {
+            let synced = match fsync(&it.file) {
+                Err(Errno::INVAL) => syncfs(&it.file),
+                synced => synced,
+            };
+            it.outcome = synced.map_err(sync_error);
+        }
+    }
+}
