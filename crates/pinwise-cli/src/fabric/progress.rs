@@ -17,6 +17,8 @@ pub(super) struct Display<'a> {
     signals: &'a Signals,
     bar: Option<ProgressBar>,
     stage: Cell<Option<Stage>>,
+    /// A test that is over by then shows no line.
+    first_line: Instant,
     next_line: Cell<Instant>,
 }
 
@@ -36,8 +38,8 @@ impl<'a> Display<'a> {
         let style = ProgressStyle::with_template(" {elapsed_precise} [{bar:30}] {wide_msg}");
         let style = style.expect("the template is valid").progress_chars("=> ");
         let bar = io::stderr().is_terminal().then(|| ProgressBar::new(1).with_style(style));
-        let next_line = Cell::new(Instant::now() + LINE_INTERVAL / 5);
-        Self { signals, bar, stage: Cell::new(None), next_line }
+        let first_line = Instant::now() + Duration::from_secs(1);
+        Self { signals, bar, stage: Cell::new(None), first_line, next_line: Cell::new(first_line) }
     }
 
     fn draw(&self) {
@@ -56,7 +58,11 @@ impl<'a> Display<'a> {
 
 impl Observer for Display<'_> {
     fn progress(&self, stage: Stage) {
-        self.stage.set(Some(stage));
+        let earlier = self.stage.replace(Some(stage));
+        // The end of the wait for hosts is news, if the log has shown that wait.
+        if let (Some(Stage::Gathering { .. }), Stage::Testing(_)) = (earlier, stage) {
+            self.next_line.set(self.first_line);
+        }
     }
 
     fn falls_back(&self) {

@@ -17,9 +17,8 @@ set +ve
 export WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500
 rank() { RANK=$1 pinwise fabric test $QUICK "${@:3}" >"$2.out" 2>"$2.err" & }
 until_true() { until eval "$1"; do sleep 0.02; done; }
-# listens PORT, joined PORT COUNT: rank 0's own agent counts too.
 listens() { until_true "ss -Hltn sport = :$1 | grep -q ."; }
-joined() { until_true "[ \$(ss -Htn state established sport = :$1 | wc -l) -ge $2 ]"; }
+joined() { until_true "grep -qs 'hosts here: 2' $1.err"; }
 "#;
 
 struct Run(TempDir);
@@ -123,9 +122,9 @@ fn a_rank_that_never_comes_is_a_finding() {
 #[test]
 fn ranks_say_so_when_the_leader_dies_stops_or_never_comes() {
     let script = r#"QUICK="-d soft --wait 60"
-        rank 0 a; leader=$!; rank 1 killed; b=$!; joined 29500 2; sleep 1
+        rank 0 a; leader=$!; rank 1 killed; b=$!; joined a
         kill -KILL $leader; wait $b; echo $? >status
-        rank 0 a --timeout 0.4; leader=$!; rank 1 stopped; b=$!; joined 29500 2; sleep 1
+        rank 0 z --timeout 1; leader=$!; rank 1 stopped; b=$!; joined z
         kill -STOP $leader; wait $b; kill -KILL $leader; wait $leader
         QUICK= rank 1 alone --wait 0.1"#;
     let Some(run) = Run::of(script) else { return };

@@ -89,7 +89,8 @@ fn a_gpu_or_a_gid_that_is_not_there_is_named() {
 #[test]
 fn hosts_that_die_or_stop_in_mid_run_do_not_hold_up_the_rest() {
     let servers = ["", "", "", ""].map(serve);
-    let mut leader = pinwise(&format!("fabric test -d soft --json --hosts {}", list(&servers)));
+    let mut leader =
+        pinwise(&format!("fabric test -d soft -D 1 --json --hosts {}", list(&servers)));
     leader.wait_for("progress: round");
     servers[1].0.signal(Signal::KILL);
     servers[2].0.signal(Signal::STOP);
