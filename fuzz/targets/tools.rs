@@ -1,4 +1,4 @@
-//! What the program's tools read: perftest's records and opening, and another process's answer to `stat`.
+//! What the program's tools read: perftest's records and opening, a request to `bench serve`, and another process's answer to `stat`.
 
 #![no_main]
 
@@ -33,10 +33,14 @@ fn say(mut peer: TcpStream, bytes: &[u8]) -> TcpStream {
 fn perftest(input: &mut Input) {
     let version: &[u8] = input.pick(&[
         b"6.06\0pinwise\0\0\0\0",
+        b"6.06\0pinwise\0\x01\0\0",
+        b"6.06\0pinwise\0\x03\0\0",
         b"6.28\0\0\0\0\0\0\0\0\0\0\0\0",
         b"5.60\0\0\0\0\0\0\0\0\0\0\0\0",
     ]);
-    let mut rest = [&b"-q="[..], &input.bytes(), b"\nhost=", &input.bytes(), b"\n"].concat();
+    let work = [(); 8].map(|()| input.or(1).to_string()).join(" ");
+    let mut rest = [b"work=", work.as_bytes(), b"\n-q=", &input.bytes(), b"\nhost="].concat();
+    rest.extend(input.bytes());
     rest.resize(input.pick(&[512, 320, 312]), 0);
     let mut bytes = [version, &4096u32.to_be_bytes(), &64u32.to_be_bytes(), b"5\0", &rest].concat();
     input.damage(&mut bytes);

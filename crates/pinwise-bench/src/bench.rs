@@ -5,13 +5,14 @@
 
 use std::{
     fs,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv6Addr},
 };
 
 use pinwise::{
     ByteSize, Cards, Device, Domain, Error, ErrorKind, Features, GidEntry, GidKind, LinkLayer, Mtu,
     Port, PortState, Result, ServiceType, Transport, gpu::Gpu,
 };
+use pinwise_base::system::loopback;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
@@ -129,9 +130,18 @@ impl Bench {
         }
     }
 
-    fn moved_to(self, device: Device) -> Result<Self> {
+    /// The same test with other settings, which are checked.
+    pub(crate) fn with_settings(&self, settings: Settings) -> Result<Self> {
+        let bench = Self { settings, ..self.clone() }.moved_to(self.device.clone())?;
+        Ok(Self { domain: self.domain.clone(), ..bench })
+    }
+
+    fn moved_to(mut self, device: Device) -> Result<Self> {
         let number = self.settings.device_port;
         let port = device.port(number)?;
+        if self.settings.options.like_perftest {
+            self.settings.overlook_on(&device, &port);
+        }
         // On Ethernet every packet has a route header, and so a GID.
         let routed =
             self.settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
@@ -339,7 +349,7 @@ impl Bench {
         }
         let name = self.device.name();
         let ipv6 = self.settings.ipv6_control;
-        let loopback = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+        let loopback = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { loopback() };
         if self.device.supports(Features::HOST_PROGRESS) {
             return Ok(self.gid_address().filter(|ip| ip.is_ipv6() || !ipv6).unwrap_or(loopback));
         }

@@ -44,10 +44,34 @@ pub fn records(bytes: &[u8]) {
 
 /// A request is refused in plain text, or gives settings that name nothing of the server's own.
 fn request(bytes: &[u8]) {
+    const NAMES: [&str; 12] = [
+        "size",
+        "iterations",
+        "seconds",
+        "margin",
+        "queue_pairs",
+        "threads",
+        "tx_depth",
+        "rx_depth",
+        "post_list",
+        "burst",
+        "rate_limit",
+        "latency_gap",
+    ];
+    // Each three bytes give one option a number of any magnitude.
+    let numbers = bytes.as_chunks().0.iter().take(6).map(|&[name, digits, shift]| {
+        format!(
+            "\"{}\":{}",
+            NAMES[usize::from(name) % NAMES.len()],
+            u64::from(digits) << (shift % 57)
+        )
+    });
+    let numbers = format!("{{{}}}", Vec::from_iter(numbers).join(","));
     // The bytes as they are, and as the options of a good request.
     let head =
         br#"..{"test":"send-bw","device":"","is_routed":true,"forces_ethernet":false,"options":"#;
-    for bytes in [bytes, &[head, bytes, b"}"].concat()] {
+    for bytes in [bytes, &[head, bytes, b"}"].concat(), &[head, numbers.as_bytes(), b"}"].concat()]
+    {
         assert!(Request::bytes_missing(bytes) <= crate::request::MAX_REQUEST);
         match Request::parse(bytes).and_then(|request| request.settings()) {
             Ok(settings) => {

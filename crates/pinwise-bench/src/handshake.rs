@@ -8,6 +8,7 @@ use pinwise::{Cards, Error, ErrorKind, Mtu, Result, page_size};
 use crate::{
     Bench, Length, Role, Settings,
     control::Control,
+    following::{self, Work},
     parameters,
     request::Request,
     wire::{self, PeerSettings, Version},
@@ -30,6 +31,17 @@ pub(crate) struct Handshake {
     pub mtu: Mtu,
     /// Empty for stock perftest.
     pub stated: PeerSettings,
+}
+
+/// Those of the [shared settings](shared_settings) that are part of the [`Work`].
+const OF_THE_WORK: [&str; 5] = ["the length", "-s", "-A CMP_AND_SWAP", "--latency_gap", "-r"];
+
+/// This end's work, with a datagram's sizes cut to the agreed MTU.
+fn work(bench: &Bench, mtu: Mtu) -> Work {
+    let mut settings = bench.settings.clone();
+    // A size that does not fit is refused once the ends have settled.
+    let _ = settings.fit_datagrams(mtu);
+    Work::of(&settings, bench.credit_step().is_some())
 }
 
 /// The settings in which two ends cannot differ.
@@ -95,15 +107,17 @@ pub(crate) fn agree(bench: &Bench, control: &mut Control, peer: Version) -> Resu
     let page = size(control, "page size", page_size() as u32, MAX_PAGE)?;
     let line = size(control, "cache line size", CACHE_LINE, MAX_LINE)?;
     let mtu = control.exchange("MTU", &wire::emit_mtu(bench.mtu()), wire::parse_mtu)?;
+    let mtu = mtu.min(bench.mtu());
     let mut stated = PeerSettings::default();
     if peer.pinwise {
         let mut ours = shared_settings(bench);
+        ours.0.push((following::NAME.to_owned(), work(bench, mtu).emit()));
         ours.0.push(("device".to_owned(), bench.device.name().to_owned()));
         ours.0.push(("host".to_owned(), host_name()));
         stated =
             control.exchange("settings", &ours.emit(), |bytes| Ok(PeerSettings::parse(bytes)))?;
     }
-    Ok(Handshake { peer, page, line, mtu: mtu.min(bench.mtu()), stated })
+    Ok(Handshake { peer, page, line, mtu, stated })
 }
 
 impl Handshake {
@@ -134,23 +148,56 @@ impl Handshake {
         Ok(parameters::differences(settings, &theirs))
     }
 
-    /// Checks that the test can run with this peer, and returns the settings for the agreed MTU.
-    pub(crate) fn settle(&self, bench: &Bench, control: &mut Control) -> Result<Settings> {
-        let mut settings = bench.settings.clone();
-        settings.fit_datagrams(self.mtu)?;
-        let peer = self.peer;
+    /// The work that both ends are to do, if one of them can follow the other.
+    ///
+    /// A peer cannot make an end map more than its own options do. As in perftest, a message must fit
+    /// the follower's buffer, which is at least a page.
+    fn common_work(&self, bench: &Bench, leads: bool) -> Result<Option<Work>> {
+        // Validation lays the memory out by the depths, which the length caps.
+        if !self.peer.adapts
+            || bench.settings.validate
+            || self.stated.get(following::NAME).is_none()
+        {
+            return Ok(None);
+        }
+        let ours = work(bench, self.mtu);
+        let theirs = Work::parse(&self.stated)?;
+        let (leader, follower) = if leads { (ours, theirs) } else { (theirs, ours) };
+        Ok((leader.largest <= follower.largest.max(self.page as u32)).then_some(leader))
+    }
+
+    /// Checks that the test can run with this peer, and returns it as the ends have agreed it.
+    pub(crate) fn settle(&self, bench: &Bench, control: &mut Control) -> Result<Bench> {
+        let leads = (control.role == Role::Client) != bench.settings.reversed;
+        let common = self.common_work(bench, leads)?;
         let differences = shared_settings(bench).0.into_iter().filter_map(|(name, ours)| {
             let theirs = self.stated.get(&name).filter(|theirs| *theirs != ours)?;
-            Some(format!("{name} is {ours} here and {theirs} there"))
+            let is_settled = common.is_some() && OF_THE_WORK.contains(&name.as_str());
+            (!is_settled).then(|| format!("{name} is {ours} here and {theirs} there"))
         });
         let mut differences: Vec<String> = differences.collect();
+        let mut agreed = match common {
+            Some(common) if differences.is_empty() && common != work(bench, self.mtu) => {
+                bench.with_settings(common.follow(&bench.settings)?)?
+            }
+            _ => bench.clone(),
+        };
+        agreed.settings.fit_datagrams(self.mtu)?;
+        let settings = &agreed.settings;
+        let peer = self.peer;
         // This one version sends its parameter record whatever version its peer states.
         if peer.hundredths == 628 {
-            differences = self.negotiate(bench, &settings, control)?;
+            differences = self.negotiate(bench, settings, control)?;
         }
         let spread = settings.threads > 1 && settings.connection_manager;
         let (message, help) = if !differences.is_empty() {
-            (format!("the ends differ: {}", differences.join("; ")), "give both the same options")
+            // A server that stays up has taken every option but the device.
+            let help = if peer.is_resident || bench.confinement.is_some() {
+                "give both ends devices of one kind with -d"
+            } else {
+                "give both the same options, or run `pinwise bench serve` as the server"
+            };
+            (format!("the ends differ: {}", differences.join("; ")), help)
         } else if peer.hundredths < 570 {
             let message = format!("the peer is {peer}, whose handshake pinwise does not speak");
             (message, "use a perftest whose -V prints 5.70 or more")
@@ -162,7 +209,7 @@ impl Handshake {
                 format!("the peer is {peer}, which with -R cannot wait for each thread to listen");
             (message, "leave out --threads on the server, or -R")
         } else {
-            return Ok(settings);
+            return Ok(agreed);
         };
         Err(Error::new(ErrorKind::Unsupported, message).with_help(help))
     }

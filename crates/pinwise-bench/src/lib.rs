@@ -13,7 +13,7 @@
 //! | `session` | Takes perftest's steps in order |
 //! | `run` | Measures, on threads of its own |
 //! | `qps` | Makes and connects the queue pairs under test, and their MRs |
-//! | `handshake` | Agrees on versions, sizes and settings |
+//! | `handshake`, `following` | Agrees on versions, sizes and settings |
 //! | `control` | Carries the records between the ends |
 //! | `bench` | Checks the settings against the device |
 //! | `settings`, `request`, `wire`, `report`, `stats` | Plain values, with no I/O |
@@ -26,6 +26,7 @@
 mod bench;
 mod control;
 mod ends;
+mod following;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod handshake;

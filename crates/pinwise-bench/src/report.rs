@@ -60,6 +60,12 @@ pub struct Setup {
     pub mtu: Mtu,
     /// The GID in use, where there is one.
     pub gid: Option<GidEntry>,
+    /// Why it is that one, as a clause.
+    pub gid_reason: Option<String>,
+    /// Whether the host's processors do the device's work, as for `soft`, rxe and siw.
+    pub is_software: bool,
+    /// The size of the huge pages that `--use_hugepages` got.
+    pub huge_page_size: Option<usize>,
     /// The GPU that holds the buffers, and how the device reaches them.
     pub gpu: Option<(Gpu, GpuPath)>,
     /// The largest message that is sent inline.

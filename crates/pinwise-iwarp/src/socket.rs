@@ -134,6 +134,13 @@ pub(crate) fn bytes_per_round_trip(socket: &Socket) -> u32 {
     tcp_info(socket).tcpi_rcv_space
 }
 
+/// The MTU by which TCP sizes its packets, if it is resending one that is never acknowledged. That
+/// tells a path that loses packets from a peer that does not read, whose host still answers.
+pub(crate) fn mtu_while_resending(socket: &Socket) -> Option<u32> {
+    let info = tcp_info(socket);
+    (info.tcpi_retransmits >= 2).then_some(info.tcpi_pmtu)
+}
+
 /// The time since the kernel made a connection on which this end has sent nothing.
 pub(crate) fn age(socket: &Socket) -> Duration {
     Duration::from_millis(tcp_info(socket).tcpi_last_data_sent.into())

@@ -158,6 +158,11 @@ impl Device {
         self.capabilities().features.contains(features)
     }
 
+    /// Whether the host's processors do its work, as they do for `soft` and for the kernel's rxe and siw.
+    pub fn is_software(&self) -> bool {
+        self.supports(Features::HOST_PROGRESS) || pinwise_ibverbs::is_emulated(self.info())
+    }
+
     /// The NUMA node that its card is attached to, where the kernel knows of one.
     pub fn numa_node(&self) -> Option<u32> {
         let path = format!("/sys/class/infiniband/{}/device/numa_node", self.name());

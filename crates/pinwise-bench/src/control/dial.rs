@@ -8,6 +8,7 @@ use std::{
 };
 
 use pinwise::{Error, ErrorKind, Result, Worker};
+use pinwise_base::system::{explain_unbound, explain_unreachable};
 use socket2::{Domain, Socket, Type};
 
 use super::{
@@ -21,6 +22,9 @@ use crate::{Bench, Role};
 const RETRY_FOR: Duration = Duration::from_secs(3);
 /// How long a client of the connection manager waits to learn whether the port takes TCP.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+
+const START_THE_SERVER: &str =
+    "start the server first: `pinwise bench serve`, or the same command without the address";
 
 /// Repeats `attempt` for a while if the server is not listening yet. A listener that is closing
 /// rejects the requests that it has read, and TCP resets those that it has not.
@@ -56,7 +60,11 @@ fn dial_tcp(
     };
     let stream = connect().map_err(|cause: io::Error| {
         let from = source.map_or(String::new(), |ip| format!(" from {ip}"));
-        Error::os(format_args!("cannot connect to {peer}{from}"), cause)
+        let error = Error::os(format_args!("cannot connect to {peer}{from}"), cause);
+        match source {
+            Some(source) if error.kind() == ErrorKind::NotFound => explain_unbound(error, source),
+            _ => explain_unreachable(error, peer, START_THE_SERVER),
+        }
     })?;
     Control::over_tcp(bench.monitor(), stream, Role::Client)
 }
@@ -97,7 +105,8 @@ fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<(Bench, Control)> {
     }
     let bench = bench.on(&bench.cards.route(peer, bench.source())?)?;
     let control =
-        dial_managed(&bench, peer).or_else(|failure| dial_resident(&bench, peer, failure))?;
+        dial_managed(&bench, peer).or_else(|failure| dial_resident(&bench, peer, failure));
+    let control = control.map_err(|error| explain_unreachable(error, peer, START_THE_SERVER))?;
     Ok((bench, control))
 }
 
@@ -105,7 +114,7 @@ fn dial_one(bench: &Bench, peer: SocketAddr) -> Result<(Bench, Control)> {
 /// Failing that, the error is the first's.
 pub(crate) fn dial(bench: &Bench, addresses: &[SocketAddr]) -> Result<(Bench, Control)> {
     let ipv6 = bench.settings.ipv6_control;
-    let connected = retry(|| {
+    retry(|| {
         let mut attempts = addresses
             .iter()
             .filter(|peer| peer.is_ipv6() || !ipv6)
@@ -114,9 +123,5 @@ pub(crate) fn dial(bench: &Bench, addresses: &[SocketAddr]) -> Result<(Bench, Co
         let none = || Err(Error::new(ErrorKind::NotFound, format!("the server has no {lacking}")));
         let first = attempts.next().unwrap_or_else(none);
         first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
-    });
-    connected.map_err(|error| match error.help() {
-        Some(_) => error,
-        None => error.with_help("start the server first: the same command, without the address"),
     })
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use pinwise::{Acceptor, Error, ErrorKind, Features, Result, Worker};
+use pinwise_base::system::{explain_unbound, wildcard};
 use socket2::{Domain, Socket, Type};
 
 use super::{
@@ -48,8 +49,8 @@ pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
     open().map_err(|cause: io::Error| {
         let error = Error::os(format_args!("cannot listen on {address}"), cause);
         match error.kind() {
-            ErrorKind::NotFound => error.with_help("give an address of this machine"),
-            _ => error.with_help("choose another port with -p"),
+            ErrorKind::AddressInUse => error.with_help("choose another port with -p"),
+            _ => explain_unbound(error, address.ip()),
         }
     })
 }
@@ -68,7 +69,8 @@ pub(crate) fn listen_everywhere(port: u16) -> Result<TcpListener> {
 
 impl ControlListener {
     /// With no address it listens on IPv6 and IPv4 together, or on IPv4 where the machine has no
-    /// IPv6. The kernel's connection manager listens on IPv4 unless `--ipv6-addr` or `-x` asks for IPv6.
+    /// IPv6. The kernel's connection manager listens on IPv4, unless the host has only
+    /// IPv6, or `--ipv6-addr` or `-x` asks for that.
     pub(crate) fn open(bench: &Bench, address: Option<IpAddr>, port: u16) -> Result<Self> {
         let settings = &bench.settings;
         let cm = settings.managed_control;
@@ -86,9 +88,7 @@ impl ControlListener {
         match address.or(if cm { bench.source() } else { settings.source }) {
             Some(ip) => open(ip),
             None if settings.ipv6_control => open(Ipv6Addr::UNSPECIFIED.into()),
-            None if cm && !bench.device.supports(Features::HOST_PROGRESS) => {
-                open(Ipv4Addr::UNSPECIFIED.into())
-            }
+            None if cm && !bench.device.supports(Features::HOST_PROGRESS) => open(wildcard()),
             None => on_both_versions(open),
         }
     }

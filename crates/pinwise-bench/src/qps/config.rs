@@ -22,7 +22,12 @@ pub(super) fn config(
         }
         Kind::Latency => settings.tx_depth,
     };
-    let inline = settings.inline.map_or(Inline::UpTo(settings.default_inline()), Inline::Require);
+    let inline = match settings.inline {
+        // perftest turns inline data off on a card that it does not know.
+        Some(bytes) if settings.options.like_perftest => Inline::UpTo(bytes),
+        Some(bytes) => Inline::Require(bytes),
+        None => Inline::UpTo(settings.default_inline()),
+    };
     let mut config = ConnectionConfig::new()
         .domain(&bench.domain)
         .port(bench.port.number)

@@ -6,7 +6,7 @@
 pub(crate) enum Fence {
     /// None is needed, or the peer is stock perftest, which serves no reads in these tests.
     None,
-    /// A read of no bytes, between two `soft` devices.
+    /// A read of no bytes, between two `soft` devices, or two `shm`.
     Empty,
     /// A read of one byte. siw answers an empty read wrongly while it is sending.
     Byte,

@@ -12,8 +12,12 @@ use pinwise::{
 use super::fence::Fence;
 use crate::{Bench, Verb, layout::Layout, pattern::Pattern};
 
-/// Each queue pair's memory: a region each, or slices of one.
-pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<Exposed>> {
+/// Each queue pair's memory: a region each, or slices of one. Also the size of its huge pages.
+pub(super) fn memory(
+    bench: &Bench,
+    layout: Layout,
+    fence: Fence,
+) -> Result<(Vec<Exposed>, Option<usize>)> {
     let settings = &bench.settings;
     let count = bench.settings.queue_pairs as usize;
     // The peer gets only the access that this test uses.
@@ -42,6 +46,7 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
         (0..count).map(|n| region.slice(n * each..(n + 1) * each)).collect()
     };
     let domain = &bench.domain;
+    let mut huge_page_size = None;
     let all = if let Some(gpu) = bench.gpu {
         let memory = gpu.allocate(whole)?;
         regions(&|at, len| expose_gpu(bench, &memory.slice(at..at + len)?, access, options))?
@@ -54,12 +59,13 @@ pub(super) fn memory(bench: &Bench, layout: Layout, fence: Fence) -> Result<Vec<
     } else {
         let pages = if settings.huge_pages { Pages::Huge } else { Pages::Base };
         let arena = Arena::builder(whole).pages(pages).owner(domain.owner()).build()?;
+        huge_page_size = settings.huge_pages.then(|| arena.page_size());
         regions(&|_, len| Ok(arena.take_zeroed(len)?.expose_with(domain, access, options)?))?
     };
     for (index, memory) in all.iter().enumerate() {
         prime(bench, layout, index, memory)?;
     }
-    Ok(all)
+    Ok((all, huge_page_size))
 }
 
 /// As in perftest, the flags choose a card's one way to the GPU, so that a check of that way fails if

@@ -20,8 +20,9 @@ use std::{
 pub(crate) use fence::Fence;
 pub(crate) use needs::Needs;
 use pinwise::{
-    Address, Completion, Connection, ConnectionConfig, Error, Event, Exposed, Features, GidEntry,
-    Incoming, Listener, Mtu, Remote, Request, Result, ServiceType, SharedReceives, Worker,
+    Address, Completion, Connection, ConnectionConfig, Device, Error, Event, Exposed, Features,
+    GidEntry, Incoming, Listener, Mtu, Remote, Request, Result, ServiceType, SharedReceives,
+    Worker,
 };
 
 use crate::{
@@ -69,6 +70,7 @@ pub(crate) struct TestQps {
     pub workers: Vec<WorkerQps>,
     pub layout: Layout,
     pub fence: Fence,
+    pub huge_page_size: Option<usize>,
     /// Whether the peer may be sending, which a device in software serves only while polled.
     pub serving: bool,
 }
@@ -149,7 +151,7 @@ impl WorkerQps {
         let chosen =
             direct.then(|| self.worker.direct_address(&qp.connection, Some(peer))).transpose()?;
         let info = self.worker.info(&qp.connection)?;
-        if bench.settings.connection_manager {
+        if bench.settings.connection_manager && !bench.settings.options.like_perftest {
             let index_of = |gid: &Option<GidEntry>| gid.as_ref().map(|gid| gid.index.into());
             confirm("-x", index_of(&bench.gid), index_of(&info.gid))?;
             if !bench.is_iwarp() {
@@ -176,7 +178,11 @@ fn shape(bench: &Bench, handshake: &Handshake) -> (Fence, Layout) {
     let settings = &bench.settings;
     let fenced = bench.completes_early() && settings.test.kind == Kind::Bandwidth;
     let fence = match handshake.stated.get("device") {
-        Some(name) if fenced && name == pinwise::Device::SOFT && bench.device.name() == name => {
+        Some(name)
+            if fenced
+                && [Device::SOFT, Device::SHM].contains(&name)
+                && bench.device.name() == name =>
+        {
             Fence::Empty
         }
         _ if fenced && handshake.peer.pinwise => Fence::Byte,
@@ -191,7 +197,8 @@ impl TestQps {
     pub(crate) fn new(bench: &Bench, leads: bool, handshake: &Handshake) -> Result<Self> {
         let settings = &bench.settings;
         let (fence, layout) = shape(bench, handshake);
-        let mut memory = memory::memory(bench, layout, fence)?.into_iter();
+        let (memory, huge_page_size) = memory::memory(bench, layout, fence)?;
+        let mut memory = memory.into_iter();
 
         let count = settings.queue_pairs as usize;
         let threads = settings.threads as usize;
@@ -217,7 +224,13 @@ impl TestQps {
             }
             Ok(WorkerQps { worker, qps, first, shared, failure: None, configs })
         });
-        Ok(Self { workers: workers.collect::<Result<_>>()?, layout, fence, serving: false })
+        Ok(Self {
+            workers: workers.collect::<Result<_>>()?,
+            layout,
+            fence,
+            huge_page_size,
+            serving: false,
+        })
     }
 
     /// Connects each queue pair in turn through the connection manager.

@@ -28,6 +28,11 @@ const GRACE_CHECKS: u32 = 5;
 /// A loop that sees no progress offers its core this often, in case the peer shares it.
 const YIELD: Duration = Duration::from_millis(1);
 
+const NEVER_WORKED: &str = "check that the peer runs the same test. Then try -s 8: if that passes, a \
+    link on the path has too small an MTU; if not, check the GIDs and any firewall";
+const HAS_WORKED: &str = "the peer has stopped, or packets are being lost: check that it runs, the \
+    MTU of every link on the path, and the counters in `pinwise doctor --watch 60`";
+
 /// What the measuring threads and the one that watches the control connection tell each other.
 ///
 /// No flag publishes other memory, so `Relaxed` is enough for all of them.
@@ -146,9 +151,14 @@ impl<'a> Watchdog<'a> {
         if self.now - self.progressed > self.peer_timeout {
             let verb = self.bench.settings.test.verb;
             let seconds = self.peer_timeout.as_secs();
-            let message = format!("no {verb} completed or arrived for {seconds} s");
-            return Err(Error::new(ErrorKind::TimedOut, message)
-                .with_help("check that the peer runs, and with the same test and options"));
+            // A latency test counts the message that is still on its way.
+            let (history, help) = if self.count <= 1 {
+                ("the path has not been seen to work", NEVER_WORKED)
+            } else {
+                ("the path had worked until then", HAS_WORKED)
+            };
+            let message = format!("no {verb} completed or arrived for {seconds} s; {history}");
+            return Err(Error::new(ErrorKind::TimedOut, message).with_help(help));
         }
         Ok(())
     }

@@ -3,6 +3,9 @@
 
 use pinwise::{LinkLayer, Result, ServiceType};
 
+use pinwise_base::system::route_source;
+
+use super::gid_reason::gid_reason;
 use crate::{
     Bench, Key, Kind, Role, Settings, Setup, Verb,
     control::Control,
@@ -127,7 +130,13 @@ impl Session<'_> {
             transport: bench.device.info().transport,
             link: settings.link.unwrap_or(bench.port.link),
             mtu: info.mtu.unwrap_or(self.handshake.mtu),
+            gid_reason: info
+                .gid
+                .as_ref()
+                .map(|gid| gid_reason(settings, gid, peer, route_source(peer))),
             gid: info.gid,
+            is_software: bench.device.is_software(),
+            huge_page_size: self.qps.huge_page_size,
             inline: info.inline,
             reads: remote_keys[0].reads.min(bench.read_depth().into()),
             peer: self.control.peer,

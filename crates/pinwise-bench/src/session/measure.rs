@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, Result};
+use pinwise::{Error, ErrorKind, Result};
 
 use super::connect::Session;
 use crate::{
@@ -22,6 +22,9 @@ use crate::{
 /// In place of the read depth in a barrier between two pinwise ends: this size is the last.
 const STOPPING: u16 = u16::MAX;
 
+const LOSSES: &str = "check the MTU of every link on the path, the GIDs, and the counters in \
+    `pinwise doctor --watch 60`";
+
 /// This end's side of the conversation, while other threads have the queue pairs.
 struct Coordinator<'a> {
     bench: &'a Bench,
@@ -35,6 +38,8 @@ struct Coordinator<'a> {
     solo: bool,
     /// The latest row, for the peer.
     latest: Bandwidth,
+    /// The first size of which nothing arrived, on UC or UD. The test fails once it has ended in order.
+    silence: Option<Error>,
 }
 
 impl Coordinator<'_> {
@@ -82,6 +87,16 @@ impl Coordinator<'_> {
             Row::Bandwidth(row) => (row.size, row.iterations),
             Row::Latency(row) => (row.size, row.iterations),
         };
+        if let Row::Bandwidth(Bandwidth { lost: Some(lost @ 1..), .. }) = row {
+            let settings = &self.bench.settings;
+            if settings.quota().map(|each| each * u64::from(settings.queue_pairs)) == Some(*lost) {
+                let message = format!("none of the {lost} messages of {size} bytes arrived");
+                self.silence
+                    .get_or_insert(Error::new(ErrorKind::TimedOut, message).with_help(LOSSES));
+            } else {
+                self.out.note(&format!("{lost} messages of {size} bytes were lost: {LOSSES}"));
+            }
+        }
         if self.bench.settings.validation_details {
             self.out.note(&format!("data validation: {count} messages of {size} bytes were right"));
         }
@@ -175,8 +190,18 @@ pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Resu
     let form = session.form;
     let barrier_key = session.barrier_key;
     let latest = Bandwidth::default();
-    let mut coordinator =
-        Coordinator { bench, control, out, form, barrier_key, leads, pinwise, solo, latest };
+    let mut coordinator = Coordinator {
+        bench,
+        control,
+        out,
+        form,
+        barrier_key,
+        leads,
+        pinwise,
+        solo,
+        latest,
+        silence: None,
+    };
 
     let passive = bench.is_passive(leads);
     for (index, &size) in settings.sizes.iter().enumerate() {
@@ -211,5 +236,5 @@ pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Resu
     while start.elapsed() < wait && !bench.monitor.is_stopped() {
         thread::sleep(Duration::from_millis(50));
     }
-    Ok(())
+    coordinator.silence.map_or(Ok(()), Err)
 }

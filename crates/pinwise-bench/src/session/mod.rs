@@ -4,6 +4,7 @@
 //! them.
 
 mod connect;
+mod gid_reason;
 mod measure;
 
 use connect::Session;
@@ -23,7 +24,7 @@ pub(crate) fn run(
     out: &mut dyn Observer,
 ) -> Result<()> {
     let is_stock = !handshake.peer.pinwise;
-    let bench = &Bench { settings: handshake.settle(bench, control)?, ..bench.clone() };
+    let bench = &handshake.settle(bench, control)?;
     control.peer_timeout = Some(bench.settings.peer_timeout());
     let leads = (control.role == Role::Client) != bench.settings.reversed;
     let qps = TestQps::new(bench, leads, &handshake)?;
@@ -32,11 +33,18 @@ pub(crate) fn run(
     let mut session = Session { bench, control, handshake, qps, leads, form, barrier_key };
     let setup = session.connect(placement)?;
     out.connected(&setup);
+    for note in &bench.settings.notes {
+        out.note(note);
+    }
     measure::measure(&mut session, out).map_err(|error| {
         // A queue pair that failed first is the likelier cause of the control connection's failure.
         match session.qps.workers.iter_mut().find_map(|group| group.failure.take()) {
             Some(first) if error.kind() != ErrorKind::Protocol => {
-                Error::new(first.kind(), format!("{first}; then {error:#}"))
+                let both = Error::new(first.kind(), format!("{first}; then {error}"));
+                match first.help().or(error.help()) {
+                    Some(help) => both.with_help(help),
+                    None => both,
+                }
             }
             _ => error,
         }

@@ -17,8 +17,8 @@ const MODERATED_BYTES: u32 = 8192;
 /// With validation each outstanding message has a buffer of its own. The queues are made shallower
 /// where those of one direction would take more than this.
 const VALIDATED_BYTES: u64 = 64 << 20;
-/// The most samples that are kept one by one, in 128 MiB.
-const KEPT_SAMPLES: u64 = 1 << 24;
+/// The most samples that are kept one by one, in 800 MB. It is the most that perftest 6.06 takes.
+const KEPT_SAMPLES: u64 = 100_000_000;
 /// UC and UD drop a message that finds no receive, so a counted run posts up to this many.
 const UNRELIABLE_RECEIVES: u64 = 16000;
 
@@ -158,7 +158,9 @@ where
 impl Settings {
     /// Checks `options` and fills in the defaults of `test`.
     pub fn new(test: Test, options: &Options) -> Result<Self> {
-        let o = options;
+        let mut options = options.clone();
+        let notes = if options.like_perftest { options.overlook(test) } else { Vec::new() };
+        let o = &options;
         o.check_applies(test)?;
         let write_bw = test == Test { verb: Verb::Write, kind: Kind::Bandwidth };
         let iterations = within("-n (--iters)", o.iterations, 5..=1u64 << 32)?
@@ -252,7 +254,8 @@ impl Settings {
             cycles: o.cycles,
             keep_samples,
             counters: o.counters.clone(),
-            latency_gap_us: within("--latency_gap", o.latency_gap, 0..=1_000_000)?.unwrap_or(0),
+            latency_gap_us: within("--latency_gap", o.latency_gap, 0..=i32::MAX as u32)?
+                .unwrap_or(0),
             cores: each_within("--pin_cores", &o.cores, rustix::thread::CpuSet::MAX_CPU - 1)?,
             numa_node: within("--numa_node", o.numa_node, 0..=u32::MAX)?,
             follow_device: !o.no_numa,
@@ -260,7 +263,8 @@ impl Settings {
             map_file: o.map_file.clone(),
             map_offset: within("--mmap-offset", o.map_offset, 0..=usize::MAX / 2)?.unwrap_or(0),
             payload_file: o.payload_file.clone(),
-            options: o.clone(),
+            notes,
+            options,
         })
     }
 }

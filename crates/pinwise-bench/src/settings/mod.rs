@@ -5,6 +5,7 @@
 mod check;
 mod gpu;
 mod options;
+mod overlook;
 mod refuse;
 #[cfg(test)]
 mod tests;
@@ -192,6 +193,9 @@ pub struct Settings {
     /// `-n` as perftest 6.28 states it: 0 with `-D`, but kept by `--run_infinitely` alone.
     #[serde(skip)]
     pub(crate) stated_iterations: u64,
+    /// What was overlooked, lowered or taken from the peer.
+    #[serde(skip)]
+    pub(crate) notes: Vec<String>,
     /// What these were made from.
     #[serde(skip)]
     pub(crate) options: Options,

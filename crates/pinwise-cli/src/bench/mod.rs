@@ -5,6 +5,7 @@
 //! are this module, `perftest`, `links` and `serve`.
 
 mod args;
+mod help;
 mod links;
 pub(crate) mod perftest;
 mod print;

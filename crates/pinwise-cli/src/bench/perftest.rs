@@ -4,10 +4,11 @@ use std::{ffi::OsString, path::Path, process::ExitCode};
 
 use clap::{Args as _, Command, FromArgMatches, error::ErrorKind as Usage};
 use pinwise::{Budget, Cards, Device, Error, ErrorKind, Result};
-use pinwise_bench::{Kind, Test, Verb};
+use pinwise_bench::{Kind, Observer, Test, Verb};
 
 use super::{
     args::{self, Flags},
+    help,
     links::{self, program_name},
     print::{Console, Persona, json},
     run::run_and_show,
@@ -29,29 +30,34 @@ fn open_card(name: Option<&str>) -> Result<Cards> {
     }
 }
 
-/// The flags. With `None`, the help, the version or an error has been printed.
-fn parse(test: Test, mut words: Vec<OsString>) -> Option<Flags> {
-    let about =
-        format!("pinwise {}, as perftest's {}", env!("CARGO_PKG_VERSION"), program_name(test));
-    let command = Flags::augment_args(Command::new("Version:")).version(VERSION).about(about);
-    if let Err(error) = args::spell_out(&mut words[1..], command.clone()) {
-        json::refusal(&words, &error);
+/// The flags, and notes of what was overlooked. With `None`, the help, the version or an error has
+/// been printed.
+fn parse(test: Test, words: &[OsString]) -> Option<(Flags, Vec<String>)> {
+    let command = Flags::augment_args(Command::new("Version:")).version(VERSION);
+    let refused = |error: &Error| {
+        json::refusal(words, error);
         remark("error", error);
-        return None;
-    }
-    let parsed = command.try_get_matches_from(&words).and_then(|all| Flags::from_arg_matches(&all));
+    };
+    let (plain, mut notes) =
+        args::read_like_perftest(words, command.clone()).inspect_err(refused).ok()?;
+    let parsed = command.clone().try_get_matches_from(plain);
     let explain = |error: &clap::Error| match error.kind() {
-        Usage::DisplayHelp | Usage::DisplayVersion => print(&error.to_string()),
+        Usage::DisplayHelp => print(&help::text(test, command)),
+        Usage::DisplayVersion => print(&error.to_string()),
         _ => {
-            json::usage_error(&words, error);
+            json::usage_error(words, error);
             remark("error", error.to_string().trim_start_matches("error: ").trim_end());
         }
     };
-    parsed.inspect_err(explain).ok()
+    let mut flags =
+        parsed.and_then(|all| Flags::from_arg_matches(&all)).inspect_err(explain).ok()?;
+    flags.like_perftest = true;
+    notes.extend(flags.overlook(test));
+    Some((flags, notes))
 }
 
 fn run(test: Test, words: &[OsString]) -> ExitCode {
-    let Some(flags) = parse(test, words.to_vec()) else { return ExitCode::FAILURE };
+    let Some((flags, notes)) = parse(test, words) else { return ExitCode::FAILURE };
     // Scripts take anything on standard error for a failure, so there is a log only on request.
     if std::env::var_os("RUST_LOG").is_some() && !super::is_local_server() {
         crate::log::start(Default::default());
@@ -60,6 +66,9 @@ fn run(test: Test, words: &[OsString]) -> ExitCode {
     let _ = pinwise_ops::stat::serve(Budget::process());
     let mut no_device = false;
     let mut console = Console::new(test, &flags, Persona::Perftest);
+    for note in &notes {
+        console.note(note);
+    }
     let open = |name: Option<&str>| open_card(name).inspect_err(|_| no_device = true);
     let outcome = run_and_show(test, &flags, open, &mut console);
     outcome.unwrap_or_else(|error| {

@@ -113,7 +113,7 @@ fn every_command_line_in_the_docs_parses() {
 #[test]
 fn the_command_line_of_every_systemd_unit_parses() {
     let units = files("packaging/systemd", ".service");
-    assert_eq!(units.len(), 4);
+    assert_eq!(units.len(), 5);
     for unit in units {
         let text = fs::read_to_string(root().join(&unit)).unwrap().replace("\\\n", " ");
         let line = text.lines().find_map(|line| line.strip_prefix("ExecStart=")).expect(&unit);

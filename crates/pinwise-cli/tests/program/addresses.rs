@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// Each server with `{}` for its address, and a client of it with `{}` for the host and port.
-const SERVERS: [(&str, &str); 5] = [
+const SERVERS: [(&str, &str); 6] = [
+    ("bench serve --listen {}", "bench read-lat -n 5 {}"),
     ("rpc serve --listen {}", "rpc ping -c 1 {}"),
     ("block serve a=disk --listen {}", "block info rnbd://{}/a"),
     ("transfer serve --listen {}", "transfer bench -D 10ms --pages 1 {}"),
@@ -20,20 +21,21 @@ const SERVERS: [(&str, &str); 5] = [
 ];
 
 /// Commands that connect to `{}`.
-const CLIENTS: [&str; 8] = [
+const CLIENTS: [&str; 10] = [
     "rpc ping --timeout 1 {}",
     "rpc bench --timeout 1 {}",
     "block info --timeout 1 rnbd://{}/a",
     "nfs ls --timeout 1 nfs://{}/",
     "nfs ls --timeout 1 --nfs-version 3 nfs://{}/",
     "transfer bench --timeout 1 {}",
+    "bench write-bw {}",
+    "bench write-bw -R {}",
     "rds stress --send-addr {}",
     "rds ping -c 1 -W 1 {}",
 ];
 
 /// The other places for an address.
-const OTHERS: [&str; 9] = [
-    "bench write-bw {}",
+const OTHERS: [&str; 8] = [
     "bench write-bw --bind_source_ip {} ::1",
     "block info rnbd://[::1]/a --path {}",
     "fabric test --leader {}",
@@ -121,6 +123,7 @@ fn a_host_with_only_ipv6_needs_no_option() {
             printf '127.0.0.1 both\\n::1 both\\n' >hosts; mount --bind hosts /etc/hosts
             pinwise rpc serve -l 20049 >log &
             await log; pinwise rpc ping -c 1 both
+            pinwise bench send-lat --local -n 5; pinwise bench write-bw --local -n 5 -R
             ip address add 2001:db8::1 dev lo nodad
             pinwise rds stress >stress.log 2>&1 &
             until grep -qs waiting stress.log; do kill -0 $!; sleep 0.02; done
@@ -205,9 +208,9 @@ fn a_silent_host_is_told_from_a_missing_server() {
         "{LINK}; ip link set rail0 up; ip link set far0 up
         until ip link show rail0 | grep -q 'state UP'; do sleep 0.02; done"
     );
-    let clients = [CLIENTS[0], CLIENTS[2], CLIENTS[5]];
+    let clients = [CLIENTS[0], CLIENTS[2], CLIENTS[5], CLIENTS[6]];
     assert_all_say(failures(&up, &clients, "192.0.2.2"), "its link are up", false);
-    assert_all_say(failures("", &CLIENTS[..7], "127.0.0.1"), "help: start", true);
+    assert_all_say(failures("", &CLIENTS[..9], "127.0.0.1"), "help: start", true);
 }
 
 #[test]

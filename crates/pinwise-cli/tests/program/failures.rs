@@ -101,8 +101,9 @@ fn a_client_gives_up_on_what_is_no_server() {
 #[test]
 fn ends_with_different_settings_say_which() {
     let (server, port) = server("write-bw -s 16 -q 2");
-    client("write-bw -s 32", port).fails(&["-s is 32 here and 16 there", "-q is 1 here and 2"]);
-    server.fails(&["-s is 16 here and 32 there"]);
+    client("write-bw -s 1M", port)
+        .fails(&["-s is 1048576 here and 16 there", "-q is 1 here and 2"]);
+    server.fails(&["-s is 16 here and 1048576 there"]);
 }
 
 #[test]

@@ -14,6 +14,8 @@ use std::{
 
 use pinwise_fake_cards::{Card, Machine, Release, Setup};
 
+use crate::harness::Process;
+
 const TESTS: [&str; 8] = [
     "write-bw",
     "read-bw",
@@ -59,7 +61,7 @@ fn command(machine: &Machine, program: Program, line: &str) -> Command {
 }
 
 /// Stock perftest cannot be given port 0. The system hands out none of these by itself.
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     loop {
         let offset = (process::id() as u16).wrapping_mul(128);
@@ -72,7 +74,8 @@ fn free_port() -> u16 {
     }
 }
 
-fn wait_until_listening(machine: &Machine, server: &mut Child, port: u16) {
+/// `listens` says whether the connection manager does.
+pub(crate) fn wait_until_listening(server: &mut Child, port: u16, listens: impl Fn() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(100);
     let suffix = format!(":{port:04X}");
     let is_listening = |line: &str| {
@@ -81,13 +84,15 @@ fn wait_until_listening(machine: &Machine, server: &mut Child, port: u16) {
     };
     while server.try_wait().unwrap().is_none() && Instant::now() < deadline {
         let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
-        if tables.iter().flatten().any(|table| table.lines().any(is_listening))
-            || machine.listeners().unwrap().iter().any(|address| address.port() == port)
-        {
+        if tables.iter().flatten().any(|table| table.lines().any(is_listening)) || listens() {
             return;
         }
         thread::sleep(Duration::from_millis(10));
     }
+}
+
+pub(crate) fn listens_on(machine: &Machine, port: u16) -> bool {
+    machine.listeners().unwrap().iter().any(|address| address.port() == port)
 }
 
 fn has_result(output: &Output) -> bool {
@@ -102,7 +107,7 @@ fn run_pairs(card: Card, [server, client]: [Program; 2], lines: &[&str]) {
         let port = free_port();
         let line = format!("{line} -p {port}");
         let mut serving = command(&machine, server, &line).spawn().unwrap();
-        wait_until_listening(&machine, &mut serving, port);
+        wait_until_listening(&mut serving, port, || listens_on(&machine, port));
         let asked = command(&machine, client, &line).arg("127.0.0.1").output().unwrap();
         let served = serving.wait_with_output().unwrap();
         assert!(has_result(&asked) && served.status.success(), "{line}\n{asked:?}\n{served:?}");
@@ -132,6 +137,26 @@ fn stock_perftest_is_met_in_the_other_ways() {
     let lines = ["write-bw -R", "send-lat -c UD", "send-lat -c UD -R", "write-lat -c UC"];
     run_pairs(Card::Mlx5, [Program::Stock, Program::Pinwise], &lines);
     run_pairs(Card::Mlx5Ib, [Program::Pinwise, Program::Stock], &lines);
+}
+
+#[test]
+fn a_server_that_stays_up_serves_pinwise_and_stock_perftest() {
+    for card in [Card::Mlx5, Card::Mlx5Ib] {
+        let Some(machine) = machine(card, Release::System) else { return };
+        let port = free_port();
+        let mut serve = machine.command(env!("CARGO_BIN_EXE_pinwise"));
+        serve.args(["bench", "serve", "-p", &port.to_string(), "--perftest", "read-bw -s 8 -n 20"]);
+        let mut server = Process::spawn(&mut serve);
+        server.wait_for("listening on");
+        let others = ["write-bw -R", "read-lat -z", "send-lat -c UD -R", "send-bw -c UC -x 0"];
+        let ours = TESTS.iter().chain(&others).map(|line| (Program::Pinwise, *line));
+        for (program, line) in ours.chain([(Program::Stock, "read-bw"); 2]) {
+            let line = format!("{line} -p {port} 127.0.0.1");
+            let output = command(&machine, program, &line).output().unwrap();
+            assert!(has_result(&output), "{line}\n{output:?}\n{}", server.stderr());
+        }
+        assert_eq!(machine.take_faults(), [""; 0]);
+    }
 }
 
 #[test]

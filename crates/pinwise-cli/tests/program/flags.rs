@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, fs, path::Path};
 
 use serde_json::Value;
 
-use crate::harness::{called, local};
+use crate::{
+    gpu::on_stand_in,
+    harness::{Process, called, local, pinwise},
+};
 
 const REFUSED: &str = "mcg MGID connectionless dualport report-per-port dont_xchg_versions hop_limit \
     source_mac dest_mac dest_ip source_ip dest_port source_port ethertype server client mac_fwd \
@@ -148,9 +151,7 @@ fn prove(flag: &str, proof: &Proof) {
             }
         }
         Demands(test, value, words) => {
-            let line =
-                format!("ib_{} -d soft --local --{flag} {value}", test.replacen('-', "_", 1));
-            called(&line).fails(&[words]);
+            pinwise(&format!("bench {test} -d soft --local --{flag} {value}")).fails(&[words]);
         }
         In(folder, words) => {
             let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
@@ -172,9 +173,12 @@ fn every_honoured_flag_has_an_effect() {
 #[test]
 fn every_other_flag_is_refused_by_name() {
     for flag in REFUSED.split_whitespace() {
-        let mut process = called(&format!("ib_send_bw -d soft --local --{flag}"));
+        local(&format!("send-bw --{flag}")).fails(&[&format!("--{flag} is refused: ")]);
+    }
+    for option in ["-g", "-FO", "--aes_xts", "--use_musa=0", "--use_ooo"] {
+        let mut process = called(&format!("ib_send_bw -d soft --local {option}"));
         assert_eq!(process.status(), Some(1));
-        process.fails(&[&format!("--{flag} is refused: ")]);
+        process.fails(&[" is refused: "]);
     }
     for short in "gMOLBEJjKkYZPv".chars() {
         local(&format!("send-bw -{short}")).fails(&[&format!("-{short}, --"), "is refused: "]);
@@ -186,12 +190,13 @@ fn every_other_flag_is_refused_by_name() {
 
 #[test]
 fn the_help_names_no_flag_that_the_table_lacks() {
-    let mut process = called("ib_write_bw -h");
+    let mut process = Process::spawn(&mut on_stand_in("ib_write_bw -h"));
     process.status();
     let help = process.stdout();
     let words = help.split(|c: char| !c.is_alphanumeric() && !"-_".contains(c));
     let named: BTreeSet<_> = words.filter_map(|word| word.strip_prefix("--")).collect();
     let listed = HONOURED.iter().map(|(flag, _)| *flag).chain(OTHERS.split_whitespace());
-    assert_eq!(named, listed.collect());
+    let aliases = ["device", "report-histogrm"];
+    assert_eq!(named, listed.filter(|flag| !aliases.contains(flag)).collect());
     assert!(help.contains("Does nothing"), "{help}");
 }

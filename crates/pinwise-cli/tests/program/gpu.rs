@@ -10,7 +10,7 @@ use pinwise_gpu_stand_in as stand_in;
 use crate::harness::{PROGRAM, Process, local, pinwise, rows};
 
 /// This program under the line's first word, with the stand-in as its GPUs' driver.
-fn on_stand_in(line: &str) -> Command {
+pub(crate) fn on_stand_in(line: &str) -> Command {
     let mut words = line.split_whitespace();
     let mut command = Command::new(PROGRAM);
     command.arg0(words.next().unwrap()).args(words).env("LD_LIBRARY_PATH", stand_in::folder());

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod block;
+mod comparison;
 mod consumers;
 mod devices;
 mod docs;

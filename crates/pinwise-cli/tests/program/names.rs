@@ -7,11 +7,17 @@ use std::{
     process::Command,
 };
 
-use pinwise::Device;
+use pinwise::{
+    Device,
+    gpu::{Gpu, Vendor},
+};
 use pinwise_bench::{Kind, Test};
 use rustix::thread::sched_getcpu;
 
-use crate::harness::{Process, both_called, called, pinwise, rows, server_called};
+use crate::{
+    gpu::on_stand_in,
+    harness::{Process, both_called, called, pinwise, rows, server_called},
+};
 
 fn name(test: Test) -> String {
     format!("ib_{}", test.name().replace('-', "_"))
@@ -36,7 +42,7 @@ fn each_name_is_its_test_and_ends_with_the_rule() {
 #[test]
 fn exit_codes_are_perftests() {
     for (option, text) in
-        [("-V", "Version: 6.06\n"), ("--hel", "Usage: "), ("-h", "Usage: ib_send_lat")]
+        [("-V", "Version: 6.06\n"), ("--hel", "Usage:"), ("-h", "Usage:\n  ib_send_lat ")]
     {
         let mut process = called(&format!("ib_send_lat {option}"));
         assert_eq!(process.status(), Some(1));
@@ -76,6 +82,61 @@ fn harmless_combinations_behave_as_in_perftest() {
     assert_eq!(run("ib_write_bw -s 4 -s 8KiB -n 7 -n 010 -r 100 -F -F")[0][..2], [8192.0, 8.0]);
     assert_eq!(run("ib_read_lat -s 64 -a -n 5 --report_gbits -N -I 0 -t 1").len(), 23);
     assert_eq!(run("ib_read_lat -n 5 -D 1")[0].len(), 4);
+}
+
+#[test]
+fn what_perftest_overlooks_is_noted_and_runs() {
+    for (line, note) in [
+        ("ib_write_bw -w 1e-9Gb", "is taken as 0.000000001"),
+        ("ib_write_bw -R -x 0", "-x has no effect"),
+        ("ib_write_bw -m 9000", "-m has no effect"),
+        ("ib_read_lat -w 1e9", "-w and -y have no effect"),
+        ("ib_send_bw --source_ip 192.0.2.1", "--source_ip has no effect"),
+    ] {
+        let report = called(&format!("{line} -s 8 -n 5 -d soft --local --json")).json();
+        assert!(report["notes"][0].as_str().unwrap().contains(note), "{report}");
+    }
+    called("ib_write_bw -n 5 -d soft --local -w 1e9G").fails(&["below the limit of -w"]);
+}
+
+#[test]
+fn the_end_that_leads_decides_the_work() {
+    for (name, served, asked, row) in [
+        ("ib_write_bw", "", "-n 5000 -s 8", [8.0, 5000.0]),
+        ("ib_send_bw", "-D 1000", "-n 3000 -s 1K -r 99", [1024.0, 3000.0]),
+        ("ib_write_lat", "-n 7", "-n 9 -s 4096", [4096.0, 9.0]),
+        ("ib_send_bw --reversed", "-n 6 -s 8", "", [8.0, 6.0]),
+    ] {
+        let (server, port) = server_called(&format!("{name} {served}"));
+        let client = called(&format!("{name} {asked} -d soft -p {port} 127.0.0.1"));
+        for table in [client.succeeds(), server.succeeds()] {
+            assert_eq!(rows(&table)[0][..2], row, "{table}");
+        }
+    }
+}
+
+#[test]
+fn the_help_reads_as_scripts_expect() {
+    let help = |mut process: Process| {
+        process.status();
+        process.stdout()
+    };
+    for (name, types) in
+        [("ib_send_bw", "RC/UC/UD"), ("ib_write_lat", "RC/UC"), ("ib_read_bw", "RC")]
+    {
+        let text = help(called(&format!("{name} --help")));
+        let lines = text.lines().filter(|line| line.contains("--connection="));
+        assert_eq!(Vec::from_iter(lines.map(|line| line.split(['<', '>']).nth(1))), [Some(types)]);
+    }
+    let text = help(Process::spawn(&mut on_stand_in("ib_write_bw -h")));
+    for flag in ["--use_cuda=<", "--use_cuda_dmabuf", "--use_rocm=<", "--use_rocm_dmabuf"] {
+        let found = text.lines().any(|line| line.contains(flag) && line.contains("GPUDirect RDMA"));
+        assert!(found, "{flag} in {text}");
+    }
+    let text = help(called("ib_write_bw -h")).to_lowercase();
+    for (vendor, word) in [(Vendor::Cuda, "cuda"), (Vendor::Rocm, "rocm")] {
+        assert_eq!(text.contains(word), Gpu::open(vendor, 0).is_ok(), "{word} in {text}");
+    }
 }
 
 #[test]

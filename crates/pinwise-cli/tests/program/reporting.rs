@@ -5,6 +5,32 @@ use std::{fs, process::Command};
 use crate::harness::{PROGRAM, Process, local, rows};
 
 #[test]
+fn a_result_says_what_it_was_measured_on() {
+    let table = local("write-bw -n 5").succeeds();
+    assert!(
+        table.contains(": soft is software, so these are not the figures of a card"),
+        "{table}"
+    );
+    assert!(table.contains(", as it is the source address of the route to 127.0.0.1"), "{table}");
+    let report = local("write-bw -n 5 --json -x 0").json();
+    assert!(report["software"] == true && report["huge_page_size"].is_null(), "{report}");
+    assert_eq!(report["gid_reason"], "-x names it");
+}
+
+#[test]
+fn times_and_rates_may_have_their_units() {
+    let line =
+        "write-bw -n 5 -s 1.5k --rate_limit 1.5G -w 1e-9MiB/s -f 1m --wait_destroy 0s --json";
+    let settings = &local(line).json()["settings"];
+    assert!(settings["sizes"][0] == 1536 && settings["pace"]["limit"] == 1.5, "{settings}");
+    let settings = &local("read-lat -n 5 --latency_gap 1.5ms --json").json()["settings"];
+    assert_eq!(settings["latency_gap_us"], 1500);
+    local("write-bw -D 1m -f 0.5m").fails(&["-D is 60, but must be more than twice -f 30"]);
+    local("write-bw -D 1.5").fails(&["not a whole number of seconds"]);
+    local("write-bw -w 90G").fails(&["-w is in MiB/s", "--report_gbits"]);
+}
+
+#[test]
 fn every_result_states_its_memory_and_both_hosts() {
     let table = local("write-bw -n 5 -s 1M").succeeds();
     assert!(

@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{Read, Write},
-    net::TcpStream,
+    net::{TcpListener, TcpStream},
 };
 
 use pinwise_bench::Test;
@@ -131,10 +131,15 @@ fn only_admitted_hosts_are_served_or_sent_to() {
         exchange(&mut stream, record);
     }
     let gid = "00:00:00:00:00:00:00:00:00:00:ff:ff:7f:00:00:09";
-    let key = format!("0001:0001:000011:000001:00000001:0000000000001000:{gid}:00000000:\0");
+    // On `soft`, a key's LID is the TCP port to dial.
+    let bystander = TcpListener::bind("127.0.0.9:0").unwrap();
+    let lid = bystander.local_addr().unwrap().port();
+    let key = format!("{lid:04x}:0001:000011:000001:00000001:0000000000001000:{gid}:00000000:\0");
     exchange(&mut stream, key.as_bytes());
     let answer = rest(stream);
     assert!(answer.contains("127.0.0.9, which is not admitted"), "{answer}");
+    bystander.set_nonblocking(true).unwrap();
+    assert!(bystander.accept().is_err());
     let stat = pinwise(&format!("stat {} --json", server.pid())).json();
     let mut refusals = stat["refused_connections"].as_array().unwrap().iter();
     assert!(refusals.any(|row| row["limit"] == "allow" && row["count"] != 0), "{stat}");

@@ -142,7 +142,13 @@ impl Failure {
             Errno::TIMEDOUT => "the peer stopped answering",
             _ => "the connection to the peer was lost",
         };
-        Self::new(Error::os(attempt, errno))
+        let error = Error::os(attempt, errno);
+        if errno != Errno::TIMEDOUT {
+            return Self::new(error);
+        }
+        Self::new(error.with_help(
+            "check that its host and link are up, and that every link on the path has this end's MTU",
+        ))
     }
 }
 
@@ -172,14 +178,22 @@ impl Stream {
     #[cold]
     pub(super) fn silence(&self) -> Box<Failure> {
         let time = self.settings.progress_timeout.unwrap_or_default();
-        let (what, help) = if self.is_stalled() {
+        let lost_packets;
+        let (what, help) = if let Some(mtu) = socket::mtu_while_resending(&self.socket) {
+            lost_packets = format!(
+                "the path carried the small packets of connecting. Check that every link on it has an \
+                 MTU of {mtu}, as this end has, and that the peer's host and link are still up"
+            );
+            ("TCP keeps resending a packet that its host does not acknowledge", &*lost_packets)
+        } else if self.is_stalled() {
             ("its answer is behind a send that waits for a receive", "keep receives posted")
         } else if self.blocked {
             ("it is taking no data", "the peer must keep polling, and keep receives posted")
         } else {
             (
                 "a read or atomic awaits its answer",
-                "a peer on soft or shm answers only while it polls",
+                "a peer on soft or shm answers only while it polls; if it does, check that every link \
+                 on the path has the peer's MTU",
             )
         };
         let message = format!("the peer has been silent for {time:?}: {what}");

@@ -196,7 +196,7 @@ impl Conn {
             (Some(Failure::Post(error)), _) => {
                 error.clone().context(format_args!("cannot post {ends}"))
             }
-            (&Some(Failure::Request { opcode, status, vendor_code, .. }), _) => {
+            (&Some(Failure::Request { opcode, number, status, vendor_code }), _) => {
                 let mut message = format!("{opcode} {ends} failed: {status}");
                 if vendor_code != 0 {
                     let _ = write!(message, " (vendor code {vendor_code:#x})");
@@ -207,7 +207,19 @@ impl Conn {
                     _ => ErrorKind::Request,
                 };
                 // A plain disconnect is our own answer to the failure, and explains nothing.
+                // On a card, the cause of a timeout only repeats the status.
+                let on_card = !self.cold.domain.supports(crate::Features::HOST_PROGRESS);
                 match cause.kind() {
+                    _ if on_card && status == Status::RetriesExceeded => {
+                        let is_direct = self.cold.peer_address.is_some();
+                        let error = Error::new(kind, message);
+                        super::unanswered::explain(
+                            error,
+                            &self.endpoints(engine),
+                            number == 1,
+                            is_direct,
+                        )
+                    }
                     ErrorKind::Disconnected => Error::new(kind, message),
                     _ => cause.context(message).with_kind(kind),
                 }

@@ -37,6 +37,7 @@ mod series;
 mod shared;
 #[cfg(any(feature = "tokio", doc))]
 mod tokio;
+mod unanswered;
 mod wait;
 mod windows;
 

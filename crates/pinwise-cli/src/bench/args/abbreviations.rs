@@ -49,6 +49,15 @@ const PERFTEST: [(Option<&str>, &str); 7] = [
     ),
 ];
 
+/// Those of [`PERFTEST`] that Debian's 6.06 lacks. A prefix that works there must not become ambiguous.
+const NOT_IN_DEBIAN: &str = "payload_file_path ipv6-addr bind_source_ip write_with_imm send_with_imm \
+    cqe_poll disable_dynamic_polling data_validation data_validation_debug pin_cores numa_node \
+    disable_numa use_cuda use_cuda_bus_id use_cuda_dmabuf use_rocm use_rocm_dmabuf connectionless \
+    use_cuda_pcie_mapping use_data_direct cuda_mem_type use_musa use_musa_bus_id use_musa_dmabuf \
+    use_musa_pcie_mapping use_neuron use_neuron_dmabuf use_hl use_mlu use_mlu_dmabuf use_opencl \
+    opencl_platform_id use_ib_dm_dmabuf gpu_touch no_lock use-null-mr congest_type \
+    no_enhanced_reorder unsolicited_write tph_mem cpu_id ph sig_offload";
+
 #[derive(Clone, Copy)]
 struct Name {
     long: &'static str,
@@ -77,25 +86,40 @@ impl Name {
     }
 }
 
-/// The option that `typed` stands for: an exact name, else a prefix of one of perftest's, else a
-/// prefix of one of ours.
-fn resolve<'a>(typed: &'a str, ours: &[&'a str]) -> Result<&'a str> {
+/// The long name of one of perftest's short options.
+pub(super) fn long_name(short: char) -> Option<&'static str> {
+    Name::all().find(|name| name.short == Some(short)).map(|name| name.long)
+}
+
+/// Fails if this is one of perftest's options that pinwise lacks.
+fn check_long(long: &str) -> Result<()> {
+    Name::all().filter(|name| name.long == long).try_for_each(Name::check)
+}
+
+/// The long names of `command`'s options, once it is built.
+pub(super) fn long_names(command: &Command) -> Vec<&str> {
+    command.get_arguments().filter_map(|arg| arg.get_long_and_visible_aliases()).flatten().collect()
+}
+
+/// The option that `typed` stands for: an exact name, else a prefix of one of Debian's perftest, else
+/// of a later one's, else of one of ours.
+pub(super) fn resolve<'a>(typed: &'a str, ours: &[&'a str]) -> Result<&'a str> {
     if ours.contains(&typed) {
         return Ok(typed);
     }
     let mut matches: Vec<&str> =
         Name::all().map(|name| name.long).filter(|long| long.starts_with(typed)).collect();
+    let is_in_debian = |long: &&str| !NOT_IN_DEBIAN.split_whitespace().any(|later| later == *long);
     if matches.contains(&typed) {
         matches = vec![typed];
+    } else if matches.iter().any(is_in_debian) {
+        matches.retain(is_in_debian);
     } else if matches.is_empty() {
         matches.extend(ours.iter().filter(|long| long.starts_with(typed)));
     }
     match matches[..] {
         [] => Ok(typed),
-        [long] => {
-            Name::all().filter(|name| name.long == long).try_for_each(Name::check)?;
-            Ok(long)
-        }
+        [long] => Ok(long),
         _ => Err(Error::invalid_input(format!("--{typed} is ambiguous"))
             .with_help(format!("it could be --{}", matches.join(", --")))),
     }
@@ -120,16 +144,14 @@ fn check_shorts(cluster: &str, command: &Command) -> Result<()> {
 /// for the parser to complain of.
 pub(in crate::bench) fn spell_out(words: &mut [OsString], mut command: Command) -> Result<()> {
     command.build();
-    let ours: Vec<&str> = command
-        .get_arguments()
-        .filter_map(|arg| arg.get_long_and_visible_aliases())
-        .flatten()
-        .collect();
+    let ours = long_names(&command);
     for word in words.iter_mut().take_while(|word| *word != "--") {
         let Some(text) = word.to_str() else { continue };
         if let Some(option) = text.strip_prefix("--") {
             let (typed, value) = option.split_at(option.find('=').unwrap_or(option.len()));
-            *word = format!("--{}{value}", resolve(typed, &ours)?).into();
+            let long = resolve(typed, &ours)?;
+            check_long(long)?;
+            *word = format!("--{long}{value}").into();
         } else if let Some(cluster) = text.strip_prefix('-') {
             check_shorts(cluster, &command)?;
         }
@@ -156,7 +178,8 @@ mod tests {
              --ib-dev x -Fdbnxt_re0"
         );
         assert_eq!(spelt("--local --dev x --js -h").unwrap(), "--local --device x --json -h");
-        for ambiguous in ["--r", "--report", "--out", "--use_h", "--loc"] {
+        assert_eq!(spelt("--use_h --bi --cq").unwrap(), "--use_hugepages --bidirectional --cq-mod");
+        for ambiguous in ["--r", "--report", "--out", "--use_cu", "--loc"] {
             assert!(spelt(ambiguous).unwrap_err().contains("is ambiguous"), "{ambiguous}");
         }
     }

@@ -3,14 +3,15 @@
 //! The doc comments of the fields are the help. Ranges and defaults are left to
 //! `pinwise_bench::Settings`.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pinwise::{LinkLayer, ServiceType};
 use pinwise_bench::{Options, RateUnit};
 
+use super::rate::Rate;
 use crate::number::{
-    List, decimal,
+    self, List,
     perftest::{integer, list, port, size},
 };
 
@@ -40,6 +41,26 @@ fn software(text: &str) -> Result<(), &'static str> {
         "HW" | "PP" => Err("it is refused, as pinwise paces only in software: give SW"),
         _ => Err("not SW"),
     }
+}
+
+/// A whole number of `unit`s, or a time such as `1m` that comes to one.
+fn time_in(unit: Duration, name: &str, text: &str) -> Result<u64, String> {
+    if let Ok(count) = integer(text) {
+        return Ok(count);
+    }
+    let has_unit = text.trim().ends_with(char::is_alphabetic);
+    let count = number::time(text)?.div_duration_f64(unit);
+    // A time has been through floating point.
+    let is_whole = has_unit && (count - count.round()).abs() < 1e-6;
+    is_whole.then_some(count.round() as u64).ok_or_else(|| format!("not a whole number of {name}"))
+}
+
+fn seconds(text: &str) -> Result<u64, String> {
+    time_in(Duration::from_secs(1), "seconds", text)
+}
+
+fn microseconds(text: &str) -> Result<u64, String> {
+    time_in(Duration::from_micros(1), "microseconds", text)
 }
 
 fn ip(text: &str) -> Result<IpAddr, std::net::AddrParseError> {
@@ -153,11 +174,11 @@ pub(super) struct Work {
     /// Messages on each queue pair, 5 to 2^32 [default: 1000; write-bw 5000]
     #[arg(short = 'n', long, value_name = "N", value_parser = integer)]
     iters: Option<u64>,
-    /// Run for this long, in place of -n
-    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = integer)]
-    duration: Option<u64>,
+    /// Run for this long, such as 30 or 1m, in place of -n
+    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = seconds)]
+    pub duration: Option<u64>,
     /// Leave this much of -D unmeasured at each end [default: a quarter, rounded down]
-    #[arg(short = 'f', long, value_name = "SECONDS", value_parser = integer)]
+    #[arg(short = 'f', long, value_name = "SECONDS", value_parser = seconds)]
     margin: Option<u64>,
     /// Run until stopped, with a row every -D seconds [default: 5]
     #[arg(long = "run_infinitely")]
@@ -277,8 +298,8 @@ impl Verbs {
 #[derive(Debug, clap::Args)]
 pub(super) struct Pacing {
     /// Send at most this much a second
-    #[arg(long = "rate_limit", value_name = "RATE", value_parser = decimal)]
-    rate_limit: Option<f64>,
+    #[arg(long = "rate_limit", value_name = "RATE", value_parser = Rate::parse)]
+    rate_limit: Option<Rate>,
     /// Of 10^9 bits, 2^20 bytes or messages [default: g]
     #[arg(long = "rate_units", value_name = "UNIT", ignore_case = true, requires = "rate_limit")]
     #[arg(value_parser = words([
@@ -295,20 +316,22 @@ pub(super) struct Pacing {
     #[arg(long = "burst_size", value_name = "N", value_parser = integer, requires = "rate_limit")]
     burst_size: Option<u64>,
     /// Pause before each post of a latency test
-    #[arg(long = "latency_gap", value_name = "MICROSECONDS", value_parser = integer)]
+    #[arg(long = "latency_gap", value_name = "MICROSECONDS", value_parser = microseconds)]
     latency_gap: Option<u64>,
     /// Keep the queue pairs for this long after the test
-    #[arg(long = "wait_destroy", value_name = "SECONDS", value_parser = integer)]
+    #[arg(long = "wait_destroy", value_name = "SECONDS", value_parser = seconds)]
     wait_destroy: Option<u64>,
 }
 
 impl Pacing {
-    pub(super) fn apply(&self, options: &mut Options) {
-        options.rate_limit = self.rate_limit;
+    pub(super) fn apply(&self, options: &mut Options) -> pinwise::Result<()> {
+        options.rate_limit = self.rate_limit.map(|limit| limit.value);
         options.rate_unit = self.rate_units.unwrap_or_default();
         options.burst = self.burst_size;
         options.latency_gap = self.latency_gap;
         options.wait_destroy = self.wait_destroy;
+        let unit = options.rate_unit;
+        self.rate_limit.map_or(Ok(()), |it| it.check_unit("--rate_limit", unit, "--rate_units"))
     }
 }
 
@@ -351,19 +374,19 @@ pub(super) struct Payload {
     /// Do not let the card reorder its writes over PCIe
     #[arg(long = "disable_pcie_relaxed")]
     disable_pcie_relaxed: bool,
-    /// Put the buffers on this CUDA GPU, which a card reaches as peer memory
+    /// Put the buffers on this CUDA GPU, for GPUDirect RDMA through peer memory
     #[arg(long = "use_cuda", value_name = "NUMBER", value_parser = integer)]
     use_cuda: Option<u64>,
     /// The same, by the GPU's PCI address
     #[arg(long = "use_cuda_bus_id", value_name = "ADDRESS")]
     use_cuda_bus_id: Option<String>,
-    /// Have the card reach the CUDA GPU through a dma-buf
+    /// Have GPUDirect RDMA reach the CUDA GPU through a dma-buf
     #[arg(long = "use_cuda_dmabuf")]
     use_cuda_dmabuf: bool,
-    /// Put the buffers on this ROCm GPU, which a card reaches as peer memory
+    /// Put the buffers on this ROCm GPU, for GPUDirect RDMA through peer memory
     #[arg(long = "use_rocm", value_name = "NUMBER", value_parser = integer)]
     use_rocm: Option<u64>,
-    /// Have the card reach the ROCm GPU through a dma-buf
+    /// Have GPUDirect RDMA reach the ROCm GPU through a dma-buf
     #[arg(long = "use_rocm_dmabuf")]
     use_rocm_dmabuf: bool,
     /// Put the buffers in this file

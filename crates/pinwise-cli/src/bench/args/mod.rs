@@ -2,16 +2,19 @@
 //! nothing and opens nothing.
 
 mod abbreviations;
+mod getopt;
 mod groups;
+mod rate;
 
 use std::path::PathBuf;
 
 pub(super) use abbreviations::spell_out;
+pub(super) use getopt::read_like_perftest;
 use pinwise::{Error, Result};
-use pinwise_bench::{Kind, Options, Test};
+use pinwise_bench::{Kind, Options, RateUnit, Test};
 
 use self::groups::{Connection, Pacing, Payload, Placement, Queues, Verbs, Work, words};
-use crate::number::decimal;
+use self::rate::Rate;
 
 #[derive(Debug, clap::Args)]
 #[command(args_override_self = true)]
@@ -37,6 +40,9 @@ pub(crate) struct Flags {
     payload: Payload,
     #[command(flatten, next_help_heading = "Reporting")]
     pub(super) reporting: Reporting,
+    /// Whether the program has one of perftest's names.
+    #[arg(skip)]
+    pub(super) like_perftest: bool,
 }
 
 /// The one figure that `--output` prints.
@@ -94,11 +100,11 @@ pub(super) struct Reporting {
     #[arg(short = 'W', long, value_name = "NAME,...")]
     report_counters: Option<String>,
     /// Fail if the average bandwidth, in the unit shown, stays below this
-    #[arg(short = 'w', long = "limit_bw", value_name = "LEAST", value_parser = decimal)]
-    pub limit_bw: Option<f64>,
+    #[arg(short = 'w', long = "limit_bw", value_name = "LEAST", value_parser = Rate::parse)]
+    pub limit_bw: Option<Rate>,
     /// Fail if the message rate stays below this
-    #[arg(short = 'y', long = "limit_msgrate", value_name = "MPPS", value_parser = decimal)]
-    pub limit_msgrate: Option<f64>,
+    #[arg(short = 'y', long = "limit_msgrate", value_name = "MPPS", value_parser = Rate::parse)]
+    pub limit_msgrate: Option<Rate>,
     /// Does nothing: it silences a warning of perftest's that does not exist here
     #[arg(short = 'F', long = "CPU-freq")]
     _cpu_freq: bool,
@@ -111,6 +117,9 @@ impl Reporting {
 
     /// Refuses output that `test` cannot give, and limits that it would never check.
     fn check(&self, test: Test, timed: bool) -> Result<()> {
+        let unit = if self.report_gbits { RateUnit::Gigabits } else { RateUnit::Mebibytes };
+        self.limit_bw.map_or(Ok(()), |limit| limit.check_unit("-w", unit, "--report_gbits"))?;
+        self.limit_msgrate.map_or(Ok(()), Rate::check_millions)?;
         let latency = test.kind == Kind::Latency;
         let samples = self.sorted || self.unsorted;
         let limited = self.limit_bw.or(self.limit_msgrate).is_some();
@@ -139,13 +148,33 @@ impl Reporting {
 }
 
 impl Flags {
+    /// Clears the reporting that perftest overlooks in this test, and returns a note of each.
+    pub(super) fn overlook(&mut self, test: Test) -> Vec<String> {
+        let reporting = &mut self.reporting;
+        let mut notes = Vec::new();
+        if test.kind == Kind::Latency {
+            if reporting.limit_bw.take().or(reporting.limit_msgrate.take()).is_some() {
+                notes.push(
+                    "-w and -y have no effect, as in perftest: this is a latency test".into(),
+                );
+            }
+            if self.work.duration.is_some() && (reporting.sorted || reporting.unsorted) {
+                reporting.sorted = false;
+                reporting.unsorted = false;
+                notes.push("-H and -U have no effect, as in perftest: -D is given".into());
+            }
+        }
+        notes
+    }
+
     pub(super) fn options(&self, test: Test) -> Result<Options> {
         let mut options = Options::default();
+        options.like_perftest = self.like_perftest;
         self.connection.apply(&mut options);
         self.work.apply(&mut options);
         self.queues.apply(&mut options);
         self.verbs.apply(&mut options);
-        self.pacing.apply(&mut options);
+        self.pacing.apply(&mut options)?;
         self.placement.apply(&mut options);
         self.payload.apply(&mut options);
         self.reporting.apply(&mut options);

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, OpenOptions},
+    io::{self, IsTerminal},
     net::SocketAddr,
     path::Path,
 };
@@ -118,7 +119,7 @@ impl<'a> Console<'a> {
             ),
             (reporting.limit_msgrate, "-y", "message rate", best.messages_per_second / 1e6, "Mpps"),
         ] {
-            if let Some(limit) = limit.filter(|&limit| found < limit) {
+            if let Some(limit) = limit.map(|limit| limit.value).filter(|&limit| found < limit) {
                 let message =
                     format!("the {what}, {found:.6} {label}, is below the limit of {flag} {limit}");
                 return Err(Error::new(ErrorKind::System, message));
@@ -209,7 +210,8 @@ impl Observer for Console<'_> {
     }
 
     fn note(&mut self, text: &str) {
-        if self.persona == Persona::Pinwise {
+        // Scripts take anything on standard error for a failure, and a person should know.
+        if self.persona == Persona::Pinwise || io::stderr().is_terminal() {
             Bar::suspend(self.bar.as_ref(), || remark("note", text));
         }
         if self.notes.len() < MOST_NOTES {

@@ -50,7 +50,10 @@ impl Report for Json {
             "port": setup.settings.device_port,
             "transport": setup.transport.to_string(),
             "link": setup.link.to_string(),
+            "software": setup.is_software,
             "gid": setup.gid.as_ref().map(crate::devices::gid_json),
+            "gid_reason": setup.gid_reason,
+            "huge_page_size": setup.huge_page_size,
             "gpu": setup.gpu.map(|(gpu, path)| json!({
                 "vendor": gpu.vendor().to_string(),
                 "ordinal": gpu.ordinal(),

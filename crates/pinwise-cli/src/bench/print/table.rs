@@ -129,8 +129,15 @@ fn footer(setup: &Setup, row: &Row) -> String {
         _ if setup.settings.sizes.len() > 1 => " (last row)",
         _ => "",
     };
+    let software =
+        || format!("{} is software, so these are not the figures of a card", setup.device);
+    let gid = setup.gid.as_ref().zip(setup.gid_reason.as_ref());
+    let gid = gid.map(|(gid, why)| format!("{} ({}), as {why}", gid.gid, gid.kind));
     let lines = [
+        setup.is_software.then(|| ("Software", software())),
+        gid.map(|text| ("GID chosen", text)),
         Some(("Memory", sizes.join(", "))),
+        setup.huge_page_size.map(|size| ("Huge page size", ByteSize::from(size).to_string())),
         Some(("Window", format!("{seconds:.6} s, from {start:.3} s into the run{of}"))),
         Some((
             "CPU",
@@ -180,6 +187,7 @@ impl Report for Table<'_> {
         let columns = Columns::new(setup, self.reporting);
         if let Row::Latency(row) = row
             && (reporting.unsorted || reporting.sorted)
+            && !row.samples_us.is_empty()
         {
             if reporting.unsorted {
                 print_samples(&row.samples_us, Unit::of(setup));

@@ -11,7 +11,8 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-use pinwise::{Device, Result};
+use pinwise::{Device, Error, ErrorKind, Result};
+use pinwise_bench::{Bench, Observer, Options, Row, Settings, Setup};
 use pinwise_rds::{Node, NodeConfig};
 use pinwise_rnbd::{Disk, Mode};
 use pinwise_rpc::{Client, ClientConfig, Encode, Request};
@@ -122,6 +123,37 @@ pub(super) fn block(device: &Device, part: &Part) -> Result<()> {
         disk.read_at(0, &mut back)?;
         assert!(back == bytes, "a wrong read");
         Ok(())
+    })
+}
+
+struct Unwatched;
+
+impl Observer for Unwatched {
+    fn listening(&mut self, _: SocketAddr) {}
+
+    fn turned_away(&mut self, _: &Error) {}
+
+    fn connected(&mut self, _: &Setup) {}
+
+    fn measured(&mut self, _: &Row) {}
+}
+
+/// Only the control connection goes through the relay.
+pub(super) fn bench(device: &Device, part: &Part) -> Result<()> {
+    part.repeat(|[(seed, len), ..]| {
+        let test = ["write-bw", "read-bw", "send-bw", "send-lat"][seed % 4].parse()?;
+        let mut options = Options::default();
+        options.size = Some(len as u64 / 32 + 1);
+        options.iterations = Some(5);
+        options.validate = true;
+        options.events = true;
+        // Without -R, a garbled key would have the server dial some other test's port.
+        options.connection_manager = part.slot != "0" || seed % 3 == 0;
+        let bench = Bench::new(device.clone(), Settings::new(test, &options)?)?;
+        bench.connect(&[part.server], &mut Unwatched).inspect_err(|error| {
+            let is_wrong = error.to_string().contains("data validation failed");
+            assert!(!is_wrong || error.kind() != ErrorKind::Protocol, "{error}");
+        })
     })
 }
 

@@ -69,6 +69,13 @@ fn block_serve() {
 }
 
 #[test]
+fn bench_serve() {
+    soak(clients::bench, 0, |host| {
+        listening(&format!("bench serve --listen {host}:0 --max-clients 16"))
+    });
+}
+
+#[test]
 fn rds_echo() {
     // A node keeps its congestion map and one header ready, in memory that it set aside at its start.
     soak(clients::rds, (8 << 10) + 64, |host| {
