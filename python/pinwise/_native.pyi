@@ -70,6 +70,7 @@ class Engine:
         allow: _Words | None = None,
         peer_timeout: float | None = None,
         idle_timeout: float | None = None,
+        shared_memory: bool | None = None,
     ) -> Self: ...
     def register(self, array: Buffer | _Tensor, *, page_bytes: _Size | None = None) -> Region:
         """Registers an array, a buffer or a tensor with every card, without a copy."""

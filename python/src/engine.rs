@@ -98,7 +98,8 @@ methods! {
     #[new]
     #[pyo3(signature = (
         devices=None, *,
-        memory=None, listen=None, advertise=None, allow=None, peer_timeout=None, idle_timeout=None
+        memory=None, listen=None, advertise=None, allow=None, peer_timeout=None, idle_timeout=None,
+        shared_memory=None
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -110,6 +111,7 @@ methods! {
         allow: Option<&Bound<'_, PyAny>>,
         peer_timeout: Option<f64>,
         idle_timeout: Option<f64>,
+        shared_memory: Option<bool>,
     ) -> PyResult<Self> {
         let devices = arguments::words(devices)?;
         let memory = memory.map(|memory| arguments::size("memory", memory)).transpose()?;
@@ -129,6 +131,9 @@ methods! {
         }
         if idle_timeout.is_some() {
             config = config.idle_timeout(arguments::seconds("idle_timeout", idle_timeout)?);
+        }
+        if let Some(is_used) = shared_memory {
+            config = config.shared_memory(is_used);
         }
         let start = || pinwise_transfer::Engine::start(endpoint(&devices, memory)?, config);
         let engine = logs::flushed(py, || py.detach(start))?;

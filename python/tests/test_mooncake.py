@@ -19,10 +19,10 @@ from pinwise.mooncake import TransferEngine
 def start():
     engines = []
 
-    def start(array, host="127.0.0.1", **settings):
+    def start(array, host="127.0.0.1", protocol="tcp", **settings):
         engine = TransferEngine(**settings)
         engines.append((engine, array))
-        assert engine.initialize(host, "P2PHANDSHAKE", "tcp", "") == 0
+        assert engine.initialize(host, "P2PHANDSHAKE", protocol, "") == 0
         assert engine.register_memory(array.ctypes.data, array.nbytes) == 0
         return engine
 
@@ -45,6 +45,15 @@ def test_calls_give_what_mooncake_gives(tmp_path):
     program = [*isolated, sys.executable, script, "pinwise.mooncake"]
     output = subprocess.check_output(program, text=True, timeout=DEADLINE)
     assert output == script.with_suffix(".txt").read_text()
+
+
+def test_the_protocol_shm_needs_no_tcp(start):
+    source, target = noise(1), np.zeros((PAGES, PAGE), np.uint8)
+    writer, owner = start(source, protocol="shm"), start(target, protocol="shm")
+    addresses = source.ctypes.data, target.ctypes.data
+    assert writer.transfer_sync_write(name(owner), *addresses, source.nbytes) == 0
+    assert source.tobytes() == target.tobytes()
+    assert f"@pinwise-shm/{owner.get_rpc_port()}/" in Path("/proc/net/unix").read_text()
 
 
 def test_ten_threads_write_arrays(start, peer):
@@ -150,6 +159,7 @@ def test_a_batch_is_registered_whole_or_not_at_all(start):
     ("metadata", "protocol", "devices", "text"),
     [
         ("P2PHANDSHAKE", "rdma", "soft", "not a card"),
+        ("P2PHANDSHAKE", "rdma", "shm", "not a card"),
         ("P2PHANDSHAKE", "nvlink", "", "no protocol"),
         ("etcd://127.0.0.1:1", "tcp", "", "no metadata server"),
     ],

@@ -4,6 +4,7 @@ import array
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -287,3 +288,27 @@ def test_a_budget_that_is_too_small_is_named():
     assert caught.value.limit == "memory"
     assert "Engine(memory=" in caught.value.help
     assert caught.value.help in str(caught.value)
+
+
+@pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="this machine has a card")
+@pytest.mark.parametrize(
+    ("settings", "is_used"),
+    [
+        ({}, True),
+        ({"shared_memory": False}, False),
+        ({"devices": "soft"}, False),
+        ({"devices": "soft", "shared_memory": True}, True),
+        ({"devices": "shm"}, True),
+    ],
+)
+def test_a_peer_on_this_host_is_reached_by_shm(settings, is_used):
+    source, target = noise(1), np.zeros((PAGES, PAGE), np.uint8)
+    with (
+        pinwise.Engine(listen="127.0.0.1", **settings) as owner,
+        pinwise.Engine(listen="127.0.0.1", **settings) as writer,
+    ):
+        cache = owner.register(target)
+        lease = cache.lease(access="write")
+        writer.write_blocking(lease.ticket, writer.register(source))
+        assert source.tobytes() == target.tobytes()
+        assert (f">{owner.addresses[0]}\n" in Path("/proc/net/unix").read_text()) == is_used

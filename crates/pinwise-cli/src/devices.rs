@@ -156,7 +156,10 @@ impl Snapshot {
 
 /// A device that does not open is an error, but only after the others are shown.
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let names = args.device.clone().map_or_else(Device::list, |name| Ok(vec![name]))?;
+    let names = match &args.device {
+        Some(name) => vec![name.clone()],
+        None => [Device::list()?, vec![Device::SHM.into()]].concat(),
+    };
     let snapshots: Vec<_> = names.iter().map(|name| Snapshot::new(name)).collect();
     let opened = snapshots.iter().flatten();
     print(&if args.json {

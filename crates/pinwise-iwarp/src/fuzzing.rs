@@ -33,3 +33,11 @@ pub fn wire(bytes: &[u8]) {
         Err(_) => {}
     }
 }
+
+/// The ends in a client's name on `shm` are written as they were read.
+pub fn shm_name(bytes: &[u8]) {
+    let parse = |rest: &[u8]| crate::shm::address::parse_ends(&[b"pinwise-shm/", rest].concat());
+    if let Some((source, target)) = parse(bytes) {
+        assert_eq!(parse(format!("{source}>{target}").as_bytes()), Some((source, target)));
+    }
+}

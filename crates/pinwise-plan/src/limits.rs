@@ -86,10 +86,14 @@ impl<'a> Room<'a> {
             let pinned = totals.pinned_bytes.saturating_add(queues);
             add("locked_memory_bytes", "process", pinned, self.locked, RAISE_LOCKED_MEMORY);
         }
-        // A QP of `soft` is a socket, and a card's is a set of mapped rings.
+        // A QP of `soft` is a socket, and a card's is a set of mapped rings. One of `shm` is both.
         let is_socket = device.supports(Features::HOST_PROGRESS);
         let descriptors = if is_socket { pairs } else { 0 };
-        let mappings = if is_socket { 0 } else { pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR) };
+        let mappings = match is_socket {
+            true if device.supports(Features::SHARED_MEMORY) => pairs.saturating_mul(2),
+            true => 0,
+            false => pairs.saturating_mul(MAPPINGS_PER_QUEUE_PAIR),
+        };
         let may_open = getrlimit(Resource::Nofile).current;
         let descriptors = descriptors.saturating_add(SPARE_DESCRIPTORS);
         add("descriptors", "process", descriptors, may_open, RAISE_DESCRIPTORS);

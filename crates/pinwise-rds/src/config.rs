@@ -259,6 +259,7 @@ pub(crate) fn service_level(device: &Device, tos: u8) -> Option<u8> {
     let level = wire::service_level(tos);
     match device.info().transport {
         Transport::InfiniBand => Some(level),
+        _ if device.supports(Features::SHARED_MEMORY) => None,
         _ => device.supports(Features::HOST_PROGRESS).then_some(level.min(MOST_PRIORITY)),
     }
 }

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use pinwise::{Acceptor, Error, Incoming, Result};
+use pinwise::{Acceptor, Cards, Error, Incoming, Result};
 
 use crate::{Context, event_loop::SourceId, server::Placement};
 
@@ -77,7 +77,12 @@ impl Context<'_> {
     /// address with its port filled in. Requests go to this [handler](crate::Handler::handle_incoming).
     #[doc(alias("rdma_listen"))]
     pub fn listen(&mut self, address: SocketAddr) -> Result<SocketAddr> {
-        let acceptor = Acceptor::bind(self.state.endpoint.cards(), address)?;
+        self.listen_on(&self.state.endpoint.cards().clone(), address)
+    }
+
+    /// As [`listen`](Self::listen), on cards that need not be the endpoint's.
+    pub fn listen_on(&mut self, cards: &Cards, address: SocketAddr) -> Result<SocketAddr> {
+        let acceptor = Acceptor::bind(cards, address)?;
         let address = acceptor.local_addr();
         let listeners = &mut self.state.listeners;
         listeners.all.push((SourceId::new(), acceptor));

@@ -19,6 +19,7 @@ pub mod heap;
 pub mod locked;
 pub mod log;
 pub mod restricted;
+pub mod shm;
 
 use std::{
     env,

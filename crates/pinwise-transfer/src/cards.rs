@@ -66,6 +66,8 @@ pub(crate) struct Registry {
     /// Held while MRs are made or ended, so that every region has one on every card.
     changing: Mutex<()>,
     cards: Mutex<Vec<Arc<Card>>>,
+    /// `shm`, where the engine has taken that by itself. It is also among the cards, until it is left.
+    shortcut: Option<Device>,
     /// In the order of their addresses.
     regions: Mutex<Arc<Vec<Arc<Registration>>>>,
     last_region: AtomicU64,
@@ -73,12 +75,13 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub(crate) fn new(devices: &[Device]) -> Result<Self> {
-        let cards = devices.iter().map(|device| Card::new(device).map(Arc::new));
+    pub(crate) fn new(devices: &[Device], shortcut: Option<Device>) -> Result<Self> {
+        let cards = devices.iter().chain(&shortcut).map(|device| Card::new(device).map(Arc::new));
         Ok(Self {
             regions_owner: Budget::new(isize::MAX as usize).owner("registered memory"),
             changing: Mutex::default(),
             cards: Mutex::new(cards.collect::<Result<_>>()?),
+            shortcut,
             regions: Mutex::default(),
             last_region: AtomicU64::new(0),
             is_preparing: AtomicBool::new(false),
@@ -87,6 +90,22 @@ impl Registry {
 
     pub(crate) fn cards(&self) -> Vec<Arc<Card>> {
         lock(&self.cards).clone()
+    }
+
+    /// Whether this is the `shm` that the engine has taken by itself.
+    pub(crate) fn is_shortcut(&self, device: &Device) -> bool {
+        self.shortcut.as_ref() == Some(device)
+    }
+
+    /// That device, if a new connection may take it. Its rings cost many times what a card's QP does, so
+    /// they never take the last half of the budget, nor its last few MiB.
+    pub(crate) fn shortcut(&self) -> Option<Device> {
+        const LEAST_AVAILABLE: usize = 8 << 20;
+        let device = self.shortcut.as_ref()?;
+        let owner = device.domain().owner();
+        let has_room = owner.available() >= LEAST_AVAILABLE.max(owner.budget().limit() / 2);
+        let is_kept = lock(&self.cards).iter().any(|card| card.device == *device);
+        (has_room && is_kept).then(|| device.clone())
     }
 
     pub(crate) fn regions(&self) -> Arc<Vec<Arc<Registration>>> {
@@ -120,7 +139,7 @@ impl Registry {
         if let Some(card) = lock(&self.cards).iter().find(|card| card.device == *device) {
             return Ok(card.clone());
         }
-        if !self.is_preparing.swap(true, Ordering::Acquire) {
+        if !self.is_shortcut(device) && !self.is_preparing.swap(true, Ordering::Acquire) {
             let registry = self.clone();
             let device = device.clone();
             let prepare = move || {

@@ -26,6 +26,7 @@ pub struct Config {
     pub(crate) advertise: Vec<SocketAddr>,
     allow: Option<Vec<Network>>,
     pub(crate) is_ticketless: bool,
+    pub(crate) shared_memory: Option<bool>,
     peer_timeout: Duration,
     pub(crate) idle_timeout: Duration,
     runtime: RuntimeConfig,
@@ -38,6 +39,7 @@ impl Default for Config {
             advertise: Vec::new(),
             allow: None,
             is_ticketless: false,
+            shared_memory: None,
             peer_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(60),
             // A handshake is short here, and a thousand peers on eight cards may come at once.
@@ -75,6 +77,14 @@ impl Config {
     /// address to [listen](Self::listen) on.
     pub fn ticketless(self, is_ticketless: bool) -> Self {
         Self { is_ticketless, ..self }
+    }
+
+    /// Whether transfers by ticket take `shm` in place of the engine's cards, where the peer is on this
+    /// host and offers that too. By default they do if the endpoint names no device.
+    ///
+    /// They fall back on the cards where `shm` fails, as for a peer of another user or container.
+    pub fn shared_memory(self, is_used: bool) -> Self {
+        Self { shared_memory: Some(is_used), ..self }
     }
 
     /// About how long a dead peer's connection lasts, and the most that connecting takes; 10 s by default.

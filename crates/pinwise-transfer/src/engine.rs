@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use pinwise::{Device, Error, Result};
+use pinwise::{Device, Error, Features, Result};
 use pinwise_base::sync::lock;
 use pinwise_runtime::{Endpoint, Runtime};
 
@@ -81,7 +81,12 @@ impl Engine {
         if endpoint.cards().is_fallback() {
             tracing::warn!("this machine has no RDMA device, so transfers go over TCP, on `soft`");
         }
-        let registry = Registry::new(&endpoint.devices()?)?;
+        let devices = endpoint.devices()?;
+        let takes_shortcut = config.shared_memory.unwrap_or(endpoint.cards().is_all())
+            && !devices[0].supports(Features::SHARED_MEMORY);
+        let shortcut = takes_shortcut.then(|| Device::open(Device::SHM)).transpose()?;
+        let shortcut = shortcut.map(|device| device.charged_to(endpoint.owner()));
+        let registry = Registry::new(&devices, shortcut)?;
         let has_cards = registry.cards().iter().any(|card| !card.is_software());
         let mut host = Host::survey(endpoint.cards(), has_cards)?;
         let shared = Arc::new(Shared::new(registry, config.is_ticketless)?);
@@ -92,7 +97,14 @@ impl Engine {
         runtime.spawn(|cx| {
             let wildcard = [host.wildcard()];
             for &address in if config.listen.is_empty() { &wildcard[..] } else { &config.listen } {
-                addresses.extend(host.expand(cx.listen(address)?)?);
+                let bound = cx.listen(address)?;
+                addresses.extend(host.expand(bound)?);
+                // Without it, peers on this host come by the cards as any other does.
+                if let Some(device) = shared.registry.shortcut()
+                    && let Err(error) = cx.listen_on(&device.into(), bound)
+                {
+                    tracing::info!(%error, "peers on this host cannot use shm");
+                }
             }
             host.sources = addresses.iter().map(SocketAddr::ip).collect();
             listening.clone_from(&addresses);
@@ -124,9 +136,12 @@ impl Engine {
         &self.0.listening
     }
 
-    /// The cards that it uses at present.
+    /// The cards that it uses at present. [`stats`](Self::stats) tells which peers it reaches by
+    /// [`shm`](Config::shared_memory) instead.
     pub fn devices(&self) -> Vec<Device> {
-        self.shared().registry.cards().iter().map(|card| card.device.clone()).collect()
+        let registry = &self.shared().registry;
+        let devices = registry.cards().into_iter().map(|card| card.device.clone());
+        devices.filter(|device| !registry.is_shortcut(device)).collect()
     }
 
     /// Registers memory on every card, which takes as long as pinning it does. A card that appears later

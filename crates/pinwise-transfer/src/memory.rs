@@ -89,6 +89,13 @@ impl Memory {
 }
 
 impl Source {
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        match self {
+            Self::Host(memory) => memory.gpu_path().is_some(),
+            Self::Gpu(_) => true,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Host(memory) => memory.len(),

@@ -81,6 +81,11 @@ impl Host {
         ip.is_loopback() || self.interfaces.iter().any(|interface| interface.ip == ip)
     }
 
+    /// Whether a peer with these addresses may be on this host.
+    pub(crate) fn may_hold(&self, addresses: &[SocketAddr]) -> bool {
+        addresses.iter().all(|address| self.is_own(address.ip()))
+    }
+
     fn are_neighbours(&self, source: IpAddr, peer: IpAddr) -> bool {
         let holds = |it: &Interface| it.subnet.contains(source) && it.subnet.contains(peer);
         self.interfaces.iter().any(holds)
@@ -90,7 +95,7 @@ impl Host {
     pub(crate) fn rails(&self, addresses: &[SocketAddr]) -> Vec<Rail> {
         let mut peers = addresses.to_vec();
         // Another host may have an address that this one has too, as that of a container bridge.
-        if !peers.iter().all(|peer| self.is_own(peer.ip())) {
+        if !self.may_hold(addresses) {
             peers.retain(|peer| !self.is_own(peer.ip()));
         }
         let mut rails: Vec<Rail> = Vec::new();

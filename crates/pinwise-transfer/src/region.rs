@@ -109,10 +109,7 @@ impl Registration {
 
 impl Mr {
     fn new(source: &Source, access: Access, card: &Arc<Card>, owner: &Owner) -> Result<Self> {
-        let is_gpu = match source {
-            Source::Host(memory) => memory.gpu_path().is_some(),
-            Source::Gpu(_) => true,
-        };
+        let is_gpu = source.is_on_gpu();
         let takes_windows = match source {
             Source::Host(memory) => memory.is_writable() && memory.len() <= LONGEST_WINDOW,
             Source::Gpu(_) => false,
@@ -185,8 +182,22 @@ impl Region {
         let registry = &shared.registry;
         let changing = registry.begin_change();
         let mut mrs = Vec::new();
-        for card in &registry.cards() {
-            match Mr::new(&source, access, card, &registry.regions_owner) {
+        let cards = registry.cards();
+        // `shm` copies a GPU's memory through the host, where a card reaches it directly.
+        let suits_shm = !source.is_on_gpu() || cards.iter().all(|card| card.is_software());
+        for card in &cards {
+            let register = || Mr::new(&source, access, card, &registry.regions_owner);
+            if registry.is_shortcut(&card.device) {
+                match suits_shm.then(register) {
+                    Some(Ok(mr)) => mrs.push(mr),
+                    _ => {
+                        registry.forget(&card.device);
+                        shared.send(Command::LeaveShortcut)?;
+                    }
+                }
+                continue;
+            }
+            match register() {
                 Ok(mr) => mrs.push(mr),
                 // The engine's thread may not have heard of it yet.
                 Err(_) if card.device.is_lost() => registry.forget(&card.device),

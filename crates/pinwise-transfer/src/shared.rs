@@ -57,6 +57,8 @@ pub(crate) enum Command {
         region: u64,
         part: Part,
     },
+    /// A region is not registered on `shm`, so its connections must make way for those of the cards.
+    LeaveShortcut,
     Stats(SyncSender<Stats>),
 }
 

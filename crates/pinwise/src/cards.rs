@@ -19,6 +19,9 @@ use crate::{Device, Error, ErrorKind, Owner, PortState, Result};
 /// How long the connection manager's word on an address is kept. A bond's failover changes it.
 const ANSWER_LIFE: Duration = Duration::from_secs(1);
 
+const STANDS_ALONE: &str =
+    "`soft` or `shm` cannot be used together with a card, or with each other";
+
 /// The cards that a program may use. Clones share the open devices, and may cross threads.
 ///
 /// ```
@@ -69,7 +72,7 @@ impl Cards {
     }
 
     /// The cards of these names, which must exist now, or [all](Self::all) if there is no name.
-    /// `soft` reaches every address, so it stands alone.
+    /// `soft` and `shm` have every address of the host, so each stands alone.
     pub fn named(names: impl IntoIterator<Item = impl AsRef<str>>, owner: &Owner) -> Result<Self> {
         let mut open: Vec<Device> = Vec::new();
         for name in names {
@@ -86,7 +89,7 @@ impl Cards {
         } else if open.len() == 1 {
             Set::Given(open)
         } else {
-            return Err(Error::invalid_input("`soft` cannot be used together with a card"));
+            return Err(Error::invalid_input(STANDS_ALONE));
         };
         Ok(Self { set: Arc::new(set), owner: owner.clone(), is_fallback: false })
     }
@@ -99,7 +102,7 @@ impl Cards {
             return Err(Error::invalid_input("a set of cards needs a device"));
         };
         if devices.iter().any(|device| device.is_card() != first.is_card()) {
-            return Err(Error::invalid_input("`soft` cannot be used together with a card"));
+            return Err(Error::invalid_input(STANDS_ALONE));
         }
         Ok(Self {
             owner: first.domain().owner().clone(),
@@ -117,6 +120,11 @@ impl Cards {
     /// Whether it is `soft` because the machine has no RDMA device, and not because that was named.
     pub fn is_fallback(&self) -> bool {
         self.is_fallback
+    }
+
+    /// Whether it is [every card](Self::all), and no choice of the caller's.
+    pub fn is_all(&self) -> bool {
+        self.is_fallback || matches!(&*self.set, Set::Host { names, .. } if names.is_empty())
     }
 
     /// Who is charged for what is made from its devices.

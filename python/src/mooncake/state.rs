@@ -64,15 +64,16 @@ impl State {
         let endpoint = match settings.protocol {
             // Callers pass their list of cards whatever the protocol is.
             "tcp" => endpoint(&[Device::SOFT.into()], settings.memory)?,
+            "shm" => endpoint(&[Device::SHM.into()], settings.memory)?,
             "rdma" => endpoint(&cards(settings.devices)?, settings.memory)?,
             other => {
                 return Err(Error::new(ErrorKind::Unsupported, format!("no protocol {other:?}"))
-                    .with_help(r#"give "rdma" for cards, or "tcp" for the soft device"#));
+                    .with_help(r#"give "rdma" for cards, "tcp" for the soft device, or "shm" for one host"#));
             }
         };
         // With P2PHANDSHAKE, Mooncake too takes a free port whatever port it is given.
         let address = SocketAddr::new(arguments::address(settings.host)?.ip(), 0);
-        let mut config = Config::new().ticketless(true).listen([address]);
+        let mut config = Config::new().ticketless(true).shared_memory(false).listen([address]);
         if let Some(networks) = settings.allow {
             config = config.allow(networks);
         }
@@ -190,11 +191,11 @@ impl State {
     }
 }
 
-/// The names to open for the protocol `rdma`, which never stand for `soft`.
+/// The names to open for the protocol `rdma`, which never stand for `soft` or `shm`.
 fn cards(names: Vec<String>) -> Result<Vec<String>> {
     let help = r#"the protocol "rdma" uses only cards; "tcp" needs none"#;
-    if names.iter().any(|name| name == Device::SOFT) {
-        return Err(Error::invalid_input("`soft` is not a card").with_help(help));
+    if let Some(name) = names.iter().find(|&name| name == Device::SOFT || name == Device::SHM) {
+        return Err(Error::invalid_input(format!("`{name}` is not a card")).with_help(help));
     }
     if Device::list()? == [Device::SOFT] {
         let error = Error::new(ErrorKind::NotFound, "this machine has no RDMA card");

@@ -67,6 +67,25 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusEr
     if unsafe { native::copy(to, from, len) } { Ok(()) } else { Err(BusError) }
 }
 
+/// As [`copy`], to cache lines that another core has read.
+///
+/// An ordinary store first fetches its line from that core. x86's string instruction overwrites whole
+/// lines without that, which is several times as fast once there are enough of them to repay its start.
+///
+/// # Safety
+///
+/// As for `copy`.
+#[inline(always)]
+pub unsafe fn copy_to_shared(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusError> {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    if len > 1024 {
+        // SAFETY: the caller's promise.
+        return if unsafe { native::copy_lines(to, from, len) } { Ok(()) } else { Err(BusError) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy(from, to, len) }
+}
+
 /// As [`copy`], for one `T`. A byte, such as a flag that a loop watches, takes no call.
 ///
 /// # Safety
@@ -158,6 +177,7 @@ mod tests {
                 assert_eq!(copy(gone.sub(len - 1), own.as_mut_ptr(), len), Err(BusError));
                 assert_eq!(copy(own.as_ptr(), gone.sub(len - 1), len), Err(BusError));
             }
+            assert_eq!(copy_to_shared(gone.sub(2000), [0; 2001].as_mut_ptr(), 2001), Err(BusError));
             assert_eq!(copy_one(gone, own.as_mut_ptr()), Err(BusError));
             assert_eq!(compare_swap(gone.cast(), 0, 1), Err(BusError));
         }

@@ -39,6 +39,9 @@ macro_rules! function {
 unsafe extern "C" {
     #[link_name = symbol!("copy")]
     pub(super) fn copy(to: *mut u8, from: *const u8, len: usize) -> bool;
+    #[cfg(target_arch = "x86_64")]
+    #[link_name = symbol!("copy_lines")]
+    pub(super) fn copy_lines(to: *mut u8, from: *const u8, len: usize) -> bool;
     /// `held` is the expected value before the call, and the word's former value after it.
     #[link_name = symbol!("compare_swap")]
     pub(super) fn compare_swap(word: *mut u64, held: &mut u64, new: u64) -> bool;
@@ -149,6 +152,11 @@ global_asm!(
         mov [rdi + rdx], cl
         jmp 6b
     7:  ret",
+    function!("copy_lines"), // As copy
+    "   mov rcx, rdx
+        rep movsb
+        mov eax, 1
+        ret",
     function!("compare_swap"), // rdi: word, rsi: held, rdx: new
     "   mov rax, [rsi]
         lock cmpxchg [rdi], rdx

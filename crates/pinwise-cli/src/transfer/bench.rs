@@ -198,7 +198,8 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let server = resolve(&args.server, PORT)?;
     let endpoint = common.endpoint()?;
     let gpu = args.placement.open()?;
-    let engine = Engine::start(&endpoint, Config::new())?;
+    // It measures the device that it reports, also where the server is on this host.
+    let engine = Engine::start(&endpoint, Config::new().shared_memory(false))?;
     let shape = Shape { pages: args.pages, page_bytes: args.page_size, depth: args.depth };
     let cache = Cache::new(&engine, &endpoint, gpu, shape)?;
 

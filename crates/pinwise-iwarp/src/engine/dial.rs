@@ -143,15 +143,13 @@ impl Attempt {
     }
 
     fn on_shm(source: Option<SocketAddr>, peer: SocketAddr, users: &Users) -> Result<Self> {
-        let socket = shm::address::open()?;
         let mut exchange = Exchange::default();
         exchange.offer()?;
-        let bound = shm::address::bind_source(&socket, source, peer);
-        let (local, target) = bound.map_err(|cause| match source {
+        let dialled = shm::address::connect(source, peer, users);
+        let (socket, local, refusal) = dialled.map_err(|cause| match source {
             Some(source) => bad_source(source, cause),
-            None => Error::os("cannot find a port to connect from", cause),
+            None => socket::failure("cannot open a socket", cause),
         })?;
-        let refusal = shm::address::connect(&socket, target, users).err();
         Ok(Self { socket, local: Some(local), exchange: Some(exchange), refusal })
     }
 }

@@ -22,7 +22,7 @@ use rustix::{
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::Users;
-use crate::{device::is_host_address, socket};
+use crate::device::is_host_address;
 
 const PREFIX: &str = "pinwise-shm/";
 /// What port 0 chooses from. It is Linux's usual range.
@@ -33,9 +33,8 @@ const FIRST_UNPRIVILEGED: u16 = 1024;
 const ANY_V4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 const ANY_V6: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
-pub(crate) fn open() -> Result<Socket> {
+fn open() -> io::Result<Socket> {
     Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
-        .map_err(|cause| socket::failure("cannot open a socket", cause))
 }
 
 fn abstract_name(name: &str) -> SockAddr {
@@ -86,7 +85,7 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
         _ => {}
     }
     let bind = |ip, port| {
-        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        let socket = open()?;
         socket.bind(&listener_name(ip, port)).map(|()| socket)
     };
     let ip = address.ip();
@@ -112,12 +111,11 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     })
 }
 
-/// Gives a socket its source address for a connection to `peer`, and returns both ends.
-pub(crate) fn bind_source(
-    socket: &Socket,
+/// A socket with its source address for a connection to `peer`, and both ends.
+fn bind_source(
     source: Option<SocketAddr>,
     peer: SocketAddr,
-) -> io::Result<(SocketAddr, SocketAddr)> {
+) -> io::Result<(Socket, SocketAddr, SocketAddr)> {
     let loopback: IpAddr =
         if peer.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
     let target = if peer.ip().is_unspecified() { loopback } else { peer.ip() };
@@ -132,32 +130,54 @@ pub(crate) fn bind_source(
     if (1..FIRST_UNPRIVILEGED).contains(&port) && !geteuid().is_root() {
         return Err(Errno::ACCESS.into());
     }
-    with_port(port, |port| {
+    let socket = open()?;
+    let bind = |port| {
         let source = SocketAddr::new(ip, port);
-        socket.bind(&abstract_name(&format!("{source}>{target}"))).map(|()| (source, target))
-    })
+        socket.bind(&abstract_name(&format!("{source}>{target}"))).map(|()| source)
+    };
+    let source = with_port(port, bind)?;
+    Ok((socket, source, target))
 }
 
-/// Connects to the listener that takes `peer`, and checks its user before anything is sent.
-pub(crate) fn connect(socket: &Socket, peer: SocketAddr, users: &Users) -> Result<()> {
-    if !is_host_address(peer.ip()) {
-        let message = format!("cannot connect: {} is no address of this host", peer.ip());
-        return Err(Error::new(ErrorKind::Unreachable, message)
-            .with_help("shm reaches only this host: use a card, or `soft`"));
+/// Connects to the listener that takes `peer`, and checks its user before anything is sent. Returns
+/// the socket, its address, and why it is not connected if it is not. An error is the source's.
+pub(crate) fn connect(
+    source: Option<SocketAddr>,
+    peer: SocketAddr,
+    users: &Users,
+) -> io::Result<(Socket, SocketAddr, Option<Error>)> {
+    let (mut socket, mut local, target) = bind_source(source, peer)?;
+    if !is_host_address(target.ip()) {
+        let message = format!("cannot connect: {} is no address of this host", target.ip());
+        let error = Error::new(ErrorKind::Unreachable, message)
+            .with_help("shm reaches only this host: use a card, or `soft`");
+        return Ok((socket, local, Some(error)));
     }
-    for ip in covering(peer.ip()) {
-        match socket.connect(&listener_name(ip, peer.port())) {
-            Ok(()) => return users.admit(socket.as_fd()).map(drop),
-            Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => {}
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                let message = "cannot connect: the listener's queue is full";
-                return Err(Error::new(ErrorKind::TimedOut, message));
+    let mut refusal = None;
+    for ip in covering(target.ip()) {
+        let error = match socket.connect(&listener_name(ip, target.port())) {
+            Ok(()) => {
+                let Err(error) = users.admit(socket.as_fd()) else {
+                    return Ok((socket, local, None));
+                };
+                // A stranger may have taken the address from under a wildcard's listener.
+                drop(socket);
+                (socket, local, _) = bind_source(source, peer)?;
+                error
             }
-            Err(cause) => return Err(Error::os("cannot connect", cause)),
-        }
+            Err(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => continue,
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                Error::new(ErrorKind::TimedOut, "cannot connect: the listener's queue is full")
+            }
+            Err(cause) => Error::os("cannot connect", cause),
+        };
+        refusal.get_or_insert(error);
     }
-    Err(Error::os("cannot connect", Errno::CONNREFUSED)
-        .with_help("the peer must listen on shm too, in the same network namespace"))
+    let refusal = refusal.unwrap_or_else(|| {
+        Error::os("cannot connect", Errno::CONNREFUSED)
+            .with_help("the peer must listen on shm too, in the same network namespace")
+    });
+    Ok((socket, local, Some(refusal)))
 }
 
 /// Checks a socket that the listener at `own` has accepted from `name`. Returns the address that

@@ -57,7 +57,7 @@ impl Sink for RingSink<'_> {
             // The records of one fetch must fit in a lane, however fast the peer frees room.
             self.limit = self.limit.min((RING_BYTES - shm::MAX_PAYLOAD) as usize);
         // SAFETY: the caller vouches for the source, and the record has room for the whole payload.
-        } else if unsafe { racy::copy(at, self.next, len) }.is_err() {
+        } else if unsafe { racy::copy_to_shared(at, self.next, len) }.is_err() {
             self.faulted = true;
             self.limit = 0;
         }
@@ -99,7 +99,9 @@ impl Stream {
         };
         let from = ptr::with_exposed_provenance(segment.address as usize);
         // SAFETY: the caller vouches for the source, and the record has room for it.
-        if unsafe { racy::copy(from, rings.begin(&header), segment.len as usize) }.is_err() {
+        if unsafe { racy::copy_to_shared(from, rings.begin(&header), segment.len as usize) }
+            .is_err()
+        {
             // The queue meets the fault again, and reports it.
             return false;
         }

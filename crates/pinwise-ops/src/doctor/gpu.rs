@@ -48,7 +48,7 @@ fn examine_one(gpu: Gpu, subject: &str, only: Option<&str>, report: &mut Report)
     let card = near.or(usable.first()).map(String::as_str);
     let device = only.or(card).unwrap_or(Device::SOFT).to_owned();
 
-    let ways: &[_] = if device == Device::SOFT {
+    let ways: &[_] = if [Device::SOFT, Device::SHM].contains(&&*device) {
         &[(GpuPath::Staged, "staging")]
     } else {
         &[(GpuPath::DmaBuf, "dma_buf"), (GpuPath::PeerMemory, "peer_memory")]

@@ -102,6 +102,22 @@ impl Dialling {
     }
 }
 
+/// Which devices lead to a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    /// It may be on this host, so its first rail alone is dialled, on `shm`.
+    Shortcut,
+    /// That has failed, and the rules have yet to be given the rails of the cards.
+    Blocked,
+    Cards,
+}
+
+/// What the rules are told of a dial on `shm` that has failed. It counts as no refusal by the peer.
+pub(super) fn blocked(peer: SocketAddr, cause: &Error) -> Error {
+    tracing::debug!(%peer, error = %cause, "cannot use shm, so the cards are dialled");
+    Error::new(ErrorKind::Unreachable, cause.to_string())
+}
+
 /// One peer's view of the driver.
 pub(super) struct Io<'a, 'b> {
     pub(super) dialling: &'a mut Dialling,
@@ -109,6 +125,7 @@ pub(super) struct Io<'a, 'b> {
     pub(super) cx: &'a mut Context<'b>,
     pub(super) peer: usize,
     pub(super) rails: &'a [Rail],
+    pub(super) route: &'a mut Route,
     /// The path that was dialled or used last, whose meter counts the transfers.
     pub(super) latest: &'a mut PathId,
 }
@@ -117,7 +134,14 @@ impl Io<'_, '_> {
     fn try_dial(&mut self, Rail { source, peer }: Rail, claim: Claim) -> Result<PathId> {
         let dialling = &mut *self.dialling;
         let path = PathId::from_ne_bytes(random()?);
-        let device = self.cx.endpoint().route(source, peer)?;
+        let device = if *self.route == Route::Cards {
+            self.cx.endpoint().route(source, peer)?
+        } else {
+            // `shm` has ports of its own, and only a ticket shows that the right engine has answered.
+            let is_open = *self.route == Route::Shortcut && claim.is_secret();
+            let shortcut = dialling.registry.shortcut().filter(|_| is_open);
+            shortcut.ok_or_else(|| Error::new(ErrorKind::NotFound, "it is not on offer"))?
+        };
         let card = dialling.registry.card(&device)?;
         let owner = card.domain.owner();
         let is_deep = dialling.deep_paths < DEEP_PATHS && owner.available() > 4 << 20;
@@ -142,9 +166,15 @@ impl InitiatorIo for Io<'_, '_> {
     type User = User;
 
     fn dial(&mut self, rail: usize, claim: Claim) -> Result<PathId> {
-        self.try_dial(self.rails[rail], claim).inspect_err(|error| {
-            tracing::debug!(peer = %self.rails[rail].peer, %error, "cannot dial");
+        let rail = self.rails[rail];
+        self.try_dial(rail, claim).map_err(|error| {
+            if *self.route != Route::Cards {
+                *self.route = Route::Blocked;
+                return blocked(rail.peer, &error);
+            }
+            tracing::debug!(peer = %rail.peer, %error, "cannot dial");
             self.dialling.lacks_room |= error.kind() == ErrorKind::OverBudget;
+            error
         })
     }
 

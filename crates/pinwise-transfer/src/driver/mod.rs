@@ -27,7 +27,7 @@ use pinwise_runtime::{
 };
 
 use self::{
-    dialling::{Dialling, User, Work},
+    dialling::{Dialling, User, Work, blocked},
     link::SLICE_TAG,
     peers::Peers,
     serving::{LiveKey, Serving},
@@ -71,7 +71,7 @@ struct State {
     withdrawals: Vec<(u64, Part)>,
     /// When to take commands, even if nobody wakes the thread.
     next_look: Option<Instant>,
-    /// None where the one card is `soft`.
+    /// None where the one card is `soft` or `shm`.
     next_card_check: Option<Instant>,
     commands: Vec<Command>,
     lost_paths: u64,
@@ -92,7 +92,9 @@ impl Driver {
             Traffic::new(PROTOCOL, TrafficRole::Server, cx.endpoint().owner().budget());
         cx.count_refusals(&served_traffic, &[]);
         let owner = cx.endpoint().owner();
-        let is_soft = matches!(&shared.registry.cards()[..], [card] if card.is_software());
+        let mut cards = shared.registry.cards();
+        cards.retain(|card| !shared.registry.is_shortcut(&card.device));
+        let is_soft = matches!(&cards[..], [card] if card.is_software());
         Ok(Self(Some(Box::new(State {
             shared: shared.clone(),
             host,
@@ -159,6 +161,15 @@ impl State {
                 let cause = Error::new(ErrorKind::Cancelled, "the region was unregistered");
                 self.peers.cancel(now, &cause, |user| moves_region(user, region));
                 self.withdrawals.push((region, part));
+            }
+            Command::LeaveShortcut => {
+                let dialled = self.dialling.links.values().map(|dialled| &dialled.link);
+                for link in dialled.chain(self.serving.links.values()) {
+                    if self.shared.registry.is_shortcut(&link.card.device) {
+                        let why = "the engine has memory that only its cards reach";
+                        cx.close(link.connection, Error::new(ErrorKind::Disconnected, why));
+                    }
+                }
             }
             Command::Stats(reply) => {
                 let _ = reply.send(self.stats());
@@ -305,10 +316,20 @@ impl Handler for Driver {
                 state.serving.links.remove(&path);
             }
             Some(Role::Dialled { peer, path }) => {
-                let was_up = state.dialling.remove(path).is_some_and(|dialled| dialled.is_up);
+                let Some(dialled) = state.dialling.remove(path) else { return };
+                let was_up = dialled.is_up;
                 let info = cx.worker().info(connection).ok().filter(|_| !was_up);
-                let refusal = info.and_then(|info| Refusal::from_rejection(&info.peer_data));
+                let mut refusal = info.and_then(|info| Refusal::from_rejection(&info.peer_data));
+                // Only `Gone` is sure to come from the engine that the ticket names.
+                let is_blocked = !was_up
+                    && refusal != Some(Refusal::Gone)
+                    && state.shared.registry.is_shortcut(&dialled.link.card.device);
                 let cause = match cause.kind() {
+                    _ if is_blocked => {
+                        state.peers.block_shortcut(peer);
+                        refusal = None;
+                        blocked(dialled.link.peer, &cause)
+                    }
                     ErrorKind::Rejected => cause.with_help("see the peer's log and its allow list"),
                     _ => cause,
                 };

@@ -15,7 +15,7 @@ use slab::Slab;
 
 use super::{
     State,
-    dialling::{Io, User, Work},
+    dialling::{Io, Route, User, Work},
 };
 use crate::{
     rails::Rail,
@@ -31,6 +31,8 @@ struct Entry {
     rules: Peer<User>,
     addresses: Addresses,
     rails: Vec<Rail>,
+    route: Route,
+    seed: u64,
     latest: PathId,
     /// Its place in the set of alarms.
     alarm: Option<Instant>,
@@ -53,6 +55,11 @@ impl Peers {
             self.touched.push(index);
         }
         &mut entry.rules
+    }
+
+    /// Has a peer dialled by the cards, as `shm` has failed.
+    pub(super) fn block_shortcut(&mut self, index: usize) {
+        self.entries[index].route = Route::Blocked;
     }
 
     pub(super) fn find(&self, addresses: &Addresses) -> Option<usize> {
@@ -85,10 +92,15 @@ impl State {
         let rails = self.host.rails(&addresses);
         let seed = self.shared.id.wrapping_add(self.peers.entries.vacant_key() as u64);
         let owner = cx.endpoint().owner();
+        let is_near = self.host.may_hold(&addresses) && self.shared.registry.shortcut().is_some();
+        let (route, count) =
+            if is_near { (Route::Shortcut, 1) } else { (Route::Cards, rails.len()) };
         let index = self.peers.entries.insert(Entry {
-            rules: Peer::new(cx.now(), rails.len(), self.config.timeouts(), seed, owner),
+            rules: Peer::new(cx.now(), count, self.config.timeouts(), seed, owner),
             addresses: addresses.clone(),
             rails,
+            route,
+            seed,
             latest: 0,
             alarm: None,
             is_touched: false,
@@ -129,7 +141,7 @@ impl State {
         peer: usize,
         apply: impl FnOnce(&mut Peer<User>, &mut Io<'_, '_>),
     ) {
-        let Entry { rules, rails, latest, .. } = &mut self.peers.entries[peer];
+        let Entry { rules, rails, route, latest, .. } = &mut self.peers.entries[peer];
         apply(
             rules,
             &mut Io {
@@ -138,6 +150,7 @@ impl State {
                 cx,
                 peer,
                 rails,
+                route,
                 latest,
             },
         );
@@ -159,6 +172,12 @@ impl State {
         while let Some(peer) = self.peers.touched.pop() {
             self.peers.entries[peer].is_touched = false;
             self.with_peer(cx, peer, |rules, io| rules.pump(now, io));
+            let entry = &mut self.peers.entries[peer];
+            if entry.route == Route::Blocked {
+                entry.route = Route::Cards;
+                entry.rules.replace_rails(now, entry.rails.len(), entry.seed);
+                self.peers.touch(peer);
+            }
             self.split_found(now, peer);
             if mem::take(&mut self.dialling.lacks_room) {
                 self.disconnect_idlest(cx);

@@ -94,7 +94,11 @@ impl State {
     }
 
     fn create_accepted(&mut self, cx: &mut Context<'_>, incoming: &Incoming) -> Result<Link> {
-        let card = self.shared.registry.card(incoming.device())?;
+        let registry = &self.shared.registry;
+        if registry.is_shortcut(incoming.device()) && registry.shortcut().is_none() {
+            return Err(Error::new(ErrorKind::NotFound, "shm is not on offer now"));
+        }
+        let card = registry.card(incoming.device())?;
         let owner = &self.serving.owner;
         let _headroom = owner.charge(HEADROOM.min(owner.budget().limit() / 16))?;
         let peer = incoming.peer_addr();

@@ -11,4 +11,5 @@ mod profiles;
 mod rails;
 mod refusals;
 mod relay;
+mod shortcut;
 mod ticketless;

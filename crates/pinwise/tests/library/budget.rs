@@ -80,14 +80,16 @@ fn a_refusal_gives_the_numbers_and_says_whether_waiting_helps() {
 
 #[test]
 fn queues_are_refused_before_they_are_made() {
-    let budget = Budget::new(MIB);
+    // A connection on `shm` pays for its rings.
+    let limit = if device().supports(pinwise::Features::SHARED_MEMORY) { 8 * MIB } else { MIB };
+    let budget = Budget::new(limit);
     let mut worker = Worker::new(&device().charged_to(&budget.owner("worker"))).unwrap();
     let config = ConnectionConfig::new();
     let made: Vec<_> = std::iter::from_fn(|| worker.create(&config).ok()).take(10_000).collect();
     let error = worker.create(&config).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OverBudget, "{error}");
     assert!(error.to_string().contains("queue"), "{error}");
-    assert!(made.len() > 5 && budget.ledger().peak <= MIB);
+    assert!(made.len() > 5 && budget.ledger().peak <= limit);
 }
 
 #[test]

@@ -124,7 +124,7 @@ impl<U> Peer<U> {
         Self {
             timeouts,
             owner: owner.clone(),
-            rails: (0..rails).map(|rail| Rail::new(now, seed ^ rail as u64)).collect(),
+            rails: Rail::many(now, rails, seed),
             jobs: BTreeMap::new(),
             next_job: 0,
             ready: VecDeque::new(),
@@ -136,6 +136,13 @@ impl<U> Peer<U> {
             alarm: Alarm::default(),
             pieces: Vec::new(),
         }
+    }
+
+    /// Takes other rails, which are dialled at once. The present ones have no path.
+    pub(crate) fn replace_rails(&mut self, now: Instant, rails: usize, seed: u64) {
+        debug_assert!(self.rails.iter().all(|rail| rail.path.is_none()));
+        self.rails = Rail::many(now, rails, seed);
+        self.obstacle = None;
     }
 
     /// When [`handle_timer`](Self::handle_timer) is due.

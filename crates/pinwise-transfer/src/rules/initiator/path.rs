@@ -33,7 +33,11 @@ pub(super) struct Rail {
 }
 
 impl Rail {
-    pub(super) fn new(now: Instant, seed: u64) -> Self {
+    pub(super) fn many(now: Instant, count: usize, seed: u64) -> Vec<Self> {
+        (0..count).map(|rail| Self::new(now, seed ^ rail as u64)).collect()
+    }
+
+    fn new(now: Instant, seed: u64) -> Self {
         let backoff = Backoff::new(Duration::from_millis(2), Duration::from_secs(1)).seed(seed);
         Self { path: None, retry_at: now, backoff, refusals: 0 }
     }
