@@ -67,23 +67,15 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusEr
     if unsafe { native::copy(to, from, len) } { Ok(()) } else { Err(BusError) }
 }
 
-/// As [`copy`], to cache lines that another core has read.
-///
-/// An ordinary store first fetches its line from that core. x86's string instruction overwrites whole
-/// lines without that, which is several times as fast once there are enough of them to repay its start.
-///
-/// # Safety
-///
-/// As for `copy`.
+/// Asks for the cache line at any address, which is to be written soon. It never faults.
 #[inline(always)]
-pub unsafe fn copy_to_shared(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusError> {
+pub fn prefetch_for_write(at: *const u8) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
-    if len > 1024 {
-        // SAFETY: the caller's promise.
-        return if unsafe { native::copy_lines(to, from, len) } { Ok(()) } else { Err(BusError) };
+    // SAFETY: a prefetch has no effect that a program can see.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
     }
-    // SAFETY: the caller's promise.
-    unsafe { copy(from, to, len) }
+    let _ = at;
 }
 
 /// As [`copy`], for one `T`. A byte, such as a flag that a loop watches, takes no call.
@@ -144,7 +136,7 @@ mod tests {
     #[test]
     fn every_length_and_alignment_is_copied_exactly() {
         let source: Vec<u8> = (0..5000).map(|i| (i % 251 + 1) as u8).collect();
-        for len in (0..400).chain(4090..4100) {
+        for len in (0..400).chain(1020..1030).chain(4090..4100) {
             for at in 0..34 {
                 let bytes = &source[at * 7 % 16..][..len];
                 let mut target = vec![0; len + 80];
@@ -169,7 +161,7 @@ mod tests {
     #[test]
     fn a_truncated_page_is_an_error() {
         let gone = truncated_page();
-        let mut own = [0; 300];
+        let mut own = [0; 1100];
         // SAFETY: every range is within the mapping or the array.
         unsafe {
             for len in 1..own.len() {
@@ -177,7 +169,6 @@ mod tests {
                 assert_eq!(copy(gone.sub(len - 1), own.as_mut_ptr(), len), Err(BusError));
                 assert_eq!(copy(own.as_ptr(), gone.sub(len - 1), len), Err(BusError));
             }
-            assert_eq!(copy_to_shared(gone.sub(2000), [0; 2001].as_mut_ptr(), 2001), Err(BusError));
             assert_eq!(copy_one(gone, own.as_mut_ptr()), Err(BusError));
             assert_eq!(compare_swap(gone.cast(), 0, 1), Err(BusError));
         }

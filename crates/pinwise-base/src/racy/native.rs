@@ -39,9 +39,6 @@ macro_rules! function {
 unsafe extern "C" {
     #[link_name = symbol!("copy")]
     pub(super) fn copy(to: *mut u8, from: *const u8, len: usize) -> bool;
-    #[cfg(target_arch = "x86_64")]
-    #[link_name = symbol!("copy_lines")]
-    pub(super) fn copy_lines(to: *mut u8, from: *const u8, len: usize) -> bool;
     /// `held` is the expected value before the call, and the word's former value after it.
     #[link_name = symbol!("compare_swap")]
     pub(super) fn compare_swap(word: *mut u64, held: &mut u64, new: u64) -> bool;
@@ -74,6 +71,9 @@ pub(super) unsafe fn copy_byte(to: *mut u8, from: *const u8) {
 }
 
 // A length that is no multiple of a step is covered by a last step that overlaps the one before.
+//
+// An ordinary store first fetches its cache line, perhaps from another core. The string instruction
+// overwrites whole lines without that, which makes a long copy to shared memory several times as fast.
 #[cfg(target_arch = "x86_64")]
 global_asm!(
     ".pushsection .text.pinwise_racy, \"ax\", %progbits",
@@ -108,7 +108,12 @@ global_asm!(
         movups [rdi + rdx - 32], xmm2
         movups [rdi + rdx - 16], xmm3
         ret
-    21: movups xmm0, [rsi]              // More: the first 16, then aligned stores
+    24: mov rcx, rdx                    // More than 1024
+        rep movsb
+        ret
+    21: cmp rdx, 1024
+        ja 24b
+        movups xmm0, [rsi]              // 65 to 1024: the first 16, then aligned stores
         movups [rdi], xmm0
         lea r8, [rsi + rdx - 16]
         lea r9, [rdi + rdx - 16]
@@ -152,11 +157,6 @@ global_asm!(
         mov [rdi + rdx], cl
         jmp 6b
     7:  ret",
-    function!("copy_lines"), // As copy
-    "   mov rcx, rdx
-        rep movsb
-        mov eax, 1
-        ret",
     function!("compare_swap"), // rdi: word, rsi: held, rdx: new
     "   mov rax, [rsi]
         lock cmpxchg [rdi], rdx

@@ -1,7 +1,9 @@
 //! The engine's side of the provider contract. Arguments are checked here, and posts are only
 //! queued: the sockets are written in `progress`. On `shm`, a plain one goes straight into the ring.
 
-use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, slice, sync::Arc, time::Instant,
+};
 
 use pinwise_verbs::{
     Address, Binding, Completion, ConnectOptions, Cq, CqId, Domain, Endpoints, Engine, Error,
@@ -18,7 +20,9 @@ use crate::{
     keys::Accessor,
     list::List,
     memory::{SoftDomain, prepare_bind},
-    queues::{CompletionQueue, Payload, QpAttrs, Queues, Receives, SharedQueue, Work, total},
+    queues::{
+        CompletionQueue, Payload, QpAttrs, Queues, Receive, Receives, SharedQueue, Work, total,
+    },
     settings::{Settings, check_private_data},
 };
 
@@ -41,6 +45,76 @@ impl Medium {
 }
 
 impl SoftEngine {
+    /// # Safety
+    ///
+    /// As for [`Engine::post_send`].
+    #[inline(never)]
+    unsafe fn post_batch(
+        &mut self,
+        slot: usize,
+        mut requests: &[SendRequest],
+        mut segments: &[Segment],
+    ) -> Result<()> {
+        while self.medium.is_shm()
+            && let [request @ SendRequest { segments: 1, .. }, later @ ..] = requests
+            && let [segment, rest @ ..] = segments
+            // SAFETY: the caller's promise.
+            && unsafe { self.post_to_ring(slot, request, segment) }
+        {
+            if later.is_empty() {
+                return Ok(());
+            }
+            requests = later;
+            segments = rest;
+        }
+        if self.begin_posts(slot, requests.iter().map(|request| request.id))?
+            && let State::Open(stream) = &mut self.qps[slot].state
+        {
+            for &SendRequest { id, op, flags, segments: count } in requests {
+                self.medium.check_segments(count)?;
+                let (own, rest) = segments.split_at(count.into());
+                segments = rest;
+                let (payload, len) = if flags.contains(SendFlags::INLINE) {
+                    self.medium.within("bytes of inline data", total(own), MAX_INLINE as u64)?;
+                    if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
+                        return Err(Error::invalid_input("a read or an atomic cannot be inline"));
+                    }
+                    // SAFETY: the caller promises that inline segments are readable.
+                    unsafe { self.queues.store.copy(own) }
+                } else {
+                    self.queues.store.describe(own)
+                };
+                stream.post(&mut self.queues, id, flags, Work::Op(op), payload, len);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn post_receives(
+        &mut self,
+        slot: usize,
+        requests: &[RecvRequest],
+        segments: &[Segment],
+    ) -> Result<()> {
+        requests.iter().try_for_each(|request| self.medium.check_segments(request.segments))?;
+        let qp = &mut self.qps[slot];
+        let queues = &mut self.queues;
+        let Receives::Own(list) = &mut qp.attrs.receives else {
+            return Err(Error::invalid_input(
+                "the queue pair takes its receives from a shared queue",
+            ));
+        };
+        Queues::post_receives(&mut queues.receives, &mut queues.store, list, requests, segments);
+        match &qp.state {
+            // The Send that waits has already arrived, so the socket will raise no event for it.
+            State::Open(stream) if stream.is_stalled() => self.make_ready(slot),
+            State::Closed => queues.flush_receives(&mut qp.attrs, true),
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// Prepares for posts on a send queue. If the queue pair has stopped, it completes them as
     /// flushed and returns false.
     #[inline]
@@ -206,7 +280,7 @@ unsafe impl Engine for SoftEngine {
             ready: false,
             timed: false,
             queued_for_receive: false,
-            polled_until: None,
+            polled_until: 0,
             unannounced: None,
             sizes,
             endpoints: Endpoints::default(),
@@ -242,42 +316,24 @@ unsafe impl Engine for SoftEngine {
         &mut self,
         qp: QpId,
         requests: &[SendRequest],
-        mut segments: &[Segment],
+        segments: &[Segment],
     ) -> Result<()> {
-        if self.begin_posts(qp.0 as usize, requests.iter().map(|request| request.id))?
-            && let QueuePair { state: State::Open(stream), attrs, .. } =
-                &mut self.qps[qp.0 as usize]
-        {
-            for request in requests {
-                let &SendRequest { id, op, flags, segments: count } = request;
-                self.medium.check_segments(count)?;
-                let (own, rest) = segments.split_at(count.into());
-                segments = rest;
-                let is_inline = flags.contains(SendFlags::INLINE);
-                if let [only] = own
-                    && !(is_inline && only.len as usize > MAX_INLINE)
-                    // SAFETY: the caller promises that the segment is registered or readable.
-                    && unsafe { stream.post_to_ring(request, only) }
-                {
-                    if flags.contains(SendFlags::SIGNALLED) {
-                        self.queues.end(attrs.send_cq, attrs, id, Status::Success);
-                    }
-                    continue;
-                }
-                let (payload, len) = if is_inline {
-                    self.medium.within("bytes of inline data", total(own), MAX_INLINE as u64)?;
-                    if let Op::Read(_) | Op::FetchAdd(..) | Op::CompareSwap(..) = op {
-                        return Err(Error::invalid_input("a read or an atomic cannot be inline"));
-                    }
-                    // SAFETY: the caller promises that inline segments are readable.
-                    unsafe { self.queues.store.copy(own) }
-                } else {
-                    self.queues.store.describe(own)
-                };
-                stream.post(&mut self.queues, id, flags, Work::Op(op), payload, len);
+        let slot = qp.0 as usize;
+        // SAFETY: the caller promises that the segments are registered or readable.
+        unsafe {
+            let ([request @ SendRequest { segments: 1, .. }], [segment]) = (requests, segments)
+            else {
+                return self.post_batch(slot, requests, segments);
+            };
+            // `post_batch` would do the same. Here it is compiled for a short Send alone.
+            if matches!(request.op, Op::Send)
+                && segment.len as usize <= MAX_INLINE
+                && self.post_to_ring(slot, request, segment)
+            {
+                return Ok(());
             }
+            self.post_batch(slot, slice::from_ref(request), slice::from_ref(segment))
         }
-        Ok(())
     }
 
     unsafe fn post_recv(
@@ -286,23 +342,19 @@ unsafe impl Engine for SoftEngine {
         requests: &[RecvRequest],
         segments: &[Segment],
     ) -> Result<()> {
-        requests.iter().try_for_each(|request| self.medium.check_segments(request.segments))?;
-        let slot = qp.0 as usize;
-        let qp = &mut self.qps[slot];
-        let queues = &mut self.queues;
-        let Receives::Own(list) = &mut qp.attrs.receives else {
-            return Err(Error::invalid_input(
-                "the queue pair takes its receives from a shared queue",
-            ));
-        };
-        Queues::post_receives(&mut queues.receives, &mut queues.store, list, requests, segments);
-        match &qp.state {
-            // The Send that waits has already arrived, so the socket will raise no event for it.
-            State::Open(stream) if stream.is_stalled() => self.make_ready(slot),
-            State::Closed => queues.flush_receives(&mut qp.attrs, true),
-            _ => {}
+        // Most calls repost one buffer on a connection that is not waiting for it.
+        if let ([RecvRequest { id, segments: 1 }], [Segment { address, len, .. }]) =
+            (requests, segments)
+            && let Some(QueuePair { state: State::Open(stream), attrs, .. }) =
+                self.qps.get_mut(qp.0 as usize)
+            && let Receives::Own(list) = &mut attrs.receives
+            && !stream.is_stalled()
+        {
+            let payload = Payload::Range(*address as usize);
+            self.queues.receives.push(list, Receive { id: *id, payload, len: *len });
+            return Ok(());
         }
-        Ok(())
+        self.post_receives(qp.0 as usize, requests, segments)
     }
 
     unsafe fn post_shared_recv(
@@ -339,8 +391,8 @@ unsafe impl Engine for SoftEngine {
     }
 
     fn flush(&mut self) {
+        self.flush_rings();
         if !self.unflushed.is_empty() {
-            self.clock.update();
             self.flush_posts(false);
         }
     }
@@ -355,14 +407,16 @@ unsafe impl Engine for SoftEngine {
 
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let entries = &mut self.queues.completions[cq.0 as usize].entries;
-        let count = entries.len().min(out.len());
-        if count > 0 {
-            for (out, entry) in out.iter_mut().zip(entries.drain(..count)) {
-                *out = entry;
-            }
+        let mut count = 0;
+        while let Some(out) = out.get_mut(count)
+            && let Some(entry) = entries.pop_front()
+        {
+            *out = entry;
+            count += 1;
             if entries.is_empty() {
                 // Start from the front again, so that a ring is only as resident as its peak.
                 entries.clear();
+                break;
             }
         }
         Ok(count)

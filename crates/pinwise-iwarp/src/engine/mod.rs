@@ -68,8 +68,9 @@ struct QueuePair {
     ready: bool,
     timed: bool,
     queued_for_receive: bool,
-    /// On `shm`, how long its rings stay polled without work, in the engine's count of looks.
-    polled_until: Option<u64>,
+    /// On `shm`, how long its rings stay polled without work, in the engine's count of looks. It is 0
+    /// while they are not polled.
+    polled_until: u64,
     /// The private data of an `Established` event that has yet to be queued.
     unannounced: Option<Vec<u8>>,
     sizes: QpSizes,
@@ -242,7 +243,7 @@ impl SoftEngine {
         self.ready.remove(slot);
         let qp = &mut self.qps[slot];
         qp.ready = false;
-        if qp.polled_until.take().is_some() {
+        if std::mem::take(&mut qp.polled_until) != 0 {
             self.polled.forget(slot);
         }
         if let Receives::Shared(index) = qp.attrs.receives

@@ -144,10 +144,16 @@ impl Clock {
     pub(super) fn update(&mut self) {
         let tick = coarse_time();
         if tick != self.tick {
-            self.tick = tick;
-            self.now = Instant::now();
-            self.ticked = true;
+            self.advance(tick);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn advance(&mut self, tick: Duration) {
+        self.tick = tick;
+        self.now = Instant::now();
+        self.ticked = true;
     }
 
     /// Makes the next update read the time exactly.

@@ -16,9 +16,9 @@ const HOT_AFTER: u32 = 16;
 /// It cools after this many reads in a row that find nothing.
 const COLD_AFTER: u32 = 4096;
 /// The most calls that may pass between looks at the other sockets, if the clock does not tick.
-const MOST_SKIPPED: u32 = 64;
+const MOST_SKIPPED: u64 = 64;
 /// The same on `shm`, whose calls are far shorter. There each cache line that is moved counts as a call.
-const MOST_SKIPPED_ON_SHM: u32 = 1024;
+const MOST_SKIPPED_ON_SHM: u64 = 1024;
 
 /// A caller that spins on one busy connection is best served by reading that socket directly. It
 /// then leaves the epoll set, whose wake-up would cost the sender time on every message, and the
@@ -34,8 +34,8 @@ pub(super) struct BusyPoll {
     /// How many times in a row it has done so.
     streak: u32,
     /// Looks at the epoll set in a row that found nothing, and calls since the last.
-    empty_polls: u32,
-    skipped: u32,
+    empty_polls: u64,
+    skipped: u64,
 }
 
 /// What came of one turn.
@@ -49,6 +49,12 @@ pub(super) struct Served {
 }
 
 impl BusyPoll {
+    /// Counts the work on records of `shm` towards the next look at the epoll set.
+    #[inline(always)]
+    pub(super) fn count_lines(&mut self, bytes: usize) {
+        self.skipped += bytes as u64 / 64;
+    }
+
     pub(super) fn forget(&mut self, slot: usize) {
         if self.hot == Some(slot) {
             self.hot = None;
@@ -58,8 +64,11 @@ impl BusyPoll {
 
 impl SoftEngine {
     /// Sends what was posted. A caller that is `polling` will be back, so TCP may wait for more.
-    #[inline]
+    #[inline(never)]
     pub(super) fn flush_posts(&mut self, polling: bool) {
+        if !polling {
+            self.clock.update();
+        }
         // Serving adds nothing to the list.
         let mut kept = 0;
         for index in 0..self.unflushed.len() {
@@ -67,11 +76,6 @@ impl SoftEngine {
             let Some(qp) = self.qps.get_mut(slot).filter(|qp| qp.unflushed) else { continue };
             qp.unflushed = false;
             if let State::Open(stream) = &mut qp.state {
-                if stream.needs_only_flush() {
-                    stream.flush_ring();
-                    self.keep_polling(slot);
-                    continue;
-                }
                 // The new posts stand behind others, which wait for their turn.
                 if stream.has_backlog && qp.ready {
                     continue;
@@ -91,16 +95,30 @@ impl SoftEngine {
         self.unflushed.truncate(kept);
     }
 
+    #[inline(always)]
     pub(super) fn turn(&mut self) -> Result<()> {
         self.clock.update();
-        self.flush_posts(true);
+        if !self.unflushed.is_empty() {
+            self.flush_posts(true);
+        }
+        self.poll_rings();
+        self.busy_poll.skipped += 1;
+        let asks_epoll = self.clock.ticked || self.is_epoll_due();
+        // While rings are polled, most turns have nothing else to do. Timers wait for the next tick.
+        if asks_epoll || self.replenished || self.busy_poll.hot.is_some() || !self.ready.is_empty()
+        {
+            return self.finish_turn(asks_epoll);
+        }
+        Ok(())
+    }
 
-        self.busy_poll.skipped = self.busy_poll.skipped.saturating_add(1);
-        if std::mem::take(&mut self.clock.ticked) || self.is_epoll_due() {
+    #[inline(never)]
+    fn finish_turn(&mut self, asks_epoll: bool) -> Result<()> {
+        if asks_epoll {
+            self.clock.ticked = false;
             let (count, _) = self.poll_events()?;
             self.busy_poll.skipped = 0;
-            self.busy_poll.empty_polls =
-                if count > 0 { 0 } else { self.busy_poll.empty_polls.saturating_add(1) };
+            self.busy_poll.empty_polls = if count > 0 { 0 } else { self.busy_poll.empty_polls + 1 };
             self.serve_other_sockets();
         }
         if std::mem::take(&mut self.replenished) {
@@ -109,7 +127,6 @@ impl SoftEngine {
         if let Some(slot) = self.busy_poll.hot {
             self.serve_hot(slot);
         }
-        self.poll_rings();
         if !self.ready.is_empty() {
             self.serve_ready();
         }
@@ -128,7 +145,7 @@ impl SoftEngine {
             0 => hot.is_none() || skipped > (empty_polls / 4).min(MOST_SKIPPED),
             // No connection has a doorbell to ring.
             polled if polled == self.qps.len() => false,
-            _ => skipped > empty_polls.saturating_mul(16).min(MOST_SKIPPED_ON_SHM),
+            _ => skipped > (16 * empty_polls).min(MOST_SKIPPED_ON_SHM),
         }
     }
 
@@ -153,7 +170,6 @@ impl SoftEngine {
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> Result<Option<Instant>> {
-        self.clock.update();
         self.flush_posts(false);
         // The hot socket is out of the epoll set, and could not end the sleep.
         self.end_busy_poll();
@@ -265,7 +281,7 @@ impl SoftEngine {
         self.has_served |= receive && bytes > 0;
         let is_shm = stream.rings.is_some();
         if is_shm {
-            self.busy_poll.skipped = self.busy_poll.skipped.saturating_add((bytes / 64) as u32);
+            self.busy_poll.count_lines(bytes);
         } else if bytes >= QUANTUM {
             // That took long enough for the other sockets to be worth a look.
             self.busy_poll.skipped = MOST_SKIPPED;

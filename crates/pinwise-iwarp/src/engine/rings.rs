@@ -1,11 +1,14 @@
 //! Watching the rings of `shm`'s connections.
 //!
 //! A connection that has lately had work is *polled*: every turn looks at its rings, which takes no
-//! system call. Any other has asked its peer for the doorbell, and costs a turn nothing.
+//! system call. A flush reaches only those, so one that writes becomes polled. Any other has asked its peer for the doorbell, and costs a turn nothing.
 
 use std::time::{Duration, Instant};
 
-use super::{SoftEngine, State};
+use pinwise_verbs::{Segment, SendFlags, SendRequest, Status};
+
+use super::{QueuePair, SoftEngine, State};
+use crate::device::MAX_INLINE;
 
 /// A connection stays polled until the engine has looked at rings this many times since its last
 /// work. For one connection that is about a millisecond, and for many it is as long in all.
@@ -33,12 +36,13 @@ impl SoftEngine {
     #[inline(always)]
     pub(super) fn keep_polling(&mut self, slot: usize) {
         let until = self.polled.looks + COLD_AFTER;
-        if self.qps[slot].polled_until.replace(until).is_none() {
+        if std::mem::replace(&mut self.qps[slot].polled_until, until) == 0 {
             self.start_polling(slot);
         }
     }
 
     #[cold]
+    #[inline(never)]
     fn start_polling(&mut self, slot: usize) {
         self.polled.slots.push(slot as u32);
         if let State::Open(stream) = &mut self.qps[slot].state
@@ -50,26 +54,88 @@ impl SoftEngine {
         self.wake_by(at);
     }
 
-    /// Looks at each polled connection once.
+    /// Puts a request straight into its connection's ring and completes it, if that can be done.
+    ///
+    /// # Safety
+    ///
+    /// The segment is readable, or a GPU's.
+    #[inline(always)]
+    pub(super) unsafe fn post_to_ring(
+        &mut self,
+        slot: usize,
+        request: &SendRequest,
+        segment: &Segment,
+    ) -> bool {
+        let Some(QueuePair { state: State::Open(stream), attrs, polled_until, .. }) =
+            self.qps.get_mut(slot)
+        else {
+            return false;
+        };
+        // SAFETY: the caller's promise.
+        if segment.len as usize > MAX_INLINE && request.flags.contains(SendFlags::INLINE)
+            || !unsafe { stream.post_to_ring(request, segment) }
+        {
+            return false;
+        }
+        let was_polled = std::mem::replace(polled_until, self.polled.looks + COLD_AFTER) != 0;
+        if request.flags.contains(SendFlags::SIGNALLED) {
+            self.queues.end(attrs.send_cq, attrs, request.id, Status::Success);
+        }
+        if !was_polled {
+            self.start_polling(slot);
+        }
+        true
+    }
+
+    /// Lets the peers see what has gone straight into the rings.
+    #[inline(always)]
+    pub(super) fn flush_rings(&mut self) {
+        for &slot in &self.polled.slots {
+            if let State::Open(stream) = &mut self.qps[slot as usize].state {
+                stream.flush_ring();
+            }
+        }
+    }
+
+    /// Flushes each polled connection, and looks at its rings once.
     #[inline(always)]
     pub(super) fn poll_rings(&mut self) {
-        let count = self.polled.slots.len();
-        self.polled.looks += count as u64;
+        let mut index = self.polled.slots.len();
+        self.polled.looks += index as u64;
         // From the back, so that one which leaves the list moves none that is still to come.
-        for index in (0..count).rev() {
-            let slot = self.polled.slots[index] as usize;
-            let qp = &mut self.qps[slot];
+        while let Some(&slot) = self.polled.slots.get(index.wrapping_sub(1)) {
+            index -= 1;
+            let qp = &mut self.qps[slot as usize];
             let State::Open(stream) = &mut qp.state else { continue };
-            if !stream.rings_have_news() {
-                if qp.polled_until < Some(self.polled.looks) {
-                    self.stop_polling(index);
+            stream.flush_ring();
+            let has_record = stream.has_record();
+            if has_record && !qp.ready {
+                let bytes = stream.deliver_small_sends(&mut qp.attrs, &mut self.queues);
+                if bytes > 0 {
+                    qp.polled_until = self.polled.looks + COLD_AFTER;
+                    self.has_served = true;
+                    self.busy_poll.count_lines(bytes as usize);
+                    // What else it has waits for the next call, as it has had its turn.
+                    if !stream.blocked {
+                        continue;
+                    }
                 }
-            } else if count == 1 && !qp.ready {
-                // It has nobody to take turns with.
-                self.serve(slot, true);
-            } else {
-                self.make_ready(slot);
             }
+            if (has_record || stream.blocked) && stream.rings_have_news() {
+                self.serve_polled(slot as usize);
+            } else if qp.polled_until < self.polled.looks {
+                self.stop_polling(index);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn serve_polled(&mut self, slot: usize) {
+        if self.polled.slots.len() == 1 && !self.qps[slot].ready {
+            // It has nobody to take turns with.
+            self.serve(slot, true);
+        } else {
+            self.make_ready(slot);
         }
     }
 
@@ -80,10 +146,11 @@ impl SoftEngine {
         }
     }
 
+    #[inline(never)]
     fn stop_polling(&mut self, index: usize) {
         let slot = self.polled.slots.swap_remove(index) as usize;
         let qp = &mut self.qps[slot];
-        qp.polled_until = None;
+        qp.polled_until = 0;
         if let State::Open(stream) = &mut qp.state {
             stream.ask_for_doorbell();
             // What came just before the peer could see the wish rings no doorbell.

@@ -115,9 +115,7 @@ pub(crate) unsafe fn scatter(staging: &GpuStaging, pairs: &mut [iovec]) -> Resul
     lane.wait()?;
     for [piece, place] in pairs.as_chunks().0 {
         // SAFETY: the piece has been fetched into the lane, and the caller vouches for its place.
-        unsafe {
-            racy::copy_to_shared(piece.iov_base.cast(), place.iov_base.cast(), piece.iov_len)
-        }?;
+        unsafe { racy::copy(piece.iov_base.cast(), place.iov_base.cast(), piece.iov_len) }?;
     }
     Ok(())
 }

@@ -113,6 +113,7 @@ impl Exchange {
 
 /// Wakes the peer.
 #[cold]
+#[inline(never)]
 pub(crate) fn ring_doorbell(socket: BorrowedFd<'_>) {
     // If this fails the peer has gone, which epoll reports, or it has left its socket full.
     let _ = socket::send(socket, &[0]);

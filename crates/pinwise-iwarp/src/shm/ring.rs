@@ -6,7 +6,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
+use pinwise_base::racy;
 use pinwise_verbs::{Error, Result};
+use zerocopy::IntoBytes;
 
 use super::file::Mapping;
 use crate::{
@@ -163,6 +165,8 @@ impl Rings {
     pub(crate) fn begin(&mut self, header: &Header) -> *mut u8 {
         assert!(header.len <= MAX_PAYLOAD);
         let start = offset(self.written);
+        // The reader has these lines from the last lap, and stores would wait for one after another.
+        racy::prefetch_for_write(self.own.at(start).wrapping_add(8 * LINE as usize));
         let mut bytes = [0; MAX_HEADER];
         header.emit(&mut bytes);
         for (index, word) in bytes.as_chunks().0.iter().enumerate() {
@@ -173,15 +177,23 @@ impl Rings {
     }
 
     /// Ends the record that was begun, and returns its size. The peer sees it once it is published.
+    ///
+    /// If it `may_publish`, it does so for the first record since a flush, which the peer may be
+    /// waiting for, and then at each [`STRIDE`].
     #[inline(always)]
-    pub(crate) fn commit(&mut self, header: &Header) -> u32 {
-        let start = self.written;
+    pub(crate) fn commit(&mut self, header: &Header, may_publish: bool) -> u32 {
+        let Self { written: start, published, announced, .. } = *self;
         let size = record_bytes(header.len);
-        self.written = start.wrapping_add(size);
+        let end = start.wrapping_add(size);
+        self.written = end;
         // The reader stops there, where an earlier lap may have left anything.
-        self.own.store(offset(self.written), 0, Ordering::Relaxed);
-        if start != self.published {
+        self.own.store(offset(end), 0, Ordering::Relaxed);
+        if start != published {
             self.own.store(offset(start), MARK, Ordering::Relaxed);
+        }
+        if may_publish && (published == announced || end.wrapping_sub(published) >= STRIDE) {
+            self.published = end;
+            self.own.store(offset(published), MARK, Ordering::Release);
         }
         size
     }
@@ -193,15 +205,6 @@ impl Rings {
         if self.published != self.written {
             self.own.store(offset(self.published), MARK, Ordering::Release);
             self.published = self.written;
-        }
-    }
-
-    /// Publishes the first record since a flush, for which the peer may be waiting, and then each
-    /// [`STRIDE`].
-    #[inline(always)]
-    pub(crate) fn publish_if_due(&mut self) {
-        if self.published == self.announced || self.written.wrapping_sub(self.published) >= STRIDE {
-            self.publish();
         }
     }
 
@@ -226,7 +229,25 @@ impl Rings {
         self.peer.load(offset(self.consumed)) != 0
     }
 
-    /// A copy of the next record's header, checked, and its payload. The ring
+    /// A copy of the next record's header. The ring [has a record](Self::has_record).
+    #[inline(always)]
+    fn header_words(&self) -> [u32; MAX_HEADER / 4] {
+        fence(Ordering::Acquire);
+        std::array::from_fn(|index| self.peer.load(offset(self.consumed) + HEADER_AT + 4 * index))
+    }
+
+    /// The next record's payload, if that is small and the whole of Send number `msn`. The ring
+    /// [has a record](Self::has_record).
+    #[inline(always)]
+    pub(crate) fn small_send(&self, msn: u32) -> Option<Arrived<'_>> {
+        let len =
+            Header::predict_send(self.header_words(), msn).filter(|&len| len <= MAX_PACKED)?;
+        let at = self.peer.at(offset(self.consumed) + payload_offset(len) as usize);
+        // SAFETY: the longest record fits behind any offset, and the mapping is borrowed.
+        Some(unsafe { Arrived::from_raw(at, len as usize) })
+    }
+
+    /// The next record's header, copied and checked, and its payload. The ring
     /// [has a record](Self::has_record).
     ///
     /// # Safety
@@ -234,23 +255,19 @@ impl Rings {
     /// The payload is not used after the rings have been dropped.
     #[inline(always)]
     pub(crate) unsafe fn record<'a>(&self) -> Result<(Header, Arrived<'a>), Fault> {
-        fence(Ordering::Acquire);
         let start = offset(self.consumed);
-        let mut bytes = [0; MAX_HEADER];
-        for (index, word) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
-            *word = self.peer.load(start + HEADER_AT + 4 * index).to_ne_bytes();
-        }
-        let header = Header::parse(&bytes)?.filter(|header| header.len <= MAX_PAYLOAD);
+        let words = self.header_words();
+        let header = Header::parse(words.as_bytes())?.filter(|header| header.len <= MAX_PAYLOAD);
         let header = header.ok_or(Fault::FRAMING)?;
         let at = self.peer.at(start + payload_offset(header.len) as usize);
         // SAFETY: the longest record fits behind any offset, and the caller keeps the mapping.
         Ok((header, unsafe { Arrived::from_raw(at, header.len as usize) }))
     }
 
-    /// Moves past the record with this header, and returns its size.
+    /// Moves past the record with `len` bytes of payload, and returns its size.
     #[inline(always)]
-    pub(crate) fn consume(&mut self, header: &Header) -> u32 {
-        let size = record_bytes(header.len);
+    pub(crate) fn consume(&mut self, len: u32) -> u32 {
+        let size = record_bytes(len);
         self.consumed = self.consumed.wrapping_add(size);
         if self.consumed.wrapping_sub(self.reported) >= STRIDE {
             self.report();

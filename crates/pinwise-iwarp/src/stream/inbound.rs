@@ -39,7 +39,7 @@ pub(super) enum Admission {
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
     /// Messages that have ended on each untagged queue.
-    sends: u32,
+    pub(super) sends: u32,
     read_requests: u32,
     atomic_responses: u32,
     /// The receive that the Send under way fills, and how much its earlier frames brought.
@@ -450,6 +450,13 @@ impl Inbound {
             return Some(self.received);
         }
         Some(self.writing.saturating_add(self.read)).filter(|&bytes| bytes > 0)
+    }
+
+    /// Whether a Send that is whole needs nothing but its receive: no other message has begun or waits.
+    #[inline(always)]
+    pub(super) fn is_between_messages(&self) -> bool {
+        // On `shm`, a message that has begun has a timer unless it is stalled.
+        self.message_timer.is_none() && self.stalled.is_none()
     }
 
     /// Takes note that a message has ended. Others between the frames of a Send win it no time.

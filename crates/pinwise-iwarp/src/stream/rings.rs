@@ -5,10 +5,11 @@ use std::{os::fd::AsFd, ptr};
 
 use libc::iovec;
 use pinwise_base::racy;
-use pinwise_verbs::{Segment, SendFlags, SendRequest};
+use pinwise_base::turns::QUANTUM;
+use pinwise_verbs::{Completion, Segment, SendFlags, SendRequest};
 
 use super::{
-    Buffers, Context, Failure, Stream,
+    Buffers, Context, Failure, Peer, Stream,
     batch::PIECES,
     framer::{Cursor, Framer, Sink, Stop, plain_header},
     inbound::Admission,
@@ -16,6 +17,8 @@ use super::{
 use crate::{
     device::MAX_SEGMENTS,
     gpu,
+    placement::copy_end_last,
+    queues::{Payload, QpAttrs, Queues, Receive, Receives},
     shm::{self, RING_BYTES, Rings, Wants},
     wire::{frame::Header, terminate::Terminate},
 };
@@ -57,7 +60,7 @@ impl Sink for RingSink<'_> {
             // The records of one fetch must fit in a lane, however fast the peer frees room.
             self.limit = self.limit.min((RING_BYTES - shm::MAX_PAYLOAD) as usize);
         // SAFETY: the caller vouches for the source, and the record has room for the whole payload.
-        } else if unsafe { racy::copy_to_shared(at, self.next, len) }.is_err() {
+        } else if unsafe { racy::copy(at, self.next, len) }.is_err() {
             self.faulted = true;
             self.limit = 0;
         }
@@ -66,10 +69,8 @@ impl Sink for RingSink<'_> {
 
     #[inline(always)]
     fn end(&mut self, header: &Header) {
-        self.bytes += self.rings.commit(header) as usize;
-        if self.gaps.is_empty() && !self.faulted {
-            self.rings.publish_if_due();
-        }
+        let is_whole = self.gaps.is_empty() && !self.faulted;
+        self.bytes += self.rings.commit(header, is_whole) as usize;
     }
 }
 
@@ -84,7 +85,9 @@ impl Stream {
     pub(crate) unsafe fn post_to_ring(&mut self, request: &SendRequest, segment: &Segment) -> bool {
         let Some(rings) = &mut self.rings else { return false };
         let cursor = &mut self.outbound.cursor;
-        if !self.outbound.requests.is_empty()
+        // Before the peer's first frame, the queue decides whether this end may speak.
+        if self.peer == Peer::Unknown
+            || !self.outbound.requests.is_empty()
             || cursor.begun
             || segment.len > self.frame_payload
             || gpu::is_tagged(segment.address as usize)
@@ -99,15 +102,12 @@ impl Stream {
         };
         let from = ptr::with_exposed_provenance(segment.address as usize);
         // SAFETY: the caller vouches for the source, and the record has room for it.
-        if unsafe { racy::copy_to_shared(from, rings.begin(&header), segment.len as usize) }
-            .is_err()
-        {
+        if unsafe { racy::copy(from, rings.begin(&header), segment.len as usize) }.is_err() {
             // The queue meets the fault again, and reports it.
             return false;
         }
         cursor.sends = sends;
-        rings.commit(&header);
-        rings.publish_if_due();
+        rings.commit(&header, true);
         true
     }
 
@@ -117,12 +117,6 @@ impl Stream {
         if self.rings.as_mut().is_some_and(Rings::flush) {
             shm::ring_doorbell(self.socket.as_fd());
         }
-    }
-
-    /// Whether it is on `shm`, and all that was posted is in the ring.
-    #[inline(always)]
-    pub(crate) fn needs_only_flush(&self) -> bool {
-        self.rings.is_some() && !self.outbound.cursor.has_more()
     }
 
     /// As `send_batches`, into the ring.
@@ -176,7 +170,53 @@ impl Stream {
         let (header, body) = terminate.frame();
         // SAFETY: the record has room for the body, which is our own.
         let _ = unsafe { racy::copy(body.as_ptr(), rings.begin(&header), body.len()) };
-        rings.commit(&header);
+        rings.commit(&header, true);
+    }
+
+    /// Takes small, plain Sends from a ring that has a record straight to their completions, for as long as nothing
+    /// else is involved: no key, timer, GPU or failure. Returns the bytes of their records.
+    ///
+    /// It does nothing that [`receive_records`](Self::receive_records) would not, and leaves to that
+    /// whatever it does not expect. The latency and the rate of small messages depend on it.
+    #[inline(always)]
+    pub(crate) fn deliver_small_sends(&mut self, attrs: &mut QpAttrs, queues: &mut Queues) -> u32 {
+        let Some(rings) = &mut self.rings else { return 0 };
+        let inbound = &mut self.inbound;
+        if !inbound.is_between_messages()
+            || self.waiting_since.is_some()
+            || self.peer == Peer::Unknown
+        {
+            return 0;
+        }
+        let list = match &mut attrs.receives {
+            Receives::Own(list) => list,
+            Receives::Shared(index) => &mut queues.shared[*index].receives,
+        };
+        let completions = &mut queues.completions[attrs.recv_cq].entries;
+        let mut bytes = 0;
+        while let msn = inbound.sends.wrapping_add(1)
+            && let Some(payload) = rings.small_send(msn)
+            && let Some(&Receive { id, payload: Payload::Range(to), len: room }) =
+                queues.receives.get(list.head())
+            && let len = payload.len() as u32
+            && len <= room
+            && !gpu::is_tagged(to)
+            // SAFETY: the receive is ours to write until it completes, and has room.
+            && unsafe { copy_end_last(payload, ptr::with_exposed_provenance_mut(to)) }.is_ok()
+        {
+            queues.receives.pop(list);
+            inbound.sends = msn;
+            let qp_number = attrs.number;
+            completions.push_back(Completion { id, qp_number, len, ..Completion::default() });
+            bytes += rings.consume(len);
+            if !rings.has_record() || bytes as usize >= QUANTUM {
+                break;
+            }
+        }
+        if bytes > 0 && rings.give_room() {
+            shm::ring_doorbell(self.socket.as_fd());
+        }
+        bytes
     }
 
     /// As `receive`, from the peer's ring. A Send that finds no receive simply stays there.
@@ -222,27 +262,33 @@ impl Stream {
                 return Ok(());
             }
             if let Some(rings) = &mut self.rings {
-                *bytes += rings.consume(&header) as usize;
+                *bytes += rings.consume(header.len) as usize;
             }
         }
         // The socket's end was seen before the ring was found empty, so no record can follow.
         if self.hung_up.is_some() { Err(self.ended(cx, None, false)) } else { Ok(()) }
     }
 
+    /// Whether the peer's ring has a record.
+    #[inline(always)]
+    pub(crate) fn has_record(&self) -> bool {
+        self.rings.as_ref().is_some_and(Rings::has_record)
+    }
+
     /// Whether its rings have a record that it can use, or room that it has waited for.
     #[inline(always)]
     pub(crate) fn rings_have_news(&mut self) -> bool {
-        let is_stalled = self.is_stalled();
         let Some(rings) = &mut self.rings else { return false };
         if self.blocked && rings.has_room() {
             self.blocked = false;
             return true;
         }
-        rings.has_record() && !is_stalled
+        rings.has_record() && self.inbound.stalled.is_none()
     }
 
-    /// Asks the peer to ring the doorbell at any news. Look for news once more afterwards.
+    /// Flushes, and asks the peer to ring the doorbell at any news. Look for news once more afterwards.
     pub(crate) fn ask_for_doorbell(&mut self) {
+        self.flush_ring();
         // Doing this now keeps the call out of the time that waking takes.
         if std::mem::take(&mut self.has_rung) {
             shm::clear_doorbell(self.socket.as_fd());

@@ -13,7 +13,10 @@ use zerocopy::{
     network_endian::{U16, U32, U64},
 };
 
-use super::terminate::Fault;
+use super::{
+    rdmap::{opcode, queue},
+    terminate::Fault,
+};
 
 /// The most payload that we put in a frame. RFC 5044 section 3 limits a segment to 64768 bytes;
 /// this is the most that leaves room for a header and is a whole number of cache lines.
@@ -62,7 +65,7 @@ pub(crate) enum Place {
 /// What precedes a frame's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
-    /// One of [`opcode`](super::rdmap::opcode), if the peer is well-behaved.
+    /// One of [`opcode`], if the peer is well-behaved.
     pub(crate) opcode: u8,
     /// Whether this segment ends its message.
     pub(crate) last: bool,
@@ -138,6 +141,19 @@ impl Header {
             }
         }
         size
+    }
+
+    /// The payload's length, if `words` are the header of message `msn`, and that is a plain Send of
+    /// one segment. It accepts nothing that [`parse`](Self::parse) would read otherwise.
+    #[inline(always)]
+    pub(crate) fn predict_send(words: [u32; MAX_HEADER / 4], msn: u32) -> Option<u32> {
+        const CONTROL: [u8; 2] = [DDP_VERSION | LAST, RDMAP_VERSION << 6 | opcode::SEND];
+        let [first, _, on_queue, number, offset] = words.map(u32::from_be);
+        let is_predicted = first as u16 == u16::from_be_bytes(CONTROL)
+            && on_queue == queue::SEND
+            && number == msn
+            && offset == 0;
+        (first >> 16).checked_sub(MAX_HEADER as u32 - 2).filter(|_| is_predicted)
     }
 
     /// Its length on the wire.
