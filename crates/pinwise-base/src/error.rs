@@ -1,7 +1,7 @@
 //! The one error type of the providers, the library and the transports. An error is a kind for
 //! programs, a message for people, and where known a remedy. It does no I/O.
 
-use std::{fmt, io, sync::Arc};
+use std::{fmt, io, mem::ManuallyDrop, sync::Arc};
 
 /// The result of a pinwise call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,7 +59,22 @@ pub enum ErrorKind {
 /// Clones are cheap and share one description. `{}` prints the message; `{:#}` adds the
 /// [help](Self::help) on a second line.
 #[derive(Clone)]
-pub struct Error(Arc<Details>);
+pub struct Error(ManuallyDrop<Arc<Details>>);
+
+impl Drop for Error {
+    // An `Arc` is dropped by its address. Passing it by value lets a result or an event that may
+    // hold an error stay in registers.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn release(_: Arc<Details>) {}
+
+        // SAFETY: the field is not used again.
+        release(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
 
 #[derive(Clone)]
 struct Details {
@@ -75,7 +90,8 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Arc::new(Details { kind, message, help: None, limit: None, errno: None }))
+        let details = Details { kind, message, help: None, limit: None, errno: None };
+        Self(ManuallyDrop::new(Arc::new(details)))
     }
 
     /// An error of the caller's: [`ErrorKind::InvalidInput`].

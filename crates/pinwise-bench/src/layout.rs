@@ -51,12 +51,6 @@ impl Slots {
         (number % self.count()) as usize * self.stride
     }
 
-    /// The distance between messages of this size, and where the last one ends.
-    #[inline]
-    pub(crate) fn stride_and_end(self, size: usize) -> (usize, usize) {
-        (self.stride, self.end - self.stride + size)
-    }
-
     pub(crate) fn count(self) -> u64 {
         (self.end / self.stride) as u64
     }

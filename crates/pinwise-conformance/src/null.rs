@@ -179,22 +179,57 @@ struct Queue {
 }
 
 impl Queue {
-    #[inline]
-    fn complete(&mut self, ids: impl Iterator<Item = u64>) {
-        for id in ids {
-            self.ids[self.len] = id;
-            self.len += 1;
+    #[inline(always)]
+    fn complete(&mut self, id: u64) {
+        self.ids[self.len] = id;
+        self.len += 1;
+    }
+
+    /// Completes those of `list` for which `id` gives one.
+    #[inline(never)]
+    fn complete_all<T>(&mut self, list: &[T], id: impl Fn(&T) -> Option<u64>) {
+        let room = &mut self.ids[self.len..][..list.len()];
+        let mut count = 0;
+        for request in list {
+            if let Some(id) = id(request) {
+                room[count] = id;
+                count += 1;
+            }
         }
+        self.len += count;
+    }
+
+    #[inline(never)]
+    fn take_all(&mut self, out: &mut [Completion]) -> usize {
+        let count = self.len.min(out.len());
+        for (completion, &id) in out.iter_mut().zip(&self.ids[..count]) {
+            completion.id = id;
+            completion.status = Status::Success;
+        }
+        self.ids.copy_within(count..self.len, 0);
+        self.len -= count;
+        count
     }
 }
 
 struct NullEngine<W> {
     watch: W,
     queues: Vec<Queue>,
-    /// Each queue pair's completion queues, for sends and for receives.
-    pairs: Vec<[CqId; 2]>,
+    pairs: Vec<QpId>,
     events: VecDeque<Event>,
     descriptor: OwnedFd,
+}
+
+/// A queue pair's id has its number, and below that a byte for each of its completion queues.
+const SENDS: u32 = 0;
+const RECEIVES: u32 = 8;
+const NUMBER: u32 = 16;
+
+impl<W> NullEngine<W> {
+    #[inline(always)]
+    fn queue(&mut self, qp: QpId, which: u32) -> &mut Queue {
+        &mut self.queues[usize::from((qp.0 >> which) as u8)]
+    }
 }
 
 impl<W> fmt::Debug for NullEngine<W> {
@@ -229,9 +264,12 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
         sizes.send_segments = spec.send_segments;
         sizes.recv_depth = spec.recv_depth;
         sizes.recv_segments = spec.recv_segments;
+        sizes.inline = spec.inline.bytes();
         (self.watch)(Call::Create(spec.port));
-        self.pairs.push([spec.send_cq, spec.recv_cq]);
-        Ok(Qp { id: QpId(number), number, sizes })
+        assert!(self.queues.len() <= 256 && number < 1 << 16, "the ids would not fit");
+        let id = QpId(number << NUMBER | spec.recv_cq.0 << RECEIVES | spec.send_cq.0 << SENDS);
+        self.pairs.push(id);
+        Ok(Qp { id, number, sizes })
     }
 
     fn destroy_qp(&mut self, _: QpId) -> Result<()> {
@@ -240,16 +278,21 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
 
     unsafe fn post_send(&mut self, qp: QpId, list: &[SendRequest], _: &[Segment]) -> Result<()> {
         (self.watch)(Call::Send(list.len()));
-        let signalled = list.iter().filter(|request| request.flags.contains(SendFlags::SIGNALLED));
-        let [cq, _] = self.pairs[qp.0 as usize];
-        self.queues[cq.0 as usize].complete(signalled.map(|request| request.id));
+        let is_signalled = |request: &SendRequest| request.flags.contains(SendFlags::SIGNALLED);
+        match list {
+            [request] if is_signalled(request) => self.queue(qp, SENDS).complete(request.id),
+            [_] => {}
+            _ => self.queue(qp, SENDS).complete_all(list, |it| is_signalled(it).then_some(it.id)),
+        }
         Ok(())
     }
 
     unsafe fn post_recv(&mut self, qp: QpId, list: &[RecvRequest], _: &[Segment]) -> Result<()> {
         (self.watch)(Call::Receive(list.len()));
-        let [_, cq] = self.pairs[qp.0 as usize];
-        self.queues[cq.0 as usize].complete(list.iter().map(|request| request.id));
+        match list {
+            [request] => self.queue(qp, RECEIVES).complete(request.id),
+            _ => self.queue(qp, RECEIVES).complete_all(list, |request| Some(request.id)),
+        }
         Ok(())
     }
 
@@ -260,8 +303,7 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
         _: &[Segment],
     ) -> Result<()> {
         (self.watch)(Call::SharedReceive(list.len()));
-        let [_, cq] = self.pairs[0];
-        self.queues[cq.0 as usize].complete(list.iter().map(|request| request.id));
+        self.queue(self.pairs[0], RECEIVES).complete_all(list, |request| Some(request.id));
         Ok(())
     }
 
@@ -284,14 +326,14 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
 
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let queue = &mut self.queues[cq.0 as usize];
-        let count = queue.len.min(out.len());
-        for (completion, &id) in out.iter_mut().zip(&queue.ids[..count]) {
-            completion.id = id;
+        // As on a card, a single completion is spared the set-up of a loop.
+        if let (1, [completion, ..]) = (queue.len, &mut *out) {
+            completion.id = queue.ids[0];
             completion.status = Status::Success;
+            queue.len = 0;
+            return Ok(1);
         }
-        queue.ids.copy_within(count..queue.len, 0);
-        queue.len -= count;
-        Ok(count)
+        Ok(queue.take_all(out))
     }
 
     fn next_event(&mut self) -> Option<Event> {
@@ -329,7 +371,7 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
     }
 
     fn local_address(&mut self, qp: QpId, _: &Path) -> Result<(Address, Option<GidEntry>)> {
-        Ok((Address::new(1, None, qp.0, 0), None))
+        Ok((Address::new(1, None, qp.0 >> NUMBER, 0), None))
     }
 
     fn connect_direct(&mut self, qp: QpId, _: &Address, options: &ConnectOptions) -> Result<()> {

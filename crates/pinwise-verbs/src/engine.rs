@@ -43,7 +43,8 @@ pub enum Wake {
 /// completion; the completion of a later request on the same send queue; and the successful
 /// destruction of its queue. It writes only to the segments of receives, reads and atomics. Every
 /// completion carries the id of an outstanding request, at most once, and a successful receive's
-/// length does not exceed its segments unless it reports a write.
+/// length does not exceed its segments unless it reports a write. [`poll`](Self::poll) returns
+/// no more than the room that it is given.
 pub unsafe trait Engine: fmt::Debug + Send {
     /// Makes a CQ (`ibv_create_cq`) of at least `entries`, whose wake-ups use interrupt `vector`.
     #[doc(alias = "ibv_create_cq")]
@@ -89,10 +90,11 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// # Safety
     ///
     /// The queue pair is established, the operations suit its kind and the device's features, and
-    /// the batch fits the granted sizes, the free slots and the completion queue. Each segment lies
-    /// in a region of the queue pair's domain (or is readable, if inline) that stays registered
-    /// until the request is released. Until then no Rust reference exists to bytes that the
-    /// provider writes, and no mutable one to bytes that it reads.
+    /// the batch fits the granted sizes, the free slots and the completion queue. `segments` has
+    /// all that the requests count. Each segment lies in a region of the queue pair's domain (or is
+    /// readable, if inline) that stays registered until the request is released. Until then no Rust
+    /// reference exists to bytes that the provider writes, and no mutable one to bytes that it
+    /// reads.
     #[doc(alias = "ibv_post_send")]
     unsafe fn post_send(
         &mut self,
@@ -100,27 +102,6 @@ pub unsafe trait Engine: fmt::Debug + Send {
         requests: &[SendRequest],
         segments: &[Segment],
     ) -> Result<()>;
-
-    /// Queues requests of one segment each, as if by a [`post_send`](Self::post_send) for each. On
-    /// a card each then rings a doorbell.
-    ///
-    /// # Safety
-    ///
-    /// As for `post_send`.
-    unsafe fn post_send_singly(
-        &mut self,
-        qp: QpId,
-        requests: &[SendRequest],
-        segments: &[Segment],
-    ) -> Result<()> {
-        for (request, segment) in requests.iter().zip(segments) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.post_send(qp, std::slice::from_ref(request), std::slice::from_ref(segment))
-            }?;
-        }
-        Ok(())
-    }
 
     /// Queues receives on a QP's own queue (`ibv_post_recv`). Errors as in
     /// [`post_send`](Self::post_send).
@@ -177,6 +158,9 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// runs timers. A call does a bounded amount of work, and takes no connection's failure for its
     /// own. When it is called in a tight loop, rare work may be put off by a few milliseconds,
     /// but the first call after [`arm`](Self::arm) puts off nothing.
+    ///
+    /// Without [`HOST_PROGRESS`](crate::Features::HOST_PROGRESS), a caller may leave it out while
+    /// [`poll`](Self::poll) has completions to give.
     fn progress(&mut self) -> Result<()>;
 
     /// Whether [`progress`](Self::progress) has moved bytes with the processor since the last call. No

@@ -104,6 +104,8 @@ pub struct QpSpec {
     pub recv_segments: u32,
     /// Inline data.
     pub inline: Inline,
+    /// It never posts through `ibv_wr_*`, even where that is faster than `ibv_post_send`.
+    pub old_post_send: bool,
 }
 
 /// A QP's sizes as granted (`ibv_qp_cap`), which may exceed what was asked.

@@ -75,6 +75,8 @@ bitflags::bitflags! {
 /// A work request for a send queue (`ibv_send_wr`).
 #[doc(alias = "WR", alias = "ibv_send_wr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// One cache line, so that the length of a list is a shift.
+#[repr(align(64))]
 pub struct SendRequest {
     /// Comes back in its completion.
     pub id: u64,
@@ -133,6 +135,7 @@ pub struct Completion {
 #[doc(alias = "ibv_wc_status", alias = "ibv_wc_status_str")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u16)]
 pub enum Status {
     /// It succeeded (`IBV_WC_SUCCESS`).
     #[doc(alias = "IBV_WC_SUCCESS")]

@@ -157,7 +157,7 @@ impl Acceptor {
                 device,
                 _place: place,
             };
-            self.ready = Some(Incoming(Box::new(request)));
+            self.ready = Some(Incoming::new(request));
         }
         Ok(())
     }

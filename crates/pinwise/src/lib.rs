@@ -107,5 +107,5 @@ pub use refused::Refused;
 pub use sizing::Demand;
 pub use worker::{
     Completion, Connection, ConnectionConfig, ConnectionId, ConnectionInfo, Event, Listener, Loan,
-    Operation, Request, Series, SharedReceives, Unreturned, Worker,
+    Operation, Request, SharedReceives, Unreturned, Worker,
 };

@@ -20,6 +20,7 @@ fn send_to_no_receive(crc: bool) -> impl Sized {
     let device = soft();
     let budget = Budget::new(BUDGET);
     let config = ConnectionConfig::new().send_depth(2).receive_depth(1).crc(crc);
+    let config = config.initiator_depth(1).responder_depth(1);
     let config = config.peer_timeout(pinwise_testing::PATIENCE);
     let data = pattern(1, MESSAGE);
     let message = Frozen::from_owner(data.clone(), device.domain()).unwrap();

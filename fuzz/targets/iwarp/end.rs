@@ -119,6 +119,7 @@ impl End {
             send_segments: 2,
             recv_segments: 2,
             inline: Inline::UpTo(256),
+            old_post_send: false,
         };
         Self {
             qp: engine.create_qp(&spec).unwrap().id,

@@ -38,6 +38,7 @@ pub(super) fn config(
         .initiator_depth(bench.read_depth())
         .responder_depth(bench.read_depth())
         .crc(settings.crc)
+        .old_post_send(settings.old_post_send)
         .prefer_ipv6(settings.prefer_ipv6)
         .connect_timeout(settings.connect_timeout())
         .peer_timeout(settings.peer_timeout())

@@ -1,6 +1,6 @@
 //! One thread's loop in a bandwidth test: sending, receiving or both.
 //!
-//! `pump` is the hot loop. The end_turn decides where the measured window opens and closes.
+//! `pump` is the hot loop. The rest decides where the measured window opens and closes.
 
 use std::{
     mem,
@@ -8,18 +8,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Operation, Result, ServiceType};
+use pinwise::{Result, ServiceType};
 
 use super::{
+    batch::{Alike, Batch},
     context::{EVENTS_PER_TURN, Run, seconds},
     receiver::Receiver,
     sender::Sender,
-    tag::Tag,
     tally::{Mark, Span, Tally, ThreadResult},
 };
 use crate::{
     Length,
-    qps::completion,
     stats::{CountHistory, Timeline},
 };
 
@@ -37,6 +36,7 @@ pub(super) struct BandwidthLoop<'r, 'a> {
     run: &'r mut Run<'a>,
     tx: Sender,
     rx: Receiver,
+    batch: Batch,
     sends: bool,
     receives: bool,
     events_per_turn: u32,
@@ -50,6 +50,7 @@ impl<'r, 'a> BandwidthLoop<'r, 'a> {
         Self {
             tx: Sender::new(run),
             rx: Receiver::new(run),
+            batch: Batch::new(run.settings),
             sends: run.bench.sends(run.leads),
             receives: run.bench.receives(run.leads),
             events_per_turn: run.settings.poll_batch.unwrap_or(EVENTS_PER_TURN),
@@ -65,27 +66,31 @@ impl<'r, 'a> BandwidthLoop<'r, 'a> {
     fn reap(&mut self) -> Result<u32> {
         let mut taken = 0;
         while taken < self.events_per_turn {
-            let Some(event) = self.run.worker.poll()? else { break };
-            let Some(done) = completion(event)? else { continue };
-            taken += 1;
-            if self.receives {
-                if let Operation::Receive | Operation::ReceiveWrite = done.operation() {
-                    self.rx.take(self.run, &done)?;
-                    continue;
-                } else if let Some(index) = Tag(done.tag()).credit_qp() {
-                    self.rx.credit_written(self.run, index)?;
-                    continue;
-                }
+            let most = self.events_per_turn - taken;
+            let count = self.batch.take(self.run.worker, most)?;
+            taken += count;
+            for index in 0..self.batch.runs().len() {
+                self.account(self.batch.runs()[index])?;
             }
-            self.tx.completed(self.run, Tag(done.tag()))?;
             // Posting comes first once too few are outstanding for one to be signalled.
             let few = self.tx.sent - self.tx.done < self.run.settings.signal_every.into();
-            if few && self.run.worker.queued_events() == 0 {
+            if count == 0 || few && self.sends {
                 break;
             }
         }
         self.largest_poll = self.largest_poll.max(taken);
         Ok(taken)
+    }
+
+    #[inline(always)]
+    fn account(&mut self, alike: Alike) -> Result<()> {
+        if alike.is_receive {
+            self.rx.take(self.run, alike)
+        } else if let Some(index) = alike.tag.credit_qp() {
+            self.rx.credit_written(self.run, index)
+        } else {
+            self.tx.completed(self.run, alike.tag)
+        }
     }
 
     /// The messages to report: those sent if this end sends, or else those received.
@@ -103,7 +108,8 @@ impl<'r, 'a> BandwidthLoop<'r, 'a> {
         if !self.run.watchdog.is_due(work) {
             return Ok(false);
         }
-        self.run.watchdog.check(self.count(), self.tx.sent + self.rx.received, deadline)
+        let count = self.count();
+        self.run.watchdog.check(self.run.worker, count, self.tx.sent + self.rx.received, deadline)
     }
 
     /// Moves messages until `more` says no, `deadline` passes or the run is halted.
@@ -272,8 +278,10 @@ impl<'r, 'a> BandwidthLoop<'r, 'a> {
 
     /// Goes on taking messages, so that a peer that has not finished is not left waiting.
     pub(super) fn linger(&mut self) -> Result<()> {
-        while !self.run.watchdog.is_released() {
-            if self.reap()? == 0 && self.run.settings.events {
+        let mut work = 0;
+        while !self.run.watchdog.is_released(self.run.worker, work)? {
+            work = self.reap()?;
+            if work == 0 && self.run.settings.events {
                 self.run.watchdog.sleep(self.run.worker, None)?;
             }
         }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Completion, Error, Features, Remote, Request, Result, Sink, Source, Worker};
+use pinwise::{Error, Features, Remote, Request, Result, Sink, Source, Worker};
 
 use super::{
     receives::ReceiveSlots,
@@ -33,6 +33,27 @@ pub(super) enum Operation {
     Add,
     Swap,
 }
+
+/// Evaluates `$body` with `$name` as a closure that gives `$operation`. Each operation has a closure
+/// of its own type, so a function that takes it is compiled for each, and its loop does not ask
+/// which test it is in.
+macro_rules! with_constant {
+    ($operation:expr, |$name:ident| $body:expr) => {
+        with_constant!(
+            $operation, $name, $body, Write WriteImmediate Read Send SendImmediate Add Swap
+        )
+    };
+    ($operation:expr, $name:ident, $body:expr, $($variant:ident)*) => {
+        match $operation {
+            $(Operation::$variant => {
+                let $name = || Operation::$variant;
+                $body
+            })*
+        }
+    };
+}
+
+pub(super) use with_constant;
 
 impl Operation {
     fn of(settings: &Settings) -> Self {
@@ -161,7 +182,7 @@ impl<'a> Run<'a> {
     /// Lets the device answer the peer, which a card does by itself.
     pub(super) fn serve(&mut self) -> Result<()> {
         let in_software = self.is_in_software();
-        while !self.watchdog.is_released() {
+        while !self.watchdog.is_released(self.worker, 0)? {
             match self.worker.poll()? {
                 Some(event) => {
                     completion(event)?;
@@ -175,8 +196,8 @@ impl<'a> Run<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn check_immediate(&self, done: &Completion) -> Result<()> {
-        if self.settings.immediate && done.immediate().is_none() {
+    pub(super) fn check_immediate(&self, has_immediate: bool) -> Result<()> {
+        if self.settings.immediate && !has_immediate {
             return Err(Error::protocol("a message came without immediate data"));
         }
         Ok(())

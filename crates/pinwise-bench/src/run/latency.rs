@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use pinwise::{Completion, Error, ErrorKind, Event, Exposed, Part, Result, Status};
 
 use super::{
-    context::{Operation, Run, seconds},
+    context::{Operation, Run, seconds, with_constant},
     tally::ThreadResult,
 };
 use crate::{
@@ -51,7 +51,10 @@ struct LatencyLoop<'r, 'a> {
     /// The peer's messages, or the results of fetches, that the loop has waited for.
     answered: u64,
     receives_posted: u64,
-    unsignalled: u32,
+    /// The number of the next request that is signalled.
+    signal_at: u64,
+    /// The depth of the send queue.
+    depth: u64,
     gap: Option<Duration>,
     /// The pauses within the current round trip.
     paused: Duration,
@@ -74,21 +77,26 @@ impl LatencyLoop<'_, '_> {
             match self.poll() {
                 // What arrived before the peer left still counts.
                 Err(error) => return if ready(self)? { Ok(true) } else { Err(error) },
-                Ok(_) if self.deadline.is_some() && self.run.watchdog.peer_is_done() => {
-                    return Ok(false);
-                }
-                Ok(false) if self.run.settings.events => {
-                    self.run.watchdog.sleep(self.run.worker, self.deadline)?;
-                }
-                Ok(_) => {}
-            }
-            if self.run.watchdog.is_due(0)
-                && self.run.watchdog.check(self.sent, 0, self.deadline)?
-            {
-                return Ok(false);
+                Ok(true) => {}
+                Ok(false) if self.idle()? => {}
+                Ok(false) => return Ok(false),
             }
         }
         Ok(true)
+    }
+
+    /// Follows a poll that found nothing, and says whether the run goes on.
+    #[inline(always)]
+    fn idle(&mut self) -> Result<bool> {
+        let run = &mut *self.run;
+        if self.deadline.is_some() && run.watchdog.peer_is_done() {
+            return Ok(false);
+        }
+        if run.settings.events {
+            run.watchdog.sleep(run.worker, self.deadline)?;
+        }
+        Ok(!run.watchdog.is_due(0)
+            || !run.watchdog.check(run.worker, self.sent, 0, self.deadline)?)
     }
 
     /// Takes an event, and says whether there was one.
@@ -107,7 +115,7 @@ impl LatencyLoop<'_, '_> {
     fn count(&mut self, done: &Completion) -> Result<()> {
         use pinwise::Operation::{Receive, ReceiveWrite};
         if matches!(done.operation(), Receive | ReceiveWrite) {
-            self.run.check_immediate(done)?;
+            self.run.check_immediate(done.immediate().is_some())?;
             if self.validate {
                 self.run.verify_arrived(0, self.arrived, done.bytes(), done.bytes())?;
             }
@@ -167,6 +175,7 @@ impl LatencyLoop<'_, '_> {
                 0,
                 &mut 0,
                 wanted - self.receives_posted,
+                1,
             )?;
             self.receives_posted = wanted;
         }
@@ -186,8 +195,7 @@ impl LatencyLoop<'_, '_> {
     /// Sends the next message, once the queue has room, and returns the time just before.
     #[inline(always)]
     fn post(&mut self, operation: Operation) -> Result<Option<Instant>> {
-        let settings = self.run.settings;
-        if !self.wait(|this| Ok(this.sent - this.done < settings.tx_depth.into()))? {
+        if !self.wait(|this| Ok(this.sent - this.done < this.depth))? {
             return Ok(None);
         }
         // The answer needs a receive. If one is still posted, replacing the used ones can wait until
@@ -200,10 +208,9 @@ impl LatencyLoop<'_, '_> {
         }
         let held = if self.validate { Some(self.run.prepare(0, self.sent)?) } else { None };
         self.sent += 1;
-        self.unsignalled += 1;
-        let signal = self.unsignalled == settings.signal_every || self.sent == self.quota;
+        let signal = self.sent == self.signal_at;
         if signal {
-            self.unsignalled = 0;
+            self.signal_at = self.quota.min(self.sent + u64::from(self.run.settings.signal_every));
         }
         if matches!(operation, Operation::Write) {
             self.qp.memory.store_u8(self.run.size - 1, self.sent as u8)?;
@@ -240,7 +247,6 @@ impl LatencyLoop<'_, '_> {
         Ok(!self.run.watchdog.halted && self.deadline.is_none_or(|end| now < end))
     }
 
-    /// `operation` gives a constant. It is a closure so that each has a loop of its own.
     #[inline(never)]
     fn ping_pong(&mut self, operation: impl Fn() -> Operation) -> Result<()> {
         let operation = operation();
@@ -270,15 +276,7 @@ impl LatencyLoop<'_, '_> {
     }
 
     fn measure(&mut self) -> Result<()> {
-        let measured = match self.run.operation {
-            Operation::Write => self.ping_pong(|| Operation::Write),
-            Operation::WriteImmediate => self.ping_pong(|| Operation::WriteImmediate),
-            Operation::Read => self.ping_pong(|| Operation::Read),
-            Operation::Send => self.ping_pong(|| Operation::Send),
-            Operation::SendImmediate => self.ping_pong(|| Operation::SendImmediate),
-            Operation::Add => self.ping_pong(|| Operation::Add),
-            Operation::Swap => self.ping_pong(|| Operation::Swap),
-        };
+        let measured = with_constant!(self.run.operation, |operation| self.ping_pong(operation));
         for (number, stamp) in (1..).zip(std::mem::take(&mut self.stamps)) {
             self.record(number, stamp);
         }
@@ -328,7 +326,8 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
         arrived: 0,
         answered: 0,
         receives_posted: settings.rx_depth.into(),
-        unsignalled: 0,
+        signal_at: quota.min(settings.signal_every.into()),
+        depth: settings.tx_depth.into(),
         gap,
         paused: Duration::ZERO,
         stamps,

@@ -5,6 +5,7 @@
 //! the caller's thread.
 
 mod bandwidth;
+mod batch;
 mod context;
 mod latency;
 mod pacer;

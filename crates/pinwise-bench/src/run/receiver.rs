@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use pinwise::{Completion, ConnectionId, Request, Result};
+use pinwise::{ConnectionId, Request, Result};
 
-use super::{context::Run, tag::Tag};
+use super::{batch::Alike, context::Run, tag::Tag};
 use crate::layout::CREDIT_OUT;
 
 /// One queue pair's counts of receives.
@@ -59,70 +59,41 @@ impl Receiver {
         }
     }
 
-    /// Takes a completion that stands for all messages up to its own.
-    fn take_series(&mut self, run: &mut Run<'_>, tag: Tag, list: u32) -> Result<()> {
-        let index = tag.qp();
-        let progress = &mut self.progress[index];
-        let arrived = tag.messages_since(progress.received);
-        progress.received += arrived;
-        self.received += arrived;
-        let mut wanted = (progress.received + self.depth).min(self.quota);
-        // Only whole lists are posted, apart from the last of a counted run.
-        if wanted < self.quota && list > 1 {
-            wanted -= (wanted - progress.posted) % u64::from(list);
-        }
-        if wanted > progress.posted {
-            run.receive_slots.post_series(
-                run.worker,
-                &run.qps[index],
-                index,
-                progress.posted..wanted,
-                list,
-            )?;
-            progress.posted = wanted;
-        }
-        Ok(())
-    }
-
-    /// Takes the completion of a receive.
-    #[inline(always)]
-    pub(super) fn take(&mut self, run: &mut Run<'_>, done: &Completion) -> Result<()> {
-        if let Some(list) = run.receive_slots.series {
-            return self.take_series(run, Tag(done.tag()), list);
-        }
+    /// Takes the completions of receives.
+    #[inline(never)]
+    pub(super) fn take(&mut self, run: &mut Run<'_>, alike: Alike) -> Result<()> {
         let index = match &self.by_connection {
-            Some(qps) => qps[&done.connection()],
-            None => done.tag() as usize,
+            Some(qps) => qps[&alike.connection],
+            None => alike.tag.qp(),
         };
         let progress = &mut self.progress[index];
-        run.check_immediate(done)?;
+        run.check_immediate(alike.has_immediate)?;
         if run.settings.validate {
-            run.verify_arrived(index, progress.received, done.bytes(), done.bytes())?;
+            run.verify_arrived(index, progress.received, alike.bytes, alike.bytes)?;
         }
-        progress.received += 1;
-        self.received += 1;
+        progress.received += u64::from(alike.count);
+        self.received += u64::from(alike.count);
         if let Some(step) = self.credit_step {
-            progress.round += 1;
-            if progress.round == progress.credit_at {
-                progress.round %= self.depth as u32;
-                progress.credit_at = (progress.round + step).min(self.depth as u32);
+            progress.round += alike.count;
+            while progress.round >= progress.credit_at {
+                if progress.credit_at == self.depth as u32 {
+                    progress.round -= progress.credit_at;
+                    progress.credit_at = 0;
+                }
+                progress.credit_at = (progress.credit_at + step).min(self.depth as u32);
                 progress.owes_credit = true;
             }
         }
         // A credit promises that every used receive has been replaced.
         let wanted = (progress.received + self.depth).min(self.quota);
-        let due = wanted - progress.posted;
-        let now = progress.owes_credit || wanted == self.quota;
-        if due >= run.settings.receive_list.into() || (now && due > 0) {
-            run.receive_slots.post(
-                run.worker,
-                &run.qps[index],
-                index,
-                &mut progress.offset,
-                due,
-            )?;
-            progress.posted = wanted;
+        let mut due = wanted - progress.posted;
+        let list = u64::from(run.settings.receive_list);
+        if list > 1 && !progress.owes_credit && wanted < self.quota {
+            due -= due % list;
         }
+        let qp = &run.qps[index];
+        run.receive_slots.post(run.worker, qp, index, &mut progress.offset, due, list)?;
+        progress.posted += due;
         if progress.owes_credit { self.write_credit(run, index) } else { Ok(()) }
     }
 

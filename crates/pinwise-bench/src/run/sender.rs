@@ -8,16 +8,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Remote, Request, Result, Series};
+use pinwise::{Remote, Request, Result, Worker};
 
 use super::{
-    context::{EVENTS_PER_TURN, Run},
+    context::{EVENTS_PER_TURN, Operation, Run, with_constant},
     pacer::Pacer,
     tag::Tag,
 };
 use crate::{
-    layout::{CREDIT_IN, FENCE_SINK},
-    qps::Fence,
+    layout::{CREDIT_IN, FENCE_SINK, Slots},
+    qps::{Fence, TestQp},
     stats::Timeline,
 };
 
@@ -37,8 +37,8 @@ struct Progress {
     fenced: u64,
     /// The message after which posting pauses for a fence, or stops.
     limit: u64,
-    /// Requests since the last signalled one.
-    unsignalled: u32,
+    /// `sent` at the last signalled request.
+    signalled: u64,
     /// Of the next message.
     offset: usize,
     /// Whether it is in the queue of those that may have room.
@@ -61,9 +61,8 @@ pub(super) struct Sender {
     pacer: Option<Pacer>,
     /// Messages that may be posted before the pacer is asked again.
     allowed: u64,
-    /// Whether requests cannot go as one post list: they differ in more than their offset, or each
-    /// completion is to be taken singly.
-    one_by_one: bool,
+    /// The requests for each doorbell.
+    list: u64,
     /// The sums of the queue pairs' counts.
     pub sent: u64,
     pub done: u64,
@@ -97,7 +96,11 @@ impl Sender {
             credits: run.bench.credit_step().is_some(),
             allowed: if pacer.is_some() { 0 } else { u64::MAX },
             pacer,
-            one_by_one: settings.validate || settings.immediate || settings.poll_batch.is_some(),
+            // A device in software has no doorbell. It starts on what is queued when it is polled.
+            list: match settings.post_list {
+                1 if run.is_in_software() => u64::MAX,
+                list => list.into(),
+            },
             sent: 0,
             done: 0,
             placed: 0,
@@ -192,13 +195,7 @@ impl Sender {
         }
         if room > 0 {
             self.posts.pass(self.sent, Instant::now);
-            // A series counts its tags up, which must not carry into the rest of the tag.
-            let carries = Tag::would_carry(progress.sent as u32, room);
-            if self.one_by_one || carries {
-                self.post_each(run, index, room)
-            } else {
-                self.post_series(run, index, room)
-            }?;
+            self.post(run, index, room)?;
             self.sent += room;
             self.allowed -= room;
         }
@@ -215,71 +212,42 @@ impl Sender {
         Ok(room)
     }
 
+    /// Posts `count` messages on a queue pair.
     #[inline(always)]
-    fn post_series(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
+    fn post(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
         let progress = &mut self.progress[index];
         let qp = &run.qps[index];
-        let settings = run.settings;
-        let every = settings.signal_every;
-        let (stride, end) = run.slots.stride_and_end(run.size);
-        let series = Series::new(count as u32, run.size)
-            .offsets(progress.offset, stride)
-            .lists_of(settings.post_list as usize)
-            .signal(every - progress.unsignalled, every);
-        let tag = Tag::message(index, progress.sent as u32 + 1);
-        progress.sent += count;
-        progress.offset = run.slots.of(progress.sent);
-        progress.unsignalled = (progress.unsignalled + count as u32) % every;
-        let request = run.operation.request(qp.memory.part(..end)?, qp.at(0, end), 0, None);
-        // The last request is always signalled, or the run could not tell that it has ended.
-        let request = request.tag(tag.0).signalled(progress.sent == self.quota);
-        run.worker.post_series(&qp.connection, request, series)
-    }
-
-    #[inline(never)]
-    fn post_each(&mut self, run: &mut Run<'_>, index: usize, count: u64) -> Result<()> {
-        let operation = run.operation;
+        let every = u64::from(run.settings.signal_every);
+        let end = progress.sent + count;
         let validate = run.settings.validate;
-        let qp = &run.qps[index];
-        let size = run.size;
-        let slots = run.slots;
-        let every = run.settings.signal_every;
-        let list = run.settings.post_list;
-        let id = qp.connection.id();
-        let Progress { mut sent, mut offset, mut unsignalled, .. } = self.progress[index];
-        let end = sent + count;
-        let mut listed = 0;
-        while sent < end {
-            let round = if validate { run.prepare(index, sent)? } else { 0 };
-            sent += 1;
-            unsignalled += 1;
-            let signal = unsignalled == every || sent == self.quota;
-            if signal {
-                unsignalled = 0;
+        let singly = self.list == 1 && !validate;
+        let mut submit_at = if singly { u64::MAX } else { progress.sent.saturating_add(self.list) };
+        while progress.sent < end {
+            // The last request is always signalled, or the run could not tell that it has ended.
+            let signal_at = (progress.signalled + every).min(self.quota);
+            let signalled = progress.sent + 1 == signal_at;
+            let alike_until = if every == 1 { end } else { signal_at - u64::from(!signalled) };
+            let last = alike_until.min(end).min(submit_at);
+            let stretch = Stretch { index, last, size: run.size, slots: run.slots };
+            if validate {
+                stretch.post_validated(run, progress, signalled)?;
+            } else {
+                let worker = &mut *run.worker;
+                with_constant!(run.operation, |it| match (signalled, singly) {
+                    (false, false) => stretch.post::<false, false>(worker, qp, progress, it),
+                    (false, true) => stretch.post::<false, true>(worker, qp, progress, it),
+                    (true, false) => stretch.post::<true, false>(worker, qp, progress, it),
+                    (true, true) => stretch.post::<true, true>(worker, qp, progress, it),
+                })?;
             }
-            let tag = Tag::message(index, sent as u32);
-            let local = qp.memory.part(offset..offset + size)?;
-            let remote = qp.at(offset, size);
-            let mut request =
-                operation.request(local, remote, sent as u32, validate.then_some(round));
-            if validate && run.settings.reads_back() {
-                // The target cannot tell when a write has landed, so the writer reads it back.
-                run.worker.post(id, request.signalled(false))?;
-                let echo = run.layout.extra() + offset;
-                request = Request::read(qp.memory.part(echo..echo + size)?, remote);
+            if signalled {
+                progress.signalled = last;
             }
-            run.worker.post(id, request.tag(tag.0).signalled(signal))?;
-            offset = slots.after(offset);
-            listed += 1;
-            if listed == list {
-                listed = 0;
+            if last == submit_at {
+                submit_at += self.list;
                 run.worker.submit();
             }
         }
-        let progress = &mut self.progress[index];
-        progress.sent = sent;
-        progress.offset = offset;
-        progress.unsignalled = unsignalled;
         Ok(())
     }
 
@@ -289,7 +257,7 @@ impl Sender {
         let qp = &run.qps[index];
         if progress.fenced < progress.sent {
             progress.fenced = progress.sent;
-            progress.unsignalled = 0;
+            progress.signalled = progress.sent;
             let tag = Tag::fence(index, progress.sent as u32);
             if run.fence == Fence::Empty {
                 run.worker.post(&qp.connection, Request::read((), Remote::default()).tag(tag.0))?;
@@ -302,8 +270,7 @@ impl Sender {
         Ok(())
     }
 
-    /// Takes the completion of one of its requests.
-    #[inline(always)]
+    /// Takes the completion of one of its requests, which stands for all before it.
     pub(super) fn completed(&mut self, run: &Run<'_>, tag: Tag) -> Result<()> {
         let index = tag.qp();
         let progress = &mut self.progress[index];
@@ -322,6 +289,79 @@ impl Sender {
         if !progress.ready {
             progress.ready = true;
             self.ready.push_back(index);
+        }
+        Ok(())
+    }
+}
+
+/// A queue pair's next messages, which are all signalled or all not.
+struct Stretch {
+    index: usize,
+    /// The number of the last, counted from 1.
+    last: u64,
+    size: usize,
+    slots: Slots,
+}
+
+impl Stretch {
+    /// With `SINGLY`, each rings a doorbell. The worker and the queue pair are arguments so that the
+    /// compiler knows that nothing else changes them.
+    #[inline(never)]
+    fn post<const SIGNALLED: bool, const SINGLY: bool>(
+        self,
+        worker: &mut Worker,
+        qp: &TestQp,
+        progress: &mut Progress,
+        operation: impl Fn() -> Operation,
+    ) -> Result<()> {
+        let Self { index, last, size, slots, .. } = self;
+        let id = qp.connection.id();
+        let mut offset = progress.offset;
+        let mut number = progress.sent as u32;
+        let mut left = last - progress.sent;
+        while left > 0 {
+            left -= 1;
+            number = number.wrapping_add(1);
+            let local = qp.memory.part(offset..offset + size)?;
+            let request = operation().request(local, qp.at(offset, size), number, None);
+            let tag = Tag::message(index, number);
+            worker.post(id, request.tag(tag.0).signalled(SIGNALLED))?;
+            if SINGLY {
+                worker.submit();
+            }
+            offset = slots.after(offset);
+        }
+        progress.sent = last;
+        progress.offset = offset;
+        Ok(())
+    }
+
+    /// Gives each message bytes that can be checked.
+    #[cold]
+    fn post_validated(
+        self,
+        run: &mut Run<'_>,
+        progress: &mut Progress,
+        signalled: bool,
+    ) -> Result<()> {
+        let qp = &run.qps[self.index];
+        let size = run.size;
+        while progress.sent < self.last {
+            let round = run.prepare(self.index, progress.sent)?;
+            let offset = run.slots.of(progress.sent);
+            progress.sent += 1;
+            let number = progress.sent as u32;
+            let local = qp.memory.part(offset..offset + size)?;
+            let remote = qp.at(offset, size);
+            let mut request = run.operation.request(local, remote, number, Some(round));
+            if run.settings.reads_back() {
+                // The target cannot tell when a write has landed, so the writer reads it back.
+                run.worker.post(&qp.connection, request.signalled(false))?;
+                let echo = run.layout.extra() + offset;
+                request = Request::read(qp.memory.part(echo..echo + size)?, remote);
+            }
+            let tag = Tag::message(self.index, number);
+            run.worker.post(&qp.connection, request.tag(tag.0).signalled(signalled))?;
         }
         Ok(())
     }

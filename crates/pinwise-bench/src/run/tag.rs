@@ -1,13 +1,14 @@
 //! What the bandwidth loops keep in a work request's tag (`wr_id`), so that a completion needs no
 //! look-up.
 
-/// The tag of a message, a fence or a credit's write.
+/// The tag of a message, a fence, a credit's write or a receive.
 ///
 /// | Kind | Bit 63 | Bits 33 to 62 | Bit 32 | Bits 0 to 31 |
 /// |---|---|---|---|---|
 /// | Message | 0 | Queue pair | 0 | Count |
 /// | Fence | 0 | Queue pair | 1 | Count |
 /// | Credit | 1 | 0 | 0 | Queue pair |
+/// | Receive | 1 | Queue pair | 1 | 0 |
 ///
 /// The queue pair is its index in its thread. The count is the low 32 bits of that queue pair's
 /// number of messages, this one included. Requests complete in order, so one signalled completion
@@ -19,12 +20,15 @@ impl Tag {
     const QP_SHIFT: u32 = 33;
     const FENCE: u64 = 1 << 32;
     const CREDIT: u64 = 1 << 63;
+    /// The [kind](Self::kind) of no tag.
+    pub(super) const NO_KIND: u32 = u32::MAX;
 
     #[inline(always)]
     pub(super) fn message(qp: usize, count: u32) -> Self {
         Self((qp as u64) << Self::QP_SHIFT | u64::from(count))
     }
 
+    #[inline]
     pub(super) fn fence(qp: usize, count: u32) -> Self {
         Self(Self::message(qp, count).0 | Self::FENCE)
     }
@@ -33,10 +37,15 @@ impl Tag {
         Self(Self::CREDIT | qp as u64)
     }
 
-    /// Whether counting `more` messages on from `count` would carry into the fence's bit.
     #[inline(always)]
-    pub(super) fn would_carry(count: u32, more: u64) -> bool {
-        u64::from(count) + more >= Self::FENCE
+    pub(super) fn receive(qp: usize) -> Self {
+        Self(Self::CREDIT | Self::fence(qp, 0).0)
+    }
+
+    /// What the tags of one queue pair's messages have in common, or those of its receives.
+    #[inline(always)]
+    pub(super) fn kind(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 
     #[inline(always)]
@@ -47,13 +56,14 @@ impl Tag {
     /// The queue pair, if this is a credit's tag.
     #[inline(always)]
     pub(super) fn credit_qp(self) -> Option<usize> {
-        (self.0 & Self::CREDIT != 0).then_some((self.0 & !Self::CREDIT) as usize)
+        (self.0 & (Self::CREDIT | Self::FENCE) == Self::CREDIT)
+            .then_some((self.0 & !Self::CREDIT) as usize)
     }
 
-    /// The queue pair of a message or a fence.
+    /// The queue pair of a message, a fence or a receive.
     #[inline(always)]
     pub(super) fn qp(self) -> usize {
-        (self.0 >> Self::QP_SHIFT) as usize
+        ((self.0 & !Self::CREDIT) >> Self::QP_SHIFT) as usize
     }
 
     /// The messages that this tag counts beyond the `known` ones.
@@ -76,6 +86,9 @@ mod tests {
         let fence = Tag::fence(3, 9);
         assert_eq!((fence.is_fence(), fence.qp(), fence.messages_since(2)), (true, 3, 7));
         assert_eq!(Tag::credit(3).credit_qp(), Some(3));
-        assert!(Tag::would_carry(known as u32, 2) && !Tag::would_carry(known as u32, 1));
+        let receive = Tag::receive(3);
+        assert_eq!((receive.qp(), receive.credit_qp()), (3, None));
+        let others = [Tag::message(3, 0), fence, Tag::credit(3), Tag::receive(2)];
+        assert!(others.iter().all(|other| other.kind() != receive.kind()));
     }
 }

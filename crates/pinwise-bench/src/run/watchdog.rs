@@ -27,6 +27,11 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 const GRACE_CHECKS: u32 = 5;
 /// A loop that sees no progress offers its core this often, in case the peer shares it.
 const YIELD: Duration = Duration::from_millis(1);
+/// After this long with no progress, the loop naps between its turns. A peer that has stopped then
+/// takes no core until the timeout.
+const STALLED: Duration = Duration::from_secs(1);
+/// The longest nap. No event would end it for a write that lands on a card.
+const NAP: Duration = Duration::from_millis(1);
 
 const NEVER_WORKED: &str = "check that the peer runs the same test. Then try -s 8: if that passes, a \
     link on the path has too small an MTU; if not, check the GIDs and any firewall";
@@ -66,6 +71,8 @@ pub(super) struct Watchdog<'a> {
     progress: u64,
     /// When the test was last seen to move.
     pub progressed: Instant,
+    /// When it was last seen to move, or the device to serve the peer.
+    active: Instant,
     pub history: CountHistory,
     checks_since_peer_left: u32,
     pub halted: bool,
@@ -86,6 +93,7 @@ impl<'a> Watchdog<'a> {
             published: 0,
             progress: 0,
             progressed: now,
+            active: now,
             history: CountHistory::new(),
             checks_since_peer_left: 0,
             halted: false,
@@ -105,6 +113,7 @@ impl<'a> Watchdog<'a> {
     #[inline(never)]
     pub(super) fn check(
         &mut self,
+        worker: &mut Worker,
         count: u64,
         other: u64,
         deadline: Option<Instant>,
@@ -112,15 +121,25 @@ impl<'a> Watchdog<'a> {
         self.work = 0;
         self.at(Instant::now(), count, other)?;
         self.history.pass(self.now, count);
-        self.offer_core();
+        self.offer_core(worker)?;
         Ok(self.halted || deadline.is_some_and(|deadline| self.now >= deadline))
     }
 
-    fn offer_core(&mut self) {
-        if self.now >= self.yield_due {
-            thread::yield_now();
-            self.yield_due = self.now + YIELD;
+    fn offer_core(&mut self, worker: &mut Worker) -> Result<()> {
+        if self.now < self.yield_due {
+            return Ok(());
         }
+        if worker.take_served() {
+            self.active = self.now;
+        }
+        // Both ends of a ping-pong wait out the gap.
+        let gaps = 2 * Duration::from_micros(self.bench.settings.latency_gap_us.into());
+        if self.now - self.active.max(self.progressed) > STALLED + gaps {
+            return self.sleep(worker, Some(self.now + NAP));
+        }
+        thread::yield_now();
+        self.yield_due = self.now + YIELD;
+        Ok(())
     }
 
     /// For a loop that has read the clock itself.
@@ -179,15 +198,19 @@ impl<'a> Watchdog<'a> {
         }
     }
 
-    /// For the loop that follows the measuring, in which idleness is no failure.
+    /// For the loop that follows the measuring, in which idleness is no failure. Its last turn did
+    /// `work`.
     #[inline]
-    pub(super) fn is_released(&mut self) -> bool {
+    pub(super) fn is_released(&mut self, worker: &mut Worker, work: u32) -> Result<bool> {
+        if work > 0 {
+            self.active = self.now;
+        }
         if self.is_due(0) {
             self.work = 0;
             self.now = Instant::now();
-            self.offer_core();
+            self.offer_core(worker)?;
         }
-        self.flags.release.load(Relaxed)
+        Ok(self.flags.release.load(Relaxed))
     }
 
     #[inline]

@@ -84,6 +84,7 @@ impl End {
             send_segments: 1,
             recv_segments: 1,
             inline: Inline::UpTo(0),
+            old_post_send: false,
         };
         let qp = engine.create_qp(&spec).unwrap().id;
         Self { engine, spec, qp, device }

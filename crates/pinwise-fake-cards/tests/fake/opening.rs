@@ -26,6 +26,7 @@ fn every_library_makes_queues_and_gives_all_back() {
                 send_segments: 1,
                 recv_segments: 1,
                 inline: Inline::UpTo(32),
+                old_post_send: false,
             };
             let number = engine.create_qp(&spec).unwrap().number;
             let state = state();

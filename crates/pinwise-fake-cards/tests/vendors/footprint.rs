@@ -153,6 +153,7 @@ fn the_locked_memory_limit_is_blamed_whichever_page_is_beyond_it() {
                 send_segments: 1,
                 recv_segments: 1,
                 inline: Inline::UpTo(0),
+                old_post_send: false,
             };
             engine.create_qp(&spec).inspect_err(|_| engine.destroy_cq(cq).unwrap())
         };

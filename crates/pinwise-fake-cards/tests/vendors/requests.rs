@@ -286,6 +286,7 @@ fn a_post_that_mana_refuses_is_an_error() {
             send_segments: 1,
             recv_segments: 1,
             inline: Inline::UpTo(0),
+            old_post_send: false,
         };
         let qp = engine.create_qp(&spec).unwrap().id;
         let send = SendRequest { id: 0, op: Op::Send, flags: SendFlags::empty(), segments: 0 };

@@ -207,16 +207,6 @@ unsafe impl Engine for CardEngine {
         unsafe { self.send(qp, requests, segments) }
     }
 
-    unsafe fn post_send_singly(
-        &mut self,
-        qp: QpId,
-        requests: &[SendRequest],
-        segments: &[Segment],
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.send_singly(qp, requests, segments) }
-    }
-
     unsafe fn post_recv(
         &mut self,
         qp: QpId,

@@ -138,12 +138,16 @@ impl CardEngine {
             qp_type: check_spec(context, spec)?,
             sq_sig_all: 0,
         };
+        let is_extended = context.driver.builds_in_place
+            && spec.kind == QpKind::Reliable
+            && !spec.old_post_send
+            && context.caps.features.contains(Features::ATOMICS);
         let (qp, granted) = create_with_inline(context, spec, |inline| {
             let mut attr =
                 QpInitAttr { cap: QpCap { max_inline_data: inline, ..attr.cap }, ..attr };
             // SAFETY: the domain, the queues and the mailbox all outlive the queue pair.
             let qp = unsafe {
-                let call = || (context.verbs.ibv_create_qp)(domain.pd.raw(), &mut attr);
+                let call = || create(context, domain.pd.raw(), &mut attr, is_extended);
                 Owned::create(call, context.verbs.ibv_destroy_qp)
             };
             Ok((qp?, attr.cap))
@@ -157,7 +161,12 @@ impl CardEngine {
         let number = unsafe { (*qp.raw()).qp_num };
         let qp = QueuePair {
             raw: qp.raw(),
-            posting: Posting::of(context, spec.kind),
+            // SAFETY: the queue pair is live.
+            posting: if is_extended && unsafe { has_wr_calls(context, qp.raw()) } {
+                Posting::Extended
+            } else {
+                Posting::of(context, spec.kind)
+            },
             control: Box::new(QpControl {
                 id: None,
                 qp,
@@ -242,6 +251,54 @@ impl CardEngine {
             .forget(|notice| matches!(notice, RoutedEvent::Qp { number: n, .. } if n == number));
         Ok(())
     }
+}
+
+/// `ibv_create_qp`, or `ibv_create_qp_ex` for a queue pair that `is_extended`, if the library has
+/// that and the `ibv_wr_*` calls.
+///
+/// # Safety
+///
+/// The domain and what `attr` points to outlive the queue pair.
+unsafe fn create(
+    context: &Context,
+    pd: *mut Pd,
+    attr: &mut QpInitAttr,
+    is_extended: bool,
+) -> *mut Qp {
+    // SAFETY: the context is open, and the rest is the caller's promise.
+    unsafe {
+        let has_calls = is_extended && context.verbs.ibv_qp_to_qp_ex.is_some();
+        let Some(create_extended) = create_qp_ex(context.raw()).filter(|_| has_calls) else {
+            return (context.verbs.ibv_create_qp)(pd, attr);
+        };
+        let QpInitAttr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+        let mut extended = QpInitAttrEx {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all,
+            comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+            pd,
+            send_ops_flags: RC_SEND_OPS,
+            ..QpInitAttrEx::default()
+        };
+        let qp = create_extended(context.raw(), &mut extended);
+        attr.cap = extended.cap;
+        qp
+    }
+}
+
+/// Whether a queue pair is the start of an `ibv_qp_ex`.
+///
+/// # Safety
+///
+/// It is live.
+unsafe fn has_wr_calls(context: &Context, qp: *mut Qp) -> bool {
+    // SAFETY: the caller's promise.
+    context.verbs.ibv_qp_to_qp_ex.is_some_and(|extend| unsafe { extend(qp) }.cast() == qp)
 }
 
 /// Checks what a queue pair is asked to be, and returns rdma-core's name for its kind.

@@ -44,6 +44,7 @@ fn other_claims() -> Vec<String> {
     ];
     let from_end = [
         ("query_device_ex", offset_of!(ExtendedContext, query_device_ex)),
+        ("create_qp_ex", offset_of!(ExtendedContext, create_qp_ex)),
         ("sz", offset_of!(ExtendedContext, sz)),
         ("context", offset_of!(ExtendedContext, context)),
     ];

@@ -94,6 +94,7 @@ impl End {
             send_segments: 1,
             recv_segments: 1,
             inline: Inline::UpTo(1000),
+            old_post_send: false,
         };
         Self { engine, spec }
     }

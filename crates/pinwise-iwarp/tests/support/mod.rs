@@ -105,6 +105,7 @@ impl End {
             send_segments: 4,
             recv_segments: 4,
             inline: Inline::UpTo(256),
+            old_post_send: false,
         };
         self.engine.create_qp(&spec).unwrap().id
     }

@@ -68,6 +68,7 @@ impl End {
             send_segments: capabilities().max_segments.min(4),
             recv_segments: capabilities().max_receive_segments.min(4),
             inline: Inline::UpTo(64),
+            old_post_send: false,
         };
         adjust(&mut *engine, &mut spec);
         let qp = engine.create_qp(&spec).unwrap();

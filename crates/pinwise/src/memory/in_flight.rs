@@ -4,18 +4,24 @@
 //! calls no device, except for [`read_targets`]. Letting go is `unsafe`, and dropping leaks: a panic or a mistake can waste
 //! memory, but cannot free it under the device.
 
+mod holds;
 mod read_targets;
+mod ring;
 mod srq;
 
-use std::{collections::VecDeque, mem};
+use std::mem::ManuallyDrop;
 
-use self::read_targets::ReadTargets;
 pub(crate) use self::srq::SrqInFlight;
+use self::{
+    holds::{Hold, Holds},
+    read_targets::ReadTargets,
+    ring::Ring,
+};
 use super::{
     Buffer,
     parts::{Memory, Span},
     segments::Extent,
-    slot::SlotRef,
+    slot::Slot,
 };
 
 /// The buffers of one request, in order, linked through their slots so that a list allocates
@@ -38,7 +44,7 @@ impl BufferChain {
         *end = Some(buffer);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Buffer> {
         let mut first = self.0.take()?;
         self.0 = first.slot_mut().next.take();
@@ -46,24 +52,14 @@ impl BufferChain {
     }
 }
 
-/// A request's buffers once the device is done with them.
+/// A request's buffers once the device is done with them. A receive's have no length yet.
 pub(crate) struct RetiredBuffers {
     chain: BufferChain,
-    extent: Extent,
 }
 
 impl RetiredBuffers {
-    #[inline]
-    pub(crate) fn none() -> Self {
-        Self { chain: BufferChain::default(), extent: Extent::InUse }
-    }
-
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.chain.is_empty()
-    }
-
     /// Clears the first `len` bytes of a receive's message, as far as they lie in buffers.
+    #[inline(always)]
     pub(crate) fn blank(&mut self, len: usize) {
         let mut next = self.chain.0.as_mut();
         while let Some(buffer) = next {
@@ -75,23 +71,43 @@ impl RetiredBuffers {
         }
     }
 
-    /// The buffers. Those of a receive get their share of the `received` bytes as their length.
-    #[inline]
-    pub(crate) fn settle(mut self, received: usize) -> BufferChain {
-        let mut next = self.chain.0.as_mut().filter(|_| self.extent == Extent::Capacity);
-        while let Some(buffer) = next {
-            let slot = buffer.slot_mut();
+    /// The buffers of a send queue's request.
+    ///
+    /// # Safety
+    ///
+    /// They are not a receive's.
+    #[inline(always)]
+    pub(crate) unsafe fn sent(self) -> BufferChain {
+        self.chain
+    }
+
+    /// The buffers of a receive, with their shares of the `received` bytes as their lengths.
+    #[inline(always)]
+    pub(crate) fn received(mut self, received: usize) -> BufferChain {
+        #[cold]
+        #[inline(never)]
+        fn end_list(mut slot: &mut Slot, received: usize) {
+            while let Some(buffer) = &mut slot.next {
+                slot = buffer.slot_mut();
+                slot.contents.end_receive(received, slot.capacity);
+            }
+        }
+        if let Some(first) = &mut self.chain.0 {
+            let slot = first.slot_mut();
             slot.contents.end_receive(received, slot.capacity);
-            next = slot.next.as_mut();
+            if slot.next.is_some() {
+                end_list(slot, received);
+            }
         }
         self.chain
     }
 }
 
-/// Keeps shared memory alive up to and including request number `until`.
-struct Hold {
-    until: u32,
-    slot: SlotRef,
+/// Whether request `number` is `last` or comes before it. Numbers wrap, but no two outstanding
+/// ones are as much as 2^31 apart.
+#[inline(always)]
+fn is_through(number: u32, last: u32) -> bool {
+    last.wrapping_sub(number) as i32 >= 0
 }
 
 /// Moves the pieces of one work request into its queue's records.
@@ -102,7 +118,7 @@ pub struct InFlightWriter<'a> {
     /// Bytes in the pieces so far.
     offset: usize,
     chain: BufferChain,
-    holds: &'a mut VecDeque<Hold>,
+    holds: &'a mut Holds,
 }
 
 impl InFlightWriter<'_> {
@@ -118,7 +134,6 @@ impl InFlightWriter<'_> {
         self.chain.push(buffer);
     }
 
-    /// A run of requests on the same memory shares one hold, and so touches its count only twice.
     #[inline(always)]
     pub(super) fn share(&mut self, span: Span<'_>) {
         // The device gets no segment for an empty piece, so a queue's records have no room for one.
@@ -127,26 +142,30 @@ impl InFlightWriter<'_> {
             return;
         }
         self.offset += span.len;
-        match self.holds.back_mut() {
-            Some(last) if last.slot.same(span.slot) => last.until = self.number,
-            _ => self.holds.push_back(Hold { until: self.number, slot: span.slot.clone() }),
-        }
+        self.holds.add(span.slot, self.number);
     }
 }
 
 /// A request that is to be reported, or that has buffers to give back. Others need no record.
 struct Record<T> {
-    number: u32,
-    /// The requests before it that it also stands for, as the last of a series.
-    earlier: u32,
+    /// Its `wr_id`, whose low half is its number.
+    id: u64,
     note: T,
-    buffers: RetiredBuffers,
+    chain: BufferChain,
+}
+
+impl<T> Record<T> {
+    #[inline(always)]
+    fn into_parts(self) -> (T, RetiredBuffers) {
+        (self.note, RetiredBuffers { chain: self.chain })
+    }
 }
 
 /// The most that a [`InFlight`] with notes of two words grows to.
 pub(crate) fn most_bytes(depth: u32, segments: u32) -> usize {
-    let each = size_of::<Record<[u64; 2]>>() + size_of::<Hold>() * segments.min(64) as usize;
-    if depth == 0 { 0 } else { (depth as usize).next_power_of_two() * each }
+    let holds = depth as usize * segments.min(64) as usize;
+    // The latest hold is in no ring.
+    Ring::<Record<[u64; 2]>>::bytes(depth as usize) + Ring::<Hold>::bytes(holds.saturating_sub(1))
 }
 
 /// The outstanding requests of a queue that completes in order, each with a note of type `T`.
@@ -156,9 +175,8 @@ pub(crate) struct InFlight<T> {
     posted: u32,
     retired: u32,
     /// In the order of posting.
-    records: VecDeque<Record<T>>,
-    /// In the order of their last requests.
-    holds: VecDeque<Hold>,
+    records: Ring<Record<T>>,
+    holds: Holds,
     targets: Option<Box<ReadTargets>>,
 }
 
@@ -167,25 +185,14 @@ impl<T> Default for InFlight<T> {
         Self {
             posted: 0,
             retired: 0,
-            records: VecDeque::new(),
-            holds: VecDeque::new(),
+            records: Ring::default(),
+            holds: Holds::default(),
             targets: None,
         }
     }
 }
 
 impl<T> InFlight<T> {
-    /// For a queue of these sizes. A `VecDeque` that grows starts with room for 4, which is more
-    /// than [`most_bytes`] allows the shallowest queues, so theirs are made to measure.
-    pub(crate) fn new(depth: u32, segments: u32) -> Self {
-        let mut in_flight = Self::default();
-        if depth < 4 {
-            in_flight.records.reserve_exact(depth as usize);
-            in_flight.holds.reserve_exact(depth as usize * segments as usize);
-        }
-        in_flight
-    }
-
     #[inline]
     pub(crate) fn outstanding(&self) -> u32 {
         self.posted.wrapping_sub(self.retired)
@@ -198,6 +205,7 @@ impl<T> InFlight<T> {
     }
 
     /// The number of the latest request that has been retired.
+    #[inline]
     pub(crate) fn retired(&self) -> u32 {
         self.retired
     }
@@ -207,53 +215,34 @@ impl<T> InFlight<T> {
         self.posted.wrapping_sub(number) < self.outstanding()
     }
 
-    /// The note of the oldest request that has one.
-    pub(crate) fn oldest(&self) -> Option<&T> {
-        self.records.front().map(|record| &record.note)
-    }
-
     /// Takes the next request's memory, and says whether that includes a buffer. The note is kept
-    /// if it does, or if `report`.
+    /// if it does, or if `report`. The low half of its `id` is the next number.
     #[inline(always)]
-    pub(crate) fn add(&mut self, list: impl Memory, extent: Extent, note: T, report: bool) -> bool {
-        let number = self.posted.wrapping_add(1);
+    pub(crate) fn add(
+        &mut self,
+        id: u64,
+        list: impl Memory,
+        extent: Extent,
+        note: T,
+        report: bool,
+    ) -> bool {
+        let number = id as u32;
+        debug_assert_eq!(number, self.posted.wrapping_add(1));
         self.posted = number;
         let chain = BufferChain::default();
         let mut writer =
             InFlightWriter { number, extent, offset: 0, chain, holds: &mut self.holds };
         list.hand_over(&mut writer);
-        let buffers = RetiredBuffers { chain: writer.chain, extent };
-        let has_buffers = !buffers.is_empty();
+        // If the ring cannot grow, the buffers leak. So they need no place on the stack.
+        let chain = ManuallyDrop::new(writer.chain);
+        let has_buffers = !chain.is_empty();
         if report || has_buffers {
-            self.records.push_back(Record { number, earlier: 0, note, buffers });
+            self.records.push_with(|| Record { id, note, chain: ManuallyDrop::into_inner(chain) });
         }
         has_buffers
     }
 
-    /// Takes the memory that the next `count` requests share, under one note.
-    #[inline]
-    pub(crate) fn add_series(&mut self, list: impl Memory + Copy, count: u32, note: T) {
-        self.posted = self.posted.wrapping_add(count - 1);
-        self.add(list, Extent::InUse, note, true);
-        if let Some(record) = self.records.back_mut() {
-            record.earlier = count - 1;
-        }
-    }
-
-    /// Whether the oldest record stands for several requests.
-    #[inline]
-    pub(crate) fn oldest_is_series(&self) -> bool {
-        self.records.front().is_some_and(|record| record.earlier > 0)
-    }
-
-    /// The number and note of the oldest record, if it stands for request `number`.
-    #[inline]
-    pub(crate) fn oldest_with(&self, number: u32) -> Option<(u32, &T)> {
-        let covers = |record: &&Record<T>| record.number.wrapping_sub(number) <= record.earlier;
-        self.records.front().filter(covers).map(|record| (record.number, &record.note))
-    }
-
-    /// Lets go of every request up to and including `last`, and passes on the number, note and
+    /// Lets go of every request up to and including `last`, and passes on the `wr_id`, note and
     /// buffers of each that has a record.
     ///
     /// # Safety
@@ -263,70 +252,59 @@ impl<T> InFlight<T> {
     pub(crate) unsafe fn retire(
         &mut self,
         last: u32,
-        mut each: impl FnMut(u32, T, RetiredBuffers),
+        mut each: impl FnMut(u64, T, RetiredBuffers),
     ) {
-        let covered = self.up_to(last);
         if self.targets.is_some() {
-            self.close_targets(covered);
+            self.close_targets(last);
         }
-        while let Some(record) = self.records.pop_front_if(|record| covered(record.number)) {
-            each(record.number, record.note, record.buffers);
+        while let Some(record) = self.records.pop_if(|record| is_through(record.id as u32, last)) {
+            let id = record.id;
+            let (note, buffers) = record.into_parts();
+            each(id, note, buffers);
         }
-        self.end_holds(last);
+        self.retired = last;
+        self.holds.end_through(last);
     }
 
-    /// As [`retire`](Self::retire), if the oldest record is of request `last` alone, and no read
-    /// has a target open. Otherwise it does nothing.
+    /// The `wr_id` of the oldest request that has a record.
+    #[inline(always)]
+    pub(crate) fn oldest_id(&self) -> Option<u64> {
+        self.records.front().map(|record| record.id)
+    }
+
+    /// Whether request `number` is outstanding, and it or one before it has a record.
+    #[inline(always)]
+    pub(crate) fn has_record_before(&self, number: u32) -> bool {
+        self.oldest_id().is_some_and(|id| {
+            let oldest = id as u32;
+            number.wrapping_sub(oldest) <= self.posted.wrapping_sub(oldest)
+        })
+    }
+
+    /// Lets go of the oldest request that has a record, and of all before it.
     ///
     /// # Safety
     ///
-    /// If `last` is outstanding, the device is done with it and with all before it.
+    /// There is such a request, the device is done with it and with those before it, and no read
+    /// has its [targets open](Self::open_targets).
     #[inline(always)]
-    pub(crate) unsafe fn retire_oldest(&mut self, last: u32) -> Option<(T, RetiredBuffers)> {
-        // Targets must be closed while their records are here, in case that fails.
-        if self.targets.is_some() {
-            return None;
-        }
-        self.records.front().filter(|it| it.number == last && it.earlier == 0)?;
-        let Record { note, buffers, .. } = self.records.pop_front()?;
-        self.end_holds(last);
-        Some((note, buffers))
-    }
-
-    /// Whether an outstanding request is `last` or comes before it.
-    #[inline(always)]
-    fn up_to(&self, last: u32) -> impl Fn(u32) -> bool + Copy + use<T> {
-        let before = self.retired;
-        let count = last.wrapping_sub(before);
-        // Numbers wrap, so they are compared by their distance from the last retired one.
-        move |number| number.wrapping_sub(before) <= count
-    }
-
-    /// The last step of retiring all up to `last`.
-    #[inline(always)]
-    fn end_holds(&mut self, last: u32) {
-        let covered = self.up_to(last);
-        // `pop_front_if` is not inlined here, and costs twice as much.
-        while self.holds.front().is_some_and(|hold| covered(hold.until))
-            && let Some(Hold { slot, .. }) = self.holds.pop_front()
-        {
-            drop(slot);
-        }
-        self.retired = last;
-    }
-}
-
-impl<T> Drop for InFlight<T> {
-    fn drop(&mut self) {
-        // Whatever is left was never retired, so the device may still use it.
-        self.records.drain(..).for_each(mem::forget);
-        self.holds.drain(..).for_each(mem::forget);
+    pub(crate) unsafe fn retire_oldest(&mut self) -> (T, RetiredBuffers) {
+        debug_assert!(self.targets.is_none());
+        // SAFETY: the caller's promise.
+        let record = ManuallyDrop::new(unsafe { self.records.pop_unchecked() });
+        self.retired = record.id as u32;
+        self.holds.end_through(record.id as u32);
+        ManuallyDrop::into_inner(record).into_parts()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn add<T>(to: &mut InFlight<T>, list: impl Memory, extent: Extent, note: T, report: bool) {
+        to.add(to.posted().wrapping_add(1).into(), list, extent, note, report);
+    }
 
     fn retire(in_flight: &mut InFlight<u8>, last: u32) -> Vec<u8> {
         let mut notes = Vec::new();
@@ -342,7 +320,7 @@ mod tests {
         in_flight.retired = u32::MAX - 1;
         let frozen = Buffer::from(vec![1; 8]).freeze();
         for note in 0..4 {
-            in_flight.add(&frozen, Extent::InUse, note, note % 2 == 1);
+            add(&mut in_flight, &frozen, Extent::InUse, note, note % 2 == 1);
         }
         assert!(in_flight.is_outstanding(u32::MAX) && in_flight.is_outstanding(2));
         assert!(!in_flight.is_outstanding(u32::MAX - 1) && !in_flight.is_outstanding(3));
@@ -353,20 +331,21 @@ mod tests {
     }
 
     #[test]
-    fn only_the_oldest_record_of_one_request_is_retired_by_itself() {
+    fn retiring_the_oldest_record_ends_only_the_holds_before_it() {
         let mut in_flight = InFlight::default();
-        let frozen = Buffer::from(vec![1; 8]).freeze();
-        in_flight.add(&frozen, Extent::InUse, 1, false);
-        in_flight.add((), Extent::InUse, 2, true);
-        in_flight.add((), Extent::InUse, 3, true);
-        in_flight.add_series((), 2, 5);
-        // SAFETY: no device has seen these requests.
-        let mut oldest = |last| unsafe { in_flight.retire_oldest(last) }.map(|(note, _)| note);
-        assert_eq!([1, 3, 9].map(&mut oldest), [None; 3]);
-        let frozen = frozen.thaw().unwrap_err().value;
-        assert_eq!([2, 2, 3, 4, 5].map(oldest), [Some(2), None, Some(3), None, None]);
-        assert!(frozen.thaw().is_ok());
-        assert_eq!(in_flight.outstanding(), 2);
+        let [first, second] = [1, 2].map(|byte| Buffer::from(vec![byte; 8]).freeze());
+        add(&mut in_flight, &first, Extent::InUse, 1, false);
+        add(&mut in_flight, &second, Extent::InUse, 2, true);
+        add(&mut in_flight, &second, Extent::InUse, 3, true);
+        // SAFETY: no device has seen these requests, and two of them have records.
+        let mut oldest = || unsafe { in_flight.retire_oldest() }.0;
+        let first = first.thaw().unwrap_err().value;
+        assert_eq!(oldest(), 2);
+        assert!(first.thaw().is_ok());
+        let second = second.thaw().unwrap_err().value;
+        assert_eq!(oldest(), 3);
+        assert!(second.thaw().is_ok());
+        assert_eq!(in_flight.outstanding(), 0);
     }
 
     /// What buffers that were full of ones hold after a receive, once they are grown again.
@@ -374,10 +353,10 @@ mod tests {
         let list: Vec<_> = lens.iter().map(|&len| Buffer::from(vec![1; len])).collect();
         let mut in_flight = InFlight::default();
         let mut bytes = Vec::new();
-        in_flight.add(list, Extent::Capacity, (), true);
+        add(&mut in_flight, list, Extent::Capacity, (), true);
         let gather = |_, (), mut retired: RetiredBuffers| {
             retired.blank(blank);
-            let mut chain = retired.settle(len);
+            let mut chain = retired.received(len);
             while let Some(mut buffer) = chain.pop() {
                 buffer.set_len(buffer.capacity()).unwrap();
                 bytes.extend_from_slice(&buffer);
@@ -397,7 +376,7 @@ mod tests {
     #[test]
     fn dropping_outstanding_requests_leaks_their_memory() {
         let frozen = Buffer::from(vec![1; 8]).freeze();
-        InFlight::default().add(&frozen, Extent::InUse, 0, true);
+        add(&mut InFlight::default(), &frozen, Extent::InUse, 0, true);
         assert!(frozen.thaw().is_err());
     }
 }

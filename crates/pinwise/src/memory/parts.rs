@@ -43,11 +43,17 @@ pub trait Memory: Pieces {}
 
 impl<T: Pieces> Memory for T {}
 
-/// Seals [`Memory`], as other crates cannot name it. Both methods meet the same pieces in the same
+/// Seals [`Memory`], as other crates cannot name it. Its methods meet the same pieces in the same
 /// order.
 pub trait Pieces {
     /// Shows each piece, so that the request can be checked and its SGEs built.
-    fn visit(&self, visitor: &mut impl FnMut(Piece<'_>));
+    fn visit(&self, visitor: impl FnMut(Piece<'_>));
+
+    /// Its piece, if it has exactly one and can tell that cheaply.
+    #[inline(always)]
+    fn only(&self) -> Option<Piece<'_>> {
+        None
+    }
 
     /// Gives each piece to the queue that it is posted on.
     fn hand_over(self, writer: &mut InFlightWriter<'_>);
@@ -56,8 +62,10 @@ pub trait Pieces {
 /// One entry of a scatter or gather list.
 // It is `pub` only because `Pieces` names it. The wrapper keeps `Kind` and the slots private.
 #[allow(missing_debug_implementations)]
+#[derive(Clone, Copy)]
 pub struct Piece<'a>(pub(super) Kind<'a>);
 
+#[derive(Clone, Copy)]
 pub(super) enum Kind<'a> {
     /// A `Buffer`. It has no range here, since a send covers its length and a receive its capacity.
     Owned(&'a Slot),
@@ -116,8 +124,13 @@ impl<T> fmt::Debug for Part<'_, T> {
 
 impl Pieces for Buffer {
     #[inline(always)]
-    fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
+    fn visit(&self, mut visitor: impl FnMut(Piece<'_>)) {
         visitor(Piece(Kind::Owned(self.slot())));
+    }
+
+    #[inline(always)]
+    fn only(&self) -> Option<Piece<'_>> {
+        Some(Piece(Kind::Owned(self.slot())))
     }
 
     #[inline(always)]
@@ -134,8 +147,13 @@ macro_rules! shared {
     ($($form:ty, $item:ty: $($role:ident)+;)*) => {$(
         impl Pieces for $form {
             #[inline(always)]
-            fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
+            fn visit(&self, mut visitor: impl FnMut(Piece<'_>)) {
                 visitor(Piece(Kind::Shared(self.span())));
+            }
+
+            #[inline(always)]
+            fn only(&self) -> Option<Piece<'_>> {
+                Some(Piece(Kind::Shared(self.span())))
             }
 
             #[inline(always)]
@@ -145,10 +163,17 @@ macro_rules! shared {
         }
 
         impl Pieces for &[$item] {
-            fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
+            fn visit(&self, mut visitor: impl FnMut(Piece<'_>)) {
                 self.iter().for_each(|item| visitor(Piece(Kind::Shared(item.span()))));
             }
 
+            #[inline(always)]
+            fn only(&self) -> Option<Piece<'_>> {
+                let [item] = self else { return None };
+                Some(Piece(Kind::Shared(item.span())))
+            }
+
+            #[inline]
             fn hand_over(self, writer: &mut InFlightWriter<'_>) {
                 self.iter().for_each(|item| writer.share(item.span()));
             }
@@ -172,8 +197,13 @@ macro_rules! borrowed {
     ($([$($generics:tt)*] $form:ty;)*) => {$(
         impl<$($generics)*> Pieces for $form {
             #[inline(always)]
-            fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
+            fn visit(&self, mut visitor: impl FnMut(Piece<'_>)) {
                 visitor(Piece(Kind::Borrowed(&self[..])));
+            }
+
+            #[inline(always)]
+            fn only(&self) -> Option<Piece<'_>> {
+                Some(Piece(Kind::Borrowed(&self[..])))
             }
 
             #[inline(always)]
@@ -194,8 +224,14 @@ macro_rules! lists {
     ($([$($generics:tt)*] $form:ty;)*) => {$(
         impl<T: Memory, $($generics)*> Pieces for $form {
             #[inline]
-            fn visit(&self, visitor: &mut impl FnMut(Piece<'_>)) {
-                self.iter().for_each(|item| item.visit(visitor));
+            fn visit(&self, mut visitor: impl FnMut(Piece<'_>)) {
+                self.iter().for_each(|item| item.visit(&mut visitor));
+            }
+
+            #[inline(always)]
+            fn only(&self) -> Option<Piece<'_>> {
+                let [item] = self.as_slice() else { return None };
+                item.only()
             }
 
             #[inline]
@@ -219,8 +255,8 @@ macro_rules! tuples {
     ($($($item:ident $index:tt)*;)*) => {$(
         impl<$($item: Memory),*> Pieces for ($($item,)*) {
             #[inline(always)]
-            fn visit(&self, _visitor: &mut impl FnMut(Piece<'_>)) {
-                $(self.$index.visit(_visitor);)*
+            fn visit(&self, mut _visitor: impl FnMut(Piece<'_>)) {
+                $(self.$index.visit(&mut _visitor);)*
             }
 
             #[inline(always)]

@@ -1,7 +1,6 @@
 //! From what the user posts to the scatter or gather entries (SGEs) that a device takes.
 //!
-//! These functions are inlined into every post. They read slots, append to the worker's lists, and
-//! take ownership of nothing.
+//! These functions read slots, and take ownership of nothing.
 
 use pinwise_verbs::Segment;
 
@@ -30,6 +29,59 @@ impl Extent {
     }
 }
 
+/// Where the bytes of a piece of an inline request are.
+pub(crate) enum InlineBytes<'a> {
+    /// They stay there until the request is retired.
+    Held(*const u8),
+    Borrowed(&'a [u8]),
+}
+
+impl<'a> Piece<'a> {
+    #[inline(always)]
+    pub(crate) fn len(self, extent: Extent) -> usize {
+        match self.0 {
+            Kind::Owned(slot) => extent.of(slot),
+            Kind::Shared(span) => span.len,
+            Kind::Borrowed(bytes) => bytes.len(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_read_only(self) -> bool {
+        matches!(self.0, Kind::Shared(span) if span.slot.access_kind == AccessKind::ReadOnly)
+    }
+
+    /// Its bytes, unless the processor must not copy them.
+    #[inline(always)]
+    pub(crate) fn inline_bytes(self) -> Option<InlineBytes<'a>> {
+        match self.0 {
+            Kind::Owned(slot) => Some(InlineBytes::Held(slot.start.as_ptr())),
+            Kind::Shared(span) if span.slot.never_inline => None,
+            Kind::Shared(span) => {
+                Some(InlineBytes::Held(span.slot.start.as_ptr().wrapping_add(span.offset)))
+            }
+            Kind::Borrowed(bytes) => Some(InlineBytes::Borrowed(bytes)),
+        }
+    }
+
+    /// Its SGE, if its usual lkey serves: that is of `domain`, and of no MR with on-demand paging.
+    /// Its length fits a `u32`.
+    #[inline(always)]
+    pub(crate) fn by_usual_key(self, extent: Extent, domain: DomainId) -> Option<Segment> {
+        let (slot, offset) = match self.0 {
+            Kind::Owned(slot) => (slot, 0),
+            Kind::Shared(span) => (&**span.slot, span.offset),
+            Kind::Borrowed(_) => return None,
+        };
+        let usual = &slot.usual_key;
+        if usual.domain != Some(domain) || extent == Extent::Capacity && !usual.takes_receives {
+            return None;
+        }
+        let address = usual.address.wrapping_add(offset as u64);
+        Some(Segment { address, len: self.len(extent) as u32, key: usual.key })
+    }
+}
+
 /// A list in sum, to check before anything is taken.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shape {
@@ -47,7 +99,7 @@ impl Shape {
     #[inline(always)]
     pub(crate) fn of(list: &impl Memory, extent: Extent) -> Self {
         let mut shape = Self::default();
-        list.visit(&mut |Piece(kind)| {
+        list.visit(|Piece(kind)| {
             let len = match kind {
                 Kind::Owned(slot) => extent.of(slot),
                 Kind::Shared(span) => {
@@ -67,9 +119,9 @@ impl Shape {
     }
 }
 
-/// Appends a list's SGEs, with their lkeys in `domain`. The list's length fits a `u32`.
+/// Gives `each` of a list's SGEs, with their lkeys in `domain`. The list's length fits a `u32`.
 ///
-/// If a piece has no lkey there, it appends nothing and returns false. For a receive, an MR at a
+/// If a piece has no lkey there, it is left out and the result is false. For a receive, an MR at a
 /// chosen address or on a GPU may not count: mlx5's driver would take its address for a pointer.
 #[inline(always)]
 #[must_use]
@@ -77,11 +129,10 @@ pub(crate) fn by_key(
     list: &impl Memory,
     extent: Extent,
     domain: DomainId,
-    out: &mut Vec<Segment>,
+    mut each: impl FnMut(Segment),
 ) -> bool {
-    let before = out.len();
     let mut keyed = true;
-    list.visit(&mut |Piece(kind)| {
+    list.visit(|Piece(kind)| {
         let (slot, offset, len) = match kind {
             Kind::Owned(slot) => (slot, 0, extent.of(slot)),
             Kind::Shared(span) => (&**span.slot, span.offset, span.len),
@@ -95,15 +146,12 @@ pub(crate) fn by_key(
             match slot.key(domain).filter(|key| extent == Extent::InUse || key.takes_receives) {
                 Some(key) => {
                     let address = key.address.wrapping_add(offset as u64);
-                    out.push(Segment { address, len: len as u32, key: key.key });
+                    each(Segment { address, len: len as u32, key: key.key });
                 }
                 None => keyed = false,
             }
         }
     });
-    if !keyed {
-        out.truncate(before);
-    }
     keyed
 }
 
@@ -117,7 +165,7 @@ pub(crate) fn is_paged(list: &impl Memory, domain: DomainId) -> bool {
             .is_some_and(|it| it.options().on_demand)
     }
     let mut found = false;
-    list.visit(&mut |Piece(kind)| match kind {
+    list.visit(|Piece(kind)| match kind {
         Kind::Owned(slot) => found |= slot_is_paged(slot, domain),
         Kind::Shared(span) => found |= slot_is_paged(span.slot, domain),
         Kind::Borrowed(_) => {}
@@ -125,29 +173,13 @@ pub(crate) fn is_paged(list: &impl Memory, domain: DomainId) -> bool {
     found
 }
 
-/// Appends the segments of an inline request, which are plain pointers. Borrowed bytes are copied
-/// to `copies`, which must have the room: segments point into it, so it may not move.
+/// Gives `each` of an inline request's pieces that is not empty, with its length.
 #[inline(always)]
-pub(crate) fn by_pointer(list: &impl Memory, copies: &mut Vec<u8>, out: &mut Vec<Segment>) {
-    list.visit(&mut |Piece(kind)| {
-        let (start, len) = match kind {
-            Kind::Owned(slot) => (slot.start.as_ptr().cast_const(), slot.len()),
-            Kind::Shared(span) => {
-                (span.slot.start.as_ptr().cast_const().wrapping_add(span.offset), span.len)
-            }
-            Kind::Borrowed(bytes) => {
-                let at = copies.len();
-                assert!(bytes.len() <= copies.capacity() - at, "room is made before staging");
-                copies.extend_from_slice(bytes);
-                (copies.as_ptr().wrapping_add(at), bytes.len())
-            }
-        };
+pub(crate) fn by_pointer(list: &impl Memory, mut each: impl FnMut(InlineBytes<'_>, usize)) {
+    list.visit(|piece| {
+        let len = piece.len(Extent::InUse);
         if len != 0 {
-            out.push(Segment {
-                address: start.expose_provenance() as u64,
-                len: len as u32,
-                key: 0,
-            });
+            each(piece.inline_bytes().expect("its shape says that it can go inline"), len);
         }
     });
 }

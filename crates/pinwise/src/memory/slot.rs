@@ -2,13 +2,10 @@
 //!
 //! The count is our own and not an `Arc`'s so that a slot can go back to where it came from whole,
 //! and so that freezing and thawing allocate nothing.
-//!
-//! [`SlotRef`] is a hand-written shared pointer, and is `unsafe` throughout. Dropping the last
-//! reference ends the slot's own MRs and returns it to its backing: a pool, an arena, a cache or a
-//! foreign owner.
+
+mod reference;
 
 use std::{
-    mem,
     ops::Deref,
     os::fd::BorrowedFd,
     ptr::NonNull,
@@ -18,12 +15,13 @@ use std::{
     },
 };
 
+pub(super) use self::reference::SlotRef;
 use super::{
     Buffer,
     contents::Contents,
     count::Count,
     gpu::OnGpu,
-    pool::{OneSlotCache, Slab, ThinPointer},
+    pool::{OneSlotCache, Slab},
     registration::{KEY_RECORDS, LocalKey, Range, Registration, Residency, end_all},
 };
 use crate::{Charge, Domain, Result, device::DomainId};
@@ -108,6 +106,17 @@ pub(super) enum AccessKind {
     Device,
 }
 
+/// The lkey of a slot's first MR, so that the usual post searches nothing. One of an MR with
+/// on-demand paging is not kept here, as a post must check more of those.
+#[derive(Clone, Copy, Default)]
+pub(super) struct UsualKey {
+    /// `None` if there is no such lkey.
+    pub(super) domain: Option<DomainId>,
+    pub(super) address: u64,
+    pub(super) key: u32,
+    pub(super) takes_receives: bool,
+}
+
 pub(super) struct Slot {
     references: Count,
     pub(super) start: NonNull<u8>,
@@ -118,8 +127,7 @@ pub(super) struct Slot {
     pub(super) never_inline: bool,
     /// The MRs of further slots over its bytes that pin them.
     pub(super) pinned_by_others: AtomicU32,
-    /// The lkey of its first MR, so that the usual post searches nothing.
-    key: Option<LocalKey>,
+    pub(super) usual_key: UsualKey,
     /// The next buffer of the same request, or of the same free list in a pool.
     pub(super) next: Option<Buffer>,
     /// Registrations of this slot alone. While it is exposed, the last is the one that peers use.
@@ -175,7 +183,7 @@ impl Slot {
             access_kind,
             never_inline: access_kind == AccessKind::Device,
             pinned_by_others: AtomicU32::new(0),
-            key: None,
+            usual_key: UsualKey::default(),
             next: None,
             own: Vec::new(),
             backing,
@@ -194,9 +202,11 @@ impl Slot {
     /// The key by which requests in `domain` name the first byte.
     #[inline]
     pub(super) fn key(&self, domain: DomainId) -> Option<LocalKey> {
-        match self.key {
-            Some(key) if key.domain == domain => Some(key),
-            _ => self.search(domain),
+        let UsualKey { address, key, takes_receives, .. } = self.usual_key;
+        if self.usual_key.domain == Some(domain) {
+            Some(LocalKey { domain, address, key, takes_receives })
+        } else {
+            self.search(domain)
         }
     }
 
@@ -307,8 +317,11 @@ impl Slot {
     }
 
     fn refresh_key(&mut self) {
-        let key = self.registrations().next().map(|first| first.key_at(self.start));
-        self.key = key;
+        let first = self.registrations().next().filter(|first| !first.options().on_demand);
+        self.usual_key = first.map_or_else(UsualKey::default, |first| {
+            let LocalKey { domain, address, key, takes_receives } = first.key_at(self.start);
+            UsualKey { domain: Some(domain), address, key, takes_receives }
+        });
     }
 
     /// Adds a registration that covers every byte that can be posted while it lasts.
@@ -346,185 +359,5 @@ impl Slot {
         self.own.pop();
         self.refresh_key();
         Ok(())
-    }
-}
-
-/// One counted reference to a slot.
-pub(super) struct SlotRef(NonNull<Slot>);
-
-// SAFETY: as for `Arc<Slot>`: the slot is `Send` and `Sync`, and its count is atomic.
-unsafe impl Send for SlotRef {}
-// SAFETY: as above.
-unsafe impl Sync for SlotRef {}
-
-impl SlotRef {
-    /// The only reference to a new slot.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Slot::new`].
-    pub(super) unsafe fn new(
-        start: NonNull<u8>,
-        capacity: usize,
-        access_kind: AccessKind,
-        backing: Arc<dyn Backing>,
-    ) -> Self {
-        // SAFETY: the caller's promise.
-        Self::revive(unsafe { Slot::new(start, capacity, access_kind, backing) })
-    }
-
-    /// As [`new`](Self::new), for private bytes that go back to a pool. The slot is empty, so
-    /// unless it `is_fresh` they may be anything.
-    ///
-    /// # Safety
-    ///
-    /// As for `new`, until the slot is [destroyed](Self::destroy).
-    pub(super) unsafe fn pooled(
-        start: NonNull<u8>,
-        capacity: usize,
-        is_fresh: bool,
-        slab: Arc<Slab>,
-    ) -> Self {
-        let contents = Contents::empty(if is_fresh { capacity } else { 0 });
-        Self::revive(Slot::with_backing(
-            start,
-            capacity,
-            contents,
-            AccessKind::Private,
-            SlotBacking::Pool(slab),
-        ))
-    }
-
-    /// The only reference to a slot that its backing has reclaimed.
-    #[inline]
-    pub(super) fn revive(slot: Box<Slot>) -> Self {
-        Self(NonNull::from(Box::leak(slot)))
-    }
-
-    #[inline]
-    pub(super) fn same(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-
-    /// The slot, if nothing else refers to it.
-    #[inline]
-    pub(super) fn get_mut(&mut self) -> Option<&mut Slot> {
-        let only = self.references.is_one();
-        // SAFETY: no other reference exists, and none can be made while ours is borrowed.
-        only.then(|| unsafe { self.get_unchecked_mut() })
-    }
-
-    /// # Safety
-    ///
-    /// Nothing else refers to the slot.
-    #[inline]
-    pub(super) unsafe fn get_unchecked_mut(&mut self) -> &mut Slot {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.as_mut() }
-    }
-
-    /// Frees the slot without offering it to its backing.
-    ///
-    /// # Safety
-    ///
-    /// Nothing else refers to the slot, and it has no registrations of its own.
-    pub(super) unsafe fn destroy(self) {
-        // SAFETY: it came from `Box::leak`, and the caller promises that it is ours alone.
-        drop(unsafe { Box::from_raw(mem::ManuallyDrop::new(self).0.as_ptr()) });
-    }
-
-    /// Leaves a pool's slot in its one-slot cache, if nothing more needs doing, and says whether it
-    /// did.
-    ///
-    /// # Safety
-    ///
-    /// Nothing else refers to the slot, and if this succeeds it is not used again.
-    #[inline]
-    unsafe fn put_in_one_slot(mut raw: NonNull<Slot>) -> bool {
-        // SAFETY: the caller's promise.
-        let slot = unsafe { raw.as_mut() };
-        let Some(one_slot) = slot.one_slot else { return false };
-        if slot.next.is_some() || slot.slab().is_none_or(Slab::is_spare) {
-            return false;
-        }
-        slot.contents = Contents::empty(0);
-        // SAFETY: the slot keeps its cache alive until it has been handed over.
-        let one_slot = unsafe { one_slot.as_ref() };
-        // SAFETY: a pool's slot is private, and one that has a cache has no MR through which a peer
-        // reaches it.
-        let buffer = unsafe { Buffer::from_slot_unchecked(Self(raw)) };
-        // A buffer that does not go in is forgotten, since the caller releases the slot instead.
-        one_slot.put(buffer).map_err(mem::forget).is_ok()
-    }
-
-    /// # Safety
-    ///
-    /// Nothing else refers to the slot, and it is not used again.
-    #[inline(never)]
-    unsafe fn release(mut raw: NonNull<Slot>) {
-        // SAFETY: the caller's promise.
-        let slot = unsafe { raw.as_mut() };
-        if (slot.next.is_some() || !slot.own.is_empty()) && !slot.strip() {
-            // A device may still reach the bytes, so they and their backing stay for good.
-            return;
-        }
-        // The bytes are not cleared. The next holder just cannot see them.
-        slot.contents = Contents::empty(0);
-        match &slot.backing {
-            SlotBacking::Pool(_) => {
-                // SAFETY: a pool's slot is private, and with its own registrations ended no peer
-                // can reach it.
-                Slab::take_back(unsafe { Buffer::from_slot_unchecked(Self(raw)) });
-            }
-            SlotBacking::Other(backing) => {
-                // SAFETY: it came from `Box::leak`, and is ours alone. The clone keeps the backing
-                // alive through a call that may drop the slot.
-                backing.clone().reclaim(unsafe { Box::from_raw(raw.as_ptr()) })
-            }
-        }
-    }
-}
-
-impl Deref for SlotRef {
-    type Target = Slot;
-
-    #[inline]
-    fn deref(&self) -> &Slot {
-        // SAFETY: our share of the count keeps the slot alive.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl ThinPointer for SlotRef {
-    #[inline]
-    fn into_raw(self) -> NonNull<()> {
-        mem::ManuallyDrop::new(self).0.cast()
-    }
-
-    #[inline]
-    unsafe fn from_raw(pointer: NonNull<()>) -> Self {
-        Self(pointer.cast())
-    }
-}
-
-impl Clone for SlotRef {
-    #[inline]
-    fn clone(&self) -> Self {
-        self.references.add();
-        Self(self.0)
-    }
-}
-
-impl Drop for SlotRef {
-    #[inline]
-    fn drop(&mut self) {
-        if self.references.remove() {
-            // SAFETY: ours was the last reference, and every other holder's use happened before.
-            unsafe {
-                if !Self::put_in_one_slot(self.0) {
-                    Self::release(self.0);
-                }
-            }
-        }
     }
 }

@@ -7,8 +7,8 @@ use pinwise_verbs::SendFlags;
 use super::{
     ConnectionId, Worker, conn_mut,
     connection::{Failure, RequestInfo},
-    post::{cannot_post, not_allowed, queue_full},
-    request::{Opcode, WrId},
+    refusals::{cannot_post, not_allowed},
+    request::Opcode,
 };
 use crate::{Access, Remote, Result, Window, memory::segments::Extent};
 
@@ -43,14 +43,14 @@ impl Worker {
                 "the window belongs to another domain than the connection",
             ));
         } else if conn.sends.outstanding() >= conn.send_depth {
-            conn.owes_writable = true;
-            return Err(queue_full());
+            return Err(conn.refuse_for_room());
         }
-        let info = RequestInfo { tag: tag.unwrap_or(0), len: 0, opcode };
-        conn.sends.add(window.anchor(), Extent::InUse, info, tag.is_some());
-        let signalled = conn.signal(tag.is_some());
-        let flags = if signalled { SendFlags::SIGNALLED } else { SendFlags::empty() };
-        let wr_id = WrId { owner: id.index(), opcode, number: conn.sends.posted() }.pack();
+        let info = RequestInfo::new(tag.unwrap_or(0), 0, opcode);
+        let number = conn.sends.posted().wrapping_add(1);
+        let wr_id = conn.wr_id(opcode, number);
+        conn.sends.add(wr_id, window.anchor(), Extent::InUse, info, tag.is_some());
+        let asked = if tag.is_some() { SendFlags::SIGNALLED } else { SendFlags::empty() };
+        let flags = conn.signal(number, asked);
         let bound = window.bind(access, |window, binding| {
             // SAFETY: the connection is up and has a free slot, and the window and the region are
             // its domain's. `conn.sends` keeps both until the request is retired, and exposed

@@ -39,6 +39,7 @@ pub struct ConnectionConfig {
     pub(super) inline: Inline,
     pub(super) shared: Option<SharedId>,
     pub(super) keepalive: bool,
+    pub(super) old_post_send: bool,
     pub(super) route: Route,
 }
 
@@ -79,6 +80,7 @@ impl Default for ConnectionConfig {
             inline: Inline::UpTo(DEFAULT_INLINE),
             shared: None,
             keepalive: true,
+            old_post_send: false,
             route: Route::default(),
         }
     }
@@ -128,6 +130,11 @@ impl ConnectionConfig {
         /// with segments or inline data, and about 64 for its completion.
         #[doc(alias("max_send_wr"))]
         send_depth(requests: u32) send_depth = Depth::exactly(requests);
+
+        /// Posts only with `ibv_post_send`; off by default. On mlx5, a single request of an RC
+        /// connection otherwise goes through the `ibv_wr_*` calls, which cost less.
+        #[doc(alias("ibv_wr_start", "ibv_qp_ex"))]
+        old_post_send(on: bool) old_post_send = on;
 
         /// `max_recv_wr`: receives that may be outstanding; 62 by default, and possibly 0. On a
         /// card each takes about 16 bytes a segment and 64 for its completion.

@@ -13,6 +13,7 @@ use super::{
     connection::{Conn, State},
     handles::{DropGuard, Dropped},
     request::Opcode,
+    table::Conns,
 };
 use crate::{
     Address, Error, ErrorKind, Features, Result,
@@ -20,7 +21,7 @@ use crate::{
 };
 
 /// A connection that has not begun to connect.
-fn unused(conns: &mut slab::Slab<Conn>, id: ConnectionId) -> Result<&mut Conn> {
+fn unused(conns: &mut Conns, id: ConnectionId) -> Result<&mut Conn> {
     let conn = conn_mut(conns, id)?;
     match conn.state {
         State::New => Ok(conn),
@@ -76,7 +77,7 @@ impl Worker {
         incoming: Incoming,
         connection: impl Into<ConnectionId>,
     ) -> Result<()> {
-        let pending = *incoming.0;
+        let pending = incoming.into_request();
         let conn = unused(&mut self.conns, connection.into())?;
         self.engine.answer(pending.request, conn.qp.id)
     }
@@ -113,7 +114,7 @@ impl Worker {
         connection: impl Into<ConnectionId>,
         data: &[u8],
     ) -> Result<()> {
-        let pending = *incoming.0;
+        let pending = incoming.into_request();
         let conn = unused(&mut self.conns, connection.into())?;
         self.engine.accept(pending.request, conn.qp.id, data, &conn.cold.route.options)?;
         conn.state = State::Connecting;
@@ -220,7 +221,7 @@ impl Worker {
                 let device = self.device.clone();
                 let pending =
                     ConnectRequest { listener, request, local, peer, data, device, _place: place };
-                self.events.push_back(Event::Incoming(Incoming(Box::new(pending))));
+                self.events.push_back(Event::Incoming(Incoming::new(pending)));
             }
             verbs::Event::Established { qp, data } => {
                 let Some(index) = self.conn_of(qp, data) else { return };
@@ -229,7 +230,7 @@ impl Worker {
                 let service = conn.cold.service;
                 conn.state = State::Open;
                 if !conn.orphaned {
-                    conn.allowed = Opcode::supported(features, service);
+                    conn.allow(Opcode::supported(features, service));
                     self.keepalive.watch(conn);
                     self.events.push_back(Event::Connected(conn.id));
                 }

@@ -9,8 +9,15 @@ use pinwise_base::turns::TurnKey;
 use pinwise_verbs::{Endpoints, Engine, Qp};
 
 use super::{
-    Completion, ConnectionId, completion_queues::CqReservation, config::Route, handles::SharedId,
-    keepalive::Liveness, lend::Loans, records::CONNECTION_BYTES, request::Opcode,
+    Completion, ConnectionId,
+    completion_queues::CqReservation,
+    config::Route,
+    event::Outcome,
+    handles::SharedId,
+    keepalive::Liveness,
+    lend::Loans,
+    records::CONNECTION_BYTES,
+    request::{Opcode, WrId},
 };
 use crate::{
     Address, Charge, Domain, Error, ErrorKind, GidEntry, Mtu, ServiceType, Status,
@@ -61,8 +68,18 @@ pub(super) enum State {
 #[derive(Clone, Copy)]
 pub(super) struct RequestInfo {
     pub(super) tag: u64,
-    pub(super) len: u32,
-    pub(super) opcode: Opcode,
+    /// Supposing that it succeeds.
+    pub(super) outcome: Outcome,
+}
+
+impl RequestInfo {
+    #[inline(always)]
+    pub(super) fn new(tag: u64, len: u32, opcode: Opcode) -> Self {
+        Self {
+            tag,
+            outcome: Outcome { len, operation: opcode.operation(), status: Status::Success },
+        }
+    }
 }
 
 /// The first thing that went wrong, kept until the connection has closed and its cause is known.
@@ -73,12 +90,19 @@ pub(super) enum Failure {
 
 pub(super) struct Conn {
     pub(super) id: ConnectionId,
+    /// The bits of a packed [`WrId`] that name it.
+    pub(super) owner_bits: u64,
     pub(super) qp: Qp,
     pub(super) domain: DomainId,
     /// The [`Opcode::bit`]s that may be posted: none unless it is open.
     pub(super) allowed: u16,
+    /// Those of them that need nothing but an SGE.
+    pub(super) usual: u16,
     /// Those for which the device cannot page memory in on demand.
     pub(super) unpaged: u16,
+    /// A success only ends its request, so a poll may give it straight to the caller. Whatever
+    /// [`review`](Self::review) looks at must clear this when it changes.
+    pub(super) is_plain: bool,
     /// The target of a read needs an MR that allows remote writes.
     pub(super) opens_targets: bool,
     /// Its service is [`ServiceType::Datagram`], which every receive has to know.
@@ -96,9 +120,12 @@ pub(super) struct Conn {
     /// The most requests from one signalled one to the next: the depth that was asked.
     pub(super) longest_run: u32,
     pub(super) receive_depth: u32,
+    /// The receives that may be outstanding: its depth, or none once it has closed.
+    pub(super) receive_limit: u32,
+    pub(super) send_segments: u32,
     pub(super) read_segments: u32,
-    pub(super) inline: u32,
-    pub(super) max_message: u32,
+    pub(super) inline: usize,
+    pub(super) max_message: usize,
     /// The number of the latest request that the device will report.
     pub(super) last_signalled: u32,
     pub(super) sends: InFlight<RequestInfo>,
@@ -135,6 +162,30 @@ impl Conn {
         matches!(self.state, State::Closed(_))
     }
 
+    #[inline(always)]
+    pub(super) fn wr_id(&self, opcode: Opcode, number: u32) -> u64 {
+        self.owner_bits | WrId { owner: 0, opcode, number }.pack()
+    }
+
+    /// Sets the [`Opcode::bit`]s that may be posted, after its state has changed.
+    pub(super) fn allow(&mut self, opcodes: u16) {
+        self.allowed = opcodes;
+        let opens = if self.opens_targets { Opcode::Read.bit() } else { 0 };
+        self.usual = opcodes & !(Opcode::SendInvalidate.bit() | opens);
+        self.review();
+    }
+
+    /// Works out whether it [is plain](Self::is_plain).
+    #[inline]
+    pub(super) fn review(&mut self) {
+        // Nothing is allowed unless it is open and has its handle.
+        self.is_plain = self.allowed != 0
+            && !(self.owes_writable || self.send_failed || self.opens_targets)
+            && self.loans.is_none()
+            // Or else a keepalive is outstanding.
+            && self.send_depth == self.longest_run;
+    }
+
     /// Frees what a queue pair needed, once that is destroyed and its requests have come back.
     pub(super) fn forget_queues(&mut self) {
         self.sends = InFlight::default();
@@ -164,7 +215,7 @@ impl Conn {
             qp_number: self.qp.number,
             send_depth: self.longest_run,
             receive_depth: self.receive_depth,
-            inline: self.inline,
+            inline: self.inline as u32,
             local_addr: local,
             peer_addr: peer,
             gid,

@@ -7,13 +7,14 @@ use pinwise_verbs::{Endpoints, Qp, QpShape, QpSpec, QueueShape, QueueSize, SrqId
 
 use super::{
     Connection, ConnectionConfig, ConnectionId, Worker,
+    batch::LIST_SEGMENTS,
     completion_queues::{self, CqReservation},
     config::Depth,
     connection::{Conn, ConnCold, State},
     handles::{DropGuard, Dropped, Serial},
     keepalive::Liveness,
     records,
-    request::Opcode,
+    request::{Opcode, WrId},
     shared,
 };
 use crate::{
@@ -118,6 +119,8 @@ impl Worker {
     #[doc(alias("ibv_create_qp", "rdma_create_qp", "rdma_create_id"))]
     pub fn create(&mut self, config: &ConnectionConfig) -> Result<Connection> {
         self.handle_drops();
+        // CQs may come and go.
+        self.polled.end_quick_polls();
         let domain = config.domain.as_ref().unwrap_or(self.device.domain()).clone();
         self.device.check_owns(&domain)?;
         let srq = match config.shared.map(|id| shared::find(&mut self.shared, id)).transpose()? {
@@ -160,11 +163,15 @@ impl Worker {
         }
         let capabilities = self.device.capabilities();
         let send_depth = sizes.send - u32::from(sizes.watched);
+        let send_segments = qp.sizes.send_segments.min(LIST_SEGMENTS as u32);
         self.conns.insert(Conn {
             id,
+            owner_bits: WrId { owner: id.index(), opcode: Opcode::Send, number: 0 }.pack(),
             qp,
             domain: domain.id(),
             allowed: 0,
+            usual: 0,
+            is_plain: false,
             unpaged: Opcode::unpaged(capabilities.paging_gaps, config.service),
             opens_targets: capabilities.features.contains(Features::READS_NEED_REMOTE_WRITE),
             datagrams: config.service == ServiceType::Datagram,
@@ -175,12 +182,15 @@ impl Worker {
             send_depth,
             longest_run: send_depth,
             receive_depth: sizes.receive,
-            read_segments: qp.sizes.send_segments.min(capabilities.max_read_segments),
-            inline: config.inline.bytes().min(qp.sizes.inline),
-            max_message: capabilities.max_message_bytes,
+            receive_limit: sizes.receive,
+            send_segments,
+            read_segments: send_segments.min(capabilities.max_read_segments),
+            inline: config.inline.bytes().min(qp.sizes.inline).min(capabilities.max_message_bytes)
+                as usize,
+            max_message: capabilities.max_message_bytes as usize,
             last_signalled: 0,
-            sends: InFlight::new(sizes.send, config.send_segments),
-            receives: InFlight::new(sizes.receive, config.receive_segments),
+            sends: InFlight::default(),
+            receives: InFlight::default(),
             state: State::New,
             loans: None,
             cold: Box::new(ConnCold {
@@ -271,6 +281,7 @@ impl Worker {
             send_segments: config.send_segments,
             recv_segments: config.receive_segments,
             inline: config.inline,
+            old_post_send: config.old_post_send,
         };
         let qp = (domain.owner().budget())
             .retry_after_releasing(|| engine.create_qp(&spec))

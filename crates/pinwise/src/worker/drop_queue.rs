@@ -114,7 +114,7 @@ impl DropQueue {
 
 impl Worker {
     /// Acts on the handles that were dropped.
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_drops(&mut self) {
         while self.drop_queue.has_pending() {
             self.handle_pending_drops();
@@ -125,6 +125,7 @@ impl Worker {
     fn handle_pending_drops(&mut self) {
         // Staged requests go out first, as no connection may close while it has any.
         self.flush();
+        self.settle();
         let mut listeners = Vec::new();
         let mut closed = Vec::new();
         let mut pending = self.drop_queue.take(mem::take(&mut self.spare_drops));
@@ -137,7 +138,7 @@ impl Worker {
                 Dropped::Connection(id) => {
                     let conn = &mut self.conns[id.index()];
                     conn.orphaned = true;
-                    conn.allowed = 0;
+                    conn.allow(0);
                     match conn.state {
                         State::Closed(_) => closed.push(id),
                         _ => self.engine.disconnect(conn.qp.id),
@@ -167,7 +168,7 @@ impl Worker {
                 orphan(*id).is_none()
             }
             Event::Incoming(incoming) => {
-                incoming.0.listener.is_none_or(|id| !listeners.contains(&id))
+                incoming.request().listener.is_none_or(|id| !listeners.contains(&id))
             }
             Event::Device(_) => true,
         });

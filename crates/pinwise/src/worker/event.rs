@@ -3,7 +3,7 @@
 //! These are plain values. A completion owns the buffers of its work request, which the device is
 //! done with.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use pinwise_verbs::Extra;
 
@@ -18,6 +18,8 @@ use crate::{Buffer, DeviceEvent, Error, Result, Status, memory::in_flight::Buffe
 #[doc(alias("rdma_cm_event", "ibv_async_event"))]
 #[derive(Debug)]
 #[non_exhaustive]
+// A tag of its own is one comparison to match. One that is hidden in a field takes several.
+#[repr(u64)]
 pub enum Event {
     /// A request has ended, well or badly. Sends complete here as receives do, so tell them apart
     /// by their [operation](Completion::operation).
@@ -40,6 +42,7 @@ pub enum Event {
 #[doc(alias = "ibv_wc_opcode")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u16)]
 pub enum Operation {
     /// Filled one of the peer's receives.
     Send,
@@ -87,12 +90,66 @@ impl fmt::Display for Operation {
 pub struct Completion {
     pub(super) connection: ConnectionId,
     pub(super) tag: u64,
+    pub(super) outcome: Outcome,
+    pub(super) extra: Arrived,
+    pub(super) owned: Owned,
+}
+
+/// How a request ended. It is one word, which goes from its record to its completion in one move.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub(super) struct Outcome {
     pub(super) len: u32,
     pub(super) operation: Operation,
     pub(super) status: Status,
-    pub(super) extra: Extra,
+}
+
+/// An [`Extra`] as one word: its kind in the high half, and its value in the low.
+#[derive(Clone, Copy)]
+pub(super) struct Arrived(u64);
+
+impl Arrived {
+    pub(super) const NOTHING: Self = Self(0);
+    const IMMEDIATE: u64 = 1 << 32;
+    const INVALIDATED: u64 = 2 << 32;
+
+    #[inline(always)]
+    fn value_of(self, kind: u64) -> Option<u32> {
+        (self.0 & kind != 0).then_some(self.0 as u32)
+    }
+}
+
+impl From<Extra> for Arrived {
+    #[inline(always)]
+    fn from(extra: Extra) -> Self {
+        match extra {
+            Extra::None => Self::NOTHING,
+            Extra::Immediate(value) | Extra::WriteImmediate(value) => {
+                Self(Self::IMMEDIATE | u64::from(value))
+            }
+            Extra::Invalidated(key) => Self(Self::INVALIDATED | u64::from(key)),
+        }
+    }
+}
+
+/// What a completion may have to drop.
+#[derive(Default)]
+pub(super) struct Owned {
     pub(super) error: Option<Error>,
     pub(super) buffers: BufferChain,
+}
+
+impl Drop for Owned {
+    // Most have nothing left. Passing the rest by value lets a completion stay in registers.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn drop_both(_: Option<Error>, _: BufferChain) {}
+
+        if self.error.is_some() | !self.buffers.is_empty() {
+            drop_both(self.error.take(), mem::take(&mut self.buffers));
+        }
+    }
 }
 
 impl Completion {
@@ -113,40 +170,34 @@ impl Completion {
     #[doc(alias = "ibv_wc_opcode")]
     #[inline]
     pub fn operation(&self) -> Operation {
-        self.operation
+        self.outcome.operation
     }
 
     /// The bytes that it moved (`byte_len`); 0 if it failed.
     #[doc(alias = "byte_len")]
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.len as usize
+        self.outcome.len as usize
     }
 
     /// The immediate data (`imm_data`) that arrived with a receive, in host order.
     #[doc(alias = "imm_data")]
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        match self.extra {
-            Extra::Immediate(value) | Extra::WriteImmediate(value) => Some(value),
-            _ => None,
-        }
+        self.extra.value_of(Arrived::IMMEDIATE)
     }
 
     /// The rkey that the peer's send invalidated, where the device tells.
     #[doc(alias = "invalidated_rkey")]
     pub fn invalidated(&self) -> Option<u32> {
-        match self.extra {
-            Extra::Invalidated(key) => Some(key),
-            _ => None,
-        }
+        self.extra.value_of(Arrived::INVALIDATED)
     }
 
     /// How it ended, as the device put it (`ibv_wc_status`).
     #[doc(alias = "ibv_wc_status")]
     #[inline]
     pub fn status(&self) -> Status {
-        self.status
+        self.outcome.status
     }
 
     /// Its `ibv_wc_status` as a `Result`. The error names the operation, the status and both
@@ -154,33 +205,39 @@ impl Completion {
     #[doc(alias = "ibv_wc_status")]
     #[inline]
     pub fn result(&self) -> Result<()> {
-        self.error.clone().map_or(Ok(()), Err)
+        self.owned.error.clone().map_or(Ok(()), Err)
     }
 
     /// The next of the request's buffers, in the order of its list, whether or not it succeeded.
     /// Those that are not taken are dropped with the completion.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.buffers.pop()
+        self.owned.buffers.pop()
     }
 
     /// The buffer of a request that succeeded and was given one.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(mut self) -> Result<Buffer> {
-        self.result()?;
-        self.take_buffer().ok_or_else(|| {
-            Error::invalid_input(format!("the {} has no buffer to give", self.operation))
-        })
+        if let Some(error) = self.owned.error.take() {
+            return Err(error);
+        }
+        let operation = self.outcome.operation;
+        self.owned.buffers.pop().ok_or_else(|| no_buffer(operation))
     }
+}
+
+#[cold]
+fn no_buffer(operation: Operation) -> Error {
+    Error::invalid_input(format!("the {operation} has no buffer to give"))
 }
 
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
             .field("connection", &self.connection)
-            .field("operation", &self.operation)
+            .field("operation", &self.outcome.operation)
             .field("tag", &self.tag)
-            .field("bytes", &self.len)
+            .field("bytes", &self.outcome.len)
             .field("result", &self.result())
             .finish()
     }

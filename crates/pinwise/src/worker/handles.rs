@@ -91,6 +91,9 @@ pub(super) type SharedId = Serial;
 pub struct ConnectionId(pub(super) Serial);
 
 impl ConnectionId {
+    /// It equals no connection's id, as no table has an entry at its index.
+    pub(super) const NONE: Self = Self(Serial(u64::MAX));
+
     /// A small number, counted from 0 and unique among its worker's connections, to index a table
     /// of your own. It is used again after the connection is dropped.
     #[inline]

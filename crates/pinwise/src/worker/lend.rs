@@ -17,15 +17,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise_verbs::{Extra, Op, SendFlags};
+use pinwise_verbs::{Op, SendFlags};
 use slab::Slab;
 
 use super::{
     Completion, ConnectionId, Event, Operation, Request, Worker, conn_mut,
     connection::{Conn, Failure, RequestInfo},
+    event::{Arrived, Outcome, Owned},
     handles::{DropGuard, Dropped},
-    post::{not_allowed, queue_full},
-    request::{Opcode, WrId},
+    refusals::not_allowed,
+    request::Opcode,
     windows::WindowPools,
 };
 use crate::{
@@ -34,7 +35,6 @@ use crate::{
     memory::{
         KEY_RECORDS,
         grant::{Grant, LentMemory, LoanWindow},
-        in_flight::BufferChain,
         segments::Extent,
     },
 };
@@ -240,8 +240,7 @@ impl Worker {
         let takes_window =
             self.device.supports(Features::WINDOWS_TYPE_2) && memory.takes_window(conn.domain);
         if takes_window && conn.sends.outstanding() >= conn.send_depth {
-            conn.owes_writable = true;
-            return Err((queue_full(), memory));
+            return Err((conn.refuse_for_room(), memory));
         }
         let window = if takes_window { self.windows.take(&conn.cold.domain) } else { Ok(None) };
         let (grant, remote) = match window {
@@ -258,6 +257,7 @@ impl Worker {
         let by_window = grant.has_window();
         let counter = if by_window { Counter::WindowLoans } else { Counter::RegistrationLoans };
         conn.cold.domain.owner().count(counter, 1);
+        conn.is_plain = false;
         let loans = conn.loans.get_or_insert_default();
         let index = loans.lent.insert(Lent {
             grant,
@@ -296,9 +296,10 @@ impl Worker {
         };
         let (binding, address) = memory.binding(conn.domain, &confinement, access);
         let opcode = Opcode::Bind;
-        conn.sends.add((), Extent::InUse, RequestInfo { tag: 0, len: 0, opcode }, false);
-        let flags = if conn.signal(false) { SendFlags::SIGNALLED } else { SendFlags::empty() };
-        let wr_id = WrId { owner: id.index(), opcode, number: conn.sends.posted() }.pack();
+        let number = conn.sends.posted().wrapping_add(1);
+        let wr_id = conn.wr_id(opcode, number);
+        conn.sends.add(wr_id, (), Extent::InUse, RequestInfo::new(0, 0, opcode), false);
+        let flags = conn.signal(number, SendFlags::empty());
         // SAFETY: the connection is up and has a free slot, and the window and the region are its
         // domain's. The grant keeps both, and the memory, until the key has ended, which is only
         // after a later completion or once the connection has stopped. It lends out no reference to
@@ -406,6 +407,7 @@ impl Worker {
             event => Ok(Some(event)),
         };
         loop {
+            self.settle();
             let left = deadline
                 .map_or(timeout, |deadline| deadline.saturating_duration_since(Instant::now()));
             if self.events.is_empty() && self.open_loans().next().is_none() || left.is_zero() {
@@ -439,7 +441,7 @@ impl Worker {
     }
 
     fn open_loans(&self) -> impl Iterator<Item = (&Conn, &Lent)> {
-        let all = self.conns.iter().filter_map(|(_, conn)| Some((conn, conn.loans.as_ref()?)));
+        let all = self.conns.iter().filter_map(|conn| Some((conn, conn.loans.as_ref()?)));
         all.flat_map(|(conn, loans)| loans.lent.iter().map(move |(_, lent)| (conn, lent)))
             .filter(|(_, lent)| lent.grant.is_open())
     }
@@ -495,22 +497,19 @@ fn give_back(conn: &mut Conn, index: usize, events: &mut VecDeque<Event>) {
     let mut completion = Completion {
         connection: conn.id,
         tag: tag.unwrap_or(0),
-        len: 0,
-        operation: Operation::Revoke,
-        status: Status::Success,
-        extra: Extra::None,
-        error: None,
-        buffers: BufferChain::default(),
+        outcome: Outcome { len: 0, operation: Operation::Revoke, status: Status::Success },
+        extra: Arrived::NOTHING,
+        owned: Owned::default(),
     };
     match grant.into_buffer() {
         Ok(buffers) => {
-            completion.buffers = buffers;
-            completion.len = u32::try_from(remote.len()).unwrap_or(u32::MAX);
+            completion.owned.buffers = buffers;
+            completion.outcome.len = u32::try_from(remote.len()).unwrap_or(u32::MAX);
         }
         Err(error) => {
             let context = "cannot revoke a loan, whose memory is therefore kept for good";
-            completion.status = Status::Bind;
-            completion.error = Some(error.context(context));
+            completion.outcome.status = Status::Bind;
+            completion.owned.error = Some(error.context(context));
         }
     }
     if tag.is_some() && !conn.orphaned {

@@ -4,13 +4,15 @@
 //! |---|---|
 //! | A QP is sized, charged and created | [`create`] |
 //! | It is connected | [`connect`] |
-//! | Work requests are posted | [`post`], [`series`], [`receive_list`] |
-//! | CQs are polled, and a QP is destroyed | [`wait`], [`retire`] |
+//! | Work requests are posted | [`post`], [`batch`], [`receive`] |
+//! | CQs are polled, and a QP is destroyed | [`poll`], [`wait`], [`retire`] |
 //! | An rkey is lent and revoked | [`lend`], [`bind`] |
 //!
 //! All of them reach the device through the provider's [`Engine`]. Only the modules that hand
 //! memory to the device or take it back may hold `unsafe` code.
 
+#[allow(unsafe_code)]
+mod batch;
 #[allow(unsafe_code)]
 mod bind;
 mod completion_queues;
@@ -25,16 +27,19 @@ mod keepalive;
 #[allow(unsafe_code)]
 mod lend;
 #[allow(unsafe_code)]
+mod poll;
+#[allow(unsafe_code)]
 mod post;
 #[allow(unsafe_code)]
-mod receive_list;
+mod receive;
 mod records;
+mod refusals;
 mod request;
 #[allow(unsafe_code)]
 mod retire;
-#[allow(unsafe_code)]
-mod series;
 mod shared;
+#[allow(unsafe_code)]
+mod table;
 #[cfg(any(feature = "tokio", doc))]
 mod tokio;
 mod unanswered;
@@ -48,14 +53,15 @@ use std::{
     sync::Arc,
 };
 
-use pinwise_verbs::{self as verbs, Engine, ListenerId, QpId};
+use pinwise_verbs::{Engine, ListenerId, QpId};
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 pub(crate) use self::wait::sleep_on;
 use self::{
-    completion_queues::CompletionQueues, connection::Conn, drop_queue::DropQueue, handles::Dropped,
-    keepalive::Keepalive, post::Batch, receive_list::ReceiveList, shared::SharedQueue,
-    windows::WindowPools,
+    batch::Batch, completion_queues::CompletionQueues, connection::Conn, drop_queue::DropQueue,
+    handles::Dropped, keepalive::Keepalive, poll::Polled, receive::ReceiveList,
+    shared::SharedQueue, table::Conns, windows::WindowPools,
 };
 pub use self::{
     config::ConnectionConfig,
@@ -64,12 +70,8 @@ pub use self::{
     handles::{Connection, ConnectionId, Listener, SharedReceives},
     lend::{Loan, Unreturned},
     request::Request,
-    series::Series,
 };
 use crate::{Charge, Device, Error, ErrorKind, Incoming, Result, incoming::Backlog};
-
-/// Completions taken from one queue in one call.
-const POLL_BATCH: usize = 64;
 
 /// One thread's QPs on one device, with the CQs and the completion channel that they need.
 ///
@@ -80,7 +82,7 @@ const POLL_BATCH: usize = 64;
 /// | To | Call |
 /// |---|---|
 /// | make a connection | [`create`](Self::create), post its first receives, then [`connect`](Self::connect), [`accept`](Self::accept) or [`connect_direct`](Self::connect_direct) |
-/// | move bytes | [`post`](Self::post), [`post_series`](Self::post_series), [`receive`](Self::receive) |
+/// | move bytes | [`post`](Self::post), [`receive`](Self::receive) |
 /// | let a peer reach a buffer for a while | [`lend`](Self::lend), [`revoke`](Self::revoke) |
 /// | spin | [`poll`](Self::poll) |
 /// | block | [`wait`](Self::wait), or [`wait_incoming`](Self::wait_incoming), [`wait_connected`](Self::wait_connected) and [`wait_completion`](Self::wait_completion) |
@@ -93,11 +95,11 @@ const POLL_BATCH: usize = 64;
 pub struct Worker {
     // Hot: a post or a poll touches these.
     batch: Batch,
-    conns: Slab<Conn>,
+    conns: Conns,
     events: VecDeque<Event>,
     engine: Box<dyn Engine>,
     queues: CompletionQueues,
-    polled: Box<[verbs::Completion; POLL_BATCH]>,
+    polled: Polled,
     drop_queue: Arc<DropQueue>,
     keepalive: Keepalive,
     // Cold.
@@ -111,7 +113,7 @@ pub struct Worker {
     /// Connections by the id that the provider's events give.
     by_qp: HashMap<QpId, usize>,
     /// Connections on a shared receive queue, by the number that its completions give.
-    by_number: HashMap<u32, ConnectionId>,
+    by_number: FxHashMap<u32, ConnectionId>,
     /// The most connections since the tables were last trimmed.
     most_conns: usize,
     listeners: HashMap<ListenerId, Backlog>,
@@ -150,12 +152,12 @@ impl Worker {
         let engine = device.raw().create_engine()?;
         let (drop_queue, eventfd) = DropQueue::new(engine.descriptor())?;
         Ok(Self {
-            batch: Batch::default(),
-            conns: Slab::new(),
+            batch: Batch::new(),
+            conns: Conns::new(),
             events: VecDeque::new(),
             engine,
             queues: CompletionQueues::new(device, vector),
-            polled: Box::new([verbs::Completion::default(); POLL_BATCH]),
+            polled: Polled::new(device),
             drop_queue,
             keepalive: Keepalive::default(),
             receive_list: ReceiveList::default(),
@@ -164,7 +166,7 @@ impl Worker {
             spare_drops: Vec::new(),
             pending_revocations: Vec::new(),
             by_qp: HashMap::new(),
-            by_number: HashMap::new(),
+            by_number: FxHashMap::default(),
             most_conns: 0,
             listeners: HashMap::new(),
             direct_listener: None,
@@ -207,7 +209,7 @@ impl Worker {
 
 /// As [`Worker::conn`], borrowing no more than the table.
 #[inline]
-fn conn_mut(conns: &mut Slab<Conn>, id: ConnectionId) -> Result<&mut Conn> {
+fn conn_mut(conns: &mut Conns, id: ConnectionId) -> Result<&mut Conn> {
     conns.get_mut(id.index()).filter(|conn| conn.id == id).ok_or_else(unknown_connection)
 }
 

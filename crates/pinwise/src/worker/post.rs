@@ -1,49 +1,35 @@
 //! Posting work requests: handing memory to the device.
 //!
 //! This is the hot path, and part of the memory core. A send is checked, recorded in its queue's
-//! `InFlight` and staged in the worker's [`Batch`], which goes to the device as one list. A receive
-//! goes at once. The `unsafe` calls rest on those checks, and on the record being made before the
-//! device sees the request.
+//! `InFlight` and staged in the worker's [`Batch`], which goes to the device as one list. The
+//! `unsafe` calls rest on those checks, and on the record being made before the device sees the
+//! request.
+//!
+//! The usual request has one piece of memory, and follows another on the same connection. Its
+//! checks are a few comparisons, which are inlined into the caller and only ever say yes. Every
+//! other request, and every refusal, goes through [`Worker::stage`].
+//!
+//! [`Batch`]: super::batch::Batch
 
-use std::sync::LazyLock;
-
-use pinwise_verbs::{Engine, Op, RecvRequest, Segment, SendFlags, SendRequest, Target};
+use pinwise_verbs::{Engine, Op, SendFlags, SendRequest, Target};
 
 use super::{
-    ConnectionId, Request, SharedReceives, Worker, conn_mut,
-    connection::{Conn, Failure, RequestInfo, State},
-    request::{Opcode, WrId},
+    ConnectionId, Request, Worker,
+    batch::Batch,
+    connection::{Conn, Failure, RequestInfo},
+    refusals::{
+        beyond_remote, cannot_post, not_allowed, too_long, too_many_segments, unpaged, unregistered,
+    },
+    request::Opcode,
+    unknown_connection,
 };
 use crate::{
-    ByteSize, Error, ErrorKind, Refused, Result, Sink,
+    Device, Error, Refused, Result,
     memory::{
-        parts::Memory,
-        segments::{self, Extent, Shape},
+        parts::{Memory, Piece},
+        segments::{self, Extent, InlineBytes, Shape},
     },
 };
-
-/// Requests that are staged before the device gets them unasked.
-pub(super) const BATCH_REQUESTS: usize = 256;
-/// Room for staged requests' borrowed bytes, made on first use.
-pub(super) const BATCH_BYTES: usize = 16 << 10;
-/// The largest message of any RDMA transport.
-const MAX_RECEIVE: usize = 1 << 31;
-
-/// Requests of one connection that its `InFlight` holds and the device has not seen yet.
-#[derive(Default)]
-pub(super) struct Batch {
-    /// The index of that connection.
-    owner: usize,
-    pub(super) requests: Vec<SendRequest>,
-    pub(super) segments: Vec<Segment>,
-    /// Borrowed bytes of inline requests. Segments point into it, so it never grows while any are
-    /// staged.
-    pub(super) copies: Vec<u8>,
-    /// A buffer is staged behind the last signalled request, and would never come back.
-    needs_signal: bool,
-    /// Scratch for one receive.
-    receive: Vec<Segment>,
-}
 
 impl Worker {
     /// Posts a work request to the send queue (`ibv_post_send`) of a connection that is up.
@@ -61,10 +47,28 @@ impl Worker {
         connection: impl Into<ConnectionId>,
         request: Request<M>,
     ) -> Result<(), Refused<Request<M>>> {
-        self.stage(connection.into(), Opcode::of(&request.op), request)
+        let id = connection.into();
+        let opcode = Opcode::of(&request.op);
+        if let Some(piece) = request.memory.only() {
+            if self.conns.posting_id() != id {
+                self.switch_batch(id);
+            }
+            let len = piece.len(Extent::InUse);
+            let batch = &mut self.batch;
+            if let Some(conn) = self.conns.posting(id)
+                && let Some(inline) = describe_usual(conn, batch, &request, piece)
+            {
+                // SAFETY: it has passed the checks, and the batch has room for it.
+                unsafe { commit(conn, batch, opcode, request, len, 1, inline) };
+                return Ok(());
+            }
+            std::hint::cold_path();
+        }
+        self.stage(id, opcode, request.rebuilt())
     }
 
-    #[inline(always)]
+    /// Checks and stages any request.
+    #[inline(never)]
     pub(super) fn stage<M: Memory>(
         &mut self,
         id: ConnectionId,
@@ -72,83 +76,37 @@ impl Worker {
         request: Request<M>,
     ) -> Result<(), Refused<Request<M>>> {
         let shape = Shape::of(&request.memory, Extent::InUse);
-        let batch = &self.batch;
-        if batch.owner != id.index()
-            || batch.requests.len() == BATCH_REQUESTS
-            || shape.borrowed > batch.copies.capacity() - batch.copies.len()
-        {
-            self.restart_batch(id, shape.borrowed);
+        if self.conns.posting_id() != id || !self.batch.has_room_for_list(shape) {
+            self.switch_batch(id);
+        }
+        let Some(conn) = self.conns.posting(id) else {
+            return Err(Refused::new(unknown_connection(), request));
+        };
+        if shape.borrowed > 0 && self.batch.is_empty() {
+            self.batch.reserve_copies(conn.inline);
         }
         let batch = &mut self.batch;
-        let conn = match conn_mut(&mut self.conns, id) {
-            Ok(conn) => conn,
-            Err(error) => return Err(Refused::new(error, request)),
-        };
-        if conn.allowed & opcode.bit() == 0 {
-            return Err(Refused::new(not_allowed(conn, opcode, &self.device), request));
-        }
-        if conn.sends.outstanding() >= conn.send_depth {
-            conn.owes_writable = true;
-            return Err(Refused::new(queue_full(), request));
-        }
-        if let Err(error) = check(conn, opcode, &request, shape) {
+        if let Err(error) = check(conn, opcode, &request, shape, &self.device) {
             return Err(Refused::new(error, request));
         }
-
-        let mut flags = request.flags;
-        let small = (1..=conn.inline as usize).contains(&shape.len);
-        let fits_inline = small && !opcode.fetches() && !shape.never_inline;
-        // Some devices cannot invalidate from an inline send, so there a key comes first.
-        let try_key = !fits_inline || opcode == Opcode::SendInvalidate;
-        if !(try_key
-            && segments::by_key(&request.memory, Extent::InUse, conn.domain, &mut batch.segments))
-        {
-            if !fits_inline {
-                return Err(Refused::new(unregistered(opcode, shape.len, conn.inline), request));
-            }
-            flags |= SendFlags::INLINE;
-            segments::by_pointer(&request.memory, &mut batch.copies, &mut batch.segments);
-        }
-
-        if opcode == Opcode::Read && conn.opens_targets {
-            let first = batch.segments.len() - shape.segments;
-            let own = &mut batch.segments[first..];
-            // SAFETY: a read's memory is a sink. It has just been keyed, and is added next.
-            let opened =
-                unsafe { conn.sends.open_targets(&request.memory, &conn.cold.domain, 1, own) };
-            if let Err(error) = opened {
-                batch.segments.truncate(first);
-                return Err(Refused::new(error, request));
-            }
-        }
-
-        // Nothing can refuse the request from here on, so its memory is taken.
-        let info = RequestInfo { tag: request.tag, len: shape.len as u32, opcode };
-        let report = flags.contains(SendFlags::SIGNALLED);
-        batch.needs_signal |= conn.sends.add(request.memory, Extent::InUse, info, report);
-        let number = conn.sends.posted();
-        if conn.signal(report) {
-            flags |= SendFlags::SIGNALLED;
-            batch.needs_signal = false;
-        }
-        let id = WrId { owner: id.index(), opcode, number }.pack();
-        batch.requests.push(SendRequest {
-            id,
-            op: request.op,
-            flags,
-            segments: shape.segments as u16,
-        });
+        // SAFETY: the batch had room, or else it is empty and has room for any request that passes
+        // the check. The request is committed next.
+        let inline = match unsafe { describe(conn, batch, opcode, &request.memory, shape) } {
+            Ok(inline) => inline,
+            Err(error) => return Err(Refused::new(error, request)),
+        };
+        // SAFETY: as above.
+        unsafe { commit(conn, batch, opcode, request, shape.len, shape.segments, inline) };
         Ok(())
     }
 
-    /// Submits what is staged, and begins a batch for `id` with room for its `borrowed` bytes.
-    fn restart_batch(&mut self, id: ConnectionId, borrowed: usize) {
+    /// Submits what is staged, and begins a batch for the connection at the index of `id`.
+    #[cold]
+    #[inline(never)]
+    fn switch_batch(&mut self, id: ConnectionId) {
         self.submit();
-        self.batch.owner = id.index();
-        if borrowed > 0 {
-            // Only what fits the inline size is ever copied.
-            let inline = self.conn(id).map_or(0, |conn| conn.inline as usize);
-            self.batch.copies.reserve(BATCH_BYTES.max(inline));
+        if let Some(conn) = self.conns.post_to(id.index()) {
+            self.batch.qp = conn.qp.id;
         }
     }
 
@@ -156,27 +114,44 @@ impl Worker {
     /// starts them. Unlike [`flush`](Self::flush), it lets `soft` go on collecting requests for one
     /// system call.
     #[doc(alias = "doorbell")]
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) {
-        let batch = &mut self.batch;
-        let Some(last) = batch.requests.last_mut() else { return };
-        let conn = &mut self.conns[batch.owner];
-        if batch.needs_signal {
-            last.flags |= SendFlags::SIGNALLED;
-            conn.last_signalled = conn.sends.posted();
-            batch.needs_signal = false;
+        if self.batch.is_empty() {
+            return;
         }
+        if self.batch.stranded.is_some() {
+            self.signal_last();
+        }
+        let qp = self.batch.qp;
+        let (requests, segments) = self.batch.take();
         // SAFETY: `stage` checked each request against the connection's state, verbs, sizes and
         // free slots, and the connection cannot close while requests are staged. Each segment is
-        // keyed in its domain, or inline and readable. `conn.sends` holds the memory until it is
+        // keyed in its domain, or inline and readable. Its `InFlight` holds the memory until it is
         // retired, and only a `Sink`, which nobody can borrow meanwhile, is written.
-        let posted = unsafe { self.engine.post_send(conn.qp.id, &batch.requests, &batch.segments) };
-        batch.requests.clear();
-        batch.segments.clear();
-        batch.copies.clear();
-        if let Err(error) = posted {
-            conn.fail(&mut *self.engine, Failure::Post(error));
+        if let Err(error) = unsafe { self.engine.post_send(qp, requests, segments) } {
+            self.fail_batch(error);
         }
+    }
+
+    /// Signals the last staged request, if a buffer would otherwise never come back.
+    #[cold]
+    #[inline(never)]
+    fn signal_last(&mut self) {
+        let index = self.conns.posting_id().index();
+        let conn = &mut self.conns[index];
+        let posted = conn.sends.posted();
+        let age = |number: u32| posted.wrapping_sub(number);
+        if self.batch.stranded.take().is_some_and(|it| age(it) < age(conn.last_signalled)) {
+            self.batch.signal_last();
+            conn.last_signalled = posted;
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail_batch(&mut self, error: Error) {
+        let index = self.conns.posting_id().index();
+        self.conns[index].fail(&mut *self.engine, Failure::Post(error));
     }
 
     /// Sends every queued request (`ibv_post_send`), as far as the network takes them without
@@ -194,110 +169,21 @@ impl Worker {
         let conn = self.conn(connection.into()).ok().filter(|conn| conn.allowed != 0);
         conn.map_or(0, |conn| conn.send_depth.saturating_sub(conn.sends.outstanding()) as usize)
     }
-
-    /// Posts a receive (`ibv_post_recv`), which offers memory for the peer's next send.
-    ///
-    /// It goes to the device at once, and may be posted as soon as the connection is
-    /// [created](Self::create). A [`Buffer`](crate::Buffer) offers its whole capacity. `tag` comes
-    /// back in the completion.
-    ///
-    /// On a datagram connection the message starts 40 bytes in, behind room for a route header. In
-    /// a `Buffer` that room reads as zeros.
-    #[doc(alias = "ibv_post_recv")]
-    #[inline(always)]
-    pub fn receive<M: Sink>(
-        &mut self,
-        connection: impl Into<ConnectionId>,
-        sink: M,
-        tag: u64,
-    ) -> Result<(), Refused<M>> {
-        let list = &mut self.batch.receive;
-        let conn = match conn_mut(&mut self.conns, connection.into()) {
-            Ok(conn) => conn,
-            Err(error) => return Err(Refused::new(error, sink)),
-        };
-        if conn.receives.outstanding() >= conn.receive_depth || conn.is_closed() {
-            return Err(Refused::new(cannot_receive(conn), sink));
-        }
-        if let Err(error) = describe_receive(&sink, conn.receive_rules(), list) {
-            return Err(Refused::new(error, sink));
-        }
-        let opcode = Opcode::Receive;
-        conn.receives.add(sink, Extent::Capacity, RequestInfo { tag, len: 0, opcode }, true);
-        let id = WrId { owner: conn.id.index(), opcode, number: conn.receives.posted() }.pack();
-        let request = RecvRequest { id, segments: list.len() as u16 };
-        // SAFETY: the queue has a free slot, the list fits it and is keyed in its domain, and
-        // `conn.receives` holds the memory, which nobody can borrow, until it is retired.
-        if let Err(error) = unsafe { self.engine.post_recv(conn.qp.id, &[request], list) } {
-            conn.fail(&mut *self.engine, Failure::Post(error));
-        }
-        Ok(())
-    }
-
-    /// Posts a receive to an SRQ (`ibv_post_srq_recv`), for whichever of its connections is sent to
-    /// next. It is otherwise as [`receive`](Self::receive).
-    #[doc(alias = "ibv_post_srq_recv")]
-    pub fn receive_shared<M: Sink>(
-        &mut self,
-        queue: &SharedReceives,
-        sink: M,
-        tag: u64,
-    ) -> Result<(), Refused<M>> {
-        let list = &mut self.batch.receive;
-        let checked = super::shared::find(&mut self.shared, queue.id()).and_then(|shared| {
-            shared.broken.clone().map_or(Ok(()), Err)?;
-            describe_receive(&sink, shared.receive_rules(), list)?;
-            Ok((shared.in_flight.vacant().ok_or_else(queue_full)?, shared))
-        });
-        let (entry, shared) = match checked {
-            Ok(found) => found,
-            Err(error) => return Err(Refused::new(error, sink)),
-        };
-        let opcode = Opcode::SharedReceive;
-        shared.in_flight.add(entry, sink, RequestInfo { tag, len: 0, opcode });
-        let id = WrId { owner: queue.id().index(), opcode, number: entry }.pack();
-        let request = RecvRequest { id, segments: list.len() as u16 };
-        // SAFETY: as in `receive`, with the SRQ's table holding the memory.
-        if let Err(error) = unsafe { self.engine.post_shared_recv(shared.srq.id, &[request], list) }
-        {
-            self.break_shared(queue.id(), error);
-        }
-        Ok(())
-    }
-}
-
-/// What a receive queue asks of the memory that is posted to it.
-#[derive(Clone, Copy)]
-pub(super) struct ReceiveRules {
-    pub(super) domain: crate::device::DomainId,
-    /// The most segments.
-    pub(super) limit: u32,
-    /// The memory may be paged on demand.
-    pub(super) pages_in: bool,
 }
 
 impl Conn {
+    /// The `flags` of request `number`, which is the latest. It is signalled unasked if it ends a
+    /// queue's worth of unsignalled ones, which would never free a slot.
     #[inline(always)]
-    fn pages_in(&self, opcode: Opcode) -> bool {
-        self.unpaged & opcode.bit() == 0
-    }
-
-    #[inline(always)]
-    pub(super) fn receive_rules(&self) -> ReceiveRules {
-        let pages_in = self.pages_in(Opcode::Receive);
-        ReceiveRules { domain: self.domain, limit: self.qp.sizes.recv_segments, pages_in }
-    }
-
-    /// Whether the latest request is signalled: if `asked`, or if it ends a queue's worth of
-    /// unsignalled ones, which would never free a slot.
-    #[inline(always)]
-    pub(super) fn signal(&mut self, asked: bool) -> bool {
-        let number = self.sends.posted();
-        let signalled = asked || number.wrapping_sub(self.last_signalled) >= self.longest_run;
-        if signalled {
-            self.last_signalled = number;
+    pub(super) fn signal(&mut self, number: u32, flags: SendFlags) -> SendFlags {
+        if !flags.contains(SendFlags::SIGNALLED) {
+            if number.wrapping_sub(self.last_signalled) < self.longest_run {
+                return flags;
+            }
+            std::hint::cold_path();
         }
-        signalled
+        self.last_signalled = number;
+        flags | SendFlags::SIGNALLED
     }
 
     /// Stops the connection. Its requests come back, and the failure is reported, once it has
@@ -311,25 +197,113 @@ impl Conn {
     }
 }
 
+/// Takes a request's memory and stages it. Nothing can refuse it any more.
+///
+/// # Safety
+///
+/// The batch is this connection's, and has room for the request, whose SGEs it has just been given.
+#[inline(always)]
+unsafe fn commit<M: Memory>(
+    conn: &mut Conn,
+    batch: &mut Batch,
+    opcode: Opcode,
+    request: Request<M>,
+    len: usize,
+    segments: usize,
+    inline: SendFlags,
+) {
+    let Request { memory, op, flags, tag, .. } = request;
+    let number = conn.sends.posted().wrapping_add(1);
+    let report = flags.contains(SendFlags::SIGNALLED);
+    let flags = conn.signal(number, flags | inline);
+    let id = conn.wr_id(opcode, number);
+    let info = RequestInfo::new(tag, len as u32, opcode);
+    if conn.sends.add(id, memory, Extent::InUse, info, report) && !report {
+        batch.stranded = Some(number);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { batch.push(SendRequest { id, op, flags, segments: segments as u16 }) };
+}
+
+/// Stages the SGE of a request whose one `piece` passes every check by the shortest way, and returns
+/// the flag that says whether that is inline. The batch then has room for the request.
+#[inline(always)]
+fn describe_usual<M>(
+    conn: &Conn,
+    batch: &mut Batch,
+    request: &Request<M>,
+    piece: Piece<'_>,
+) -> Option<SendFlags> {
+    let opcode = Opcode::of(&request.op);
+    let len = piece.len(Extent::InUse);
+    if !batch.has_room(0)
+        || conn.usual & opcode.bit() == 0
+        || conn.sends.outstanding() >= conn.send_depth
+        || len > request.remote_len
+        || is_bad_atomic(&request.op, len, 1)
+    {
+        return None;
+    }
+    // An empty piece has no SGE. Its length wraps here, and so passes neither limit.
+    let last = len.wrapping_sub(1);
+    if opcode.fetches() {
+        if piece.is_read_only() {
+            return None;
+        }
+    } else if last < conn.inline {
+        let bytes = piece.inline_bytes()?;
+        if matches!(bytes, InlineBytes::Borrowed(_)) && !batch.has_room(len) {
+            return None;
+        }
+        // SAFETY: the room was just checked.
+        unsafe { batch.push_inline(bytes, len) };
+        return Some(SendFlags::INLINE);
+    }
+    if last >= conn.max_message {
+        return None;
+    }
+    let segment = piece.by_usual_key(Extent::InUse, conn.domain)?;
+    // SAFETY: the room was checked first.
+    unsafe { batch.push_segment(segment) };
+    Some(SendFlags::empty())
+}
+
+#[inline(always)]
+fn is_bad_atomic(op: &Op, len: usize, segments: usize) -> bool {
+    match op {
+        Op::FetchAdd(Target { address, .. }, _) | Op::CompareSwap(Target { address, .. }, ..) => {
+            len != 8 || segments != 1 || address % 8 != 0
+        }
+        _ => false,
+    }
+}
+
 /// Refuses what the device would fail, since a failed work request ends the whole connection.
 #[inline(always)]
-pub(super) fn check<M: Memory>(
-    conn: &Conn,
+fn check<M: Memory>(
+    conn: &mut Conn,
     opcode: Opcode,
     request: &Request<M>,
     shape: Shape,
+    device: &Device,
 ) -> Result<()> {
     let remote_len = request.remote_len;
     let Shape { len, segments, .. } = shape;
-    if len > conn.max_message as usize {
-        return Err(too_long(opcode, len, conn.max_message as usize));
+    if conn.allowed & opcode.bit() == 0 {
+        return Err(not_allowed(conn, opcode, device));
+    }
+    if conn.sends.outstanding() >= conn.send_depth {
+        return Err(conn.refuse_for_room());
+    }
+    if len > conn.max_message {
+        return Err(too_long(opcode, len, conn.max_message));
     }
     if len > remote_len {
         return Err(beyond_remote(opcode, len, remote_len));
     }
     // Every queue takes one segment, which spares the usual request the comparison.
     if segments > 1 {
-        let limit = if opcode.fetches() { conn.read_segments } else { conn.qp.sizes.send_segments };
+        let limit = if opcode.fetches() { conn.read_segments } else { conn.send_segments };
         if segments > limit as usize {
             return Err(too_many_segments(opcode, segments, limit));
         }
@@ -337,119 +311,56 @@ pub(super) fn check<M: Memory>(
     if opcode.fetches() && shape.read_only {
         return Err(cannot_post(opcode, "its memory is read-only"));
     }
-    if !conn.pages_in(opcode) && segments::is_paged(&request.memory, conn.domain) {
+    if conn.unpaged & opcode.bit() != 0 && segments::is_paged(&request.memory, conn.domain) {
         return Err(unpaged(opcode));
     }
-    match request.op {
-        Op::FetchAdd(Target { address, .. }, _) | Op::CompareSwap(Target { address, .. }, ..)
-            if len != 8 || segments != 1 || address % 8 != 0 =>
-        {
-            Err(cannot_post(
-                opcode,
-                "it needs 8 bytes in one piece, and a remote address that 8 divides",
-            ))
-        }
-        _ => Ok(()),
+    if is_bad_atomic(&request.op, len, segments) {
+        let why = "it needs 8 bytes in one piece, and a remote address that 8 divides";
+        return Err(cannot_post(opcode, why));
     }
+    Ok(())
 }
 
-/// Checks the memory of a receive, and puts its SGEs in `out`.
+/// Stages a request's SGEs, or else nothing, and returns the flag that says whether they are inline.
+///
+/// # Safety
+///
+/// The batch has room for the request's SGEs, and for its borrowed bytes if they can go inline. If
+/// this succeeds, the request is added to the connection's sends next.
 #[inline(always)]
-pub(super) fn describe_receive(
-    sink: &impl Memory,
-    ReceiveRules { domain, limit, pages_in }: ReceiveRules,
-    out: &mut Vec<Segment>,
-) -> Result<()> {
-    let shape = Shape::of(sink, Extent::Capacity);
-    out.clear();
-    if shape.len > MAX_RECEIVE {
-        Err(too_long(Opcode::Receive, shape.len, MAX_RECEIVE))
-    } else if shape.segments > limit as usize {
-        Err(too_many_segments(Opcode::Receive, shape.segments, limit))
-    } else if shape.read_only {
-        Err(cannot_post(Opcode::Receive, "its memory is read-only"))
-    } else if !pages_in && segments::is_paged(sink, domain) {
-        Err(unpaged(Opcode::Receive))
-    } else if !segments::by_key(sink, Extent::Capacity, domain, out) {
-        Err(unregistered(Opcode::Receive, shape.len, 0))
-    } else {
-        Ok(())
-    }
-}
-
-/// A full queue is part of the steady state, so reporting it allocates nothing.
-pub(super) fn queue_full() -> Error {
-    static FULL: LazyLock<Error> = LazyLock::new(|| {
-        Error::new(ErrorKind::QueueFull, "cannot post: the queue is at its depth")
-            .with_help("wait for completions, or make the queue deeper")
-    });
-    FULL.clone()
-}
-
-#[cold]
-pub(super) fn cannot_post(opcode: Opcode, why: &str) -> Error {
-    Error::invalid_input(format!("cannot post the {opcode}: {why}"))
-}
-
-#[cold]
-pub(super) fn not_allowed(conn: &Conn, opcode: Opcode, device: &crate::Device) -> Error {
-    match (&conn.state, opcode.lacks(device.capabilities().features, conn.cold.service)) {
-        (State::Closed(cause), _) => {
-            cause.clone().context(format_args!("cannot post the {opcode}"))
+unsafe fn describe(
+    conn: &mut Conn,
+    batch: &mut Batch,
+    opcode: Opcode,
+    memory: &impl Memory,
+    shape: Shape,
+) -> Result<SendFlags> {
+    let small = (1..=conn.inline).contains(&shape.len);
+    let fits_inline = small && !opcode.fetches() && !shape.never_inline;
+    // Some devices cannot invalidate from an inline send, so there a key comes first.
+    if !fits_inline || opcode == Opcode::SendInvalidate {
+        let mark = batch.mark();
+        // SAFETY: the caller's promise.
+        let push = |segment| unsafe { batch.push_segment(segment) };
+        let keyed = segments::by_key(memory, Extent::InUse, conn.domain, push);
+        if keyed && !(opcode == Opcode::Read && conn.opens_targets) {
+            return Ok(SendFlags::empty());
         }
-        (_, Some(feature)) => {
-            cannot_post(opcode, &format!("{} does not support {feature}", device.name()))
-                .with_kind(ErrorKind::Unsupported)
+        batch.forget_segments(mark);
+        if keyed {
+            // SAFETY: the caller's promise. A read's memory is a sink, and it is keyed.
+            let opened = unsafe {
+                let push = |segment| batch.push_segment(segment);
+                conn.sends.open_targets(memory, &conn.cold.domain, push)
+            };
+            opened.inspect_err(|_| batch.forget_segments(mark))?;
+            return Ok(SendFlags::empty());
         }
-        (_, None) => cannot_post(opcode, "the connection is not up yet")
-            .with_help("wait for `Event::Connected`, or call `wait_connected`"),
-    }
-}
-
-#[cold]
-pub(super) fn cannot_receive(conn: &Conn) -> Error {
-    match &conn.state {
-        State::Closed(cause) => cause.clone().context("cannot post the receive"),
-        _ if conn.receive_depth == 0 => {
-            cannot_post(Opcode::Receive, "the connection has no receive queue")
+        if !fits_inline {
+            return Err(unregistered(opcode, shape.len, conn.inline));
         }
-        _ => queue_full(),
     }
-}
-
-#[cold]
-fn unpaged(opcode: Opcode) -> Error {
-    cannot_post(opcode, "the device has no on-demand paging for it on this kind of queue")
-        .with_kind(ErrorKind::Unsupported)
-        .with_help("register the memory without on-demand paging")
-}
-
-#[cold]
-fn too_long(opcode: Opcode, len: usize, limit: usize) -> Error {
-    let why = format!("it has {len} bytes, and the device allows {}", ByteSize::from(limit));
-    cannot_post(opcode, &why).with_kind(ErrorKind::DeviceLimit).with_help("split the message")
-}
-
-#[cold]
-fn beyond_remote(opcode: Opcode, len: usize, remote_len: usize) -> Error {
-    cannot_post(opcode, &format!("it has {len} bytes, and the remote range {remote_len}"))
-}
-
-#[cold]
-fn too_many_segments(opcode: Opcode, segments: usize, limit: u32) -> Error {
-    cannot_post(opcode, &format!("it has {segments} pieces, and the queue takes {limit}"))
-        .with_help("raise `send_segments` or `receive_segments` in the `ConnectionConfig`")
-}
-
-#[cold]
-pub(super) fn unregistered(opcode: Opcode, len: usize, inline: u32) -> Error {
-    let mut why = String::from("its memory is not registered with the connection's domain");
-    if opcode == Opcode::Receive {
-        why += ", or takes no receives there: it has a chosen address, or is a GPU's and \
-                MLX5_SCATTER_TO_CQE=0 is not in the environment";
-    } else if !opcode.fetches() {
-        why += &format!(", and its {len} bytes exceed the {inline} that can go inline");
-    }
-    cannot_post(opcode, &why)
-        .with_help("take it from a registered arena, or call `Buffer::register`")
+    // SAFETY: the caller's promise.
+    segments::by_pointer(memory, |bytes, len| unsafe { batch.push_inline(bytes, len) });
+    Ok(SendFlags::INLINE)
 }

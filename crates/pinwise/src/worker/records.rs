@@ -3,13 +3,15 @@
 //! Tables grow with use, but are charged as if full when a worker, a listener or a queue is made.
 //! So the data path charges nothing, and cannot be refused.
 
-use pinwise_verbs::{self as verbs, QpId, QueueShape, RecvRequest, Segment, SendRequest};
+use pinwise_verbs::{self as verbs, QpId, QueueShape, RecvRequest, Segment};
 
 use super::{
-    ConnectionId, Event, POLL_BATCH, Worker,
+    ConnectionId, Event, Worker,
+    batch::Batch,
     connection::{Conn, ConnCold, RequestInfo},
     handles::Dropped,
-    post::{BATCH_BYTES, BATCH_REQUESTS},
+    poll::POLL_BATCH,
+    table::Conns,
 };
 use crate::{
     Charge, Device, Result,
@@ -29,18 +31,15 @@ const SPARE_EVENTS: usize = 64;
 ///
 /// A list's spare room is not touched, so not resident. A hash table's is.
 pub(super) const CONNECTION_BYTES: usize = allocation(size_of::<ConnCold>())
-    + size_of::<Conn>()
+    + allocation(size_of::<Conn>())
+    + Conns::ENTRY_BYTES
     + size_of::<Dropped>()
     + SLACK * (size_of::<(QpId, usize)>() + size_of::<(u32, ConnectionId)>())
     + CONNECTION_EVENTS * size_of::<Event>();
 
 /// A full send queue's records. When a connection fails, each request becomes an event at once.
 pub(super) fn send_bytes(depth: u32, segments: u32) -> usize {
-    // The worker's own charge covers the first SGE of each staged request.
-    let staged = (depth as usize).min(BATCH_REQUESTS) * (segments as usize - 1);
-    flight_bytes(depth, segments)
-        + depth as usize * size_of::<Event>()
-        + staged * size_of::<Segment>()
+    flight_bytes(depth, segments) + depth as usize * size_of::<Event>()
 }
 
 pub(super) fn receive_bytes(depth: u32, segments: u32) -> usize {
@@ -65,11 +64,9 @@ impl Worker {
     /// What a worker of `device` with no connections is charged: the provider's engine, and its own
     /// tables. It makes nothing.
     pub fn estimate(device: &Device) -> usize {
-        let batch =
-            BATCH_REQUESTS * (size_of::<SendRequest>() + size_of::<Segment>()) + BATCH_BYTES;
         device.raw().queue_bytes(QueueShape::Engine)
             + size_of::<Self>()
-            + batch
+            + Batch::BYTES
             + POLL_BATCH * size_of::<verbs::Completion>()
             + SPARE_EVENTS * size_of::<Event>()
     }

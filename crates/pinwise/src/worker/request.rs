@@ -113,6 +113,20 @@ impl<M> Request<M> {
         Self { memory, op, flags: SendFlags::SIGNALLED, tag: 0, remote_len }
     }
 
+    /// The same, made from its fields. A call that is not inlined takes a request on the stack, and
+    /// this keeps the stores for that on the path that makes the call.
+    #[inline(always)]
+    pub(super) fn rebuilt(self) -> Self {
+        let Self { memory, op, flags, tag, remote_len } = self;
+        Self::new(memory, op, remote_len).tag(tag).with_flags(flags)
+    }
+
+    #[inline(always)]
+    fn with_flags(mut self, flags: SendFlags) -> Self {
+        self.flags = flags;
+        self
+    }
+
     /// Its `wr_id`: a number of your own, which comes back in the completion; 0 by default.
     #[doc(alias = "wr_id")]
     #[inline]
@@ -341,17 +355,28 @@ impl WrId {
         (self.owner as u64) << 36 | (self.opcode as u64) << 32 | u64::from(self.number)
     }
 
-    /// Whether two packed ids have one owner and opcode. It lets a poll find a run of like
-    /// completions without unpacking each.
     #[inline(always)]
-    pub(super) fn same_but_for_number(a: u64, b: u64) -> bool {
-        (a ^ b) >> 32 == 0
+    pub(super) fn owner_of(id: u64) -> usize {
+        (id >> 36) as usize
+    }
+
+    /// The opcode of an id that was [packed](Self::pack).
+    #[inline(always)]
+    pub(super) fn opcode_of(id: u64) -> Opcode {
+        Opcode::ALL[(id >> 32) as usize & 15]
+    }
+
+    /// Whether a packed id has one of the eight opcodes that a [`Request`] can have.
+    #[inline(always)]
+    pub(super) fn is_of_request(id: u64) -> bool {
+        const { assert!(Opcode::Bind as u16 == 8) };
+        id & (Opcode::Bind as u64) << 32 == 0
     }
 
     #[inline(always)]
     pub(super) fn unpack(id: u64) -> Option<Self> {
         let opcode = *Opcode::ALL.get((id >> 32) as usize & 15)?;
-        Some(Self { owner: (id >> 36) as usize, opcode, number: id as u32 })
+        Some(Self { owner: Self::owner_of(id), opcode, number: id as u32 })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Polling CQs and destroying QPs: taking memory back from the device.
+//! Retiring work requests and destroying QPs: taking memory back from the device.
 //!
 //! This is the hot path, and part of the memory core. Each `unsafe` block names its proof that the
 //! device is done.
@@ -9,68 +9,133 @@
 
 use std::{collections::VecDeque, mem};
 
-use pinwise_verbs::{self as verbs, CqId, Extra};
-use slab::Slab;
+use pinwise_verbs::{self as verbs, Extra};
 
 use super::{
-    Completion, ConnectionId, Event, Operation, POLL_BATCH, Worker,
+    Completion, ConnectionId, Event, Operation, Worker,
     connection::{Conn, Failure, RequestInfo, State},
+    event::{Arrived, Outcome, Owned},
     handles::SharedId,
     lend,
     request::{Opcode, WrId},
 };
-use crate::{Error, ErrorKind, Result, Status, memory::in_flight::RetiredBuffers};
+use crate::{
+    Error, ErrorKind, Status,
+    memory::in_flight::{BufferChain, RetiredBuffers},
+};
+
+/// What a successful completion lets a [plain](Conn::is_plain) connection retire next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Plain {
+    /// Its own request, which has the send queue's oldest record.
+    Send,
+    /// That record, which is of an earlier, unsignalled request with a buffer.
+    EarlierSend,
+    /// Its own receive, which is the oldest.
+    Receive,
+}
+
+impl Plain {
+    /// Compares whole ids, which have the connection and the queue in them.
+    #[inline(always)]
+    fn of(conn: &Conn, id: u64) -> Option<Self> {
+        if !conn.is_plain {
+            return None;
+        }
+        if let Some(oldest) = conn.sends.oldest_id() {
+            if oldest == id {
+                return Some(Self::Send);
+            }
+            // Only the ids of the outstanding requests with its opcode follow the oldest so closely.
+            if id.wrapping_sub(oldest) <= conn.sends.posted().wrapping_sub(oldest as u32).into() {
+                return Some(Self::EarlierSend);
+            }
+        }
+        (conn.receives.oldest_id() == Some(id)).then_some(Self::Receive)
+    }
+}
 
 impl Worker {
-    /// Turns one batch of a queue's completions into events, and returns how many there were.
-    #[inline]
-    pub(super) fn collect(&mut self, cq: CqId) -> Result<usize> {
-        let count = self.engine.poll(cq, &mut self.polled[..])?;
-        if count > 0 {
-            self.retire_polled(0, count);
+    /// Retires the next request that the oldest waiting completion vouches for, if that makes one
+    /// event and has no other consequence. Otherwise it does nothing.
+    ///
+    /// # Safety
+    ///
+    /// A completion waits.
+    #[inline(always)]
+    pub(super) unsafe fn retire_plain(&mut self) -> Option<Event> {
+        // SAFETY: the caller's promise.
+        let done = unsafe { self.polled.front() };
+        if done.status != Status::Success {
+            return None;
         }
-        Ok(count)
+        let id = done.id;
+        let next = match self.conns.recent().and_then(|conn| Plain::of(conn, id)) {
+            Some(next) => next,
+            None => self.look_up_plain(id)?,
+        };
+        // SAFETY: either way the recent connection is the one that was found.
+        let conn = unsafe { self.conns.recent().unwrap_unchecked() };
+        // SAFETY: the device is done with that queue's oldest record, as it completes in order. A
+        // plain connection opens no targets.
+        let completion = unsafe {
+            match next {
+                Plain::Receive => {
+                    let completion = retire_receive(conn, self.polled.front());
+                    self.polled.advance();
+                    completion
+                }
+                Plain::Send | Plain::EarlierSend => {
+                    // The completion stays until the requests before its own have been given.
+                    if next == Plain::Send {
+                        self.polled.advance();
+                    }
+                    let (info, buffers) = conn.sends.retire_oldest();
+                    succeeded(conn.id, info, buffers.sent())
+                }
+            }
+        };
+        Some(Event::Completed(completion))
     }
 
-    /// Turns the polled completions from `next` up to `count` into events.
-    pub(super) fn retire_polled(&mut self, mut next: usize, count: usize) {
-        while next < count {
-            let rest = &self.polled[next..count];
-            if WrId::unpack(rest[0].id).is_some_and(|id| id.opcode == Opcode::Receive)
-                && let Some(completion) = retire_plain(&mut self.conns, &rest[0])
-            {
-                self.events.push_back(Event::Completed(completion));
-                next += 1;
-                continue;
-            }
-            // A send queue completes in order, so the last of a run retires the whole run in one
-            // step.
-            let taken = 1 + implied(rest);
-            let done = rest[taken - 1];
-            next += taken;
+    /// What a success is, when it is not of the recent connection or not the usual.
+    #[cold]
+    #[inline(never)]
+    fn look_up_plain(&mut self, id: u64) -> Option<Plain> {
+        self.conns.look_up(WrId::owner_of(id));
+        let conn = self.conns.recent().filter(|conn| conn.is_plain)?;
+        let is_behind = WrId::is_of_request(id) && conn.sends.has_record_before(id as u32);
+        Plain::of(conn, id).or(is_behind.then_some(Plain::EarlierSend))
+    }
+
+    /// Turns all of the completions that wait into events.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        if !self.polled.is_empty() {
+            self.settle_waiting();
+        }
+    }
+
+    #[inline(never)]
+    fn settle_waiting(&mut self) {
+        while let Some(done) = self.polled.pop() {
             let Some(id) = WrId::unpack(done.id) else { continue };
             if id.opcode == Opcode::SharedReceive {
                 self.retire_shared(id, &done);
-            } else if let Some(conn) = self.conns.get_mut(id.owner) {
-                if conn.send_failed
-                    && id.opcode != Opcode::Receive
-                    && done.status == Status::Success
-                {
-                    // siw may finish a write behind a read that then fails. Both count as flushed.
-                    continue;
-                }
-                if done.status == Status::Success {
-                    if id.opcode == Opcode::Receive && conn.receives.oldest_is_series() {
-                        next += retire_in_series(conn, id, rest, &mut self.events);
-                    } else {
-                        retire_through(conn, id, &done, &mut self.events);
-                    }
-                    if conn.loans.is_some() {
-                        self.note_loans(id.owner, id.opcode, done.extra);
-                    }
-                } else {
-                    self.note_failure(id, &done);
-                }
+                continue;
+            }
+            let Some(conn) = self.conns.get_mut(id.owner) else { continue };
+            if done.status != Status::Success {
+                self.note_failure(id, &done);
+                continue;
+            }
+            if conn.send_failed && id.opcode != Opcode::Receive {
+                // siw may finish a write behind a read that then fails. Both count as flushed.
+                continue;
+            }
+            retire_through(conn, id, &done, &mut self.events);
+            if conn.loans.is_some() {
+                self.note_loans(id.owner, id.opcode, done.extra);
             }
         }
     }
@@ -91,6 +156,7 @@ impl Worker {
             && self.pending_revocations.last() != Some(&conn.id)
         {
             self.pending_revocations.push(conn.id);
+            self.polled.end_quick_polls();
         }
     }
 
@@ -100,6 +166,7 @@ impl Worker {
     fn note_failure(&mut self, id: WrId, done: &verbs::Completion) {
         let conn = &mut self.conns[id.owner];
         let first_send = id.opcode != Opcode::Receive && !mem::replace(&mut conn.send_failed, true);
+        conn.review();
         // A flush follows from something else, which the provider reports as the cause.
         if done.status == Status::Flushed || conn.cold.failure.is_some() {
             return;
@@ -114,6 +181,7 @@ impl Worker {
         conn.fail(&mut *self.engine, Failure::Request { opcode, number, status, vendor_code });
     }
 
+    #[inline(always)]
     fn retire_shared(&mut self, id: WrId, done: &verbs::Completion) {
         let Some(queue) = self.shared.get_mut(id.owner) else { return };
         let Some(&connection) = self.by_number.get(&done.qp_number) else { return };
@@ -123,28 +191,23 @@ impl Worker {
         let conn = &mut self.conns[connection.index()];
         if done.status == Status::Success {
             report_receive(conn, received(conn, info, buffers, done), &mut self.events);
-            self.note_loans(connection.index(), id.opcode, done.extra);
+            if conn.loans.is_some() {
+                self.note_loans(connection.index(), id.opcode, done.extra);
+            }
             return;
         }
         let verbs::Completion { status, vendor_code, .. } = *done;
         let message = format!("receive {} failed: {status}", conn.ends(&*self.engine));
         let error = Error::new(ErrorKind::Request, message);
-        report_receive(conn, failed(connection, info, buffers, status, error), &mut self.events);
+        report_receive(
+            conn,
+            failed(connection, info, buffers.received(0), status, error),
+            &mut self.events,
+        );
         if status != Status::Flushed {
             let failure =
                 Failure::Request { opcode: id.opcode, number: id.number, status, vendor_code };
             conn.fail(&mut *self.engine, failure);
-        }
-    }
-
-    /// Collects everything that a queue holds now. A queue that cannot be polled has nothing to
-    /// give.
-    pub(super) fn drain(&mut self, cq: CqId) {
-        // The rounds are bounded, as other connections may keep filling the CQ.
-        for _ in 0..=self.queues.taken(cq) as usize / POLL_BATCH {
-            if !matches!(self.collect(cq), Ok(POLL_BATCH)) {
-                break;
-            }
         }
     }
 
@@ -160,7 +223,8 @@ impl Worker {
         let error = conn.explain(&*self.engine, cause);
         conn.cold.endpoints = conn.endpoints(&*self.engine);
         conn.state = State::Closed(error.clone());
-        conn.allowed = 0;
+        conn.allow(0);
+        conn.receive_limit = 0;
         self.events.extend(conn.cold.early.drain(..).map(Event::Completed));
         self.keepalive.forget(conn);
         if let Some(loans) = &mut conn.loans {
@@ -226,7 +290,7 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.flush();
-        for (_, conn) in self.conns.iter_mut().filter(|(_, conn)| !conn.is_closed()) {
+        for conn in self.conns.iter_mut().filter(|conn| !conn.is_closed()) {
             if let Some(loans) = &mut conn.loans {
                 // A window may be destroyed only once no binding of it can still be carried out.
                 self.engine.disconnect(conn.qp.id);
@@ -247,55 +311,16 @@ impl Drop for Worker {
     }
 }
 
-/// How many completions at the front say nothing that the one after them does not: successes of one
-/// send queue and one ordinary opcode.
+/// Retires a connection's oldest receive. Every receive has a record, and they complete in order.
+///
+/// # Safety
+///
+/// There is one, and `done` says that it succeeded.
 #[inline(always)]
-fn implied(completions: &[verbs::Completion]) -> usize {
-    let [first, later @ ..] = completions else { return 0 };
-    let ordinary = |id: WrId| {
-        !id.opcode.is_internal() && !matches!(id.opcode, Opcode::Receive | Opcode::SharedReceive)
-    };
-    let alike = |done: &&verbs::Completion| {
-        done.status == Status::Success && WrId::same_but_for_number(done.id, first.id)
-    };
-    if first.status == Status::Success && WrId::unpack(first.id).is_some_and(ordinary) {
-        later.iter().take_while(alike).count()
-    } else {
-        0
-    }
-}
-
-/// Retires the request of a completion that the device has just given, if that makes exactly one
-/// event and has no other consequence. Otherwise it does nothing.
-#[inline(always)]
-pub(super) fn retire_plain(conns: &mut Slab<Conn>, done: &verbs::Completion) -> Option<Completion> {
-    let id = WrId::unpack(done.id).filter(|_| done.status == Status::Success)?;
-    let conn = conns.get_mut(id.owner)?;
-    if !matches!(conn.state, State::Open) || conn.orphaned || conn.loans.is_some() {
-        return None;
-    }
-    if id.opcode == Opcode::Receive {
-        return retire_receive(conn, id.number, done);
-    }
-    let special = id.opcode.is_internal() || id.opcode == Opcode::SharedReceive;
-    if special || conn.send_failed || conn.owes_writable {
-        return None;
-    }
-    // SAFETY: a send queue completes in order, so the device is done with all up to this one.
-    let (info, buffers) = unsafe { conn.sends.retire_oldest(id.number) }?;
-    Some(succeeded(conn.id, info, buffers))
-}
-
-/// Retires a receive that succeeded, unless it is one of a series.
-#[inline(always)]
-fn retire_receive(conn: &mut Conn, number: u32, done: &verbs::Completion) -> Option<Completion> {
-    // Every receive is reported, and in order, so this can only be the oldest.
-    if number != conn.receives.retired().wrapping_add(1) {
-        return None;
-    }
-    // SAFETY: this is its completion, and none is outstanding before it.
-    let (info, buffers) = unsafe { conn.receives.retire_oldest(number) }?;
-    Some(received(conn, info, buffers, done))
+unsafe fn retire_receive(conn: &mut Conn, done: &verbs::Completion) -> Completion {
+    // SAFETY: the caller's promise. Only reads have targets.
+    let (info, buffers) = unsafe { conn.receives.retire_oldest() };
+    received(conn, info, buffers, done)
 }
 
 /// Retires a connection's request that succeeded, and all before it in its queue.
@@ -308,7 +333,9 @@ fn retire_through(
 ) {
     let connection = conn.id;
     if id.opcode == Opcode::Receive {
-        if let Some(completion) = retire_receive(conn, id.number, done) {
+        if conn.receives.oldest_id() == Some(done.id) {
+            // SAFETY: it is the oldest, and this is its completion.
+            let completion = unsafe { retire_receive(conn, done) };
             report_receive(conn, completion, events);
         }
         return;
@@ -317,61 +344,25 @@ fn retire_through(
         return;
     }
     let wanted = !conn.orphaned;
-    // SAFETY: a send queue completes in order, so the device is done with all up to this one.
+    // SAFETY: a send queue completes in order, so the device is done with all up to this one. The
+    // buffers come from that queue.
     unsafe {
-        conn.sends.retire(id.number, |_, info, buffers| {
-            if wanted && !info.opcode.is_internal() {
-                events.push_back(Event::Completed(succeeded(connection, info, buffers)));
+        conn.sends.retire(id.number, |id, info, buffers| {
+            if wanted && !WrId::opcode_of(id).is_internal() {
+                events.push_back(Event::Completed(succeeded(connection, info, buffers.sent())));
             }
         });
-    }
-    if let Some((last, &info)) = conn.sends.oldest_with(id.number).filter(|_| wanted) {
-        // A series has come this far.
-        let tag = info.tag.wrapping_sub(last.wrapping_sub(id.number).into());
-        let completion = succeeded(connection, RequestInfo { tag, ..info }, RetiredBuffers::none());
-        events.push_back(Event::Completed(completion));
     }
     // The keepalive borrowed a slot for as long as it was outstanding.
     if id.opcode == Opcode::Keepalive {
         conn.send_depth -= 1;
+        conn.review();
     }
     if conn.owes_writable && wanted && conn.sends.outstanding() < conn.send_depth {
         conn.owes_writable = false;
+        conn.review();
         events.push_back(Event::Writable(connection));
     }
-}
-
-/// Retires the receive of a series that `completions` starts with, and the plain ones of that
-/// series that follow it. Returns how many follow.
-fn retire_in_series(
-    conn: &mut Conn,
-    id: WrId,
-    completions: &[verbs::Completion],
-    events: &mut VecDeque<Event>,
-) -> usize {
-    let oldest = id.number == conn.receives.retired().wrapping_add(1);
-    let Some((last, &info)) = conn.receives.oldest_with(id.number).filter(|_| oldest) else {
-        return 0;
-    };
-    let more = plain_run(completions, id.number, last).saturating_sub(1);
-    let number = id.number.wrapping_add(more as u32);
-    // SAFETY: each of them is outstanding, as a part of the oldest series, and has completed.
-    unsafe { conn.receives.retire(number, |_, _, _| {}) };
-    let info = RequestInfo { tag: info.tag.wrapping_sub(last.wrapping_sub(number).into()), ..info };
-    report_receive(conn, received(conn, info, RetiredBuffers::none(), &completions[more]), events);
-    more
-}
-
-/// How many completions at the front are plain successes of the receives from `first` to `last`.
-#[inline(always)]
-fn plain_run(completions: &[verbs::Completion], first: u32, last: u32) -> usize {
-    // Where the numbers wrap, the next id is another opcode's.
-    let steps = 0..u64::from(last.wrapping_sub(first).min(u32::MAX - first)) + 1;
-    let plain = |&(done, step): &(&verbs::Completion, u64)| {
-        (done.id, done.status) == (completions[0].id.wrapping_add(step), Status::Success)
-            && matches!(done.extra, Extra::None)
-    };
-    completions.iter().zip(steps).take_while(plain).count()
 }
 
 #[inline(always)]
@@ -392,35 +383,36 @@ fn report_receive(conn: &mut Conn, completion: Completion, events: &mut VecDeque
 /// Its queue pair is destroyed.
 unsafe fn flush(conn: &mut Conn, error: &Error, events: &mut VecDeque<Event>) {
     let failed_first = match mem::take(&mut conn.cold.failure) {
-        Some(Failure::Request { opcode, number, status, .. }) => {
-            // A series fails as its last request.
-            let in_flight = if opcode == Opcode::Receive { &conn.receives } else { &conn.sends };
-            let series = in_flight.oldest_with(number).filter(|(_, info)| info.opcode == opcode);
-            Some((opcode, series.map_or(number, |(last, _)| last), status))
-        }
+        Some(Failure::Request { opcode, number, status, .. }) => Some((opcode, number, status)),
         _ => None,
     };
     // One error for each opcode, as the budget has paid for the events but not for a message in
     // each.
     let mut flushed: Vec<(Opcode, Error)> = Vec::new();
     for in_flight in [&mut conn.sends, &mut conn.receives] {
-        let report = |number, info: RequestInfo, buffers| {
-            if conn.orphaned || info.opcode.is_internal() {
+        let report = |id, info, buffers: RetiredBuffers| {
+            let opcode = WrId::opcode_of(id);
+            if conn.orphaned || opcode.is_internal() {
                 return;
             }
             let (status, error) = match failed_first {
-                Some((opcode, at, status)) if (opcode, at) == (info.opcode, number) => {
+                Some((first, at, status)) if (first, at) == (opcode, id as u32) => {
                     (status, error.clone())
                 }
                 _ => {
-                    let known = flushed.iter().position(|(opcode, _)| *opcode == info.opcode);
+                    let known = flushed.iter().position(|(known, _)| *known == opcode);
                     let index = known.unwrap_or_else(|| {
-                        let error = error.clone().context(format_args!("{} flushed", info.opcode));
-                        flushed.push((info.opcode, error));
+                        let error = error.clone().context(format_args!("{opcode} flushed"));
+                        flushed.push((opcode, error));
                         flushed.len() - 1
                     });
                     (Status::Flushed, flushed[index].1.clone())
                 }
+            };
+            let buffers = match opcode {
+                Opcode::Receive => buffers.received(0),
+                // SAFETY: the opcode is the one that they were posted with.
+                _ => unsafe { buffers.sent() },
             };
             events.push_back(Event::Completed(failed(conn.id, info, buffers, status, error)));
         };
@@ -430,16 +422,13 @@ unsafe fn flush(conn: &mut Conn, error: &Error, events: &mut VecDeque<Event>) {
 }
 
 #[inline(always)]
-fn succeeded(connection: ConnectionId, info: RequestInfo, buffers: RetiredBuffers) -> Completion {
+fn succeeded(connection: ConnectionId, info: RequestInfo, buffers: BufferChain) -> Completion {
     Completion {
         connection,
         tag: info.tag,
-        len: info.len,
-        operation: info.opcode.operation(),
-        status: Status::Success,
-        extra: Extra::None,
-        error: None,
-        buffers: buffers.settle(info.len as usize),
+        outcome: info.outcome,
+        extra: Arrived::NOTHING,
+        owned: Owned { error: None, buffers },
     }
 }
 
@@ -451,57 +440,38 @@ fn received(
     done: &verbs::Completion,
 ) -> Completion {
     if conn.datagrams {
+        std::hint::cold_path();
         // A device writes all, some or none of the header, and the rest is whatever was there.
         buffers.blank(verbs::UD_HEADER_BYTES);
     }
-    // A write with immediate data gives the write's length, but puts nothing in the receive's
-    // memory.
-    let (operation, filled) = match done.extra {
-        Extra::WriteImmediate(_) => (Operation::ReceiveWrite, 0),
-        _ => (Operation::Receive, done.len),
-    };
-    let mut completion = succeeded(conn.id, RequestInfo { len: filled, ..info }, buffers);
-    completion.operation = operation;
-    completion.len = done.len;
-    completion.extra = done.extra;
+    let mut operation = Operation::Receive;
+    let mut filled = done.len;
+    let mut extra = Arrived::NOTHING;
+    if !matches!(done.extra, Extra::None) {
+        std::hint::cold_path();
+        extra = done.extra.into();
+        // A write with immediate data gives the write's length, but puts nothing in the receive's
+        // memory.
+        if matches!(done.extra, Extra::WriteImmediate(_)) {
+            operation = Operation::ReceiveWrite;
+            filled = 0;
+        }
+    }
+    let mut completion = succeeded(conn.id, info, buffers.received(filled as usize));
+    completion.outcome = Outcome { len: done.len, operation, status: Status::Success };
+    completion.extra = extra;
     completion
 }
 
 fn failed(
     connection: ConnectionId,
     info: RequestInfo,
-    buffers: RetiredBuffers,
+    buffers: BufferChain,
     status: Status,
     error: Error,
 ) -> Completion {
-    let mut completion = succeeded(connection, RequestInfo { len: 0, ..info }, buffers);
-    completion.status = status;
-    completion.error = Some(error);
+    let mut completion = succeeded(connection, info, buffers);
+    completion.outcome = Outcome { len: 0, status, ..info.outcome };
+    completion.owned.error = Some(error);
     completion
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn done(opcode: Opcode, number: u32) -> verbs::Completion {
-        let id = WrId { owner: 0, opcode, number }.pack();
-        verbs::Completion { id, status: Status::Success, ..verbs::Completion::default() }
-    }
-
-    #[test]
-    fn a_run_of_receives_ends_with_its_series_and_before_anything_unusual() {
-        let mut all = [5, 6, 7, 8].map(|number| done(Opcode::Receive, number));
-        assert_eq!([plain_run(&all, 5, 9), plain_run(&all, 5, 6)], [4, 2]);
-        all[3].status = Status::Flushed;
-        assert_eq!(plain_run(&all, 5, 9), 3);
-        all[2].extra = Extra::Immediate(1);
-        assert_eq!(plain_run(&all, 5, 9), 2);
-    }
-
-    #[test]
-    fn a_shared_receive_is_no_part_of_a_series_whose_numbers_wrap() {
-        let all = [done(Opcode::Receive, u32::MAX), done(Opcode::SharedReceive, 0)];
-        assert_eq!(plain_run(&all, u32::MAX, 0), 1);
-    }
 }

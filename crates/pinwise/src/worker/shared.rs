@@ -10,7 +10,6 @@ use super::{
     SharedReceives, Worker,
     connection::{Failure, RequestInfo},
     handles::{DropGuard, Dropped, Serial, SharedId},
-    post::ReceiveRules,
     records,
 };
 use crate::{
@@ -37,13 +36,6 @@ pub(super) struct SharedQueue {
     pub(super) charge: Charge,
 }
 
-impl SharedQueue {
-    #[inline(always)]
-    pub(super) fn receive_rules(&self) -> ReceiveRules {
-        ReceiveRules { domain: self.domain.id(), limit: self.srq.segments, pages_in: self.pages_in }
-    }
-}
-
 /// What a full SRQ is charged.
 pub(super) struct SrqBytes {
     /// When it is made.
@@ -67,18 +59,21 @@ pub(super) fn bytes(device: &Device, depth: u32, segments: u32) -> SrqBytes {
     SrqBytes { at_once: ring + own, once_used: records::receives_in_passing(depth, segments) }
 }
 
+#[inline]
 pub(super) fn find(queues: &mut Slab<SharedQueue>, id: SharedId) -> Result<&mut SharedQueue> {
-    queues.get_mut(id.index()).filter(|queue| queue.id == id).ok_or_else(|| {
-        let message = "the shared receive queue was dropped, or belongs to another worker";
-        Error::invalid_input(message)
-    })
+    queues.get_mut(id.index()).filter(|queue| queue.id == id).ok_or_else(unknown_queue)
+}
+
+#[cold]
+fn unknown_queue() -> Error {
+    Error::invalid_input("the shared receive queue was dropped, or belongs to another worker")
 }
 
 impl Worker {
     /// Stops the connections of a queue to which the device refused a receive.
     #[cold]
     pub(super) fn break_shared(&mut self, id: SharedId, error: Error) {
-        for (_, conn) in self.conns.iter_mut().filter(|(_, conn)| conn.cold.shared == Some(id)) {
+        for conn in self.conns.iter_mut().filter(|conn| conn.cold.shared == Some(id)) {
             conn.fail(&mut *self.engine, Failure::Post(error.clone()));
         }
         self.shared[id.index()].broken = Some(error);

@@ -1,10 +1,11 @@
-//! Polling, sleeping and blocking.
+//! Sleeping and blocking.
 //!
-//! A poll is on the hot path, and never blocks. The waits arm the CQs, read the clock and sleep on
-//! the worker's one descriptor. The library has no threads, so all progress is made from here.
+//! The waits arm the CQs, read the clock and sleep on the worker's one descriptor. The library has
+//! no threads, so all progress is made from here and from [`poll`](super::poll).
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -14,10 +15,13 @@ use rustix::{
 };
 
 use super::{
-    Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State,
-    retire::retire_plain,
+    Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State, request::WrId,
 };
-use crate::{Error, ErrorKind, Result, Wake};
+use crate::{Error, ErrorKind, Features, Result, Wake};
+
+/// How long a wait polls shared memory before it sleeps. A peer answers there in less time than
+/// falling asleep and being woken take.
+const SHARED_MEMORY_SPIN: Duration = Duration::from_micros(20);
 
 /// Sleeps until a descriptor is readable, `until` has come, or a signal arrives.
 pub(crate) fn sleep_on(fd: BorrowedFd<'_>, until: Option<Instant>) -> Result<()> {
@@ -33,97 +37,6 @@ pub(crate) fn sleep_on(fd: BorrowedFd<'_>, until: Option<Instant>) -> Result<()>
 }
 
 impl Worker {
-    /// The next event, without waiting. It stands for `ibv_poll_cq` and `rdma_get_cm_event`.
-    ///
-    /// Events are collected in batches. When none is left, this sends what was posted, lets the
-    /// device make progress and collects more, so replies that are posted while a batch is handled
-    /// go out together. An error here is the device's, never one connection's.
-    #[doc(alias("ibv_poll_cq", "rdma_get_cm_event", "ibv_get_async_event"))]
-    #[inline]
-    pub fn poll(&mut self) -> Result<Option<Event>> {
-        self.handle_drops();
-        if self.events.is_empty() {
-            return self.poll_device();
-        }
-        Ok(self.events.pop_front())
-    }
-
-    /// The next event, when none is queued. Where there is one CQ, its first completion usually
-    /// goes straight to the caller.
-    fn poll_device(&mut self) -> Result<Option<Event>> {
-        self.progress()?;
-        if self.queues.len() != 1 {
-            self.gather()?;
-            return Ok(self.events.pop_front());
-        }
-        let count = self.engine.poll(self.queues.id(0), &mut self.polled[..])?;
-        if count > 0 {
-            if let Some(first) = retire_plain(&mut self.conns, &self.polled[0]) {
-                if count > 1 {
-                    self.retire_polled(1, count);
-                }
-                self.gather_rare();
-                return Ok(Some(Event::Completed(first)));
-            }
-            self.retire_polled(0, count);
-        }
-        self.gather_rare();
-        Ok(self.events.pop_front())
-    }
-
-    /// How many events are collected and not yet taken. While there are any, [`poll`](Self::poll)
-    /// gives one without asking the device.
-    #[inline]
-    pub fn queued_events(&self) -> usize {
-        self.events.len()
-    }
-
-    /// Sends what is due, and lets the device work. It queues no event.
-    #[inline(always)]
-    fn progress(&mut self) -> Result<()> {
-        self.drop_queue.disarm();
-        self.submit();
-        if self.keepalive.is_due() {
-            self.send_keepalives();
-        }
-        self.engine.progress()
-    }
-
-    /// Takes in what the device has to report, and says whether there was anything.
-    fn gather(&mut self) -> Result<bool> {
-        let mut found = false;
-        for index in 0..self.queues.len() {
-            found |= self.collect(self.queues.id(index))? > 0;
-        }
-        Ok(found | self.gather_rare())
-    }
-
-    /// Takes in all but completions, and says whether the device had any event.
-    #[inline(always)]
-    fn gather_rare(&mut self) -> bool {
-        match self.engine.next_event() {
-            None if self.pending_revocations.is_empty() => false,
-            None => self.handle_rare(None),
-            Some(first) => self.handle_rare(Some(first)),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn handle_rare(&mut self, mut next: Option<pinwise_verbs::Event>) -> bool {
-        let found = next.is_some();
-        while let Some(event) = next {
-            self.handle_event(event);
-            next = self.engine.next_event();
-        }
-        // Only now, as no connection may close while a request is staged.
-        while let Some(id) = self.pending_revocations.pop() {
-            self.post_revocations(id);
-            self.submit();
-        }
-        found
-    }
-
     /// Sends what was posted and arms the CQs (`ibv_req_notify_cq`), for a sleep in your own event
     /// loop.
     ///
@@ -132,6 +45,7 @@ impl Worker {
     /// time is the present. Edge-triggered loops miss nothing.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, wake: Wake) -> Result<Option<Instant>> {
+        self.settle();
         self.pay_for_backlog()?;
         let due = self.prepare_to_sleep(wake)?;
         Ok(if self.events.is_empty() { due } else { Some(Instant::now()) })
@@ -140,6 +54,8 @@ impl Worker {
     fn prepare_to_sleep(&mut self, wake: Wake) -> Result<Option<Instant>> {
         self.handle_drops();
         self.submit();
+        // The poll after a sleep puts off nothing.
+        self.polled.end_quick_polls();
         let due = self.engine.arm(wake)?;
         // A completion that came just before the CQs were armed raises no event, so they are polled
         // again.
@@ -160,17 +76,25 @@ impl Worker {
         mut pick: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         // A timeout too long for the clock, such as `Duration::MAX`, means no deadline.
-        let deadline = Instant::now().checked_add(timeout);
+        let start = Instant::now();
+        let deadline = start.checked_add(timeout);
+        let spins = self.device.supports(Features::SHARED_MEMORY);
         loop {
             self.handle_drops();
             self.pay_for_backlog()?;
             self.progress()?;
             self.gather()?;
+            self.settle();
             if let Some(found) = pick(self)? {
                 return Ok(Some(found));
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(None);
+            }
+            if spins && start.elapsed() < SHARED_MEMORY_SPIN {
+                // The peer may need this core.
+                thread::yield_now();
+                continue;
             }
             let due = self.prepare_to_sleep(Wake::Any)?;
             sleep_on(self.as_fd(), [due, deadline].into_iter().flatten().min())?;
@@ -190,6 +114,7 @@ impl Worker {
     #[doc(alias = "ibv_get_cq_event")]
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Event>> {
         self.handle_drops();
+        self.settle();
         match self.events.pop_front() {
             None => self.wait_for(timeout, |worker| Ok(worker.events.pop_front())),
             event => Ok(event),
@@ -200,7 +125,7 @@ impl Worker {
     #[doc(alias = "rdma_get_request")]
     pub fn wait_incoming(&mut self, listener: &Listener, timeout: Duration) -> Result<Incoming> {
         listener.guard.check_worker(&self.drop_queue, "listener")?;
-        let wanted = |event: &Event| matches!(event, Event::Incoming(i) if i.0.listener == Some(listener.id));
+        let wanted = |event: &Event| matches!(event, Event::Incoming(i) if i.request().listener == Some(listener.id));
         match self.wait_for(timeout, |worker| Ok(worker.take_event(wanted)))? {
             Some(Event::Incoming(incoming)) => Ok(incoming),
             _ => {
@@ -290,10 +215,9 @@ impl Worker {
         }
         let conn = self.conn(id)?;
         let ends = conn.ends(&*self.engine);
-        let message = match conn.sends.oldest().or(conn.receives.oldest()) {
-            Some(info) => {
-                format!("{} {ends} timed out: no completion within {timeout:?}", info.opcode)
-            }
+        let oldest = conn.sends.oldest_id().or(conn.receives.oldest_id());
+        let message = match oldest.map(WrId::opcode_of) {
+            Some(opcode) => format!("{opcode} {ends} timed out: no completion within {timeout:?}"),
             None => format!("waiting {ends} timed out: no completion within {timeout:?}"),
         };
         Err(Error::new(ErrorKind::TimedOut, message))

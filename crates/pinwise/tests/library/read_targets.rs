@@ -1,6 +1,6 @@
 //! Reads on a card that takes their answers as remote writes.
 
-use pinwise::{Access, Buffer, ConnectionConfig, Device, ErrorKind, Request, Series};
+use pinwise::{Access, Buffer, ConnectionConfig, Device, ErrorKind, Request};
 use pinwise_testing::{faulty::Faults, restricted::Profile};
 
 use crate::pair::{Pair, contents, pattern};
@@ -36,7 +36,7 @@ fn a_target_is_registered_until_its_read_completes() {
 }
 
 #[test]
-fn a_series_takes_one_registration_and_writable_memory_none() {
+fn a_read_takes_one_registration_and_writable_memory_none() {
     let mut pair = pair();
     let data = pattern(2, 8000);
     let source = pair.exposed(&data, Access::READ);
@@ -45,8 +45,8 @@ fn a_series_takes_one_registration_and_writable_memory_none() {
         let idle = registered(&pair);
         let before = pair.counters().registrations;
         let request = Request::read(&target, source.remote());
-        pair.a.worker.post_series(&pair.to_b, request, Series::new(8, 1000)).unwrap();
-        assert_eq!(pair.done_at_a().tag(), 7);
+        pair.post(request);
+        pair.done_at_a();
         assert!(contents(&target) == data);
         assert_eq!((pair.counters().registrations - before, registered(&pair)), (made, idle));
     }

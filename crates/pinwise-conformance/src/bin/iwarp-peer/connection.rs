@@ -117,6 +117,7 @@ impl Connection {
             send_segments: 1,
             recv_segments: 1,
             inline: Inline::UpTo(0),
+            old_post_send: false,
         };
         self.qp = Some(self.engine.create_qp(&spec)?.id);
         Ok(())

@@ -2,6 +2,7 @@
 //! is the hot path: it calls the driver directly and does not allocate. What UD, siw and
 //! copied inline data need besides is kept out of line.
 
+mod extended;
 mod lists;
 
 use std::{ffi::c_int, io, ptr};
@@ -24,6 +25,8 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Posting {
     Plain,
+    /// As `Plain`, but a single request goes through the `ibv_wr_*` calls.
+    Extended,
     /// Each send names its destination.
     Datagram,
     Siw,
@@ -58,45 +61,47 @@ impl CardEngine {
         requests: &[SendRequest],
         segments: &[Segment],
     ) -> Result<()> {
-        let qp = &self.qps[id.0 as usize];
-        // SAFETY: the queue pair is live, and the rest is the caller's promise.
-        let code = unsafe {
-            // Lists are out of line too, so that a single request saves no registers for a loop.
-            if qp.posting != Posting::Plain || requests.len() != 1 {
-                return self.send_adjusted(id, requests, segments);
+        // Everything else is out of line, so that this saves no registers for a loop.
+        if let [request] = requests
+            && request.segments == 1
+            && let Some(qp) = self.qps.get(id.0 as usize)
+            && qp.posting == Posting::Extended
+        {
+            let raw = qp.raw;
+            // SAFETY: the queue pair is live and extended, and the rest is the caller's promise.
+            let code = unsafe { extended::post_one(raw.cast(), request, &*segments.as_ptr()) };
+            if code == 0 {
+                return Ok(());
             }
-            self.data.send(qp.raw, requests, segments, |_, _| ())
-        };
-        self.posted(id, code)
+            std::hint::cold_path();
+            // Finding the id again spares every post a register.
+            // SAFETY: the queue pair is live.
+            let id = self.by_number[&unsafe { (*raw).qp_num }];
+            return self.post_failed(id, code);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.send_listed(id, requests, segments) }
     }
 
     /// # Safety
     ///
-    /// As for [`pinwise_verbs::Engine::post_send_singly`].
-    #[inline]
-    pub(super) unsafe fn send_singly(
+    /// As for [`pinwise_verbs::Engine::post_send`].
+    #[inline(never)]
+    unsafe fn send_listed(
         &mut self,
         id: QpId,
         requests: &[SendRequest],
         segments: &[Segment],
     ) -> Result<()> {
         let qp = &self.qps[id.0 as usize];
-        let raw = qp.raw;
-        let mut each = requests.chunks_exact(1).zip(segments.chunks_exact(1));
-        if qp.posting != Posting::Plain {
-            // SAFETY: the caller's promise.
-            return each.try_for_each(|(request, segment)| unsafe {
-                self.send_adjusted(id, request, segment)
-            });
-        }
-        for (request, segment) in each {
-            // SAFETY: the queue pair is live, and the rest is the caller's promise.
-            let code = unsafe { self.data.send(raw, request, segment, |_, _| ()) };
-            if code != 0 {
-                return self.posted(id, code);
+        // SAFETY: the queue pair is live, and the rest is the caller's promise.
+        let code = unsafe {
+            if qp.posting != Posting::Plain || requests.len() != 1 {
+                return self.send_adjusted(id, requests, segments);
             }
-        }
-        Ok(())
+            self.data.send(qp.raw, requests, segments, |_, _| ())
+        };
+        self.posted(id, code)
     }
 
     /// # Safety
@@ -112,7 +117,9 @@ impl CardEngine {
         let qp = &mut self.qps[id.0 as usize];
         let code = match (qp.posting, &qp.control.destination) {
             // SAFETY: the queue pair is live, and the rest is the caller's promise.
-            (Posting::Plain, _) => unsafe { self.data.send(qp.raw, requests, segments, |_, _| ()) },
+            (Posting::Plain | Posting::Extended, _) => unsafe {
+                self.data.send(qp.raw, requests, segments, |_, _| ())
+            },
             (Posting::Stopped, _) => return Ok(()),
             (_, Some(destination)) => {
                 check_datagrams(requests, segments, destination.mtu.bytes())?;

@@ -3,6 +3,18 @@
 use std::ffi::c_int;
 
 constants! {
+    u64 {
+        IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0,
+        IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 1 << 1,
+        IBV_QP_EX_WITH_SEND = 1 << 2,
+        IBV_QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
+        IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
+        IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP = 1 << 5,
+        IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD = 1 << 6,
+        IBV_QP_EX_WITH_LOCAL_INV = 1 << 7,
+        IBV_QP_EX_WITH_BIND_MW = 1 << 8,
+        IBV_QP_EX_WITH_SEND_WITH_INV = 1 << 9,
+    }
     c_int {
         IBV_FORK_DISABLED = 0,
 
@@ -79,6 +91,8 @@ constants! {
         IBV_QPT_RC = 2,
         IBV_QPT_UC = 3,
         IBV_QPT_UD = 4,
+        IBV_QP_INIT_ATTR_PD = 1 << 0,
+        IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
         IBV_QPS_INIT = 1,
         IBV_QPS_RTR = 2,
         IBV_QPS_RTS = 3,

@@ -16,6 +16,7 @@ pub(crate) type PostSend = unsafe extern "C" fn(*mut Qp, *mut SendWr, *mut *mut 
 pub(crate) type PostRecv<Q> = unsafe extern "C" fn(*mut Q, *mut RecvWr, *mut *mut RecvWr) -> c_int;
 pub(crate) type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut Wc) -> c_int;
 pub(crate) type NotifyCq = unsafe extern "C" fn(*mut Cq, c_int) -> c_int;
+type CreateQpEx = unsafe extern "C" fn(*mut Context, *mut QpInitAttrEx) -> *mut Qp;
 type QueryDeviceEx =
     unsafe extern "C" fn(*mut Context, *const c_void, *mut DeviceAttrEx, usize) -> c_int;
 
@@ -179,6 +180,35 @@ structs! {
         handle: u32,
         qp_num: u32,
     }
+    QpEx [>=] "ibv_qp_ex" {
+        _base "qp_base": WholeQp,
+        comp_mask: u64,
+        wr_id: u64,
+        wr_flags: u32,
+        wr_atomic_cmp_swp: Option<unsafe extern "C" fn(*mut QpEx, u32, u64, u64, u64)>,
+        wr_atomic_fetch_add: Option<unsafe extern "C" fn(*mut QpEx, u32, u64, u64)>,
+        _windows "wr_bind_mw": [usize; 2],
+        wr_rdma_read: Option<unsafe extern "C" fn(*mut QpEx, u32, u64)>,
+        wr_rdma_write: Option<unsafe extern "C" fn(*mut QpEx, u32, u64)>,
+        wr_rdma_write_imm: Option<unsafe extern "C" fn(*mut QpEx, u32, u64, u32)>,
+        wr_send: Option<unsafe extern "C" fn(*mut QpEx)>,
+        wr_send_imm: Option<unsafe extern "C" fn(*mut QpEx, u32)>,
+        wr_send_inv: Option<unsafe extern "C" fn(*mut QpEx, u32)>,
+        _other_kinds "wr_send_tso": [usize; 3],
+        wr_set_inline_data: Option<unsafe extern "C" fn(*mut QpEx, *mut c_void, usize)>,
+        _inline_list "wr_set_inline_data_list": usize,
+        wr_set_sge: Option<unsafe extern "C" fn(*mut QpEx, u32, u64, u32)>,
+        _sge_list "wr_set_sge_list": usize,
+        wr_start: Option<unsafe extern "C" fn(*mut QpEx)>,
+        wr_complete: Option<unsafe extern "C" fn(*mut QpEx) -> c_int>,
+    }
+    WholeQp [==] "ibv_qp" {
+        _start "context": Qp,
+        _kind "state": [u32; 2],
+        mutex: libc::pthread_mutex_t,
+        cond: libc::pthread_cond_t,
+        events_completed: u32,
+    }
     QpCap [==] "ibv_qp_cap" {
         max_send_wr: u32,
         max_recv_wr: u32,
@@ -194,6 +224,29 @@ structs! {
         cap: QpCap,
         qp_type: u32,
         sq_sig_all: c_int,
+    }
+    QpInitAttrEx [==] "ibv_qp_init_attr_ex" {
+        qp_context: *mut c_void,
+        send_cq: *mut Cq,
+        recv_cq: *mut Cq,
+        srq: *mut Srq,
+        cap: QpCap,
+        qp_type: u32,
+        sq_sig_all: c_int,
+        comp_mask: u32,
+        pd: *mut Pd,
+        xrcd: *mut c_void,
+        create_flags: u32,
+        max_tso_header: u16,
+        rwq_ind_tbl: *mut c_void,
+        rx_hash_conf: RxHashConf,
+        source_qpn: u32,
+        send_ops_flags: u64,
+    }
+    RxHashConf [==] "ibv_rx_hash_conf" {
+        _function "rx_hash_function": [u8; 2],
+        rx_hash_key: *mut u8,
+        rx_hash_fields_mask: u64,
     }
     Ah [>=] "ibv_ah" {
         context: *mut Context,
@@ -347,18 +400,40 @@ pub(crate) struct Ud {
 #[repr(C)]
 pub(super) struct ExtendedContext {
     pub(super) query_device_ex: Option<QueryDeviceEx>,
-    _older: [usize; 10],
+    _flows: [usize; 5],
+    pub(super) create_qp_ex: Option<CreateQpEx>,
+    _older: [usize; 4],
     _placeholder: u64,
     pub(super) sz: usize,
     pub(super) context: Context,
 }
 
-/// The driver's `query_device_ex`, found as the header's inline function finds it.
+/// The driver's `query_device_ex`.
 ///
 /// # Safety
 ///
 /// `context` is open.
 pub(crate) unsafe fn query_device_ex(context: *mut Context) -> Option<QueryDeviceEx> {
+    // SAFETY: the caller's promise.
+    unsafe { (*extended(context)?).query_device_ex }
+}
+
+/// The driver's `create_qp_ex`.
+///
+/// # Safety
+///
+/// `context` is open.
+pub(crate) unsafe fn create_qp_ex(context: *mut Context) -> Option<CreateQpEx> {
+    // SAFETY: the caller's promise.
+    unsafe { (*extended(context)?).create_qp_ex }
+}
+
+/// What a context is the end of, found as the header's inline functions find it.
+///
+/// # Safety
+///
+/// `context` is open.
+unsafe fn extended(context: *mut Context) -> Option<*mut ExtendedContext> {
     // SAFETY: the mark says that the context ends a `verbs_context`, whose `sz` says how far back
     // that reaches. Each read is guarded by the one before.
     unsafe {
@@ -367,12 +442,21 @@ pub(crate) unsafe fn query_device_ex(context: *mut Context) -> Option<QueryDevic
         }
         let extended = context.wrapping_byte_sub(offset_of!(ExtendedContext, context));
         let extended = extended.cast::<ExtendedContext>();
-        if (*extended).sz < size_of::<ExtendedContext>() {
-            return None;
-        }
-        (*extended).query_device_ex
+        ((*extended).sz >= size_of::<ExtendedContext>()).then_some(extended)
     }
 }
+
+/// What an RC queue pair can post. mlx5 sizes the WQEs of one from `ibv_create_qp` by the same set.
+pub(crate) const RC_SEND_OPS: u64 = IBV_QP_EX_WITH_RDMA_WRITE
+    | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+    | IBV_QP_EX_WITH_SEND
+    | IBV_QP_EX_WITH_SEND_WITH_IMM
+    | IBV_QP_EX_WITH_RDMA_READ
+    | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+    | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
+    | IBV_QP_EX_WITH_LOCAL_INV
+    | IBV_QP_EX_WITH_BIND_MW
+    | IBV_QP_EX_WITH_SEND_WITH_INV;
 
 library! {
     Verbs "libibverbs.so.1" {
@@ -408,6 +492,7 @@ library! {
     }
     optional {
         fn ibv_is_fork_initialized() -> c_int;
+        fn ibv_qp_to_qp_ex(*mut Qp) -> *mut QpEx;
         fn ibv_reg_mr_iova2(*mut Pd, *mut c_void, usize, u64, u32) -> *mut Mr;
         fn ibv_reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, u32) -> *mut Mr;
     }

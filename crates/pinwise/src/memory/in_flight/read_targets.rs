@@ -9,7 +9,7 @@ use std::{collections::VecDeque, mem, os::fd::AsFd, ptr::NonNull};
 
 use pinwise_verbs::{Segment, Source};
 
-use super::InFlight;
+use super::{InFlight, is_through};
 use crate::{
     Access, Domain, Result,
     gpu::GpuPath,
@@ -61,51 +61,62 @@ unsafe fn register(
     })
 }
 
+/// An lkey for `len` bytes at `offset` of `slot` that allows remote writes. An MR that is made for
+/// it joins `made`, to last for request `until`.
+///
+/// # Safety
+///
+/// As for [`InFlight::open_targets`], of which the bytes are a piece.
+unsafe fn open(
+    slot: &Slot,
+    offset: usize,
+    len: usize,
+    domain: &Domain,
+    until: u32,
+    made: &mut VecDeque<ReadTarget>,
+) -> Result<LocalKey> {
+    // A device's memory is no allocation of ours, so this wraps.
+    let start = NonNull::new(slot.start.as_ptr().wrapping_add(offset)).expect("in the slot");
+    let in_domain = || slot.registrations().filter(|it| it.domain() == domain.id());
+    if let Some(exposed) = in_domain().find(|it| it.takes_remote_writes(start, len)) {
+        return Ok(exposed.key_at(start));
+    }
+    let around = in_domain().next().expect("the list is keyed");
+    // SAFETY: nobody can borrow a posted sink, and `retire` ends the MR before it lets go. If the
+    // list is not posted, no peer has been told the key, and `made` is dropped.
+    let registration = unsafe { register(slot, around, domain, start, len)? };
+    let key = registration.key_at(start);
+    made.push_back(ReadTarget { until, registration });
+    Ok(key)
+}
+
 impl<T> InFlight<T> {
-    /// Gives the `segments` of `list` keys that allow remote writes, for the next `count` requests.
+    /// Gives `each` the SGEs of `list`, with keys that allow remote writes.
     ///
     /// # Safety
     ///
-    /// `list` is a sink that is keyed in `domain`. If this succeeds, it is added next, for that many
-    /// requests.
+    /// `list` is a sink that is keyed in `domain`. If this succeeds, it is added next.
     #[inline(never)]
     pub(crate) unsafe fn open_targets(
         &mut self,
         list: &impl Memory,
         domain: &Domain,
-        count: u32,
-        segments: &mut [Segment],
+        mut each: impl FnMut(Segment),
     ) -> Result<()> {
-        let until = self.posted.wrapping_add(count);
+        let until = self.posted.wrapping_add(1);
         let mut made = VecDeque::new();
-        let mut open = |slot: &Slot, offset: usize, len: usize| -> Result<LocalKey> {
-            // A device's memory is no allocation of ours, so this wraps.
-            let start =
-                NonNull::new(slot.start.as_ptr().wrapping_add(offset)).expect("in the slot");
-            let in_domain = || slot.registrations().filter(|it| it.domain() == domain.id());
-            if let Some(exposed) = in_domain().find(|it| it.takes_remote_writes(start, len)) {
-                return Ok(exposed.key_at(start));
-            }
-            let around = in_domain().next().expect("the list is keyed");
-            // SAFETY: nobody can borrow a posted sink, and `retire` ends the MR before it lets go.
-            // If the list is not posted, no peer has been told the key, and it is dropped here.
-            let registration = unsafe { register(slot, around, domain, start, len)? };
-            let key = registration.key_at(start);
-            made.push_back(ReadTarget { until, registration });
-            Ok(key)
-        };
-        let mut segments = segments.iter_mut();
         let mut outcome = Ok(());
-        list.visit(&mut |Piece(kind)| {
+        list.visit(|Piece(kind)| {
             let (slot, offset, len) = match kind {
                 Kind::Owned(slot) => (slot, 0, slot.len()),
                 Kind::Shared(span) => (&**span.slot, span.offset, span.len),
                 Kind::Borrowed(_) => return,
             };
             if len != 0 && outcome.is_ok() {
-                let segment = segments.next().expect("each piece has one");
-                outcome = open(slot, offset, len).map(|LocalKey { address, key, .. }| {
-                    *segment = Segment { address, key, ..*segment };
+                // SAFETY: the caller's promise.
+                let opened = unsafe { open(slot, offset, len, domain, until, &mut made) };
+                outcome = opened.map(|LocalKey { address, key, .. }| {
+                    each(Segment { address, len: len as u32, key });
                 });
             }
         });
@@ -116,21 +127,21 @@ impl<T> InFlight<T> {
         Ok(())
     }
 
-    /// Ends the MRs of the requests that are `covered`.
+    /// Ends the MRs of the requests up to and including `last`.
     #[inline(never)]
-    pub(super) fn close_targets(&mut self, covered: impl Fn(u32) -> bool) {
+    pub(super) fn close_targets(&mut self, last: u32) {
         let Some(targets) = &mut self.targets else { return };
-        while let Some(mut target) = targets.0.pop_front_if(|target| covered(target.until)) {
+        while let Some(mut target) = targets.0.pop_front_if(|it| is_through(it.until, last)) {
             if target.registration.end().is_ok() {
                 continue;
             }
             // The peer may still write to that memory, so it never comes back.
-            for record in self.records.iter_mut().filter(|record| record.number == target.until) {
-                mem::forget(mem::take(&mut record.buffers.chain));
-            }
-            for hold in &self.holds {
-                mem::forget(hold.slot.clone());
-            }
+            self.records.for_each(|record| {
+                if record.id as u32 == target.until {
+                    mem::forget(mem::take(&mut record.chain));
+                }
+            });
+            self.holds.leak_all();
             mem::forget(target);
         }
         // The list's room is charged only with its MRs.

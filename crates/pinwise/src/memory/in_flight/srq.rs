@@ -3,9 +3,10 @@
 //!
 //! As in a [`InFlight`](super::InFlight), letting go is `unsafe` and dropping leaks.
 
-use std::{collections::VecDeque, mem};
+use std::mem;
 
-use super::{BufferChain, Extent, Hold, InFlightWriter, Memory, RetiredBuffers, SlotRef};
+use super::{BufferChain, Extent, Holds, InFlightWriter, Memory, RetiredBuffers};
+use crate::memory::slot::SlotRef;
 
 pub(crate) struct SrqInFlight<T> {
     depth: u32,
@@ -16,7 +17,7 @@ pub(crate) struct SrqInFlight<T> {
     holds: Vec<Option<SlotRef>>,
     vacant: Vec<u32>,
     /// Empty between calls.
-    scratch: VecDeque<Hold>,
+    scratch: Holds,
 }
 
 impl<T> SrqInFlight<T> {
@@ -28,7 +29,7 @@ impl<T> SrqInFlight<T> {
             records: Vec::with_capacity(depth as usize),
             holds: Vec::with_capacity(depth as usize * segments as usize),
             vacant: Vec::with_capacity(depth as usize),
-            scratch: VecDeque::new(),
+            scratch: Holds::default(),
         }
     }
 
@@ -38,27 +39,25 @@ impl<T> SrqInFlight<T> {
         depth as usize * (size_of::<Option<(T, BufferChain)>>() + holds + size_of::<u32>())
     }
 
-    /// A free index for [`add`](Self::add), unless the queue is full.
     #[inline]
-    pub(crate) fn vacant(&mut self) -> Option<u32> {
-        self.vacant.pop().or_else(|| self.open())
+    pub(crate) fn is_full(&self) -> bool {
+        self.vacant.is_empty() && self.records.len() == self.depth as usize
     }
 
+    /// Takes one more entry into use.
     #[cold]
-    fn open(&mut self) -> Option<u32> {
+    fn open(&mut self) -> u32 {
         let len = self.records.len();
-        if len == self.depth as usize {
-            return None;
-        }
         self.records.push(None);
         self.holds.resize_with((len + 1) * self.segments, || None);
-        Some(len as u32)
+        len as u32
     }
 
-    /// Takes the memory of one receive, which has at most the queue's number of segments.
+    /// Takes the memory of one receive, and returns its index. The queue is not full, and the
+    /// receive has at most its number of segments.
     #[inline]
-    pub(crate) fn add(&mut self, index: u32, sink: impl Memory, note: T) {
-        let index = index as usize;
+    pub(crate) fn add(&mut self, sink: impl Memory, note: T) -> u32 {
+        let index = self.vacant.pop().unwrap_or_else(|| self.open()) as usize;
         let mut writer = InFlightWriter {
             number: 0,
             extent: Extent::Capacity,
@@ -72,14 +71,14 @@ impl<T> SrqInFlight<T> {
         if !self.scratch.is_empty() {
             self.keep_holds(index);
         }
+        index as u32
     }
 
     fn keep_holds(&mut self, index: usize) {
-        assert!(self.scratch.len() <= self.segments, "each hold is for at least one segment");
-        let room = &mut self.holds[index * self.segments..];
-        for (entry, hold) in room.iter_mut().zip(self.scratch.drain(..)) {
-            *entry = Some(hold.slot);
+        for entry in &mut self.holds[index * self.segments..][..self.segments] {
+            *entry = self.scratch.pop();
         }
+        assert!(self.scratch.is_empty(), "each hold is for at least one segment");
     }
 
     /// Lets go of the receive at `index`, if there is one, and returns its note and buffers.
@@ -94,7 +93,7 @@ impl<T> SrqInFlight<T> {
         // A receive's holds fill its entries from the first, so an empty one ends them.
         while holds.next().and_then(Option::take).is_some() {}
         self.vacant.push(index);
-        Some((note, RetiredBuffers { chain, extent: Extent::Capacity }))
+        Some((note, RetiredBuffers { chain }))
     }
 
     /// Lets go of every receive.
@@ -114,6 +113,5 @@ impl<T> Drop for SrqInFlight<T> {
         // Anything left here was not retired, so the device may still write it.
         self.records.drain(..).for_each(mem::forget);
         self.holds.drain(..).for_each(mem::forget);
-        self.scratch.drain(..).for_each(mem::forget);
     }
 }
