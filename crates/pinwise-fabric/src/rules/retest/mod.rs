@@ -23,6 +23,8 @@ use super::{
 /// These two bound the retests, however much is bad. Cases share rounds if there are more than a pass has.
 const MOST_PASSES: usize = 6;
 const ROUNDS_PER_PASS: usize = 8;
+/// How many pairs share a round of the first pass, if more do not have to.
+const PAIRS_AT_FIRST: usize = 4;
 
 #[derive(Debug, Default)]
 pub(super) struct Retests {
@@ -157,7 +159,10 @@ impl Retests {
                 self.trials.push((index, [port.rank, partner]));
             }
         }
-        (!self.trials.is_empty()).then(|| schedule::spread(jobs.list, ROUNDS_PER_PASS, layout))
+        // Most suspects are noise, which a first look clears even with a few other pairs running.
+        let first_look = jobs.list.len().div_ceil(PAIRS_AT_FIRST).clamp(2, ROUNDS_PER_PASS);
+        let rounds = if self.passes == 1 { first_look } else { ROUNDS_PER_PASS };
+        (!self.trials.is_empty()).then(|| schedule::spread(jobs.list, rounds, layout))
     }
 
     /// A good partner for a port: one that it has not been retested with, and did best with in the survey.
