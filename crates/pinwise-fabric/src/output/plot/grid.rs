@@ -81,6 +81,10 @@ impl Metric {
         };
         let (merit, value) = match self {
             Self::Bandwidth => (bandwidth / like.median_bytes_per_second, bandwidth),
+            // On a software device, latencies that are many times the median can be normal.
+            Self::Latency if latency <= like.max_us => {
+                ((like.median_us / latency).max(1.0), latency)
+            }
             Self::Latency => (like.median_us / latency, latency),
         };
         Cell::Figure { merit: if merit.is_finite() { merit } else { 1.0 }, value }

@@ -34,7 +34,7 @@ const BANDWIDTHS: [(f32, &str, RGBColor); 6] = [
 ];
 const LATENCIES: [(f32, &str, RGBColor); 6] = [
     (1.0 / 0.75, "under 0.75x", BANDWIDTHS[0].2),
-    (1.0 / 1.5, "0.75-1.5x", BANDWIDTHS[1].2),
+    (1.0 / 1.5, "normal", BANDWIDTHS[1].2),
     (1.0 / 2.0, "1.5-2x", BANDWIDTHS[2].2),
     (1.0 / 3.0, "2-3x", BANDWIDTHS[3].2),
     (1.0 / 10.0, "3-10x", BANDWIDTHS[4].2),
