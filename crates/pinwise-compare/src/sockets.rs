@@ -1,8 +1,8 @@
-//! What plain TCP sockets can do, for `bench/speed` to compare the `soft` device with.
+//! What plain TCP sockets can do.
 //!
 //! ```text
-//! bare_sockets stream   server|client PORT SIZE COUNT BATCH spin|block    prints messages a second
-//! bare_sockets pingpong server|client PORT SIZE COUNT                     prints the median µs
+//! sockets stream   server|client PORT SIZE COUNT BATCH spin|block    prints messages a second
+//! sockets pingpong server|client PORT SIZE COUNT                     prints the median µs
 //! ```
 //!
 //! A stream has iWARP's framing but none of its work: the receiver knows every frame in advance and
@@ -10,11 +10,12 @@
 //! the clock stops when the receiver has the last byte.
 
 use std::{
-    error::Error,
     io::{self, ErrorKind, IoSlice, Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
     time::Instant,
 };
+
+use crate::{Result, USAGE};
 
 /// MPA's length field and a tagged DDP header.
 const HEADER: usize = 16;
@@ -135,12 +136,8 @@ fn pingpong(socket: &TcpStream, client: bool, size: usize, count: usize) -> io::
     Ok(())
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
-    const USAGE: &str =
-        "usage: bare_sockets stream|pingpong server|client PORT SIZE COUNT [BATCH spin|block]";
-    let args: Vec<String> = std::env::args().skip(1).collect();
-    let args: Vec<&str> = args.iter().map(String::as_str).collect();
-    let [test, role @ ("server" | "client"), port, size, count, ref rest @ ..] = args[..] else {
+pub(crate) fn run(words: &[&str]) -> Result {
+    let [test, role @ ("server" | "client"), port, size, count, ref rest @ ..] = *words else {
         return Err(USAGE.into());
     };
     let client = role == "client";

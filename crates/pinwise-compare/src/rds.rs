@@ -1,19 +1,19 @@
-//! One loop over pinwise's RDS, the kernel's RDS or UDP, for `bench/rds-rate` and `bench/rds-rxe`.
+//! One loop over pinwise's RDS, the kernel's RDS or UDP.
 //!
 //! ```text
-//! rds_compare KIND LOCAL echo                     returns every message
-//! rds_compare KIND LOCAL bounce PEER SIZE COUNT   prints the median round trip in microseconds
-//! rds_compare KIND LOCAL sink SECONDS             prints the messages that it read a second
-//! rds_compare KIND LOCAL flood PEER SIZE SECONDS
+//! rds KIND LOCAL echo                     returns every message
+//! rds KIND LOCAL bounce PEER SIZE COUNT   prints the median round trip in microseconds
+//! rds KIND LOCAL sink SECONDS             prints the messages that it read a second
+//! rds KIND LOCAL flood PEER SIZE SECONDS
 //! ```
 //!
-//! KIND is `kernel`, `udp`, or the name of a device for pinwise. A bounce off port 0 is a ping. With no
-//! arguments it pings itself on `soft`.
+//! KIND is `kernel`, `udp`, or the name of a device for pinwise. A bounce off port 0 is a ping. With `async` before
+//! LOCAL, an echo or a bounce is awaited under tokio.
 
 use std::{
-    env,
-    error::Error,
     net::{SocketAddr, UdpSocket},
+    pin::pin,
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -21,7 +21,7 @@ use pinwise::Device;
 use pinwise_rds::{MAX_MESSAGE, Node, NodeConfig, Socket};
 use socket2::{Domain, SockRef, Type};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use crate::{Result, USAGE, block_on};
 
 const AF_RDS: i32 = 21;
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
@@ -32,6 +32,8 @@ enum Endpoint {
     Pinwise(Socket),
     /// UDP, or the kernel's RDS.
     System(UdpSocket),
+    AsyncPinwise(Socket),
+    AsyncUdp(tokio::net::UdpSocket),
 }
 
 impl Endpoint {
@@ -54,37 +56,62 @@ impl Endpoint {
         Ok(Self::System(socket.into()))
     }
 
-    fn send(&self, bytes: &[u8], to: SocketAddr) -> Result<usize> {
+    fn into_async(self) -> Result<Self> {
+        Ok(match self {
+            Self::Pinwise(socket) => Self::AsyncPinwise(socket),
+            Self::System(socket) => {
+                socket.set_nonblocking(true)?;
+                Self::AsyncUdp(socket.try_into()?)
+            }
+            already => already,
+        })
+    }
+
+    async fn send(&self, bytes: &[u8], to: SocketAddr) -> Result<usize> {
         Ok(match self {
             Self::Pinwise(socket) => socket.send_to(bytes, to)?,
             // The standard library adds a flag that the kernel's RDS refuses.
             Self::System(socket) => SockRef::from(socket).send_to(bytes, &to.into())?,
+            Self::AsyncPinwise(socket) => socket.send_to_async(bytes, to).await?,
+            Self::AsyncUdp(socket) => socket.send_to(bytes, to).await?,
         })
     }
 
-    fn receive(&self, buffer: &mut [u8]) -> Result<(usize, SocketAddr)> {
+    async fn receive(&self, buffer: &mut [u8]) -> Result<(usize, SocketAddr)> {
         Ok(match self {
             Self::Pinwise(socket) => socket.recv_from(buffer)?,
             Self::System(socket) => socket.recv_from(buffer)?,
+            Self::AsyncPinwise(socket) => socket.recv_from_async(buffer).await?,
+            Self::AsyncUdp(socket) => socket.recv_from(buffer).await?,
         })
     }
 }
 
-fn main() -> Result<()> {
-    let words = Vec::from_iter(env::args().skip(1));
-    let words = if words.is_empty() {
-        vec!["soft", "127.0.7.3:0", "bounce", "127.0.7.3:0", "0", "100"]
-    } else {
-        words.iter().map(String::as_str).collect()
-    };
-    let [kind, local, task @ ..] = &words[..] else { return Err("too few arguments".into()) };
-    let end = Endpoint::bind(kind, local.parse()?)?;
+pub(crate) fn run(words: &[&str]) -> Result {
+    match *words {
+        [kind, "async", local, ref task @ ..] => {
+            let end = Endpoint::bind(kind, local.parse()?)?;
+            block_on(async { work(end.into_async()?, task).await })
+        }
+        [kind, local, ref task @ ..] => {
+            // The blocking calls never yield, so one poll does it all, with no runtime.
+            let work = pin!(work(Endpoint::bind(kind, local.parse()?)?, task));
+            match work.poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(outcome) => outcome,
+                Poll::Pending => unreachable!("a blocking call yielded"),
+            }
+        }
+        _ => Err(USAGE.into()),
+    }
+}
+
+async fn work(end: Endpoint, task: &[&str]) -> Result {
     let mut buffer = vec![0; MAX_MESSAGE];
     eprintln!("bound");
     match *task {
         ["echo"] => loop {
-            let (len, from) = end.receive(&mut buffer)?;
-            end.send(&buffer[..len], from)?;
+            let (len, from) = end.receive(&mut buffer).await?;
+            end.send(&buffer[..len], from).await?;
         },
         ["bounce", peer, size, count] => {
             let peer = peer.parse()?;
@@ -92,8 +119,8 @@ fn main() -> Result<()> {
             let mut times = Vec::new();
             for _ in 0..=count.parse()? {
                 let began = Instant::now();
-                end.send(&message, peer)?;
-                let (len, _) = end.receive(&mut buffer)?;
+                end.send(&message, peer).await?;
+                let (len, _) = end.receive(&mut buffer).await?;
                 times.push(began.elapsed());
                 assert!(buffer[..len] == message, "the echo differs");
             }
@@ -103,12 +130,14 @@ fn main() -> Result<()> {
             println!("{:.1}", times[times.len() / 2].as_secs_f64() * 1e6);
         }
         ["sink", seconds] => {
-            end.receive(&mut buffer)?;
+            end.receive(&mut buffer).await?;
             let began = Instant::now();
             let seconds = seconds.parse()?;
             let mut count = 0;
             while began.elapsed().as_secs_f64() < seconds {
-                (0..BATCH).try_for_each(|_| end.receive(&mut buffer).map(drop))?;
+                for _ in 0..BATCH {
+                    end.receive(&mut buffer).await?;
+                }
                 count += BATCH;
             }
             println!("{:.0}", f64::from(count) / began.elapsed().as_secs_f64());
@@ -119,10 +148,12 @@ fn main() -> Result<()> {
             let began = Instant::now();
             let seconds = seconds.parse()?;
             while began.elapsed().as_secs_f64() < seconds {
-                (0..BATCH).try_for_each(|_| end.send(&message, peer).map(drop))?;
+                for _ in 0..BATCH {
+                    end.send(&message, peer).await?;
+                }
             }
         }
-        _ => return Err("the task is echo, bounce, sink or flood".into()),
+        _ => return Err(USAGE.into()),
     }
     Ok(())
 }

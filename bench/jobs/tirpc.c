@@ -1,7 +1,8 @@
-/* The peer of bench/rpc-null: null calls to a libtirpc server over loopback TCP.
+/* A peer for bench/compare: null calls to a libtirpc server over loopback TCP, or over an abstract
+ * Unix socket.
  *
- *     rpc-null-tirpc serve PORT
- *     rpc-null-tirpc call PORT DEPTH SECONDS      prints calls a second
+ *     tirpc serve PORT|@NAME
+ *     tirpc call PORT|@NAME DEPTH SECONDS      prints calls a second
  *
  * libtirpc's own client has one call in flight, so this one writes the records itself. It sends all the
  * calls that it may in one system call, so that the server alone sets the pace.
@@ -14,10 +15,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { PROGRAM = 0x20707769, MOST_DEPTH = 1024, CALL_WORDS = 11, REPLY_WORDS = 7 };
+
+struct address {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in ip;
+        struct sockaddr_un local;
+    };
+    socklen_t len;
+};
 
 static void dispatch(struct svc_req *request, SVCXPRT *transport)
 {
@@ -27,9 +38,9 @@ static void dispatch(struct svc_req *request, SVCXPRT *transport)
         svcerr_noproc(transport);
 }
 
-static void serve(int fd, const struct sockaddr_in *address)
+static void serve(int fd, const struct address *address)
 {
-    if (bind(fd, (const struct sockaddr *)address, sizeof *address) || listen(fd, 8))
+    if (bind(fd, &address->any, address->len) || listen(fd, 8))
         err(1, "cannot listen");
     SVCXPRT *transport = svc_vc_create(fd, 0, 0);
     if (!transport || !svc_reg(transport, PROGRAM, 1, dispatch, NULL))
@@ -46,12 +57,12 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-static void call(int fd, const struct sockaddr_in *address, uint32_t depth, double seconds)
+static void call(int fd, const struct address *address, uint32_t depth, double seconds)
 {
     static uint32_t calls[MOST_DEPTH][CALL_WORDS], replies[MOST_DEPTH][REPLY_WORDS];
     if (depth < 1 || depth > MOST_DEPTH)
         errx(2, "the depth is from 1 to %d", MOST_DEPTH);
-    if (connect(fd, (const struct sockaddr *)address, sizeof *address))
+    if (connect(fd, &address->any, address->len))
         err(1, "cannot connect");
 
     uint32_t sent = 0, answered = 0;
@@ -86,14 +97,21 @@ int main(int count, char **words)
 {
     const int serving = count == 3 && !strcmp(words[1], "serve");
     if (!serving && (count != 5 || strcmp(words[1], "call")))
-        errx(2, "usage: serve PORT | call PORT DEPTH SECONDS");
-    const struct sockaddr_in address = {
-        .sin_family = AF_INET,
-        .sin_port = htons((uint16_t)atoi(words[2])),
-        .sin_addr.s_addr = htonl(INADDR_LOOPBACK),
-    };
-    const int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
-    if (fd < 0 || setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on))
+        errx(2, "usage: serve PORT|@NAME, or call PORT|@NAME DEPTH SECONDS");
+    const int is_local = words[2][0] == '@';
+    struct address address = {0};
+    if (is_local) {
+        address.local.sun_family = AF_UNIX;
+        strncpy(address.local.sun_path + 1, words[2] + 1, sizeof address.local.sun_path - 2);
+        address.len = sizeof address.local;
+    } else {
+        address.ip.sin_family = AF_INET;
+        address.ip.sin_port = htons((uint16_t)atoi(words[2]));
+        address.ip.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+        address.len = sizeof address.ip;
+    }
+    const int fd = socket(address.any.sa_family, SOCK_STREAM, 0), on = 1;
+    if (fd < 0 || (!is_local && setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on)))
         err(1, "cannot make a socket");
     if (serving)
         serve(fd, &address);

@@ -1,48 +1,30 @@
-#!/usr/bin/env python3
-"""Transfers from Python over TCP: pinwise on `soft`, beside Mooncake, NIXL and bare sockets.
+"""One end of each transfer engine in Python, as a process that `pages` commands."""
 
-    pip install ./python numpy
-    pip install --no-deps mooncake-transfer-engine-non-cuda==0.3.13.post1 nixl-cu12==1.5.2
-    bench/transfer-python [--shapes 1024x4096,1x64] [--engines pinwise,nixl] [--idle 10]
-
-Each end is a process on a core of its own. Pages are shuffled, and never adjacent. The engines take
-turns, and a figure is the median of the rounds. Every engine's bytes are compared at both ends.
-All runs in a new network namespace that has only `lo`, since Mooncake listens on every address.
-"""
-
-import argparse
+import asyncio
 import ctypes
 import importlib
 import os
 import socket
-import statistics
-import subprocess
-import sys
 import time
 import zlib
 from collections.abc import Callable
 from functools import partial
-from multiprocessing import active_children, get_context
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-HOST = "127.0.0.1"
-SHAPES = "1024x4096,256x65536,64x1048576,1x64"
-PEERS = ["mooncake", "nixl"]
-BARE = ["sockets", "reno"]
+from .harness import HOST
 
 Pages = NDArray[np.int64]
-Run = Callable[[], object]
+Run = Callable[[], Any]
 
 
 class End:
     """One end of an engine. The target offers pages, and the initiator moves them."""
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
+    def __init__(self, memory: NDArray[np.uint8], device: str) -> None:
         self.base = memory.ctypes.data
 
     def offer(self, pages: Pages, size: int) -> Any:
@@ -53,6 +35,16 @@ class End:
         """A call that moves the pages once, and returns when they have landed."""
         raise NotImplementedError
 
+    def repeat(self, run: Run, seconds: float) -> float:
+        """The mean time of a call."""
+        run()
+        times = 0
+        started = time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < seconds:
+            run()
+            times += 1
+        return elapsed / times
+
     def serve(self, control: Connection, writes: bool) -> None:
         """What the target must do until the next command."""
 
@@ -61,10 +53,10 @@ class End:
 
 
 class Pinwise(End):
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
+    def __init__(self, memory: NDArray[np.uint8], device: str) -> None:
         import pinwise
 
-        self.engine = pinwise.Engine("soft", listen=HOST)
+        self.engine = pinwise.Engine(device, listen=HOST)
         self.region = self.engine.register(memory)
 
     def offer(self, pages: Pages, size: int) -> Any:
@@ -77,11 +69,29 @@ class Pinwise(End):
         return partial(call, offer, self.region, pages, page_bytes=size, notice=None)
 
 
+class Asyncio(Pinwise):
+    def prepare(self, offer: Any, pages: Pages, size: int, writes: bool) -> Run:
+        call = self.engine.write if writes else self.engine.read
+        return partial(call, offer, self.region, pages, page_bytes=size, notice=None)
+
+    def repeat(self, run: Run, seconds: float) -> float:
+        async def loop() -> float:
+            await run()
+            times = 0
+            started = time.perf_counter()
+            while (elapsed := time.perf_counter() - started) < seconds:
+                await run()
+                times += 1
+            return elapsed / times
+
+        return asyncio.run(loop())
+
+
 class Mooncake(End):
     module = "mooncake.engine"
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
-        super().__init__(memory)
+    def __init__(self, memory: NDArray[np.uint8], device: str) -> None:
+        super().__init__(memory, device)
         os.environ.update(MC_FORCE_TCP="1", MC_LOG_LEVEL="ERROR", GLOG_minloglevel="2")
         self.engine = importlib.import_module(self.module).TransferEngine()
         assert self.engine.initialize(HOST, "P2PHANDSHAKE", "tcp", "") == 0
@@ -113,9 +123,11 @@ class PinwiseAsMooncake(Mooncake):
 class Nixl(End):
     """Both ends poll, as its progress thread would spin beside them. A request is built once."""
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
-        super().__init__(memory)
-        os.environ.update(UCX_TLS="tcp", UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
+    def __init__(self, memory: NDArray[np.uint8], device: str) -> None:
+        super().__init__(memory, device)
+        # By default, UCX takes shared memory on one host.
+        transports = "tcp" if device == "soft" else "all"
+        os.environ.update(UCX_TLS=transports, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
         api = importlib.import_module("nixl_cu12._api")
         config = api.nixl_agent_config(enable_prog_thread=False)
         self.agent = api.nixl_agent(str(os.getpid()), config)
@@ -152,11 +164,10 @@ class Nixl(End):
 class Sockets(End):
     """A blocking socket, which gathers and scatters by lists that are built once."""
 
-    congestion: bytes | None = None
     READ = b"r"
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
-        super().__init__(memory)
+    def __init__(self, memory: NDArray[np.uint8], device: str) -> None:
+        super().__init__(memory, device)
         self.libc = ctypes.CDLL(None)
         self.libc.recvmsg.restype = self.libc.sendmsg.restype = ctypes.c_ssize_t
         self.listener = self.tuned()
@@ -167,8 +178,6 @@ class Sockets(End):
     def tuned(self) -> socket.socket:
         stream = socket.socket()
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self.congestion:
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, self.congestion)
         return stream
 
     def describe(self, pages: Pages, size: int) -> None:
@@ -223,30 +232,24 @@ class Sockets(End):
         self.stream.send(b"\0")
 
 
-class RenoSockets(Sockets):
-    """Over loopback, reno is faster than a default of BBR."""
-
-    congestion = b"reno"
-
-
 ENGINES: dict[str, type[End]] = {
     "pinwise": Pinwise,
-    "as-mooncake": PinwiseAsMooncake,
-    "mooncake": Mooncake,
-    "nixl": Nixl,
-    "sockets": Sockets,
-    "reno": RenoSockets,
+    "asyncio": Asyncio,
+    "pinwise.mooncake": PinwiseAsMooncake,
+    "Mooncake": Mooncake,
+    "NIXL": Nixl,
+    "bare sockets": Sockets,
 }
 
 
-def work(name: str, core: int, room: int, control: Connection) -> None:
+def work(name: str, device: str, core: int, room: int, control: Connection) -> None:
     """The process of one end, which does what `control` says."""
     os.sched_setaffinity(0, {core})
     memory = np.ones(room, np.uint8)
     random = np.random.default_rng(core)
     control.send(None)
     control.recv()
-    end = ENGINES[name](memory)
+    end = ENGINES[name](memory, device)
     control.send(None)
     while True:
         match control.recv():
@@ -265,14 +268,9 @@ def work(name: str, core: int, room: int, control: Connection) -> None:
                 end.serve(control, writes)
             case ("time", offer, writes, seconds):
                 run = run or end.prepare(offer, pages, size, writes)
-                run()
-                times = 0
-                started = time.perf_counter()
-                while (elapsed := time.perf_counter() - started) < seconds:
-                    run()
-                    times += 1
+                mean = end.repeat(run, seconds)
                 end.finish()
-                control.send(elapsed / times)
+                control.send(mean)
             case ("sum",):
                 checksum = 0
                 for page in pages:
@@ -280,117 +278,3 @@ def work(name: str, core: int, room: int, control: Connection) -> None:
                 control.send((checksum, bool(rows[1::2].any())))
             case ("pause",):
                 control.send(None)
-
-
-class Process:
-    """An end, seen from outside."""
-
-    def __init__(self, name: str, core: int, room: int) -> None:
-        self.control, theirs = get_context("spawn").Pipe()
-        arguments = name, core, room, theirs
-        self.process = get_context("spawn").Process(target=work, args=arguments, daemon=True)
-        self.process.start()
-        theirs.close()
-        self.proc = Path(f"/proc/{self.process.pid}")
-
-    def load(self) -> None:
-        self.control.recv()
-        self.before = self.resident()
-        self.ask("load")
-
-    def ask(self, *command: object) -> Any:
-        self.control.send(command)
-        return self.control.recv()
-
-    def resident(self) -> int:
-        return 1024 * int((self.proc / "smaps_rollup").read_text().split("Rss:")[1].split()[0])
-
-    def nanoseconds(self) -> int:
-        threads = self.proc.glob("task/*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads)
-
-
-Pairs = dict[str, tuple[Process, Process]]
-
-
-def measure(
-    pairs: Pairs, count: int, size: int, writes: bool, options: argparse.Namespace
-) -> dict[str, float]:
-    """Each engine's seconds for a transfer."""
-    offers = {}
-    for name, (initiator, target) in pairs.items():
-        initiator.control.send(("shape", count, size, writes))
-        offers[name] = target.ask("shape", count, size, not writes)
-        initiator.control.recv()
-    times: dict[str, list[float]] = {name: [] for name in pairs}
-    for _ in range(options.rounds):
-        for name, (initiator, target) in pairs.items():
-            target.control.send(("serve", writes))
-            times[name].append(initiator.ask("time", offers[name], writes, options.seconds))
-            target.ask("pause")
-    for name, (initiator, target) in pairs.items():
-        initiator.control.send(("sum",))
-        checksum, has_strays = target.ask("sum")
-        if has_strays or initiator.control.recv() != (checksum, False):
-            sys.exit(f"{name} moved wrong bytes")
-    return {name: statistics.median(rounds) for name, rounds in times.items()}
-
-
-def print_speeds(pairs: Pairs, shapes: list[list[int]], options: argparse.Namespace) -> None:
-    print(f"{'':30}", *(f"{name:>11}" for name in pairs), " pinwise/peer  pinwise/sockets")
-    for count, size in shapes:
-        for writes in [True, False]:
-            times = measure(pairs, count, size, writes, options)
-            if count == 1:
-                unit, figures = "µs", [it * 1e6 for it in times.values()]
-            else:
-                unit, figures = "GiB/s", [count * size / it / 2**30 for it in times.values()]
-            ours = times.get("pinwise", np.nan)
-            best = min((times[name] for name in PEERS if name in times), default=np.nan)
-            title = f"{'write' if writes else 'read'} {count} x {size}, {unit}"
-            bare = min((times[name] for name in BARE if name in times), default=np.nan)
-            ratios = f"{best / ours:13.2f} {bare / ours:16.2f}"
-            print(f"{title:30}", *(f"{it:11.2f}" for it in figures), ratios, flush=True)
-
-
-def print_costs(pairs: Pairs, idle: float) -> None:
-    """Of the end that costs more. Memory is what it has beyond Python, numpy and the pages."""
-    grown = [max(end.resident() - end.before for end in pair) for pair in pairs.values()]
-    print(f"{'resident, MiB':30}", *(f"{it / 2**20:11.2f}" for it in grown))
-    if idle:
-        time.sleep(0.5)
-        before = {end: end.nanoseconds() for pair in pairs.values() for end in pair}
-        time.sleep(idle)
-        spent = [max(end.nanoseconds() - before[end] for end in pair) for pair in pairs.values()]
-        print(f"{'idle, % of a core':30}", *(f"{it / idle / 1e7:11.3f}" for it in spent))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", default=SHAPES, help="PAGESxBYTES, with commas between")
-    parser.add_argument("--engines", default=",".join(ENGINES))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.06, help="of one engine's turn")
-    parser.add_argument("--idle", type=float, default=0, help="seconds to watch idle engines for")
-    options = parser.parse_args()
-    # `unshare` keeps the process's id, by which the second start knows itself.
-    if os.environ.get("ISOLATED") != str(os.getpid()):
-        os.environ.update(ISOLATED=str(os.getpid()), OPENBLAS_NUM_THREADS="1")
-        os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    shapes = [[int(it) for it in shape.split("x")] for shape in options.shapes.split(",")]
-    room = 2 * max(count * size for count, size in shapes)
-    first, second, *_ = sorted(os.sched_getaffinity(0))
-    names = options.engines.split(",")
-    pairs = {name: (Process(name, first, room), Process(name, second, room)) for name in names}
-    for pair in pairs.values():
-        for end in pair:
-            end.load()
-    print_speeds(pairs, shapes, options)
-    print_costs(pairs, options.idle)
-    for child in active_children():
-        child.kill()
-
-
-if __name__ == "__main__":
-    main()

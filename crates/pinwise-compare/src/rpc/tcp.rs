@@ -3,8 +3,8 @@
 //! Each end sends all that is ready in one system call, and reads as much as has come. A reply's data is
 //! handed over without a copy. The messages are shorter than RPC's: two words each, and the data.
 //!
-//! Tokio runs a woken task next, so a *plain* writer finds few calls ready. A *batched* one first lets
-//! the other callers run, while it is busy.
+//! Tokio runs a woken task next, so a writer would find few calls ready. This one first lets the other
+//! callers run, while it is busy.
 
 use std::{
     io,
@@ -58,13 +58,13 @@ type Call = (u32, oneshot::Sender<Bytes>);
 pub(crate) struct Client(mpsc::UnboundedSender<Call>);
 
 impl Client {
-    pub(crate) async fn connect(server: SocketAddr, is_batched: bool) -> io::Result<Self> {
+    pub(crate) async fn connect(server: SocketAddr) -> io::Result<Self> {
         let stream = TcpStream::connect(server).await?;
         stream.set_nodelay(true)?;
         let (reader, writer) = stream.into_split();
         let (sender, calls) = mpsc::unbounded_channel();
         let callers = Callers::default();
-        tokio::spawn(write_calls(writer, calls, callers.clone(), is_batched));
+        tokio::spawn(write_calls(writer, calls, callers.clone()));
         tokio::spawn(read_replies(reader, callers));
         Ok(Self(sender))
     }
@@ -80,13 +80,12 @@ async fn write_calls(
     mut writer: OwnedWriteHalf,
     mut calls: mpsc::UnboundedReceiver<Call>,
     callers: Callers,
-    is_batched: bool,
 ) -> io::Result<()> {
     let mut batch = Vec::new();
     let mut out = Vec::new();
     while calls.recv_many(&mut batch, 1024).await > 0 {
         let is_busy = out.len() > HEADER || !callers.lock().unwrap().is_empty();
-        if is_batched && is_busy {
+        if is_busy {
             tokio::task::yield_now().await;
             batch.extend(std::iter::from_fn(|| calls.try_recv().ok()));
         }
