@@ -59,7 +59,8 @@ impl Coordinator<'_> {
     /// Waits for as long as the peer runs. A pinwise peer shows that by heartbeats, and a stock one
     /// only by keeping the connection.
     fn while_peer_runs<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let may_run = !self.leads || self.bench.settings.bidirectional;
+        // A peer that receives measures too, by its own -D, and then works out its figures.
+        let may_run = !self.leads || !self.solo;
         let peer_timeout = self.control.peer_timeout.filter(|_| self.pinwise || !may_run);
         let usual = mem::replace(&mut self.control.peer_timeout, peer_timeout);
         let outcome = step(self);

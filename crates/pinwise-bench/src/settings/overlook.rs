@@ -53,6 +53,18 @@ impl Options {
             why,
         );
 
+        // perftest runs these at an end that has no use for the queue, and hangs at any other.
+        let why = "the list is longer than its queue";
+        let sharers = self.queue_pairs.filter(|_| self.shared_receives).unwrap_or(1).max(1);
+        let receives = self.rx_depth.map(|depth| depth / sharers);
+        let overflows = |list: Option<u64>, depth: Option<u64>| {
+            list.zip(depth).is_some_and(|(list, depth)| list > depth)
+        };
+        let is_long = overflows(self.receive_list, receives);
+        notes.clear(is_long, &mut self.receive_list, "--recv_post_list", why);
+        let is_long = overflows(self.post_list, self.tx_depth);
+        notes.clear(is_long, &mut self.post_list, "-l", why);
+
         // For these, 0 is how perftest spells the default.
         for value in [&mut self.reads, &mut self.peer_lid, &mut self.burst, &mut self.latency_gap] {
             value.take_if(|value| *value == 0);

@@ -90,6 +90,7 @@ fn what_perftest_overlooks_is_noted_and_runs() {
         ("ib_write_bw -w 1e-9Gb", "is taken as 0.000000001"),
         ("ib_write_bw -R -x 0", "-x has no effect"),
         ("ib_write_bw -m 9000", "-m has no effect"),
+        ("ib_send_bw -r 2 --recv_post_list 5", "--recv_post_list has no effect"),
         ("ib_read_lat -w 1e9", "-w and -y have no effect"),
         ("ib_send_bw --source_ip 192.0.2.1", "--source_ip has no effect"),
     ] {
