@@ -66,6 +66,7 @@ impl Victim {
             send_segments: 1,
             recv_segments: 1,
             inline: Inline::UpTo(0),
+            old_post_send: false,
         };
         let qp = engine.create_qp(&spec).unwrap().id;
         let outstanding = BTreeSet::new();
