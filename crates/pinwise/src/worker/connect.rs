@@ -257,14 +257,17 @@ impl Worker {
         if !matches!(cause.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut) {
             return cause;
         }
-        let if_refused = "start the server there first, and check its address and port";
-        let cause = explain_unreachable(cause, peer, if_refused);
-        match self.device.check_active() {
+        let cause = match self.device.check_active() {
             Ok(()) => cause,
             Err(inactive) => {
                 cause.context(&inactive).with_help(inactive.help().unwrap_or_default())
             }
-        }
+        };
+        explain_unreachable(
+            cause,
+            peer,
+            "start the server there first, and check its address and port",
+        )
     }
 
     /// Finds the connection that an event is about, and notes the peer's private data.
