@@ -34,6 +34,10 @@ const SHARED_CREDITS: u32 = 128;
 const OWN_CREDITS: u32 = 16;
 /// What a connection may have unacknowledged on the wire. One default send buffer holds less.
 const WINDOW: usize = 2 << 20;
+/// The shortest message that is offered. A loan and a round trip cost more than fewer fragments do.
+const LEAST_OFFER: usize = 256 << 10;
+/// A shallower send queue could fill with a loan's requests, and no signalled Send among them.
+const LEAST_OFFER_DEPTH: u32 = 16;
 /// One for each service level, however small the budget.
 const LEAST_HISTORIES_PER_HOST: usize = 16;
 /// A socket priority above this takes a privilege.
@@ -144,6 +148,10 @@ impl NodeConfig {
         let depth = self.send_depth.unwrap_or(if pins { PINNED_DEPTH } else { FREE_DEPTH });
         let receives = (room / 4 / Pool::slot_size(RECEIVE)).clamp(LEAST_RECEIVES, MOST_RECEIVES);
 
+        // Otherwise each offer would cost a registration.
+        let lends_cheaply = device.supports(Features::WINDOWS_TYPE_2);
+        let reads_cheaply = !device.supports(Features::READS_NEED_REMOTE_WRITE);
+
         let histories = room / 32 / HISTORY_BYTES;
 
         let mut sizes = Sizes {
@@ -160,6 +168,8 @@ impl NodeConfig {
                 },
                 has_rnr_retry,
                 transient: self.transient,
+                least_offer: (lends_cheaply && depth >= LEAST_OFFER_DEPTH).then_some(LEAST_OFFER),
+                takes_offers: reads_cheaply,
                 send_buffer: (room / 16).min(1 << 20),
                 receive_buffer: (room / 16).min(4 << 20),
                 unacknowledged: room / 4,
@@ -187,6 +197,9 @@ pub(crate) struct Limits {
     /// Whether a Send that finds no receive is tried again (RNR retry).
     pub(crate) has_rnr_retry: bool,
     pub(crate) transient: bool,
+    /// The shortest message that is offered to a peer that takes offers, if any is. Above a fragment.
+    pub(crate) least_offer: Option<usize>,
+    pub(crate) takes_offers: bool,
     /// A new socket's.
     pub(crate) send_buffer: usize,
     pub(crate) receive_buffer: usize,

@@ -172,6 +172,10 @@ counters! {
     send_queue_full,
     /// Messages that were sent again after a reconnect.
     send_retransmitted,
+    /// Long messages that a pinwise peer was offered, to fetch with an RDMA Read.
+    send_offered,
+    /// Long messages that were fetched so.
+    recv_fetched,
     /// Pings that were sent.
     send_ping,
     /// Pings that were answered.

@@ -30,6 +30,10 @@ const EXTENSIONS: usize = 32;
 /// The kinds of extension that are used. Others are skipped.
 const USED_KEY: u8 = 2;
 const COOKIE: u8 = 3;
+/// pinwise's own. The first is only in a congestion map's header, whose extensions Linux does not read.
+/// The second goes only to a peer that has sent the first.
+const TAKES_OFFERS: u8 = 0x70;
+const OFFER: u8 = 0x71;
 
 /// A protocol error whose text starts with "the peer sent".
 pub(crate) fn peer_sent(what: impl std::fmt::Display) -> Error {
@@ -77,6 +81,18 @@ pub(crate) struct Header {
     pub(crate) used_key: Option<u32>,
     /// A region of the sender's.
     pub(crate) cookie: Option<Cookie>,
+    pub(crate) offering: Offering,
+}
+
+/// What a header says of offers. One that says anything has no other extension.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Offering {
+    #[default]
+    Nothing,
+    /// The sender fetches what it is offered.
+    Welcome,
+    /// The rest of the message is to be read there.
+    Rest { address: u64, key: u32 },
 }
 
 impl Header {
@@ -99,6 +115,7 @@ impl Header {
             credit: bytes[25],
             used_key: None,
             cookie: None,
+            offering: Offering::Nothing,
         };
         let len = header.len as usize;
         if len > MAX_MESSAGE {
@@ -115,6 +132,14 @@ impl Header {
 
     /// An extension states no length, so one that is unknown or cut short ends the list.
     fn read_extensions(&mut self, mut list: &[u8]) {
+        self.offering = match list {
+            [TAKES_OFFERS, ..] => Offering::Welcome,
+            [OFFER, body @ ..] => Offering::Rest {
+                address: u64::from_be_bytes(field(body, 0)),
+                key: u32::from_be_bytes(field(body, 8)),
+            },
+            _ => Offering::Nothing,
+        };
         while let [kind, rest @ ..] = list {
             let len = match *kind {
                 1 | USED_KEY | 6 => 4,
@@ -143,6 +168,15 @@ impl Header {
         bytes[24] = self.flags;
         bytes[25] = self.credit;
         let mut at = EXTENSIONS;
+        match self.offering {
+            Offering::Nothing => {}
+            Offering::Welcome => bytes[at] = TAKES_OFFERS,
+            Offering::Rest { address, key } => {
+                bytes[at] = OFFER;
+                bytes[at + 1..at + 9].copy_from_slice(&address.to_be_bytes());
+                bytes[at + 9..at + 13].copy_from_slice(&key.to_be_bytes());
+            }
+        }
         if let Some(key) = self.used_key {
             bytes[at] = USED_KEY;
             bytes[at + 1..at + 5].copy_from_slice(&key.to_be_bytes());
@@ -248,11 +282,23 @@ mod tests {
             credit: 5,
             used_key: None,
             cookie: Some(Cookie::new(0x1234, 256)),
+            offering: Offering::Nothing,
         };
         assert_eq!(header.emit(), GOLDEN[..HEADER]);
         assert_eq!(Header::parse(GOLDEN).unwrap(), (header, &b"abc"[..]));
         let both = Header { used_key: Some(9), ..header };
         assert_eq!(Header::parse(&both.emit()).unwrap().0, both);
+    }
+
+    #[test]
+    fn an_offer_has_one_form() {
+        let offer = Offering::Rest { address: 0x0102_0304_0506_0708, key: 0x0a0b_0c0d };
+        let golden = b"\x71\x01\x02\x03\x04\x05\x06\x07\x08\x0a\x0b\x0c\x0d";
+        for (offering, bytes) in [(offer, &golden[..]), (Offering::Welcome, b"\x70\0")] {
+            let header = Header { offering, ..Header::default() };
+            assert!(header.emit()[EXTENSIONS..].starts_with(bytes));
+            assert_eq!(Header::parse(&header.emit()).unwrap().0, header);
+        }
     }
 
     #[test]

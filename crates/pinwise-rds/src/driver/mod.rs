@@ -236,10 +236,14 @@ impl Handler for Driver {
         lock(&self.shared.protocol).handle_fragment(cx.now(), queue.conn, message)
     }
 
-    fn handle_completion(&mut self, _: &mut Context<'_>, completion: Completion) -> Result<()> {
+    fn handle_completion(&mut self, cx: &mut Context<'_>, completion: Completion) -> Result<()> {
         if let Some(queue) = self.io.queues.get_mut(completion.connection()) {
             queue.awaited = queue.awaited.saturating_sub(1);
-            lock(&self.shared.protocol).handle_writable(queue.conn);
+            let mut protocol = lock(&self.shared.protocol);
+            if let Some(fetched) = queue.take_fetched(&completion) {
+                protocol.handle_fetched(cx.now(), queue.conn, fetched);
+            }
+            protocol.handle_writable(queue.conn);
         }
         self.io.poster.complete(completion);
         Ok(())

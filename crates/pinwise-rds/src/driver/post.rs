@@ -5,20 +5,22 @@
 use std::time::Instant;
 
 use pinwise::{
-    Buffer, Completion, ConnectionId, Error, ErrorKind, Frozen, Pool, Request, Result, Source,
-    Worker,
+    Assembly, Buffer, Completion, ConnectionId, Error, ErrorKind, Frozen, Loan, Pool, Request,
+    Result, Source, Worker,
 };
 use pinwise_runtime::Turns;
 use slab::Slab;
 
 use crate::{
-    protocol::{Frame, PathConnection, Protocol},
+    protocol::{Fetch, Frame, PathConnection, Protocol},
     rdma::{InFlight, Work},
     wire::HEADER,
 };
 
-/// The tag of every Send. The tag of an RDMA Read or Write is its index in `transfers`.
+/// The tags of every Send and revocation, and of the read of an offer. That of a socket's RDMA Read or Write is its
+/// index in `transfers`.
 const SEND: u64 = u64::MAX;
+const FETCH: u64 = u64::MAX - 1;
 
 /// One connection's send queue.
 pub(super) struct Queue {
@@ -35,6 +37,10 @@ pub(super) struct Queue {
     pub(super) awaited: u32,
     /// A read whose target can be registered only once another read has ended. Nothing may pass it.
     refused_read: Option<Box<Work>>,
+    /// The message that the peer has been offered.
+    loan: Option<Box<Loan>>,
+    /// The message that is being read from the peer.
+    fetching: Option<Assembly>,
 }
 
 impl Drop for Queue {
@@ -58,7 +64,23 @@ impl Queue {
             holds_memory: false,
             awaited: 0,
             refused_read: None,
+            loan: None,
+            fetching: None,
         }
+    }
+
+    fn fetch(&mut self, worker: &mut Worker, fetch: Fetch) -> Result<()> {
+        let Fetch { buffer, filled, rest } = fetch;
+        let message = self.fetching.insert(buffer.assemble());
+        worker.post(self.connection, Request::read(message.part(filled..)?, rest).tag(FETCH))?;
+        self.awaited += 1;
+        Ok(())
+    }
+
+    /// The message that `completion` has fetched, if it is that of a fetch.
+    pub(super) fn take_fetched(&mut self, completion: &Completion) -> Option<Result<Buffer>> {
+        let message = self.fetching.take_if(|_| completion.tag() == FETCH)?;
+        Some(completion.result().and_then(|()| Ok(message.finish()?)))
     }
 
     fn post(
@@ -105,6 +127,10 @@ impl Poster {
         queue: &mut Queue,
         turns: &mut Turns<ConnectionId>,
     ) -> Result<bool> {
+        if let Some(loan) = queue.loan.take_if(|_| !protocol.is_lending(queue.conn)) {
+            worker.revoke(*loan, SEND)?;
+            queue.awaited += 1;
+        }
         if let Some(read) = queue.refused_read.take()
             && !self.transfer(worker, queue, *read)?
         {
@@ -129,6 +155,15 @@ impl Poster {
                     if !self.transfer(worker, queue, work)? {
                         return Ok(false);
                     }
+                }
+                Some(Frame::Lend(message)) => {
+                    // Where a loan pins the message once more, there may be no room for that.
+                    queue.loan = worker.lend_frozen(queue.connection, &message).ok().map(Box::new);
+                    protocol.handle_lent(queue.conn, queue.loan.as_ref().map(|loan| loan.remote()));
+                }
+                Some(Frame::Fetch(fetch)) => {
+                    turns.spend(fetch.rest.len());
+                    queue.fetch(worker, fetch)?;
                 }
                 Some(Frame::Send { header, payload, solicited, fenced, ends_burst }) => {
                     let header = header.emit();

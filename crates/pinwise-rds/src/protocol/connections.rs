@@ -233,6 +233,7 @@ impl Protocol {
             ack: None,
             ack_due: None,
             assembly: None,
+            peer_takes_offers: false,
             peer_map: None,
             // Linux remembers the last map that it was sent, even by an earlier process.
             map_is_stale: true,

@@ -13,7 +13,7 @@ use super::{Action, Frame, PathConnection, PortId, Protocol, QueuedMessage, cost
 use crate::{
     Cookie, MAX_MESSAGE, NodeInfo, Rdma,
     config::Limits,
-    wire::{CONGESTION_MAP, FRAGMENT, HEADER, Header, MAP, PING_PORT, PrivateData},
+    wire::{CONGESTION_MAP, FRAGMENT, HEADER, Header, MAP, Offering, PING_PORT, PrivateData},
 };
 
 const PORTS: [u16; 2] = [4000, 4001];
@@ -164,6 +164,11 @@ impl World<'_> {
                 send[HEADER..].fill(host(peer));
             }
             236.. => send.resize(usize::from(self.byte()) * 17, host(peer)),
+            220.. => {
+                let offering = Offering::Rest { address: u64::MAX, key: 7 };
+                send = Header { offering, cookie: None, used_key: None, ..header }.emit().into();
+                self.peers[peer].sending = None;
+            }
             _ => {}
         }
         if let Err(cause) = self.node.handle_fragment(self.now, conn, &send) {
@@ -226,10 +231,15 @@ impl World<'_> {
                 continue;
             }
             for _ in 0..room {
-                let Some(Frame::Send { header, payload, .. }) =
-                    self.node.poll_frame(self.now, conn)
-                else {
-                    continue;
+                let (header, payload) = match self.node.poll_frame(self.now, conn) {
+                    Some(Frame::Send { header, payload, .. }) => (header, payload),
+                    Some(Frame::Fetch(mut fetch)) => {
+                        let byte = fetch.buffer[0];
+                        fetch.buffer[fetch.filled..].fill(byte);
+                        self.node.handle_fetched(self.now, conn, Ok(fetch.buffer));
+                        continue;
+                    }
+                    _ => continue,
                 };
                 assert_eq!(Header::parse(&header.emit()).unwrap().0, header);
                 let len = payload.map_or(0, |payload| payload.len());
@@ -323,6 +333,8 @@ pub fn hostile_peers(script: &[u8]) {
         credits: (settings & 3 != 0).then_some(8),
         has_rnr_retry: settings & 3 != 3,
         transient: settings & 4 != 0,
+        least_offer: None,
+        takes_offers: settings & 16 == 0,
         send_buffer: BUFFER,
         receive_buffer: BUFFER,
         unacknowledged: 2 * BUFFER,

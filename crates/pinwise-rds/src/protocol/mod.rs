@@ -11,6 +11,7 @@ mod credits;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod history;
+mod offers;
 mod outbox;
 mod ports;
 mod receive;
@@ -44,6 +45,7 @@ use self::{
     receive::Assembly,
 };
 pub(crate) use self::{
+    offers::Fetch,
     ports::{PortId, Wakers, Wakeup},
     records::{HISTORY_BYTES, PATH_BYTES, port_bytes},
     sockets::{Blocked, Bound, QueuedMessage},
@@ -100,6 +102,10 @@ pub(crate) enum Frame {
         ends_burst: bool,
     },
     Rdma(Work),
+    /// Lend this message to the peer, and report with `handle_lent` before the next frame.
+    Lend(Frozen),
+    /// Read the rest of a message, and report with `handle_fetched`.
+    Fetch(Fetch),
 }
 
 enum State {
@@ -123,6 +129,7 @@ struct Session {
     /// When that must be told, even with nothing else to send.
     ack_due: Option<Instant>,
     assembly: Option<Assembly>,
+    peer_takes_offers: bool,
     /// None while the peer has no congested port.
     peer_map: Option<PeerMap>,
     /// The peer has not been sent this end's latest map.

@@ -5,16 +5,16 @@
 
 use std::{collections::VecDeque, mem, time::Instant};
 
-use pinwise::{Charge, Error, Frozen, Owner, Result};
+use pinwise::{Charge, Error, Frozen, Owner, Remote, Result};
 
 use super::{
-    Frame, PortId, cost,
+    Frame, PortId, cost, offers,
     records::{self, OUTGOING_BYTES, RESTING_OUTGOING},
 };
 use crate::{
     Cookie,
     rdma::{Operation, Work},
-    wire::{ACK_REQUIRED, FRAGMENT, Header, PING_PORT, RESERVED_PORT, RETRANSMITTED},
+    wire::{ACK_REQUIRED, FRAGMENT, Header, Offering, PING_PORT, RESERVED_PORT, RETRANSMITTED},
 };
 
 /// A stream of messages asks for an acknowledgement whenever they have cost this much.
@@ -83,6 +83,15 @@ struct Cursor {
     flags: u8,
     /// A read was posted for it, which its next fragment must not overtake.
     fence: bool,
+    loan: Loan,
+}
+
+/// Whether the message that is being sent is lent, so that its rest can be offered.
+#[derive(Clone, Copy)]
+enum Loan {
+    Unasked,
+    Refused,
+    Made(Remote),
 }
 
 pub(super) struct Outbox {
@@ -100,6 +109,8 @@ pub(super) struct Outbox {
     unasked: usize,
     /// The latest such request on the present connection, until it is met.
     asked: Option<u64>,
+    /// The message that the peer is fetching. No other starts until that is acknowledged.
+    offered: Option<u64>,
     /// The messages from port 0.
     pub(super) replies: usize,
     growth: Charge,
@@ -116,6 +127,7 @@ impl Outbox {
             next_sequence,
             unasked: 0,
             asked: None,
+            offered: None,
             replies: 0,
             growth: Charge::empty(owner),
         }
@@ -152,7 +164,17 @@ impl Outbox {
     }
 
     pub(super) fn is_within_message(&self) -> bool {
-        self.cursor.is_some()
+        self.cursor.is_some() || self.offered.is_some()
+    }
+
+    pub(super) fn note_loan(&mut self, whole: Option<Remote>) {
+        if let Some(cursor) = &mut self.cursor {
+            cursor.loan = whole.map_or(Loan::Refused, Loan::Made);
+        }
+    }
+
+    pub(super) fn is_lending(&self) -> bool {
+        self.offered.is_some() || matches!(self.cursor, Some(Cursor { loan: Loan::Made(_), .. }))
     }
 
     pub(super) fn awaits_answer(&self) -> bool {
@@ -161,11 +183,17 @@ impl Outbox {
 
     /// The next thing to post, and whether it starts a retransmission. `ask` demands an acknowledgement.
     /// No message starts while `window` is on its way: what has left cannot be held back.
-    pub(super) fn next_frame(&mut self, ask: bool, window: usize) -> Option<(Frame, bool)> {
-        if self.in_flight >= window && self.cursor.is_none() {
+    pub(super) fn next_frame(
+        &mut self,
+        ask: bool,
+        window: usize,
+        least_offer: Option<usize>,
+    ) -> Option<(Frame, bool)> {
+        if self.in_flight >= window && self.cursor.is_none() || self.offered.is_some() {
             return None;
         }
         let is_last = self.sent + 1 == self.queue.len();
+        let is_alone = self.queue.len() == 1;
         let message = self.queue.get_mut(self.sent)?;
         let len = message.len();
         let again = self.cursor.is_none() && message.tried;
@@ -180,13 +208,26 @@ impl Outbox {
                 flags |= ACK_REQUIRED;
             }
             message.tried = true;
-            Cursor { offset: 0, flags, fence: false }
+            Cursor { offset: 0, flags, fence: false, loan: Loan::Unasked }
         });
         if let Some(work) = message.rdma.as_mut().and_then(|rdma| rdma.start()) {
             cursor.fence = matches!(work, Work { write: false, .. });
             return Some((Frame::Rdma(work), false));
         }
-        let header = Header {
+        // An offer stops the queue for a round trip, so only a message that is alone there makes one.
+        // The peer must acknowledge it at once, and a header has no room for a second extension.
+        if let (Loan::Unasked, Some(payload)) = (cursor.loan, &message.payload)
+            && least_offer.is_some_and(|least| len >= least)
+            && cursor.offset == offers::head(len)
+            && is_alone
+            && cursor.flags & ACK_REQUIRED != 0
+            && message.cookie.is_none()
+            && message.rdma.is_none()
+        {
+            cursor.loan = Loan::Refused;
+            return Some((Frame::Lend(payload.clone()), false));
+        }
+        let mut header = Header {
             sequence: message.sequence,
             len: len as u32,
             source: message.source,
@@ -198,9 +239,17 @@ impl Outbox {
         };
         let range = cursor.offset..len.min(cursor.offset + FRAGMENT);
         let fenced = mem::take(&mut cursor.fence);
-        let solicited = range.end == len;
-        cursor.offset = range.end;
-        let payload = message.payload.as_ref().and_then(|payload| payload.slice(range).ok());
+        let payload = if let Loan::Made(whole) = cursor.loan {
+            let address = whole.address() + cursor.offset as u64;
+            header.offering = Offering::Rest { address, key: whole.key() };
+            self.offered = Some(message.sequence);
+            cursor.offset = len;
+            None
+        } else {
+            cursor.offset = range.end;
+            message.payload.as_ref().and_then(|payload| payload.slice(range).ok())
+        };
+        let solicited = cursor.offset == len;
         if solicited {
             self.cursor = None;
             self.sent += 1;
@@ -212,7 +261,12 @@ impl Outbox {
 
     /// Takes the oldest message if `ack` covers it. A number that was never used covers nothing.
     pub(super) fn pop_acknowledged(&mut self, ack: u64) -> Option<Outgoing> {
-        if self.sent == 0 || ack >= self.next_sequence {
+        if ack >= self.next_sequence {
+            return None;
+        }
+        // A message that was offered may have been cancelled since, and be in the queue no longer.
+        self.offered.take_if(|offered| *offered <= ack);
+        if self.sent == 0 {
             return None;
         }
         let message = self.queue.pop_front_if(|oldest| oldest.sequence <= ack)?;
@@ -230,6 +284,7 @@ impl Outbox {
         self.cursor = None;
         self.unasked = 0;
         self.asked = None;
+        self.offered = None;
     }
 
     /// Takes out the messages that `picks` names, showing each to `end`.

@@ -9,16 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Buffer, Error, ErrorKind, Pool, Result};
+use pinwise::{Buffer, Error, ErrorKind, Pool, Remote, Result};
 
 use super::{
-    Path, PathConnection, PeerMap, Protocol, Session, State,
+    Fetch, Path, PathConnection, PeerMap, Protocol, Session, State, offers,
     outbox::{Outgoing, Sender},
 };
 use crate::{
     Datagram,
     wire::{
-        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, PING_PORT, RETRANSMITTED, peer_sent,
+        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, Offering, PING_PORT, RETRANSMITTED,
+        peer_sent,
     },
 };
 
@@ -38,7 +39,7 @@ const OVERDUE: Duration = Duration::from_secs(1);
 /// A message's buffer starts at no more than this and grows by that factor, so that a length which is
 /// only claimed takes little memory.
 const FIRST_ROOM: usize = 16 << 10;
-const GROWTH: usize = 8;
+pub(super) const GROWTH: usize = 8;
 
 /// A message that has begun to arrive.
 pub(super) struct Assembly {
@@ -55,6 +56,8 @@ enum Body {
     Map(Option<PeerMap>),
     /// None until it has a byte.
     Datagram(Option<Buffer>),
+    /// Its rest has been offered. None once the driver has the read.
+    Fetching(Option<Fetch>),
     Ping,
     Duplicate,
     Unwanted,
@@ -70,6 +73,12 @@ impl Assembly {
         if name(header) != name(&self.header) {
             return Err(peer_sent("a fragment of another message before it had finished one"));
         }
+        if matches!(self.body, Body::Fetching(_)) {
+            return Err(peer_sent("a fragment of a message whose rest it had offered"));
+        }
+        if let Offering::Rest { address, key } = header.offering {
+            return self.take_offer(address, key, payload, pool);
+        }
         let due = FRAGMENT.min(header.len as usize - self.filled);
         if payload.len() != due {
             let len = payload.len();
@@ -84,9 +93,7 @@ impl Assembly {
             }
             Body::Datagram(buffer) if due > 0 => {
                 let room = FIRST_ROOM.max(GROWTH * self.filled).min(header.len as usize);
-                let mut larger =
-                    pool.take(room).map_err(|it| it.context("cannot take in a message"))?;
-                larger.copy_from(buffer.as_deref().unwrap_or_default())?;
+                let larger = grown(buffer.as_deref().unwrap_or_default(), room, pool)?;
                 buffer.insert(larger).extend_from(payload)?;
             }
             Body::Map(map) if payload != [0; FRAGMENT] => {
@@ -106,6 +113,45 @@ impl Assembly {
         self.filled += due;
         Ok(())
     }
+
+    fn take_offer(&mut self, address: u64, key: u32, payload: &[u8], pool: &Pool) -> Result<()> {
+        let len = self.header.len as usize;
+        let filled = self.filled;
+        if filled == 0 || filled != offers::head(len) || !payload.is_empty() {
+            return Err(peer_sent(format_args!("an offer after {filled} bytes of {len}")));
+        }
+        match &self.body {
+            Body::Datagram(head) => {
+                let mut buffer = grown(head.as_deref().unwrap_or_default(), len, pool)?;
+                buffer.set_len(len)?;
+                let rest = Remote::new(address, key, len - filled);
+                self.body = Body::Fetching(Some(Fetch { buffer, filled, rest }));
+            }
+            Body::Map(_) => return Err(peer_sent("an offer of a congestion map")),
+            // Nobody wants its bytes.
+            _ => self.filled = len,
+        }
+        Ok(())
+    }
+
+    /// The read of its rest, once.
+    pub(super) fn take_fetch(&mut self) -> Option<Fetch> {
+        match &mut self.body {
+            Body::Fetching(fetch) => fetch.take(),
+            _ => None,
+        }
+    }
+
+    pub(super) fn with_whole(self, message: Buffer) -> Self {
+        Self { body: Body::Datagram(Some(message)), ..self }
+    }
+}
+
+/// A buffer with `room`, which starts with what has `come`.
+fn grown(come: &[u8], room: usize, pool: &Pool) -> Result<Buffer> {
+    let mut buffer = pool.take(room).map_err(|it| it.context("cannot take in a message"))?;
+    buffer.copy_from(come)?;
+    Ok(buffer)
 }
 
 impl Protocol {
@@ -140,8 +186,12 @@ impl Protocol {
         let (header, payload) = Header::parse(send)?;
         self.take_ack(now, index, header.ack);
         self.counters.ib_rx_credit_updates += u64::from(header.credit > 0);
+        if matches!(header.offering, Offering::Rest { .. }) && !self.limits.takes_offers {
+            return Err(peer_sent("an offer, which this end had not asked for"));
+        }
         let Some(session) = self.session(index) else { return Ok(()) };
         session.active_at = Some(now);
+        session.peer_takes_offers |= header.offering == Offering::Welcome;
         session.credits.receive(header.credit);
         // A bare header, which carries only an acknowledgement and credits.
         if (header.source, header.destination) == (0, 0) && payload.is_empty() {
@@ -180,7 +230,8 @@ impl Protocol {
         let began = |(index, path): (usize, &Path)| match &path.state {
             State::Up(session) => (session.assembly.as_ref())
                 .filter(|it| {
-                    matches!(it.body, Body::Datagram(Some(_))) && it.began + OVERDUE <= now
+                    matches!(it.body, Body::Datagram(Some(_)) | Body::Fetching(_))
+                        && it.began + OVERDUE <= now
                 })
                 .map(|it| (it.began, index)),
             _ => None,
@@ -234,7 +285,7 @@ impl Protocol {
         })
     }
 
-    fn finish(&mut self, now: Instant, index: usize, assembly: Assembly) -> Result<()> {
+    pub(super) fn finish(&mut self, now: Instant, index: usize, assembly: Assembly) -> Result<()> {
         let Assembly { header, body, .. } = assembly;
         let path = &mut self.paths[index];
         let State::Up(session) = &mut path.state else { return Ok(()) };

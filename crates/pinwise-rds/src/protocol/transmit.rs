@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use pinwise::{Frozen, Result};
 
-use super::{Frame, Path, PathConnection, Protocol, State};
-use crate::wire::{self, CONGESTION_MAP, FRAGMENT, Header, MAP};
+use super::{Assembly, Frame, Path, PathConnection, Protocol, State};
+use crate::wire::{self, CONGESTION_MAP, FRAGMENT, Header, MAP, Offering};
 
 impl Protocol {
     /// Has `poll_action` offer the connection again, now that it has room.
@@ -33,17 +33,24 @@ impl Protocol {
         let Path { state: State::Up(session), outbox, .. } = &mut self.paths[conn.path] else {
             return None;
         };
+        if let Some(fetch) = session.assembly.as_mut().and_then(Assembly::take_fetch) {
+            return Some(Frame::Fetch(fetch));
+        }
+        let least_offer = self.limits.least_offer.filter(|_| session.peer_takes_offers);
         let within = outbox.is_within_message() || session.map_rest.is_some();
         let allowed = session.credits.allows_fragment(within, outbox.awaits_answer());
         let mut frame = if allowed && let Some(rest) = session.map_rest.take() {
             session.map_rest = rest.slice(FRAGMENT..).ok().filter(|rest| !rest.is_empty());
-            let header = Header { len: MAP as u32, flags: CONGESTION_MAP, ..Header::default() };
+            let offering =
+                if self.limits.takes_offers { Offering::Welcome } else { Offering::Nothing };
+            let header =
+                Header { len: MAP as u32, flags: CONGESTION_MAP, offering, ..Header::default() };
             let payload = rest.slice(..FRAGMENT).ok();
             let last = session.map_rest.is_none();
             Frame::Send { header, payload, solicited: last, fenced: false, ends_burst: last }
         } else if allowed
             && let Some((frame, again)) =
-                outbox.next_frame(session.credits.needs_answer(), self.limits.window)
+                outbox.next_frame(session.credits.needs_answer(), self.limits.window, least_offer)
         {
             self.counters.send_retransmitted += u64::from(again);
             frame
@@ -66,7 +73,10 @@ impl Protocol {
         match &frame {
             Frame::Rdma(work) if work.write => session.meter.sent(work.buffer.len()),
             Frame::Rdma(work) => session.meter.received(work.buffer.len()),
-            Frame::Send { .. } => {}
+            Frame::Send { header: Header { offering: Offering::Rest { .. }, .. }, .. } => {
+                self.counters.send_offered += 1
+            }
+            Frame::Send { .. } | Frame::Lend(_) | Frame::Fetch(_) => {}
         }
         if let Frame::Send { header, solicited, .. } = &mut frame {
             header.ack = session.ack.unwrap_or(0);

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, thread, time::Duration};
 
-use pinwise::{Device, ErrorKind};
+use pinwise::{Device, ErrorKind, Features};
 use pinwise_rds::{MAX_MESSAGE, Node, NodeConfig, Round, Socket};
 use pinwise_testing::faulty::{Breakdown, Faults};
 
@@ -13,15 +13,25 @@ fn every_size_arrives_whole_with_credits_at_neither_end_one_or_both() {
     for credits in [[false, false], [true, false], [true, true]] {
         let [a, b] = credits.map(|on| lone(NodeConfig::new().flow_control(on)));
         let mut buffer = vec![0; MAX_MESSAGE];
-        for len in [0, 1, 208, 209, 4095, 4096, 4097, 8192, 8193, MAX_MESSAGE - 1, MAX_MESSAGE] {
+        for len in
+            [0, 1, 208, 209, 4095, 4096, 4097, 8192, 8193, 300_001, MAX_MESSAGE - 1, MAX_MESSAGE]
+        {
             for (from, to) in [(&a, &b), (&b, &a)] {
                 assert_eq!(from.send_to(&pattern(len, len), to.local_addr()).unwrap(), len);
                 assert_eq!(to.recv_from(&mut buffer).unwrap(), (len, from.local_addr()));
                 assert!(buffer[..len] == pattern(len, len), "{len}");
             }
         }
-        let connections = a.node().info().unwrap().connections;
-        assert_eq!((connections.len(), connections[0].credits.is_some()), (1, credits[1]));
+        let info = a.node().info().unwrap();
+        assert_eq!(
+            (info.connections.len(), info.connections[0].credits.is_some()),
+            (1, credits[1])
+        );
+        let device = a.node().device();
+        let makes_offers = device.supports(Features::WINDOWS_TYPE_2)
+            && !device.supports(Features::READS_NEED_REMOTE_WRITE);
+        let long = if makes_offers { 3 } else { 0 };
+        assert_eq!((info.counters.send_offered, info.counters.recv_fetched), (long, long));
     }
 }
 
@@ -94,6 +104,30 @@ fn messages_wait_for_a_peer_that_is_down_unless_they_are_cancelled() {
     assert_eq!([(); 2].map(|()| wanted.recv().unwrap().to_vec()), [b"one", b"two"]);
     assert_eq!(node.shutdown(PATIENCE).unwrap().messages, 0);
     assert_eq!(peer.info().unwrap().counters.recv_drop_no_sock, 0);
+}
+
+#[test]
+fn long_messages_that_cross_are_fetched_once_despite_resets() {
+    let ends = pair();
+    thread::scope(|scope| {
+        for (here, there) in [(&ends[0], &ends[1]), (&ends[1], &ends[0])] {
+            scope.spawn(move || {
+                for number in 0..40 {
+                    let message = pattern(number, MAX_MESSAGE - number * 12_345);
+                    here.send_to(&message, there.local_addr()).unwrap();
+                    if number % 5 == 4 {
+                        here.node().reset(None);
+                    }
+                    assert!(*here.recv().unwrap() == message, "message {number}");
+                }
+            });
+        }
+    });
+    for end in &ends {
+        end.flush().unwrap();
+        assert!(end.try_recv().unwrap().is_none());
+        assert!(end.node().info().unwrap().counters.recv_fetched > 0);
+    }
 }
 
 #[test]

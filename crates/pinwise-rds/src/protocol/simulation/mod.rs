@@ -29,6 +29,8 @@ const LIMITS: Limits = Limits {
     credits: None,
     has_rnr_retry: true,
     transient: false,
+    least_offer: None,
+    takes_offers: false,
     send_buffer: 12_000,
     receive_buffer: 6000,
     unacknowledged: 11_000,

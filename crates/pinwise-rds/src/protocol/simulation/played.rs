@@ -9,7 +9,7 @@ use super::{End, LIMITS, PORTS, address, pool};
 use crate::{
     config::Limits,
     protocol::{Blocked, Frame, PathConnection, QueuedMessage},
-    wire::{ACK_REQUIRED, Header, PrivateData, RETRANSMITTED},
+    wire::{ACK_REQUIRED, FRAGMENT, Header, Offering, PrivateData, RETRANSMITTED},
 };
 
 /// One end, with a connection to a peer that the test plays.
@@ -39,6 +39,34 @@ fn a_message_that_asks_for_no_acknowledgement_gets_one_later() {
     assert_eq!(headers(&mut end, conn, now), []);
     let later = end.protocol.poll_timeout().unwrap();
     assert_eq!(headers(&mut end, conn, later), [Header { ack: 7, ..Header::default() }]);
+}
+
+#[test]
+fn an_offer_is_taken_only_after_an_eighth_of_its_message_and_nothing_may_follow_it() {
+    let fragment = Header {
+        sequence: 1,
+        len: 64 << 10,
+        source: 9,
+        destination: PORTS[0],
+        ..Header::default()
+    };
+    let offer = Header { offering: Offering::Rest { address: 0, key: 1 }, ..fragment }.emit();
+    let fragment = [&fragment.emit()[..], &[0; FRAGMENT]].concat();
+    for (takes_offers, fragments, is_taken) in
+        [(true, 0, false), (true, 1, false), (true, 2, true), (false, 2, false)]
+    {
+        let (mut end, conn, now) = connected(Limits { takes_offers, overrun: 1 << 20, ..LIMITS });
+        for _ in 0..fragments {
+            end.protocol.handle_fragment(now, conn, &fragment).unwrap();
+        }
+        let outcome = end.protocol.handle_fragment(now, conn, &offer).map_err(|it| it.kind());
+        assert_eq!(outcome, if is_taken { Ok(()) } else { Err(ErrorKind::Protocol) });
+        if is_taken {
+            let Some(Frame::Fetch(fetch)) = end.protocol.poll_frame(now, conn) else { panic!() };
+            assert_eq!((fetch.filled, fetch.rest.len()), (8 << 10, 56 << 10));
+            assert!(end.protocol.handle_fragment(now, conn, &fragment).is_err());
+        }
+    }
 }
 
 #[test]

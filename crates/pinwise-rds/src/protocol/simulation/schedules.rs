@@ -26,7 +26,7 @@ fn run_schedules(seeds: std::ops::Range<u64>) {
         world.assert_delivered();
         seen.extend(world.ends.map(|end| end.protocol.counters));
     }
-    let counters: [fn(&Counters) -> u64; 8] = [
+    let counters: [fn(&Counters) -> u64; 10] = [
         |it| it.ib_connect_raced,
         |it| it.ib_listen_closed_stale,
         |it| it.send_retransmitted,
@@ -35,6 +35,8 @@ fn run_schedules(seeds: std::ops::Range<u64>) {
         |it| it.cong_send_held,
         |it| it.recv_refused,
         |it| it.ib_tx_throttle,
+        |it| it.send_offered,
+        |it| it.recv_fetched,
     ];
     let sums = counters.map(|counter| seen.iter().map(counter).sum::<u64>());
     println!("{sums:?}");

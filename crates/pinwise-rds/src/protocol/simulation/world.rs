@@ -5,12 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Pool};
+use pinwise::{Error, ErrorKind, Frozen, Pool, Remote};
 
 use super::{End, LIMITS, PORTS, address};
 use crate::{
     config::Limits,
-    protocol::{Action, Frame, PathConnection, QueuedMessage},
+    protocol::{Action, Fetch, Frame, PathConnection, QueuedMessage},
     wire::PrivateData,
 };
 
@@ -19,6 +19,9 @@ enum Packet {
     Accepted(u32),
     Confirmed,
     Fragment(Vec<u8>),
+    /// An RDMA Read, and its response.
+    Read(Fetch),
+    Response(Fetch),
     Closed,
 }
 
@@ -30,6 +33,8 @@ pub(super) struct Wire {
     pub(super) is_cut: bool,
     /// The Sends that each end has been granted and has not used.
     credits: [i64; 2],
+    /// What each end has lent, at address 0.
+    loans: [Option<Frozen>; 2],
 }
 
 impl Wire {
@@ -74,6 +79,10 @@ impl World {
             limits.unacknowledged = 30_000;
             limits.receive_buffer = 200;
             limits.window = random.usize(1..6000);
+        }
+        if random.bool() {
+            limits.least_offer = Some(4097);
+            limits.takes_offers = true;
         }
         let ends =
             [0, 1].map(|side| End::new(pool, limits, side, random.u64(1..1 << 62), random.u64(..)));
@@ -147,15 +156,30 @@ impl World {
                 any = true;
                 continue;
             }
+            wire.loans[side].take_if(|_| !wire.is_cut && !protocol.is_lending(conn));
             let mut posted = 0;
             while posted < room
-                && let Some(Frame::Send { header, payload, .. }) =
-                    protocol.poll_frame(self.now, conn)
+                && let Some(frame) = protocol.poll_frame(self.now, conn)
             {
-                wire.credits[side] -= 1;
-                assert!(protocol.limits.credits.is_none() || wire.credits[side] >= 0, "overdrawn");
-                let bytes = [&header.emit(), payload.as_deref().unwrap_or_default()].concat();
-                wire.send(1 - side, Packet::Fragment(bytes));
+                match frame {
+                    Frame::Send { header, payload, .. } => {
+                        wire.credits[side] -= 1;
+                        let has_credit =
+                            protocol.limits.credits.is_none() || wire.credits[side] >= 0;
+                        assert!(has_credit, "overdrawn");
+                        let bytes =
+                            [&header.emit(), payload.as_deref().unwrap_or_default()].concat();
+                        wire.send(1 - side, Packet::Fragment(bytes));
+                    }
+                    Frame::Lend(message) => {
+                        let loan =
+                            (self.random.u8(..4) > 0).then(|| Remote::new(0, 1, message.len()));
+                        wire.loans[side] = loan.map(|_| message);
+                        protocol.handle_lent(conn, loan);
+                    }
+                    Frame::Fetch(fetch) => wire.send(1 - side, Packet::Read(fetch)),
+                    Frame::Rdma(_) => unreachable!("no socket asks for one"),
+                }
                 posted += 1;
                 any = true;
             }
@@ -197,6 +221,15 @@ impl World {
                     protocol.handle_closed(now, conn, error);
                     wire.cut(&mut self.random);
                 }
+            }
+            (Packet::Read(mut fetch), _) => {
+                let lent = wire.loans[side].as_ref().expect("the loan has ended too soon");
+                fetch.buffer[fetch.filled..]
+                    .copy_from_slice(&lent[fetch.rest.address() as usize..]);
+                wire.send(1 - side, Packet::Response(fetch));
+            }
+            (Packet::Response(fetch), Some(conn)) => {
+                protocol.handle_fetched(now, conn, Ok(fetch.buffer))
             }
             (Packet::Closed, Some(conn)) => {
                 protocol.handle_closed(now, conn, Error::new(ErrorKind::Disconnected, "cut"));
@@ -263,6 +296,7 @@ impl World {
             let End { protocol, ports, .. } = &mut self.ends[side];
             assert!(protocol.is_flushed(ports[0]).unwrap() && protocol.is_drained());
             assert_eq!(protocol.ports.held, 0);
+            assert!(self.wires.iter().all(|wire| wire.is_cut || wire.loans[side].is_none()));
         }
     }
 }
