@@ -2,6 +2,8 @@
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod units;
 mod verbosity;
 
 use std::ffi::OsString;
