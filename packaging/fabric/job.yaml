@@ -4,7 +4,7 @@
 #     kubectl apply -f job.yaml
 #     kubectl logs -f --tail=-1 -l job-name=fabric-test,batch.kubernetes.io/job-completion-index=0
 #
-# The Job fails if there is a fault.
+# The Job fails if there is a fault. On RoCE a pod also needs the rails' network interfaces, as for any RDMA program.
 apiVersion: v1
 kind: Service
 metadata:

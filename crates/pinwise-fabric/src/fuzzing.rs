@@ -76,6 +76,7 @@ fn plan() -> Plan {
         gid_index: None,
         tos: Some(32),
         duration: Duration::from_millis(1),
+        window_bytes: None,
         timeout: Duration::from_millis(100),
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    num::NonZeroU64,
     ops::RangeInclusive,
     time::Duration,
 };
@@ -31,8 +32,8 @@ pub(crate) const SEGMENT_BYTES: u32 = 536;
 
 /// Beats that are sent in one [`Plan::timeout`].
 pub(crate) const BEATS: u32 = 4;
-/// How long an agent may take to open its cards and GPUs.
-pub(crate) const SETUP_TIME: Duration = Duration::from_secs(120);
+/// How long the driver of a host's GPUs may take to load.
+const GPU_SETUP_TIME: Duration = Duration::from_secs(120);
 
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(3600);
 const DURATIONS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(60);
@@ -40,7 +41,7 @@ const DURATIONS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration:
 /// What the leader asks of every host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
-    /// The devices to test, or none for all.
+    /// The devices to test, or none for all. `NAME:PORT` is one port of a device.
     pub devices: Vec<String>,
     /// The GPUs that hold the buffers, or none for the host's memory.
     pub gpus: Option<Gpus>,
@@ -50,6 +51,8 @@ pub struct Plan {
     pub tos: Option<u8>,
     /// How long the bandwidth of one direction is measured.
     pub duration: Duration,
+    /// Ends each of that measurement's windows early, once it has moved this much.
+    pub window_bytes: Option<NonZeroU64>,
     /// How long a host may be silent.
     pub timeout: Duration,
 }
@@ -85,10 +88,25 @@ impl Plan {
         self.timeout / BEATS
     }
 
+    /// How long an agent that still beats may take over an order that measures nothing.
+    pub(crate) fn step_time(&self) -> Duration {
+        self.timeout * 3
+    }
+
+    /// How long it may take to open its cards and GPUs. The whole test waits for that.
+    pub(crate) fn setup_time(&self) -> Duration {
+        self.step_time() + self.gpus.map_or(Duration::ZERO, |_| GPU_SETUP_TIME)
+    }
+
     /// A retest decides, so it takes its time.
     pub(crate) fn pace(&self, retest: bool) -> Pace {
         let factor = if retest { 3 } else { 1 };
-        Pace { duration: self.duration * factor, patience: self.timeout / 5 * factor }
+        let window_bytes = self.window_bytes.map_or(u64::MAX, NonZeroU64::get);
+        Pace {
+            duration: self.duration * factor,
+            window_bytes: window_bytes.saturating_mul(factor.into()),
+            patience: self.timeout / 5 * factor,
+        }
     }
 }
 
@@ -96,6 +114,7 @@ impl Plan {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pace {
     pub duration: Duration,
+    pub window_bytes: u64,
     /// How long a link may make no progress.
     pub patience: Duration,
 }

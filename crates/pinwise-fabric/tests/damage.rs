@@ -50,6 +50,7 @@ fn writes_that_land_astray_are_put_on_their_sender() {
         gid_index: None,
         tos: None,
         duration: Duration::from_millis(5),
+        window_bytes: None,
         timeout: Duration::from_secs(30),
     };
     let wait = Duration::from_secs(30);

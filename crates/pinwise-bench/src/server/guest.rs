@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use pinwise::{Cards, Features, LinkLayer, Result};
+use pinwise::{Cards, Device, Error, Features, Gid, LinkLayer, Result};
 use pinwise_runtime::RuntimeConfig;
 
 use super::config::refusal;
@@ -40,24 +40,34 @@ impl Confinement {
     }
 
     /// Checks the address in a client's key, before anything is sent there.
-    ///
-    /// A LID and a link-local GID are no addresses that an allow list can hold. They lead no further
-    /// than the card's own link, where they are taken on trust. `soft` would dial them over TCP.
     pub(crate) fn check_key(&self, bench: &Bench, key: &Key) -> Result<()> {
-        let ip = key.gid.map(|gid| gid.ip());
-        if bench.port.link == LinkLayer::InfiniBand {
-            if key.lid >= FIRST_MULTICAST_LID || ip.is_some_and(|ip| ip.is_multicast()) {
-                return Err(pinwise::Error::protocol("the client names a multicast group"));
-            }
-            return Ok(());
+        let ip = address_to_admit(&bench.device, bench.port.link, key.lid, key.gid)?;
+        ip.map_or(Ok(()), |ip| self.check(ip))
+    }
+}
+
+/// The address that an allow list must admit before a port of `device` sends to a peer's LID and GID.
+///
+/// A LID and a link-local GID are no addresses that an allow list can hold. They lead no further
+/// than the card's own link, where they are taken on trust. `soft` would dial them over TCP.
+pub fn address_to_admit(
+    device: &Device,
+    link: LinkLayer,
+    lid: u16,
+    gid: Option<Gid>,
+) -> Result<Option<IpAddr>> {
+    let ip = gid.map(|gid| gid.ip());
+    if link == LinkLayer::InfiniBand {
+        if lid >= FIRST_MULTICAST_LID || ip.is_some_and(|ip| ip.is_multicast()) {
+            return Err(Error::protocol("the peer names a multicast group"));
         }
-        let on_card = !bench.device.supports(Features::HOST_PROGRESS);
-        match ip {
-            Some(IpAddr::V6(v6)) if on_card && v6.is_unicast_link_local() => Ok(()),
-            Some(ip) => self.check(ip),
-            // Connecting fails without one.
-            None => Ok(()),
-        }
+        return Ok(None);
+    }
+    let on_card = !device.supports(Features::HOST_PROGRESS);
+    match ip {
+        Some(IpAddr::V6(v6)) if on_card && v6.is_unicast_link_local() => Ok(None),
+        // Connecting fails without one.
+        _ => Ok(ip),
     }
 }
 

@@ -29,7 +29,10 @@ use self::{
     config::refusal,
     places::{Places, Resource},
 };
-pub use self::{config::ServerConfig, guest::Guest};
+pub use self::{
+    config::ServerConfig,
+    guest::{Guest, address_to_admit},
+};
 use crate::{
     Monitor,
     bench::raise_descriptor_limit,

@@ -1,6 +1,6 @@
 //! The options of `pinwise fabric test`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{num::NonZeroU64, path::PathBuf, time::Duration};
 
 use pinwise_base::address::look_up;
 use pinwise_fabric::{Config, Gpus, Plan, rules::Settings};
@@ -11,6 +11,10 @@ use crate::number::{decimal, duration, integer, port};
 /// Servers are up already, and ranks may still be starting.
 const WAIT_FOR_SERVERS: Duration = Duration::from_secs(3);
 const WAIT_FOR_RANKS: Duration = Duration::from_secs(15);
+
+const DURATION: Duration = Duration::from_millis(200);
+/// 5 ms at 400 Gbit/s. So a fast fabric gets through its many rails and rounds six times sooner.
+const WINDOW_BYTES: Option<NonZeroU64> = NonZeroU64::new(256 << 20);
 
 const LAUNCHERS: &str = "Start one on each host with srun, mpirun, torchrun, or anything that sets RANK, \
     WORLD_SIZE, MASTER_ADDR and MASTER_PORT. Rank 0 leads and prints the verdict, and its options hold \
@@ -27,7 +31,7 @@ pub(super) struct TestArgs {
     /// Likewise, from a file with a host or a list on each line
     #[arg(long, value_name = "FILE", group = "servers")]
     pub hostfile: Option<PathBuf>,
-    /// The device, or several, repeated or with commas [default: all]
+    /// The device, or several, repeated or with commas; NAME:PORT is one of its ports [default: all]
     #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
     device: Vec<String>,
     /// Put the buffers on GPUs: cuda or rocm for the nearest to each card, or one such as cuda:0
@@ -39,9 +43,9 @@ pub(super) struct TestArgs {
     /// The IP type of service, or the traffic class, such as that of a lossless RoCE queue
     #[arg(long, value_name = "N", value_parser = narrow::<u8>)]
     tos: Option<u8>,
-    /// How long each direction of a link is measured; a retest takes three times that
-    #[arg(short = 'D', long, value_name = "TIME", value_parser = duration, default_value = "200ms")]
-    duration: Duration,
+    /// How long each direction of a link is measured; a retest takes three times that [default: 200ms, or less on a link that moves 1.25 GiB sooner]
+    #[arg(short = 'D', long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
     /// Test all pairs, however many hosts there are
     #[arg(long, help_heading = "Verdict")]
     all_pairs: bool,
@@ -94,7 +98,8 @@ impl TestArgs {
                 gpus: self.gpu,
                 gid_index: self.gid_index,
                 tos: self.tos,
-                duration: self.duration,
+                duration: self.duration.unwrap_or(DURATION),
+                window_bytes: WINDOW_BYTES.filter(|_| self.duration.is_none()),
                 timeout: self.timeout,
             },
             settings: Settings {
@@ -168,6 +173,8 @@ fn microseconds(text: &str) -> Result<f64, String> {
 
 #[cfg(test)]
 mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
     use super::*;
 
     #[test]
@@ -178,6 +185,16 @@ mod tests {
         for text in ["", "G", "-1", "200GiB/s", "200 furlongs", "2é", "inf"] {
             assert!(bytes_per_second(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn only_the_default_duration_is_cut_short_on_a_fast_link() {
+        let plan = |words: &[&str]| {
+            let command = TestArgs::augment_args(Command::new("test").no_binary_name(true));
+            TestArgs::from_arg_matches(&command.get_matches_from(words)).unwrap().config().plan
+        };
+        assert_eq!(plan(&[]).window_bytes, WINDOW_BYTES);
+        assert_eq!(plan(&["-D", "200ms"]), Plan { window_bytes: None, ..plan(&[]) });
     }
 
     #[test]

@@ -60,14 +60,19 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn servers(args: &TestArgs) -> Result<Vec<String>> {
-    let names = match (&args.hostfile, &args.hosts[..]) {
-        (Some(path), _) => hosts::read(path)?,
+    let file = match &args.hosts[..] {
         // As in Slurm's --nodelist.
-        (None, [path]) if path.contains('/') => hosts::read(Path::new(path))?,
-        (None, lists) => hosts::parse(&lists.join(","))?,
+        [path] if path.contains('/') => Some(Path::new(path)),
+        _ => args.hostfile.as_deref(),
+    };
+    let names = match file {
+        Some(path) => hosts::read(path)?,
+        None => hosts::parse(&args.hosts.join(","))?,
     };
     if names.len() < 2 {
-        let message = format!("a test needs two hosts or more, and the list has {names:?}");
+        let list = file.map_or("the list".to_owned(), |path| format!("{path:?}"));
+        let found = names.first().map_or("none".to_owned(), |name| format!("only {name}"));
+        let message = format!("a test needs two hosts or more, and {list} has {found}");
         let help = "name them as in --hosts 'gpu[01-16]', or a file of them with --hostfile";
         return Err(Error::invalid_input(message).with_help(help));
     }

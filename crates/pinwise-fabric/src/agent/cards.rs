@@ -1,6 +1,7 @@
 //! The ports that an agent tests, the memory for each, and how it describes its host.
 
 use std::{
+    collections::BTreeSet,
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     thread,
@@ -24,7 +25,7 @@ use crate::{
 pub(super) struct Port {
     pub device: Device,
     pub number: u8,
-    pub is_infiniband: bool,
+    pub link: LinkLayer,
     pub counters: ErrorCounters,
     gpu: Option<Gpu>,
 }
@@ -62,7 +63,7 @@ pub(super) fn open(
     let mut ports = Vec::new();
     for (index, (name, device)) in devices.iter().enumerate() {
         let count = device.as_ref().map_or(1, |device| device.info().ports.max(1));
-        for number in 1..=count {
+        for number in chosen_ports(plan, name, count) {
             let label = if number == 1 { name.clone() } else { format!("{name}:{number}") };
             let mut card = Card { device: label, ..Card::default() };
             let gpu = nearest(&gpus, name, index);
@@ -80,12 +81,28 @@ pub(super) fn open(
     Ok((describe(cards, is_fallback), ports))
 }
 
+/// The device and the port of `NAME` or `NAME:PORT`.
+fn split(choice: &str) -> (&str, Option<u8>) {
+    let numbered =
+        choice.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
+    numbered.map_or((choice, None), |(name, port)| (name, Some(port)))
+}
+
+/// The ports to test of a device that has `count`. One that is named and missing is a finding.
+fn chosen_ports(plan: &Plan, name: &str, count: u8) -> BTreeSet<u8> {
+    if plan.devices.is_empty() {
+        return (1..=count).collect();
+    }
+    let choices = plan.devices.iter().map(|choice| split(choice)).filter(|choice| choice.0 == name);
+    choices.flat_map(|(_, port)| port.map_or(1..=count, |port| port..=port)).collect()
+}
+
 type Named = (String, Result<Device>);
 
 /// A card that does not open is listed with its error, as that is a finding. The flag says that
 /// `soft` stands there because the machine has no RDMA device.
 fn devices(plan: &Plan, offered: Option<&Cards>) -> Result<(Vec<Named>, bool)> {
-    let mut names = plan.devices.clone();
+    let mut names: Vec<_> = plan.devices.iter().map(|choice| split(choice).0.to_owned()).collect();
     let Some(offered) = offered else {
         if names.is_empty() {
             names = Device::list()?;
@@ -120,11 +137,10 @@ fn examine(
 ) -> Result<Port> {
     let state = device.port(number)?;
     let is_software = device.supports(Features::HOST_PROGRESS);
-    let is_infiniband = state.link == LinkLayer::InfiniBand;
     card.kind = match device.info().transport {
         _ if is_software => device.name(),
         Transport::Iwarp => "iWARP",
-        _ if is_infiniband => "InfiniBand",
+        _ if state.link == LinkLayer::InfiniBand => "InfiniBand",
         _ => "RoCE",
     }
     .to_owned();
@@ -142,7 +158,7 @@ fn examine(
         return Err(Error::new(ErrorKind::NotFound, format!("the port has no GID {index}")));
     }
     let counters = ErrorCounters::of(device.name(), number);
-    let port = Port { device, number, is_infiniband, counters, gpu };
+    let port = Port { device, number, link: state.link, counters, gpu };
     port.buffer(port.device.domain())?;
     Ok(port)
 }

@@ -1,6 +1,7 @@
 //! Measures one direction of a link, with RDMA Reads and Writes alone, so the peer only has to be there.
 //!
-//! Links run from a few Mbit/s to 400 Gbit/s, so everything is done for a time and not for a count.
+//! Links run from a few Mbit/s to 400 Gbit/s, so everything is done for a time. A fast link may end
+//! sooner, by a count of bytes.
 //! Writes go in *slices*. A small read ends each, because on iWARP a write completes before its bytes
 //! arrive.
 
@@ -23,7 +24,8 @@ pub(super) const BUFFER_BYTES: usize = AREA_BYTES + PROBE_BYTES;
 
 /// More than a jumbo frame, so the first slice already tries the path's MTU.
 const LEAST_SLICE: usize = 16 << 10;
-const MOST_SLICE: usize = 8 * AREA_BYTES;
+/// At 400 Gbit/s the slices in flight then last 2.7 ms, which outlasts a late wake-up.
+const MOST_SLICE: usize = 32 * AREA_BYTES;
 const SLICES_IN_FLIGHT: usize = 8;
 /// A slice has its writes, one more where it wraps around the area, and its read.
 pub(super) const SEND_DEPTH: u32 = (SLICES_IN_FLIGHT * (MOST_SLICE / AREA_BYTES + 2)) as u32;
@@ -155,9 +157,11 @@ impl Sender<'_> {
         let before = self.arrived;
         let mut in_flight = VecDeque::with_capacity(SLICES_IN_FLIGHT);
         let mut is_open = true;
+        let mut left = self.pace.window_bytes;
         loop {
-            while is_open && in_flight.len() < SLICES_IN_FLIGHT {
+            while is_open && left > 0 && in_flight.len() < SLICES_IN_FLIGHT {
                 in_flight.push_back((Instant::now(), self.slice_bytes));
+                left = left.saturating_sub(self.slice_bytes as u64);
                 self.post_slice()?;
             }
             let Some((posted, bytes)) = in_flight.pop_front() else { break };

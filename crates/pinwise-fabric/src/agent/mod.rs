@@ -14,8 +14,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Cards, Error, ErrorKind, Result};
-use pinwise_bench::{Guest, Pattern};
+use pinwise::{Address, Cards, Error, ErrorKind, Result};
+use pinwise_bench::{Guest, Pattern, address_to_admit};
 
 pub(crate) use self::measure::longest;
 use self::{
@@ -24,7 +24,7 @@ use self::{
     link::{Link, Purpose},
     measure::AREA_BYTES,
 };
-use crate::wire::{self, End, MAX_LINKS, Order, Pace, Plan, Reply, Rise, Trouble, explain};
+use crate::wire::{self, End, MAX_LINKS, Order, Pace, Plan, Reply, Rise, Route, Trouble, explain};
 
 /// What an agent may do for its leader.
 #[derive(Clone, Copy)]
@@ -215,11 +215,16 @@ impl<'a, 'c> Agent<'a, 'c> {
     /// Fails unless traffic may go from `card` to `end`.
     fn admit_end(&self, card: u16, end: Option<End>) -> Result<End> {
         let end = end.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the peer has no end"))?;
-        // InfiniBand has no IP address to go by.
-        if !self.port(card)?.is_infiniband {
-            self.admit(
-                end.route.ip().ok_or_else(|| Error::protocol("the peer's end has no GID"))?,
-            )?;
+        let port = self.port(card)?;
+        let ip = match end.route {
+            Route::Direct(bytes) => {
+                let address = Address::from_bytes(&bytes)?;
+                address_to_admit(&port.device, port.link, address.lid, address.gid)?
+            }
+            Route::Managed { .. } => end.route.ip(),
+        };
+        if let Some(ip) = ip {
+            self.admit(ip)?;
         }
         Ok(end)
     }

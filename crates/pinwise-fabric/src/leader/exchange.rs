@@ -57,7 +57,7 @@ impl Fabric {
         let failures = self.connect(from, to, retest).await?;
         let pace = self.plan.pace(retest);
         let links = failures.iter().map(Option::is_none).collect();
-        let allowed = agent::longest(pace) * failures.len() as u32 + self.step_time();
+        let allowed = agent::longest(pace) * failures.len() as u32 + self.plan.step_time();
         let reply = from.member.ask(Order::Send { links, spins: self.spins }, allowed).await;
         let results = from.expect(reply, |reply| {
             let Reply::Sent(results, rises) = reply else { return None };
@@ -66,7 +66,7 @@ impl Fabric {
         })?;
 
         let written = results.iter().map(|result| result.as_ref().map_or(0, |it| it.written));
-        let reply = to.member.ask(Order::Check(written.collect()), self.step_time()).await;
+        let reply = to.member.ask(Order::Check(written.collect()), self.plan.step_time()).await;
         let are_right = to.expect(reply, |reply| {
             let Reply::Checked(are_right, rises) = reply else { return None };
             self.count_errors(to, rises);
@@ -128,7 +128,7 @@ impl Fabric {
     ) -> Option<Vec<Result<End, String>>> {
         let peer = other.member.ip_seen_by(side.member);
         let order = Order::Open { cards: side.cards.clone(), peer, sends, retest };
-        let reply = side.member.ask(order, self.step_time()).await;
+        let reply = side.member.ask(order, self.plan.step_time()).await;
         let ends = side.expect(reply, |reply| match reply {
             Reply::Opened(ends) => Some(ends),
             _ => None,
@@ -148,7 +148,7 @@ impl Fabric {
         side: &Side<'_>,
         ends: Vec<Option<End>>,
     ) -> Option<Vec<Result<(), String>>> {
-        let reply = side.member.ask(Order::Connect(ends), self.step_time()).await;
+        let reply = side.member.ask(Order::Connect(ends), self.plan.step_time()).await;
         side.expect(reply, |reply| match reply {
             Reply::Connected(outcomes) => Some(outcomes),
             _ => None,
@@ -161,11 +161,6 @@ impl Fabric {
         for Rise { card, counter, by } in rises {
             self.test.borrow_mut().count_errors(side.rank, card, &wire::clip(&counter), by);
         }
-    }
-
-    /// How long an agent that still beats may take over an order that measures nothing.
-    fn step_time(&self) -> std::time::Duration {
-        self.plan.timeout * 3
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
     job::{Door, take_part},
     net::{self, RETRY_PAUSE, within},
     rules::Loss,
-    wire::{self, Description, GREETING, Order, Plan, Reply, SETUP_TIME},
+    wire::{self, Description, GREETING, Order, Plan, Reply},
 };
 
 /// A rank, once it is known whether it takes part.
@@ -38,7 +38,8 @@ fn absent(why: impl ToString) -> Lost {
 
 async fn begin(stream: TcpStream, plan: Plan) -> Result<(Member, Description), Lost> {
     let member = Member::start(stream, &plan).map_err(absent)?;
-    match member.ask(Order::Begin(plan), SETUP_TIME).await {
+    let allowed = plan.setup_time();
+    match member.ask(Order::Begin(plan), allowed).await {
         Some(Reply::Begun(description)) => {
             let checked = description.checked();
             Ok((member, checked.map_err(|error| (Loss::Failed, error.to_string()))?))

@@ -48,8 +48,10 @@ pub(super) fn lost(layout: &Layout) -> Vec<Finding> {
 /// What is amiss with the cards themselves. Differences that may be meant go to `notes`.
 pub(super) fn cards(layout: &Layout, notes: &mut Vec<String>) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let mut add = |reason, port, detail| {
-        findings.push(Finding::new(Scope::Card, reason, vec![Suspect::card(port, layout)], detail));
+    let mut add = |reason, ports: &[Port], detail| {
+        let scope = if ports.len() > 1 { Scope::Rail } else { Scope::Card };
+        let suspects = ports.iter().map(|&port| Suspect::card(port, layout)).collect();
+        findings.push(Finding::new(scope, reason, suspects, detail));
     };
     let machines = layout.machines.len();
     // Where each rank of a machine has cards of its own, one that never came takes its cards with it.
@@ -58,6 +60,7 @@ pub(super) fn cards(layout: &Layout, notes: &mut Vec<String>) -> Vec<Finding> {
         && layout.hosts.iter().any(|host| host.cards.is_empty());
     for (rail, usual) in layout.rail_ids().zip(&layout.rails) {
         let mut lacking = Vec::new();
+        let mut down = Vec::new();
         let mut by_rate = BTreeMap::<u64, Vec<Port>>::new();
         for ranks in &layout.machines {
             let mut ports = ranks.iter().map(|&rank| Port { rank, rail });
@@ -66,20 +69,30 @@ pub(super) fn cards(layout: &Layout, notes: &mut Vec<String>) -> Vec<Finding> {
                 continue;
             };
             if let Some(why) = &card.down {
-                add(Reason::Down, port, why.clone());
+                down.push((port, why));
             } else if let Some(rate) = card.bits_per_second {
                 by_rate.entry(rate).or_default().push(port);
             }
         }
 
         let having = machines - lacking.len();
+        // Then it is the switch, or a port that no host has a cable in.
+        if down.len() == having && having > 2 {
+            let ports: Vec<_> = down.iter().map(|(port, _)| *port).collect();
+            add(Reason::Down, &ports, format!("no host can use it: {}", down[0].1));
+        } else {
+            for (port, why) in down {
+                add(Reason::Down, &[port], why.clone());
+            }
+        }
+
         let device = &usual.device;
         if having < lacking.len() {
             notes.push(format!("only {having} of {machines} hosts have a card like {device}"));
         } else if !may_be_unseen {
             for ranks in lacking {
                 let detail = format!("{having} of {machines} hosts have this card");
-                add(Reason::MissingCard, Port { rank: ranks[0], rail }, detail);
+                add(Reason::MissingCard, &[Port { rank: ranks[0], rail }], detail);
             }
         }
 
@@ -95,7 +108,7 @@ pub(super) fn cards(layout: &Layout, notes: &mut Vec<String>) -> Vec<Finding> {
                 continue;
             }
             for &port in ports {
-                add(Reason::LowRate, port, format!("its link has come up at {rates}"));
+                add(Reason::LowRate, &[port], format!("its link has come up at {rates}"));
             }
         }
     }

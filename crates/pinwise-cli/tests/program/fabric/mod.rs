@@ -1,5 +1,6 @@
 //! `pinwise fabric test`. Speeds on a loaded machine mean nothing, so the lab has the faults of speed.
 
+mod cards;
 mod ranks;
 mod scripted;
 mod servers;

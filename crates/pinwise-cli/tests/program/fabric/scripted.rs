@@ -3,15 +3,20 @@
 use std::{
     env, fs,
     io::{ErrorKind, Read, Write},
-    net::{Ipv4Addr, TcpListener, TcpStream},
+    net::{IpAddr, Ipv4Addr, TcpListener, TcpStream},
     process::Command,
     thread,
+    time::{Duration, Instant},
 };
 
 use serde_json::{Value, json};
 
-use super::{assert_has, parse, servers::serve, suspects};
-use crate::harness::{PROGRAM, Process};
+use super::{
+    assert_has, parse,
+    servers::{report, serve},
+    suspects,
+};
+use crate::harness::{PROGRAM, Process, pinwise};
 
 fn send(mut stream: &TcpStream, message: &Value) -> Option<()> {
     let body = message.to_string();
@@ -26,9 +31,13 @@ fn receive(mut stream: &TcpStream) -> Option<Value> {
     serde_json::from_slice(&body).ok()
 }
 
-fn ask(stream: &TcpStream, order: Value) -> Value {
-    send(stream, &order).unwrap();
+fn reply(stream: &TcpStream) -> Value {
     std::iter::from_fn(|| receive(stream)).find(|reply| reply != "Beat").unwrap()
+}
+
+pub(super) fn ask(stream: &TcpStream, order: Value) -> Value {
+    send(stream, &order).unwrap();
+    reply(stream)
 }
 
 fn greet(server: &str, version: u8) -> TcpStream {
@@ -37,20 +46,24 @@ fn greet(server: &str, version: u8) -> TcpStream {
     stream
 }
 
-fn begin(server: &str) -> TcpStream {
+/// Its measurements would outlast the agent's patience with a silent leader, but for `window_bytes`.
+pub(super) fn begin(server: &str) -> TcpStream {
     let stream = greet(server, 1);
-    let time = json!({"secs": 30, "nanos": 0});
-    let plan = json!({"devices": [], "duration": time, "timeout": time});
+    let seconds = |count: u32| json!({"secs": count, "nanos": 0});
+    let plan = json!({
+        "devices": [], "duration": seconds(60), "window_bytes": 1 << 20, "timeout": seconds(20)
+    });
     assert_has(ask(&stream, json!({"Begin": plan})), "Begun");
     stream
 }
 
-fn open(cards: &[u16], peer: &str) -> Value {
+pub(super) fn open(cards: &[u16], peer: &str) -> Value {
     json!({"Open": {"cards": cards, "peer": peer, "sends": true, "retest": false}})
 }
 
-fn end_at(ip: Ipv4Addr, port: u16) -> Value {
-    let address = pinwise::Address::new(port, Some(std::net::IpAddr::from(ip).into()), 1, 1);
+/// On `soft` the LID is a TCP port.
+pub(super) fn end_at(ip: impl Into<IpAddr>, lid: u16) -> Value {
+    let address = pinwise::Address::new(lid, Some(ip.into().into()), 1, 1);
     json!({"route": {"Direct": address.to_bytes()}, "buffer": pinwise::Remote::default().to_bytes()})
 }
 
@@ -79,6 +92,36 @@ fn a_server_refuses_bad_orders_and_goes_on() {
         assert_has(ask(&begin(&address), order), cause);
     }
     assert_has(receive(&greet(&address, 9)).unwrap(), "version 9 of the protocol");
+}
+
+#[test]
+fn a_measurement_ends_once_it_has_moved_enough() {
+    let (_server, address) = serve("");
+    let sender = begin(&address);
+    let receiver = begin(&address);
+    let mut order = open(&[0], "127.0.0.1");
+    let from = ask(&sender, order.clone());
+    order["Open"]["sends"] = false.into();
+    let to = ask(&receiver, order);
+    send(&receiver, &json!({"Connect": [from["Opened"][0]["Ok"]]})).unwrap();
+    assert_has(ask(&sender, json!({"Connect": [to["Opened"][0]["Ok"]]})), "Ok");
+    assert_has(reply(&receiver), "Ok");
+    let sent = ask(&sender, json!({"Send": {"links": [true], "spins": false}}));
+    assert_eq!(sent["Sent"][0][0]["Ok"]["written"], 512 << 10, "{sent}");
+    assert_eq!(ask(&receiver, json!({"Check": [512 << 10]}))["Checked"][0][0], true);
+}
+
+#[test]
+fn a_host_that_beats_and_never_opens_its_cards_has_hung() {
+    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [a, b] = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
+    for listener in listeners {
+        thread::spawn(move || act(&listener, 0, |_, reply| *reply = json!("Beat")));
+    }
+    let started = Instant::now();
+    let report = report(pinwise(&format!("fabric test --json --timeout 0.5 --hosts {a},{b}")));
+    assert_eq!(suspects(&report), ["0 hung", "1 hung"]);
+    assert!(started.elapsed() < Duration::from_secs(100), "it was given the time for GPUs");
 }
 
 /// An agent with eight cards, whose every link has the same speed. `lie` may change each reply.

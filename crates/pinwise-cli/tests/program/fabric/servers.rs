@@ -4,7 +4,7 @@ use std::{fs, net::TcpListener, process::Command};
 
 use pinwise_gpu_stand_in as stand_in;
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{QUICK, assert_has, directions_passed, parse, suspects};
 use crate::harness::{PROGRAM, Process, pinwise, wait_for};
@@ -22,7 +22,7 @@ fn list(servers: &[(Process, String)]) -> String {
     servers.iter().map(|(_, address)| address.as_str()).collect::<Vec<_>>().join(",")
 }
 
-fn report(mut leader: Process) -> Value {
+pub(super) fn report(mut leader: Process) -> Value {
     let status = leader.status();
     assert!(!leader.stdout().is_empty(), "{}", leader.stderr());
     let report = parse(&leader.stdout());
@@ -87,6 +87,17 @@ fn a_gpu_or_a_gid_that_is_not_there_is_named() {
 }
 
 #[test]
+fn one_port_of_a_device_can_be_named() {
+    let servers = ["", ""].map(serve);
+    let options = QUICK.replace("-d soft", "-d soft:1,soft:7");
+    let report = report(pinwise(&format!("fabric test {options} --hosts {}", list(&servers))));
+    assert_eq!(report["rails"], json!(["soft", "soft:7"]));
+    assert_eq!(suspects(&report), ["0 down", "1 down"], "{report}");
+    assert_eq!(report["suspects"][0]["device"], "soft:7");
+    assert_eq!(directions_passed(&report), 2);
+}
+
+#[test]
 fn hosts_that_die_or_stop_in_mid_run_do_not_hold_up_the_rest() {
     let servers = ["", "", "", ""].map(serve);
     let mut leader =
@@ -113,6 +124,7 @@ fn what_cannot_be_a_test_is_refused_at_once() {
     for (options, cause) in [
         ("", "there are no hosts to test"),
         ("--hosts 127.0.0.1,127.0.0.1", "two hosts or more"),
+        ("--hostfile /dev/null", "\"/dev/null\" has none"),
         ("--hosts 127.0.0.[1-99999999]", "at most 16384 hosts"),
         ("--hosts /dev/zero", "longer than 4 MiB"),
         ("--hosts 127.0.0.[1-2] --plot /nonexistent/map.svg", "cannot write"),
