@@ -63,6 +63,11 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusEr
         unsafe { native::copy_word(to, from) };
         return Ok(());
     }
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    if len > 1024 {
+        // SAFETY: the caller's promise.
+        return if unsafe { native::copy_long(to, from, len) } { Ok(()) } else { Err(BusError) };
+    }
     // SAFETY: the caller's promise.
     if unsafe { native::copy(to, from, len) } { Ok(()) } else { Err(BusError) }
 }

@@ -39,11 +39,25 @@ macro_rules! function {
 unsafe extern "C" {
     #[link_name = symbol!("copy")]
     pub(super) fn copy(to: *mut u8, from: *const u8, len: usize) -> bool;
+    #[cfg(target_arch = "x86_64")]
+    #[link_name = symbol!("copy_string")]
+    fn copy_string(to: *mut u8, from: *const u8, len: usize) -> bool;
     /// `held` is the expected value before the call, and the word's former value after it.
     #[link_name = symbol!("compare_swap")]
     pub(super) fn compare_swap(word: *mut u64, held: &mut u64, new: u64) -> bool;
     #[link_name = symbol!("fault")]
     fn fault() -> bool;
+}
+
+/// As [`copy`], for many cache lines.
+///
+/// An ordinary store first fetches its line, perhaps from another core. A fast string instruction
+/// overwrites whole lines without that, which makes a copy to shared memory several times as fast.
+#[cfg(target_arch = "x86_64")]
+pub(super) unsafe fn copy_long(to: *mut u8, from: *const u8, len: usize) -> bool {
+    let routine = if is_x86_feature_detected!("ermsb") { copy_string } else { copy };
+    // SAFETY: the caller vouches for both ranges.
+    unsafe { routine(to, from, len) }
 }
 
 /// Copies 8 bytes in line, where no fault is caught.
@@ -71,9 +85,6 @@ pub(super) unsafe fn copy_byte(to: *mut u8, from: *const u8) {
 }
 
 // A length that is no multiple of a step is covered by a last step that overlaps the one before.
-//
-// An ordinary store first fetches its cache line, perhaps from another core. The string instruction
-// overwrites whole lines without that, which makes a long copy to shared memory several times as fast.
 #[cfg(target_arch = "x86_64")]
 global_asm!(
     ".pushsection .text.pinwise_racy, \"ax\", %progbits",
@@ -108,12 +119,7 @@ global_asm!(
         movups [rdi + rdx - 32], xmm2
         movups [rdi + rdx - 16], xmm3
         ret
-    24: mov rcx, rdx                    // More than 1024
-        rep movsb
-        ret
-    21: cmp rdx, 1024
-        ja 24b
-        movups xmm0, [rsi]              // 65 to 1024: the first 16, then aligned stores
+    21: movups xmm0, [rsi]              // More: the first 16, then aligned stores
         movups [rdi], xmm0
         lea r8, [rsi + rdx - 16]
         lea r9, [rdi + rdx - 16]
@@ -157,6 +163,11 @@ global_asm!(
         mov [rdi + rdx], cl
         jmp 6b
     7:  ret",
+    function!("copy_string"), // As copy
+    "   mov rcx, rdx
+        rep movsb
+        mov eax, 1
+        ret",
     function!("compare_swap"), // rdi: word, rsi: held, rdx: new
     "   mov rax, [rsi]
         lock cmpxchg [rdi], rdx

@@ -25,6 +25,7 @@ mod runs;
 mod self_test;
 mod servers;
 mod serving;
+mod shm;
 mod soak;
 mod transfer;
 mod validation;

@@ -90,8 +90,8 @@ fn open_with(name: &str, profiles: &[Profile]) -> pinwise::Device {
 }
 
 /// Runs the `tests` of this program again, by their full names, with every restriction that the
-/// transport has not `refused`. On `soft` each has a run of its own. Other devices are emulated and
-/// slow, so there they share two runs.
+/// transport has not `refused`. On `soft` each has a run of its own, and one more run is on `shm`.
+/// Other devices are emulated and slow, so there they share two runs.
 #[track_caller]
 pub fn rerun_with_each(tests: &[&str], refused: &[Profile]) {
     // The whole program is already being run with some.
@@ -100,24 +100,28 @@ pub fn rerun_with_each(tests: &[&str], refused: &[Profile]) {
     }
     let singly = Profile::ALL.map(|(profile, _)| vec![profile]);
     let together = Profile::TOGETHER.map(<[_]>::to_vec);
-    let runs = if crate::device_name() == pinwise::Device::SOFT { &singly[..] } else { &together };
+    let is_soft = crate::device_name() == pinwise::Device::SOFT;
+    if is_soft {
+        rerun("PINWISE_TEST_DEVICE", pinwise::Device::SHM, tests);
+    }
+    let runs = if is_soft { &singly[..] } else { &together };
     for run in runs {
         let taken = run.iter().filter(|profile| !refused.contains(profile));
         let names: Vec<_> = taken.map(|&profile| Profile::ALL[profile as usize].1).collect();
         if !names.is_empty() {
-            rerun(&names.join(","), tests);
+            rerun(VARIABLE, &names.join(","), tests);
         }
     }
 }
 
 #[track_caller]
-fn rerun(profiles: &str, tests: &[&str]) {
+fn rerun(variable: &str, value: &str, tests: &[&str]) {
     let mut command = Command::new(env::current_exe().unwrap());
-    let output = command.env(VARIABLE, profiles).arg("--exact").args(tests).output().unwrap();
+    let output = command.env(variable, value).arg("--exact").args(tests).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     let errors = String::from_utf8_lossy(&output.stderr);
     let all_passed = format!("test result: ok. {} passed", tests.len());
-    assert!(report.contains(&all_passed), "with {profiles}:\n{report}{errors}");
+    assert!(report.contains(&all_passed), "with {value}:\n{report}{errors}");
 }
 
 /// The same device, but for saying that its queues take no memory.
