@@ -24,7 +24,7 @@ pub(crate) struct Draft {
     maker: Option<Maker>,
 }
 
-fn in_proc(file: &File) -> String {
+pub(crate) fn in_proc(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 

@@ -48,6 +48,8 @@ mod target;
 mod unsynced;
 #[allow(unsafe_code)]
 mod writeback;
+#[allow(unsafe_code)]
+mod writers;
 
 pub use checksum::Checksum;
 pub use folder::{Folder, Times};

@@ -24,6 +24,7 @@ use crate::{
     place::Place,
     reread::{Reread, changed},
     rules, stdio,
+    writers::WriterWatch,
 };
 
 /// How long a silent pipe keeps the watcher waiting.
@@ -33,7 +34,8 @@ const POLL_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 ///
 /// Reading it fails if it changes meanwhile, so the bytes are right once a read has returned 0. To show
 /// that, a file's size and times are watched, and a file or a block device is read a second time at its
-/// end. Anything else is a stream, which is read once and cannot seek.
+/// end. A large file that nobody has open for writing is read once, and fails if anyone opens it so.
+/// Anything else is a stream, which is read once and cannot seek.
 pub struct Source {
     path: PathBuf,
     input: Reread<Input>,
@@ -54,6 +56,8 @@ struct Input {
     direct: Option<DirectReader>,
     /// No second reading will tell a `chmod` or a new link from a write.
     is_read_once: bool,
+    /// It stands in for the second reading.
+    writers: Option<WriterWatch>,
 }
 
 /// What a write changes, unless the writer sets the time back.
@@ -86,6 +90,7 @@ impl Input {
         }
         let len = end.map(|end| end.saturating_sub(origin));
         Ok(Self {
+            writers: len.and_then(|_| WriterWatch::start(&file, &metadata)),
             file,
             metadata,
             len,
@@ -155,6 +160,9 @@ impl Read for Input {
         if self.has_changed()? {
             return Err(changed());
         }
+        if let Some(writers) = self.writers.as_ref().filter(|_| count == 0) {
+            writers.check(&self.file)?;
+        }
         // Also at the end: Ctrl-C ends whatever feeds a pipe, and that must not pass for the end of the data.
         self.report()?;
         Ok(count)
@@ -203,6 +211,9 @@ impl Source {
             .map_err(|cause| Error::os(format_args!("cannot read {path:?}"), cause))?;
         let mut input = Reread::new(input);
         input.pass_hole = Input::pass_hole;
+        if input.source.writers.is_some() {
+            input.origin = None;
+        }
         Ok(Self { path: path.into(), input })
     }
 
@@ -212,6 +223,7 @@ impl Source {
     pub fn read_once(mut self) -> Self {
         self.input.origin = None;
         self.input.source.is_read_once = true;
+        self.input.source.writers = None;
         self
     }
 

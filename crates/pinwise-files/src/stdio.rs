@@ -2,7 +2,6 @@
 //!
 //! Rust's runtime opens `/dev/null` in their place before `main`. A copy would take that for an empty
 //! source, or for a target that has stored everything. So a constructor looks before the runtime does.
-//! This module holds the crate's only `unsafe`.
 
 use std::{
     fs::File,

@@ -26,8 +26,6 @@ use crate::{
 
 /// Fewer files are synced one by one, as `syncfs` also waits for what other programs have written.
 const MANY: usize = 8;
-/// ext4, XFS, Btrfs, F2FS and tmpfs. On others, such as FUSE, `syncfs` may not reach the storage.
-const WHOLLY_SYNCED: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
 
 /// Before Linux 5.17, `syncfs` reports success after some failures.
 static SYNCFS_REPORTS_ERRORS: LazyLock<bool> = LazyLock::new(|| {
@@ -36,6 +34,13 @@ static SYNCFS_REPORTS_ERRORS: LazyLock<bool> = LazyLock::new(|| {
     let numbers = release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok());
     numbers.ge([5, 17])
 });
+
+/// Whether `file` is on ext4, XFS, Btrfs, F2FS or tmpfs, which this kernel alone writes and syncs. On others,
+/// such as FUSE, `syncfs` may not reach the storage.
+pub(crate) fn is_local(file: &File) -> io::Result<bool> {
+    const MAGICS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
+    Ok(MAGICS.contains(&(fstatfs(file)?.f_type as u32)))
+}
 
 /// A file system.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,8 +52,7 @@ pub(crate) struct Volume {
 
 impl Volume {
     pub(crate) fn of(file: &File) -> io::Result<Self> {
-        let is_known = WHOLLY_SYNCED.contains(&(fstatfs(file)?.f_type as u32));
-        let trusts_syncfs = is_known && *SYNCFS_REPORTS_ERRORS;
+        let trusts_syncfs = is_local(file)? && *SYNCFS_REPORTS_ERRORS;
         Ok(Self { device: file.metadata()?.dev(), trusts_syncfs })
     }
 }

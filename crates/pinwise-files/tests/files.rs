@@ -344,3 +344,47 @@ fn what_has_no_true_size_is_a_stream() {
     drop(writer);
     assert_eq!(io::read_to_string(source).unwrap(), "piped");
 }
+
+#[test]
+fn a_large_file_is_read_once_unless_it_has_a_writer_and_fails_if_one_comes() {
+    const LEN: u64 = 16 << 20;
+    // tmpfs is where a store through a mapping leaves the times as they were.
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let path = folder.path().join("large");
+    fs::write(&path, vec![7; LEN as usize]).unwrap();
+    let open_for_writing = || File::options().write(true).open(&path).unwrap();
+    // How often the file was read to its end.
+    let readings = |meanwhile: &dyn Fn() -> Option<File>| {
+        let (ends, counted) = std::sync::mpsc::channel();
+        let mut last = 0;
+        let mut source = Source::open(&path).unwrap().watch(move |position| {
+            if std::mem::replace(&mut last, position) < LEN && position == LEN {
+                ends.send(()).unwrap();
+            }
+            Ok(())
+        });
+        source.read_exact(&mut [0; 100]).unwrap();
+        let _kept = meanwhile();
+        std::io::copy(&mut source, &mut std::io::sink()).map(|_| counted.try_iter().count())
+    };
+    // A process that another test is starting may hold the writer's descriptor for a moment.
+    assert!((0..100).any(|_| readings(&|| None).unwrap() == 1));
+    let new_metadata = || {
+        chmod(&path, 0o600);
+        fs::hard_link(&path, folder.path().join("link")).unwrap();
+        None
+    };
+    assert_eq!(readings(&new_metadata).unwrap(), 1);
+
+    let passing_writer = || {
+        drop(open_for_writing());
+        None
+    };
+    let passed = readings(&passing_writer).unwrap_err();
+    let stayed = readings(&|| Some(open_for_writing())).unwrap_err();
+    for error in [passed, stayed] {
+        assert!(error.to_string().contains("opened for writing"), "{error}");
+    }
+    let _writer = open_for_writing();
+    assert_eq!(readings(&|| None).unwrap(), 2);
+}
