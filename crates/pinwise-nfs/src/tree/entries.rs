@@ -180,17 +180,25 @@ fn check_same_kind(source: &Node, target: &Node) -> Result<()> {
 }
 
 /// Whether `kept` is what a file system makes of `time`. Some count in seconds, or in steps of 100 ns.
-pub(super) fn is_same_time(time: SystemTime, kept: SystemTime) -> bool {
+fn is_same_time(time: SystemTime, kept: SystemTime) -> bool {
     let (seconds, nanoseconds) = Times::split(time);
     let rounded = |step| (seconds, nanoseconds - nanoseconds % step);
     [1, 100, 1000, 1_000_000_000].map(rounded).contains(&Times::split(kept))
 }
 
-/// A writer can set the time of modification back, and some builds give every file the same. So the source
-/// must also not have been touched since the copy was. A skewed clock then costs at most a needless copy.
+/// Whether both have a time of modification that says when they were written, and it is the same. Nix, image
+/// layers, zip and npm give every file one time, which is before 1990.
+pub(super) fn have_same_real_time(source: &Attributes, target: &Attributes) -> bool {
+    const START_OF_1990: i64 = 631_152_000;
+    Times::split(source.modified).0 >= START_OF_1990
+        && is_same_time(source.modified, target.modified)
+}
+
+/// A writer can set the time of modification back, so the source must also not have been touched since the
+/// copy was. A target's clock that is ahead hides such a change for as long.
 fn is_up_to_date(source: &Attributes, target: &Attributes) -> bool {
     source.size == target.size
-        && is_same_time(source.modified, target.modified)
+        && have_same_real_time(source, target)
         && source.changed <= target.changed
 }
 

@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use super::{
     TreeEvent,
-    entries::{Copier, find, is_same_time, missing},
+    entries::{Copier, find, have_same_real_time, missing},
     files::{Direction, TargetFolder},
     side::{ITSELF, Side},
     tally::{cannot_copy, is_server_gone},
@@ -106,6 +106,13 @@ async fn becomes_destination<D: Direction>(
     let node = copier.from.lookup(&parent, &name).await?.ok_or_else(missing)?;
     let is_folder = node.attributes.kind == Kind::Directory;
     let Some((folder, there)) = existing else {
+        // A destination that is a link is followed, so the next run would write wherever this one's server said.
+        if node.attributes.kind == Kind::Symlink {
+            let why = "it is a link, and the destination itself would become one";
+            return Err(Error::invalid_input(why).with_help(
+                "end it in `/` to copy the folder that it leads to, or copy it into a folder",
+            ));
+        }
         if !is_folder && ends_as_directory(destination) {
             return Err(Error::os(
                 format_args!("there is no folder {destination:?}"),
@@ -173,7 +180,7 @@ type Contents<'a> = (&'a Attributes, &'a [Entry]);
 fn has_kept_time(source: &Attributes, target: &Attributes) -> bool {
     // Two files that were made within one tick of a clock have the same time too.
     let was_set = target.changed != target.modified;
-    source.kind == target.kind && was_set && is_same_time(source.modified, target.modified)
+    source.kind == target.kind && was_set && have_same_real_time(source, target)
 }
 
 /// Whether a folder is a finished copy of the one named `own`: it has no other names, and a time shows

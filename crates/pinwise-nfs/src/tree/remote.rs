@@ -18,7 +18,7 @@ use crate::{
     connection::Call,
     listing::{Listing, Room},
     operation::*,
-    paths::Last,
+    paths::{Last, ends_as_directory},
     status::{self, unless_missing},
 };
 
@@ -50,6 +50,7 @@ impl Side for Remote {
     }
 
     async fn locate(&self, path: &Path, last: Last) -> Result<(Handle, OsString)> {
+        let last = if ends_as_directory(path) { Last::Follow } else { last };
         let place = self.client.locate(path, last).await?;
         match (place.name(), &place.node) {
             (_, None) if place.is_link_target => Err(rules::dangling()),

@@ -22,7 +22,7 @@ fn set_mode(path: impl AsRef<Path>, mode: u32) {
 }
 
 fn set_time(path: impl AsRef<Path>, seconds: u64) {
-    let time = UNIX_EPOCH + Duration::new(seconds, 123_456_789);
+    let time = UNIX_EPOCH + Duration::new(1_000_000_000 + seconds, 123_456_789);
     File::open(path).unwrap().set_modified(time).unwrap();
 }
 
@@ -438,4 +438,41 @@ fn a_copy_can_be_a_task_of_its_own() {
     });
     runtime.block_on(task).unwrap().unwrap();
     assert_same(&original, &copy);
+}
+
+#[test]
+fn a_source_that_is_a_link_never_becomes_the_destination_and_a_slash_follows_it() {
+    each_client(|mock, client| {
+        let (scratch, tree) = sample();
+        let back = scratch.path().join("back");
+        let link = scratch.path().join("latest");
+        symlink("tree", &link).unwrap();
+        mock.add("/", "latest", LINK, b"copy");
+        fails_saying(put(client, &link, "/copy"), "the destination itself would become one");
+        put(client, link.join(""), "/copy").unwrap();
+        fails_saying(get(client, "/latest", &back), "the destination itself would become one");
+        get(client, "/latest/", &back).unwrap();
+        assert_same(&tree, &back);
+    });
+}
+
+#[test]
+fn a_placeholder_for_a_time_skips_nothing() {
+    each_client(|mock, client| {
+        let scratch = TempDir::new().unwrap();
+        let versions = ["v1", "v2"].map(|name| {
+            let folder = scratch.path().join(name);
+            fs::create_dir(&folder).unwrap();
+            fs::write(folder.join("file"), name).unwrap();
+            File::open(folder.join("file"))
+                .unwrap()
+                .set_modified(UNIX_EPOCH + Duration::from_secs(1))
+                .unwrap();
+            folder.join(".")
+        });
+        for version in versions {
+            put(client, version, "/copy").unwrap();
+        }
+        assert_eq!(mock.durable("/copy/file"), b"v2");
+    });
 }
