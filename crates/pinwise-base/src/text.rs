@@ -4,6 +4,9 @@
 /// `text` with whatever a terminal would act on written as an escape. Different texts stay
 /// different.
 pub fn printable(text: &str) -> String {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'\\') {
+        return text.into();
+    }
     // Backslashes stay escaped, which keeps different texts apart. Quotes are harmless.
     text.escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"")
 }

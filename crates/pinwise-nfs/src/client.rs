@@ -77,15 +77,18 @@ impl Client {
         }
         let user = credentials.uid.to_string();
         let auth = Auth::Sys(credentials);
+        // MOUNT is asked over TCP while the RDMA connection is made.
+        let exports = (version == Version::V3).then(|| {
+            let auth = auth.clone();
+            on_thread(move || Exports::list(server, mount_port, auth, timeout))
+        });
         let connection =
-            Connection::connect(&endpoint, server, version, auth.clone(), timeout, pool).await?;
-        let roots = match &connection.sessions {
-            Some(sessions) => Roots::Tree(
+            Connection::connect(&endpoint, server, version, auth, timeout, pool).await?;
+        let roots = match (&connection.sessions, exports) {
+            (Some(sessions), _) => Roots::Tree(
                 sessions.root().await.map_err(|e| e.context("cannot find the server's root"))?,
             ),
-            None => Roots::Exports(
-                on_thread(move || Exports::list(server, mount_port, auth, timeout)).await?,
-            ),
+            (None, exports) => Roots::Exports(exports.expect("it is version 3").await?),
         };
         Ok(Self(Arc::new(Shared { connection, roots, user })))
     }
@@ -102,9 +105,18 @@ impl Client {
         &self.0.user
     }
 
-    /// The counters of its connection, such as how often it has reconnected.
+    /// The counters of its connection, such as how often it has reconnected. They include those of the
+    /// second connection that a long upload makes.
     pub fn stats(&self) -> Result<ClientStats> {
-        self.connection().rpc.stats()
+        let mut stats = self.connection().rpc.stats()?;
+        if let Some(second) = self.connection().second.get() {
+            let more = second.stats()?;
+            stats.reconnects += more.reconnects;
+            stats.calls += more.calls;
+            stats.resent += more.resent;
+            stats.invalidations += more.invalidations;
+        }
+        Ok(stats)
     }
 
     /// As [`stat`](Self::stat), under any runtime.

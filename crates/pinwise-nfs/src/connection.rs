@@ -13,6 +13,7 @@ use pinwise_rpc::{Auth, Endpoint, Pending, Request, Response};
 use crate::{
     Version,
     operation::{GetLimits, Limits, Operation},
+    second::SecondConnection,
     status::{self, DELAY, server_sent},
     v3::{self, Procedure},
     v4::{
@@ -62,6 +63,7 @@ fn free_memory(device: &Device, pool: &Pool) -> usize {
 /// A client's RPC connection, with its session in version 4.1.
 pub(crate) struct Connection {
     pub rpc: pinwise_rpc::Client,
+    pub second: SecondConnection,
     pub timeout: Duration,
     /// Version 3 has none.
     pub sessions: Option<Sessions>,
@@ -79,6 +81,8 @@ pub(crate) struct Connection {
 pub(crate) struct Permit {
     slot: Option<Slot>,
     _ahead: Option<SemaphoreGuardArc>,
+    /// The connection that it goes through, unless that is the first.
+    rpc: Option<pinwise_rpc::Client>,
 }
 
 /// A call that has been sent. Dropping it cancels the call.
@@ -127,7 +131,7 @@ impl Connection {
         if let Some(pool) = &pool {
             config = config.pool(pool);
         }
-        let rpc = pinwise_rpc::Client::connect_async(endpoint, server, config).await?;
+        let rpc = pinwise_rpc::Client::connect_async(endpoint, server, config.clone()).await?;
         let sessions = (version == Version::V4_1).then(|| Sessions::new(rpc.clone(), timeout));
         let allowed = match &sessions {
             Some(sessions) => sessions.piece().await?,
@@ -142,6 +146,7 @@ impl Connection {
         let Pipeline { piece, ahead } = Pipeline::within(room);
         let ahead = Arc::new(Semaphore::new(ahead));
         Ok(Self {
+            second: SecondConnection::new(endpoint, server, config.pool(&rpc.pool()), room),
             rpc,
             timeout,
             sessions,
@@ -170,7 +175,7 @@ impl Connection {
             Some(sessions) => Some(sessions.slot().await?),
             None => None,
         };
-        Ok(Permit { slot, _ahead: None })
+        Ok(Permit { slot, _ahead: None, rpc: None })
     }
 
     /// For a further call of a transfer, if there are a slot and memory to spare. Nobody waits for
@@ -178,22 +183,33 @@ impl Connection {
     pub(crate) async fn spare_permit(&self) -> Result<Option<Permit>> {
         let Some(ahead) = self.ahead.try_acquire_arc() else { return Ok(None) };
         let slot = match &self.sessions {
-            Some(sessions) => sessions.spare_slot().await?,
-            None => return Ok(Some(Permit { slot: None, _ahead: Some(ahead) })),
+            Some(sessions) => match sessions.spare_slot().await? {
+                None => return Ok(None),
+                slot => slot,
+            },
+            None => None,
         };
-        Ok(slot.map(|slot| Permit { slot: Some(slot), _ahead: Some(ahead) }))
+        Ok(Some(Permit { slot, _ahead: Some(ahead), rpc: None }))
+    }
+
+    /// As [`spare_permit`](Self::spare_permit), for a write, which may go through the second connection.
+    pub(crate) async fn spare_write_permit(&self) -> Result<Option<Permit>> {
+        let permit = self.spare_permit().await?;
+        Ok(permit.map(|permit| Permit { rpc: self.second.take_turn(), ..permit }))
     }
 
     fn request(&self, permit: &mut Permit, call: &impl Call) -> Request {
+        let rpc = permit.rpc.as_ref().unwrap_or(&self.rpc);
         match &mut permit.slot {
-            Some(slot) => slot.request(&self.rpc, call),
-            None => v3::request(&self.rpc, call),
+            Some(slot) => slot.request(rpc, call),
+            None => v3::request(rpc, call),
         }
     }
 
     pub(crate) async fn send(&self, mut permit: Permit, call: &impl Call) -> Result<PendingCall> {
         let request = self.request(&mut permit, call);
-        Ok(PendingCall { pending: self.rpc.submit_async(request).await?, permit })
+        let pending = permit.rpc.as_ref().unwrap_or(&self.rpc).submit_async(request).await?;
+        Ok(PendingCall { pending, permit })
     }
 
     /// Waits for the answer to `call`, and sends it again for as long as the server puts it off.

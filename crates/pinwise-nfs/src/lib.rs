@@ -36,6 +36,7 @@ mod paths;
 mod put;
 mod reader;
 mod rights;
+mod second;
 mod status;
 mod tcp;
 mod tree;

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use crate::{
     Attributes, Client, Kind,
     client::attempt,
-    connection::{Answer, DEPTH, PendingCall},
+    connection::{Answer, DEPTH, MIN_PIECE, PendingCall},
     operation::{GetAttributes, Node, Read, ReadAndCheck},
     paths::Last,
 };
@@ -61,7 +61,12 @@ impl Client {
         attempt("read", path, async {
             let node = self.locate(path, Last::Follow).await?.existing()?.clone();
             check_regular(&node.attributes)?;
-            let piece = self.connection().piece_for(&node.handle, |limits| limits.read).await?;
+            // No server's limit is likely to be lower, and one that is makes it read short.
+            let piece = if node.attributes.size <= MIN_PIECE as u64 {
+                MIN_PIECE
+            } else {
+                self.connection().piece_for(&node.handle, |limits| limits.read).await?
+            };
             Ok(Reader::new(self, path, node, piece))
         })
         .await

@@ -136,7 +136,7 @@ impl<S: Read + Seek> Upload<'_, S> {
         if self.in_flight.len() == DEPTH {
             return Ok(None);
         }
-        let Some(permit) = connection.spare_permit().await? else { return Ok(None) };
+        let Some(permit) = connection.spare_write_permit().await? else { return Ok(None) };
         Ok(self.spare.take().or_else(|| pool.take(self.piece).ok()).map(|buffer| (permit, buffer)))
     }
 

@@ -6,7 +6,7 @@ mod tests;
 mod units;
 mod verbosity;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pinwise::Result;
@@ -30,9 +30,9 @@ use crate::{
 #[derive(Debug, Parser)]
 #[command(name = "pinwise", version)]
 #[command(arg = verbosity::arg().short('v'), mut_subcommands = verbosity::offer)]
-pub(crate) struct Cli {
+pub(crate) struct Line<C: Subcommand> {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: C,
     /// The most memory to map, pin and give to queues, for commands that move data or plan to [default: half of the machine's or the cgroup's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = number::size)]
     #[arg(display_order = 902)]
@@ -44,6 +44,22 @@ pub(crate) struct Cli {
     /// Serve Prometheus's metrics over HTTP, for commands that move data. Anyone who reaches the port can read them
     #[arg(long, global = true, value_name = "[ADDR:]PORT", display_order = 905)]
     pub metrics: Option<String>,
+}
+
+pub(crate) type Cli = Line<Command>;
+
+#[derive(Debug, Subcommand)]
+enum NoCommand {}
+
+/// The program with only the command `name`, for the commands that scripts run many times. Building every
+/// command's options takes longer than copying a small file.
+fn with_only(name: &OsStr) -> Option<clap::Command> {
+    let command = match name.to_str()? {
+        "nfs" => <nfs::Args as clap::Args>::augment_args(clap::Command::new("nfs")),
+        "block" => <block::Args as clap::Args>::augment_args(clap::Command::new("block")),
+        _ => return None,
+    };
+    Some(Line::<NoCommand>::command().subcommand(verbosity::offer(command)))
 }
 
 /// What follows from a command line as a whole.
@@ -137,7 +153,18 @@ impl Cli {
     }
 
     fn parse_words(words: &[OsString]) -> Result<(Self, Invocation), clap::Error> {
-        let mut program = Self::command();
+        // Help and errors come from the whole program.
+        let narrow = words.get(1).and_then(|name| with_only(name));
+        match narrow.map(|program| Self::parse_by(program, words)) {
+            Some(Ok(parsed)) => Ok(parsed),
+            _ => Self::parse_by(Self::command(), words),
+        }
+    }
+
+    fn parse_by(
+        mut program: clap::Command,
+        words: &[OsString],
+    ) -> Result<(Self, Invocation), clap::Error> {
         let matches = program.try_get_matches_from_mut(words)?;
         let cli = Self::from_arg_matches(&matches).map_err(|error| error.format(&mut program))?;
         let invocation = Invocation::of(&cli, &program, &matches);

@@ -21,6 +21,9 @@ use crate::{
     signals::Interruption,
 };
 
+/// A file of this size comes in one call, sooner than `pinwise stat` could ask.
+const AT_ONCE: u64 = 64 << 10;
+
 /// With `-` for the file this is `cat`.
 pub(super) fn get(
     server: &Server,
@@ -38,7 +41,9 @@ pub(super) fn get(
         let reader = if file == "-" { reader } else { reader.map_err(suggest_recursion) }?;
         let file = destination(file, &remote.path);
         let local = open_target(&file, reader.attributes().mode, common, &interruption)?;
-        crate::stat::answer();
+        if reader.attributes().size > AT_ONCE {
+            crate::stat::answer();
+        }
         let is_stdout = local.is_stdout();
         let bar =
             if is_stdout { ProgressBar::hidden() } else { progress(reader.attributes().size) };

@@ -1,14 +1,17 @@
 //! `pinwise nfs ls` and `stat`. Names and owners are the server's text, so all are escaped here.
 
 use std::{
+    fmt::Write,
+    future::ready,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use pinwise::{Budget, ByteSize, Result};
-use pinwise_base::text::{columns, printable};
-use pinwise_nfs::{Attributes, Kind};
+use pinwise_base::text::printable;
+use pinwise_nfs::{Attributes, Entry, Kind};
 use rustix::io::Errno;
 use serde_json::{Value, json};
 
@@ -18,11 +21,20 @@ use crate::copying::put_name;
 /// The start of the year 10000, from which RFC 3339 cannot write a time.
 const END_OF_DATES: Duration = Duration::from_secs(253_402_300_800);
 
+/// What a byte of text costs until it is printed. It is held up to four times, and an escape makes it up to six.
+const PER_BYTE: usize = 24;
+
+/// How many links of a listing are read at once.
+const LINKS_AT_ONCE: usize = 16;
+
 /// How listing a file fails, or a link that leads to no directory of the server's.
 const NO_DIRECTORY: [Errno; 4] = [Errno::NOTDIR, Errno::NOENT, Errno::LOOP, Errno::XDEV];
 
 /// Different names stay different, and none acts on a terminal.
 pub(super) fn text(name: &Path) -> String {
+    if let Some(name) = name.to_str() {
+        return printable(name);
+    }
     let chunks = name.as_os_str().as_bytes().utf8_chunks();
     chunks
         .map(|chunk| format!("{}{}", printable(chunk.valid()), chunk.invalid().escape_ascii()))
@@ -45,7 +57,8 @@ fn kind(kind: Kind) -> (&'static str, char) {
 
 /// Such as `drwxr-sr-x`.
 fn permissions(type_letter: char, mode: u32) -> String {
-    let mut letters = String::from(type_letter);
+    let mut letters = String::with_capacity(10);
+    letters.push(type_letter);
     for (shift, special, [with_x, alone]) in
         [(6, 0o4000, ['s', 'S']), (3, 0o2000, ['s', 'S']), (0, 0o1000, ['t', 'T'])]
     {
@@ -87,18 +100,15 @@ impl Item {
         self.attributes.as_ref().is_some_and(|attributes| attributes.kind == Kind::Symlink)
     }
 
-    /// The most memory that it takes until it is printed.
+    /// The most memory that it takes until it is printed, without a link's target.
     fn cost(&self, long: bool, json: bool) -> usize {
-        /// A text is held up to four times, and an escape makes one byte up to six.
-        const PER_BYTE: usize = 24;
         let fixed = match (json, long) {
             (true, _) => 6 << 10,
             (false, true) => 2 << 10,
             (false, false) => 1 << 10,
         };
-        let link = self.link.as_ref().map_or(0, |link| link.as_os_str().len());
         let owners = self.attributes.as_ref().map_or(0, |it| it.owner.len() + it.group.len());
-        fixed + PER_BYTE * (self.name.as_os_str().len() + link + owners)
+        fixed + PER_BYTE * (self.name.as_os_str().len() + owners)
     }
 
     fn json(&self) -> Value {
@@ -131,18 +141,58 @@ impl Item {
         }
     }
 
-    /// All but the name, which is left out of the table so that its spaces stay as they are.
-    fn row(&self) -> Vec<String> {
-        let Some(attributes) = &self.attributes else { return vec!["?".into(); 6] };
-        vec![
-            permissions(kind(attributes.kind).1, attributes.mode),
-            printable(&attributes.owner),
-            printable(&attributes.group),
-            attributes.links.to_string(),
-            attributes.size.to_string(),
-            date(attributes.modified, humantime::format_rfc3339_seconds),
+    /// The widths of its owner, group, links, size and time.
+    fn widths(&self) -> [usize; 5] {
+        let Some(attributes) = &self.attributes else { return [1; 5] };
+        let digits = |number: u64| number.checked_ilog10().unwrap_or(0) as usize + 1;
+        let since = attributes.modified.duration_since(SystemTime::UNIX_EPOCH);
+        let time = if since.is_ok_and(|since| since < END_OF_DATES) {
+            "1970-01-01T00:00:00Z".len()
+        } else {
+            exact(attributes.modified).len()
+        };
+        [
+            printable(&attributes.owner).chars().count(),
+            printable(&attributes.group).chars().count(),
+            digits(attributes.links.into()),
+            digits(attributes.size),
+            time,
         ]
     }
+}
+
+/// The lines of `ls -l`. They are written straight into one text, as there may be millions.
+fn long_lines(items: &[&Item]) -> String {
+    let mut widths = [0; 5];
+    for item in items {
+        for (widest, width) in widths.iter_mut().zip(item.widths()) {
+            *widest = width.max(*widest);
+        }
+    }
+    let [owner, group, links, size, time] = widths;
+    let mut lines = String::new();
+    for item in items {
+        let label = item.label();
+        // Writing to a string cannot fail.
+        let _ = match &item.attributes {
+            Some(it) => writeln!(
+                lines,
+                "{}  {:owner$}  {:group$}  {:links$}  {:size$}  {:>time$}  {label}",
+                permissions(kind(it.kind).1, it.mode),
+                printable(&it.owner),
+                printable(&it.group),
+                it.links,
+                it.size,
+                date(it.modified, humantime::format_rfc3339_seconds),
+            ),
+            None => writeln!(
+                lines,
+                "{0:10}  {0:owner$}  {0:group$}  {0:>links$}  {0:>size$}  {0:>time$}  {label}",
+                "?"
+            ),
+        };
+    }
+    lines
 }
 
 fn item(remote: &RemotePath) -> Result<Item> {
@@ -155,26 +205,50 @@ fn item(remote: &RemotePath) -> Result<Item> {
     Ok(item)
 }
 
+fn is(error: &pinwise::Error, errno: Errno) -> bool {
+    error.raw_os_error() == Some(errno.raw_os_error())
+}
+
+/// Reads the targets of the links, and calls `charge` with each. It drops the links that have gone meanwhile.
+fn read_links(
+    remote: &RemotePath,
+    items: &mut Vec<Item>,
+    mut charge: impl FnMut(usize) -> Result<()>,
+) -> Result<()> {
+    let links = items.iter_mut().filter(|item| item.is_link());
+    let reads = stream::iter(links).map(async |item| {
+        match remote.client.read_link_async(remote.path.join(&item.name)).await {
+            Err(error) if is(&error, Errno::NOENT) => Ok(0),
+            target => Ok(item.link.insert(target?).as_os_str().len()),
+        }
+    });
+    let charged = |len| ready(charge(PER_BYTE * len));
+    pinwise_runtime::block(reads.buffer_unordered(LINKS_AT_ONCE).try_for_each(charged))?;
+    items.retain(|item| item.link.is_some() || !item.is_link());
+    Ok(())
+}
+
 pub(super) fn list(remote: &mut RemotePath, long: bool) -> Result<()> {
-    let is =
-        |error: &pinwise::Error, errno: Errno| error.raw_os_error() == Some(errno.raw_os_error());
-    let mut items = Vec::new();
+    let json = remote.wants_json();
     let owner = Budget::process().owner("listing");
     let mut charges = Vec::new();
+    let mut charge = |bytes| {
+        charges
+            .push(owner.charge(bytes).map_err(|error| error.context("cannot hold the listing"))?);
+        Ok(())
+    };
+    let mut items = Vec::new();
     match remote.client.list(&remote.path) {
         Ok(entries) => {
-            for entry in entries {
-                let mut item =
-                    Item { name: entry.name.into(), attributes: entry.attributes, link: None };
-                if item.is_link() && (long || remote.wants_json()) {
-                    item.link = match remote.client.read_link(remote.path.join(&item.name)) {
-                        Err(error) if is(&error, Errno::NOENT) => continue,
-                        link => Some(link?),
-                    };
-                }
-                let charge = owner.charge(item.cost(long, remote.wants_json()));
-                charges.push(charge.map_err(|error| error.context("cannot hold the listing"))?);
-                items.push(item);
+            let item = |entry: Entry| Item {
+                name: entry.name.into(),
+                attributes: entry.attributes,
+                link: None,
+            };
+            items = entries.into_iter().map(item).collect();
+            charge(items.iter().map(|item| item.cost(long, json)).sum())?;
+            if long || json {
+                read_links(remote, &mut items, charge)?;
             }
         }
         // A file, or a link that leads to no directory, is listed itself.
@@ -183,20 +257,22 @@ pub(super) fn list(remote: &mut RemotePath, long: bool) -> Result<()> {
         }
         Err(error) => return Err(error),
     }
-    items.sort_by(|a, b| a.name.cmp(&b.name));
+    // References are cheaper to move than items, and bytes cheaper to compare than paths.
+    let mut sorted: Vec<_> = items.iter().map(|item| (item.name.as_os_str(), item)).collect();
+    sorted.sort_unstable_by_key(|&(name, _)| name);
+    let sorted: Vec<_> = sorted.into_iter().map(|(_, item)| item).collect();
     let mut lines = String::new();
     let mut entries = Vec::new();
-    if remote.wants_json() {
-        entries.extend(items.iter().map(Item::json));
+    if json {
+        entries.extend(sorted.into_iter().map(Item::json));
     } else if long {
-        let table = columns(&items.iter().map(Item::row).collect::<Vec<_>>(), 3..6);
-        lines.extend(
-            table.lines().zip(&items).map(|(row, item)| format!("{row}  {}\n", item.label())),
-        );
+        lines = long_lines(&sorted);
     } else {
-        lines.extend(items.iter().map(|item| text(&item.name) + "\n"));
+        lines.extend(sorted.into_iter().map(|item| text(&item.name) + "\n"));
     }
-    remote.report(lines, json!({ "entries": entries }));
+    let mut fields = json!({});
+    fields["entries"] = Value::Array(entries);
+    remote.report(lines, fields);
     Ok(())
 }
 

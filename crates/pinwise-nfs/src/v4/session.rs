@@ -7,7 +7,7 @@
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -57,6 +57,8 @@ struct Session {
     released: Sender<SlotState>,
     free: Receiver<SlotState>,
     lost: AtomicBool,
+    /// If the call that began the session could ask for it.
+    root: OnceLock<Handle>,
 }
 
 #[derive(Clone, Copy)]
@@ -171,7 +173,10 @@ impl Sessions {
 
     /// The root of the server's namespace.
     pub(crate) async fn root(&self) -> Result<Handle> {
-        self.run(&GetRoot).await
+        match self.session().await?.root.get() {
+            Some(root) => Ok(root.clone()),
+            None => self.run(&GetRoot).await,
+        }
     }
 
     /// Makes a call that version 3 has no counterpart of, and that may be done twice.
@@ -276,16 +281,25 @@ impl Sessions {
         // A new client must send RECLAIM_COMPLETE before its first OPEN (section 18.51.3).
         let state = session.free.try_recv().expect("a session has a slot");
         let mut slot = Slot { session: session.clone(), state };
-        let mut call = slot.begin(&self.rpc, 1, true);
+        let mut call = slot.begin(&self.rpc, 1 + GetRoot::COUNT, true);
         call.args().u32(RECLAIM_COMPLETE).bool(false);
+        GetRoot.arguments(&mut call);
         let response = self.rpc.call_async(call).await?;
         if let Some(cause) = slot.handle_reply(&response)? {
             return Ok(Err(cause));
         }
-        match response.results().u32()? {
-            OK | COMPLETE_ALREADY => Ok(Ok(session)),
-            status => Err(refusal(status)),
+        let mut results = response.results();
+        header(&mut results)?;
+        past(&mut results, &[SEQUENCE])?;
+        results.fixed(SEQUENCE_RESULT)?;
+        match status_of(&mut results, RECLAIM_COMPLETE)? {
+            OK | COMPLETE_ALREADY => {}
+            status => return Err(refusal(status)),
         }
+        if let Ok(root) = GetRoot.results(&mut results) {
+            session.root.get_or_init(|| root);
+        }
+        Ok(Ok(session))
     }
 
     fn create_session(&self, client: u64, sequence: u32) -> Request {
@@ -355,5 +369,6 @@ fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
         released,
         free,
         lost: AtomicBool::new(false),
+        root: OnceLock::new(),
     })
 }

@@ -183,3 +183,23 @@ async fn every_call_can_be_spawned_under_tokio() {
     task.await.unwrap().unwrap();
     assert!(mock.names("/").is_empty());
 }
+
+#[test]
+fn long_uploads_share_two_connections_and_outlast_a_restart() {
+    each_client(|mock, client| {
+        let bytes = pattern(1, 30 * PIECE);
+        let put = || client.put("/file", Cursor::new(&bytes), 0o644).unwrap();
+        // The second connection is made in the background, so the first upload may end without it.
+        let has_two = (0..100).any(|_| {
+            put();
+            mock.state().peers.len() == 2
+        });
+        assert!(has_two);
+        assert!(mock.state().sessions.made <= 1);
+        mock.state().on("WRITE", 11..12, Fault::Crash);
+        mock.state().on("WRITE", 20..21, Fault::DropReply);
+        put();
+        assert!(mock.durable("/file") == bytes);
+        assert_eq!(mock.names("/"), ["file"]);
+    });
+}

@@ -9,7 +9,7 @@ mod v3;
 mod v4;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     net::SocketAddr,
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -64,6 +64,8 @@ pub(crate) struct State {
     pub counts: HashMap<&'static str, usize>,
     pub sessions: v4::Sessions,
     pub has_acls: bool,
+    /// The connections that calls have come from.
+    pub peers: HashSet<SocketAddr>,
     /// Who the latest call was from.
     pub caller: Option<Credentials>,
     /// What another client does just after the next fault.
@@ -155,6 +157,7 @@ impl Service for Nfs {
     fn call(&mut self, _: &mut Context<'_>, call: Call) {
         let mut state = self.0.lock().unwrap();
         *state.counts.entry("calls").or_default() += 1;
+        state.peers.insert(call.peer().address());
         if let Ok(Auth::Sys(credentials)) = call.auth() {
             state.caller = Some(credentials);
         }
@@ -224,6 +227,7 @@ impl Mock {
             sessions: v4::Sessions::default(),
             has_acls: true,
             caller: None,
+            peers: HashSet::new(),
             meanwhile: None,
             verifier: 1,
             faults: Vec::new(),

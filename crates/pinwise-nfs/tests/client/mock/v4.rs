@@ -275,7 +275,10 @@ fn run(
             state.sessions.live.remove(args.fixed(16).unwrap()).ok_or(10052u32)?;
         }
         57 => state.begin("DESTROY_CLIENTID")?,
-        58 => state.begin("RECLAIM_COMPLETE")?,
+        58 => {
+            let _one_file_system = args.bool().unwrap();
+            state.begin("RECLAIM_COMPLETE")?;
+        }
         _ => panic!("operation {operation}"),
     }
     Ok(())

@@ -1,0 +1,62 @@
+//! A second connection for long uploads.
+//!
+//! A software device, and Linux's server, do one connection's work on one core at a time. The second is made
+//! in the background, and carries every other write. In version 4.1 both belong to the same session. Reads
+//! gain nothing from it.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use pinwise_rpc::{Client, ClientConfig, Endpoint};
+
+use crate::waiting::on_thread;
+
+/// How many pieces are sent ahead of others before it is made. A shorter upload would end before it is ready.
+const AFTER_PIECES: u64 = 8;
+/// With less free memory than this, a client keeps to one connection.
+const MIN_ROOM: usize = 64 << 20;
+
+pub(crate) struct SecondConnection {
+    /// `None` if it is not to be made.
+    plan: Option<(Endpoint, SocketAddr, ClientConfig)>,
+    pieces: AtomicU64,
+    made: Arc<OnceLock<Client>>,
+}
+
+impl SecondConnection {
+    pub(crate) fn new(
+        endpoint: &Endpoint,
+        server: SocketAddr,
+        config: ClientConfig,
+        room: usize,
+    ) -> Self {
+        let plan = (room >= MIN_ROOM).then(|| (endpoint.clone(), server, config));
+        Self { plan, pieces: AtomicU64::new(0), made: Arc::default() }
+    }
+
+    pub(crate) fn get(&self) -> Option<&Client> {
+        self.made.get()
+    }
+
+    /// Counts a piece, and gives the connection if the piece is to go through it.
+    pub(crate) fn take_turn(&self) -> Option<Client> {
+        let piece = self.pieces.fetch_add(1, Relaxed);
+        if piece == AFTER_PIECES
+            && let Some((endpoint, server, config)) = self.plan.clone()
+        {
+            let made = self.made.clone();
+            // If the server takes no second connection, the first does all.
+            drop(on_thread(move || {
+                let client = Client::connect(endpoint, server, config)?;
+                made.get_or_init(|| client);
+                Ok(())
+            }));
+        }
+        self.get().filter(|_| piece.is_multiple_of(2)).cloned()
+    }
+}
