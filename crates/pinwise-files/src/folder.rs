@@ -155,6 +155,11 @@ impl Folder {
     pub fn make_link(&self, name: &OsStr, target: &OsStr, times: Times) -> Result<()> {
         symlinkat(target, &self.directory, name)
             .map_err(|errno| Error::os("the link cannot be made", errno))?;
+        self.set_link_times(name, times)
+    }
+
+    /// Sets the times of a symbolic link itself.
+    pub fn set_link_times(&self, name: &OsStr, times: Times) -> Result<()> {
         utimensat(&self.directory, name, &times.stamps(), AtFlags::SYMLINK_NOFOLLOW)
             .map_err(times_error)
     }

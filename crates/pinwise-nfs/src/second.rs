@@ -7,7 +7,7 @@
 use std::{
     net::SocketAddr,
     sync::{
-        Arc, OnceLock,
+        Arc, Once, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -16,14 +16,13 @@ use pinwise_rpc::{Client, ClientConfig, Endpoint};
 
 use crate::waiting::on_thread;
 
-/// How many pieces are sent ahead of others before it is made. A shorter upload would end before it is ready.
-const AFTER_PIECES: u64 = 8;
 /// With less free memory than this, a client keeps to one connection.
 const MIN_ROOM: usize = 64 << 20;
 
 pub(crate) struct SecondConnection {
     /// `None` if it is not to be made.
     plan: Option<(Endpoint, SocketAddr, ClientConfig)>,
+    started: Once,
     pieces: AtomicU64,
     made: Arc<OnceLock<Client>>,
 }
@@ -36,19 +35,17 @@ impl SecondConnection {
         room: usize,
     ) -> Self {
         let plan = (room >= MIN_ROOM).then(|| (endpoint.clone(), server, config));
-        Self { plan, pieces: AtomicU64::new(0), made: Arc::default() }
+        Self { plan, started: Once::new(), pieces: AtomicU64::new(0), made: Arc::default() }
     }
 
     pub(crate) fn get(&self) -> Option<&Client> {
         self.made.get()
     }
 
-    /// Counts a piece, and gives the connection if the piece is to go through it.
-    pub(crate) fn take_turn(&self) -> Option<Client> {
-        let piece = self.pieces.fetch_add(1, Relaxed);
-        if piece == AFTER_PIECES
-            && let Some((endpoint, server, config)) = self.plan.clone()
-        {
+    /// Starts to make it, unless that has been tried.
+    pub(crate) fn start(&self) {
+        self.started.call_once(|| {
+            let Some((endpoint, server, config)) = self.plan.clone() else { return };
             let made = self.made.clone();
             // If the server takes no second connection, the first does all.
             drop(on_thread(move || {
@@ -56,7 +53,12 @@ impl SecondConnection {
                 made.get_or_init(|| client);
                 Ok(())
             }));
-        }
+        });
+    }
+
+    /// Counts a piece, and gives the connection if the piece is to go through it.
+    pub(crate) fn take_turn(&self) -> Option<Client> {
+        let piece = self.pieces.fetch_add(1, Relaxed);
         self.get().filter(|_| piece.is_multiple_of(2)).cloned()
     }
 }

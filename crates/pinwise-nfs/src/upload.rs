@@ -133,6 +133,10 @@ impl<S: Read + Seek> Upload<'_, S> {
             };
             return Ok(Some((connection.permit().await?, buffer)));
         }
+        // A shorter upload would end before the connection is ready.
+        if self.position >= (DEPTH * self.piece) as u64 {
+            connection.second.start();
+        }
         if self.in_flight.len() == DEPTH {
             return Ok(None);
         }

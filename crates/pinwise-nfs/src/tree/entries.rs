@@ -311,11 +311,11 @@ impl<D: Direction> Copier<D> {
         let name = item.target();
         match old {
             None => self.to.make_link(&pair.to, name, &text, times).await?,
-            // An interrupted run may have left it without its times.
-            Some(old)
-                if is_same_time(times.modified, old.attributes.modified)
-                    && self.to.read_link(&pair.to, name, &old).await? == text =>
-            {
+            Some(old) if self.to.read_link(&pair.to, name, &old).await? == text => {
+                // An interrupted run may have left it without its times. Ganesha keeps none for a link.
+                if !is_same_time(times.modified, old.attributes.modified) {
+                    unless_gone(self.to.set_link_times(&pair.to, name, &old, times).await)?;
+                }
                 self.tally.count(|totals| totals.skipped += 1);
                 return Ok(());
             }

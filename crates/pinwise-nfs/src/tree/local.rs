@@ -118,6 +118,16 @@ impl Side for Local {
         folder.make_link(name, target, times)
     }
 
+    async fn set_link_times(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        _: &Node,
+        times: Times,
+    ) -> Result<()> {
+        folder.set_link_times(name, times)
+    }
+
     async fn replace_link(
         &self,
         folder: &Folder,

@@ -102,6 +102,10 @@ impl Side for Remote {
         self.client.set_times(&link.handle, times).await
     }
 
+    async fn set_link_times(&self, _: &Handle, _: &OsStr, link: &Node, times: Times) -> Result<()> {
+        self.client.set_times(&link.handle, times).await
+    }
+
     async fn replace_link(
         &self,
         folder: &Handle,

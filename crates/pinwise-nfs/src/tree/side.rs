@@ -49,6 +49,14 @@ pub(super) trait Side: Sync {
         times: Times,
     ) -> impl Step<()>;
 
+    fn set_link_times(
+        &self,
+        folder: &Self::Folder,
+        name: &OsStr,
+        link: &Node,
+        times: Times,
+    ) -> impl Step<()>;
+
     /// Puts the link `draft` in the place of the link `old`, which has `name`.
     fn replace_link(
         &self,
