@@ -1,7 +1,7 @@
-"""Transfers of shuffled pages that are never adjacent, beside Mooncake, NIXL and bare sockets."""
+"""Transfers of shuffled pages that are never adjacent, beside Mooncake, NIXL and bare copies."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from multiprocessing import get_context
@@ -25,6 +25,7 @@ from .harness import (
     Missing,
     field,
     pair,
+    run,
     size_text,
 )
 
@@ -135,6 +136,19 @@ def resident(engine: str) -> Measure:
     return lambda: ends(engine, "soft").resident()
 
 
+@cache
+def build_ring() -> None:
+    run(["gcc", "-O2", "-pthread", "-o", "ring", Path(__file__).with_name("ring.c")])
+
+
+def bare_ring(shape: Shape) -> tuple[str, Measure]:
+    def turn() -> float:
+        build_ring()
+        return float(run(["./ring", shape.count, shape.size, TURN]))
+
+    return "a bare ring", turn
+
+
 def job(way: str, device: str, shape: Shape, ours: Measure, *peers: str) -> Job:
     theirs = [(peer, python(peer, device, shape)) for peer in peers]
     return Job(f"{way} {shape.name}", device, shape.unit[0], ours, theirs)
@@ -153,7 +167,8 @@ def jobs() -> Iterator[Job]:
     ]:
         yield job(way, "soft", shape, python("pinwise", "soft", shape), *MODULES)
     for shape in [TINY, SMALL, MEDIUM, LARGE]:
-        yield job(way, "shm", shape, python("pinwise", "shm", shape), "NIXL")
+        on_shm = job(way, "shm", shape, python("pinwise", "shm", shape), "NIXL")
+        yield on_shm if shape is TINY else replace(on_shm, peers=[*on_shm.peers, bare_ring(shape)])
 
     address = f"{HOST}:{{port}}"
     for shape in [TINY, MEDIUM]:

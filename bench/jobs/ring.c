@@ -1,8 +1,8 @@
 /* The limit of `shm` for pages: a ring of 256 KiB between two cores, with one copy on each and no header.
  *
- *     bare-ring PAGES BYTES SECONDS      prints GiB/s, the better of two ways to copy
+ *     ring PAGES BYTES SECONDS      prints GiB/s, the better of two ways to copy
  *
- * Pages are scattered, and never adjacent. BYTES is a power of two. It takes the first two cores that it may use.
+ * Pages are scattered, and never adjacent. BYTES is a power of two. It takes the last two cores that it may use.
  */
 #define _GNU_SOURCE
 #include <err.h>
@@ -47,7 +47,7 @@ static size_t place(size_t position)
 
 static void take_core(int skipped)
 {
-    for (int core = 0; core < CPU_SETSIZE; core++) {
+    for (int core = CPU_SETSIZE - 1; core >= 0; core--) {
         if (!CPU_ISSET(core, &allowed) || skipped--)
             continue;
         cpu_set_t only;
@@ -122,7 +122,7 @@ int main(int count, char **words)
         page_bytes = strtoul(words[2], NULL, 10);
     }
     if (!pages || !page_bytes || page_bytes & (page_bytes - 1))
-        errx(2, "usage: bare-ring PAGES BYTES SECONDS, where BYTES is a power of two");
+        errx(2, "usage: ring PAGES BYTES SECONDS, where BYTES is a power of two");
     if (sched_getaffinity(0, sizeof allowed, &allowed))
         err(1, "cannot list the cores");
     chunk = page_bytes < MOST_CHUNK ? page_bytes : MOST_CHUNK;
