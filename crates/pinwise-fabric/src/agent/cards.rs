@@ -47,6 +47,11 @@ impl Port {
     }
 }
 
+/// A want of memory or descriptors is the host's fault, and none of a port or a link.
+pub(super) fn is_shortage(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::OverBudget | ErrorKind::SystemLimit)
+}
+
 /// Opens the cards of `plan`, among those that are `offered` or else the machine's. The ports are in
 /// the order of the description's cards, with `None` for those that are down.
 pub(super) fn open(
@@ -69,6 +74,11 @@ pub(super) fn open(
             let gpu = nearest(&gpus, name, index);
             let port =
                 device.clone().and_then(|device| examine(device, number, gpu, plan, &mut card));
+            if let Err(error) = &port
+                && is_shortage(error)
+            {
+                return Err(error.clone().context(&card.device));
+            }
             card.down = port.as_ref().err().map(explain);
             cards.push(card);
             ports.push(port.ok());

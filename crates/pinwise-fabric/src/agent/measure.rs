@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Error, ErrorKind, Event, Features, Operation, Request, Result};
+use pinwise::{Error, ErrorKind, Event, Operation, Request, Result};
 
 use super::{control::Control, link::Link};
 use crate::wire::{Measured, Pace, Trouble, explain};
@@ -124,8 +124,8 @@ impl Sender<'_> {
     }
 
     fn latency_us(&mut self, control: &mut Control<'_>, spins: bool) -> Result<f64> {
-        // On `soft` the peer's processor answers, and that sleeps anyway.
-        let spins = spins && !self.link.worker.device().supports(Features::HOST_PROGRESS);
+        // Only a card on a bus does without processors. `soft`, rxe and siw may need this very core.
+        let spins = spins && self.link.worker.device().pins_queues();
         let mut halves = Vec::with_capacity(MOST_PROBES);
         let end = Instant::now() + self.pace.duration / 20;
         while halves.len() < LEAST_PROBES || halves.len() < MOST_PROBES && Instant::now() < end {
@@ -229,7 +229,7 @@ impl Sender<'_> {
                     let message = format!("a read had no answer within {:?}", self.pace.patience);
                     return Err(Error::new(ErrorKind::TimedOut, message));
                 }
-                // rxe and siw do their work in the kernel's threads, which may need this core.
+                // Rank 0's leader may need this core.
                 None if spins => thread::yield_now(),
                 None => control.sleep([&mut self.link.worker], Some(deadline))?,
             }

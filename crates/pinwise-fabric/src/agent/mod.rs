@@ -194,12 +194,7 @@ impl<'a, 'c> Agent<'a, 'c> {
             let link =
                 self.admit(purpose.peer).and_then(|()| Link::open(port, &self.plan, purpose));
             match &link {
-                // A want of memory or descriptors is no fault of a link.
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::OverBudget | ErrorKind::SystemLimit) =>
-                {
-                    return Err(error.clone());
-                }
+                Err(error) if cards::is_shortage(error) => return Err(error.clone()),
                 Ok(link) if purpose.sends => {
                     Pattern::initial(index).fill(&link.buffer, 0, AREA_BYTES)?
                 }

@@ -75,7 +75,7 @@ pub(super) fn remedy(scope: Scope, reason: Reason) -> &'static str {
             "compare `lspci` and `dmesg` with a good host's, and reseat the card; the driver numbers the cards that it finds, so the lost one may have had another name"
         }
         (Down, _) => {
-            "check the cable, the switch port and, on InfiniBand, the subnet manager; if the port is meant to be unused, name the others with --device"
+            "run `pinwise doctor` there; if the link is down, check the cable, the switch port and, on InfiniBand, the subnet manager; if the port is meant to be unused, name the others with --device"
         }
         (LowRate, _) => {
             "reseat or replace the cable and its transceivers, and compare the switch port's speed and width with its neighbours'"

@@ -120,6 +120,15 @@ fn a_rank_that_never_comes_is_a_finding() {
 }
 
 #[test]
+fn a_rank_that_is_short_of_memory_has_failed_and_its_port_is_not_down() {
+    let Some(run) = Run::of("rank 1 b --memory 300K; rank 2 c; rank 0 a --wait 60") else { return };
+    let report = run.report("a");
+    assert_eq!(suspects(&report), ["1 failed"]);
+    assert_has(&report["suspects"], "--memory");
+    assert_eq!(directions_passed(&report), 2);
+}
+
+#[test]
 fn ranks_say_so_when_the_leader_dies_stops_or_never_comes() {
     let script = r#"QUICK="-d soft --wait 60"
         rank 0 a; leader=$!; rank 1 killed; b=$!; joined a
