@@ -126,12 +126,15 @@ fn devices(plan: &Plan, offered: Option<&Cards>) -> Result<(Vec<Named>, bool)> {
         return Ok((opened.collect(), is_fallback));
     };
     let usable = offered.usable()?;
+    let usable_names: Vec<_> = usable.iter().map(|device| device.name().to_owned()).collect();
+    let missing = Error::new(ErrorKind::NotFound, "the server offers no such device")
+        .with_help(format!("it has: {}", usable_names.join(", ")));
     if names.is_empty() {
-        names = usable.iter().map(|device| device.name().to_owned()).collect();
+        names = usable_names;
     }
     let find = |name: &str| {
         let found = usable.iter().find(|device| device.name() == name).cloned();
-        found.ok_or_else(|| Error::new(ErrorKind::NotFound, "the server offers no such device"))
+        found.ok_or_else(|| missing.clone())
     };
     let found = names.into_iter().map(|name| (name.clone(), find(&name)));
     Ok((found.collect(), offered.is_fallback() && plan.devices.is_empty()))

@@ -58,6 +58,17 @@ fn roce_and_infiniband_rails_pass_and_one_that_is_down_everywhere_is_one_fault()
 }
 
 #[test]
+fn a_mistyped_device_is_answered_with_those_that_there_are() {
+    let Some(machine) = mixed_machine() else { return };
+    let (_server, hosts) = serve(&machine);
+    let line = format!("fabric test -d mlx_0 --timeout 30 --json --hosts {}", hosts.join(","));
+    let detail = &report(pinwise(&line))["suspects"][0]["detail"];
+    for adapter in &machine.setup().adapters {
+        assert_has(detail, &adapter.name);
+    }
+}
+
+#[test]
 fn a_card_takes_a_link_local_gid_on_trust_and_no_multicast_lid() {
     let Some(machine) = mixed_machine() else { return };
     let (_server, hosts) = serve(&machine);
