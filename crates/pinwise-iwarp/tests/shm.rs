@@ -11,6 +11,7 @@ use std::{
         fd::AsFd,
         unix::fs::{FileExt, MetadataExt},
     },
+    process::Command,
     sync::mpsc,
     thread,
     time::{Duration, Instant},
@@ -72,7 +73,10 @@ fn lacks_root() -> bool {
     let lacks = !geteuid().is_root();
     if lacks {
         assert!(env::var_os("PINWISE_REQUIRE_TESTS").is_none(), "it needs root");
-        writeln!(std::io::stderr(), "skipped: it needs root, to act as two users").unwrap();
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped: it needs root, to act as two users or containers"
+        );
     }
     lacks
 }
@@ -192,6 +196,38 @@ fn each_end_must_admit_the_other() {
         let address = server.listen();
         as_stranger(|| connect(&mut end("root"), &mut server, address, &options));
     }
+}
+
+/// The containers of a pod share their network, and cannot see each other's processes.
+#[test]
+fn a_peer_in_another_pid_namespace_is_admitted() {
+    const NAME: &str = "a_peer_in_another_pid_namespace_is_admitted";
+    const ADDRESS: &str = "PINWISE_TEST_SHM_LISTENER";
+    if let Ok(address) = env::var(ADDRESS) {
+        let mut client = end("");
+        dial(&mut client, address.parse().unwrap());
+        let event = until(|| client.try_event());
+        assert!(matches!(event, Event::Established { .. }), "{event:?}");
+        return;
+    }
+    if lacks_root() {
+        return;
+    }
+    let mut server = end("");
+    let mut child = Command::new("unshare")
+        .args(["--pid", "--kill-child"])
+        .arg(env::current_exe().unwrap())
+        .args(["--exact", NAME])
+        .env(ADDRESS, server.listen().to_string())
+        .spawn()
+        .unwrap();
+    let request = server.request();
+    server.engine.accept(request, server.qp, b"", &ConnectOptions::default()).unwrap();
+    let status = until(|| {
+        server.progress();
+        child.try_wait().unwrap()
+    });
+    assert!(status.success());
 }
 
 #[test]

@@ -2,9 +2,12 @@
 
 use std::{env, fs, os::fd::BorrowedFd};
 
-use nix::unistd::User;
+use nix::{
+    sys::socket::{getsockopt, sockopt::PeerCredentials},
+    unistd::User,
+};
 use pinwise_verbs::{Error, ErrorKind, Result};
-use rustix::{net::sockopt::socket_peercred, process::geteuid};
+use rustix::process::geteuid;
 
 /// The variable that names further users.
 const VARIABLE: &str = "PINWISE_SHM_USERS";
@@ -43,9 +46,10 @@ impl Users {
 
     /// Checks the other end of a connected Unix socket, and returns its user's id.
     pub(super) fn admit(&self, socket: BorrowedFd<'_>) -> Result<u32> {
-        let credentials = socket_peercred(socket)
+        // A peer in another PID namespace has the process id 0, which rustix's type cannot hold.
+        let credentials = getsockopt(&socket, PeerCredentials)
             .map_err(|cause| Error::os("cannot find the peer's user", cause))?;
-        let id = credentials.uid.as_raw();
+        let id = credentials.uid();
         let is_named = id == geteuid().as_raw() || self.ids.contains(&id);
         if self.everyone || is_named && !may_be_anyone(id) {
             return Ok(id);
