@@ -47,6 +47,9 @@ impl Plain {
                 return Some(Self::Send);
             }
             // Only the ids of the outstanding requests with its opcode follow the oldest so closely.
+            // Where numbers wrap, those with the next opcode do, so that must be no receive's. A
+            // plain connection has no keepalive outstanding.
+            const { assert!(Opcode::Receive as u16 == Opcode::Keepalive as u16 + 1) };
             if id.wrapping_sub(oldest) <= conn.sends.posted().wrapping_sub(oldest as u32).into() {
                 return Some(Self::EarlierSend);
             }

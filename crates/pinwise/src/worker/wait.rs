@@ -43,6 +43,8 @@ impl Worker {
     /// Sleep until the worker's file descriptor is readable or the returned time has come, then
     /// [`poll`](Self::poll) until that gives nothing, and arm again. If there is work already, the
     /// time is the present. Edge-triggered loops miss nothing.
+    ///
+    /// After a post, arm again before sleeping. `soft` and `shm` do not wake you otherwise.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, wake: Wake) -> Result<Option<Instant>> {
         self.settle();
