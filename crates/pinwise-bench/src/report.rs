@@ -64,6 +64,8 @@ pub struct Setup {
     pub gid_reason: Option<String>,
     /// Whether the host's processors do the device's work, as for `soft`, rxe and siw.
     pub is_software: bool,
+    /// Whether requests are posted through `ibv_wr_*`.
+    pub uses_wr_api: bool,
     /// The size of the huge pages that `--use_hugepages` got.
     pub huge_page_size: Option<usize>,
     /// The GPU that holds the buffers, and how the device reaches them.

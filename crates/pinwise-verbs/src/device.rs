@@ -151,6 +151,10 @@ flags! {
         /// Its peers are processes on this host, and the bytes go through memory that both ends map.
         /// There are no packets, so a type of service or a service level is refused.
         const SHARED_MEMORY = 1 << 21;
+        /// A lone request of an RC connection is posted through `ibv_wr_*`, which costs less here than
+        /// `ibv_post_send`.
+        #[doc(alias = "ibv_qp_ex")]
+        const WR_API = 1 << 22;
         /// The driver has the processor store short messages in their receives, which therefore
         /// cannot lie in a GPU's memory. That is mlx5's scatter to CQE, which `MLX5_SCATTER_TO_CQE=0`
         /// in the environment turns off.

@@ -1,7 +1,7 @@
 //! Connects the queue pairs under test: the exchange of their numbers, addresses and rkeys over the
 //! control connection.
 
-use pinwise::{LinkLayer, Result, ServiceType};
+use pinwise::{Features, LinkLayer, Result, ServiceType};
 
 use pinwise_base::system::route_source;
 
@@ -136,6 +136,10 @@ impl Session<'_> {
                 .map(|gid| gid_reason(settings, gid, peer, route_source(peer))),
             gid: info.gid,
             is_software: bench.device.is_software(),
+            uses_wr_api: bench.device.supports(Features::WR_API)
+                && settings.service == ServiceType::Reliable
+                && settings.post_list == 1
+                && !settings.old_post_send,
             huge_page_size: self.qps.huge_page_size,
             inline: info.inline,
             reads: remote_keys[0].reads.min(bench.read_depth().into()),

@@ -181,3 +181,20 @@ fn every_test_runs_locally_with_every_release() {
         assert_eq!(machine.take_faults(), [""; 0]);
     }
 }
+
+#[test]
+fn the_header_says_whether_requests_go_through_ibv_wr() {
+    let Some(machine) = machine(Card::Mlx5, Release::System) else { return };
+    for (line, expected) in [
+        ("write-bw", "ON"),
+        ("write-bw --use_old_post_send", "OFF"),
+        ("write-bw -l 4", "OFF"),
+        ("write-bw -c UC", "OFF"),
+    ] {
+        let output = command(&machine, Program::Pinwise, line).arg("--local").output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        let said = text.lines().find_map(|row| row.split_once("ibv_wr* API"));
+        let said = said.and_then(|(_, rest)| rest.split_whitespace().nth(1));
+        assert_eq!(said, Some(expected), "{line}: {output:?}");
+    }
+}

@@ -36,8 +36,6 @@ pub(crate) struct Driver {
     /// A receive with no segment must be given one of no bytes. siw refuses it, and up to release
     /// 48 irdma gives it the memory of an earlier one.
     pub(crate) needs_receive_segment: bool,
-    /// One request costs less through `ibv_wr_*` than through `ibv_post_send`.
-    pub(crate) builds_in_place: bool,
     /// It grants any inline size, and then treats inline requests as any others.
     pub(crate) ignores_inline: bool,
     /// It reports a CQ's spare entries as usable.
@@ -64,7 +62,6 @@ pub(crate) const UNKNOWN: Driver = Driver {
     most_reads: None,
     reads_empty_lists: true,
     needs_receive_segment: false,
-    builds_in_place: false,
     ignores_inline: false,
     overstates_cqs: false,
     arms_for_solicited: true,
@@ -80,9 +77,8 @@ const DRIVERS: &[Driver] = &[
     Driver {
         modules: &["mlx5_core"],
         vendor_id: Some(0x02c9),
-        has: Features::COPIES_SHORT_RECEIVES,
+        has: Features::COPIES_SHORT_RECEIVES.union(Features::WR_API),
         reads_empty_lists: false,
-        builds_in_place: true,
         rings: Rings::Mlx5,
         ..UNKNOWN
     },
@@ -185,6 +181,10 @@ impl Driver {
         }
         if std::env::var_os("MLX5_SCATTER_TO_CQE").is_some_and(|value| value == "0") {
             features.set(Features::COPIES_SHORT_RECEIVES, false);
+        }
+        // An extended QP is made for every operation of RC.
+        if !features.contains(Features::ATOMICS) {
+            features.set(Features::WR_API, false);
         }
         features
     }

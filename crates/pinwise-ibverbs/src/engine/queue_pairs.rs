@@ -138,10 +138,9 @@ impl CardEngine {
             qp_type: check_spec(context, spec)?,
             sq_sig_all: 0,
         };
-        let is_extended = context.driver.builds_in_place
+        let is_extended = context.caps.features.contains(Features::WR_API)
             && spec.kind == QpKind::Reliable
-            && !spec.old_post_send
-            && context.caps.features.contains(Features::ATOMICS);
+            && !spec.old_post_send;
         let (qp, granted) = create_with_inline(context, spec, |inline| {
             let mut attr =
                 QpInitAttr { cap: QpCap { max_inline_data: inline, ..attr.cap }, ..attr };
@@ -286,6 +285,10 @@ unsafe fn create(
             ..QpInitAttrEx::default()
         };
         let qp = create_extended(context.raw(), &mut extended);
+        if qp.is_null() && io::Error::last_os_error().raw_os_error() == Some(libc::EOPNOTSUPP) {
+            // The driver lacks a call for one of the operations.
+            return (context.verbs.ibv_create_qp)(pd, attr);
+        }
         attr.cap = extended.cap;
         qp
     }

@@ -64,7 +64,7 @@ pub(super) fn entries(setup: &Setup) -> Vec<Entry> {
         (true, "Connection type", Some("Connection_type"), json!(s.service_name())),
         (true, "Using SRQ", Some("Using_SRQ"), on(s.shared_receives)),
         (true, "PCIe relax order", Some("PCIe_relax_order"), on(s.relaxed_ordering())),
-        (true, "ibv_wr* API", Some("ibv_wr_API"), on(false)),
+        (true, "ibv_wr* API", Some("ibv_wr_API"), on(setup.uses_wr_api)),
         (sends, "TX depth", Some("TX_depth"), json!(s.tx_depth)),
         (s.post_list > 1, "Post List", Some("Post_List"), json!(s.post_list)),
         (s.receive_list > 1, "Recv Post List", Some("Recv_Post_List"), json!(s.receive_list)),
