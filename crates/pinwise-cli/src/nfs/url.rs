@@ -70,6 +70,11 @@ fn hint(path: &Path) -> Option<&'static str> {
              --nfs-version or --mount-port",
         );
     }
+    if bytes.contains(&b'*') {
+        return Some(
+            "a path on the server has no wildcards: name each file, or its folder with -r",
+        );
+    }
     let is_escape = |it: &[u8]| it[0] == b'%' && it[1..].iter().all(u8::is_ascii_hexdigit);
     bytes.windows(3).any(is_escape).then_some(
         "a path has no `%` escapes here: write the character itself, such as a space for %20, in quotes",

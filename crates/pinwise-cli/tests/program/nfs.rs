@@ -296,6 +296,9 @@ fn urls_have_several_spellings_and_others_get_a_hint() {
     for line in ["cat :/a%20b", "get -r :/a%20b .", "get :/a%20b :/100%25 .", "ls :/a%20b/c"] {
         rig.run(line).fails(&["No such file", "no `%` escapes"]);
     }
+    for line in ["get :/a* .", "get -r :/a* ."] {
+        rig.run(line).fails(&["No such file", "no wildcards"]);
+    }
     rig.run("ls :/?uid=0&gid=0").fails(&["No such file", "--uid"]);
     rig.run("ls :/ --uid 1234 --gid 5678").succeeds();
     let caller = rig.mock.state().caller.clone().unwrap();

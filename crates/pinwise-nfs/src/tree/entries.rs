@@ -146,6 +146,10 @@ impl<D: Direction> Level<D> {
 }
 
 /// What is left to do for an entry.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "few exist at once, and a box would cost each entry an allocation"
+)]
 pub(super) enum Next<D: Direction> {
     Nothing,
     Walk(Level<D>),

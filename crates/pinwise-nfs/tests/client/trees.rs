@@ -165,6 +165,25 @@ fn a_second_run_copies_what_has_changed_even_if_its_size_and_time_have_not() {
 }
 
 #[test]
+fn a_link_that_lacks_only_its_times_gets_them_and_is_not_made_again() {
+    each_client(|mock, client| {
+        let (scratch, tree) = sample();
+        let back = scratch.path().join("back");
+        put(client, &tree, "/copy").unwrap();
+        // As on a server that keeps no times for links.
+        for link in mock.state().tree.0.iter_mut().filter(|file| file.kind == LINK) {
+            link.times = None;
+        }
+        next_tick();
+        get(client, "/copy", &back).unwrap();
+        assert_eq!(counts(put(client, &tree, "/copy").unwrap()), [0, 0, 0, 45]);
+        assert_eq!(counts(get(client, "/copy", &back).unwrap()), [0, 0, 0, 45]);
+        assert_eq!(mock.state().count("SYMLINK"), 2);
+        assert_same(&tree, &back);
+    });
+}
+
+#[test]
 fn a_small_file_takes_few_calls() {
     for (version, to_put, to_get) in [(Version::V3, 4, 2), (Version::V4_1, 1, 1)] {
         let mock = Mock::start();
