@@ -9,13 +9,14 @@ use std::{
     fmt::Display,
     io::{self, Write},
     panic,
-    path::Path,
+    path::{Path, PathBuf},
     process,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::Duration,
 };
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use pinwise::Error;
 
 use crate::{log, spool::Spool};
@@ -113,6 +114,20 @@ pub(crate) fn remark(label: &str, text: impl Display) {
         STDERR.flush(Duration::ZERO);
         let _ = io::stderr().write_all(line.as_bytes());
     }
+}
+
+/// The parser of `--plot`. No viewer would open SVG under the name of another format.
+pub(crate) fn svg_path() -> impl TypedValueParser<Value = PathBuf> {
+    const OTHER_FORMATS: [&str; 6] = ["png", "jpg", "jpeg", "gif", "webp", "pdf"];
+    PathBufValueParser::new().try_map(|path| {
+        let extension = path.extension().unwrap_or_default();
+        if OTHER_FORMATS.iter().any(|other| extension.eq_ignore_ascii_case(other)) {
+            return Err(
+                "a plot is SVG, so end its name in .svg; `rsvg-convert` makes PNG or PDF of it",
+            );
+        }
+        Ok(path)
+    })
 }
 
 /// The error for a file of results that cannot be written.

@@ -6,7 +6,10 @@ use pinwise_base::address::look_up;
 use pinwise_fabric::{Config, Gpus, Plan, rules::Settings};
 use pinwise_runtime::Network;
 
-use crate::number::{decimal, duration, integer, port};
+use crate::{
+    number::{decimal, duration, integer, port},
+    output::svg_path,
+};
 
 /// Servers are up already, and ranks may still be starting.
 const WAIT_FOR_SERVERS: Duration = Duration::from_secs(3);
@@ -26,7 +29,7 @@ const LAUNCHERS: &str = "Start one on each host with srun, mpirun, torchrun, or 
 #[command(after_long_help = LAUNCHERS)]
 pub(super) struct TestArgs {
     /// Test these hosts, which run `pinwise bench serve`, such as 'gpu[001-064]'; may be repeated
-    #[arg(long, value_name = "LIST", group = "servers")]
+    #[arg(long, value_name = "LIST", num_args = 1.., group = "servers")]
     pub hosts: Vec<String>,
     /// Likewise, from a file with a host or a list on each line
     #[arg(long, value_name = "FILE", group = "servers")]
@@ -59,7 +62,7 @@ pub(super) struct TestArgs {
     #[arg(long, help_heading = "Verdict")]
     pub json: bool,
     /// Draw a heat map of the links, as SVG
-    #[arg(long, value_name = "FILE", help_heading = "Verdict")]
+    #[arg(long, value_name = "FILE.svg", value_parser = svg_path(), help_heading = "Verdict")]
     pub plot: Option<PathBuf>,
     /// How long to wait for a server, or for one more rank; a rank waits four times that for rank 0 [default: 3s; 15s for ranks]
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Meeting")]

@@ -120,6 +120,7 @@ fn the_run_decides_what_is_plotted() {
         assert!(document.descendants().any(|node| node.text().is_some_and(|t| t.trim() == title)));
         assert!(document.descendants().filter(|node| node.has_tag_name(shape)).count() >= least);
     }
+    local(&format!("write-bw --plot {}.png", path.display())).fails(&["a plot is SVG"]);
     for flag in ["--plot", "--out_json_file"] {
         let mut run = local(&format!("write-bw {flag} {}/missing/file", folder.path().display()));
         assert_eq!((run.status(), run.stdout().as_str()), (Some(1), ""));

@@ -1,13 +1,13 @@
 //! Brings the hosts together: the leader dials servers, or ranks come to it.
 
-use std::{net::SocketAddr, rc::Rc, thread};
+use std::{collections::BTreeMap, net::SocketAddr, rc::Rc, thread, time::Duration};
 
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_base::{address::resolve_all, system::explain_unreachable};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
-    task::{JoinHandle, spawn_local},
+    task::{JoinHandle, JoinSet, spawn_local},
     time::{Instant, sleep, timeout},
 };
 
@@ -22,6 +22,8 @@ use crate::{
     rules::Loss,
     wire::{self, Description, GREETING, Order, Plan, Reply},
 };
+
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// A rank, once it is known whether it takes part.
 pub(super) struct Seat {
@@ -63,14 +65,18 @@ pub(super) async fn servers(
     observer: &dyn Observer,
 ) -> Vec<Seat> {
     let shared = Rc::new(config.clone());
-    let start = |host: &String| spawn_local(join_server(host.clone(), port, shared.clone()));
-    let joinings: Vec<_> = hosts.iter().map(start).collect();
-    let mut seats = Vec::new();
-    for (host, joining) in hosts.iter().zip(joinings) {
-        observer.progress(Stage::Gathering { here: seats.len(), of: hosts.len() });
-        seats.push(seat(Some(host.clone()), joining).await);
+    let mut joinings = JoinSet::new();
+    for (rank, host) in hosts.iter().enumerate() {
+        let joining = join_server(host.clone(), port, shared.clone());
+        joinings.spawn_local(async move { (rank, joining.await) });
     }
-    seats
+    let mut seats = BTreeMap::new();
+    loop {
+        observer.progress(Stage::Gathering { here: seats.len(), of: hosts.len() });
+        let Some(ended) = joinings.join_next().await else { return seats.into_values().collect() };
+        let (rank, joined) = ended.expect("a task that joins is never aborted");
+        seats.insert(rank, Seat { name: Some(hosts[rank].clone()), joined });
+    }
 }
 
 async fn join_server(
@@ -102,6 +108,8 @@ async fn join_server(
 /// The first of `addresses` that answers in its share of the time.
 async fn reach(addresses: &[SocketAddr], deadline: Instant) -> Result<TcpStream> {
     let share = (deadline - Instant::now()) / addresses.len() as u32;
+    // An error names it, so it is in whole milliseconds.
+    let share = Duration::from_millis(share.as_micros().div_ceil(1000) as u64);
     let mut failure = None;
     for &address in addresses {
         let error = match within(share, net::dial(address)).await {
@@ -109,11 +117,13 @@ async fn reach(addresses: &[SocketAddr], deadline: Instant) -> Result<TcpStream>
             Err(error) if error.raw_os_error().is_none() => error.context(address),
             Err(error) => error,
         };
-        failure.get_or_insert(explain_unreachable(
-            error,
-            address,
-            "start `pinwise bench serve` there",
-        ));
+        // MPICH's machine files have `HOST:SLOTS`.
+        let if_refused = if address.port() < FIRST_UNPRIVILEGED_PORT {
+            "a number after a host's colon is the port of its `pinwise bench serve`, not a count of slots"
+        } else {
+            "start `pinwise bench serve` there"
+        };
+        failure.get_or_insert(explain_unreachable(error, address, if_refused));
     }
     Err(failure.expect("a name has an address"))
 }

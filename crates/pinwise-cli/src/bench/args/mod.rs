@@ -59,7 +59,7 @@ pub(super) struct Reporting {
     #[arg(long)]
     pub json: bool,
     /// Draw the results by size with -a, or else the latency distribution or bandwidth over time
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = crate::output::svg_path())]
     pub plot: Option<PathBuf>,
     /// Show bandwidth in 10^9 bits a second, not 2^20 bytes
     #[arg(long = "report_gbits")]

@@ -1,13 +1,16 @@
 //! `--hosts`, with a `pinwise bench serve` on loopback for each.
 
-use std::{fs, net::TcpListener, process::Command};
+use std::{fs, net::TcpListener, path::Path, process::Command};
 
 use pinwise_gpu_stand_in as stand_in;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{QUICK, assert_has, directions_passed, parse, suspects};
-use crate::harness::{PROGRAM, Process, pinwise, wait_for};
+use crate::{
+    docs::{can_isolate, isolated},
+    harness::{PROGRAM, Process, pinwise, wait_for},
+};
 
 /// A server with the stand-in as its GPUs' driver, and its address.
 pub(super) fn serve(options: &str) -> (Process, String) {
@@ -120,6 +123,30 @@ fn a_listener_that_never_answers_has_hung() {
 }
 
 #[test]
+fn hosts_may_be_separate_words_and_a_silent_one_does_not_hide_those_after_it() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let first = silent.local_addr().unwrap();
+    let servers = ["", ""].map(serve);
+    let others = list(&servers).replace(',', " ");
+    let mut leader = pinwise(&format!("fabric test --hosts {first} {others} {QUICK}"));
+    leader.wait_for("hosts here: 2 of 3");
+    drop(silent);
+    let report = report(leader);
+    assert_eq!((suspects(&report), directions_passed(&report)), (vec!["0 failed".into()], 2));
+    assert_eq!(report["hosts"][2]["host"], servers[1].1);
+}
+
+#[test]
+fn a_count_of_slots_is_not_mistaken_for_a_missing_server() {
+    if !can_isolate() {
+        return;
+    }
+    let script = "pinwise fabric test --json --wait 2 --hosts 127.0.0.1:8,127.0.0.2:8";
+    let report = report(Process::spawn(&mut isolated(script, Path::new("/"))));
+    assert_has(&report["suspects"][0], "not a count of slots");
+}
+
+#[test]
 fn what_cannot_be_a_test_is_refused_at_once() {
     for (options, cause) in [
         ("", "there are no hosts to test"),
@@ -128,6 +155,7 @@ fn what_cannot_be_a_test_is_refused_at_once() {
         ("--hosts 127.0.0.[1-99999999]", "at most 16384 hosts"),
         ("--hosts /dev/zero", "longer than 4 MiB"),
         ("--hosts 127.0.0.[1-2] --plot /nonexistent/map.svg", "cannot write"),
+        ("--hosts 127.0.0.[1-2] --plot /nonexistent/map.PNG", "a plot is SVG"),
         ("--hosts 127.0.0.[1-2] -D 1h", "the duration is 3600s"),
         ("--hosts 127.0.0.[1-2] --allow 127.0.0.1", "cannot be used with"),
     ] {
