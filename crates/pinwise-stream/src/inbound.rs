@@ -44,15 +44,25 @@ struct Cost {
 pub(crate) struct Inbound {
     ring: VecDeque<u8>,
     runs: VecDeque<Run>,
-    /// The cost of all that is fetched or being fetched.
+    /// The cost of all that is fetched, being fetched or spare.
     held: usize,
     most_held: usize,
     fetching: u32,
+    /// Targets that have been read while more bytes were coming. A pool's buffer would have to be
+    /// cleared, but these hold only this stream's bytes.
+    spares: Vec<(Buffer, Cost)>,
 }
 
 impl Inbound {
     pub(crate) fn new(most_held: usize) -> Self {
-        Self { ring: VecDeque::new(), runs: VecDeque::new(), held: 0, most_held, fetching: 0 }
+        Self {
+            ring: VecDeque::new(),
+            runs: VecDeque::new(),
+            held: 0,
+            most_held,
+            fetching: 0,
+            spares: Vec::new(),
+        }
     }
 
     pub(crate) fn push_bytes(&mut self, bytes: &[u8]) {
@@ -96,7 +106,31 @@ impl Inbound {
         let Some((index, remote)) = offered.filter(|_| self.fetching < READS) else {
             return Ok(None);
         };
-        let mut len = remote.len().min(CHUNK).min(self.most_held);
+        let wanted = remote.len().min(CHUNK).min(self.most_held);
+        let Some((target, cost)) = self.take_target(wanted, pool, share)? else { return Ok(None) };
+        let len = target.len();
+        let ends_offer = len == remote.len();
+        self.runs[index] = Run::Fetching { cost, ends_offer };
+        if !ends_offer {
+            self.runs.insert(index + 1, Run::Offered(remote.slice(len..)?));
+        }
+        self.fetching += 1;
+        Ok(Some((target, remote.slice(..len)?)))
+    }
+
+    /// A buffer of `len` bytes, or of fewer if memory is short.
+    fn take_target(
+        &mut self,
+        mut len: usize,
+        pool: &Pool,
+        share: &mut Share,
+    ) -> Result<Option<(Buffer, Cost)>> {
+        while let Some((mut spare, cost)) = self.spares.pop() {
+            if len <= cost.bytes && spare.set_len(len).is_ok() {
+                return Ok(Some((spare, cost)));
+            }
+            self.release(cost, share);
+        }
         // Counting a tiny offer as a chunk bounds the number of runs too.
         let mut cost = Cost { bytes: len.max(OWN_CHUNK), is_shared: true };
         if self.held + cost.bytes > self.most_held || !share.try_take(cost.bytes) {
@@ -108,13 +142,7 @@ impl Inbound {
         }
         self.held += cost.bytes;
         let target = pool.take_zeroed(len).inspect_err(|_| self.release(cost, share))?;
-        let ends_offer = len == remote.len();
-        self.runs[index] = Run::Fetching { cost, ends_offer };
-        if !ends_offer {
-            self.runs.insert(index + 1, Run::Offered(remote.slice(len..)?));
-        }
-        self.fetching += 1;
-        Ok(Some((target, remote.slice(..len)?)))
+        Ok(Some((target, cost)))
     }
 
     /// Takes the target of the oldest RDMA Read, and says whether that was the last of its offer.
@@ -142,20 +170,25 @@ impl Inbound {
                         break;
                     }
                 }
-                Some(Run::Fetched { buffer, read, cost }) => {
+                Some(Run::Fetched { buffer, read, .. }) => {
                     let len = target.remaining().min(buffer.len() - *read);
                     target.put_slice(&buffer[*read..][..len]);
                     *read += len;
                     if *read < buffer.len() {
                         break;
                     }
-                    let cost = *cost;
-                    self.release(cost, share);
-                    has_freed = true;
                 }
                 _ => break,
             }
-            self.runs.pop_front();
+            if let Some(Run::Fetched { buffer, cost, .. }) = self.runs.pop_front() {
+                self.spares.push((buffer, cost));
+                has_freed = true;
+            }
+        }
+        if self.runs.is_empty() {
+            while let Some((_, cost)) = self.spares.pop() {
+                self.release(cost, share);
+            }
         }
         has_freed
     }
