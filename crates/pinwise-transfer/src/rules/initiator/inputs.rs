@@ -53,6 +53,12 @@ impl<U> Peer<U> {
         if job.is_quiet() && (job.todo.is_empty() || job.failure.is_some()) {
             self.hurry(slice.job);
         }
+        let Some(rate) = path_mut(&mut self.rails, id).and_then(|path| path.rate(now)) else {
+            return;
+        };
+        for path in self.rails.iter_mut().filter_map(|rail| rail.path.as_mut()) {
+            path.note_passed_over(now, rate);
+        }
     }
 
     /// An error is the peer's, and must close the path.

@@ -18,11 +18,15 @@ use crate::{
 /// A slice below this size measures latency, and not the rate.
 const LEAST_SAMPLE: u64 = 16 << 10;
 
-/// A rate is the mean over about this long a time of work.
+/// A rate is the mean over about this long a time.
 const RATE_MEMORY: f64 = 0.1;
 
-/// A rate that is this old is forgotten, so that a path that was slow gets another chance.
+/// A rate that is this old is forgotten.
 const RATE_LIFE: Duration = Duration::from_secs(5);
+
+/// How long a path is passed over before it is measured again, at first. One sample may have been slow
+/// only because a thread was not running. Each time that the path stays unused, it waits four times longer.
+const FIRST_REST: Duration = Duration::from_millis(20);
 
 pub(super) struct Rail {
     pub(super) path: Option<Path>,
@@ -93,6 +97,8 @@ pub(super) struct Path {
     drained_bytes: f64,
     drained_seconds: f64,
     sampled: Option<Instant>,
+    /// How long it may be idle while others work, before its rate is forgotten.
+    rest: Duration,
 }
 
 impl Path {
@@ -111,6 +117,7 @@ impl Path {
             drained_bytes: 0.0,
             drained_seconds: 0.0,
             sampled: None,
+            rest: FIRST_REST,
         }
     }
 
@@ -159,6 +166,10 @@ impl Path {
         }
         if self.slices.is_empty() {
             self.draining_since = now;
+            if self.rate(now).is_some() {
+                // It was chosen for its rate, and not to be measured.
+                self.rest = FIRST_REST;
+            }
         }
         self.bytes_in_flight += slice.extent.bytes;
         self.slices.push_back(slice);
@@ -171,8 +182,11 @@ impl Path {
         // A covered slice may complete as soon as it has left, which says nothing of the path.
         if slice.extent.bytes >= LEAST_SAMPLE && !slice.is_covered {
             let seconds = (now - self.draining_since).as_secs_f64();
-            let is_fresh = self.rate(now).is_some();
-            let kept = if is_fresh { RATE_MEMORY / (RATE_MEMORY + seconds) } else { 0.0 };
+            // Idle time counts too, or a path that gets little work would keep a bad sample for long.
+            let kept = match self.sampled.filter(|_| self.rate(now).is_some()) {
+                Some(at) => RATE_MEMORY / (RATE_MEMORY + (now - at).as_secs_f64()),
+                None => 0.0,
+            };
             self.drained_bytes = self.drained_bytes * kept + slice.extent.bytes as f64;
             self.drained_seconds = self.drained_seconds * kept + seconds;
             self.sampled = Some(now);
@@ -180,6 +194,16 @@ impl Path {
         self.draining_since = now;
         self.progress = now;
         Some(slice)
+    }
+
+    /// A path of this rate has completed a slice. A slower one that has rested is then unmeasured again.
+    pub(super) fn note_passed_over(&mut self, now: Instant, by_rate: f64) {
+        let has_rested =
+            self.slices.is_empty() && self.sampled.is_some_and(|at| now >= at + self.rest);
+        if has_rested && self.rate(now).is_some_and(|rate| rate < by_rate) {
+            self.sampled = None;
+            self.rest = RATE_LIFE.min(4 * self.rest);
+        }
     }
 
     /// The bytes a second at which it has lately drained.

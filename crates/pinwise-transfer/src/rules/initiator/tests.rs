@@ -86,7 +86,17 @@ impl InitiatorIo for Links {
 
 /// Writes `local` to a lease of the `pages`, twice. Returns the second write's seconds and pieces.
 fn write(rails: &[(u64, u8)], local: &Ranges, pages: &[u64]) -> (f64, Vec<(PathId, Piece)>) {
-    let (io, peer) = &mut Links::with_peer(rails);
+    let (seconds, posted) = write_each(&[rails, rails], local, pages);
+    (seconds[1], posted)
+}
+
+/// Writes once with each state of the rails. Returns every write's seconds, and the last one's pieces.
+fn write_each(
+    states: &[&[(u64, u8)]],
+    local: &Ranges,
+    pages: &[u64],
+) -> (Vec<f64>, Vec<(PathId, Piece)>) {
+    let (io, peer) = &mut Links::with_peer(states[0]);
     let lease_bytes = local.bytes();
     let remote = (0..lease_bytes).into();
     let plan =
@@ -100,9 +110,10 @@ fn write(rails: &[(u64, u8)], local: &Ranges, pages: &[u64]) -> (f64, Vec<(PathI
         count: pages.len() as u32,
         words: pages.to_vec(),
     };
-    let mut start = io.now;
-    for _ in 0..2 {
-        start = io.now;
+    let mut seconds = Vec::new();
+    for rails in states {
+        let start = io.now;
+        io.rails = rails.to_vec();
         io.posted.clear();
         io.is_done = false;
         peer.start(io.now, order.clone(), ());
@@ -122,8 +133,28 @@ fn write(rails: &[(u64, u8)], local: &Ranges, pages: &[u64]) -> (f64, Vec<(PathI
             }
             peer.pump(io.now, io);
         }
+        seconds.push((io.now - start).as_secs_f64());
     }
-    ((io.now - start).as_secs_f64(), io.posted.clone())
+    (seconds, io.posted.clone())
+}
+
+#[test]
+fn a_rail_that_was_slow_once_is_soon_used_again() {
+    // The first gets no slice at that rate, and the second only the short ones at a transfer's end.
+    for slow in [[(1000, 0), (1, 0)], [(1000, 0), (10, 0)]] {
+        let mut states: Vec<&[(u64, u8)]> = vec![&[(1000, 0), (1000, 0)]; 150];
+        states[0] = &slow;
+        let (seconds, _) = write_each(&states, &(0..8 * MIB).into(), &[0]);
+        assert!(seconds[149] < 0.0044, "{seconds:?}");
+    }
+}
+
+#[test]
+fn measuring_a_rail_that_stays_slow_costs_little() {
+    let states: Vec<&[(u64, u8)]> = vec![&[(1000, 0), (10, 0)]; 1000];
+    let (seconds, _) = write_each(&states, &(0..8 * MIB).into(), &[0]);
+    let total: f64 = seconds.iter().sum();
+    assert!(total < 8.0 * 1.04, "{total}");
 }
 
 #[test]
