@@ -1,7 +1,7 @@
 """The scripts that run on rxe, in the lab's guests.
 
-Each takes the number of rounds. For each round of a job, it prints a line with tabs between the
-job, the peer, the unit, pinwise's figure and the peer's.
+For each round of a job, a script prints a line with tabs between the job,
+the peer, the unit, pinwise's figure and the peer's.
 """
 
 import subprocess
@@ -9,11 +9,13 @@ import subprocess
 from .harness import ROOT
 from .table import Row
 
-SCRIPTS = ["perftest-ratio", "nfs-transfer", "nfs-folders", "rds-rxe"]
+# Whether each takes a number of rounds. The others run one.
+SCRIPTS = {"perftest-ratio": True, "nfs-transfer": True, "nfs-folders": False, "rds-rxe": False}
 
 
 def rows(script: str, rounds: int) -> list[Row]:
-    output = subprocess.check_output([ROOT / "bench" / script, str(rounds)], text=True)
+    arguments = [str(rounds)] if SCRIPTS[script] else []
+    output = subprocess.check_output([ROOT / "bench" / script, *arguments], text=True)
     found: dict[str, Row] = {}
     for line in output.splitlines():
         job, peer, unit, ours, theirs = line.split("\t")

@@ -104,7 +104,7 @@ def listens(port: int) -> bool:
     sockets = (line.split() for table in tables for line in table.splitlines()[1:])
     if any(it[1].endswith(f":{port:04X}") and it[3] in ("0A", "07") for it in sockets):
         return True
-    return bool(re.search(rf"@.*(:{port}\n|shm/{port}/)", Path("/proc/net/unix").read_text()))
+    return bool(re.search(rf"@.*(:{port}@*\n|shm/{port}/)", Path("/proc/net/unix").read_text()))
 
 
 @contextmanager
