@@ -10,6 +10,8 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     ops::RangeInclusive,
     os::fd::AsFd,
+    thread,
+    time::{Duration, Instant},
 };
 
 use pinwise_base::system::abstract_sockets;
@@ -73,6 +75,26 @@ fn with_port<T>(port: u16, mut bind: impl FnMut(u16) -> io::Result<T>) -> io::Re
     Err(Errno::ADDRINUSE.into())
 }
 
+/// A socket that is bound to a listener's name.
+///
+/// [`listen`] holds its rivals' names for a moment, to see that they are free, and listeners at different
+/// addresses share the wildcards as rivals. So a name that is taken, with nobody listening, is waited for.
+fn take_name(name: &SockAddr) -> io::Result<Socket> {
+    const LONGEST_HOLD: Duration = Duration::from_secs(1);
+    let socket = open()?;
+    let deadline = Instant::now() + LONGEST_HOLD;
+    loop {
+        let Err(cause) = socket.bind(name) else { return Ok(socket) };
+        let is_passing = cause.kind() == io::ErrorKind::AddrInUse
+            && Instant::now() < deadline
+            && open()?.connect(name).is_err_and(|it| it.kind() == io::ErrorKind::ConnectionRefused);
+        if !is_passing {
+            return Err(cause);
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Listens as TCP would, in a space of ports of its own. Returns the address with its port.
 pub(crate) fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     // The kernel knows whether the address is this host's, and whether the port needs a privilege.
@@ -84,14 +106,10 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
         Err(cause) if cause.kind() != io::ErrorKind::AddrInUse => return Err(cause),
         _ => {}
     }
-    let bind = |ip, port| {
-        let socket = open()?;
-        socket.bind(&listener_name(ip, port)).map(|()| socket)
-    };
     let ip = address.ip();
     with_port(address.port(), |port| {
         // Binding comes first, so that of two that overlap at least one finds the other.
-        let socket = bind(ip, port)?;
+        let socket = take_name(&listener_name(ip, port))?;
         let mut rivals: Vec<_> = covering(ip).skip(1).collect();
         if ip.is_unspecified() {
             let prefix = format!("{PREFIX}{port}/");
@@ -101,7 +119,7 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
         }
         // The list also has the names of connections whose listener has gone.
         for rival in rivals {
-            bind(rival, port)?;
+            take_name(&listener_name(rival, port))?;
         }
         // The kernel cuts this to `net.core.somaxconn`.
         socket.listen(i32::MAX)?;
@@ -174,8 +192,10 @@ pub(crate) fn connect(
         refusal.get_or_insert(error);
     }
     let refusal = refusal.unwrap_or_else(|| {
-        Error::os("cannot connect", Errno::CONNREFUSED)
-            .with_help("the peer must listen on shm too, in the same network namespace")
+        Error::os("cannot connect", Errno::CONNREFUSED).with_help(
+            "start the server there first, on shm too and in the same network namespace, and check \
+             its address and port",
+        )
     });
     Ok((socket, local, Some(refusal)))
 }
@@ -212,6 +232,20 @@ pub(crate) fn parse_ends(name: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn listeners_at_different_addresses_may_start_at_once() {
+        let (_first, own) = listen(([127, 0, 0, 1], 0).into()).unwrap();
+        // This is what another listener holds while it looks for rivals.
+        let held = take_name(&listener_name(ANY_V4, own.port())).unwrap();
+        let second = thread::spawn(move || listen(([127, 0, 0, 2], own.port()).into()));
+        thread::sleep(Duration::from_millis(20));
+        drop(held);
+        let _second = second.join().unwrap().unwrap();
+        for taken in [own, SocketAddr::new(ANY_V4, own.port())] {
+            assert_eq!(listen(taken).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        }
+    }
 
     #[test]
     fn the_longest_addresses_fit_in_a_name() {
