@@ -20,6 +20,7 @@ pub mod locked;
 pub mod log;
 pub mod restricted;
 pub mod shm;
+pub mod users;
 
 use std::{
     env,

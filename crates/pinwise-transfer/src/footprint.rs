@@ -2,7 +2,7 @@
 //!
 //! It computes from the same sizes that an engine connects with, and allocates nothing on the device.
 
-use pinwise::{Device, Worker};
+use pinwise::{ByteSize, Device, Error, ErrorKind, Worker};
 use pinwise_plan::{Profile, Workload};
 
 use crate::{
@@ -33,6 +33,24 @@ impl Footprint {
     pub fn initiator(device: &Device) -> Self {
         Self { device: device.clone(), is_initiator: true }
     }
+
+    /// What it takes with one peer and `spare` bytes, if that is more than the device's whole budget.
+    pub(crate) fn beyond_budget(&self, spare: usize) -> Option<usize> {
+        let planned = pinwise_plan::predict(&self.device, self, 1).ok()?.totals.charged_bytes;
+        let needed = planned as usize + spare;
+        (needed > self.device.domain().owner().budget().limit()).then_some(needed)
+    }
+}
+
+/// Whether a connection was refused by the budget, for now or for good.
+pub(crate) fn is_over_budget(error: &Error) -> bool {
+    error.limit() == Some("memory")
+}
+
+/// Turns the budget's refusal of an engine's only connection into an error that nobody waits out.
+pub(crate) fn never_fits(error: Error, needed: usize) -> Error {
+    let context = format!("an engine with one peer needs a budget of {}", ByteSize::from(needed));
+    error.context(context).with_kind(ErrorKind::SystemLimit)
 }
 
 impl Profile for Footprint {

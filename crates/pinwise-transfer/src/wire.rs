@@ -118,10 +118,12 @@ pub(crate) enum Refusal {
     Failed = 6,
     /// The lease's owner has yet to take earlier notices.
     Unread = 7,
+    /// Its budget cannot hold even one connection.
+    TooSmall = 8,
 }
 
 impl Refusal {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Gone,
         Self::Restarted,
         Self::Busy,
@@ -129,6 +131,7 @@ impl Refusal {
         Self::Version,
         Self::Failed,
         Self::Unread,
+        Self::TooSmall,
     ];
 
     fn from_code(code: u8) -> Option<Self> {
@@ -167,6 +170,11 @@ impl Refusal {
                 ErrorKind::OverBudget,
                 "the peer has no room at present",
                 "see its log, and raise its memory budget",
+            ),
+            Self::TooSmall => (
+                ErrorKind::SystemLimit,
+                "the peer's memory budget is too small for one connection",
+                "raise it there: the peer's log says what a connection needs",
             ),
             Self::NeedsTicket => (
                 ErrorKind::Rejected,

@@ -111,7 +111,9 @@ impl State {
     /// Names the peer in `error`. Its name is looked up again next time, as it may have moved.
     pub(super) fn failed(&self, peer: &str, error: Error) -> Error {
         lock(&self.names).remove(peer);
-        let is_refused = error.kind() == ErrorKind::Rejected;
+        // Any other remedy, such as that for a user whom `shm` does not admit, holds here too.
+        let is_refused = error.kind() == ErrorKind::Rejected
+            && error.help().is_none_or(|help| help.contains("allow list"));
         let error = error.context(format!("a transfer with {peer} failed"));
         if is_refused {
             return error

@@ -21,6 +21,7 @@ use crate::{
     Config,
     cards::Registry,
     config::DEEP_PATHS,
+    footprint::{Footprint, is_over_budget, never_fits},
     rails::Rail,
     raw::RawOrder,
     region::Registration,
@@ -123,6 +124,8 @@ pub(super) struct Io<'a, 'b> {
     pub(super) dialling: &'a mut Dialling,
     pub(super) roles: &'a mut ConnectionMap<Role>,
     pub(super) cx: &'a mut Context<'b>,
+    /// The engine has accepted connections, whose memory may come free.
+    pub(super) is_serving: bool,
     pub(super) peer: usize,
     pub(super) rails: &'a [Rail],
     pub(super) route: &'a mut Route,
@@ -151,7 +154,16 @@ impl Io<'_, '_> {
         }
         let mut cx = self.cx.on_device(&device)?;
         let meter = || dialling.traffic.meter(peer.ip());
-        let link = Link::create(&mut cx, card, config, REPLY_BYTES, peer, meter)?;
+        let link = Link::create(&mut cx, card, config, REPLY_BYTES, peer, meter);
+        let link = link.map_err(|error| {
+            let is_alone = dialling.links.is_empty() && !self.is_serving;
+            let needed = (is_alone && is_over_budget(&error))
+                .then(|| Footprint::initiator(&device).beyond_budget(0));
+            match needed.flatten() {
+                Some(needed) => never_fits(error, needed),
+                None => error,
+            }
+        })?;
         cx.connect(link.connection, peer, &Hello { path, claim }.encode());
         self.roles.insert(link.connection, Role::Dialled { peer: self.peer, path });
         dialling.deep_paths += usize::from(is_deep);

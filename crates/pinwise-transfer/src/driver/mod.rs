@@ -19,7 +19,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Completion, ConnectionId, Device, Error, ErrorKind, Incoming, Operation, Result};
+use pinwise::{
+    Completion, ConnectionId, Device, Error, ErrorKind, Features, Incoming, Operation, Result,
+};
 use pinwise_base::sync::lock;
 use pinwise_runtime::{
     ConnectionMap, Context, Handler,
@@ -330,7 +332,16 @@ impl Handler for Driver {
                         refusal = None;
                         blocked(dialled.link.peer, &cause)
                     }
-                    ErrorKind::Rejected => cause.with_help("see the peer's log and its allow list"),
+                    // That is how a listener turns away a user whom it does not admit.
+                    ErrorKind::Disconnected
+                        if !was_up
+                            && dialled.link.card.device.supports(Features::SHARED_MEMORY) =>
+                    {
+                        cause.with_kind(ErrorKind::Rejected)
+                    }
+                    ErrorKind::Rejected if cause.help().is_none() => {
+                        cause.with_help("see the peer's log and its allow list")
+                    }
                     _ => cause,
                 };
                 let rules = state.peers.touch(peer);

@@ -147,6 +147,7 @@ impl State {
             &mut Io {
                 dialling: &mut self.dialling,
                 roles: &mut self.roles,
+                is_serving: !self.serving.links.is_empty(),
                 cx,
                 peer,
                 rails,

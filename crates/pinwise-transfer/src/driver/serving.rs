@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::{Role, State, link::Link};
 use crate::{
+    footprint::{Footprint, is_over_budget, never_fits},
     lease::Lent,
     region::Keying,
     rules::target::{Ending, TargetIo},
@@ -42,6 +43,10 @@ impl Serving {
             owner: owner.clone(),
             scratch: Vec::new(),
         }
+    }
+
+    fn headroom(&self) -> usize {
+        HEADROOM.min(self.owner.budget().limit() / 16)
     }
 
     pub(super) fn io<'a, 'b>(&'a mut self, cx: &'a mut Context<'b>) -> Io<'a, 'b> {
@@ -80,6 +85,15 @@ impl State {
         let link = match self.create_accepted(cx, &incoming) {
             Ok(link) => link,
             Err(error) => {
+                if self.serving.links.is_empty()
+                    && self.dialling.links.is_empty()
+                    && is_over_budget(&error)
+                    && let Some(needed) =
+                        Footprint::target(incoming.device()).beyond_budget(self.serving.headroom())
+                {
+                    let error = never_fits(error, needed);
+                    return cx.refuse(incoming, error, &Refusal::TooSmall.to_rejection());
+                }
                 if error.kind() != ErrorKind::NotFound {
                     self.target.make_room(cx.now(), &mut self.serving.io(cx));
                 }
@@ -99,8 +113,7 @@ impl State {
             return Err(Error::new(ErrorKind::NotFound, "shm is not on offer now"));
         }
         let card = registry.card(incoming.device())?;
-        let owner = &self.serving.owner;
-        let _headroom = owner.charge(HEADROOM.min(owner.budget().limit() / 16))?;
+        let _headroom = self.serving.owner.charge(self.serving.headroom())?;
         let peer = incoming.peer_addr();
         let meter = || self.served_traffic.meter(peer.ip());
         Link::create(cx, card, self.config.accepting(), REQUEST_BYTES, peer, meter)

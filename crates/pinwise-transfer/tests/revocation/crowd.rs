@@ -2,7 +2,7 @@
 
 use std::{ops::Range, process::Command, time::Duration};
 
-use pinwise::{Budget, Device};
+use pinwise::{Budget, Device, Features};
 use pinwise_testing::{any_port, device};
 use pinwise_transfer::{Access, Config, Engine, Footprint, Lease, Region};
 
@@ -40,7 +40,9 @@ impl Crowd {
 
 #[test]
 fn a_thousand_peers_fit_64_mib_beside_a_larger_cache() {
-    let budget = Budget::new(64 << 20);
+    // On `shm`, the rings come on top.
+    let rings = if device().supports(Features::SHARED_MEMORY) { 1000 * (640 << 10) } else { 0 };
+    let budget = Budget::new((64 << 20) + rings);
     let device = device().charged_to(&budget.owner("transfer"));
     let mut crowd = Crowd::new(&device, 128 << 20);
     crowd.admit(0..1000);

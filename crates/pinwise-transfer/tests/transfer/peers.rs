@@ -2,11 +2,34 @@
 
 use std::time::Duration;
 
-use pinwise::Budget;
+use pinwise::{Budget, Device, Features, Worker};
 use pinwise_testing::{PATIENCE, device, until};
-use pinwise_transfer::{Engine, Ranges};
+use pinwise_transfer::{Engine, ErrorKind, Ranges};
 
-use crate::pair::{PAGE, Pair, config, contents, start};
+use crate::pair::{PAGE, Pair, config, contents, fails, start, start_on};
+
+fn for_a_few_peers(device: &Device) -> Budget {
+    let rings = if device.supports(Features::SHARED_MEMORY) { 12 << 20 } else { 0 };
+    Budget::new(Worker::estimate(device) + (400 << 10) + rings)
+}
+
+/// The first budget is too small for the worker and the rings alone. The second is so only with the rest.
+#[test]
+fn a_budget_that_holds_no_connection_is_not_waited_for() {
+    let shm = Device::open(Device::SHM).unwrap();
+    let config = || config().listen([([127, 0, 0, 1], 0).into()]);
+    for limit in [600 << 10, 1 << 20] {
+        let small = || Engine::start(shm.charged_to(&Budget::new(limit).owner("small")), config());
+        let pair = Pair::of(small().unwrap(), start_on(&shm, config()), PAGE);
+        let outcome = pair.run(pair.write(&pair.lease(0..PAGE), 0..PAGE));
+        fails(outcome, ErrorKind::SystemLimit, "the peer's memory budget is too small");
+
+        let pair = Pair::of(start_on(&shm, config()), small().unwrap(), PAGE);
+        let outcome = pair.run(pair.write(&pair.lease(0..PAGE), 0..PAGE));
+        let error = fails(outcome, ErrorKind::SystemLimit, "one peer needs a budget of");
+        assert_eq!(error.limit(), Some("memory"));
+    }
+}
 
 #[test]
 fn idle_connections_age_out_and_come_back() {
@@ -25,7 +48,7 @@ fn idle_connections_age_out_and_come_back() {
 fn an_idle_path_makes_way_at_either_end() {
     let device = device();
     for is_owner in [true, false] {
-        let budget = Budget::new(pinwise::Worker::estimate(&device) + (400 << 10));
+        let budget = for_a_few_peers(&device);
         let small = Engine::start(device.charged_to(&budget.owner("small")), config()).unwrap();
         let mut pairs = Vec::new();
         for _ in 0..50 {
@@ -45,7 +68,7 @@ fn an_idle_path_makes_way_at_either_end() {
 #[test]
 fn an_idle_path_makes_way_without_tickets() {
     let device = device();
-    let budget = Budget::new(pinwise::Worker::estimate(&device) + (400 << 10));
+    let budget = for_a_few_peers(&device);
     let small = Engine::start(device.charged_to(&budget.owner("small")), config().ticketless(true));
     let small = small.unwrap();
     let peers: Vec<_> = (0..50).map(|_| start(config())).collect();

@@ -4,7 +4,10 @@ use std::net::SocketAddr;
 
 use pinwise::{Budget, Device, Owner};
 use pinwise_runtime::Endpoint;
-use pinwise_testing::{own_host, pattern, soft};
+use pinwise_testing::{
+    own_host, pattern, soft,
+    users::{STRANGER, as_stranger, lacks_root},
+};
 use pinwise_transfer::{Config, Engine, ErrorKind};
 
 use crate::pair::{PAGE, Pair, config, contents, fails, start_on};
@@ -84,4 +87,38 @@ fn a_revoked_lease_is_stale_and_a_closed_peer_unreachable() {
     pair.owner.close();
     pinwise_testing::until("the path's end", || pair.initiator.stats().paths.is_empty());
     fails(pair.run(pair.write(&lease, 0..BYTES)), ErrorKind::Unreachable, "refused");
+}
+
+#[test]
+fn a_peer_of_another_user_is_reached_without_it() {
+    if lacks_root() {
+        return;
+    }
+    let stranger = || as_stranger(|| taking_shm(on_loopback()));
+    assert_eq!(devices_used(&Pair::of(stranger(), taking_shm(on_loopback()), BYTES)), ["soft"]);
+    assert_eq!(devices_used(&Pair::of(taking_shm(on_loopback()), stranger(), BYTES)), ["soft"]);
+}
+
+#[test]
+fn by_name_it_fails_for_a_user_whom_either_end_does_not_admit() {
+    if lacks_root() {
+        return;
+    }
+    let start = |users: &str| start_on(&Device::open_shm(users).unwrap(), on_loopback());
+    for admitted in [String::new(), STRANGER.to_string()] {
+        let pair = Pair::of(as_stranger(|| start("")), start(&admitted), BYTES);
+        let outcome = pair.run(pair.write(&pair.lease(0..BYTES), 0..BYTES));
+        let error = fails(outcome, ErrorKind::Rejected, "on shm");
+        assert!(error.help().unwrap().contains("PINWISE_SHM_USERS"), "{error:?}");
+    }
+}
+
+#[test]
+fn by_name_it_says_that_the_peer_must_be_on_it_too() {
+    let initiator = start_on(&Device::open(Device::SHM).unwrap(), on_loopback());
+    let owner = start_on(&soft(), config().listen([SocketAddr::new(own_host(), 7000)]));
+    let pair = Pair::of(owner, initiator, BYTES);
+    let outcome = pair.run(pair.write(&pair.lease(0..BYTES), 0..BYTES));
+    let error = fails(outcome, ErrorKind::Unreachable, "refused");
+    assert!(error.help().unwrap().contains("on shm too"), "{error:?}");
 }

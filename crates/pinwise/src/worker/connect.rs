@@ -257,6 +257,13 @@ impl Worker {
         if !matches!(cause.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut) {
             return cause;
         }
+        // No link, route or firewall has a part in it.
+        if self.device.supports(verbs::Features::SHARED_MEMORY) {
+            return match cause.help() {
+                Some(_) => cause,
+                None => cause.with_help("check that the server is not stopped"),
+            };
+        }
         let cause = match self.device.check_active() {
             Ok(()) => cause,
             Err(inactive) => {
