@@ -5,7 +5,7 @@ mod support;
 use std::{
     env,
     fs::File,
-    io::{Read, Write},
+    io::Read,
     net::SocketAddr,
     os::{
         fd::AsFd,
@@ -20,17 +20,14 @@ use std::{
 use pinwise_testing::{
     own_host,
     shm::{self, FILE_BYTES, MAX_PAYLOAD, Peer},
+    users::{STRANGER, as_stranger, lacks_root},
 };
 use pinwise_verbs::*;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     fs::{self, MemfdFlags, SealFlags},
-    process::{Uid, geteuid},
-    thread::set_thread_res_uid,
 };
 use support::{End, PATIENCE, connect, pattern, until};
-
-const STRANGER: u32 = 54321;
 
 fn end(users: &str) -> End {
     End::on(pinwise_iwarp::open_shm(Some(users)).unwrap())
@@ -57,28 +54,6 @@ fn raw_peer(end: &mut End) -> Peer {
 
 fn dial(end: &mut End, address: SocketAddr) {
     end.engine.connect(end.qp, None, address, b"", &ConnectOptions::default()).unwrap();
-}
-
-/// Runs `act` on a thread of another user.
-fn as_stranger<T: Send>(act: impl FnOnce() -> T + Send) -> T {
-    let run = || {
-        let user = Uid::from_raw(STRANGER);
-        set_thread_res_uid(user, user, user).unwrap();
-        act()
-    };
-    thread::scope(|scope| scope.spawn(run).join().unwrap())
-}
-
-fn lacks_root() -> bool {
-    let lacks = !geteuid().is_root();
-    if lacks {
-        assert!(env::var_os("PINWISE_REQUIRE_TESTS").is_none(), "it needs root");
-        let _ = writeln!(
-            std::io::stderr(),
-            "skipped: it needs root, to act as two users or containers"
-        );
-    }
-    lacks
 }
 
 /// Each with the words of its refusal.

@@ -8,7 +8,7 @@ use rustix::{
 };
 
 /// The id of a user who owns nothing.
-pub const STRANGER: u32 = 12345;
+pub const STRANGER: u32 = 54321;
 
 /// Runs `act` on a thread of [`STRANGER`]'s. Threads that it starts are that user's too.
 pub fn as_stranger<T: Send>(act: impl FnOnce() -> T + Send) -> T {
@@ -25,7 +25,10 @@ pub fn lacks_root() -> bool {
     let lacks = !geteuid().is_root();
     if lacks {
         assert!(env::var_os("PINWISE_REQUIRE_TESTS").is_none(), "it needs root");
-        writeln!(std::io::stderr(), "skipped: it needs root, to act as two users").unwrap();
+        let _ = writeln!(
+            std::io::stderr(),
+            "skipped: it needs root, to act as two users or containers"
+        );
     }
     lacks
 }
