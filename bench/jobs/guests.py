@@ -5,6 +5,7 @@ the peer, the unit, pinwise's figure and the peer's.
 """
 
 import subprocess
+import sys
 
 from .harness import ROOT
 from .table import Row
@@ -18,6 +19,10 @@ def rows(script: str, rounds: int) -> list[Row]:
     output = subprocess.check_output([ROOT / "bench" / script, *arguments], text=True)
     found: dict[str, Row] = {}
     for line in output.splitlines():
+        if "\t" not in line:
+            # A guest has one console for its results and its remarks.
+            print(line, file=sys.stderr)
+            continue
         job, peer, unit, ours, theirs = line.split("\t")
         row = found.setdefault(job, Row(job, "rxe", unit))
         row.ours.append(float(ours))
