@@ -71,10 +71,11 @@ impl SoftEngine {
         else {
             return false;
         };
+        if segment.len as usize > MAX_INLINE && request.flags.contains(SendFlags::INLINE) {
+            return false;
+        }
         // SAFETY: the caller's promise.
-        if segment.len as usize > MAX_INLINE && request.flags.contains(SendFlags::INLINE)
-            || !unsafe { stream.post_to_ring(request, segment) }
-        {
+        if !unsafe { stream.post_to_ring(request, segment) } {
             return false;
         }
         let was_polled = std::mem::replace(polled_until, self.polled.looks + COLD_AFTER) != 0;

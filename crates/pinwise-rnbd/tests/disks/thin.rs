@@ -93,7 +93,7 @@ fn observe(
     let traffic = Arc::<Traffic>::default();
     let service = Observed { exports, has_extension, is_open: false, traffic: traffic.clone() };
     let config = ServerConfig::new().max_sessions(2).queue_depth(32);
-    (Server::start(&device(), address, config, service).unwrap(), traffic)
+    (Server::start(device(), address, config, service).unwrap(), traffic)
 }
 
 fn served(image: &NamedTempFile, has_extension: bool) -> Served {

@@ -315,9 +315,8 @@ mod tests {
 
     #[test]
     fn shared_memory_is_held_until_its_last_request_even_as_numbers_wrap() {
-        let mut in_flight = InFlight::default();
-        in_flight.posted = u32::MAX - 1;
-        in_flight.retired = u32::MAX - 1;
+        let start = u32::MAX - 1;
+        let mut in_flight = InFlight { posted: start, retired: start, ..InFlight::default() };
         let frozen = Buffer::from(vec![1; 8]).freeze();
         for note in 0..4 {
             add(&mut in_flight, &frozen, Extent::InUse, note, note % 2 == 1);

@@ -86,8 +86,11 @@ impl<T> Ring<T> {
 
     #[inline(always)]
     pub(super) fn front(&self) -> Option<&T> {
+        if self.is_empty() {
+            return None;
+        }
         // SAFETY: it holds an item, which is at `head`.
-        (!self.is_empty()).then(|| unsafe { self.head.as_ref() })
+        Some(unsafe { self.head.as_ref() })
     }
 
     #[inline(always)]
