@@ -5,7 +5,7 @@ use std::{
     io::{self, Read},
     iter,
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileExt, MetadataExt},
     process::Command,
     thread,
     time::{Duration, Instant},
@@ -199,8 +199,11 @@ fn a_path_leads_through_an_automount() {
 #[test]
 fn an_interrupted_put_says_what_it_leaves() {
     let folder = TempDir::new().unwrap();
-    for name in ["image", "sent"] {
-        fs::File::create(folder.path().join(name)).unwrap().set_len(16 << 30).unwrap();
+    fs::File::create(folder.path().join("image")).unwrap().set_len(16 << 30).unwrap();
+    // Holes alone would take no time, so there is data in every mebibyte.
+    let sent = fs::File::create(folder.path().join("sent")).unwrap();
+    for mebibyte in 1..=16 << 10 {
+        sent.write_all_at(&[1], (mebibyte << 20) - 1).unwrap();
     }
     let (server, started) = start(&folder, "127.0.0.1:0", "");
     let served = Served { folder, server, started };
