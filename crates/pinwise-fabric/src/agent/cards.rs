@@ -12,7 +12,7 @@ use pinwise::{
     PortState, RegionOptions, Result, Transport,
     gpu::{Gpu, Vendor},
 };
-use pinwise_ops::doctor::ErrorCounters;
+use pinwise_ops::doctor::{ErrorCounters, card_on_pci};
 use rustix::thread::sched_getaffinity;
 
 use super::measure::BUFFER_BYTES;
@@ -59,6 +59,12 @@ pub(super) fn open(
     offered: Option<&Cards>,
 ) -> Result<(Description, Vec<Option<Port>>)> {
     let (mut devices, is_fallback) = devices(plan, offered)?;
+    // Else a job that lacks its devices on every host would pass, over TCP.
+    if is_fallback && let Some(card) = card_on_pci() {
+        let message = format!("it has a card at PCI {card}, but no RDMA device");
+        let help = "run `pinwise doctor` there; to test TCP, give --device soft";
+        return Err(Error::new(ErrorKind::NotFound, message).with_help(help));
+    }
     // `mlx5_2` goes before `mlx5_10`.
     devices.sort_by_key(|(name, _)| (name.len(), name.clone()));
     devices.dedup_by(|a, b| a.0 == b.0);

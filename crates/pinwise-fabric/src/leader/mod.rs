@@ -237,6 +237,11 @@ impl Fabric {
             farewells.spawn_local(async move { member.dismiss(FAREWELL).await });
         }
         farewells.join_all().await;
-        self.test.into_inner().finish()
+        let mut report = self.test.into_inner().finish();
+        let mut is_soft = self.is_soft.iter().flatten().peekable();
+        if is_soft.peek().is_some() && is_soft.all(|&is_soft| is_soft) {
+            report.notes.push("no card was tested, only `soft`, which is TCP".into());
+        }
+        report
     }
 }

@@ -96,8 +96,8 @@ pub(super) fn huge_pages(root: &Node, mut check: Check<'_>) {
     check.found(Level::Note, message, remedy);
 }
 
-/// Tells a card without its driver from no card.
-pub(super) fn no_device(root: &Node, mut check: Check<'_>) {
+/// The address of a PCI function that is surely an RDMA card, with or without its driver.
+pub(super) fn card_on_pci(root: &Node) -> Option<String> {
     const INFINIBAND_CLASSES: [&str; 2] = ["0x0207", "0x0c06"];
     const MELLANOX: &str = "0x15b3";
     let is_card = |function: &&Node| {
@@ -105,10 +105,15 @@ pub(super) fn no_device(root: &Node, mut check: Check<'_>) {
         INFINIBAND_CLASSES.iter().any(|known| class.starts_with(known))
             || (class.starts_with("0x02") && function.at("vendor").text() == MELLANOX)
     };
-    match root.at("sys/bus/pci/devices").children().iter().find(is_card) {
+    root.at("sys/bus/pci/devices").children().iter().find(is_card).map(Node::name)
+}
+
+/// Tells a card without its driver from no card.
+pub(super) fn no_device(root: &Node, mut check: Check<'_>) {
+    match card_on_pci(root) {
         Some(card) => check.found(
             Level::Failure,
-            format!("the kernel shows no RDMA device, though there is a card at PCI {}", card.name()),
+            format!("the kernel shows no RDMA device, though there is a card at PCI {card}"),
             "load its RDMA driver, as in `modprobe mlx5_ib`, and read `dmesg`; a container must be given the device",
         ),
         None => check.found(

@@ -18,6 +18,11 @@ use serde::Serialize;
 pub use self::counters::ErrorCounters;
 use self::{counters::Sample, host::Limits, sysfs::Node};
 
+/// The PCI address of an InfiniBand or Mellanox card of this machine, even if it has no RDMA device.
+pub fn card_on_pci() -> Option<String> {
+    host::card_on_pci(&Node::new("/"))
+}
+
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

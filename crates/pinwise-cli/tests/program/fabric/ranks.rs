@@ -129,6 +129,22 @@ fn a_rank_that_is_short_of_memory_has_failed_and_its_port_is_not_down() {
 }
 
 #[test]
+fn tcp_stands_in_only_where_no_host_has_a_card() {
+    let script = r#"export WORLD_SIZE=2; QUICK=${QUICK#-d soft}
+        mount -t tmpfs none /sys/bus
+        rank 1 b; rank 0 cardless --wait 60; wait
+        card=/sys/bus/pci/devices/0000:3b:00.0; mkdir -p $card; echo 0x020700 >$card/class
+        rank 1 b; rank 0 driverless --wait 60; wait $!; echo $? >status"#;
+    let Some(run) = Run::of(script) else { return };
+    run.assert_whole("cardless", 2);
+    assert_has(&run.report("cardless")["notes"], "no card was tested");
+    let report = run.report("driverless");
+    assert_eq!(suspects(&report), ["0 failed", "1 failed"]);
+    assert_has(&report["suspects"], "a card at PCI 0000:3b:00.0, but no RDMA device");
+    assert_eq!(run.file("status"), "1\n");
+}
+
+#[test]
 fn ranks_say_so_when_the_leader_dies_stops_or_never_comes() {
     let script = r#"QUICK="-d soft --wait 60"
         rank 0 a; leader=$!; rank 1 killed; b=$!; joined a
