@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use pinwise::{ByteSize, Error, ErrorKind, Result, Worker};
+use pinwise::{ByteSize, Device, Error, ErrorKind, Result, Worker};
 use pinwise_runtime::{Endpoint, RuntimeConfig};
 
+use super::sizing::ring_bytes;
 use crate::{heartbeat::HeartbeatConfig, wire::Geometry};
 
 /// What a chunk holds beside data, as in Linux. It keeps every chunk on a page.
@@ -64,6 +65,8 @@ pub struct Sizes {
     /// The [limit](Error::limit) that decides the number of sessions: `max_sessions`, `memory` or
     /// `locked_memory`.
     pub limited_by: &'static str,
+    /// What the connections of one session take on `shm`, however shallow their queues.
+    ring_bytes: usize,
 }
 
 impl Sizes {
@@ -74,13 +77,13 @@ impl Sizes {
 
     /// What is left for one session's queues.
     pub(super) fn queue_bytes(&self) -> usize {
-        (self.chunk_bytes() / (QUEUES_PART - 1)).max(LEAST_FOR_QUEUES)
+        (self.chunk_bytes() / (QUEUES_PART - 1)).max(LEAST_FOR_QUEUES + self.ring_bytes)
     }
 
     /// What is set aside for one session, so that a path which is lost finds its room again. The other
     /// half of its room for queues is for the CQs of all sessions.
     pub(super) fn reserve(&self) -> usize {
-        self.chunk_bytes() + self.queue_bytes() / 2
+        self.chunk_bytes() + self.ring_bytes + (self.queue_bytes() - self.ring_bytes) / 2
     }
 
     /// The least budget that holds this many sessions of these sizes.
@@ -148,16 +151,24 @@ impl ServerConfig {
         Self { heartbeats: HeartbeatConfig { interval, timeout }, ..self }
     }
 
-    /// The sizes under a budget of this many bytes. They depend on nothing else, not even the device,
-    /// because Linux's client does not survive a change when it reconnects.
+    /// The sizes under a budget of this many bytes. They are the same on every card, because Linux's
+    /// client does not survive a change when it reconnects. On `shm` a small share also pays for rings.
     ///
     /// A session's share is `budget / max_sessions`, of which 7/8 is for chunks: 512 MiB / 32 gives 14 MiB,
     /// or 112 chunks of 128 KiB. To fit, the depth shrinks from 512 to 16, and then the chunks shrink to
     /// 8 KiB. If that is not enough, or both are fixed, there are fewer sessions.
     pub fn sizes(&self, budget: usize) -> Result<Sizes> {
+        self.sizes_beside(0, budget)
+    }
+
+    pub(super) fn sizes_on(&self, device: &Device, budget: usize) -> Result<Sizes> {
+        self.sizes_beside(ring_bytes(device)?, budget)
+    }
+
+    fn sizes_beside(&self, ring_bytes: usize, budget: usize) -> Result<Sizes> {
         self.check()?;
         let share = budget / self.max_sessions as usize;
-        let room = share.saturating_sub((share / QUEUES_PART).max(LEAST_FOR_QUEUES));
+        let room = share.saturating_sub((share / QUEUES_PART).max(LEAST_FOR_QUEUES + ring_bytes));
         let wanted_io = self.max_io_size.unwrap_or(USUAL_IO);
         let usable = |&depth: &u32| {
             depth as usize * (wanted_io + HEADER) <= room
@@ -180,7 +191,14 @@ impl ServerConfig {
                 "RTRS cannot address {chunks}: with both rounded up to a power of two, the most is 256 MiB"
             )));
         }
-        let one = Sizes { sessions: 1, queue_depth, max_io_size, chunk_size, limited_by: "memory" };
+        let one = Sizes {
+            sessions: 1,
+            queue_depth,
+            max_io_size,
+            chunk_size,
+            limited_by: "memory",
+            ring_bytes,
+        };
         let by_shares = budget / (one.chunk_bytes() + one.queue_bytes());
         let by_reserves = budget.saturating_sub(SERVER_BYTES) / one.reserve();
         let sessions = by_shares.min(by_reserves).min(self.max_sessions as usize) as u32;

@@ -59,7 +59,7 @@ impl Server {
     ) -> Result<Self> {
         let endpoint = endpoint.into();
         let device = serving_card(&endpoint, config.always_invalidate)?;
-        let sizes = config.sizes(endpoint.owner().budget().limit())?;
+        let sizes = config.sizes_on(&device, endpoint.owner().budget().limit())?;
         let sizes = fit_sessions(&device, sizes, config.always_invalidate)?;
 
         let mut settings = config.runtime_for(&endpoint, sizes)?;

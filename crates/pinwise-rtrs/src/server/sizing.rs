@@ -1,6 +1,6 @@
 //! The sizes of a server's queues, and the plan that follows from them. It makes nothing.
 
-use pinwise::{Acceptor, ByteSize, ConnectionConfig, Demand, Device, Inline, Result};
+use pinwise::{Acceptor, ByteSize, ConnectionConfig, Demand, Device, Features, Inline, Result};
 use pinwise_plan::{Profile, Workload};
 use pinwise_runtime::Endpoint;
 
@@ -51,6 +51,15 @@ pub(super) fn settings(always_invalidate: bool) -> ConnectionConfig {
     ConnectionConfig::new().keepalive(false).inline(Inline::Require(inline))
 }
 
+/// What the rings of `shm` cost a session of pinwise's client, which has two connections.
+pub(super) fn ring_bytes(device: &Device) -> Result<usize> {
+    if !device.supports(Features::SHARED_MEMORY) {
+        return Ok(0);
+    }
+    let least = settings(false).send_depth(1).receive_depth(1);
+    Ok(least.estimate(device, 3, None)? - least.estimate(device, 1, None)?)
+}
+
 /// A server's sessions, as a profile for [`pinwise_plan`], which counts them as its connections.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -70,7 +79,7 @@ pub struct Footprint {
 impl Footprint {
     /// Of a server whose sessions share the budget of `device`, and whose service allows several workers.
     pub fn server(device: &Device, config: ServerConfig) -> Result<Self> {
-        let sizes = config.sizes(device.domain().owner().budget().limit())?;
+        let sizes = config.sizes_on(device, device.domain().owner().budget().limit())?;
         let endpoint = Endpoint::from(device);
         let least = settings(false).send_depth(1).receive_depth(1);
         Ok(Self {

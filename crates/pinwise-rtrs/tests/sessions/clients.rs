@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use pinwise::{Acceptor, Buffer, ErrorKind, Worker};
 use pinwise_rtrs::{Client, ClientConfig, Policy, RuntimeConfig, ServerConfig};
-use pinwise_testing::restricted::Profile;
+use pinwise_testing::{any_port, restricted::Profile};
 
 use crate::rig::{PATIENCE, Rig, assert_round_trip, soft, until};
 
@@ -78,6 +78,22 @@ fn a_newcomer_is_told_why_nothing_fits_and_the_others_go_on() {
     drop(first);
     let idle = Worker::estimate(&soft()) + Acceptor::estimate(&soft());
     until("all memory", || rig.budget.ledger().total.charged < idle + (64 << 10));
+}
+
+#[test]
+fn as_many_sessions_fit_on_shm_as_the_server_announces() {
+    let shm = pinwise::Device::open("shm").unwrap();
+    for max_sessions in [12, 32, 100] {
+        let config = ServerConfig::new().max_sessions(max_sessions);
+        let rig = Rig::on(&(&shm).into(), &[any_port()], config);
+        let sessions = rig.server.sizes().sessions;
+        assert!(sessions >= max_sessions.min(32), "{sessions} of {max_sessions}");
+        let connect = |_| Client::connect(&shm, rig.path(), ClientConfig::new()).unwrap();
+        let clients: Vec<_> = (0..sessions).map(connect).collect();
+        for client in &clients {
+            assert_round_trip(client, 4096);
+        }
+    }
 }
 
 #[test]
