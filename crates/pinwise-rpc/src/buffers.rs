@@ -22,10 +22,7 @@ pub fn coarse(len: usize) -> usize {
 }
 
 /// A pool, and perhaps a reserve that stays however short memory is, so that short replies go on moving.
-///
-/// Every call changes the count of its `Arc`. The alignment keeps that off the line that the driver reads.
 #[derive(Debug)]
-#[repr(align(64))]
 pub(crate) struct Buffers {
     pub(crate) pool: Pool,
     /// The PD of the endpoint's connections.

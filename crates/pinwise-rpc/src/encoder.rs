@@ -11,7 +11,6 @@ use crate::{
     Encode,
     body::{Body, Item},
     buffers::{Buffers, FIRST},
-    client::short::{CallBytes, Short},
     wire::xdr::padding,
 };
 
@@ -104,17 +103,6 @@ impl Encoder {
     #[inline]
     pub(crate) fn finish(self) -> Result<Body> {
         Ok(Body { own: self.buffer?.freeze(), items: self.items })
-    }
-
-    #[inline]
-    pub(crate) fn finish_call(self) -> Result<CallBytes> {
-        if self.items.is_empty()
-            && let Ok(buffer) = &self.buffer
-            && let Some(short) = Short::copy_of(buffer)
-        {
-            return Ok(CallBytes::Short(short));
-        }
-        self.finish().map(CallBytes::Pooled)
     }
 }
 

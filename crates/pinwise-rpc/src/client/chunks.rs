@@ -91,7 +91,7 @@ impl Chunks {
         worker: &mut Worker,
         connection: ConnectionId,
         sinks: &mut PeerSinks,
-        body: Option<&Body>,
+        body: &Body,
         shape: Shape,
     ) -> Result<Kind> {
         for (offer, len) in [(&mut self.write, shape.write), (&mut self.reply, shape.reply)] {
@@ -114,9 +114,9 @@ impl Chunks {
             })
         };
         let mut reads = Vec::new();
-        match (shape.form, body) {
-            (Form::Whole, _) | (_, None) => {}
-            (Form::Reduced, Some(body)) => {
+        match shape.form {
+            Form::Whole => {}
+            Form::Reduced => {
                 for (index, (item, position)) in body.items.iter().zip(body.positions()).enumerate()
                 {
                     if !item.data.is_empty() {
@@ -125,7 +125,7 @@ impl Chunks {
                     }
                 }
             }
-            (Form::Long, Some(body)) => {
+            Form::Long => {
                 for piece in body.pieces(0) {
                     let memory = lend(piece.source, piece.memory)?.slice(piece.range)?;
                     reads.push(ReadSegment { position: 0, memory });

@@ -206,7 +206,7 @@ impl Driver {
         match call.into_response(&self.card.buffers.pool) {
             Ok(response) => {
                 if let Some(link) = &mut self.link {
-                    link.meter.received(response.received);
+                    link.meter.received(response.len());
                     link.meter.call(latency);
                 }
                 caller.send(Ok(response));

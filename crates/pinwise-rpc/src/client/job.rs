@@ -9,9 +9,8 @@ use super::{
     chunks::Chunks,
     rules::{Call, Parts},
     shape::Expected,
-    short::{CallBytes, ReplyBytes, Short},
 };
-use crate::{Decoder, accept_reply};
+use crate::{Decoder, accept_reply, body::Body};
 
 pub(super) type Job = Call<Real>;
 
@@ -34,7 +33,7 @@ impl Parts for Real {
 pub(super) struct Message {
     pub(super) program: u32,
     pub(super) version: u32,
-    pub(super) body: CallBytes,
+    pub(super) body: Body,
     pub(super) expected: Expected,
     /// The Send that answered it, with where its RPC message starts, unless that is in the Reply chunk.
     pub(super) inline_reply: Option<(Buffer, usize)>,
@@ -51,15 +50,10 @@ impl Job {
         };
         let found = self.message.inline_reply.or(long.map(|message| (message, 0)));
         let (message, at) = found.ok_or_else(|| Error::protocol("the reply has no RPC message"))?;
-        let received = message.len() + placed.as_ref().map_or(0, |placed| placed.len());
         let mut decoder = Decoder::new(&message[at..]);
         accept_reply(self.terms.xid, &mut decoder)?;
-        let header_len = decoder.position();
-        let (message, results_at) = match Short::copy_of(&message[at..]) {
-            Some(short) => (ReplyBytes::Short(short), header_len),
-            None => (ReplyBytes::Pooled(message.freeze()), at + header_len),
-        };
+        let results_at = at + decoder.position();
         let placed = placed.map(Buffer::freeze);
-        Ok(Response { message, received, results_at, placed, resent })
+        Ok(Response { message: message.freeze(), results_at, placed, resent })
     }
 }

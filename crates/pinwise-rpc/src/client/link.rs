@@ -11,7 +11,6 @@ use super::{
     job::{Job, Real},
     rules::{Obstacle, Transmit},
     shape::{Form, Shape, Thresholds},
-    short::CallBytes,
 };
 use crate::{
     Auth, CallHeader, Encode,
@@ -65,7 +64,7 @@ impl Link {
             let posted = self.post_probe(worker, xid, demand, call);
             return posted.map_err(|error| self.obstacle(worker, error));
         }
-        let shape = Shape::of(call.message.body.pooled(), call.message.expected, self.inline);
+        let shape = Shape::of(&call.message.body, call.message.expected, self.inline);
         let mut kind = Kind::Inline(ChunkLists::default());
         if shape.has_chunks() {
             kind = self.lend(worker, call, shape).map_err(|error| self.obstacle(worker, error))?;
@@ -77,28 +76,22 @@ impl Link {
         self.head.clear();
         Header::emit(xid, self.depth, &kind, &mut self.head);
         let body = &call.message.body;
-        let inline = match (body, shape.form) {
-            (CallBytes::Short(bytes), _) => {
-                self.head.extend_from_slice(bytes);
-                None
-            }
-            (CallBytes::Pooled(body), Form::Whole) => Some((body, 0)),
-            (CallBytes::Pooled(body), Form::Reduced) => Some((body, body.items.len())),
-            (CallBytes::Pooled(_), Form::Long) => None,
+        let inline = match shape.form {
+            Form::Whole => Some((body, 0)),
+            Form::Reduced => Some((body, body.items.len())),
+            Form::Long => None,
         };
         self.post(worker, inline).map_err(|error| self.obstacle(worker, error))?;
-        self.meter.sent(body.len());
+        self.meter.sent(body.len(0));
         Ok(())
     }
 
     fn lend(&mut self, worker: &mut Worker, call: &mut Job, shape: Shape) -> Result<Kind> {
-        if shape.form != Form::Whole
-            && let CallBytes::Pooled(body) = &mut call.message.body
-        {
-            body.register(&self.buffers)?;
+        if shape.form != Form::Whole {
+            call.message.body.register(&self.buffers)?;
         }
         let chunks = call.loans.get_or_insert_default();
-        chunks.lend(worker, self.id, &mut self.sinks, call.message.body.pooled(), shape)
+        chunks.lend(worker, self.id, &mut self.sinks, &call.message.body, shape)
     }
 
     /// A probe goes to the program of the call that waits behind it, which the server is sure to have.
@@ -160,7 +153,7 @@ pub(super) fn note_reply(call: &mut Job, kind: &Kind, message: Buffer, at: usize
 
 #[cold]
 fn chunk_error(call: &Job) -> Error {
-    let sent = ByteSize::from(call.message.body.len());
+    let sent = ByteSize::from(call.message.body.len(0));
     let reply = ByteSize::from(call.message.expected.whole());
     Error::protocol(format!(
         "the server answered ERR_CHUNK: it takes no call of {sent}, or its reply is longer than the \

@@ -12,7 +12,6 @@ mod link;
 mod request;
 pub(crate) mod rules;
 mod shape;
-pub(crate) mod short;
 
 use std::{
     future::poll_fn,
@@ -146,9 +145,9 @@ impl Client {
     /// [`ErrorKind::QueueFull`](pinwise::ErrorKind::QueueFull).
     pub async fn submit_async(&self, request: Request) -> Result<Pending> {
         let Request { header, args, expected, timeout, at_most_once } = request;
-        let body = args.finish_call().map_err(|error| error.context("cannot build the call"))?;
+        let body = args.finish().map_err(|error| error.context("cannot build the call"))?;
         let limit = self.0.config.max_message;
-        for (what, len) in [("call", body.len()), ("expected reply", expected.whole())] {
+        for (what, len) in [("call", body.len(0)), ("expected reply", expected.whole())] {
             if len > limit {
                 return Err(too_long(what, len, limit));
             }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use pinwise::{Frozen, Result};
 use pinwise_runtime::{Answer, block};
 
-use super::{shape::Expected, short::ReplyBytes};
+use super::shape::Expected;
 use crate::{CallHeader, Decoder, Encoder};
 
 /// A call that is being built, from [`Client::request`](crate::Client::request).
@@ -98,9 +98,7 @@ impl<T> Future for Pending<T> {
 /// A successful reply, in the buffers that it arrived in. Dropping it returns them to the pool.
 #[derive(Debug)]
 pub struct Response {
-    pub(super) message: ReplyBytes,
-    /// The bytes that came, by Send and by RDMA Write.
-    pub(super) received: usize,
+    pub(super) message: Frozen,
     pub(super) results_at: usize,
     pub(super) placed: Option<Frozen>,
     pub(super) resent: bool,
@@ -114,8 +112,7 @@ impl Response {
     }
 
     /// A field that [`results`](Self::results) has given, as `Bytes` that outlive the response. It
-    /// copies nothing: the buffer goes back when the last of them is dropped. Any other slice is copied,
-    /// as is a field of a reply of under 128 bytes, which holds no buffer.
+    /// copies nothing: the buffer goes back when the last of them is dropped. Any other slice is copied.
     ///
     /// ```
     /// # fn value(response: pinwise_rpc::Response) -> pinwise::Result<bytes::Bytes> {
@@ -128,10 +125,15 @@ impl Response {
             let range = buffer.as_ptr_range();
             range.start <= field_range.start && field_range.end <= range.end
         };
-        match self.placed.iter().chain(self.message.pooled()).find(holds_field) {
+        match self.placed.iter().chain([&self.message]).find(holds_field) {
             Some(buffer) => Bytes::from(buffer.clone()).slice_ref(field),
             None => Bytes::copy_from_slice(field),
         }
+    }
+
+    /// The bytes that came, by Send and by RDMA Write.
+    pub(super) fn len(&self) -> usize {
+        self.message.len() + self.placed.as_ref().map_or(0, |placed| placed.len())
     }
 
     /// Whether the call was sent again after a reconnect, so that the server may have run it twice.

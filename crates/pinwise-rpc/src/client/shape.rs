@@ -58,9 +58,8 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// A short call has no `body`.
     #[inline]
-    pub(super) fn of(body: Option<&Body>, expected: Expected, inline: Thresholds) -> Self {
+    pub(super) fn of(body: &Body, expected: Expected, inline: Thresholds) -> Self {
         let mut write = None;
         let mut reply = None;
         let mut header = SMALLEST;
@@ -76,7 +75,6 @@ impl Shape {
                 header += 4 + SEGMENT;
             }
         }
-        let Some(body) = body else { return Self { form: Form::Whole, write, reply } };
         let items = body.items.len();
         let form = if header + body.len(0) <= inline.call {
             Form::Whole
@@ -108,11 +106,8 @@ mod tests {
     ) -> (Form, Option<usize>, Option<usize>) {
         let ranges = Vec::from_iter((item > 0).then_some(len - item..len));
         let body = Body::around(Buffer::from(vec![0; len]).freeze(), &ranges).unwrap();
-        let shape = Shape::of(
-            Some(&body),
-            Expected { results, bulk },
-            Thresholds { call: 1024, reply: 4096 },
-        );
+        let shape =
+            Shape::of(&body, Expected { results, bulk }, Thresholds { call: 1024, reply: 4096 });
         (shape.form, shape.write.map(usize::from), shape.reply.map(usize::from))
     }
 

@@ -38,7 +38,7 @@ fn slow_calls_get_their_credits_before_any_reply() {
 fn fields_go_in_by_buf_mut_and_come_out_as_bytes() {
     let rig = Rig::new();
     let client = rig.client();
-    for (bulk, plain) in [(0, 0), (5, 3), (5, 200), (9001, 200), (1, 70_001)] {
+    for (bulk, plain) in [(0, 0), (5, 3), (9001, 2), (1, 70_001)] {
         let mut request = client.request(PROGRAM, 1, ECHO);
         let args = request.expect_bulk(bulk).expect(plain + 16).args();
         args.opaque_with(bulk + 1000, |field| field.put_slice(&pattern(1, bulk)));
@@ -50,7 +50,7 @@ fn fields_go_in_by_buf_mut_and_come_out_as_bytes() {
         assert_eq!(results.u32().unwrap(), 77);
         let shared = fields.map(|field| response.share(field));
         for (field, bytes) in fields.iter().zip(&shared) {
-            assert!(plain < 128 || field.as_ptr() == bytes.as_ptr(), "it was copied");
+            assert!(field.is_empty() || field.as_ptr() == bytes.as_ptr(), "it was copied");
         }
         assert_eq!(response.share(b"another's"), &b"another's"[..]);
         drop(response);
