@@ -2,9 +2,9 @@
 //! no such channel, but a ticket has to travel somehow.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     net::TcpStream,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use pinwise::{Error, ErrorKind, Result};
@@ -40,27 +40,52 @@ pub(super) enum Request {
 /// The error is the text of the server's.
 pub(super) type Answer = std::result::Result<String, String>;
 
-pub(super) struct Control(BufReader<TcpStream>);
+pub(super) struct Control(BufReader<Timed>);
 
-fn lost(cause: std::io::Error) -> Error {
+/// A socket whose reads all end by one deadline, however slowly a line trickles in.
+struct Timed {
+    socket: TcpStream,
+    deadline: Instant,
+}
+
+impl Read for Timed {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        // A timeout cannot be zero. This also takes what came while this process was stopped.
+        self.socket.set_read_timeout(Some(left.max(Duration::from_micros(1))))?;
+        self.socket.read(bytes).map_err(|cause| match cause.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            _ => cause,
+        })
+    }
+}
+
+fn lost(cause: io::Error) -> Error {
     Error::os("the control connection has failed", cause)
 }
 
 impl Control {
     pub(super) fn new(socket: TcpStream) -> Result<Self> {
         socket.set_nodelay(true).map_err(lost)?;
-        socket.set_read_timeout(Some(SILENCE)).map_err(lost)?;
         socket.set_write_timeout(Some(SILENCE)).map_err(lost)?;
-        Ok(Self(BufReader::new(socket)))
+        Ok(Self(BufReader::new(Timed { socket, deadline: Instant::now() })))
     }
 
     pub(super) fn send(&mut self, message: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(message).expect("a message has no map") + "\n";
-        self.0.get_mut().write_all(line.as_bytes()).map_err(lost)
+        self.0.get_mut().socket.write_all(line.as_bytes()).map_err(lost)
     }
 
     /// None once the other end has closed.
     pub(super) fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        self.receive_within(SILENCE)
+    }
+
+    pub(super) fn receive_within<T: DeserializeOwned>(
+        &mut self,
+        time: Duration,
+    ) -> Result<Option<T>> {
+        self.0.get_mut().deadline = Instant::now() + time;
         let mut line = Vec::new();
         if self.0.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).map_err(lost)? == 0 {
             return Ok(None);

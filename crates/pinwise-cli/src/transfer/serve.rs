@@ -28,6 +28,8 @@ use crate::{
     service::{Allow, Common, Serving},
 };
 
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("allow", |arg| arg.help("Give tickets only to these networks or addresses; may be repeated [default: this host]")))]
 pub(super) struct Args {
@@ -52,6 +54,8 @@ struct Server {
     gpu: Option<Gpu>,
     admission: RuntimeConfig,
     max_clients: usize,
+    /// How long a client may hold its place before it has asked for pages.
+    handshake_timeout: Duration,
     /// Each client holds a clone, which counts them.
     clients: Arc<()>,
 }
@@ -108,7 +112,7 @@ impl Server {
 
     fn serve(&self, control: &mut Control) -> Result<()> {
         let out_of_turn = || Error::protocol("a request came out of turn");
-        let Some(first) = control.receive()? else { return Ok(()) };
+        let Some(first) = control.receive_within(self.handshake_timeout)? else { return Ok(()) };
         let Request::Lease { shape, op } = first else { return Err(out_of_turn()) };
         let cache = Cache::new(&self.engine, &self.endpoint, self.gpu, shape)?;
         // A GPU's new memory may hold what another program left there.
@@ -173,6 +177,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         gpu,
         admission,
         max_clients: args.max_clients as usize,
+        handshake_timeout: allow.handshake_timeout.unwrap_or(HANDSHAKE_TIMEOUT),
         clients: Arc::default(),
     });
     for listener in listeners {

@@ -4,6 +4,7 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     process::Command,
+    time::Duration,
 };
 
 use pinwise_gpu_stand_in as stand_in;
@@ -54,7 +55,7 @@ fn bench_verifies_writes_and_reads_of_any_shape() {
 
 #[test]
 fn a_server_bounds_its_clients_and_takes_their_pages_back() {
-    let (mut server, address) = serve("--memory 32M --max-clients 1 -v");
+    let (mut server, address) = serve("--memory 32M --max-clients 1 --handshake-timeout 100 -v");
     bench(&address, "--pages 40 -s 1M").fails(&["the server says", "budget"]);
     bench(&address, "--pages 1 -s 1 --depth 1025").fails(&["1024"]);
 
@@ -77,6 +78,16 @@ fn a_server_bounds_its_clients_and_takes_their_pages_back() {
     wait_for("room", || {
         (bench(&address, "--pages 20 -s 1M -D 1ms").status() == Some(0)).then_some(())
     });
+}
+
+#[test]
+fn a_caller_that_never_asks_for_pages_loses_its_place_at_the_handshakes_timeout() {
+    let (_server, address) = serve("--handshake-timeout 100ms");
+    let mut stray = TcpStream::connect(&address).unwrap();
+    stray.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let mut answers = String::new();
+    stray.read_to_string(&mut answers).unwrap();
+    assert!(answers.contains("timed out"), "{answers}");
 }
 
 #[test]
