@@ -22,7 +22,7 @@ fn suspects(report: &Value) -> Vec<String> {
 }
 
 /// How many ordered pairs have passed a test.
-fn directions_passed(report: &Value) -> usize {
+pub(crate) fn directions_passed(report: &Value) -> usize {
     let all = report["measurements"].as_array().unwrap().iter();
     let passed = all.filter(|it| it["bytes_per_second"].as_f64().is_some_and(|rate| rate > 0.0));
     let pairs = passed.map(|it| (it["from"].as_u64(), it["to"].as_u64()));

@@ -1,7 +1,8 @@
 //! The clients. An error makes one connect again, and a wrong byte makes it panic.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    io::{BufRead, BufReader, Write},
+    net::{IpAddr, SocketAddr, TcpStream},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,13 +14,19 @@ use std::{
 use futures_util::future::try_join_all;
 use pinwise::{Device, Error, ErrorKind, Result};
 use pinwise_bench::{Bench, Observer, Options, Row, Settings, Setup};
+use pinwise_fabric::{Hosts, Plan, Stage};
 use pinwise_rds::{Node, NodeConfig};
 use pinwise_rnbd::{Disk, Mode};
 use pinwise_rpc::{Client, ClientConfig, Encode, Request};
 use pinwise_runtime::block_on;
 use pinwise_testing::pattern;
+use pinwise_transfer::Engine;
+use serde_json::{Value, json};
 
-use super::upstream::{NFS, READ, WRITE};
+use super::{
+    relay::Relay,
+    upstream::{NFS, READ, WRITE},
+};
 
 /// Printed for each exchange whose bytes were right.
 pub(super) const CHECKED: &str = "+";
@@ -66,8 +73,8 @@ impl Part {
     }
 }
 
-pub(super) fn run(work: Work, part: &Part) {
-    let device = Device::open("soft").unwrap();
+pub(super) fn run(work: Work, device: &str, part: &Part) {
+    let device = Device::open(device).unwrap();
     while let Err(error) = work(&device, part) {
         eprintln!("{error}");
         thread::sleep(Duration::from_millis(50));
@@ -154,6 +161,95 @@ pub(super) fn bench(device: &Device, part: &Part) -> Result<()> {
             let is_wrong = error.to_string().contains("data validation failed");
             assert!(!is_wrong || error.kind() != ErrorKind::Protocol, "{error}");
         })
+    })
+}
+
+impl pinwise_fabric::Observer for Unwatched {
+    fn progress(&self, _: Stage) {}
+
+    fn falls_back(&self) {}
+
+    fn tick(&self) -> bool {
+        true
+    }
+}
+
+/// Leads tests in which the server is both hosts. A relay gives it its second name.
+pub(super) fn fabric(_: &Device, part: &Part) -> Result<()> {
+    let relay = Relay::start(part.own, part.server);
+    let names = [part.server, relay.address].map(|address| address.to_string());
+    let plan = Plan {
+        devices: vec![Device::SOFT.into()],
+        gpus: None,
+        gid_index: None,
+        tos: None,
+        duration: Duration::from_millis(2),
+        window_bytes: None,
+        timeout: TIMEOUT,
+    };
+    let settings = Default::default();
+    let config = pinwise_fabric::Config { plan, settings, wait: TIMEOUT, allow: Vec::new() };
+    part.repeat(|_| {
+        let hosts = Hosts::Servers { names: &names, port: 0 };
+        let report = pinwise_fabric::lead(hosts, &config, &Unwatched)?;
+        // It would otherwise keep the sockets of every test.
+        relay.cut();
+        let mut text = Vec::new();
+        pinwise_fabric::output::write_json(&report, &mut text).unwrap();
+        let report: Value = serde_json::from_slice(&text).unwrap();
+        assert!(!report.to_string().contains("wrong_bytes"), "{report}");
+        if crate::fabric::directions_passed(&report) < 2 {
+            return Err(Error::new(ErrorKind::Rejected, report["suspects"].to_string()));
+        }
+        Ok(())
+    })
+}
+
+/// Sends a line of `transfer bench`'s, if there is one, and waits for the server's next.
+fn ask(control: &mut BufReader<TcpStream>, request: Option<Value>) -> Result<String> {
+    let lost = |cause| Error::os("the control connection has failed", cause);
+    if let Some(request) = request {
+        control.get_mut().write_all(format!("{request}\n").as_bytes()).map_err(lost)?;
+    }
+    let mut line = String::new();
+    control.read_line(&mut line).map_err(lost)?;
+    assert!(!line.contains("wrong bytes"), "{line}");
+    let answer = serde_json::from_str(&line).unwrap_or(Err(line));
+    answer.map_err(|text: String| Error::new(ErrorKind::Rejected, text))
+}
+
+/// Only the control connection goes through the relay. Each exchange has a lease of its own.
+pub(super) fn transfer(device: &Device, part: &Part) -> Result<()> {
+    const PAGES: usize = 4;
+    let engine = Engine::start(device, pinwise_transfer::Config::new())?;
+    part.repeat(|[(seed, len), ..]| {
+        let page_bytes = (len / 16 + 1).next_multiple_of(8);
+        let words = 1..=(PAGES * page_bytes / 8) as u64;
+        let word = |at: u64| at.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(seed as u64);
+        let bytes = Vec::from_iter(words.map(word).flat_map(u64::to_le_bytes));
+        let is_write = seed % 2 == 0;
+        let region =
+            engine.register(if is_write { bytes.clone() } else { vec![0; bytes.len()] })?;
+
+        let socket = TcpStream::connect(part.server).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        let control = &mut BufReader::new(socket);
+        ask(control, None)?;
+        let shape = json!({ "pages": PAGES, "page_bytes": page_bytes, "depth": 1 });
+        let op = if is_write { "write" } else { "read" };
+        let ticket =
+            ask(control, Some(json!({ "lease": { "shape": shape, "op": op } })))?.parse()?;
+        let all = 0..bytes.len() as u64;
+        if is_write {
+            engine.write(&ticket, &region, all)?;
+            return ask(control, Some(json!({ "check": seed }))).map(drop);
+        }
+        ask(control, Some(json!({ "fill": seed })))?;
+        engine.read(&ticket, &region, all)?;
+        let mut back = vec![0; bytes.len()];
+        region.read_at(0, &mut back)?;
+        assert!(back == bytes, "a wrong read");
+        Ok(())
     })
 }
 

@@ -12,11 +12,13 @@ use std::{
     env, fs,
     io::Write,
     net::{IpAddr, SocketAddr, TcpStream},
+    os::fd::AsFd,
     process::Command,
     thread,
     time::{Duration, Instant},
 };
 
+use pinwise_testing::shm;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -42,45 +44,94 @@ const TIMEOUT: Duration = Duration::from_secs(100);
 /// The first is left in peace.
 const CLIENTS: usize = 5;
 
+/// What lies between the clients and the server.
+#[derive(Clone, Copy, PartialEq)]
+enum Network {
+    /// `soft`, through a relay that has every fault.
+    Hostile,
+    /// The same, but it changes no byte.
+    Lossy,
+    /// `shm`, where only processes fail.
+    Shared,
+}
+
+impl Network {
+    fn device(self) -> &'static str {
+        if self == Self::Shared { "shm" } else { "soft" }
+    }
+}
+
 #[test]
 fn rpc_serve() {
-    soak(clients::rpc, 0, |host| listening(&format!("rpc serve --listen {host}:0")));
+    soak(Network::Hostile, clients::rpc, 0, rpc_server);
+}
+
+#[test]
+fn rpc_serve_on_shm() {
+    soak(Network::Shared, clients::rpc, 0, rpc_server);
+}
+
+fn rpc_server(host: IpAddr, network: Network) -> (Process, SocketAddr) {
+    listening(&format!("rpc serve --listen {host}:0"), network)
 }
 
 #[test]
 fn nfs_gateway() {
-    soak(clients::nfs, 0, |host| {
-        listening(&format!("nfs gateway --listen {host}:0 --server {}", upstream::start()))
+    soak(Network::Hostile, clients::nfs, 0, |host, network| {
+        listening(&format!("nfs gateway --listen {host}:0 --server {}", upstream::start()), network)
     });
 }
 
 #[test]
 fn block_serve() {
-    soak(clients::block, 0, |host| {
-        let folder = TempDir::new().unwrap();
-        let export = |slot: usize| {
-            let path = folder.path().join(slot.to_string());
-            fs::File::create(&path).unwrap().set_len(clients::LONGEST as u64).unwrap();
-            format!(" {slot}={}", path.display())
-        };
-        let exports = String::from_iter((0..CLIENTS).map(export));
-        listening(&format!("block serve --listen {host}:0 --max-sessions 8 --threads 2{exports}"))
-    });
+    soak(Network::Hostile, clients::block, 0, block_server);
+}
+
+#[test]
+fn block_serve_on_shm() {
+    soak(Network::Shared, clients::block, 0, block_server);
+}
+
+fn block_server(host: IpAddr, network: Network) -> (Process, SocketAddr) {
+    let folder = TempDir::new().unwrap();
+    let export = |slot: usize| {
+        let path = folder.path().join(slot.to_string());
+        fs::File::create(&path).unwrap().set_len(clients::LONGEST as u64).unwrap();
+        format!(" {slot}={}", path.display())
+    };
+    let exports = String::from_iter((0..CLIENTS).map(export));
+    let line = format!("block serve --listen {host}:0 --max-sessions 8 --threads 2{exports}");
+    listening(&line, network)
 }
 
 #[test]
 fn bench_serve() {
-    soak(clients::bench, 0, |host| {
-        listening(&format!("bench serve --listen {host}:0 --max-clients 16"))
+    soak(Network::Hostile, clients::bench, 0, bench_server);
+}
+
+#[test]
+fn bench_serve_as_a_fabric_agent() {
+    // A garbled order would have the agent dial some other test's port.
+    soak(Network::Lossy, clients::fabric, 0, bench_server);
+}
+
+fn bench_server(host: IpAddr, network: Network) -> (Process, SocketAddr) {
+    listening(&format!("bench serve --listen {host}:0 --max-clients 16"), network)
+}
+
+#[test]
+fn transfer_serve() {
+    soak(Network::Hostile, clients::transfer, 0, |host, network| {
+        listening(&format!("transfer serve --listen {host}:0"), network)
     });
 }
 
 #[test]
 fn rds_echo() {
     // A node keeps its congestion map and one header ready, in memory that it set aside at its start.
-    soak(clients::rds, (8 << 10) + 64, |host| {
-        let (server, _) = listening(&format!("rds echo --listen {host}:{}", clients::ECHO_PORT));
-        (server, (host, 18634).into())
+    soak(Network::Hostile, clients::rds, (8 << 10) + 64, |host, network| {
+        let line = format!("rds echo --listen {host}:{}", clients::ECHO_PORT);
+        (listening(&line, network).0, (host, 18634).into())
     });
 }
 
@@ -88,8 +139,8 @@ fn seconds() -> u64 {
     env::var("PINWISE_SOAK_SECONDS").map_or(2, |text| text.parse().unwrap())
 }
 
-fn listening(line: &str) -> (Process, SocketAddr) {
-    let mut server = pinwise(&format!("{line} -d soft --memory {BUDGET}"));
+fn listening(line: &str, network: Network) -> (Process, SocketAddr) {
+    let mut server = pinwise(&format!("{line} -d {} --memory {BUDGET}", network.device()));
     let address = |said: &str| said.split_once("listening on ")?.1.split_once(' ')?.0.parse().ok();
     server.wait_for("listening on");
     let address = wait_for("the address", || address(&server.stdout()));
@@ -100,6 +151,8 @@ fn listening(line: &str) -> (Process, SocketAddr) {
 #[derive(Debug)]
 struct Holding {
     descriptors: usize,
+    /// Its mappings of `shm`'s files.
+    rings: usize,
     resident: u64,
     queues: u64,
     in_use: u64,
@@ -116,6 +169,8 @@ impl Holding {
             .flat_map(|it| it.path().read_link())
             .filter(|to| to != "anon_inode:[eventpoll]")
             .count();
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let rings = maps.matches("/memfd:").count();
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         let anonymous = status.split_once("RssAnon:").expect("the server has ended").1;
         let resident = anonymous.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10;
@@ -123,6 +178,7 @@ impl Holding {
         let bytes = |name| stat[format!("{name}_bytes")].as_u64().unwrap();
         Self {
             descriptors,
+            rings,
             resident,
             queues: bytes("queues"),
             in_use: bytes("in_use"),
@@ -165,31 +221,47 @@ impl Client {
 }
 
 /// A connection that sends noise, at once or behind a good MPA request, or nothing.
-fn noise(server: SocketAddr, random: &mut fastrand::Rng) -> TcpStream {
+fn noise(server: SocketAddr, network: Network, random: &mut fastrand::Rng) -> Box<dyn Write> {
     let mut bytes = vec![0; random.choice([0, 10, 100, 5000]).unwrap()];
     random.fill(&mut bytes);
-    if random.bool() {
-        bytes.splice(0..0, *b"MPA ID Req Frame\0\x01\0\x38");
-    }
-    let mut socket = TcpStream::connect(server).unwrap();
+    let asks = random.bool();
+    let mut socket: Box<dyn Write> = if network == Network::Shared {
+        let socket = shm::connect(server);
+        if asks {
+            shm::send_startup(&socket, "MPA ID Req Frame", Some(shm::ring().as_fd()));
+        }
+        Box::new(socket)
+    } else {
+        if asks {
+            bytes.splice(0..0, *b"MPA ID Req Frame\0\x01\0\x38");
+        }
+        Box::new(TcpStream::connect(server).unwrap())
+    };
     let _ = socket.write_all(&bytes);
     socket
 }
 
 /// From its first client on, the server may keep `kept` more bytes in use.
-fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAddr)) {
+fn soak(
+    network: Network,
+    work: Work,
+    kept: u64,
+    start: impl FnOnce(IpAddr, Network) -> (Process, SocketAddr),
+) {
     if let Ok(part) = env::var(CLIENT) {
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-        return clients::run(work, &Part::parse(&part));
+        return clients::run(work, network.device(), &Part::parse(&part));
     }
     let seconds = seconds();
     // One process owns an RDS address, so these are apart from every other test's.
     let [.., high, low] = std::process::id().to_be_bytes();
-    let (mut server, address) = start([127, high & 63 | 64, low, 1].into());
+    let (mut server, address) = start([127, high & 63 | 64, low, 1].into(), network);
+    let is_relayed = network != Network::Shared;
     let at_first = Holding::of(&server);
     println!("at first {at_first:?}");
-    let mut clients =
-        Vec::from_iter((0..CLIENTS).map(|slot| Client::start(slot, address, slot > 0)));
+    let mut clients = Vec::from_iter(
+        (0..CLIENTS).map(|slot| Client::start(slot, address, is_relayed && slot > 0)),
+    );
     clients.iter().for_each(Client::wait_for_progress);
 
     let began = Instant::now();
@@ -203,23 +275,23 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
         let client = &mut clients[slot];
         match rounds % 6 {
             0 => client.process.signal(Signal::STOP),
-            1 => client.relay.set(Fault::Silent),
-            2 => {
+            1 if is_relayed => client.relay.set(Fault::Silent),
+            2 if network == Network::Hostile => {
                 client.progress();
                 client.is_garbled = true;
                 client.relay.set(Fault::Garbling);
             }
-            3 => client.relay.cut(),
+            3 if is_relayed => client.relay.cut(),
             4 if !client.is_garbled => {
                 client.relay.set(Fault::Clear);
                 client.process.signal(Signal::CONT);
             }
             _ => {
                 checked += clients.remove(slot).progress();
-                clients.insert(slot, Client::start(slot, address, true));
+                clients.insert(slot, Client::start(slot, address, is_relayed));
             }
         }
-        noisy_sockets.push(noise(address, &mut random));
+        noisy_sockets.push(noise(address, network, &mut random));
         noisy_sockets.drain(..noisy_sockets.len().saturating_sub(20));
         thread::sleep(Duration::from_millis(random.u64(20..150)));
         if rounds % 6 == 5 {
@@ -251,6 +323,7 @@ fn soak(work: Work, kept: u64, start: impl FnOnce(IpAddr) -> (Process, SocketAdd
         let now = Holding::of(&server);
         assert!(began.elapsed() < TIMEOUT, "it held {at_first:?}, and now {now:?}");
         let is_back = now.descriptors <= at_first.descriptors
+            && now.rings <= at_first.rings
             && now.queues <= at_first.queues + LAST_QUEUE + USED_SRQ
             && now.in_use <= at_first.in_use + kept;
         let has_aged = now.charged <= at_first.charged + LAST_QUEUE + USED_SRQ
