@@ -15,7 +15,7 @@ use crate::{
     Config, Hosts, Observer, Plan, Stage,
     agent::{Bounds, serve_leader},
     hosts,
-    job::{Answer, Claim},
+    job::{Answer, Claim, Job},
     lead, output,
     rules::{Card, Host, Settings},
     wire::{self, Description, End, GREETING, Measured, Order, Reply, Rise, Route},
@@ -31,12 +31,34 @@ pub fn run(bytes: &[u8]) {
         Ok(names) => assert_printable(&names.concat()),
         Err(error) => assert_printable(&format!("{error:#}")),
     }
+    launcher(bytes);
     let _ = wire::decode::<Claim>(bytes);
     let _ = wire::decode::<Answer>(bytes);
     match bytes.split_first() {
         Some((choice, changes)) if choice % 2 == 0 => agent(changes),
         Some((_, changes)) => leader(changes),
         None => {}
+    }
+}
+
+/// One launcher's variables, of which the first byte picks one to have the other bytes as its value.
+fn launcher(bytes: &[u8]) {
+    const LAUNCHERS: [&str; 3] = [
+        "RANK=1 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=29500",
+        "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=a[1-4] SLURMD_NODENAME=a2",
+        "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_MCA_orte_hnp_uri=1.0;tcp://127.0.0.1:1 \
+         OMPI_MCA_orte_node_regex=a[1:1-4]@0(4) PMIX_NAMESPACE=prterun-a-1@1 PMIX_SERVER_URI2=1.1;",
+    ];
+    let Some((&choice, value)) = bytes.split_first() else { return };
+    let words = LAUNCHERS[usize::from(choice % 3)].split(' ');
+    let mut variables = Vec::from_iter(words.filter_map(|word| word.split_once('=')));
+    let value = String::from_utf8_lossy(value);
+    let changed = usize::from(choice / 3) % variables.len();
+    variables[changed].1 = &value;
+    let get = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+    match Job::from_variables(&get) {
+        Ok(job) => assert!(job.is_none_or(|job| job.rank < job.size)),
+        Err(error) => assert_printable(&format!("{error:#}")),
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod replies;
 mod server;
+mod trees;
 
 use std::{io::Cursor, os::unix::ffi::OsStrExt, time::Duration};
 
@@ -58,7 +59,7 @@ fn talk(version: Version, size: usize) {
                 return;
             };
             for _ in 0..6 {
-                let Some(step) = script().input.step(8) else { break };
+                let Some(step) = script().input.step(10) else { break };
                 judge(operate(&client, step, size));
             }
             judge(client.close());
@@ -100,6 +101,8 @@ fn operate(client: &Client, step: u8, size: usize) -> Result<()> {
             Ok(())
         }
         6 => client.create_dir_all("/d/x", 0o755),
-        _ => client.remove_all("/d"),
+        7 => client.remove_all("/d"),
+        8 => trees::get(client, size),
+        _ => trees::put(client, size),
     }
 }

@@ -141,6 +141,7 @@ fn attributes_4(size: usize, file: u8, args: &mut Decoder<'_>) -> Result<Vec<u8>
             1 => values.u32(kind(file)),
             3 | 4 | 20 | 45 => values.u64(size as u64),
             12 => values.u32(2).u64(0).u32(1).opaque(b"GROUP@").u64(0).u32(1).opaque(b"7"),
+            19 => values.opaque(&[file]),
             30 | 31 => values.u64(PIECE.into()),
             36 | 37 => values.opaque(b"0"),
             47 | 52 | 53 => values.u64(1).u32(0),

@@ -136,7 +136,7 @@ impl Job {
 
     /// Launchers nest, and each leaves its variables, so the innermost is asked first: torchrun or
     /// mpirun under Slurm, and any of them in a pod.
-    fn from_variables(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+    pub(crate) fn from_variables(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let variables = Variables(get);
         let mut job = if variables.has("RANK") && variables.has("WORLD_SIZE") {
             by_master(&variables, "RANK")?
