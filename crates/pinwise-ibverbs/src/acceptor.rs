@@ -38,12 +38,12 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    /// Listens for queue pairs of one `kind` on the cards of those names, or on all if none is given.
-    pub fn bind(address: SocketAddr, kind: QpKind, cards: Vec<String>) -> Result<Self> {
+    /// Listens for RC queue pairs on the cards of those names, or on all if none is given.
+    pub fn bind(address: SocketAddr, cards: Vec<String>) -> Result<Self> {
         let channel = cm::Channel::open()?;
         // The watch starts first, so that it misses no change.
         let addresses = AddressWatch::new()?;
-        let listening = Listening::new(channel.clone(), address, kind, cards)?;
+        let listening = Listening::new(channel.clone(), address, QpKind::Reliable, cards)?;
         let addresses = listening.card().map(|_| addresses);
         let watch = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;

@@ -13,7 +13,7 @@ use std::{
 use pinwise_verbs::{self as verbs, Engine, QueueShape, Wake};
 
 use crate::{
-    Cards, Device, Error, ErrorKind, Incoming, Result, ServiceType,
+    Cards, Device, Error, ErrorKind, Incoming, Result,
     incoming::{Backlog, ConnectRequest},
     worker::sleep_on,
 };
@@ -68,28 +68,16 @@ impl Acceptor {
     ///
     /// At most 4096 requests await an answer. Its [charge](Self::estimate) covers 16 of those. Any
     /// more are charged as they come, and rejected if the budget has no room.
-    pub fn bind(cards: &Cards, address: SocketAddr) -> Result<Self> {
-        Self::new(cards, address, ServiceType::Reliable)
-    }
-
-    /// Listens for UD peers, as [`Worker::listen_datagrams`](crate::Worker::listen_datagrams) does.
-    pub fn bind_datagrams(cards: &Cards, address: SocketAddr) -> Result<Self> {
-        Self::new(cards, address, ServiceType::Datagram)
-    }
-
-    fn new(cards: &Cards, mut address: SocketAddr, kind: ServiceType) -> Result<Self> {
+    pub fn bind(cards: &Cards, mut address: SocketAddr) -> Result<Self> {
         let device = cards.best()?;
         let charge = cards.owner().charge_records(Self::estimate(&device), "a listener")?;
         let port = if device.is_card() {
-            let id = pinwise_ibverbs::Acceptor::bind(address, kind, cards.names())?;
+            let id = pinwise_ibverbs::Acceptor::bind(address, cards.names())?;
             address = id.address();
             Port::Cards { id, next_maintenance: Instant::now() + MAINTAIN_EVERY }
         } else {
             let mut engine = device.raw().create_engine()?;
-            (_, address) = match kind {
-                ServiceType::Datagram => engine.listen_datagrams(address)?,
-                _ => engine.listen(address)?,
-            };
+            (_, address) = engine.listen(address)?;
             Port::Engine(engine)
         };
         let backlog = Backlog::new(charge);
