@@ -60,6 +60,12 @@ mod bench {
 #[path = "../../crates/pinwise-cli/src/number.rs"]
 #[expect(dead_code, reason = "other commands use the rest")]
 mod number;
+mod output {
+    /// Stands in for the program's, so that any name passes.
+    pub fn svg_path() -> clap::builder::PathBufValueParser {
+        clap::builder::PathBufValueParser::new()
+    }
+}
 #[path = "../../crates/pinwise-cli/src/transfer"]
 #[expect(dead_code, reason = "only their reading is fuzzed")]
 mod transfer {
