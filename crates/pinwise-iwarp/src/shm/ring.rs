@@ -32,6 +32,8 @@ const RESERVE: u32 = 4 * LINE;
 const MAX_PACKED: u32 = 1024;
 /// The other end is told of progress after this many bytes, without waiting for the turn's end.
 const STRIDE: u32 = 8 << 10;
+/// What the writer's stride grows to in a long run of large records.
+const LONGEST_STRIDE: u32 = RING_BYTES / 4;
 
 /// Where the words of a file are. Each group has a pair of cache lines to itself, as processors
 /// fetch lines in pairs.
@@ -179,7 +181,7 @@ impl Rings {
     /// Ends the record that was begun, and returns its size. The peer sees it once it is published.
     ///
     /// If it `may_publish`, it does so for the first record since a flush, which the peer may be
-    /// waiting for, and then at each [`STRIDE`].
+    /// waiting for, and then at each stride.
     #[inline(always)]
     pub(crate) fn commit(&mut self, header: &Header, may_publish: bool) -> u32 {
         let Self { written: start, published, announced, .. } = *self;
@@ -191,7 +193,14 @@ impl Rings {
         if start != published {
             self.own.store(offset(start), MARK, Ordering::Relaxed);
         }
-        if may_publish && (published == announced || end.wrapping_sub(published) >= STRIDE) {
+        // A reader that has caught up spins on the first unpublished line, so each publication
+        // stalls the writer. A long run can afford longer strides, and a short one keeps its overlap.
+        let stride = if header.len <= MAX_PACKED {
+            STRIDE
+        } else {
+            (published.wrapping_sub(announced) / 2).clamp(STRIDE, LONGEST_STRIDE)
+        };
+        if may_publish && (published == announced || end.wrapping_sub(published) >= stride) {
             self.published = end;
             self.own.store(offset(published), MARK, Ordering::Release);
         }
