@@ -407,6 +407,14 @@ unsafe impl Engine for SoftEngine {
 
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let entries = &mut self.queues.completions[cq.0 as usize].entries;
+        // A caller that waits for each message finds one entry, which needs no step round the ring.
+        if entries.len() == 1
+            && let Some(out) = out.first_mut()
+        {
+            *out = entries[0];
+            entries.clear();
+            return Ok(1);
+        }
         let mut count = 0;
         while let Some(out) = out.get_mut(count)
             && let Some(entry) = entries.pop_front()
