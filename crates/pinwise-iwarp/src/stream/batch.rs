@@ -27,6 +27,10 @@ const STAGED_LIMIT: usize = 128 << 10;
 const TOTAL_LIMIT: usize = 1 << 20;
 const FRAME_LIMIT: usize = 512;
 const PIECE_LIMIT: usize = PIECES - MAX_SEGMENTS - 2;
+/// A message that has come this far goes on in batches of `LONG_LIMIT`. Those were measured to be
+/// faster for long messages, and slower for pages.
+const LONG_MESSAGE: u32 = 192 << 10;
+const LONG_LIMIT: usize = 256 << 10;
 pub(super) const PIECES: usize = 512;
 /// The blocks of staging, each of which holds any frame.
 const BLOCKS: usize = 3;
@@ -273,6 +277,9 @@ impl Sink for Batch {
 
     #[inline(always)]
     fn begin(&mut self, cursor: &Cursor, header: &Header) {
+        if cursor.offset >= LONG_MESSAGE {
+            self.total_limit = self.total_limit.min(LONG_LIMIT);
+        }
         self.marks.push((self.total as u32, *cursor));
         let room = self.bytes[self.staged..].first_chunk_mut::<MAX_HEADER>();
         self.staged += header.emit(room.expect("a batch that is not full has room for a frame"));

@@ -30,7 +30,7 @@ pub(super) struct Cursor {
     pub(super) request: Node,
     pub(super) response: Node,
     /// How far into its payload the message under way is.
-    offset: u32,
+    pub(super) offset: u32,
     /// Messages sent on each untagged queue.
     pub(super) sends: u32,
     pub(super) read_requests: u32,
