@@ -219,12 +219,19 @@ fn connections_that_streamed_and_then_find_no_receive_share_one_allowance() {
 fn idle_connections_give_their_receive_buffers_to_a_busy_one() {
     let (mut client, mut server, address, pairs, memory) = streaming_ends(160);
     let (idle, busy) = pairs.split_at(159);
-    stream(&mut client, &mut server, idle, &memory);
-    let grown = |server: &End| {
+    let growths = |server: &End| {
         let size = |&(_, qp): &_| socket_option(server, qp, socket2::Socket::recv_buffer_size);
-        idle.iter().map(size).filter(|&size| size > first_window()).count()
+        let initial = first_window();
+        Vec::from_iter(idle.iter().map(size).map(|size| size.saturating_sub(initial)))
     };
-    assert!(grown(&server) >= 8);
+    let grown = |server: &End| growths(server).into_iter().filter(|&bytes| bytes > 0).count();
+    // Buffers shrink only while over half of the allowance is used. On a slow machine that happens
+    // during the streaming too, so it ends as soon as the allowance is short.
+    let is_short = idle.chunks(1).cycle().take(3 * idle.len()).any(|pair| {
+        stream(&mut client, &mut server, pair, &memory);
+        growths(&server).iter().sum::<usize>() > 32 << 20 && grown(&server) >= 8
+    });
+    assert!(is_short, "{:?}", growths(&server));
     std::thread::sleep(Duration::from_millis(2100));
     stream(&mut client, &mut server, busy, &memory);
     assert_eq!(grown(&server), 0);
