@@ -22,7 +22,7 @@ const DEPTHS: std::ops::RangeInclusive<u32> = 2..=4096;
 const QUEUES_PART: usize = 8;
 const LEAST_FOR_QUEUES: usize = 128 << 10;
 /// What a server is charged with no session: its worker and a listener on `soft`, which has the largest.
-const SERVER_BYTES: usize = 416 << 10;
+const SERVER_BYTES: usize = 432 << 10;
 
 /// The settings of a [`Server`](crate::Server).
 #[derive(Clone, Debug)]

@@ -38,8 +38,8 @@ impl Worker {
     /// together with others staged since.
     ///
     /// A refused request comes back whole, and the connection is unharmed. After
-    /// [`ErrorKind::QueueFull`], [`Event::Writable`](crate::Event::Writable) says when to try
-    /// again.
+    /// [`ErrorKind::QueueFull`](crate::ErrorKind::QueueFull),
+    /// [`Event::Writable`](crate::Event::Writable) says when to try again.
     #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<M: Memory>(
