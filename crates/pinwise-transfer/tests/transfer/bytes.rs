@@ -81,7 +81,8 @@ fn many_threads_share_an_engine_and_each_notice_comes_once() {
     let lease = pair.lease(0..200 * PAGE);
     thread::scope(|scope| {
         for thread in 0..10u8 {
-            let (pair, lease) = (&pair, &lease);
+            let pair = &pair;
+            let lease = &lease;
             scope.spawn(move || {
                 let submit = |number: u8| {
                     let page = Ranges::pages([number.into()], PAGE);
