@@ -52,12 +52,14 @@ fn no_copy_outlasts_a_poll() {
         let mut pair = pair(false);
         let source = pair.on_gpu(gpu, &pattern(3, 32 << 20), Access::empty());
         let target = pair.on_gpu(gpu, &vec![0; 32 << 20], Access::WRITE);
+        // Filling went by the GPU's shared stream, where another test's wait may have ended a copy.
+        let before = stand_in.counts();
         pair.post(Request::write(&source, target.remote()));
         while pair.a.events.is_empty() {
             for end in [&mut pair.a, &mut pair.b] {
                 end.events.extend(end.worker.poll().unwrap());
                 let counts = stand_in.counts();
-                assert_eq!(counts.copies, counts.ended);
+                assert_eq!(counts.copies - before.copies, counts.ended - before.ended);
             }
         }
         pair.done_at_a();
