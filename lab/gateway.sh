@@ -52,12 +52,18 @@ operations() { awk -v name="$1:" '$1 == name { print $2 }' /proc/self/mountstats
 
 has_sent_more() { [ "$(operations "$1")" -gt "$2" ]; }
 
+# open_delegated: opens /mnt/delegated anew as `file`. The server decides at each open, and may decline.
+open_delegated() {
+    exec {file}<&- {file}</mnt/delegated
+    grep -qs 'type: deleg.*delegated' /proc/fs/nfsd/clients/*/states
+}
+
 # recall_delegation: the server, on the mount's backchannel, takes back a file that the client has open.
 recall_delegation() {
     local file before
     echo old >/export/delegated
-    exec {file}</mnt/delegated
-    wait_until grep -qs 'type: deleg.*delegated' /proc/fs/nfsd/clients/*/states
+    exec {file}</dev/null
+    wait_until open_delegated
     before=$(operations DELEGRETURN)
     echo new >/export/delegated
     # The client counts the return once it has the answer.
