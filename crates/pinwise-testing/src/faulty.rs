@@ -1,21 +1,22 @@
-//! A provider that wraps `soft`, refuses what it is told to, and keeps its own record of what
-//! exists.
+//! A device like `soft` that refuses what it is told to, and keeps its own record of what exists.
 
 use std::{
-    any::Any,
     collections::{HashMap, VecDeque},
     io,
-    net::{IpAddr, SocketAddr},
+    net::IpAddr,
     ops::Range,
-    os::fd::BorrowedFd,
     sync::{Arc, Mutex, MutexGuard},
-    time::Instant,
 };
 
 use pinwise_base::sync::lock;
 use pinwise_verbs::*;
 use rustix::param::page_size;
 use slab::Slab;
+
+use crate::{
+    restricted::Rules,
+    wrapper::{Changes, wrap},
+};
 
 /// What the device is told to refuse, and its record.
 #[derive(Debug, Default)]
@@ -80,7 +81,7 @@ pub enum Damage {
 }
 
 impl State {
-    fn allow(&mut self, what: &str, has_room: bool) -> Result<()> {
+    pub(crate) fn allow(&mut self, what: &str, has_room: bool) -> Result<()> {
         // A linear congruential generator, whose high bits are the good ones. A seed repeats a run.
         self.seed = self.seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         if has_room && (self.seed >> 56) as u8 >= self.failure_rate {
@@ -108,13 +109,76 @@ impl State {
         }
         sum
     }
-}
 
-fn shift_write(mut request: SendRequest) -> SendRequest {
-    if let Op::Write(target) = &mut request.op {
-        target.address += 1;
+    pub(crate) fn allow_region(&mut self) -> Result<()> {
+        self.allow("a region", self.max_regions.is_none_or(|most| self.regions.len() < most))
     }
-    request
+
+    /// Returns the index of its record.
+    pub(crate) fn add_region(&mut self, source: Source<'_>, len: usize, access: Access) -> usize {
+        let Source::Address { start, .. } = source else { panic!("the model uses no dma-buf") };
+        let bytes = start.addr().get()..start.addr().get() + len;
+        let page = page_size();
+        let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
+        let index = self.regions.insert((pages, bytes, access));
+        self.peak = self.peak.max(self.distinct());
+        index
+    }
+
+    pub(crate) fn remove_region(&mut self, index: usize) {
+        let (pages, ..) = self.regions.remove(index);
+        let start = std::ptr::without_provenance_mut(pages.start);
+        // SAFETY: this changes nothing, and fails where nothing is mapped.
+        let status = unsafe { libc::msync(start, pages.len(), libc::MS_ASYNC) };
+        assert_eq!(status, 0, "memory was unmapped while it was registered");
+    }
+
+    /// Notes what a binding to the region of this index opens, and widens it if windows are unbounded.
+    pub(crate) fn open_window(&mut self, region: usize, binding: &mut Binding<'_>) {
+        let (_, bytes, _) = &self.regions[region];
+        if self.extra_features.contains(Features::UNBOUNDED_WINDOWS) && binding.len > 0 {
+            binding.offset = 0;
+            binding.len = bytes.len() as u64;
+        }
+        let start = bytes.start + binding.offset as usize;
+        self.latest_window = start..start + binding.len as usize;
+    }
+
+    /// The key that stands for a new binding's real one.
+    pub(crate) fn give_key(&mut self, real: u32) -> u32 {
+        self.latest_key = real;
+        self.repeated_key.unwrap_or(real)
+    }
+
+    /// What `soft` is given in place of these requests.
+    pub(crate) fn alter(&self, requests: &[SendRequest]) -> Vec<SendRequest> {
+        if self.damage == Some(Damage::LosesRequests) {
+            return Vec::new();
+        }
+        let mut altered = requests.to_vec();
+        for request in &mut altered {
+            if let Op::SendInvalidate(key)
+            | Op::LocalInvalidate(key)
+            | Op::Read(Target { key, .. })
+            | Op::Write(Target { key, .. }) = &mut request.op
+                && Some(*key) == self.repeated_key
+            {
+                *key = self.latest_key;
+            }
+            if let Op::Write(target) = &mut request.op
+                && self.damage == Some(Damage::ShiftsWrites)
+            {
+                target.address += 1;
+            }
+        }
+        altered
+    }
+
+    pub(crate) fn alter_completion(&self, completion: &mut Completion) {
+        if let Extra::Invalidated(key) = &mut completion.extra {
+            *key = self.repeated_key.unwrap_or(*key);
+        }
+    }
 }
 
 /// The controls of a faulty device. Clones share them.
@@ -130,154 +194,10 @@ impl Faults {
     /// A device that states `max_queue_depth`, whatever it then grants.
     pub fn device(&self, max_queue_depth: u32) -> Arc<dyn Device> {
         let inner = pinwise_iwarp::open().unwrap();
-        let mut capabilities = inner.capabilities().clone();
-        capabilities.max_queue_depth = max_queue_depth;
-        capabilities.features |= self.state().extra_features;
-        Arc::new(FaultyDevice { inner, capabilities, faults: self.clone() })
-    }
-}
-
-#[derive(Debug)]
-struct FaultyDevice {
-    inner: Arc<dyn Device>,
-    capabilities: Capabilities,
-    faults: Faults,
-}
-
-// SAFETY: here and below, each call either fails with no effect or is `soft`'s.
-unsafe impl Device for FaultyDevice {
-    forward! {
-        fn info(&self) -> &DeviceInfo;
-        fn port(&self, number: u8) -> Result<Port>;
-        fn queue_bytes(&self, queue: QueueShape) -> usize;
-    }
-
-    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
-        match self.faults.state().address {
-            Some(ip) => Ok(vec![GidEntry::new(0, ip.into(), GidKind::Iwarp, None)]),
-            None => self.inner.gids(port),
-        }
-    }
-
-    fn is_lost(&self) -> bool {
-        self.faults.state().breakdown == Some(Breakdown::Announced)
-    }
-
-    fn capabilities(&self) -> &Capabilities {
-        &self.capabilities
-    }
-
-    fn create_domain(&self) -> Result<Arc<dyn Domain>> {
-        Ok(Arc::new(FaultyDomain {
-            inner: self.inner.create_domain()?,
-            faults: self.faults.clone(),
-        }))
-    }
-
-    fn create_engine(&self) -> Result<Box<dyn Engine>> {
-        let inner = self.inner.create_engine()?;
-        let faults = self.faults.clone();
-        Ok(Box::new(FaultyEngine {
-            inner,
-            faults,
-            queues: 0,
-            sends: HashMap::new(),
-            announced: false,
-        }))
-    }
-}
-
-#[derive(Debug)]
-struct FaultyDomain {
-    inner: Arc<dyn Domain>,
-    faults: Faults,
-}
-
-fn unwrap_domain(domain: &Arc<dyn Domain>) -> &Arc<dyn Domain> {
-    &(&**domain as &dyn Any).downcast_ref::<FaultyDomain>().unwrap().inner
-}
-
-// SAFETY: see above.
-unsafe impl Domain for FaultyDomain {
-    unsafe fn register(
-        &self,
-        source: Source<'_>,
-        len: usize,
-        options: &RegionOptions,
-    ) -> Result<Box<dyn Region>> {
-        let Source::Address { start, .. } = source else { panic!("the model uses no dma-buf") };
-        let mut state = self.faults.state();
-        let has_room = state.max_regions.is_none_or(|most| state.regions.len() < most);
-        state.allow("a region", has_room)?;
-        // SAFETY: the caller's promise.
-        let inner = unsafe { self.inner.register(source, len, options)? };
-        let bytes = start.addr().get()..start.addr().get() + len;
-        let page = page_size();
-        let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
-        let index = Some(state.regions.insert((pages, bytes, options.access)));
-        state.peak = state.peak.max(state.distinct());
-        Ok(Box::new(FaultyRegion { inner, index, faults: self.faults.clone() }))
-    }
-
-    fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
-        self.faults.state().allow("a window", true)?;
-        let inner = self.inner.create_window(kind)?;
-        self.faults.state().windows += 1;
-        Ok(Box::new(FaultyWindow { inner, faults: self.faults.clone() }))
-    }
-}
-
-#[derive(Debug)]
-struct FaultyRegion {
-    inner: Box<dyn Region>,
-    index: Option<usize>,
-    faults: Faults,
-}
-
-impl FaultyRegion {
-    fn remove_record(&mut self) {
-        let Some(index) = self.index.take() else { return };
-        let (pages, ..) = self.faults.state().regions.remove(index);
-        let start = std::ptr::without_provenance_mut(pages.start);
-        // SAFETY: this changes nothing, and fails where nothing is mapped.
-        let status = unsafe { libc::msync(start, pages.len(), libc::MS_ASYNC) };
-        assert_eq!(status, 0, "memory was unmapped while it was registered");
-    }
-}
-
-// SAFETY: see above.
-unsafe impl Region for FaultyRegion {
-    forward! { fn keys(&self) -> RegionKeys; }
-
-    fn deregister(&mut self) -> Result<()> {
-        if self.faults.state().keeps_regions {
-            return Err(Error::new(ErrorKind::System, "the device will not let go"));
-        }
-        self.inner.deregister().inspect(|()| self.remove_record())
-    }
-}
-
-impl Drop for FaultyRegion {
-    fn drop(&mut self) {
-        self.remove_record();
-    }
-}
-
-#[derive(Debug)]
-struct FaultyWindow {
-    inner: Box<dyn Window>,
-    faults: Faults,
-}
-
-// SAFETY: see above.
-unsafe impl Window for FaultyWindow {
-    forward! { fn kind(&self) -> WindowKind; }
-    forward! { fn deallocate(&mut self) -> Result<()>; }
-}
-
-impl Drop for FaultyWindow {
-    fn drop(&mut self) {
-        self.faults.state().windows -= 1;
+        let mut rules = Rules::new(&*inner, &[]);
+        rules.capabilities.max_queue_depth = max_queue_depth;
+        rules.capabilities.features |= self.state().extra_features;
+        wrap(inner, Changes { rules, faults: Some(self.clone()) })
     }
 }
 
@@ -289,214 +209,37 @@ struct SendQueue {
     ids: VecDeque<u64>,
 }
 
-#[derive(Debug)]
-struct FaultyEngine {
-    inner: Box<dyn Engine>,
-    faults: Faults,
-    queues: usize,
-    sends: HashMap<QpId, SendQueue>,
-    announced: bool,
-}
+/// The send queues of one engine.
+#[derive(Debug, Default)]
+pub(crate) struct SendQueues(HashMap<QpId, SendQueue>);
 
-impl FaultyEngine {
-    fn create<T>(
+impl SendQueues {
+    pub(crate) fn add(&mut self, qp: &Qp, depth: u32) {
+        self.0.insert(qp.id, SendQueue { number: qp.number, depth, ids: VecDeque::new() });
+    }
+
+    pub(crate) fn remove(&mut self, qp: QpId) {
+        self.0.remove(&qp);
+    }
+
+    pub(crate) fn occupy(
         &mut self,
-        has_room: bool,
-        make: impl FnOnce(&mut dyn Engine) -> Result<T>,
-    ) -> Result<T> {
-        self.faults.state().allow("a queue", has_room)?;
-        let made = make(&mut *self.inner)?;
-        self.queues += 1;
-        self.faults.state().queues += 1;
-        Ok(made)
-    }
-
-    fn destroyed(&mut self) {
-        self.queues -= 1;
-        self.faults.state().queues -= 1;
-    }
-
-    fn occupy(&mut self, qp: QpId, ids: impl IntoIterator<Item = u64>) {
-        let queue = self.sends.get_mut(&qp).unwrap();
+        state: &mut State,
+        qp: QpId,
+        ids: impl IntoIterator<Item = u64>,
+    ) {
+        let queue = self.0.get_mut(&qp).unwrap();
         queue.ids.extend(ids);
         assert!(queue.ids.len() <= queue.depth as usize, "a send queue was overrun");
-        let mut state = self.faults.state();
         state.fullest = state.fullest.max(queue.ids.len());
     }
-}
 
-impl Drop for FaultyEngine {
-    fn drop(&mut self) {
-        self.faults.state().queues -= self.queues;
-    }
-}
-
-// SAFETY: see above.
-unsafe impl Engine for FaultyEngine {
-    forward! {
-        fn flush(&mut self);
-        fn take_ran_dry(&mut self, srq: SrqId) -> bool;
-        fn arm(&mut self, wake: Wake) -> Result<Option<Instant>>;
-        fn listen(&mut self, address: SocketAddr) -> Result<(ListenerId, SocketAddr)>;
-        fn close_listener(&mut self, listener: ListenerId);
-        fn connect(&mut self, qp: QpId, source: Option<SocketAddr>, peer: SocketAddr, data: &[u8], options: &ConnectOptions) -> Result<()>;
-        fn accept(&mut self, request: Box<dyn Request>, qp: QpId, data: &[u8], options: &ConnectOptions) -> Result<()>;
-        fn local_address(&mut self, qp: QpId, path: &Path) -> Result<(Address, Option<GidEntry>)>;
-        fn connect_direct(&mut self, qp: QpId, peer: &Address, options: &ConnectOptions) -> Result<()>;
-        fn disconnect(&mut self, qp: QpId);
-    }
-    forward! {
-        fn descriptor(&self) -> BorrowedFd<'_>;
-        fn endpoints(&self, qp: QpId) -> Endpoints;
-    }
-
-    fn progress(&mut self) -> Result<()> {
-        if self.faults.state().breakdown == Some(Breakdown::Silent) {
-            return Err(Error::os(
-                "cannot poll the device",
-                io::Error::from_raw_os_error(libc::EIO),
-            ));
+    pub(crate) fn complete(&mut self, completion: &Completion) {
+        let queue = self.0.values_mut().find(|queue| queue.number == completion.qp_number);
+        if let Some(SendQueue { ids, .. }) = queue
+            && let Some(last) = ids.iter().position(|&id| id == completion.id)
+        {
+            ids.drain(..=last);
         }
-        self.inner.progress()
-    }
-
-    fn next_event(&mut self) -> Option<Event> {
-        if !self.announced && self.faults.state().breakdown == Some(Breakdown::Announced) {
-            self.announced = true;
-            return Some(Event::Device(DeviceEvent::Fatal));
-        }
-        self.inner.next_event()
-    }
-
-    fn create_cq(&mut self, entries: u32, vector: u32) -> Result<Cq> {
-        self.create(true, |soft| soft.create_cq(entries, vector))
-    }
-
-    fn destroy_cq(&mut self, cq: CqId) -> Result<()> {
-        self.inner.destroy_cq(cq).inspect(|()| self.destroyed())
-    }
-
-    fn create_srq(&mut self, domain: &Arc<dyn Domain>, depth: u32, segments: u32) -> Result<Srq> {
-        self.create(true, |soft| soft.create_srq(unwrap_domain(domain), depth, segments))
-    }
-
-    fn destroy_srq(&mut self, srq: SrqId) -> Result<()> {
-        self.inner.destroy_srq(srq).inspect(|()| self.destroyed())
-    }
-
-    fn create_qp(&mut self, spec: &QpSpec) -> Result<Qp> {
-        let spec = QpSpec { domain: unwrap_domain(&spec.domain).clone(), ..spec.clone() };
-        let has_room =
-            self.faults.state().max_send_depth.is_none_or(|most| spec.send_depth <= most);
-        let qp = self.create(has_room, |soft| soft.create_qp(&spec))?;
-        let queue = SendQueue { number: qp.number, depth: spec.send_depth, ids: VecDeque::new() };
-        self.sends.insert(qp.id, queue);
-        Ok(qp)
-    }
-
-    fn destroy_qp(&mut self, qp: QpId) -> Result<()> {
-        self.sends.remove(&qp);
-        self.inner.destroy_qp(qp).inspect(|()| self.destroyed())
-    }
-
-    unsafe fn post_send(
-        &mut self,
-        qp: QpId,
-        requests: &[SendRequest],
-        segments: &[Segment],
-    ) -> Result<()> {
-        self.occupy(qp, requests.iter().map(|request| request.id));
-        let state = self.faults.state();
-        let mut renamed = Vec::new();
-        if let Some(repeated) = state.repeated_key {
-            renamed.extend_from_slice(requests);
-            for request in &mut renamed {
-                if let Op::SendInvalidate(key)
-                | Op::LocalInvalidate(key)
-                | Op::Read(Target { key, .. })
-                | Op::Write(Target { key, .. }) = &mut request.op
-                    && *key == repeated
-                {
-                    *key = state.latest_key;
-                }
-            }
-        }
-        let requests = if state.repeated_key.is_some() { &renamed } else { requests };
-        let damage = state.damage;
-        drop(state);
-        let shifted: Vec<_>;
-        let requests = match damage {
-            None => requests,
-            Some(Damage::LosesRequests) => return Ok(()),
-            Some(Damage::ShiftsWrites) => {
-                shifted = requests.iter().copied().map(shift_write).collect();
-                &shifted
-            }
-        };
-        // SAFETY: the caller's promise.
-        unsafe { self.inner.post_send(qp, requests, segments) }
-    }
-
-    unsafe fn post_recv(
-        &mut self,
-        qp: QpId,
-        requests: &[RecvRequest],
-        segments: &[Segment],
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.inner.post_recv(qp, requests, segments) }
-    }
-
-    unsafe fn post_shared_recv(
-        &mut self,
-        srq: SrqId,
-        requests: &[RecvRequest],
-        segments: &[Segment],
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.inner.post_shared_recv(srq, requests, segments) }
-    }
-
-    unsafe fn bind(
-        &mut self,
-        qp: QpId,
-        id: u64,
-        flags: SendFlags,
-        window: &mut dyn Window,
-        binding: &Binding<'_>,
-    ) -> Result<u32> {
-        self.occupy(qp, [id]);
-        let window = &mut *(window as &mut dyn Any).downcast_mut::<FaultyWindow>().unwrap().inner;
-        let region = (binding.region as &dyn Any).downcast_ref::<FaultyRegion>().unwrap();
-        let mut binding = Binding { region: &*region.inner, ..*binding };
-        let mut state = self.faults.state();
-        let (_, bytes, _) = state.regions[region.index.unwrap()].clone();
-        if state.extra_features.contains(Features::UNBOUNDED_WINDOWS) && binding.len > 0 {
-            binding.offset = 0;
-            binding.len = bytes.len() as u64;
-        }
-        let start = bytes.start + binding.offset as usize;
-        state.latest_window = start..start + binding.len as usize;
-        // SAFETY: the caller's promise, which with that feature covers the whole region.
-        state.latest_key = unsafe { self.inner.bind(qp, id, flags, window, &binding)? };
-        Ok(state.repeated_key.unwrap_or(state.latest_key))
-    }
-
-    fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
-        let count = self.inner.poll(cq, out)?;
-        let repeated_key = self.faults.state().repeated_key;
-        for completion in &mut out[..count] {
-            if let (Extra::Invalidated(key), Some(repeated)) = (&mut completion.extra, repeated_key)
-            {
-                *key = repeated;
-            }
-            let queue = self.sends.values_mut().find(|queue| queue.number == completion.qp_number);
-            if let Some(SendQueue { ids, .. }) = queue
-                && let Some(last) = ids.iter().position(|&id| id == completion.id)
-            {
-                ids.drain(..=last);
-            }
-        }
-        Ok(count)
     }
 }

@@ -1,19 +1,5 @@
 //! What the tests of pinwise's crates share. It is not published.
 
-/// Implements a wrapper's methods by calling those of its `inner`.
-macro_rules! forward {
-    ($(fn $name:ident(&mut self $(, $arg:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
-        fn $name(&mut self $(, $arg: $type)*) $(-> $result)? {
-            self.inner.$name($($arg),*)
-        }
-    )*};
-    ($(fn $name:ident(&self $(, $arg:ident: $type:ty)*) -> $result:ty;)*) => {$(
-        fn $name(&self $(, $arg: $type)*) -> $result {
-            self.inner.$name($($arg),*)
-        }
-    )*};
-}
-
 pub mod faulty;
 pub mod heap;
 pub mod locked;
@@ -21,6 +7,7 @@ pub mod log;
 pub mod restricted;
 pub mod shm;
 pub mod users;
+mod wrapper;
 
 use std::{
     env,

@@ -5,13 +5,14 @@
 //! [`soft`](crate::soft). A request that the card would fail aborts the process, because a transport
 //! could hide a failed connection by making another.
 
-mod provider;
+mod rules;
 
 use std::{env, process::Command, sync::Arc};
 
 use pinwise_verbs::Device;
 
-use self::provider::RestrictedDevice;
+pub(crate) use self::rules::Rules;
+use crate::wrapper::{Changes, wrap};
 
 const VARIABLE: &str = "PINWISE_TEST_PROFILE";
 
@@ -77,16 +78,14 @@ pub(crate) fn open(name: &str) -> pinwise::Device {
 }
 
 fn open_with(name: &str, profiles: &[Profile]) -> pinwise::Device {
-    let mut device = match name {
+    let device = match name {
         _ if profiles.is_empty() => return pinwise::Device::open(name).unwrap(),
         pinwise::Device::SOFT => pinwise_iwarp::open().unwrap(),
         pinwise::Device::SHM => pinwise_iwarp::open_shm(None).unwrap(),
         _ => pinwise_ibverbs::open(name).unwrap(),
     };
-    for &profile in profiles {
-        device = Arc::new(RestrictedDevice::new(device, Some(profile)));
-    }
-    pinwise::Device::from_provider(device).unwrap()
+    let rules = Rules::new(&*device, profiles);
+    pinwise::Device::from_provider(wrap(device, Changes { rules, faults: None })).unwrap()
 }
 
 /// Runs the `tests` of this program again, by their full names, with every restriction that the
@@ -126,7 +125,7 @@ fn rerun(variable: &str, value: &str, tests: &[&str]) {
 
 /// The same device, but for saying that its queues take no memory.
 pub fn without_queue_bytes(inner: Arc<dyn Device>) -> Arc<dyn Device> {
-    let mut device = RestrictedDevice::new(inner, None);
-    device.states_queue_bytes = false;
-    Arc::new(device)
+    let mut rules = Rules::new(&*inner, &[]);
+    rules.states_queue_bytes = false;
+    wrap(inner, Changes { rules, faults: None })
 }
