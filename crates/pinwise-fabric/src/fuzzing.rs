@@ -149,8 +149,6 @@ struct Deadline(Instant);
 impl Observer for Deadline {
     fn progress(&self, _: Stage) {}
 
-    fn falls_back(&self) {}
-
     fn tick(&self) -> bool {
         Instant::now() < self.0
     }

@@ -19,8 +19,6 @@ struct Unwatched;
 impl Observer for Unwatched {
     fn progress(&self, _: Stage) {}
 
-    fn falls_back(&self) {}
-
     fn tick(&self) -> bool {
         true
     }

@@ -65,15 +65,6 @@ impl Observer for Display<'_> {
         }
     }
 
-    fn falls_back(&self) {
-        let say =
-            || remark("note", "no host has an RDMA device, so this tests `soft`, which is TCP");
-        match &self.bar {
-            Some(bar) => bar.suspend(say),
-            None => say(),
-        }
-    }
-
     fn tick(&self) -> bool {
         self.draw();
         self.signals.caught().is_none()

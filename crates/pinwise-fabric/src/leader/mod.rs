@@ -63,8 +63,6 @@ pub enum Stage {
 pub trait Observer {
     /// The test has come to `stage`.
     fn progress(&self, stage: Stage);
-    /// No host has an RDMA device, so the test is of `soft`.
-    fn falls_back(&self);
     /// It is called many times a second. False ends the test early, with a report of what is known.
     fn tick(&self) -> bool;
 }
@@ -76,6 +74,8 @@ struct Fabric {
     members: Vec<Option<Member>>,
     /// By rank and card.
     is_soft: Vec<Vec<bool>>,
+    /// Whether the test is of `soft` because no host has an RDMA device.
+    has_fallen_back: bool,
     /// Whether a host may ask for traffic at any address.
     trusts_addresses: bool,
     /// Whether every host has a core of its own. Latencies compare only if all are taken one way.
@@ -107,7 +107,7 @@ pub fn lead(hosts: Hosts<'_>, config: &Config, observer: &dyn Observer) -> Resul
             Hosts::Servers { .. } => true,
             Hosts::Ranks(job) => job.secret.is_some() || !config.allow.is_empty(),
         };
-        let fabric = Rc::new(Fabric::new(seats, config, trusts_addresses, observer));
+        let fabric = Rc::new(Fabric::new(seats, config, trusts_addresses));
         let mut tasks = JoinSet::new();
         unless_stopped(observer, fabric.run_rounds(&mut tasks, observer)).await;
         tasks.shutdown().await;
@@ -152,19 +152,12 @@ fn each_has_a_core<'a>(descriptions: impl Iterator<Item = &'a Description>) -> b
 }
 
 impl Fabric {
-    fn new(
-        seats: Vec<Seat>,
-        config: &Config,
-        trusts_addresses: bool,
-        observer: &dyn Observer,
-    ) -> Self {
+    fn new(seats: Vec<Seat>, config: &Config, trusts_addresses: bool) -> Self {
         let described = || seats.iter().flat_map(|seat| &seat.joined).map(|(_, it)| it);
         let spins = each_has_a_core(described());
         let is_card = |card: &crate::rules::Card| card.device != Device::SOFT;
         let has_cards = described().any(|it| it.host.cards.iter().any(is_card));
-        if !has_cards && described().any(|it| it.is_fallback) {
-            observer.falls_back();
-        }
+        let has_fallen_back = !has_cards && described().any(|it| it.is_fallback);
 
         let mut hosts = Vec::new();
         let mut members = Vec::new();
@@ -195,7 +188,15 @@ impl Fabric {
             test.lose(rank, loss, &why);
         }
         let plan = config.plan.clone();
-        Self { plan, members, is_soft, trusts_addresses, spins, test: RefCell::new(test) }
+        Self {
+            plan,
+            members,
+            is_soft,
+            has_fallen_back,
+            trusts_addresses,
+            spins,
+            test: RefCell::new(test),
+        }
     }
 
     async fn run_rounds(self: &Rc<Self>, tasks: &mut JoinSet<()>, observer: &dyn Observer) {
@@ -240,7 +241,8 @@ impl Fabric {
         let mut report = self.test.into_inner().finish();
         let mut is_soft = self.is_soft.iter().flatten().peekable();
         if is_soft.peek().is_some() && is_soft.all(|&is_soft| is_soft) {
-            report.notes.push("no card was tested, only `soft`, which is TCP".into());
+            let why = if self.has_fallen_back { "no host has an RDMA device, so " } else { "" };
+            report.notes.push(format!("{why}no card was tested, only `soft`, which is TCP"));
         }
         report
     }

@@ -137,7 +137,10 @@ fn tcp_stands_in_only_where_no_host_has_a_card() {
         rank 1 b; rank 0 driverless --wait 60; wait $!; echo $? >status"#;
     let Some(run) = Run::of(script) else { return };
     run.assert_whole("cardless", 2);
-    assert_has(&run.report("cardless")["notes"], "no card was tested");
+    assert_has(
+        &run.report("cardless")["notes"],
+        "no host has an RDMA device, so no card was tested",
+    );
     let report = run.report("driverless");
     assert_eq!(suspects(&report), ["0 failed", "1 failed"]);
     assert_has(&report["suspects"], "a card at PCI 0000:3b:00.0, but no RDMA device");

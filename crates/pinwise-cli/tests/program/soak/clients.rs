@@ -167,8 +167,6 @@ pub(super) fn bench(device: &Device, part: &Part) -> Result<()> {
 impl pinwise_fabric::Observer for Unwatched {
     fn progress(&self, _: Stage) {}
 
-    fn falls_back(&self) {}
-
     fn tick(&self) -> bool {
         true
     }
