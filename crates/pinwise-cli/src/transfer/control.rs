@@ -4,6 +4,7 @@
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::TcpStream,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -44,7 +45,7 @@ pub(super) struct Control(BufReader<Timed>);
 
 /// A socket whose reads all end by one deadline, however slowly a line trickles in.
 struct Timed {
-    socket: TcpStream,
+    socket: Arc<TcpStream>,
     deadline: Instant,
 }
 
@@ -53,7 +54,7 @@ impl Read for Timed {
         let left = self.deadline.saturating_duration_since(Instant::now());
         // A timeout cannot be zero. This also takes what came while this process was stopped.
         self.socket.set_read_timeout(Some(left.max(Duration::from_micros(1))))?;
-        self.socket.read(bytes).map_err(|cause| match cause.kind() {
+        (&*self.socket).read(bytes).map_err(|cause| match cause.kind() {
             io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
             _ => cause,
         })
@@ -68,12 +69,16 @@ impl Control {
     pub(super) fn new(socket: TcpStream) -> Result<Self> {
         socket.set_nodelay(true).map_err(lost)?;
         socket.set_write_timeout(Some(SILENCE)).map_err(lost)?;
-        Ok(Self(BufReader::new(Timed { socket, deadline: Instant::now() })))
+        Ok(Self(BufReader::new(Timed { socket: Arc::new(socket), deadline: Instant::now() })))
+    }
+
+    pub(super) fn socket(&self) -> &Arc<TcpStream> {
+        &self.0.get_ref().socket
     }
 
     pub(super) fn send(&mut self, message: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(message).expect("a message has no map") + "\n";
-        self.0.get_mut().socket.write_all(line.as_bytes()).map_err(lost)
+        (&**self.socket()).write_all(line.as_bytes()).map_err(lost)
     }
 
     /// None once the other end has closed.

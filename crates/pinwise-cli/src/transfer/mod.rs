@@ -3,6 +3,7 @@
 mod bench;
 mod cache;
 mod control;
+mod handshakes;
 mod serve;
 
 use std::process::ExitCode;

@@ -21,6 +21,7 @@ use serde_json::json;
 use super::{
     cache::{Cache, Placement},
     control::{Answer, Control, Op, PORT, Request},
+    handshakes::{Handshake, Handshakes},
 };
 use crate::{
     address::resolve_each,
@@ -29,6 +30,7 @@ use crate::{
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HANDSHAKES: u32 = 1024;
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("allow", |arg| arg.help("Give tickets only to these networks or addresses; may be repeated [default: this host]")))]
@@ -56,6 +58,7 @@ struct Server {
     max_clients: usize,
     /// How long a client may hold its place before it has asked for pages.
     handshake_timeout: Duration,
+    handshakes: Arc<Handshakes>,
     /// Each client holds a clone, which counts them.
     clients: Arc<()>,
 }
@@ -85,17 +88,15 @@ impl Server {
             None
         };
         if let Some((limit, reason)) = refusal {
-            Traffic::new("transfer", Role::Server, self.endpoint.owner().budget())
-                .refused(Some(limit));
-            tracing::warn!(%peer, %reason, limit, "refused a client");
-            return control.send(&Answer::Err(reason));
+            return self.refuse(&mut control, peer, limit, reason);
         }
+        let handshake = self.handshakes.begin(control.socket());
         control.send(&Answer::Ok(String::new()))?;
 
         let server = self.clone();
         let serve = move || {
             tracing::info!(%peer, "a client has come");
-            let outcome = server.serve(&mut control);
+            let outcome = server.serve(&mut control, peer, handshake);
             drop(place);
             match outcome {
                 Ok(()) => tracing::info!(%peer, "a client has gone"),
@@ -110,9 +111,26 @@ impl Server {
         started.map(drop).map_err(|cause| Error::os("cannot start a thread", cause))
     }
 
-    fn serve(&self, control: &mut Control) -> Result<()> {
+    fn refuse(
+        &self,
+        control: &mut Control,
+        peer: SocketAddr,
+        limit: &'static str,
+        reason: String,
+    ) -> Result<()> {
+        Traffic::new("transfer", Role::Server, self.endpoint.owner().budget()).refused(Some(limit));
+        tracing::warn!(%peer, %reason, limit, "refused a client");
+        control.send(&Answer::Err(reason))
+    }
+
+    fn serve(&self, control: &mut Control, peer: SocketAddr, handshake: Handshake) -> Result<()> {
         let out_of_turn = || Error::protocol("a request came out of turn");
-        let Some(first) = control.receive_within(self.handshake_timeout)? else { return Ok(()) };
+        let first = control.receive_within(self.handshake_timeout);
+        if !handshake.finish() {
+            let reason = "this client has made way for a newer one, by --max-handshakes".into();
+            return self.refuse(control, peer, "max_handshakes", reason);
+        }
+        let Some(first) = first? else { return Ok(()) };
         let Request::Lease { shape, op } = first else { return Err(out_of_turn()) };
         let cache = Cache::new(&self.engine, &self.endpoint, self.gpu, shape)?;
         // A GPU's new memory may hold what another program left there.
@@ -178,6 +196,7 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         admission,
         max_clients: args.max_clients as usize,
         handshake_timeout: allow.handshake_timeout.unwrap_or(HANDSHAKE_TIMEOUT),
+        handshakes: Handshakes::new(allow.max_handshakes.unwrap_or(MAX_HANDSHAKES) as usize),
         clients: Arc::default(),
     });
     for listener in listeners {

@@ -91,6 +91,24 @@ fn a_caller_that_never_asks_for_pages_loses_its_place_at_the_handshakes_timeout(
 }
 
 #[test]
+fn the_oldest_caller_that_has_not_asked_for_pages_makes_way() {
+    let (mut server, address) = serve("--max-handshakes 2 --handshake-timeout 3600");
+    let mut strays = [(); 3].map(|()| TcpStream::connect(&address).unwrap());
+    let mut answers = String::new();
+    strays[0].read_to_string(&mut answers).unwrap();
+    assert!(answers.contains("--max-handshakes"), "{answers}");
+    server.wait_for("flag=--max-handshakes");
+
+    // A client takes the place of the second, and the third keeps its own.
+    bench(&address, "--pages 1 -D 1ms").succeeds();
+    strays[1].read_to_string(&mut answers).unwrap();
+    assert_eq!(answers.matches("--max-handshakes").count(), 2, "{answers}");
+    strays[2].write_all(b"\n").unwrap();
+    strays[2].read_to_string(&mut answers).unwrap();
+    assert!(answers.contains("not `pinwise transfer`"), "{answers}");
+}
+
+#[test]
 fn allow_keeps_tickets_from_other_networks() {
     let (_server, address) = serve("--allow 192.0.2.0/24");
     bench(&address, "--pages 1").fails(&["127.0.0.1 is not admitted", "--allow"]);
