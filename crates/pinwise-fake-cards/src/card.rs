@@ -9,7 +9,7 @@ use clap::ValueEnum;
 
 use crate::Release;
 
-/// A kind of fake card: a vendor's library, and the link that its one port is on.
+/// A kind of fake card: a vendor's library, and the link that its ports are on.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Card {
@@ -94,8 +94,10 @@ pub struct Adapter {
     pub index: usize,
     /// The device's name, such as `fake_mlx5_0`.
     pub name: String,
-    /// The addresses of its network interface.
+    /// The addresses of its first port's network interface.
     pub addresses: Vec<IpAddr>,
+    /// Its ports. Each reaches only the ports of the same number, and the connection manager uses the first.
+    pub ports: u8,
     /// Whether its port runs at XDR. Only sysfs says so: the older query has no such speed.
     pub xdr: bool,
 }
@@ -117,12 +119,17 @@ impl Adapter {
         if index == 0 {
             addresses.push(Ipv6Addr::LOCALHOST.into());
         }
-        Self { card, index, name: format!("fake_{card}_{index}"), addresses, xdr: false }
+        Self { card, index, name: format!("fake_{card}_{index}"), addresses, ports: 1, xdr: false }
     }
 
-    /// The local identifier of its port on InfiniBand, and else 0.
-    pub fn lid(&self) -> u16 {
-        if self.card.link() == Link::InfiniBand { 0x11 + self.index as u16 } else { 0 }
+    /// The local identifier of a port on InfiniBand, and else 0.
+    pub fn lid(&self, port: u8) -> u16 {
+        let lid = u16::from_be_bytes([port - 1, 0x11 + self.index as u8]);
+        if self.card.link() == Link::InfiniBand { lid } else { 0 }
+    }
+
+    pub(crate) fn has_port(&self, port: u8) -> bool {
+        (1..=self.ports).contains(&port)
     }
 
     /// A locally administered one, which belongs to no vendor.
@@ -134,21 +141,27 @@ impl Adapter {
         [0x02, 0xfa, 0xce, 0, 0, self.index as u8 + 1]
     }
 
-    /// On RoCE, as Linux orders them: the link-local GID and then each address, in both versions.
-    pub(crate) fn gids(&self) -> Vec<GidEntry> {
+    /// On RoCE, as Linux orders them: the link-local GID and then each address, in both versions. The
+    /// first card's second port has 127.0.1.1.
+    pub(crate) fn gids(&self, port: u8) -> Vec<GidEntry> {
         let mut gid = [0; 16];
         if self.card.link() == Link::Iwarp {
             gid[..6].copy_from_slice(&self.mac());
         } else {
             gid[..2].copy_from_slice(&[0xfe, 0x80]);
             gid[8..].copy_from_slice(&self.guid());
+            gid[14] = port - 1;
         }
         if self.card.link() != Link::Roce {
             return vec![GidEntry { gid, is_roce_v2: false }];
         }
         let versions: &[bool] =
             if matches!(self.card, Card::Mlx5 | Card::BnxtRe) { &[false, true] } else { &[true] };
-        let gids = [gid].into_iter().chain(self.addresses.iter().copied().map(gid_of));
+        let addresses = match port {
+            1 => &self.addresses[..],
+            _ => &[Ipv4Addr::new(127, 0, port - 1, self.index as u8 + 1).into()],
+        };
+        let gids = [gid].into_iter().chain(addresses.iter().copied().map(gid_of));
         gids.flat_map(|gid| versions.iter().map(move |&is_roce_v2| GidEntry { gid, is_roce_v2 }))
             .collect()
     }

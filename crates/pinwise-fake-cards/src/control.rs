@@ -30,9 +30,9 @@ pub(crate) enum Control {
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub enum Incident {
-    /// Its port goes down. No packet leaves or reaches it, so requests run out of retries.
+    /// Its ports go down. No packet leaves or reaches them, so requests run out of retries.
     LinkDown(usize),
-    /// Its port comes up.
+    /// Its ports come up.
     LinkUp(usize),
     /// Its bond fails over: the connection manager tells each id on it of `ADDR_CHANGE`.
     Failover(usize),
@@ -40,6 +40,8 @@ pub enum Incident {
     Stall(usize),
     /// It carries out what was posted meanwhile.
     Resume(usize),
+    /// It refuses its next QP with `EOPNOTSUPP`, as a driver does that lacks something asked of it.
+    RefuseQp(usize),
 }
 
 /// Makes something happen to a card of this process's machine.

@@ -92,6 +92,7 @@ pub struct Route {
 pub struct Attributes {
     pub state: u8,
     pub access: u32,
+    pub port_num: u8,
     pub pkey_index: u16,
     pub qkey: u32,
     pub route: Route,

@@ -62,10 +62,11 @@ fn add(root: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
     write(&device, "board_id", "FAKE")?;
     write(&device, "fw_ver", "0.0.0")?;
     symlink(&function, device.join("device"))?;
-    add_port(&device.join("ports/1"), setup, adapter)
+    (1..=adapter.ports).try_for_each(|number| add_port(&device, number, setup, adapter))
 }
 
-fn add_port(port: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
+fn add_port(device: &Path, number: u8, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
+    let port = &device.join(format!("ports/{number}"));
     let link = adapter.card.link();
     let layer = match link {
         Link::InfiniBand => "InfiniBand",
@@ -76,11 +77,11 @@ fn add_port(port: &Path, setup: &Setup, adapter: &Adapter) -> io::Result<()> {
     write(port, "state", "4: ACTIVE")?;
     write(port, "phys_state", "5: LinkUp")?;
     write(port, "rate", if adapter.xdr { "800 Gb/sec (4X XDR)" } else { "100 Gb/sec (4X EDR)" })?;
-    write(port, "lid", format!("{:#x}", adapter.lid()))?;
+    write(port, "lid", format!("{:#x}", adapter.lid(number)))?;
     for (index, pkey) in setup.pkeys().iter().enumerate() {
         write(port, &format!("pkeys/{index}"), format!("{pkey:#06x}"))?;
     }
-    let gids = adapter.gids();
+    let gids = adapter.gids(number);
     for index in 0..GID_TABLE_LEN {
         let Some(entry) = gids.get(index) else {
             write(port, &format!("gids/{index}"), groups(&[0; 16]))?;

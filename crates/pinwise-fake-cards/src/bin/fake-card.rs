@@ -22,6 +22,9 @@ struct Arguments {
     /// The release of rdma-core.
     #[arg(short, long, default_value = "system")]
     release: Release,
+    /// The ports of each card.
+    #[arg(long, default_value = "1", value_parser = clap::value_parser!(u8).range(1..=2))]
+    ports: u8,
     /// For callgrind: each process calls fake_card_mark at these two of its doorbells, and is held
     /// in a post until its send queue is empty.
     #[arg(long, num_args = 2, value_names = ["FIRST", "LAST"])]
@@ -56,6 +59,7 @@ fn run(arguments: Arguments) -> Result<u8, String> {
     let cards: Vec<_> = arguments.cards.0.iter().map(|&(card, _)| card).collect();
     let mut setup = Setup::new(&cards, arguments.release);
     for (adapter, (_, address)) in setup.adapters.iter_mut().zip(arguments.cards.0) {
+        adapter.ports = arguments.ports;
         if let Some(address) = address {
             adapter.addresses = vec![address];
         }

@@ -10,6 +10,7 @@ use crate::{Incident, card::Link, state::Route};
 pub(super) struct Condition {
     pub(super) is_down: bool,
     pub(super) is_stalled: bool,
+    pub(super) refuses_qp: bool,
 }
 
 impl Kernel {
@@ -30,13 +31,15 @@ impl Kernel {
         a.attributes.pkey_index == b.attributes.pkey_index
     }
 
-    /// Whether packets that card `from` sends along `route` arrive at card `to`.
-    pub(super) fn leads(&self, from: usize, route: &Route, to: usize) -> bool {
-        let target = &self.setup.adapters[to];
+    /// Whether packets that QP `from` sends along `route` arrive at the port of QP `to`.
+    pub(super) fn leads(&self, from: &Qp, route: &Route, to: &Qp) -> bool {
+        let target = &self.setup.adapters[to.card];
+        let port = to.attributes.port_num;
         let is_infiniband = target.card.link() == Link::InfiniBand;
-        let has_gid = || target.gids().iter().any(|entry| entry.gid == route.dgid);
-        self.are_linked(from, to)
-            && (!is_infiniband || route.dlid == target.lid())
+        let has_gid = || target.gids(port).iter().any(|entry| entry.gid == route.dgid);
+        self.are_linked(from.card, to.card)
+            && from.attributes.port_num == port
+            && (!is_infiniband || route.dlid == target.lid(port))
             && (is_infiniband && !route.is_global || has_gid())
     }
 
@@ -45,7 +48,8 @@ impl Kernel {
         | Incident::LinkUp(card)
         | Incident::Failover(card)
         | Incident::Stall(card)
-        | Incident::Resume(card)) = incident;
+        | Incident::Resume(card)
+        | Incident::RefuseQp(card)) = incident;
         let condition = self.conditions.get_mut(card)?;
         match incident {
             Incident::LinkDown(_) => {
@@ -58,6 +62,7 @@ impl Kernel {
             }
             Incident::Failover(_) => self.announce_address_change(card),
             Incident::Stall(_) => condition.is_stalled = true,
+            Incident::RefuseQp(_) => condition.refuses_qp = true,
             Incident::Resume(_) => {
                 condition.is_stalled = false;
                 for number in self.qps_where(|qp| qp.card == card) {

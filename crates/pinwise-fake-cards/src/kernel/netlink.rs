@@ -68,7 +68,7 @@ pub(super) fn answer(setup: &Setup, question: &[u8]) -> Option<Vec<u8>> {
                 let device = [
                     attribute(DEV_INDEX, &(adapter.index as u32).to_ne_bytes()),
                     text(DEV_NAME, &adapter.name),
-                    attribute(PORT_INDEX, &1_u32.to_ne_bytes()),
+                    attribute(PORT_INDEX, &u32::from(adapter.ports).to_ne_bytes()),
                     attribute(NODE_GUID, &u64::from_be_bytes(adapter.guid()).to_ne_bytes()),
                     attribute(DEV_NODE_TYPE, &[drivers::node_type(adapter.card).0]),
                 ];

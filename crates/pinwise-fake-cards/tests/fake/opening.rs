@@ -7,7 +7,7 @@ use pinwise_verbs::{Inline, QpKind, QpSpec};
 fn every_library_makes_queues_and_gives_all_back() {
     on_each(&Card::ALL, |setup| {
         let device = pinwise_ibverbs::open(setup.device()).unwrap();
-        assert_eq!(device.port(1).unwrap().lid, setup.adapters[0].lid());
+        assert_eq!(device.port(1).unwrap().lid, setup.adapters[0].lid(1));
         assert!(!device.gids(1).unwrap().is_empty());
         let mut engine = device.create_engine().unwrap();
         let cq = engine.create_cq(100, 0).unwrap().id;

@@ -1,7 +1,10 @@
 //! Each kind of queue, at the sizes that cards grant and refuse.
 
-use pinwise::{ConnectionConfig, Demand, ErrorKind, Features, Inline, ServiceType, Wake};
-use pinwise_fake_cards::{Card, Release, on, on_each, state};
+use pinwise::{
+    Access, ConnectionConfig, Demand, ErrorKind, Features, Inline, Request, ServiceType, Wake,
+};
+use pinwise_fake_cards::{Card, Incident, Release, inject, on, on_each, state};
+use pinwise_testing::PATIENCE;
 
 use crate::rig::{RELIABLE, Rig};
 
@@ -95,4 +98,30 @@ fn a_worker_can_sleep_until_a_solicited_message() {
         let _qp = rig.worker.create(&ConnectionConfig::new()).unwrap();
         rig.worker.arm(Wake::Solicited).unwrap();
     });
+}
+
+#[test]
+fn a_plain_qp_stands_in_for_an_extended_one_that_is_refused() {
+    for release in [Release::System, Release::Newest] {
+        on(Card::Mlx5, release, |setup| {
+            let mut rig = Rig::new(setup);
+            assert!(rig.device.supports(Features::WR_API));
+            let config = ConnectionConfig::new().inline(Inline::Require(0));
+            // A QP that was to be plain anyway has no second try.
+            inject(Incident::RefuseQp(0));
+            assert!(rig.worker.create(&config.clone().old_post_send(true)).is_err());
+
+            inject(Incident::RefuseQp(0));
+            let [plain, extended] = rig.connect(&config);
+            for (end, byte) in [(&plain, 1), (&extended, 2)] {
+                let source = rig.expose(100, Access::empty());
+                let target = rig.expose(100, Access::WRITE);
+                source.store_u8(99, byte).unwrap();
+                let write = Request::write(source.part(..).unwrap(), target.remote());
+                rig.worker.post(end, write).unwrap();
+                rig.worker.wait_completion(end, PATIENCE).unwrap();
+                assert_eq!(target.load_u8(99).unwrap(), byte);
+            }
+        });
+    }
 }

@@ -2,7 +2,12 @@
 
 use std::net::SocketAddr;
 
-use pinwise::{Budget, Device, Owner};
+use pinwise::{
+    Budget, Device, Owner,
+    gpu::{Gpu, Vendor},
+};
+use pinwise_fake_cards::{Card, Release, on};
+use pinwise_gpu_stand_in::{CUDA, StandIn};
 use pinwise_runtime::Endpoint;
 use pinwise_testing::{
     own_host, pattern, soft,
@@ -74,6 +79,31 @@ fn an_end_that_is_short_of_memory_does_without() {
         let _taken = owners[usize::from(owner_is_short)].charge(20 << 20).unwrap();
         assert_eq!(devices_used(&pair), ["soft"]);
     }
+}
+
+#[test]
+fn an_end_with_gpu_memory_leaves_it_for_its_card() {
+    on(Card::Mlx5, Release::System, |setup| {
+        let _stand_in = StandIn::load(CUDA);
+        let gpu = Gpu::open(Vendor::Cuda, 0).unwrap();
+        let card = Device::open(setup.device()).unwrap();
+        let start = || start_on(&card, on_loopback().shared_memory(true));
+        for (at_owner, is_connected) in [(false, false), (false, true), (true, false), (true, true)]
+        {
+            let mut pair = Pair::of(start(), start(), BYTES);
+            if is_connected {
+                assert_eq!(devices_used(&pair), ["shm"]);
+            }
+            let tensor = gpu.allocate(BYTES as usize).unwrap();
+            if at_owner {
+                pair.cache = pair.owner.register(tensor).unwrap();
+            } else {
+                pair.source = pair.initiator.register(tensor).unwrap();
+            }
+            pair.source.write_at(0, &pattern(1, BYTES as usize)).unwrap();
+            assert_eq!(devices_used(&pair), [setup.device()], "{at_owner}, {is_connected}");
+        }
+    });
 }
 
 #[test]

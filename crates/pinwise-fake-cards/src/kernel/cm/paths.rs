@@ -38,18 +38,18 @@ impl Kernel {
         let (remote, target) = id.remote?;
         let adapter = &self.setup.adapters[id.card?];
         let target = &self.setup.adapters[target];
-        let mut path = AhAttributes { port_num: 1, dlid: target.lid(), ..Default::default() };
+        let mut path = AhAttributes { port_num: 1, dlid: target.lid(1), ..Default::default() };
         if adapter.card.link() == Link::Roce {
             let own = gid_of(id.local?.ip());
             // RoCE v2 is the default, and comes last.
-            let index = adapter.gids().iter().rposition(|entry| entry.gid == own)?;
+            let index = adapter.gids(1).iter().rposition(|entry| entry.gid == own)?;
             path.is_global = 1;
             path.grh.dgid = gid_of(remote.ip());
             path.grh.sgid_index = index as u8;
             path.grh.hop_limit = HOP_LIMIT;
             path.grh.traffic_class = id.tos;
         } else {
-            path.grh.dgid = target.gids()[0].gid;
+            path.grh.dgid = target.gids(1)[0].gid;
         }
         Some(path)
     }
@@ -70,10 +70,10 @@ impl Kernel {
             dgid: path.grh.dgid,
             sgid: match (adapter.card.link(), id.local) {
                 (Link::Roce, Some(local)) => gid_of(local.ip()),
-                _ => adapter.gids()[0].gid,
+                _ => adapter.gids(1)[0].gid,
             },
             dlid: path.dlid.to_be_bytes(),
-            slid: adapter.lid().to_be_bytes(),
+            slid: adapter.lid(1).to_be_bytes(),
             reversible: 1,
             mtu: active_mtu(adapter.card).into(),
             pkey: self.setup.pkeys()[usize::from(self.pkey_index())].to_be_bytes(),

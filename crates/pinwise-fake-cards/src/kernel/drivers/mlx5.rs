@@ -61,7 +61,7 @@ impl Driver for Mlx5 {
         true
     }
 
-    fn open(&self, _context: &Context, call: &mut Call<'_>) {
+    fn open(&self, context: &Context, call: &mut Call<'_>) {
         let request: Mlx5Context = call.driver_request();
         call.driver_respond(Mlx5ContextResponse {
             qp_tab_size: 1 << 18,
@@ -73,7 +73,7 @@ impl Driver for Mlx5 {
             max_send_wqebb: MAX_RING_ENTRIES,
             max_recv_wr: MAX_RING_ENTRIES,
             max_srq_recv_wr: MAX_RING_ENTRIES,
-            num_ports: 1,
+            num_ports: context.adapter.ports.into(),
             response_length: size_of::<Mlx5ContextResponse>() as u32,
             cqe_version: request.max_cqe_version.min(1),
             cmds_supp_uhw: COMMANDS_WITH_DRIVER_DATA,

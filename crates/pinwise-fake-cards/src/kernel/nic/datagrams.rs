@@ -88,7 +88,8 @@ impl Kernel {
         let adapter = &self.setup.adapters[qp.card];
         let vector: AddressVector = segments.take()?;
         let route = route(&vector, adapter.card.link());
-        let source = adapter.gids().get(usize::from(route.sgid_index)).copied();
+        let port = qp.attributes.port_num;
+        let source = adapter.gids(port).get(usize::from(route.sgid_index)).copied();
         let source = source.ok_or(Syndrome::LocalOperation)?;
         let data = self.gather(qp.pd, segments.payload()?)?;
         let len = data.len();
@@ -105,10 +106,10 @@ impl Kernel {
                 && peer.is_receiving()
                 && Self::share_partition(qp, peer)
                 && peer.attributes.qkey == qkey
-                && self.leads(qp.card, &route, peer.card)
+                && self.leads(qp, &route, peer)
         });
         let flags = u32::from(route.sl) << 24 | if route.is_global { HAS_HEADER } else { 0 };
-        let sender = (flags | number, adapter.lid());
+        let sender = (flags | number, adapter.lid(port));
         if arrives && self.has_receive(target).unwrap_or(false) {
             let packet = [&header(source, &route, len as u16)[..], &data].concat();
             let notice = Notice { sender, ..request.notice().unwrap_or_default() };

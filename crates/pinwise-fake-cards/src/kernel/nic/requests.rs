@@ -163,8 +163,8 @@ impl Kernel {
             && peer.is_receiving()
             && Self::share_partition(qp, peer)
             && peer.attributes.dest_qp_num == number
-            && self.leads(qp.card, &qp.attributes.route, peer.card)
-            && self.leads(peer.card, &peer.attributes.route, qp.card);
+            && self.leads(qp, &qp.attributes.route, peer)
+            && self.leads(peer, &peer.attributes.route, qp);
         (is_connected && is_in_sequence).then_some(peer_number)
     }
 }

@@ -83,7 +83,7 @@ impl Kernel {
             sys_image_guid: adapter.guid(),
             page_size_cap: !0xfff,
             max_pkeys: self.setup.pkeys().len() as u16,
-            phys_port_cnt: 1,
+            phys_port_cnt: adapter.ports,
             ..driver.limits()
         };
         let context = Context {
@@ -212,10 +212,11 @@ impl Kernel {
     }
 
     fn query_port(&self, id: FileId, call: &mut Call<'_>) -> Result<()> {
-        if call.request::<u8>() != 1 {
+        let adapter = &self.contexts[&id].adapter;
+        let port = call.request();
+        if !adapter.has_port(port) {
             return Err(Errno::INVAL);
         }
-        let adapter = &self.contexts[&id].adapter;
         let link = adapter.card.link();
         let is_down = self.conditions[adapter.index].is_down;
         call.respond(PortResponse {
@@ -223,7 +224,7 @@ impl Kernel {
             max_msg_sz: drivers::max_message_bytes(adapter.card),
             gid_tbl_len: GID_TABLE_LEN as u32,
             pkey_tbl_len: self.setup.pkeys().len() as u16,
-            lid: adapter.lid(),
+            lid: adapter.lid(port),
             sm_lid: (link == Link::InfiniBand).into(),
             // Down and disabled, or active and up, on four lanes of NDR or of EDR.
             state: if is_down { 1 } else { 4 },

@@ -99,7 +99,6 @@ impl From<Route> for Destination {
             traffic_class: route.traffic_class,
             sl: route.sl,
             is_global: route.is_global.into(),
-            port_num: 1,
             ..Self::default()
         }
     }
@@ -108,20 +107,21 @@ impl From<Route> for Destination {
 /// Checks an address as Linux does before it looks for the neighbour.
 fn check_address(context: &Context, port: u8, is_global: bool, sgid_index: u8) -> Result<()> {
     let adapter = &context.adapter;
-    if port != 1 || !is_global && adapter.card.link() == Link::Roce {
+    if !adapter.has_port(port) || !is_global && adapter.card.link() == Link::Roce {
         return Err(Errno::INVAL);
     }
-    if is_global && usize::from(sgid_index) >= adapter.gids().len() {
+    if is_global && usize::from(sgid_index) >= adapter.gids(port).len() {
         return Err(Errno::NODATA);
     }
     Ok(())
 }
 
-fn check_attributes(context: &Context, request: &ModifyQp) -> Result<()> {
+fn check_attributes(context: &Context, qp: &Qp, request: &ModifyQp) -> Result<()> {
     let has = |attribute| request.attr_mask & attribute != 0;
     let limits = &context.limits;
     let mtus = 1..=drivers::active_mtu(context.adapter.card);
-    if has(PORT) && request.port_num != 1
+    if has(PORT) && !context.adapter.has_port(request.port_num)
+        || has(AV) && request.dest.port_num != qp.attributes.port_num
         || has(PKEY_INDEX) && request.pkey_index >= limits.max_pkeys
         || has(PATH_MTU) && !mtus.contains(&request.path_mtu)
         || has(MAX_QP_RD_ATOMIC) && u32::from(request.max_rd_atomic) > limits.max_qp_init_rd_atom
@@ -147,6 +147,7 @@ fn apply(request: &ModifyQp, attributes: &mut Attributes) {
     }
     copy! {
         ACCESS_FLAGS: access = request.qp_access_flags;
+        PORT: port_num = request.port_num;
         PKEY_INDEX: pkey_index = request.pkey_index;
         QKEY: qkey = request.qkey;
         AV: route = request.dest.into();
@@ -173,6 +174,10 @@ impl Kernel {
         if let Some(srq) = srq {
             owned(self.srqs.get(srq), id)?;
         }
+        let card = self.contexts[&id].adapter.index;
+        if std::mem::take(&mut self.conditions[card].refuses_qp) {
+            return Err(Errno::OPNOTSUPP);
+        }
         let driver = self.contexts[&id].driver;
         // MANA's library takes the two low bits of a queue's number for its type.
         let number = self.qps.vacant_multiple_of(4)?;
@@ -195,7 +200,7 @@ impl Kernel {
         self.log(format_args!("QP {number:#x}: {asked:?}, {} bytes", layout.footprint.bytes));
         let qp = Qp {
             context: id,
-            card: self.contexts[&id].adapter.index,
+            card,
             progress: QpProgress::default(),
             pd: request.pd_handle,
             kind: request.qp_type,
@@ -225,7 +230,7 @@ impl Kernel {
             if given & required != required || given & !(required | allowed) != 0 {
                 return Err(Errno::INVAL);
             }
-            check_attributes(context, request)?;
+            check_attributes(context, qp, request)?;
         }
         self.log(format_args!("QP {number:#x}: from state {from} to {to}"));
         let qp = &mut self.qps[number];
@@ -248,7 +253,7 @@ impl Kernel {
         }
         let set = &qp.attributes;
         call.respond(QueryQpResponse {
-            dest: set.route.into(),
+            dest: Destination { port_num: set.port_num, ..set.route.into() },
             max_send_wr: qp.asked.max_send_wr,
             max_recv_wr: qp.asked.max_recv_wr,
             max_send_sge: qp.asked.max_send_sge,
@@ -266,7 +271,7 @@ impl Kernel {
             max_rd_atomic: set.max_rd_atomic,
             max_dest_rd_atomic: set.max_dest_rd_atomic,
             min_rnr_timer: set.min_rnr_timer,
-            port_num: 1,
+            port_num: set.port_num,
             timeout: set.timeout,
             retry_cnt: set.retry_cnt,
             rnr_retry: set.rnr_retry,
