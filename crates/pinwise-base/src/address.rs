@@ -1,7 +1,7 @@
-//! Hosts and ports as people type them, on the command line and in Python. Resolving a name may
-//! block on DNS.
+//! Hosts and ports as people type them, on the command line, in Rust and in Python. Resolving a name
+//! may block on DNS.
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{self, IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 
 use crate::{
     Error, ErrorKind, Result, number,
@@ -49,7 +49,7 @@ pub fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
         let message = format!("{host:?} is neither a host's name nor an IP address");
         return Err(Error::invalid_input(message).with_help(help));
     }
-    let found = (host, port).to_socket_addrs().map_err(|cause| {
+    let found = net::ToSocketAddrs::to_socket_addrs(&(host, port)).map_err(|cause| {
         Error::os(format_args!("cannot resolve {host:?}"), cause).with_kind(ErrorKind::NotFound)
     })?;
     let mut addresses: Vec<_> = found.collect();
@@ -87,11 +87,80 @@ pub fn resolve_local(text: &str, default_port: Option<u16>) -> Result<SocketAddr
         return Ok(SocketAddr::new(wildcard(), port));
     }
     let (host, port) = split(text)?;
-    let Some(port) = port.or(default_port) else {
-        return Err(Error::invalid_input(format!("{text:?} has no port"))
-            .with_help("add one, as in 127.0.0.1:9464 or [::1]:9464"));
-    };
-    Ok(look_up(host, port)?[0])
+    Ok(look_up(host, port.or(default_port).ok_or_else(|| no_port(text))?)?[0])
+}
+
+fn no_port(text: &str) -> Error {
+    Error::invalid_input(format!("{text:?} has no port"))
+        .with_help("add one, as in 127.0.0.1:9464 or [::1]:9464")
+}
+
+/// What stands for one or more socket addresses: the same types as for the standard library's trait of
+/// this name, such as `SocketAddr`, `&[SocketAddr]`, `"host:20049"` and `("host", 20049)`.
+///
+/// That trait hands text to the C library, which reads `10.1` as 10.0.0.1 and `192.0.2.010` as
+/// 192.0.2.8. This one refuses such forms, as the program does.
+pub trait ToSocketAddrs {
+    #[doc(hidden)]
+    fn to_query(&self) -> Result<Query<'_>>;
+}
+
+/// Addresses as a caller gave them.
+#[derive(Clone, Copy, Debug)]
+pub enum Query<'a> {
+    /// One address.
+    One(SocketAddr),
+    /// Any number of them.
+    Several(&'a [SocketAddr]),
+    /// A host that has to be [looked up](look_up), and a port.
+    Name(&'a str, u16),
+}
+
+impl<'a> Query<'a> {
+    fn of(host: &'a str, port: u16) -> Self {
+        host.parse().map_or(Self::Name(host, port), |ip| Self::One(SocketAddr::new(ip, port)))
+    }
+
+    /// The addresses. Only a name may block, and a single address allocates nothing.
+    pub fn resolve(self) -> Result<impl Iterator<Item = SocketAddr> + use<>> {
+        let (one, several) = match self {
+            Self::One(address) => (Some(address), Vec::new()),
+            Self::Several(addresses) => (None, addresses.to_vec()),
+            Self::Name(host, port) => (None, look_up(host, port)?),
+        };
+        Ok(one.into_iter().chain(several))
+    }
+}
+
+/// Implements the trait for these types, by an expression of the value `$given`.
+macro_rules! to_socket_addrs {
+    ($($type:ty),*: |$given:ident| $query:expr) => {$(
+        impl ToSocketAddrs for $type {
+            fn to_query(&self) -> Result<Query<'_>> {
+                let $given = self;
+                Ok($query)
+            }
+        }
+    )*};
+}
+
+to_socket_addrs!(SocketAddr: |address| Query::One(*address));
+to_socket_addrs!(
+    SocketAddrV4, SocketAddrV6, (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16):
+    |address| Query::One((*address).into())
+);
+to_socket_addrs!([SocketAddr]: |all| Query::Several(all));
+to_socket_addrs!((&str, u16): |pair| Query::of(pair.0, pair.1));
+to_socket_addrs!((String, u16): |pair| Query::of(&pair.0, pair.1));
+to_socket_addrs!(str, String: |text| {
+    let (host, port) = split(text)?;
+    Query::of(host, port.ok_or_else(|| no_port(text))?)
+});
+
+impl<T: ToSocketAddrs + ?Sized> ToSocketAddrs for &T {
+    fn to_query(&self) -> Result<Query<'_>> {
+        (**self).to_query()
+    }
 }
 
 #[cfg(test)]
@@ -110,6 +179,22 @@ mod tests {
             let expected = SocketAddr::new(wildcard(), 20049);
             assert_eq!(resolve_local(text, None).unwrap(), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn rust_calls_read_text_as_the_program_does() {
+        fn first(given: impl ToSocketAddrs) -> Result<String, ErrorKind> {
+            let found = given.to_query().and_then(Query::resolve).map_err(|error| error.kind());
+            Ok(found?.next().unwrap().to_string())
+        }
+        assert_eq!(first("localhost:80").unwrap(), "127.0.0.1:80");
+        assert_eq!(first(String::from("[fe80::1%lo]:80")).unwrap(), "[fe80::1%1]:80");
+        assert_eq!(first(("::1", 80)).unwrap(), "[::1]:80");
+        assert_eq!(first((Ipv4Addr::LOCALHOST, 80)).unwrap(), "127.0.0.1:80");
+        for text in ["127.1:80", "127.0.0.010:80", "0:80", "127.0.0.1", "::1"] {
+            assert_eq!(first(text), Err(ErrorKind::InvalidInput), "{text}");
+        }
+        assert_eq!(first(("127.1", 80)), Err(ErrorKind::InvalidInput));
     }
 
     #[test]

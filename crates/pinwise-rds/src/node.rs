@@ -5,13 +5,13 @@
 
 use std::{
     fmt,
-    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex, OnceLock, Weak},
     task::Waker,
     time::{Duration, Instant, SystemTime},
 };
 
-use pinwise::{Device, Error, ErrorKind, Pool, Result};
+use pinwise::{Device, Error, ErrorKind, Pool, Result, ToSocketAddrs};
 use pinwise_runtime::{Endpoint, Handle, Runtime, Stopper, block_on};
 
 use crate::{
@@ -262,10 +262,7 @@ impl fmt::Debug for Node {
 
 /// The first address, of `like`'s family if there is one, with IPv4 in its own form.
 pub(crate) fn resolve(address: impl ToSocketAddrs, like: Option<SocketAddr>) -> Result<SocketAddr> {
-    let found = address
-        .to_socket_addrs()
-        .map_err(|cause| Error::os("cannot resolve the address", cause))?;
-    let mut found = found.map(|mut address| {
+    let mut found = address.to_query()?.resolve()?.map(|mut address| {
         address.set_ip(address.ip().to_canonical());
         address
     });

@@ -6,7 +6,7 @@
 use std::{
     fmt,
     future::poll_fn,
-    net::{IpAddr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, SocketAddr},
     pin::{Pin, pin},
     sync::{
         Arc,
@@ -18,7 +18,8 @@ use std::{
 
 use event_listener::{Event, listener};
 use pinwise::{
-    Buffer, ByteSize, Error, ErrorKind, Features, Refused, RegionOptions, Result, page_size,
+    Buffer, ByteSize, Error, ErrorKind, Features, Refused, RegionOptions, Result, ToSocketAddrs,
+    page_size,
 };
 use pinwise_runtime::block_on;
 

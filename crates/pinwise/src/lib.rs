@@ -97,7 +97,7 @@ pub use memory::{
     PoolBuilder, PoolStats, RegionCache, RegionCacheBuilder, RegionOptions, Remote, Sink, Source,
     Window, page_size,
 };
-pub use pinwise_base::ByteSize;
+pub use pinwise_base::{ByteSize, address::ToSocketAddrs};
 pub use pinwise_verbs::{
     Access, Address, Capabilities, DeviceEvent, DeviceInfo, Error, ErrorKind, Features, Gid,
     GidEntry, GidKind, Inline, LinkLayer, Mtu, PagingGaps, Port, PortState, QpKind as ServiceType,

@@ -7,7 +7,7 @@ use std::{
     fmt,
     future::ready,
     io,
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     rc::Rc,
     thread,
     time::{Duration, Instant},
@@ -23,7 +23,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-use pinwise::{Budget, Error, Result};
+use pinwise::{Budget, Error, Result, ToSocketAddrs};
 use tokio::{
     net::{TcpListener, TcpStream},
     runtime,
@@ -69,12 +69,13 @@ pub struct Server {
 impl Server {
     /// Listens on the first of `address`'s addresses that it can, and serves the metrics of `budget`.
     pub fn start(address: impl ToSocketAddrs, budget: &Budget) -> Result<Self> {
-        Self::try_start(address, budget.clone())
+        let addresses = Vec::from_iter(address.to_query()?.resolve()?);
+        Self::try_start(&addresses, budget.clone())
             .map_err(|cause| Error::os("cannot serve the metrics", cause))
     }
 
-    fn try_start(address: impl ToSocketAddrs, budget: Budget) -> io::Result<Self> {
-        let listener = std::net::TcpListener::bind(address)?;
+    fn try_start(addresses: &[SocketAddr], budget: Budget) -> io::Result<Self> {
+        let listener = std::net::TcpListener::bind(addresses)?;
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         let (stop, stopped) = oneshot::channel();
