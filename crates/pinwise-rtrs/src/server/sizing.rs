@@ -51,13 +51,17 @@ pub(super) fn settings(always_invalidate: bool) -> ConnectionConfig {
     ConnectionConfig::new().keepalive(false).inline(Inline::Require(inline))
 }
 
+/// What a worker takes with so many of the smallest connections.
+fn least_bytes(device: &Device, connections: usize) -> Result<usize> {
+    settings(false).send_depth(1).receive_depth(1).estimate(device, connections, None)
+}
+
 /// What the rings of `shm` cost a session of pinwise's client, which has two connections.
 pub(super) fn ring_bytes(device: &Device) -> Result<usize> {
     if !device.supports(Features::SHARED_MEMORY) {
         return Ok(0);
     }
-    let least = settings(false).send_depth(1).receive_depth(1);
-    Ok(least.estimate(device, 3, None)? - least.estimate(device, 1, None)?)
+    Ok(least_bytes(device, 3)? - least_bytes(device, 1)?)
 }
 
 /// A server's sessions, as a profile for [`pinwise_plan`], which counts them as its connections.
@@ -81,12 +85,11 @@ impl Footprint {
     pub fn server(device: &Device, config: ServerConfig) -> Result<Self> {
         let sizes = config.sizes_on(device, device.domain().owner().budget().limit())?;
         let endpoint = Endpoint::from(device);
-        let least = settings(false).send_depth(1).receive_depth(1);
         Ok(Self {
             sizes,
             max_sessions: config.max_sessions,
             listener_bytes: Acceptor::estimate(device),
-            worker_bytes: least.estimate(device, 1, None)?,
+            worker_bytes: least_bytes(device, 1)?,
             max_workers: config.runtime_for(&endpoint, sizes)?.worker_limit(&endpoint),
             cards: 1,
             always_invalidate: config.always_invalidate,
