@@ -30,6 +30,7 @@
 
 #![deny(unsafe_code)]
 
+mod appender;
 mod checksum;
 mod device;
 mod draft;

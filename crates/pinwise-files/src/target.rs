@@ -16,6 +16,7 @@ use rustix::{
 };
 
 use crate::{
+    appender::Appender,
     device,
     draft::{Draft, sync_error},
     holes::{self, BLOCK, ZEROS},
@@ -43,6 +44,8 @@ pub struct Target {
     /// What errors call it.
     label: String,
     draft: Option<Draft>,
+    /// Only for a draft.
+    appender: Appender,
     written: u64,
     /// The bytes since writeback was last started.
     dirty: u64,
@@ -88,13 +91,17 @@ impl Target {
         let label = format!("{:?}", path.as_ref());
         let (draft, file) =
             open(path.as_ref(), mode).map_err(|error| cannot_write(&label, error))?;
-        Ok(Self { file, label, draft, written: 0, dirty: 0 })
+        Ok(Self::new(file, label, draft))
+    }
+
+    fn new(file: File, label: String, draft: Option<Draft>) -> Self {
+        Self { file, label, draft, appender: Appender::default(), written: 0, dirty: 0 }
     }
 
     /// Standard output, from where it stands. It fails if the process was started with that closed.
     pub fn stdout() -> Result<Self> {
         let file = stdio::output().map_err(|e| Error::os("cannot write to standard output", e))?;
-        Ok(Self { file, label: "to standard output".into(), draft: None, written: 0, dirty: 0 })
+        Ok(Self::new(file, "to standard output".into(), None))
     }
 
     /// Whether the bytes go to a draft, so that a failure leaves the target as it was.
@@ -116,8 +123,13 @@ impl Target {
         Error::os(format_args!("cannot write {}", self.label), cause)
     }
 
-    /// Fails if it is a block device with no room for `len` more bytes, before any is overwritten.
+    /// Fails if it is a block device with no room for `len` more bytes, before any is overwritten. A draft
+    /// is written faster once it knows of them.
     pub fn check_room(&mut self, len: u64) -> Result<()> {
+        if self.has_draft() {
+            self.appender.expect(&self.file, len);
+            return Ok(());
+        }
         match self.room().map_err(|cause| self.failed(cause))? {
             Some(room) if room < len => {
                 let label = &self.label;
@@ -139,15 +151,28 @@ impl Target {
         Ok(Some(size.saturating_sub(position)))
     }
 
-    /// Appends all of `bytes`.
+    /// Appends all of `bytes`. For a draft, a failure may be told only by a later call.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|cause| self.failed(cause))?;
+        let written = match self.draft {
+            Some(_) => self.appender.write(&self.file, bytes),
+            None => self.file.write_all(bytes),
+        };
+        written.map_err(|cause| self.failed(cause))?;
         self.written += bytes.len() as u64;
         self.dirty += bytes.len() as u64;
         if self.dirty >= (self.written / 4).clamp(LEAST_BATCH, MOST_BATCH) {
             writeback::start(&self.file);
             self.dirty = 0;
         }
+        Ok(())
+    }
+
+    /// Has the storage start on all that has been appended, so that other work before
+    /// [`finish`](Self::finish) overlaps with that.
+    pub fn start_writeback(&mut self) -> Result<()> {
+        self.appender.flush(&self.file).map_err(|cause| self.failed(cause))?;
+        writeback::start(&self.file);
+        self.dirty = 0;
         Ok(())
     }
 
@@ -183,17 +208,18 @@ impl Target {
 
     /// Moves past `len` bytes if they can be made zeros without writing them, and says whether it did.
     fn skip(&mut self, len: u64) -> io::Result<bool> {
-        if self.draft.is_none() {
-            if len < LEAST_DEVICE_HOLE || !self.is_block_device() {
-                return Ok(false);
-            }
-            // Unlike a discard, this succeeds only if the device promises zeros. After any failure they
-            // are written, which shows a real fault.
-            let how = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let position = self.file.stream_position()?;
-            if fallocate(&self.file, how, position, len).is_err() {
-                return Ok(false);
-            }
+        if self.has_draft() {
+            return self.appender.skip(&self.file, len).map(|()| true);
+        }
+        if len < LEAST_DEVICE_HOLE || !self.is_block_device() {
+            return Ok(false);
+        }
+        // Unlike a discard, this succeeds only if the device promises zeros. After any failure they
+        // are written, which shows a real fault.
+        let how = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let position = self.file.stream_position()?;
+        if fallocate(&self.file, how, position, len).is_err() {
+            return Ok(false);
         }
         self.file.seek_relative(i64::try_from(len).map_err(|_| Errno::FBIG)?)?;
         Ok(true)
@@ -201,7 +227,8 @@ impl Target {
 
     /// Makes the bytes durable and gives their number. A draft takes the file's place, and the
     /// directory is synced.
-    pub fn finish(self) -> Result<u64> {
+    pub fn finish(mut self) -> Result<u64> {
+        self.appender.flush(&self.file).map_err(|cause| self.failed(cause))?;
         let Self { file, label, draft, written, .. } = self;
         let finished = match draft {
             Some(draft) => complete(&file, written).and_then(|()| draft.publish(&file)),
@@ -213,7 +240,7 @@ impl Target {
 }
 
 fn complete(draft: &File, len: u64) -> Result<()> {
-    // It may end in a hole.
+    // It may end in a hole, or short of what was allocated ahead.
     draft.set_len(len).map_err(|cause| Error::os("its size cannot be set", cause))?;
     // Before it gets a name, so that the sync which follows that is short.
     writeback::complete(draft).map_err(sync_error)

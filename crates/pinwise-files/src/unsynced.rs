@@ -35,10 +35,13 @@ static SYNCFS_REPORTS_ERRORS: LazyLock<bool> = LazyLock::new(|| {
     numbers.ge([5, 17])
 });
 
+/// Its number in `statfs`.
+pub(crate) const EXT4: u32 = 0xef53;
+
 /// Whether `file` is on ext4, XFS, Btrfs, F2FS or tmpfs, which this kernel alone writes and syncs. On others,
 /// such as FUSE, `syncfs` may not reach the storage.
 pub(crate) fn is_local(file: &File) -> io::Result<bool> {
-    const MAGICS: [u32; 5] = [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
+    const MAGICS: [u32; 5] = [EXT4, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
     Ok(MAGICS.contains(&(fstatfs(file)?.f_type as u32)))
 }
 

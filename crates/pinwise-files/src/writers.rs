@@ -21,7 +21,7 @@ use rustix::{
 
 use crate::{draft::in_proc, unsynced::is_local};
 
-/// A smaller file is read again in less time than the kernel takes to end a watch.
+/// A file with less data is read again in less time than the kernel takes to end a watch.
 const LARGE: u64 = 16 << 20;
 /// The same on every architecture but PA-RISC. `libc` lacks it for glibc.
 const F_SETSIG: libc::c_int = 10;
@@ -48,8 +48,10 @@ fn has_no_writer(file: &File) -> bool {
 impl WriterWatch {
     /// `None` if the file has a writer now, if this kernel cannot see all of its writers, or if it is small.
     pub(crate) fn start(file: &File, metadata: &Metadata) -> Option<Self> {
+        // The second reading skips holes.
+        let stored = metadata.len().min(metadata.blocks().saturating_mul(512));
         // A memfd has no name, and the kernel does not count its first descriptor as a writer.
-        let is_suitable = metadata.is_file() && metadata.len() >= LARGE && metadata.nlink() > 0;
+        let is_suitable = metadata.is_file() && stored >= LARGE && metadata.nlink() > 0;
         if !(is_suitable && is_local(file).ok()? && has_no_writer(file)) {
             return None;
         }

@@ -388,3 +388,28 @@ fn a_large_file_is_read_once_unless_it_has_a_writer_and_fails_if_one_comes() {
     let _writer = open_for_writing();
     assert_eq!(readings(&|| None).unwrap(), 2);
 }
+
+#[test]
+fn a_draft_keeps_no_storage_that_it_allocated_ahead() {
+    const RUN: usize = 40 * 126_976;
+    const HOLE: usize = (8 << 20) + 1;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    let data = Vec::from_iter((0..RUN).map(|at| (at % 251) as u8));
+    let mut target = Target::create(&path, 0o600).unwrap();
+    // The source ends sooner than it said.
+    target.check_room(1 << 30).unwrap();
+    for (piece, hole) in [(126_976, HOLE), (5000, 0)] {
+        for piece in data.chunks(piece) {
+            target.write(piece).unwrap();
+        }
+        target.write_zeros(hole as u64).unwrap();
+    }
+    for piece in data.chunks(1 << 20) {
+        target.write(piece).unwrap();
+    }
+    assert_eq!(target.finish().unwrap(), (3 * RUN + HOLE) as u64);
+    assert!(fs::read(&path).unwrap() == [&data[..], &vec![0; HOLE], &data, &data].concat());
+    let stored = fs::metadata(&path).unwrap().blocks() * 512;
+    assert!(stored < 3 * RUN as u64 + (1 << 20), "{stored}");
+}

@@ -54,6 +54,7 @@ impl Disk {
         let window = self.window(self.info().size);
         let mut first = (readings == Readings::Two).then(Checksum::default);
         self.copy_to(&mut target, window, first.as_mut(), &mut progress).await?;
+        target.start_writeback()?;
         if let Some(first) = first
             && first.value() != self.checksum_all(window, &mut progress).await?
         {
