@@ -1,7 +1,7 @@
 //! Copies a local file to a remote disk.
 //!
-//! Zeros are not sent. pinwise's server is asked to make them, and any other server's disk is read and
-//! overwritten where it holds something else.
+//! Zeros are not sent. pinwise's server is asked to make them where its disk has no hole already, and any
+//! other server's disk is read and overwritten where it holds something else.
 
 use std::{
     collections::VecDeque,
@@ -22,7 +22,7 @@ use pinwise_runtime::blocking;
 use crate::{
     Disk, Progress,
     copy::{is_unsupported, pieces},
-    wire::MAX_WRITE_ZEROES,
+    wire::{Extent, MAX_WRITE_ZEROES},
 };
 
 /// How often a `put` starts, if the server keeps losing the session before the flush.
@@ -32,13 +32,58 @@ const MAX_COPIES: usize = 3;
 enum Change {
     Write(u64, Frozen),
     Zero(Range<u64>),
+    /// Finds which of many zeros the disk lacks.
+    Survey(Range<u64>),
+}
+
+/// What has come of a change.
+#[derive(Default)]
+struct Applied {
+    /// The change's length.
+    len: u64,
+    /// The parts of a survey where the disk may hold data.
+    occupied: Vec<Range<u64>>,
+    /// The part that its map did not reach.
+    unsurveyed: Range<u64>,
+}
+
+impl Applied {
+    /// A survey of `zeros`, by a map from their start.
+    fn surveyed(zeros: Range<u64>, extents: &[Extent], block: u64) -> Self {
+        // One block is always zeroed, as the sync behind it makes the holes that were found durable.
+        let mut occupied = Vec::new();
+        let mut run = zeros.start..zeros.start + block;
+        let mut end = zeros.start;
+        for Extent { hole, data } in extents {
+            let start = zeros.end.min(end + hole);
+            end = zeros.end.min(start + data);
+            if start == end {
+                continue;
+            }
+            // A shorter hole saves no request.
+            if start >= run.end + MAX_WRITE_ZEROES {
+                occupied.push(run);
+                run = start..end;
+            }
+            run.end = run.end.max(end);
+        }
+        let unsurveyed = end.max(run.end)..zeros.end;
+        occupied.push(run);
+        Self { len: zeros.end - zeros.start, occupied, unsurveyed }
+    }
+
+    /// The bytes that need nothing more.
+    fn settled(&self) -> u64 {
+        let left = self.occupied.iter().chain([&self.unsurveyed]);
+        self.len - left.map(|range| range.end - range.start).sum::<u64>()
+    }
 }
 
 impl Change {
     fn len(&self) -> u64 {
         match self {
             Self::Write(_, data) => data.len() as u64,
-            Self::Zero(zeros) => zeros.end - zeros.start,
+            Self::Zero(zeros) | Self::Survey(zeros) => zeros.end - zeros.start,
         }
     }
 }
@@ -49,14 +94,21 @@ struct Changes {
     writes: VecDeque<(u64, Frozen)>,
     /// Neighbours are one entry.
     zeros: VecDeque<Range<u64>>,
+    /// Zeros that have been taken from those, and are to be made.
+    occupied: VecDeque<Range<u64>>,
+    /// Zeros that a survey has left for another.
+    unsurveyed: Vec<Range<u64>>,
     /// How far the source has been read.
     end: u64,
+    /// Where its last zeros ended.
+    zeros_end: Option<u64>,
 }
 
 impl Changes {
     fn push_zeros(&mut self, len: u64) {
         let start = self.end;
         self.end += len;
+        self.zeros_end = Some(self.end);
         match self.zeros.back_mut() {
             Some(zeros) if zeros.end == start => zeros.end = self.end,
             _ if len > 0 => self.zeros.push_back(start..self.end),
@@ -78,24 +130,41 @@ impl Changes {
     }
 
     /// Writes go first, as zeroing may need their memory. Zeros at the end wait for those that may follow,
-    /// until they fill a request or the source has ended.
-    fn pop(&mut self, most_zeros: u64, has_ended: bool) -> Option<Change> {
+    /// until they fill a request or the source has ended. Longer runs are surveyed first, if the disk `has_maps`.
+    fn pop(&mut self, most_zeros: u64, has_maps: bool, has_ended: bool) -> Option<Change> {
         if let Some((offset, data)) = self.writes.pop_front() {
             return Some(Change::Write(offset, data));
         }
-        let zeros = self.zeros.front_mut()?;
-        if zeros.end - zeros.start > most_zeros {
-            zeros.start += most_zeros;
-            Some(Change::Zero(zeros.start - most_zeros..zeros.start))
-        } else if zeros.end == self.end && !has_ended {
-            None
-        } else {
-            self.zeros.pop_front().map(Change::Zero)
+        let is_long = |zeros: &Range<u64>| zeros.end - zeros.start > most_zeros;
+        let zeros = match self.occupied.pop_front() {
+            Some(zeros) => zeros,
+            None => {
+                let is_due =
+                    |zeros: &mut Range<u64>| is_long(zeros) || zeros.end < self.end || has_ended;
+                let zeros = self.unsurveyed.pop().or_else(|| self.zeros.pop_front_if(is_due))?;
+                if has_maps && is_long(&zeros) {
+                    return Some(Change::Survey(zeros));
+                }
+                zeros
+            }
+        };
+        if !is_long(&zeros) {
+            return Some(Change::Zero(zeros));
+        }
+        let cut = zeros.start + most_zeros;
+        self.occupied.push_front(cut..zeros.end);
+        Some(Change::Zero(zeros.start..cut))
+    }
+
+    fn push_leftovers(&mut self, applied: Applied) {
+        self.occupied.extend(applied.occupied);
+        if !applied.unsurveyed.is_empty() {
+            self.unsurveyed.push(applied.unsurveyed);
         }
     }
 
     fn ends_in_zeros(&self) -> bool {
-        self.zeros.back().is_some_and(|zeros| zeros.end == self.end)
+        self.zeros_end == Some(self.end)
     }
 }
 
@@ -162,7 +231,8 @@ impl Disk {
         let window = self.window(len) as u64 * max_io;
         let depth = self.session().queue_depth() as usize;
         let mut in_flight = 0;
-        let most_zeros = if self.has_extension() { MAX_WRITE_ZEROES } else { max_io };
+        let has_maps = self.has_extension();
+        let most_zeros = if has_maps { MAX_WRITE_ZEROES } else { max_io };
         let mut changes = Changes::default();
         let mut requests = FuturesUnordered::new();
         let mut copied = 0;
@@ -170,7 +240,7 @@ impl Disk {
             loop {
                 while in_flight < window && requests.len() < depth {
                     let has_ended = changes.end >= len;
-                    if let Some(change) = changes.pop(most_zeros, has_ended) {
+                    if let Some(change) = changes.pop(most_zeros, has_maps, has_ended) {
                         in_flight += change.len().min(max_io);
                         requests.push(self.apply(change));
                     } else if has_ended
@@ -179,10 +249,11 @@ impl Disk {
                         break;
                     }
                 }
-                let Some(done) = requests.next().await else { return check_end(source) };
-                let done = done?;
-                in_flight -= done.min(max_io);
-                copied += done;
+                let Some(applied) = requests.next().await else { return check_end(source) };
+                let applied = applied?;
+                in_flight -= applied.len.min(max_io);
+                copied += applied.settled();
+                changes.push_leftovers(applied);
                 // The last block may reach past the source's end.
                 progress(Progress::Copied(len.min(copied)));
             }
@@ -240,8 +311,7 @@ impl Disk {
         Ok(Some(buffer))
     }
 
-    /// Gives the bytes that it has covered.
-    async fn apply(&self, change: Change) -> Result<u64> {
+    async fn apply(&self, change: Change) -> Result<Applied> {
         let len = change.len();
         match change {
             Change::Write(offset, data) => self.write_async(offset, &data).await?,
@@ -249,8 +319,15 @@ impl Disk {
                 Err(error) if is_unsupported(&error) => self.overwrite_data(zeros).await?,
                 outcome => outcome?,
             },
+            Change::Survey(zeros) => {
+                let extents = match self.map(zeros.start).await {
+                    Err(error) if is_unsupported(&error) => vec![Extent { hole: 0, data: len }],
+                    outcome => outcome?,
+                };
+                return Ok(Applied::surveyed(zeros, &extents, self.hole_block() as u64));
+            }
         }
-        Ok(len)
+        Ok(Applied { len, ..Applied::default() })
     }
 
     /// Writes zeros over the blocks that hold anything else, so holes stay as they are.

@@ -43,6 +43,7 @@ struct Observed {
 struct Traffic {
     read: AtomicUsize,
     written: AtomicUsize,
+    requests: AtomicUsize,
 }
 
 impl Service for Observed {
@@ -58,6 +59,7 @@ impl Service for Observed {
             Direction::Write => &self.traffic.written,
         };
         count.fetch_add(request.data().len(), SeqCst);
+        self.traffic.requests.fetch_add(1, SeqCst);
         let mut message = message.to_vec();
         match message[0] {
             _ if self.has_extension => {}
@@ -153,6 +155,32 @@ fn a_terabyte_of_holes_goes_neither_way() {
     assert!(traffic.written.load(SeqCst) <= 8192);
     disk.read_at(4096, &mut found).unwrap();
     assert!(found.iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn a_put_zeroes_only_where_the_disk_has_data() {
+    const LEN: u64 = 1 << 40;
+    // More extents than one map holds, some near each other, and one past the source's end.
+    let starts = (1..300).map(|n| n * n * n * 32768).chain([LEN - 4096, LEN]);
+    let dirty = Vec::from_iter(starts.map(|at| at..at + 4096));
+    let export = image(2 * LEN, &dirty);
+    let Served { disk, traffic, .. } = &served(&export, true);
+    let mut copied = 0;
+    let thin = image(LEN, &[0..1, MIB..MIB + 1]);
+    let source = Source::open(&thin).unwrap();
+    let note = |progress| {
+        if let Progress::Copied(done) = progress {
+            assert!(done >= copied);
+            copied = done;
+        }
+    };
+    assert_eq!(disk.put_from(source, note).unwrap(), LEN);
+    assert_eq!(copied, LEN);
+    assert!(traffic.requests.load(SeqCst) < 400, "{:?}", traffic.requests);
+    for range in dirty {
+        let is_zero = disk.read(range.start, 4096).unwrap().iter().all(|&byte| byte == 0);
+        assert_eq!(is_zero, range.start < LEN, "{range:?}");
+    }
 }
 
 #[test]
