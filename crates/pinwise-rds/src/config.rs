@@ -13,11 +13,9 @@ use pinwise_runtime::{AdmissionConfig, ReceiveConfig, RuntimeConfig, time::FOREV
 use crate::{
     MAX_MESSAGE,
     protocol::{HISTORY_BYTES, PATH_BYTES},
-    wire::{self, FRAGMENT, HEADER},
+    wire::{self, FRAGMENT, HEADER, LONG_FRAGMENT},
 };
 
-/// One receive: a header and a fragment.
-pub(crate) const RECEIVE: usize = HEADER + FRAGMENT;
 /// Headers and congestion maps that are set aside, so that a full budget stops neither.
 pub(crate) const SPARE_HEADERS: usize = 256;
 pub(crate) const SPARE_MAPS: usize = 4;
@@ -28,6 +26,8 @@ const PINNED_DEPTH: u32 = 29;
 const FREE_DEPTH: u32 = 126;
 const MOST_RECEIVES: usize = 1024;
 const LEAST_RECEIVES: usize = 32;
+/// The receives of a node that takes long fragments, which are 8 MiB.
+const LONG_RECEIVES: usize = 128;
 /// A connection's credits where the device has RNR retries. No receive is set aside for them.
 const SHARED_CREDITS: u32 = 128;
 /// Its credits elsewhere, each with a receive of its own.
@@ -98,7 +98,7 @@ impl NodeConfig {
         Self { transient, ..self }
     }
 
-    /// The send queue's depth: fragments of 4 KiB that a connection has in flight, at least 1. The
+    /// The send queue's depth: fragments that a connection has in flight, at least 1. The
     /// default is 29 where queues are pinned, at up to 256 bytes each, and 126 on `soft`.
     #[doc(alias("max_send_wr"))]
     pub fn send_depth(self, fragments: u32) -> Self {
@@ -146,7 +146,16 @@ impl NodeConfig {
         let pins = device.supports(Features::PINS_MEMORY);
         let has_rnr_retry = device.supports(Features::RNR_RETRY);
         let depth = self.send_depth.unwrap_or(if pins { PINNED_DEPTH } else { FREE_DEPTH });
-        let receives = (room / 4 / Pool::slot_size(RECEIVE)).clamp(LEAST_RECEIVES, MOST_RECEIVES);
+        let receives_of = |fragment| room / 4 / Pool::slot_size(HEADER + fragment);
+        // Where the processor moves the bytes, a fragment costs it as much as its 4 KiB do.
+        let takes_long_fragments = device.supports(Features::HOST_PROGRESS)
+            && has_rnr_retry
+            && receives_of(LONG_FRAGMENT) >= LONG_RECEIVES;
+        let receives = if takes_long_fragments {
+            LONG_RECEIVES
+        } else {
+            receives_of(FRAGMENT).clamp(LEAST_RECEIVES, MOST_RECEIVES)
+        };
 
         // Otherwise each offer would cost a registration.
         let lends_cheaply = device.supports(Features::WINDOWS_TYPE_2);
@@ -170,6 +179,7 @@ impl NodeConfig {
                 transient: self.transient,
                 least_offer: (lends_cheaply && depth >= LEAST_OFFER_DEPTH).then_some(LEAST_OFFER),
                 takes_offers: reads_cheaply,
+                takes_long_fragments,
                 send_buffer: (room / 16).min(1 << 20),
                 receive_buffer: (room / 16).min(4 << 20),
                 unacknowledged: room / 4,
@@ -200,6 +210,8 @@ pub(crate) struct Limits {
     /// The shortest message that is offered to a peer that takes offers, if any is. Above a fragment.
     pub(crate) least_offer: Option<usize>,
     pub(crate) takes_offers: bool,
+    /// A peer is told of this only if this end takes offers too.
+    pub(crate) takes_long_fragments: bool,
     /// A new socket's.
     pub(crate) send_buffer: usize,
     pub(crate) receive_buffer: usize,
@@ -234,18 +246,27 @@ pub(crate) struct Sizes {
     pub(crate) limits: Limits,
 }
 
+impl Limits {
+    pub(crate) fn longest_fragment(&self) -> usize {
+        if self.takes_long_fragments { LONG_FRAGMENT } else { FRAGMENT }
+    }
+}
+
 impl Sizes {
+    /// One receive: a header and a fragment.
+    pub(crate) fn receive_len(&self) -> usize {
+        HEADER + self.limits.longest_fragment()
+    }
+
     fn admission(&self, device: &Device) -> Result<AdmissionConfig> {
         let own_receives =
             self.limits.credits.filter(|_| !ReceiveConfig::shares_queue_by_default(device));
-        let receives =
-            own_receives.map_or(0, |credits| credits as usize + 1) * Pool::slot_size(RECEIVE);
+        let receive = Pool::slot_size(self.receive_len());
+        let receives = own_receives.map_or(0, |credits| credits as usize + 1) * receive;
         let admission =
             AdmissionConfig::for_device(device, &self.connection(), receives, PATH_BYTES)?;
         // A largest message in each direction, with the receives at their cap.
-        let busy = Worker::estimate(device)
-            + 2 * self.headroom
-            + self.receives as usize * Pool::slot_size(RECEIVE);
+        let busy = Worker::estimate(device) + 2 * self.headroom + self.receives as usize * receive;
         Ok(admission.largest(busy.min(device.domain().available() / 4 * 3)))
     }
 

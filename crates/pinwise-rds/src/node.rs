@@ -224,6 +224,12 @@ impl Node {
         block_on(COMMAND_TIMEOUT, self.0.handle.send_async(Command::StopListening))
     }
 
+    /// Sends the acknowledgements that wait for replies, and returns once they have left.
+    pub(crate) fn release_acks(&self) {
+        // A worker that has ended, or that this thread may not wait for, has the timer to fall back on.
+        let _ = self.0.handle.call(DROP_TIMEOUT, Command::ReleaseAcks);
+    }
+
     /// What starts a [shutdown](Self::shutdown) from another thread, such as one that waits for signals.
     pub fn stopper(&self) -> &Stopper {
         &self.0.stopper

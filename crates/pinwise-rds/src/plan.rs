@@ -8,7 +8,7 @@ use pinwise_runtime::ReceiveConfig;
 
 use crate::{
     MAX_MESSAGE, NodeConfig,
-    config::{RECEIVE, SPARE_HEADERS, SPARE_MAPS, Sizes},
+    config::{SPARE_HEADERS, SPARE_MAPS, Sizes},
     protocol::{PATH_BYTES, cost, port_bytes},
     wire::{HEADER, MAP},
 };
@@ -59,7 +59,7 @@ impl Profile for Footprint {
             .buffers(
                 "receives",
                 sizes.receives as usize,
-                RECEIVE,
+                sizes.receive_len(),
                 "shared by all connections, at their cap",
             )
             .buffers("headers", SPARE_HEADERS, HEADER, "set aside")

@@ -554,7 +554,14 @@ fn unsent(error: Error, request: QueuedMessage) -> Refused<Buffer> {
 /// for the [linger time](crate::NodeConfig::linger) or the node ends.
 impl Drop for Socket {
     fn drop(&mut self) {
-        self.with(|protocol| protocol.close(Instant::now(), self.id));
+        let holds_acks = self.with(|protocol| {
+            protocol.close(Instant::now(), self.id);
+            protocol.holds_acks()
+        });
+        // The process may be about to end, and its peers would keep their last messages for ever.
+        if holds_acks {
+            self.node.release_acks();
+        }
     }
 }
 

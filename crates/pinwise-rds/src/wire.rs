@@ -12,6 +12,8 @@ use crate::{Cookie, MAX_MESSAGE};
 pub(crate) const HEADER: usize = 48;
 /// The payload of every Send of a message but its last.
 pub(crate) const FRAGMENT: usize = 4096;
+/// The most in one Send to a pinwise that takes long fragments. With its header it fits one iWARP frame.
+pub(crate) const LONG_FRAGMENT: usize = 15 * FRAGMENT;
 /// A congestion map has a bit for each port.
 pub(crate) const MAP: usize = 8192;
 
@@ -34,6 +36,8 @@ const COOKIE: u8 = 3;
 /// The second goes only to a peer that has sent the first.
 const TAKES_OFFERS: u8 = 0x70;
 const OFFER: u8 = 0x71;
+/// A flag in the byte after `TAKES_OFFERS`.
+const TAKES_LONG_FRAGMENTS: u8 = 1;
 
 /// A protocol error whose text starts with "the peer sent".
 pub(crate) fn peer_sent(what: impl std::fmt::Display) -> Error {
@@ -89,8 +93,9 @@ pub(crate) struct Header {
 pub(crate) enum Offering {
     #[default]
     Nothing,
-    /// The sender fetches what it is offered.
-    Welcome,
+    /// The sender fetches what it is offered. It may also take fragments of any length from [`FRAGMENT`] to
+    /// [`LONG_FRAGMENT`].
+    Welcome { long_fragments: bool },
     /// The rest of the message is to be read there.
     Rest { address: u64, key: u32 },
 }
@@ -133,7 +138,9 @@ impl Header {
     /// An extension states no length, so one that is unknown or cut short ends the list.
     fn read_extensions(&mut self, mut list: &[u8]) {
         self.offering = match list {
-            [TAKES_OFFERS, ..] => Offering::Welcome,
+            [TAKES_OFFERS, flags, ..] => {
+                Offering::Welcome { long_fragments: flags & TAKES_LONG_FRAGMENTS != 0 }
+            }
             [OFFER, body @ ..] => Offering::Rest {
                 address: u64::from_be_bytes(field(body, 0)),
                 key: u32::from_be_bytes(field(body, 8)),
@@ -170,7 +177,10 @@ impl Header {
         let mut at = EXTENSIONS;
         match self.offering {
             Offering::Nothing => {}
-            Offering::Welcome => bytes[at] = TAKES_OFFERS,
+            Offering::Welcome { long_fragments } => {
+                bytes[at] = TAKES_OFFERS;
+                bytes[at + 1] = if long_fragments { TAKES_LONG_FRAGMENTS } else { 0 };
+            }
             Offering::Rest { address, key } => {
                 bytes[at] = OFFER;
                 bytes[at + 1..at + 9].copy_from_slice(&address.to_be_bytes());
@@ -294,7 +304,11 @@ mod tests {
     fn an_offer_has_one_form() {
         let offer = Offering::Rest { address: 0x0102_0304_0506_0708, key: 0x0a0b_0c0d };
         let golden = b"\x71\x01\x02\x03\x04\x05\x06\x07\x08\x0a\x0b\x0c\x0d";
-        for (offering, bytes) in [(offer, &golden[..]), (Offering::Welcome, b"\x70\0")] {
+        for (offering, bytes) in [
+            (offer, &golden[..]),
+            (Offering::Welcome { long_fragments: false }, b"\x70\0"),
+            (Offering::Welcome { long_fragments: true }, b"\x70\x01"),
+        ] {
             let header = Header { offering, ..Header::default() };
             assert!(header.emit()[EXTENSIONS..].starts_with(bytes));
             assert_eq!(Header::parse(&header.emit()).unwrap().0, header);

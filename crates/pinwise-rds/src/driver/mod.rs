@@ -25,7 +25,7 @@ use self::{
 };
 use crate::{
     NodeInfo, Unfinished,
-    config::{RECEIVE, Sizes, service_level},
+    config::{Sizes, service_level},
     lock,
     node::Shared,
     protocol::{Action, Bound, PathConnection, Protocol, Wakeup},
@@ -49,6 +49,8 @@ pub(crate) enum Command {
     Bind(SocketAddr, Reply<Bound>),
     Info(Reply<NodeInfo>),
     StopListening,
+    /// It is answered once the acknowledgements that were held have gone to the device.
+    ReleaseAcks(Reply<()>),
 }
 
 pub(crate) struct Driver {
@@ -147,7 +149,8 @@ impl Driver {
         port: Option<u16>,
     ) -> Result<Self> {
         let mut receives =
-            ReceiveConfig::new(shared.device.domain(), &receives, RECEIVE).cap(sizes.receives);
+            ReceiveConfig::new(shared.device.domain(), &receives, sizes.receive_len())
+                .cap(sizes.receives);
         if let Some(credits) = sizes.limits.credits.filter(|_| !sizes.limits.has_rnr_retry) {
             // The share is also the depth of a connection's own queue.
             receives = receives.credits(credits).share(credits);
@@ -296,6 +299,12 @@ impl Handler for Driver {
             }
             Command::StopListening => cx.stop_listening(),
             Command::Info(reply) => reply.send(self.info(cx)),
+            Command::ReleaseAcks(reply) => {
+                lock(&self.shared.protocol).release_acks(cx.now());
+                self.handle_turn_end(cx)?;
+                cx.worker().flush();
+                reply.send(Ok(()));
+            }
         }
         Ok(())
     }

@@ -14,10 +14,11 @@ use pinwise_runtime::Backoff;
 use tracing::debug;
 
 use super::{
-    Action, Credits, Key, Outbox, PATH_BYTES, Path, PathConnection, Protocol, Session, State,
+    Action, Credits, Exchanges, Key, Outbox, PATH_BYTES, Path, PathConnection, Protocol, Session,
+    State,
     outbox::{Outgoing, Sender},
 };
-use crate::wire::{PING_PORT, PrivateData, peer_sent};
+use crate::wire::{FRAGMENT, PING_PORT, PrivateData, peer_sent};
 
 /// The window for the pause before a redial, at first and at most.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -232,8 +233,11 @@ impl Protocol {
             credits: Credits::new(&self.limits, granted),
             ack: None,
             ack_due: None,
+            holds_ack: false,
+            exchanges: Exchanges::default(),
             assembly: None,
             peer_takes_offers: false,
+            fragment: FRAGMENT,
             peer_map: None,
             // Linux remembers the last map that it was sent, even by an earlier process.
             map_is_stale: true,
@@ -303,7 +307,10 @@ impl Protocol {
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
-        self.deadline = None;
+        self.review_held_acks(now);
+        if self.deadline.take_if(|deadline| *deadline <= now).is_none() {
+            return;
+        }
         for index in 0..self.paths.capacity() {
             if !self.paths.contains(index) || self.expire_path(now, index) {
                 continue;

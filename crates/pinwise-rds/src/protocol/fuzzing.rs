@@ -150,7 +150,12 @@ impl World<'_> {
         });
         header.ack = self.pick(&[0, heard, heard.wrapping_sub(1), heard.wrapping_add(1), u64::MAX]);
         header.credit = self.pick(&[0, 1, 255]);
-        let len = FRAGMENT.min(header.len as usize - sent);
+        let longest = if header.flags == CONGESTION_MAP {
+            FRAGMENT
+        } else {
+            self.pick(&[FRAGMENT, self.node.limits.longest_fragment()])
+        };
+        let len = longest.min(header.len as usize - sent);
         let fill = if header.flags == CONGESTION_MAP { self.pick(&[0, 255]) } else { host(peer) };
         let mut send = [&header.emit()[..], &vec![fill; len]].concat();
         self.peers[peer].sequence = header.sequence;
@@ -335,6 +340,7 @@ pub fn hostile_peers(script: &[u8]) {
         transient: settings & 4 != 0,
         least_offer: None,
         takes_offers: settings & 16 == 0,
+        takes_long_fragments: settings & 32 != 0,
         send_buffer: BUFFER,
         receive_buffer: BUFFER,
         unacknowledged: 2 * BUFFER,

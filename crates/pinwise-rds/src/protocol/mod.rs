@@ -8,6 +8,7 @@ mod admission;
 mod answers;
 mod connections;
 mod credits;
+mod exchanges;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod history;
@@ -39,6 +40,7 @@ use slab::Slab;
 use self::{
     answers::Answers,
     credits::Credits,
+    exchanges::{Exchanges, HeldAcks},
     history::{Archive, History},
     outbox::Outbox,
     ports::{Host, Ports},
@@ -128,8 +130,13 @@ struct Session {
     ack: Option<u64>,
     /// When that must be told, even with nothing else to send.
     ack_due: Option<Instant>,
+    /// That time is in `Protocol::held_acks`.
+    holds_ack: bool,
+    exchanges: Exchanges,
     assembly: Option<Assembly>,
     peer_takes_offers: bool,
+    /// The longest fragment that the peer takes.
+    fragment: usize,
     /// None while the peer has no congested port.
     peer_map: Option<PeerMap>,
     /// The peer has not been sent this end's latest map.
@@ -199,8 +206,9 @@ pub(crate) struct Protocol {
     /// The paths that may have something to do.
     ready: VecDeque<usize>,
     closes: VecDeque<(PathConnection, Error)>,
-    /// No path's deadline is earlier.
+    /// No path's deadline is earlier, but for those in `held_acks`.
     deadline: Option<Instant>,
+    held_acks: HeldAcks,
     /// Above every sequence number of an earlier process, and of a path that was forgotten.
     first_sequence: u64,
     /// The serial number of the latest connection, on any path.
@@ -238,6 +246,7 @@ impl Protocol {
             ready: VecDeque::new(),
             closes: VecDeque::new(),
             deadline: None,
+            held_acks: HeldAcks::new(),
             first_sequence,
             last_serial: 0,
             answers: None,
@@ -255,7 +264,8 @@ impl Protocol {
 
     /// When `handle_timeout` is due.
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        self.deadline
+        let held = self.held_acks.front().map(|&(due, _)| due);
+        self.deadline.into_iter().chain(held).min()
     }
 
     fn wake_at(&mut self, time: Instant) {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Cookie,
     rdma::{Operation, Work},
-    wire::{ACK_REQUIRED, FRAGMENT, Header, Offering, PING_PORT, RESERVED_PORT, RETRANSMITTED},
+    wire::{ACK_REQUIRED, Header, Offering, PING_PORT, RESERVED_PORT, RETRANSMITTED},
 };
 
 /// A stream of messages asks for an acknowledgement whenever they have cost this much.
@@ -187,6 +187,7 @@ impl Outbox {
         &mut self,
         ask: bool,
         window: usize,
+        fragment: usize,
         least_offer: Option<usize>,
     ) -> Option<(Frame, bool)> {
         if self.in_flight >= window && self.cursor.is_none() || self.offered.is_some() {
@@ -216,9 +217,9 @@ impl Outbox {
         }
         // An offer stops the queue for a round trip, so only a message that is alone there makes one.
         // The peer must acknowledge it at once, and a header has no room for a second extension.
+        let head = least_offer.filter(|&least| len >= least).map(|_| offers::head(len));
         if let (Loan::Unasked, Some(payload)) = (cursor.loan, &message.payload)
-            && least_offer.is_some_and(|least| len >= least)
-            && cursor.offset == offers::head(len)
+            && head == Some(cursor.offset)
             && is_alone
             && cursor.flags & ACK_REQUIRED != 0
             && message.cookie.is_none()
@@ -237,7 +238,8 @@ impl Outbox {
             cookie: message.cookie,
             ..Header::default()
         };
-        let range = cursor.offset..len.min(cursor.offset + FRAGMENT);
+        let stop = head.filter(|&head| cursor.offset < head).unwrap_or(len);
+        let range = cursor.offset..stop.min(cursor.offset + fragment);
         let fenced = mem::take(&mut cursor.fence);
         let payload = if let Loan::Made(whole) = cursor.loan {
             let address = whole.address() + cursor.offset as u64;

@@ -12,14 +12,16 @@ use std::{
 use pinwise::{Buffer, Error, ErrorKind, Pool, Remote, Result};
 
 use super::{
-    Fetch, Path, PathConnection, PeerMap, Protocol, Session, State, offers,
+    Fetch, Path, PathConnection, PeerMap, Protocol, Session, State,
+    exchanges::REPLY_WAIT,
+    offers,
     outbox::{Outgoing, Sender},
 };
 use crate::{
     Datagram,
     wire::{
-        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, MAP, Offering, PING_PORT, RETRANSMITTED,
-        peer_sent,
+        ACK_REQUIRED, CONGESTION_MAP, FRAGMENT, Header, LONG_FRAGMENT, MAP, Offering, PING_PORT,
+        RETRANSMITTED, peer_sent,
     },
 };
 
@@ -36,9 +38,8 @@ const SURE_REPLIES: usize = 8;
 const PAUSES: u32 = 6;
 /// A message that has been arriving for this long gives its memory up to one that finds none.
 const OVERDUE: Duration = Duration::from_secs(1);
-/// A message's buffer starts at no more than this and grows by that factor, so that a length which is
-/// only claimed takes little memory.
-const FIRST_ROOM: usize = 16 << 10;
+/// A message's buffer is at most this many times what has come, so that a length which is only claimed
+/// takes little memory.
 pub(super) const GROWTH: usize = 8;
 
 /// A message that has begun to arrive.
@@ -68,7 +69,7 @@ impl Assembly {
         (self.heard + longest_pause).min(self.began + longest_pause * PAUSES)
     }
 
-    fn add(&mut self, header: &Header, payload: &[u8], pool: &Pool) -> Result<()> {
+    fn add(&mut self, header: &Header, payload: &[u8], longest: usize, pool: &Pool) -> Result<()> {
         let name = |it: &Header| (it.sequence, it.len, it.source, it.destination);
         if name(header) != name(&self.header) {
             return Err(peer_sent("a fragment of another message before it had finished one"));
@@ -79,20 +80,22 @@ impl Assembly {
         if let Offering::Rest { address, key } = header.offering {
             return self.take_offer(address, key, payload, pool);
         }
-        let due = FRAGMENT.min(header.len as usize - self.filled);
-        if payload.len() != due {
-            let len = payload.len();
+        let left = header.len as usize - self.filled;
+        let due = FRAGMENT.min(left);
+        let most = if matches!(self.body, Body::Map(_)) { due } else { longest.min(left) };
+        let len = payload.len();
+        if !(due..=most).contains(&len) {
             let whole = header.len;
             return Err(peer_sent(format_args!(
                 "a fragment of {len} bytes where {due} were due, in a message of {whole}"
             )));
         }
         match &mut self.body {
-            Body::Datagram(Some(buffer)) if self.filled + due <= buffer.capacity() => {
+            Body::Datagram(Some(buffer)) if self.filled + len <= buffer.capacity() => {
                 buffer.extend_from(payload)?;
             }
-            Body::Datagram(buffer) if due > 0 => {
-                let room = FIRST_ROOM.max(GROWTH * self.filled).min(header.len as usize);
+            Body::Datagram(buffer) if len > 0 => {
+                let room = room_for(self.filled + len, header.len as usize);
                 let larger = grown(buffer.as_deref().unwrap_or_default(), room, pool)?;
                 buffer.insert(larger).extend_from(payload)?;
             }
@@ -105,12 +108,12 @@ impl Assembly {
                     *map = Some(PeerMap { bits: Box::new([0; MAP]), _charge: charge });
                 }
                 if let Some(map) = map {
-                    map.bits[self.filled..][..due].copy_from_slice(payload);
+                    map.bits[self.filled..][..len].copy_from_slice(payload);
                 }
             }
             _ => {}
         }
-        self.filled += due;
+        self.filled += len;
         Ok(())
     }
 
@@ -145,6 +148,16 @@ impl Assembly {
     pub(super) fn with_whole(self, message: Buffer) -> Self {
         Self { body: Body::Datagram(Some(message)), ..self }
     }
+}
+
+/// The room for a message of `len` bytes, of which some have `come`. The steps are counted back from the
+/// whole, so that growing copies about an eighth of it.
+fn room_for(come: usize, len: usize) -> usize {
+    let mut room = len;
+    while room > GROWTH * come {
+        room = offers::head(room);
+    }
+    room
 }
 
 /// A buffer with `room`, which starts with what has `come`.
@@ -191,7 +204,10 @@ impl Protocol {
         }
         let Some(session) = self.session(index) else { return Ok(()) };
         session.active_at = Some(now);
-        session.peer_takes_offers |= header.offering == Offering::Welcome;
+        if let Offering::Welcome { long_fragments } = header.offering {
+            session.peer_takes_offers = true;
+            session.fragment = if long_fragments { LONG_FRAGMENT } else { FRAGMENT };
+        }
         session.credits.receive(header.credit);
         // A bare header, which carries only an acknowledgement and credits.
         if (header.source, header.destination) == (0, 0) && payload.is_empty() {
@@ -208,8 +224,9 @@ impl Protocol {
                 heard: now,
             },
         };
+        let longest = self.limits.longest_fragment();
         // Each eviction closes another connection and frees its buffer, so this loop ends.
-        while let Err(error) = assembly.add(&header, payload, &self.pool) {
+        while let Err(error) = assembly.add(&header, payload, longest, &self.pool) {
             if error.kind() != ErrorKind::OverBudget || !self.evict_overdue(now) {
                 return Err(error);
             }
@@ -286,7 +303,8 @@ impl Protocol {
     }
 
     pub(super) fn finish(&mut self, now: Instant, index: usize, assembly: Assembly) -> Result<()> {
-        let Assembly { header, body, .. } = assembly;
+        let Assembly { header, body, filled, .. } = assembly;
+        let was_fetched = filled < header.len as usize;
         let path = &mut self.paths[index];
         let State::Up(session) = &mut path.state else { return Ok(()) };
         if let Body::Map(map) = body {
@@ -304,7 +322,21 @@ impl Protocol {
             self.ports.reserve(port)?;
         }
         // A duplicate is acknowledged too, or the peer would keep it and send it once more.
-        let due = if header.flags & ACK_REQUIRED != 0 { now } else { now + ACK_DELAY };
+        let due = if header.flags & ACK_REQUIRED == 0 {
+            now + ACK_DELAY
+        } else if session.exchanges.handle_request(now)
+            // Otherwise each end might wait for the other's acknowledgement, or a loan would last.
+            && path.outbox.queue.is_empty()
+            && !was_fetched
+            && session.ack_due.is_none()
+        {
+            let conn = PathConnection { path: index, serial: path.serial };
+            self.held_acks.push_back((now + REPLY_WAIT, conn));
+            session.holds_ack = true;
+            now + REPLY_WAIT
+        } else {
+            now
+        };
         session.ack_due = Some(session.ack_due.map_or(due, |earlier| earlier.min(due)));
         if session.ack.replace(header.sequence).is_none() {
             path.history.resume_at(header.sequence);

@@ -41,18 +41,23 @@ impl Protocol {
         let allowed = session.credits.allows_fragment(within, outbox.awaits_answer());
         let mut frame = if allowed && let Some(rest) = session.map_rest.take() {
             session.map_rest = rest.slice(FRAGMENT..).ok().filter(|rest| !rest.is_empty());
-            let offering =
-                if self.limits.takes_offers { Offering::Welcome } else { Offering::Nothing };
+            let welcome = Offering::Welcome { long_fragments: self.limits.takes_long_fragments };
+            let offering = if self.limits.takes_offers { welcome } else { Offering::Nothing };
             let header =
                 Header { len: MAP as u32, flags: CONGESTION_MAP, offering, ..Header::default() };
             let payload = rest.slice(..FRAGMENT).ok();
             let last = session.map_rest.is_none();
             Frame::Send { header, payload, solicited: last, fenced: false, ends_burst: last }
         } else if allowed
-            && let Some((frame, again)) =
-                outbox.next_frame(session.credits.needs_answer(), self.limits.window, least_offer)
+            && let Some((frame, again)) = outbox.next_frame(
+                session.credits.needs_answer(),
+                self.limits.window,
+                session.fragment,
+                least_offer,
+            )
         {
             self.counters.send_retransmitted += u64::from(again);
+            session.exchanges.handle_reply(now);
             frame
         } else {
             self.counters.ib_tx_throttle += u64::from(!allowed && outbox.has_unsent());
@@ -60,7 +65,10 @@ impl Protocol {
             if !(ack_is_due || session.credits.grant_is_due())
                 || !session.credits.allows_bare_header()
             {
-                if !ack_is_due && let Some(due) = session.ack_due {
+                if !ack_is_due
+                    && !session.holds_ack
+                    && let Some(due) = session.ack_due
+                {
                     self.wake_at(due);
                 }
                 return None;
@@ -81,6 +89,7 @@ impl Protocol {
         if let Frame::Send { header, solicited, .. } = &mut frame {
             header.ack = session.ack.unwrap_or(0);
             session.ack_due = None;
+            session.holds_ack = false;
             header.credit = session.credits.spend();
             self.counters.ib_tx_credit_updates += u64::from(header.credit > 0);
             // A peer that sleeps through these could not grant more.

@@ -243,3 +243,21 @@ fn sockets_that_name_no_node_share_the_process_s() {
     a.send_to(b"hello", b.local_addr().to_string()).unwrap();
     assert_eq!(&*b.try_recv().unwrap().unwrap(), b"hello");
 }
+
+#[test]
+fn the_last_reply_of_an_exchange_is_acknowledged_though_nothing_follows() {
+    let [client, server] = pair();
+    let exchange = |count| {
+        for _ in 0..count {
+            client.send_to(b"request", server.local_addr()).unwrap();
+            server.send_to(b"reply", server.recv().unwrap().source()).unwrap();
+            assert_eq!(&*client.recv().unwrap(), b"reply");
+        }
+    };
+    exchange(100);
+    server.flush().unwrap();
+    exchange(100);
+    let _node = client.node().clone();
+    drop(client);
+    server.flush().unwrap();
+}

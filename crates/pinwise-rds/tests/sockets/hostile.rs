@@ -81,7 +81,7 @@ fn a_broken_message_costs_its_connection_only() {
         ("a length of 1048577", vec![fragment(1, (1 << 20) + 1, port, 4096)]),
         ("a length of 4294967295", vec![fragment(1, u32::MAX, port, 4096)]),
         ("of 99 bytes where 100 were due", vec![fragment(1, 100, port, 99)]),
-        ("of 4097 bytes where 4096 were due", vec![fragment(1, 4097, port, 4097)]),
+        ("of 4097 bytes where 4096 were due", vec![fragment(1, 4096, port, 4097)]),
         ("another message", vec![fragment(1, 5000, port, 4096), fragment(2, 5000, port, 904)]),
         ("a congestion map of 10 bytes", vec![with(fragment(0, 10, 0, 10), 24, 1)]),
         ("unfinished for 2s", vec![fragment(1, 1 << 20, port, 4096)]),

@@ -31,6 +31,7 @@ const LIMITS: Limits = Limits {
     transient: false,
     least_offer: None,
     takes_offers: false,
+    takes_long_fragments: false,
     send_buffer: 12_000,
     receive_buffer: 6000,
     unacknowledged: 11_000,

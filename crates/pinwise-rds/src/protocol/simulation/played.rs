@@ -8,8 +8,11 @@ use pinwise_runtime::AdmissionConfig;
 use super::{End, LIMITS, PORTS, address, pool};
 use crate::{
     config::Limits,
-    protocol::{Blocked, Frame, PathConnection, QueuedMessage},
-    wire::{ACK_REQUIRED, FRAGMENT, Header, Offering, PrivateData, RETRANSMITTED},
+    protocol::{
+        Action, Blocked, Frame, PathConnection, QueuedMessage,
+        exchanges::{PROMPT_REPLIES, REPLY_WAIT},
+    },
+    wire::{ACK_REQUIRED, FRAGMENT, Header, LONG_FRAGMENT, Offering, PrivateData, RETRANSMITTED},
 };
 
 /// One end, with a connection to a peer that the test plays.
@@ -39,6 +42,113 @@ fn a_message_that_asks_for_no_acknowledgement_gets_one_later() {
     assert_eq!(headers(&mut end, conn, now), []);
     let later = end.protocol.poll_timeout().unwrap();
     assert_eq!(headers(&mut end, conn, later), [Header { ack: 7, ..Header::default() }]);
+}
+
+/// Queues a message of `len` zeros for the peer.
+fn send(end: &mut End, len: usize) {
+    let mut payload = end.protocol.pool.take(len).unwrap();
+    payload.set_len(len).unwrap();
+    let mut request = QueuedMessage {
+        to: address(1, 9),
+        tos: None,
+        payload: Some(payload),
+        is_draft: false,
+        cookie: None,
+        rdma: None,
+    };
+    assert_eq!(end.protocol.send(end.ports[0], &mut request).unwrap(), None);
+}
+
+/// Brings a request that acknowledges every reply, and returns what goes out at once.
+fn request(end: &mut End, conn: PathConnection, now: Instant, sequence: u64) -> Vec<Header> {
+    let header = Header {
+        sequence,
+        ack: end.protocol.paths[0].outbox.next_sequence - 1,
+        flags: ACK_REQUIRED,
+        source: 9,
+        destination: PORTS[0],
+        ..Header::default()
+    };
+    end.protocol.handle_fragment(now, conn, &header.emit()).unwrap();
+    end.protocol.receive(end.ports[0], 0).unwrap().unwrap();
+    while end.protocol.poll_action(now).is_some() {}
+    headers(end, conn, now)
+}
+
+/// An end that has replied promptly for long enough, and holds the acknowledgement of request 100.
+fn holding() -> (End, PathConnection, Instant) {
+    let (mut end, conn, now) = connected(LIMITS);
+    headers(&mut end, conn, now);
+    for sequence in 1..=PROMPT_REPLIES.into() {
+        assert_eq!(request(&mut end, conn, now, sequence).len(), 1);
+        send(&mut end, 1);
+        headers(&mut end, conn, now);
+    }
+    assert_eq!(request(&mut end, conn, now, 100), []);
+    (end, conn, now)
+}
+
+#[test]
+fn after_prompt_replies_the_next_carries_the_acknowledgement() {
+    let (mut end, conn, now) = holding();
+    send(&mut end, 1);
+    let [reply] = headers(&mut end, conn, now)[..] else { panic!("one Send is enough") };
+    assert_eq!((reply.ack, reply.len), (100, 1));
+    assert_eq!(request(&mut end, conn, now, 101), []);
+    // A second request without a reply ends the habit.
+    assert_eq!(request(&mut end, conn, now, 102), [Header { ack: 102, ..Header::default() }]);
+}
+
+#[test]
+fn a_held_acknowledgement_goes_when_it_is_due_or_released() {
+    for is_released in [false, true] {
+        let (mut end, conn, mut now) = holding();
+        if is_released {
+            end.protocol.release_acks(now);
+        } else {
+            now += REPLY_WAIT;
+            assert_eq!(end.protocol.poll_timeout(), Some(now));
+            end.protocol.handle_timeout(now);
+        }
+        assert!(matches!(end.protocol.poll_action(now), Some(Action::Transmit(_))));
+        assert_eq!(headers(&mut end, conn, now), [Header { ack: 100, ..Header::default() }]);
+        assert!(!end.protocol.holds_acks());
+
+        // So does a late reply.
+        now += 2 * REPLY_WAIT;
+        send(&mut end, 1);
+        headers(&mut end, conn, now);
+        assert_eq!(request(&mut end, conn, now, 101).len(), 1);
+    }
+}
+
+#[test]
+fn long_fragments_go_only_to_an_end_that_takes_them() {
+    const LEN: usize = 100_000;
+    for takes_long_fragments in [false, true] {
+        let limits = Limits { takes_long_fragments, overrun: 1 << 20, ..LIMITS };
+        let (mut end, conn, now) = connected(limits);
+        headers(&mut end, conn, now);
+        let offering = Offering::Welcome { long_fragments: takes_long_fragments };
+        let welcome = Header { offering, ..Header::default() };
+        end.protocol.handle_fragment(now, conn, &welcome.emit()).unwrap();
+        send(&mut end, LEN);
+        assert_eq!(headers(&mut end, conn, now).len(), if takes_long_fragments { 2 } else { 25 });
+
+        for (len, whole, is_taken) in [
+            (FRAGMENT - 1, LEN, false),
+            (FRAGMENT, LEN, true),
+            (LONG_FRAGMENT, LEN, takes_long_fragments),
+            (LONG_FRAGMENT + 1, LEN, false),
+            (5001, 5000, false),
+        ] {
+            let (mut end, conn, now) = connected(limits);
+            let header =
+                Header { len: whole as u32, source: 9, destination: PORTS[0], ..Header::default() };
+            let send = [&header.emit()[..], &vec![0; len]].concat();
+            assert_eq!(end.protocol.handle_fragment(now, conn, &send).is_ok(), is_taken, "{len}");
+        }
+    }
 }
 
 #[test]

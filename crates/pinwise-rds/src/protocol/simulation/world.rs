@@ -83,6 +83,7 @@ impl World {
         if random.bool() {
             limits.least_offer = Some(4097);
             limits.takes_offers = true;
+            limits.takes_long_fragments = random.bool();
         }
         let ends =
             [0, 1].map(|side| End::new(pool, limits, side, random.u64(1..1 << 62), random.u64(..)));
