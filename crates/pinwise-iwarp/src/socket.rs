@@ -58,6 +58,16 @@ pub(crate) fn defer_port(socket: &Socket) {
     try_set(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
 }
 
+/// Turns pacing off for a connection within this host, where there is no link to congest. Under BBR its
+/// timers would cost a sixth of the rate.
+pub(crate) fn unpace_if_local(socket: &Socket) {
+    let ends = ip_address(socket.local_addr()).zip(ip_address(socket.peer_addr()));
+    if ends.is_some_and(|(own, peer)| own.ip() == peer.ip() || peer.ip().is_loopback()) {
+        // Every kernel has Reno, and lets any user choose it. Failure costs only speed.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+}
+
 /// Sets an option that the caller can do without, and says whether that worked.
 fn try_set(socket: &Socket, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> bool {
     // SAFETY: the option's value is an `int` that outlives the call.

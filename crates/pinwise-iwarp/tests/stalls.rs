@@ -364,3 +364,14 @@ fn frames_with_crcs_get_through_while_others_keep_all_the_staging() {
         keepers.push(raw);
     }
 }
+
+#[test]
+fn a_connection_within_the_host_is_not_paced() {
+    let mut server = End::new();
+    let mut client = End::new();
+    let address = server.listen();
+    connect(&mut client, &mut server, address, &ConnectOptions::default());
+    for end in [client, server] {
+        assert!(socket_option(&end, end.qp, socket2::Socket::tcp_congestion).starts_with(b"reno"));
+    }
+}

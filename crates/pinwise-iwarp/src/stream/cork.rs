@@ -1,4 +1,4 @@
-//! Letting TCP gather a one-way stream of small messages into large segments.
+//! Letting TCP fill its segments: with a one-way stream of small messages, and across a turn's batches.
 //!
 //! A send queue of 128 small messages fills a twentieth of a segment, and a segment costs the same
 //! whatever it holds. So while the caller is plainly in mid-stream, its batches go to the kernel
@@ -27,9 +27,26 @@ pub(crate) struct Cork {
     holding: bool,
     /// The flush under way has added to them.
     added: bool,
+    /// `TCP_CORK` is set, for the turn under way.
+    is_set: bool,
 }
 
 impl Cork {
+    /// Has the end of each batch wait for the next one, until the turn ends. Alone it would be a short
+    /// segment, which costs as much as a full one. `MSG_MORE` would hold it only until an acknowledgement
+    /// arrives, and in a long message they arrive all the time.
+    pub(super) fn join_batches(&mut self, socket: &Socket) {
+        self.is_set = self.is_set || socket.set_tcp_cork(true).is_ok();
+    }
+
+    #[inline]
+    pub(super) fn end_turn(&mut self, socket: &Socket) {
+        if std::mem::take(&mut self.is_set) {
+            // If this fails, the connection has gone.
+            let _ = socket.set_tcp_cork(false);
+        }
+    }
+
     #[inline]
     pub(crate) fn begin_flush(&mut self, polling: bool) {
         self.allowed = polling;
@@ -70,7 +87,7 @@ impl Cork {
 
 /// Sends what TCP holds for want of more.
 #[cold]
-pub(super) fn release(socket: &Socket) {
+fn release(socket: &Socket) {
     // Setting the option again does that. If it fails, the connection has gone.
     let _ = socket.set_tcp_nodelay(true);
 }

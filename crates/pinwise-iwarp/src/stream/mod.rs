@@ -139,7 +139,10 @@ impl Stream {
     ) -> Self {
         let (receive_buffer, largest) = match rings {
             Some(_) => (ReceiveBuffer::unused(), shm::MAX_PAYLOAD),
-            None => (ReceiveBuffer::lock(&socket), MAX_PAYLOAD),
+            None => {
+                crate::socket::unpace_if_local(&socket);
+                (ReceiveBuffer::lock(&socket), MAX_PAYLOAD)
+            }
         };
         Self {
             receive_buffer,

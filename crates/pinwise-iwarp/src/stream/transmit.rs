@@ -21,8 +21,9 @@ use crate::{
     wire::frame::CutCrc,
 };
 
-/// The most system calls in one turn of one connection.
-const ROUNDS: usize = 4;
+/// One turn of one connection ends after this many batches or bytes.
+const ROUNDS: usize = 64;
+const TURN_BYTES: usize = 4 << 20;
 
 #[derive(Debug)]
 pub(super) struct Outbound {
@@ -152,7 +153,11 @@ impl Stream {
             && !matches!(self.opening, Opening::Holding { .. })
             && match self.rings {
                 Some(_) => self.send_records(cx, buffers)?,
-                None => self.send_batches(cx, buffers)?,
+                None => {
+                    let outcome = self.send_batches(cx, buffers);
+                    self.cork.end_turn(&self.socket);
+                    outcome?
+                }
             };
         self.flush_ring();
         self.watch_peer(cx.now);
@@ -164,9 +169,8 @@ impl Stream {
         cx: &mut Context<'_>,
         Buffers { batch, leases, .. }: &mut Buffers,
     ) -> Result<bool, Box<Failure>> {
-        let mut promised_more = false;
-        let mut bytes_left = self.turn_limit;
-        for rounds_left in (0..if self.aligned { 16 * ROUNDS } else { ROUNDS }).rev() {
+        let mut bytes_left = self.turn_limit.min(TURN_BYTES);
+        for _ in 0..ROUNDS {
             // The last batch has been sent, so a revocation need not wait for the whole turn.
             cx.keys.release();
             let mut cursor = self.outbound.cursor;
@@ -187,17 +191,17 @@ impl Stream {
                 let mid_stream = batch.small_frames().is_some_and(|count| count >= cork::FRAMES)
                     && cursor.read_requests == out.answered
                     && out.is_mid_stream(cx.queues);
-                // The end of a batch would be a short segment, which costs as much as a full one.
-                promised_more = matches!(stop, Stop::Full)
-                    && rounds_left > 0
+                // Staging holds only about two segments, so a third would be a short one.
+                if matches!(stop, Stop::Full)
+                    && batch.small_frames().is_some()
                     && batch.len() < bytes_left
                     && !self.aligned
-                    && cursor.has_more();
+                    && cursor.has_more()
+                {
+                    self.cork.join_batches(&self.socket);
+                }
                 let mut flags = net::SendFlags::empty();
-                flags.set(
-                    net::SendFlags::MORE,
-                    self.cork.holds(mid_stream, cx.now) || promised_more,
-                );
+                flags.set(net::SendFlags::MORE, self.cork.holds(mid_stream, cx.now));
                 // TCP adds nothing later to the segment of a frame that is to have one to itself.
                 flags.set(net::SendFlags::EOR, self.aligned);
                 let socket = self.socket.as_fd();
@@ -225,7 +229,7 @@ impl Stream {
                     self.waiting_since = None;
                 }
                 self.moved += sent;
-                // A cut batch counts whole, as the promise above has counted it.
+                // A cut batch counts whole, as making it has cost as much.
                 bytes_left = bytes_left.saturating_sub(batch.len());
                 let skipped = std::mem::take(&mut out.skip);
                 let end = skipped + sent;
@@ -249,9 +253,6 @@ impl Stream {
                     self.blocked = !(has_room || sent > 0 && racy::may_fault());
                     stop = Stop::Full;
                 }
-            } else if std::mem::take(&mut promised_more) {
-                // The last batch went with `MSG_MORE`, and nothing has come to follow it.
-                cork::release(&self.socket);
             }
             out.cursor = cursor;
             out.retire(cx);
