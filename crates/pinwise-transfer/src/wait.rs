@@ -4,15 +4,18 @@
 //! that returned early would break the promise.
 
 use std::{
+    future::poll_fn,
     pin::pin,
-    sync::Arc,
+    sync::{Arc, Mutex},
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
     time::{Duration, Instant},
 };
 
-use event_listener::{Event, Listener};
-use pinwise_runtime::{time::after, wake_soon};
+use pinwise_base::sync::lock;
+use pinwise_runtime::wake_soon;
+use slab::Slab;
+use smallvec::SmallVec;
 
 /// How long a thread polls before it sleeps. A short transfer takes less than sleeping and waking do.
 const SPIN: Duration = Duration::from_micros(60);
@@ -22,11 +25,28 @@ const SPIN: Duration = Duration::from_micros(60);
 pub(crate) struct Signal(Arc<Waiters>);
 
 #[derive(Default)]
-struct Waiters(Event);
+struct Waiters(Mutex<Slab<Waker>>);
 
 impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
-        self.0.notify(usize::MAX);
+        // A woken thread may take this core at once, and must not then find the lock held.
+        let wakers: SmallVec<[Waker; 2]> = lock(&self.0).iter().map(|(_, it)| it.clone()).collect();
+        for waker in wakers {
+            waker.wake();
+        }
+    }
+}
+
+/// A waker's place among the waiters, which it leaves when this is dropped.
+struct Listening<'a> {
+    waiters: &'a Waiters,
+    key: usize,
+}
+
+impl Drop for Listening<'_> {
+    fn drop(&mut self) {
+        // The waker's own drop runs foreign code, so it comes after the lock's.
+        let _waker = lock(&self.waiters.0).remove(self.key);
     }
 }
 
@@ -35,6 +55,12 @@ impl Signal {
     /// thread may take the core.
     pub(crate) fn raise(&self) {
         wake_soon(self.0.clone().into());
+    }
+
+    /// Listen before looking, or a change between the two would be missed.
+    fn listen(&self, waker: Waker) -> Listening<'_> {
+        let key = lock(&self.0.0).insert(waker);
+        Listening { waiters: &self.0, key }
     }
 
     /// Blocks until `look` finds something, for at most `timeout`.
@@ -54,16 +80,12 @@ impl Signal {
                 return Some(found);
             }
         }
-        let deadline = after(start, timeout);
+        let _listening = self.listen(unparker());
         loop {
-            // Listen before looking, or a change between the two would be missed.
-            let listener = self.0.0.listen();
             if let Some(found) = look() {
                 return Some(found);
             }
-            if listener.wait_deadline(deadline).is_none() {
-                return look();
-            }
+            thread::park_timeout(timeout.checked_sub(start.elapsed())?);
         }
     }
 
@@ -76,18 +98,17 @@ impl Signal {
     }
 
     pub(crate) async fn wait_async<T>(&self, look: impl Fn() -> Option<T>) -> T {
-        loop {
-            let listener = self.0.0.listen();
-            if let Some(found) = look() {
-                return found;
-            }
-            listener.await;
-        }
+        let mut listening = None;
+        poll_fn(move |cx| {
+            listening.replace(self.listen(cx.waker().clone()));
+            look().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 }
 
-/// Runs a future on this thread.
-pub(crate) fn block<T>(future: impl Future<Output = T>) -> T {
+/// What wakes this thread from `park`.
+fn unparker() -> Waker {
     struct Unpark(Thread);
 
     impl Wake for Unpark {
@@ -96,7 +117,12 @@ pub(crate) fn block<T>(future: impl Future<Output = T>) -> T {
         }
     }
 
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    Waker::from(Arc::new(Unpark(thread::current())))
+}
+
+/// Runs a future on this thread.
+pub(crate) fn block<T>(future: impl Future<Output = T>) -> T {
+    let waker = unparker();
     let mut future = pin!(future);
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {

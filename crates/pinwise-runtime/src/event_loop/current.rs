@@ -19,6 +19,7 @@ struct Running {
 thread_local! {
     static RUNNING: Cell<Option<Running>> = const { Cell::new(None) };
     static HAS_DEFERRED: Cell<bool> = const { Cell::new(false) };
+    static HAS_WOKEN: Cell<bool> = const { Cell::new(false) };
     static DEFERRED: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -61,10 +62,16 @@ pub fn wake_soon(waker: Waker) {
     }
 }
 
+/// Whether this thread has carried out a deferred wake-up since the last call.
+pub(super) fn take_has_woken() -> bool {
+    HAS_WOKEN.replace(false)
+}
+
 #[inline]
 pub(crate) fn wake_deferred() {
     // A waker runs foreign code, which may defer more.
     while HAS_DEFERRED.replace(false) {
+        HAS_WOKEN.set(true);
         let mut wakers = DEFERRED.take();
         for waker in wakers.drain(..) {
             waker.wake();

@@ -17,6 +17,10 @@ use crate::time::after;
 /// How long the default policy polls after the last work.
 const DEFAULT_SPIN: Duration = Duration::from_micros(50);
 
+/// After work that woke nobody, the loop keeps its core for this long. A peer on `shm` answers within
+/// that time, which is less than a switch to a waiting caller and back takes.
+const KEEP_CORE: Duration = Duration::from_micros(2);
+
 /// A wait of this long, with its wake-ups, would have ended within the polling.
 const SHORT_WAIT: Duration = Duration::from_micros(150);
 
@@ -36,6 +40,7 @@ pub(crate) struct Spin {
     /// None for the default policy.
     fixed: Option<Duration>,
     until: Instant,
+    yields_from: Instant,
     /// Busy turns that are still to pass before it spins again.
     cold: u8,
     /// When the long yields so far will be within their share.
@@ -44,7 +49,7 @@ pub(crate) struct Spin {
 
 impl Spin {
     pub(super) fn new(fixed: Option<Duration>, now: Instant) -> Self {
-        Self { fixed, until: now, cold: 0, repaid_at: now }
+        Self { fixed, until: now, yields_from: now, cold: 0, repaid_at: now }
     }
 
     /// For a thread that waits for answers. It polls only once one has come quickly.
@@ -66,7 +71,13 @@ impl Spin {
         let may_spin = self.cold == 0 && !is_crowded;
         let spin = if may_spin { self.fixed.unwrap_or(DEFAULT_SPIN) } else { Duration::ZERO };
         self.until = after(now, spin);
+        self.yields_from = now;
         self.cold = self.cold.saturating_sub(1);
+    }
+
+    /// Notes that no thread waits for the core on account of the latest work.
+    pub(super) fn keep_core(&mut self, now: Instant) {
+        self.yields_from = now + KEEP_CORE;
     }
 
     pub(super) fn note_sleep(&mut self, woke: Instant) {
@@ -80,7 +91,7 @@ impl Spin {
         if now >= self.until {
             return false;
         }
-        if self.fixed.is_none() {
+        if self.fixed.is_none() && now >= self.yields_from {
             let before = Instant::now();
             thread::yield_now();
             self.note_yield(before, Instant::now());

@@ -74,7 +74,11 @@ impl EventLoop {
             if self.is_over() {
                 return;
             } else if worked {
-                self.spin.note_work(Instant::now());
+                let now = Instant::now();
+                self.spin.note_work(now);
+                if !current::take_has_woken() {
+                    self.spin.keep_core(now);
+                }
             } else if !self.spin.goes_on(self.now) {
                 self.sleep();
                 self.spin.note_sleep(self.now);

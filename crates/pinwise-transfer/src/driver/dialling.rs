@@ -1,17 +1,13 @@
 //! The initiator's rules on real cards: dialling, and the work requests of a slice.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    net::SocketAddr,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Instant};
 
 use pinwise::{Error, ErrorKind, Remote, Request, Result};
 use pinwise_runtime::{
     ConnectionMap, Context,
     traffic::{Role as TrafficRole, Traffic},
 };
+use rustc_hash::FxHashMap;
 
 use super::{
     PROTOCOL, Role,
@@ -70,7 +66,8 @@ impl Dialled {
 
 /// The connections that were dialled, to all peers.
 pub(super) struct Dialling {
-    pub(super) links: HashMap<PathId, Dialled>,
+    /// The ids are our own, so no peer can make them collide.
+    pub(super) links: FxHashMap<PathId, Dialled>,
     /// Look-ups that have ended in the present pump, each with its directory.
     pub(super) found: Vec<(RawOrder, Part, Arc<Table>)>,
     /// A connection was refused for want of memory, which an idle peer may give up.
@@ -86,7 +83,7 @@ pub(super) struct Dialling {
 impl Dialling {
     pub(super) fn new(cx: &Context<'_>, registry: &Arc<Registry>, config: &Config) -> Result<Self> {
         Ok(Self {
-            links: HashMap::new(),
+            links: FxHashMap::default(),
             found: Vec::new(),
             lacks_room: false,
             registry: registry.clone(),
