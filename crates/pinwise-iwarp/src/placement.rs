@@ -48,13 +48,14 @@ impl Deref for Targets {
 pub(crate) struct Arrived<'a> {
     start: *const u8,
     len: usize,
+    passes_cache: bool,
     lifetime: PhantomData<&'a [u8]>,
 }
 
 impl<'a> From<&'a [u8]> for Arrived<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr(), len: bytes.len(), lifetime: PhantomData }
+        Self { start: bytes.as_ptr(), len: bytes.len(), passes_cache: false, lifetime: PhantomData }
     }
 }
 
@@ -64,12 +65,17 @@ impl Arrived<'_> {
     /// The bytes stay mapped for reading while it is used.
     #[inline(always)]
     pub(crate) unsafe fn from_raw(start: *const u8, len: usize) -> Self {
-        Self { start, len, lifetime: PhantomData }
+        Self { start, len, passes_cache: false, lifetime: PhantomData }
     }
 
     #[inline(always)]
     pub(crate) fn len(self) -> usize {
         self.len
+    }
+
+    /// The same bytes, to be placed without going through the cache.
+    pub(crate) fn past_cache(self) -> Self {
+        Self { passes_cache: true, ..self }
     }
 
     /// Takes the first `len` bytes off.
@@ -98,11 +104,13 @@ impl Arrived<'_> {
 /// `to` is writable for the length of `bytes`, and does not overlap it.
 #[inline(always)]
 pub(crate) unsafe fn copy_end_last(bytes: Arrived<'_>, to: *mut u8) -> Result<(), BusError> {
-    let Arrived { start: from, len, .. } = bytes;
+    let Arrived { start: from, len, passes_cache, .. } = bytes;
     // SAFETY: every access is within the length of `bytes`.
     unsafe {
         if let Some(body) = len.checked_sub(8) {
-            if body > 0 {
+            if passes_cache {
+                racy::copy_past_cache(from, to, body)?;
+            } else if body > 0 {
                 racy::copy(from, to, body)?;
             }
             fence(Ordering::Release);

@@ -362,3 +362,21 @@ fn an_idle_ring_gives_its_pages_back_and_keeps_what_is_unread() {
     drop(told);
     sleeper.join().unwrap();
 }
+
+#[test]
+fn a_sweep_past_the_cache_places_every_byte_at_any_alignment() {
+    const LEN: usize = (10 << 20) + 20_001;
+    let (mut client, mut server) = pair();
+    let bytes = pattern(1, LEN + 64);
+    let source = client.memory(&bytes, Access::empty());
+    let target = server.memory(&vec![0; LEN + 64], Access::all());
+    let sink = client.memory(&vec![0; LEN + 64], Access::empty());
+    client.post(0, Op::Write(target.target(37)), &[source.segment(5, LEN)]);
+    client.post(1, Op::Read(target.target(37)), &[sink.segment(62, LEN)]);
+    for _ in 0..2 {
+        assert_eq!(client.completion_with(&mut server).status, Status::Success);
+    }
+    let placed = |at: usize| [&vec![0; at], &bytes[5..][..LEN], &vec![0; 64 - at]].concat();
+    assert!(target.bytes() == placed(37));
+    assert!(sink.bytes() == placed(62));
+}

@@ -72,6 +72,30 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusEr
     if unsafe { native::copy(to, from, len) } { Ok(()) } else { Err(BusError) }
 }
 
+/// As [`copy`], for bytes that nobody will read soon. On x86-64 their whole lines go straight to memory.
+///
+/// # Safety
+///
+/// As for `copy`.
+pub unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) -> Result<(), BusError> {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    if let head = to.addr().wrapping_neg() % 64
+        && let lines @ 1.. = len.saturating_sub(head) / 64
+    {
+        let end = head + 64 * lines;
+        // SAFETY: the three parts are the caller's range, and the second is whole lines of `to`.
+        return unsafe {
+            copy(from, to, head)?;
+            if !native::stream_lines(to.add(head), from.add(head), lines) {
+                return Err(BusError);
+            }
+            copy(from.add(end), to.add(end), len - end)
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { copy(from, to, len) }
+}
+
 /// Asks for the cache line at any address, which is to be written soon. It never faults.
 #[inline(always)]
 pub fn prefetch_for_write(at: *const u8) {
@@ -125,6 +149,8 @@ mod tests {
 
     use super::*;
 
+    type Copy = unsafe fn(*const u8, *mut u8, usize) -> Result<(), BusError>;
+
     /// Maps two pages of a file, cuts the second off, and returns where that starts.
     fn truncated_page() -> *mut u8 {
         catch_bus_errors().unwrap();
@@ -142,7 +168,7 @@ mod tests {
     fn every_length_and_alignment_is_copied_exactly() {
         let source: Vec<u8> = (0..5000).map(|i| (i % 251 + 1) as u8).collect();
         for len in (0..400).chain(1020..1030).chain(4090..4100) {
-            for at in 0..34 {
+            for (at, copy) in (0..66).flat_map(|at| [(at, copy as Copy), (at, copy_past_cache)]) {
                 let bytes = &source[at * 7 % 16..][..len];
                 let mut target = vec![0; len + 80];
                 // SAFETY: both ranges lie within their vectors.
@@ -173,6 +199,7 @@ mod tests {
                 assert_eq!(copy(gone.sub(len), own.as_mut_ptr(), len), Ok(()));
                 assert_eq!(copy(gone.sub(len - 1), own.as_mut_ptr(), len), Err(BusError));
                 assert_eq!(copy(own.as_ptr(), gone.sub(len - 1), len), Err(BusError));
+                assert_eq!(copy_past_cache(own.as_ptr(), gone, len), Err(BusError));
             }
             assert_eq!(copy_one(gone, own.as_mut_ptr()), Err(BusError));
             assert_eq!(compare_swap(gone.cast(), 0, 1), Err(BusError));

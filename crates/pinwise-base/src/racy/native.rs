@@ -42,6 +42,10 @@ unsafe extern "C" {
     #[cfg(target_arch = "x86_64")]
     #[link_name = symbol!("copy_string")]
     fn copy_string(to: *mut u8, from: *const u8, len: usize) -> bool;
+    /// Copies at least one line of 64 bytes to an aligned target, past the cache, and orders that as any store.
+    #[cfg(target_arch = "x86_64")]
+    #[link_name = symbol!("stream_lines")]
+    pub(super) fn stream_lines(to: *mut u8, from: *const u8, lines: usize) -> bool;
     /// `held` is the expected value before the call, and the word's former value after it.
     #[link_name = symbol!("compare_swap")]
     pub(super) fn compare_swap(word: *mut u64, held: &mut u64, new: u64) -> bool;
@@ -168,6 +172,22 @@ global_asm!(
         rep movsb
         mov eax, 1
         ret",
+    function!("stream_lines"), // rdi: to, rsi: from, rdx: lines
+    "2: movups xmm0, [rsi]
+        movups xmm1, [rsi + 16]
+        movups xmm2, [rsi + 32]
+        movups xmm3, [rsi + 48]
+        movntps [rdi], xmm0
+        movntps [rdi + 16], xmm1
+        movntps [rdi + 32], xmm2
+        movntps [rdi + 48], xmm3
+        add rsi, 64
+        add rdi, 64
+        dec rdx
+        jnz 2b
+        sfence
+        mov eax, 1
+        ret",
     function!("compare_swap"), // rdi: word, rsi: held, rdx: new
     "   mov rax, [rsi]
         lock cmpxchg [rdi], rdx
@@ -175,7 +195,8 @@ global_asm!(
         mov eax, 1
         ret",
     function!("fault"),
-    "   xor eax, eax
+    "   sfence                          // For the lines that were streamed before the fault
+        xor eax, eax
         ret",
     ".popsection",
 );

@@ -6,6 +6,7 @@
 pub(crate) mod address;
 mod file;
 mod ring;
+pub(crate) mod sweep;
 mod users;
 
 use std::{

@@ -10,7 +10,7 @@ use pinwise_base::racy;
 use pinwise_verbs::{Error, Result};
 use zerocopy::IntoBytes;
 
-use super::file::Mapping;
+use super::{file::Mapping, sweep::Sweep};
 use crate::{
     placement::Arrived,
     wire::{
@@ -25,15 +25,16 @@ pub(crate) const RING_BYTES: u32 = 256 << 10;
 pub(crate) const MAX_PAYLOAD: u32 = 32 << 10;
 /// Records start at cache lines.
 const LINE: u32 = 64;
-const MAX_RECORD: u32 = LINE + MAX_PAYLOAD;
+const MAX_RECORD: u32 = 2 * LINE + MAX_PAYLOAD;
 /// Room that only a Terminate may use, and the line of the mark behind it.
 const RESERVE: u32 = 4 * LINE;
-/// A payload of up to this many bytes follows its header at once. A larger one starts a line.
+/// A payload of up to this many bytes follows its header at once. A larger one starts in the next
+/// line, as far in as its source does, since that copy is a tenth faster.
 const MAX_PACKED: u32 = 1024;
 /// The other end is told of progress after this many bytes, without waiting for the turn's end.
 const STRIDE: u32 = 8 << 10;
 /// What the writer's stride grows to in a long run of large records.
-const LONGEST_STRIDE: u32 = RING_BYTES / 4;
+const LONGEST_STRIDE: u32 = MAX_PAYLOAD;
 
 /// Where the words of a file are. Each group has a pair of cache lines to itself, as processors
 /// fetch lines in pairs.
@@ -50,6 +51,8 @@ const VERSION: u32 = u32::from_le_bytes(*b"pws\x01");
 /// A record's first word, once the rest of it is there.
 const MARK: u32 = 1;
 const HEADER_AT: usize = 4;
+/// A packed payload, or else the word that says how far into the next line the payload starts.
+const BODY_AT: usize = HEADER_AT + MAX_HEADER;
 
 /// Where the record at a position is in its file. The longest record fits behind that.
 #[inline(always)]
@@ -57,15 +60,10 @@ fn offset(position: u32) -> usize {
     RING_AT + (position % RING_BYTES) as usize
 }
 
-/// Where a payload of `len` bytes starts in its record.
-#[inline(always)]
-fn payload_offset(len: u32) -> u32 {
-    if len <= MAX_PACKED { (HEADER_AT + MAX_HEADER) as u32 } else { LINE }
-}
-
 #[inline(always)]
 fn record_bytes(len: u32) -> u32 {
-    (payload_offset(len) + len + LINE - 1) & !(LINE - 1)
+    let overhead = if len <= MAX_PACKED { BODY_AT as u32 } else { 2 * LINE };
+    (overhead + len + LINE - 1) & !(LINE - 1)
 }
 
 impl Mapping {
@@ -128,6 +126,7 @@ pub(crate) struct Rings {
     /// `written` at the last call of `trim`, and whether pages have been used since they were freed.
     trimmed_at: u32,
     has_pages: bool,
+    pub(crate) sweep: Sweep,
 }
 
 impl Rings {
@@ -145,6 +144,7 @@ impl Rings {
             answered: 0,
             trimmed_at: 0,
             has_pages: false,
+            sweep: Sweep::default(),
         }
     }
 
@@ -161,10 +161,10 @@ impl Rings {
         self.written.wrapping_sub(self.freed) <= MOST_USED
     }
 
-    /// Starts a record, and returns where its payload of at most [`MAX_PAYLOAD`] goes. Except for a
-    /// Terminate, the ring [has room](Self::has_room).
+    /// Starts a record, and returns where its payload of at most [`MAX_PAYLOAD`] goes, which will be
+    /// copied from `source`. Except for a Terminate, the ring [has room](Self::has_room).
     #[inline(always)]
-    pub(crate) fn begin(&mut self, header: &Header) -> *mut u8 {
+    pub(crate) fn begin(&mut self, header: &Header, source: *const u8) -> *mut u8 {
         assert!(header.len <= MAX_PAYLOAD);
         let start = offset(self.written);
         // The reader has these lines from the last lap, and stores would wait for one after another.
@@ -175,7 +175,12 @@ impl Rings {
             let at = start + HEADER_AT + 4 * index;
             self.own.store(at, u32::from_ne_bytes(*word), Ordering::Relaxed);
         }
-        self.own.at(start + payload_offset(header.len) as usize)
+        if header.len <= MAX_PACKED {
+            return self.own.at(start + BODY_AT);
+        }
+        let skew = source.addr() as u32 % LINE;
+        self.own.store(start + BODY_AT, skew, Ordering::Relaxed);
+        self.own.at(start + (LINE + skew) as usize)
     }
 
     /// Ends the record that was begun, and returns its size. The peer sees it once it is published.
@@ -251,7 +256,7 @@ impl Rings {
     pub(crate) fn small_send(&self, msn: u32) -> Option<Arrived<'_>> {
         let len =
             Header::predict_send(self.header_words(), msn).filter(|&len| len <= MAX_PACKED)?;
-        let at = self.peer.at(offset(self.consumed) + payload_offset(len) as usize);
+        let at = self.peer.at(offset(self.consumed) + BODY_AT);
         // SAFETY: the longest record fits behind any offset, and the mapping is borrowed.
         Some(unsafe { Arrived::from_raw(at, len as usize) })
     }
@@ -268,7 +273,12 @@ impl Rings {
         let words = self.header_words();
         let header = Header::parse(words.as_bytes())?.filter(|header| header.len <= MAX_PAYLOAD);
         let header = header.ok_or(Fault::FRAMING)?;
-        let at = self.peer.at(start + payload_offset(header.len) as usize);
+        let at = if header.len <= MAX_PACKED {
+            self.peer.at(start + BODY_AT)
+        } else {
+            let skew = self.peer.load(start + BODY_AT) % LINE;
+            self.peer.at(start + (LINE + skew) as usize)
+        };
         // SAFETY: the longest record fits behind any offset, and the caller keeps the mapping.
         Ok((header, unsafe { Arrived::from_raw(at, header.len as usize) }))
     }

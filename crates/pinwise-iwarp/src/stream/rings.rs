@@ -17,16 +17,20 @@ use super::{
 use crate::{
     device::MAX_SEGMENTS,
     gpu,
-    placement::copy_end_last,
+    placement::{Arrived, copy_end_last},
     queues::{Payload, QpAttrs, Queues, Receive, Receives},
-    shm::{self, RING_BYTES, Rings, Wants},
-    wire::{frame::Header, terminate::Terminate},
+    shm::{self, RING_BYTES, Rings, Wants, sweep},
+    wire::{
+        frame::{Header, Place},
+        terminate::Terminate,
+    },
 };
 
 /// Writes frames into a ring.
 struct RingSink<'a> {
     rings: &'a mut Rings,
-    /// Where the next byte of the present frame's payload goes.
+    /// Where the next byte of the present frame's payload goes. It is null until the record has been
+    /// begun, for which the payload's source must be known.
     next: *mut u8,
     /// The bytes of records that it has written, and at how many it stops.
     bytes: usize,
@@ -45,12 +49,15 @@ impl Sink for RingSink<'_> {
     }
 
     #[inline(always)]
-    fn begin(&mut self, _: &Cursor, header: &Header) {
-        self.next = self.rings.begin(header);
+    fn begin(&mut self, _: &Cursor, _: &Header) {
+        self.next = ptr::null_mut();
     }
 
     #[inline(always)]
-    unsafe fn payload(&mut self, _: &Header, at: *const u8, len: usize) {
+    unsafe fn payload(&mut self, header: &Header, at: *const u8, len: usize) {
+        if self.next.is_null() {
+            self.next = self.rings.begin(header, at);
+        }
         if gpu::is_tagged(at.addr()) {
             self.gaps.push(iovec { iov_base: at.cast_mut().cast(), iov_len: len });
             self.gaps.push(iovec { iov_base: self.next.cast(), iov_len: len });
@@ -69,6 +76,9 @@ impl Sink for RingSink<'_> {
 
     #[inline(always)]
     fn end(&mut self, header: &Header) {
+        if self.next.is_null() {
+            self.rings.begin(header, ptr::null());
+        }
         let is_whole = self.gaps.is_empty() && !self.faulted;
         self.bytes += self.rings.commit(header, is_whole) as usize;
     }
@@ -102,7 +112,7 @@ impl Stream {
         };
         let from = ptr::with_exposed_provenance(segment.address as usize);
         // SAFETY: the caller vouches for the source, and the record has room for it.
-        if unsafe { racy::copy(from, rings.begin(&header), segment.len as usize) }.is_err() {
+        if unsafe { racy::copy(from, rings.begin(&header, from), segment.len as usize) }.is_err() {
             // The queue meets the fault again, and reports it.
             return false;
         }
@@ -168,8 +178,9 @@ impl Stream {
     /// Adds the last record, for which a ring always has room.
     pub(super) fn send_terminate_record(rings: &mut Rings, terminate: &Terminate) {
         let (header, body) = terminate.frame();
+        let to = rings.begin(&header, body.as_ptr());
         // SAFETY: the record has room for the body, which is our own.
-        let _ = unsafe { racy::copy(body.as_ptr(), rings.begin(&header), body.len()) };
+        let _ = unsafe { racy::copy(body.as_ptr(), to, body.len()) };
         rings.commit(&header, true);
     }
 
@@ -258,7 +269,9 @@ impl Stream {
             // SAFETY: the stream keeps its rings, and the payload is not used after this round.
             let record = unsafe { rings.record() };
             let (header, payload) = record.map_err(|fault| Failure::refuse(fault, None))?;
-            if self.handle_frame(cx, &header, payload)? == Admission::Stalled {
+            if header.len >= sweep::LEAST_PAYLOAD && matches!(header.place, Place::Tagged { .. }) {
+                self.handle_long_record(cx, &header, payload)?;
+            } else if self.handle_frame(cx, &header, payload)? == Admission::Stalled {
                 return Ok(());
             }
             if let Some(rings) = &mut self.rings {
@@ -267,6 +280,24 @@ impl Stream {
         }
         // The socket's end was seen before the ring was found empty, so no record can follow.
         if self.hung_up.is_some() { Err(self.ended(cx, None, false)) } else { Ok(()) }
+    }
+
+    /// As `handle_frame`, for a long segment of a Write or a Read response, which never stalls.
+    #[inline(never)]
+    fn handle_long_record(
+        &mut self,
+        cx: &mut Context<'_>,
+        header: &Header,
+        payload: Arrived<'_>,
+    ) -> Result<(), Box<Failure>> {
+        self.admit(cx, header, Some(payload))?;
+        let mut first = ptr::null_mut();
+        self.target(cx, header, 0, 1, |at, _| first = at)?;
+        let sweep = self.rings.as_mut().map(|rings| &mut rings.sweep);
+        let is_sweep =
+            sweep.is_some_and(|it| it.note(first.addr(), header.len, self.inbound.sends));
+        self.place(cx, header, 0, if is_sweep { payload.past_cache() } else { payload })?;
+        self.finish(cx, header)
     }
 
     /// Whether the peer's ring has a record.

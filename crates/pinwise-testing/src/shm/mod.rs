@@ -41,8 +41,10 @@ pub fn offset(position: u32) -> u64 {
     256 + u64::from(position % (256 << 10))
 }
 
-fn payload_offset(len: usize) -> usize {
-    if len <= 1024 { 24 } else { 64 }
+/// Where a payload starts in its record, and the record's size.
+fn layout(len: usize, skew: u32) -> (u64, u32) {
+    let (start, overhead) = if len <= 1024 { (24, 24) } else { (64 + skew % 64, 128) };
+    (start.into(), (overhead + len).next_multiple_of(64) as u32)
 }
 
 /// A memfd of `len` bytes with these seals, which starts as a ring's file does.
@@ -161,10 +163,13 @@ impl Peer {
     /// Adds a record, whether or not there is room, and rings the doorbell.
     pub fn put(&mut self, header: &[u8], payload: &[u8]) {
         let start = offset(self.written);
-        let skipped = payload_offset(payload.len());
+        // Only its low bits may count.
+        let skew = !(self.written / 64);
+        let (skipped, size) = layout(payload.len(), skew);
+        self.store(start + 24, skew);
         self.own.write_all_at(header, start + 4).unwrap();
-        self.own.write_all_at(payload, start + skipped as u64).unwrap();
-        self.written += (skipped + payload.len()).next_multiple_of(64) as u32;
+        self.own.write_all_at(payload, start + skipped).unwrap();
+        self.written += size;
         self.store(offset(self.written), 0);
         self.store(start, 1);
         // The other end may have closed.
@@ -174,7 +179,7 @@ impl Peer {
     /// Takes the other end's next record, as its opcode and payload.
     pub fn take(&mut self) -> Option<(u8, Vec<u8>)> {
         let start = offset(self.consumed);
-        let mut head = [0; 8];
+        let mut head = [0; 28];
         self.theirs.read_exact_at(&mut head, start).unwrap();
         if head[..4] == [0; 4] {
             return None;
@@ -183,9 +188,9 @@ impl Peer {
         let len = usize::from(u16::from_be_bytes([head[4], head[5]])).saturating_sub(header);
         // After it has claimed too much room, it may be reading in the middle of a record.
         let mut payload = vec![0; len.min(MAX_PAYLOAD)];
-        let skipped = payload_offset(len);
-        self.theirs.read_exact_at(&mut payload, start + skipped as u64).unwrap();
-        self.consumed += (skipped + len).next_multiple_of(64) as u32;
+        let (skipped, size) = layout(len, u32::from_ne_bytes(*head.last_chunk().unwrap()));
+        self.theirs.read_exact_at(&mut payload, start + skipped).unwrap();
+        self.consumed += size;
         self.store(CONSUMED, self.consumed);
         Some((head[7] & 15, payload))
     }

@@ -125,7 +125,7 @@ impl Victim {
 /// Overwrites single bytes of the header at `latest`, and puts them back, until `is_over`.
 fn race(file: &File, latest: &AtomicU64, is_over: &AtomicBool) {
     for round in (0..=u8::MAX).cycle().take_while(|_| !is_over.load(Ordering::Relaxed)) {
-        let at = latest.load(Ordering::Relaxed) + 4 + u64::from(round % 20);
+        let at = latest.load(Ordering::Relaxed) + 4 + u64::from(round % 24);
         let mut former = [0];
         file.read_exact_at(&mut former, at).unwrap();
         file.write_all_at(&[round], at).unwrap();
