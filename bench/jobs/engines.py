@@ -109,7 +109,8 @@ class Mooncake(End):
         def run() -> None:
             assert call(peer, local, remote, lengths) == 0
 
-        run()
+        # One page only: a long batch overflows Mooncake's queue unless its I/O thread goes first.
+        assert call(peer, local[:1], remote[:1], lengths[:1]) == 0
         if self.module == Mooncake.module:
             # Its caller spins beside its I/O thread, which has been started by now.
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
