@@ -154,12 +154,6 @@ impl Context<'_> {
         &mut self.workers.slots.get_mut(self.slot).unwrap_or_else(|| no_card()).worker
     }
 
-    /// Which of a server's workers this is, counted from 0. The number of one that has retired is used
-    /// again.
-    pub fn worker_index(&self) -> usize {
-        self.state.index
-    }
-
     /// When the loop's present turn began. It costs no reading of the clock.
     #[inline]
     pub fn now(&self) -> Instant {

@@ -98,5 +98,4 @@ pub use runtime::Runtime;
 pub use server::{Affinity, Workers};
 pub use sinks::{PeerSinks, SinkPool};
 pub use stopper::Stopper;
-pub use tasks::Task;
 pub use timers::Timer;

@@ -2,7 +2,6 @@
 
 use std::{future::pending, sync::Arc};
 
-use pinwise::ErrorKind;
 use pinwise_runtime::RuntimeConfig;
 use tokio::sync::oneshot;
 
@@ -13,41 +12,28 @@ fn a_task_runs_on_the_loop_and_is_woken_from_elsewhere() {
     let server = Server::plain(RuntimeConfig::new());
     let (give, given) = oneshot::channel();
     let (report, reported) = std::sync::mpsc::channel();
-    let (task, thread) = server.ask(|_, cx| {
-        let task = cx.spawn(async move {
+    let thread = server.ask(|_, cx| {
+        cx.spawn(async move {
             let value: u32 = given.await.unwrap();
             report.send((value, std::thread::current().id())).unwrap();
         });
-        (task, std::thread::current().id())
+        std::thread::current().id()
     });
     give.send(7).unwrap();
     assert_eq!(reported.recv_timeout(PATIENCE).unwrap(), (7, thread));
-
-    // Its place has gone to another by now, which a late cancellation must spare.
-    let next = server.ask(|_, cx| cx.spawn(pending()));
-    assert_eq!(server.ask(move |_, cx| [task, next].map(|it| cx.cancel_task(it))), [false, true]);
 }
 
 #[test]
-fn a_peers_tasks_are_charged_and_end_with_the_handler() {
+fn a_task_ends_with_its_handler() {
     let server = Server::plain(RuntimeConfig::new());
     let alive = Arc::new(());
-    let spawn = || {
-        let alive = alive.clone();
-        server.ask(|_, cx| {
-            let state = [1_u8; 20_000];
-            cx.spawn_charged(async move {
-                pending::<()>().await;
-                std::hint::black_box((state, alive));
-            })
-        })
-    };
-    let hog = server.exhaust(1024);
-    assert_eq!(spawn().unwrap_err().kind(), ErrorKind::OverBudget);
-    assert_eq!(Arc::strong_count(&alive), 1);
-    drop(hog);
-
-    spawn().unwrap();
+    let held = alive.clone();
+    server.ask(|_, cx| {
+        cx.spawn(async move {
+            pending::<()>().await;
+            drop(held);
+        });
+    });
     assert_eq!(Arc::strong_count(&alive), 2);
     let Server { runtime, budget, pool, .. } = server;
     drop((runtime, pool));

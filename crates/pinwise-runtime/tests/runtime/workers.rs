@@ -74,7 +74,6 @@ fn connections_that_come_idle_are_spread_over_threads_that_start_for_them() {
     // A worker that was measured as busy may have been spared a few.
     let connections = server.connections();
     assert!(connections.len() == 3 && !connections.contains(&0), "{connections:?}");
-    assert_eq!(server.ask_each(|_, cx| cx.worker_index()), [0, 1, 2]);
     let threads = server.ask_each(|_, _| thread::current().id());
     assert_eq!(threads.iter().collect::<HashSet<_>>().len(), 3);
 
