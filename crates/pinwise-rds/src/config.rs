@@ -22,6 +22,11 @@ pub(crate) const SPARE_MAPS: usize = 4;
 
 /// With an acknowledgement and the keepalive, this fills a pinned send queue of 32.
 const PINNED_DEPTH: u32 = 29;
+/// That drains between two refills. This takes a largest message nearly whole, and fills a queue of 256.
+const DEEP_DEPTH: u32 = 253;
+/// A QP cannot be deepened, so only a node's first few get that depth: one for each so many bytes of its budget.
+const MOST_DEEP_QUEUES: usize = 4;
+const ROOM_FOR_DEEP_QUEUE: usize = 4 << 20;
 /// Where the processor moves the bytes, the depth is also what one system call can carry.
 const FREE_DEPTH: u32 = 126;
 const MOST_RECEIVES: usize = 1024;
@@ -99,7 +104,8 @@ impl NodeConfig {
     }
 
     /// The send queue's depth: fragments that a connection has in flight, at least 1. The
-    /// default is 29 where queues are pinned, at up to 256 bytes each, and 126 on `soft`.
+    /// default is 29 where queues are pinned, at up to 256 bytes each, and 126 on `soft`. By default a
+    /// card with RNR retries also gives 253 to up to four connections at a time, one for each 4 MiB of the budget.
     #[doc(alias("max_send_wr"))]
     pub fn send_depth(self, fragments: u32) -> Self {
         Self { send_depth: Some(fragments), ..self }
@@ -163,8 +169,19 @@ impl NodeConfig {
 
         let histories = room / 32 / HISTORY_BYTES;
 
+        // Without retries, credits keep fewer fragments in flight than any queue takes.
+        let may_be_deep = pins
+            && has_rnr_retry
+            && self.send_depth.is_none()
+            && device.capabilities().max_queue_depth > deep_demand().send_depth();
+
         let mut sizes = Sizes {
-            demand: Demand::new(depth).sends("fragment", 1).extra_sends("acknowledgement", 1),
+            demand: demand(depth),
+            deep_queues: if may_be_deep {
+                MOST_DEEP_QUEUES.min(room / ROOM_FOR_DEEP_QUEUE)
+            } else {
+                0
+            },
             // A header alone. Any more doubles each entry of rxe's ring.
             inline: if pins { 48 } else { 256 },
             receives: receives as u32,
@@ -197,6 +214,14 @@ impl NodeConfig {
         sizes.limits.admission = sizes.admission(device)?;
         Ok(sizes)
     }
+}
+
+fn demand(depth: u32) -> Demand {
+    Demand::new(depth).sends("fragment", 1).extra_sends("acknowledgement", 1)
+}
+
+pub(crate) fn deep_demand() -> Demand {
+    demand(DEEP_DEPTH)
 }
 
 /// What the protocol keeps to.
@@ -238,6 +263,8 @@ pub(crate) struct Limits {
 #[derive(Clone, Debug)]
 pub(crate) struct Sizes {
     pub(crate) demand: Demand,
+    /// How many connections at a time have [`deep_demand`] instead.
+    pub(crate) deep_queues: usize,
     inline: u32,
     /// The cap of the shared receives.
     pub(crate) receives: u32,
@@ -265,8 +292,12 @@ impl Sizes {
         let receives = own_receives.map_or(0, |credits| credits as usize + 1) * receive;
         let admission =
             AdmissionConfig::for_device(device, &self.connection(), receives, PATH_BYTES)?;
+        let worker = match self.deep_queues {
+            0 => Worker::estimate(device),
+            count => self.connection().demand(&deep_demand()).estimate(device, count, Some(1))?,
+        };
         // A largest message in each direction, with the receives at their cap.
-        let busy = Worker::estimate(device) + 2 * self.headroom + self.receives as usize * receive;
+        let busy = worker + 2 * self.headroom + self.receives as usize * receive;
         Ok(admission.largest(busy.min(device.domain().available() / 4 * 3)))
     }
 

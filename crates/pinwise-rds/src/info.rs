@@ -25,7 +25,7 @@ pub struct NodeInfo {
     pub transient: bool,
     /// The addresses that it owns.
     pub addresses: Vec<IpAddr>,
-    /// The requests that each connection's send queue takes.
+    /// The requests that a connection's send queue takes, unless it is one of the few deep ones.
     pub send_depth: u32,
     /// The receives that are posted for all of its connections together.
     pub receives_posted: u32,
@@ -104,6 +104,9 @@ pub struct ConnectionInfo {
     pub connects: u64,
     /// The Sends that the peer allows at present, if it limits them.
     pub credits: Option<i64>,
+    /// The requests that its send queue takes. An older process reports 0.
+    #[serde(default)]
+    pub send_depth: u32,
     /// Why it last went down, or failed to come up.
     pub last_error: Option<String>,
 }

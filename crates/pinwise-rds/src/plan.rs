@@ -8,7 +8,7 @@ use pinwise_runtime::ReceiveConfig;
 
 use crate::{
     MAX_MESSAGE, NodeConfig,
-    config::{SPARE_HEADERS, SPARE_MAPS, Sizes},
+    config::{SPARE_HEADERS, SPARE_MAPS, Sizes, deep_demand},
     protocol::{PATH_BYTES, cost, port_bytes},
     wire::{HEADER, MAP},
 };
@@ -54,8 +54,19 @@ impl Profile for Footprint {
             demand = demand.extra_receives("credits, and one to spare", credits + 1);
         }
         let config = sizes.connection();
-        let mut workload = Workload::new()
-            .connections("queues", connections, demand, config, has_srq.then_some(sizes.receives))
+        let mut srq = has_srq.then_some(sizes.receives);
+        let mut workload = Workload::new();
+        let deep = sizes.deep_queues.min(connections);
+        if deep > 0 {
+            workload =
+                workload.connections("deep queues", deep, deep_demand(), config.clone(), srq);
+            // A workload gives each kind of connection an SRQ, where a node has one for all.
+            srq = srq.map(|_| 1);
+        }
+        if deep == 0 || deep < connections {
+            workload = workload.connections("queues", connections - deep, demand, config, srq);
+        }
+        workload = workload
             .buffers(
                 "receives",
                 sizes.receives as usize,

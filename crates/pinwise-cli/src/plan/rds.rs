@@ -17,7 +17,7 @@ pub(super) struct Args {
     /// The size of their messages
     #[arg(short, long, value_parser = bytes, default_value = "4k")]
     size: usize,
-    /// Fragments in flight on a connection [default: 29 on a card, 126 on `soft`]
+    /// Fragments in flight on a connection [default: 29 on a card and 253 for its first few, 126 on `soft`]
     #[arg(long, value_name = "N", value_parser = count)]
     depth: Option<u32>,
 }

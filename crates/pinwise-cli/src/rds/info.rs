@@ -210,7 +210,7 @@ impl Tables<'_> {
             };
             let mut more = String::new();
             if verbose {
-                let sends = node.send_depth;
+                let sends = it.send_depth.max(node.send_depth);
                 let receives = node.receives_posted;
                 more = format!(
                     " send_wr={sends}, recv_wr={receives}, send_sge=2, connects={}",

@@ -14,7 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinwise::{Budget, Completion, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result};
+use pinwise::{
+    Budget, Completion, ConnectionConfig, ConnectionId, DeviceEvent, Error, Incoming, Pool, Result,
+};
 use pinwise_runtime::{
     ConnectionMap, Context, Handler, Message, Ready, ReceiveConfig, Receives, Reply, Turns,
 };
@@ -25,7 +27,7 @@ use self::{
 };
 use crate::{
     NodeInfo, Unfinished,
-    config::{Sizes, service_level},
+    config::{Sizes, deep_demand, service_level},
     lock,
     node::Shared,
     protocol::{Action, Bound, PathConnection, Protocol, Wakeup},
@@ -71,6 +73,8 @@ struct Io {
     connections: HashMap<PathConnection, ConnectionId>,
     /// Those that have something to post.
     turns: Turns<ConnectionId>,
+    /// Those with a deep send queue.
+    deep: Vec<PathConnection>,
     /// Those that wait for memory.
     starved: Vec<PathConnection>,
 }
@@ -91,13 +95,40 @@ impl Io {
         let headroom = cx.worker().device().domain().owner().charge(self.sizes.headroom);
         let _headroom =
             headroom.map_err(|error| error.context("a connection needs room for its messages"))?;
-        let connection = cx.create(&config, Some(&self.receives))?;
+        let connection = match self.create_deep(cx, conn, &config) {
+            Some(connection) => connection,
+            None => cx.create(&config, Some(&self.receives))?,
+        };
         self.queues.insert(connection, Queue::new(conn, connection));
         self.connections.insert(conn, connection);
         if let Err(error) = self.back_credits(cx, connection) {
             cx.close(connection, error);
         }
         Ok(connection)
+    }
+
+    /// Makes a QP with a deep send queue, if one is left and there is memory for it.
+    fn create_deep(
+        &mut self,
+        cx: &mut Context<'_>,
+        conn: PathConnection,
+        config: &ConnectionConfig,
+    ) -> Option<ConnectionId> {
+        if self.deep.len() == self.sizes.deep_queues {
+            return None;
+        }
+        let connection =
+            cx.create(&config.clone().demand(&deep_demand()), Some(&self.receives)).ok()?;
+        self.deep.push(conn);
+        Some(connection)
+    }
+
+    fn send_depth(&self, conn: PathConnection) -> u32 {
+        if self.deep.contains(&conn) {
+            deep_demand().send_depth()
+        } else {
+            self.sizes.demand.send_depth()
+        }
     }
 
     /// Where a Send cannot wait, every credit needs a receive of its own before it is granted.
@@ -161,6 +192,7 @@ impl Driver {
             queues: ConnectionMap::default(),
             connections: HashMap::new(),
             turns: Turns::new(),
+            deep: Vec::new(),
             starved: Vec::new(),
             sizes,
             budget: shared.pool.owner().budget().clone(),
@@ -195,7 +227,7 @@ impl Driver {
             ..NodeInfo::default()
         };
         let level = |tos| service_level(&self.shared.device, tos).unwrap_or(0);
-        lock(&self.shared.protocol).report(&mut info, level);
+        lock(&self.shared.protocol).report(&mut info, level, |conn| self.io.send_depth(conn));
         info.counters.conn_rejected = cx.rejections().total();
         info.counters.address_checks = self.addresses.checks;
         Ok(info)
@@ -255,6 +287,7 @@ impl Handler for Driver {
     fn handle_closed(&mut self, cx: &mut Context<'_>, connection: ConnectionId, cause: Error) {
         let Some(Queue { conn, .. }) = self.io.queues.remove(connection) else { return };
         self.io.connections.remove(&conn);
+        self.io.deep.retain(|&other| other != conn);
         self.io.turns.remove(connection);
         lock(&self.shared.protocol).handle_closed(cx.now(), conn, cause);
     }

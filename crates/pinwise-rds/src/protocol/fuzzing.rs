@@ -363,7 +363,7 @@ pub fn hostile_peers(script: &[u8]) {
         world.node.poll_wakeups(&mut Vec::new());
         world.audit();
     }
-    world.node.report(&mut NodeInfo::default(), |tos| tos);
+    world.node.report(&mut NodeInfo::default(), |tos| tos, |_| 0);
     world.node.handle_stopped();
     drop(world);
     assert_eq!(POOL.owner().budget().ledger().total.in_use, 0, "a buffer was lost");

@@ -4,14 +4,19 @@
 
 use std::net::SocketAddr;
 
-use super::{Protocol, State};
+use super::{PathConnection, Protocol, State};
 use crate::info::{
     ConnectionInfo, ConnectionState, MOST_MESSAGES, MessageInfo, NodeInfo, SocketInfo,
 };
 
 impl Protocol {
     /// Fills in all of `info` that the protocol knows.
-    pub(crate) fn report(&self, info: &mut NodeInfo, service_level: impl Fn(u8) -> u8) {
+    pub(crate) fn report(
+        &self,
+        info: &mut NodeInfo,
+        service_level: impl Fn(u8) -> u8,
+        send_depth: impl Fn(PathConnection) -> u32,
+    ) {
         info.transient = self.limits.transient;
         info.counters = self.counters.clone();
         info.regions = self.leases.len();
@@ -43,7 +48,8 @@ impl Protocol {
             }
         }
         info.sockets.sort_by_key(|socket| socket.local);
-        for (key, path) in self.by_key.iter().map(|(key, &index)| (key, &self.paths[index])) {
+        for (key, &index) in &self.by_key {
+            let path = &self.paths[index];
             let (state, credits) = match &path.state {
                 State::Down(_) => (ConnectionState::Down, None),
                 State::Dialling { .. } | State::Accepting(_) => (ConnectionState::Connecting, None),
@@ -60,6 +66,7 @@ impl Protocol {
                 next_rx: path.history.expected(),
                 connects: path.connects,
                 credits,
+                send_depth: send_depth(PathConnection { path: index, serial: path.serial }),
                 last_error: path.last_error.as_ref().map(ToString::to_string),
             });
             for it in path.outbox.messages() {
