@@ -148,7 +148,23 @@ impl Context {
 
     pub(crate) fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         let len = u16::try_from(self.port_attr(port)?.gid_tbl_len).unwrap_or(u16::MAX);
-        Ok((0..len).filter_map(|index| self.gid(port, index)).collect())
+        let indices = self.gids_in_use(port, len).unwrap_or_else(|| (0..len).collect());
+        Ok(indices.into_iter().filter_map(|index| self.gid(port, index)).collect())
+    }
+
+    /// The indices that are in use in a port's table of `len` entries, if the library can list them.
+    /// Asking for each entry takes a system call, and rxe has 1024.
+    fn gids_in_use(&self, port: u8, len: u16) -> Option<Vec<u16>> {
+        let query = self.verbs._ibv_query_gid_table?;
+        // The answer covers all ports. The call fails if they have more than this.
+        let most = usize::from(len) * usize::from(self.info.ports);
+        let mut table = vec![GidTableEntry::default(); most];
+        let size = size_of::<GidTableEntry>();
+        // SAFETY: the context is open, and `table` has `most` writable entries of that size.
+        let count = unsafe { query(self.raw(), table.as_mut_ptr(), most, 0, size) };
+        let entries = table.get(..usize::try_from(count).ok()?)?.iter();
+        let own = entries.filter(|entry| entry.port_num == u32::from(port));
+        own.map(|entry| entry.gid_index.try_into().ok()).collect()
     }
 
     /// One entry of a port's table, unless it is empty.

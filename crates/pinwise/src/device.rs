@@ -63,15 +63,16 @@ impl Device {
         if name == Self::SHM {
             return Self::from_provider(pinwise_iwarp::open_shm(None)?);
         }
-        let names = Self::list()?;
-        if !names.iter().any(|known| known == name) {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                format!("there is no device named {name:?}"),
-            )
-            .with_help(format!("this machine has: {}", names.join(", "))));
-        }
-        Self::open_card(name)
+        // Each listing asks the kernel anew, so one is made only to explain a failure.
+        Self::open_card(name).or_else(|error| {
+            let names = Self::list()?;
+            if names.iter().any(|known| known == name) {
+                return Err(error);
+            }
+            let error =
+                Error::new(ErrorKind::NotFound, format!("there is no device named {name:?}"));
+            Err(error.with_help(format!("this machine has: {}", names.join(", "))))
+        })
     }
 
     /// Opens `shm` for peers of this process's user and of `users`: names or ids with commas between

@@ -96,6 +96,13 @@ structs! {
         odp_ud "odp_caps.per_transport_caps.ud_odp_caps": u32,
     }
     // The exported `ibv_query_port` fills these fields and no later ones, in every release.
+    GidTableEntry [==] "ibv_gid_entry" {
+        gid: RawGid,
+        gid_index: u32,
+        port_num: u32,
+        gid_type: u32,
+        ndev_ifindex: u32,
+    }
     PortAttr [>=] "ibv_port_attr" {
         state: u32,
         max_mtu: u32,
@@ -491,6 +498,7 @@ library! {
         fn ibv_destroy_ah(*mut Ah) -> c_int;
     }
     optional {
+        fn _ibv_query_gid_table(*mut Context, *mut GidTableEntry, usize, u32, usize) -> isize;
         fn ibv_is_fork_initialized() -> c_int;
         fn ibv_qp_to_qp_ex(*mut Qp) -> *mut QpEx;
         fn ibv_reg_mr_iova2(*mut Pd, *mut c_void, usize, u64, u32) -> *mut Mr;
