@@ -60,7 +60,9 @@ impl EventLoop {
         };
         let handle = (thread::Builder::new().name(name).spawn(run))
             .map_err(|cause| Error::os("cannot start a worker's thread", cause))?;
-        pinned.recv().unwrap_or(Ok(()))?;
+        if core.is_some() {
+            pinned.recv().unwrap_or(Ok(()))?;
+        }
         *lock(&self.thread.handle) = Some(handle);
         self.thread.has_started = true;
         let _ = give.send(self);
@@ -159,10 +161,12 @@ pub(crate) fn join_shared(launcher: &Launcher) -> Result<Place> {
         #[cfg(feature = "tokio")]
         tokio: endpoint.tokio.as_ref().map(tokio::runtime::Handle::id),
     };
-    let limit = config.chosen_workers().unwrap_or_else(|| endpoint.parallelism());
 
     let mut shared = lock(&SHARED);
     let taken: Vec<_> = shared.iter().filter(|it| it.kind == kind).map(|it| it.index).collect();
+    // The first loop is always allowed, and counting the cores takes as long as to start it.
+    let cores = || if taken.is_empty() { 1 } else { endpoint.parallelism() };
+    let limit = config.chosen_workers().unwrap_or_else(cores);
     let Some(index) = (0..limit).find(|index| !taken.contains(index)) else {
         let loops = shared.iter_mut().filter(|it| it.kind == kind && it.index < limit);
         let emptiest = loops.min_by_key(|it| it.handlers).expect("the limit is at least 1");

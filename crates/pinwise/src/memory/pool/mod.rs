@@ -180,10 +180,15 @@ impl Core {
 /// How many shards a pool has: one for each core. There are at least 8, since a thread that is
 /// pinned to one core sees only that core.
 fn shards() -> usize {
+    const FEWEST: usize = 8;
     static CORES: LazyLock<usize> =
-        LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+        LazyLock::new(|| match rustix::thread::sched_getaffinity(None) {
+            // A cgroup's quota can only lower that, and is slow to read.
+            Ok(allowed) if allowed.count() as usize <= FEWEST => FEWEST,
+            _ => thread::available_parallelism().map_or(1, usize::from),
+        });
     // A power of two, since the free lists wrap a shard's number with a mask.
-    CORES.next_power_of_two().clamp(8, free_list::MOST_SHARDS)
+    CORES.next_power_of_two().clamp(FEWEST, free_list::MOST_SHARDS)
 }
 
 thread_local! {
