@@ -94,9 +94,9 @@ impl Client {
         remove_all = remove_all_async(path: impl AsRef<Path>) -> ();
     }
 
-    /// Waits until the drafts of cancelled `put`s are removed, and drops this handle. If no clone or
-    /// [`Reader`] is left, it tells an NFSv4.1 server to forget the client. Without that the server does
-    /// so when the client's lease ends.
+    /// Waits until the drafts of cancelled `put`s are removed and no second connection is half made, and drops
+    /// this handle. If no clone or [`Reader`] is left, it tells an NFSv4.1 server to forget the client.
+    /// Without that the server does so when the client's lease ends.
     pub fn close(self) -> Result<()> {
         block(self.close_async())
     }

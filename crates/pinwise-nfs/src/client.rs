@@ -4,7 +4,7 @@
 
 use std::{
     ffi::OsString,
-    fmt,
+    fmt, mem,
     net::SocketAddr,
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
@@ -20,9 +20,8 @@ use crate::{
     config::own_credentials,
     connection::Connection,
     operation::ReadLink,
-    paths::{Last, Roots, ends_as_directory},
+    paths::{Last, ends_as_directory},
     v3::mount::Exports,
-    waiting::on_thread,
 };
 
 /// A connection to an NFS server. Clones share it, and any number of threads and tasks may use it.
@@ -41,7 +40,8 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     connection: Connection,
-    roots: Roots,
+    /// Only version 3 has them.
+    exports: Option<Exports>,
     /// The caller's uid, as [`Attributes::owner`] spells it.
     user: String,
 }
@@ -78,27 +78,23 @@ impl Client {
         let user = credentials.uid.to_string();
         let auth = Auth::Sys(credentials);
         // MOUNT is asked over TCP while the RDMA connection is made.
-        let exports = (version == Version::V3).then(|| {
-            let auth = auth.clone();
-            on_thread(move || Exports::list(server, mount_port, auth, timeout))
-        });
+        let exports = (version == Version::V3)
+            .then(|| Exports::list(server, mount_port, auth.clone(), timeout));
         let connection =
             Connection::connect(&endpoint, server, version, auth, timeout, pool).await?;
-        let roots = match (&connection.sessions, exports) {
-            (Some(sessions), _) => Roots::Tree(
-                sessions.root().await.map_err(|e| e.context("cannot find the server's root"))?,
-            ),
-            (None, exports) => Roots::Exports(exports.expect("it is version 3").await?),
+        let exports = match exports {
+            Some(exports) => Some(exports.await?),
+            None => None,
         };
-        Ok(Self(Arc::new(Shared { connection, roots, user })))
+        Ok(Self(Arc::new(Shared { connection, exports, user })))
     }
 
     pub(crate) fn connection(&self) -> &Connection {
         &self.0.connection
     }
 
-    pub(crate) fn roots(&self) -> &Roots {
-        &self.0.roots
+    pub(crate) fn exports(&self) -> Option<&Exports> {
+        self.0.exports.as_ref()
     }
 
     pub(crate) fn user(&self) -> &str {
@@ -145,12 +141,24 @@ impl Client {
 
     /// As [`close`](Self::close), under any runtime.
     pub async fn close_async(self) -> Result<()> {
-        // Waits for the threads that remove or publish drafts.
-        drop(self.connection().cleaning.write().await);
-        match Arc::into_inner(self.0).and_then(|shared| shared.connection.sessions) {
-            Some(sessions) => sessions.end().await.map_err(|e| e.context("cannot end the session")),
-            None => Ok(()),
+        self.end().await.map(drop)
+    }
+
+    /// As [`close_async`](Self::close_async), for a process that is about to exit. The connection, its thread
+    /// and its memory are never freed, which the kernel then does in less time.
+    pub async fn close_for_exit_async(self) -> Result<()> {
+        self.end().await.map(mem::forget)
+    }
+
+    /// Gives what is left to free, if this was the last handle.
+    async fn end(self) -> Result<Option<Shared>> {
+        // Waits for the threads that remove or publish drafts, or connect.
+        drop(self.connection().background.write().await);
+        let shared = Arc::into_inner(self.0);
+        if let Some(sessions) = shared.as_ref().and_then(|it| it.connection.sessions.as_ref()) {
+            sessions.end().await.map_err(|error| error.context("cannot end the session"))?;
         }
+        Ok(shared)
     }
 }
 

@@ -4,9 +4,17 @@
 //! `pinwise_rpc` below it reconnects and resends. The modules above it know no version. It has a clock, for
 //! the retries.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
 
 use async_lock::{RwLock, Semaphore, SemaphoreGuardArc};
+use futures_util::{FutureExt, future::MaybeDone};
 use pinwise::{Device, Error, ErrorKind, Pool, Result};
 use pinwise_rpc::{Auth, Endpoint, Pending, Request, Response};
 
@@ -27,10 +35,10 @@ use crate::{
 pub(crate) const MAX_PIECE: usize = 1 << 20;
 /// A small budget does not shrink the pieces below this.
 pub(crate) const MIN_PIECE: usize = 4 << 10;
+/// A shorter file moves in pieces of half the most. They cost less to map and pin, and fill the pipeline sooner.
+const LONG_FILE: u64 = 128 << 20;
 /// The most calls in flight, for all of a client's work.
 pub(crate) const MAX_CALLS: u32 = 32;
-/// The most calls in flight for one transfer.
-pub(crate) const DEPTH: usize = 8;
 
 /// An operation that both versions can put on the wire.
 pub(crate) trait Call: Procedure + Compound {}
@@ -73,8 +81,10 @@ pub(crate) struct Connection {
     pub room: usize,
     /// A permit for each piece in flight beyond a transfer's first.
     ahead: Arc<Semaphore>,
-    /// Each thread that removes or publishes drafts holds it for reading.
-    pub cleaning: Arc<RwLock<()>>,
+    /// The least time that a call has taken, in nanoseconds.
+    quickest: AtomicU64,
+    /// Each thread that removes or publishes drafts, or makes the second connection, holds it for reading.
+    pub background: Arc<RwLock<()>>,
 }
 
 /// The right to make one call.
@@ -87,8 +97,16 @@ pub(crate) struct Permit {
 
 /// A call that has been sent. Dropping it cancels the call.
 pub(crate) struct PendingCall {
-    pending: Pending,
+    pending: MaybeDone<Pending>,
     permit: Permit,
+    pub sent_at: Instant,
+}
+
+impl PendingCall {
+    /// Whether its first reply, or its failure, is there.
+    pub(crate) fn is_answered(&mut self) -> bool {
+        (&mut self.pending).now_or_never().is_some()
+    }
 }
 
 /// A call's final reply, which asks for no retry.
@@ -153,7 +171,8 @@ impl Connection {
             piece: piece.min(allowed),
             room,
             ahead,
-            cleaning: Arc::default(),
+            quickest: AtomicU64::new(u64::MAX),
+            background: Arc::default(),
         })
     }
 
@@ -161,11 +180,31 @@ impl Connection {
         if self.sessions.is_some() { Version::V4_1 } else { Version::V3 }
     }
 
+    /// The least time that a call has taken.
+    pub(crate) fn round_trip(&self) -> Duration {
+        Duration::from_nanos(self.quickest.load(Relaxed))
+    }
+
     /// The size of a transfer's pieces, where `limit` picks the server's for its direction.
     pub(crate) async fn piece_for(&self, file: &[u8], limit: fn(Limits) -> u64) -> Result<usize> {
         match limit(self.run(&GetLimits(file)).await?) {
             0 => Err(server_sent("a limit of 0 bytes for each call")),
             limit => Ok(limit.min(self.piece as u64) as usize),
+        }
+    }
+
+    /// As [`piece_for`](Self::piece_for), for one file of `len` bytes, if that is known.
+    pub(crate) async fn piece_within(
+        &self,
+        len: Option<u64>,
+        file: &[u8],
+        limit: fn(Limits) -> u64,
+    ) -> Result<usize> {
+        match len {
+            // No server's limit is likely to be lower, and one that is reads or writes short.
+            Some(len) if len <= MIN_PIECE as u64 => Ok(MIN_PIECE),
+            Some(..LONG_FILE) => Ok(self.piece_for(file, limit).await?.min(MAX_PIECE / 2)),
+            _ => self.piece_for(file, limit).await,
         }
     }
 
@@ -209,7 +248,7 @@ impl Connection {
     pub(crate) async fn send(&self, mut permit: Permit, call: &impl Call) -> Result<PendingCall> {
         let request = self.request(&mut permit, call);
         let pending = permit.rpc.as_ref().unwrap_or(&self.rpc).submit_async(request).await?;
-        Ok(PendingCall { pending, permit })
+        Ok(PendingCall { pending: MaybeDone::Future(pending), permit, sent_at: Instant::now() })
     }
 
     /// Waits for the answer to `call`, and sends it again for as long as the server puts it off.
@@ -217,8 +256,13 @@ impl Connection {
         let mut retry = RetryDeadline::new(self.timeout);
         let mut repeated = false;
         loop {
-            let PendingCall { pending, mut permit } = sent;
-            let response = pending.await?;
+            let PendingCall { pending, mut permit, sent_at } = sent;
+            let response = match pending {
+                MaybeDone::Future(pending) => pending.await,
+                MaybeDone::Done(response) => response,
+                MaybeDone::Gone => unreachable!("nothing takes the output"),
+            }?;
+            self.quickest.fetch_min(sent_at.elapsed().as_nanos() as u64, Relaxed);
             repeated |= response.was_resent();
             let Some(cause) = retry_cause(&mut permit, &response)? else {
                 return Ok(Answer { response, version: self.version(), repeated });

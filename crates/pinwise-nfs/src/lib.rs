@@ -44,6 +44,7 @@ mod upload;
 mod v3;
 mod v4;
 mod waiting;
+mod window;
 
 pub use attributes::{Attributes, Entry, Kind};
 pub use client::Client;

@@ -1,6 +1,6 @@
 //! From a path to the server's handles, by way of exports and symbolic links.
 //!
-//! It only asks the server, one name at a time, and caches nothing.
+//! It only asks the server, and caches nothing.
 
 use std::{ffi::OsStr, fmt::Display, os::unix::ffi::OsStrExt, path::Path};
 
@@ -12,15 +12,8 @@ use crate::{
     Client, Kind,
     operation::{GetAttributes, Handle, Lookup, MAX_NAME, MAX_PATH, Name, Node, ReadLink},
     status::unless_missing,
-    v3::mount::Exports,
+    v4::walk::{Reached, Walk},
 };
-
-pub(crate) enum Roots {
-    /// Version 3: a handle for each export.
-    Exports(Exports),
-    /// Version 4: the server joins its exports in one tree.
-    Tree(Handle),
-}
 
 /// Whether a link that is the path's last name stands for its target.
 #[derive(Clone, Copy, PartialEq)]
@@ -137,28 +130,49 @@ impl Client {
         }
     }
 
+    /// Looks up the first of `names`, if there is one, and in version 4.1 those after it too. Only that
+    /// version may start at its root, with no `from`.
+    async fn reach(&self, from: Option<&[u8]>, names: &[Vec<u8>]) -> Result<Reached> {
+        if let Some(sessions) = &self.connection().sessions
+            && (from.is_none() || !names.is_empty())
+        {
+            return sessions.walk(Walk { from, names }).await;
+        }
+        let directory = from.expect("version 3 starts at an export");
+        let node = match names.first() {
+            Some(name) => unless_missing(self.lookup(Name { directory, name }).await)?,
+            None => None,
+        };
+        Ok(Reached { passed: 0, directory: directory.to_vec(), node })
+    }
+
     /// A link or `..` rewrites the path, which may then be in another export, so the walk starts anew.
     async fn walk(&self, mut names: Vec<Vec<u8>>, last: Last) -> Result<Place> {
         let mut links = 0;
         let mut is_link_target = false;
         'anew: loop {
             check(&names)?;
-            let (depth, mut directory) = match self.roots() {
-                Roots::Exports(exports) => exports.root_of(&names).await?,
-                Roots::Tree(root) => (0, root.clone()),
+            // Version 4.1 joins the exports in one tree.
+            let (mut at, mut from) = match self.exports() {
+                Some(exports) => {
+                    exports.root_of(&names).await.map(|(at, root)| (at, Some(root)))?
+                }
+                None => (0, None),
             };
-            for at in depth..names.len() {
-                let name = &names[at];
-                let is_last = at + 1 == names.len();
-                if name == b".." {
+            while at < names.len() {
+                let plain = names[at..].iter().take_while(|name| *name != b"..").count();
+                if plain == 0 {
                     if at == 0 && links > 0 {
                         return Err(leads_outside("a link leads above the server's root"));
                     }
                     names.drain(at.saturating_sub(1)..=at);
                     continue 'anew;
                 }
-                let entry = Name { directory: &directory, name };
-                let node = unless_missing(self.lookup(entry).await)?;
+                let Reached { passed, directory, node } =
+                    self.reach(from.as_deref(), &names[at..at + plain]).await?;
+                at += passed;
+                let name = &names[at];
+                let is_last = at + 1 == names.len();
                 match node.as_ref().map(|node| (node.attributes.kind, node)) {
                     Some((Kind::Symlink, link)) if !is_last || last == Last::Follow => {
                         links += 1;
@@ -166,7 +180,8 @@ impl Client {
                             let why = format_args!("the path has more than {MAX_LINKS} links");
                             return Err(Error::os(why, Errno::LOOP));
                         }
-                        let target = self.follow(entry, link).await?;
+                        let target =
+                            self.follow(Name { directory: &directory, name }, link).await?;
                         is_link_target |= is_last;
                         names.splice(at..=at, components(&target).map(<[u8]>::to_vec));
                         continue 'anew;
@@ -175,17 +190,22 @@ impl Client {
                         let entry = Some((directory, name.clone()));
                         return Ok(Place { entry, node, is_link_target });
                     }
-                    Some((Kind::Directory, node)) => directory.clone_from(&node.handle),
+                    Some((Kind::Directory, node)) => from = Some(node.handle.clone()),
                     Some(_) => return Err(not_a_directory(name)),
                     None => {
                         let why = format_args!("the server has no directory {:?}", shown(name));
                         return Err(Error::os(why, Errno::NOENT));
                     }
                 }
+                at += 1;
             }
-            let attributes = self.connection().run(&GetAttributes(&directory)).await?;
-            let node = Some(Node { handle: directory, attributes });
-            return Ok(Place { entry: None, node, is_link_target });
+            let handle = self.reach(from.as_deref(), &[]).await?.directory;
+            let attributes = self.connection().run(&GetAttributes(&handle)).await?;
+            return Ok(Place {
+                entry: None,
+                node: Some(Node { handle, attributes }),
+                is_link_target,
+            });
         }
     }
 }

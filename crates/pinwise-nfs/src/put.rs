@@ -77,7 +77,7 @@ impl Drop for Draft {
     fn drop(&mut self) {
         let Some(client) = self.client.take() else { return };
         let mut draft = self.clone();
-        let cleaning = client.connection().cleaning.try_read_arc();
+        let cleaning = client.connection().background.try_read_arc();
         drop(on_thread(move || {
             let _cleaning = cleaning;
             draft.client = Some(client);
@@ -96,7 +96,7 @@ impl Client {
         mode: u32,
     ) -> Result<u64> {
         let path = path.as_ref();
-        attempt("write", path, self.replace(path, Reread::new(source), mode)).await
+        attempt("write", path, self.replace(path, Reread::new(source), None, mode)).await
     }
 
     /// As [`put_from`](Self::put_from), under any runtime. `source` is read on the task's own thread. If
@@ -104,10 +104,17 @@ impl Client {
     pub async fn put_from_async(&self, path: impl AsRef<Path>, source: Source) -> Result<u64> {
         let path = path.as_ref();
         let mode = source.mode();
-        attempt("write", path, self.replace(path, source, mode)).await
+        let len = source.size();
+        attempt("write", path, self.replace(path, source, len, mode)).await
     }
 
-    async fn replace(&self, path: &Path, source: impl Read + Seek, mode: u32) -> Result<u64> {
+    async fn replace(
+        &self,
+        path: &Path,
+        source: impl Read + Seek,
+        len: Option<u64>,
+        mode: u32,
+    ) -> Result<u64> {
         let place = self.locate(path, Last::Follow).await?;
         match &place.node {
             Some(node) => check_regular(&node.attributes)?,
@@ -118,8 +125,8 @@ impl Client {
             return Err(Error::os("the path ends as a directory's does", Errno::ISDIR));
         }
         let target = place.name()?;
-        let size = self.connection().piece_for(target.directory, |limits| limits.write).await?;
-        let pieces = Pieces { size, stable: false };
+        let most = self.connection().piece_within(len, target.directory, |limits| limits.write);
+        let pieces = Pieces::of(len, most.await?);
         let plan = Plan { mode, times: None, pieces, is_private: false };
         self.replace_at(target, place.node.clone(), rules::draft_name(), source, &plan).await
     }

@@ -16,9 +16,10 @@ use rustix::io::Errno;
 use crate::{
     Attributes, Client, Kind,
     client::attempt,
-    connection::{Answer, DEPTH, MIN_PIECE, PendingCall},
+    connection::{Answer, PendingCall},
     operation::{GetAttributes, Node, Read, ReadAndCheck},
     paths::Last,
+    window::Window,
 };
 
 /// A file of up to this size is read and checked in one call. That costs the server a copy.
@@ -27,14 +28,14 @@ const SMALL: u64 = 64 << 10;
 /// Gives the bytes of one file in order. If the file has changed since it was [opened](Client::open), an
 /// error comes in place of its last bytes, so trust none of them before the end.
 ///
-/// It reads ahead by up to 8 pieces of up to 1 MiB, and by less if the server or the memory budget allows
+/// It reads ahead by 4 to 8 pieces of up to 1 MiB, and by less if the server or the memory budget allows
 /// less. Dropping it cancels those reads.
 pub struct Reader {
     client: Client,
     path: PathBuf,
     node: Node,
     piece: usize,
-    depth: usize,
+    window: Window,
     /// The first byte that the caller has not had.
     position: u64,
     /// By offset. A short, failed or cancelled read leaves a gap before the first.
@@ -61,12 +62,8 @@ impl Client {
         attempt("read", path, async {
             let node = self.locate(path, Last::Follow).await?.existing()?.clone();
             check_regular(&node.attributes)?;
-            // No server's limit is likely to be lower, and one that is makes it read short.
-            let piece = if node.attributes.size <= MIN_PIECE as u64 {
-                MIN_PIECE
-            } else {
-                self.connection().piece_for(&node.handle, |limits| limits.read).await?
-            };
+            let size = Some(node.attributes.size);
+            let piece = self.connection().piece_within(size, &node.handle, |it| it.read).await?;
             Ok(Reader::new(self, path, node, piece))
         })
         .await
@@ -88,7 +85,7 @@ impl Reader {
             path: path.into(),
             node,
             piece,
-            depth: DEPTH,
+            window: Window::new(piece),
             position: 0,
             in_flight: VecDeque::new(),
             frontier: 0,
@@ -137,8 +134,7 @@ impl Reader {
             match self.next_piece().await {
                 Ok(answer) => self.current = Some(answer),
                 // Others have taken memory that was free at first.
-                Err(error) if error.kind() == ErrorKind::OverBudget && self.depth > 1 => {
-                    self.depth /= 2;
+                Err(error) if error.kind() == ErrorKind::OverBudget && self.window.try_halve() => {
                     self.in_flight.clear();
                 }
                 Err(error) => return Err(error),
@@ -180,7 +176,7 @@ impl Reader {
 
     /// The answer for the bytes at the position, and how many it has.
     async fn read_with_others_ahead(&mut self) -> Result<(Answer, usize)> {
-        let Self { client, node, piece, depth, position, in_flight, frontier, .. } = self;
+        let Self { client, node, piece, window, position, in_flight, frontier, .. } = self;
         let connection = client.connection();
         let size = node.attributes.size;
         // Each read ends at a multiple of the piece, so one that fills a gap ends where the next starts.
@@ -196,13 +192,15 @@ impl Reader {
         if in_flight.is_empty() {
             *frontier = first.offset + u64::from(first.count);
         }
-        while 1 + in_flight.len() < *depth && *frontier < size {
+        while 1 + in_flight.len() < window.depth() && *frontier < size {
             let Some(permit) = connection.spare_permit().await? else { break };
             let next = read(*frontier);
             in_flight.push_back((next.offset, connection.send(permit, &next).await?));
             *frontier += u64::from(next.count);
         }
+        let sent_at = sent.sent_at;
         let answer = connection.finish(sent, &first).await?;
+        window.handle_piece(sent_at.elapsed(), connection.round_trip());
         let count = answer.decode(&first)?;
         Ok((answer, count))
     }

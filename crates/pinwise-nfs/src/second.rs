@@ -12,6 +12,7 @@ use std::{
     },
 };
 
+use async_lock::RwLock;
 use pinwise_rpc::{Client, ClientConfig, Endpoint};
 
 use crate::waiting::on_thread;
@@ -42,13 +43,16 @@ impl SecondConnection {
         self.made.get()
     }
 
-    /// Starts to make it, unless that has been tried.
-    pub(crate) fn start(&self) {
+    /// Starts to make it, unless that has been tried. It holds `background` for reading meanwhile, so that
+    /// no process exits in mid-handshake: that can crash the connection manager of a server on Linux's siw.
+    pub(crate) fn start(&self, background: &Arc<RwLock<()>>) {
         self.started.call_once(|| {
             let Some((endpoint, server, config)) = self.plan.clone() else { return };
+            let Some(guard) = background.try_read_arc() else { return };
             let made = self.made.clone();
             // If the server takes no second connection, the first does all.
             drop(on_thread(move || {
+                let _guard = guard;
                 let client = Client::connect(endpoint, server, config)?;
                 made.get_or_init(|| client);
                 Ok(())

@@ -8,6 +8,7 @@ use pinwise::{Error, ErrorKind, Result};
 use rustix::io::Errno;
 
 pub(crate) const OK: u32 = 0;
+pub(crate) const NOENT: u32 = 2;
 /// Version 3 calls it JUKEBOX.
 pub(crate) const DELAY: u32 = 10008;
 pub(crate) const EXPIRED: u32 = 10011;
@@ -18,6 +19,7 @@ pub(crate) const BADSLOT: u32 = 10053;
 pub(crate) const COMPLETE_ALREADY: u32 = 10054;
 pub(crate) const SEQ_MISORDERED: u32 = 10063;
 pub(crate) const RETRY_UNCACHED_REP: u32 = 10068;
+pub(crate) const CLIENTID_BUSY: u32 = 10074;
 pub(crate) const SEQ_FALSE_RETRY: u32 = 10076;
 pub(crate) const BAD_HIGH_SLOT: u32 = 10077;
 pub(crate) const DEADSESSION: u32 = 10078;
@@ -26,7 +28,7 @@ pub(crate) const DEADSESSION: u32 = 10078;
 fn meaning(status: u32) -> Option<(&'static str, Errno)> {
     Some(match status {
         1 => ("PERM", Errno::PERM),
-        2 => ("NOENT", Errno::NOENT),
+        NOENT => ("NOENT", Errno::NOENT),
         5 => ("IO", Errno::IO),
         6 => ("NXIO", Errno::NXIO),
         13 => ("ACCES", Errno::ACCESS),

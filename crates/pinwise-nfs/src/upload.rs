@@ -2,6 +2,9 @@
 //!
 //! Writes are unstable, and several are in flight. A verifier that changes before the COMMIT says that the
 //! server has restarted, and the span is written again. Reading the source blocks the task's thread.
+//!
+//! A server leaves unstable writes in its cache until it is asked. So a long upload sends early COMMITs beside
+//! its writes, and the server's disk works while the network does.
 
 use std::{
     collections::VecDeque,
@@ -12,13 +15,19 @@ use pinwise::{Buffer, Error, ErrorKind, Result};
 use pinwise_runtime::time::take_within;
 
 use crate::{
-    connection::{Connection, DEPTH, PendingCall, Permit},
+    connection::{Connection, MIN_PIECE, PendingCall, Permit},
     operation::{Commit, Verifier, Write},
     status::server_sent,
+    window::{DEEPEST, Window},
 };
 
 /// A COMMIT follows this many bytes, so a restart of the server costs no more.
 const SPAN: u64 = 256 << 20;
+/// An early COMMIT follows a quarter of the bytes so far, within these bounds, once the last is answered.
+const LEAST_EARLY: u64 = 4 << 20;
+const MOST_EARLY: u64 = 32 << 20;
+/// A buffer is cleared before it is read into. It grows from this size, so a short source clears little.
+const FIRST_READ: usize = 16 << 10;
 /// How often in a row the server may lose a span.
 const MAX_LOSSES: u32 = 8;
 
@@ -27,12 +36,16 @@ struct Upload<'a, S> {
     file: &'a [u8],
     source: S,
     piece: usize,
+    window: Window,
     /// Where the source stood at first. Without one it is not read twice, so each write is stable.
     origin: Option<u64>,
     /// The first byte that has not been taken from the source.
     position: u64,
     at_end: bool,
     in_flight: VecDeque<(Write<'a>, PendingCall)>,
+    early_commit: Option<PendingCall>,
+    /// The bytes that the server has taken since the last COMMIT was sent.
+    uncommitted: u64,
     /// What the span's uncommitted writes were answered with.
     verifier: Option<Verifier>,
     /// The server has given two verifiers in this span.
@@ -49,6 +62,19 @@ pub(crate) struct Pieces {
     pub stable: bool,
 }
 
+impl Pieces {
+    /// For a source of `len` bytes, if that is known, and a server that takes `most` in a call.
+    pub(crate) fn of(len: Option<u64>, most: usize) -> Self {
+        match len {
+            // With a byte to spare, the one piece of a small file also meets its end.
+            Some(len) if len < most as u64 || len <= MIN_PIECE as u64 => {
+                Self { size: len as usize + 1, stable: true }
+            }
+            _ => Self { size: most, stable: false },
+        }
+    }
+}
+
 /// It gives the number of bytes.
 pub(crate) async fn upload(
     connection: &Connection,
@@ -60,11 +86,14 @@ pub(crate) async fn upload(
         connection,
         file,
         piece: pieces.size,
+        window: Window::new(pieces.size),
         origin: if pieces.stable { None } else { source.stream_position().ok() },
         source,
         position: 0,
         at_end: false,
         in_flight: VecDeque::new(),
+        early_commit: None,
+        uncommitted: 0,
         verifier: None,
         lost: false,
         spare: None,
@@ -95,9 +124,11 @@ fn read_error(cause: io::Error) -> Error {
 
 /// Reads up to `most` bytes into `buffer`, and says whether the source has ended.
 pub(crate) fn fill(buffer: &mut Buffer, most: usize, source: &mut impl Read) -> Result<bool> {
-    buffer.set_len(most)?;
     let mut len = 0;
     while len < most {
+        if len == buffer.len() {
+            buffer.set_len((4 * len).max(FIRST_READ).min(most))?;
+        }
         match source.read(&mut buffer[len..]) {
             Ok(0) => break,
             Ok(count) => len += count,
@@ -118,8 +149,42 @@ impl<S: Read + Seek> Upload<'_, S> {
                 self.send(permit, buffer).await?;
             }
             let Some((write, sent)) = self.in_flight.pop_front() else { return Ok(()) };
+            let sent_at = sent.sent_at;
             self.finish_write(write, sent).await?;
+            self.window.handle_piece(sent_at.elapsed(), self.connection.round_trip());
+            self.commit_early().await?;
         }
+    }
+
+    async fn commit_early(&mut self) -> Result<()> {
+        let is_due = self.uncommitted >= (self.position / 4).clamp(LEAST_EARLY, MOST_EARLY);
+        // After the last of its writes the span's own COMMIT is about to come.
+        if !is_due || self.at_end {
+            return Ok(());
+        }
+        if self.early_commit.as_mut().is_some_and(|sent| !sent.is_answered()) {
+            return Ok(());
+        }
+        self.finish_early_commit().await?;
+        if let Some(permit) = self.connection.spare_permit().await? {
+            let sent = self.connection.send(permit, &Commit(self.file)).await?;
+            self.early_commit = Some(sent);
+            self.uncommitted = 0;
+        }
+        Ok(())
+    }
+
+    /// Its failure fails the upload, since a server may tell of a failed disk only once.
+    async fn finish_early_commit(&mut self) -> Result<()> {
+        let Some(sent) = self.early_commit.take() else { return Ok(()) };
+        let commit = Commit(self.file);
+        let verifier = self.connection.finish(sent, &commit).await?.decode(&commit)?;
+        self.note_verifier(verifier);
+        Ok(())
+    }
+
+    fn note_verifier(&mut self, verifier: Verifier) {
+        self.lost |= *self.verifier.get_or_insert(verifier) != verifier;
     }
 
     /// It waits for room only if nothing is in flight.
@@ -134,10 +199,10 @@ impl<S: Read + Seek> Upload<'_, S> {
             return Ok(Some((connection.permit().await?, buffer)));
         }
         // A shorter upload would end before the connection is ready.
-        if self.position >= (DEPTH * self.piece) as u64 {
-            connection.second.start();
+        if self.position >= (DEEPEST * self.piece) as u64 {
+            connection.second.start(&connection.background);
         }
-        if self.in_flight.len() == DEPTH {
+        if self.in_flight.len() >= self.window.depth() {
             return Ok(None);
         }
         let Some(permit) = connection.spare_write_permit().await? else { return Ok(None) };
@@ -174,8 +239,8 @@ impl<S: Read + Seek> Upload<'_, S> {
                 return Err(server_sent("an unstable answer to a stable write"));
             }
             if !written.stable {
-                let first = *self.verifier.get_or_insert(written.verifier);
-                self.lost |= written.verifier != first;
+                self.note_verifier(written.verifier);
+                self.uncommitted += count as u64;
             }
             if count == len {
                 self.spare = write.data.thaw().ok();
@@ -189,6 +254,8 @@ impl<S: Read + Seek> Upload<'_, S> {
 
     /// Whether the span is safe on the server.
     async fn commit(&mut self) -> Result<bool> {
+        self.finish_early_commit().await?;
+        self.uncommitted = 0;
         let written = self.verifier.take();
         if std::mem::take(&mut self.lost) {
             return Ok(false);

@@ -45,9 +45,22 @@ pub(crate) fn lost_reply() -> Error {
 pub(crate) fn on_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> impl Future<Output = Result<T>> {
+    on_thread_and_then(|| Ok((work()?, ())), drop)
+}
+
+/// As [`on_thread`]. Once the result is on its way, the thread goes on with what `work` has kept.
+pub(crate) fn on_thread_and_then<T: Send + 'static, Kept>(
+    work: impl FnOnce() -> Result<(T, Kept)> + Send + 'static,
+    then: impl FnOnce(Kept) + Send + 'static,
+) -> impl Future<Output = Result<T>> {
     let (sender, receiver) = async_channel::bounded(1);
-    let thread = thread::Builder::new().name("nfs".into());
-    let started = thread.spawn(move || drop(sender.try_send(work())));
+    let started = thread::Builder::new().name("nfs".into()).spawn(move || match work() {
+        Ok((result, kept)) => {
+            drop(sender.try_send(Ok(result)));
+            then(kept);
+        }
+        Err(error) => drop(sender.try_send(Err(error))),
+    });
     async move {
         started.map_err(|cause| Error::os("cannot start a thread", cause))?;
         receiver.recv().await.map_err(|_| Error::new(ErrorKind::System, "a thread panicked"))?

@@ -175,7 +175,7 @@ fn an_interrupted_put_leaves_the_old_file() {
     put.signal(Signal::TERM);
     assert_eq!(put.status(), Some(143), "{}", put.stderr());
 
-    rig.write("local", b"new");
+    rig.write("local", &pattern(4, 200_000));
     rig.mock.state().on("COMMIT", 0..1, Fault::Silence);
     let mut put = rig.run("put local :/file");
     wait_for("the commit", || (rig.mock.state().count("COMMIT") > 0).then_some(()));
@@ -219,9 +219,9 @@ fn a_hang_up_ends_a_copy_in_good_order_unless_it_is_ignored() {
     rig.write("local", b"new");
     rig.mock.add("/", "file", FILE, b"old");
     for (line, operation, nohup) in [
-        ("put local :/file", "COMMIT", false),
+        ("put local :/file", "WRITE", false),
         ("get :/file local", "READ", false),
-        ("put local :/file", "COMMIT", true),
+        ("put local :/file", "WRITE", true),
     ] {
         let before = rig.mock.state().count(operation);
         rig.mock.state().on(operation, 0..1, Fault::Silence);

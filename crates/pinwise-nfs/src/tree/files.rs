@@ -134,11 +134,7 @@ impl Direction for Put {
             accessed: time(metadata.atime(), metadata.atime_nsec() as u32)?,
             modified: time(metadata.mtime(), metadata.mtime_nsec() as u32)?,
         };
-        // With a byte to spare, the one piece of a small file also meets its end.
-        let pieces = match source.size() {
-            Some(size) if size < piece as u64 => Pieces { size: size as usize + 1, stable: true },
-            _ => Pieces { size: piece, stable: false },
-        };
+        let pieces = Pieces::of(source.size(), piece);
         let mode = metadata.mode() & 0o777 & !copier.to.umask;
         let mut plan = Plan { mode, times: Some(times), pieces, is_private: file.is_private };
         let target = at(file.to, file.target);

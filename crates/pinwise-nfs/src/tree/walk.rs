@@ -24,12 +24,7 @@ use super::{
     landing::{Landing, Root},
     side::Side,
 };
-use crate::{
-    Kind,
-    connection::{DEPTH, MAX_CALLS},
-    listing::PAGE,
-    waiting::on_thread,
-};
+use crate::{Kind, connection::MAX_CALLS, listing::PAGE, waiting::on_thread, window::DEEPEST};
 
 /// The most bytes of files in flight: four large ones, each with all its pieces.
 const MAX_BYTES: usize = 32 << 20;
@@ -165,7 +160,7 @@ impl<D: Direction> Runner<'_, D> {
         let Copier { client, tally, .. } = self.copier;
         let (unsynced, owners): (Vec<_>, Vec<_>) =
             batch.into_iter().map(|it| (it.unsynced, (it.path, it.file))).unzip();
-        let busy = client.connection().cleaning.try_read_arc();
+        let busy = client.connection().background.try_read_arc();
         let published = on_thread(move || {
             let _busy = busy;
             Ok(Unsynced::publish_all(unsynced))
@@ -265,7 +260,7 @@ impl<D: Direction> Walk<'_, D> {
         let data = match entry.and_then(|entry| entry.attributes.as_ref()) {
             Some(found) if found.kind == Kind::Directory => PAGE.min(piece),
             // A buffer's slot may be twice its length.
-            Some(found) => found.size.saturating_mul(2).min((DEPTH * piece) as u64) as usize,
+            Some(found) => found.size.saturating_mul(2).min((DEEPEST * piece) as u64) as usize,
             None => piece,
         };
         // Small files may run beside a large one, whose further pieces come from the client's own share.

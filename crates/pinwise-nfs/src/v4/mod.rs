@@ -7,6 +7,7 @@ mod acl;
 mod attributes;
 pub(crate) mod session;
 pub(crate) mod store;
+pub(crate) mod walk;
 
 use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 
@@ -138,26 +139,6 @@ fn handle(results: &mut Decoder<'_>) -> Result<Handle> {
 fn file_attributes(results: &mut Decoder<'_>) -> Result<Attributes> {
     past(results, &[GETATTR])?;
     attributes::of_file(results)
-}
-
-/// The root of the server's namespace.
-struct GetRoot;
-
-impl Operation for GetRoot {
-    type Output = Handle;
-}
-
-impl Compound for GetRoot {
-    const COUNT: u32 = 2;
-
-    fn arguments(&self, request: &mut Request) {
-        request.args().u32(PUTROOTFH).u32(GETFH);
-    }
-
-    fn results(&self, results: &mut Decoder<'_>) -> Result<Handle> {
-        past(results, &[PUTROOTFH])?;
-        handle(results)
-    }
 }
 
 /// Asks whether the whole file could be locked for writing, and takes no lock (section 18.11). The server

@@ -7,7 +7,7 @@
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -18,11 +18,13 @@ use async_lock::Mutex;
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_rpc::{Client, Decoder, Encode, Request, Response};
 
-use super::{Compound, GetRoot, decode, header, past, request, status_of};
+use super::{
+    Compound, decode, header, past, request, status_of,
+    walk::{Outcome, Reached, Walk},
+};
 use crate::{
     config::host_name,
     connection::{MAX_CALLS, MAX_PIECE, MIN_PIECE},
-    operation::Handle,
     status::{self, *},
     waiting::{RetryDeadline, within},
 };
@@ -57,8 +59,9 @@ struct Session {
     released: Sender<SlotState>,
     free: Receiver<SlotState>,
     lost: AtomicBool,
-    /// If the call that began the session could ask for it.
-    root: OnceLock<Handle>,
+    /// Whether it has yet to send RECLAIM_COMPLETE, as a new client must before its first OPEN (section
+    /// 18.51.3). A walk carries that.
+    is_new: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -124,6 +127,39 @@ impl Slot {
         }
     }
 
+    /// Walks as far as one compound may. The inner error says why the call has to be made again.
+    async fn walk(&mut self, rpc: &Client, mut walk: Walk<'_>) -> Result<Result<Outcome>> {
+        let is_new = self.session.is_new.load(Ordering::Relaxed);
+        // SEQUENCE and RECLAIM_COMPLETE count too.
+        let most = self.session.operations.min(MAX_OPERATIONS).saturating_sub(2 + Walk::OVERHEAD);
+        walk.names = &walk.names[..walk.names.len().min(most.max(1) as usize)];
+        let mut call = self.begin(rpc, u32::from(is_new) + walk.count(), false);
+        if is_new {
+            call.args().u32(RECLAIM_COMPLETE).bool(false);
+        }
+        walk.arguments(&mut call);
+        let response = rpc.call_async(call).await?;
+        if let Some(cause) = self.handle_reply(&response)? {
+            return Ok(Err(cause));
+        }
+        let mut results = response.results();
+        header(&mut results)?;
+        past(&mut results, &[SEQUENCE])?;
+        results.fixed(SEQUENCE_RESULT)?;
+        if is_new {
+            let status = status_of(&mut results, RECLAIM_COMPLETE)?;
+            if !matches!(status, OK | COMPLETE_ALREADY) {
+                return Err(refusal(status));
+            }
+            self.session.is_new.store(false, Ordering::Relaxed);
+            // Another walk, or an earlier copy of this one, came first. That ends the compound.
+            if status == COMPLETE_ALREADY {
+                return Ok(Err(refusal(status)));
+            }
+        }
+        walk.results(&mut results).map(Ok)
+    }
+
     /// Whether its call is still with the server, which will give a repeat of it the first reply.
     pub(crate) fn is_being_served(&self) -> bool {
         self.state.unsure && !self.is_lost()
@@ -171,11 +207,16 @@ impl Sessions {
         }
     }
 
-    /// The root of the server's namespace.
-    pub(crate) async fn root(&self) -> Result<Handle> {
-        match self.session().await?.root.get() {
-            Some(root) => Ok(root.clone()),
-            None => self.run(&GetRoot).await,
+    /// Looks up at least the first of the names, and the others as long as directories lead to them.
+    pub(crate) async fn walk(&self, mut walk: Walk<'_>) -> Result<Reached> {
+        let mut retry = RetryDeadline::new(self.timeout);
+        loop {
+            let outcome = self.slot().await?.walk(&self.rpc, walk).await?;
+            match outcome {
+                Ok(Outcome::Reached(reached)) => return Ok(reached),
+                Ok(Outcome::Stopped(names)) => walk.names = &walk.names[..names],
+                Err(cause) => retry.pause(cause).await?,
+            }
         }
     }
 
@@ -241,7 +282,7 @@ impl Sessions {
         let mut retry = RetryDeadline::new(self.timeout);
         let establish = async {
             loop {
-                match self.establish().await? {
+                match self.establish(current.is_none()).await? {
                     Ok(session) => return Ok::<_, Error>(session),
                     Err(cause) => retry.pause(cause).await?,
                 }
@@ -252,7 +293,7 @@ impl Sessions {
     }
 
     /// The inner error is one that another try may not meet.
-    async fn establish(&self) -> Result<Result<Arc<Session>>> {
+    async fn establish(&self, is_first: bool) -> Result<Result<Arc<Session>>> {
         let transient = |response: &Response| {
             let status = response.results().u32().ok();
             status.filter(|&s| matches!(s, DELAY | STALE_CLIENTID | SEQ_MISORDERED)).map(refusal)
@@ -278,26 +319,15 @@ impl Sessions {
         }
         let session = Arc::new(granted(only_result(&response, CREATE_SESSION)?, client)?);
 
-        // A new client must send RECLAIM_COMPLETE before its first OPEN (section 18.51.3).
-        let state = session.free.try_recv().expect("a session has a slot");
-        let mut slot = Slot { session: session.clone(), state };
-        let mut call = slot.begin(&self.rpc, 1 + GetRoot::COUNT, true);
-        call.args().u32(RECLAIM_COMPLETE).bool(false);
-        GetRoot.arguments(&mut call);
-        let response = self.rpc.call_async(call).await?;
-        if let Some(cause) = slot.handle_reply(&response)? {
-            return Ok(Err(cause));
-        }
-        let mut results = response.results();
-        header(&mut results)?;
-        past(&mut results, &[SEQUENCE])?;
-        results.fixed(SEQUENCE_RESULT)?;
-        match status_of(&mut results, RECLAIM_COMPLETE)? {
-            OK | COMPLETE_ALREADY => {}
-            status => return Err(refusal(status)),
-        }
-        if let Ok(root) = GetRoot.results(&mut results) {
-            session.root.get_or_init(|| root);
+        // All work begins with a walk, but a later session takes over work that is past its own.
+        if !is_first {
+            let state = session.free.try_recv().expect("a session has a slot");
+            let mut slot = Slot { session: session.clone(), state };
+            if let Err(cause) = slot.walk(&self.rpc, Walk { from: None, names: &[] }).await?
+                && (slot.is_lost() || session.is_new.load(Ordering::Relaxed))
+            {
+                return Ok(Err(cause));
+            }
         }
         Ok(Ok(session))
     }
@@ -321,13 +351,22 @@ impl Sessions {
     pub(crate) async fn end(&self) -> Result<()> {
         let Some(session) = self.current.lock().await.take() else { return Ok(()) };
         session.lost.store(true, Ordering::Relaxed);
-        let mut first = request(&self.rpc, 1);
-        let mut second = request(&self.rpc, 1);
-        first.args().u32(DESTROY_SESSION).fixed(&session.id);
-        second.args().u32(DESTROY_CLIENTID).u64(session.client);
+        let mut destroy_session = request(&self.rpc, 1);
+        destroy_session.args().u32(DESTROY_SESSION).fixed(&session.id);
+        let destroy_client = || {
+            let mut call = request(&self.rpc, 1);
+            call.args().u32(DESTROY_CLIENTID).u64(session.client);
+            self.rpc.call_async(call)
+        };
+        // No compound may hold both, so they travel side by side, and the second may overtake the first.
+        let first = self.rpc.submit_async(destroy_session).await?;
+        let second = destroy_client().await?;
+        first.await?;
+        if matches!(second.results().u32(), Ok(CLIENTID_BUSY | DELAY)) {
+            destroy_client().await?;
+        }
         // A server that refuses either has forgotten the client, or will when its lease ends.
-        self.rpc.call_async(first).await?;
-        self.rpc.call_async(second).await.map(drop)
+        Ok(())
     }
 }
 
@@ -369,6 +408,6 @@ fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
         released,
         free,
         lost: AtomicBool::new(false),
-        root: OnceLock::new(),
+        is_new: AtomicBool::new(true),
     })
 }

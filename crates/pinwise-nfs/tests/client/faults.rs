@@ -244,3 +244,41 @@ fn a_server_that_cannot_serve_is_refused_at_once() {
     fails_saying(connect(ClientConfig::new()), "grants 0 slots");
     fails_saying(connect(ClientConfig::new().mount_port(mock.mount_port)), "NFSv4.1 has no MOUNT");
 }
+
+#[test]
+fn the_first_walk_outlasts_a_lost_reply() {
+    for fault in [Fault::DropReply, Fault::Crash] {
+        let mock = Mock::start();
+        let client = connect(&mock, Version::V4_1);
+        mock.state().on("RECLAIM_COMPLETE", 0..1, fault);
+        client.put("/file", Cursor::new("new"), 0o644).unwrap();
+        assert_eq!(mock.durable("/file"), b"new");
+    }
+}
+
+#[test]
+fn a_client_is_destroyed_again_if_that_overtook_its_session() {
+    const CLIENTID_BUSY: u32 = 10074;
+    let mock = Mock::start();
+    mock.state().on("DESTROY_CLIENTID", 0..1, Fault::Status(CLIENTID_BUSY));
+    connect(&mock, Version::V4_1).close().unwrap();
+    assert_eq!(mock.state().count("DESTROY_CLIENTID"), 2);
+}
+
+#[test]
+fn an_early_commit_is_heeded_as_the_last_is() {
+    each_client(|mock, client| {
+        mock.state().largest = 1 << 20;
+        let bytes = pattern(4, 14 << 20);
+        let put = || client.put("/file", Cursor::new(&bytes), 0o644);
+        mock.state().on("COMMIT", 0..1, Fault::Status(28));
+        fails_with(put(), Errno::NOSPC);
+        assert!(mock.names("/").is_empty());
+        mock.state().on("COMMIT", 0..1, Fault::LoseData);
+        put().unwrap();
+        assert!(mock.durable("/file") == bytes);
+        let before = mock.state().count("COMMIT");
+        put().unwrap();
+        assert!(mock.state().count("COMMIT") >= before + 2);
+    });
+}

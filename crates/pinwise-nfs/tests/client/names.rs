@@ -163,3 +163,24 @@ fn directories_are_made_and_removed() {
         );
     });
 }
+
+#[test]
+fn version_4_looks_up_ten_names_in_a_call() {
+    let mock = Mock::start();
+    let mut path = String::new();
+    for depth in 0..25 {
+        mock.add(&format!("{path}/"), depth.to_string(), DIRECTORY, b"");
+        path += &format!("/{depth}");
+    }
+    mock.add("/0/1/2", "up", LINK, b"..");
+    mock.add("/0/1/2", "file", FILE, b"");
+    let client = connect(&mock, Version::V4_1);
+    assert_eq!(client.stat(&path).unwrap().file_id, 25);
+    assert_eq!(mock.state().count("calls"), 2 + 3, "two of them start the session");
+    assert_eq!(client.stat("/0/1/2/up/2/up/2/3").unwrap().file_id, 4);
+    fails_saying(client.stat("/0/1/2/file/a/b"), "\"file\" is in the way");
+    fails_saying(client.stat("/0/1/none/a/b"), "no directory \"none\"");
+    mock.state().on("LOOKUP", 2..3, Fault::Status(13));
+    mock.state().on("LOOKUP", 5..6, Fault::Status(13));
+    fails_with(client.stat(&path), Errno::ACCESS);
+}

@@ -190,16 +190,32 @@ fn long_uploads_share_two_connections_and_outlast_a_restart() {
         let bytes = pattern(1, 30 * PIECE);
         let put = || client.put("/file", Cursor::new(&bytes), 0o644).unwrap();
         // The second connection is made in the background, so the first upload may end without it.
-        let has_two = (0..100).any(|_| {
-            put();
-            mock.state().peers.len() == 2
-        });
-        assert!(has_two);
+        put();
+        // This waits for it.
+        client.clone().close().unwrap();
+        put();
+        assert_eq!(mock.state().peers.len(), 2);
         assert!(mock.state().sessions.made <= 1);
         mock.state().on("WRITE", 11..12, Fault::Crash);
         mock.state().on("WRITE", 20..21, Fault::DropReply);
         put();
         assert!(mock.durable("/file") == bytes);
         assert_eq!(mock.names("/"), ["file"]);
+    });
+}
+
+#[test]
+fn a_small_file_is_put_in_one_stable_write() {
+    let folder = tempfile::tempdir().unwrap();
+    let local = folder.path().join("file");
+    each_client(|mock, client| {
+        for size in [1, 4096, 4097, PIECE - 1] {
+            let bytes = pattern(size, size);
+            std::fs::write(&local, &bytes).unwrap();
+            client.put_from("/file", pinwise_nfs::Source::open(&local).unwrap()).unwrap();
+            assert!(mock.durable("/file") == bytes, "{size}");
+        }
+        let state = mock.state();
+        assert_eq!((state.count("WRITE"), state.count("COMMIT")), (4, 0));
     });
 }

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use pinwise_rpc::{Decoder, Encode};
 
-use super::{DIRECTORY, FILE, Outcome, Results, State, acl, handle, index, tree::File};
+use super::{DIRECTORY, FILE, LINK, Outcome, Results, State, acl, handle, index, tree::File};
 
 const SEQUENCE: u32 = 53;
 const CHANGE_INFO: [u8; 20] = [0; 20];
@@ -15,6 +15,8 @@ pub(crate) struct Sessions {
     pub made: u64,
     pub live: HashMap<Vec<u8>, Vec<Slot>>,
     pub open_files: usize,
+    /// The latest client has sent RECLAIM_COMPLETE.
+    has_reclaimed: bool,
 }
 
 impl Sessions {
@@ -33,6 +35,7 @@ pub(super) fn serve(state: &mut State, args: &mut Decoder<'_>) -> Results {
     let _tag = args.opaque(0).unwrap();
     let _minor = args.u32().unwrap();
     let count = args.u32().unwrap();
+    assert!(count <= 16, "a session allows no more operations");
     let mut body = Results::default();
     let mut files = [0; 2];
     let mut keep = None;
@@ -165,9 +168,15 @@ fn run(
         }
         15 => {
             state.begin("LOOKUP")?;
+            match state.tree.0[*file].kind {
+                LINK => return Err(10029),
+                FILE => return Err(20),
+                _ => {}
+            }
             *file = state.tree.lookup(*file, args.opaque(1024).unwrap())?;
         }
         18 => {
+            assert!(state.sessions.has_reclaimed, "RECLAIM_COMPLETE comes before any OPEN");
             state.begin("CREATE")?;
             let _share = args.fixed(20).unwrap();
             let _owner = args.opaque(1024).unwrap();
@@ -259,6 +268,7 @@ fn run(
         }
         42 => {
             state.begin("EXCHANGE_ID")?;
+            state.sessions.has_reclaimed = false;
             out.u64(1).u32(1).u32(0).u32(0).u64(0).opaque(b"mock").opaque(b"").u32(0);
         }
         43 => {
@@ -278,6 +288,9 @@ fn run(
         58 => {
             let _one_file_system = args.bool().unwrap();
             state.begin("RECLAIM_COMPLETE")?;
+            if std::mem::replace(&mut state.sessions.has_reclaimed, true) {
+                return Err(10054);
+            }
         }
         _ => panic!("operation {operation}"),
     }
