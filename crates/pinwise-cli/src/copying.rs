@@ -20,7 +20,7 @@ use crate::{
     signals::{self, Interruption},
 };
 
-/// The flag of each copy that reads its source twice.
+// The flag of each copy that reads its source twice. A doc comment would become the help of `nfs put`.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(crate) struct Once {
     /// Do not read the source a second time to see that it has not changed. Only for a source that nothing writes
@@ -79,7 +79,7 @@ pub(crate) fn run_copy(
     in_place: bool,
     copy: impl Future<Output = Result<u64>>,
 ) -> Result<u64> {
-    match interruption.run(copy) {
+    match signals::run_until(interruption, copy) {
         Err(error) if in_place && interruption.caught().is_some() => {
             Err(Error::new(error.kind(), "interrupted: the disk may be partly written"))
         }

@@ -10,6 +10,7 @@
 //! | [`Reread`], [`Checksum`] | show that any other source has not changed |
 //! | [`holes`] | find the zeros that a copy need not move |
 //! | [`Folder`], [`Unsynced`], [`Maker`] | copy a tree, sync its files together, and clear the drafts of a dead copy |
+//! | [`Interruption`] | end a copy at a signal, in good order |
 //! | [`rules`] | judge a target on a server as a local one is judged |
 //!
 //! ```no_run
@@ -36,6 +37,8 @@ mod device;
 mod draft;
 mod folder;
 pub mod holes;
+#[allow(unsafe_code)]
+mod interruption;
 mod locks;
 mod maker;
 mod place;
@@ -54,6 +57,7 @@ mod writers;
 
 pub use checksum::Checksum;
 pub use folder::{Folder, Times};
+pub use interruption::Interruption;
 pub use maker::Maker;
 pub use reread::Reread;
 pub use source::Source;

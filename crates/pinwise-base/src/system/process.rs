@@ -62,12 +62,6 @@ impl ProcessStatus {
         u32::from_str_radix(self.field("Umask"), 8).ok()
     }
 
-    /// Whether it ignores a signal from 1 to 64, as `nohup` has it do with SIGHUP.
-    pub fn ignores_signal(&self, signal: i32) -> bool {
-        u64::from_str_radix(self.field("SigIgn"), 16)
-            .is_ok_and(|mask| mask >> (signal - 1) & 1 == 1)
-    }
-
     /// `VmPin` in bytes.
     pub fn pinned(&self) -> u64 {
         self.bytes("VmPin")

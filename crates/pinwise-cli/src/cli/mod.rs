@@ -51,12 +51,22 @@ pub(crate) type Cli = Line<Command>;
 #[derive(Debug, Subcommand)]
 enum NoCommand {}
 
-/// The program with only the command `name`, for the commands that scripts run many times. Building every
-/// command's options takes longer than copying a small file.
+/// The program with only the command `name`. Building every command's options takes longer than copying a
+/// small file.
 fn with_only(name: &OsStr) -> Option<clap::Command> {
+    use clap::{Args, Command};
     let command = match name.to_str()? {
-        "nfs" => <nfs::Args as clap::Args>::augment_args(clap::Command::new("nfs")),
-        "block" => <block::Args as clap::Args>::augment_args(clap::Command::new("block")),
+        "bench" => bench::Args::augment_args(Command::new("bench")),
+        "block" => block::Args::augment_args(Command::new("block")),
+        "devices" => devices::Args::augment_args(Command::new("devices")),
+        "doctor" => doctor::Args::augment_args(Command::new("doctor")),
+        "fabric" => fabric::Args::augment_args(Command::new("fabric")),
+        "nfs" => nfs::Args::augment_args(Command::new("nfs")),
+        "plan" => plan::Args::augment_args(Command::new("plan")),
+        "rds" => rds::Args::augment_args(Command::new("rds")),
+        "rpc" => rpc::Args::augment_args(Command::new("rpc")),
+        "stat" => stat::Args::augment_args(Command::new("stat")),
+        "transfer" => transfer::Args::augment_args(Command::new("transfer")),
         _ => return None,
     };
     Some(Line::<NoCommand>::command().subcommand(verbosity::offer(command)))

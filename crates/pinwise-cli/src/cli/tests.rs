@@ -152,3 +152,17 @@ fn every_option_that_the_docs_name_exists() {
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
+
+/// Those of `nfs` get their options late, and with them the doc comment of any group of options.
+#[test]
+fn no_group_of_options_replaces_a_commands_summary() {
+    let summaries = |program: &clap::Command| -> Vec<_> {
+        let commands = program.find_subcommand("nfs").unwrap().get_subcommands();
+        let own = commands.filter(|command| command.get_name() != "help");
+        own.map(|command| command.get_about().unwrap().to_string()).collect()
+    };
+    let mut program = Cli::command();
+    let declared = summaries(&program);
+    program.build();
+    assert_eq!(summaries(&program), declared);
+}

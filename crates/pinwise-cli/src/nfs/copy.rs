@@ -18,7 +18,7 @@ use crate::{
         open_target, progress, run_copy, summary,
     },
     service::Common,
-    signals::Interruption,
+    signals::{Interruption, run_until},
 };
 
 /// A file of this size comes in one call, sooner than `pinwise stat` could ask.
@@ -72,7 +72,9 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
             })?;
             remote.path.push(name);
         }
-        crate::stat::answer();
+        if source.size().is_none_or(|size| size > AT_ONCE) {
+            crate::stat::answer();
+        }
         interruption.watch()?;
         let bar = source.size().map_or_else(endless_progress, progress);
         let watched = interruption.clone();
@@ -80,7 +82,7 @@ pub(super) fn put(url: &Url, common: &Common, path: &Path, once: Once) -> Result
             bar.set_position(done);
             check_uninterrupted(&watched)
         });
-        let size = interruption.run(remote.client.put_from_async(&remote.path, source))?;
+        let size = run_until(&interruption, remote.client.put_from_async(&remote.path, source))?;
         report_one(remote, "put", path, size, began)
     });
     exit_status(outcome, &interruption)
@@ -119,9 +121,11 @@ pub(super) fn report(
     for (key, value) in common.as_object().into_iter().flatten() {
         fields[key] = value.clone();
     }
-    let stats = remote.client.stats()?;
-    fields["reconnects"] = json!(stats.reconnects);
-    fields["resent_calls"] = json!(stats.resent);
+    if remote.wants_json() {
+        let stats = remote.client.stats()?;
+        fields["reconnects"] = json!(stats.reconnects);
+        fields["resent_calls"] = json!(stats.resent);
+    }
     let RemotePath { version, device, .. } = remote;
     remote.report(format!("{what}: {words}, NFSv{version} on {device}\n"), fields);
     Ok(())

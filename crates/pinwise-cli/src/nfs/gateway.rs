@@ -15,10 +15,12 @@ use crate::{
 
 const NFS_OVER_TCP: u16 = 2049;
 
+pub(super) const ABOUT: &str =
+    "Take mounts over RDMA, and relay them to a server that has only TCP";
 const ALLOW: &str = "Admit only these networks or addresses; may be repeated. They get all that the server grants the gateway [default: this host]";
 
 #[derive(Debug, clap::Args)]
-#[command(mut_arg("allow", |allow| allow.help(ALLOW)))]
+#[command(about = ABOUT, mut_arg("allow", |allow| allow.help(ALLOW)))]
 pub(super) struct Args {
     /// Where to take RDMA mounts, by default on port 20049; a PORT alone is on every address; may be repeated
     #[arg(short, long, required = true, value_name = "ADDR[:PORT]")]

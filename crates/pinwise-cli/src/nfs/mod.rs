@@ -25,6 +25,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Debug, clap::Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// List a directory
     Ls {
@@ -87,7 +88,7 @@ enum Command {
         #[arg(short, long, short_alias = 'R')]
         recursive: bool,
     },
-    /// Take mounts over RDMA, and relay them to a server that has only TCP
+    #[command(about = gateway::ABOUT)]
     Gateway(gateway::Args),
 }
 

@@ -90,7 +90,15 @@ impl Server {
         let outcome = work(&mut remote, &paths).map_err(|error| url::explain(error, &paths));
         // A server that has fallen silent is not waited for twice.
         if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
-            let closing = remote.client.close_async();
+            let client = remote.client;
+            // After a failure, calls may still be in flight.
+            let closing = async {
+                if outcome.is_ok() {
+                    client.close_for_exit_async().await
+                } else {
+                    client.close_async().await
+                }
+            };
             if let Err(error) = pinwise_runtime::block_on(crate::service::DRAIN, closing) {
                 remark("warning", error.context("the server will remember this client a while"));
             }

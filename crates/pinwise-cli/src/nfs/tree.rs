@@ -24,7 +24,7 @@ use crate::{
     copying::{Once, check_uninterrupted, exit_status, progress, put_name},
     output::remark,
     service::Common,
-    signals::Interruption,
+    signals::{Interruption, run_until},
 };
 
 /// How many failures the JSON names.
@@ -65,7 +65,7 @@ pub(super) fn get(
     let outcome = server.with_all(urls, common, |remote, sources| {
         let options = TreeOptions::new().recursive(recursive);
         run(remote, "got", local, sources, options, &interruption, |options| {
-            interruption.run(remote.client.get_tree_async(sources, local, options))
+            run_until(&interruption, remote.client.get_tree_async(sources, local, options))
         })
     });
     exit_status(outcome, &interruption)
@@ -83,7 +83,7 @@ pub(super) fn put(
     let outcome = url.with(common, |remote| {
         let options = TreeOptions::new().recursive(recursive).read_once(once.read_once);
         run(remote, "put", &sources[0], &[], options, &interruption, |options| {
-            interruption.run(remote.client.put_tree_async(sources, &remote.path, options))
+            run_until(&interruption, remote.client.put_tree_async(sources, &remote.path, options))
         })
     });
     exit_status(outcome, &interruption)
