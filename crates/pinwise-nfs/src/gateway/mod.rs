@@ -15,14 +15,9 @@ mod records;
 mod relay;
 mod upstream;
 
-use std::{
-    net::{SocketAddr, ToSocketAddrs},
-    ops::RangeInclusive,
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, ops::RangeInclusive, sync::Arc, time::Duration};
 
-use pinwise::{Error, Result};
+use pinwise::{Error, Result, ToSocketAddrs};
 use pinwise_rpc::{Endpoint, Server, ServerConfig, Services};
 use pinwise_runtime::HeapAccount;
 
@@ -116,6 +111,7 @@ impl GatewayConfig {
         addresses: impl ToSocketAddrs,
         server: SocketAddr,
     ) -> Result<Server> {
+        let addresses = Vec::from_iter(addresses.to_query()?.resolve()?);
         let ports = self.checked_source_ports()?;
         if *ports.start() < PRIVILEGED.end {
             dial::check_privilege(server)?;
@@ -139,7 +135,7 @@ impl GatewayConfig {
         });
         let rpc = self.rpc.this_host_by_default().protocol("nfs");
         let rpc = rpc.service_records(relay::CONNECTION_BYTES, relay::CALL_BYTES);
-        Server::start(endpoint, addresses, rpc, relays)
+        Server::start(endpoint, &addresses[..], rpc, relays)
     }
 
     fn checked_source_ports(&self) -> Result<RangeInclusive<u16>> {
