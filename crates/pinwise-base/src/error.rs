@@ -1,7 +1,7 @@
 //! The one error type of the providers, the library and the transports. An error is a kind for
 //! programs, a message for people, and where known a remedy. It does no I/O.
 
-use std::{fmt, io, mem::ManuallyDrop, sync::Arc};
+use std::{fmt, io, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 /// The result of a pinwise call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -178,6 +178,24 @@ impl Error {
     /// The `errno` behind the failure, if a system call caused it or a server gave one.
     pub fn raw_os_error(&self) -> Option<i32> {
         self.0.errno
+    }
+
+    /// A pointer that owns it, and is aligned to a word.
+    #[doc(hidden)]
+    pub fn into_raw(self) -> NonNull<()> {
+        let details = Arc::into_raw(Arc::clone(&self.0));
+        NonNull::new(details.cast_mut().cast()).expect("it points into an allocation")
+    }
+
+    /// # Safety
+    ///
+    /// `pointer` came from [`into_raw`](Self::into_raw), and only one error that is made from it is
+    /// dropped.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    pub unsafe fn from_raw(pointer: NonNull<()>) -> Self {
+        // SAFETY: the caller's promise.
+        Self(ManuallyDrop::new(unsafe { Arc::from_raw(pointer.as_ptr().cast_const().cast()) }))
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {

@@ -9,6 +9,7 @@ mod byte_size;
 mod error;
 pub mod number;
 pub mod racy;
+pub mod spin;
 pub mod sync;
 pub mod system;
 pub mod text;

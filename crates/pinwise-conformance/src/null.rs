@@ -324,6 +324,7 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
         Ok(())
     }
 
+    #[inline(always)]
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let queue = &mut self.queues[cq.0 as usize];
         // As on a card, a single completion is spared the set-up of a loop.
@@ -334,6 +335,10 @@ unsafe impl<W: Fn(Call) + Send> Engine for NullEngine<W> {
             return Ok(1);
         }
         Ok(queue.take_all(out))
+    }
+
+    fn progress_and_poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        self.poll(cq, out)
     }
 
     fn next_event(&mut self) -> Option<Event> {

@@ -64,6 +64,12 @@ impl<T: Copy> Pool<T> {
         self.nodes.reserve(total.saturating_sub(self.nodes.len()));
     }
 
+    /// Whether a push would use a node again, and so make no call.
+    #[inline(always)]
+    pub(crate) fn has_free_node(&self) -> bool {
+        self.get(self.free).is_some()
+    }
+
     #[inline(always)]
     pub(crate) fn push(&mut self, list: &mut List, value: T) -> Node {
         let mut node = self.free;

@@ -43,8 +43,8 @@ pub enum Wake {
 /// completion; the completion of a later request on the same send queue; and the successful
 /// destruction of its queue. It writes only to the segments of receives, reads and atomics. Every
 /// completion carries the id of an outstanding request, at most once, and a successful receive's
-/// length does not exceed its segments unless it reports a write. [`poll`](Self::poll) returns
-/// no more than the room that it is given.
+/// length does not exceed its segments unless it reports a write. A poll returns no more than the
+/// room that it is given.
 pub unsafe trait Engine: fmt::Debug + Send {
     /// Makes a CQ (`ibv_create_cq`) of at least `entries`, whose wake-ups use interrupt `vector`.
     #[doc(alias = "ibv_create_cq")]
@@ -158,9 +158,6 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// runs timers. A call does a bounded amount of work, and takes no connection's failure for its
     /// own. When it is called in a tight loop, rare work may be put off by a few milliseconds,
     /// but the first call after [`arm`](Self::arm) puts off nothing.
-    ///
-    /// Without [`HOST_PROGRESS`](crate::Features::HOST_PROGRESS), a caller may leave it out while
-    /// [`poll`](Self::poll) has completions to give.
     fn progress(&mut self) -> Result<()>;
 
     /// Whether [`progress`](Self::progress) has moved bytes with the processor since the last call. No
@@ -176,6 +173,16 @@ pub unsafe trait Engine: fmt::Debug + Send {
     /// about earlier requests.
     #[doc(alias = "ibv_poll_cq")]
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize>;
+
+    /// [`progress`](Self::progress) and then [`poll`](Self::poll) in one call, for a loop that spins.
+    ///
+    /// It may put off any of that progress if it has completions to give, so the caller must still
+    /// call `progress` now and then. Without [`HOST_PROGRESS`](crate::Features::HOST_PROGRESS) it
+    /// may always leave it out.
+    fn progress_and_poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        self.progress()?;
+        self.poll(cq, out)
+    }
 
     /// Takes the next event that earlier calls have found.
     fn next_event(&mut self) -> Option<Event>;

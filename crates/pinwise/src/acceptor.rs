@@ -136,16 +136,8 @@ impl Acceptor {
                 }
             };
             let Some(place) = self.backlog.admit(peer, data.capacity()) else { continue };
-            let request = ConnectRequest {
-                listener: None,
-                request,
-                local,
-                peer,
-                data,
-                device,
-                _place: place,
-            };
-            self.ready = Some(Incoming::new(request));
+            let request = ConnectRequest { request, local, peer, data, device, _place: place };
+            self.ready = Some(Incoming { listener: None, request: Box::new(request) });
         }
         Ok(())
     }

@@ -21,36 +21,15 @@ const PROVIDER_BYTES: usize = 192;
 /// (`rdma_migrate_id`). It outlives the listener and the worker that reported it. Dropping it
 /// rejects it.
 #[doc(alias("RDMA_CM_EVENT_CONNECT_REQUEST", "rdma_get_request", "rdma_migrate_id"))]
-pub struct Incoming(Option<Box<ConnectRequest>>);
-
-impl Incoming {
-    pub(crate) fn new(request: ConnectRequest) -> Self {
-        Self(Some(Box::new(request)))
-    }
-
-    pub(crate) fn request(&self) -> &ConnectRequest {
-        self.0.as_ref().expect("only giving it up takes the request")
-    }
-
-    pub(crate) fn into_request(mut self) -> ConnectRequest {
-        *self.0.take().expect("only giving it up takes the request")
-    }
-}
-
-impl Drop for Incoming {
-    // A short drop is inlined into that of an event, which can then stay in registers.
-    #[inline(always)]
-    fn drop(&mut self) {
-        #[inline(never)]
-        fn reject(_: Option<Box<ConnectRequest>>) {}
-
-        reject(self.0.take());
-    }
+// Its box is the second word, as a `Completion`'s `Returned` is.
+#[repr(C)]
+pub struct Incoming {
+    /// The worker's listener that it came to. An acceptor's requests have none.
+    pub(crate) listener: Option<ListenerId>,
+    pub(crate) request: Box<ConnectRequest>,
 }
 
 pub(crate) struct ConnectRequest {
-    /// The worker's listener that it came to. An acceptor's requests have none.
-    pub(crate) listener: Option<ListenerId>,
     pub(crate) request: Box<dyn verbs::Request>,
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
@@ -62,39 +41,39 @@ pub(crate) struct ConnectRequest {
 impl Incoming {
     /// The card that it came by.
     pub fn device(&self) -> &Device {
-        &self.request().device
+        &self.request.device
     }
 
     /// The address that the peer dialled.
     pub fn local_addr(&self) -> SocketAddr {
-        self.request().local
+        self.request.local
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.request().peer
+        self.request.peer
     }
 
     /// The peer's private data. InfiniBand and RoCE pad it with zeros.
     #[doc(alias = "private_data")]
     pub fn data(&self) -> &[u8] {
-        &self.request().data
+        &self.request.data
     }
 
     /// Turns it down (`rdma_reject`), and shows the peer `data`. Data beyond
     /// [the limit](crate::Capabilities::max_reject_data) is an error, and the peer is shown none.
     #[doc(alias = "rdma_reject")]
     pub fn reject(self, data: &[u8]) -> Result<()> {
-        self.into_request().request.reject(data)
+        self.request.request.reject(data)
     }
 }
 
 impl fmt::Debug for Incoming {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Incoming")
-            .field("peer", &self.request().peer)
-            .field("local", &self.request().local)
-            .field("device", &self.request().device.name())
+            .field("peer", &self.request.peer)
+            .field("local", &self.request.local)
+            .field("device", &self.request.device.name())
             .finish()
     }
 }

@@ -198,6 +198,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         )?;
     }
 
+    // RPC and RTRS always have loans open.
+    let _loan = end.worker.lend(&end.connection, end.pool.take_zeroed(8)?, Access::READ)?;
+    end.owned("send-beside-a-loan", Request::send)?;
+
     let mut end = End::new(&device, 60, count)?;
     end.borrowed("write inline", move || Request::write(bytes, remote))?;
     end.borrowed("send inline", move || Request::send(bytes))?;

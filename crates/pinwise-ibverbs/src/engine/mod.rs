@@ -251,6 +251,11 @@ unsafe impl Engine for CardEngine {
         self.completions(cq, out)
     }
 
+    /// Progress only finds events, for which the caller has time when it finds nothing here.
+    fn progress_and_poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        self.completions(cq, out)
+    }
+
     fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }

@@ -115,6 +115,22 @@ impl SoftEngine {
         Ok(())
     }
 
+    #[inline(never)]
+    fn turn_and_poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        self.turn()?;
+        self.poll(cq, out)
+    }
+
+    #[inline(never)]
+    fn flush_all(&mut self) {
+        for index in 0..self.polled.slots.len() {
+            self.flush_ring(self.polled.slots[index]);
+        }
+        if !self.unflushed.is_empty() {
+            self.flush_posts(false);
+        }
+    }
+
     /// Prepares for posts on a send queue. If the queue pair has stopped, it completes them as
     /// flushed and returns false.
     #[inline]
@@ -349,6 +365,7 @@ unsafe impl Engine for SoftEngine {
                 self.qps.get_mut(qp.0 as usize)
             && let Receives::Own(list) = &mut attrs.receives
             && !stream.is_stalled()
+            && self.queues.receives.has_free_node()
         {
             let payload = Payload::Range(*address as usize);
             self.queues.receives.push(list, Receive { id: *id, payload, len: *len });
@@ -391,9 +408,9 @@ unsafe impl Engine for SoftEngine {
     }
 
     fn flush(&mut self) {
-        self.flush_rings();
-        if !self.unflushed.is_empty() {
-            self.flush_posts(false);
+        match self.polled.slots[..] {
+            [slot] if self.unflushed.is_empty() => self.flush_ring(slot),
+            _ => self.flush_all(),
         }
     }
 
@@ -405,6 +422,14 @@ unsafe impl Engine for SoftEngine {
         std::mem::take(&mut self.has_served)
     }
 
+    fn progress_and_poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
+        match self.poll_only_ring(cq, out) {
+            0 => self.turn_and_poll(cq, out),
+            count => Ok(count),
+        }
+    }
+
+    #[inline(always)]
     fn poll(&mut self, cq: CqId, out: &mut [Completion]) -> Result<usize> {
         let entries = &mut self.queues.completions[cq.0 as usize].entries;
         // A caller that waits for each message finds one entry, which needs no step round the ring.

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use pinwise_verbs::{Segment, SendFlags, SendRequest, Status};
+use pinwise_verbs::{Completion, CqId, Segment, SendFlags, SendRequest, Status};
 
 use super::{QueuePair, SoftEngine, State};
 use crate::device::MAX_INLINE;
@@ -88,14 +88,55 @@ impl SoftEngine {
         true
     }
 
-    /// Lets the peers see what has gone straight into the rings.
+    /// Lets the peer see what has gone straight into a connection's ring.
     #[inline(always)]
-    pub(super) fn flush_rings(&mut self) {
-        for &slot in &self.polled.slots {
-            if let State::Open(stream) = &mut self.qps[slot as usize].state {
-                stream.flush_ring();
-            }
+    pub(super) fn flush_ring(&mut self, slot: u32) {
+        if let Some(QueuePair { state: State::Open(stream), .. }) = self.qps.get_mut(slot as usize)
+        {
+            stream.flush_ring();
         }
+    }
+
+    /// Does all that is urgent in a turn and a poll, if that is to take small Sends from the ring of
+    /// the engine's only connection. Returns how many completions it has put in `out`. It reads no
+    /// clock.
+    #[inline(always)]
+    pub(super) fn poll_only_ring(&mut self, cq: CqId, out: &mut [Completion]) -> usize {
+        let [slot] = self.polled.slots[..] else { return 0 };
+        if self.qps.len() != 1 || !self.unflushed.is_empty() || out.is_empty() {
+            return 0;
+        }
+        let Some(QueuePair {
+            state: State::Open(stream), attrs, polled_until, ready: false, ..
+        }) = self.qps.get_mut(slot as usize)
+        else {
+            return 0;
+        };
+        stream.flush_ring();
+        // Nothing may overtake a completion that is queued.
+        if !stream.has_record()
+            || stream.blocked
+            || attrs.recv_cq != cq.0 as usize
+            || !self.queues.completions[attrs.recv_cq].entries.is_empty()
+        {
+            return 0;
+        }
+        let mut count = 0;
+        stream.deliver_small_sends(
+            attrs,
+            &mut self.queues,
+            #[inline(always)]
+            |_, done| {
+                out[count] = done;
+                count += 1;
+                count < out.len()
+            },
+        );
+        if count > 0 {
+            *polled_until = self.polled.looks + COLD_AFTER;
+            self.has_served = true;
+        }
+        count
     }
 
     /// Flushes each polled connection, and looks at its rings once.
@@ -111,7 +152,11 @@ impl SoftEngine {
             stream.flush_ring();
             let has_record = stream.has_record();
             if has_record && !qp.ready {
-                let bytes = stream.deliver_small_sends(&mut qp.attrs, &mut self.queues);
+                let bytes =
+                    stream.deliver_small_sends(&mut qp.attrs, &mut self.queues, |cq, done| {
+                        cq.push_back(done);
+                        true
+                    });
                 if bytes > 0 {
                     qp.polled_until = self.polled.looks + COLD_AFTER;
                     self.has_served = true;

@@ -1,7 +1,7 @@
 //! A stream on `shm`: frames go into our ring and come out of the peer's, whole and with one copy
 //! at each end. `framer` makes them and `inbound` checks them, as on TCP.
 
-use std::{os::fd::AsFd, ptr};
+use std::{collections::VecDeque, os::fd::AsFd, ptr};
 
 use libc::iovec;
 use pinwise_base::racy;
@@ -189,8 +189,15 @@ impl Stream {
     ///
     /// It does nothing that [`receive_records`](Self::receive_records) would not, and leaves to that
     /// whatever it does not expect. The latency and the rate of small messages depend on it.
+    ///
+    /// `complete` is given the CQ and each completion, and says whether it can take another.
     #[inline(always)]
-    pub(crate) fn deliver_small_sends(&mut self, attrs: &mut QpAttrs, queues: &mut Queues) -> u32 {
+    pub(crate) fn deliver_small_sends(
+        &mut self,
+        attrs: &mut QpAttrs,
+        queues: &mut Queues,
+        mut complete: impl FnMut(&mut VecDeque<Completion>, Completion) -> bool,
+    ) -> u32 {
         let Some(rings) = &mut self.rings else { return 0 };
         let inbound = &mut self.inbound;
         if !inbound.is_between_messages()
@@ -218,9 +225,10 @@ impl Stream {
             queues.receives.pop(list);
             inbound.sends = msn;
             let qp_number = attrs.number;
-            completions.push_back(Completion { id, qp_number, len, ..Completion::default() });
+            let has_room =
+                complete(completions, Completion { id, qp_number, len, ..Completion::default() });
             bytes += rings.consume(len);
-            if !rings.has_record() || bytes as usize >= QUANTUM {
+            if !rings.has_record() || !has_room || bytes as usize >= QUANTUM {
                 break;
             }
         }

@@ -13,7 +13,6 @@
 
 pub(crate) mod current;
 mod sleep;
-mod spin;
 mod threads;
 #[cfg(feature = "tokio")]
 mod tokio;
@@ -28,9 +27,10 @@ use std::{
 };
 
 use pinwise::{DeviceEvent, Error, ErrorKind, Event, Result};
+pub(crate) use pinwise_base::spin::Spin;
 
 use self::threads::Thread;
-pub(crate) use self::{sleep::SourceId, spin::Spin, threads::join_shared, workers::LoopWorkers};
+pub(crate) use self::{sleep::SourceId, threads::join_shared, workers::LoopWorkers};
 use crate::{
     hosted::Hosted,
     inbox::Bell,

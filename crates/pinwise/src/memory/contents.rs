@@ -108,6 +108,17 @@ impl Contents {
         self.clean = self.len;
     }
 
+    /// As [`end_receive`](Self::end_receive), if the whole message lies in this slot. Says whether it
+    /// does.
+    #[inline(always)]
+    pub(super) fn try_end_receive(&mut self, received: usize, capacity: usize) -> bool {
+        let has_all = self.len == 0 && received <= capacity;
+        if has_all {
+            *self = Self::full(received);
+        }
+        has_all
+    }
+
     /// Whether all that the holder has put at or after `offset` is zeros.
     ///
     /// # Safety

@@ -34,15 +34,18 @@ impl Count {
     /// holder's use happened before, and the count is left at one for the slot's next holder.
     #[inline]
     pub(super) fn remove(&self) -> bool {
-        if !self.is_one() {
-            if self.0.fetch_sub(1, Release) != 1 {
-                return false;
-            }
-            // Pairs with the other holders' `Release`, so that their reads precede the slot's
-            // reuse.
-            fence(Acquire);
-            self.0.store(1, Relaxed);
+        self.is_one() || self.remove_shared()
+    }
+
+    /// As [`remove`](Self::remove), where others are likely to hold references too.
+    #[inline]
+    pub(super) fn remove_shared(&self) -> bool {
+        if self.0.fetch_sub(1, Release) != 1 {
+            return false;
         }
+        // Pairs with the other holders' `Release`, so that their reads precede the slot's reuse.
+        fence(Acquire);
+        self.0.store(1, Relaxed);
         true
     }
 }

@@ -6,17 +6,16 @@
 
 mod holds;
 mod read_targets;
-mod ring;
+mod records;
+mod returned;
 mod srq;
 
-use std::mem::ManuallyDrop;
-
-pub(crate) use self::srq::SrqInFlight;
 use self::{
-    holds::{Hold, Holds},
+    holds::Holds,
     read_targets::ReadTargets,
-    ring::Ring,
+    records::{Record, Records},
 };
+pub(crate) use self::{returned::Returned, srq::SrqInFlight};
 use super::{
     Buffer,
     parts::{Memory, Span},
@@ -42,13 +41,6 @@ impl BufferChain {
             end = &mut earlier.slot_mut().next;
         }
         *end = Some(buffer);
-    }
-
-    #[inline(always)]
-    pub(crate) fn pop(&mut self) -> Option<Buffer> {
-        let mut first = self.0.take()?;
-        self.0 = first.slot_mut().next.take();
-        Some(first)
     }
 }
 
@@ -87,6 +79,7 @@ impl RetiredBuffers {
         #[cold]
         #[inline(never)]
         fn end_list(mut slot: &mut Slot, received: usize) {
+            slot.contents.end_receive(received, slot.capacity);
             while let Some(buffer) = &mut slot.next {
                 slot = buffer.slot_mut();
                 slot.contents.end_receive(received, slot.capacity);
@@ -94,8 +87,7 @@ impl RetiredBuffers {
         }
         if let Some(first) = &mut self.chain.0 {
             let slot = first.slot_mut();
-            slot.contents.end_receive(received, slot.capacity);
-            if slot.next.is_some() {
+            if slot.next.is_some() || !slot.contents.try_end_receive(received, slot.capacity) {
                 end_list(slot, received);
             }
         }
@@ -146,26 +138,9 @@ impl InFlightWriter<'_> {
     }
 }
 
-/// A request that is to be reported, or that has buffers to give back. Others need no record.
-struct Record<T> {
-    /// Its `wr_id`, whose low half is its number.
-    id: u64,
-    note: T,
-    chain: BufferChain,
-}
-
-impl<T> Record<T> {
-    #[inline(always)]
-    fn into_parts(self) -> (T, RetiredBuffers) {
-        (self.note, RetiredBuffers { chain: self.chain })
-    }
-}
-
-/// The most that a [`InFlight`] with notes of two words grows to.
-pub(crate) fn most_bytes(depth: u32, segments: u32) -> usize {
-    let holds = depth as usize * segments.min(64) as usize;
-    // The latest hold is in no ring.
-    Ring::<Record<[u64; 2]>>::bytes(depth as usize) + Ring::<Hold>::bytes(holds.saturating_sub(1))
+/// The most that a [`InFlight`] with notes of type `T` grows to.
+pub(crate) fn most_bytes<T>(depth: u32, segments: u32) -> usize {
+    Records::<T>::bytes(depth as usize) + Holds::bytes(depth as usize * segments.min(64) as usize)
 }
 
 /// The outstanding requests of a queue that completes in order, each with a note of type `T`.
@@ -175,7 +150,7 @@ pub(crate) struct InFlight<T> {
     posted: u32,
     retired: u32,
     /// In the order of posting.
-    records: Ring<Record<T>>,
+    records: Records<T>,
     holds: Holds,
     targets: Option<Box<ReadTargets>>,
 }
@@ -185,7 +160,7 @@ impl<T> Default for InFlight<T> {
         Self {
             posted: 0,
             retired: 0,
-            records: Ring::default(),
+            records: Records::default(),
             holds: Holds::default(),
             targets: None,
         }
@@ -226,18 +201,17 @@ impl<T> InFlight<T> {
         note: T,
         report: bool,
     ) -> bool {
-        let number = id as u32;
-        debug_assert_eq!(number, self.posted.wrapping_add(1));
-        self.posted = number;
+        let number = self.posted.wrapping_add(1);
+        debug_assert_eq!(number, id as u32);
         let chain = BufferChain::default();
         let mut writer =
             InFlightWriter { number, extent, offset: 0, chain, holds: &mut self.holds };
         list.hand_over(&mut writer);
-        // If the ring cannot grow, the buffers leak. So they need no place on the stack.
-        let chain = ManuallyDrop::new(writer.chain);
+        let chain = writer.chain;
+        self.posted = number;
         let has_buffers = !chain.is_empty();
         if report || has_buffers {
-            self.records.push_with(|| Record { id, note, chain: ManuallyDrop::into_inner(chain) });
+            self.records.push(Record { id, note, chain });
         }
         has_buffers
     }
@@ -257,10 +231,8 @@ impl<T> InFlight<T> {
         if self.targets.is_some() {
             self.close_targets(last);
         }
-        while let Some(record) = self.records.pop_if(|record| is_through(record.id as u32, last)) {
-            let id = record.id;
-            let (note, buffers) = record.into_parts();
-            each(id, note, buffers);
+        while let Some(record) = self.records.pop_if(|id| is_through(id as u32, last)) {
+            each(record.id, record.note, RetiredBuffers { chain: record.chain });
         }
         self.retired = last;
         self.holds.end_through(last);
@@ -269,13 +241,19 @@ impl<T> InFlight<T> {
     /// The `wr_id` of the oldest request that has a record.
     #[inline(always)]
     pub(crate) fn oldest_id(&self) -> Option<u64> {
-        self.records.front().map(|record| record.id)
+        self.records.oldest_id()
     }
 
-    /// Whether request `number` is outstanding, and it or one before it has a record.
+    /// Whether the request with this `wr_id` is the oldest that has a record.
     #[inline(always)]
-    pub(crate) fn has_record_before(&self, number: u32) -> bool {
-        self.oldest_id().is_some_and(|id| {
+    pub(crate) fn is_oldest(&self, id: u64) -> bool {
+        self.records.begins_with(id)
+    }
+
+    /// As [`oldest_id`](Self::oldest_id), if request `number` is outstanding and is not before that.
+    #[inline(always)]
+    pub(crate) fn oldest_id_through(&self, number: u32) -> Option<u64> {
+        self.oldest_id().filter(|&id| {
             let oldest = id as u32;
             number.wrapping_sub(oldest) <= self.posted.wrapping_sub(oldest)
         })
@@ -285,16 +263,17 @@ impl<T> InFlight<T> {
     ///
     /// # Safety
     ///
-    /// There is such a request, the device is done with it and with those before it, and no read
+    /// That request has this `id`, the device is done with it and with those before it, and no read
     /// has its [targets open](Self::open_targets).
     #[inline(always)]
-    pub(crate) unsafe fn retire_oldest(&mut self) -> (T, RetiredBuffers) {
-        debug_assert!(self.targets.is_none());
+    pub(crate) unsafe fn retire_oldest(&mut self, id: u64) -> (T, RetiredBuffers) {
+        debug_assert!(self.targets.is_none() && self.is_oldest(id));
+        self.retired = id as u32;
+        // This may make a call, so it comes before anything is held in registers.
+        self.holds.end_through(id as u32);
         // SAFETY: the caller's promise.
-        let record = ManuallyDrop::new(unsafe { self.records.pop_unchecked() });
-        self.retired = record.id as u32;
-        self.holds.end_through(record.id as u32);
-        ManuallyDrop::into_inner(record).into_parts()
+        let Record { note, chain, .. } = unsafe { self.records.pop_unchecked() };
+        (note, RetiredBuffers { chain })
     }
 }
 
@@ -337,12 +316,12 @@ mod tests {
         add(&mut in_flight, &second, Extent::InUse, 2, true);
         add(&mut in_flight, &second, Extent::InUse, 3, true);
         // SAFETY: no device has seen these requests, and two of them have records.
-        let mut oldest = || unsafe { in_flight.retire_oldest() }.0;
+        let mut oldest = |id| unsafe { in_flight.retire_oldest(id) }.0;
         let first = first.thaw().unwrap_err().value;
-        assert_eq!(oldest(), 2);
+        assert_eq!(oldest(2), 2);
         assert!(first.thaw().is_ok());
         let second = second.thaw().unwrap_err().value;
-        assert_eq!(oldest(), 3);
+        assert_eq!(oldest(3), 3);
         assert!(second.thaw().is_ok());
         assert_eq!(in_flight.outstanding(), 0);
     }
@@ -355,7 +334,7 @@ mod tests {
         add(&mut in_flight, list, Extent::Capacity, (), true);
         let gather = |_, (), mut retired: RetiredBuffers| {
             retired.blank(blank);
-            let mut chain = retired.received(len);
+            let mut chain = Returned::succeeded(retired.received(len));
             while let Some(mut buffer) = chain.pop() {
                 buffer.set_len(buffer.capacity()).unwrap();
                 bytes.extend_from_slice(&buffer);

@@ -45,7 +45,7 @@ impl Worker {
         } else if conn.sends.outstanding() >= conn.send_depth {
             return Err(conn.refuse_for_room());
         }
-        let info = RequestInfo::new(tag.unwrap_or(0), 0, opcode);
+        let info = RequestInfo { tag: tag.unwrap_or(0), len: 0 };
         let number = conn.sends.posted().wrapping_add(1);
         let wr_id = conn.wr_id(opcode, number);
         conn.sends.add(wr_id, window.anchor(), Extent::InUse, info, tag.is_some());

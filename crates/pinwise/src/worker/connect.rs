@@ -77,7 +77,7 @@ impl Worker {
         incoming: Incoming,
         connection: impl Into<ConnectionId>,
     ) -> Result<()> {
-        let pending = incoming.into_request();
+        let pending = *incoming.request;
         let conn = unused(&mut self.conns, connection.into())?;
         self.engine.answer(pending.request, conn.qp.id)
     }
@@ -114,7 +114,7 @@ impl Worker {
         connection: impl Into<ConnectionId>,
         data: &[u8],
     ) -> Result<()> {
-        let pending = incoming.into_request();
+        let pending = *incoming.request;
         let conn = unused(&mut self.conns, connection.into())?;
         self.engine.accept(pending.request, conn.qp.id, data, &conn.cold.route.options)?;
         conn.state = State::Connecting;
@@ -219,9 +219,9 @@ impl Worker {
                 let Some(place) = backlog.admit(peer, data.capacity()) else { return };
                 let listener = Some(listener);
                 let device = self.device.clone();
-                let pending =
-                    ConnectRequest { listener, request, local, peer, data, device, _place: place };
-                self.events.push_back(Event::Incoming(Incoming::new(pending)));
+                let pending = ConnectRequest { request, local, peer, data, device, _place: place };
+                self.events
+                    .push_back(Event::Incoming(Incoming { listener, request: Box::new(pending) }));
             }
             verbs::Event::Established { qp, data } => {
                 let Some(index) = self.conn_of(qp, data) else { return };

@@ -12,7 +12,6 @@ use super::{
     Completion, ConnectionId,
     completion_queues::CqReservation,
     config::Route,
-    event::Outcome,
     handles::SharedId,
     keepalive::Liveness,
     lend::Loans,
@@ -66,20 +65,12 @@ pub(super) enum State {
 
 /// What is reported of a request when it ends.
 #[derive(Clone, Copy)]
+// With no padding, a record takes half a cache line.
+#[repr(C, packed(4))]
 pub(super) struct RequestInfo {
     pub(super) tag: u64,
-    /// Supposing that it succeeds.
-    pub(super) outcome: Outcome,
-}
-
-impl RequestInfo {
-    #[inline(always)]
-    pub(super) fn new(tag: u64, len: u32, opcode: Opcode) -> Self {
-        Self {
-            tag,
-            outcome: Outcome { len, operation: opcode.operation(), status: Status::Success },
-        }
-    }
+    /// The bytes that it moves, unless it is a receive.
+    pub(super) len: u32,
 }
 
 /// The first thing that went wrong, kept until the connection has closed and its cause is known.
@@ -96,13 +87,11 @@ pub(super) struct Conn {
     pub(super) domain: DomainId,
     /// The [`Opcode::bit`]s that may be posted: none unless it is open.
     pub(super) allowed: u16,
-    /// Those of them that need nothing but an SGE.
-    pub(super) usual: u16,
+    /// For each opcode that a `Request` can have, the depth of the send queue if that is allowed and
+    /// needs nothing but an SGE, and otherwise 0. So one comparison checks both.
+    pub(super) usual_depths: [u32; Opcode::OF_REQUESTS],
     /// Those for which the device cannot page memory in on demand.
     pub(super) unpaged: u16,
-    /// A success only ends its request, so a poll may give it straight to the caller. Whatever
-    /// [`review`](Self::review) looks at must clear this when it changes.
-    pub(super) is_plain: bool,
     /// The target of a read needs an MR that allows remote writes.
     pub(super) opens_targets: bool,
     /// Its service is [`ServiceType::Datagram`], which every receive has to know.
@@ -171,19 +160,20 @@ impl Conn {
     pub(super) fn allow(&mut self, opcodes: u16) {
         self.allowed = opcodes;
         let opens = if self.opens_targets { Opcode::Read.bit() } else { 0 };
-        self.usual = opcodes & !(Opcode::SendInvalidate.bit() | opens);
-        self.review();
+        let usual = opcodes & !(Opcode::SendInvalidate.bit() | opens);
+        for (depth, opcode) in self.usual_depths.iter_mut().zip(Opcode::ALL) {
+            *depth = if usual & opcode.bit() == 0 { 0 } else { self.longest_run };
+        }
     }
 
-    /// Works out whether it [is plain](Self::is_plain).
+    /// Whether the success of a request that has a record only ends that request, so that a poll
+    /// may give it straight to the caller.
     #[inline]
-    pub(super) fn review(&mut self) {
+    pub(super) fn is_plain(&self) -> bool {
         // Nothing is allowed unless it is open and has its handle.
-        self.is_plain = self.allowed != 0
+        self.allowed != 0
             && !(self.owes_writable || self.send_failed || self.opens_targets)
-            && self.loans.is_none()
-            // Or else a keepalive is outstanding.
-            && self.send_depth == self.longest_run;
+            && self.loans.as_ref().is_none_or(|loans| !loans.await_room())
     }
 
     /// Frees what a queue pair needed, once that is destroyed and its requests have come back.

@@ -168,7 +168,7 @@ impl Worker {
                 orphan(*id).is_none()
             }
             Event::Incoming(incoming) => {
-                incoming.request().listener.is_none_or(|id| !listeners.contains(&id))
+                incoming.listener.is_none_or(|id| !listeners.contains(&id))
             }
             Event::Device(_) => true,
         });

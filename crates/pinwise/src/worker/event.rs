@@ -3,12 +3,12 @@
 //! These are plain values. A completion owns the buffers of its work request, which the device is
 //! done with.
 
-use std::{fmt, mem};
+use std::fmt;
 
 use pinwise_verbs::Extra;
 
 use super::{ConnectionId, Incoming};
-use crate::{Buffer, DeviceEvent, Error, Result, Status, memory::in_flight::BufferChain};
+use crate::{Buffer, DeviceEvent, Error, Result, Status, memory::in_flight::Returned};
 
 /// Something that happened on a [`Worker`](crate::Worker): a work completion, a connection
 /// manager's event or an asynchronous event.
@@ -87,21 +87,15 @@ impl fmt::Display for Operation {
 /// also means that the peer's card has the bytes; on iWARP, `soft` included, only that TCP has
 /// them. A read that is posted afterwards, even an empty one, completes once they are placed.
 #[doc(alias("WC", "CQE", "ibv_wc"))]
+// What it owns is in its second word, as in the other events: see `Returned`.
+#[repr(C)]
 pub struct Completion {
     pub(super) connection: ConnectionId,
+    pub(super) returned: Returned,
     pub(super) tag: u64,
-    pub(super) outcome: Outcome,
     pub(super) extra: Arrived,
-    pub(super) owned: Owned,
-}
-
-/// How a request ended. It is one word, which goes from its record to its completion in one move.
-#[derive(Clone, Copy)]
-#[repr(C, align(8))]
-pub(super) struct Outcome {
     pub(super) len: u32,
     pub(super) operation: Operation,
-    pub(super) status: Status,
 }
 
 /// An [`Extra`] as one word: its kind in the high half, and its value in the low.
@@ -132,26 +126,6 @@ impl From<Extra> for Arrived {
     }
 }
 
-/// What a completion may have to drop.
-#[derive(Default)]
-pub(super) struct Owned {
-    pub(super) error: Option<Error>,
-    pub(super) buffers: BufferChain,
-}
-
-impl Drop for Owned {
-    // Most have nothing left. Passing the rest by value lets a completion stay in registers.
-    #[inline(always)]
-    fn drop(&mut self) {
-        #[inline(never)]
-        fn drop_both(_: Option<Error>, _: BufferChain) {}
-
-        if self.error.is_some() | !self.buffers.is_empty() {
-            drop_both(self.error.take(), mem::take(&mut self.buffers));
-        }
-    }
-}
-
 impl Completion {
     /// The connection that it ran on.
     #[inline]
@@ -170,14 +144,14 @@ impl Completion {
     #[doc(alias = "ibv_wc_opcode")]
     #[inline]
     pub fn operation(&self) -> Operation {
-        self.outcome.operation
+        self.operation
     }
 
     /// The bytes that it moved (`byte_len`); 0 if it failed.
     #[doc(alias = "byte_len")]
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.outcome.len as usize
+        self.len as usize
     }
 
     /// The immediate data (`imm_data`) that arrived with a receive, in host order.
@@ -197,7 +171,7 @@ impl Completion {
     #[doc(alias = "ibv_wc_status")]
     #[inline]
     pub fn status(&self) -> Status {
-        self.outcome.status
+        self.returned.status()
     }
 
     /// Its `ibv_wc_status` as a `Result`. The error names the operation, the status and both
@@ -205,24 +179,22 @@ impl Completion {
     #[doc(alias = "ibv_wc_status")]
     #[inline]
     pub fn result(&self) -> Result<()> {
-        self.owned.error.clone().map_or(Ok(()), Err)
+        self.returned.error().map_or(Ok(()), Err)
     }
 
     /// The next of the request's buffers, in the order of its list, whether or not it succeeded.
     /// Those that are not taken are dropped with the completion.
     #[inline]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
-        self.owned.buffers.pop()
+        self.returned.pop()
     }
 
     /// The buffer of a request that succeeded and was given one.
     #[inline(always)]
     pub fn into_buffer(mut self) -> Result<Buffer> {
-        if let Some(error) = self.owned.error.take() {
-            return Err(error);
-        }
-        let operation = self.outcome.operation;
-        self.owned.buffers.pop().ok_or_else(|| no_buffer(operation))
+        self.result()?;
+        let operation = self.operation;
+        self.returned.pop().ok_or_else(|| no_buffer(operation))
     }
 }
 
@@ -235,9 +207,9 @@ impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
             .field("connection", &self.connection)
-            .field("operation", &self.outcome.operation)
+            .field("operation", &self.operation)
             .field("tag", &self.tag)
-            .field("bytes", &self.outcome.len)
+            .field("bytes", &self.len)
             .field("result", &self.result())
             .finish()
     }

@@ -92,11 +92,9 @@ impl Worker {
             }
             // It has a slot of its own, so that it never takes the user's.
             conn.send_depth += 1;
-            conn.review();
             let id = conn.id;
             if self.stage(id, Opcode::Keepalive, Request::write((), Remote::default())).is_err() {
                 self.conns[index].send_depth -= 1;
-                self.conns[index].review();
             }
         }
         self.submit();

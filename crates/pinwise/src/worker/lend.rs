@@ -23,7 +23,7 @@ use slab::Slab;
 use super::{
     Completion, ConnectionId, Event, Operation, Request, Worker, conn_mut,
     connection::{Conn, Failure, RequestInfo},
-    event::{Arrived, Outcome, Owned},
+    event::Arrived,
     handles::{DropGuard, Dropped},
     refusals::not_allowed,
     request::Opcode,
@@ -35,6 +35,7 @@ use crate::{
     memory::{
         KEY_RECORDS,
         grant::{Grant, LentMemory, LoanWindow},
+        in_flight::{BufferChain, Returned},
         segments::Extent,
     },
 };
@@ -257,7 +258,6 @@ impl Worker {
         let by_window = grant.has_window();
         let counter = if by_window { Counter::WindowLoans } else { Counter::RegistrationLoans };
         conn.cold.domain.owner().count(counter, 1);
-        conn.is_plain = false;
         let loans = conn.loans.get_or_insert_default();
         let index = loans.lent.insert(Lent {
             grant,
@@ -298,7 +298,7 @@ impl Worker {
         let opcode = Opcode::Bind;
         let number = conn.sends.posted().wrapping_add(1);
         let wr_id = conn.wr_id(opcode, number);
-        conn.sends.add(wr_id, (), Extent::InUse, RequestInfo::new(0, 0, opcode), false);
+        conn.sends.add(wr_id, (), Extent::InUse, RequestInfo { tag: 0, len: 0 }, false);
         let flags = conn.signal(number, SendFlags::empty());
         // SAFETY: the connection is up and has a free slot, and the window and the region are its
         // domain's. The grant keeps both, and the memory, until the key has ended, which is only
@@ -494,24 +494,24 @@ fn give_back(conn: &mut Conn, index: usize, events: &mut VecDeque<Event>) {
     if loans.by_key.get(&remote.key()) == Some(&index) {
         loans.by_key.remove(&remote.key());
     }
-    let mut completion = Completion {
-        connection: conn.id,
-        tag: tag.unwrap_or(0),
-        outcome: Outcome { len: 0, operation: Operation::Revoke, status: Status::Success },
-        extra: Arrived::NOTHING,
-        owned: Owned::default(),
-    };
-    match grant.into_buffer() {
+    let (len, returned) = match grant.into_buffer() {
         Ok(buffers) => {
-            completion.owned.buffers = buffers;
-            completion.outcome.len = u32::try_from(remote.len()).unwrap_or(u32::MAX);
+            (u32::try_from(remote.len()).unwrap_or(u32::MAX), Returned::succeeded(buffers))
         }
         Err(error) => {
-            let context = "cannot revoke a loan, whose memory is therefore kept for good";
-            completion.outcome.status = Status::Bind;
-            completion.owned.error = Some(error.context(context));
+            let error =
+                error.context("cannot revoke a loan, whose memory is therefore kept for good");
+            (0, Returned::failed(BufferChain::default(), Status::Bind, error))
         }
-    }
+    };
+    let completion = Completion {
+        connection: conn.id,
+        returned,
+        tag: tag.unwrap_or(0),
+        extra: Arrived::NOTHING,
+        len,
+        operation: Operation::Revoke,
+    };
     if tag.is_some() && !conn.orphaned {
         events.push_back(Event::Completed(completion));
     }

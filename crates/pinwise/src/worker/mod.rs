@@ -51,8 +51,10 @@ use std::{
     fmt,
     os::fd::OwnedFd,
     sync::Arc,
+    time::Instant,
 };
 
+use pinwise_base::spin::Spin;
 use pinwise_verbs::{Engine, ListenerId, QpId};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -103,6 +105,10 @@ pub struct Worker {
     drop_queue: Arc<DropQueue>,
     keepalive: Keepalive,
     // Cold.
+    /// Whether a wait polls on before it sleeps.
+    spin: Spin,
+    /// A wait has taken this from the engine, and the caller has not yet.
+    has_served: bool,
     receive_list: ReceiveList,
     shared: Slab<SharedQueue>,
     windows: WindowPools,
@@ -160,6 +166,8 @@ impl Worker {
             polled: Polled::new(device),
             drop_queue,
             keepalive: Keepalive::default(),
+            spin: Spin::for_caller(Instant::now()),
+            has_served: false,
             receive_list: ReceiveList::default(),
             shared: Slab::new(),
             windows: WindowPools::default(),
@@ -188,7 +196,7 @@ impl Worker {
     /// reads and writes, so a loop that spins after its work asks this too.
     #[inline]
     pub fn take_served(&mut self) -> bool {
-        self.engine.take_served()
+        self.engine.take_served() | std::mem::take(&mut self.has_served)
     }
 
     /// How many CQs it has at present. Every poll visits each of them.

@@ -2,48 +2,64 @@
 //!
 //! This is the hot path, and it never blocks. Completions stay as the device gave them until the
 //! caller asks for the next event. Then the usual one is retired and returned in one step, which is
-//! inlined into the caller. Anything else [settles](Worker::settle) all of them into the queue of
-//! events.
+//! inlined into the caller. Any other goes through the queue of events. If it makes several there,
+//! all that wait are [settled](Worker::settle) behind them.
 //!
 //! No completion is left waiting behind an older event, so a poll looks at them first. Only the end
 //! of a loan may be queued meanwhile, which comes in no order with them.
 //!
 //! This is part of the memory core.
 
+use std::ptr::NonNull;
+
 use pinwise_verbs::{self as verbs, CqId, Engine};
 
-use super::{Event, Worker};
+use super::{
+    Event, Worker,
+    request::{Opcode, WrId},
+};
 use crate::{Device, Features, Result};
 
 /// Completions taken from one CQ in one call.
-pub(super) const POLL_BATCH: usize = 64;
+const POLL_BATCH: usize = 64;
 
 /// The completions that quick polls may find before a full one is due. Only a full poll, or a quick
 /// one that finds nothing, looks at the clock and at the device's other events.
-const QUICK_COMPLETIONS: isize = 64;
+const QUICK_COMPLETIONS: usize = 64;
 
-const ENTRY: usize = size_of::<verbs::Completion>();
+/// Each poll's completions follow the last one's, until a full poll starts from the front again.
+type Entries = [verbs::Completion; QUICK_COMPLETIONS + POLL_BATCH];
 
 /// Completions that have been taken from the device, and whose requests are not retired yet.
+// Invariant: `start` is a leaked box of `Entries`, and `start <= next <= end` lie in it or at its end.
 pub(super) struct Polled {
-    entries: Box<[verbs::Completion; POLL_BATCH]>,
-    /// Those from `next` up to `end` wait. Both are in bytes, so that a step multiplies nothing.
-    next: usize,
-    end: usize,
-    /// While this is positive, `only_cq` is the worker's one CQ and a quick poll will do.
-    quick_left: isize,
+    start: NonNull<verbs::Completion>,
+    /// Those from `next` up to `end` wait.
+    next: NonNull<verbs::Completion>,
+    end: NonNull<verbs::Completion>,
+    /// While `end` is below this, `only_cq` is the worker's one CQ and a quick poll will do. It is
+    /// `start`, or [`QUICK_COMPLETIONS`] beyond.
+    quick_until: NonNull<verbs::Completion>,
     only_cq: CqId,
     /// The device does nothing unless it is given the processor.
-    needs_host: bool,
+    pub(super) needs_host: bool,
 }
 
+// SAFETY: it owns its entries, as a box would.
+unsafe impl Send for Polled {}
+
 impl Polled {
+    /// What it takes from the heap.
+    pub(super) const BYTES: usize = size_of::<Entries>();
+
     pub(super) fn new(device: &Device) -> Self {
+        let entries: Box<Entries> = Box::new([verbs::Completion::default(); _]);
+        let start = NonNull::from(Box::leak(entries)).cast();
         Self {
-            entries: Box::new([verbs::Completion::default(); POLL_BATCH]),
-            next: 0,
-            end: 0,
-            quick_left: 0,
+            start,
+            next: start,
+            end: start,
+            quick_until: start,
             only_cq: CqId(0),
             needs_host: device.supports(Features::HOST_PROGRESS),
         }
@@ -56,7 +72,8 @@ impl Polled {
 
     #[inline]
     fn len(&self) -> usize {
-        (self.end - self.next) / ENTRY
+        // SAFETY: the invariant.
+        unsafe { self.end.offset_from_unsigned(self.next) }
     }
 
     /// The oldest that waits.
@@ -66,38 +83,72 @@ impl Polled {
     /// It is not empty.
     #[inline(always)]
     pub(super) unsafe fn front(&self) -> &verbs::Completion {
-        // SAFETY: `next` is below `end`, and a device fills no more entries than it is given.
-        unsafe { &*self.entries.as_ptr().byte_add(self.next) }
+        // SAFETY: `next` is below `end`.
+        unsafe { self.next.as_ref() }
     }
 
+    /// Takes the oldest that waits.
+    ///
+    /// # Safety
+    ///
+    /// It is not empty.
     #[inline(always)]
-    pub(super) fn advance(&mut self) {
-        self.next += ENTRY;
+    pub(super) unsafe fn advance(&mut self) -> &verbs::Completion {
+        let front = self.next;
+        // SAFETY: `next` is below `end`.
+        unsafe {
+            self.next = front.add(1);
+            front.as_ref()
+        }
     }
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<verbs::Completion> {
-        // SAFETY: that was just checked.
-        let front = (!self.is_empty()).then(|| unsafe { *self.front() })?;
-        self.advance();
-        Some(front)
+        // SAFETY: that is checked first.
+        (!self.is_empty()).then(|| unsafe { *self.advance() })
+    }
+
+    /// Lets quick polls serve a worker that has this one CQ.
+    fn begin_quick_polls(&mut self, only_cq: CqId) {
+        self.only_cq = only_cq;
+        // SAFETY: the box is longer than that.
+        self.quick_until = unsafe { self.start.add(QUICK_COMPLETIONS) };
     }
 
     /// Makes the next poll of the device a full one.
     #[inline]
     pub(super) fn end_quick_polls(&mut self) {
-        self.quick_left = 0;
+        self.quick_until = self.start;
     }
 
-    /// Adds a CQ's completions behind those that wait, and returns how many.
+    /// Whether a whole batch fits behind those that wait.
+    #[inline]
+    fn has_room(&self) -> bool {
+        // SAFETY: the invariant.
+        self.is_empty() || unsafe { self.end.offset_from_unsigned(self.start) } <= QUICK_COMPLETIONS
+    }
+
+    /// Adds a CQ's completions behind those that wait, and returns how many. It
+    /// [has room](Self::has_room).
     fn append(&mut self, engine: &mut dyn Engine, cq: CqId) -> Result<usize> {
+        assert!(self.has_room());
         if self.is_empty() {
-            self.next = 0;
-            self.end = 0;
+            self.next = self.start;
+            self.end = self.start;
         }
-        let count = engine.poll(cq, &mut self.entries[self.end / ENTRY..])?;
-        self.end += count * ENTRY;
-        Ok(count)
+        // SAFETY: the room was just checked, and a device fills no more than it is given.
+        unsafe {
+            let count = engine.poll(cq, self.end.cast::<[_; POLL_BATCH]>().as_mut())?;
+            self.end = self.end.add(count);
+            Ok(count)
+        }
+    }
+}
+
+impl Drop for Polled {
+    fn drop(&mut self) {
+        // SAFETY: it is the box that `new` leaked.
+        drop(unsafe { Box::from_raw(self.start.cast::<Entries>().as_ptr()) });
     }
 }
 
@@ -134,20 +185,18 @@ impl Worker {
     fn poll_device(&mut self) -> Result<bool> {
         self.submit();
         let polled = &mut self.polled;
-        if polled.quick_left <= 0 {
+        if polled.end >= polled.quick_until {
             return self.poll_fully();
         }
-        if polled.needs_host {
-            self.engine.progress()?;
-        }
-        let count = self.engine.poll(polled.only_cq, &mut polled.entries[..])?;
+        // SAFETY: a whole batch fits behind `quick_until`.
+        let room = unsafe { polled.end.cast::<[_; POLL_BATCH]>().as_mut() };
+        let count = self.engine.progress_and_poll(polled.only_cq, room)?;
         if count == 0 {
             self.use_lull()?;
             return Ok(false);
         }
-        polled.next = 0;
-        polled.end = count * ENTRY;
-        polled.quick_left -= count as isize;
+        // SAFETY: a device fills no more than it is given.
+        polled.end = unsafe { polled.end.add(count) };
         Ok(true)
     }
 
@@ -170,8 +219,7 @@ impl Worker {
     fn poll_fully(&mut self) -> Result<bool> {
         self.progress()?;
         if self.queues.len() == 1 {
-            self.polled.only_cq = self.queues.id(0);
-            self.polled.quick_left = QUICK_COMPLETIONS;
+            self.polled.begin_quick_polls(self.queues.id(0));
         }
         self.gather()?;
         Ok(!self.polled.is_empty())
@@ -181,13 +229,28 @@ impl Worker {
     #[cold]
     #[inline(never)]
     fn settle_or_poll(&mut self) -> Result<()> {
-        self.settle();
+        self.settle_next_event();
         // A poll that gives nothing must have sent what was posted, and have asked the device.
         if self.events.is_empty() {
             self.poll_fully()?;
-            self.settle();
+            self.settle_next_event();
         }
         Ok(())
+    }
+
+    /// Settles completions until one makes an event, and leaves the rest for the short way if it can.
+    fn settle_next_event(&mut self) {
+        let mut is_shared = false;
+        while self.events.is_empty()
+            && let Some(done) = self.polled.pop()
+        {
+            is_shared = WrId::unpack(done.id).is_some_and(|id| id.opcode == Opcode::SharedReceive);
+            self.settle_one(&done);
+        }
+        // More of an SRQ's are likely to follow, and none of them is plain.
+        if is_shared || self.events.len() > 1 {
+            self.settle();
+        }
     }
 
     /// Sends what is due, and lets the device work. It queues no event.
@@ -207,8 +270,7 @@ impl Worker {
     pub(super) fn gather(&mut self) -> Result<bool> {
         let mut found = false;
         for index in 0..self.queues.len() {
-            // No CQ is crowded out by those before it.
-            if self.polled.end / ENTRY > POLL_BATCH / 2 {
+            if !self.polled.has_room() {
                 self.settle();
             }
             found |= self.polled.append(&mut *self.engine, self.queues.id(index))? > 0;

@@ -11,17 +11,19 @@
 //!
 //! [`Batch`]: super::batch::Batch
 
-use pinwise_verbs::{Engine, Op, SendFlags, SendRequest, Target};
+use std::hint::cold_path;
+
+use pinwise_verbs::{Engine, Op, Segment, SendFlags, SendRequest, Target};
 
 use super::{
     ConnectionId, Request, Worker,
     batch::Batch,
+    conn_mut,
     connection::{Conn, Failure, RequestInfo},
     refusals::{
         beyond_remote, cannot_post, not_allowed, too_long, too_many_segments, unpaged, unregistered,
     },
     request::Opcode,
-    unknown_connection,
 };
 use crate::{
     Device, Error, Refused, Result,
@@ -49,20 +51,23 @@ impl Worker {
     ) -> Result<(), Refused<Request<M>>> {
         let id = connection.into();
         let opcode = Opcode::of(&request.op);
-        if let Some(piece) = request.memory.only() {
-            if self.conns.posting_id() != id {
-                self.switch_batch(id);
-            }
-            let len = piece.len(Extent::InUse);
-            let batch = &mut self.batch;
-            if let Some(conn) = self.conns.posting(id)
-                && let Some(inline) = describe_usual(conn, batch, &request, piece)
+        if request.memory.only().is_some() {
+            // The piece is read after the switch, whose call would make the compiler read it again.
+            if (self.conns.posting_id() == id || self.switch_batch(id))
+                && let Some(piece) = request.memory.only()
+                && let len = piece.len(Extent::InUse)
+                && len <= request.remote_len
+                // SAFETY: it is the one that `id` names, and only gets a request.
+                && let conn = unsafe { self.conns.posting() }
+                && let Some(usual) = describe_usual(conn, &mut self.batch, &request, piece)
             {
+                let (segment, inline) = usual;
+                let staged = Staged { len, segments: 1, last: Some(segment), inline };
                 // SAFETY: it has passed the checks, and the batch has room for it.
-                unsafe { commit(conn, batch, opcode, request, len, 1, inline) };
+                unsafe { commit(conn, &mut self.batch, opcode, request, staged) };
                 return Ok(());
             }
-            std::hint::cold_path();
+            cold_path();
         }
         self.stage(id, opcode, request.rebuilt())
     }
@@ -79,8 +84,9 @@ impl Worker {
         if self.conns.posting_id() != id || !self.batch.has_room_for_list(shape) {
             self.switch_batch(id);
         }
-        let Some(conn) = self.conns.posting(id) else {
-            return Err(Refused::new(unknown_connection(), request));
+        let conn = match conn_mut(&mut self.conns, id) {
+            Ok(conn) => conn,
+            Err(error) => return Err(Refused::new(error, request)),
         };
         if shape.borrowed > 0 && self.batch.is_empty() {
             self.batch.reserve_copies(conn.inline);
@@ -95,19 +101,20 @@ impl Worker {
             Ok(inline) => inline,
             Err(error) => return Err(Refused::new(error, request)),
         };
+        let staged = Staged { len: shape.len, segments: shape.segments, last: None, inline };
         // SAFETY: as above.
-        unsafe { commit(conn, batch, opcode, request, shape.len, shape.segments, inline) };
+        unsafe { commit(conn, batch, opcode, request, staged) };
         Ok(())
     }
 
-    /// Submits what is staged, and begins a batch for the connection at the index of `id`.
+    /// Submits what is staged, and begins a batch for a connection. Says whether `id` names one.
     #[cold]
     #[inline(never)]
-    fn switch_batch(&mut self, id: ConnectionId) {
+    fn switch_batch(&mut self, id: ConnectionId) -> bool {
         self.submit();
-        if let Some(conn) = self.conns.post_to(id.index()) {
-            self.batch.qp = conn.qp.id;
-        }
+        let Some(conn) = self.conns.post_to(id) else { return false };
+        self.batch.qp = conn.qp.id;
+        true
     }
 
     /// Hands the queued requests to the device as one list, which on a card rings one doorbell and
@@ -116,10 +123,10 @@ impl Worker {
     #[doc(alias = "doorbell")]
     #[inline(always)]
     pub fn submit(&mut self) {
-        if self.batch.is_empty() {
-            return;
-        }
-        if self.batch.stranded.is_some() {
+        if !self.batch.is_ready() {
+            if self.batch.is_empty() {
+                return;
+            }
             self.signal_last();
         }
         let qp = self.batch.qp;
@@ -129,7 +136,7 @@ impl Worker {
         // keyed in its domain, or inline and readable. Its `InFlight` holds the memory until it is
         // retired, and only a `Sink`, which nobody can borrow meanwhile, is written.
         if let Err(error) = unsafe { self.engine.post_send(qp, requests, segments) } {
-            self.fail_batch(error);
+            self.fail_post(self.conns.posting_id(), error);
         }
     }
 
@@ -141,17 +148,17 @@ impl Worker {
         let conn = &mut self.conns[index];
         let posted = conn.sends.posted();
         let age = |number: u32| posted.wrapping_sub(number);
-        if self.batch.stranded.take().is_some_and(|it| age(it) < age(conn.last_signalled)) {
+        if self.batch.take_stranded().is_some_and(|it| age(it) < age(conn.last_signalled)) {
             self.batch.signal_last();
             conn.last_signalled = posted;
         }
     }
 
+    /// Stops a connection to which the device has refused a post.
     #[cold]
     #[inline(never)]
-    fn fail_batch(&mut self, error: Error) {
-        let index = self.conns.posting_id().index();
-        self.conns[index].fail(&mut *self.engine, Failure::Post(error));
+    pub(super) fn fail_post(&mut self, id: ConnectionId, error: Error) {
+        self.conns[id.index()].fail(&mut *self.engine, Failure::Post(error));
     }
 
     /// Sends every queued request (`ibv_post_send`), as far as the network takes them without
@@ -180,7 +187,7 @@ impl Conn {
             if number.wrapping_sub(self.last_signalled) < self.longest_run {
                 return flags;
             }
-            std::hint::cold_path();
+            cold_path();
         }
         self.last_signalled = number;
         flags | SendFlags::SIGNALLED
@@ -197,49 +204,57 @@ impl Conn {
     }
 }
 
+/// The SGEs of a request that has passed the checks.
+struct Staged {
+    len: usize,
+    segments: usize,
+    /// The last of them, unless the batch has them all.
+    last: Option<Segment>,
+    /// The flag that says whether they are inline.
+    inline: SendFlags,
+}
+
 /// Takes a request's memory and stages it. Nothing can refuse it any more.
 ///
 /// # Safety
 ///
-/// The batch is this connection's, and has room for the request, whose SGEs it has just been given.
+/// The batch is this connection's, and has room for the request, whose SGEs are as `staged` says.
 #[inline(always)]
 unsafe fn commit<M: Memory>(
     conn: &mut Conn,
     batch: &mut Batch,
     opcode: Opcode,
     request: Request<M>,
-    len: usize,
-    segments: usize,
-    inline: SendFlags,
+    staged: Staged,
 ) {
     let Request { memory, op, flags, tag, .. } = request;
+    let Staged { len, segments, last, inline } = staged;
     let number = conn.sends.posted().wrapping_add(1);
-    let report = flags.contains(SendFlags::SIGNALLED);
-    let flags = conn.signal(number, flags | inline);
     let id = conn.wr_id(opcode, number);
-    let info = RequestInfo::new(tag, len as u32, opcode);
+    let report = flags.contains(SendFlags::SIGNALLED) && !opcode.is_internal();
+    let info = RequestInfo { tag, len: len as u32 };
+    // This comes before any store, after which all that the checks have read would be read again.
     if conn.sends.add(id, memory, Extent::InUse, info, report) && !report {
-        batch.stranded = Some(number);
+        batch.strand(number);
     }
+    let flags = conn.signal(number, flags | inline);
     // SAFETY: the caller's promise.
-    unsafe { batch.push(SendRequest { id, op, flags, segments: segments as u16 }) };
+    unsafe { batch.push(SendRequest { id, op, flags, segments: segments as u16 }, last) };
 }
 
-/// Stages the SGE of a request whose one `piece` passes every check by the shortest way, and returns
-/// the flag that says whether that is inline. The batch then has room for the request.
+/// The SGE of a request whose one `piece` passes every check by the shortest way, and the flag that
+/// says whether that is inline. The batch then has room for the request.
 #[inline(always)]
 fn describe_usual<M>(
     conn: &Conn,
     batch: &mut Batch,
     request: &Request<M>,
     piece: Piece<'_>,
-) -> Option<SendFlags> {
+) -> Option<(Segment, SendFlags)> {
     let opcode = Opcode::of(&request.op);
     let len = piece.len(Extent::InUse);
-    if !batch.has_room(0)
-        || conn.usual & opcode.bit() == 0
-        || conn.sends.outstanding() >= conn.send_depth
-        || len > request.remote_len
+    if !batch.has_room()
+        || conn.sends.outstanding() >= *conn.usual_depths.get(opcode as usize)?
         || is_bad_atomic(&request.op, len, 1)
     {
         return None;
@@ -252,20 +267,16 @@ fn describe_usual<M>(
         }
     } else if last < conn.inline {
         let bytes = piece.inline_bytes()?;
-        if matches!(bytes, InlineBytes::Borrowed(_)) && !batch.has_room(len) {
+        if matches!(bytes, InlineBytes::Borrowed(_)) && !batch.has_room_to_copy(len) {
             return None;
         }
         // SAFETY: the room was just checked.
-        unsafe { batch.push_inline(bytes, len) };
-        return Some(SendFlags::INLINE);
+        return Some((unsafe { batch.inline(bytes, len) }, SendFlags::INLINE));
     }
     if last >= conn.max_message {
         return None;
     }
-    let segment = piece.by_usual_key(Extent::InUse, conn.domain)?;
-    // SAFETY: the room was checked first.
-    unsafe { batch.push_segment(segment) };
-    Some(SendFlags::empty())
+    Some((piece.by_usual_key(Extent::InUse, conn.domain)?, SendFlags::empty()))
 }
 
 #[inline(always)]
@@ -346,14 +357,16 @@ unsafe fn describe(
         if keyed && !(opcode == Opcode::Read && conn.opens_targets) {
             return Ok(SendFlags::empty());
         }
-        batch.forget_segments(mark);
+        // SAFETY: only those SGEs have been staged since, here and below.
+        let forget = |batch: &mut Batch| unsafe { batch.forget_segments(mark) };
+        forget(batch);
         if keyed {
             // SAFETY: the caller's promise. A read's memory is a sink, and it is keyed.
             let opened = unsafe {
                 let push = |segment| batch.push_segment(segment);
                 conn.sends.open_targets(memory, &conn.cold.domain, push)
             };
-            opened.inspect_err(|_| batch.forget_segments(mark))?;
+            opened.inspect_err(|_| forget(batch))?;
             return Ok(SendFlags::empty());
         }
         if !fits_inline {
@@ -361,6 +374,9 @@ unsafe fn describe(
         }
     }
     // SAFETY: the caller's promise.
-    segments::by_pointer(memory, |bytes, len| unsafe { batch.push_inline(bytes, len) });
+    segments::by_pointer(memory, |bytes, len| unsafe {
+        let segment = batch.inline(bytes, len);
+        batch.push_segment(segment);
+    });
     Ok(SendFlags::INLINE)
 }

@@ -10,7 +10,7 @@ use pinwise_verbs::{RecvRequest, Segment};
 
 use super::{
     ConnectionId, SharedReceives, Worker, conn_mut,
-    connection::{Conn, Failure, RequestInfo},
+    connection::{Conn, RequestInfo},
     refusals::{
         cannot_post, cannot_receive, queue_full, too_long, too_many_segments, unpaged, unregistered,
     },
@@ -111,7 +111,7 @@ impl ReceiveQueue for Conn {
     fn add(&mut self, sink: impl Sink, tag: u64) -> u64 {
         let opcode = Opcode::Receive;
         let id = self.wr_id(opcode, self.receives.posted().wrapping_add(1));
-        self.receives.add(id, sink, Extent::Capacity, RequestInfo::new(tag, 0, opcode), true);
+        self.receives.add(id, sink, Extent::Capacity, RequestInfo { tag, len: 0 }, true);
         id
     }
 }
@@ -134,7 +134,7 @@ impl ReceiveQueue for SharedQueue {
     #[inline(always)]
     fn add(&mut self, sink: impl Sink, tag: u64) -> u64 {
         let opcode = Opcode::SharedReceive;
-        let number = self.in_flight.add(sink, RequestInfo::new(tag, 0, opcode));
+        let number = self.in_flight.add(sink, RequestInfo { tag, len: 0 });
         WrId { owner: self.id.index(), opcode, number }.pack()
     }
 }
@@ -187,15 +187,16 @@ impl Worker {
         tag: u64,
     ) -> Result<(), Refused<M>> {
         let id = connection.into();
-        if let Some(conn) = self.conns.find(id)
+        // SAFETY: it only gets a receive.
+        if let Some(conn) = unsafe { self.conns.receiving(id) }
             && let Some(segment) = conn.describe_usual(&sink)
         {
-            let request = RecvRequest { id: conn.add(sink, tag), segments: 1 };
+            let segments = [segment];
+            let requests = [RecvRequest { id: conn.add(sink, tag), segments: 1 }];
             // SAFETY: the queue has a free slot, the SGE is keyed in its domain, and
             // `conn.receives` holds the memory, which nobody can borrow, until it is retired.
-            if let Err(error) = unsafe { self.engine.post_recv(conn.qp.id, &[request], &[segment]) }
-            {
-                conn.fail(&mut *self.engine, Failure::Post(error));
+            if let Err(error) = unsafe { self.engine.post_recv(conn.qp.id, &requests, &segments) } {
+                self.fail_post(id, error);
             }
             return Ok(());
         }
@@ -251,13 +252,13 @@ impl Worker {
             Err(error) => Err(Refused::new(error, sink)),
         });
         if !list.requests.is_empty() {
-            let conn = &mut self.conns[id.index()];
+            let conn = &self.conns[id.index()];
             // SAFETY: each request has a free slot, fits the queue and is keyed in its domain, and
             // `conn.receives` holds the memory, which nobody can borrow, until it is retired.
             let posted =
                 unsafe { self.engine.post_recv(conn.qp.id, &list.requests, &list.segments) };
             if let Err(error) = posted {
-                conn.fail(&mut *self.engine, Failure::Post(error));
+                self.fail_post(id, error);
             }
         }
         outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))

@@ -3,14 +3,14 @@
 //! Tables grow with use, but are charged as if full when a worker, a listener or a queue is made.
 //! So the data path charges nothing, and cannot be refused.
 
-use pinwise_verbs::{self as verbs, QpId, QueueShape, RecvRequest, Segment};
+use pinwise_verbs::{QpId, QueueShape, RecvRequest, Segment};
 
 use super::{
     ConnectionId, Event, Worker,
     batch::Batch,
     connection::{Conn, ConnCold, RequestInfo},
     handles::Dropped,
-    poll::POLL_BATCH,
+    poll::Polled,
     table::Conns,
 };
 use crate::{
@@ -57,7 +57,7 @@ pub(super) fn receives_in_passing(depth: u32, segments: u32) -> usize {
 }
 
 fn flight_bytes(depth: u32, segments: u32) -> usize {
-    in_flight::most_bytes(depth, segments.min(64).next_power_of_two())
+    in_flight::most_bytes::<RequestInfo>(depth, segments.min(64).next_power_of_two())
 }
 
 impl Worker {
@@ -67,7 +67,7 @@ impl Worker {
         device.raw().queue_bytes(QueueShape::Engine)
             + size_of::<Self>()
             + Batch::BYTES
-            + POLL_BATCH * size_of::<verbs::Completion>()
+            + Polled::BYTES
             + SPARE_EVENTS * size_of::<Event>()
     }
 

@@ -13,7 +13,6 @@ impl Conn {
     #[cold]
     pub(super) fn refuse_for_room(&mut self) -> Error {
         self.owes_writable = true;
-        self.is_plain = false;
         queue_full()
     }
 }

@@ -213,6 +213,9 @@ pub(super) enum Opcode {
 }
 
 impl Opcode {
+    /// How many of them a [`Request`] can have. Those come first.
+    pub(super) const OF_REQUESTS: usize = Self::Bind as usize;
+
     /// In the order of their numbers, by which [`WrId::unpack`] indexes it.
     pub(super) const ALL: [Self; 14] = [
         Self::Send,
@@ -251,7 +254,7 @@ impl Opcode {
         1 << self as u16
     }
 
-    /// Whether the worker posts it for ends of its own, and so does not report it.
+    /// Whether the worker posts it for ends of its own, and so keeps no record of it.
     #[inline(always)]
     pub(super) fn is_internal(self) -> bool {
         matches!(self, Self::Bind | Self::Invalidate | Self::Keepalive)
@@ -264,7 +267,7 @@ impl Opcode {
     }
 
     #[inline(always)]
-    pub(super) fn operation(self) -> Operation {
+    pub(super) const fn operation(self) -> Operation {
         match self {
             Self::Send | Self::SendImmediate | Self::SendInvalidate => Operation::Send,
             Self::Write | Self::WriteImmediate | Self::Keepalive => Operation::Write,
@@ -366,6 +369,21 @@ impl WrId {
         Opcode::ALL[(id >> 32) as usize & 15]
     }
 
+    /// The operation of a packed id. It cannot panic, so a caller who does not look pays nothing.
+    #[inline(always)]
+    pub(super) fn operation_of(id: u64) -> Operation {
+        const OPERATIONS: [Operation; 16] = {
+            let mut operations = [Operation::Send; 16];
+            let mut index = 0;
+            while index < Opcode::ALL.len() {
+                operations[index] = Opcode::ALL[index].operation();
+                index += 1;
+            }
+            operations
+        };
+        OPERATIONS[(id >> 32) as usize & 15]
+    }
+
     /// Whether a packed id has one of the eight opcodes that a [`Request`] can have.
     #[inline(always)]
     pub(super) fn is_of_request(id: u64) -> bool {
@@ -389,6 +407,7 @@ mod tests {
         for opcode in Opcode::ALL {
             let id = WrId { owner: (1 << 24) - 1, opcode, number: u32::MAX };
             assert_eq!(WrId::unpack(id.pack()), Some(id));
+            assert_eq!(WrId::operation_of(id.pack()), opcode.operation());
         }
     }
 }

@@ -7,30 +7,30 @@
 //! its queue. A failed connection's requests all wait for the second, so that each is reported
 //! once, in order, and with the cause.
 
-use std::{collections::VecDeque, mem};
+use std::{collections::VecDeque, hint::cold_path, mem};
 
 use pinwise_verbs::{self as verbs, Extra};
 
 use super::{
     Completion, ConnectionId, Event, Operation, Worker,
     connection::{Conn, Failure, RequestInfo, State},
-    event::{Arrived, Outcome, Owned},
+    event::Arrived,
     handles::SharedId,
     lend,
     request::{Opcode, WrId},
 };
 use crate::{
     Error, ErrorKind, Status,
-    memory::in_flight::{BufferChain, RetiredBuffers},
+    memory::in_flight::{BufferChain, RetiredBuffers, Returned},
 };
 
 /// What a successful completion lets a [plain](Conn::is_plain) connection retire next.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Plain {
     /// Its own request, which has the send queue's oldest record.
     Send,
-    /// That record, which is of an earlier, unsignalled request with a buffer.
-    EarlierSend,
+    /// That record, which is of an earlier, unsignalled request with a buffer and this `wr_id`.
+    EarlierSend(u64),
     /// Its own receive, which is the oldest.
     Receive,
 }
@@ -39,28 +39,27 @@ impl Plain {
     /// Compares whole ids, which have the connection and the queue in them.
     #[inline(always)]
     fn of(conn: &Conn, id: u64) -> Option<Self> {
-        if !conn.is_plain {
-            return None;
+        if conn.sends.is_oldest(id) {
+            return Some(Self::Send);
         }
-        if let Some(oldest) = conn.sends.oldest_id() {
-            if oldest == id {
-                return Some(Self::Send);
-            }
-            // Only the ids of the outstanding requests with its opcode follow the oldest so closely.
-            // Where numbers wrap, those with the next opcode do, so that must be no receive's. A
-            // plain connection has no keepalive outstanding.
-            const { assert!(Opcode::Receive as u16 == Opcode::Keepalive as u16 + 1) };
-            if id.wrapping_sub(oldest) <= conn.sends.posted().wrapping_sub(oldest as u32).into() {
-                return Some(Self::EarlierSend);
-            }
+        if conn.receives.is_oldest(id) {
+            return Some(Self::Receive);
         }
-        (conn.receives.oldest_id() == Some(id)).then_some(Self::Receive)
+        // Only the ids of the outstanding requests with its opcode follow the oldest so closely.
+        // Where numbers wrap, those with the next opcode do, so that must be no receive's. A
+        // keepalive has no record.
+        const { assert!(Opcode::Receive as u16 == Opcode::Keepalive as u16 + 1) };
+        let oldest = conn.sends.oldest_id()?;
+        let later = conn.sends.posted().wrapping_sub(oldest as u32);
+        (id.wrapping_sub(oldest) <= later.into()).then_some(Self::EarlierSend(oldest))
     }
 }
 
 impl Worker {
     /// Retires the next request that the oldest waiting completion vouches for, if that makes one
     /// event and has no other consequence. Otherwise it does nothing.
+    ///
+    /// The worker's own requests have no records, so their completions never end here.
     ///
     /// # Safety
     ///
@@ -73,42 +72,48 @@ impl Worker {
             return None;
         }
         let id = done.id;
-        let next = match self.conns.recent().and_then(|conn| Plain::of(conn, id)) {
+        // SAFETY: retiring a request leaves a connection plain.
+        let next = match unsafe { self.conns.plain() }.and_then(|conn| Plain::of(conn, id)) {
             Some(next) => next,
             None => self.look_up_plain(id)?,
         };
-        // SAFETY: either way the recent connection is the one that was found.
-        let conn = unsafe { self.conns.recent().unwrap_unchecked() };
-        // SAFETY: the device is done with that queue's oldest record, as it completes in order. A
-        // plain connection opens no targets.
-        let completion = unsafe {
-            match next {
-                Plain::Receive => {
-                    let completion = retire_receive(conn, self.polled.front());
+        // SAFETY: either way the plain connection is the one that was found. The device is done with
+        // that queue's oldest record, as it completes in order. A plain connection opens no targets.
+        unsafe {
+            let conn = self.conns.plain().unwrap_unchecked();
+            let oldest = match next {
+                Plain::Send => {
                     self.polled.advance();
-                    completion
+                    id
                 }
-                Plain::Send | Plain::EarlierSend => {
-                    // The completion stays until the requests before its own have been given.
-                    if next == Plain::Send {
-                        self.polled.advance();
-                    }
-                    let (info, buffers) = conn.sends.retire_oldest();
-                    succeeded(conn.id, info, buffers.sent())
+                // The completion stays until the requests before its own have been given.
+                Plain::EarlierSend(oldest) => oldest,
+                // It may end a loan.
+                Plain::Receive if matches!(self.polled.front().extra, Extra::Invalidated(_)) => {
+                    cold_path();
+                    return None;
                 }
-            }
-        };
-        Some(Event::Completed(completion))
+                Plain::Receive => {
+                    return Some(Event::Completed(retire_receive(conn, id, self.polled.advance())));
+                }
+            };
+            let (info, buffers) = conn.sends.retire_oldest(oldest);
+            let operation = WrId::operation_of(oldest);
+            Some(Event::Completed(succeeded(conn.id, operation, info, buffers.sent())))
+        }
     }
 
-    /// What a success is, when it is not of the recent connection or not the usual.
+    /// What a success is, when it is not of the same connection as the last or not the usual.
     #[cold]
     #[inline(never)]
     fn look_up_plain(&mut self, id: u64) -> Option<Plain> {
-        self.conns.look_up(WrId::owner_of(id));
-        let conn = self.conns.recent().filter(|conn| conn.is_plain)?;
-        let is_behind = WrId::is_of_request(id) && conn.sends.has_record_before(id as u32);
-        Plain::of(conn, id).or(is_behind.then_some(Plain::EarlierSend))
+        self.conns.look_up_plain(WrId::owner_of(id));
+        // SAFETY: it is only looked at.
+        let conn = unsafe { self.conns.plain() }?;
+        Plain::of(conn, id).or_else(|| {
+            let oldest = conn.sends.oldest_id_through(id as u32);
+            oldest.filter(|_| WrId::is_of_request(id)).map(Plain::EarlierSend)
+        })
     }
 
     /// Turns all of the completions that wait into events.
@@ -122,24 +127,28 @@ impl Worker {
     #[inline(never)]
     fn settle_waiting(&mut self) {
         while let Some(done) = self.polled.pop() {
-            let Some(id) = WrId::unpack(done.id) else { continue };
-            if id.opcode == Opcode::SharedReceive {
-                self.retire_shared(id, &done);
-                continue;
-            }
-            let Some(conn) = self.conns.get_mut(id.owner) else { continue };
-            if done.status != Status::Success {
-                self.note_failure(id, &done);
-                continue;
-            }
-            if conn.send_failed && id.opcode != Opcode::Receive {
-                // siw may finish a write behind a read that then fails. Both count as flushed.
-                continue;
-            }
-            retire_through(conn, id, &done, &mut self.events);
-            if conn.loans.is_some() {
-                self.note_loans(id.owner, id.opcode, done.extra);
-            }
+            self.settle_one(&done);
+        }
+    }
+
+    /// Turns a completion into any number of events.
+    #[inline(always)]
+    pub(super) fn settle_one(&mut self, done: &verbs::Completion) {
+        let Some(id) = WrId::unpack(done.id) else { return };
+        if id.opcode == Opcode::SharedReceive {
+            return self.retire_shared(id, done);
+        }
+        let Some(conn) = self.conns.get_mut(id.owner) else { return };
+        if done.status != Status::Success {
+            return self.note_failure(id, done);
+        }
+        if conn.send_failed && id.opcode != Opcode::Receive {
+            // siw may finish a write behind a read that then fails. Both count as flushed.
+            return;
+        }
+        retire_through(conn, id, done, &mut self.events);
+        if conn.loans.is_some() {
+            self.note_loans(id.owner, id.opcode, done.extra);
         }
     }
 
@@ -169,7 +178,6 @@ impl Worker {
     fn note_failure(&mut self, id: WrId, done: &verbs::Completion) {
         let conn = &mut self.conns[id.owner];
         let first_send = id.opcode != Opcode::Receive && !mem::replace(&mut conn.send_failed, true);
-        conn.review();
         // A flush follows from something else, which the provider reports as the cause.
         if done.status == Status::Flushed || conn.cold.failure.is_some() {
             return;
@@ -204,7 +212,7 @@ impl Worker {
         let error = Error::new(ErrorKind::Request, message);
         report_receive(
             conn,
-            failed(connection, info, buffers.received(0), status, error),
+            failed(connection, Operation::Receive, info, buffers.received(0), status, error),
             &mut self.events,
         );
         if status != Status::Flushed {
@@ -318,11 +326,11 @@ impl Drop for Worker {
 ///
 /// # Safety
 ///
-/// There is one, and `done` says that it succeeded.
+/// It has this `id`, and `done` says that it succeeded.
 #[inline(always)]
-unsafe fn retire_receive(conn: &mut Conn, done: &verbs::Completion) -> Completion {
+unsafe fn retire_receive(conn: &mut Conn, id: u64, done: &verbs::Completion) -> Completion {
     // SAFETY: the caller's promise. Only reads have targets.
-    let (info, buffers) = unsafe { conn.receives.retire_oldest() };
+    let (info, buffers) = unsafe { conn.receives.retire_oldest(id) };
     received(conn, info, buffers, done)
 }
 
@@ -336,9 +344,9 @@ fn retire_through(
 ) {
     let connection = conn.id;
     if id.opcode == Opcode::Receive {
-        if conn.receives.oldest_id() == Some(done.id) {
+        if conn.receives.is_oldest(done.id) {
             // SAFETY: it is the oldest, and this is its completion.
-            let completion = unsafe { retire_receive(conn, done) };
+            let completion = unsafe { retire_receive(conn, done.id, done) };
             report_receive(conn, completion, events);
         }
         return;
@@ -351,19 +359,19 @@ fn retire_through(
     // buffers come from that queue.
     unsafe {
         conn.sends.retire(id.number, |id, info, buffers| {
-            if wanted && !WrId::opcode_of(id).is_internal() {
-                events.push_back(Event::Completed(succeeded(connection, info, buffers.sent())));
+            if wanted {
+                let completion =
+                    succeeded(connection, WrId::operation_of(id), info, buffers.sent());
+                events.push_back(Event::Completed(completion));
             }
         });
     }
     // The keepalive borrowed a slot for as long as it was outstanding.
     if id.opcode == Opcode::Keepalive {
         conn.send_depth -= 1;
-        conn.review();
     }
     if conn.owes_writable && wanted && conn.sends.outstanding() < conn.send_depth {
         conn.owes_writable = false;
-        conn.review();
         events.push_back(Event::Writable(connection));
     }
 }
@@ -395,7 +403,7 @@ unsafe fn flush(conn: &mut Conn, error: &Error, events: &mut VecDeque<Event>) {
     for in_flight in [&mut conn.sends, &mut conn.receives] {
         let report = |id, info, buffers: RetiredBuffers| {
             let opcode = WrId::opcode_of(id);
-            if conn.orphaned || opcode.is_internal() {
+            if conn.orphaned {
                 return;
             }
             let (status, error) = match failed_first {
@@ -417,7 +425,8 @@ unsafe fn flush(conn: &mut Conn, error: &Error, events: &mut VecDeque<Event>) {
                 // SAFETY: the opcode is the one that they were posted with.
                 _ => unsafe { buffers.sent() },
             };
-            events.push_back(Event::Completed(failed(conn.id, info, buffers, status, error)));
+            let completion = failed(conn.id, opcode.operation(), info, buffers, status, error);
+            events.push_back(Event::Completed(completion));
         };
         // SAFETY: the caller's promise.
         unsafe { in_flight.retire(in_flight.posted(), report) };
@@ -425,13 +434,19 @@ unsafe fn flush(conn: &mut Conn, error: &Error, events: &mut VecDeque<Event>) {
 }
 
 #[inline(always)]
-fn succeeded(connection: ConnectionId, info: RequestInfo, buffers: BufferChain) -> Completion {
+fn succeeded(
+    connection: ConnectionId,
+    operation: Operation,
+    info: RequestInfo,
+    buffers: BufferChain,
+) -> Completion {
     Completion {
         connection,
         tag: info.tag,
-        outcome: info.outcome,
+        returned: Returned::succeeded(buffers),
         extra: Arrived::NOTHING,
-        owned: Owned { error: None, buffers },
+        len: info.len,
+        operation,
     }
 }
 
@@ -443,7 +458,7 @@ fn received(
     done: &verbs::Completion,
 ) -> Completion {
     if conn.datagrams {
-        std::hint::cold_path();
+        cold_path();
         // A device writes all, some or none of the header, and the rest is whatever was there.
         buffers.blank(verbs::UD_HEADER_BYTES);
     }
@@ -451,7 +466,7 @@ fn received(
     let mut filled = done.len;
     let mut extra = Arrived::NOTHING;
     if !matches!(done.extra, Extra::None) {
-        std::hint::cold_path();
+        cold_path();
         extra = done.extra.into();
         // A write with immediate data gives the write's length, but puts nothing in the receive's
         // memory.
@@ -460,21 +475,20 @@ fn received(
             filled = 0;
         }
     }
-    let mut completion = succeeded(conn.id, info, buffers.received(filled as usize));
-    completion.outcome = Outcome { len: done.len, operation, status: Status::Success };
+    let mut completion = succeeded(conn.id, operation, info, buffers.received(filled as usize));
+    completion.len = done.len;
     completion.extra = extra;
     completion
 }
 
 fn failed(
     connection: ConnectionId,
+    operation: Operation,
     info: RequestInfo,
     buffers: BufferChain,
     status: Status,
     error: Error,
 ) -> Completion {
-    let mut completion = succeeded(connection, info, buffers);
-    completion.outcome = Outcome { len: 0, status, ..info.outcome };
-    completion.owned.error = Some(error);
-    completion
+    let returned = Returned::failed(buffers, status, error);
+    Completion { connection, returned, tag: info.tag, extra: Arrived::NOTHING, len: 0, operation }
 }

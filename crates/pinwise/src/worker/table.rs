@@ -1,8 +1,8 @@
 //! A worker's connections, by their indices.
 //!
 //! Each lies in a box of its own, so the table can remember by pointer the one that was last posted
-//! to and the one that was last looked up. Reaching those takes one comparison. The `unsafe` code
-//! keeps those pointers from outliving their boxes, and the interface is safe.
+//! to, the one that was last given a receive, and the one that last completed a request. Reaching
+//! those takes one comparison. The `unsafe` code keeps those pointers from outliving their boxes.
 
 use std::{
     ops::{Index, IndexMut},
@@ -17,16 +17,19 @@ use super::{ConnectionId, connection::Conn};
 #[derive(Clone, Copy)]
 struct Remembered {
     id: ConnectionId,
-    conn: Option<NonNull<Conn>>,
+    conn: NonNull<Conn>,
 }
 
-const NOBODY: Remembered = Remembered { id: ConnectionId::NONE, conn: None };
+const NOBODY: Remembered = Remembered { id: ConnectionId::NONE, conn: NonNull::dangling() };
 
 // Invariant: each pointer is of a leaked box, which the table owns. Every reference to a connection
 // is made from that pointer, and borrows the table.
 pub(super) struct Conns {
     posting: Remembered,
-    recent: Remembered,
+    receiving: Remembered,
+    /// A connection that [is plain](Conn::is_plain). It is forgotten whenever any connection is
+    /// borrowed for more than adding or retiring a request, so it cannot cease to be plain unnoticed.
+    plain: Option<NonNull<Conn>>,
     all: Slab<NonNull<Conn>>,
 }
 
@@ -38,7 +41,7 @@ impl Conns {
     pub(super) const ENTRY_BYTES: usize = 2 * size_of::<usize>();
 
     pub(super) fn new() -> Self {
-        Self { posting: NOBODY, recent: NOBODY, all: Slab::new() }
+        Self { posting: NOBODY, receiving: NOBODY, plain: None, all: Slab::new() }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -65,8 +68,9 @@ impl Conns {
 
     pub(super) fn remove(&mut self, index: usize) {
         let conn = self.all.remove(index);
-        for remembered in [&mut self.posting, &mut self.recent] {
-            if remembered.conn == Some(conn) {
+        self.plain = None;
+        for remembered in [&mut self.posting, &mut self.receiving] {
+            if remembered.conn == conn {
                 *remembered = NOBODY;
             }
         }
@@ -82,6 +86,7 @@ impl Conns {
 
     #[inline]
     pub(super) fn get_mut(&mut self, index: usize) -> Option<&mut Conn> {
+        self.plain = None;
         // SAFETY: the invariant.
         self.all.get_mut(index).map(|conn| unsafe { conn.as_mut() })
     }
@@ -92,22 +97,26 @@ impl Conns {
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Conn> {
+        self.plain = None;
         // SAFETY: the invariant, and each box is met once.
         self.all.iter_mut().map(|(_, conn)| unsafe { conn.as_mut() })
     }
 
+    /// The connection that `id` names, if there is one.
     #[inline]
-    fn remember(&self, index: usize) -> Remembered {
-        let Some(&conn) = self.all.get(index) else { return NOBODY };
-        // SAFETY: the invariant.
-        Remembered { id: unsafe { conn.as_ref() }.id, conn: Some(conn) }
+    fn remember(&self, id: ConnectionId) -> Remembered {
+        match self.all.get(id.index()) {
+            // SAFETY: the invariant.
+            Some(&conn) if unsafe { conn.as_ref() }.id == id => Remembered { id, conn },
+            _ => NOBODY,
+        }
     }
 
-    /// Makes the connection at `index`, if any, the one that is [posted to](Self::posting).
+    /// Makes the connection that `id` names, if any, the one that is [posted to](Self::posting).
     #[inline]
-    pub(super) fn post_to(&mut self, index: usize) -> Option<&mut Conn> {
-        self.posting = self.remember(index);
-        self.get_mut(index)
+    pub(super) fn post_to(&mut self, id: ConnectionId) -> Option<&Conn> {
+        self.posting = self.remember(id);
+        self.get(id.index()).filter(|conn| conn.id == id)
     }
 
     #[inline(always)]
@@ -115,40 +124,59 @@ impl Conns {
         self.posting.id
     }
 
-    /// The connection that is posted to, if `id` names it.
+    /// The connection that is posted to.
+    ///
+    /// # Safety
+    ///
+    /// There is one, and the caller leaves it as [plain](Conn::is_plain) as it is.
     #[inline(always)]
-    pub(super) fn posting(&mut self, id: ConnectionId) -> Option<&mut Conn> {
-        debug_assert!(id != ConnectionId::NONE);
-        // SAFETY: the invariant. No connection's id is `NONE`, and no other has a null pointer.
-        (self.posting.id == id).then(|| unsafe { self.posting.conn.unwrap_unchecked().as_mut() })
-    }
-
-    /// Makes the connection at `index`, if any, the [recent](Self::recent) one.
-    #[inline(always)]
-    pub(super) fn look_up(&mut self, index: usize) {
-        self.recent = self.remember(index);
-    }
-
-    /// The connection that was last looked up.
-    #[inline(always)]
-    pub(super) fn recent(&mut self) -> Option<&mut Conn> {
+    pub(super) unsafe fn posting(&mut self) -> &mut Conn {
+        debug_assert!(self.posting.id != ConnectionId::NONE);
         // SAFETY: the invariant.
-        self.recent.conn.map(|mut conn| unsafe { conn.as_mut() })
+        unsafe { self.posting.conn.as_mut() }
     }
 
-    /// The connection that `id` names, which becomes the recent one.
+    #[cold]
+    #[inline(never)]
+    fn receive_on(&mut self, id: ConnectionId) -> bool {
+        self.receiving = self.remember(id);
+        self.receiving.id == id
+    }
+
+    /// The connection that `id` names, to give it a receive.
+    ///
+    /// # Safety
+    ///
+    /// The caller leaves it as [plain](Conn::is_plain) as it is.
     #[inline(always)]
-    pub(super) fn find(&mut self, id: ConnectionId) -> Option<&mut Conn> {
+    pub(super) unsafe fn receiving(&mut self, id: ConnectionId) -> Option<&mut Conn> {
         debug_assert!(id != ConnectionId::NONE);
-        if self.recent.id != id {
-            std::hint::cold_path();
-            self.look_up(id.index());
-            if self.recent.id != id {
-                return None;
-            }
+        if self.receiving.id != id && !self.receive_on(id) {
+            return None;
         }
-        // SAFETY: as in `posting`.
-        Some(unsafe { self.recent.conn.unwrap_unchecked().as_mut() })
+        // SAFETY: the invariant, as `id` is not `NONE`.
+        Some(unsafe { self.receiving.conn.as_mut() })
+    }
+
+    /// Makes the connection at `index` the [plain](Self::plain) one, if it is plain.
+    #[inline]
+    pub(super) fn look_up_plain(&mut self, index: usize) {
+        // SAFETY: the invariant.
+        self.plain =
+            self.all.get(index).copied().filter(|conn| unsafe { conn.as_ref() }.is_plain());
+    }
+
+    /// The connection that was last looked up, if it is known to be plain.
+    ///
+    /// # Safety
+    ///
+    /// The caller leaves it so.
+    #[inline(always)]
+    pub(super) unsafe fn plain(&mut self) -> Option<&mut Conn> {
+        // SAFETY: the invariant.
+        let conn = unsafe { self.plain?.as_mut() };
+        debug_assert!(conn.is_plain());
+        Some(conn)
     }
 }
 

@@ -23,9 +23,15 @@ impl Worker {
     /// that it sleeps on, and takes one more file descriptor from then on.
     pub async fn wait_tokio(&mut self) -> Result<Event> {
         tokio::task::coop::consume_budget().await;
+        let mut idle_since = None;
         loop {
             if let Some(event) = self.poll()? {
+                self.end_wait(idle_since);
                 return Ok(event);
+            }
+            if self.polls_on(&mut idle_since) {
+                tokio::task::yield_now().await;
+                continue;
             }
             let due = self.arm(crate::Wake::Any)?;
             let slept = self.sleep_until(due).await;

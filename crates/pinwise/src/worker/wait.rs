@@ -5,7 +5,6 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -17,11 +16,7 @@ use rustix::{
 use super::{
     Completion, ConnectionId, Event, Incoming, Listener, Worker, connection::State, request::WrId,
 };
-use crate::{Error, ErrorKind, Features, Result, Wake};
-
-/// How long a wait polls shared memory before it sleeps. A peer answers there in less time than
-/// falling asleep and being woken take.
-const SHARED_MEMORY_SPIN: Duration = Duration::from_micros(20);
+use crate::{Error, ErrorKind, Result, Wake};
 
 /// Sleeps until a descriptor is readable, `until` has come, or a signal arrives.
 pub(crate) fn sleep_on(fd: BorrowedFd<'_>, until: Option<Instant>) -> Result<()> {
@@ -78,28 +73,48 @@ impl Worker {
         mut pick: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         // A timeout too long for the clock, such as `Duration::MAX`, means no deadline.
-        let start = Instant::now();
-        let deadline = start.checked_add(timeout);
-        let spins = self.device.supports(Features::SHARED_MEMORY);
+        let deadline = Instant::now().checked_add(timeout);
+        let mut idle_since = None;
         loop {
             self.handle_drops();
             self.pay_for_backlog()?;
             self.progress()?;
             self.gather()?;
             self.settle();
-            if let Some(found) = pick(self)? {
-                return Ok(Some(found));
+            let found = pick(self)?;
+            if found.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                self.end_wait(idle_since);
+                return Ok(found);
             }
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(None);
-            }
-            if spins && start.elapsed() < SHARED_MEMORY_SPIN {
-                // The peer may need this core.
-                thread::yield_now();
+            if self.polls_on(&mut idle_since) {
                 continue;
             }
             let due = self.prepare_to_sleep(Wake::Any)?;
             sleep_on(self.as_fd(), [due, deadline].into_iter().flatten().min())?;
+        }
+    }
+
+    /// Whether a wait that has found nothing polls again before it sleeps. On `soft` and `shm` a peer
+    /// may answer in less time than falling asleep and being woken take. `idle_since` is when the wait
+    /// began, or last moved bytes.
+    pub(super) fn polls_on(&mut self, idle_since: &mut Option<Instant>) -> bool {
+        if !self.polled.needs_host {
+            return false;
+        }
+        let now = Instant::now();
+        let has_served = self.engine.take_served();
+        self.has_served |= has_served;
+        if has_served || idle_since.is_none() {
+            *idle_since = Some(now);
+            self.spin.note_work(now);
+        }
+        self.spin.goes_on(now)
+    }
+
+    /// Notes how long a wait was idle, by which the next one polls on or not.
+    pub(super) fn end_wait(&mut self, idle_since: Option<Instant>) {
+        if let Some(since) = idle_since {
+            self.spin.note_wait(since.elapsed());
         }
     }
 
@@ -109,7 +124,7 @@ impl Worker {
     }
 
     /// As [`poll`](Self::poll), but sleeps (`ibv_get_cq_event`) for up to `timeout` until there is
-    /// an event.
+    /// an event. On `soft` and `shm` it first polls for 50 µs, if the last wait was under 150 µs.
     ///
     /// Events that the other waits leave queued are charged to the budget. With no room for more,
     /// those waits fail with [`ErrorKind::OverBudget`] until the events are taken.
@@ -127,7 +142,8 @@ impl Worker {
     #[doc(alias = "rdma_get_request")]
     pub fn wait_incoming(&mut self, listener: &Listener, timeout: Duration) -> Result<Incoming> {
         listener.guard.check_worker(&self.drop_queue, "listener")?;
-        let wanted = |event: &Event| matches!(event, Event::Incoming(i) if i.request().listener == Some(listener.id));
+        let wanted =
+            |event: &Event| matches!(event, Event::Incoming(i) if i.listener == Some(listener.id));
         match self.wait_for(timeout, |worker| Ok(worker.take_event(wanted)))? {
             Some(Event::Incoming(incoming)) => Ok(incoming),
             _ => {

@@ -71,6 +71,37 @@ fn unsignalled_buffers_come_back_in_order_whatever_their_verbs() {
 }
 
 #[test]
+fn revocations_among_other_completions_disturb_none_and_wait_for_room() {
+    const DEPTH: u64 = 8;
+    let mut pair = Pair::with(&ConnectionConfig::new().send_depth(DEPTH as u32));
+    let target = pair.exposed(&[0; 8], Access::WRITE);
+    // One revocation has each place in the queue, and the last finds it full.
+    for before in 0..DEPTH {
+        let loan = pair.a.worker.lend(&pair.to_b, pair.buffer(b"lent"), Access::READ).unwrap();
+        let mut loan = Some(loan);
+        let mut posted = 0;
+        while pair.a.worker.send_room(&pair.to_b) > 0 {
+            if let Some(loan) = loan.take_if(|_| posted == before) {
+                pair.a.worker.revoke(loan, DEPTH).unwrap();
+                continue;
+            }
+            let request = Request::write(pair.buffer(&[1; 8]), target.remote());
+            pair.post(request.tag(posted).signalled(posted % 2 == 1));
+            posted += 1;
+        }
+        if let Some(loan) = loan {
+            pair.a.worker.revoke(loan, DEPTH).unwrap();
+        }
+        let (revoked, written): (Vec<_>, Vec<_>) =
+            (0..=posted).map(|_| pair.done_at_a()).partition(|done| done.tag() == DEPTH);
+        assert!(written.iter().map(|done| done.tag()).eq(0..posted));
+        let [revoked] = <[_; 1]>::try_from(revoked).unwrap();
+        assert_eq!(revoked.into_buffer().unwrap()[..], *b"lent");
+        assert_eq!(pair.a.worker.send_room(&pair.to_b), DEPTH as usize);
+    }
+}
+
+#[test]
 fn completions_that_wait_are_discarded_with_their_connection() {
     let mut pair = Pair::new();
     let _target = leave_completions_waiting(&mut pair);

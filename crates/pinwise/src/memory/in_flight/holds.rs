@@ -3,17 +3,18 @@
 //! A run of requests on the same memory shares one hold, and so touches its count only twice.
 
 use std::{
+    collections::VecDeque,
     mem::{self, ManuallyDrop},
     ptr,
 };
 
-use super::{is_through, ring::Ring};
+use super::is_through;
 use crate::memory::slot::SlotRef;
 
 /// Keeps shared memory alive up to and including request number `until`.
-pub(super) struct Hold {
+struct Hold {
     until: u32,
-    slot: SlotRef,
+    slot: ManuallyDrop<SlotRef>,
 }
 
 /// A queue's holds, in the order of their last requests. Dropping it leaks them.
@@ -23,10 +24,16 @@ pub(super) struct Holds {
     latest: ManuallyDrop<Option<SlotRef>>,
     latest_until: u32,
     /// Empty unless there is a `latest`.
-    earlier: Ring<Hold>,
+    earlier: VecDeque<Hold>,
 }
 
 impl Holds {
+    /// What it has grown to once it has had this many holds.
+    pub(super) fn bytes(holds: usize) -> usize {
+        // The latest is not in the queue, whose room doubles from 4.
+        if holds <= 1 { 0 } else { (holds - 1).next_power_of_two().max(4) * size_of::<Hold>() }
+    }
+
     /// Holds `slot` for request `number`, which is the newest.
     #[inline(always)]
     pub(super) fn add(&mut self, slot: &SlotRef, number: u32) {
@@ -44,7 +51,8 @@ impl Holds {
     #[inline(never)]
     fn displace(&mut self, newer: SlotRef) {
         if let Some(slot) = self.latest.replace(newer) {
-            self.earlier.push_with(|| Hold { until: self.latest_until, slot });
+            let slot = ManuallyDrop::new(slot);
+            self.earlier.push_back(Hold { until: self.latest_until, slot });
         }
     }
 
@@ -55,8 +63,13 @@ impl Holds {
             return;
         }
         if !self.earlier.is_empty() {
-            self.end_earlier(last);
+            return self.end_several(last);
         }
+        self.end_latest(last);
+    }
+
+    #[inline(always)]
+    fn end_latest(&mut self, last: u32) {
         if is_through(self.latest_until, last)
             && let Some(slot) = self.latest.take()
         {
@@ -66,16 +79,18 @@ impl Holds {
 
     #[cold]
     #[inline(never)]
-    fn end_earlier(&mut self, last: u32) {
-        while let Some(hold) = self.earlier.pop_if(|hold| is_through(hold.until, last)) {
-            hold.slot.drop_inline();
+    fn end_several(&mut self, last: u32) {
+        while let Some(hold) = self.earlier.pop_front_if(|hold| is_through(hold.until, last)) {
+            ManuallyDrop::into_inner(hold.slot).drop_inline();
         }
+        self.end_latest(last);
     }
 
     /// Gives up the oldest hold.
     #[inline]
     pub(super) fn pop(&mut self) -> Option<SlotRef> {
-        self.earlier.pop().map(|hold| hold.slot).or_else(|| self.latest.take())
+        let earliest = self.earlier.pop_front().map(|hold| ManuallyDrop::into_inner(hold.slot));
+        earliest.or_else(|| self.latest.take())
     }
 
     #[inline]
@@ -85,7 +100,9 @@ impl Holds {
 
     /// Keeps all of the memory that is held now for good.
     pub(super) fn leak_all(&mut self) {
-        self.earlier.for_each(|hold| mem::forget(hold.slot.clone()));
+        for hold in &self.earlier {
+            mem::forget(SlotRef::clone(&hold.slot));
+        }
         mem::forget(Option::clone(&self.latest));
     }
 }

@@ -136,11 +136,7 @@ impl<T> InFlight<T> {
                 continue;
             }
             // The peer may still write to that memory, so it never comes back.
-            self.records.for_each(|record| {
-                if record.id as u32 == target.until {
-                    mem::forget(mem::take(&mut record.chain));
-                }
-            });
+            mem::forget(self.records.buffers_of(target.until).map(mem::take));
             self.holds.leak_all();
             mem::forget(target);
         }

@@ -74,7 +74,8 @@ impl SlotRef {
     #[inline(always)]
     pub(in crate::memory) fn drop_inline(self) {
         let this = mem::ManuallyDrop::new(self);
-        if this.references.remove() {
+        if this.references.remove_shared() {
+            std::hint::cold_path();
             // SAFETY: the count is left at one, for the reference that is given up here.
             unsafe { Self::give_up(this.0) };
         }

@@ -12,8 +12,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::time::after;
-
 /// How long the default policy polls after the last work.
 const DEFAULT_SPIN: Duration = Duration::from_micros(50);
 
@@ -36,7 +34,9 @@ const LONG_YIELD_SHARE: u32 = 50;
 /// They may take this much at once, so that a rare one, as a hypervisor causes, changes nothing.
 const LONG_YIELD_BURST: Duration = Duration::from_millis(8);
 
-pub(crate) struct Spin {
+/// One loop's or one waiter's policy.
+#[derive(Debug)]
+pub struct Spin {
     /// None for the default policy.
     fixed: Option<Duration>,
     until: Instant,
@@ -48,46 +48,52 @@ pub(crate) struct Spin {
 }
 
 impl Spin {
-    pub(super) fn new(fixed: Option<Duration>, now: Instant) -> Self {
+    /// One that polls for a `fixed` time without yielding, or else by the default policy.
+    pub fn new(fixed: Option<Duration>, now: Instant) -> Self {
+        // Unlike `Duration::MAX`, this can be added to an `Instant`.
+        let fixed = fixed.map(|time| time.min(Duration::from_secs(u32::MAX.into())));
         Self { fixed, until: now, yields_from: now, cold: 0, repaid_at: now }
     }
 
     /// For a thread that waits for answers. It polls only once one has come quickly.
-    pub(crate) fn for_caller(now: Instant) -> Self {
+    pub fn for_caller(now: Instant) -> Self {
         Self { cold: 1, ..Self::new(None, now) }
     }
 
     /// Notes how long a caller has waited, which is the best guess of its next wait.
-    pub(crate) fn note_wait(&mut self, wait: Duration) {
+    pub fn note_wait(&mut self, wait: Duration) {
         self.cold = u8::from(wait > SHORT_WAIT);
     }
 
-    pub(super) fn warm_up(&mut self) {
+    /// Lets the next work start the polling, even after a lull.
+    pub fn warm_up(&mut self) {
         self.cold = 0;
     }
 
-    pub(crate) fn note_work(&mut self, now: Instant) {
+    /// Starts the time of polling anew.
+    pub fn note_work(&mut self, now: Instant) {
         let is_crowded = self.repaid_at > now + LONG_YIELD_BURST * LONG_YIELD_SHARE;
         let may_spin = self.cold == 0 && !is_crowded;
         let spin = if may_spin { self.fixed.unwrap_or(DEFAULT_SPIN) } else { Duration::ZERO };
-        self.until = after(now, spin);
+        self.until = now + spin;
         self.yields_from = now;
         self.cold = self.cold.saturating_sub(1);
     }
 
     /// Notes that no thread waits for the core on account of the latest work.
-    pub(super) fn keep_core(&mut self, now: Instant) {
+    pub fn keep_core(&mut self, now: Instant) {
         self.yields_from = now + KEEP_CORE;
     }
 
-    pub(super) fn note_sleep(&mut self, woke: Instant) {
+    /// Notes the end of a sleep, which may have been a lull.
+    pub fn note_sleep(&mut self, woke: Instant) {
         if woke.saturating_duration_since(self.until) > IDLE_PERIOD {
             self.cold = WARM_UP;
         }
     }
 
     /// Whether to poll again after a turn without work, which began at `now`.
-    pub(crate) fn goes_on(&mut self, now: Instant) -> bool {
+    pub fn goes_on(&mut self, now: Instant) -> bool {
         if now >= self.until {
             return false;
         }
