@@ -100,6 +100,12 @@ impl Client {
     pub fn close(self) -> Result<()> {
         block(self.close_async())
     }
+
+    /// As [`close`](Self::close), for a process that is about to exit. The connection, its thread and its
+    /// memory are never freed, which the kernel then does in less time.
+    pub fn close_for_exit(self) -> Result<()> {
+        block(self.close_for_exit_async())
+    }
 }
 
 impl Reader {

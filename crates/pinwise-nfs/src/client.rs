@@ -144,8 +144,7 @@ impl Client {
         self.end().await.map(drop)
     }
 
-    /// As [`close_async`](Self::close_async), for a process that is about to exit. The connection, its thread
-    /// and its memory are never freed, which the kernel then does in less time.
+    /// As [`close_for_exit`](Self::close_for_exit), under any runtime.
     pub async fn close_for_exit_async(self) -> Result<()> {
         self.end().await.map(mem::forget)
     }
