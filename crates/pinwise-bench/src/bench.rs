@@ -38,13 +38,20 @@ pub struct Bench {
     /// The cards among which the route to the peer chooses. `device` is one of them.
     pub(crate) cards: Cards,
     pub(crate) settings: Settings,
-    pub(crate) port: Port,
+    /// The port of `-i`, or the two of `-O`.
+    ports: Vec<TestPort>,
     pub(crate) monitor: Monitor,
-    /// The entry that `-x` names.
-    pub(crate) gid: Option<GidEntry>,
     pub(crate) gpu: Option<Gpu>,
     pub(crate) payload: Option<Vec<u8>>,
     pub(crate) cycles_per_second: Option<f64>,
+}
+
+/// A port under test.
+#[derive(Clone, Debug)]
+pub(crate) struct TestPort {
+    pub port: Port,
+    /// The entry that `-x` names.
+    pub gid: Option<GidEntry>,
 }
 
 /// Raises this process's limit on descriptors as far as is allowed, and returns it.
@@ -77,6 +84,10 @@ fn find_gid(device: &Device, port: u8, index: u16) -> Result<GidEntry> {
     })
 }
 
+fn refuse(kind: ErrorKind, why: String, help: &str) -> Result<()> {
+    Err(Error::new(kind, why).with_help(help))
+}
+
 fn is_routable(ip: IpAddr) -> bool {
     !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local())
 }
@@ -90,8 +101,7 @@ impl Bench {
             payload,
             gpu: settings.gpu.as_ref().map(GpuChoice::open).transpose()?,
             cycles_per_second: settings.cycles.then(usage::cycles_per_second).transpose()?,
-            gid: None,
-            port: Port::default(),
+            ports: Vec::new(),
             cards: Cards::from(&device),
             domain: device.domain().clone(),
             confinement: None,
@@ -137,17 +147,26 @@ impl Bench {
     }
 
     fn moved_to(mut self, device: Device) -> Result<Self> {
-        let number = self.settings.device_port;
-        let port = device.port(number)?;
-        if self.settings.options.like_perftest {
-            self.settings.overlook_on(&device, &port);
+        let mut ports = vec![device.port(self.settings.device_port)?];
+        if self.settings.dual_port {
+            let help = "leave out -O, and run a test on each device";
+            ports.push(device.port(2).map_err(|error| error.with_help(help))?);
         }
-        // On Ethernet every packet has a route header, and so a GID.
-        let routed =
-            self.settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
-        let gid_index = self.settings.gid_index.or(routed.then_some(0));
-        let gid = gid_index.map(|index| find_gid(&device, number, index)).transpose()?;
-        let bench = Self { gid, port, domain: device.domain().clone(), device, ..self };
+        if self.settings.options.like_perftest {
+            for port in &ports {
+                self.settings.overlook_on(&device, port);
+            }
+        }
+        let with_gid = |port: Port| {
+            // On Ethernet every packet has a route header, and so a GID.
+            let routed =
+                self.settings.link == Some(LinkLayer::Ethernet) && port.link != LinkLayer::Ethernet;
+            let index = self.settings.gid_index.or(routed.then_some(0));
+            let gid = index.map(|index| find_gid(&device, port.number, index)).transpose()?;
+            Ok(TestPort { port, gid })
+        };
+        let ports = ports.into_iter().map(with_gid).collect::<Result<_>>()?;
+        let bench = Self { ports, domain: device.domain().clone(), device, ..self };
         let test = bench.settings.test;
         let name = bench.device.name();
         bench
@@ -161,14 +180,36 @@ impl Bench {
         self.monitor.clone()
     }
 
+    /// The first port, or the only one.
+    pub(crate) fn port(&self) -> &Port {
+        &self.ports[0].port
+    }
+
+    /// The port of the queue pair with this index among all.
+    pub(crate) fn port_of(&self, index: usize) -> &TestPort {
+        &self.ports[usize::from(self.settings.is_on_second_port(index))]
+    }
+
+    fn check_port(&self, TestPort { port, gid }: &TestPort) -> Result<()> {
+        if port.state != PortState::Active {
+            let why = format!("port {} is {}", port.number, port.state);
+            return refuse(ErrorKind::Unreachable, why, "check the link, or choose with -d and -i");
+        }
+        if self.settings.link == Some(LinkLayer::InfiniBand)
+            && port.link == LinkLayer::Ethernet
+            && gid.is_none()
+        {
+            let why =
+                "--force-link IB leaves out the GID, which its Ethernet port needs".to_owned();
+            return refuse(ErrorKind::InvalidInput, why, "name one with -x");
+        }
+        Ok(())
+    }
+
     fn check(&self) -> Result<()> {
         let settings = &self.settings;
         let limits = self.device.capabilities();
-        let refuse = |kind, why: String, help: &str| Err(Error::new(kind, why).with_help(help));
-        if self.port.state != PortState::Active {
-            let why = format!("port {} is {}", self.port.number, self.port.state);
-            return refuse(ErrorKind::Unreachable, why, "check the link, or choose with -d and -i");
-        }
+        self.ports.iter().try_for_each(|port| self.check_port(port))?;
         let has_immediate_writes = settings.test.verb == Verb::Write
             && self.device.capabilities().features.has_immediate_writes();
         for (wanted, feature, what, help) in [
@@ -225,14 +266,6 @@ impl Bench {
                 "leave out -m, and set the interface's MTU",
             );
         }
-        if settings.link == Some(LinkLayer::InfiniBand)
-            && self.port.link == LinkLayer::Ethernet
-            && self.gid.is_none()
-        {
-            let why =
-                "--force-link IB leaves out the GID, which its Ethernet port needs".to_owned();
-            return refuse(ErrorKind::InvalidInput, why, "name one with -x");
-        }
         if settings.vector >= limits.completion_vectors {
             let asked = settings.vector;
             let count = limits.completion_vectors;
@@ -254,9 +287,9 @@ impl Bench {
             let why = format!("a message of {asked} bytes is more than its {most}");
             return refuse(ErrorKind::DeviceLimit, why, "lower -s");
         }
-        if self.mtu() > self.port.mtu {
+        if self.mtu() > self.ports_mtu() {
             let asked = self.mtu().bytes();
-            let most = self.port.mtu.bytes();
+            let most = self.ports_mtu().bytes();
             let why = format!("an MTU of {asked} is more than the port's {most}");
             return refuse(ErrorKind::DeviceLimit, why, "lower -m, or raise the interface's MTU");
         }
@@ -277,9 +310,14 @@ impl Bench {
         }
     }
 
+    /// The largest MTU that every port has.
+    fn ports_mtu(&self) -> Mtu {
+        self.ports.iter().map(|it| it.port.mtu).min().expect("a test has a port")
+    }
+
     /// The MTU that this end offers.
     pub(crate) fn mtu(&self) -> Mtu {
-        self.settings.mtu.unwrap_or(self.port.mtu)
+        self.settings.mtu.unwrap_or(self.ports_mtu())
     }
 
     /// Whether a send or write completes when TCP has it, which may be long before the peer does.
@@ -338,7 +376,7 @@ impl Bench {
 
     /// The IP address that `-x` stands for.
     pub(crate) fn gid_address(&self) -> Option<IpAddr> {
-        let entry = self.gid.as_ref().filter(|entry| entry.kind != GidKind::InfiniBand);
+        let entry = self.ports[0].gid.as_ref().filter(|entry| entry.kind != GidKind::InfiniBand);
         entry.map(|entry| entry.gid.ip()).filter(|&ip| is_routable(ip))
     }
 
@@ -356,7 +394,8 @@ impl Bench {
         // GIDs on InfiniBand name no interface, but IPoIB's hang under the same card.
         let cards = fs::read_dir(format!("/sys/class/infiniband/{name}/device/net"));
         let cards = cards.into_iter().flatten().flatten().flat_map(|e| e.file_name().into_string());
-        let named = self.device.gids(self.port.number)?.into_iter().filter_map(|gid| gid.interface);
+        let named =
+            self.device.gids(self.port().number)?.into_iter().filter_map(|gid| gid.interface);
         let names: Vec<String> = named.chain(cards).collect();
         let interfaces = if_addrs::get_if_addrs()
             .map_err(|cause| Error::os("cannot list the network interfaces", cause))?;

@@ -85,6 +85,7 @@ impl Work {
             seconds: None,
             margin: None,
             endless: false,
+            per_port: own.per_port && !matches!(self.length, Length::Count { .. }),
             compare_swap: self.compare_swap,
             latency_gap: (self.latency_gap_us > 0).then_some(self.latency_gap_us.into()),
             ..own.options.clone()

@@ -32,11 +32,11 @@ pub fn records(bytes: &[u8]) {
     }
     assert!(!wire::parse_refusal(bytes).to_string().contains(char::is_control));
     request(bytes);
-    if let Some(words) = bytes.as_chunks().0.first_chunk()
-        && let Some(row) = Bandwidth::from_words(words.map(u64::from_be_bytes))
-    {
+    let words = bytes.as_chunks().0.iter().take(9).map(|word| u64::from_be_bytes(*word));
+    if let Some(row) = Bandwidth::from_words(&Vec::from_iter(words)) {
         let peak = row.peak_bytes_per_second.unwrap_or(0.0);
-        for figure in [row.seconds, row.bytes_per_second, row.messages_per_second, peak] {
+        let figures = [row.seconds, row.bytes_per_second, row.messages_per_second, peak];
+        for figure in row.ports.iter().flatten().map(|port| port.bytes_per_second).chain(figures) {
             assert!(figure.is_finite() && figure >= 0.0, "{row:?}");
         }
     }

@@ -79,6 +79,10 @@ fn shared_settings(bench: &Bench) -> PeerSettings {
     if bench.credit_step().is_some() {
         stated.push(("-r", settings.rx_depth.to_string()));
     }
+    // It lengthens the report, which the ends of a two-sided run by the clock do not exchange.
+    if !settings.is_two_sided() {
+        stated.push(("--report-per-port", on(settings.per_port)));
+    }
     PeerSettings(stated.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
 }
 

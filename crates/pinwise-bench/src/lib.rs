@@ -52,7 +52,9 @@ pub use bench::{Bench, DEFAULT_PORT, raise_descriptor_limit};
 pub use control::{Greeted, PendingClients};
 pub use monitor::{Monitor, Progress};
 pub use pattern::Pattern;
-pub use report::{Bandwidth, Bucket, Directions, Interval, Latency, Observer, Row, Setup};
+pub use report::{
+    Bandwidth, Bucket, Directions, Interval, Latency, Observer, PortShare, Row, Setup,
+};
 pub use server::{Guest, Server, ServerConfig, Stopper, address_to_admit, parse_refusal};
 pub use settings::{GpuChoice, Length, Options, Pace, RateUnit, Settings};
 pub use test::{Kind, Role, Test, Verb};

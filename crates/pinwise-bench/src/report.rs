@@ -60,7 +60,9 @@ pub struct Setup {
     pub mtu: Mtu,
     /// The GID in use, where there is one.
     pub gid: Option<GidEntry>,
-    /// Why it is that one, as a clause.
+    /// With `-O`, that of the second port.
+    pub second_gid: Option<GidEntry>,
+    /// Why the first is that one, as a clause.
     pub gid_reason: Option<String>,
     /// Whether the host's processors do the device's work, as for `soft`, rxe and siw.
     pub is_software: bool,
@@ -126,6 +128,29 @@ pub struct Directions {
     pub remote: Bandwidth,
 }
 
+/// One port's part of a result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct PortShare {
+    /// Its average bandwidth.
+    pub bytes_per_second: f64,
+    /// Its average message rate.
+    pub messages_per_second: f64,
+}
+
+impl PortShare {
+    pub(crate) fn new(size: u32, messages_per_second: f64) -> Self {
+        Self { bytes_per_second: messages_per_second * f64::from(size), messages_per_second }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            bytes_per_second: self.bytes_per_second + other.bytes_per_second,
+            messages_per_second: self.messages_per_second + other.messages_per_second,
+        }
+    }
+}
+
 /// One bar of a latency histogram.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -162,6 +187,9 @@ pub struct Bandwidth {
     pub largest_poll: u32,
     /// With `-b`, the halves of which the rates are the sum.
     pub directions: Option<Box<Directions>>,
+    /// With `--report-per-port`, the parts of ports 1 and 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ports: Option<[PortShare; 2]>,
     /// Up to 100 equal stretches of the run, margins included, or of one period of an endless run.
     /// They count this end's requests, or else its receives; a passive server has none.
     pub over_time: Vec<Interval>,
@@ -188,37 +216,48 @@ impl Bandwidth {
     /// The sum of this end's direction and the peer's.
     pub(crate) fn with_remote(self, remote: Self) -> Self {
         let peaks = self.peak_bytes_per_second.zip(remote.peak_bytes_per_second);
+        let ports = self.ports.zip(remote.ports);
         let local = Self { over_time: Vec::new(), ..self.clone() };
         Self {
             bytes_per_second: self.bytes_per_second + remote.bytes_per_second,
             peak_bytes_per_second: peaks.map(|(ours, theirs)| ours + theirs),
             messages_per_second: self.messages_per_second + remote.messages_per_second,
+            ports: ports.map(|(ours, theirs)| [0, 1].map(|port| ours[port].plus(theirs[port]))),
             directions: Some(Box::new(Directions { local, remote })),
             ..self
         }
     }
 
-    /// The five words of perftest's report record.
-    pub(crate) fn to_words(&self, gigabits: bool) -> [u64; 5] {
+    /// The five words of perftest's report record, and two more for each port if it is `per_port`.
+    pub(crate) fn to_words(&self, gigabits: bool, per_port: bool) -> Vec<u64> {
         let unit = if gigabits { 1e9 / 8.0 } else { f64::from(1 << 20) };
-        [
-            self.size.into(),
-            self.iterations,
-            (self.peak_bytes_per_second.unwrap_or(0.0) / unit).to_bits(),
-            (self.bytes_per_second / unit).to_bits(),
-            (self.messages_per_second / 1e6).to_bits(),
-        ]
+        let rates = |bytes: f64, messages: f64| [bytes / unit, messages / 1e6].map(f64::to_bits);
+        let peak = self.peak_bytes_per_second.unwrap_or(0.0) / unit;
+        let mut words = vec![self.size.into(), self.iterations, peak.to_bits()];
+        words.extend(rates(self.bytes_per_second, self.messages_per_second));
+        if per_port {
+            for port in self.ports.unwrap_or_default() {
+                words.extend(rates(port.bytes_per_second, port.messages_per_second));
+            }
+        }
+        words
     }
 
     /// The inverse, for sane figures. The peer's bandwidths are in whichever unit it displays, so
     /// only their ratio is used.
-    pub(crate) fn from_words([size, iterations, peak, average, rate]: [u64; 5]) -> Option<Self> {
+    pub(crate) fn from_words(words: &[u64]) -> Option<Self> {
+        let (&[size, iterations, peak, average, rate], per_port) = words.split_first_chunk()?;
         let sane = |bits| Some(f64::from_bits(bits)).filter(|n| (0.0..1e15).contains(n));
         let peak = sane(peak)?;
         let average = sane(average)?;
         let rate = sane(rate)? * 1e6;
         let size = u32::try_from(size).ok()?;
         let bytes_per_second = rate * f64::from(size);
+        let share = |rate| Some(PortShare::new(size, sane(rate)? * 1e6));
+        let ports = match *per_port {
+            [_, first, _, second] => Some([share(first)?, share(second)?]),
+            _ => None,
+        };
         let seconds = if rate > 0.0 { iterations as f64 / rate } else { 0.0 };
         Some(Self {
             size,
@@ -227,6 +266,7 @@ impl Bandwidth {
             bytes_per_second,
             peak_bytes_per_second: Some(bytes_per_second * peak / average)
                 .filter(|n| n.is_normal()),
+            ports,
             messages_per_second: rate,
             ..Self::default()
         })
@@ -285,11 +325,16 @@ mod tests {
         };
         let mut row = Bandwidth::new(1 << 20, 4000, Duration::from_secs(4));
         row.peak_bytes_per_second = Some(2.0 * row.bytes_per_second);
-        assert_eq!(row.to_words(false), words(2000.0, 1000.0));
-        assert_eq!(row.to_words(true), words(16.777216, 8.388608));
-        assert_eq!(Bandwidth::from_words(words(16.0, 8.0)), Some(row));
-        assert_eq!(Bandwidth::from_words(words(f64::NAN, 8.0)), None);
+        assert_eq!(row.to_words(false, false), words(2000.0, 1000.0));
+        assert_eq!(row.to_words(true, false), words(16.777216, 8.388608));
+        assert_eq!(Bandwidth::from_words(&words(16.0, 8.0)), Some(row.clone()));
+        assert_eq!(Bandwidth::from_words(&words(f64::NAN, 8.0)), None);
         let endless = [8, u64::MAX, 0, 0, 1e-300f64.to_bits()];
-        assert_eq!(Bandwidth::from_words(endless), None);
+        assert_eq!(Bandwidth::from_words(&endless), None);
+
+        row.ports = Some([750.0, 250.0].map(|rate| PortShare::new(row.size, rate)));
+        let longer = row.to_words(false, true);
+        assert_eq!(longer[5..], [750.0, 0.00075, 250.0, 0.00025].map(f64::to_bits));
+        assert_eq!(Bandwidth::from_words(&longer), Some(row));
     }
 }

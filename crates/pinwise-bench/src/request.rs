@@ -49,6 +49,8 @@ macro_rules! shared_options {
 shared_options! {
     like_perftest: bool,
     device_port: Option<u64>,
+    dual_port: bool,
+    per_port: bool,
     size: Option<u64>,
     all_sizes: bool,
     iterations: Option<u64>,

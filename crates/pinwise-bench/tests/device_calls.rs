@@ -67,6 +67,19 @@ fn queue_pairs_are_made_on_the_given_port() {
 }
 
 #[test]
+fn with_two_ports_each_has_the_given_queue_pairs() {
+    for threads in [1, 3] {
+        for end in calls("write-bw", |o| {
+            o.dual_port = true;
+            o.queue_pairs = Some(2);
+            o.threads = Some(threads);
+        }) {
+            assert_eq!(end[..4], [Create(1), Create(1), Create(2), Create(2)]);
+        }
+    }
+}
+
+#[test]
 fn every_queue_pair_joins_the_given_partition() {
     for end in calls("write-bw", |o| {
         o.pkey_index = Some(5);

@@ -25,7 +25,7 @@ impl CmChannel {
     /// A connection with its receives posted, ready to connect or accept.
     pub(super) fn new(bench: &Bench, mut worker: Worker) -> Result<Self> {
         let mut config = ConnectionConfig::new()
-            .port(bench.port.number)
+            .port(bench.port().number)
             .send_depth(DEPTH)
             .receive_depth(DEPTH)
             .inline(Inline::UpTo(0));

@@ -2,7 +2,7 @@
 
 use pinwise::{ConnectionConfig, Features, Inline, ServiceType};
 
-use crate::{Bench, Kind, handshake::Handshake};
+use crate::{Bench, Kind, bench::TestPort, handshake::Handshake};
 
 /// The settings of the queue pair with this index.
 pub(super) fn config(
@@ -13,6 +13,7 @@ pub(super) fn config(
 ) -> ConnectionConfig {
     let settings = &bench.settings;
     let managed = bench.settings.connection_manager;
+    let TestPort { port, gid } = bench.port_of(index);
     let send_depth = match settings.test.kind {
         _ if !bench.sends(leads) => 1,
         // A validated write is followed by a read. iWARP adds two fences and a credit.
@@ -30,7 +31,7 @@ pub(super) fn config(
     };
     let mut config = ConnectionConfig::new()
         .domain(&bench.domain)
-        .port(bench.port.number)
+        .port(port.number)
         .service(settings.service)
         .send_depth(send_depth)
         .receive_depth(if bench.receives(leads) { settings.rx_depth } else { 0 })
@@ -48,7 +49,7 @@ pub(super) fn config(
     // On a card the connection manager takes the MTU from the route, so none can be set.
     let soft = bench.device.supports(Features::HOST_PROGRESS);
     let routed = managed && !soft;
-    if !routed && (settings.mtu.is_some() || (!managed && handshake.mtu < bench.port.mtu)) {
+    if !routed && (settings.mtu.is_some() || (!managed && handshake.mtu < port.mtu)) {
         config = config.mtu(handshake.mtu);
     }
     // Zero is what these are anyway, also where they cannot be set.
@@ -72,7 +73,7 @@ pub(super) fn config(
             config = config.retries(count);
         }
     }
-    match (managed, bench.source(), &bench.gid) {
+    match (managed, bench.source(), gid) {
         (true, Some(ip), _) => config.source((ip, 0).into()),
         (false, _, Some(entry)) => config.gid_index(entry.index),
         _ => config,

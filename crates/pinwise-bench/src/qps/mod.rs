@@ -148,18 +148,19 @@ impl WorkerQps {
         direct: bool,
     ) -> Result<Key> {
         let qp = &self.qps[index];
+        let on = bench.port_of(self.first + index);
         let chosen =
             direct.then(|| self.worker.direct_address(&qp.connection, Some(peer))).transpose()?;
         let info = self.worker.info(&qp.connection)?;
         if bench.settings.connection_manager && !bench.settings.options.like_perftest {
             let index_of = |gid: &Option<GidEntry>| gid.as_ref().map(|gid| gid.index.into());
-            confirm("-x", index_of(&bench.gid), index_of(&info.gid))?;
+            confirm("-x", index_of(&on.gid), index_of(&info.gid))?;
             if !bench.is_iwarp() {
                 confirm("-m", bench.settings.mtu.map(Mtu::bytes), info.mtu.map(Mtu::bytes))?;
             }
         }
         let gid = info.gid.map(|entry| entry.gid);
-        let address = chosen.unwrap_or(Address::new(bench.port.lid, gid, info.qp_number, 0));
+        let address = chosen.unwrap_or(Address::new(on.port.lid, gid, info.qp_number, 0));
         let buffer = qp.memory.remote().slice(at..)?;
         Ok(Key {
             lid: address.lid,

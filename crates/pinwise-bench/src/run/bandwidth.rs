@@ -154,9 +154,16 @@ impl<'r, 'a> BandwidthLoop<'r, 'a> {
         // A receiver learns late that the sender has finished. Its window ends at the last arrival.
         let idle = self.is_over() || (!self.sends && self.run.watchdog.halted);
         let heard = if idle { self.run.watchdog.progressed } else { now };
+        let run = &*self.run;
+        let is_counted = |index: &usize| {
+            run.settings.per_port && run.settings.is_on_second_port(run.first + index)
+        };
+        let second = (0..run.qps.len()).filter(is_counted);
+        let placed = second.clone().map(|index| self.tx.placed_on(index)).sum();
+        let received = second.map(|index| self.rx.received_on(index)).sum();
         Ok(Marks {
-            sent: Mark { count: self.tx.placed, at: now },
-            received: Mark { count: self.rx.received, at: heard },
+            sent: Mark { count: self.tx.placed, on_second_port: placed, at: now },
+            received: Mark { count: self.rx.received, on_second_port: received, at: heard },
         })
     }
 
@@ -216,7 +223,7 @@ impl<'r, 'a> BandwidthLoop<'r, 'a> {
             let now = Instant::now();
             let count = self.count();
             let at = if whole { now } else { self.run.watchdog.progressed };
-            to.received = Mark { count: self.rx.received, at };
+            to.received = Mark { count: self.rx.received, at, ..to.received };
             if !self.sends {
                 self.run.watchdog.history.pin(at, count);
             }

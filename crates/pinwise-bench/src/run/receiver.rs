@@ -59,6 +59,11 @@ impl Receiver {
         }
     }
 
+    /// The messages that one queue pair has received.
+    pub(super) fn received_on(&self, index: usize) -> u64 {
+        self.progress[index].received
+    }
+
     /// Takes the completions of receives.
     #[inline(never)]
     pub(super) fn take(&mut self, run: &mut Run<'_>, alike: Alike) -> Result<()> {

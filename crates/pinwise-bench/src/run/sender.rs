@@ -134,6 +134,11 @@ impl Sender {
         self.arrivals = Timeline::new(total);
     }
 
+    /// The messages of one queue pair that are known to have arrived.
+    pub(super) fn placed_on(&self, index: usize) -> u64 {
+        self.progress[index].placed
+    }
+
     /// When to come back even if nothing completes.
     pub(super) fn wakes_at(&self) -> Option<Instant> {
         let paced = self.pacer.as_ref().filter(|_| self.allowed == 0);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use pinwise::ServiceType;
 
 use crate::{
-    Bandwidth, Bench, Interval, Latency,
+    Bandwidth, Bench, Interval, Latency, PortShare,
     stats::{CountHistory, Timeline, peak_rate, rates_over_time},
 };
 
@@ -20,6 +20,8 @@ pub(super) enum ThreadResult {
 #[derive(Clone, Copy)]
 pub(super) struct Mark {
     pub count: u64,
+    /// Those of them on the second port, which are counted only for `--report-per-port`.
+    pub on_second_port: u64,
     pub at: Instant,
 }
 
@@ -45,15 +47,21 @@ pub(super) struct Tally {
 
 /// The window from the earliest start to the latest end.
 fn window(
+    per_port: bool,
     size: u32,
     start: Instant,
     spans: impl Iterator<Item = Span> + Clone,
 ) -> Option<Bandwidth> {
     let from = spans.clone().map(|span| span.from.at).min()?;
     let to = spans.clone().map(|span| span.to.at).max()?;
-    let count = spans.map(|span| span.to.count - span.from.count).sum();
+    let count = spans.clone().map(|span| span.to.count - span.from.count).sum();
     let mut row = Bandwidth::new(size, count, to.saturating_duration_since(from));
     row.start_seconds = from.saturating_duration_since(start).as_secs_f64();
+    if per_port {
+        let second: u64 = spans.map(|span| span.to.on_second_port - span.from.on_second_port).sum();
+        let each = row.messages_per_second / count.max(1) as f64;
+        row.ports = Some([count - second, second].map(|n| PortShare::new(size, each * n as f64)));
+    }
     Some(row)
 }
 
@@ -68,8 +76,10 @@ pub(super) fn row(
     let settings = &bench.settings;
     let bytes = f64::from(size);
     let cut_short = all.iter().any(|tally| tally.cut_short);
-    let mut sent = window(size, start, all.iter().filter_map(|tally| tally.sent));
-    let mut received = window(size, start, all.iter().filter_map(|tally| tally.received));
+    let mut sent =
+        window(settings.per_port, size, start, all.iter().filter_map(|tally| tally.sent));
+    let mut received =
+        window(settings.per_port, size, start, all.iter().filter_map(|tally| tally.received));
     let mut lost = None;
     if let Some(each) = settings.quota() {
         // A peak from early completions would be the speed of filling a socket's buffer.

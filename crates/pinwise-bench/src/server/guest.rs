@@ -39,9 +39,10 @@ impl Confinement {
         ))
     }
 
-    /// Checks the address in a client's key, before anything is sent there.
-    pub(crate) fn check_key(&self, bench: &Bench, key: &Key) -> Result<()> {
-        let ip = address_to_admit(&bench.device, bench.port.link, key.lid, key.gid)?;
+    /// Checks the address in a client's key for the queue pair with this index, before anything is sent there.
+    pub(crate) fn check_key(&self, bench: &Bench, index: usize, key: &Key) -> Result<()> {
+        let link = bench.port_of(index).port.link;
+        let ip = address_to_admit(&bench.device, link, key.lid, key.gid)?;
         ip.map_or(Ok(()), |ip| self.check(ip))
     }
 }

@@ -22,14 +22,22 @@ pub(super) struct Session<'a> {
     pub handshake: Handshake,
     pub qps: TestQps,
     pub leads: bool,
-    pub form: KeyForm,
     /// The first queue pair's key. perftest has no record for a barrier, and exchanges this one.
     pub barrier_key: Key,
 }
 
 impl Session<'_> {
+    /// As text, each key has a form of its own, by whether its port uses a GID.
+    pub(super) fn form_of(&self, key: &Key) -> KeyForm {
+        match key.gid {
+            _ if self.bench.settings.managed_control => self.handshake.peer.binary_form(),
+            Some(_) => KeyForm::TextWithGid,
+            None => KeyForm::Text,
+        }
+    }
+
     fn exchange(&mut self, what: &str, key: &Key) -> Result<Key> {
-        let form = self.form;
+        let form = self.form_of(key);
         self.control.exchange_while(&mut self.qps, what, &key.emit(form), |b| Key::parse(b, form))
     }
 
@@ -67,6 +75,21 @@ impl Session<'_> {
         self.barrier("peer to connect")
     }
 
+    /// Stock perftest overlooks `-x` on a second port on InfiniBand. There its text has no GID, and its
+    /// binary key has stray bytes for one.
+    fn clear_unused_gids(&self, keys: &mut [Key]) {
+        let settings = &self.bench.settings;
+        if self.handshake.peer.pinwise {
+            return;
+        }
+        for (index, key) in keys.iter_mut().enumerate() {
+            let link = settings.link.unwrap_or(self.bench.port_of(index).port.link);
+            if settings.is_on_second_port(index) && link == LinkLayer::InfiniBand {
+                key.gid = None;
+            }
+        }
+    }
+
     pub(super) fn connect(&mut self, placement: Placement) -> Result<Setup> {
         let bench = self.bench;
         let settings = &self.bench.settings;
@@ -81,22 +104,20 @@ impl Session<'_> {
             && self.control.role == Role::Server;
         let direct = answered || !managed;
         let peer = self.control.peer.ip();
-        let local_keys = self.qps.keys(bench, peer, direct)?;
+        let mut local_keys = self.qps.keys(bench, peer, direct)?;
+        self.clear_unused_gids(&mut local_keys);
         self.barrier_key = local_keys[0];
-        if !settings.managed_control {
-            self.form =
-                if self.barrier_key.gid.is_some() { KeyForm::TextWithGid } else { KeyForm::Text };
-        }
 
         if test.kind == Kind::Latency && test.verb != Verb::Send {
             self.barrier("peer's queue pairs")?;
         }
         let mut remote_keys = self.exchange_all(&local_keys)?;
+        self.clear_unused_gids(&mut remote_keys);
         for key in remote_keys.iter_mut() {
             key.lid = settings.peer_lid.unwrap_or(key.lid);
         }
         self.qps.set_remotes(&remote_keys);
-        if answered && bench.port.link == LinkLayer::Ethernet {
+        if answered && bench.port().link == LinkLayer::Ethernet {
             // Stock perftest's key need not name the GID that its connection manager chose.
             for key in remote_keys.iter_mut() {
                 key.gid = Some(peer.into());
@@ -104,7 +125,9 @@ impl Session<'_> {
         }
         if direct {
             if let Some(confinement) = &bench.confinement {
-                remote_keys.iter().try_for_each(|key| confinement.check_key(bench, key))?;
+                for (index, key) in remote_keys.iter().enumerate() {
+                    confinement.check_key(bench, index, key)?;
+                }
             }
             self.qps.connect_direct(&remote_keys, &self.handshake)?;
         }
@@ -116,6 +139,10 @@ impl Session<'_> {
 
         let group = &self.qps.workers[0];
         let info = group.worker.info(&group.qps[0].connection)?;
+        let last = self.qps.workers.last().expect("a test has a thread");
+        let last = last.worker.info(&last.qps[last.qps.len() - 1].connection)?;
+        let has_second_gid =
+            settings.dual_port && local_keys.last().is_some_and(|it| it.gid.is_some());
         Ok(Setup {
             role: self.control.role,
             leads: self.leads,
@@ -128,13 +155,14 @@ impl Session<'_> {
             cycles_per_second: bench.cycles_per_second,
             device: bench.device.name().to_owned(),
             transport: bench.device.info().transport,
-            link: settings.link.unwrap_or(bench.port.link),
+            link: settings.link.unwrap_or(bench.port().link),
             mtu: info.mtu.unwrap_or(self.handshake.mtu),
             gid_reason: info
                 .gid
                 .as_ref()
                 .map(|gid| gid_reason(settings, gid, peer, route_source(peer))),
             gid: info.gid,
+            second_gid: last.gid.filter(|_| has_second_gid),
             is_software: bench.device.is_software(),
             uses_wr_api: bench.device.supports(Features::WR_API)
                 && settings.service == ServiceType::Reliable

@@ -74,12 +74,13 @@ impl Coordinator<'_> {
 
     /// Sends the latest row and returns the peer's, one 64-bit word to an exchange.
     fn exchange_report(&mut self) -> Result<Option<Bandwidth>> {
-        let mut words = self.latest.to_words(self.bench.settings.gigabits);
+        let settings = &self.bench.settings;
+        let mut words = self.latest.to_words(settings.gigabits, settings.per_port);
         for word in &mut words {
             let parse = |bytes: &[u8]| Ok(bytes.iter().fold(0, |n, &b| n << 8 | u64::from(b)));
             *word = self.control.exchange("report", &word.to_be_bytes(), parse)?;
         }
-        Ok(Bandwidth::from_words(words))
+        Ok(Bandwidth::from_words(&words))
     }
 
     fn show(&mut self, row: &Row) {
@@ -176,6 +177,8 @@ fn bad_report() -> Error {
 }
 
 pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Result<()> {
+    let barrier_key = session.barrier_key;
+    let form = session.form_of(&barrier_key);
     let Session { bench, control, handshake, qps, .. } = session;
     let bench = *bench;
     let leads = session.leads;
@@ -188,8 +191,6 @@ pub(super) fn measure(session: &mut Session<'_>, out: &mut dyn Observer) -> Resu
     if endless && settings.bidirectional && !settings.is_two_sided() {
         out.note("the rows count this end's requests alone: add the peer's for both directions");
     }
-    let form = session.form;
-    let barrier_key = session.barrier_key;
     let latest = Bandwidth::default();
     let mut coordinator = Coordinator {
         bench,

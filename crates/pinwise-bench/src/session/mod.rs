@@ -28,9 +28,8 @@ pub(crate) fn run(
     control.peer_timeout = Some(bench.settings.peer_timeout());
     let leads = (control.role == Role::Client) != bench.settings.reversed;
     let qps = TestQps::new(bench, leads, &handshake)?;
-    let form = handshake.peer.binary_form();
     let barrier_key = Key::default();
-    let mut session = Session { bench, control, handshake, qps, leads, form, barrier_key };
+    let mut session = Session { bench, control, handshake, qps, leads, barrier_key };
     let setup = session.connect(placement)?;
     out.connected(&setup);
     for note in &bench.settings.notes {

@@ -168,7 +168,8 @@ impl Settings {
         let (sizes, sizing) = o.sizes(test)?;
         let length = o.length(iterations)?;
         let largest = sizes[sizes.len() - 1];
-        let queue_pairs = within("-q (--qp)", o.queue_pairs, 1..=16384u32)?.unwrap_or(1);
+        let on_each_port = within("-q (--qp)", o.queue_pairs, 1..=16384u32)?.unwrap_or(1);
+        let queue_pairs = on_each_port * (1 + u32::from(o.dual_port));
         let queues = o.queues(test, largest, queue_pairs, length)?;
         let threads = within("--threads", o.threads, 1..=1024u32)?.unwrap_or(1);
         refuse_if(
@@ -199,6 +200,8 @@ impl Settings {
         Ok(Self {
             test,
             device_port: within("-i (--ib-port)", o.device_port, 1..=u8::MAX)?.unwrap_or(1),
+            dual_port: o.dual_port,
+            per_port: o.per_port,
             pace: o.pace(&queues, largest)?,
             sizes,
             sizing,

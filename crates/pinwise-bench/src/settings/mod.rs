@@ -52,12 +52,17 @@ pub struct Settings {
     /// The device's port.
     #[serde(skip)]
     pub device_port: u8,
+    /// Whether the second half of the queue pairs is on port 2.
+    pub dual_port: bool,
+    /// Whether a row also has each port's share.
+    #[serde(skip)]
+    pub per_port: bool,
     /// The message sizes to run, rising.
     pub sizes: Vec<u32>,
     /// How long each size runs.
     #[serde(flatten)]
     pub length: Length,
-    /// Queue pairs.
+    /// Queue pairs, on both ports together.
     pub queue_pairs: u32,
     /// Requests outstanding on each queue pair.
     pub tx_depth: u32,
@@ -292,6 +297,11 @@ impl Settings {
     pub(crate) fn connect_timeout(&self) -> Duration {
         let idle = Duration::from_secs(10) + Duration::from_millis(10) * self.queue_pairs;
         idle.min(self.peer_timeout())
+    }
+
+    /// Whether the queue pair with this index among all is on the second port of `-O`.
+    pub(crate) fn is_on_second_port(&self, index: usize) -> bool {
+        self.dual_port && index >= self.queue_pairs as usize / 2
     }
 
     /// Whether a message's arrival is seen only in memory.

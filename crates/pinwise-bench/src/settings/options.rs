@@ -16,6 +16,8 @@ pub struct Options {
     pub like_perftest: bool,
     /// `-i`: the device's port.
     pub device_port: Option<u64>,
+    /// `-O`: `-q` queue pairs on each of ports 1 and 2.
+    pub dual_port: bool,
     /// `-s`: bytes in a message.
     pub size: Option<u64>,
     /// `-a`: every power of two from 2 B to 8 MiB.
@@ -128,6 +130,8 @@ pub struct Options {
 
     /// `--report_gbits`. A stock peer is told this end's figures in the unit on display.
     pub gigabits: bool,
+    /// `--report-per-port`: also give [each port's share](crate::Bandwidth::ports).
+    pub per_port: bool,
     /// `-N`.
     pub no_peak: bool,
     /// `-C`: measure [the cycle counter's rate](crate::Setup::cycles_per_second).
@@ -205,6 +209,7 @@ impl Options {
             (latency && several(self.receive_list), "--recv_post_list", single),
             (latency && several(self.threads), "--threads", single),
             (latency && self.bidirectional, "-b", bandwidth),
+            (latency && self.dual_port, "-O", bandwidth),
             (latency && self.endless, "--run_infinitely", bandwidth),
             (latency && self.rate_limit.is_some(), "--rate_limit", "use --latency_gap"),
             (!latency && self.latency_gap.is_some(), "--latency_gap", "use --rate_limit"),
@@ -249,6 +254,18 @@ impl Options {
                 "-c UC",
                 "the connection manager has no UC; try -z",
             ),
+            (
+                managed && self.dual_port,
+                "-R",
+                "-O",
+                "the connection manager takes one port; try -z",
+            ),
+            (
+                self.dual_port && self.device_port.is_some_and(|port| port != 1),
+                "-O",
+                "-i",
+                "it takes ports 1 and 2",
+            ),
             (managed && self.peer_lid.is_some(), "-R", "--dlid", by_route),
             (managed && !self.flow_labels.is_empty(), "-R", "--flow_label", by_route),
             (managed && self.pkey_index.is_some_and(|n| n > 0), "-R", "--pkey_index", by_route),
@@ -285,6 +302,11 @@ impl Options {
         }
         for (lacking, flag, needed) in [
             (self.tos.is_some() && !managed, "-T", "-R; without it, use --tclass"),
+            (
+                self.per_port && !(self.dual_port && (self.seconds.is_some() || self.endless)),
+                "--report-per-port",
+                "-O and -D",
+            ),
             (self.map_offset.is_some() && !mapped, "--mmap-offset", "--mmap"),
             (
                 self.validation_details && !self.validate,

@@ -35,6 +35,8 @@ impl Options {
         notes.clear(managed, &mut self.peer_lid, "--dlid", BY_ROUTE);
         notes.clear(managed, &mut self.flow_labels, "--flow_label", BY_ROUTE);
         notes.clear(managed, &mut self.pkey_index, "--pkey_index", BY_ROUTE);
+        let other_port = self.dual_port && self.device_port != Some(1);
+        notes.clear(other_port, &mut self.device_port, "-i", "-O takes ports 1 and 2");
         notes.clear(self.tos.is_some(), &mut self.traffic_class, "--tclass", "-T is given");
         let is_mtu = |bytes: u64| bytes.try_into().ok().and_then(Mtu::new).is_some();
         let why = "it is not 256, 512, 1024, 2048 or 4096";
@@ -55,7 +57,9 @@ impl Options {
 
         // perftest runs these at an end that has no use for the queue, and hangs at any other.
         let why = "the list is longer than its queue";
-        let sharers = self.queue_pairs.filter(|_| self.shared_receives).unwrap_or(1).max(1);
+        let pairs = self.queue_pairs.unwrap_or(1).max(1);
+        let pairs = pairs.saturating_mul(1 + u64::from(self.dual_port));
+        let sharers = if self.shared_receives { pairs } else { 1 };
         let receives = self.rx_depth.map(|depth| depth / sharers);
         let overflows = |list: Option<u64>, depth: Option<u64>| {
             list.zip(depth).is_some_and(|(list, depth)| list > depth)

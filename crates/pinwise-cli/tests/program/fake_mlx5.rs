@@ -3,8 +3,8 @@
 
 use std::{
     env, fs,
-    io::Write,
-    net::{Ipv6Addr, TcpListener},
+    io::{Read, Write},
+    net::{Ipv6Addr, TcpListener, TcpStream},
     path::Path,
     process::{self, Child, Command, Output, Stdio},
     sync::atomic::{AtomicU16, Ordering},
@@ -13,8 +13,9 @@ use std::{
 };
 
 use pinwise_fake_cards::{Card, Machine, Release, Setup};
+use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::harness::Process;
+use crate::harness::{Process, rows};
 
 const TESTS: [&str; 8] = [
     "write-bw",
@@ -37,13 +38,19 @@ enum Program {
 
 /// A machine, unless a part of it is not installed.
 pub(crate) fn machine(card: Card, release: Release) -> Option<Machine> {
+    machine_with_ports(card, release, 1)
+}
+
+pub(crate) fn machine_with_ports(card: Card, release: Release, ports: u8) -> Option<Machine> {
     let lacks_perftest = !Path::new("/usr/bin/ib_write_bw").exists();
     if let Some(remedy) = release.missing().or(lacks_perftest.then_some("install perftest")) {
         assert!(env::var("PINWISE_REQUIRE_TESTS").as_deref() != Ok("1"), "{remedy}");
         let _ = writeln!(std::io::stderr(), "skipped a run on a fake card: {remedy}");
         return None;
     }
-    Some(Machine::start(Setup::new(&[card], release)).unwrap())
+    let mut setup = Setup::new(&[card], release);
+    setup.adapters[0].ports = ports;
+    Some(Machine::start(setup).unwrap())
 }
 
 /// `line` is a test and its options.
@@ -101,18 +108,116 @@ fn has_result(output: &Output) -> bool {
         && text.lines().any(|row| row.split_whitespace().take(2).eq(["8", "20"]))
 }
 
-fn run_pairs(card: Card, [server, client]: [Program; 2], lines: &[&str]) {
+/// The server's output and the client's.
+fn run_pair(machine: &Machine, [server, client]: [Program; 2], line: &str) -> [Output; 2] {
+    let port = free_port();
+    let line = format!("{line} -p {port}");
+    let mut serving = command(machine, server, &line).spawn().unwrap();
+    wait_until_listening(&mut serving, port, || listens_on(machine, port));
+    let asked = command(machine, client, &line).arg("127.0.0.1").output().unwrap();
+    [serving.wait_with_output().unwrap(), asked]
+}
+
+fn run_pairs(card: Card, programs: [Program; 2], lines: &[&str]) {
     let Some(machine) = machine(card, Release::System) else { return };
     for line in lines {
-        let port = free_port();
-        let line = format!("{line} -p {port}");
-        let mut serving = command(&machine, server, &line).spawn().unwrap();
-        wait_until_listening(&mut serving, port, || listens_on(&machine, port));
-        let asked = command(&machine, client, &line).arg("127.0.0.1").output().unwrap();
-        let served = serving.wait_with_output().unwrap();
+        let [served, asked] = run_pair(&machine, programs, line);
         assert!(has_result(&asked) && served.status.success(), "{line}\n{asked:?}\n{served:?}");
     }
     assert_eq!(machine.take_faults(), [""; 0]);
+}
+
+/// The fields of each end's last row, with stock perftest at one end and then at the other. The
+/// fake's ports reach only their like, so each queue pair must be on the same port as perftest's.
+fn rows_on_two_ports(card: Card, line: &str) -> Vec<Vec<f64>> {
+    let Some(machine) = machine_with_ports(card, Release::System, 2) else { return Vec::new() };
+    let mut found = Vec::new();
+    for programs in [[Program::Pinwise, Program::Stock], [Program::Stock, Program::Pinwise]] {
+        let outputs = run_pair(&machine, programs, line);
+        assert!(outputs.iter().all(|end| end.status.success()), "{line}: {outputs:?}");
+        let tables = outputs.map(|end| String::from_utf8(end.stdout).unwrap());
+        let shared = tables.each_ref().map(|table| {
+            let starts = [" Dual-port", " Number of qps", " GID index2", " #bytes", "-----"];
+            let lines = table.lines().filter(|it| starts.iter().any(|start| it.starts_with(start)));
+            Vec::from_iter(lines)
+        });
+        assert_eq!(shared[0], shared[1], "{line}");
+        found.extend(tables.iter().map(|table| rows(table).pop().expect("a row")));
+    }
+    assert_eq!(machine.take_faults(), [""; 0]);
+    found
+}
+
+#[test]
+fn stock_perftest_is_met_on_two_ports() {
+    for (card, line, messages) in [
+        (Card::Mlx5, "write-bw -O -q 3", 120.0),
+        (Card::Mlx5, "send-bw -O -c UD", 40.0),
+        (Card::Mlx5, "atomic-bw -O -z", 40.0),
+        (Card::Mlx5Ib, "read-bw -O -b -z -x 0", 40.0),
+        (Card::Mlx5Ib, "send-bw -O --use-srq -x 0", 40.0),
+    ] {
+        for row in rows_on_two_ports(card, line) {
+            assert_eq!(row[..2], [8.0, messages], "{line}");
+        }
+    }
+}
+
+#[test]
+fn the_ports_shares_add_up_at_both_ends() {
+    for line in [
+        "write-bw -O -D 1 --report-per-port",
+        "read-bw -O -b -D 1 --report-per-port",
+        "send-bw -O -D 1 --report-per-port",
+    ] {
+        for row in rows_on_two_ports(Card::Mlx5Ib, &format!("{line} -Q 1 -t 4")) {
+            let [.., all, _, first, _, second] = row[..] else { panic!("{line}: {row:?}") };
+            let adds_up = (all - first - second).abs() < 3e-6;
+            assert!(row.len() == 9 && first > 0.0 && second > 0.0 && adds_up, "{line}: {row:?}");
+        }
+    }
+}
+
+/// After the last barrier stock perftest times the processor's clock, which takes seconds on a loaded
+/// machine. Here it is stopped for that long, by a relay of the control connection.
+#[test]
+fn a_timed_ping_pong_waits_for_a_stock_peer_that_starts_late() {
+    const EXCHANGES_BEFORE_THE_RUN: usize = 8;
+    let Some(machine) = machine(Card::Mlx5, Release::System) else { return };
+    for programs in [[Program::Pinwise, Program::Stock], [Program::Stock, Program::Pinwise]] {
+        let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+        let line = |port: u16| format!("send-lat -D 2 -p {port}");
+        let port = free_port();
+        let mut server = command(&machine, programs[0], &line(port)).spawn().unwrap();
+        wait_until_listening(&mut server, port, || false);
+        let mut client = command(&machine, programs[1], &line(relay.local_addr().unwrap().port()));
+        let client = client.arg("127.0.0.1").spawn().unwrap();
+        let stock = if matches!(programs[0], Program::Stock) { &server } else { &client };
+        // `timeout` leads a group of itself and its program.
+        let signal = |signal| kill_process_group(Pid::from_child(stock), signal).unwrap();
+
+        let asking = relay.accept().unwrap().0;
+        let answering = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        let read = |mut from: &TcpStream| {
+            let mut record = [0; 512];
+            from.read(&mut record).map(|len| record[..len].to_vec()).unwrap()
+        };
+        // One more exchange ends the test.
+        for exchange in 1..=EXCHANGES_BEFORE_THE_RUN + 1 {
+            (&answering).write_all(&read(&asking)).unwrap();
+            let answer = read(&answering);
+            if exchange == EXCHANGES_BEFORE_THE_RUN {
+                signal(Signal::STOP);
+            }
+            (&asking).write_all(&answer).unwrap();
+            if exchange == EXCHANGES_BEFORE_THE_RUN {
+                thread::sleep(Duration::from_millis(2500));
+                signal(Signal::CONT);
+            }
+        }
+        let outputs = [server, client].map(|end| end.wait_with_output().unwrap());
+        assert!(outputs.iter().all(|end| end.status.success()), "{programs:?}: {outputs:?}");
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::{
     harness::{Process, called, local, pinwise},
 };
 
-const REFUSED: &str = "mcg MGID connectionless dualport report-per-port dont_xchg_versions hop_limit \
+const REFUSED: &str = "mcg MGID connectionless dont_xchg_versions hop_limit \
     source_mac dest_mac dest_ip source_ip dest_port source_port ethertype server client mac_fwd \
     use_rss remote_mac local_mac remote_ip local_ip remote_port local_port tcp typical_pkt_size \
     raw_ipv6 promiscuous sniffer raw_mcast flows flows_burst reply_every vlan_en vlan_pcp \
@@ -44,6 +44,8 @@ const HONOURED: &[(&str, &[Proof])] = &[
     ("version", &[In(HERE, "\"-V\"")]),
     ("ib-dev", &[Demands("write-bw", "mlx9_9", "mlx9_9")]),
     ("ib-port", &[Demands("write-bw", "2", "port 2"), In(LIBRARY, ".device_port")]),
+    ("dualport", &[Demands("write-bw", "", "port 2"), In(LIBRARY, ".dual_port"), In(HERE, "write-bw -O")]),
+    ("report-per-port", &[Demands("write-bw -O", "", "needs -O and -D"), In(HERE, "-D 1 --report-per-port")]),
     ("port", &[In(HERE, "write-bw -p {port}")]),
     ("gid-index", &[Demands("write-bw", "999", "GID 999"), In(LAB, "-m 512 -x 1")]),
     ("connection", &[Demands("send-bw", "ud", "UD"), In(LAB, "-c UD"), In(LAB, "-c UC")]),
@@ -175,12 +177,12 @@ fn every_other_flag_is_refused_by_name() {
     for flag in REFUSED.split_whitespace() {
         local(&format!("send-bw --{flag}")).fails(&[&format!("--{flag} is refused: ")]);
     }
-    for option in ["-g", "-FO", "--aes_xts", "--use_musa=0", "--use_ooo"] {
+    for option in ["-g", "-Fg", "--aes_xts", "--use_musa=0", "--use_ooo"] {
         let mut process = called(&format!("ib_send_bw -d soft --local {option}"));
         assert_eq!(process.status(), Some(1));
         process.fails(&[" is refused: "]);
     }
-    for short in "gMOLBEJjKkYZPv".chars() {
+    for short in "gMLBEJjKkYZPv".chars() {
         local(&format!("send-bw -{short}")).fails(&[&format!("-{short}, --"), "is refused: "]);
     }
     for service in ["XRC", "DC", "SRD"] {

@@ -8,7 +8,7 @@ use pinwise::{Error, ErrorKind, Result};
 
 /// Every option of perftest 6.06 to 6.29, as `long` or `long/short`, under the reason that it is
 /// refused.
-const PERFTEST: [(Option<&str>, &str); 7] = [
+const PERFTEST: [(Option<&str>, &str); 6] = [
     (
         None,
         "port/p ib-dev/d ib-port/i mtu/m size/s iters/n tx-depth/t qp-timeout/u sl/S gid-index/x \
@@ -22,10 +22,10 @@ const PERFTEST: [(Option<&str>, &str); 7] = [
          use_old_post_send mr_per_qp dlid tclass wait_destroy perform_warm_up recv_post_list \
          disable_pcie_relaxed bind_source_ip write_with_imm send_with_imm cqe_poll \
          disable_dynamic_polling data_validation data_validation_debug pin_cores numa_node \
-         disable_numa use_cuda use_cuda_bus_id use_cuda_dmabuf use_rocm use_rocm_dmabuf",
+         disable_numa use_cuda use_cuda_bus_id use_cuda_dmabuf use_rocm use_rocm_dmabuf \
+         dualport/O report-per-port",
     ),
     (Some("it is for multicast, which pinwise does not test"), "mcg/g MGID/M connectionless"),
-    (Some("a test uses one port; run one for each, with -i"), "dualport/O report-per-port"),
     (Some("the handshake cannot do without the versions"), "dont_xchg_versions"),
     (
         Some("it is for raw Ethernet, which pinwise does not test"),

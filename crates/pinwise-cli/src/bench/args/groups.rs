@@ -30,7 +30,8 @@ fn service(text: &str) -> Result<ServiceType, &'static str> {
         "RC" => Ok(ServiceType::Reliable),
         "UC" => Ok(ServiceType::Unreliable),
         "UD" => Ok(ServiceType::Datagram),
-        "XRC" | "DC" | "SRD" => Err("it is refused, as it needs an extension of some cards"),
+        "XRC" => Err("it is refused, as pinwise has no XRC queue pairs"),
+        "DC" | "SRD" => Err("it is refused, as it needs an extension of some cards"),
         _ => Err("not RC, UC or UD"),
     }
 }
@@ -75,6 +76,9 @@ pub(in crate::bench) struct Connection {
     /// The device's port [default: 1]
     #[arg(short, long, value_name = "N", value_parser = integer)]
     ib_port: Option<u64>,
+    /// Use ports 1 and 2 of the device, with -q queue pairs on each
+    #[arg(short = 'O', long)]
+    dualport: bool,
     /// The server's port; 0 takes a free one and says which [default: 18515, or a free one with --local]
     #[arg(short, long, value_parser = port)]
     pub port: Option<u16>,
@@ -141,6 +145,7 @@ pub(in crate::bench) struct Connection {
 impl Connection {
     pub(super) fn apply(&self, options: &mut Options) {
         options.device_port = self.ib_port;
+        options.dual_port = self.dualport;
         options.service = self.connection;
         options.gid_index = self.gid_index;
         options.mtu = self.mtu;

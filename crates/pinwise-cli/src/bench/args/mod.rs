@@ -93,6 +93,9 @@ pub(super) struct Reporting {
     /// With -b, also show each direction
     #[arg(long = "report-both")]
     pub both: bool,
+    /// With -O and -D, add columns for each port
+    #[arg(long)]
+    report_per_port: bool,
     /// Add a column: how busy the whole machine was, system time included
     #[arg(long = "cpu_util")]
     pub cpu_util: bool,
@@ -139,6 +142,7 @@ impl Reporting {
 
     fn apply(&self, options: &mut Options) {
         options.gigabits = self.report_gbits;
+        options.per_port = self.report_per_port;
         options.no_peak = self.no_peak;
         options.cycles = self.report_cycles;
         options.keep_samples = self.sorted || self.unsorted;

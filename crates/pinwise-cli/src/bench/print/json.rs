@@ -53,6 +53,7 @@ impl Report for Json {
             "software": setup.is_software,
             "gid": setup.gid.as_ref().map(crate::devices::gid_json),
             "gid_reason": setup.gid_reason,
+            "second_gid": setup.second_gid.as_ref().map(crate::devices::gid_json),
             "huge_page_size": setup.huge_page_size,
             "gpu": setup.gpu.map(|(gpu, path)| json!({
                 "vendor": gpu.vendor().to_string(),

@@ -66,7 +66,7 @@ impl<'a> Columns<'a> {
 
     pub(super) fn header(self) -> String {
         let u = self.unit.label;
-        let columns = match self.settings.test.kind {
+        let mut columns = match self.settings.test.kind {
             Kind::Bandwidth => {
                 format!(
                     " #bytes     #iterations    BW peak[{u}]    BW average[{u}]   MsgRate[Mpps]"
@@ -80,6 +80,11 @@ impl<'a> Columns<'a> {
                  t_stdev[{u}]   99% percentile[{u}]   99.9% percentile[{u}] "
             ),
         };
+        if self.settings.per_port {
+            for port in [1, 2] {
+                columns += &format!("   BW Port{port}[{u}]   MsgRate Port{port}[Mpps]");
+            }
+        }
         columns + if self.reporting.cpu_util { "    CPU_Util[%]\n" } else { "\n" }
     }
 
@@ -104,7 +109,7 @@ impl<'a> Columns<'a> {
                 let average = b.bytes_per_second * factor;
                 let rate = b.messages_per_second / 1e6;
                 let size = count(" ", "MsgSize", b.size, 7);
-                if self.settings.gigabits && average < 0.1 {
+                if self.settings.gigabits && average < 0.1 && b.ports.is_none() {
                     return vec![
                         size,
                         count("    ", "n_iterations", b.iterations, 0),
@@ -113,15 +118,24 @@ impl<'a> Columns<'a> {
                         real("            ", "MsgRate", rate, 6),
                     ];
                 }
-                vec![
+                let mut cells = vec![
                     size,
                     count("    ", "n_iterations", b.iterations, 10),
-                    real("       ", "BW_peak", peak, 2),
+                    real(if b.ports.is_some() { "     " } else { "       " }, "BW_peak", peak, 2),
                     // Padding would make the tabs a field of their own for a parser that splits at
                     // spaces, and they hide it anyway.
                     Cell { width: 0, ..real("            ", "BW_average", average, 2) },
                     real("\t\t   ", "MsgRate", rate, 6),
-                ]
+                ];
+                let names = [
+                    ("        ", "Port1_BW", "Port1_Mpps"),
+                    ("              ", "Port2_BW", "Port2_Mpps"),
+                ];
+                for (port, (gap, bytes, messages)) in b.ports.into_iter().flatten().zip(names) {
+                    cells.push(real(gap, bytes, port.bytes_per_second * factor, 2));
+                    cells.push(real("            ", messages, port.messages_per_second / 1e6, 6));
+                }
+                cells
             }
             Row::Latency(l) if self.timed() => vec![
                 count(" ", "MsgSize", l.size, 7),

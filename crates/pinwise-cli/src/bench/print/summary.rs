@@ -56,8 +56,9 @@ pub(super) fn entries(setup: &Setup) -> Vec<Entry> {
     let fetches = s.test.verb.fetches();
     let bandwidth = s.test.kind == Kind::Bandwidth;
     let gid = setup.gid.as_ref().map(|gid| gid.index);
+    let second_gid = setup.second_gid.as_ref().map(|gid| gid.index);
     let all = [
-        (true, "Dual-port", Some("Dual_port"), on(false)),
+        (true, "Dual-port", Some("Dual_port"), on(s.dual_port)),
         (true, "Device", Some("Device"), json!(setup.device)),
         (true, "Number of qps", Some("Number_of_qps"), json!(s.queue_pairs)),
         (true, "Transport type", Some("Transport_type"), json!(transport)),
@@ -74,6 +75,7 @@ pub(super) fn entries(setup: &Setup) -> Vec<Entry> {
         (true, "Mtu", Some("Mtu"), json!(setup.mtu.bytes())),
         (true, "Link type", Some("Link_type"), json!(link)),
         (true, "GID index", Some("GID_index"), json!(gid)),
+        (true, "GID index2", Some("GID_index2"), json!(second_gid)),
         (!fetches, "Max inline data", Some("Max_inline_data"), json!(setup.inline)),
         (fetches, "Outstand reads", Some("Outstand_reads"), json!(setup.reads)),
         (true, "rdma_cm QPs", Some("rdma_cm_QPs"), on(s.connection_manager)),

@@ -100,6 +100,11 @@ fn address(verb: Verb, side: &str, key: &Key) -> String {
     text + "\n"
 }
 
+/// The rule around the rows, which is longer with the ports' columns.
+fn rule_of_rows(setup: &Setup) -> String {
+    if setup.settings.per_port { "-".repeat(163) + "\n" } else { RULE.to_owned() }
+}
+
 fn print_samples(samples: &[f64], unit: Unit) {
     const LINES_AT_ONCE: usize = 4096;
     print(&format!("#, {}\n", unit.label));
@@ -176,7 +181,7 @@ impl Report for Table<'_> {
         text.extend(setup.local_keys.iter().map(|key| address(test.verb, "local", key)));
         text.extend(setup.remote_keys.iter().map(|key| address(test.verb, "remote", key)));
         if setup.leads || test.kind == Kind::Bandwidth || test.is_ping_pong() {
-            text.extend([RULE, &Columns::new(setup, self.reporting).header()]);
+            text.extend([rule_of_rows(setup), Columns::new(setup, self.reporting).header()]);
         }
         let gpus = setup.gpu.map(|(gpu, _)| gpus(gpu)).unwrap_or_default();
         self.frame(&[&gpus, RULE, &settings(setup), RULE, &text]);
@@ -221,7 +226,7 @@ impl Report for Table<'_> {
     fn finish(&mut self, setup: Option<&Setup>, ending: &Ending<'_>) {
         let Some(setup) = setup else { return };
         if ending.error.is_none() || !self.footer.is_empty() {
-            self.frame(&[RULE]);
+            self.frame(&[&rule_of_rows(setup)]);
         }
         if self.persona == Persona::Pinwise {
             let stopped = " Stopped early   : the last row covers what ran until then\n";

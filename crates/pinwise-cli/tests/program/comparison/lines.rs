@@ -57,6 +57,7 @@ const OPTIONS: &[Entry] = &[
     (ALL, Both, "--reversed --rev", ""),
     (BANDWIDTH, Both, "-b --bidirectional --bi", ""),
     (BANDWIDTH, Both, "-q --qp", "1 2 3 0x4"),
+    (BANDWIDTH, Both, "-O --dualport --dua", ""),
     (ALL, Both, "-x --gid-index --gid", "0 1 257"),
     (ALL, Both, "--ipv6 --ip", ""),
     (ALL, Any, "-m --mtu", "256 512 1024 2048 4096 0 1500 9000"),

@@ -1,7 +1,8 @@
 //! What Debian's perftest runs, runs under its names here too, and beside it at either end.
 //!
-//! The device is a fake mlx5 card, on RoCE and on InfiniBand in turn. `PINWISE_PERFTEST_SEEDS=0..400` runs
-//! more lines. With `PINWISE_PERFTEST_HOST`, an address of this machine, they run on its own card.
+//! The device is a fake mlx5 card with two ports, on RoCE and on InfiniBand in turn.
+//! `PINWISE_PERFTEST_SEEDS=0..400` runs more lines.
+//! With `PINWISE_PERFTEST_HOST`, an address of this machine, they run on its own card.
 
 mod lines;
 
@@ -21,7 +22,7 @@ use tempfile::TempDir;
 
 use self::lines::{Case, generate};
 use crate::{
-    fake_mlx5::{free_port, listens_on, machine, wait_until_listening},
+    fake_mlx5::{free_port, listens_on, machine, machine_with_ports, wait_until_listening},
     harness::{PROGRAM, rows},
 };
 
@@ -30,8 +31,8 @@ const STOCK: &str = "/usr/bin";
 const STOCK_TIMEOUT: u32 = 15;
 const TIMEOUT: u32 = 120;
 /// The lines of the table that must be as perftest prints them.
-const SETTINGS: [&str; 5] =
-    [" Number of qps", " Connection type", " Mtu", " Link type", " rdma_cm QPs"];
+const SETTINGS: [&str; 6] =
+    [" Dual-port", " Number of qps", " Connection type", " Mtu", " Link type", " rdma_cm QPs"];
 
 /// A folder in which pinwise has perftest's names.
 fn links() -> TempDir {
@@ -145,23 +146,29 @@ fn what_perftest_runs_runs_here_and_beside_it() {
     let hosts = match env::var("PINWISE_PERFTEST_HOST") {
         Ok(address) => vec![Some(Host::Real(address))],
         Err(_) => {
-            [Card::Mlx5, Card::Mlx5Ib].map(|it| machine(it, Release::System).map(Host::Fake)).into()
+            let host = |card| machine_with_ports(card, Release::System, 2).map(Host::Fake);
+            [Card::Mlx5, Card::Mlx5Ib].map(host).into()
         }
     };
     let Some(hosts) = hosts.into_iter().collect::<Option<Vec<_>>>() else { return };
     let ours = links();
     let left = Mutex::new(seeds());
     let outcomes = Mutex::new(Vec::new());
-    // Much of perftest's run is sleep.
+    // Much of perftest's run is sleep. A real device may be software, which needs the cores too.
+    let at_once = if matches!(hosts[0], Host::Real(_)) { 2 } else { 3 };
     thread::scope(|scope| {
-        for _ in 0..3 {
+        for _ in 0..at_once {
             scope.spawn(|| {
                 loop {
                     let Some(seed) = left.lock().unwrap().next() else { break };
                     let host = &hosts[seed as usize % hosts.len()];
-                    let outcome = compare(host, &generate(seed), ours.path());
+                    let case = generate(seed);
+                    let outcome = compare(host, &case, ours.path());
                     for difference in outcome.iter().flatten() {
                         eprintln!("seed {seed}, {difference}");
+                    }
+                    if outcome.as_ref().is_some_and(Vec::is_empty) {
+                        println!("seed {seed} agrees: {case}");
                     }
                     outcomes.lock().unwrap().extend(outcome.map(|differences| differences.len()));
                 }
