@@ -247,11 +247,15 @@ impl LatencyLoop<'_, '_> {
         Ok(!self.run.watchdog.halted && self.deadline.is_none_or(|end| now < end))
     }
 
+    /// Whether this end posts first. In `write-lat` that is the server, and otherwise the client.
+    fn leads(&self) -> bool {
+        self.run.leads != (self.run.settings.test.verb == Verb::Write)
+    }
+
     #[inline(never)]
     fn ping_pong(&mut self, operation: impl Fn() -> Operation) -> Result<()> {
         let operation = operation();
-        // The server writes first; in the other tests the client leads.
-        let leads = self.run.leads != (self.run.settings.test.verb == Verb::Write);
+        let leads = self.leads();
         while self.sent < self.quota
             && (leads || self.await_peer(operation)?)
             && let Some(now) = self.post(operation)?
@@ -275,7 +279,30 @@ impl LatencyLoop<'_, '_> {
         Ok(())
     }
 
+    /// Waits until the peer is seen to run, which for the end that leads takes one round trip. Stock
+    /// perftest first times the processor's clock, and on a loaded machine that may outlast a short `-D`.
+    #[cold]
+    fn meet_peer(&mut self) -> Result<bool> {
+        let operation = self.run.operation;
+        if self.leads() {
+            Ok(self.post(operation)?.is_some() && self.await_peer(operation)?)
+        } else if operation.takes_receive() {
+            self.wait(|this| Ok(this.arrived > 0))
+        } else {
+            self.wait(Self::is_written)
+        }
+    }
+
     fn measure(&mut self) -> Result<()> {
+        if let Length::Timed { seconds: whole, margin_seconds: margin } = self.run.settings.length {
+            if !self.run.operation.fetches() && !self.meet_peer()? {
+                return Ok(());
+            }
+            let start = Instant::now();
+            let end = start + seconds(whole);
+            self.window = Some((start + seconds(margin), end - seconds(margin)));
+            self.deadline = Some(end);
+        }
         let measured = with_constant!(self.run.operation, |operation| self.ping_pong(operation));
         for (number, stamp) in (1..).zip(std::mem::take(&mut self.stamps)) {
             self.record(number, stamp);
@@ -304,14 +331,6 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
     stamps.clear();
     let start = Instant::now();
     let verb = settings.test.verb;
-    let (window, deadline) = match settings.length {
-        Length::Timed { seconds: whole, margin_seconds: margin } => {
-            let end = start + seconds(whole);
-            let margin = seconds(margin);
-            (Some((start + margin, end - margin)), Some(end))
-        }
-        _ => (None, None),
-    };
     let qp = &run.qps[0];
     let mut round_trips = LatencyLoop {
         qp,
@@ -320,7 +339,7 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
         validate: settings.validate,
         is_on_card: !run.is_in_software(),
         quota,
-        deadline,
+        deadline: None,
         sent: 0,
         done: 0,
         arrived: 0,
@@ -333,11 +352,12 @@ pub(super) fn latency(run: &mut Run<'_>) -> Result<ThreadResult> {
         stamps,
         samples,
         untimed: if settings.warm_up { (quota / 10).clamp(1, WARM_UP) } else { 0 },
-        window,
+        window: None,
         previous: None,
         run,
     };
     let measured = round_trips.measure();
+    let deadline = round_trips.deadline;
     let may_have_left = verb == Verb::Write && !round_trips.run.peer_is_pinwise;
     if !(may_have_left && deadline.is_some_and(|end| Instant::now() + CLOCK_SKEW >= end)) {
         measured?;

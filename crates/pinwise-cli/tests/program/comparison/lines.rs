@@ -141,8 +141,7 @@ pub(super) fn generate(seed: u64) -> Case {
     let is_target = !SEND(test) && !test.is_ping_pong() && !has(&entries, "--reversed");
 
     entries.push(match random.u8(..24) {
-        // On a loaded machine, two ends that spin may finish no round trip in a second.
-        0 if !test.is_ping_pong() => (ALL, Work, "-D --duration", "1"),
+        0 => (ALL, Work, "-D --duration", "1"),
         _ => (ALL, Work, "-n --iters --it", "8 20 0x10 014 40"),
     });
     match (test.verb, random.u8(..12)) {
