@@ -7,16 +7,14 @@ use pinwise_runtime::{
     Admission, AdmissionConfig, Endpoint, JointCap, ReceiveConfig, RuntimeConfig,
 };
 
-use crate::wire::{CREDITS, MESSAGE, OFFERS, WINDOW};
+use crate::wire::{CREDITS, MESSAGE, SLOTS, WINDOW};
 
-/// The largest buffer that is lent or fetched at once. Both of its copies then stay in a core's cache.
+/// The largest buffer that is lent or written at once. Both of its copies then stay in a core's cache.
 pub(crate) const CHUNK: usize = 256 << 10;
-/// What a stream may fetch at once, however much the others hold.
+/// What a stream may lend at once, however much the others hold.
 pub(crate) const OWN_CHUNK: usize = 16 << 10;
 /// The most credits that a peer gets, and the most Sends under way: a window's worth, and a few updates.
 pub(crate) const BUSY_CREDITS: u32 = 12;
-/// The RDMA Reads that one stream may have under way.
-pub(crate) const READS: u32 = 8;
 /// The streams that one driver has receives for.
 pub(crate) const STREAMS: usize = 4096;
 /// The heap that a stream may take: its two rings, and its records.
@@ -74,7 +72,7 @@ impl StreamConfig {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let why = if !(CHUNK / 4..=OFFERS as usize * CHUNK).contains(&self.buffer) {
+        let why = if !(CHUNK / 4..=SLOTS as usize * CHUNK).contains(&self.buffer) {
             format!("a stream's buffer is from 64 KiB to 4 MiB, not {} bytes", self.buffer)
         } else if !(1..=1 << 16).contains(&self.backlog) {
             format!("a listener's backlog is from 1 to 65536, not {}", self.backlog)
@@ -89,8 +87,8 @@ impl StreamConfig {
     pub(crate) fn connection(&self) -> ConnectionConfig {
         let demand = Demand::new(1)
             .sends("message", BUSY_CREDITS)
-            .sends("binding or invalidation", OFFERS + 1)
-            .sends("read", READS);
+            .sends("write", BUSY_CREDITS)
+            .sends("binding or invalidation", SLOTS + 1);
         (ConnectionConfig::new().send_depth(demand.send_depth()))
             .connect_timeout(self.timeout)
             .peer_timeout(self.timeout)

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use crate::{
     Stream, StreamConfig,
     config::{HEAP, Limits},
-    connection::Connection,
+    connection::{Connection, Waits},
     pipe::Pipe,
     wire::{CREDITS, HELLO, check_hello},
 };
@@ -215,7 +215,9 @@ impl Handler for Driver {
         while let Some(key) = self.turns.pop() {
             let connection = &mut self.entries[key].connection;
             if let Some(mut cx) = cx.on_connection(connection.qp.id) {
-                self.turns.spend(connection.advance(&mut cx, key as u64, self.config.timeout));
+                let admission = &self.limits.admission;
+                let waits = Waits { token: key as u64, timeout: self.config.timeout, admission };
+                self.turns.spend(connection.advance(&mut cx, waits));
             }
         }
         if !self.turns.is_empty() {

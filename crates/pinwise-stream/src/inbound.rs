@@ -1,16 +1,17 @@
 //! The bytes that the peer has written, in order, wherever they are now.
 //!
-//! Those that came in Sends are in a ring on the heap, so that their receives can be posted again. Those
-//! that were offered wait at the peer until the driver fetches them. Nothing here touches the device.
+//! Those that came in Sends are in a ring on the heap, so that their receives can be posted again. Large
+//! writes are in the slots that the driver has lent for them. Nothing here touches the device.
 
 use std::collections::VecDeque;
 
-use pinwise::{Buffer, Pool, Remote, Result};
+use pinwise::{Buffer, Pool, Result};
 use pinwise_runtime::Share;
 use tokio::io::ReadBuf;
 
 use crate::{
-    config::{CHUNK, OWN_CHUNK, READS},
+    config::{CHUNK, OWN_CHUNK},
+    flow::Wanted,
     ring::{extend_ring, take_from_ring},
 };
 
@@ -19,38 +20,32 @@ use crate::{
 enum Run {
     /// The next so many of the ring.
     Ring(usize),
-    Offered(Remote),
-    /// An RDMA Read is under way.
-    Fetching {
-        cost: Cost,
-        ends_offer: bool,
+    /// The first `len` of a slot that the peer can still change. The `tag` is its revocation's.
+    Revoking {
+        tag: u64,
+        len: usize,
     },
-    Fetched {
+    Slot {
         buffer: Buffer,
         read: usize,
-        cost: Cost,
+        len: usize,
     },
-}
-
-/// What a fetch counts for.
-#[derive(Clone, Copy, Debug)]
-struct Cost {
-    bytes: usize,
-    /// It counts against the memory that all streams share, and not only against this one's.
-    is_shared: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct Inbound {
     ring: VecDeque<u8>,
     runs: VecDeque<Run>,
-    /// The cost of all that is fetched, being fetched or spare.
+    /// The slots that are lent, being revoked or unread.
+    in_use: u32,
+    /// The length of those, and of the spare ones.
     held: usize,
     most_held: usize,
-    fetching: u32,
-    /// Targets that have been read while more bytes were coming. A pool's buffer would have to be
-    /// cleared, but these hold only this stream's bytes.
-    spares: Vec<(Buffer, Cost)>,
+    /// Slots that have been read while the peer wants more. A pool's buffer would have to be cleared,
+    /// but these hold only this stream's bytes.
+    spares: Vec<Buffer>,
+    /// What the peer has asked for.
+    wanted: Wanted,
 }
 
 impl Inbound {
@@ -58,10 +53,11 @@ impl Inbound {
         Self {
             ring: VecDeque::new(),
             runs: VecDeque::new(),
+            in_use: 0,
             held: 0,
             most_held,
-            fetching: 0,
             spares: Vec::new(),
+            wanted: Wanted::default(),
         }
     }
 
@@ -74,8 +70,9 @@ impl Inbound {
         }
     }
 
-    pub(crate) fn push_offer(&mut self, remote: Remote) {
-        self.runs.push_back(Run::Offered(remote));
+    /// The next `len` bytes are in the slot whose revocation has this tag.
+    pub(crate) fn push_slot(&mut self, tag: u64, len: usize) {
+        self.runs.push_back(Run::Revoking { tag, len });
     }
 
     /// The bytes that came in Sends, and are still here.
@@ -90,71 +87,82 @@ impl Inbound {
 
     /// Whether [`read`](Self::read) would give something.
     pub(crate) fn is_readable(&self) -> bool {
-        matches!(self.runs.front(), Some(Run::Ring(_) | Run::Fetched { .. }))
+        matches!(self.runs.front(), Some(Run::Ring(_) | Run::Slot { .. }))
     }
 
-    /// The target and the source of the next RDMA Read, if one should start. Reads end in this order.
-    pub(crate) fn start_fetch(
-        &mut self,
-        pool: &Pool,
-        share: &mut Share,
-    ) -> Result<Option<(Buffer, Remote)>> {
-        let offered = self.runs.iter().enumerate().find_map(|(index, run)| match run {
-            Run::Offered(remote) => Some((index, *remote)),
-            _ => None,
-        });
-        let Some((index, remote)) = offered.filter(|_| self.fetching < READS) else {
-            return Ok(None);
-        };
-        let wanted = remote.len().min(CHUNK).min(self.most_held);
-        let Some((target, cost)) = self.take_target(wanted, pool, share)? else { return Ok(None) };
-        let len = target.len();
-        let ends_offer = len == remote.len();
-        self.runs[index] = Run::Fetching { cost, ends_offer };
-        if !ends_offer {
-            self.runs.insert(index + 1, Run::Offered(remote.slice(len..)?));
+    pub(crate) fn set_wanted(&mut self, wanted: Wanted, share: &mut Share) {
+        self.wanted = wanted;
+        while wanted.slots == 0
+            && let Some(spare) = self.spares.pop()
+        {
+            self.release(spare.len(), share);
         }
-        self.fetching += 1;
-        Ok(Some((target, remote.slice(..len)?)))
     }
 
-    /// A buffer of `len` bytes, or of fewer if memory is short.
-    fn take_target(
+    pub(crate) fn has_slots_in_use(&self) -> bool {
+        self.in_use > 0
+    }
+
+    /// A slot to lend, if the peer wants another and the stream may hold it.
+    pub(crate) fn take_slot(&mut self, pool: &Pool, share: &mut Share) -> Result<Option<Buffer>> {
+        if self.in_use >= self.wanted.slots {
+            return Ok(None);
+        }
+        let largest = CHUNK.min(1 << self.most_held.ilog2());
+        let len = (self.wanted.len as usize).clamp(OWN_CHUNK, largest).next_power_of_two();
+        let slot = self.find_slot(len, pool, share)?;
+        self.in_use += u32::from(slot.is_some());
+        Ok(slot)
+    }
+
+    /// A buffer of at least `len` bytes, or a short one if memory is short.
+    fn find_slot(
         &mut self,
         mut len: usize,
         pool: &Pool,
         share: &mut Share,
-    ) -> Result<Option<(Buffer, Cost)>> {
-        while let Some((mut spare, cost)) = self.spares.pop() {
-            if len <= cost.bytes && spare.set_len(len).is_ok() {
-                return Ok(Some((spare, cost)));
+    ) -> Result<Option<Buffer>> {
+        while let Some(spare) = self.spares.pop() {
+            if spare.len() >= len {
+                return Ok(Some(spare));
             }
-            self.release(cost, share);
+            self.release(spare.len(), share);
         }
-        // Counting a tiny offer as a chunk bounds the number of runs too.
-        let mut cost = Cost { bytes: len.max(OWN_CHUNK), is_shared: true };
-        if self.held + cost.bytes > self.most_held || !share.try_take(cost.bytes) {
+        if len == OWN_CHUNK || self.held + len > self.most_held || !share.try_take(len) {
             if self.held > 0 {
                 return Ok(None);
             }
-            len = len.min(OWN_CHUNK);
-            cost = Cost { bytes: OWN_CHUNK, is_shared: false };
+            len = OWN_CHUNK;
         }
-        self.held += cost.bytes;
-        let target = pool.take_zeroed(len).inspect_err(|_| self.release(cost, share))?;
-        Ok(Some((target, cost)))
+        self.held += len;
+        pool.take_zeroed(len).map(Some).inspect_err(|_| self.release(len, share))
     }
 
-    /// Takes the target of the oldest RDMA Read, and says whether that was the last of its offer.
-    pub(crate) fn finish_fetch(&mut self, buffer: Buffer) -> bool {
-        self.fetching -= 1;
-        for run in &mut self.runs {
-            if let Run::Fetching { cost, ends_offer } = *run {
-                *run = Run::Fetched { buffer, read: 0, cost };
-                return ends_offer;
+    /// Frees a slot that could not be lent.
+    pub(crate) fn drop_slot(&mut self, slot: Buffer, share: &mut Share) {
+        self.in_use -= 1;
+        self.release(slot.len(), share);
+    }
+
+    /// Takes back the slot whose revocation had this tag.
+    pub(crate) fn handle_revoked(&mut self, revoked: u64, buffer: Buffer, share: &mut Share) {
+        for run in self.runs.iter_mut().rev() {
+            if let Run::Revoking { tag, len } = *run
+                && tag == revoked
+            {
+                *run = Run::Slot { buffer, read: 0, len };
+                return;
             }
         }
-        false
+        self.recycle(buffer, share);
+    }
+
+    fn recycle(&mut self, slot: Buffer, share: &mut Share) {
+        if self.wanted.slots == 0 {
+            return self.drop_slot(slot, share);
+        }
+        self.in_use -= 1;
+        self.spares.push(slot);
     }
 
     /// Fills `target` from the runs that are here, and says whether that freed a buffer.
@@ -170,33 +178,29 @@ impl Inbound {
                         break;
                     }
                 }
-                Some(Run::Fetched { buffer, read, .. }) => {
-                    let len = target.remaining().min(buffer.len() - *read);
-                    target.put_slice(&buffer[*read..][..len]);
-                    *read += len;
-                    if *read < buffer.len() {
+                Some(Run::Slot { buffer, read, len }) => {
+                    let count = target.remaining().min(*len - *read);
+                    target.put_slice(&buffer[*read..][..count]);
+                    *read += count;
+                    if read < len {
                         break;
                     }
                 }
                 _ => break,
             }
-            if let Some(Run::Fetched { buffer, cost, .. }) = self.runs.pop_front() {
-                self.spares.push((buffer, cost));
+            if let Some(Run::Slot { buffer, .. }) = self.runs.pop_front() {
+                self.recycle(buffer, share);
                 has_freed = true;
-            }
-        }
-        if self.runs.is_empty() {
-            while let Some((_, cost)) = self.spares.pop() {
-                self.release(cost, share);
             }
         }
         has_freed
     }
 
-    fn release(&mut self, cost: Cost, share: &mut Share) {
-        self.held -= cost.bytes;
-        if cost.is_shared {
-            share.give_back(cost.bytes);
+    /// A stream's own chunk does not count against the memory that all streams share.
+    fn release(&mut self, len: usize, share: &mut Share) {
+        self.held -= len;
+        if len > OWN_CHUNK {
+            share.give_back(len);
         }
     }
 }

@@ -7,9 +7,9 @@
 //! | [`Stream::connect`] | make one stream |
 //! | [`Connector`] | make many, which share their receives and their memory |
 //!
-//! Small writes travel as Sends into shared receives. Large ones are lent to the peer, which fetches them
-//! with RDMA Reads when it has room. So an idle stream holds no large buffer, and one whose reader has
-//! stopped holds up only its writer.
+//! Small writes travel as Sends into shared receives. Large ones travel as RDMA Writes, into buffers that
+//! the peer lends while they keep coming. So an idle stream holds no large buffer, and one whose reader
+//! has stopped holds up only its writer.
 //!
 //! Like quinn's, the driver is a task of the caller's tokio runtime, which needs its I/O and its timers
 //! enabled. Nothing moves once that runtime has ended, so flush or shut a stream down before then.

@@ -1,11 +1,12 @@
 //! The bytes that were written to a stream and have not left yet.
 //!
 //! Small writes go into a ring on the heap, from which the driver fills Sends. Large ones, and whatever
-//! overflows the ring, go into registered buffers, which the driver lends. Nothing here touches the device.
+//! overflows the ring, go into registered buffers, which the driver writes to the peer's slots. Nothing
+//! here touches the device.
 
 use std::{collections::VecDeque, io::IoSlice};
 
-use pinwise::{Buffer, Pool};
+use pinwise::{Buffer, Frozen, Pool};
 use pinwise_runtime::Share;
 
 use crate::{
@@ -14,8 +15,10 @@ use crate::{
     wire::WINDOW,
 };
 
-/// The smallest buffer. Less would use up the offers before the bytes that they may hold.
+/// The smallest buffer. Less would use up the slots before the bytes that they may hold.
 const LEAST: usize = CHUNK / 4;
+/// What the largest buffer leaves unused.
+const HEADROOM: usize = 2 << 10;
 
 /// A run of the stream's bytes.
 #[derive(Debug)]
@@ -23,13 +26,29 @@ pub(crate) enum Run {
     /// The next so many of the ring.
     Ring(usize),
     Buffer(Buffer),
+    /// What is left of a buffer that was longer than its slot.
+    Rest {
+        bytes: Frozen,
+        capacity: usize,
+    },
+}
+
+impl Run {
+    /// That of its buffer, if it has one.
+    pub(crate) fn capacity(&self) -> Option<usize> {
+        match self {
+            Self::Ring(_) => None,
+            Self::Buffer(buffer) => Some(buffer.capacity()),
+            Self::Rest { capacity, .. } => Some(*capacity),
+        }
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Outbound {
     ring: VecDeque<u8>,
     runs: VecDeque<Run>,
-    /// The capacity of its buffers, both those in `runs` and those that are lent.
+    /// The capacity of its buffers, both those in `runs` and those that are being written.
     held: usize,
     most_held: usize,
 }
@@ -40,19 +59,21 @@ impl Outbound {
     }
 
     /// Takes as many of the bytes as one run has room for, which may be none.
+    ///
+    /// While the driver `is_due`, no buffer follows a full one. That leaves first, while it is still in
+    /// the core's cache.
     pub(crate) fn write(
         &mut self,
         slices: &[IoSlice<'_>],
+        is_due: bool,
         pool: &Pool,
         share: &mut Share,
     ) -> usize {
         let len = slices.iter().fold(0, |sum: usize, slice| sum.saturating_add(slice.len()));
         let ring_room = WINDOW - self.ring.len();
-        let has_room =
-            matches!(self.runs.back(), Some(Run::Buffer(last)) if last.len() < last.capacity());
+        let has_room = matches!(self.runs.back(), Some(Run::Buffer(last)) if room_in(last) > 0);
         if !has_room && len > ring_room {
-            // The driver offers a full buffer before the next is filled, so the peer starts on it at once.
-            if matches!(self.runs.back(), Some(Run::Buffer(_))) {
+            if is_due && matches!(self.runs.back(), Some(Run::Buffer(_))) {
                 return 0;
             }
             match self.take_buffer(len, pool, share) {
@@ -63,9 +84,8 @@ impl Outbound {
             }
         }
         if let Some(Run::Buffer(last)) = self.runs.back_mut()
-            && last.len() < last.capacity()
+            && let room @ 1.. = room_in(last)
         {
-            let room = last.capacity() - last.len();
             return copy(slices, room, |bytes| last.extend_from(bytes).expect("it has room"));
         }
         let taken = copy(slices, ring_room, |bytes| extend_ring(&mut self.ring, bytes));
@@ -115,33 +135,45 @@ impl Outbound {
         }
     }
 
-    /// Takes the first run if it is a buffer. That counts as held until it is [released](Self::release).
-    pub(crate) fn pop_buffer(&mut self) -> Option<Buffer> {
-        match self.runs.pop_front_if(|run| matches!(run, Run::Buffer(_)))? {
-            Run::Buffer(buffer) => Some(buffer),
-            Run::Ring(_) => None,
+    /// Takes up to `most` bytes of the first run, which is not in the ring. With the last of a buffer
+    /// comes its capacity, which counts as held until it is [released](Self::release).
+    pub(crate) fn pop_piece(&mut self, most: usize) -> (Frozen, usize) {
+        let (bytes, capacity) = match self.runs.pop_front() {
+            Some(Run::Buffer(buffer)) => {
+                let capacity = buffer.capacity();
+                (buffer.freeze(), capacity)
+            }
+            Some(Run::Rest { bytes, capacity }) => (bytes, capacity),
+            _ => unreachable!("the first run is a buffer"),
+        };
+        if bytes.len() <= most {
+            return (bytes, capacity);
         }
+        let rest = bytes.slice(most..).expect("it is longer");
+        self.runs.push_front(Run::Rest { bytes: rest, capacity });
+        (bytes.slice(..most).expect("it is longer"), 0)
     }
 
-    /// Puts back a buffer that could not be lent.
-    pub(crate) fn unpop_buffer(&mut self, buffer: Buffer) {
-        self.runs.push_front(Run::Buffer(buffer));
-    }
-
-    pub(crate) fn release(&mut self, buffer: Buffer, share: &mut Share) {
-        self.held -= buffer.capacity();
-        share.give_back(buffer.capacity());
+    pub(crate) fn release(&mut self, capacity: usize, share: &mut Share) {
+        self.held -= capacity;
+        share.give_back(capacity);
     }
 
     /// Frees all that has not left.
     pub(crate) fn discard(&mut self, share: &mut Share) {
         self.ring = VecDeque::new();
         while let Some(run) = self.runs.pop_front() {
-            if let Run::Buffer(buffer) = run {
-                self.release(buffer, share);
-            }
+            self.release(run.capacity().unwrap_or(0), share);
         }
     }
+}
+
+/// The largest buffer is not filled to the brim. With its headers it then fits a whole number of TCP's segments of
+/// 64 KiB, and a further short one would cost `soft` nearly as much as a full one.
+fn room_in(buffer: &Buffer) -> usize {
+    let capacity = buffer.capacity();
+    let fill = if capacity == CHUNK { CHUNK - HEADROOM } else { capacity };
+    fill - buffer.len()
 }
 
 /// Gives `put` the first `room` bytes of `slices`, or all of them, and returns their number.

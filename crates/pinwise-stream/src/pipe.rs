@@ -46,6 +46,8 @@ pub(crate) struct Pipe {
     pub(crate) writing: Writing,
     /// Some of what was written, or the end, would be lost if this process ended now.
     pub(crate) is_unflushed: bool,
+    /// Somebody waits for that to end.
+    pub(crate) is_flushing: bool,
     pub(crate) peer_has_ended: bool,
     pub(crate) peer_has_dropped: bool,
     /// Why the connection has closed.
@@ -74,6 +76,7 @@ impl Pipe {
             share,
             writing: Writing::Open,
             is_unflushed: false,
+            is_flushing: false,
             peer_has_ended: false,
             peer_has_dropped: false,
             failure: None,
@@ -143,7 +146,7 @@ impl Pipe {
         if slices.iter().all(|slice| slice.is_empty()) {
             return Poll::Ready(Ok(0));
         }
-        let taken = self.outbound.write(slices, &self.pool, &mut self.share);
+        let taken = self.outbound.write(slices, self.is_driver_due, &self.pool, &mut self.share);
         if taken == 0 {
             self.writer = Some(cx.waker().clone());
             return Poll::Pending;
@@ -158,6 +161,9 @@ impl Pipe {
             return Poll::Ready(Ok(()));
         }
         self.check_peer()?;
+        if !mem::replace(&mut self.is_flushing, true) {
+            self.wake_driver();
+        }
         self.writer = Some(cx.waker().clone());
         Poll::Pending
     }

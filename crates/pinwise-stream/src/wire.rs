@@ -16,21 +16,23 @@ pub(crate) const PAYLOAD: usize = MESSAGE - size_of::<Header>();
 pub(crate) const CREDITS: u32 = 3;
 /// The bytes that may have come in Sends, and not have been read.
 pub(crate) const WINDOW: usize = 32 << 10;
-/// The offers that may await their fetching.
-pub(crate) const OFFERS: u32 = 16;
+/// The most *slots* that an end may ask for: buffers that its peer lends, each for one RDMA Write.
+pub(crate) const SLOTS: u32 = 16;
 
 bitflags::bitflags! {
     /// What a message says beside its body.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Flags: u32 {
-        /// The body is a [`Remote`], where the next bytes of the stream can be read.
-        const OFFER = 1;
+        /// The body is no bytes of the stream, but new slots, each as a [`Remote`].
+        const LENDS = 1;
         /// No byte follows those of this message.
         const END = 2;
         /// The sender will read no more.
         const DROPPED = 4;
         /// The sender has more to say than credits.
         const STARVED = 8;
+        /// The sender waits to hear that the slots which it has used are revoked.
+        const FLUSH = 16;
     }
 }
 
@@ -43,15 +45,45 @@ pub(crate) struct Header {
     pub(crate) message_limit: U32,
     /// How many bytes it may have sent in them.
     pub(crate) byte_limit: U32,
-    /// How many of its offers have been fetched whole.
-    pub(crate) fetched: U32,
+    /// How many of the slots that it has used are revoked, so that their bytes are safe.
+    pub(crate) revoked: U32,
+    /// How many of the peer's slots this end has used. It uses them in their order.
+    pub(crate) used: U32,
+    /// The bytes that it has written to the first that this message adds to `used`. The others are empty.
+    pub(crate) written: U32,
+    /// How many slots it wants the peer to have in use for it, read or not.
+    pub(crate) wanted_slots: U32,
+    /// How long it wants each to be.
+    pub(crate) wanted_len: U32,
 }
 
-/// The part of the stream that a message carries.
+/// What follows the header.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Body<'a> {
+    /// In the stream they come after those that were `written`.
     Bytes(&'a [u8]),
-    Offer(Remote),
+    Slots(Slots<'a>),
+}
+
+/// A list of slots, none of which is empty.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slots<'a>(&'a [[u8; Remote::BYTES]]);
+
+impl<'a> Slots<'a> {
+    fn parse(body: &'a [u8]) -> Option<Self> {
+        let (list, []) = body.as_chunks() else { return None };
+        let slots = Self(list);
+        let sound = slots.iter().filter(|slot| !slot.is_empty()).count();
+        (sound > 0 && sound == list.len()).then_some(slots)
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = Remote> {
+        self.0.iter().filter_map(|bytes| Remote::from_bytes(bytes).ok())
+    }
 }
 
 /// A message from the peer.
@@ -70,12 +102,12 @@ pub(crate) fn parse(message: &[u8]) -> Result<Parsed<'_>> {
     let flags = Flags::from_bits(header.flags.get()).ok_or_else(|| {
         Error::protocol(format!("a stream message has unknown flags: {:#x}", header.flags))
     })?;
-    if !flags.contains(Flags::OFFER) {
+    if !flags.contains(Flags::LENDS) {
         return Ok(Parsed { header, flags, body: Body::Bytes(rest) });
     }
-    let remote = Remote::from_bytes(rest).ok().filter(|remote| !remote.is_empty());
-    let remote = remote.ok_or_else(|| Error::protocol("the peer's offer names no memory"))?;
-    Ok(Parsed { header, flags, body: Body::Offer(remote) })
+    let slots =
+        Slots::parse(rest).ok_or_else(|| Error::protocol("the peer's slot names no memory"))?;
+    Ok(Parsed { header, flags, body: Body::Slots(slots) })
 }
 
 /// Checks the peer's private data, which InfiniBand pads with zeros.

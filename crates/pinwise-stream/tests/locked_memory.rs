@@ -1,4 +1,4 @@
-//! Streams on a card that pins the target of a read a second time, under a tight `ulimit -l`.
+//! Streams on a card that pins a lent buffer a second time, under a tight `ulimit -l`.
 
 #[allow(dead_code)]
 #[path = "streams/harness.rs"]
@@ -14,17 +14,17 @@ use tokio::time::sleep;
 use crate::harness::{config, pass};
 
 #[tokio::test]
-async fn a_read_waits_until_its_target_can_be_pinned() {
+async fn a_write_waits_until_its_slot_can_be_pinned() {
     if !locked::limit(8 << 20) {
         return;
     }
-    let card = locked::card(Features::READS_NEED_REMOTE_WRITE);
+    let card = locked::card(Features::UNBOUNDED_WINDOWS);
     let listener = Listener::bind(&card, "127.0.0.1:0", config()).await.unwrap();
     let connector = Connector::new(Device::open("soft").unwrap(), config()).unwrap();
     let mut client = connector.connect(listener.local_addr()).await.unwrap();
     let mut server = listener.accept().await.unwrap().0;
 
-    // Some of these leave room for a target, and none for its second MR.
+    // Some of these leave room for a slot, and none for its second MR.
     for room in (0..1 << 20).step_by(128 << 10) {
         let taken = locked::leave(&card, room);
         let release = async {

@@ -68,7 +68,7 @@ async fn either_end_may_speak_first_at_the_edges_of_each_size() {
     let (mut client, mut server) = rig.pair().await;
     assert_eq!(client.local_addr(), server.peer_addr());
     assert_eq!(client.peer_addr(), rig.listener.local_addr());
-    for edge in [1, 8176, 32 << 10, 256 << 10, 1 << 20] {
+    for edge in [1, 8160, 32 << 10, 64 << 10, 254 << 10, 256 << 10, 1 << 20] {
         for len in [edge - 1, edge, edge + 1] {
             pass(&mut server, &mut client, &pattern(len, len)).await;
             pass(&mut client, &mut server, &pattern(len + 1, len)).await;

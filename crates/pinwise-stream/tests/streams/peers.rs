@@ -1,13 +1,16 @@
 //! A listener beside peers that are idle, stopped, greedy or wrong.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use pinwise::{ConnectionConfig, Error, ErrorKind, Event, Pool, Request, Worker};
 use pinwise_runtime::{RuntimeConfig, traffic};
 use pinwise_testing::{PATIENCE, pattern};
-use tokio::{io::AsyncReadExt, task::spawn_blocking};
+use tokio::{
+    io::AsyncReadExt,
+    task::{JoinSet, spawn_blocking},
+};
 
-use crate::harness::{Rig, config, device, fill, pass};
+use crate::harness::{Rig, config, device, fill, pass, until};
 
 #[tokio::test]
 async fn stopped_readers_and_greedy_writers_leave_a_healthy_stream_its_service() {
@@ -53,6 +56,10 @@ async fn a_full_backlog_refuses_until_a_stream_is_accepted() {
     rig.connector.connect(address).await.unwrap();
 }
 
+fn message(header: [u32; 8], body: &[u8]) -> Vec<u8> {
+    [header.map(u32::to_be_bytes).as_flattened(), body].concat()
+}
+
 /// Connects with `hello`, sends `messages`, and returns why the connection ended.
 fn misbehave(address: SocketAddr, hello: &[u8], messages: Vec<Vec<u8>>) -> Error {
     let (device, _) = device(64 << 20);
@@ -86,15 +93,18 @@ async fn a_peer_that_breaks_the_protocol_loses_only_its_own_stream() {
     let stranger = spawn_blocking(move || misbehave(address, b"GET /", Vec::new()));
     assert_eq!(stranger.await.unwrap().kind(), ErrorKind::Rejected);
 
-    let message =
-        |words: [u32; 4], body: &[u8]| [&words.map(u32::to_be_bytes).concat(), body].concat();
     let window = 32 << 10;
     for (messages, complaint) in [
-        (vec![vec![0; 15]], "no stream header"),
-        (vec![message([16, 3, window, 0], b"")], "unknown flags"),
-        (vec![message([1, 3, window, 0], &[0; 20])], "names no memory"),
-        (vec![message([0, 2, window, 0], b"")], "took back credits"),
-        (vec![message([0, 3, window, 1], b"")], "fetched more than was offered"),
+        (vec![vec![0; 31]], "no stream header"),
+        (vec![message([32, 3, window, 0, 0, 0, 0, 0], b"")], "unknown flags"),
+        (vec![message([1, 3, window, 0, 0, 0, 0, 0], &[0; 20])], "names no memory"),
+        (vec![message([1, 3, window, 0, 0, 0, 0, 0], &[1; 21])], "names no memory"),
+        (vec![message([1, 3, window, 0, 0, 0, 0, 0], &[1; 17 * 20])], "lent over 16 slots"),
+        (vec![message([0, 2, window, 0, 0, 0, 0, 0], b"")], "took back credits"),
+        (vec![message([0, 3, window, 1, 0, 0, 0, 0], b"")], "revoked more than was used"),
+        (vec![message([0, 3, window, 0, 1, 0, 0, 0], b"")], "more slots than were lent"),
+        (vec![message([0, 3, window, 0, 0, 1, 0, 0], b"")], "more than its slot holds"),
+        (vec![message([0, 3, window, 0, 0, 0, 17, 0], b"")], "asked for over 16 slots"),
     ] {
         let peer = spawn_blocking(move || misbehave(address, b"pwstream\x01", messages));
         let mut victim = rig.listener.accept().await.unwrap().0;
@@ -103,6 +113,47 @@ async fn a_peer_that_breaks_the_protocol_loses_only_its_own_stream() {
         peer.await.unwrap();
     }
     pass(&mut client, &mut server, b"unharmed").await;
+}
+
+#[tokio::test]
+async fn a_writer_that_falls_idle_gives_its_slots_back() {
+    let rig = Rig::new().await;
+    let (mut client, mut server) = rig.pair().await;
+    let budget = &rig.server_budget;
+    let in_use = || {
+        budget.release_idle();
+        budget.ledger().total.charged
+    };
+    pass(&mut client, &mut server, b"small").await;
+    let idle = in_use();
+    for seed in 0..2 {
+        pass(&mut client, &mut server, &pattern(seed, 5 << 20)).await;
+        until("the slots are free", || in_use() < idle + (256 << 10)).await;
+    }
+}
+
+#[tokio::test]
+async fn peers_that_leave_their_slots_unused_lose_them_once_memory_is_short() {
+    let rig = Rig::with(16 << 20, config().timeout(Duration::from_secs(3))).await;
+    let address = rig.listener.local_addr();
+    let greedy = move || {
+        let asks = message([0, 8, 32 << 10, 0, 0, 0, 16, u32::MAX], b"");
+        misbehave(address, b"pwstream\x01", vec![asks])
+    };
+    let mut peers = Vec::new();
+    let mut reads = JoinSet::new();
+    for _ in 0..3 {
+        peers.push(spawn_blocking(greedy));
+        let mut stream = rig.listener.accept().await.unwrap().0;
+        reads.spawn(async move { stream.read_u8().await });
+    }
+    let error = reads.join_next().await.unwrap().unwrap().unwrap_err();
+    assert!(error.to_string().contains("left its buffers unused for 3s"), "{error}");
+    reads.shutdown().await;
+    drop(rig);
+    for peer in peers {
+        peer.await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -130,7 +181,7 @@ async fn streams_that_were_busy_once_leave_the_budget_room_on_any_number_of_work
 async fn each_end_counts_its_peers_bytes() {
     let rig = Rig::new().await;
     let (mut client, mut server) = rig.pair().await;
-    // The first is fetched, and the second comes in a Send.
+    // The first is written to a slot, and the second comes in a Send.
     pass(&mut client, &mut server, &pattern(5, 300_000)).await;
     pass(&mut server, &mut client, b"thanks").await;
     for (budget, role, bytes) in [
