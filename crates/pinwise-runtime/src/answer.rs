@@ -17,14 +17,12 @@ use std::{
 use pinwise::{Error, ErrorKind, Result};
 use pinwise_base::sync::lock;
 
-use crate::{
-    inbox::{EndWatch, Inbox},
-    wake_soon,
-};
+use crate::inbox::{EndWatch, Inbox};
 
 struct Shared<T> {
     slot: Mutex<Slot<T>>,
     is_cancelled: AtomicBool,
+    inbox: Arc<Inbox>,
 }
 
 struct Slot<T> {
@@ -34,10 +32,12 @@ struct Slot<T> {
     caller: Option<Waker>,
 }
 
-pub(crate) fn channel<T>(inbox: &Arc<Inbox>) -> (Reply<T>, Answer<T>) {
+pub(crate) fn channel<T>(inbox: &Arc<Inbox>, reply_stays: bool) -> (Reply<T>, Answer<T>) {
     let slot = Mutex::new(Slot { outcome: None, is_final: false, caller: None });
-    let shared = Arc::new(Shared { slot, is_cancelled: AtomicBool::new(false) });
-    (Reply(Some(shared.clone())), Answer { shared, end: EndWatch::new(inbox) })
+    let shared =
+        Arc::new(Shared { slot, is_cancelled: AtomicBool::new(false), inbox: inbox.clone() });
+    let end = (!reply_stays).then(|| EndWatch::new(inbox));
+    (Reply(Some(shared.clone())), Answer { shared, end })
 }
 
 /// Where the answer to one [call](crate::Handle::call) goes. Dropping it fails the call.
@@ -62,7 +62,7 @@ impl<T> Reply<T> {
         let caller = slot.caller.take();
         drop(slot);
         if let Some(caller) = caller {
-            wake_soon(caller);
+            shared.inbox.wake_caller(caller);
         }
     }
 }
@@ -88,7 +88,8 @@ impl<T> fmt::Debug for Reply<T> {
 #[must_use = "dropping an answer cancels its call"]
 pub struct Answer<T> {
     shared: Arc<Shared<T>>,
-    end: EndWatch,
+    /// None if the handler's end is sure to drop the reply.
+    end: Option<EndWatch>,
 }
 
 impl<T> Answer<T> {
@@ -108,7 +109,10 @@ impl<T> Answer<T> {
         let unanswered =
             || Error::new(ErrorKind::Disconnected, "the handler dropped the call unanswered");
         let outcome = slot.outcome.take();
-        Poll::Ready(outcome.unwrap_or_else(|| Err(self.end.cause().unwrap_or_else(unanswered))))
+        drop(slot);
+        let inbox = &self.shared.inbox;
+        inbox.help_to_wake();
+        Poll::Ready(outcome.unwrap_or_else(|| Err(inbox.cause().unwrap_or_else(unanswered))))
     }
 }
 
@@ -119,10 +123,11 @@ impl<T> Future for Answer<T> {
         if let Poll::Ready(outcome) = self.poll_reply(cx.waker()) {
             return Poll::Ready(outcome);
         }
-        self.end.executor().check_wait()?;
+        self.shared.inbox.executor.check_wait()?;
+        let Some(end) = &mut self.end else { return Poll::Pending };
         // The reply may be in the hands of a thread that outlives the handler. And an answer may have
         // come just before the end.
-        let cause = ready!(self.end.poll(cx.waker()));
+        let cause = ready!(end.poll(cx.waker()));
         match self.poll_reply(cx.waker()) {
             Poll::Pending => Poll::Ready(Err(cause)),
             outcome => outcome,

@@ -37,9 +37,19 @@ use crate::{
 pub struct Handle<C> {
     pub(crate) queue: Arc<Queue<C>>,
     pub(crate) inbox: Arc<Inbox>,
+    pub(crate) replies_stay: bool,
 }
 
 impl<C> Handle<C> {
+    /// Says that the handler keeps each [`Reply`] itself or in its own tasks, and so drops it when it
+    /// ends. Answers then do not watch for that end, which saves each a lock that all callers share.
+    ///
+    /// A reply that is given to another thread all the same holds its caller until it is sent or dropped.
+    #[must_use]
+    pub fn replies_stay(self) -> Self {
+        Self { replies_stay: true, ..self }
+    }
+
     /// Queues a command, or gives it back with [`ErrorKind::QueueFull`] or the worker's end.
     pub fn try_send(&self, command: C) -> Result<(), Refused<C>> {
         match self.queue.try_push(command) {
@@ -72,7 +82,7 @@ impl<C> Handle<C> {
     /// Queues the command that `make` builds around a [`Reply`], and returns its answer to await later,
     /// so that one thread can have many calls in flight.
     pub async fn submit_async<T>(&self, make: impl FnOnce(Reply<T>) -> C) -> Result<Answer<T>> {
-        let (reply, answer) = answer::channel(&self.inbox);
+        let (reply, answer) = answer::channel(&self.inbox, self.replies_stay);
         self.send_async(make(reply)).await?;
         Ok(answer)
     }
@@ -109,7 +119,7 @@ impl<C> Handle<C> {
 
 impl<C> Clone for Handle<C> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), inbox: self.inbox.clone() }
+        Self { queue: self.queue.clone(), inbox: self.inbox.clone(), ..*self }
     }
 }
 

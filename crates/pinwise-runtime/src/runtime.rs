@@ -178,7 +178,7 @@ impl fmt::Debug for Runtime {
 impl Launcher {
     fn handle<C>(&self, bell: &Arc<Bell>) -> Handle<C> {
         let inbox = Inbox::new(bell, Executor::of(&self.endpoint));
-        Handle { queue: Arc::new(Queue::new(self.config.max_commands)), inbox }
+        Handle { queue: Arc::new(Queue::new(self.config.max_commands)), inbox, replies_stay: false }
     }
 
     /// Starts a handler on a loop of its own, which is the runtime's `index`th.

@@ -1,7 +1,7 @@
 //! Running a loop as a task of tokio.
 //!
 //! Tokio's reactor watches the loop's descriptors, and its timer the next deadline. The task takes one
-//! turn at a time, and spins by yielding, so the runtime's other tasks and sockets go first.
+//! or two turns at a time, and spins by yielding, so the runtime's other tasks and sockets go first.
 
 use std::{
     future::poll_fn,
@@ -98,6 +98,12 @@ impl EventLoop {
         }
         self.poll_sources(cx, reactor);
         let worked = self.turn();
+        // What it has posted may have completed already, and a yield would only put that off.
+        let mut has_woken = current::take_has_woken();
+        if worked && !has_woken && !self.is_over() {
+            self.turn();
+            has_woken = current::take_has_woken();
+        }
         if self.is_over() {
             return Poll::Ready(());
         }
@@ -105,7 +111,11 @@ impl EventLoop {
             self.spin.note_sleep(self.now);
         }
         if worked {
-            self.spin.note_work(Instant::now());
+            let now = Instant::now();
+            self.spin.note_work(now);
+            if !has_woken {
+                self.spin.keep_core(now);
+            }
         }
         reactor.has_slept = !worked && !self.spin.goes_on(self.now) && self.may_sleep(cx, reactor);
         // Also when it only yields: a task that rings then does not wait for the reactor's next poll.

@@ -14,7 +14,7 @@ use pinwise_base::sync::lock;
 use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
 
-use super::word::WakeWord;
+use super::{answered::Answered, word::WakeWord};
 use crate::event_loop::Newcomer;
 
 pub(crate) struct Bell {
@@ -22,6 +22,7 @@ pub(crate) struct Bell {
     /// None for a loop that is a task.
     eventfd: Option<OwnedFd>,
     rung: Mutex<Rung>,
+    pub(super) answered: Arc<Answered>,
 }
 
 #[derive(Default)]
@@ -41,7 +42,12 @@ impl Bell {
         let make = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let eventfd = (has_thread.then(make).transpose())
             .map_err(|errno| Error::os("cannot make a worker's wake-up descriptor", errno))?;
-        Ok(Arc::new(Self { word: WakeWord::new(), eventfd, rung: Mutex::default() }))
+        Ok(Arc::new(Self {
+            word: WakeWord::new(),
+            eventfd,
+            rung: Mutex::default(),
+            answered: Arc::default(),
+        }))
     }
 
     pub(super) fn take_key(&self) -> usize {

@@ -4,6 +4,7 @@
 //! handler's inbox, which rings the bell of its loop. The inbox also records why the handler ended,
 //! for the calls that still wait. It has no descriptor, so a loop can have thousands.
 
+mod answered;
 mod bell;
 mod word;
 
@@ -22,7 +23,7 @@ use slab::Slab;
 
 pub(crate) use self::bell::Bell;
 use self::word::Flag;
-use crate::{event_loop::current, executor::Executor, server::Arrival};
+use crate::{event_loop::current, executor::Executor, server::Arrival, wake_soon};
 
 /// Whom a waker wakes.
 #[derive(Clone, Copy)]
@@ -73,6 +74,22 @@ impl Inbox {
     /// Whether this thread is running the handler's loop.
     pub(crate) fn is_served_here(&self) -> bool {
         current::is(&self.bell)
+    }
+
+    /// Wakes a caller whose answer is ready: at the end of the turn, on a loop's thread.
+    #[inline]
+    pub(crate) fn wake_caller(&self, caller: Waker) {
+        if self.is_served_here() {
+            self.bell.answered.push(caller);
+        } else {
+            wake_soon(caller);
+        }
+    }
+
+    /// For a caller that has its answer: wakes the others that were answered in the same turn.
+    #[inline]
+    pub(crate) fn help_to_wake(&self) {
+        self.bell.answered.help();
     }
 
     pub(crate) fn notify(&self) {
@@ -151,14 +168,6 @@ impl EndWatch {
         Self { inbox: inbox.clone(), place: None }
     }
 
-    pub(crate) fn cause(&self) -> Option<Error> {
-        self.inbox.cause()
-    }
-
-    pub(crate) fn executor(&self) -> Executor {
-        self.inbox.executor
-    }
-
     pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Error> {
         let mut watchers = lock(&self.inbox.watchers);
         match self.place {
@@ -167,7 +176,7 @@ impl EndWatch {
         }
         drop(watchers);
         // Only now, or an end between the look and the entry would be missed.
-        self.cause().map_or(Poll::Pending, Poll::Ready)
+        self.inbox.cause().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
