@@ -103,13 +103,28 @@ impl Body {
             .filter(|piece| !piece.range.is_empty())
     }
 
+    /// Gives `put` the bytes of the same [pieces](Self::pieces).
+    #[inline]
+    pub(crate) fn copy(&self, reduced: usize, mut put: impl FnMut(&[u8])) {
+        if self.items.is_empty() {
+            return put(&self.own);
+        }
+        for piece in self.pieces(reduced) {
+            put(piece.bytes());
+        }
+    }
+
     #[inline]
     pub(crate) fn len(&self, reduced: usize) -> usize {
-        if self.items.is_empty() {
-            self.own.len()
-        } else {
-            self.pieces(reduced).map(|piece| piece.range.len()).sum()
+        let mut len = self.own.len();
+        for (index, item) in self.items.iter().enumerate() {
+            // The own bytes have an item's padding, and in a relayed message its data too.
+            len -= item.resume - item.at;
+            if index >= reduced {
+                len += item.data.len() + item.pad();
+            }
         }
+        len
     }
 
     /// Where each item starts in the whole message.

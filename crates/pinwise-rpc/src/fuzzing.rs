@@ -12,7 +12,11 @@ use crate::{
 /// Whatever parses lies within its limits, and is written as it was read.
 pub fn wire(bytes: &[u8]) {
     if let Ok((header, rest)) = Header::parse(bytes)
-        && let Kind::Inline(lists) | Kind::Long(lists) = &header.kind
+        && let Some(lists) = match &header.kind {
+            Kind::Plain => Some(Box::default()),
+            Kind::Inline(lists) | Kind::Long(lists) => Some(lists.clone()),
+            Kind::Done | Kind::Error(_) => None,
+        }
     {
         let mut again = Vec::new();
         Header::emit(header.xid, header.credits, &header.kind, &mut again);

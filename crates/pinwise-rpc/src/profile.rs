@@ -54,8 +54,8 @@ impl Footprint {
         let queues = config.connection().demand(&config.demand());
         let depth = shared_depth(&config, receive_cap, 1);
         let worker = queues.estimate(device, 1, shared.then_some(depth))?
-            + SPARE_RECEIVES as usize * Pool::slot_size(config.inline)
-            + Memory::estimate(config.inline);
+            + SPARE_RECEIVES as usize * Pool::slot_size(config.inline.call)
+            + Memory::estimate(config.inline.reply);
         Ok(Self {
             end: End::Server {
                 config,
@@ -128,7 +128,7 @@ impl Profile for Footprint {
                     )
                     // Our client has a segment in each of the three lists, and one for the Write chunk itself.
                     .saturating_add(calls.saturating_mul(list_bytes(4)))
-                    .saturating_add(Memory::estimate(config.inline));
+                    .saturating_add(Memory::estimate(config.inline.reply));
                 let workload = Workload::new()
                     .connections(
                         "queues",
@@ -146,7 +146,7 @@ impl Profile for Footprint {
                     .buffers(
                         "receive buffers",
                         receives,
-                        config.inline,
+                        config.inline.call,
                         format!(
                             "shared: up to {} for an idle client and {} for a busy one",
                             quiet + 1,
@@ -162,7 +162,7 @@ impl Profile for Footprint {
                     .buffers(
                         "send reserve",
                         RESERVE,
-                        config.inline,
+                        config.inline.reply,
                         "so that replies can always leave",
                     )
                     .buffers(

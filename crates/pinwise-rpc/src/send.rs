@@ -41,9 +41,7 @@ impl SendRequest<'_> {
         let signalled = self.tag.is_some();
         if len <= self.max_inline_data && self.invalidate.is_none() {
             if let Some((body, reduced)) = self.body {
-                for piece in body.pieces(reduced) {
-                    head.extend_from_slice(piece.bytes());
-                }
+                body.copy(reduced, |bytes| head.extend_from_slice(bytes));
             }
             let request = Request::send(&head[..]).tag(tag).signalled(signalled);
             return Ok(worker.post(self.connection, request)?);
@@ -51,7 +49,7 @@ impl SendRequest<'_> {
         let mut buffer = buffers.for_send(len)?;
         buffer.extend_from(head)?;
         if let Some((body, reduced)) = self.body {
-            body.pieces(reduced).try_for_each(|piece| buffer.extend_from(piece.bytes()))?;
+            body.copy(reduced, |bytes| buffer.extend_from(bytes).expect("it was taken for them"));
         }
         let request = match self.invalidate {
             Some(key) => Request::send_with_invalidate(buffer, key),

@@ -35,10 +35,11 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
         )));
     }
     let footprint = if args.client {
-        Footprint::clients(
-            &crate::devices::open(common.device.as_deref())?,
-            ClientConfig::new().depth(sizes.credits).inline_size(sizes.inline).max_message(longest),
-        )?
+        let mut config = ClientConfig::new().depth(sizes.credits).max_message(longest);
+        if let Some(bytes) = sizes.inline {
+            config = config.inline_size(bytes);
+        }
+        Footprint::clients(&crate::devices::open(common.device.as_deref())?, config)?
     } else {
         Footprint::server(
             &crate::devices::open(common.device.as_deref())?,

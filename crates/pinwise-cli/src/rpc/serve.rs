@@ -30,9 +30,9 @@ pub(crate) struct Sizes {
     /// The most calls in flight that a busy client is allowed
     #[arg(long, value_name = "N", value_parser = credits, default_value = "64")]
     pub credits: u32,
-    /// The longest message without chunks, if the client agrees
-    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "4k")]
-    pub inline: usize,
+    /// The longest message without chunks, if the client agrees [default: 4k for calls, 8k for replies]
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    pub inline: Option<usize>,
     /// The longest call or reply, with its chunks
     #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "1088k")]
     pub max_message: usize,
@@ -47,11 +47,14 @@ fn credits(text: &str) -> Result<u32, String> {
 
 impl Sizes {
     pub(crate) fn config(&self, runtime: RuntimeConfig) -> ServerConfig {
-        ServerConfig::new()
+        let config = ServerConfig::new()
             .runtime(self.workers.apply(runtime))
             .credits(self.credits)
-            .inline_size(self.inline)
-            .max_message(self.max_message)
+            .max_message(self.max_message);
+        match self.inline {
+            Some(bytes) => config.inline_size(bytes),
+            None => config,
+        }
     }
 }
 

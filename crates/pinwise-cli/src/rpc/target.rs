@@ -41,9 +41,9 @@ pub(super) struct Target {
     /// The connections to make
     #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
     connections: u32,
-    /// The longest message without chunks, if the server agrees
-    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "4k")]
-    inline: usize,
+    /// The longest message without chunks, if the server agrees [default: 4k for calls, 8k for replies]
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    inline: Option<usize>,
     /// How long connecting, and each call, may take
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
     timeout: Duration,
@@ -62,7 +62,10 @@ impl Target {
         let server = resolve(&self.host, PORT)?;
         let device = endpoint.route(None, server)?;
         let pool = Pool::new(device.domain())?;
-        let config = config.pool(&pool).inline_size(self.inline);
+        let mut config = config.pool(&pool);
+        if let Some(bytes) = self.inline {
+            config = config.inline_size(bytes);
+        }
         let config = config.timeout(self.timeout).connect_timeout(self.timeout);
         let clients =
             (0..self.connections).map(|_| Client::connect(endpoint, server, config.clone()));

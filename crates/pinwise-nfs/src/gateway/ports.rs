@@ -19,7 +19,6 @@ use pinwise_rpc::{Call, Peer};
 use super::origin::Origin;
 
 /// What a worker tells a port's home. A client's calls come before its departure.
-#[expect(clippy::large_enum_variant, reason = "nearly all are calls, which must not allocate")]
 pub(super) enum Mail {
     Call(Call, Origin),
     /// A client that [joined](Ports::join) this port has gone.

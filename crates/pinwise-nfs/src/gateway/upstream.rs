@@ -56,7 +56,6 @@ impl Relayed {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly all are calls, which must not allocate")]
 enum Unsent {
     Call(Relayed),
     CallbackReply(Box<[u8]>),

@@ -5,8 +5,12 @@
 
 use pinwise::{Access, Buffer, ConnectionId, Error, Loan, Pool, Remote, Result, Worker};
 use pinwise_runtime::PeerSinks;
+use smallvec::{SmallVec, smallvec};
 
-use super::shape::{Form, Shape};
+use super::{
+    job::InlineReply,
+    shape::{Form, Shape},
+};
 use crate::{
     body::{Body, Source},
     buffers::coarse,
@@ -42,12 +46,12 @@ struct Offer {
 
 impl Offer {
     fn chunk(&self) -> Option<Chunk> {
-        self.loan.as_ref().map(|&(_, offered)| vec![offered])
+        self.loan.as_ref().map(|&(_, offered)| smallvec![offered])
     }
 
     /// Checks the chunk that a reply hands back against the one that was offered.
     fn note(&mut self, echoed: Option<&Chunk>, name: &str) -> Result<()> {
-        self.written = match (echoed.map_or(&[][..], Vec::as_slice), &self.loan) {
+        self.written = match (echoed.map_or(&[][..], Chunk::as_slice), &self.loan) {
             ([], _) => 0,
             ([segment], Some((_, offered))) if segment.len() <= offered.len() => segment.len(),
             _ => {
@@ -81,6 +85,8 @@ pub(super) struct Chunks {
     items: [Option<Loan>; MOST_ITEMS],
     write: Offer,
     reply: Offer,
+    /// It waits here while the chunks are being revoked.
+    pub(super) inline_reply: Option<InlineReply>,
 }
 
 impl Chunks {
@@ -132,11 +138,11 @@ impl Chunks {
                 }
             }
         }
-        let lists = ChunkLists {
+        let lists = Box::new(ChunkLists {
             reads,
-            writes: Vec::from_iter(self.write.chunk()),
+            writes: SmallVec::from_iter(self.write.chunk()),
             reply: self.reply.chunk(),
-        };
+        });
         Ok(if shape.form == Form::Long { Kind::Long(lists) } else { Kind::Inline(lists) })
     }
 
@@ -196,8 +202,15 @@ impl Chunks {
         offer.returned = Some(buffer);
     }
 
-    /// What the server wrote to the Write chunk, and to the Reply chunk.
-    pub(super) fn into_filled(self, pool: &Pool) -> Result<(Option<Buffer>, Option<Buffer>)> {
-        Ok((self.write.filled(pool)?, self.reply.filled(pool)?))
+    /// The bytes of the reply that are here.
+    pub(super) fn received(&self) -> usize {
+        let inline = self.inline_reply.as_ref().map_or(0, |(message, _)| message.len());
+        inline + self.write.written + self.reply.written
+    }
+
+    /// What the server wrote to the Write chunk, and the RPC message if that is here.
+    pub(super) fn into_filled(self, pool: &Pool) -> Result<(Option<Buffer>, Option<InlineReply>)> {
+        let long = self.reply.filled(pool)?.map(|message| (message, 0));
+        Ok((self.write.filled(pool)?, self.inline_reply.or(long)))
     }
 }

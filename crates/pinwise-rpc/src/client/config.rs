@@ -10,7 +10,7 @@ use pinwise_runtime::RuntimeConfig;
 use crate::{
     Auth, DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
     send::MAX_INLINE_DATA,
-    wire::private_data::{DEFAULT_INLINE, check_inline},
+    wire::private_data::{Thresholds, check_inline},
 };
 
 /// The settings of a [`Client`](crate::Client).
@@ -18,7 +18,7 @@ use crate::{
 #[must_use]
 pub struct ClientConfig {
     pub(super) auth: Auth,
-    pub(super) inline: usize,
+    pub(super) inline: Thresholds,
     pub(super) depth: u32,
     pub(super) max_message: usize,
     pub(super) timeout: Duration,
@@ -33,7 +33,7 @@ impl Default for ClientConfig {
     fn default() -> Self {
         Self {
             auth: Auth::None,
-            inline: DEFAULT_INLINE,
+            inline: Thresholds::DEFAULT,
             depth: 64,
             max_message: DEFAULT_MAX_MESSAGE,
             timeout: Duration::from_secs(60),
@@ -58,9 +58,10 @@ impl ClientConfig {
     }
 
     /// The longest message that it sends or receives without chunks, if the server agrees: 1 to 256
-    /// KiB, and 4 KiB by default. Each call in flight holds one buffer of this size for its reply.
+    /// KiB. By default it is 4 KiB for calls and 8 KiB for replies. Each call in flight holds one buffer
+    /// of this size for its reply.
     pub fn inline_size(self, bytes: usize) -> Self {
-        Self { inline: bytes, ..self }
+        Self { inline: Thresholds::both(bytes), ..self }
     }
 
     /// The most calls in flight, if the server grants that many credits: 1 to 1024, and 64 by default.
@@ -118,7 +119,7 @@ impl ClientConfig {
                 self.depth
             )));
         }
-        check_inline(self.inline)?;
+        check_inline(self.inline.call)?;
         check_max_message(self.max_message)
     }
 
@@ -145,6 +146,6 @@ impl ClientConfig {
     }
 
     pub(crate) fn sizes(&self) -> (u32, usize) {
-        (self.depth, self.inline)
+        (self.depth, self.inline.reply)
     }
 }

@@ -8,6 +8,7 @@ use std::{
     mem,
     net::SocketAddr,
     pin::Pin,
+    time::Instant,
 };
 
 use pinwise::{Completion, ConnectionId, Device, Error, Features, Operation, Owner, Result};
@@ -20,14 +21,13 @@ use super::{
     ClientConfig, ClientStats, Response,
     card::Card,
     chunks::Chunks,
-    job::{Job, Message, Real},
+    job::{InlineReply, Job, Message, Real},
     link::{Link, note_reply},
     rules::{self, Action, Rules, Terms},
-    shape::Thresholds,
 };
 use crate::wire::{
     header::{Header, Kind},
-    private_data::PrivateData,
+    private_data::{PrivateData, Thresholds},
     rpc::is_reply,
 };
 
@@ -60,6 +60,8 @@ pub(super) struct Driver {
     heap: HeapAccount,
     /// For the most calls that it has had since it was last found idle.
     charged: usize,
+    /// When this turn took its first call. The turn itself may have begun before that was submitted.
+    taken_at: Option<Instant>,
     /// The counters that the rules know nothing of.
     inline: Thresholds,
     invalidations: u64,
@@ -80,6 +82,7 @@ impl Driver {
             heap: HeapAccount::new(&owner),
             owner,
             charged: 0,
+            taken_at: None,
             inline: Thresholds::default(),
             invalidations: 0,
         }
@@ -94,9 +97,8 @@ impl Driver {
         self.allows_invalidation = allow_invalidation && has_windows;
         let id =
             cx.create(&self.config.connection(&device).demand(&self.config.demand(&device)), None)?;
-        let inline = self.config.inline;
-        let data =
-            PrivateData { invalidate: self.allows_invalidation, send: inline, receive: inline };
+        let Thresholds { call, reply } = self.config.inline;
+        let data = PrivateData { invalidate: self.allows_invalidation, send: call, receive: reply };
         cx.connect(id, self.server, &data.emit());
         Ok(())
     }
@@ -159,8 +161,8 @@ impl Driver {
         let message = done.into_buffer()?;
         let (header, rest) = Header::parse(&message).map_err(|malformed| malformed.error)?;
         // This client takes no calls from the server, whose XIDs are its own.
-        let is_call = matches!(header.kind, Kind::Inline(_)) && !is_reply(rest);
-        let reply = if is_call || header.kind == Kind::Done {
+        let is_inline = matches!(header.kind, Kind::Plain | Kind::Inline(_));
+        let reply = if is_inline && !is_reply(rest) || matches!(header.kind, Kind::Done) {
             rules::Reply::Stray
         } else {
             self.rules.handle_reply(cx.now(), header.xid, header.credits)
@@ -173,17 +175,18 @@ impl Driver {
         self.invalidations += u64::from(invalidated);
 
         let at = message.len() - rest.len();
-        if let Err(error) = note_reply(&mut call, &header.kind, message, at) {
+        if let Err(error) = note_reply(&mut call, &header.kind) {
             self.fail(call.caller.take(), error);
         }
-        let awaited = match &mut call.loans {
-            Some(chunks) => chunks.revoke(cx.worker(), self.rules.next_tag())?,
-            None => 0,
+        let inline = is_inline.then_some((message, at));
+        let Some(chunks) = &mut call.loans else {
+            self.finish(cx, call, inline);
+            return Ok(());
         };
-        if awaited == 0 {
-            self.finish(cx, call);
-        } else {
-            self.rules.handle_revoking(call, awaited);
+        chunks.inline_reply = inline;
+        match chunks.revoke(cx.worker(), self.rules.next_tag())? {
+            0 => self.finish(cx, call, None),
+            awaited => self.rules.handle_revoking(call, awaited),
         }
         Ok(())
     }
@@ -195,18 +198,20 @@ impl Driver {
             call.loans.get_or_insert_default().take_back(chunk, done.into_buffer());
         });
         if let Some(call) = finished {
-            self.finish(cx, call);
+            self.finish(cx, call, None);
         }
     }
 
     #[inline]
-    fn finish(&mut self, cx: &Context<'_>, mut call: Job) {
+    fn finish(&mut self, cx: &Context<'_>, mut call: Job, inline: Option<InlineReply>) {
         let Some(caller) = call.caller.take() else { return };
         let latency = cx.now() - call.began;
-        match call.into_response(&self.card.buffers.pool) {
+        let len = inline.as_ref().map_or(0, |(message, _)| message.len())
+            + call.loans.as_ref().map_or(0, |chunks| chunks.received());
+        match call.into_response(inline, &self.card.buffers.pool) {
             Ok(response) => {
                 if let Some(link) = &mut self.link {
-                    link.meter.received(response.len());
+                    link.meter.received(len);
                     link.meter.call(latency);
                 }
                 caller.send(Ok(response));
@@ -252,7 +257,10 @@ impl Handler for Driver {
                 self.rules.handle_connect();
             }
             Command::Call(terms, caller, message) => match self.charge_call() {
-                Ok(()) => self.rules.handle_call(cx.now(), terms, caller, message),
+                Ok(()) => {
+                    let now = *self.taken_at.get_or_insert_with(Instant::now);
+                    self.rules.handle_call(now, terms, caller, message);
+                }
                 Err(refusal) => self.fail(Some(caller), refusal.context("cannot queue the call")),
             },
             Command::Spawn(task) => {
@@ -267,13 +275,15 @@ impl Handler for Driver {
         let info = cx.worker().info(id)?;
         let server = PrivateData::parse(&info.peer_data);
         let ours = self.config.inline;
-        self.inline = Thresholds { call: ours.min(server.receive), reply: ours.min(server.send) };
+        self.inline =
+            Thresholds { call: ours.call.min(server.receive), reply: ours.reply.min(server.send) };
         let device = cx.worker().device();
         self.link = Some(Link {
             id,
             inline: self.inline,
             max_inline_data: info.inline as usize,
-            receive_size: ours,
+            // A server that says nothing of its size may have Linux's.
+            receive_size: self.inline.reply.max(ours.call),
             depth: self.config.depth,
             allows_invalidation: self.allows_invalidation,
             sinks: PeerSinks::new(device, device.domain(), &self.card.buffers.pool),
@@ -332,6 +342,7 @@ impl Handler for Driver {
 
     #[inline]
     fn handle_turn_end(&mut self, cx: &mut Context<'_>) -> Result<()> {
+        self.taken_at = None;
         self.transmit(cx);
         while let Some(action) = self.rules.poll_action() {
             match action {

@@ -4,21 +4,22 @@
 
 use std::sync::Arc;
 
-use pinwise::{Buffer, ByteSize, ConnectionId, Error, ErrorKind, Features, Result, Worker};
+use pinwise::{ByteSize, ConnectionId, Error, ErrorKind, Features, Result, Worker};
 use pinwise_runtime::{PeerSinks, traffic::Meter};
 
 use super::{
     job::{Job, Real},
     rules::{Obstacle, Transmit},
-    shape::{Form, Shape, Thresholds},
+    shape::{Form, Shape},
 };
 use crate::{
-    Auth, CallHeader, Encode,
+    Auth, CallHeader, Decoder, Encode,
     body::Body,
     buffers::Buffers,
     send::SendRequest,
     wire::{
         header::{ChunkLists, Header, Kind, RdmaError},
+        private_data::Thresholds,
         probe::Probe,
     },
 };
@@ -65,7 +66,7 @@ impl Link {
             return posted.map_err(|error| self.obstacle(worker, error));
         }
         let shape = Shape::of(&call.message.body, call.message.expected, self.inline);
-        let mut kind = Kind::Inline(ChunkLists::default());
+        let mut kind = Kind::Plain;
         if shape.has_chunks() {
             kind = self.lend(worker, call, shape).map_err(|error| self.obstacle(worker, error))?;
             let are_windows = call.loans.as_ref().is_none_or(|chunks| chunks.are_windows());
@@ -98,8 +99,9 @@ impl Link {
     #[cold]
     fn post_probe(&mut self, worker: &mut Worker, xid: u32, demand: u32, next: &Job) -> Result<()> {
         self.head.clear();
-        Header::emit(xid, self.depth, &Kind::Inline(ChunkLists::default()), &mut self.head);
-        let null = CallHeader::new(xid, next.message.program, next.message.version, 0);
+        Header::emit(xid, self.depth, &Kind::Plain, &mut self.head);
+        let next = CallHeader::parse(&mut Decoder::new(&next.message.body.own))?;
+        let null = CallHeader::new(xid, next.program, next.version, 0);
         null.emit(&Auth::None, &mut self.head);
         let host_progress = worker.device().supports(Features::HOST_PROGRESS);
         self.head.raw(&Probe { demand, host_progress }.emit());
@@ -130,18 +132,15 @@ impl Link {
     }
 }
 
-/// Checks a reply's header against what its call offered, and keeps `message` if the RPC message is in
-/// it, from `at` on.
+/// Checks a reply's header against what its call offered.
 #[inline]
-pub(super) fn note_reply(call: &mut Job, kind: &Kind, message: Buffer, at: usize) -> Result<()> {
+pub(super) fn note_reply(call: &mut Job, kind: &Kind) -> Result<()> {
     match kind {
-        Kind::Inline(lists) => {
-            if call.loans.is_some() || *lists != ChunkLists::default() {
-                call.loans.get_or_insert_default().note(lists, false)?;
-            }
-            call.message.inline_reply = Some((message, at));
-            Ok(())
-        }
+        Kind::Plain => match &mut call.loans {
+            Some(chunks) => chunks.note(&ChunkLists::default(), false),
+            None => Ok(()),
+        },
+        Kind::Inline(lists) => call.loans.get_or_insert_default().note(lists, false),
         Kind::Long(lists) => call.loans.get_or_insert_default().note(lists, true),
         Kind::Error(RdmaError::Version { low, high }) => {
             let what = format!("the server has versions {low} to {high} of RPC-over-RDMA, not 1");

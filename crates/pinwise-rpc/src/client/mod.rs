@@ -23,11 +23,11 @@ use std::{
         atomic::{AtomicU32, Ordering},
     },
     task::Poll,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use pinwise::{ByteSize, Error, Pool, Result};
-use pinwise_runtime::{Endpoint, Handle, Reply, Runtime, block, block_on, blocking, time::after};
+use pinwise_runtime::{Endpoint, Handle, Reply, Runtime, block, block_on, blocking};
 
 use self::{
     card::{Card, CurrentBuffers},
@@ -110,7 +110,7 @@ impl Client {
         let buffers = card.current.clone();
         let driver = Driver::new(server, config.clone(), card, endpoint.owner().clone());
         let mut runtime = Runtime::new(endpoint, config.runtime.clone());
-        let handle = runtime.spawn_shared(&device, |_| Ok(driver))?;
+        let handle = runtime.spawn_shared(&device, |_| Ok(driver))?.replies_stay();
         handle.call_async(Command::Connect).await?;
         // A server remembers replies by XID, also those to an earlier process.
         let next_xid = AtomicU32::new(RandomState::new().hash_one(server) as u32);
@@ -134,17 +134,16 @@ impl Client {
         let Shared { buffers, config, next_xid, .. } = &*self.0;
         let xid = next_xid.fetch_add(1, Ordering::Relaxed);
         let mut args = Encoder::owning(buffers.get());
-        let header = CallHeader::new(xid, program, version, procedure);
-        header.emit(&config.auth, &mut args);
+        CallHeader::new(xid, program, version, procedure).emit(&config.auth, &mut args);
         let expected = Expected::default();
-        Request { header, args, expected, timeout: config.timeout, at_most_once: false }
+        Request { xid, args, expected, timeout: config.timeout, at_most_once: false }
     }
 
     /// Queues a call and returns without its reply, so that one task can have many in flight. If
     /// 4096 calls are waiting for credits already, it fails with
     /// [`ErrorKind::QueueFull`](pinwise::ErrorKind::QueueFull).
     pub async fn submit_async(&self, request: Request) -> Result<Pending> {
-        let Request { header, args, expected, timeout, at_most_once } = request;
+        let Request { xid, args, expected, timeout, at_most_once } = request;
         let body = args.finish().map_err(|error| error.context("cannot build the call"))?;
         let limit = self.0.config.max_message;
         for (what, len) in [("call", body.len(0)), ("expected reply", expected.whole())] {
@@ -152,10 +151,8 @@ impl Client {
                 return Err(too_long(what, len, limit));
             }
         }
-        let deadline = after(Instant::now(), timeout);
-        let CallHeader { xid, program, version, .. } = header;
-        let terms = Terms { xid, timeout, deadline, at_most_once };
-        let message = Message { program, version, body, expected, inline_reply: None };
+        let terms = Terms { xid, timeout, at_most_once };
+        let message = Message { body, expected };
         let command = |caller| Command::Call(terms, caller, message);
         self.0.handle.submit_async(command).await.map(Pending)
     }

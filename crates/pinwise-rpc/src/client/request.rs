@@ -13,13 +13,13 @@ use pinwise::{Frozen, Result};
 use pinwise_runtime::{Answer, block};
 
 use super::shape::Expected;
-use crate::{CallHeader, Decoder, Encoder};
+use crate::{Decoder, Encoder};
 
 /// A call that is being built, from [`Client::request`](crate::Client::request).
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is called or submitted"]
 pub struct Request {
-    pub(super) header: CallHeader,
+    pub(super) xid: u32,
     pub(super) args: Encoder,
     pub(super) expected: Expected,
     pub(super) timeout: Duration,
@@ -38,14 +38,14 @@ impl Request {
     /// Results of up to 900 bytes always fit, and need not be announced. A generous bound costs no
     /// time, and takes its memory only while the call is in flight.
     pub fn expect(&mut self, bytes: usize) -> &mut Self {
-        self.expected.results = bytes;
+        self.expected.results = bytes.try_into().unwrap_or(u32::MAX);
         self
     }
 
     /// The results have one field of up to this many bytes that the server may place directly. Read it
     /// with [`Decoder::bulk`].
     pub fn expect_bulk(&mut self, bytes: usize) -> &mut Self {
-        self.expected.bulk = bytes;
+        self.expected.bulk = bytes.try_into().unwrap_or(u32::MAX);
         self
     }
 
@@ -129,11 +129,6 @@ impl Response {
             Some(buffer) => Bytes::from(buffer.clone()).slice_ref(field),
             None => Bytes::copy_from_slice(field),
         }
-    }
-
-    /// The bytes that came, by Send and by RDMA Write.
-    pub(super) fn len(&self) -> usize {
-        self.message.len() + self.placed.as_ref().map_or(0, |placed| placed.len())
     }
 
     /// Whether the call was sent again after a reconnect, so that the server may have run it twice.

@@ -9,33 +9,27 @@ use crate::{
     body::Body,
     wire::{
         header::{READ_SEGMENT, SEGMENT, SMALLEST},
+        private_data::Thresholds,
         rpc::REPLY_HEADER,
         xdr::padded,
     },
 };
 
-/// The longest messages that a connection carries without chunks.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Thresholds {
-    pub(super) call: usize,
-    pub(super) reply: usize,
-}
-
-/// The most that a call's results may take.
+/// The most that a call's results may take. A bound beyond 32 bits is cut, and still too long to send.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Expected {
-    pub(super) results: usize,
-    pub(super) bulk: usize,
+    pub(super) results: u32,
+    pub(super) bulk: u32,
 }
 
 impl Expected {
     /// The longest reply without its bulk data. The margin is for a verifier, or a refusal's details.
     fn reduced(self) -> usize {
-        padded(self.results).saturating_add(REPLY_HEADER + 16)
+        padded(self.results as usize).saturating_add(REPLY_HEADER + 16)
     }
 
     pub(super) fn whole(self) -> usize {
-        self.reduced().saturating_add(padded(self.bulk))
+        self.reduced().saturating_add(padded(self.bulk as usize))
     }
 }
 
@@ -65,7 +59,7 @@ impl Shape {
         let mut header = SMALLEST;
         if header + expected.whole() > inline.reply {
             if expected.bulk > 0 {
-                write = NonZeroUsize::new(padded(expected.bulk));
+                write = NonZeroUsize::new(padded(expected.bulk as usize));
                 // A Write chunk has a word that says it is there, and a count of its segments.
                 header += 8 + SEGMENT;
             }
@@ -101,8 +95,8 @@ mod tests {
     fn shape(
         len: usize,
         item: usize,
-        results: usize,
-        bulk: usize,
+        results: u32,
+        bulk: u32,
     ) -> (Form, Option<usize>, Option<usize>) {
         let ranges = Vec::from_iter((item > 0).then_some(len - item..len));
         let body = Body::around(Buffer::from(vec![0; len]).freeze(), &ranges).unwrap();

@@ -130,7 +130,8 @@ impl Call {
     /// How many Write chunks the client has offered for bulk data. A proxy needs to find no
     /// more bulk fields than this for [`relay`](Self::relay).
     pub fn write_chunks(&self) -> usize {
-        self.unanswered.as_ref().map_or(0, |(_, reply_to)| reply_to.offered.writes.len())
+        let offered = self.unanswered.as_ref().and_then(|(_, reply_to)| reply_to.offered.as_ref());
+        offered.map_or(0, |offered| offered.writes.len())
     }
 
     /// Starts on its results, for [`reply`](Self::reply).

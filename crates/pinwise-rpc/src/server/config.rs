@@ -16,7 +16,7 @@ use super::{
 use crate::{
     DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
     send::MAX_INLINE_DATA,
-    wire::private_data::{DEFAULT_INLINE, check_inline},
+    wire::private_data::{Thresholds, check_inline},
 };
 
 /// In longest messages: a call and its reply, for a slow client and for another, and the rest.
@@ -33,7 +33,7 @@ const MOST_RECEIVES: u32 = 8191;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ServerConfig {
-    pub(crate) inline: usize,
+    pub(crate) inline: Thresholds,
     pub(crate) credits: u32,
     pub(crate) max_message: usize,
     pub(super) stall_timeout: Duration,
@@ -47,7 +47,7 @@ pub struct ServerConfig {
 impl Default for ServerConfig {
     fn default() -> Self {
         Self {
-            inline: DEFAULT_INLINE,
+            inline: Thresholds::DEFAULT,
             credits: 64,
             max_message: DEFAULT_MAX_MESSAGE,
             stall_timeout: Duration::from_secs(30),
@@ -66,9 +66,10 @@ impl ServerConfig {
     }
 
     /// The longest message that it sends or receives without chunks, if the client agrees: 1 to 256
-    /// KiB, and 4 KiB by default. Each unspent credit holds one buffer of this size.
+    /// KiB. By default it is 4 KiB for calls and 8 KiB for replies. Each unspent credit holds one buffer
+    /// of the size for calls.
     pub fn inline_size(self, bytes: usize) -> Self {
-        Self { inline: bytes, ..self }
+        Self { inline: Thresholds::both(bytes), ..self }
     }
 
     /// The most credits that a busy client is granted: 1 to 1024, and 64 by default. A quiet one has
@@ -132,7 +133,7 @@ impl ServerConfig {
                 format!("{} credits are set, and from 1 to {MOST_CREDITS} can be", self.credits);
             return Err(Error::invalid_input(message));
         }
-        check_inline(self.inline)?;
+        check_inline(self.inline.call)?;
         check_max_message(self.max_message)
     }
 
@@ -150,7 +151,7 @@ impl ServerConfig {
 
     /// The most receives: a quarter of what the budget and the locked-memory limit leave.
     pub(crate) fn receive_cap(&self, device: &Device) -> u32 {
-        let affordable = device.domain().available() / 4 / Pool::slot_size(self.inline);
+        let affordable = device.domain().available() / 4 / Pool::slot_size(self.inline.call);
         let most = Self::most_receives(device);
         (affordable.min(most as usize) as u32).max(4 * SPARE_RECEIVES)
     }
@@ -166,7 +167,7 @@ impl ServerConfig {
     /// How the budget of `device` and the locked-memory limit, as they stand, are shared between
     /// connections and calls.
     pub(crate) fn admission(&self, device: &Device) -> Result<Admission> {
-        let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline);
+        let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline.call);
         let records = self.records.of_window(LEAST + 1);
         let connection = self.connection().demand(&self.demand());
 
@@ -179,7 +180,7 @@ impl ServerConfig {
         let config = AdmissionConfig::for_device(device, &connection, receives, records)?
             .largest(2 * Pool::slot_size(self.max_message))
             // A call and a reply that only just miss the inline size.
-            .small(3 * self.inline)
+            .small(3 * self.inline.call)
             .stall_timeout(self.stall_timeout);
         Ok(Admission::new(config))
     }

@@ -12,7 +12,7 @@ use crate::{
     buffers::Buffers,
     send::SendRequest,
     wire::{
-        header::{ChunkLists, Header, Kind, RdmaError},
+        header::{ChunkLists, Header, Kind, RdmaError, SMALLEST},
         rpc::emit_accepted,
     },
 };
@@ -21,15 +21,17 @@ use crate::{
 #[derive(Debug, Default)]
 pub(super) struct ReplyTo {
     pub(super) xid: u32,
-    /// Its Write and Reply chunks.
-    pub(super) offered: ChunkLists,
+    /// Its Write and Reply chunks, if it has any.
+    pub(super) offered: Option<Box<ChunkLists>>,
     /// The rkey that the reply is to invalidate.
     pub(super) invalidate: Option<u32>,
 }
 
 #[derive(Debug)]
 enum Content {
-    Results(Body, Scatter),
+    /// Results that go whole in a Send with no chunks.
+    Plain(Body),
+    Scattered(Body, Box<Scatter>),
     /// An RPC reply so short that it is made when it is posted.
     Refusal(Refusal, Kind),
     /// The same, for a [probe](crate::wire::probe).
@@ -50,8 +52,6 @@ pub(super) enum Outcome {
 pub(super) struct Outgoing {
     xid: u32,
     content: Content,
-    /// The writes that are posted.
-    written: usize,
     invalidate: Option<u32>,
 }
 
@@ -68,19 +68,31 @@ impl ReplyTo {
     /// `SYSTEM_ERR` if the budget refuses it.
     #[inline]
     pub(super) fn results(
+        self,
+        body: Body,
+        inline: usize,
+        buffers: &Buffers,
+    ) -> (Outgoing, Result<()>) {
+        if self.offered.is_none() && SMALLEST + body.len(0) <= inline {
+            return (self.with(Content::Plain(body)), Ok(()));
+        }
+        self.scattered(body, inline, buffers)
+    }
+
+    fn scattered(
         mut self,
         mut body: Body,
         inline: usize,
         buffers: &Buffers,
     ) -> (Outgoing, Result<()>) {
-        // With no chunk to write, the whole reply is copied into its Send.
-        let has_chunks = !self.offered.writes.is_empty() || self.offered.reply.is_some();
-        if has_chunks && let Err(error) = body.register(buffers) {
+        if self.offered.is_some()
+            && let Err(error) = body.register(buffers)
+        {
             let error = error.context("cannot copy the reply to registered memory");
             return (self.refusal(Refusal::System, inline), Err(error));
         }
-        match Scatter::plan(&body, std::mem::take(&mut self.offered), inline) {
-            Ok(plan) => (self.with(Content::Results(body, plan)), Ok(())),
+        match Scatter::plan(&body, self.offered.take().unwrap_or_default(), inline) {
+            Ok(plan) => (self.with(Content::Scattered(body, Box::new(plan))), Ok(())),
             Err(error) => (self.fault(RdmaError::Chunk), Err(error)),
         }
     }
@@ -88,10 +100,12 @@ impl ReplyTo {
     pub(super) fn refusal(mut self, refusal: Refusal, inline: usize) -> Outgoing {
         /// The longest refusal.
         const ROOM: usize = 32;
-        let ChunkLists { reads, writes, reply } = std::mem::take(&mut self.offered);
+        let Some(mut lists) = self.offered.take() else {
+            return self.with(Content::Refusal(refusal, Kind::Plain));
+        };
         // The chunks go back unused (RFC 8166, sections 4.3.2 and 4.3.3).
-        let writes = writes.into_iter().map(unused).collect();
-        let lists = ChunkLists { reads, writes, reply: reply.map(unused) };
+        lists.writes = lists.writes.drain(..).map(unused).collect();
+        lists.reply = lists.reply.take().map(unused);
         if lists.header_len() + ROOM > inline {
             return self.fault(RdmaError::Chunk);
         }
@@ -108,7 +122,7 @@ impl ReplyTo {
 
     #[inline]
     fn with(self, content: Content) -> Outgoing {
-        Outgoing { xid: self.xid, content, written: 0, invalidate: self.invalidate }
+        Outgoing { xid: self.xid, content, invalidate: self.invalidate }
     }
 }
 
@@ -116,7 +130,7 @@ impl Outgoing {
     #[inline]
     pub(super) fn outcome(&self) -> Outcome {
         match self.content {
-            Content::Results(..) => Outcome::Results,
+            Content::Plain(_) | Content::Scattered(..) => Outcome::Results,
             Content::Refusal(..) => Outcome::Refusal,
             Content::Granted => Outcome::Granted,
             Content::RdmaError(_) => Outcome::RdmaError,
@@ -126,25 +140,25 @@ impl Outgoing {
     /// The bytes that go to the client's chunks.
     #[inline]
     pub(super) fn written_len(&self) -> usize {
-        let Content::Results(_, plan) = &self.content else { return 0 };
+        let Content::Scattered(_, plan) = &self.content else { return 0 };
         plan.writes.iter().map(|write| write.range.len()).sum()
     }
 
     /// The length of its results, wherever they go.
     #[inline]
     pub(super) fn results_len(&self) -> usize {
-        let Content::Results(body, _) = &self.content else { return 0 };
+        let (Content::Plain(body) | Content::Scattered(body, _)) = &self.content else { return 0 };
         body.len(0)
     }
 
     /// Posts the writes that are not posted yet.
     #[inline]
     pub(super) fn write(&mut self, worker: &mut Worker, connection: ConnectionId) -> Result<()> {
-        let Content::Results(body, plan) = &self.content else { return Ok(()) };
-        for write in &plan.writes[self.written..] {
+        let Content::Scattered(body, plan) = &mut self.content else { return Ok(()) };
+        while let Some(write) = plan.writes.get(plan.posted) {
             let part = write.memory(body).part(write.range.clone())?;
             worker.post(connection, Request::write(part, write.to).signalled(false))?;
-            self.written += 1;
+            plan.posted += 1;
         }
         Ok(())
     }
@@ -162,16 +176,20 @@ impl Outgoing {
         head.clear();
         let mut inline = None;
         match &self.content {
-            Content::Results(body, Scatter { kind, reduced, .. }) => {
-                Header::emit(self.xid, credits, kind, head);
-                inline = matches!(kind, Kind::Inline(_)).then_some((body, *reduced));
+            Content::Plain(body) => {
+                Header::emit(self.xid, credits, &Kind::Plain, head);
+                inline = Some((body, 0));
+            }
+            Content::Scattered(body, plan) => {
+                Header::emit(self.xid, credits, &plan.kind, head);
+                inline = matches!(plan.kind, Kind::Inline(_)).then_some((body, plan.reduced));
             }
             Content::Refusal(refusal, kind) => {
                 Header::emit(self.xid, credits, kind, head);
                 refusal.emit(self.xid, head);
             }
             Content::Granted => {
-                Header::emit(self.xid, credits, &Kind::Inline(ChunkLists::default()), head);
+                Header::emit(self.xid, credits, &Kind::Plain, head);
                 emit_accepted(self.xid, 0, head);
             }
             Content::RdmaError(fault) => {

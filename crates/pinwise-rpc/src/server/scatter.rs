@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use pinwise::{Error, Frozen, Remote, Result};
+use smallvec::SmallVec;
 
 use crate::{
     body::{Body, Piece, Source},
@@ -28,10 +29,14 @@ impl Write {
     }
 }
 
+type Writes = SmallVec<[Write; 1]>;
+
 /// The plan for one reply.
 #[derive(Debug)]
 pub(super) struct Scatter {
-    pub(super) writes: Vec<Write>,
+    pub(super) writes: Writes,
+    /// How many of them are posted.
+    pub(super) posted: usize,
     /// With the call's chunks, cut to what is written.
     pub(super) kind: Kind,
     /// How many items go in Write chunks.
@@ -40,9 +45,8 @@ pub(super) struct Scatter {
 
 impl Scatter {
     /// Fits `body` into what its call `offered`, and Sends of up to `inline` bytes.
-    #[inline]
-    pub(super) fn plan(body: &Body, mut offered: ChunkLists, inline: usize) -> Result<Self> {
-        let mut writes = Vec::new();
+    pub(super) fn plan(body: &Body, mut offered: Box<ChunkLists>, inline: usize) -> Result<Self> {
+        let mut writes = Writes::new();
         let mut reduced = 0;
         for (index, chunk) in offered.writes.iter_mut().enumerate() {
             // An empty chunk asks for its item inline. Those after it follow suit, as they may.
@@ -85,7 +89,7 @@ impl Scatter {
             }
             None => return Err(too_long("message", len, "inline size leaves", room)),
         };
-        Ok(Self { writes, kind, reduced })
+        Ok(Self { writes, posted: 0, kind, reduced })
     }
 }
 
@@ -101,7 +105,7 @@ pub(super) fn unused(mut chunk: Chunk) -> Chunk {
 fn fill<'a>(
     chunk: &mut Chunk,
     mut pieces: impl Iterator<Item = Piece<'a>>,
-    writes: &mut Vec<Write>,
+    writes: &mut Writes,
 ) -> Result<()> {
     let mut current = pieces.next();
     for segment in chunk {
@@ -134,6 +138,7 @@ fn too_long(what: &str, len: usize, limit: &str, room: usize) -> Error {
 #[cfg(test)]
 mod tests {
     use pinwise::Buffer;
+    use smallvec::smallvec;
 
     use super::*;
 
@@ -151,7 +156,7 @@ mod tests {
         let reply = chunk(reply);
         let offered =
             ChunkLists { reads: vec![], writes, reply: Some(reply).filter(|r| !r.is_empty()) };
-        let plan = Scatter::plan(&body, offered, inline)?;
+        let plan = Scatter::plan(&body, Box::new(offered), inline)?;
         let text = |write: &Write| {
             let bytes = write.memory(&body)[write.range.clone()].escape_ascii();
             format!("{}@{} {bytes}", write.to.key(), write.to.address())
@@ -163,10 +168,10 @@ mod tests {
     fn data_goes_to_its_chunk_without_padding() {
         let (writes, kind) = plan(&[&[3, 0, 9, 4], &[8]], &[64], 1024).unwrap();
         assert_eq!(writes, ["0@100 abc", "2@100 de"]);
-        let writes = vec![chunk(&[3, 0, 2, 0]), chunk(&[0])];
+        let writes = smallvec![chunk(&[3, 0, 2, 0]), chunk(&[0])];
         assert_eq!(
             kind,
-            Kind::Inline(ChunkLists { reads: vec![], writes, reply: Some(chunk(&[0])) })
+            Kind::Inline(Box::new(ChunkLists { reads: vec![], writes, reply: Some(chunk(&[0])) }))
         );
         assert!(plan(&[&[]], &[], 1024).unwrap().0.is_empty());
     }
@@ -175,14 +180,17 @@ mod tests {
     fn what_does_not_fit_inline_goes_to_the_reply_chunk() {
         let offered = ChunkLists { reply: Some(chunk(&[100; 3])), ..ChunkLists::default() };
         let body = Body::around(Buffer::from(vec![7; 120]).freeze(), &[]).unwrap();
-        let plan = Scatter::plan(&body, offered, 128).unwrap();
+        let plan = Scatter::plan(&body, Box::new(offered), 128).unwrap();
         assert_eq!(
             plan.writes.iter().map(|w| w.range.clone()).collect::<Vec<_>>(),
             [0..100, 100..120]
         );
         assert_eq!(
             plan.kind,
-            Kind::Long(ChunkLists { reply: Some(chunk(&[100, 20, 0])), ..ChunkLists::default() })
+            Kind::Long(Box::new(ChunkLists {
+                reply: Some(chunk(&[100, 20, 0])),
+                ..ChunkLists::default()
+            }))
         );
     }
 

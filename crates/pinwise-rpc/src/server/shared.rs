@@ -54,7 +54,7 @@ impl Shared {
         let pool = config.pool.take().map_or_else(|| own_pool(device), Ok)?;
         let admission = config.admission(device)?;
         let receive_cap = config.receive_cap(device);
-        let first = CardMemory::new(device, pool, config.inline)?;
+        let first = CardMemory::new(device, pool, config.inline.reply)?;
         let shared = Self {
             config,
             admission,
@@ -73,7 +73,7 @@ impl Shared {
         {
             return Ok(known);
         }
-        let card = CardMemory::new(device, own_pool(device)?, self.config.inline)?;
+        let card = CardMemory::new(device, own_pool(device)?, self.config.inline.reply)?;
         cards.push(Arc::downgrade(&card));
         Ok(card)
     }
@@ -81,7 +81,7 @@ impl Shared {
     /// For the connections that one worker has on `device`.
     pub(super) fn receives(&self, device: &Device, pool: &Pool) -> ReceiveConfig {
         let cap = self.receive_cap.min(ServerConfig::most_receives(device));
-        let config = ReceiveConfig::new(device.domain(), pool, self.config.inline);
+        let config = ReceiveConfig::new(device.domain(), pool, self.config.inline.call);
         let config = config.cap(cap).joint_cap(&self.joint_cap).reserve(SPARE_RECEIVES);
         config.share(self.config.credits + 1).credits(GUARANTEED).lend_quiet(true)
     }

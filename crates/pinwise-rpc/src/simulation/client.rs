@@ -115,7 +115,7 @@ impl Client {
         if let Some(delay) = cancel_after {
             world.after(delay, Event::Cancel(order));
         }
-        let terms = Terms { xid, timeout, deadline, at_most_once };
+        let terms = Terms { xid, timeout, at_most_once };
         let message = Message { order, replied: None, placed: None };
         self.rules.handle_call(world.now, terms, caller, message);
         self.end_turn(world);

@@ -3,6 +3,7 @@
 //! It parses and emits, and bounds the chunk lists of a peer's header. It does no I/O.
 
 use pinwise::{Error, Remote, Result};
+use smallvec::SmallVec;
 
 use super::{Decoder, Encode};
 
@@ -24,7 +25,7 @@ pub(crate) const MOST_SEGMENTS: usize = 512;
 pub(crate) const MOST_WRITE_CHUNKS: usize = 16;
 
 /// Segments (rkey, length and address) of the client's memory, in the order in which it is filled.
-pub(crate) type Chunk = Vec<Remote>;
+pub(crate) type Chunk = SmallVec<[Remote; 1]>;
 
 /// A chunk's bytes.
 pub(crate) fn capacity(chunk: &[Remote]) -> usize {
@@ -43,16 +44,19 @@ pub(crate) struct ReadSegment {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ChunkLists {
     pub(crate) reads: Vec<ReadSegment>,
-    pub(crate) writes: Vec<Chunk>,
+    pub(crate) writes: SmallVec<[Chunk; 1]>,
     pub(crate) reply: Option<Chunk>,
 }
 
+/// The lists are boxed, as most messages have none and are moved several times.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// `RDMA_MSG`: the RPC message follows.
-    Inline(ChunkLists),
+    /// `RDMA_MSG` with no chunks: the RPC message follows.
+    Plain,
+    /// The same, with chunks.
+    Inline(Box<ChunkLists>),
     /// `RDMA_NOMSG`: it is in a chunk.
-    Long(ChunkLists),
+    Long(Box<ChunkLists>),
     /// `RDMA_DONE`, which no longer means anything.
     Done,
     Error(RdmaError),
@@ -92,6 +96,20 @@ impl Header {
     /// The header, and the bytes after it.
     #[inline]
     pub(crate) fn parse(message: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        if let Some((header, rest)) = message.split_first_chunk::<SMALLEST>()
+            && let ([xid, version, credits, ..], _) = header.as_chunks()
+            && *version == VERSION.to_be_bytes()
+            // `MSG`, and three empty lists.
+            && header[12..] == [0; 16]
+        {
+            let xid = u32::from_be_bytes(*xid);
+            let credits = u32::from_be_bytes(*credits);
+            return Ok((Self { xid, credits, kind: Kind::Plain }, rest));
+        }
+        Self::parse_other(message)
+    }
+
+    fn parse_other(message: &[u8]) -> Result<(Self, &[u8]), Malformed> {
         let mut decoder = Decoder::new(message);
         let mut fixed = || Ok([decoder.u32()?, decoder.u32()?, decoder.u32()?, decoder.u32()?]);
         let [xid, version, credits, kind] =
@@ -122,8 +140,11 @@ impl Header {
 
     #[inline]
     pub(crate) fn emit(xid: u32, credits: u32, kind: &Kind, out: &mut Vec<u8>) {
-        out.u32(xid).u32(VERSION).u32(credits);
+        out.raw([xid, VERSION, credits].map(u32::to_be_bytes).as_flattened());
         match kind {
+            Kind::Plain => {
+                out.raw([MSG, 0, 0, 0].map(u32::to_be_bytes).as_flattened());
+            }
             Kind::Inline(lists) => lists.emit(out.u32(MSG)),
             Kind::Long(lists) => lists.emit(out.u32(NOMSG)),
             Kind::Done => {
@@ -140,9 +161,8 @@ impl Header {
 }
 
 impl ChunkLists {
-    #[inline]
-    fn parse(decoder: &mut Decoder<'_>) -> Result<Self> {
-        let mut lists = Self::default();
+    fn parse(decoder: &mut Decoder<'_>) -> Result<Box<Self>> {
+        let mut lists = Box::<Self>::default();
         let mut room = MOST_SEGMENTS;
         while decoder.bool()? {
             let position = decoder.u32()? as usize;
@@ -162,7 +182,6 @@ impl ChunkLists {
         Ok(lists)
     }
 
-    #[inline]
     fn emit(&self, out: &mut Vec<u8>) {
         let segment = |out: &mut Vec<u8>, memory: &Remote| {
             out.u32(memory.key()).u32(memory.len() as u32).u64(memory.address());
@@ -189,6 +208,10 @@ impl ChunkLists {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.reads.is_empty() && self.writes.is_empty() && self.reply.is_none()
+    }
+
     /// The size of a header with these lists.
     #[inline]
     pub(crate) fn header_len(&self) -> usize {
@@ -199,7 +222,7 @@ impl ChunkLists {
 
     /// In all three lists, with one for each Write chunk's own record.
     pub(crate) fn segments(&self) -> usize {
-        let offered: usize = self.writes.iter().chain(&self.reply).map(Vec::len).sum();
+        let offered: usize = self.writes.iter().chain(&self.reply).map(Chunk::len).sum();
         self.reads.len() + self.writes.len() + offered
     }
 
@@ -232,6 +255,7 @@ fn chunk(decoder: &mut Decoder<'_>, room: &mut usize) -> Result<Chunk> {
 #[cfg(test)]
 mod tests {
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+    use smallvec::smallvec;
 
     use super::*;
 
@@ -253,11 +277,11 @@ mod tests {
                 position: 148,
                 memory: Remote::new(7 << 32 | 0x1000, 0x11, 5001),
             }],
-            writes: vec![vec![Remote::new(16, 0x22, 9), Remote::new(32, 0x33, 4)]],
-            reply: Some(vec![Remote::new(64, 0x44, 8192)]),
+            writes: smallvec![smallvec![Remote::new(16, 0x22, 9), Remote::new(32, 0x33, 4)]],
+            reply: Some(smallvec![Remote::new(64, 0x44, 8192)]),
         };
         assert_eq!((lists.header_len(), lists.only_rkey()), (golden.len(), None));
-        let header = Header { xid: 7, credits: 128, kind: Kind::Inline(lists) };
+        let header = Header { xid: 7, credits: 128, kind: Kind::Inline(Box::new(lists)) };
         let mut emitted = vec![];
         Header::emit(7, 128, &header.kind, &mut emitted);
         assert_eq!(emitted, golden);

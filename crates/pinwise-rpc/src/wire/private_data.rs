@@ -8,8 +8,22 @@ const MAGIC: [u8; 4] = 0xf6ab_0e18_u32.to_be_bytes();
 const VERSION: u8 = 1;
 const KIB: usize = 1024;
 
-/// Linux's inline size, and ours by default.
-pub(crate) const DEFAULT_INLINE: usize = 4 * KIB;
+/// The longest messages that go without chunks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Thresholds {
+    pub(crate) call: usize,
+    pub(crate) reply: usize,
+}
+
+impl Thresholds {
+    /// Calls have Linux's size, as a server keeps a receive for each credit. Replies have room for a page
+    /// and its headers, as a client has receives only for the calls in flight.
+    pub(crate) const DEFAULT: Self = Self { call: 4 * KIB, reply: 8 * KIB };
+
+    pub(crate) fn both(bytes: usize) -> Self {
+        Self { call: bytes, reply: bytes }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PrivateData {

@@ -10,7 +10,9 @@ use crate::{harness::*, raw::*};
 fn pair() -> (Client, Raw) {
     let (mut raw, address) = Raw::listen();
     let device = device(256 << 20).0;
-    let expected = if device.supports(Features::WINDOWS_TYPE_2) { INVALIDATING } else { PLAIN };
+    let mut expected = if device.supports(Features::WINDOWS_TYPE_2) { INVALIDATING } else { PLAIN };
+    // It can receive 8 KiB.
+    expected[7] = 7;
     let client =
         thread::spawn(move || Client::connect(&device, address, ClientConfig::new()).unwrap());
     assert_eq!(raw.accept(&PLAIN), expected);

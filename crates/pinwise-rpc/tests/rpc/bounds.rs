@@ -77,7 +77,7 @@ fn a_chunk_never_shows_bytes_of_another_peer_or_holder() {
     let pool = Pool::builder(device.domain()).ageing(Duration::from_secs(600)).build().unwrap();
     let mut first = Liar::new(&device, &pool);
     let mut second = Liar::new(&device, &pool);
-    for len in [8000_usize, 16 << 10, 20_000, 64 << 10] {
+    for len in [9000_usize, 16 << 10, 20_000, 64 << 10] {
         for is_released in [false, true] {
             let mut own = pool.take_zeroed(len.next_power_of_two()).unwrap();
             own.fill(7);

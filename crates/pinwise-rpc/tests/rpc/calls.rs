@@ -3,7 +3,10 @@
 use std::thread;
 
 use pinwise::ErrorKind;
-use pinwise_rpc::{Auth, ClientConfig, Credentials, DEFAULT_MAX_MESSAGE, Encode, ServerConfig};
+use pinwise_rpc::{
+    Auth, Client, ClientConfig, Credentials, DEFAULT_MAX_MESSAGE, Encode, ServerConfig,
+};
+use pinwise_testing::pattern;
 
 use crate::harness::*;
 
@@ -23,6 +26,37 @@ fn every_size_around_the_thresholds_comes_back_whole() {
         let stats = client.stats().unwrap();
         assert_eq!((stats.call_inline, stats.reply_inline, stats.reconnects), (inline, inline, 0));
     }
+}
+
+#[test]
+fn by_default_a_reply_of_a_page_needs_no_chunk() {
+    let rig = Rig::new();
+    let (device, budget) = device(64 << 20);
+    let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
+    let loans_after_reading = |len: usize| {
+        let mut request = client.request(PROGRAM, 1, READ);
+        request.expect_bulk(len).args().u32(len as u32);
+        let response = client.call(request).unwrap();
+        assert!(response.results().bulk(len).unwrap() == pattern(1, len));
+        let counters = budget.ledger().counters;
+        counters.window_loans + counters.registration_loans
+    };
+    // Results of up to 512 bytes are copied out of their receive.
+    assert_eq!([0, 508, 509, 4096, 8100, 8192].map(loans_after_reading), [0, 0, 0, 0, 0, 1]);
+    let stats = client.stats().unwrap();
+    assert_eq!((stats.call_inline, stats.reply_inline), (4096, 8192));
+}
+
+#[test]
+fn short_replies_that_are_kept_hold_no_receives() {
+    let rig = Rig::new();
+    let (device, budget) = device(64 << 20);
+    let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
+    ping(&client);
+    let before = budget.ledger().total.charged;
+    let kept: Vec<_> = (0..2000).map(|_| Echo::start(&client, 0, 100).check()).collect();
+    let each = (budget.ledger().total.charged - before) / kept.len();
+    assert!(each < 2048, "each holds {each} bytes");
 }
 
 #[test]
@@ -134,12 +168,12 @@ fn what_is_too_large_names_both_sizes() {
     let error = client.call(call(100_000, 0)).unwrap_err().to_string();
     assert!(error.contains("ERR_CHUNK"), "{error}");
 
-    let pending = submit(&client, call(0, 5000));
+    let pending = submit(&client, call(0, 9000));
     let held = rig.next_held();
     let mut results = held.results();
-    results.fixed(&[0; 6000]);
+    results.fixed(&[0; 10_000]);
     let error = held.reply(results).unwrap_err().to_string();
-    assert!(error.contains("6024 bytes") && error.contains("holds 5040"), "{error}");
+    assert!(error.contains("10024 bytes") && error.contains("holds 9040"), "{error}");
     let error = wait(pending).unwrap_err();
     assert!(error.to_string().contains("ERR_CHUNK"), "{error}");
     assert!(error.help().unwrap().contains("`expect` or `expect_bulk`"), "{error:#}");

@@ -191,7 +191,8 @@ fn calls_that_wait_for_credits_are_charged() {
     const BUDGET: usize = 2 << 20;
     let rig = Rig::new();
     let (device, budget) = device(BUDGET);
-    let client = Client::connect(&device, rig.server.local_addr(), ClientConfig::new()).unwrap();
+    let config = ClientConfig::new().inline_size(4096);
+    let client = Client::connect(&device, rig.server.local_addr(), config).unwrap();
     // A task runs after the calls that were queued before it.
     let heap = || thread_bytes() + client_bytes(&client);
     ping(&client);

@@ -4,6 +4,8 @@
 
 use std::time::{Duration, Instant};
 
+use pinwise_runtime::time::after;
+
 /// The types that a driver puts in its calls.
 pub(crate) trait Parts {
     /// Where a call's outcome goes.
@@ -22,7 +24,6 @@ pub(crate) trait Parts {
 pub(crate) struct Terms {
     pub(crate) xid: u32,
     pub(crate) timeout: Duration,
-    pub(crate) deadline: Instant,
     pub(crate) at_most_once: bool,
 }
 
@@ -41,6 +42,11 @@ pub(crate) struct Call<P: Parts> {
 }
 
 impl<P: Parts> Call<P> {
+    #[inline]
+    pub(super) fn deadline(&self) -> Instant {
+        after(self.began, self.terms.timeout)
+    }
+
     /// Whether the server may have run it twice.
     pub(crate) fn was_resent(&self) -> bool {
         self.attempts > 1

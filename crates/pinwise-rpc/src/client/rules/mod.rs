@@ -214,22 +214,17 @@ impl<P: Parts> Rules<P> {
             self.actions.push_back(Action::Fail(caller, Error::new(ErrorKind::QueueFull, what)));
             return;
         }
-        if self.next_deadline.is_none_or(|next| terms.deadline < next) {
-            self.next_deadline = Some(terms.deadline);
-        }
         // The call that was in the way may have been cancelled since.
         if self.is_blocked && self.waiting.front().is_none_or(Call::is_abandoned) {
             self.is_blocked = false;
         }
-        let caller = Some(caller);
-        self.waiting.push_back(Call {
-            terms,
-            caller,
-            message,
-            loans: None,
-            began: now,
-            attempts: 0,
-        });
+        let call =
+            Call { terms, caller: Some(caller), message, loans: None, began: now, attempts: 0 };
+        let deadline = call.deadline();
+        if self.next_deadline.is_none_or(|next| deadline < next) {
+            self.next_deadline = Some(deadline);
+        }
+        self.waiting.push_back(call);
     }
 
     /// The server has sent a reply, or an `RDMA_ERROR`, with this header.
@@ -325,7 +320,8 @@ impl<P: Parts> Rules<P> {
         let mut next = self.window.probe_deadline().filter(|&deadline| deadline > now);
         let revoking = self.revoking.iter_mut().map(|revoking| &mut revoking.call);
         for call in self.window.calls_mut().chain(revoking).chain(&mut self.waiting) {
-            let Terms { deadline, timeout, .. } = call.terms;
+            let deadline = call.deadline();
+            let timeout = call.terms.timeout;
             if deadline > now {
                 next = Some(next.map_or(deadline, |next| next.min(deadline)));
             } else if let Some(caller) = call.caller.take() {

@@ -55,14 +55,15 @@ impl<P: Parts> Rules<P> {
             return None;
         };
         let xid = call.terms.xid;
+        let needs_receive = self.window.needs_receive();
         // Its reply could not be told from that to the older call.
-        if self.window.expects(xid) {
+        if !needs_receive && self.window.expects(xid) {
             return None;
         }
         let probe_xid = self.window.probe_before(now, call);
         Some(Transmit {
             xid: probe_xid.unwrap_or(xid),
-            needs_receive: self.window.needs_receive(),
+            needs_receive,
             probe: probe_xid.map(|_| demand as u32),
             call,
         })
@@ -89,7 +90,7 @@ impl<P: Parts> Rules<P> {
             call.attempts += 1;
             self.window.add_call(call);
         } else if let Some(call) = self.waiting.front() {
-            self.window.add_probe(xid, call.terms.deadline);
+            self.window.add_probe(xid, call.deadline());
         }
     }
 

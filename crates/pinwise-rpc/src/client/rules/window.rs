@@ -160,7 +160,7 @@ impl<P: Parts> Window<P> {
     /// those credits and that memory back.
     #[inline]
     pub(super) fn is_stuck(&self, now: Instant) -> bool {
-        let deadlines = self.calls.iter().map(|call| call.terms.deadline);
+        let deadlines = self.calls.iter().map(Call::deadline);
         self.spent() > 0 && deadlines.chain(self.probe_deadline()).all(|deadline| deadline <= now)
     }
 

@@ -11,8 +11,9 @@ use crate::server::{
     outgoing::{Outgoing, ReplyTo},
     peer::{CALLBACKS, Outbound},
     rules::{Backchannel, Records, Rules, Ticket},
-    scatter::Write,
+    scatter::{Scatter, Write},
 };
+use crate::wire::header::ChunkLists;
 
 /// A call that waits is its whole Send, header and all.
 pub(super) type ClientRules = Rules<MessageBytes, Outgoing>;
@@ -28,7 +29,8 @@ pub(crate) const RECORDS: Records = Records {
 /// The further records of a call whose chunks have this many segments. Each is in its list, and in the
 /// plan for reading or writing it.
 pub(crate) const fn list_bytes(segments: usize) -> usize {
-    size_of::<Fetch>() + 2 * segments * (size_of::<Remote>() + size_of::<Write>())
+    size_of::<(Fetch, ChunkLists, Scatter)>()
+        + 2 * segments * (size_of::<Remote>() + size_of::<Write>())
 }
 
 /// A call whose chunks are being read.

@@ -144,7 +144,12 @@ impl Driver {
         let config = &shared.config;
         let core = Core {
             service,
-            memory: Memory::new(shared.admission.clone(), owner, config.records, config.inline)?,
+            memory: Memory::new(
+                shared.admission.clone(),
+                owner,
+                config.records,
+                config.inline.reply,
+            )?,
             mailbox: Mailbox::new(cx),
             is_expecting: false,
             counts: Counts::default(),
@@ -183,7 +188,7 @@ impl Driver {
         let theirs = PrivateData::parse(incoming.data());
         let inline = self.shared.config.inline;
         let (peer, max_inline_data) = self
-            .create(cx, key, incoming, inline.min(theirs.receive))
+            .create(cx, key, incoming, inline.reply.min(theirs.receive))
             .inspect_err(|_| rules.handle_closed(&mut self.core.memory))?;
 
         let invalidate = cx.device().supports(Features::SEND_INVALIDATE);
@@ -203,7 +208,7 @@ impl Driver {
         });
         self.core.counts.accepted += 1;
         self.sweep_later(cx);
-        Ok((id, PrivateData { invalidate, send: inline, receive: inline }))
+        Ok((id, PrivateData { invalidate, send: inline.reply, receive: inline.call }))
     }
 
     /// Makes the QP, and asks the service. It also returns the QP's `max_inline_data`.

@@ -12,7 +12,7 @@ use super::{Core, client::Client};
 use crate::{
     send::SendRequest,
     server::outgoing::Outcome,
-    wire::header::{ChunkLists, Header, Kind},
+    wire::header::{Header, Kind},
 };
 
 /// The tags of a reply's Send that is signalled, and of a probe. Any other request has 0.
@@ -115,7 +115,7 @@ impl Client {
     fn post_callback(&mut self, cx: &mut Context<'_>, core: &mut Core) -> Result<()> {
         let Some((xid, message)) = self.backchannel.poll_callback() else { return Ok(()) };
         core.head.clear();
-        Header::emit(*xid, 1, &Kind::Inline(ChunkLists::default()), &mut core.head);
+        Header::emit(*xid, 1, &Kind::Plain, &mut core.head);
         core.head.extend_from_slice(message);
         self.send_request().post(cx.worker(), &self.peer.0.buffers, &mut core.head)?;
         self.backchannel.handle_posted(cx.now());

@@ -77,18 +77,19 @@ impl Client {
             }
         };
         let xid = header.xid;
-        let (lists, is_long) = match &header.kind {
-            Kind::Inline(_) if is_reply(rest) => {
+        let lists = match &header.kind {
+            Kind::Plain | Kind::Inline(_) if is_reply(rest) => {
                 return self.receive_other(cx, core, xid, Some(rest));
             }
             Kind::Error(_) | Kind::Done => return self.receive_other(cx, core, xid, None),
             _ if core.is_draining => return Ok(()),
-            Kind::Inline(lists) => (lists, false),
-            Kind::Long(lists) => (lists, true),
+            Kind::Plain => None,
+            Kind::Inline(lists) | Kind::Long(lists) => Some(lists),
         };
         let ticket = self.rules.handle_call(cx.now(), header.credits);
-        let has_chunks = is_long || *lists != ChunkLists::default();
-        if !has_chunks && let Some(probe) = Probe::parse(rest) {
+        if lists.is_none()
+            && let Some(probe) = Probe::parse(rest)
+        {
             self.takes_empty_reads = probe.host_progress;
             self.rules.handle_demand(probe.demand);
             self.rules.handle_reply(&mut core.memory, ticket, 0, ReplyTo::inline(xid).granted());
@@ -97,7 +98,7 @@ impl Client {
         core.counts.calls += 1;
         self.count_received(rest.len());
 
-        if has_chunks {
+        if let Some(lists) = lists {
             match needs(lists, rest.len(), self.peer.max_message()) {
                 Ok(needs) => self.queue(cx, core, ticket, needs, message)?,
                 Err(error) => self.turn_down(core, ticket, xid, RdmaError::Chunk, &error),
@@ -239,12 +240,13 @@ impl Client {
             unreachable!("it parsed when it arrived");
         };
         let is_long = matches!(kind, Kind::Long(_));
-        let (Kind::Inline(mut offered) | Kind::Long(mut offered)) = kind else {
-            unreachable!("only calls wait");
-        };
-        let invalidate = offered.only_rkey().filter(|_| self.may_invalidate);
-        let reads = mem::take(&mut offered.reads);
-        let reply_to = ReplyTo { xid, offered, invalidate };
+        let mut reply_to = ReplyTo::inline(xid);
+        let mut reads = Vec::new();
+        if let Kind::Inline(mut offered) | Kind::Long(mut offered) = kind {
+            reply_to.invalidate = offered.only_rkey().filter(|_| self.may_invalidate);
+            reads = mem::take(&mut offered.reads);
+            reply_to.offered = Some(offered).filter(|offered| !offered.is_empty());
+        }
         if reads.is_empty() && !is_long {
             let header_len = send.len() - rest.len();
             self.serve(cx, core, ticket, reply_to, send.skip(header_len));
