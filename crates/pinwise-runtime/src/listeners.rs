@@ -4,12 +4,12 @@
 //! card or an address has come back. They are polled only when the loop has seen one readable.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
     time::Instant,
 };
 
-use pinwise::{Acceptor, Cards, Error, Incoming, Result};
+use pinwise::{Acceptor, Cards, Error, Incoming, Result, ToSocketAddrs};
 
 use crate::{Context, event_loop::SourceId, server::Placement};
 
@@ -93,8 +93,7 @@ impl Context<'_> {
 
     /// [Listens](Self::listen) on each of `addresses`, of which there must be at least one.
     pub fn listen_on_all(&mut self, addresses: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-        let found = addresses.to_socket_addrs();
-        let found = found.map_err(|cause| Error::os("cannot resolve the address", cause))?;
+        let found = addresses.to_query()?.resolve()?;
         let bound = found.map(|address| self.listen(address)).collect::<Result<Vec<_>>>()?;
         if bound.is_empty() {
             return Err(Error::invalid_input("a server needs an address to listen on"));

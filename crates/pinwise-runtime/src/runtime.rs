@@ -3,9 +3,9 @@
 //! A runtime decides which loop a handler joins. The loops themselves are in `event_loop`, and a
 //! server's workers in `server`.
 
-use std::{fmt, net::ToSocketAddrs, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use pinwise::{Device, Error, Result, Unreturned};
+use pinwise::{Device, Error, Result, ToSocketAddrs, Unreturned};
 
 use crate::{
     Context, Endpoint, Handle, Handler, RuntimeConfig, Stopper, Workers, block,

@@ -2,9 +2,9 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use pinwise::{Error, Result};
+use pinwise::{Error, Result, ToSocketAddrs};
+use pinwise_base::address::{Query, look_up};
 use pinwise_runtime::{Endpoint, Handle, Runtime};
-use tokio::net::{ToSocketAddrs, lookup_host};
 
 use crate::{
     Stream, StreamConfig,
@@ -57,9 +57,14 @@ impl Connector {
 
 /// At least one address.
 pub(crate) async fn resolve(name: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-    let found = lookup_host(name).await;
-    let found: Vec<_> =
-        found.map_err(|cause| Error::os("cannot resolve the address", cause))?.collect();
+    let found = match name.to_query()? {
+        Query::Name(host, port) => {
+            let host = host.to_owned();
+            let lookup = tokio::task::spawn_blocking(move || look_up(&host, port));
+            lookup.await.map_err(|cause| Error::os("cannot resolve the address", cause))??
+        }
+        addresses => addresses.resolve()?.collect(),
+    };
     if found.is_empty() {
         return Err(Error::invalid_input("a stream needs an address"));
     }

@@ -2,12 +2,9 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use pinwise::{Error, Result};
+use pinwise::{Error, Result, ToSocketAddrs};
 use pinwise_runtime::{Endpoint, Runtime, Workers};
-use tokio::{
-    net::ToSocketAddrs,
-    sync::{Mutex, mpsc},
-};
+use tokio::sync::{Mutex, mpsc};
 
 use crate::{
     Stream, StreamConfig,

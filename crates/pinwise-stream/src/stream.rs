@@ -9,13 +9,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use pinwise::Result;
+use pinwise::{Result, ToSocketAddrs};
 use pinwise_base::sync::lock;
 use pinwise_runtime::{Endpoint, Runtime};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::ToSocketAddrs,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{
     Connector, StreamConfig,

@@ -18,13 +18,9 @@ mod shared;
 #[cfg(feature = "tokio")]
 mod tasks;
 
-use std::{
-    net::{SocketAddr, ToSocketAddrs},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use pinwise::{Error, ErrorKind, Pool, Result};
+use pinwise::{Error, ErrorKind, Pool, Result, ToSocketAddrs};
 use pinwise_base::sync::lock;
 use pinwise_runtime::{Endpoint, Reply, Runtime, Stopper, Workers};
 

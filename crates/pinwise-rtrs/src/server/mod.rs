@@ -11,13 +11,9 @@ mod session;
 mod session_driver;
 mod sizing;
 
-use std::{
-    net::{SocketAddr, ToSocketAddrs},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use pinwise::{ByteSize, Device, Error, ErrorKind, Features, Result};
+use pinwise::{ByteSize, Device, Error, ErrorKind, Features, Result, ToSocketAddrs};
 use pinwise_runtime::{Endpoint, Runtime, Stopper};
 
 use self::driver::Driver;

@@ -8,11 +8,11 @@ mod placement;
 
 use std::{
     fmt,
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     sync::{Arc, Mutex},
 };
 
-use pinwise::{Device, Result};
+use pinwise::{Device, Result, ToSocketAddrs};
 use pinwise_base::sync::lock;
 
 pub use self::placement::Affinity;

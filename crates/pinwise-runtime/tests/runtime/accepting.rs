@@ -144,3 +144,10 @@ fn a_client_comes_back_after_refusals_and_a_loss() {
     });
     assert_eq!([next(), next()], [false, true]);
 }
+
+#[test]
+fn a_short_form_of_an_address_is_not_listened_on() {
+    let server = Server::plain(RuntimeConfig::new());
+    let refused = server.ask(|_, cx| cx.listen_on_all("127.1:0")).unwrap_err();
+    assert_eq!(refused.kind(), pinwise::ErrorKind::InvalidInput);
+}
