@@ -24,6 +24,7 @@ const LENDS: u32 = 1;
 const END: u32 = 2;
 const STARVED: u32 = 8;
 const FLUSH: u32 = 16;
+const WAITING: u32 = 32;
 const HEADER: usize = 32;
 const PAYLOAD: usize = (8 << 10) - HEADER;
 const CREDITS: u32 = 3;
@@ -128,7 +129,7 @@ impl Pair {
             (3, _) if len % 2 == 0 => self.lend(peer, len + 1, input),
             (3, _) => {
                 self.wanted = (u32::from(input.byte()) % (SLOTS + 1), len as u32);
-                self.send(peer, input.pick(&[0, STARVED, FLUSH]), 0, &[], input);
+                self.send(peer, input.pick(&[0, STARVED, FLUSH, WAITING]), 0, &[], input);
             }
             (4 | 5, _) => self.read(len, input.faults == 0),
             (6 | 7, Some(stream)) => {

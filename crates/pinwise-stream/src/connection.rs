@@ -249,7 +249,8 @@ impl Qp {
     }
 
     fn lend_slot(&mut self, cx: &mut Context<'_>, pipe: &mut Pipe) -> Result<bool> {
-        let Some(slot) = pipe.inbound.take_slot(&pipe.pool, &mut pipe.share)? else {
+        let has_lent = !self.loans.is_empty();
+        let Some(slot) = pipe.inbound.take_slot(has_lent, &pipe.pool, &mut pipe.share)? else {
             return Ok(false);
         };
         let loan = cx.worker().lend(self.id, slot, Access::WRITE).map_err(|refused| {

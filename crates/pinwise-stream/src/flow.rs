@@ -31,6 +31,8 @@ const AT_FIRST: Counts =
 pub(crate) struct Wanted {
     pub(crate) slots: u32,
     pub(crate) len: u32,
+    /// It has run out since its last Write, and needs one more however many are unread.
+    pub(crate) is_waiting: bool,
 }
 
 /// What a message from the peer does to the slots that it was lent.
@@ -58,8 +60,6 @@ pub(crate) struct Flow {
     slots: VecDeque<Remote>,
     wanted: Wanted,
     told_wanted: Wanted,
-    /// The number of slots was raised since one was last written, so the peer has yet to answer that.
-    has_raised: bool,
     /// What the peer's count of revoked slots must reach for all written bytes to be safe.
     unconfirmed: Option<Count>,
     /// The peer has been asked to tell when it does.
@@ -89,7 +89,6 @@ impl Flow {
             slots: VecDeque::new(),
             wanted: Wanted::default(),
             told_wanted: Wanted::default(),
-            has_raised: false,
             unconfirmed: None,
             has_asked_to_flush: false,
             lent: VecDeque::new(),
@@ -137,7 +136,11 @@ impl Flow {
         self.received.slots += used.slots as u32;
         self.lent.drain(..used.slots);
         self.revoking += used.slots;
-        self.peer_wants = Wanted { slots: header.wanted_slots.get(), len: header.wanted_len.get() };
+        self.peer_wants = Wanted {
+            slots: header.wanted_slots.get(),
+            len: header.wanted_len.get(),
+            is_waiting: message.flags.contains(Flags::WAITING),
+        };
         self.peer_has_ended |= message.flags.contains(Flags::END);
         self.peer_is_flushing |= message.flags.contains(Flags::FLUSH);
         self.heard = now;
@@ -183,9 +186,9 @@ impl Flow {
     /// asks for twice as many. So it comes to have what its path needs, and one if that will do.
     pub(crate) fn handle_buffer(&mut self, capacity: usize) {
         self.wanted.len = self.wanted.len.max(capacity as u32);
-        if self.wanted.slots == 0 || self.slots.is_empty() && !self.has_raised {
+        if self.wanted.slots == 0 || self.slots.is_empty() && !self.wanted.is_waiting {
             self.wanted.slots = (2 * self.wanted.slots).clamp(1, SLOTS);
-            self.has_raised = true;
+            self.wanted.is_waiting = true;
         }
     }
 
@@ -255,13 +258,13 @@ impl Flow {
 
     /// Spends a credit on a message, and returns its header. It has this many `bytes` of the stream in
     /// it, and follows a Write of so many to the [next slot](Self::slot).
-    pub(crate) fn send(&mut self, flags: Flags, bytes: usize, written: usize) -> Header {
+    pub(crate) fn send(&mut self, mut flags: Flags, bytes: usize, written: usize) -> Header {
         self.sent.messages += 1;
         self.sent.bytes += bytes as u32;
         if written > 0 {
             self.slots.pop_front();
             self.sent.slots += 1;
-            self.has_raised = false;
+            self.wanted.is_waiting = false;
             self.unconfirmed = Some(self.sent.slots);
             self.has_asked_to_flush = false;
         }
@@ -273,6 +276,7 @@ impl Flow {
         self.peer_is_flushing &= self.revoking > 0;
         self.told = self.to_tell;
         self.told_wanted = self.wanted;
+        flags.set(Flags::WAITING, self.wanted.is_waiting);
         Header {
             flags: flags.bits().into(),
             message_limit: self.told.messages.0.into(),

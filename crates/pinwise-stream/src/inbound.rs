@@ -104,8 +104,14 @@ impl Inbound {
     }
 
     /// A slot to lend, if the peer wants another and the stream may hold it.
-    pub(crate) fn take_slot(&mut self, pool: &Pool, share: &mut Share) -> Result<Option<Buffer>> {
-        if self.in_use >= self.wanted.slots {
+    pub(crate) fn take_slot(
+        &mut self,
+        has_lent: bool,
+        pool: &Pool,
+        share: &mut Share,
+    ) -> Result<Option<Buffer>> {
+        let is_stuck = self.wanted.is_waiting && !has_lent;
+        if self.in_use >= self.wanted.slots && !is_stuck {
             return Ok(None);
         }
         let largest = CHUNK.min(1 << self.most_held.ilog2());

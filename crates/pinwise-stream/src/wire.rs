@@ -33,6 +33,8 @@ bitflags::bitflags! {
         const STARVED = 8;
         /// The sender waits to hear that the slots which it has used are revoked.
         const FLUSH = 16;
+        /// The sender has a large write that waits for a slot.
+        const WAITING = 32;
     }
 }
 

@@ -1,11 +1,14 @@
 //! Every byte arrives, in order, however it is written and read.
 
-use std::io::IoSlice;
+use std::{io::IoSlice, time::Duration};
 
 use fastrand::Rng;
 use pinwise_stream::Stream;
-use pinwise_testing::pattern;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, split};
+use pinwise_testing::{PATIENCE, pattern};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, split},
+    time::{sleep, timeout},
+};
 
 use crate::harness::{Rig, config, fill, pass};
 
@@ -88,4 +91,22 @@ async fn a_reader_that_pauses_holds_up_its_writer_and_nothing_else() {
         server.read_exact(&mut arrived).await.unwrap();
         assert!(arrived == bytes[..written]);
     }
+}
+
+#[tokio::test]
+async fn flushes_need_no_reader_until_its_buffer_is_full() {
+    let rig = Rig::new().await;
+    let (mut client, mut server) = rig.pair().await;
+    let bytes = pattern(2, 30 * 40_000);
+    for (index, piece) in bytes.chunks(40_000).enumerate() {
+        client.write_all(piece).await.unwrap();
+        timeout(PATIENCE, client.flush()).await.expect("it waits for the reader").unwrap();
+        // A writer that has been idle begins again with one slot.
+        if index < 2 {
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+    let mut arrived = vec![0; bytes.len()];
+    server.read_exact(&mut arrived).await.unwrap();
+    assert!(arrived == bytes);
 }

@@ -96,7 +96,7 @@ async fn a_peer_that_breaks_the_protocol_loses_only_its_own_stream() {
     let window = 32 << 10;
     for (messages, complaint) in [
         (vec![vec![0; 31]], "no stream header"),
-        (vec![message([32, 3, window, 0, 0, 0, 0, 0], b"")], "unknown flags"),
+        (vec![message([64, 3, window, 0, 0, 0, 0, 0], b"")], "unknown flags"),
         (vec![message([1, 3, window, 0, 0, 0, 0, 0], &[0; 20])], "names no memory"),
         (vec![message([1, 3, window, 0, 0, 0, 0, 0], &[1; 21])], "names no memory"),
         (vec![message([1, 3, window, 0, 0, 0, 0, 0], &[1; 17 * 20])], "lent over 16 slots"),
