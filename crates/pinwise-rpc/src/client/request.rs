@@ -35,7 +35,8 @@ impl Request {
 
     /// The most bytes that the results can take, [bulk data](Self::expect_bulk) aside. RDMA needs the
     /// memory for a reply to be ready before the call is sent, and a longer reply fails the call.
-    /// Results of up to 900 bytes always fit, and need not be announced. A generous bound costs no
+    /// Results of up to 900 bytes always fit, and need not be announced. A bound beyond the
+    /// [inline size](crate::ClientConfig::inline_size) costs a chunk. A more generous one costs no more
     /// time, and takes its memory only while the call is in flight.
     pub fn expect(&mut self, bytes: usize) -> &mut Self {
         self.expected.results = bytes.try_into().unwrap_or(u32::MAX);
