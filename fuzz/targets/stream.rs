@@ -126,7 +126,7 @@ impl Pair {
         match (step, &mut self.stream) {
             (0 | 1, _) => self.send_bytes(peer, len.min(PAYLOAD), input),
             (2, _) => self.write(peer, len + 1, input),
-            (3, _) if len % 2 == 0 => self.lend(peer, len + 1, input),
+            (3, _) if len.is_multiple_of(2) => self.lend(peer, len + 1, input),
             (3, _) => {
                 self.wanted = (u32::from(input.byte()) % (SLOTS + 1), len as u32);
                 self.send(peer, input.pick(&[0, STARVED, FLUSH, WAITING]), 0, &[], input);
