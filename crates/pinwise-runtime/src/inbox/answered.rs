@@ -7,8 +7,10 @@
 
 use std::{
     collections::VecDeque,
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Wake, Waker},
@@ -31,6 +33,8 @@ struct List {
     callers: VecDeque<Waker>,
     /// How often a thread has begun to wake them. Only the latest goes on.
     takeovers: u64,
+    /// The loop will begin to at the end of its turn.
+    is_due: bool,
 }
 
 impl Answered {
@@ -39,9 +43,10 @@ impl Answered {
     pub(crate) fn push(self: &Arc<Self>, caller: Waker) {
         let mut list = lock(&self.list);
         list.callers.push_back(caller);
-        let is_first = list.callers.len() == 1;
+        // Also if a caller is going through the list, since that may be kept from running for long.
+        let was_due = mem::replace(&mut list.is_due, true);
         drop(list);
-        if is_first {
+        if !was_due {
             wake_soon(self.clone().into());
         }
     }
@@ -50,13 +55,12 @@ impl Answered {
     #[inline]
     pub(crate) fn help(&self) {
         if self.is_waking.load(Relaxed) {
-            self.wake_all();
+            self.wake_all(lock(&self.list));
         }
     }
 
     /// It takes one at a time, since this thread too may lose its core at any of them.
-    fn wake_all(&self) {
-        let mut list = lock(&self.list);
+    fn wake_all<'a>(&'a self, mut list: MutexGuard<'a, List>) {
         list.takeovers += 1;
         let takeover = list.takeovers;
         while list.takeovers == takeover
@@ -65,7 +69,11 @@ impl Answered {
             let is_last = list.callers.is_empty();
             self.is_waking.store(!is_last, Relaxed);
             drop(list);
-            caller.wake();
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| caller.wake())) {
+                // The thread that this one took over from will not come back for the rest.
+                self.wake_all(lock(&self.list));
+                resume_unwind(panic);
+            }
             if is_last {
                 return;
             }
@@ -76,12 +84,19 @@ impl Answered {
 
 impl Wake for Answered {
     fn wake(self: Arc<Self>) {
-        self.wake_all();
+        let mut list = lock(&self.list);
+        list.is_due = false;
+        self.wake_all(list);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        sync::{Barrier, mpsc},
+        thread,
+    };
+
     use super::*;
 
     /// A caller that runs as soon as it is woken, as one that takes the loop's core does.
@@ -113,5 +128,60 @@ mod tests {
         assert!(lock(&log).is_empty(), "a caller was woken before the end of the turn");
         answered.wake_by_ref();
         assert_eq!(*lock(&log), ["woken 0", "woken 1", "woken 2", "0 sleeps"]);
+    }
+
+    struct Hook<F>(F);
+
+    impl<F: Fn()> Wake for Hook<F> {
+        fn wake(self: Arc<Self>) {
+            self.0();
+        }
+    }
+
+    fn waker(hook: impl Fn() + Send + Sync + 'static) -> Waker {
+        Arc::new(Hook(hook)).into()
+    }
+
+    #[test]
+    fn a_caller_that_fails_while_it_helps_strands_nobody() {
+        let answered = Arc::new(Answered::default());
+        let (woken, has_been_woken) = mpsc::channel();
+        let caller = |number| {
+            let woken = woken.clone();
+            waker(move || woken.send(number).unwrap())
+        };
+        let helped = answered.clone();
+        let helper = waker(move || thread::scope(|it| drop(it.spawn(|| helped.help()).join())));
+        lock(&answered.list).callers.extend([helper, waker(|| panic!("a bad waker")), caller(2)]);
+        answered.wake_by_ref();
+        assert_eq!(has_been_woken.try_recv(), Ok(2));
+        answered.push(caller(3));
+        assert_eq!(has_been_woken.try_recv(), Ok(3));
+    }
+
+    #[test]
+    fn later_answers_do_not_wait_for_a_caller_that_stalls_while_it_helps() {
+        let answered = Arc::new(Answered::default());
+        let (woken, has_been_woken) = mpsc::channel();
+        let caller = |number| {
+            let woken = woken.clone();
+            waker(move || woken.send(number).unwrap())
+        };
+        let stall = Arc::new(Barrier::new(2));
+        let stalled = stall.clone();
+        let stalling = waker(move || {
+            stalled.wait();
+            stalled.wait();
+        });
+        lock(&answered.list).callers.extend([stalling, caller(1)]);
+        let meanwhile: Vec<_> = thread::scope(|scope| {
+            scope.spawn(|| answered.wake_by_ref());
+            stall.wait();
+            answered.push(caller(2));
+            let meanwhile = has_been_woken.try_iter().collect();
+            stall.wait();
+            meanwhile
+        });
+        assert_eq!(meanwhile, [1, 2]);
     }
 }
