@@ -53,8 +53,8 @@ impl StreamConfig {
     }
 
     /// The most registered memory that a stream holds for large writes, in each direction; 2 MiB by
-    /// default, and from 64 KiB to 4 MiB. It is taken only while bytes wait in it, and only while the
-    /// budget has plenty.
+    /// default, and from 64 KiB to 4 MiB. It is taken only while bytes wait in it or large writes keep
+    /// coming, and only while the budget has plenty.
     pub fn buffer(self, buffer: usize) -> Self {
         Self { buffer, ..self }
     }
@@ -66,7 +66,8 @@ impl StreamConfig {
     }
 
     /// How long to wait for a connection, for a peer that seems lost, and for the peer to take the next
-    /// bytes of a stream that was dropped; 10 s by default. A reader may otherwise pause for any time.
+    /// bytes of a stream that was dropped; 10 s by default. While memory is short, a stopped peer may also
+    /// keep the buffers that it was lent for only this long. A reader may otherwise pause for any time.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

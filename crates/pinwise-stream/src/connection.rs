@@ -138,8 +138,9 @@ impl Connection {
         if completion.operation() == Operation::Revoke {
             let pipe = &mut *lock(&self.pipe);
             let tag = completion.tag();
-            pipe.inbound.handle_revoked(tag, completion.into_buffer()?, &mut pipe.share);
-            qp.flow.handle_revoked();
+            if pipe.inbound.handle_revoked(tag, completion.into_buffer()?, &mut pipe.share) {
+                qp.flow.handle_revoked();
+            }
             return Ok(());
         }
         completion.result()?;
@@ -177,20 +178,21 @@ impl Connection {
         if let Some(deadline) = qp.keeps_slots_until.filter(|&until| until > cx.now()) {
             cx.set_timer_by(deadline, waits.token);
         }
-        qp.watch_loans(cx, waits);
+        qp.watch_loans(cx, &pipe, waits);
         qp.linger(cx, &pipe, waits);
         qp.wake_user(pipe);
         bytes
     }
 
     pub(crate) fn close(mut self, cause: Error) {
-        let mut pipe = lock(&self.pipe);
-        self.qp.note_flushed(&mut pipe);
+        let pipe = &mut *lock(&self.pipe);
+        self.qp.note_flushed(pipe);
         if !pipe.peer_has_dropped && !self.qp.has_sent_dropped {
             self.qp.count(Meter::error);
         }
         pipe.failure = Some(cause);
         pipe.discard_outbound();
+        pipe.inbound.close(&mut pipe.share);
         for waker in [pipe.reader.take(), pipe.writer.take()].into_iter().flatten() {
             wake_soon(waker);
         }
@@ -350,8 +352,8 @@ impl Qp {
     }
 
     /// A peer gives back the slots that it does not need, unless it has stopped. Once that has lasted
-    /// for the timeout, it loses its stream if the streams are short of memory.
-    fn watch_loans(&mut self, cx: &mut Context<'_>, waits: Waits<'_>) {
+    /// for the timeout, it loses its stream if the streams are short of memory and would gain some.
+    fn watch_loans(&mut self, cx: &mut Context<'_>, pipe: &Pipe, waits: Waits<'_>) {
         if self.loans.is_empty() {
             return;
         }
@@ -360,7 +362,7 @@ impl Qp {
         let since = self.lent_since.get_or_insert(now);
         if now >= after(*since, timeout) {
             // A stream gets at most half of what the others leave, so one alone never comes here.
-            if admission.held() > admission.limit() / 2 {
+            if admission.held() > admission.limit() / 2 && pipe.inbound.reclaimable() > 0 {
                 let message = format!("the peer left its buffers unused for {timeout:?}");
                 cx.close(self.id, Error::new(ErrorKind::TimedOut, message));
             }

@@ -67,7 +67,8 @@ pub(crate) struct Flow {
 
     /// The lengths of the slots that the peer has been told of and has not used, oldest first.
     lent: VecDeque<usize>,
-    /// Those that it has used, and whose revocations have not completed.
+    /// Those that it has written, and whose revocations have not completed. Empty ones must not hold up
+    /// the count: a reader that has read all and drops the stream has only one message left to say so.
     revoking: usize,
     peer_wants: Wanted,
     peer_is_flushing: bool,
@@ -135,7 +136,7 @@ impl Flow {
         self.received.messages += 1;
         self.received.slots += used.slots as u32;
         self.lent.drain(..used.slots);
-        self.revoking += used.slots;
+        self.revoking += usize::from(used.written > 0);
         self.peer_wants = Wanted {
             slots: header.wanted_slots.get(),
             len: header.wanted_len.get(),
@@ -173,7 +174,7 @@ impl Flow {
         self.to_tell.bytes = self.received.bytes + Wrapping((WINDOW - unread) as u32);
     }
 
-    /// The revocation of a slot that the peer has used has completed.
+    /// The revocation of a slot that the peer has written has completed.
     pub(crate) fn handle_revoked(&mut self) {
         self.revoking -= 1;
         // A window's and an MR's may complete out of their order.
@@ -464,6 +465,29 @@ mod tests {
                 assert!(flow.slots.len() <= SLOTS as usize && flow.peer_wants.slots <= SLOTS);
             }
         }
+    }
+
+    #[test]
+    fn a_reader_that_has_read_all_confirms_it_while_empty_slots_are_being_revoked() {
+        let tell = |to: &mut Flow, header: Header, body: &[u8]| {
+            to.handle_message(&parse(&[header.as_bytes(), body].concat()).unwrap()).unwrap()
+        };
+        let mut writer = Flow::new();
+        let mut reader = Flow::new();
+        writer.handle_buffer(1);
+        reader.lend(1);
+        reader.lend(1);
+        let slots = Remote::new(0, 1, 1).to_bytes().repeat(2);
+        tell(&mut writer, reader.send(Flags::LENDS, 0, 0), &slots);
+        tell(&mut reader, writer.send(Flags::FLUSH, 0, 1), b"");
+        writer.handle_idle();
+        let given_back = tell(&mut reader, writer.send(Flags::END, 0, 0), b"");
+        assert_eq!(given_back, Used { slots: 1, written: 0 });
+        assert!(!writer.is_confirmed());
+
+        reader.handle_revoked();
+        tell(&mut writer, reader.send(Flags::DROPPED, 0, 0), b"");
+        assert!(writer.is_confirmed());
     }
 
     #[test]

@@ -40,6 +40,8 @@ pub(crate) struct Inbound {
     in_use: u32,
     /// The length of those, and of the spare ones.
     held: usize,
+    /// How much of that counts against the memory that all streams share.
+    shared: usize,
     most_held: usize,
     /// Slots that have been read while the peer wants more. A pool's buffer would have to be cleared,
     /// but these hold only this stream's bytes.
@@ -55,6 +57,7 @@ impl Inbound {
             runs: VecDeque::new(),
             in_use: 0,
             held: 0,
+            shared: 0,
             most_held,
             spares: Vec::new(),
             wanted: Wanted::default(),
@@ -141,6 +144,7 @@ impl Inbound {
             len = OWN_CHUNK;
         }
         self.held += len;
+        self.shared += shared_part(len);
         pool.take_zeroed(len).map(Some).inspect_err(|_| self.release(len, share))
     }
 
@@ -150,17 +154,40 @@ impl Inbound {
         self.release(slot.len(), share);
     }
 
-    /// Takes back the slot whose revocation had this tag.
-    pub(crate) fn handle_revoked(&mut self, revoked: u64, buffer: Buffer, share: &mut Share) {
+    /// Takes back the slot whose revocation had this tag, and says whether it has bytes.
+    pub(crate) fn handle_revoked(
+        &mut self,
+        revoked: u64,
+        buffer: Buffer,
+        share: &mut Share,
+    ) -> bool {
         for run in self.runs.iter_mut().rev() {
             if let Run::Revoking { tag, len } = *run
                 && tag == revoked
             {
                 *run = Run::Slot { buffer, read: 0, len };
-                return;
+                return true;
             }
         }
         self.recycle(buffer, share);
+        false
+    }
+
+    /// What the other streams would gain by a [close](Self::close).
+    pub(crate) fn reclaimable(&self) -> usize {
+        let unread = self.runs.iter().map(|run| match run {
+            Run::Slot { buffer, .. } => shared_part(buffer.len()),
+            _ => 0,
+        });
+        self.shared - unread.sum::<usize>()
+    }
+
+    /// The connection has gone, and its loans with it. Only the bytes that can still be read stay.
+    pub(crate) fn close(&mut self, share: &mut Share) {
+        self.set_wanted(Wanted::default(), share);
+        let lost = self.reclaimable();
+        self.shared -= lost;
+        share.give_back(lost);
     }
 
     fn recycle(&mut self, slot: Buffer, share: &mut Share) {
@@ -202,11 +229,14 @@ impl Inbound {
         has_freed
     }
 
-    /// A stream's own chunk does not count against the memory that all streams share.
     fn release(&mut self, len: usize, share: &mut Share) {
         self.held -= len;
-        if len > OWN_CHUNK {
-            share.give_back(len);
-        }
+        self.shared -= shared_part(len);
+        share.give_back(shared_part(len));
     }
+}
+
+/// A stream's own chunk does not count against the memory that all streams share.
+fn shared_part(len: usize) -> usize {
+    if len > OWN_CHUNK { len } else { 0 }
 }

@@ -47,7 +47,7 @@ pub(crate) struct Header {
     pub(crate) message_limit: U32,
     /// How many bytes it may have sent in them.
     pub(crate) byte_limit: U32,
-    /// How many of the slots that it has used are revoked, so that their bytes are safe.
+    /// How many of the slots that it has used are revoked or empty, so that their bytes are safe.
     pub(crate) revoked: U32,
     /// How many of the peer's slots this end has used. It uses them in their order.
     pub(crate) used: U32,

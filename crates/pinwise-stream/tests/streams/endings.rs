@@ -3,6 +3,7 @@
 use std::{io, sync::mpsc, thread, time::Duration};
 
 use pinwise::ErrorKind;
+use pinwise_runtime::traffic::report;
 use pinwise_stream::{Listener, Stream};
 use pinwise_testing::{any_port, pattern};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -74,6 +75,23 @@ async fn a_dropped_stream_gives_up_on_a_peer_that_never_reads() {
     let error = server.read_to_end(&mut arrived).await.unwrap_err();
     assert!(error.to_string().starts_with("the stream was cut off before its end"), "{error}");
     assert!(bytes.starts_with(&arrived));
+}
+
+#[tokio::test]
+async fn a_stream_that_was_cut_off_keeps_only_its_unread_bytes() {
+    let rig = Rig::with(64 << 20, config().timeout(Duration::from_secs(3))).await;
+    let (mut client, mut server) = rig.pair().await;
+    let budget = &rig.server_budget;
+    let in_use = || budget.ledger().total.in_use;
+    pass(&mut client, &mut server, b"small").await;
+    let idle = in_use();
+    fill(&mut client, &pattern(6, 5 << 20), 1 << 20).await;
+    drop(client);
+    until("the writer gives up", || report(budget).iter().all(|it| it.connections == 0)).await;
+    let mut arrived = Vec::new();
+    server.read_to_end(&mut arrived).await.unwrap_err();
+    assert!(arrived.len() > 1 << 20);
+    assert!(in_use() < idle + (256 << 10), "{} bytes, from {idle}", in_use());
 }
 
 #[tokio::test]

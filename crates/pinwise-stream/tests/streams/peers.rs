@@ -6,7 +6,7 @@ use pinwise::{ConnectionConfig, Error, ErrorKind, Event, Pool, Request, Worker};
 use pinwise_runtime::{RuntimeConfig, traffic};
 use pinwise_testing::{PATIENCE, pattern};
 use tokio::{
-    io::AsyncReadExt,
+    io::{AsyncReadExt, AsyncWriteExt},
     task::{JoinSet, spawn_blocking},
 };
 
@@ -136,20 +136,24 @@ async fn a_writer_that_falls_idle_gives_its_slots_back() {
 async fn peers_that_leave_their_slots_unused_lose_them_once_memory_is_short() {
     let rig = Rig::with(16 << 20, config().timeout(Duration::from_secs(3))).await;
     let address = rig.listener.local_addr();
-    let greedy = move || {
-        let asks = message([0, 8, 32 << 10, 0, 0, 0, 16, u32::MAX], b"");
-        misbehave(address, b"pwstream\x01", vec![asks])
+    let stopped = |slots, len| {
+        let asks = message([0, 8, 32 << 10, 0, 0, 0, slots, len], b"");
+        spawn_blocking(move || misbehave(address, b"pwstream\x01", vec![asks]))
     };
-    let mut peers = Vec::new();
+    // This one gets only the memory that was set aside for it, which nobody else could have.
+    let mut peers = vec![stopped(1, 0)];
+    let mut modest = rig.listener.accept().await.unwrap().0;
     let mut reads = JoinSet::new();
     for _ in 0..3 {
-        peers.push(spawn_blocking(greedy));
+        peers.push(stopped(16, u32::MAX));
         let mut stream = rig.listener.accept().await.unwrap().0;
         reads.spawn(async move { stream.read_u8().await });
     }
     let error = reads.join_next().await.unwrap().unwrap().unwrap_err();
     assert!(error.to_string().contains("left its buffers unused for 3s"), "{error}");
+    modest.write_all(b"still open").await.unwrap();
     reads.shutdown().await;
+    drop(modest);
     drop(rig);
     for peer in peers {
         peer.await.unwrap();
