@@ -161,6 +161,42 @@ fn a_worker_whose_every_poll_finds_a_completion_still_hears_of_peers() {
     }
 }
 
+/// On `shm`, a poll that finds a small Send on the only connection does nothing else.
+#[test]
+fn a_worker_whose_every_poll_finds_a_message_still_hears_of_peers() {
+    let mut pair = Pair::new();
+    let listener = pair.b.worker.listen(SocketAddr::new(local_ip(), 0)).unwrap();
+    let mut newcomer = End::new(&pair.device);
+    let connection = newcomer.worker.create(&ConnectionConfig::new()).unwrap();
+    let mut spare = Some(pair.buffer(&[0; 8]));
+    let mut received = 0;
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        assert!(Instant::now() < deadline);
+        if pair.a.worker.send_room(&pair.to_b) > 0
+            && let Some(buffer) = spare.take()
+        {
+            pair.b.worker.receive(&pair.to_a, buffer, 0).unwrap();
+            pair.post(Request::send(b"busy"));
+        }
+        pair.a.pump();
+        pair.a.events.clear();
+        newcomer.pump();
+        match pair.b.worker.poll().unwrap() {
+            Some(Event::Completed(done)) => {
+                spare = Some(done.into_buffer().unwrap());
+                received += 1;
+                // By now the stream of messages has settled.
+                if received == 100 {
+                    newcomer.worker.connect(&connection, listener.local_addr(), &[]).unwrap();
+                }
+            }
+            Some(Event::Incoming(_)) => break,
+            event => assert!(event.is_none(), "{event:?}"),
+        }
+    }
+}
+
 #[test]
 fn a_completion_queue_that_is_added_is_polled_at_once() {
     let mut pair = Pair::new();
