@@ -95,7 +95,6 @@ structs! {
         odp_uc "odp_caps.per_transport_caps.uc_odp_caps": u32,
         odp_ud "odp_caps.per_transport_caps.ud_odp_caps": u32,
     }
-    // The exported `ibv_query_port` fills these fields and no later ones, in every release.
     GidTableEntry [==] "ibv_gid_entry" {
         gid: RawGid,
         gid_index: u32,
@@ -103,6 +102,7 @@ structs! {
         gid_type: u32,
         ndev_ifindex: u32,
     }
+    // The exported `ibv_query_port` fills these fields and no later ones, in every release.
     PortAttr [>=] "ibv_port_attr" {
         state: u32,
         max_mtu: u32,
