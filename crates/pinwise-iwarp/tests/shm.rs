@@ -60,7 +60,8 @@ fn dial(end: &mut End, address: SocketAddr) {
 fn bad_rings() -> Vec<(Option<File>, &'static str)> {
     let sealed = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
     let other_layout = shm::ring();
-    other_layout.write_all_at(b"pws\x02", 0).unwrap();
+    // Its records have no skew.
+    other_layout.write_all_at(b"pws\x01", 0).unwrap();
     let mut rings = vec![
         (None, "sent no ring"),
         (Some(File::open(env::current_exe().unwrap()).unwrap()), "no memfd whose size is sealed"),

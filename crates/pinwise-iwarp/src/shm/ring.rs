@@ -47,7 +47,8 @@ const RING_AT: usize = 256;
 pub(crate) const FILE_BYTES: usize =
     (RING_AT + (RING_BYTES + MAX_RECORD) as usize).next_multiple_of(4096);
 
-const VERSION: u32 = u32::from_le_bytes(*b"pws\x01");
+/// It changes with the layout of a file or a record, so that ends which differ refuse each other.
+const VERSION: u32 = u32::from_le_bytes(*b"pws\x02");
 /// A record's first word, once the rest of it is there.
 const MARK: u32 = 1;
 const HEADER_AT: usize = 4;

@@ -51,7 +51,7 @@ fn layout(len: usize, skew: u32) -> (u64, u32) {
 pub fn memfd(len: u64, seals: SealFlags) -> File {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(fs::memfd_create("peer", flags).unwrap());
-    file.write_all_at(b"pws\x01", 0).unwrap();
+    file.write_all_at(b"pws\x02", 0).unwrap();
     file.set_len(len).unwrap();
     fs::fcntl_add_seals(&file, seals).unwrap();
     file
