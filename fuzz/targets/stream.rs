@@ -19,7 +19,7 @@ use tokio::{
     runtime::{Builder, Handle},
 };
 
-const HELLO: &[u8] = b"pwstream\x01";
+const HELLO: &[u8] = b"pwstream\x02";
 const LENDS: u32 = 1;
 const END: u32 = 2;
 const STARVED: u32 = 8;

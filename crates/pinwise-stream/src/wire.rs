@@ -6,7 +6,7 @@ use pinwise::{Error, Remote, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, big_endian::U32};
 
 /// The private data of a request to connect, and of its acceptance: a name and a version.
-pub(crate) const HELLO: &[u8] = b"pwstream\x01";
+pub(crate) const HELLO: &[u8] = b"pwstream\x02";
 /// The largest Send, with its header.
 pub(crate) const MESSAGE: usize = 8 << 10;
 /// The most bytes of the stream in one Send.

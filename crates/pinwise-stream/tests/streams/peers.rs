@@ -106,7 +106,7 @@ async fn a_peer_that_breaks_the_protocol_loses_only_its_own_stream() {
         (vec![message([0, 3, window, 0, 0, 1, 0, 0], b"")], "more than its slot holds"),
         (vec![message([0, 3, window, 0, 0, 0, 17, 0], b"")], "asked for over 16 slots"),
     ] {
-        let peer = spawn_blocking(move || misbehave(address, b"pwstream\x01", messages));
+        let peer = spawn_blocking(move || misbehave(address, b"pwstream\x02", messages));
         let mut victim = rig.listener.accept().await.unwrap().0;
         let error = victim.read_to_end(&mut Vec::new()).await.unwrap_err();
         assert!(error.to_string().contains(complaint), "{error}");
@@ -138,7 +138,7 @@ async fn peers_that_leave_their_slots_unused_lose_them_once_memory_is_short() {
     let address = rig.listener.local_addr();
     let stopped = |slots, len| {
         let asks = message([0, 8, 32 << 10, 0, 0, 0, slots, len], b"");
-        spawn_blocking(move || misbehave(address, b"pwstream\x01", vec![asks]))
+        spawn_blocking(move || misbehave(address, b"pwstream\x02", vec![asks]))
     };
     // This one gets only the memory that was set aside for it, which nobody else could have.
     let mut peers = vec![stopped(1, 0)];
