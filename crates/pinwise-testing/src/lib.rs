@@ -52,6 +52,13 @@ pub fn any_port() -> SocketAddr {
     SocketAddr::new(ip.parse().unwrap(), 0)
 }
 
+/// As [`any_port`], for a server that may stop and listen there again. On 127.0.0.1, another socket could
+/// take its port meanwhile.
+pub fn lasting_port() -> SocketAddr {
+    let is_named = env::var_os("PINWISE_TEST_ADDRESS").is_some();
+    if is_named { any_port() } else { SocketAddr::new(own_host(), 0) }
+}
+
 /// A loopback address that no other test has, in this process or another. With
 /// `PINWISE_TEST_HOSTS`, which lists a card's addresses, it is the next of those.
 pub fn own_host() -> IpAddr {

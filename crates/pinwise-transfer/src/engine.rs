@@ -79,7 +79,9 @@ impl Engine {
         // thread whatever the endpoint says.
         let endpoint = Endpoint::from(endpoint.into().cards().clone());
         if endpoint.cards().is_fallback() {
-            tracing::warn!("this machine has no RDMA device, so transfers between hosts go over TCP, on `soft`");
+            tracing::warn!(
+                "this machine has no RDMA device, so transfers between hosts go over TCP, on `soft`"
+            );
         }
         let devices = endpoint.devices()?;
         let takes_shortcut = config.shared_memory.unwrap_or(endpoint.cards().is_all())

@@ -206,6 +206,7 @@ fn version_4(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
                 out.u32(script.input.pick(&[8, 1, 2]));
             }
             53 => _ = out.raw(args.fixed(32)?).u32(0),
+            58 => _ = args.u32()?,
             _ => {}
         }
         if operation == 15 && file == b'x' {

@@ -18,7 +18,7 @@ use pinwise_runtime::block_on;
 use tempfile::NamedTempFile;
 
 use crate::rig::{
-    Add, Memory, PATIENCE, SIZE, any_port, block, errno, in_memory, in_memory_with_write_back,
+    Add, Memory, PATIENCE, SIZE, block, errno, in_memory, in_memory_with_write_back, lasting_port,
     open, serve, serve_on, until,
 };
 
@@ -100,7 +100,7 @@ fn cuts_that_lose_writes(add: Add, cuts: usize) -> usize {
     let media = Arc::default();
     let mut backend = Volatile::on(&media);
     let config = || ServerConfig::new().max_sessions(2).queue_depth(16).max_io_size(4096);
-    let mut server = serve_on(any_port(), add, backend.clone(), config());
+    let mut server = serve_on(lasting_port(), add, backend.clone(), config());
     let address = server.local_addr();
     let disk = open(&server, Mode::ReadWrite).unwrap();
     let acknowledged = [const { AtomicU64::new(0) }; LANES];

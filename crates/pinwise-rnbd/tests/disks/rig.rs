@@ -11,7 +11,7 @@ use pinwise::{Budget, Error, Exposed, Frozen, Result};
 use pinwise_rnbd::{Backend, Disk, Exports, Mode};
 use pinwise_rtrs::{Client, ClientConfig, Server, ServerConfig};
 use pinwise_testing::device;
-pub(crate) use pinwise_testing::{PATIENCE, any_port, until};
+pub(crate) use pinwise_testing::{PATIENCE, lasting_port, until};
 
 pub(crate) const SIZE: u64 = 4 << 20;
 
@@ -92,7 +92,7 @@ pub(crate) fn serve_on(
 }
 
 pub(crate) fn serve(backend: Arc<dyn Backend>, config: ServerConfig) -> Server {
-    serve_on(any_port(), Exports::add, backend, config)
+    serve_on(lasting_port(), Exports::add, backend, config)
 }
 
 pub(crate) fn in_memory(config: ServerConfig) -> (Server, Arc<Memory>) {
@@ -102,7 +102,7 @@ pub(crate) fn in_memory(config: ServerConfig) -> (Server, Arc<Memory>) {
 
 pub(crate) fn in_memory_with_write_back(config: ServerConfig) -> (Server, Arc<Memory>) {
     let memory = Arc::<Memory>::default();
-    (serve_on(any_port(), Exports::add_write_back, memory.clone(), config), memory)
+    (serve_on(lasting_port(), Exports::add_write_back, memory.clone(), config), memory)
 }
 
 pub(crate) fn open_with(paths: &[SocketAddr], config: ClientConfig, mode: Mode) -> Result<Disk> {

@@ -25,7 +25,7 @@ use pinwise_testing::{device, pattern};
 use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::NamedTempFile;
 
-use crate::rig::{PATIENCE, any_port, open, serve};
+use crate::rig::{PATIENCE, lasting_port, open, serve};
 
 const MIB: u64 = 1 << 20;
 /// No multiple of a page.
@@ -100,7 +100,7 @@ fn observe(
 
 fn served(image: &NamedTempFile, has_extension: bool) -> Served {
     let file = Arc::new(FileBackend::open(image.path()).unwrap());
-    let (server, traffic) = observe(file, any_port(), has_extension);
+    let (server, traffic) = observe(file, lasting_port(), has_extension);
     Served { disk: open(&server, Mode::ReadWrite).unwrap(), traffic, _server: server }
 }
 
@@ -291,7 +291,7 @@ fn the_least_budget_that_opens_a_disk_copies_it_both_ways() {
     for has_extension in [true, false] {
         let [export, source, copy] = [(); 3].map(|()| image(SIZE, &scattered(&mut rng, SIZE)));
         let file = Arc::new(FileBackend::open(&export).unwrap());
-        let (server, _) = observe(file, any_port(), has_extension);
+        let (server, _) = observe(file, lasting_port(), has_extension);
         let open_within = |limit| {
             let device = device().charged_to(&Budget::new(limit).owner("client"));
             let config = ClientConfig::new().timeout(PATIENCE);
@@ -339,7 +339,7 @@ fn a_backend_with_only_the_required_methods_is_copied_both_ways() {
 async fn a_get_in_a_task_outlives_a_server_that_comes_back_without_the_extension() {
     let thin = image(SIZE, &scattered(&mut fastrand::Rng::with_seed(4), SIZE));
     let file = Arc::new(FileBackend::open(&thin).unwrap());
-    let (server, _) = observe(file.clone(), any_port(), true);
+    let (server, _) = observe(file.clone(), lasting_port(), true);
     let address = server.local_addr();
     let disk = open(&server, Mode::ReadOnly).unwrap();
     let mut server = Some(server);

@@ -9,7 +9,7 @@ use crate::harness::*;
 
 #[test]
 fn calls_are_sent_again_to_a_restarted_server() {
-    let rig = Rig::new();
+    let rig = Rig::at(pinwise_testing::lasting_port(), ServerConfig::new(), 256 << 20);
     let address = rig.server.local_addr();
     let client = rig.client_with(ClientConfig::new().depth(1));
     let held = submit(&client, client.request(PROGRAM, 1, HOLD));
