@@ -44,16 +44,18 @@ use self::{
 };
 
 /// What a load is checked against.
-const BUDGET: usize = 4 << 20;
+const BUDGET: usize = 8 << 20;
 const PORT: u16 = 4000;
 const OURS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
 const THEIRS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 3));
 
+/// It is charged to the process's budget.
+static SOFT: LazyLock<Device> = LazyLock::new(|| Device::open("soft").unwrap());
 static LISTENER: LazyLock<TcpListener> = LazyLock::new(|| TcpListener::bind(loopback()).unwrap());
 /// It has both ends' addresses, so a message arrives as it is sent.
 static NODE: LazyLock<Node> = LazyLock::new(|| {
     Budget::process().set_limit(BUDGET).unwrap();
-    let device = Device::open("soft").unwrap().charged_to(&Budget::new(1 << 30).owner("ends"));
+    let device = SOFT.charged_to(&Budget::new(1 << 30).owner("ends"));
     Node::start(&device, NodeConfig::new()).unwrap()
 });
 
@@ -61,7 +63,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let input = &mut Input::new(bytes);
     let node = &*NODE;
     let Some(load) = greet(input) else { return };
-    match load.check(input.or(PORT.into()) as u16) {
+    let checked = load.check(input.or(PORT.into()) as u16);
+    match checked.and_then(|()| load.check_memory(&SOFT)) {
         Ok(()) => work(node, &load, input),
         Err(error) => assert_printable(&format!("{error:#}")),
     }

@@ -17,17 +17,22 @@
 
 #![forbid(unsafe_code)]
 
+mod budget;
 mod limits;
 mod messages;
 mod table;
 mod workload;
 
+pub use budget::{larger_budget, require_budget};
 pub use messages::Messages;
 use pinwise::{Device, Result};
 use serde::Serialize;
 pub use workload::Workload;
 
-use self::limits::{Limit, Room};
+use self::{
+    budget::Bound,
+    limits::{Limit, Room},
+};
 
 /// What one protocol makes for its connections. A transport implements it with the
 /// [`Demand`](pinwise::Demand) and the settings that it really connects with.
@@ -99,6 +104,34 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// For a profile whose sizes follow from the budget, which `make` sizes for a device. If the budget is
+    /// too low, the plan then names one that also holds the larger sizes that come with it.
+    pub fn allow_for_growth<P: Profile>(
+        &mut self,
+        device: &Device,
+        make: impl Fn(&Device) -> Result<P>,
+    ) {
+        let follows_budget = |limit: &Limit| limit.name == limits::BUDGET || limit.is_protocols();
+        if self.limits.iter().all(|limit| limit.fits || !follows_budget(limit)) {
+            return;
+        }
+        // A protocol's own limit, such as its sessions, may rise with the budget or be a setting.
+        for with_protocol in [true, false] {
+            let is_enough = |device: &Device| {
+                let workload = make(device)?.workload(self.connections);
+                let is_allowed = !with_protocol || workload.limits.iter().all(|limit| limit.fits);
+                Ok(is_allowed && workload.fits(device, 0)?)
+            };
+            let Some(budget) = Bound::of(device).raised(is_enough) else { continue };
+            for limit in self.limits.iter_mut().filter(|limit| !limit.fits) {
+                if limit.name == limits::BUDGET || with_protocol && limit.is_protocols() {
+                    limit.remedy = Some(limits::raise_budget(budget as u64));
+                }
+            }
+            return;
+        }
+    }
+
     /// Really makes the workload on `device`, with the connections left unconnected, and frees it again.
     /// It returns the rise in the ledger, and from then on prints that beside the prediction.
     pub fn try_out(&mut self, device: &Device) -> Result<Totals> {

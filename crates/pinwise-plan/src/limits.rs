@@ -15,6 +15,13 @@ use crate::{Totals, Workload};
 const SPARE_DESCRIPTORS: u64 = 16;
 const SPARE_MAPPINGS: u64 = 256;
 
+/// The name of the budget's limit.
+pub(crate) const BUDGET: &str = "budget_bytes";
+
+pub(crate) fn raise_budget(bytes: u64) -> String {
+    format!("raise it with `--memory {}M`", bytes.div_ceil(1 << 20))
+}
+
 /// What a workload needs of one limit.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Limit {
@@ -42,6 +49,10 @@ impl Limit {
     ) -> Self {
         let fits = allowed.is_none_or(|allowed| needed <= allowed);
         Self { name, of, needed, allowed, fits, remedy: (!fits).then(|| remedy.into()) }
+    }
+
+    pub(crate) fn is_protocols(&self) -> bool {
+        self.of == "protocol"
     }
 }
 
@@ -77,8 +88,7 @@ impl<'a> Room<'a> {
 
         let charged = totals.charged_bytes;
         let budget = device.domain().owner().budget().limit();
-        let raise = format!("raise it with `--memory {}M`", charged.div_ceil(1 << 20));
-        add("budget_bytes", "process", charged, Some(budget as u64), &raise);
+        add(BUDGET, "process", charged, Some(budget as u64), &raise_budget(charged));
         let shrink = "lower the depth or the message size, or share the receives";
         add("memory_bytes", "machine", charged, Some(self.memory), shrink);
         if device.supports(Features::PINS_MEMORY) {

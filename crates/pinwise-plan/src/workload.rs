@@ -141,6 +141,12 @@ impl Workload {
         self
     }
 
+    /// Whether it fits in what the owner of `device` has left of its budget, with `spare` bytes more.
+    pub fn fits(&self, device: &Device, spare: usize) -> Result<bool> {
+        let needed = self.estimate(device)?.1.charged_bytes.saturating_add(spare as u64);
+        Ok(needed <= device.domain().owner().available() as u64)
+    }
+
     pub(crate) fn estimate(&self, device: &Device) -> Result<(Vec<Part>, Totals)> {
         let mut parts: Vec<_> =
             self.connections.iter().map(|kind| kind.part(device)).collect::<Result<_>>()?;

@@ -15,7 +15,7 @@ use pinwise::{Device, Error, ErrorKind, Pool, Result, ToSocketAddrs};
 use pinwise_runtime::{Endpoint, Handle, Runtime, Stopper, block_on};
 
 use crate::{
-    Cookie, NodeConfig, NodeInfo, Socket,
+    Cookie, Footprint, NodeConfig, NodeInfo, Socket,
     config::{SPARE_HEADERS, SPARE_MAPS},
     driver::{Command, Driver, WORK},
     lock, monitor,
@@ -105,7 +105,7 @@ impl Node {
     ///
     /// Its memory is charged to the endpoint's owner, and its sizes follow from what that has left. Its
     /// buffers lie on the card's NUMA node, if there is one. It always has a thread of its own, and ends
-    /// if its card is lost.
+    /// if its card is lost. It fails if the budget has no room for one peer, and names one that has.
     pub fn start(endpoint: impl Into<Endpoint>, config: NodeConfig) -> Result<Self> {
         Self::start_on(&endpoint.into().device()?, config)
     }
@@ -120,7 +120,7 @@ impl Node {
     }
 
     fn start_on(device: &Device, config: NodeConfig) -> Result<Self> {
-        let sizes = config.sizes(device)?;
+        let sizes = Footprint::node(device, config.clone())?.into_sizes();
         let builder = || match device.numa_node() {
             Some(node) => Pool::builder(device.domain()).numa_node(node),
             None => Pool::builder(device.domain()),

@@ -2,8 +2,8 @@
 //!
 //! It computes from the same sizes that a node starts with, and allocates nothing on the device.
 
-use pinwise::{Device, Error, Result};
-use pinwise_plan::{Profile, Workload};
+use pinwise::{Device, Error, Result, Worker};
+use pinwise_plan::{Profile, Workload, require_budget};
 use pinwise_runtime::ReceiveConfig;
 
 use crate::{
@@ -24,14 +24,41 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// Of a node, whose sizes follow from the budget of `device`.
+    /// Of a node, whose sizes follow from the budget of `device`. It fails if that node would not start.
     pub fn node(device: &Device, config: NodeConfig) -> Result<Self> {
+        Self::check_budget(device, &config, "an RDS node with one peer", None, |idle| idle)?;
+        Self::idle(device, &config)
+    }
+
+    /// Fails unless the budget of `device` holds a node with one peer, and what `load` adds to its
+    /// workload. `what` and `otherwise` go to the error, as in [`require_budget`].
+    pub fn check_budget(
+        device: &Device,
+        config: &NodeConfig,
+        what: &str,
+        otherwise: Option<&str>,
+        load: impl Fn(Workload) -> Workload,
+    ) -> Result<()> {
+        require_budget(device, what, otherwise, |device| {
+            let node = Self::idle(device, config)?;
+            // A connection is made only while the headroom is free, also when a lost one is made again.
+            let spare = Worker::estimate_listener(device) + node.sizes.headroom;
+            Ok(node.sizes.limits.admission.budget_admits_one()
+                && load(node.workload(1)).fits(device, spare)?)
+        })
+    }
+
+    fn idle(device: &Device, config: &NodeConfig) -> Result<Self> {
         Ok(Self {
             sizes: config.sizes(device)?,
             has_srq: ReceiveConfig::shares_queue_by_default(device),
             sockets: 0,
             size: 0,
         })
+    }
+
+    pub(crate) fn into_sizes(self) -> Sizes {
+        self.sizes
     }
 
     /// The default buffers of this many `sockets` fill up with messages of `size` bytes. By default

@@ -46,8 +46,14 @@ impl Footprint {
     /// Of a server, which divides the budget of `device` between receives and calls.
     pub fn server(device: &Device, config: ServerConfig) -> Result<Self> {
         config.check()?;
+        config.check_room(device)?;
+        Self::unchecked_server(device, config)
+    }
+
+    /// As [`server`](Self::server), even of one that would not start.
+    pub(crate) fn unchecked_server(device: &Device, config: ServerConfig) -> Result<Self> {
         let receive_cap = config.receive_cap(device);
-        let admission = config.admission(device)?;
+        let admission = Admission::new(config.admission(device)?);
         let shared = ReceiveConfig::shares_queue_by_default(device);
         let workers = config.runtime.worker_limit(&device.into());
         // With one connection, for which it also makes its first CQ.

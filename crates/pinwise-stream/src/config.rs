@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pinwise::{ConnectionConfig, Demand, Device, Error, Pool, Result};
+use pinwise_plan::require_budget;
 use pinwise_runtime::{
     Admission, AdmissionConfig, Endpoint, JointCap, ReceiveConfig, RuntimeConfig,
 };
@@ -97,22 +98,33 @@ impl StreamConfig {
 
     /// Divides what the endpoint's owner has left between up to `streams` streams and their large buffers.
     pub(crate) fn limits(&self, endpoint: &Endpoint, streams: usize) -> Result<Limits> {
-        let device = endpoint.device()?;
-        let available = endpoint.owner().available();
+        let (admission, receives) = self.divide(&endpoint.device()?, streams)?;
+        Ok(Limits {
+            admission: Admission::new(admission),
+            receives,
+            joint_cap: JointCap::new(receives),
+        })
+    }
+
+    /// Fails unless a listener on `device` could admit one stream.
+    pub(crate) fn check_budget(&self, device: &Device) -> Result<()> {
+        require_budget(device, "a listener with one stream", None, |device| {
+            Ok(self.divide(device, STREAMS)?.0.budget_admits_one())
+        })
+    }
+
+    /// The admission of up to `streams` streams, and the cap of their receives.
+    fn divide(&self, device: &Device, streams: usize) -> Result<(AdmissionConfig, u32)> {
+        let available = device.domain().owner().available();
         let connection = self.connection();
         let pinned = (CREDITS as usize + 2) * MESSAGE + OWN_CHUNK;
         // The credits of the idle streams that fit, and of a few busy ones.
         let streams = streams.min(available / (pinned + HEAP)) as u32;
         let receives = (CREDITS + 1) * streams + 4 * BUSY_CREDITS;
-        let first = connection.estimate(&device, 1, Some(receives))?;
-        let queues = connection.estimate(&device, 2, Some(receives))? - first;
-        let config = AdmissionConfig::new(available.saturating_sub(first), queues + pinned + HEAP)
-            .locked_on(&device, pinned);
-        Ok(Limits {
-            admission: Admission::new(config),
-            receives,
-            joint_cap: JointCap::new(receives),
-        })
+        let first = connection.estimate(device, 1, Some(receives))?;
+        let queues = connection.estimate(device, 2, Some(receives))? - first;
+        let config = AdmissionConfig::new(available.saturating_sub(first), queues + pinned + HEAP);
+        Ok((config.locked_on(device, pinned), receives))
     }
 }
 

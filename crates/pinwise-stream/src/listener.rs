@@ -25,7 +25,8 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens on each of `addresses`. Port 0 picks a free one.
+    /// Listens on each of `addresses`. Port 0 picks a free one. It fails if the budget has no room for
+    /// one stream, and names one that has.
     pub async fn bind(
         endpoint: impl Into<Endpoint>,
         addresses: impl ToSocketAddrs,
@@ -34,6 +35,7 @@ impl Listener {
         let endpoint = endpoint.into().on_tokio();
         config.check()?;
         let addresses = resolve(addresses).await?;
+        config.check_budget(&endpoint.device()?)?;
         let limits = config.limits(&endpoint, STREAMS)?;
         let (sender, backlog) = mpsc::channel(config.backlog);
         let mut runtime = Runtime::new(endpoint, config.runtime.clone());

@@ -155,6 +155,11 @@ impl Config {
     }
 }
 
+/// What newcomers leave of a budget of `limit`, so that those who are connected can go on.
+pub(crate) fn headroom(limit: usize) -> usize {
+    (limit / 16).min(1 << 20)
+}
+
 pub(crate) fn accepted_demand() -> Demand {
     Demand::new(WINDOW as u32)
         .sends("reply", 1)

@@ -2,15 +2,17 @@
 //!
 //! It computes from the same sizes that an engine connects with, and allocates nothing on the device.
 
-use pinwise::{ByteSize, Device, Error, ErrorKind, Worker};
-use pinwise_plan::{Profile, Workload};
+use pinwise::{Device, Error, ErrorKind, Result, Worker};
+use pinwise_plan::{Profile, Workload, larger_budget, require_budget};
 
 use crate::{
     Config,
-    config::{DEEP_PATHS, PATH_BYTES, RECEIVES, accepted_demand, dialled_demand},
+    config::{DEEP_PATHS, PATH_BYTES, RECEIVES, accepted_demand, dialled_demand, headroom},
     rules::target::HOLDER_BYTES,
     wire::{REPLY_BYTES, REQUEST_BYTES},
 };
+
+const ONE_PEER: &str = "an engine with one peer";
 
 /// What an engine takes of its budget on one card, with a connection for each peer.
 ///
@@ -34,11 +36,29 @@ impl Footprint {
         Self { device: device.clone(), is_initiator: true }
     }
 
-    /// What it takes with one peer and `spare` bytes, if that is more than the device's whole budget.
-    pub(crate) fn beyond_budget(&self, spare: usize) -> Option<usize> {
+    /// Fails unless what the budget has left holds an engine with one peer, and names a budget that does.
+    pub fn check_budget(&self) -> Result<()> {
+        require_budget(&self.device, ONE_PEER, None, |device| {
+            self.workload(1).fits(device, self.spare(device.domain().owner().budget().limit()))
+        })
+    }
+
+    /// If it takes more than the device's whole budget with one peer, a budget in MiB that holds it
+    /// beside all that is held now.
+    pub(crate) fn beyond_budget(&self) -> Option<usize> {
         let planned = pinwise_plan::predict(&self.device, self, 1).ok()?.totals.charged_bytes;
-        let needed = planned as usize + spare;
-        (needed > self.device.domain().owner().budget().limit()).then_some(needed)
+        let needed = |limit| planned as usize + self.spare(limit);
+        let owner = self.device.domain().owner();
+        let limit = owner.budget().limit();
+        if needed(limit) <= limit {
+            return None;
+        }
+        let held = owner.budget().ledger().total.charged;
+        larger_budget(limit, |limit| held + needed(limit) <= limit).map(|bytes| bytes >> 20)
+    }
+
+    fn spare(&self, limit: usize) -> usize {
+        if self.is_initiator { 0 } else { headroom(limit) }
     }
 }
 
@@ -48,8 +68,8 @@ pub(crate) fn is_over_budget(error: &Error) -> bool {
 }
 
 /// Turns the budget's refusal of an engine's only connection into an error that nobody waits out.
-pub(crate) fn never_fits(error: Error, needed: usize) -> Error {
-    let context = format!("an engine with one peer needs a budget of {}", ByteSize::from(needed));
+pub(crate) fn never_fits(error: Error, needed_mib: usize) -> Error {
+    let context = format!("{ONE_PEER} needs a budget of {needed_mib} MiB");
     error.context(context).with_kind(ErrorKind::SystemLimit)
 }
 

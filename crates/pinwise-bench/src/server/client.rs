@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use pinwise::{Cards, Charge, Device, Error, Features, Owner, Result};
+use pinwise::{Cards, Charge, ConnectionConfig, Device, Error, Features, Owner, Result, Worker};
 use pinwise_runtime::{log, traffic::Meter};
 use tracing::{info, warn};
 
@@ -35,6 +35,14 @@ const DESCRIPTORS_PER_CLIENT: usize = 2;
 const HEAP_PER_QUEUE_PAIR: usize = 1 << 10;
 const HEAP_PER_BANDWIDTH_THREAD: usize = 64 << 10;
 const HEAP_PER_LATENCY_THREAD: usize = 1536 << 10;
+
+/// The memory of a small test of bandwidth on `device`: one thread, one queue pair and short messages.
+pub(super) fn least_memory(device: &Device) -> Result<usize> {
+    const BUFFERS: usize = 64 << 10;
+    let queues = ConnectionConfig::new().estimate(device, 1, None)?;
+    let heap = HEAP_PER_BANDWIDTH_THREAD + HEAP_PER_QUEUE_PAIR;
+    Ok(queues + Worker::estimate_listener(device) + heap + BUFFERS)
+}
 
 /// What a connection has turned out to want.
 pub(super) enum Wish {

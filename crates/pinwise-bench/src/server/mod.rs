@@ -17,6 +17,7 @@ use std::{
 };
 
 use pinwise::{Cards, Error, ErrorKind, Result, locked_memory_limit};
+use pinwise_plan::require_budget;
 use pinwise_runtime::{
     log,
     traffic::{Role, Traffic},
@@ -25,7 +26,7 @@ use tracing::{debug, warn};
 
 pub(crate) use self::guest::Confinement;
 use self::{
-    client::{Client, Wish},
+    client::{Client, Wish, least_memory},
     config::refusal,
     places::{Places, Resource},
 };
@@ -129,7 +130,12 @@ impl Server {
         let handshakes = config.max_handshakes.min(descriptors / 4).max(1);
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let places = Places::new(&config);
-        places.divide(Resource::Memory, budget.limit() - OWN_MEMORY.min(budget.limit() / 16));
+        let for_clients = |limit: usize| limit - OWN_MEMORY.min(limit / 16);
+        require_budget(&cards.best()?, "a server with one small test", None, |device| {
+            let total = for_clients(device.domain().owner().budget().limit());
+            Ok(least_memory(device)? <= places.most_for_one(total))
+        })?;
+        places.divide(Resource::Memory, for_clients(budget.limit()));
         places.divide(Resource::LockedMemory, locked_memory_limit().unwrap_or(usize::MAX));
         places.divide(Resource::Descriptors, descriptors.saturating_sub(handshakes));
         places.divide(Resource::QueuePairs, cards.best()?.capabilities().max_queue_pairs as usize);

@@ -90,8 +90,19 @@ impl Places {
 
     /// Shares half of `total` out among the places, and keeps the rest to lend.
     pub(super) fn divide(&self, resource: Resource, total: usize) {
+        let (own, spare) = self.parts(total);
+        self.supply(resource, own, spare);
+    }
+
+    /// What a client alone can have of a `total` that is [divided](Self::divide).
+    pub(super) fn most_for_one(&self, total: usize) -> usize {
+        let (own, spare) = self.parts(total);
+        own + spare
+    }
+
+    fn parts(&self, total: usize) -> (usize, usize) {
         let own = total / 2 / self.most;
-        self.supply(resource, own, total - own * self.most);
+        (own, total - own * self.most)
     }
 
     pub(super) fn take(self: &Arc<Self>, host: IpAddr) -> Result<Place> {

@@ -135,6 +135,10 @@ fn flag_of(limit: &str) -> Option<String> {
 
 /// Adds the flag of an error's limit to its help. The libraries know only the limit's name.
 pub(crate) fn name_flag(error: Error) -> Error {
+    // The rest of the library's help for ERR_CHUNK is for whoever writes the calls.
+    if error.limit() == Some("max_message") {
+        return error.with_help("ask for less in one call, or raise the server's `--max-message`");
+    }
     let Some(flag) = error.limit().and_then(flag_of) else { return error };
     let help = match error.help() {
         Some(help) if help.contains(&flag) => return error,

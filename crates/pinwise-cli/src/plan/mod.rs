@@ -70,5 +70,5 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     if let Some(count) = shared_receives {
         messages = messages.shared_receives(count);
     }
-    report(&messages, &args.common)
+    report(|_| Ok(messages.clone()), &args.common)
 }

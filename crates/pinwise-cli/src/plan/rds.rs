@@ -23,11 +23,10 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let device = crate::devices::open(common.device.as_deref())?;
     let mut config = NodeConfig::new();
     if let Some(depth) = args.depth {
         config = config.send_depth(depth);
     }
     let sockets = args.sockets.try_into().unwrap_or(usize::MAX);
-    report(&Footprint::node(&device, config)?.busy(sockets, args.size)?, common)
+    report(|device| Footprint::node(device, config.clone())?.busy(sockets, args.size), common)
 }

@@ -3,7 +3,7 @@
 
 use std::{fmt::Display, process::ExitCode};
 
-use pinwise::Result;
+use pinwise::{Device, Result};
 use pinwise_ops::plan::{self, Plan, Profile};
 use serde::Serialize;
 
@@ -26,20 +26,26 @@ pub(super) struct Common {
     pub json: bool,
 }
 
-pub(super) fn report(profile: &dyn Profile, common: &Common) -> Result<ExitCode> {
-    report_as(profile, common, |plan| plan)
+/// `make` sizes the profile for a device and its budget.
+pub(super) fn report<P: Profile>(
+    make: impl Fn(&Device) -> Result<P>,
+    common: &Common,
+) -> Result<ExitCode> {
+    report_as(make, common, |plan, _| plan)
 }
 
 /// Shows what `extend` makes of the plan, even if its trial fails.
-pub(super) fn report_as<R: Display + Serialize>(
-    profile: &dyn Profile,
+pub(super) fn report_as<P: Profile, R: Display + Serialize>(
+    make: impl Fn(&Device) -> Result<P>,
     common: &Common,
-    extend: impl FnOnce(Plan) -> R,
+    extend: impl FnOnce(Plan, &P) -> R,
 ) -> Result<ExitCode> {
     let device = crate::devices::open(common.device.as_deref())?;
-    let mut plan = plan::predict(&device, profile, common.connections as usize)?;
+    let profile = make(&device)?;
+    let mut plan = plan::predict(&device, &profile, common.connections as usize)?;
+    plan.allow_for_growth(&device, make);
     let trial = common.try_out.then(|| plan.try_out(&device)).transpose();
     let status = ExitCode::from(u8::from(!plan.fits));
-    show(&extend(plan), common.json);
+    show(&extend(plan, &profile), common.json);
     trial.map(|_| status)
 }

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use pinwise::{Error, Result};
+use pinwise::{Device, Error, Result};
 use pinwise_rpc::{ClientConfig, Footprint, RuntimeConfig};
 
 use super::report::{Common, report};
@@ -34,18 +34,16 @@ pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
             "--size is {size} bytes, and a call may have {longest}"
         )));
     }
-    let footprint = if args.client {
+    let footprint = |device: &Device| {
+        if !args.client {
+            return Footprint::server(device, sizes.config(RuntimeConfig::new()));
+        }
         let mut config = ClientConfig::new().depth(sizes.credits).max_message(longest);
         if let Some(bytes) = sizes.inline {
             config = config.inline_size(bytes);
         }
-        Footprint::clients(&crate::devices::open(common.device.as_deref())?, config)?
-    } else {
-        Footprint::server(
-            &crate::devices::open(common.device.as_deref())?,
-            sizes.config(RuntimeConfig::new()),
-        )?
+        Footprint::clients(device, config)
     };
     let busy = args.busy.and_then(|busy| busy.try_into().ok()).unwrap_or(usize::MAX);
-    report(&footprint.busy(busy, *size), common)
+    report(|device| Ok(footprint(device)?.busy(busy, *size)), common)
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, process::ExitCode};
 
-use pinwise::{ByteSize, Result};
+use pinwise::{ByteSize, Device, Result};
 use pinwise_ops::plan::Plan;
 use pinwise_rtrs::{Footprint, RuntimeConfig};
 use serde::Serialize;
@@ -57,17 +57,20 @@ impl fmt::Display for Report {
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let config = args.sizing.config(RuntimeConfig::new())?;
-    let device = crate::devices::open(common.device.as_deref())?;
     // Each card takes a path at least.
     let paths = args.paths.max(args.cards).into();
-    let profile = Footprint::server(&device, config)?;
-    let profile = profile.paths(paths, args.client_cpus).cards(args.cards.into());
-    let sizes = profile.sizes();
-    report_as(&profile, common, |plan| Report {
-        plan,
-        max_sessions: sizes.sessions,
-        queue_depth: sizes.queue_depth,
-        max_io_size_bytes: sizes.max_io_size,
-        linux_chunks_bytes: u64::from(common.connections) * LINUX_CHUNKS,
+    let make = |device: &Device| {
+        let profile = Footprint::server(device, config.clone())?;
+        Ok(profile.paths(paths, args.client_cpus).cards(args.cards.into()))
+    };
+    report_as(make, common, |plan, profile| {
+        let sizes = profile.sizes();
+        Report {
+            plan,
+            max_sessions: sizes.sessions,
+            queue_depth: sizes.queue_depth,
+            max_io_size_bytes: sizes.max_io_size,
+            linux_chunks_bytes: u64::from(common.connections) * LINUX_CHUNKS,
+        }
     })
 }

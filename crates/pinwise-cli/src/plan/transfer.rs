@@ -16,7 +16,6 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
-    let device = crate::devices::open(common.device.as_deref())?;
     let footprint = if args.initiator { Footprint::initiator } else { Footprint::target };
-    report(&footprint(&device), common)
+    report(|device| Ok(footprint(device)), common)
 }

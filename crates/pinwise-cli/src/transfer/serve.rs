@@ -15,7 +15,7 @@ use pinwise_runtime::{
     RuntimeConfig,
     traffic::{Role, Traffic},
 };
-use pinwise_transfer::{Access, Config, Endpoint, Engine};
+use pinwise_transfer::{Access, Config, Endpoint, Engine, Footprint};
 use serde_json::json;
 
 use super::{
@@ -167,6 +167,7 @@ impl Server {
 
 pub(super) fn run(args: &Args, common: &Common) -> Result<ExitCode> {
     let endpoint = common.endpoint()?;
+    Footprint::target(&endpoint.device()?).check_budget()?;
     let gpu = args.placement.open()?;
     let mut listeners = Vec::new();
     let mut addresses = Vec::new();

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod block;
+mod budgets;
 mod comparison;
 mod consumers;
 mod devices;

@@ -38,7 +38,7 @@ fn a_server_answers_pings_and_stat_until_it_is_told_to_end() {
     server.succeeds();
     ping("").fails(&[&address]);
     pinwise("rpc serve -d soft --listen 127.0.0.1:0 --memory 4M")
-        .fails(&["need a budget of 6.", "MiB is free"]);
+        .fails(&["needs a budget of 7 MiB, and the budget is 4 MiB"]);
 }
 
 #[test]

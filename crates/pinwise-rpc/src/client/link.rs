@@ -162,4 +162,5 @@ fn chunk_error(call: &Job) -> Error {
         "say how long the reply can be, with `expect` or `expect_bulk` on the request; if that is \
          right, raise the server's longest message (`--max-message`)",
     )
+    .with_limit("max_message")
 }

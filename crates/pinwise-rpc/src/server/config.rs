@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use pinwise::{ByteSize, ConnectionConfig, Demand, Device, Error, ErrorKind, Inline, Pool, Result};
 use pinwise_base::system::RAISE_LOCKED_MEMORY;
-use pinwise_runtime::{Admission, AdmissionConfig, RuntimeConfig};
+use pinwise_plan::{Profile, require_budget};
+use pinwise_runtime::{AdmissionConfig, RuntimeConfig};
 
 use super::{
     driver::client::RECORDS,
     rules::{LEAST, Records},
 };
 use crate::{
-    DEFAULT_MAX_MESSAGE, MOST_CREDITS, check_max_message,
+    DEFAULT_MAX_MESSAGE, Footprint, MOST_CREDITS, check_max_message,
     send::MAX_INLINE_DATA,
     wire::private_data::{Thresholds, check_inline},
 };
@@ -24,6 +25,10 @@ const LEAST_BUDGET: usize = 6;
 /// In longest messages: one call, its reply, and the rest. The locked-memory limit is often not the
 /// user's to raise, so there large calls go one at a time before the server refuses to start.
 const LEAST_LOCKED: usize = 3;
+/// What a pool loses to the steps that it grows by, and a service keeps for itself.
+const POOL_SLACK: usize = 256 << 10;
+/// Small calls do not take turns, so one client's may all be in progress at once.
+const LEAST_FOR_CALLS: usize = 1 << 20;
 /// Receives that are posted beyond all credits.
 pub(crate) const SPARE_RECEIVES: u32 = 8;
 /// A device keeps one entry more than it is asked for, and rounds that up to a power of two.
@@ -79,7 +84,8 @@ impl ServerConfig {
     }
 
     /// The longest call that it takes, chunks included; by default [`DEFAULT_MAX_MESSAGE`]. A
-    /// longer one is answered with `ERR_CHUNK`, unread. The budget must have six times this free.
+    /// longer one is answered with `ERR_CHUNK`, unread. The budget must have six times this free,
+    /// and room for one client beside such a call and its reply.
     /// On a device that pins, the locked-memory limit must have three times this, which is one such
     /// call at a time.
     pub fn max_message(self, bytes: usize) -> Self {
@@ -166,36 +172,52 @@ impl ServerConfig {
 
     /// How the budget of `device` and the locked-memory limit, as they stand, are shared between
     /// connections and calls.
-    pub(crate) fn admission(&self, device: &Device) -> Result<Admission> {
+    pub(crate) fn admission(&self, device: &Device) -> Result<AdmissionConfig> {
         let receives = (LEAST as usize + 1) * Pool::slot_size(self.inline.call);
         let records = self.records.of_window(LEAST + 1);
         let connection = self.connection().demand(&self.demand());
-
-        let budget = device.domain().owner().available();
-        let lockable = device.domain().lockable();
-        self.check_room("budget", budget, LEAST_BUDGET)
-            .map_err(|error| error.with_help("raise the budget").with_limit("memory"))?;
-        self.check_room("locked-memory limit", lockable, LEAST_LOCKED)
-            .map_err(|error| error.with_help(RAISE_LOCKED_MEMORY).with_limit("locked_memory"))?;
-        let config = AdmissionConfig::for_device(device, &connection, receives, records)?
-            .largest(2 * Pool::slot_size(self.max_message))
+        Ok(AdmissionConfig::for_device(device, &connection, receives, records)?
+            .largest(self.largest_call())
             // A call and a reply that only just miss the inline size.
             .small(3 * self.inline.call)
-            .stall_timeout(self.stall_timeout);
-        Ok(Admission::new(config))
+            .stall_timeout(self.stall_timeout))
     }
 
-    /// Fails unless a `limit` that leaves `free` bytes holds this many of the longest `messages`.
-    fn check_room(&self, limit: &str, free: usize, messages: usize) -> Result<()> {
-        if free >= messages * self.max_message {
+    /// What the longest call takes, with its reply.
+    fn largest_call(&self) -> usize {
+        2 * Pool::slot_size(self.max_message)
+    }
+
+    /// Whether the budget of `device` holds one client, with so many bytes `for_calls`.
+    fn has_room(&self, device: &Device, for_calls: usize) -> Result<bool> {
+        let one_client = Footprint::unchecked_server(device, self.clone())?.workload(1);
+        Ok(device.domain().owner().available() >= LEAST_BUDGET * self.max_message
+            && self.admission(device)?.budget_admits_one()
+            && one_client.fits(device, for_calls)?)
+    }
+
+    /// Fails unless the budget of `device` and the locked-memory limit can serve a client's longest calls.
+    pub(crate) fn check_room(&self, device: &Device) -> Result<()> {
+        let longest = ByteSize::from(self.max_message);
+        if !self.has_room(device, self.largest_call())? {
+            // The budget to name is one that also serves a busy client, with the service's own copies.
+            let for_calls = (2 * self.largest_call() + POOL_SLACK).max(LEAST_FOR_CALLS);
+            let what = format_args!("an RPC server for calls of up to {longest}");
+            let otherwise = Some("lower `--max-message`");
+            require_budget(device, what, otherwise, |device| self.has_room(device, for_calls))?;
+        }
+
+        let lockable = device.domain().lockable();
+        let needed = LEAST_LOCKED * self.max_message;
+        if lockable >= needed {
             return Ok(());
         }
         let message = format!(
-            "cannot serve RPC: calls of up to {} need a {limit} of {}, and {} is free",
-            ByteSize::from(self.max_message),
-            ByteSize::from(messages * self.max_message),
-            ByteSize::from(free)
+            "cannot serve RPC: calls of up to {longest} need a locked-memory limit of {}, and {} is free",
+            ByteSize::from(needed),
+            ByteSize::from(lockable)
         );
-        Err(Error::new(ErrorKind::SystemLimit, message))
+        let error = Error::new(ErrorKind::SystemLimit, message);
+        Err(error.with_help(RAISE_LOCKED_MEMORY).with_limit("locked_memory"))
     }
 }

@@ -52,7 +52,8 @@ impl Shared {
     ) -> Result<(Self, Arc<CardMemory>)> {
         config.check()?;
         let pool = config.pool.take().map_or_else(|| own_pool(device), Ok)?;
-        let admission = config.admission(device)?;
+        config.check_room(device)?;
+        let admission = Admission::new(config.admission(device)?);
         let receive_cap = config.receive_cap(device);
         let first = CardMemory::new(device, pool, config.inline.reply)?;
         let shared = Self {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use pinwise::{ByteSize, Device, Error, ErrorKind, Result, Worker};
+use pinwise_plan::larger_budget;
 use pinwise_runtime::{Endpoint, RuntimeConfig};
 
 use super::sizing::ring_bytes;
@@ -167,6 +168,25 @@ impl ServerConfig {
 
     fn sizes_beside(&self, ring_bytes: usize, budget: usize) -> Result<Sizes> {
         self.check()?;
+        let sizes = self.fit(ring_bytes, budget)?;
+        if sizes.sessions > 0 {
+            return Ok(sizes);
+        }
+        // A larger budget may bring larger sessions.
+        let has_session = |budget| self.fit(ring_bytes, budget).is_ok_and(|it| it.sessions > 0);
+        let needed = larger_budget(budget, has_session).unwrap_or(sizes.budget_for(1));
+        let needed = needed.div_ceil(1 << 20);
+        let budget = ByteSize::from(budget);
+        let message = format!(
+            "an RTRS server with one session needs a budget of {needed} MiB, and the budget is {budget}"
+        );
+        Err(Error::new(ErrorKind::SystemLimit, message).with_help(format!(
+            "raise the budget to {needed} MiB with `--memory`, or lower the depth or the I/O size"
+        )))
+    }
+
+    /// The sizes under `budget`, with no sessions if it holds none.
+    fn fit(&self, ring_bytes: usize, budget: usize) -> Result<Sizes> {
         let share = budget / self.max_sessions as usize;
         let room = share.saturating_sub((share / QUEUES_PART).max(LEAST_FOR_QUEUES + ring_bytes));
         let wanted_io = self.max_io_size.unwrap_or(USUAL_IO);
@@ -185,8 +205,8 @@ impl ServerConfig {
         let max_io_size = self.max_io_size.unwrap_or_else(largest);
 
         let chunk_size = max_io_size + HEADER;
-        let chunks = format!("{queue_depth} chunks of {}", ByteSize::from(chunk_size));
         if !geometry(queue_depth, max_io_size).is_addressable() {
+            let chunks = format!("{queue_depth} chunks of {}", ByteSize::from(chunk_size));
             return Err(Error::invalid_input(format!(
                 "RTRS cannot address {chunks}: with both rounded up to a power of two, the most is 256 MiB"
             )));
@@ -202,16 +222,6 @@ impl ServerConfig {
         let by_shares = budget / (one.chunk_bytes() + one.queue_bytes());
         let by_reserves = budget.saturating_sub(SERVER_BYTES) / one.reserve();
         let sessions = by_shares.min(by_reserves).min(self.max_sessions as usize) as u32;
-        if sessions == 0 {
-            let need = ByteSize::from(one.budget_for(1));
-            let budget = ByteSize::from(budget);
-            let message = format!(
-                "one session of {chunks} needs {need} with its queues, and the budget is {budget}"
-            );
-            return Err(Error::new(ErrorKind::SystemLimit, message).with_help(
-                "raise the budget with `--memory`, or lower the depth or the I/O size",
-            ));
-        }
         let limited_by = if sessions == self.max_sessions { "max_sessions" } else { "memory" };
         Ok(Sizes { sessions, limited_by, ..one })
     }

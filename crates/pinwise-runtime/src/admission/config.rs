@@ -125,6 +125,11 @@ impl AdmissionConfig {
         Self { stall_timeout, ..self }
     }
 
+    /// Whether the budget has room for a first connection. A server without that should not start.
+    pub fn budget_admits_one(&self) -> bool {
+        self.budget.check_newcomer(0, self.largest).is_ok()
+    }
+
     pub(super) fn check_newcomer(&self, connections: usize) -> Result<()> {
         self.budget.check_newcomer(connections, self.largest)?;
         self.locked.check_newcomer(connections, self.largest)

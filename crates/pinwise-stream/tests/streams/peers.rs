@@ -4,7 +4,8 @@ use std::{net::SocketAddr, time::Duration};
 
 use pinwise::{ConnectionConfig, Error, ErrorKind, Event, Pool, Request, Worker};
 use pinwise_runtime::{RuntimeConfig, traffic};
-use pinwise_testing::{PATIENCE, pattern};
+use pinwise_stream::Listener;
+use pinwise_testing::{PATIENCE, any_port, pattern};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     task::{JoinSet, spawn_blocking},
@@ -196,4 +197,19 @@ async fn each_end_counts_its_peers_bytes() {
         assert_eq!((row.protocol, row.role, row.connections), ("stream", role, 1));
         assert_eq!((row.counts.sent_bytes, row.counts.received_bytes), bytes);
     }
+}
+
+#[tokio::test]
+async fn a_listener_with_no_room_for_a_stream_names_a_budget_that_has() {
+    let (small, _) = device(400 << 10);
+    let error = Listener::bind(&small, any_port(), config()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::SystemLimit);
+    let message = error.to_string();
+    let (_, named) = message.split_once("needs a budget of ").unwrap();
+    let mib: usize = named.split_once(" MiB").unwrap().0.parse().unwrap();
+
+    let rig = Rig::with(mib << 20, config()).await;
+    let (mut client, mut server) = rig.pair().await;
+    pass(&mut client, &mut server, &pattern(1, 1 << 20)).await;
+    pass(&mut server, &mut client, &pattern(2, 1 << 20)).await;
 }

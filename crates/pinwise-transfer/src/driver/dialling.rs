@@ -155,7 +155,7 @@ impl Io<'_, '_> {
         let link = link.map_err(|error| {
             let is_alone = dialling.links.is_empty() && !self.is_serving;
             let needed = (is_alone && is_over_budget(&error))
-                .then(|| Footprint::initiator(&device).beyond_budget(0));
+                .then(|| Footprint::initiator(&device).beyond_budget());
             match needed.flatten() {
                 Some(needed) => never_fits(error, needed),
                 None => error,

@@ -8,15 +8,13 @@ use slab::Slab;
 
 use super::{Role, State, link::Link};
 use crate::{
+    config::headroom,
     footprint::{Footprint, is_over_budget, never_fits},
     lease::Lent,
     region::Keying,
     rules::target::{Ending, TargetIo},
     wire::{Hello, Key, LeaseId, PathId, REQUEST_BYTES, Refusal, Reply},
 };
-
-/// What newcomers leave of the budget, so that those who are connected can go on.
-const HEADROOM: usize = 1 << 20;
 
 /// What keeps a peer's key alive.
 pub(super) enum LiveKey {
@@ -46,7 +44,7 @@ impl Serving {
     }
 
     fn headroom(&self) -> usize {
-        HEADROOM.min(self.owner.budget().limit() / 16)
+        headroom(self.owner.budget().limit())
     }
 
     pub(super) fn io<'a, 'b>(&'a mut self, cx: &'a mut Context<'b>) -> Io<'a, 'b> {
@@ -88,8 +86,7 @@ impl State {
                 if self.serving.links.is_empty()
                     && self.dialling.links.is_empty()
                     && is_over_budget(&error)
-                    && let Some(needed) =
-                        Footprint::target(incoming.device()).beyond_budget(self.serving.headroom())
+                    && let Some(needed) = Footprint::target(incoming.device()).beyond_budget()
                 {
                     let error = never_fits(error, needed);
                     return cx.refuse(incoming, error, &Refusal::TooSmall.to_rejection());

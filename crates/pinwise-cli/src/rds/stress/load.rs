@@ -1,7 +1,7 @@
 //! The load, which one end takes from its flags and the other from the network.
 
-use pinwise::{Budget, ByteSize, Error, ErrorKind, Pool, Result};
-use pinwise_rds::MAX_MESSAGE;
+use pinwise::{Device, Error, Result};
+use pinwise_rds::{Footprint, MAX_MESSAGE, NodeConfig};
 use serde::{Deserialize, Serialize};
 
 use crate::number::{bytes, count};
@@ -12,6 +12,8 @@ const MOST_TASKS: u32 = 256;
 const MOST_DEPTH: u32 = 65_536;
 const MOST_RDMA: usize = 1 << 30;
 const MOST_IOVECS: u32 = 512;
+/// What a node keeps for a message, beside its bytes.
+const RECORD: usize = 192;
 
 /// What both ends do.
 #[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
@@ -102,26 +104,29 @@ impl Load {
         } else if port == 0 || u32::from(port) + self.tasks > u16::MAX.into() {
             format!("-p is {port}, and must be above 0 and leave {} ports after it", self.tasks)
         } else {
-            return self.check_memory();
+            return Ok(());
         };
         Err(Error::invalid_input(why))
     }
 
-    /// Each end may hold both directions' requests, acknowledgements and regions.
-    fn check_memory(&self) -> Result<()> {
-        let held = |len| Pool::slot_size(len) as u64 + 192;
-        let buffers = u64::from(self.iovecs) * held(self.rdma);
-        let each = 2 * (held(self.request) + held(self.ack)) + held(self.region()) + buffers;
-        let needed = each.saturating_mul(u64::from(self.tasks).pow(2) * u64::from(self.depth));
-        let needed = ByteSize(needed);
-        let limit = ByteSize::from(Budget::process().limit());
-        if needed.0 <= limit.0 {
-            return Ok(());
-        }
-        Err(Error::new(
-            ErrorKind::SystemLimit,
-            format!("the load may take {needed}, and the budget is {limit}"),
-        )
-        .with_help("lower -t, -d or the sizes, or raise --memory"))
+    pub(super) fn node_config(&self) -> NodeConfig {
+        NodeConfig::new().flow_control(self.flow_control)
+    }
+
+    /// Each end may hold both directions' requests, acknowledgements and regions, beside its node.
+    pub(super) fn check_memory(&self, device: &Device) -> Result<()> {
+        let requests = (self.tasks as usize).pow(2).saturating_mul(self.depth as usize);
+        let each_way = requests.saturating_mul(2);
+        let regions = if self.rdma > 0 { requests } else { 0 };
+        let transfers = regions.saturating_mul(self.iovecs as usize);
+        let held = each_way.saturating_mul(2).saturating_add(regions).saturating_add(transfers);
+        let otherwise = Some("lower -t, -d or the sizes");
+        Footprint::check_budget(device, &self.node_config(), "the load", otherwise, |node| {
+            node.buffers("requests", each_way, self.request, "sent and received")
+                .buffers("acknowledgements", each_way, self.ack, "sent and received")
+                .buffers("regions", regions, self.region(), "lent with requests")
+                .buffers("transfers", transfers, self.rdma, "of the other end's regions")
+                .records("records", held.saturating_mul(RECORD), "one for each buffer")
+        })
     }
 }

@@ -24,7 +24,7 @@ use std::{
 
 use pinwise::{Cards, Device, Error, ErrorKind, Result};
 use pinwise_base::system::{explain_unbound, wildcard};
-use pinwise_rds::{NodeConfig, Socket};
+use pinwise_rds::Socket;
 use serde_json::json;
 
 use self::{
@@ -93,7 +93,8 @@ enum Event {
 /// The sockets of this end's tasks. Their buffers never fill, as the depth bounds what they hold.
 fn bind(cards: &Cards, load: &Load, mut local: SocketAddr, port: u16) -> Result<Vec<Socket>> {
     load.check(port)?;
-    let node = common::node(cards, local, NodeConfig::new().flow_control(load.flow_control))?;
+    load.check_memory(&cards.with_address(local)?)?;
+    let node = common::node(cards, local, load.node_config())?;
     let bind = |task| {
         local.set_port(port + 1 + task as u16);
         let socket = node.bind(local)?;
@@ -219,10 +220,16 @@ fn listen(mut control: Control, events: &Sender<Event>) {
 }
 
 /// Connects to the other end and states the load, or waits for the other end to do so.
-fn agree_on_load(args: &Args) -> Result<(Control, Load)> {
+fn agree_on_load(args: &Args, cards: &Cards) -> Result<(Control, Load)> {
     let local = args.recv_addr.as_deref().map(common::host).transpose()?;
-    if let Some(peer) = &args.send_addr {
+    // What is sure to fail does so before it waits, or ends the other's wait. The waiting end has the
+    // default load here.
+    if args.send_addr.is_some() {
         args.load.check(args.port)?;
+    }
+    let card = local.and_then(|local| cards.with_address(local).ok());
+    args.load.check_memory(&card.map_or_else(|| cards.best(), Ok)?)?;
+    if let Some(peer) = &args.send_addr {
         let mut peer = common::host(peer)?;
         peer.set_port(args.port);
         let mut control = Control::connect(local, peer)?;
@@ -319,7 +326,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         }
         None => output::exit(0),
     })?;
-    let (control, load) = agree_on_load(args)?;
+    let (control, load) = agree_on_load(args, &cards)?;
     let mut writer = control.writer()?;
     if let Err(error) = stress(args, &cards, control, &load, &signals) {
         // The other end may have gone, which is then the error.
