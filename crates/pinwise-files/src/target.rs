@@ -49,6 +49,8 @@ pub struct Target {
     written: u64,
     /// The bytes since writeback was last started.
     dirty: u64,
+    /// The first write that failed. It is not known how much of it was done, so nothing may follow it.
+    outcome: Result<()>,
 }
 
 fn is_standard_output(found: &Metadata) -> bool {
@@ -95,7 +97,15 @@ impl Target {
     }
 
     fn new(file: File, label: String, draft: Option<Draft>) -> Self {
-        Self { file, label, draft, appender: Appender::default(), written: 0, dirty: 0 }
+        Self {
+            file,
+            label,
+            draft,
+            appender: Appender::default(),
+            written: 0,
+            dirty: 0,
+            outcome: Ok(()),
+        }
     }
 
     /// Standard output, from where it stands. It fails if the process was started with that closed.
@@ -121,6 +131,17 @@ impl Target {
 
     fn failed(&self, cause: impl Into<io::Error>) -> Error {
         Error::os(format_args!("cannot write {}", self.label), cause)
+    }
+
+    /// Runs a step that writes, unless an earlier one has failed.
+    fn step<T>(&mut self, step: impl FnOnce(&mut Self) -> io::Result<T>) -> Result<T> {
+        self.outcome.clone()?;
+        let outcome = step(self).map_err(|cause| self.failed(cause));
+        outcome.inspect_err(|error| self.outcome = Err(error.clone()))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.step(|target| target.appender.flush(&target.file))
     }
 
     /// Fails if it is a block device with no room for `len` more bytes, before any is overwritten. A draft
@@ -151,13 +172,13 @@ impl Target {
         Ok(Some(size.saturating_sub(position)))
     }
 
-    /// Appends all of `bytes`. For a draft, a failure may be told only by a later call.
+    /// Appends all of `bytes`. For a draft, a failure may be told only by a later call. After one, all
+    /// further writes and [`finish`](Self::finish) fail too.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let written = match self.draft {
-            Some(_) => self.appender.write(&self.file, bytes),
-            None => self.file.write_all(bytes),
-        };
-        written.map_err(|cause| self.failed(cause))?;
+        self.step(|target| match target.draft {
+            Some(_) => target.appender.write(&target.file, bytes),
+            None => target.file.write_all(bytes),
+        })?;
         self.written += bytes.len() as u64;
         self.dirty += bytes.len() as u64;
         if self.dirty >= (self.written / 4).clamp(LEAST_BATCH, MOST_BATCH) {
@@ -170,7 +191,7 @@ impl Target {
     /// Has the storage start on all that has been appended, so that other work before
     /// [`finish`](Self::finish) overlaps with that.
     pub fn start_writeback(&mut self) -> Result<()> {
-        self.appender.flush(&self.file).map_err(|cause| self.failed(cause))?;
+        self.flush()?;
         writeback::start(&self.file);
         self.dirty = 0;
         Ok(())
@@ -196,7 +217,7 @@ impl Target {
 
     /// Appends `len` zeros. In a draft they are a hole, and a block device may free their storage.
     pub fn write_zeros(&mut self, len: u64) -> Result<()> {
-        if self.skip(len).map_err(|cause| self.failed(cause))? {
+        if self.step(|target| target.skip(len))? {
             self.written += len;
             return Ok(());
         }
@@ -228,7 +249,7 @@ impl Target {
     /// Makes the bytes durable and gives their number. A draft takes the file's place, and the
     /// directory is synced.
     pub fn finish(mut self) -> Result<u64> {
-        self.appender.flush(&self.file).map_err(|cause| self.failed(cause))?;
+        self.flush()?;
         let Self { file, label, draft, written, .. } = self;
         let finished = match draft {
             Some(draft) => complete(&file, written).and_then(|()| draft.publish(&file)),
@@ -252,5 +273,39 @@ fn sync_in_place(file: &File) -> Result<()> {
         // A pipe, a socket or a terminal keeps nothing.
         Err(Errno::INVAL) => Ok(()),
         synced => synced.map_err(sync_error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, mem};
+
+    use super::*;
+
+    #[test]
+    fn a_draft_whose_write_has_failed_is_never_published() {
+        let steps: [fn(&mut Target) -> Result<()>; 4] = [
+            |target| target.write(&[1; 100_000]),
+            |target| target.write_sparse(&[1; 100_000]),
+            |target| target.write_zeros(100_000),
+            Target::start_writeback,
+        ];
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        fs::write(&path, "old").unwrap();
+        for step in steps {
+            let mut target = Target::create(&path, 0o666).unwrap();
+            target.write(b"new").unwrap();
+            // The disk is full for one call.
+            let full = File::options().write(true).open("/dev/full").unwrap();
+            let draft = mem::replace(&mut target.file, full);
+            step(&mut target).unwrap_err();
+            target.file = draft;
+            target.write(b"more").unwrap_err();
+            let error = target.finish().unwrap_err();
+            assert_eq!(error.raw_os_error(), Some(Errno::NOSPC.raw_os_error()), "{error}");
+            assert_eq!(fs::read(&path).unwrap(), b"old");
+            assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+        }
     }
 }

@@ -76,9 +76,12 @@ impl Unsynced {
         Self { file, draft, volume, opened: Instant::now(), outcome: Ok(()) }
     }
 
-    /// Appends all of `bytes` to a draft.
+    /// Appends all of `bytes` to a draft. After a failure it is never published.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(|cause| Error::os("the copy cannot be written", cause))
+        if let Err(cause) = self.file.write_all(bytes) {
+            self.outcome = Err(Error::os("the copy cannot be written", cause));
+        }
+        self.outcome.clone()
     }
 
     /// Sets a draft's times, after its last write.
@@ -127,5 +130,29 @@ fn sync(mut batch: Vec<&mut Unsynced>) {
             };
             it.outcome = synced.map_err(sync_error);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem;
+
+    use super::*;
+    use crate::place::Place;
+
+    #[test]
+    fn a_draft_whose_write_has_failed_is_never_published() {
+        let folder = tempfile::tempdir().unwrap();
+        let place = Place::find(&folder.path().join("file")).unwrap();
+        let (draft, file) = Draft::create(place, 0o666).unwrap();
+        let volume = Volume::of(&file).unwrap();
+        let mut unsynced = Unsynced::new(file, Some(draft), volume);
+        // The disk is full for one call.
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        let file = mem::replace(&mut unsynced.file, full);
+        unsynced.write(b"new").unwrap_err();
+        unsynced.file = file;
+        Unsynced::publish_all(vec![unsynced]).remove(0).unwrap_err();
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 }
