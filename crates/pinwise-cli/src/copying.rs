@@ -37,11 +37,14 @@ pub(crate) fn put_name(object: &mut Value, key: &str, name: &Path) {
     }
 }
 
-/// What every copy reports, as words and as JSON.
-pub(crate) fn summary(file: &Path, bytes: u64, began: Instant) -> (String, Value) {
+/// What every copy reports, as words and as JSON. Of its `bytes`, those that were not `moved` were holes.
+pub(crate) fn summary(file: &Path, bytes: u64, moved: u64, began: Instant) -> (String, Value) {
     let seconds = began.elapsed().as_secs_f64();
-    let size = ByteSize(bytes);
-    let rate = ByteSize((bytes as f64 / seconds) as u64);
+    let mut size = ByteSize(bytes).to_string();
+    if moved < bytes {
+        size += &format!(" ({} moved)", ByteSize(moved));
+    }
+    let rate = ByteSize((moved as f64 / seconds) as u64);
     let peak = Budget::process().ledger().peak;
     let mut fields = json!({ "bytes": bytes, "seconds": seconds, "peak_memory_bytes": peak });
     put_name(&mut fields, "file", file);

@@ -19,6 +19,8 @@ const USES_OF_A_BUFFER: u64 = 16;
 pub enum Progress {
     /// This many bytes have been copied.
     Copied(u64),
+    /// All has been copied, and this many of its bytes were sent as data. The rest were holes.
+    Moved(u64),
     /// This many bytes of the disk have been read a second time.
     Compared(u64),
     /// The server lost the session before the flush, so the copy starts again.

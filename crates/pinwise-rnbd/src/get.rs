@@ -74,6 +74,7 @@ impl Disk {
         let reads = self.data_pieces(self.max_io_size()).map_ok(|piece| self.read_piece_at(piece));
         let mut reads = pin!(reads.try_buffered(window));
         let mut end = 0;
+        let mut moved = 0;
         while let Some((offset, piece)) = reads.try_next().await? {
             write_hole(target, end..offset, progress).await?;
             if let Some(checksum) = &mut checksum {
@@ -82,13 +83,16 @@ impl Disk {
             }
             target.write_sparse(&piece)?;
             end = offset + piece.len() as u64;
+            moved += piece.len() as u64;
             progress(Progress::Copied(end));
             // Its buffer serves the next read.
             drop(piece);
             // Behind a slow target every piece is there already, and the copy could not be cancelled.
             yield_now().await;
         }
-        write_hole(target, end..self.info().size, progress).await
+        write_hole(target, end..self.info().size, progress).await?;
+        progress(Progress::Moved(moved));
+        Ok(())
     }
 
     async fn read_piece_at(&self, (offset, len): (u64, usize)) -> Result<(u64, Buffer)> {

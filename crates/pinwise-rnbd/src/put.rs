@@ -236,12 +236,16 @@ impl Disk {
         let mut changes = Changes::default();
         let mut requests = FuturesUnordered::new();
         let mut copied = 0;
+        let mut moved = 0;
         let copy = async {
             loop {
                 while in_flight < window && requests.len() < depth {
                     let has_ended = changes.end >= len;
                     if let Some(change) = changes.pop(most_zeros, has_maps, has_ended) {
                         in_flight += change.len().min(max_io);
+                        if let Change::Write(offset, _) = change {
+                            moved += change.len().min(len - offset);
+                        }
                         requests.push(self.apply(change));
                     } else if has_ended
                         || !self.read_more(source, len, &mut changes, requests.is_empty()).await?
@@ -260,7 +264,7 @@ impl Disk {
         };
         let outcome = copy.await;
         requests.count().await;
-        outcome
+        outcome.inspect(|()| progress(Progress::Moved(moved)))
     }
 
     /// Adds the next hole or piece of a source of `len` bytes. It returns false for want of memory.

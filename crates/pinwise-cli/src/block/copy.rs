@@ -1,6 +1,7 @@
 //! `pinwise block get` and `put`. `pinwise_rnbd` copies; this adds signals, progress and the report.
 
 use std::{
+    cell::Cell,
     path::{Path, PathBuf},
     process::ExitCode,
     time::Instant,
@@ -51,16 +52,19 @@ fn copied(
     verb: &str,
     file: &Path,
     bytes: u64,
+    moved: u64,
     began: Instant,
 ) -> (String, serde_json::Value) {
-    let (words, fields) = summary(file, bytes, began);
+    let (words, mut fields) = summary(file, bytes, moved, began);
+    fields["moved_bytes"] = moved.into();
     let name = printable(&opened.name);
     let device = printable(&opened.device);
     (format!("{verb} {name}: {words}, on {device}\n"), fields)
 }
 
-fn show(bar: &ProgressBar, progress: Progress) {
+fn show(bar: &ProgressBar, moved: &Cell<u64>, progress: Progress) {
     match progress {
+        Progress::Moved(bytes) => moved.set(bytes),
         Progress::Copied(done) | Progress::Compared(done) => {
             // The second reading, or a new start.
             if done < bar.position() {
@@ -85,10 +89,11 @@ pub(super) fn get(args: &Get, common: &Common) -> Result<ExitCode> {
     let began = Instant::now();
     let bar = progress(disk.info().size);
     let in_place = local.is_block_device();
-    let copy = disk.get_into_async(local, readings, move |progress| show(&bar, progress));
+    let moved = &Cell::new(0);
+    let copy = disk.get_into_async(local, readings, move |progress| show(&bar, moved, progress));
     let outcome = run_copy(&interruption, in_place, copy);
     if let Ok(size) = outcome {
-        let (line, fields) = copied(opened, "got", path, size, began);
+        let (line, fields) = copied(opened, "got", path, size, moved.get(), began);
         if is_stdout {
             remark("note", line.trim_end());
         } else {
@@ -108,14 +113,15 @@ pub(super) fn put(args: &Put, common: &Common) -> Result<ExitCode> {
     let source = source.watch(move |_| check_uninterrupted(&watched));
     let began = Instant::now();
     let bar = progress(source.size().unwrap_or(0));
+    let moved = &Cell::new(0);
     let copy = async {
-        let size = disk.put_from_async(source, move |progress| show(&bar, progress)).await?;
+        let size = disk.put_from_async(source, move |progress| show(&bar, moved, progress)).await?;
         disk.close_async().await?;
         Ok(size)
     };
     let outcome = run_copy(&interruption, true, copy);
     if let Ok(size) = outcome {
-        let (line, fields) = copied(opened, "put", &args.file, size, began);
+        let (line, fields) = copied(opened, "put", &args.file, size, moved.get(), began);
         opened.report(common, &line, fields);
     }
     exit_status(outcome.map(drop), &interruption)

@@ -117,7 +117,7 @@ pub(super) fn report(
     began: Instant,
     mut fields: Value,
 ) -> Result<()> {
-    let (words, common) = summary(file, bytes, began);
+    let (words, common) = summary(file, bytes, bytes, began);
     for (key, value) in common.as_object().into_iter().flatten() {
         fields[key] = value.clone();
     }

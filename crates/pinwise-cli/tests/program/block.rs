@@ -116,6 +116,20 @@ fn a_file_goes_there_and_back() {
 }
 
 #[test]
+fn a_thin_copy_tells_the_bytes_that_it_moved() {
+    let served = Served::new("");
+    let sent = served.file("sent");
+    let file = fs::File::create(&sent).unwrap();
+    file.set_len(SIZE).unwrap();
+    file.write_all_at(&[1; 1 << 20], 2 << 20).unwrap();
+    let put = served.run(&format!("put {sent} URL --json")).json();
+    assert_eq!(put["bytes"], SIZE);
+    assert_eq!(put["moved_bytes"], 1 << 20);
+    let line = served.run(&format!("get URL {}", served.file("fetched"))).succeeds();
+    assert!(line.contains(": 8 MiB (1 MiB moved) in "), "{line}");
+}
+
+#[test]
 fn write_back_is_asked_for_by_name() {
     for (options, expected) in [("", false), ("--write-back", true)] {
         let served = Served::new(options);
