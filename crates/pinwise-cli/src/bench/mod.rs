@@ -16,7 +16,7 @@ use std::{ffi::OsString, process::ExitCode};
 
 use args::Flags;
 use clap::{
-    Args as _, Command,
+    ArgGroup, Args as _, Command,
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use pinwise::Result;
@@ -34,7 +34,6 @@ fn test_name() -> impl TypedValueParser<Value = Test> {
 #[command(
     version,
     args_conflicts_with_subcommands = true,
-    disable_help_subcommand = true,
     override_usage = "pinwise bench <TEST> [OPTIONS] [HOST]\n       pinwise bench <COMMAND>",
     after_long_help = "Start a test with no HOST on one machine, and then with that machine as HOST \
                        on another. Give both ends the same options, or run `pinwise bench serve` as \
@@ -61,6 +60,13 @@ pub(crate) enum Tool {
     Memory(crate::memory::Args),
 }
 
+/// The test that `word` names, as `bench` or perftest does.
+pub(crate) fn test_called(word: &str) -> Option<Test> {
+    let is_called =
+        |test: &Test| word.eq_ignore_ascii_case(test.name()) || word == links::program_name(*test);
+    Test::all().find(is_called)
+}
+
 fn command() -> Command {
     Args::augment_args(Command::new("bench"))
 }
@@ -69,8 +75,12 @@ fn command() -> Command {
 /// word that is either a value or a command.
 pub(crate) fn for_completion(bench: Command) -> Command {
     let about = bench.get_about().cloned().unwrap_or_default();
-    let test = |test: Test| Flags::augment_args(Command::new(test.name()));
-    (Command::new("bench").about(about).disable_help_subcommand(true))
+    let options = || bench.get_arguments().filter(|arg| !arg.is_positional());
+    let with_options = |name| Command::new(name).version(env!("CARGO_PKG_VERSION")).args(options());
+    let host = || bench.get_positionals().filter(|arg| arg.get_id() != "test");
+    let test = |test: Test| with_options(test.name()).args(host());
+    // A host would compete with the commands. An empty group keeps its name for the options that exclude it.
+    (with_options("bench").about(about).group(ArgGroup::new("host")))
         .subcommands(Test::all().map(test))
         .subcommands(bench.get_subcommands())
 }

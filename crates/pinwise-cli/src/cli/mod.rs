@@ -8,7 +8,10 @@ mod verbosity;
 
 use std::ffi::{OsStr, OsString};
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{
+    ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand,
+    error::{ContextKind, ContextValue},
+};
 use pinwise::Result;
 
 use crate::{
@@ -133,18 +136,53 @@ pub(crate) enum Command {
     Manual(manual::PagesArgs),
 }
 
-/// Where the options of a benchmark's test begin, if the command is one.
-fn test_position(words: &[OsString]) -> Option<usize> {
+/// Where the command's name is, past the program's own options.
+fn command_position(words: &[OsString]) -> Option<usize> {
     let mut at = 1;
     loop {
         at += match words.get(at)?.to_str()? {
             "--memory" | "--log-format" | "--metrics" => 2,
             word if word.starts_with('-') => 1,
-            _ => break,
+            _ => return Some(at),
         };
     }
-    let is_tool = |next: &OsString| next.to_str().is_some_and(bench::Tool::has_subcommand);
-    (words.get(at)? == "bench" && !words.get(at + 1).is_some_and(is_tool)).then_some(at + 1)
+}
+
+/// Where the options of a benchmark's test begin, if the command is one.
+fn test_position(words: &[OsString]) -> Option<usize> {
+    let at = command_position(words)?;
+    let is_tool =
+        |next: &OsString| next == "help" || next.to_str().is_some_and(bench::Tool::has_subcommand);
+    (words[at] == "bench" && !words.get(at + 1).is_some_and(is_tool)).then_some(at + 1)
+}
+
+/// Whether the line is `bench help TEST` or `help bench TEST`. To the parser a test is no command.
+fn asks_help_with_a_test(words: &[OsString]) -> bool {
+    let Some([first, second, test]) = command_position(words).map(|at| &words[at..]) else {
+        return false;
+    };
+    let asks = (first == "bench" && second == "help") || (first == "help" && second == "bench");
+    asks && test.to_str().and_then(bench::test_called).is_some()
+}
+
+/// If the command is unknown but a group has one of its name, adds where that is.
+fn suggest_group(mut usage: clap::Error, words: &[OsString]) -> clap::Error {
+    let Some(ContextValue::String(name)) = usage.get(ContextKind::InvalidSubcommand) else {
+        return usage;
+    };
+    if command_position(words).is_none_or(|at| words[at] != **name) {
+        return usage;
+    }
+    let program = Cli::command();
+    let groups = program.get_subcommands().filter(|group| group.find_subcommand(name).is_some());
+    let mut lines =
+        Vec::from_iter(groups.map(|group| format!("'pinwise {} {name}'", group.get_name())));
+    lines.extend(bench::test_called(name).map(|test| format!("'pinwise bench {}'", test.name())));
+    if !lines.is_empty() {
+        let tip = format!("try {}", lines.join(" or "));
+        usage.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    usage
 }
 
 impl Cli {
@@ -153,6 +191,10 @@ impl Cli {
     pub(crate) fn read(
         mut words: Vec<OsString>,
     ) -> Result<Result<(Self, Invocation), clap::Error>> {
+        if asks_help_with_a_test(&words) {
+            // All the tests share the help of `bench`.
+            words.pop();
+        }
         let Some(at) = test_position(&words) else { return Ok(Self::parse_words(&words)) };
         bench::spell_out(&mut words[at..])?;
         Ok(Self::parse_words(&words).inspect_err(|usage| {
@@ -167,7 +209,9 @@ impl Cli {
         let narrow = words.get(1).and_then(|name| with_only(name));
         match narrow.map(|program| Self::parse_by(program, words)) {
             Some(Ok(parsed)) => Ok(parsed),
-            _ => Self::parse_by(Self::command(), words),
+            _ => {
+                Self::parse_by(Self::command(), words).map_err(|usage| suggest_group(usage, words))
+            }
         }
     }
 

@@ -44,7 +44,37 @@ fn bash_completes_commands_tests_and_options() {
     assert_eq!(complete("doc"), "doctor\n");
     assert_eq!(complete("bench wr"), "write-bw write-lat\n");
     assert_eq!(complete("bench write-bw --use_h"), "--use_hugepages\n");
+    assert_eq!(complete("bench --use_h"), "--use_hugepages\n");
+    for words in ["bench --ver", "bench read-lat --ver"] {
+        assert_eq!(complete(words), "--verbose --version\n");
+    }
     assert_eq!(complete("bench l"), "links\n");
     assert_eq!(complete("bench memory ste"), "steady\n");
     assert_eq!(complete("nfs gateway --pri"), "--privileged-port\n");
+}
+
+#[test]
+fn help_is_a_command_of_every_group() {
+    for group in commands_of("") {
+        for command in commands_of(&group) {
+            let help = pinwise(&format!("{group} help {command}")).succeeds();
+            assert!(help.contains(&format!("Usage: pinwise {group} {command}")), "{help}");
+        }
+    }
+    for line in ["bench help", "bench help write-bw", "help bench read-lat"] {
+        assert!(pinwise(line).succeeds().contains("--use_hugepages"), "{line}");
+    }
+}
+
+#[test]
+fn a_command_without_its_group_is_pointed_to_it() {
+    for (line, tip) in [
+        ("write-bw --local", "try 'pinwise bench write-bw'"),
+        ("-v ib_read_lat", "try 'pinwise bench read-lat'"),
+        ("get a b", "try 'pinwise nfs get' or 'pinwise block get'"),
+    ] {
+        let mut process = pinwise(line);
+        assert_eq!(process.status(), Some(2));
+        assert!(process.stderr().contains(tip), "{}", process.stderr());
+    }
 }
