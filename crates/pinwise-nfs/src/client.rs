@@ -11,6 +11,7 @@ use std::{
     sync::Arc,
 };
 
+use futures_util::future::join;
 use pinwise::{Error, Result};
 use pinwise_rpc::{Auth, ClientStats, Endpoint};
 use rustix::io::Errno;
@@ -151,7 +152,13 @@ impl Client {
 
     /// Gives what is left to free, if this was the last handle.
     async fn end(self) -> Result<Option<Shared>> {
-        // Waits for the threads that remove or publish drafts, or connect.
+        // A second connection that the server leaves unanswered must not keep the session alive.
+        let handshake = self.connection().second.settle();
+        join(self.end_session(), handshake).await.0
+    }
+
+    async fn end_session(self) -> Result<Option<Shared>> {
+        // Waits for the threads that remove or publish drafts.
         drop(self.connection().background.write().await);
         let shared = Arc::into_inner(self.0);
         if let Some(sessions) = shared.as_ref().and_then(|it| it.connection.sessions.as_ref()) {

@@ -83,7 +83,7 @@ pub(crate) struct Connection {
     ahead: Arc<Semaphore>,
     /// The least time that a call has taken, in nanoseconds.
     quickest: AtomicU64,
-    /// Each thread that removes or publishes drafts, or makes the second connection, holds it for reading.
+    /// Each thread that removes or publishes drafts holds it for reading.
     pub background: Arc<RwLock<()>>,
 }
 
@@ -201,8 +201,9 @@ impl Connection {
         limit: fn(Limits) -> u64,
     ) -> Result<usize> {
         match len {
-            // No server's limit is likely to be lower, and one that is reads or writes short.
-            Some(len) if len <= MIN_PIECE as u64 => Ok(MIN_PIECE),
+            // No server's limit is likely to be lower, and one that is reads or writes short. The byte to spare
+            // meets the file's end.
+            Some(len) if len <= MIN_PIECE as u64 => Ok(MIN_PIECE + 1),
             Some(..LONG_FILE) => Ok(self.piece_for(file, limit).await?.min(MAX_PIECE / 2)),
             _ => self.piece_for(file, limit).await,
         }

@@ -99,16 +99,21 @@ pub(crate) struct Read<'a> {
     pub count: u32,
 }
 
+/// What a READ says of its data.
+pub(crate) struct Fetched {
+    pub count: usize,
+    pub eof: bool,
+}
+
 impl Operation for Read<'_> {
-    /// How many bytes came.
-    type Output = usize;
+    type Output = Fetched;
 }
 
 /// As [`Read`], with the file's size and times after the data has left it, where one call can give both.
 pub(crate) struct ReadAndCheck<'a>(pub Read<'a>);
 
 impl Operation for ReadAndCheck<'_> {
-    type Output = (usize, Option<Attributes>);
+    type Output = (Fetched, Option<Attributes>);
 }
 
 pub(crate) struct Write<'a> {

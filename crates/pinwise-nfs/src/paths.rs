@@ -150,6 +150,8 @@ impl Client {
     async fn walk(&self, mut names: Vec<Vec<u8>>, last: Last) -> Result<Place> {
         let mut links = 0;
         let mut is_link_target = false;
+        // The text of a link that was the last name has ended as a directory does.
+        let mut needs_directory = false;
         'anew: loop {
             check(&names)?;
             // Version 4.1 joins the exports in one tree.
@@ -183,8 +185,12 @@ impl Client {
                         let target =
                             self.follow(Name { directory: &directory, name }, link).await?;
                         is_link_target |= is_last;
+                        needs_directory |= is_last && ends_as_directory(shown(&target));
                         names.splice(at..=at, components(&target).map(<[u8]>::to_vec));
                         continue 'anew;
+                    }
+                    Some((kind, _)) if is_last && needs_directory && kind != Kind::Directory => {
+                        return Err(not_a_directory(name));
                     }
                     _ if is_last => {
                         let entry = Some((directory, name.clone()));

@@ -200,7 +200,7 @@ impl<S: Read + Seek> Upload<'_, S> {
         }
         // A shorter upload would end before the connection is ready.
         if self.position >= (DEEPEST * self.piece) as u64 {
-            connection.second.start(&connection.background);
+            connection.second.start();
         }
         if self.in_flight.len() >= self.window.depth() {
             return Ok(None);

@@ -63,7 +63,7 @@ fn page(directory: u8, cookie: u64) -> (&'static [u8], bool) {
 /// It may be short.
 fn read(script: &mut Script, args: &mut Decoder<'_>) -> Result<Vec<u8>> {
     let offset = args.u64()?;
-    let count = args.u32()? as usize;
+    let count = (args.u32()? as usize).min(script.size.saturating_sub(offset as usize));
     Ok(pattern(offset as usize, if script.input.flag() { count.div_ceil(2) } else { count }))
 }
 

@@ -14,6 +14,10 @@ use crate::{
     service::Common,
 };
 
+/// How long the end of a session may take. It outlasts the client's own wait for a second connection's
+/// handshake, which is no cause for a warning.
+const CLOSING: Duration = Duration::from_secs(6);
+
 #[derive(Debug, clap::Args)]
 pub(super) struct Url {
     /// The place on the server, as nfs://HOST[:PORT]/PATH or HOST:/PATH; the port is 20049 by default
@@ -99,7 +103,7 @@ impl Server {
                     client.close_async().await
                 }
             };
-            if let Err(error) = pinwise_runtime::block_on(crate::service::DRAIN, closing) {
+            if let Err(error) = pinwise_runtime::block_on(CLOSING, closing) {
                 remark("warning", error.context("the server will remember this client a while"));
             }
         }

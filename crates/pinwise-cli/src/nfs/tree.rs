@@ -142,7 +142,9 @@ fn run(
     let Record { totals, targets, failures } = mem::take(&mut *lock(&record));
     match outcome {
         Err(error) if interruption.caught().is_some() => {
-            let message = format!("interrupted after {}", count(totals.files, "file"));
+            // The server may still do a rename that has been sent, and a local batch is published whole.
+            let files = count(totals.files, "file");
+            let message = format!("interrupted after {files}, not counting those in flight");
             return Err(
                 Error::new(error.kind(), message).with_help("the same command copies the rest")
             );

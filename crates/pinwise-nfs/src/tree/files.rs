@@ -104,16 +104,17 @@ async fn download(
     let mut draft = file.to.draft(file.target, node.attributes.mode, copier.maker)?;
     let mut reader = Reader::new(&copier.client, file.name.as_ref(), node, piece);
     let mut bytes = 0;
-    while bytes < reader.attributes().size {
-        if bytes > 0 {
-            // Behind a slow disk every piece is there already, and no other file would get a turn.
-            yield_now().await;
-        }
+    loop {
         reader.advance().await?;
         let data = reader.current()?.unwrap_or_default();
         draft.write(data)?;
         bytes += data.len() as u64;
         meter.reach(bytes).map_err(|cause| Error::os("it is unfinished", cause))?;
+        if bytes == reader.attributes().size {
+            break;
+        }
+        // Behind a slow disk every piece is there already, and no other file would get a turn.
+        yield_now().await;
     }
     draft.set_times(reader.attributes().times())?;
     Ok(Copied { bytes, draft: Some(draft) })

@@ -50,15 +50,16 @@ pub(crate) fn decode<P: Procedure>(procedure: &P, mut results: Decoder<'_>) -> R
 /// The data in the results of a READ.
 pub(crate) fn data<'a>(mut results: Decoder<'a>, max: usize) -> Result<&'a [u8]> {
     status::check(results.u32()?)?;
-    read_data(&mut results, max)
+    read_data(&mut results, max).map(|(data, _)| data)
 }
 
-fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<&'a [u8]> {
+/// The data, and the flag `eof`.
+fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<(&'a [u8], bool)> {
     skip_attributes(results)?;
     let count = results.u32()?;
-    let _eof = results.bool()?;
+    let eof = results.bool()?;
     match results.bulk(max)? {
-        data if data.len() == count as usize => Ok(data),
+        data if data.len() == count as usize => Ok((data, eof)),
         data => Err(status::server_sent(format_args!("{} bytes as {count}", data.len()))),
     }
 }
@@ -234,8 +235,9 @@ impl Procedure for Read<'_> {
         request.expect_bulk(self.count as usize);
     }
 
-    fn results(&self, results: &mut Decoder<'_>) -> Result<usize> {
-        read_data(results, self.count as usize).map(<[u8]>::len)
+    fn results(&self, results: &mut Decoder<'_>) -> Result<Fetched> {
+        let (data, eof) = read_data(results, self.count as usize)?;
+        Ok(Fetched { count: data.len(), eof })
     }
 }
 

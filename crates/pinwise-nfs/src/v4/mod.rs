@@ -111,13 +111,14 @@ pub(crate) fn decode<C: Compound>(compound: &C, mut results: Decoder<'_>) -> Res
 /// The data in the results of a READ.
 pub(crate) fn data<'a>(mut results: Decoder<'a>, max: usize) -> Result<&'a [u8]> {
     past_sequence(&mut results)?;
-    read_data(&mut results, max)
+    read_data(&mut results, max).map(|(data, _)| data)
 }
 
-fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<&'a [u8]> {
+/// The data, and the flag `eof`.
+fn read_data<'a>(results: &mut Decoder<'a>, max: usize) -> Result<(&'a [u8], bool)> {
     past(results, &[PUTFH, READ])?;
-    let _eof = results.bool()?;
-    results.bulk(max)
+    let eof = results.bool()?;
+    Ok((results.bulk(max)?, eof))
 }
 
 /// Appends PUTFH, and the number of the operation that works on that file.
@@ -255,8 +256,9 @@ impl Compound for Read<'_> {
         request.expect_bulk(self.count as usize);
     }
 
-    fn results(&self, results: &mut Decoder<'_>) -> Result<usize> {
-        read_data(results, self.count as usize).map(<[u8]>::len)
+    fn results(&self, results: &mut Decoder<'_>) -> Result<Fetched> {
+        let (data, eof) = read_data(results, self.count as usize)?;
+        Ok(Fetched { count: data.len(), eof })
     }
 }
 

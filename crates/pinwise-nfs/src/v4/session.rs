@@ -42,6 +42,8 @@ const MAX_EXCHANGE_ID_RESULT: usize = 4352;
 const USE_NON_PNFS: u32 = 0x1_0000;
 
 const MAX_OPERATIONS: u32 = 16;
+/// SEQUENCE and a walk of one name. The client can do without any longer compound.
+const MIN_OPERATIONS: u32 = 2 + Walk::OVERHEAD;
 /// The server keeps this much for each slot. The longest reply to be kept is that which stores a whole file.
 const MAX_KEPT_REPLY: u32 = 1024;
 /// What a READ or a WRITE takes besides its data, with RPC's header.
@@ -211,8 +213,15 @@ impl Sessions {
     pub(crate) async fn walk(&self, mut walk: Walk<'_>) -> Result<Reached> {
         let mut retry = RetryDeadline::new(self.timeout);
         loop {
-            let outcome = self.slot().await?.walk(&self.rpc, walk).await?;
+            let mut slot = self.slot().await?;
+            // The shortest compounds have no room for both RECLAIM_COMPLETE and a name.
+            let only_reclaims = slot.session.operations == MIN_OPERATIONS
+                && slot.session.is_new.load(Ordering::Relaxed);
+            let names = if only_reclaims { &[] } else { walk.names };
+            let outcome = slot.walk(&self.rpc, Walk { names, ..walk }).await?;
+            drop(slot);
             match outcome {
+                Ok(_) if only_reclaims => {}
                 Ok(Outcome::Reached(reached)) => return Ok(reached),
                 Ok(Outcome::Stopped(names)) => walk.names = &walk.names[..names],
                 Err(cause) => retry.pause(cause).await?,
@@ -393,6 +402,12 @@ fn granted(mut results: Decoder<'_>, client: u64) -> Result<Session> {
             MIN_PIECE + OVERHEAD
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    if operations < MIN_OPERATIONS {
+        let message = format!(
+            "the server grants {operations} operations in a compound, and {MIN_OPERATIONS} are needed"
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message).with_help("choose version 3"));
     }
     let (released, free) = async_channel::bounded(slots as usize);
     for index in 0..slots {

@@ -57,6 +57,54 @@ fn a_file_that_changes_while_it_is_read_fails_the_get() {
 }
 
 #[test]
+fn a_size_that_is_out_of_date_fails_the_get() {
+    each_client(|mock, client| {
+        let folder = tempfile::tempdir().unwrap();
+        let local = folder.path().join("file");
+        fs::write(&local, "old").unwrap();
+        mock.add("/", "file", FILE, b"");
+        for cached in [0, 10, 4096, 5000, PIECE, PIECE + 1, 3 * PIECE] {
+            for real in
+                [0, cached / 2, cached + 1, 5 * PIECE].into_iter().filter(|&it| it != cached)
+            {
+                mock.state().tree.at("/file").cached_size = Some(cached as u64);
+                mock.state().tree.at("/file").data = pattern(1, real);
+                let words = if real > cached { "and sends more" } else { "cut short" };
+                fails_saying(get(client, "/file"), words);
+                fails_saying(client.get_tree(&["/file"], folder.path(), Default::default()), words);
+                let error = fails_saying(client.get("/file", &local), words);
+                assert!(error.help().unwrap().contains("Attr_Expiration_Time"));
+                assert_eq!(fs::read(&local).unwrap(), b"old");
+            }
+        }
+    });
+}
+
+#[test]
+fn the_end_of_a_small_file_costs_no_read_of_its_own() {
+    each_client(|mock, client| {
+        for size in [0, 1, 4096, 5000, PIECE - 1] {
+            mock.state().tree.replace("file", &pattern(1, size));
+            let before = mock.state().count("READ");
+            assert_eq!(get(client, "/file").unwrap().len(), size);
+            assert_eq!(mock.state().count("READ"), before + 1, "{size}");
+        }
+    });
+}
+
+#[test]
+fn an_empty_file_that_may_not_be_read_is_refused() {
+    each_client(|mock, client| {
+        let folder = tempfile::tempdir().unwrap();
+        mock.add("/", "file", FILE, b"");
+        mock.state().on("READ", 0..2, Fault::Status(13));
+        fails_with(get(client, "/file"), Errno::ACCESS);
+        fails_with(client.get_tree(&["/file"], folder.path(), Default::default()), Errno::ACCESS);
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    });
+}
+
+#[test]
 fn a_get_can_be_dropped_after_any_piece() {
     each_client(|mock, client| {
         mock.add("/", "file", FILE, &pattern(1, 20 * PIECE));

@@ -58,6 +58,39 @@ fn paths_follow_links_and_dots() {
 }
 
 #[test]
+fn a_link_that_ends_as_a_directory_must_lead_to_one() {
+    each_client(|mock, client| {
+        mock.add("/", "file", FILE, b"here");
+        mock.add("/", "plain", LINK, b"file");
+        for (name, text) in [("a", "file/"), ("b", "file/."), ("c", "plain/"), ("d", "a")] {
+            mock.add("/", name, LINK, text.as_bytes());
+            fails_with(get(client, name), Errno::NOTDIR);
+            fails_with(client.put(name, Cursor::new("new"), 0o644), Errno::NOTDIR);
+        }
+        mock.add("/", "here", LINK, b"./");
+        assert_eq!(get(client, "/here/plain").unwrap(), b"here");
+    });
+}
+
+#[test]
+fn no_compound_is_longer_than_the_session_grants() {
+    for operations in [6, 7, 8] {
+        let mock = Mock::start();
+        mock.state().operations = operations;
+        let client = connect(&mock, Version::V4_1);
+        client.create_dir_all("/a/b/c", 0o755).unwrap();
+        mock.state().restart();
+        client.put("/a/b/c/file", Cursor::new("new"), 0o644).unwrap();
+        assert_eq!(get(&client, "/a/b/c/file").unwrap(), b"new");
+    }
+    let mock = Mock::start();
+    mock.state().operations = 5;
+    let refused =
+        Client::connect(pinwise_testing::device(), mock.address, config(&mock, Version::V4_1));
+    fails_saying(refused, "grants 5 operations in a compound, and 6 are needed");
+}
+
+#[test]
 fn a_path_past_the_limits_is_refused_unsent() {
     each_client(|mock, client| {
         fails_saying(

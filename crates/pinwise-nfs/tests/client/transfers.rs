@@ -1,5 +1,6 @@
 use std::{
     io::{self, Cursor, Read, Seek, SeekFrom},
+    net::{TcpListener, TcpStream},
     pin::pin,
     task::{Context, Waker},
     thread,
@@ -218,4 +219,41 @@ fn a_small_file_is_put_in_one_stable_write() {
         let state = mock.state();
         assert_eq!((state.count("WRITE"), state.count("COMMIT")), (4, 0));
     });
+}
+
+#[test]
+fn an_unanswered_second_connection_does_not_keep_the_session() {
+    if pinwise_testing::device().name() != "soft" {
+        return;
+    }
+    let mock = Mock::start();
+    let server = mock.address;
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    // It passes the first connection on, and only holds the second.
+    let relay = thread::spawn(move || {
+        let near = listener.accept().unwrap().0;
+        let far = TcpStream::connect(server).unwrap();
+        for (from, to) in [(&near, &far), (&far, &near)] {
+            let mut from = from.try_clone().unwrap();
+            let mut to = to.try_clone().unwrap();
+            to.set_nodelay(true).unwrap();
+            thread::spawn(move || io::copy(&mut from, &mut to));
+        }
+        listener.accept().unwrap().0
+    });
+    let config = config(&mock, Version::V4_1);
+    let client = Client::connect(pinwise_testing::device(), address, config).unwrap();
+    round_trip(&mock, &client, "/file", 20 * PIECE);
+    let mut second = relay.join().unwrap();
+    let closing = thread::spawn(move || client.close());
+    while !mock.state().sessions.live.is_empty() && !closing.is_finished() {
+        thread::sleep(Duration::from_millis(1));
+    }
+    assert!(mock.state().sessions.live.is_empty());
+    second.set_nonblocking(true).unwrap();
+    let waiting = second.read_to_end(&mut Vec::new()).expect_err("the handshake is still open");
+    assert_eq!(waiting.kind(), io::ErrorKind::WouldBlock);
+    drop(second);
+    closing.join().unwrap().unwrap();
 }

@@ -54,6 +54,8 @@ pub(crate) struct State {
     /// What it announces.
     pub largest: u32,
     pub slots: u32,
+    /// The most that it grants for one compound.
+    pub operations: u32,
     /// It gives no attributes with a listing, a lookup or a new file.
     pub terse: bool,
     /// Each READ changes every file.
@@ -220,6 +222,7 @@ impl Mock {
             short: usize::MAX,
             largest: 64 << 10,
             slots: 16,
+            operations: 16,
             terse: false,
             is_restless: false,
             circular: false,

@@ -28,6 +28,8 @@ pub(crate) struct File {
     /// Seconds and nanoseconds of its last reading, writing and change, once a client has set the first two.
     pub times: Option<[(u64, u32); 3]>,
     pub data: Vec<u8>,
+    /// The size in a cache that is out of date. As in Ganesha it also decides `eof`, but not a READ's data.
+    pub cached_size: Option<u64>,
     /// What a restart leaves of `data`.
     pub durable: Vec<u8>,
     pub names: BTreeMap<Vec<u8>, usize>,
@@ -36,6 +38,10 @@ pub(crate) struct File {
 }
 
 impl File {
+    pub(super) fn size(&self) -> u64 {
+        self.cached_size.unwrap_or(self.data.len() as u64)
+    }
+
     pub(crate) fn times(&self) -> [(u64, u32); 3] {
         self.times.unwrap_or([(1, 0), (86400, 5), (3, 0)])
     }
@@ -125,7 +131,8 @@ impl Tree {
 
     pub(super) fn read(&self, file: usize, offset: u64, count: usize) -> (Vec<u8>, bool) {
         let rest = self.0[file].data.get(offset as usize..).unwrap_or_default();
-        (rest[..count.min(rest.len())].to_vec(), count >= rest.len())
+        let data = &rest[..count.min(rest.len())];
+        (data.to_vec(), rest.is_empty() || offset + data.len() as u64 >= self.0[file].size())
     }
 
     pub(super) fn write(&mut self, file: usize, offset: u64, bytes: &[u8], stable: bool) {

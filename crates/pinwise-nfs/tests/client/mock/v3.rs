@@ -14,9 +14,9 @@ pub(super) fn serve(state: &mut State, procedure: u32, args: &mut Decoder<'_>) -
 }
 
 fn attributes<'a>(out: &'a mut Vec<u8>, state: &State, index: usize) -> &'a mut Vec<u8> {
-    let File { kind, mode, owner, group, data, extra_links, changes, .. } = &state.tree.0[index];
+    let File { kind, mode, owner, group, extra_links, changes, .. } = &state.tree.0[index];
     out.u32(*kind).u32(*mode).u32(1 + extra_links).u32(owner.parse().unwrap_or(0)).u32(*group);
-    out.u64(data.len() as u64).u64(4096).u64(0).u64(0).u64(index as u64);
+    out.u64(state.tree.0[index].size()).u64(4096).u64(0).u64(0).u64(index as u64);
     let [accessed, modified, changed] = state.tree.0[index].times();
     out.u32(accessed.0 as u32).u32(accessed.1).u32(modified.0 as u32).u32(modified.1);
     out.u32(changed.0 as u32).u32(changed.1 + changes)

@@ -35,7 +35,7 @@ pub(super) fn serve(state: &mut State, args: &mut Decoder<'_>) -> Results {
     let _tag = args.opaque(0).unwrap();
     let _minor = args.u32().unwrap();
     let count = args.u32().unwrap();
-    assert!(count <= 16, "a session allows no more operations");
+    assert!(count <= state.operations, "a session allows no more operations");
     let mut body = Results::default();
     let mut files = [0; 2];
     let mut keep = None;
@@ -88,14 +88,14 @@ fn attributes(out: &mut Vec<u8>, state: &State, index: usize, mut asked: u64) {
     if !state.has_acls {
         asked &= !(1 << 12);
     }
-    let File { kind, mode, owner, group, data, extra_links, changes, .. } = &state.tree.0[index];
+    let File { kind, mode, owner, group, extra_links, changes, .. } = &state.tree.0[index];
     let [accessed, modified, changed] = state.tree.0[index].times();
     let mut values = Vec::new();
     for bit in (0..64).filter(|bit| asked >> bit & 1 == 1) {
         match bit {
             1 => values.u32(*kind),
             3 => values.u64((*changes).into()),
-            4 => values.u64(data.len() as u64),
+            4 => values.u64(state.tree.0[index].size()),
             11 => values.u32(if state.terse { 13 } else { 0 }),
             12 => values.raw(&acl::emit_4(&state.tree.0[index])),
             19 => values.opaque(&handle(index)),
@@ -278,7 +278,13 @@ fn run(
             state.sessions.live.insert(id.to_vec(), vec![(0, None); state.slots as usize]);
             out.fixed(&id).u32(1).u32(0);
             for _channel in 0..2 {
-                out.u32(0).u32(2 << 20).u32(2 << 20).u32(1024).u32(16).u32(state.slots).u32(0);
+                out.u32(0)
+                    .u32(2 << 20)
+                    .u32(2 << 20)
+                    .u32(1024)
+                    .u32(state.operations)
+                    .u32(state.slots)
+                    .u32(0);
             }
         }
         44 => {
