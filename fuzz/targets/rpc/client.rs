@@ -37,7 +37,8 @@ impl Server {
         }
         while let Some(message) = self.conn.and_then(|conn| self.peer.receive(conn)) {
             let header = Header::parse(&message.bytes).0;
-            self.first_xid.get_or_insert(header.xid);
+            // A connection begins with a NULL call, whose XID differs from the first call's in the top bit.
+            self.first_xid.get_or_insert(header.xid ^ (1 << 31));
             assert!(input.faults > 0 || self.calls.iter().all(|call| call.xid != header.xid));
             self.calls.push(header);
             assert!(input.faults > 0 || self.calls.len() <= DEPTH as usize, "it passed its depth");
@@ -50,8 +51,9 @@ impl Server {
             return;
         };
         let call = self.calls.remove(usize::from(input.byte()) % self.calls.len());
-        let [bulk, plain] =
-            self.lengths[call.xid.wrapping_sub(first) as usize].map(|len| pattern(len, len));
+        // The client's own NULL calls are beyond the list.
+        let lengths = self.lengths.get(call.xid.wrapping_sub(first) as usize).unwrap_or(&[0, 0]);
+        let [bulk, plain] = lengths.map(|len| pattern(len, len));
         let mut reply = [call.xid, 1, 0, 0, 0, 0].map(u32::to_be_bytes).concat();
         let mut header =
             Header { xid: call.xid, credits: input.pick(&[4, 1, 0, 99]), ..Header::default() };
