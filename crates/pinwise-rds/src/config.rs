@@ -298,7 +298,7 @@ impl Sizes {
         };
         // A largest message in each direction, with the receives at their cap.
         let busy = worker + 2 * self.headroom + self.receives as usize * receive;
-        Ok(admission.largest(busy.min(device.domain().available() / 4 * 3)))
+        Ok(admission.largest(busy.min(admission.room() / 4 * 3)))
     }
 
     pub(crate) fn connection(&self) -> ConnectionConfig {

@@ -34,6 +34,8 @@ pub struct State {
     /// A device that is made from now on has these features beside `soft`'s. With
     /// [`Features::UNBOUNDED_WINDOWS`] a window opens its whole region, as on rxe.
     pub extra_features: Features,
+    /// And it lacks these.
+    pub missing_features: Features,
     /// Every window is given this key, as when a card's keys come round again. It stands for the
     /// real key of the latest binding.
     pub repeated_key: Option<u32>,
@@ -197,6 +199,7 @@ impl Faults {
         let mut rules = Rules::new(&*inner, &[]);
         rules.capabilities.max_queue_depth = max_queue_depth;
         rules.capabilities.features |= self.state().extra_features;
+        rules.capabilities.features.set(self.state().missing_features, false);
         wrap(inner, Changes { rules, faults: Some(self.clone()) })
     }
 }

@@ -125,6 +125,11 @@ impl AdmissionConfig {
         Self { stall_timeout, ..self }
     }
 
+    /// What the tighter of its limits leaves for connections and their work.
+    pub fn room(&self) -> usize {
+        self.budget.bytes.min(self.locked.bytes)
+    }
+
     /// Whether the budget has room for a first connection. A server without that should not start.
     pub fn budget_admits_one(&self) -> bool {
         self.budget.check_newcomer(0, self.largest).is_ok()
