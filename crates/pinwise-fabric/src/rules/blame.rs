@@ -228,7 +228,11 @@ impl Blame<'_> {
             let others = [Reason::Slow, Reason::Mtu, Reason::Unreachable];
             let is_echo = *reason == Reason::HighLatency
                 && others.iter().any(|&other| by_card.contains_key(&(cards.clone(), other)));
-            if !is_echo {
+            // Where a changed byte is a header's, the connection breaks or stalls.
+            let is_corrupt = |&card: &Port| by_card.contains_key(&(vec![card], Reason::WrongBytes));
+            let is_garbled =
+                matches!(reason, Reason::Unreachable | Reason::Mtu) && cards.iter().any(is_corrupt);
+            if !is_echo && !is_garbled {
                 let ranks = charge.ports.iter().map(|port| port.rank).collect();
                 by_ranks.entry((ranks, *reason)).or_default().push(charge);
             }

@@ -162,6 +162,22 @@ fn wrong_bytes_are_never_forgiven() {
 }
 
 #[test]
+fn connections_that_a_corrupting_card_breaks_are_no_second_fault() {
+    for broken in [Outcome::Unreachable("a bad header".into()), Outcome::LargeLost] {
+        // The survey has 7 rounds, and the retests follow.
+        let outcome = |round, _, to| match to {
+            3 if round >= 7 => broken.clone(),
+            3 => Outcome::WrongBytes,
+            _ => GOOD,
+        };
+        let (_, report) = run(test(hosts(8)), outcome);
+        let [finding] = &report.findings[..] else { panic!("{:?}", report.findings) };
+        assert_eq!((finding.reason, finding.scope), (Reason::WrongBytes, Scope::Card));
+        assert_eq!(finding.suspects[0].rank, 3);
+    }
+}
+
+#[test]
 fn cards_pair_up_by_name_or_else_by_position() {
     let lists: [&[&str]; 6] =
         [&["a", "b"], &["a", "b"], &["b", "a"], &["b", "c"], &["b"], &["a", "b", "x"]];
