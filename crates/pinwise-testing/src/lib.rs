@@ -55,7 +55,8 @@ pub fn any_port() -> SocketAddr {
 /// As [`any_port`], for a server that may stop and listen there again. On 127.0.0.1, another socket could
 /// take its port meanwhile.
 pub fn lasting_port() -> SocketAddr {
-    let is_named = env::var_os("PINWISE_TEST_ADDRESS").is_some();
+    // A card has only its own addresses.
+    let is_named = ["PINWISE_TEST_DEVICE", "PINWISE_TEST_ADDRESS"].map(env::var_os) != [None, None];
     if is_named { any_port() } else { SocketAddr::new(own_host(), 0) }
 }
 
